@@ -1,0 +1,248 @@
+//! What is said of allocations, queues, workspaces, nodes and the server.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_core::cell::Cell;
+use allot_core::layout::{Layout, QueueKind, Workspace};
+use allot_core::resources::Resources;
+use allot_core::units::{WHOLE, decimal};
+use allot_core::{AllocationId, NodeId, QueueId, Time};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::status::Amounts;
+
+fn node_names(layout: &Layout, nodes: impl Iterator<Item = NodeId>) -> Vec<String> {
+    nodes.collect::<BTreeSet<_>>().into_iter().map(|node| layout[node].machine.name.clone()).collect()
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct AllocationStatus {
+    pub name: String,
+    pub project: String,
+    pub owner: String,
+    pub region: Option<String>,
+    pub size: Amounts,
+    pub used: Amounts,
+    pub nodes: Vec<String>,
+    pub workspaces: Vec<String>,
+    /// Null when queues are off.
+    pub queues: Option<Vec<String>>,
+    pub price: Option<String>,
+    /// All that its project has owed for it so far: decimal amounts, by currency.
+    pub billed: BTreeMap<String, String>,
+}
+
+impl AllocationStatus {
+    pub fn new(cell: &Cell, id: AllocationId, now: Time) -> AllocationStatus {
+        let layout = cell.layout();
+        let (row, queues) = (&layout[id], layout.queues_of(id));
+        let billed = row.bill(&row.project, Time(0), now);
+        AllocationStatus {
+            name: row.name.clone(),
+            project: row.project.clone(),
+            owner: row.owner.clone(),
+            region: row.region.clone(),
+            size: layout.allocation_size(id).into(),
+            used: queues.clone().map(|(queue, _)| cell.queue(queue).used).sum::<Resources>().into(),
+            nodes: node_names(layout, queues.clone().flat_map(|(queue, _)| layout.parts(queue)).map(|(node, _)| node)),
+            workspaces: row.workspaces.iter().cloned().collect(),
+            queues: row.has_queues().then(|| queues.map(|(_, queue)| queue.name.clone()).collect()),
+            price: row.price.as_ref().map(ToString::to_string),
+            billed: billed.into_iter().map(|(currency, amount)| (currency.to_owned(), decimal(amount, 6))).collect(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct QueueStatus {
+    pub name: String,
+    pub allocation: String,
+    /// `default`, `custom` or `shared`.
+    pub kind: String,
+    /// For `shared`, what the other queues are not using just now.
+    pub size: Amounts,
+    pub used: Amounts,
+    /// This queue's GPUs that shared jobs hold.
+    pub gpus_lent: f64,
+    /// Jobs in line.
+    pub waiting: usize,
+    pub nodes: Vec<String>,
+    /// The workspaces that may use it.
+    pub workspaces: Vec<String>,
+    pub backfill: bool,
+    pub placement: String,
+    /// In seconds.
+    pub max_grace: f64,
+}
+
+impl QueueStatus {
+    pub fn new(cell: &Cell, id: QueueId) -> QueueStatus {
+        let (layout, book) = (cell.layout(), cell.queue(id));
+        let (row, allocation) = (&layout[id], layout.allocation_of(id));
+        let others =
+            layout.queues_of(row.allocation).filter(|&(other, _)| other != id && row.kind == QueueKind::Shared);
+        let lent = layout.parts(id).filter(|_| row.kind != QueueKind::Shared).flat_map(|(node, part)| {
+            let borrowers = cell.holds(node).iter().filter(|hold| hold.priority.is_shared() && !hold.is_claim());
+            borrowers.flat_map(|hold| {
+                hold.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).map(|_| f64::from(hold.demand.share()))
+            })
+        });
+        QueueStatus {
+            name: row.name.clone(),
+            allocation: allocation.name.clone(),
+            kind: ["default", "custom", "shared"][row.kind as usize].to_owned(),
+            size: (layout.queue_size(id) - others.map(|(other, _)| cell.queue(other).used).sum()).into(),
+            used: book.used.into(),
+            gpus_lent: lent.fold(0.0, |sum, share| sum + share) / WHOLE as f64,
+            waiting: book.line.length(),
+            nodes: node_names(layout, layout.parts(id).map(|(node, _)| node)),
+            workspaces: allocation.workspaces.iter().filter(|name| layout.may_use(name, id)).cloned().collect(),
+            backfill: layout.backfills(id),
+            placement: layout.placement(id).to_owned(),
+            max_grace: layout.max_grace(id).as_secs_f64(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct WorkspaceStatus {
+    pub name: String,
+    pub allocations: Vec<String>,
+    /// The custom queues that it is granted.
+    pub queues: Vec<String>,
+    pub default_allocation: Option<String>,
+    pub default_queue: Option<String>,
+    pub notebook_allocation: Option<String>,
+    pub notebook_queue: Option<String>,
+}
+
+impl WorkspaceStatus {
+    pub fn new(layout: &Layout, name: &str, row: &Workspace) -> WorkspaceStatus {
+        let granted = layout.queues().filter(|(_, queue)| queue.workspaces.contains(name));
+        WorkspaceStatus {
+            name: name.to_owned(),
+            allocations: layout.bindings(name).map(|(_, allocation)| allocation.name.clone()).collect(),
+            queues: granted.map(|(_, queue)| queue.name.clone()).collect(),
+            default_allocation: row.jobs.allocation.clone(),
+            default_queue: row.jobs.queue.clone(),
+            notebook_allocation: row.notebooks.allocation.clone(),
+            notebook_queue: row.notebooks.queue.clone(),
+        }
+    }
+}
+
+/// A queue's part of a node.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SliceStatus {
+    pub allocation: String,
+    pub queue: Option<String>,
+    pub devices: Vec<u16>,
+    pub size: Amounts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ForeignProcess {
+    pub gpu: u16,
+    pub pid: u32,
+    pub name: String,
+    pub memory: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct NodeStatus {
+    pub name: String,
+    /// `ready`, `draining`, `drained` or `down`.
+    pub state: String,
+    /// Declared in a cluster file, as opposed to discovered.
+    pub pretend: bool,
+    #[serde(flatten)]
+    pub size: Amounts,
+    pub gpu_model: Option<String>,
+    pub used: Amounts,
+    pub labels: BTreeMap<String, String>,
+    pub region: Option<String>,
+    pub slices: Vec<SliceStatus>,
+    pub jobs: Vec<String>,
+    /// Processes that are not ours and hold a GPU.
+    pub foreign: Vec<ForeignProcess>,
+    pub ignore_foreign: bool,
+}
+
+impl NodeStatus {
+    pub fn new(cell: &Cell, id: NodeId) -> NodeStatus {
+        let (layout, status) = (cell.layout(), cell.status(id));
+        let (row, holds) = (&layout[id], cell.holds(id).iter().filter(|hold| !hold.is_claim()));
+        let jobs: BTreeSet<_> = holds.clone().map(|hold| hold.job).collect();
+        let state = match (status.down_since, status.drained) {
+            (Some(_), _) => "down",
+            (None, true) if jobs.is_empty() => "drained",
+            (None, true) => "draining",
+            (None, false) => "ready",
+        };
+        let slices = row.slices.iter().map(|slice| {
+            let allocation = layout.allocation_of(slice.queue);
+            let queue = allocation.has_queues().then(|| layout[slice.queue].name.clone());
+            SliceStatus {
+                allocation: allocation.name.clone(),
+                queue,
+                devices: slice.part.gpus.to_vec(),
+                size: slice.part.size().into(),
+            }
+        });
+        let foreign = status.foreign.iter().map(|p| ForeignProcess {
+            gpu: p.gpu,
+            pid: p.pid,
+            name: p.name.clone(),
+            memory: p.memory,
+        });
+        NodeStatus {
+            name: row.machine.name.clone(),
+            state: state.to_owned(),
+            pretend: row.declared,
+            size: row.machine.size().into(),
+            gpu_model: row.machine.model.as_deref().map(str::to_owned),
+            used: holds.map(|hold| hold.demand.size).sum::<Resources>().into(),
+            labels: row.machine.labels.clone(),
+            region: row.machine.region.clone(),
+            slices: slices.collect(),
+            jobs: jobs.iter().map(ToString::to_string).collect(),
+            foreign: foreign.collect(),
+            ignore_foreign: status.ignore_foreign,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NodePatch {
+    pub drained: Option<bool>,
+    /// Hand out GPUs even where a foreign process holds them.
+    pub ignore_foreign: Option<bool>,
+}
+
+/// What a change of configuration did, or with `dry_run` would do.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Applied {
+    pub dry_run: bool,
+    pub changes: Vec<String>,
+    pub cancelled: Vec<String>,
+    pub evicted: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ServerStatus {
+    pub version: String,
+    pub url: String,
+    pub pid: u32,
+    pub started_at: Timestamp,
+    pub executor: String,
+    pub container_runtime: Option<String>,
+    /// Whether stated memory requests are enforced.
+    pub enforces_memory: bool,
+    /// Jobs that have not ended.
+    pub jobs: usize,
+    /// Placements that the commit has turned down since the server started.
+    pub conflicts: u64,
+}

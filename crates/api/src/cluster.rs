@@ -1,0 +1,302 @@
+//! The cluster file. With `jobs` and `events` it is also a simulation.
+
+use std::collections::BTreeMap;
+
+use allot_core::layout::*;
+use allot_core::refusal::quoted;
+use allot_core::units::WHOLE;
+use allot_core::{Refusal, refuse};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::job::{JobFile, models};
+use crate::limits;
+use crate::value::*;
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ClusterFile {
+    /// Pretend nodes, in place of the discovered one.
+    pub nodes: Vec<NodeEntry>,
+    pub links: Option<Vec<LinkEntry>>,
+    pub instance_types: BTreeMap<String, InstanceTypeEntry>,
+    pub allocations: Vec<AllocationEntry>,
+    pub workspaces: Vec<WorkspaceEntry>,
+    pub local: LocalSettings,
+
+    // The rest belongs to simulations, and a server refuses it.
+    #[schema(ignore, value_type = Object)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub jobs: Vec<JobFile>,
+    #[schema(ignore, value_type = Object)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<EventEntry>,
+    #[schema(ignore)]
+    pub until: Option<Duration>,
+}
+
+/// Settings of the local executor.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LocalSettings {
+    /// What runs jobs that have an `image`.
+    pub container_runtime: Option<Runtime>,
+    /// For each worker of each attempt.
+    pub log_limit: Option<Bytes>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NodeEntry {
+    pub name: String,
+    /// Makes `NAME-1` to `NAME-count`.
+    pub count: Option<NodeCount>,
+    pub gpus: Option<NodeGpus>,
+    pub gpu_model: Option<String>,
+    pub cpus: Option<Cpus>,
+    pub memory: Option<Memory>,
+    #[serde(default)]
+    pub resources: BTreeMap<String, Amount>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    pub region: Option<String>,
+    pub speed: Option<Speed>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LinkEntry {
+    pub from: String,
+    pub to: String,
+    pub rtt: Option<Latency>,
+    pub bandwidth: Option<Bandwidth>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct InstanceTypeEntry {
+    pub gpus: Option<Gpus>,
+    pub gpu_model: Option<Words>,
+    pub cpus: Option<Cpus>,
+    pub memory: Option<Memory>,
+}
+
+/// CPUs and memory that are not stated come in proportion.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SizeEntry {
+    pub gpus: Option<WholeGpus>,
+    pub gpu_model: Option<String>,
+    pub cpus: Option<Cpus>,
+    pub memory: Option<Memory>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PriceEntry {
+    pub currency: String,
+    pub gpu_hour: Option<Money>,
+    pub cpu_hour: Option<Money>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AllocationEntry {
+    pub name: String,
+    /// `all`, or a list of names.
+    pub nodes: Option<Words>,
+    pub size: Option<SizeEntry>,
+    pub project: Option<String>,
+    pub owner: Option<String>,
+    pub region: Option<String>,
+    pub price: Option<PriceEntry>,
+    pub workspaces: Option<Words>,
+    pub placement: Option<PolicyName>,
+    pub order: Option<Order>,
+    pub backfill: Option<bool>,
+    pub max_grace: Option<Duration>,
+    /// How long a node may be silent before its workers are lost.
+    pub node_timeout: Option<Duration>,
+    /// Present, even if empty, switches queues on.
+    pub queues: Option<Vec<QueueEntry>>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct QueueEntry {
+    pub name: String,
+    pub nodes: Option<Words>,
+    pub size: Option<SizeEntry>,
+    /// The queue that it trades capacity with, if not `default`.
+    pub from: Option<String>,
+    pub workspaces: Option<Words>,
+    pub placement: Option<PolicyName>,
+    pub order: Option<Order>,
+    pub backfill: Option<bool>,
+    pub max_grace: Option<Duration>,
+}
+
+/// An empty string clears a default.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WorkspaceEntry {
+    pub name: String,
+    pub default_allocation: Option<String>,
+    pub default_queue: Option<String>,
+    pub notebook_allocation: Option<String>,
+    pub notebook_queue: Option<String>,
+}
+
+/// Something that happens in a simulation. Each entry does one thing.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EventEntry {
+    pub at: Option<Duration>,
+    pub node_down: Option<String>,
+    pub node_up: Option<String>,
+    pub drain: Option<String>,
+    pub undrain: Option<String>,
+    pub cancel: Option<String>,
+    pub hold: Option<String>,
+    pub release: Option<String>,
+    pub apply: Option<Box<ClusterFile>>,
+    pub prune: bool,
+    pub force: bool,
+}
+
+/// A pretend node that states no CPUs or memory has plenty, so that GPUs alone decide.
+const AMPLE_CPU: u64 = 1024 * WHOLE;
+const AMPLE_MEMORY: u64 = 16 << 40;
+
+impl ClusterFile {
+    pub fn spec(&self) -> Result<ClusterSpec, Refusal> {
+        let count: u64 = self.nodes.iter().map(|node| node.count.as_ref().map_or(1, |count| count.0.into())).sum();
+        check_entries("nodes", count as usize, limits::NODES as usize)?;
+        check_entries("allocations", self.allocations.len(), limits::ENTRIES)?;
+        let link = |entry: &LinkEntry| Link {
+            from: entry.from.clone(),
+            to: entry.to.clone(),
+            rtt_micros: entry.rtt.as_ref().map(|rtt| rtt.0),
+            bits_per_second: entry.bandwidth.as_ref().map(|bandwidth| bandwidth.0),
+        };
+        let instance_type = |entry: &InstanceTypeEntry| InstanceType {
+            gpu: entry.gpus.as_ref().map(|gpus| gpus.0),
+            cpu: entry.cpus.as_ref().map(|cpus| cpus.0),
+            memory: entry.memory.as_ref().map(|memory| memory.0),
+            models: models(&entry.gpu_model),
+        };
+        let workspace = |entry: &WorkspaceEntry| WorkspaceSpec {
+            name: entry.name.clone(),
+            jobs: Defaults { allocation: entry.default_allocation.clone(), queue: entry.default_queue.clone() },
+            notebooks: Defaults { allocation: entry.notebook_allocation.clone(), queue: entry.notebook_queue.clone() },
+        };
+        Ok(ClusterSpec {
+            nodes: self.nodes.iter().flat_map(NodeEntry::machines).collect(),
+            links: self.links.as_ref().map(|links| links.iter().map(link).collect()),
+            instance_types: self
+                .instance_types
+                .iter()
+                .map(|(name, entry)| (name.clone(), instance_type(entry)))
+                .collect(),
+            allocations: self.allocations.iter().map(AllocationEntry::spec).collect::<Result<_, _>>()?,
+            workspaces: self.workspaces.iter().map(workspace).collect(),
+        })
+    }
+
+    pub fn refuse_simulation_keys(&self) -> Result<(), Refusal> {
+        let used =
+            [("jobs", !self.jobs.is_empty()), ("events", !self.events.is_empty()), ("until", self.until.is_some())];
+        match used.iter().find(|(_, is_used)| *is_used) {
+            Some((key, _)) => {
+                refuse!(Invalid, "`{key}` belongs at the top of a simulation; remove it, or use `allot sim run`")
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl NodeEntry {
+    fn machines(&self) -> Vec<Machine> {
+        let machine = Machine {
+            name: self.name.clone(),
+            gpus: self.gpus.as_ref().map_or(0, |gpus| gpus.0),
+            model: self.gpu_model.as_ref().map(|model| model.trim().to_lowercase().into()),
+            cpu: self.cpus.as_ref().map_or(AMPLE_CPU, |cpus| cpus.0),
+            memory: self.memory.as_ref().map_or(AMPLE_MEMORY, |memory| memory.0),
+            counters: self.resources.iter().map(|(name, amount)| (name.clone(), amount.0)).collect(),
+            labels: self.labels.clone(),
+            region: self.region.clone(),
+            speed: self.speed.as_ref().map_or(WHOLE, |speed| speed.0),
+        };
+        match &self.count {
+            None => vec![machine],
+            Some(count) => {
+                (1..=count.0).map(|n| Machine { name: format!("{}-{n}", self.name), ..machine.clone() }).collect()
+            }
+        }
+    }
+}
+
+fn capacity(name: &str, nodes: &Option<Words>, size: &Option<SizeEntry>) -> Result<Option<Capacity>, Refusal> {
+    Ok(match (nodes, size) {
+        (Some(_), Some(_)) => refuse!(Invalid, "{} has both `nodes` and a `size`; keep one", quoted(name)),
+        (Some(Words::One(all)), None) if all == "all" => Some(Capacity::All),
+        (Some(names), None) => Some(Capacity::Nodes(names.as_slice().to_vec())),
+        (None, Some(SizeEntry { gpus: None, cpus: None, .. })) => {
+            refuse!(Invalid, "the `size` of {} has no `gpus` or `cpus`; give one or both", quoted(name))
+        }
+        (None, Some(size)) => Some(Capacity::Size(Size {
+            gpu: size.gpus.as_ref().map(|gpus| gpus.0 * WHOLE),
+            cpu: size.cpus.as_ref().map(|cpus| cpus.0),
+            memory: size.memory.as_ref().map(|memory| memory.0),
+            model: size.gpu_model.as_ref().map(|model| model.trim().to_lowercase()),
+        })),
+        (None, None) => None,
+    })
+}
+
+fn policies(placement: &Option<PolicyName>, backfill: Option<bool>, max_grace: &Option<Duration>) -> Policies {
+    Policies {
+        placement: placement.as_ref().map(|name| name.0.clone()),
+        backfill,
+        max_grace: max_grace.as_ref().map(|grace| grace.0),
+    }
+}
+
+impl AllocationEntry {
+    pub fn spec(&self) -> Result<AllocationSpec, Refusal> {
+        check_entries("queues", self.queues.as_ref().map_or(0, Vec::len), limits::ENTRIES)?;
+        let price = |entry: &PriceEntry| {
+            if entry.currency.len() != 3 || !entry.currency.bytes().all(|letter| letter.is_ascii_alphabetic()) {
+                refuse!(Invalid, "{} is not a currency; write three letters, such as USD", quoted(&entry.currency));
+            }
+            let [gpu_hour, cpu_hour] =
+                [&entry.gpu_hour, &entry.cpu_hour].map(|money| money.as_ref().map_or(0, |money| money.0));
+            Ok::<_, Refusal>(Price { currency: entry.currency.to_uppercase(), gpu_hour, cpu_hour })
+        };
+        Ok(AllocationSpec {
+            name: self.name.clone(),
+            capacity: capacity(&self.name, &self.nodes, &self.size)?,
+            project: self.project.clone(),
+            owner: self.owner.clone(),
+            region: self.region.clone(),
+            price: self.price.as_ref().map(price).transpose()?,
+            workspaces: self.workspaces.as_ref().map(|names| names.as_slice().to_vec()),
+            policies: policies(&self.placement, self.backfill, &self.max_grace),
+            node_timeout: self.node_timeout.as_ref().map(|timeout| timeout.0),
+            queues: self.queues.as_ref().map(|queues| queues.iter().map(QueueEntry::spec).collect()).transpose()?,
+        })
+    }
+}
+
+impl QueueEntry {
+    fn spec(&self) -> Result<QueueSpec, Refusal> {
+        Ok(QueueSpec {
+            name: self.name.clone(),
+            capacity: capacity(&self.name, &self.nodes, &self.size)?,
+            from: self.from.clone(),
+            workspaces: self.workspaces.as_ref().map(|names| names.as_slice().to_vec()),
+            policies: policies(&self.placement, self.backfill, &self.max_grace),
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! A job, as a file, a request body or an entry in a simulation.
+
+use std::collections::BTreeMap;
+
+use allot_core::executor::{Environment, Program};
+use allot_core::job::Dependency;
+use allot_core::layout::{Defaults, InstanceType};
+use allot_core::refusal::quoted;
+use allot_core::scheduler::Request;
+use allot_core::units::bytes;
+use allot_core::{JobId, Refusal, Span, refuse};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::limits;
+use crate::value::*;
+
+/// Where some of a job's data lies.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Input {
+    pub at: String,
+    pub size: Bytes,
+}
+
+/// Sizes are for each worker. It has no `Debug`, since the environment is secret.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobFile {
+    pub name: Option<String>,
+    /// A list is the program and its arguments. A single string runs in a shell.
+    pub command: Option<Words>,
+    pub workspace: Option<String>,
+    pub allocation: Option<String>,
+    pub queue: Option<String>,
+    pub priority: Option<PriorityName>,
+    pub workers: Option<Workers>,
+    pub gpus: Option<Gpus>,
+    pub gpu_model: Option<Words>,
+    pub cpus: Option<Cpus>,
+    pub memory: Option<Memory>,
+    /// Amounts of the named resources that nodes declare.
+    pub resources: BTreeMap<String, Amount>,
+    pub instance_type: Option<String>,
+    pub node_selector: BTreeMap<String, String>,
+    pub time_limit: Option<Duration>,
+    pub max_wait: Option<Duration>,
+    pub grace: Option<Duration>,
+    pub on_preempt: Option<OnPreemptName>,
+    pub retries: Option<Retries>,
+    pub restart: Option<Restart>,
+    pub after: Option<Words>,
+    pub after_any: Option<Words>,
+    pub array: Option<Array>,
+    /// Submit it on hold.
+    pub hold: bool,
+    pub env: BTreeMap<String, String>,
+    /// The submitter's environment. It is erased when the job ends.
+    pub inherited_env: Option<BTreeMap<String, String>>,
+    pub image: Option<String>,
+    pub workdir: Option<String>,
+    /// Give the job a terminal.
+    pub pty: bool,
+    pub inputs: Vec<Input>,
+
+    // The rest belongs to simulations, and a server refuses it.
+    #[schema(ignore)]
+    pub at: Option<Duration>,
+    #[schema(ignore)]
+    pub duration: Option<Duration>,
+    #[schema(ignore)]
+    pub stops_in: Option<Duration>,
+    #[schema(ignore)]
+    pub checkpoint_every: Option<Duration>,
+    #[schema(ignore)]
+    pub exit_code: Option<ExitCode>,
+    #[schema(ignore)]
+    pub kind: Option<KindName>,
+    #[schema(ignore)]
+    pub user: Option<String>,
+}
+
+pub(crate) fn models(words: &Option<Words>) -> Vec<String> {
+    let mut models: Vec<String> = Words::of(words).iter().map(|model| model.trim().to_lowercase()).collect();
+    models.sort_unstable();
+    models.dedup();
+    models
+}
+
+impl JobFile {
+    /// What the scheduler needs of it. `find` turns each name in `after` into a job.
+    pub fn request(&self, user: &str, find: impl Fn(&str) -> Result<JobId, Refusal>) -> Result<Request, Refusal> {
+        self.check()?;
+        let named = [(&self.after, true), (&self.after_any, false)]
+            .map(|(words, must_succeed)| Words::of(words).iter().map(move |name| (name, must_succeed)));
+        let after =
+            named.into_iter().flatten().map(|(name, must_succeed)| Ok(Dependency { on: find(name)?, must_succeed }));
+        let span = |duration: &Option<Duration>| duration.as_ref().map(|duration| duration.0);
+        Ok(Request {
+            name: self.name.clone().unwrap_or_else(|| self.usual_name()),
+            user: user.to_owned(),
+            kind: self.kind.as_ref().map(|kind| kind.0).unwrap_or_default(),
+            workspace: self.workspace.clone(),
+            destination: Defaults { allocation: self.allocation.clone(), queue: self.queue.clone() },
+            priority: self.priority.as_ref().map(|priority| priority.0),
+            workers: self.workers.as_ref().map(|workers| workers.0),
+            instance_type: self.instance_type.clone(),
+            size: InstanceType {
+                gpu: self.gpus.as_ref().map(|gpus| gpus.0),
+                cpu: self.cpus.as_ref().map(|cpus| cpus.0),
+                memory: self.memory.as_ref().map(|memory| memory.0),
+                models: models(&self.gpu_model),
+            },
+            counters: self.resources.iter().map(|(name, amount)| (name.clone(), amount.0)).collect(),
+            selector: self.node_selector.clone(),
+            time_limit: span(&self.time_limit),
+            max_wait: span(&self.max_wait),
+            grace: span(&self.grace),
+            on_preempt: self.on_preempt.as_ref().map(|choice| choice.0),
+            retries: self.retries.as_ref().map_or(0, |retries| retries.0),
+            restart_always: self.restart.as_ref().is_some_and(|restart| restart.0),
+            after: after.collect::<Result<_, Refusal>>()?,
+            array: self.array.as_ref().map(|array| array.0.clone()),
+            held: self.hold,
+        })
+    }
+
+    /// The program's own name.
+    fn usual_name(&self) -> String {
+        let program = Words::of(&self.command).first().and_then(|first| first.split_whitespace().next());
+        let name = program.and_then(|path| path.rsplit('/').next()).filter(|name| !name.is_empty()).unwrap_or("job");
+        name.chars().filter(|c| !c.is_control()).take(limits::NAME_CHARS).collect()
+    }
+
+    fn check(&self) -> Result<(), Refusal> {
+        if let Some(name) = &self.name
+            && (name.is_empty() || name.chars().count() > limits::NAME_CHARS || name.contains(char::is_control))
+        {
+            refuse!(
+                Invalid,
+                "{} cannot name a job; use 1 to {} printable characters",
+                quoted(name),
+                limits::NAME_CHARS
+            );
+        }
+        if self.time_limit == Some(Duration(Span::ZERO)) {
+            refuse!(Invalid, "a `time_limit` of 0s would end the job as it starts; leave it out for no limit");
+        }
+        let dependencies = Words::of(&self.after).len() + Words::of(&self.after_any).len();
+        let members = self.array.as_ref().map_or(1, |array| array.0.indices.len());
+        check_entries("after", dependencies, limits::DEPENDENCIES.min(limits::DEPENDENCIES_IN_ARRAY / members))?;
+        check_entries("gpu_model", Words::of(&self.gpu_model).len(), limits::ENTRIES)?;
+        check_entries("node_selector", self.node_selector.len(), limits::ENTRIES)?;
+        check_entries("resources", self.resources.len(), limits::ENTRIES)?;
+        check_entries("inputs", self.inputs.len(), limits::ENTRIES)
+    }
+
+    /// What to run, without checking that it can be.
+    pub fn program(&self) -> Program {
+        let argv = match &self.command {
+            Some(Words::One(script)) => vec!["/bin/sh".to_owned(), "-c".to_owned(), script.clone()],
+            words => Words::of(words).to_vec(),
+        };
+        Program { argv, workdir: self.workdir.clone(), image: self.image.clone(), pty: self.pty }
+    }
+
+    /// Checks what only a real run needs, and moves the environment's values out. The names in `env` stay.
+    pub fn take_environment(&mut self) -> Result<Environment, Refusal> {
+        self.check_runnable()?;
+        let stated = self.env.iter_mut().map(|(name, value)| (name.clone(), std::mem::take(value))).collect();
+        // A container gets only its own `env`, and no job gets our settings, which include a token.
+        let mut inherited = self.inherited_env.take().filter(|_| self.image.is_none());
+        inherited.iter_mut().for_each(|variables| variables.retain(|name, _| !name.starts_with("ALLOT_")));
+        Ok(Environment { stated, inherited })
+    }
+
+    fn check_runnable(&self) -> Result<(), Refusal> {
+        let simulated = [
+            ("at", self.at.is_some()),
+            ("duration", self.duration.is_some()),
+            ("stops_in", self.stops_in.is_some()),
+            ("checkpoint_every", self.checkpoint_every.is_some()),
+            ("exit_code", self.exit_code.is_some()),
+            ("kind", self.kind.is_some()),
+            ("user", self.user.is_some()),
+        ];
+        if let Some((key, _)) = simulated.iter().find(|(_, is_set)| *is_set) {
+            refuse!(Invalid, "`{key}` belongs to simulated jobs; leave it out of a real one");
+        }
+        let command = Words::of(&self.command);
+        if command.first().is_none_or(|program| program.trim().is_empty()) {
+            refuse!(Invalid, "the job has no command; give one after `--`, or as `command` in the job");
+        }
+        if self.pty && (self.array.is_some() || self.workers.as_ref().is_some_and(|workers| workers.0 > 1)) {
+            refuse!(Invalid, "a terminal serves one worker; leave `workers` and `array` out of a `pty` job");
+        }
+        if let Some(name) = self.env.keys().find(|name| name.starts_with("ALLOT_") || *name == "CUDA_VISIBLE_DEVICES") {
+            refuse!(Invalid, "allot sets {} itself; leave it out of `env`", quoted(name));
+        }
+        let variables = || self.env.iter().chain(self.inherited_env.iter().flatten());
+        for (name, value) in variables() {
+            if name.is_empty() || name.contains(['=', '\0']) {
+                refuse!(Invalid, "{} cannot name an environment variable; use a name with no `=`", quoted(name));
+            }
+            if value.contains('\0') || name.len() + 1 + value.len() > limits::ARGUMENT_BYTES {
+                refuse!(
+                    Invalid,
+                    "variable {} holds a NUL or is over 128Ki long; pass its value in a file",
+                    quoted(name)
+                );
+            }
+        }
+        let words = || command.iter().chain(&self.workdir).chain(&self.image);
+        if let Some(word) = words().find(|word| word.contains('\0') || word.len() > limits::ARGUMENT_BYTES) {
+            refuse!(Invalid, "{} holds a NUL or is over 128Ki long; pass it in a file", quoted(word));
+        }
+        let size: usize =
+            words().chain(variables().flat_map(|(name, value)| [name, value])).map(|word| word.len() + 9).sum();
+        if size > limits::COMMAND_BYTES {
+            let [size, most] = [size, limits::COMMAND_BYTES].map(|size| bytes(size as u64));
+            refuse!(
+                Invalid,
+                "the command and environment take {size}, and the limit is {most}; pass the bulk in a file"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,10 @@
+//! File and wire types: the job file, the cluster file and the API's replies.
+
+pub mod admin;
+pub mod cluster;
+pub mod job;
+pub mod limits;
+pub mod parse;
+pub mod quantity;
+pub mod status;
+pub mod value;

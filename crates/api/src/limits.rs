@@ -1,0 +1,25 @@
+//! The stated limits on input, each well above real use. docs/reference.md lists them.
+
+pub const REQUEST_BYTES: usize = 4 << 20;
+pub const FILE_BYTES: usize = 64 << 20;
+pub const WORKERS: u64 = 4096;
+pub const ARRAY_LENGTH: usize = 100_000;
+pub const DEPENDENCIES: usize = 1000;
+/// Times the array's length, since each member keeps its own list.
+pub const DEPENDENCIES_IN_ARRAY: usize = 1_000_000;
+pub const RETRIES: u64 = 1000;
+pub const NAME_CHARS: usize = 200;
+/// Command and environment together. Linux starts programs with up to 2 MiB of them.
+pub const COMMAND_BYTES: usize = 1 << 20;
+/// Linux refuses any one argument or variable that is longer.
+pub const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+/// Entries in each of a job's other lists and maps.
+pub const ENTRIES: usize = 256;
+pub const NODES: u64 = 100_000;
+pub const GPUS_PER_NODE: u64 = 1024;
+pub const GPUS: u64 = 10_000_000;
+pub const CPUS: u64 = 100_000_000;
+pub const BYTES: u64 = 1 << 50;
+pub const DAYS: u64 = 36_500;
+pub const PAGE: usize = 1000;
+pub const DEFAULT_LOG_BYTES: u64 = 1 << 30;

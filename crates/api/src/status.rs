@@ -1,0 +1,277 @@
+//! What is said of a job. Codes and states are strings, so that older clients tolerate new ones.
+
+use std::collections::BTreeMap;
+
+use allot_core::job::{Attempt, Job, State, StopCause};
+use allot_core::layout::Layout;
+use allot_core::resources::Resources;
+use allot_core::units::WHOLE;
+use allot_core::{Span, Time, explain};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::job::JobFile;
+use crate::value::{KindName, PriorityName};
+
+pub fn timestamp(time: Time) -> Timestamp {
+    Timestamp::from_millisecond(time.0.try_into().unwrap_or(i64::MAX)).unwrap_or(Timestamp::MAX)
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Amounts {
+    pub gpus: f64,
+    pub cpus: f64,
+    /// In bytes.
+    pub memory: u64,
+}
+
+impl From<Resources> for Amounts {
+    fn from(size: Resources) -> Amounts {
+        Amounts { gpus: size.gpu as f64 / WHOLE as f64, cpus: size.cpu as f64 / WHOLE as f64, memory: size.memory }
+    }
+}
+
+/// Why a job waits, or why it ended as it did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Reason {
+    pub code: String,
+    pub message: String,
+    /// Its place in line, from 1.
+    pub position: Option<usize>,
+    /// Jobs in its way.
+    pub blockers: Vec<String>,
+}
+
+impl Reason {
+    pub fn new(code: &str, message: String) -> Reason {
+        Reason { code: code.to_owned(), message, position: None, blockers: Vec::new() }
+    }
+
+    /// For a job that is not waiting.
+    fn of_stop_or_ending(job: &Job) -> Option<Reason> {
+        if let Some(ending) = &job.ending {
+            return Some(Reason::new(ending.state.name(), ending.cause.clone()?));
+        }
+        let cause = match &job.attempt()?.stop.as_ref()?.cause {
+            StopCause::Cancel(cause) => cause.clone(),
+            StopCause::Evict(Some(by)) => format!("job {by} is evicting it"),
+            StopCause::Evict(None) => "a forced change of capacity is evicting it".to_owned(),
+            StopCause::TimeLimit => format!("it reached its time limit of {}", job.limit()),
+            StopCause::Worker(worker) => format!("worker {worker} failed or was lost"),
+        };
+        Some(Reason::new(State::Stopping.name(), cause))
+    }
+}
+
+impl From<explain::Reason> for Reason {
+    fn from(reason: explain::Reason) -> Reason {
+        let blockers = reason.blockers.iter().map(ToString::to_string).collect();
+        Reason { position: reason.position, blockers, ..Reason::new(reason.code, reason.message) }
+    }
+}
+
+/// What real and simulated jobs have in common.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct JobFacts {
+    pub id: String,
+    pub name: String,
+    /// `pending`, `starting`, `running` or `stopping`; then `succeeded`, `failed`, `cancelled`, `preempted`,
+    /// `timed_out` or `expired`.
+    pub state: String,
+    pub kind: String,
+    pub user: String,
+    pub workspace: String,
+    pub allocation: String,
+    /// Null in an allocation without queues, and so is the priority.
+    pub queue: Option<String>,
+    pub priority: Option<String>,
+    pub workers: u32,
+    /// For each worker.
+    #[serde(flatten)]
+    pub size: Amounts,
+    /// In seconds.
+    pub time_limit: Option<f64>,
+    /// Null until the job ends. Death by signal n is 128 + n.
+    pub exit_code: Option<i32>,
+    pub reason: Option<Reason>,
+    pub array_index: Option<u32>,
+}
+
+impl JobFacts {
+    pub fn new(job: &Job, layout: &Layout, waiting: Option<explain::Reason>) -> JobFacts {
+        let (spec, allocation) = (&job.spec, layout.allocation_of(job.spec.queue));
+        let has_queues = allocation.has_queues() || layout[spec.queue].retired;
+        JobFacts {
+            id: job.id.to_string(),
+            name: spec.name.clone(),
+            state: job.state().name().to_owned(),
+            kind: KindName(spec.kind).to_string(),
+            user: spec.user.clone(),
+            workspace: spec.workspace.clone(),
+            allocation: allocation.name.clone(),
+            queue: has_queues.then(|| layout[spec.queue].name.clone()),
+            priority: has_queues.then(|| job.priority.to_string()),
+            workers: spec.shape.workers(),
+            size: spec.shape.groups.first().map(|group| group.demand.size.into()).unwrap_or_default(),
+            time_limit: spec.time_limit.map(Span::as_secs_f64),
+            exit_code: job.exit_code(),
+            reason: waiting.map(Reason::from).or_else(|| Reason::of_stop_or_ending(job)),
+            array_index: job.id.array_index(),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.parse().is_ok_and(State::has_ended)
+    }
+
+    pub fn is(&self, state: State) -> bool {
+        self.state == state.name()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct WorkerStatus {
+    pub node: String,
+    /// Device indices.
+    pub gpus: Option<Vec<u16>>,
+}
+
+impl WorkerStatus {
+    pub fn at(spot: &allot_core::job::Spot, layout: &Layout) -> WorkerStatus {
+        WorkerStatus { node: layout[spot.node].machine.name.clone(), gpus: Some(spot.gpus.to_vec()) }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct AttemptFacts {
+    /// From 1.
+    pub number: u32,
+    /// One of a job's endings, or `lost`.
+    pub outcome: Option<String>,
+    pub exit_code: Option<i32>,
+    pub cause: Option<String>,
+    /// The job that evicted it.
+    pub evicted_by: Option<String>,
+    pub workers: Vec<WorkerStatus>,
+}
+
+impl AttemptFacts {
+    pub fn new(attempt: &Attempt, layout: &Layout) -> AttemptFacts {
+        let verdict = attempt.verdict.as_ref();
+        AttemptFacts {
+            number: attempt.number,
+            outcome: verdict.map(|verdict| verdict.outcome.name().to_owned()),
+            exit_code: verdict.and_then(|verdict| verdict.exit_code),
+            cause: verdict.and_then(|verdict| verdict.cause.clone()),
+            evicted_by: attempt.stop.as_ref().and_then(|stop| match stop.cause {
+                StopCause::Evict(by) => by.map(|by| by.to_string()),
+                _ => None,
+            }),
+            workers: attempt.workers.iter().map(|worker| WorkerStatus::at(&worker.spot, layout)).collect(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct AttemptStatus {
+    #[serde(flatten)]
+    pub facts: AttemptFacts,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ArrayStatus {
+    pub size: u64,
+    /// How many members are in each state.
+    pub states: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct JobStatus {
+    #[serde(flatten)]
+    pub facts: JobFacts,
+    pub command: Vec<String>,
+    pub workdir: Option<String>,
+    pub image: Option<String>,
+    /// The names in its `env`. Values are never shown.
+    pub env_names: Vec<String>,
+    pub submitted_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub attempts: Vec<AttemptStatus>,
+    /// Differs after each change to the job.
+    pub revision: u32,
+    /// Set where the id is a whole array's. State, reason and exit code are then those of its most telling member.
+    pub array: Option<ArrayStatus>,
+}
+
+impl JobStatus {
+    pub fn new(job: &Job, file: &JobFile, layout: &Layout, waiting: Option<explain::Reason>) -> JobStatus {
+        let attempt = |attempt: &Attempt| AttemptStatus {
+            facts: AttemptFacts::new(attempt, layout),
+            started_at: timestamp(attempt.started),
+            ended_at: attempt.verdict.as_ref().map(|verdict| timestamp(verdict.at)),
+        };
+        JobStatus {
+            facts: JobFacts::new(job, layout, waiting),
+            command: file.program().argv,
+            workdir: file.workdir.clone(),
+            image: file.image.clone(),
+            env_names: file.env.keys().cloned().collect(),
+            submitted_at: timestamp(job.spec.submitted),
+            ended_at: job.ending.as_ref().map(|ending| timestamp(ending.at)),
+            attempts: job.attempts.iter().map(attempt).collect(),
+            revision: job.revision,
+            array: None,
+        }
+    }
+}
+
+/// What submitting a job would do. For an array, it describes the first member.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct DryRun {
+    pub workspace: String,
+    pub allocation: String,
+    pub queue: Option<String>,
+    pub priority: Option<String>,
+    pub starts_now: bool,
+    /// Where it would start, at once or when its victims have stopped.
+    pub workers: Vec<WorkerStatus>,
+    pub victims: Vec<String>,
+    /// Why it would not start at once.
+    pub reason: Option<Reason>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobPatch {
+    pub hold: Option<bool>,
+    pub priority: Option<PriorityName>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Resubmission {
+    /// The submitter's environment as it is now.
+    pub inherited_env: Option<BTreeMap<String, String>>,
+    /// Repeat all of an array's members, not only those that ended without succeeding.
+    pub all: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Cancelled {
+    pub ids: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorBody {
+    pub error: ErrorDetail,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorDetail {
+    pub code: String,
+    /// One sentence that names the cause and the remedy.
+    pub message: String,
+}

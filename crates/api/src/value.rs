@@ -1,0 +1,279 @@
+//! Checked values. Each reads the same from a flag, from YAML and from JSON, whether written as a number or as text.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+use allot_core::job::{Kind, OnPreempt};
+use allot_core::refusal::keyword;
+use allot_core::scheduler::ArraySpec;
+use allot_core::units::decimal;
+use allot_core::{Priority, Refusal, Span, refuse};
+use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
+use utoipa::openapi::schema::{ArrayBuilder, ObjectBuilder, OneOfBuilder, SchemaType, Type};
+use utoipa::openapi::{RefOr, Schema};
+
+use crate::{limits, quantity};
+
+/// Visits any scalar as the text that was written, and leaves the rest of a `Visitor` to its user.
+macro_rules! scalars_as_text {
+    () => {
+        fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
+            self.visit_str(&value.to_string())
+        }
+        fn visit_i64<E: de::Error>(self, value: i64) -> Result<Self::Value, E> {
+            self.visit_str(&value.to_string())
+        }
+        fn visit_u64<E: de::Error>(self, value: u64) -> Result<Self::Value, E> {
+            self.visit_str(&value.to_string())
+        }
+        fn visit_f64<E: de::Error>(self, value: f64) -> Result<Self::Value, E> {
+            self.visit_str(&format!("{value:?}"))
+        }
+    };
+}
+
+struct Parsed<T>(&'static str, PhantomData<T>);
+
+impl<T: FromStr<Err = Refusal>> Visitor<'_> for Parsed<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    scalars_as_text!();
+}
+
+fn scalar_schema(description: &str) -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::String, Type::Number])).description(Some(description))
+}
+
+macro_rules! schema {
+    ($name:ident, $schema:expr) => {
+        impl utoipa::PartialSchema for $name {
+            fn schema() -> RefOr<Schema> {
+                $schema.into()
+            }
+        }
+
+        impl utoipa::ToSchema for $name {}
+    };
+}
+
+macro_rules! value {
+    ($name:ident($inner:ty), $about:literal, $parse:expr, $show:expr) => {
+        #[doc = $about]
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct $name(pub $inner);
+
+        impl FromStr for $name {
+            type Err = Refusal;
+            fn from_str(text: &str) -> Result<Self, Refusal> {
+                let parse: fn(&str) -> Result<$inner, Refusal> = $parse;
+                parse(text).map($name)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                let show: fn(&$inner) -> String = $show;
+                f.write_str(&show(&self.0))
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_any(Parsed($about, PhantomData))
+            }
+        }
+
+        schema!($name, scalar_schema($about));
+    };
+}
+
+macro_rules! whole {
+    ($name:ident($inner:ty), $about:literal, $least:expr, $most:expr) => {
+        value!(
+            $name($inner),
+            $about,
+            |text| Ok(quantity::whole(text, $about, $least, $most)? as $inner),
+            <$inner>::to_string
+        );
+    };
+}
+
+fn thousandths(amount: &u64) -> String {
+    decimal((*amount).into(), 3)
+}
+
+fn span(text: &str) -> Result<Span, Refusal> {
+    Ok(Span(quantity::micros(text)?.div_ceil(1000)))
+}
+
+fn array_text(array: &ArraySpec) -> String {
+    let runs = array.indices.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",") + &array.limit.map(|limit| format!("%{limit}")).unwrap_or_default()
+}
+
+value!(Gpus(u64), "whole GPUs, or a fraction of one such as 0.25", quantity::gpus, thousandths);
+value!(Cpus(u64), "CPUs, such as 4, 0.5 or 500m", quantity::cpus, thousandths);
+value!(Memory(u64), "memory, such as 512Mi, 64Gi or 64GB", quantity::memory, u64::to_string);
+value!(Bytes(u64), "a size, such as 10Gi", quantity::bytes, u64::to_string);
+value!(Duration(Span), "a length of time, such as 90s or 1h30m; a bare number is seconds", span, Span::to_string);
+value!(Latency(u64), "a round-trip time, such as 2ms", quantity::micros, |micros| format!("{micros}us"));
+value!(Bandwidth(u64), "a bandwidth, such as 10Gbit", quantity::bits_per_second, |bits| format!("{bits}bit"));
+value!(Speed(u64), "a speed relative to 1", quantity::speed, thousandths);
+value!(Money(u64), "a price, such as 2.5", quantity::money, |millionths| decimal((*millionths).into(), 6));
+value!(Array(ArraySpec), "array indices, such as 0-99 or 0-99%8", quantity::array, array_text);
+value!(PriorityName(Priority), "high, medium, low, shared-medium or shared-low", str::parse, Priority::to_string);
+value!(
+    OnPreemptName(OnPreempt),
+    "requeue or end",
+    |word| keyword("on_preempt", word, &[("requeue", OnPreempt::Requeue), ("end", OnPreempt::End)]),
+    |choice| if *choice == OnPreempt::End { "end" } else { "requeue" }.to_owned()
+);
+value!(
+    Restart(bool),
+    "always or never",
+    |word| keyword("restart", word, &[("always", true), ("never", false)]),
+    |always| if *always { "always" } else { "never" }.to_owned()
+);
+value!(
+    KindName(Kind),
+    "job or notebook",
+    |word| keyword("kind", word, &[("job", Kind::Job), ("notebook", Kind::Notebook)]),
+    |kind| if *kind == Kind::Job { "job" } else { "notebook" }.to_owned()
+);
+value!(
+    Runtime(Option<String>),
+    "podman, docker or none",
+    |word| {
+        let known = [("podman", Some("podman")), ("docker", Some("docker")), ("none", None)];
+        Ok(keyword("container runtime", word, &known)?.map(str::to_owned))
+    },
+    |runtime| runtime.as_deref().unwrap_or("none").to_owned()
+);
+value!(Order(()), "fifo", |word| keyword("queue order", word, &[("fifo", ())]), |()| "fifo".to_owned());
+whole!(Workers(u32), "a number of workers", 1, limits::WORKERS);
+whole!(Retries(u32), "a number of retries", 0, limits::RETRIES);
+whole!(ExitCode(i32), "an exit code", 0, 255);
+whole!(NodeCount(u32), "a number of nodes", 1, limits::NODES);
+whole!(NodeGpus(u16), "a node's number of GPUs", 0, limits::GPUS_PER_NODE);
+whole!(WholeGpus(u64), "a size in GPUs", 0, limits::GPUS);
+whole!(Amount(u64), "an amount of a resource", 0, 1 << 40);
+
+/// One word, or a list of them. A lone word that looks like a number is still a word.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(untagged)]
+pub enum Words {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Words {
+    pub fn as_slice(&self) -> &[String] {
+        match self {
+            Words::One(word) => std::slice::from_ref(word),
+            Words::Many(words) => words,
+        }
+    }
+
+    pub fn of(words: &Option<Words>) -> &[String] {
+        words.as_ref().map_or(&[], Words::as_slice)
+    }
+}
+
+impl<'de> Deserialize<'de> for Words {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct OneOrMany;
+        impl<'de> Visitor<'de> for OneOrMany {
+            type Value = Words;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a string, or a list of strings")
+            }
+
+            fn visit_str<E: de::Error>(self, word: &str) -> Result<Words, E> {
+                Ok(Words::One(word.to_owned()))
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Words, A::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(Words::Many)
+            }
+
+            scalars_as_text!();
+        }
+        deserializer.deserialize_any(OneOrMany)
+    }
+}
+
+schema!(Words, {
+    let word = || ObjectBuilder::new().schema_type(Type::String);
+    OneOfBuilder::new().item(word()).item(ArrayBuilder::new().items(word()))
+});
+
+/// A placement policy: `pack`, or `{policy: pack}`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct PolicyName(pub String);
+
+impl FromStr for PolicyName {
+    type Err = Refusal;
+    fn from_str(name: &str) -> Result<Self, Refusal> {
+        allot_core::placement::by_name(name).map(|_| PolicyName(name.trim().to_lowercase()))
+    }
+}
+
+impl<'de> Deserialize<'de> for PolicyName {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Long {
+            policy: PolicyName,
+        }
+        struct ShortOrLong;
+        impl<'de> Visitor<'de> for ShortOrLong {
+            type Value = PolicyName;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a policy's name, or {policy: NAME}")
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<PolicyName, E> {
+                name.into_deserializer().deserialize_any(Parsed("a policy's name", PhantomData))
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, keys: A) -> Result<PolicyName, A::Error> {
+                Ok(Long::deserialize(de::value::MapAccessDeserializer::new(keys))?.policy)
+            }
+        }
+        deserializer.deserialize_any(ShortOrLong)
+    }
+}
+
+schema!(PolicyName, {
+    let name = || ObjectBuilder::new().schema_type(Type::String);
+    OneOfBuilder::new().item(name()).item(ObjectBuilder::new().property("policy", name()).required("policy"))
+});
+
+/// Refuses a list or map that is past the limit.
+pub fn check_entries(key: &str, entries: usize, most: usize) -> Result<(), Refusal> {
+    if entries > most {
+        refuse!(Invalid, "`{key}` has {entries} entries, and the limit is {most}; give fewer");
+    }
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! The invariants, checked the slow way for tests and simulations.
+
+use super::{Cell, Hold, HoldState};
+use crate::NodeId;
+use crate::resources::Resources;
+use crate::units::WHOLE;
+
+impl Cell {
+    /// Returns the first invariant that does not hold.
+    pub fn audit(&self) -> Result<(), String> {
+        if Cell::restore(self.save()).books != self.books {
+            return Err("the books differ from those recomputed from the jobs".to_owned());
+        }
+        for (id, node) in self.layout.nodes() {
+            let name = &node.machine.name;
+            let owned: Resources = node.slices.iter().map(|slice| slice.part.size()).sum();
+            let mut devices: Vec<u16> = node.slices.iter().flat_map(|slice| slice.part.gpus.clone()).collect();
+            devices.sort_unstable();
+            if !node.machine.size().covers(owned) || !devices.is_sorted_by(|a, b| a < b) {
+                return Err(format!("the slices of {name} overlap"));
+            }
+            // Only a node that shrank under a forced edit may be overfull, and only with jobs that are stopping.
+            if self.is_overfull(id, |hold| hold.state == HoldState::Running) {
+                return Err(format!("running work exceeds {name}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the counted holds exceed a node or any of its GPUs.
+    pub fn is_overfull(&self, node: NodeId, counts: impl Fn(&Hold) -> bool + Copy) -> bool {
+        exceeds(&self.layout[node].machine, self.holds(node).iter().filter(move |hold| counts(hold)))
+    }
+}
+
+pub(crate) fn exceeds<'a>(machine: &crate::layout::Machine, holds: impl Iterator<Item = &'a Hold> + Clone) -> bool {
+    let on_device = |device: u16| -> u64 {
+        holds.clone().filter(|hold| hold.gpus.contains(&device)).map(|hold| u64::from(hold.demand.share())).sum()
+    };
+    let of_counter = |name: &String| -> u64 { holds.clone().filter_map(|hold| hold.demand.counters.get(name)).sum() };
+    !machine.size().covers(holds.clone().map(|hold| hold.demand.size).sum())
+        || holds.clone().any(|hold| {
+            hold.gpus.iter().any(|&device| device >= machine.gpus || on_device(device) > WHOLE)
+                || hold
+                    .demand
+                    .counters
+                    .keys()
+                    .any(|name| of_counter(name) > machine.counters.get(name).copied().unwrap_or(0))
+        })
+}

@@ -1,0 +1,172 @@
+//! Keeping the derived books: each job is withdrawn from them before it changes, and entered again after.
+
+use std::collections::BTreeSet;
+
+use super::hold::holds_of;
+use super::line::Line;
+use super::{Books, Cell, Feasibility, HoldState, Touch};
+use crate::index::RoomIndex;
+use crate::job::{Job, Turn};
+use crate::layout::Layout;
+use crate::resources::{Resources, Shape};
+use crate::{JobId, NodeId, Priority, QueueId};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QueueBook {
+    pub line: Line,
+    pub reservers: BTreeSet<Turn>,
+    /// The queue's room on each of its nodes, were they all empty and up.
+    pub capacity: RoomIndex,
+    /// The same for the nodes that take work.
+    pub available: RoomIndex,
+    /// What the queue's own attempts hold.
+    pub used: Resources,
+    /// Running workers that a job of this queue might evict, by priority.
+    evictable: [u32; Priority::ALL.len()],
+    /// Stopping workers and claims on the queue's nodes.
+    in_flux: u32,
+}
+
+impl QueueBook {
+    pub fn has_running(&self, priority: Priority) -> bool {
+        self.evictable[priority as usize] > 0
+    }
+
+    pub fn is_in_flux(&self) -> bool {
+        self.in_flux > 0
+    }
+}
+
+/// For arrays with a limit.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct ArrayBook {
+    pub admitted: u32,
+    /// Those that wait only for the limit.
+    pub parked: BTreeSet<JobId>,
+}
+
+pub(super) fn include<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
+    if present {
+        set.insert(item);
+    } else {
+        set.remove(&item);
+    }
+}
+
+fn tally(count: &mut u32, up: bool) {
+    *count = if up { *count + 1 } else { *count - 1 };
+}
+
+fn feasibility(layout: &Layout, capacity: &RoomIndex, available: &RoomIndex, shape: &Shape) -> Feasibility {
+    let allowed = |node: NodeId| shape.accepts_labels(&layout[node].machine.labels);
+    if available.has_room(shape, &allowed) {
+        Feasibility::Possible
+    } else if capacity.has_room(shape, &allowed) {
+        Feasibility::NodesDown
+    } else {
+        Feasibility::NeverFits
+    }
+}
+
+impl Cell {
+    /// Whether a shape would fit a queue that had nothing running.
+    pub fn feasibility(&self, queue: QueueId, shape: &Shape) -> Feasibility {
+        let book = self.queue(queue);
+        feasibility(&self.layout, &book.capacity, &book.available, shape)
+    }
+
+    pub(super) fn enter(&mut self, job: &Job) {
+        self.record(job, true);
+    }
+
+    pub(super) fn withdraw(&mut self, job: &Job) {
+        self.record(job, false);
+    }
+
+    fn record(&mut self, job: &Job, present: bool) {
+        let queue = job.spec.queue;
+        if self.is_in_line(job) {
+            let QueueBook { line, capacity, available, .. } = &mut self.books.queues[queue.index()];
+            match present {
+                true => line.add(job, || feasibility(&self.layout, capacity, available, &job.spec.shape)),
+                false => line.remove(job),
+            }
+            self.touch(Touch::Line(queue));
+        }
+        self.record_holds(job, present);
+        let books = &mut self.books;
+        if job.reservation.is_some() {
+            include(&mut books.queues[queue.index()].reservers, job.turn(), present);
+        }
+        job.alarm().into_iter().for_each(|at| include(&mut books.alarms, (at, job.id), present));
+        job.expiry().into_iter().for_each(|at| include(&mut books.expiries, (at, job.id), present));
+        job.waits_for.iter().for_each(|dependency| include(&mut books.dependents, (dependency.on, job.id), present));
+        if job.spec.array_limit.is_some() && !job.held {
+            let array = books.arrays.entry(job.id.root()).or_default();
+            match job.parked {
+                true => include(&mut array.parked, job.id, present),
+                false => tally(&mut array.admitted, present),
+            }
+            if *array == ArrayBook::default() {
+                books.arrays.remove(&job.id.root());
+            }
+        }
+    }
+
+    fn record_holds(&mut self, job: &Job, present: bool) {
+        let own = job.spec.queue;
+        if job.attempt().is_some() {
+            let used = &mut self.books.queues[own.index()].used;
+            *used = if present { *used + job.spec.shape.total() } else { *used - job.spec.shape.total() };
+        }
+        for (node, hold) in holds_of(job, self.layout[own].allocation) {
+            for queue in self.layout.queues_on(node) {
+                let book = &mut self.books.queues[queue.index()];
+                if hold.state != HoldState::Running {
+                    tally(&mut book.in_flux, present);
+                } else if queue == own || job.priority.is_shared() {
+                    tally(&mut book.evictable[job.priority as usize], present);
+                }
+            }
+            // Kept sorted, so that a restored cell decides just as the original would have.
+            let holds = &mut self.books.holds[node.index()];
+            match holds.binary_search_by_key(&(hold.job, hold.worker), |other| (other.job, other.worker)) {
+                Ok(at) => drop(holds.remove(at)),
+                Err(at) => holds.insert(at, hold),
+            }
+            self.touch(Touch::Node(node));
+        }
+    }
+
+    fn index_capacity(&mut self, node: NodeId) {
+        let model = &self.layout[node].machine.model;
+        for queue in self.layout.queues_on(node) {
+            let room = self.empty_room(node, queue);
+            let book = &mut self.books.queues[queue.index()];
+            book.available.set(node, model, room.clone().filter(|_| self.statuses[node.index()].takes_work()));
+            book.capacity.set(node, model, room);
+        }
+    }
+
+    /// After a node has come or gone, which can make a whole shape possible or impossible.
+    pub(super) fn record_availability(&mut self, node: NodeId) {
+        self.index_capacity(node);
+        for queue in self.layout.queues_on(node) {
+            let QueueBook { line, capacity, available, .. } = &mut self.books.queues[queue.index()];
+            line.reassess(|shape| feasibility(&self.layout, capacity, available, shape));
+        }
+    }
+
+    pub(super) fn rebuild_books(&mut self) {
+        self.books = Books {
+            holds: vec![Vec::new(); self.layout.nodes.len()],
+            queues: vec![QueueBook::default(); self.layout.queues.len()],
+            ..Books::default()
+        };
+        (0..self.layout.nodes.len() as u32).for_each(|node| self.index_capacity(NodeId(node)));
+        let jobs = std::mem::take(&mut self.jobs);
+        jobs.values().for_each(|job| self.enter(job));
+        self.jobs = jobs;
+        self.touch_everything();
+    }
+}

@@ -1,0 +1,230 @@
+//! The one type by which the cell changes. It is also the stored history: add variants, and never rename one.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cell, NodeStatus, Touch};
+use crate::executor::Order;
+use crate::job::*;
+use crate::layout::Layout;
+use crate::{JobId, NodeId, Priority, Time, WorkerId};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Submission {
+    pub id: JobId,
+    pub spec: Arc<JobSpec>,
+    pub priority: Priority,
+    pub held: bool,
+    pub waits_for: Vec<Dependency>,
+    /// An array's indices, in rising order.
+    pub indices: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Submit(Submission),
+    Job(JobId, JobChange),
+    Node(NodeId, NodeStatus),
+    Layout(Arc<Layout>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobChange {
+    Hold(bool),
+    Admit,
+    Prioritise(Priority),
+    /// This dependency is met.
+    Satisfy(JobId),
+    EndBackoff,
+    Claim(Option<Claim>),
+    /// Keeps the date of a reservation that the job already has.
+    Reserve(Option<Vec<Seat>>),
+    Start(Placement),
+    Worker(u32, Phase),
+    Stop(Stop),
+    Requeue {
+        verdict: Verdict,
+        strikes: Strikes,
+        not_before: Option<Time>,
+    },
+    /// The verdict is that of the open attempt, if there is one.
+    Finish {
+        verdict: Option<Verdict>,
+        ending: Ending,
+    },
+}
+
+/// What the cell's driver must store, and then carry out.
+#[derive(Clone, Debug, Default)]
+pub struct Outbox {
+    pub changes: Vec<(Time, Change)>,
+    pub finished: Vec<Job>,
+    pub orders: Vec<Order>,
+}
+
+impl Cell {
+    /// Checks nothing: the change comes from the scheduler, or from the feed of the cell that this one copies.
+    pub fn apply(&mut self, now: Time, change: Change) {
+        match &change {
+            Change::Submit(submission) => self.add_jobs(submission),
+            Change::Job(id, change) => self.change_job(now, *id, change),
+            Change::Node(node, status) => self.change_node(now, *node, status),
+            Change::Layout(layout) => {
+                self.layout = layout.clone();
+                self.statuses.resize(layout.nodes.len(), NodeStatus::default());
+                self.rebuild_books();
+            }
+        }
+        self.outbox.changes.push((now, change));
+    }
+
+    pub(crate) fn change(&mut self, now: Time, job: JobId, change: JobChange) {
+        self.apply(now, Change::Job(job, change));
+    }
+
+    fn add_jobs(&mut self, submission: &Submission) {
+        let Submission { id, spec, priority, held, waits_for, indices } = submission;
+        self.last_serial = id.serial();
+        let members = indices.iter().flatten().map(|&index| id.member(index));
+        for (place, id) in (0..).zip(members.chain(indices.is_none().then_some(*id))) {
+            let job = Job {
+                id,
+                spec: spec.clone(),
+                revision: 0,
+                priority: *priority,
+                held: *held,
+                parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
+                waits_for: waits_for.clone(),
+                not_before: None,
+                claim: None,
+                reservation: None,
+                attempts: Vec::new(),
+                strikes: Strikes::default(),
+                pending_since: spec.submitted,
+                waited: crate::Span::ZERO,
+                ending: None,
+            };
+            self.enter(&job);
+            self.jobs.insert(id, Box::new(job));
+        }
+    }
+
+    fn change_job(&mut self, now: Time, id: JobId, change: &JobChange) {
+        let job = self.jobs.get_mut(&id).expect("changes are made to live jobs");
+        // These two come often and leave the books all but alone.
+        match change {
+            JobChange::Worker(worker, phase) => {
+                job.revision = job.revision.wrapping_add(1);
+                open_attempt(job).workers[*worker as usize].phase = phase.clone();
+                return;
+            }
+            JobChange::Reserve(seats) => {
+                self.last_stamp += 1;
+                let stamp = job.reservation.as_ref().map_or(self.last_stamp, |old| old.stamp);
+                job.reservation = seats.clone().map(|seats| Box::new(Reservation { stamp, seats }));
+                let (queue, turn) = (job.spec.queue, job.turn());
+                super::books::include(&mut self.books.queues[queue.index()].reservers, turn, seats.is_some());
+                self.touch(Touch::Line(queue));
+                return;
+            }
+            _ => {}
+        }
+        let mut job = self.jobs.remove(&id).expect("it was there a moment ago");
+        self.withdraw(&job);
+        job.revision = job.revision.wrapping_add(1);
+        self.mutate(now, &mut job, change);
+        if job.ending.is_some() {
+            self.outbox.finished.push(*job);
+        } else {
+            self.enter(&job);
+            self.jobs.insert(id, job);
+        }
+    }
+
+    fn mutate(&mut self, now: Time, job: &mut Job, change: &JobChange) {
+        match change {
+            JobChange::Hold(held) => {
+                job.held = *held;
+                // A held member gives up its turn under the array's limit.
+                job.parked = job.spec.array_limit.is_some();
+                (job.claim, job.reservation) = (None, None);
+            }
+            JobChange::Admit => job.parked = false,
+            JobChange::Prioritise(priority) => {
+                job.priority = *priority;
+                (job.claim, job.reservation) = (None, None);
+            }
+            JobChange::Satisfy(on) => job.waits_for.retain(|dependency| dependency.on != *on),
+            JobChange::EndBackoff => job.not_before = None,
+            JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
+            JobChange::Start(placement) => {
+                self.last_stamp += 1;
+                job.waited = job.wait(now);
+                (job.claim, job.reservation) = (None, None);
+                let number = job.attempts.last().map_or(1, |last| last.number + 1);
+                let workers =
+                    placement.iter().map(|spot| Worker { spot: spot.clone(), phase: Phase::Starting }).collect();
+                if job.attempts.len() == Job::ATTEMPTS_KEPT {
+                    job.attempts.remove(0);
+                }
+                job.attempts.reserve_exact(1);
+                job.attempts.push(Attempt {
+                    number,
+                    stamp: self.last_stamp,
+                    started: now,
+                    workers,
+                    stop: None,
+                    verdict: None,
+                });
+                self.outbox.orders.push(Order::Start { job: job.id, attempt: number });
+            }
+            JobChange::Stop(stop) => {
+                if open_attempt(job).stop.replace(stop.clone()).is_none() {
+                    let orders = job.live_workers().map(|(worker, _)| Order::Stop { worker, kill_at: stop.kill_at });
+                    self.outbox.orders.extend(orders);
+                }
+            }
+            JobChange::Requeue { verdict, strikes, not_before } => {
+                open_attempt(job).verdict = Some(verdict.clone());
+                (job.strikes, job.not_before, job.pending_since) = (*strikes, *not_before, now);
+            }
+            JobChange::Finish { verdict, ending } => {
+                job.waited = job.wait(now);
+                if let Some(verdict) = verdict {
+                    open_attempt(job).verdict = Some(verdict.clone());
+                }
+                (job.claim, job.reservation, job.ending) = (None, None, Some(Box::new(ending.clone())));
+            }
+            JobChange::Worker(..) | JobChange::Reserve(_) => unreachable!("handled without the books"),
+        }
+    }
+
+    fn change_node(&mut self, now: Time, node: NodeId, status: &NodeStatus) {
+        let old = std::mem::replace(&mut self.statuses[node.index()], status.clone());
+        if old.takes_work() != status.takes_work() {
+            self.record_availability(node);
+        }
+        if old.down_since.is_some() && status.down_since.is_none() {
+            self.outbox.orders.extend(self.stops_due_on(node, now));
+        }
+        self.touch(Touch::Node(node));
+    }
+
+    /// The stop orders that a node may have missed.
+    pub(crate) fn stops_due_on(&self, node: NodeId, now: Time) -> Vec<Order> {
+        let strays = self.status(node).strays.iter().map(|stray| (stray.worker, now + stray.grace));
+        let stopping = self.holds(node).iter().filter_map(|hold| {
+            let attempt = self[hold.job].attempt()?;
+            let worker = WorkerId { job: hold.job, attempt: attempt.number, worker: hold.worker };
+            attempt.workers[hold.worker as usize].end().is_none().then_some((worker, attempt.stop.as_ref()?.kill_at))
+        });
+        strays.chain(stopping).map(|(worker, kill_at)| Order::Stop { worker, kill_at }).collect()
+    }
+}
+
+fn open_attempt(job: &mut Job) -> &mut Attempt {
+    job.attempts.last_mut().expect("this change is made only to a job that has an attempt")
+}

@@ -1,0 +1,177 @@
+//! Planners propose; this one function decides. It takes a gang whole or not at all.
+
+use super::{Barred, Cell, Hold, HoldState, JobChange, Outlooks};
+use crate::job::{Claim, Job, Placement, Seat, Stop, StopCause};
+use crate::{JobId, NodeId, Priority, Span, Time};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Transaction {
+    pub job: JobId,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Start(Placement),
+    /// Stops the victims and holds the whole placement until they are gone.
+    Claim(Eviction),
+    DropClaim,
+    Reserve(Vec<Seat>),
+    DropReservation,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Eviction {
+    pub placement: Placement,
+    /// The jobs that must leave it: running ones to evict, stopping ones to wait for, and claimants to displace.
+    pub leaving: Vec<JobId>,
+}
+
+/// Why a transaction was turned down. The cell is unchanged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Conflict {
+    #[error("the job is not waiting in line")]
+    NotInLine,
+    #[error("the placement does not match the job's workers and the cell's nodes")]
+    Malformed,
+    #[error("a job ahead must start first")]
+    OutOfTurn,
+    #[error("a node lacks the room, or has it reserved")]
+    NoRoom(NodeId),
+    #[error("job {0} may not be evicted by this job")]
+    NotEvictable(JobId),
+    #[error("job {0} is not in the placement's way")]
+    NeedlessVictim(JobId),
+    #[error("a job that has a claim picks no further victims")]
+    AlreadyClaimed,
+}
+
+impl Cell {
+    pub fn commit(&mut self, now: Time, Transaction { job: id, action }: Transaction) -> Result<(), Conflict> {
+        let job = self.job(id).filter(|job| job.is_pending()).ok_or(Conflict::NotInLine)?;
+        let change = match action {
+            Action::Start(placement) => {
+                // A claimant starts on its claim whoever is ahead.
+                let on_claim = job.claim.as_ref().is_some_and(|claim| claim.placement == placement);
+                let barred = self.admit(job, &placement, now, on_claim)?;
+                self.check_fit(job, &placement, &barred, |_| false).map_err(Conflict::NoRoom)?;
+                JobChange::Start(placement)
+            }
+            Action::Claim(eviction) => {
+                self.check_eviction(job, &eviction, now)?;
+                self.evict_for(id, eviction, now)
+            }
+            Action::Reserve(seats) => {
+                self.check_seats(job, &seats)?;
+                JobChange::Reserve(Some(seats))
+            }
+            Action::DropClaim => JobChange::Claim(None),
+            Action::DropReservation => JobChange::Reserve(None),
+        };
+        self.change(now, id, change);
+        Ok(())
+    }
+
+    /// Checks that it is the job's turn, and returns the room that it must keep off.
+    fn admit(&self, job: &Job, placement: &Placement, now: Time, on_claim: bool) -> Result<Barred, Conflict> {
+        if !self.is_in_line(job) {
+            return Err(Conflict::NotInLine);
+        }
+        let groups = (0u16..).zip(&job.spec.shape.groups);
+        let expected = groups.flat_map(|(number, group)| std::iter::repeat_n(number, group.workers as usize));
+        let known = placement.iter().all(|spot| spot.node.index() < self.layout.nodes.len());
+        if !known || !placement.iter().map(|spot| spot.group).eq(expected) {
+            return Err(Conflict::Malformed);
+        }
+        if on_claim {
+            return Ok(Barred::default());
+        }
+        let queue = job.spec.queue;
+        if !self.layout.backfills(queue) && self.queue(queue).line.front().first() != Some(&job.turn()) {
+            return Err(Conflict::OutOfTurn);
+        }
+        Ok(self.barred(job, now, &mut Outlooks::default()))
+    }
+
+    fn check_eviction(&self, job: &Job, Eviction { placement, leaving }: &Eviction, now: Time) -> Result<(), Conflict> {
+        if job.claim.is_some() {
+            return Err(Conflict::AlreadyClaimed);
+        }
+        let barred = self.admit(job, placement, now, false)?;
+        if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
+            return Err(Conflict::Malformed);
+        }
+        let is_leaving = |hold: &Hold| leaving.binary_search(&hold.job).is_ok();
+        self.check_fit(job, placement, &barred, is_leaving).map_err(Conflict::NoRoom)?;
+        for &id in leaving {
+            let spots = placement.iter().filter(|spot| self.holds(spot.node).iter().any(|hold| hold.job == id));
+            let spots: Vec<_> = spots.collect();
+            if self.check_fit(job, spots.iter().copied(), &barred, |hold| hold.job != id && is_leaving(hold)).is_ok() {
+                return Err(Conflict::NeedlessVictim(id));
+            }
+            let mut its_holds = self.holds(spots[0].node).iter().filter(|hold| hold.job == id);
+            if !self.layout.allocation_of(job.spec.queue).has_queues()
+                || !its_holds.all(|hold| self.yields_to(hold, job))
+            {
+                return Err(Conflict::NotEvictable(id));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops or displaces those that must leave, and returns the claim to record.
+    fn evict_for(&mut self, id: JobId, Eviction { placement, leaving }: Eviction, now: Time) -> JobChange {
+        let standing = |job: &Job| (job.spec.queue, job.priority);
+        let evicts = leaving.iter().any(|&other| self.may_evict(standing(&self[id]), standing(&self[other])));
+        let (displaced, awaited): (Vec<JobId>, Vec<JobId>) =
+            leaving.iter().partition(|&&other| self[other].is_pending());
+        displaced.into_iter().for_each(|other| self.change(now, other, JobChange::Claim(None)));
+        awaited.iter().for_each(|&victim| self.stop(now, victim, StopCause::Evict(Some(id))));
+        JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), evicts }))
+    }
+
+    fn check_seats(&self, job: &Job, seats: &[Seat]) -> Result<(), Conflict> {
+        if !self.is_in_line(job) {
+            return Err(Conflict::NotInLine);
+        }
+        let shape = &job.spec.shape;
+        let seated = |group: usize| seats.iter().map(|seat| seat.workers.get(group).copied()).sum::<Option<u32>>();
+        if !shape.groups.iter().enumerate().all(|(number, group)| seated(number) == Some(group.workers)) {
+            return Err(Conflict::Malformed);
+        }
+        seats
+            .iter()
+            .find(|seat| !self.seat_is_usable(job, seat))
+            .map_or(Ok(()), |seat| Err(Conflict::NoRoom(seat.node)))
+    }
+
+    /// Whether a seat's node takes work, and would hold its workers if it were empty.
+    pub fn seat_is_usable(&self, job: &Job, seat: &Seat) -> bool {
+        let room = self.queue(job.spec.queue).available.room(seat.node);
+        let shape = &job.spec.shape;
+        room.is_some_and(|room| room.holds(shape, &seat.workers) && self.layout[seat.node].machine.suits(shape))
+    }
+
+    /// Whether a claim will have its room once the jobs that are stopping have gone.
+    pub fn claim_stands(&self, job: &Job, claim: &Claim) -> bool {
+        let is_stopping = |hold: &Hold| hold.state == HoldState::Stopping;
+        self.is_in_line(job) && self.check_fit(job, &claim.placement, &Barred::default(), is_stopping).is_ok()
+    }
+
+    /// The time between SIGTERM and SIGKILL.
+    pub fn grace(&self, job: &Job) -> Span {
+        job.spec.grace.min(self.layout.max_grace(job.spec.queue))
+    }
+
+    /// Starts to stop a job's attempt. One that is stopping already keeps its deadline, and only a cancel changes its cause.
+    pub(crate) fn stop(&mut self, now: Time, id: JobId, cause: StopCause) {
+        let job = &self[id];
+        let kill_at = match (job.attempt().and_then(|attempt| attempt.stop.as_ref()), &cause) {
+            (None, StopCause::Evict(_)) if job.priority == Priority::SharedLow => now,
+            (None, _) => now + self.grace(job),
+            (Some(earlier), StopCause::Cancel(_)) if !matches!(earlier.cause, StopCause::Cancel(_)) => earlier.kill_at,
+            (Some(_), _) => return,
+        };
+        self.change(now, id, JobChange::Stop(Stop { cause, kill_at }));
+    }
+}

@@ -1,0 +1,242 @@
+//! Holds on a node, and the room that they leave.
+
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::Cell;
+use crate::job::{Job, Spot};
+use crate::layout::{Machine, QueueKind};
+use crate::resources::{Demand, Devices, Resources};
+use crate::room::Room;
+use crate::units::WHOLE;
+use crate::{AllocationId, JobId, NodeId, Priority, QueueId, Time};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HoldState {
+    Running,
+    Stopping,
+    /// With the jobs that it waits for, whose room it overlaps.
+    Claim(Arc<[JobId]>),
+}
+
+/// One worker's share of a node, in use or claimed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hold {
+    pub job: JobId,
+    pub worker: u32,
+    pub queue: QueueId,
+    pub allocation: AllocationId,
+    pub priority: Priority,
+    pub state: HoldState,
+    pub demand: Demand,
+    pub gpus: Devices,
+    pub since: Time,
+    /// The attempt's; a claim's is later than any.
+    pub stamp: u64,
+    /// When its time limit ends it.
+    pub until: Time,
+}
+
+impl Hold {
+    pub fn is_claim(&self) -> bool {
+        matches!(self.state, HoldState::Claim(_))
+    }
+}
+
+pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Hold)> {
+    let hold = move |worker, spot: &Spot, state, since, stamp| {
+        let demand = job.spec.shape.groups[usize::from(spot.group)].demand.clone();
+        let (queue, priority, gpus, until) = (job.spec.queue, job.priority, spot.gpus.clone(), since + job.limit());
+        (spot.node, Hold { job: job.id, worker, queue, allocation, priority, state, demand, gpus, since, stamp, until })
+    };
+    let running = job.attempt().into_iter().flat_map(move |attempt| {
+        let state = if attempt.stop.is_some() { HoldState::Stopping } else { HoldState::Running };
+        (0..).zip(&attempt.workers).map(move |(n, w)| hold(n, &w.spot, state.clone(), attempt.started, attempt.stamp))
+    });
+    let claimed = job.claim.iter().flat_map(move |claim| {
+        let state = HoldState::Claim(claim.awaited.clone());
+        (0..).zip(&claim.placement).map(move |(n, spot)| hold(n, spot, state.clone(), claim.since, u64::MAX))
+    });
+    running.chain(claimed)
+}
+
+/// Use of a node, as one row of numbers: CPU and memory within each of three bounds, each GPU, then each counter.
+#[derive(Clone)]
+struct Load(SmallVec<[u64; 16]>);
+
+/// A worker must fit within the node, its allocation's part of the node, and its queue's part.
+const BOUNDS: usize = 3;
+const GPUS_AT: usize = 2 * BOUNDS;
+
+impl Load {
+    fn zero(machine: &Machine) -> Load {
+        Load(smallvec![0; GPUS_AT + usize::from(machine.gpus) + machine.counters.len()])
+    }
+
+    /// `bounds` is how many of the three, from the outside in, the use counts against.
+    fn add(&mut self, machine: &Machine, demand: &Demand, gpus: &[u16], bounds: usize) {
+        for bound in 0..bounds {
+            self.0[2 * bound] += demand.size.cpu;
+            self.0[2 * bound + 1] += demand.size.memory;
+        }
+        for &device in gpus.iter().filter(|&&device| device < machine.gpus) {
+            self.0[GPUS_AT + usize::from(device)] += u64::from(demand.share());
+        }
+        for (used, name) in self.0[GPUS_AT + usize::from(machine.gpus)..].iter_mut().zip(machine.counters.keys()) {
+            *used += demand.counters.get(name).copied().unwrap_or(0);
+        }
+    }
+
+    fn merge(mut self, other: &Load, f: impl Fn(u64, u64) -> u64) -> Load {
+        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = f(*own, other));
+        self
+    }
+}
+
+/// One queue's sight of one node.
+struct Sight<'a> {
+    cell: &'a Cell,
+    node: NodeId,
+    machine: &'a Machine,
+    queue: QueueId,
+    allocation: AllocationId,
+    is_shared: bool,
+    off_limits: &'a [QueueId],
+}
+
+impl Sight<'_> {
+    fn bounds(&self, queue: QueueId, allocation: AllocationId) -> usize {
+        match allocation == self.allocation {
+            false => 1,
+            true if (self.is_shared || queue == self.queue) && !self.off_limits.contains(&queue) => 3,
+            true => 2,
+        }
+    }
+
+    fn load<'a>(&self, holds: impl Iterator<Item = &'a Hold>) -> Load {
+        let mut load = Load::zero(self.machine);
+        holds.for_each(|hold| {
+            load.add(self.machine, &hold.demand, &hold.gpus, self.bounds(hold.queue, hold.allocation))
+        });
+        load
+    }
+
+    /// A claim overlaps the jobs that it waits for, so the two must not be counted twice. Yet what each claim needs
+    /// beyond those jobs must be free now, and all claims together must fit once those jobs are gone.
+    fn load_with_claims(&self, holds: &[&Hold]) -> Load {
+        let (claims, present): (Vec<&Hold>, Vec<&Hold>) = holds.iter().partition(|hold| hold.is_claim());
+        let awaits = |claim: &Hold, hold: &Hold| match &claim.state {
+            HoldState::Claim(awaited) => hold.state == HoldState::Stopping && awaited.contains(&hold.job),
+            _ => false,
+        };
+        let mut meanwhile = self.load(present.iter().copied());
+        for claim in claims.chunk_by(|a, b| a.job == b.job) {
+            let awaited = self.load(present.iter().copied().filter(|hold| awaits(claim[0], hold)));
+            let beyond = self.load(claim.iter().copied()).merge(&awaited, u64::saturating_sub);
+            meanwhile = meanwhile.merge(&beyond, u64::saturating_add);
+        }
+        let staying = present.iter().filter(|hold| !claims.iter().any(|claim| awaits(claim, hold)));
+        meanwhile.merge(&self.load(staying.chain(&claims).copied()), u64::max)
+    }
+
+    fn room(&self, load: &Load) -> Option<Room> {
+        let layout = self.cell.layout();
+        let mut limits = [self.machine.size(), Resources::default(), Resources::default()];
+        let mut gpus = smallvec![0; usize::from(self.machine.gpus)];
+        let mut has_slice = false;
+        for slice in &layout[self.node].slices {
+            let bounds = self.bounds(slice.queue, layout[slice.queue].allocation);
+            limits[1..bounds].iter_mut().for_each(|limit| *limit = *limit + slice.part.size());
+            if bounds == BOUNDS {
+                has_slice = true;
+                for device in slice.part.gpus.iter().map(|&device| usize::from(device)) {
+                    gpus[device] = WHOLE.saturating_sub(load.0[GPUS_AT + device]) as u16;
+                }
+            }
+        }
+        let free =
+            |bound: usize| limits[bound] - Resources { gpu: 0, cpu: load.0[2 * bound], memory: load.0[2 * bound + 1] };
+        let [node, part, own] = [0, 1, 2].map(free);
+        let counters = self.machine.counters.iter().zip(&load.0[GPUS_AT + gpus.len()..]);
+        has_slice.then(|| Room {
+            cpu: node.cpu.min(part.cpu).min(own.cpu),
+            memory: node.memory.min(part.memory).min(own.memory),
+            counters: counters.map(|((name, has), used)| (name.clone(), has.saturating_sub(*used))).collect(),
+            gpus,
+        })
+    }
+}
+
+impl Cell {
+    fn sight<'a>(&'a self, node: NodeId, queue: QueueId, off_limits: &'a [QueueId]) -> Sight<'a> {
+        let row = &self.layout[queue];
+        let is_shared = row.kind == QueueKind::Shared && !row.retired;
+        let machine = &self.layout[node].machine;
+        Sight { cell: self, node, machine, queue, allocation: row.allocation, is_shared, off_limits }
+    }
+
+    pub(super) fn empty_room(&self, node: NodeId, queue: QueueId) -> Option<Room> {
+        let sight = self.sight(node, queue, &[]);
+        sight.room(&Load::zero(sight.machine))
+    }
+
+    /// What a job of `queue` could use on a node once the holds that are `gone` had left, keeping off the slices of
+    /// the queues that are `off_limits`. `None` where the queue has no part of the node, or the node takes no work.
+    pub fn room(
+        &self,
+        node: NodeId,
+        queue: QueueId,
+        off_limits: &[QueueId],
+        gone: impl Fn(&Hold) -> bool,
+    ) -> Option<Room> {
+        let status = self.status(node);
+        if !status.takes_work() {
+            return None;
+        }
+        let sight = self.sight(node, queue, off_limits);
+        let holds = self.holds(node).iter().filter(|hold| !gone(hold));
+        let mut load = match self.holds(node).iter().any(Hold::is_claim) {
+            true => sight.load_with_claims(&holds.collect::<Vec<_>>()),
+            false => sight.load(holds),
+        };
+        status.strays.iter().for_each(|stray| load.add(sight.machine, &stray.demand, &stray.gpus, 1));
+        for process in status.blocking_processes().iter().filter(|process| process.gpu < sight.machine.gpus) {
+            load.0[GPUS_AT + usize::from(process.gpu)] += WHOLE;
+        }
+        sight.room(&load)
+    }
+
+    /// Whether work of `priority` in `queue` may evict work of `victim` priority in `from`.
+    pub fn may_evict(&self, (queue, priority): (QueueId, Priority), (from, victim): (QueueId, Priority)) -> bool {
+        let same_allocation = || self.layout[queue].allocation == self.layout[from].allocation;
+        priority > victim && (queue == from || victim.is_shared() && same_allocation())
+    }
+
+    /// Whether a hold need not keep a job waiting for long: it is leaving, or the job may evict it.
+    pub fn yields_to(&self, hold: &Hold, job: &Job) -> bool {
+        hold.state == HoldState::Stopping || self.may_evict((job.spec.queue, job.priority), (hold.queue, hold.priority))
+    }
+
+    /// Checks a placement against the room that each of its nodes would have. The error is a node that lacks it.
+    pub fn check_fit<'a>(
+        &self,
+        job: &Job,
+        spots: impl IntoIterator<Item = &'a Spot>,
+        barred: &super::Barred,
+        gone: impl Fn(&Hold) -> bool,
+    ) -> Result<(), NodeId> {
+        let shape = &job.spec.shape;
+        let mut spots: SmallVec<[&Spot; 4]> = spots.into_iter().collect();
+        spots.sort_by_key(|spot| spot.node);
+        for together in spots.chunk_by(|a, b| a.node == b.node) {
+            let node = together[0].node;
+            let room = self.room(node, job.spec.queue, &barred.on(node), |hold| hold.job == job.id || gone(hold));
+            let mut room = room.filter(|_| self.layout[node].machine.suits(shape)).ok_or(node)?;
+            if !together.iter().all(|spot| room.take(&shape.groups[usize::from(spot.group)].demand, &spot.gpus)) {
+                return Err(node);
+            }
+        }
+        Ok(())
+    }
+}

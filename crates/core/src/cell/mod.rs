@@ -1,0 +1,239 @@
+//! The cell: the master copy of who holds what.
+//!
+//! It changes only by applying a [`Change`]. Layout, jobs and node statuses are the state that is stored; holds, lines
+//! and timers are books derived from them, which [`Cell::audit`] checks.
+
+mod audit;
+mod books;
+mod change;
+mod commit;
+mod hold;
+mod line;
+mod ranked;
+mod reservation;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::audit::exceeds;
+use self::books::ArrayBook;
+pub use self::books::QueueBook;
+pub use self::change::{Change, JobChange, Outbox, Submission};
+pub use self::commit::{Action, Conflict, Eviction, Transaction};
+pub use self::hold::{Hold, HoldState};
+pub use self::line::{Feasibility, Lane, Line};
+pub use self::reservation::{Barred, Outlook, Outlooks};
+use crate::job::Job;
+use crate::layout::Layout;
+use crate::resources::{Demand, Devices};
+use crate::{JobId, NodeId, QueueId, Span, Time, WorkerId};
+
+/// A process that is not ours and holds a GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ForeignUse {
+    pub gpu: u16,
+    pub pid: u32,
+    pub name: String,
+    pub memory: u64,
+}
+
+/// A worker given up for lost on a silent node. It may still run, so it keeps its room until it is confirmed gone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stray {
+    pub worker: WorkerId,
+    pub demand: Demand,
+    pub gpus: Devices,
+    pub grace: Span,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub down_since: Option<Time>,
+    pub drained: bool,
+    /// An administrator's override: hand out GPUs that foreign processes hold.
+    pub ignore_foreign: bool,
+    pub foreign: Vec<ForeignUse>,
+    pub strays: Vec<Stray>,
+}
+
+impl NodeStatus {
+    pub fn takes_work(&self) -> bool {
+        self.down_since.is_none() && !self.drained
+    }
+
+    /// The foreign processes that keep a GPU from being handed out.
+    pub fn blocking_processes(&self) -> &[ForeignUse] {
+        if self.ignore_foreign { &[] } else { &self.foreign }
+    }
+}
+
+/// What a change affected. Planners follow these to keep their indexes fresh.
+#[derive(Clone, Copy, Debug)]
+pub enum Touch {
+    Node(NodeId),
+    Line(QueueId),
+}
+
+/// A planner that falls further behind than this starts afresh.
+const TOUCHES_KEPT: usize = 1 << 16;
+
+#[derive(Clone, Debug, Default)]
+pub struct Cell {
+    layout: Arc<Layout>,
+    jobs: BTreeMap<JobId, Box<Job>>,
+    statuses: Vec<NodeStatus>,
+    last_serial: u64,
+    last_stamp: u64,
+    books: Books,
+    touches: VecDeque<Touch>,
+    touches_dropped: u64,
+    outbox: Outbox,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Books {
+    holds: Vec<Vec<Hold>>,
+    queues: Vec<QueueBook>,
+    alarms: BTreeSet<(Time, JobId)>,
+    expiries: BTreeSet<(Time, JobId)>,
+    /// Pairs of a job and one that waits for it.
+    dependents: BTreeSet<(JobId, JobId)>,
+    arrays: BTreeMap<JobId, ArrayBook>,
+}
+
+/// All that a store keeps of a cell.
+#[derive(Clone, Debug, Default)]
+pub struct Saved {
+    pub layout: Arc<Layout>,
+    pub statuses: Vec<(NodeId, NodeStatus)>,
+    /// Those that have not ended.
+    pub jobs: Vec<Job>,
+    pub last_serial: u64,
+}
+
+impl Cell {
+    pub fn restore(saved: Saved) -> Cell {
+        let mut cell = Cell { layout: saved.layout, last_serial: saved.last_serial, ..Cell::default() };
+        cell.statuses.resize(cell.layout.nodes.len(), NodeStatus::default());
+        for (node, status) in saved.statuses {
+            cell.statuses[node.index()] = status;
+        }
+        for job in saved.jobs {
+            let stamps = job.attempt().map(|attempt| attempt.stamp).max(job.reservation.as_ref().map(|r| r.stamp));
+            cell.last_stamp = cell.last_stamp.max(stamps.unwrap_or(0));
+            cell.jobs.insert(job.id, Box::new(job));
+        }
+        cell.rebuild_books();
+        cell
+    }
+
+    pub fn save(&self) -> Saved {
+        Saved {
+            layout: self.layout.clone(),
+            statuses: (0..).map(NodeId).zip(self.statuses.iter().cloned()).collect(),
+            jobs: self.jobs().cloned().collect(),
+            last_serial: self.last_serial,
+        }
+    }
+
+    pub fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    /// A job that has not ended. Finished jobs leave memory.
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(|job| &**job)
+    }
+
+    pub fn jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
+        self.jobs.values().map(|job| &**job)
+    }
+
+    /// The unfinished jobs that an id stands for: one job, or an array's members.
+    pub fn members(&self, id: JobId) -> impl Iterator<Item = &Job> {
+        self.jobs.range(id.span()).map(|(_, job)| &**job)
+    }
+
+    pub fn status(&self, node: NodeId) -> &NodeStatus {
+        &self.statuses[node.index()]
+    }
+
+    pub fn holds(&self, node: NodeId) -> &[Hold] {
+        self.books.holds.get(node.index()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn queue(&self, queue: QueueId) -> &QueueBook {
+        &self.books.queues[queue.index()]
+    }
+
+    pub fn next_id(&self) -> JobId {
+        JobId::from_serial(self.last_serial + 1)
+    }
+
+    /// Whether a job stands in its queue's line, with nothing but capacity and order in its way.
+    pub fn is_in_line(&self, job: &Job) -> bool {
+        let gated = job.held || job.parked || !job.waits_for.is_empty() || job.not_before.is_some();
+        job.is_pending() && !gated && self.layout.may_use(&job.spec.workspace, job.spec.queue)
+    }
+
+    pub fn first_alarm(&self) -> Option<(Time, JobId)> {
+        self.books.alarms.first().copied()
+    }
+
+    pub fn first_expiry(&self) -> Option<(Time, JobId)> {
+        self.books.expiries.first().copied()
+    }
+
+    pub fn dependents(&self, on: JobId) -> impl Iterator<Item = JobId> {
+        self.books.dependents.range((on, JobId(0))..=(on, JobId(u64::MAX))).map(|&(_, waiter)| waiter)
+    }
+
+    /// The member that an array's limit lets into line next, if it has room for one.
+    pub fn next_to_admit(&self, array: JobId) -> Option<JobId> {
+        let book = self.books.arrays.get(&array)?;
+        let next = *book.parked.first()?;
+        self.jobs[&next].spec.array_limit.is_some_and(|limit| book.admitted < limit).then_some(next)
+    }
+
+    /// The changes, endings and orders since the outbox was last taken.
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
+    pub(crate) fn take_outbox(&mut self) -> Outbox {
+        std::mem::take(&mut self.outbox)
+    }
+
+    pub fn touch_count(&self) -> u64 {
+        self.touches_dropped + self.touches.len() as u64
+    }
+
+    /// What was touched after `seen` touches, or `None` if that may be anything.
+    pub fn touches_since(&self, seen: u64) -> Option<impl Iterator<Item = Touch>> {
+        let skip = seen.checked_sub(self.touches_dropped)?;
+        Some(self.touches.range(skip as usize..).copied())
+    }
+
+    fn touch(&mut self, touch: Touch) {
+        if self.touches.len() == TOUCHES_KEPT {
+            self.touches.pop_front();
+            self.touches_dropped += 1;
+        }
+        self.touches.push_back(touch);
+    }
+
+    fn touch_everything(&mut self) {
+        self.touches_dropped = self.touch_count() + 1;
+        self.touches.clear();
+    }
+}
+
+/// For ids taken from the cell's own books.
+impl std::ops::Index<JobId> for Cell {
+    type Output = Job;
+    fn index(&self, id: JobId) -> &Job {
+        &self.jobs[&id]
+    }
+}

@@ -1,0 +1,134 @@
+//! Who may use reserved room.
+
+use smallvec::SmallVec;
+
+use super::{Cell, Hold};
+use crate::job::{Job, Seat};
+use crate::{JobId, NodeId, Priority, QueueId, Time};
+
+/// When a reservation's job will have its room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outlook {
+    /// Every job in the way has a time limit.
+    At(Time),
+    /// A job with no time limit that ran before the reservation was made is in the way. Keeping the room empty would
+    /// waste it for who knows how long, so later jobs may use it.
+    Unknown,
+    /// Only younger jobs with no time limit are in the way. The room drains.
+    Draining,
+}
+
+/// Remembers outlooks for as long as the cell stays the same.
+#[derive(Clone, Debug, Default)]
+pub struct Outlooks(Vec<(JobId, Outlook)>);
+
+impl Outlooks {
+    pub fn of(&mut self, cell: &Cell, owner: &Job, now: Time) -> Outlook {
+        if let Some(&(_, known)) = self.0.iter().find(|(job, _)| *job == owner.id) {
+            return known;
+        }
+        let outlook = cell.outlook(owner, now);
+        self.0.push((owner.id, outlook));
+        outlook
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+/// The reserved slices that one job must keep off, each with the job that reserved it. Sorted by node.
+#[derive(Clone, Debug, Default)]
+pub struct Barred(Vec<(NodeId, QueueId, JobId)>);
+
+impl Barred {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn entries(&self, node: NodeId) -> impl Iterator<Item = &(NodeId, QueueId, JobId)> {
+        self.0[self.0.partition_point(|entry| entry.0 < node)..].iter().take_while(move |entry| entry.0 == node)
+    }
+
+    pub fn touches(&self, node: NodeId) -> bool {
+        self.entries(node).next().is_some()
+    }
+
+    pub fn on(&self, node: NodeId) -> SmallVec<[QueueId; 2]> {
+        self.entries(node).map(|entry| entry.1).collect()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (NodeId, QueueId, JobId)> {
+        self.0.iter().copied()
+    }
+}
+
+impl Cell {
+    /// Whether a seat has room for its workers once the holds that are `gone` have left.
+    pub fn seat_has_room(&self, job: &Job, seat: &Seat, gone: impl Fn(&Hold) -> bool) -> bool {
+        let room = self.room(seat.node, job.spec.queue, &[], |hold| self.yields_to(hold, job) || gone(hold));
+        room.is_some_and(|room| room.holds(&job.spec.shape, &seat.workers))
+    }
+
+    /// When time limits alone make room in a seat.
+    pub fn seat_clears(&self, job: &Job, seat: &Seat, now: Time) -> Time {
+        let mut moments: SmallVec<[Time; 16]> = self.holds(seat.node).iter().map(|hold| hold.until.max(now)).collect();
+        moments.push(now);
+        moments.retain(|moment| *moment != Time::NEVER);
+        moments.sort_unstable();
+        moments.dedup();
+        let first = moments.partition_point(|&moment| !self.seat_has_room(job, seat, |hold| hold.until <= moment));
+        moments.get(first).copied().unwrap_or(Time::NEVER)
+    }
+
+    fn outlook(&self, owner: &Job, now: Time) -> Outlook {
+        let Some(reservation) = &owner.reservation else { return Outlook::Unknown };
+        let is_old_and_endless = |hold: &Hold| hold.until == Time::NEVER && hold.stamp < reservation.stamp;
+        if reservation.seats.iter().any(|seat| !self.seat_has_room(owner, seat, |hold| !is_old_and_endless(hold))) {
+            return Outlook::Unknown;
+        }
+        let mut start = now;
+        for seat in &reservation.seats {
+            start = start.max(self.seat_clears(owner, seat, now));
+            if start == Time::NEVER {
+                return Outlook::Draining;
+            }
+        }
+        Outlook::At(start)
+    }
+
+    /// The jobs ahead of `job` in its queue whose reservations are in force. That of a claimant lies dormant.
+    pub fn reservers_ahead<'a>(&'a self, job: &Job) -> impl Iterator<Item = &'a Job> + use<'a> {
+        let ahead = self.queue(job.spec.queue).reservers.range(..job.turn());
+        ahead.map(|turn| &self[turn.1]).filter(|owner| owner.claim.is_none())
+    }
+
+    /// The room that `job` may not use if it starts now.
+    pub fn barred(&self, job: &Job, now: Time, outlooks: &mut Outlooks) -> Barred {
+        let queue = job.spec.queue;
+        let mut barred = Vec::new();
+        let mut bar = |owner: &Job| {
+            let seats = owner.reservation.iter().flat_map(|reservation| &reservation.seats);
+            barred.extend(seats.map(|seat| (seat.node, owner.spec.queue, owner.id)));
+        };
+        for owner in self.reservers_ahead(job) {
+            let permitted = self.may_evict((queue, owner.priority), (queue, job.priority))
+                || match outlooks.of(self, owner, now) {
+                    Outlook::At(start) => now + job.limit() <= start,
+                    Outlook::Unknown => true,
+                    Outlook::Draining => false,
+                };
+            if !permitted {
+                bar(owner);
+            }
+        }
+        // Any base job may evict a shared one, so only `shared-low` minds their reservations.
+        if job.priority == Priority::SharedLow {
+            let others = self.layout.queues_of(self.layout[queue].allocation).filter(|&(other, _)| other != queue);
+            let owners = others.flat_map(|(other, _)| &self.queue(other).reservers).map(|turn| &self[turn.1]);
+            owners.filter(|owner| owner.claim.is_none()).for_each(bar);
+        }
+        barred.sort_unstable();
+        Barred(barred)
+    }
+}

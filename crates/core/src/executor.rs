@@ -1,0 +1,71 @@
+//! What passes between the core and whatever runs its workers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::WorkerEnd;
+use crate::resources::{Demand, Devices};
+use crate::{JobId, Refusal, Span, Time, WorkerId};
+
+/// To be carried out only once the changes that caused it are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Start { job: JobId, attempt: u32 },
+    Stop { worker: WorkerId, kill_at: Time },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Report {
+    Started(WorkerId),
+    /// The worker and all its descendants are gone.
+    Ended {
+        worker: WorkerId,
+        at: Time,
+        end: WorkerEnd,
+    },
+}
+
+/// A job's command. It holds no secrets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<String>,
+    pub workdir: Option<String>,
+    pub image: Option<String>,
+    pub pty: bool,
+}
+
+/// A job's environment. Its values are secrets, so it has no `Debug`.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Environment {
+    /// The job's own `env`.
+    pub stated: BTreeMap<String, String>,
+    /// The submitter's, if the client sent it.
+    pub inherited: Option<BTreeMap<String, String>>,
+}
+
+/// One attempt, as an executor needs it.
+pub struct Launch<'a> {
+    pub job: JobId,
+    pub attempt: u32,
+    pub program: &'a Program,
+    pub environment: &'a Environment,
+    pub grace: Span,
+    pub gang_size: u32,
+    /// The workers to start: number, needs and devices.
+    pub workers: Vec<(u32, &'a Demand, &'a Devices)>,
+}
+
+/// Executors converge: repeating a call is harmless. They answer with [`Report`]s, and no call waits for a worker.
+pub trait Executor: Send + Sync {
+    /// Refuses a program that could not be launched. With `later`, files that are missing now may yet appear.
+    fn check(&self, program: &Program, environment: &Environment, later: bool) -> Result<(), Refusal>;
+
+    fn ensure_running(&self, launch: Launch);
+
+    /// Asks a worker to stop, and kills it after `grace`.
+    fn ensure_stopped(&self, worker: WorkerId, grace: Span);
+
+    /// Drops what is kept of a worker, once its end is stored.
+    fn forget(&self, worker: WorkerId);
+}

@@ -1,0 +1,248 @@
+//! Why a job waits: one code, and one sentence with the numbers, its place in line and the jobs in its way.
+
+use std::collections::BTreeSet;
+
+use crate::cell::{Cell, Feasibility, HoldState, Outlook, Outlooks};
+use crate::index::RoomIndex;
+use crate::job::Job;
+use crate::planner::{Horizon, Planner};
+use crate::resources::{Resources, Shape};
+use crate::units::{bytes, count, listing, milli};
+use crate::{JobId, NodeId, QueueId, Span, Time};
+
+/// How many nodes a sentence draws its examples from.
+const NODES_SAMPLED: usize = 8;
+const BLOCKERS_LISTED: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reason {
+    pub code: &'static str,
+    pub message: String,
+    /// From 1; `None` for a job that is out of line.
+    pub position: Option<usize>,
+    pub blockers: Vec<JobId>,
+}
+
+pub(crate) struct Explainer<'a> {
+    pub cell: &'a Cell,
+    pub planner: &'a mut Planner,
+    pub job: &'a Job,
+    pub now: Time,
+}
+
+fn reason(code: &'static str, message: String, blockers: Vec<JobId>) -> Reason {
+    Reason { code, message, position: None, blockers }
+}
+
+fn jobs(ids: &[JobId]) -> String {
+    format!("{} {}", if ids.len() == 1 { "job" } else { "jobs" }, listing(ids, "and"))
+}
+
+/// Only the kinds of resource that the job asks for, but those even where there are none.
+fn in_terms_of(amount: Resources, need: Resources) -> String {
+    let parts = [
+        (need.gpu > 0).then(|| milli(amount.gpu, "GPU")),
+        (need.cpu > 0).then(|| milli(amount.cpu, "CPU")),
+        (need.memory > 0).then(|| format!("{} of memory", bytes(amount.memory))),
+    ];
+    listing(parts.into_iter().flatten(), "and")
+}
+
+fn labelled<'a>(cell: &'a Cell, shape: &'a Shape) -> impl Fn(NodeId) -> bool {
+    |node| shape.accepts_labels(&cell.layout()[node].machine.labels)
+}
+
+/// The suitable node with most room, GPUs first, in words.
+fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
+    let suits = |node: &&NodeId| cell.layout()[**node].machine.suits(shape);
+    let (class, _) = rooms.classes().filter(|(_, nodes)| nodes.iter().any(|node| suits(&node))).last()?;
+    let asked = shape.groups.iter().flat_map(|group| group.demand.counters.keys()).collect::<BTreeSet<_>>();
+    let counters =
+        asked.into_iter().map(|name| format!(", plus {} of `{name}`", class.room.counters.get(name).unwrap_or(&0)));
+    Some(in_terms_of(class.room.size(), shape.total()) + &counters.collect::<String>())
+}
+
+/// Why a shape would not fit a queue even if that were empty.
+pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
+    let (capacity, title) = (&cell.queue(queue).capacity, cell.layout().title(queue));
+    let has = match roomiest(cell, capacity, shape) {
+        None if capacity.classes().next().is_none() => "has no capacity".to_owned(),
+        None => {
+            let models: BTreeSet<&str> = capacity.classes().filter_map(|(class, _)| class.model.as_deref()).collect();
+            format!("has no such node (its GPU models: {})", listing(models, "and"))
+        }
+        Some(largest) => {
+            let total = in_terms_of(capacity.total(shape, &labelled(cell, shape)), shape.total());
+            format!("has {total} in all, and {largest} on its largest node")
+        }
+    };
+    format!("the job needs {shape}, but {title} {has}")
+}
+
+impl Explainer<'_> {
+    pub fn reason(mut self) -> Reason {
+        if let Some(reason) = self.out_of_line() {
+            return reason;
+        }
+        let (queue, line) = (self.job.spec.queue, &self.cell.queue(self.job.spec.queue).line);
+        let position = line.position(self.job.turn());
+        let mut reason = self.in_line();
+        reason.message +=
+            &format!("; it is number {position} of {} in {}", line.length(), self.cell.layout().title(queue));
+        Reason { position: Some(position), ..reason }
+    }
+
+    fn out_of_line(&self) -> Option<Reason> {
+        let (job, layout) = (self.job, self.cell.layout());
+        let (id, workspace, queue) = (job.id, &job.spec.workspace, job.spec.queue);
+        let waits_for: Vec<JobId> = job.waits_for.iter().map(|dependency| dependency.on).collect();
+        Some(if job.held {
+            reason("held", format!("it is on hold; `allot release {id}` puts it back in line"), Vec::new())
+        } else if !layout.may_use(workspace, queue) {
+            let (title, allocation) = (layout.title(queue), layout.allocation_of(queue));
+            let lost = match allocation.workspaces.contains(workspace) {
+                true => format!("is no longer granted {title}"),
+                false => format!("is no longer bound to allocation `{}`", allocation.name),
+            };
+            reason("held", format!("workspace `{workspace}` {lost}; it is held until access returns"), Vec::new())
+        } else if !waits_for.is_empty() {
+            let verb = if job.waits_for.iter().all(|dependency| dependency.must_succeed) { "succeed" } else { "end" };
+            reason("dependency", format!("it waits for {} to {verb}", jobs(&waits_for)), waits_for)
+        } else if let Some(limit) = job.spec.array_limit.filter(|_| job.parked) {
+            let message = format!("array {} runs at most {} at once", id.root(), count(limit as usize, "member"));
+            reason("limit_reached", message, Vec::new())
+        } else {
+            let delay = self.whole_seconds_until(job.not_before?);
+            let cause = job.attempts.last()?.verdict.as_ref()?.cause.as_deref().unwrap_or("it exited with code 0");
+            reason(
+                "backing_off",
+                format!("it tries again in {delay}, after its last attempt ended: {cause}"),
+                Vec::new(),
+            )
+        })
+    }
+
+    fn whole_seconds_until(&self, moment: Time) -> Span {
+        Span::secs((moment - self.now).0.div_ceil(1000))
+    }
+
+    fn in_line(&mut self) -> Reason {
+        let (cell, job) = (self.cell, self.job);
+        let (queue, shape) = (job.spec.queue, &job.spec.shape);
+        match cell.feasibility(queue, shape) {
+            Feasibility::NeverFits => return reason("never_fits", never_fits(cell, queue, shape), Vec::new()),
+            Feasibility::NodesDown => return self.nodes_down(),
+            Feasibility::Possible => {}
+        }
+        if let Some(claim) = &job.claim {
+            let stop = |id: JobId| cell.job(id)?.attempt()?.stop.as_ref();
+            let stopping: Vec<JobId> = claim.awaited.iter().copied().filter(|&id| stop(id).is_some()).collect();
+            let deadline = stopping.iter().filter_map(|&id| stop(id)).map(|stop| stop.kill_at).max();
+            let left = self.whole_seconds_until(deadline.unwrap_or(self.now));
+            let message = format!("it has claimed {shape}, and waits at most {left} for {} to stop", jobs(&stopping));
+            return reason("victims_stopping", message, stopping);
+        }
+        let first = cell.queue(queue).line.front().first().filter(|&&first| first != job.turn());
+        if let Some(first) = first.filter(|_| !cell.layout().backfills(queue)) {
+            let message =
+                format!("job {} is ahead and cannot start yet, and without backfill nothing passes it", first.1);
+            return reason("behind_others", message, vec![first.1]);
+        }
+        let allowed = labelled(cell, shape);
+        let would_fit =
+            self.planner.rooms(cell, queue, Horizon::furthest(cell, job), self.now).has_room(shape, &allowed);
+        would_fit.then(|| self.reserved()).flatten().unwrap_or_else(|| self.no_room())
+    }
+
+    fn suitable_nodes<'b>(&'b self, rooms: &'b RoomIndex) -> impl Iterator<Item = NodeId> {
+        let shape = &self.job.spec.shape;
+        let classes = shape.groups.iter().flat_map(|group| rooms.fitting(shape, &group.demand));
+        classes.flat_map(|(_, nodes)| nodes).copied().filter(|&node| labelled(self.cell, shape)(node))
+    }
+
+    fn nodes_down(&self) -> Reason {
+        let cell = self.cell;
+        let out = self
+            .suitable_nodes(&cell.queue(self.job.spec.queue).capacity)
+            .filter(|&node| !cell.status(node).takes_work());
+        let names = out.collect::<BTreeSet<_>>().into_iter().map(|node| {
+            let state = if cell.status(node).down_since.is_some() { "down" } else { "drained" };
+            format!("`{}` ({state})", cell.layout()[node].machine.name)
+        });
+        let message = format!("it needs {}, which does not fit without {}", self.job.spec.shape, listing(names, "or"));
+        reason("nodes_down", message, Vec::new())
+    }
+
+    fn reserved(&self) -> Option<Reason> {
+        let mut outlooks = Outlooks::default();
+        let barred = self.cell.barred(self.job, self.now, &mut outlooks);
+        let owners: Vec<JobId> = barred.iter().map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();
+        let owner = &self.cell[*owners.first()?];
+        let hint = match outlooks.of(self.cell, owner, self.now) {
+            Outlook::At(start) if owner.spec.queue == self.job.spec.queue && start - self.now >= Span::secs(1) => {
+                format!(
+                    ", and only a job with a time limit of at most {} may pass",
+                    Span::secs((start - self.now).0 / 1000)
+                )
+            }
+            _ => String::new(),
+        };
+        Some(reason(
+            "behind_others",
+            format!("the room that it would fit is reserved for {}{hint}", jobs(&owners)),
+            owners,
+        ))
+    }
+
+    fn no_room(&mut self) -> Reason {
+        let (cell, job) = (self.cell, self.job);
+        let (queue, shape) = (job.spec.queue, &job.spec.shape);
+        let nodes: Vec<NodeId> = match &job.reservation {
+            Some(reservation) => reservation.seats.iter().map(|seat| seat.node).take(NODES_SAMPLED).collect(),
+            None => self.suitable_nodes(&cell.queue(queue).available).take(NODES_SAMPLED).collect(),
+        };
+        let rooms = self.planner.rooms(cell, queue, Horizon::Now, self.now);
+        let (free, need) = (rooms.total(shape, &labelled(cell, shape)), shape.total());
+        let (code, mut message) = match roomiest(cell, rooms, shape).filter(|_| free.covers(need)) {
+            Some(most) => {
+                let free = in_terms_of(free, need);
+                (
+                    "fragmented",
+                    format!(
+                        "it needs {shape}; {free} are free in all, but not in that shape: the most on one node is {most}"
+                    ),
+                )
+            }
+            None => ("queue_full", format!("it needs {shape}, and only {} are free", in_terms_of(free, need))),
+        };
+
+        // On a node that is divided between queues, only the jobs on this queue's part are in the way.
+        let on_our_part = |node: NodeId, hold: &crate::cell::Hold| {
+            let room = cell.queue(queue).capacity.room(node);
+            let is_ours =
+                |device: &u16| room.and_then(|room| room.gpus.get(usize::from(*device))).is_some_and(|&free| free > 0);
+            hold.queue == queue || job.priority.is_shared() || hold.gpus.is_empty() || hold.gpus.iter().any(is_ours)
+        };
+        let holds = nodes.iter().flat_map(|&node| cell.holds(node).iter().filter(move |hold| on_our_part(node, hold)));
+        let blocking = holds.filter(|hold| hold.state == HoldState::Stopping || !cell.yields_to(hold, job));
+        let blockers = blocking.map(|hold| hold.job).collect::<BTreeSet<_>>();
+        let mut blockers: Vec<JobId> = blockers.into_iter().collect();
+        if !blockers.is_empty() {
+            message += &format!("; in its way: {}", jobs(&blockers));
+        }
+        blockers.truncate(BLOCKERS_LISTED);
+        for &node in &nodes {
+            let (name, status) = (&cell.layout()[node].machine.name, cell.status(node));
+            for process in status.blocking_processes().iter().filter(|_| need.gpu > 0) {
+                let (gpu, pid, program, memory) = (process.gpu, process.pid, &process.name, bytes(process.memory));
+                message += &format!(
+                    "; GPU {gpu} of `{name}` is held by process {pid} ({program}, {memory}), which is not ours"
+                );
+            }
+            if !status.strays.is_empty() {
+                message += &format!("; `{name}` is still stopping {}", count(status.strays.len(), "lost worker"));
+            }
+        }
+        reason(code, message, blockers)
+    }
+}

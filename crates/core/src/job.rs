@@ -1,0 +1,374 @@
+//! A job, its attempts, and what it holds while it waits.
+//!
+//! The store keeps these types as JSON: add fields with defaults, and never rename one.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::refusal::{Refusal, keyword};
+use crate::resources::{Devices, Shape};
+use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    #[default]
+    Job,
+    Notebook,
+}
+
+/// Who made a job, and so who runs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    #[default]
+    Submitted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnPreempt {
+    Requeue,
+    End,
+}
+
+/// What a submission fixed. An array's members share one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub user: String,
+    pub workspace: String,
+    pub kind: Kind,
+    pub origin: Origin,
+    pub parent: Option<JobId>,
+    pub queue: QueueId,
+    pub submitted: Time,
+    pub shape: Arc<Shape>,
+    pub time_limit: Option<Span>,
+    pub max_wait: Option<Span>,
+    pub grace: Span,
+    /// `None` goes by the priority.
+    pub on_preempt: Option<OnPreempt>,
+    pub retries: u32,
+    pub restart_always: bool,
+    /// How many of an array's members may be in line or running at once.
+    pub array_limit: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dependency {
+    pub on: JobId,
+    /// `after`, as opposed to `after_any`.
+    pub must_succeed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Pending,
+    Starting,
+    Running,
+    Stopping,
+    Succeeded,
+    Failed,
+    Cancelled,
+    Preempted,
+    TimedOut,
+    Expired,
+}
+
+impl State {
+    const NAMED: [(&str, State); 10] = [
+        ("pending", State::Pending),
+        ("starting", State::Starting),
+        ("running", State::Running),
+        ("stopping", State::Stopping),
+        ("succeeded", State::Succeeded),
+        ("failed", State::Failed),
+        ("cancelled", State::Cancelled),
+        ("preempted", State::Preempted),
+        ("timed_out", State::TimedOut),
+        ("expired", State::Expired),
+    ];
+
+    pub fn name(self) -> &'static str {
+        State::NAMED[self as usize].0
+    }
+
+    pub fn has_ended(self) -> bool {
+        self >= State::Succeeded
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for State {
+    type Err = Refusal;
+    fn from_str(word: &str) -> Result<State, Refusal> {
+        keyword("state", word, &State::NAMED)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    Cancelled,
+    Preempted,
+    TimedOut,
+    Lost,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        ["succeeded", "failed", "cancelled", "preempted", "timed_out", "lost"][self as usize]
+    }
+}
+
+/// Where one worker goes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spot {
+    pub node: NodeId,
+    pub group: u16,
+    pub gpus: Devices,
+}
+
+/// A spot for each of a job's workers, in worker order.
+pub type Placement = Vec<Spot>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkerEnd {
+    Exited {
+        code: i32,
+        /// Whether our stop signal reached it first.
+        signalled: bool,
+        /// What the executor knows of the cause, such as a memory limit.
+        note: Option<String>,
+    },
+    /// Told to stop before it was launched.
+    NeverLaunched,
+    Lost(String),
+    /// A fault of ours or of the cluster, which may pass.
+    LaunchFault(String),
+    /// The job's own fault, such as a missing program.
+    Unlaunchable {
+        code: i32,
+        cause: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Starting,
+    Running,
+    Ended(WorkerEnd),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Worker {
+    pub spot: Spot,
+    pub phase: Phase,
+}
+
+impl Worker {
+    pub fn end(&self) -> Option<&WorkerEnd> {
+        match &self.phase {
+            Phase::Ended(end) => Some(end),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopCause {
+    Cancel(String),
+    /// For the named job, or for a forced change of capacity.
+    Evict(Option<JobId>),
+    TimeLimit,
+    /// This worker failed or was lost, which stops the others.
+    Worker(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stop {
+    pub cause: StopCause,
+    pub kill_at: Time,
+}
+
+/// How an attempt ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub at: Time,
+    pub outcome: Outcome,
+    pub exit_code: Option<i32>,
+    pub cause: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// From 1.
+    pub number: u32,
+    /// Orders starts and reservations that fall in one millisecond.
+    pub stamp: u64,
+    pub started: Time,
+    pub workers: Vec<Worker>,
+    pub stop: Option<Stop>,
+    pub verdict: Option<Verdict>,
+}
+
+/// A whole placement kept for a job while the jobs on it stop.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub since: Time,
+    pub placement: Placement,
+    /// Its victims, and the jobs already stopping that it counts on.
+    pub awaited: Arc<[JobId]>,
+    /// Whether it waits for any job that it may evict. Only then is it safe from `max_wait`.
+    pub evicts: bool,
+}
+
+/// A reserved node, and how many workers of each group it is meant for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub node: NodeId,
+    pub workers: SmallVec<[u32; 2]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reservation {
+    /// The reservation's date. Attempts with a lower stamp were already running when it was first made.
+    pub stamp: u64,
+    pub seats: Vec<Seat>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    pub at: Time,
+    pub state: State,
+    pub cause: Option<String>,
+}
+
+/// What has gone wrong so far, for retries and backoff.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Strikes {
+    /// Failed attempts, which alone spend `retries`.
+    pub failures: u32,
+    /// Launch faults in a row.
+    pub faults: u32,
+    /// Quick exits of a service in a row.
+    pub restarts: u32,
+}
+
+/// A place in line: by priority, then arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn(pub Reverse<Priority>, pub JobId);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    /// Stored once for a whole array.
+    #[serde(skip)]
+    pub spec: Arc<JobSpec>,
+    /// Counts its changes, so that a client can wait for the next.
+    pub revision: u32,
+    /// Always `medium` in an allocation without queues.
+    pub priority: Priority,
+    pub held: bool,
+    /// An array member kept out of line by the array's limit.
+    pub parked: bool,
+    pub waits_for: Vec<Dependency>,
+    pub not_before: Option<Time>,
+    pub claim: Option<Box<Claim>>,
+    pub reservation: Option<Box<Reservation>>,
+    /// The latest [`Job::ATTEMPTS_KEPT`].
+    pub attempts: Vec<Attempt>,
+    pub strikes: Strikes,
+    pub pending_since: Time,
+    /// Time spent pending before `pending_since`.
+    pub waited: Span,
+    pub ending: Option<Box<Ending>>,
+}
+
+impl Job {
+    /// Bounds the size of a service that restarts for months.
+    pub const ATTEMPTS_KEPT: usize = 1000;
+
+    pub fn turn(&self) -> Turn {
+        Turn(Reverse(self.priority), self.id)
+    }
+
+    /// The attempt that holds room now.
+    pub fn attempt(&self) -> Option<&Attempt> {
+        self.attempts.last().filter(|attempt| attempt.verdict.is_none())
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.ending.is_none() && self.attempt().is_none()
+    }
+
+    pub fn state(&self) -> State {
+        match (&self.ending, self.attempt()) {
+            (Some(ending), _) => ending.state,
+            (None, None) => State::Pending,
+            (None, Some(attempt)) if attempt.stop.is_some() => State::Stopping,
+            (None, Some(attempt)) if attempt.workers.iter().any(|w| w.phase == Phase::Starting) => State::Starting,
+            (None, Some(_)) => State::Running,
+        }
+    }
+
+    /// The workers of the present attempt that have not ended.
+    pub fn live_workers(&self) -> impl Iterator<Item = (WorkerId, &Worker)> {
+        self.attempt().into_iter().flat_map(move |attempt| {
+            let live = (0..).zip(&attempt.workers).filter(|(_, worker)| worker.end().is_none());
+            live.map(move |(worker, state)| (WorkerId { job: self.id, attempt: attempt.number, worker }, state))
+        })
+    }
+
+    pub fn exit_code(&self) -> Option<i32> {
+        self.ending.as_ref()?;
+        self.attempts.last()?.verdict.as_ref()?.exit_code
+    }
+
+    pub fn on_preempt(&self) -> OnPreempt {
+        let usual = if self.priority == Priority::SharedLow { OnPreempt::End } else { OnPreempt::Requeue };
+        self.spec.on_preempt.unwrap_or(usual)
+    }
+
+    pub fn limit(&self) -> Span {
+        self.spec.time_limit.unwrap_or(Span::FOREVER)
+    }
+
+    /// All the time that it has spent pending.
+    pub fn wait(&self, now: Time) -> Span {
+        if self.is_pending() { self.waited + (now - self.pending_since) } else { self.waited }
+    }
+
+    /// When `max_wait` ends it, if nothing changes.
+    pub fn expiry(&self) -> Option<Time> {
+        let at_risk = self.attempts.is_empty() && !self.claim.as_ref().is_some_and(|claim| claim.evicts);
+        self.spec.max_wait.filter(|_| at_risk).map(|wait| self.spec.submitted + wait)
+    }
+
+    /// When its backoff or its time limit runs out.
+    pub fn alarm(&self) -> Option<Time> {
+        match self.attempt() {
+            None => self.not_before,
+            Some(attempt) => {
+                self.spec.time_limit.filter(|_| attempt.stop.is_none()).map(|limit| attempt.started + limit)
+            }
+        }
+    }
+}

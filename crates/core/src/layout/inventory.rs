@@ -1,0 +1,62 @@
+//! Adding, changing and retiring nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::edit::{Editor, check_name, check_unique};
+use super::transfer::scale;
+use super::{Machine, Node};
+use crate::{NodeId, Refusal};
+
+impl Editor<'_> {
+    /// Brings in a cluster file's pretend nodes. While there are any, they stand in for the discovered ones.
+    pub(super) fn declare_nodes(&mut self, machines: &[Machine], prune: bool) -> Result<(), Refusal> {
+        check_unique("node", machines.iter().map(|machine| &machine.name))?;
+        machines.iter().try_for_each(|machine| check_name("node", &machine.name))?;
+        if !machines.is_empty() || prune {
+            self.stock(machines, true, |node| prune || !node.declared);
+        }
+        Ok(())
+    }
+
+    pub(super) fn adopt_discovered(&mut self) {
+        if !self.layout.nodes().any(|(_, node)| node.declared) {
+            self.stock(self.discovered, false, |_| true);
+        }
+    }
+
+    fn stock(&mut self, machines: &[Machine], declared: bool, goes_if_unnamed: impl Fn(&Node) -> bool) {
+        let known = self.layout.nodes.iter().map(|node| node.machine.name.clone());
+        let known: BTreeMap<String, NodeId> = known.zip((0..).map(NodeId)).collect();
+        for machine in machines {
+            let fresh = Node { machine: machine.clone(), declared, retired: false, slices: Vec::new() };
+            match known.get(&machine.name) {
+                Some(&id) => self.replace(id, fresh),
+                None => self.layout.nodes.push(fresh),
+            }
+        }
+        let named: BTreeSet<&str> = machines.iter().map(|machine| &*machine.name).collect();
+        for node in &mut self.layout.nodes {
+            // Pruning with no pretend nodes named must leave the discovered ones be.
+            let spared = declared && machines.is_empty() && !node.declared;
+            if !named.contains(&*node.machine.name) && goes_if_unnamed(node) && !spared {
+                node.retired = true;
+                node.slices.clear();
+            }
+        }
+    }
+
+    /// Owners keep their proportions of a node that changes. If it was all owned, it stays so.
+    fn replace(&mut self, id: NodeId, mut fresh: Node) {
+        let was_all_owned = self.layout.part(id, None).size() == Default::default();
+        let old = &self.layout[id];
+        fresh.slices = old.slices.clone();
+        for slice in &mut fresh.slices {
+            slice.part.gpus.retain(|device| *device < fresh.machine.gpus);
+            slice.part.cpu = scale(slice.part.cpu, fresh.machine.cpu, old.machine.cpu);
+            slice.part.memory = scale(slice.part.memory, fresh.machine.memory, old.machine.memory);
+        }
+        let heir = old.slices.first().map(|slice| slice.queue).filter(|_| was_all_owned);
+        self.layout[id] = fresh;
+        self.layout.hand_over_all(id, None, heir);
+    }
+}

@@ -1,0 +1,302 @@
+//! Who owns what: nodes, allocations, queues and workspaces.
+//!
+//! A layout is immutable once in use; an [`Edit`] makes the next one. Nodes, allocations and queues are retired and
+//! never removed, so that finished jobs keep their names. The store keeps it as JSON.
+
+mod apply;
+mod diff;
+mod edit;
+mod inventory;
+mod ledger;
+mod routing;
+mod spec;
+mod transfer;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::diff::differences;
+pub use self::edit::Edit;
+pub use self::ledger::{Price, Term};
+pub use self::spec::*;
+use crate::job::Kind;
+use crate::resources::{Counters, Devices, Resources, Shape};
+use crate::units::WHOLE;
+use crate::{AllocationId, NodeId, QueueId, Refusal, Span, placement};
+
+pub const DEFAULT_QUEUE: &str = "default";
+pub const SHARED_QUEUE: &str = "shared";
+pub const DEFAULT_MAX_GRACE: Span = Span::secs(120);
+pub const DEFAULT_NODE_TIMEOUT: Span = Span::secs(300);
+
+/// A machine, as declared or discovered.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    pub name: String,
+    pub gpus: u16,
+    /// In lower case.
+    pub model: Option<Arc<str>>,
+    pub cpu: u64,
+    pub memory: u64,
+    pub counters: Counters,
+    pub labels: BTreeMap<String, String>,
+    pub region: Option<String>,
+    /// In thousandths of the reference speed.
+    pub speed: u64,
+}
+
+impl Machine {
+    pub fn size(&self) -> Resources {
+        Resources { gpu: u64::from(self.gpus) * WHOLE, cpu: self.cpu, memory: self.memory }
+    }
+
+    pub fn suits(&self, shape: &Shape) -> bool {
+        shape.accepts_model(self.model.as_deref().unwrap_or_default()) && shape.accepts_labels(&self.labels)
+    }
+}
+
+/// A part of a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub gpus: Devices,
+    pub cpu: u64,
+    pub memory: u64,
+}
+
+impl Part {
+    pub fn size(&self) -> Resources {
+        Resources { gpu: self.gpus.len() as u64 * WHOLE, cpu: self.cpu, memory: self.memory }
+    }
+}
+
+/// A part of a node that belongs to a queue.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slice {
+    pub queue: QueueId,
+    pub part: Part,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub machine: Machine,
+    /// Declared in a cluster file, as opposed to discovered.
+    pub declared: bool,
+    pub retired: bool,
+    /// At most one for each queue.
+    pub slices: Vec<Slice>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Allocation {
+    pub name: String,
+    pub retired: bool,
+    pub project: String,
+    pub owner: String,
+    pub region: Option<String>,
+    pub price: Option<Price>,
+    /// `nodes: all`: it takes each new node.
+    pub takes_new_nodes: bool,
+    pub workspaces: BTreeSet<String>,
+    pub policies: Policies,
+    pub node_timeout: Span,
+    /// Holds all that no custom queue does. Without queues it is the allocation's one, nameless line.
+    pub default_queue: QueueId,
+    /// Present when queues are on.
+    pub shared_queue: Option<QueueId>,
+    /// Its size and price over time.
+    pub terms: Vec<Term>,
+}
+
+impl Allocation {
+    pub fn has_queues(&self) -> bool {
+        self.shared_queue.is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum QueueKind {
+    #[default]
+    Default,
+    Custom,
+    Shared,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Queue {
+    pub name: String,
+    pub retired: bool,
+    pub allocation: AllocationId,
+    pub kind: QueueKind,
+    /// The workspaces granted a custom queue.
+    pub workspaces: BTreeSet<String>,
+    /// Overrides of the allocation's.
+    pub policies: Policies,
+}
+
+/// Where one kind of work goes when it names no allocation or queue.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Defaults {
+    pub allocation: Option<String>,
+    pub queue: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workspace {
+    pub jobs: Defaults,
+    pub notebooks: Defaults,
+}
+
+impl Workspace {
+    pub fn defaults(&self, kind: Kind) -> &Defaults {
+        match kind {
+            Kind::Job => &self.jobs,
+            Kind::Notebook => &self.notebooks,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub nodes: Vec<Node>,
+    pub allocations: Vec<Allocation>,
+    pub queues: Vec<Queue>,
+    pub workspaces: BTreeMap<String, Workspace>,
+    pub instance_types: BTreeMap<String, InstanceType>,
+    pub links: Vec<Link>,
+}
+
+macro_rules! table {
+    ($id:ident, $row:ident, $field:ident) => {
+        impl Index<$id> for Layout {
+            type Output = $row;
+            fn index(&self, id: $id) -> &$row {
+                &self.$field[id.index()]
+            }
+        }
+
+        impl IndexMut<$id> for Layout {
+            fn index_mut(&mut self, id: $id) -> &mut $row {
+                &mut self.$field[id.index()]
+            }
+        }
+
+        impl Layout {
+            /// Those that are not retired.
+            pub fn $field(&self) -> impl Iterator<Item = ($id, &$row)> + Clone {
+                (0..).map($id).zip(&self.$field).filter(|(_, row)| !row.retired)
+            }
+        }
+    };
+}
+
+table!(NodeId, Node, nodes);
+table!(AllocationId, Allocation, allocations);
+table!(QueueId, Queue, queues);
+
+fn find<'a, T>(noun: &str, name: &str, rows: impl Iterator<Item = (T, &'a str)> + Clone) -> Result<T, Refusal> {
+    let found = rows.clone().find(|&(_, known)| known == name);
+    found.map(|(id, _)| id).ok_or_else(|| Refusal::unknown(noun, name, rows.map(|(_, known)| known)))
+}
+
+impl Layout {
+    pub fn node_named(&self, name: &str) -> Result<NodeId, Refusal> {
+        find("node", name, self.nodes().map(|(id, node)| (id, &*node.machine.name)))
+    }
+
+    pub fn allocation_named(&self, name: &str) -> Result<AllocationId, Refusal> {
+        find("allocation", name, self.allocations().map(|(id, allocation)| (id, &*allocation.name)))
+    }
+
+    pub fn queue_named(&self, allocation: AllocationId, name: &str) -> Result<QueueId, Refusal> {
+        if !self[allocation].has_queues() {
+            let (allocation, name) = (&self[allocation].name, crate::refusal::quoted(name));
+            crate::refuse!(
+                Invalid,
+                "allocation `{allocation}` has no queues, so there is no queue {name}; leave the queue out, or \
+                 switch queues on with `allot allocation set {allocation} --queues on`"
+            );
+        }
+        find("queue", name, self.queues_of(allocation).map(|(id, queue)| (id, &*queue.name)))
+    }
+
+    pub fn workspace_named(&self, name: &str) -> Result<&Workspace, Refusal> {
+        let known = || self.workspaces.keys().map(String::as_str);
+        self.workspaces.get(name).ok_or_else(|| Refusal::unknown("workspace", name, known()))
+    }
+
+    pub fn queues_of(&self, allocation: AllocationId) -> impl Iterator<Item = (QueueId, &Queue)> + Clone {
+        self.queues().filter(move |(_, queue)| queue.allocation == allocation)
+    }
+
+    pub fn allocation_of(&self, queue: QueueId) -> &Allocation {
+        &self[self[queue].allocation]
+    }
+
+    /// The allocations that a workspace is bound to.
+    pub fn bindings<'a>(&'a self, workspace: &'a str) -> impl Iterator<Item = (AllocationId, &'a Allocation)> {
+        self.allocations().filter(move |(_, allocation)| allocation.workspaces.contains(workspace))
+    }
+
+    pub fn may_use(&self, workspace: &str, queue: QueueId) -> bool {
+        let row = &self[queue];
+        !row.retired
+            && self[row.allocation].workspaces.contains(workspace)
+            && (row.kind != QueueKind::Custom || row.workspaces.contains(workspace))
+    }
+
+    /// Whether a queue's jobs may run on `owner`'s capacity.
+    pub fn reaches(&self, queue: QueueId, owner: QueueId) -> bool {
+        let row = &self[queue];
+        queue == owner || (row.kind == QueueKind::Shared && !row.retired && row.allocation == self[owner].allocation)
+    }
+
+    /// The queues whose jobs may run on a node. `shared` may come up more than once.
+    pub fn queues_on(&self, node: NodeId) -> impl Iterator<Item = QueueId> {
+        let owners = self[node].slices.iter().map(|slice| slice.queue);
+        owners.flat_map(|owner| [Some(owner), self.allocation_of(owner).shared_queue]).flatten()
+    }
+
+    /// The capacity that a queue's jobs may run on, node by node.
+    pub fn parts(&self, queue: QueueId) -> impl Iterator<Item = (NodeId, &Part)> {
+        self.nodes().flat_map(move |(id, node)| {
+            node.slices.iter().filter(move |slice| self.reaches(queue, slice.queue)).map(move |slice| (id, &slice.part))
+        })
+    }
+
+    pub fn queue_size(&self, queue: QueueId) -> Resources {
+        self.parts(queue).map(|(_, part)| part.size()).sum()
+    }
+
+    pub fn allocation_size(&self, allocation: AllocationId) -> Resources {
+        let slices = self.nodes.iter().flat_map(|node| &node.slices);
+        slices.filter(|slice| self[slice.queue].allocation == allocation).map(|slice| slice.part.size()).sum()
+    }
+
+    fn policy<'a, T>(&'a self, queue: QueueId, field: impl Fn(&'a Policies) -> Option<T>) -> Option<T> {
+        field(&self[queue].policies).or_else(|| field(&self.allocation_of(queue).policies))
+    }
+
+    pub fn backfills(&self, queue: QueueId) -> bool {
+        self.policy(queue, |policies| policies.backfill).unwrap_or(self.allocation_of(queue).has_queues())
+    }
+
+    pub fn max_grace(&self, queue: QueueId) -> Span {
+        self.policy(queue, |policies| policies.max_grace).unwrap_or(DEFAULT_MAX_GRACE)
+    }
+
+    pub fn placement(&self, queue: QueueId) -> &str {
+        self.policy(queue, |policies| policies.placement.as_deref()).unwrap_or(placement::DEFAULT)
+    }
+
+    /// How a sentence names a queue.
+    pub fn title(&self, queue: QueueId) -> String {
+        match self.allocation_of(queue) {
+            allocation if allocation.has_queues() => format!("queue `{}`", self[queue].name),
+            allocation => format!("allocation `{}`", allocation.name),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! What a cluster file asks for. Whatever is `None` or left out stays as it is.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Defaults, Machine, Price};
+use crate::Span;
+
+#[derive(Clone, Debug, Default)]
+pub struct ClusterSpec {
+    pub nodes: Vec<Machine>,
+    pub links: Option<Vec<Link>>,
+    pub instance_types: BTreeMap<String, InstanceType>,
+    pub allocations: Vec<AllocationSpec>,
+    pub workspaces: Vec<WorkspaceSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub from: String,
+    pub to: String,
+    pub rtt_micros: Option<u64>,
+    pub bits_per_second: Option<u64>,
+}
+
+/// A named worker size.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InstanceType {
+    pub gpu: Option<u64>,
+    pub cpu: Option<u64>,
+    pub memory: Option<u64>,
+    pub models: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Capacity {
+    All,
+    Nodes(Vec<String>),
+    Size(Size),
+}
+
+/// CPU and memory that are not stated come in proportion.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    pub gpu: Option<u64>,
+    pub cpu: Option<u64>,
+    pub memory: Option<u64>,
+    pub model: Option<String>,
+}
+
+/// Settings that an allocation gives all its queues, and that each may override.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policies {
+    pub placement: Option<String>,
+    pub backfill: Option<bool>,
+    pub max_grace: Option<Span>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AllocationSpec {
+    pub name: String,
+    pub capacity: Option<Capacity>,
+    pub project: Option<String>,
+    pub owner: Option<String>,
+    pub region: Option<String>,
+    pub price: Option<Price>,
+    pub workspaces: Option<Vec<String>>,
+    pub policies: Policies,
+    pub node_timeout: Option<Span>,
+    /// `Some` switches queues on.
+    pub queues: Option<Vec<QueueSpec>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct QueueSpec {
+    pub name: String,
+    pub capacity: Option<Capacity>,
+    /// The queue that it trades capacity with, if not `default`.
+    pub from: Option<String>,
+    pub workspaces: Option<Vec<String>>,
+    pub policies: Policies,
+}
+
+/// An empty name clears a default.
+#[derive(Clone, Debug, Default)]
+pub struct WorkspaceSpec {
+    pub name: String,
+    pub jobs: Defaults,
+    pub notebooks: Defaults,
+}

@@ -1,0 +1,157 @@
+//! Moving capacity from one owner to another: whole nodes first, then a slice of one.
+
+use std::cmp::Reverse;
+
+use super::edit::Editor;
+use super::{Layout, Part, Size, Slice};
+use crate::resources::Resources;
+use crate::units::{WHOLE, bytes, milli};
+use crate::{NodeId, QueueId};
+
+/// A queue, or `None` for what no allocation holds.
+pub(super) type Owner = Option<QueueId>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dimension {
+    Gpu,
+    Cpu,
+    Memory,
+}
+
+impl Dimension {
+    /// Each brings the later ones along in proportion, so they are settled in this order.
+    pub const ALL: [Dimension; 3] = [Dimension::Gpu, Dimension::Cpu, Dimension::Memory];
+
+    pub fn of(self, amount: Resources) -> u64 {
+        [amount.gpu, amount.cpu, amount.memory][self as usize]
+    }
+
+    pub fn wanted(self, size: &Size) -> Option<u64> {
+        [size.gpu, size.cpu, size.memory][self as usize]
+    }
+
+    pub fn words(self, amount: u64) -> String {
+        match self {
+            Dimension::Gpu => milli(amount, "GPU"),
+            Dimension::Cpu => milli(amount, "CPU"),
+            Dimension::Memory => format!("{} of memory", bytes(amount)),
+        }
+    }
+}
+
+pub(super) fn scale(amount: u64, numerator: u64, denominator: u64) -> u64 {
+    (u128::from(amount) * u128::from(numerator)).checked_div(denominator.into()).unwrap_or(0) as u64
+}
+
+impl Part {
+    fn remove(&mut self, other: &Part) {
+        self.gpus.retain(|device| !other.gpus.contains(device));
+        self.cpu = self.cpu.saturating_sub(other.cpu);
+        self.memory = self.memory.saturating_sub(other.memory);
+    }
+}
+
+impl Layout {
+    /// What an owner has of a node.
+    pub(super) fn part(&self, node: NodeId, owner: Owner) -> Part {
+        let (machine, slices) = (&self[node].machine, &self[node].slices);
+        match owner {
+            Some(queue) => slices.iter().find(|slice| slice.queue == queue).map(|s| s.part.clone()).unwrap_or_default(),
+            None => {
+                let mut rest = Part { gpus: (0..machine.gpus).collect(), cpu: machine.cpu, memory: machine.memory };
+                slices.iter().for_each(|slice| rest.remove(&slice.part));
+                rest
+            }
+        }
+    }
+
+    pub(super) fn hand_over(&mut self, node: NodeId, from: Owner, to: Owner, part: &Part) {
+        let slices = &mut self[node].slices;
+        if let Some(slice) = slices.iter_mut().find(|slice| Some(slice.queue) == from) {
+            slice.part.remove(part);
+        }
+        if let Some(queue) = to {
+            let at = slices.binary_search_by_key(&queue, |slice| slice.queue).unwrap_or_else(|at| {
+                slices.insert(at, Slice { queue, part: Part::default() });
+                at
+            });
+            let own = &mut slices[at].part;
+            own.gpus.extend_from_slice(&part.gpus);
+            own.gpus.sort_unstable();
+            own.cpu += part.cpu;
+            own.memory += part.memory;
+        }
+        slices.retain(|slice| slice.part != Part::default());
+    }
+
+    pub(super) fn hand_over_all(&mut self, node: NodeId, from: Owner, to: Owner) {
+        self.hand_over(node, from, to, &self.part(node, from));
+    }
+}
+
+/// One owner's part of one node, as a candidate to move.
+struct Offer {
+    node: NodeId,
+    part: Part,
+    /// The receiver has the rest of this node, so moving this mends a split.
+    mends: bool,
+    busy: bool,
+}
+
+impl Editor<'_> {
+    /// Moves `amount` of one dimension. If `from` lacks it, nothing moves and the error is what it has.
+    pub(super) fn transfer(
+        &mut self,
+        (from, to): (Owner, Owner),
+        dimension: Dimension,
+        amount: u64,
+        eligible: impl Fn(&super::Machine) -> bool,
+    ) -> Result<(), u64> {
+        let offer = |node| Offer {
+            node,
+            part: self.layout.part(node, from),
+            mends: self.layout.part(node, to) != Part::default(),
+            busy: !self.cell.holds(node).is_empty(),
+        };
+        let nodes = self.layout.nodes().filter(|(_, node)| eligible(&node.machine));
+        let mut offers: Vec<Offer> = nodes.map(|(node, _)| offer(node)).collect();
+        let measure = |offer: &Offer| dimension.of(offer.part.size());
+        offers.retain(|offer| measure(offer) > 0);
+        let available = offers.iter().map(measure).fold(0, u64::saturating_add);
+        if available < amount {
+            return Err(available);
+        }
+        // GPUs that stay behind are useless without CPU and memory, so those come from CPU nodes first.
+        let strands_gpus = |offer: &Offer| dimension != Dimension::Gpu && !offer.part.gpus.is_empty();
+        offers.sort_by_key(|offer| (strands_gpus(offer), !offer.mends, Reverse(measure(offer)), offer.busy));
+
+        let mut missing = amount;
+        for round in offers.chunk_by(|a, b| strands_gpus(a) == strands_gpus(b)) {
+            let mut too_large = Vec::new();
+            for offer in round {
+                if measure(offer) <= missing {
+                    missing -= measure(offer);
+                    self.layout.hand_over(offer.node, from, to, &self.cut(offer, dimension, measure(offer)));
+                } else {
+                    too_large.push(offer);
+                }
+            }
+            let split = too_large.into_iter().min_by_key(|offer| (!offer.mends, offer.busy, measure(offer)));
+            if let Some(offer) = split.filter(|_| missing > 0) {
+                self.layout.hand_over(offer.node, from, to, &self.cut(offer, dimension, missing));
+                missing = 0;
+            }
+        }
+        Ok(())
+    }
+
+    /// `amount` of an offer, with the later dimensions in proportion. Idle GPUs go first.
+    fn cut(&self, offer: &Offer, dimension: Dimension, amount: u64) -> Part {
+        let share = |whole| scale(whole, amount, dimension.of(offer.part.size()));
+        let mut gpus = offer.part.gpus.clone();
+        gpus.sort_by_key(|device| self.cell.holds(offer.node).iter().any(|hold| hold.gpus.contains(device)));
+        gpus.truncate(if dimension == Dimension::Gpu { (amount / WHOLE) as usize } else { 0 });
+        let cpu = if dimension == Dimension::Memory { 0 } else { share(offer.part.cpu) };
+        Part { gpus, cpu, memory: share(offer.part.memory) }
+    }
+}

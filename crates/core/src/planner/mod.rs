@@ -1,0 +1,101 @@
+//! The planner walks each line and proposes transactions. It changes the cell only through a [`Committer`].
+
+mod evict;
+mod pass;
+mod propose;
+mod reserve;
+mod victims;
+mod views;
+
+use std::collections::BTreeSet;
+
+pub use self::views::Horizon;
+use self::views::Views;
+use crate::cell::{Cell, Conflict, Outlooks, Touch, Transaction};
+use crate::index::RoomIndex;
+use crate::layout::QueueKind;
+use crate::{QueueId, Time};
+
+/// Where a planner reads the cell and sends its transactions.
+pub trait Committer {
+    fn cell(&self) -> &Cell;
+    fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict>;
+}
+
+impl Committer for Cell {
+    fn cell(&self) -> &Cell {
+        self
+    }
+
+    fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
+        Cell::commit(self, now, transaction)
+    }
+}
+
+/// Holds only caches, so a new planner decides just as an old one would.
+#[derive(Clone, Debug, Default)]
+pub struct Planner {
+    touches_seen: u64,
+    views: Views,
+    outlooks: Outlooks,
+    outlooks_at: Time,
+    /// Queues where something may now start. Shared ones sort last, so that owners take their room before borrowers.
+    stirred: BTreeSet<(bool, QueueId)>,
+    conflicts: u64,
+}
+
+impl Planner {
+    /// Plans until nothing changes.
+    pub fn run(&mut self, committer: &mut impl Committer, now: Time) {
+        self.follow(committer.cell(), now);
+        while let Some(next) = self.stirred.pop_first() {
+            // Plain starts only take room, so they give those already passed over no new chance.
+            if !self.pass(committer, next.1, now) {
+                self.stirred.remove(&next);
+            }
+        }
+    }
+
+    /// How many of its transactions have been turned down.
+    pub fn conflicts(&self) -> u64 {
+        self.conflicts
+    }
+
+    /// The room that a queue has, node by node.
+    pub fn rooms(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon, now: Time) -> &RoomIndex {
+        self.follow(cell, now);
+        self.views.rooms(cell, queue, horizon)
+    }
+
+    /// Catches up with what has changed in the cell.
+    fn follow(&mut self, cell: &Cell, now: Time) {
+        if (self.touches_seen, self.outlooks_at) == (cell.touch_count(), now) {
+            return;
+        }
+        self.outlooks.clear();
+        let layout = cell.layout();
+        let mut stir = |queue: QueueId| {
+            let book = cell.queue(queue);
+            if !book.line.front().is_empty() || !book.reservers.is_empty() {
+                self.stirred.insert((layout[queue].kind == QueueKind::Shared, queue));
+            }
+        };
+        match cell.touches_since(self.touches_seen) {
+            None => {
+                self.views = Views::default();
+                layout.queues().for_each(|(queue, _)| stir(queue));
+            }
+            Some(touches) => touches.for_each(|touch| match touch {
+                Touch::Node(node) => layout.queues_on(node).for_each(|queue| {
+                    self.views.mark(queue, node);
+                    stir(queue);
+                }),
+                // What a base queue waits for bears on `shared-low`.
+                Touch::Line(queue) => {
+                    [queue].into_iter().chain(layout.allocation_of(queue).shared_queue).for_each(&mut stir)
+                }
+            }),
+        }
+        (self.touches_seen, self.outlooks_at) = (cell.touch_count(), now);
+    }
+}

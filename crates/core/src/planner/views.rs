@@ -1,0 +1,110 @@
+//! A planner's indexes. Each is built when first asked for and then refreshed only for the nodes that changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::reserve::ClearOrder;
+use crate::cell::{Cell, Hold, HoldState};
+use crate::index::RoomIndex;
+use crate::job::Job;
+use crate::{NodeId, Priority, QueueId};
+
+/// Which holds a view takes to be gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Horizon {
+    Now,
+    /// Those that are stopping, the claims that a job of priority `by` may take over, and the running jobs that it
+    /// may evict up to priority `up_to`.
+    Soon {
+        by: Priority,
+        up_to: Option<Priority>,
+    },
+}
+
+impl Horizon {
+    pub fn clears(self, cell: &Cell, queue: QueueId, hold: &Hold) -> bool {
+        let Horizon::Soon { by, up_to } = self else { return false };
+        hold.state == HoldState::Stopping
+            || (hold.is_claim() || Some(hold.priority) <= up_to)
+                && cell.may_evict((queue, by), (hold.queue, hold.priority))
+    }
+
+    /// The horizons that could differ for a job, from doing no harm to doing the most.
+    pub fn ladder(cell: &Cell, job: &Job) -> impl DoubleEndedIterator<Item = Horizon> + Clone {
+        let (book, by) = (cell.queue(job.spec.queue), job.priority);
+        let preempts = cell.layout().allocation_of(job.spec.queue).has_queues();
+        let lower = Priority::ALL.into_iter().filter(move |&priority| priority < by && book.has_running(priority));
+        let steps = book.is_in_flux().then_some(None).into_iter().chain(lower.map(Some));
+        [Horizon::Now].into_iter().chain(steps.filter(move |_| preempts).map(move |up_to| Horizon::Soon { by, up_to }))
+    }
+
+    pub fn furthest(cell: &Cell, job: &Job) -> Horizon {
+        Horizon::ladder(cell, job).next_back().unwrap_or(Horizon::Now)
+    }
+}
+
+/// Something kept about each node of a queue, with the nodes for which it is out of date.
+#[derive(Clone, Debug)]
+struct Followed<T> {
+    index: T,
+    stale: Vec<NodeId>,
+}
+
+impl<T: Default> Followed<T> {
+    fn new(cell: &Cell, queue: QueueId) -> Self {
+        let nodes = cell.queue(queue).capacity.classes().flat_map(|(_, nodes)| nodes);
+        Followed { index: T::default(), stale: nodes.copied().collect() }
+    }
+
+    fn mark(&mut self, node: NodeId) {
+        if self.stale.last() == Some(&node) {
+            return;
+        }
+        // An index that nobody asks for must not grow without bound.
+        if self.stale.len() == self.stale.capacity() && self.stale.len() >= 1024 {
+            self.stale = self.stale.iter().collect::<BTreeSet<_>>().into_iter().copied().collect();
+            self.stale.reserve(self.stale.len());
+        }
+        self.stale.push(node);
+    }
+
+    fn refresh(&mut self, update: impl Fn(&mut T, NodeId)) -> &mut T {
+        self.stale.sort_unstable();
+        self.stale.dedup();
+        self.stale.drain(..).for_each(|node| update(&mut self.index, node));
+        &mut self.index
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+struct QueueViews {
+    rooms: BTreeMap<Horizon, Followed<RoomIndex>>,
+    clear_order: Option<Followed<ClearOrder>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Views(FxHashMap<QueueId, QueueViews>);
+
+impl Views {
+    pub fn mark(&mut self, queue: QueueId, node: NodeId) {
+        if let Some(views) = self.0.get_mut(&queue) {
+            views.rooms.values_mut().for_each(|view| view.mark(node));
+            views.clear_order.iter_mut().for_each(|order| order.mark(node));
+        }
+    }
+
+    /// Whoever alters the index for a trial must [`mark`](Self::mark) those nodes afterwards.
+    pub fn rooms(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon) -> &mut RoomIndex {
+        let view = self.0.entry(queue).or_default().rooms.entry(horizon).or_insert_with(|| Followed::new(cell, queue));
+        view.refresh(|index, node| {
+            let room = cell.room(node, queue, &[], |hold| horizon.clears(cell, queue, hold));
+            index.set(node, &cell.layout()[node].machine.model, room);
+        })
+    }
+
+    pub fn clear_order(&mut self, cell: &Cell, queue: QueueId) -> &ClearOrder {
+        let order = self.0.entry(queue).or_default().clear_order.get_or_insert_with(|| Followed::new(cell, queue));
+        order.refresh(|order, node| order.update(cell, queue, node))
+    }
+}

@@ -1,0 +1,93 @@
+//! The one fit function, which planner, commit, explanation and simulator share.
+
+use smallvec::SmallVec;
+
+use crate::resources::{Counters, Demand, Devices, Resources, Shape};
+
+/// What a queue may still use on one node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Room {
+    pub cpu: u64,
+    pub memory: u64,
+    /// Free thousandths of each device, by device index.
+    pub gpus: SmallVec<[u16; 8]>,
+    pub counters: Counters,
+}
+
+impl Room {
+    pub fn size(&self) -> Resources {
+        Resources { gpu: self.gpus.iter().map(|&free| u64::from(free)).sum(), cpu: self.cpu, memory: self.memory }
+    }
+
+    /// How many such workers fit at once. Leftovers of different GPUs never add up.
+    pub fn slots(&self, demand: &Demand) -> u32 {
+        let times = |free: u64, need: u64| free.checked_div(need).unwrap_or(u64::MAX);
+        let mut slots = times(self.cpu, demand.size.cpu).min(times(self.memory, demand.size.memory));
+        if demand.size.gpu > 0 {
+            let shares: u64 = self.gpus.iter().map(|free| u64::from(free / demand.share())).sum();
+            slots = slots.min(times(shares, demand.device_count() as u64));
+        }
+        for (name, &need) in &demand.counters {
+            slots = slots.min(times(self.counters.get(name).copied().unwrap_or(0), need));
+        }
+        slots.try_into().unwrap_or(u32::MAX)
+    }
+
+    pub fn fits(&self, demand: &Demand) -> bool {
+        self.slots(demand) > 0
+    }
+
+    /// The fullest devices that take the worker, lowest index first. The worker must fit.
+    pub fn fullest_devices(&self, demand: &Demand) -> Devices {
+        let fitting = (0u16..).zip(&self.gpus).filter(|&(_, &free)| free >= demand.share());
+        match demand.device_count() {
+            1 => fitting.min_by_key(|&(_, free)| free).map(|(device, _)| device).into_iter().collect(),
+            whole => fitting.take(whole).map(|(device, _)| device).collect(),
+        }
+    }
+
+    /// Puts a worker on exactly these devices. After `false` the room is of no further use.
+    #[must_use]
+    pub fn take(&mut self, demand: &Demand, devices: &[u16]) -> bool {
+        if !self.fits(demand) || devices.len() != demand.device_count() {
+            return false;
+        }
+        self.cpu -= demand.size.cpu;
+        self.memory -= demand.size.memory;
+        for (name, free) in &mut self.counters {
+            *free -= demand.counters.get(name).copied().unwrap_or(0);
+        }
+        devices.iter().all(|&device| match self.gpus.get_mut(usize::from(device)) {
+            Some(free) if *free >= demand.share() => {
+                *free -= demand.share();
+                true
+            }
+            _ => false,
+        })
+    }
+
+    /// Puts a worker on the fullest devices, if it fits.
+    pub fn seat(&mut self, demand: &Demand) -> Option<Devices> {
+        let devices = self.fullest_devices(demand);
+        self.take(demand, &devices).then_some(devices)
+    }
+
+    /// What is left after seating so many workers of each of the shape's groups, if they fit.
+    pub fn after(&self, shape: &Shape, workers: &[u32]) -> Option<Room> {
+        let mut room = self.clone();
+        for (group, &count) in shape.groups.iter().zip(workers) {
+            for _ in 0..count {
+                room.seat(&group.demand)?;
+            }
+        }
+        Some(room)
+    }
+
+    /// Whether so many workers of each of the shape's groups fit together.
+    pub fn holds(&self, shape: &Shape, workers: &[u32]) -> bool {
+        match (&shape.groups[..], workers) {
+            ([group], &[count]) => self.slots(&group.demand) >= count,
+            _ => self.after(shape, workers).is_some(),
+        }
+    }
+}

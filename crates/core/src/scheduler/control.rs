@@ -1,0 +1,47 @@
+//! What users do to jobs that they have submitted. An array's id stands for all its members.
+
+use super::Scheduler;
+use crate::cell::JobChange;
+use crate::job::{Job, State, StopCause};
+use crate::{JobId, Priority, Refusal, Time, refuse};
+
+impl Scheduler {
+    fn members(&self, id: JobId, wanted: impl Fn(&Job) -> bool) -> Vec<JobId> {
+        self.cell.members(id).filter(|job| wanted(job)).map(|job| job.id).collect()
+    }
+
+    /// Does nothing to a job that has ended.
+    pub fn cancel(&mut self, now: Time, id: JobId, cause: &str) {
+        // From the back, so that an array's limit does not admit each member just before it goes.
+        for member in self.members(id, |_| true).into_iter().rev() {
+            match self.cell[member].is_pending() {
+                true => self.finish(now, member, None, State::Cancelled, Some(cause.to_owned())),
+                false => self.cell.stop(now, member, StopCause::Cancel(cause.to_owned())),
+            }
+        }
+    }
+
+    /// Takes waiting jobs out of line, or puts them back in their old place.
+    pub fn hold(&mut self, now: Time, id: JobId, held: bool) -> Result<(), Refusal> {
+        if self.members(id, Job::is_pending).is_empty() {
+            let verb = if held { "held" } else { "released" };
+            refuse!(Conflict, "job {id} is not waiting, so it cannot be {verb}; `allot status {id}` shows its state");
+        }
+        for member in self.members(id, |job| job.is_pending() && job.held != held) {
+            self.cell.change(now, member, JobChange::Hold(held));
+        }
+        self.fill_array(now, id.root());
+        Ok(())
+    }
+
+    pub fn prioritise(&mut self, now: Time, id: JobId, priority: Priority) -> Result<(), Refusal> {
+        let Some(job) = self.cell.members(id).next() else {
+            refuse!(Conflict, "job {id} has ended, so its priority no longer matters; resubmit it to run it again");
+        };
+        self.cell.layout().priority_in(job.spec.queue, job.spec.kind, Some(priority))?;
+        for member in self.members(id, |job| job.priority != priority) {
+            self.cell.change(now, member, JobChange::Prioritise(priority));
+        }
+        Ok(())
+    }
+}

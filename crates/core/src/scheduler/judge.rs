@@ -1,0 +1,125 @@
+//! Judging an attempt whose workers have all ended.
+
+use crate::job::{Attempt, Job, OnPreempt, Outcome, State, StopCause, Strikes, Verdict, WorkerEnd};
+use crate::{Span, Time};
+
+/// A job whose launch meets this many faults in a row is taken never to launch.
+const LAUNCH_TRIES: u32 = 8;
+const LONGEST_BACKOFF: Span = Span::secs(300);
+/// A service that stayed up this long starts its backoff afresh.
+const STEADY_RUN: Span = Span::secs(600);
+
+pub(super) enum Fate {
+    Requeue { strikes: Strikes, not_before: Option<Time> },
+    End(State, Option<String>),
+}
+
+/// 1 s, doubling each time.
+fn backoff(now: Time, strikes: u32) -> Option<Time> {
+    Some(now + Span::secs(1 << (strikes - 1).min(16)).min(LONGEST_BACKOFF))
+}
+
+/// The ends of an attempt's workers, with that of the one that stopped the others first.
+fn ends(attempt: &Attempt) -> impl Iterator<Item = (usize, &WorkerEnd)> + Clone {
+    let culprit = attempt.stop.as_ref().and_then(|stop| match stop.cause {
+        StopCause::Worker(worker) => Some(worker as usize),
+        _ => None,
+    });
+    culprit.into_iter().chain(0..attempt.workers.len()).filter_map(|n| Some((n, attempt.workers[n].end()?)))
+}
+
+fn exit_code(end: &WorkerEnd) -> Option<i32> {
+    match end {
+        WorkerEnd::Exited { code, .. } | WorkerEnd::Unlaunchable { code, .. } => Some(*code),
+        _ => None,
+    }
+}
+
+fn failure(attempt: &Attempt) -> Option<String> {
+    ends(attempt).filter(|(_, end)| exit_code(end) != Some(0)).find_map(|(worker, end)| {
+        let WorkerEnd::Exited { code, note, .. } = end else { return None };
+        let who = if attempt.workers.len() > 1 { format!("worker {worker}") } else { "it".to_owned() };
+        Some(match note {
+            Some(note) => format!("{who} exited with code {code}: {note}"),
+            None => format!("{who} exited with code {code}"),
+        })
+    })
+}
+
+pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
+    let attempt = job.attempt().expect("only an open attempt is judged");
+    let ends = ends(attempt).map(|(_, end)| end);
+    let codes = ends.clone().filter_map(exit_code);
+    let exit_code = codes.clone().find(|&code| code != 0).or(codes.min());
+    let verdict = |outcome, cause: &Option<String>| Verdict {
+        at: at.max(attempt.started),
+        outcome,
+        exit_code,
+        cause: cause.clone(),
+    };
+    let end = |outcome, state, cause: Option<String>| (verdict(outcome, &cause), Fate::End(state, cause));
+    let requeue =
+        |outcome, cause, strikes, not_before| (verdict(outcome, &cause), Fate::Requeue { strikes, not_before });
+    let strikes = Strikes { faults: 0, ..job.strikes };
+
+    let lost = ends.clone().find_map(|end| if let WorkerEnd::Lost(cause) = end { Some(cause.clone()) } else { None });
+    let unless_lost = |outcome| if lost.is_some() { Outcome::Lost } else { outcome };
+    // Work that was done before our signal came is not thrown away, and not run again.
+    let beat_our_signal = ends.clone().all(|end| matches!(end, WorkerEnd::Exited { code: 0, signalled: false, .. }));
+    match attempt.stop.as_ref().map(|stop| &stop.cause) {
+        Some(StopCause::Cancel(cause)) if !beat_our_signal || job.spec.restart_always => {
+            return end(unless_lost(Outcome::Cancelled), State::Cancelled, Some(cause.clone()));
+        }
+        Some(StopCause::TimeLimit) if !beat_our_signal => {
+            let cause = format!("it reached its time limit of {}", job.limit());
+            return end(unless_lost(Outcome::TimedOut), State::TimedOut, Some(cause));
+        }
+        Some(StopCause::Evict(by)) if !beat_our_signal => {
+            let cause = Some(
+                by.map_or("a forced change of capacity evicted it".to_owned(), |by| format!("job {by} evicted it")),
+            );
+            return match job.on_preempt() {
+                OnPreempt::Requeue => requeue(unless_lost(Outcome::Preempted), cause, strikes, None),
+                OnPreempt::End => end(unless_lost(Outcome::Preempted), State::Preempted, cause),
+            };
+        }
+        _ => {}
+    }
+    if lost.is_some() {
+        return requeue(Outcome::Lost, lost, strikes, None);
+    }
+    for launch in ends {
+        let faults = job.strikes.faults + 1;
+        match launch {
+            WorkerEnd::Unlaunchable { cause, .. } => return end(Outcome::Failed, State::Failed, Some(cause.clone())),
+            WorkerEnd::LaunchFault(cause) if faults < LAUNCH_TRIES => {
+                return requeue(
+                    Outcome::Lost,
+                    Some(cause.clone()),
+                    Strikes { faults, ..strikes },
+                    backoff(now, faults),
+                );
+            }
+            WorkerEnd::LaunchFault(cause) => {
+                return end(
+                    Outcome::Failed,
+                    State::Failed,
+                    Some(format!("{faults} launches in a row failed: {cause}")),
+                );
+            }
+            _ => {}
+        }
+    }
+    let failure = failure(attempt);
+    let outcome = if failure.is_some() { Outcome::Failed } else { Outcome::Succeeded };
+    if job.spec.restart_always {
+        let restarts = if at - attempt.started >= STEADY_RUN { 1 } else { strikes.restarts.saturating_add(1) };
+        requeue(outcome, failure, Strikes { restarts, ..strikes }, backoff(now, restarts))
+    } else if failure.is_none() {
+        end(outcome, State::Succeeded, None)
+    } else if strikes.failures < job.spec.retries {
+        requeue(outcome, failure, Strikes { failures: strikes.failures + 1, ..strikes }, None)
+    } else {
+        end(outcome, State::Failed, failure)
+    }
+}

@@ -1,0 +1,94 @@
+//! From a worker's report to the end of its job, and of the jobs that waited for it.
+
+use super::Scheduler;
+use super::judge::{Fate, judge};
+use crate::cell::JobChange;
+use crate::executor::Report;
+use crate::job::{Ending, Phase, State, StopCause, Verdict, WorkerEnd};
+use crate::{JobId, Time, WorkerId};
+
+pub(super) fn broken_dependency(on: JobId, state: State) -> String {
+    format!("it was to run after job {on}, which ended as {state}")
+}
+
+impl Scheduler {
+    /// A report that is late or repeated changes nothing.
+    pub fn report(&mut self, now: Time, report: Report) {
+        match report {
+            Report::Started(worker) if self.phase(worker) == Some(&Phase::Starting) => {
+                self.cell.change(now, worker.job, JobChange::Worker(worker.worker, Phase::Running));
+            }
+            Report::Started(_) => {}
+            Report::Ended { worker, at, end } => match self.phase(worker) {
+                Some(Phase::Starting | Phase::Running) => self.end_worker(now, worker, at, end),
+                _ => self.clear_stray(now, worker),
+            },
+        }
+    }
+
+    fn phase(&self, id: WorkerId) -> Option<&Phase> {
+        let attempt = self.cell.job(id.job)?.attempt().filter(|attempt| attempt.number == id.attempt)?;
+        Some(&attempt.workers.get(id.worker as usize)?.phase)
+    }
+
+    pub(super) fn end_worker(&mut self, now: Time, worker: WorkerId, at: Time, end: WorkerEnd) {
+        let id = worker.job;
+        let succeeded = matches!(end, WorkerEnd::Exited { code: 0, .. });
+        self.cell.change(now, id, JobChange::Worker(worker.worker, Phase::Ended(end)));
+        if self.cell[id].live_workers().next().is_some() {
+            if !succeeded {
+                self.cell.stop(now, id, StopCause::Worker(worker.worker));
+            }
+            return;
+        }
+        match judge(&self.cell[id], at.min(now), now) {
+            (verdict, Fate::Requeue { strikes, not_before }) => {
+                self.cell.change(now, id, JobChange::Requeue { verdict, strikes, not_before });
+            }
+            (verdict, Fate::End(state, cause)) => self.finish(now, id, Some(verdict), state, cause),
+        }
+    }
+
+    /// Ends a job, and with it every job that needed it to succeed.
+    pub(super) fn finish(
+        &mut self,
+        now: Time,
+        id: JobId,
+        verdict: Option<Verdict>,
+        state: State,
+        cause: Option<String>,
+    ) {
+        let at = verdict.as_ref().map_or(now, |verdict| verdict.at);
+        // A list and not recursion, since a chain of dependencies can be very long.
+        let mut endings = vec![(id, verdict, Ending { at, state, cause })];
+        while let Some((id, verdict, ending)) = endings.pop() {
+            if self.cell.job(id).is_none() {
+                continue;
+            }
+            let state = ending.state;
+            self.cell.change(now, id, JobChange::Finish { verdict, ending });
+            self.fill_array(now, id.root());
+            for on in [Some(id), id.array_index().map(|_| id.root())].into_iter().flatten() {
+                let is_over = self.cell.members(on).next().is_none();
+                if !is_over && state == State::Succeeded {
+                    continue;
+                }
+                for waiter in self.cell.dependents(on).collect::<Vec<_>>() {
+                    let needs_success = self.cell[waiter].waits_for.iter().any(|d| d.on == on && d.must_succeed);
+                    if needs_success && state != State::Succeeded {
+                        let cause = Some(broken_dependency(id, state));
+                        endings.push((waiter, None, Ending { at: now, state: State::Cancelled, cause }));
+                    } else if is_over {
+                        self.cell.change(now, waiter, JobChange::Satisfy(on));
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn fill_array(&mut self, now: Time, array: JobId) {
+        while let Some(next) = self.cell.next_to_admit(array) {
+            self.cell.change(now, next, JobChange::Admit);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Nodes that fall silent, come back, drain, or carry other people's processes.
+
+use super::Scheduler;
+use crate::cell::{Change, NodeStatus, Stray};
+use crate::job::WorkerEnd;
+use crate::{NodeId, Time, WorkerId};
+
+impl Scheduler {
+    /// Changes a node's status. To mark it down, keep an earlier `down_since`.
+    pub fn update_node(&mut self, now: Time, node: NodeId, update: impl FnOnce(&mut NodeStatus)) {
+        let mut status = self.cell.status(node).clone();
+        update(&mut status);
+        if status != *self.cell.status(node) {
+            if status.down_since.is_none() {
+                self.node_deadlines.retain(|&(_, other)| other != node);
+            }
+            self.cell.apply(now, Change::Node(node, status));
+            self.watch(node);
+        }
+    }
+
+    pub fn set_node_down(&mut self, now: Time, node: NodeId, down: bool) {
+        self.update_node(now, node, |status| status.down_since = down.then(|| status.down_since.unwrap_or(now)));
+    }
+
+    pub(super) fn watch_down_nodes(&mut self) {
+        self.node_deadlines.clear();
+        (0..self.cell.layout().nodes.len() as u32).for_each(|node| self.watch(NodeId(node)));
+    }
+
+    fn watch(&mut self, node: NodeId) {
+        let Some(since) = self.cell.status(node).down_since else { return };
+        let timeouts = self.cell.holds(node).iter().map(|hold| self.cell.layout()[hold.allocation].node_timeout);
+        self.node_deadlines.extend(timeouts.map(|timeout| (since + timeout, node)));
+    }
+
+    pub(super) fn lose_overdue_workers(&mut self, now: Time, node: NodeId) {
+        let Some(since) = self.cell.status(node).down_since else { return };
+        let layout = self.cell.layout().clone();
+        let overdue = self.cell.holds(node).iter().filter(|hold| since + layout[hold.allocation].node_timeout <= now);
+        let strays = overdue.filter_map(|hold| {
+            let job = &self.cell[hold.job];
+            let (worker, _) = job.live_workers().find(|(id, _)| id.worker == hold.worker)?;
+            Some(Stray { worker, demand: hold.demand.clone(), gpus: hold.gpus.clone(), grace: self.cell.grace(job) })
+        });
+        let strays: Vec<Stray> = strays.collect();
+        if strays.is_empty() {
+            return;
+        }
+        let mut status = self.cell.status(node).clone();
+        status.strays.extend(strays.iter().cloned());
+        self.cell.apply(now, Change::Node(node, status));
+        let cause = format!("node `{}` did not answer for {}", layout[node].machine.name, now - since);
+        strays.into_iter().for_each(|stray| self.end_worker(now, stray.worker, now, WorkerEnd::Lost(cause.clone())));
+    }
+
+    /// Frees the room of a lost worker that is now confirmed gone.
+    pub(super) fn clear_stray(&mut self, now: Time, worker: WorkerId) {
+        let mut nodes = (0..self.cell.layout().nodes.len() as u32).map(NodeId);
+        if let Some(node) = nodes.find(|&node| self.cell.status(node).strays.iter().any(|stray| stray.worker == worker))
+        {
+            self.update_node(now, node, |status| status.strays.retain(|stray| stray.worker != worker));
+        }
+    }
+}

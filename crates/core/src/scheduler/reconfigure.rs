@@ -1,0 +1,115 @@
+//! Putting a new layout in force, and what that means for the work in hand.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Scheduler;
+use crate::cell::{Change, Hold, HoldState, JobChange, exceeds};
+use crate::job::{Job, Kind, StopCause};
+use crate::layout::Layout;
+use crate::resources::Resources;
+use crate::units::listing;
+use crate::{JobId, NodeId, Priority, Refusal, Time, refuse};
+
+/// What a new layout does to the jobs in hand.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Upset {
+    /// Their queue, allocation or workspace is deleted.
+    pub cancelled: Vec<JobId>,
+    pub evicted: Vec<JobId>,
+}
+
+impl Scheduler {
+    /// Without `force`, running jobs finish where they are, and a layout that leaves any job homeless is refused.
+    pub fn foresee(&self, layout: &Layout, force: bool) -> Result<Upset, Refusal> {
+        let old = self.cell.layout();
+        let lost_home = |job: &Job| {
+            let (queue, workspace) = (job.spec.queue, &job.spec.workspace);
+            if layout.allocation_of(queue).retired && !old.allocation_of(queue).retired {
+                Some(format!("allocation `{}`", layout.allocation_of(queue).name))
+            } else if layout[queue].retired && !old[queue].retired {
+                Some(format!("queue `{}`", layout[queue].name))
+            } else {
+                let is_deleted = !layout.workspaces.contains_key(workspace) && old.workspaces.contains_key(workspace);
+                is_deleted.then(|| format!("workspace `{workspace}`"))
+            }
+        };
+        let homeless: Vec<(JobId, String)> =
+            self.cell.jobs().filter_map(|job| Some((job.id, lost_home(job)?))).collect();
+        if let Some((_, home)) = homeless.first().filter(|_| !force) {
+            let jobs = listing(homeless.iter().filter(|(_, other)| other == home).map(|(id, _)| id), "and");
+            refuse!(Conflict, "{home} still has work (job {jobs}); let it finish, or pass --force to cancel it");
+        }
+        let cancelled: Vec<JobId> = homeless.into_iter().map(|(id, _)| id).collect();
+
+        let mut evicted = BTreeSet::new();
+        for node in (0..old.nodes.len() as u32).map(NodeId) {
+            let stays = |hold: &&Hold| hold.state == HoldState::Running && cancelled.binary_search(&hold.job).is_err();
+            let mut holds: Vec<&Hold> = self.cell.holds(node).iter().filter(stays).collect();
+            // The oldest keep their room.
+            holds.sort_by_key(|hold| hold.stamp);
+            let mut kept: Vec<&Hold> = Vec::new();
+            for hold in holds {
+                kept.push(hold);
+                let row = &layout[node];
+                let node_holds_it =
+                    !row.retired && (row.machine == old[node].machine || !exceeds(&row.machine, kept.iter().copied()));
+                if !node_holds_it && !force {
+                    let (node, job) = (&row.machine.name, hold.job);
+                    refuse!(
+                        Conflict,
+                        "node `{node}` would no longer hold job {job}; let it finish, or pass --force to evict it"
+                    );
+                }
+                if !node_holds_it || force && !is_within_queue(layout, node, &kept) {
+                    evicted.insert(hold.job);
+                    kept.pop();
+                }
+            }
+        }
+        Ok(Upset { cancelled, evicted: evicted.into_iter().collect() })
+    }
+
+    pub fn reconfigure(&mut self, now: Time, layout: Layout, force: bool) -> Result<Upset, Refusal> {
+        let upset = self.foresee(&layout, force)?;
+        if layout != **self.cell.layout() {
+            self.cell.apply(now, Change::Layout(Arc::new(layout)));
+        }
+        for &id in &upset.cancelled {
+            self.cancel(now, id, "its queue, allocation or workspace was deleted by force");
+        }
+        upset.evicted.iter().for_each(|&id| self.cell.stop(now, id, StopCause::Evict(None)));
+        let adjustments: Vec<(JobId, JobChange)> = self.cell.jobs().flat_map(|job| self.adjustments(job)).collect();
+        adjustments.into_iter().for_each(|(id, change)| self.cell.change(now, id, change));
+        self.watch_down_nodes();
+        Ok(upset)
+    }
+
+    /// What a job must give up or take on, now that access or queues may have been switched.
+    fn adjustments(&self, job: &Job) -> impl Iterator<Item = (JobId, JobChange)> {
+        let (layout, queue) = (self.cell.layout(), job.spec.queue);
+        let has_queues = layout.allocation_of(queue).has_queues();
+        let priority = match (has_queues, job.spec.kind) {
+            _ if layout[queue].retired => job.priority,
+            (false, _) => Priority::Medium,
+            (true, Kind::Notebook) => Priority::High,
+            (true, Kind::Job) => job.priority,
+        };
+        let in_line = self.cell.is_in_line(job);
+        let changes = [
+            (job.claim.is_some() && !(in_line && has_queues)).then_some(JobChange::Claim(None)),
+            (job.reservation.is_some() && !in_line).then_some(JobChange::Reserve(None)),
+            (priority != job.priority).then_some(JobChange::Prioritise(priority)),
+        ];
+        changes.into_iter().flatten().map(|change| (job.id, change))
+    }
+}
+
+/// Whether the last of the holds lies within its queue's capacity, beside the others of that queue.
+fn is_within_queue(layout: &Layout, node: NodeId, holds: &[&Hold]) -> bool {
+    let Some(last) = holds.last() else { return true };
+    let slices = layout[node].slices.iter().filter(|slice| layout.reaches(last.queue, slice.queue));
+    let size: Resources = slices.clone().map(|slice| slice.part.size()).sum();
+    let used = holds.iter().filter(|hold| hold.queue == last.queue).map(|hold| hold.demand.size).sum();
+    size.covers(used) && last.gpus.iter().all(|device| slices.clone().any(|slice| slice.part.gpus.contains(device)))
+}

@@ -1,0 +1,160 @@
+//! Accepting or refusing a submission.
+
+use std::sync::Arc;
+
+use super::Scheduler;
+use crate::cell::{Change, Feasibility, Submission};
+use crate::explain::never_fits;
+use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, State};
+use crate::layout::{Defaults, InstanceType};
+use crate::refusal::quoted;
+use crate::resources::{Counters, Demand, Group, Resources, Shape};
+use crate::units::WHOLE;
+use crate::{JobId, Priority, Refusal, Span, Time, refuse};
+
+pub const DEFAULT_GRACE: Span = Span::secs(30);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ArraySpec {
+    /// In rising order, without repeats.
+    pub indices: Vec<u32>,
+    pub limit: Option<u32>,
+}
+
+/// A job as it was asked for. Its values have each been checked; how they go together has not.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub name: String,
+    pub user: String,
+    pub kind: Kind,
+    pub workspace: Option<String>,
+    pub destination: Defaults,
+    pub priority: Option<Priority>,
+    pub workers: Option<u32>,
+    pub instance_type: Option<String>,
+    /// Overrides the instance type, field by field.
+    pub size: InstanceType,
+    pub counters: Counters,
+    pub selector: std::collections::BTreeMap<String, String>,
+    pub time_limit: Option<Span>,
+    pub max_wait: Option<Span>,
+    pub grace: Option<Span>,
+    pub on_preempt: Option<OnPreempt>,
+    pub retries: u32,
+    pub restart_always: bool,
+    pub after: Vec<Dependency>,
+    pub array: Option<ArraySpec>,
+    pub held: bool,
+}
+
+impl Scheduler {
+    /// `ended` gives the final states among the jobs that an id stands for, other than those still in the outbox.
+    pub fn submit(
+        &mut self,
+        now: Time,
+        request: Request,
+        ended: impl Fn(JobId) -> Vec<State>,
+    ) -> Result<JobId, Refusal> {
+        let shape = self.shape(&request)?;
+        self.submit_shaped(now, request, shape, ended)
+    }
+
+    /// The same for a caller that has worked out the shape, which may then have unequal groups.
+    pub fn submit_shaped(
+        &mut self,
+        now: Time,
+        request: Request,
+        shape: Shape,
+        ended: impl Fn(JobId) -> Vec<State>,
+    ) -> Result<JobId, Refusal> {
+        let layout = self.cell.layout();
+        let workspace = request.workspace.as_deref().map_or_else(|| layout.only_workspace(), Ok)?;
+        let usual = layout.workspace_named(workspace)?.defaults(request.kind);
+        let queue = layout.destination(workspace, &request.destination, usual)?;
+        let priority = layout.priority_in(queue, request.kind, request.priority)?;
+        if request.kind == Kind::Notebook && (shape.workers() > 1 || request.array.is_some()) {
+            refuse!(Invalid, "a notebook is one worker; leave `workers` and `array` out");
+        }
+        if self.cell.feasibility(queue, &shape) == Feasibility::NeverFits {
+            refuse!(NeverFits, "{}; ask for less, or use another queue", never_fits(&self.cell, queue, &shape));
+        }
+        let (waits_for, broken) = self.resolve_dependencies(&request.after, ended)?;
+
+        let spec = JobSpec {
+            workspace: workspace.to_owned(),
+            name: request.name,
+            user: request.user,
+            kind: request.kind,
+            origin: Origin::Submitted,
+            parent: None,
+            queue,
+            submitted: now,
+            shape: Arc::new(shape),
+            time_limit: request.time_limit,
+            max_wait: request.max_wait,
+            grace: request.grace.unwrap_or(DEFAULT_GRACE),
+            on_preempt: request.on_preempt,
+            retries: request.retries,
+            restart_always: request.restart_always,
+            array_limit: request.array.as_ref().and_then(|array| array.limit),
+        };
+        let (id, indices) = (self.cell.next_id(), request.array.map(|array| array.indices));
+        let submission = Submission { id, spec: Arc::new(spec), priority, held: request.held, waits_for, indices };
+        self.cell.apply(now, Change::Submit(submission));
+        if let Some((on, state)) = broken {
+            self.cancel(now, id, &super::lifecycle::broken_dependency(on, state));
+        }
+        Ok(id)
+    }
+
+    fn shape(&self, request: &Request) -> Result<Shape, Refusal> {
+        let types = &self.cell.layout().instance_types;
+        let unknown = |name| Refusal::unknown("instance type", name, types.keys().map(String::as_str));
+        let named =
+            request.instance_type.as_deref().map(|name| types.get(name).ok_or_else(|| unknown(name))).transpose()?;
+        let (stated, none) = (&request.size, InstanceType::default());
+        let usual = named.unwrap_or(&none);
+        let size = Resources {
+            gpu: stated.gpu.or(usual.gpu).unwrap_or(0),
+            cpu: stated.cpu.or(usual.cpu).unwrap_or(WHOLE),
+            memory: stated.memory.or(usual.memory).unwrap_or(0),
+        };
+        if size.cpu == 0 && size.gpu == 0 {
+            refuse!(
+                Invalid,
+                "a worker with 0 CPUs and no GPU would count against nothing; ask for at least `cpus: 1m`"
+            );
+        }
+        let demand = Demand { size, counters: request.counters.clone() };
+        Ok(Shape {
+            groups: vec![Group { workers: request.workers.unwrap_or(1), demand }],
+            models: if stated.models.is_empty() { &usual.models } else { &stated.models }.clone(),
+            selector: request.selector.clone(),
+        })
+    }
+
+    /// The dependencies still to wait for, and one that is already broken.
+    fn resolve_dependencies(
+        &self,
+        after: &[Dependency],
+        ended: impl Fn(JobId) -> Vec<State>,
+    ) -> Result<(Vec<Dependency>, Option<Broken>), Refusal> {
+        let (mut waits_for, mut broken) = (Vec::new(), None);
+        for &dependency in after {
+            let on = dependency.on;
+            let mut states = ended(on);
+            let lately = self.cell.outbox().finished.iter().filter(|job| on.span().contains(&job.id));
+            states.extend(lately.map(|job| job.state()));
+            let is_live = self.cell.members(on).next().is_some();
+            if !is_live && states.is_empty() {
+                refuse!(Invalid, "there is no job {} to wait for; name one already submitted", quoted(&on.to_string()));
+            }
+            let failure = states.into_iter().find(|&state| dependency.must_succeed && state != State::Succeeded);
+            broken = broken.or(failure.map(|state| (on, state)));
+            waits_for.extend(is_live.then_some(dependency));
+        }
+        Ok((waits_for, broken))
+    }
+}
+
+type Broken = (JobId, State);

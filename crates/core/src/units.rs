@@ -1,0 +1,114 @@
+//! Integer time, and how quantities read in a sentence.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+
+use serde::{Deserialize, Serialize};
+
+/// One whole GPU or CPU, in the thousandths that both are counted in.
+pub const WHOLE: u64 = 1000;
+
+/// Milliseconds since the Unix epoch, or since the start of a simulation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Time(pub u64);
+
+/// A length of time in milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Span(pub u64);
+
+impl Time {
+    /// Later than any real moment: when a job with no time limit must end.
+    pub const NEVER: Time = Time(u64::MAX);
+}
+
+impl Span {
+    pub const ZERO: Span = Span(0);
+    pub const FOREVER: Span = Span(u64::MAX);
+
+    pub const fn secs(seconds: u64) -> Span {
+        Span(seconds * 1000)
+    }
+
+    pub fn as_secs_f64(self) -> f64 {
+        self.0 as f64 / 1000.0
+    }
+}
+
+impl Add<Span> for Time {
+    type Output = Time;
+    fn add(self, span: Span) -> Time {
+        Time(self.0.saturating_add(span.0))
+    }
+}
+
+impl Add for Span {
+    type Output = Span;
+    fn add(self, other: Span) -> Span {
+        Span(self.0.saturating_add(other.0))
+    }
+}
+
+impl Sub for Time {
+    type Output = Span;
+    fn sub(self, earlier: Time) -> Span {
+        Span(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 == 0 {
+            return f.write_str("0s");
+        }
+        let mut rest = self.0;
+        for (size, unit) in [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")] {
+            if rest >= size {
+                write!(f, "{}{unit}", rest / size)?;
+                rest %= size;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `value / 10^places` with no trailing zeros.
+pub fn decimal(value: u128, places: u32) -> String {
+    let scale = 10u128.pow(places);
+    let text = format!("{}.{:0width$}", value / scale, value % scale, width = places as usize);
+    text.trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+/// Thousandths with their noun: `1 GPU`, `0.5 CPUs`.
+pub fn milli(amount: u64, noun: &str) -> String {
+    format!("{} {noun}{}", decimal(amount.into(), 3), if amount == WHOLE { "" } else { "s" })
+}
+
+/// A count with its noun: `1 job`, `2 jobs`.
+pub fn count(amount: usize, noun: &str) -> String {
+    milli(amount as u64 * WHOLE, noun)
+}
+
+/// Bytes in the largest binary unit that they fill, to one decimal place.
+pub fn bytes(amount: u64) -> String {
+    let units = [(50, "Pi"), (40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
+    match units.into_iter().find(|(shift, _)| amount >> shift > 0) {
+        Some((shift, unit)) => format!("{}{unit}", decimal((u128::from(amount) * 10) >> shift, 1)),
+        None => amount.to_string(),
+    }
+}
+
+/// `a, b and c`, cut short where the list is long.
+pub fn listing<T: fmt::Display>(items: impl IntoIterator<Item = T>, conjunction: &str) -> String {
+    const SHOWN: usize = 8;
+    let mut items = items.into_iter();
+    let mut words: Vec<String> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => {}
+        more => words.push(format!("{more} more")),
+    }
+    match words.split_last() {
+        None => "none".to_owned(),
+        Some((only, [])) => only.clone(),
+        Some((last, rest)) => format!("{} {conjunction} {last}", rest.join(", ")),
+    }
+}

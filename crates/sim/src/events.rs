@@ -1,0 +1,79 @@
+//! A scenario's events.
+
+use allot_api::cluster::EventEntry;
+use allot_core::layout::Edit;
+use allot_core::refusal::quoted;
+use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
+
+pub const USER: &str = "admin";
+
+pub enum Event {
+    Down(String, bool),
+    Drain(String, bool),
+    Cancel(String),
+    Hold(String, bool),
+    Apply { edit: Edit, force: bool },
+}
+
+impl Event {
+    pub fn new(entry: &EventEntry) -> Result<Event, Refusal> {
+        let apply = entry.apply.as_ref().map(|file| {
+            file.refuse_simulation_keys()?;
+            Ok::<_, Refusal>(Event::Apply {
+                edit: Edit::Apply { spec: file.spec()?, prune: entry.prune },
+                force: entry.force,
+            })
+        });
+        let stated = [
+            entry.node_down.clone().map(|node| Event::Down(node, true)),
+            entry.node_up.clone().map(|node| Event::Down(node, false)),
+            entry.drain.clone().map(|node| Event::Drain(node, true)),
+            entry.undrain.clone().map(|node| Event::Drain(node, false)),
+            entry.cancel.clone().map(Event::Cancel),
+            entry.hold.clone().map(|job| Event::Hold(job, true)),
+            entry.release.clone().map(|job| Event::Hold(job, false)),
+            apply.transpose()?,
+        ];
+        let mut stated = stated.into_iter().flatten();
+        match (stated.next(), stated.next()) {
+            (Some(event), None) => Ok(event),
+            _ => refuse!(
+                Invalid,
+                "give exactly one of node_down, node_up, drain, undrain, cancel, hold, release and apply"
+            ),
+        }
+    }
+
+    /// The job that it names.
+    pub fn job(&self) -> Option<&str> {
+        match self {
+            Event::Cancel(name) | Event::Hold(name, _) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// `job` is the one that it names, if that has been submitted and was not refused.
+    pub fn happen(&self, scheduler: &mut Scheduler, now: Time, job: Option<JobId>) -> Result<(), Refusal> {
+        let layout = scheduler.cell().layout().clone();
+        match (self, job) {
+            (Event::Down(node, down), _) => scheduler.set_node_down(now, layout.node_named(node)?, *down),
+            (Event::Drain(node, drained), _) => {
+                scheduler.update_node(now, layout.node_named(node)?, |status| status.drained = *drained);
+            }
+            (Event::Cancel(_), Some(job)) => scheduler.cancel(now, job, "an event cancelled it"),
+            (Event::Hold(_, held), Some(job)) => scheduler.hold(now, job, *held)?,
+            (Event::Cancel(name) | Event::Hold(name, _), None) => {
+                refuse!(
+                    NotFound,
+                    "job {} has not arrived, or was refused; events come before arrivals at one instant",
+                    quoted(name)
+                )
+            }
+            (Event::Apply { edit, force }, _) => {
+                let layout = edit.perform(scheduler.cell(), &[], USER, now)?;
+                scheduler.reconfigure(now, layout, *force)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,271 @@
+//! The virtual clock. Starting and deciding take no simulated time.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use allot_api::cluster::ClusterFile;
+use allot_api::job::JobFile;
+use allot_core::cell::{Change, JobChange, Outbox};
+use allot_core::job::{Job, Phase, StopCause, WorkerEnd};
+use allot_core::layout::Edit;
+use allot_core::refusal::quoted;
+use allot_core::{JobId, Refusal, Scheduler, Span, Time, WorkerId, refuse};
+
+use crate::events::{Event, USER};
+use crate::workers::{Behaviour, Workers};
+
+/// Sees the simulation after each round of changes, and whether planning has come to rest.
+pub type Observer = Box<dyn FnMut(&Simulation, &Outbox, bool)>;
+
+pub(crate) struct Arrival {
+    pub at: Time,
+    pub name: String,
+    /// Dropped once it has arrived.
+    file: Option<Box<JobFile>>,
+    pub outcome: Option<Result<JobId, Refusal>>,
+}
+
+#[derive(Default)]
+pub struct Simulation {
+    pub(crate) scheduler: Scheduler,
+    pub(crate) now: Time,
+    until: Option<Time>,
+    /// In file order.
+    pub(crate) arrivals: Vec<Arrival>,
+    to_come: VecDeque<usize>,
+    events: VecDeque<(Time, Event)>,
+    ids: BTreeMap<String, JobId>,
+    workers: Workers,
+    pub(crate) finished: BTreeMap<JobId, Job>,
+    /// Events that the rules turned down.
+    pub(crate) warnings: Vec<String>,
+    /// GPU thousandths times milliseconds: in use, and in allocations.
+    pub(crate) gpu_time: (u128, u128),
+    gpus_allocated: u64,
+    observer: Option<Observer>,
+}
+
+impl Simulation {
+    pub fn new(file: ClusterFile) -> Result<Simulation, Refusal> {
+        if file.nodes.is_empty() {
+            refuse!(Invalid, "the simulation has no nodes; list some under `nodes`");
+        }
+        let mut simulation =
+            Simulation { until: file.until.as_ref().map(|until| Time(until.0.0)), ..Simulation::default() };
+        let first = Event::Apply { edit: Edit::Apply { spec: file.spec()?, prune: false }, force: false };
+        first.happen(&mut simulation.scheduler, Time(0), None)?;
+        simulation.load_events(&file)?;
+        for (number, job) in file.jobs.into_iter().enumerate() {
+            let name = job.name.clone().unwrap_or_else(|| format!("job-{}", number + 1));
+            simulation.check_job(&job, &name)?;
+            let at = Time(job.at.as_ref().map_or(0, |at| at.0.0));
+            simulation.arrivals.push(Arrival { at, name, file: Some(Box::new(job)), outcome: None });
+        }
+        let mut order: Vec<usize> = (0..simulation.arrivals.len()).collect();
+        order.sort_by_key(|&number| simulation.arrivals[number].at);
+        simulation.to_come = order.into();
+        Ok(simulation)
+    }
+
+    fn load_events(&mut self, file: &ClusterFile) -> Result<(), Refusal> {
+        let jobs: BTreeSet<&str> = file.jobs.iter().filter_map(|job| job.name.as_deref()).collect();
+        let mut nodes: BTreeSet<String> =
+            self.scheduler.cell().layout().nodes().map(|(_, n)| n.machine.name.clone()).collect();
+        for later in file.events.iter().filter_map(|entry| entry.apply.as_ref()) {
+            nodes.extend(later.spec()?.nodes.into_iter().map(|machine| machine.name));
+        }
+        let mut events = Vec::new();
+        for (number, entry) in (1..).zip(&file.events) {
+            let checked = Event::new(entry).and_then(|event| match (&event, event.job()) {
+                (_, Some(job)) if !jobs.contains(job) => Err(Refusal::unknown("job", job, jobs.iter().copied())),
+                (Event::Down(node, _) | Event::Drain(node, _), _) if !nodes.contains(node) => {
+                    Err(Refusal::unknown("node", node, nodes.iter().map(String::as_str)))
+                }
+                _ => Ok(event),
+            });
+            let event = checked.map_err(|refusal| Refusal::invalid(format!("event {number}: {refusal}")))?;
+            events.push((Time(entry.at.as_ref().map_or(0, |at| at.0.0)), event));
+        }
+        events.sort_by_key(|&(at, _)| at);
+        self.events = events.into();
+        Ok(())
+    }
+
+    fn check_job(&self, job: &JobFile, name: &str) -> Result<(), Refusal> {
+        let Some(duration) = &job.duration else {
+            refuse!(Invalid, "job {} has no `duration`; say how long it runs, such as 10m", quoted(name));
+        };
+        let arrives = Time(job.at.as_ref().map_or(0, |at| at.0.0));
+        let is_cancelled =
+            || self.events.iter().any(|(at, e)| *at > arrives && matches!(e, Event::Cancel(job) if job == name));
+        let times_out = job.time_limit.as_ref().is_some_and(|limit| limit.0 < duration.0);
+        if job.restart.as_ref().is_some_and(|restart| restart.0)
+            && self.until.is_none()
+            && !times_out
+            && !is_cancelled()
+        {
+            refuse!(
+                Invalid,
+                "job {} restarts for ever, so the run would never end; set `until`, or cancel it",
+                quoted(name)
+            );
+        }
+        Ok(())
+    }
+
+    pub fn observe(&mut self, observer: Observer) {
+        self.observer = Some(observer);
+    }
+
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
+    /// The workers that really run, including those that the scheduler has given up for lost.
+    pub fn running_workers(&self) -> impl Iterator<Item = WorkerId> {
+        self.workers.running()
+    }
+
+    /// Does something to the scheduler between steps, and lets the consequences play out.
+    pub fn intervene<T>(&mut self, act: impl FnOnce(&mut Scheduler, Time) -> T) -> T {
+        let result = act(&mut self.scheduler, self.now);
+        self.settle();
+        result
+    }
+
+    /// Runs until nothing more can happen, or until the scenario's `until`.
+    pub fn run(&mut self) {
+        self.run_to(self.until.unwrap_or(Time::NEVER));
+    }
+
+    /// Runs through everything that happens up to and at `end`.
+    pub fn run_to(&mut self, end: Time) {
+        self.settle();
+        loop {
+            let arrival = self.to_come.front().map(|&number| self.arrivals[number].at);
+            let moments = [
+                arrival,
+                self.events.front().map(|&(at, _)| at),
+                self.workers.next_ending(),
+                self.scheduler.next_deadline(),
+            ];
+            let Some(next) = moments.into_iter().flatten().min() else { return };
+            self.advance_clock(next.min(end));
+            if next > end {
+                return;
+            }
+            self.settle();
+            while let Some((_, event)) = self.events.pop_front_if(|(at, _)| *at <= next) {
+                let job = event.job().and_then(|name| self.ids.get(name)).copied();
+                if let Err(refusal) = self.intervene(|scheduler, now| event.happen(scheduler, now, job)) {
+                    self.warnings.push(format!("the event at {} did nothing: {refusal}", Span(next.0)));
+                }
+            }
+            while let Some(number) = self.to_come.pop_front_if(|number| self.arrivals[*number].at <= next) {
+                self.arrive(number);
+                self.settle();
+            }
+        }
+    }
+
+    fn advance_clock(&mut self, to: Time) {
+        let (cell, elapsed) = (self.scheduler.cell(), u128::from((to - self.now).0));
+        let used: u64 =
+            (0..cell.layout().queues.len() as u32).map(|queue| cell.queue(allot_core::QueueId(queue)).used.gpu).sum();
+        self.gpu_time.0 += u128::from(used) * elapsed;
+        // Jobs that outlast a shrink still occupy their GPUs.
+        self.gpu_time.1 += u128::from(self.gpus_allocated.max(used)) * elapsed;
+        self.now = self.now.max(to);
+    }
+
+    fn arrive(&mut self, number: usize) {
+        let arrival = &mut self.arrivals[number];
+        let Some(mut file) = arrival.file.take() else { return };
+        file.name = Some(arrival.name.clone());
+        let find = |name: &str| match self.ids.get(name) {
+            Some(&id) => Ok(id),
+            None => refuse!(Invalid, "there is no job {} to wait for; name one already submitted", quoted(name)),
+        };
+        let ended = |id: JobId| self.finished.range(id.span()).map(|(_, job)| job.state()).collect();
+        let request = file.request(file.user.as_deref().unwrap_or(USER), find);
+        let outcome = request.and_then(|request| self.scheduler.submit(self.now, request, ended));
+        if let (Ok(id), Some(behaviour)) = (&outcome, Behaviour::of(&file)) {
+            self.ids.insert(arrival.name.clone(), *id);
+            self.workers.add(behaviour);
+        }
+        arrival.outcome = Some(outcome);
+    }
+
+    /// All endings that are due apply together, those that timers and evictions cause included; only then is there
+    /// planning. That repeats until nothing changes.
+    fn settle(&mut self) {
+        let mut planned = false;
+        loop {
+            let mut reports = Vec::new();
+            let outbox = self.scheduler.take_outbox();
+            self.note(&outbox);
+            outbox
+                .orders
+                .iter()
+                .for_each(|&order| self.workers.obey(self.scheduler.cell(), self.now, order, &mut reports));
+            let started = reports.len();
+            self.workers.due(self.scheduler.cell(), self.now, &mut reports);
+            let any_ended = reports.len() > started;
+            if let Some(mut observer) = self.observer.take() {
+                observer(self, &outbox, planned && !any_ended);
+                self.observer = Some(observer);
+            }
+            self.finished.extend(outbox.finished.into_iter().map(|job| (job.id, job)));
+            reports.into_iter().for_each(|report| self.scheduler.report(self.now, report));
+            if any_ended {
+                planned = false;
+            } else if planned {
+                return;
+            } else {
+                self.scheduler.fire_timers(self.now);
+                if self.scheduler.cell().outbox().orders.is_empty() {
+                    self.scheduler.plan(self.now);
+                    planned = true;
+                }
+            }
+        }
+    }
+
+    /// Follows the changes that bear on checkpoints and on the cluster's size.
+    fn note(&mut self, outbox: &Outbox) {
+        let cell = self.scheduler.cell();
+        let mut interrupted = BTreeMap::new();
+        for (at, change) in &outbox.changes {
+            match change {
+                Change::Layout(layout) => {
+                    self.gpus_allocated = layout.allocations().map(|(id, _)| layout.allocation_size(id).gpu).sum();
+                }
+                Change::Job(job, JobChange::Stop(stop)) if matches!(stop.cause, StopCause::Evict(_)) => {
+                    interrupted.entry(*job).or_insert((0, *at));
+                }
+                Change::Job(job, JobChange::Worker(worker, Phase::Ended(WorkerEnd::Lost(_)))) => {
+                    // An attempt that was stopping already has had its checkpoint counted.
+                    let attempt = cell.job(*job).and_then(|job| job.attempts.last());
+                    let is_first = |a: &&allot_core::job::Attempt| {
+                        a.stop.as_ref().is_none_or(|s| s.cause == StopCause::Worker(*worker))
+                    };
+                    if let Some(attempt) = attempt.filter(is_first) {
+                        let silent_since = cell.status(attempt.workers[*worker as usize].spot.node).down_since;
+                        interrupted.entry(*job).or_insert((*worker, silent_since.unwrap_or(*at)));
+                    }
+                }
+                Change::Job(job, JobChange::Worker(_, Phase::Ended(WorkerEnd::Exited { signalled: false, .. }))) => {
+                    self.workers.forget_checkpoint(*job);
+                }
+                _ => {}
+            }
+        }
+        for (job, (worker, cut_off)) in interrupted {
+            let attempt = cell.job(job).and_then(|job| job.attempts.last()).map_or(0, |attempt| attempt.number);
+            self.workers.checkpoint(WorkerId { job, attempt, worker }, cut_off);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The simulated executor: workers that run for a stated time, on nodes that may fall silent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_api::job::JobFile;
+use allot_core::cell::Cell;
+use allot_core::executor::{Order, Report};
+use allot_core::job::WorkerEnd;
+use allot_core::units::WHOLE;
+use allot_core::{JobId, NodeId, Span, Time, WorkerId};
+
+const TERMINATED: i32 = 128 + 15;
+const KILLED: i32 = 128 + 9;
+
+/// How a simulated job behaves. Times are at speed 1.
+#[derive(Clone, Copy)]
+pub struct Behaviour {
+    duration: Span,
+    stops_in: Span,
+    checkpoint_every: Option<Span>,
+    exit_code: i32,
+}
+
+impl Behaviour {
+    pub fn of(job: &JobFile) -> Option<Behaviour> {
+        Some(Behaviour {
+            duration: job.duration.as_ref()?.0,
+            stops_in: job.stops_in.as_ref().map_or(Span::ZERO, |time| time.0),
+            checkpoint_every: job.checkpoint_every.as_ref().map(|time| time.0),
+            exit_code: job.exit_code.as_ref().map_or(0, |code| code.0),
+        })
+    }
+}
+
+struct Worker {
+    node: NodeId,
+    started: Time,
+    speed: u64,
+    ends: Time,
+    code: i32,
+    signalled: bool,
+}
+
+#[derive(Default)]
+pub struct Workers {
+    /// By serial number, from 1.
+    behaviours: Vec<Behaviour>,
+    running: BTreeMap<WorkerId, Worker>,
+    endings: BTreeSet<(Time, WorkerId)>,
+    /// Workers that ended on a node that is down, whose reports wait for it.
+    unreported: BTreeSet<(NodeId, WorkerId)>,
+    /// Work that each job's checkpoint holds.
+    saved: BTreeMap<JobId, Span>,
+}
+
+impl Workers {
+    pub fn add(&mut self, behaviour: Behaviour) {
+        self.behaviours.push(behaviour);
+    }
+
+    fn behaviour(&self, job: JobId) -> Behaviour {
+        self.behaviours[job.serial() as usize - 1]
+    }
+
+    pub fn next_ending(&self) -> Option<Time> {
+        self.endings.first().map(|&(at, _)| at)
+    }
+
+    /// The workers that really run, including those that the scheduler has given up for lost.
+    pub fn running(&self) -> impl Iterator<Item = WorkerId> {
+        self.endings.iter().map(|&(_, worker)| worker)
+    }
+
+    pub fn obey(&mut self, cell: &Cell, now: Time, order: Order, reports: &mut Vec<Report>) {
+        match order {
+            Order::Start { job, .. } => self.start(cell, now, job, reports),
+            Order::Stop { worker, kill_at } => self.stop(cell, now, worker, kill_at),
+        }
+    }
+
+    fn start(&mut self, cell: &Cell, now: Time, job: JobId, reports: &mut Vec<Report>) {
+        let behaviour = self.behaviour(job);
+        // The slowest worker sets the gang's pace.
+        let speeds = cell[job].live_workers().map(|(_, worker)| cell.layout()[worker.spot.node].machine.speed);
+        let speed = speeds.min().unwrap_or(WHOLE);
+        let left = behaviour.duration.0.saturating_sub(self.saved.get(&job).map_or(0, |saved| saved.0));
+        let ends = now + Span((left * WHOLE).div_ceil(speed));
+        for (id, worker) in cell[job].live_workers() {
+            let (node, code) = (worker.spot.node, behaviour.exit_code);
+            self.running.insert(id, Worker { node, started: now, speed, ends, code, signalled: false });
+            self.endings.insert((ends, id));
+            reports.push(Report::Started(id));
+        }
+    }
+
+    fn stop(&mut self, cell: &Cell, now: Time, id: WorkerId, kill_at: Time) {
+        let stops_in = self.behaviour(id.job).stops_in;
+        let Some(worker) = self.running.get_mut(&id) else { return };
+        if worker.signalled || worker.ends <= now || cell.status(worker.node).down_since.is_some() {
+            return;
+        }
+        self.endings.remove(&(worker.ends, id));
+        let kill_at = kill_at.max(now);
+        (worker.ends, worker.code) =
+            if now + stops_in <= kill_at { (now + stops_in, TERMINATED) } else { (kill_at, KILLED) };
+        worker.signalled = true;
+        self.endings.insert((worker.ends, id));
+    }
+
+    /// Keeps what an interrupted attempt had checkpointed by the time that `worker` was cut off.
+    pub fn checkpoint(&mut self, worker: WorkerId, cut_off: Time) {
+        let (Some(every), Some(state)) = (self.behaviour(worker.job).checkpoint_every, self.running.get(&worker))
+        else {
+            return;
+        };
+        let done = (cut_off - state.started).0.saturating_mul(state.speed) / WHOLE;
+        let saved = self.saved.entry(worker.job).or_default();
+        *saved = *saved + Span(done - done.checked_rem(every.0).unwrap_or(0));
+    }
+
+    /// The reports of workers that have ended by now, from nodes that answer.
+    pub fn due(&mut self, cell: &Cell, now: Time, reports: &mut Vec<Report>) {
+        let answers = |node: NodeId| cell.status(node).down_since.is_none();
+        let mut ended: Vec<WorkerId> =
+            self.unreported.extract_if(.., |&(node, _)| answers(node)).map(|(_, id)| id).collect();
+        while let Some(&(at, id)) = self.endings.first().filter(|&&(at, _)| at <= now) {
+            self.endings.remove(&(at, id));
+            match self.running[&id].node {
+                node if answers(node) => ended.push(id),
+                node => _ = self.unreported.insert((node, id)),
+            }
+        }
+        for id in ended {
+            let Some(Worker { code, signalled, .. }) = self.running.remove(&id) else { continue };
+            reports.push(Report::Ended { worker: id, at: now, end: WorkerEnd::Exited { code, signalled, note: None } });
+        }
+    }
+
+    pub fn forget_checkpoint(&mut self, job: JobId) {
+        self.saved.remove(&job);
+    }
+}
