@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::executor::{Environment, Program};
+use allot_core::executor::{Environment, Program, TerminalSize};
 use allot_core::job::Dependency;
 use allot_core::layout::{Defaults, InstanceType};
 use allot_core::refusal::quoted;
@@ -21,6 +21,19 @@ use crate::value::*;
 pub struct Input {
     pub at: String,
     pub size: Bytes,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl From<WindowSize> for TerminalSize {
+    fn from(WindowSize { rows, columns }: WindowSize) -> TerminalSize {
+        TerminalSize { rows, columns }
+    }
 }
 
 /// Sizes are for each worker. It has no `Debug`, since the environment is secret.
@@ -61,6 +74,8 @@ pub struct JobFile {
     pub workdir: Option<String>,
     /// Give the job a terminal.
     pub pty: bool,
+    /// Its first size. The usual one is 24 by 80.
+    pub terminal_size: Option<WindowSize>,
     pub inputs: Vec<Input>,
 
     // The rest belongs to simulations, and a server refuses it.
@@ -161,7 +176,8 @@ impl JobFile {
             Some(Words::One(script)) => vec!["/bin/sh".to_owned(), "-c".to_owned(), script.clone()],
             words => Words::of(words).to_vec(),
         };
-        Program { argv, workdir: self.workdir.clone(), image: self.image.clone(), pty: self.pty }
+        let terminal = self.pty.then(|| self.terminal_size.unwrap_or(WindowSize { rows: 24, columns: 80 }).into());
+        Program { argv, workdir: self.workdir.clone(), image: self.image.clone(), terminal }
     }
 
     /// Checks what only a real run needs, and moves the environment's values out. The names in `env` stay.

@@ -6,5 +6,6 @@ pub mod job;
 pub mod limits;
 pub mod parse;
 pub mod quantity;
+pub mod query;
 pub mod status;
 pub mod value;

@@ -32,7 +32,14 @@ pub struct Program {
     pub argv: Vec<String>,
     pub workdir: Option<String>,
     pub image: Option<String>,
-    pub pty: bool,
+    /// Set for a job that has a terminal.
+    pub terminal: Option<TerminalSize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
 }
 
 /// A job's environment. Its values are secrets, so it has no `Debug`.
@@ -52,8 +59,16 @@ pub struct Launch<'a> {
     pub environment: &'a Environment,
     pub grace: Span,
     pub gang_size: u32,
-    /// The workers to start: number, needs and devices.
-    pub workers: Vec<(u32, &'a Demand, &'a Devices)>,
+    /// Those that have not ended.
+    pub workers: Vec<LaunchWorker<'a>>,
+}
+
+pub struct LaunchWorker<'a> {
+    pub number: u32,
+    pub demand: &'a Demand,
+    pub gpus: &'a Devices,
+    /// It has been reported as started, so it must never be launched again.
+    pub has_started: bool,
 }
 
 /// Executors converge: repeating a call is harmless. They answer with [`Report`]s, and no call waits for a worker.

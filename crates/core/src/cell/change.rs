@@ -228,3 +228,14 @@ impl Cell {
 fn open_attempt(job: &mut Job) -> &mut Attempt {
     job.attempts.last_mut().expect("this change is made only to a job that has an attempt")
 }
+
+impl Change {
+    /// The job or array that it is about.
+    pub fn job(&self) -> Option<JobId> {
+        match self {
+            Change::Submit(submission) => Some(submission.id),
+            Change::Job(id, _) => Some(*id),
+            Change::Node(..) | Change::Layout(_) => None,
+        }
+    }
+}
