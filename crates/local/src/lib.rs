@@ -1,1 +1,23 @@
+//! Runs workers as processes on this machine, each under a small supervisor that outlives the server.
 
+mod cgroup;
+mod container;
+mod executor;
+mod gpus;
+mod machine;
+mod processes;
+mod program;
+mod protocol;
+mod supervisor;
+mod variables;
+mod watch;
+
+pub use executor::{LocalExecutor, Settings};
+pub use gpus::Gpus;
+pub use machine::discover;
+pub use supervisor::{SUPERVISE, supervise};
+
+/// The wall clock.
+pub fn now() -> allot_core::Time {
+    allot_core::Time(std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64))
+}

@@ -1,0 +1,124 @@
+//! Memory cgroups, v2 or v1. Workers' groups are made only below the server's own.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The server's own memory cgroup.
+pub struct OwnCgroup {
+    mount: PathBuf,
+    path: PathBuf,
+    is_v2: bool,
+}
+
+impl OwnCgroup {
+    pub fn find() -> Option<OwnCgroup> {
+        OwnCgroup::parse(
+            &fs::read_to_string("/proc/self/cgroup").ok()?,
+            &fs::read_to_string("/proc/self/mountinfo").ok()?,
+        )
+    }
+
+    /// Where both versions are mounted, the memory controller is in v1 if v1 lists it.
+    fn parse(memberships: &str, mounts: &str) -> Option<OwnCgroup> {
+        let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
+        let groups = || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        let (controllers, group) =
+            groups().find(|(list, _)| has_memory(list)).or_else(|| groups().find(|(list, _)| list.is_empty()))?;
+        let is_v2 = controllers.is_empty();
+        mounts.lines().find_map(|line| {
+            let (place, kind) = line.split_once(" - ")?;
+            let (place, kind): (Vec<&str>, Vec<&str>) = (place.split(' ').collect(), kind.split(' ').collect());
+            let matches = if is_v2 { kind[0] == "cgroup2" } else { kind[0] == "cgroup" && has_memory(kind.last()?) };
+            let (below_root, mount) =
+                (Path::new(group).strip_prefix(place.get(3)?).ok()?, PathBuf::from(place.get(4)?));
+            matches.then(|| OwnCgroup { path: mount.join(below_root), mount, is_v2 })
+        })
+    }
+
+    /// The tightest limit on it or above it.
+    pub fn memory_limit(&self) -> Option<u64> {
+        let file = if self.is_v2 { "memory.max" } else { "memory.limit_in_bytes" };
+        let groups = self.path.ancestors().take_while(|group| group.starts_with(&self.mount));
+        groups.filter_map(|group| fs::read_to_string(group.join(file)).ok()?.trim().parse().ok()).min()
+    }
+
+    /// Readies it to hold workers' groups, and returns it.
+    pub fn delegate(self) -> io::Result<PathBuf> {
+        const SERVER_LEAF: &str = "allot-server";
+        // A restarted server may find itself in the leaf that an earlier one made.
+        let parent =
+            if self.is_v2 && self.path.ends_with(SERVER_LEAF) { self.path.with_file_name("") } else { self.path };
+        let enable = || fs::write(parent.join("cgroup.subtree_control"), "+memory");
+        if self.is_v2 && enable().is_err() {
+            // A v2 group cannot both hold processes and limit its children. We may step down only if we are alone.
+            if fs::read_to_string(parent.join("cgroup.procs"))?.trim() != std::process::id().to_string() {
+                return Err(io::Error::other("other processes share the server's cgroup"));
+            }
+            fs::create_dir_all(parent.join(SERVER_LEAF))?;
+            fs::write(parent.join(SERVER_LEAF).join("cgroup.procs"), "0")?;
+            enable()?;
+        }
+        let probe = parent.join(format!("allot-probe-{}", std::process::id()));
+        fs::create_dir(&probe)?;
+        fs::remove_dir(&probe)?;
+        Ok(parent)
+    }
+}
+
+/// Makes a worker's group, and returns the file by which a process joins it.
+pub fn create(group: &Path, memory: u64) -> io::Result<File> {
+    fs::create_dir_all(group)?;
+    let (limit, swap, swap_limit) = match group.join("memory.max").exists() {
+        true => ("memory.max", "memory.swap.max", 0),
+        false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory),
+    };
+    fs::write(group.join(limit), memory.to_string())?;
+    // Absent where the kernel does not account for swap.
+    _ = fs::write(group.join(swap), swap_limit.to_string());
+    File::options().write(true).open(group.join("cgroup.procs"))
+}
+
+pub fn members(group: &Path) -> Vec<i32> {
+    fs::read_to_string(group.join("cgroup.procs"))
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .collect()
+}
+
+pub fn ran_out_of_memory(group: &Path) -> bool {
+    let events =
+        ["memory.events", "memory.oom_control"].map(|file| fs::read_to_string(group.join(file)).unwrap_or_default());
+    events
+        .iter()
+        .flat_map(|text| text.lines())
+        .any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_memory_controller_is_found_in_either_version() {
+        let v2 = "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n";
+        let own = OwnCgroup::parse("0::/system.slice/allot.service\n", v2).unwrap();
+        assert_eq!((own.path.to_str(), own.is_v2), (Some("/sys/fs/cgroup/system.slice/allot.service"), true));
+
+        let hybrid = format!("{v2}31 24 0:27 /docker/a /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n");
+        let own = OwnCgroup::parse("4:memory:/docker/a/b\n0::/\n", &hybrid).unwrap();
+        assert_eq!((own.path.to_str(), own.is_v2), (Some("/sys/fs/cgroup/memory/b"), false));
+    }
+
+    #[test]
+    fn the_tightest_limit_above_counts() {
+        let mount = tempfile::tempdir().unwrap();
+        let path = mount.path().join("a/b/c");
+        fs::create_dir_all(&path).unwrap();
+        for (group, limit) in [("a", "1000\n"), ("a/b", "2000\n"), ("a/b/c", "max\n")] {
+            fs::write(mount.path().join(group).join("memory.max"), limit).unwrap();
+        }
+        assert_eq!(OwnCgroup { mount: mount.path().into(), path, is_v2: true }.memory_limit(), Some(1000));
+    }
+}

@@ -1,0 +1,96 @@
+//! Running a job's image through Podman or Docker.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use allot_core::executor::{Environment, Program};
+use allot_core::refusal::quoted;
+use allot_core::{Refusal, refuse};
+use serde::{Deserialize, Serialize};
+
+/// Both runtimes exit with this when they, and not the command, have failed.
+pub const RUNTIME_FAILED: i32 = 125;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Container {
+    pub runtime: String,
+    pub name: String,
+}
+
+/// Refuses what the runtime's arguments and environment file could not carry as plain text.
+pub fn check(runtime: Option<&str>, image: &str, program: &Program, environment: &Environment) -> Result<(), Refusal> {
+    let Some(runtime) = runtime else {
+        refuse!(
+            Invalid,
+            "image {} needs a container runtime and none is configured; leave `image` out, or put \
+             `local: {{container_runtime: podman}}` (or docker) in the cluster file",
+            quoted(image)
+        );
+    };
+    if crate::program::locate(runtime, std::env::var("PATH").ok().as_deref(), "/").is_err() {
+        refuse!(
+            Invalid,
+            "the container runtime `{runtime}` is not on the server's PATH; install it, or configure another"
+        );
+    }
+    if !image.starts_with(|c: char| c.is_ascii_alphanumeric()) || image.contains(char::is_whitespace) {
+        refuse!(Invalid, "{} is not an image; write a name such as python:3.12", quoted(image));
+    }
+    if let Some(folder) = program.workdir.as_ref().filter(|folder| folder.contains(':') || *folder == "/") {
+        refuse!(Invalid, "folder {} cannot be mounted in a container; name another `workdir`", quoted(folder));
+    }
+    let is_plain = |name: &str, value: &str| {
+        !name.contains(|c: char| c.is_whitespace() || c == '#') && !value.contains(['\n', '\r'])
+    };
+    if let Some((name, _)) = environment.stated.iter().find(|(name, value)| !is_plain(name, value)) {
+        refuse!(
+            Invalid,
+            "variable {} cannot be passed to a container; use a plain name and a one-line value",
+            quoted(name)
+        );
+    }
+    Ok(())
+}
+
+impl Container {
+    /// The job's variables go by file, so that they neither show in `ps` nor steer the runtime itself.
+    pub fn argv(&self, image: &str, program: &Program, env_file: &Path, gpus: &[u16], memory: u64) -> Vec<String> {
+        // Gang workers find each other on the host's loopback, and NCCL needs its shared memory.
+        let fixed = [&self.runtime, "run", "--rm", "--init", "--network=host", "--ipc=host"];
+        let mut argv: Vec<String> = fixed.map(str::to_owned).into();
+        argv.extend([format!("--name={}", self.name), format!("--env-file={}", env_file.display())]);
+        if let Some(folder) = &program.workdir {
+            argv.extend([format!("--volume={folder}:{folder}"), format!("--workdir={folder}")]);
+        }
+        argv.extend((memory > 0).then(|| format!("--memory={memory}")));
+        argv.extend(program.terminal.map(|_| "-it".to_owned()));
+        // CUDA images ask for every GPU unless told otherwise.
+        argv.extend(gpus.is_empty().then(|| "--env=NVIDIA_VISIBLE_DEVICES=void".to_owned()));
+        if self.runtime == "docker" {
+            // Rootless Podman maps users itself; Docker would leave root's files in the job's folder.
+            argv.push(format!("--user={}:{}", rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw()));
+            let devices = gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
+            argv.extend((!gpus.is_empty()).then(|| format!("--gpus=\"device={devices}\"")));
+        } else {
+            argv.push("--http-proxy=false".to_owned());
+            argv.extend(gpus.iter().map(|gpu| format!("--device=nvidia.com/gpu={gpu}")));
+        }
+        argv.extend([format!("--entrypoint={}", program.argv[0]), image.to_owned()]);
+        argv.extend_from_slice(&program.argv[1..]);
+        argv
+    }
+
+    /// Kills and removes it, if it is there. Docker's containers are not our descendants.
+    pub fn remove(&self) {
+        for verb in [&["kill"][..], &["rm", "--force"]] {
+            let mut command = Command::new(&self.runtime);
+            _ = command
+                .args(verb)
+                .arg(&self.name)
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .status();
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! The server's side: which workers exist, and turning launches into briefs for supervisors.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use allot_core::executor::{Environment, Executor, Launch, LaunchWorker, Program, Report, TerminalSize};
+use allot_core::job::WorkerEnd;
+use allot_core::refusal::quoted;
+use allot_core::{Refusal, Span, WorkerId, refuse};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use crate::cgroup::OwnCgroup;
+use crate::container::{self, Container};
+use crate::protocol::{Brief, Control, Header, VERSION, WorkerFiles};
+use crate::watch::Watch;
+use crate::{program, variables};
+
+/// Below the kernel's ephemeral range, so that no outgoing connection takes the port before the job binds it.
+const MASTER_PORTS: std::ops::Range<u16> = 20_000..29_400;
+/// Small enough that a line of them is written to the control pipe in one piece.
+const INPUT_BYTES_PER_LINE: usize = 512;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub container_runtime: Option<String>,
+    pub log_limit: u64,
+    /// The nodes are pretend ones, so there are no devices to give to containers.
+    pub pretend: bool,
+}
+
+struct Handle {
+    header: Header,
+    controls: UnboundedSender<Control>,
+}
+
+pub struct LocalExecutor {
+    records: PathBuf,
+    logs: PathBuf,
+    instance: String,
+    boot_id: String,
+    cgroups: io::Result<PathBuf>,
+    warned_of_cgroups: OnceLock<()>,
+    settings: Mutex<Settings>,
+    /// Every worker from its launch until its end is stored.
+    workers: Mutex<BTreeMap<WorkerId, Handle>>,
+    reports: UnboundedSender<Report>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds this lock")
+}
+
+impl LocalExecutor {
+    /// Adopts the workers that an earlier server left. Those that ended meanwhile are reported before this returns.
+    pub fn open(home: &Path, instance: &str, reports: UnboundedSender<Report>) -> io::Result<LocalExecutor> {
+        let no_cgroup = || io::Error::other("the server is in no memory cgroup");
+        let executor = LocalExecutor {
+            records: home.join("workers").join(instance),
+            logs: home.join("logs").join(instance),
+            instance: instance.to_owned(),
+            boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
+            cgroups: OwnCgroup::find().ok_or_else(no_cgroup).and_then(OwnCgroup::delegate),
+            warned_of_cgroups: OnceLock::new(),
+            settings: Mutex::default(),
+            workers: Mutex::default(),
+            reports,
+        };
+        std::fs::create_dir_all(&executor.records)?;
+        for entry in std::fs::read_dir(&executor.records)? {
+            if let Some(id) = entry?.file_name().to_str().and_then(WorkerId::parse) {
+                executor.adopt(id)?;
+            }
+        }
+        Ok(executor)
+    }
+
+    fn adopt(&self, id: WorkerId) -> io::Result<()> {
+        let header = self.files(id).read()?.header;
+        if header.version > VERSION {
+            return Err(io::Error::other(format!("worker {id} was started by a newer allot; run that version")));
+        }
+        if !self.track(id, header).adopt() {
+            self.forget(id);
+        }
+        Ok(())
+    }
+
+    fn files(&self, id: WorkerId) -> WorkerFiles {
+        WorkerFiles(self.records.join(id.to_string()))
+    }
+
+    fn track(&self, id: WorkerId, header: Header) -> Watch {
+        let (controls, receiver) = unbounded_channel();
+        let same_boot = header.boot_id == self.boot_id;
+        lock(&self.workers).insert(id, Handle { header, controls });
+        Watch { id, files: self.files(id), controls: receiver, reports: self.reports.clone(), same_boot }
+    }
+
+    pub fn configure(&self, settings: Settings) {
+        *lock(&self.settings) = settings;
+    }
+
+    pub fn enforces_memory(&self) -> bool {
+        self.cgroups.is_ok()
+    }
+
+    /// The file appears with the worker's first output.
+    pub fn log_path(&self, worker: WorkerId) -> PathBuf {
+        self.logs.join(worker.job.serial().to_string()).join(format!("{worker}.log"))
+    }
+
+    /// The tags of our workers on a GPU.
+    pub fn tags_on(&self, gpu: u16) -> Vec<String> {
+        let workers = lock(&self.workers);
+        workers
+            .values()
+            .filter(|handle| handle.header.gpus.contains(&gpu))
+            .map(|handle| handle.header.tag.clone())
+            .collect()
+    }
+
+    /// Whether a worker has been launched, and its end is not yet stored.
+    pub fn knows(&self, worker: WorkerId) -> bool {
+        lock(&self.workers).contains_key(&worker)
+    }
+
+    pub fn type_into(&self, worker: WorkerId, input: &[u8]) {
+        input.chunks(INPUT_BYTES_PER_LINE).for_each(|chunk| _ = self.send(worker, Control::Input(chunk.to_vec())));
+    }
+
+    pub fn resize_terminal(&self, worker: WorkerId, size: TerminalSize) {
+        self.send(worker, Control::Resize(size));
+    }
+
+    /// Returns whether the worker is known. One that has ended takes no notice.
+    fn send(&self, worker: WorkerId, control: Control) -> bool {
+        lock(&self.workers).get(&worker).map(|handle| _ = handle.controls.send(control)).is_some()
+    }
+
+    fn report_end(&self, worker: WorkerId, end: WorkerEnd) {
+        _ = self.reports.send(Report::Ended { worker, at: crate::now(), end });
+    }
+
+    /// The attempt's port if one of its workers is known, else one that no other attempt has and nothing listens on.
+    fn master_port(&self, launch: &Launch) -> Option<u16> {
+        let workers = lock(&self.workers);
+        let [first, last] = [0, u32::MAX].map(|worker| WorkerId { job: launch.job, attempt: launch.attempt, worker });
+        if let Some((_, sibling)) = workers.range(first..=last).next() {
+            return Some(sibling.header.master_port);
+        }
+        // A random start keeps two servers on one host apart.
+        let start = getrandom::u32().ok()? as usize % MASTER_PORTS.len();
+        let is_free = |&port: &u16| {
+            workers.values().all(|handle| handle.header.master_port != port)
+                && std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()
+        };
+        MASTER_PORTS.cycle().skip(start).take(MASTER_PORTS.len()).find(is_free)
+    }
+
+    fn cgroup_for(&self, name: &str) -> Option<PathBuf> {
+        let warn = |error| {
+            tracing::warn!(
+                "memory requests are counted but not enforced, since no cgroup can be made ({error}); to enforce them, \
+                 start the server with `systemd-run --user --scope -p Delegate=yes allot serve`"
+            )
+        };
+        let parent = self.cgroups.as_ref().map_err(|error| self.warned_of_cgroups.get_or_init(|| warn(error)));
+        parent.ok().map(|parent| parent.join(name))
+    }
+
+    fn brief(&self, launch: &Launch, worker: &LaunchWorker, id: WorkerId, master_port: u16) -> Result<Brief, Refusal> {
+        let settings = lock(&self.settings).clone();
+        let (program, files, memory) = (launch.program, self.files(id), worker.demand.size.memory);
+        let name = format!("allot-{}-{id}", self.instance);
+        let gpus = worker.gpus.to_vec();
+        let mut header = Header {
+            version: VERSION,
+            boot_id: self.boot_id.clone(),
+            tag: name.clone(),
+            master_port,
+            gpus,
+            ..Header::default()
+        };
+        let (mut argv, mut devices) = (program.argv.clone(), header.gpus.clone());
+        if let Some(image) = &program.image {
+            container::check(settings.container_runtime.as_deref(), image, program, launch.environment)?;
+            let container = Container { runtime: settings.container_runtime.unwrap_or_default(), name };
+            argv = container.argv(
+                image,
+                program,
+                &files.env_file(),
+                if settings.pretend { &[] } else { &devices },
+                memory,
+            );
+            header.container = Some(container);
+            // A container sees only its own GPUs, numbered from 0.
+            devices = (0..devices.len() as u16).collect();
+        } else if memory > 0 {
+            header.cgroup = self.cgroup_for(&name);
+        }
+        Ok(Brief {
+            variables: variables::for_worker(launch, worker, &header, &devices),
+            workdir: program.workdir.clone(),
+            terminal: program.terminal,
+            grace: launch.grace,
+            log: self.log_path(id),
+            log_limit: settings.log_limit,
+            files,
+            header,
+            argv,
+            memory,
+        })
+    }
+}
+
+impl Executor for LocalExecutor {
+    fn check(&self, program: &Program, environment: &Environment, later: bool) -> Result<(), Refusal> {
+        if let Some(folder) = program.workdir.as_ref().filter(|folder| !folder.starts_with('/')) {
+            refuse!(
+                Invalid,
+                "`workdir` {} is relative, and the server cannot know to what; give a full path",
+                quoted(folder)
+            );
+        }
+        let folder = program.workdir.clone().unwrap_or_else(variables::usual_folder);
+        if !later {
+            program::check_folder(&folder)?;
+        }
+        match &program.image {
+            Some(image) => {
+                container::check(lock(&self.settings).container_runtime.as_deref(), image, program, environment)
+            }
+            None if later => Ok(()),
+            None => program::locate(&program.argv[0], variables::search_path(program, environment).as_deref(), &folder)
+                .map(drop),
+        }
+    }
+
+    fn ensure_running(&self, launch: Launch) {
+        let port = self.master_port(&launch);
+        for worker in &launch.workers {
+            let id = WorkerId { job: launch.job, attempt: launch.attempt, worker: worker.number };
+            if self.knows(id) {
+                continue;
+            }
+            match port.map(|port| self.brief(&launch, worker, id, port)) {
+                _ if worker.has_started => {
+                    self.report_end(id, WorkerEnd::Lost("no trace of its process is left".to_owned()))
+                }
+                None => self.report_end(id, WorkerEnd::LaunchFault("no port is free for MASTER_PORT".to_owned())),
+                Some(Err(refusal)) => self.report_end(
+                    id,
+                    WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
+                ),
+                Some(Ok(brief)) => drop(tokio::spawn(self.track(id, brief.header.clone()).launch(brief))),
+            }
+        }
+    }
+
+    fn ensure_stopped(&self, worker: WorkerId, grace: Span) {
+        if !self.send(worker, Control::Stop { grace }) {
+            self.report_end(worker, WorkerEnd::NeverLaunched);
+        }
+    }
+
+    fn forget(&self, worker: WorkerId) {
+        if lock(&self.workers).remove(&worker).is_some() {
+            self.files(worker).remove();
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! NVIDIA GPUs, through NVML loaded at run time. NVML numbers them in PCI order, as workers are told to.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use allot_core::cell::ForeignUse;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
+
+use crate::processes::Process;
+
+/// More than a desktop holds, and less than any training run.
+const SUBSTANTIAL_MEMORY: u64 = 1 << 30;
+
+pub struct Gpus {
+    nvml: Nvml,
+    pub(crate) count: u16,
+    pub(crate) model: Arc<str>,
+}
+
+/// `NVIDIA A100-SXM4-80GB` is `a100`, and `NVIDIA GeForce RTX 4090` is `rtx4090`.
+fn short_name(product: &str) -> String {
+    let product = product.to_lowercase();
+    let words = product.split([' ', '-']).filter(|word| !["nvidia", "tesla", "geforce", "quadro"].contains(word));
+    let mut name = String::new();
+    for word in words {
+        name += word;
+        if word.contains(|c: char| c.is_ascii_digit()) {
+            break;
+        }
+    }
+    name
+}
+
+impl Gpus {
+    /// `None` on a machine with no NVIDIA driver or no GPU.
+    pub(crate) fn open() -> Result<Option<Gpus>, NvmlError> {
+        let nvml = match Nvml::init() {
+            Err(NvmlError::LibloadingError(_)) => return Ok(None),
+            other => other?,
+        };
+        let count = nvml.device_count()?;
+        let names = (0..count).map(|index| Ok(short_name(&nvml.device_by_index(index)?.name()?)));
+        let models: BTreeSet<String> = names.collect::<Result<_, NvmlError>>()?;
+        if models.len() > 1 {
+            tracing::warn!("this machine mixes GPU models {models:?}; jobs see them all as model `mixed`");
+        }
+        let model = models.first().map(|first| if models.len() == 1 { first.as_str() } else { "mixed" }.into());
+        Ok(model.map(|model| Gpus { nvml, count: count as u16, model }))
+    }
+
+    /// The processes that keep a GPU from being handed out. `tags_on` names our workers on a device.
+    pub fn foreign_use(&self, tags_on: impl Fn(u16) -> Vec<String>) -> Vec<ForeignUse> {
+        let mut found = Vec::new();
+        for gpu in 0..self.count {
+            // Asked on both sides of NVML, so that a worker which starts or ends meanwhile is not taken for a stranger.
+            let mut ours = tags_on(gpu);
+            let running = self.nvml.device_by_index(gpu.into()).and_then(|device| device.running_compute_processes());
+            ours.extend(tags_on(gpu));
+            for info in running.unwrap_or_default() {
+                let UsedGpuMemory::Used(memory @ SUBSTANTIAL_MEMORY..) = info.used_gpu_memory else { continue };
+                // Inside a container NVML gives the host's pids, which mean nothing here. Beside our own workers those
+                // get the benefit of the doubt.
+                let process = Process::of(info.pid as i32);
+                if ours.is_empty()
+                    || process.is_some_and(|process| process.tag().is_none_or(|tag| !ours.contains(&tag)))
+                {
+                    let name = process.and_then(Process::name).unwrap_or_else(|| "name unknown".to_owned());
+                    // In whole GiB, so that a busy stranger does not cause a commit at every look.
+                    found.push(ForeignUse { gpu, pid: info.pid, name, memory: memory >> 30 << 30 });
+                }
+            }
+        }
+        found.sort_by_key(|process| (process.gpu, process.pid));
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn products_get_the_names_that_people_use() {
+        let products = [
+            "NVIDIA A100-SXM4-80GB",
+            "NVIDIA H100 80GB HBM3",
+            "Tesla T4",
+            "NVIDIA GeForce RTX 4090",
+            "NVIDIA RTX A6000",
+        ];
+        assert_eq!(products.map(super::short_name), ["a100", "h100", "t4", "rtx4090", "rtxa6000"]);
+    }
+}

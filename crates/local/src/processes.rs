@@ -1,0 +1,115 @@
+//! Finding and signalling a worker's processes, and never a process that merely has one of their old pids.
+
+use std::collections::BTreeMap;
+
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::TAG_VARIABLE;
+
+/// A pid and a start time name one process for the length of a boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    start_ticks: u64,
+}
+
+struct Stat {
+    process: Process,
+    parent: i32,
+    is_dead: bool,
+}
+
+fn stat(pid: i32) -> Option<Stat> {
+    let bytes = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The name before these fields may hold any byte, brackets and spaces included.
+    let text = String::from_utf8_lossy(&bytes);
+    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    let process = Process { pid, start_ticks: fields.get(19)?.parse().ok()? };
+    // A process whose first thread has exited looks like a zombie while its others still run.
+    Some(Stat { process, parent: fields[1].parse().ok()?, is_dead: fields[0] == "Z" && fields[17] == "1" })
+}
+
+fn table() -> Vec<Stat> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).collect()
+}
+
+impl Process {
+    pub fn of(pid: i32) -> Option<Process> {
+        stat(pid).map(|stat| stat.process)
+    }
+
+    /// The pidfd pins whoever has the pid, and the start time then shows whether that is still this process.
+    pub fn signal(self, signal: Signal) {
+        let pinned = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        if let Some(pidfd) = pinned.filter(|_| Process::of(self.pid) == Some(self)) {
+            _ = pidfd_send_signal(pidfd, signal);
+        }
+    }
+
+    pub fn tag(self) -> Option<String> {
+        let environment = std::fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
+        let mut variables = environment.split(|&byte| byte == 0);
+        let tag = variables.find_map(|variable| variable.strip_prefix(TAG_VARIABLE.as_bytes())?.strip_prefix(b"="))?;
+        Some(String::from_utf8_lossy(tag).into_owned())
+    }
+
+    pub fn name(self) -> Option<String> {
+        let name = std::fs::read_to_string(format!("/proc/{}/comm", self.pid)).ok()?;
+        Some(name.chars().filter(|c| !c.is_control()).collect())
+    }
+}
+
+/// The living processes that are roots or descend from one, parents first. `is_root` also gets the parent's pid.
+pub fn family(is_root: impl Fn(Process, i32) -> bool) -> Vec<Process> {
+    let (mut found, rest): (Vec<Stat>, Vec<Stat>) =
+        table().into_iter().partition(|stat| is_root(stat.process, stat.parent));
+    let mut children: BTreeMap<i32, Vec<Stat>> = BTreeMap::new();
+    rest.into_iter().for_each(|stat| children.entry(stat.parent).or_default().push(stat));
+    let mut next = 0;
+    while let Some(stat) = found.get(next) {
+        found.extend(children.remove(&stat.process.pid).unwrap_or_default());
+        next += 1;
+    }
+    found.into_iter().filter(|stat| !stat.is_dead).map(|stat| stat.process).collect()
+}
+
+/// Signals everything that `find` finds, once each, and returns them.
+///
+/// They are frozen first. Otherwise a child forked during the search would be missed, and searching again afterwards
+/// would hit the helpers that a signal handler has started in order to save its work.
+pub fn signal_all(find: impl Fn() -> Vec<Process>, signals: &[Signal]) -> Vec<Process> {
+    const ROUNDS: usize = 16;
+    let mut frozen: Vec<Process> = Vec::new();
+    for _ in 0..ROUNDS {
+        let fresh: Vec<Process> = find().into_iter().filter(|process| !frozen.contains(process)).collect();
+        if fresh.is_empty() {
+            break;
+        }
+        fresh.iter().for_each(|process| process.signal(Signal::STOP));
+        frozen.extend(fresh);
+    }
+    // Children wake before their parents, so that no shell sees a stopped job.
+    for signal in signals.iter().chain([&Signal::CONT]) {
+        frozen.iter().rev().for_each(|process| process.signal(*signal));
+    }
+    frozen
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn a_reused_pid_is_never_signalled() {
+        let mut newcomer = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+        let now = Process::of(newcomer.id() as i32).unwrap();
+        let earlier_owner = Process { start_ticks: now.start_ticks - 1, ..now };
+        earlier_owner.signal(Signal::KILL);
+        now.signal(Signal::TERM);
+        assert_eq!(newcomer.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
+    }
+}

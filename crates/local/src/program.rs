@@ -1,0 +1,41 @@
+//! Finding a job's folder and program. The same check refuses a submission and explains a failed launch.
+
+use std::path::{Path, PathBuf};
+
+use allot_core::refusal::quoted;
+use allot_core::{Refusal, refuse};
+use rustix::fs::Access;
+
+pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
+    if !Path::new(workdir).is_dir() {
+        refuse!(
+            Invalid,
+            "there is no folder {} on the server's machine; create it, or name another `workdir`",
+            quoted(workdir)
+        );
+    }
+    Ok(())
+}
+
+/// Looks as a shell in `workdir` would.
+pub fn locate(program: &str, search_path: Option<&str>, workdir: &str) -> Result<PathBuf, Refusal> {
+    let is_path = program.contains('/');
+    let folders = if is_path { "" } else { search_path.unwrap_or("/usr/local/bin:/usr/bin:/bin") };
+    let mut files =
+        folders.split(':').map(|folder| Path::new(workdir).join(folder).join(program)).filter(|path| path.is_file());
+    let name = quoted(program);
+    match files.clone().find(|path| rustix::fs::access(path, Access::EXEC_OK).is_ok()) {
+        Some(path) => Ok(path),
+        None if files.next().is_some() => {
+            refuse!(MissingProgram, "program {name} is not executable; `chmod +x` it, or name its interpreter first")
+        }
+        None if program.contains(' ') => refuse!(
+            MissingProgram,
+            "there is no program {name}; give its words as separate arguments, or put `sh -c` before it"
+        ),
+        None if is_path => {
+            refuse!(MissingProgram, "there is no program {name}, looking from {}; check the path", quoted(workdir))
+        }
+        None => refuse!(MissingProgram, "there is no program {name} on the job's PATH; install it, or give its path"),
+    }
+}

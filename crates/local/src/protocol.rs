@@ -1,0 +1,137 @@
+//! What passes between the server and a supervisor.
+//!
+//! A supervisor may be older than the server that adopts it, so the record and the control lines are a versioned
+//! format: add to them freely, since unknown lines and fields are passed over, and raise [`VERSION`] for anything else.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use allot_core::executor::TerminalSize;
+use allot_core::job::WorkerEnd;
+use allot_core::{Span, Time};
+use serde::{Deserialize, Serialize};
+
+use crate::container::Container;
+use crate::processes::Process;
+
+pub const VERSION: u32 = 1;
+
+/// Set in every worker's environment, to find its processes where parentage cannot.
+pub const TAG_VARIABLE: &str = "ALLOT_WORKER_TAG";
+
+/// All that a supervisor needs. It is handed over in memory, since it holds secrets.
+#[derive(Serialize, Deserialize)]
+pub struct Brief {
+    pub files: WorkerFiles,
+    pub header: Header,
+    pub argv: Vec<String>,
+    pub workdir: Option<String>,
+    pub variables: BTreeMap<String, String>,
+    pub terminal: Option<TerminalSize>,
+    pub memory: u64,
+    pub grace: Span,
+    pub log: PathBuf,
+    pub log_limit: u64,
+}
+
+/// A record's first line, written by the server before the supervisor exists.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Header {
+    pub version: u32,
+    pub boot_id: String,
+    pub tag: String,
+    pub master_port: u16,
+    pub gpus: Vec<u16>,
+    pub cgroup: Option<PathBuf>,
+    pub container: Option<Container>,
+}
+
+/// One line of a record.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    Header(Header),
+    /// Written before the command is started, so a record without it is of a command that never ran.
+    Launching,
+    Started(Option<Process>),
+    Ended {
+        at: Time,
+        end: WorkerEnd,
+    },
+}
+
+/// One line to a supervisor's control pipe. Each is short enough to be written whole or not at all.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Control {
+    Stop { grace: Span },
+    Input(Vec<u8>),
+    Resize(TerminalSize),
+}
+
+pub fn line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).expect("these types always serialise");
+    line.push(b'\n');
+    line
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub header: Header,
+    pub launching: bool,
+    pub started: bool,
+    pub main: Option<Process>,
+    pub ended: Option<(Time, WorkerEnd)>,
+}
+
+/// The path of a worker's record. Its other files lie beside it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct WorkerFiles(pub PathBuf);
+
+impl WorkerFiles {
+    /// A named pipe that the supervisor holds open for as long as it lives. No pid is needed to find or to stop it.
+    pub fn control(&self) -> PathBuf {
+        self.0.with_added_extension("control")
+    }
+
+    /// A container's environment, for as long as it runs.
+    pub fn env_file(&self) -> PathBuf {
+        self.0.with_added_extension("env")
+    }
+
+    pub fn append(&self, entry: &Entry) -> io::Result<File> {
+        let mut record = append_privately(&self.0)?;
+        record.write_all(&line(entry))?;
+        Ok(record)
+    }
+
+    /// A line cut short by a loss of power counts as not written.
+    pub fn read(&self) -> io::Result<Record> {
+        let mut record = Record::default();
+        for entry in
+            std::fs::read(&self.0)?.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
+        {
+            match entry {
+                Entry::Header(header) => record.header = header,
+                Entry::Launching => record.launching = true,
+                Entry::Started(main) => (record.started, record.main) = (true, main),
+                Entry::Ended { at, end } => record.ended = Some((at, end)),
+            }
+        }
+        Ok(record)
+    }
+
+    pub fn remove(&self) {
+        for path in [self.control(), self.0.clone()] {
+            _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+pub fn append_privately(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).mode(0o600).open(path)
+}

@@ -1,0 +1,70 @@
+//! A worker's log. Past its limit only the tail is kept, since that is where a failure shows.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use allot_core::units::bytes;
+
+use crate::protocol::append_privately;
+
+const TAIL: usize = 64 << 10;
+
+pub struct Log<'a> {
+    path: &'a Path,
+    /// Made at the first output, so a silent job costs no file.
+    file: Option<File>,
+    limit: u64,
+    seen: u64,
+    tail: VecDeque<u8>,
+}
+
+impl Log<'_> {
+    pub fn new(path: &Path, limit: u64) -> Log<'_> {
+        Log { path, file: None, limit, seen: 0, tail: VecDeque::new() }
+    }
+
+    pub fn write(&mut self, output: &[u8]) {
+        let (before, limit) = (self.seen, self.limit);
+        self.seen += output.len() as u64;
+        if before <= limit {
+            self.append(&output[..(self.seen.min(limit) - before) as usize]);
+            if self.seen > limit {
+                let notice = format!(
+                    "\nallot: this log has reached its limit of {}; its end will follow when the job ends\n",
+                    bytes(limit)
+                );
+                self.append(notice.as_bytes());
+            }
+        }
+        self.tail.drain(..(self.tail.len() + output.len()).saturating_sub(TAIL).min(self.tail.len()));
+        self.tail.extend(output);
+    }
+
+    pub fn last_line(&mut self) -> String {
+        let text = String::from_utf8_lossy(self.tail.make_contiguous());
+        let line = text.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
+        line.chars().filter(|c| !c.is_control()).take(500).collect()
+    }
+
+    pub fn finish(mut self) {
+        let over = self.seen.saturating_sub(self.limit);
+        if over > 0 {
+            let tail = Vec::from(std::mem::take(&mut self.tail));
+            let kept = over.min(tail.len() as u64);
+            self.append(format!("allot: {} bytes are left out here\n", over - kept).as_bytes());
+            self.append(&tail[tail.len() - kept as usize..]);
+        }
+    }
+
+    /// A full disk costs the job some of its log, and never its life.
+    fn append(&mut self, output: &[u8]) {
+        let open = || -> io::Result<File> {
+            self.path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            append_privately(self.path)
+        };
+        self.file = self.file.take().or_else(|| open().ok());
+        self.file.iter_mut().for_each(|file| _ = file.write_all(output));
+    }
+}

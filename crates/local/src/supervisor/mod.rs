@@ -1,0 +1,260 @@
+//! The supervisor: one small, single-threaded process for each worker.
+//!
+//! It starts the command, keeps its log, stops it when told to, and records how it ended once no descendant is left.
+//! As a subreaper it inherits every orphan, so `setsid` and double forks escape nothing.
+
+mod log;
+mod spawn;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use allot_core::job::WorkerEnd;
+use allot_core::units::bytes;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Signal, WaitOptions, getpid};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use self::log::Log;
+use crate::processes::{self, Process};
+use crate::protocol::{Brief, Control, Entry};
+use crate::{cgroup, container};
+
+/// The hidden first argument that makes the binary a supervisor.
+pub const SUPERVISE: &str = "supervise";
+
+/// What a command that ended by itself leaves behind gets this long, and not the job's whole grace.
+const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+const KILL_AGAIN_AFTER: Duration = Duration::from_millis(100);
+/// A shorter run is cheaper to repeat after a power cut than to sync.
+const WORTH_SYNCING: Duration = Duration::from_secs(1);
+/// Typing beyond this, into a program that does not read, is dropped.
+const INPUT_KEPT: usize = 16 << 20;
+
+/// Standard input is the control pipe and standard output holds the brief. A line on standard error says "started".
+pub fn supervise() -> io::Result<()> {
+    rustix::process::setsid()?;
+    rustix::process::set_child_subreaper(Some(getpid()))?;
+    // So that `pkill allot` leaves jobs running.
+    rustix::thread::set_name(c"job-supervisor")?;
+    let (signals, waker) = UnixStream::pair()?;
+    let told_to_quit = Arc::new(AtomicBool::new(false));
+    // Handling a signal also undoes an inherited "ignore", which would otherwise pass on to the job.
+    for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT] {
+        if signal != SIGCHLD {
+            signal_hook::flag::register(signal, told_to_quit.clone())?;
+        }
+        signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
+    }
+    let mut handover = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let brief: Brief = serde_json::from_str(&io::read_to_string(&mut handover)?)?;
+    handover.set_len(0)?;
+
+    let began = Instant::now();
+    brief.files.append(&Entry::Launching)?;
+    let end = match spawn::start(&brief) {
+        Err(end) => end,
+        Ok((pid, output)) => {
+            // From here on nothing may end the supervisor early, a full disk included.
+            _ = brief.files.append(&Entry::Started(Process::of(pid)));
+            _ = io::stderr().write_all(b"\n");
+            Run::new(&brief, pid, output).watch(&signals, &told_to_quit)
+        }
+    };
+    brief.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
+    brief.header.container.iter().for_each(|_| _ = std::fs::remove_file(brief.files.env_file()));
+    let record = brief.files.append(&Entry::Ended { at: crate::now(), end })?;
+    if began.elapsed() >= WORTH_SYNCING {
+        record.sync_data()?;
+    }
+    Ok(())
+}
+
+struct Run<'a> {
+    brief: &'a Brief,
+    main: i32,
+    /// A pipe or a terminal, until it closes.
+    output: Option<File>,
+    log: Log<'a>,
+    /// The start of a control line whose end has not been read.
+    partial_line: Vec<u8>,
+    typed: Vec<u8>,
+    exit_code: Option<i32>,
+    /// Set once SIGTERM has been sent.
+    kill_at: Option<Instant>,
+    /// Whether a stop order came while the main process still ran.
+    signalled: bool,
+    abandoned: bool,
+}
+
+impl<'a> Run<'a> {
+    fn new(brief: &'a Brief, main: i32, output: File) -> Run<'a> {
+        Run {
+            brief,
+            main,
+            output: Some(output),
+            log: Log::new(&brief.log, brief.log_limit),
+            partial_line: Vec::new(),
+            typed: Vec::new(),
+            exit_code: None,
+            kill_at: None,
+            signalled: false,
+            abandoned: false,
+        }
+    }
+
+    fn watch(mut self, mut signals: &UnixStream, told_to_quit: &AtomicBool) -> WorkerEnd {
+        loop {
+            let [has_signal, has_control, has_output] = self.wait(signals);
+            if has_signal {
+                _ = signals.read(&mut [0; 64]);
+            }
+            if has_output {
+                self.copy_output();
+                self.pass_on_typing();
+            }
+            // A shutdown signals the job too, and its death of that is no failure of its own.
+            if told_to_quit.swap(false, Ordering::Relaxed) && self.kill_at.is_none() {
+                self.abandoned = true;
+                self.terminate(Duration::from_millis(self.brief.grace.0));
+            }
+            if !self.reap() {
+                return self.conclude();
+            }
+            if has_control {
+                self.read_controls();
+            }
+            if self.exit_code.is_some() && self.kill_at.is_none() {
+                self.terminate(LEFTOVER_GRACE.min(Duration::from_millis(self.brief.grace.0)));
+            }
+            if self.kill_at.is_some_and(|at| at <= Instant::now()) {
+                self.kill();
+            }
+        }
+    }
+
+    fn wait(&self, signals: &UnixStream) -> [bool; 3] {
+        let control = io::stdin();
+        let mut watched = vec![PollFd::new(signals, PollFlags::IN), PollFd::new(&control, PollFlags::IN)];
+        let writing = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+        watched.extend(self.output.as_ref().map(|output| PollFd::new(output, PollFlags::IN | writing)));
+        let timeout = self.kill_at.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+        // An interrupted wait finds nothing ready, and the signal's own byte ends the next.
+        _ = poll(&mut watched, timeout.as_ref());
+        [0, 1, 2].map(|at| watched.get(at).is_some_and(|entry| !entry.revents().is_empty()))
+    }
+
+    /// Returns whether there was any.
+    fn copy_output(&mut self) -> bool {
+        let mut buffer = [0; 16 << 10];
+        match self.output.as_mut().map(|output| output.read(&mut buffer)) {
+            Some(Ok(length @ 1..)) => {
+                self.log.write(&buffer[..length]);
+                return true;
+            }
+            Some(Err(error)) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+            // Closing a terminal would hang up on a job that has merely redirected its streams.
+            _ => std::mem::forget(self.output.take()),
+        }
+        false
+    }
+
+    fn pass_on_typing(&mut self) {
+        if let Some(Ok(written)) =
+            self.output.as_mut().filter(|_| !self.typed.is_empty()).map(|terminal| terminal.write(&self.typed))
+        {
+            self.typed.drain(..written);
+        }
+    }
+
+    fn read_controls(&mut self) {
+        let mut buffer = [0; 4096];
+        let length = rustix::io::read(io::stdin(), &mut buffer).unwrap_or(0);
+        self.partial_line.extend_from_slice(&buffer[..length]);
+        while let Some(end) = self.partial_line.iter().position(|&byte| byte == b'\n') {
+            let control = serde_json::from_slice(self.partial_line.drain(..=end).as_slice());
+            match (control, self.output.as_ref().filter(|_| self.brief.terminal.is_some())) {
+                (Ok(Control::Stop { grace }), _) => self.signalled |= self.terminate(Duration::from_millis(grace.0)),
+                (Ok(Control::Input(input)), Some(_)) if self.typed.len() < INPUT_KEPT => self.typed.extend(input),
+                (Ok(Control::Resize(size)), Some(terminal)) => _ = spawn::resize(terminal, size),
+                _ => {}
+            }
+        }
+    }
+
+    /// Collects the children that have ended, and returns whether any is left. With none, no descendant is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if pid.as_raw_pid() == self.main && self.exit_code.is_none() => {
+                    self.exit_code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => return true,
+                Err(_) => return false,
+            }
+        }
+    }
+
+    fn descendants() -> Vec<Process> {
+        processes::family(|_, parent| parent == getpid().as_raw_pid())
+    }
+
+    /// SIGTERM goes to every descendant, since wrappers swallow it. It is sent once; a later order may only hasten the kill.
+    /// Returns whether the main process had yet to end.
+    fn terminate(&mut self, grace: Duration) -> bool {
+        let (deadline, is_first) = (Instant::now() + grace, self.kill_at.is_none());
+        self.kill_at = Some(self.kill_at.map_or(deadline, |earlier| earlier.min(deadline)));
+        if !is_first {
+            return self.exit_code.is_none();
+        }
+        // An interactive shell ignores SIGTERM, and leaves when its terminal hangs up.
+        let signals = if self.brief.terminal.is_some() { &[Signal::TERM, Signal::HUP][..] } else { &[Signal::TERM] };
+        let header = &self.brief.header;
+        if header.container.is_none() {
+            return processes::signal_all(Run::descendants, signals).iter().any(|process| process.pid == self.main);
+        }
+        // The runtime's own processes must stay to report the exit code. Where we may not see inside, it passes the signal on.
+        let inside = || processes::family(|process, _| process.tag().is_some_and(|tag| tag == header.tag));
+        if processes::signal_all(inside, signals).is_empty() && self.exit_code.is_none() {
+            Process::of(self.main).into_iter().for_each(|runtime| runtime.signal(Signal::TERM));
+        }
+        self.exit_code.is_none()
+    }
+
+    fn kill(&mut self) {
+        self.brief.header.container.iter().for_each(|container| container.remove());
+        processes::signal_all(Run::descendants, &[Signal::KILL]);
+        self.kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
+    }
+
+    fn conclude(mut self) -> WorkerEnd {
+        // Bounded, since a process that is no descendant may have been handed the pipe.
+        (0..256).take_while(|_| self.copy_output()).count();
+        let (header, code) = (&self.brief.header, self.exit_code.unwrap_or(128 + Signal::KILL.as_raw()));
+        // A runtime that was itself killed leaves its container running.
+        header.container.iter().filter(|_| code > 128).for_each(|container| container.remove());
+        let last_words = self.log.last_line();
+        self.log.finish();
+        if self.abandoned && !self.signalled {
+            return WorkerEnd::Lost("its supervisor was told to quit, as at a shutdown".to_owned());
+        }
+        if let Some(container) =
+            header.container.as_ref().filter(|_| code == container::RUNTIME_FAILED && !self.signalled)
+        {
+            return WorkerEnd::Unlaunchable {
+                code,
+                cause: format!("{} could not run the image: {last_words}", container.runtime),
+            };
+        }
+        let note = header.cgroup.as_deref().is_some_and(cgroup::ran_out_of_memory).then(|| {
+            format!("it ran out of the {} of memory that it asked for; ask for more", bytes(self.brief.memory))
+        });
+        WorkerEnd::Exited { code, signalled: self.signalled, note }
+    }
+}

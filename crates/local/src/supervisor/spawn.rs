@@ -1,0 +1,105 @@
+//! Starting the worker's command.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use allot_core::executor::TerminalSize;
+use allot_core::job::WorkerEnd;
+use allot_core::refusal::quoted;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::pty::OpenptFlags;
+use rustix::termios::Winsize;
+
+use crate::protocol::{Brief, append_privately};
+use crate::{cgroup, program, variables};
+
+/// As a shell gives them.
+const NOT_FOUND: i32 = 127;
+const NOT_RUNNABLE: i32 = 126;
+
+/// Returns the main process's pid, and where its output comes out.
+pub fn start(brief: &Brief) -> Result<(i32, File), WorkerEnd> {
+    let (name, folder) = (&brief.argv[0], brief.workdir.clone().unwrap_or_else(variables::usual_folder));
+    let search_path = match brief.header.container {
+        Some(_) => std::env::var("PATH").ok(),
+        None => brief.variables.get("PATH").cloned(),
+    };
+    let found = program::check_folder(&folder).and_then(|()| program::locate(name, search_path.as_deref(), &folder));
+    let mut command =
+        Command::new(found.map_err(|refusal| WorkerEnd::Unlaunchable { code: NOT_FOUND, cause: refusal.message })?);
+    command.arg0(name).args(&brief.argv[1..]).current_dir(folder);
+
+    let output = prepare(&mut command, brief)
+        .map_err(|error| WorkerEnd::LaunchFault(format!("it could not be set up: {error}")))?;
+    let child = command.spawn().map_err(|error| {
+        let cause = format!("program {} could not be started: {error}", quoted(name));
+        match Errno::from_io_error(&error) {
+            Some(Errno::NOENT | Errno::NOEXEC) => {
+                let cause =
+                    format!("{cause}; a script needs a `#!` line that names an interpreter, and Unix line endings");
+                WorkerEnd::Unlaunchable { code: NOT_RUNNABLE, cause }
+            }
+            Some(Errno::ACCESS | Errno::TOOBIG | Errno::LOOP) => WorkerEnd::Unlaunchable { code: NOT_RUNNABLE, cause },
+            _ => WorkerEnd::LaunchFault(cause),
+        }
+    })?;
+    Ok((child.id() as i32, output.into()))
+}
+
+fn prepare(command: &mut Command, brief: &Brief) -> io::Result<OwnedFd> {
+    if brief.header.container.is_some() {
+        let lines: String = brief.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+        append_privately(&brief.files.env_file())?.write_all(lines.as_bytes())?;
+    } else {
+        command.env_clear().envs(&brief.variables);
+    }
+    let (ours, theirs) = match brief.terminal {
+        Some(size) => open_terminal(size)?,
+        None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+    };
+    rustix::io::ioctl_fionbio(&ours, true)?;
+    let has_terminal = brief.terminal.is_some();
+    command.stdin(if has_terminal { theirs.try_clone()?.into() } else { Stdio::null() });
+    command.stdout(theirs.try_clone()?).stderr(theirs);
+    if !has_terminal {
+        // So that a job's `kill 0` does not reach its supervisor.
+        command.process_group(0);
+    }
+    let group = brief.header.cgroup.as_ref().map(|group| cgroup::create(group, brief.memory)).transpose()?;
+    // A hook rules out the faster posix_spawn, so there is none unless it has work to do.
+    if has_terminal || group.is_some() {
+        let hook = move || {
+            group.iter().try_for_each(|members| rustix::io::write(members, b"0").map(drop))?;
+            if has_terminal {
+                rustix::process::setsid()?;
+                rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+            }
+            Ok(())
+        };
+        // SAFETY: the hook makes only system calls, and this process has one thread.
+        #[allow(unsafe_code)]
+        unsafe {
+            command.pre_exec(hook)
+        };
+    }
+    Ok(ours)
+}
+
+fn open_terminal(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
+    let ours = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    rustix::pty::unlockpt(&ours)?;
+    resize(&ours, size)?;
+    let name = rustix::pty::ptsname(&ours, Vec::new())?;
+    Ok((ours, rustix::fs::open(name, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?))
+}
+
+pub fn resize(terminal: impl std::os::fd::AsFd, size: TerminalSize) -> io::Result<()> {
+    Ok(rustix::termios::tcsetwinsize(
+        terminal,
+        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
+    )?)
+}
