@@ -1,1 +1,146 @@
-fn main() {}
+//! The `allot` binary: client, server, simulator and supervisor.
+
+mod client;
+mod commands;
+mod connect;
+mod follow;
+mod job_flags;
+mod output;
+mod signals;
+mod terminal;
+
+use std::process::ExitCode;
+
+use allot_core::RefusalKind;
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::commands::*;
+
+/// A GPU and CPU job scheduler for ML teams.
+#[derive(Parser)]
+#[command(name = "allot", version, max_term_width = 110)]
+struct Cli {
+    /// Print data as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Submit a job, stream its output, and exit with its exit code
+    Run(Box<run::Args>),
+    /// Submit a job and print its id
+    Submit(Box<submit::Args>),
+    /// List jobs that have not ended
+    Jobs(jobs::ListArgs),
+    /// Show a job and its attempts
+    Status { id: String },
+    /// Say why a job waits, or why it ended
+    Why { id: String },
+    /// Print a job's output
+    Logs(jobs::LogArgs),
+    /// Wait for jobs to end; exit 0 only if all succeeded
+    Wait(control::WaitArgs),
+    /// Cancel jobs, by id or by filter
+    Cancel(control::CancelArgs),
+    /// Take waiting jobs out of line
+    Hold(control::Ids),
+    /// Put held jobs back in their place in line
+    Release(control::Ids),
+    /// Change the priority of jobs
+    #[command(visible_alias = "reprioritize")]
+    Reprioritise(control::PriorityArgs),
+    /// Submit a job again, or the members of an array that did not succeed
+    Resubmit(submit::ResubmitArgs),
+    /// Apply a cluster file, whole or not at all
+    Apply(apply::Args),
+    /// Manage reserved capacity
+    #[command(subcommand, alias = "allocations")]
+    Allocation(allocation::Verb),
+    /// Manage the queues of an allocation
+    #[command(subcommand, alias = "queues")]
+    Queue(queue::Verb),
+    /// Manage teams and what they may use
+    #[command(subcommand, alias = "workspaces")]
+    Workspace(workspace::Verb),
+    /// Show and drain nodes
+    #[command(subcommand, alias = "nodes")]
+    Node(node::Verb),
+    /// Start, stop or describe the server
+    #[command(subcommand)]
+    Server(server::Verb),
+    /// Run the server in the foreground
+    Serve(server::ServeArgs),
+    /// Simulate a cluster and its jobs
+    #[command(subcommand)]
+    Sim(sim::Verb),
+    /// Watch two teams share a pretend GPU cluster, with real processes
+    Demo(demo::Args),
+    /// Print a script that completes commands in your shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    async fn run(self, json: bool) -> Result<ExitCode> {
+        match self {
+            Command::Run(args) => return run::run(*args, json).await,
+            Command::Wait(args) => return control::wait(args, json).await,
+            Command::Submit(args) => submit::submit(*args, json).await,
+            Command::Resubmit(args) => submit::resubmit(args, json).await,
+            Command::Jobs(args) => jobs::list(args, json).await,
+            Command::Status { id } => jobs::status(&id, json).await,
+            Command::Why { id } => jobs::why(&id, json).await,
+            Command::Logs(args) => jobs::logs(args, json).await,
+            Command::Cancel(args) => control::cancel(args, json).await,
+            Command::Hold(ids) => control::hold(ids, true, json).await,
+            Command::Release(ids) => control::hold(ids, false, json).await,
+            Command::Reprioritise(args) => control::reprioritise(args, json).await,
+            Command::Apply(args) => apply::run(args, json).await,
+            Command::Allocation(verb) => allocation::run(verb, json).await,
+            Command::Queue(verb) => queue::run(verb, json).await,
+            Command::Workspace(verb) => workspace::run(verb, json).await,
+            Command::Node(verb) => node::run(verb, json).await,
+            Command::Server(verb) => server::run(verb, json).await,
+            Command::Serve(args) => server::serve(args).await,
+            Command::Sim(verb) => sim::run(verb, json),
+            Command::Demo(args) => demo::run(args).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "allot", &mut script);
+                output::bytes(&script)
+            }
+        }
+        .map(|()| ExitCode::SUCCESS)
+    }
+}
+
+fn start() -> Result<ExitCode> {
+    // One of these starts for every worker, so it skips the parser and the runtime.
+    if std::env::args_os().nth(1).is_some_and(|first| first == allot_local::SUPERVISE) {
+        return Ok(allot_local::supervise().map(|()| ExitCode::SUCCESS)?);
+    }
+    let cli = Cli::parse();
+    let mut builder = match cli.command {
+        Command::Serve(_) | Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    // Scheduling is one task, so more threads than this would only cost memory.
+    let runtime = builder.worker_threads(4).enable_all().build()?;
+    let result = runtime.block_on(cli.command.run(cli.json));
+    runtime.shutdown_background();
+    result
+}
+
+fn main() -> ExitCode {
+    start().unwrap_or_else(|error| {
+        if output::is_broken_pipe(&error) {
+            return ExitCode::from(128 + 13);
+        }
+        output::note(&format!("{error:#}"));
+        let is_missing_program = client::refusal_code(&error) == Some(RefusalKind::MissingProgram.code());
+        ExitCode::from(if is_missing_program { 127 } else { 1 })
+    })
+}

@@ -1,0 +1,180 @@
+//! `allot allocation`.
+
+use allot_api::admin::AllocationStatus;
+use allot_api::cluster::AllocationEntry;
+use allot_api::value::Duration;
+use anyhow::{Result, bail};
+use reqwest::Method;
+
+use super::apply::{self, CapacityFlags, EditFlags, PolicyFlags, apply_allocation, choose_allocation};
+use crate::connect;
+use crate::output::{self, some_of, text};
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// List allocations, and how much of each is used
+    #[command(alias = "ls")]
+    List,
+    /// Show one allocation
+    #[command(alias = "get")]
+    Show { name: String },
+    /// Reserve capacity that no allocation holds
+    Create {
+        name: String,
+        /// Run jobs in order of arrival, with no queues or priorities
+        #[arg(long)]
+        no_queues: bool,
+        #[command(flatten)]
+        edit: EditFlags,
+        #[command(flatten)]
+        capacity: CapacityFlags,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Give an allocation other nodes or another size
+    Resize {
+        name: String,
+        #[command(flatten)]
+        edit: EditFlags,
+        #[command(flatten)]
+        capacity: CapacityFlags,
+    },
+    /// Change an allocation's settings
+    Set {
+        name: String,
+        /// Switch queues on or off
+        #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+        queues: Option<bool>,
+        #[command(flatten)]
+        edit: EditFlags,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Give up an allocation. Only its owner may
+    #[command(visible_alias = "delete")]
+    Dissolve {
+        name: String,
+        #[command(flatten)]
+        edit: EditFlags,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    policies: PolicyFlags,
+    /// The project that pays for it
+    #[arg(long)]
+    project: Option<String>,
+    /// The user who may dissolve it
+    #[arg(long)]
+    owner: Option<String>,
+    /// The region that its nodes are in
+    #[arg(long)]
+    region: Option<String>,
+    /// How long a node may be silent before its workers are lost
+    #[arg(long, value_name = "TIME")]
+    node_timeout: Option<Duration>,
+}
+
+impl Settings {
+    fn entry(self, name: String, switch_queues_on: bool) -> AllocationEntry {
+        AllocationEntry {
+            name,
+            workspaces: self.policies.workspaces(),
+            backfill: self.policies.backfill,
+            placement: self.policies.placement,
+            max_grace: self.policies.max_grace,
+            project: self.project,
+            owner: self.owner,
+            region: self.region,
+            node_timeout: self.node_timeout,
+            queues: switch_queues_on.then(Vec::new),
+            ..AllocationEntry::default()
+        }
+    }
+}
+
+pub async fn run(verb: Verb, json: bool) -> Result<()> {
+    let client = connect::existing().await?;
+    match verb {
+        Verb::List => list(client.get(&["allocations"]).await?, json),
+        Verb::Show { name } => show(choose_allocation(&client, Some(&name)).await?, json),
+        Verb::Create { name, no_queues, edit, capacity, settings } => {
+            if client.get::<Vec<AllocationStatus>>(&["allocations"]).await?.iter().any(|other| other.name == name) {
+                bail!("allocation `{name}` exists already; change it with `allot allocation resize` or `set`");
+            }
+            let (nodes, size) = capacity.required()?;
+            apply_allocation(&client, AllocationEntry { nodes, size, ..settings.entry(name, !no_queues) }, edit, json)
+                .await
+        }
+        Verb::Resize { name, edit, capacity } => {
+            choose_allocation(&client, Some(&name)).await?;
+            let (nodes, size) = capacity.required()?;
+            apply_allocation(&client, AllocationEntry { name, nodes, size, ..AllocationEntry::default() }, edit, json)
+                .await
+        }
+        Verb::Set { name, queues, edit, settings } => {
+            choose_allocation(&client, Some(&name)).await?;
+            let entry = settings.entry(name.clone(), queues == Some(true));
+            if queues != Some(false) {
+                return apply_allocation(&client, entry, edit, json).await;
+            }
+            if serde_json::to_value(&entry)?
+                != serde_json::to_value(AllocationEntry { name: name.clone(), ..Default::default() })?
+            {
+                bail!("`--queues off` is a change of its own; give the other settings in a second command");
+            }
+            apply::print(
+                &client.call(Method::DELETE, &["allocations", &name, "queues"], |r| r.query(&edit.query())).await?,
+                json,
+            )
+        }
+        Verb::Dissolve { name, edit } => apply::print(
+            &client.call(Method::DELETE, &["allocations", &name], |request| request.query(&edit.query())).await?,
+            json,
+        ),
+    }
+}
+
+fn list(allocations: Vec<AllocationStatus>, json: bool) -> Result<()> {
+    if json {
+        return output::json(&allocations);
+    }
+    let row = |it: AllocationStatus| {
+        let [gpus, cpus, memory] = output::shares(it.used, it.size);
+        [
+            it.name,
+            it.project,
+            gpus,
+            cpus,
+            memory,
+            some_of(&it.nodes),
+            some_of(&it.queues.unwrap_or_default()),
+            some_of(&it.workspaces),
+        ]
+    };
+    output::table(
+        ["NAME", "PROJECT", "GPUS", "CPUS", "MEMORY", "NODES", "QUEUES", "WORKSPACES"],
+        allocations.into_iter().map(row),
+    )
+}
+
+fn show(it: AllocationStatus, json: bool) -> Result<()> {
+    if json {
+        return output::json(&it);
+    }
+    let billed: Vec<String> = it.billed.iter().map(|(currency, amount)| format!("{amount} {currency}")).collect();
+    let facts = [
+        ("name", it.name),
+        ("project", it.project),
+        ("owner", it.owner),
+        ("region", text(&it.region)),
+        ("nodes", it.nodes.join(", ")),
+        ("queues", it.queues.map_or("off".to_owned(), |queues| queues.join(", "))),
+        ("workspaces", it.workspaces.join(", ")),
+        ("price", text(&it.price)),
+        ("billed so far", billed.join(", ")),
+    ];
+    output::fields(facts.into_iter().chain(output::share_fields(it.used, it.size)))
+}

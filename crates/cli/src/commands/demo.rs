@@ -1,0 +1,228 @@
+//! `allot demo`: a real server and real processes on pretend GPUs, in a folder that is removed afterwards.
+
+use std::io::IsTerminal;
+use std::path::Path;
+
+use allot_api::admin::NodeStatus;
+use allot_api::job::JobFile;
+use allot_api::parse;
+use allot_api::query::JobFilter;
+use allot_api::status::{Cancelled, JobStatus};
+use allot_api::value::Duration;
+use allot_core::job::State;
+use allot_server::Options;
+use allot_server::home::{Home, ServerInfo};
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::Method;
+use tokio::sync::oneshot;
+
+use super::jobs::verdict;
+use crate::client::{Client, RETRY_PAUSE};
+use crate::connect::Source;
+use crate::output;
+use crate::signals::Interrupts;
+
+const CLUSTER: &str = include_str!("demo/cluster.yaml");
+const WORKER: &str = include_str!("demo/worker.sh");
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Between steps [default: 3s on a terminal, else none]
+    #[arg(long, value_name = "TIME")]
+    pause: Option<Duration>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let mut interrupts = Interrupts::catch()?;
+    interrupts.catch_hangup_too()?;
+    let folder = tempfile::Builder::new().prefix("allot-demo-").tempdir()?;
+    let config = folder.path().join("cluster.yaml");
+    std::fs::write(&config, CLUSTER)?;
+    std::fs::write(folder.path().join("worker.sh"), WORKER)?;
+    let home = Home::at(&folder.path().join("home"))?;
+    let options = Options {
+        home,
+        listen: "127.0.0.1:0".to_owned(),
+        database: None,
+        config: Some(config),
+        prune: false,
+        force: false,
+    };
+    let usual_pause = if std::io::stdout().is_terminal() { 3000 } else { 0 };
+    let pause = std::time::Duration::from_millis(args.pause.map_or(usual_pause, |pause| pause.0.0));
+
+    let ((ready, is_ready), (quit, must_quit)) = (oneshot::channel::<ServerInfo>(), oneshot::channel::<()>());
+    let server = allot_server::serve(options, |info| _ = ready.send(info.clone()), async { _ = must_quit.await });
+    let show = async {
+        // Dropping this stops the server, however the show ends.
+        let _quit = quit;
+        let ServerInfo { url, token, .. } = is_ready.await?;
+        let demo = Demo { client: Client::new(Source::Fixed { url, token })?, folder: folder.path(), pause };
+        let told = tokio::select!(told = demo.tell() => told, () = interrupts.next() => Err(anyhow::anyhow!("the demo was interrupted")));
+        told.and(demo.clear().await)
+    };
+    let (served, shown) = tokio::join!(server, show);
+    served.and(shown)?;
+    folder.close()?;
+    output::line("")?;
+    output::line(
+        "Every process and file of the demo is gone. To run something of your own: allot run -- python train.py",
+    )
+}
+
+struct Demo<'a> {
+    client: Client,
+    folder: &'a Path,
+    pause: std::time::Duration,
+}
+
+impl Demo<'_> {
+    async fn tell(&self) -> Result<()> {
+        self.step("Two teams share four pretend nodes. Each has a queue with two of them.").await?;
+        self.map().await?;
+
+        self.step("Team vision fills its own queue.").await?;
+        let own =
+            [self.submit("vit", "vision", "vision", 1).await?, self.submit("resnet", "vision", "vision", 1).await?];
+        self.map().await?;
+
+        self.step("Borrowing. Team speech is idle, so vision sends one more job to the shared queue.").await?;
+        let sweep = self.submit("sweep", "vision", "shared", 1).await?;
+        self.await_log(&sweep, 1, 0, "step 3").await?;
+        self.map().await?;
+
+        self.step("Reclaim. Speech wants both its nodes, for a gang of two workers that start together or not at all.")
+            .await?;
+        let gang = self.submit("asr", "speech", "speech", 2).await?;
+        self.indented(&verdict(&gang))?;
+
+        self.step("Checkpoint. The borrower gets SIGTERM, saves its work, and goes back in line.").await?;
+        self.show_log(&sweep, 1, 0, "checkpoint").await?;
+        self.until(&gang, State::Running).await?;
+        self.indented(&verdict(&self.client.status(&sweep.facts.id).await?))?;
+
+        self.step("The gang runs, and its workers find each other.").await?;
+        self.show_log(&gang, 1, 0, "met").await?;
+        self.show_log(&gang, 1, 1, "met").await?;
+        self.map().await?;
+
+        self.step("Resume. The gang ends, and the borrower goes on from its checkpoint.").await?;
+        self.finish(&gang).await?;
+        self.show_log(&sweep, 2, 0, "resumed").await?;
+        self.map().await?;
+
+        self.step("Everything finishes, and nothing was lost.").await?;
+        for job in own.iter().chain([&sweep]) {
+            self.finish(job).await?;
+        }
+        let row = |job: JobStatus| {
+            let attempts: Vec<String> =
+                job.attempts.iter().map(|attempt| output::text(&attempt.facts.outcome)).collect();
+            [
+                job.facts.id,
+                job.facts.name,
+                job.facts.workspace,
+                output::text(&job.facts.queue),
+                job.facts.state,
+                attempts.join(", then "),
+            ]
+        };
+        let jobs = self.client.jobs(&JobFilter::default(), None).await?;
+        output::table(["ID", "NAME", "WORKSPACE", "QUEUE", "STATE", "ATTEMPTS"], jobs.into_iter().map(row))
+    }
+
+    async fn step(&self, story: &str) -> Result<()> {
+        tokio::time::sleep(self.pause).await;
+        let (bold, plain) = if output::has_colour() { ("\x1b[1m", "\x1b[0m") } else { ("", "") };
+        output::bytes(format!("\n{bold}{story}{plain}\n").as_bytes())
+    }
+
+    fn indented(&self, text: &str) -> Result<()> {
+        output::line(&format!("  {text}"))
+    }
+
+    async fn submit(&self, name: &str, workspace: &str, queue: &str, workers: u32) -> Result<JobStatus> {
+        let gang = if workers > 1 { format!(" --workers {workers}") } else { String::new() };
+        self.indented(&format!(
+            "$ allot submit --name {name} --workspace {workspace} --queue {queue}{gang} --gpus 8 -- sh worker.sh {name}"
+        ))?;
+        let job = format!(
+            "{{name: {name}, workspace: {workspace}, queue: {queue}, workers: {workers}, gpus: 8, command: [sh, worker.sh, {name}]}}"
+        );
+        let workdir =
+            self.folder.to_str().context("the temporary folder's name is not UTF-8; set TMPDIR to another")?;
+        self.client
+            .create_job(
+                &["jobs"],
+                &JobFile { workdir: Some(workdir.to_owned()), ..parse::yaml(&job, "the demo's job")? },
+            )
+            .await
+    }
+
+    async fn until(&self, job: &JobStatus, state: State) -> Result<()> {
+        let mut job = self.client.status(&job.facts.id).await?;
+        while !job.facts.is(state) {
+            ensure!(!job.facts.has_ended(), "{}", verdict(&job));
+            job = self.client.wait(&job.facts.id, Some(job.revision), None).await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&self, job: &JobStatus) -> Result<()> {
+        std::fs::write(self.folder.join(format!("{}.finish", job.facts.name)), "")?;
+        self.until(job, State::Succeeded).await
+    }
+
+    /// The first line with `word` that a worker writes.
+    async fn await_log(&self, job: &JobStatus, attempt: usize, worker: u32, word: &str) -> Result<String> {
+        loop {
+            let job = self.client.status(&job.facts.id).await?;
+            if job.attempts.len() >= attempt {
+                let query = [("attempt", attempt), ("worker", worker as usize)];
+                let log = self
+                    .client
+                    .send(Method::GET, &["jobs", &job.facts.id, "logs"], |r| r.query(&query))
+                    .await?
+                    .text()
+                    .await?;
+                if let Some(line) = log.lines().find(|line| line.contains(word)) {
+                    return Ok(line.to_owned());
+                }
+            }
+            if job.facts.has_ended() {
+                bail!("{}", verdict(&job));
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn show_log(&self, job: &JobStatus, attempt: usize, worker: u32, word: &str) -> Result<()> {
+        self.indented(&format!("{} | {}", job.facts.name, self.await_log(job, attempt, worker, word).await?))
+    }
+
+    async fn map(&self) -> Result<()> {
+        for node in self.client.get::<Vec<NodeStatus>>(&["nodes"]).await? {
+            let owner = output::text(&node.slices.first().and_then(|slice| slice.queue.as_ref()));
+            let (mark, colour, about) = match node.jobs.first() {
+                None => ('.', "2", "idle".to_owned()),
+                Some(id) => match self.client.status(id).await?.facts {
+                    job if job.workspace == owner => ('#', "32", format!("{} of {}", job.name, job.workspace)),
+                    job => ('+', "33", format!("{} of {}, borrowing", job.name, job.workspace)),
+                },
+            };
+            let gpus = mark.to_string().repeat(node.size.gpus as usize);
+            let gpus = if output::has_colour() { format!("\x1b[{colour}m{gpus}\x1b[0m") } else { gpus };
+            output::bytes(format!("  {}  {owner}  [{gpus}]  {about}\n", node.name).as_bytes())?;
+        }
+        Ok(())
+    }
+
+    async fn clear(&self) -> Result<()> {
+        let cancelled: Cancelled =
+            self.client.call(Method::POST, &["jobs", "cancel"], |request| request.query(&[("live", true)])).await?;
+        for id in cancelled.ids {
+            self.client.wait_for_end(self.client.status(&id).await?).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! Commands that show jobs.
+
+use allot_api::query::JobFilter;
+use allot_api::status::{AttemptStatus, JobStatus, WorkerStatus};
+use allot_core::job::State;
+use allot_core::units::{bytes, count};
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+
+use crate::connect;
+use crate::follow::Follower;
+use crate::output::{self, text};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub struct FilterFlags {
+    /// Only jobs in these states
+    #[arg(long, value_name = "STATES")]
+    state: Option<String>,
+    /// Only jobs with this name
+    #[arg(long)]
+    name: Option<String>,
+    /// Only this user's jobs
+    #[arg(long)]
+    user: Option<String>,
+    /// Only this workspace's jobs
+    #[arg(short, long)]
+    workspace: Option<String>,
+    /// Only jobs in this allocation
+    #[arg(long)]
+    allocation: Option<String>,
+    /// Only jobs in this queue
+    #[arg(short, long)]
+    queue: Option<String>,
+    /// Only the members of this array
+    #[arg(long, value_name = "ID")]
+    array: Option<String>,
+}
+
+impl From<FilterFlags> for JobFilter {
+    fn from(FilterFlags { state, name, user, workspace, allocation, queue, array }: FilterFlags) -> JobFilter {
+        JobFilter { live: None, state, name, user, workspace, allocation, queue, array }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// Include jobs that have ended
+    #[arg(short, long)]
+    all: bool,
+    /// Only the newest N
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    #[command(flatten)]
+    filter: FilterFlags,
+}
+
+#[derive(clap::Args)]
+pub struct LogArgs {
+    id: String,
+    /// Keep printing until the job ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this attempt, from 1
+    #[arg(long, value_name = "N")]
+    attempt: Option<u32>,
+    /// Only this worker, from 0
+    #[arg(long, value_name = "N")]
+    worker: Option<u32>,
+}
+
+/// `n1:0,1 n2:0,1`
+pub fn places(workers: &[WorkerStatus]) -> String {
+    let place = |worker: &WorkerStatus| match worker.gpus.as_deref().unwrap_or_default() {
+        [] => worker.node.clone(),
+        [first, _, .., last] if worker.gpus.as_ref().is_some_and(|gpus| gpus.iter().copied().eq(*first..=*last)) => {
+            format!("{}:{first}-{last}", worker.node)
+        }
+        gpus => format!("{}:{}", worker.node, gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",")),
+    };
+    let mut places: Vec<String> = workers.iter().take(4).map(place).collect();
+    places.extend((workers.len() > 4).then(|| format!("+{}", workers.len() - 4)));
+    places.join(" ")
+}
+
+fn elapsed(from: Timestamp, to: Option<Timestamp>) -> String {
+    output::duration(to.unwrap_or_else(Timestamp::now).duration_since(from).as_secs_f64())
+}
+
+fn moment(time: Timestamp) -> String {
+    time.strftime("%F %T UTC").to_string()
+}
+
+/// `job 7 ended as failed: it exited with code 3`
+pub fn verdict(job: &JobStatus) -> String {
+    let (id, state) = (&job.facts.id, &job.facts.state);
+    let cause = job.facts.reason.as_ref().map(|reason| format!(": {}", reason.message)).unwrap_or_default();
+    match &job.array {
+        Some(_) if job.facts.has_ended() => format!("array {id} ended with {}", members(job)),
+        Some(_) => format!("array {id} has {}{cause}", members(job)),
+        None if job.facts.has_ended() => format!("job {id} ended as {state}{cause}"),
+        None if job.facts.is(State::Pending) => {
+            format!("job {id} is waiting ({}){cause}", text(&job.facts.reason.as_ref().map(|reason| &reason.code)))
+        }
+        None => format!(
+            "job {id} is {state} on {}{cause}",
+            text(&job.attempts.last().map(|last| places(&last.facts.workers)))
+        ),
+    }
+}
+
+fn members(job: &JobStatus) -> String {
+    let states = job.array.iter().flat_map(|array| &array.states);
+    states.map(|(state, members)| format!("{members} {state}")).collect::<Vec<_>>().join(", ")
+}
+
+pub async fn list(args: ListArgs, json: bool) -> Result<()> {
+    let filter = JobFilter::from(args.filter);
+    let filter = JobFilter { live: (!args.all && filter.state.is_none()).then_some(true), ..filter };
+    let jobs = connect::existing().await?.jobs(&filter, args.limit).await?;
+    if json {
+        return output::json(&jobs);
+    }
+    if jobs.is_empty() {
+        output::note(if filter.live.is_some() {
+            "no job is waiting or running; --all shows those that ended"
+        } else {
+            "no job matches"
+        });
+        return Ok(());
+    }
+    let row = |job: &JobStatus| {
+        let (facts, last) = (&job.facts, job.attempts.last());
+        let each = |amount: f64| {
+            if facts.workers > 1 && amount > 0.0 { format!("{}x{amount}", facts.workers) } else { amount.to_string() }
+        };
+        let (time, detail) = match last.filter(|_| !facts.is(State::Pending)) {
+            None if facts.has_ended() => (String::new(), String::new()),
+            None => {
+                let since = last.and_then(|last| last.ended_at).unwrap_or(job.submitted_at);
+                (elapsed(since, None), text(&facts.reason.as_ref().map(|reason| &reason.code)))
+            }
+            Some(last) if facts.has_ended() => {
+                (elapsed(last.started_at, last.ended_at), text(&facts.exit_code.map(|code| format!("exit {code}"))))
+            }
+            Some(last) => (elapsed(last.started_at, None), places(&last.facts.workers)),
+        };
+        let [id, name, state, workspace] = [&facts.id, &facts.name, &facts.state, &facts.workspace].map(String::clone);
+        [
+            id,
+            name,
+            state,
+            workspace,
+            text(&facts.queue),
+            text(&facts.priority),
+            each(facts.size.gpus),
+            each(facts.size.cpus),
+            time,
+            detail,
+        ]
+    };
+    output::table(
+        ["ID", "NAME", "STATE", "WORKSPACE", "QUEUE", "PRIORITY", "GPUS", "CPUS", "TIME", "DETAIL"],
+        jobs.iter().map(row),
+    )
+}
+
+pub async fn status(id: &str, json: bool) -> Result<()> {
+    let job = connect::existing().await?.status(id).await?;
+    if json {
+        return output::json(&job);
+    }
+    let (facts, size) = (&job.facts, job.facts.size);
+    let memory = if size.memory > 0 { bytes(size.memory) } else { "none reserved".to_owned() };
+    output::fields([
+        ("id", facts.id.clone()),
+        ("name", facts.name.clone()),
+        ("state", facts.state.clone()),
+        ("members", members(&job)),
+        ("reason", text(&facts.reason.as_ref().map(|reason| &reason.message))),
+        ("exit code", text(&facts.exit_code)),
+        ("workspace", facts.workspace.clone()),
+        ("allocation", facts.allocation.clone()),
+        ("queue", text(&facts.queue)),
+        ("priority", text(&facts.priority)),
+        (
+            "size",
+            format!(
+                "{}; GPUs {}, CPUs {}, memory {memory}",
+                count(facts.workers as usize, "worker"),
+                size.gpus,
+                size.cpus
+            ),
+        ),
+        ("time limit", text(&facts.time_limit.map(output::duration))),
+        ("command", shlex::try_join(job.command.iter().map(String::as_str))?),
+        ("folder", text(&job.workdir)),
+        ("image", text(&job.image)),
+        ("env", job.env_names.join(", ")),
+        ("submitted", moment(job.submitted_at)),
+        ("ended", text(&job.ended_at.map(moment))),
+    ])?;
+    if job.attempts.is_empty() {
+        return Ok(());
+    }
+    let row = |AttemptStatus { facts, started_at, ended_at }: &AttemptStatus| {
+        let [outcome, cause] = [&facts.outcome, &facts.cause].map(text);
+        [
+            facts.number.to_string(),
+            moment(*started_at),
+            elapsed(*started_at, *ended_at),
+            places(&facts.workers),
+            outcome,
+            cause,
+        ]
+    };
+    output::line("")?;
+    output::table(["ATTEMPT", "STARTED", "TIME", "ON", "OUTCOME", "CAUSE"], job.attempts.iter().map(row))
+}
+
+pub async fn why(id: &str, json: bool) -> Result<()> {
+    let job = connect::existing().await?.status(id).await?;
+    if json { output::json(&job) } else { output::line(&verdict(&job)) }
+}
+
+pub async fn logs(LogArgs { id, follow, attempt, worker }: LogArgs, json: bool) -> Result<()> {
+    let client = connect::existing().await?;
+    let job = client.status(&id).await?;
+    let latest = job.attempts.last().map_or(0, |last| last.facts.number);
+    if let Some(attempt) = attempt.filter(|&attempt| attempt == 0 || attempt > latest && job.array.is_none() && !follow)
+    {
+        bail!("job {id} has no attempt {attempt}; it has had {}, counted from 1", count(latest as usize, "attempt"));
+    }
+    if latest == 0 && job.array.is_none() && !follow {
+        output::note(&format!("there is no log yet; {}", verdict(&job)));
+    }
+    Follower { client: &client, follow, attempt, worker, json }.print(job).await.map(drop)
+}

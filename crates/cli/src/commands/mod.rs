@@ -1,0 +1,14 @@
+//! One file for each group of commands.
+
+pub mod allocation;
+pub mod apply;
+pub mod control;
+pub mod demo;
+pub mod jobs;
+pub mod node;
+pub mod queue;
+pub mod run;
+pub mod server;
+pub mod sim;
+pub mod submit;
+pub mod workspace;

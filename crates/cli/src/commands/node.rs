@@ -1,0 +1,89 @@
+//! `allot node`.
+
+use allot_api::admin::{NodePatch, NodeStatus};
+use allot_core::units::bytes;
+use anyhow::Result;
+use reqwest::Method;
+
+use super::apply::named;
+use crate::connect;
+use crate::output::{self, some_of, text};
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// List nodes, and how much of each is used
+    #[command(alias = "ls")]
+    List,
+    /// Show one node, and which queue has which part of it
+    #[command(alias = "get")]
+    Show { name: String },
+    /// Let a node finish its work and take no more
+    Drain { name: String },
+    /// Let a drained node take work again
+    #[command(visible_alias = "resume")]
+    Undrain { name: String },
+    /// Change a node's settings
+    Set {
+        name: String,
+        /// Hand out GPUs even where a process that is not ours holds them
+        #[arg(long, value_name = "true|false", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true, action = clap::ArgAction::Set)]
+        ignore_foreign: bool,
+    },
+}
+
+pub async fn run(verb: Verb, json: bool) -> Result<()> {
+    let client = connect::existing().await?;
+    let (name, patch) = match verb {
+        Verb::List => return list(client.get(&["nodes"]).await?, json),
+        Verb::Show { name } => {
+            return show(named("node", &name, client.get(&["nodes"]).await?, |node: &NodeStatus| &node.name)?, json);
+        }
+        Verb::Drain { name } => (name, NodePatch { drained: Some(true), ..NodePatch::default() }),
+        Verb::Undrain { name } => (name, NodePatch { drained: Some(false), ..NodePatch::default() }),
+        Verb::Set { name, ignore_foreign } => {
+            (name, NodePatch { ignore_foreign: Some(ignore_foreign), ..NodePatch::default() })
+        }
+    };
+    show(client.call(Method::PATCH, &["nodes", &name], |request| request.json(&patch)).await?, json)
+}
+
+fn list(nodes: Vec<NodeStatus>, json: bool) -> Result<()> {
+    if json {
+        return output::json(&nodes);
+    }
+    let row = |it: NodeStatus| {
+        let [gpus, cpus, memory] = output::shares(it.used, it.size);
+        let owners: Vec<String> =
+            it.slices.iter().map(|slice| slice.queue.clone().unwrap_or(slice.allocation.clone())).collect();
+        [it.name, it.state, text(&it.gpu_model), gpus, cpus, memory, some_of(&owners), some_of(&it.jobs)]
+    };
+    output::table(["NAME", "STATE", "MODEL", "GPUS", "CPUS", "MEMORY", "QUEUES", "JOBS"], nodes.into_iter().map(row))
+}
+
+fn show(it: NodeStatus, json: bool) -> Result<()> {
+    if json {
+        return output::json(&it);
+    }
+    let labels: Vec<String> = it.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let facts = [
+        ("name", it.name),
+        ("state", it.state),
+        ("GPU model", text(&it.gpu_model)),
+        ("region", text(&it.region)),
+        ("labels", labels.join(", ")),
+        ("jobs", it.jobs.join(", ")),
+    ];
+    let slices = it.slices.iter().map(|slice| {
+        let owner =
+            slice.queue.as_ref().map_or(slice.allocation.clone(), |queue| format!("{}/{queue}", slice.allocation));
+        (
+            "part",
+            format!("{owner}: GPUs {:?}, CPUs {}, memory {}", slice.devices, slice.size.cpus, bytes(slice.size.memory)),
+        )
+    });
+    let heeded = if it.ignore_foreign { ", ignored" } else { "" };
+    let foreign = it.foreign.iter().map(|p| {
+        ("not ours", format!("process {} ({}) holds {} of GPU {}{heeded}", p.pid, p.name, bytes(p.memory), p.gpu))
+    });
+    output::fields(facts.into_iter().chain(output::share_fields(it.used, it.size)).chain(slices).chain(foreign))
+}

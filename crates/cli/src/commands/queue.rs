@@ -1,0 +1,185 @@
+//! `allot queue`.
+
+use allot_api::admin::QueueStatus;
+use allot_api::cluster::{AllocationEntry, QueueEntry};
+use allot_api::query::HeirQuery;
+use anyhow::{Result, bail};
+use reqwest::Method;
+
+use super::apply::{self, CapacityFlags, EditFlags, PolicyFlags, apply_allocation, choose_allocation, named};
+use crate::client::Client;
+use crate::connect;
+use crate::output::{self, some_of};
+
+#[derive(clap::Args)]
+pub struct Which {
+    name: String,
+    /// Needed when there are several
+    #[arg(long)]
+    allocation: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// List queues: what each uses, lends and has waiting
+    #[command(alias = "ls")]
+    List {
+        /// Only this allocation's
+        #[arg(long)]
+        allocation: Option<String>,
+    },
+    /// Show one queue
+    #[command(alias = "get")]
+    Show(Which),
+    /// Set capacity aside for some workspaces
+    Create {
+        #[command(flatten)]
+        which: Which,
+        /// The queue to take the capacity from [default: default]
+        #[arg(long, value_name = "QUEUE")]
+        from: Option<String>,
+        #[command(flatten)]
+        edit: EditFlags,
+        #[command(flatten)]
+        capacity: CapacityFlags,
+        #[command(flatten)]
+        policies: PolicyFlags,
+    },
+    /// Trade capacity with another queue
+    Resize {
+        #[command(flatten)]
+        which: Which,
+        /// The queue that gives or gets the difference [default: default]
+        #[arg(long, visible_alias = "to", value_name = "QUEUE")]
+        from: Option<String>,
+        #[command(flatten)]
+        edit: EditFlags,
+        #[command(flatten)]
+        capacity: CapacityFlags,
+    },
+    /// Change a queue's settings
+    Set {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        edit: EditFlags,
+        #[command(flatten)]
+        policies: PolicyFlags,
+    },
+    /// Delete a custom queue
+    Delete {
+        #[command(flatten)]
+        which: Which,
+        /// The queue that gets its capacity [default: default]
+        #[arg(long, value_name = "QUEUE")]
+        to: Option<String>,
+        #[command(flatten)]
+        edit: EditFlags,
+    },
+}
+
+async fn queues_of(client: &Client, allocation: Option<&str>) -> Result<(String, Vec<QueueStatus>)> {
+    let allocation = choose_allocation(client, allocation).await?.name;
+    let mut queues: Vec<QueueStatus> = client.get(&["queues"]).await?;
+    queues.retain(|queue| queue.allocation == allocation);
+    Ok((allocation, queues))
+}
+
+async fn find(client: &Client, which: &Which) -> Result<QueueStatus> {
+    named("queue", &which.name, queues_of(client, which.allocation.as_deref()).await?.1, |queue| &queue.name)
+}
+
+fn entry(name: String, policies: PolicyFlags) -> QueueEntry {
+    let (workspaces, PolicyFlags { backfill, placement, max_grace, .. }) = (policies.workspaces(), policies);
+    QueueEntry { name, workspaces, backfill, placement, max_grace, ..QueueEntry::default() }
+}
+
+pub async fn run(verb: Verb, json: bool) -> Result<()> {
+    let client = connect::existing().await?;
+    let (allocation, entry, edit) = match verb {
+        Verb::List { allocation: None } => return list(client.get(&["queues"]).await?, json),
+        Verb::List { allocation } => return list(queues_of(&client, allocation.as_deref()).await?.1, json),
+        Verb::Show(which) => return show(find(&client, &which).await?, json),
+        Verb::Delete { which, to, edit } => {
+            let allocation = choose_allocation(&client, which.allocation.as_deref()).await?.name;
+            let path = ["allocations", &allocation, "queues", &which.name];
+            return apply::print(
+                &client.call(Method::DELETE, &path, |r| r.query(&edit.query()).query(&HeirQuery { to })).await?,
+                json,
+            );
+        }
+        Verb::Create { which, from, edit, capacity, policies } => {
+            let (allocation, queues) = queues_of(&client, which.allocation.as_deref()).await?;
+            if queues.iter().any(|queue| queue.name == which.name) {
+                bail!("queue `{}` exists already; change it with `allot queue resize` or `set`", which.name);
+            }
+            if policies.workspaces().is_none() {
+                output::note(&format!(
+                    "no workspace may use it yet; grant it with `allot workspace bind NAME --queue {}`",
+                    which.name
+                ));
+            }
+            let (nodes, size) = capacity.required()?;
+            (allocation, QueueEntry { nodes, size, from, ..entry(which.name, policies) }, edit)
+        }
+        Verb::Resize { which, from, edit, capacity } => {
+            let (nodes, size) = capacity.required()?;
+            (
+                find(&client, &which).await?.allocation,
+                QueueEntry { name: which.name, nodes, size, from, ..QueueEntry::default() },
+                edit,
+            )
+        }
+        Verb::Set { which, edit, policies } => {
+            (find(&client, &which).await?.allocation, entry(which.name, policies), edit)
+        }
+    };
+    apply_allocation(
+        &client,
+        AllocationEntry { name: allocation, queues: Some(vec![entry]), ..AllocationEntry::default() },
+        edit,
+        json,
+    )
+    .await
+}
+
+pub fn list(queues: Vec<QueueStatus>, json: bool) -> Result<()> {
+    if json {
+        return output::json(&queues);
+    }
+    let row = |it: QueueStatus| {
+        let [gpus, cpus, _] = output::shares(it.used, it.size);
+        [
+            it.name,
+            it.allocation,
+            gpus,
+            it.gpus_lent.to_string(),
+            cpus,
+            it.waiting.to_string(),
+            some_of(&it.nodes),
+            some_of(&it.workspaces),
+        ]
+    };
+    output::table(
+        ["NAME", "ALLOCATION", "GPUS", "LENT", "CPUS", "WAITING", "NODES", "WORKSPACES"],
+        queues.into_iter().map(row),
+    )
+}
+
+fn show(it: QueueStatus, json: bool) -> Result<()> {
+    if json {
+        return output::json(&it);
+    }
+    let facts = [
+        ("name", it.name),
+        ("allocation", it.allocation),
+        ("nodes", it.nodes.join(", ")),
+        ("workspaces", it.workspaces.join(", ")),
+        ("backfill", it.backfill.to_string()),
+        ("placement", it.placement),
+        ("max grace", output::duration(it.max_grace)),
+        ("waiting", it.waiting.to_string()),
+        ("GPUs lent", it.gpus_lent.to_string()),
+    ];
+    output::fields(facts.into_iter().chain(output::share_fields(it.used, it.size)))
+}

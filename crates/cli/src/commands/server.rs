@@ -1,0 +1,151 @@
+//! `allot serve` and `allot server`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use allot_api::admin::ServerStatus;
+use allot_core::units::count;
+use allot_server::Options;
+use allot_server::home::Home;
+use anyhow::{Context, Result, bail};
+use reqwest::Method;
+
+use crate::client::Client;
+use crate::connect::{self, Source};
+use crate::output;
+use crate::signals::Interrupts;
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct ConfigFlags {
+    /// A cluster file, applied if it has changed since it last was
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Remove what the cluster file leaves out
+    #[arg(long, requires = "config")]
+    prune: bool,
+    /// Apply the cluster file even where that evicts or cancels jobs
+    #[arg(long, requires = "config")]
+    force: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    config: ConfigFlags,
+    /// Port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7700", overrides_with = "listen")]
+    listen: String,
+    /// sqlite://PATH [default: allot.db in ALLOT_HOME]
+    #[arg(long, value_name = "URL", env = "ALLOT_DATABASE", hide_env_values = true)]
+    database: Option<String>,
+    /// What runs the jobs
+    #[arg(long, default_value = "local", value_parser = ["local"])]
+    executor: String,
+    /// Leave the terminal's session, as a server started by a client does
+    #[arg(long, hide = true)]
+    detach: bool,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// Start a server in the background
+    Start {
+        #[command(flatten)]
+        config: ConfigFlags,
+        /// [default: a free port on 127.0.0.1]
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<String>,
+    },
+    /// Stop the server. Running jobs go on, and the next server adopts them
+    Stop,
+    /// Describe the server
+    Status,
+}
+
+pub async fn serve(args: ServeArgs) -> Result<()> {
+    if args.detach {
+        rustix::process::setsid()?;
+    }
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    let ConfigFlags { config, prune, force } = args.config;
+    let database = args.database.filter(|url| !url.is_empty());
+    let options = Options { home: Home::from_environment()?, listen: args.listen, database, config, prune, force };
+    let mut interrupts = Interrupts::catch()?;
+    allot_server::serve(options, |_| (), interrupts.next()).await
+}
+
+pub async fn run(verb: Verb, json: bool) -> Result<()> {
+    match verb {
+        Verb::Start { config, listen } => start(config, listen, json).await,
+        Verb::Stop => stop(json).await,
+        Verb::Status => describe(&connect::existing().await?, json).await,
+    }
+}
+
+async fn start(flags: ConfigFlags, listen: Option<String>, json: bool) -> Result<()> {
+    let mut arguments: Vec<OsString> =
+        listen.into_iter().flat_map(|address| ["--listen".into(), address.into()]).collect();
+    if let Some(config) = flags.config {
+        arguments.extend(["--config".into(), std::path::absolute(config)?.into()]);
+    }
+    arguments.extend(flags.prune.then(|| "--prune".into()).into_iter().chain(flags.force.then(|| "--force".into())));
+    let home = Home::from_environment()?;
+    let (info, is_new) = connect::start(&home, &arguments).await?;
+    if !is_new && !arguments.is_empty() {
+        bail!("a server is already running at {}; change it with `allot apply`, or stop it first", info.url);
+    }
+    describe(&Client::new(Source::Home(home))?, json).await
+}
+
+async fn stop(json: bool) -> Result<()> {
+    let client = connect::existing().await?;
+    let source = Source::from_environment()?;
+    if source.locate().is_err() {
+        output::note("no server is running");
+        return Ok(());
+    }
+    let status: ServerStatus = client.call(Method::POST, &["server", "stop"], |request| request).await?;
+    // So that the next command may start another at once.
+    let gone = async {
+        while match &source {
+            Source::Home(home) => home.is_occupied() && home.running_server().is_none_or(|info| info.pid == status.pid),
+            Source::Fixed { .. } => {
+                client.get::<ServerStatus>(&["server"]).await.is_ok_and(|now| now.pid == status.pid)
+            }
+        } {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(STOP_TIMEOUT, gone)
+        .await
+        .ok()
+        .with_context(|| format!("the server has not stopped; its pid is {}", status.pid))?;
+    match status.jobs {
+        _ if json => output::json(&status),
+        0 => output::line("stopped the server"),
+        jobs => output::line(&format!(
+            "stopped the server, with {} left; those that run go on, and the next server adopts them",
+            count(jobs, "job")
+        )),
+    }
+}
+
+async fn describe(client: &Client, json: bool) -> Result<()> {
+    let status: ServerStatus = client.get(&["server"]).await?;
+    if json {
+        return output::json(&status);
+    }
+    output::fields([
+        ("url", status.url),
+        ("pid", status.pid.to_string()),
+        ("version", status.version),
+        ("executor", status.executor),
+        ("containers", status.container_runtime.unwrap_or("none".to_owned())),
+        ("memory requests", if status.enforces_memory { "enforced" } else { "counted, but not enforced" }.to_owned()),
+        ("unfinished jobs", status.jobs.to_string()),
+        ("conflicts", status.conflicts.to_string()),
+    ])
+}

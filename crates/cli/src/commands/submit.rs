@@ -1,0 +1,63 @@
+//! `allot submit` and `allot resubmit`.
+
+use allot_api::status::{DryRun, JobStatus, Resubmission};
+use allot_core::JobId;
+use anyhow::Result;
+use reqwest::Method;
+
+use super::jobs::places;
+use crate::job_flags::{JobFlags, inherited_environment};
+use crate::{connect, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Say where it would go and whom it would evict, and submit nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+#[derive(clap::Args)]
+pub struct ResubmitArgs {
+    id: String,
+    /// Repeat all of an array's members
+    #[arg(long)]
+    all: bool,
+}
+
+fn print_id(job: &JobStatus, json: bool) -> Result<()> {
+    if json { output::json(job) } else { output::line(&job.facts.id) }
+}
+
+pub async fn submit(args: Args, json: bool) -> Result<()> {
+    let job = args.job.into_job()?;
+    let client = connect::existing_or_new().await?;
+    if !args.dry_run {
+        return print_id(&client.create_job(&["jobs"], &job).await?, json);
+    }
+    let trial: DryRun = client.call(Method::POST, &["jobs", "dry-run"], |request| request.json(&job)).await?;
+    if json {
+        return output::json(&trial);
+    }
+    let starts = match (trial.starts_now, trial.workers.is_empty()) {
+        (true, _) => "now".to_owned(),
+        (false, false) => "once the jobs in its place have stopped".to_owned(),
+        (false, true) => format!("not now: {}", output::text(&trial.reason.map(|reason| reason.message))),
+    };
+    output::fields([
+        ("workspace", trial.workspace),
+        ("allocation", trial.allocation),
+        ("queue", output::text(&trial.queue)),
+        ("priority", output::text(&trial.priority)),
+        ("starts", starts),
+        ("on", places(&trial.workers)),
+        ("evicts", trial.victims.join(", ")),
+    ])
+}
+
+pub async fn resubmit(args: ResubmitArgs, json: bool) -> Result<()> {
+    let id = args.id.parse::<JobId>()?.to_string();
+    let options = Resubmission { inherited_env: Some(inherited_environment()), all: args.all };
+    print_id(&connect::existing_or_new().await?.create_job(&["jobs", &id, "resubmit"], &options).await?, json)
+}

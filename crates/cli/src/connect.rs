@@ -1,0 +1,125 @@
+//! Finding the server, and starting one in the background where there is none.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use allot_server::home::{Home, ServerInfo};
+use anyhow::{Context, Result, bail};
+
+use crate::client::Client;
+use crate::output;
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(5);
+
+/// What a background server needs of our environment. The rest may be secrets, and it would keep them for months.
+const PASSED_ON: [&str; 14] = [
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "TZ",
+    "TMPDIR",
+    "LD_LIBRARY_PATH",
+    "XDG_",
+    "DBUS_",
+    "DOCKER_",
+    "CONTAINER",
+    "REGISTRY_",
+    "ALLOT_DATABASE",
+];
+
+/// Where the server is looked for, again at each try, since a restarted one may have another port.
+pub enum Source {
+    Fixed { url: String, token: String },
+    Home(Home),
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+impl Source {
+    pub fn from_environment() -> Result<Source> {
+        let Some(url) = variable("ALLOT_URL") else { return Ok(Source::Home(Home::from_environment()?)) };
+        if !url.starts_with("http://") {
+            bail!("ALLOT_URL `{url}` does not start with http://; give the `url` from the server's server.json");
+        }
+        let token = variable("ALLOT_TOKEN")
+            .context("ALLOT_URL is set but ALLOT_TOKEN is not; set it to the `token` from the server's server.json")?;
+        Ok(Source::Fixed { url, token })
+    }
+
+    /// Its URL and token.
+    pub fn locate(&self) -> Result<(String, String)> {
+        match self {
+            Source::Fixed { url, token } => Ok((url.clone(), token.clone())),
+            Source::Home(home) => match home.running_server() {
+                Some(info) => Ok((info.url, variable("ALLOT_TOKEN").unwrap_or(info.token))),
+                None => bail!("no server is running in {}; start one with `allot server start`", home.path().display()),
+            },
+        }
+    }
+}
+
+/// For commands that need a server to be there already. One that is just starting is waited for.
+pub async fn existing() -> Result<Client> {
+    let source = Source::from_environment()?;
+    if let Source::Home(home) = &source {
+        wait_until_ready(home, || home.is_occupied()).await?;
+    }
+    Client::new(source)
+}
+
+pub async fn existing_or_new() -> Result<Client> {
+    let source = Source::from_environment()?;
+    if let Source::Home(home) = &source
+        && let (info, true) = start(home, &[]).await?
+    {
+        output::note(&format!("started a server in the background at {}; `allot server stop` ends it", info.url));
+    }
+    Client::new(source)
+}
+
+async fn wait_until_ready(home: &Home, mut is_coming: impl FnMut() -> bool) -> Result<Option<ServerInfo>> {
+    let deadline = Instant::now() + START_TIMEOUT;
+    loop {
+        match home.running_server() {
+            None if is_coming() => tokio::time::sleep(POLL).await,
+            found => return Ok(found),
+        }
+        if Instant::now() > deadline {
+            bail!("the server in {} is still not ready; see {}", home.path().display(), home.log_path().display());
+        }
+    }
+}
+
+/// Returns the home's server, and whether this call is what started it.
+pub async fn start(home: &Home, arguments: &[std::ffi::OsString]) -> Result<(ServerInfo, bool)> {
+    if let Some(info) = wait_until_ready(home, || home.is_occupied()).await? {
+        return Ok((info, false));
+    }
+    let log = home.open_log()?;
+    let log_start = log.metadata()?.len() as usize;
+    let is_passed_on =
+        |name: &std::ffi::OsStr| PASSED_ON.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()));
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg0("allot").args(["serve", "--detach", "--listen", "127.0.0.1:0"]).args(arguments);
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| is_passed_on(name))).env("ALLOT_HOME", home.path());
+    let mut server = command.current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
+
+    // Where several clients start one at once, all but one server leave, and every client uses the winner.
+    let Some(info) = wait_until_ready(home, || matches!(server.try_wait(), Ok(None)) || home.is_occupied()).await?
+    else {
+        let log = std::fs::read(home.log_path())?;
+        let said = String::from_utf8_lossy(log.get(log_start..).unwrap_or_default());
+        bail!(
+            "the server did not start: {}",
+            said.lines().last().unwrap_or("it said nothing").trim_start_matches("allot: ")
+        );
+    };
+    let is_ours = info.pid == server.id();
+    Ok((info, is_ours))
+}

@@ -1,0 +1,150 @@
+//! Printing a job's output, across workers, attempts and restarts of the server.
+
+use allot_api::query::{JobFilter, LogQuery};
+use allot_api::status::{AttemptFacts, JobStatus, Reason};
+use allot_core::job::State;
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use reqwest::Method;
+
+use crate::client::Client;
+use crate::output;
+
+/// A waiting job's reason can change while the job does not.
+const RECHECK_SECONDS: u64 = 2;
+/// A labelled line that grows past this is printed in pieces.
+const LONGEST_LINE: usize = 64 << 10;
+
+pub struct Follower<'a> {
+    pub client: &'a Client,
+    /// Go on until the job ends, as opposed to printing what there is.
+    pub follow: bool,
+    pub attempt: Option<u32>,
+    pub worker: Option<u32>,
+    /// Print each line as a JSON object.
+    pub json: bool,
+}
+
+impl Follower<'_> {
+    /// Returns the job as it was last seen. An array's members are printed one after another.
+    pub async fn print(&self, job: JobStatus) -> Result<JobStatus> {
+        if job.array.is_none() {
+            return self.print_job(job, false).await;
+        }
+        let members = JobFilter { array: Some(job.facts.id.clone()), ..JobFilter::default() };
+        for member in self.client.persist(async || self.client.jobs(&members, None).await).await? {
+            self.print_job(member, true).await?;
+        }
+        self.client.wait(&job.facts.id, None, Some(0)).await
+    }
+
+    async fn print_job(&self, mut job: JobStatus, is_member: bool) -> Result<JobStatus> {
+        let id = job.facts.id.clone();
+        let mut next = self.attempt.unwrap_or(1);
+        let mut told: Option<Reason> = None;
+        loop {
+            let wanted = |attempt: &&AttemptFacts| {
+                attempt.number >= next && self.attempt.is_none_or(|only| only == attempt.number)
+            };
+            if let Some(attempt) = job.attempts.iter().map(|attempt| &attempt.facts).find(wanted).cloned() {
+                if told.take().is_some() || attempt.number > 1 && self.attempt.is_none() {
+                    output::note(&format!("job {id} started, as attempt {}", attempt.number));
+                }
+                self.print_attempt(&job, &attempt, is_member).await?;
+                next = attempt.number + 1;
+                if self.follow && attempt.outcome.is_none() {
+                    job = self.client.wait(&id, Some(job.revision), None).await?;
+                }
+                self.mention_requeue(&job, attempt.number);
+            } else if job.facts.has_ended() || !self.follow || self.attempt.is_some_and(|only| next > only) {
+                return Ok(job);
+            } else {
+                let gist = |reason: &Reason| (reason.code.clone(), reason.position);
+                let reason = job.facts.reason.as_ref().filter(|_| job.facts.is(State::Pending));
+                if let Some(reason) = reason.filter(|&reason| told.as_ref().map(gist) != Some(gist(reason))) {
+                    // A member's status may be old, and it may have started since.
+                    if !is_member {
+                        output::note(&format!("job {id} is waiting ({}): {}", reason.code, reason.message));
+                        told = Some(reason.clone());
+                    }
+                }
+                job = self.client.wait(&id, Some(job.revision), Some(RECHECK_SECONDS)).await?;
+            }
+        }
+    }
+
+    fn mention_requeue(&self, job: &JobStatus, number: u32) {
+        let was_last = job.facts.has_ended() && job.attempts.last().is_some_and(|last| last.facts.number == number);
+        let attempt = job.attempts.iter().map(|attempt| &attempt.facts).find(|attempt| attempt.number == number);
+        if let Some(AttemptFacts { outcome: Some(outcome), cause, .. }) =
+            attempt.filter(|_| !was_last && self.attempt.is_none())
+        {
+            let cause = cause.as_ref().map(|cause| format!(" ({cause})")).unwrap_or_default();
+            output::note(&format!(
+                "attempt {number} of job {} ended as {outcome}{cause}, and the job went back in line",
+                job.facts.id
+            ));
+        }
+    }
+
+    async fn print_attempt(&self, job: &JobStatus, attempt: &AttemptFacts, is_member: bool) -> Result<()> {
+        let workers = self.worker.map_or(0..attempt.workers.len() as u32, |only| only..only.saturating_add(1));
+        let is_gang = workers.len() > 1;
+        let streams = workers.map(|worker| {
+            let label = match (is_member, is_gang) {
+                (false, false) => String::new(),
+                (false, true) => format!("[{worker}] "),
+                (true, false) => format!("[{}] ", job.facts.id),
+                (true, true) => format!("[{} {worker}] ", job.facts.id),
+            };
+            self.print_worker(&job.facts.id, attempt.number, worker, label)
+        });
+        if self.follow && attempt.outcome.is_none() {
+            return try_join_all(streams).await.map(drop);
+        }
+        for stream in streams {
+            stream.await?;
+        }
+        Ok(())
+    }
+
+    async fn print_worker(&self, id: &str, attempt: u32, worker: u32, label: String) -> Result<()> {
+        let print_line = |line: &[u8]| {
+            let line = line.strip_suffix(b"\n").unwrap_or(line);
+            match self.json {
+                true => {
+                    let record = serde_json::json!({"id": id, "attempt": attempt, "worker": worker, "text": String::from_utf8_lossy(line)});
+                    output::bytes(format!("{record}\n").as_bytes())
+                }
+                false => output::bytes(&[label.as_bytes(), line, b"\n"].concat()),
+            }
+        };
+        let (mut offset, mut partial) = (0, Vec::new());
+        let stream = async || {
+            let query = LogQuery {
+                attempt: Some(attempt),
+                worker: Some(worker),
+                offset: Some(offset),
+                follow: Some(self.follow),
+            };
+            let mut response =
+                self.client.send(Method::GET, &["jobs", id, "logs"], |request| request.query(&query)).await?;
+            while let Some(chunk) = Client::next_chunk(&mut response).await? {
+                offset += chunk.as_ref().len() as u64;
+                if label.is_empty() && !self.json {
+                    output::bytes(chunk.as_ref())?;
+                    continue;
+                }
+                for piece in chunk.as_ref().split_inclusive(|&byte| byte == b'\n') {
+                    partial.extend_from_slice(piece);
+                    if piece.ends_with(b"\n") || partial.len() > LONGEST_LINE {
+                        print_line(&std::mem::take(&mut partial))?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        self.client.persist(stream).await?;
+        if partial.is_empty() { Ok(()) } else { print_line(&partial) }
+    }
+}

@@ -1,0 +1,190 @@
+//! The flags that describe a job. Each is a job file's key with dashes, and overrides it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use allot_api::job::{Input, JobFile};
+use allot_api::parse;
+use allot_api::value::*;
+use allot_core::refusal::quoted;
+use anyhow::{Context, Result};
+
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct JobFlags {
+    /// A job file, or - for standard input
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// [default: the program's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// Needed when there are several
+    #[arg(short, long)]
+    workspace: Option<String>,
+    /// [default: the workspace's]
+    #[arg(long)]
+    allocation: Option<String>,
+    /// `shared` borrows idle capacity [default: the workspace's, or `default`]
+    #[arg(short, long)]
+    queue: Option<String>,
+    /// high, medium or low; in `shared`, shared-medium or shared-low
+    #[arg(short, long)]
+    priority: Option<PriorityName>,
+
+    /// Workers that start, stop and retry together [default: 1]
+    #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = SIZE)]
+    workers: Option<Workers>,
+    /// For each worker: whole GPUs, or a fraction such as 0.25 [default: 0]
+    #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = SIZE)]
+    gpus: Option<Gpus>,
+    /// Acceptable models, such as a100,h100
+    #[arg(long, value_name = "MODELS", value_delimiter = ',', help_heading = SIZE)]
+    gpu_model: Vec<String>,
+    /// For each worker, such as 4, 0.5 or 500m [default: 1]
+    #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = SIZE)]
+    cpus: Option<Cpus>,
+    /// For each worker, such as 64Gi [default: none reserved]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = SIZE)]
+    memory: Option<Memory>,
+    /// For each worker, amounts of resources that nodes declare
+    #[arg(long, value_name = "NAME=N", value_delimiter = ',', value_parser = pair::<Amount>, help_heading = SIZE)]
+    resources: Vec<(String, Amount)>,
+    /// A worker size named in the cluster file
+    #[arg(long, value_name = "NAME", help_heading = SIZE)]
+    instance_type: Option<String>,
+    /// Only nodes with these labels
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = pair::<String>, help_heading = SIZE)]
+    node_selector: Vec<(String, String)>,
+    /// Where its data lies
+    #[arg(long, value_name = "NODE=SIZE", value_delimiter = ',', value_parser = pair::<Bytes>, help_heading = SIZE)]
+    inputs: Vec<(String, Bytes)>,
+
+    /// For each attempt, such as 2h. It lets a job backfill
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
+    time_limit: Option<Duration>,
+    /// Give up if it has not started by then; 0s means now or never
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
+    max_wait: Option<Duration>,
+    /// Between SIGTERM and SIGKILL [default: 30s]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
+    grace: Option<Duration>,
+    /// requeue or end [default: end for shared-low, else requeue]
+    #[arg(long, value_name = "WHAT", help_heading = LIFE)]
+    on_preempt: Option<OnPreemptName>,
+    /// Further attempts after a failure [default: 0]
+    #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = LIFE)]
+    retries: Option<Retries>,
+    /// `always` keeps a service running
+    #[arg(long, value_name = "WHEN", help_heading = LIFE)]
+    restart: Option<Restart>,
+    /// Wait for these jobs to succeed
+    #[arg(long, value_name = "IDS", value_delimiter = ',', help_heading = LIFE)]
+    after: Vec<String>,
+    /// Wait for these jobs to end in any way
+    #[arg(long, value_name = "IDS", value_delimiter = ',', help_heading = LIFE)]
+    after_any: Vec<String>,
+    /// One job for each index, such as 0-99; 0-99%8 runs 8 at a time
+    #[arg(long, value_name = "INDICES", allow_hyphen_values = true, help_heading = LIFE)]
+    array: Option<Array>,
+    /// Keep it out of line until it is released
+    #[arg(long, help_heading = LIFE)]
+    hold: bool,
+
+    /// Set a variable; NAME alone takes its present value
+    #[arg(short, long, value_name = "NAME=VALUE", help_heading = PROCESS)]
+    env: Vec<String>,
+    /// [default: the present folder]
+    #[arg(long, value_name = "FOLDER", help_heading = PROCESS)]
+    workdir: Option<String>,
+    /// Run in this container image
+    #[arg(long, help_heading = PROCESS)]
+    image: Option<String>,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<String>,
+}
+
+const SIZE: &str = "Size and place";
+const LIFE: &str = "Starting and ending";
+const PROCESS: &str = "Process";
+
+fn pair<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
+    let (name, value) = text.split_once('=').ok_or("write a name and a value with `=` between them")?;
+    Ok((name.to_owned(), value.parse().map_err(|error: T::Err| error.to_string())?))
+}
+
+/// This process's environment, less our own settings.
+pub fn inherited_environment() -> BTreeMap<String, String> {
+    let variables = std::env::vars_os().filter_map(|(name, value)| match (name.to_str(), value.into_string()) {
+        (Some(name), Ok(value)) => Some((name.to_owned(), value)),
+        _ => {
+            output::note(&format!(
+                "variable {} is not UTF-8, so the job will not have it",
+                quoted(&name.to_string_lossy())
+            ));
+            None
+        }
+    });
+    variables.filter(|(name, _)| !name.starts_with("ALLOT_") && !name.contains('=')).collect()
+}
+
+fn words(flag: Vec<String>, file: Option<Words>) -> Option<Words> {
+    if flag.is_empty() { file } else { Some(Words::Many(flag)) }
+}
+
+impl JobFlags {
+    pub fn into_job(self) -> Result<JobFile> {
+        let mut file: JobFile = self.file.as_deref().map(parse::yaml_file).transpose()?.unwrap_or_default();
+        for setting in self.env {
+            let (name, value) = match setting.split_once('=') {
+                Some((name, value)) => (name.to_owned(), value.to_owned()),
+                None => {
+                    let unset = || format!("--env {} is not set here; write NAME=VALUE", quoted(&setting));
+                    (setting.clone(), std::env::var(&setting).ok().with_context(unset)?)
+                }
+            };
+            file.env.insert(name, value);
+        }
+        file.resources.extend(self.resources);
+        file.node_selector.extend(self.node_selector);
+        file.inputs.extend(self.inputs.into_iter().map(|(at, size)| Input { at, size }));
+        let workdir = std::path::absolute(self.workdir.or(file.workdir).as_deref().unwrap_or("."));
+        let workdir = workdir.context("the job's folder cannot be found; name one with --workdir")?;
+        let workdir =
+            workdir.to_str().context("the folder's name is not UTF-8; name another with --workdir")?.to_owned();
+        let image = self.image.or(file.image);
+        let job = JobFile {
+            name: self.name.or(file.name),
+            command: words(self.command, file.command),
+            workspace: self.workspace.or(file.workspace),
+            allocation: self.allocation.or(file.allocation),
+            queue: self.queue.or(file.queue),
+            priority: self.priority.or(file.priority),
+            workers: self.workers.or(file.workers),
+            gpus: self.gpus.or(file.gpus),
+            gpu_model: words(self.gpu_model, file.gpu_model),
+            cpus: self.cpus.or(file.cpus),
+            memory: self.memory.or(file.memory),
+            instance_type: self.instance_type.or(file.instance_type),
+            time_limit: self.time_limit.or(file.time_limit),
+            max_wait: self.max_wait.or(file.max_wait),
+            grace: self.grace.or(file.grace),
+            on_preempt: self.on_preempt.or(file.on_preempt),
+            retries: self.retries.or(file.retries),
+            restart: self.restart.or(file.restart),
+            after: words(self.after, file.after),
+            after_any: words(self.after_any, file.after_any),
+            array: self.array.or(file.array),
+            hold: self.hold || file.hold,
+            inherited_env: image.is_none().then(inherited_environment),
+            workdir: Some(workdir),
+            image,
+            ..file
+        };
+        // What is wrong on its face should not cost a server's start.
+        job.clone().take_environment()?;
+        Ok(job)
+    }
+}

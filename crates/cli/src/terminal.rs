@@ -1,0 +1,108 @@
+//! Joining this terminal to a job's. Its output arrives as its log; this file sends the keys and the window's size.
+
+use std::io::{self, Read};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use allot_api::job::WindowSize;
+use allot_api::status::JobStatus;
+use allot_core::RefusalKind;
+use anyhow::Result;
+use reqwest::{Method, RequestBuilder};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use crate::client::{Client, refusal_code};
+
+/// A shell that is still setting up its terminal loses an end-of-file, so it is repeated.
+const REPEAT_EOF: Duration = Duration::from_millis(250);
+const EOF: u8 = 4;
+
+static IS_RAW: AtomicBool = AtomicBool::new(false);
+
+pub fn is_raw() -> bool {
+    IS_RAW.load(Ordering::Relaxed)
+}
+
+pub fn size() -> Option<WindowSize> {
+    let size = tcgetwinsize(io::stdin()).ok().filter(|size| size.ws_row > 0)?;
+    Some(WindowSize { rows: size.ws_row, columns: size.ws_col })
+}
+
+/// While it lives every key goes to the job, Ctrl-C included.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> Option<RawMode> {
+        let usual = tcgetattr(io::stdin()).ok()?;
+        let mut raw = usual.clone();
+        raw.make_raw();
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok()?;
+        IS_RAW.store(true, Ordering::Relaxed);
+        Some(RawMode(usual))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+        IS_RAW.store(false, Ordering::Relaxed);
+    }
+}
+
+fn keys() -> mpsc::Receiver<Vec<u8>> {
+    let (sender, keys) = mpsc::channel(16);
+    std::thread::spawn(move || {
+        let mut buffer = [0; 4096];
+        while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+            _ = sender.blocking_send(buffer[..length].to_vec());
+        }
+        while sender.blocking_send(vec![EOF]).is_ok() {
+            std::thread::sleep(REPEAT_EOF);
+        }
+    });
+    keys
+}
+
+fn is_running(job: &JobStatus) -> bool {
+    job.attempts.last().is_some_and(|attempt| attempt.facts.outcome.is_none())
+}
+
+async fn wait_while(client: &Client, job: &mut JobStatus, running: bool) -> Result<()> {
+    while is_running(job) == running && !job.facts.has_ended() {
+        *job = client.wait(&job.facts.id, Some(job.revision), None).await?;
+    }
+    Ok(())
+}
+
+/// Returns when the job ends. While it waits in line the terminal is as usual, so that Ctrl-C cancels it.
+pub async fn attach(client: &Client, mut job: JobStatus) -> Result<()> {
+    let (id, mut keys, mut resized) = (job.facts.id.clone(), keys(), signal(SignalKind::window_change())?);
+    let send = async |method: Method, route: &str, fill: &dyn Fn(RequestBuilder) -> RequestBuilder| {
+        match client.persist(async || client.send(method.clone(), &["jobs", &id, route], fill).await).await {
+            // The attempt has just ended.
+            Err(error) if refusal_code(&error) == Some(RefusalKind::Conflict.code()) => Ok(()),
+            result => result.map(drop),
+        }
+    };
+    let send_size = async || match size() {
+        Some(size) => send(Method::PUT, "terminal-size", &|request| request.json(&size)).await,
+        None => Ok(()),
+    };
+    while !job.facts.has_ended() {
+        wait_while(client, &mut job, false).await?;
+        let _raw = RawMode::enter();
+        let forward = async {
+            send_size().await?;
+            loop {
+                tokio::select! {
+                    Some(typed) = keys.recv() => send(Method::POST, "input", &|request| request.body(typed.clone())).await?,
+                    _ = resized.recv() => send_size().await?,
+                }
+            }
+        };
+        tokio::select!(result = wait_while(client, &mut job, true) => result, result = forward => result)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! How other tasks talk to the engine.
+
+use std::sync::Arc;
+
+use allot_core::{JobId, Refusal};
+use allot_local::LocalExecutor;
+use allot_store::Reader;
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Desk, NewJob, Until};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Refused(Refusal),
+    #[error("the server's database failed ({0}); check its disk, then try again")]
+    Store(Arc<allot_store::Error>),
+    #[error("the server has too many requests in hand; try again in a moment")]
+    Overloaded,
+    #[error("the server is stopping; try again once it is back")]
+    Stopping,
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Failure {
+        Failure::Refused(refusal)
+    }
+}
+
+impl From<allot_store::Error> for Failure {
+    fn from(error: allot_store::Error) -> Failure {
+        Failure::Store(Arc::new(error))
+    }
+}
+
+impl From<serde_json::Error> for Failure {
+    fn from(error: serde_json::Error) -> Failure {
+        allot_store::Error::from(error).into()
+    }
+}
+
+type Reply<T> = oneshot::Sender<Result<T, Failure>>;
+
+/// Replies to a write, given how its batch's commit went.
+pub(super) type Answer = Box<dyn FnOnce(Result<(), Arc<allot_store::Error>>) + Send>;
+
+pub(super) enum Message {
+    /// Runs after its batch's commit, so it never sees what might yet be lost.
+    Read(Box<dyn FnOnce(&mut Desk) + Send>),
+    Write(Box<dyn FnOnce(&mut Desk) -> Answer + Send>),
+    /// A write that must first look things up in the database.
+    Submit(Box<NewJob>, Reply<JobId>),
+}
+
+pub(super) fn answer<T: Send + 'static>(result: Result<T, Failure>, reply: Reply<T>) -> Answer {
+    Box::new(move |stored| _ = reply.send(result.and_then(|value| stored.map(|()| value).map_err(Failure::Store))))
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) messages: mpsc::Sender<Message>,
+    pub reader: Reader,
+    pub executor: Arc<LocalExecutor>,
+}
+
+impl Handle {
+    async fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Failure> {
+        let (reply, replied) = oneshot::channel();
+        self.messages.try_send(message(reply)).map_err(|error| match error {
+            TrySendError::Full(_) => Failure::Overloaded,
+            TrySendError::Closed(_) => Failure::Stopping,
+        })?;
+        replied.await.map_err(|_| Failure::Stopping)?
+    }
+
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&mut Desk) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        self.ask(|reply| Message::Read(Box::new(move |desk| _ = reply.send(read(desk))))).await
+    }
+
+    /// Returns once the change is on disk. A write that fails must have changed nothing.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        write: impl FnOnce(&mut Desk) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        self.ask(|reply| Message::Write(Box::new(move |desk| answer(write(desk), reply)))).await
+    }
+
+    pub async fn submit(&self, job: NewJob) -> Result<JobId, Failure> {
+        self.ask(|reply| Message::Submit(Box::new(job), reply)).await
+    }
+
+    /// Returns at once for a job that has ended or does not exist.
+    pub async fn wait(&self, id: JobId, until: Until) -> Result<(), Failure> {
+        let woken = self.read(move |desk| Ok(desk.waiters.add(desk.scheduler.cell(), id, until))).await?;
+        woken.await.map_err(|_| Failure::Stopping)
+    }
+}

@@ -1,0 +1,57 @@
+//! Clients that wait for a job to change or to end.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_core::JobId;
+use allot_core::cell::Cell;
+use tokio::sync::oneshot;
+
+#[derive(Clone, Copy)]
+pub enum Until {
+    Ended,
+    /// It is at another revision than this. A whole array has none, so for that this means its end.
+    ChangedFrom(u32),
+}
+
+struct Waiter {
+    id: JobId,
+    until: Until,
+    wake: oneshot::Sender<()>,
+}
+
+impl Waiter {
+    fn is_done(&self, cell: &Cell) -> bool {
+        self.wake.is_closed()
+            || match (cell.job(self.id), self.until) {
+                (Some(job), Until::ChangedFrom(revision)) => job.revision != revision,
+                _ => cell.members(self.id).next().is_none(),
+            }
+    }
+}
+
+/// By the id that was returned at submission.
+#[derive(Default)]
+pub struct Waiters(BTreeMap<JobId, Vec<Waiter>>);
+
+impl Waiters {
+    pub fn add(&mut self, cell: &Cell, id: JobId, until: Until) -> oneshot::Receiver<()> {
+        let (wake, woken) = oneshot::channel();
+        self.0.entry(id.root()).or_default().push(Waiter { id, until, wake });
+        self.wake(cell, [id]);
+        woken
+    }
+
+    pub fn wake(&mut self, cell: &Cell, changed: impl IntoIterator<Item = JobId>) {
+        for root in changed.into_iter().map(JobId::root).collect::<BTreeSet<_>>() {
+            let Some(waiters) = self.0.get_mut(&root) else { continue };
+            waiters.extract_if(.., |waiter| waiter.is_done(cell)).for_each(|waiter| _ = waiter.wake.send(()));
+            if waiters.is_empty() {
+                self.0.remove(&root);
+            }
+        }
+    }
+
+    pub fn wake_all(&mut self, cell: &Cell) {
+        self.wake(cell, self.0.keys().copied().collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,57 @@
+//! Keeps the scheduler told of other people's processes on this machine's GPUs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::cell::ForeignUse;
+use allot_local::Gpus;
+use tokio::sync::Mutex;
+
+use crate::engine::Handle;
+
+/// NVML has no event for a process that comes or goes.
+const LOOK_EVERY: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct GpuWatch {
+    gpus: Arc<Gpus>,
+    engine: Handle,
+    /// Keeps an older sight from overtaking a newer one.
+    turn: Arc<Mutex<()>>,
+}
+
+impl GpuWatch {
+    pub fn new(gpus: Gpus, engine: Handle) -> GpuWatch {
+        GpuWatch { gpus: Arc::new(gpus), engine, turn: Arc::default() }
+    }
+
+    pub async fn look(&self) -> Vec<ForeignUse> {
+        let (gpus, executor) = (self.gpus.clone(), self.engine.executor.clone());
+        tokio::task::spawn_blocking(move || gpus.foreign_use(|gpu| executor.tags_on(gpu))).await.unwrap_or_default()
+    }
+
+    /// A driver that hangs must not hold up a submission for long.
+    pub async fn refresh(&self) {
+        let watch = self.clone();
+        let refresh = tokio::spawn(async move {
+            let _turn = watch.turn.lock().await;
+            let foreign = watch.look().await;
+            _ = watch
+                .engine
+                .write(|desk| {
+                    desk.record_foreign_use(foreign);
+                    Ok(())
+                })
+                .await;
+        });
+        _ = tokio::time::timeout(Duration::from_secs(1), refresh).await;
+    }
+
+    pub async fn keep_looking(self) {
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            drop(self.turn.lock().await);
+            self.refresh().await;
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Routes for allocations, queues, workspaces and nodes. Whatever creates or updates goes through `apply`.
+
+use allot_api::admin::*;
+use allot_api::cluster::{ClusterFile, LocalSettings};
+use allot_api::query::{AccessQuery, EditQuery, HeirQuery, PruneQuery};
+use allot_core::layout::Edit;
+use axum::Json;
+use axum::extract::State;
+
+use super::error::Reply;
+use super::extract::{Body, Names, Params};
+use super::{App, Shared};
+use crate::ADMIN;
+use crate::engine::EditOptions;
+
+impl Shared {
+    async fn edit_with(&self, edit: Edit, settings: LocalSettings, query: EditQuery) -> Reply<Applied> {
+        let options = EditOptions { force: query.force.unwrap_or(false), dry_run: query.dry_run.unwrap_or(false) };
+        Ok(Json(self.engine.write(move |desk| desk.edit(ADMIN, &edit, settings, options)).await?))
+    }
+
+    async fn edit(&self, edit: Edit, query: EditQuery) -> Reply<Applied> {
+        self.edit_with(edit, LocalSettings::default(), query).await
+    }
+}
+
+/// Applies a cluster file, whole or not at all. What it leaves out stays unless pruned.
+#[utoipa::path(post, path = "/apply", params(EditQuery, PruneQuery), request_body = ClusterFile, responses((status = 200, body = Applied)))]
+pub async fn apply(
+    State(app): App,
+    Params(query): Params<EditQuery>,
+    Params(PruneQuery { prune }): Params<PruneQuery>,
+    Body(file): Body<ClusterFile>,
+) -> Reply<Applied> {
+    file.refuse_simulation_keys()?;
+    app.edit_with(Edit::Apply { spec: file.spec()?, prune: prune.unwrap_or(false) }, file.local, query).await
+}
+
+/// Lists allocations.
+#[utoipa::path(get, path = "/allocations", responses((status = 200, body = Vec<AllocationStatus>)))]
+pub async fn allocations(State(app): App) -> Reply<Vec<AllocationStatus>> {
+    let list = app.engine.read(|desk| {
+        let cell = desk.scheduler.cell();
+        Ok(cell.layout().allocations().map(|(id, _)| AllocationStatus::new(cell, id, desk.now)).collect())
+    });
+    Ok(Json(list.await?))
+}
+
+/// Dissolves an allocation. Only its owner may.
+#[utoipa::path(delete, path = "/allocations/{allocation}", params(("allocation" = String, Path), EditQuery), responses((status = 200, body = Applied)))]
+pub async fn dissolve(
+    State(app): App,
+    Names(allocation): Names<String>,
+    Params(query): Params<EditQuery>,
+) -> Reply<Applied> {
+    app.edit(Edit::Dissolve { allocation }, query).await
+}
+
+/// Switches an allocation's queues off.
+#[utoipa::path(
+    delete, path = "/allocations/{allocation}/queues", params(("allocation" = String, Path), EditQuery),
+    responses((status = 200, body = Applied))
+)]
+pub async fn queues_off(
+    State(app): App,
+    Names(allocation): Names<String>,
+    Params(query): Params<EditQuery>,
+) -> Reply<Applied> {
+    app.edit(Edit::QueuesOff { allocation }, query).await
+}
+
+/// Lists the queues of all allocations.
+#[utoipa::path(get, path = "/queues", responses((status = 200, body = Vec<QueueStatus>)))]
+pub async fn queues(State(app): App) -> Reply<Vec<QueueStatus>> {
+    let list = app.engine.read(|desk| {
+        let (cell, layout) = (desk.scheduler.cell(), desk.scheduler.cell().layout());
+        let mut queues: Vec<_> = layout.queues().filter(|&(id, _)| layout.allocation_of(id).has_queues()).collect();
+        queues.sort_by_key(|(_, queue)| (queue.allocation, queue.kind as u8));
+        Ok(queues.into_iter().map(|(id, _)| QueueStatus::new(cell, id)).collect())
+    });
+    Ok(Json(list.await?))
+}
+
+/// Deletes a custom queue.
+#[utoipa::path(
+    delete, path = "/allocations/{allocation}/queues/{queue}",
+    params(("allocation" = String, Path), ("queue" = String, Path), EditQuery, HeirQuery), responses((status = 200, body = Applied))
+)]
+pub async fn delete_queue(
+    State(app): App,
+    Names((allocation, queue)): Names<(String, String)>,
+    Params(query): Params<EditQuery>,
+    Params(HeirQuery { to }): Params<HeirQuery>,
+) -> Reply<Applied> {
+    app.edit(Edit::DeleteQueue { allocation, queue, heir: to }, query).await
+}
+
+/// Binds a workspace to an allocation, creating the workspace if need be.
+#[utoipa::path(
+    put, path = "/allocations/{allocation}/workspaces/{workspace}",
+    params(("allocation" = String, Path), ("workspace" = String, Path), AccessQuery), responses((status = 200, body = Applied))
+)]
+pub async fn bind(
+    State(app): App,
+    Names((allocation, workspace)): Names<(String, String)>,
+    Params(AccessQuery { queue }): Params<AccessQuery>,
+) -> Reply<Applied> {
+    app.edit(Edit::Access { workspace, allocation, queue, granted: true }, EditQuery::default()).await
+}
+
+/// Unbinds a workspace. Its running work finishes, and its waiting work is held.
+#[utoipa::path(
+    delete, path = "/allocations/{allocation}/workspaces/{workspace}",
+    params(("allocation" = String, Path), ("workspace" = String, Path), AccessQuery), responses((status = 200, body = Applied))
+)]
+pub async fn unbind(
+    State(app): App,
+    Names((allocation, workspace)): Names<(String, String)>,
+    Params(AccessQuery { queue }): Params<AccessQuery>,
+) -> Reply<Applied> {
+    app.edit(Edit::Access { workspace, allocation, queue, granted: false }, EditQuery::default()).await
+}
+
+/// Lists workspaces.
+#[utoipa::path(get, path = "/workspaces", responses((status = 200, body = Vec<WorkspaceStatus>)))]
+pub async fn workspaces(State(app): App) -> Reply<Vec<WorkspaceStatus>> {
+    let layout = app.engine.read(|desk| Ok(desk.scheduler.cell().layout().clone())).await?;
+    Ok(Json(layout.workspaces.iter().map(|(name, row)| WorkspaceStatus::new(&layout, name, row)).collect()))
+}
+
+/// Deletes a workspace. No file is touched.
+#[utoipa::path(delete, path = "/workspaces/{workspace}", params(("workspace" = String, Path), EditQuery), responses((status = 200, body = Applied)))]
+pub async fn delete_workspace(
+    State(app): App,
+    Names(workspace): Names<String>,
+    Params(query): Params<EditQuery>,
+) -> Reply<Applied> {
+    app.edit(Edit::DeleteWorkspace { workspace }, query).await
+}
+
+/// Lists nodes.
+#[utoipa::path(get, path = "/nodes", responses((status = 200, body = Vec<NodeStatus>)))]
+pub async fn nodes(State(app): App) -> Reply<Vec<NodeStatus>> {
+    let list = app.engine.read(|desk| {
+        let cell = desk.scheduler.cell();
+        Ok(cell.layout().nodes().map(|(id, _)| NodeStatus::new(cell, id)).collect())
+    });
+    Ok(Json(list.await?))
+}
+
+/// Drains a node, or has it ignore other people's processes on its GPUs; or undoes either.
+#[utoipa::path(patch, path = "/nodes/{node}", params(("node" = String, Path)), request_body = NodePatch, responses((status = 200, body = NodeStatus)))]
+pub async fn update_node(
+    State(app): App,
+    Names(name): Names<String>,
+    Body(patch): Body<NodePatch>,
+) -> Reply<NodeStatus> {
+    let updated = app.engine.write(move |desk| {
+        let node = desk.scheduler.cell().layout().node_named(&name)?;
+        desk.scheduler.update_node(desk.now, node, |status| {
+            status.drained = patch.drained.unwrap_or(status.drained);
+            status.ignore_foreign = patch.ignore_foreign.unwrap_or(status.ignore_foreign);
+        });
+        Ok(NodeStatus::new(desk.scheduler.cell(), node))
+    });
+    Ok(Json(updated.await?))
+}

@@ -1,0 +1,53 @@
+//! Errors as the API gives them.
+
+use allot_api::status::{ErrorBody, ErrorDetail};
+use allot_core::{Refusal, RefusalKind};
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+
+use crate::engine::Failure;
+
+pub type Reply<T> = Result<Json<T>, ApiError>;
+
+pub struct ApiError {
+    status: StatusCode,
+    detail: ErrorDetail,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &str, message: impl ToString) -> ApiError {
+        ApiError { status, detail: ErrorDetail { code: code.to_owned(), message: message.to_string() } }
+    }
+}
+
+impl<T: Into<Failure>> From<T> for ApiError {
+    fn from(failure: T) -> ApiError {
+        match failure.into() {
+            Failure::Refused(Refusal { kind, message }) => {
+                let status = match kind {
+                    RefusalKind::Invalid | RefusalKind::NeverFits | RefusalKind::MissingProgram => {
+                        StatusCode::BAD_REQUEST
+                    }
+                    RefusalKind::NotFound => StatusCode::NOT_FOUND,
+                    RefusalKind::Forbidden => StatusCode::FORBIDDEN,
+                    RefusalKind::Conflict => StatusCode::CONFLICT,
+                };
+                ApiError::new(status, kind.code(), message)
+            }
+            overloaded @ Failure::Overloaded => ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", overloaded),
+            stopping @ Failure::Stopping => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", stopping),
+            store @ Failure::Store(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "database", store),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(ErrorBody { error: self.detail })).into_response();
+        if self.status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}

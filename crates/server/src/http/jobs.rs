@@ -1,0 +1,144 @@
+//! Routes that list, show, wait for and control jobs.
+
+use std::time::Duration;
+
+use allot_api::limits;
+use allot_api::query::{JobFilter, PageQuery, WaitQuery};
+use allot_api::status::{Cancelled, JobPatch, JobStatus};
+use allot_core::{JobId, Refusal, refuse};
+use allot_store::Filter;
+use axum::Json;
+use axum::extract::{RawQuery, State};
+use axum::http::header;
+use axum::response::{AppendHeaders, IntoResponse};
+
+use super::App;
+use super::error::{ApiError, Reply};
+use super::extract::{Body, Id, Params};
+use crate::ADMIN;
+use crate::engine::{Handle, Until};
+
+const USUAL_PAGE: usize = 100;
+const USUAL_WAIT_SECONDS: u64 = 30;
+const LONGEST_WAIT_SECONDS: u64 = 300;
+
+/// A name that never existed is a slip, and an empty list would hide it.
+async fn filter(engine: &Handle, query: JobFilter) -> Result<Filter, ApiError> {
+    let layout = engine.read(|desk| Ok(desk.scheduler.cell().layout().clone())).await?;
+    let check = |noun, name: &Option<String>, known: Vec<&str>| match name {
+        Some(name) if !known.contains(&&**name) => Err(Refusal::unknown(noun, name, known)),
+        _ => Ok(()),
+    };
+    check("allocation", &query.allocation, layout.allocations.iter().map(|row| &*row.name).collect())?;
+    check("queue", &query.queue, layout.queues.iter().map(|row| &*row.name).collect())?;
+    if let Some(Err(unknown)) = query.workspace.as_ref().map(|name| layout.workspace_named(name)) {
+        // A deleted workspace's jobs can still be listed.
+        let any = Filter { workspace: query.workspace.clone(), ..Filter::default() };
+        engine.reader.jobs(&any, 1).await?.first().ok_or(unknown)?;
+    }
+    let states: Vec<_> =
+        query.state.iter().flat_map(|list| list.split(',')).map(str::parse).collect::<Result<_, _>>()?;
+    Ok(Filter {
+        id: query.array.as_deref().map(str::parse).transpose()?,
+        only_live: query.live.unwrap_or(false),
+        name: query.name,
+        user: query.user,
+        workspace: query.workspace,
+        allocation: query.allocation,
+        queue: query.queue,
+        states,
+        ..Filter::default()
+    })
+}
+
+/// Lists jobs, oldest first. A `Link` header with `rel="next"` leads to the next page.
+#[utoipa::path(get, path = "/jobs", params(JobFilter, PageQuery), responses((status = 200, body = Vec<JobStatus>)))]
+pub async fn list(
+    State(app): App,
+    Params(query): Params<JobFilter>,
+    Params(page): Params<PageQuery>,
+    RawQuery(raw): RawQuery,
+) -> Result<impl IntoResponse, ApiError> {
+    let limit = page.limit.unwrap_or(USUAL_PAGE);
+    if !(1..=limits::PAGE).contains(&limit) {
+        refuse!(Invalid, "a page cannot have {limit} jobs; give a `limit` from 1 to {}", limits::PAGE);
+    }
+    let after = page.after.as_deref().map(str::parse).transpose()?;
+    let filter =
+        Filter { after, newest_first: page.newest_first.unwrap_or(false), ..filter(&app.engine, query).await? };
+    let mut stored = app.engine.reader.jobs(&filter, limit + 1).await?;
+    let next = (stored.len() > limit).then(|| {
+        stored.truncate(limit);
+        let kept = raw.iter().flat_map(|raw| raw.split('&')).filter(|pair| !pair.starts_with("after="));
+        let query: String = kept.map(|pair| format!("{pair}&")).collect();
+        (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", stored[limit - 1].job.id))
+    });
+    Ok((AppendHeaders(next), Json(app.engine.describe(stored).await?)))
+}
+
+/// Shows a job, or sums up an array.
+#[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
+pub async fn show(State(app): App, Id(id): Id) -> Reply<JobStatus> {
+    Ok(Json(app.engine.status(id).await?))
+}
+
+/// Shows a job once it has ended or changed, or when the time is up.
+#[utoipa::path(get, path = "/jobs/{id}/wait", params(("id" = String, Path), WaitQuery), responses((status = 200, body = JobStatus)))]
+pub async fn wait(app: App, Id(id): Id, Params(query): Params<WaitQuery>) -> Reply<JobStatus> {
+    let patience = Duration::from_secs(query.timeout.unwrap_or(USUAL_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS));
+    let until = query.revision.map_or(Until::Ended, Until::ChangedFrom);
+    tokio::time::timeout(patience, app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
+    show(app, Id(id)).await
+}
+
+/// Holds, releases or reprioritises a job.
+#[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path)), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
+pub async fn update(app: App, Id(id): Id, Body(patch): Body<JobPatch>) -> Reply<JobStatus> {
+    app.engine.job(id).await?;
+    let updated = app.engine.write(move |desk| match (patch.hold, patch.priority) {
+        (Some(held), None) => Ok(desk.scheduler.hold(desk.now, id, held)?),
+        (None, Some(priority)) => Ok(desk.scheduler.prioritise(desk.now, id, priority.0)?),
+        _ => refuse!(Invalid, "give either `hold` or `priority`"),
+    });
+    updated.await?;
+    show(app, Id(id)).await
+}
+
+async fn cancel_all(engine: &Handle, ids: Vec<JobId>) -> Result<(), ApiError> {
+    let cancelled = engine.write(move |desk| {
+        ids.into_iter().rev().for_each(|id| desk.scheduler.cancel(desk.now, id, &format!("{ADMIN} cancelled it")));
+        Ok(())
+    });
+    Ok(cancelled.await?)
+}
+
+/// Cancels a job. One that runs is `stopping` until it has gone; one that has ended stays as it is.
+#[utoipa::path(post, path = "/jobs/{id}/cancel", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
+pub async fn cancel(app: App, Id(id): Id) -> Reply<JobStatus> {
+    cancel_all(&app.engine, vec![id]).await?;
+    show(app, Id(id)).await
+}
+
+/// Cancels every job that matches. To cancel them all, pass `live=true`.
+#[utoipa::path(post, path = "/jobs/cancel", params(JobFilter), responses((status = 200, body = Cancelled)))]
+pub async fn cancel_matching(
+    State(app): App,
+    Params(query): Params<JobFilter>,
+    RawQuery(raw): RawQuery,
+) -> Reply<Cancelled> {
+    // A misspelt filter that was passed over would cancel more than was meant.
+    let keys = raw
+        .iter()
+        .flat_map(|raw| raw.split('&'))
+        .filter_map(|pair| pair.split('=').next())
+        .filter(|key| !key.is_empty());
+    if let Some(key) = keys.into_iter().find(|key| !JobFilter::KEYS.contains(key)) {
+        return Err(Refusal::unknown("filter", key, JobFilter::KEYS).into());
+    }
+    if (JobFilter { live: query.live.filter(|&live| live), ..query.clone() }) == JobFilter::default() {
+        refuse!(Invalid, "no filter is given; give one, or `live=true` to cancel every job");
+    }
+    let ids = app.engine.reader.ids(&Filter { only_live: true, ..filter(&app.engine, query).await? }).await?;
+    cancel_all(&app.engine, ids.clone()).await?;
+    Ok(Json(Cancelled { ids: ids.iter().map(ToString::to_string).collect() }))
+}

@@ -1,0 +1,171 @@
+//! The HTTP API. Each route declares its own part of the OpenAPI document.
+
+mod cluster;
+mod error;
+mod extract;
+mod jobs;
+mod streams;
+mod submit;
+
+use std::sync::Arc;
+
+use allot_api::admin::ServerStatus;
+use allot_api::status::ErrorBody;
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::get;
+use axum::{Json, Router};
+use subtle::ConstantTimeEq;
+use tokio::sync::Notify;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use self::error::{ApiError, Reply};
+use crate::engine::Handle;
+use crate::gpu_watch::GpuWatch;
+use crate::home::ServerInfo;
+
+struct Shared {
+    engine: Handle,
+    gpu_watch: Option<GpuWatch>,
+    info: ServerInfo,
+    started_at: jiff::Timestamp,
+    stop: Arc<Notify>,
+    /// Wakes those who follow logs, since typing is echoed at once.
+    typing: Notify,
+}
+
+type App = State<Arc<Shared>>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "allot", description = "A GPU and CPU job scheduler for ML teams."),
+    security(("token" = [])),
+    components(schemas(ErrorBody))
+)]
+struct Document;
+
+fn api() -> OpenApiRouter<Arc<Shared>> {
+    OpenApiRouter::new()
+        .routes(routes!(submit::submit, jobs::list))
+        .routes(routes!(submit::dry_run))
+        .routes(routes!(submit::resubmit))
+        .routes(routes!(jobs::show, jobs::update))
+        .routes(routes!(jobs::wait))
+        .routes(routes!(jobs::cancel))
+        .routes(routes!(jobs::cancel_matching))
+        .routes(routes!(streams::logs))
+        .routes(routes!(streams::input))
+        .routes(routes!(streams::resize))
+        .routes(routes!(cluster::apply))
+        .routes(routes!(cluster::allocations))
+        .routes(routes!(cluster::dissolve))
+        .routes(routes!(cluster::queues_off))
+        .routes(routes!(cluster::queues))
+        .routes(routes!(cluster::delete_queue))
+        .routes(routes!(cluster::bind, cluster::unbind))
+        .routes(routes!(cluster::workspaces))
+        .routes(routes!(cluster::delete_workspace))
+        .routes(routes!(cluster::nodes))
+        .routes(routes!(cluster::update_node))
+        .routes(routes!(server_status))
+        .routes(routes!(stop_server))
+}
+
+pub fn router(engine: Handle, gpu_watch: Option<GpuWatch>, info: &ServerInfo, stop: Arc<Notify>) -> Router {
+    let shared = Arc::new(Shared {
+        engine,
+        gpu_watch,
+        info: info.clone(),
+        started_at: jiff::Timestamp::now(),
+        stop,
+        typing: Notify::new(),
+    });
+    let (guarded, mut document) =
+        OpenApiRouter::with_openapi(Document::openapi()).nest("/api/v1", api()).split_for_parts();
+    let (open, health_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
+    describe_errors_and_tokens(&mut document);
+    document.merge(health_document);
+    let document = serde_json::to_string(&document).expect("the document always serialises");
+
+    let no_route = || async {
+        ApiError::new(StatusCode::NOT_FOUND, "not_found", "there is no such route; /openapi.json lists them")
+    };
+    // The guard covers the fallback too, so a route is open only by being added after it.
+    guarded
+        .fallback(no_route)
+        .layer(from_fn_with_state(shared.clone(), require_token))
+        .merge(open)
+        .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], document)))
+        .with_state(shared)
+}
+
+fn describe_errors_and_tokens(document: &mut utoipa::openapi::OpenApi) {
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    let body = Content::new(Some(Ref::from_schema_name("ErrorBody")));
+    let error = ResponseBuilder::new()
+        .description("The request was refused, or failed.")
+        .content("application/json", body)
+        .build();
+    for path in document.paths.paths.values_mut() {
+        for operation in
+            [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete].into_iter().flatten()
+        {
+            operation.responses.responses.insert("default".to_owned(), error.clone().into());
+        }
+    }
+}
+
+/// On loopback too, since whoever may submit may run commands.
+async fn require_token(State(app): App, request: Request, next: Next) -> Result<Response, ApiError> {
+    let credentials =
+        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let token =
+        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, token)| token.trim());
+    if !bool::from(token.as_bytes().ct_eq(app.info.token.as_bytes())) {
+        let message =
+            "the token is missing or wrong; send `Authorization: Bearer` with the one in the server's server.json";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
+    }
+    Ok(next.run(request).await)
+}
+
+/// Answers while the server is up. Needs no token.
+#[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, body = String, content_type = "text/plain")))]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Describes the server.
+#[utoipa::path(get, path = "/server", responses((status = 200, body = ServerStatus)))]
+async fn server_status(State(app): App) -> Reply<ServerStatus> {
+    let facts = app
+        .engine
+        .read(|desk| Ok((desk.scheduler.cell().jobs().len(), desk.scheduler.conflicts(), desk.executor_settings())));
+    let (jobs, conflicts, settings) = facts.await?;
+    Ok(Json(ServerStatus {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        url: app.info.url.clone(),
+        pid: app.info.pid,
+        started_at: app.started_at,
+        executor: "local".to_owned(),
+        container_runtime: settings.container_runtime,
+        enforces_memory: app.engine.executor.enforces_memory(),
+        jobs,
+        conflicts,
+    }))
+}
+
+/// Stops the server. Running jobs go on, and the next server adopts them.
+#[utoipa::path(post, path = "/server/stop", responses((status = 200, body = ServerStatus)))]
+async fn stop_server(app: App) -> Reply<ServerStatus> {
+    let status = server_status(app.clone()).await;
+    app.stop.notify_one();
+    status
+}

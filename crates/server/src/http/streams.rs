@@ -1,0 +1,140 @@
+//! Routes that read a worker's log and write to its terminal.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_api::job::WindowSize;
+use allot_api::query::LogQuery;
+use allot_core::units::count;
+use allot_core::{JobId, WorkerId, refuse};
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use futures_util::future::{BoxFuture, FutureExt};
+
+use super::error::ApiError;
+use super::extract::{Body, Id, Params, Raw};
+use super::{App, Shared};
+use crate::engine::{Failure, Handle, Until};
+
+const CHUNK: usize = 64 << 10;
+/// A followed log is looked at again after a pause that doubles between these, for as long as it stays silent.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+
+/// Returns once a worker will write no more.
+async fn worker_ends(engine: Handle, worker: WorkerId) -> Result<(), Failure> {
+    loop {
+        let revision = engine.read(move |desk| {
+            let job = desk.scheduler.cell().job(worker.job);
+            Ok(job.filter(|job| job.live_workers().any(|(live, _)| live == worker)).map(|job| job.revision))
+        });
+        let Some(revision) = revision.await? else { return Ok(()) };
+        engine.wait(worker.job, Until::ChangedFrom(revision)).await?;
+    }
+}
+
+fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
+    let file = match std::fs::File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        file => file?,
+    };
+    let mut chunk = vec![0; file.metadata()?.len().saturating_sub(offset).min(CHUNK as u64) as usize];
+    if !chunk.is_empty() {
+        file.read_exact_at(&mut chunk, offset)?;
+    }
+    Ok(chunk)
+}
+
+struct Tail {
+    app: Arc<Shared>,
+    worker: WorkerId,
+    offset: u64,
+    /// While more may come.
+    ends: Option<BoxFuture<'static, Result<(), Failure>>>,
+}
+
+impl Tail {
+    /// An error breaks the response off, so that a client does not take a cut log for a whole one.
+    async fn next(mut self) -> io::Result<Option<(Vec<u8>, Tail)>> {
+        let mut pause = PAUSES.0;
+        loop {
+            let (path, offset) = (self.app.engine.executor.log_path(self.worker), self.offset);
+            let chunk = tokio::task::spawn_blocking(move || read_chunk(&path, offset)).await??;
+            if !chunk.is_empty() {
+                self.offset += chunk.len() as u64;
+                return Ok(Some((chunk, self)));
+            }
+            let Some(ends) = &mut self.ends else { return Ok(None) };
+            tokio::select! {
+                ended = ends => self.ends = ended.map(|()| None).map_err(io::Error::other)?,
+                () = self.app.typing.notified() => pause = PAUSES.0,
+                () = tokio::time::sleep(pause) => pause = PAUSES.1.min(pause * 2),
+            }
+        }
+    }
+}
+
+/// One worker's output in one attempt: standard output and standard error together, as written.
+#[utoipa::path(
+    get, path = "/jobs/{id}/logs", params(("id" = String, Path), LogQuery),
+    responses((status = 200, body = String, content_type = "text/plain"))
+)]
+pub async fn logs(State(app): App, Id(id): Id, Params(query): Params<LogQuery>) -> Result<impl IntoResponse, ApiError> {
+    let job = app.engine.job(id).await?.job;
+    let (latest, workers) = (job.attempts.last().map_or(0, |attempt| attempt.number), job.spec.shape.workers());
+    let worker = WorkerId { job: id, attempt: query.attempt.unwrap_or(latest), worker: query.worker.unwrap_or(0) };
+    if job.id != id {
+        refuse!(Invalid, "{id} is an array; ask for the log of a member, such as {}", job.id);
+    }
+    if query.attempt.is_some_and(|attempt| attempt == 0 || attempt > latest) {
+        refuse!(
+            NotFound,
+            "job {id} has no attempt {}; it has had {}, counted from 1",
+            worker.attempt,
+            count(latest as usize, "attempt")
+        );
+    }
+    if worker.worker >= workers {
+        refuse!(
+            NotFound,
+            "job {id} has no worker {}; it has {}, counted from 0",
+            worker.worker,
+            count(workers as usize, "worker")
+        );
+    }
+    let ends = query.follow.unwrap_or(false).then(|| worker_ends(app.engine.clone(), worker).boxed());
+    let chunks =
+        futures_util::stream::try_unfold(Tail { app, worker, offset: query.offset.unwrap_or(0), ends }, Tail::next);
+    let headers = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((headers, axum::body::Body::from_stream(chunks)))
+}
+
+async fn terminal_of(engine: &Handle, id: JobId) -> Result<WorkerId, ApiError> {
+    let stored = engine.job(id).await?;
+    let has_terminal = serde_json::from_str::<allot_api::job::JobFile>(&stored.request)?.pty;
+    match stored.job.live_workers().next() {
+        Some((worker, _)) if has_terminal => Ok(worker),
+        _ => refuse!(Conflict, "job {id} has no terminal open; it must be running, and submitted with `pty`"),
+    }
+}
+
+/// Types into a running job's terminal.
+#[utoipa::path(
+    post, path = "/jobs/{id}/input", params(("id" = String, Path)),
+    request_body(content = String, content_type = "application/octet-stream"), responses((status = 204))
+)]
+pub async fn input(State(app): App, Id(id): Id, Raw(input): Raw) -> Result<StatusCode, ApiError> {
+    app.engine.executor.type_into(terminal_of(&app.engine, id).await?, &input);
+    app.typing.notify_waiters();
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Sets the size of a running job's terminal.
+#[utoipa::path(put, path = "/jobs/{id}/terminal-size", params(("id" = String, Path)), request_body = WindowSize, responses((status = 204)))]
+pub async fn resize(State(app): App, Id(id): Id, Body(size): Body<WindowSize>) -> Result<StatusCode, ApiError> {
+    app.engine.executor.resize_terminal(terminal_of(&app.engine, id).await?, size.into());
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,132 @@
+//! Routes that make jobs.
+
+use allot_api::job::JobFile;
+use allot_api::status::{DryRun, JobFacts, JobStatus, Resubmission, WorkerStatus};
+use allot_api::value::Array;
+use allot_core::executor::Executor;
+use allot_core::job::{Job, State as JobState, StopCause};
+use allot_core::{Refusal, refuse};
+use allot_store::Filter;
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderMap;
+
+use super::error::{ApiError, Reply};
+use super::extract::{Body, Id};
+use super::{App, Shared};
+use crate::ADMIN;
+use crate::engine::NewJob;
+
+const LONGEST_KEY: usize = 255;
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Refusal> {
+    match headers.get("idempotency-key").map(|key| key.to_str()) {
+        None => Ok(None),
+        Some(Ok(key)) if (1..=LONGEST_KEY).contains(&key.len()) => Ok(Some(key.to_owned())),
+        Some(_) => refuse!(Invalid, "that Idempotency-Key is not usable; give 1 to {LONGEST_KEY} ASCII characters"),
+    }
+}
+
+impl Shared {
+    async fn prepare(&self, mut file: JobFile, headers: &HeaderMap) -> Result<NewJob, ApiError> {
+        let environment = file.take_environment()?;
+        let request =
+            file.request(ADMIN, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
+        // A job that it waits for may be what makes its program or folder.
+        let later = request.held || !request.after.is_empty();
+        tokio::task::block_in_place(|| self.engine.executor.check(&file.program(), &environment, later))?;
+        if let Some(watch) =
+            self.gpu_watch.as_ref().filter(|_| request.size.gpu.is_some() || request.instance_type.is_some())
+        {
+            watch.refresh().await;
+        }
+        Ok(NewJob {
+            request,
+            file: serde_json::to_string(&file)?,
+            environment,
+            idempotency_key: idempotency_key(headers)?,
+        })
+    }
+
+    async fn submit(&self, file: JobFile, headers: &HeaderMap) -> Reply<JobStatus> {
+        let id = self.engine.submit(self.prepare(file, headers).await?).await?;
+        Ok(Json(self.engine.status(id).await?))
+    }
+}
+
+/// Submits a job. It is on disk before this answers.
+#[utoipa::path(
+    post, path = "/jobs", request_body = JobFile, responses((status = 200, body = JobStatus)),
+    params(("Idempotency-Key" = Option<String>, Header, description = "Repeating a request with the same key returns the same job."))
+)]
+pub async fn submit(State(app): App, headers: HeaderMap, Body(file): Body<JobFile>) -> Reply<JobStatus> {
+    app.submit(file, &headers).await
+}
+
+/// Says what submitting a job would do now, and changes nothing.
+#[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
+pub async fn dry_run(State(app): App, Body(file): Body<JobFile>) -> Reply<DryRun> {
+    let new = app.prepare(file, &HeaderMap::new()).await?;
+    let ended = new.ended_dependencies(&app.engine.reader).await?;
+    let (mut trial, now) = app.engine.read(|desk| Ok((desk.scheduler.clone(), desk.now))).await?;
+    let id = trial.submit(now, new.request, ended)?;
+    tokio::task::block_in_place(|| trial.plan(now));
+
+    let ended = trial.take_outbox().finished.into_iter().filter(|job| job.id.root() == id);
+    let first = trial.cell().members(id).next().cloned().into_iter().chain(ended).min_by_key(|job| job.id);
+    let job = first.ok_or_else(|| Refusal::no_such_job(id))?;
+    let waiting = trial.explain(job.id, now);
+    let (cell, layout) = (trial.cell(), trial.cell().layout());
+    let JobFacts { workspace, allocation, queue, priority, reason, .. } = JobFacts::new(&job, layout, waiting);
+    let spots =
+        job.live_workers().map(|(_, worker)| &worker.spot).chain(job.claim.iter().flat_map(|claim| &claim.placement));
+    let evicted_by_it = |victim: &&Job| {
+        victim.attempt().and_then(|a| a.stop.as_ref()).is_some_and(|stop| stop.cause == StopCause::Evict(Some(job.id)))
+    };
+    let awaited = job.claim.iter().flat_map(|claim| claim.awaited.iter()).filter_map(|&id| cell.job(id));
+    Ok(Json(DryRun {
+        starts_now: job.attempt().is_some(),
+        workers: spots.map(|spot| WorkerStatus::at(spot, layout)).collect(),
+        victims: awaited.filter(evicted_by_it).map(|victim| victim.id.to_string()).collect(),
+        workspace,
+        allocation,
+        queue,
+        priority,
+        reason,
+    }))
+}
+
+/// Submits a job again, or those of an array's members that ended without succeeding. The copy waits for no other job.
+#[utoipa::path(
+    post, path = "/jobs/{id}/resubmit", params(("id" = String, Path)), request_body = Resubmission,
+    responses((status = 200, body = JobStatus))
+)]
+pub async fn resubmit(
+    State(app): App,
+    Id(id): Id,
+    headers: HeaderMap,
+    Body(options): Body<Resubmission>,
+) -> Reply<JobStatus> {
+    let old = app.engine.job(id).await?.job;
+    let (file, environment) = app.engine.reader.submission(id).await?;
+    let mut file = JobFile {
+        workspace: Some(old.spec.workspace.clone()),
+        env: environment.stated,
+        inherited_env: options.inherited_env,
+        after: None,
+        after_any: None,
+        hold: false,
+        ..serde_json::from_str(&file)?
+    };
+    if let Some(Array(array)) = &mut file.array {
+        let unsuccessful =
+            [JobState::Failed, JobState::Cancelled, JobState::Preempted, JobState::TimedOut, JobState::Expired];
+        let states = if options.all || id == old.id { Vec::new() } else { unsuccessful.into() };
+        let members = app.engine.reader.ids(&Filter { id: Some(id), states, ..Filter::default() }).await?;
+        array.indices = members.iter().filter_map(|member| member.array_index()).collect();
+        if array.indices.is_empty() {
+            refuse!(Conflict, "no member of array {id} has ended without succeeding; pass --all to repeat them all");
+        }
+    }
+    app.submit(file, &headers).await
+}

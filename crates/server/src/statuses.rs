@@ -1,0 +1,96 @@
+//! Putting a job's status together from the database and, while the job lives, from the engine.
+
+use allot_api::job::JobFile;
+use allot_api::status::{ArrayStatus, JobStatus};
+use allot_core::job::{Job, State};
+use allot_core::{JobId, Refusal};
+use allot_store::{Filter, StoredJob};
+
+use crate::engine::{Failure, Handle};
+
+/// Which of an array's members speaks for it: one that is active, else one that went wrong.
+const MOST_TELLING: [State; 10] = [
+    State::Running,
+    State::Starting,
+    State::Stopping,
+    State::Pending,
+    State::Failed,
+    State::TimedOut,
+    State::Preempted,
+    State::Expired,
+    State::Cancelled,
+    State::Succeeded,
+];
+
+impl Handle {
+    async fn stored(&self, filter: Filter, id: JobId) -> Result<StoredJob, Failure> {
+        Ok(self.reader.jobs(&filter, 1).await?.pop().ok_or_else(|| Refusal::no_such_job(id))?)
+    }
+
+    /// A job as last stored. For an array's id, its first member.
+    pub async fn job(&self, id: JobId) -> Result<StoredJob, Failure> {
+        self.stored(Filter { id: Some(id), ..Filter::default() }, id).await
+    }
+
+    pub async fn describe(&self, stored: Vec<StoredJob>) -> Result<Vec<JobStatus>, Failure> {
+        let live: Vec<Option<JobId>> =
+            stored.iter().map(|row| row.job.ending.is_none().then_some(row.job.id)).collect();
+        let (layout, fresh) = self
+            .read(move |desk| {
+                let mut fresh =
+                    |id| Some((desk.scheduler.cell().job(id)?.clone(), desk.scheduler.explain(id, desk.now)));
+                let fresh: Vec<Option<(Job, _)>> = live.into_iter().map(|id| id.and_then(&mut fresh)).collect();
+                Ok((desk.scheduler.cell().layout().clone(), fresh))
+            })
+            .await?;
+        let mut statuses = Vec::new();
+        for (row, fresh) in stored.into_iter().zip(fresh) {
+            let (job, reason) = match fresh {
+                Some(fresh) => fresh,
+                // It has ended since it was read.
+                None if row.job.ending.is_none() => (self.job(row.job.id).await?.job, None),
+                None => (row.job, None),
+            };
+            statuses.push(JobStatus::new(&job, &serde_json::from_str::<JobFile>(&row.request)?, &layout, reason));
+        }
+        Ok(statuses)
+    }
+
+    pub async fn status(&self, id: JobId) -> Result<JobStatus, Failure> {
+        let first = self.job(id).await?;
+        if first.job.id == id {
+            return Ok(self.describe(vec![first]).await?.remove(0));
+        }
+        // Members move on between the two reads, but only towards their ends, so this settles.
+        loop {
+            let states = self.reader.states(id).await?;
+            let state = MOST_TELLING
+                .into_iter()
+                .find(|state| states.contains_key(state))
+                .ok_or_else(|| Refusal::no_such_job(id))?;
+            let Some(member) =
+                self.reader.jobs(&Filter { id: Some(id), states: vec![state], ..Filter::default() }, 1).await?.pop()
+            else {
+                continue;
+            };
+            let mut status = self.describe(vec![member]).await?.remove(0);
+            if status.facts.has_ended() != state.has_ended() {
+                status.facts.reason = None;
+            }
+            (status.facts.id, status.facts.state, status.facts.array_index) =
+                (id.to_string(), state.name().to_owned(), None);
+            status.facts.exit_code = status.facts.exit_code.filter(|_| state.has_ended());
+            status.ended_at = match state.has_ended() {
+                true => self.reader.last_ending(id).await?.map(allot_api::status::timestamp),
+                false => None,
+            };
+            status.attempts.clear();
+            let size = states.values().sum();
+            status.array = Some(ArrayStatus {
+                size,
+                states: states.into_iter().map(|(state, n)| (state.name().to_owned(), n)).collect(),
+            });
+            return Ok(status);
+        }
+    }
+}
