@@ -70,6 +70,8 @@ pub struct JobFile {
     pub env: BTreeMap<String, String>,
     /// The submitter's environment. It is erased when the job ends.
     pub inherited_env: Option<BTreeMap<String, String>>,
+    /// The submitter's file mode mask, as a number.
+    pub inherited_umask: Option<u16>,
     pub image: Option<String>,
     pub workdir: Option<String>,
     /// Give the job a terminal.
@@ -177,7 +179,13 @@ impl JobFile {
             words => Words::of(words).to_vec(),
         };
         let terminal = self.pty.then(|| self.terminal_size.unwrap_or(WindowSize { rows: 24, columns: 80 }).into());
-        Program { argv, workdir: self.workdir.clone(), image: self.image.clone(), terminal }
+        Program {
+            argv,
+            workdir: self.workdir.clone(),
+            image: self.image.clone(),
+            umask: self.inherited_umask.map(|mask| u32::from(mask & 0o777)),
+            terminal,
+        }
     }
 
     /// Checks what only a real run needs, and moves the environment's values out. The names in `env` stay.

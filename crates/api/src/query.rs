@@ -19,10 +19,6 @@ pub struct JobFilter {
     pub array: Option<String>,
 }
 
-impl JobFilter {
-    pub const KEYS: [&str; 8] = ["live", "state", "name", "user", "workspace", "allocation", "queue", "array"];
-}
-
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct PageQuery {

@@ -75,6 +75,7 @@ impl Client {
         url.path_segments_mut()
             .into_iter()
             .for_each(|mut parts| _ = parts.pop_if_empty().extend(["api", "v1"]).extend(path));
+        let is_read = method == Method::GET;
         let request = fill(self.http.request(method, url).bearer_auth(token))
             .build()
             .context("the token is not usable; correct ALLOT_TOKEN")?;
@@ -90,7 +91,9 @@ impl Client {
             return Ok(response);
         }
         Err(match serde_json::from_slice::<ErrorBody>(&response.bytes().await.map_err(lost_contact)?) {
-            Ok(ErrorBody { error }) if ["stopping", "overloaded"].contains(&&*error.code) => {
+            Ok(ErrorBody { error })
+                if ["stopping", "overloaded"].contains(&&*error.code) || is_read && error.code == "database" =>
+            {
                 Error::Away { sent: true, message: error.message }
             }
             Ok(ErrorBody { error }) => Error::Refused { code: error.code, message: error.message },
@@ -118,6 +121,10 @@ impl Client {
 
     pub async fn next_chunk(response: &mut Response) -> Result<Option<impl AsRef<[u8]> + use<>>> {
         Ok(response.chunk().await.map_err(lost_contact)?)
+    }
+
+    pub fn is_away(&self) -> bool {
+        self.is_waiting.get()
     }
 
     /// Repeats a request for as long as the server is away.

@@ -14,22 +14,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(5);
 
 /// What a background server needs of our environment. The rest may be secrets, and it would keep them for months.
-const PASSED_ON: [&str; 14] = [
-    "PATH",
-    "HOME",
-    "USER",
-    "LOGNAME",
-    "LANG",
-    "TZ",
-    "TMPDIR",
-    "LD_LIBRARY_PATH",
-    "XDG_",
-    "DBUS_",
-    "DOCKER_",
-    "CONTAINER",
-    "REGISTRY_",
-    "ALLOT_DATABASE",
-];
+const PASSED_ON: &str = "PATH HOME USER LOGNAME LANG TZ TMPDIR LD_LIBRARY_PATH ALLOT_DATABASE \
+    XDG_CONFIG_HOME XDG_DATA_HOME XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS \
+    DOCKER_CONFIG DOCKER_CONTEXT DOCKER_HOST CONTAINERS_CONF CONTAINERS_STORAGE_CONF REGISTRY_AUTH_FILE";
 
 /// Where the server is looked for, again at each try, since a restarted one may have another port.
 pub enum Source {
@@ -103,12 +90,11 @@ pub async fn start(home: &Home, arguments: &[std::ffi::OsString]) -> Result<(Ser
     }
     let log = home.open_log()?;
     let log_start = log.metadata()?.len() as usize;
-    let is_passed_on =
-        |name: &std::ffi::OsStr| PASSED_ON.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()));
+    let is_passed_on = |name: &std::ffi::OsStr| PASSED_ON.split_whitespace().any(|kept| name == kept);
     let mut command = Command::new(std::env::current_exe()?);
     command.arg0("allot").args(["serve", "--detach", "--listen", "127.0.0.1:0"]).args(arguments);
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| is_passed_on(name))).env("ALLOT_HOME", home.path());
-    let mut server = command.current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
+    let mut server = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
 
     // Where several clients start one at once, all but one server leave, and every client uses the winner.
     let Some(info) = wait_until_ready(home, || matches!(server.try_wait(), Ok(None)) || home.is_occupied()).await?

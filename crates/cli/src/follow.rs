@@ -33,6 +33,9 @@ impl Follower<'_> {
         }
         let members = JobFilter { array: Some(job.facts.id.clone()), ..JobFilter::default() };
         for member in self.client.persist(async || self.client.jobs(&members, None).await).await? {
+            // It may have started since the list was made.
+            let is_stale = self.follow && !member.facts.has_ended();
+            let member = if is_stale { self.client.wait(&member.facts.id, None, Some(0)).await? } else { member };
             self.print_job(member, true).await?;
         }
         self.client.wait(&job.facts.id, None, Some(0)).await
@@ -62,11 +65,8 @@ impl Follower<'_> {
                 let gist = |reason: &Reason| (reason.code.clone(), reason.position);
                 let reason = job.facts.reason.as_ref().filter(|_| job.facts.is(State::Pending));
                 if let Some(reason) = reason.filter(|&reason| told.as_ref().map(gist) != Some(gist(reason))) {
-                    // A member's status may be old, and it may have started since.
-                    if !is_member {
-                        output::note(&format!("job {id} is waiting ({}): {}", reason.code, reason.message));
-                        told = Some(reason.clone());
-                    }
+                    output::note(&format!("job {id} is waiting ({}): {}", reason.code, reason.message));
+                    told = Some(reason.clone());
                 }
                 job = self.client.wait(&id, Some(job.revision), Some(RECHECK_SECONDS)).await?;
             }
@@ -109,15 +109,14 @@ impl Follower<'_> {
     }
 
     async fn print_worker(&self, id: &str, attempt: u32, worker: u32, label: String) -> Result<()> {
-        let print_line = |line: &[u8]| {
+        let render = |line: &[u8]| {
             let line = line.strip_suffix(b"\n").unwrap_or(line);
-            match self.json {
-                true => {
-                    let record = serde_json::json!({"id": id, "attempt": attempt, "worker": worker, "text": String::from_utf8_lossy(line)});
-                    output::bytes(format!("{record}\n").as_bytes())
-                }
-                false => output::bytes(&[label.as_bytes(), line, b"\n"].concat()),
+            if !self.json {
+                return [label.as_bytes(), line, b"\n"].concat();
             }
+            let text = String::from_utf8_lossy(line);
+            format!("{}\n", serde_json::json!({"id": id, "attempt": attempt, "worker": worker, "text": text}))
+                .into_bytes()
         };
         let (mut offset, mut partial) = (0, Vec::new());
         let stream = async || {
@@ -132,19 +131,26 @@ impl Follower<'_> {
             while let Some(chunk) = Client::next_chunk(&mut response).await? {
                 offset += chunk.as_ref().len() as u64;
                 if label.is_empty() && !self.json {
-                    output::bytes(chunk.as_ref())?;
+                    print(chunk.as_ref().to_vec()).await?;
                     continue;
                 }
+                let mut lines = Vec::new();
                 for piece in chunk.as_ref().split_inclusive(|&byte| byte == b'\n') {
                     partial.extend_from_slice(piece);
                     if piece.ends_with(b"\n") || partial.len() > LONGEST_LINE {
-                        print_line(&std::mem::take(&mut partial))?;
+                        lines.extend(render(&std::mem::take(&mut partial)));
                     }
                 }
+                print(lines).await?;
             }
             Ok(())
         };
         self.client.persist(stream).await?;
-        if partial.is_empty() { Ok(()) } else { print_line(&partial) }
+        if partial.is_empty() { Ok(()) } else { print(render(&partial)).await }
     }
+}
+
+/// On a thread of its own, so that Ctrl-C is heard even while a reader such as `less` takes nothing.
+async fn print(bytes: Vec<u8>) -> Result<()> {
+    tokio::task::spawn_blocking(move || output::bytes(&bytes)).await?
 }

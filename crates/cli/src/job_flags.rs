@@ -130,6 +130,13 @@ pub fn inherited_environment() -> BTreeMap<String, String> {
     variables.filter(|(name, _)| !name.starts_with("ALLOT_") && !name.contains('=')).collect()
 }
 
+fn umask() -> u16 {
+    // It can be read only by setting it.
+    let mask = rustix::process::umask(rustix::fs::Mode::RWXO);
+    rustix::process::umask(mask);
+    mask.as_raw_mode() as u16
+}
+
 fn words(flag: Vec<String>, file: Option<Words>) -> Option<Words> {
     if flag.is_empty() { file } else { Some(Words::Many(flag)) }
 }
@@ -179,6 +186,7 @@ impl JobFlags {
             array: self.array.or(file.array),
             hold: self.hold || file.hold,
             inherited_env: image.is_none().then(inherited_environment),
+            inherited_umask: Some(umask()),
             workdir: Some(workdir),
             image,
             ..file

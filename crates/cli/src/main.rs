@@ -122,6 +122,8 @@ fn start() -> Result<ExitCode> {
     if std::env::args_os().nth(1).is_some_and(|first| first == allot_local::SUPERVISE) {
         return Ok(allot_local::supervise().map(|()| ExitCode::SUCCESS)?);
     }
+    // A lock or pipe that our caller left open must not live on in a server and its jobs.
+    close_fds::set_fds_cloexec(3, &[]);
     let cli = Cli::parse();
     let mut builder = match cli.command {
         Command::Serve(_) | Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),

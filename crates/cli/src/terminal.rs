@@ -13,7 +13,7 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::client::{Client, refusal_code};
+use crate::client::{Client, RETRY_PAUSE, refusal_code};
 
 /// A shell that is still setting up its terminal loses an end-of-file, so it is repeated.
 const REPEAT_EOF: Duration = Duration::from_millis(250);
@@ -92,7 +92,14 @@ pub async fn attach(client: &Client, mut job: JobStatus) -> Result<()> {
     };
     while !job.facts.has_ended() {
         wait_while(client, &mut job, false).await?;
-        let _raw = RawMode::enter();
+        // While the server is away no key can reach the job, so Ctrl-C is ours again.
+        let keep_raw = async {
+            let mut raw = None;
+            loop {
+                raw = if client.is_away() { None } else { raw.or_else(RawMode::enter) };
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        };
         let forward = async {
             send_size().await?;
             loop {
@@ -102,7 +109,12 @@ pub async fn attach(client: &Client, mut job: JobStatus) -> Result<()> {
                 }
             }
         };
-        tokio::select!(result = wait_while(client, &mut job, true) => result, result = forward => result)?;
+        tokio::select! {
+            biased;
+            () = keep_raw => {}
+            ended = wait_while(client, &mut job, true) => ended?,
+            failed = forward => return failed,
+        }
     }
     Ok(())
 }

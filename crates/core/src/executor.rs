@@ -32,6 +32,7 @@ pub struct Program {
     pub argv: Vec<String>,
     pub workdir: Option<String>,
     pub image: Option<String>,
+    pub umask: Option<u32>,
     /// Set for a job that has a terminal.
     pub terminal: Option<TerminalSize>,
 }

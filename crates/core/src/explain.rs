@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use crate::cell::{Cell, Feasibility, HoldState, Outlook, Outlooks};
+use crate::cell::{Cell, Feasibility, Hold, HoldState, Outlook, Outlooks};
 use crate::index::RoomIndex;
 use crate::job::Job;
 use crate::planner::{Horizon, Planner};
 use crate::resources::{Resources, Shape};
-use crate::units::{bytes, count, listing, milli};
+use crate::units::{bytes, count, decimal, listing, milli};
 use crate::{JobId, NodeId, QueueId, Span, Time};
 
 /// How many nodes a sentence draws its examples from.
@@ -67,6 +67,7 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
     let (capacity, title) = (&cell.queue(queue).capacity, cell.layout().title(queue));
     let has = match roomiest(cell, capacity, shape) {
         None if capacity.classes().next().is_none() => "has no capacity".to_owned(),
+        None if shape.models.is_empty() => "has no node with those labels".to_owned(),
         None => {
             let models: BTreeSet<&str> = capacity.classes().filter_map(|(class, _)| class.model.as_deref()).collect();
             format!("has no such node (its GPU models: {})", listing(models, "and"))
@@ -77,6 +78,33 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
         }
     };
     format!("the job needs {shape}, but {title} {has}")
+}
+
+/// What a shape lacks in the room that is free.
+fn shortage(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> (&'static str, String) {
+    let (free, need) = (rooms.total(shape, &labelled(cell, shape)), shape.total());
+    let has = in_terms_of(free, need);
+    for (name, each, workers) in
+        shape.groups.iter().flat_map(|g| g.demand.counters.iter().map(|(name, &n)| (name, n, g.workers)))
+    {
+        let counts = rooms
+            .classes()
+            .map(|(class, nodes)| class.room.counters.get(name).map_or(0, |left| left * nodes.len() as u64));
+        let left: u64 = counts.sum();
+        if left < each * u64::from(workers) {
+            return ("queue_full", format!("it needs {shape}, and the queue has {left} of `{name}` free"));
+        }
+    }
+    let Some(most) = roomiest(cell, rooms, shape).filter(|_| free.covers(need)) else {
+        return ("queue_full", format!("it needs {shape}, and the queue has {has} free"));
+    };
+    let freest_gpu =
+        rooms.classes().filter_map(|(class, _)| class.room.gpus.last()).max().map_or(0, |&share| u64::from(share));
+    let most = match shape.groups.iter().any(|group| u64::from(group.demand.share()) > freest_gpu) {
+        true => format!("the most on one GPU is {}", decimal(freest_gpu.into(), 3)),
+        false => format!("the most on one node is {most}"),
+    };
+    ("fragmented", format!("it needs {shape}; the queue has {has} free in all, but not in that shape: {most}"))
 }
 
 impl Explainer<'_> {
@@ -137,9 +165,11 @@ impl Explainer<'_> {
         if let Some(claim) = &job.claim {
             let stop = |id: JobId| cell.job(id)?.attempt()?.stop.as_ref();
             let stopping: Vec<JobId> = claim.awaited.iter().copied().filter(|&id| stop(id).is_some()).collect();
-            let deadline = stopping.iter().filter_map(|&id| stop(id)).map(|stop| stop.kill_at).max();
-            let left = self.whole_seconds_until(deadline.unwrap_or(self.now));
-            let message = format!("it has claimed {shape}, and waits at most {left} for {} to stop", jobs(&stopping));
+            let wait = match self.whole_seconds_until(claim.due) {
+                Span::ZERO => format!("for {} to be confirmed gone", jobs(&stopping)),
+                left => format!("at most {left} for {} to stop", jobs(&stopping)),
+            };
+            let message = format!("it has claimed {shape}, and waits {wait}");
             return reason("victims_stopping", message, stopping);
         }
         let first = cell.queue(queue).line.front().first().filter(|&&first| first != job.turn());
@@ -175,8 +205,9 @@ impl Explainer<'_> {
 
     fn reserved(&self) -> Option<Reason> {
         let mut outlooks = Outlooks::default();
-        let barred = self.cell.barred(self.job, self.now, &mut outlooks);
-        let owners: Vec<JobId> = barred.iter().map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();
+        let barred = self.cell.barred(self.job, self.now, self.now, &mut outlooks);
+        let barred = barred.iter().filter(|&(node, ..)| self.cell.takes_a_worker(self.job, node));
+        let owners: Vec<JobId> = barred.map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();
         let owner = &self.cell[*owners.first()?];
         let hint = match outlooks.of(self.cell, owner, self.now) {
             Outlook::At(start) if owner.spec.queue == self.job.spec.queue && start - self.now >= Span::secs(1) => {
@@ -197,31 +228,19 @@ impl Explainer<'_> {
     fn no_room(&mut self) -> Reason {
         let (cell, job) = (self.cell, self.job);
         let (queue, shape) = (job.spec.queue, &job.spec.shape);
-        let nodes: Vec<NodeId> = match &job.reservation {
-            Some(reservation) => reservation.seats.iter().map(|seat| seat.node).take(NODES_SAMPLED).collect(),
-            None => self.suitable_nodes(&cell.queue(queue).available).take(NODES_SAMPLED).collect(),
+        let nodes: Vec<NodeId> = match job.seats() {
+            [] => self.suitable_nodes(&cell.queue(queue).available).take(NODES_SAMPLED).collect(),
+            seats => seats.iter().map(|seat| seat.node).take(NODES_SAMPLED).collect(),
         };
         let rooms = self.planner.rooms(cell, queue, Horizon::Now, self.now);
-        let (free, need) = (rooms.total(shape, &labelled(cell, shape)), shape.total());
-        let (code, mut message) = match roomiest(cell, rooms, shape).filter(|_| free.covers(need)) {
-            Some(most) => {
-                let free = in_terms_of(free, need);
-                (
-                    "fragmented",
-                    format!(
-                        "it needs {shape}; {free} are free in all, but not in that shape: the most on one node is {most}"
-                    ),
-                )
-            }
-            None => ("queue_full", format!("it needs {shape}, and only {} are free", in_terms_of(free, need))),
-        };
+        let (code, mut message) = shortage(cell, rooms, shape);
+        let need = shape.total();
 
         // On a node that is divided between queues, only the jobs on this queue's part are in the way.
-        let on_our_part = |node: NodeId, hold: &crate::cell::Hold| {
-            let room = cell.queue(queue).capacity.room(node);
-            let is_ours =
-                |device: &u16| room.and_then(|room| room.gpus.get(usize::from(*device))).is_some_and(|&free| free > 0);
-            hold.queue == queue || job.priority.is_shared() || hold.gpus.is_empty() || hold.gpus.iter().any(is_ours)
+        let on_our_part = |node: NodeId, hold: &Hold| {
+            cell.layout().reaches(queue, hold.queue)
+                || cell.is_on_gpus_of(queue, node, hold)
+                || cell.layout()[node].slices.len() == 1
         };
         let holds = nodes.iter().flat_map(|&node| cell.holds(node).iter().filter(move |hold| on_our_part(node, hold)));
         let blocking = holds.filter(|hold| hold.state == HoldState::Stopping || !cell.yields_to(hold, job));

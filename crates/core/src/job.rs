@@ -236,8 +236,8 @@ pub struct Claim {
     pub placement: Placement,
     /// Its victims, and the jobs already stopping that it counts on.
     pub awaited: Arc<[JobId]>,
-    /// Whether it waits for any job that it may evict. Only then is it safe from `max_wait`.
-    pub evicts: bool,
+    /// When the last of them is killed, if it has not gone by then.
+    pub due: Time,
 }
 
 /// A reserved node, and how many workers of each group it is meant for.
@@ -251,6 +251,7 @@ pub struct Seat {
 pub struct Reservation {
     /// The reservation's date. Attempts with a lower stamp were already running when it was first made.
     pub stamp: u64,
+    /// Empty while no nodes could hold the job. The date is kept for when some can.
     pub seats: Vec<Seat>,
 }
 
@@ -270,6 +271,8 @@ pub struct Strikes {
     pub faults: u32,
     /// Quick exits of a service in a row.
     pub restarts: u32,
+    /// Attempts in a row that were lost soon after they started.
+    pub losses: u32,
 }
 
 /// A place in line: by priority, then arrival.
@@ -315,6 +318,10 @@ impl Job {
         self.attempts.last().filter(|attempt| attempt.verdict.is_none())
     }
 
+    pub fn seats(&self) -> &[Seat] {
+        self.reservation.as_ref().map_or(&[], |reservation| &reservation.seats)
+    }
+
     pub fn is_pending(&self) -> bool {
         self.ending.is_none() && self.attempt().is_none()
     }
@@ -358,7 +365,7 @@ impl Job {
 
     /// When `max_wait` ends it, if nothing changes.
     pub fn expiry(&self) -> Option<Time> {
-        let at_risk = self.attempts.is_empty() && !self.claim.as_ref().is_some_and(|claim| claim.evicts);
+        let at_risk = self.attempts.is_empty() && self.claim.is_none();
         self.spec.max_wait.filter(|_| at_risk).map(|wait| self.spec.submitted + wait)
     }
 

@@ -13,7 +13,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::cgroup::OwnCgroup;
 use crate::container::{self, Container};
-use crate::protocol::{Brief, Control, Header, VERSION, WorkerFiles};
+use crate::protocol::{Brief, Control, Header, VERSION, WorkerFiles, create_privately};
 use crate::watch::Watch;
 use crate::{program, variables};
 
@@ -67,13 +67,29 @@ impl LocalExecutor {
             workers: Mutex::default(),
             reports,
         };
-        std::fs::create_dir_all(&executor.records)?;
+        create_privately(&executor.records)?;
+        executor.refuse_other_databases_workers(&home.join("workers"))?;
         for entry in std::fs::read_dir(&executor.records)? {
             if let Some(id) = entry?.file_name().to_str().and_then(WorkerId::parse) {
                 executor.adopt(id)?;
             }
         }
         Ok(executor)
+    }
+
+    /// This server could not see them, and would give their room away.
+    fn refuse_other_databases_workers(&self, all_records: &Path) -> io::Result<()> {
+        let others = std::fs::read_dir(all_records)?
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|folder| *folder != self.records);
+        let mut records = others.flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten());
+        match records.any(|record| WorkerFiles(record.path()).open_control().is_ok()) {
+            true => Err(io::Error::other(
+                "some still run for another database; start with that --database, or let them end",
+            )),
+            false => Ok(()),
+        }
     }
 
     fn adopt(&self, id: WorkerId) -> io::Result<()> {
@@ -204,6 +220,7 @@ impl LocalExecutor {
             variables: variables::for_worker(launch, worker, &header, &devices),
             workdir: program.workdir.clone(),
             terminal: program.terminal,
+            umask: program.umask,
             grace: launch.grace,
             log: self.log_path(id),
             log_limit: settings.log_limit,

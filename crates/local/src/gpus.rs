@@ -16,7 +16,7 @@ const SUBSTANTIAL_MEMORY: u64 = 1 << 30;
 pub struct Gpus {
     nvml: Nvml,
     pub(crate) count: u16,
-    pub(crate) model: Arc<str>,
+    pub(crate) model: Option<Arc<str>>,
 }
 
 /// `NVIDIA A100-SXM4-80GB` is `a100`, and `NVIDIA GeForce RTX 4090` is `rtx4090`.
@@ -34,12 +34,8 @@ fn short_name(product: &str) -> String {
 }
 
 impl Gpus {
-    /// `None` on a machine with no NVIDIA driver or no GPU.
-    pub(crate) fn open() -> Result<Option<Gpus>, NvmlError> {
-        let nvml = match Nvml::init() {
-            Err(NvmlError::LibloadingError(_)) => return Ok(None),
-            other => other?,
-        };
+    pub(crate) fn open() -> Result<Gpus, NvmlError> {
+        let nvml = Nvml::init()?;
         let count = nvml.device_count()?;
         let names = (0..count).map(|index| Ok(short_name(&nvml.device_by_index(index)?.name()?)));
         let models: BTreeSet<String> = names.collect::<Result<_, NvmlError>>()?;
@@ -47,7 +43,7 @@ impl Gpus {
             tracing::warn!("this machine mixes GPU models {models:?}; jobs see them all as model `mixed`");
         }
         let model = models.first().map(|first| if models.len() == 1 { first.as_str() } else { "mixed" }.into());
-        Ok(model.map(|model| Gpus { nvml, count: count as u16, model }))
+        Ok(Gpus { nvml, count: count as u16, model })
     }
 
     /// The processes that keep a GPU from being handed out. `tags_on` names our workers on a device.
@@ -58,18 +54,25 @@ impl Gpus {
             let mut ours = tags_on(gpu);
             let running = self.nvml.device_by_index(gpu.into()).and_then(|device| device.running_compute_processes());
             ours.extend(tags_on(gpu));
+            let mut strangers = Vec::new();
             for info in running.unwrap_or_default() {
-                let UsedGpuMemory::Used(memory @ SUBSTANTIAL_MEMORY..) = info.used_gpu_memory else { continue };
+                let UsedGpuMemory::Used(memory) = info.used_gpu_memory else { continue };
                 // Inside a container NVML gives the host's pids, which mean nothing here. Beside our own workers those
                 // get the benefit of the doubt.
                 let process = Process::of(info.pid as i32);
-                if ours.is_empty()
-                    || process.is_some_and(|process| process.tag().is_none_or(|tag| !ours.contains(&tag)))
-                {
+                let is_ours =
+                    |process: Process| process.supervisors().chain(process.tag()).any(|tag| ours.contains(&tag));
+                if ours.is_empty() || process.is_some_and(|process| !is_ours(process)) {
                     let name = process.and_then(Process::name).unwrap_or_else(|| "name unknown".to_owned());
-                    // In whole GiB, so that a busy stranger does not cause a commit at every look.
-                    found.push(ForeignUse { gpu, pid: info.pid, name, memory: memory >> 30 << 30 });
+                    strangers.push(ForeignUse { gpu, pid: info.pid, name, memory });
                 }
+            }
+            if strangers.iter().map(|stranger| stranger.memory).sum::<u64>() >= SUBSTANTIAL_MEMORY {
+                // Coarsely, so that a busy stranger does not cause a commit at every look.
+                let coarse = |memory: u64| memory.next_multiple_of(SUBSTANTIAL_MEMORY / 4);
+                found.extend(
+                    strangers.into_iter().map(|stranger| ForeignUse { memory: coarse(stranger.memory), ..stranger }),
+                );
             }
         }
         found.sort_by_key(|process| (process.gpu, process.pid));

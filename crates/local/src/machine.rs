@@ -2,12 +2,13 @@
 
 use allot_core::layout::Machine;
 use allot_core::units::WHOLE;
+use nvml_wrapper::error::NvmlError;
 
 use crate::Gpus;
 use crate::cgroup::OwnCgroup;
 
 /// `known` is what an earlier server found here. The node keeps that name, and with it its place in queues.
-pub fn discover(known: Option<&Machine>) -> (Machine, Option<Gpus>) {
+pub fn discover(known: Option<&Machine>, forget_gpus: bool) -> (Machine, Option<Gpus>) {
     let system = rustix::system::sysinfo();
     let installed = (system.totalram as u64).saturating_mul(system.mem_unit.into());
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -19,20 +20,22 @@ pub fn discover(known: Option<&Machine>) -> (Machine, Option<Gpus>) {
         speed: WHOLE,
         ..Machine::default()
     };
-    match Gpus::open() {
-        Ok(gpus) => {
-            (machine.gpus, machine.model) =
-                gpus.as_ref().map_or((0, None), |gpus| (gpus.count, Some(gpus.model.clone())));
-            (machine, gpus)
-        }
+    let gpus = Gpus::open();
+    (machine.gpus, machine.model) = match (&gpus, known.filter(|known| known.gpus > 0 && !forget_gpus)) {
+        (Ok(gpus), _) => (gpus.count, gpus.model.clone()),
         // A driver that is halfway through an upgrade must not strip the queues of their GPUs.
-        Err(error) => {
-            (machine.gpus, machine.model) = known.map_or((0, None), |known| (known.gpus, known.model.clone()));
+        (Err(error), Some(known)) => {
             tracing::warn!(
-                "NVML failed ({error}), so {} GPUs are assumed; check `nvidia-smi`, then restart",
-                machine.gpus
+                "NVML failed ({error}), so the GPUs found before are assumed; check `nvidia-smi` and restart, or if \
+                 they are gone for good, restart with --prune"
             );
-            (machine, None)
+            (known.gpus, known.model.clone())
         }
-    }
+        (Err(NvmlError::LibloadingError(_)), None) => (0, None),
+        (Err(error), None) => {
+            tracing::warn!("NVML failed ({error}), so no GPU is offered; check `nvidia-smi` and restart");
+            (0, None)
+        }
+    };
+    (machine, gpus.ok().filter(|gpus| gpus.count > 0))
 }

@@ -14,9 +14,10 @@ pub struct Process {
     start_ticks: u64,
 }
 
-struct Stat {
-    process: Process,
-    parent: i32,
+pub struct Stat {
+    pub process: Process,
+    pub parent: i32,
+    pub session: i32,
     is_dead: bool,
 }
 
@@ -27,7 +28,12 @@ fn stat(pid: i32) -> Option<Stat> {
     let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
     let process = Process { pid, start_ticks: fields.get(19)?.parse().ok()? };
     // A process whose first thread has exited looks like a zombie while its others still run.
-    Some(Stat { process, parent: fields[1].parse().ok()?, is_dead: fields[0] == "Z" && fields[17] == "1" })
+    Some(Stat {
+        process,
+        parent: fields[1].parse().ok()?,
+        session: fields[3].parse().ok()?,
+        is_dead: fields[0] == "Z" && fields[17] == "1",
+    })
 }
 
 fn table() -> Vec<Stat> {
@@ -55,16 +61,24 @@ impl Process {
         Some(String::from_utf8_lossy(tag).into_owned())
     }
 
+    /// The tags of the supervisors above it. These hold even for a program that rewrites its own environment.
+    pub fn supervisors(self) -> impl Iterator<Item = String> {
+        std::iter::successors(stat(self.pid), |child| stat(child.parent)).filter_map(|ancestor| {
+            let command = std::fs::read_to_string(format!("/proc/{}/cmdline", ancestor.process.pid)).ok()?;
+            let (_, arguments) = command.trim_end_matches('\0').split_once('\0')?;
+            Some(arguments.strip_prefix(crate::SUPERVISE)?.strip_prefix('\0')?.to_owned())
+        })
+    }
+
     pub fn name(self) -> Option<String> {
         let name = std::fs::read_to_string(format!("/proc/{}/comm", self.pid)).ok()?;
         Some(name.chars().filter(|c| !c.is_control()).collect())
     }
 }
 
-/// The living processes that are roots or descend from one, parents first. `is_root` also gets the parent's pid.
-pub fn family(is_root: impl Fn(Process, i32) -> bool) -> Vec<Process> {
-    let (mut found, rest): (Vec<Stat>, Vec<Stat>) =
-        table().into_iter().partition(|stat| is_root(stat.process, stat.parent));
+/// The living processes that are roots or descend from one, parents first.
+pub fn family(is_root: impl Fn(&Stat) -> bool) -> Vec<Process> {
+    let (mut found, rest): (Vec<Stat>, Vec<Stat>) = table().into_iter().partition(is_root);
     let mut children: BTreeMap<i32, Vec<Stat>> = BTreeMap::new();
     rest.into_iter().for_each(|stat| children.entry(stat.parent).or_default().push(stat));
     let mut next = 0;

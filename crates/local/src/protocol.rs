@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use allot_core::executor::TerminalSize;
@@ -31,6 +31,7 @@ pub struct Brief {
     pub workdir: Option<String>,
     pub variables: BTreeMap<String, String>,
     pub terminal: Option<TerminalSize>,
+    pub umask: Option<u32>,
     pub memory: u64,
     pub grace: Span,
     pub log: PathBuf,
@@ -98,6 +99,11 @@ impl WorkerFiles {
         self.0.with_added_extension("control")
     }
 
+    /// Opens only while the supervisor lives.
+    pub fn open_control(&self) -> io::Result<tokio::net::unix::pipe::Sender> {
+        tokio::net::unix::pipe::OpenOptions::new().open_sender(self.control())
+    }
+
     /// A container's environment, for as long as it runs.
     pub fn env_file(&self) -> PathBuf {
         self.0.with_added_extension("env")
@@ -134,4 +140,8 @@ impl WorkerFiles {
 
 pub fn append_privately(path: &Path) -> io::Result<File> {
     File::options().create(true).append(true).mode(0o600).open(path)
+}
+
+pub fn create_privately(folder: &Path) -> io::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }

@@ -11,10 +11,10 @@ use allot_core::job::WorkerEnd;
 use rustix::fs::{CWD, MemfdFlags, Mode};
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
+use crate::processes::Stat;
 use crate::protocol::{Brief, Control, Entry, Record, WorkerFiles, line};
 use crate::{SUPERVISE, cgroup, processes};
 
@@ -30,11 +30,6 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Opens only while the supervisor lives.
-    fn control_pipe(files: &WorkerFiles) -> io::Result<pipe::Sender> {
-        pipe::OpenOptions::new().open_sender(files.control())
-    }
-
     fn spawn(&self, brief: &Brief) -> io::Result<Child> {
         self.files.append(&Entry::Header(brief.header.clone()))?;
         rustix::fs::mkfifoat(CWD, self.files.control(), Mode::RUSR | Mode::WUSR)?;
@@ -45,7 +40,7 @@ impl Watch {
         handover.rewind()?;
         // This very binary, even if an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("allot").args([SUPERVISE, &self.id.to_string()]);
+        command.arg0("allot").args([SUPERVISE, &brief.header.tag]);
         command.stdin(control).stdout(handover).stderr(Stdio::piped()).spawn()
     }
 
@@ -60,7 +55,7 @@ impl Watch {
             }
         };
         drop(brief);
-        let (id, reports) = (self.id, self.reports.clone());
+        let (id, reports, session) = (self.id, self.reports.clone(), supervisor.id().map(|pid| pid as i32));
         self.relay_until(async {
             if let Some(mut notice) = supervisor.stderr.take()
                 && notice.read_u8().await.is_ok_and(|byte| byte == b'\n')
@@ -70,19 +65,19 @@ impl Watch {
             _ = supervisor.wait().await;
         })
         .await;
-        self.conclude().await;
+        self.conclude(session).await;
     }
 
     /// Returns whether the worker's command was or may yet be started. If not, it is safe to launch it afresh.
     pub fn adopt(mut self) -> bool {
         // In this order: a record read after the supervisor is seen to be gone is complete.
-        let pipe = Watch::control_pipe(&self.files);
+        let pipe = self.files.open_control();
         let record = self.files.read().unwrap_or_default();
         let (id, files, reports) = (self.id, self.files.clone(), self.reports.clone());
         match (pipe, record.ended) {
             (_, Some((at, end))) => self.report(at, end),
             (Err(_), None) if !record.launching => return false,
-            (Err(_), None) => drop(tokio::spawn(self.conclude())),
+            (Err(_), None) => drop(tokio::spawn(self.conclude(None))),
             (Ok(pipe), None) => drop(tokio::spawn(async move {
                 let started = async {
                     while !files.read().is_ok_and(|record| record.started) {
@@ -94,7 +89,7 @@ impl Watch {
                 // A pipe's write end signals an error once its last reader has gone.
                 self.relay_until(async { tokio::select!(_ = pipe.ready(Interest::ERROR) => (), () = started => ()) })
                     .await;
-                self.conclude().await;
+                self.conclude(None).await;
             })),
         }
         true
@@ -104,7 +99,7 @@ impl Watch {
         let relay = async {
             while let Some(control) = self.controls.recv().await {
                 // A stop must get through even if the server is out of file descriptors just now.
-                while async { Watch::control_pipe(&self.files)?.write_all(&line(&control)).await }.await.is_err() {
+                while async { self.files.open_control()?.write_all(&line(&control)).await }.await.is_err() {
                     tokio::time::sleep(POLL).await;
                 }
             }
@@ -113,8 +108,9 @@ impl Watch {
         tokio::select!(() = gone => (), () = relay => ());
     }
 
-    /// For when the supervisor has gone.
-    async fn conclude(self) {
+    /// For when the supervisor has gone. Its `session` is given only if it was our child until this moment, since
+    /// otherwise that number may be another's by now.
+    async fn conclude(self, session: Option<i32>) {
         let record = loop {
             match self.files.read() {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => tokio::time::sleep(POLL).await,
@@ -127,7 +123,7 @@ impl Watch {
             None if !record.launching => WorkerEnd::LaunchFault("its supervisor ended before starting it".to_owned()),
             None if !self.same_boot => WorkerEnd::Lost("the machine restarted".to_owned()),
             None => {
-                _ = tokio::task::spawn_blocking(move || kill_orphans(&record)).await;
+                _ = tokio::task::spawn_blocking(move || kill_orphans(&record, session)).await;
                 WorkerEnd::Lost("its supervisor was killed".to_owned())
             }
         };
@@ -141,11 +137,13 @@ impl Watch {
 }
 
 /// Ends what a killed supervisor left, so that its room is really free and its job does not run twice at once.
-fn kill_orphans(Record { header, main, .. }: &Record) {
+fn kill_orphans(Record { header, main, .. }: &Record, session: Option<i32>) {
+    let of_session = processes::family(|stat| Some(stat.session) == session);
     let find = || {
         let in_cgroup = header.cgroup.as_deref().map(cgroup::members).unwrap_or_default();
-        processes::family(|process, _| {
+        processes::family(|&Stat { process, .. }| {
             Some(process) == *main
+                || of_session.contains(&process)
                 || in_cgroup.contains(&process.pid)
                 || process.tag().is_some_and(|tag| tag == header.tag)
         })

@@ -25,7 +25,7 @@ impl GpuWatch {
         GpuWatch { gpus: Arc::new(gpus), engine, turn: Arc::default() }
     }
 
-    pub async fn look(&self) -> Vec<ForeignUse> {
+    async fn look(&self) -> Vec<ForeignUse> {
         let (gpus, executor) = (self.gpus.clone(), self.engine.executor.clone());
         tokio::task::spawn_blocking(move || gpus.foreign_use(|gpu| executor.tags_on(gpu))).await.unwrap_or_default()
     }

@@ -28,7 +28,7 @@ pub struct Options {
     pub listen: String,
     pub database: Option<String>,
     pub config: Option<PathBuf>,
-    /// For applying `config`.
+    /// Remove what `config` leaves out, and GPUs that can no longer be found.
     pub prune: bool,
     pub force: bool,
 }
@@ -73,10 +73,9 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         Rlimit { current: most_files.min(Some(1 << 16)).max(getrlimit(Resource::Nofile).current), maximum: most_files },
     );
 
-    let (mut engine, handle, gpus) = Engine::start(options.home.path(), &database, start_file).await?;
+    let (engine, handle, gpus) = Engine::start(options.home.path(), &database, start_file, options.prune).await?;
     let gpu_watch = gpus.map(|gpus| GpuWatch::new(gpus, handle.clone()));
     if let Some(watch) = &gpu_watch {
-        engine.record_foreign_use(watch.look().await);
         tokio::spawn(watch.clone().keep_looking());
     }
     let info = ServerInfo { url, token: options.home.admin_token()?, pid: std::process::id() };

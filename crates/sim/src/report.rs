@@ -1,7 +1,7 @@
 //! What a simulation found. Times are in seconds from its start.
 
 use allot_api::status::{AttemptFacts, JobFacts, Reason};
-use allot_core::job::{Job, Outcome};
+use allot_core::job::Job;
 use allot_core::{JobId, Span, Time};
 use serde::Serialize;
 
@@ -70,7 +70,7 @@ impl Simulation {
     fn summary(&self) -> Summary {
         let cell = self.scheduler.cell();
         let all = || self.finished.values().chain(cell.jobs());
-        let verdicts = all().flat_map(|job| &job.attempts).filter_map(|attempt| attempt.verdict.as_ref());
+
         let completion = |job: &Job| Some(job.ending.as_ref()?.at - job.spec.submitted);
         Summary {
             jobs: all().count(),
@@ -79,7 +79,7 @@ impl Simulation {
             mean_wait: mean(all().map(|job| job.wait(self.now))),
             max_wait: all().map(|job| job.wait(self.now)).max().unwrap_or_default().as_secs_f64(),
             mean_completion: mean(all().filter_map(completion)),
-            preemptions: verdicts.filter(|verdict| verdict.outcome == Outcome::Preempted).count(),
+            preemptions: self.preemptions,
             gpu_allocation: self.gpu_time.0 as f64 / self.gpu_time.1.max(1) as f64,
             end: seconds(self.now),
         }

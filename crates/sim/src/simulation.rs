@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use allot_api::cluster::ClusterFile;
 use allot_api::job::JobFile;
 use allot_core::cell::{Change, JobChange, Outbox};
-use allot_core::job::{Job, Phase, StopCause, WorkerEnd};
+use allot_core::job::{Job, Outcome, Phase, StopCause, WorkerEnd};
 use allot_core::layout::Edit;
 use allot_core::refusal::quoted;
+use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, Scheduler, Span, Time, WorkerId, refuse};
 
 use crate::events::{Event, USER};
@@ -40,6 +41,7 @@ pub struct Simulation {
     pub(crate) warnings: Vec<String>,
     /// GPU thousandths times milliseconds: in use, and in allocations.
     pub(crate) gpu_time: (u128, u128),
+    pub(crate) preemptions: usize,
     gpus_allocated: u64,
     observer: Option<Observer>,
 }
@@ -97,10 +99,13 @@ impl Simulation {
         let arrives = Time(job.at.as_ref().map_or(0, |at| at.0.0));
         let is_cancelled =
             || self.events.iter().any(|(at, e)| *at > arrives && matches!(e, Event::Cancel(job) if job == name));
-        let times_out = job.time_limit.as_ref().is_some_and(|limit| limit.0 < duration.0);
+        let fastest =
+            || self.scheduler.cell().layout().nodes().map(|(_, node)| node.machine.speed).max().unwrap_or(WHOLE);
+        let times_out =
+            || job.time_limit.as_ref().is_some_and(|limit| limit.0.0.saturating_mul(fastest()) / WHOLE < duration.0.0);
         if job.restart.as_ref().is_some_and(|restart| restart.0)
             && self.until.is_none()
-            && !times_out
+            && !times_out()
             && !is_cancelled()
         {
             refuse!(
@@ -213,20 +218,20 @@ impl Simulation {
                 .for_each(|&order| self.workers.obey(self.scheduler.cell(), self.now, order, &mut reports));
             let started = reports.len();
             self.workers.due(self.scheduler.cell(), self.now, &mut reports);
-            let any_ended = reports.len() > started;
+            let (any_ended, at_rest) = (reports.len() > started, planned && reports.is_empty());
             if let Some(mut observer) = self.observer.take() {
-                observer(self, &outbox, planned && !any_ended);
+                observer(self, &outbox, at_rest);
                 self.observer = Some(observer);
             }
             self.finished.extend(outbox.finished.into_iter().map(|job| (job.id, job)));
             reports.into_iter().for_each(|report| self.scheduler.report(self.now, report));
-            if any_ended {
-                planned = false;
-            } else if planned {
+            if at_rest {
                 return;
-            } else {
+            } else if any_ended {
+                planned = false;
+            } else if !planned {
                 self.scheduler.fire_timers(self.now);
-                if self.scheduler.cell().outbox().orders.is_empty() {
+                if self.scheduler.cell().outbox().changes.is_empty() {
                     self.scheduler.plan(self.now);
                     planned = true;
                 }
@@ -234,7 +239,7 @@ impl Simulation {
         }
     }
 
-    /// Follows the changes that bear on checkpoints and on the cluster's size.
+    /// Follows the changes that bear on checkpoints and on the summary.
     fn note(&mut self, outbox: &Outbox) {
         let cell = self.scheduler.cell();
         let mut interrupted = BTreeMap::new();
@@ -259,6 +264,12 @@ impl Simulation {
                 }
                 Change::Job(job, JobChange::Worker(_, Phase::Ended(WorkerEnd::Exited { signalled: false, .. }))) => {
                     self.workers.forget_checkpoint(*job);
+                }
+                Change::Job(
+                    _,
+                    JobChange::Requeue { verdict, .. } | JobChange::Finish { verdict: Some(verdict), .. },
+                ) => {
+                    self.preemptions += usize::from(verdict.outcome == Outcome::Preempted);
                 }
                 _ => {}
             }

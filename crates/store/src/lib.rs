@@ -27,6 +27,8 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// In order. A released migration is never edited.
 const MIGRATIONS: &[(&str, &str)] = &[("initial", include_str!("../migrations/0001_initial.sql"))];
 
@@ -45,6 +47,6 @@ fn options(path: &Path) -> SqliteConnectOptions {
         .synchronous(SqliteSynchronous::Full)
         // Erased secrets must not linger in free pages.
         .pragma("secure_delete", "ON")
-        .busy_timeout(Duration::from_secs(2))
+        .busy_timeout(BUSY_TIMEOUT)
         .disable_statement_logging()
 }

@@ -9,9 +9,9 @@ use allot_core::executor::Environment;
 use allot_core::job::{Job, JobSpec};
 use allot_core::{JobId, NodeId};
 use serde_json::{from_str, to_string};
-use sqlx::{Connection, QueryBuilder, SqliteConnection, query, query_as, query_scalar};
+use sqlx::{AssertSqlSafe, Connection, QueryBuilder, SqliteConnection, query, query_as, query_scalar};
 
-use crate::{Error, Reader, Result, migrator, options};
+use crate::{BUSY_TIMEOUT, Error, Reader, Result, migrator, options};
 
 const LAYOUT: &str = "layout";
 /// Keeps a statement within the database's limit on parameters.
@@ -114,9 +114,13 @@ impl Store {
 
     /// Empties the write-ahead log, the last place where erased secrets stand. A busy reader can put that off.
     pub async fn scrub(&mut self) -> Result<()> {
-        let (busy, _, _): (bool, i64, i64) =
-            query_as("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(&mut self.connection).await?;
-        self.needs_scrub = busy;
+        // Waiting for that reader would hold up every request.
+        query("PRAGMA busy_timeout = 0").execute(&mut self.connection).await?;
+        let checkpoint =
+            query_as::<_, (bool, i64, i64)>("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(&mut self.connection).await;
+        let restore = format!("PRAGMA busy_timeout = {}", BUSY_TIMEOUT.as_millis());
+        query(AssertSqlSafe(restore)).execute(&mut self.connection).await?;
+        (self.needs_scrub, ..) = checkpoint?;
         Ok(())
     }
 

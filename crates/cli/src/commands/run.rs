@@ -1,11 +1,12 @@
 //! `allot run`.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use allot_api::job::JobFile;
 use allot_api::status::JobStatus;
 use allot_core::job::State;
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use reqwest::Method;
 
 use crate::client::Client;
@@ -15,6 +16,7 @@ use crate::signals::Interrupts;
 use crate::{connect, output, terminal};
 
 const INTERRUPTED: u8 = 128 + 2;
+const CANCEL_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,17 +38,27 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
     if pty {
         interrupts.catch_hangup_too()?;
     }
-    let job = client.create_job(&["jobs"], &file).await?;
+    let mut was_interrupted = false;
+    let interrupted_twice = async {
+        interrupts.next().await;
+        was_interrupted = true;
+        interrupts.next().await;
+    };
+    let job = tokio::select! {
+        job = client.create_job(&["jobs"], &file) => job?,
+        () = interrupted_twice => bail!("the server has not answered; `allot jobs` will show whether it took the job"),
+    };
     let id = job.facts.id.clone();
 
     let follower = Follower { client: &client, follow: true, attempt: None, worker: None, json };
     let typing = async { if pty { terminal::attach(&client, job.clone()).await } else { Ok(()) } };
-    let mut was_interrupted = false;
     let cancelling = async {
-        interrupts.next().await;
-        was_interrupted = true;
+        if !was_interrupted {
+            interrupts.next().await;
+            was_interrupted = true;
+        }
         output::note(&format!("cancelling job {id}; press Ctrl-C again to leave without waiting for it to stop"));
-        tokio::select!(cancelled = cancel(&client, &id) => cancelled?, () = interrupts.next() => return Ok(()));
+        cancel(&client, &id, &mut interrupts).await?;
         interrupts.next().await;
         anyhow::Ok(())
     };
@@ -54,15 +66,21 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         ended = async { tokio::try_join!(follower.print(job.clone()), typing) } => ended,
         left = cancelling => return left.map(|()| ExitCode::from(INTERRUPTED)),
     };
-    if ended.as_ref().is_err_and(output::is_broken_pipe) {
-        cancel(&client, &id).await?;
+    // As for any command whose output has nowhere to go.
+    if ended.as_ref().is_err_and(|error| error.is::<std::io::Error>()) {
+        cancel(&client, &id, &mut interrupts).await?;
     }
-    let code = conclude(&ended?.0);
+    let code = conclude(&ended.with_context(|| format!("job {id} can no longer be followed"))?.0);
     Ok(ExitCode::from(if was_interrupted { INTERRUPTED } else { code }))
 }
 
-async fn cancel(client: &Client, id: &str) -> Result<()> {
-    client.persist(async || client.send(Method::POST, &["jobs", id, "cancel"], |request| request).await).await.map(drop)
+async fn cancel(client: &Client, id: &str, interrupts: &mut Interrupts) -> Result<()> {
+    let request = client.persist(async || client.send(Method::POST, &["jobs", id, "cancel"], |request| request).await);
+    tokio::select! {
+        answer = request => return answer.map(drop),
+        _ = tokio::time::timeout(CANCEL_PATIENCE, interrupts.next()) => {}
+    }
+    bail!("the server has not answered, so job {id} may go on; `allot cancel {id}` ends it")
 }
 
 /// A job that did not succeed never gives 0, even if it exited 0 when it was stopped.

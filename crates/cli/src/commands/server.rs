@@ -23,8 +23,8 @@ pub struct ConfigFlags {
     /// A cluster file, applied if it has changed since it last was
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Remove what the cluster file leaves out
-    #[arg(long, requires = "config")]
+    /// Remove what the cluster file leaves out, and GPUs that can no longer be found
+    #[arg(long)]
     prune: bool,
     /// Apply the cluster file even where that evicts or cancels jobs
     #[arg(long, requires = "config")]
@@ -74,7 +74,9 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
     let database = args.database.filter(|url| !url.is_empty());
     let options = Options { home: Home::from_environment()?, listen: args.listen, database, config, prune, force };
     let mut interrupts = Interrupts::catch()?;
-    allot_server::serve(options, |_| (), interrupts.next()).await
+    // Once relative paths have been read, a background server lets go of its client's folder.
+    let ready = |_: &_| _ = args.detach.then(|| std::env::set_current_dir("/"));
+    allot_server::serve(options, ready, interrupts.next()).await
 }
 
 pub async fn run(verb: Verb, json: bool) -> Result<()> {

@@ -1,7 +1,6 @@
 //! The invariants, checked the slow way for tests and simulations.
 
 use super::{Cell, Hold, HoldState};
-use crate::NodeId;
 use crate::resources::Resources;
 use crate::units::WHOLE;
 
@@ -19,20 +18,16 @@ impl Cell {
             if !node.machine.size().covers(owned) || !devices.is_sorted_by(|a, b| a < b) {
                 return Err(format!("the slices of {name} overlap"));
             }
-            // Only a node that shrank under a forced edit may be overfull, and only with jobs that are stopping.
-            if self.is_overfull(id, |hold| hold.state == HoldState::Running) {
+            // A node that shrank under a forced edit may be overfull with jobs that are stopping.
+            if exceeds(&node.machine, self.holds(id).iter().filter(|hold| hold.state == HoldState::Running)) {
                 return Err(format!("running work exceeds {name}"));
             }
         }
         Ok(())
     }
-
-    /// Whether the counted holds exceed a node or any of its GPUs.
-    pub fn is_overfull(&self, node: NodeId, counts: impl Fn(&Hold) -> bool + Copy) -> bool {
-        exceeds(&self.layout[node].machine, self.holds(node).iter().filter(move |hold| counts(hold)))
-    }
 }
 
+/// Whether holds exceed a machine, any of its GPUs or any of its counters.
 pub(crate) fn exceeds<'a>(machine: &crate::layout::Machine, holds: impl Iterator<Item = &'a Hold> + Clone) -> bool {
     let on_device = |device: u16| -> u64 {
         holds.clone().filter(|hold| hold.gpus.contains(&device)).map(|hold| u64::from(hold.demand.share())).sum()

@@ -95,7 +95,7 @@ impl Cell {
         }
         self.record_holds(job, present);
         let books = &mut self.books;
-        if job.reservation.is_some() {
+        if !job.seats().is_empty() {
             include(&mut books.queues[queue.index()].reservers, job.turn(), present);
         }
         job.alarm().into_iter().for_each(|at| include(&mut books.alarms, (at, job.id), present));

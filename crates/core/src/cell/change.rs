@@ -126,7 +126,7 @@ impl Cell {
                 let stamp = job.reservation.as_ref().map_or(self.last_stamp, |old| old.stamp);
                 job.reservation = seats.clone().map(|seats| Box::new(Reservation { stamp, seats }));
                 let (queue, turn) = (job.spec.queue, job.turn());
-                super::books::include(&mut self.books.queues[queue.index()].reservers, turn, seats.is_some());
+                super::books::include(&mut self.books.queues[queue.index()].reservers, turn, !job.seats().is_empty());
                 self.touch(Touch::Line(queue));
                 return;
             }

@@ -17,7 +17,8 @@ pub enum Action {
     Claim(Eviction),
     DropClaim,
     Reserve(Vec<Seat>),
-    DropReservation,
+    /// Gives up the reserved nodes, and keeps the date.
+    DropSeats,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +54,9 @@ impl Cell {
             Action::Start(placement) => {
                 // A claimant starts on its claim whoever is ahead.
                 let on_claim = job.claim.as_ref().is_some_and(|claim| claim.placement == placement);
-                let barred = self.admit(job, &placement, now, on_claim)?;
+                self.admit(job, &placement, on_claim)?;
+                let barred =
+                    if on_claim { Barred::default() } else { self.barred(job, now, now, &mut Outlooks::default()) };
                 self.check_fit(job, &placement, &barred, |_| false).map_err(Conflict::NoRoom)?;
                 JobChange::Start(placement)
             }
@@ -66,14 +69,14 @@ impl Cell {
                 JobChange::Reserve(Some(seats))
             }
             Action::DropClaim => JobChange::Claim(None),
-            Action::DropReservation => JobChange::Reserve(None),
+            Action::DropSeats => JobChange::Reserve(Some(Vec::new())),
         };
         self.change(now, id, change);
         Ok(())
     }
 
-    /// Checks that it is the job's turn, and returns the room that it must keep off.
-    fn admit(&self, job: &Job, placement: &Placement, now: Time, on_claim: bool) -> Result<Barred, Conflict> {
+    /// Checks that the placement is of this job, and that it is the job's turn.
+    fn admit(&self, job: &Job, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
         if !self.is_in_line(job) {
             return Err(Conflict::NotInLine);
         }
@@ -83,24 +86,22 @@ impl Cell {
         if !known || !placement.iter().map(|spot| spot.group).eq(expected) {
             return Err(Conflict::Malformed);
         }
-        if on_claim {
-            return Ok(Barred::default());
-        }
         let queue = job.spec.queue;
-        if !self.layout.backfills(queue) && self.queue(queue).line.front().first() != Some(&job.turn()) {
+        if !on_claim && !self.layout.backfills(queue) && self.queue(queue).line.front().first() != Some(&job.turn()) {
             return Err(Conflict::OutOfTurn);
         }
-        Ok(self.barred(job, now, &mut Outlooks::default()))
+        Ok(())
     }
 
     fn check_eviction(&self, job: &Job, Eviction { placement, leaving }: &Eviction, now: Time) -> Result<(), Conflict> {
         if job.claim.is_some() {
             return Err(Conflict::AlreadyClaimed);
         }
-        let barred = self.admit(job, placement, now, false)?;
+        self.admit(job, placement, false)?;
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);
         }
+        let barred = self.barred(job, now, self.gone_by(leaving, now), &mut Outlooks::default());
         let is_leaving = |hold: &Hold| leaving.binary_search(&hold.job).is_ok();
         self.check_fit(job, placement, &barred, is_leaving).map_err(Conflict::NoRoom)?;
         for &id in leaving {
@@ -121,13 +122,12 @@ impl Cell {
 
     /// Stops or displaces those that must leave, and returns the claim to record.
     fn evict_for(&mut self, id: JobId, Eviction { placement, leaving }: Eviction, now: Time) -> JobChange {
-        let standing = |job: &Job| (job.spec.queue, job.priority);
-        let evicts = leaving.iter().any(|&other| self.may_evict(standing(&self[id]), standing(&self[other])));
+        let due = self.gone_by(&leaving, now);
         let (displaced, awaited): (Vec<JobId>, Vec<JobId>) =
             leaving.iter().partition(|&&other| self[other].is_pending());
         displaced.into_iter().for_each(|other| self.change(now, other, JobChange::Claim(None)));
         awaited.iter().for_each(|&victim| self.stop(now, victim, StopCause::Evict(Some(id))));
-        JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), evicts }))
+        JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), due }))
     }
 
     fn check_seats(&self, job: &Job, seats: &[Seat]) -> Result<(), Conflict> {
@@ -143,6 +143,13 @@ impl Cell {
             .iter()
             .find(|seat| !self.seat_is_usable(job, seat))
             .map_or(Ok(()), |seat| Err(Conflict::NoRoom(seat.node)))
+    }
+
+    /// Whether a node takes work, and would hold one of the job's workers if it were empty.
+    pub fn takes_a_worker(&self, job: &Job, node: NodeId) -> bool {
+        let (shape, room) = (&job.spec.shape, self.queue(job.spec.queue).available.room(node));
+        room.is_some_and(|room| shape.groups.iter().any(|group| room.fits(&group.demand)))
+            && self.layout[node].machine.suits(shape)
     }
 
     /// Whether a seat's node takes work, and would hold its workers if it were empty.
@@ -163,11 +170,23 @@ impl Cell {
         job.spec.grace.min(self.layout.max_grace(job.spec.queue))
     }
 
+    fn eviction_grace(&self, job: &Job) -> Span {
+        if job.priority == Priority::SharedLow { Span::ZERO } else { self.grace(job) }
+    }
+
+    /// When these jobs would all be killed, were those that run evicted now.
+    pub fn gone_by(&self, leaving: &[JobId], now: Time) -> Time {
+        let running = leaving.iter().filter_map(|&id| self.job(id)).filter_map(|job| Some((job, job.attempt()?)));
+        let kills = running
+            .map(|(job, attempt)| attempt.stop.as_ref().map_or(now + self.eviction_grace(job), |stop| stop.kill_at));
+        kills.fold(now, Time::max)
+    }
+
     /// Starts to stop a job's attempt. One that is stopping already keeps its deadline, and only a cancel changes its cause.
     pub(crate) fn stop(&mut self, now: Time, id: JobId, cause: StopCause) {
         let job = &self[id];
         let kill_at = match (job.attempt().and_then(|attempt| attempt.stop.as_ref()), &cause) {
-            (None, StopCause::Evict(_)) if job.priority == Priority::SharedLow => now,
+            (None, StopCause::Evict(_)) => now + self.eviction_grace(job),
             (None, _) => now + self.grace(job),
             (Some(earlier), StopCause::Cancel(_)) if !matches!(earlier.cause, StopCause::Cancel(_)) => earlier.kill_at,
             (Some(_), _) => return,

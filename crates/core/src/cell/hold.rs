@@ -45,18 +45,20 @@ impl Hold {
 }
 
 pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Hold)> {
-    let hold = move |worker, spot: &Spot, state, since, stamp| {
+    let hold = move |worker, spot: &Spot, state, since, starts: Time, stamp| {
         let demand = job.spec.shape.groups[usize::from(spot.group)].demand.clone();
-        let (queue, priority, gpus, until) = (job.spec.queue, job.priority, spot.gpus.clone(), since + job.limit());
+        let (queue, priority, gpus, until) = (job.spec.queue, job.priority, spot.gpus.clone(), starts + job.limit());
         (spot.node, Hold { job: job.id, worker, queue, allocation, priority, state, demand, gpus, since, stamp, until })
     };
     let running = job.attempt().into_iter().flat_map(move |attempt| {
         let state = if attempt.stop.is_some() { HoldState::Stopping } else { HoldState::Running };
-        (0..).zip(&attempt.workers).map(move |(n, w)| hold(n, &w.spot, state.clone(), attempt.started, attempt.stamp))
+        (0..)
+            .zip(&attempt.workers)
+            .map(move |(n, w)| hold(n, &w.spot, state.clone(), attempt.started, attempt.started, attempt.stamp))
     });
     let claimed = job.claim.iter().flat_map(move |claim| {
         let state = HoldState::Claim(claim.awaited.clone());
-        (0..).zip(&claim.placement).map(move |(n, spot)| hold(n, spot, state.clone(), claim.since, u64::MAX))
+        (0..).zip(&claim.placement).map(move |(n, spot)| hold(n, spot, state.clone(), claim.since, claim.due, u64::MAX))
     });
     running.chain(claimed)
 }
@@ -205,6 +207,12 @@ impl Cell {
             load.0[GPUS_AT + usize::from(process.gpu)] += WHOLE;
         }
         sight.room(&load)
+    }
+
+    /// Whether a hold has any of the GPUs that a queue's jobs may use on a node.
+    pub fn is_on_gpus_of(&self, queue: QueueId, node: NodeId, hold: &Hold) -> bool {
+        let ours = self.queue(queue).capacity.room(node).map_or(&[][..], |room| &room.gpus);
+        hold.gpus.iter().any(|&device| ours.get(usize::from(device)).is_some_and(|&share| share > 0))
     }
 
     /// Whether work of `priority` in `queue` may evict work of `victim` priority in `from`.

@@ -103,18 +103,17 @@ impl Cell {
         ahead.map(|turn| &self[turn.1]).filter(|owner| owner.claim.is_none())
     }
 
-    /// The room that `job` may not use if it starts now.
-    pub fn barred(&self, job: &Job, now: Time, outlooks: &mut Outlooks) -> Barred {
+    /// The room that `job` may not use if it starts at `starts`.
+    pub fn barred(&self, job: &Job, now: Time, starts: Time, outlooks: &mut Outlooks) -> Barred {
         let queue = job.spec.queue;
         let mut barred = Vec::new();
         let mut bar = |owner: &Job| {
-            let seats = owner.reservation.iter().flat_map(|reservation| &reservation.seats);
-            barred.extend(seats.map(|seat| (seat.node, owner.spec.queue, owner.id)));
+            barred.extend(owner.seats().iter().map(|seat| (seat.node, owner.spec.queue, owner.id)));
         };
         for owner in self.reservers_ahead(job) {
             let permitted = self.may_evict((queue, owner.priority), (queue, job.priority))
                 || match outlooks.of(self, owner, now) {
-                    Outlook::At(start) => now + job.limit() <= start,
+                    Outlook::At(start) => starts + job.limit() <= start,
                     Outlook::Unknown => true,
                     Outlook::Draining => false,
                 };

@@ -92,10 +92,23 @@ impl Layout {
 /// One owner's part of one node, as a candidate to move.
 struct Offer {
     node: NodeId,
+    /// With its idle GPUs first.
     part: Part,
-    /// The receiver has the rest of this node, so moving this mends a split.
+    idle_gpus: usize,
+    is_whole: bool,
+    /// The receiver has some of this node already, so moving this mends a split.
     mends: bool,
-    busy: bool,
+    is_busy: bool,
+}
+
+impl Offer {
+    /// `amount` of it, with the later dimensions in proportion.
+    fn cut(&self, dimension: Dimension, amount: u64) -> Part {
+        let share = |whole| scale(whole, amount, dimension.of(self.part.size()));
+        let gpus = if dimension == Dimension::Gpu { (amount / WHOLE) as usize } else { 0 };
+        let cpu = if dimension == Dimension::Memory { 0 } else { share(self.part.cpu) };
+        Part { gpus: self.part.gpus[..gpus].into(), cpu, memory: share(self.part.memory) }
+    }
 }
 
 impl Editor<'_> {
@@ -107,11 +120,18 @@ impl Editor<'_> {
         amount: u64,
         eligible: impl Fn(&super::Machine) -> bool,
     ) -> Result<(), u64> {
-        let offer = |node| Offer {
-            node,
-            part: self.layout.part(node, from),
-            mends: self.layout.part(node, to) != Part::default(),
-            busy: !self.cell.holds(node).is_empty(),
+        let offer = |node| {
+            let (mut part, holds) = (self.layout.part(node, from), self.cell.holds(node));
+            let is_busy = |device: &u16| holds.iter().any(|hold| hold.gpus.contains(device));
+            part.gpus.sort_by_key(is_busy);
+            Offer {
+                node,
+                idle_gpus: part.gpus.partition_point(|device| !is_busy(device)),
+                is_whole: dimension.of(part.size()) == dimension.of(self.layout[node].machine.size()),
+                mends: self.layout.part(node, to) != Part::default(),
+                is_busy: !holds.is_empty(),
+                part,
+            }
         };
         let nodes = self.layout.nodes().filter(|(_, node)| eligible(&node.machine));
         let mut offers: Vec<Offer> = nodes.map(|(node, _)| offer(node)).collect();
@@ -123,35 +143,32 @@ impl Editor<'_> {
         }
         // GPUs that stay behind are useless without CPU and memory, so those come from CPU nodes first.
         let strands_gpus = |offer: &Offer| dimension != Dimension::Gpu && !offer.part.gpus.is_empty();
-        offers.sort_by_key(|offer| (strands_gpus(offer), !offer.mends, Reverse(measure(offer)), offer.busy));
+        offers.sort_by_key(|offer| (strands_gpus(offer), !offer.mends, Reverse(measure(offer)), offer.is_busy));
 
         let mut missing = amount;
         for round in offers.chunk_by(|a, b| strands_gpus(a) == strands_gpus(b)) {
-            let mut too_large = Vec::new();
+            let mut rest = Vec::new();
             for offer in round {
-                if measure(offer) <= missing {
+                if (offer.is_whole || offer.mends) && measure(offer) <= missing {
                     missing -= measure(offer);
-                    self.layout.hand_over(offer.node, from, to, &self.cut(offer, dimension, measure(offer)));
+                    self.layout.hand_over(offer.node, from, to, &offer.cut(dimension, measure(offer)));
                 } else {
-                    too_large.push(offer);
+                    rest.push(offer);
                 }
             }
-            let split = too_large.into_iter().min_by_key(|offer| (!offer.mends, offer.busy, measure(offer)));
-            if let Some(offer) = split.filter(|_| missing > 0) {
-                self.layout.hand_over(offer.node, from, to, &self.cut(offer, dimension, missing));
-                missing = 0;
+            // The remainder comes from one node if any has enough, and else from the largest leftovers.
+            while missing > 0 && !rest.is_empty() {
+                let rank = |offer: &Offer| {
+                    let busy_gpus_taken = missing.saturating_sub(offer.idle_gpus as u64 * WHOLE);
+                    let disturbance = if dimension == Dimension::Gpu { busy_gpus_taken } else { 0 };
+                    (missing.saturating_sub(measure(offer)), !offer.mends, disturbance, measure(offer))
+                };
+                let offer = rest.remove((0..rest.len()).min_by_key(|&at| rank(rest[at])).unwrap_or(0));
+                let taken = missing.min(measure(offer));
+                missing -= taken;
+                self.layout.hand_over(offer.node, from, to, &offer.cut(dimension, taken));
             }
         }
         Ok(())
-    }
-
-    /// `amount` of an offer, with the later dimensions in proportion. Idle GPUs go first.
-    fn cut(&self, offer: &Offer, dimension: Dimension, amount: u64) -> Part {
-        let share = |whole| scale(whole, amount, dimension.of(offer.part.size()));
-        let mut gpus = offer.part.gpus.clone();
-        gpus.sort_by_key(|device| self.cell.holds(offer.node).iter().any(|hold| hold.gpus.contains(device)));
-        gpus.truncate(if dimension == Dimension::Gpu { (amount / WHOLE) as usize } else { 0 });
-        let cpu = if dimension == Dimension::Memory { 0 } else { share(offer.part.cpu) };
-        Part { gpus, cpu, memory: share(offer.part.memory) }
     }
 }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 
 use super::victims::Search;
 use super::{Horizon, Planner};
-use crate::cell::{Cell, Eviction};
+use crate::cell::{Barred, Cell, Eviction};
 use crate::index::NodeFilter;
 use crate::job::Job;
 use crate::{NodeId, Time};
@@ -13,8 +13,39 @@ use crate::{NodeId, Time};
 const SPARE_CANDIDATES: usize = 64;
 
 impl Planner {
+    pub(super) fn evict(
+        &mut self,
+        cell: &Cell,
+        job: &Job,
+        mut barred: Barred,
+        suitable: NodeFilter,
+        now: Time,
+    ) -> Option<Eviction> {
+        let (queue, shape, by) = (job.spec.queue, &job.spec.shape, job.priority);
+        let mut starts = now;
+        loop {
+            let allowed = |node| suitable(node) && !barred.touches(node);
+            let eviction = self.cheapest_eviction(cell, job, &allowed, now)?;
+            // A job that counts on others' stopping instead of evicting is an evicting job. One that has no such choice
+            // just waits its turn.
+            let evicts = eviction
+                .leaving
+                .iter()
+                .any(|&id| cell.may_evict((queue, by), (cell[id].spec.queue, cell[id].priority)));
+            if !evicts && !self.views.rooms(cell, queue, Horizon::Evicted { by }).has_room(shape, &allowed) {
+                return None;
+            }
+            // Waiting for the victims may make it too late to backfill. Each round bars more, so this ends.
+            starts = starts.max(cell.gone_by(&eviction.leaving, now));
+            barred = cell.barred(job, now, starts, &mut self.outlooks);
+            if !eviction.placement.iter().any(|spot| barred.touches(spot.node)) {
+                return Some(eviction);
+            }
+        }
+    }
+
     /// The nearest horizon at which the job fits gives the victims whose highest priority is lowest.
-    pub(super) fn evict(&mut self, cell: &Cell, job: &Job, allowed: NodeFilter, now: Time) -> Option<Eviction> {
+    fn cheapest_eviction(&mut self, cell: &Cell, job: &Job, allowed: NodeFilter, now: Time) -> Option<Eviction> {
         let (queue, shape) = (job.spec.queue, &job.spec.shape);
         let ladder = Horizon::ladder(cell, job);
         let reach =

@@ -81,12 +81,10 @@ impl Planner {
                 _ = self.commit(committer, id, Action::DropClaim, now);
             }
             let (cell, job) = (committer.cell(), &committer.cell()[id]);
-            let is_impossible = |seats: &[_]| {
-                !seats.iter().all(|seat| cell.seat_is_usable(job, seat))
-                    && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible
-            };
-            if job.reservation.as_ref().is_some_and(|reservation| is_impossible(&reservation.seats)) {
-                _ = self.commit(committer, id, Action::DropReservation, now);
+            if !job.seats().iter().all(|seat| cell.seat_is_usable(job, seat))
+                && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible
+            {
+                _ = self.commit(committer, id, Action::DropSeats, now);
             }
         }
     }
@@ -125,7 +123,7 @@ impl Planner {
         let has_use = layout.backfills(job.spec.queue)
             || !line_is_blocked && !job.priority.is_shared() && layout.allocation_of(job.spec.queue).has_queues();
         let is_expiring = job.expiry().is_some_and(|expiry| expiry <= now);
-        if job.reservation.is_none() && (!has_use || is_expiring || can_use_reserved_nodes(cell, job)) {
+        if job.seats().is_empty() && (!has_use || is_expiring || can_use_reserved_nodes(cell, job)) {
             return;
         }
         if let Some(seats) = self.better_seats(cell, job, now) {
@@ -154,10 +152,5 @@ impl Planner {
 
 /// Whether a node that is reserved by a job ahead would take one of this job's workers.
 fn can_use_reserved_nodes(cell: &Cell, job: &Job) -> bool {
-    let (shape, available) = (&job.spec.shape, &cell.queue(job.spec.queue).available);
-    let mut seats = cell.reservers_ahead(job).flat_map(|owner| &owner.reservation).flat_map(|reserved| &reserved.seats);
-    seats.any(|seat| {
-        let takes_one = available.room(seat.node).is_some_and(|room| shape.groups.iter().any(|g| room.fits(&g.demand)));
-        takes_one && cell.layout()[seat.node].machine.suits(shape)
-    })
+    cell.reservers_ahead(job).flat_map(Job::seats).any(|seat| cell.takes_a_worker(job, seat.node))
 }

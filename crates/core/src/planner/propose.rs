@@ -21,11 +21,10 @@ impl Planner {
         if !may_start && !(may_claim && fits_at(furthest)) {
             return None;
         }
-        let barred = cell.barred(job, now, &mut self.outlooks);
+        let barred = cell.barred(job, now, now, &mut self.outlooks);
         let start = may_start.then(|| self.place(cell, job, &barred, &suitable)).flatten().map(Action::Start);
-        let unreserved = |node: NodeId| suitable(node) && !barred.touches(node);
-        let action =
-            start.or_else(|| may_claim.then(|| self.evict(cell, job, &unreserved, now)).flatten().map(Action::Claim));
+        let action = start
+            .or_else(|| may_claim.then(|| self.evict(cell, job, barred, &suitable, now)).flatten().map(Action::Claim));
         Some(Transaction { job: id, action: action? })
     }
 

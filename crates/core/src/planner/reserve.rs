@@ -56,7 +56,7 @@ impl ClearOrder {
 impl Planner {
     /// The seats that a blocked job should have, if they differ from those that it has.
     pub(super) fn better_seats(&mut self, cell: &Cell, job: &Job, now: Time) -> Option<Vec<Seat>> {
-        let old = job.reservation.as_ref().map_or(&[][..], |reservation| &reservation.seats);
+        let old = job.seats();
         let mut seats: Vec<Seat> = old.iter().filter(|seat| cell.seat_is_usable(job, seat)).cloned().collect();
         for group in 0..job.spec.shape.groups.len() {
             self.add_seats(cell, job, group, &mut seats, now)?;
@@ -163,7 +163,7 @@ impl Planner {
         if ready.is_empty() {
             return;
         }
-        let barred = cell.barred(job, now, &mut self.outlooks);
+        let barred = cell.barred(job, now, now, &mut self.outlooks);
         ready.retain(|&node| !barred.touches(node));
         let ranks =
             seats.iter().enumerate().map(|(at, seat)| (rank(cell, seat.node, cell.seat_clears(job, seat, now)), at));

@@ -16,9 +16,11 @@ use crate::{JobId, NodeId, Time};
 const NODE_BUDGET: u32 = 256;
 const GANG_BUDGET: u32 = 2048;
 
-/// Compared field by field, so work lost matters most.
+/// Compared field by field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
+    /// Victims whose GPUs are all on other queues' parts of the node, and which only hold CPU or memory that is needed.
+    bystanders: u32,
     work_lost: u128,
     victims: u32,
     priorities: u32,
@@ -30,6 +32,7 @@ impl Add for Cost {
     type Output = Cost;
     fn add(self, other: Cost) -> Cost {
         Cost {
+            bystanders: self.bystanders + other.bystanders,
             work_lost: self.work_lost + other.work_lost,
             victims: self.victims + other.victims,
             priorities: self.priorities + other.priorities,
@@ -78,7 +81,8 @@ impl<'a> Search<'a> {
                         let size = cell[hold.job].spec.shape.total();
                         let rate = if size.gpu > 0 { size.gpu } else { size.cpu };
                         let work_lost = u128::from(rate) * u128::from((now - hold.since).0);
-                        Cost { work_lost, victims: 1, priorities: hold.priority as u32, ..Cost::default() }
+                        let bystanders = u32::from(!hold.gpus.is_empty() && !cell.is_on_gpus_of(queue, node, hold));
+                        Cost { bystanders, work_lost, victims: 1, priorities: hold.priority as u32, ..Cost::default() }
                     }
                 };
                 let fresh = || Obstacle { job: hold.job, cost: cost(), sites: Vec::new(), gone: false };

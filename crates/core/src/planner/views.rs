@@ -20,14 +20,21 @@ pub enum Horizon {
         by: Priority,
         up_to: Option<Priority>,
     },
+    /// All that a job of priority `by` may evict, and no others, even if they are stopping.
+    Evicted {
+        by: Priority,
+    },
 }
 
 impl Horizon {
     pub fn clears(self, cell: &Cell, queue: QueueId, hold: &Hold) -> bool {
-        let Horizon::Soon { by, up_to } = self else { return false };
-        hold.state == HoldState::Stopping
-            || (hold.is_claim() || Some(hold.priority) <= up_to)
-                && cell.may_evict((queue, by), (hold.queue, hold.priority))
+        let may_evict = |by| cell.may_evict((queue, by), (hold.queue, hold.priority));
+        match self {
+            Horizon::Now => false,
+            Horizon::Soon { .. } if hold.state == HoldState::Stopping => true,
+            Horizon::Soon { by, up_to } => (hold.is_claim() || Some(hold.priority) <= up_to) && may_evict(by),
+            Horizon::Evicted { by } => may_evict(by),
+        }
     }
 
     /// The horizons that could differ for a job, from doing no harm to doing the most.

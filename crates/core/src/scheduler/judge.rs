@@ -8,6 +8,7 @@ const LAUNCH_TRIES: u32 = 8;
 const LONGEST_BACKOFF: Span = Span::secs(300);
 /// A service that stayed up this long starts its backoff afresh.
 const STEADY_RUN: Span = Span::secs(600);
+const QUICK_LOSS: Span = Span::secs(30);
 
 pub(super) enum Fate {
     Requeue { strikes: Strikes, not_before: Option<Time> },
@@ -60,7 +61,7 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
     let end = |outcome, state, cause: Option<String>| (verdict(outcome, &cause), Fate::End(state, cause));
     let requeue =
         |outcome, cause, strikes, not_before| (verdict(outcome, &cause), Fate::Requeue { strikes, not_before });
-    let strikes = Strikes { faults: 0, ..job.strikes };
+    let strikes = Strikes { faults: 0, losses: 0, ..job.strikes };
 
     let lost = ends.clone().find_map(|end| if let WorkerEnd::Lost(cause) = end { Some(cause.clone()) } else { None });
     let unless_lost = |outcome| if lost.is_some() { Outcome::Lost } else { outcome };
@@ -70,9 +71,10 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
         Some(StopCause::Cancel(cause)) if !beat_our_signal || job.spec.restart_always => {
             return end(unless_lost(Outcome::Cancelled), State::Cancelled, Some(cause.clone()));
         }
-        Some(StopCause::TimeLimit) if !beat_our_signal => {
+        // A worker on a silent node may have been cut off long before its limit.
+        Some(StopCause::TimeLimit) if !beat_our_signal && lost.is_none() => {
             let cause = format!("it reached its time limit of {}", job.limit());
-            return end(unless_lost(Outcome::TimedOut), State::TimedOut, Some(cause));
+            return end(Outcome::TimedOut, State::TimedOut, Some(cause));
         }
         Some(StopCause::Evict(by)) if !beat_our_signal => {
             let cause = Some(
@@ -86,7 +88,10 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
         _ => {}
     }
     if lost.is_some() {
-        return requeue(Outcome::Lost, lost, strikes, None);
+        // The first loss is bad luck. More in a row may be the job's own doing, and must not spin.
+        let losses = if at - attempt.started < QUICK_LOSS { job.strikes.losses.saturating_add(1) } else { 0 };
+        let not_before = if losses > 1 { backoff(now, losses - 1) } else { None };
+        return requeue(Outcome::Lost, lost, Strikes { losses, ..strikes }, not_before);
     }
     for launch in ends {
         let faults = job.strikes.faults + 1;

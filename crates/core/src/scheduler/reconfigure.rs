@@ -52,8 +52,9 @@ impl Scheduler {
             for hold in holds {
                 kept.push(hold);
                 let row = &layout[node];
-                let node_holds_it =
-                    !row.retired && (row.machine == old[node].machine || !exceeds(&row.machine, kept.iter().copied()));
+                // A real machine that is found smaller than before is no reason to stop what runs on it.
+                let was_edited = row.declared && row.machine != old[node].machine;
+                let node_holds_it = !(row.retired || was_edited && exceeds(&row.machine, kept.iter().copied()));
                 if !node_holds_it && !force {
                     let (node, job) = (&row.machine.name, hold.job);
                     refuse!(

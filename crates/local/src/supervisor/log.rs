@@ -7,7 +7,7 @@ use std::path::Path;
 
 use allot_core::units::bytes;
 
-use crate::protocol::append_privately;
+use crate::protocol::{append_privately, create_privately};
 
 const TAIL: usize = 64 << 10;
 
@@ -61,7 +61,7 @@ impl Log<'_> {
     /// A full disk costs the job some of its log, and never its life.
     fn append(&mut self, output: &[u8]) {
         let open = || -> io::Result<File> {
-            self.path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            self.path.parent().map_or(Ok(()), create_privately)?;
             append_privately(self.path)
         };
         self.file = self.file.take().or_else(|| open().ok());

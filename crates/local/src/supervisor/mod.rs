@@ -18,7 +18,7 @@ use allot_core::job::WorkerEnd;
 use allot_core::units::bytes;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, WaitOptions, getpid};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 
 use self::log::Log;
 use crate::processes::{self, Process};
@@ -45,10 +45,9 @@ pub fn supervise() -> io::Result<()> {
     let (signals, waker) = UnixStream::pair()?;
     let told_to_quit = Arc::new(AtomicBool::new(false));
     // Handling a signal also undoes an inherited "ignore", which would otherwise pass on to the job.
-    for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT] {
-        if signal != SIGCHLD {
-            signal_hook::flag::register(signal, told_to_quit.clone())?;
-        }
+    let quitting = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
+    quitting.iter().try_for_each(|&signal| signal_hook::flag::register(signal, told_to_quit.clone()).map(drop))?;
+    for signal in quitting.into_iter().chain([SIGCHLD, SIGUSR1, SIGUSR2, SIGALRM, SIGXFSZ]) {
         signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
     }
     let mut handover = File::from(io::stdout().as_fd().try_clone_to_owned()?);
@@ -68,7 +67,14 @@ pub fn supervise() -> io::Result<()> {
     };
     brief.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
     brief.header.container.iter().for_each(|_| _ = std::fs::remove_file(brief.files.env_file()));
-    let record = brief.files.append(&Entry::Ended { at: crate::now(), end })?;
+    let ended = Entry::Ended { at: crate::now(), end };
+    // Leaving without this line would have a finished job run again, so a full disk is waited out.
+    let record = loop {
+        match brief.files.append(&ended) {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => std::thread::sleep(Duration::from_secs(1)),
+            written => break written?,
+        }
+    };
     if began.elapsed() >= WORTH_SYNCING {
         record.sync_data()?;
     }
@@ -202,7 +208,7 @@ impl<'a> Run<'a> {
     }
 
     fn descendants() -> Vec<Process> {
-        processes::family(|_, parent| parent == getpid().as_raw_pid())
+        processes::family(|stat| stat.parent == getpid().as_raw_pid())
     }
 
     /// SIGTERM goes to every descendant, since wrappers swallow it. It is sent once; a later order may only hasten the kill.
@@ -220,7 +226,7 @@ impl<'a> Run<'a> {
             return processes::signal_all(Run::descendants, signals).iter().any(|process| process.pid == self.main);
         }
         // The runtime's own processes must stay to report the exit code. Where we may not see inside, it passes the signal on.
-        let inside = || processes::family(|process, _| process.tag().is_some_and(|tag| tag == header.tag));
+        let inside = || processes::family(|stat| stat.process.tag().is_some_and(|tag| tag == header.tag));
         if processes::signal_all(inside, signals).is_empty() && self.exit_code.is_none() {
             Process::of(self.main).into_iter().for_each(|runtime| runtime.signal(Signal::TERM));
         }

@@ -35,6 +35,7 @@ pub fn start(brief: &Brief) -> Result<(i32, File), WorkerEnd> {
 
     let output = prepare(&mut command, brief)
         .map_err(|error| WorkerEnd::LaunchFault(format!("it could not be set up: {error}")))?;
+    brief.umask.into_iter().for_each(|mask| _ = rustix::process::umask(Mode::from_raw_mode(mask)));
     let child = command.spawn().map_err(|error| {
         let cause = format!("program {} could not be started: {error}", quoted(name));
         match Errno::from_io_error(&error) {

@@ -11,7 +11,7 @@ use allot_core::job::State;
 use allot_core::layout::{Edit, Machine, differences};
 use allot_core::refusal::quoted;
 use allot_core::scheduler::Request;
-use allot_core::{JobId, Scheduler, Time, refuse};
+use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
 use allot_store::{Reader, Store, Submitted};
 
 use super::Failure;
@@ -25,6 +25,8 @@ pub struct NewJob {
     pub file: String,
     pub environment: Environment,
     pub idempotency_key: Option<String>,
+    /// The executor's word on it, which does not count against a job that was accepted before.
+    pub launchable: Result<(), Refusal>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,6 +72,7 @@ impl Desk {
         if let Some(earlier) = self.submitted_before(reader, &job).await? {
             return Ok(earlier);
         }
+        job.launchable.clone()?;
         let ended = job.ended_dependencies(reader).await?;
         let id = self.scheduler.submit(self.now, job.request, ended)?;
         self.submitted.insert(

@@ -3,13 +3,14 @@
 mod desk;
 mod dispatch;
 mod handle;
+mod scrub;
 mod start;
 mod waiters;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::cell::{ForeignUse, Outbox};
+use allot_core::cell::Outbox;
 use allot_core::executor::{Executor, Report};
 use allot_core::{Scheduler, Span, Time};
 use allot_store::{Batch, Store};
@@ -19,6 +20,7 @@ pub use self::desk::{Desk, EditOptions, NewJob};
 use self::dispatch::Dispatcher;
 use self::handle::{Answer, Message};
 pub use self::handle::{Failure, Handle};
+use self::scrub::Scrub;
 pub use self::start::StartFile;
 pub use self::waiters::Until;
 
@@ -26,9 +28,6 @@ const BATCH_SIZE: usize = 256;
 /// Timers run on the monotonic clock and deadlines on the wall clock, which may jump.
 const LONGEST_SLEEP: Span = Span::secs(60);
 const RETRY_AFTER: Span = Span::secs(1);
-/// Erased secrets leave the database's log at the first pause of this length, or at the latest after the other.
-const SCRUB_PAUSE: Span = Span(50);
-const SCRUB_DEADLINE: Span = Span::secs(10);
 
 pub struct Engine {
     desk: Desk,
@@ -42,15 +41,10 @@ pub struct Engine {
     needs_standing_orders: bool,
     /// Set while the database fails.
     retry_at: Option<Time>,
-    last_commit: Time,
-    last_scrub: Time,
+    scrub: Scrub,
 }
 
 impl Engine {
-    pub fn record_foreign_use(&mut self, foreign: Vec<ForeignUse>) {
-        self.desk.record_foreign_use(foreign);
-    }
-
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let mut stop = std::pin::pin!(stop);
         let mut messages = Vec::new();
@@ -70,13 +64,8 @@ impl Engine {
         Ok(self.store.close().await?)
     }
 
-    fn scrub_due(&self) -> Option<Time> {
-        let after_pause = self.last_commit.max(self.last_scrub) + SCRUB_PAUSE;
-        self.store.needs_scrub().then(|| after_pause.min(self.last_scrub + SCRUB_DEADLINE))
-    }
-
     fn next_alarm(&self) -> Option<Time> {
-        self.retry_at.or_else(|| self.desk.scheduler.next_deadline().into_iter().chain(self.scrub_due()).min())
+        self.retry_at.or_else(|| self.desk.scheduler.next_deadline()).into_iter().chain(self.scrub.due()).min()
     }
 
     async fn turn(&mut self, messages: &mut Vec<Message>) -> anyhow::Result<()> {
@@ -108,15 +97,7 @@ impl Engine {
             }
         }
         reads.into_iter().for_each(|read| read(&mut self.desk));
-        if self.scrub_due().is_some_and(|due| due <= now) || !self.store.needs_scrub() {
-            self.last_scrub = now;
-            if self.store.needs_scrub()
-                && let Err(error) = self.store.scrub().await
-            {
-                tracing::warn!("the database's log could not be emptied: {error}");
-                self.last_scrub = now + SCRUB_DEADLINE;
-            }
-        }
+        self.scrub.run_if_due(&mut self.store, now).await;
         Ok(())
     }
 
@@ -134,7 +115,7 @@ impl Engine {
                     settings: &settings,
                 })
                 .await?;
-            self.last_commit = desk.now;
+            self.scrub.note_commit(&self.store, desk.now);
         }
         self.retry_at = None;
         self.dispatcher.remember(submitted);

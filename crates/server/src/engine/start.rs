@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use allot_api::cluster::{ClusterFile, LocalSettings};
 use allot_api::parse;
+use allot_core::Scheduler;
 use allot_core::layout::Edit;
-use allot_core::{Scheduler, Time};
 use allot_local::{Gpus, LocalExecutor};
 use allot_store::Store;
 use anyhow::{Context, Result, anyhow};
@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
 use super::desk::stored_settings;
-use super::{Desk, Dispatcher, EditOptions, Engine, Handle};
+use super::{Desk, Dispatcher, EditOptions, Engine, Handle, Scrub};
 use crate::ADMIN;
 
 /// Past this many requests in hand, new ones are told to come back later.
@@ -45,13 +45,14 @@ impl Engine {
         home: &Path,
         database: &Path,
         file: Option<StartFile>,
+        forget_gpus: bool,
     ) -> Result<(Engine, Handle, Option<Gpus>)> {
         let trouble =
             |error| anyhow!("cannot use the database {}: {error}; it has been left as it is", database.display());
         let mut store = Store::open(database).await.map_err(trouble)?;
         let scheduler = Scheduler::restore(store.load().await.map_err(trouble)?);
         let known = scheduler.cell().layout().nodes.iter().find(|node| !node.declared);
-        let (machine, gpus) = allot_local::discover(known.map(|node| &node.machine));
+        let (machine, gpus) = allot_local::discover(known.map(|node| &node.machine), forget_gpus);
         let settings = stored_settings(&mut store).await.map_err(trouble)?;
         let mut desk = Desk { scheduler, settings, discovered: vec![machine], ..Desk::default() };
 
@@ -75,9 +76,11 @@ impl Engine {
             unstored_reports,
             needs_standing_orders: true,
             retry_at: None,
-            last_commit: Time(0),
-            last_scrub: now,
+            scrub: Scrub::default(),
         };
+        // What an earlier server saw on the GPUs may be long gone.
+        let foreign = gpus.as_ref().map(|gpus| gpus.foreign_use(|gpu| handle.executor.tags_on(gpu)));
+        engine.desk.record_foreign_use(foreign.unwrap_or_default());
         engine.commit().await.map_err(trouble)?;
         Ok((engine, handle, gpus))
     }
@@ -87,11 +90,7 @@ impl Desk {
     fn configure(&mut self, file: Option<StartFile>) -> Result<()> {
         // A first start with a file must not make the default allocation beforehand.
         if file.is_none() || !self.scheduler.cell().layout().allocations.is_empty() {
-            let mut refresh = |force| {
-                self.edit(ADMIN, &Edit::refresh(), LocalSettings::default(), EditOptions { force, dry_run: false })
-            };
-            // Force is only for a machine that has shrunk under its jobs.
-            refresh(false).or_else(|_| refresh(true))?;
+            self.edit(ADMIN, &Edit::refresh(), LocalSettings::default(), EditOptions::default())?;
         }
         if let Some(StartFile { name, digest, edit, settings, force }) = file {
             let applied =

@@ -121,20 +121,7 @@ pub async fn cancel(app: App, Id(id): Id) -> Reply<JobStatus> {
 
 /// Cancels every job that matches. To cancel them all, pass `live=true`.
 #[utoipa::path(post, path = "/jobs/cancel", params(JobFilter), responses((status = 200, body = Cancelled)))]
-pub async fn cancel_matching(
-    State(app): App,
-    Params(query): Params<JobFilter>,
-    RawQuery(raw): RawQuery,
-) -> Reply<Cancelled> {
-    // A misspelt filter that was passed over would cancel more than was meant.
-    let keys = raw
-        .iter()
-        .flat_map(|raw| raw.split('&'))
-        .filter_map(|pair| pair.split('=').next())
-        .filter(|key| !key.is_empty());
-    if let Some(key) = keys.into_iter().find(|key| !JobFilter::KEYS.contains(key)) {
-        return Err(Refusal::unknown("filter", key, JobFilter::KEYS).into());
-    }
+pub async fn cancel_matching(State(app): App, Params(query): Params<JobFilter>) -> Reply<Cancelled> {
     if (JobFilter { live: query.live.filter(|&live| live), ..query.clone() }) == JobFilter::default() {
         refuse!(Invalid, "no filter is given; give one, or `live=true` to cancel every job");
     }

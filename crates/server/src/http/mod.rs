@@ -1,6 +1,7 @@
 //! The HTTP API. Each route declares its own part of the OpenAPI document.
 
 mod cluster;
+mod document;
 mod error;
 mod extract;
 mod jobs;
@@ -10,7 +11,6 @@ mod submit;
 use std::sync::Arc;
 
 use allot_api::admin::ServerStatus;
-use allot_api::status::ErrorBody;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
@@ -19,9 +19,6 @@ use axum::routing::get;
 use axum::{Json, Router};
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
-use utoipa::OpenApi;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -41,14 +38,6 @@ struct Shared {
 }
 
 type App = State<Arc<Shared>>;
-
-#[derive(OpenApi)]
-#[openapi(
-    info(title = "allot", description = "A GPU and CPU job scheduler for ML teams."),
-    security(("token" = [])),
-    components(schemas(ErrorBody))
-)]
-struct Document;
 
 fn api() -> OpenApiRouter<Arc<Shared>> {
     OpenApiRouter::new()
@@ -87,39 +76,32 @@ pub fn router(engine: Handle, gpu_watch: Option<GpuWatch>, info: &ServerInfo, st
         typing: Notify::new(),
     });
     let (guarded, mut document) =
-        OpenApiRouter::with_openapi(Document::openapi()).nest("/api/v1", api()).split_for_parts();
+        OpenApiRouter::with_openapi(document::preamble()).nest("/api/v1", api()).split_for_parts();
     let (open, health_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
-    describe_errors_and_tokens(&mut document);
+    document::describe_errors_and_tokens(&mut document);
+    let query_keys = Arc::new(document::QueryKeys::of(&mut document));
     document.merge(health_document);
     let document = serde_json::to_string(&document).expect("the document always serialises");
 
     let no_route = || async {
         ApiError::new(StatusCode::NOT_FOUND, "not_found", "there is no such route; /openapi.json lists them")
     };
+    let no_method = || async {
+        ApiError::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "not_allowed",
+            "this route has no such method; /openapi.json lists them",
+        )
+    };
     // The guard covers the fallback too, so a route is open only by being added after it.
     guarded
+        .route_layer(from_fn_with_state(query_keys, document::refuse_unknown_keys))
+        .method_not_allowed_fallback(no_method)
         .fallback(no_route)
         .layer(from_fn_with_state(shared.clone(), require_token))
         .merge(open)
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], document)))
         .with_state(shared)
-}
-
-fn describe_errors_and_tokens(document: &mut utoipa::openapi::OpenApi) {
-    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document.components.get_or_insert_default().add_security_scheme("token", bearer);
-    let body = Content::new(Some(Ref::from_schema_name("ErrorBody")));
-    let error = ResponseBuilder::new()
-        .description("The request was refused, or failed.")
-        .content("application/json", body)
-        .build();
-    for path in document.paths.paths.values_mut() {
-        for operation in
-            [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete].into_iter().flatten()
-        {
-            operation.responses.responses.insert("default".to_owned(), error.clone().into());
-        }
-    }
 }
 
 /// On loopback too, since whoever may submit may run commands.

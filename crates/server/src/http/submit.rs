@@ -34,7 +34,8 @@ impl Shared {
             file.request(ADMIN, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
         // A job that it waits for may be what makes its program or folder.
         let later = request.held || !request.after.is_empty();
-        tokio::task::block_in_place(|| self.engine.executor.check(&file.program(), &environment, later))?;
+        let launchable =
+            tokio::task::block_in_place(|| self.engine.executor.check(&file.program(), &environment, later));
         if let Some(watch) =
             self.gpu_watch.as_ref().filter(|_| request.size.gpu.is_some() || request.instance_type.is_some())
         {
@@ -44,6 +45,7 @@ impl Shared {
             request,
             file: serde_json::to_string(&file)?,
             environment,
+            launchable,
             idempotency_key: idempotency_key(headers)?,
         })
     }
@@ -67,6 +69,7 @@ pub async fn submit(State(app): App, headers: HeaderMap, Body(file): Body<JobFil
 #[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
 pub async fn dry_run(State(app): App, Body(file): Body<JobFile>) -> Reply<DryRun> {
     let new = app.prepare(file, &HeaderMap::new()).await?;
+    new.launchable.clone()?;
     let ended = new.ended_dependencies(&app.engine.reader).await?;
     let (mut trial, now) = app.engine.read(|desk| Ok((desk.scheduler.clone(), desk.now))).await?;
     let id = trial.submit(now, new.request, ended)?;
@@ -118,6 +121,9 @@ pub async fn resubmit(
         hold: false,
         ..serde_json::from_str(&file)?
     };
+    if file.pty {
+        refuse!(Conflict, "job {id} had a terminal, which a copy would lack; use `allot run --pty` again");
+    }
     if let Some(Array(array)) = &mut file.array {
         let unsuccessful =
             [JobState::Failed, JobState::Cancelled, JobState::Preempted, JobState::TimedOut, JobState::Expired];

@@ -1,0 +1,131 @@
+//! What must hold after every step of every scenario.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_core::cell::{Barred, Cell, Change, JobChange, Outbox};
+use allot_core::job::{Claim, Job, Spot, StopCause};
+use allot_core::planner::Planner;
+use allot_core::resources::{Demand, Resources};
+use allot_core::{JobId, NodeId, Scheduler, Time, WorkerId};
+use allot_sim::{Observer, Simulation};
+
+pub fn observer() -> Observer {
+    let mut checker = Checker::default();
+    Box::new(move |simulation, outbox, at_rest| checker.check(simulation, outbox, at_rest))
+}
+
+#[derive(Default)]
+struct Checker {
+    /// Follows nothing but the change feed.
+    shadow: Cell,
+    placed: BTreeMap<WorkerId, (Spot, Demand)>,
+}
+
+impl Checker {
+    fn check(&mut self, simulation: &Simulation, outbox: &Outbox, at_rest: bool) {
+        let scheduler = simulation.scheduler();
+        for (at, (now, change)) in outbox.changes.iter().enumerate() {
+            self.check_change(change, &outbox.changes[at..]);
+            self.shadow.apply(*now, change.clone());
+            if let Change::Job(id, JobChange::Start(_)) = change {
+                self.record_start(*id);
+            }
+        }
+        scheduler.cell().audit().unwrap();
+        let outline = |job: &Job| (job.id, job.revision, job.state(), job.claim.clone());
+        assert!(
+            self.shadow.jobs().map(outline).eq(scheduler.cell().jobs().map(outline)),
+            "the cell changed outside its feed"
+        );
+        assert_eq!(scheduler.conflicts(), 0, "planner and commit disagree");
+        self.check_real_use(simulation);
+        if at_rest {
+            check_rest(scheduler, simulation.now());
+        }
+    }
+
+    fn record_start(&mut self, id: JobId) {
+        let (job, layout) = (&self.shadow[id], self.shadow.layout());
+        for (worker, state) in job.live_workers() {
+            let Spot { node, group, gpus } = &state.spot;
+            let slices = layout[*node].slices.iter().filter(|slice| layout.reaches(job.spec.queue, slice.queue));
+            let own: Vec<u16> = slices.clone().flat_map(|slice| slice.part.gpus.clone()).collect();
+            assert!(slices.count() > 0 && gpus.iter().all(|gpu| own.contains(gpu)), "{id:?} started outside its queue");
+            assert!(self.shadow.status(*node).takes_work(), "{id:?} started on a node that takes no work");
+            self.placed.insert(worker, (state.spot.clone(), job.spec.shape.groups[usize::from(*group)].demand.clone()));
+        }
+    }
+
+    /// Every eviction belongs to a complete placement, which sparing the victim would break.
+    fn check_change(&self, change: &Change, from_here: &[(Time, Change)]) {
+        let Change::Job(victim, JobChange::Stop(stop)) = change else { return };
+        let StopCause::Evict(Some(by)) = stop.cause else { return };
+        let claim = from_here.iter().find_map(|(_, change)| match change {
+            Change::Job(id, JobChange::Claim(Some(claim))) if *id == by => Some(claim),
+            _ => None,
+        });
+        let Claim { placement, awaited, .. } = claim.expect("an eviction comes with its claim");
+        let (cell, evictor) = (&self.shadow, &self.shadow[by]);
+        let (ours, theirs) = (evictor.priority, cell[*victim].priority);
+        assert!(ours > theirs && (theirs.is_shared() || evictor.spec.queue == cell[*victim].spec.queue));
+        assert!(awaited.contains(victim) && placement.len() as u32 == evictor.spec.shape.workers());
+        let fits_sparing = |spared| {
+            cell.check_fit(evictor, placement, &Barred::default(), |h| {
+                Some(h.job) != spared && awaited.contains(&h.job)
+            })
+        };
+        assert!(fits_sparing(None).is_ok(), "{by:?} evicts without a complete placement");
+        assert!(fits_sparing(Some(*victim)).is_err(), "{victim:?} could have been spared");
+    }
+
+    /// No room is reused before its holder is really gone, whatever the scheduler believes.
+    fn check_real_use(&self, simulation: &Simulation) {
+        let mut used: BTreeMap<NodeId, Resources> = BTreeMap::new();
+        let mut devices: BTreeMap<(NodeId, u16), u32> = BTreeMap::new();
+        for worker in simulation.running_workers() {
+            let (spot, demand) = &self.placed[&worker];
+            used.entry(spot.node).and_modify(|sum| *sum = *sum + demand.size).or_insert(demand.size);
+            spot.gpus
+                .iter()
+                .for_each(|&gpu| *devices.entry((spot.node, gpu)).or_default() += u32::from(demand.share()));
+        }
+        let layout = self.shadow.layout();
+        assert!(
+            used.iter().all(|(&node, &used)| layout[node].machine.size().covers(used)),
+            "a node is overfull: {used:?}"
+        );
+        assert!(devices.values().all(|&share| share <= 1000), "a GPU is overfull: {devices:?}");
+    }
+}
+
+fn check_rest(scheduler: &Scheduler, now: Time) {
+    let cell = scheduler.cell();
+    // With no outside event nothing more happens, even to a planner that has no caches to go stale.
+    let mut fresh = Scheduler::restore(cell.save());
+    fresh.plan(now);
+    assert!(fresh.cell().outbox().changes.is_empty(), "planning stopped short of {:?}", fresh.cell().outbox().changes);
+
+    let mut planner = Planner::default();
+    let mut shapes_tried = BTreeSet::new();
+    for job in cell.jobs().filter(|job| job.is_pending()) {
+        if let Some(claim) = &job.claim {
+            let is_stopping =
+                |id: &JobId| cell.job(*id).and_then(Job::attempt).is_some_and(|attempt| attempt.stop.is_some());
+            assert!(cell.claim_stands(job, claim), "the room freed for {:?} has gone to another", job.id);
+            assert!(
+                claim.awaited.iter().any(is_stopping) || cell.jobs().any(|other| is_stopping(&other.id)),
+                "{:?} waits for nothing",
+                job.id
+            );
+        }
+        // Long lines of equal jobs would make this check quadratic.
+        if job.id.array_index().is_some() && !shapes_tried.insert(job.id.root()) {
+            continue;
+        }
+        // The planner tries one job of each shape; asked about every job, it must find nothing more.
+        if cell.is_in_line(job) && cell.layout().backfills(job.spec.queue) {
+            assert_eq!(planner.propose(cell, job.id, &[], now), None, "{:?} was passed over", job.id);
+        }
+        assert!(fresh.explain(job.id, now).is_some_and(|reason| !reason.message.is_empty()));
+    }
+}

@@ -1,0 +1,181 @@
+//! Random clusters, jobs and events, under the invariants. Set `ALLOT_TEST_SEEDS=FIRST..END` to try other seeds.
+
+use allot_core::Priority;
+use rand::RngExt;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use crate::lab::Lab;
+
+/// Everything that an event breaks is mended at this time, and then every feasible job must finish.
+const CALM: u64 = 3000;
+
+struct Dice(ChaCha8Rng);
+
+impl Dice {
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0.random_range(0..bound)
+    }
+
+    fn one_in(&mut self, chances: u64) -> bool {
+        self.below(chances) == 0
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len() as u64) as usize]
+    }
+
+    /// `key: value, ` once in so many chances.
+    fn maybe(&mut self, chances: u64, key: &str, choices: &[&str]) -> String {
+        if self.one_in(chances) { format!("{key}: {}, ", self.pick(choices)) } else { String::new() }
+    }
+}
+
+struct Cluster {
+    text: String,
+    nodes: u64,
+    gpus: u64,
+    has_queues: bool,
+}
+
+fn cluster(dice: &mut Dice) -> Cluster {
+    let nodes = 1 + dice.below(5);
+    let (mut text, mut gpus) = ("nodes:\n".to_owned(), 0);
+    for node in 0..nodes {
+        let size = if node == 0 { 8 } else { dice.pick(&[0, 2, 4, 8, 8]) };
+        let (cpus, model, rack) = (dice.pick(&[8, 16, 32]), dice.pick(&["a", "a", "b"]), dice.below(2));
+        text += &format!(
+            "  - {{name: n{node}, gpus: {size}, gpu_model: {model}, cpus: {cpus}, memory: 64Gi, labels: {{rack: r{rack}}}, resources: {{port: 2}}}}\n"
+        );
+        gpus += size;
+    }
+    let has_queues = !dice.one_in(6);
+    let own = if dice.one_in(4) { gpus - 2 } else { gpus };
+    let capacity = if own == gpus { "nodes: all".to_owned() } else { format!("size: {{gpus: {own}}}") };
+    text += &format!(
+        "allocations:\n  - {{name: main, {capacity}, workspaces: [a, b], {}",
+        dice.maybe(3, "backfill", &["true", "false"])
+    );
+    if has_queues {
+        let [first, second] = [dice.below(own / 2 + 1), dice.below(own / 3 + 1)];
+        text += &format!(
+            "queues: [{{name: qa, size: {{gpus: {first}}}, workspaces: [a]}}, {{name: qb, size: {{gpus: {second}}}, workspaces: [b]}}]"
+        );
+    }
+    text += "}\n";
+    if own < gpus {
+        text += "  - {name: side, size: {gpus: 2}, workspaces: [c], queues: []}\n";
+    }
+    Cluster { text, nodes, gpus: own, has_queues }
+}
+
+fn job(dice: &mut Dice, cluster: &Cluster, number: u64) -> String {
+    let workspace = dice.pick(&["a", "a", "a", "a", "a", "b", "b", "b", "b", "c"]);
+    let mut keys =
+        format!("workspace: {workspace}, gpus: {}, ", dice.pick(&["0", "0.25", "0.6", "1", "1", "2", "4", "8"]));
+    if cluster.has_queues {
+        keys += &match dice.pick(&["default", "default", "own", "shared"]) {
+            "shared" => format!("queue: shared, priority: {}, ", dice.pick(&["shared-low", "shared-medium"])),
+            "own" => format!("queue: q{workspace}, priority: {}, ", dice.pick(&["low", "medium", "high"])),
+            _ => dice.maybe(2, "priority", &["low", "low", "high"]),
+        };
+    }
+    let earlier = format!("j{}", dice.below(number + 1));
+    let options: [(u64, &str, &[&str]); 17] = [
+        (4, "workers", &["2", "2", "3", "5"]),
+        (2, "cpus", &["0.5", "2", "4", "8"]),
+        (4, "memory", &["8Gi", "24Gi"]),
+        (10, "gpu_model", &["a", "b"]),
+        (12, "node_selector", &["{rack: r0}", "{rack: r1}"]),
+        (12, "resources", &["{port: 1}"]),
+        (2, "time_limit", &["20", "100", "400", "900"]),
+        (10, "max_wait", &["0", "50"]),
+        (2, "stops_in", &["1", "10", "25", "90"]),
+        (6, "grace", &["0", "5", "600"]),
+        (8, "on_preempt", &["end", "requeue"]),
+        (8, "exit_code", &["1"]),
+        (8, "retries", &["1", "2"]),
+        (6, "checkpoint_every", &["30"]),
+        (15, "after", &[&earlier]),
+        (15, "after_any", &[&earlier]),
+        (15, "array", &["0-3", "0-5%2"]),
+    ];
+    options.into_iter().fold(keys, |keys, (chances, key, choices)| keys + &dice.maybe(chances, key, choices))
+}
+
+fn scenario(dice: &mut Dice) -> Lab {
+    let cluster = cluster(dice);
+    let mut lab = Lab::of(&cluster.text);
+    let jobs = 20 + dice.below(40);
+    for number in 0..jobs {
+        lab = lab.job(
+            &format!("j{number}"),
+            number * 10 + 10 * dice.below(4),
+            dice.pick(&[0, 10, 60, 200, 500]),
+            &job(dice, &cluster, number),
+        );
+    }
+    for _ in 0..dice.below(12) {
+        let (at, node, job) = (10 * dice.below(80), dice.below(cluster.nodes), dice.below(jobs));
+        let mended = at + dice.pick(&[20, 90, 600]);
+        lab = match dice.below(7) {
+            0 => lab.event(at, &format!("node_down: n{node}")).event(mended, &format!("node_up: n{node}")),
+            1 => lab.event(at, &format!("drain: n{node}")).event(mended, &format!("undrain: n{node}")),
+            2 => lab.event(at, &format!("cancel: j{job}")),
+            3 => lab.event(at, &format!("hold: j{job}")).event(mended, &format!("release: j{job}")),
+            4 => lab.edit(at, "workspaces: [a]").edit(mended, "workspaces: [a, b]"),
+            _ => {
+                let queue = format!(
+                    "{{name: {}, size: {{gpus: {}}}}}",
+                    dice.pick(&["qa", "qb"]),
+                    dice.below(cluster.gpus / 2 + 1)
+                );
+                lab.event(
+                    at,
+                    &format!("force: {}, apply: {{allocations: [{{name: main, queues: [{queue}]}}]}}", dice.one_in(3)),
+                )
+            }
+        };
+    }
+    lab
+}
+
+fn check(lab: &Lab, dice: &mut Dice) -> usize {
+    let mut run = lab.run_to(0);
+    for moment in (0..CALM).step_by(100) {
+        run.to(moment + dice.below(100));
+        if dice.one_in(4) {
+            run.restart();
+        }
+        let (nth, priority) = (dice.below(30) as usize, dice.pick(&Priority::ALL));
+        run.0.intervene(|scheduler, now| {
+            let id = scheduler.cell().jobs().nth(nth).map(|job| job.id);
+            id.map(|id| scheduler.prioritise(now, id, priority))
+        });
+    }
+    for job in run.finish().all().into_iter().filter(|job| !job.facts.has_ended() && job.facts.state != "refused") {
+        let reason = job.facts.reason.expect("only a waiting job can be left");
+        // The last two can only be waiting behind one that a resize made impossible.
+        assert!(
+            ["never_fits", "dependency", "limit_reached"].contains(&&*reason.code),
+            "{} is stuck: {reason:?}",
+            job.facts.name
+        );
+    }
+    run.victims().len()
+}
+
+#[test]
+fn invariants_hold_and_every_feasible_job_finishes() {
+    let seeds = std::env::var("ALLOT_TEST_SEEDS").unwrap_or("0..300".to_owned());
+    let (first, end) = seeds.split_once("..").expect("ALLOT_TEST_SEEDS is FIRST..END");
+    let (mut runs, mut evictions) = (0, 0);
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed));
+        let lab = scenario(&mut dice);
+        let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&lab, &mut dice)));
+        evictions += checked.unwrap_or_else(|_| panic!("seed {seed} failed on:\n{}", lab.text()));
+        runs += 1;
+    }
+    assert!(runs < 20 || evictions > runs, "{evictions} evictions in {runs} scenarios test too little");
+}
