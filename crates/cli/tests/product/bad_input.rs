@@ -1,0 +1,97 @@
+//! Each slip gets one sentence that names the value and the remedy, and changes nothing.
+
+use serde_json::json;
+
+use crate::site::{Site, assert_says};
+
+#[test]
+fn bad_jobs_are_refused() {
+    let site = Site::new();
+    site.write("typo.yaml", "command: 'true'\ngpu: 1\n");
+    site.write("plain.txt", "");
+    let table: &[(&str, &[&str])] = &[
+        ("--queue shraed -- true", &["`shraed`", "did you mean `shared`?"]),
+        ("--workspace nobody -- true", &["`nobody`", "use `default`"]),
+        ("--priority urgent -- true", &["`urgent`", "`high`"]),
+        ("--priority shared-low -- true", &["`shared-low`", "use `high`, `medium` or `low`"]),
+        ("--gpus 9 -- true", &["9 GPUs", "8 GPUs", "ask for less"]),
+        ("--gpus -1 -- true", &["`-1` is negative", "write"]),
+        ("--gpus 1.5 -- true", &["`1.5`", "fraction of one GPU"]),
+        ("--cpus NaN -- true", &["`NaN`", "500m"]),
+        ("--cpus 0 -- true", &["0 CPUs", "at least"]),
+        ("--memory 99999999999999999999Gi -- true", &["too large", "limit is 1Pi"]),
+        ("--time-limit -5m -- true", &["`-5m`", "1h30m"]),
+        ("--workers 0 -- true", &["`0`", "from 1 to 4096"]),
+        ("--workers 4097 -- true", &["`4097`", "limit is 4096"]),
+        ("--array 0-99999999999 -- true", &["limit of 100000", "split"]),
+        ("--after 77 -- true", &["`77`", "already submitted"]),
+        ("--instance-type huge -- true", &["`huge`", "cluster file"]),
+        ("--image python -- true", &["`python`", "container_runtime"]),
+        ("--env ALLOT_WORKER=3 -- true", &["`ALLOT_WORKER`", "leave it out"]),
+        ("--env UNSET_HERE -- true", &["`UNSET_HERE`", "NAME=VALUE"]),
+        ("--workdir nowhere -- true", &["nowhere`", "create it"]),
+        ("-- no-such-program", &["`no-such-program`", "install it"]),
+        ("-- ./plain.txt", &["`./plain.txt`", "chmod +x"]),
+        ("-- 'echo hi'", &["`echo hi`", "sh -c"]),
+        ("--gpus 1", &["no command", "after `--`"]),
+        ("-f typo.yaml", &["typo.yaml, line 2", "`gpu`", "did you mean `gpus`?"]),
+        ("-f absent.yaml", &["absent.yaml", "No such file"]),
+    ];
+    for (flags, words) in table {
+        let refusal = site.refusal(&format!("submit {flags}"));
+        assert_says(refusal.lines().next().unwrap(), words);
+    }
+    assert_eq!(site.try_allot("run -- no-such-program").code, 127);
+    assert_eq!(site.json("jobs --all"), json!([]));
+}
+
+#[test]
+fn bad_cluster_files_are_refused() {
+    let site = Site::new();
+    let bomb = (1..30).fold("nodes:\n  - {name: n, labels: &a0 {a: b, c: d}}\n".to_owned(), |text, n| {
+        text + &format!("  - {{name: n, labels: &a{n} {{<<: [*a{0}, *a{0}, *a{0}, *a{0}]}}}}\n", n - 1)
+    });
+    let table: &[(&str, &[&str])] = &[
+        ("allocations:\n  - name: main\n    backfil: true\n", &["line 3", "did you mean `backfill`?"]),
+        ("allocations: [{name: main, nodes: [n2]}]", &["unknown node `n2`"]),
+        ("allocations: [{name: main, nodes: all, size: {gpus: 1}}]", &["both", "keep one"]),
+        ("allocations: [{name: main, placement: {policy: best}}]", &["`best`", "`pack`"]),
+        ("allocations: [{name: 'a/b'}]", &["`a/b` cannot name"]),
+        ("allocations: [{name: main, queues: [{name: q}]}]", &["`q` has no capacity"]),
+        ("nodes: [{name: a}, {name: a}]", &["`a` is given twice"]),
+        ("nodes: [{name: a, count: 99999999}]", &["limit is 100000"]),
+        ("nodes: [{name: a, gpus: .nan}]", &["line 1", "`.nan`"]),
+        ("nodes: []\nnodes: []", &["line 2", "nodes"]),
+        ("nodes:\n\t- {name: a}", &["line 2"]),
+        ("jobs: [{duration: 1}]", &["`jobs`", "allot sim run"]),
+        (&bomb, &["bad.yaml"]),
+    ];
+    let before = [site.json("node list"), site.json("queue list")];
+    for (file, words) in table {
+        site.write("bad.yaml", file);
+        let refusal = site.refusal("apply -f bad.yaml");
+        assert_eq!(refusal.lines().count(), 1, "{refusal}");
+        assert_says(&refusal, words);
+    }
+    assert_eq!([site.json("node list"), site.json("queue list")], before);
+}
+
+#[test]
+fn bad_names_and_addresses_are_refused() {
+    let site = Site::new();
+    for command in ["status", "why", "logs", "wait", "cancel", "hold", "resubmit"] {
+        for id in ["99", "1_x", "../server", "99999999999999999999"] {
+            assert_says(&site.refusal(&format!("{command} {id}")), &[&format!("no job `{id}`")]);
+        }
+    }
+    assert_says(&site.refusal("jobs --workspace defualt"), &["did you mean `default`?"]);
+    assert_says(&site.refusal("jobs --state done"), &["unknown state `done`"]);
+    assert_says(&site.refusal("node drain n9"), &["unknown node `n9`"]);
+
+    let other = Site::without_server();
+    let taken = site.info().unwrap().url.replace("http://", "");
+    assert_says(&other.refusal(&format!("serve --listen {taken}")), &[&taken, "another --listen"]);
+    assert_says(&other.refusal("server start --config absent.yaml"), &["did not start", "absent.yaml"]);
+    let refusal = other.refusal("serve --database mysql://user:password@localhost/allot");
+    assert!(refusal.contains("`mysql`") && !refusal.contains("password"));
+}

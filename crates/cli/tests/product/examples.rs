@@ -1,0 +1,102 @@
+//! The demo, and what is in `examples/`.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::site::{Site, assert_says, signal};
+
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
+
+/// The processes that work in, or below, a site's folder.
+fn processes_in(site: &Site) -> usize {
+    let folders = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| std::fs::read_link(entry.path().join("cwd")).ok());
+    folders.filter(|folder| folder.starts_with(site.path(""))).count()
+}
+
+#[test]
+fn the_demo_tells_its_story_and_cleans_up_even_when_interrupted() {
+    let mut site = Site::without_server();
+    std::fs::create_dir(site.path("tmp")).unwrap();
+    site.env = vec![("TMPDIR", site.path("tmp").into())];
+    let leftovers =
+        || (std::fs::read_dir(site.path("tmp")).unwrap().count(), processes_in(&site), site.home().exists());
+    let story = site.allot("demo");
+    let step = |before: &str| story.split_once(before).and_then(|(_, rest)| rest.lines().next()).unwrap();
+    assert_eq!(step("saved a checkpoint at step "), step("attempt 2 resumed from step "));
+    assert_says(&story, &["borrowing", "worker 1 of 2 met its peer", "preempted, then succeeded"]);
+    assert_eq!(leftovers(), (0, 0, false));
+
+    let mut demo = site.spawn("demo --pause 500ms", "demo");
+    site.await_text("demo.out", "vit of vision");
+    signal(demo.0.id(), Signal::INT);
+    assert_eq!((demo.exit_code(), leftovers()), (Some(1), (0, 0, false)));
+}
+
+#[test]
+fn the_scenario_runs() {
+    let site = Site::without_server();
+    let report = site.json(&format!("sim run {EXAMPLES}/scenario.yaml"));
+    let sweep = report["jobs"][1]["attempts"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|attempt| json!([attempt["start"], attempt["outcome"]]));
+    assert_eq!(json!(sweep.collect::<Vec<_>>()), json!([[0.0, "preempted"], [6620.0, "lost"], [14700.0, "succeeded"]]));
+    assert_eq!(site.json(&format!("sim run {EXAMPLES}/scenario.yaml --no-jobs")).get("jobs"), None);
+    assert_says(&site.allot(&format!("sim run {EXAMPLES}/scenario.yaml")), &["quick", "mean wait"]);
+}
+
+#[test]
+fn the_cluster_file_divides_one_machine() {
+    let site = Site::without_server();
+    site.allot(&format!("server start --config {EXAMPLES}/cluster.yaml"));
+    let devices =
+        |workspace: &str| site.allot(&format!("run --workspace {workspace} --gpus 2 -- printenv CUDA_VISIBLE_DEVICES"));
+    assert_eq!([devices("vision"), devices("speech")], ["0,1\n", "4,5\n"]);
+}
+
+/// Two copies of a two-worker job fill `shared`; a `default` job evicts one, which must end as the other does.
+fn evict_one_of_two(site: &Site, job: &str, under_way: &str) {
+    let copies = [(); 2].map(|()| site.allot(&format!("submit {job}")).trim().to_owned());
+    copies.iter().for_each(|id| site.await_log(id, under_way));
+    site.allot("run --cpus 2 -- true");
+    site.write("go", "");
+    site.allot(&format!("wait {}", copies.join(" ")));
+    assert_eq!(copies.clone().map(|id| site.outcomes(&id).join(" ")), ["succeeded", "preempted succeeded"]);
+
+    let [untouched, evicted] = copies.map(|id| site.logs(&id));
+    let after = |log: &str, words: &str| {
+        log.split_once(words).unwrap_or_else(|| panic!("{words:?} is not in {log}")).1.lines().next().map(str::to_owned)
+    };
+    assert_eq!(after(&evicted, "saved a checkpoint at step "), after(&evicted, "resumed at step "));
+    assert_eq!(after(&evicted, "[1] finished with"), after(&untouched, "[1] finished with"));
+}
+
+#[test]
+fn a_shared_gang_is_evicted_checkpoints_and_resumes() {
+    let site = Site::with("nodes: [{name: n1, cpus: 4}]");
+    let script = r#"
+        file=checkpoint-$ALLOT_JOB_ID-$RANK step=0 sum=0
+        if [ -e $file ]; then read -r step sum < $file; echo "resumed at step $step"; fi
+        trap 'echo $step $sum > $file; echo "saved a checkpoint at step $step"; exit 0' TERM
+        while [ $step -lt 20 ]; do
+            [ $step = 10 ] && echo halfway && until [ -e go ]; do sleep 0.02; done
+            step=$((step + 1)) sum=$((sum + step))
+        done
+        echo "finished with $sum""#;
+    site.write("train.sh", script);
+    site.write("job.yaml", "{command: [sh, train.sh], queue: shared, workers: 2}");
+    let both_workers = "halfway\n[1] halfway";
+    evict_one_of_two(&site, "-f job.yaml", both_workers);
+}
+
+#[test]
+#[ignore = "needs torchrun"]
+fn pytorch_under_a_bare_torchrun_is_evicted_checkpoints_and_resumes() {
+    let site = Site::with("nodes: [{name: n1, cpus: 4}]");
+    std::fs::copy(format!("{EXAMPLES}/pytorch/train.py"), site.path("train.py")).unwrap();
+    evict_one_of_two(&site, &format!("-f {EXAMPLES}/pytorch/job.yaml"), "step 50 ");
+}

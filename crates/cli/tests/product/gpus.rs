@@ -1,0 +1,80 @@
+//! GPU discovery and other people's processes, through a stand-in for NVML that is loaded just as the real one is.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::site::{AWAIT_GO, Guard, Site, assert_says, is_alive};
+
+fn site_with_gpus() -> Site {
+    let mut site = Site::without_server();
+    site.write("nvml.c", include_str!("nvml.c"));
+    let built = Command::new("cc")
+        .args(["-shared", "-fPIC", "-o", "libnvidia-ml.so.1", "nvml.c"])
+        .current_dir(site.path(""))
+        .status();
+    assert!(built.unwrap().success());
+    site.env = vec![("LD_LIBRARY_PATH", site.path("").into()), ("NVML_PROCESSES", site.path("processes").into())];
+    site.start();
+    site
+}
+
+#[test]
+fn a_gpu_that_a_stranger_holds_is_not_handed_out_unless_an_administrator_says_so() {
+    let site = site_with_gpus();
+    let node = site.json("node list")[0].clone();
+    assert_eq!(json!([node["gpus"], node["gpu_model"]]), json!([2.0, "a100"]));
+    let stranger = Guard(Command::new("sleep").arg("600").spawn().unwrap());
+    let pid = stranger.0.id();
+    site.write("processes", &format!("0 {pid} 20480\n1 {pid} 200\n"));
+
+    let submit = || site.submit("--gpus 1 --cpus 0.1", &format!("echo gpu $CUDA_VISIBLE_DEVICES; {AWAIT_GO}"));
+    let (first, second) = (submit(), submit());
+    site.await_log(&first, "gpu 1");
+    assert_says(&site.allot(&format!("why {second}")), &["GPU 0", &format!("process {pid} (sleep, 20Gi)")]);
+    site.allot(&format!("node set {} --ignore-foreign true", node["name"].as_str().unwrap()));
+    site.await_log(&second, "gpu 0");
+    assert!(is_alive(pid));
+}
+
+#[test]
+fn a_gpu_comes_back_by_itself_when_the_stranger_leaves() {
+    let site = site_with_gpus();
+    site.write("processes", &format!("0 {} 20480\n", std::process::id()));
+    let id = site.submit("--gpus 2", "true");
+    assert_eq!(site.status(&id)["state"], "pending");
+    site.write("processes", "");
+    site.await_state(&id, "succeeded");
+}
+
+#[test]
+fn our_own_worker_is_no_stranger_even_with_its_environment_wiped() {
+    let site = site_with_gpus();
+    let low = site.submit(
+        "--gpus 2 --priority low --on-preempt end",
+        "env -i PATH=\"$PATH\" sh -c 'echo $$ > pid; exec sleep 600'",
+    );
+    site.write("processes", &format!("0 {} 20480\n", site.await_pid("pid")));
+    site.submit("--gpus 2", "true");
+    site.await_state(&low, "preempted");
+}
+
+#[test]
+fn a_restart_without_nvml_keeps_the_gpus_the_queues_and_the_jobs() {
+    let mut site = site_with_gpus();
+    site.allot("queue create q --gpus 1 --workspaces default");
+    let id = site.submit("--queue q --gpus 1 --cpus 0.1", AWAIT_GO);
+    site.await_state(&id, "running");
+    site.crash();
+    site.env.clear();
+    site.start();
+    assert_says(&site.read("server.err"), &["NVML failed", "--prune"]);
+    assert_eq!(
+        (&site.json("queue show q")["size"]["gpus"], &site.status(&id)["state"]),
+        (&json!(1.0), &json!("running"))
+    );
+    site.crash();
+    site.serve_flags = "--prune".to_owned();
+    site.start();
+    assert_eq!((&site.json("node list")[0]["gpus"], &site.status(&id)["state"]), (&json!(0.0), &json!("running")));
+}

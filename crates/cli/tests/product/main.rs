@@ -1,0 +1,15 @@
+//! The real binary, real servers and real processes.
+//!
+//! Tests that are `#[ignore]`d need more than a compiler; `scripts/test` provides it and runs them.
+
+mod admin;
+mod api;
+mod bad_input;
+mod containers;
+mod examples;
+mod gpus;
+mod jobs;
+mod processes;
+mod recovery;
+mod run;
+mod site;

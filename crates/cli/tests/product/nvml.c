@@ -1,0 +1,30 @@
+/* Stands in for NVML: two GPUs, whose processes are the "DEVICE PID MIB" lines of the file that NVML_PROCESSES names. */
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7 };
+
+struct process {
+    unsigned pid;
+    unsigned long long bytes;
+    unsigned gpu_instance, compute_instance;
+};
+
+int nvmlInit_v2(void) { return SUCCESS; }
+int nvmlShutdown(void) { return SUCCESS; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { return snprintf(text, size, "550.54.15") < 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *device) { *device = index + 1; return SUCCESS; }
+int nvmlDeviceGetName(size_t device, char *text, unsigned size) { (void)device; return snprintf(text, size, "NVIDIA A100-SXM4-80GB") < 0; }
+
+int nvmlDeviceGetComputeRunningProcesses_v3(size_t device, unsigned *count, struct process *processes) {
+    unsigned room = *count, found = 0, index, pid, mib;
+    FILE *list = fopen(getenv("NVML_PROCESSES"), "r");
+    while (list && fscanf(list, "%u %u %u", &index, &pid, &mib) == 3) {
+        if (index + 1 == device && found++ < room)
+            processes[found - 1] = (struct process){pid, (unsigned long long)mib << 20, ~0u, ~0u};
+    }
+    if (list) fclose(list);
+    *count = found;
+    return found > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
