@@ -141,16 +141,20 @@ def hyperqueue_apart(with_log_files: bool) -> float:
     command = [sys.executable, __file__, "--hyperqueue-round", json.dumps(with_log_files), "-"]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         done = subprocess.run(command, cwd=folder, check=True, text=True, capture_output=True)
-    return float(done.stdout)
+    return float(done.stdout.splitlines()[-1])
 
 
 def xargs_rate() -> float:
     return rate(lambda: run(["sh", "-c", f"seq {MEMBERS} | xargs -n1 -P{SLOTS} /bin/true"]))
 
 
-def idle_use(pid: int, seconds: float) -> str:
+def idle_use(server: int, seconds: float) -> str:
+    """Of the server together with the launcher that it keeps."""
+    children = Path(f"/proc/{server}/task").glob("*/children")
+    pids = [str(server), *(pid for listing in children for pid in listing.read_text().split())]
+
     def cpu_nanoseconds() -> int:
-        threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+        threads = (stat for pid in pids for stat in Path(f"/proc/{pid}/task").glob("*/schedstat"))
         return sum(int(stat.read_text().split()[0]) for stat in threads)
 
     # Long enough for the runtime's spare threads to have gone.
@@ -158,14 +162,16 @@ def idle_use(pid: int, seconds: float) -> str:
     before = cpu_nanoseconds()
     time.sleep(seconds)
     used = (cpu_nanoseconds() - before) / 1e6
-    status = Path(f"/proc/{pid}/status").read_text()
-    resident = int(status.split("VmRSS:")[1].split()[0]) / 1024
-    return f"{resident:.1f} MiB resident, {used:.2f} ms of CPU in {seconds:.0f} s"
+    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    sizes = (int(status.split("VmRSS:")[1].split()[0]) / 1024 for status in statuses)
+    resident = " + ".join(f"{size:.1f}" for size in sizes)
+    return f"{resident} MiB resident, {used:.2f} ms of CPU in {seconds:.0f} s"
 
 
 def measure(allot: Path, folder: Path, samples: int, rounds: int) -> None:
     with allot_server(allot, folder) as pid:
-        print(f"Idle server, new: {idle_use(pid, 10)}")
+        run([allot, "run", "--", "/bin/true"])
+        print(f"Idle server, after one job: {idle_use(pid, 10)}")
         with slurm(folder):
             launchers = {"allot run": [str(allot), "run", "--"], "srun": ["srun"], "spawn": []}
             latencies = start_latencies(launchers, samples)

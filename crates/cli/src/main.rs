@@ -118,9 +118,9 @@ impl Command {
 }
 
 fn start() -> Result<ExitCode> {
-    // One of these starts for every worker, so it skips the parser and the runtime.
+    // It forks, so it must come before any thread.
     if std::env::args_os().nth(1).is_some_and(|first| first == allot_local::SUPERVISE) {
-        return Ok(allot_local::supervise().map(|()| ExitCode::SUCCESS)?);
+        return Ok(allot_local::run_launcher().map(|()| ExitCode::SUCCESS)?);
     }
     // A lock or pipe that our caller left open must not live on in a server and its jobs.
     close_fds::set_fds_cloexec(3, &[]);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use allot_core::executor::{Environment, Executor, Launch, LaunchWorker, Program, Report, TerminalSize};
 use allot_core::job::WorkerEnd;
@@ -13,7 +13,8 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::cgroup::OwnCgroup;
 use crate::container::{self, Container};
-use crate::protocol::{Brief, Control, Header, VERSION, WorkerFiles, create_privately};
+use crate::launcher::Launcher;
+use crate::protocol::{Brief, Control, Header, Record, VERSION, WorkerFiles, create_privately};
 use crate::watch::Watch;
 use crate::{program, variables};
 
@@ -45,6 +46,7 @@ pub struct LocalExecutor {
     settings: Mutex<Settings>,
     /// Every worker from its launch until its end is stored.
     workers: Mutex<BTreeMap<WorkerId, Handle>>,
+    launcher: Arc<Launcher>,
     reports: UnboundedSender<Report>,
 }
 
@@ -65,6 +67,7 @@ impl LocalExecutor {
             warned_of_cgroups: OnceLock::new(),
             settings: Mutex::default(),
             workers: Mutex::default(),
+            launcher: Arc::default(),
             reports,
         };
         create_privately(&executor.records)?;
@@ -127,14 +130,14 @@ impl LocalExecutor {
         self.logs.join(worker.job.serial().to_string()).join(format!("{worker}.log"))
     }
 
-    /// The tags of our workers on a GPU.
-    pub fn tags_on(&self, gpu: u16) -> Vec<String> {
-        let workers = lock(&self.workers);
-        workers
-            .values()
-            .filter(|handle| handle.header.gpus.contains(&gpu))
-            .map(|handle| handle.header.tag.clone())
-            .collect()
+    /// The records of our workers on a GPU.
+    pub(crate) fn records_on(&self, gpu: u16) -> Vec<Record> {
+        let on_it: Vec<WorkerId> = lock(&self.workers)
+            .iter()
+            .filter(|(_, handle)| handle.header.gpus.contains(&gpu))
+            .map(|(&id, _)| id)
+            .collect();
+        on_it.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
     }
 
     /// Whether a worker has been launched, and its end is not yet stored.
@@ -271,7 +274,9 @@ impl Executor for LocalExecutor {
                     id,
                     WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
                 ),
-                Some(Ok(brief)) => drop(tokio::spawn(self.track(id, brief.header.clone()).launch(brief))),
+                Some(Ok(brief)) => {
+                    drop(tokio::spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief)))
+                }
             }
         }
     }

@@ -8,6 +8,7 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 
+use crate::LocalExecutor;
 use crate::processes::Process;
 
 /// More than a desktop holds, and less than any training run.
@@ -46,22 +47,21 @@ impl Gpus {
         Ok(Gpus { nvml, count: count as u16, model })
     }
 
-    /// The processes that keep a GPU from being handed out. `tags_on` names our workers on a device.
-    pub fn foreign_use(&self, tags_on: impl Fn(u16) -> Vec<String>) -> Vec<ForeignUse> {
+    /// The processes that keep a GPU from being handed out.
+    pub fn foreign_use(&self, executor: &LocalExecutor) -> Vec<ForeignUse> {
         let mut found = Vec::new();
         for gpu in 0..self.count {
             // Asked on both sides of NVML, so that a worker which starts or ends meanwhile is not taken for a stranger.
-            let mut ours = tags_on(gpu);
+            let mut ours = executor.records_on(gpu);
             let running = self.nvml.device_by_index(gpu.into()).and_then(|device| device.running_compute_processes());
-            ours.extend(tags_on(gpu));
+            ours.extend(executor.records_on(gpu));
             let mut strangers = Vec::new();
             for info in running.unwrap_or_default() {
                 let UsedGpuMemory::Used(memory) = info.used_gpu_memory else { continue };
                 // Inside a container NVML gives the host's pids, which mean nothing here. Beside our own workers those
                 // get the benefit of the doubt.
                 let process = Process::of(info.pid as i32);
-                let is_ours =
-                    |process: Process| process.supervisors().chain(process.tag()).any(|tag| ours.contains(&tag));
+                let is_ours = |process: Process| ours.iter().any(|record| record.owns(process));
                 if ours.is_empty() || process.is_some_and(|process| !is_ours(process)) {
                     let name = process.and_then(Process::name).unwrap_or_else(|| "name unknown".to_owned());
                     strangers.push(ForeignUse { gpu, pid: info.pid, name, memory });

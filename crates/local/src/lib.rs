@@ -4,6 +4,7 @@ mod cgroup;
 mod container;
 mod executor;
 mod gpus;
+mod launcher;
 mod machine;
 mod processes;
 mod program;
@@ -14,8 +15,8 @@ mod watch;
 
 pub use executor::{LocalExecutor, Settings};
 pub use gpus::Gpus;
+pub use launcher::{SUPERVISE, run_launcher};
 pub use machine::discover;
-pub use supervisor::{SUPERVISE, supervise};
 
 /// The wall clock.
 pub fn now() -> allot_core::Time {

@@ -61,13 +61,9 @@ impl Process {
         Some(String::from_utf8_lossy(tag).into_owned())
     }
 
-    /// The tags of the supervisors above it. These hold even for a program that rewrites its own environment.
-    pub fn supervisors(self) -> impl Iterator<Item = String> {
-        std::iter::successors(stat(self.pid), |child| stat(child.parent)).filter_map(|ancestor| {
-            let command = std::fs::read_to_string(format!("/proc/{}/cmdline", ancestor.process.pid)).ok()?;
-            let (_, arguments) = command.trim_end_matches('\0').split_once('\0')?;
-            Some(arguments.strip_prefix(crate::SUPERVISE)?.strip_prefix('\0')?.to_owned())
-        })
+    /// Starting with itself.
+    pub fn ancestors(self) -> impl Iterator<Item = Process> {
+        std::iter::successors(stat(self.pid), |child| stat(child.parent)).map(|ancestor| ancestor.process)
     }
 
     pub fn name(self) -> Option<String> {

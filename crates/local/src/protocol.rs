@@ -56,8 +56,10 @@ pub struct Header {
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
     Header(Header),
-    /// Written before the command is started, so a record without it is of a command that never ran.
-    Launching,
+    /// Written before the command is started, so a record without it is of a command that never ran. It names the
+    /// supervisor.
+    Launching(Option<Process>),
+    /// With the main process.
     Started(Option<Process>),
     Ended {
         at: Time,
@@ -85,8 +87,17 @@ pub struct Record {
     pub header: Header,
     pub launching: bool,
     pub started: bool,
+    pub supervisor: Option<Process>,
     pub main: Option<Process>,
     pub ended: Option<(Time, WorkerEnd)>,
+}
+
+impl Record {
+    /// Parentage holds even for a program that rewrites its environment; the tag, for a container that is not our child.
+    pub fn owns(&self, process: Process) -> bool {
+        process.ancestors().any(|ancestor| Some(ancestor) == self.supervisor)
+            || process.tag().is_some_and(|tag| tag == self.header.tag)
+    }
 }
 
 /// The path of a worker's record. Its other files lie beside it.
@@ -123,7 +134,7 @@ impl WorkerFiles {
         {
             match entry {
                 Entry::Header(header) => record.header = header,
-                Entry::Launching => record.launching = true,
+                Entry::Launching(supervisor) => (record.launching, record.supervisor) = (true, supervisor),
                 Entry::Started(main) => (record.started, record.main) = (true, main),
                 Entry::Ended { at, end } => record.ended = Some((at, end)),
             }

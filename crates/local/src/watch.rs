@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::process::Stdio;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::WorkerId;
@@ -10,15 +11,16 @@ use allot_core::executor::Report;
 use allot_core::job::WorkerEnd;
 use rustix::fs::{CWD, MemfdFlags, Mode};
 use rustix::process::Signal;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::process::{Child, Command};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::unix::pipe;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
+use crate::launcher::{Channels, Launcher};
 use crate::processes::Stat;
 use crate::protocol::{Brief, Control, Entry, Record, WorkerFiles, line};
-use crate::{SUPERVISE, cgroup, processes};
+use crate::{cgroup, processes};
 
-/// For the two waits that no file descriptor can signal, both brief and rare.
+/// For the waits that no file descriptor can signal, all brief and rare.
 const POLL: Duration = Duration::from_millis(20);
 
 pub struct Watch {
@@ -30,87 +32,74 @@ pub struct Watch {
 }
 
 impl Watch {
-    fn spawn(&self, brief: &Brief) -> io::Result<Child> {
+    /// Returns our ends of the control pipe and of the notice.
+    async fn spawn(&self, launcher: &Launcher, brief: Brief) -> io::Result<(pipe::Sender, pipe::Receiver)> {
         self.files.append(&Entry::Header(brief.header.clone()))?;
         rustix::fs::mkfifoat(CWD, self.files.control(), Mode::RUSR | Mode::WUSR)?;
-        // Opened here and inherited, so that there is no moment at which a supervisor is on its way and cannot be seen.
         let control = File::options().read(true).write(true).open(self.files.control())?;
         let mut handover = File::from(rustix::fs::memfd_create("brief", MemfdFlags::CLOEXEC)?);
-        handover.write_all(&line(brief))?;
+        handover.write_all(&line(&brief))?;
         handover.rewind()?;
-        // This very binary, even if an upgrade has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("allot").args([SUPERVISE, &brief.header.tag]);
-        command.stdin(control).stdout(handover).stderr(Stdio::piped()).spawn()
+        let (noticed, notice) = io::pipe()?;
+        let ours = (self.files.open_control()?, pipe::Receiver::from_owned_fd(noticed.into())?);
+        launcher.launch(Channels { control, brief: handover, notice: OwnedFd::from(notice).into() }).await?;
+        Ok(ours)
     }
 
-    pub async fn launch(mut self, brief: Brief) {
-        let mut supervisor = match self.spawn(&brief) {
-            Ok(supervisor) => supervisor,
-            Err(error) => {
-                return self.report(
-                    crate::now(),
-                    WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}")),
-                );
-            }
-        };
-        drop(brief);
-        let (id, reports, session) = (self.id, self.reports.clone(), supervisor.id().map(|pid| pid as i32));
-        self.relay_until(async {
-            if let Some(mut notice) = supervisor.stderr.take()
-                && notice.read_u8().await.is_ok_and(|byte| byte == b'\n')
-            {
-                _ = reports.send(Report::Started(id));
-            }
-            _ = supervisor.wait().await;
-        })
-        .await;
-        self.conclude(session).await;
+    pub async fn launch(self, launcher: Arc<Launcher>, brief: Brief) {
+        match self.spawn(&launcher, brief).await {
+            Ok((control, mut notice)) => self.attend(control, async move { notice.read_u8().await.is_ok() }).await,
+            Err(error) => self
+                .report(crate::now(), WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}"))),
+        }
     }
 
     /// Returns whether the worker's command was or may yet be started. If not, it is safe to launch it afresh.
-    pub fn adopt(mut self) -> bool {
+    pub fn adopt(self) -> bool {
         // In this order: a record read after the supervisor is seen to be gone is complete.
-        let pipe = self.files.open_control();
-        let record = self.files.read().unwrap_or_default();
-        let (id, files, reports) = (self.id, self.files.clone(), self.reports.clone());
-        match (pipe, record.ended) {
+        let control = self.files.open_control();
+        let (record, files) = (self.files.read().unwrap_or_default(), self.files.clone());
+        let started = async move {
+            while !files.read().is_ok_and(|record| record.started) {
+                tokio::time::sleep(POLL).await;
+            }
+            true
+        };
+        match (control, record.ended) {
             (_, Some((at, end))) => self.report(at, end),
             (Err(_), None) if !record.launching => return false,
-            (Err(_), None) => drop(tokio::spawn(self.conclude(None))),
-            (Ok(pipe), None) => drop(tokio::spawn(async move {
-                let started = async {
-                    while !files.read().is_ok_and(|record| record.started) {
-                        tokio::time::sleep(POLL).await;
-                    }
-                    _ = reports.send(Report::Started(id));
-                    std::future::pending().await
-                };
-                // A pipe's write end signals an error once its last reader has gone.
-                self.relay_until(async { tokio::select!(_ = pipe.ready(Interest::ERROR) => (), () = started => ()) })
-                    .await;
-                self.conclude(None).await;
-            })),
+            (Err(_), None) => drop(tokio::spawn(self.conclude(false))),
+            (Ok(control), None) => drop(tokio::spawn(self.attend(control, started))),
         }
         true
     }
 
-    async fn relay_until(&mut self, gone: impl Future<Output = ()>) {
+    /// Follows a living supervisor to its end.
+    async fn attend(mut self, control: pipe::Sender, started: impl Future<Output = bool>) {
+        let announce = async {
+            if started.await {
+                _ = self.reports.send(Report::Started(self.id));
+            }
+        };
         let relay = async {
-            while let Some(control) = self.controls.recv().await {
-                // A stop must get through even if the server is out of file descriptors just now.
-                while async { self.files.open_control()?.write_all(&line(&control)).await }.await.is_err() {
-                    tokio::time::sleep(POLL).await;
+            while let Some(order) = self.controls.recv().await {
+                let line = line(&order);
+                while control.writable().await.is_ok()
+                    && control.try_write(&line).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+                {
                 }
             }
-            std::future::pending().await
         };
-        tokio::select!(() = gone => (), () = relay => ());
+        tokio::select! {
+            // A pipe's write end signals an error once its last reader has gone.
+            _ = control.ready(Interest::ERROR) => {}
+            () = async { tokio::join!(announce, relay, std::future::pending::<()>()); } => {}
+        }
+        self.conclude(true).await;
     }
 
-    /// For when the supervisor has gone. Its `session` is given only if it was our child until this moment, since
-    /// otherwise that number may be another's by now.
-    async fn conclude(self, session: Option<i32>) {
+    /// For when the supervisor has gone, and `just_now` if we saw it go.
+    async fn conclude(self, just_now: bool) {
         let record = loop {
             match self.files.read() {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => tokio::time::sleep(POLL).await,
@@ -123,7 +112,7 @@ impl Watch {
             None if !record.launching => WorkerEnd::LaunchFault("its supervisor ended before starting it".to_owned()),
             None if !self.same_boot => WorkerEnd::Lost("the machine restarted".to_owned()),
             None => {
-                _ = tokio::task::spawn_blocking(move || kill_orphans(&record, session)).await;
+                _ = tokio::task::spawn_blocking(move || kill_orphans(&record, just_now)).await;
                 WorkerEnd::Lost("its supervisor was killed".to_owned())
             }
         };
@@ -137,7 +126,9 @@ impl Watch {
 }
 
 /// Ends what a killed supervisor left, so that its room is really free and its job does not run twice at once.
-fn kill_orphans(Record { header, main, .. }: &Record, session: Option<i32>) {
+fn kill_orphans(Record { header, supervisor, main, .. }: &Record, just_now: bool) {
+    // Its session's number may be another's by now, unless it has only just died.
+    let session = supervisor.filter(|_| just_now).map(|supervisor| supervisor.pid);
     let of_session = processes::family(|stat| Some(stat.session) == session);
     let find = || {
         let in_cgroup = header.cgroup.as_deref().map(cgroup::members).unwrap_or_default();

@@ -27,7 +27,7 @@ impl GpuWatch {
 
     async fn look(&self) -> Vec<ForeignUse> {
         let (gpus, executor) = (self.gpus.clone(), self.engine.executor.clone());
-        tokio::task::spawn_blocking(move || gpus.foreign_use(|gpu| executor.tags_on(gpu))).await.unwrap_or_default()
+        tokio::task::spawn_blocking(move || gpus.foreign_use(&executor)).await.unwrap_or_default()
     }
 
     /// A driver that hangs must not hold up a submission for long.

@@ -121,3 +121,15 @@ fn a_server_that_cannot_enforce_memory_says_so_once() {
     (0..2).for_each(|_| _ = site.allot("run --memory 1Gi -- true"));
     assert_eq!(site.read("server.err").matches("not enforced").count(), usize::from(!enforces));
 }
+
+#[test]
+fn a_killed_launcher_harms_no_job_and_is_replaced() {
+    let site = Site::new();
+    let id = site.submit("", &format!("cut -d' ' -f4 /proc/$PPID/stat > launcher; {AWAIT_GO}"));
+    let launcher = site.await_pid("launcher");
+    signal(launcher, Signal::KILL);
+    eventually("the launcher to die", || (!is_alive(launcher)).then_some(()));
+    assert_eq!(site.allot("run -- touch go"), "");
+    site.await_state(&id, "succeeded");
+    assert_eq!([site.outcomes(&id), site.outcomes("2")], [["succeeded"]; 2]);
+}

@@ -102,7 +102,7 @@ fn restart_with_record(site: &mut Site, flags: &str, record: &str) -> String {
 fn a_version_1_record_is_read_whatever_has_been_added_to_it() {
     let mut site = Site::new();
     let record = r#"{"header":{"version":1,"boot_id":"b","tag":"t","master_port":20000,"gpus":[],"cgroup":null,"container":null,"new":1}}
-"launching"
+{"launching":{"pid":1,"start_ticks":0}}
 {"started":{"pid":1,"start_ticks":0}}
 {"unheard_of":true}
 {"ended":{"at":1,"end":{"exited":{"code":42,"signalled":false,"note":null}}}}
@@ -126,7 +126,7 @@ fn a_reboot_loses_the_attempt_and_its_old_pid_is_never_signalled() {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", stranger.0.id())).unwrap();
     let main = json!({"pid": stranger.0.id(), "start_ticks": stat.split(' ').nth(21).unwrap().parse::<u64>().unwrap()});
     let record = format!(
-        "{}\n\"launching\"\n{}\n{{\"end",
+        "{}\n{{\"launching\":null}}\n{}\n{{\"end",
         json!({"header": {"version": 1, "boot_id": "an earlier one"}}),
         json!({"started": main})
     );

@@ -18,7 +18,7 @@ impl Planner {
         let may_start = job.claim.is_some() || fits_at(Horizon::Now);
         let furthest = Horizon::furthest(cell, job);
         let may_claim = job.claim.is_none() && furthest != Horizon::Now;
-        if !may_start && !(may_claim && fits_at(furthest)) {
+        if !(may_start || may_claim && fits_at(furthest)) {
             return None;
         }
         let barred = cell.barred(job, now, now, &mut self.outlooks);

@@ -8,7 +8,6 @@ mod spawn;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,12 +20,10 @@ use rustix::process::{Signal, WaitOptions, getpid};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 
 use self::log::Log;
+use crate::launcher::Channels;
 use crate::processes::{self, Process};
 use crate::protocol::{Brief, Control, Entry};
 use crate::{cgroup, container};
-
-/// The hidden first argument that makes the binary a supervisor.
-pub const SUPERVISE: &str = "supervise";
 
 /// What a command that ended by itself leaves behind gets this long, and not the job's whole grace.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
@@ -36,12 +33,9 @@ const WORTH_SYNCING: Duration = Duration::from_secs(1);
 /// Typing beyond this, into a program that does not read, is dropped.
 const INPUT_KEPT: usize = 16 << 20;
 
-/// Standard input is the control pipe and standard output holds the brief. A line on standard error says "started".
-pub fn supervise() -> io::Result<()> {
+pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::process::set_child_subreaper(Some(getpid()))?;
-    // So that `pkill allot` leaves jobs running.
-    rustix::thread::set_name(c"job-supervisor")?;
     let (signals, waker) = UnixStream::pair()?;
     let told_to_quit = Arc::new(AtomicBool::new(false));
     // Handling a signal also undoes an inherited "ignore", which would otherwise pass on to the job.
@@ -50,19 +44,17 @@ pub fn supervise() -> io::Result<()> {
     for signal in quitting.into_iter().chain([SIGCHLD, SIGUSR1, SIGUSR2, SIGALRM, SIGXFSZ]) {
         signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
     }
-    let mut handover = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let brief: Brief = serde_json::from_str(&io::read_to_string(&mut handover)?)?;
-    handover.set_len(0)?;
+    let brief: Brief = serde_json::from_str(&io::read_to_string(brief)?)?;
 
     let began = Instant::now();
-    brief.files.append(&Entry::Launching)?;
+    brief.files.append(&Entry::Launching(Process::of(getpid().as_raw_pid())))?;
     let end = match spawn::start(&brief) {
         Err(end) => end,
         Ok((pid, output)) => {
             // From here on nothing may end the supervisor early, a full disk included.
             _ = brief.files.append(&Entry::Started(Process::of(pid)));
-            _ = io::stderr().write_all(b"\n");
-            Run::new(&brief, pid, output).watch(&signals, &told_to_quit)
+            _ = notice.write_all(b"!");
+            Run::new(&brief, &control, pid, output).watch(&signals, &told_to_quit)
         }
     };
     brief.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
@@ -83,6 +75,7 @@ pub fn supervise() -> io::Result<()> {
 
 struct Run<'a> {
     brief: &'a Brief,
+    control: &'a File,
     main: i32,
     /// A pipe or a terminal, until it closes.
     output: Option<File>,
@@ -99,9 +92,10 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(brief: &'a Brief, main: i32, output: File) -> Run<'a> {
+    fn new(brief: &'a Brief, control: &'a File, main: i32, output: File) -> Run<'a> {
         Run {
             brief,
+            control,
             main,
             output: Some(output),
             log: Log::new(&brief.log, brief.log_limit),
@@ -145,8 +139,7 @@ impl<'a> Run<'a> {
     }
 
     fn wait(&self, signals: &UnixStream) -> [bool; 3] {
-        let control = io::stdin();
-        let mut watched = vec![PollFd::new(signals, PollFlags::IN), PollFd::new(&control, PollFlags::IN)];
+        let mut watched = vec![PollFd::new(signals, PollFlags::IN), PollFd::new(self.control, PollFlags::IN)];
         let writing = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         watched.extend(self.output.as_ref().map(|output| PollFd::new(output, PollFlags::IN | writing)));
         let timeout = self.kill_at.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
@@ -180,7 +173,7 @@ impl<'a> Run<'a> {
 
     fn read_controls(&mut self) {
         let mut buffer = [0; 4096];
-        let length = rustix::io::read(io::stdin(), &mut buffer).unwrap_or(0);
+        let length = self.control.read(&mut buffer).unwrap_or(0);
         self.partial_line.extend_from_slice(&buffer[..length]);
         while let Some(end) = self.partial_line.iter().position(|&byte| byte == b'\n') {
             let control = serde_json::from_slice(self.partial_line.drain(..=end).as_slice());

@@ -79,7 +79,7 @@ impl Engine {
             scrub: Scrub::default(),
         };
         // What an earlier server saw on the GPUs may be long gone.
-        let foreign = gpus.as_ref().map(|gpus| gpus.foreign_use(|gpu| handle.executor.tags_on(gpu)));
+        let foreign = gpus.as_ref().map(|gpus| gpus.foreign_use(&handle.executor));
         engine.desk.record_foreign_use(foreign.unwrap_or_default());
         engine.commit().await.map_err(trouble)?;
         Ok((engine, handle, gpus))
