@@ -240,7 +240,7 @@ impl NodeEntry {
 fn capacity(name: &str, nodes: &Option<Words>, size: &Option<SizeEntry>) -> Result<Option<Capacity>, Refusal> {
     Ok(match (nodes, size) {
         (Some(_), Some(_)) => refuse!(Invalid, "{} has both `nodes` and a `size`; keep one", quoted(name)),
-        (Some(Words::One(all)), None) if all == "all" => Some(Capacity::All),
+        (Some(Words::One(all)), None) if all.eq_ignore_ascii_case("all") => Some(Capacity::All),
         (Some(names), None) => Some(Capacity::Nodes(names.as_slice().to_vec())),
         (None, Some(SizeEntry { gpus: None, cpus: None, .. })) => {
             refuse!(Invalid, "the `size` of {} has no `gpus` or `cpus`; give one or both", quoted(name))

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use allot_core::refusal::{nearest, quoted};
-use allot_core::units::{bytes, listing};
+use allot_core::units::bytes;
 use allot_core::{Refusal, refuse};
 use serde::de::DeserializeOwned;
 use serde_saphyr::options::NonFiniteFloatPolicy;
@@ -14,9 +14,7 @@ use crate::limits;
 fn unknown_key(key: &str, known: &[&str]) -> String {
     match nearest(&key.replace('-', "_"), known) {
         Some(near) => format!("unknown key {}; did you mean `{near}`?", quoted(key)),
-        None => {
-            format!("unknown key {}; use {}", quoted(key), listing(known.iter().map(|key| format!("`{key}`")), "or"))
-        }
+        None => format!("unknown key {}; the keys here are {}", quoted(key), known.join(", ")),
     }
 }
 
@@ -61,9 +59,21 @@ pub fn yaml<T: DeserializeOwned>(text: &str, source: &str) -> Result<T, Refusal>
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let what = match error.without_snippet() {
             serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => unknown_key(field, expected),
+            serde_saphyr::Error::Unexpected { expected: "mapping start", .. } => {
+                "expected `key: value` pairs here, as in {gpus: 4}".to_owned()
+            }
+            serde_saphyr::Error::Unexpected { expected: "sequence start", .. } => {
+                "expected a list here, as in [a, b]".to_owned()
+            }
             other => {
                 serde_saphyr::MessageFormatter::format_message(&serde_saphyr::UserMessageFormatter, other).into_owned()
             }
+        };
+        // Text pasted from a web page has these, and nobody can see them.
+        let line = error.location().and_then(|at| text.lines().nth((at.line() as usize).checked_sub(1)?));
+        let what = match line.is_some_and(|line| line.contains('\u{a0}')) {
+            true => format!("{what}; this line has a no-break space, so type its spaces again"),
+            false => what,
         };
         Refusal::invalid(match error.location() {
             Some(at) => format!("{source}, line {}, column {}: {what}", at.line(), at.column()),
@@ -75,7 +85,8 @@ pub fn yaml<T: DeserializeOwned>(text: &str, source: &str) -> Result<T, Refusal>
 pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
     let mut reader = serde_json::Deserializer::from_slice(body);
     let parsed = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-        let key = error.path().iter().next().map(|_| format!(", key `{}`", error.path()));
+        let key =
+            error.path().iter().next().filter(|_| error.inner().is_data()).map(|_| format!(", key `{}`", error.path()));
         json_refusal(error.inner(), &key.unwrap_or_default())
     })?;
     reader.end().map_err(|error| json_refusal(&error, ""))?;

@@ -204,6 +204,8 @@ pub struct JobStatus {
     pub revision: u32,
     /// Set where the id is a whole array's. State, reason and exit code are then those of its most telling member.
     pub array: Option<ArrayStatus>,
+    /// For the submitter, in the answer to a submission.
+    pub warnings: Vec<String>,
 }
 
 impl JobStatus {
@@ -224,6 +226,7 @@ impl JobStatus {
             attempts: job.attempts.iter().map(attempt).collect(),
             revision: job.revision,
             array: None,
+            warnings: Vec::new(),
         }
     }
 }

@@ -160,7 +160,10 @@ impl Client {
                     }
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
-                _ => return result,
+                _ => {
+                    return result
+                        .inspect(|job: &JobStatus| job.warnings.iter().for_each(|warning| output::note(warning)));
+                }
             }
         }
     }

@@ -24,7 +24,7 @@ pub enum Source {
     Home(Home),
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
@@ -87,6 +87,11 @@ async fn wait_until_ready(home: &Home, mut is_coming: impl FnMut() -> bool) -> R
 pub async fn start(home: &Home, arguments: &[std::ffi::OsString]) -> Result<(ServerInfo, bool)> {
     if let Some(info) = wait_until_ready(home, || home.is_occupied()).await? {
         return Ok((info, false));
+    }
+    if variable("ALLOT_JOB_ID").is_some() && variable("ALLOT_HOME").is_none() {
+        bail!(
+            "a server started inside a job would end with it; set ALLOT_HOME in the job's command to reach the job's own"
+        );
     }
     let log = home.open_log()?;
     let log_start = log.metadata()?.len() as usize;

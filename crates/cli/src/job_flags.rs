@@ -20,7 +20,7 @@ pub struct JobFlags {
     /// [default: the program's name]
     #[arg(long)]
     name: Option<String>,
-    /// Needed when there are several
+    /// Needed when there are several [default: $ALLOT_WORKSPACE]
     #[arg(short, long)]
     workspace: Option<String>,
     /// [default: the workspace's]
@@ -137,12 +137,24 @@ fn umask() -> u16 {
     mask.as_raw_mode() as u16
 }
 
+/// Without `--`, a size that follows the program is probably meant for us.
+fn warn_of_late_flags(command: &[String]) {
+    let ours = ["--gpus", "--cpus", "--memory", "--workers", "--queue", "--priority", "--time-limit"];
+    let late = command.iter().filter_map(|word| word.split('=').next()).find(|flag| ours.contains(flag));
+    if let Some(flag) = late.filter(|_| std::env::args_os().all(|argument| argument != "--")) {
+        output::note(&format!(
+            "{flag} comes after the program, so the program gets it; put allot's flags first, then `--`"
+        ));
+    }
+}
+
 fn words(flag: Vec<String>, file: Option<Words>) -> Option<Words> {
     if flag.is_empty() { file } else { Some(Words::Many(flag)) }
 }
 
 impl JobFlags {
     pub fn into_job(self) -> Result<JobFile> {
+        warn_of_late_flags(&self.command);
         let mut file: JobFile = self.file.as_deref().map(parse::yaml_file).transpose()?.unwrap_or_default();
         for setting in self.env {
             let (name, value) = match setting.split_once('=') {
@@ -165,7 +177,7 @@ impl JobFlags {
         let job = JobFile {
             name: self.name.or(file.name),
             command: words(self.command, file.command),
-            workspace: self.workspace.or(file.workspace),
+            workspace: self.workspace.or(file.workspace).or_else(|| crate::connect::variable("ALLOT_WORKSPACE")),
             allocation: self.allocation.or(file.allocation),
             queue: self.queue.or(file.queue),
             priority: self.priority.or(file.priority),

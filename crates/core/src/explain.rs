@@ -7,7 +7,7 @@ use crate::index::RoomIndex;
 use crate::job::Job;
 use crate::planner::{Horizon, Planner};
 use crate::resources::{Resources, Shape};
-use crate::units::{bytes, count, decimal, listing, milli};
+use crate::units::{bytes, count, decimal, jobs, listing, milli};
 use crate::{JobId, NodeId, QueueId, Span, Time};
 
 /// How many nodes a sentence draws its examples from.
@@ -34,10 +34,6 @@ fn reason(code: &'static str, message: String, blockers: Vec<JobId>) -> Reason {
     Reason { code, message, position: None, blockers }
 }
 
-fn jobs(ids: &[JobId]) -> String {
-    format!("{} {}", if ids.len() == 1 { "job" } else { "jobs" }, listing(ids, "and"))
-}
-
 /// Only the kinds of resource that the job asks for, but those even where there are none.
 fn in_terms_of(amount: Resources, need: Resources) -> String {
     let parts = [
@@ -55,7 +51,7 @@ fn labelled<'a>(cell: &'a Cell, shape: &'a Shape) -> impl Fn(NodeId) -> bool {
 /// The suitable node with most room, GPUs first, in words.
 fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     let suits = |node: &&NodeId| cell.layout()[**node].machine.suits(shape);
-    let (class, _) = rooms.classes().filter(|(_, nodes)| nodes.iter().any(|node| suits(&node))).last()?;
+    let (class, _) = rooms.classes().rfind(|(_, nodes)| nodes.iter().any(|node| suits(&node)))?;
     let asked = shape.groups.iter().flat_map(|group| group.demand.counters.keys()).collect::<BTreeSet<_>>();
     let counters =
         asked.into_iter().map(|name| format!(", plus {} of `{name}`", class.room.counters.get(name).unwrap_or(&0)));
@@ -70,7 +66,7 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
         None if shape.models.is_empty() => "has no node with those labels".to_owned(),
         None => {
             let models: BTreeSet<&str> = capacity.classes().filter_map(|(class, _)| class.model.as_deref()).collect();
-            format!("has no such node (its GPU models: {})", listing(models, "and"))
+            format!("has no such node (the GPU models that its nodes state: {})", listing(models, "and"))
         }
         Some(largest) => {
             let total = in_terms_of(capacity.total(shape, &labelled(cell, shape)), shape.total());

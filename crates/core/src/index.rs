@@ -68,7 +68,7 @@ impl RoomIndex {
         }
     }
 
-    pub fn classes(&self) -> impl Iterator<Item = (&Class, &BTreeSet<NodeId>)> {
+    pub fn classes(&self) -> impl DoubleEndedIterator<Item = (&Class, &BTreeSet<NodeId>)> {
         self.classes.iter()
     }
 

@@ -112,3 +112,8 @@ pub fn listing<T: fmt::Display>(items: impl IntoIterator<Item = T>, conjunction:
         Some((last, rest)) => format!("{} {conjunction} {last}", rest.join(", ")),
     }
 }
+
+/// `job 1`, or `jobs 1 and 2`.
+pub fn jobs(ids: &[impl fmt::Display]) -> String {
+    format!("{} {}", if ids.len() == 1 { "job" } else { "jobs" }, listing(ids, "and"))
+}

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allot_core::executor::{Environment, Executor, Launch, LaunchWorker, Program, Report, TerminalSize};
 use allot_core::job::WorkerEnd;
@@ -42,7 +43,7 @@ pub struct LocalExecutor {
     instance: String,
     boot_id: String,
     cgroups: io::Result<PathBuf>,
-    warned_of_cgroups: OnceLock<()>,
+    warned_of_cgroups: AtomicBool,
     settings: Mutex<Settings>,
     /// Every worker from its launch until its end is stored.
     workers: Mutex<BTreeMap<WorkerId, Handle>>,
@@ -64,7 +65,7 @@ impl LocalExecutor {
             instance: instance.to_owned(),
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
             cgroups: OwnCgroup::find().ok_or_else(no_cgroup).and_then(OwnCgroup::delegate),
-            warned_of_cgroups: OnceLock::new(),
+            warned_of_cgroups: AtomicBool::new(false),
             settings: Mutex::default(),
             workers: Mutex::default(),
             launcher: Arc::default(),
@@ -178,15 +179,13 @@ impl LocalExecutor {
         MASTER_PORTS.cycle().skip(start).take(MASTER_PORTS.len()).find(is_free)
     }
 
-    fn cgroup_for(&self, name: &str) -> Option<PathBuf> {
-        let warn = |error| {
-            tracing::warn!(
-                "memory requests are counted but not enforced, since no cgroup can be made ({error}); to enforce them, \
-                 start the server with `systemd-run --user --scope -p Delegate=yes allot serve`"
-            )
-        };
-        let parent = self.cgroups.as_ref().map_err(|error| self.warned_of_cgroups.get_or_init(|| warn(error)));
-        parent.ok().map(|parent| parent.join(name))
+    /// Where memory requests are not enforced, the first call says so.
+    pub fn memory_warning(&self) -> Option<String> {
+        let error = self.cgroups.as_ref().err().filter(|_| !self.warned_of_cgroups.swap(true, Ordering::Relaxed))?;
+        Some(format!(
+            "memory requests are counted but not enforced, since no cgroup can be made ({error}); to enforce them, \
+             start the server with `systemd-run --user --scope -p Delegate=yes allot serve`"
+        ))
     }
 
     fn brief(&self, launch: &Launch, worker: &LaunchWorker, id: WorkerId, master_port: u16) -> Result<Brief, Refusal> {
@@ -217,7 +216,7 @@ impl LocalExecutor {
             // A container sees only its own GPUs, numbered from 0.
             devices = (0..devices.len() as u16).collect();
         } else if memory > 0 {
-            header.cgroup = self.cgroup_for(&name);
+            header.cgroup = self.cgroups.as_ref().ok().map(|parent| parent.join(&name));
         }
         Ok(Brief {
             variables: variables::for_worker(launch, worker, &header, &devices),

@@ -26,6 +26,12 @@ pub fn locate(program: &str, search_path: Option<&str>, workdir: &str) -> Result
     let name = quoted(program);
     match files.clone().find(|path| rustix::fs::access(path, Access::EXEC_OK).is_ok()) {
         Some(path) => Ok(path),
+        None if program.ends_with(".yaml") || program.ends_with(".yml") => {
+            refuse!(MissingProgram, "{name} is not a program; put -f before a job file")
+        }
+        None if !is_path && program.contains('=') => {
+            refuse!(MissingProgram, "a variable is not a program; set it with --env NAME=VALUE")
+        }
         None if files.next().is_some() => {
             refuse!(MissingProgram, "program {name} is not executable; `chmod +x` it, or name its interpreter first")
         }

@@ -123,7 +123,7 @@ pub fn print(applied: &Applied, json: bool) -> Result<()> {
     let upsets =
         [("cancel", &applied.cancelled), ("evict", &applied.evicted)].into_iter().filter(|(_, jobs)| !jobs.is_empty());
     let mut lines = applied.changes.clone();
-    lines.extend(upsets.map(|(verb, jobs)| format!("{verb} job {}", listing(jobs, "and"))));
+    lines.extend(upsets.map(|(verb, jobs)| format!("{verb} {}", allot_core::units::jobs(jobs))));
     match (lines.is_empty(), applied.dry_run) {
         (true, _) => lines.push("nothing to change".to_owned()),
         (false, true) => lines.push("this was a dry run, and nothing has changed".to_owned()),

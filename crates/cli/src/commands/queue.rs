@@ -113,13 +113,13 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
             if queues.iter().any(|queue| queue.name == which.name) {
                 bail!("queue `{}` exists already; change it with `allot queue resize` or `set`", which.name);
             }
+            let (nodes, size) = capacity.required()?;
             if policies.workspaces().is_none() {
                 output::note(&format!(
                     "no workspace may use it yet; grant it with `allot workspace bind NAME --queue {}`",
                     which.name
                 ));
             }
-            let (nodes, size) = capacity.required()?;
             (allocation, QueueEntry { nodes, size, from, ..entry(which.name, policies) }, edit)
         }
         Verb::Resize { which, from, edit, capacity } => {

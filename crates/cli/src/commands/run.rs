@@ -1,5 +1,6 @@
 //! `allot run`.
 
+use std::io::{IsTerminal, stdin};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -49,6 +50,9 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         () = interrupted_twice => bail!("the server has not answered; `allot jobs` will show whether it took the job"),
     };
     let id = job.facts.id.clone();
+    if !pty && !stdin().is_terminal() && rustix::io::ioctl_fionread(stdin()).is_ok_and(|waiting| waiting > 0) {
+        output::note("the job does not read this standard input; redirect a file inside its command, or use --pty");
+    }
 
     let follower = Follower { client: &client, follow: true, attempt: None, worker: None, json };
     let typing = async { if pty { terminal::attach(&client, job.clone()).await } else { Ok(()) } };
@@ -68,6 +72,7 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
     };
     // As for any command whose output has nowhere to go.
     if ended.as_ref().is_err_and(|error| error.is::<std::io::Error>()) {
+        output::note(&format!("cancelling job {id}, since its output has nowhere to go"));
         cancel(&client, &id, &mut interrupts).await?;
     }
     let code = conclude(&ended.with_context(|| format!("job {id} can no longer be followed"))?.0);

@@ -52,7 +52,7 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
         ("priority", output::text(&trial.priority)),
         ("starts", starts),
         ("on", places(&trial.workers)),
-        ("evicts", trial.victims.join(", ")),
+        ("evicts", if trial.victims.is_empty() { String::new() } else { allot_core::units::jobs(&trial.victims) }),
     ])
 }
 

@@ -121,3 +121,12 @@ fn a_drained_node_stays_drained_across_a_restart() {
     site.allot("node undrain n1");
     site.await_state(&waiting, "succeeded");
 }
+
+#[test]
+fn a_grant_binds_its_workspace_and_the_environment_may_name_one() {
+    let mut site = Site::new();
+    site.allot("queue create nlp --gpus 1 --workspaces nlp");
+    assert_says(&site.refusal("run --queue nlp -- true"), &["several workspaces", "ALLOT_WORKSPACE"]);
+    site.env = vec![("ALLOT_WORKSPACE", "nlp".into())];
+    site.allot("run --queue nlp -- true");
+}

@@ -118,8 +118,10 @@ fn cgroup_enforces_a_stated_memory_request() {
 fn a_server_that_cannot_enforce_memory_says_so_once() {
     let site = Site::new();
     let enforces = site.json("server status")["enforces_memory"] == true;
-    (0..2).for_each(|_| _ = site.allot("run --memory 1Gi -- true"));
-    assert_eq!(site.read("server.err").matches("not enforced").count(), usize::from(!enforces));
+    let said = [(); 2].map(|()| site.try_allot("run --memory 1Gi -- true").err).concat();
+    for text in [said, site.read("server.err")] {
+        assert_eq!(text.matches("not enforced").count(), usize::from(!enforces));
+    }
 }
 
 #[test]

@@ -20,7 +20,8 @@ fn with_no_server_run_starts_one_says_so_and_returns_the_jobs_exit_code() {
     assert_eq!((said.code, &*said.out), (7, "out\nerr\n"));
     assert_says(&said.err, &["started a server in the background", "allot server stop"]);
     assert_eq!(site.try_allot("run -- true").err, "");
-    assert_eq!(site.try_allot("run -- sh -c 'kill -9 $$'").code, 137);
+    let killed = site.try_allot("run -- sh -c 'kill -9 $$'");
+    assert!(killed.code == 137 && killed.err.contains("SIGKILL"), "{}", killed.err);
 
     let mode = |name: &str| site.home().join(name).metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!([mode(""), mode("server.json"), mode("allot.db")], [0o700, 0o600, 0o600]);
@@ -99,6 +100,21 @@ fn a_job_whose_output_has_nowhere_to_go_is_cancelled() {
     run.0.stdout.take().unwrap().read_exact(&mut [0; 2]).unwrap();
     assert_eq!(run.exit_code(), Some(141));
     site.await_state("1", "cancelled");
+}
+
+#[test]
+fn slips_that_would_pass_silently_are_pointed_out() {
+    let site = Site::new();
+    assert_says(&site.try_allot("run echo --gpus 1").err, &["--gpus comes after the program"]);
+    assert_eq!(site.try_allot("run -- echo --gpus 1").err, "");
+    let fed = site.command("run -- cat").stdin(File::open(site.path("cluster.yaml")).unwrap()).output().unwrap();
+    assert_says(&String::from_utf8_lossy(&fed.stderr), &["does not read this standard input"]);
+    let nested = format!(
+        "run --env XDG_STATE_HOME={} -- {} submit -- true",
+        site.path("").display(),
+        env!("CARGO_BIN_EXE_allot")
+    );
+    assert_says(&site.try_allot(&nested).out, &["inside a job would end with it"]);
 }
 
 struct Terminal {

@@ -116,9 +116,12 @@ impl Editor<'_> {
         if spec.queues.is_some() {
             self.layout[id].shared_queue = Some(self.ensure_queue(id, SHARED_QUEUE, QueueKind::Shared));
         }
-        if let Some(names) = spec.workspaces.clone().or(is_new.then(|| vec!["default".to_owned()])) {
-            self.layout[id].workspaces = self.name_workspaces(&names)?;
-        }
+        // Unless the bindings are stated, a grant brings one, since it would be of no use without.
+        let mut bound: Vec<String> =
+            spec.queues.iter().flatten().flat_map(|queue| queue.workspaces.iter().flatten()).cloned().collect();
+        bound.extend(self.layout[id].workspaces.iter().cloned());
+        bound.extend((is_new && bound.is_empty()).then(|| "default".to_owned()));
+        self.layout[id].workspaces = self.name_workspaces(spec.workspaces.as_ref().unwrap_or(&bound))?;
         let row = &mut self.layout[id];
         row.project = spec.project.as_ref().unwrap_or(&row.project).clone();
         row.owner = spec.owner.as_ref().unwrap_or(&row.owner).clone();
@@ -284,13 +287,14 @@ impl Editor<'_> {
             } else if grow && has < wanted {
                 let eligible = |machine: &Machine| in_region(machine, &region) && of_model(machine);
                 if let Err(free) = self.transfer((want.counterpart, receiver), dimension, wanted - has, eligible) {
-                    let source = want.counterpart.map_or("outside allocations".to_owned(), |queue| {
-                        format!("in queue `{}`", self.layout[queue].name)
+                    let source = want.counterpart.map_or("that no allocation holds".to_owned(), |queue| {
+                        format!("of queue `{}`", self.layout[queue].name)
                     });
+                    let other = if want.counterpart.is_some() { "queue" } else { "allocation" };
                     let model = size.model.as_ref().map(|model| format!(" of model {model}")).unwrap_or_default();
                     refuse!(
                         Conflict,
-                        "{title} asks for {}{model} and can have at most {}, counting all that is {source}; ask for less",
+                        "{title} asks for {}{model} and can have at most {}, counting all {source}; ask for less, or shrink another {other} first",
                         dimension.words(wanted),
                         dimension.words(has + free)
                     );

@@ -53,7 +53,10 @@ fn queues(layout: &Layout) -> BTreeMap<String, Facts> {
         let nodes: BTreeSet<_> = layout.parts(id).map(|(node, _)| node).collect();
         let nodes = listing(nodes.into_iter().map(|node| &layout[node].machine.name), "and");
         let facts = vec![
-            ("capacity", format!("{} on {nodes}", layout.queue_size(id))),
+            (
+                "capacity",
+                if layout.parts(id).next().is_some() { format!("{} on {nodes}", layout.queue_size(id)) } else { nodes },
+            ),
             ("workspaces", listing(&row.workspaces, "and")),
             ("backfill", layout.backfills(id).to_string()),
             ("placement", layout.placement(id).to_owned()),

@@ -234,7 +234,7 @@ pub(super) fn check_name(noun: &str, name: &str) -> Result<(), Refusal> {
     if !plain || !name.starts_with(char::is_alphanumeric) || name.len() > 128 {
         refuse!(
             Invalid,
-            "{} cannot name a {noun}; use up to 128 letters, digits, `.`, `_` or `-`, starting with a letter or digit",
+            "{} is not a usable {noun} name; use up to 128 letters, digits, `.`, `_` or `-`, starting with a letter or digit",
             quoted(name)
         );
     }

@@ -17,7 +17,11 @@ impl Layout {
             [only] => Ok(only),
             [] => refuse!(Invalid, "no workspace is bound to an allocation; bind one with `allot workspace bind`"),
             _ => {
-                refuse!(Invalid, "there are several workspaces; name {} as the `workspace`", choices(bound.into_iter()))
+                refuse!(
+                    Invalid,
+                    "there are several workspaces; name {} as the `workspace`, with -w or ALLOT_WORKSPACE",
+                    choices(bound.into_iter())
+                )
             }
         }
     }

@@ -39,7 +39,8 @@ impl Planner {
 
             let job = committer.cell()[turn.1].spec.clone();
             let step = self.advance(committer, turn.1, line_is_blocked, now);
-            again |= step == Step::Upheaval;
+            // A job that counted only on others' stopping may now have a victim, and so a claim to make.
+            again |= step == Step::Upheaval || step == Step::Started && committer.cell().queue(queue).is_in_flux();
             let still_waits = committer.cell()[turn.1].is_pending();
             if step == Step::Blocked && committer.cell()[turn.1].claim.is_none() {
                 self.keep_reservation(committer, turn.1, line_is_blocked, now);

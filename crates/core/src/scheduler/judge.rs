@@ -41,7 +41,7 @@ fn failure(attempt: &Attempt) -> Option<String> {
         let WorkerEnd::Exited { code, note, .. } = end else { return None };
         let who = if attempt.workers.len() > 1 { format!("worker {worker}") } else { "it".to_owned() };
         Some(match note {
-            Some(note) => format!("{who} exited with code {code}: {note}"),
+            Some(note) => format!("{who} exited with code {code} because {note}"),
             None => format!("{who} exited with code {code}"),
         })
     })

@@ -8,7 +8,7 @@ use crate::cell::{Change, Hold, HoldState, JobChange, exceeds};
 use crate::job::{Job, Kind, StopCause};
 use crate::layout::Layout;
 use crate::resources::Resources;
-use crate::units::listing;
+use crate::units::jobs;
 use crate::{JobId, NodeId, Priority, Refusal, Time, refuse};
 
 /// What a new layout does to the jobs in hand.
@@ -37,8 +37,8 @@ impl Scheduler {
         let homeless: Vec<(JobId, String)> =
             self.cell.jobs().filter_map(|job| Some((job.id, lost_home(job)?))).collect();
         if let Some((_, home)) = homeless.first().filter(|_| !force) {
-            let jobs = listing(homeless.iter().filter(|(_, other)| other == home).map(|(id, _)| id), "and");
-            refuse!(Conflict, "{home} still has work (job {jobs}); let it finish, or pass --force to cancel it");
+            let jobs = jobs(&homeless.iter().filter(|(_, other)| other == home).map(|(id, _)| id).collect::<Vec<_>>());
+            refuse!(Conflict, "{home} still has work ({jobs}); let it finish, or pass --force to cancel it");
         }
         let cancelled: Vec<JobId> = homeless.into_iter().map(|(id, _)| id).collect();
 

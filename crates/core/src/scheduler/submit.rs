@@ -76,7 +76,13 @@ impl Scheduler {
             refuse!(Invalid, "a notebook is one worker; leave `workers` and `array` out");
         }
         if self.cell.feasibility(queue, &shape) == Feasibility::NeverFits {
-            refuse!(NeverFits, "{}; ask for less, or use another queue", never_fits(&self.cell, queue, &shape));
+            let remedy = match shape.total().gpu > 0 && layout.nodes().all(|(_, node)| node.machine.gpus == 0) {
+                true => {
+                    "no node has a GPU, so check that `nvidia-smi` works for the server, or declare pretend `nodes`"
+                }
+                false => "ask for less or for what it has, or use another queue",
+            };
+            refuse!(NeverFits, "{}; {remedy}", never_fits(&self.cell, queue, &shape));
         }
         let (waits_for, broken) = self.resolve_dependencies(&request.after, ended)?;
 

@@ -84,6 +84,7 @@ struct Run<'a> {
     partial_line: Vec<u8>,
     typed: Vec<u8>,
     exit_code: Option<i32>,
+    fatal_signal: Option<i32>,
     /// Set once SIGTERM has been sent.
     kill_at: Option<Instant>,
     /// Whether a stop order came while the main process still ran.
@@ -102,6 +103,7 @@ impl<'a> Run<'a> {
             partial_line: Vec::new(),
             typed: Vec::new(),
             exit_code: None,
+            fatal_signal: None,
             kill_at: None,
             signalled: false,
             abandoned: false,
@@ -191,7 +193,8 @@ impl<'a> Run<'a> {
         loop {
             match rustix::process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if pid.as_raw_pid() == self.main && self.exit_code.is_none() => {
-                    self.exit_code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                    self.fatal_signal = status.terminating_signal();
+                    self.exit_code = status.exit_status().or(self.fatal_signal.map(|signal| 128 + signal));
                 }
                 Ok(Some(_)) => {}
                 Ok(None) => return true,
@@ -254,6 +257,8 @@ impl<'a> Run<'a> {
         let note = header.cgroup.as_deref().is_some_and(cgroup::ran_out_of_memory).then(|| {
             format!("it ran out of the {} of memory that it asked for; ask for more", bytes(self.brief.memory))
         });
+        let note =
+            note.or_else(|| Some(format!("it died of {}", signal_hook::low_level::signal_name(self.fatal_signal?)?)));
         WorkerEnd::Exited { code, signalled: self.signalled, note }
     }
 }

@@ -52,7 +52,13 @@ impl Shared {
 
     async fn submit(&self, file: JobFile, headers: &HeaderMap) -> Reply<JobStatus> {
         let id = self.engine.submit(self.prepare(file, headers).await?).await?;
-        Ok(Json(self.engine.status(id).await?))
+        let mut status = self.engine.status(id).await?;
+        if status.facts.size.memory > 0 && status.image.is_none() {
+            status
+                .warnings
+                .extend(self.engine.executor.memory_warning().inspect(|warning| tracing::warn!("{warning}")));
+        }
+        Ok(Json(status))
     }
 }
 

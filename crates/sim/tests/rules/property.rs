@@ -10,6 +10,9 @@ use crate::lab::Lab;
 /// Everything that an event breaks is mended at this time, and then every feasible job must finish.
 const CALM: u64 = 3000;
 
+/// Always tried, since each reaches a state that few others do.
+const RARE_SEEDS: [u64; 1] = [2360];
+
 struct Dice(ChaCha8Rng);
 
 impl Dice {
@@ -170,7 +173,7 @@ fn invariants_hold_and_every_feasible_job_finishes() {
     let seeds = std::env::var("ALLOT_TEST_SEEDS").unwrap_or("0..300".to_owned());
     let (first, end) = seeds.split_once("..").expect("ALLOT_TEST_SEEDS is FIRST..END");
     let (mut runs, mut evictions) = (0, 0);
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(RARE_SEEDS) {
         let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed));
         let lab = scenario(&mut dice);
         let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&lab, &mut dice)));
