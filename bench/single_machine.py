@@ -126,14 +126,17 @@ def hyperqueue_rate(with_log_files: bool) -> float:
 
     job = Job()
     streams = {} if with_log_files else {"stdout": None, "stderr": None}
-    for _ in range(MEMBERS):
-        job.program(["/bin/true"], **streams)
+    members = [job.program(["/bin/true"], **streams) for _ in range(MEMBERS)]
+    # Its client looks only once a second, so a last task tells the time.
+    job.program(STAMP, deps=members, stdout="ended", stderr=None)
     with LocalCluster(worker_config=WorkerConfig(cores=SLOTS)) as cluster:
         client = cluster.client()
         warm_up = Job()
         warm_up.program(["/bin/true"], stdout=None, stderr=None)
         client.wait_for_jobs([client.submit(warm_up)])
-        return rate(lambda: client.wait_for_jobs([client.submit(job)]))
+        began = time.time_ns()
+        client.wait_for_jobs([client.submit(job)])
+    return MEMBERS * 1e9 / (int(Path("ended").read_text()) - began)
 
 
 def hyperqueue_apart(with_log_files: bool) -> float:
