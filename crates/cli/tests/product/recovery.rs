@@ -1,6 +1,7 @@
 //! Crashes and restarts.
 
 use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
@@ -34,30 +35,28 @@ fn running_jobs_are_adopted_with_the_exit_codes_of_those_that_ended_meanwhile() 
 fn kill_9_in_a_burst_loses_no_acknowledged_job_and_runs_none_twice() {
     let mut site = Site::new();
     let job = json!({"command": "echo $ALLOT_JOB_ID >> runs; exit $((ALLOT_JOB_ID % 2))", "workdir": site.path("")});
-    let mut acknowledged = Vec::new();
+    let acknowledged = Mutex::new(Vec::new());
     for round in 1..=6 {
         let (api, crashed) = (Api::of(&site), AtomicBool::new(false));
+        let enough = acknowledged.lock().unwrap().len() + 5 * round;
         std::thread::scope(|scope| {
             let burst = || {
                 let answers =
                     std::iter::repeat_with(|| api.try_submit(&job)).take_while(|_| !crashed.load(Ordering::Relaxed));
-                answers.take(100).flatten().collect::<Vec<String>>()
+                answers.take(100).flatten().for_each(|id| acknowledged.lock().unwrap().push(id));
             };
-            let clients: Vec<_> = (0..4).map(|_| scope.spawn(burst)).collect();
-            let before = site.read("runs").lines().count();
-            eventually("the burst to be under way", || {
-                (site.read("runs").lines().count() >= before + 3 * round).then_some(())
-            });
+            (0..4).for_each(|_| _ = scope.spawn(burst));
+            eventually("the burst to be under way", || (acknowledged.lock().unwrap().len() >= enough).then_some(()));
             site.crash();
             crashed.store(true, Ordering::Relaxed);
-            acknowledged.extend(clients.into_iter().flat_map(|client| client.join().unwrap()));
         });
         site.start();
     }
     eventually("every job to end", || site.column("jobs", "id").is_empty().then_some(()));
 
     let (ids, runs) = (site.column("jobs --all", "id"), site.read("runs"));
-    assert!(acknowledged.len() > 50 && acknowledged.iter().all(|id| ids.contains(id)));
+    let acknowledged = acknowledged.into_inner().unwrap();
+    assert_eq!(acknowledged.iter().find(|id| !ids.contains(id)), None, "an acknowledged job was lost");
     assert_eq!(acknowledged.iter().collect::<BTreeSet<_>>().len(), acknowledged.len(), "an id was given out twice");
     let mut runs: Vec<u32> = runs.lines().map(|id| id.parse().unwrap()).collect();
     runs.sort_unstable();
