@@ -91,6 +91,16 @@ impl RoomIndex {
         })
     }
 
+    /// The same, roomiest first.
+    pub fn fitting_from_roomiest<'a>(
+        &'a self,
+        shape: &'a Shape,
+        demand: &'a Demand,
+    ) -> impl Iterator<Item = (&'a Class, &'a BTreeSet<NodeId>)> {
+        let enough_gpu = self.classes.range(Class::first_with(demand.size.gpu, demand.size.cpu)..);
+        enough_gpu.rev().filter(|(class, _)| class.suits(shape) && class.room.fits(demand))
+    }
+
     /// The allowed nodes with room for a worker, tightest first.
     pub fn fitting_nodes<'a>(
         &'a self,

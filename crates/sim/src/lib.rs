@@ -3,6 +3,7 @@
 mod events;
 mod report;
 mod simulation;
+pub mod trace;
 mod workers;
 
 pub use report::{Report, SimAttempt, SimJob, Summary};

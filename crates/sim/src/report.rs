@@ -2,10 +2,12 @@
 
 use allot_api::status::{AttemptFacts, JobFacts, Reason};
 use allot_core::job::Job;
+use allot_core::refusal::quoted;
 use allot_core::{JobId, Span, Time};
 use serde::Serialize;
 
 use crate::Simulation;
+use crate::trace::TraceSummary;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Summary {
@@ -48,6 +50,7 @@ pub struct Report {
     pub summary: Summary,
     /// Events that the rules turned down.
     pub warnings: Vec<String>,
+    pub traces: Vec<TraceSummary>,
     /// In file order.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub jobs: Option<Vec<SimJob>>,
@@ -64,7 +67,16 @@ fn mean(spans: impl Iterator<Item = Span>) -> f64 {
 
 impl Simulation {
     pub fn report(&mut self, with_jobs: bool) -> Report {
-        Report { summary: self.summary(), warnings: self.warnings.clone(), jobs: with_jobs.then(|| self.jobs()) }
+        let mut warnings = self.warnings.clone();
+        // Without the list, nothing else would say why.
+        let refused =
+            self.arrivals.iter().find_map(|arrival| Some((&arrival.name, arrival.outcome.as_ref()?.as_ref().err()?)));
+        warnings.extend(
+            refused
+                .filter(|_| !with_jobs)
+                .map(|(name, why)| format!("the first job to be refused was {}: {why}", quoted(name))),
+        );
+        Report { summary: self.summary(), warnings, traces: Vec::new(), jobs: with_jobs.then(|| self.jobs()) }
     }
 
     fn summary(&self) -> Summary {

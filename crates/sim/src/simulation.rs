@@ -142,38 +142,51 @@ impl Simulation {
     }
 
     /// Runs until nothing more can happen, or until the scenario's `until`.
-    pub fn run(&mut self) {
-        self.run_to(self.until.unwrap_or(Time::NEVER));
+    /// `progress` is told now and then how many jobs have ended, and how many the scenario lists.
+    pub fn run(&mut self, mut progress: impl FnMut(usize, usize)) {
+        self.settle();
+        for instant in 0u64.. {
+            if !self.step(self.until.unwrap_or(Time::NEVER)) {
+                return;
+            }
+            if instant % 256 == 0 {
+                progress(self.finished.len(), self.arrivals.len());
+            }
+        }
     }
 
     /// Runs through everything that happens up to and at `end`.
     pub fn run_to(&mut self, end: Time) {
         self.settle();
-        loop {
-            let arrival = self.to_come.front().map(|&number| self.arrivals[number].at);
-            let moments = [
-                arrival,
-                self.events.front().map(|&(at, _)| at),
-                self.workers.next_ending(),
-                self.scheduler.next_deadline(),
-            ];
-            let Some(next) = moments.into_iter().flatten().min() else { return };
-            self.advance_clock(next.min(end));
-            if next > end {
-                return;
-            }
-            self.settle();
-            while let Some((_, event)) = self.events.pop_front_if(|(at, _)| *at <= next) {
-                let job = event.job().and_then(|name| self.ids.get(name)).copied();
-                if let Err(refusal) = self.intervene(|scheduler, now| event.happen(scheduler, now, job)) {
-                    self.warnings.push(format!("the event at {} did nothing: {refusal}", Span(next.0)));
-                }
-            }
-            while let Some(number) = self.to_come.pop_front_if(|number| self.arrivals[*number].at <= next) {
-                self.arrive(number);
-                self.settle();
+        while self.step(end) {}
+    }
+
+    /// Plays out the next instant at which anything happens, unless there is none by `end`.
+    fn step(&mut self, end: Time) -> bool {
+        let arrival = self.to_come.front().map(|&number| self.arrivals[number].at);
+        let moments = [
+            arrival,
+            self.events.front().map(|&(at, _)| at),
+            self.workers.next_ending(),
+            self.scheduler.next_deadline(),
+        ];
+        let Some(next) = moments.into_iter().flatten().min() else { return false };
+        self.advance_clock(next.min(end));
+        if next > end {
+            return false;
+        }
+        self.settle();
+        while let Some((_, event)) = self.events.pop_front_if(|(at, _)| *at <= next) {
+            let job = event.job().and_then(|name| self.ids.get(name)).copied();
+            if let Err(refusal) = self.intervene(|scheduler, now| event.happen(scheduler, now, job)) {
+                self.warnings.push(format!("the event at {} did nothing: {refusal}", Span(next.0)));
             }
         }
+        while let Some(number) = self.to_come.pop_front_if(|number| self.arrivals[*number].at <= next) {
+            self.arrive(number);
+            self.settle();
+        }
+        true
     }
 
     fn advance_clock(&mut self, to: Time) {

@@ -1,30 +1,75 @@
 //! `allot sim`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use allot_api::cluster::ClusterFile;
 use allot_api::parse;
+use allot_core::units::count;
+use allot_sim::trace::{self, Options, Source, TraceSummary};
 use allot_sim::{Report, SimJob, Simulation};
 use anyhow::{Context, Result};
 
 use super::jobs::places;
 use crate::output::{self, duration, text};
 
+const PROGRESS_EVERY: Duration = Duration::from_secs(3);
+
 #[derive(clap::Subcommand)]
 pub enum Verb {
-    /// Simulate a cluster file with its `jobs` and `events`
+    /// Simulate a cluster file with its `jobs` and `events`, plus any traces
     Run {
         /// The scenario, or - for standard input
         file: PathBuf,
         /// Print only the summary
         #[arg(long)]
         no_jobs: bool,
+        #[command(flatten)]
+        traces: TraceFlags,
     },
 }
 
-pub fn run(Verb::Run { file, no_jobs }: Verb, json: bool) -> Result<()> {
-    let mut simulation = Simulation::new(parse::yaml_file(&file)?).context(file.display().to_string())?;
-    simulation.run();
-    let report = simulation.report(!no_jobs);
+#[derive(clap::Args)]
+pub struct TraceFlags {
+    /// A history of jobs to replay. WORKSPACE is for its jobs that name none
+    #[arg(long, value_name = "[WORKSPACE=]FILE")]
+    trace: Vec<String>,
+    /// The columns of traces that have no header, as given to `sacct --format`
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "trace")]
+    trace_columns: Vec<String>,
+    /// Replay the traces' jobs with no time limits
+    #[arg(long, requires = "trace")]
+    ignore_time_limits: bool,
+}
+
+impl TraceFlags {
+    fn add_to(self, scenario: &mut ClusterFile) -> Result<Vec<TraceSummary>> {
+        let source = |argument: &String| match argument.split_once('=').filter(|_| !Path::new(argument).exists()) {
+            Some((workspace, path)) => Source { path: path.into(), workspace: Some(workspace.to_owned()) },
+            None => Source { path: argument.into(), workspace: None },
+        };
+        let options = Options { columns: self.trace_columns, ignore_time_limits: self.ignore_time_limits };
+        let traces = trace::add_to(scenario, &self.trace.iter().map(source).collect::<Vec<_>>(), &options)?;
+        for TraceSummary { file, layout, jobs, skipped } in &traces {
+            let skipped = skipped.iter().map(|(cause, rows)| format!("; skipped {} ({cause})", count(*rows, "row")));
+            output::note(&format!("{file}: read {} as {layout}{}", count(*jobs, "job"), skipped.collect::<String>()));
+        }
+        Ok(traces)
+    }
+}
+
+pub fn run(Verb::Run { file, no_jobs, traces }: Verb, json: bool) -> Result<()> {
+    let mut scenario = parse::yaml_file(&file)?;
+    let traces = traces.add_to(&mut scenario)?;
+    let mut simulation = Simulation::new(scenario).context(file.display().to_string())?;
+    let mut last_told = Instant::now();
+    simulation.run(|ended, listed| {
+        if last_told.elapsed() > PROGRESS_EVERY {
+            output::note(&format!("{ended} of {} have ended", count(listed.max(ended), "job")));
+            last_told = Instant::now();
+        }
+    });
+    let report = Report { traces, ..simulation.report(!no_jobs) };
     report.warnings.iter().for_each(|warning| output::note(warning));
     if json { output::json(&report) } else { print(report) }
 }

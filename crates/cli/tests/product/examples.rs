@@ -50,6 +50,21 @@ fn the_scenario_runs() {
 }
 
 #[test]
+fn a_trace_is_replayed_beside_the_scenarios_own_jobs() {
+    let site = Site::without_server();
+    site.write("history.psv", "1|2024-03-01T10:00:00|00:10:00\n1.0|2024-03-01T10:00:00|00:10:00\n");
+    let said = site.try_allot(&format!(
+        "sim run {EXAMPLES}/scenario.yaml --json --trace speech=history.psv --trace-columns JobID,Submit,Elapsed"
+    ));
+    assert_says(&said.err, &["read 1 job as sacct; skipped 1 row (job step)"]);
+    let report: serde_json::Value = serde_json::from_str(&said.out).unwrap();
+    assert_eq!(
+        json!([report["jobs"][5]["workspace"], report["jobs"][5]["end"], report["traces"][0]["skipped"]]),
+        json!(["speech", 600.0, {"job step": 1}])
+    );
+}
+
+#[test]
 fn the_cluster_file_divides_one_machine() {
     let site = Site::without_server();
     site.allot(&format!("server start --config {EXAMPLES}/cluster.yaml"));

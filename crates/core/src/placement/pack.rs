@@ -15,17 +15,7 @@ impl Policy for Pack {
         demand: &Demand,
         allowed: NodeFilter,
     ) -> Option<(NodeId, Devices)> {
-        let mut best = None;
-        // Classes that differ only in model or in how their free GPU is spread are equally tight.
-        for (class, nodes) in rooms.fitting(shape, demand) {
-            let free = (class.gpu, class.room.cpu, class.room.memory);
-            if best.is_some_and(|(least, _)| least < free) {
-                break;
-            }
-            let first = nodes.iter().find(|&&node| allowed(node)).map(|&node| (free, node));
-            best = best.into_iter().chain(first).min();
-        }
-        let (_, node) = best?;
+        let node = super::first_of_the_best(rooms.fitting(shape, demand), allowed)?;
         Some((node, rooms.room(node)?.fullest_devices(demand)))
     }
 }

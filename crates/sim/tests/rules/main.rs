@@ -12,3 +12,4 @@ mod property;
 mod queues;
 mod simulation;
 mod submitting;
+mod traces;

@@ -59,6 +59,8 @@ fn cluster(dice: &mut Dice) -> Cluster {
         "allocations:\n  - {{name: main, {capacity}, workspaces: [a, b], {}",
         dice.maybe(3, "backfill", &["true", "false"])
     );
+    // Decided without the dice, so that a seed keeps its scenario.
+    text += if nodes == 4 { "placement: spread, " } else { "" };
     if has_queues {
         let [first, second] = [dice.below(own / 2 + 1), dice.below(own / 3 + 1)];
         text += &format!(

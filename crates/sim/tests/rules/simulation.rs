@@ -62,7 +62,7 @@ fn the_summary_counts_all_time_spent_pending_and_leaves_refused_jobs_out() {
 fn a_run_ends_at_until() {
     let mut simulation =
         Lab::of(&(nodes("n1:8") + "until: 1m")).jobs("j", 2, (0, 0), LONG, "gpus: 8, restart: always").load().unwrap();
-    simulation.run();
+    simulation.run(|_, _| ());
     let summary = simulation.report(false).summary;
     assert_eq!((summary.end, summary.unfinished, summary.max_wait), (60.0, 2, 60.0));
 }

@@ -127,3 +127,9 @@ fn pack_takes_least_free_gpu_then_cpu_then_memory_then_the_first() {
     let mut run = Lab::of(cluster).jobs("j", 5, (0, 0), 10, "gpus: 3").run();
     assert_eq!([0, 1, 2, 3, 4].map(|n| run.node(&format!("j{n}"))), ["gpu", "cpu", "memory", "first", "second"]);
 }
+
+#[test]
+fn spread_takes_the_emptiest_node_for_each_worker_and_the_emptiest_gpu_on_it() {
+    let mut run = Lab::with("n1:2 n2:2", "placement: spread").job("gang", 0, 10, "workers: 3, gpus: 0.5").run();
+    assert_eq!(run.place("gang"), "n1[0] n2[0] n1[1]");
+}

@@ -1,0 +1,32 @@
+//! Our own format: a header of job keys. An empty cell means the default, and `|` separates a list's items.
+
+use allot_api::job::JobFile;
+use allot_api::value::Words;
+use allot_core::Refusal;
+
+use super::table::{Layout, Row};
+use super::{Context, Entry};
+
+macro_rules! keys {
+    (single: $($single:ident)*; lists: $($list:ident)*) => {
+        const KEYS: &[&str] = &["duration", $(stringify!($single),)* $(stringify!($list),)*];
+
+        fn read(row: &Row, _: Context) -> Result<Entry, Refusal> {
+            let list = |cell: &str| Words::Many(cell.split('|').map(|item| item.trim().to_owned()).collect());
+            Ok(Entry::Job(Box::new(JobFile {
+                duration: Some(row.required("duration")?),
+                $($single: row.optional(stringify!($single))?,)*
+                $($list: row.text(stringify!($list)).map(list),)*
+                ..JobFile::default()
+            })))
+        }
+    };
+}
+
+keys! {
+    single: name at workspace user allocation queue priority kind workers gpus cpus memory instance_type time_limit
+        max_wait grace on_preempt retries restart array stops_in checkpoint_every exit_code;
+    lists: gpu_model after after_any
+}
+
+pub(super) const NATIVE: Layout = Layout { name: "allot", marks: &["duration"], only: KEYS, read };

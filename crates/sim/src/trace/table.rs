@@ -1,0 +1,206 @@
+//! Traces that are tables: finding the header, and reading cells with errors that say where.
+
+use std::str::FromStr;
+
+use allot_api::value::Duration;
+use allot_core::refusal::quoted;
+use allot_core::{Refusal, Span, refuse};
+use csv::StringRecord;
+
+use super::{Context, Entry, Trace, native, research, sacct};
+
+/// How far down a header may be, below titles and comments.
+const HEADER_LINES: usize = 50;
+
+pub(super) struct Layout {
+    pub name: &'static str,
+    /// A header that has all of these, in lower case, is of this layout.
+    pub marks: &'static [&'static str],
+    /// Every column that it allows; empty where others are passed over.
+    pub only: &'static [&'static str],
+    pub read: fn(&Row, Context) -> Result<Entry, Refusal>,
+}
+
+/// Ours comes last, since its one mark is in other layouts too.
+const LAYOUTS: [&Layout; 7] = [
+    &sacct::SACCT,
+    &research::ALIBABA,
+    &research::HELIOS,
+    &research::HELIOS_BY_TENANT,
+    &research::HELIOS_BRIEF,
+    &research::ITP,
+    &native::NATIVE,
+];
+
+struct Header {
+    layout: &'static Layout,
+    columns: Vec<String>,
+    delimiter: u8,
+}
+
+pub(super) struct Row<'a> {
+    file: &'a str,
+    line: usize,
+    columns: &'a [String],
+    cells: &'a StringRecord,
+}
+
+impl Row<'_> {
+    pub fn flaw(&self, column: &str, cause: impl std::fmt::Display) -> Refusal {
+        Refusal::invalid(format!("{}, line {}, column `{column}`: {cause}", self.file, self.line))
+    }
+
+    pub fn has(&self, column: &str) -> bool {
+        self.columns.iter().any(|name| name == column)
+    }
+
+    /// `None` for an empty cell, or a column that is not there.
+    pub fn text(&self, column: &str) -> Option<&str> {
+        let at = self.columns.iter().position(|name| name == column)?;
+        self.cells.get(at).map(str::trim).filter(|cell| !cell.is_empty())
+    }
+
+    pub fn optional<T: FromStr<Err: std::fmt::Display>>(&self, column: &str) -> Result<Option<T>, Refusal> {
+        self.text(column).map(|cell| cell.parse().map_err(|cause| self.flaw(column, cause))).transpose()
+    }
+
+    pub fn required<T: FromStr<Err: std::fmt::Display>>(&self, column: &str) -> Result<T, Refusal> {
+        self.optional(column)?.ok_or_else(|| self.flaw(column, "the cell is empty; fill it in, or remove the row"))
+    }
+
+    /// A date and time, as the time since 1970. One that names no zone is read as UTC.
+    pub fn date(&self, column: &str) -> Result<Duration, Refusal> {
+        let cell: String = self.required(column)?;
+        let without_zone = || jiff::tz::TimeZone::UTC.to_timestamp(cell.parse().ok()?).ok();
+        let moment = cell
+            .parse()
+            .ok()
+            .or_else(without_zone)
+            .and_then(|at: jiff::Timestamp| u64::try_from(at.as_millisecond()).ok());
+        let malformed =
+            || self.flaw(column, format!("{} is not a date; write it as 2024-01-31T09:30:00", quoted(&cell)));
+        moment.map(|millis| Duration(Span(millis))).ok_or_else(malformed)
+    }
+}
+
+fn records(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
+    // sacct never quotes, and a job's name may well hold a quotation mark.
+    csv::ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .delimiter(delimiter)
+        .quoting(delimiter != b'|')
+        .from_reader(text.as_bytes())
+}
+
+fn column_name(cell: &str) -> String {
+    cell.trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+fn layout_of(columns: &[String]) -> Option<&'static Layout> {
+    LAYOUTS.into_iter().find(|layout| layout.marks.iter().all(|mark| columns.iter().any(|name| name == mark)))
+}
+
+fn cells_of(line: &str) -> impl Iterator<Item = (u8, Vec<String>)> {
+    b",;|\t".iter().filter_map(move |&delimiter| {
+        Some((delimiter, records(line, delimiter).records().next()?.ok()?.iter().map(column_name).collect()))
+    })
+}
+
+/// The header, and how many lines come before the first row.
+fn find_header(text: &str, named: &[String]) -> Option<(Header, usize)> {
+    let mut lines = text.lines().take(HEADER_LINES).enumerate();
+    let found = lines.clone().find_map(|(number, line)| {
+        cells_of(line).find_map(|(delimiter, columns)| {
+            Some((Header { layout: layout_of(&columns)?, columns, delimiter }, number + 1))
+        })
+    });
+    found.or_else(|| {
+        let columns: Vec<String> = named.iter().map(|name| column_name(name)).collect();
+        let (_, first) = lines.find(|(_, line)| !line.trim().is_empty())?;
+        let (delimiter, _) = cells_of(first).min_by_key(|(_, cells)| cells.len().abs_diff(columns.len()))?;
+        Some((Header { layout: layout_of(&columns)?, columns, delimiter }, 0))
+    })
+}
+
+fn may_be_thousands(cell: &str) -> bool {
+    let in_range = |(whole, rest): (&str, &str)| {
+        matches!(whole.parse(), Ok(1..=999u32)) && rest.len() == 3 && rest.parse::<u32>().is_ok()
+    };
+    cell.split_once('.').is_some_and(in_range)
+}
+
+impl Header {
+    fn check(&self) -> Result<(), Refusal> {
+        for (at, name) in self.columns.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            if self.columns[..at].contains(name) {
+                refuse!(Invalid, "column {} is there twice; remove one", quoted(name));
+            }
+            if !self.layout.only.is_empty() && !self.layout.only.contains(&&**name) {
+                return Err(Refusal::unknown("column", name, self.layout.only.iter().copied()));
+            }
+        }
+        Ok(())
+    }
+
+    fn entry(&self, row: &Row, context: Context) -> Result<Entry, Refusal> {
+        let (cells, columns) = (row.cells, &self.columns);
+        if cells.iter().zip(columns).all(|(cell, name)| cell.trim().eq_ignore_ascii_case(name)) {
+            return Ok(Entry::Skipped("repeated header"));
+        }
+        // A job's name may hold the delimiter, which does no harm only in the last column.
+        let may_overflow = columns.last().is_some_and(|last| last == "jobname");
+        let is_stray = |(at, cell): (usize, &str)| {
+            !cell.trim().is_empty()
+                && columns.get(at).is_none_or(|name| name.is_empty() && !self.layout.only.is_empty())
+        };
+        let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        if cells.len() < named || !may_overflow && cells.iter().enumerate().any(is_stray) {
+            let (file, line, found, delimiter) = (row.file, row.line, cells.len(), char::from(self.delimiter));
+            refuse!(
+                Invalid,
+                "{file}, line {line}: the row has {found} cells under {named} headings; look for a missing or stray `{delimiter}`"
+            );
+        }
+        // Where cells end in semicolons, a point often separates thousands.
+        let is_label = |name: &str| ["name", "job_id", "jobid", "jobname", "user"].contains(&name);
+        let doubtful = cells
+            .iter()
+            .zip(columns)
+            .find(|(cell, name)| self.delimiter == b';' && !is_label(name) && may_be_thousands(cell.trim()));
+        if let Some((cell, name)) = doubtful {
+            return Err(row.flaw(
+                name,
+                format!("{} could be thousands or a fraction; drop the point, or add a 0 at the end", quoted(cell)),
+            ));
+        }
+        (self.layout.read)(row, context)
+    }
+}
+
+pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut Trace) -> Result<(), Refusal> {
+    let file = trace.summary.file.clone();
+    let Some((header, skipped)) = find_header(text, named) else {
+        refuse!(
+            Invalid,
+            "{file} has no header that is known; ours needs a `duration` column, and sacct's needs JobID and Submit. \
+             For a file with no header, name its columns with --trace-columns"
+        );
+    };
+    header.check().map_err(|refusal| Refusal::invalid(format!("{file}, line {skipped}: {refusal}")))?;
+    trace.summary.layout = header.layout.name;
+    let body = &text[text.split_inclusive('\n').take(skipped).map(str::len).sum()..];
+    let (mut reader, mut cells) = (records(body, header.delimiter), StringRecord::new());
+    let (mut line, mut counted) = (skipped + 1, 0);
+    while reader.read_record(&mut cells).map_err(|error| Refusal::invalid(format!("{file}: {error}")))? {
+        // A record's position lies before any blank lines that precede it.
+        let from = cells.position().map_or(counted, |position| position.byte() as usize);
+        let start = body.len() - body[from..].trim_start_matches(['\r', '\n']).len();
+        line += body[counted..start].matches('\n').count();
+        counted = start;
+        if cells.iter().any(|cell| !cell.trim().is_empty()) {
+            trace.push(header.entry(&Row { file: &file, line, columns: &header.columns, cells: &cells }, context)?)?;
+        }
+    }
+    Ok(())
+}
