@@ -47,7 +47,7 @@ pub fn yaml<T: DeserializeOwned>(text: &str, source: &str) -> Result<T, Refusal>
         with_snippet: false,
         strict_booleans: false,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
-        // A scenario may list hundreds of thousands of jobs, many through one anchor. What aliases expand to stays bounded.
+        // A scenario may list hundreds of thousands of jobs, many through one anchor.
         budget: serde_saphyr::budget! {
             max_events: 20_000_000,
             max_nodes: 10_000_000,
@@ -55,6 +55,8 @@ pub fn yaml<T: DeserializeOwned>(text: &str, source: &str) -> Result<T, Refusal>
             max_merge_keys: 1_000_000,
             enforce_alias_anchor_ratio: false,
         },
+        // In proportion to the text, so that a small file cannot make much work.
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 10_000 + 10 * text.len().min(1 << 20) },
     };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let what = match error.without_snippet() {

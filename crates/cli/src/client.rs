@@ -88,6 +88,7 @@ impl Client {
         let response = self.http.execute(request).await.map_err(lost_contact)?;
         let status = response.status();
         if status.is_success() {
+            self.is_waiting.set(false);
             return Ok(response);
         }
         Err(match serde_json::from_slice::<ErrorBody>(&response.bytes().await.map_err(lost_contact)?) {
@@ -137,10 +138,7 @@ impl Client {
                     }
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
-                result => {
-                    self.is_waiting.set(false);
-                    return result;
-                }
+                result => return result,
             }
         }
     }

@@ -50,6 +50,7 @@ impl GpuWatch {
     pub async fn keep_looking(self) {
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
+            // Behind a driver that hangs, looks must not pile up.
             drop(self.turn.lock().await);
             self.refresh().await;
         }

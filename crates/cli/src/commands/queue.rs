@@ -143,7 +143,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     .await
 }
 
-pub fn list(queues: Vec<QueueStatus>, json: bool) -> Result<()> {
+fn list(queues: Vec<QueueStatus>, json: bool) -> Result<()> {
     if json {
         return output::json(&queues);
     }

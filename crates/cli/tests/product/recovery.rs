@@ -85,8 +85,8 @@ fn a_claim_and_its_victims_stop_survive_a_restart() {
 }
 
 /// Puts a record in the place of that of a worker whose supervisor has ended.
-fn restart_with_record(site: &mut Site, flags: &str, record: &str) -> String {
-    let id = site.submit(flags, &format!("[ $ALLOT_ATTEMPT = 2 ] && exit; echo $PPID > supervisor; {AWAIT_GO}"));
+fn crash_and_replace_record(site: &mut Site, record: &str) -> String {
+    let id = site.submit("", &format!("[ $ALLOT_ATTEMPT = 2 ] && exit; echo $PPID > supervisor; {AWAIT_GO}"));
     let supervisor = site.await_pid("supervisor");
     site.await_state(&id, "running");
     site.crash();
@@ -106,7 +106,7 @@ fn a_version_1_record_is_read_whatever_has_been_added_to_it() {
 {"unheard_of":true}
 {"ended":{"at":1,"end":{"exited":{"code":42,"signalled":false,"note":null}}}}
 "#;
-    let id = restart_with_record(&mut site, "", record);
+    let id = crash_and_replace_record(&mut site, record);
     site.start();
     assert_eq!(site.status(&id)["exit_code"], 42);
 }
@@ -114,7 +114,7 @@ fn a_version_1_record_is_read_whatever_has_been_added_to_it() {
 #[test]
 fn a_record_from_a_newer_release_is_refused_and_left_alone() {
     let mut site = Site::new();
-    let id = restart_with_record(&mut site, "", r#"{"header":{"version":999}}"#);
+    let id = crash_and_replace_record(&mut site, r#"{"header":{"version":999}}"#);
     assert_says(&site.refusal("serve --listen 127.0.0.1:0"), &[&format!("worker {id}.1.0"), "newer allot"]);
 }
 
@@ -129,7 +129,7 @@ fn a_reboot_loses_the_attempt_and_its_old_pid_is_never_signalled() {
         json!({"header": {"version": 1, "boot_id": "an earlier one"}}),
         json!({"started": main})
     );
-    let id = restart_with_record(&mut site, "", &record);
+    let id = crash_and_replace_record(&mut site, &record);
     site.start();
     let status = site.await_state(&id, "succeeded");
     assert_eq!(

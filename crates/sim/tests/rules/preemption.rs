@@ -316,7 +316,7 @@ fn on_preempt_is_end_for_shared_low_and_requeue_for_all_others() {
 
 #[test]
 fn a_victim_that_exits_0_after_our_signal_was_preempted_and_one_that_beat_it_succeeded() {
-    for (signalled, story) in [(true, "0-15 preempted"), (false, "0-15 succeeded")] {
+    for (signalled, outcome) in [(true, "preempted"), (false, "succeeded")] {
         let mut run = Lab::new("n1:8")
             .job("victim", 0, LONG, "gpus: 4, priority: low, stops_in: 20")
             .job("own", 10, 10, "gpus: 8")
@@ -329,7 +329,7 @@ fn a_victim_that_exits_0_after_our_signal_was_preempted_and_one_that_beat_it_suc
         );
         let finished = scheduler.take_outbox().finished;
         let victim = scheduler.cell().job(worker.job).or(finished.first()).unwrap();
-        assert_eq!(format!("0-15 {}", victim.attempts[0].verdict.as_ref().unwrap().outcome.name()), story);
+        assert_eq!(victim.attempts[0].verdict.as_ref().unwrap().outcome.name(), outcome);
         assert_eq!(victim.is_pending(), signalled);
     }
 }
