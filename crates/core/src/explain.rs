@@ -44,10 +44,6 @@ fn in_terms_of(amount: Resources, need: Resources) -> String {
     listing(parts.into_iter().flatten(), "and")
 }
 
-fn labelled<'a>(cell: &'a Cell, shape: &'a Shape) -> impl Fn(NodeId) -> bool {
-    |node| shape.accepts_labels(&cell.layout()[node].machine.labels)
-}
-
 /// The suitable node with most room, GPUs first, in words.
 fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     let suits = |node: &&NodeId| cell.layout()[**node].machine.suits(shape);
@@ -69,7 +65,7 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
             format!("has no such node (the GPU models that its nodes state: {})", listing(models, "and"))
         }
         Some(largest) => {
-            let total = in_terms_of(capacity.total(shape, &labelled(cell, shape)), shape.total());
+            let total = in_terms_of(capacity.total(shape, &cell.layout().selected_by(shape)), shape.total());
             format!("has {total} in all, and {largest} on its largest node")
         }
     };
@@ -78,7 +74,7 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
 
 /// What a shape lacks in the room that is free.
 fn shortage(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> (&'static str, String) {
-    let (free, need) = (rooms.total(shape, &labelled(cell, shape)), shape.total());
+    let (free, need) = (rooms.total(shape, &cell.layout().selected_by(shape)), shape.total());
     let has = in_terms_of(free, need);
     for (name, each, workers) in
         shape.groups.iter().flat_map(|g| g.demand.counters.iter().map(|(name, &n)| (name, n, g.workers)))
@@ -174,7 +170,7 @@ impl Explainer<'_> {
                 format!("job {} is ahead and cannot start yet, and without backfill nothing passes it", first.1);
             return reason("behind_others", message, vec![first.1]);
         }
-        let allowed = labelled(cell, shape);
+        let allowed = cell.layout().selected_by(shape);
         let would_fit =
             self.planner.rooms(cell, queue, Horizon::furthest(cell, job), self.now).has_room(shape, &allowed);
         would_fit.then(|| self.reserved()).flatten().unwrap_or_else(|| self.no_room())
@@ -183,7 +179,7 @@ impl Explainer<'_> {
     fn suitable_nodes<'b>(&'b self, rooms: &'b RoomIndex) -> impl Iterator<Item = NodeId> {
         let shape = &self.job.spec.shape;
         let classes = shape.groups.iter().flat_map(|group| rooms.fitting(shape, &group.demand));
-        classes.flat_map(|(_, nodes)| nodes).copied().filter(|&node| labelled(self.cell, shape)(node))
+        classes.flat_map(|(_, nodes)| nodes).copied().filter(|&node| self.cell.layout().selected_by(shape)(node))
     }
 
     fn nodes_down(&self) -> Reason {

@@ -119,6 +119,13 @@ impl Shape {
         self.groups.iter().map(|group| group.workers).sum()
     }
 
+    /// Each worker's group and needs, in worker order.
+    pub fn each_worker(&self) -> impl Iterator<Item = (u16, &Demand)> {
+        (0..)
+            .zip(&self.groups)
+            .flat_map(|(number, group)| std::iter::repeat_n((number, &group.demand), group.workers as usize))
+    }
+
     pub fn total(&self) -> Resources {
         self.groups.iter().map(|group| group.demand.size.times(group.workers)).sum()
     }

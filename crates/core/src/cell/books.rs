@@ -58,7 +58,7 @@ fn tally(count: &mut u32, up: bool) {
 }
 
 fn feasibility(layout: &Layout, capacity: &RoomIndex, available: &RoomIndex, shape: &Shape) -> Feasibility {
-    let allowed = |node: NodeId| shape.accepts_labels(&layout[node].machine.labels);
+    let allowed = layout.selected_by(shape);
     if available.has_room(shape, &allowed) {
         Feasibility::Possible
     } else if capacity.has_room(shape, &allowed) {
@@ -163,7 +163,7 @@ impl Cell {
             queues: vec![QueueBook::default(); self.layout.queues.len()],
             ..Books::default()
         };
-        (0..self.layout.nodes.len() as u32).for_each(|node| self.index_capacity(NodeId(node)));
+        self.layout.node_ids().for_each(|node| self.index_capacity(node));
         let jobs = std::mem::take(&mut self.jobs);
         jobs.values().for_each(|job| self.enter(job));
         self.jobs = jobs;

@@ -80,8 +80,7 @@ impl Cell {
         if !self.is_in_line(job) {
             return Err(Conflict::NotInLine);
         }
-        let groups = (0u16..).zip(&job.spec.shape.groups);
-        let expected = groups.flat_map(|(number, group)| std::iter::repeat_n(number, group.workers as usize));
+        let expected = job.spec.shape.each_worker().map(|(group, _)| group);
         let known = placement.iter().all(|spot| spot.node.index() < self.layout.nodes.len());
         if !known || !placement.iter().map(|spot| spot.group).eq(expected) {
             return Err(Conflict::Malformed);

@@ -205,7 +205,7 @@ impl Editor<'_> {
             return self.resize(want, false);
         }
         let allocation = self.layout[want.receiver].allocation;
-        for node in (0..self.layout.nodes.len() as u32).map(NodeId).filter(|node| !want.nodes.contains(node)) {
+        for node in self.layout.node_ids().filter(|node| !want.nodes.contains(node)) {
             self.layout.hand_over_all(node, Some(want.receiver), want.counterpart);
             let mut owners = self.layout[node].slices.iter().map(|slice| &self.layout[slice.queue]);
             if let Some(queue) = owners.find(|queue| want.counterpart.is_none() && queue.allocation == allocation) {
@@ -305,7 +305,7 @@ impl Editor<'_> {
     }
 
     fn take_new_nodes(&mut self) {
-        for node in (0..self.layout.nodes.len() as u32).map(NodeId) {
+        for node in self.layout.node_ids() {
             let row = &self.layout[node];
             let taker =
                 self.layout.allocations().find(|(_, a)| a.takes_new_nodes && in_region(&row.machine, &a.region));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{AllocationSpec, Capacity, ClusterSpec, Defaults, Layout, Machine, QueueKind};
 use crate::cell::Cell;
 use crate::refusal::quoted;
-use crate::{AllocationId, NodeId, QueueId, Refusal, Time, refuse};
+use crate::{AllocationId, QueueId, Refusal, Time, refuse};
 
 #[derive(Clone, Debug)]
 pub enum Edit {
@@ -128,7 +128,7 @@ impl Editor<'_> {
     }
 
     pub(super) fn retire_queue(&mut self, queue: QueueId, heir: Option<QueueId>) {
-        for node in (0..self.layout.nodes.len() as u32).map(NodeId) {
+        for node in self.layout.node_ids() {
             self.layout.hand_over_all(node, Some(queue), heir);
         }
         self.layout[queue].retired = true;

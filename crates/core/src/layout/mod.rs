@@ -203,6 +203,16 @@ fn find<'a, T>(noun: &str, name: &str, rows: impl Iterator<Item = (T, &'a str)> 
 }
 
 impl Layout {
+    /// Retired nodes too, since jobs may still be stopping on them. It borrows nothing, so the layout may change meanwhile.
+    pub fn node_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (0..self.nodes.len() as u32).map(NodeId)
+    }
+
+    /// Whether a node has the labels that a shape selects, which is the part of fit that a class of nodes does not show.
+    pub fn selected_by<'a>(&'a self, shape: &'a Shape) -> impl Fn(NodeId) -> bool {
+        |node| shape.accepts_labels(&self[node].machine.labels)
+    }
+
     pub fn node_named(&self, name: &str) -> Result<NodeId, Refusal> {
         find("node", name, self.nodes().map(|(id, node)| (id, &*node.machine.name)))
     }

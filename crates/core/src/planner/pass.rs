@@ -37,7 +37,6 @@ impl Planner {
             let bound = shorter.remove(&turn);
             let was_first_of_its_kind = book.line.front().contains(&turn);
 
-            let job = committer.cell()[turn.1].spec.clone();
             let step = self.advance(committer, turn.1, line_is_blocked, now);
             // A job that counted only on others' stopping may now have a victim, and so a claim to make.
             again |= step == Step::Upheaval || step == Step::Started && committer.cell().queue(queue).is_in_flux();
@@ -47,9 +46,8 @@ impl Planner {
             }
             line_is_blocked |= still_waits && !backfills;
 
-            let own_limit = job.time_limit.unwrap_or(Span::FOREVER);
             let bound = match step {
-                Step::Blocked if was_first_of_its_kind || bound.is_some() => Some(own_limit),
+                Step::Blocked if was_first_of_its_kind || bound.is_some() => Some(committer.cell()[turn.1].limit()),
                 _ => bound,
             };
             if let Some(bound) = bound.filter(|_| backfills) {
@@ -137,7 +135,7 @@ impl Planner {
         let job = &cell[turn.1];
         let (queue, shape) = (job.spec.queue, &job.spec.shape);
         let lane = cell.queue(queue).line.lane(job).filter(|lane| lane.has_limit_below(bound))?;
-        let allowed = |node: NodeId| shape.accepts_labels(&cell.layout()[node].machine.labels);
+        let allowed = cell.layout().selected_by(shape);
         if !self.views.rooms(cell, queue, Horizon::furthest(cell, job)).has_room(shape, &allowed) {
             return None;
         }

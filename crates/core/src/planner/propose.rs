@@ -11,8 +11,7 @@ impl Planner {
         self.follow(cell, now);
         let job = cell.job(id)?;
         let shape = &job.spec.shape;
-        let suitable =
-            |node: NodeId| !avoid.contains(&node) && shape.accepts_labels(&cell.layout()[node].machine.labels);
+        let suitable = |node: NodeId| !avoid.contains(&node) && cell.layout().selected_by(shape)(node);
         // Most waiting jobs fit nowhere, and that is known before looking at any reservation.
         let mut fits_at = |horizon| self.views.rooms(cell, job.spec.queue, horizon).has_room(shape, &suitable);
         let may_start = job.claim.is_some() || fits_at(Horizon::Now);
@@ -54,10 +53,7 @@ impl Planner {
         let workers = shape.workers() as usize;
         let mut placement = Vec::with_capacity(workers);
         if workers == 1 || rooms.has_room(shape, &allowed) {
-            let groups = (0u16..).zip(&shape.groups);
-            for (group, demand) in
-                groups.flat_map(|(n, group)| std::iter::repeat_n((n, &group.demand), group.workers as usize))
-            {
+            for (group, demand) in shape.each_worker() {
                 let Some((node, gpus)) = policy.choose(rooms, shape, demand, &allowed) else { break };
                 if placement.len() + 1 < workers {
                     let left = rooms.room(node).cloned().and_then(|mut room| room.take(demand, &gpus).then_some(room));

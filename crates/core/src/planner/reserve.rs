@@ -151,9 +151,8 @@ impl Planner {
         if shape.workers() == 1 {
             return;
         }
-        let is_new = |node: NodeId| {
-            shape.accepts_labels(&cell.layout()[node].machine.labels) && seats.iter().all(|seat| seat.node != node)
-        };
+        let is_new =
+            |node: NodeId| cell.layout().selected_by(shape)(node) && seats.iter().all(|seat| seat.node != node);
         let rooms = self.views.rooms(cell, job.spec.queue, Horizon::furthest(cell, job));
         let ready = shape
             .groups

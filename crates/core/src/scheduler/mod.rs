@@ -50,7 +50,7 @@ impl Scheduler {
     pub fn standing_orders(&self, now: Time) -> Vec<Order> {
         let attempts = self.cell.jobs().filter_map(|job| Some((job, job.attempt().filter(|a| a.stop.is_none())?)));
         let starts = attempts.map(|(job, attempt)| Order::Start { job: job.id, attempt: attempt.number });
-        let nodes = (0..self.cell.layout().nodes.len() as u32).map(NodeId);
+        let nodes = self.cell.layout().node_ids();
         nodes.flat_map(|node| self.cell.stops_due_on(node, now)).chain(starts).collect()
     }
 

@@ -25,7 +25,7 @@ impl Scheduler {
 
     pub(super) fn watch_down_nodes(&mut self) {
         self.node_deadlines.clear();
-        (0..self.cell.layout().nodes.len() as u32).for_each(|node| self.watch(NodeId(node)));
+        self.cell.layout().node_ids().for_each(|node| self.watch(node));
     }
 
     fn watch(&mut self, node: NodeId) {
@@ -56,7 +56,7 @@ impl Scheduler {
 
     /// Frees the room of a lost worker that is now confirmed gone.
     pub(super) fn clear_stray(&mut self, now: Time, worker: WorkerId) {
-        let mut nodes = (0..self.cell.layout().nodes.len() as u32).map(NodeId);
+        let mut nodes = self.cell.layout().node_ids();
         if let Some(node) = nodes.find(|&node| self.cell.status(node).strays.iter().any(|stray| stray.worker == worker))
         {
             self.update_node(now, node, |status| status.strays.retain(|stray| stray.worker != worker));

@@ -43,7 +43,7 @@ impl Scheduler {
         let cancelled: Vec<JobId> = homeless.into_iter().map(|(id, _)| id).collect();
 
         let mut evicted = BTreeSet::new();
-        for node in (0..old.nodes.len() as u32).map(NodeId) {
+        for node in old.node_ids() {
             let stays = |hold: &&Hold| hold.state == HoldState::Running && cancelled.binary_search(&hold.job).is_err();
             let mut holds: Vec<&Hold> = self.cell.holds(node).iter().filter(stays).collect();
             // The oldest keep their room.

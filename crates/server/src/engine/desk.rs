@@ -47,8 +47,11 @@ pub struct Desk {
     pub(super) waiters: Waiters,
 }
 
-pub(super) async fn stored_settings(store: &mut Store) -> allot_store::Result<LocalSettings> {
-    Ok(store.setting(LOCAL_SETTINGS).await?.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default())
+/// At a start, and again after a failed commit.
+pub(super) async fn load(store: &mut Store) -> allot_store::Result<(Scheduler, LocalSettings)> {
+    let scheduler = Scheduler::restore(store.load().await?);
+    let settings = store.setting(LOCAL_SETTINGS).await?.map(|text| serde_json::from_str(&text)).transpose()?;
+    Ok((scheduler, settings.unwrap_or_default()))
 }
 
 impl NewJob {

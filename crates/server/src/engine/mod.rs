@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use allot_core::cell::Outbox;
 use allot_core::executor::{Executor, Report};
-use allot_core::{Scheduler, Span, Time};
+use allot_core::{Span, Time};
 use allot_store::{Batch, Store};
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver};
 
@@ -146,19 +146,13 @@ impl Engine {
             anyhow::bail!("{error}");
         }
         tracing::error!("a commit failed, so the state is being loaded again: {error}");
-        loop {
-            match async {
-                Ok::<_, allot_store::Error>((self.store.load().await?, desk::stored_settings(&mut self.store).await?))
-            }
-            .await
-            {
-                Ok((saved, settings)) => {
-                    break (self.desk.scheduler, self.desk.settings) = (Scheduler::restore(saved), settings);
-                }
+        (self.desk.scheduler, self.desk.settings) = loop {
+            match desk::load(&mut self.store).await {
+                Ok(state) => break state,
                 Err(error) => tracing::error!("the state cannot be loaded: {error}"),
             }
             tokio::time::sleep(Duration::from_millis(RETRY_AFTER.0)).await;
-        }
+        };
         self.desk.waiters.wake_all(self.desk.scheduler.cell());
         self.needs_standing_orders = true;
         self.retry_at = Some(allot_local::now() + RETRY_AFTER);

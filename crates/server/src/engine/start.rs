@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use allot_api::cluster::{ClusterFile, LocalSettings};
 use allot_api::parse;
-use allot_core::Scheduler;
 use allot_core::layout::Edit;
 use allot_local::{Gpus, LocalExecutor};
 use allot_store::Store;
@@ -13,7 +12,7 @@ use anyhow::{Context, Result, anyhow};
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::desk::stored_settings;
+use super::desk::load;
 use super::{Desk, Dispatcher, EditOptions, Engine, Handle, Scrub};
 use crate::ADMIN;
 
@@ -50,10 +49,9 @@ impl Engine {
         let trouble =
             |error| anyhow!("cannot use the database {}: {error}; it has been left as it is", database.display());
         let mut store = Store::open(database).await.map_err(trouble)?;
-        let scheduler = Scheduler::restore(store.load().await.map_err(trouble)?);
+        let (scheduler, settings) = load(&mut store).await.map_err(trouble)?;
         let known = scheduler.cell().layout().nodes.iter().find(|node| !node.declared);
         let (machine, gpus) = allot_local::discover(known.map(|node| &node.machine), forget_gpus);
-        let settings = stored_settings(&mut store).await.map_err(trouble)?;
         let mut desk = Desk { scheduler, settings, discovered: vec![machine], ..Desk::default() };
 
         let (report_sender, mut reports) = mpsc::unbounded_channel();
