@@ -6,11 +6,12 @@ use allot_core::cell::Cell;
 use allot_core::layout::{Layout, QueueKind, Workspace};
 use allot_core::resources::Resources;
 use allot_core::units::{WHOLE, decimal};
-use allot_core::{AllocationId, NodeId, QueueId, Time};
+use allot_core::{AllocationId, NodeId, QueueId, Span, Time};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::settings::{LimitsEntry, Shares};
 use crate::status::Amounts;
 
 fn node_names(layout: &Layout, nodes: impl Iterator<Item = NodeId>) -> Vec<String> {
@@ -29,6 +30,8 @@ pub struct AllocationStatus {
     pub workspaces: Vec<String>,
     /// Null when queues are off.
     pub queues: Option<Vec<String>>,
+    /// Those that count across all its queues.
+    pub limits: Option<LimitsEntry>,
     pub price: Option<String>,
     /// All that its project has owed for it so far: decimal amounts, by currency.
     pub billed: BTreeMap<String, String>,
@@ -49,6 +52,7 @@ impl AllocationStatus {
             nodes: node_names(layout, queues.clone().flat_map(|(queue, _)| layout.parts(queue)).map(|(node, _)| node)),
             workspaces: row.workspaces.iter().cloned().collect(),
             queues: row.has_queues().then(|| queues.map(|(_, queue)| queue.name.clone()).collect()),
+            limits: row.policies.limits.as_ref().map(LimitsEntry::of),
             price: row.price.as_ref().map(ToString::to_string),
             billed: billed.into_iter().map(|(currency, amount)| (currency.to_owned(), decimal(amount, 6))).collect(),
         }
@@ -64,7 +68,7 @@ pub struct QueueStatus {
     /// For `shared`, what the other queues are not using just now.
     pub size: Amounts,
     pub used: Amounts,
-    /// This queue's GPUs that shared jobs hold.
+    /// This queue's GPUs that shared and borrowing jobs hold.
     pub gpus_lent: f64,
     /// Jobs in line.
     pub waiting: usize,
@@ -73,8 +77,19 @@ pub struct QueueStatus {
     pub workspaces: Vec<String>,
     pub backfill: bool,
     pub placement: String,
-    /// In seconds.
+    pub order: String,
+    /// The stated ones, by workspace.
+    pub shares: Shares,
+    /// Its own. Those of its allocation hold as well.
+    pub limits: Option<LimitsEntry>,
+    pub borrow: bool,
+    /// Those that its jobs may have.
+    pub priorities: Vec<String>,
+    /// In seconds, as are the three below.
     pub max_grace: f64,
+    pub half_life: f64,
+    pub default_time_limit: Option<f64>,
+    pub max_time_limit: Option<f64>,
 }
 
 impl QueueStatus {
@@ -101,6 +116,18 @@ impl QueueStatus {
             workspaces: allocation.workspaces.iter().filter(|name| layout.may_use(name, id)).cloned().collect(),
             backfill: layout.backfills(id),
             placement: layout.placement(id).to_owned(),
+            order: layout.order_name(id).to_owned(),
+            shares: layout.shares(id).map(Shares::of).unwrap_or_default(),
+            limits: row.policies.limits.as_ref().map(LimitsEntry::of),
+            borrow: layout.borrows(id),
+            priorities: layout
+                .priorities(id)
+                .filter(|_| allocation.has_queues())
+                .map(|priority| priority.to_string())
+                .collect(),
+            half_life: layout.half_life(id).as_secs_f64(),
+            default_time_limit: layout.default_time_limit(id).map(Span::as_secs_f64),
+            max_time_limit: layout.max_time_limit(id).map(Span::as_secs_f64),
             max_grace: layout.max_grace(id).as_secs_f64(),
         }
     }

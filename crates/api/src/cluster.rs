@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 
 use crate::job::{JobFile, models};
 use crate::limits;
+use crate::settings::with_settings;
 use crate::value::*;
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -99,41 +100,33 @@ pub struct PriceEntry {
     pub cpu_hour: Option<Money>,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct AllocationEntry {
-    pub name: String,
-    /// `all`, or a list of names.
-    pub nodes: Option<Words>,
-    pub size: Option<SizeEntry>,
-    pub project: Option<String>,
-    pub owner: Option<String>,
-    pub region: Option<String>,
-    pub price: Option<PriceEntry>,
-    pub workspaces: Option<Words>,
-    pub placement: Option<PolicyName>,
-    pub order: Option<Order>,
-    pub backfill: Option<bool>,
-    pub max_grace: Option<Duration>,
-    /// How long a node may be silent before its workers are lost.
-    pub node_timeout: Option<Duration>,
-    /// Present, even if empty, switches queues on.
-    pub queues: Option<Vec<QueueEntry>>,
+with_settings! {
+    pub struct AllocationEntry {
+        pub name: String,
+        /// `all`, or a list of names.
+        pub nodes: Option<Words>,
+        pub size: Option<SizeEntry>,
+        pub project: Option<String>,
+        pub owner: Option<String>,
+        pub region: Option<String>,
+        pub price: Option<PriceEntry>,
+        pub workspaces: Option<Words>,
+        /// How long a node may be silent before its workers are lost.
+        pub node_timeout: Option<Duration>,
+        /// Present, even if empty, switches queues on.
+        pub queues: Option<Vec<QueueEntry>>,
+    }
 }
 
-#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct QueueEntry {
-    pub name: String,
-    pub nodes: Option<Words>,
-    pub size: Option<SizeEntry>,
-    /// The queue that it trades capacity with, if not `default`.
-    pub from: Option<String>,
-    pub workspaces: Option<Words>,
-    pub placement: Option<PolicyName>,
-    pub order: Option<Order>,
-    pub backfill: Option<bool>,
-    pub max_grace: Option<Duration>,
+with_settings! {
+    pub struct QueueEntry {
+        pub name: String,
+        pub nodes: Option<Words>,
+        pub size: Option<SizeEntry>,
+        /// The queue that it trades capacity with, if not `default`.
+        pub from: Option<String>,
+        pub workspaces: Option<Words>,
+    }
 }
 
 /// An empty string clears a default.
@@ -255,14 +248,6 @@ fn capacity(name: &str, nodes: &Option<Words>, size: &Option<SizeEntry>) -> Resu
     })
 }
 
-fn policies(placement: &Option<PolicyName>, backfill: Option<bool>, max_grace: &Option<Duration>) -> Policies {
-    Policies {
-        placement: placement.as_ref().map(|name| name.0.clone()),
-        backfill,
-        max_grace: max_grace.as_ref().map(|grace| grace.0),
-    }
-}
-
 impl AllocationEntry {
     pub fn spec(&self) -> Result<AllocationSpec, Refusal> {
         check_entries("queues", self.queues.as_ref().map_or(0, Vec::len), limits::ENTRIES)?;
@@ -282,7 +267,7 @@ impl AllocationEntry {
             region: self.region.clone(),
             price: self.price.as_ref().map(price).transpose()?,
             workspaces: self.workspaces.as_ref().map(|names| names.as_slice().to_vec()),
-            policies: policies(&self.placement, self.backfill, &self.max_grace),
+            policies: self.settings().spec()?,
             node_timeout: self.node_timeout.as_ref().map(|timeout| timeout.0),
             queues: self.queues.as_ref().map(|queues| queues.iter().map(QueueEntry::spec).collect()).transpose()?,
         })
@@ -296,7 +281,7 @@ impl QueueEntry {
             capacity: capacity(&self.name, &self.nodes, &self.size)?,
             from: self.from.clone(),
             workspaces: self.workspaces.as_ref().map(|names| names.as_slice().to_vec()),
-            policies: policies(&self.placement, self.backfill, &self.max_grace),
+            policies: self.settings().spec()?,
         })
     }
 }

@@ -60,6 +60,8 @@ pub struct JobFile {
     pub max_wait: Option<Duration>,
     pub grace: Option<Duration>,
     pub on_preempt: Option<OnPreemptName>,
+    /// Whether it may run on other queues' idle capacity when it cannot start in its own. The default is its queue's.
+    pub borrow: Option<bool>,
     pub retries: Option<Retries>,
     pub restart: Option<Restart>,
     pub after: Option<Words>,
@@ -134,6 +136,7 @@ impl JobFile {
             max_wait: span(&self.max_wait),
             grace: span(&self.grace),
             on_preempt: self.on_preempt.as_ref().map(|choice| choice.0),
+            borrow: self.borrow,
             retries: self.retries.as_ref().map_or(0, |retries| retries.0),
             restart_always: self.restart.as_ref().is_some_and(|restart| restart.0),
             after: after.collect::<Result<_, Refusal>>()?,

@@ -7,5 +7,6 @@ pub mod limits;
 pub mod parse;
 pub mod quantity;
 pub mod query;
+pub mod settings;
 pub mod status;
 pub mod value;

@@ -15,6 +15,8 @@ pub const COMMAND_BYTES: usize = 1 << 20;
 pub const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 /// Entries in each of a job's other lists and maps.
 pub const ENTRIES: usize = 256;
+/// Names in one `shares` or `limits`.
+pub const NAMED_SETTINGS: usize = 10_000;
 pub const NODES: u64 = 100_000;
 pub const GPUS_PER_NODE: u64 = 1024;
 pub const GPUS: u64 = 10_000_000;

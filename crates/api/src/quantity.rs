@@ -1,6 +1,7 @@
 //! Exact parsing of amounts. No floating point is involved, so `0.1` CPUs is 100 thousandths.
 
 use allot_core::Refusal;
+use allot_core::layout::WHOLE_QUEUE;
 use allot_core::refusal::quoted;
 use allot_core::scheduler::ArraySpec;
 use allot_core::units::WHOLE;
@@ -196,11 +197,21 @@ pub fn bits_per_second(text: &str) -> Result<u64, Refusal> {
     })
 }
 
-/// In thousandths of the reference speed.
-pub fn speed(text: &str) -> Result<u64, Refusal> {
+/// In millionths.
+pub fn percent(text: &str) -> Result<u64, Refusal> {
+    let examples = "a percentage such as 25%, or a fraction such as 0.25";
     let kind =
-        Kind { noun: "a speed", examples: "a positive number such as 1.5", most: 1000 * WHOLE, most_in_words: &1000 };
-    kind.read(text, |text| Some(scaled(text, WHOLE)?.0).filter(|&speed| speed > 0).ok_or(Flaw::Malformed))
+        Kind { noun: "a part of a queue", examples, most: WHOLE_QUEUE, most_in_words: &"100%, or 1 without the %" };
+    kind.read(text, |text| {
+        let (number, unit) = text.strip_suffix('%').map_or((text, WHOLE_QUEUE), |number| (number, WHOLE_QUEUE / 100));
+        Ok(scaled(number.trim_end(), unit)?.0)
+    })
+}
+
+/// A positive factor, in thousandths.
+pub fn factor(text: &str, noun: &str) -> Result<u64, Refusal> {
+    let kind = Kind { noun, examples: "a positive number such as 1.5", most: 1000 * WHOLE, most_in_words: &1000 };
+    kind.read(text, |text| Some(scaled(text, WHOLE)?.0).filter(|&factor| factor > 0).ok_or(Flaw::Malformed))
 }
 
 /// In millionths.

@@ -151,6 +151,9 @@ pub struct AttemptFacts {
     pub outcome: Option<String>,
     pub exit_code: Option<i32>,
     pub cause: Option<String>,
+    /// Whether it ran on other queues' idle capacity, under the rules of `shared-medium`.
+    #[serde(default)]
+    pub borrowed: bool,
     /// The job that evicted it.
     pub evicted_by: Option<String>,
     pub workers: Vec<WorkerStatus>,
@@ -164,6 +167,7 @@ impl AttemptFacts {
             outcome: verdict.map(|verdict| verdict.outcome.name().to_owned()),
             exit_code: verdict.and_then(|verdict| verdict.exit_code),
             cause: verdict.and_then(|verdict| verdict.cause.clone()),
+            borrowed: attempt.borrowed.is_some(),
             evicted_by: attempt.stop.as_ref().and_then(|stop| match stop.cause {
                 StopCause::Evict(by) => by.map(|by| by.to_string()),
                 _ => None,
@@ -239,6 +243,9 @@ pub struct DryRun {
     pub queue: Option<String>,
     pub priority: Option<String>,
     pub starts_now: bool,
+    /// Whether it would start on other queues' idle capacity.
+    #[serde(default)]
+    pub borrowed: bool,
     /// Where it would start, at once or when its victims have stopped.
     pub workers: Vec<WorkerStatus>,
     pub victims: Vec<String>,

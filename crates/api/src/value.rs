@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::str::FromStr;
 
 use allot_core::job::{Kind, OnPreempt};
+use allot_core::layout::percent;
 use allot_core::refusal::keyword;
 use allot_core::scheduler::ArraySpec;
 use allot_core::units::decimal;
@@ -137,7 +138,18 @@ value!(Bytes(u64), "a size, such as 10Gi", quantity::bytes, u64::to_string);
 value!(Duration(Span), "a length of time, such as 90s or 1h30m; a bare number is seconds", span, Span::to_string);
 value!(Latency(u64), "a round-trip time, such as 2ms", quantity::micros, |micros| format!("{micros}us"));
 value!(Bandwidth(u64), "a bandwidth, such as 10Gbit", quantity::bits_per_second, |bits| format!("{bits}bit"));
-value!(Speed(u64), "a speed relative to 1", quantity::speed, thousandths);
+value!(Speed(u64), "a speed relative to 1", |text| quantity::factor(text, "a speed"), thousandths);
+value!(Weight(u64), "a weight relative to 1", |text| quantity::factor(text, "a weight"), thousandths);
+value!(Percent(u64), "a part of a queue, such as 25% or 0.25", quantity::percent, |part| percent(*part));
+value!(
+    TimeLimit(Span),
+    "a length of time such as 12h, or none",
+    |text| match if text.trim().eq_ignore_ascii_case("none") { Span::FOREVER } else { span(text)? } {
+        Span::ZERO => refuse!(Invalid, "a time limit of 0s would end jobs as they start; write `none` for no limit"),
+        limit => Ok(limit),
+    },
+    |limit| if *limit == Span::FOREVER { "none".to_owned() } else { limit.to_string() }
+);
 value!(Money(u64), "a price, such as 2.5", quantity::money, |millionths| decimal((*millionths).into(), 6));
 value!(Array(ArraySpec), "array indices, such as 0-99 or 0-99%8", quantity::array, array_text);
 value!(PriorityName(Priority), "high, medium, low, shared-medium or shared-low", str::parse, Priority::to_string);
@@ -168,7 +180,13 @@ value!(
     },
     |runtime| runtime.as_deref().unwrap_or("none").to_owned()
 );
-value!(Order(()), "fifo", |word| keyword("queue order", word, &[("fifo", ())]), |()| "fifo".to_owned());
+value!(
+    Order(String),
+    "fifo, fair or capacity",
+    |name| allot_core::order::by_name(name).map(|_| name.trim().to_lowercase()),
+    String::clone
+);
+whole!(JobCount(u64), "a number of jobs", 1, 1 << 40);
 whole!(Workers(u32), "a number of workers", 1, limits::WORKERS);
 whole!(Retries(u32), "a number of retries", 0, limits::RETRIES);
 whole!(ExitCode(i32), "an exit code", 0, 255);

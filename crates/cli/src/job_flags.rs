@@ -26,12 +26,16 @@ pub struct JobFlags {
     /// [default: the workspace's]
     #[arg(long)]
     allocation: Option<String>,
-    /// `shared` borrows idle capacity [default: the workspace's, or `default`]
+    /// `shared` runs on what the others leave idle [default: the workspace's, or `default`]
     #[arg(short, long)]
     queue: Option<String>,
     /// high, medium or low; in `shared`, shared-medium or shared-low
     #[arg(short, long)]
     priority: Option<PriorityName>,
+    /// If it cannot start in its queue, run on others' idle capacity until they want it back [default: the queue's]
+    #[arg(long, value_name = "true|false", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    borrow: Option<bool>,
 
     /// Workers that start, stop and retry together [default: 1]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = SIZE)]
@@ -181,6 +185,7 @@ impl JobFlags {
             allocation: self.allocation.or(file.allocation),
             queue: self.queue.or(file.queue),
             priority: self.priority.or(file.priority),
+            borrow: self.borrow.or(file.borrow),
             workers: self.workers.or(file.workers),
             gpus: self.gpus.or(file.gpus),
             gpu_model: words(self.gpu_model, file.gpu_model),

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::cell::{Cell, Feasibility, Hold, HoldState, Outlook, Outlooks};
+use crate::cell::{Bid, Cell, Feasibility, Hold, HoldState, Outlook, Outlooks};
 use crate::index::RoomIndex;
-use crate::job::Job;
 use crate::planner::{Horizon, Planner};
 use crate::resources::{Resources, Shape};
 use crate::units::{bytes, count, decimal, jobs, listing, milli};
@@ -26,7 +25,7 @@ pub struct Reason {
 pub(crate) struct Explainer<'a> {
     pub cell: &'a Cell,
     pub planner: &'a mut Planner,
-    pub job: &'a Job,
+    pub job: Bid<'a>,
     pub now: Time,
 }
 
@@ -47,7 +46,8 @@ fn in_terms_of(amount: Resources, need: Resources) -> String {
 /// The suitable node with most room, GPUs first, in words.
 fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     let suits = |node: &&NodeId| cell.layout()[**node].machine.suits(shape);
-    let (class, _) = rooms.classes().rfind(|(_, nodes)| nodes.iter().any(|node| suits(&node)))?;
+    let suitable = rooms.classes().filter(|(_, nodes)| nodes.iter().any(|node| suits(&node)));
+    let (class, _) = suitable.max_by_key(|(class, _)| class.free())?;
     let asked = shape.groups.iter().flat_map(|group| group.demand.counters.keys()).collect::<BTreeSet<_>>();
     let counters =
         asked.into_iter().map(|name| format!(", plus {} of `{name}`", class.room.counters.get(name).unwrap_or(&0)));
@@ -104,12 +104,24 @@ impl Explainer<'_> {
         if let Some(reason) = self.out_of_line() {
             return reason;
         }
-        let (queue, line) = (self.job.spec.queue, &self.cell.queue(self.job.spec.queue).line);
-        let position = line.position(self.job.turn());
+        let (cell, job) = (self.cell, self.job);
+        let (queue, layout, position) = (job.queue, cell.layout(), cell.position(&job));
         let mut reason = self.in_line();
+        reason.message += &self.why_not_borrowing().unwrap_or_default();
         reason.message +=
-            &format!("; it is number {position} of {} in {}", line.length(), self.cell.layout().title(queue));
+            &format!("; it is number {position} of {} in {}", cell.queue(queue).line.length(), layout.title(queue));
+        if let Some(order) = layout.order(queue) {
+            reason.message += &format!(", {}", order.describe(cell, queue, &job.spec.workspace, &job.spec.user));
+        }
         Reason { position: Some(position), ..reason }
+    }
+
+    fn why_not_borrowing(&self) -> Option<String> {
+        let guest = self.cell.bids(&self.job).find(Bid::is_guest).filter(|_| self.job.claim.is_none())?;
+        Some(match self.cell.limit_reached(guest) {
+            Some(_) => "; a limit keeps it from borrowing".to_owned(),
+            None => "; it may borrow, but no other queue has idle room that it could take".to_owned(),
+        })
     }
 
     fn out_of_line(&self) -> Option<Reason> {
@@ -149,11 +161,6 @@ impl Explainer<'_> {
     fn in_line(&mut self) -> Reason {
         let (cell, job) = (self.cell, self.job);
         let (queue, shape) = (job.spec.queue, &job.spec.shape);
-        match cell.feasibility(queue, shape) {
-            Feasibility::NeverFits => return reason("never_fits", never_fits(cell, queue, shape), Vec::new()),
-            Feasibility::NodesDown => return self.nodes_down(),
-            Feasibility::Possible => {}
-        }
         if let Some(claim) = &job.claim {
             let stop = |id: JobId| cell.job(id)?.attempt()?.stop.as_ref();
             let stopping: Vec<JobId> = claim.awaited.iter().copied().filter(|&id| stop(id).is_some()).collect();
@@ -164,11 +171,17 @@ impl Explainer<'_> {
             let message = format!("it has claimed {shape}, and waits {wait}");
             return reason("victims_stopping", message, stopping);
         }
-        let first = cell.queue(queue).line.front().first().filter(|&&first| first != job.turn());
-        if let Some(first) = first.filter(|_| !cell.layout().backfills(queue)) {
-            let message =
-                format!("job {} is ahead and cannot start yet, and without backfill nothing passes it", first.1);
-            return reason("behind_others", message, vec![first.1]);
+        match cell.feasibility(queue, shape) {
+            Feasibility::NeverFits => return reason("never_fits", never_fits(cell, queue, shape), Vec::new()),
+            Feasibility::NodesDown => return self.nodes_down(),
+            Feasibility::Possible => {}
+        }
+        if let Some(excess) = cell.limit_reached(job) {
+            return reason("limit_reached", excess.to_string(), Vec::new());
+        }
+        if let Some(first) = (!cell.layout().backfills(queue)).then(|| cell.blocker(job)).flatten() {
+            let message = format!("job {first} is ahead and cannot start yet, and without backfill nothing passes it");
+            return reason("behind_others", message, vec![first]);
         }
         let allowed = cell.layout().selected_by(shape);
         let would_fit =
@@ -178,8 +191,8 @@ impl Explainer<'_> {
 
     fn suitable_nodes<'b>(&'b self, rooms: &'b RoomIndex) -> impl Iterator<Item = NodeId> {
         let shape = &self.job.spec.shape;
-        let classes = shape.groups.iter().flat_map(|group| rooms.fitting(shape, &group.demand));
-        classes.flat_map(|(_, nodes)| nodes).copied().filter(|&node| self.cell.layout().selected_by(shape)(node))
+        let nodes = shape.groups.iter().flat_map(|group| rooms.fitting_nodes(shape, &group.demand, &|_| true));
+        nodes.map(|(node, _)| node).filter(|&node| self.cell.layout().selected_by(shape)(node))
     }
 
     fn nodes_down(&self) -> Reason {
@@ -200,7 +213,7 @@ impl Explainer<'_> {
         let barred = self.cell.barred(self.job, self.now, self.now, &mut outlooks);
         let barred = barred.iter().filter(|&(node, ..)| self.cell.takes_a_worker(self.job, node));
         let owners: Vec<JobId> = barred.map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();
-        let owner = &self.cell[*owners.first()?];
+        let owner = self.cell[*owners.first()?].own_bid();
         let hint = match outlooks.of(self.cell, owner, self.now) {
             Outlook::At(start) if owner.spec.queue == self.job.spec.queue && start - self.now >= Span::secs(1) => {
                 format!(

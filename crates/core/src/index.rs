@@ -1,6 +1,8 @@
 //! Nodes indexed by the room that they have, so that a search costs classes and not nodes.
 
-use std::collections::{BTreeMap, BTreeSet, btree_map};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -8,10 +10,13 @@ use rustc_hash::FxHashMap;
 use crate::NodeId;
 use crate::resources::{Demand, Resources, Shape};
 use crate::room::Room;
+use crate::units::WHOLE;
 
-/// Nodes that are interchangeable but for their labels. Classes sort by free GPU, then CPU, then memory.
+/// Nodes that are interchangeable but for their labels. Classes sort by reach, then free GPU, CPU and memory.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Class {
+    /// The most GPU that one worker could have. A busy cluster has many classes with only slivers, which this skips.
+    pub reach: u64,
     pub gpu: u64,
     /// With its devices sorted and the full ones left out.
     pub room: Room,
@@ -19,29 +24,58 @@ pub struct Class {
 }
 
 impl Class {
-    fn of(room: &Room, model: &Option<Arc<str>>) -> Class {
+    pub fn of(room: &Room, model: &Option<Arc<str>>) -> Class {
         let mut room = room.clone();
         room.gpus.retain(|free| *free > 0);
         room.gpus.sort_unstable();
-        Class { gpu: room.size().gpu, room, model: model.clone() }
+        let whole = room.gpus.iter().filter(|&&free| u64::from(free) == WHOLE).count() as u64;
+        let reach = (whole * WHOLE).max(room.gpus.last().map_or(0, |&free| free.into()));
+        Class { reach, gpu: room.size().gpu, room, model: model.clone() }
     }
 
-    fn first_with(gpu: u64, cpu: u64) -> Class {
-        Class { gpu, room: Room { cpu, ..Room::default() }, model: None }
+    fn first_with(reach: u64, gpu: u64, cpu: u64) -> Class {
+        Class { reach, gpu, room: Room { cpu, ..Room::default() }, model: None }
     }
 
     fn suits(&self, shape: &Shape) -> bool {
         shape.accepts_model(self.model.as_deref().unwrap_or_default())
+    }
+
+    pub fn takes(&self, shape: &Shape, demand: &Demand) -> bool {
+        self.reach >= demand.size.gpu && self.suits(shape) && self.room.fits(demand)
+    }
+
+    /// Free GPU, CPU and memory, to compare in that order.
+    pub fn free(&self) -> (u64, u64, u64) {
+        (self.gpu, self.room.cpu, self.room.memory)
     }
 }
 
 /// Decides which single nodes a job may use, for what a class does not show.
 pub type NodeFilter<'a> = &'a dyn Fn(NodeId) -> bool;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// Counts classes as they appear in one index. A class that empties and comes back gets a new one.
+pub type Serial = u64;
+
+#[derive(Clone, Debug)]
+struct Members {
+    class: Arc<Class>,
+    nodes: BTreeSet<NodeId>,
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct RoomIndex {
-    classes: BTreeMap<Class, BTreeSet<NodeId>>,
-    nodes: FxHashMap<NodeId, (Room, Option<Arc<str>>)>,
+    sorted: BTreeMap<Arc<Class>, Serial>,
+    members: FxHashMap<Serial, Members>,
+    serials: BTreeSet<Serial>,
+    next_serial: Serial,
+    nodes: FxHashMap<NodeId, (Room, Serial)>,
+}
+
+impl PartialEq for RoomIndex {
+    fn eq(&self, other: &RoomIndex) -> bool {
+        self.classes().eq(other.classes()) && self.nodes.keys().all(|&node| self.room(node) == other.room(node))
+    }
 }
 
 impl RoomIndex {
@@ -54,51 +88,105 @@ impl RoomIndex {
         if self.room(node) == room.as_ref() {
             return;
         }
-        if let Some((old, model)) = self.nodes.remove(&node)
-            && let btree_map::Entry::Occupied(mut class) = self.classes.entry(Class::of(&old, &model))
+        if let Some((_, serial)) = self.nodes.remove(&node)
+            && let Entry::Occupied(mut members) = self.members.entry(serial)
         {
-            class.get_mut().remove(&node);
-            if class.get().is_empty() {
-                class.remove();
+            members.get_mut().nodes.remove(&node);
+            if members.get().nodes.is_empty() {
+                self.sorted.remove(&members.remove().class);
+                self.serials.remove(&serial);
             }
         }
-        if let Some(room) = room {
-            self.classes.entry(Class::of(&room, model)).or_default().insert(node);
-            self.nodes.insert(node, (room, model.clone()));
-        }
+        let Some(room) = room else { return };
+        let class = Class::of(&room, model);
+        let serial = self.sorted.get(&class).copied().unwrap_or_else(|| self.add_class(class));
+        self.members.entry(serial).and_modify(|members| _ = members.nodes.insert(node));
+        self.nodes.insert(node, (room, serial));
     }
 
-    pub fn classes(&self) -> impl DoubleEndedIterator<Item = (&Class, &BTreeSet<NodeId>)> {
-        self.classes.iter()
+    fn add_class(&mut self, class: Class) -> Serial {
+        let (class, serial) = (Arc::new(class), self.next_serial);
+        self.next_serial += 1;
+        self.sorted.insert(class.clone(), serial);
+        self.serials.insert(serial);
+        self.members.insert(serial, Members { class, nodes: BTreeSet::new() });
+        serial
     }
 
-    /// The classes with room for a worker, tightest first.
-    pub fn fitting<'a>(
+    pub fn class_count(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn classes(&self) -> impl Iterator<Item = (&Class, &BTreeSet<NodeId>)> {
+        self.sorted.iter().map(|(class, serial)| (&**class, &self.members[serial].nodes))
+    }
+
+    pub fn class_of(&self, node: NodeId) -> Option<&Class> {
+        self.nodes.get(&node).map(|(_, serial)| &*self.members[serial].class)
+    }
+
+    /// A class that still has nodes.
+    pub fn class(&self, serial: Serial) -> Option<(&Class, &BTreeSet<NodeId>)> {
+        self.members.get(&serial).map(|members| (&*members.class, &members.nodes))
+    }
+
+    pub fn next_serial(&self) -> Serial {
+        self.next_serial
+    }
+
+    /// The classes that have appeared from `first` on, and still have nodes.
+    pub fn classes_since(&self, first: Serial) -> impl Iterator<Item = (Serial, &Class)> {
+        self.serials.range(first..).map(|serial| (*serial, &*self.members[serial].class))
+    }
+
+    /// The reaches that classes have, from the least that could hold a worker.
+    pub fn reaches(&self, demand: &Demand) -> impl Iterator<Item = u64> {
+        let first_from =
+            |least| self.sorted.range(Class::first_with(least, 0, 0)..).next().map(|(class, _)| class.reach);
+        let mut least = demand.size.gpu;
+        std::iter::from_fn(move || first_from(least).inspect(|reach| least = reach + 1))
+    }
+
+    /// The classes within these reaches that have room for a worker, tightest first.
+    pub fn fitting_within<'a>(
         &'a self,
+        reaches: RangeInclusive<u64>,
         shape: &'a Shape,
         demand: &'a Demand,
-    ) -> impl Iterator<Item = (&'a Class, &'a BTreeSet<NodeId>)> {
-        let mut rest = self.classes.range(Class::first_with(demand.size.gpu, demand.size.cpu)..);
+    ) -> impl Iterator<Item = (Serial, &'a Class)> {
+        let (least, most) = reaches.into_inner();
+        let mut rest = self.sorted.range(Class::first_with(least, least, demand.size.cpu)..);
         std::iter::from_fn(move || {
             loop {
-                let (class, nodes) = rest.next()?;
+                let (class, &serial) = rest.next().filter(|(class, _)| class.reach <= most)?;
                 if class.room.cpu < demand.size.cpu {
-                    rest = self.classes.range(Class::first_with(class.gpu, demand.size.cpu)..);
-                } else if class.suits(shape) && class.room.fits(demand) {
-                    return Some((class, nodes));
+                    rest = self.sorted.range(Class::first_with(class.reach, class.gpu, demand.size.cpu)..);
+                } else if class.takes(shape, demand) {
+                    return Some((serial, &**class));
                 }
             }
         })
     }
 
-    /// The same, roomiest first.
+    /// Those of one reach, roomiest first.
     pub fn fitting_from_roomiest<'a>(
         &'a self,
+        reach: u64,
         shape: &'a Shape,
         demand: &'a Demand,
-    ) -> impl Iterator<Item = (&'a Class, &'a BTreeSet<NodeId>)> {
-        let enough_gpu = self.classes.range(Class::first_with(demand.size.gpu, demand.size.cpu)..);
-        enough_gpu.rev().filter(|(class, _)| class.suits(shape) && class.room.fits(demand))
+    ) -> impl Iterator<Item = (Serial, &'a Class)> {
+        let classes = self.sorted.range(Class::first_with(reach, 0, 0)..Class::first_with(reach + 1, 0, 0));
+        classes.rev().map(|(class, &serial)| (serial, &**class)).filter(|(_, class)| class.takes(shape, demand))
+    }
+
+    /// All the classes with room for a worker, tightest first.
+    pub fn fitting<'a>(&'a self, shape: &'a Shape, demand: &'a Demand) -> impl Iterator<Item = (Serial, &'a Class)> {
+        self.fitting_within(demand.size.gpu..=u64::MAX, shape, demand)
+    }
+
+    /// A class's nodes that are allowed, in file order.
+    pub fn nodes_of<'a>(&'a self, serial: Serial, allowed: NodeFilter<'a>) -> impl Iterator<Item = NodeId> {
+        self.members[&serial].nodes.iter().copied().filter(move |&node| allowed(node))
     }
 
     /// The allowed nodes with room for a worker, tightest first.
@@ -109,9 +197,7 @@ impl RoomIndex {
         allowed: NodeFilter<'a>,
     ) -> impl Iterator<Item = (NodeId, &'a Class)> {
         let classes = self.fitting(shape, demand);
-        classes
-            .flat_map(|(class, nodes)| nodes.iter().map(move |&node| (node, class)))
-            .filter(|&(node, _)| allowed(node))
+        classes.flat_map(move |(serial, class)| self.nodes_of(serial, allowed).map(move |node| (node, class)))
     }
 
     /// Whether all of a job's workers fit at once. Exact for one group; several are seated greedily, in order.
@@ -136,7 +222,7 @@ impl RoomIndex {
 
     /// All room on allowed nodes of a model that the shape accepts.
     pub fn total(&self, shape: &Shape, allowed: NodeFilter) -> Resources {
-        let suitable = self.classes.iter().filter(|(class, _)| class.suits(shape));
+        let suitable = self.classes().filter(|(class, _)| class.suits(shape));
         let count = |nodes: &BTreeSet<NodeId>| match shape.selector.is_empty() {
             true => nodes.len(),
             false => nodes.iter().filter(|&&node| allowed(node)).count(),

@@ -54,6 +54,9 @@ pub struct JobSpec {
     pub grace: Span,
     /// `None` goes by the priority.
     pub on_preempt: Option<OnPreempt>,
+    /// `None` goes by the queue.
+    #[serde(default)]
+    pub borrow: Option<bool>,
     pub retries: u32,
     pub restart_always: bool,
     /// How many of an array's members may be in line or running at once.
@@ -225,6 +228,9 @@ pub struct Attempt {
     pub stamp: u64,
     pub started: Time,
     pub workers: Vec<Worker>,
+    /// The shared queue, where the job holds this room as its guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub borrowed: Option<QueueId>,
     pub stop: Option<Stop>,
     pub verdict: Option<Verdict>,
 }
@@ -238,6 +244,9 @@ pub struct Claim {
     pub awaited: Arc<[JobId]>,
     /// When the last of them is killed, if it has not gone by then.
     pub due: Time,
+    /// The shared queue, where the job holds this room as its guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub borrowed: Option<QueueId>,
 }
 
 /// A reserved node, and how many workers of each group it is meant for.
@@ -251,6 +260,9 @@ pub struct Seat {
 pub struct Reservation {
     /// The reservation's date. Attempts with a lower stamp were already running when it was first made.
     pub stamp: u64,
+    /// When a job of its priority first took its room by outranking it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outranked: Option<Time>,
     /// Empty while no nodes could hold the job. The date is kept for when some can.
     pub seats: Vec<Seat>,
 }
@@ -275,7 +287,7 @@ pub struct Strikes {
     pub losses: u32,
 }
 
-/// A place in line: by priority, then arrival.
+/// Sorts by priority, then arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Turn(pub Reverse<Priority>, pub JobId);
 

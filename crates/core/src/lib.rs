@@ -10,6 +10,8 @@ pub mod ids;
 pub mod index;
 pub mod job;
 pub mod layout;
+pub mod mix;
+pub mod order;
 pub mod placement;
 pub mod planner;
 pub mod priority;

@@ -13,6 +13,8 @@ pub enum RefusalKind {
     Conflict,
     NeverFits,
     MissingProgram,
+    /// Too many jobs wait already.
+    LimitReached,
 }
 
 impl RefusalKind {
@@ -24,6 +26,7 @@ impl RefusalKind {
             RefusalKind::Conflict => "conflict",
             RefusalKind::NeverFits => "never_fits",
             RefusalKind::MissingProgram => "missing_program",
+            RefusalKind::LimitReached => "limit_reached",
         }
     }
 }

@@ -17,7 +17,7 @@ pub type Devices = SmallVec<[u16; 8]>;
 pub type Counters = BTreeMap<String, u64>;
 
 /// GPUs and CPUs in thousandths, memory in bytes. Arithmetic saturates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Resources {
     pub gpu: u64,
     pub cpu: u64,
@@ -31,6 +31,15 @@ impl Resources {
 
     pub fn times(self, factor: u32) -> Resources {
         self.combine(self, |amount, _| amount.saturating_mul(factor.into()))
+    }
+
+    pub fn part(self, numerator: u64, denominator: u64) -> Resources {
+        self.combine(self, |amount, _| (u128::from(amount) * u128::from(numerator) / u128::from(denominator)) as u64)
+    }
+
+    /// GPU, CPU and memory.
+    pub fn amounts(self) -> [f64; 3] {
+        [self.gpu, self.cpu, self.memory].map(|amount| amount as f64)
     }
 
     pub fn covers(self, need: Resources) -> bool {
@@ -70,7 +79,7 @@ impl fmt::Display for Resources {
 }
 
 /// What one worker needs. `size.gpu` is a fraction of one GPU or a number of whole ones.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Demand {
     pub size: Resources,
     #[serde(default, skip_serializing_if = "Counters::is_empty")]
@@ -96,14 +105,14 @@ impl fmt::Display for Demand {
 }
 
 /// Equal workers.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Group {
     pub workers: u32,
     pub demand: Demand,
 }
 
 /// Everything that decides where a job fits. Waiting jobs of one shape stand or fall together.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Shape {
     /// Placed in this order, so the hardest to place should come first.
     pub groups: Vec<Group>,

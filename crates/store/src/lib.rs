@@ -30,7 +30,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// In order. A released migration is never edited.
-const MIGRATIONS: &[(&str, &str)] = &[("initial", include_str!("../migrations/0001_initial.sql"))];
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("initial", include_str!("../migrations/0001_initial.sql")),
+    ("lore", include_str!("../migrations/0002_lore.sql")),
+];
 
 fn migrator() -> Migrator {
     let migrations = (1..).zip(MIGRATIONS).map(|(version, &(name, sql))| {

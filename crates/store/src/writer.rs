@@ -78,6 +78,11 @@ impl Store {
         {
             saved.statuses.push((NodeId(node), from_str(&status)?));
         }
+        for (topic, lesson) in
+            query_as::<_, (String, String)>("SELECT topic, lesson FROM lore").fetch_all(&mut *connection).await?
+        {
+            saved.lore.push((from_str(&topic)?, from_str(&lesson)?));
+        }
         let live =
             "SELECT serial, spec FROM submissions WHERE serial IN (SELECT serial FROM jobs WHERE ended_at IS NULL)";
         let mut specs: BTreeMap<u64, Arc<JobSpec>> = BTreeMap::new();
@@ -104,6 +109,7 @@ impl Store {
         }
         batch.write_changes(&mut transaction).await?;
         batch.write_jobs(&mut transaction).await?;
+        batch.write_lore(&mut transaction).await?;
         self.needs_scrub |= batch.erase_inherited(&mut transaction).await?;
         Ok(transaction.commit().await?)
     }
@@ -201,6 +207,15 @@ impl Batch<'_> {
             });
             put.push(" ON CONFLICT (id) DO UPDATE SET state = excluded.state, ended_at = excluded.ended_at, job = excluded.job");
             put.build().execute(&mut *connection).await?;
+        }
+        Ok(())
+    }
+
+    async fn write_lore(&self, connection: &mut SqliteConnection) -> Result<()> {
+        for topic in &self.outbox.learned {
+            let put =
+                query("INSERT INTO lore VALUES (?, ?) ON CONFLICT (topic) DO UPDATE SET lesson = excluded.lesson");
+            put.bind(to_string(topic)?).bind(to_string(&self.cell.lesson(topic))?).execute(&mut *connection).await?;
         }
         Ok(())
     }

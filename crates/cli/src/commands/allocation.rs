@@ -6,7 +6,8 @@ use allot_api::value::Duration;
 use anyhow::{Result, bail};
 use reqwest::Method;
 
-use super::apply::{self, CapacityFlags, EditFlags, PolicyFlags, apply_allocation, choose_allocation};
+use super::apply::{self, CapacityFlags, EditFlags, apply_allocation, choose_allocation};
+use super::settings::{SettingFlags, limits_text};
 use crate::connect;
 use crate::output::{self, some_of, text};
 
@@ -62,7 +63,7 @@ pub enum Verb {
 #[derive(clap::Args)]
 pub struct Settings {
     #[command(flatten)]
-    policies: PolicyFlags,
+    policies: SettingFlags,
     /// The project that pays for it
     #[arg(long)]
     project: Option<String>,
@@ -82,9 +83,6 @@ impl Settings {
         AllocationEntry {
             name,
             workspaces: self.policies.workspaces(),
-            backfill: self.policies.backfill,
-            placement: self.policies.placement,
-            max_grace: self.policies.max_grace,
             project: self.project,
             owner: self.owner,
             region: self.region,
@@ -92,6 +90,7 @@ impl Settings {
             queues: switch_queues_on.then(Vec::new),
             ..AllocationEntry::default()
         }
+        .with(&self.policies.settings())
     }
 }
 
@@ -173,6 +172,7 @@ fn show(it: AllocationStatus, json: bool) -> Result<()> {
         ("nodes", it.nodes.join(", ")),
         ("queues", it.queues.map_or("off".to_owned(), |queues| queues.join(", "))),
         ("workspaces", it.workspaces.join(", ")),
+        ("limits", limits_text(&it.limits)?),
         ("price", text(&it.price)),
         ("billed so far", billed.join(", ")),
     ];

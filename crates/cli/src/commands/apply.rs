@@ -75,29 +75,6 @@ impl CapacityFlags {
     }
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Settings")]
-pub struct PolicyFlags {
-    /// The workspaces that may use it, in place of the present ones
-    #[arg(long, alias = "workspace", value_name = "NAMES", value_delimiter = ',')]
-    workspaces: Option<Vec<String>>,
-    /// Whether later jobs may pass one that cannot start
-    #[arg(long, value_name = "true|false", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
-    pub backfill: Option<bool>,
-    /// The placement policy
-    #[arg(long, value_name = "POLICY")]
-    pub placement: Option<PolicyName>,
-    /// The longest grace that a job gets
-    #[arg(long, value_name = "TIME")]
-    pub max_grace: Option<Duration>,
-}
-
-impl PolicyFlags {
-    pub fn workspaces(&self) -> Option<Words> {
-        self.workspaces.clone().map(Words::Many)
-    }
-}
-
 pub async fn run(args: Args, json: bool) -> Result<()> {
     let file: ClusterFile = parse::yaml_file(&args.file)?;
     file.refuse_simulation_keys().and_then(|()| file.spec()).context(args.file.display().to_string())?;

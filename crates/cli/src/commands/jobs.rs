@@ -1,7 +1,7 @@
 //! Commands that show jobs.
 
 use allot_api::query::JobFilter;
-use allot_api::status::{AttemptStatus, JobStatus, WorkerStatus};
+use allot_api::status::{AttemptFacts, AttemptStatus, JobStatus, WorkerStatus};
 use allot_core::job::State;
 use allot_core::units::{bytes, count};
 use anyhow::{Result, bail};
@@ -83,6 +83,11 @@ pub fn places(workers: &[WorkerStatus]) -> String {
     places.join(" ")
 }
 
+/// Where an attempt runs, and whether on borrowed capacity.
+pub fn site(attempt: &AttemptFacts) -> String {
+    places(&attempt.workers) + if attempt.borrowed { " (borrowed)" } else { "" }
+}
+
 fn elapsed(from: Timestamp, to: Option<Timestamp>) -> String {
     output::duration(to.unwrap_or_else(Timestamp::now).duration_since(from).as_secs_f64())
 }
@@ -102,10 +107,7 @@ pub fn verdict(job: &JobStatus) -> String {
         None if job.facts.is(State::Pending) => {
             format!("job {id} is waiting ({}){cause}", text(&job.facts.reason.as_ref().map(|reason| &reason.code)))
         }
-        None => format!(
-            "job {id} is {state} on {}{cause}",
-            text(&job.attempts.last().map(|last| places(&last.facts.workers)))
-        ),
+        None => format!("job {id} is {state} on {}{cause}", text(&job.attempts.last().map(|last| site(&last.facts)))),
     }
 }
 
@@ -143,7 +145,7 @@ pub async fn list(args: ListArgs, json: bool) -> Result<()> {
             Some(last) if facts.has_ended() => {
                 (elapsed(last.started_at, last.ended_at), text(&facts.exit_code.map(|code| format!("exit {code}"))))
             }
-            Some(last) => (elapsed(last.started_at, None), places(&last.facts.workers)),
+            Some(last) => (elapsed(last.started_at, None), site(&last.facts)),
         };
         let [id, name, state, workspace] = [&facts.id, &facts.name, &facts.state, &facts.workspace].map(String::clone);
         [
@@ -205,14 +207,7 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
     }
     let row = |AttemptStatus { facts, started_at, ended_at }: &AttemptStatus| {
         let [outcome, cause] = [&facts.outcome, &facts.cause].map(text);
-        [
-            facts.number.to_string(),
-            moment(*started_at),
-            elapsed(*started_at, *ended_at),
-            places(&facts.workers),
-            outcome,
-            cause,
-        ]
+        [facts.number.to_string(), moment(*started_at), elapsed(*started_at, *ended_at), site(facts), outcome, cause]
     };
     output::line("")?;
     output::table(["ATTEMPT", "STARTED", "TIME", "ON", "OUTCOME", "CAUSE"], job.attempts.iter().map(row))

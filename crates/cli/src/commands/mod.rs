@@ -9,6 +9,7 @@ pub mod node;
 pub mod queue;
 pub mod run;
 pub mod server;
+mod settings;
 pub mod sim;
 pub mod submit;
 pub mod workspace;

@@ -6,10 +6,11 @@ use allot_api::query::HeirQuery;
 use anyhow::{Result, bail};
 use reqwest::Method;
 
-use super::apply::{self, CapacityFlags, EditFlags, PolicyFlags, apply_allocation, choose_allocation, named};
+use super::apply::{self, CapacityFlags, EditFlags, apply_allocation, choose_allocation, named};
+use super::settings::{SettingFlags, limits_text};
 use crate::client::Client;
 use crate::connect;
-use crate::output::{self, some_of};
+use crate::output::{self, some_of, text};
 
 #[derive(clap::Args)]
 pub struct Which {
@@ -43,7 +44,7 @@ pub enum Verb {
         #[command(flatten)]
         capacity: CapacityFlags,
         #[command(flatten)]
-        policies: PolicyFlags,
+        policies: SettingFlags,
     },
     /// Trade capacity with another queue
     Resize {
@@ -64,7 +65,7 @@ pub enum Verb {
         #[command(flatten)]
         edit: EditFlags,
         #[command(flatten)]
-        policies: PolicyFlags,
+        policies: SettingFlags,
     },
     /// Delete a custom queue
     Delete {
@@ -89,9 +90,8 @@ async fn find(client: &Client, which: &Which) -> Result<QueueStatus> {
     named("queue", &which.name, queues_of(client, which.allocation.as_deref()).await?.1, |queue| &queue.name)
 }
 
-fn entry(name: String, policies: PolicyFlags) -> QueueEntry {
-    let (workspaces, PolicyFlags { backfill, placement, max_grace, .. }) = (policies.workspaces(), policies);
-    QueueEntry { name, workspaces, backfill, placement, max_grace, ..QueueEntry::default() }
+fn entry(name: String, policies: SettingFlags) -> QueueEntry {
+    QueueEntry { name, workspaces: policies.workspaces(), ..QueueEntry::default() }.with(&policies.settings())
 }
 
 pub async fn run(verb: Verb, json: bool) -> Result<()> {
@@ -170,6 +170,8 @@ fn show(it: QueueStatus, json: bool) -> Result<()> {
     if json {
         return output::json(&it);
     }
+    let is_fair = it.order == "fair";
+    let shares = it.shares.spec()?.into_iter().map(|(name, share)| format!("{name} {share}"));
     let facts = [
         ("name", it.name),
         ("allocation", it.allocation),
@@ -177,6 +179,14 @@ fn show(it: QueueStatus, json: bool) -> Result<()> {
         ("workspaces", it.workspaces.join(", ")),
         ("backfill", it.backfill.to_string()),
         ("placement", it.placement),
+        ("order", it.order),
+        ("half-life", if is_fair { output::duration(it.half_life) } else { String::new() }),
+        ("shares", shares.collect::<Vec<_>>().join(", ")),
+        ("limits", limits_text(&it.limits)?),
+        ("borrow", it.borrow.to_string()),
+        ("priorities", it.priorities.join(", ")),
+        ("default time limit", text(&it.default_time_limit.map(output::duration))),
+        ("max time limit", text(&it.max_time_limit.map(output::duration))),
         ("max grace", output::duration(it.max_grace)),
         ("waiting", it.waiting.to_string()),
         ("GPUs lent", it.gpus_lent.to_string()),

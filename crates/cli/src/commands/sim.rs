@@ -10,7 +10,7 @@ use allot_sim::trace::{self, Options, Source, TraceSummary};
 use allot_sim::{Report, SimJob, Simulation};
 use anyhow::{Context, Result};
 
-use super::jobs::places;
+use super::jobs::site;
 use crate::output::{self, duration, text};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(3);
@@ -81,7 +81,7 @@ fn print(Report { summary, jobs, .. }: Report) -> Result<()> {
         let start = job.attempts.first().map(|first| first.start);
         let [arrives, starts, ends, waits] =
             [Some(job.at), start, job.end, Some(job.wait)].map(|time| text(&time.map(duration)));
-        let place = job.attempts.last().map(|last| places(&last.facts.workers));
+        let place = job.attempts.last().map(|last| site(&last.facts));
         let detail = text(&facts.reason.as_ref().map(|reason| reason.message.clone()).or(place));
         [
             facts.id.clone(),

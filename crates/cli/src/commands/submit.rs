@@ -41,6 +41,7 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
         return output::json(&trial);
     }
     let starts = match (trial.starts_now, trial.workers.is_empty()) {
+        (true, _) if trial.borrowed => "now, on borrowed capacity".to_owned(),
         (true, _) => "now".to_owned(),
         (false, false) => "once the jobs in its place have stopped".to_owned(),
         (false, true) => format!("not now: {}", output::text(&trial.reason.map(|reason| reason.message))),

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::accounts::Accounts;
 use super::hold::holds_of;
 use super::line::Line;
-use super::{Books, Cell, Feasibility, HoldState, Touch};
+use super::{Bid, Books, Cell, Feasibility, HoldState, Touch};
 use crate::index::RoomIndex;
 use crate::job::{Job, Turn};
 use crate::layout::Layout;
@@ -19,7 +20,12 @@ pub struct QueueBook {
     pub capacity: RoomIndex,
     /// The same for the nodes that take work.
     pub available: RoomIndex,
-    /// What the queue's own attempts hold.
+    /// All of `capacity`.
+    pub size: Resources,
+    /// The nodes that it has only a part of, beside other queues.
+    pub divided: Vec<NodeId>,
+    pub accounts: Accounts,
+    /// What attempts hold under this queue's rules.
     pub used: Resources,
     /// Running workers that a job of this queue might evict, by priority.
     evictable: [u32; Priority::ALL.len()],
@@ -86,13 +92,9 @@ impl Cell {
     fn record(&mut self, job: &Job, present: bool) {
         let queue = job.spec.queue;
         if self.is_in_line(job) {
-            let QueueBook { line, capacity, available, .. } = &mut self.books.queues[queue.index()];
-            match present {
-                true => line.add(job, || feasibility(&self.layout, capacity, available, &job.spec.shape)),
-                false => line.remove(job),
-            }
-            self.touch(Touch::Line(queue));
+            self.record_bids(job, present);
         }
+        self.record_accounts(job, present);
         self.record_holds(job, present);
         let books = &mut self.books;
         if !job.seats().is_empty() {
@@ -113,8 +115,22 @@ impl Cell {
         }
     }
 
+    fn record_bids(&mut self, job: &Job, present: bool) {
+        let (spec, layout) = (&job.spec, &self.layout);
+        self.books.queues[spec.queue.index()].line.enrol(layout, job, present);
+        for bid in self.bids(job) {
+            let QueueBook { line, capacity, available, .. } = &mut self.books.queues[bid.queue.index()];
+            match present {
+                true => line.add(layout, bid, || feasibility(layout, capacity, available, &spec.shape)),
+                false => line.remove(layout, bid),
+            }
+        }
+        // This reaches `shared` as well.
+        self.touch(Touch::Line(spec.queue));
+    }
+
     fn record_holds(&mut self, job: &Job, present: bool) {
-        let own = job.spec.queue;
+        let Bid { queue: own, priority, .. } = job.standing();
         if job.attempt().is_some() {
             let used = &mut self.books.queues[own.index()].used;
             *used = if present { *used + job.spec.shape.total() } else { *used - job.spec.shape.total() };
@@ -124,8 +140,8 @@ impl Cell {
                 let book = &mut self.books.queues[queue.index()];
                 if hold.state != HoldState::Running {
                     tally(&mut book.in_flux, present);
-                } else if queue == own || job.priority.is_shared() {
-                    tally(&mut book.evictable[job.priority as usize], present);
+                } else if queue == own || priority.is_shared() {
+                    tally(&mut book.evictable[priority as usize], present);
                 }
             }
             // Kept sorted, so that a restored cell decides just as the original would have.
@@ -161,9 +177,21 @@ impl Cell {
         self.books = Books {
             holds: vec![Vec::new(); self.layout.nodes.len()],
             queues: vec![QueueBook::default(); self.layout.queues.len()],
+            allocations: vec![Accounts::default(); self.layout.allocations.len()],
             ..Books::default()
         };
         self.layout.node_ids().for_each(|node| self.index_capacity(node));
+        for (id, node) in self.layout.nodes() {
+            for slice in &node.slices {
+                for queue in
+                    [Some(slice.queue), self.layout.allocation_of(slice.queue).shared_queue].into_iter().flatten()
+                {
+                    let size = &mut self.books.queues[queue.index()].size;
+                    *size = *size + slice.part.size();
+                }
+                self.books.queues[slice.queue.index()].divided.extend((node.slices.len() > 1).then_some(id));
+            }
+        }
         let jobs = std::mem::take(&mut self.jobs);
         jobs.values().for_each(|job| self.enter(job));
         self.jobs = jobs;

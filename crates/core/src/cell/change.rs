@@ -1,14 +1,15 @@
 //! The one type by which the cell changes. It is also the stored history: add variants, and never rename one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, NodeStatus, Touch};
+use super::{Cell, Lore, NodeStatus, Topic, Touch};
 use crate::executor::Order;
 use crate::job::*;
 use crate::layout::Layout;
-use crate::{JobId, NodeId, Priority, Time, WorkerId};
+use crate::{JobId, NodeId, Priority, QueueId, Time, WorkerId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Submission {
@@ -42,7 +43,11 @@ pub enum JobChange {
     Claim(Option<Claim>),
     /// Keeps the date of a reservation that the job already has.
     Reserve(Option<Vec<Seat>>),
+    /// A job that outranks it has started on its reserved room.
+    Outrank,
     Start(Placement),
+    /// Starts as a guest of this shared queue.
+    Borrow(QueueId, Placement),
     Worker(u32, Phase),
     Stop(Stop),
     Requeue {
@@ -62,6 +67,7 @@ pub enum JobChange {
 pub struct Outbox {
     pub changes: Vec<(Time, Change)>,
     pub finished: Vec<Job>,
+    pub learned: BTreeSet<Topic>,
     pub orders: Vec<Order>,
 }
 
@@ -69,13 +75,15 @@ impl Cell {
     /// Checks nothing: the change comes from the scheduler, or from the feed of the cell that this one copies.
     pub fn apply(&mut self, now: Time, change: Change) {
         match &change {
-            Change::Submit(submission) => self.add_jobs(submission),
+            Change::Submit(submission) => self.add_jobs(now, submission),
             Change::Job(id, change) => self.change_job(now, *id, change),
             Change::Node(node, status) => self.change_node(now, *node, status),
             Change::Layout(layout) => {
-                self.layout = layout.clone();
+                let before = std::mem::replace(&mut self.layout, layout.clone());
+                self.lore.resize(layout.queues.len(), Lore::default());
                 self.statuses.resize(layout.nodes.len(), NodeStatus::default());
                 self.rebuild_books();
+                self.settle_all_use(now, &before);
             }
         }
         self.outbox.changes.push((now, change));
@@ -85,7 +93,7 @@ impl Cell {
         self.apply(now, Change::Job(job, change));
     }
 
-    fn add_jobs(&mut self, submission: &Submission) {
+    fn add_jobs(&mut self, now: Time, submission: &Submission) {
         let Submission { id, spec, priority, held, waits_for, indices } = submission;
         self.last_serial = id.serial();
         let members = indices.iter().flatten().map(|&index| id.member(index));
@@ -107,6 +115,10 @@ impl Cell {
                 waited: crate::Span::ZERO,
                 ending: None,
             };
+            if place == 0 {
+                self.see_shape(&job, indices.as_ref().map_or(1, Vec::len));
+                self.settle_use(now, &job);
+            }
             self.enter(&job);
             self.jobs.insert(id, Box::new(job));
         }
@@ -123,8 +135,9 @@ impl Cell {
             }
             JobChange::Reserve(seats) => {
                 self.last_stamp += 1;
-                let stamp = job.reservation.as_ref().map_or(self.last_stamp, |old| old.stamp);
-                job.reservation = seats.clone().map(|seats| Box::new(Reservation { stamp, seats }));
+                let (stamp, outranked) =
+                    job.reservation.as_ref().map_or((self.last_stamp, None), |old| (old.stamp, old.outranked));
+                job.reservation = seats.clone().map(|seats| Box::new(Reservation { stamp, outranked, seats }));
                 let (queue, turn) = (job.spec.queue, job.turn());
                 super::books::include(&mut self.books.queues[queue.index()].reservers, turn, !job.seats().is_empty());
                 self.touch(Touch::Line(queue));
@@ -133,6 +146,7 @@ impl Cell {
             _ => {}
         }
         let mut job = self.jobs.remove(&id).expect("it was there a moment ago");
+        self.settle_use(now, &job);
         self.withdraw(&job);
         job.revision = job.revision.wrapping_add(1);
         self.mutate(now, &mut job, change);
@@ -158,9 +172,10 @@ impl Cell {
                 (job.claim, job.reservation) = (None, None);
             }
             JobChange::Satisfy(on) => job.waits_for.retain(|dependency| dependency.on != *on),
+            JobChange::Outrank => job.reservation.iter_mut().for_each(|reservation| reservation.outranked = Some(now)),
             JobChange::EndBackoff => job.not_before = None,
             JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
-            JobChange::Start(placement) => {
+            JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
                 self.last_stamp += 1;
                 job.waited = job.wait(now);
                 (job.claim, job.reservation) = (None, None);
@@ -176,6 +191,7 @@ impl Cell {
                     stamp: self.last_stamp,
                     started: now,
                     workers,
+                    borrowed: if let JobChange::Borrow(shared, _) = change { Some(*shared) } else { None },
                     stop: None,
                     verdict: None,
                 });

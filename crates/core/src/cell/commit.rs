@@ -1,12 +1,14 @@
 //! Planners propose; this one function decides. It takes a gang whole or not at all.
 
-use super::{Barred, Cell, Hold, HoldState, JobChange, Outlooks};
+use super::{Barred, Bid, Cell, Hold, HoldState, JobChange, Outlooks};
 use crate::job::{Claim, Job, Placement, Seat, Stop, StopCause};
-use crate::{JobId, NodeId, Priority, Span, Time};
+use crate::{JobId, NodeId, Priority, QueueId, Span, Time};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transaction {
     pub job: JobId,
+    /// Whether the job acts as a guest of `shared`, and not in its own queue.
+    pub borrows: bool,
     pub action: Action,
 }
 
@@ -37,6 +39,10 @@ pub enum Conflict {
     Malformed,
     #[error("a job ahead must start first")]
     OutOfTurn,
+    #[error("the job's workspace or user is at a limit")]
+    LimitReached,
+    #[error("a job that borrows must use some of another queue's capacity, and reserves nothing")]
+    NotBorrowing,
     #[error("a node lacks the room, or has it reserved")]
     NoRoom(NodeId),
     #[error("job {0} may not be evicted by this job")]
@@ -48,8 +54,13 @@ pub enum Conflict {
 }
 
 impl Cell {
-    pub fn commit(&mut self, now: Time, Transaction { job: id, action }: Transaction) -> Result<(), Conflict> {
+    pub fn commit(&mut self, now: Time, Transaction { job: id, borrows, action }: Transaction) -> Result<(), Conflict> {
         let job = self.job(id).filter(|job| job.is_pending()).ok_or(Conflict::NotInLine)?;
+        let job = match action {
+            Action::DropClaim | Action::DropSeats => job.standing(),
+            _ => self.bids(job).find(|bid| bid.is_guest() == borrows).ok_or(Conflict::NotInLine)?,
+        };
+        let mut outranked = Vec::new();
         let change = match action {
             Action::Start(placement) => {
                 // A claimant starts on its claim whoever is ahead.
@@ -58,11 +69,18 @@ impl Cell {
                 let barred =
                     if on_claim { Barred::default() } else { self.barred(job, now, now, &mut Outlooks::default()) };
                 self.check_fit(job, &placement, &barred, |_| false).map_err(Conflict::NoRoom)?;
-                JobChange::Start(placement)
+                if !on_claim && self.is_at_home(job, &placement, |_| false) {
+                    return Err(Conflict::NotBorrowing);
+                }
+                outranked = self.outranked_by(job, &placement);
+                match job.borrowed() {
+                    Some(shared) => JobChange::Borrow(shared, placement),
+                    None => JobChange::Start(placement),
+                }
             }
             Action::Claim(eviction) => {
                 self.check_eviction(job, &eviction, now)?;
-                self.evict_for(id, eviction, now)
+                self.evict_for(id, job.borrowed(), eviction, now)
             }
             Action::Reserve(seats) => {
                 self.check_seats(job, &seats)?;
@@ -72,12 +90,13 @@ impl Cell {
             Action::DropSeats => JobChange::Reserve(Some(Vec::new())),
         };
         self.change(now, id, change);
+        outranked.into_iter().for_each(|other| self.change(now, other, JobChange::Outrank));
         Ok(())
     }
 
     /// Checks that the placement is of this job, and that it is the job's turn.
-    fn admit(&self, job: &Job, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
-        if !self.is_in_line(job) {
+    fn admit(&self, job: Bid, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
+        if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
         }
         let expected = job.spec.shape.each_worker().map(|(group, _)| group);
@@ -85,14 +104,16 @@ impl Cell {
         if !known || !placement.iter().map(|spot| spot.group).eq(expected) {
             return Err(Conflict::Malformed);
         }
-        let queue = job.spec.queue;
-        if !on_claim && !self.layout.backfills(queue) && self.queue(queue).line.front().first() != Some(&job.turn()) {
+        if self.limit_reached(job).is_some() {
+            return Err(Conflict::LimitReached);
+        }
+        if !on_claim && !self.layout.backfills(job.queue) && self.blocker(job).is_some() {
             return Err(Conflict::OutOfTurn);
         }
         Ok(())
     }
 
-    fn check_eviction(&self, job: &Job, Eviction { placement, leaving }: &Eviction, now: Time) -> Result<(), Conflict> {
+    fn check_eviction(&self, job: Bid, Eviction { placement, leaving }: &Eviction, now: Time) -> Result<(), Conflict> {
         if job.claim.is_some() {
             return Err(Conflict::AlreadyClaimed);
         }
@@ -103,6 +124,9 @@ impl Cell {
         let barred = self.barred(job, now, self.gone_by(leaving, now), &mut Outlooks::default());
         let is_leaving = |hold: &Hold| leaving.binary_search(&hold.job).is_ok();
         self.check_fit(job, placement, &barred, is_leaving).map_err(Conflict::NoRoom)?;
+        if self.is_at_home(job, placement, is_leaving) {
+            return Err(Conflict::NotBorrowing);
+        }
         for &id in leaving {
             let spots = placement.iter().filter(|spot| self.holds(spot.node).iter().any(|hold| hold.job == id));
             let spots: Vec<_> = spots.collect();
@@ -110,9 +134,7 @@ impl Cell {
                 return Err(Conflict::NeedlessVictim(id));
             }
             let mut its_holds = self.holds(spots[0].node).iter().filter(|hold| hold.job == id);
-            if !self.layout.allocation_of(job.spec.queue).has_queues()
-                || !its_holds.all(|hold| self.yields_to(hold, job))
-            {
+            if !self.layout.allocation_of(job.queue).has_queues() || !its_holds.all(|hold| self.yields_to(hold, job)) {
                 return Err(Conflict::NotEvictable(id));
             }
         }
@@ -120,18 +142,27 @@ impl Cell {
     }
 
     /// Stops or displaces those that must leave, and returns the claim to record.
-    fn evict_for(&mut self, id: JobId, Eviction { placement, leaving }: Eviction, now: Time) -> JobChange {
+    fn evict_for(
+        &mut self,
+        id: JobId,
+        borrowed: Option<QueueId>,
+        Eviction { placement, leaving }: Eviction,
+        now: Time,
+    ) -> JobChange {
         let due = self.gone_by(&leaving, now);
         let (displaced, awaited): (Vec<JobId>, Vec<JobId>) =
             leaving.iter().partition(|&&other| self[other].is_pending());
         displaced.into_iter().for_each(|other| self.change(now, other, JobChange::Claim(None)));
         awaited.iter().for_each(|&victim| self.stop(now, victim, StopCause::Evict(Some(id))));
-        JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), due }))
+        JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), due, borrowed }))
     }
 
-    fn check_seats(&self, job: &Job, seats: &[Seat]) -> Result<(), Conflict> {
-        if !self.is_in_line(job) {
+    fn check_seats(&self, job: Bid, seats: &[Seat]) -> Result<(), Conflict> {
+        if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
+        }
+        if job.is_guest() {
+            return Err(Conflict::NotBorrowing);
         }
         let shape = &job.spec.shape;
         let seated = |group: usize| seats.iter().map(|seat| seat.workers.get(group).copied()).sum::<Option<u32>>();
@@ -145,15 +176,15 @@ impl Cell {
     }
 
     /// Whether a node takes work, and would hold one of the job's workers if it were empty.
-    pub fn takes_a_worker(&self, job: &Job, node: NodeId) -> bool {
-        let (shape, room) = (&job.spec.shape, self.queue(job.spec.queue).available.room(node));
+    pub fn takes_a_worker(&self, job: Bid, node: NodeId) -> bool {
+        let (shape, room) = (&job.spec.shape, self.queue(job.queue).available.room(node));
         room.is_some_and(|room| shape.groups.iter().any(|group| room.fits(&group.demand)))
             && self.layout[node].machine.suits(shape)
     }
 
     /// Whether a seat's node takes work, and would hold its workers if it were empty.
-    pub fn seat_is_usable(&self, job: &Job, seat: &Seat) -> bool {
-        let room = self.queue(job.spec.queue).available.room(seat.node);
+    pub fn seat_is_usable(&self, job: Bid, seat: &Seat) -> bool {
+        let room = self.queue(job.queue).available.room(seat.node);
         let shape = &job.spec.shape;
         room.is_some_and(|room| room.holds(shape, &seat.workers) && self.layout[seat.node].machine.suits(shape))
     }
@@ -161,12 +192,13 @@ impl Cell {
     /// Whether a claim will have its room once the jobs that are stopping have gone.
     pub fn claim_stands(&self, job: &Job, claim: &Claim) -> bool {
         let is_stopping = |hold: &Hold| hold.state == HoldState::Stopping;
-        self.is_in_line(job) && self.check_fit(job, &claim.placement, &Barred::default(), is_stopping).is_ok()
+        self.is_in_line(job)
+            && self.check_fit(job.standing(), &claim.placement, &Barred::default(), is_stopping).is_ok()
     }
 
     /// The time between SIGTERM and SIGKILL.
     pub fn grace(&self, job: &Job) -> Span {
-        job.spec.grace.min(self.layout.max_grace(job.spec.queue))
+        job.spec.grace.min(self.layout.max_grace(job.standing().queue))
     }
 
     fn eviction_grace(&self, job: &Job) -> Span {

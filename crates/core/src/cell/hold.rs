@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Cell;
+use super::{Bid, Cell};
 use crate::job::{Job, Spot};
 use crate::layout::{Machine, QueueKind};
 use crate::resources::{Demand, Devices, Resources};
@@ -45,9 +45,10 @@ impl Hold {
 }
 
 pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Hold)> {
+    let Bid { queue, priority, .. } = job.standing();
     let hold = move |worker, spot: &Spot, state, since, starts: Time, stamp| {
         let demand = job.spec.shape.groups[usize::from(spot.group)].demand.clone();
-        let (queue, priority, gpus, until) = (job.spec.queue, job.priority, spot.gpus.clone(), starts + job.limit());
+        let (gpus, until) = (spot.gpus.clone(), starts + job.limit());
         (spot.node, Hold { job: job.id, worker, queue, allocation, priority, state, demand, gpus, since, stamp, until })
     };
     let running = job.attempt().into_iter().flat_map(move |attempt| {
@@ -193,7 +194,7 @@ impl Cell {
         gone: impl Fn(&Hold) -> bool,
     ) -> Option<Room> {
         let status = self.status(node);
-        if !status.takes_work() {
+        if !status.takes_work() || off_limits.contains(&queue) {
             return None;
         }
         let sight = self.sight(node, queue, off_limits);
@@ -222,14 +223,14 @@ impl Cell {
     }
 
     /// Whether a hold need not keep a job waiting for long: it is leaving, or the job may evict it.
-    pub fn yields_to(&self, hold: &Hold, job: &Job) -> bool {
-        hold.state == HoldState::Stopping || self.may_evict((job.spec.queue, job.priority), (hold.queue, hold.priority))
+    pub fn yields_to(&self, hold: &Hold, job: Bid) -> bool {
+        hold.state == HoldState::Stopping || self.may_evict((job.queue, job.priority), (hold.queue, hold.priority))
     }
 
     /// Checks a placement against the room that each of its nodes would have. The error is a node that lacks it.
     pub fn check_fit<'a>(
         &self,
-        job: &Job,
+        job: Bid,
         spots: impl IntoIterator<Item = &'a Spot>,
         barred: &super::Barred,
         gone: impl Fn(&Hold) -> bool,
@@ -239,7 +240,7 @@ impl Cell {
         spots.sort_by_key(|spot| spot.node);
         for together in spots.chunk_by(|a, b| a.node == b.node) {
             let node = together[0].node;
-            let room = self.room(node, job.spec.queue, &barred.on(node), |hold| hold.job == job.id || gone(hold));
+            let room = self.room(node, job.queue, &barred.on(node), |hold| hold.job == job.id || gone(hold));
             let mut room = room.filter(|_| self.layout[node].machine.suits(shape)).ok_or(node)?;
             if !together.iter().all(|spot| room.take(&shape.groups[usize::from(spot.group)].demand, &spot.gpus)) {
                 return Err(node);

@@ -1,16 +1,19 @@
 //! A queue's waiting jobs, grouped by shape so that planning costs shapes and not jobs.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::Bid;
 use super::books::include;
 use super::ranked::Ranked;
 use crate::job::{Job, Turn};
+use crate::layout::Layout;
 use crate::resources::Shape;
-use crate::{Priority, Span};
+use crate::{Priority, QueueId, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feasibility {
@@ -20,7 +23,8 @@ pub enum Feasibility {
     NeverFits,
 }
 
-/// The jobs of one shape and priority. If the first cannot start, only one with a shorter time limit might.
+/// Jobs that the rules cannot tell apart but by arrival and time limit. If the first cannot start, only one with a
+/// shorter limit might.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lane {
     turns: BTreeSet<Turn>,
@@ -48,15 +52,32 @@ impl Lane {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Line {
-    lanes: FxHashMap<(Priority, Arc<Shape>), Lane>,
+    lanes: FxHashMap<LaneKey, Lane>,
     /// The first job of each possible lane, and each job that has a claim. Those stand in no lane.
     front: BTreeSet<Turn>,
     claimants: BTreeSet<Turn>,
-    everyone: Ranked<Turn>,
+    /// The queue's own jobs, without its guests.
+    rosters: BTreeMap<Owner, Ranked<Turn>>,
 }
 
-fn lane_key(job: &Job) -> (Priority, Arc<Shape>) {
-    (job.priority, job.spec.shape.clone())
+/// A workspace and a user, where an order or a limit makes them matter.
+pub type Owner = Option<Box<(String, String)>>;
+
+fn owner(layout: &Layout, bid: Bid) -> Owner {
+    let matters = layout.tells_owners_apart(bid.queue) || bid.is_guest() && layout.tells_owners_apart(bid.spec.queue);
+    matters.then(|| Box::new((bid.spec.workspace.clone(), bid.spec.user.clone())))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct LaneKey {
+    priority: Priority,
+    shape: Arc<Shape>,
+    home: QueueId,
+    owner: Owner,
+}
+
+fn lane_key(layout: &Layout, bid: Bid) -> LaneKey {
+    LaneKey { priority: bid.priority, shape: bid.spec.shape.clone(), home: bid.spec.queue, owner: owner(layout, bid) }
 }
 
 /// Keeps `front` true across a change to a lane.
@@ -70,22 +91,32 @@ fn alter(front: &mut BTreeSet<Turn>, lane: &mut Lane, change: impl FnOnce(&mut L
 }
 
 impl Line {
-    pub(super) fn add(&mut self, job: &Job, assess: impl FnOnce() -> Feasibility) {
+    pub(super) fn enrol(&mut self, layout: &Layout, job: &Job, present: bool) {
+        match self.rosters.entry(owner(layout, job.own_bid())) {
+            Entry::Occupied(mut roster) if !present => {
+                roster.get_mut().remove(&job.turn());
+                if roster.get().is_empty() {
+                    roster.remove();
+                }
+            }
+            entry => entry.or_default().insert(job.turn()),
+        }
+    }
+
+    pub(super) fn add(&mut self, layout: &Layout, job: Bid, assess: impl FnOnce() -> Feasibility) {
         let turn = job.turn();
-        self.everyone.insert(turn);
         if job.claim.is_some() {
             return self.set_claimant(turn, true);
         }
         let fresh = || Lane { turns: BTreeSet::new(), by_limit: BTreeMap::new(), feasibility: assess() };
-        alter(&mut self.front, self.lanes.entry(lane_key(job)).or_insert_with(fresh), |lane| {
+        alter(&mut self.front, self.lanes.entry(lane_key(layout, job)).or_insert_with(fresh), |lane| {
             lane.turns.insert(turn);
             job.spec.time_limit.into_iter().for_each(|limit| _ = lane.by_limit.entry(limit).or_default().insert(turn));
         });
     }
 
-    pub(super) fn remove(&mut self, job: &Job) {
-        let (turn, key) = (job.turn(), lane_key(job));
-        self.everyone.remove(&turn);
+    pub(super) fn remove(&mut self, layout: &Layout, job: Bid) {
+        let (turn, key) = (job.turn(), lane_key(layout, job));
         if job.claim.is_some() {
             return self.set_claimant(turn, false);
         }
@@ -109,7 +140,7 @@ impl Line {
 
     /// The result is the same in whatever order the lanes come.
     pub(super) fn reassess(&mut self, assess: impl Fn(&Shape) -> Feasibility) {
-        for ((_, shape), lane) in &mut self.lanes {
+        for (LaneKey { shape, .. }, lane) in &mut self.lanes {
             alter(&mut self.front, lane, |lane| lane.feasibility = assess(shape));
         }
     }
@@ -122,16 +153,15 @@ impl Line {
         &self.claimants
     }
 
-    pub fn lane(&self, job: &Job) -> Option<&Lane> {
-        self.lanes.get(&lane_key(job))
+    pub fn lane(&self, layout: &Layout, job: Bid) -> Option<&Lane> {
+        self.lanes.get(&lane_key(layout, job))
     }
 
-    /// A job's place in line, from 1.
-    pub fn position(&self, turn: Turn) -> usize {
-        self.everyone.count_before(&turn) + 1
+    pub(super) fn rosters(&self) -> impl Iterator<Item = (&Owner, &Ranked<Turn>)> {
+        self.rosters.iter()
     }
 
     pub fn length(&self) -> usize {
-        self.everyone.count()
+        self.rosters.values().map(Ranked::count).sum()
     }
 }

@@ -1,14 +1,19 @@
 //! The cell: the master copy of who holds what.
 //!
-//! It changes only by applying a [`Change`]. Layout, jobs and node statuses are the state that is stored; holds, lines
-//! and timers are books derived from them, which [`Cell::audit`] checks.
+//! It changes only by applying a [`Change`]. Layout, jobs, node statuses and lore are the state that is stored; holds,
+//! lines, accounts and timers are books derived from them, which [`Cell::audit`] checks.
 
+mod accounts;
 mod audit;
+mod bid;
 mod books;
 mod change;
 mod commit;
 mod hold;
+mod limits;
 mod line;
+mod lore;
+mod precedence;
 mod ranked;
 mod reservation;
 
@@ -17,18 +22,23 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use self::accounts::Accounts;
 pub(crate) use self::audit::exceeds;
+pub use self::bid::Bid;
 use self::books::ArrayBook;
 pub use self::books::QueueBook;
 pub use self::change::{Change, JobChange, Outbox, Submission};
 pub use self::commit::{Action, Conflict, Eviction, Transaction};
 pub use self::hold::{Hold, HoldState};
 pub use self::line::{Feasibility, Lane, Line};
+use self::lore::Lore;
+pub use self::lore::{Lesson, Topic};
+pub use self::precedence::Place;
 pub use self::reservation::{Barred, Outlook, Outlooks};
 use crate::job::Job;
 use crate::layout::Layout;
 use crate::resources::{Demand, Devices};
-use crate::{JobId, NodeId, QueueId, Span, Time, WorkerId};
+use crate::{AllocationId, JobId, NodeId, QueueId, Span, Time, WorkerId};
 
 /// A process that is not ours and holds a GPU.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +84,8 @@ impl NodeStatus {
 pub enum Touch {
     Node(NodeId),
     Line(QueueId),
+    /// What counts against the limits that hold across its queues.
+    Limits(AllocationId),
 }
 
 /// A planner that falls further behind than this starts afresh.
@@ -86,6 +98,8 @@ pub struct Cell {
     statuses: Vec<NodeStatus>,
     last_serial: u64,
     last_stamp: u64,
+    /// By queue.
+    lore: Vec<Lore>,
     books: Books,
     touches: VecDeque<Touch>,
     touches_dropped: u64,
@@ -96,6 +110,7 @@ pub struct Cell {
 struct Books {
     holds: Vec<Vec<Hold>>,
     queues: Vec<QueueBook>,
+    allocations: Vec<Accounts>,
     alarms: BTreeSet<(Time, JobId)>,
     expiries: BTreeSet<(Time, JobId)>,
     /// Pairs of a job and one that waits for it.
@@ -110,6 +125,7 @@ pub struct Saved {
     pub statuses: Vec<(NodeId, NodeStatus)>,
     /// Those that have not ended.
     pub jobs: Vec<Job>,
+    pub lore: Vec<(Topic, Lesson)>,
     pub last_serial: u64,
 }
 
@@ -120,6 +136,8 @@ impl Cell {
         for (node, status) in saved.statuses {
             cell.statuses[node.index()] = status;
         }
+        cell.lore.resize(cell.layout.queues.len(), Lore::default());
+        saved.lore.into_iter().for_each(|(topic, lesson)| cell.learn(&topic, lesson));
         for job in saved.jobs {
             let stamps = job.attempt().map(|attempt| attempt.stamp).max(job.reservation.as_ref().map(|r| r.stamp));
             cell.last_stamp = cell.last_stamp.max(stamps.unwrap_or(0));
@@ -134,6 +152,7 @@ impl Cell {
             layout: self.layout.clone(),
             statuses: (0..).map(NodeId).zip(self.statuses.iter().cloned()).collect(),
             jobs: self.jobs().cloned().collect(),
+            lore: self.topics().map(|topic| (topic.clone(), self.lesson(&topic))).collect(),
             last_serial: self.last_serial,
         }
     }

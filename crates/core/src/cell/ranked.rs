@@ -55,6 +55,10 @@ impl<T: Ord> Ranked<T> {
         self.chunks[..chunk].iter().map(Vec::len).sum::<usize>() + at
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.chunks.is_empty()
+    }
+
     pub fn count(&self) -> usize {
         self.chunks.iter().map(Vec::len).sum()
     }

@@ -2,8 +2,8 @@
 
 use smallvec::SmallVec;
 
-use super::{Cell, Hold};
-use crate::job::{Job, Seat};
+use super::{Bid, Cell, Hold};
+use crate::job::{Job, Seat, Spot};
 use crate::{JobId, NodeId, Priority, QueueId, Time};
 
 /// When a reservation's job will have its room.
@@ -23,7 +23,7 @@ pub enum Outlook {
 pub struct Outlooks(Vec<(JobId, Outlook)>);
 
 impl Outlooks {
-    pub fn of(&mut self, cell: &Cell, owner: &Job, now: Time) -> Outlook {
+    pub fn of(&mut self, cell: &Cell, owner: Bid, now: Time) -> Outlook {
         if let Some(&(_, known)) = self.0.iter().find(|(job, _)| *job == owner.id) {
             return known;
         }
@@ -42,6 +42,13 @@ impl Outlooks {
 pub struct Barred(Vec<(NodeId, QueueId, JobId)>);
 
 impl Barred {
+    /// A job's own queue, on the nodes of a placement.
+    pub(super) fn home_of(job: &Job, placement: &[Spot]) -> Barred {
+        let mut slices: Vec<_> = placement.iter().map(|spot| (spot.node, job.spec.queue, job.id)).collect();
+        slices.sort_unstable();
+        Barred(slices)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -65,13 +72,13 @@ impl Barred {
 
 impl Cell {
     /// Whether a seat has room for its workers once the holds that are `gone` have left.
-    pub fn seat_has_room(&self, job: &Job, seat: &Seat, gone: impl Fn(&Hold) -> bool) -> bool {
-        let room = self.room(seat.node, job.spec.queue, &[], |hold| self.yields_to(hold, job) || gone(hold));
+    pub fn seat_has_room(&self, job: Bid, seat: &Seat, gone: impl Fn(&Hold) -> bool) -> bool {
+        let room = self.room(seat.node, job.queue, &[], |hold| self.yields_to(hold, job) || gone(hold));
         room.is_some_and(|room| room.holds(&job.spec.shape, &seat.workers))
     }
 
     /// When time limits alone make room in a seat.
-    pub fn seat_clears(&self, job: &Job, seat: &Seat, now: Time) -> Time {
+    pub fn seat_clears(&self, job: Bid, seat: &Seat, now: Time) -> Time {
         let mut moments: SmallVec<[Time; 16]> = self.holds(seat.node).iter().map(|hold| hold.until.max(now)).collect();
         moments.push(now);
         moments.retain(|moment| *moment != Time::NEVER);
@@ -81,7 +88,7 @@ impl Cell {
         moments.get(first).copied().unwrap_or(Time::NEVER)
     }
 
-    fn outlook(&self, owner: &Job, now: Time) -> Outlook {
+    fn outlook(&self, owner: Bid, now: Time) -> Outlook {
         let Some(reservation) = &owner.reservation else { return Outlook::Unknown };
         let is_old_and_endless = |hold: &Hold| hold.until == Time::NEVER && hold.stamp < reservation.stamp;
         if reservation.seats.iter().any(|seat| !self.seat_has_room(owner, seat, |hold| !is_old_and_endless(hold))) {
@@ -97,18 +104,12 @@ impl Cell {
         Outlook::At(start)
     }
 
-    /// The jobs ahead of `job` in its queue whose reservations are in force. That of a claimant lies dormant.
-    pub fn reservers_ahead<'a>(&'a self, job: &Job) -> impl Iterator<Item = &'a Job> + use<'a> {
-        let ahead = self.queue(job.spec.queue).reservers.range(..job.turn());
-        ahead.map(|turn| &self[turn.1]).filter(|owner| owner.claim.is_none())
-    }
-
     /// The room that `job` may not use if it starts at `starts`.
-    pub fn barred(&self, job: &Job, now: Time, starts: Time, outlooks: &mut Outlooks) -> Barred {
-        let queue = job.spec.queue;
+    pub fn barred(&self, job: Bid, now: Time, starts: Time, outlooks: &mut Outlooks) -> Barred {
+        let queue = job.queue;
         let mut barred = Vec::new();
-        let mut bar = |owner: &Job| {
-            barred.extend(owner.seats().iter().map(|seat| (seat.node, owner.spec.queue, owner.id)));
+        let mut bar = |owner: Bid| {
+            barred.extend(owner.seats().iter().map(|seat| (seat.node, owner.queue, owner.id)));
         };
         for owner in self.reservers_ahead(job) {
             let permitted = self.may_evict((queue, owner.priority), (queue, job.priority))
@@ -124,8 +125,8 @@ impl Cell {
         // Any base job may evict a shared one, so only `shared-low` minds their reservations.
         if job.priority == Priority::SharedLow {
             let others = self.layout.queues_of(self.layout[queue].allocation).filter(|&(other, _)| other != queue);
-            let owners = others.flat_map(|(other, _)| &self.queue(other).reservers).map(|turn| &self[turn.1]);
-            owners.filter(|owner| owner.claim.is_none()).for_each(bar);
+            let owners = others.flat_map(|(other, _)| &self.queue(other).reservers).map(|turn| self[turn.1].own_bid());
+            owners.filter(|owner| self.is_reserving(owner)).for_each(bar);
         }
         barred.sort_unstable();
         Barred(barred)

@@ -53,7 +53,12 @@ impl Editor<'_> {
         if prune {
             self.prune_workspaces(spec);
         }
-        self.describe_the_rest(spec, &node_ids)
+        self.describe_the_rest(spec, &node_ids)?;
+        // A misspelt name would silently leave a team without its share or its limit.
+        let stated = spec.allocations.iter().flat_map(|allocation| {
+            allocation.queues.iter().flatten().map(|queue| &queue.policies).chain([&allocation.policies])
+        });
+        stated.flat_map(Policies::workspaces).try_for_each(|name| self.layout.workspace_named(name).map(drop))
     }
 
     fn prune(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
@@ -128,7 +133,7 @@ impl Editor<'_> {
         row.region = spec.region.clone().or(row.region.take());
         row.price = spec.price.clone().or(row.price.take());
         row.node_timeout = spec.node_timeout.unwrap_or(row.node_timeout);
-        override_policies(&mut row.policies, &spec.policies)?;
+        row.policies.restate(&spec.policies, &format!("allocation `{}`", spec.name))?;
         Ok((id, is_new))
     }
 
@@ -173,7 +178,10 @@ impl Editor<'_> {
         if let Some(names) = &spec.workspaces {
             self.layout[id].workspaces = self.name_workspaces(names)?;
         }
-        override_policies(&mut self.layout[id].policies, &spec.policies)?;
+        for &priority in spec.policies.priorities.iter().flatten() {
+            self.layout.check_priority_kind(id, priority)?;
+        }
+        self.layout[id].policies.restate(&spec.policies, &format!("queue `{name}`"))?;
         Ok(id)
     }
 
@@ -366,12 +374,4 @@ fn node_id(node_ids: &BTreeMap<String, NodeId>, name: &str) -> Result<NodeId, Re
 
 fn in_region(machine: &Machine, region: &Option<String>) -> bool {
     region.is_none() || machine.region.is_none() || machine.region == *region
-}
-
-fn override_policies(policies: &mut Policies, stated: &Policies) -> Result<(), Refusal> {
-    stated.placement.iter().try_for_each(|name| placement::by_name(name).map(drop))?;
-    policies.placement = stated.placement.clone().or(policies.placement.take());
-    policies.backfill = stated.backfill.or(policies.backfill);
-    policies.max_grace = stated.max_grace.or(policies.max_grace);
-    Ok(())
 }

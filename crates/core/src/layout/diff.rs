@@ -27,8 +27,8 @@ fn changed_facts(old: &Facts, new: &Facts) -> Vec<String> {
     changed.map(|((name, old), (_, new))| format!("{name} was {old}, now {new}")).collect()
 }
 
-fn or_none(value: Option<&str>) -> String {
-    value.unwrap_or("none").to_owned()
+fn or_none(value: Option<impl ToString>) -> String {
+    value.map_or("none".to_owned(), |value| value.to_string())
 }
 
 fn allocations(layout: &Layout) -> BTreeMap<String, Facts> {
@@ -40,7 +40,8 @@ fn allocations(layout: &Layout) -> BTreeMap<String, Facts> {
             ("project", row.project.clone()),
             ("owner", row.owner.clone()),
             ("region", or_none(row.region.as_deref())),
-            ("price", or_none(row.price.as_ref().map(ToString::to_string).as_deref())),
+            ("price", or_none(row.price.as_ref())),
+            ("limits", or_none(row.policies.limits.as_ref())),
             ("node_timeout", row.node_timeout.to_string()),
         ];
         (format!("allocation `{}`", row.name), facts)
@@ -60,6 +61,20 @@ fn queues(layout: &Layout) -> BTreeMap<String, Facts> {
             ("workspaces", listing(&row.workspaces, "and")),
             ("backfill", layout.backfills(id).to_string()),
             ("placement", layout.placement(id).to_owned()),
+            ("order", layout.order_name(id).to_owned()),
+            ("half_life", layout.half_life(id).to_string()),
+            (
+                "shares",
+                listing(
+                    layout.shares(id).into_iter().flatten().map(|(name, share)| format!("`{name}` {share}")),
+                    "and",
+                ),
+            ),
+            ("limits", or_none(row.policies.limits.as_ref())),
+            ("borrow", layout.borrows(id).to_string()),
+            ("priorities", listing(layout.priorities(id), "and")),
+            ("default_time_limit", or_none(layout.default_time_limit(id))),
+            ("max_time_limit", or_none(layout.max_time_limit(id))),
             ("max_grace", layout.max_grace(id).to_string()),
         ];
         (format!("queue `{}` of `{}`", row.name, layout[row.allocation].name), facts)

@@ -8,6 +8,7 @@ mod diff;
 mod edit;
 mod inventory;
 mod ledger;
+mod policies;
 mod routing;
 mod spec;
 mod transfer;
@@ -21,15 +22,15 @@ use serde::{Deserialize, Serialize};
 pub use self::diff::differences;
 pub use self::edit::Edit;
 pub use self::ledger::{Price, Term};
+pub use self::policies::{Limit, Limits, LimitsByName, Policies, Share, WHOLE_QUEUE, percent};
 pub use self::spec::*;
 use crate::job::Kind;
 use crate::resources::{Counters, Devices, Resources, Shape};
 use crate::units::WHOLE;
-use crate::{AllocationId, NodeId, QueueId, Refusal, Span, placement};
+use crate::{AllocationId, NodeId, QueueId, Refusal, Span};
 
 pub const DEFAULT_QUEUE: &str = "default";
 pub const SHARED_QUEUE: &str = "shared";
-pub const DEFAULT_MAX_GRACE: Span = Span::secs(120);
 pub const DEFAULT_NODE_TIMEOUT: Span = Span::secs(300);
 
 /// A machine, as declared or discovered.
@@ -284,22 +285,6 @@ impl Layout {
     pub fn allocation_size(&self, allocation: AllocationId) -> Resources {
         let slices = self.nodes.iter().flat_map(|node| &node.slices);
         slices.filter(|slice| self[slice.queue].allocation == allocation).map(|slice| slice.part.size()).sum()
-    }
-
-    fn policy<'a, T>(&'a self, queue: QueueId, field: impl Fn(&'a Policies) -> Option<T>) -> Option<T> {
-        field(&self[queue].policies).or_else(|| field(&self.allocation_of(queue).policies))
-    }
-
-    pub fn backfills(&self, queue: QueueId) -> bool {
-        self.policy(queue, |policies| policies.backfill).unwrap_or(self.allocation_of(queue).has_queues())
-    }
-
-    pub fn max_grace(&self, queue: QueueId) -> Span {
-        self.policy(queue, |policies| policies.max_grace).unwrap_or(DEFAULT_MAX_GRACE)
-    }
-
-    pub fn placement(&self, queue: QueueId) -> &str {
-        self.policy(queue, |policies| policies.placement.as_deref()).unwrap_or(placement::DEFAULT)
     }
 
     /// How a sentence names a queue.

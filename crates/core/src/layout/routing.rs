@@ -3,9 +3,9 @@
 use super::{Defaults, Layout, QueueKind};
 use crate::job::Kind;
 use crate::units::listing;
-use crate::{Priority, QueueId, Refusal, refuse};
+use crate::{Priority, QueueId, Refusal, Span, refuse};
 
-fn choices<'a>(names: impl Iterator<Item = &'a String>) -> String {
+fn choices(names: impl Iterator<Item = impl std::fmt::Display>) -> String {
     listing(names.map(|name| format!("`{name}`")), "or")
 }
 
@@ -84,18 +84,50 @@ impl Layout {
             (Some(named), Kind::Notebook) => {
                 refuse!(Invalid, "a notebook is always `high`; leave priority `{named}` out")
             }
-            (None, Kind::Job) => Ok(if is_shared { Priority::SharedMedium } else { Priority::Medium }),
-            (Some(named), Kind::Job) if named.is_shared() == is_shared => Ok(named),
-            (Some(named), Kind::Job) if is_shared => {
-                refuse!(Invalid, "priority `{named}` is not one of queue `shared`; use `shared-medium` or `shared-low`")
+            (None, Kind::Job) => {
+                Ok(self.priorities(queue).find(|&priority| priority <= Priority::Medium).unwrap_or(Priority::High))
             }
             (Some(named), Kind::Job) => {
+                self.check_priority_kind(queue, named)?;
+                if !self.priorities(queue).any(|allowed| allowed == named) {
+                    refuse!(
+                        Forbidden,
+                        "{} does not allow priority `{named}`; use {}",
+                        title(),
+                        choices(self.priorities(queue))
+                    );
+                }
+                Ok(named)
+            }
+        }
+    }
+
+    pub(super) fn check_priority_kind(&self, queue: QueueId, named: Priority) -> Result<(), Refusal> {
+        match (self[queue].kind == QueueKind::Shared, named.is_shared()) {
+            (true, false) => {
+                refuse!(Invalid, "priority `{named}` is not one of queue `shared`; use `shared-medium` or `shared-low`")
+            }
+            (false, true) => {
+                let title = self.title(queue);
                 refuse!(
                     Invalid,
-                    "priority `{named}` belongs to queue `shared`; in {} use `high`, `medium` or `low`",
-                    title()
+                    "priority `{named}` belongs to queue `shared`; in {title} use `high`, `medium` or `low`"
                 )
             }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks a job's stated time limit, or supplies the queue's usual one. A notebook has only what it states.
+    pub fn time_limit_in(&self, queue: QueueId, kind: Kind, stated: Option<Span>) -> Result<Option<Span>, Refusal> {
+        match (kind, stated, self.max_time_limit(queue)) {
+            (Kind::Job, None, _) => Ok(self.default_time_limit(queue)),
+            (Kind::Job, Some(stated), Some(longest)) if stated > longest => refuse!(
+                Forbidden,
+                "{} allows a time limit of at most {longest}, not {stated}; ask for less, or use another queue",
+                self.title(queue)
+            ),
+            _ => Ok(stated),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Defaults, Machine, Price};
+use super::{Defaults, Machine, Policies, Price};
 use crate::Span;
 
 #[derive(Clone, Debug, Default)]
@@ -47,14 +47,6 @@ pub struct Size {
     pub cpu: Option<u64>,
     pub memory: Option<u64>,
     pub model: Option<String>,
-}
-
-/// Settings that an allocation gives all its queues, and that each may override.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Policies {
-    pub placement: Option<String>,
-    pub backfill: Option<bool>,
-    pub max_grace: Option<Span>,
 }
 
 #[derive(Clone, Debug, Default)]

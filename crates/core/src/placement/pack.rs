@@ -1,21 +1,24 @@
 //! Best fit: the node with least free GPU, then CPU, then memory, then the first; on it, the fullest GPU that fits.
 
-use super::Policy;
+use super::{Policy, Question, by_free_room};
 use crate::NodeId;
-use crate::index::{NodeFilter, RoomIndex};
-use crate::resources::{Demand, Devices, Shape};
+use crate::resources::Devices;
 
 pub struct Pack;
 
 impl Policy for Pack {
-    fn choose(
-        &self,
-        rooms: &RoomIndex,
-        shape: &Shape,
-        demand: &Demand,
-        allowed: NodeFilter,
-    ) -> Option<(NodeId, Devices)> {
-        let node = super::first_of_the_best(rooms.fitting(shape, demand), allowed)?;
+    fn choose(&mut self, question: Question) -> Option<(NodeId, Devices)> {
+        let Question { rooms, shape, demand, .. } = question;
+        let mut best = None;
+        for reach in rooms.reaches(demand) {
+            // A node has at least its reach free.
+            if best.is_some_and(|((gpu, _, _), _)| gpu < reach) {
+                break;
+            }
+            let classes = rooms.fitting_within(reach..=reach, shape, demand);
+            best = best.into_iter().chain(question.first_of_the_best(classes.map(by_free_room))).min();
+        }
+        let (_, node) = best?;
         Some((node, rooms.room(node)?.fullest_devices(demand)))
     }
 }

@@ -2,22 +2,18 @@
 
 use std::cmp::Reverse;
 
-use super::Policy;
+use super::{Policy, Question, by_free_room};
 use crate::NodeId;
-use crate::index::{NodeFilter, RoomIndex};
-use crate::resources::{Demand, Devices, Shape};
+use crate::resources::Devices;
 
 pub struct Spread;
 
 impl Policy for Spread {
-    fn choose(
-        &self,
-        rooms: &RoomIndex,
-        shape: &Shape,
-        demand: &Demand,
-        allowed: NodeFilter,
-    ) -> Option<(NodeId, Devices)> {
-        let node = super::first_of_the_best(rooms.fitting_from_roomiest(shape, demand), allowed)?;
+    fn choose(&mut self, question: Question) -> Option<(NodeId, Devices)> {
+        let Question { rooms, shape, demand, .. } = question;
+        let best_of =
+            |reach| question.first_of_the_best(rooms.fitting_from_roomiest(reach, shape, demand).map(by_free_room));
+        let (_, node) = rooms.reaches(demand).filter_map(best_of).min_by_key(|&(free, node)| (Reverse(free), node))?;
         let mut devices: Vec<(u16, u16)> = (0..).zip(rooms.room(node)?.gpus.iter().copied()).collect();
         devices.sort_by_key(|&(_, free)| Reverse(free));
         Some((node, devices.into_iter().take(demand.device_count()).map(|(device, _)| device).collect()))

@@ -4,9 +4,8 @@ use rustc_hash::FxHashSet;
 
 use super::victims::Search;
 use super::{Horizon, Planner};
-use crate::cell::{Barred, Cell, Eviction};
+use crate::cell::{Barred, Bid, Cell, Eviction};
 use crate::index::NodeFilter;
-use crate::job::Job;
 use crate::{NodeId, Time};
 
 /// Beyond the job's own worker count, for each horizon. It bounds the search's cost, never its success.
@@ -16,12 +15,12 @@ impl Planner {
     pub(super) fn evict(
         &mut self,
         cell: &Cell,
-        job: &Job,
+        job: Bid,
         mut barred: Barred,
         suitable: NodeFilter,
         now: Time,
     ) -> Option<Eviction> {
-        let (queue, shape, by) = (job.spec.queue, &job.spec.shape, job.priority);
+        let (queue, shape, by) = (job.queue, &job.spec.shape, job.priority);
         let mut starts = now;
         loop {
             let allowed = |node| suitable(node) && !barred.touches(node);
@@ -31,7 +30,8 @@ impl Planner {
             let evicts = eviction
                 .leaving
                 .iter()
-                .any(|&id| cell.may_evict((queue, by), (cell[id].spec.queue, cell[id].priority)));
+                .map(|&id| cell[id].standing())
+                .any(|other| cell.may_evict((queue, by), (other.queue, other.priority)));
             if !evicts && !self.views.rooms(cell, queue, Horizon::Evicted { by }).has_room(shape, &allowed) {
                 return None;
             }
@@ -45,8 +45,8 @@ impl Planner {
     }
 
     /// The nearest horizon at which the job fits gives the victims whose highest priority is lowest.
-    fn cheapest_eviction(&mut self, cell: &Cell, job: &Job, allowed: NodeFilter, now: Time) -> Option<Eviction> {
-        let (queue, shape) = (job.spec.queue, &job.spec.shape);
+    fn cheapest_eviction(&mut self, cell: &Cell, job: Bid, allowed: NodeFilter, now: Time) -> Option<Eviction> {
+        let (queue, shape) = (job.queue, &job.spec.shape);
         let ladder = Horizon::ladder(cell, job);
         let reach =
             ladder.clone().skip(1).find(|&horizon| self.views.rooms(cell, queue, horizon).has_room(shape, allowed))?;

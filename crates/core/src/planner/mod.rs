@@ -6,6 +6,7 @@ mod propose;
 mod reserve;
 mod victims;
 mod views;
+mod walk;
 
 use std::collections::BTreeSet;
 
@@ -50,9 +51,10 @@ impl Planner {
         self.follow(committer.cell(), now);
         while let Some(next) = self.stirred.pop_first() {
             // Plain starts only take room, so they give those already passed over no new chance.
-            if !self.pass(committer, next.1, now) {
-                self.stirred.remove(&next);
-            }
+            match self.pass(committer, next.1, now) {
+                true => self.stirred.insert(next),
+                false => self.stirred.remove(&next),
+            };
         }
     }
 
@@ -90,7 +92,8 @@ impl Planner {
                     self.views.mark(queue, node);
                     stir(queue);
                 }),
-                // What a base queue waits for bears on `shared-low`.
+                Touch::Limits(allocation) => layout.queues_of(allocation).for_each(|(queue, _)| stir(queue)),
+                // What a base queue waits for bears on `shared-low`, and some of it may stand in `shared`.
                 Touch::Line(queue) => {
                     [queue].into_iter().chain(layout.allocation_of(queue).shared_queue).for_each(&mut stir)
                 }

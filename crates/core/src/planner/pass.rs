@@ -1,11 +1,9 @@
 //! One walk along one queue's line.
 
-use std::collections::BTreeMap;
-use std::ops::Bound::{self, Excluded, Unbounded};
-
+use super::walk::Walk;
 use super::{Committer, Horizon, Planner};
-use crate::cell::{Action, Barred, Cell, Conflict, Feasibility, Outlook, Transaction};
-use crate::job::{Job, Turn};
+use crate::cell::{Action, Barred, Bid, Cell, Conflict, Feasibility, Outlook, Place, Transaction};
+use crate::job::Turn;
 use crate::{JobId, NodeId, QueueId, Span, Time};
 
 /// How often a job is planned again, away from the nodes that refused it, before it waits for the next event.
@@ -17,6 +15,8 @@ enum Step {
     Blocked,
     /// A claim was made or given up, which can help any job, even one already passed over.
     Upheaval,
+    /// A claim was taken over. If its job was borrowing, that is back in its own line, perhaps ahead.
+    Takeover,
 }
 
 impl Planner {
@@ -24,49 +24,62 @@ impl Planner {
     pub(super) fn pass(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) -> bool {
         self.drop_broken_promises(committer, queue, now);
         let backfills = committer.cell().layout().backfills(queue);
-        // Jobs behind a blocked one of the same shape that a shorter time limit may let in, each with the limit to beat.
-        let mut shorter: BTreeMap<Turn, Span> = BTreeMap::new();
-        let mut behind: Bound<Turn> = Unbounded;
-        let (mut line_is_blocked, mut again) = (false, false);
-        loop {
-            let book = committer.cell().queue(queue);
-            let open = if line_is_blocked { book.line.claimants() } else { book.line.front() };
-            let next = [open, &book.reservers].map(|turns| turns.range((behind, Unbounded)).next());
-            let Some(&turn) = next.into_iter().chain([shorter.keys().next()]).flatten().min() else { return again };
-            behind = Excluded(turn);
-            let bound = shorter.remove(&turn);
-            let was_first_of_its_kind = book.line.front().contains(&turn);
-
-            let step = self.advance(committer, turn.1, line_is_blocked, now);
-            // A job that counted only on others' stopping may now have a victim, and so a claim to make.
-            again |= step == Step::Upheaval || step == Step::Started && committer.cell().queue(queue).is_in_flux();
-            let still_waits = committer.cell()[turn.1].is_pending();
-            if step == Step::Blocked && committer.cell()[turn.1].claim.is_none() {
-                self.keep_reservation(committer, turn.1, line_is_blocked, now);
+        let mut walk = Walk::new(committer.cell(), queue);
+        let (mut line_is_blocked, mut passed_a_guest, mut again) = (false, false, false);
+        while let Some((id, bound)) = walk.next(committer.cell(), line_is_blocked) {
+            let (cell, bid) = (committer.cell(), committer.cell().bid(id, queue));
+            let is_guest = bid.is_guest();
+            // A job borrows only once its own queue has had its say.
+            if is_guest && self.stirred.contains(&(false, bid.spec.queue)) {
+                return true;
             }
-            line_is_blocked |= still_waits && !backfills;
+            let claims_elsewhere = bid.claim.is_some() && bid.standing().queue != queue;
+            if claims_elsewhere || cell.limit_reached(bid).is_some() {
+                continue;
+            }
+            let was_first_of_its_kind = cell.queue(queue).line.front().contains(&bid.turn());
 
+            let step = self.advance(committer, id, queue, line_is_blocked, now);
+            let (cell, book) = (committer.cell(), committer.cell().queue(queue));
+            // Ranks have moved, a guest has left its own line, or a reserver may now be at a limit and in nobody's way.
+            let reorders = || {
+                walk.is_ranked() || is_guest || !book.reservers.is_empty() && cell.layout().tells_owners_apart(queue)
+            };
+            if step == Step::Takeover || step != Step::Blocked && reorders() {
+                return true;
+            }
+            // A job that counted only on others' stopping may now have a victim, and so a claim to make. A guest's place
+            // may no longer lie wholly at home.
+            passed_a_guest |= is_guest;
+            again |= step == Step::Upheaval || step == Step::Started && (book.is_in_flux() || passed_a_guest);
+            let blocks = cell[id].is_pending() && !backfills && !is_guest;
+            if step == Step::Blocked && cell[id].claim.is_none() && !is_guest {
+                self.keep_reservation(committer, id, line_is_blocked, now);
+            }
+            line_is_blocked |= blocks;
+
+            let bid = committer.cell().bid(id, queue);
             let bound = match step {
-                Step::Blocked if was_first_of_its_kind || bound.is_some() => Some(committer.cell()[turn.1].limit()),
+                Step::Blocked if was_first_of_its_kind || bound.is_some() => Some(bid.limit()),
                 _ => bound,
             };
-            if let Some(bound) = bound.filter(|_| backfills) {
-                shorter.extend(self.next_shorter(committer.cell(), turn, bound, now));
-            }
+            let shorter =
+                bound.filter(|_| backfills).and_then(|bound| self.next_shorter(committer.cell(), bid, bound, now));
+            shorter.into_iter().for_each(|(place, bound)| walk.add_shorter(place, bound));
         }
+        again
     }
 
-    fn commit(
-        &mut self,
-        committer: &mut impl Committer,
-        job: JobId,
-        action: Action,
-        now: Time,
-    ) -> Result<(), Conflict> {
-        let result = committer.commit(now, Transaction { job, action });
+    fn commit(&mut self, committer: &mut impl Committer, transaction: Transaction, now: Time) -> Result<(), Conflict> {
+        let result = committer.commit(now, transaction);
         self.conflicts += u64::from(result.is_err());
         self.follow(committer.cell(), now);
         result
+    }
+
+    /// Changes a job's claim or reservation. If that is turned down, the next event brings another try.
+    fn amend(&mut self, committer: &mut impl Committer, job: JobId, action: Action, now: Time) {
+        _ = self.commit(committer, Transaction { job, borrows: false, action }, now);
     }
 
     /// Gives up the claims and reservations that can no longer come true.
@@ -77,36 +90,48 @@ impl Planner {
         for Turn(_, id) in promised.into_iter().rev() {
             let cell = committer.cell();
             if cell[id].claim.as_ref().is_some_and(|claim| !cell.claim_stands(&cell[id], claim)) {
-                _ = self.commit(committer, id, Action::DropClaim, now);
+                self.amend(committer, id, Action::DropClaim, now);
             }
-            let (cell, job) = (committer.cell(), &committer.cell()[id]);
+            let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
             if !job.seats().iter().all(|seat| cell.seat_is_usable(job, seat))
                 && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible
             {
-                _ = self.commit(committer, id, Action::DropSeats, now);
+                self.amend(committer, id, Action::DropSeats, now);
             }
         }
     }
 
     /// Starts a job, or has it claim room, if it can.
-    fn advance(&mut self, committer: &mut impl Committer, id: JobId, line_is_blocked: bool, now: Time) -> Step {
+    fn advance(
+        &mut self,
+        committer: &mut impl Committer,
+        id: JobId,
+        queue: QueueId,
+        line_is_blocked: bool,
+        now: Time,
+    ) -> Step {
         let mut avoid: Vec<NodeId> = Vec::new();
         for _ in 0..RETRIES {
-            let (cell, job) = (committer.cell(), &committer.cell()[id]);
+            let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
             let claim = job.claim.as_ref().map(|claim| &claim.placement);
             let is_ready =
                 |claim: &&_| avoid.is_empty() && cell.check_fit(job, *claim, &Barred::default(), |_| false).is_ok();
             let action = match claim.filter(is_ready) {
                 Some(placement) => Action::Start(placement.clone()),
                 None if line_is_blocked => break,
-                None => match self.propose(cell, id, &avoid, now) {
+                None => match self.propose(cell, job, &avoid, now) {
                     Some(transaction) => transaction.action,
                     None => break,
                 },
             };
-            let step =
-                if claim.is_none() && matches!(action, Action::Start(_)) { Step::Started } else { Step::Upheaval };
-            match self.commit(committer, id, action, now) {
+            let step = match &action {
+                Action::Start(_) if claim.is_none() => Step::Started,
+                Action::Claim(eviction) if eviction.leaving.iter().any(|&other| cell[other].is_pending()) => {
+                    Step::Takeover
+                }
+                _ => Step::Upheaval,
+            };
+            match self.commit(committer, Transaction { job: id, borrows: job.is_guest(), action }, now) {
                 Ok(()) => return step,
                 Err(Conflict::NoRoom(node)) => avoid.push(node),
                 Err(_) => break,
@@ -116,40 +141,40 @@ impl Planner {
     }
 
     fn keep_reservation(&mut self, committer: &mut impl Committer, id: JobId, line_is_blocked: bool, now: Time) {
-        let (cell, job) = (committer.cell(), &committer.cell()[id]);
+        let (cell, job) = (committer.cell(), committer.cell()[id].own_bid());
         // Without backfill nothing passes anyway; the first job reserves only to keep `shared-low` off its room.
         let layout = cell.layout();
-        let has_use = layout.backfills(job.spec.queue)
-            || !line_is_blocked && !job.priority.is_shared() && layout.allocation_of(job.spec.queue).has_queues();
+        let has_use = layout.backfills(job.queue)
+            || !line_is_blocked && !job.priority.is_shared() && layout.allocation_of(job.queue).has_queues();
         let is_expiring = job.expiry().is_some_and(|expiry| expiry <= now);
         if job.seats().is_empty() && (!has_use || is_expiring || can_use_reserved_nodes(cell, job)) {
             return;
         }
         if let Some(seats) = self.better_seats(cell, job, now) {
-            _ = self.commit(committer, id, Action::Reserve(seats), now);
+            self.amend(committer, id, Action::Reserve(seats), now);
         }
     }
 
-    /// The next job of the same shape as `turn`'s with a limit below `bound` that is short enough to backfill.
-    fn next_shorter(&mut self, cell: &Cell, turn: Turn, bound: Span, now: Time) -> Option<(Turn, Span)> {
-        let job = &cell[turn.1];
-        let (queue, shape) = (job.spec.queue, &job.spec.shape);
-        let lane = cell.queue(queue).line.lane(job).filter(|lane| lane.has_limit_below(bound))?;
+    /// The next job of a lane with a limit below `bound` that is short enough to backfill.
+    fn next_shorter(&mut self, cell: &Cell, job: Bid, bound: Span, now: Time) -> Option<(Place, Span)> {
+        let (queue, shape) = (job.queue, &job.spec.shape);
+        cell.queue(queue).reservers.first()?;
+        let lane = cell.queue(queue).line.lane(cell.layout(), job).filter(|lane| lane.has_limit_below(bound))?;
         let allowed = cell.layout().selected_by(shape);
         if !self.views.rooms(cell, queue, Horizon::furthest(cell, job)).has_room(shape, &allowed) {
             return None;
         }
-        let owners = cell.queue(queue).reservers.iter().map(|turn| &cell[turn.1]);
+        let owners = cell.queue(queue).reservers.iter().map(|turn| cell[turn.1].own_bid());
         let slacks = owners.filter_map(|owner| match self.outlooks.of(cell, owner, now) {
             Outlook::At(start) => Some(start - now),
             _ => None,
         });
         let bound = bound.min(slacks.max()? + Span(1));
-        Some((lane.next_shorter(turn, bound)?, bound))
+        Some((cell.place(cell.bid(lane.next_shorter(job.turn(), bound)?.1, queue)), bound))
     }
 }
 
 /// Whether a node that is reserved by a job ahead would take one of this job's workers.
-fn can_use_reserved_nodes(cell: &Cell, job: &Job) -> bool {
-    cell.reservers_ahead(job).flat_map(Job::seats).any(|seat| cell.takes_a_worker(job, seat.node))
+fn can_use_reserved_nodes(cell: &Cell, job: Bid) -> bool {
+    cell.reservers_ahead(job).flat_map(|owner| owner.seats()).any(|seat| cell.takes_a_worker(job, seat.node))
 }

@@ -1,19 +1,20 @@
 //! Finding one job a place: on free room if there is any, and else by eviction.
 
 use super::{Horizon, Planner};
-use crate::cell::{Action, Barred, Cell, Transaction};
-use crate::job::{Job, Placement, Spot};
-use crate::{JobId, NodeId, Time, placement};
+use crate::cell::{Action, Barred, Bid, Cell, Eviction, Transaction};
+use crate::index::NodeFilter;
+use crate::job::{Placement, Spot};
+use crate::placement::Question;
+use crate::{NodeId, QueueId, Time};
 
 impl Planner {
     /// What would start a waiting job, keeping off the nodes to `avoid`. It does not consider whose turn it is.
-    pub fn propose(&mut self, cell: &Cell, id: JobId, avoid: &[NodeId], now: Time) -> Option<Transaction> {
+    pub fn propose(&mut self, cell: &Cell, job: Bid, avoid: &[NodeId], now: Time) -> Option<Transaction> {
         self.follow(cell, now);
-        let job = cell.job(id)?;
         let shape = &job.spec.shape;
         let suitable = |node: NodeId| !avoid.contains(&node) && cell.layout().selected_by(shape)(node);
         // Most waiting jobs fit nowhere, and that is known before looking at any reservation.
-        let mut fits_at = |horizon| self.views.rooms(cell, job.spec.queue, horizon).has_room(shape, &suitable);
+        let mut fits_at = |horizon| self.views.rooms(cell, job.queue, horizon).has_room(shape, &suitable);
         let may_start = job.claim.is_some() || fits_at(Horizon::Now);
         let furthest = Horizon::furthest(cell, job);
         let may_claim = job.claim.is_none() && furthest != Horizon::Now;
@@ -21,40 +22,64 @@ impl Planner {
             return None;
         }
         let barred = cell.barred(job, now, now, &mut self.outlooks);
-        let start = may_start.then(|| self.place(cell, job, &barred, &suitable)).flatten().map(Action::Start);
+        let start = may_start.then(|| self.start(cell, job, &barred, &suitable)).flatten().map(Action::Start);
         let action = start
-            .or_else(|| may_claim.then(|| self.evict(cell, job, barred, &suitable, now)).flatten().map(Action::Claim));
-        Some(Transaction { job: id, action: action? })
+            .or_else(|| may_claim.then(|| self.claim(cell, job, barred, &suitable, now)).flatten().map(Action::Claim));
+        Some(Transaction { job: job.id, borrows: job.is_guest(), action: action? })
+    }
+
+    /// A guest keeps to other queues' capacity, unless it fits only by adding what is idle in its own.
+    fn start(&mut self, cell: &Cell, job: Bid, barred: &Barred, suitable: NodeFilter) -> Option<Placement> {
+        let home = job.is_guest().then_some(job.spec.queue);
+        self.place(cell, job, barred, home, suitable).or_else(|| {
+            let mixed = home.and_then(|_| self.place(cell, job, barred, None, suitable));
+            mixed.filter(|placement| !cell.is_at_home(job, placement, |_| false))
+        })
+    }
+
+    fn claim(&mut self, cell: &Cell, job: Bid, barred: Barred, suitable: NodeFilter, now: Time) -> Option<Eviction> {
+        let is_elsewhere = |node: NodeId| !job.is_guest() || !is_all_of(cell, job.spec.queue, node);
+        let eviction = self.evict(cell, job, barred, &|node| suitable(node) && is_elsewhere(node), now)?;
+        (!cell.is_at_home(job, &eviction.placement, |hold| eviction.leaving.contains(&hold.job))).then_some(eviction)
     }
 
     /// Tries the whole gang on the index itself, which is then marked to be put right.
     fn place(
         &mut self,
         cell: &Cell,
-        job: &Job,
+        job: Bid,
         barred: &Barred,
-        suitable: &dyn Fn(NodeId) -> bool,
+        keep_off: Option<QueueId>,
+        suitable: NodeFilter,
     ) -> Option<Placement> {
-        let (layout, queue, shape) = (cell.layout(), job.spec.queue, &job.spec.shape);
-        let policy = placement::by_name(layout.placement(queue)).expect("checked when the layout was made");
-        let rooms = self.views.rooms(cell, queue, Horizon::Now);
+        let (layout, queue, shape) = (cell.layout(), job.queue, &*job.spec.shape);
+        let (capacity, mix) = (&cell.queue(queue).capacity, cell.mix(queue).edition());
+        let (rooms, policy) = self.views.free_rooms(cell, queue);
 
         // This job sees more room where it has a claim, and less where only some of a node's slices are barred.
         let is_sliced = |node: NodeId| job.priority.is_shared() && layout[node].slices.len() > 1;
         let partly_barred = barred.iter().map(|(node, ..)| node).filter(|&node| is_sliced(node));
+        let partly_kept_off = keep_off.iter().flat_map(|&other| cell.queue(other).divided.iter().copied());
         let claimed = job.claim.iter().flat_map(|claim| &claim.placement).map(|spot| spot.node);
-        let mut altered: Vec<NodeId> = partly_barred.chain(claimed).collect();
+        let mut altered: Vec<NodeId> = partly_barred.chain(partly_kept_off).chain(claimed).collect();
         for &node in &altered {
-            let room = cell.room(node, queue, &barred.on(node), |hold| hold.job == job.id);
+            let mut off_limits = barred.on(node);
+            off_limits.extend(keep_off);
+            let room = cell.room(node, queue, &off_limits, |hold| hold.job == job.id);
             rooms.set(node, &layout[node].machine.model, room);
         }
-        let allowed = |node: NodeId| suitable(node) && (!barred.touches(node) || is_sliced(node));
+        let allowed = |node: NodeId| {
+            suitable(node)
+                && (!barred.touches(node) || is_sliced(node))
+                && !keep_off.is_some_and(|other| is_all_of(cell, other, node))
+        };
 
         let workers = shape.workers() as usize;
         let mut placement = Vec::with_capacity(workers);
         if workers == 1 || rooms.has_room(shape, &allowed) {
             for (group, demand) in shape.each_worker() {
-                let Some((node, gpus)) = policy.choose(rooms, shape, demand, &allowed) else { break };
+                let question = Question { shape, demand, rooms, allowed: &allowed, capacity, mix };
+                let Some((node, gpus)) = policy.choose(question) else { break };
                 if placement.len() + 1 < workers {
                     let left = rooms.room(node).cloned().and_then(|mut room| room.take(demand, &gpus).then_some(room));
                     rooms.set(node, &layout[node].machine.model, left);
@@ -66,4 +91,8 @@ impl Planner {
         altered.into_iter().for_each(|node| self.views.mark(queue, node));
         (placement.len() == workers).then_some(placement)
     }
+}
+
+fn is_all_of(cell: &Cell, queue: QueueId, node: NodeId) -> bool {
+    cell.layout()[node].slices.iter().all(|slice| slice.queue == queue)
 }

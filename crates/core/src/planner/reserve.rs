@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::{Horizon, Planner};
-use crate::cell::{Cell, HoldState};
-use crate::job::{Job, Seat};
+use crate::cell::{Bid, Cell, HoldState};
+use crate::job::Seat;
 use crate::room::Room;
 use crate::{NodeId, QueueId, Time};
 
@@ -55,7 +55,7 @@ impl ClearOrder {
 
 impl Planner {
     /// The seats that a blocked job should have, if they differ from those that it has.
-    pub(super) fn better_seats(&mut self, cell: &Cell, job: &Job, now: Time) -> Option<Vec<Seat>> {
+    pub(super) fn better_seats(&mut self, cell: &Cell, job: Bid, now: Time) -> Option<Vec<Seat>> {
         let old = job.seats();
         let mut seats: Vec<Seat> = old.iter().filter(|seat| cell.seat_is_usable(job, seat)).cloned().collect();
         for group in 0..job.spec.shape.groups.len() {
@@ -67,7 +67,7 @@ impl Planner {
     }
 
     /// Seats the workers of one group that have no seat yet.
-    fn add_seats(&mut self, cell: &Cell, job: &Job, group: usize, seats: &mut Vec<Seat>, now: Time) -> Option<()> {
+    fn add_seats(&mut self, cell: &Cell, job: Bid, group: usize, seats: &mut Vec<Seat>, now: Time) -> Option<()> {
         let shape = &job.spec.shape;
         let mut missing = shape.groups[group].workers - seats.iter().map(|seat| seat.workers[group]).sum::<u32>();
         if missing == 0 {
@@ -85,8 +85,8 @@ impl Planner {
         // A node takes as many workers as it has room for on the first date that all of them could be seated.
         let slots = |node: NodeId, date: Time| {
             let room = match date {
-                Time::NEVER => cell.queue(job.spec.queue).available.room(node).cloned(),
-                _ => cell.room(node, job.spec.queue, &[], |hold| cell.yields_to(hold, job) || hold.until <= date),
+                Time::NEVER => cell.queue(job.queue).available.room(node).cloned(),
+                _ => cell.room(node, job.queue, &[], |hold| cell.yields_to(hold, job) || hold.until <= date),
             };
             let left = room.and_then(|room| room.after(shape, &with_more(&taken, node, 0).workers));
             left.map_or(0, |room| room.slots(&shape.groups[group].demand))
@@ -112,13 +112,13 @@ impl Planner {
     fn candidates(
         &mut self,
         cell: &Cell,
-        job: &Job,
+        job: Bid,
         group: usize,
         wanted: u32,
         now: Time,
         seat: impl Fn(NodeId) -> Seat,
     ) -> Vec<Rank> {
-        let (queue, shape, wanted) = (job.spec.queue, &job.spec.shape, wanted as usize);
+        let (queue, shape, wanted) = (job.queue, &job.spec.shape, wanted as usize);
         let demand = &shape.groups[group].demand;
         let usable = |node: NodeId| cell.seat_is_usable(job, &seat(node));
         let mut best: BTreeSet<Rank> = BTreeSet::new();
@@ -145,7 +145,7 @@ impl Planner {
     }
 
     /// Exchanges seats that must still clear, the worst first, for nodes that have their room now.
-    fn exchange(&mut self, cell: &Cell, job: &Job, seats: &mut [Seat], now: Time) {
+    fn exchange(&mut self, cell: &Cell, job: Bid, seats: &mut [Seat], now: Time) {
         let shape = &job.spec.shape;
         // A lone worker that had room anywhere would have started.
         if shape.workers() == 1 {
@@ -153,7 +153,7 @@ impl Planner {
         }
         let is_new =
             |node: NodeId| cell.layout().selected_by(shape)(node) && seats.iter().all(|seat| seat.node != node);
-        let rooms = self.views.rooms(cell, job.spec.queue, Horizon::furthest(cell, job));
+        let rooms = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job));
         let ready = shape
             .groups
             .iter()

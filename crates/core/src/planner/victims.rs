@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::ops::Add;
 
 use super::Horizon;
-use crate::cell::{Barred, Cell, Eviction, HoldState};
-use crate::job::{Job, Placement, Spot};
+use crate::cell::{Barred, Bid, Cell, Eviction, HoldState};
+use crate::job::{Placement, Spot};
 use crate::room::Room;
 use crate::{JobId, NodeId, Time};
 
@@ -62,15 +62,15 @@ type Choice = (Cost, Vec<usize>);
 
 pub(super) struct Search<'a> {
     cell: &'a Cell,
-    job: &'a Job,
+    job: Bid<'a>,
     obstacles: Vec<Obstacle>,
     numbers: BTreeMap<JobId, usize>,
     sites: Vec<Site>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(cell: &'a Cell, job: &'a Job, reach: Horizon, nodes: &[NodeId], now: Time) -> Search<'a> {
-        let queue = job.spec.queue;
+    pub fn new(cell: &'a Cell, job: Bid<'a>, reach: Horizon, nodes: &[NodeId], now: Time) -> Search<'a> {
+        let queue = job.queue;
         let mut found: BTreeMap<JobId, Obstacle> = BTreeMap::new();
         for (site, &node) in nodes.iter().enumerate() {
             for hold in cell.holds(node).iter().filter(|hold| reach.clears(cell, queue, hold)) {
@@ -157,7 +157,7 @@ impl<'a> Search<'a> {
         sites.sort_unstable();
         sites.dedup();
         for site in sites {
-            let room = self.cell.room(self.sites[site].node, self.job.spec.queue, &[], |hold| self.is_gone(hold.job));
+            let room = self.cell.room(self.sites[site].node, self.job.queue, &[], |hold| self.is_gone(hold.job));
             self.sites[site].room = room.unwrap_or_default();
         }
     }
@@ -197,7 +197,7 @@ impl<'a> Search<'a> {
 
     /// Seats each worker where it adds least cost, and leaves the chosen obstacles gone.
     fn seat_greedily(&mut self) -> Option<Vec<usize>> {
-        let shape = &*self.job.spec.shape;
+        let shape = &*self.job.job.spec.shape;
         let mut seated = vec![vec![0; shape.groups.len()]; self.sites.len()];
         let mut chosen = Vec::new();
         for (number, group) in shape.groups.iter().enumerate() {

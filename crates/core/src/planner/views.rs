@@ -1,13 +1,14 @@
 //! A planner's indexes. Each is built when first asked for and then refreshed only for the nodes that changed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use rustc_hash::FxHashMap;
 
 use super::reserve::ClearOrder;
-use crate::cell::{Cell, Hold, HoldState};
+use crate::cell::{Bid, Cell, Hold, HoldState};
 use crate::index::RoomIndex;
-use crate::job::Job;
+use crate::placement::{self, Policy};
 use crate::{NodeId, Priority, QueueId};
 
 /// Which holds a view takes to be gone.
@@ -38,15 +39,15 @@ impl Horizon {
     }
 
     /// The horizons that could differ for a job, from doing no harm to doing the most.
-    pub fn ladder(cell: &Cell, job: &Job) -> impl DoubleEndedIterator<Item = Horizon> + Clone {
-        let (book, by) = (cell.queue(job.spec.queue), job.priority);
-        let preempts = cell.layout().allocation_of(job.spec.queue).has_queues();
+    pub fn ladder(cell: &Cell, job: Bid) -> impl DoubleEndedIterator<Item = Horizon> + Clone {
+        let (book, by) = (cell.queue(job.queue), job.priority);
+        let preempts = cell.layout().allocation_of(job.queue).has_queues();
         let lower = Priority::ALL.into_iter().filter(move |&priority| priority < by && book.has_running(priority));
         let steps = book.is_in_flux().then_some(None).into_iter().chain(lower.map(Some));
         [Horizon::Now].into_iter().chain(steps.filter(move |_| preempts).map(move |up_to| Horizon::Soon { by, up_to }))
     }
 
-    pub fn furthest(cell: &Cell, job: &Job) -> Horizon {
+    pub fn furthest(cell: &Cell, job: Bid) -> Horizon {
         Horizon::ladder(cell, job).next_back().unwrap_or(Horizon::Now)
     }
 }
@@ -88,6 +89,23 @@ impl<T: Default> Followed<T> {
 struct QueueViews {
     rooms: BTreeMap<Horizon, Followed<RoomIndex>>,
     clear_order: Option<Followed<ClearOrder>>,
+    placer: Placer,
+}
+
+/// The queue's placement policy, made when first needed. It holds only caches, so a copy starts without them.
+#[derive(Default)]
+struct Placer(Option<Box<dyn Policy>>);
+
+impl Clone for Placer {
+    fn clone(&self) -> Placer {
+        Placer(None)
+    }
+}
+
+impl fmt::Debug for Placer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Placer")
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -103,15 +121,30 @@ impl Views {
 
     /// Whoever alters the index for a trial must [`mark`](Self::mark) those nodes afterwards.
     pub fn rooms(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon) -> &mut RoomIndex {
-        let view = self.0.entry(queue).or_default().rooms.entry(horizon).or_insert_with(|| Followed::new(cell, queue));
-        view.refresh(|index, node| {
-            let room = cell.room(node, queue, &[], |hold| horizon.clears(cell, queue, hold));
-            index.set(node, &cell.layout()[node].machine.model, room);
-        })
+        refreshed(&mut self.0.entry(queue).or_default().rooms, cell, queue, horizon)
+    }
+
+    /// The room that is free now, and the policy that chooses among it.
+    pub fn free_rooms(&mut self, cell: &Cell, queue: QueueId) -> (&mut RoomIndex, &mut dyn Policy) {
+        let QueueViews { rooms, placer, .. } = self.0.entry(queue).or_default();
+        let make = || placement::by_name(cell.layout().placement(queue)).expect("checked when the layout was made")();
+        (refreshed(rooms, cell, queue, Horizon::Now), &mut **placer.0.get_or_insert_with(make))
     }
 
     pub fn clear_order(&mut self, cell: &Cell, queue: QueueId) -> &ClearOrder {
         let order = self.0.entry(queue).or_default().clear_order.get_or_insert_with(|| Followed::new(cell, queue));
         order.refresh(|order, node| order.update(cell, queue, node))
     }
+}
+
+fn refreshed<'a>(
+    views: &'a mut BTreeMap<Horizon, Followed<RoomIndex>>,
+    cell: &Cell,
+    queue: QueueId,
+    horizon: Horizon,
+) -> &'a mut RoomIndex {
+    views.entry(horizon).or_insert_with(|| Followed::new(cell, queue)).refresh(|index, node| {
+        let room = cell.room(node, queue, &[], |hold| horizon.clears(cell, queue, hold));
+        index.set(node, &cell.layout()[node].machine.model, room);
+    })
 }

@@ -95,6 +95,6 @@ impl Scheduler {
     /// Why a job waits, or `None` if it does not. Worked out only when asked.
     pub fn explain(&mut self, id: JobId, now: Time) -> Option<Reason> {
         let job = self.cell.job(id).filter(|job| job.is_pending())?;
-        Some(Explainer { cell: &self.cell, planner: &mut self.planner, job, now }.reason())
+        Some(Explainer { cell: &self.cell, planner: &mut self.planner, job: job.own_bid(), now }.reason())
     }
 }

@@ -97,8 +97,9 @@ impl Scheduler {
             (true, Kind::Job) => job.priority,
         };
         let in_line = self.cell.is_in_line(job);
+        let may_stand = !job.standing().is_guest() || self.cell.guest_bid(job).is_some();
         let changes = [
-            (job.claim.is_some() && !(in_line && has_queues)).then_some(JobChange::Claim(None)),
+            (job.claim.is_some() && !(in_line && has_queues && may_stand)).then_some(JobChange::Claim(None)),
             (job.reservation.is_some() && !in_line).then_some(JobChange::Reserve(None)),
             (priority != job.priority).then_some(JobChange::Prioritise(priority)),
         ];

@@ -40,6 +40,7 @@ pub struct Request {
     pub max_wait: Option<Span>,
     pub grace: Option<Span>,
     pub on_preempt: Option<OnPreempt>,
+    pub borrow: Option<bool>,
     pub retries: u32,
     pub restart_always: bool,
     pub after: Vec<Dependency>,
@@ -96,15 +97,17 @@ impl Scheduler {
             queue,
             submitted: now,
             shape: Arc::new(shape),
-            time_limit: request.time_limit,
+            time_limit: layout.time_limit_in(queue, request.kind, request.time_limit)?,
             max_wait: request.max_wait,
             grace: request.grace.unwrap_or(DEFAULT_GRACE),
             on_preempt: request.on_preempt,
+            borrow: request.borrow,
             retries: request.retries,
             restart_always: request.restart_always,
             array_limit: request.array.as_ref().and_then(|array| array.limit),
         };
         let (id, indices) = (self.cell.next_id(), request.array.map(|array| array.indices));
+        self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;
         let submission = Submission { id, spec: Arc::new(spec), priority, held: request.held, waits_for, indices };
         self.cell.apply(now, Change::Submit(submission));
         if let Some((on, state)) = broken {

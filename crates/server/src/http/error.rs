@@ -31,7 +31,7 @@ impl<T: Into<Failure>> From<T> for ApiError {
                     }
                     RefusalKind::NotFound => StatusCode::NOT_FOUND,
                     RefusalKind::Forbidden => StatusCode::FORBIDDEN,
-                    RefusalKind::Conflict => StatusCode::CONFLICT,
+                    RefusalKind::Conflict | RefusalKind::LimitReached => StatusCode::CONFLICT,
                 };
                 ApiError::new(status, kind.code(), message)
             }

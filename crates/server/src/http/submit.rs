@@ -95,6 +95,7 @@ pub async fn dry_run(State(app): App, Body(file): Body<JobFile>) -> Reply<DryRun
     let awaited = job.claim.iter().flat_map(|claim| claim.awaited.iter()).filter_map(|&id| cell.job(id));
     Ok(Json(DryRun {
         starts_now: job.attempt().is_some(),
+        borrowed: job.standing().is_guest(),
         workers: spots.map(|spot| WorkerStatus::at(spot, layout)).collect(),
         victims: awaited.filter(evicted_by_it).map(|victim| victim.id.to_string()).collect(),
         workspace,

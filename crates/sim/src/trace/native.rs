@@ -3,18 +3,24 @@
 use allot_api::job::JobFile;
 use allot_api::value::Words;
 use allot_core::Refusal;
+use allot_core::refusal::keyword;
 
 use super::table::{Layout, Row};
 use super::{Context, Entry};
 
+fn yes_or_no(cell: &str) -> Result<bool, Refusal> {
+    keyword("value", cell, &[("true", true), ("false", false), ("yes", true), ("no", false)])
+}
+
 macro_rules! keys {
     (single: $($single:ident)*; lists: $($list:ident)*) => {
-        const KEYS: &[&str] = &["duration", $(stringify!($single),)* $(stringify!($list),)*];
+        const KEYS: &[&str] = &["duration", "borrow", $(stringify!($single),)* $(stringify!($list),)*];
 
         fn read(row: &Row, _: Context) -> Result<Entry, Refusal> {
             let list = |cell: &str| Words::Many(cell.split('|').map(|item| item.trim().to_owned()).collect());
             Ok(Entry::Job(Box::new(JobFile {
                 duration: Some(row.required("duration")?),
+                borrow: row.text("borrow").map(|cell| yes_or_no(cell).map_err(|cause| row.flaw("borrow", cause))).transpose()?,
                 $($single: row.optional(stringify!($single))?,)*
                 $($list: row.text(stringify!($list)).map(list),)*
                 ..JobFile::default()

@@ -248,3 +248,13 @@ fn a_job_that_must_evict_in_order_to_pass_counts_its_victims_grace() {
     };
     assert_eq!([start(490), start(491)], [[110, 600], [710, 700]]);
 }
+
+#[test]
+fn a_reservation_in_shared_holds_on_a_divided_node() {
+    let mut run = Lab::with("n1:8", "queues: [{name: q, size: {gpus: 4}}]")
+        .job("busy", 0, 100, "queue: shared, gpus: 1, time_limit: 100")
+        .job("big", 1, 10, "queue: shared, gpus: 8")
+        .job("small", 2, 500, "queue: shared, gpus: 1")
+        .run();
+    assert_eq!(run.starts(["big", "small"]), [100, 110]);
+}

@@ -34,7 +34,7 @@ fn running(cell: &Cell) -> Vec<u64> {
 /// Each job is planned by a planner of its own on the same state; then all are committed.
 fn race(cell: &mut Cell, serials: &[u64]) -> Vec<bool> {
     let proposals: Vec<Transaction> =
-        serials.iter().map(|&n| Planner::default().propose(cell, job(n), &[], NOW).unwrap()).collect();
+        serials.iter().map(|&n| Planner::default().propose(cell, cell[job(n)].own_bid(), &[], NOW).unwrap()).collect();
     proposals.into_iter().map(|transaction| cell.commit(NOW, transaction).is_ok()).collect()
 }
 
@@ -95,8 +95,9 @@ fn a_start_is_checked_for_shape_capacity_queue_and_reservations() {
             .job("big", 0, 10, "gpus: 8")
             .job("behind", 0, 10, "gpus: 2"),
     );
-    let mut start =
-        |serial, placement| cell.commit(NOW, Transaction { job: job(serial), action: Action::Start(placement) });
+    let mut start = |serial, placement| {
+        cell.commit(NOW, Transaction { job: job(serial), borrows: false, action: Action::Start(placement) })
+    };
     assert_eq!(start(1, on(0, 4..8)), Err(Conflict::NotInLine));
     assert_eq!(start(2, Vec::new()), Err(Conflict::Malformed));
     assert_eq!(start(2, on(9, 0..2)), Err(Conflict::Malformed));
@@ -112,7 +113,7 @@ fn a_start_is_checked_for_shape_capacity_queue_and_reservations() {
 fn without_backfill_a_start_out_of_turn_is_turned_down() {
     let mut cell = unplanned(Lab::with("n1:8", "backfill: false").jobs("j", 2, (0, 0), 10, "gpus: 1, hold: true"));
     assert_eq!(
-        cell.commit(NOW, Transaction { job: job(2), action: Action::Start(on(0, 0..1)) }),
+        cell.commit(NOW, Transaction { job: job(2), borrows: false, action: Action::Start(on(0, 0..1)) }),
         Err(Conflict::OutOfTurn)
     );
 }
@@ -128,7 +129,7 @@ fn an_eviction_is_checked_for_priority_and_for_needless_victims() {
         );
     let mut claim = |gpus, leaving: &[u64]| {
         let eviction = Eviction { placement: on(0, gpus), leaving: leaving.iter().copied().map(job).collect() };
-        cell.commit(NOW, Transaction { job: job(4), action: Action::Claim(eviction) })
+        cell.commit(NOW, Transaction { job: job(4), borrows: false, action: Action::Claim(eviction) })
     };
     assert_eq!(claim(4..6, &[3]), Err(Conflict::NotEvictable(job(3))));
     assert_eq!(claim(0..2, &[1, 2]), Err(Conflict::NeedlessVictim(job(2))));

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_core::cell::{Barred, Cell, Change, JobChange, Outbox};
+use allot_core::cell::{Barred, Bid, Cell, Change, JobChange, Outbox};
 use allot_core::job::{Claim, Job, Spot, StopCause};
 use allot_core::planner::Planner;
 use allot_core::resources::{Demand, Resources};
 use allot_core::{JobId, NodeId, Scheduler, Time, WorkerId};
 use allot_sim::{Observer, Simulation};
+
+use crate::plain;
 
 pub fn observer() -> Observer {
     let mut checker = Checker::default();
@@ -26,8 +28,9 @@ impl Checker {
         let scheduler = simulation.scheduler();
         for (at, (now, change)) in outbox.changes.iter().enumerate() {
             self.check_change(change, &outbox.changes[at..]);
+            plain::check(&self.shadow, &outbox.changes[at..]);
             self.shadow.apply(*now, change.clone());
-            if let Change::Job(id, JobChange::Start(_)) = change {
+            if let Change::Job(id, JobChange::Start(_) | JobChange::Borrow(..)) = change {
                 self.record_start(*id);
             }
         }
@@ -46,9 +49,10 @@ impl Checker {
 
     fn record_start(&mut self, id: JobId) {
         let (job, layout) = (&self.shadow[id], self.shadow.layout());
+        check_gpu_limits(&self.shadow, job);
         for (worker, state) in job.live_workers() {
             let Spot { node, group, gpus } = &state.spot;
-            let slices = layout[*node].slices.iter().filter(|slice| layout.reaches(job.spec.queue, slice.queue));
+            let slices = layout[*node].slices.iter().filter(|slice| layout.reaches(job.standing().queue, slice.queue));
             let own: Vec<u16> = slices.clone().flat_map(|slice| slice.part.gpus.clone()).collect();
             assert!(slices.count() > 0 && gpus.iter().all(|gpu| own.contains(gpu)), "{id:?} started outside its queue");
             assert!(self.shadow.status(*node).takes_work(), "{id:?} started on a node that takes no work");
@@ -60,14 +64,10 @@ impl Checker {
     fn check_change(&self, change: &Change, from_here: &[(Time, Change)]) {
         let Change::Job(victim, JobChange::Stop(stop)) = change else { return };
         let StopCause::Evict(Some(by)) = stop.cause else { return };
-        let claim = from_here.iter().find_map(|(_, change)| match change {
-            Change::Job(id, JobChange::Claim(Some(claim))) if *id == by => Some(claim),
-            _ => None,
-        });
-        let Claim { placement, awaited, .. } = claim.expect("an eviction comes with its claim");
-        let (cell, evictor) = (&self.shadow, &self.shadow[by]);
-        let (ours, theirs) = (evictor.priority, cell[*victim].priority);
-        assert!(ours > theirs && (theirs.is_shared() || evictor.spec.queue == cell[*victim].spec.queue));
+        let Claim { placement, awaited, borrowed, .. } = plain::claim_of(by, from_here);
+        let cell = &self.shadow;
+        let (evictor, theirs) = (cell.bid(by, borrowed.unwrap_or(cell[by].spec.queue)), cell[*victim].standing());
+        assert!(evictor.priority > theirs.priority && (theirs.priority.is_shared() || evictor.queue == theirs.queue));
         assert!(awaited.contains(victim) && placement.len() as u32 == evictor.spec.shape.workers());
         let fits_sparing = |spared| {
             cell.check_fit(evictor, placement, &Barred::default(), |h| {
@@ -98,6 +98,31 @@ impl Checker {
     }
 }
 
+/// After a start. No scenario lowers a limit while a job has a claim.
+fn check_gpu_limits(cell: &Cell, job: &Job) {
+    let (layout, spec) = (cell.layout(), &job.spec);
+    let gpus = |counts: &dyn Fn(&Job) -> bool| -> u64 {
+        cell.jobs()
+            .filter(|other| other.attempt().is_some() && counts(other))
+            .map(|other| other.spec.shape.total().gpu)
+            .sum()
+    };
+    for (policies, only_queue) in
+        [(&layout[spec.queue].policies, true), (&layout.allocation_of(spec.queue).policies, false)]
+    {
+        let Some(limits) = policies.limits.as_ref().filter(|_| spec.shape.total().gpu > 0) else { continue };
+        let in_scope = |other: &Job| match only_queue {
+            true => other.spec.queue == spec.queue,
+            false => layout[other.spec.queue].allocation == layout[spec.queue].allocation,
+        };
+        let team = gpus(&|other| in_scope(other) && other.spec.workspace == spec.workspace);
+        let user = gpus(&|other| in_scope(other) && other.spec.user == spec.user);
+        for (has, limit) in [(team, limits.workspaces.on(&spec.workspace)), (user, limits.users.on(&spec.user))] {
+            assert!(limit.running_gpus.is_none_or(|most| has <= most), "{:?} started past a limit", job.id);
+        }
+    }
+}
+
 fn check_rest(scheduler: &Scheduler, now: Time) {
     let cell = scheduler.cell();
     // With no outside event nothing more happens, even to a planner that has no caches to go stale.
@@ -123,8 +148,9 @@ fn check_rest(scheduler: &Scheduler, now: Time) {
             continue;
         }
         // The planner tries one job of each shape; asked about every job, it must find nothing more.
-        if cell.is_in_line(job) && cell.layout().backfills(job.spec.queue) {
-            assert_eq!(planner.propose(cell, job.id, &[], now), None, "{:?} was passed over", job.id);
+        let may_start = |bid: &Bid| cell.is_in_line(job) && cell.limit_reached(*bid).is_none();
+        for bid in cell.bids(job).filter(may_start).filter(|bid| cell.layout().backfills(bid.queue)) {
+            assert_eq!(planner.propose(cell, bid, &[], now), None, "{:?} was passed over", job.id);
         }
         assert!(fresh.explain(job.id, now).is_some_and(|reason| !reason.message.is_empty()));
     }

@@ -41,7 +41,21 @@ struct Cluster {
     has_queues: bool,
 }
 
-fn cluster(dice: &mut Dice) -> Cluster {
+/// Orders, limits and borrowing, for an allocation or a queue.
+fn settings(dice: &mut Dice, rarity: u64) -> String {
+    let limits = ["{each_user: {running_gpus: 4}}", "{each_workspace: {running_gpus: 8, waiting_jobs: 15}}"];
+    let options: [(u64, &str, &[&str]); 6] = [
+        (2, "placement", &["pack", "spread"]),
+        (2, "order", &["fifo", "fair", "fair", "capacity"]),
+        (2, "half_life", &["100"]),
+        (2, "shares", &["{a: {weight: 3, guarantee: 50%}, b: {guarantee: 25%, ceiling: 75%}}"]),
+        (4, "limits", &limits),
+        (2, "borrow", &["true"]),
+    ];
+    options.into_iter().map(|(chances, key, choices)| dice.maybe(chances * rarity, key, choices)).collect()
+}
+
+fn cluster(dice: &mut Dice, extra: &mut Dice) -> Cluster {
     let nodes = 1 + dice.below(5);
     let (mut text, mut gpus) = ("nodes:\n".to_owned(), 0);
     for node in 0..nodes {
@@ -59,12 +73,13 @@ fn cluster(dice: &mut Dice) -> Cluster {
         "allocations:\n  - {{name: main, {capacity}, workspaces: [a, b], {}",
         dice.maybe(3, "backfill", &["true", "false"])
     );
-    // Decided without the dice, so that a seed keeps its scenario.
-    text += if nodes == 4 { "placement: spread, " } else { "" };
+    text += &settings(extra, 1);
     if has_queues {
         let [first, second] = [dice.below(own / 2 + 1), dice.below(own / 3 + 1)];
         text += &format!(
-            "queues: [{{name: qa, size: {{gpus: {first}}}, workspaces: [a]}}, {{name: qb, size: {{gpus: {second}}}, workspaces: [b]}}]"
+            "queues: [{{name: qa, size: {{gpus: {first}}}, workspaces: [a], {}}}, {{name: qb, size: {{gpus: {second}}}, workspaces: [b]}}, {{name: shared, {}}}]",
+            settings(extra, 2),
+            settings(extra, 3) + &extra.maybe(5, "backfill", &["false"])
         );
     }
     text += "}\n";
@@ -108,8 +123,9 @@ fn job(dice: &mut Dice, cluster: &Cluster, number: u64) -> String {
     options.into_iter().fold(keys, |keys, (chances, key, choices)| keys + &dice.maybe(chances, key, choices))
 }
 
-fn scenario(dice: &mut Dice) -> Lab {
-    let cluster = cluster(dice);
+/// `extra` decides the settings, so that adding one leaves a seed the rest of its scenario.
+fn scenario(dice: &mut Dice, extra: &mut Dice) -> Lab {
+    let cluster = cluster(dice, extra);
     let mut lab = Lab::of(&cluster.text);
     let jobs = 20 + dice.below(40);
     for number in 0..jobs {
@@ -117,7 +133,9 @@ fn scenario(dice: &mut Dice) -> Lab {
             &format!("j{number}"),
             number * 10 + 10 * dice.below(4),
             dice.pick(&[0, 10, 60, 200, 500]),
-            &job(dice, &cluster, number),
+            &(job(dice, &cluster, number)
+                + &extra.maybe(2, "user", &["x", "y"])
+                + &extra.maybe(8, "borrow", &["true", "false"])),
         );
     }
     for _ in 0..dice.below(12) {
@@ -141,6 +159,10 @@ fn scenario(dice: &mut Dice) -> Lab {
                 )
             }
         };
+    }
+    if extra.one_in(3) {
+        lab = lab
+            .edit(10 * extra.below(80), extra.pick(&["order: fair", "order: fifo", "borrow: false", "borrow: true"]));
     }
     lab
 }
@@ -177,7 +199,7 @@ fn invariants_hold_and_every_feasible_job_finishes() {
     let (mut runs, mut evictions) = (0, 0);
     for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(RARE_SEEDS) {
         let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed));
-        let lab = scenario(&mut dice);
+        let lab = scenario(&mut dice, &mut Dice(ChaCha8Rng::seed_from_u64(!seed)));
         let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&lab, &mut dice)));
         evictions += checked.unwrap_or_else(|_| panic!("seed {seed} failed on:\n{}", lab.text()));
         runs += 1;

@@ -1,8 +1,8 @@
 use allot_core::executor::Report;
 use allot_core::job::{State, WorkerEnd};
-use allot_core::layout::{Edit, Machine};
+use allot_core::layout::{Edit, Layout, Machine};
 use allot_core::scheduler::{ArraySpec, Request};
-use allot_core::{Priority, Scheduler, Time, WorkerId};
+use allot_core::{Priority, QueueId, Scheduler, Time, WorkerId};
 
 use super::*;
 use crate::Filter;
@@ -134,4 +134,37 @@ async fn a_database_from_a_newer_release_is_refused() {
     let future = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) VALUES (999, '', 1, x'', 0)";
     query(future).execute(&mut bench.store.connection).await.unwrap();
     assert!(matches!(Store::open(&bench.folder.path().join("db")).await, Err(Error::Migration(_))));
+}
+
+#[tokio::test]
+async fn the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server() {
+    let mut bench = Bench::new().await;
+    let (mut layout, queue) = (Layout::clone(bench.scheduler.cell().layout()), QueueId(0));
+    layout[queue].policies.order = Some("fair".to_owned());
+    bench.scheduler.reconfigure(Time(0), layout, false).unwrap();
+    let job = bench.submit(Request { user: "x".to_owned(), ..Request::default() });
+    bench.exit(job);
+    bench.commit().await.unwrap();
+
+    let (before, after) = (bench.scheduler.cell(), Cell::restore(bench.store.load().await.unwrap()));
+    assert_eq!((after.mix(queue), after.mix(queue).edition().len()), (before.mix(queue), 1));
+    for user in [None, Some("x")] {
+        let [was, is] = [before, &after].map(|cell| cell.past_use(queue, "default", user)[1]);
+        assert!(was > 0.0 && (is / was - 1.0).abs() < 1e-12, "{was} became {is}");
+    }
+}
+
+#[tokio::test]
+async fn a_database_with_only_the_first_schema_opens_whole() {
+    let mut bench = Bench::new().await;
+    bench.submit(array_of(2));
+    bench.commit().await.unwrap();
+    let first_schema = "DROP TABLE lore; DELETE FROM _sqlx_migrations WHERE version > 1; \
+        UPDATE submissions SET spec = json_remove(spec, '$.borrow')";
+    sqlx::raw_sql(first_schema).execute(&mut bench.store.connection).await.unwrap();
+
+    bench.store = Store::open(&bench.folder.path().join("db")).await.unwrap();
+    assert!(Cell::restore(bench.store.load().await.unwrap()).jobs().eq(bench.scheduler.cell().jobs()));
+    bench.submit(array_of(100));
+    bench.commit().await.unwrap();
 }

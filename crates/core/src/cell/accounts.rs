@@ -1,0 +1,119 @@
+//! What each workspace and user has in hand. It is kept only where an order or a limit needs it.
+
+use std::collections::BTreeMap;
+
+use super::{Cell, Touch};
+use crate::QueueId;
+use crate::job::Job;
+use crate::layout::Layout;
+use crate::resources::Resources;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub waiting: u64,
+    /// What counts against limits: a queue's own jobs wherever they run, and in `shared` its guests too.
+    pub gpus: u64,
+    /// What is held under this queue's rules. Both count claims as well as attempts.
+    pub held: Resources,
+}
+
+impl Tally {
+    fn shift(&mut self, by: Tally, up: bool) {
+        *self = match up {
+            true => Tally { waiting: self.waiting + by.waiting, gpus: self.gpus + by.gpus, held: self.held + by.held },
+            false => Tally { waiting: self.waiting - by.waiting, gpus: self.gpus - by.gpus, held: self.held - by.held },
+        }
+    }
+}
+
+/// Changes the entry for a name, which is there only while it differs from the default.
+pub(super) fn amend<T: Default + PartialEq>(map: &mut BTreeMap<String, T>, name: &str, change: impl FnOnce(&mut T)) {
+    let (name, mut value) = map.remove_entry(name).unwrap_or_else(|| (name.to_owned(), T::default()));
+    change(&mut value);
+    if value != T::default() {
+        map.insert(name, value);
+    }
+}
+
+/// Something about a workspace, and about each of its users.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Team<T> {
+    pub whole: T,
+    pub members: BTreeMap<String, T>,
+}
+
+impl<T> Team<T> {
+    pub fn of(&self, user: Option<&str>) -> Option<&T> {
+        user.map_or(Some(&self.whole), |user| self.members.get(user))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Accounts {
+    pub(super) workspaces: BTreeMap<String, Team<Tally>>,
+    /// Across workspaces.
+    users: BTreeMap<String, Tally>,
+}
+
+impl Accounts {
+    pub fn workspace(&self, name: &str) -> Tally {
+        self.workspaces.get(name).map(|team| team.whole).unwrap_or_default()
+    }
+
+    pub fn user(&self, name: &str) -> Tally {
+        self.users.get(name).copied().unwrap_or_default()
+    }
+
+    /// By a workspace, or by one user in it.
+    pub fn held(&self, workspace: &str, user: Option<&str>) -> Resources {
+        self.workspaces.get(workspace).and_then(|team| team.of(user)).map(|tally| tally.held).unwrap_or_default()
+    }
+
+    fn record(&mut self, job: &Job, by: Tally, present: bool) {
+        amend(&mut self.workspaces, &job.spec.workspace, |team| {
+            team.whole.shift(by, present);
+            amend(&mut team.members, &job.spec.user, |tally| tally.shift(by, present));
+        });
+        amend(&mut self.users, &job.spec.user, |tally| tally.shift(by, present));
+    }
+}
+
+impl Layout {
+    /// Whether it matters in a queue whose a job is.
+    pub fn tells_owners_apart(&self, queue: QueueId) -> bool {
+        let row = &self[queue];
+        self.order(queue).is_some() || row.policies.limits.is_some() || self[row.allocation].policies.limits.is_some()
+    }
+}
+
+impl Cell {
+    pub(super) fn record_accounts(&mut self, job: &Job, present: bool) {
+        let (own, standing) = (job.spec.queue, job.standing().queue);
+        if !self.layout.tells_owners_apart(own) && !self.layout.tells_owners_apart(standing) {
+            return;
+        }
+        let holds_room = job.attempt().is_some() || job.claim.is_some();
+        let held = if holds_room { job.spec.shape.total() } else { Resources::default() };
+        let whole = Tally { waiting: job.is_pending().into(), gpus: held.gpu, held };
+        let parts = match own == standing {
+            true => [Some((own, whole)), None],
+            false => [
+                Some((own, Tally { held: Resources::default(), ..whole })),
+                Some((standing, Tally { waiting: 0, ..whole })),
+            ],
+        };
+        for (queue, part) in parts.into_iter().flatten() {
+            if self.layout.tells_owners_apart(queue) {
+                self.books.queues[queue.index()].accounts.record(job, part, present);
+                self.touch(Touch::Line(queue));
+            }
+        }
+        let allocation = self.layout[own].allocation;
+        if self.layout[allocation].policies.limits.is_some() {
+            self.books.allocations[allocation.index()].record(job, whole, present);
+            if holds_room {
+                self.touch(Touch::Limits(allocation));
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The lines that a job stands in. One that borrows stands in two: its own queue's, and that of `shared` as a guest.
+
+use std::cmp::Reverse;
+use std::ops::Deref;
+
+use super::{Barred, Cell, Hold};
+use crate::job::{Job, Kind, OnPreempt, Seat, Spot, Turn};
+use crate::{JobId, Priority, QueueId};
+
+/// A job under the rules of one queue. Its `queue` and `priority` are those that count, whatever the job's own are.
+#[derive(Clone, Copy, Debug)]
+pub struct Bid<'a> {
+    pub job: &'a Job,
+    pub queue: QueueId,
+    pub priority: Priority,
+}
+
+impl Deref for Bid<'_> {
+    type Target = Job;
+    fn deref(&self) -> &Job {
+        self.job
+    }
+}
+
+impl<'a> Bid<'a> {
+    pub fn is_guest(&self) -> bool {
+        self.queue != self.job.spec.queue
+    }
+
+    /// The value of `borrowed` for an attempt or a claim that it makes.
+    pub fn borrowed(&self) -> Option<QueueId> {
+        self.is_guest().then_some(self.queue)
+    }
+
+    pub fn turn(&self) -> Turn {
+        Turn(Reverse(self.priority), self.job.id)
+    }
+
+    /// A guest reserves nothing.
+    pub fn seats(&self) -> &'a [Seat] {
+        if self.is_guest() { &[] } else { self.job.seats() }
+    }
+}
+
+impl Job {
+    pub fn bid_in(&self, queue: QueueId) -> Bid<'_> {
+        let priority = if queue == self.spec.queue { self.priority } else { Priority::SharedMedium };
+        Bid { job: self, queue, priority }
+    }
+
+    pub fn own_bid(&self) -> Bid<'_> {
+        self.bid_in(self.spec.queue)
+    }
+
+    /// The bid under which it holds room, by an attempt or a claim; else its own.
+    pub fn standing(&self) -> Bid<'_> {
+        let borrowed = self.attempt().map_or_else(|| self.claim.as_ref()?.borrowed, |attempt| attempt.borrowed);
+        self.bid_in(borrowed.unwrap_or(self.spec.queue))
+    }
+}
+
+impl Cell {
+    pub fn bid(&self, id: JobId, queue: QueueId) -> Bid<'_> {
+        self[id].bid_in(queue)
+    }
+
+    /// Its bid in `shared`, if it may borrow.
+    pub fn guest_bid<'a>(&self, job: &'a Job) -> Option<Bid<'a>> {
+        let (spec, layout) = (&job.spec, &self.layout);
+        // A job that an eviction would end takes that risk only on its own word.
+        let usual = || layout.borrows(spec.queue) && spec.on_preempt != Some(OnPreempt::End);
+        let wants = spec.kind == Kind::Job && spec.borrow.unwrap_or_else(usual);
+        let shared = layout.allocation_of(spec.queue).shared_queue.filter(|&shared| wants && shared != spec.queue)?;
+        layout.max_time_limit(shared).is_none_or(|longest| job.limit() <= longest).then(|| job.bid_in(shared))
+    }
+
+    /// The bids of a job that is in line. A claimant has only the one that made its claim.
+    pub fn bids<'a>(&self, job: &'a Job) -> impl Iterator<Item = Bid<'a>> + use<'a> {
+        [Some(job.standing()), self.guest_bid(job).filter(|_| job.claim.is_none())].into_iter().flatten()
+    }
+
+    /// Whether a guest's placement lies wholly within its own queue. That is no borrowing, and would jump its own line.
+    pub fn is_at_home(&self, bid: Bid, placement: &[Spot], gone: impl Fn(&Hold) -> bool) -> bool {
+        // CPUs on a divided node belong to nobody in particular, so the same placement may fit both ways.
+        bid.is_guest()
+            && self.check_fit(bid.own_bid(), placement, &Barred::default(), &gone).is_ok()
+            && self.check_fit(bid, placement, &Barred::home_of(&bid, placement), &gone).is_err()
+    }
+}

@@ -1,0 +1,163 @@
+//! What a queue remembers of jobs after they have gone: the mix of their shapes, and who has used how much.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::accounts::{Team, amend};
+use super::{Cell, Touch};
+use crate::job::Job;
+use crate::layout::Layout;
+use crate::mix::Mix;
+use crate::resources::Resources;
+use crate::{QueueId, Span, Time};
+
+/// A mean of GPU, CPU and memory held, in which a moment's weight halves with each half-life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PastUse {
+    mean: [f64; 3],
+    at: Time,
+}
+
+impl PastUse {
+    /// After holding the same until `now`.
+    fn until(self, now: Time, held: Resources, half_life: Span) -> PastUse {
+        let kept = (-((now - self.at).0 as f64) / half_life.0 as f64).exp2();
+        let held = held.amounts();
+        PastUse { mean: std::array::from_fn(|n| held[n] + (self.mean[n] - held[n]) * kept), at: now.max(self.at) }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Lore {
+    mix: Mix,
+    past: BTreeMap<String, Team<PastUse>>,
+    /// The last change to any of the queue's jobs. Ranks are as of then, so that the order moves only with an event.
+    as_of: Time,
+}
+
+/// Names one stored piece of a queue's lore.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    Mix(QueueId),
+    /// By a workspace, or by one user in it.
+    Use(QueueId, String, Option<String>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lesson {
+    Mix(Mix),
+    Use(PastUse),
+}
+
+fn remembers_use(layout: &Layout, queue: QueueId) -> bool {
+    layout.order(queue).is_some_and(|order| order.remembers())
+}
+
+impl Cell {
+    pub fn mix(&self, queue: QueueId) -> &Mix {
+        &self.lore[queue.index()].mix
+    }
+
+    /// The moment that a queue's ranks are worked out for.
+    pub fn ranked_as_of(&self, queue: QueueId) -> Time {
+        self.lore[queue.index()].as_of
+    }
+
+    fn recorded_use(&self, queue: QueueId, workspace: &str, user: Option<&str>) -> Option<PastUse> {
+        self.lore[queue.index()].past.get(workspace)?.of(user).copied()
+    }
+
+    /// The decayed mean of what a workspace, or one user in it, has held.
+    pub fn past_use(&self, queue: QueueId, workspace: &str, user: Option<&str>) -> [f64; 3] {
+        let Some(past) = self.recorded_use(queue, workspace, user) else { return [0.0; 3] };
+        let held = self.queue(queue).accounts.held(workspace, user);
+        past.until(self.ranked_as_of(queue), held, self.layout.half_life(queue)).mean
+    }
+
+    pub fn lesson(&self, topic: &Topic) -> Lesson {
+        match topic {
+            Topic::Mix(queue) => Lesson::Mix(self.mix(*queue).clone()),
+            Topic::Use(queue, workspace, user) => {
+                Lesson::Use(self.recorded_use(*queue, workspace, user.as_deref()).unwrap_or_default())
+            }
+        }
+    }
+
+    /// Every topic that there is anything to say on.
+    pub(super) fn topics(&self) -> impl Iterator<Item = Topic> {
+        (0..).map(QueueId).zip(&self.lore).flat_map(|(queue, lore)| {
+            let uses = lore.past.iter().flat_map(move |(workspace, team)| topics_of(queue, workspace, team));
+            uses.chain([Topic::Mix(queue)])
+        })
+    }
+
+    pub(super) fn learn(&mut self, topic: &Topic, lesson: Lesson) {
+        match (topic, lesson) {
+            (Topic::Mix(queue), Lesson::Mix(mix)) => self.lore[queue.index()].mix = mix,
+            (Topic::Use(queue, workspace, user), Lesson::Use(past)) => {
+                let lore = &mut self.lore[queue.index()];
+                lore.as_of = lore.as_of.max(past.at);
+                amend(&mut lore.past, workspace, |team| match user {
+                    None => team.whole = past,
+                    Some(user) => _ = team.members.insert(user.clone(), past),
+                });
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn see_shape(&mut self, job: &Job, members: usize) {
+        for queue in [Some(job.spec.queue), self.guest_bid(job).map(|bid| bid.queue)].into_iter().flatten() {
+            if self.lore[queue.index()].mix.see(&job.spec.shape, members) {
+                self.outbox.learned.insert(Topic::Mix(queue));
+                self.touch(Touch::Line(queue));
+            }
+        }
+    }
+
+    /// Brings past use up to date before what a job holds can change.
+    pub(super) fn settle_use(&mut self, now: Time, job: &Job) {
+        let (own, standing) = (job.spec.queue, job.standing().queue);
+        let other = (standing != own).then_some(standing).or_else(|| self.guest_bid(job).map(|bid| bid.queue));
+        for queue in [Some(own), other].into_iter().flatten() {
+            if self.layout.order(queue).is_some() {
+                for user in [None, Some(job.spec.user.clone())] {
+                    self.settle(
+                        now,
+                        Topic::Use(queue, job.spec.workspace.clone(), user),
+                        remembers_use(&self.layout, queue),
+                    );
+                }
+                self.touch(Touch::Line(queue));
+            }
+        }
+    }
+
+    /// After a change of layout. Where use was not being counted, it is counted from now.
+    pub(super) fn settle_all_use(&mut self, now: Time, before: &Layout) {
+        let is_new = |queue: QueueId| queue.index() >= before.queues.len() || !remembers_use(before, queue);
+        let layout = self.layout.clone();
+        for (queue, _) in layout.queues().filter(|&(queue, _)| remembers_use(&layout, queue) && is_new(queue)) {
+            let teams = self.queue(queue).accounts.workspaces.iter();
+            let topics: Vec<Topic> = teams.flat_map(|(workspace, team)| topics_of(queue, workspace, team)).collect();
+            topics.into_iter().for_each(|topic| self.settle(now, topic, false));
+        }
+    }
+
+    fn settle(&mut self, now: Time, topic: Topic, was_counted: bool) {
+        let Topic::Use(queue, workspace, user) = &topic else { return };
+        let (queue, user) = (*queue, user.as_deref());
+        let held = if was_counted { self.queue(queue).accounts.held(workspace, user) } else { Resources::default() };
+        let past = self.recorded_use(queue, workspace, user).unwrap_or_default();
+        self.learn(&topic, Lesson::Use(past.until(now, held, self.layout.half_life(queue))));
+        self.outbox.learned.insert(topic);
+    }
+}
+
+fn topics_of<T>(queue: QueueId, workspace: &str, team: &Team<T>) -> impl Iterator<Item = Topic> {
+    let users = team.members.keys().cloned().map(Some).chain([None]);
+    users.map(move |user| Topic::Use(queue, workspace.to_owned(), user))
+}

@@ -1,0 +1,225 @@
+//! Settings that an allocation gives all its queues, and that each may override.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Layout, QueueKind};
+use crate::order::{self, Order};
+use crate::refusal::quoted;
+use crate::units::{WHOLE, count, decimal, listing, milli};
+use crate::{Priority, QueueId, Refusal, Span, placement, refuse};
+
+const DEFAULT_MAX_GRACE: Span = Span::secs(120);
+const DEFAULT_HALF_LIFE: Span = Span::secs(7 * 86_400);
+
+/// A whole queue, in the millionths that guarantees and ceilings are counted in.
+pub const WHOLE_QUEUE: u64 = 1_000_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Policies {
+    pub placement: Option<String>,
+    pub order: Option<String>,
+    pub backfill: Option<bool>,
+    pub borrow: Option<bool>,
+    pub max_grace: Option<Span>,
+    pub half_life: Option<Span>,
+    /// By workspace.
+    pub shares: Option<BTreeMap<String, Share>>,
+    /// `FOREVER` stands for none, in both.
+    pub default_time_limit: Option<Span>,
+    pub max_time_limit: Option<Span>,
+    pub priorities: Option<Vec<Priority>>,
+    /// Not handed down: an allocation's count across all its queues, and a queue's hold as well.
+    pub limits: Option<Limits>,
+}
+
+/// A workspace's standing in a queue's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// In thousandths.
+    pub weight: u64,
+    pub guarantee: u64,
+    pub ceiling: u64,
+}
+
+impl Default for Share {
+    fn default() -> Share {
+        Share { weight: WHOLE, guarantee: 0, ceiling: WHOLE_QUEUE }
+    }
+}
+
+impl fmt::Display for Share {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [guarantee, ceiling] = [self.guarantee, self.ceiling].map(percent);
+        write!(f, "(weight {}, guarantee {guarantee}, ceiling {ceiling})", decimal(self.weight.into(), 3))
+    }
+}
+
+pub fn percent(millionths: u64) -> String {
+    decimal(millionths.into(), 4) + "%"
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limit {
+    /// In thousandths.
+    pub running_gpus: Option<u64>,
+    pub waiting_jobs: Option<u64>,
+}
+
+/// The limit on each workspace, or on each user, and the exceptions by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LimitsByName {
+    pub each: Limit,
+    pub named: BTreeMap<String, Limit>,
+}
+
+impl LimitsByName {
+    pub fn on(&self, name: &str) -> Limit {
+        let named = self.named.get(name).copied().unwrap_or_default();
+        Limit {
+            running_gpus: named.running_gpus.or(self.each.running_gpus),
+            waiting_jobs: named.waiting_jobs.or(self.each.waiting_jobs),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub workspaces: LimitsByName,
+    pub users: LimitsByName,
+}
+
+impl fmt::Display for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut parts = Vec::new();
+        for (noun, limits) in [("workspace", &self.workspaces), ("user", &self.users)] {
+            let named = limits.named.iter().map(|(name, limit)| (format!("{noun} {}", quoted(name)), limit));
+            for (who, limit) in [(format!("each {noun}"), &limits.each)].into_iter().chain(named) {
+                parts.extend(limit.running_gpus.map(|gpus| format!("{} running for {who}", milli(gpus, "GPU"))));
+                parts.extend(
+                    limit.waiting_jobs.map(|jobs| format!("{} waiting for {who}", count(jobs as usize, "job"))),
+                );
+            }
+        }
+        f.write_str(&listing(parts, "and"))
+    }
+}
+
+impl Policies {
+    /// Takes over what is stated. `title` names the owner in errors.
+    pub(super) fn restate(&mut self, stated: &Policies, title: &str) -> Result<(), Refusal> {
+        let (old, stated) = (std::mem::take(self), stated.clone());
+        *self = Policies {
+            placement: stated.placement.or(old.placement),
+            order: stated.order.or(old.order),
+            backfill: stated.backfill.or(old.backfill),
+            borrow: stated.borrow.or(old.borrow),
+            max_grace: stated.max_grace.or(old.max_grace),
+            half_life: stated.half_life.or(old.half_life),
+            shares: stated.shares.or(old.shares),
+            default_time_limit: stated.default_time_limit.or(old.default_time_limit),
+            max_time_limit: stated.max_time_limit.or(old.max_time_limit),
+            priorities: stated.priorities.or(old.priorities),
+            limits: stated.limits.or(old.limits).filter(|limits| *limits != Limits::default()),
+        };
+        self.check(title)
+    }
+
+    fn check(&self, title: &str) -> Result<(), Refusal> {
+        self.placement.iter().try_for_each(|name| placement::by_name(name).map(drop))?;
+        self.order.iter().try_for_each(|name| order::by_name(name).map(drop))?;
+        if let Some((usual, longest)) = self.default_time_limit.zip(self.max_time_limit)
+            && usual > longest
+            && usual != Span::FOREVER
+        {
+            refuse!(
+                Invalid,
+                "{title} has a `default_time_limit` of {usual}, above its `max_time_limit` of {longest}; lower the first"
+            );
+        }
+        let mut shares = self.shares.iter().flatten();
+        let guaranteed: u64 = shares.clone().map(|(_, share)| share.guarantee).sum();
+        if guaranteed > WHOLE_QUEUE {
+            refuse!(Invalid, "the guarantees of {title} add up to {}; keep them within 100%", percent(guaranteed));
+        }
+        if let Some((name, _)) = shares.find(|(_, share)| share.guarantee > share.ceiling) {
+            refuse!(Invalid, "workspace `{name}` has a guarantee above its ceiling in {title}; raise the ceiling");
+        }
+        Ok(())
+    }
+
+    /// The workspaces that its shares and limits name.
+    pub(super) fn workspaces(&self) -> impl Iterator<Item = &String> {
+        let limited = self.limits.iter().flat_map(|limits| limits.workspaces.named.keys());
+        self.shares.iter().flat_map(BTreeMap::keys).chain(limited)
+    }
+}
+
+impl Layout {
+    fn policy<'a, T>(&'a self, queue: QueueId, field: impl Fn(&'a Policies) -> Option<T>) -> Option<T> {
+        field(&self[queue].policies).or_else(|| field(&self.allocation_of(queue).policies))
+    }
+
+    pub fn placement(&self, queue: QueueId) -> &str {
+        self.policy(queue, |policies| policies.placement.as_deref()).unwrap_or(placement::DEFAULT)
+    }
+
+    pub fn order_name(&self, queue: QueueId) -> &str {
+        self.policy(queue, |policies| policies.order.as_deref()).unwrap_or(order::FIFO)
+    }
+
+    /// `None` for `fifo`, where nothing but priority and arrival counts.
+    pub fn order(&self, queue: QueueId) -> Option<&'static dyn Order> {
+        let name = self.policy(queue, |policies| policies.order.as_deref())?;
+        order::by_name(name).expect("checked when the layout was made")
+    }
+
+    pub fn backfills(&self, queue: QueueId) -> bool {
+        self.policy(queue, |policies| policies.backfill).unwrap_or(self.allocation_of(queue).has_queues())
+    }
+
+    /// Whether a queue's jobs borrow unless they say otherwise.
+    pub fn borrows(&self, queue: QueueId) -> bool {
+        self.policy(queue, |policies| policies.borrow).unwrap_or(false)
+            && self.allocation_of(queue).shared_queue.is_some_and(|shared| shared != queue)
+    }
+
+    pub fn max_grace(&self, queue: QueueId) -> Span {
+        self.policy(queue, |policies| policies.max_grace).unwrap_or(DEFAULT_MAX_GRACE)
+    }
+
+    pub fn half_life(&self, queue: QueueId) -> Span {
+        self.policy(queue, |policies| policies.half_life).unwrap_or(DEFAULT_HALF_LIFE)
+    }
+
+    pub fn shares(&self, queue: QueueId) -> Option<&BTreeMap<String, Share>> {
+        self.policy(queue, |policies| policies.shares.as_ref())
+    }
+
+    pub fn share(&self, queue: QueueId, workspace: &str) -> Share {
+        self.shares(queue).and_then(|shares| shares.get(workspace)).copied().unwrap_or_default()
+    }
+
+    pub fn max_time_limit(&self, queue: QueueId) -> Option<Span> {
+        self.policy(queue, |policies| policies.max_time_limit).filter(|&limit| limit != Span::FOREVER)
+    }
+
+    /// The time limit of a job that states none.
+    pub fn default_time_limit(&self, queue: QueueId) -> Option<Span> {
+        let usual = self.policy(queue, |policies| policies.default_time_limit).filter(|&limit| limit != Span::FOREVER);
+        usual.into_iter().chain(self.max_time_limit(queue)).min()
+    }
+
+    /// Those that a queue's jobs may have, highest first. A list that has none of its kind leaves them all open.
+    pub fn priorities(&self, queue: QueueId) -> impl Iterator<Item = Priority> + Clone {
+        let is_shared = self[queue].kind == QueueKind::Shared;
+        let of_its_kind = move |priority: &Priority| priority.is_shared() == is_shared;
+        let listed =
+            self.policy(queue, |policies| policies.priorities.as_ref()).filter(|list| list.iter().any(of_its_kind));
+        let all = Priority::ALL.into_iter().rev().filter(of_its_kind);
+        all.filter(move |priority| listed.is_none_or(|list| list.contains(priority)))
+    }
+}

@@ -1,0 +1,32 @@
+//! A guaranteed share and a ceiling for each workspace. First come those furthest below their guarantee, in proportion
+//! to it, and then those least above it.
+
+use super::{Order, Rank, dominant_share, fraction, rank_of};
+use crate::QueueId;
+use crate::cell::Cell;
+use crate::layout::percent;
+
+pub struct Capacity;
+
+fn held(cell: &Cell, queue: QueueId, workspace: &str) -> f64 {
+    let book = cell.queue(queue);
+    dominant_share(book.accounts.held(workspace, None).amounts(), book.size)
+}
+
+impl Order for Capacity {
+    fn rank(&self, cell: &Cell, queue: QueueId, workspace: &str, _: &str) -> Rank {
+        let (held, guarantee) =
+            (held(cell, queue, workspace), fraction(cell.layout().share(queue, workspace).guarantee));
+        [rank_of(if held < guarantee { held / guarantee } else { 1.0 + held - guarantee }), 0]
+    }
+
+    fn describe(&self, cell: &Cell, queue: QueueId, workspace: &str, _: &str) -> String {
+        let (held, guarantee) =
+            (100.0 * held(cell, queue, workspace), percent(cell.layout().share(queue, workspace).guarantee));
+        format!("by capacity, where workspace `{workspace}` holds {held:.0}% and is guaranteed {guarantee}")
+    }
+
+    fn has_ceilings(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,102 @@
+//! The planner's choices against plain, slow versions that look at every job and every node and keep no index.
+
+use std::cmp::Reverse;
+
+use allot_core::cell::{Action, Bid, Cell, Change, HoldState, JobChange, Outlooks};
+use allot_core::job::{Claim, Placement, Seat, StopCause};
+use allot_core::planner::Planner;
+use allot_core::{JobId, NodeId, Time};
+
+/// Checks the first of some changes, if it begins a choice of the planner's, on the cell as it was before.
+pub fn check(cell: &Cell, changes: &[(Time, Change)]) {
+    let (now, Change::Job(id, change)) = &changes[0] else { return };
+    match change {
+        JobChange::Start(placement) => check_start(cell, cell[*id].own_bid(), placement, *now),
+        JobChange::Borrow(shared, placement) => check_start(cell, cell.bid(*id, *shared), placement, *now),
+        JobChange::Reserve(Some(seats)) => check_seats(cell, cell[*id].own_bid(), seats, *now),
+        JobChange::Stop(stop) => {
+            let StopCause::Evict(Some(by)) = stop.cause else { return };
+            let claim = claim_of(by, changes);
+            check_victims(cell, cell.bid(by, claim.borrowed.unwrap_or(cell[by].spec.queue)), claim, *now);
+        }
+        _ => {}
+    }
+}
+
+pub fn claim_of(job: JobId, changes: &[(Time, Change)]) -> &Claim {
+    let claim = changes.iter().find_map(|(_, change)| match change {
+        Change::Job(id, JobChange::Claim(Some(claim))) if *id == job => Some(claim),
+        _ => None,
+    });
+    claim.expect("an eviction comes with its claim")
+}
+
+fn check_start(cell: &Cell, bid: Bid, placement: &Placement, now: Time) {
+    if bid.claim.is_some() {
+        return;
+    }
+    // A planner with no past has no cache to be stale.
+    let mut planner = Planner::default();
+    let mut action = |bid: Bid| planner.propose(cell, bid, &[], now).map(|transaction| transaction.action);
+    assert_eq!(action(bid), Some(Action::Start(placement.clone())), "{:?} has the wrong place", bid.id);
+
+    // Long lines of equal jobs would make this quadratic.
+    let in_line = cell.jobs().take(200).filter(|job| cell.is_in_line(job) && job.claim.is_none());
+    let others = in_line.flat_map(|job| cell.bids(job)).filter(|other| cell.limit_reached(*other).is_none());
+    // A guest that could span its own queue and another is turned down while it would not, which any start can change.
+    let could_span = |other: &Bid| other.spec.shape.workers() > 1 || !cell.queue(other.spec.queue).divided.is_empty();
+    let others = others.filter(|other| !(other.is_guest() && could_span(other)));
+    for other in others.filter(|other| other.queue == bid.queue && cell.place(*other) < cell.place(bid)) {
+        assert!(!matches!(action(other), Some(Action::Start(_))), "{:?} started before {:?}", bid.id, other.id);
+    }
+}
+
+/// A lone worker's first reservation is of the best of all nodes.
+fn check_seats(cell: &Cell, bid: Bid, seats: &[Seat], now: Time) {
+    let ([chosen], [], 1) = (seats, bid.seats(), bid.spec.shape.workers()) else { return };
+    let seats = cell.layout().node_ids().map(|node| Seat { node, ..chosen.clone() });
+    let best = seats.filter(|seat| cell.seat_is_usable(bid, seat)).min_by_key(|seat| {
+        let oldest = cell.holds(seat.node).iter().map(|hold| hold.since).min().unwrap_or(Time::NEVER);
+        (cell.seat_clears(bid, seat, now), Reverse(oldest))
+    });
+    assert_eq!(best.as_ref(), Some(chosen), "{:?} reserved the wrong node", bid.id);
+}
+
+/// A lone worker's victims are the cheapest of all sets on all nodes, where nothing else is going on.
+fn check_victims(cell: &Cell, bid: Bid, claim: &Claim, now: Time) {
+    let book = cell.queue(bid.queue);
+    let is_barred = !cell.barred(bid, now, Time::NEVER, &mut Outlooks::default()).is_empty();
+    let is_divided = cell.layout().nodes().any(|(_, node)| node.slices.len() > 1);
+    if bid.spec.shape.workers() > 1 || bid.is_guest() || book.is_in_flux() || is_barred || is_divided {
+        return;
+    }
+    let cost = |victims: &[JobId]| {
+        let work = victims.iter().map(|&id| {
+            let size = cell[id].spec.shape.total();
+            (now - cell[id].attempt().unwrap().started).0 * if size.gpu > 0 { size.gpu } else { size.cpu }
+        });
+        (victims.iter().map(|&id| cell[id].standing().priority).max(), work.sum::<u64>(), victims.len())
+    };
+    let cheapest_on = |node: NodeId| {
+        let evictable =
+            cell.holds(node).iter().filter(|hold| hold.state == HoldState::Running && cell.yields_to(hold, bid));
+        let mut jobs: Vec<JobId> = evictable.map(|hold| hold.job).collect();
+        jobs.dedup();
+        let sets = (0..1u32 << jobs.len().min(8)).map(|bits| {
+            (0..)
+                .zip(&jobs)
+                .filter(|(bit, _)| *bit < 8 && bits >> bit & 1 == 1)
+                .map(|(_, &job)| job)
+                .collect::<Vec<_>>()
+        });
+        let frees = |set: &Vec<JobId>| {
+            let room = cell.room(node, bid.queue, &[], |hold| set.contains(&hold.job));
+            room.is_some_and(|room| room.holds(&bid.spec.shape, &[1]))
+        };
+        // The search is exhaustive only up to eight.
+        sets.filter(frees).filter(|_| jobs.len() <= 8).map(|set| cost(&set)).min()
+    };
+    let nodes = cell.layout().nodes().filter(|(_, node)| node.machine.suits(&bid.spec.shape));
+    let cheapest = nodes.filter_map(|(node, _)| cheapest_on(node)).min();
+    assert!(cheapest.is_none_or(|cheapest| cost(&claim.awaited) <= cheapest), "{:?} had cheaper victims", bid.id);
+}
