@@ -21,33 +21,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from processes import daemon, run, wait_until
+
 SLOTS = 8
 MEMBERS = 2000
 # Its first act is to read the clock that the submitter read.
 STAMP = ["/bin/date", "+%s%N"]
 IN_NAMESPACE = "ALLOT_BENCH_IN_NAMESPACE"
-
-
-def run(command: Sequence[str | Path]) -> str:
-    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout
-
-
-def wait_until(is_ready: Callable[[], bool], what: str) -> None:
-    deadline = time.monotonic() + 60
-    while not is_ready():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{what} is not ready")
-        time.sleep(0.05)
-
-
-@contextlib.contextmanager
-def daemon(command: Sequence[str | Path]) -> Iterator[int]:
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        yield process.pid
-    finally:
-        process.terminate()
-        process.wait()
 
 
 @contextlib.contextmanager

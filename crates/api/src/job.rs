@@ -16,14 +16,14 @@ use crate::limits;
 use crate::value::*;
 
 /// Where some of a job's data lies.
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Input {
     pub at: String,
     pub size: Bytes,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WindowSize {
     pub rows: u16,
@@ -37,7 +37,7 @@ impl From<WindowSize> for TerminalSize {
 }
 
 /// Sizes are for each worker. It has no `Debug`, since the environment is secret.
-#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobFile {
     pub name: Option<String>,
@@ -106,6 +106,18 @@ pub(crate) fn models(words: &Option<Words>) -> Vec<String> {
     models
 }
 
+pub fn check_name_and_limit(name: Option<&str>, time_limit: Option<Span>) -> Result<(), Refusal> {
+    if let Some(name) = name
+        && (name.is_empty() || name.chars().count() > limits::NAME_CHARS || name.contains(char::is_control))
+    {
+        refuse!(Invalid, "{} cannot name a job; use 1 to {} printable characters", quoted(name), limits::NAME_CHARS);
+    }
+    if time_limit == Some(Span::ZERO) {
+        refuse!(Invalid, "a `time_limit` of 0s would end the job as it starts; leave it out for no limit");
+    }
+    Ok(())
+}
+
 impl JobFile {
     /// What the scheduler needs of it. `find` turns each name in `after` into a job.
     pub fn request(&self, user: &str, find: impl Fn(&str) -> Result<JobId, Refusal>) -> Result<Request, Refusal> {
@@ -153,19 +165,7 @@ impl JobFile {
     }
 
     fn check(&self) -> Result<(), Refusal> {
-        if let Some(name) = &self.name
-            && (name.is_empty() || name.chars().count() > limits::NAME_CHARS || name.contains(char::is_control))
-        {
-            refuse!(
-                Invalid,
-                "{} cannot name a job; use 1 to {} printable characters",
-                quoted(name),
-                limits::NAME_CHARS
-            );
-        }
-        if self.time_limit == Some(Duration(Span::ZERO)) {
-            refuse!(Invalid, "a `time_limit` of 0s would end the job as it starts; leave it out for no limit");
-        }
+        check_name_and_limit(self.name.as_deref(), self.time_limit.as_ref().map(|limit| limit.0))?;
         let dependencies = Words::of(&self.after).len() + Words::of(&self.after_any).len();
         let members = self.array.as_ref().map_or(1, |array| array.0.indices.len());
         check_entries("after", dependencies, limits::DEPENDENCIES.min(limits::DEPENDENCIES_IN_ARRAY / members))?;

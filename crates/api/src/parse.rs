@@ -1,6 +1,6 @@
 //! Reading YAML and JSON, with errors that give the place and suggest the nearest key.
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use allot_core::refusal::{nearest, quoted};
@@ -20,19 +20,17 @@ fn unknown_key(key: &str, known: &[&str]) -> String {
 
 /// Reads a text file, or standard input for `-`.
 pub fn read_text(path: &Path) -> Result<String, Refusal> {
-    let read = || {
-        let source: Box<dyn Read> =
-            if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
-        std::io::read_to_string(source.take(limits::FILE_BYTES as u64 + 1))
-    };
-    match read() {
-        Ok(text) if text.len() <= limits::FILE_BYTES => Ok(text),
-        Ok(_) => refuse!(
-            Invalid,
-            "{} is larger than the limit of {}; split it",
-            path.display(),
-            bytes(limits::FILE_BYTES as u64)
-        ),
+    match path == "-" {
+        true => read_within(Ok(io::stdin()), path, limits::FILE_BYTES as u64),
+        false => read_within(std::fs::File::open(path), path, limits::FILE_BYTES as u64),
+    }
+}
+
+/// Reads all the text of a source that was opened for `path`, unless it is longer than `most` bytes.
+pub fn read_within(source: io::Result<impl Read>, path: &Path, most: u64) -> Result<String, Refusal> {
+    match source.and_then(|source| io::read_to_string(source.take(most + 1))) {
+        Ok(text) if text.len() as u64 <= most => Ok(text),
+        Ok(_) => refuse!(Invalid, "{} is larger than the limit of {}; split it", path.display(), bytes(most)),
         Err(error) => refuse!(Invalid, "cannot read {}: {error}; name a UTF-8 text file", path.display()),
     }
 }

@@ -70,7 +70,7 @@ macro_rules! schema {
 macro_rules! value {
     ($name:ident($inner:ty), $about:literal, $parse:expr, $show:expr) => {
         #[doc = $about]
-        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
         pub struct $name(pub $inner);
 
         impl FromStr for $name {
@@ -196,7 +196,7 @@ whole!(WholeGpus(u64), "a size in GPUs", 0, limits::GPUS);
 whole!(Amount(u64), "an amount of a resource", 0, 1 << 40);
 
 /// One word, or a list of them. A lone word that looks like a number is still a word.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(untagged)]
 pub enum Words {
     One(String),

@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal, Write};
 
 use allot_api::status::Amounts;
-use allot_core::Span;
 use allot_core::units::bytes as size;
+pub use allot_core::units::duration;
 use anyhow::Result;
 use comfy_table::{Attribute, Cell, Color, Table, presets};
 use serde::Serialize;
@@ -93,12 +93,6 @@ pub fn some_of(names: &[String]) -> String {
         Some(more @ 2..) => format!("{},+{more}", names[..SHOWN].join(",")),
         _ => names.join(","),
     }
-}
-
-/// To the second, and past an hour to the minute.
-pub fn duration(seconds: f64) -> String {
-    let seconds = seconds.round() as u64;
-    Span::secs(if seconds < 3600 { seconds } else { seconds / 60 * 60 }).to_string()
 }
 
 /// GPUs, CPUs and memory, each as `used/size`.

@@ -14,7 +14,7 @@ use crate::refusal::{Refusal, keyword};
 use crate::resources::{Devices, Shape};
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     #[default]
@@ -30,7 +30,7 @@ pub enum Origin {
     Submitted,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OnPreempt {
     Requeue,

@@ -70,6 +70,11 @@ impl Mix {
         &self.edition
     }
 
+    /// One copy of a common shape serves all its jobs.
+    pub(crate) fn shared(&self, shape: Shape) -> Arc<Shape> {
+        self.recent.get_key_value(&shape).map_or_else(|| Arc::new(shape), |(known, _)| known.clone())
+    }
+
     /// Returns whether the mix was reviewed, which is when it is worth storing.
     pub(crate) fn see(&mut self, shape: &Arc<Shape>, members: usize) -> bool {
         let count = JOB * MOST_MEMBERS.min(members as u64);

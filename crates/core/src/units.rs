@@ -71,6 +71,12 @@ impl fmt::Display for Span {
     }
 }
 
+/// To the second, and past an hour to the minute.
+pub fn duration(seconds: f64) -> String {
+    let seconds = seconds.round() as u64;
+    Span::secs(if seconds < 3600 { seconds } else { seconds / 60 * 60 }).to_string()
+}
+
 /// `value / 10^places` with no trailing zeros.
 pub fn decimal(value: u128, places: u32) -> String {
     let scale = 10u128.pow(places);

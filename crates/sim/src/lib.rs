@@ -1,10 +1,16 @@
 //! Runs the real scheduling core on a virtual clock.
 
 mod events;
+pub mod page;
 mod report;
+mod scenario;
 mod simulation;
+mod summary;
+pub mod table;
 pub mod trace;
 mod workers;
 
-pub use report::{Report, SimAttempt, SimJob, Summary};
+pub use report::{Report, SimAttempt, SimJob};
+pub use scenario::Scenario;
 pub use simulation::{Observer, Simulation};
+pub use summary::Summary;

@@ -1,75 +1,84 @@
 //! The virtual clock. Starting and deciding take no simulated time.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use allot_api::cluster::ClusterFile;
-use allot_api::job::JobFile;
+use allot_api::job::check_name_and_limit;
+use allot_api::value::Words;
 use allot_core::cell::{Change, JobChange, Outbox};
-use allot_core::job::{Job, Outcome, Phase, StopCause, WorkerEnd};
+use allot_core::job::{Job, Phase, StopCause, WorkerEnd};
 use allot_core::layout::Edit;
 use allot_core::refusal::quoted;
+use allot_core::scheduler::Request;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, Scheduler, Span, Time, WorkerId, refuse};
 
 use crate::events::{Event, USER};
+use crate::scenario::{Listed, Scenario, Workload};
+use crate::summary::History;
 use crate::workers::{Behaviour, Workers};
 
 /// Sees the simulation after each round of changes, and whether planning has come to rest.
 pub type Observer = Box<dyn FnMut(&Simulation, &Outbox, bool)>;
-
-pub(crate) struct Arrival {
-    pub at: Time,
-    pub name: String,
-    /// Dropped once it has arrived.
-    file: Option<Box<JobFile>>,
-    pub outcome: Option<Result<JobId, Refusal>>,
-}
 
 #[derive(Default)]
 pub struct Simulation {
     pub(crate) scheduler: Scheduler,
     pub(crate) now: Time,
     until: Option<Time>,
-    /// In file order.
-    pub(crate) arrivals: Vec<Arrival>,
+    pub(crate) workload: Arc<Workload>,
+    usual_workspace: Option<String>,
+    /// Jobs go by their number in the workload here and in the next two.
     to_come: VecDeque<usize>,
+    pub(crate) accepted: Vec<Option<JobId>>,
+    pub(crate) refusals: BTreeMap<usize, Refusal>,
     events: VecDeque<(Time, Event)>,
-    ids: BTreeMap<String, JobId>,
+    /// The names that other jobs or events refer to, each with its latest job.
+    ids: BTreeMap<String, Option<JobId>>,
     workers: Workers,
-    pub(crate) finished: BTreeMap<JobId, Job>,
+    pub(crate) finished: BTreeMap<JobId, Box<Job>>,
+    /// Of the jobs that have been evicted or have gone back in line.
+    pub(crate) histories: BTreeMap<JobId, History>,
     /// Events that the rules turned down.
     pub(crate) warnings: Vec<String>,
-    /// GPU thousandths times milliseconds: in use, and in allocations.
-    pub(crate) gpu_time: (u128, u128),
-    pub(crate) preemptions: usize,
+    /// The allocations' GPU thousandths times milliseconds.
+    pub(crate) gpu_time: u128,
     gpus_allocated: u64,
     observer: Option<Observer>,
 }
 
 impl Simulation {
-    pub fn new(file: ClusterFile) -> Result<Simulation, Refusal> {
+    pub fn new(Scenario { cluster: file, workload, usual_workspace }: &Scenario) -> Result<Simulation, Refusal> {
         if file.nodes.is_empty() {
             refuse!(Invalid, "the simulation has no nodes; list some under `nodes`");
         }
-        let mut simulation =
-            Simulation { until: file.until.as_ref().map(|until| Time(until.0.0)), ..Simulation::default() };
+        let mut order: Vec<usize> = (0..workload.jobs.len()).collect();
+        order.sort_by_key(|&number| workload.jobs[number].at);
+        let mut simulation = Simulation {
+            until: file.until.as_ref().map(|until| Time(until.0.0)),
+            workload: workload.clone(),
+            usual_workspace: usual_workspace.clone(),
+            accepted: vec![None; order.len()],
+            to_come: order.into(),
+            ..Simulation::default()
+        };
         let first = Event::Apply { edit: Edit::Apply { spec: file.spec()?, prune: false }, force: false };
         first.happen(&mut simulation.scheduler, Time(0), None)?;
-        simulation.load_events(&file)?;
-        for (number, job) in file.jobs.into_iter().enumerate() {
-            let name = job.name.clone().unwrap_or_else(|| format!("job-{}", number + 1));
-            simulation.check_job(&job, &name)?;
-            let at = Time(job.at.as_ref().map_or(0, |at| at.0.0));
-            simulation.arrivals.push(Arrival { at, name, file: Some(Box::new(job)), outcome: None });
-        }
-        let mut order: Vec<usize> = (0..simulation.arrivals.len()).collect();
-        order.sort_by_key(|&number| simulation.arrivals[number].at);
-        simulation.to_come = order.into();
+        simulation.load_events(file)?;
+        (0..workload.jobs.len()).try_for_each(|number| simulation.check_job(number))?;
+
+        let awaited = workload.kinds().flat_map(|job| [&job.after, &job.after_any]).flat_map(Words::of);
+        let named = simulation.events.iter().filter_map(|(_, event)| event.job()).chain(awaited.map(String::as_str));
+        simulation.ids = named.map(|name| (name.to_owned(), None)).collect();
         Ok(simulation)
     }
 
     fn load_events(&mut self, file: &ClusterFile) -> Result<(), Refusal> {
-        let jobs: BTreeSet<&str> = file.jobs.iter().filter_map(|job| job.name.as_deref()).collect();
+        if file.events.is_empty() {
+            return Ok(());
+        }
+        let jobs: BTreeSet<&str> = self.workload.jobs.iter().filter_map(|job| job.name.as_deref()).collect();
         let mut nodes: BTreeSet<String> =
             self.scheduler.cell().layout().nodes().map(|(_, n)| n.machine.name.clone()).collect();
         for later in file.events.iter().filter_map(|entry| entry.apply.as_ref()) {
@@ -92,18 +101,17 @@ impl Simulation {
         Ok(())
     }
 
-    fn check_job(&self, job: &JobFile, name: &str) -> Result<(), Refusal> {
-        let Some(duration) = &job.duration else {
-            refuse!(Invalid, "job {} has no `duration`; say how long it runs, such as 10m", quoted(name));
+    fn check_job(&self, number: usize) -> Result<(), Refusal> {
+        let (job, name) = (&self.workload.jobs[number], || self.workload.name(number));
+        let Some(duration) = job.duration else {
+            refuse!(Invalid, "job {} has no `duration`; say how long it runs, such as 10m", quoted(&name()));
         };
-        let arrives = Time(job.at.as_ref().map_or(0, |at| at.0.0));
         let is_cancelled =
-            || self.events.iter().any(|(at, e)| *at > arrives && matches!(e, Event::Cancel(job) if job == name));
+            || self.events.iter().any(|(at, e)| *at > job.at && matches!(e, Event::Cancel(other) if *other == name()));
         let fastest =
             || self.scheduler.cell().layout().nodes().map(|(_, node)| node.machine.speed).max().unwrap_or(WHOLE);
-        let times_out =
-            || job.time_limit.as_ref().is_some_and(|limit| limit.0.0.saturating_mul(fastest()) / WHOLE < duration.0.0);
-        if job.restart.as_ref().is_some_and(|restart| restart.0)
+        let times_out = || job.time_limit.is_some_and(|limit| limit.0.saturating_mul(fastest()) / WHOLE < duration.0);
+        if job.keys.restart.as_ref().is_some_and(|restart| restart.0)
             && self.until.is_none()
             && !times_out()
             && !is_cancelled()
@@ -111,7 +119,7 @@ impl Simulation {
             refuse!(
                 Invalid,
                 "job {} restarts for ever, so the run would never end; set `until`, or cancel it",
-                quoted(name)
+                quoted(&name())
             );
         }
         Ok(())
@@ -142,28 +150,21 @@ impl Simulation {
     }
 
     /// Runs until nothing more can happen, or until the scenario's `until`.
-    /// `progress` is told now and then how many jobs have ended, and how many the scenario lists.
+    /// `progress` is told now and then how many jobs have arrived, and how many have ended.
     pub fn run(&mut self, mut progress: impl FnMut(usize, usize)) {
         self.settle();
-        for instant in 0u64.. {
-            if !self.step(self.until.unwrap_or(Time::NEVER)) {
-                return;
-            }
-            if instant % 256 == 0 {
-                progress(self.finished.len(), self.arrivals.len());
-            }
-        }
+        while self.step(self.until.unwrap_or(Time::NEVER), &mut progress) {}
     }
 
     /// Runs through everything that happens up to and at `end`.
     pub fn run_to(&mut self, end: Time) {
         self.settle();
-        while self.step(end) {}
+        while self.step(end, &mut |_, _| {}) {}
     }
 
     /// Plays out the next instant at which anything happens, unless there is none by `end`.
-    fn step(&mut self, end: Time) -> bool {
-        let arrival = self.to_come.front().map(|&number| self.arrivals[number].at);
+    fn step(&mut self, end: Time, progress: &mut impl FnMut(usize, usize)) -> bool {
+        let arrival = self.to_come.front().map(|&number| self.workload.jobs[number].at);
         let moments = [
             arrival,
             self.events.front().map(|&(at, _)| at),
@@ -177,15 +178,17 @@ impl Simulation {
         }
         self.settle();
         while let Some((_, event)) = self.events.pop_front_if(|(at, _)| *at <= next) {
-            let job = event.job().and_then(|name| self.ids.get(name)).copied();
+            let job = event.job().and_then(|name| self.ids[name]);
             if let Err(refusal) = self.intervene(|scheduler, now| event.happen(scheduler, now, job)) {
                 self.warnings.push(format!("the event at {} did nothing: {refusal}", Span(next.0)));
             }
         }
-        while let Some(number) = self.to_come.pop_front_if(|number| self.arrivals[*number].at <= next) {
+        while let Some(number) = self.to_come.pop_front_if(|number| self.workload.jobs[*number].at <= next) {
             self.arrive(number);
             self.settle();
+            progress(self.accepted.len() - self.to_come.len(), self.finished.len());
         }
+        progress(self.accepted.len() - self.to_come.len(), self.finished.len());
         true
     }
 
@@ -193,28 +196,38 @@ impl Simulation {
         let (cell, elapsed) = (self.scheduler.cell(), u128::from((to - self.now).0));
         let used: u64 =
             (0..cell.layout().queues.len() as u32).map(|queue| cell.queue(allot_core::QueueId(queue)).used.gpu).sum();
-        self.gpu_time.0 += u128::from(used) * elapsed;
         // Jobs that outlast a shrink still occupy their GPUs.
-        self.gpu_time.1 += u128::from(self.gpus_allocated.max(used)) * elapsed;
+        self.gpu_time += u128::from(self.gpus_allocated.max(used)) * elapsed;
         self.now = self.now.max(to);
     }
 
     fn arrive(&mut self, number: usize) {
-        let arrival = &mut self.arrivals[number];
-        let Some(mut file) = arrival.file.take() else { return };
-        file.name = Some(arrival.name.clone());
-        let find = |name: &str| match self.ids.get(name) {
-            Some(&id) => Ok(id),
+        let (listed, name) = (&self.workload.jobs[number], self.workload.name(number));
+        let ended = |id: JobId| self.finished.range(id.span()).map(|(_, job)| job.state()).collect();
+        match self.request(listed, name.clone()).and_then(|request| self.scheduler.submit(self.now, request, ended)) {
+            Ok(id) => {
+                self.ids.get_mut(&name).into_iter().for_each(|latest| *latest = Some(id));
+                Behaviour::of(listed).into_iter().for_each(|behaviour| self.workers.add(behaviour));
+                self.accepted[number] = Some(id);
+            }
+            Err(refusal) => _ = self.refusals.insert(number, refusal),
+        }
+    }
+
+    fn request(&self, Listed { keys, time_limit, .. }: &Listed, name: String) -> Result<Request, Refusal> {
+        let find = |name: &str| match self.ids[name] {
+            Some(id) => Ok(id),
             None => refuse!(Invalid, "there is no job {} to wait for; name one already submitted", quoted(name)),
         };
-        let ended = |id: JobId| self.finished.range(id.span()).map(|(_, job)| job.state()).collect();
-        let request = file.request(file.user.as_deref().unwrap_or(USER), find);
-        let outcome = request.and_then(|request| self.scheduler.submit(self.now, request, ended));
-        if let (Ok(id), Some(behaviour)) = (&outcome, Behaviour::of(&file)) {
-            self.ids.insert(arrival.name.clone(), *id);
-            self.workers.add(behaviour);
-        }
-        arrival.outcome = Some(outcome);
+        check_name_and_limit(Some(&name), *time_limit)?;
+        let request = keys.request(keys.user.as_deref().unwrap_or(USER), find)?;
+        let workspace = request.workspace.or_else(|| self.usual_workspace.clone());
+        Ok(Request { name, time_limit: *time_limit, workspace, ..request })
+    }
+
+    /// Those that have ended, and then the rest.
+    pub(crate) fn all_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.finished.values().map(|job| &**job).chain(self.scheduler.cell().jobs())
     }
 
     /// All endings that are due apply together, those that timers and evictions cause included; only then is there
@@ -262,7 +275,7 @@ impl Simulation {
                     self.gpus_allocated = layout.allocations().map(|(id, _)| layout.allocation_size(id).gpu).sum();
                 }
                 Change::Job(job, JobChange::Stop(stop)) if matches!(stop.cause, StopCause::Evict(_)) => {
-                    interrupted.entry(*job).or_insert((0, *at));
+                    interrupted.entry(*job).or_insert((0, *at, true));
                 }
                 Change::Job(job, JobChange::Worker(worker, Phase::Ended(WorkerEnd::Lost(_)))) => {
                     // An attempt that was stopping already has had its checkpoint counted.
@@ -272,24 +285,30 @@ impl Simulation {
                     };
                     if let Some(attempt) = attempt.filter(is_first) {
                         let silent_since = cell.status(attempt.workers[*worker as usize].spot.node).down_since;
-                        interrupted.entry(*job).or_insert((*worker, silent_since.unwrap_or(*at)));
+                        interrupted.entry(*job).or_insert((*worker, silent_since.unwrap_or(*at), false));
                     }
                 }
                 Change::Job(job, JobChange::Worker(_, Phase::Ended(WorkerEnd::Exited { signalled: false, .. }))) => {
                     self.workers.forget_checkpoint(*job);
                 }
-                Change::Job(
-                    _,
-                    JobChange::Requeue { verdict, .. } | JobChange::Finish { verdict: Some(verdict), .. },
-                ) => {
-                    self.preemptions += usize::from(verdict.outcome == Outcome::Preempted);
+                Change::Job(id, JobChange::Requeue { .. }) => {
+                    let ended = outbox.finished.iter().map(|job| &**job).filter(|job| job.id == *id);
+                    let mut attempts = cell.job(*id).into_iter().chain(ended).flat_map(|job| job.attempts.iter().rev());
+                    if let Some(attempt) = attempts.find(|attempt| attempt.verdict.is_some()) {
+                        let history = self.histories.entry(*id).or_default();
+                        *history = history.after(attempt, *at);
+                    }
                 }
                 _ => {}
             }
         }
-        for (job, (worker, cut_off)) in interrupted {
+        for (job, (worker, cut_off, is_eviction)) in interrupted {
             let attempt = cell.job(job).and_then(|job| job.attempts.last()).map_or(0, |attempt| attempt.number);
-            self.workers.checkpoint(WorkerId { job, attempt, worker }, cut_off);
+            let kept = self.workers.checkpoint(WorkerId { job, attempt, worker }, cut_off);
+            if let Some(kept) = kept.filter(|_| is_eviction) {
+                let history = self.histories.entry(job).or_default();
+                history.checkpointed = history.checkpointed + kept;
+            }
         }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_api::job::JobFile;
 use allot_core::cell::Cell;
 use allot_core::executor::{Order, Report};
 use allot_core::job::WorkerEnd;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, NodeId, Span, Time, WorkerId};
+
+use crate::scenario::Listed;
 
 const TERMINATED: i32 = 128 + 15;
 const KILLED: i32 = 128 + 9;
@@ -22,9 +23,10 @@ pub struct Behaviour {
 }
 
 impl Behaviour {
-    pub fn of(job: &JobFile) -> Option<Behaviour> {
+    pub fn of(listed: &Listed) -> Option<Behaviour> {
+        let job = &listed.keys;
         Some(Behaviour {
-            duration: job.duration.as_ref()?.0,
+            duration: listed.duration?,
             stops_in: job.stops_in.as_ref().map_or(Span::ZERO, |time| time.0),
             checkpoint_every: job.checkpoint_every.as_ref().map(|time| time.0),
             exit_code: job.exit_code.as_ref().map_or(0, |code| code.0),
@@ -107,15 +109,15 @@ impl Workers {
         self.endings.insert((worker.ends, id));
     }
 
-    /// Keeps what an interrupted attempt had checkpointed by the time that `worker` was cut off.
-    pub fn checkpoint(&mut self, worker: WorkerId, cut_off: Time) {
-        let (Some(every), Some(state)) = (self.behaviour(worker.job).checkpoint_every, self.running.get(&worker))
-        else {
-            return;
-        };
+    /// Keeps what an interrupted attempt had checkpointed by the time that `worker` was cut off, and returns how long
+    /// that work took.
+    pub fn checkpoint(&mut self, worker: WorkerId, cut_off: Time) -> Option<Span> {
+        let (every, state) = (self.behaviour(worker.job).checkpoint_every?, self.running.get(&worker)?);
         let done = (cut_off - state.started).0.saturating_mul(state.speed) / WHOLE;
+        let kept = done - done.checked_rem(every.0).unwrap_or(0);
         let saved = self.saved.entry(worker.job).or_default();
-        *saved = *saved + Span(done - done.checked_rem(every.0).unwrap_or(0));
+        *saved = *saved + Span(kept);
+        Some(Span(kept * WHOLE / state.speed))
     }
 
     /// The reports of workers that have ended by now, from nodes that answer.

@@ -194,8 +194,11 @@ impl Batch<'_> {
 
     async fn write_jobs(&self, connection: &mut SqliteConnection) -> Result<()> {
         let touched = self.outbox.changes.iter().filter_map(|(_, change)| change.job()).collect::<BTreeSet<_>>();
-        let mut jobs: Vec<&Job> =
-            touched.into_iter().flat_map(|id| self.cell.members(id)).chain(&self.outbox.finished).collect();
+        let mut jobs: Vec<&Job> = touched
+            .into_iter()
+            .flat_map(|id| self.cell.members(id))
+            .chain(self.outbox.finished.iter().map(|job| &**job))
+            .collect();
         jobs.sort_by_key(|job| job.id);
         jobs.dedup_by_key(|job| job.id);
         for jobs in jobs.chunks(ROWS_PER_STATEMENT) {

@@ -66,7 +66,7 @@ pub enum JobChange {
 #[derive(Clone, Debug, Default)]
 pub struct Outbox {
     pub changes: Vec<(Time, Change)>,
-    pub finished: Vec<Job>,
+    pub finished: Vec<Box<Job>>,
     pub learned: BTreeSet<Topic>,
     pub orders: Vec<Order>,
 }
@@ -151,7 +151,7 @@ impl Cell {
         job.revision = job.revision.wrapping_add(1);
         self.mutate(now, &mut job, change);
         if job.ending.is_some() {
-            self.outbox.finished.push(*job);
+            self.outbox.finished.push(job);
         } else {
             self.enter(&job);
             self.jobs.insert(id, job);

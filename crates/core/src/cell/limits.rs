@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::accounts::{Accounts, Tally};
+use super::accounts::Tally;
 use super::{Bid, Cell};
 use crate::job::JobSpec;
-use crate::layout::{Layout, Limit, Limits, WHOLE_QUEUE, percent};
+use crate::layout::{Layout, Limit, WHOLE_QUEUE, percent};
 use crate::refusal::quoted;
 use crate::resources::Resources;
 use crate::units::{count, milli};
@@ -59,7 +59,7 @@ impl Cell {
         let (layout, allocation) = (&*self.layout, self.layout[queue].allocation);
         let of_queue =
             move |queue: QueueId| (queue, false, &layout[queue].policies.limits, &self.queue(queue).accounts);
-        let scopes: [Option<(QueueId, bool, &Option<Limits>, &Accounts)>; 3] = [
+        let scopes = [
             Some(of_queue(spec.queue)),
             (queue != spec.queue).then(|| of_queue(queue)),
             Some((queue, true, &layout[allocation].policies.limits, &self.books.allocations[allocation.index()])),

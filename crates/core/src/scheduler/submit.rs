@@ -14,7 +14,7 @@ use crate::{JobId, Priority, Refusal, Span, Time, refuse};
 
 pub const DEFAULT_GRACE: Span = Span::secs(30);
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ArraySpec {
     /// In rising order, without repeats.
     pub indices: Vec<u32>,
@@ -96,7 +96,7 @@ impl Scheduler {
             parent: None,
             queue,
             submitted: now,
-            shape: Arc::new(shape),
+            shape: self.cell.mix(queue).shared(shape),
             time_limit: layout.time_limit_in(queue, request.kind, request.time_limit)?,
             max_wait: request.max_wait,
             grace: request.grace.unwrap_or(DEFAULT_GRACE),

@@ -81,7 +81,7 @@ pub async fn dry_run(State(app): App, Body(file): Body<JobFile>) -> Reply<DryRun
     let id = trial.submit(now, new.request, ended)?;
     tokio::task::block_in_place(|| trial.plan(now));
 
-    let ended = trial.take_outbox().finished.into_iter().filter(|job| job.id.root() == id);
+    let ended = trial.take_outbox().finished.into_iter().map(|job| *job).filter(|job| job.id.root() == id);
     let first = trial.cell().members(id).next().cloned().into_iter().chain(ended).min_by_key(|job| job.id);
     let job = first.ok_or_else(|| Refusal::no_such_job(id))?;
     let waiting = trial.explain(job.id, now);

@@ -7,15 +7,19 @@ mod swf;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use allot_api::cluster::{AllocationEntry, ClusterFile};
+use allot_api::cluster::AllocationEntry;
 use allot_api::job::JobFile;
-use allot_api::value::{Duration, Words};
-use allot_core::units::bytes;
-use allot_core::{Refusal, Span, refuse};
+use allot_api::parse;
+use allot_api::value::Words;
+use allot_core::{Refusal, refuse};
 use serde::Serialize;
+
+use crate::scenario::{Scenario, Workload};
 
 /// After any decompression.
 const TRACE_BYTES: u64 = 1 << 30;
@@ -59,21 +63,27 @@ struct Context {
     node_gpus: u64,
 }
 
-struct Trace {
+struct Trace<'a> {
     summary: TraceSummary,
-    jobs: Vec<JobFile>,
     is_dated: bool,
+    source: &'a Source,
+    options: &'a Options,
+    workload: &'a mut Workload,
 }
 
-impl Trace {
+impl Trace<'_> {
     fn push(&mut self, entry: Entry) -> Result<(), Refusal> {
         self.is_dated |= matches!(entry, Entry::DatedJob(_));
         match entry {
-            Entry::Job(job) | Entry::DatedJob(job) => self.jobs.push(*job),
+            Entry::Job(mut job) | Entry::DatedJob(mut job) => {
+                job.workspace = job.workspace.or_else(|| self.source.workspace.clone());
+                job.time_limit.take_if(|_| self.options.ignore_time_limits);
+                self.workload.push(*job);
+                self.summary.jobs += 1;
+            }
             Entry::Skipped(cause) => *self.summary.skipped.entry(cause).or_default() += 1,
         }
-        self.summary.jobs = self.jobs.len();
-        if self.jobs.len() > TRACE_JOBS {
+        if self.summary.jobs > TRACE_JOBS {
             refuse!(
                 Invalid,
                 "{} has more than the limit of {TRACE_JOBS} jobs; take a shorter period",
@@ -85,87 +95,59 @@ impl Trace {
 }
 
 fn read_text(path: &Path) -> Result<String, Refusal> {
-    let read = || {
-        let file = std::fs::File::open(path)?;
-        let is_gzipped = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz"));
-        let source: Box<dyn Read> =
-            if is_gzipped { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
-        std::io::read_to_string(source.take(TRACE_BYTES + 1))
-    };
-    match read() {
-        Ok(text) if text.len() as u64 <= TRACE_BYTES => Ok(text),
-        Ok(_) => refuse!(
-            Invalid,
-            "{} is larger than the limit of {}; take a shorter period",
-            path.display(),
-            bytes(TRACE_BYTES)
-        ),
-        Err(error) => {
-            refuse!(Invalid, "cannot read {}: {error}; name a UTF-8 text file, or a .gz of one", path.display())
+    let is_gzipped = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz"));
+    let source = File::open(path).map(|file| -> Box<dyn Read> {
+        if is_gzipped { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) }
+    });
+    parse::read_within(source, path, TRACE_BYTES)
+}
+
+impl Trace<'_> {
+    fn read(&mut self, context: Context) -> Result<(), Refusal> {
+        let text = read_text(&self.source.path)?;
+        // Spreadsheets on a Mac may end lines with CR alone.
+        let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
+        let text = text.trim_start_matches('\u{feff}');
+        match swf::recognises(text) {
+            true => swf::read(text, self),
+            false => table::read(text, &self.options.columns, context, self),
         }
     }
 }
 
-fn read(source: &Source, options: &Options, context: Context) -> Result<Trace, Refusal> {
-    let text = read_text(&source.path)?;
-    // Spreadsheets on a Mac may end lines with CR alone.
-    let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
-    let text = text.trim_start_matches('\u{feff}');
-    let summary =
-        TraceSummary { file: source.path.display().to_string(), layout: "", jobs: 0, skipped: BTreeMap::new() };
-    let mut trace = Trace { summary, jobs: Vec::new(), is_dated: false };
-    match swf::recognises(text) {
-        true => swf::read(text, &mut trace)?,
-        false => table::read(text, &options.columns, context, &mut trace)?,
-    }
-    for job in &mut trace.jobs {
-        job.workspace = job.workspace.take().or_else(|| source.workspace.clone());
-        job.time_limit.take_if(|_| options.ignore_time_limits);
-    }
-    Ok(trace)
-}
-
 /// Adds the traces' jobs to a scenario, after its own. Dated traces share one clock, which starts with their first job.
-pub fn add_to(file: &mut ClusterFile, sources: &[Source], options: &Options) -> Result<Vec<TraceSummary>, Refusal> {
-    let largest = file.nodes.iter().filter_map(|node| node.gpus.as_ref()).map(|gpus| u64::from(gpus.0)).max();
-    let context = Context { node_gpus: largest.unwrap_or(0).max(1) };
-    let mut traces: Vec<Trace> =
-        sources.iter().map(|source| read(source, options, context)).collect::<Result<_, _>>()?;
-
-    let arrivals = traces
-        .iter_mut()
-        .filter(|trace| trace.is_dated)
-        .flat_map(|trace| &mut trace.jobs)
-        .filter_map(|job| job.at.as_mut());
-    let arrivals: Vec<&mut Duration> = arrivals.collect();
-    let first = arrivals.iter().map(|at| at.0).min().unwrap_or_default();
-    arrivals.into_iter().for_each(|at| at.0 = Span(at.0.0 - first.0));
-
-    let teams: BTreeSet<String> =
-        traces.iter().flat_map(|trace| &trace.jobs).filter_map(|job| job.workspace.clone()).collect();
-    traces.iter_mut().for_each(|trace| file.jobs.append(&mut trace.jobs));
-    admit_teams(file, teams);
-    Ok(traces.into_iter().map(|trace| trace.summary).collect())
+pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) -> Result<Vec<TraceSummary>, Refusal> {
+    if sources.is_empty() {
+        return Ok(Vec::new());
+    }
+    let gpus = scenario.cluster.nodes.iter().filter_map(|node| node.gpus.as_ref()).map(|gpus| u64::from(gpus.0));
+    let context = Context { node_gpus: gpus.max().unwrap_or(0).max(1) };
+    let workload = Arc::make_mut(&mut scenario.workload);
+    let (mut summaries, mut dated) = (Vec::new(), Vec::new());
+    for source in sources {
+        let (file, first) = (source.path.display().to_string(), workload.jobs.len());
+        let summary = TraceSummary { file, layout: "", jobs: 0, skipped: BTreeMap::new() };
+        let mut trace = Trace { summary, is_dated: false, source, options, workload };
+        trace.read(context)?;
+        dated.extend(trace.is_dated.then_some(first..first + trace.summary.jobs));
+        summaries.push(trace.summary);
+    }
+    let start = dated.iter().cloned().flatten().map(|number| workload.jobs[number].at).min().unwrap_or_default();
+    dated.into_iter().flatten().for_each(|number| workload.jobs[number].at.0 -= start.0);
+    admit_teams(scenario);
+    Ok(summaries)
 }
 
 /// A scenario that says nothing of workspaces lets all of the traces' teams share its one allocation.
-fn admit_teams(file: &mut ClusterFile, mut teams: BTreeSet<String>) {
+fn admit_teams(scenario: &mut Scenario) {
+    let mut teams: BTreeSet<String> = scenario.workload.kinds().filter_map(|job| job.workspace.clone()).collect();
     let names_teams = |allocation: &AllocationEntry| {
         allocation.workspaces.is_some() || allocation.queues.iter().flatten().any(|queue| queue.workspaces.is_some())
     };
-    if teams.is_empty() || file.allocations.len() > 1 || file.allocations.iter().any(names_teams) {
+    let allocations = &scenario.cluster.allocations;
+    if teams.is_empty() || allocations.len() > 1 || allocations.iter().any(names_teams) {
         return;
     }
-    if file.allocations.is_empty() {
-        file.allocations.push(AllocationEntry {
-            name: "main".to_owned(),
-            queues: Some(Vec::new()),
-            ..AllocationEntry::default()
-        });
-    }
-    for job in file.jobs.iter_mut().filter(|job| job.workspace.is_none()) {
-        job.workspace = Some("default".to_owned());
-    }
-    teams.insert("default".to_owned());
-    file.allocations[0].workspaces = Some(Words::Many(teams.into_iter().collect()));
+    teams.insert(scenario.usual_workspace.insert("default".to_owned()).clone());
+    scenario.allocations()[0].workspaces = Some(Words::Many(teams.into_iter().collect()));
 }

@@ -36,7 +36,7 @@ impl ByHand {
         self.scheduler.plan(self.now);
         self.scheduler.cell().audit().unwrap();
         let outbox = self.scheduler.take_outbox();
-        self.finished.extend(outbox.finished);
+        self.finished.extend(outbox.finished.into_iter().map(|job| *job));
         outbox.orders
     }
 

@@ -70,7 +70,7 @@ impl Lab {
     }
 
     pub fn load(&self) -> Result<Simulation, Refusal> {
-        Simulation::new(parse::yaml(&self.text(), "the scenario")?)
+        Simulation::new(&parse::yaml::<ClusterFile>(&self.text(), "the scenario")?.into())
     }
 
     /// Why the scenario does not load.

@@ -3,26 +3,29 @@
 use std::io::Write;
 
 use allot_api::cluster::ClusterFile;
+use allot_api::job::JobFile;
 use allot_api::parse;
-use allot_sim::Simulation;
+use allot_api::value::Duration;
+use allot_core::Span;
 use allot_sim::trace::{self, Options, Source, TraceSummary};
+use allot_sim::{Scenario, Simulation};
 
 use crate::lab::{Run, assert_says, nodes};
 
-fn load(traces: &[(&str, &[u8])], options: &Options) -> Result<(ClusterFile, Vec<TraceSummary>), String> {
+fn load(traces: &[(&str, &[u8])], options: &Options) -> Result<(Scenario, Vec<TraceSummary>), String> {
     let folder = tempfile::tempdir().unwrap();
     let source = |&(name, content): &(&str, &[u8])| {
         std::fs::write(folder.path().join(name), content).unwrap();
         Source { path: folder.path().join(name), workspace: name.split_once('+').map(|(team, _)| team.to_owned()) }
     };
-    let mut file: ClusterFile = parse::yaml(&nodes("n1:8 n2:8"), "").unwrap();
+    let mut file: Scenario = parse::yaml::<ClusterFile>(&nodes("n1:8 n2:8"), "").unwrap().into();
     let summaries = trace::add_to(&mut file, &traces.iter().map(source).collect::<Vec<_>>(), options)
         .map_err(|refusal| refusal.message)?;
     Ok((file, summaries))
 }
 
 /// Each job's stated keys, as `key=value`.
-fn outline(file: &ClusterFile) -> Vec<String> {
+fn outline(file: &Scenario) -> Vec<String> {
     let keys =
         ["name", "workspace", "user", "at", "duration", "time_limit", "workers", "gpus", "gpu_model", "cpus", "memory"];
     let line = |job: serde_json::Value| {
@@ -32,7 +35,14 @@ fn outline(file: &ClusterFile) -> Vec<String> {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    file.jobs.iter().map(|job| line(serde_json::to_value(job).unwrap())).collect()
+    let whole = file.workload.jobs.iter().map(|job| JobFile {
+        name: job.name.as_deref().map(str::to_owned),
+        at: Some(Duration(Span(job.at.0))),
+        duration: job.duration.map(Duration),
+        time_limit: job.time_limit.map(Duration),
+        ..JobFile::clone(&job.keys)
+    });
+    whole.map(|job| line(serde_json::to_value(job).unwrap())).collect()
 }
 
 fn jobs(text: &str) -> Vec<String> {
@@ -139,7 +149,7 @@ fn unsorted_traces_of_several_teams_replay_on_a_cluster_that_names_none() {
         ("vision+a", b"name,at,duration,gpus\nlate,9,10,8\nearly,1,10,8\n"),
         ("b", b"name,at,duration,gpus\nother,2,50,8\n"),
     ];
-    let mut run = Run(Simulation::new(load(&traces, &Options::default()).unwrap().0).unwrap());
+    let mut run = Run(Simulation::new(&load(&traces, &Options::default()).unwrap().0).unwrap());
     assert_eq!(run.finish().starts(["early", "other", "late"]), [1, 2, 11]);
     assert_eq!(["late", "other"].map(|name| run.job(name).facts.workspace), ["vision", "default"]);
 }

@@ -1,0 +1,177 @@
+//! `allot sim compare`.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use allot_api::cluster::ClusterFile;
+use allot_api::parse;
+use allot_api::settings::Settings;
+use allot_core::refusal::quoted;
+use allot_sim::table::{self, HEADINGS};
+use allot_sim::trace::TraceSummary;
+use allot_sim::{Scenario, Summary};
+use anyhow::{Context, Result, anyhow, bail};
+use serde::Serialize;
+
+use super::{Outcome, Progress, ReportFlag, TraceFlags, simulate};
+use crate::output;
+
+const MOST_RUNS: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Cluster files. The first one's `jobs` serve for all, and its `events` and `until` for those that have none
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+    /// A setting to try with each value in every queue, such as placement=pack,defrag. Repeat it to try all combinations
+    #[arg(long, value_name = "KEY=VALUES", value_parser = variation)]
+    vary: Vec<Variation>,
+    /// How many to run at once [default: one for each CPU]
+    #[arg(long, value_name = "N")]
+    parallel: Option<std::num::NonZeroUsize>,
+    #[command(flatten)]
+    report: ReportFlag,
+    #[command(flatten)]
+    traces: TraceFlags,
+}
+
+/// Settings to try in turn, each with its name.
+#[derive(Clone)]
+struct Variation(Vec<(String, Settings)>);
+
+fn variation(text: &str) -> Result<Variation> {
+    let (key, values) = text.split_once('=').context("write a setting and its values, such as order=fifo,fair")?;
+    let key = key.trim().replace('-', "_");
+    let setting = |value: &str| {
+        let name = format!("{key}={value}");
+        if value.is_empty() {
+            bail!("a value is missing; write them with commas between, such as order=fifo,fair");
+        }
+        let settings = parse::yaml(&format!("{key}: {value}"), &quoted(&name))?;
+        Ok((name, settings))
+    };
+    values.split(',').map(str::trim).map(setting).collect::<Result<_>>().map(Variation)
+}
+
+#[derive(Serialize)]
+struct Run<'a> {
+    name: &'a str,
+    summary: &'a Summary,
+    warnings: &'a [String],
+}
+
+#[derive(Serialize)]
+struct Comparison<'a> {
+    runs: Vec<Run<'a>>,
+    traces: &'a [TraceSummary],
+}
+
+impl Args {
+    /// One scenario for each file, all with the same jobs.
+    fn scenarios(&self) -> Result<(Vec<Scenario>, Vec<TraceSummary>)> {
+        let mut scenarios: Vec<Scenario> = Vec::new();
+        for path in &self.files {
+            let mut scenario = Scenario::from(parse::yaml_file::<ClusterFile>(path)?);
+            if let Some(first) = scenarios.first() {
+                if !scenario.workload.jobs.is_empty() && scenario.workload.jobs != first.workload.jobs {
+                    bail!(
+                        "{} lists other `jobs` than {}, and a comparison has one workload; keep them in the first file only",
+                        path.display(),
+                        self.files[0].display()
+                    );
+                }
+                scenario.workload = first.workload.clone();
+                scenario.cluster.until = scenario.cluster.until.or(first.cluster.until.clone());
+                if scenario.cluster.events.is_empty() {
+                    scenario.cluster.events = first.cluster.events.clone();
+                }
+            }
+            scenarios.push(scenario);
+        }
+        // Read for each cluster, since the size of its nodes decides how a large job is split into workers.
+        let mut traces = Vec::new();
+        for scenario in &mut scenarios {
+            traces = self.traces.add_to(scenario)?;
+        }
+        if scenarios[0].workload.jobs.is_empty() {
+            bail!("there are no jobs to compare on; list `jobs` in {}, or give a --trace", self.files[0].display());
+        }
+        Ok((scenarios, traces))
+    }
+
+    fn runs(&self, scenarios: Vec<Scenario>) -> Vec<(String, Scenario)> {
+        let name = |path: &PathBuf| (self.files.len() > 1).then(|| path.display().to_string());
+        let mut runs: Vec<(Vec<String>, Scenario)> =
+            self.files.iter().map(|path| Vec::from_iter(name(path))).zip(scenarios).collect();
+        for Variation(choices) in &self.vary {
+            let varied = |(words, scenario): &(Vec<String>, Scenario)| {
+                let with = |(word, settings): &(String, Settings)| {
+                    ([&words[..], std::slice::from_ref(word)].concat(), scenario.clone().with(settings))
+                };
+                choices.iter().map(with).collect::<Vec<_>>()
+            };
+            runs = runs.iter().flat_map(varied).collect();
+        }
+        runs.into_iter().map(|(words, scenario)| (words.join(" "), scenario)).collect()
+    }
+}
+
+pub fn run(args: Args, json: bool) -> Result<()> {
+    match args.vary.iter().fold(args.files.len(), |runs, variation| runs.saturating_mul(variation.0.len())) {
+        1 => bail!(
+            "there is only one run to compare; give more cluster files, or values such as --vary placement=pack,defrag"
+        ),
+        runs if runs > MOST_RUNS => bail!("that makes {runs} runs, and the limit is {MOST_RUNS}; vary less at once"),
+        _ => {}
+    }
+    args.report.check()?;
+    let (scenarios, traces) = args.scenarios()?;
+    let runs = args.runs(scenarios);
+    let notes = super::note_traces(&traces);
+    let progress = Progress::new(runs.iter().map(|(_, scenario)| scenario.workload.jobs.len()).sum());
+
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&number| number < runs.len());
+        let run = |number: usize| {
+            let (name, scenario) = &runs[number];
+            let outcome = simulate(name, scenario, false, &args.report, &progress);
+            // One mistake in a file is likely to be in the other runs too.
+            (number, outcome.inspect_err(|_| next.store(runs.len(), Relaxed)))
+        };
+        numbers.map(run).collect::<Vec<_>>()
+    };
+    let threads = args.parallel.map_or_else(std::thread::available_parallelism, Ok)?.get().min(runs.len());
+    let done = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().map(|thread| thread.join()).collect::<Result<Vec<_>, _>>()
+    });
+    let mut done: Vec<_> = done.map_err(|_| anyhow!("a simulation crashed"))?.into_iter().flatten().collect();
+    done.sort_by_key(|&(number, _)| number);
+    let outcomes: Vec<Outcome> = done.into_iter().map(|(_, outcome)| outcome).collect::<Result<_>>()?;
+
+    let warnings =
+        outcomes.iter().flat_map(|it| it.report.warnings.iter().map(|warning| format!("{}: {warning}", it.name)));
+    let warnings: Vec<String> = warnings.inspect(|warning| output::note(warning)).collect();
+    let runs =
+        outcomes.iter().map(|it| Run { name: &it.name, summary: &it.report.summary, warnings: &it.report.warnings });
+    let comparison = Comparison { runs: runs.collect(), traces: &traces };
+    args.report.write(&outcomes, &[notes, warnings].concat())?;
+    if json { output::json(&comparison) } else { print(&comparison.runs) }
+}
+
+fn print(runs: &[Run]) -> Result<()> {
+    let runs: Vec<_> = runs.iter().map(|run| (run.name, run.summary)).collect();
+    let headings = HEADINGS.map(str::to_uppercase);
+    output::table(headings.each_ref().map(String::as_str), table::overall(&runs))?;
+    for table in table::divided(&runs) {
+        let rows = table.groups.iter().flat_map(|(name, rows)| rows.iter().map(move |row| prefixed(name, row)));
+        output::line("")?;
+        output::table(prefixed(&table.title.to_uppercase(), &headings).each_ref().map(String::as_str), rows)?;
+    }
+    Ok(())
+}
+
+fn prefixed(first: &str, rest: &table::Row) -> [String; HEADINGS.len() + 1] {
+    std::array::from_fn(|n| n.checked_sub(1).map_or(first, |n| &rest[n]).to_owned())
+}

@@ -1,0 +1,147 @@
+//! What the HTML report draws of one run. Its size is bounded, however many jobs and nodes there were.
+
+use std::ops::Range;
+
+use allot_core::job::{Attempt, Job};
+use allot_core::units::{WHOLE, count, duration};
+use allot_core::{Span, Time};
+
+use crate::Simulation;
+use crate::summary::{end_of, was_preempted};
+
+/// Steps of time across a run.
+pub(super) const STEPS: usize = 300;
+const MOST_ROWS: usize = 100;
+/// Up to this many devices and bars, the timeline shows each attempt.
+const MOST_DEVICES: usize = 160;
+const MOST_BARS: usize = 3000;
+const WAIT_POINTS: usize = 1000;
+
+/// One worker on some neighbouring GPUs, or on a node's row for work without any.
+pub(super) struct Bar {
+    pub rows: Range<usize>,
+    pub time: Range<Time>,
+    pub workspace: String,
+    pub is_borrowed: bool,
+    pub was_preempted: bool,
+    pub title: String,
+}
+
+pub(super) enum Timeline {
+    Bars(Vec<Bar>),
+    /// For each row and step, the part that was held.
+    Shades(Vec<[f64; STEPS]>),
+}
+
+pub struct Picture {
+    pub(super) end: Time,
+    /// For each step, the mean GPUs that were held; or CPUs, on a cluster without GPUs.
+    pub(super) held: [f64; STEPS],
+    pub(super) capacity: f64,
+    pub(super) unit: &'static str,
+    /// Evenly spaced among all the waits, from the shortest to the longest.
+    pub(super) waits: Vec<Span>,
+    /// Nodes or runs of nodes, each with its rows.
+    pub(super) labels: Vec<(String, Range<usize>)>,
+    pub(super) timeline: Timeline,
+}
+
+/// Adds an amount that was held for some time to the means of the steps that it touches.
+fn spread(steps: &mut [f64; STEPS], time: Range<Time>, end: Time, amount: f64) {
+    let [from, to] = [time.start, time.end].map(|time| time.0 as f64 / end.0 as f64 * STEPS as f64);
+    for (step, mean) in steps.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize) {
+        *mean += amount * (to.min(step as f64 + 1.0) - from.max(step as f64));
+    }
+}
+
+impl Simulation {
+    fn all_attempts(&self) -> impl Iterator<Item = (&Job, &Attempt)> {
+        self.all_jobs().flat_map(|job| job.attempts.iter().map(move |attempt| (job, attempt)))
+    }
+
+    pub fn picture(&self) -> Picture {
+        let (nodes, end) = (&self.scheduler.cell().layout().nodes, self.now.max(Time(1)));
+        let has_gpus = nodes.iter().any(|node| node.machine.gpus > 0);
+        let amount =
+            |size: allot_core::resources::Resources| if has_gpus { size.gpu } else { size.cpu } as f64 / WHOLE as f64;
+        let per_row = nodes.len().div_ceil(MOST_ROWS).max(1);
+        let sizes: Vec<f64> =
+            nodes.chunks(per_row).map(|row| row.iter().map(|node| amount(node.machine.size())).sum()).collect();
+
+        let (mut held, mut shades) = ([0.0; STEPS], vec![[0.0; STEPS]; sizes.len()]);
+        for (job, attempt) in self.all_attempts() {
+            let time = attempt.started..end_of(attempt, self.now);
+            spread(&mut held, time.clone(), end, amount(job.spec.shape.total()));
+            for (worker, (_, demand)) in attempt.workers.iter().zip(job.spec.shape.each_worker()) {
+                let row = worker.spot.node.index() / per_row;
+                spread(&mut shades[row], time.clone(), end, amount(demand.size) / sizes[row].max(f64::MIN_POSITIVE));
+            }
+        }
+        let (labels, timeline) = self.bars().filter(|_| has_gpus).unwrap_or_else(|| {
+            let labels = nodes.chunks(per_row).enumerate().map(|(row, nodes)| {
+                let more = if nodes.len() > 1 { format!(" +{}", nodes.len() - 1) } else { String::new() };
+                (nodes[0].machine.name.clone() + &more, row..row + 1)
+            });
+            (labels.collect(), Timeline::Shades(shades))
+        });
+        let mut waits: Vec<Span> = self.all_jobs().map(|job| job.wait(self.now)).collect();
+        waits.sort_unstable();
+        let points = waits.len().min(WAIT_POINTS);
+        let waits = (1..=points).map(|point| waits[point * waits.len() / points - 1]).collect();
+        Picture {
+            end,
+            held,
+            capacity: sizes.iter().sum(),
+            unit: if has_gpus { "GPUs" } else { "CPUs" },
+            waits,
+            labels,
+            timeline,
+        }
+    }
+
+    /// A row for each GPU, if the run is small enough for that.
+    #[expect(clippy::type_complexity)]
+    fn bars(&self) -> Option<(Vec<(String, Range<usize>)>, Timeline)> {
+        let nodes = &self.scheduler.cell().layout().nodes;
+        let workers = || {
+            self.all_attempts().flat_map(|(job, attempt)| attempt.workers.iter().map(move |w| (job, attempt, &w.spot)))
+        };
+        if workers().nth(MOST_BARS).is_some() {
+            return None;
+        }
+        // A node may have had more GPUs than it has now.
+        let mut rows: Vec<(usize, bool)> =
+            nodes.iter().map(|node| (node.machine.gpus.into(), node.machine.gpus == 0)).collect();
+        for (.., spot) in workers() {
+            let (gpus, has_cpu_row) = &mut rows[spot.node.index()];
+            *gpus = spot.gpus.iter().map(|&device| usize::from(device) + 1).fold(*gpus, usize::max);
+            *has_cpu_row |= spot.gpus.is_empty();
+        }
+        let (mut labels, mut next) = (Vec::new(), 0);
+        for (node, (gpus, has_cpu_row)) in nodes.iter().zip(rows) {
+            let first = next;
+            next += gpus + usize::from(has_cpu_row);
+            labels.push((node.machine.name.clone(), first..next));
+        }
+        let mut bars = Vec::new();
+        for (job, attempt, spot) in workers() {
+            let (rows, time) = (&labels[spot.node.index()].1, attempt.started..end_of(attempt, self.now));
+            let mut devices: Vec<usize> = spot.gpus.iter().map(|&device| rows.start + usize::from(device)).collect();
+            devices.extend(spot.gpus.is_empty().then_some(rows.end - 1));
+            devices.sort_unstable();
+            let [from, to] = [time.start, time.end].map(|time| duration(Span(time.0).as_secs_f64()));
+            let outcome = attempt.verdict.as_ref().map_or("running", |verdict| verdict.outcome.name());
+            let (spec, workers) = (&job.spec, count(attempt.workers.len(), "worker"));
+            let title = format!("{} of {}, {workers}: {from} to {to}, {outcome}", spec.name, spec.workspace);
+            bars.extend(devices.chunk_by(|a, b| a + 1 == *b).map(|run| Bar {
+                rows: run[0]..run[0] + run.len(),
+                time: time.clone(),
+                workspace: spec.workspace.clone(),
+                is_borrowed: attempt.borrowed.is_some() || job.priority.is_shared(),
+                was_preempted: was_preempted(attempt),
+                title: title.clone(),
+            }));
+        }
+        (next <= MOST_DEVICES).then_some((labels, Timeline::Bars(bars)))
+    }
+}

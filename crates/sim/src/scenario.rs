@@ -1,0 +1,91 @@
+//! What a simulation is given: a cluster, what happens to it, and the jobs that arrive.
+
+use std::sync::Arc;
+
+use allot_api::cluster::{AllocationEntry, ClusterFile};
+use allot_api::job::JobFile;
+use allot_api::settings::Settings;
+use allot_api::value::Duration;
+use allot_core::{Span, Time};
+use rustc_hash::FxHashSet;
+
+/// One job of a workload. A trace has millions, and few kinds, so they share all that is not stated here.
+#[derive(Clone, PartialEq)]
+pub struct Listed {
+    pub name: Option<Box<str>>,
+    pub at: Time,
+    pub duration: Option<Span>,
+    pub time_limit: Option<Span>,
+    pub keys: Arc<JobFile>,
+}
+
+/// In file order.
+#[derive(Clone, Default)]
+pub struct Workload {
+    pub jobs: Vec<Listed>,
+    kinds: FxHashSet<Arc<JobFile>>,
+}
+
+impl Workload {
+    pub fn push(&mut self, mut job: JobFile) {
+        let [at, duration, time_limit] =
+            [&mut job.at, &mut job.duration, &mut job.time_limit].map(|time| time.take().map(|Duration(span)| span));
+        let name = job.name.take().map(String::into_boxed_str);
+        let keys = self.kinds.get(&job).cloned().unwrap_or_else(|| {
+            let keys = Arc::new(job);
+            self.kinds.insert(keys.clone());
+            keys
+        });
+        self.jobs.push(Listed { name, at: Time(at.unwrap_or_default().0), duration, time_limit, keys });
+    }
+
+    /// Each distinct `keys`, in no order.
+    pub fn kinds(&self) -> impl Iterator<Item = &JobFile> {
+        self.kinds.iter().map(|keys| &**keys)
+    }
+
+    pub fn name(&self, number: usize) -> String {
+        self.jobs[number].name.as_deref().map_or_else(|| format!("job-{}", number + 1), str::to_owned)
+    }
+}
+
+#[derive(Clone)]
+pub struct Scenario {
+    /// Without its `jobs`.
+    pub cluster: ClusterFile,
+    pub workload: Arc<Workload>,
+    /// For the jobs that name none, where the cluster's workspaces were made up for a trace.
+    pub usual_workspace: Option<String>,
+}
+
+impl From<ClusterFile> for Scenario {
+    fn from(mut cluster: ClusterFile) -> Scenario {
+        let mut workload = Workload::default();
+        std::mem::take(&mut cluster.jobs).into_iter().for_each(|job| workload.push(job));
+        Scenario { cluster, workload: Arc::new(workload), usual_workspace: None }
+    }
+}
+
+impl Scenario {
+    /// The allocations, with the one that a file with none would get.
+    pub(crate) fn allocations(&mut self) -> &mut Vec<AllocationEntry> {
+        let allocations = &mut self.cluster.allocations;
+        if allocations.is_empty() {
+            allocations.push(AllocationEntry {
+                name: "main".to_owned(),
+                queues: Some(Vec::new()),
+                ..AllocationEntry::default()
+            });
+        }
+        allocations
+    }
+
+    /// With these settings in every allocation and queue, whatever the file says.
+    pub fn with(mut self, settings: &Settings) -> Scenario {
+        for allocation in self.allocations() {
+            *allocation = std::mem::take(allocation).with(settings);
+            allocation.queues.iter_mut().flatten().for_each(|queue| *queue = std::mem::take(queue).without(settings));
+        }
+        self
+    }
+}

@@ -1,0 +1,173 @@
+//! Figures over a whole run, and over parts of its workload. Times are in seconds.
+
+use std::collections::BTreeMap;
+
+use allot_core::job::{Attempt, Job, Outcome, State};
+use allot_core::units::WHOLE;
+use allot_core::{Span, Time};
+use serde::Serialize;
+
+use crate::Simulation;
+
+/// Classes of job by all their GPUs together, each with the most thousandths that it takes.
+const SIZES: [(&str, u64); 7] = [
+    ("no GPU", 0),
+    ("part of a GPU", WHOLE - 1),
+    ("1 GPU", WHOLE),
+    ("2 to 4 GPUs", 4 * WHOLE),
+    ("5 to 8 GPUs", 8 * WHOLE),
+    ("9 to 32 GPUs", 32 * WHOLE),
+    ("over 32 GPUs", u64::MAX),
+];
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Figures {
+    /// Refused ones are not counted, here or below.
+    pub jobs: usize,
+    /// Still waiting or running at the end.
+    pub unfinished: usize,
+    pub expired: usize,
+    pub mean_wait: f64,
+    pub p99_wait: f64,
+    pub max_wait: f64,
+    /// From arrival to ending, over the jobs that ended.
+    pub mean_completion: f64,
+    pub preemptions: usize,
+    /// GPU seconds that evicted attempts had run and no checkpoint kept.
+    pub work_lost: f64,
+    /// The share of the allocations' GPU time that the jobs held.
+    pub gpu_allocation: f64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Part {
+    pub name: String,
+    #[serde(flatten)]
+    pub figures: Figures,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Summary {
+    #[serde(flatten)]
+    pub figures: Figures,
+    pub refused: usize,
+    pub end: f64,
+    pub by_workspace: Vec<Part>,
+    pub by_size: Vec<Part>,
+}
+
+impl std::ops::Deref for Summary {
+    type Target = Figures;
+    fn deref(&self) -> &Figures {
+        &self.figures
+    }
+}
+
+/// Sums over some jobs, in milliseconds and GPU thousandths.
+#[derive(Default)]
+struct Sums {
+    waits: Vec<Span>,
+    ended: usize,
+    expired: usize,
+    completion: u128,
+    preemptions: usize,
+    held: u128,
+    lost: u128,
+}
+
+pub(crate) fn end_of(attempt: &Attempt, now: Time) -> Time {
+    attempt.verdict.as_ref().map_or(now, |verdict| verdict.at)
+}
+
+pub(crate) fn was_preempted(attempt: &Attempt) -> bool {
+    attempt.verdict.as_ref().is_some_and(|verdict| verdict.outcome == Outcome::Preempted)
+}
+
+impl Sums {
+    fn add(&mut self, job: &Job, simulation: &Simulation) {
+        let (now, gpus) = (simulation.now, u128::from(job.spec.shape.total().gpu));
+        let history = simulation.histories.get(&job.id).copied().unwrap_or_default();
+        // The attempts that it went back in line after are in its history, since a job keeps only so many.
+        let is_last_word = |attempt: &&Attempt| attempt.number > history.attempts;
+        let last = job.attempts.last().filter(is_last_word);
+        let history = last.map_or(history, |attempt| history.after(attempt, now));
+        self.waits.push(job.wait(now));
+        self.expired += usize::from(job.state() == State::Expired);
+        self.preemptions += history.preemptions as usize;
+        self.held += gpus * u128::from(history.ran.0);
+        self.lost += gpus * u128::from(history.ran_until_evicted.0.saturating_sub(history.checkpointed.0));
+        if let Some(ending) = &job.ending {
+            self.ended += 1;
+            self.completion += u128::from((ending.at - job.spec.submitted).0);
+        }
+    }
+
+    fn figures(mut self, gpu_time: u128) -> Figures {
+        let jobs = self.waits.len();
+        let mean = |total: u128, count: usize| total as f64 / 1000.0 / count.max(1) as f64;
+        self.waits.sort_unstable();
+        let at = |rank: usize| self.waits.get(rank.wrapping_sub(1)).copied().unwrap_or_default().as_secs_f64();
+        Figures {
+            jobs,
+            unfinished: jobs - self.ended,
+            expired: self.expired,
+            mean_wait: mean(self.waits.iter().map(|wait| u128::from(wait.0)).sum(), jobs),
+            p99_wait: at((jobs * 99).div_ceil(100)),
+            max_wait: at(jobs),
+            mean_completion: mean(self.completion, self.ended),
+            preemptions: self.preemptions,
+            work_lost: self.lost as f64 / 1000.0 / WHOLE as f64,
+            gpu_allocation: self.held as f64 / gpu_time.max(1) as f64,
+        }
+    }
+}
+
+/// Sums over a job's first attempts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct History {
+    attempts: u32,
+    preemptions: u32,
+    ran: Span,
+    ran_until_evicted: Span,
+    /// The part of that which checkpoints kept.
+    pub checkpointed: Span,
+}
+
+impl History {
+    pub fn after(self, attempt: &Attempt, now: Time) -> History {
+        let (ran, was_preempted) = (end_of(attempt, now) - attempt.started, was_preempted(attempt));
+        History {
+            attempts: attempt.number,
+            preemptions: self.preemptions + u32::from(was_preempted),
+            ran: self.ran + ran,
+            ran_until_evicted: self.ran_until_evicted + if was_preempted { ran } else { Span::ZERO },
+            ..self
+        }
+    }
+}
+
+impl Simulation {
+    pub fn summary(&self) -> Summary {
+        let mut whole = Sums::default();
+        let (mut workspaces, mut sizes): (BTreeMap<&str, Sums>, BTreeMap<usize, Sums>) = Default::default();
+        for job in self.all_jobs() {
+            let size = SIZES.partition_point(|&(_, most)| most < job.spec.shape.total().gpu);
+            for sums in [&mut whole, workspaces.entry(&job.spec.workspace).or_default(), sizes.entry(size).or_default()]
+            {
+                sums.add(job, self);
+            }
+        }
+        let part = |name: &str, sums: Sums| Part { name: name.to_owned(), figures: sums.figures(self.gpu_time) };
+        Summary {
+            figures: whole.figures(self.gpu_time),
+            refused: self.refusals.len(),
+            end: Span(self.now.0).as_secs_f64(),
+            by_workspace: workspaces.into_iter().map(|(name, sums)| part(name, sums)).collect(),
+            by_size: sizes.into_iter().map(|(size, sums)| part(SIZES[size].0, sums)).collect(),
+        }
+    }
+}
+
+pub(crate) fn size_names() -> impl Iterator<Item = &'static str> {
+    SIZES.into_iter().map(|(name, _)| name)
+}

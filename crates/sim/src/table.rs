@@ -1,0 +1,68 @@
+//! Figures as rows of text, for the terminal and for the HTML report.
+
+use std::collections::BTreeSet;
+
+use allot_core::units::duration;
+
+use crate::summary::{Figures, Part, Summary, size_names};
+
+pub const HEADINGS: [&str; 10] = [
+    "run",
+    "jobs",
+    "not run",
+    "mean wait",
+    "p99 wait",
+    "longest wait",
+    "mean completion",
+    "GPU allocation",
+    "preemptions",
+    "GPU hours lost",
+];
+
+pub type Row = [String; HEADINGS.len()];
+
+pub struct Table {
+    pub title: &'static str,
+    /// For each workspace or size, a row for each run that had such jobs.
+    pub groups: Vec<(String, Vec<Row>)>,
+}
+
+fn row(run: &str, figures: &Figures, refused: usize) -> Row {
+    [
+        run.to_owned(),
+        figures.jobs.to_string(),
+        (refused + figures.expired + figures.unfinished).to_string(),
+        duration(figures.mean_wait),
+        duration(figures.p99_wait),
+        duration(figures.max_wait),
+        duration(figures.mean_completion),
+        format!("{:.1}%", figures.gpu_allocation * 100.0),
+        figures.preemptions.to_string(),
+        format!("{:.1}", figures.work_lost / 3600.0),
+    ]
+}
+
+pub fn overall(runs: &[(&str, &Summary)]) -> Vec<Row> {
+    runs.iter().map(|(run, summary)| row(run, summary, summary.refused)).collect()
+}
+
+/// By workspace and by size, leaving out a division that has only one part.
+pub fn divided(runs: &[(&str, &Summary)]) -> Vec<Table> {
+    let table = |title, names: Vec<&str>, parts: fn(&Summary) -> &[Part]| {
+        let rows = |name: &str| {
+            let found = runs
+                .iter()
+                .filter_map(|(run, summary)| Some((run, parts(summary).iter().find(|part| part.name == name)?)));
+            found.map(|(run, part)| row(run, &part.figures, 0)).collect::<Vec<_>>()
+        };
+        let groups = names.into_iter().map(|name| (name.to_owned(), rows(name)));
+        Table { title, groups: groups.filter(|(_, rows)| !rows.is_empty()).collect() }
+    };
+    let workspaces: BTreeSet<&str> =
+        runs.iter().flat_map(|(_, summary)| &summary.by_workspace).map(|part| &*part.name).collect();
+    let tables = [
+        table("workspace", workspaces.into_iter().collect(), |summary| &summary.by_workspace),
+        table("job size", size_names().collect(), |summary| &summary.by_size),
+    ];
+    tables.into_iter().filter(|table| table.groups.len() > 1).collect()
+}
