@@ -13,7 +13,9 @@ from simulate import Row, arguments, read_csv, simulate
 
 GPUS = 8
 VENUS_TEAMS = {"vcvGl": 20, "vcvlY": 2}
-ITP_TEAMS = {f"cluster{n:02}": size for n, size in enumerate([8, 17, 22, 92, 8, 17, 48, 9, 8, 8], 1)}
+ITP_TEAMS = {
+    f"cluster{n:02}": size for n, size in enumerate([8, 17, 22, 92, 8, 17, 48, 9, 8, 8], 1)
+}
 
 
 def divided(teams: Mapping[str, int], **settings: object) -> dict[str, object]:

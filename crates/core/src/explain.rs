@@ -184,8 +184,10 @@ impl Explainer<'_> {
             return reason("behind_others", message, vec![first]);
         }
         let allowed = cell.layout().selected_by(shape);
-        let would_fit =
-            self.planner.rooms(cell, queue, Horizon::furthest(cell, job), self.now).has_room(shape, &allowed);
+        let would_fit = self
+            .planner
+            .rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority), self.now)
+            .has_room(shape, &allowed);
         would_fit.then(|| self.reserved()).flatten().unwrap_or_else(|| self.no_room())
     }
 

@@ -139,6 +139,10 @@ impl RoomIndex {
         self.serials.range(first..).map(|serial| (*serial, &*self.members[serial].class))
     }
 
+    pub fn greatest_reach(&self) -> Option<u64> {
+        self.sorted.last_key_value().map(|(class, _)| class.reach)
+    }
+
     /// The reaches that classes have, from the least that could hold a worker.
     pub fn reaches(&self, demand: &Demand) -> impl Iterator<Item = u64> {
         let first_from =

@@ -7,6 +7,7 @@ use allot_core::executor::{Order, Report};
 use allot_core::job::WorkerEnd;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, NodeId, Span, Time, WorkerId};
+use rustc_hash::FxHashMap;
 
 use crate::scenario::Listed;
 
@@ -47,7 +48,7 @@ struct Worker {
 pub struct Workers {
     /// By serial number, from 1.
     behaviours: Vec<Behaviour>,
-    running: BTreeMap<WorkerId, Worker>,
+    running: FxHashMap<WorkerId, Worker>,
     endings: BTreeSet<(Time, WorkerId)>,
     /// Workers that ended on a node that is down, whose reports wait for it.
     unreported: BTreeSet<(NodeId, WorkerId)>,

@@ -130,3 +130,44 @@ fn a_grant_binds_its_workspace_and_the_environment_may_name_one() {
     site.env = vec![("ALLOT_WORKSPACE", "nlp".into())];
     site.allot("run --queue nlp -- true");
 }
+
+#[test]
+fn a_real_job_borrows_is_evicted_and_finishes_in_its_own_queue_across_a_restart() {
+    let mut site = Site::with(TWO_NODES);
+    site.allot("queue create q --nodes n-1 --workspaces default --borrow true");
+    let own = site.submit("--queue q --gpus 8", AWAIT_GO);
+    assert_eq!(site.json("submit --dry-run --queue q --gpus 8 --borrow=false -- true")["starts_now"], false);
+    let guest = site.submit("--queue q --gpus 8", &format!("echo up; {AWAIT_GO}"));
+    site.await_log(&guest, "up");
+    site.crash();
+    site.start();
+    assert_says(&site.allot("jobs"), &["n-2:0-7 (borrowed)"]);
+    assert_eq!(site.json("queue show default")["gpus_lent"], 8.0);
+
+    site.await_state(&site.submit("--gpus 8 --priority low", "sleep 1000"), "running");
+    site.write("go", "");
+    site.allot(&format!("wait {own} {guest}"));
+    let attempts = &site.status(&guest)["attempts"];
+    let story =
+        [0, 1].map(|n| json!([attempts[n]["borrowed"], attempts[n]["outcome"], attempts[n]["workers"][0]["node"]]));
+    assert_eq!(story, [json!([true, "preempted", "n-2"]), json!([false, "succeeded", "n-1"])]);
+}
+
+#[test]
+fn sharing_settings_are_set_by_flags_shown_and_enforced() {
+    let site = Site::new();
+    let changes = site.allot(
+        "queue set default --order fair --shares '{default: {weight: 2}}' --max-time-limit 1h --priorities medium,low",
+    );
+    assert_says(&changes, &["order was fifo, now fair", "`default` (weight 2", "max_time_limit was none, now 1h"]);
+    site.allot("allocation set main --limits '{each_user: {running_gpus: 2, waiting_jobs: 1}}'");
+    assert_says(&site.allot("allocation show main"), &["2 GPUs running for each user"]);
+    assert_says(&site.allot("queue show default"), &["fair", "7d", "medium, low"]);
+
+    assert_eq!(site.status(&site.submit("--gpus 2", AWAIT_GO))["time_limit"], 3600.0);
+    assert_eq!(site.status(&site.submit("--gpus 1", "true"))["reason"]["code"], "limit_reached");
+    assert_says(&site.refusal("submit -- true"), &["at most 1 job waiting"]);
+    assert_says(&site.refusal("submit --priority high -- true"), &["does not allow priority `high`"]);
+    site.allot("allocation set main --limits '{}'");
+    site.allot("wait 2");
+}

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::site::{Site, assert_says, signal};
 
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
+pub const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 
 /// The processes that work in, or below, a site's folder.
 fn processes_in(site: &Site) -> usize {

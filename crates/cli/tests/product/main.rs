@@ -12,4 +12,5 @@ mod jobs;
 mod processes;
 mod recovery;
 mod run;
+mod simulation;
 mod site;

@@ -1,6 +1,6 @@
 //! What each workspace and user has in hand. It is kept only where an order or a limit needs it.
 
-use std::collections::BTreeMap;
+use rustc_hash::FxHashMap;
 
 use super::{Cell, Touch};
 use crate::QueueId;
@@ -27,7 +27,7 @@ impl Tally {
 }
 
 /// Changes the entry for a name, which is there only while it differs from the default.
-pub(super) fn amend<T: Default + PartialEq>(map: &mut BTreeMap<String, T>, name: &str, change: impl FnOnce(&mut T)) {
+pub(super) fn amend<T: Default + PartialEq>(map: &mut FxHashMap<String, T>, name: &str, change: impl FnOnce(&mut T)) {
     let (name, mut value) = map.remove_entry(name).unwrap_or_else(|| (name.to_owned(), T::default()));
     change(&mut value);
     if value != T::default() {
@@ -39,7 +39,7 @@ pub(super) fn amend<T: Default + PartialEq>(map: &mut BTreeMap<String, T>, name:
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Team<T> {
     pub whole: T,
-    pub members: BTreeMap<String, T>,
+    pub members: FxHashMap<String, T>,
 }
 
 impl<T> Team<T> {
@@ -50,9 +50,9 @@ impl<T> Team<T> {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Accounts {
-    pub(super) workspaces: BTreeMap<String, Team<Tally>>,
+    pub(super) workspaces: FxHashMap<String, Team<Tally>>,
     /// Across workspaces.
-    users: BTreeMap<String, Tally>,
+    users: FxHashMap<String, Tally>,
 }
 
 impl Accounts {

@@ -117,13 +117,10 @@ impl Cell {
 
     fn record_bids(&mut self, job: &Job, present: bool) {
         let (spec, layout) = (&job.spec, &self.layout);
-        self.books.queues[spec.queue.index()].line.enrol(layout, job, present);
+        self.books.queues[spec.queue.index()].line.enrol(layout, job.own_bid(), present);
         for bid in self.bids(job) {
             let QueueBook { line, capacity, available, .. } = &mut self.books.queues[bid.queue.index()];
-            match present {
-                true => line.add(layout, bid, || feasibility(layout, capacity, available, &spec.shape)),
-                false => line.remove(layout, bid),
-            }
+            line.include(layout, bid, present, || feasibility(layout, capacity, available, &spec.shape));
         }
         // This reaches `shared` as well.
         self.touch(Touch::Line(spec.queue));
@@ -193,7 +190,7 @@ impl Cell {
             }
         }
         let jobs = std::mem::take(&mut self.jobs);
-        jobs.values().for_each(|job| self.enter(job));
+        self.ids.clone().iter().for_each(|id| self.enter(&jobs[id]));
         self.jobs = jobs;
         self.touch_everything();
     }

@@ -120,6 +120,7 @@ impl Cell {
                 self.settle_use(now, &job);
             }
             self.enter(&job);
+            self.ids.insert(id);
             self.jobs.insert(id, Box::new(job));
         }
     }
@@ -151,6 +152,7 @@ impl Cell {
         job.revision = job.revision.wrapping_add(1);
         self.mutate(now, &mut job, change);
         if job.ending.is_some() {
+            self.ids.remove(&id);
             self.outbox.finished.push(job);
         } else {
             self.enter(&job);

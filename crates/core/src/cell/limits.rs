@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::accounts::Tally;
+use super::accounts::{Accounts, Tally};
 use super::{Bid, Cell};
 use crate::job::JobSpec;
-use crate::layout::{Layout, Limit, WHOLE_QUEUE, percent};
+use crate::layout::{Layout, Limit, Policies, WHOLE_QUEUE, percent};
 use crate::refusal::quoted;
 use crate::resources::Resources;
 use crate::units::{count, milli};
@@ -53,39 +53,52 @@ impl fmt::Display for Excess<'_> {
     }
 }
 
+/// A job, as far as limits go, acting in `queue`.
+#[derive(Clone, Copy)]
+pub(super) struct Asker<'a> {
+    pub workspace: &'a str,
+    pub user: &'a str,
+    pub home: QueueId,
+    pub queue: QueueId,
+    pub needs: Resources,
+}
+
+impl Asker<'_> {
+    fn of(spec: &JobSpec, queue: QueueId) -> Asker<'_> {
+        Asker { workspace: &spec.workspace, user: &spec.user, home: spec.queue, queue, needs: spec.shape.total() }
+    }
+}
+
 impl Cell {
-    /// Each limit that bears on a job that acts in `queue`, with what counts against it.
-    fn limits_on<'a>(&'a self, spec: &'a JobSpec, queue: QueueId) -> impl Iterator<Item = (Subject<'a>, Limit, Tally)> {
+    /// The first that `test` finds among the limits that bear on a job. It is given what counts against each.
+    fn find_limit<'a, T>(
+        &'a self,
+        Asker { workspace, user, home, queue, .. }: Asker<'a>,
+        test: impl Fn(Subject<'a>, Limit, &dyn Fn() -> Tally) -> Option<T>,
+    ) -> Option<T> {
         let (layout, allocation) = (&*self.layout, self.layout[queue].allocation);
-        let of_queue =
-            move |queue: QueueId| (queue, false, &layout[queue].policies.limits, &self.queue(queue).accounts);
-        let scopes = [
-            Some(of_queue(spec.queue)),
-            (queue != spec.queue).then(|| of_queue(queue)),
-            Some((queue, true, &layout[allocation].policies.limits, &self.books.allocations[allocation.index()])),
-        ];
-        scopes.into_iter().flatten().flat_map(move |(queue, is_allocation_wide, limits, accounts)| {
-            let subject = move |noun, name| Subject { layout, noun, name, queue, is_allocation_wide };
-            let (workspace, user) = (&*spec.workspace, &*spec.user);
-            limits.iter().flat_map(move |limits| {
-                [
-                    (subject("workspace", workspace), limits.workspaces.on(workspace), accounts.workspace(workspace)),
-                    (subject("user", user), limits.users.on(user), accounts.user(user)),
-                ]
-            })
-        })
+        let within = |queue, is_allocation_wide, policies: &Policies, accounts: &Accounts| {
+            let (limits, subject) =
+                (policies.limits.as_ref()?, |noun, name| Subject { layout, noun, name, queue, is_allocation_wide });
+            test(subject("workspace", workspace), limits.workspaces.on(workspace), &|| accounts.workspace(workspace))
+                .or_else(|| test(subject("user", user), limits.users.on(user), &|| accounts.user(user)))
+        };
+        let of_queue = |queue: QueueId| within(queue, false, &layout[queue].policies, &self.queue(queue).accounts);
+        of_queue(home)
+            .or_else(|| (queue != home).then(|| of_queue(queue))?)
+            .or_else(|| within(queue, true, &layout[allocation].policies, &self.books.allocations[allocation.index()]))
     }
 
     /// With `alone`, as if its workspace and user had nothing else.
-    fn excess<'a>(&'a self, spec: &'a JobSpec, queue: QueueId, alone: bool) -> Option<Excess<'a>> {
-        let (layout, needs) = (&*self.layout, spec.shape.total());
-        let over_gpus = self.limits_on(spec, queue).find_map(|(subject, limit, tally)| {
-            let (most, has) = (limit.running_gpus?, if alone { 0 } else { tally.gpus });
+    pub(super) fn excess<'a>(&'a self, asker: Asker<'a>, alone: bool) -> Option<Excess<'a>> {
+        let (layout, Asker { workspace: name, queue, needs, .. }) = (&*self.layout, asker);
+        let over_gpus = self.find_limit(asker, |subject, limit, tally| {
+            let (most, has) = (limit.running_gpus?, if alone { 0 } else { tally().gpus });
             (needs.gpu > 0 && has + needs.gpu > most).then_some(Excess::Gpus { subject, most, has, needs: needs.gpu })
         });
         over_gpus.or_else(|| {
             layout.order(queue).filter(|order| order.has_ceilings())?;
-            let (name, book) = (&*spec.workspace, self.queue(queue));
+            let book = self.queue(queue);
             let ceiling = Some(layout.share(queue, name).ceiling).filter(|&ceiling| ceiling < WHOLE_QUEUE)?;
             let most = book.size.part(ceiling, WHOLE_QUEUE);
             let has = if alone { Resources::default() } else { book.accounts.held(name, None) };
@@ -98,7 +111,9 @@ impl Cell {
     pub fn limit_reached<'a>(&'a self, bid: Bid<'a>) -> Option<Excess<'a>> {
         let may_have_limits =
             self.layout.tells_owners_apart(bid.queue) || self.layout.tells_owners_apart(bid.spec.queue);
-        (may_have_limits && bid.claim.is_none()).then(|| self.excess(&bid.job.spec, bid.queue, false)).flatten()
+        (may_have_limits && bid.claim.is_none())
+            .then(|| self.excess(Asker::of(&bid.job.spec, bid.queue), false))
+            .flatten()
     }
 
     /// Refuses a submission of so many jobs that could never run within its limits, or that has too many before it.
@@ -106,19 +121,19 @@ impl Cell {
         if !self.layout.tells_owners_apart(spec.queue) {
             return Ok(());
         }
-        if let Some(excess) = self.excess(spec, spec.queue, true) {
+        let asker = Asker::of(spec, spec.queue);
+        if let Some(excess) = self.excess(asker, true) {
             refuse!(NeverFits, "{excess}; ask for less, or ask an administrator to raise the limit");
         }
-        for (subject, limit, tally) in self.limits_on(spec, spec.queue) {
-            if let Some(most) = limit.waiting_jobs.filter(|&most| tally.waiting + jobs as u64 > most) {
-                let ((who, place), most, has) = (subject.words(), count(most as usize, "job"), tally.waiting);
-                let remedy = if jobs > 1 { "submit a shorter array" } else { "submit it when some have started" };
-                refuse!(
-                    LimitReached,
-                    "{who} may have at most {most} waiting in {place}, has {has}, and this adds {jobs}; {remedy}"
-                );
-            }
-        }
-        Ok(())
+        let too_many = self.find_limit(asker, |subject, limit, tally| {
+            Some((subject, limit.waiting_jobs?, tally().waiting)).filter(|&(_, most, has)| has + jobs as u64 > most)
+        });
+        let Some((subject, most, has)) = too_many else { return Ok(()) };
+        let ((who, place), most) = (subject.words(), count(most as usize, "job"));
+        let remedy = if jobs > 1 { "submit a shorter array" } else { "submit it when some have started" };
+        refuse!(
+            LimitReached,
+            "{who} may have at most {most} waiting in {place}, has {has}, and this adds {jobs}; {remedy}"
+        )
     }
 }

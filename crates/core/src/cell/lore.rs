@@ -1,7 +1,6 @@
 //! What a queue remembers of jobs after they have gone: the mix of their shapes, and who has used how much.
 
-use std::collections::BTreeMap;
-
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::accounts::{Team, amend};
@@ -31,7 +30,7 @@ impl PastUse {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Lore {
     mix: Mix,
-    past: BTreeMap<String, Team<PastUse>>,
+    past: FxHashMap<String, Team<PastUse>>,
     /// The last change to any of the queue's jobs. Ranks are as of then, so that the order moves only with an event.
     as_of: Time,
 }

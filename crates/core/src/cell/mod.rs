@@ -20,6 +20,7 @@ mod reservation;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use self::accounts::Accounts;
@@ -30,7 +31,7 @@ pub use self::books::QueueBook;
 pub use self::change::{Change, JobChange, Outbox, Submission};
 pub use self::commit::{Action, Conflict, Eviction, Transaction};
 pub use self::hold::{Hold, HoldState};
-pub use self::line::{Feasibility, Lane, Line};
+pub use self::line::{Feasibility, LaneKey, Line};
 use self::lore::Lore;
 pub use self::lore::{Lesson, Topic};
 pub use self::precedence::Place;
@@ -94,7 +95,8 @@ const TOUCHES_KEPT: usize = 1 << 16;
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
     layout: Arc<Layout>,
-    jobs: BTreeMap<JobId, Box<Job>>,
+    jobs: FxHashMap<JobId, Box<Job>>,
+    ids: BTreeSet<JobId>,
     statuses: Vec<NodeStatus>,
     last_serial: u64,
     last_stamp: u64,
@@ -141,6 +143,7 @@ impl Cell {
         for job in saved.jobs {
             let stamps = job.attempt().map(|attempt| attempt.stamp).max(job.reservation.as_ref().map(|r| r.stamp));
             cell.last_stamp = cell.last_stamp.max(stamps.unwrap_or(0));
+            cell.ids.insert(job.id);
             cell.jobs.insert(job.id, Box::new(job));
         }
         cell.rebuild_books();
@@ -167,12 +170,12 @@ impl Cell {
     }
 
     pub fn jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
-        self.jobs.values().map(|job| &**job)
+        self.ids.iter().map(|&id| &self[id])
     }
 
     /// The unfinished jobs that an id stands for: one job, or an array's members.
     pub fn members(&self, id: JobId) -> impl Iterator<Item = &Job> {
-        self.jobs.range(id.span()).map(|(_, job)| &**job)
+        self.ids.range(id.span()).map(|&id| &self[id])
     }
 
     pub fn status(&self, node: NodeId) -> &NodeStatus {

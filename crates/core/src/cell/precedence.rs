@@ -1,23 +1,26 @@
-//! Who goes before whom in a queue's line.
+//! Who goes before whom in a queue's line, and whose reservations a job must respect.
 
 use std::cmp::{Ordering, Reverse};
-use std::collections::BTreeSet;
 
-use super::{Bid, Cell};
+use rustc_hash::FxHashMap;
+
+use super::limits::Asker;
+use super::{Bid, Cell, LaneKey};
 use crate::job::{Job, Spot, Turn};
-use crate::order::Rank;
-use crate::{JobId, Priority, Span};
+use crate::order::{dominant_share, rank_of};
+use crate::resources::Shape;
+use crate::{JobId, Priority, QueueId, Span};
 
 /// This long after another job first took its reserved room by outranking it, a job goes first in its priority.
-/// Otherwise its owner's smaller jobs could keep it behind others for ever.
+/// Otherwise its owner's other jobs could keep it behind for ever.
 const PATIENCE: Span = Span::secs(86_400);
 
 /// A place in line. Under `fifo` it sorts as the turn does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     priority: Reverse<Priority>,
-    /// `None` goes first.
-    rank: Option<Rank>,
+    /// The workspace's and the user's. `None` goes first.
+    rank: Option<[u64; 2]>,
     pub job: JobId,
 }
 
@@ -33,35 +36,85 @@ impl Place {
     }
 }
 
-impl Cell {
-    pub fn place(&self, bid: Bid) -> Place {
-        let Some(order) = self.layout.order(bid.queue) else { return bid.turn().into() };
-        let outranked =
-            bid.reservation.as_ref().filter(|_| !bid.is_guest()).and_then(|reservation| reservation.outranked);
-        let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(bid.queue) - since >= PATIENCE);
-        let rank = (!is_overdue).then(|| order.rank(self, bid.queue, &bid.spec.workspace, &bid.spec.user));
-        Place { rank, ..bid.turn().into() }
+/// Finds the jobs that go first in a queue's lanes, working out each rank once.
+pub struct Heads<'a> {
+    cell: &'a Cell,
+    queue: QueueId,
+    ranks: FxHashMap<(&'a str, Option<&'a str>), u64>,
+}
+
+impl<'a> Heads<'a> {
+    fn rank(&mut self, workspace: &'a str, user: Option<&'a str>) -> u64 {
+        let (cell, queue) = (self.cell, self.queue);
+        let Some(order) = cell.layout.order(queue) else { return 0 };
+        *self.ranks.entry((workspace, user)).or_insert_with(|| order.rank(cell, queue, workspace, user))
     }
 
-    /// Those of some turns in `bid`'s queue that come before it.
-    fn ahead<'a>(&'a self, bid: Bid, turns: &'a BTreeSet<Turn>) -> impl Iterator<Item = Bid<'a>> + use<'a> {
-        let queue = bid.queue;
-        let place = (!turns.is_empty() && self.layout.order(queue).is_some()).then(|| self.place(bid));
-        let last = if place.is_some() { Turn(Reverse(bid.priority), JobId(u64::MAX)) } else { bid.turn() };
-        let others = turns.range(..last).map(move |turn| self.bid(turn.1, queue));
-        others.filter(move |&other| place.is_none_or(|place| self.place(other) < place))
+    /// Of a lane's jobs that no limit holds back, the one that goes first; or the first with a time limit below a bound.
+    pub fn of(&mut self, lane: &LaneKey, below: Option<Span>) -> Option<Place> {
+        let (cell, queue) = (self.cell, self.queue);
+        let roster = cell.queue(queue).line.lane(lane)?;
+        if roster.by_owner.is_empty() {
+            return roster.all.first(below).map(Place::from);
+        }
+        let (needs, mut best) = (lane.shape.total(), None);
+        for (workspace, users) in &roster.by_owner {
+            let team = self.rank(workspace, None);
+            for (user, jobs) in users {
+                if best.is_some_and(|(best_team, _, _)| best_team < team) {
+                    break;
+                }
+                let Some(turn) = jobs.first(below) else { continue };
+                let key = (team, self.rank(workspace, Some(user)), turn);
+                let asker = Asker { workspace, user, home: lane.home, queue, needs };
+                if best.is_none_or(|best| key < best) && cell.excess(asker, false).is_none() {
+                    best = Some(key);
+                }
+            }
+        }
+        best.map(|(.., turn)| cell.place(cell.bid(turn.1, queue)))
+    }
+}
+
+impl Cell {
+    pub fn heads(&self, queue: QueueId) -> Heads<'_> {
+        Heads { cell: self, queue, ranks: FxHashMap::default() }
+    }
+
+    /// Whether the earliest job of each of a queue's lanes is also the one that goes first.
+    pub fn goes_by_turn(&self, queue: QueueId) -> bool {
+        !self.layout.tells_owners_apart(queue) && !self.queue(queue).line.has_owned_guests()
+    }
+
+    /// Whether jobs can pass a reserver of their priority, as they can where ranks move and there is backfill.
+    pub fn allows_outranking(&self, queue: QueueId) -> bool {
+        self.layout.order(queue).is_some() && self.layout.backfills(queue)
+    }
+
+    pub fn place(&self, bid: Bid) -> Place {
+        let Some(order) = self.layout.order(bid.queue) else { return bid.turn().into() };
+        let reservation =
+            bid.reservation.as_ref().filter(|_| !bid.seats().is_empty() && self.allows_outranking(bid.queue));
+        let outranked = reservation.and_then(|reservation| reservation.outranked);
+        let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(bid.queue) - since >= PATIENCE);
+        let rank = |user| order.rank(self, bid.queue, &bid.spec.workspace, user);
+        Place { rank: (!is_overdue).then(|| [None, Some(&*bid.spec.user)].map(rank)), ..bid.turn().into() }
     }
 
     /// The first job that `bid` must not pass where there is no backfill. Guests and jobs at a limit block nobody.
     pub fn blocker(&self, bid: Bid) -> Option<JobId> {
-        let mut blockers = self
-            .ahead(bid, self.queue(bid.queue).line.front())
-            .filter(|&other| !other.is_guest() && self.limit_reached(other).is_none());
-        let first = match self.layout.order(bid.queue) {
-            None => blockers.next(),
-            Some(_) => blockers.min_by_key(|&other| self.place(other)),
+        let (queue, line) = (bid.queue, &self.queue(bid.queue).line);
+        let mut lanes = line.front().iter().filter(|(_, lane)| lane.home == queue);
+        let first = match self.goes_by_turn(queue) {
+            true => lanes.next().map(|(&turn, _)| turn.into()),
+            false => {
+                let mut heads = self.heads(queue);
+                lanes.filter_map(|(_, lane)| heads.of(lane, None)).min()
+            }
         };
-        first.map(|other| other.id)
+        let claimants = line.claimants().iter().map(|turn| self.bid(turn.1, queue)).filter(|other| !other.is_guest());
+        let first = claimants.map(|other| self.place(other)).chain(first).min();
+        first.filter(|&first| first < self.place(bid)).map(|first| first.job)
     }
 
     /// Whether a reservation is in force. That of a claimant, or of a job at a limit, lies dormant.
@@ -69,42 +122,79 @@ impl Cell {
         job.claim.is_none() && self.limit_reached(job.own_bid()).is_none()
     }
 
-    /// The jobs ahead of `bid` whose reservations are in force.
-    pub fn reservers_ahead<'a>(&'a self, bid: Bid) -> impl Iterator<Item = Bid<'a>> + use<'a> {
-        self.ahead(bid, &self.queue(bid.queue).reservers).filter(|owner| self.is_reserving(owner))
+    /// A queue's jobs whose reservations are in force.
+    pub fn reservers(&self, queue: QueueId) -> impl Iterator<Item = Bid<'_>> {
+        self.queue(queue).reservers.iter().map(|turn| self[turn.1].own_bid()).filter(|owner| self.is_reserving(owner))
+    }
+
+    /// How large a shape is, for a queue.
+    pub fn bulk(&self, queue: QueueId, shape: &Shape) -> u64 {
+        rank_of(dominant_share(shape.total().amounts(), self.queue(queue).size))
+    }
+
+    /// Whether a reservation keeps `bid` off its room: if its owner is ahead, and where ranks move also if it is larger.
+    /// Ranks swing as small jobs come and go, and a large job would lose its room to each swing.
+    pub fn binds(&self, owner: Bid, bid: Bid) -> bool {
+        if owner.priority != bid.priority || self.layout.order(bid.queue).is_none() {
+            return owner.turn() < bid.turn();
+        }
+        let [theirs, ours] = [owner, bid].map(|job| {
+            let place = self.place(job);
+            (place.rank.is_some(), Reverse(self.bulk(job.queue, &job.spec.shape)), place)
+        });
+        match (self.allows_outranking(bid.queue), bid.seats().is_empty()) {
+            (false, _) => theirs.2 < ours.2,
+            (true, true) => theirs.2 < ours.2 || theirs.1 < ours.1,
+            // Two reservers must not each wait for the other.
+            (true, false) => theirs < ours,
+        }
+    }
+
+    /// Whether a reservation makes one of `bid`'s own needless, if it is of nodes that `bid` could use.
+    pub fn covers(&self, owner: Bid, bid: Bid) -> bool {
+        let [theirs, ours] = [owner, bid].map(|job| move || self.bulk(job.queue, &job.spec.shape));
+        self.binds(owner, bid)
+            || owner.priority == bid.priority && self.allows_outranking(bid.queue) && theirs() == ours()
     }
 
     /// The reservers whose room a start would be the first to take by rank alone.
     pub(super) fn outranked_by(&self, bid: Bid, placement: &[Spot]) -> Vec<JobId> {
-        if self.layout.order(bid.queue).is_none() {
+        if !self.allows_outranking(bid.queue) {
             return Vec::new();
         }
-        let place = self.place(bid);
-        let reservers = self.queue(bid.queue).reservers.iter().map(|turn| self[turn.1].own_bid());
         let is_outranked = |other: &Bid| {
-            other.priority == bid.priority
+            (other.priority, other.id != bid.id) == (bid.priority, true)
                 && other.reservation.as_ref().is_some_and(|reservation| reservation.outranked.is_none())
                 && other.seats().iter().any(|seat| placement.iter().any(|spot| spot.node == seat.node))
-                && self.place(*other) > place
+                && !self.binds(*other, bid)
         };
-        reservers.filter(is_outranked).map(|other| other.id).collect()
+        self.reservers(bid.queue).filter(is_outranked).map(|other| other.id).collect()
     }
 
     /// A job's number in its own line, from 1, were the ranks to stay as they are.
     pub fn position(&self, job: &Job) -> usize {
         let (queue, own) = (job.spec.queue, self.place(job.own_bid()));
-        let (book, order) = (self.queue(queue), self.layout.order(queue));
-        let by_rank = |rank: Option<Rank>| match rank.cmp(&own.rank) {
-            Ordering::Less => Turn(own.priority, JobId(u64::MAX)),
-            Ordering::Equal => own.turn(),
-            Ordering::Greater => Turn(own.priority, JobId(0)),
-        };
-        let rank = |workspace: &str, user: &str| order.map(|order| order.rank(self, queue, workspace, user));
-        let ahead = book.line.rosters().map(|(owner, roster)| {
-            roster.count_before(&by_rank(owner.as_deref().and_then(|(workspace, user)| rank(workspace, user))))
-        });
-        // An overdue reserver stands before the rest of its roster.
-        let has_jumped = |other: &Bid| other.turn() >= by_rank(rank(&other.spec.workspace, &other.spec.user));
-        ahead.sum::<usize>() + self.ahead(job.own_bid(), &book.reservers).filter(has_jumped).count() + 1
+        let book = self.queue(queue);
+        if self.layout.order(queue).is_none() {
+            return book.line.own.all.count_before(own.turn()) + 1;
+        }
+        let mut heads = self.heads(queue);
+        let mut cut =
+            |workspace, user| match Some([None, Some(user)].map(|user| heads.rank(workspace, user))).cmp(&own.rank) {
+                Ordering::Less => Turn(own.priority, JobId(u64::MAX)),
+                Ordering::Equal => own.turn(),
+                Ordering::Greater => Turn(own.priority, JobId(0)),
+            };
+        let rosters = book
+            .line
+            .own
+            .by_owner
+            .iter()
+            .flat_map(|(workspace, users)| users.iter().map(move |user| (workspace, user)));
+        let ahead: usize = rosters.map(|(workspace, (user, jobs))| jobs.count_before(cut(workspace, user))).sum();
+        // An overdue reserver stands before the rest of its owner's jobs.
+        let reservers =
+            book.reservers.iter().map(|turn| &self[turn.1]).filter(|other| self.place(other.own_bid()) < own);
+        ahead + reservers.filter(|other| other.turn() >= cut(&other.spec.workspace, &other.spec.user)).count() + 1
     }
 }

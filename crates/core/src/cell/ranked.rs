@@ -1,79 +1,126 @@
-//! A sorted set that can say quickly how many items come before one.
+//! Waiting jobs in order of turn. It can say quickly how many come before one, and which is the first with a short
+//! enough time limit.
 
-const CHUNK: usize = 512;
+use std::collections::VecDeque;
+
+use crate::Span;
+use crate::job::Turn;
+
+const CHUNK: usize = 256;
 
 #[derive(Clone, Debug)]
-pub struct Ranked<T> {
-    /// Each sorted, none empty.
-    chunks: Vec<Vec<T>>,
+struct Chunk {
+    /// Sorted, and never empty. Each has its time limit.
+    jobs: VecDeque<(Turn, Span)>,
+    shortest: Span,
 }
 
-impl<T> Default for Ranked<T> {
-    fn default() -> Self {
-        Ranked { chunks: Vec::new() }
+impl Chunk {
+    fn of(jobs: VecDeque<(Turn, Span)>) -> Chunk {
+        Chunk { shortest: shortest(&jobs), jobs }
     }
 }
 
-impl<T: PartialEq> PartialEq for Ranked<T> {
+fn shortest(jobs: &VecDeque<(Turn, Span)>) -> Span {
+    jobs.iter().map(|&(_, limit)| limit).min().unwrap_or(Span::FOREVER)
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ranked {
+    chunks: VecDeque<Chunk>,
+    count: usize,
+}
+
+impl PartialEq for Ranked {
     fn eq(&self, other: &Self) -> bool {
-        self.chunks.iter().flatten().eq(other.chunks.iter().flatten())
+        let [ours, theirs] = [self, other].map(|set| set.chunks.iter().flat_map(|chunk| &chunk.jobs));
+        ours.eq(theirs)
     }
 }
 
-impl<T: Ord> Ranked<T> {
-    /// The chunk where an item is or belongs, and its place there.
-    fn locate(&self, item: &T) -> Option<(usize, Result<usize, usize>)> {
-        let chunk = self.chunks.partition_point(|chunk| chunk[0] <= *item).saturating_sub(1);
-        Some((chunk, self.chunks.get(chunk)?.binary_search(item)))
+impl Ranked {
+    /// The chunk where a turn is or belongs, and its place there.
+    fn locate(&self, turn: Turn) -> Option<(usize, Result<usize, usize>)> {
+        // Jobs mostly join at the back and leave from the front.
+        let chunk = match self.chunks.len() {
+            0 => return None,
+            chunks if self.chunks[chunks - 1].jobs[0].0 <= turn => chunks - 1,
+            _ if self.chunks[0].jobs.back().is_some_and(|last| turn <= last.0) => 0,
+            _ => self.chunks.partition_point(|chunk| chunk.jobs[0].0 <= turn).saturating_sub(1),
+        };
+        Some((chunk, self.chunks[chunk].jobs.binary_search_by_key(&turn, |job| job.0)))
     }
 
-    pub fn insert(&mut self, item: T) {
-        match self.locate(&item) {
-            None => self.chunks.push(vec![item]),
-            Some((_, Ok(_))) => {}
-            Some((chunk, Err(at))) => {
-                self.chunks[chunk].insert(at, item);
-                if self.chunks[chunk].len() == CHUNK {
-                    let upper = self.chunks[chunk].split_off(CHUNK / 2);
-                    self.chunks.insert(chunk + 1, upper);
+    pub fn include(&mut self, turn: Turn, limit: Span, present: bool) {
+        match (self.locate(turn), present) {
+            (None, true) => self.chunks.push_back(Chunk::of([(turn, limit)].into())),
+            (Some((number, Err(at))), true) => {
+                let chunk = &mut self.chunks[number];
+                chunk.jobs.insert(at, (turn, limit));
+                chunk.shortest = chunk.shortest.min(limit);
+                if chunk.jobs.len() == CHUNK {
+                    let upper = Chunk::of(chunk.jobs.split_off(CHUNK / 2));
+                    chunk.jobs.shrink_to_fit();
+                    chunk.shortest = shortest(&chunk.jobs);
+                    self.chunks.insert(number + 1, upper);
                 }
             }
-        }
-    }
-
-    pub fn remove(&mut self, item: &T) {
-        if let Some((chunk, Ok(at))) = self.locate(item) {
-            self.chunks[chunk].remove(at);
-            if self.chunks[chunk].is_empty() {
-                self.chunks.remove(chunk);
+            (Some((number, Ok(at))), false) => {
+                let chunk = &mut self.chunks[number];
+                chunk.jobs.remove(at);
+                if chunk.jobs.is_empty() {
+                    self.chunks.remove(number);
+                } else if limit == chunk.shortest && !chunk.jobs.iter().any(|job| job.1 == limit) {
+                    chunk.shortest = shortest(&chunk.jobs);
+                }
             }
+            _ => return,
         }
+        self.count = if present { self.count + 1 } else { self.count - 1 };
     }
 
-    pub fn count_before(&self, item: &T) -> usize {
-        let Some((chunk, Ok(at) | Err(at))) = self.locate(item) else { return 0 };
-        self.chunks[..chunk].iter().map(Vec::len).sum::<usize>() + at
+    /// The first job, or the first whose time limit is below a bound.
+    pub fn first(&self, below: Option<Span>) -> Option<Turn> {
+        let is_short = |limit: Span| below.is_none_or(|bound| limit < bound);
+        let chunk = self.chunks.iter().find(|chunk| is_short(chunk.shortest))?;
+        chunk.jobs.iter().find(|job| is_short(job.1)).map(|job| job.0)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.chunks.is_empty()
+    pub fn count_before(&self, turn: Turn) -> usize {
+        let Some((chunk, Ok(at) | Err(at))) = self.locate(turn) else { return 0 };
+        self.chunks.range(..chunk).map(|chunk| chunk.jobs.len()).sum::<usize>() + at
     }
 
     pub fn count(&self) -> usize {
-        self.chunks.iter().map(Vec::len).sum()
+        self.count
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cmp::Reverse;
+    use std::collections::BTreeMap;
+
+    use rand::{RngExt, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
     use super::*;
+    use crate::{JobId, Priority};
 
     #[test]
-    fn ranks_hold_across_chunks() {
-        let mut set = Ranked::default();
-        (0..5000).for_each(|n| set.insert(n * 7919 % 5000));
-        (0..5000).filter(|n| n % 2 == 1 || *n < 1000).for_each(|n| set.remove(&n));
-        assert_eq!(set.count(), 2000);
-        assert_eq!([0, 1000, 1001, 4998, 9000].map(|n| set.count_before(&n)), [0, 0, 1, 1999, 2000]);
+    fn it_answers_as_a_plain_scan_does() {
+        let (mut dice, mut set, mut plain) = (ChaCha8Rng::seed_from_u64(1), Ranked::default(), BTreeMap::new());
+        for step in 0..12_000 {
+            let [id, other] = [(); 2].map(|()| dice.random_range(0..2000));
+            let [turn, asked] = [id, other].map(|id| Turn(Reverse(Priority::Medium), JobId(id)));
+            let (limit, present) = (Span(id * 7919 % 1000), dice.random_range(0..12_000) > step);
+            set.include(turn, limit, present);
+            _ = if present { plain.insert(turn, limit) } else { plain.remove(&turn) };
+
+            let bound = Span(dice.random_range(0..30));
+            assert_eq!(set.first(Some(bound)), plain.iter().find(|job| *job.1 < bound).map(|job| *job.0));
+            assert_eq!(set.first(None), plain.keys().next().copied());
+            assert_eq!((set.count_before(asked), set.count()), (plain.range(..asked).count(), plain.len()));
+        }
     }
 }

@@ -111,7 +111,7 @@ impl Cell {
         let mut bar = |owner: Bid| {
             barred.extend(owner.seats().iter().map(|seat| (seat.node, owner.queue, owner.id)));
         };
-        for owner in self.reservers_ahead(job) {
+        for owner in self.reservers(queue).filter(|&owner| self.binds(owner, job)) {
             let permitted = self.may_evict((queue, owner.priority), (queue, job.priority))
                 || match outlooks.of(self, owner, now) {
                     Outlook::At(start) => starts + job.limit() <= start,
@@ -125,8 +125,7 @@ impl Cell {
         // Any base job may evict a shared one, so only `shared-low` minds their reservations.
         if job.priority == Priority::SharedLow {
             let others = self.layout.queues_of(self.layout[queue].allocation).filter(|&(other, _)| other != queue);
-            let owners = others.flat_map(|(other, _)| &self.queue(other).reservers).map(|turn| self[turn.1].own_bid());
-            owners.filter(|owner| self.is_reserving(owner)).for_each(bar);
+            others.flat_map(|(other, _)| self.reservers(other)).for_each(bar);
         }
         barred.sort_unstable();
         Barred(barred)

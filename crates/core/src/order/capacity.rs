@@ -1,7 +1,7 @@
 //! A guaranteed share and a ceiling for each workspace. First come those furthest below their guarantee, in proportion
 //! to it, and then those least above it.
 
-use super::{Order, Rank, dominant_share, fraction, rank_of};
+use super::{Order, dominant_share, fraction, rank_of};
 use crate::QueueId;
 use crate::cell::Cell;
 use crate::layout::percent;
@@ -14,10 +14,13 @@ fn held(cell: &Cell, queue: QueueId, workspace: &str) -> f64 {
 }
 
 impl Order for Capacity {
-    fn rank(&self, cell: &Cell, queue: QueueId, workspace: &str, _: &str) -> Rank {
+    fn rank(&self, cell: &Cell, queue: QueueId, workspace: &str, user: Option<&str>) -> u64 {
+        if user.is_some() {
+            return 0;
+        }
         let (held, guarantee) =
             (held(cell, queue, workspace), fraction(cell.layout().share(queue, workspace).guarantee));
-        [rank_of(if held < guarantee { held / guarantee } else { 1.0 + held - guarantee }), 0]
+        rank_of(if held < guarantee { held / guarantee } else { 1.0 + held - guarantee })
     }
 
     fn describe(&self, cell: &Cell, queue: QueueId, workspace: &str, _: &str) -> String {

@@ -1,7 +1,7 @@
 //! Weighted dominant-resource fairness: between workspaces, and then between a workspace's users. Use is what one holds
 //! now plus a decaying mean of what one has held.
 
-use super::{Order, Rank, dominant_share, rank_of};
+use super::{Order, dominant_share, rank_of};
 use crate::QueueId;
 use crate::cell::Cell;
 use crate::units::{WHOLE, decimal};
@@ -14,13 +14,11 @@ fn usage(cell: &Cell, queue: QueueId, workspace: &str, user: Option<&str>) -> [[
 }
 
 impl Order for Fair {
-    fn rank(&self, cell: &Cell, queue: QueueId, workspace: &str, user: &str) -> Rank {
-        let [team, member] = [None, Some(user)].map(|user| {
-            let [now, past] = usage(cell, queue, workspace, user);
-            dominant_share(std::array::from_fn(|resource| now[resource] + past[resource]), cell.queue(queue).size)
-        });
-        let weight = cell.layout().share(queue, workspace).weight as f64 / WHOLE as f64;
-        [rank_of(team / weight), rank_of(member)]
+    fn rank(&self, cell: &Cell, queue: QueueId, workspace: &str, user: Option<&str>) -> u64 {
+        let [now, past] = usage(cell, queue, workspace, user);
+        let share = dominant_share(std::array::from_fn(|kind| now[kind] + past[kind]), cell.queue(queue).size);
+        let weight = if user.is_some() { WHOLE } else { cell.layout().share(queue, workspace).weight };
+        rank_of(share * WHOLE as f64 / weight as f64)
     }
 
     fn describe(&self, cell: &Cell, queue: QueueId, workspace: &str, user: &str) -> String {

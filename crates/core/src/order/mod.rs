@@ -14,12 +14,10 @@ pub const FIFO: &str = "fifo";
 const ORDERS: &[(&str, Option<&dyn Order>)] =
     &[(FIFO, None), ("fair", Some(&fair::Fair)), ("capacity", Some(&capacity::Capacity))];
 
-/// Lowest goes first, and equals go by arrival.
-pub type Rank = [u64; 2];
-
 pub trait Order: Sync {
-    /// The rank of one user's jobs in one workspace. It may depend on nothing but the cell.
-    fn rank(&self, cell: &Cell, queue: QueueId, workspace: &str, user: &str) -> Rank;
+    /// The rank of a workspace among the others, or of a user within it. Lowest goes first, and equals go by arrival.
+    /// It may depend on nothing but the cell.
+    fn rank(&self, cell: &Cell, queue: QueueId, workspace: &str, user: Option<&str>) -> u64;
 
     /// Why a workspace's and user's jobs stand where they do, for an explanation.
     fn describe(&self, cell: &Cell, queue: QueueId, workspace: &str, user: &str) -> String;
@@ -46,7 +44,7 @@ pub fn dominant_share(used: [f64; 3], size: Resources) -> f64 {
 }
 
 /// Fine enough to tell a second of one GPU in a week on thousands, and coarse enough to hide rounding.
-fn rank_of(share: f64) -> u64 {
+pub fn rank_of(share: f64) -> u64 {
     (share * 1e13).round() as u64
 }
 

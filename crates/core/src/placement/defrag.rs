@@ -21,7 +21,9 @@ const NO_TAKER: f64 = 0.04;
 const BANDS: usize = 3;
 /// Workers are matched to nodes, so a node can be filled with less than the average.
 const THRIFT: f64 = 0.85;
-const BIG_WORKERS: f64 = 0.25;
+const BIG_WORKERS: f64 = 0.33;
+/// GPUs that are nearly enough for a big worker lose up to this much less, since an ending may complete them.
+const NEARLY: f64 = 0.5;
 const SCARCITY: f64 = 0.5;
 /// Past this, more demand for a model makes it no dearer.
 const MOST_PRESSURE: f64 = 1.5;
@@ -98,7 +100,10 @@ impl Worth {
         // One more than there is, since none of something that nobody asks for is no shortage.
         let (cpu, memory) = (free.cpu as f64 + 1.0, free.memory as f64 + 1.0);
         let fed = self.bands.iter().map(|(per_cpu, per_byte)| usable.min(cpu * per_cpu).min(memory * per_byte));
-        let left_over = self.big.iter().map(|&(gpus, loss)| f64::from(whole % gpus) * loss);
+        let left_over = self.big.iter().map(|&(gpus, loss)| {
+            let odd = f64::from(whole % gpus);
+            odd * (1.0 - NEARLY * odd / f64::from(gpus)) * loss
+        });
         fed.sum::<f64>() / BANDS as f64 - left_over.sum::<f64>() + premium * usable
     }
 

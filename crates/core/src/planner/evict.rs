@@ -47,7 +47,7 @@ impl Planner {
     /// The nearest horizon at which the job fits gives the victims whose highest priority is lowest.
     fn cheapest_eviction(&mut self, cell: &Cell, job: Bid, allowed: NodeFilter, now: Time) -> Option<Eviction> {
         let (queue, shape) = (job.queue, &job.spec.shape);
-        let ladder = Horizon::ladder(cell, job);
+        let ladder = Horizon::ladder(cell, job.queue, job.priority);
         let reach =
             ladder.clone().skip(1).find(|&horizon| self.views.rooms(cell, queue, horizon).has_room(shape, allowed))?;
 

@@ -4,6 +4,7 @@ mod evict;
 mod pass;
 mod propose;
 mod reserve;
+mod sieve;
 mod victims;
 mod views;
 mod walk;
@@ -78,7 +79,7 @@ impl Planner {
         let layout = cell.layout();
         let mut stir = |queue: QueueId| {
             let book = cell.queue(queue);
-            if !book.line.front().is_empty() || !book.reservers.is_empty() {
+            if !book.line.front().is_empty() || !book.line.claimants().is_empty() || !book.reservers.is_empty() {
                 self.stirred.insert((layout[queue].kind == QueueKind::Shared, queue));
             }
         };
@@ -90,6 +91,7 @@ impl Planner {
             Some(touches) => touches.for_each(|touch| match touch {
                 Touch::Node(node) => layout.queues_on(node).for_each(|queue| {
                     self.views.mark(queue, node);
+                    self.views.unsettle_claims(cell, queue, node);
                     stir(queue);
                 }),
                 Touch::Limits(allocation) => layout.queues_of(allocation).for_each(|(queue, _)| stir(queue)),

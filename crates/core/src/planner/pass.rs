@@ -1,9 +1,9 @@
 //! One walk along one queue's line.
 
-use super::walk::Walk;
+use super::walk::{Visit, Walk};
 use super::{Committer, Horizon, Planner};
 use crate::cell::{Action, Barred, Bid, Cell, Conflict, Feasibility, Outlook, Place, Transaction};
-use crate::job::Turn;
+use crate::job::{Spot, Turn};
 use crate::{JobId, NodeId, QueueId, Span, Time};
 
 /// How often a job is planned again, away from the nodes that refused it, before it waits for the next event.
@@ -24,11 +24,12 @@ impl Planner {
     pub(super) fn pass(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) -> bool {
         self.drop_broken_promises(committer, queue, now);
         let backfills = committer.cell().layout().backfills(queue);
-        let mut walk = Walk::new(committer.cell(), queue);
+        let mut walk = Walk::new(committer.cell(), &mut self.views, queue);
         let (mut line_is_blocked, mut passed_a_guest, mut again) = (false, false, false);
-        while let Some((id, bound)) = walk.next(committer.cell(), line_is_blocked) {
+        while let Some(Visit { job: id, leads, bound }) = walk.next(committer.cell(), &mut self.views, line_is_blocked)
+        {
             let (cell, bid) = (committer.cell(), committer.cell().bid(id, queue));
-            let is_guest = bid.is_guest();
+            let (is_guest, touches) = (bid.is_guest(), cell.touch_count());
             // A job borrows only once its own queue has had its say.
             if is_guest && self.stirred.contains(&(false, bid.spec.queue)) {
                 return true;
@@ -37,34 +38,24 @@ impl Planner {
             if claims_elsewhere || cell.limit_reached(bid).is_some() {
                 continue;
             }
-            let was_first_of_its_kind = cell.queue(queue).line.front().contains(&bid.turn());
-
             let step = self.advance(committer, id, queue, line_is_blocked, now);
-            let (cell, book) = (committer.cell(), committer.cell().queue(queue));
-            // Ranks have moved, a guest has left its own line, or a reserver may now be at a limit and in nobody's way.
-            let reorders = || {
-                walk.is_ranked() || is_guest || !book.reservers.is_empty() && cell.layout().tells_owners_apart(queue)
-            };
-            if step == Step::Takeover || step != Step::Blocked && reorders() {
+            if step == Step::Blocked && committer.cell()[id].claim.is_none() && !is_guest {
+                self.keep_reservation(committer, id, line_is_blocked, now);
+            }
+            let (cell, bid) = (committer.cell(), committer.cell().bid(id, queue));
+            // Ranks and limits may have moved, or a guest has left its own line.
+            if step == Step::Takeover || cell.touch_count() != touches && (walk.is_listed() || is_guest) {
                 return true;
             }
             // A job that counted only on others' stopping may now have a victim, and so a claim to make. A guest's place
             // may no longer lie wholly at home.
             passed_a_guest |= is_guest;
-            again |= step == Step::Upheaval || step == Step::Started && (book.is_in_flux() || passed_a_guest);
-            let blocks = cell[id].is_pending() && !backfills && !is_guest;
-            if step == Step::Blocked && cell[id].claim.is_none() && !is_guest {
-                self.keep_reservation(committer, id, line_is_blocked, now);
-            }
-            line_is_blocked |= blocks;
+            again |=
+                step == Step::Upheaval || step == Step::Started && (cell.queue(queue).is_in_flux() || passed_a_guest);
+            line_is_blocked |= bid.is_pending() && !backfills && !is_guest;
 
-            let bid = committer.cell().bid(id, queue);
-            let bound = match step {
-                Step::Blocked if was_first_of_its_kind || bound.is_some() => Some(bid.limit()),
-                _ => bound,
-            };
-            let shorter =
-                bound.filter(|_| backfills).and_then(|bound| self.next_shorter(committer.cell(), bid, bound, now));
+            let bound = if step == Step::Blocked && leads { Some(bid.limit()) } else { bound };
+            let shorter = bound.filter(|_| backfills).and_then(|bound| self.next_shorter(cell, bid, bound, now));
             shorter.into_iter().for_each(|(place, bound)| walk.add_shorter(place, bound));
         }
         again
@@ -84,8 +75,11 @@ impl Planner {
 
     /// Gives up the claims and reservations that can no longer come true.
     fn drop_broken_promises(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) {
-        let book = committer.cell().queue(queue);
-        let promised: Vec<Turn> = book.line.claimants().union(&book.reservers).copied().collect();
+        let (cell, book) = (committer.cell(), committer.cell().queue(queue));
+        let settled = self.views.settled_claims(cell, queue);
+        let promised = book.line.claimants().union(&book.reservers);
+        let promised: Vec<Turn> =
+            promised.filter(|turn| book.reservers.contains(turn) || !settled.contains(&turn.1)).copied().collect();
         // The last in line gives way first, where two claims no longer fit together.
         for Turn(_, id) in promised.into_iter().rev() {
             let cell = committer.cell();
@@ -110,6 +104,11 @@ impl Planner {
         line_is_blocked: bool,
         now: Time,
     ) -> Step {
+        let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
+        let is_settled = job.claim.is_some() && self.views.settled_claims(cell, queue).contains(&id);
+        if is_settled && !self.views.takes_a_worker(cell, queue, Horizon::Now, id, &job.spec.shape) {
+            return Step::Blocked;
+        }
         let mut avoid: Vec<NodeId> = Vec::new();
         for _ in 0..RETRIES {
             let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
@@ -121,7 +120,14 @@ impl Planner {
                 None if line_is_blocked => break,
                 None => match self.propose(cell, job, &avoid, now) {
                     Some(transaction) => transaction.action,
-                    None => break,
+                    None => {
+                        // Only a change on its nodes, or room elsewhere, can help a claimant that no reservation bars.
+                        let is_reserved = |spot: &Spot| is_reserved(cell, job, spot.node);
+                        if avoid.is_empty() && claim.is_some_and(|spots| !spots.iter().any(is_reserved)) {
+                            self.views.settled_claims(cell, queue).insert(id);
+                        }
+                        break;
+                    }
                 },
             };
             let step = match &action {
@@ -157,24 +163,32 @@ impl Planner {
 
     /// The next job of a lane with a limit below `bound` that is short enough to backfill.
     fn next_shorter(&mut self, cell: &Cell, job: Bid, bound: Span, now: Time) -> Option<(Place, Span)> {
-        let (queue, shape) = (job.queue, &job.spec.shape);
-        cell.queue(queue).reservers.first()?;
-        let lane = cell.queue(queue).line.lane(cell.layout(), job).filter(|lane| lane.has_limit_below(bound))?;
-        let allowed = cell.layout().selected_by(shape);
-        if !self.views.rooms(cell, queue, Horizon::furthest(cell, job)).has_room(shape, &allowed) {
+        let (queue, lane) = (job.queue, job.into());
+        if cell.queue(queue).reservers.is_empty() || !cell.queue(queue).line.has_limit_below(&lane, bound) {
             return None;
         }
-        let owners = cell.queue(queue).reservers.iter().map(|turn| cell[turn.1].own_bid());
-        let slacks = owners.filter_map(|owner| match self.outlooks.of(cell, owner, now) {
+        if !self.views.has_room(cell, job, Horizon::furthest(cell, queue, job.priority)) {
+            return None;
+        }
+        let slacks = cell.reservers(queue).filter_map(|owner| match self.outlooks.of(cell, owner, now) {
             Outlook::At(start) => Some(start - now),
             _ => None,
         });
         let bound = bound.min(slacks.max()? + Span(1));
-        Some((cell.place(cell.bid(lane.next_shorter(job.turn(), bound)?.1, queue)), bound))
+        Some((cell.heads(queue).of(&lane, Some(bound))?, bound))
     }
 }
 
-/// Whether a node that is reserved by a job ahead would take one of this job's workers.
+fn is_reserved(cell: &Cell, job: Bid, node: NodeId) -> bool {
+    let queues = cell.layout().queues_on(node).filter(|&queue| queue == job.queue || job.priority.is_shared());
+    let mut owners = queues.flat_map(|queue| &cell.queue(queue).reservers).filter(|turn| turn.1 != job.id);
+    owners.any(|turn| cell[turn.1].seats().iter().any(|seat| seat.node == node))
+}
+
+/// Whether a node that is reserved would take one of this job's workers, so that it need not reserve.
 fn can_use_reserved_nodes(cell: &Cell, job: Bid) -> bool {
-    cell.reservers_ahead(job).flat_map(|owner| owner.seats()).any(|seat| cell.takes_a_worker(job, seat.node))
+    cell.reservers(job.queue)
+        .filter(|&owner| cell.covers(owner, job))
+        .flat_map(|owner| owner.seats())
+        .any(|seat| cell.takes_a_worker(job, seat.node))
 }

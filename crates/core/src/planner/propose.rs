@@ -14,9 +14,9 @@ impl Planner {
         let shape = &job.spec.shape;
         let suitable = |node: NodeId| !avoid.contains(&node) && cell.layout().selected_by(shape)(node);
         // Most waiting jobs fit nowhere, and that is known before looking at any reservation.
-        let mut fits_at = |horizon| self.views.rooms(cell, job.queue, horizon).has_room(shape, &suitable);
+        let mut fits_at = |horizon| self.views.has_room(cell, job, horizon);
         let may_start = job.claim.is_some() || fits_at(Horizon::Now);
-        let furthest = Horizon::furthest(cell, job);
+        let furthest = Horizon::furthest(cell, job.queue, job.priority);
         let may_claim = job.claim.is_none() && furthest != Horizon::Now;
         if !(may_start || may_claim && fits_at(furthest)) {
             return None;

@@ -128,7 +128,10 @@ impl Planner {
                 best.pop_last();
             }
         };
-        let ready = self.views.rooms(cell, queue, Horizon::furthest(cell, job)).fitting_nodes(shape, demand, &usable);
+        let ready = self
+            .views
+            .rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority))
+            .fitting_nodes(shape, demand, &usable);
         ready.take(wanted + SPARE_CANDIDATES).for_each(|(node, _)| weigh(&mut best, node));
         for ((model, room), nodes) in &self.views.clear_order(cell, queue).kinds {
             if !shape.accepts_model(model.as_deref().unwrap_or_default()) || !room.fits(demand) {
@@ -153,7 +156,7 @@ impl Planner {
         }
         let is_new =
             |node: NodeId| cell.layout().selected_by(shape)(node) && seats.iter().all(|seat| seat.node != node);
-        let rooms = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job));
+        let rooms = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
         let ready = shape
             .groups
             .iter()

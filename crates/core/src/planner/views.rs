@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::reserve::ClearOrder;
 use crate::cell::{Bid, Cell, Hold, HoldState};
-use crate::index::RoomIndex;
+use crate::index::{RoomIndex, Serial};
 use crate::placement::{self, Policy};
-use crate::{NodeId, Priority, QueueId};
+use crate::resources::Shape;
+use crate::{JobId, NodeId, Priority, QueueId};
 
 /// Which holds a view takes to be gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,16 +40,16 @@ impl Horizon {
     }
 
     /// The horizons that could differ for a job, from doing no harm to doing the most.
-    pub fn ladder(cell: &Cell, job: Bid) -> impl DoubleEndedIterator<Item = Horizon> + Clone {
-        let (book, by) = (cell.queue(job.queue), job.priority);
-        let preempts = cell.layout().allocation_of(job.queue).has_queues();
+    pub fn ladder(cell: &Cell, queue: QueueId, by: Priority) -> impl DoubleEndedIterator<Item = Horizon> + Clone {
+        let book = cell.queue(queue);
+        let preempts = cell.layout().allocation_of(queue).has_queues();
         let lower = Priority::ALL.into_iter().filter(move |&priority| priority < by && book.has_running(priority));
         let steps = book.is_in_flux().then_some(None).into_iter().chain(lower.map(Some));
         [Horizon::Now].into_iter().chain(steps.filter(move |_| preempts).map(move |up_to| Horizon::Soon { by, up_to }))
     }
 
-    pub fn furthest(cell: &Cell, job: Bid) -> Horizon {
-        Horizon::ladder(cell, job).next_back().unwrap_or(Horizon::Now)
+    pub fn furthest(cell: &Cell, queue: QueueId, by: Priority) -> Horizon {
+        Horizon::ladder(cell, queue, by).next_back().unwrap_or(Horizon::Now)
     }
 }
 
@@ -85,9 +86,19 @@ impl<T: Default> Followed<T> {
     }
 }
 
+const MISSES_KEPT: usize = 1 << 16;
+
+#[derive(Clone, Debug, Default)]
+struct Rooms {
+    index: RoomIndex,
+    /// Jobs that no class before this serial takes. Only classes that have appeared since need be asked again.
+    misses: FxHashMap<JobId, Serial>,
+}
+
 #[derive(Clone, Debug, Default)]
 struct QueueViews {
-    rooms: BTreeMap<Horizon, Followed<RoomIndex>>,
+    settled_claims: FxHashSet<JobId>,
+    rooms: BTreeMap<Horizon, Followed<Rooms>>,
     clear_order: Option<Followed<ClearOrder>>,
     placer: Placer,
 }
@@ -121,14 +132,63 @@ impl Views {
 
     /// Whoever alters the index for a trial must [`mark`](Self::mark) those nodes afterwards.
     pub fn rooms(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon) -> &mut RoomIndex {
-        refreshed(&mut self.0.entry(queue).or_default().rooms, cell, queue, horizon)
+        &mut refreshed(&mut self.0.entry(queue).or_default().rooms, cell, queue, horizon).index
+    }
+
+    /// Whether any node has room for a worker of the job's first group, whatever its labels.
+    pub fn takes_a_worker(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon, job: JobId, shape: &Shape) -> bool {
+        let Rooms { index, misses } = refreshed(&mut self.0.entry(queue).or_default().rooms, cell, queue, horizon);
+        let demand = &shape.groups[0].demand;
+        if index.greatest_reach() < Some(demand.size.gpu) {
+            return false;
+        }
+        let takes = match misses.get(&job) {
+            Some(&since) => {
+                since < index.next_serial() && index.classes_since(since).any(|(_, class)| class.takes(shape, demand))
+            }
+            None => index.fitting(shape, demand).next().is_some(),
+        };
+        if !takes {
+            if misses.len() == MISSES_KEPT {
+                misses.clear();
+            }
+            misses.insert(job, index.next_serial());
+        }
+        takes
+    }
+
+    /// Whether all of a job's workers fit at once, were no room reserved.
+    pub fn has_room(&mut self, cell: &Cell, job: Bid, horizon: Horizon) -> bool {
+        let shape = &job.spec.shape;
+        let needs_no_more = || shape.workers() == 1 && shape.selector.is_empty();
+        self.takes_a_worker(cell, job.queue, horizon, job.id, shape)
+            && (needs_no_more()
+                || self.rooms(cell, job.queue, horizon).has_room(shape, &cell.layout().selected_by(shape)))
+    }
+
+    /// The claimants that were found to have no room yet, and whose nodes have not changed since.
+    pub fn settled_claims(&mut self, cell: &Cell, queue: QueueId) -> &mut FxHashSet<JobId> {
+        let settled = &mut self.0.entry(queue).or_default().settled_claims;
+        if !settled.is_empty() && settled.len() > 2 * cell.queue(queue).line.claimants().len() {
+            settled.clear();
+        }
+        settled
+    }
+
+    pub fn unsettle_claims(&mut self, cell: &Cell, queue: QueueId, node: NodeId) {
+        if let Some(views) = self.0.get_mut(&queue).filter(|views| !views.settled_claims.is_empty()) {
+            cell.holds(node)
+                .iter()
+                .filter(|hold| hold.is_claim())
+                .for_each(|hold| _ = views.settled_claims.remove(&hold.job));
+        }
     }
 
     /// The room that is free now, and the policy that chooses among it.
     pub fn free_rooms(&mut self, cell: &Cell, queue: QueueId) -> (&mut RoomIndex, &mut dyn Policy) {
         let QueueViews { rooms, placer, .. } = self.0.entry(queue).or_default();
         let make = || placement::by_name(cell.layout().placement(queue)).expect("checked when the layout was made")();
-        (refreshed(rooms, cell, queue, Horizon::Now), &mut **placer.0.get_or_insert_with(make))
+        (&mut refreshed(rooms, cell, queue, Horizon::Now).index, &mut **placer.0.get_or_insert_with(make))
     }
 
     pub fn clear_order(&mut self, cell: &Cell, queue: QueueId) -> &ClearOrder {
@@ -138,13 +198,13 @@ impl Views {
 }
 
 fn refreshed<'a>(
-    views: &'a mut BTreeMap<Horizon, Followed<RoomIndex>>,
+    views: &'a mut BTreeMap<Horizon, Followed<Rooms>>,
     cell: &Cell,
     queue: QueueId,
     horizon: Horizon,
-) -> &'a mut RoomIndex {
-    views.entry(horizon).or_insert_with(|| Followed::new(cell, queue)).refresh(|index, node| {
+) -> &'a mut Rooms {
+    views.entry(horizon).or_insert_with(|| Followed::new(cell, queue)).refresh(|rooms, node| {
         let room = cell.room(node, queue, &[], |hold| horizon.clears(cell, queue, hold));
-        index.set(node, &cell.layout()[node].machine.model, room);
+        rooms.index.set(node, &cell.layout()[node].machine.model, room);
     })
 }

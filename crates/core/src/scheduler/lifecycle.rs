@@ -69,6 +69,9 @@ impl Scheduler {
             self.cell.change(now, id, JobChange::Finish { verdict, ending });
             self.fill_array(now, id.root());
             for on in [Some(id), id.array_index().map(|_| id.root())].into_iter().flatten() {
+                if self.cell.dependents(on).next().is_none() {
+                    continue;
+                }
                 let is_over = self.cell.members(on).next().is_none();
                 if !is_over && state == State::Succeeded {
                     continue;

@@ -84,14 +84,25 @@ fn priority_comes_before_any_order() {
 }
 
 #[test]
-fn a_big_job_that_keeps_being_outranked_goes_first_after_a_day() {
+fn smaller_jobs_respect_a_reservation_even_if_they_outrank_it() {
     let mut run = lab("n1:8 n2:8", "order: fair")
         .job("hog", 0, 9 * DAY, "workspace: a, gpus: 8, time_limit: 10d")
-        .job("first", 0, 3000, "workspace: b, gpus: 1, time_limit: 2h")
+        .job("first", 0, 3000, "workspace: b, gpus: 1, time_limit: 3000")
         .job("big", 1, 10, "workspace: a, gpus: 8")
-        .jobs("small", 60, (1800, 3600), 7200, "workspace: b, gpus: 1, time_limit: 2h")
+        .jobs("small", 5, (1800, 3600), 7200, "workspace: b, gpus: 1, time_limit: 2h")
         .run();
-    assert!((DAY..DAY + 1800 + 2 * 7200).contains(&run.start("big")), "{}", run.start("big"));
+    assert_eq!(run.starts(["big", "small0"]), [3000, 3010]);
+}
+
+#[test]
+fn a_job_that_keeps_being_outranked_goes_first_after_a_day() {
+    let mut run = lab("n1:8 n2:8", "order: fair")
+        .job("hog", 0, 9 * DAY, "workspace: a, gpus: 8, time_limit: 10d")
+        .job("first", 0, 3600, "workspace: b, gpus: 8, time_limit: 1h")
+        .job("outranked", 1, 10, "workspace: a, gpus: 8")
+        .job("others", 2, 3600, "workspace: b, gpus: 8, array: 0-47")
+        .run();
+    assert_eq!(run.start("outranked"), 3600 + DAY);
 }
 
 #[test]

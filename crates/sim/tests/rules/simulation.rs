@@ -1,5 +1,7 @@
 //! The simulator's own promises.
 
+use serde_json::json;
+
 use crate::lab::{LONG, Lab, assert_says, nodes};
 
 #[test]
@@ -45,17 +47,37 @@ fn a_lost_attempt_keeps_only_what_it_had_saved_when_its_node_fell_silent() {
 
 #[test]
 fn the_summary_counts_all_time_spent_pending_and_leaves_refused_jobs_out() {
-    let mut run = Lab::new("n1:8")
+    let run = Lab::new("n1:8")
         .job("low", 0, 100, "gpus: 8, priority: low")
         .job("high", 50, 50, "gpus: 4")
         .job("refused", 0, 10, "gpus: 9")
         .run();
-    let summary = serde_json::to_value(run.0.report(false).summary).unwrap();
-    let expected = serde_json::json!({
-        "jobs": 2, "refused": 1, "unfinished": 0, "mean_wait": 25.0, "max_wait": 50.0, "mean_completion": 125.0,
-        "preemptions": 1, "gpu_allocation": 0.875, "end": 200.0,
+    let mut summary = serde_json::to_value(run.0.summary()).unwrap();
+    let sizes = summary["by_size"].take();
+    summary["by_workspace"].take();
+    let expected = json!({
+        "jobs": 2, "refused": 1, "unfinished": 0, "expired": 0, "mean_wait": 25.0, "p99_wait": 50.0, "max_wait": 50.0,
+        "mean_completion": 125.0, "preemptions": 1, "work_lost": 400.0, "gpu_allocation": 0.875, "end": 200.0,
+        "by_size": null, "by_workspace": null,
     });
     assert_eq!(summary, expected);
+    let parts = [0, 1].map(|n| json!([sizes[n]["name"], sizes[n]["mean_wait"], sizes[n]["gpu_allocation"]]));
+    assert_eq!(parts, [json!(["2 to 4 GPUs", 0.0, 0.125]), json!(["5 to 8 GPUs", 50.0, 0.75])]);
+}
+
+#[test]
+fn work_lost_is_what_no_checkpoint_kept_until_the_victim_has_gone() {
+    for (keys, lost) in [("", 2 * 55), ("checkpoint_every: 20", 2 * 15), ("on_preempt: end", 55)] {
+        let lab = Lab::new("n1:8").job("low", 0, 1000, &format!("gpus: 8, priority: low, stops_in: 5, {keys}"));
+        let run = lab.jobs("high", 2, (50, 65), 10, "gpus: 8").run();
+        assert_eq!(run.0.summary().work_lost, f64::from(8 * lost), "{keys}");
+    }
+}
+
+#[test]
+fn the_99th_percentile_leaves_out_the_longest_hundredth() {
+    let summary = Lab::new("n1:1").job("j", 0, 1, "gpus: 1, array: 0-199").run().0.summary();
+    assert_eq!((summary.p99_wait, summary.max_wait), (197.0, 199.0));
 }
 
 #[test]

@@ -1,0 +1,67 @@
+//! Passing quickly over the lanes that can do nothing: their jobs fit nowhere, and have no call to reserve.
+
+use smallvec::SmallVec;
+
+use super::Horizon;
+use super::views::Views;
+use crate::cell::{Cell, LaneKey};
+use crate::index::Class;
+use crate::job::Turn;
+use crate::{Priority, QueueId};
+
+/// With no more lanes than this, trying them all is quicker.
+const FEW_LANES: usize = 4;
+
+struct Reserved<'a> {
+    turn: Turn,
+    bulk: u64,
+    /// Its nodes, as they would be if empty.
+    kinds: SmallVec<[&'a Class; 2]>,
+}
+
+pub(super) struct Sieve<'a> {
+    cell: &'a Cell,
+    queue: QueueId,
+    allows_outranking: bool,
+    reserved: Vec<Reserved<'a>>,
+    /// For the priority last asked about.
+    horizon: Option<(Priority, Horizon)>,
+}
+
+impl<'a> Sieve<'a> {
+    pub fn new(cell: &'a Cell, queue: QueueId) -> Option<Sieve<'a>> {
+        let book = cell.queue(queue);
+        if book.line.front().len() <= FEW_LANES || !cell.layout().backfills(queue) {
+            return None;
+        }
+        let reserved = cell.reservers(queue).map(|owner| {
+            let mut kinds: SmallVec<[&Class; 2]> = SmallVec::new();
+            for class in owner.seats().iter().filter_map(|seat| book.available.class_of(seat.node)) {
+                if !kinds.iter().any(|&known| std::ptr::eq(known, class)) {
+                    kinds.push(class);
+                }
+            }
+            Reserved { turn: owner.turn(), bulk: cell.bulk(queue, &owner.spec.shape), kinds }
+        });
+        let allows_outranking = cell.allows_outranking(queue);
+        Some(Sieve { cell, queue, allows_outranking, reserved: reserved.collect(), horizon: None })
+    }
+
+    /// Whether each of the lane's jobs is sure to find no room and to make no reservation.
+    pub fn drops(&mut self, views: &mut Views, earliest: Turn, lane: &LaneKey) -> bool {
+        let (cell, queue, shape) = (self.cell, self.queue, &*lane.shape);
+        let covers = |owner: &&Reserved| match self.allows_outranking && owner.turn.0 == earliest.0 {
+            true => owner.bulk >= cell.bulk(queue, shape),
+            false => owner.turn < earliest,
+        };
+        let takes_a_worker = |class: &&Class| shape.groups.iter().any(|group| class.takes(shape, &group.demand));
+        let is_covered = || self.reserved.iter().filter(covers).any(|owner| owner.kinds.iter().any(takes_a_worker));
+        if lane.home == queue && !(shape.selector.is_empty() && is_covered()) {
+            return false;
+        }
+        self.horizon.take_if(|(priority, _)| *priority != lane.priority);
+        let (_, horizon) =
+            *self.horizon.get_or_insert_with(|| (lane.priority, Horizon::furthest(cell, queue, lane.priority)));
+        !views.takes_a_worker(cell, queue, horizon, earliest.1, shape)
+    }
+}
