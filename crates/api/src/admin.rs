@@ -180,7 +180,7 @@ pub struct ForeignProcess {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct NodeStatus {
     pub name: String,
-    /// `ready`, `draining`, `drained` or `down`.
+    /// `ready`, `draining`, `drained` or `down`. On Kubernetes also `cordoned`, or a condition such as `disk-pressure`.
     pub state: String,
     /// Declared in a cluster file, as opposed to discovered.
     pub pretend: bool,
@@ -188,6 +188,11 @@ pub struct NodeStatus {
     pub size: Amounts,
     pub gpu_model: Option<String>,
     pub used: Amounts,
+    /// What pods that are no part of any job take.
+    #[serde(default)]
+    pub used_by_others: Amounts,
+    #[serde(default)]
+    pub taints: Vec<String>,
     pub labels: BTreeMap<String, String>,
     pub region: Option<String>,
     pub slices: Vec<SliceStatus>,
@@ -206,7 +211,7 @@ impl NodeStatus {
             (Some(_), _) => "down",
             (None, true) if jobs.is_empty() => "drained",
             (None, true) => "draining",
-            (None, false) => "ready",
+            (None, false) => status.closed.as_deref().unwrap_or("ready"),
         };
         let slices = row.slices.iter().map(|slice| {
             let allocation = layout.allocation_of(slice.queue);
@@ -231,6 +236,8 @@ impl NodeStatus {
             size: row.machine.size().into(),
             gpu_model: row.machine.model.as_deref().map(str::to_owned),
             used: holds.map(|hold| hold.demand.size).sum::<Resources>().into(),
+            used_by_others: status.outside.as_ref().map(|outside| outside.size.into()).unwrap_or_default(),
+            taints: row.machine.taints.iter().map(ToString::to_string).collect(),
             labels: row.machine.labels.clone(),
             region: row.machine.region.clone(),
             slices: slices.collect(),
@@ -272,4 +279,7 @@ pub struct ServerStatus {
     pub jobs: usize,
     /// Placements that the commit has turned down since the server started.
     pub conflicts: u64,
+    /// What is wrong just now, such as a cluster file that cannot be applied.
+    #[serde(default)]
+    pub troubles: Vec<String>,
 }

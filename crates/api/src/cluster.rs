@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::job::{JobFile, models};
+use crate::kubernetes::KubernetesSettings;
 use crate::limits;
 use crate::settings::with_settings;
 use crate::value::*;
@@ -24,6 +25,8 @@ pub struct ClusterFile {
     pub allocations: Vec<AllocationEntry>,
     pub workspaces: Vec<WorkspaceEntry>,
     pub local: LocalSettings,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub kubernetes: KubernetesSettings,
 
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore, value_type = Object)]
@@ -33,7 +36,12 @@ pub struct ClusterFile {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<EventEntry>,
     #[schema(ignore)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Duration>,
+}
+
+fn is_unset(settings: &KubernetesSettings) -> bool {
+    *settings == KubernetesSettings::default()
 }
 
 /// Settings of the local executor.
@@ -105,6 +113,9 @@ with_settings! {
         pub name: String,
         /// `all`, or a list of names.
         pub nodes: Option<Words>,
+        /// Every node that has these labels, now or later.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub node_selector: Option<BTreeMap<String, String>>,
         pub size: Option<SizeEntry>,
         pub project: Option<String>,
         pub owner: Option<String>,
@@ -220,6 +231,7 @@ impl NodeEntry {
             labels: self.labels.clone(),
             region: self.region.clone(),
             speed: self.speed.as_ref().map_or(WHOLE, |speed| speed.0),
+            ..Machine::default()
         };
         match &self.count {
             None => vec![machine],
@@ -233,7 +245,7 @@ impl NodeEntry {
 fn capacity(name: &str, nodes: &Option<Words>, size: &Option<SizeEntry>) -> Result<Option<Capacity>, Refusal> {
     Ok(match (nodes, size) {
         (Some(_), Some(_)) => refuse!(Invalid, "{} has both `nodes` and a `size`; keep one", quoted(name)),
-        (Some(Words::One(all)), None) if all.eq_ignore_ascii_case("all") => Some(Capacity::All),
+        (Some(Words::One(all)), None) if all.eq_ignore_ascii_case("all") => Some(Capacity::ALL),
         (Some(names), None) => Some(Capacity::Nodes(names.as_slice().to_vec())),
         (None, Some(SizeEntry { gpus: None, cpus: None, .. })) => {
             refuse!(Invalid, "the `size` of {} has no `gpus` or `cpus`; give one or both", quoted(name))
@@ -259,9 +271,15 @@ impl AllocationEntry {
                 [&entry.gpu_hour, &entry.cpu_hour].map(|money| money.as_ref().map_or(0, |money| money.0));
             Ok::<_, Refusal>(Price { currency: entry.currency.to_uppercase(), gpu_hour, cpu_hour })
         };
+        let capacity = match (capacity(&self.name, &self.nodes, &self.size)?, &self.node_selector) {
+            (Some(_), Some(_)) => {
+                refuse!(Invalid, "{} has a `node_selector` beside `nodes` or a `size`; keep one", quoted(&self.name))
+            }
+            (capacity, labels) => capacity.or(labels.clone().map(Capacity::Labelled)),
+        };
         Ok(AllocationSpec {
             name: self.name.clone(),
-            capacity: capacity(&self.name, &self.nodes, &self.size)?,
+            capacity,
             project: self.project.clone(),
             owner: self.owner.clone(),
             region: self.region.clone(),

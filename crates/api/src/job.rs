@@ -74,6 +74,9 @@ pub struct JobFile {
     pub inherited_env: Option<BTreeMap<String, String>>,
     /// The submitter's file mode mask, as a number.
     pub inherited_umask: Option<u16>,
+    /// The submitter's folder, where a job with no `workdir` runs if it runs on the same machine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited_workdir: Option<String>,
     pub image: Option<String>,
     pub workdir: Option<String>,
     /// Give the job a terminal.
@@ -154,6 +157,7 @@ impl JobFile {
             after: after.collect::<Result<_, Refusal>>()?,
             array: self.array.as_ref().map(|array| array.0.clone()),
             held: self.hold,
+            ..Request::default()
         })
     }
 
@@ -193,12 +197,18 @@ impl JobFile {
 
     /// Checks what only a real run needs, and moves the environment's values out. The names in `env` stay.
     pub fn take_environment(&mut self) -> Result<Environment, Refusal> {
+        self.workdir = self.workdir.take().or(self.inherited_workdir.take());
         self.check_runnable()?;
         let stated = self.env.iter_mut().map(|(name, value)| (name.clone(), std::mem::take(value))).collect();
         // A container gets only its own `env`, and no job gets our settings, which include a token.
         let mut inherited = self.inherited_env.take().filter(|_| self.image.is_none());
         inherited.iter_mut().for_each(|variables| variables.retain(|name, _| !name.starts_with("ALLOT_")));
         Ok(Environment { stated, inherited })
+    }
+
+    /// For an executor whose jobs run elsewhere, where the submitter's surroundings mean nothing.
+    pub fn drop_inheritance(&mut self) {
+        (self.inherited_env, self.inherited_workdir, self.inherited_umask) = (None, None, None);
     }
 
     fn check_runnable(&self) -> Result<(), Refusal> {

@@ -2,7 +2,9 @@
 
 pub mod admin;
 pub mod cluster;
+pub mod export;
 pub mod job;
+pub mod kubernetes;
 pub mod limits;
 pub mod parse;
 pub mod quantity;

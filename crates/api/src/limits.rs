@@ -25,3 +25,5 @@ pub const BYTES: u64 = 1 << 50;
 pub const DAYS: u64 = 36_500;
 pub const PAGE: usize = 1000;
 pub const DEFAULT_LOG_BYTES: u64 = 1 << 30;
+/// Smaller, since pods' logs are kept in the database.
+pub const DEFAULT_POD_LOG_BYTES: u64 = 64 << 20;

@@ -131,6 +131,20 @@ pub fn bytes(text: &str) -> Result<u64, Refusal> {
     )
 }
 
+/// A quantity as the API server gives it, in parts of which `parts` make one. It is rounded up, as Kubernetes does.
+pub fn kubernetes(text: &str, parts: u64) -> Option<u64> {
+    let (number, unit) = split_unit(text.strip_prefix('+').unwrap_or(text));
+    let amount = match ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|known| *known == unit) {
+        Some(power) => scaled(number, parts.checked_mul(1024u64.pow(power as u32 + 1))?),
+        None if unit.is_empty() => scaled(number, parts),
+        None => {
+            let step = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].iter().position(|known| *known == unit)?;
+            scaled(&format!("{number}e{}", 3 * step as i32 - 9), parts)
+        }
+    };
+    amount.ok().map(|(amount, _)| amount)
+}
+
 /// A size that is not so small that its unit was surely forgotten.
 pub fn memory(text: &str) -> Result<u64, Refusal> {
     match bytes(text)? {

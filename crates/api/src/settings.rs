@@ -151,6 +151,25 @@ impl LimitsEntry {
 }
 
 impl Settings {
+    pub(crate) fn of(policies: &Policies) -> Settings {
+        Settings {
+            placement: policies.placement.clone().map(PolicyName),
+            order: policies.order.clone().map(Order),
+            half_life: policies.half_life.map(Duration),
+            shares: policies.shares.as_ref().map(Shares::of),
+            limits: policies.limits.as_ref().map(LimitsEntry::of),
+            backfill: policies.backfill,
+            borrow: policies.borrow,
+            priorities: policies
+                .priorities
+                .as_ref()
+                .map(|all| Words::Many(all.iter().map(ToString::to_string).collect())),
+            default_time_limit: policies.default_time_limit.map(TimeLimit),
+            max_time_limit: policies.max_time_limit.map(TimeLimit),
+            max_grace: policies.max_grace.map(Duration),
+        }
+    }
+
     pub(crate) fn spec(self) -> Result<Policies, Refusal> {
         if self.half_life == Some(Duration(Span::ZERO)) {
             refuse!(Invalid, "a `half_life` of 0s is not a rate of decay; give a time such as 1h or 7d");

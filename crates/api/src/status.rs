@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::job::{Attempt, Job, State, StopCause};
+use allot_core::job::{Attempt, Job, Phase, State, StopCause};
 use allot_core::layout::Layout;
 use allot_core::resources::Resources;
 use allot_core::units::WHOLE;
@@ -53,7 +53,13 @@ impl Reason {
         if let Some(ending) = &job.ending {
             return Some(Reason::new(ending.state.name(), ending.cause.clone()?));
         }
-        let cause = match &job.attempt()?.stop.as_ref()?.cause {
+        let Some(stop) = &job.attempt()?.stop else {
+            let mut starting = job.live_workers().filter(|(_, worker)| worker.phase == Phase::Starting);
+            return starting.find_map(|(_, worker)| {
+                Some(Reason::new(State::Starting.name(), worker.delay.as_deref()?.to_owned()))
+            });
+        };
+        let cause = match &stop.cause {
             StopCause::Cancel(cause) => cause.clone(),
             StopCause::Evict(Some(by)) => format!("job {by} is evicting it"),
             StopCause::Evict(None) => "a forced change of capacity is evicting it".to_owned(),
@@ -133,13 +139,14 @@ impl JobFacts {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct WorkerStatus {
     pub node: String,
-    /// Device indices.
+    /// Device indices. Null on Kubernetes, where the kubelet picks the devices.
     pub gpus: Option<Vec<u16>>,
 }
 
 impl WorkerStatus {
     pub fn at(spot: &allot_core::job::Spot, layout: &Layout) -> WorkerStatus {
-        WorkerStatus { node: layout[spot.node].machine.name.clone(), gpus: Some(spot.gpus.to_vec()) }
+        let machine = &layout[spot.node].machine;
+        WorkerStatus { node: machine.name.clone(), gpus: (!machine.picks_devices).then(|| spot.gpus.to_vec()) }
     }
 }
 
@@ -201,6 +208,9 @@ pub struct JobStatus {
     pub image: Option<String>,
     /// The names in its `env`. Values are never shown.
     pub env_names: Vec<String>,
+    /// For a job made of someone else's pods: each as `namespace/name`, in worker order.
+    #[serde(default)]
+    pub pods: Vec<String>,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
     pub attempts: Vec<AttemptStatus>,
@@ -225,6 +235,7 @@ impl JobStatus {
             workdir: file.workdir.clone(),
             image: file.image.clone(),
             env_names: file.env.keys().cloned().collect(),
+            pods: job.spec.origin.pods().iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect(),
             submitted_at: timestamp(job.spec.submitted),
             ended_at: job.ending.as_ref().map(|ending| timestamp(ending.at)),
             attempts: job.attempts.iter().map(attempt).collect(),

@@ -18,6 +18,12 @@ use crate::output;
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long a submission whose answer was lost is tried again.
 const SUBMIT_PATIENCE: Duration = Duration::from_secs(10);
+/// The same for one that the database failed on, which may have been stored all the same.
+const DATABASE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long to wait for a standby to take over.
+const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
+/// Of several servers, one that leaves a request and then a health check unanswered for this long is passed over.
+const SILENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -26,6 +32,14 @@ enum Error {
     /// It may be back soon. The request reached it, or may have, only if `sent`.
     #[error("{message}")]
     Away { sent: bool, message: String },
+    #[error("{0}")]
+    Leaderless(String),
+}
+
+/// Whether the server could not deal with a request, as opposed to turning it down.
+pub fn is_outage(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Away { .. } | Error::Leaderless(_)))
+        || refusal_code(error) == Some("database")
 }
 
 /// The API's code for a request that it turned down.
@@ -39,10 +53,13 @@ pub fn refusal_code(error: &anyhow::Error) -> Option<&str> {
 fn lost_contact(error: reqwest::Error) -> Error {
     let place = error.url().map(|url| format!(" at {}", url.origin().ascii_serialization())).unwrap_or_default();
     let (sent, error) = (!error.is_connect(), anyhow!(error));
-    Error::Away {
-        sent,
-        message: format!("cannot reach the server{place} ({}); check that it is running", error.root_cause()),
-    }
+    let cause = error.root_cause().to_string();
+    let remedy = if cause.contains("certificate") {
+        "set ALLOT_CA_FILE to its authority's certificate, and use a name that it has"
+    } else {
+        "check that it is running"
+    };
+    Error::Away { sent, message: format!("cannot reach the server{place} ({cause}); {remedy}") }
 }
 
 pub struct Client {
@@ -50,13 +67,31 @@ pub struct Client {
     source: Source,
     /// So that an outage is mentioned once.
     is_waiting: Cell<bool>,
+    /// Which of several servers to ask.
+    turn: Cell<usize>,
 }
 
 impl Client {
     pub fn new(source: Source) -> Result<Client> {
-        // A site's web proxy must not see the token.
-        let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10)).build()?;
-        Ok(Client { http, source, is_waiting: Cell::new(false) })
+        Ok(Client { http: source.http_client()?, source, is_waiting: Cell::new(false), turn: Cell::new(0) })
+    }
+
+    /// Waits for an answer. If none comes from one of several servers, the next request goes to the next.
+    async fn hear<T>(&self, url: Url, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T, Error> {
+        let (turn, origin) = (self.turn.get(), url.origin().ascii_serialization());
+        let falls_silent = async {
+            tokio::time::sleep(SILENCE).await;
+            while self.http.get(format!("{origin}/healthz")).timeout(SILENCE).send().await.is_ok() {
+                tokio::time::sleep(SILENCE).await;
+            }
+        };
+        let heard = tokio::select! {
+            answer = answer => answer.map_err(lost_contact),
+            () = falls_silent, if self.source.servers() > 1 => {
+                Err(Error::Away { sent: true, message: format!("the server at {origin} does not answer") })
+            }
+        };
+        heard.inspect_err(|_| self.turn.set(turn + 1))
     }
 
     /// `path` is below `/api/v1`; each part is escaped.
@@ -66,8 +101,10 @@ impl Client {
         path: &[&str],
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response> {
-        let (base, token) =
-            self.source.locate().map_err(|error| Error::Away { sent: false, message: error.to_string() })?;
+        let (base, token) = self
+            .source
+            .locate(self.turn.get())
+            .map_err(|error| Error::Away { sent: false, message: error.to_string() })?;
         let mut url = Url::parse(&base).with_context(|| format!("`{base}` is not a URL; correct ALLOT_URL"))?;
         if let Some(name) = path.iter().find(|name| ["", ".", ".."].contains(name)) {
             anyhow::bail!("`{name}` is not a name; give the name of something that exists");
@@ -75,7 +112,6 @@ impl Client {
         url.path_segments_mut()
             .into_iter()
             .for_each(|mut parts| _ = parts.pop_if_empty().extend(["api", "v1"]).extend(path));
-        let is_read = method == Method::GET;
         let request = fill(self.http.request(method, url).bearer_auth(token))
             .build()
             .context("the token is not usable; correct ALLOT_TOKEN")?;
@@ -85,18 +121,17 @@ impl Client {
                 allot_core::units::bytes(limits::REQUEST_BYTES as u64)
             );
         }
-        let response = self.http.execute(request).await.map_err(lost_contact)?;
+        let response = self.hear(request.url().clone(), self.http.execute(request)).await?;
         let status = response.status();
         if status.is_success() {
             self.is_waiting.set(false);
             return Ok(response);
         }
         Err(match serde_json::from_slice::<ErrorBody>(&response.bytes().await.map_err(lost_contact)?) {
-            Ok(ErrorBody { error })
-                if ["stopping", "overloaded"].contains(&&*error.code) || is_read && error.code == "database" =>
-            {
+            Ok(ErrorBody { error }) if ["stopping", "overloaded"].contains(&&*error.code) => {
                 Error::Away { sent: true, message: error.message }
             }
+            Ok(ErrorBody { error }) if error.code == "no_leader" => Error::Leaderless(error.message),
             Ok(ErrorBody { error }) => Error::Refused { code: error.code, message: error.message },
             Err(_) => Error::Refused {
                 code: String::new(),
@@ -106,7 +141,7 @@ impl Client {
         .into())
     }
 
-    pub async fn call<T: DeserializeOwned>(
+    async fn call_once<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &[&str],
@@ -116,12 +151,45 @@ impl Client {
         serde_json::from_slice(&body).context("the server's answer cannot be read; check that it is an allot server")
     }
 
+    /// Rides through a change of leader. A write that may have been made is not repeated.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        fill: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<T> {
+        let (mut failing_since, mut unreachable) = (None, 0);
+        loop {
+            let result = self.call_once(method.clone(), path, &fill).await;
+            let may_repeat = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
+                Some(Error::Away { sent: false, .. }) => {
+                    unreachable += 1;
+                    unreachable < self.source.servers()
+                }
+                Some(Error::Away { .. }) => method == Method::GET,
+                Some(Error::Leaderless(_)) => true,
+                _ => false,
+            };
+            if !may_repeat || failing_since.get_or_insert_with(Instant::now).elapsed() > FAILOVER_PATIENCE {
+                return result;
+            }
+            if !matches!(result.err().and_then(|error| error.downcast().ok()), Some(Error::Away { sent: false, .. })) {
+                unreachable = 0;
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+    }
+
+    pub async fn once<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
+        self.call_once(Method::GET, path, |request| request).await
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
         self.call(Method::GET, path, |request| request).await
     }
 
-    pub async fn next_chunk(response: &mut Response) -> Result<Option<impl AsRef<[u8]> + use<>>> {
-        Ok(response.chunk().await.map_err(lost_contact)?)
+    pub async fn next_chunk(&self, response: &mut Response) -> Result<Option<impl AsRef<[u8]> + use<>>> {
+        Ok(self.hear(response.url().clone(), response.chunk()).await?)
     }
 
     pub fn is_away(&self) -> bool {
@@ -132,7 +200,7 @@ impl Client {
     pub async fn persist<T>(&self, mut request: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         loop {
             match request().await {
-                Err(error) if matches!(error.downcast_ref(), Some(Error::Away { .. })) => {
+                Err(error) if is_outage(&error) => {
                     if !self.is_waiting.replace(true) {
                         output::note("the server is away; jobs go on, and this waits for it to come back");
                     }
@@ -150,19 +218,18 @@ impl Client {
         loop {
             let result =
                 self.call(Method::POST, path, |request| request.header("Idempotency-Key", &key).json(body)).await;
-            match result.as_ref().err().and_then(|error| error.downcast_ref()) {
-                Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => {
-                    if in_doubt_since.get_or_insert_with(Instant::now).elapsed() > SUBMIT_PATIENCE {
-                        return result
-                            .context("the job may or may not have been accepted, which `allot jobs --all` will show");
-                    }
-                    tokio::time::sleep(RETRY_PAUSE).await;
-                }
+            let patience = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
+                Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => SUBMIT_PATIENCE,
+                Some(Error::Refused { code, .. }) if code == "database" => DATABASE_PATIENCE,
                 _ => {
                     return result
                         .inspect(|job: &JobStatus| job.warnings.iter().for_each(|warning| output::note(warning)));
                 }
+            };
+            if in_doubt_since.get_or_insert_with(Instant::now).elapsed() > patience {
+                return result.context("the job may or may not have been accepted, which `allot jobs --all` will show");
             }
+            tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
 

@@ -20,7 +20,11 @@ const PASSED_ON: &str = "PATH HOME USER LOGNAME LANG TZ TMPDIR LD_LIBRARY_PATH A
 
 /// Where the server is looked for, again at each try, since a restarted one may have another port.
 pub enum Source {
-    Fixed { url: String, token: String },
+    /// Servers on one database, any of which will do.
+    Fixed {
+        urls: Vec<String>,
+        token: String,
+    },
     Home(Home),
 }
 
@@ -31,23 +35,50 @@ pub fn variable(name: &str) -> Option<String> {
 impl Source {
     pub fn from_environment() -> Result<Source> {
         let Some(url) = variable("ALLOT_URL") else { return Ok(Source::Home(Home::from_environment()?)) };
-        if !url.starts_with("http://") {
-            bail!("ALLOT_URL `{url}` does not start with http://; give the `url` from the server's server.json");
+        let urls: Vec<String> = url.split(',').map(|url| url.trim().to_owned()).collect();
+        if let Some(url) = urls.iter().find(|url| !url.starts_with("http://") && !url.starts_with("https://")) {
+            bail!(
+                "ALLOT_URL `{url}` does not start with http:// or https://; give the `url` from the server's server.json"
+            );
         }
         let token = variable("ALLOT_TOKEN")
             .context("ALLOT_URL is set but ALLOT_TOKEN is not; set it to the `token` from the server's server.json")?;
-        Ok(Source::Fixed { url, token })
+        Ok(Source::Fixed { urls, token })
     }
 
-    /// Its URL and token.
-    pub fn locate(&self) -> Result<(String, String)> {
+    /// Its URL and token. Each `turn` gives the next of several.
+    pub fn locate(&self, turn: usize) -> Result<(String, String)> {
         match self {
-            Source::Fixed { url, token } => Ok((url.clone(), token.clone())),
+            Source::Fixed { urls, token } => Ok((urls[turn % urls.len()].clone(), token.clone())),
             Source::Home(home) => match home.running_server() {
                 Some(info) => Ok((info.url, variable("ALLOT_TOKEN").unwrap_or(info.token))),
                 None => bail!("no server is running in {}; start one with `allot server start`", home.path().display()),
             },
         }
+    }
+
+    pub fn servers(&self) -> usize {
+        if let Source::Fixed { urls, .. } = self { urls.len() } else { 1 }
+    }
+
+    pub fn http_client(&self) -> Result<reqwest::Client> {
+        // A site's web proxy must not see the token.
+        let builder = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
+        let builder = match (self, variable("ALLOT_CA_FILE")) {
+            // It is known by its lock on the home, and its certificate is seldom for the address that it has there.
+            (Source::Home(_), _) => builder.tls_danger_accept_invalid_certs(true),
+            (_, Some(path)) => {
+                let pem = std::fs::read(&path).with_context(|| format!("cannot read ALLOT_CA_FILE {path}"))?;
+                let certificates = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());
+                builder.tls_certs_only(
+                    certificates.with_context(|| format!("ALLOT_CA_FILE {path} holds no certificate in PEM"))?,
+                )
+            }
+            (Source::Fixed { urls, .. }, None) if urls.iter().any(|url| url.starts_with("https://")) => builder,
+            // Reading the system's certificates would take longer than all the rest of a command.
+            _ => builder.tls_certs_only([]),
+        };
+        Ok(builder.build()?)
     }
 }
 

@@ -128,7 +128,7 @@ impl Follower<'_> {
             };
             let mut response =
                 self.client.send(Method::GET, &["jobs", id, "logs"], |request| request.query(&query)).await?;
-            while let Some(chunk) = Client::next_chunk(&mut response).await? {
+            while let Some(chunk) = self.client.next_chunk(&mut response).await? {
                 offset += chunk.as_ref().len() as u64;
                 if label.is_empty() && !self.json {
                     print(chunk.as_ref().to_vec()).await?;

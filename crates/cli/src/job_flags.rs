@@ -114,7 +114,7 @@ const SIZE: &str = "Size and place";
 const LIFE: &str = "Starting and ending";
 const PROCESS: &str = "Process";
 
-fn pair<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
+pub fn pair<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
     let (name, value) = text.split_once('=').ok_or("write a name and a value with `=` between them")?;
     Ok((name.to_owned(), value.parse().map_err(|error: T::Err| error.to_string())?))
 }
@@ -173,7 +173,8 @@ impl JobFlags {
         file.resources.extend(self.resources);
         file.node_selector.extend(self.node_selector);
         file.inputs.extend(self.inputs.into_iter().map(|(at, size)| Input { at, size }));
-        let workdir = std::path::absolute(self.workdir.or(file.workdir).as_deref().unwrap_or("."));
+        let stated = self.workdir.or(file.workdir);
+        let workdir = std::path::absolute(stated.as_deref().unwrap_or("."));
         let workdir = workdir.context("the job's folder cannot be found; name one with --workdir")?;
         let workdir =
             workdir.to_str().context("the folder's name is not UTF-8; name another with --workdir")?.to_owned();
@@ -204,7 +205,8 @@ impl JobFlags {
             hold: self.hold || file.hold,
             inherited_env: image.is_none().then(inherited_environment),
             inherited_umask: Some(umask()),
-            workdir: Some(workdir),
+            inherited_workdir: stated.is_none().then(|| workdir.clone()),
+            workdir: stated.and(Some(workdir)),
             image,
             ..file
         };

@@ -57,6 +57,8 @@ enum Command {
     Resubmit(submit::ResubmitArgs),
     /// Apply a cluster file, whole or not at all
     Apply(apply::Args),
+    /// Print the present configuration as a cluster file
+    Export,
     /// Manage reserved capacity
     #[command(subcommand, alias = "allocations")]
     Allocation(allocation::Verb),
@@ -99,6 +101,7 @@ impl Command {
             Command::Release(ids) => control::hold(ids, false, json).await,
             Command::Reprioritise(args) => control::reprioritise(args, json).await,
             Command::Apply(args) => apply::run(args, json).await,
+            Command::Export => apply::export(json).await,
             Command::Allocation(verb) => allocation::run(verb, json).await,
             Command::Queue(verb) => queue::run(verb, json).await,
             Command::Workspace(verb) => workspace::run(verb, json).await,
@@ -125,6 +128,7 @@ fn start() -> Result<ExitCode> {
     // A lock or pipe that our caller left open must not live on in a server and its jobs.
     close_fds::set_fds_cloexec(3, &[]);
     let cli = Cli::parse();
+    allot_server::set_up_tls();
     let mut builder = match cli.command {
         Command::Serve(_) | Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),

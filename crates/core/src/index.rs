@@ -53,6 +53,8 @@ impl Class {
 
 /// Decides which single nodes a job may use, for what a class does not show.
 pub type NodeFilter<'a> = &'a dyn Fn(NodeId) -> bool;
+/// The same for a job whose workers may differ.
+pub type WorkerFilter<'a> = &'a dyn Fn(NodeId, &Demand) -> bool;
 
 /// Counts classes as they appear in one index. A class that empties and comes back gets a new one.
 pub type Serial = u64;
@@ -198,14 +200,16 @@ impl RoomIndex {
         &'a self,
         shape: &'a Shape,
         demand: &'a Demand,
-        allowed: NodeFilter<'a>,
+        allowed: WorkerFilter<'a>,
     ) -> impl Iterator<Item = (NodeId, &'a Class)> {
         let classes = self.fitting(shape, demand);
-        classes.flat_map(move |(serial, class)| self.nodes_of(serial, allowed).map(move |node| (node, class)))
+        let nodes =
+            classes.flat_map(|(serial, class)| self.members[&serial].nodes.iter().map(move |&node| (node, class)));
+        nodes.filter(move |&(node, _)| allowed(node, demand))
     }
 
     /// Whether all of a job's workers fit at once. Exact for one group; several are seated greedily, in order.
-    pub fn has_room(&self, shape: &Shape, allowed: NodeFilter) -> bool {
+    pub fn has_room(&self, shape: &Shape, allowed: WorkerFilter) -> bool {
         let mut used: BTreeMap<NodeId, Room> = BTreeMap::new();
         shape.groups.iter().enumerate().all(|(number, group)| {
             let is_last = number + 1 == shape.groups.len();
@@ -225,11 +229,11 @@ impl RoomIndex {
     }
 
     /// All room on allowed nodes of a model that the shape accepts.
-    pub fn total(&self, shape: &Shape, allowed: NodeFilter) -> Resources {
+    pub fn total(&self, shape: &Shape, allowed: WorkerFilter) -> Resources {
         let suitable = self.classes().filter(|(class, _)| class.suits(shape));
-        let count = |nodes: &BTreeSet<NodeId>| match shape.selector.is_empty() {
-            true => nodes.len(),
-            false => nodes.iter().filter(|&&node| allowed(node)).count(),
+        let count = |nodes: &BTreeSet<NodeId>| match shape.is_picky() {
+            true => nodes.iter().filter(|&&node| shape.groups.iter().any(|group| allowed(node, &group.demand))).count(),
+            false => nodes.len(),
         };
         suitable.map(|(class, nodes)| class.room.size().times(count(nodes) as u32)).sum()
     }

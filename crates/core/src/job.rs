@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::refusal::{Refusal, keyword};
-use crate::resources::{Devices, Shape};
+use crate::resources::{Demand, Devices, Resources, Shape};
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,11 +23,26 @@ pub enum Kind {
 }
 
 /// Who made a job, and so who runs it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     #[default]
     Submitted,
+    /// Pods that someone else made, in worker order. Each runs once, and their controller decides what follows.
+    Pods(Arc<[PodRef]>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodRef {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl Origin {
+    pub fn pods(&self) -> &[PodRef] {
+        if let Origin::Pods(pods) = self { pods } else { &[] }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,6 +64,9 @@ pub struct JobSpec {
     pub queue: QueueId,
     pub submitted: Time,
     pub shape: Arc<Shape>,
+    /// What each worker's own command gets, where the shape counts sidecars and the like as well.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked: Option<Box<Demand>>,
     pub time_limit: Option<Span>,
     pub max_wait: Option<Span>,
     pub grace: Span,
@@ -164,11 +182,22 @@ pub enum WorkerEnd {
     Lost(String),
     /// A fault of ours or of the cluster, which may pass.
     LaunchFault(String),
+    /// The cluster would not take it. The job stays out of line, where it evicts nobody, until a probe passes.
+    Refused(Rejection),
+    /// Its owner took it away.
+    Withdrawn(String),
     /// The job's own fault, such as a missing program.
     Unlaunchable {
         code: i32,
         cause: String,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rejection {
+    pub cause: String,
+    /// It is likely to be lifted, as a full quota is, so it never fails the job.
+    pub passing: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,6 +212,9 @@ pub enum Phase {
 pub struct Worker {
     pub spot: Spot,
     pub phase: Phase,
+    /// What holds up its start, in the executor's words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Box<str>>,
 }
 
 impl Worker {
@@ -285,6 +317,9 @@ pub struct Strikes {
     pub restarts: u32,
     /// Attempts in a row that were lost soon after they started.
     pub losses: u32,
+    /// Reservations at home that it gave up in order to borrow, since it last started there.
+    #[serde(default)]
+    pub forfeits: u32,
 }
 
 /// Sorts by priority, then arrival.
@@ -354,6 +389,30 @@ impl Job {
             let live = (0..).zip(&attempt.workers).filter(|(_, worker)| worker.end().is_none());
             live.map(move |(worker, state)| (WorkerId { job: self.id, attempt: attempt.number, worker }, state))
         })
+    }
+
+    pub fn is_outside(&self) -> bool {
+        self.spec.origin != Origin::Submitted
+    }
+
+    /// Our gangs keep all their room until the last worker ends. An outside pod's is needed by its replacement.
+    pub fn holds_room_for(&self, worker: &Worker) -> bool {
+        !self.is_outside() || worker.end().is_none()
+    }
+
+    /// What its attempt or its claim takes.
+    pub fn held(&self) -> Resources {
+        let size = |worker: &Worker| self.spec.shape.groups[usize::from(worker.spot.group)].demand.size;
+        match self.is_outside() && self.attempt().is_some() {
+            true => self.live_workers().map(|(_, worker)| size(worker)).sum(),
+            false => self.spec.shape.total(),
+        }
+    }
+
+    /// Whether its last attempt was turned away by the cluster.
+    pub fn was_refused(&self) -> bool {
+        let mut workers = self.attempts.last().into_iter().flat_map(|attempt| &attempt.workers);
+        workers.any(|worker| matches!(worker.end(), Some(WorkerEnd::Refused(_))))
     }
 
     pub fn exit_code(&self) -> Option<i32> {

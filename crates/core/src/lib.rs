@@ -6,6 +6,7 @@
 pub mod cell;
 pub mod executor;
 pub mod explain;
+pub mod gpu_model;
 pub mod ids;
 pub mod index;
 pub mod job;
@@ -18,6 +19,7 @@ pub mod priority;
 pub mod refusal;
 pub mod resources;
 pub mod room;
+pub mod rules;
 pub mod scheduler;
 pub mod units;
 

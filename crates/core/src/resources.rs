@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, Sub};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::rules::{Mark, Rules};
 use crate::units::{WHOLE, bytes, count, listing, milli};
 
 /// GPU device indices on one node.
@@ -15,6 +17,14 @@ pub type Devices = SmallVec<[u16; 8]>;
 
 /// Amounts of named things that a node has a fixed number of.
 pub type Counters = BTreeMap<String, u64>;
+
+/// The counter of which each pod takes one.
+pub const POD_SLOTS: &str = "pods";
+
+/// An amount of a counter, in words.
+pub fn counted(name: &str, amount: u64) -> String {
+    if name == POD_SLOTS { count(amount as usize, "pod slot") } else { format!("{amount} of `{name}`") }
+}
 
 /// GPUs and CPUs in thousandths, memory in bytes. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -84,9 +94,16 @@ pub struct Demand {
     pub size: Resources,
     #[serde(default, skip_serializing_if = "Counters::is_empty")]
     pub counters: Counters,
+    /// Set wherever nodes can have taints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rules: Option<Arc<Rules>>,
 }
 
 impl Demand {
+    pub fn marks(&self) -> &[Arc<Mark>] {
+        self.rules.as_ref().map_or(&[], |rules| &rules.bears)
+    }
+
     pub fn device_count(&self) -> usize {
         self.size.gpu.div_ceil(WHOLE) as usize
     }
@@ -100,7 +117,7 @@ impl Demand {
 impl fmt::Display for Demand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.size)?;
-        self.counters.iter().try_for_each(|(name, amount)| write!(f, ", plus {amount} of `{name}`"))
+        self.counters.iter().try_for_each(|(name, &amount)| write!(f, ", plus {}", counted(name, amount)))
     }
 }
 
@@ -141,6 +158,11 @@ impl Shape {
 
     pub fn accepts_model(&self, model: &str) -> bool {
         self.models.is_empty() || self.models.iter().any(|accepted| accepted == model)
+    }
+
+    /// Whether anything but a node's room and GPU model can rule it out.
+    pub fn is_picky(&self) -> bool {
+        !self.selector.is_empty() || self.groups.iter().any(|group| group.demand.rules.is_some())
     }
 
     pub fn accepts_labels(&self, labels: &BTreeMap<String, String>) -> bool {

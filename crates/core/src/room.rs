@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::resources::{Counters, Demand, Devices, Resources, Shape};
+use crate::rules::{Marks, add_marks};
 
 /// What a queue may still use on one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,6 +13,8 @@ pub struct Room {
     /// Free thousandths of each device, by device index.
     pub gpus: SmallVec<[u16; 8]>,
     pub counters: Counters,
+    /// Those that are there already.
+    pub marks: Marks,
 }
 
 impl Room {
@@ -30,7 +33,11 @@ impl Room {
         for (name, &need) in &demand.counters {
             slots = slots.min(times(self.counters.get(name).copied().unwrap_or(0), need));
         }
-        slots.try_into().unwrap_or(u32::MAX)
+        match demand.rules.as_ref().filter(|rules| !rules.shuns.is_empty()) {
+            Some(rules) if rules.clash(&self.marks).is_some() => 0,
+            Some(rules) if rules.clash(&rules.bears).is_some() => slots.min(1) as u32,
+            _ => slots.try_into().unwrap_or(u32::MAX),
+        }
     }
 
     pub fn fits(&self, demand: &Demand) -> bool {
@@ -54,6 +61,7 @@ impl Room {
         }
         self.cpu -= demand.size.cpu;
         self.memory -= demand.size.memory;
+        add_marks(&mut self.marks, demand.marks());
         for (name, free) in &mut self.counters {
             *free -= demand.counters.get(name).copied().unwrap_or(0);
         }

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use allot_core::executor::{Environment, Executor, Launch, LaunchWorker, Program, Report, TerminalSize};
+use allot_core::executor::{Environment, Executor, Launch, LaunchWorker, MASTER_PORTS, Program, Report, TerminalSize};
 use allot_core::job::WorkerEnd;
 use allot_core::refusal::quoted;
-use allot_core::{Refusal, Span, WorkerId, refuse};
+use allot_core::{Refusal, Span, Time, WorkerId, refuse};
+use allot_lease::Term;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::cgroup::OwnCgroup;
@@ -19,8 +20,6 @@ use crate::protocol::{Brief, Control, Header, Record, VERSION, WorkerFiles, crea
 use crate::watch::Watch;
 use crate::{program, variables};
 
-/// Below the kernel's ephemeral range, so that no outgoing connection takes the port before the job binds it.
-const MASTER_PORTS: std::ops::Range<u16> = 20_000..29_400;
 /// Small enough that a line of them is written to the control pipe in one piece.
 const INPUT_BYTES_PER_LINE: usize = 512;
 
@@ -49,6 +48,7 @@ pub struct LocalExecutor {
     workers: Mutex<BTreeMap<WorkerId, Handle>>,
     launcher: Arc<Launcher>,
     reports: UnboundedSender<Report>,
+    term: Term,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -57,7 +57,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl LocalExecutor {
     /// Adopts the workers that an earlier server left. Those that ended meanwhile are reported before this returns.
-    pub fn open(home: &Path, instance: &str, reports: UnboundedSender<Report>) -> io::Result<LocalExecutor> {
+    pub fn open(
+        home: &Path,
+        instance: &str,
+        reports: UnboundedSender<Report>,
+        term: Term,
+    ) -> io::Result<LocalExecutor> {
         let no_cgroup = || io::Error::other("the server is in no memory cgroup");
         let executor = LocalExecutor {
             records: home.join("workers").join(instance),
@@ -70,6 +75,7 @@ impl LocalExecutor {
             workers: Mutex::default(),
             launcher: Arc::default(),
             reports,
+            term,
         };
         create_privately(&executor.records)?;
         executor.refuse_other_databases_workers(&home.join("workers"))?;
@@ -115,7 +121,14 @@ impl LocalExecutor {
         let (controls, receiver) = unbounded_channel();
         let same_boot = header.boot_id == self.boot_id;
         lock(&self.workers).insert(id, Handle { header, controls });
-        Watch { id, files: self.files(id), controls: receiver, reports: self.reports.clone(), same_boot }
+        Watch {
+            id,
+            files: self.files(id),
+            controls: receiver,
+            reports: self.reports.clone(),
+            same_boot,
+            term: self.term.clone(),
+        }
     }
 
     pub fn configure(&self, settings: Settings) {
@@ -141,11 +154,6 @@ impl LocalExecutor {
         on_it.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
     }
 
-    /// Whether a worker has been launched, and its end is not yet stored.
-    pub fn knows(&self, worker: WorkerId) -> bool {
-        lock(&self.workers).contains_key(&worker)
-    }
-
     pub fn type_into(&self, worker: WorkerId, input: &[u8]) {
         input.chunks(INPUT_BYTES_PER_LINE).for_each(|chunk| _ = self.send(worker, Control::Input(chunk.to_vec())));
     }
@@ -160,13 +168,14 @@ impl LocalExecutor {
     }
 
     fn report_end(&self, worker: WorkerId, end: WorkerEnd) {
-        _ = self.reports.send(Report::Ended { worker, at: crate::now(), end });
+        _ = self.reports.send(Report::Ended { worker, at: allot_lease::now(), end });
     }
 
     /// The attempt's port if one of its workers is known, else one that no other attempt has and nothing listens on.
     fn master_port(&self, launch: &Launch) -> Option<u16> {
         let workers = lock(&self.workers);
-        let [first, last] = [0, u32::MAX].map(|worker| WorkerId { job: launch.job, attempt: launch.attempt, worker });
+        let [first, last] =
+            [0, u32::MAX].map(|worker| WorkerId { job: launch.job.id, attempt: launch.attempt, worker });
         if let Some((_, sibling)) = workers.range(first..=last).next() {
             return Some(sibling.header.master_port);
         }
@@ -224,6 +233,7 @@ impl LocalExecutor {
             terminal: program.terminal,
             umask: program.umask,
             grace: launch.grace,
+            not_after: Time(0),
             log: self.log_path(id),
             log_limit: settings.log_limit,
             files,
@@ -260,7 +270,7 @@ impl Executor for LocalExecutor {
     fn ensure_running(&self, launch: Launch) {
         let port = self.master_port(&launch);
         for worker in &launch.workers {
-            let id = WorkerId { job: launch.job, attempt: launch.attempt, worker: worker.number };
+            let id = launch.id(worker);
             if self.knows(id) {
                 continue;
             }
@@ -274,10 +284,19 @@ impl Executor for LocalExecutor {
                     WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
                 ),
                 Some(Ok(brief)) => {
-                    drop(tokio::spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief)))
+                    self.term.spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief))
                 }
             }
         }
+    }
+
+    /// Nothing here refuses a launch.
+    fn probe(&self, launch: Launch) {
+        _ = self.reports.send(Report::Probed(launch.job.id, Ok(())));
+    }
+
+    fn knows(&self, worker: WorkerId) -> bool {
+        lock(&self.workers).contains_key(&worker)
     }
 
     fn ensure_stopped(&self, worker: WorkerId, grace: Span) {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_core::cell::ForeignUse;
+use allot_core::gpu_model::short_name;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
@@ -18,20 +19,6 @@ pub struct Gpus {
     nvml: Nvml,
     pub(crate) count: u16,
     pub(crate) model: Option<Arc<str>>,
-}
-
-/// `NVIDIA A100-SXM4-80GB` is `a100`, and `NVIDIA GeForce RTX 4090` is `rtx4090`.
-fn short_name(product: &str) -> String {
-    let product = product.to_lowercase();
-    let words = product.split([' ', '-']).filter(|word| !["nvidia", "tesla", "geforce", "quadro"].contains(word));
-    let mut name = String::new();
-    for word in words {
-        name += word;
-        if word.contains(|c: char| c.is_ascii_digit()) {
-            break;
-        }
-    }
-    name
 }
 
 impl Gpus {
@@ -77,20 +64,5 @@ impl Gpus {
         }
         found.sort_by_key(|process| (process.gpu, process.pid));
         found
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn products_get_the_names_that_people_use() {
-        let products = [
-            "NVIDIA A100-SXM4-80GB",
-            "NVIDIA H100 80GB HBM3",
-            "Tesla T4",
-            "NVIDIA GeForce RTX 4090",
-            "NVIDIA RTX A6000",
-        ];
-        assert_eq!(products.map(super::short_name), ["a100", "h100", "t4", "rtx4090", "rtxa6000"]);
     }
 }

@@ -17,8 +17,3 @@ pub use executor::{LocalExecutor, Settings};
 pub use gpus::Gpus;
 pub use launcher::{SUPERVISE, run_launcher};
 pub use machine::discover;
-
-/// The wall clock.
-pub fn now() -> allot_core::Time {
-    allot_core::Time(std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64))
-}

@@ -36,6 +36,8 @@ pub struct Brief {
     pub grace: Span,
     pub log: PathBuf,
     pub log_limit: u64,
+    /// When the server's lease runs out. After that a successor may have launched the worker itself.
+    pub not_after: Time,
 }
 
 /// A record's first line, written by the server before the supervisor exists.

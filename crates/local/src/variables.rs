@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::executor::{Environment, Launch, LaunchWorker, Program};
+use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, Program};
 
 use crate::protocol::{Header, TAG_VARIABLE};
 
@@ -26,37 +26,16 @@ pub fn usual_folder() -> String {
 }
 
 pub fn for_worker(launch: &Launch, worker: &LaunchWorker, header: &Header, devices: &[u16]) -> Variables {
-    let (rank, size, port) = (worker.number.to_string(), launch.gang_size.to_string(), header.master_port.to_string());
-    let for_torch = [
-        ("MASTER_ADDR", "127.0.0.1"),
-        ("MASTER_PORT", &port),
-        ("RANK", &rank),
-        ("WORLD_SIZE", &size),
-        ("PET_MASTER_ADDR", "127.0.0.1"),
-        ("PET_MASTER_PORT", &port),
-        ("PET_NODE_RANK", &rank),
-        ("PET_NNODES", &size),
-        ("PET_NPROC_PER_NODE", &worker.gpus.len().max(1).to_string()),
-        ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", &launch.grace.0.div_ceil(1000).to_string()),
-    ];
     let devices = devices.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
-    let ours = [
-        ("ALLOT_JOB_ID", &*launch.job.to_string()),
-        ("ALLOT_ATTEMPT", &launch.attempt.to_string()),
-        ("ALLOT_WORKER", &rank),
-        ("ALLOT_WORKERS", &size),
-        (TAG_VARIABLE, &header.tag),
-        ("CUDA_VISIBLE_DEVICES", &devices),
-        ("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),
-    ];
-    let owned = |(name, value): (&str, &str)| (name.to_owned(), value.to_owned());
+    let owned = |(name, value): (&str, String)| (name.to_owned(), value);
 
     // Later ones win: a job's own `env` may override what we set for torch, and what it merely inherited may not.
     let mut variables = inherited(launch.program, launch.environment);
     variables.extend(launch.program.workdir.clone().map(|folder| ("PWD".to_owned(), folder)));
-    variables.extend(for_torch.map(owned));
+    variables.extend(MASTER_ADDRESSES.map(|name| owned((name, "127.0.0.1".to_owned()))));
+    variables.extend(launch.torch_variables(worker, header.master_port).map(owned));
     variables.extend(launch.environment.stated.clone());
-    variables.extend(ours.map(owned));
-    variables.extend(launch.job.array_index().map(|index| ("ALLOT_ARRAY_INDEX".to_owned(), index.to_string())));
+    variables.extend(launch.identity(worker).into_iter().map(owned));
+    variables.extend([(TAG_VARIABLE, header.tag.clone()), ("CUDA_VISIBLE_DEVICES", devices)].map(owned));
     variables
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use allot_core::WorkerId;
 use allot_core::executor::Report;
 use allot_core::job::WorkerEnd;
+use allot_lease::Term;
 use rustix::fs::{CWD, MemfdFlags, Mode};
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, Interest};
@@ -29,6 +30,7 @@ pub struct Watch {
     pub controls: UnboundedReceiver<Control>,
     pub reports: UnboundedSender<Report>,
     pub same_boot: bool,
+    pub term: Term,
 }
 
 impl Watch {
@@ -46,11 +48,14 @@ impl Watch {
         Ok(ours)
     }
 
-    pub async fn launch(self, launcher: Arc<Launcher>, brief: Brief) {
+    pub async fn launch(self, launcher: Arc<Launcher>, mut brief: Brief) {
+        brief.not_after = self.term.in_force().await;
         match self.spawn(&launcher, brief).await {
             Ok((control, mut notice)) => self.attend(control, async move { notice.read_u8().await.is_ok() }).await,
-            Err(error) => self
-                .report(crate::now(), WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}"))),
+            Err(error) => self.report(
+                allot_lease::now(),
+                WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}")),
+            ),
         }
     }
 
@@ -68,8 +73,8 @@ impl Watch {
         match (control, record.ended) {
             (_, Some((at, end))) => self.report(at, end),
             (Err(_), None) if !record.launching => return false,
-            (Err(_), None) => drop(tokio::spawn(self.conclude(false))),
-            (Ok(control), None) => drop(tokio::spawn(self.attend(control, started))),
+            (Err(_), None) => self.term.clone().spawn(self.conclude(false)),
+            (Ok(control), None) => self.term.clone().spawn(self.attend(control, started)),
         }
         true
     }
@@ -117,7 +122,7 @@ impl Watch {
             }
         };
         _ = std::fs::remove_file(self.files.env_file());
-        self.report(crate::now(), end);
+        self.report(allot_lease::now(), end);
     }
 
     fn report(&self, at: allot_core::Time, end: WorkerEnd) {

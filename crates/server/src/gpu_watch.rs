@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::cell::ForeignUse;
-use allot_local::Gpus;
+use allot_local::{Gpus, LocalExecutor};
 use tokio::sync::Mutex;
 
 use crate::engine::Handle;
@@ -15,18 +15,19 @@ const LOOK_EVERY: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct GpuWatch {
     gpus: Arc<Gpus>,
+    executor: Arc<LocalExecutor>,
     engine: Handle,
     /// Keeps an older sight from overtaking a newer one.
     turn: Arc<Mutex<()>>,
 }
 
 impl GpuWatch {
-    pub fn new(gpus: Gpus, engine: Handle) -> GpuWatch {
-        GpuWatch { gpus: Arc::new(gpus), engine, turn: Arc::default() }
+    pub fn new(gpus: Gpus, engine: Handle) -> Option<GpuWatch> {
+        Some(GpuWatch { gpus: Arc::new(gpus), executor: engine.runner.local()?.clone(), engine, turn: Arc::default() })
     }
 
     async fn look(&self) -> Vec<ForeignUse> {
-        let (gpus, executor) = (self.gpus.clone(), self.engine.executor.clone());
+        let (gpus, executor) = (self.gpus.clone(), self.executor.clone());
         tokio::task::spawn_blocking(move || gpus.foreign_use(&executor)).await.unwrap_or_default()
     }
 

@@ -11,6 +11,8 @@ use rustix::io::Errno;
 use rustix::process::{Flock, FlockType};
 use serde::{Deserialize, Serialize};
 
+const SHORTEST_TOKEN: usize = 24;
+
 /// The content of `server.json`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ServerInfo {
@@ -25,7 +27,7 @@ pub struct Home(PathBuf);
 /// The locks of a running server.
 pub(crate) struct Tenancy {
     home: Home,
-    _locks: [File; 2],
+    _locks: Vec<File>,
 }
 
 fn open_privately(path: &Path) -> Result<File> {
@@ -120,19 +122,34 @@ impl Home {
         self.lock_holder()?.pid.is_none_or(|pid| pid.as_raw_pid() as u32 == info.pid).then_some(info)
     }
 
-    pub(crate) fn occupy(&self, database: &Path) -> Result<Tenancy> {
+    /// `database` is an SQLite file, which no other server may have.
+    pub(crate) fn occupy(&self, database: Option<&Path>) -> Result<Tenancy> {
         self.create()?;
-        let home_lock = lock(&self.lock_path(), &self.0.display().to_string())?;
+        let mut locks = vec![lock(&self.lock_path(), &self.0.display().to_string())?];
         _ = fs::remove_file(self.info_path());
-        // It holds secrets, and SQLite gives its other files the same mode.
-        open_privately(database)?;
-        let database_lock =
-            lock(&fs::canonicalize(database)?.with_added_extension("lock"), &database.display().to_string())?;
-        Ok(Tenancy { home: self.clone(), _locks: [home_lock, database_lock] })
+        if let Some(database) = database {
+            // It holds secrets, and SQLite gives its other files the same mode.
+            open_privately(database)?;
+            locks.push(lock(
+                &fs::canonicalize(database)?.with_added_extension("lock"),
+                &database.display().to_string(),
+            )?);
+        }
+        Ok(Tenancy { home: self.clone(), _locks: locks })
     }
 
     /// The same after a restart, so that clients which were given it ride through.
-    pub(crate) fn admin_token(&self) -> Result<String> {
+    pub(crate) fn admin_token(&self, given: Option<&Path>) -> Result<String> {
+        if let Some(path) = given {
+            let token = allot_api::parse::read_text(path)?.trim().to_owned();
+            if token.len() < SHORTEST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+                bail!(
+                    "{} does not hold a token; write at least {SHORTEST_TOKEN} random letters and digits there",
+                    path.display()
+                );
+            }
+            return Ok(token);
+        }
         let path = self.0.join("admin.token");
         match fs::read_to_string(&path) {
             Ok(token) if !token.trim().is_empty() => return Ok(token.trim().to_owned()),

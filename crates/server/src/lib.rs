@@ -1,24 +1,31 @@
 //! The server: one engine task that owns the scheduler, and the HTTP API in front of it.
 
+mod config_file;
+mod door;
 mod engine;
 mod gpu_watch;
 pub mod home;
 mod http;
+mod leadership;
+mod runner;
 mod statuses;
+mod tls;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use axum::serve::ListenerExt;
+use allot_store::Location;
+use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
-use self::engine::{Engine, StartFile};
-use self::gpu_watch::GpuWatch;
+use self::config_file::ConfigFile;
+use self::door::Role;
 use self::home::{Home, ServerInfo};
+use self::leadership::Server;
+use self::tls::Tls;
+pub use self::tls::set_up_tls;
 
 /// The one user so far, who holds the token in `server.json`.
 const ADMIN: &str = "admin";
@@ -26,69 +33,87 @@ const ADMIN: &str = "admin";
 pub struct Options {
     pub home: Home,
     pub listen: String,
+    /// How the other servers on the database reach this one, as `host:port`.
+    pub advertise: Option<String>,
     pub database: Option<String>,
+    pub on_kubernetes: bool,
+    /// A certificate and its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// Holds the administrator's token, in place of one that the server makes.
+    pub token_file: Option<PathBuf>,
     pub config: Option<PathBuf>,
     /// Remove what `config` leaves out, and GPUs that can no longer be found.
     pub prune: bool,
     pub force: bool,
 }
 
-fn database_path(options: &Options) -> Result<PathBuf> {
-    let Some(url) = &options.database else { return Ok(options.home.database()) };
-    let path = url.strip_prefix("sqlite://").or(url.strip_prefix("sqlite:")).unwrap_or(url);
-    if let Some((scheme, _)) = path.split_once("://") {
-        bail!("`{scheme}` databases are not supported; give sqlite://PATH");
+impl Options {
+    /// For a server on this machine alone, with its state in its home.
+    pub fn local(home: Home) -> Options {
+        Options {
+            home,
+            listen: "127.0.0.1:0".to_owned(),
+            advertise: None,
+            database: None,
+            on_kubernetes: false,
+            tls: None,
+            token_file: None,
+            config: None,
+            prune: false,
+            force: false,
+        }
     }
-    let path = path.split_once('?').map_or(path, |(path, _)| path);
-    if path.is_empty() || path == ":memory:" {
-        bail!("a database in memory would lose jobs; give sqlite://PATH");
-    }
-    Ok(std::path::absolute(path)?)
 }
 
 /// The address by which a client on this machine reaches a listener.
-fn local_url(mut address: SocketAddr) -> String {
+fn local_address(mut address: SocketAddr) -> SocketAddr {
     match address.ip() {
         IpAddr::V4(ip) if ip.is_unspecified() => address.set_ip(Ipv4Addr::LOCALHOST.into()),
         IpAddr::V6(ip) if ip.is_unspecified() => address.set_ip(Ipv6Addr::LOCALHOST.into()),
         _ => {}
     }
-    format!("http://{address}")
+    address
+}
+
+/// Each running worker and each waiting client costs a descriptor.
+fn raise_file_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.min(Some(1 << 16)).max(current), maximum });
 }
 
 /// Runs until `quit`, or a request to stop. Running jobs go on, and the next server adopts them.
 pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl Future<Output = ()>) -> Result<()> {
-    let start_file =
-        options.config.as_deref().map(|path| StartFile::read(path, options.prune, options.force)).transpose()?;
-    let database = database_path(&options)?;
-    let tenancy = options.home.occupy(&database)?;
-    let listener = tokio::net::TcpListener::bind(&options.listen).await;
-    let listener =
-        listener.with_context(|| format!("cannot listen on `{}`; choose another --listen address", options.listen))?;
-    let url = local_url(listener.local_addr()?);
-    // Each running worker and each waiting client costs a descriptor.
-    let most_files = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(
-        Resource::Nofile,
-        Rlimit { current: most_files.min(Some(1 << 16)).max(getrlimit(Resource::Nofile).current), maximum: most_files },
-    );
+    let Options { home, listen, prune, force, .. } = &options;
+    let config_file = options.config.clone().map(|path| ConfigFile::new(path, *prune, *force));
+    let config = config_file.as_ref().map(ConfigFile::read).transpose()?;
+    let location = options.database.as_deref().map(Location::parse).transpose().map_err(|error| anyhow!(error))?;
+    let location = location.unwrap_or_else(|| Location::Sqlite(home.database()));
+    let tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?;
+    let cluster = if options.on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
+    let tenancy = home.occupy(if let Location::Sqlite(path) = &location { Some(path) } else { None })?;
+    let listener = tokio::net::TcpListener::bind(listen).await;
+    let listener = listener.with_context(|| format!("cannot listen on `{listen}`; choose another --listen address"))?;
+    raise_file_limit();
 
-    let (engine, handle, gpus) = Engine::start(options.home.path(), &database, start_file, options.prune).await?;
-    let gpu_watch = gpus.map(|gpus| GpuWatch::new(gpus, handle.clone()));
-    if let Some(watch) = &gpu_watch {
-        tokio::spawn(watch.clone().keep_looking());
-    }
-    let info = ServerInfo { url, token: options.home.admin_token()?, pid: std::process::id() };
-    let stop = Arc::new(Notify::new());
-    let router = http::router(handle, gpu_watch, &info, stop.clone());
-    // Replies are small, and Nagle's algorithm would hold a streamed log back.
-    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-    tokio::spawn(axum::serve(listener, router).into_future());
+    let bound = listener.local_addr()?;
+    let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, local_address(bound));
+    let info = ServerInfo { url, token: home.admin_token(options.token_file.as_deref())?, pid: std::process::id() };
+    let by_name = || format!("{}:{}", runner::host_name(), bound.port());
+    let address = options
+        .advertise
+        .clone()
+        .unwrap_or_else(|| if bound.ip().is_unspecified() { by_name() } else { bound.to_string() });
+    let role = watch::Sender::new(Role::Leaderless);
+    door::open(listener, tls, role.subscribe())?;
 
-    tenancy.publish(&info)?;
-    ready(&info);
-    tracing::info!("listening on {}, with its state in {}", info.url, options.home.path().display());
-    engine.run(async { tokio::select!(() = quit => (), () = stop.notified() => ()) }).await?;
+    let announce = || {
+        tenancy.publish(&info)?;
+        ready(&info);
+        tracing::info!("listening on {}, with its state in {}", info.url, home.path().display());
+        Ok(())
+    };
+    let server = Server { options: &options, location, cluster, config_file, info: &info, address, role };
+    server.run(config, announce, quit).await?;
     // Lets the last replies go out.
     tokio::time::sleep(Duration::from_millis(20)).await;
     tracing::info!("stopped; running jobs go on, and the next server adopts them");

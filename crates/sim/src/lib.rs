@@ -5,7 +5,7 @@ pub mod page;
 mod report;
 mod scenario;
 mod simulation;
-mod summary;
+pub mod summary;
 pub mod table;
 pub mod trace;
 mod workers;

@@ -28,7 +28,7 @@ pub struct Simulation {
     pub(crate) now: Time,
     until: Option<Time>,
     pub(crate) workload: Arc<Workload>,
-    usual_workspace: Option<String>,
+    pub(crate) usual_workspace: Option<String>,
     /// Jobs go by their number in the workload here and in the next two.
     to_come: VecDeque<usize>,
     pub(crate) accepted: Vec<Option<JobId>>,

@@ -22,11 +22,13 @@ const SIZES: [(&str, u64); 7] = [
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Figures {
-    /// Refused ones are not counted, here or below.
+    /// Refused ones are counted only in `refused`.
     pub jobs: usize,
+    pub refused: usize,
     /// Still waiting or running at the end.
     pub unfinished: usize,
     pub expired: usize,
+    pub timed_out: usize,
     pub mean_wait: f64,
     pub p99_wait: f64,
     pub max_wait: f64,
@@ -50,7 +52,6 @@ pub struct Part {
 pub struct Summary {
     #[serde(flatten)]
     pub figures: Figures,
-    pub refused: usize,
     pub end: f64,
     pub by_workspace: Vec<Part>,
     pub by_size: Vec<Part>,
@@ -68,7 +69,9 @@ impl std::ops::Deref for Summary {
 struct Sums {
     waits: Vec<Span>,
     ended: usize,
+    refused: usize,
     expired: usize,
+    timed_out: usize,
     completion: u128,
     preemptions: usize,
     held: u128,
@@ -93,6 +96,7 @@ impl Sums {
         let history = last.map_or(history, |attempt| history.after(attempt, now));
         self.waits.push(job.wait(now));
         self.expired += usize::from(job.state() == State::Expired);
+        self.timed_out += usize::from(job.state() == State::TimedOut);
         self.preemptions += history.preemptions as usize;
         self.held += gpus * u128::from(history.ran.0);
         self.lost += gpus * u128::from(history.ran_until_evicted.0.saturating_sub(history.checkpointed.0));
@@ -110,7 +114,9 @@ impl Sums {
         Figures {
             jobs,
             unfinished: jobs - self.ended,
+            refused: self.refused,
             expired: self.expired,
+            timed_out: self.timed_out,
             mean_wait: mean(self.waits.iter().map(|wait| u128::from(wait.0)).sum(), jobs),
             p99_wait: at((jobs * 99).div_ceil(100)),
             max_wait: at(jobs),
@@ -150,17 +156,31 @@ impl Simulation {
     pub fn summary(&self) -> Summary {
         let mut whole = Sums::default();
         let (mut workspaces, mut sizes): (BTreeMap<&str, Sums>, BTreeMap<usize, Sums>) = Default::default();
+        let size_of = |gpus: u64| SIZES.partition_point(|&(_, most)| most < gpus);
         for job in self.all_jobs() {
-            let size = SIZES.partition_point(|&(_, most)| most < job.spec.shape.total().gpu);
-            for sums in [&mut whole, workspaces.entry(&job.spec.workspace).or_default(), sizes.entry(size).or_default()]
+            let size = sizes.entry(size_of(job.spec.shape.total().gpu)).or_default();
+            [&mut whole, workspaces.entry(&job.spec.workspace).or_default(), size]
+                .into_iter()
+                .for_each(|sums| sums.add(job, self));
+        }
+        let layout = self.scheduler.cell().layout();
+        for job in self.refusals.keys().map(|&number| &self.workload.jobs[number].keys) {
+            let of_its_type = || layout.instance_types.get(job.instance_type.as_ref()?)?.gpu;
+            let each = job.gpus.as_ref().map(|gpus| gpus.0).or_else(of_its_type).unwrap_or(0);
+            whole.refused += 1;
+            sizes
+                .entry(size_of(each.saturating_mul(job.workers.as_ref().map_or(1, |all| all.0.into()))))
+                .or_default()
+                .refused += 1;
+            if let Some(name) =
+                job.workspace.as_deref().or(self.usual_workspace.as_deref()).or(layout.only_workspace().ok())
             {
-                sums.add(job, self);
+                workspaces.entry(name).or_default().refused += 1;
             }
         }
         let part = |name: &str, sums: Sums| Part { name: name.to_owned(), figures: sums.figures(self.gpu_time) };
         Summary {
             figures: whole.figures(self.gpu_time),
-            refused: self.refusals.len(),
             end: Span(self.now.0).as_secs_f64(),
             by_workspace: workspaces.into_iter().map(|(name, sums)| part(name, sums)).collect(),
             by_size: sizes.into_iter().map(|(size, sums)| part(SIZES[size].0, sums)).collect(),

@@ -6,10 +6,11 @@ use allot_core::units::duration;
 
 use crate::summary::{Figures, Part, Summary, size_names};
 
-pub const HEADINGS: [&str; 10] = [
+pub const HEADINGS: [&str; 11] = [
     "run",
     "jobs",
     "not run",
+    "timed out",
     "mean wait",
     "p99 wait",
     "longest wait",
@@ -27,11 +28,12 @@ pub struct Table {
     pub groups: Vec<(String, Vec<Row>)>,
 }
 
-fn row(run: &str, figures: &Figures, refused: usize) -> Row {
+fn row(run: &str, figures: &Figures) -> Row {
     [
         run.to_owned(),
         figures.jobs.to_string(),
-        (refused + figures.expired + figures.unfinished).to_string(),
+        (figures.refused + figures.expired + figures.unfinished).to_string(),
+        figures.timed_out.to_string(),
         duration(figures.mean_wait),
         duration(figures.p99_wait),
         duration(figures.max_wait),
@@ -43,7 +45,7 @@ fn row(run: &str, figures: &Figures, refused: usize) -> Row {
 }
 
 pub fn overall(runs: &[(&str, &Summary)]) -> Vec<Row> {
-    runs.iter().map(|(run, summary)| row(run, summary, summary.refused)).collect()
+    runs.iter().map(|(run, summary)| row(run, summary)).collect()
 }
 
 /// By workspace and by size, leaving out a division that has only one part.
@@ -53,7 +55,7 @@ pub fn divided(runs: &[(&str, &Summary)]) -> Vec<Table> {
             let found = runs
                 .iter()
                 .filter_map(|(run, summary)| Some((run, parts(summary).iter().find(|part| part.name == name)?)));
-            found.map(|(run, part)| row(run, &part.figures, 0)).collect::<Vec<_>>()
+            found.map(|(run, part)| row(run, &part.figures)).collect::<Vec<_>>()
         };
         let groups = names.into_iter().map(|name| (name.to_owned(), rows(name)));
         Table { title, groups: groups.filter(|(_, rows)| !rows.is_empty()).collect() }

@@ -78,6 +78,7 @@ impl Workers {
         match order {
             Order::Start { job, .. } => self.start(cell, now, job, reports),
             Order::Stop { worker, kill_at } => self.stop(cell, now, worker, kill_at),
+            Order::Probe { job } => reports.push(Report::Probed(job, Ok(()))),
         }
     }
 

@@ -1,16 +1,14 @@
 //! Reads of committed state. They run beside the writer and never hold it up.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use allot_core::executor::Environment;
 use allot_core::job::{Job, State};
 use allot_core::{JobId, Time};
 use serde_json::from_str;
-use sqlx::sqlite::SqlitePoolOptions;
-use sqlx::{QueryBuilder, Sqlite, SqlitePool, query_as, query_scalar};
 
-use crate::{Result, options};
+use crate::Result;
+use crate::sql::{Pool, Statement, sql};
 
 /// Jobs that meet every condition that is set.
 #[derive(Clone, Debug, Default)]
@@ -35,27 +33,25 @@ pub struct StoredJob {
 }
 
 #[derive(Clone)]
-pub struct Reader(SqlitePool);
+pub struct Reader(pub(crate) Pool);
 
-fn bounds(id: JobId) -> (i64, i64) {
-    (id.span().start().0 as i64, id.span().end().0 as i64)
+fn members(id: JobId, text: &'static str) -> Statement {
+    sql(text).bind(id.span().start().0).bind(id.span().end().0)
 }
 
 impl Filter {
-    fn select(&self, columns: &'static str) -> QueryBuilder<Sqlite> {
-        let mut select = QueryBuilder::new("SELECT ");
-        // CROSS makes `jobs` the outer table, which is already in order.
+    fn select(&self, columns: &'static str) -> Statement {
+        let mut select = sql("SELECT ");
+        // In SQLite, CROSS makes `jobs` the outer table, which is already in order.
         select.push(columns).push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial");
-        if let Some((first, last)) = self.id.map(bounds) {
-            select.push(" AND id BETWEEN ").push_bind(first).push(" AND ").push_bind(last);
+        if let Some(ids) = self.id.map(JobId::span) {
+            select.push(" AND id BETWEEN ").push_bind(ids.start().0).push(" AND ").push_bind(ids.end().0);
         }
         if self.only_live || !self.states.is_empty() && self.states.iter().all(|state| !state.has_ended()) {
             select.push(" AND ended_at IS NULL");
         }
         if !self.states.is_empty() {
-            let mut list = select.push(" AND state IN (").separated(", ");
-            self.states.iter().for_each(|state| _ = list.push_bind(state.name()));
-            select.push(")");
+            select.push(" AND state IN ").push_list(self.states.iter().map(|state| state.name()));
         }
         let equal = [
             ("name", &self.name),
@@ -64,11 +60,11 @@ impl Filter {
             ("allocation", &self.allocation),
             ("queue", &self.queue),
         ];
-        for (column, value) in equal.into_iter().filter_map(|(column, value)| Some((column, value.as_ref()?))) {
+        for (column, value) in equal.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?))) {
             select.push(" AND s.").push(column).push(" = ").push_bind(value);
         }
         if let Some(after) = self.after {
-            select.push(if self.newest_first { " AND id < " } else { " AND id > " }).push_bind(after.0 as i64);
+            select.push(if self.newest_first { " AND id < " } else { " AND id > " }).push_bind(after.0);
         }
         select.push(if self.newest_first { " ORDER BY id DESC" } else { " ORDER BY id" });
         select
@@ -76,24 +72,10 @@ impl Filter {
 }
 
 impl Reader {
-    pub(crate) fn new(path: &Path) -> Reader {
-        // No timers, so that an idle server sleeps.
-        let pool = SqlitePoolOptions::new()
-            .max_connections(4)
-            .idle_timeout(None)
-            .max_lifetime(None)
-            .test_before_acquire(false);
-        Reader(pool.connect_lazy_with(options(path).read_only(true)))
-    }
-
-    pub(crate) async fn close(&self) {
-        self.0.close().await;
-    }
-
     pub async fn jobs(&self, filter: &Filter, limit: usize) -> Result<Vec<StoredJob>> {
         let mut select = filter.select("job, spec, request");
         select.push(" LIMIT ").push_bind(limit as i64);
-        let rows: Vec<(String, String, String)> = select.build_query_as().fetch_all(&self.0).await?;
+        let rows: Vec<(String, String, String)> = self.0.rows(select).await?;
         let stored = |(job, spec, request): (String, String, String)| {
             Ok(StoredJob { job: Job { spec: from_str(&spec)?, ..from_str(&job)? }, request })
         };
@@ -101,32 +83,30 @@ impl Reader {
     }
 
     pub async fn ids(&self, filter: &Filter) -> Result<Vec<JobId>> {
-        let ids: Vec<i64> = filter.select("id").build_query_scalar().fetch_all(&self.0).await?;
-        Ok(ids.into_iter().map(|id| JobId(id as u64)).collect())
+        let ids: Vec<(i64,)> = self.0.rows(filter.select("id")).await?;
+        Ok(ids.into_iter().map(|(id,)| JobId(id as u64)).collect())
     }
 
     /// How many of the jobs that an id stands for are in each state. Empty for an unknown id.
     pub async fn states(&self, id: JobId) -> Result<BTreeMap<State, u64>> {
-        let (first, last) = bounds(id);
-        let select = query_as("SELECT state, count(*) FROM jobs WHERE id BETWEEN ? AND ? GROUP BY state");
-        let rows: Vec<(String, i64)> = select.bind(first).bind(last).fetch_all(&self.0).await?;
+        let select = members(id, "SELECT state, count(*) FROM jobs WHERE id BETWEEN $1 AND $2 GROUP BY state");
+        let rows: Vec<(String, i64)> = self.0.rows(select).await?;
         rows.into_iter().map(|(state, count)| Ok((serde_json::from_value(state.into())?, count as u64))).collect()
     }
 
     /// When the last of an array's members ended.
     pub async fn last_ending(&self, id: JobId) -> Result<Option<Time>> {
-        let (first, last) = bounds(id);
-        let select = query_scalar("SELECT max(ended_at) FROM jobs WHERE id BETWEEN ? AND ?");
-        let at: Option<i64> = select.bind(first).bind(last).fetch_one(&self.0).await?;
+        let select = members(id, "SELECT max(ended_at) FROM jobs WHERE id BETWEEN $1 AND $2");
+        let (at,): (Option<i64>,) = self.0.row(select).await?;
         Ok(at.map(|at| Time(at as u64)))
     }
 
     /// A submission's request, with the environment that was taken out of it.
     pub async fn submission(&self, id: JobId) -> Result<(String, Environment)> {
         let select =
-            query_as("SELECT request, stated, inherited FROM submissions JOIN secrets USING (serial) WHERE serial = ?");
+            sql("SELECT request, stated, inherited FROM submissions JOIN secrets USING (serial) WHERE serial = $1");
         let (request, stated, inherited): (String, String, Option<String>) =
-            select.bind(id.serial() as i64).fetch_one(&self.0).await?;
+            self.0.row(select.bind(id.serial())).await?;
         Ok((
             request,
             Environment { stated: from_str(&stated)?, inherited: inherited.as_deref().map(from_str).transpose()? },
@@ -134,8 +114,14 @@ impl Reader {
     }
 
     pub async fn submitted_with_key(&self, user: &str, key: &str) -> Result<Option<JobId>> {
-        let select = query_scalar("SELECT serial FROM submissions WHERE user_name = ? AND idempotency_key = ?");
-        let serial: Option<i64> = select.bind(user).bind(key).fetch_optional(&self.0).await?;
-        Ok(serial.map(|serial| JobId::from_serial(serial as u64)))
+        let select = sql("SELECT serial FROM submissions WHERE user_name = $1 AND idempotency_key = $2");
+        let mut serials: Vec<(i64,)> = self.0.rows(select.bind(user).bind(key)).await?;
+        Ok(serials.pop().map(|(serial,)| JobId::from_serial(serial as u64)))
+    }
+
+    /// Whether this is the hash of the administrator token of another server on the database.
+    pub async fn is_shared_token(&self, hash: &str) -> Result<bool> {
+        let select = sql("SELECT server FROM server_tokens WHERE hash = $1").bind(hash);
+        Ok(matches!(self.0, Pool::Postgres(_)) && !self.0.rows::<(String,)>(select).await?.is_empty())
     }
 }

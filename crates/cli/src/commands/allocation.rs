@@ -11,6 +11,25 @@ use super::settings::{SettingFlags, limits_text};
 use crate::connect;
 use crate::output::{self, some_of, text};
 
+#[derive(clap::Args)]
+pub struct Holdings {
+    #[command(flatten)]
+    fixed: CapacityFlags,
+    /// Every node that has these labels, now or later
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = crate::job_flags::pair::<String>, conflicts_with_all = ["nodes", "gpus", "gpu_model", "cpus", "memory"])]
+    node_selector: Vec<(String, String)>,
+}
+
+impl Holdings {
+    fn give_to(self, entry: AllocationEntry) -> Result<AllocationEntry> {
+        if !self.node_selector.is_empty() {
+            return Ok(AllocationEntry { node_selector: Some(self.node_selector.into_iter().collect()), ..entry });
+        }
+        let (nodes, size) = self.fixed.required()?;
+        Ok(AllocationEntry { nodes, size, ..entry })
+    }
+}
+
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// List allocations, and how much of each is used
@@ -28,7 +47,7 @@ pub enum Verb {
         #[command(flatten)]
         edit: EditFlags,
         #[command(flatten)]
-        capacity: CapacityFlags,
+        capacity: Holdings,
         #[command(flatten)]
         settings: Settings,
     },
@@ -38,7 +57,7 @@ pub enum Verb {
         #[command(flatten)]
         edit: EditFlags,
         #[command(flatten)]
-        capacity: CapacityFlags,
+        capacity: Holdings,
     },
     /// Change an allocation's settings
     Set {
@@ -103,15 +122,17 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
             if client.get::<Vec<AllocationStatus>>(&["allocations"]).await?.iter().any(|other| other.name == name) {
                 bail!("allocation `{name}` exists already; change it with `allot allocation resize` or `set`");
             }
-            let (nodes, size) = capacity.required()?;
-            apply_allocation(&client, AllocationEntry { nodes, size, ..settings.entry(name, !no_queues) }, edit, json)
-                .await
+            apply_allocation(&client, capacity.give_to(settings.entry(name, !no_queues))?, edit, json).await
         }
         Verb::Resize { name, edit, capacity } => {
             choose_allocation(&client, Some(&name)).await?;
-            let (nodes, size) = capacity.required()?;
-            apply_allocation(&client, AllocationEntry { name, nodes, size, ..AllocationEntry::default() }, edit, json)
-                .await
+            apply_allocation(
+                &client,
+                capacity.give_to(AllocationEntry { name, ..AllocationEntry::default() })?,
+                edit,
+                json,
+            )
+            .await
         }
         Verb::Set { name, queues, edit, settings } => {
             choose_allocation(&client, Some(&name)).await?;

@@ -81,6 +81,11 @@ pub async fn run(args: Args, json: bool) -> Result<()> {
     apply(&connect::existing().await?, &file, args.edit, args.prune, json).await
 }
 
+pub async fn export(json: bool) -> Result<()> {
+    let file: ClusterFile = connect::existing().await?.get(&["export"]).await?;
+    if json { output::json(&file) } else { output::bytes(file.to_yaml().map_err(anyhow::Error::msg)?.as_bytes()) }
+}
+
 pub async fn apply(client: &Client, file: &ClusterFile, edit: EditFlags, prune: bool, json: bool) -> Result<()> {
     let prune = PruneQuery { prune: Some(prune) };
     print(

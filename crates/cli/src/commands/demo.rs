@@ -40,14 +40,7 @@ pub async fn run(args: Args) -> Result<()> {
     std::fs::write(&config, CLUSTER)?;
     std::fs::write(folder.path().join("worker.sh"), WORKER)?;
     let home = Home::at(&folder.path().join("home"))?;
-    let options = Options {
-        home,
-        listen: "127.0.0.1:0".to_owned(),
-        database: None,
-        config: Some(config),
-        prune: false,
-        force: false,
-    };
+    let options = Options { config: Some(config), ..Options::local(home) };
     let usual_pause = if std::io::stdout().is_terminal() { 3000 } else { 0 };
     let pause = std::time::Duration::from_millis(args.pause.map_or(usual_pause, |pause| pause.0.0));
 
@@ -57,7 +50,8 @@ pub async fn run(args: Args) -> Result<()> {
         // Dropping this stops the server, however the show ends.
         let _quit = quit;
         let ServerInfo { url, token, .. } = is_ready.await?;
-        let demo = Demo { client: Client::new(Source::Fixed { url, token })?, folder: folder.path(), pause };
+        let demo =
+            Demo { client: Client::new(Source::Fixed { urls: vec![url], token })?, folder: folder.path(), pause };
         let told = tokio::select!(told = demo.tell() => told, () = interrupts.next() => Err(anyhow::anyhow!("the demo was interrupted")));
         told.and(demo.clear().await)
     };

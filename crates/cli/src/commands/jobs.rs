@@ -198,6 +198,7 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("command", shlex::try_join(job.command.iter().map(String::as_str))?),
         ("folder", text(&job.workdir)),
         ("image", text(&job.image)),
+        ("pods", job.pods.join(", ")),
         ("env", job.env_names.join(", ")),
         ("submitted", moment(job.submitted_at)),
         ("ended", text(&job.ended_at.map(moment))),

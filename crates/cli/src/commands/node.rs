@@ -65,13 +65,23 @@ fn show(it: NodeStatus, json: bool) -> Result<()> {
         return output::json(&it);
     }
     let labels: Vec<String> = it.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let others = it.used_by_others;
     let facts = [
         ("name", it.name),
         ("state", it.state),
         ("GPU model", text(&it.gpu_model)),
         ("region", text(&it.region)),
         ("labels", labels.join(", ")),
+        ("taints", it.taints.join(", ")),
         ("jobs", it.jobs.join(", ")),
+        (
+            "other pods",
+            if others == Default::default() {
+                String::new()
+            } else {
+                format!("GPUs {}, CPUs {}, memory {}", others.gpus, others.cpus, bytes(others.memory))
+            },
+        ),
     ];
     let slices = it.slices.iter().map(|slice| {
         let owner =

@@ -104,7 +104,9 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
             let allocation = choose_allocation(&client, which.allocation.as_deref()).await?.name;
             let path = ["allocations", &allocation, "queues", &which.name];
             return apply::print(
-                &client.call(Method::DELETE, &path, |r| r.query(&edit.query()).query(&HeirQuery { to })).await?,
+                &client
+                    .call(Method::DELETE, &path, |r| r.query(&edit.query()).query(&HeirQuery { to: to.clone() }))
+                    .await?,
                 json,
             );
         }

@@ -10,8 +10,11 @@ use allot_server::Options;
 use allot_server::home::Home;
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
+use rustix::process::{Pid, Signal, kill_process};
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::prelude::*;
 
-use crate::client::Client;
+use crate::client::{self, Client};
 use crate::connect::{self, Source};
 use crate::output;
 use crate::signals::Interrupts;
@@ -20,7 +23,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct ConfigFlags {
-    /// A cluster file, applied if it has changed since it last was
+    /// A cluster file, applied now and from now on whenever it has changed since it last was
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Remove what the cluster file leaves out, and GPUs that can no longer be found
@@ -38,12 +41,24 @@ pub struct ServeArgs {
     /// Port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7700", overrides_with = "listen")]
     listen: String,
-    /// sqlite://PATH [default: allot.db in ALLOT_HOME]
+    /// sqlite://PATH, or postgres://HOST/NAME, which several servers may share [default: allot.db in ALLOT_HOME]
     #[arg(long, value_name = "URL", env = "ALLOT_DATABASE", hide_env_values = true)]
     database: Option<String>,
     /// What runs the jobs
-    #[arg(long, default_value = "local", value_parser = ["local"])]
+    #[arg(long, default_value = "local", value_parser = ["local", "kubernetes"])]
     executor: String,
+    /// How other servers on the same database reach this one [default: the --listen address, or this host's name]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// Serve HTTPS with this certificate chain, in PEM. It is read again when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Take the token of `admin` from this file [default: make one, and keep it in ALLOT_HOME]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
     /// Leave the terminal's session, as a server started by a client does
     #[arg(long, hide = true)]
     detach: bool,
@@ -69,10 +84,24 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
     if args.detach {
         rustix::process::setsid()?;
     }
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    // The libraries would repeat, at each retry, what the server says once.
+    let own_only = filter_fn(|line| line.target().starts_with("allot"));
+    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    logger.finish().with(own_only).init();
     let ConfigFlags { config, prune, force } = args.config;
     let database = args.database.filter(|url| !url.is_empty());
-    let options = Options { home: Home::from_environment()?, listen: args.listen, database, config, prune, force };
+    let options = Options {
+        home: Home::from_environment()?,
+        listen: args.listen,
+        advertise: args.advertise,
+        on_kubernetes: args.executor == "kubernetes",
+        tls: args.tls_cert.zip(args.tls_key),
+        token_file: args.token_file,
+        database,
+        config,
+        prune,
+        force,
+    };
     let mut interrupts = Interrupts::catch()?;
     // Once relative paths have been read, a background server lets go of its client's folder.
     let ready = |_: &_| _ = args.detach.then(|| std::env::set_current_dir("/"));
@@ -105,26 +134,35 @@ async fn start(flags: ConfigFlags, listen: Option<String>, json: bool) -> Result
 async fn stop(json: bool) -> Result<()> {
     let client = connect::existing().await?;
     let source = Source::from_environment()?;
-    if source.locate().is_err() {
+    if source.locate(0).is_err() {
         output::note("no server is running");
         return Ok(());
     }
+    // A standby would pass the request on, and its leader would stop instead.
+    if let Source::Home(home) = &source
+        && let Some(info) = home.running_server()
+        && client
+            .once::<ServerStatus>(&["server"])
+            .await
+            .map_or_else(|error| client::is_outage(&error), |it| it.pid != info.pid)
+    {
+        kill_process(Pid::from_raw(info.pid as i32).context("server.json names no process")?, Signal::TERM)?;
+        until(async || !home.is_occupied(), info.pid).await?;
+        return if json {
+            output::json(&serde_json::json!({"pid": info.pid}))
+        } else {
+            output::line("stopped the server")
+        };
+    }
     let status: ServerStatus = client.call(Method::POST, &["server", "stop"], |request| request).await?;
     // So that the next command may start another at once.
-    let gone = async {
-        while match &source {
-            Source::Home(home) => home.is_occupied() && home.running_server().is_none_or(|info| info.pid == status.pid),
-            Source::Fixed { .. } => {
-                client.get::<ServerStatus>(&["server"]).await.is_ok_and(|now| now.pid == status.pid)
-            }
-        } {
-            tokio::time::sleep(Duration::from_millis(5)).await;
+    let is_gone = async || match &source {
+        Source::Home(home) => !home.is_occupied() || home.running_server().is_some_and(|info| info.pid != status.pid),
+        Source::Fixed { .. } => {
+            !client.once::<ServerStatus>(&["server"]).await.is_ok_and(|now| now.started_at == status.started_at)
         }
     };
-    tokio::time::timeout(STOP_TIMEOUT, gone)
-        .await
-        .ok()
-        .with_context(|| format!("the server has not stopped; its pid is {}", status.pid))?;
+    until(is_gone, status.pid).await?;
     match status.jobs {
         _ if json => output::json(&status),
         0 => output::line("stopped the server"),
@@ -133,6 +171,18 @@ async fn stop(json: bool) -> Result<()> {
             count(jobs, "job")
         )),
     }
+}
+
+async fn until(is_gone: impl AsyncFn() -> bool, pid: u32) -> Result<()> {
+    let gone = async {
+        while !is_gone().await {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(STOP_TIMEOUT, gone)
+        .await
+        .ok()
+        .with_context(|| format!("the server has not stopped; its pid is {pid}"))
 }
 
 async fn describe(client: &Client, json: bool) -> Result<()> {
@@ -149,5 +199,6 @@ async fn describe(client: &Client, json: bool) -> Result<()> {
         ("memory requests", if status.enforces_memory { "enforced" } else { "counted, but not enforced" }.to_owned()),
         ("unfinished jobs", status.jobs.to_string()),
         ("conflicts", status.conflicts.to_string()),
+        ("troubles", status.troubles.join("; ")),
     ])
 }

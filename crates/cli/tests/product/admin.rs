@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::site::{AWAIT_GO, Site, assert_says};
+use crate::site::{AWAIT_GO, Site, assert_says, eventually};
 
 const TWO_NODES: &str = "nodes: [{name: n, count: 2, gpus: 8, cpus: 64, memory: 512Gi}]\n";
 
@@ -170,4 +170,31 @@ fn sharing_settings_are_set_by_flags_shown_and_enforced() {
     assert_says(&site.refusal("submit --priority high -- true"), &["does not allow priority `high`"]);
     site.allot("allocation set main --limits '{}'");
     site.allot("wait 2");
+}
+
+#[test]
+fn an_export_applied_to_another_server_exports_the_same() {
+    let cluster = "nodes: [{name: n, count: 3, gpus: 8, gpu_model: a100, cpus: 64, memory: 512Gi, labels: {rack: '01', gpus: '8'}}]\n\
+        links: [{from: n-1, to: n-2, rtt: 2ms}]\n\
+        instance_types: {big: {gpus: 8, memory: 100GB}}\n\
+        local: {log_limit: 1Mi}\n\
+        kubernetes: {pod_template: {spec: {volumes: [{name: v, emptyDir: {}}]}}}\n\
+        workspaces: [{name: a, default_queue: prod}]\n\
+        allocations:\n\
+        - {name: main, nodes: [n-1, n-2], workspaces: [a, b], order: fair, shares: {a: {weight: 2}}, price: {currency: USD, gpu_hour: 2.5},\n  \
+           limits: {each_user: {running_gpus: 4}}, queues: [{name: prod, size: {gpus: 4}, workspaces: [a], max_time_limit: 2h}]}\n\
+        - {name: plain, node_selector: {rack: '02'}, workspaces: [c]}\n";
+    let exported = Site::with(cluster).allot("export");
+    assert_says(&exported, &["memory: 512Gi", "emptyDir: {}", "max_time_limit: 2h", "rack: \"02\""]);
+    assert_eq!(Site::with(&exported).allot("export"), exported);
+}
+
+#[test]
+fn the_cluster_file_is_applied_again_when_it_changes_and_a_bad_one_changes_nothing() {
+    let site = Site::with(TWO_NODES);
+    site.write("cluster.yaml", "allocations: [{name: main, queus: []}]");
+    eventually("the trouble to show", || site.allot("server status").contains("did you mean `queues`?").then_some(()));
+    site.write("cluster.yaml", "allocations: [{name: main, queues: [{name: prod, nodes: [n-2]}]}]");
+    eventually("the trouble to pass", || (site.json("server status")["troubles"] == json!([])).then_some(()));
+    assert_eq!(site.json("queue show prod")["nodes"], json!(["n-2"]));
 }

@@ -56,7 +56,7 @@ fn a_trace_is_replayed_beside_the_scenarios_own_jobs() {
     let said = site.try_allot(&format!(
         "sim run {EXAMPLES}/scenario.yaml --json --trace speech=history.psv --trace-columns JobID,Submit,Elapsed"
     ));
-    assert_says(&said.err, &["read 1 job as sacct; skipped 1 row (job step)"]);
+    assert_says(&said.err, &["read 1 job as sacct; skipped 1 row (job step)", "its jobs have no GPUs"]);
     let report: serde_json::Value = serde_json::from_str(&said.out).unwrap();
     assert_eq!(
         json!([report["jobs"][5]["workspace"], report["jobs"][5]["end"], report["traces"][0]["skipped"]]),

@@ -85,6 +85,7 @@ pub struct Site {
 
 impl Site {
     pub fn without_server() -> Site {
+        allot_server::set_up_tls();
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("work")).unwrap();
         Site { folder, server: None, env: Vec::new(), serve_flags: String::new() }
@@ -143,6 +144,10 @@ impl Site {
             self.info()
         });
         self.server = Some(server);
+    }
+
+    pub fn server_pid(&self) -> u32 {
+        self.server.as_ref().unwrap().0.id()
     }
 
     /// `kill -9`.
@@ -257,6 +262,9 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the server said:\n{}", self.read("server.err"));
+        }
         self.write("go", "");
         if !self.worker_files().is_empty() {
             self.try_allot("server start");

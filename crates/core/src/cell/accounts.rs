@@ -93,7 +93,7 @@ impl Cell {
             return;
         }
         let holds_room = job.attempt().is_some() || job.claim.is_some();
-        let held = if holds_room { job.spec.shape.total() } else { Resources::default() };
+        let held = if holds_room { job.held() } else { Resources::default() };
         let whole = Tally { waiting: job.is_pending().into(), gpus: held.gpu, held };
         let parts = match own == standing {
             true => [Some((own, whole)), None],

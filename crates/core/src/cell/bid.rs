@@ -7,6 +7,9 @@ use super::{Barred, Cell, Hold};
 use crate::job::{Job, Kind, OnPreempt, Seat, Spot, Turn};
 use crate::{JobId, Priority, QueueId};
 
+/// A job that has given up this many reservations to borrow, and been sent back each time, waits for its own queue.
+const FORFEITS: u32 = 3;
+
 /// A job under the rules of one queue. Its `queue` and `priority` are those that count, whatever the job's own are.
 #[derive(Clone, Copy, Debug)]
 pub struct Bid<'a> {
@@ -69,7 +72,7 @@ impl Cell {
         let (spec, layout) = (&job.spec, &self.layout);
         // A job that an eviction would end takes that risk only on its own word.
         let usual = || layout.borrows(spec.queue) && spec.on_preempt != Some(OnPreempt::End);
-        let wants = spec.kind == Kind::Job && spec.borrow.unwrap_or_else(usual);
+        let wants = spec.kind == Kind::Job && job.strikes.forfeits < FORFEITS && spec.borrow.unwrap_or_else(usual);
         let shared = layout.allocation_of(spec.queue).shared_queue.filter(|&shared| wants && shared != spec.queue)?;
         layout.max_time_limit(shared).is_none_or(|longest| job.limit() <= longest).then(|| job.bid_in(shared))
     }

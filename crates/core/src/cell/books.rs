@@ -59,7 +59,7 @@ pub(super) fn include<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
     }
 }
 
-fn tally(count: &mut u32, up: bool) {
+pub(super) fn tally(count: &mut u32, up: bool) {
     *count = if up { *count + 1 } else { *count - 1 };
 }
 
@@ -130,7 +130,7 @@ impl Cell {
         let Bid { queue: own, priority, .. } = job.standing();
         if job.attempt().is_some() {
             let used = &mut self.books.queues[own.index()].used;
-            *used = if present { *used + job.spec.shape.total() } else { *used - job.spec.shape.total() };
+            *used = if present { *used + job.held() } else { *used - job.held() };
         }
         for (node, hold) in holds_of(job, self.layout[own].allocation) {
             for queue in self.layout.queues_on(node) {
@@ -141,6 +141,7 @@ impl Cell {
                     tally(&mut book.evictable[priority as usize], present);
                 }
             }
+            self.record_marks(node, hold.demand.marks().iter(), present);
             // Kept sorted, so that a restored cell decides just as the original would have.
             let holds = &mut self.books.holds[node.index()];
             match holds.binary_search_by_key(&(hold.job, hold.worker), |other| (other.job, other.worker)) {
@@ -189,6 +190,9 @@ impl Cell {
                 self.books.queues[slice.queue.index()].divided.extend((node.slices.len() > 1).then_some(id));
             }
         }
+        let statuses = std::mem::take(&mut self.statuses);
+        (0..).zip(&statuses).for_each(|(node, status)| self.record_marks(NodeId(node), status.marks(), true));
+        self.statuses = statuses;
         let jobs = std::mem::take(&mut self.jobs);
         self.ids.clone().iter().for_each(|id| self.enter(&jobs[id]));
         self.jobs = jobs;

@@ -29,6 +29,8 @@ pub enum Change {
     Job(JobId, JobChange),
     Node(NodeId, NodeStatus),
     Layout(Arc<Layout>),
+    /// Gives a job or a whole array other rules. Its groups and their sizes stay.
+    Reshape(JobId, Arc<JobSpec>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,6 +42,13 @@ pub enum JobChange {
     /// This dependency is met.
     Satisfy(JobId),
     EndBackoff,
+    /// Stays out of line until then. With `probe`, the executor is asked whether it could launch by now.
+    BackOff {
+        until: Time,
+        faults: u32,
+        probe: bool,
+    },
+    Delay(u32, Box<str>),
     Claim(Option<Claim>),
     /// Keeps the date of a reservation that the job already has.
     Reserve(Option<Vec<Seat>>),
@@ -78,6 +87,7 @@ impl Cell {
             Change::Submit(submission) => self.add_jobs(now, submission),
             Change::Job(id, change) => self.change_job(now, *id, change),
             Change::Node(node, status) => self.change_node(now, *node, status),
+            Change::Reshape(root, spec) => self.reshape(*root, spec),
             Change::Layout(layout) => {
                 let before = std::mem::replace(&mut self.layout, layout.clone());
                 self.lore.resize(layout.queues.len(), Lore::default());
@@ -125,11 +135,26 @@ impl Cell {
         }
     }
 
+    fn reshape(&mut self, root: JobId, spec: &Arc<JobSpec>) {
+        for id in self.ids.range(root.span()).copied().collect::<Vec<_>>() {
+            let mut job = self.jobs.remove(&id).expect("each id has its job");
+            self.withdraw(&job);
+            (job.spec, job.revision) = (spec.clone(), job.revision.wrapping_add(1));
+            self.enter(&job);
+            self.jobs.insert(id, job);
+        }
+    }
+
     fn change_job(&mut self, now: Time, id: JobId, change: &JobChange) {
         let job = self.jobs.get_mut(&id).expect("changes are made to live jobs");
-        // These two come often and leave the books all but alone.
+        // These come often and leave the books all but alone.
         match change {
-            JobChange::Worker(worker, phase) => {
+            JobChange::Delay(worker, cause) => {
+                job.revision = job.revision.wrapping_add(1);
+                open_attempt(job).workers[*worker as usize].delay = Some(cause.clone());
+                return;
+            }
+            JobChange::Worker(worker, phase) if !job.is_outside() || *phase == Phase::Running => {
                 job.revision = job.revision.wrapping_add(1);
                 open_attempt(job).workers[*worker as usize].phase = phase.clone();
                 return;
@@ -180,10 +205,16 @@ impl Cell {
             JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
                 self.last_stamp += 1;
                 job.waited = job.wait(now);
+                job.strikes.forfeits = match change {
+                    JobChange::Borrow(..) => job.strikes.forfeits + u32::from(!job.seats().is_empty()),
+                    _ => 0,
+                };
                 (job.claim, job.reservation) = (None, None);
                 let number = job.attempts.last().map_or(1, |last| last.number + 1);
-                let workers =
-                    placement.iter().map(|spot| Worker { spot: spot.clone(), phase: Phase::Starting }).collect();
+                let workers = placement
+                    .iter()
+                    .map(|spot| Worker { spot: spot.clone(), phase: Phase::Starting, delay: None })
+                    .collect();
                 if job.attempts.len() == Job::ATTEMPTS_KEPT {
                     job.attempts.remove(0);
                 }
@@ -216,12 +247,19 @@ impl Cell {
                 }
                 (job.claim, job.reservation, job.ending) = (None, None, Some(Box::new(ending.clone())));
             }
-            JobChange::Worker(..) | JobChange::Reserve(_) => unreachable!("handled without the books"),
+            JobChange::BackOff { until, faults, probe } => {
+                (job.not_before, job.strikes.faults) = (Some(*until), *faults);
+                self.outbox.orders.extend(probe.then_some(Order::Probe { job: job.id }));
+            }
+            JobChange::Worker(worker, phase) => open_attempt(job).workers[*worker as usize].phase = phase.clone(),
+            JobChange::Delay(..) | JobChange::Reserve(_) => unreachable!("handled without the books"),
         }
     }
 
     fn change_node(&mut self, now: Time, node: NodeId, status: &NodeStatus) {
         let old = std::mem::replace(&mut self.statuses[node.index()], status.clone());
+        self.record_marks(node, old.marks(), false);
+        self.record_marks(node, status.marks(), true);
         if old.takes_work() != status.takes_work() {
             self.record_availability(node);
         }
@@ -252,7 +290,7 @@ impl Change {
     pub fn job(&self) -> Option<JobId> {
         match self {
             Change::Submit(submission) => Some(submission.id),
-            Change::Job(id, _) => Some(*id),
+            Change::Job(id, _) | Change::Reshape(id, _) => Some(*id),
             Change::Node(..) | Change::Layout(_) => None,
         }
     }

@@ -178,15 +178,18 @@ impl Cell {
     /// Whether a node takes work, and would hold one of the job's workers if it were empty.
     pub fn takes_a_worker(&self, job: Bid, node: NodeId) -> bool {
         let (shape, room) = (&job.spec.shape, self.queue(job.queue).available.room(node));
-        room.is_some_and(|room| shape.groups.iter().any(|group| room.fits(&group.demand)))
-            && self.layout[node].machine.suits(shape)
+        let takes =
+            |demand| room.is_some_and(|room| room.fits(demand)) && self.layout[node].machine.suits(shape, demand);
+        shape.groups.iter().any(|group| takes(&group.demand))
     }
 
     /// Whether a seat's node takes work, and would hold its workers if it were empty.
     pub fn seat_is_usable(&self, job: Bid, seat: &Seat) -> bool {
         let room = self.queue(job.queue).available.room(seat.node);
         let shape = &job.spec.shape;
-        room.is_some_and(|room| room.holds(shape, &seat.workers) && self.layout[seat.node].machine.suits(shape))
+        room.is_some_and(|room| {
+            room.holds(shape, &seat.workers) && self.layout[seat.node].machine.suits_seat(shape, &seat.workers)
+        })
     }
 
     /// Whether a claim will have its room once the jobs that are stopping have gone.

@@ -9,6 +9,7 @@ use crate::job::{Job, Spot};
 use crate::layout::{Machine, QueueKind};
 use crate::resources::{Demand, Devices, Resources};
 use crate::room::Room;
+use crate::rules::Marks;
 use crate::units::WHOLE;
 use crate::{AllocationId, JobId, NodeId, Priority, QueueId, Time};
 
@@ -55,6 +56,7 @@ pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Ite
         let state = if attempt.stop.is_some() { HoldState::Stopping } else { HoldState::Running };
         (0..)
             .zip(&attempt.workers)
+            .filter(move |(_, worker)| job.holds_room_for(worker))
             .map(move |(n, w)| hold(n, &w.spot, state.clone(), attempt.started, attempt.started, attempt.stamp))
     });
     let claimed = job.claim.iter().flat_map(move |claim| {
@@ -143,7 +145,7 @@ impl Sight<'_> {
         meanwhile.merge(&self.load(staying.chain(&claims).copied()), u64::max)
     }
 
-    fn room(&self, load: &Load) -> Option<Room> {
+    fn room(&self, load: &Load, marks: Marks) -> Option<Room> {
         let layout = self.cell.layout();
         let mut limits = [self.machine.size(), Resources::default(), Resources::default()];
         let mut gpus = smallvec![0; usize::from(self.machine.gpus)];
@@ -167,6 +169,7 @@ impl Sight<'_> {
             memory: node.memory.min(part.memory).min(own.memory),
             counters: counters.map(|((name, has), used)| (name.clone(), has.saturating_sub(*used))).collect(),
             gpus,
+            marks,
         })
     }
 }
@@ -181,7 +184,7 @@ impl Cell {
 
     pub(super) fn empty_room(&self, node: NodeId, queue: QueueId) -> Option<Room> {
         let sight = self.sight(node, queue, &[]);
-        sight.room(&Load::zero(sight.machine))
+        sight.room(&Load::zero(sight.machine), Marks::new())
     }
 
     /// What a job of `queue` could use on a node once the holds that are `gone` had left, keeping off the slices of
@@ -207,7 +210,11 @@ impl Cell {
         for process in status.blocking_processes().iter().filter(|process| process.gpu < sight.machine.gpus) {
             load.0[GPUS_AT + usize::from(process.gpu)] += WHOLE;
         }
-        sight.room(&load)
+        if let Some(outside) = &status.outside {
+            let demand = Demand { size: outside.size, counters: outside.counters.clone(), rules: None };
+            load.add(sight.machine, &demand, &outside.gpus, 1);
+        }
+        sight.room(&load, self.marks_on(node, &gone))
     }
 
     /// Whether a hold has any of the GPUs that a queue's jobs may use on a node.
@@ -241,8 +248,12 @@ impl Cell {
         for together in spots.chunk_by(|a, b| a.node == b.node) {
             let node = together[0].node;
             let room = self.room(node, job.queue, &barred.on(node), |hold| hold.job == job.id || gone(hold));
-            let mut room = room.filter(|_| self.layout[node].machine.suits(shape)).ok_or(node)?;
-            if !together.iter().all(|spot| room.take(&shape.groups[usize::from(spot.group)].demand, &spot.gpus)) {
+            let mut room = room.ok_or(node)?;
+            let takes = |spot: &&Spot| {
+                let demand = &shape.groups[usize::from(spot.group)].demand;
+                self.layout[node].machine.suits(shape, demand) && room.take(demand, &spot.gpus)
+            };
+            if !together.iter().all(takes) {
                 return Err(node);
             }
         }

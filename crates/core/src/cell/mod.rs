@@ -13,15 +13,16 @@ mod hold;
 mod limits;
 mod line;
 mod lore;
+mod marks;
 mod precedence;
 mod ranked;
 mod reservation;
+mod status;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use self::accounts::Accounts;
 pub(crate) use self::audit::exceeds;
@@ -36,49 +37,10 @@ use self::lore::Lore;
 pub use self::lore::{Lesson, Topic};
 pub use self::precedence::Place;
 pub use self::reservation::{Barred, Outlook, Outlooks};
+pub use self::status::{ForeignUse, NodeStatus, OutsideUse, Stray};
 use crate::job::Job;
 use crate::layout::Layout;
-use crate::resources::{Demand, Devices};
-use crate::{AllocationId, JobId, NodeId, QueueId, Span, Time, WorkerId};
-
-/// A process that is not ours and holds a GPU.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ForeignUse {
-    pub gpu: u16,
-    pub pid: u32,
-    pub name: String,
-    pub memory: u64,
-}
-
-/// A worker given up for lost on a silent node. It may still run, so it keeps its room until it is confirmed gone.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stray {
-    pub worker: WorkerId,
-    pub demand: Demand,
-    pub gpus: Devices,
-    pub grace: Span,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeStatus {
-    pub down_since: Option<Time>,
-    pub drained: bool,
-    /// An administrator's override: hand out GPUs that foreign processes hold.
-    pub ignore_foreign: bool,
-    pub foreign: Vec<ForeignUse>,
-    pub strays: Vec<Stray>,
-}
-
-impl NodeStatus {
-    pub fn takes_work(&self) -> bool {
-        self.down_since.is_none() && !self.drained
-    }
-
-    /// The foreign processes that keep a GPU from being handed out.
-    pub fn blocking_processes(&self) -> &[ForeignUse] {
-        if self.ignore_foreign { &[] } else { &self.foreign }
-    }
-}
+use crate::{AllocationId, JobId, NodeId, QueueId, Time};
 
 /// What a change affected. Planners follow these to keep their indexes fresh.
 #[derive(Clone, Copy, Debug)]
@@ -118,6 +80,7 @@ struct Books {
     /// Pairs of a job and one that waits for it.
     dependents: BTreeSet<(JobId, JobId)>,
     arrays: BTreeMap<JobId, ArrayBook>,
+    spread: marks::Spread,
 }
 
 /// All that a store keeps of a cell.
@@ -184,6 +147,11 @@ impl Cell {
 
     pub fn holds(&self, node: NodeId) -> &[Hold] {
         self.books.holds.get(node.index()).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether anything of ours holds or may still run on a node.
+    pub fn has_work(&self, node: NodeId) -> bool {
+        !self.holds(node).is_empty() || !self.status(node).strays.is_empty()
     }
 
     pub fn queue(&self, queue: QueueId) -> &QueueBook {

@@ -93,8 +93,7 @@ impl Cell {
 
     pub fn place(&self, bid: Bid) -> Place {
         let Some(order) = self.layout.order(bid.queue) else { return bid.turn().into() };
-        let reservation =
-            bid.reservation.as_ref().filter(|_| !bid.seats().is_empty() && self.allows_outranking(bid.queue));
+        let reservation = bid.reservation.as_ref().filter(|_| !bid.seats().is_empty());
         let outranked = reservation.and_then(|reservation| reservation.outranked);
         let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(bid.queue) - since >= PATIENCE);
         let rank = |user| order.rank(self, bid.queue, &bid.spec.workspace, user);
@@ -113,7 +112,8 @@ impl Cell {
             }
         };
         let claimants = line.claimants().iter().map(|turn| self.bid(turn.1, queue)).filter(|other| !other.is_guest());
-        let first = claimants.map(|other| self.place(other)).chain(first).min();
+        let overdue = self.reservers(queue).filter(|_| self.layout.order(queue).is_some());
+        let first = claimants.chain(overdue).map(|other| self.place(other)).chain(first).min();
         first.filter(|&first| first < self.place(bid)).map(|first| first.job)
     }
 
@@ -159,7 +159,7 @@ impl Cell {
 
     /// The reservers whose room a start would be the first to take by rank alone.
     pub(super) fn outranked_by(&self, bid: Bid, placement: &[Spot]) -> Vec<JobId> {
-        if !self.allows_outranking(bid.queue) {
+        if self.layout.order(bid.queue).is_none() {
             return Vec::new();
         }
         let is_outranked = |other: &Bid| {

@@ -6,6 +6,7 @@ use super::edit::{Editor, check_name, check_unique};
 use super::transfer::{Dimension, Owner};
 use super::*;
 use crate::refuse;
+use crate::rules::Labels;
 
 /// A statement that an allocation or a custom queue should have some capacity.
 struct Want<'a> {
@@ -28,11 +29,13 @@ impl Editor<'_> {
         }
         let node_ids: BTreeMap<String, NodeId> =
             self.layout.nodes().map(|(id, node)| (node.machine.name.clone(), id)).collect();
-        let (mut allocations, mut queues) = (Vec::new(), Vec::new());
+        let (mut allocations, mut queues, everything) = (Vec::new(), Vec::new(), Capacity::ALL);
         for allocation in &spec.allocations {
             let (id, is_new) = self.describe_allocation(allocation)?;
-            if let Some(capacity) = allocation.capacity.as_ref().or(is_new.then_some(&Capacity::All)) {
-                self.layout[id].takes_new_nodes = *capacity == Capacity::All;
+            if let Some(capacity) = allocation.capacity.as_ref().or(is_new.then_some(&everything)) {
+                let selector = if let Capacity::Labelled(labels) = capacity { Some(labels.clone()) } else { None };
+                (self.layout[id].takes_new_nodes, self.layout[id].selector) =
+                    (selector.is_some(), selector.unwrap_or_default());
                 allocations.push(self.want(self.layout[id].default_queue, None, capacity, &node_ids)?);
             }
             let stated = allocation.queues.as_deref().unwrap_or_default();
@@ -45,8 +48,8 @@ impl Editor<'_> {
         }
         queues.iter().chain(&allocations).try_for_each(|want| self.release(want))?;
         self.take(&allocations)?;
-        self.take_new_nodes();
         self.settle_regions();
+        self.take_new_nodes();
         self.take(&queues)?;
         // A stated size is final, even for a queue that another has just taken from.
         queues.iter().try_for_each(|want| self.resize(want, true))?;
@@ -199,8 +202,8 @@ impl Editor<'_> {
         };
         let nodes = match capacity {
             Capacity::Nodes(names) => names.iter().map(|name| node_id(node_ids, name)).collect::<Result<_, _>>()?,
-            Capacity::All => {
-                let nodes = self.layout.nodes().filter(|(_, node)| in_region(&node.machine, &allocation.region));
+            Capacity::Labelled(labels) => {
+                let nodes = self.layout.nodes().filter(|(_, node)| node.machine.belongs(&allocation.region, labels));
                 nodes.map(|(id, _)| id).collect()
             }
             Capacity::Size(_) => BTreeSet::new(),
@@ -209,6 +212,10 @@ impl Editor<'_> {
     }
 
     fn release(&mut self, want: &Want) -> Result<(), Refusal> {
+        // What is stated now is the whole of it, whatever nodes come back.
+        for node in &mut self.layout.nodes {
+            node.former_slices.retain(|slice| slice.queue != want.receiver);
+        }
         if let Capacity::Size(_) = want.capacity {
             return self.resize(want, false);
         }
@@ -261,7 +268,7 @@ impl Editor<'_> {
                     "{title} cannot have node `{name}`, which queue `{other}` holds; take it `from` that queue"
                 )
             }
-            (Some(_), ..) if inside.is_empty() && *want.capacity != Capacity::All => {
+            (Some(_), ..) if inside.is_empty() && !matches!(want.capacity, Capacity::Labelled(_)) => {
                 let allocation = &layout[allocation].name;
                 refuse!(
                     Invalid,
@@ -293,7 +300,7 @@ impl Editor<'_> {
                     );
                 }
             } else if grow && has < wanted {
-                let eligible = |machine: &Machine| in_region(machine, &region) && of_model(machine);
+                let eligible = |machine: &Machine| machine.belongs(&region, &Labels::new()) && of_model(machine);
                 if let Err(free) = self.transfer((want.counterpart, receiver), dimension, wanted - has, eligible) {
                     let source = want.counterpart.map_or("that no allocation holds".to_owned(), |queue| {
                         format!("of queue `{}`", self.layout[queue].name)
@@ -310,17 +317,6 @@ impl Editor<'_> {
             }
         }
         Ok(())
-    }
-
-    fn take_new_nodes(&mut self) {
-        for node in self.layout.node_ids() {
-            let row = &self.layout[node];
-            let taker =
-                self.layout.allocations().find(|(_, a)| a.takes_new_nodes && in_region(&row.machine, &a.region));
-            if let Some(queue) = taker.map(|(_, a)| a.default_queue).filter(|_| !row.retired && row.slices.is_empty()) {
-                self.layout.hand_over_all(node, None, Some(queue));
-            }
-        }
     }
 
     /// An allocation that names no region is in that of its nodes.
@@ -370,8 +366,4 @@ impl Editor<'_> {
 
 fn node_id(node_ids: &BTreeMap<String, NodeId>, name: &str) -> Result<NodeId, Refusal> {
     node_ids.get(name).copied().ok_or_else(|| Refusal::unknown("node", name, node_ids.keys().map(String::as_str)))
-}
-
-fn in_region(machine: &Machine, region: &Option<String>) -> bool {
-    region.is_none() || machine.region.is_none() || machine.region == *region
 }

@@ -37,6 +37,7 @@ fn allocations(layout: &Layout) -> BTreeMap<String, Facts> {
             ("size", layout.allocation_size(id).to_string()),
             ("queues", if row.has_queues() { "on" } else { "off" }.to_owned()),
             ("workspaces", listing(&row.workspaces, "and")),
+            ("node_selector", listing(row.selector.iter().map(|(key, value)| format!("{key}={value}")), "and")),
             ("project", row.project.clone()),
             ("owner", row.owner.clone()),
             ("region", or_none(row.region.as_deref())),

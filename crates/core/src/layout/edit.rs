@@ -69,7 +69,7 @@ impl Editor<'_> {
             Edit::Apply { spec, prune } if spec.allocations.is_empty() && self.layout.allocations.is_empty() => {
                 let main = AllocationSpec {
                     name: "main".to_owned(),
-                    capacity: Some(Capacity::All),
+                    capacity: Some(Capacity::ALL),
                     queues: Some(Vec::new()),
                     ..AllocationSpec::default()
                 };
@@ -229,7 +229,7 @@ impl Editor<'_> {
     }
 }
 
-pub(super) fn check_name(noun: &str, name: &str) -> Result<(), Refusal> {
+pub fn check_name(noun: &str, name: &str) -> Result<(), Refusal> {
     let plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
     if !plain || !name.starts_with(char::is_alphanumeric) || name.len() > 128 {
         refuse!(

@@ -20,12 +20,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::diff::differences;
-pub use self::edit::Edit;
+pub use self::edit::{Edit, check_name};
 pub use self::ledger::{Price, Term};
 pub use self::policies::{Limit, Limits, LimitsByName, Policies, Share, WHOLE_QUEUE, percent};
 pub use self::spec::*;
 use crate::job::Kind;
-use crate::resources::{Counters, Devices, Resources, Shape};
+use crate::resources::{Counters, Demand, Devices, Resources, Shape};
+use crate::rules::{Labels, Taint};
 use crate::units::WHOLE;
 use crate::{AllocationId, NodeId, QueueId, Refusal, Span};
 
@@ -47,6 +48,11 @@ pub struct Machine {
     pub region: Option<String>,
     /// In thousandths of the reference speed.
     pub speed: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub taints: Vec<Taint>,
+    /// The node picks each worker's GPUs itself, so our device indices are only bookkeeping.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub picks_devices: bool,
 }
 
 impl Machine {
@@ -54,8 +60,18 @@ impl Machine {
         Resources { gpu: u64::from(self.gpus) * WHOLE, cpu: self.cpu, memory: self.memory }
     }
 
-    pub fn suits(&self, shape: &Shape) -> bool {
-        shape.accepts_model(self.model.as_deref().unwrap_or_default()) && shape.accepts_labels(&self.labels)
+    fn is_selected(&self, shape: &Shape, demand: &Demand) -> bool {
+        shape.accepts_labels(&self.labels) && demand.rules.as_ref().is_none_or(|rules| rules.admit(self))
+    }
+
+    /// Whether one of a shape's workers may stand here, room apart.
+    pub fn suits(&self, shape: &Shape, demand: &Demand) -> bool {
+        shape.accepts_model(self.model.as_deref().unwrap_or_default()) && self.is_selected(shape, demand)
+    }
+
+    /// The same for so many workers of each group.
+    pub fn suits_seat(&self, shape: &Shape, workers: &[u32]) -> bool {
+        shape.groups.iter().zip(workers).all(|(group, &count)| count == 0 || self.suits(shape, &group.demand))
     }
 }
 
@@ -88,6 +104,9 @@ pub struct Node {
     pub retired: bool,
     /// At most one for each queue.
     pub slices: Vec<Slice>,
+    /// What it was cut into when it left the cluster, for when it comes back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_slices: Vec<Slice>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -98,8 +117,10 @@ pub struct Allocation {
     pub owner: String,
     pub region: Option<String>,
     pub price: Option<Price>,
-    /// `nodes: all`: it takes each new node.
+    /// It takes each free node that has the labels of its `selector`. `nodes: all` is this with no labels.
     pub takes_new_nodes: bool,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub selector: Labels,
     pub workspaces: BTreeSet<String>,
     pub policies: Policies,
     pub node_timeout: Span,
@@ -209,9 +230,9 @@ impl Layout {
         (0..self.nodes.len() as u32).map(NodeId)
     }
 
-    /// Whether a node has the labels that a shape selects, which is the part of fit that a class of nodes does not show.
-    pub fn selected_by<'a>(&'a self, shape: &'a Shape) -> impl Fn(NodeId) -> bool {
-        |node| shape.accepts_labels(&self[node].machine.labels)
+    /// Whether a node's labels and taints admit a worker, which is the part of fit that a class of nodes does not show.
+    pub fn selected_by<'a>(&'a self, shape: &'a Shape) -> impl Fn(NodeId, &Demand) -> bool {
+        |node, demand| self[node].machine.is_selected(shape, demand)
     }
 
     pub fn node_named(&self, name: &str) -> Result<NodeId, Refusal> {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Defaults, Machine, Policies, Price};
 use crate::Span;
+use crate::rules::Labels;
 
 #[derive(Clone, Debug, Default)]
 pub struct ClusterSpec {
@@ -35,9 +36,14 @@ pub struct InstanceType {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Capacity {
-    All,
+    /// Every node that has these labels, now or later.
+    Labelled(Labels),
     Nodes(Vec<String>),
     Size(Size),
+}
+
+impl Capacity {
+    pub const ALL: Capacity = Capacity::Labelled(Labels::new());
 }
 
 /// CPU and memory that are not stated come in proportion.

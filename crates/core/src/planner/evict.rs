@@ -5,7 +5,8 @@ use rustc_hash::FxHashSet;
 use super::victims::Search;
 use super::{Horizon, Planner};
 use crate::cell::{Barred, Bid, Cell, Eviction};
-use crate::index::NodeFilter;
+use crate::index::WorkerFilter;
+use crate::resources::Demand;
 use crate::{NodeId, Time};
 
 /// Beyond the job's own worker count, for each horizon. It bounds the search's cost, never its success.
@@ -17,13 +18,13 @@ impl Planner {
         cell: &Cell,
         job: Bid,
         mut barred: Barred,
-        suitable: NodeFilter,
+        suitable: WorkerFilter,
         now: Time,
     ) -> Option<Eviction> {
         let (queue, shape, by) = (job.queue, &job.spec.shape, job.priority);
         let mut starts = now;
         loop {
-            let allowed = |node| suitable(node) && !barred.touches(node);
+            let allowed = |node, demand: &Demand| suitable(node, demand) && !barred.touches(node);
             let eviction = self.cheapest_eviction(cell, job, &allowed, now)?;
             // A job that counts on others' stopping instead of evicting is an evicting job. One that has no such choice
             // just waits its turn.
@@ -45,7 +46,7 @@ impl Planner {
     }
 
     /// The nearest horizon at which the job fits gives the victims whose highest priority is lowest.
-    fn cheapest_eviction(&mut self, cell: &Cell, job: Bid, allowed: NodeFilter, now: Time) -> Option<Eviction> {
+    fn cheapest_eviction(&mut self, cell: &Cell, job: Bid, allowed: WorkerFilter, now: Time) -> Option<Eviction> {
         let (queue, shape) = (job.queue, &job.spec.shape);
         let ladder = Horizon::ladder(cell, job.queue, job.priority);
         let reach =

@@ -148,10 +148,11 @@ impl Planner {
 
     fn keep_reservation(&mut self, committer: &mut impl Committer, id: JobId, line_is_blocked: bool, now: Time) {
         let (cell, job) = (committer.cell(), committer.cell()[id].own_bid());
-        // Without backfill nothing passes anyway; the first job reserves only to keep `shared-low` off its room.
+        // Without backfill the first job reserves only to keep `shared-low` off its room, or to be noticed if outranked.
         let layout = cell.layout();
-        let has_use = layout.backfills(job.queue)
-            || !line_is_blocked && !job.priority.is_shared() && layout.allocation_of(job.queue).has_queues();
+        let has_borrowers = !job.priority.is_shared() && layout.allocation_of(job.queue).has_queues();
+        let has_use =
+            layout.backfills(job.queue) || !line_is_blocked && (has_borrowers || layout.order(job.queue).is_some());
         let is_expiring = job.expiry().is_some_and(|expiry| expiry <= now);
         if job.seats().is_empty() && (!has_use || is_expiring || can_use_reserved_nodes(cell, job)) {
             return;

@@ -2,9 +2,10 @@
 
 use super::{Horizon, Planner};
 use crate::cell::{Action, Barred, Bid, Cell, Eviction, Transaction};
-use crate::index::NodeFilter;
+use crate::index::WorkerFilter;
 use crate::job::{Placement, Spot};
 use crate::placement::Question;
+use crate::resources::Demand;
 use crate::{NodeId, QueueId, Time};
 
 impl Planner {
@@ -12,7 +13,8 @@ impl Planner {
     pub fn propose(&mut self, cell: &Cell, job: Bid, avoid: &[NodeId], now: Time) -> Option<Transaction> {
         self.follow(cell, now);
         let shape = &job.spec.shape;
-        let suitable = |node: NodeId| !avoid.contains(&node) && cell.layout().selected_by(shape)(node);
+        let suitable =
+            |node: NodeId, demand: &Demand| !avoid.contains(&node) && cell.layout().selected_by(shape)(node, demand);
         // Most waiting jobs fit nowhere, and that is known before looking at any reservation.
         let mut fits_at = |horizon| self.views.has_room(cell, job, horizon);
         let may_start = job.claim.is_some() || fits_at(Horizon::Now);
@@ -28,18 +30,21 @@ impl Planner {
         Some(Transaction { job: job.id, borrows: job.is_guest(), action: action? })
     }
 
-    /// A guest keeps to other queues' capacity, unless it fits only by adding what is idle in its own.
-    fn start(&mut self, cell: &Cell, job: Bid, barred: &Barred, suitable: NodeFilter) -> Option<Placement> {
+    /// A guest keeps to other queues' capacity, unless it fits only by adding what is idle in its own and no other job
+    /// waits there, which would evict it at once.
+    fn start(&mut self, cell: &Cell, job: Bid, barred: &Barred, suitable: WorkerFilter) -> Option<Placement> {
         let home = job.is_guest().then_some(job.spec.queue);
         self.place(cell, job, barred, home, suitable).or_else(|| {
-            let mixed = home.and_then(|_| self.place(cell, job, barred, None, suitable));
+            let is_alone = |&home: &QueueId| cell.queue(home).line.length() == 1;
+            let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, barred, None, suitable));
             mixed.filter(|placement| !cell.is_at_home(job, placement, |_| false))
         })
     }
 
-    fn claim(&mut self, cell: &Cell, job: Bid, barred: Barred, suitable: NodeFilter, now: Time) -> Option<Eviction> {
+    fn claim(&mut self, cell: &Cell, job: Bid, barred: Barred, suitable: WorkerFilter, now: Time) -> Option<Eviction> {
         let is_elsewhere = |node: NodeId| !job.is_guest() || !is_all_of(cell, job.spec.queue, node);
-        let eviction = self.evict(cell, job, barred, &|node| suitable(node) && is_elsewhere(node), now)?;
+        let eviction =
+            self.evict(cell, job, barred, &|node, demand| suitable(node, demand) && is_elsewhere(node), now)?;
         (!cell.is_at_home(job, &eviction.placement, |hold| eviction.leaving.contains(&hold.job))).then_some(eviction)
     }
 
@@ -50,7 +55,7 @@ impl Planner {
         job: Bid,
         barred: &Barred,
         keep_off: Option<QueueId>,
-        suitable: NodeFilter,
+        suitable: WorkerFilter,
     ) -> Option<Placement> {
         let (layout, queue, shape) = (cell.layout(), job.queue, &*job.spec.shape);
         let (capacity, mix) = (&cell.queue(queue).capacity, cell.mix(queue).edition());
@@ -68,8 +73,8 @@ impl Planner {
             let room = cell.room(node, queue, &off_limits, |hold| hold.job == job.id);
             rooms.set(node, &layout[node].machine.model, room);
         }
-        let allowed = |node: NodeId| {
-            suitable(node)
+        let allowed = |node: NodeId, demand: &Demand| {
+            suitable(node, demand)
                 && (!barred.touches(node) || is_sliced(node))
                 && !keep_off.is_some_and(|other| is_all_of(cell, other, node))
         };
@@ -78,7 +83,7 @@ impl Planner {
         let mut placement = Vec::with_capacity(workers);
         if workers == 1 || rooms.has_room(shape, &allowed) {
             for (group, demand) in shape.each_worker() {
-                let question = Question { shape, demand, rooms, allowed: &allowed, capacity, mix };
+                let question = Question { shape, demand, rooms, allowed: &|node| allowed(node, demand), capacity, mix };
                 let Some((node, gpus)) = policy.choose(question) else { break };
                 if placement.len() + 1 < workers {
                     let left = rooms.room(node).cloned().and_then(|mut room| room.take(demand, &gpus).then_some(room));

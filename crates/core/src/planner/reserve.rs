@@ -10,6 +10,7 @@ use smallvec::smallvec;
 use super::{Horizon, Planner};
 use crate::cell::{Bid, Cell, HoldState};
 use crate::job::Seat;
+use crate::resources::Demand;
 use crate::room::Room;
 use crate::{NodeId, QueueId, Time};
 
@@ -121,6 +122,7 @@ impl Planner {
         let (queue, shape, wanted) = (job.queue, &job.spec.shape, wanted as usize);
         let demand = &shape.groups[group].demand;
         let usable = |node: NodeId| cell.seat_is_usable(job, &seat(node));
+        let is_usable_for = |node: NodeId, _: &Demand| usable(node);
         let mut best: BTreeSet<Rank> = BTreeSet::new();
         let weigh = |best: &mut BTreeSet<Rank>, node: NodeId| {
             best.insert(rank(cell, node, cell.seat_clears(job, &seat(node), now)));
@@ -128,10 +130,11 @@ impl Planner {
                 best.pop_last();
             }
         };
-        let ready = self
-            .views
-            .rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority))
-            .fitting_nodes(shape, demand, &usable);
+        let ready = self.views.rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority)).fitting_nodes(
+            shape,
+            demand,
+            &is_usable_for,
+        );
         ready.take(wanted + SPARE_CANDIDATES).for_each(|(node, _)| weigh(&mut best, node));
         for ((model, room), nodes) in &self.views.clear_order(cell, queue).kinds {
             if !shape.accepts_model(model.as_deref().unwrap_or_default()) || !room.fits(demand) {
@@ -154,8 +157,9 @@ impl Planner {
         if shape.workers() == 1 {
             return;
         }
-        let is_new =
-            |node: NodeId| cell.layout().selected_by(shape)(node) && seats.iter().all(|seat| seat.node != node);
+        let is_new = |node: NodeId, demand: &Demand| {
+            cell.layout().selected_by(shape)(node, demand) && seats.iter().all(|seat| seat.node != node)
+        };
         let rooms = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
         let ready = shape
             .groups
@@ -172,7 +176,10 @@ impl Planner {
         let mut waiting: Vec<(Rank, usize)> = ranks.filter(|(rank, _)| rank.0 > now).collect();
         waiting.sort_unstable_by(|a, b| b.cmp(a));
         for (_, at) in waiting {
-            let has_room = |node: &NodeId| rooms.room(*node).is_some_and(|room| room.holds(shape, &seats[at].workers));
+            let has_room = |node: &NodeId| {
+                rooms.room(*node).is_some_and(|room| room.holds(shape, &seats[at].workers))
+                    && cell.layout()[*node].machine.suits_seat(shape, &seats[at].workers)
+            };
             if let Some(node) = ready.iter().copied().find(has_room) {
                 ready.remove(&node);
                 seats[at].node = node;

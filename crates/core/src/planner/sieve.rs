@@ -56,7 +56,7 @@ impl<'a> Sieve<'a> {
         };
         let takes_a_worker = |class: &&Class| shape.groups.iter().any(|group| class.takes(shape, &group.demand));
         let is_covered = || self.reserved.iter().filter(covers).any(|owner| owner.kinds.iter().any(takes_a_worker));
-        if lane.home == queue && !(shape.selector.is_empty() && is_covered()) {
+        if lane.home == queue && (shape.is_picky() || !is_covered()) {
             return false;
         }
         self.horizon.take_if(|(priority, _)| *priority != lane.priority);

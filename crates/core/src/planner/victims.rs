@@ -9,6 +9,7 @@ use std::ops::Add;
 use super::Horizon;
 use crate::cell::{Barred, Bid, Cell, Eviction, HoldState};
 use crate::job::{Placement, Spot};
+use crate::resources::Demand;
 use crate::room::Room;
 use crate::{JobId, NodeId, Time};
 
@@ -166,6 +167,11 @@ impl<'a> Search<'a> {
         numbers.iter().map(|&number| self.obstacles[number].cost).fold(Cost::default(), Add::add)
     }
 
+    /// Each site suits some of the job's workers, and need not suit all.
+    fn suits(&self, node: NodeId, demand: &Demand) -> bool {
+        self.cell.layout()[node].machine.suits(&self.job.spec.shape, demand)
+    }
+
     fn job_fits(&self) -> bool {
         match &self.job.spec.shape.groups[..] {
             [group] => {
@@ -181,7 +187,8 @@ impl<'a> Search<'a> {
         let mut rooms: Vec<(NodeId, Room)> = self.sites.iter().map(|site| (site.node, site.room.clone())).collect();
         let mut placement = Vec::new();
         for (number, group) in (0u16..).zip(&self.job.spec.shape.groups) {
-            let spots = rooms.iter_mut().flat_map(|(node, room)| {
+            let suitable = rooms.iter_mut().filter(|(node, _)| self.suits(*node, &group.demand));
+            let spots = suitable.flat_map(|(node, room)| {
                 std::iter::from_fn(move || {
                     room.seat(&group.demand).map(|gpus| Spot { node: *node, group: number, gpus })
                 })
@@ -206,7 +213,7 @@ impl<'a> Search<'a> {
             for _ in 0..group.workers {
                 let mut best: Option<(Cost, usize)> = None;
                 for site in 0..self.sites.len() {
-                    if quotes[site].is_none() {
+                    if quotes[site].is_none() && self.suits(self.sites[site].node, &group.demand) {
                         let mut workers = seated[site].clone();
                         workers[number] += 1;
                         let fits = |search: &Self| search.sites[site].room.holds(shape, &workers);

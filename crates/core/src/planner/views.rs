@@ -160,7 +160,7 @@ impl Views {
     /// Whether all of a job's workers fit at once, were no room reserved.
     pub fn has_room(&mut self, cell: &Cell, job: Bid, horizon: Horizon) -> bool {
         let shape = &job.spec.shape;
-        let needs_no_more = || shape.workers() == 1 && shape.selector.is_empty();
+        let needs_no_more = || shape.workers() == 1 && !shape.is_picky();
         self.takes_a_worker(cell, job.queue, horizon, job.id, shape)
             && (needs_no_more()
                 || self.rooms(cell, job.queue, horizon).has_room(shape, &cell.layout().selected_by(shape)))

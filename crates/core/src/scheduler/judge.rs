@@ -1,10 +1,12 @@
 //! Judging an attempt whose workers have all ended.
 
-use crate::job::{Attempt, Job, OnPreempt, Outcome, State, StopCause, Strikes, Verdict, WorkerEnd};
+use crate::job::{Attempt, Job, OnPreempt, Outcome, Rejection, State, StopCause, Strikes, Verdict, WorkerEnd};
 use crate::{Span, Time};
 
 /// A job whose launch meets this many faults in a row is taken never to launch.
 const LAUNCH_TRIES: u32 = 8;
+/// The same for one that the cluster refuses outright.
+pub(super) const REFUSALS: u32 = 5;
 const LONGEST_BACKOFF: Span = Span::secs(300);
 /// A service that stayed up this long starts its backoff afresh.
 const STEADY_RUN: Span = Span::secs(600);
@@ -16,8 +18,12 @@ pub(super) enum Fate {
 }
 
 /// 1 s, doubling each time.
-fn backoff(now: Time, strikes: u32) -> Option<Time> {
-    Some(now + Span::secs(1 << (strikes - 1).min(16)).min(LONGEST_BACKOFF))
+pub(super) fn backoff(now: Time, strikes: u32) -> Time {
+    now + Span::secs(1 << (strikes - 1).min(16)).min(LONGEST_BACKOFF)
+}
+
+pub(super) fn refused_for_good(times: u32, cause: &str) -> String {
+    format!("the cluster refused it {times} times in a row: {cause}")
 }
 
 /// The ends of an attempt's workers, with that of the one that stopped the others first.
@@ -87,22 +93,46 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
         }
         _ => {}
     }
+    if job.is_outside() {
+        let withdrawn =
+            ends.clone().find_map(|end| if let WorkerEnd::Withdrawn(cause) = end { Some(cause) } else { None });
+        match (&lost, withdrawn) {
+            // A pod runs once. Its controller makes the next.
+            (Some(_), _) => return end(Outcome::Lost, State::Failed, lost),
+            (None, Some(cause)) if failure(attempt).is_none() => {
+                return end(Outcome::Cancelled, State::Cancelled, Some(cause.clone()));
+            }
+            _ => {}
+        }
+    }
     if lost.is_some() {
         // The first loss is bad luck. More in a row may be the job's own doing, and must not spin.
         let losses = if at - attempt.started < QUICK_LOSS { job.strikes.losses.saturating_add(1) } else { 0 };
-        let not_before = if losses > 1 { backoff(now, losses - 1) } else { None };
+        let not_before = (losses > 1).then(|| backoff(now, losses - 1));
         return requeue(Outcome::Lost, lost, Strikes { losses, ..strikes }, not_before);
     }
     for launch in ends {
         let faults = job.strikes.faults + 1;
         match launch {
             WorkerEnd::Unlaunchable { cause, .. } => return end(Outcome::Failed, State::Failed, Some(cause.clone())),
+            WorkerEnd::Refused(Rejection { cause, passing: false }) if faults >= REFUSALS => {
+                return end(Outcome::Failed, State::Failed, Some(refused_for_good(faults, cause)));
+            }
+            WorkerEnd::Refused(Rejection { cause, .. }) => {
+                let faults = faults.min(REFUSALS);
+                return requeue(
+                    Outcome::Lost,
+                    Some(cause.clone()),
+                    Strikes { faults, ..strikes },
+                    Some(backoff(now, faults)),
+                );
+            }
             WorkerEnd::LaunchFault(cause) if faults < LAUNCH_TRIES => {
                 return requeue(
                     Outcome::Lost,
                     Some(cause.clone()),
                     Strikes { faults, ..strikes },
-                    backoff(now, faults),
+                    Some(backoff(now, faults)),
                 );
             }
             WorkerEnd::LaunchFault(cause) => {
@@ -119,7 +149,7 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
     let outcome = if failure.is_some() { Outcome::Failed } else { Outcome::Succeeded };
     if job.spec.restart_always {
         let restarts = if at - attempt.started >= STEADY_RUN { 1 } else { strikes.restarts.saturating_add(1) };
-        requeue(outcome, failure, Strikes { restarts, ..strikes }, backoff(now, restarts))
+        requeue(outcome, failure, Strikes { restarts, ..strikes }, Some(backoff(now, restarts)))
     } else if failure.is_none() {
         end(outcome, State::Succeeded, None)
     } else if strikes.failures < job.spec.retries {

@@ -18,7 +18,11 @@ impl Scheduler {
             Report::Started(worker) if self.phase(worker) == Some(&Phase::Starting) => {
                 self.cell.change(now, worker.job, JobChange::Worker(worker.worker, Phase::Running));
             }
-            Report::Started(_) => {}
+            Report::Delayed(worker, cause) if self.phase(worker) == Some(&Phase::Starting) => {
+                self.cell.change(now, worker.job, JobChange::Delay(worker.worker, cause.into()));
+            }
+            Report::Started(_) | Report::Delayed(..) => {}
+            Report::Probed(job, result) => self.take_probe(now, job, result),
             Report::Ended { worker, at, end } => match self.phase(worker) {
                 Some(Phase::Starting | Phase::Running) => self.end_worker(now, worker, at, end),
                 _ => self.clear_stray(now, worker),
@@ -33,10 +37,14 @@ impl Scheduler {
 
     pub(super) fn end_worker(&mut self, now: Time, worker: WorkerId, at: Time, end: WorkerEnd) {
         let id = worker.job;
-        let succeeded = matches!(end, WorkerEnd::Exited { code: 0, .. });
+        // Once outside pods are placed, it is for their controller to say what the end of one means for the rest.
+        let stops_the_rest = match self.cell[id].is_outside() {
+            true => matches!(end, WorkerEnd::LaunchFault(_) | WorkerEnd::Unlaunchable { .. }),
+            false => !matches!(end, WorkerEnd::Exited { code: 0, .. }),
+        };
         self.cell.change(now, id, JobChange::Worker(worker.worker, Phase::Ended(end)));
         if self.cell[id].live_workers().next().is_some() {
-            if !succeeded {
+            if stops_the_rest {
                 self.cell.stop(now, id, StopCause::Worker(worker.worker));
             }
             return;

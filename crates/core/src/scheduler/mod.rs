@@ -4,6 +4,7 @@ mod control;
 mod judge;
 mod lifecycle;
 mod nodes;
+mod probes;
 mod reconfigure;
 mod submit;
 
@@ -11,7 +12,7 @@ use std::collections::BTreeSet;
 
 pub use self::reconfigure::Upset;
 pub use self::submit::{ArraySpec, Request};
-use crate::cell::{Cell, JobChange, Outbox, Saved};
+use crate::cell::{Cell, Outbox, Saved};
 use crate::executor::Order;
 use crate::explain::{Explainer, Reason};
 use crate::job::{State, StopCause};
@@ -64,7 +65,7 @@ impl Scheduler {
     pub fn fire_timers(&mut self, now: Time) {
         while let Some((_, id)) = self.cell.first_alarm().filter(|&(at, _)| at <= now) {
             match self.cell[id].is_pending() {
-                true => self.cell.change(now, id, JobChange::EndBackoff),
+                true => self.end_backoff(now, id),
                 false => self.cell.stop(now, id, StopCause::TimeLimit),
             }
         }

@@ -1,8 +1,9 @@
 //! Nodes that fall silent, come back, drain, or carry other people's processes.
 
 use super::Scheduler;
-use crate::cell::{Change, NodeStatus, Stray};
+use crate::cell::{Change, NodeStatus, OutsideUse, Stray};
 use crate::job::WorkerEnd;
+use crate::units::WHOLE;
 use crate::{NodeId, Time, WorkerId};
 
 impl Scheduler {
@@ -21,6 +22,22 @@ impl Scheduler {
 
     pub fn set_node_down(&mut self, now: Time, node: NodeId, down: bool) {
         self.update_node(now, node, |status| status.down_since = down.then(|| status.down_since.unwrap_or(now)));
+    }
+
+    /// Records what others take of a node. Their GPUs are booked on devices that no job holds, the same as before if so.
+    pub fn set_outside_use(&mut self, now: Time, node: NodeId, mut outside: OutsideUse) {
+        let (status, holds) = (self.cell.status(node), self.cell.holds(node));
+        let mut devices: Vec<u16> = (0..self.cell.layout()[node].machine.gpus).rev().collect();
+        devices.sort_by_cached_key(|device| {
+            let is_held = |claim| holds.iter().any(|hold| hold.is_claim() == claim && hold.gpus.contains(device));
+            let is_in_use = is_held(false) || status.strays.iter().any(|stray| stray.gpus.contains(device));
+            (is_in_use, is_held(true), !status.outside.as_ref().is_some_and(|old| old.gpus.contains(device)))
+        });
+        outside.gpus = devices.into_iter().take((outside.size.gpu / WHOLE) as usize).collect();
+        outside.gpus.sort_unstable();
+        self.update_node(now, node, |status| {
+            status.outside = (outside != OutsideUse::default()).then(|| outside.into())
+        });
     }
 
     pub(super) fn watch_down_nodes(&mut self) {

@@ -9,6 +9,7 @@ use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, State};
 use crate::layout::{Defaults, InstanceType};
 use crate::refusal::quoted;
 use crate::resources::{Counters, Demand, Group, Resources, Shape};
+use crate::rules::Rules;
 use crate::units::WHOLE;
 use crate::{JobId, Priority, Refusal, Span, Time, refuse};
 
@@ -27,6 +28,7 @@ pub struct Request {
     pub name: String,
     pub user: String,
     pub kind: Kind,
+    pub origin: Origin,
     pub workspace: Option<String>,
     pub destination: Defaults,
     pub priority: Option<Priority>,
@@ -35,6 +37,8 @@ pub struct Request {
     /// Overrides the instance type, field by field.
     pub size: InstanceType,
     pub counters: Counters,
+    /// Set by a caller that adds to the shape.
+    pub asked: Option<Box<Demand>>,
     pub selector: std::collections::BTreeMap<String, String>,
     pub time_limit: Option<Span>,
     pub max_wait: Option<Span>,
@@ -78,6 +82,9 @@ impl Scheduler {
         }
         if self.cell.feasibility(queue, &shape) == Feasibility::NeverFits {
             let remedy = match shape.total().gpu > 0 && layout.nodes().all(|(_, node)| node.machine.gpus == 0) {
+                true if shape.groups[0].demand.rules.is_some() => {
+                    "no node has a GPU, so check the cluster's device plugin"
+                }
                 true => {
                     "no node has a GPU, so check that `nvidia-smi` works for the server, or declare pretend `nodes`"
                 }
@@ -92,8 +99,9 @@ impl Scheduler {
             name: request.name,
             user: request.user,
             kind: request.kind,
-            origin: Origin::Submitted,
+            origin: request.origin,
             parent: None,
+            asked: request.asked,
             queue,
             submitted: now,
             shape: self.cell.mix(queue).shared(shape),
@@ -116,7 +124,7 @@ impl Scheduler {
         Ok(id)
     }
 
-    fn shape(&self, request: &Request) -> Result<Shape, Refusal> {
+    pub fn shape(&self, request: &Request) -> Result<Shape, Refusal> {
         let types = &self.cell.layout().instance_types;
         let unknown = |name| Refusal::unknown("instance type", name, types.keys().map(String::as_str));
         let named =
@@ -134,12 +142,23 @@ impl Scheduler {
                 "a worker with 0 CPUs and no GPU would count against nothing; ask for at least `cpus: 1m`"
             );
         }
-        let demand = Demand { size, counters: request.counters.clone() };
+        let demand = Demand { size, counters: request.counters.clone(), rules: None };
         Ok(Shape {
             groups: vec![Group { workers: request.workers.unwrap_or(1), demand }],
             models: if stated.models.is_empty() { &usual.models } else { &stated.models }.clone(),
             selector: request.selector.clone(),
         })
+    }
+
+    /// Gives each group of a live job or array new rules, if they differ. Nothing that runs is moved.
+    pub fn set_rules(&mut self, now: Time, root: JobId, rules: Vec<Arc<Rules>>) {
+        let Some(job) = self.cell.members(root).next() else { return };
+        if job.spec.shape.groups.iter().map(|group| group.demand.rules.as_ref()).ne(rules.iter().map(Some)) {
+            let mut shape = Shape::clone(&job.spec.shape);
+            shape.groups.iter_mut().zip(rules).for_each(|(group, rules)| group.demand.rules = Some(rules));
+            let spec = JobSpec { shape: self.cell.mix(job.spec.queue).shared(shape), ..JobSpec::clone(&job.spec) };
+            self.cell.apply(now, Change::Reshape(root, Arc::new(spec)));
+        }
     }
 
     /// The dependencies still to wait for, and one that is already broken.

@@ -46,6 +46,9 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     }
     let brief: Brief = serde_json::from_str(&io::read_to_string(brief)?)?;
 
+    if allot_lease::now() >= brief.not_after {
+        return Ok(());
+    }
     let began = Instant::now();
     brief.files.append(&Entry::Launching(Process::of(getpid().as_raw_pid())))?;
     let end = match spawn::start(&brief) {
@@ -59,7 +62,7 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     };
     brief.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
     brief.header.container.iter().for_each(|_| _ = std::fs::remove_file(brief.files.env_file()));
-    let ended = Entry::Ended { at: crate::now(), end };
+    let ended = Entry::Ended { at: allot_lease::now(), end };
     // Leaving without this line would have a finished job run again, so a full disk is waited out.
     let record = loop {
         match brief.files.append(&ended) {

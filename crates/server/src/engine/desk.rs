@@ -1,32 +1,33 @@
 //! The state that requests work on, and the requests that need more than one call to the scheduler.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use allot_api::admin::Applied;
-use allot_api::cluster::LocalSettings;
+use allot_api::job::JobFile;
 use allot_api::limits;
 use allot_core::cell::ForeignUse;
-use allot_core::executor::Environment;
+use allot_core::executor::{Environment, Program};
 use allot_core::job::State;
 use allot_core::layout::{Edit, Machine, differences};
 use allot_core::refusal::quoted;
 use allot_core::scheduler::Request;
-use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
+use allot_core::{JobId, Scheduler, Time, refuse};
+use allot_kube::KubeExecutor;
 use allot_store::{Reader, Store, Submitted};
 
-use super::Failure;
 use super::waiters::Waiters;
-
-const LOCAL_SETTINGS: &str = "local";
+use super::{ExecutorSettings, Failure};
 
 pub struct NewJob {
     pub request: Request,
     /// The job file as JSON, less its environment's values.
     pub file: String,
+    pub program: Program,
     pub environment: Environment,
     pub idempotency_key: Option<String>,
     /// The executor's word on it, which does not count against a job that was accepted before.
-    pub launchable: Result<(), Refusal>,
+    pub launchable: Result<(), Failure>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,18 +41,16 @@ pub struct Desk {
     pub scheduler: Scheduler,
     /// The same for a whole batch. It never goes back.
     pub now: Time,
-    pub settings: LocalSettings,
-    pub(super) discovered: Vec<Machine>,
+    pub settings: ExecutorSettings,
+    /// Why the cluster file, as it is now, has not been applied.
+    pub config_trouble: Option<String>,
+    pub(super) pod_settings: Arc<allot_kube::Settings>,
+    /// One of these two is set, and gives the nodes.
+    pub(super) this_machine: Option<Machine>,
+    pub(super) cluster: Option<KubeExecutor>,
     pub(super) submitted: BTreeMap<JobId, Submitted>,
     pub(super) unstored_settings: BTreeMap<&'static str, String>,
     pub(super) waiters: Waiters,
-}
-
-/// At a start, and again after a failed commit.
-pub(super) async fn load(store: &mut Store) -> allot_store::Result<(Scheduler, LocalSettings)> {
-    let scheduler = Scheduler::restore(store.load().await?);
-    let settings = store.setting(LOCAL_SETTINGS).await?.map(|text| serde_json::from_str(&text)).transpose()?;
-    Ok((scheduler, settings.unwrap_or_default()))
 }
 
 impl NewJob {
@@ -66,23 +65,59 @@ impl NewJob {
 }
 
 impl Desk {
+    /// At a start, and again after a failed commit.
+    pub(super) async fn load(&mut self, store: &mut Store) -> allot_store::Result<()> {
+        let (saved, settings) = (store.load().await?, ExecutorSettings::load(store).await?);
+        let pod_settings = allot_kube::Settings::new(&settings.kubernetes);
+        self.pod_settings = pod_settings.map_err(<serde_json::Error as serde::de::Error>::custom)?.into();
+        (self.scheduler, self.settings) = (Scheduler::restore(saved), settings);
+        Ok(())
+    }
+
     pub(super) fn tick(&mut self) -> Time {
-        self.now = self.now.max(allot_local::now());
+        self.now = self.now.max(allot_lease::now());
         self.now
+    }
+
+    /// It goes into the batch's commit.
+    pub fn store_setting(&mut self, name: &'static str, value: String) {
+        self.unstored_settings.insert(name, value);
+    }
+
+    /// A copy to try a submission on.
+    pub fn trial(&self) -> Desk {
+        let (scheduler, pod_settings, cluster) =
+            (self.scheduler.clone(), self.pod_settings.clone(), self.cluster.clone());
+        Desk { scheduler, now: self.now, pod_settings, cluster, ..Desk::default() }
     }
 
     pub(super) async fn submit(&mut self, reader: &Reader, job: NewJob) -> Result<JobId, Failure> {
         if let Some(earlier) = self.submitted_before(reader, &job).await? {
             return Ok(earlier);
         }
-        job.launchable.clone()?;
         let ended = job.ended_dependencies(reader).await?;
-        let id = self.scheduler.submit(self.now, job.request, ended)?;
-        self.submitted.insert(
-            id,
-            Submitted { request: job.file, environment: job.environment, idempotency_key: job.idempotency_key },
-        );
+        self.accept(job, ended)
+    }
+
+    pub fn accept(&mut self, job: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> Result<JobId, Failure> {
+        let NewJob { mut request, file, program, environment, idempotency_key, launchable } = job;
+        launchable?;
+        let (mut shape, cell) = (self.scheduler.shape(&request)?, self.scheduler.cell());
+        if let Some(cluster) = &self.cluster {
+            let workspace = request.workspace.as_deref().map_or_else(|| cell.layout().only_workspace(), Ok)?.to_owned();
+            cell.layout().workspace_named(&workspace)?;
+            request.workspace = Some(workspace);
+            cluster.dress(&self.pod_settings, cell.next_id(), &mut request, &mut shape, &program)?;
+        }
+        let id = self.scheduler.submit_shaped(self.now, request, shape, ended)?;
+        self.submitted.insert(id, Submitted { request: file, environment, idempotency_key });
         Ok(id)
+    }
+
+    /// For a job that the intake has made of someone else's pods.
+    pub(super) fn note_outsider(&mut self, id: JobId, file: &JobFile) {
+        let request = serde_json::to_string(file).expect("a job file always serialises");
+        self.submitted.insert(id, Submitted { request, environment: Environment::default(), idempotency_key: None });
     }
 
     /// The job that an earlier request with the same key made, in this batch or before it.
@@ -112,30 +147,38 @@ impl Desk {
     pub fn edit(
         &mut self,
         user: &str,
-        edit: &Edit,
-        stated: LocalSettings,
+        mut edit: Edit,
+        stated: ExecutorSettings,
         options: EditOptions,
     ) -> Result<Applied, Failure> {
-        let layout = edit.perform(self.scheduler.cell(), &self.discovered, user, self.now)?;
-        let kept = if matches!(edit, Edit::Apply { prune: true, .. }) {
-            LocalSettings::default()
-        } else {
-            self.settings.clone()
-        };
-        let settings = LocalSettings {
-            container_runtime: stated.container_runtime.or(kept.container_runtime),
-            log_limit: stated.log_limit.or(kept.log_limit),
-        };
-        let mut changes = differences(self.scheduler.cell().layout(), &layout);
-        changes.extend((settings != self.settings).then(|| "local settings: changed".to_owned()));
-        let stored_form = serde_json::to_string(&settings)?;
+        let (cell, mut notes) = (self.scheduler.cell(), Vec::new());
+        let mut kept = self.settings.clone();
+        if let Edit::Apply { spec, prune } = &mut edit {
+            if *prune {
+                kept = ExecutorSettings::default();
+            }
+            if self.cluster.is_some() && !std::mem::take(&mut spec.nodes).is_empty() {
+                notes.push("pretend `nodes` are left out, since the cluster has its own".to_owned());
+            }
+        }
+        // Which resource is a GPU decides what the nodes have.
+        let pod_settings = allot_kube::Settings::new(&kept.kubernetes.clone().restated(stated.kubernetes.clone()))?;
+        let in_cluster = self.cluster.iter().flat_map(|cluster| cluster.machines(&pod_settings, cell));
+        let machines: Vec<Machine> = in_cluster.chain(self.this_machine.clone()).collect();
+        let layout = edit.perform(cell, &machines, user, self.now)?;
+        drop(machines);
+        let settings = kept.restated(stated, &layout)?;
+        let (pod_settings, restated) =
+            (allot_kube::Settings::new(&settings.kubernetes)?, settings.changes(&self.settings)?);
+        let mut changes = differences(cell.layout(), &layout);
+        changes.extend(restated.iter().map(|(name, _)| format!("{name} settings: changed")).chain(notes));
         let upset = match options.dry_run {
             true => self.scheduler.foresee(&layout, options.force)?,
             false => self.scheduler.reconfigure(self.now, layout, options.force)?,
         };
-        if !options.dry_run && settings != self.settings {
-            self.unstored_settings.insert(LOCAL_SETTINGS, stored_form);
-            self.settings = settings;
+        if !options.dry_run && !restated.is_empty() {
+            self.unstored_settings.extend(restated);
+            (self.settings, self.pod_settings) = (settings, pod_settings.into());
         }
         let [cancelled, evicted] =
             [upset.cancelled, upset.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
@@ -150,10 +193,10 @@ impl Desk {
         }
     }
 
-    pub fn executor_settings(&self) -> allot_local::Settings {
+    pub fn local_settings(&self) -> allot_local::Settings {
         allot_local::Settings {
-            container_runtime: self.settings.container_runtime.clone().and_then(|runtime| runtime.0),
-            log_limit: self.settings.log_limit.as_ref().map_or(limits::DEFAULT_LOG_BYTES, |limit| limit.0),
+            container_runtime: self.settings.local.container_runtime.clone().and_then(|runtime| runtime.0),
+            log_limit: self.settings.local.log_limit.as_ref().map_or(limits::DEFAULT_LOG_BYTES, |limit| limit.0),
             pretend: self.scheduler.cell().layout().nodes().next().is_some_and(|(_, node)| node.declared),
         }
     }

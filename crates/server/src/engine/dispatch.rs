@@ -1,48 +1,54 @@
 //! Passing the core's orders to the executor.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::btree_map::Entry;
 
 use allot_api::job::JobFile;
 use allot_core::cell::{Cell, Outbox};
-use allot_core::executor::{Environment, Executor, Launch, LaunchWorker, Order, Program, Report};
-use allot_core::job::{Job, Phase, WorkerEnd};
+use allot_core::executor::{Environment, Launch, LaunchWorker, Order};
+use allot_core::job::{Job, Phase};
 use allot_core::{JobId, Span, WorkerId};
-use allot_local::LocalExecutor;
 use allot_store::{Reader, Submitted};
-use tokio::sync::mpsc::UnboundedSender;
+
+use crate::runner::Runner;
 
 /// Commands and environments stay on disk, since a hundred thousand waiting jobs' would not fit in memory. A few are
 /// kept at hand for jobs that start at once and for arrays.
 const COMMANDS_KEPT: usize = 64;
 
 pub struct Dispatcher {
-    pub executor: Arc<LocalExecutor>,
-    reports: UnboundedSender<Report>,
+    pub runner: Runner,
     commands: BTreeMap<JobId, (String, Environment)>,
 }
 
 impl Dispatcher {
-    pub fn new(executor: Arc<LocalExecutor>, reports: UnboundedSender<Report>) -> Dispatcher {
-        Dispatcher { executor, reports, commands: BTreeMap::new() }
+    pub fn new(runner: Runner) -> Dispatcher {
+        Dispatcher { runner, commands: BTreeMap::new() }
     }
 
     pub fn remember(&mut self, submitted: BTreeMap<JobId, Submitted>) {
         self.commands.extend(submitted.into_iter().map(|(id, job)| (id, (job.request, job.environment))));
     }
 
-    pub async fn dispatch(&mut self, cell: &Cell, reader: &Reader, outbox: &Outbox) {
+    /// After an error some jobs are not launched, and the standing orders must be given.
+    pub async fn dispatch(&mut self, cell: &Cell, reader: &Reader, outbox: &Outbox) -> allot_store::Result<()> {
+        let mut outcome = Ok(());
         for &order in &outbox.orders {
-            match order {
-                Order::Stop { worker, kill_at } => self.executor.ensure_stopped(worker, kill_at - allot_local::now()),
-                Order::Start { job, attempt } => {
-                    // One that was evicted in the same batch is never launched; its stop order ends it.
-                    let is_wanted =
-                        |job: &&Job| job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none());
-                    if let Some(job) = cell.job(job).filter(is_wanted) {
-                        self.start(cell, reader, job, attempt).await;
-                    }
+            let job = match order {
+                Order::Stop { worker, kill_at } => {
+                    self.runner.ensure_stopped(worker, kill_at - allot_lease::now());
+                    continue;
                 }
+                // One that was evicted in the same batch is never launched; its stop order ends it.
+                Order::Start { job, attempt } => cell.job(job).filter(|job| {
+                    job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none())
+                        && job.live_workers().any(|(worker, _)| !self.runner.knows(worker))
+                }),
+                Order::Probe { job } => cell.job(job).filter(|job| job.is_pending()),
+            };
+            // One unreadable record must not hold up the rest, but a database that is away would make each wait.
+            if let Some(job) = job.filter(|_| !matches!(outcome, Err(allot_store::Error::Silent))) {
+                outcome = self.launch(cell, reader, job).await.and(outcome);
             }
         }
         self.commands.retain(|&root, _| cell.members(root).next().is_some());
@@ -50,52 +56,45 @@ impl Dispatcher {
         while self.commands.len() > COMMANDS_KEPT {
             self.commands.pop_last();
         }
+        outcome
     }
 
-    async fn command(&mut self, reader: &Reader, root: JobId) -> allot_store::Result<(Program, &Environment)> {
-        let (file, environment) = match self.commands.entry(root) {
-            std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::btree_map::Entry::Vacant(place) => place.insert(reader.submission(root).await?),
+    /// Starts the open attempt, or else probes with the last.
+    async fn launch(&mut self, cell: &Cell, reader: &Reader, job: &Job) -> allot_store::Result<()> {
+        let (Some(attempt), nothing) = (job.attempts.last(), Default::default()) else { return Ok(()) };
+        let (program, environment) = match self.commands.entry(job.id.root()) {
+            _ if job.is_outside() => (Default::default(), &nothing),
+            entry => {
+                let (file, environment) = match entry {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(place) => place.insert(reader.submission(job.id.root()).await?),
+                };
+                (serde_json::from_str::<JobFile>(file)?.program(), &*environment)
+            }
         };
-        Ok((serde_json::from_str::<JobFile>(file)?.program(), environment))
-    }
-
-    async fn start(&mut self, cell: &Cell, reader: &Reader, job: &Job, attempt: u32) {
-        let executor = self.executor.clone();
-        match self.command(reader, job.id.root()).await {
-            Ok((program, environment)) => {
-                let workers = job.live_workers().map(|(id, worker)| LaunchWorker {
-                    number: id.worker,
-                    demand: &job.spec.shape.groups[usize::from(worker.spot.group)].demand,
-                    gpus: &worker.spot.gpus,
-                    has_started: worker.phase != Phase::Starting,
-                });
-                let (grace, gang_size, workers) = (cell.grace(job), job.spec.shape.workers(), workers.collect());
-                executor.ensure_running(Launch {
-                    job: job.id,
-                    attempt,
-                    program: &program,
-                    environment,
-                    grace,
-                    gang_size,
-                    workers,
-                });
-            }
-            Err(error) => {
-                let end = WorkerEnd::LaunchFault(format!("its command could not be read from the database: {error}"));
-                for (worker, _) in job.live_workers().filter(|&(worker, _)| !executor.knows(worker)) {
-                    _ = self.reports.send(Report::Ended { worker, at: allot_local::now(), end: end.clone() });
-                }
-            }
+        let workers = (0..).zip(&attempt.workers).filter(|(_, worker)| job.is_pending() || worker.end().is_none());
+        let workers = workers.map(|(number, worker)| LaunchWorker {
+            number,
+            machine: &cell.layout()[worker.spot.node].machine,
+            demand: &job.spec.shape.groups[usize::from(worker.spot.group)].demand,
+            gpus: &worker.spot.gpus,
+            has_started: worker.phase != Phase::Starting,
+        });
+        let (grace, workers) = (cell.grace(job), workers.collect());
+        let launch = Launch { job, attempt: attempt.number, program: &program, environment, grace, workers };
+        match job.is_pending() {
+            true => self.runner.probe(launch),
+            false => self.runner.ensure_running(launch),
         }
+        Ok(())
     }
 
     /// A database restored from a backup may know nothing of a worker that runs, and would give its room away.
     pub fn stop_if_unwanted(&self, cell: &Cell, worker: WorkerId) {
         let is_known =
             cell.job(worker.job).and_then(Job::attempt).is_some_and(|attempt| attempt.number == worker.attempt);
-        if !is_known && self.executor.knows(worker) {
-            self.executor.ensure_stopped(worker, Span::ZERO);
+        if !is_known && self.runner.knows(worker) {
+            self.runner.ensure_stopped(worker, Span::ZERO);
         }
     }
 }

@@ -3,19 +3,23 @@
 use std::sync::Arc;
 
 use allot_core::{JobId, Refusal};
-use allot_local::LocalExecutor;
-use allot_store::Reader;
+use allot_store::{Logs, Reader};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Desk, NewJob, Until};
+use crate::runner::Runner;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
     #[error(transparent)]
     Refused(Refusal),
-    #[error("the server's database failed ({0}); check its disk, then try again")]
+    #[error("the server's database failed ({0}); check that it is up and has room on its disk, then try again")]
     Store(Arc<allot_store::Error>),
+    #[error("the Kubernetes cluster takes no new jobs just now: {0}; running jobs go on, so try again once it is back")]
+    Cluster(String),
+    #[error("no server leads just now; try again in a few seconds")]
+    Leaderless,
     #[error("the server has too many requests in hand; try again in a moment")]
     Overloaded,
     #[error("the server is stopping; try again once it is back")]
@@ -30,7 +34,7 @@ impl From<Refusal> for Failure {
 
 impl From<allot_store::Error> for Failure {
     fn from(error: allot_store::Error) -> Failure {
-        Failure::Store(Arc::new(error))
+        if matches!(error, allot_store::Error::Deposed) { Failure::Leaderless } else { Failure::Store(Arc::new(error)) }
     }
 }
 
@@ -43,25 +47,39 @@ impl From<serde_json::Error> for Failure {
 type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
 /// Replies to a write, given how its batch's commit went.
-pub(super) type Answer = Box<dyn FnOnce(Result<(), Arc<allot_store::Error>>) + Send>;
+pub(super) type Answer = Box<dyn FnOnce(Result<(), Failure>) + Send>;
+
+/// The desk, unless the database is away.
+pub(super) type Access<'a> = Result<&'a mut Desk, Failure>;
 
 pub(super) enum Message {
     /// Runs after its batch's commit, so it never sees what might yet be lost.
-    Read(Box<dyn FnOnce(&mut Desk) + Send>),
-    Write(Box<dyn FnOnce(&mut Desk) -> Answer + Send>),
+    Read(Box<dyn FnOnce(Access) + Send>),
+    Write(Box<dyn FnOnce(Access) -> Answer + Send>),
     /// A write that must first look things up in the database.
     Submit(Box<NewJob>, Reply<JobId>),
 }
 
+impl Message {
+    pub fn turn_away(self, failure: Failure) {
+        match self {
+            Message::Read(read) => read(Err(failure)),
+            Message::Write(write) => write(Err(failure))(Ok(())),
+            Message::Submit(_, reply) => _ = reply.send(Err(failure)),
+        }
+    }
+}
+
 pub(super) fn answer<T: Send + 'static>(result: Result<T, Failure>, reply: Reply<T>) -> Answer {
-    Box::new(move |stored| _ = reply.send(result.and_then(|value| stored.map(|()| value).map_err(Failure::Store))))
+    Box::new(move |stored| _ = reply.send(result.and_then(|value| stored.map(|()| value))))
 }
 
 #[derive(Clone)]
 pub struct Handle {
     pub(super) messages: mpsc::Sender<Message>,
     pub reader: Reader,
-    pub executor: Arc<LocalExecutor>,
+    pub logs: Logs,
+    pub runner: Runner,
 }
 
 impl Handle {
@@ -78,7 +96,7 @@ impl Handle {
         &self,
         read: impl FnOnce(&mut Desk) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        self.ask(|reply| Message::Read(Box::new(move |desk| _ = reply.send(read(desk))))).await
+        self.ask(|reply| Message::Read(Box::new(move |desk| _ = reply.send(desk.and_then(read))))).await
     }
 
     /// Returns once the change is on disk. A write that fails must have changed nothing.
@@ -86,7 +104,7 @@ impl Handle {
         &self,
         write: impl FnOnce(&mut Desk) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        self.ask(|reply| Message::Write(Box::new(move |desk| answer(write(desk), reply)))).await
+        self.ask(|reply| Message::Write(Box::new(move |desk| answer(desk.and_then(write), reply)))).await
     }
 
     pub async fn submit(&self, job: NewJob) -> Result<JobId, Failure> {

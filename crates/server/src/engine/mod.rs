@@ -4,15 +4,16 @@ mod desk;
 mod dispatch;
 mod handle;
 mod scrub;
+mod settings;
 mod start;
 mod waiters;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::cell::Outbox;
-use allot_core::executor::{Executor, Report};
+use allot_core::executor::Report;
 use allot_core::{Span, Time};
+use allot_kube::Intake;
 use allot_store::{Batch, Store};
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver};
 
@@ -21,8 +22,10 @@ use self::dispatch::Dispatcher;
 use self::handle::{Answer, Message};
 pub use self::handle::{Failure, Handle};
 use self::scrub::Scrub;
-pub use self::start::StartFile;
+pub use self::settings::ExecutorSettings;
+pub use self::start::Start;
 pub use self::waiters::Until;
+use crate::runner::Runner;
 
 const BATCH_SIZE: usize = 256;
 /// Timers run on the monotonic clock and deadlines on the wall clock, which may jump.
@@ -31,7 +34,8 @@ const RETRY_AFTER: Span = Span::secs(1);
 
 pub struct Engine {
     desk: Desk,
-    store: Store,
+    store: Box<Store>,
+    intake: Option<Intake>,
     dispatcher: Dispatcher,
     messages: Receiver<Message>,
     reports: UnboundedReceiver<Report>,
@@ -41,64 +45,97 @@ pub struct Engine {
     needs_standing_orders: bool,
     /// Set while the database fails.
     retry_at: Option<Time>,
+    /// Set while the state cannot even be loaded, so that what is in memory must not be shown.
+    outage: Option<Failure>,
     scrub: Scrub,
 }
 
 impl Engine {
-    pub async fn run(mut self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let mut stop = std::pin::pin!(stop);
-        let mut messages = Vec::new();
+    /// Fails with `Deposed` once another server has taken over.
+    pub async fn run(mut self, stop: impl Future<Output = ()>) -> allot_store::Result<()> {
+        let (mut stop, mut messages) = (std::pin::pin!(stop), Vec::new());
+        let (term, cluster) = (self.store.term().clone(), self.desk.cluster.clone());
         loop {
-            self.turn(&mut messages).await?;
+            self.turn(&mut messages).await;
             let alarm =
-                self.next_alarm().map(|at| Duration::from_millis((at - allot_local::now()).min(LONGEST_SLEEP).0));
+                self.next_alarm().map(|at| Duration::from_millis((at - allot_lease::now()).min(LONGEST_SLEEP).0));
             tokio::select! {
                 biased;
+                () = term.ended() => return Err(allot_store::Error::Deposed),
                 () = &mut stop => break,
                 _ = self.reports.recv_many(&mut self.unstored_reports, BATCH_SIZE) => {}
                 _ = self.messages.recv_many(&mut messages, BATCH_SIZE) => {}
+                Some(()) = async { Some(cluster.as_ref()?.stirred().await) } => {}
                 () = tokio::time::sleep(alarm.unwrap_or_default()), if alarm.is_some() => {}
             }
         }
         _ = self.store.scrub().await;
-        Ok(self.store.close().await?)
+        self.store.close().await
+    }
+
+    /// While the cluster cannot be seen, nothing is placed and no node is given up.
+    fn is_blind(&self) -> bool {
+        self.desk.cluster.as_ref().is_some_and(|cluster| cluster.trouble().is_some())
     }
 
     fn next_alarm(&self) -> Option<Time> {
-        self.retry_at.or_else(|| self.desk.scheduler.next_deadline()).into_iter().chain(self.scrub.due()).min()
+        let deadlines = [self.desk.scheduler.next_deadline(), self.intake.as_ref().and_then(Intake::next_deadline)];
+        let deadline = deadlines.into_iter().flatten().min().filter(|_| !self.is_blind());
+        self.retry_at.or(deadline).into_iter().chain(self.scrub.due().filter(|_| self.outage.is_none())).min()
     }
 
-    async fn turn(&mut self, messages: &mut Vec<Message>) -> anyhow::Result<()> {
+    async fn turn(&mut self, messages: &mut Vec<Message>) {
         self.unstored_reports.extend(std::iter::from_fn(|| self.reports.try_recv().ok()));
         messages.extend(std::iter::from_fn(|| self.messages.try_recv().ok()).take(BATCH_SIZE));
+        if self.outage.is_some() && self.retry_at.is_none_or(|at| at <= allot_lease::now()) {
+            self.reload().await;
+        }
+        if let Some(outage) = &self.outage {
+            return messages.drain(..).for_each(|message| message.turn_away(outage.clone()));
+        }
         let now = self.desk.tick();
         let is_resting = self.retry_at.is_some_and(|at| now < at)
             && messages.iter().all(|message| matches!(message, Message::Read(_)));
         if !is_resting {
             // Before any timer, so that a job which ended in time is not taken to have timed out.
             self.unstored_reports.iter().for_each(|report| self.desk.scheduler.report(now, report.clone()));
+            self.take_in_cluster();
         }
         let (mut answers, mut reads): (Vec<Answer>, _) = (Vec::new(), Vec::new());
         for message in messages.drain(..) {
             match message {
                 Message::Read(read) => reads.push(read),
-                Message::Write(write) => answers.push(write(&mut self.desk)),
+                Message::Write(write) => answers.push(write(Ok(&mut self.desk))),
                 Message::Submit(job, reply) => {
                     answers.push(handle::answer(self.desk.submit(self.store.reader(), *job).await, reply))
                 }
             }
         }
         if !is_resting {
-            self.desk.scheduler.plan(now);
-            let stored = self.commit().await.map_err(Arc::new);
+            // An edit may have brought in nodes that have no status yet.
+            if !answers.is_empty() {
+                self.take_in_cluster();
+            }
+            if !self.is_blind() {
+                self.desk.scheduler.plan(now);
+            }
+            let stored = self.commit().await.map_err(Failure::from);
             answers.into_iter().for_each(|answer| answer(stored.clone()));
-            if let Err(error) = stored {
-                self.recover(&error).await?;
+            if let Err(failure) = stored {
+                tracing::error!("a commit failed, so the state is being loaded again: {failure}");
+                self.reload().await;
             }
         }
-        reads.into_iter().for_each(|read| read(&mut self.desk));
+        reads.into_iter().for_each(|read| read(self.outage.clone().map_or(Ok(&mut self.desk), Err)));
         self.scrub.run_if_due(&mut self.store, now).await;
-        Ok(())
+    }
+
+    fn take_in_cluster(&mut self) {
+        let (is_blind, desk) = (self.is_blind(), &mut self.desk);
+        let Some(intake) = self.intake.as_mut().filter(|_| !is_blind) else { return };
+        for (id, file) in intake.take_in(&mut desk.scheduler, &desk.pod_settings, desk.now) {
+            desk.note_outsider(id, &file);
+        }
     }
 
     /// Stores what has changed, and then has it carried out.
@@ -124,38 +161,44 @@ impl Engine {
     }
 
     async fn carry_out(&mut self, mut outbox: Outbox) {
-        let (scheduler, executor) = (&self.desk.scheduler, &self.dispatcher.executor);
+        let (desk, runner) = (&mut self.desk, self.dispatcher.runner.clone());
         if std::mem::take(&mut self.needs_standing_orders) {
-            outbox.orders = scheduler.standing_orders(self.desk.now);
+            outbox.orders = desk.scheduler.standing_orders(desk.now);
         }
-        executor.configure(self.desk.executor_settings());
-        self.dispatcher.dispatch(scheduler.cell(), self.store.reader(), &outbox).await;
+        match &runner {
+            Runner::Local(executor) => executor.configure(desk.local_settings()),
+            Runner::Kubernetes(executor) => executor.configure(desk.pod_settings.clone()),
+        }
+        if let Err(error) = self.dispatcher.dispatch(desk.scheduler.cell(), self.store.reader(), &outbox).await {
+            tracing::error!("a job's command could not be read, so its launch waits: {error}");
+            (self.needs_standing_orders, self.retry_at) = (true, Some(allot_lease::now() + RETRY_AFTER));
+        }
         // Last first, so that a worker which has already ended is forgotten and not told to stop.
         for report in self.unstored_reports.drain(..).rev() {
             match report {
-                Report::Ended { worker, .. } => self.dispatcher.executor.forget(worker),
-                Report::Started(worker) => self.dispatcher.stop_if_unwanted(scheduler.cell(), worker),
+                Report::Ended { worker, .. } => runner.forget(worker),
+                Report::Started(worker) => self.dispatcher.stop_if_unwanted(desk.scheduler.cell(), worker),
+                Report::Delayed(..) | Report::Probed(..) => {}
             }
         }
-        self.desk.waiters.wake(scheduler.cell(), outbox.changes.iter().filter_map(|(_, change)| change.job()));
+        self.intake.iter_mut().for_each(|intake| intake.settle(&mut desk.scheduler, &outbox, desk.now));
+        desk.waiters.wake(desk.scheduler.cell(), outbox.changes.iter().filter_map(|(_, change)| change.job()));
     }
 
     /// Memory has run ahead of the database, so it is thrown away. The batch's reports are kept, to be applied again.
-    async fn recover(&mut self, error: &allot_store::Error) -> anyhow::Result<()> {
-        if matches!(error, allot_store::Error::Deposed) {
-            anyhow::bail!("{error}");
-        }
-        tracing::error!("a commit failed, so the state is being loaded again: {error}");
-        (self.desk.scheduler, self.desk.settings) = loop {
-            match desk::load(&mut self.store).await {
-                Ok(state) => break state,
-                Err(error) => tracing::error!("the state cannot be loaded: {error}"),
+    async fn reload(&mut self) {
+        let was_away = self.outage.is_some();
+        self.outage = self.desk.load(&mut self.store).await.err().map(Failure::from);
+        (self.needs_standing_orders, self.retry_at) = (true, Some(allot_lease::now() + RETRY_AFTER));
+        match &self.outage {
+            Some(Failure::Leaderless) => self.store.term().end(),
+            Some(failure) if !was_away => tracing::error!("the state cannot be loaded: {failure}"),
+            Some(_) => {}
+            None => {
+                tracing::info!("the state is loaded");
+                self.intake.iter_mut().for_each(|intake| intake.start_over(self.desk.scheduler.cell()));
+                self.desk.waiters.wake_all(self.desk.scheduler.cell());
             }
-            tokio::time::sleep(Duration::from_millis(RETRY_AFTER.0)).await;
-        };
-        self.desk.waiters.wake_all(self.desk.scheduler.cell());
-        self.needs_standing_orders = true;
-        self.retry_at = Some(allot_local::now() + RETRY_AFTER);
-        Ok(())
+        }
     }
 }

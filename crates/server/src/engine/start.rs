@@ -1,101 +1,127 @@
-//! Bringing an engine up: load the state, adopt what runs, and take in this machine and the cluster file.
+//! Bringing an engine up: load the state, adopt what runs, and take in the nodes and the cluster file.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use allot_api::cluster::{ClusterFile, LocalSettings};
-use allot_api::parse;
+use allot_core::executor::Report;
 use allot_core::layout::Edit;
+use allot_kube::{Connection, Intake, KubeExecutor};
 use allot_local::{Gpus, LocalExecutor};
 use allot_store::Store;
-use anyhow::{Context, Result, anyhow};
-use sha2::{Digest, Sha256};
-use tokio::sync::mpsc;
+use anyhow::{Context, Result};
+use tokio::sync::mpsc::{self, UnboundedSender};
 
-use super::desk::load;
-use super::{Desk, Dispatcher, EditOptions, Engine, Handle, Scrub};
+use super::{Desk, Dispatcher, EditOptions, Engine, ExecutorSettings, Handle, Scrub};
 use crate::ADMIN;
+use crate::config_file::{Config, DIGEST};
+use crate::runner::{Runner, Workplace};
 
 /// Past this many requests in hand, new ones are told to come back later.
 const INBOX: usize = 4096;
-const START_FILE_DIGEST: &str = "start_file_digest";
+const WORKPLACE: &str = "workplace";
 
-/// The cluster file that a server is started with.
-pub struct StartFile {
-    name: String,
-    digest: String,
-    edit: Edit,
-    settings: LocalSettings,
-    force: bool,
+pub struct Start<'a> {
+    pub home: &'a Path,
+    pub cluster: Option<&'a Connection>,
+    pub config: Option<Config>,
+    pub forget_gpus: bool,
 }
 
-impl StartFile {
-    pub fn read(path: &Path, prune: bool, force: bool) -> Result<StartFile> {
-        let (name, text) = (path.display().to_string(), parse::read_text(path)?);
-        let file: ClusterFile = parse::yaml(&text, &name)?;
-        let spec = file.refuse_simulation_keys().and_then(|()| file.spec()).context(name.clone())?;
-        let digest = hex::encode(Sha256::new().chain_update(&text).chain_update([u8::from(prune)]).finalize());
-        Ok(StartFile { name, digest, edit: Edit::Apply { spec, prune }, settings: file.local, force })
+pub struct Started {
+    pub engine: Engine,
+    pub handle: Handle,
+    pub gpus: Option<Gpus>,
+    /// That of the cluster file last applied.
+    pub config_digest: Option<String>,
+}
+
+impl Start<'_> {
+    async fn workplace(&self, store: &mut Store, desk: &mut Desk) -> Result<Workplace> {
+        let cell = desk.scheduler.cell();
+        let stored = store.setting(WORKPLACE).await?.map(|text| serde_json::from_str(&text)).transpose()?;
+        let stored = stored.or((!cell.layout().nodes.is_empty()).then_some(Workplace::Local(None)));
+        let own = Workplace::new(self.cluster.is_some(), store.is_shared().then_some(self.home));
+        let workplace = own.reconcile(stored, cell.jobs().any(|job| job.attempt().is_some()))?;
+        desk.store_setting(WORKPLACE, serde_json::to_string(&workplace)?);
+        Ok(workplace)
+    }
+
+    async fn runner(
+        &self,
+        store: &mut Store,
+        desk: &mut Desk,
+        reports: UnboundedSender<Report>,
+    ) -> Result<(Runner, Option<Gpus>)> {
+        let (workplace, term) = (self.workplace(store, desk).await?, store.term().clone());
+        if let Some(cluster) = self.cluster {
+            let executor = KubeExecutor::open(cluster, store.instance(), term, store.logs().clone(), reports).await?;
+            desk.cluster = Some(executor.clone());
+            return Ok((Runner::Kubernetes(executor), None));
+        }
+        let known = desk.scheduler.cell().layout().nodes.iter().find(|node| !node.declared);
+        let (machine, gpus) = allot_local::discover(known.map(|node| &node.machine), self.forget_gpus);
+        desk.this_machine = Some(machine);
+        let home = if let Workplace::Local(Some(first)) = &workplace { &first.path } else { self.home };
+        let executor = LocalExecutor::open(home, store.instance(), reports, term);
+        let executor = executor.with_context(|| format!("cannot adopt the workers in {}", home.display()))?;
+        Ok((Runner::Local(Arc::new(executor)), gpus))
     }
 }
 
 impl Engine {
-    pub async fn start(
-        home: &Path,
-        database: &Path,
-        file: Option<StartFile>,
-        forget_gpus: bool,
-    ) -> Result<(Engine, Handle, Option<Gpus>)> {
-        let trouble =
-            |error| anyhow!("cannot use the database {}: {error}; it has been left as it is", database.display());
-        let mut store = Store::open(database).await.map_err(trouble)?;
-        let (scheduler, settings) = load(&mut store).await.map_err(trouble)?;
-        let known = scheduler.cell().layout().nodes.iter().find(|node| !node.declared);
-        let (machine, gpus) = allot_local::discover(known.map(|node| &node.machine), forget_gpus);
-        let mut desk = Desk { scheduler, settings, discovered: vec![machine], ..Desk::default() };
-
+    pub async fn start(mut store: Box<Store>, start: Start<'_>) -> Result<Started> {
+        let mut desk = Desk::default();
+        desk.load(&mut store).await?;
         let (report_sender, mut reports) = mpsc::unbounded_channel();
-        let executor = LocalExecutor::open(home, store.instance(), report_sender.clone());
-        let executor = Arc::new(executor.with_context(|| format!("cannot adopt the workers in {}", home.display()))?);
+        let (runner, gpus) = start.runner(&mut store, &mut desk, report_sender).await?;
         let now = desk.tick();
         let unstored_reports: Vec<_> = std::iter::from_fn(|| reports.try_recv().ok()).collect();
         unstored_reports.iter().for_each(|report| desk.scheduler.report(now, report.clone()));
-        let applied = store.setting(START_FILE_DIGEST).await.map_err(trouble)?;
-        desk.configure(file.filter(|file| Some(&file.digest) != applied.as_ref()))?;
+        let applied = store.setting(DIGEST).await?;
+        let config = start.config.filter(|config| Some(&config.digest) != applied.as_ref());
+        let config_digest = config.as_ref().map(|config| config.digest.clone()).or(applied);
+        desk.configure(config)?;
+        // What an earlier server saw on the GPUs may be long gone.
+        if let Some(executor) = runner.local() {
+            desk.record_foreign_use(gpus.as_ref().map(|gpus| gpus.foreign_use(executor)).unwrap_or_default());
+        }
 
         let (sender, messages) = mpsc::channel(INBOX);
-        let handle = Handle { messages: sender, reader: store.reader().clone(), executor: executor.clone() };
+        let handle = Handle {
+            messages: sender,
+            reader: store.reader().clone(),
+            logs: store.logs().clone(),
+            runner: runner.clone(),
+        };
+        let mut intake = runner.kubernetes().cloned().map(Intake::new);
+        intake.iter_mut().for_each(|intake| intake.start_over(desk.scheduler.cell()));
         let mut engine = Engine {
-            dispatcher: Dispatcher::new(executor, report_sender),
+            dispatcher: Dispatcher::new(runner),
             desk,
             store,
+            intake,
             messages,
             reports,
             unstored_reports,
             needs_standing_orders: true,
             retry_at: None,
+            outage: None,
             scrub: Scrub::default(),
         };
-        // What an earlier server saw on the GPUs may be long gone.
-        let foreign = gpus.as_ref().map(|gpus| gpus.foreign_use(&handle.executor));
-        engine.desk.record_foreign_use(foreign.unwrap_or_default());
-        engine.commit().await.map_err(trouble)?;
-        Ok((engine, handle, gpus))
+        engine.commit().await?;
+        Ok(Started { engine, handle, gpus, config_digest })
     }
 }
 
 impl Desk {
-    fn configure(&mut self, file: Option<StartFile>) -> Result<()> {
+    fn configure(&mut self, config: Option<Config>) -> Result<()> {
         // A first start with a file must not make the default allocation beforehand.
-        if file.is_none() || !self.scheduler.cell().layout().allocations.is_empty() {
-            self.edit(ADMIN, &Edit::refresh(), LocalSettings::default(), EditOptions::default())?;
+        if config.is_none() || !self.scheduler.cell().layout().allocations.is_empty() {
+            self.edit(ADMIN, Edit::refresh(), ExecutorSettings::default(), EditOptions::default())?;
         }
-        if let Some(StartFile { name, digest, edit, settings, force }) = file {
-            let applied =
-                self.edit(ADMIN, &edit, settings, EditOptions { force, dry_run: false }).context(name.clone())?;
-            tracing::info!("applied {name}, with {}", allot_core::units::count(applied.changes.len(), "change"));
-            self.unstored_settings.insert(START_FILE_DIGEST, digest);
-        }
-        Ok(())
+        config.into_iter().try_for_each(|config| {
+            let name = config.name();
+            self.apply_config(config).context(name)
+        })
     }
 }

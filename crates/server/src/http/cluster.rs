@@ -1,7 +1,7 @@
 //! Routes for allocations, queues, workspaces and nodes. Whatever creates or updates goes through `apply`.
 
 use allot_api::admin::*;
-use allot_api::cluster::{ClusterFile, LocalSettings};
+use allot_api::cluster::ClusterFile;
 use allot_api::query::{AccessQuery, EditQuery, HeirQuery, PruneQuery};
 use allot_core::layout::Edit;
 use axum::Json;
@@ -11,16 +11,16 @@ use super::error::Reply;
 use super::extract::{Body, Names, Params};
 use super::{App, Shared};
 use crate::ADMIN;
-use crate::engine::EditOptions;
+use crate::engine::{EditOptions, ExecutorSettings};
 
 impl Shared {
-    async fn edit_with(&self, edit: Edit, settings: LocalSettings, query: EditQuery) -> Reply<Applied> {
+    async fn edit_with(&self, edit: Edit, settings: ExecutorSettings, query: EditQuery) -> Reply<Applied> {
         let options = EditOptions { force: query.force.unwrap_or(false), dry_run: query.dry_run.unwrap_or(false) };
-        Ok(Json(self.engine.write(move |desk| desk.edit(ADMIN, &edit, settings, options)).await?))
+        Ok(Json(self.engine.write(move |desk| desk.edit(ADMIN, edit, settings, options)).await?))
     }
 
     async fn edit(&self, edit: Edit, query: EditQuery) -> Reply<Applied> {
-        self.edit_with(edit, LocalSettings::default(), query).await
+        self.edit_with(edit, ExecutorSettings::default(), query).await
     }
 }
 
@@ -33,7 +33,16 @@ pub async fn apply(
     Body(file): Body<ClusterFile>,
 ) -> Reply<Applied> {
     file.refuse_simulation_keys()?;
-    app.edit_with(Edit::Apply { spec: file.spec()?, prune: prune.unwrap_or(false) }, file.local, query).await
+    app.edit_with(Edit::Apply { spec: file.spec()?, prune: prune.unwrap_or(false) }, ExecutorSettings::of(file), query)
+        .await
+}
+
+/// The present configuration, as a cluster file.
+#[utoipa::path(get, path = "/export", responses((status = 200, body = ClusterFile)))]
+pub async fn export(State(app): App) -> Reply<ClusterFile> {
+    let now = app.engine.read(|desk| Ok((desk.scheduler.cell().layout().clone(), desk.settings.clone())));
+    let (layout, ExecutorSettings { local, kubernetes }) = now.await?;
+    Ok(Json(ClusterFile { local, kubernetes, ..ClusterFile::of(&layout) }))
 }
 
 /// Lists allocations.

@@ -37,6 +37,8 @@ impl<T: Into<Failure>> From<T> for ApiError {
             }
             overloaded @ Failure::Overloaded => ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", overloaded),
             stopping @ Failure::Stopping => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", stopping),
+            cluster @ Failure::Cluster(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster", cluster),
+            leaderless @ Failure::Leaderless => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_leader", leaderless),
             store @ Failure::Store(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "database", store),
         }
     }

@@ -17,13 +17,14 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use self::error::{ApiError, Reply};
-use crate::engine::Handle;
+use crate::engine::{Failure, Handle};
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
 
@@ -52,6 +53,7 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(streams::input))
         .routes(routes!(streams::resize))
         .routes(routes!(cluster::apply))
+        .routes(routes!(cluster::export))
         .routes(routes!(cluster::allocations))
         .routes(routes!(cluster::dissolve))
         .routes(routes!(cluster::queues_off))
@@ -104,13 +106,25 @@ pub fn router(engine: Handle, gpu_watch: Option<GpuWatch>, info: &ServerInfo, st
         .with_state(shared)
 }
 
+/// What a server answers while it neither leads nor can reach a leader.
+pub fn leaderless() -> Router {
+    // Closing has the client's next try passed on, once there is a leader.
+    let away = || async { ([(header::CONNECTION, "close")], ApiError::from(Failure::Leaderless)) };
+    Router::new().route("/healthz", get(health)).fallback(away)
+}
+
+pub fn hash(token: &str) -> String {
+    hex::encode(Sha256::digest(token))
+}
+
 /// On loopback too, since whoever may submit may run commands.
 async fn require_token(State(app): App, request: Request, next: Next) -> Result<Response, ApiError> {
     let credentials =
         request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let token =
         credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, token)| token.trim());
-    if !bool::from(token.as_bytes().ct_eq(app.info.token.as_bytes())) {
+    let is_own = bool::from(token.as_bytes().ct_eq(app.info.token.as_bytes()));
+    if !is_own && (token.is_empty() || !app.engine.reader.is_shared_token(&hash(token)).await?) {
         let message =
             "the token is missing or wrong; send `Authorization: Bearer` with the one in the server's server.json";
         return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
@@ -127,18 +141,25 @@ async fn health() -> &'static str {
 /// Describes the server.
 #[utoipa::path(get, path = "/server", responses((status = 200, body = ServerStatus)))]
 async fn server_status(State(app): App) -> Reply<ServerStatus> {
-    let facts = app
-        .engine
-        .read(|desk| Ok((desk.scheduler.cell().jobs().len(), desk.scheduler.conflicts(), desk.executor_settings())));
-    let (jobs, conflicts, settings) = facts.await?;
+    let facts = app.engine.read(|desk| {
+        let scheduler = &desk.scheduler;
+        Ok((scheduler.cell().jobs().len(), scheduler.conflicts(), desk.local_settings(), desk.config_trouble.clone()))
+    });
+    let ((jobs, conflicts, settings, config_trouble), local) = (facts.await?, app.engine.runner.local());
+    let cluster_trouble = app.engine.runner.kubernetes().and_then(|cluster| cluster.trouble());
     Ok(Json(ServerStatus {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         url: app.info.url.clone(),
         pid: app.info.pid,
         started_at: app.started_at,
-        executor: "local".to_owned(),
-        container_runtime: settings.container_runtime,
-        enforces_memory: app.engine.executor.enforces_memory(),
+        executor: if local.is_some() { "local" } else { "kubernetes" }.to_owned(),
+        container_runtime: local.and(settings.container_runtime),
+        enforces_memory: local.is_none_or(|executor| executor.enforces_memory()),
+        troubles: cluster_trouble
+            .map(|cause| format!("nothing is placed on the cluster: {cause}"))
+            .into_iter()
+            .chain(config_trouble)
+            .collect(),
         jobs,
         conflicts,
     }))

@@ -10,6 +10,7 @@ use allot_api::job::WindowSize;
 use allot_api::query::LogQuery;
 use allot_core::units::count;
 use allot_core::{JobId, WorkerId, refuse};
+use allot_local::LocalExecutor;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
@@ -23,6 +24,9 @@ use crate::engine::{Failure, Handle, Until};
 const CHUNK: usize = 64 << 10;
 /// A followed log is looked at again after a pause that doubles between these, for as long as it stays silent.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+
+/// A log in the database grows less often, and costs more to look at.
+const STORED_LOG_PAUSE: Duration = Duration::from_millis(250);
 
 /// Returns once a worker will write no more.
 async fn worker_ends(engine: Handle, worker: WorkerId) -> Result<(), Failure> {
@@ -61,8 +65,14 @@ impl Tail {
     async fn next(mut self) -> io::Result<Option<(Vec<u8>, Tail)>> {
         let mut pause = PAUSES.0;
         loop {
-            let (path, offset) = (self.app.engine.executor.log_path(self.worker), self.offset);
-            let chunk = tokio::task::spawn_blocking(move || read_chunk(&path, offset)).await??;
+            let (engine, offset) = (&self.app.engine, self.offset);
+            let chunk = match engine.runner.local().map(|executor| executor.log_path(self.worker)) {
+                Some(path) => tokio::task::spawn_blocking(move || read_chunk(&path, offset)).await??,
+                None => {
+                    pause = pause.max(STORED_LOG_PAUSE);
+                    engine.logs.read(self.worker, offset).await.map_err(io::Error::other)?
+                }
+            };
             if !chunk.is_empty() {
                 self.offset += chunk.len() as u64;
                 return Ok(Some((chunk, self)));
@@ -105,6 +115,9 @@ pub async fn logs(State(app): App, Id(id): Id, Params(query): Params<LogQuery>) 
             count(workers as usize, "worker")
         );
     }
+    if let Some(cluster) = app.engine.runner.kubernetes().filter(|_| worker.attempt == latest && latest > 0) {
+        cluster.fetch_log(&job, worker).await;
+    }
     let ends = query.follow.unwrap_or(false).then(|| worker_ends(app.engine.clone(), worker).boxed());
     let chunks =
         futures_util::stream::try_unfold(Tail { app, worker, offset: query.offset.unwrap_or(0), ends }, Tail::next);
@@ -112,11 +125,11 @@ pub async fn logs(State(app): App, Id(id): Id, Params(query): Params<LogQuery>) 
     Ok((headers, axum::body::Body::from_stream(chunks)))
 }
 
-async fn terminal_of(engine: &Handle, id: JobId) -> Result<WorkerId, ApiError> {
+async fn terminal_of(engine: &Handle, id: JobId) -> Result<(&LocalExecutor, WorkerId), ApiError> {
     let stored = engine.job(id).await?;
     let has_terminal = serde_json::from_str::<allot_api::job::JobFile>(&stored.request)?.pty;
-    match stored.job.live_workers().next() {
-        Some((worker, _)) if has_terminal => Ok(worker),
+    match stored.job.live_workers().next().zip(engine.runner.local()) {
+        Some(((worker, _), executor)) if has_terminal => Ok((executor, worker)),
         _ => refuse!(Conflict, "job {id} has no terminal open; it must be running, and submitted with `pty`"),
     }
 }
@@ -127,7 +140,8 @@ async fn terminal_of(engine: &Handle, id: JobId) -> Result<WorkerId, ApiError> {
     request_body(content = String, content_type = "application/octet-stream"), responses((status = 204))
 )]
 pub async fn input(State(app): App, Id(id): Id, Raw(input): Raw) -> Result<StatusCode, ApiError> {
-    app.engine.executor.type_into(terminal_of(&app.engine, id).await?, &input);
+    let (executor, worker) = terminal_of(&app.engine, id).await?;
+    executor.type_into(worker, &input);
     app.typing.notify_waiters();
     Ok(StatusCode::NO_CONTENT)
 }
@@ -135,6 +149,7 @@ pub async fn input(State(app): App, Id(id): Id, Raw(input): Raw) -> Result<Statu
 /// Sets the size of a running job's terminal.
 #[utoipa::path(put, path = "/jobs/{id}/terminal-size", params(("id" = String, Path)), request_body = WindowSize, responses((status = 204)))]
 pub async fn resize(State(app): App, Id(id): Id, Body(size): Body<WindowSize>) -> Result<StatusCode, ApiError> {
-    app.engine.executor.resize_terminal(terminal_of(&app.engine, id).await?, size.into());
+    let (executor, worker) = terminal_of(&app.engine, id).await?;
+    executor.resize_terminal(worker, size.into());
     Ok(StatusCode::NO_CONTENT)
 }

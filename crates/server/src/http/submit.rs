@@ -3,7 +3,6 @@
 use allot_api::job::JobFile;
 use allot_api::status::{DryRun, JobFacts, JobStatus, Resubmission, WorkerStatus};
 use allot_api::value::Array;
-use allot_core::executor::Executor;
 use allot_core::job::{Job, State as JobState, StopCause};
 use allot_core::{Refusal, refuse};
 use allot_store::Filter;
@@ -15,7 +14,7 @@ use super::error::{ApiError, Reply};
 use super::extract::{Body, Id};
 use super::{App, Shared};
 use crate::ADMIN;
-use crate::engine::NewJob;
+use crate::engine::{Failure, NewJob};
 
 const LONGEST_KEY: usize = 255;
 
@@ -29,13 +28,19 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Refusal> {
 
 impl Shared {
     async fn prepare(&self, mut file: JobFile, headers: &HeaderMap) -> Result<NewJob, ApiError> {
-        let environment = file.take_environment()?;
+        let (runner, cluster) = (&self.engine.runner, self.engine.runner.kubernetes());
+        if cluster.is_some() {
+            file.drop_inheritance();
+        }
+        let (environment, program) = (file.take_environment()?, file.program());
         let request =
             file.request(ADMIN, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
         // A job that it waits for may be what makes its program or folder.
         let later = request.held || !request.after.is_empty();
-        let launchable =
-            tokio::task::block_in_place(|| self.engine.executor.check(&file.program(), &environment, later));
+        let launchable = match cluster.and_then(|cluster| cluster.absence()) {
+            Some(cause) => Err(Failure::Cluster(cause)),
+            None => tokio::task::block_in_place(|| runner.check(&program, &environment, later)).map_err(Failure::from),
+        };
         if let Some(watch) =
             self.gpu_watch.as_ref().filter(|_| request.size.gpu.is_some() || request.instance_type.is_some())
         {
@@ -44,6 +49,7 @@ impl Shared {
         Ok(NewJob {
             request,
             file: serde_json::to_string(&file)?,
+            program,
             environment,
             launchable,
             idempotency_key: idempotency_key(headers)?,
@@ -53,10 +59,10 @@ impl Shared {
     async fn submit(&self, file: JobFile, headers: &HeaderMap) -> Reply<JobStatus> {
         let id = self.engine.submit(self.prepare(file, headers).await?).await?;
         let mut status = self.engine.status(id).await?;
-        if status.facts.size.memory > 0 && status.image.is_none() {
-            status
-                .warnings
-                .extend(self.engine.executor.memory_warning().inspect(|warning| tracing::warn!("{warning}")));
+        if let Some(executor) =
+            self.engine.runner.local().filter(|_| status.facts.size.memory > 0 && status.image.is_none())
+        {
+            status.warnings.extend(executor.memory_warning().inspect(|warning| tracing::warn!("{warning}")));
         }
         Ok(Json(status))
     }
@@ -75,10 +81,9 @@ pub async fn submit(State(app): App, headers: HeaderMap, Body(file): Body<JobFil
 #[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
 pub async fn dry_run(State(app): App, Body(file): Body<JobFile>) -> Reply<DryRun> {
     let new = app.prepare(file, &HeaderMap::new()).await?;
-    new.launchable.clone()?;
     let ended = new.ended_dependencies(&app.engine.reader).await?;
-    let (mut trial, now) = app.engine.read(|desk| Ok((desk.scheduler.clone(), desk.now))).await?;
-    let id = trial.submit(now, new.request, ended)?;
+    let mut desk = app.engine.read(|desk| Ok(desk.trial())).await?;
+    let (id, now, mut trial) = (desk.accept(new, ended)?, desk.now, desk.scheduler);
     tokio::task::block_in_place(|| trial.plan(now));
 
     let ended = trial.take_outbox().finished.into_iter().map(|job| *job).filter(|job| job.id.root() == id);
@@ -118,6 +123,9 @@ pub async fn resubmit(
     Body(options): Body<Resubmission>,
 ) -> Reply<JobStatus> {
     let old = app.engine.job(id).await?.job;
+    if old.is_outside() {
+        refuse!(Conflict, "job {id} was made of pods that are not allot's own; have their controller make new ones");
+    }
     let (file, environment) = app.engine.reader.submission(id).await?;
     let mut file = JobFile {
         workspace: Some(old.spec.workspace.clone()),

@@ -35,7 +35,7 @@ pub(super) enum Timeline {
 
 pub struct Picture {
     pub(super) end: Time,
-    /// For each step, the mean GPUs that were held; or CPUs, on a cluster without GPUs.
+    /// For each step, the mean GPUs that were held; or CPUs, where no job has a GPU.
     pub(super) held: [f64; STEPS],
     pub(super) capacity: f64,
     pub(super) unit: &'static str,
@@ -61,7 +61,7 @@ impl Simulation {
 
     pub fn picture(&self) -> Picture {
         let (nodes, end) = (&self.scheduler.cell().layout().nodes, self.now.max(Time(1)));
-        let has_gpus = nodes.iter().any(|node| node.machine.gpus > 0);
+        let has_gpus = self.all_jobs().any(|job| job.spec.shape.total().gpu > 0);
         let amount =
             |size: allot_core::resources::Resources| if has_gpus { size.gpu } else { size.cpu } as f64 / WHOLE as f64;
         let per_row = nodes.len().div_ceil(MOST_ROWS).max(1);

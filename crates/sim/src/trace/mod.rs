@@ -16,6 +16,7 @@ use allot_api::cluster::AllocationEntry;
 use allot_api::job::JobFile;
 use allot_api::parse;
 use allot_api::value::Words;
+use allot_core::units::count;
 use allot_core::{Refusal, refuse};
 use serde::Serialize;
 
@@ -45,6 +46,7 @@ pub struct TraceSummary {
     pub jobs: usize,
     /// Rows that hold no runnable job, by cause.
     pub skipped: BTreeMap<&'static str, usize>,
+    pub warning: Option<&'static str>,
 }
 
 /// What one row holds.
@@ -126,9 +128,19 @@ pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) ->
     let (mut summaries, mut dated) = (Vec::new(), Vec::new());
     for source in sources {
         let (file, first) = (source.path.display().to_string(), workload.jobs.len());
-        let summary = TraceSummary { file, layout: "", jobs: 0, skipped: BTreeMap::new() };
+        let summary = TraceSummary { file, layout: "", jobs: 0, skipped: BTreeMap::new(), warning: None };
         let mut trace = Trace { summary, is_dated: false, source, options, workload };
         trace.read(context)?;
+        if let Some((cause, rows)) =
+            trace.summary.skipped.iter().max_by_key(|(_, rows)| **rows).filter(|_| trace.summary.jobs == 0)
+        {
+            refuse!(
+                Invalid,
+                "{} holds no job that can be replayed ({}: {cause}); check its columns",
+                trace.summary.file,
+                count(*rows, "row")
+            );
+        }
         dated.extend(trace.is_dated.then_some(first..first + trace.summary.jobs));
         summaries.push(trace.summary);
     }

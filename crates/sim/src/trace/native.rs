@@ -14,12 +14,13 @@ fn yes_or_no(cell: &str) -> Result<bool, Refusal> {
 
 macro_rules! keys {
     (single: $($single:ident)*; lists: $($list:ident)*) => {
-        const KEYS: &[&str] = &["duration", "borrow", $(stringify!($single),)* $(stringify!($list),)*];
+        const KEYS: &[&str] = &["duration", "borrow", "workspace", $(stringify!($single),)* $(stringify!($list),)*];
 
         fn read(row: &Row, _: Context) -> Result<Entry, Refusal> {
             let list = |cell: &str| Words::Many(cell.split('|').map(|item| item.trim().to_owned()).collect());
             Ok(Entry::Job(Box::new(JobFile {
                 duration: Some(row.required("duration")?),
+                workspace: row.workspace("workspace")?,
                 borrow: row.text("borrow").map(|cell| yes_or_no(cell).map_err(|cause| row.flaw("borrow", cause))).transpose()?,
                 $($single: row.optional(stringify!($single))?,)*
                 $($list: row.text(stringify!($list)).map(list),)*
@@ -30,7 +31,7 @@ macro_rules! keys {
 }
 
 keys! {
-    single: name at workspace user allocation queue priority kind workers gpus cpus memory instance_type time_limit
+    single: name at user allocation queue priority kind workers gpus cpus memory instance_type time_limit
         max_wait grace on_preempt retries restart array stops_in checkpoint_every exit_code;
     lists: gpu_model after after_any
 }

@@ -51,7 +51,7 @@ fn helios_by_tenant(row: &Row, context: Context) -> Result<Entry, Refusal> {
     let micros = allot_api::quantity::whole(&cell, "a time in microseconds", 0, 1 << 62)
         .map_err(|cause| row.flaw("submit_time", cause))?;
     let mut job = sized(row, context, Duration(Span(micros / 1000)), "duration_s", "num_chips")?;
-    job.workspace = row.optional("tenant")?;
+    job.workspace = row.workspace("tenant")?;
     Ok(Entry::Job(job))
 }
 
@@ -60,7 +60,7 @@ fn helios(row: &Row, context: Context) -> Result<Entry, Refusal> {
     let workers = job.workers.as_ref().map_or(1, |workers| u64::from(workers.0));
     job.cpus =
         row.optional("cpu_num")?.filter(|Cpus(total)| *total > 0).map(|Cpus(total)| Cpus(total.div_ceil(workers)));
-    job.workspace = row.optional("vc")?;
+    job.workspace = row.workspace("vc")?;
     Ok(Entry::DatedJob(job))
 }
 

@@ -11,6 +11,11 @@ use super::{Context, Entry};
 
 pub(super) const SACCT: Layout = Layout { name: "sacct", marks: &["jobid", "submit"], only: &[], read };
 
+pub(super) fn warning(columns: &[String]) -> Option<&'static str> {
+    let tells_of_gpus = columns.iter().any(|name| ["alloctres", "reqtres", "allocgres", "reqgres"].contains(&&**name));
+    (!tells_of_gpus).then_some("it has no AllocTRES column, so its jobs have no GPUs")
+}
+
 /// One item of a list such as `cpu=8,gres/gpu=2,mem=4G`: of what was allocated, or else of what was asked for.
 fn tres(row: &Row, name: &str, parse: impl Fn(&str) -> Result<u64, Refusal>) -> Result<Option<u64>, Refusal> {
     for column in ["alloctres", "reqtres"] {
@@ -25,6 +30,17 @@ fn tres(row: &Row, name: &str, parse: impl Fn(&str) -> Result<u64, Refusal>) -> 
         }
     }
     Ok(None)
+}
+
+/// The GPUs in a list such as `gpu:a100:4`, which Slurm gave before 20.11.
+fn gres(row: &Row) -> Result<Option<u64>, Refusal> {
+    let Some(column) = ["allocgres", "reqgres"].into_iter().find(|column| row.text(column).is_some()) else {
+        return Ok(None);
+    };
+    let gpus = row.text(column).into_iter().flat_map(|list| list.split(',')).find(|item| item.starts_with("gpu:"));
+    gpus.and_then(|item| item.rsplit(':').next())
+        .map(|amount| count(amount).map_err(|cause| row.flaw(column, cause)))
+        .transpose()
 }
 
 fn count(text: &str) -> Result<u64, Refusal> {
@@ -81,12 +97,12 @@ fn read(row: &Row, _: Context) -> Result<Entry, Refusal> {
     Ok(Entry::DatedJob(Box::new(JobFile {
         name: Some(id),
         user: row.optional("user")?,
-        workspace: row.optional("account")?,
+        workspace: row.workspace("account")?,
         at: Some(row.date("submit")?),
         duration: Some(run_time(row)?),
         time_limit: if is_limited { length(row, "timelimit")?.filter(|limit| limit.0 > Span::ZERO) } else { None },
         workers: Some(Workers(nodes as u32)),
-        gpus: tres(row, "gres/gpu", count)?.map(|gpus| Gpus(gpus.div_ceil(nodes) * WHOLE)),
+        gpus: tres(row, "gres/gpu", count)?.or(gres(row)?).map(|gpus| Gpus(gpus.div_ceil(nodes) * WHOLE)),
         cpus: cpus.map(|cpus| Cpus(cpus.div_ceil(nodes) * WHOLE)),
         memory: tres(row, "mem", memory)?.map(|memory| Memory(memory / nodes)),
         ..JobFile::default()

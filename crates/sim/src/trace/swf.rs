@@ -14,11 +14,11 @@ fn rows(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
     lines.map(|(number, line)| (number, line.split_whitespace().collect()))
 }
 
-/// It has no header to go by.
+/// It has no header to go by. A first row with a flaw still counts, so that the flaw can be named.
 pub(super) fn recognises(text: &str) -> bool {
     rows(text)
         .next()
-        .is_some_and(|(_, fields)| fields.len() == FIELDS && fields.iter().all(|field| field.parse::<f64>().is_ok()))
+        .is_some_and(|(_, fields)| 2 * fields.iter().filter(|field| field.parse::<f64>().is_ok()).count() > FIELDS)
 }
 
 pub(super) fn read(text: &str, trace: &mut Trace) -> Result<(), Refusal> {

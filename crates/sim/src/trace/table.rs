@@ -3,7 +3,9 @@
 use std::str::FromStr;
 
 use allot_api::value::Duration;
+use allot_core::layout::check_name;
 use allot_core::refusal::quoted;
+use allot_core::units::listing;
 use allot_core::{Refusal, Span, refuse};
 use csv::StringRecord;
 
@@ -41,6 +43,7 @@ struct Header {
 pub(super) struct Row<'a> {
     file: &'a str,
     line: usize,
+    is_last: bool,
     columns: &'a [String],
     cells: &'a StringRecord,
 }
@@ -66,6 +69,12 @@ impl Row<'_> {
 
     pub fn required<T: FromStr<Err: std::fmt::Display>>(&self, column: &str) -> Result<T, Refusal> {
         self.optional(column)?.ok_or_else(|| self.flaw(column, "the cell is empty; fill it in, or remove the row"))
+    }
+
+    pub fn workspace(&self, column: &str) -> Result<Option<String>, Refusal> {
+        let name = self.text(column);
+        name.iter().try_for_each(|name| check_name("workspace", name)).map_err(|cause| self.flaw(column, cause))?;
+        Ok(name.map(str::to_owned))
     }
 
     /// A date and time, as the time since 1970. One that names no zone is read as UTC.
@@ -123,6 +132,23 @@ fn find_header(text: &str, named: &[String]) -> Option<(Header, usize)> {
     })
 }
 
+/// For a header that is nearly one of another system's: its line, and what it lacks.
+fn near_miss(text: &str) -> Option<String> {
+    let headers = (1..)
+        .zip(text.lines().take(HEADER_LINES))
+        .flat_map(|(line, text)| cells_of(text).map(move |(_, columns)| (line, columns)));
+    headers.into_iter().find_map(|(line, columns)| {
+        LAYOUTS.into_iter().filter(|layout| layout.only.is_empty()).find_map(|layout| {
+            let missing: Vec<_> =
+                layout.marks.iter().filter(|mark| !columns.iter().any(|name| name == *mark)).collect();
+            let names = listing(missing.iter().map(|mark| format!("`{mark}`")), "and");
+            (missing.len() == 1).then(|| {
+                format!("line {line}: the header is like that of {}, but lacks {names}; add that column", layout.name)
+            })
+        })
+    })
+}
+
 fn may_be_thousands(cell: &str) -> bool {
     let in_range = |(whole, rest): (&str, &str)| {
         matches!(whole.parse(), Ok(1..=999u32)) && rest.len() == 3 && rest.parse::<u32>().is_ok()
@@ -147,6 +173,12 @@ impl Header {
         let (cells, columns) = (row.cells, &self.columns);
         if cells.iter().zip(columns).all(|(cell, name)| cell.trim().eq_ignore_ascii_case(name)) {
             return Ok(Entry::Skipped("repeated header"));
+        }
+        let is_total = |cell: &str| {
+            ["total", "totals", "grand total", "sum"].contains(&&*cell.trim().trim_end_matches(':').to_lowercase())
+        };
+        if row.is_last && cells.get(0).is_some_and(is_total) {
+            return Ok(Entry::Skipped("totals"));
         }
         // A job's name may hold the delimiter, which does no harm only in the last column.
         let may_overflow = columns.last().is_some_and(|last| last == "jobname");
@@ -180,7 +212,16 @@ impl Header {
 
 pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut Trace) -> Result<(), Refusal> {
     let file = trace.summary.file.clone();
-    let Some((header, skipped)) = find_header(text, named) else {
+    let found = find_header(text, named);
+    if let Some(flaw) = found
+        .as_ref()
+        .is_none_or(|(header, _)| header.check().is_err() && !header.layout.only.is_empty())
+        .then(|| near_miss(text))
+        .flatten()
+    {
+        refuse!(Invalid, "{file}, {flaw}");
+    }
+    let Some((header, skipped)) = found else {
         refuse!(
             Invalid,
             "{file} has no header that is known; ours needs a `duration` column, and sacct's needs JobID and Submit. \
@@ -189,6 +230,8 @@ pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut T
     };
     header.check().map_err(|refusal| Refusal::invalid(format!("{file}, line {skipped}: {refusal}")))?;
     trace.summary.layout = header.layout.name;
+    trace.summary.warning =
+        (header.layout.name == sacct::SACCT.name).then(|| sacct::warning(&header.columns)).flatten();
     let body = &text[text.split_inclusive('\n').take(skipped).map(str::len).sum()..];
     let (mut reader, mut cells) = (records(body, header.delimiter), StringRecord::new());
     let (mut line, mut counted) = (skipped + 1, 0);
@@ -199,7 +242,12 @@ pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut T
         line += body[counted..start].matches('\n').count();
         counted = start;
         if cells.iter().any(|cell| !cell.trim().is_empty()) {
-            trace.push(header.entry(&Row { file: &file, line, columns: &header.columns, cells: &cells }, context)?)?;
+            let is_last = body[reader.position().byte() as usize..]
+                .trim_start_matches([',', ';', '|', '\t', ' ', '\r', '\n'])
+                .is_empty();
+            trace.push(
+                header.entry(&Row { file: &file, line, is_last, columns: &header.columns, cells: &cells }, context)?,
+            )?;
         }
     }
     Ok(())

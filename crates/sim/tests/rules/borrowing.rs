@@ -124,3 +124,27 @@ fn a_borrower_survives_a_restart_and_gets_the_grace_of_shared() {
     run.restart();
     assert_eq!(run.finish().story("j"), "1-25 preempted, 100-150 succeeded");
 }
+
+#[test]
+fn a_gang_does_not_add_its_own_idle_room_while_the_job_behind_would_evict_it() {
+    let lab = Lab::with("n1:8 n2:8 n3:8", "queues: [{name: a, nodes: [n1, n2], workspaces: [default], borrow: true}]");
+    let lab = lab.job("s1", 0, 60, "queue: a, gpus: 8, time_limit: 120").job(
+        "s2",
+        0,
+        90,
+        "queue: a, gpus: 8, time_limit: 120",
+    );
+    let lab = lab.job("gang", 1, 10, "queue: a, workers: 2, gpus: 8");
+    let mut run = lab.jobs("later", 20, (2, 0), 60, "queue: a, gpus: 8, time_limit: 120, borrow: false").run();
+    assert_eq!(run.story("gang"), "90-100 succeeded");
+}
+
+#[test]
+fn a_job_that_keeps_giving_up_its_reservation_for_short_loans_comes_to_wait_for_its_own_queue() {
+    let own = "queue: a, gpus: 4, time_limit: 120";
+    let lab =
+        lab("n1:8 n2:8", "").job("s1", 0, 60, own).job("s2", 0, 90, own).jobs("owner", 50, (0, 20), 15, "gpus: 8");
+    let mut run = lab.job("big", 1, 60, "queue: a, gpus: 8, borrow: true").jobs("later", 50, (2, 0), 60, own).run();
+    let borrowed: Vec<bool> = run.job("big").attempts.iter().map(|attempt| attempt.facts.borrowed).collect();
+    assert_eq!(borrowed, [true, true, true, false]);
+}

@@ -147,3 +147,15 @@ fn settings_that_cannot_be_meant_are_refused() {
         assert_says(&lab("n1:8", keys).refusal(), &[words]);
     }
 }
+
+#[test]
+fn without_backfill_too_a_job_that_is_outranked_goes_first_after_a_day() {
+    for order in ["fair", "capacity"] {
+        let lab = Lab::with("n1:8", &format!("workspaces: [a, b], order: {order}"));
+        let lab = lab.job("hog", 0, 9_000_000, "workspace: a, gpus: 1").job("b0", 0, 3600, "workspace: b, gpus: 1");
+        let lab =
+            lab.job("big", 1, 600, "workspace: a, gpus: 7").jobs("later", 60, (2, 0), 3600, "workspace: b, gpus: 1");
+        let start = lab.run().start("big");
+        assert!(start <= 27 * 3600, "{order}: {start}");
+    }
+}

@@ -96,7 +96,7 @@ fn check_victims(cell: &Cell, bid: Bid, claim: &Claim, now: Time) {
         // The search is exhaustive only up to eight.
         sets.filter(frees).filter(|_| jobs.len() <= 8).map(|set| cost(&set)).min()
     };
-    let nodes = cell.layout().nodes().filter(|(_, node)| node.machine.suits(&bid.spec.shape));
+    let nodes = cell.layout().nodes().filter(|(_, node)| node.machine.suits_seat(&bid.spec.shape, &[1]));
     let cheapest = nodes.filter_map(|(node, _)| cheapest_on(node)).min();
     assert!(cheapest.is_none_or(|cheapest| cost(&claim.awaited) <= cheapest), "{:?} had cheaper victims", bid.id);
 }

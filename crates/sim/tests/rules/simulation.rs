@@ -56,7 +56,7 @@ fn the_summary_counts_all_time_spent_pending_and_leaves_refused_jobs_out() {
     let sizes = summary["by_size"].take();
     summary["by_workspace"].take();
     let expected = json!({
-        "jobs": 2, "refused": 1, "unfinished": 0, "expired": 0, "mean_wait": 25.0, "p99_wait": 50.0, "max_wait": 50.0,
+        "jobs": 2, "refused": 1, "unfinished": 0, "expired": 0, "timed_out": 0, "mean_wait": 25.0, "p99_wait": 50.0, "max_wait": 50.0,
         "mean_completion": 125.0, "preemptions": 1, "work_lost": 400.0, "gpu_allocation": 0.875, "end": 200.0,
         "by_size": null, "by_workspace": null,
     });
@@ -102,4 +102,16 @@ fn a_scenario_that_cannot_be_right_is_refused_before_it_runs() {
 fn an_event_that_the_rules_turn_down_is_reported() {
     let mut run = Lab::new("n1:8").edit(5, "size: {gpus: 9}").run();
     assert_says(&run.0.report(false).warnings[0], &["at 5s did nothing", "9 GPUs"]);
+}
+
+#[test]
+fn jobs_that_are_refused_or_time_out_show_in_each_division() {
+    let mut run =
+        Lab::new("n1:8").job("cut", 0, 100, "gpus: 1, time_limit: 10").job("huge", 0, 1, "gpus: 8, workers: 5").run();
+    let summary = run.finish().0.summary();
+    let counts = |parts: &[allot_sim::summary::Part]| -> Vec<_> {
+        parts.iter().map(|part| (part.name.clone(), part.figures.refused, part.figures.timed_out)).collect()
+    };
+    assert_eq!(counts(&summary.by_workspace), [("default".to_owned(), 1, 1)]);
+    assert_eq!(counts(&summary.by_size), [("1 GPU".to_owned(), 0, 1), ("over 32 GPUs".to_owned(), 1, 0)]);
 }

@@ -153,3 +153,27 @@ fn unsorted_traces_of_several_teams_replay_on_a_cluster_that_names_none() {
     assert_eq!(run.finish().starts(["early", "other", "late"]), [1, 2, 11]);
     assert_eq!(["late", "other"].map(|name| run.job(name).facts.workspace), ["vision", "default"]);
 }
+
+#[test]
+fn a_row_of_totals_is_no_job_and_older_slurm_gives_its_gpus_as_gres() {
+    let (file, summaries) =
+        load(&[("t", b"job_id,submission_time,duration,num_gpu\na,1,2,3\nTotal,1,2,3\n,,,\n")], &Options::default())
+            .unwrap();
+    assert_eq!((file.workload.jobs.len(), summaries[0].skipped["totals"]), (1, 1));
+    assert_says(&jobs("JobID|Submit|Elapsed|AllocGRES\n1|2024-01-01T00:00:00|00:01:00|gpu:v100:4\n")[0], &["gpus=4"]);
+}
+
+#[test]
+fn a_trace_that_is_nearly_right_is_told_what_it_lacks() {
+    for (text, words) in [
+        ("job_id,submission_time,duration\na,1,2\n", "line 1: the header is like that of ITP, but lacks `num_gpu`"),
+        (
+            "JobID|Submit|Elapsed|AllocTRES\n1.0|2024-01-01T00:00:00|00:01:00|cpu=1\n",
+            "no job that can be replayed (1 row: job step)",
+        ),
+        ("duration,workspace\n1,ok\n1,ml lab\n", "line 3, column `workspace`"),
+        ("1 0 0 9 1 -1 -1 1 -1 -1 1 1 1 1 1 1 -1\n", "line 1: the row has 17 fields"),
+    ] {
+        assert_says(&load(&[("t", text.as_bytes())], &Options::default()).err().expect(text), &[words]);
+    }
+}

@@ -72,9 +72,13 @@ impl TraceFlags {
 
 /// Says what each trace held, and returns the same for the report.
 fn note_traces(traces: &[TraceSummary]) -> Vec<String> {
-    let note = |TraceSummary { file, layout, jobs, skipped }: &TraceSummary| {
+    let note = |TraceSummary { file, layout, jobs, skipped, warning }: &TraceSummary| {
         let skipped = skipped.iter().map(|(cause, rows)| format!("; skipped {} ({cause})", count(*rows, "row")));
-        format!("{file}: read {} as {layout}{}", count(*jobs, "job"), skipped.collect::<String>())
+        format!(
+            "{file}: read {} as {layout}{}",
+            count(*jobs, "job"),
+            skipped.chain(warning.map(|warning| format!("; {warning}"))).collect::<String>()
+        )
     };
     traces.iter().map(note).inspect(|note| output::note(note)).collect()
 }
@@ -209,6 +213,7 @@ fn print(Report { summary, jobs, .. }: Report) -> Result<()> {
         ("refused", if_any(summary.refused)),
         ("unfinished", if_any(summary.unfinished)),
         ("expired", if_any(summary.expired)),
+        ("timed out", if_any(summary.timed_out)),
         ("mean wait", duration(summary.mean_wait)),
         ("p99 wait", duration(summary.p99_wait)),
         ("longest wait", duration(summary.max_wait)),

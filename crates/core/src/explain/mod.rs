@@ -1,13 +1,17 @@
 //! Why a job waits: one code, and one sentence with the numbers, its place in line and the jobs in its way.
 
+mod shortage;
+
 use std::collections::BTreeSet;
 
+pub(crate) use self::shortage::never_fits;
+use self::shortage::{objections, shortage};
 use crate::cell::{Bid, Cell, Feasibility, Hold, HoldState, Outlook, Outlooks};
 use crate::index::RoomIndex;
 use crate::planner::{Horizon, Planner};
-use crate::resources::{Resources, Shape};
-use crate::units::{bytes, count, decimal, jobs, listing, milli};
-use crate::{JobId, NodeId, QueueId, Span, Time};
+use crate::resources::Resources;
+use crate::units::{bytes, count, jobs, listing};
+use crate::{JobId, NodeId, Span, Time};
 
 /// How many nodes a sentence draws its examples from.
 const NODES_SAMPLED: usize = 8;
@@ -31,72 +35,6 @@ pub(crate) struct Explainer<'a> {
 
 fn reason(code: &'static str, message: String, blockers: Vec<JobId>) -> Reason {
     Reason { code, message, position: None, blockers }
-}
-
-/// Only the kinds of resource that the job asks for, but those even where there are none.
-fn in_terms_of(amount: Resources, need: Resources) -> String {
-    let parts = [
-        (need.gpu > 0).then(|| milli(amount.gpu, "GPU")),
-        (need.cpu > 0).then(|| milli(amount.cpu, "CPU")),
-        (need.memory > 0).then(|| format!("{} of memory", bytes(amount.memory))),
-    ];
-    listing(parts.into_iter().flatten(), "and")
-}
-
-/// The suitable node with most room, GPUs first, in words.
-fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
-    let suits = |node: &&NodeId| cell.layout()[**node].machine.suits(shape);
-    let suitable = rooms.classes().filter(|(_, nodes)| nodes.iter().any(|node| suits(&node)));
-    let (class, _) = suitable.max_by_key(|(class, _)| class.free())?;
-    let asked = shape.groups.iter().flat_map(|group| group.demand.counters.keys()).collect::<BTreeSet<_>>();
-    let counters =
-        asked.into_iter().map(|name| format!(", plus {} of `{name}`", class.room.counters.get(name).unwrap_or(&0)));
-    Some(in_terms_of(class.room.size(), shape.total()) + &counters.collect::<String>())
-}
-
-/// Why a shape would not fit a queue even if that were empty.
-pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
-    let (capacity, title) = (&cell.queue(queue).capacity, cell.layout().title(queue));
-    let has = match roomiest(cell, capacity, shape) {
-        None if capacity.classes().next().is_none() => "has no capacity".to_owned(),
-        None if shape.models.is_empty() => "has no node with those labels".to_owned(),
-        None => {
-            let models: BTreeSet<&str> = capacity.classes().filter_map(|(class, _)| class.model.as_deref()).collect();
-            format!("has no such node (the GPU models that its nodes state: {})", listing(models, "and"))
-        }
-        Some(largest) => {
-            let total = in_terms_of(capacity.total(shape, &cell.layout().selected_by(shape)), shape.total());
-            format!("has {total} in all, and {largest} on its largest node")
-        }
-    };
-    format!("the job needs {shape}, but {title} {has}")
-}
-
-/// What a shape lacks in the room that is free.
-fn shortage(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> (&'static str, String) {
-    let (free, need) = (rooms.total(shape, &cell.layout().selected_by(shape)), shape.total());
-    let has = in_terms_of(free, need);
-    for (name, each, workers) in
-        shape.groups.iter().flat_map(|g| g.demand.counters.iter().map(|(name, &n)| (name, n, g.workers)))
-    {
-        let counts = rooms
-            .classes()
-            .map(|(class, nodes)| class.room.counters.get(name).map_or(0, |left| left * nodes.len() as u64));
-        let left: u64 = counts.sum();
-        if left < each * u64::from(workers) {
-            return ("queue_full", format!("it needs {shape}, and the queue has {left} of `{name}` free"));
-        }
-    }
-    let Some(most) = roomiest(cell, rooms, shape).filter(|_| free.covers(need)) else {
-        return ("queue_full", format!("it needs {shape}, and the queue has {has} free"));
-    };
-    let freest_gpu =
-        rooms.classes().filter_map(|(class, _)| class.room.gpus.last()).max().map_or(0, |&share| u64::from(share));
-    let most = match shape.groups.iter().any(|group| u64::from(group.demand.share()) > freest_gpu) {
-        true => format!("the most on one GPU is {}", decimal(freest_gpu.into(), 3)),
-        false => format!("the most on one node is {most}"),
-    };
-    ("fragmented", format!("it needs {shape}; the queue has {has} free in all, but not in that shape: {most}"))
 }
 
 impl Explainer<'_> {
@@ -193,8 +131,10 @@ impl Explainer<'_> {
 
     fn suitable_nodes<'b>(&'b self, rooms: &'b RoomIndex) -> impl Iterator<Item = NodeId> {
         let shape = &self.job.spec.shape;
-        let nodes = shape.groups.iter().flat_map(|group| rooms.fitting_nodes(shape, &group.demand, &|_| true));
-        nodes.map(|(node, _)| node).filter(|&node| self.cell.layout().selected_by(shape)(node))
+        shape.groups.iter().flat_map(move |group| {
+            let nodes = rooms.fitting_nodes(shape, &group.demand, &|_, _| true).map(|(node, _)| node);
+            nodes.filter(move |&node| self.cell.layout().selected_by(shape)(node, &group.demand))
+        })
     }
 
     fn nodes_down(&self) -> Reason {
@@ -203,7 +143,9 @@ impl Explainer<'_> {
             .suitable_nodes(&cell.queue(self.job.spec.queue).capacity)
             .filter(|&node| !cell.status(node).takes_work());
         let names = out.collect::<BTreeSet<_>>().into_iter().map(|node| {
-            let state = if cell.status(node).down_since.is_some() { "down" } else { "drained" };
+            let status = cell.status(node);
+            let state =
+                if status.down_since.is_some() { "down" } else { status.closed.as_deref().unwrap_or("drained") };
             format!("`{}` ({state})", cell.layout()[node].machine.name)
         });
         let message = format!("it needs {}, which does not fit without {}", self.job.spec.shape, listing(names, "or"));
@@ -241,6 +183,7 @@ impl Explainer<'_> {
         };
         let rooms = self.planner.rooms(cell, queue, Horizon::Now, self.now);
         let (code, mut message) = shortage(cell, rooms, shape);
+        message += &objections(cell, queue, shape);
         let need = shape.total();
 
         // On a node that is divided between queues, only the jobs on this queue's part are in the way.
@@ -264,6 +207,14 @@ impl Explainer<'_> {
                 message += &format!(
                     "; GPU {gpu} of `{name}` is held by process {pid} ({program}, {memory}), which is not ours"
                 );
+            }
+            if let Some(outside) = status.outside.as_ref().filter(|_| node == nodes[0]) {
+                message += &format!("; {} that allot did not place", count(outside.pods as usize, "pod"));
+                message += &if outside.size == Resources::default() {
+                    format!(" on `{name}`")
+                } else {
+                    format!(" with {} on `{name}`", outside.size)
+                };
             }
             if !status.strays.is_empty() {
                 message += &format!("; `{name}` is still stopping {}", count(status.strays.len(), "lost worker"));

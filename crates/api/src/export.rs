@@ -1,0 +1,183 @@
+//! Writing a layout out as the cluster file that would bring it about.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_core::layout::{Allocation, DEFAULT_NODE_TIMEOUT, Layout, Machine, Policies, QueueKind};
+use allot_core::resources::Resources;
+use allot_core::units::WHOLE;
+use allot_core::{AllocationId, NodeId, QueueId};
+use serde_json::Value;
+
+use crate::cluster::*;
+use crate::settings::Settings;
+use crate::value::*;
+
+fn words<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<Words> {
+    Some(Words::Many(names.into_iter().cloned().collect()))
+}
+
+/// Whole nodes are named. Anything else is a size, which may resolve to other nodes when it is applied afresh.
+fn capacity(layout: &Layout, queues: impl Iterator<Item = QueueId>) -> (Option<Words>, Option<SizeEntry>) {
+    let mut held: BTreeMap<NodeId, Resources> = BTreeMap::new();
+    for (node, part) in queues.flat_map(|queue| layout.parts(queue)) {
+        let sum = held.entry(node).or_default();
+        *sum = *sum + part.size();
+    }
+    let machines = held.keys().map(|&node| &layout[node].machine);
+    if held.iter().all(|(&node, &size)| size == layout[node].machine.size()) {
+        return (words(machines.map(|machine| &machine.name)), None);
+    }
+    let models: BTreeSet<_> =
+        machines.filter(|machine| machine.gpus > 0).map(|machine| machine.model.as_deref()).collect();
+    let size: Resources = held.values().copied().sum();
+    let is_all_gpu_nodes = held.keys().all(|&node| layout[node].machine.gpus > 0);
+    let entry = SizeEntry {
+        gpus: Some(WholeGpus(size.gpu / WHOLE)),
+        gpu_model: models
+            .first()
+            .copied()
+            .flatten()
+            .filter(|_| models.len() == 1 && is_all_gpu_nodes)
+            .map(str::to_owned),
+        cpus: Some(Cpus(size.cpu)),
+        memory: Some(Memory(size.memory)),
+    };
+    (None, Some(entry))
+}
+
+fn queue(layout: &Layout, id: QueueId) -> Option<QueueEntry> {
+    let row = &layout[id];
+    let entry = QueueEntry { name: row.name.clone(), ..QueueEntry::default() }.with(&Settings::of(&row.policies));
+    if row.kind != QueueKind::Custom {
+        return (row.policies != Policies::default()).then_some(entry);
+    }
+    let (nodes, size) = capacity(layout, [id].into_iter());
+    Some(QueueEntry { nodes, size, workspaces: words(&row.workspaces), ..entry })
+}
+
+fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> AllocationEntry {
+    let queues = layout.queues_of(id).map(|(queue, _)| queue);
+    let (nodes, size) = match row.takes_new_nodes {
+        true => (row.selector.is_empty().then(|| Words::One("all".to_owned())), None),
+        false => capacity(layout, queues.clone().filter(|&queue| layout[queue].kind != QueueKind::Shared)),
+    };
+    let price = row.price.as_ref().map(|price| PriceEntry {
+        currency: price.currency.clone(),
+        gpu_hour: Some(Money(price.gpu_hour)),
+        cpu_hour: Some(Money(price.cpu_hour)),
+    });
+    let entry = AllocationEntry {
+        name: row.name.clone(),
+        nodes,
+        node_selector: Some(row.selector.clone()).filter(|labels| !labels.is_empty()),
+        size,
+        project: Some(row.project.clone()),
+        owner: Some(row.owner.clone()),
+        region: row.region.clone(),
+        price,
+        workspaces: words(&row.workspaces),
+        node_timeout: (row.node_timeout != DEFAULT_NODE_TIMEOUT).then_some(Duration(row.node_timeout)),
+        queues: row.has_queues().then(|| queues.filter_map(|id| queue(layout, id)).collect()),
+        ..AllocationEntry::default()
+    };
+    entry.with(&Settings::of(&row.policies))
+}
+
+fn node(machine: &Machine) -> NodeEntry {
+    NodeEntry {
+        name: machine.name.clone(),
+        count: None,
+        gpus: Some(NodeGpus(machine.gpus)),
+        gpu_model: machine.model.as_deref().map(str::to_owned),
+        cpus: Some(Cpus(machine.cpu)),
+        memory: Some(Memory(machine.memory)),
+        resources: machine.counters.iter().map(|(name, &amount)| (name.clone(), Amount(amount))).collect(),
+        labels: machine.labels.clone(),
+        region: machine.region.clone(),
+        speed: (machine.speed != WHOLE).then_some(Speed(machine.speed)),
+    }
+}
+
+impl ClusterFile {
+    /// Without the executors' settings. Of the nodes it has only the pretend ones.
+    pub fn of(layout: &Layout) -> ClusterFile {
+        let is_live = |name: &String| layout.node_named(name).is_ok();
+        let links = layout.links.iter().filter(|link| is_live(&link.from) && is_live(&link.to)).map(|link| LinkEntry {
+            from: link.from.clone(),
+            to: link.to.clone(),
+            rtt: link.rtt_micros.map(Latency),
+            bandwidth: link.bits_per_second.map(Bandwidth),
+        });
+        let instance_types = layout.instance_types.iter().map(|(name, row)| {
+            let gpu_model = words(&row.models).filter(|_| !row.models.is_empty());
+            let (gpus, cpus, memory) = (row.gpu.map(Gpus), row.cpu.map(Cpus), row.memory.map(Memory));
+            (name.clone(), InstanceTypeEntry { gpus, gpu_model, cpus, memory })
+        });
+        let workspaces = layout.workspaces.iter().map(|(name, row)| WorkspaceEntry {
+            name: name.clone(),
+            default_allocation: row.jobs.allocation.clone(),
+            default_queue: row.jobs.queue.clone(),
+            notebook_allocation: row.notebooks.allocation.clone(),
+            notebook_queue: row.notebooks.queue.clone(),
+        });
+        ClusterFile {
+            nodes: layout.nodes().filter(|(_, row)| row.declared).map(|(_, row)| node(&row.machine)).collect(),
+            links: (!layout.links.is_empty()).then(|| links.collect()),
+            instance_types: instance_types.collect(),
+            allocations: layout.allocations().map(|(id, row)| allocation(layout, id, row)).collect(),
+            workspaces: workspaces.collect(),
+            ..ClusterFile::default()
+        }
+    }
+
+    /// As a person would write it: without the keys that are unset, and with names first.
+    pub fn to_yaml(&self) -> Result<String, String> {
+        let mut file = serde_json::to_value(self).map_err(|error| error.to_string())?;
+        tidy(&mut file);
+        file.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| *value != Value::Array(Vec::new())));
+        serde_saphyr::to_string(&NamesFirst(&file)).map_err(|error| error.to_string())
+    }
+}
+
+/// These hold the user's own keys and text, in which an empty map or a number in quotes has a meaning.
+const VERBATIM: [&str; 3] = ["pod_template", "labels", "node_selector"];
+/// Under these, an empty map says the same as nothing.
+const SAME_IF_EMPTY: [&str; 8] =
+    ["instance_types", "local", "labels", "resources", "each_workspace", "each_user", "users", "workspaces"];
+
+fn tidy(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(tidy),
+        Value::Object(keys) => keys.retain(|key, value| {
+            match (&**key, value.as_str().and_then(|text| text.parse::<u64>().ok())) {
+                ("memory" | "log_limit", Some(bytes)) if bytes > 0 => *value = exact_size(bytes).into(),
+                ("gpus" | "cpus" | "running_gpus" | "waiting_jobs" | "weight", Some(number)) => *value = number.into(),
+                _ if VERBATIM.contains(&&**key) => {}
+                _ => tidy(value),
+            }
+            !(value.is_null() || SAME_IF_EMPTY.contains(&&**key) && value.as_object().is_some_and(|map| map.is_empty()))
+        }),
+        _ => {}
+    }
+}
+
+fn exact_size(bytes: u64) -> String {
+    let power = (bytes.trailing_zeros() / 10).min(4);
+    format!("{}{}", bytes >> (10 * power), ["", "Ki", "Mi", "Gi", "Ti"][power as usize])
+}
+
+struct NamesFirst<'a>(&'a Value);
+
+impl serde::Serialize for NamesFirst<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::Array(items) => serializer.collect_seq(items.iter().map(NamesFirst)),
+            Value::Object(keys) => {
+                let mut keys: Vec<_> = keys.iter().map(|(key, value)| (key, NamesFirst(value))).collect();
+                keys.sort_by_key(|(key, _)| *key != "name");
+                serializer.collect_map(keys)
+            }
+            scalar => scalar.serialize(serializer),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Several servers on one PostgreSQL database, with real processes as jobs.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+use std::sync::Mutex;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, eventually, signal};
+
+struct Postgres(tempfile::TempDir);
+
+impl Postgres {
+    fn run(&self, verb: &str) -> String {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/test-postgres");
+        let output = Command::new(script).arg(verb).arg(self.0.path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.run("stop");
+    }
+}
+
+/// A client that knows both servers. The first leads, and each has a home of its own.
+struct Pair {
+    client: Site,
+    servers: [Site; 2],
+    postgres: Postgres,
+}
+
+impl Pair {
+    fn new() -> Pair {
+        let postgres = Postgres(tempfile::tempdir().unwrap());
+        let url = postgres.run("up");
+        let servers = [(); 2].map(|()| {
+            let mut site = Site::without_server();
+            site.env.push(("ALLOT_DATABASE", url.clone().into()));
+            site.configure(ONE_NODE);
+            site.start();
+            site
+        });
+        let (mut client, [first, second]) =
+            (Site::without_server(), servers.each_ref().map(|site| site.info().unwrap()));
+        client.env =
+            vec![("ALLOT_URL", format!("{},{}", first.url, second.url).into()), ("ALLOT_TOKEN", first.token.into())];
+        Pair { client, servers, postgres }
+    }
+
+    fn leader(&self) -> Value {
+        self.client.json("server status")["pid"].clone()
+    }
+
+    /// Submits from three clients at once, and does `harm` in the middle of that. Every submission must go through.
+    fn burst(&mut self, harm: impl FnOnce(&mut Site)) {
+        let (client, ids) = (&self.client, Mutex::new(Vec::new()));
+        let before = client.column("jobs --all", "id").len();
+        let submit = || client.submit("", "echo $ALLOT_JOB_ID >> runs");
+        std::thread::scope(|scope| {
+            (0..3).for_each(|_| {
+                _ = scope.spawn(|| std::iter::repeat_with(submit).take(20).for_each(|id| ids.lock().unwrap().push(id)))
+            });
+            eventually("the burst to be under way", || (ids.lock().unwrap().len() >= 15).then_some(()));
+            harm(&mut self.servers[0]);
+        });
+        let ids = ids.into_inner().unwrap();
+        client.allot(&format!("wait {}", ids.join(" ")));
+        assert_eq!(client.column("jobs --all", "id").len(), before + 60, "a submission made two jobs");
+        self.assert_each_ran_once(&ids);
+    }
+
+    fn assert_each_ran_once(&self, ids: &[String]) {
+        let runs = self.client.read("runs");
+        assert_eq!(runs.lines().collect::<BTreeSet<_>>(), ids.iter().map(String::as_str).collect());
+        assert_eq!(runs.lines().count(), 60, "a job ran twice");
+    }
+}
+
+impl Drop for Pair {
+    fn drop(&mut self) {
+        self.client.write("go", "");
+        self.client.env.clear();
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn postgres_leader_killed_in_a_burst_loses_no_job_runs_none_twice_and_clients_ride_through() {
+    let mut pair = Pair::new();
+    assert_eq!(
+        pair.servers[1].json("server status")["pid"],
+        pair.servers[0].server_pid(),
+        "a standby passes requests on"
+    );
+    let mut follower = pair.client.spawn(&format!("run -- sh -c 'echo before; {AWAIT_GO}; echo after; exit 3'"), "run");
+    pair.client.await_text("run.out", "before");
+
+    pair.burst(Site::crash);
+    assert_eq!(pair.leader(), pair.servers[1].server_pid());
+    pair.client.write("go", "");
+    assert_eq!((follower.exit_code(), &*pair.client.read("run.out")), (Some(3), "before\nafter\n"));
+    assert_eq!(pair.client.outcomes("1"), ["failed"]);
+
+    pair.servers[0].start();
+    pair.servers[0].allot("server stop");
+    assert_eq!(pair.leader(), pair.servers[1].server_pid(), "stopping a standby leaves its leader be");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn postgres_leader_that_was_paused_does_nothing_when_it_wakes_but_stand_by() {
+    let mut pair = Pair::new();
+    pair.burst(|leader| signal(leader.server_pid(), Signal::STOP));
+    signal(pair.servers[0].server_pid(), Signal::CONT);
+    pair.servers[0].await_text("server.err", "standing by for the leader");
+    assert_eq!(pair.servers[0].json("server status")["pid"], pair.servers[1].server_pid());
+    pair.assert_each_ran_once(&pair.client.column("jobs --all", "id"));
+
+    pair.servers[1].allot("server stop");
+    assert_eq!(pair.client.allot("run -- echo again"), "again\n");
+    assert_eq!(pair.leader(), pair.servers[0].server_pid());
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn postgres_away_fails_writes_clearly_while_jobs_go_on_and_then_all_recovers() {
+    let pair = Pair::new();
+    let client = &pair.client;
+    let running = client.submit("--gpus 8", &format!("echo up > started; {AWAIT_GO}; echo done > ended"));
+    let waiting = client.submit("--gpus 8", "echo once >> runs");
+    client.await_text("started", "up");
+
+    pair.postgres.run("stop");
+    assert_says(&client.refusal("submit -- true"), &["the server's database failed"]);
+    assert_says(&client.refusal(&format!("cancel {waiting}")), &["the server's database failed"]);
+    client.write("go", "");
+    client.await_text("ended", "done");
+
+    pair.postgres.run("start");
+    eventually("the servers to recover", || {
+        (client.try_allot(&format!("wait {running} {waiting}")).code == 0).then_some(())
+    });
+    assert_eq!((client.column("jobs --all", "id").len(), &*client.read("runs")), (2, "once\n"));
+    assert_eq!(client.outcomes(&running), ["succeeded"]);
+}
+
+#[test]
+fn a_database_that_cannot_be_reached_is_named_without_its_password() {
+    let site = Site::without_server();
+    let said = site.refusal(&format!(
+        "serve --listen 127.0.0.1:0 --database 'postgres://me:hush@localhost/jobs?host={}'",
+        site.path("").display()
+    ));
+    assert!(said.contains("cannot use the database `jobs`") && !said.contains("hush"), "{said}");
+}

@@ -1,0 +1,176 @@
+//! Other people's pods: labels, gangs and preemption.
+
+use serde_json::{Value, json};
+
+use super::{Lab, labelled, pod, small};
+use crate::kube::{Space, gpus, job_of, with};
+use crate::site::{Site, assert_says, eventually};
+
+#[test]
+#[ignore = "needs a control plane"]
+fn labels_are_checked_like_a_submission_and_fixed_at_admission() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    let asking = |name, labels| pod(name, gpus(8), labels, json!({}));
+    lab.space.create([
+        asking("first", json!({})),
+        asking("waits", json!({"allot/priority": "low"})),
+        asking("typo", json!({"allot/priority": "hihg"})),
+        asking("mixed", json!({"allot/queue": "shared", "allot/priority": "high"})),
+        pod("huge", gpus(9), json!({}), json!({})),
+    ]);
+    lab.await_event("typo", "did you mean `high`?");
+    lab.await_event("mixed", "is not one of queue `shared`");
+    lab.await_event("huge", "8 GPUs in all");
+    lab.await_event("waits", "number 1 of 1");
+
+    lab.space.kubectl("label pod waits allot/priority=high --overwrite");
+    lab.space.kubectl("label pod typo allot/priority=low --overwrite");
+    let (waits, mended) = (job_of(&lab.site, "waits"), job_of(&lab.site, "typo"));
+    assert_eq!(lab.site.column("jobs", "priority"), ["medium", "low", "low"]);
+
+    lab.space.kubectl("delete pod waits");
+    assert_says(&lab.site.await_state(&waits, "cancelled")["reason"].to_string(), &["waits was deleted"]);
+    lab.site.allot(&format!("cancel {mended}"));
+    lab.space.await_none("pods --field-selector metadata.name=typo");
+    assert_says(&lab.site.refusal(&format!("resubmit {mended}")), &["have their controller make new ones"]);
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_namespace_that_is_bound_to_no_workspace_gets_nothing() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    let stranger = Lab { site: Site::without_server(), space: Space::new("ALLOT_TEST_CONTROL_PLANE") };
+    stranger.space.create([small("stray", json!({}))]);
+    stranger.await_event("stray", "belongs to no workspace");
+    lab.site.allot("workspace bind guests");
+    assert_says(&lab.site.refusal("submit -w guests -- true"), &["workspace `guests` has no namespace"]);
+
+    lab.site
+        .write("more.yaml", &format!("kubernetes: {{workspaces: {{guests: {{namespace: {}}}}}}}", stranger.space.name));
+    lab.site.allot("apply -f more.yaml");
+    assert_eq!(lab.site.await_state(&job_of(&lab.site, "stray"), "starting")["workspace"], "guests");
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn with_no_cluster_file_namespace_default_is_workspace_default() {
+    let mut lab = Lab::without_server(&[("a", json!({}))], "");
+    lab.site.serve_flags = "--executor kubernetes".to_owned();
+    lab.site.start();
+    let name = lab.named("pod");
+    let pod = small(&name, json!({"nodeSelector": {"test": lab.space.name}}));
+    assert_eq!(lab.space.run("kubectl", "create -n default -f -", &pod.to_string()).err, "");
+    assert_eq!(lab.site.await_state(&job_of(&lab.site, &name), "starting")["workspace"], "default");
+    lab.remove(&format!("{name} -n default"));
+    assert_says(&lab.site.refusal("submit -- true"), &["needs an image"]);
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_pod_group_of_unequal_members_starts_together_is_evicted_together_and_survives_a_restart() {
+    let no_gpus = with(labelled(json!({"kind": "cpu"})), json!({"status": {"allocatable": {"nvidia.com/gpu": 0}}}));
+    let mut lab = Lab::new(&[("a", json!({})), ("b", json!({})), ("c", no_gpus)]);
+    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/allot");
+    let definition =
+        lab.space.run("helm", &format!("template {chart} --set podGroupCrd=true -s templates/pod-group.yaml"), "");
+    assert_eq!(lab.space.run("kubectl", "apply -f -", &definition.out).code, 0, "{}", definition.err);
+    lab.space.kubectl("wait crd/podgroups.scheduling.x-k8s.io --for condition=Established");
+
+    let labels =
+        json!({"scheduling.x-k8s.io/pod-group": "ray", "allot/queue": "shared", "allot/priority": "shared-low"});
+    let worker = |name: &str, count| pod(name, gpus(count), labels.clone(), json!({}));
+    lab.space.create([
+        pod("head", json!({"cpu": 2}), labels.clone(), json!({"nodeSelector": {"kind": "cpu"}})),
+        worker("w1", 8),
+    ]);
+    lab.await_event("head", "create PodGroup `ray`");
+    lab.space.create([json!({"apiVersion": "scheduling.x-k8s.io/v1alpha1", "kind": "PodGroup", "metadata": {"name": "ray"}, "spec": {"minMember": 3}})]);
+    lab.await_event("head", "needs 3 pods to start together, and has 2");
+
+    lab.space.create([lab.foreign("squatter", "b", gpus(8), json!({})), worker("w2", 6)]);
+    lab.await_event("head", "queue_full");
+    let id = job_of(&lab.site, "head");
+    lab.site.crash();
+    lab.site.start();
+    lab.remove("squatter");
+    assert_eq!(["head", "w1", "w2"].map(|pod| lab.await_binding(pod)), ["c", "a", "b"]);
+    assert_eq!(lab.site.column("jobs --all", "name"), ["ray"]);
+
+    // A member that is replaced gets the room of the one that went, and the rest run on.
+    lab.remove("w2");
+    lab.space.create([worker("w3", 6)]);
+    assert_eq!(lab.await_binding("w3"), "b");
+    lab.space.create([pod(
+        "owner",
+        gpus(8),
+        json!({}),
+        json!({"nodeSelector": {"kubernetes.io/hostname": lab.named("a")}}),
+    )]);
+    let graces: [Value; 2] = ["head", "w1"].map(|pod| lab.await_deletion(pod)["deletionGracePeriodSeconds"].clone());
+    assert_eq!(graces, [1, 1], "`shared-low` has no grace, and 0 would be a force delete");
+    lab.await_event("owner", "victims_stopping");
+    lab.remove("head w1");
+    assert_eq!(lab.await_binding("owner"), "a");
+    lab.site.await_state(&id, "preempted");
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_deployment_has_its_pods_placed_and_those_beyond_a_gangs_size_follow_one_by_one() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    let labels = json!({"app": "x", "allot/gang": "x", "allot/gang-size": "2"});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod("", gpus(2), json!({}), json!({"restartPolicy": "Always"}))["spec"]});
+    let spec = json!({"replicas": 5, "selector": {"matchLabels": {"app": "x"}}, "template": template});
+    lab.space.create([json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "x"}, "spec": spec})]);
+    let shapes = || {
+        lab.site
+            .column("jobs", "workers")
+            .into_iter()
+            .zip(lab.site.column("jobs", "state"))
+            .map(|(n, state)| format!("{n} {state}"))
+    };
+    eventually("four to be placed", || {
+        shapes().eq(["2 starting", "1 starting", "1 starting", "1 pending"]).then_some(())
+    });
+}
+
+/// Case 21.
+#[test]
+#[ignore = "needs a control plane"]
+fn a_job_whose_pod_is_always_refused_fails_with_the_message_and_evicts_only_once() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]});
+    let check =
+        json!({"expression": "!object.spec.containers[0].image.contains('banned')", "message": "that image is banned"});
+    let here = json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": lab.space.name}}});
+    let (version, kind) = ("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy");
+    let binding = json!({"policyName": lab.named("ban"), "validationActions": ["Deny"], "matchResources": here});
+    lab.space.create([
+        lab.global(
+            version,
+            kind,
+            "ban",
+            json!({"spec": {"matchConstraints": {"resourceRules": [rule]}, "validations": [check]}}),
+        ),
+        lab.global(version, &format!("{kind}Binding"), "ban", json!({"spec": binding})),
+    ]);
+    eventually("the rule to hold", || {
+        (lab.space.run("kubectl", "run x --image banned --dry-run=server", "").code != 0).then_some(())
+    });
+
+    let doomed = lab.site.submit("--gpus 8 --priority high --image banned", "true");
+    let other = lab.site.submit("--gpus 8", "true");
+    assert_says(&lab.site.await_state(&doomed, "failed")["reason"].to_string(), &["that image is banned"]);
+    assert_eq!([lab.site.outcomes(&doomed), lab.site.outcomes(&other)], [["lost"], ["running"]]);
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_full_quota_holds_a_job_back_until_it_has_room() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    lab.space.kubectl("create quota few --hard pods=0");
+    let id = lab.site.submit("", "true");
+    crate::kube::await_reason(&lab.site, &id, "quota: few");
+    lab.space.kubectl("delete quota few");
+    lab.site.await_state(&id, "starting");
+}

@@ -1,0 +1,93 @@
+//! The Helm chart, with the server in the cluster under its own service account.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use super::Real;
+use crate::kube::{IMAGE, Space, gpus, pod_spec, with};
+use crate::site::{Guard, assert_says, eventually};
+
+const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/allot");
+
+/// Uninstalled when it is dropped.
+struct Release<'a>(&'a Space);
+
+impl Release<'_> {
+    /// The cluster can pull no image, so this machine's binary and libraries are mounted into its only one.
+    fn put(&self, cluster: Value, more: Value) {
+        let mounts = [
+            ("allot", env!("CARGO_BIN_EXE_allot"), "/bin/allot"),
+            ("lib", "/lib", "/lib"),
+            ("lib64", "/lib64", "/lib64"),
+        ];
+        let (repository, tag) = IMAGE.split_once(':').unwrap();
+        let values = json!({
+            "image": {"repository": repository, "tag": tag},
+            "extraVolumes": mounts.map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}})),
+            "extraVolumeMounts": mounts.map(|(name, _, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
+            "cluster": cluster,
+        });
+        let words = format!("upgrade --install allot {CHART} -f - --wait --timeout 90s");
+        let said = self.0.run("helm", &words, &with(values, more).to_string());
+        assert_eq!(said.code, 0, "{}{}", said.err, self.0.run("kubectl", "logs deployment/allot", "").out);
+    }
+}
+
+impl Drop for Release<'_> {
+    fn drop(&mut self) {
+        self.0.run("helm", "uninstall allot --no-hooks", "");
+    }
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn the_chart_runs_jobs_with_least_rights_follows_its_file_and_refuses_pods_that_bypass_it() {
+    let mut real = Real::without_server("", "");
+    let (team, home, disk) = (&real.space, Space::new("ALLOT_TEST_KUBELETS"), tempfile::tempdir().unwrap());
+    std::fs::set_permissions(disk.path(), PermissionsExt::from_mode(0o777)).unwrap();
+    let volume = json!({"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": disk.path()},
+        "claimRef": {"namespace": home.name, "name": "allot"}});
+    let metadata = json!({"name": home.name, "labels": {"test": home.name}});
+    home.create([json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})]);
+    let cluster = json!({"kubernetes": {"image": IMAGE, "workspaces": {"default": {"namespace": team.name}}}});
+    let (release, more) = (Release(&home), json!({"admissionPolicy": {"enabled": true}}));
+    release.put(cluster.clone(), more.clone());
+
+    let forwarding = std::fs::File::create(real.site.path("forward")).unwrap();
+    let _forward =
+        Guard(home.command("kubectl", "port-forward service/allot :7700").stdout(forwarding).spawn().unwrap());
+    let address = real.site.await_text("forward", "->").split(' ').nth(2).unwrap().to_owned();
+    let token = home.kubectl("get secret allot-token -o 'go-template={{base64decode .data.token}}'");
+    real.site.env.extend([("ALLOT_URL", format!("http://{address}").into()), ("ALLOT_TOKEN", token.into())]);
+    let site = &real.site;
+    assert_eq!(site.allot("run --cpus 0.1 --gpus 1 --env KEY=hush -- sh -c 'echo $KEY'"), "hush\n");
+    team.await_none("pods,secrets");
+
+    let pod = |name: &str, spec| json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": with(pod_spec(gpus(1), "true"), spec)});
+    team.create([pod("asks", json!({}))]);
+    team.kubectl("wait pod/asks --for jsonpath={.status.phase}=Succeeded --timeout 60s");
+    let peeks = json!([{"name": "main", "image": IMAGE, "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}]);
+    for (spec, words) in [
+        (json!({"schedulerName": "default-scheduler"}), "set `schedulerName: allot`"),
+        (json!({"nodeName": "node-1"}), "no `nodeName`"),
+        (json!({"containers": peeks}), "GPUs that it was not given"),
+    ] {
+        assert_says(&team.run("kubectl", "create -f -", &pod("bypasses", spec).to_string()).err, &[words]);
+    }
+    for forbidden in
+        ["get secrets", "list secrets", "create pods -n kube-system", "delete pods -n default", "patch nodes"]
+    {
+        let asked = format!("auth can-i {forbidden} --as system:serviceaccount:{}:allot", home.name);
+        assert_eq!(team.run("kubectl", &asked, "").out, "no\n", "{forbidden}");
+    }
+
+    let started_at = site.json("server status")["started_at"].clone();
+    release.put(
+        with(cluster, json!({"allocations": [{"name": "main", "queues": [{"name": "prod", "nodes": ["node-3"]}]}]})),
+        more,
+    );
+    eventually("the new queue", || site.allot("export").contains("name: prod").then_some(()));
+    assert_eq!(site.json("server status")["started_at"], started_at);
+    real.site.env.clear();
+}

@@ -1,0 +1,52 @@
+//! On three real kubelets. These tests take turns, since each counts on having all the nodes.
+
+mod chart;
+mod faults;
+mod jobs;
+
+use std::sync::{Mutex, MutexGuard};
+
+use super::Space;
+use crate::site::Site;
+
+/// A shell line that blocks until the test creates `/tmp/go` in the pod, or a signal comes.
+const AWAIT_GO: &str = "trap 'echo term; exit 0' TERM; echo ready; until [ -e /tmp/go ]; do sleep 0.1; done";
+
+static TURN: Mutex<()> = Mutex::new(());
+
+struct Real {
+    site: Site,
+    space: Space,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Real {
+    fn without_server(allocation: &str, kubernetes: &str) -> Real {
+        let _turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let space = Space::new("ALLOT_TEST_KUBELETS");
+        Real { site: space.site(allocation, kubernetes), space, _turn }
+    }
+
+    fn with(allocation: &str, kubernetes: &str) -> Real {
+        let mut real = Real::without_server(allocation, kubernetes);
+        real.site.start();
+        real
+    }
+
+    #[track_caller]
+    fn submit(&self, flags: &str, script: &str) -> String {
+        self.site.submit(&format!("--cpus 0.1 {flags}"), script)
+    }
+
+    /// The name of a job's one pod.
+    #[track_caller]
+    fn pod(&self, id: &str) -> String {
+        let pods = self.space.list(&format!("pods -l allot/job={id}"));
+        assert_eq!(pods.len(), 1, "job {id} has {} pods", pods.len());
+        pods[0]["metadata"]["name"].as_str().unwrap().to_owned()
+    }
+
+    fn go(&self, pod: &str) {
+        self.space.run("kubectl", &format!("exec {pod} -- touch /tmp/go"), "");
+    }
+}

@@ -1,0 +1,69 @@
+//! What is true of a node beside its size and its holds. The store keeps these types as JSON.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::resources::{Counters, Demand, Devices, Resources};
+use crate::rules::{Mark, Marks};
+use crate::{Span, Time, WorkerId};
+
+/// A process that is not ours and holds a GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ForeignUse {
+    pub gpu: u16,
+    pub pid: u32,
+    pub name: String,
+    pub memory: u64,
+}
+
+/// A worker given up for lost on a silent node. It may still run, so it keeps its room until it is confirmed gone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stray {
+    pub worker: WorkerId,
+    pub demand: Demand,
+    pub gpus: Devices,
+    pub grace: Span,
+}
+
+/// What pods that no job accounts for take of a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutsideUse {
+    pub size: Resources,
+    pub counters: Counters,
+    pub marks: Marks,
+    pub pods: u32,
+    /// The devices that stand for its GPUs in our books.
+    pub gpus: Devices,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub down_since: Option<Time>,
+    pub drained: bool,
+    /// An administrator's override: hand out GPUs that foreign processes hold.
+    pub ignore_foreign: bool,
+    pub foreign: Vec<ForeignUse>,
+    pub strays: Vec<Stray>,
+    /// Why the cluster wants no new work here, in one word such as `cordoned`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub closed: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outside: Option<Box<OutsideUse>>,
+}
+
+impl NodeStatus {
+    pub fn takes_work(&self) -> bool {
+        self.down_since.is_none() && !self.drained && self.closed.is_none()
+    }
+
+    pub(super) fn marks(&self) -> impl Iterator<Item = &Arc<Mark>> {
+        let strays = self.strays.iter().flat_map(|stray| stray.demand.marks());
+        strays.chain(self.outside.iter().flat_map(|outside| &outside.marks))
+    }
+
+    /// The foreign processes that keep a GPU from being handed out.
+    pub fn blocking_processes(&self) -> &[ForeignUse] {
+        if self.ignore_foreign { &[] } else { &self.foreign }
+    }
+}

@@ -1,0 +1,195 @@
+//! Hard constraints beyond size: which nodes a worker may use, and what it may not stand beside.
+//!
+//! The store keeps these types as JSON.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Machine;
+use crate::units::listing;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// As the key of a requirement, this stands for the node's name. No label can have it.
+pub const NODE_NAME: &str = "node name";
+/// As the scope of a mark, this stands for all nodes.
+pub const EVERYWHERE: &str = "";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Test {
+    In(Vec<String>),
+    NotIn(Vec<String>),
+    Exists,
+    Absent,
+    Above(i64),
+    Below(i64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Requirement {
+    pub key: String,
+    pub test: Test,
+}
+
+impl Requirement {
+    pub fn equal(key: &str, value: &str) -> Requirement {
+        Requirement { key: key.to_owned(), test: Test::In(vec![value.to_owned()]) }
+    }
+
+    pub fn holds_for(&self, labels: &Labels) -> bool {
+        self.passes(labels.get(&self.key))
+    }
+
+    fn passes(&self, value: Option<&String>) -> bool {
+        let number = || value?.parse::<i64>().ok();
+        match &self.test {
+            Test::In(values) => value.is_some_and(|value| values.contains(value)),
+            Test::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
+            Test::Exists => value.is_some(),
+            Test::Absent => value.is_none(),
+            Test::Above(bound) => number().is_some_and(|number| number > *bound),
+            Test::Below(bound) => number().is_some_and(|number| number < *bound),
+        }
+    }
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key = &self.key;
+        match &self.test {
+            Test::In(values) => write!(f, "{key}={}", values.join("|")),
+            Test::NotIn(values) => write!(f, "{key}!={}", values.join("|")),
+            Test::Exists => write!(f, "{key}"),
+            Test::Absent => write!(f, "!{key}"),
+            Test::Above(bound) => write!(f, "{key}>{bound}"),
+            Test::Below(bound) => write!(f, "{key}<{bound}"),
+        }
+    }
+}
+
+/// A node must meet all the requirements of any one alternative.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Affinity {
+    /// What asks for it, in words.
+    pub source: String,
+    pub alternatives: Vec<Vec<Requirement>>,
+}
+
+impl Affinity {
+    pub fn admits(&self, Machine { name, labels, .. }: &Machine) -> bool {
+        let holds = |it: &Requirement| if it.key == NODE_NAME { it.passes(Some(name)) } else { it.holds_for(labels) };
+        self.alternatives.iter().any(|requirements| requirements.iter().all(holds))
+    }
+}
+
+impl fmt::Display for Affinity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let alternatives = self.alternatives.iter().map(|requirements| listing(requirements, "and"));
+        write!(f, "{} ({})", self.source, listing(alternatives, "or"))
+    }
+}
+
+/// Keeps workers that do not tolerate it off a node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Taint {
+    pub key: String,
+    pub value: String,
+    pub effect: String,
+}
+
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(f, "{}{equals}{}:{}", self.key, self.value, self.effect)
+    }
+}
+
+/// `None` matches anything.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Toleration {
+    pub key: Option<String>,
+    pub value: Option<String>,
+    pub effect: Option<String>,
+}
+
+impl Toleration {
+    fn covers(&self, taint: &Taint) -> bool {
+        let parts = [(&self.key, &taint.key), (&self.value, &taint.value), (&self.effect, &taint.effect)];
+        parts.into_iter().all(|(tolerated, found)| tolerated.as_ref().is_none_or(|tolerated| tolerated == found))
+    }
+}
+
+/// Something that a worker brings to a node and that others may be unable to share it with, such as a host port.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Mark {
+    pub name: String,
+    /// A label. The mark reaches every node that has the same value for it, and with `None` only its own.
+    pub scope: Option<String>,
+}
+
+impl Mark {
+    /// Names the nodes that a mark with a scope reaches from this one.
+    pub fn domain<'a>(&self, machine: &'a Machine) -> Option<&'a str> {
+        match self.scope.as_deref()? {
+            EVERYWHERE => Some(EVERYWHERE),
+            label => machine.labels.get(label).map(String::as_str),
+        }
+    }
+}
+
+/// Sorted, without repeats.
+pub type Marks = Vec<Arc<Mark>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rules {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub affinities: Vec<Affinity>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub bears: Marks,
+    /// If one worker shuns a mark of another, that one must shun a mark of the first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shuns: Marks,
+    /// What keeps it off every node for now, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocked: Option<String>,
+}
+
+impl Rules {
+    fn untolerated<'a>(&self, machine: &'a Machine) -> Option<&'a Taint> {
+        machine.taints.iter().find(|taint| !self.tolerations.iter().any(|toleration| toleration.covers(taint)))
+    }
+
+    pub fn admit(&self, machine: &Machine) -> bool {
+        self.blocked.is_none()
+            && self.untolerated(machine).is_none()
+            && self.affinities.iter().all(|affinity| affinity.admits(machine))
+    }
+
+    /// Why a node is not admitted, in words that follow a number of nodes.
+    pub fn objection(&self, machine: &Machine) -> Option<String> {
+        match self.affinities.iter().find(|affinity| !affinity.admits(machine)) {
+            Some(affinity) => Some(format!("outside {affinity}")),
+            None => self.untolerated(machine).map(|taint| format!("with taint {taint}, which it does not tolerate")),
+        }
+    }
+
+    /// The first of these marks that it shuns.
+    pub fn clash<'a>(&self, marks: &'a Marks) -> Option<&'a Arc<Mark>> {
+        self.shuns.iter().find_map(|shunned| Some(&marks[marks.binary_search(shunned).ok()?]))
+    }
+}
+
+pub fn add_marks<'a>(marks: &mut Marks, more: impl IntoIterator<Item = &'a Arc<Mark>>) {
+    for mark in more {
+        if let Err(at) = marks.binary_search(mark) {
+            marks.insert(at, mark.clone());
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Requests to the API server: bounded in number and in time, and made only while this server leads.
+
+use std::fmt;
+use std::time::Duration;
+
+use allot_core::job::Rejection;
+use allot_core::{Span, Time};
+use allot_lease::Term;
+use anyhow::Context;
+use k8s_openapi::api::core::v1 as core;
+use kube::api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::core::Request;
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use crate::facts::{Key, Pod};
+
+const IN_FLIGHT: usize = 32;
+/// Longer than an admission webhook may take.
+const PATIENCE: Duration = Duration::from_secs(40);
+pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// A way to the API server, found as `kubectl` finds it.
+#[derive(Clone)]
+pub struct Connection {
+    pub(crate) client: kube::Client,
+    pub(crate) url: String,
+}
+
+impl Connection {
+    pub async fn find() -> anyhow::Result<Connection> {
+        let remedy = "cannot find a Kubernetes cluster; set KUBECONFIG, or run the server in a pod";
+        let mut config = kube::Config::infer().await.context(remedy)?;
+        let url = config.cluster_url.to_string();
+        // Retries are ours, so that each is made under the lease.
+        (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
+        Ok(Connection { client: config.try_into().context(remedy)?, url })
+    }
+}
+
+/// A request that failed, in the cluster's own words. It may have taken effect only if it [`may_pass`](Self::may_pass).
+#[derive(Debug)]
+pub struct Trouble {
+    /// 0 where no answer came.
+    pub code: u16,
+    pub message: String,
+}
+
+impl fmt::Display for Trouble {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl From<kube::Error> for Trouble {
+    fn from(error: kube::Error) -> Trouble {
+        match error {
+            kube::Error::Api(status) => Trouble { code: status.code, message: status.message },
+            other => Trouble { code: 0, message: anyhow::Error::from(other).root_cause().to_string() },
+        }
+    }
+}
+
+impl Trouble {
+    pub fn silence() -> Trouble {
+        Trouble { code: 0, message: "the API server does not answer".to_owned() }
+    }
+
+    /// Whether it says nothing about the request, which is then worth repeating.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.code, 0 | 401 | 408 | 429 | 500..) && !self.message.contains("failed calling webhook")
+    }
+
+    /// The object is not there, or another has taken its name.
+    pub fn is_gone(&self) -> bool {
+        matches!(self.code, 404 | 409)
+    }
+
+    pub fn rejection(self) -> Rejection {
+        let is_of_quota = self.message.contains("exceeded quota") || self.message.contains("status unknown for quota");
+        Rejection { passing: is_of_quota || !matches!(self.code, 400 | 403 | 404 | 413 | 422), cause: self.message }
+    }
+}
+
+pub type Answer<T> = Result<T, Trouble>;
+
+pub struct Client {
+    pub inner: kube::Client,
+    pub term: Term,
+    instance: String,
+    slots: Semaphore,
+}
+
+pub fn path(kind: &str, namespace: &str) -> Request {
+    Request::new(format!("/api/v1/namespaces/{namespace}/{kind}"))
+}
+
+fn body(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("Kubernetes objects always serialise")
+}
+
+/// Repeats a request until there is an answer that is about it.
+pub async fn persist<T, F: Future<Output = Answer<T>>>(mut request: impl FnMut() -> F) -> Answer<T> {
+    loop {
+        match request().await {
+            Err(trouble) if trouble.may_pass() => tokio::time::sleep(RETRY_PAUSE).await,
+            answer => return answer,
+        }
+    }
+}
+
+type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
+
+impl Client {
+    pub fn new(connection: &Connection, term: Term, instance: &str) -> Client {
+        Client {
+            inner: connection.client.clone(),
+            term,
+            instance: instance.to_owned(),
+            slots: Semaphore::new(IN_FLIGHT),
+        }
+    }
+
+    pub fn instance(&self) -> &str {
+        &self.instance
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.slots.available_permits() < IN_FLIGHT / 2
+    }
+
+    /// The request is built once it has a slot, so that thousands that wait cost little.
+    pub async fn call<T: DeserializeOwned>(&self, build: impl FnOnce() -> Built) -> Answer<T> {
+        let _slot = self.slots.acquire().await;
+        self.term.in_force().await;
+        let request = build().map_err(|error| Trouble { code: 400, message: error.to_string() })?;
+        let answer = Box::pin(tokio::time::timeout(PATIENCE, self.inner.request(request))).await;
+        Ok(answer.map_err(|_| Trouble::silence())??)
+    }
+
+    async fn call_for_pod(&self, build: impl FnOnce() -> Built) -> Answer<Pod> {
+        Ok(Pod::of(*self.call::<Box<core::Pod>>(build).await?, &self.instance))
+    }
+
+    pub async fn create(&self, kind: &str, namespace: &str, object: &Value, dry_run: bool) -> Answer<()> {
+        let options = PostParams { dry_run, ..PostParams::default() };
+        self.call::<IgnoredAny>(|| path(kind, namespace).create(&options, body(object))).await.map(drop)
+    }
+
+    pub async fn create_pod(&self, namespace: &str, pod: &core::Pod, dry_run: bool) -> Answer<Pod> {
+        let options = PostParams { dry_run, ..PostParams::default() };
+        self.call_for_pod(|| path("pods", namespace).create(&options, body(pod))).await
+    }
+
+    pub async fn pod(&self, key: &Key) -> Answer<Pod> {
+        self.call_for_pod(|| path("pods", &key.namespace).get(&key.name, &GetParams::default())).await
+    }
+
+    pub async fn bind(&self, pod: &Pod, node: &str) -> Answer<()> {
+        let Key { namespace, name } = &pod.key;
+        let build = || {
+            let binding = json!({"metadata": {"name": name, "uid": pod.uid}, "target": {"kind": "Node", "name": node}});
+            path("pods", namespace).create_subresource("binding", name, &PostParams::default(), body(&binding))
+        };
+        self.call::<IgnoredAny>(build).await.map(drop)
+    }
+
+    /// A grace of 0 would be a force delete, which gives the pod's room away while it still runs.
+    pub async fn delete_pod(&self, pod: &Pod, kill_at: Time) -> Answer<()> {
+        let build = || {
+            let grace = (kill_at - allot_lease::now()).max(Span::secs(1)).0.div_ceil(1000);
+            let options = DeleteParams {
+                grace_period_seconds: Some(grace.try_into().unwrap_or(u32::MAX)),
+                preconditions: Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None }),
+                ..DeleteParams::default()
+            };
+            path("pods", &pod.key.namespace).delete(&pod.key.name, &options)
+        };
+        self.call::<IgnoredAny>(build).await.map(drop)
+    }
+
+    /// `guard` is what its metadata must still have.
+    pub async fn set_condition(&self, key: &Key, guard: Value, condition: Value) -> Answer<()> {
+        let patch = Patch::Strategic(json!({"metadata": guard, "status": {"conditions": [condition]}}));
+        let build =
+            || path("pods", &key.namespace).patch_subresource("status", &key.name, &PatchParams::default(), &patch);
+        self.call::<IgnoredAny>(build).await.map(drop)
+    }
+
+    pub async fn patch(&self, of: Request, name: &str, patch: Value) -> Answer<()> {
+        self.call::<IgnoredAny>(|| of.patch(name, &PatchParams::default(), &Patch::Strategic(patch))).await.map(drop)
+    }
+}

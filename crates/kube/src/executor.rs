@@ -1,0 +1,296 @@
+//! The executor's front: which workers exist, each with a task of its own.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use allot_core::cell::Cell;
+use allot_core::executor::{Environment, Executor, Launch, Program, Report};
+use allot_core::job::{Job, Origin, Rejection, WorkerEnd};
+use allot_core::layout::Machine;
+use allot_core::resources::Shape;
+use allot_core::scheduler::Request;
+use allot_core::units::WHOLE;
+use allot_core::{JobId, Refusal, Span, Time, WorkerId, refuse};
+use allot_lease::{Term, now};
+use allot_store::Logs;
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde_json::json;
+use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::{Notify, watch};
+
+use crate::client::{Client, Connection, Trouble, path, persist};
+use crate::facts::{Key, Peers, Pod};
+use crate::mirror::Mirror;
+use crate::notices::{self, Notice};
+use crate::worker::{Copier, Gang, Plan, Wishes, Worker};
+use crate::{FINALIZER, Settings, lock, template};
+
+/// What the executor's tasks and the intake have in common. No two of its locks are held at once, but for `mirror`
+/// and then any other.
+pub struct Shared {
+    pub client: Client,
+    pub mirror: Mutex<Mirror>,
+    /// Wakes the engine.
+    pub stirred: Notify,
+    pub notices: mpsc::Sender<Notice>,
+    pub reports: UnboundedSender<Report>,
+    pub logs: Logs,
+    /// That of each live job made of other people's pods.
+    pub origins: Mutex<FxHashMap<JobId, Origin>>,
+    settings: Mutex<Arc<Settings>>,
+    /// Why the mirror cannot be trusted just now, by who says so.
+    troubles: Mutex<BTreeMap<&'static str, String>>,
+    /// Every worker from its launch until its end is stored.
+    workers: Mutex<FxHashMap<WorkerId, watch::Sender<Wishes>>>,
+    /// The UIDs of pods that are being taken away.
+    removing: Mutex<FxHashSet<String>>,
+}
+
+impl Shared {
+    pub fn settings(&self) -> Arc<Settings> {
+        lock(&self.settings).clone()
+    }
+
+    pub fn set_trouble(&self, source: &'static str, trouble: Option<String>) {
+        let mut troubles = lock(&self.troubles);
+        match (troubles.remove(source), &trouble) {
+            (None, Some(trouble)) => tracing::warn!("nothing is placed on the cluster for now: {trouble}"),
+            (Some(_), None) if troubles.is_empty() => {
+                tracing::info!("the cluster can be used again");
+                self.stirred.notify_one();
+            }
+            _ => {}
+        }
+        troubles.extend(trouble.map(|trouble| (source, trouble)));
+    }
+
+    pub fn knows(&self, worker: WorkerId) -> bool {
+        lock(&self.workers).contains_key(&worker)
+    }
+
+    /// Deletes a pod that no worker needs, and lets its record go.
+    pub fn remove(self: &Arc<Shared>, pod: Arc<Pod>) {
+        if pod.deletion.is_some() && !pod.has_finalizer || !lock(&self.removing).insert(pod.uid.clone()) {
+            return;
+        }
+        let shared = self.clone();
+        self.client.term.spawn(async move {
+            let (client, Key { namespace, name }) = (&shared.client, &pod.key);
+            let mut done =
+                if pod.deletion.is_some() { Ok(()) } else { persist(|| client.delete_pod(&pod, Time(0))).await };
+            if done.is_ok() && pod.has_finalizer {
+                let patch = json!({"metadata": {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
+                done = persist(|| client.patch(path("pods", namespace), name, patch.clone())).await;
+            }
+            if let Some(trouble) = done.err().filter(|trouble| !trouble.is_gone()) {
+                tracing::warn!("pod {} could not be removed: {trouble}", pod.key);
+            }
+            lock(&shared.removing).remove(&pod.uid);
+        });
+    }
+}
+
+#[derive(Clone)]
+pub struct KubeExecutor(pub(crate) Arc<Shared>);
+
+impl KubeExecutor {
+    /// Returns once it has seen the whole cluster.
+    pub async fn open(
+        connection: &Connection,
+        instance: &str,
+        term: Term,
+        logs: Logs,
+        reports: UnboundedSender<Report>,
+    ) -> anyhow::Result<KubeExecutor> {
+        let (notices, to_post) = mpsc::channel(notices::KEPT);
+        let shared = Arc::new(Shared {
+            client: Client::new(connection, term.clone(), instance),
+            mirror: Mutex::default(),
+            stirred: Notify::new(),
+            origins: Mutex::default(),
+            settings: Mutex::default(),
+            troubles: Mutex::default(),
+            workers: Mutex::default(),
+            removing: Mutex::default(),
+            notices,
+            reports,
+            logs,
+        });
+        crate::watch::start(&shared, &connection.url).await?;
+        term.spawn(notices::keep_posting(shared.clone(), to_post));
+        Ok(KubeExecutor(shared))
+    }
+
+    pub fn configure(&self, settings: Arc<Settings>) {
+        *lock(&self.0.settings) = settings;
+    }
+
+    /// Returns when the cluster has changed.
+    pub async fn stirred(&self) {
+        self.0.stirred.notified().await;
+    }
+
+    /// Why nothing can be placed just now.
+    pub fn trouble(&self) -> Option<String> {
+        lock(&self.0.troubles).values().next().cloned()
+    }
+
+    /// The same, where it is that the API server does not answer.
+    pub fn absence(&self) -> Option<String> {
+        lock(&self.0.troubles).get(crate::watch::PING).cloned()
+    }
+
+    /// The cluster's nodes. One that has left stays for as long as work may still be on it.
+    pub fn machines(&self, settings: &Settings, cell: &Cell) -> Vec<Machine> {
+        let mirror = lock(&self.0.mirror);
+        let present = mirror.nodes.iter().map(|(name, node)| node.machine(name, &settings.gpu_resource));
+        let gone = cell
+            .layout()
+            .nodes()
+            .filter(|(id, node)| !mirror.nodes.contains_key(&node.machine.name) && cell.has_work(*id));
+        present.chain(gone.map(|(_, node)| node.machine.clone())).collect()
+    }
+
+    /// Makes the shape of a job into that of its pods, which may have sidecars and rules of their own.
+    pub fn dress(
+        &self,
+        settings: &Settings,
+        id: JobId,
+        request: &mut Request,
+        shape: &mut Shape,
+        program: &Program,
+    ) -> Result<(), Refusal> {
+        let (workspace, group) = (request.workspace.as_deref().unwrap_or_default(), &mut shape.groups[0]);
+        if !group.demand.size.gpu.is_multiple_of(WHOLE) {
+            refuse!(
+                Invalid,
+                "Kubernetes gives a pod only whole GPUs, so a fraction of one cannot be had; ask for `gpus: 1`"
+            );
+        }
+        if settings.site(workspace)?.image_for(program).is_none() {
+            refuse!(
+                Invalid,
+                "a job on Kubernetes needs an image; name one with --image, or set `kubernetes: {{image: NAME}}` in the cluster file"
+            );
+        }
+        if let Some(name) = group
+            .demand
+            .counters
+            .keys()
+            .find(|name| ["cpu", "memory", "pods", &settings.gpu_resource].contains(&&***name))
+        {
+            refuse!(Invalid, "`resources` cannot name `{name}`; use `gpus`, `cpus` and `memory`");
+        }
+        let pod = settings.outline(workspace, id, &group.demand)?;
+        let rules = lock(&self.0.mirror).rules(pod.peer());
+        if let Some(cause) =
+            rules.blocked.clone().or_else(|| Peers::gang_conflict([(&rules, group.workers)].into_iter()))
+        {
+            refuse!(Invalid, "the pods of workspace `{workspace}` cannot be placed: {cause}");
+        }
+        request.asked = Some(group.demand.clone().into());
+        (group.demand.size, group.demand.counters) = pod.needs.split(&settings.gpu_resource);
+        group.demand.rules = Some(rules.into());
+        Ok(())
+    }
+
+    /// Brings the stored log of someone else's pod up to date, and keeps it so. Our own pods' always are.
+    pub async fn fetch_log(&self, job: &Job, worker: WorkerId) {
+        let Some(pod) = job.spec.origin.pods().get(worker.worker as usize) else { return };
+        let wishes = lock(&self.0.workers).get(&worker).cloned();
+        if wishes.as_ref().is_none_or(|wishes| !wishes.borrow().log) {
+            let Some(pod) = lock(&self.0.mirror).pod(&pod.into(), &pod.uid).cloned() else { return };
+            Copier::new(self.0.clone(), worker, &pod).catch_up().await;
+            wishes.iter().for_each(|wishes| wishes.send_modify(|wishes| wishes.log = true));
+        }
+    }
+
+    /// The key and, if it is someone else's, the UID of a worker's pod, where one is known.
+    fn find(&self, worker: WorkerId) -> Option<(Key, Option<String>)> {
+        let outside =
+            lock(&self.0.origins).get(&worker.job).and_then(|it| it.pods().get(worker.worker as usize).cloned());
+        match outside {
+            Some(pod) => Some((Key::from(&pod), Some(pod.uid))),
+            None => Some((lock(&self.0.mirror).of_worker.get(&worker)?.first()?.key.clone(), None)),
+        }
+    }
+
+    fn track(&self, id: WorkerId, (key, uid): (Key, Option<String>), plan: Option<Plan>, kill_at: Option<Time>) {
+        let (wishes, receiver) = watch::channel(Wishes { kill_at, log: uid.is_none() });
+        lock(&self.0.workers).insert(id, wishes);
+        self.0.client.term.spawn(Worker::new(self.0.clone(), id, key, uid, receiver).run(plan));
+    }
+
+    fn end(&self, worker: WorkerId, end: WorkerEnd) {
+        _ = self.0.reports.send(Report::Ended { worker, at: now(), end });
+    }
+}
+
+impl Executor for KubeExecutor {
+    fn check(&self, program: &Program, environment: &Environment, _: bool) -> Result<(), Refusal> {
+        template::check(program, environment)
+    }
+
+    fn ensure_running(&self, launch: Launch) {
+        let (settings, instance) = (self.0.settings(), self.0.client.instance());
+        let workers: Vec<_> = launch.workers.iter().filter(|worker| !self.knows(launch.id(worker))).collect();
+        let gang = Gang::new(workers.len(), workers.first().is_some_and(|first| first.number == 0));
+        for worker in workers {
+            let id = launch.id(worker);
+            let mut plan = Plan::new(worker, gang.clone());
+            let found = match (self.find(id), settings.site(&launch.job.spec.workspace)) {
+                (Some(outside @ (_, Some(_))), _) => outside,
+                (found, Ok(site)) => {
+                    plan.make(&launch, worker, |has_secret| {
+                        site.pod(&launch, worker, instance, &settings.gpu_resource, has_secret)
+                    });
+                    found.unwrap_or_else(|| (Key::new(&site.namespace, &template::pod_name(instance, id)), None))
+                }
+                (Some(found), Err(_)) => found,
+                (None, Err(refusal)) => {
+                    self.end(id, WorkerEnd::Refused(Rejection { cause: refusal.message, passing: true }));
+                    continue;
+                }
+            };
+            self.track(id, found, Some(plan), None);
+        }
+    }
+
+    fn probe(&self, launch: Launch) {
+        let (shared, settings, job) = (self.0.clone(), self.0.settings(), launch.job.id);
+        let has_secret = !launch.environment.stated.is_empty() || launch.workers.len() > 1;
+        let trial = settings.site(&launch.job.spec.workspace).map(|site| {
+            (site.namespace.clone(), site.pod(&launch, &launch.workers[0], "probe", &settings.gpu_resource, has_secret))
+        });
+        self.0.client.term.spawn(async move {
+            let tried = async {
+                let (namespace, pod) = trial.map_err(|refusal| Trouble { code: 0, message: refusal.message })?;
+                shared.client.create_pod(&namespace, &pod, true).await?;
+                let secret = json!({"metadata": {"name": pod.metadata.name}});
+                if has_secret { shared.client.create("secrets", &namespace, &secret, true).await } else { Ok(()) }
+            };
+            _ = shared.reports.send(Report::Probed(job, tried.await.map_err(Trouble::rejection)));
+        });
+    }
+
+    fn knows(&self, worker: WorkerId) -> bool {
+        self.0.knows(worker)
+    }
+
+    fn ensure_stopped(&self, worker: WorkerId, grace: Span) {
+        let (kill_at, known) = (now() + grace, lock(&self.0.workers).get(&worker).cloned());
+        match known {
+            Some(wishes) => wishes.send_modify(|wishes| _ = wishes.kill_at.get_or_insert(kill_at)),
+            None => match self.find(worker) {
+                Some(found) => self.track(worker, found, None, Some(kill_at)),
+                None => self.end(worker, WorkerEnd::NeverLaunched),
+            },
+        }
+    }
+
+    fn forget(&self, worker: WorkerId) {
+        lock(&self.0.workers).remove(&worker);
+        let pods = lock(&self.0.mirror).of_worker.get(&worker).cloned();
+        pods.into_iter().flatten().for_each(|pod| self.0.remove(pod));
+    }
+}

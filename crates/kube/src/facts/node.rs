@@ -1,0 +1,81 @@
+//! A Kubernetes node as a machine.
+
+use allot_api::limits;
+use allot_core::gpu_model::short_name;
+use allot_core::layout::Machine;
+use allot_core::rules::{Labels, Taint};
+use allot_core::units::WHOLE;
+use k8s_openapi::api::core::v1 as core;
+
+use super::Amounts;
+
+/// From GPU Feature Discovery, GKE, Karpenter, EKS and AMD's labeller.
+const MODEL_LABELS: [&str; 5] = [
+    "nvidia.com/gpu.product",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "k8s.amazonaws.com/accelerator",
+    "amd.com/gpu.product-name",
+];
+const REGION_LABEL: &str = "topology.kubernetes.io/region";
+/// Taints with these keys say how a node is just now. As taints they would have jobs refused that need only wait.
+const CONDITIONS: [&str; 4] = [
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub build: Build,
+    pub is_ready: bool,
+    pub closed: Option<String>,
+}
+
+/// The part of a node that goes into the layout.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Build {
+    allocatable: Amounts,
+    labels: Vec<(String, String)>,
+    taints: Vec<Taint>,
+}
+
+impl Node {
+    pub fn of(node: core::Node) -> Node {
+        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let hard = spec.taints.into_iter().flatten().filter(|taint| taint.effect != "PreferNoSchedule");
+        let hard = hard.map(|it| Taint { key: it.key, value: it.value.unwrap_or_default(), effect: it.effect });
+        let (conditions, taints): (Vec<Taint>, _) =
+            hard.partition(|taint| CONDITIONS.iter().any(|prefix| taint.key.starts_with(prefix)));
+        let condition = conditions.first().and_then(|taint| taint.key.rsplit('/').next());
+        let closed = if spec.unschedulable == Some(true) { Some("cordoned") } else { condition };
+        Node {
+            is_ready: status.conditions.iter().flatten().all(|it| it.type_ != "Ready" || it.status == "True"),
+            closed: closed.or(node.metadata.deletion_timestamp.map(|_| "leaving")).map(str::to_owned),
+            build: Build {
+                allocatable: Amounts::of(status.allocatable.as_ref().or(status.capacity.as_ref())),
+                labels: node.metadata.labels.into_iter().flatten().collect(),
+                taints,
+            },
+        }
+    }
+
+    pub fn machine(&self, name: &str, gpu_resource: &str) -> Machine {
+        let (size, counters) = self.build.allocatable.split(gpu_resource);
+        let labels: Labels = self.build.labels.iter().cloned().collect();
+        Machine {
+            name: name.to_owned(),
+            gpus: (size.gpu / WHOLE).min(limits::GPUS_PER_NODE) as u16,
+            model: MODEL_LABELS.iter().find_map(|key| labels.get(*key)).map(|product| short_name(product).into()),
+            cpu: size.cpu,
+            memory: size.memory,
+            region: labels.get(REGION_LABEL).cloned(),
+            speed: WHOLE,
+            taints: self.build.taints.clone(),
+            picks_devices: true,
+            counters,
+            labels,
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! What pods cannot share, as marks: host ports, and the nodes or zones that anti-affinity keeps them apart in.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_core::rules::{Labels, Mark, Requirement, Rules, add_marks};
+use allot_core::units::listing;
+use k8s_openapi::api::core::v1::{ContainerPort, PodAffinityTerm};
+
+use super::Constraints;
+use super::constraints::requirements;
+
+const HOST_LABEL: &str = "kubernetes.io/hostname";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    /// As in `8080/TCP`.
+    number: String,
+    address: Option<String>,
+}
+
+impl Port {
+    pub fn of(port: &ContainerPort, on_host_network: bool) -> Option<Port> {
+        let number = port.host_port.or(on_host_network.then_some(port.container_port)).filter(|&number| number > 0)?;
+        let address = port.host_ip.clone().filter(|address| !["", "0.0.0.0"].contains(&&**address));
+        Some(Port { number: format!("{number}/{}", port.protocol.as_deref().unwrap_or("TCP")), address })
+    }
+
+    fn mark(&self, rules: &mut Rules) {
+        let mark = |place: &str| Arc::new(Mark { name: format!("host port {}{place}", self.number), scope: None });
+        let (somewhere, everywhere) = (mark(""), mark(" on all addresses"));
+        match self.address.as_ref().map(|address| mark(&format!(" on {address}"))) {
+            Some(here) => {
+                add_marks(&mut rules.bears, [&somewhere, &here]);
+                add_marks(&mut rules.shuns, [&everywhere, &here]);
+            }
+            None => {
+                add_marks(&mut rules.bears, [&somewhere, &everywhere]);
+                add_marks(&mut rules.shuns, [&somewhere]);
+            }
+        }
+    }
+}
+
+/// One term of required pod anti-affinity. It binds both the pods that have it and those that it matches.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Repulsion {
+    labels: Vec<Requirement>,
+    namespaces: Vec<String>,
+    namespace_labels: Option<Vec<Requirement>>,
+    scope: Option<String>,
+}
+
+impl Repulsion {
+    /// `None` for a term with no selector, which matches no pod. The API server has merged `matchLabelKeys` in.
+    pub fn of(namespace: &str, term: &PodAffinityTerm) -> Option<Repulsion> {
+        let mut namespaces = term.namespaces.clone().unwrap_or_default();
+        namespaces.extend((namespaces.is_empty() && term.namespace_selector.is_none()).then(|| namespace.to_owned()));
+        Some(Repulsion {
+            labels: requirements(term.label_selector.as_ref()?),
+            namespace_labels: term.namespace_selector.as_ref().map(requirements),
+            scope: Some(term.topology_key.clone()).filter(|key| key != HOST_LABEL),
+            namespaces,
+        })
+    }
+
+    fn matches(&self, peer: Peer, namespace_labels: &Labels) -> bool {
+        let all_hold = |wanted: &Vec<Requirement>, labels| wanted.iter().all(|it| it.holds_for(labels));
+        let is_selected = self.namespace_labels.as_ref().is_some_and(|wanted| all_hold(wanted, namespace_labels));
+        (is_selected || self.namespaces.iter().any(|name| name == peer.namespace))
+            && all_hold(&self.labels, peer.labels)
+    }
+
+    /// That of the pods that have it, and that of the pods that it matches. Different terms get different names.
+    fn marks(&self) -> [Arc<Mark>; 2] {
+        let joined = |all: &Vec<Requirement>| all.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let selected = self.namespace_labels.iter().map(|labels| format!("namespaces with {{{}}}", joined(labels)));
+        let places = self.namespaces.iter().cloned().chain(selected).collect::<Vec<_>>().join(" or ");
+        let pods = format!("pods with {{{}}} in {places}", joined(&self.labels));
+        [format!("another pod's anti-affinity to {pods}"), format!("its anti-affinity to {pods}")]
+            .map(|name| Arc::new(Mark { name, scope: self.scope.clone() }))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Peer<'a> {
+    pub namespace: &'a str,
+    pub labels: &'a Labels,
+    pub constraints: &'a Constraints,
+}
+
+/// Every term that any pod has. A pod is marked only by these, so pods that differ in other labels keep one shape.
+#[derive(Default)]
+pub struct Peers {
+    terms: BTreeMap<Arc<Repulsion>, (u32, [Arc<Mark>; 2])>,
+    pub namespaces: BTreeMap<String, Labels>,
+}
+
+impl Peers {
+    /// Returns whether any term is new.
+    pub fn add(&mut self, constraints: &Constraints) -> bool {
+        let before = self.terms.len();
+        for term in &constraints.repulsions {
+            self.terms.entry(term.clone()).or_insert_with(|| (0, term.marks())).0 += 1;
+        }
+        self.terms.len() > before
+    }
+
+    pub fn remove(&mut self, constraints: &Constraints) {
+        for term in &constraints.repulsions {
+            if self.terms.get_mut(term).is_some_and(|(pods, _)| std::mem::replace(pods, *pods - 1) == 1) {
+                self.terms.remove(term);
+            }
+        }
+    }
+
+    pub fn mark(&self, peer: Peer, rules: &mut Rules) {
+        peer.constraints.ports.iter().for_each(|port| port.mark(rules));
+        let no_labels = Labels::new();
+        let namespace_labels = self.namespaces.get(peer.namespace).unwrap_or(&no_labels);
+        for (term, (_, [of_owners, of_matches])) in &self.terms {
+            if peer.constraints.repulsions.contains(term) {
+                add_marks(&mut rules.bears, [of_owners]);
+                add_marks(&mut rules.shuns, [of_matches]);
+            }
+            if term.matches(peer, namespace_labels) {
+                add_marks(&mut rules.bears, [of_matches]);
+                add_marks(&mut rules.shuns, [of_owners]);
+            }
+        }
+    }
+
+    /// The core keeps a gang's members off each other's nodes, and not out of each other's zones.
+    pub fn gang_conflict<'a>(workers: impl Iterator<Item = (&'a Rules, u32)> + Clone) -> Option<String> {
+        let members = workers.enumerate();
+        let mut pairs = members.clone().flat_map(|one| members.clone().map(move |other| (one, other)));
+        let mark = pairs.find_map(|((one, (rules, count)), (other, (theirs, _)))| {
+            let clashes = |mark: &&Arc<Mark>| mark.scope.is_some() && theirs.bears.contains(mark);
+            rules.shuns.iter().find(clashes).filter(|_| one != other || count > 1)
+        })?;
+        let scope =
+            listing(mark.scope.iter().filter(|scope| !scope.is_empty()).map(|scope| format!("`{scope}`")), "or");
+        Some(match mark.scope.as_deref() {
+            Some("") => format!("its workers cannot all have {}; use a claim that is ReadWriteMany", mark.name),
+            _ => format!(
+                "its workers have anti-affinity to each other over {scope}, which allot does not implement; use `{HOST_LABEL}`"
+            ),
+        })
+    }
+}

@@ -1,0 +1,174 @@
+//! Reading a pod's status: how far it has come, and how it ended.
+
+use allot_core::Time;
+use allot_core::job::WorkerEnd;
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, PodStatus};
+
+use super::pod::time;
+
+/// As `docker run` exits when it cannot run a container at all.
+const NO_CONTAINER: i32 = 125;
+/// A registry that says any of these will say so again.
+const LASTING_PULL_FAULTS: [&str; 5] =
+    ["not found", "denied", "unauthorized", "manifest unknown", "no match for platform"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    Waiting(Option<Obstacle>),
+    /// With the end of a worker's own container, where others that were added to its pod run on.
+    Running(Option<WorkerEnd>),
+    Ended {
+        at: Option<Time>,
+        end: WorkerEnd,
+    },
+}
+
+/// What the kubelet keeps trying to get past.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Obstacle {
+    pub words: String,
+    is_lasting: bool,
+}
+
+impl Obstacle {
+    /// How the worker ends, if trying again is of no use.
+    pub fn for_good(&self) -> Option<WorkerEnd> {
+        self.is_lasting.then(|| WorkerEnd::Unlaunchable { code: NO_CONTAINER, cause: self.words.clone() })
+    }
+}
+
+fn words(reason: &Option<String>, message: &Option<String>) -> String {
+    let parts = [reason, message].into_iter().flatten().map(|part| part.trim()).filter(|part| !part.is_empty());
+    parts.collect::<Vec<_>>().join(": ").chars().map(|c| if c.is_control() { ' ' } else { c }).take(1000).collect()
+}
+
+fn termination(status: &ContainerStatus) -> Option<(&str, &ContainerStateTerminated)> {
+    Some((&status.name, status.state.as_ref()?.terminated.as_ref()?))
+}
+
+fn obstacle(status: &ContainerStatus) -> Option<Obstacle> {
+    let waiting = status.state.as_ref()?.waiting.as_ref()?;
+    let words = words(&waiting.reason, &waiting.message);
+    let is_lasting = match waiting.reason.as_deref()? {
+        "ContainerCreating" | "PodInitializing" => return None,
+        "InvalidImageName" | "ErrImageNeverPull" => true,
+        "ErrImagePull" | "ImagePullBackOff" => {
+            LASTING_PULL_FAULTS.iter().any(|fault| words.to_lowercase().contains(fault))
+        }
+        _ => false,
+    };
+    Some(Obstacle { words, is_lasting })
+}
+
+fn exit((name, exit): (&str, &ContainerStateTerminated), is_main: bool) -> WorkerEnd {
+    let said = words(&exit.reason, &exit.message);
+    let note = match exit.reason.as_deref() {
+        Some("ContainerStatusUnknown" | "Unknown") => return WorkerEnd::Lost(said),
+        Some("StartError" | "ContainerCannotRun") => {
+            let is_missing = said.contains("not found") || said.contains("no such file");
+            return WorkerEnd::Unlaunchable { code: if is_missing { 127 } else { 126 }, cause: said };
+        }
+        Some("OOMKilled") => Some(format!("container `{name}` ran out of memory ({said})")),
+        _ => (!is_main && exit.exit_code != 0).then(|| format!("container `{name}` failed ({said})")),
+    };
+    WorkerEnd::Exited { code: exit.exit_code, signalled: false, note }
+}
+
+impl Progress {
+    /// `main` names the container whose exit alone decides, if there is one.
+    pub fn of(status: &PodStatus, main: Option<&str>) -> Progress {
+        let [init, containers] =
+            [&status.init_container_statuses, &status.container_statuses].map(|all| all.iter().flatten());
+        let own = containers.clone().filter_map(termination).find(|(name, _)| Some(*name) == main);
+        match status.phase.as_deref() {
+            Some("Succeeded" | "Failed") => {}
+            Some("Running") => return Progress::Running(own.map(|own| exit(own, true))),
+            _ => return Progress::Waiting(init.chain(containers).find_map(obstacle)),
+        }
+        let exits = containers.chain(init).filter_map(termination);
+        let has_run =
+            |(_, exit): &(&str, &ContainerStateTerminated)| exit.reason.as_deref() != Some("ContainerStatusUnknown");
+        let failed = exits.clone().filter(has_run).find(|(_, exit)| exit.exit_code != 0);
+        let said = words(&status.reason, &status.message);
+        let plain = |code, note| WorkerEnd::Exited { code, signalled: false, note };
+        let end = match (status.reason.as_deref().filter(|reason| !reason.is_empty()), own.filter(has_run).or(failed)) {
+            (None, Some(found)) => exit(found, main.is_none_or(|main| main == found.0)),
+            _ if status.phase.as_deref() == Some("Succeeded") && said.is_empty() => plain(0, None),
+            (None, None) => WorkerEnd::Lost("its pod failed, and its kubelet does not know how".to_owned()),
+            // The pod passed a limit of its own.
+            (Some(reason), _)
+                if reason == "DeadlineExceeded"
+                    || said.contains(" exceeds the ")
+                    || said.contains("exceeded its local") =>
+            {
+                plain(137, Some(said))
+            }
+            (Some(_), _) if exits.clone().any(|exit| has_run(&exit)) => WorkerEnd::Lost(said),
+            (Some("Evicted" | "Terminated" | "Preempting"), _) if !said.contains("rejected") => WorkerEnd::Lost(said),
+            (Some(_), _) => WorkerEnd::LaunchFault(format!("the kubelet rejected its pod: {said}")),
+        };
+        let at = own
+            .into_iter()
+            .chain(exits.filter(|_| own.is_none()))
+            .filter_map(|(_, exit)| exit.finished_at.as_ref().map(time))
+            .max();
+        Progress::Ended { at, end }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn ended(name: &str, code: i32, reason: &str) -> Value {
+        json!({"name": name, "state": {"terminated": {"exitCode": code, "reason": reason}}})
+    }
+
+    fn read(status: Value, main: Option<&str>) -> String {
+        format!("{:?}", Progress::of(&serde_json::from_value(status).unwrap(), main))
+    }
+
+    #[test]
+    fn only_a_jobs_own_faults_count_against_it() {
+        let (killed, unknown) = ([ended("main", 137, "Error")], [ended("main", 137, "ContainerStatusUnknown")]);
+        for (mut status, expected) in [
+            (json!({"reason": "OutOfcpu", "message": "Pod was rejected: no room"}), "LaunchFault"),
+            (
+                json!({"reason": "Evicted", "message": "The node was low on memory", "containerStatuses": killed}),
+                "Lost",
+            ),
+            (json!({"reason": "Evicted", "message": "Usage of EmptyDir volume exceeds the limit"}), "code: 137"),
+            (
+                json!({"reason": "Terminated", "message": "node shutdown", "containerStatuses": [ended("main", 0, "")]}),
+                "Lost",
+            ),
+            (json!({"containerStatuses": unknown}), "Lost"),
+            (
+                json!({"containerStatuses": unknown, "initContainerStatuses": [ended("fetch", 3, "Error")]}),
+                "`fetch` failed",
+            ),
+            (json!({"containerStatuses": [ended("proxy", 143, "Error"), ended("main", 0, "Completed")]}), "code: 0"),
+        ] {
+            status["phase"] = "Failed".into();
+            let found = read(status, Some("main"));
+            assert!(found.contains(expected), "{found}");
+        }
+    }
+
+    #[test]
+    fn a_workers_end_is_seen_while_an_injected_container_runs_on() {
+        let status = json!({"phase": "Running", "containerStatuses": [ended("main", 4, "Error"), {"name": "proxy"}]});
+        assert!(read(status.clone(), Some("main")).starts_with("Running(Some(Exited { code: 4"));
+        assert_eq!(read(status, None), "Running(None)");
+    }
+
+    #[test]
+    fn an_image_that_does_not_exist_is_told_from_a_registry_that_is_away() {
+        for (message, is_lasting) in [("a/b:c: not found", true), ("dial tcp: i/o timeout", false)] {
+            let waiting = json!({"name": "main", "state": {"waiting": {"reason": "ErrImagePull", "message": message}}});
+            assert!(read(json!({"containerStatuses": [waiting]}), None).contains(&format!("is_lasting: {is_lasting}")));
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Where a pod's volumes let it go, and what must be done for them once its node is chosen.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_core::layout::Machine;
+use allot_core::rules::{Affinity, EVERYWHERE, Labels, Mark, Requirement, Rules, Test, add_marks};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::StorageClass;
+use serde_json::{Value, json};
+
+use super::constraints::{alternatives, requirements};
+use super::{Amounts, Key};
+
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+/// Older volumes say where they are with these labels, and join several values with `__`.
+const PLACE_LABELS: [&str; 2] = ["topology.kubernetes.io/zone", "topology.kubernetes.io/region"];
+
+type Alternatives = Vec<Vec<Requirement>>;
+
+fn storage(amounts: &Amounts) -> u64 {
+    amounts.split("").1.get("storage").copied().unwrap_or(0)
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Claim {
+    uid: String,
+    version: String,
+    is_leaving: bool,
+    /// The volume that it names, and whether the two are bound.
+    volume: Option<(String, bool)>,
+    selected_node: Option<String>,
+    class: String,
+    size: u64,
+    access: Vec<String>,
+    mode: Option<String>,
+    selector: Vec<Requirement>,
+}
+
+impl Claim {
+    pub fn of(claim: PersistentVolumeClaim) -> Claim {
+        let (metadata, spec) = (claim.metadata, claim.spec.unwrap_or_default());
+        let is_bound = claim.status.is_some_and(|status| status.phase.as_deref() == Some("Bound"));
+        Claim {
+            uid: metadata.uid.unwrap_or_default(),
+            version: metadata.resource_version.unwrap_or_default(),
+            is_leaving: metadata.deletion_timestamp.is_some(),
+            volume: spec.volume_name.filter(|name| !name.is_empty()).map(|name| (name, is_bound)),
+            selected_node: metadata.annotations.and_then(|mut all| all.remove(SELECTED_NODE)),
+            class: spec.storage_class_name.unwrap_or_default(),
+            size: storage(&Amounts::of(spec.resources.as_ref().and_then(|it| it.requests.as_ref()))),
+            access: spec.access_modes.unwrap_or_default(),
+            mode: spec.volume_mode,
+            selector: spec.selector.as_ref().map(requirements).unwrap_or_default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Volume {
+    version: String,
+    nodes: Alternatives,
+    /// The claim that it is promised to.
+    claim: Option<Key>,
+    is_available: bool,
+    class: String,
+    size: u64,
+    access: Vec<String>,
+    mode: Option<String>,
+    labels: Labels,
+}
+
+impl Volume {
+    pub fn of(volume: PersistentVolume) -> Volume {
+        let (spec, labels) = (volume.spec.unwrap_or_default(), volume.metadata.labels.unwrap_or_default());
+        let required = spec.node_affinity.and_then(|affinity| affinity.required);
+        let places = PLACE_LABELS.iter().filter_map(|&key| {
+            Some(Requirement {
+                key: key.to_owned(),
+                test: Test::In(labels.get(key)?.split("__").map(str::to_owned).collect()),
+            })
+        });
+        Volume {
+            version: volume.metadata.resource_version.unwrap_or_default(),
+            nodes: required.as_ref().map_or_else(|| vec![places.collect()], alternatives),
+            claim: spec.claim_ref.map(|it| Key::new(&it.namespace.unwrap_or_default(), &it.name.unwrap_or_default())),
+            is_available: volume.metadata.deletion_timestamp.is_none()
+                && volume.status.is_some_and(|status| matches!(status.phase.as_deref(), Some("Available" | "Pending"))),
+            class: spec.storage_class_name.unwrap_or_default(),
+            size: storage(&Amounts::of(spec.capacity.as_ref())),
+            access: spec.access_modes.unwrap_or_default(),
+            mode: spec.volume_mode,
+            labels,
+        }
+    }
+
+    fn could_serve(&self, claim: &Claim) -> bool {
+        (self.is_available && self.claim.is_none() && self.size >= claim.size)
+            && (&self.class, &self.mode) == (&claim.class, &claim.mode)
+            && claim.access.iter().all(|mode| self.access.contains(mode))
+            && claim.selector.iter().all(|it| it.holds_for(&self.labels))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Class {
+    waits_for_a_pod: bool,
+    /// Where it can make volumes.
+    provisions_on: Alternatives,
+}
+
+impl Class {
+    pub fn of(class: StorageClass) -> Class {
+        let term = |term: k8s_openapi::api::core::v1::TopologySelectorTerm| {
+            let expressions = term.match_label_expressions.into_iter().flatten();
+            expressions.map(|it| Requirement { key: it.key, test: Test::In(it.values) }).collect()
+        };
+        let allowed: Alternatives = class.allowed_topologies.into_iter().flatten().map(term).collect();
+        Class {
+            waits_for_a_pod: class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"),
+            provisions_on: match allowed.is_empty() {
+                _ if class.provisioner == "kubernetes.io/no-provisioner" => Vec::new(),
+                true => vec![Vec::new()],
+                false => allowed,
+            },
+        }
+    }
+}
+
+/// The next step towards having a claim's volume on a node.
+pub enum Preparation {
+    Ready,
+    /// For the cluster to make or to bind the volume.
+    Wait,
+    /// It can be had only elsewhere, or not at all.
+    Impossible(String),
+    /// Patches that fail if the object has changed meanwhile.
+    PatchClaim(Value),
+    PatchVolume(String, Value),
+}
+
+#[derive(Default)]
+pub struct Storage {
+    pub claims: BTreeMap<Key, Claim>,
+    pub volumes: BTreeMap<Key, Volume>,
+    pub classes: BTreeMap<Key, Class>,
+}
+
+impl Storage {
+    fn promised_to(&self, key: &Key) -> Option<&Volume> {
+        self.volumes.values().find(|volume| volume.claim.as_ref() == Some(key) && volume.is_available)
+    }
+
+    /// The nodes where a claim's volume is or could be. The error says why there are none for now.
+    fn nodes_for(&self, key: &Key) -> Result<(&Claim, Affinity), String> {
+        let name = &key.name;
+        let claim = self.claims.get(key).filter(|claim| !claim.is_leaving);
+        let claim = claim.ok_or_else(|| {
+            format!("persistentvolumeclaim `{name}` is not in namespace `{}`; create it", key.namespace)
+        })?;
+        let class = self.classes.get(&Key::new("", &claim.class)).filter(|class| class.waits_for_a_pod);
+        let volume = match &claim.volume {
+            Some((volume, is_bound)) => {
+                self.volumes.get(&Key::new("", volume)).filter(|_| *is_bound || class.is_some())
+            }
+            None => class.and_then(|_| self.promised_to(key)),
+        };
+        let alternatives = match (volume, class.filter(|_| claim.volume.is_none()), &claim.selected_node) {
+            (Some(volume), ..) => volume.nodes.clone(),
+            (None, None, _) => return Err(format!("persistentvolumeclaim `{name}` is not bound to a volume yet")),
+            (None, Some(_), Some(node)) => vec![vec![Requirement::equal(allot_core::rules::NODE_NAME, node)]],
+            (None, Some(class), None) => {
+                let spare = self.volumes.values().filter(|volume| volume.could_serve(claim));
+                let mut all: Alternatives =
+                    spare.flat_map(|it| &it.nodes).chain(&class.provisions_on).cloned().collect();
+                all.sort_unstable();
+                all.dedup();
+                all
+            }
+        };
+        if alternatives.is_empty() {
+            return Err(format!(
+                "no volume of class `{}` is free for persistentvolumeclaim `{name}`; add one",
+                claim.class
+            ));
+        }
+        Ok((claim, Affinity { source: format!("the reach of persistentvolumeclaim `{name}`"), alternatives }))
+    }
+
+    pub fn constrain(&self, key: &Key, rules: &mut Rules) {
+        match self.nodes_for(key) {
+            Ok((_, affinity)) if affinity.alternatives.contains(&Vec::new()) => {}
+            Ok((_, affinity)) => rules.affinities.push(affinity),
+            Err(cause) => rules.blocked = rules.blocked.take().or(Some(cause)),
+        }
+        self.mark(key, rules);
+    }
+
+    pub fn mark(&self, key: &Key, rules: &mut Rules) {
+        if self.claims.get(key).is_some_and(|claim| claim.access.iter().any(|mode| mode == "ReadWriteOncePod")) {
+            let name = format!("the ReadWriteOncePod claim `{key}`");
+            let mark = Arc::new(Mark { name, scope: Some(EVERYWHERE.to_owned()) });
+            add_marks(&mut rules.bears, [&mark]);
+            add_marks(&mut rules.shuns, [&mark]);
+        }
+    }
+
+    pub fn prepare(&self, key: &Key, machine: &Machine) -> Preparation {
+        let (claim, affinity) = match self.nodes_for(key) {
+            Ok(found) => found,
+            // An ephemeral volume's claim is made after its pod.
+            Err(_) => return Preparation::Wait,
+        };
+        let is_here =
+            |nodes: &Alternatives| Affinity { source: String::new(), alternatives: nodes.clone() }.admits(machine);
+        match &claim.volume {
+            // What is made for another worker's node may well be of use here too.
+            None if claim.selected_node.is_some() => return Preparation::Wait,
+            _ if !affinity.admits(machine) => {
+                return Preparation::Impossible(format!("node `{}` is outside {affinity}", machine.name));
+            }
+            Some((_, true)) => return Preparation::Ready,
+            _ if claim.volume.is_some() || self.promised_to(key).is_some() => return Preparation::Wait,
+            _ => {}
+        }
+        let spare = self.volumes.iter().filter(|(_, volume)| volume.could_serve(claim) && is_here(&volume.nodes));
+        match spare.min_by_key(|(_, volume)| volume.size) {
+            Some((Key { name, .. }, volume)) => {
+                let annotations = json!({"pv.kubernetes.io/bound-by-controller": "yes"});
+                let to = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": key.namespace, "name": key.name, "uid": claim.uid});
+                let patch = json!({"metadata": {"resourceVersion": volume.version, "annotations": annotations}, "spec": {"claimRef": to}});
+                Preparation::PatchVolume(name.clone(), patch)
+            }
+            None => Preparation::PatchClaim(
+                json!({"metadata": {"resourceVersion": claim.version, "annotations": {SELECTED_NODE: machine.name}}}),
+            ),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Making one job of other people's pods. Their labels are checked as any submission is, and read only this once.
+
+use std::cmp::Reverse;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use allot_api::job::JobFile;
+use allot_api::limits;
+use allot_api::value::{OnPreemptName, Words};
+use allot_core::job::{OnPreempt, Origin};
+use allot_core::refusal::{keyword, quoted};
+use allot_core::resources::{Demand, Group, Shape};
+use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
+
+use crate::Settings;
+use crate::executor::Shared;
+use crate::facts::{Peers, Pod};
+use crate::mirror::Mirror;
+
+/// Whose jobs they are in lists and limits. Kubernetes does not record who made a pod.
+const USER: &str = "kubernetes";
+
+pub struct Context<'a> {
+    pub shared: &'a Arc<Shared>,
+    pub mirror: &'a Mirror,
+    pub settings: &'a Settings,
+    pub now: Time,
+}
+
+/// A setting that all the pods which state it must agree on.
+fn setting<'a>(pods: &'a [Arc<Pod>], key: &str) -> Result<Option<&'a str>, Refusal> {
+    let mut values = pods.iter().filter_map(|pod| pod.setting(key));
+    let first = values.next();
+    match first.zip(values.find(|&other| Some(other) != first)) {
+        Some((one, other)) => refuse!(
+            Invalid,
+            "its gang has both {} and {} as `{key}`; give all its pods the same",
+            quoted(one),
+            quoted(other)
+        ),
+        None => Ok(first),
+    }
+}
+
+fn parsed<T: FromStr<Err = Refusal>>(pods: &[Arc<Pod>], key: &str) -> Result<Option<T>, Refusal> {
+    setting(pods, key)?
+        .map(str::parse)
+        .transpose()
+        .map_err(|refusal: Refusal| Refusal::invalid(format!("`{key}`: {refusal}")))
+}
+
+impl Context<'_> {
+    pub fn workspace(&self, namespace: &str) -> Result<&String, Refusal> {
+        self.settings.workspaces.get(namespace).ok_or_else(|| {
+            let remedy = "an administrator binds it to one under `kubernetes.workspaces` in the cluster file";
+            Refusal::invalid(format!("namespace `{namespace}` belongs to no workspace; {remedy}"))
+        })
+    }
+
+    fn file(&self, name: &str, pods: &[Arc<Pod>]) -> Result<JobFile, Refusal> {
+        let borrow = setting(pods, "allot/borrow")?
+            .map(|word| keyword("`allot/borrow`", word, &[("true", true), ("false", false)]));
+        Ok(JobFile {
+            name: Some(name.chars().filter(|c| !c.is_control()).take(limits::NAME_CHARS).collect()),
+            workspace: Some(self.workspace(&pods[0].key.namespace)?.clone()),
+            allocation: setting(pods, "allot/allocation")?.map(str::to_owned),
+            queue: setting(pods, "allot/queue")?.map(str::to_owned),
+            priority: parsed(pods, "allot/priority")?,
+            gpu_model: setting(pods, "allot/gpu-model")?.map(|model| Words::One(model.to_owned())),
+            time_limit: parsed(pods, "allot/time-limit")?,
+            borrow: borrow.transpose()?,
+            grace: pods.iter().filter_map(|pod| pod.grace).max().map(allot_api::value::Duration),
+            on_preempt: Some(OnPreemptName(OnPreempt::End)),
+            image: pods[0].image.clone(),
+            ..JobFile::default()
+        })
+    }
+
+    pub fn admit(&self, scheduler: &mut Scheduler, name: &str, pods: &[Arc<Pod>]) -> Result<(JobId, JobFile), Refusal> {
+        let file = self.file(name, pods)?;
+        let mut request = file.request(USER, str::parse)?;
+        let demand = |pod: &Pod| {
+            let (size, counters) = pod.needs.split(&self.settings.gpu_resource);
+            Demand { size, counters, rules: Some(self.mirror.rules(pod.peer()).into()) }
+        };
+        let mut members: Vec<(Demand, &Pod)> = pods.iter().map(|pod| (demand(pod), &**pod)).collect();
+        // The largest are the hardest to place.
+        members.sort_by(|(a, one), (b, other)| (Reverse(a), &one.key).cmp(&(Reverse(b), &other.key)));
+        let groups = members
+            .chunk_by(|a, b| a.0 == b.0)
+            .map(|same| Group { workers: same.len() as u32, demand: same[0].0.clone() });
+        let shape = Shape { groups: groups.collect(), models: request.size.models.clone(), ..Shape::default() };
+
+        let rules = shape.groups.iter().filter_map(|group| Some((&**group.demand.rules.as_ref()?, group.workers)));
+        if let Some(cause) =
+            rules.clone().find_map(|(rules, _)| rules.blocked.clone()).or_else(|| Peers::gang_conflict(rules))
+        {
+            return Err(Refusal::invalid(cause));
+        }
+        request.origin = Origin::Pods(members.iter().map(|(_, pod)| pod.reference()).collect());
+        Ok((scheduler.submit_shaped(self.now, request, shape, |_| Vec::new())?, file))
+    }
+}

@@ -1,0 +1,144 @@
+//! Bringing the scheduler in line with the mirror, inside the engine's turn.
+//!
+//! Every step compares what is with what should be, so after a restart or a failed commit it is enough to look at
+//! everything again.
+
+mod admission;
+mod nodes;
+mod outsiders;
+mod reasons;
+mod rules;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use allot_api::job::JobFile;
+use allot_core::cell::{Cell, Change, JobChange, Outbox};
+use allot_core::executor::Executor;
+use allot_core::job::StopCause;
+use allot_core::{JobId, Scheduler, Time, WorkerId};
+
+use self::nodes::Nodes;
+use self::outsiders::Outsiders;
+use self::reasons::Reasons;
+use self::rules::Templates;
+use crate::notices::Gist;
+use crate::{KubeExecutor, Settings, lock};
+
+pub struct Intake {
+    executor: KubeExecutor,
+    /// As they were last taken in.
+    settings: Option<Arc<Settings>>,
+    nodes: Nodes,
+    outsiders: Outsiders,
+    reasons: Reasons,
+    templates: Templates,
+    /// Those whose pods have changed, and may be orphans.
+    unchecked: BTreeSet<WorkerId>,
+}
+
+impl Intake {
+    pub fn new(executor: KubeExecutor) -> Intake {
+        Intake {
+            executor,
+            settings: None,
+            nodes: Nodes::default(),
+            outsiders: Outsiders::default(),
+            reasons: Reasons::default(),
+            templates: Templates::default(),
+            unchecked: BTreeSet::new(),
+        }
+    }
+
+    /// For a cell that has just been loaded.
+    pub fn start_over(&mut self, cell: &Cell) {
+        let mut mirror = lock(&self.executor.0.mirror);
+        lock(&self.executor.0.origins).clear();
+        (self.settings, self.nodes, self.outsiders) = (None, Nodes::default(), Outsiders::default());
+        let outside = || cell.jobs().filter(|job| job.is_outside());
+        outside().for_each(|job| self.outsiders.record(&self.executor.0, job));
+        let admitted = outside().flat_map(|job| job.spec.origin.pods()).map(Into::into);
+        let mut keys: Vec<_> =
+            mirror.pods.values().filter(|pod| pod.is_outsider).map(|pod| pod.key.clone()).chain(admitted).collect();
+        keys.sort_unstable();
+        mirror.changes.outsiders = keys;
+        self.unchecked.extend(mirror.of_worker.keys());
+    }
+
+    /// When [`take_in`](Self::take_in) must next be called, if the cluster does not change before.
+    pub fn next_deadline(&self) -> Option<Time> {
+        [self.nodes.due(), self.outsiders.due(), self.templates.due(), self.reasons.due()].into_iter().flatten().min()
+    }
+
+    /// Before planning. Returns the jobs that it has made of other people's pods.
+    pub fn take_in(&mut self, scheduler: &mut Scheduler, settings: &Arc<Settings>, now: Time) -> Vec<(JobId, JobFile)> {
+        let shared = self.executor.0.clone();
+        let is_reconfigured = self.settings.replace(settings.clone()).is_none_or(|old| !Arc::ptr_eq(&old, settings));
+        let has_new_inventory = std::mem::take(&mut lock(&shared.mirror).changes.inventory) || is_reconfigured;
+        let has_new_layout = self.nodes.stock(&self.executor, scheduler, settings, has_new_inventory, now);
+
+        let mut mirror = lock(&shared.mirror);
+        if is_reconfigured {
+            self.templates.register(&mut mirror, settings);
+        }
+        let mut changes = std::mem::take(&mut mirror.changes);
+        mirror.changes.inventory = changes.inventory;
+        self.unchecked.append(&mut changes.workers);
+        let has_new_rules = self.templates.is_time_to_review(changes.terms || is_reconfigured, changes.storage, now);
+        if has_new_rules {
+            rules::review(&mirror, scheduler, settings, now);
+        }
+        let names = (!has_new_layout && !has_new_rules).then_some(changes.nodes);
+        self.nodes.update(&mirror, scheduler, settings, &self.outsiders, names, now);
+        let context = admission::Context { shared: &shared, mirror: &mirror, settings, now };
+        self.outsiders.take_in(
+            &context,
+            scheduler,
+            changes.outsiders,
+            changes.gangs,
+            has_new_layout || has_new_rules,
+            &mut self.reasons,
+        )
+    }
+
+    /// After a commit, and after its orders have been given.
+    pub fn settle(&mut self, scheduler: &mut Scheduler, outbox: &Outbox, now: Time) {
+        let (shared, cell) = (&self.executor.0, scheduler.cell());
+        // A lost worker's pod is deleted at once, so that its kubelet kills it as soon as it is back.
+        for (_, change) in &outbox.changes {
+            if let Change::Node(node, _) = change {
+                cell.status(*node)
+                    .strays
+                    .iter()
+                    .for_each(|stray| self.executor.ensure_stopped(stray.worker, stray.grace));
+            }
+        }
+        let mut mirror = lock(&shared.mirror);
+        for (_, change) in &outbox.changes {
+            let Change::Job(id, change) = change else { continue };
+            let pods = cell.job(*id).into_iter().flat_map(|job| job.spec.origin.pods());
+            match change {
+                JobChange::Requeue { .. } => mirror.changes.outsiders.extend(pods.map(Into::into)),
+                JobChange::Stop(stop) if let StopCause::Evict(by) = stop.cause => {
+                    let message = by
+                        .map_or("Preempted by a change of capacity".to_owned(), |by| format!("Preempted by job {by}"));
+                    pods.filter_map(|pod| mirror.pod(&pod.into(), &pod.uid))
+                        .for_each(|pod| shared.tell(pod, Gist::Preempted, &message));
+                }
+                _ => {}
+            }
+        }
+        for job in outbox.finished.iter().filter(|job| job.is_outside()) {
+            self.outsiders.release(shared, &mut mirror, job, now);
+        }
+        for worker in std::mem::take(&mut self.unchecked) {
+            let is_live = cell.job(worker.job).is_some_and(|job| job.live_workers().any(|(live, _)| live == worker));
+            let pods = mirror.of_worker.get(&worker).filter(|_| !is_live && !shared.knows(worker));
+            pods.into_iter().flatten().for_each(|pod| shared.remove(pod.clone()));
+        }
+        self.reasons.tell(shared, &mirror, scheduler, &self.outsiders, now);
+        if mirror.changes.any() {
+            shared.stirred.notify_one();
+        }
+    }
+}

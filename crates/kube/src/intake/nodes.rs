@@ -1,0 +1,122 @@
+//! The cluster's nodes in the layout, and what pods that are not in our books take of them.
+
+use std::sync::{Arc, Weak};
+
+use allot_core::cell::{Cell, OutsideUse};
+use allot_core::layout::{Edit, Layout};
+use allot_core::resources::Demand;
+use allot_core::rules::Rules;
+use allot_core::{NodeId, Scheduler, Span, Time};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::outsiders::Outsiders;
+use crate::facts::Pod;
+use crate::mirror::Mirror;
+use crate::{KubeExecutor, Settings};
+
+/// A new layout costs in proportion to the nodes, so changes that come close together are taken as one.
+const NODES_PER_MILLISECOND: usize = 5;
+
+#[derive(Default)]
+pub struct Nodes {
+    /// The one that `ids` is of.
+    layout: Weak<Layout>,
+    ids: FxHashMap<String, NodeId>,
+    is_stale: bool,
+    not_before: Time,
+    /// Those that have left the cluster, and are in the layout for the work that may still be on them.
+    lingering: Vec<NodeId>,
+}
+
+/// What the books have for a pod on a node, if it is a worker's.
+fn booked<'a>(cell: &'a Cell, node: NodeId, pod: &Pod, outsiders: &Outsiders) -> Option<&'a Demand> {
+    let (job, worker) = pod.worker.map(|id| (id.job, id.worker)).or_else(|| outsiders.worker_of(pod))?;
+    let is_of = |attempt| pod.worker.is_none_or(|id| id.attempt == attempt);
+    let is_current = cell.job(job).and_then(|job| job.attempt()).is_some_and(|attempt| is_of(attempt.number));
+    let hold = cell.holds(node).iter().find(|hold| is_current && (hold.job, hold.worker) == (job, worker));
+    let mut strays = cell.status(node).strays.iter();
+    let stray = strays.find(|it| (it.worker.job, it.worker.worker) == (job, worker) && is_of(it.worker.attempt));
+    hold.map(|hold| &hold.demand).or(stray.map(|stray| &stray.demand))
+}
+
+impl Nodes {
+    pub fn due(&self) -> Option<Time> {
+        self.is_stale.then_some(self.not_before)
+    }
+
+    /// Returns whether the layout differs from the last time, by this or by an edit.
+    pub fn stock(
+        &mut self,
+        executor: &KubeExecutor,
+        scheduler: &mut Scheduler,
+        settings: &Settings,
+        has_changed: bool,
+        now: Time,
+    ) -> bool {
+        let cell = scheduler.cell();
+        self.is_stale |= has_changed || self.lingering.iter().any(|&node| !cell.has_work(node));
+        if self.is_stale && self.not_before <= now {
+            self.lingering.clear();
+            let machines = executor.machines(settings, cell);
+            (self.is_stale, self.not_before) = (false, now + Span((machines.len() / NODES_PER_MILLISECOND) as u64));
+            let layout = Edit::refresh().perform(cell, &machines, "admin", now);
+            drop(machines);
+            if let Err(refusal) = layout.and_then(|layout| scheduler.reconfigure(now, layout, false)) {
+                tracing::error!("the cluster's nodes cannot be taken in: {refusal}");
+            }
+        }
+        let layout = scheduler.cell().layout();
+        let is_new = self.layout.as_ptr() != Arc::as_ptr(layout);
+        if is_new {
+            self.layout = Arc::downgrade(layout);
+            self.ids = layout.nodes().map(|(id, node)| (node.machine.name.clone(), id)).collect();
+        }
+        is_new
+    }
+
+    /// Sets the status of the named nodes, or of all.
+    pub fn update(
+        &mut self,
+        mirror: &Mirror,
+        scheduler: &mut Scheduler,
+        settings: &Settings,
+        outsiders: &Outsiders,
+        names: Option<FxHashSet<String>>,
+        now: Time,
+    ) {
+        let mut nodes: Vec<(NodeId, &String)> = match &names {
+            Some(names) => names.iter().filter_map(|name| Some((*self.ids.get(name)?, name))).collect(),
+            None => self.ids.iter().map(|(name, &id)| (id, name)).collect(),
+        };
+        nodes.sort_unstable();
+        for (id, name) in nodes {
+            let node = mirror.nodes.get(name);
+            if node.is_none() && !self.lingering.contains(&id) {
+                self.lingering.push(id);
+            }
+            scheduler.set_node_down(now, id, node.is_none_or(|node| !node.is_ready));
+            scheduler.update_node(now, id, |status| status.closed = node.and_then(|node| node.closed.clone()));
+
+            let (mut outside, mut marks) = (OutsideUse::default(), Rules::default());
+            for pod in mirror.pods_on(name) {
+                // A worker's pod may take more than was booked, as when a webhook has added a container.
+                let (booked, (size, counters)) =
+                    (booked(scheduler.cell(), id, pod, outsiders), pod.needs.split(&settings.gpu_resource));
+                outside.size = outside.size + (size - booked.map(|demand| demand.size).unwrap_or_default());
+                for (name, amount) in counters {
+                    let more = amount
+                        .saturating_sub(booked.and_then(|demand| demand.counters.get(&name)).copied().unwrap_or(0));
+                    if more > 0 {
+                        *outside.counters.entry(name).or_default() += more;
+                    }
+                }
+                let mut own = Rules::default();
+                mirror.marks(pod.peer(), &mut own);
+                let is_unbooked = |mark: &&_| booked.is_none_or(|demand| !demand.marks().contains(mark));
+                allot_core::rules::add_marks(&mut marks.bears, own.bears.iter().filter(is_unbooked));
+                outside.pods += u32::from(booked.is_none());
+            }
+            scheduler.set_outside_use(now, id, OutsideUse { marks: marks.bears, ..outside });
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Other people's pods that ask for us: which are jobs, which still wait to be, and which have been taken back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use allot_api::job::JobFile;
+use allot_api::{limits, quantity};
+use allot_core::cell::Cell;
+use allot_core::job::{Job, State, WorkerEnd};
+use allot_core::units::count;
+use allot_core::{JobId, Refusal, RefusalKind, Scheduler, Span, Time};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::admission::Context;
+use super::reasons::Reasons;
+use crate::executor::Shared;
+use crate::facts::{Key, Pod, Progress};
+use crate::lock;
+use crate::mirror::Mirror;
+
+/// A refusal may lapse with no change to the pod, as one for too many waiting jobs does.
+const RETRY_AFTER: Span = Span::secs(10);
+
+/// Why a pod is not a job yet.
+pub struct Holdup {
+    pub refusal: Option<Refusal>,
+    /// Set after a job of it has ended, so that the next does not follow at once.
+    not_before: Time,
+}
+
+#[derive(Default)]
+pub struct Outsiders {
+    /// With the pod's UID, its job and its number there.
+    admitted: FxHashMap<Key, (String, JobId, u32)>,
+    pub held_up: BTreeMap<Key, Holdup>,
+    retry_at: Option<Time>,
+}
+
+impl Outsiders {
+    pub fn due(&self) -> Option<Time> {
+        self.retry_at
+    }
+
+    pub fn worker_of(&self, pod: &Pod) -> Option<(JobId, u32)> {
+        self.admitted.get(&pod.key).filter(|(uid, ..)| *uid == pod.uid).map(|&(_, job, worker)| (job, worker))
+    }
+
+    pub fn record(&mut self, shared: &Shared, job: &Job) {
+        for (number, pod) in (0..).zip(job.spec.origin.pods()) {
+            self.held_up.remove(&pod.into());
+            self.admitted.insert(pod.into(), (pod.uid.clone(), job.id, number));
+        }
+        lock(&shared.origins).insert(job.id, job.spec.origin.clone());
+    }
+
+    /// For a job that has ended. Its pods that never had a node are deleted if it was they that were not wanted, and
+    /// else looked at afresh.
+    pub fn release(&mut self, shared: &Arc<Shared>, mirror: &mut Mirror, job: &Job, now: Time) {
+        lock(&shared.origins).remove(&job.id);
+        let members = job.spec.origin.pods();
+        for key in members.iter().map(Key::from) {
+            if self.admitted.get(&key).is_some_and(|&(_, of, _)| of == job.id) {
+                self.admitted.remove(&key);
+            }
+        }
+        let pods: Vec<Arc<Pod>> = members.iter().filter_map(|pod| mirror.pod(&pod.into(), &pod.uid)).cloned().collect();
+        let is_whole = pods.iter().filter(|pod| pod.awaits_a_node()).count() == members.len();
+        let is_unwanted = is_whole && job.state() == State::Cancelled;
+        for pod in pods {
+            mirror.changes.nodes.extend(pod.place().map(str::to_owned));
+            if pod.awaits_a_node() {
+                let not_before = if is_unwanted || job.state() == State::Failed { now + RETRY_AFTER } else { now };
+                self.held_up.insert(pod.key.clone(), Holdup { refusal: None, not_before });
+                mirror.changes.outsiders.push(pod.key.clone());
+                is_unwanted.then(|| shared.remove(pod));
+            }
+        }
+    }
+
+    pub fn take_in(
+        &mut self,
+        context: &Context,
+        scheduler: &mut Scheduler,
+        mut keys: Vec<Key>,
+        gangs: BTreeSet<Key>,
+        retries_all: bool,
+        reasons: &mut Reasons,
+    ) -> Vec<(JobId, JobFile)> {
+        let (mirror, now) = (context.mirror, context.now);
+        if self.retry_at.take_if(|at| *at <= now).is_some() || retries_all {
+            keys.extend(self.held_up.keys().cloned());
+        }
+        keys.extend(
+            gangs
+                .iter()
+                .filter_map(|gang| mirror.gang(gang).iter().find(|pod| self.is_unadmitted(pod)))
+                .map(|pod| pod.key.clone()),
+        );
+        let mut waiting = Vec::new();
+        for key in keys {
+            self.withdraw_if_gone(context, scheduler, &key);
+            let pod = mirror.pods.get(&key).filter(|pod| pod.is_outsider && pod.awaits_a_node());
+            pod.iter().for_each(|pod| reasons.watch(pod, now));
+            match pod.filter(|pod| self.is_unadmitted(pod)) {
+                Some(pod) => waiting.push(pod),
+                None => _ = self.held_up.remove(&key),
+            }
+        }
+        // Creation times are in whole seconds, and within one the order seen is kept.
+        waiting.sort_by_key(|pod| pod.created);
+
+        let (mut jobs, mut seen) = (Vec::new(), FxHashSet::default());
+        for pod in waiting {
+            let gang = pod.gang().map(|gang| gang.key);
+            if !seen.insert((gang.is_some(), gang.clone().unwrap_or_else(|| pod.key.clone()))) {
+                continue;
+            }
+            let batches = match &gang {
+                Some(gang) => self.muster(context, scheduler.cell(), gang),
+                None => vec![(vec![pod.clone()], Ok(()))],
+            };
+            for (pods, mustered) in batches {
+                if pods.iter().any(|pod| self.held_up.get(&pod.key).is_some_and(|holdup| holdup.not_before > now)) {
+                    continue;
+                }
+                let name = gang.as_ref().filter(|_| pods.len() > 1).map_or(&pods[0].key.name, |gang| &gang.name);
+                match mustered.and_then(|()| context.admit(scheduler, name, &pods)) {
+                    Ok((id, file)) => {
+                        self.record(context.shared, &scheduler.cell()[id]);
+                        jobs.push((id, file));
+                    }
+                    Err(refusal) => {
+                        let holdup = || Holdup { refusal: Some(refusal.clone()), not_before: now };
+                        self.held_up.extend(pods.iter().map(|pod| (pod.key.clone(), holdup())));
+                    }
+                }
+            }
+        }
+        self.retry_at = self.retry_at.or(Some(now + RETRY_AFTER)).filter(|_| !self.held_up.is_empty());
+        jobs
+    }
+
+    fn is_unadmitted(&self, pod: &Pod) -> bool {
+        pod.awaits_a_node() && !pod.is_gated && self.worker_of(pod).is_none()
+    }
+
+    /// A job that has started learns of this from its worker's task.
+    fn withdraw_if_gone(&self, context: &Context, scheduler: &mut Scheduler, key: &Key) {
+        let Some((uid, id, _)) = self.admitted.get(key) else { return };
+        let cause = match context.mirror.pod(key, uid) {
+            Some(pod) if pod.awaits_a_node() => return,
+            Some(pod) if pod.deletion.is_none() => format!("pod {key} was placed or ended by someone else"),
+            _ => format!("pod {key} was deleted"),
+        };
+        if scheduler.cell().job(*id).is_some_and(Job::is_pending) {
+            scheduler.cancel(context.now, *id, &cause);
+        }
+    }
+
+    /// Divides a gang's waiting pods into jobs. Those that it still needs to reach its size go together, and any beyond
+    /// that one by one, once it has.
+    fn muster(&self, context: &Context, cell: &Cell, gang: &Key) -> Vec<(Vec<Arc<Pod>>, Result<(), Refusal>)> {
+        let members = context.mirror.gang(gang);
+        let mut waiting: Vec<Arc<Pod>> = members.iter().filter(|pod| self.is_unadmitted(pod)).cloned().collect();
+        waiting.sort_by(|a, b| (a.created, &a.key).cmp(&(b.created, &b.key)));
+        let name = &gang.name;
+        let holdup = |message: String| Err(Refusal { kind: RefusalKind::Conflict, message });
+        let size =
+            context.workspace(&gang.namespace).and_then(|_| match waiting.iter().find_map(|pod| pod.gang()?.size) {
+                Some(size) => quantity::whole(size, "a gang's size", 1, limits::WORKERS),
+                None => context.mirror.pod_groups.get(gang).map(|&size| size.into()).ok_or_else(|| {
+                    Refusal::invalid(format!(
+                        "gang `{name}` has no size; create PodGroup `{name}`, or label its pods with `allot/gang-size`"
+                    ))
+                }),
+            });
+        let size = match size {
+            Ok(size) if size > limits::WORKERS => {
+                return vec![(
+                    waiting,
+                    holdup(format!("a gang has at most {} pods; make PodGroup `{name}` smaller", limits::WORKERS)),
+                )];
+            }
+            Ok(size) => size as usize,
+            Err(refusal) => return vec![(waiting, Err(refusal))],
+        };
+        let job_of = |pod: &Pod| cell.job(self.worker_of(pod)?.0);
+        let is_placed = |pod: &&Arc<Pod>| match &pod.progress {
+            Progress::Ended { end, .. } => matches!(end, WorkerEnd::Exited { code: 0, .. }),
+            _ => {
+                pod.node.is_some()
+                    && pod.deletion.is_none()
+                    && job_of(pod).is_none_or(|job| job.state() != State::Stopping)
+            }
+        };
+        let missing = size.saturating_sub(members.iter().filter(is_placed).count());
+        let in_line = members.iter().filter(|pod| pod.awaits_a_node()).find_map(|pod| job_of(pod));
+        match in_line {
+            _ if missing == 0 => waiting.into_iter().map(|pod| (vec![pod], Ok(()))).collect(),
+            Some(job) => vec![(
+                waiting,
+                holdup(format!("it follows once the rest of gang `{name}`, which is job {}, has started", job.id)),
+            )],
+            None if waiting.len() < missing => {
+                let message = format!(
+                    "gang `{name}` needs {} to start together, and has {}",
+                    count(missing, "pod"),
+                    waiting.len()
+                );
+                vec![(waiting, holdup(message))]
+            }
+            None => {
+                let rest = waiting.split_off(missing);
+                let follows = holdup(format!(
+                    "it follows once the first {} of gang `{name}` have started",
+                    count(missing, "pod")
+                ));
+                [(waiting, Ok(())), (rest, follows)].into_iter().filter(|(pods, _)| !pods.is_empty()).collect()
+            }
+        }
+    }
+}

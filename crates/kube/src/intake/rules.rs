@@ -1,0 +1,83 @@
+//! Keeping jobs' rules true as volumes are bound, templates change and new anti-affinity appears.
+
+use std::sync::Arc;
+
+use allot_core::job::Job;
+use allot_core::resources::Demand;
+use allot_core::rules::{Rules, add_marks};
+use allot_core::{JobId, Scheduler, Span, Time};
+
+use crate::Settings;
+use crate::facts::{Constraints, Pod};
+use crate::mirror::Mirror;
+
+/// A review looks at every job, so changes to storage, which come in bursts, wait this long for the next.
+const BETWEEN_REVIEWS: Span = Span(500);
+
+#[derive(Default)]
+pub struct Templates {
+    /// Those of the workspaces' templates, whose anti-affinity counts before any pod has it.
+    registered: Vec<Constraints>,
+    is_stale: bool,
+    not_before: Time,
+}
+
+impl Templates {
+    pub fn due(&self) -> Option<Time> {
+        self.is_stale.then_some(self.not_before)
+    }
+
+    pub fn register(&mut self, mirror: &mut Mirror, settings: &Settings) {
+        self.registered.drain(..).for_each(|constraints| mirror.peers.remove(&constraints));
+        for site in settings.sites.values() {
+            let constraints = Pod::of(site.outline(JobId(0), &Demand::default(), ""), "").constraints;
+            mirror.peers.add(&constraints);
+            self.registered.push(constraints);
+        }
+    }
+
+    pub fn is_time_to_review(&mut self, is_urgent: bool, has_changed: bool, now: Time) -> bool {
+        self.is_stale |= has_changed;
+        let is_time = is_urgent || self.is_stale && self.not_before <= now;
+        if is_time {
+            (self.is_stale, self.not_before) = (false, now + BETWEEN_REVIEWS);
+        }
+        is_time
+    }
+}
+
+/// Pods that were alike when they were admitted stay one group, under the rules of them all.
+fn of_group<'a>(mirror: &Mirror, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Option<Rules> {
+    pods.map(|pod| mirror.rules(pod.peer())).reduce(|mut all, one| {
+        add_marks(&mut all.bears, &one.bears);
+        add_marks(&mut all.shuns, &one.shuns);
+        all.tolerations.retain(|toleration| one.tolerations.contains(toleration));
+        let more: Vec<_> = one.affinities.into_iter().filter(|affinity| !all.affinities.contains(affinity)).collect();
+        all.affinities.extend(more);
+        Rules { blocked: all.blocked.or(one.blocked), ..all }
+    })
+}
+
+fn of_job(mirror: &Mirror, settings: &Settings, job: &Job) -> Vec<Arc<Rules>> {
+    let (spec, mut pods) = (&job.spec, job.spec.origin.pods());
+    let rules = spec.shape.groups.iter().map(|group| {
+        let rules = match pods.split_off(..group.workers as usize) {
+            Some(members) => of_group(mirror, members.iter().filter_map(|pod| mirror.pod(&pod.into(), &pod.uid))),
+            None => {
+                Some(match settings.outline(&spec.workspace, job.id, spec.asked.as_deref().unwrap_or(&group.demand)) {
+                    Ok(pod) => mirror.rules(pod.peer()),
+                    Err(refusal) => Rules { blocked: Some(refusal.message), ..Rules::default() },
+                })
+            }
+        };
+        rules.map(Arc::new).or(group.demand.rules.clone()).unwrap_or_default()
+    });
+    rules.collect()
+}
+
+pub fn review(mirror: &Mirror, scheduler: &mut Scheduler, settings: &Settings, now: Time) {
+    let mut jobs: Vec<&Job> = scheduler.cell().jobs().collect();
+    jobs.dedup_by_key(|job| job.id.root());
+    let fresh: Vec<_> = jobs.into_iter().map(|job| (job.id.root(), of_job(mirror, settings, job))).collect();
+    fresh.into_iter().for_each(|(root, rules)| scheduler.set_rules(now, root, rules));
+}

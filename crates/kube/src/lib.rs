@@ -1,0 +1,36 @@
+//! Runs workers as pods, and schedules other people's pods under the same rules.
+//!
+//! Watches keep a [`mirror`] of the cluster. In each turn of the engine the [`Intake`] brings the scheduler in line with
+//! it, and after the commit the [`KubeExecutor`] gives each worker a task that sees its pod through.
+
+mod client;
+mod executor;
+mod facts;
+mod intake;
+mod mirror;
+mod notices;
+mod settings;
+mod template;
+mod watch;
+mod worker;
+
+use std::sync::{Mutex, MutexGuard};
+
+pub use self::client::Connection;
+pub use self::executor::KubeExecutor;
+pub use self::intake::Intake;
+pub use self::settings::Settings;
+
+/// The `schedulerName` of the pods that we place.
+const SCHEDULER: &str = "allot";
+/// Labels of a worker's pod: which database it belongs to, and its job.
+const INSTANCE_LABEL: &str = "allot/instance";
+const JOB_LABEL: &str = "allot/job";
+const WORKER_LABEL: &str = "allot/worker";
+/// Keeps a worker's pod until its result is committed.
+const FINALIZER: &str = "allot/result";
+const MAIN_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds this lock")
+}

@@ -1,0 +1,143 @@
+//! The cluster file's `kubernetes` section, checked and resolved for each workspace.
+
+use std::collections::BTreeMap;
+
+use allot_api::kubernetes::{KubernetesSettings, WorkspacePods};
+use allot_api::limits;
+use allot_core::refusal::quoted;
+use allot_core::resources::Demand;
+use allot_core::{JobId, Refusal, refuse};
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use serde_json::{Value, json};
+
+use crate::facts::Pod;
+
+const DEFAULT: &str = "default";
+
+/// Where and how one workspace's pods are made.
+pub struct Site {
+    pub namespace: String,
+    pub image: Option<String>,
+    pub template: PodTemplateSpec,
+}
+
+#[derive(Default)]
+pub struct Settings {
+    pub(crate) gpu_resource: String,
+    pub(crate) log_limit: u64,
+    pub(crate) sites: BTreeMap<String, Site>,
+    /// By namespace.
+    pub(crate) workspaces: BTreeMap<String, String>,
+}
+
+/// The path of a key that reading a template would drop.
+fn unknown_key(stated: &Value, kept: &Value) -> Option<String> {
+    match stated {
+        Value::Object(keys) => {
+            keys.iter().filter(|(_, value)| !value.is_null()).find_map(|(key, value)| match kept.get(key) {
+                None => Some(format!(".{key}")),
+                Some(kept) => unknown_key(value, kept).map(|rest| format!(".{key}{rest}")),
+            })
+        }
+        Value::Array(items) => {
+            (0..items.len()).find_map(|at| unknown_key(&items[at], &kept[at]).map(|rest| format!("[{at}]{rest}")))
+        }
+        _ => None,
+    }
+}
+
+/// The API server takes a bare number for a quantity, and people write them so.
+fn quote_quantities(value: &mut Value, is_quantity: bool) {
+    match value {
+        Value::Number(number) if is_quantity => *value = number.to_string().into(),
+        Value::Array(items) => items.iter_mut().for_each(|item| quote_quantities(item, false)),
+        Value::Object(keys) => keys.iter_mut().for_each(|(key, value)| {
+            quote_quantities(value, is_quantity || ["requests", "limits", "overhead", "sizeLimit"].contains(&&**key));
+        }),
+        _ => {}
+    }
+}
+
+fn template(mut stated: Value, title: &str) -> Result<PodTemplateSpec, Refusal> {
+    quote_quantities(&mut stated, false);
+    let template: PodTemplateSpec = serde_path_to_error::deserialize(&stated).map_err(|error| {
+        Refusal::invalid(format!("{title}, key `{}`: {}; write it as in a pod's manifest", error.path(), error.inner()))
+    })?;
+    if let Some(path) = unknown_key(&stated, &json!(template)) {
+        refuse!(
+            Invalid,
+            "{title} has the unknown key {}; write it as in a pod's manifest, under `metadata` or `spec`",
+            quoted(&path[1..])
+        );
+    }
+    let spec = template.spec.as_ref();
+    if spec.is_some_and(|spec| spec.node_name.is_some() || spec.scheduling_gates.is_some()) {
+        refuse!(Invalid, "{title} has a `nodeName` or `schedulingGates`, but allot places its pods; remove it");
+    }
+    Ok(template)
+}
+
+impl Settings {
+    pub fn new(stated: &KubernetesSettings) -> Result<Settings, Refusal> {
+        let mut settings = Settings {
+            gpu_resource: stated.gpu_resource.clone().unwrap_or_else(|| "nvidia.com/gpu".to_owned()),
+            log_limit: stated.log_limit.as_ref().map_or(limits::DEFAULT_POD_LOG_BYTES, |limit| limit.0),
+            ..Settings::default()
+        };
+        if !settings.gpu_resource.contains('/') {
+            refuse!(
+                Invalid,
+                "`gpu_resource` {} is no device's resource; write one such as amd.com/gpu",
+                quoted(&settings.gpu_resource)
+            );
+        }
+        let common = stated.pod_template.clone().unwrap_or_else(|| json!({}));
+        template(common.clone(), "the `pod_template`")?;
+        let mut all = stated.workspaces.clone();
+        if all.values().all(|pods| pods.namespace != DEFAULT) {
+            all.entry(DEFAULT.to_owned()).or_insert(WorkspacePods {
+                namespace: DEFAULT.to_owned(),
+                image: None,
+                pod_template: None,
+            });
+        }
+        for (name, WorkspacePods { namespace, image, pod_template }) in all {
+            let is_plain = namespace.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+            if !is_plain || !(1..=63).contains(&namespace.len()) {
+                refuse!(
+                    Invalid,
+                    "{} cannot name a namespace; use up to 63 lower-case letters, digits or `-`",
+                    quoted(&namespace)
+                );
+            }
+            if let Some(other) = settings.workspaces.insert(namespace.clone(), name.clone()) {
+                refuse!(
+                    Invalid,
+                    "workspaces `{other}` and `{name}` both have namespace `{namespace}`; give each its own"
+                );
+            }
+            let mut merged = common.clone();
+            pod_template.iter().for_each(|own| json_patch::merge(&mut merged, own));
+            let template = template(merged, &format!("the `pod_template` of workspace {}", quoted(&name)))?;
+            settings.sites.insert(name, Site { namespace, image: image.or(stated.image.clone()), template });
+        }
+        Ok(settings)
+    }
+
+    /// What bears on where a worker's pod would fit, were it made now.
+    pub(crate) fn outline(&self, workspace: &str, job: JobId, asked: &Demand) -> Result<Pod, Refusal> {
+        let mut pod = self.site(workspace)?.outline(job, asked, &self.gpu_resource);
+        // The claims of these are made with the pod.
+        pod.spec.iter_mut().flat_map(|spec| &mut spec.volumes).for_each(|all| all.retain(|it| it.ephemeral.is_none()));
+        Ok(Pod::of(pod, ""))
+    }
+
+    pub(crate) fn site(&self, workspace: &str) -> Result<&Site, Refusal> {
+        self.sites.get(workspace).ok_or_else(|| {
+            let remedy = format!("`kubernetes: {{workspaces: {{{workspace}: {{namespace: NAME}}}}}}`");
+            Refusal::invalid(format!(
+                "workspace `{workspace}` has no namespace; an administrator gives it one by applying {remedy}"
+            ))
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Making a worker's pod from its workspace's template.
+
+use std::collections::BTreeMap;
+
+use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, MASTER_PORTS, Program};
+use allot_core::refusal::quoted;
+use allot_core::resources::Demand;
+use allot_core::units::WHOLE;
+use allot_core::{JobId, Refusal, WorkerId, refuse};
+use k8s_openapi::api::core::v1::*;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use crate::settings::Site;
+use crate::{FINALIZER, INSTANCE_LABEL, JOB_LABEL, MAIN_CONTAINER, SCHEDULER, WORKER_LABEL};
+
+/// NVIDIA's images set this to `all`, which shows a pod with no GPU every GPU of its node.
+const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+const SHARED_MEMORY: &str = "/dev/shm";
+
+/// The same each time, so that a launch which is repeated makes no second pod.
+pub fn pod_name(instance: &str, worker: WorkerId) -> String {
+    let member = worker.job.array_index().map(|index| format!("m{index}")).unwrap_or_default();
+    format!("allot-{}{member}-{}-{}-{instance}", worker.job.serial(), worker.attempt, worker.worker)
+}
+
+pub fn check(program: &Program, environment: &Environment) -> Result<(), Refusal> {
+    if program.terminal.is_some() {
+        refuse!(
+            Invalid,
+            "a job on Kubernetes cannot have a terminal; leave `pty` out, and use `kubectl exec -it` on its pod"
+        );
+    }
+    if environment.stated.contains_key(VISIBLE_DEVICES) {
+        refuse!(Invalid, "allot sets `{VISIBLE_DEVICES}` itself; leave it out of `env`, and ask for `gpus`");
+    }
+    let is_key = |name: &String| {
+        name.len() <= 253
+            && !name.starts_with('.')
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
+    };
+    if let Some(name) = environment.stated.keys().find(|name| !is_key(name)) {
+        refuse!(
+            Invalid,
+            "{} cannot name a variable on Kubernetes; use letters, digits, `_`, `-` and `.`",
+            quoted(name)
+        );
+    }
+    Ok(())
+}
+
+fn variable(name: &str, value: String) -> EnvVar {
+    EnvVar { name: name.to_owned(), value: Some(value), value_from: None }
+}
+
+/// In place of any that has the same name.
+fn set(container: &mut Container, variable: EnvVar) {
+    let all = container.env.get_or_insert_default();
+    all.retain(|other| other.name != variable.name);
+    all.push(variable);
+}
+
+fn tolerate(spec: &mut PodSpec, key: &str, effect: &str) {
+    let [key, operator, effect] = [key, "Exists", effect].map(|word| Some(word.to_owned()));
+    spec.tolerations.get_or_insert_default().push(Toleration { key, operator, effect, ..Toleration::default() });
+}
+
+impl Site {
+    pub fn image_for(&self, program: &Program) -> Option<String> {
+        let in_template = || self.template.spec.as_ref()?.containers.first()?.image.clone();
+        program.image.clone().or_else(|| self.image.clone()).or_else(in_template)
+    }
+
+    /// As much of a worker's pod as bears on where it fits.
+    pub fn outline(&self, job: JobId, asked: &Demand, gpu_resource: &str) -> Pod {
+        let PodTemplateSpec { metadata, spec } = self.template.clone();
+        let (metadata, mut spec) = (metadata.unwrap_or_default(), spec.unwrap_or_default());
+        let mut labels = metadata.labels.unwrap_or_default();
+        labels.insert(JOB_LABEL.to_owned(), job.root().to_string());
+        if spec.containers.is_empty() {
+            spec.containers.push(Container::default());
+        }
+        let gpus = (gpu_resource.to_owned(), asked.size.gpu / WHOLE);
+        let capped = asked.counters.clone().into_iter().chain([gpus, ("memory".to_owned(), asked.size.memory)]);
+        let capped: BTreeMap<String, Quantity> = capped
+            .filter(|(_, amount)| *amount > 0)
+            .map(|(name, amount)| (name, Quantity(amount.to_string())))
+            .collect();
+        let resources = spec.containers[0].resources.get_or_insert_default();
+        let (requests, limits) = (resources.requests.get_or_insert_default(), resources.limits.get_or_insert_default());
+        // CPUs are a share and not a cap, as on one machine. Whatever else the job does not state is the template's.
+        requests.insert("cpu".to_owned(), Quantity(format!("{}m", asked.size.cpu)));
+        limits.retain(|name, _| name != "cpu" && name != gpu_resource);
+        requests.remove(gpu_resource);
+        requests.extend(capped.clone());
+        limits.extend(capped);
+        if asked.size.gpu > 0 {
+            tolerate(&mut spec, gpu_resource, "NoSchedule");
+        }
+        let (namespace, annotations) = (Some(self.namespace.clone()), metadata.annotations);
+        Pod {
+            metadata: ObjectMeta { namespace, labels: Some(labels), annotations, ..ObjectMeta::default() },
+            spec: Some(spec),
+            status: None,
+        }
+    }
+
+    /// With `has_secret`, it takes its variables from a Secret of its own name.
+    pub fn pod(
+        &self,
+        launch: &Launch,
+        worker: &LaunchWorker,
+        instance: &str,
+        gpu_resource: &str,
+        has_secret: bool,
+    ) -> Pod {
+        let (id, program, stated) = (launch.id(worker), launch.program, &launch.environment.stated);
+        let name = pod_name(instance, id);
+        let asked = launch.job.spec.asked.as_deref().unwrap_or(worker.demand);
+        let Pod { mut metadata, spec, .. } = self.outline(id.job, asked, gpu_resource);
+        let mut spec = spec.unwrap_or_default();
+
+        spec.scheduler_name = Some(SCHEDULER.to_owned());
+        spec.restart_policy = Some("Never".to_owned());
+        spec.termination_grace_period_seconds = Some(launch.grace.0.div_ceil(1000).max(1) as i64);
+        spec.enable_service_links.get_or_insert(false);
+        spec.automount_service_account_token.get_or_insert(spec.service_account_name.is_some());
+        // The allocation's `node_timeout` says when a silent node's workers are lost.
+        tolerate(&mut spec, "node.kubernetes.io/not-ready", "NoExecute");
+        tolerate(&mut spec, "node.kubernetes.io/unreachable", "NoExecute");
+        for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
+            let limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
+            match limits.map(|(name, _)| name).any(|name| name == gpu_resource || name.starts_with("nvidia.com/")) {
+                true => container.env.iter_mut().for_each(|all| all.retain(|it| it.name != VISIBLE_DEVICES)),
+                false => set(container, variable(VISIBLE_DEVICES, "void".to_owned())),
+            }
+        }
+
+        let main = &mut spec.containers[0];
+        if main.name.is_empty() {
+            main.name = "main".to_owned();
+        }
+        main.image = self.image_for(program);
+        // Kubernetes would expand `$(NAME)`, and make `$$` one `$`.
+        (main.command, main.args) = (Some(program.argv.iter().map(|word| word.replace('$', "$$")).collect()), None);
+        main.working_dir = program.workdir.clone().or(main.working_dir.take());
+        let mounts = main.volume_mounts.get_or_insert_default();
+        if mounts.iter().all(|mount| mount.mount_path != SHARED_MEMORY) {
+            // A container's own is 64 MiB, which PyTorch's data loaders soon fill. This is bounded by the pod's memory.
+            let (name, in_memory) =
+                ("allot-shm".to_owned(), EmptyDirVolumeSource { medium: Some("Memory".to_owned()), size_limit: None });
+            mounts.push(VolumeMount {
+                name: name.clone(),
+                mount_path: SHARED_MEMORY.to_owned(),
+                ..VolumeMount::default()
+            });
+            spec.volumes.get_or_insert_default().push(Volume { name, empty_dir: Some(in_memory), ..Volume::default() });
+        }
+
+        // Pods on the host's network share its ports.
+        let port = (id.job.serial() * 31 + u64::from(id.job.array_index().unwrap_or(0)) + u64::from(id.attempt))
+            % MASTER_PORTS.len() as u64;
+        for (name, value) in launch.torch_variables(worker, MASTER_PORTS.start + port as u16) {
+            set(main, variable(name, value));
+        }
+        for name in MASTER_ADDRESSES.into_iter().filter(|_| worker.number == 0) {
+            let field_ref = Some(ObjectFieldSelector { field_path: "status.podIP".to_owned(), api_version: None });
+            set(
+                main,
+                EnvVar {
+                    name: name.to_owned(),
+                    value: None,
+                    value_from: Some(EnvVarSource { field_ref, ..EnvVarSource::default() }),
+                },
+            );
+        }
+        // What is in `env` would win over the Secret.
+        main.env.iter_mut().for_each(|all| all.retain(|it| !stated.contains_key(&it.name)));
+        launch.identity(worker).into_iter().for_each(|(name, value)| set(main, variable(name, value)));
+        if has_secret {
+            let secret_ref = Some(SecretEnvSource { name: name.clone(), optional: None });
+            main.env_from.get_or_insert_default().push(EnvFromSource { secret_ref, ..EnvFromSource::default() });
+        }
+
+        let labels = [(INSTANCE_LABEL, instance.to_owned()), (WORKER_LABEL, id.to_string())];
+        metadata.labels.get_or_insert_default().extend(labels.map(|(key, value)| (key.to_owned(), value)));
+        let annotations = [(MAIN_CONTAINER, main.name.clone()), ("allot/name", launch.job.spec.name.clone())];
+        metadata.annotations.get_or_insert_default().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
+        (metadata.name, metadata.finalizers) = (Some(name), Some(vec![FINALIZER.to_owned()]));
+        Pod { metadata, spec: Some(spec), status: None }
+    }
+}

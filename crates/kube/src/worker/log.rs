@@ -1,0 +1,227 @@
+//! Copying a pod's log into the database as it is written, since the kubelet drops it with the pod and rotates it before.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::WorkerId;
+use allot_core::units::bytes;
+use allot_store::LogEnd;
+use futures_util::{AsyncRead, AsyncReadExt};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use kube::Api;
+use kube::api::LogParams;
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::client::RETRY_PAUSE;
+use crate::executor::Shared;
+use crate::facts::{Key, Pod};
+
+/// Output is gathered for this long, or up to this size, before it is stored.
+const GATHER: Duration = Duration::from_millis(200);
+const PIECE: usize = 256 << 10;
+/// A kubelet that is silent for this long about a pod that has ended is given up on.
+const PATIENCE: Duration = Duration::from_secs(10);
+const TRIES_AFTER_THE_END: u32 = 3;
+/// Past its limit only the end of a log is kept, since that is where a failure shows.
+const TAIL_LINES: i64 = 500;
+/// The bookmarks of a log that has reached its limit, and of one that has had its tail added since.
+const FULL: &str = "full";
+const CLOSED: &str = "closed";
+
+/// Takes the kubelet's stamps off a log's lines, and drops the lines up to a bookmark.
+#[derive(Default)]
+struct Lines {
+    /// The bookmark, until it has been passed.
+    skip_to: Option<Timestamp>,
+    /// The start of a stamp whose end has not been read.
+    stamp: Vec<u8>,
+    /// Inside a line: whether it is kept.
+    keeps: Option<bool>,
+    last: Option<Timestamp>,
+    text: Vec<u8>,
+}
+
+impl Lines {
+    fn take(&mut self, mut input: &[u8]) {
+        while !input.is_empty() {
+            let delimiter = if self.keeps.is_some() { b'\n' } else { b' ' };
+            let end = input.iter().position(|&byte| byte == delimiter);
+            let part = input.split_off(..end.map_or(input.len(), |end| end + 1)).unwrap_or_default();
+            match self.keeps {
+                Some(true) => self.text.extend_from_slice(part),
+                Some(false) => {}
+                None => self.stamp.extend(part.iter().take(64usize.saturating_sub(self.stamp.len()))),
+            }
+            if end.is_some() {
+                self.keeps = if self.keeps.is_some() { None } else { Some(self.begin_line()) };
+            }
+        }
+    }
+
+    /// A line with no stamp is the kubelet's own complaint.
+    fn begin_line(&mut self) -> bool {
+        let stamp = String::from_utf8_lossy(&std::mem::take(&mut self.stamp)).trim_end().parse::<Timestamp>();
+        let Ok(stamp) = stamp else { return false };
+        // Standard output and standard error are stamped apart, so after the bookmark stamps may go back a little.
+        let keeps = self.skip_to.is_none_or(|bookmark| stamp > bookmark);
+        self.skip_to.take_if(|bookmark| stamp >= *bookmark);
+        self.last = keeps.then_some(stamp).or(self.last);
+        keeps
+    }
+}
+
+enum Fault {
+    Cluster,
+    Database,
+}
+
+pub struct Copier {
+    shared: Arc<Shared>,
+    worker: WorkerId,
+    key: Key,
+    container: String,
+}
+
+/// A copy that is under way.
+pub struct Copying {
+    is_over: watch::Sender<bool>,
+    done: oneshot::Receiver<()>,
+}
+
+impl Copying {
+    /// For when the pod has ended. Returns once its log is whole, or cannot be had.
+    pub async fn finish(self) {
+        self.is_over.send_replace(true);
+        _ = self.done.await;
+    }
+}
+
+impl Copier {
+    pub fn new(shared: Arc<Shared>, worker: WorkerId, pod: &Pod) -> Copier {
+        Copier { shared, worker, key: pod.key.clone(), container: pod.container.clone() }
+    }
+
+    pub fn start(self) -> Copying {
+        let ((is_over, over), (finished, done)) = (watch::channel(false), oneshot::channel());
+        self.shared.client.term.clone().spawn(async move {
+            self.keep_copying(over).await;
+            _ = finished.send(());
+        });
+        Copying { is_over, done }
+    }
+
+    /// Copies what there is so far.
+    pub async fn catch_up(&self) {
+        _ = timeout(PATIENCE, self.copy(false, &watch::channel(true).1)).await;
+    }
+
+    async fn keep_copying(&self, mut over: watch::Receiver<bool>) {
+        let mut failures = 0;
+        loop {
+            let was_over = *over.borrow_and_update();
+            match self.copy(!was_over, &over).await {
+                Ok(()) if was_over => break,
+                // The pod's end could not be stored now either.
+                Err(Fault::Database) => tokio::time::sleep(RETRY_PAUSE).await,
+                Err(Fault::Cluster) if was_over && failures + 1 == TRIES_AFTER_THE_END => return,
+                Err(Fault::Cluster) if was_over => failures += 1,
+                _ => _ = timeout(2 * RETRY_PAUSE, over.changed()).await,
+            }
+        }
+        _ = timeout(PATIENCE, self.add_tail()).await;
+    }
+
+    async fn open(&self, options: LogParams) -> Result<impl AsyncRead + Unpin + use<>, Fault> {
+        let pods = Api::<core::Pod>::namespaced(self.shared.client.inner.clone(), &self.key.namespace);
+        let options = LogParams { container: Some(self.container.clone()), timestamps: true, ..options };
+        match timeout(PATIENCE, pods.log_stream(&self.key.name, &options)).await {
+            Ok(Ok(stream)) => Ok(Box::pin(stream)),
+            _ => Err(Fault::Cluster),
+        }
+    }
+
+    async fn store(&self, start: u64, text: Vec<u8>, bookmark: &str) -> Result<u64, Fault> {
+        let end = start + text.len() as u64;
+        self.shared.logs.append(self.worker, start, text, bookmark).await.map_err(|_| Fault::Database)?;
+        Ok(end)
+    }
+
+    /// Goes on from the stored end, until the kubelet has no more or the log is full.
+    async fn copy(&self, follow: bool, over: &watch::Receiver<bool>) -> Result<(), Fault> {
+        let LogEnd { mut length, bookmark } = self.shared.logs.end(self.worker).await.map_err(|_| Fault::Database)?;
+        if [FULL, CLOSED].contains(&&*bookmark) {
+            return Ok(());
+        }
+        let (mut lines, limit) =
+            (Lines { skip_to: bookmark.parse().ok(), ..Lines::default() }, self.shared.settings().log_limit);
+        // The request has whole seconds only.
+        let since_time = lines.skip_to.and_then(|at| Timestamp::from_second(at.as_second() - 1).ok());
+        let mut stream = self.open(LogParams { follow, since_time, ..LogParams::default() }).await?;
+        let (mut buffer, mut due) = (vec![0; 8 << 10], None);
+        loop {
+            let read = timeout_at(due.unwrap_or_else(|| Instant::now() + PATIENCE), stream.read(&mut buffer)).await;
+            let outcome = match read {
+                Ok(Ok(0)) => Some(Ok(())),
+                Ok(Ok(count)) => {
+                    lines.take(&buffer[..count]);
+                    None
+                }
+                Err(_) if due.is_some() || !*over.borrow() => None,
+                _ => Some(Err(Fault::Cluster)),
+            };
+            let is_due = *due.get_or_insert_with(|| Instant::now() + GATHER) <= Instant::now();
+            if length + lines.text.len() as u64 > limit {
+                lines.text.truncate(limit.saturating_sub(length) as usize);
+                let notice = format!(
+                    "\nallot: this log has reached its limit of {}; its last lines will follow when the job ends\n",
+                    bytes(limit)
+                );
+                return self.store(length, [lines.text, notice.into()].concat(), FULL).await.map(drop);
+            }
+            if !lines.text.is_empty() && (is_due || outcome.is_some() || lines.text.len() >= PIECE) {
+                let bookmark = lines.last.map(|stamp| stamp.to_string()).unwrap_or_default();
+                length = self.store(length, std::mem::take(&mut lines.text), &bookmark).await?;
+            }
+            due.take_if(|_| lines.text.is_empty());
+            if let Some(outcome) = outcome {
+                return outcome;
+            }
+        }
+    }
+
+    async fn add_tail(&self) -> Result<(), Fault> {
+        let end = self.shared.logs.end(self.worker).await.map_err(|_| Fault::Database)?;
+        if end.bookmark == FULL {
+            let options =
+                LogParams { tail_lines: Some(TAIL_LINES), limit_bytes: Some(4 * PIECE as i64), ..LogParams::default() };
+            let (mut tail, mut lines) = (Vec::new(), Lines::default());
+            self.open(options).await?.read_to_end(&mut tail).await.map_err(|_| Fault::Cluster)?;
+            lines.take(&tail);
+            self.store(end.length, lines.text, CLOSED).await?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOG: &[u8] = b"2026-01-01T00:00:01Z one two\n2026-01-01T00:00:03.5Z \xff\n2026-01-01T00:00:03.4Z late\n\
+        unable to retrieve container logs\n2026-01-01T00:00:04Z no newline";
+
+    #[test]
+    fn lines_lose_their_stamps_however_they_are_cut_and_go_on_after_a_bookmark() {
+        for size in 1..LOG.len() {
+            for (bookmark, expected) in
+                [("", &b"one two\n\xff\nlate\nno newline"[..]), ("2026-01-01T00:00:03.5Z", b"late\nno newline")]
+            {
+                let mut lines = Lines { skip_to: bookmark.parse().ok(), ..Lines::default() };
+                LOG.chunks(size).for_each(|chunk| lines.take(chunk));
+                assert_eq!((&lines.text[..], lines.last), (expected, "2026-01-01T00:00:04Z".parse().ok()));
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! One worker's task: it gets a pod onto its node, follows it to its end, and reports that.
+
+mod launch;
+mod log;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::executor::Report;
+use allot_core::job::WorkerEnd;
+use allot_core::{Span, Time, WorkerId};
+use allot_lease::now;
+use k8s_openapi::api::core::v1::Event;
+use kube::api::{ListParams, ObjectList};
+use serde_json::json;
+use tokio::sync::watch;
+
+pub use self::launch::{Gang, Plan};
+pub use self::log::Copier;
+use crate::client::{path, persist};
+use crate::executor::Shared;
+use crate::facts::{Key, Pod, Progress};
+use crate::lock;
+use crate::mirror::Sight;
+
+/// How long the kubelet may go on failing to pull an image or to make a container.
+const OBSTACLE_PATIENCE: Span = Span::secs(45);
+/// The same for a volume or a network, which can take minutes and still come right.
+const WARNING_PATIENCE: Span = Span::secs(300);
+/// How often a pod that has not started is looked into.
+const LOOK_EVERY: Duration = Duration::from_secs(15);
+/// A pod that was force-deleted is killed within this long, if its node is up.
+const FORCED_STOP: Span = Span::secs(5);
+/// How far a kubelet's clock may be behind the API server's.
+const SKEW: Span = Span::secs(5);
+
+/// What is wanted of a worker, after its launch.
+#[derive(Clone, Copy)]
+pub struct Wishes {
+    pub kill_at: Option<Time>,
+    pub log: bool,
+}
+
+pub struct Worker {
+    shared: Arc<Shared>,
+    id: WorkerId,
+    key: Key,
+    /// Someone else made its pod.
+    is_outside: bool,
+    /// Once it has a pod.
+    uid: Option<String>,
+    wishes: watch::Receiver<Wishes>,
+    sights: watch::Receiver<Sight>,
+    /// How it is to end once its pod has gone, where that is we who give it up.
+    doom: Option<WorkerEnd>,
+    delay: Option<String>,
+}
+
+impl Worker {
+    pub fn new(
+        shared: Arc<Shared>,
+        id: WorkerId,
+        key: Key,
+        uid: Option<String>,
+        wishes: watch::Receiver<Wishes>,
+    ) -> Worker {
+        let sights = lock(&shared.mirror).follow(&key);
+        Worker { shared, id, key, is_outside: uid.is_some(), uid, wishes, sights, doom: None, delay: None }
+    }
+
+    pub async fn run(mut self, plan: Option<Plan>) {
+        let gang = plan.as_ref().map(Plan::gang).filter(|_| self.id.worker == 0);
+        let (at, end) = match Box::pin(self.launch(plan)).await {
+            Ok(pod) => self.follow(pod, gang.as_ref()).await,
+            Err(end) => (now(), end),
+        };
+        // Where it ended before its address was seen, the others start without.
+        gang.iter()
+            .filter(|_| matches!(end, WorkerEnd::Exited { code: 0, .. }))
+            .for_each(|gang| gang.set_master("0.0.0.0"));
+        let Worker { shared, id, key, sights, .. } = self;
+        drop(sights);
+        lock(&shared.mirror).unfollow(&key);
+        _ = shared.reports.send(Report::Ended { worker: id, at, end });
+    }
+
+    fn is_told_to_stop(&self) -> bool {
+        self.wishes.borrow().kill_at.is_some()
+    }
+
+    fn is_its(&self, pod: &Pod) -> bool {
+        self.uid.as_ref().map_or(pod.worker == Some(self.id), |uid| *uid == pod.uid)
+    }
+
+    fn sight(&mut self) -> Sight {
+        let sight = self.sights.borrow_and_update().clone();
+        sight.filter(|pod| self.is_its(pod))
+    }
+
+    /// Asks the API server, since the mirror may not have caught up with what we have just done.
+    async fn look_up(&self) -> Sight {
+        let found = Box::pin(persist(|| self.shared.client.pod(&self.key))).await;
+        found.ok().filter(|pod| self.is_its(pod)).map(Arc::new)
+    }
+
+    fn note_delay(&mut self, cause: String) {
+        if self.delay.as_ref() != Some(&cause) {
+            _ = self.shared.reports.send(Report::Delayed(self.id, self.delay.insert(cause).clone()));
+        }
+    }
+
+    /// The end of a worker whose pod was taken away.
+    fn removal(&mut self, code: Option<i32>) -> WorkerEnd {
+        let cause = format!("pod {} was deleted", self.key);
+        self.doom.take().unwrap_or(match code {
+            Some(code) if self.is_told_to_stop() => WorkerEnd::Exited { code, signalled: true, note: None },
+            None if self.is_told_to_stop() => WorkerEnd::NeverLaunched,
+            _ if self.is_outside => WorkerEnd::Withdrawn(cause),
+            _ => WorkerEnd::Lost(format!("{cause} by someone else")),
+        })
+    }
+
+    fn ending(&mut self, pod: &Pod, at: Option<Time>, end: &WorkerEnd) -> WorkerEnd {
+        // In doubt, a worker that exited 0 is taken to have been stopped, and not to have finished.
+        let was_cut_short = pod.deletion.is_some_and(|deletion| at.is_none_or(|at| at + SKEW >= deletion.asked));
+        match end {
+            WorkerEnd::Exited { code, .. } if was_cut_short => self.removal(Some(*code)),
+            _ if was_cut_short => self.removal(None),
+            // Its pod cannot be tried again, and its controller makes another.
+            WorkerEnd::LaunchFault(cause) if self.is_outside => WorkerEnd::Lost(cause.clone()),
+            _ => self.doom.take().unwrap_or_else(|| end.clone()),
+        }
+    }
+
+    async fn delete(&self, pod: &Pod) {
+        let (client, kill_at) = (&self.shared.client, self.wishes.borrow().kill_at.unwrap_or(Time(0)));
+        if self.is_outside && pod.deletion.is_none() {
+            // So that a Job's `podFailurePolicy` can tell this from a failure.
+            let condition = json!({"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": "allot stopped this pod"});
+            _ = client.set_condition(&self.key, json!({"uid": pod.uid}), condition).await;
+        }
+        // Its room is not free until it has gone, so a refusal is met with another try.
+        while let Some(trouble) = persist(|| client.delete_pod(pod, kill_at)).await.err().filter(|it| !it.is_gone()) {
+            tracing::warn!("pod {} could not be deleted: {trouble}", self.key);
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// The kubelet tells of a volume or a network that it cannot set up only in events.
+    async fn recent_warning(&self, pod: &Pod) -> Option<String> {
+        let filter = ListParams::default().fields(&format!("involvedObject.uid={},type=Warning", pod.uid));
+        let list = self.shared.client.call::<ObjectList<Event>>(|| path("events", &self.key.namespace).list(&filter));
+        let events =
+            list.await.ok()?.items.into_iter().filter(|event| event.reason.as_deref() != Some("FailedScheduling"));
+        let latest = events.max_by_key(|event| event.last_timestamp.clone())?;
+        let age = jiff::Timestamp::now().duration_since(latest.last_timestamp?.0);
+        // The kubelet tries a mount again after at most two minutes.
+        (age.as_secs() < 150).then_some(format!("{}: {}", latest.reason?, latest.message?))
+    }
+
+    /// Says what holds a pod up, and gives one of ours up if that lasts.
+    fn weigh_delay(&mut self, cause: String, patience: Span, since: &mut Option<Time>) {
+        if now() - *since.get_or_insert_with(now) > patience && !self.is_outside {
+            self.doom.get_or_insert_with(|| WorkerEnd::LaunchFault(cause.clone()));
+        }
+        self.note_delay(cause);
+    }
+
+    async fn follow(&mut self, mut pod: Arc<Pod>, gang: Option<&Gang>) -> (Time, WorkerEnd) {
+        let (mut has_started, mut is_deleted, mut log) = (false, false, None);
+        let (mut blocked_since, mut final_since) = (None, None);
+        let ending = loop {
+            pod.address.iter().zip(gang).for_each(|(address, gang)| gang.set_master(address));
+            let is_waiting = matches!(pod.progress, Progress::Waiting(_));
+            // Someone else's log is copied when it is asked for, and before it is lost.
+            let wants_log =
+                self.wishes.borrow().log || self.is_told_to_stop() || pod.deletion.is_some() || pod.has_ended();
+            if wants_log && !is_waiting && log.is_none() {
+                log = Some(Copier::new(self.shared.clone(), self.id, &pod).start());
+            }
+            match &pod.progress {
+                Progress::Ended { at, end } => {
+                    // A kubelet's times are cut to whole seconds.
+                    let is_old = |at: &Time| now() - *at > SKEW;
+                    break (at.filter(is_old).unwrap_or_else(now), self.ending(&pod, *at, end));
+                }
+                Progress::Running(own_end) => {
+                    if !std::mem::replace(&mut has_started, true) {
+                        _ = self.shared.reports.send(Report::Started(self.id));
+                    }
+                    self.doom = self.doom.take().or(own_end.clone().filter(|_| pod.deletion.is_none()));
+                }
+                Progress::Waiting(Some(obstacle)) => {
+                    self.doom = self.doom.take().or(obstacle.for_good().filter(|_| !self.is_outside));
+                    self.weigh_delay(obstacle.words.clone(), OBSTACLE_PATIENCE, &mut blocked_since);
+                }
+                Progress::Waiting(None) => {}
+            }
+            let is_final = pod.deletion.is_some_and(|deletion| deletion.is_final);
+            if is_final && (is_waiting || now() - *final_since.get_or_insert_with(now) >= FORCED_STOP) {
+                break (now(), self.removal(None));
+            }
+            if (self.is_told_to_stop() || self.doom.is_some()) && !std::mem::replace(&mut is_deleted, true) {
+                Box::pin(self.delete(&pod)).await;
+            }
+            let pause = if is_final { Duration::from_secs(1) } else { LOOK_EVERY };
+            let needs_a_look = is_waiting || is_final || self.sights.borrow().is_none();
+            let next = tokio::select! {
+                _ = self.sights.changed() => self.sight(),
+                Ok(()) = self.wishes.changed() => continue,
+                () = tokio::time::sleep(pause), if needs_a_look => match self.sight() {
+                    Some(pod) => {
+                                                if pod.progress == Progress::Waiting(None) && pod.is_taken_up
+                            && let Some(warning) = Box::pin(self.recent_warning(&pod)).await
+                        {
+                            self.weigh_delay(warning, WARNING_PATIENCE, &mut blocked_since);
+                        }
+                        Some(pod)
+                    }
+                    None => self.look_up().await,
+                },
+            };
+            match next {
+                Some(next) => pod = next,
+                None => break (now(), self.removal(None)),
+            }
+        };
+        if let Some(log) = log {
+            log.finish().await;
+        }
+        ending
+    }
+}

@@ -1,0 +1,140 @@
+//! A server's life: it stands by until it can lead, leads until it is deposed, and then stands by again.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_store::{Candidate, Election, Location, Store};
+use anyhow::{Error, Result, anyhow};
+use tokio::sync::{Notify, watch};
+
+use crate::config_file::{Config, ConfigFile};
+use crate::door::Role;
+use crate::engine::{Engine, Start};
+use crate::gpu_watch::GpuWatch;
+use crate::home::ServerInfo;
+use crate::{Options, http, runner};
+
+const STAND_EVERY: Duration = Duration::from_millis(250);
+/// After failing to take up the lead. It gives another standby its chance.
+const BENCHED_FOR: Duration = Duration::from_secs(3);
+
+pub struct Server<'a> {
+    pub options: &'a Options,
+    pub location: Location,
+    pub cluster: Option<allot_kube::Connection>,
+    pub config_file: Option<ConfigFile>,
+    pub info: &'a ServerInfo,
+    pub address: String,
+    pub role: watch::Sender<Role>,
+}
+
+impl Server<'_> {
+    fn trouble(&self, error: allot_store::Error) -> Error {
+        anyhow!("cannot use the database {}: {error}; it has been left as it is", self.location)
+    }
+
+    /// Until it has announced that it is ready, any fault ends the server. After that it waits faults out.
+    pub async fn run(
+        &self,
+        mut config: Option<Config>,
+        announce: impl FnOnce() -> Result<()>,
+        quit: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let (stop, mut announce) = (Arc::new(Notify::new()), Some(announce));
+        let mut quit = pin!(async { tokio::select!(() = quit => (), () = stop.notified() => ()) });
+        let mut candidate = Candidate::open(&self.location).await.map_err(|error| self.trouble(error))?;
+        // A token that is given is the same for all servers, wherever they run.
+        let holder = match &self.options.token_file {
+            Some(_) => String::new(),
+            None => format!("{}:{}", runner::host_name(), self.options.home.path().display()),
+        };
+        candidate.share_token(&holder, &http::hash(&self.info.token)).await.map_err(|error| self.trouble(error))?;
+        let mut last_complaint = String::new();
+        loop {
+            let (outcome, pause) = match candidate.stand(&self.address).await {
+                Ok(Election::Won(store)) => {
+                    let is_first = announce.is_some();
+                    let ready = || announce.take().map_or(Ok(()), |announce| announce());
+                    match self.lead(store, config.take().filter(|_| is_first), ready, stop.clone(), quit.as_mut()).await
+                    {
+                        Ok(true) => return Ok(()),
+                        Ok(false) => (Ok(()), STAND_EVERY),
+                        Err(error) => (Err(error), BENCHED_FOR),
+                    }
+                }
+                Ok(Election::Lost(leader)) => {
+                    self.follow(leader);
+                    (announce.take().map_or(Ok(()), |announce| announce()), STAND_EVERY)
+                }
+                Err(error) => (Err(self.trouble(error)), STAND_EVERY),
+            };
+            match outcome.map_err(|error| (format!("{error:#}"), error)) {
+                Err((_, error)) if announce.is_some() || matches!(self.location, Location::Sqlite(_)) => {
+                    return Err(error);
+                }
+                Err((complaint, _)) if complaint != last_complaint => {
+                    tracing::error!("{complaint}");
+                    last_complaint = complaint;
+                }
+                _ => {}
+            }
+            tokio::select!(() = &mut quit => return Ok(()), () = tokio::time::sleep(pause) => {});
+        }
+    }
+
+    fn follow(&self, leader: String) {
+        self.role.send_if_modified(|role| match role {
+            Role::Following(known) if *known == leader => false,
+            // The lease is that of the server that we replace, and will run out.
+            _ if leader == self.address => !matches!(std::mem::replace(role, Role::Leaderless), Role::Leaderless),
+            _ => {
+                tracing::info!("standing by for the leader at {leader}");
+                *role = Role::Following(leader);
+                true
+            }
+        });
+    }
+
+    /// Returns whether it was told to quit, as opposed to deposed.
+    async fn lead(
+        &self,
+        store: Box<Store>,
+        config: Option<Config>,
+        ready: impl FnOnce() -> Result<()>,
+        stop: Arc<Notify>,
+        quit: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<bool> {
+        self.role.send_replace(Role::Leaderless);
+        let (term, is_shared) = (store.term().clone(), store.is_shared());
+        let start = Start {
+            home: self.options.home.path(),
+            cluster: self.cluster.as_ref(),
+            config,
+            forget_gpus: self.options.prune,
+        };
+        let started = Engine::start(store, start).await.map_err(|error| match error.downcast() {
+            Ok(error) => self.trouble(error),
+            Err(other) => other,
+        })?;
+        let gpu_watch = started.gpus.and_then(|gpus| GpuWatch::new(gpus, started.handle.clone()));
+        gpu_watch.iter().for_each(|watch| term.spawn(watch.clone().keep_looking()));
+        if let Some(file) = self.config_file.clone() {
+            term.spawn(file.keep_applying(started.handle.clone(), started.config_digest));
+        }
+        self.role.send_replace(Role::Leading(http::router(started.handle, gpu_watch, self.info, stop)));
+        ready()?;
+        if is_shared {
+            tracing::info!("leading, at {}", self.address);
+        }
+        let outcome = started.engine.run(quit).await;
+        self.role.send_replace(Role::Leaderless);
+        match outcome {
+            Err(allot_store::Error::Deposed) if is_shared => {
+                tracing::warn!("another server has taken over, so this one stands by");
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true).map_err(|error| self.trouble(error)),
+        }
+    }
+}

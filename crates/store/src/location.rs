@@ -1,0 +1,139 @@
+//! Where a database is, and how to connect to it.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sqlx::migrate::{Migration, MigrationType, Migrator};
+use sqlx::pool::PoolOptions;
+use sqlx::postgres::PgConnectOptions;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
+use sqlx::{ConnectOptions, SqlSafeStr};
+
+use crate::Result;
+use crate::sql::{Connection, Pool, within};
+
+pub(crate) const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// In order. A released migration is never edited.
+const SQLITE_MIGRATIONS: &[(&str, &str)] = &[
+    ("initial", include_str!("../migrations/sqlite/0001_initial.sql")),
+    ("lore", include_str!("../migrations/sqlite/0002_lore.sql")),
+    ("logs", include_str!("../migrations/sqlite/0003_logs.sql")),
+];
+const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[("initial", include_str!("../migrations/postgres/0001_initial.sql"))];
+
+#[derive(Clone)]
+pub enum Location {
+    Sqlite(PathBuf),
+    Postgres(Box<PgConnectOptions>),
+}
+
+/// What a pool of connections is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Reading,
+    /// Not worth a sync for each write.
+    Logging,
+}
+
+/// It shows no password.
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Location::Sqlite(path) => path.display().fmt(f),
+            Location::Postgres(it) => {
+                let name = it.get_database().unwrap_or(it.get_username());
+                write!(f, "`{name}` at {}:{}", it.get_host(), it.get_port())
+            }
+        }
+    }
+}
+
+fn migrator(migrations: &'static [(&str, &str)]) -> Migrator {
+    let migrations = (1..).zip(migrations).map(|(version, &(name, sql))| {
+        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+    });
+    Migrator::with_migrations(migrations.collect())
+}
+
+fn sqlite(path: &PathBuf) -> SqliteConnectOptions {
+    SqliteConnectOptions::new()
+        .filename(path)
+        .journal_mode(SqliteJournalMode::Wal)
+        // WAL's usual NORMAL survives a crash of the process, but can lose acknowledged commits with the power.
+        .synchronous(SqliteSynchronous::Full)
+        // Erased secrets must not linger in free pages.
+        .pragma("secure_delete", "ON")
+        .busy_timeout(BUSY_TIMEOUT)
+        .disable_statement_logging()
+}
+
+fn postgres(options: &PgConnectOptions, syncs: bool) -> PgConnectOptions {
+    let settings = [
+        ("synchronous_commit", if syncs { "on" } else { "off" }),
+        ("lock_timeout", "1s"),
+        // Frees the locks of a connection that we gave up on.
+        ("idle_in_transaction_session_timeout", "10s"),
+        ("client_min_messages", "warning"),
+    ];
+    options.clone().application_name("allot").options(settings).disable_statement_logging()
+}
+
+/// It has no timers, so that an idle server sleeps.
+fn pool<DB: sqlx::Database>(connections: u32) -> PoolOptions<DB> {
+    PoolOptions::new().max_connections(connections).idle_timeout(None).max_lifetime(None)
+}
+
+impl Location {
+    /// The error is a sentence with the remedy, and shows no password.
+    pub fn parse(url: &str) -> std::result::Result<Location, String> {
+        let path = url.strip_prefix("sqlite://").or(url.strip_prefix("sqlite:")).unwrap_or(url);
+        match path.split_once("://").map(|(scheme, _)| scheme) {
+            Some("postgres" | "postgresql") => url.parse().map(|it| Location::Postgres(Box::new(it))).map_err(|error| {
+                format!("the database URL is not usable ({error}); write postgres://USER:PASSWORD@HOST/NAME, with the password percent-encoded")
+            }),
+            Some(scheme) => Err(format!("`{scheme}` databases are not supported; give sqlite://PATH or postgres://HOST/NAME")),
+            None => match path.split_once('?').map_or(path, |(path, _)| path) {
+                "" | ":memory:" => Err("a database in memory would lose jobs; give sqlite://PATH".to_owned()),
+                path => std::path::absolute(path).map(Location::Sqlite).map_err(|error| format!("{path}: {error}")),
+            },
+        }
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Connection> {
+        Ok(match self {
+            Location::Sqlite(path) => Connection::Sqlite(sqlite(path).create_if_missing(true).connect().await?),
+            Location::Postgres(it) => {
+                Connection::Postgres(within(CONNECT_TIMEOUT, postgres(it, true).connect()).await?)
+            }
+        })
+    }
+
+    pub(crate) async fn migrate(&self) -> Result<()> {
+        match self.connect().await? {
+            Connection::Sqlite(mut connection) => migrator(SQLITE_MIGRATIONS).run(&mut connection).await?,
+            Connection::Postgres(mut connection) => {
+                // Servers that start together take turns.
+                sqlx::raw_sql("SET lock_timeout = '60s'").execute(&mut connection).await?;
+                migrator(POSTGRES_MIGRATIONS).run(&mut connection).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn pool(&self, purpose: Purpose) -> Pool {
+        match (self, purpose) {
+            (Location::Sqlite(path), Purpose::Reading) => {
+                Pool::Sqlite(pool(4).test_before_acquire(false).connect_lazy_with(sqlite(path).read_only(true)))
+            }
+            (Location::Sqlite(path), Purpose::Logging) => {
+                Pool::Sqlite(pool(1).connect_lazy_with(sqlite(path).synchronous(SqliteSynchronous::Normal)))
+            }
+            (Location::Postgres(it), _) => {
+                Pool::Postgres(pool(4).acquire_timeout(Duration::from_secs(3)).connect_lazy_with(postgres(it, false)))
+            }
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! One way to run a statement on either database. Both read the same SQL, with `$1` for a parameter.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use sqlx::postgres::PgRow;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{AssertSqlSafe, FromRow, PgConnection, PgPool, SqliteConnection, SqlitePool};
+
+use crate::{Error, Result};
+
+/// A statement over the network that takes longer is taken to be lost.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// Keeps a statement within the databases' limits on parameters.
+const ROWS_PER_STATEMENT: usize = 64;
+
+pub enum Value {
+    Number(Option<i64>),
+    Text(Option<String>),
+    Bytes(Vec<u8>),
+}
+
+macro_rules! values {
+    ($($from:ty: $convert:expr,)*) => {
+        $(impl From<$from> for Value {
+            fn from(value: $from) -> Value {
+                $convert(value)
+            }
+        })*
+    };
+}
+
+values! {
+    i64: |number| Value::Number(Some(number)),
+    u64: |number| Value::Number(Some(number as i64)),
+    u32: |number| Value::Number(Some(i64::from(number))),
+    Option<u64>: |number: Option<u64>| Value::Number(number.map(|number| number as i64)),
+    String: |text| Value::Text(Some(text)),
+    Option<String>: Value::Text,
+    // PostgreSQL has no NUL in text, and nothing that we store does.
+    &str: |text: &str| Value::Text(Some(text.replace('\0', "\u{fffd}"))),
+    Vec<u8>: Value::Bytes,
+}
+
+/// Its text is ours alone. Whatever comes from outside goes in as a parameter.
+pub struct Statement {
+    text: String,
+    values: Vec<Value>,
+}
+
+pub fn sql(text: &'static str) -> Statement {
+    Statement { text: text.to_owned(), values: Vec::new() }
+}
+
+impl Statement {
+    /// Gives the next of the parameters that the text has already.
+    pub fn bind(mut self, value: impl Into<Value>) -> Statement {
+        self.values.push(value.into());
+        self
+    }
+
+    pub fn push(&mut self, text: &'static str) -> &mut Statement {
+        self.text += text;
+        self
+    }
+
+    /// Adds a parameter to the text, and gives it.
+    pub fn push_bind(&mut self, value: impl Into<Value>) -> &mut Statement {
+        self.values.push(value.into());
+        _ = write!(self.text, "${}", self.values.len());
+        self
+    }
+
+    pub fn push_list(&mut self, values: impl IntoIterator<Item = impl Into<Value>>) -> &mut Statement {
+        for (at, value) in values.into_iter().enumerate() {
+            self.push(if at == 0 { "(" } else { ", " }).push_bind(value);
+        }
+        self.push(")")
+    }
+}
+
+pub trait Row: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin {}
+impl<T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin> Row for T {}
+
+pub async fn within<T>(patience: Duration, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    Ok(tokio::time::timeout(patience, work).await.map_err(|_| Error::Silent)??)
+}
+
+macro_rules! bound {
+    ($query:path, $statement:expr) => {
+        $statement.values.into_iter().fold($query(AssertSqlSafe($statement.text)), |query, value| match value {
+            Value::Number(number) => query.bind(number),
+            Value::Text(text) => query.bind(text),
+            Value::Bytes(bytes) => query.bind(bytes),
+        })
+    };
+}
+
+macro_rules! runner {
+    ($name:ident, $($this:tt)*) => {
+        impl $name {
+            /// Returns how many rows it changed.
+            pub async fn execute(self: $($this)* Self, statement: Statement) -> Result<u64> {
+                Ok(match self {
+                    $name::Sqlite(on) => bound!(sqlx::query, statement).execute(on).await?.rows_affected(),
+                    $name::Postgres(on) => within(PATIENCE, bound!(sqlx::query, statement).execute(on)).await?.rows_affected(),
+                })
+            }
+
+            pub async fn rows<T: Row>(self: $($this)* Self, statement: Statement) -> Result<Vec<T>> {
+                match self {
+                    $name::Sqlite(on) => Ok(bound!(sqlx::query_as, statement).fetch_all(on).await?),
+                    $name::Postgres(on) => within(PATIENCE, bound!(sqlx::query_as, statement).fetch_all(on)).await,
+                }
+            }
+
+            pub async fn row<T: Row>(self: $($this)* Self, statement: Statement) -> Result<T> {
+                Ok(self.rows(statement).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
+            }
+        }
+    };
+}
+
+pub enum Connection {
+    Sqlite(SqliteConnection),
+    Postgres(PgConnection),
+}
+
+#[derive(Clone)]
+pub enum Pool {
+    Sqlite(SqlitePool),
+    Postgres(PgPool),
+}
+
+runner!(Connection, &mut);
+runner!(Pool, &);
+
+impl Connection {
+    /// Inserts rows, a few in each statement. The text that they go between ends in `VALUES`.
+    pub async fn insert<const N: usize>(
+        &mut self,
+        (before, after): (&'static str, &'static str),
+        rows: impl Iterator<Item = Result<[Value; N]>> + Send,
+    ) -> Result<()> {
+        let mut rows = rows.peekable();
+        while rows.peek().is_some() {
+            let mut insert = sql(before);
+            for (at, row) in rows.by_ref().take(ROWS_PER_STATEMENT).enumerate() {
+                insert.push(if at == 0 { " " } else { ", " }).push_list(row?);
+            }
+            insert.push(" ").push(after);
+            self.execute(insert).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Pool {
+    /// SQLite tidies its files when the last connection closes. PostgreSQL may be away, and needs nothing.
+    pub async fn close(&self) {
+        if let Pool::Sqlite(pool) = self {
+            pool.close().await;
+        }
+    }
+}

@@ -1,0 +1,305 @@
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use allot_core::cell::Cell;
+use allot_core::executor::{Environment, Report};
+use allot_core::job::{State, WorkerEnd};
+use allot_core::layout::{Edit, Layout, Machine};
+use allot_core::rules::Rules;
+use allot_core::scheduler::{ArraySpec, Request};
+use allot_core::{JobId, NodeId, Priority, QueueId, Scheduler, Time, WorkerId};
+use serde_json::from_str;
+
+use crate::sql::sql;
+use crate::*;
+
+const SECRET: &str = "correct-horse-battery-staple";
+
+/// Makes each story a test on SQLite and another on PostgreSQL.
+macro_rules! on_both {
+    ($($story:ident,)*) => {
+        $(mod $story {
+            #[tokio::test]
+            async fn sqlite() {
+                super::$story(super::Bench::on(false).await).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs PostgreSQL"]
+            async fn postgres_too() {
+                super::$story(super::Bench::on(true).await).await;
+            }
+        })*
+    };
+}
+
+on_both! {
+    commits_are_synced,
+    what_is_loaded_is_what_was_committed_and_what_the_history_replays_to,
+    a_deposed_server_commits_nothing,
+    an_inherited_environment_is_erased_with_the_last_member,
+    a_database_from_a_newer_release_is_refused,
+    the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server,
+    a_commit_that_fails_halfway_leaves_nothing,
+    jobs_are_found_by_filters_and_keys,
+    a_log_is_read_from_any_offset_and_takes_each_piece_once,
+}
+
+struct Bench {
+    store: Box<Store>,
+    location: Location,
+    folder: tempfile::TempDir,
+    scheduler: Scheduler,
+    submitted: BTreeMap<JobId, Submitted>,
+}
+
+fn postgres(verb: &str, folder: &tempfile::TempDir) -> String {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/test-postgres");
+    let output = Command::new(script).arg(verb).arg(folder.path()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+}
+
+/// Waits for the lease of an earlier leader to run out.
+async fn lead(location: &Location) -> Box<Store> {
+    let mut candidate = Candidate::open(location).await.unwrap();
+    loop {
+        if let Election::Won(store) = candidate.stand("here").await.unwrap() {
+            return store;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        postgres("stop", &self.folder);
+    }
+}
+
+impl Bench {
+    /// One node with one CPU.
+    async fn on(is_postgres: bool) -> Bench {
+        let folder = tempfile::tempdir().unwrap();
+        let url = if is_postgres { postgres("up", &folder) } else { folder.path().join("db").display().to_string() };
+        let location = Location::parse(&url).unwrap();
+        let store = lead(&location).await;
+        let mut scheduler = Scheduler::default();
+        let machine = Machine { name: "n1".into(), cpu: 1000, ..Machine::default() };
+        let layout = Edit::refresh().perform(scheduler.cell(), &[machine], "admin", Time(0)).unwrap();
+        scheduler.reconfigure(Time(0), layout, false).unwrap();
+        Bench { folder, location, store, scheduler, submitted: BTreeMap::new() }
+    }
+
+    fn submit(&mut self, request: Request) -> JobId {
+        let id = self.scheduler.submit(Time(1), request, |_| Vec::new()).unwrap();
+        let environment =
+            Environment { stated: BTreeMap::new(), inherited: Some([("KEY".into(), SECRET.into())].into()) };
+        self.submitted
+            .insert(id, Submitted { request: "{}".into(), environment, idempotency_key: Some(format!("key-{id}")) });
+        self.scheduler.plan(Time(1));
+        id
+    }
+
+    fn exit(&mut self, job: JobId) {
+        let end = WorkerEnd::Exited { code: 0, signalled: false, note: None };
+        self.scheduler
+            .report(Time(2), Report::Ended { worker: WorkerId { job, attempt: 1, worker: 0 }, at: Time(2), end });
+        self.scheduler.plan(Time(2));
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let outbox = self.scheduler.take_outbox();
+        let batch = Batch {
+            cell: self.scheduler.cell(),
+            outbox: &outbox,
+            submitted: &self.submitted,
+            settings: &BTreeMap::new(),
+        };
+        self.store.commit(batch).await
+    }
+
+    fn files_hold(&self, text: &str) -> bool {
+        let mut files =
+            std::fs::read_dir(self.folder.path()).unwrap().map(|entry| std::fs::read(entry.unwrap().path()).unwrap());
+        files.any(|bytes| bytes.windows(text.len()).any(|window| window == text.as_bytes()))
+    }
+}
+
+fn array_of(members: u32) -> Request {
+    Request { array: Some(ArraySpec { indices: (0..members).collect(), limit: None }), ..Request::default() }
+}
+
+/// `kill -9` cannot show this: only a loss of power tells FULL from NORMAL.
+async fn commits_are_synced(mut bench: Bench) {
+    let (question, answer) = match bench.store.is_shared() {
+        true => ("SELECT current_setting('fsync') || current_setting('synchronous_commit')", "onon"),
+        false => ("SELECT journal_mode || synchronous FROM pragma_journal_mode, pragma_synchronous", "wal2"),
+    };
+    assert_eq!(bench.store.rows::<(String,)>(sql(question)).await.unwrap()[0].0, answer);
+}
+
+async fn what_is_loaded_is_what_was_committed_and_what_the_history_replays_to(mut bench: Bench) {
+    let first = bench.submit(Request::default());
+    let array = bench.submit(Request { priority: Some(Priority::Low), ..array_of(200) });
+    bench.commit().await.unwrap();
+    bench.exit(first);
+    bench.submit(Request { priority: Some(Priority::High), ..Request::default() });
+    bench.scheduler.set_rules(Time(3), array, vec![Rules::default().into()]);
+    bench.scheduler.update_node(Time(3), NodeId(0), |status| status.ignore_foreign = true);
+    bench.commit().await.unwrap();
+
+    let mut replayed = Cell::default();
+    let history = sql("SELECT at, change FROM history ORDER BY sequence");
+    for (at, change) in bench.store.rows::<(i64, String)>(history).await.unwrap() {
+        replayed.apply(Time(at as u64), from_str(&change).unwrap());
+    }
+    let expected = bench.scheduler.cell();
+    assert!(expected.jobs().any(|job| job.claim.is_some()));
+    for cell in [Cell::restore(bench.store.load().await.unwrap()), replayed] {
+        assert!(cell.jobs().eq(expected.jobs()));
+        assert_eq!((cell.layout(), cell.next_id()), (expected.layout(), expected.next_id()));
+        assert!(cell.status(NodeId(0)).ignore_foreign);
+    }
+    let ended = Filter { states: vec![State::Succeeded], ..Filter::default() };
+    assert_eq!(bench.store.reader().ids(&ended).await.unwrap(), [first]);
+}
+
+async fn a_deposed_server_commits_nothing(mut bench: Bench) {
+    // As when it is paused: nothing renews its lease.
+    bench.store.term().end();
+    let mut successor = lead(&bench.location).await;
+    bench.submit(Request::default());
+    assert!(matches!(bench.commit().await, Err(Error::Deposed)));
+    assert_eq!(successor.load().await.unwrap().last_serial, 0);
+}
+
+async fn an_inherited_environment_is_erased_with_the_last_member(mut bench: Bench) {
+    let array = bench.submit(array_of(2));
+    for (member, is_kept) in [(0, true), (1, false)] {
+        bench.exit(array.member(member));
+        bench.commit().await.unwrap();
+        assert_eq!(bench.store.reader().submission(array).await.unwrap().1.inherited.is_some(), is_kept);
+    }
+}
+
+async fn a_commit_that_fails_halfway_leaves_nothing(mut bench: Bench) {
+    bench.commit().await.unwrap();
+    bench.store.rows::<()>(sql("ALTER TABLE jobs RENAME TO aside")).await.unwrap();
+    let id = bench.submit(Request::default());
+    assert!(matches!(bench.commit().await, Err(Error::Database(_))));
+    bench.store.rows::<()>(sql("ALTER TABLE aside RENAME TO jobs")).await.unwrap();
+
+    bench.scheduler = Scheduler::restore(bench.store.load().await.unwrap());
+    assert_eq!(bench.submit(Request::default()), id);
+    bench.commit().await.unwrap();
+}
+
+async fn jobs_are_found_by_filters_and_keys(mut bench: Bench) {
+    let name = "it's $1; \u{1f680}";
+    let plain = bench.submit(Request { name: name.to_owned(), user: "x".to_owned(), ..Request::default() });
+    let array = bench.submit(array_of(3));
+    bench.exit(plain);
+    bench.commit().await.unwrap();
+
+    let reader = bench.store.reader();
+    let named = |name: &str| Filter { name: Some(name.to_owned()), ..Filter::default() };
+    assert_eq!(reader.jobs(&named(name), 9).await.unwrap()[0].job.spec.name, name);
+    assert_eq!(reader.ids(&named("a\0b")).await.unwrap(), []);
+    let earlier = Filter { only_live: true, newest_first: true, after: Some(array.member(2)), ..Filter::default() };
+    assert_eq!(reader.ids(&earlier).await.unwrap(), [array.member(1), array.member(0)]);
+    assert_eq!(reader.states(array).await.unwrap(), [(State::Pending, 2), (State::Starting, 1)].into());
+    assert_eq!(
+        [reader.last_ending(plain).await.unwrap(), reader.last_ending(array).await.unwrap()],
+        [Some(Time(2)), None]
+    );
+    assert_eq!(reader.submitted_with_key("x", "key-1").await.unwrap(), Some(plain));
+    assert_eq!(reader.submitted_with_key("y", "key-1").await.unwrap(), None);
+}
+
+async fn a_log_is_read_from_any_offset_and_takes_each_piece_once(bench: Bench) {
+    let (logs, worker) = (bench.store.logs(), WorkerId { job: JobId::from_serial(1), attempt: 1, worker: 0 });
+    assert_eq!(logs.end(worker).await.unwrap(), LogEnd::default());
+    logs.append(worker, 0, b"a\0c".into(), "first").await.unwrap();
+    logs.append(worker, 3, b"\xffe".into(), "second").await.unwrap();
+    assert!(logs.append(worker, 3, b"again".into(), "third").await.is_err());
+
+    assert_eq!(logs.end(worker).await.unwrap(), LogEnd { length: 5, bookmark: "second".to_owned() });
+    for offset in 0..7 {
+        assert_eq!(logs.read(worker, offset as u64).await.unwrap(), b"a\0c\xffe"[offset.min(5)..]);
+    }
+    assert_eq!(logs.read(WorkerId { attempt: 2, ..worker }, 0).await.unwrap(), b"");
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn postgres_leader_paused_inside_a_commit_blocks_nobody_and_cannot_finish_it() {
+    let mut bench = Bench::on(true).await;
+    let mut standby = Candidate::open(&bench.location).await.unwrap();
+    assert!(matches!(standby.stand("there").await.unwrap(), Election::Lost(leader) if leader == "here"));
+
+    let mut half_done = bench.store.begin(7).await.unwrap();
+    bench.store.term().end();
+    let mut successor = lead(&bench.location).await;
+    assert!(half_done.execute(sql("COMMIT")).await.is_err());
+    assert_eq!(successor.load().await.unwrap().last_serial, 0);
+
+    successor.close().await.unwrap();
+    assert!(
+        matches!(standby.stand("there").await.unwrap(), Election::Won(_)),
+        "a leader that stops gives up its lease"
+    );
+}
+
+#[tokio::test]
+async fn an_inherited_environment_leaves_the_disk_with_the_last_member() {
+    let mut bench = Bench::on(false).await;
+    let array = bench.submit(array_of(2));
+    bench.exit(array.member(0));
+    bench.commit().await.unwrap();
+    bench.store.scrub().await.unwrap();
+    assert!(bench.files_hold(SECRET));
+
+    bench.exit(array.member(1));
+    bench.commit().await.unwrap();
+    assert!(bench.store.needs_scrub());
+    bench.store.scrub().await.unwrap();
+    assert!(!bench.files_hold(SECRET));
+}
+
+async fn a_database_from_a_newer_release_is_refused(mut bench: Bench) {
+    let future = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) VALUES (999, '', true, $1, 0)";
+    bench.store.rows::<()>(sql(future).bind(Vec::new())).await.unwrap();
+    assert!(matches!(Candidate::open(&bench.location).await, Err(Error::Migration(_))));
+}
+
+async fn the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server(mut bench: Bench) {
+    let (mut layout, queue) = (Layout::clone(bench.scheduler.cell().layout()), QueueId(0));
+    layout[queue].policies.order = Some("fair".to_owned());
+    bench.scheduler.reconfigure(Time(0), layout, false).unwrap();
+    let job = bench.submit(Request { user: "x".to_owned(), ..Request::default() });
+    bench.exit(job);
+    bench.commit().await.unwrap();
+
+    let (before, after) = (bench.scheduler.cell(), Cell::restore(bench.store.load().await.unwrap()));
+    assert_eq!((after.mix(queue), after.mix(queue).edition().len()), (before.mix(queue), 1));
+    for user in [None, Some("x")] {
+        let [was, is] = [before, &after].map(|cell| cell.past_use(queue, "default", user)[1]);
+        assert!(was > 0.0 && (is / was - 1.0).abs() < 1e-12, "{was} became {is}");
+    }
+}
+
+#[tokio::test]
+async fn a_database_with_only_the_first_schema_opens_whole() {
+    let mut bench = Bench::on(false).await;
+    bench.submit(array_of(2));
+    bench.commit().await.unwrap();
+    let first_schema = "DROP TABLE lore; DROP TABLE logs; DELETE FROM _sqlx_migrations WHERE version > 1; \
+        UPDATE submissions SET spec = json_remove(spec, '$.borrow'); UPDATE jobs SET job = json_remove(job, '$.strikes.forfeits')";
+    bench.store.rows::<()>(sql(first_schema)).await.unwrap();
+
+    bench.store = lead(&bench.location).await;
+    assert!(Cell::restore(bench.store.load().await.unwrap()).jobs().eq(bench.scheduler.cell().jobs()));
+    bench.submit(array_of(100));
+    bench.commit().await.unwrap();
+}

@@ -1,0 +1,18 @@
+{{- define "allot.name" -}}
+{{ if contains "allot" .Release.Name }}{{ .Release.Name }}{{ else }}{{ .Release.Name }}-allot{{ end }}
+{{- end }}
+
+{{- define "allot.selector" -}}
+app.kubernetes.io/name: allot
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "allot.labels" -}}
+{{ include "allot.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "allot.tokenSecret" -}}
+{{ .Values.tokenSecretName | default (printf "%s-token" (include "allot.name" .)) }}
+{{- end }}

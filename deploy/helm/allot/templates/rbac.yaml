@@ -1,0 +1,57 @@
+{{- $name := include "allot.name" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  labels: {{- include "allot.labels" . | nindent 4 }}
+---
+# What fit depends on, anywhere in the cluster.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels: {{- include "allot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes, pods, namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+  # To promise a local volume to a claim.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [patch]}
+  # To tell a pod that its namespace has no workspace.
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "allot.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}]
+---
+# Bound only in the workspaces' namespaces. It can read no Secret.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-workspace
+  labels: {{- include "allot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods/binding, secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/status, persistentvolumeclaims], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+{{- $workspaces := dig "kubernetes" "workspaces" dict .Values.cluster }}
+{{- $namespaces := .Values.extraNamespaces }}
+{{- if not (hasKey $workspaces "default") }}{{ $namespaces = append $namespaces "default" }}{{ end }}
+{{- range $workspaces }}{{ $namespaces = append $namespaces .namespace }}{{ end }}
+{{- range uniq $namespaces }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-workspace
+  namespace: {{ . | quote }}
+  labels: {{- include "allot.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-workspace}
+subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}]
+{{- end }}

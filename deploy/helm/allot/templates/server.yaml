@@ -1,0 +1,116 @@
+{{- $name := include "allot.name" . }}
+{{- $postgres := .Values.postgres.secretName }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "allot.labels" . | nindent 4 }}
+spec:
+  replicas: {{ if $postgres }}{{ .Values.postgres.replicas }}{{ else }}1{{ end }}
+  # An SQLite file takes one server at a time. Jobs run on while there is none.
+  strategy: {type: {{ if $postgres }}RollingUpdate{{ else }}Recreate{{ end }}}
+  selector:
+    matchLabels: {{- include "allot.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "allot.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ $name }}
+      # A Service named allot would otherwise set variables that begin with ALLOT_.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 7700
+        runAsGroup: 7700
+        fsGroup: 7700
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . }}
+      {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "allot.selector" . | nindent 14 }}
+      containers:
+        - name: server
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command:
+            - allot
+            - serve
+            - --executor=kubernetes
+            - --listen=0.0.0.0:7700
+            - --advertise=$(POD_IP):7700
+            - --config=/etc/allot/config/cluster.yaml
+            - --token-file=/etc/allot/token/token
+            {{- if .Values.prune }}
+            - --prune
+            {{- end }}
+            {{- if .Values.tlsSecretName }}
+            - --tls-cert=/etc/allot/tls/tls.crt
+            - --tls-key=/etc/allot/tls/tls.key
+            {{- end }}
+          env:
+            - {name: ALLOT_HOME, value: /var/lib/allot/home}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- if $postgres }}
+            - {name: ALLOT_DATABASE, valueFrom: {secretKeyRef: {name: {{ $postgres }}, key: {{ .Values.postgres.secretKey }}}}}
+            {{- end }}
+          ports: [{name: api, containerPort: 7700}]
+          readinessProbe:
+            httpGet: {path: /healthz, port: api, scheme: {{ if .Values.tlsSecretName }}HTTPS{{ else }}HTTP{{ end }}}
+            periodSeconds: 3
+            timeoutSeconds: 3
+            failureThreshold: 5
+          # A standby passes requests on, so one over HTTP would have it killed for its leader's faults.
+          livenessProbe:
+            tcpSocket: {port: api}
+            periodSeconds: 10
+            failureThreshold: 6
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources: {{ toJson .Values.resources }}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/allot}
+            - {name: scratch, mountPath: /tmp}
+            - {name: config, mountPath: /etc/allot/config, readOnly: true}
+            - {name: token, mountPath: /etc/allot/token, readOnly: true}
+            {{- if .Values.tlsSecretName }}
+            - {name: tls, mountPath: /etc/allot/tls, readOnly: true}
+            {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        {{- if $postgres }}
+        - {name: state, emptyDir: {}}
+        {{- else }}
+        - {name: state, persistentVolumeClaim: {claimName: {{ .Values.storage.existingClaim | default $name }}}}
+        {{- end }}
+        - {name: scratch, emptyDir: {}}
+        - {name: config, configMap: {name: {{ $name }}}}
+        - {name: token, secret: {secretName: {{ include "allot.tokenSecret" . }}}}
+        {{- with .Values.tlsSecretName }}
+        - {name: tls, secret: {secretName: {{ . }}}}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "allot.labels" . | nindent 4 }}
+spec:
+  type: {{ .Values.service.type }}
+  selector: {{- include "allot.selector" . | nindent 4 }}
+  ports: [{name: api, port: {{ .Values.service.port }}, targetPort: api}]

@@ -1,0 +1,54 @@
+image:
+  # Build it from the project's Dockerfile, and push it where your nodes can pull it.
+  repository: allot
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The cluster file. A change reaches the server within about a minute of `helm upgrade`, with no restart.
+cluster: {}
+# Remove whatever that file leaves out, changes made with the command line included.
+prune: false
+
+# The server may make, bind and delete pods only in the namespaces that `cluster` gives to workspaces, and in these.
+# They must exist.
+extraNamespaces: []
+
+# SQLite, on a volume.
+storage:
+  size: 20Gi
+  className: ""
+  existingClaim: ""
+
+# With a Secret that holds a postgres:// URL, the state is there instead, and standbys take over from a leader that fails.
+postgres:
+  secretName: ""
+  secretKey: url
+  replicas: 2
+
+# A Secret whose key `token` is the administrator's token. By default the chart makes one and keeps it across upgrades.
+tokenSecretName: ""
+
+# A Secret of type kubernetes.io/tls. A renewed certificate is taken up with no restart.
+tlsSecretName: ""
+
+service:
+  type: ClusterIP
+  port: 7700
+
+# Refuse pods that would get GPUs without going through allot.
+admissionPolicy:
+  enabled: false
+  exemptNamespaces: [kube-system, gpu-operator]
+
+# Install a PodGroup resource, for operators that emit one. Leave it off where scheduler-plugins has installed its own.
+podGroupCrd: false
+
+resources:
+  requests: {cpu: 250m, memory: 256Mi}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+extraVolumes: []
+extraVolumeMounts: []
