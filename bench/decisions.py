@@ -1,9 +1,8 @@
 """Times allot's decisions on large clusters and long lines, beside kube-scheduler's.
 
-For kube-scheduler it needs root, iproute2 and `--kubernetes FOLDER`, a folder with the programs
-of conda-forge's kubernetes-server and etcd.
+With --peer it starts a control plane through scripts/test-cluster, to time kube-scheduler on.
 
-    python bench/decisions.py target/release/allot DATA [--kubernetes FOLDER]
+    python bench/decisions.py target/release/allot DATA [--peer]
 """
 
 import itertools
@@ -13,10 +12,12 @@ from pathlib import Path
 from statistics import median
 
 import alibaba
-import kube_scheduler
+import control_plane
+from processes import wait_until
 from simulate import Result, Row, arguments, simulate
 
 NODES = 5000
+PEER_PODS = 1500
 ROUNDS = 3
 # The rest of the jobs are still waiting when these runs stop.
 BUSY_NODES = 1000
@@ -84,12 +85,24 @@ def line(allot: Path, waiting: int) -> tuple[float, int]:
     return result.seconds / int(2 * summary["jobs"] - summary["unfinished"]), result.peak_bytes
 
 
+def peer_decision_seconds() -> float:
+    """kube-scheduler's own figure. At its default rate of binding it has a core to itself."""
+    metric = "scheduler_scheduling_algorithm_duration_seconds"
+    with control_plane.start() as cluster:
+        cluster.add_nodes(range(NODES))
+        cluster.add_pods(PEER_PODS, "default-scheduler")
+        with cluster.kube_scheduler() as (_, metrics):
+            wait_until(lambda: metrics().get(f"{metric}_count", 0) >= PEER_PODS, "its decisions", every=1)
+            found = metrics()
+    return found[f"{metric}_sum"] / found[f"{metric}_count"]
+
+
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--kubernetes", type=Path, metavar="FOLDER")
+    parser.add_argument("--peer", action="store_true", help="time kube-scheduler too")
     args = parser.parse_args()
     allot, data = args.allot.resolve(), args.data.resolve()
-    peer = args.kubernetes and kube_scheduler.decision_seconds(args.kubernetes, NODES)
+    peer = args.peer and peer_decision_seconds()
     if peer:
         print(f"kube-scheduler, {NODES} nodes, equal 1-GPU pods: {peer * 1e6:.0f} us a pod")
     workloads: dict[str, Callable[[int], float]] = {

@@ -200,6 +200,8 @@ impl Explainer<'_> {
             message += &format!("; in its way: {}", jobs(&blockers));
         }
         blockers.truncate(BLOCKERS_LISTED);
+        let most_taken =
+            nodes.iter().max_by_key(|&&node| cell.status(node).outside.as_ref().map(|it| (it.size, it.pods)));
         for &node in &nodes {
             let (name, status) = (&cell.layout()[node].machine.name, cell.status(node));
             for process in status.blocking_processes().iter().filter(|_| need.gpu > 0) {
@@ -208,7 +210,7 @@ impl Explainer<'_> {
                     "; GPU {gpu} of `{name}` is held by process {pid} ({program}, {memory}), which is not ours"
                 );
             }
-            if let Some(outside) = status.outside.as_ref().filter(|_| node == nodes[0]) {
+            if let Some(outside) = status.outside.as_ref().filter(|_| Some(&node) == most_taken) {
                 message += &format!("; {} that allot did not place", count(outside.pods as usize, "pod"));
                 message += &if outside.size == Resources::default() {
                     format!(" on `{name}`")

@@ -61,7 +61,7 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_and_refuses_pods_that_
     let token = home.kubectl("get secret allot-token -o 'go-template={{base64decode .data.token}}'");
     real.site.env.extend([("ALLOT_URL", format!("http://{address}").into()), ("ALLOT_TOKEN", token.into())]);
     let site = &real.site;
-    assert_eq!(site.allot("run --cpus 0.1 --gpus 1 --env KEY=hush -- sh -c 'echo $KEY'"), "hush\n");
+    assert_eq!(site.allot("run --cpus 0.1 --gpus 1 --env KEY=hush -- sh -c 'echo $KEY; sleep 1'"), "hush\n");
     team.await_none("pods,secrets");
 
     let pod = |name: &str, spec| json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": with(pod_spec(gpus(1), "true"), spec)});

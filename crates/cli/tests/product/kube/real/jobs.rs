@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{AWAIT_GO, Real};
+use super::{AWAIT_GO, LINGER, Real};
 use crate::kube::{await_node, await_reason, gpus, job_of, pod_spec};
 use crate::site::{assert_says, eventually};
 
@@ -29,16 +29,23 @@ fn a_pod_is_made_from_its_template_and_keeps_its_secrets_and_its_words_to_itself
         containers: [{workingDir: /data, volumeMounts: [{name: v, mountPath: /data}], env: [{name: KEY, value: usual}]}]}}";
     let real = Real::with("", &format!("pod_template: {template}, log_limit: 10k"));
     let script = "echo $(id -u) $PWD $KEY '$(KEY) $$' $NVIDIA_VISIBLE_DEVICES; dd if=/dev/zero of=/dev/shm/big bs=1M count=100 2>/dev/null";
-    let id = real.submit("--env KEY=hush", &format!("{script} && {AWAIT_GO}; seq 20000; exit 3"));
-    real.site.await_log(&id, "1234 /data hush $(KEY) $$ void\nready\n");
+    let id = real.submit("--env KEY=hush", &format!("{script} && seq 20000 && {AWAIT_GO}; exit 3"));
+    real.site.await_log(&id, "1234 /data hush $(KEY) $$ void\n1\n");
     let pod = real.space.get(&format!("pod {}", real.pod(&id)));
     assert!(pod["metadata"]["labels"]["team"] == "a" && !pod.to_string().contains("hush"), "{pod}");
 
+    eventually("all the output", || {
+        real.space.kubectl(&format!("logs {}", real.pod(&id))).ends_with("ready\n").then_some(())
+    });
     real.go(&real.pod(&id));
     assert_eq!(real.site.await_state(&id, "failed")["exit_code"], 3);
     let log = real.site.logs(&id);
-    assert!(log.len() < 20_000 && log.contains("reached its limit") && log.ends_with("19999\n20000\n"), "{log}");
-    let said = real.site.try_allot("run --cpus 0.1 -- sh -c 'echo hello; exit 7'");
+    assert!(
+        log.len() < 20_000 && log.contains("reached its limit") && log.ends_with("20000\nready\n"),
+        "{:?}",
+        log.get(9900..)
+    );
+    let said = real.site.try_allot("run --cpus 0.1 -- sh -c 'echo hello; sleep 1; exit 7'");
     assert_eq!((said.code, &*said.out), (7, "hello\n"), "{}", said.err);
     for (flags, words) in [
         ("--gpus 0.5", "only whole GPUs"),
@@ -113,7 +120,7 @@ fn a_terminating_pod_keeps_its_room_and_is_counted_once() {
 #[ignore = "needs kubelets"]
 fn a_plain_job_is_scheduled_preempted_and_replaced_by_its_controller() {
     let real = Real::with("nodes: [node-2]", "");
-    let template = json!({"metadata": {"labels": {"allot/priority": "low"}}, "spec": pod_spec(gpus(8), &AWAIT_GO.replace("exit 0", "exit 1"))});
+    let template = json!({"metadata": {"labels": {"allot/priority": "low"}}, "spec": pod_spec(gpus(8), &(LINGER.to_owned() + &AWAIT_GO.replace("exit 0", "exit 1")))});
     let policy = json!({"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]});
     let spec = json!({"template": template, "backoffLimit": 0, "podFailurePolicy": policy});
     real.space.create([json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "plain"}, "spec": spec})]);

@@ -12,6 +12,9 @@ use crate::site::Site;
 /// A shell line that blocks until the test creates `/tmp/go` in the pod, or a signal comes.
 const AWAIT_GO: &str = "trap 'echo term; exit 0' TERM; echo ready; until [ -e /tmp/go ]; do sleep 0.1; done";
 
+/// Debian 12's containerd drops output that it has not yet read when a container exits.
+const LINGER: &str = "trap 'sleep 1' EXIT; ";
+
 static TURN: Mutex<()> = Mutex::new(());
 
 struct Real {
@@ -35,7 +38,7 @@ impl Real {
 
     #[track_caller]
     fn submit(&self, flags: &str, script: &str) -> String {
-        self.site.submit(&format!("--cpus 0.1 {flags}"), script)
+        self.site.submit(&format!("--cpus 0.1 {flags}"), &format!("{LINGER}{script}"))
     }
 
     /// The name of a job's one pod.
