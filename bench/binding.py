@@ -61,8 +61,8 @@ def binders(allot: Path, cluster: Cluster) -> dict[str, tuple[str, Binder]]:
     async def ours() -> AsyncIterator[int]:
         with tempfile.TemporaryDirectory() as home:
             variables = ["env", f"ALLOT_HOME={home}", f"KUBECONFIG={cluster.kubeconfig}"]
-            with daemon([*variables, allot, "serve", "--executor=kubernetes", "--listen=127.0.0.1:0"]) as server:
-                yield server.pid
+            with daemon([*variables, allot, "serve", "--executor=kubernetes", "--listen=127.0.0.1:0"]) as pid:
+                yield pid
 
     @contextlib.asynccontextmanager
     async def theirs() -> AsyncIterator[int]:

@@ -120,8 +120,8 @@ class Cluster:
         command = f""". {self.folder}/env && exec kube-scheduler --kubeconfig="$KUBECONFIG" \
             --leader-elect=false --bind-address=127.0.0.1 --secure-port={port} \
             --authorization-always-allow-paths=/metrics {" ".join(flags)}"""
-        with daemon(["bash", "-c", command]) as process:
-            yield process.pid, metrics
+        with daemon(["bash", "-c", command]) as pid:
+            yield pid, metrics
 
 
 @contextlib.contextmanager
