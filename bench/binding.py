@@ -44,8 +44,13 @@ def memory(pid: int) -> dict[str, float]:
 
 async def time_round(cluster: Cluster, binder: Binder) -> Round:
     opened = [asyncio.Event(), asyncio.Event()]
-    paths = [f"{PODS}?fieldSelector=spec.nodeName!%3D", f"{EVENTS}?fieldSelector=reason%3DScheduled"]
-    watches = asyncio.gather(*(cluster.watch(path, BACKLOG, it) for path, it in zip(paths, opened, strict=True)))
+    paths = [
+        f"{PODS}?fieldSelector=spec.nodeName!%3D",
+        f"{EVENTS}?fieldSelector=reason%3DScheduled",
+    ]
+    watches = asyncio.gather(
+        *(cluster.watch(path, BACKLOG, it) for path, it in zip(paths, opened, strict=True))
+    )
     await asyncio.gather(*(it.wait() for it in opened))
     began = time.monotonic()
     async with binder() as pid:
@@ -61,7 +66,9 @@ def binders(allot: Path, cluster: Cluster) -> dict[str, tuple[str, Binder]]:
     async def ours() -> AsyncIterator[int]:
         with tempfile.TemporaryDirectory() as home:
             variables = ["env", f"ALLOT_HOME={home}", f"KUBECONFIG={cluster.kubeconfig}"]
-            with daemon([*variables, allot, "serve", "--executor=kubernetes", "--listen=127.0.0.1:0"]) as pid:
+            with daemon(
+                [*variables, allot, "serve", "--executor=kubernetes", "--listen=127.0.0.1:0"]
+            ) as pid:
                 yield pid
 
     @contextlib.asynccontextmanager
@@ -77,20 +84,30 @@ def binders(allot: Path, cluster: Cluster) -> dict[str, tuple[str, Binder]]:
         about = {"kind": "Pod", "namespace": "default", "name": f"p{pod}"}
         message = f"Successfully assigned default/p{pod} to n{pod // 8}"
         said = {"type": "Normal", "reason": "Scheduled", "message": message}
-        return "POST", EVENTS, {"metadata": {"generateName": f"p{pod}-"}, "involvedObject": about, **said}
+        return (
+            "POST",
+            EVENTS,
+            {"metadata": {"generateName": f"p{pod}-"}, "involvedObject": about, **said},
+        )
 
     @contextlib.asynccontextmanager
     async def bare() -> AsyncIterator[None]:
         """Like allot it watches pods, and writes an event for each once the binding is done."""
         opened = asyncio.Event()
-        watch = asyncio.create_task(cluster.watch(f"{PODS}?fieldSelector=spec.nodeName!%3D", BACKLOG, opened))
+        watch = asyncio.create_task(
+            cluster.watch(f"{PODS}?fieldSelector=spec.nodeName!%3D", BACKLOG, opened)
+        )
         await opened.wait()
         await cluster.send(map(binding, range(BACKLOG)))
         await cluster.send(map(event, range(BACKLOG)))
         await watch
         yield None
 
-    return {"allot": ("allot", ours), "kube-scheduler": ("default-scheduler", theirs), "bare client": ("none", bare)}
+    return {
+        "allot": ("allot", ours),
+        "kube-scheduler": ("default-scheduler", theirs),
+        "bare client": ("none", bare),
+    }
 
 
 def main() -> None:
@@ -116,11 +133,15 @@ def main() -> None:
     print(f"{NODES} nodes, {BACKLOG} pods, medians of {args.rounds} rounds")
     for field in ("binds", "with_events", "seconds"):
         figures = {name: median(getattr(it[name], field) for it in rounds) for name in contenders}
-        ratios = (f"{name} {it:.1f} (allot {figures['allot'] / it:.2f}x)" for name, it in figures.items())
+        ratios = (
+            f"{name} {it:.1f} (allot {figures['allot'] / it:.2f}x)" for name, it in figures.items()
+        )
         print(f"  {field}: {', '.join(ratios)}")
     for key, title in (("RSS", "at the end"), ("HWM", "at the peak")):
         own, peer = large["allot"][key], large["kube-scheduler"][key]
-        print(f"{MANY_NODES} nodes, MiB {title}: allot {own:.0f}, kube-scheduler {peer:.0f} ({own / peer:.2f}x)")
+        print(
+            f"{MANY_NODES} nodes, MiB {title}: allot {own:.0f}, kube-scheduler {peer:.0f} ({own / peer:.2f}x)"
+        )
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ Call = tuple[str, str, object]
 class Cluster:
     def __init__(self, folder: Path) -> None:
         self.folder, self.kubeconfig = folder, folder / "kubeconfig"
+        self.pods = 0
         config = self.kubeconfig.read_text()
         self.port, self.token, authority = (
             re.findall(pattern, config)[0]
@@ -58,7 +59,9 @@ class Cluster:
                 head = await reader.readuntil(b"\r\n\r\n")
                 length = re.search(rb"Content-Length: (\d+)", head)
                 ending = b"\r\n0\r\n\r\n"
-                body = await (reader.readexactly(int(length[1])) if length else reader.readuntil(ending))
+                body = await (
+                    reader.readexactly(int(length[1])) if length else reader.readuntil(ending)
+                )
                 if not head.startswith(b"HTTP/1.1 2"):
                     raise RuntimeError(body.decode())
             writer.close()
@@ -68,7 +71,12 @@ class Cluster:
     async def watch(self, path: str, count: int, opened: asyncio.Event) -> tuple[float, float]:
         """When the first and the last of so many objects appeared."""
         reader, writer = await self.connect()
-        writer.write(self.encode(("GET", f"{path}&watch=true", None)))
+        writer.write(self.encode(("GET", f"{path.partition('?')[0]}?limit=1", None)))
+        await reader.readuntil(b'"resourceVersion":"')
+        version = int((await reader.readuntil(b'"'))[:-1])
+        writer.close()
+        reader, writer = await self.connect()
+        writer.write(self.encode(("GET", f"{path}&watch=true&resourceVersion={version}", None)))
         await reader.readuntil(b"\r\n\r\n")
         opened.set()
         mark, seen, first, rest = b'{"type":"ADDED"', 0, 0.0, b""
@@ -87,15 +95,24 @@ class Cluster:
         def node(name: str) -> Call:
             labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
             status = {"capacity": size, "allocatable": size}
-            return "POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": labels}, "status": status}
+            return (
+                "POST",
+                "/api/v1/nodes",
+                {"metadata": {"name": name, "labels": labels}, "status": status},
+            )
 
         asyncio.run(self.send(node(f"n{number}") for number in numbers))
 
     def add_pods(self, count: int, scheduler: str) -> None:
         """In place of any that are there."""
         size = {"limits": {"cpu": "1", "nvidia.com/gpu": "1"}}
-        spec = {"schedulerName": scheduler, "containers": [{"name": "main", "image": "none", "resources": size}]}
-        asyncio.run(self.send([("DELETE", f"{PODS}?gracePeriodSeconds=0", None), ("DELETE", EVENTS, None)]))
+        spec = {
+            "schedulerName": scheduler,
+            "containers": [{"name": "main", "image": "none", "resources": size}],
+        }
+        gone = (("DELETE", f"{PODS}/p{n}?gracePeriodSeconds=0", None) for n in range(self.pods))
+        asyncio.run(self.send(gone))
+        self.pods = count
         pods = (("POST", PODS, {"metadata": {"name": f"p{n}"}, "spec": spec}) for n in range(count))
         asyncio.run(self.send(pods))
 
@@ -112,7 +129,10 @@ class Cluster:
         )
 
         def metrics() -> dict[str, float]:
-            with contextlib.suppress(OSError), web.open(f"https://127.0.0.1:{port}/metrics") as reply:
+            with (
+                contextlib.suppress(OSError),
+                web.open(f"https://127.0.0.1:{port}/metrics") as reply,
+            ):
                 lines = (line.split() for line in reply.read().decode().splitlines())
                 return {line[0]: float(line[1]) for line in lines if len(line) == 2}
             return {}

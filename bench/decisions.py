@@ -92,7 +92,9 @@ def peer_decision_seconds() -> float:
         cluster.add_nodes(range(NODES))
         cluster.add_pods(PEER_PODS, "default-scheduler")
         with cluster.kube_scheduler() as (_, metrics):
-            wait_until(lambda: metrics().get(f"{metric}_count", 0) >= PEER_PODS, "its decisions", every=1)
+            wait_until(
+                lambda: metrics().get(f"{metric}_count", 0) >= PEER_PODS, "its decisions", every=1
+            )
             found = metrics()
     return found[f"{metric}_sum"] / found[f"{metric}_count"]
 

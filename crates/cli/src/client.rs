@@ -131,6 +131,10 @@ impl Client {
             Ok(ErrorBody { error }) if ["stopping", "overloaded"].contains(&&*error.code) => {
                 Error::Away { sent: true, message: error.message }
             }
+            Ok(ErrorBody { error }) if error.code == "cut_off" => {
+                self.turn.set(self.turn.get() + 1);
+                Error::Away { sent: false, message: error.message }
+            }
             Ok(ErrorBody { error }) if error.code == "no_leader" => Error::Leaderless(error.message),
             Ok(ErrorBody { error }) => Error::Refused { code: error.code, message: error.message },
             Err(_) => Error::Refused {

@@ -15,6 +15,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+use crate::Identity;
 use crate::facts::{Key, Pod};
 
 const IN_FLIGHT: usize = 32;
@@ -89,7 +90,7 @@ pub type Answer<T> = Result<T, Trouble>;
 pub struct Client {
     pub inner: kube::Client,
     pub term: Term,
-    instance: String,
+    pub identity: Identity,
     slots: Semaphore,
 }
 
@@ -114,17 +115,8 @@ pub async fn persist<T, F: Future<Output = Answer<T>>>(mut request: impl FnMut()
 type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
 impl Client {
-    pub fn new(connection: &Connection, term: Term, instance: &str) -> Client {
-        Client {
-            inner: connection.client.clone(),
-            term,
-            instance: instance.to_owned(),
-            slots: Semaphore::new(IN_FLIGHT),
-        }
-    }
-
-    pub fn instance(&self) -> &str {
-        &self.instance
+    pub fn new(connection: &Connection, term: Term, identity: Identity) -> Client {
+        Client { inner: connection.client.clone(), term, identity, slots: Semaphore::new(IN_FLIGHT) }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -141,7 +133,7 @@ impl Client {
     }
 
     async fn call_for_pod(&self, build: impl FnOnce() -> Built) -> Answer<Pod> {
-        Ok(Pod::of(*self.call::<Box<core::Pod>>(build).await?, &self.instance))
+        Ok(Pod::of(*self.call::<Box<core::Pod>>(build).await?, &self.identity))
     }
 
     pub async fn create(&self, kind: &str, namespace: &str, object: &Value, dry_run: bool) -> Answer<()> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use allot_core::cell::Cell;
 use allot_core::executor::{Environment, Executor, Launch, Program, Report};
@@ -18,12 +19,14 @@ use serde_json::json;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::sync::{Notify, watch};
 
-use crate::client::{Client, Connection, Trouble, path, persist};
+use crate::client::{Answer, Client, Connection, Trouble, path, persist};
 use crate::facts::{Key, Peers, Pod};
 use crate::mirror::Mirror;
 use crate::notices::{self, Notice};
 use crate::worker::{Copier, Gang, Plan, Wishes, Worker};
-use crate::{FINALIZER, Settings, lock, template};
+use crate::{FINALIZER, Identity, Settings, lock, template};
+
+const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 /// What the executor's tasks and the intake have in common. No two of its locks are held at once, but for `mirror`
 /// and then any other.
@@ -75,18 +78,24 @@ impl Shared {
         }
         let shared = self.clone();
         self.client.term.spawn(async move {
-            let (client, Key { namespace, name }) = (&shared.client, &pod.key);
-            let mut done =
-                if pod.deletion.is_some() { Ok(()) } else { persist(|| client.delete_pod(&pod, Time(0))).await };
-            if done.is_ok() && pod.has_finalizer {
-                let patch = json!({"metadata": {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
-                done = persist(|| client.patch(path("pods", namespace), name, patch.clone())).await;
-            }
-            if let Some(trouble) = done.err().filter(|trouble| !trouble.is_gone()) {
-                tracing::warn!("pod {} could not be removed: {trouble}", pod.key);
+            while let Some(trouble) = shared.try_to_remove(&pod).await.err().filter(|trouble| !trouble.is_gone()) {
+                tracing::warn!("pod {} could not be removed, which will be tried again: {trouble}", pod.key);
+                tokio::time::sleep(REMOVE_AGAIN_AFTER).await;
             }
             lock(&shared.removing).remove(&pod.uid);
         });
+    }
+
+    async fn try_to_remove(&self, pod: &Pod) -> Answer<()> {
+        let (client, Key { namespace, name }) = (&self.client, &pod.key);
+        if pod.deletion.is_none() {
+            persist(|| client.delete_pod(pod, Time(0))).await?;
+        }
+        if pod.has_finalizer {
+            let patch = json!({"metadata": {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
+            persist(|| client.patch(path("pods", namespace), name, patch.clone())).await?;
+        }
+        Ok(())
     }
 }
 
@@ -97,14 +106,14 @@ impl KubeExecutor {
     /// Returns once it has seen the whole cluster.
     pub async fn open(
         connection: &Connection,
-        instance: &str,
+        identity: Identity,
         term: Term,
         logs: Logs,
         reports: UnboundedSender<Report>,
     ) -> anyhow::Result<KubeExecutor> {
         let (notices, to_post) = mpsc::channel(notices::KEPT);
         let shared = Arc::new(Shared {
-            client: Client::new(connection, term.clone(), instance),
+            client: Client::new(connection, term.clone(), identity),
             mirror: Mutex::default(),
             stirred: Notify::new(),
             origins: Mutex::default(),
@@ -232,7 +241,7 @@ impl Executor for KubeExecutor {
     }
 
     fn ensure_running(&self, launch: Launch) {
-        let (settings, instance) = (self.0.settings(), self.0.client.instance());
+        let (settings, identity) = (self.0.settings(), &self.0.client.identity);
         let workers: Vec<_> = launch.workers.iter().filter(|worker| !self.knows(launch.id(worker))).collect();
         let gang = Gang::new(workers.len(), workers.first().is_some_and(|first| first.number == 0));
         for worker in workers {
@@ -242,9 +251,9 @@ impl Executor for KubeExecutor {
                 (Some(outside @ (_, Some(_))), _) => outside,
                 (found, Ok(site)) => {
                     plan.make(&launch, worker, |has_secret| {
-                        site.pod(&launch, worker, instance, &settings.gpu_resource, has_secret)
+                        site.pod(&launch, worker, identity, &settings.gpu_resource, has_secret)
                     });
-                    found.unwrap_or_else(|| (Key::new(&site.namespace, &template::pod_name(instance, id)), None))
+                    found.unwrap_or_else(|| (Key::new(&site.namespace, &identity.pod_name(id)), None))
                 }
                 (Some(found), Err(_)) => found,
                 (None, Err(refusal)) => {
@@ -259,8 +268,9 @@ impl Executor for KubeExecutor {
     fn probe(&self, launch: Launch) {
         let (shared, settings, job) = (self.0.clone(), self.0.settings(), launch.job.id);
         let has_secret = !launch.environment.stated.is_empty() || launch.workers.len() > 1;
+        let nobody = Identity { instance: "probe".to_owned(), ..Identity::default() };
         let trial = settings.site(&launch.job.spec.workspace).map(|site| {
-            (site.namespace.clone(), site.pod(&launch, &launch.workers[0], "probe", &settings.gpu_resource, has_secret))
+            (site.namespace.clone(), site.pod(&launch, &launch.workers[0], &nobody, &settings.gpu_resource, has_secret))
         });
         self.0.client.term.spawn(async move {
             let tried = async {

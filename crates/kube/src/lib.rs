@@ -6,6 +6,7 @@
 mod client;
 mod executor;
 mod facts;
+mod identity;
 mod intake;
 mod mirror;
 mod notices;
@@ -18,6 +19,7 @@ use std::sync::{Mutex, MutexGuard};
 
 pub use self::client::Connection;
 pub use self::executor::KubeExecutor;
+pub use self::identity::Identity;
 pub use self::intake::Intake;
 pub use self::settings::Settings;
 
@@ -27,6 +29,9 @@ const SCHEDULER: &str = "allot";
 const INSTANCE_LABEL: &str = "allot/instance";
 const JOB_LABEL: &str = "allot/job";
 const WORKER_LABEL: &str = "allot/worker";
+const SEAL: &str = "allot/seal";
+/// Marks a pod that we delete only because its other containers outlive the job's.
+const DONE: &str = "allot/done";
 /// Keeps a worker's pod until its result is committed.
 const FINALIZER: &str = "allot/result";
 const MAIN_CONTAINER: &str = "kubectl.kubernetes.io/default-container";

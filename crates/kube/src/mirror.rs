@@ -9,7 +9,7 @@ use allot_core::rules::Rules;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::watch;
 
-use crate::facts::{Key, Node, Peer, Peers, Pod, Storage};
+use crate::facts::{Key, Node, Peer, Peers, Pod, Storage, attachments};
 
 pub type Sight = Option<Arc<Pod>>;
 
@@ -48,6 +48,8 @@ pub struct Mirror {
     on_node: FxHashMap<String, Vec<Arc<Pod>>>,
     in_gang: FxHashMap<Key, Vec<Arc<Pod>>>,
     pub of_worker: FxHashMap<WorkerId, Vec<Arc<Pod>>>,
+    /// Nodes that limit their volumes, by how many more they can take.
+    headrooms: Vec<(usize, String)>,
     followers: FxHashMap<Key, watch::Sender<Sight>>,
 }
 
@@ -114,6 +116,8 @@ impl Mirror {
             if let Some(node) = pod.place() {
                 index(&mut self.on_node, node.to_owned(), pod, present);
                 self.changes.nodes.extend(has_moved.then(|| node.to_owned()));
+                self.changes.storage |=
+                    has_moved && !pod.constraints.claims.is_empty() && self.storage.attach_limits.contains_key(node);
             }
             if let Some(gang) = pod.gang() {
                 index(&mut self.in_gang, gang.key.clone(), pod, present);
@@ -145,7 +149,21 @@ impl Mirror {
             .claims
             .iter()
             .for_each(|claim| self.storage.constrain(&Key::new(peer.namespace, claim), &mut rules));
+        let tight = self.headrooms.iter().take_while(|(room, _)| *room < constraints.claims.len());
+        let full = tight.filter(|(_, node)| !self.can_attach(node, peer)).map(|(_, node)| node.clone());
+        rules.affinities.extend(attachments::away_from(full.collect()));
         rules
+    }
+
+    pub fn can_attach(&self, node: &str, peer: Peer) -> bool {
+        self.storage.can_attach(node, self.pods_on(node).iter().map(|pod| pod.peer()), peer)
+    }
+
+    pub fn count_attachments(&mut self) {
+        let headroom = |node| self.storage.headroom(node, self.pods_on(node).iter().map(|pod| pod.peer()));
+        let nodes = self.storage.attach_limits.keys();
+        self.headrooms = nodes.filter_map(|node| Some((headroom(node)?, node.clone()))).collect();
+        self.headrooms.sort_unstable();
     }
 
     /// Only the marks, for a pod that has its node.

@@ -10,6 +10,7 @@ use allot_core::{JobId, Refusal, refuse};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 
+use crate::Identity;
 use crate::facts::Pod;
 
 const DEFAULT: &str = "default";
@@ -129,7 +130,7 @@ impl Settings {
         let mut pod = self.site(workspace)?.outline(job, asked, &self.gpu_resource);
         // The claims of these are made with the pod.
         pod.spec.iter_mut().flat_map(|spec| &mut spec.volumes).for_each(|all| all.retain(|it| it.ephemeral.is_none()));
-        Ok(Pod::of(pod, ""))
+        Ok(Pod::of(pod, &Identity::default()))
     }
 
     pub(crate) fn site(&self, workspace: &str) -> Result<&Site, Refusal> {

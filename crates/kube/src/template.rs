@@ -6,23 +6,18 @@ use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, 
 use allot_core::refusal::quoted;
 use allot_core::resources::Demand;
 use allot_core::units::WHOLE;
-use allot_core::{JobId, Refusal, WorkerId, refuse};
+use allot_core::{JobId, Refusal, refuse};
 use k8s_openapi::api::core::v1::*;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+use crate::facts::Key;
 use crate::settings::Site;
-use crate::{FINALIZER, INSTANCE_LABEL, JOB_LABEL, MAIN_CONTAINER, SCHEDULER, WORKER_LABEL};
+use crate::{FINALIZER, INSTANCE_LABEL, Identity, JOB_LABEL, MAIN_CONTAINER, SCHEDULER, SEAL, WORKER_LABEL};
 
 /// NVIDIA's images set this to `all`, which shows a pod with no GPU every GPU of its node.
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 const SHARED_MEMORY: &str = "/dev/shm";
-
-/// The same each time, so that a launch which is repeated makes no second pod.
-pub fn pod_name(instance: &str, worker: WorkerId) -> String {
-    let member = worker.job.array_index().map(|index| format!("m{index}")).unwrap_or_default();
-    format!("allot-{}{member}-{}-{}-{instance}", worker.job.serial(), worker.attempt, worker.worker)
-}
 
 pub fn check(program: &Program, environment: &Environment) -> Result<(), Refusal> {
     if program.terminal.is_some() {
@@ -110,12 +105,12 @@ impl Site {
         &self,
         launch: &Launch,
         worker: &LaunchWorker,
-        instance: &str,
+        identity: &Identity,
         gpu_resource: &str,
         has_secret: bool,
     ) -> Pod {
         let (id, program, stated) = (launch.id(worker), launch.program, &launch.environment.stated);
-        let name = pod_name(instance, id);
+        let name = identity.pod_name(id);
         let asked = launch.job.spec.asked.as_deref().unwrap_or(worker.demand);
         let Pod { mut metadata, spec, .. } = self.outline(id.job, asked, gpu_resource);
         let mut spec = spec.unwrap_or_default();
@@ -182,9 +177,11 @@ impl Site {
             main.env_from.get_or_insert_default().push(EnvFromSource { secret_ref, ..EnvFromSource::default() });
         }
 
-        let labels = [(INSTANCE_LABEL, instance.to_owned()), (WORKER_LABEL, id.to_string())];
+        let labels = [(INSTANCE_LABEL, identity.instance.clone()), (WORKER_LABEL, id.to_string())];
         metadata.labels.get_or_insert_default().extend(labels.map(|(key, value)| (key.to_owned(), value)));
-        let annotations = [(MAIN_CONTAINER, main.name.clone()), ("allot/name", launch.job.spec.name.clone())];
+        let seal = identity.seal(&Key::new(&self.namespace, &name));
+        let annotations =
+            [(SEAL, seal), (MAIN_CONTAINER, main.name.clone()), ("allot/name", launch.job.spec.name.clone())];
         metadata.annotations.get_or_insert_default().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
         (metadata.name, metadata.finalizers) = (Some(name), Some(vec![FINALIZER.to_owned()]));
         Pod { metadata, spec: Some(spec), status: None }

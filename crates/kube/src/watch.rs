@@ -18,9 +18,9 @@ use tokio::sync::mpsc;
 
 use crate::client::{RETRY_PAUSE, Trouble};
 use crate::executor::Shared;
-use crate::facts::{Claim, Class, Key, Node, Pod, Volume};
-use crate::lock;
+use crate::facts::{Claim, Class, Key, Node, Pod, Pool, Volume, attachments};
 use crate::mirror::Mirror;
+use crate::{Identity, lock};
 
 /// A watch whose connection died in silence is noticed within about this long.
 const WATCH_SECONDS: u32 = 60;
@@ -36,7 +36,7 @@ struct Kind<K> {
     name: &'static str,
     api: Api<K>,
     known: fn(&Mirror) -> Vec<Key>,
-    set: fn(&mut Mirror, &str, Key, Option<K>),
+    set: fn(&mut Mirror, &Identity, Key, Option<K>),
 }
 
 /// Returns whether the entry changed.
@@ -71,7 +71,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
         let (mut events, mut first) = (watcher::watcher(self.api, config).boxed(), Some(first));
         let mut listed: FxHashSet<Key> = FxHashSet::default();
-        let set = |key, object| (self.set)(&mut lock(&shared.mirror), shared.client.instance(), key, object);
+        let set = |key, object| (self.set)(&mut lock(&shared.mirror), &shared.client.identity, key, object);
         while let Some(event) = events.next().await {
             let mut outcome = None;
             match event.map_err(trouble) {
@@ -141,8 +141,8 @@ pub async fn start(shared: &Arc<Shared>, url: &str) -> anyhow::Result<()> {
         "pods",
         Api::<core::Pod>::all(client()),
         |it| it.pods.keys().cloned().collect(),
-        |it, instance, key, pod| {
-            it.set_pod(key, pod.map(|pod| Pod::of(pod, instance)));
+        |it, identity, key, pod| {
+            it.set_pod(key, pod.map(|pod| Pod::of(pod, identity)));
         }
     );
     follow!(
@@ -169,6 +169,12 @@ pub async fn start(shared: &Arc<Shared>, url: &str) -> anyhow::Result<()> {
             it.changes.storage |= put(&mut it.storage.classes, key, class.map(Class::of));
         }
     );
+    follow!("csistoragecapacities", Api::all(client()), |it| keys(&it.storage.pools), |it, _, key, pool| {
+        it.changes.storage |= put(&mut it.storage.pools, key, pool.map(Pool::of));
+    });
+    follow!("csinodes", Api::all(client()), |it| names(&it.storage.attach_limits), |it, _, key, node| {
+        it.changes.storage |= put(&mut it.storage.attach_limits, key.name, node.and_then(attachments::limits));
+    });
     let pod_groups = ApiResource::from_gvk(&GroupVersionKind::gvk("scheduling.x-k8s.io", "v1alpha1", "PodGroup"));
     follow!(
         "podgroups",

@@ -24,6 +24,10 @@ impl Term {
         self.until.send_replace(moment);
     }
 
+    pub fn has_lapsed(&self) -> bool {
+        *self.until.borrow() <= now() && !self.over.is_cancelled()
+    }
+
     /// Waits until the lease is in force, and returns when it runs out. Call it before each act on a worker.
     pub async fn in_force(&self) -> Time {
         *self.until.subscribe().wait_for(|&until| now() < until).await.expect("the sender is our own")

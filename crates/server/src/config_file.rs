@@ -79,7 +79,7 @@ impl ConfigFile {
             if news != trouble {
                 news.iter().for_each(|news| tracing::error!("{news}"));
                 trouble = news.clone();
-                _ = engine.read(move |desk| Ok(desk.config_trouble = news)).await;
+                _ = engine.read(move |desk| Ok(std::mem::replace(&mut desk.config_trouble, news))).await;
             }
         }
     }

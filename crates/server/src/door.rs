@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_lease::Term;
 use axum::Router;
 use axum::extract::Request;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -22,7 +23,7 @@ const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub enum Role {
-    Leading(Router),
+    Leading(Router, Term),
     /// The leader's address.
     Following(String),
     Leaderless,
@@ -67,9 +68,13 @@ async fn pass_on(mut stream: TcpStream, mut role: watch::Receiver<Role>) -> Opti
 
 pub fn open(mut listener: TcpListener, tls: Option<Tls>, role: watch::Receiver<Role>) -> io::Result<()> {
     let ((callers, waiting), tls) = (mpsc::channel::<Caller>(64), tls.map(Arc::new));
-    let (current, leaderless) = (role.clone(), http::leaderless());
+    let (current, leaderless, cut_off) = (role.clone(), http::leaderless(), http::cut_off());
     let answer = Router::new().fallback(move |request: Request| {
-        let router = if let Role::Leading(router) = &*current.borrow() { router.clone() } else { leaderless.clone() };
+        let router = match &*current.borrow() {
+            Role::Leading(_, term) if term.has_lapsed() => cut_off.clone(),
+            Role::Leading(router, _) => router.clone(),
+            _ => leaderless.clone(),
+        };
         router.oneshot(request)
     });
     tokio::spawn(axum::serve(Callers(waiting, listener.local_addr()?), answer).into_future());

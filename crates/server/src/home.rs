@@ -30,6 +30,12 @@ pub(crate) struct Tenancy {
     _locks: Vec<File>,
 }
 
+pub(crate) fn new_secret() -> io::Result<String> {
+    let mut random = [0; 32];
+    getrandom::fill(&mut random).map_err(io::Error::other)?;
+    Ok(hex::encode(random))
+}
+
 fn open_privately(path: &Path) -> Result<File> {
     let file = File::options().create(true).append(true).mode(0o600).open(path);
     file.with_context(|| format!("cannot write {}; check that its folder exists and is yours", path.display()))
@@ -158,9 +164,7 @@ impl Home {
             }
             _ => {}
         }
-        let mut random = [0; 32];
-        getrandom::fill(&mut random).map_err(io::Error::other)?;
-        let token = hex::encode(random);
+        let token = new_secret()?;
         self.write_atomically(&path, token.as_bytes())?;
         Ok(token)
     }

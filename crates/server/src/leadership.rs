@@ -122,7 +122,7 @@ impl Server<'_> {
         if let Some(file) = self.config_file.clone() {
             term.spawn(file.keep_applying(started.handle.clone(), started.config_digest));
         }
-        self.role.send_replace(Role::Leading(http::router(started.handle, gpu_watch, self.info, stop)));
+        self.role.send_replace(Role::Leading(http::router(started.handle, gpu_watch, self.info, stop), term));
         ready()?;
         if is_shared {
             tracing::info!("leading, at {}", self.address);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::edit::{Editor, check_name, check_unique};
 use super::transfer::scale;
-use super::{Layout, Machine, Node};
+use super::{Layout, Machine, Node, Part};
 use crate::rules::Labels;
 use crate::{NodeId, Refusal};
 
@@ -89,13 +89,26 @@ impl Editor<'_> {
         let was_all_owned = self.layout.part(id, None).size() == Default::default();
         let old = &self.layout[id];
         fresh.slices = old.slices.clone();
+        let mut missing = old.missing_gpus.clone();
         for slice in &mut fresh.slices {
+            let gone = slice.part.gpus.iter().filter(|&&device| device >= fresh.machine.gpus && !fresh.declared);
+            missing.extend(gone.map(|&device| (device, slice.queue)));
             slice.part.gpus.retain(|device| *device < fresh.machine.gpus);
             slice.part.cpu = scale(slice.part.cpu, fresh.machine.cpu, old.machine.cpu);
             slice.part.memory = scale(slice.part.memory, fresh.machine.memory, old.machine.memory);
         }
         let heir = old.slices.first().map(|slice| slice.queue).filter(|_| was_all_owned);
+        missing.retain(|(_, queue)| fresh.slices.iter().any(|slice| slice.queue == *queue));
         self.layout[id] = fresh;
+        for (device, queue) in missing {
+            match device < self.layout[id].machine.gpus {
+                true => {
+                    let part = Part { gpus: [device].into_iter().collect(), ..Part::default() };
+                    self.layout.hand_over(id, None, Some(queue), &part);
+                }
+                false => self.layout[id].missing_gpus.push((device, queue)),
+            }
+        }
         self.layout.hand_over_all(id, None, heir);
     }
 }

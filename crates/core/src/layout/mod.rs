@@ -107,6 +107,9 @@ pub struct Node {
     /// What it was cut into when it left the cluster, for when it comes back.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_slices: Vec<Slice>,
+    /// Who had the GPUs that it has stopped showing, as it does whenever its device plugin restarts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing_gpus: Vec<(u16, QueueId)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! What we keep of Kubernetes objects, and what it means for fit.
 
+pub mod attachments;
 mod constraints;
 mod needs;
 mod node;
@@ -19,7 +20,7 @@ pub use self::node::Node;
 pub use self::peers::{Peer, Peers};
 pub use self::pod::Pod;
 pub use self::progress::Progress;
-pub use self::volumes::{Claim, Class, Preparation, Storage, Volume};
+pub use self::volumes::{Claim, Class, Pool, Preparation, Storage, Volume};
 
 /// Names an object. The namespace is empty for one that has none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 
 use super::{Amounts, Constraints, Key, Peer, Progress};
-use crate::{FINALIZER, INSTANCE_LABEL, MAIN_CONTAINER, SCHEDULER, WORKER_LABEL, template};
+use crate::{DONE, FINALIZER, INSTANCE_LABEL, Identity, MAIN_CONTAINER, SCHEDULER, SEAL, WORKER_LABEL};
 
 /// The labels that name a pod's gang, each with the one that gives its size. Without that, a PodGroup does.
 const GANG_LABELS: [(&str, &str); 3] = [
@@ -34,6 +34,8 @@ pub struct Pod {
     pub uid: String,
     pub version: String,
     pub created: Time,
+    /// The UID of its controller.
+    pub owner: Option<String>,
     pub labels: Labels,
     /// Only those that are meant for us.
     annotations: Labels,
@@ -64,12 +66,13 @@ pub fn time(time: &meta::Time) -> Time {
 }
 
 impl Pod {
-    pub fn of(pod: core::Pod, instance: &str) -> Pod {
+    pub fn of(pod: core::Pod, identity: &Identity) -> Pod {
         let key = Key::of(&pod.metadata);
         let (metadata, spec, status) = (pod.metadata, pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
         let (labels, annotations) = (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
         let worker = labels.get(WORKER_LABEL).and_then(|id| WorkerId::parse(id));
-        let worker = worker.filter(|&id| key.name == template::pod_name(instance, id));
+        let worker = worker
+            .filter(|&id| key.name == identity.pod_name(id) && annotations.get(SEAL) == Some(&identity.seal(&key)));
         let named = annotations.get(MAIN_CONTAINER).and_then(|name| spec.containers.iter().find(|it| it.name == *name));
         let main = named.or(spec.containers.first());
         let container = main.map(|main| main.name.clone()).unwrap_or_default();
@@ -80,7 +83,13 @@ impl Pod {
             uid: metadata.uid.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
             created: metadata.creation_timestamp.as_ref().map_or(Time(0), time),
-            annotations: annotations.into_iter().filter(|(key, _)| key.starts_with("allot/")).collect(),
+            owner: metadata
+                .owner_references
+                .into_iter()
+                .flatten()
+                .find(|it| it.controller == Some(true))
+                .map(|it| it.uid),
+            annotations: annotations.into_iter().filter(|(key, _)| key.starts_with("allot/") && key != SEAL).collect(),
             is_outsider: spec.scheduler_name.as_deref() == Some(SCHEDULER) && !labels.contains_key(INSTANCE_LABEL),
             has_finalizer: metadata.finalizers.iter().flatten().any(|name| name == FINALIZER),
             is_gated: spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()),
@@ -121,6 +130,11 @@ impl Pod {
         GANG_LABELS.iter().filter(|_| self.is_outsider).find_map(|(name, size)| {
             Some(GangName { key: Key::new(&self.key.namespace, self.setting(name)?), size: self.setting(size) })
         })
+    }
+
+    /// When it was told to go, unless its work was done by then.
+    pub fn interruption(&self) -> Option<Time> {
+        self.deletion.filter(|_| self.worker.is_none() || !self.annotations.contains_key(DONE)).map(|it| it.asked)
     }
 
     pub fn has_ended(&self) -> bool {

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use allot_api::quantity;
 use allot_core::layout::Machine;
 use allot_core::rules::{Affinity, EVERYWHERE, Labels, Mark, Requirement, Rules, Test, add_marks};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
 use serde_json::{Value, json};
 
+use super::attachments::Limits;
 use super::constraints::{alternatives, requirements};
 use super::{Amounts, Key};
 
@@ -68,6 +70,7 @@ pub struct Volume {
     access: Vec<String>,
     mode: Option<String>,
     labels: Labels,
+    driver: Option<String>,
 }
 
 impl Volume {
@@ -90,6 +93,7 @@ impl Volume {
             size: storage(&Amounts::of(spec.capacity.as_ref())),
             access: spec.access_modes.unwrap_or_default(),
             mode: spec.volume_mode,
+            driver: spec.csi.map(|csi| csi.driver),
             labels,
         }
     }
@@ -105,6 +109,7 @@ impl Volume {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Class {
     waits_for_a_pod: bool,
+    provisioner: String,
     /// Where it can make volumes.
     provisions_on: Alternatives,
 }
@@ -123,6 +128,26 @@ impl Class {
                 true => vec![Vec::new()],
                 false => allowed,
             },
+            provisioner: class.provisioner,
+        }
+    }
+}
+
+/// What a CSI driver says it has left for one class, in one part of the cluster.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    class: String,
+    nodes: Option<Vec<Requirement>>,
+    largest: u64,
+}
+
+impl Pool {
+    pub fn of(pool: CSIStorageCapacity) -> Pool {
+        let largest = pool.maximum_volume_size.or(pool.capacity).and_then(|it| quantity::kubernetes(&it.0, 1));
+        Pool {
+            class: pool.storage_class_name,
+            nodes: pool.node_topology.as_ref().map(requirements),
+            largest: largest.unwrap_or(0),
         }
     }
 }
@@ -144,9 +169,30 @@ pub struct Storage {
     pub claims: BTreeMap<Key, Claim>,
     pub volumes: BTreeMap<Key, Volume>,
     pub classes: BTreeMap<Key, Class>,
+    pub pools: BTreeMap<Key, Pool>,
+    /// By node.
+    pub attach_limits: BTreeMap<String, Limits>,
 }
 
 impl Storage {
+    pub(super) fn driver(&self, claim: &Key) -> Option<&str> {
+        let claim = self.claims.get(claim)?;
+        match &claim.volume {
+            Some((volume, _)) => self.volumes.get(&Key::new("", volume))?.driver.as_deref(),
+            None => Some(&self.classes.get(&Key::new("", &claim.class))?.provisioner),
+        }
+    }
+
+    /// Where a new volume could be made. A class with no pools does not say what it has left.
+    fn places_to_make(&self, claim: &Claim, class: &Class) -> Alternatives {
+        let mut pools = self.pools.values().filter(|pool| pool.class == claim.class).peekable();
+        if pools.peek().is_none() {
+            return class.provisions_on.clone();
+        }
+        let roomy = pools.filter(|pool| pool.largest >= claim.size).filter_map(|pool| pool.nodes.as_ref());
+        roomy.flat_map(|nodes| class.provisions_on.iter().map(move |allowed| [&nodes[..], allowed].concat())).collect()
+    }
+
     fn promised_to(&self, key: &Key) -> Option<&Volume> {
         self.volumes.values().find(|volume| volume.claim.as_ref() == Some(key) && volume.is_available)
     }
@@ -172,7 +218,7 @@ impl Storage {
             (None, Some(class), None) => {
                 let spare = self.volumes.values().filter(|volume| volume.could_serve(claim));
                 let mut all: Alternatives =
-                    spare.flat_map(|it| &it.nodes).chain(&class.provisions_on).cloned().collect();
+                    spare.flat_map(|it| &it.nodes).cloned().chain(self.places_to_make(claim, class)).collect();
                 all.sort_unstable();
                 all.dedup();
                 all

@@ -86,6 +86,7 @@ impl Intake {
         self.unchecked.append(&mut changes.workers);
         let has_new_rules = self.templates.is_time_to_review(changes.terms || is_reconfigured, changes.storage, now);
         if has_new_rules {
+            mirror.count_attachments();
             rules::review(&mirror, scheduler, settings, now);
         }
         let names = (!has_new_layout && !has_new_rules).then_some(changes.nodes);
@@ -137,7 +138,8 @@ impl Intake {
             pods.into_iter().flatten().for_each(|pod| shared.remove(pod.clone()));
         }
         self.reasons.tell(shared, &mirror, scheduler, &self.outsiders, now);
-        if mirror.changes.any() {
+        // Changes are not taken in during a trouble, whose end wakes the engine.
+        if mirror.changes.any() && self.executor.trouble().is_none() {
             shared.stirred.notify_one();
         }
     }

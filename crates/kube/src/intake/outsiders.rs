@@ -21,6 +21,9 @@ use crate::mirror::Mirror;
 /// A refusal may lapse with no change to the pod, as one for too many waiting jobs does.
 const RETRY_AFTER: Span = Span::secs(10);
 
+/// Pods that would make one job, and whether they may yet.
+type Party = (Vec<Arc<Pod>>, Result<(), Refusal>);
+
 /// Why a pod is not a job yet.
 pub struct Holdup {
     pub refusal: Option<Refusal>,
@@ -159,7 +162,7 @@ impl Outsiders {
 
     /// Divides a gang's waiting pods into jobs. Those that it still needs to reach its size go together, and any beyond
     /// that one by one, once it has.
-    fn muster(&self, context: &Context, cell: &Cell, gang: &Key) -> Vec<(Vec<Arc<Pod>>, Result<(), Refusal>)> {
+    fn muster(&self, context: &Context, cell: &Cell, gang: &Key) -> Vec<Party> {
         let members = context.mirror.gang(gang);
         let mut waiting: Vec<Arc<Pod>> = members.iter().filter(|pod| self.is_unadmitted(pod)).cloned().collect();
         waiting.sort_by(|a, b| (a.created, &a.key).cmp(&(b.created, &b.key)));
@@ -186,7 +189,13 @@ impl Outsiders {
         };
         let job_of = |pod: &Pod| cell.job(self.worker_of(pod)?.0);
         let is_placed = |pod: &&Arc<Pod>| match &pod.progress {
-            Progress::Ended { end, .. } => matches!(end, WorkerEnd::Exited { code: 0, .. }),
+            // Pods of an earlier run may still be there, under the same gang's name.
+            Progress::Ended { end, at } => {
+                let is_of_this_run = |other: &Arc<Pod>| {
+                    pod.owner.is_some() && pod.owner == other.owner || at.is_some_and(|at| at > other.created)
+                };
+                matches!(end, WorkerEnd::Exited { code: 0, .. }) && waiting.iter().any(is_of_this_run)
+            }
             _ => {
                 pod.node.is_some()
                     && pod.deletion.is_none()

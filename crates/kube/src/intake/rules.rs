@@ -7,9 +7,9 @@ use allot_core::resources::Demand;
 use allot_core::rules::{Rules, add_marks};
 use allot_core::{JobId, Scheduler, Span, Time};
 
-use crate::Settings;
 use crate::facts::{Constraints, Pod};
 use crate::mirror::Mirror;
+use crate::{Identity, Settings};
 
 /// A review looks at every job, so changes to storage, which come in bursts, wait this long for the next.
 const BETWEEN_REVIEWS: Span = Span(500);
@@ -30,7 +30,7 @@ impl Templates {
     pub fn register(&mut self, mirror: &mut Mirror, settings: &Settings) {
         self.registered.drain(..).for_each(|constraints| mirror.peers.remove(&constraints));
         for site in settings.sites.values() {
-            let constraints = Pod::of(site.outline(JobId(0), &Demand::default(), ""), "").constraints;
+            let constraints = Pod::of(site.outline(JobId(0), &Demand::default(), ""), &Identity::default()).constraints;
             mirror.peers.add(&constraints);
             self.registered.push(constraints);
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::executor::{Launch, LaunchWorker, MASTER_ADDRESSES};
-use allot_core::job::WorkerEnd;
+use allot_core::job::{Rejection, WorkerEnd};
 use allot_core::layout::Machine;
 use allot_core::rules::Rules;
 use k8s_openapi::api::core::v1 as core;
@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use super::Worker;
 use crate::client::{RETRY_PAUSE, path, persist};
-use crate::facts::{Key, Pod, Preparation};
+use crate::facts::{Constraints, Key, Pod, Preparation};
 use crate::lock;
 use crate::notices::Gist;
 
@@ -32,13 +32,19 @@ pub struct Gang(watch::Sender<Muster>);
 
 struct Muster {
     unready: usize,
+    /// A pod has gone while some were not ready, so the rest must not wait for it or start without it.
+    is_broken: bool,
     master: Option<String>,
 }
 
 impl Gang {
     /// Without worker 0, which has then ended, there is no address to wait for.
     pub fn new(workers: usize, has_master: bool) -> Gang {
-        Gang(watch::Sender::new(Muster { unready: workers, master: (!has_master).then(|| "0.0.0.0".to_owned()) }))
+        Gang(watch::Sender::new(Muster {
+            unready: workers,
+            is_broken: false,
+            master: (!has_master).then(|| "0.0.0.0".to_owned()),
+        }))
     }
 
     pub fn set_master(&self, address: &str) {
@@ -51,6 +57,10 @@ impl Gang {
             muster.unready -= 1;
             muster.unready == 0
         });
+    }
+
+    fn count_out(&self) {
+        self.0.send_modify(|muster| muster.is_broken |= muster.unready > 0);
     }
 
     async fn until<T>(&self, found: impl Fn(&Muster) -> Option<T>) -> Option<T> {
@@ -96,7 +106,11 @@ impl Worker {
             (None, None) => self.look_up().await,
         };
         let Some(pod) = pod else {
-            plan.iter().filter(|plan| plan.has_started || self.is_outside).for_each(|plan| plan.gang.count_in());
+            match &plan {
+                Some(plan) if plan.has_started => plan.gang.count_in(),
+                Some(plan) if self.is_outside => plan.gang.count_out(),
+                _ => {}
+            }
             return Err(self.removal(None));
         };
         self.uid = Some(pod.uid.clone());
@@ -138,7 +152,9 @@ impl Worker {
 
     /// Returns whether the pod has its node, which it has not if it was stopped or deleted first.
     async fn place(&mut self, pod: &Pod, mut plan: Plan) -> Result<bool, WorkerEnd> {
-        plan.pod = None;
+        if let Some(wanted) = plan.pod.take() {
+            self.check_additions(*wanted, pod, &plan)?;
+        }
         let (mut wishes, mut sights) = (self.wishes.clone(), self.sights.clone());
         let has_left = async {
             while sights.changed().await.is_ok()
@@ -152,6 +168,7 @@ impl Worker {
             prepared = self.prepare(pod, &plan) => prepared.map(|()| true)?,
         };
         if !is_ready {
+            self.is_outside.then(|| plan.gang.count_out());
             return Ok(false);
         }
         // A binding is never abandoned halfway, since then we would not know whether the pod runs.
@@ -193,7 +210,9 @@ impl Worker {
             })??;
         }
         plan.gang.count_in();
-        plan.gang.until(|muster| (muster.unready == 0).then_some(())).await;
+        if plan.gang.until(|it| (it.is_broken || it.unready == 0).then_some(it.is_broken)).await == Some(true) {
+            return Err(WorkerEnd::LaunchFault("another pod of its gang has gone".to_owned()));
+        }
         if let Some(mut variables) = plan.secret.clone() {
             if self.id.worker > 0 {
                 let address = plan.gang.until(|muster| muster.master.clone()).await.unwrap_or_default();
@@ -210,7 +229,24 @@ impl Worker {
                 _ => {}
             }
         }
-        self.machine(plan).map(drop)
+        self.machine(plan)?;
+        match lock(&self.shared.mirror).can_attach(&plan.node, pod.peer()) {
+            true => Ok(()),
+            false => Err(WorkerEnd::LaunchFault(format!("node `{}` can attach no more volumes", plan.node))),
+        }
+    }
+
+    /// A webhook or a RuntimeClass may have given our pod constraints that it was not placed by.
+    fn check_additions(&self, wanted: core::Pod, made: &Pod, plan: &Plan) -> Result<(), WorkerEnd> {
+        let (planned, found) = (Constraints::of(&self.key, &wanted.spec.unwrap_or_default()), &made.constraints);
+        let machine = self.machine(plan)?;
+        let unmet = found.affinities.iter().find(|affinity| !affinity.admits(&machine));
+        let has_more = found.repulsions.len() > planned.repulsions.len() || found.ports.len() > planned.ports.len();
+        let added = unmet.map(ToString::to_string).or(has_more.then(|| "anti-affinity or a host port".to_owned()));
+        let added = added.map(|what| format!("it has {what}; put the same in the workspace's `pod_template`"));
+        let refusal =
+            |cause| Rejection { cause: format!("its pod was changed on admission, and {cause}"), passing: false };
+        found.unsupported.clone().or(added).map_or(Ok(()), |cause| Err(WorkerEnd::Refused(refusal(cause))))
     }
 
     async fn prepare_volume(&mut self, claim: &str, plan: &Plan) -> Result<(), WorkerEnd> {

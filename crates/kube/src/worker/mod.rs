@@ -20,8 +20,8 @@ pub use self::log::Copier;
 use crate::client::{path, persist};
 use crate::executor::Shared;
 use crate::facts::{Key, Pod, Progress};
-use crate::lock;
 use crate::mirror::Sight;
+use crate::{DONE, lock};
 
 /// How long the kubelet may go on failing to pull an image or to make a container.
 const OBSTACLE_PATIENCE: Span = Span::secs(45);
@@ -122,7 +122,7 @@ impl Worker {
 
     fn ending(&mut self, pod: &Pod, at: Option<Time>, end: &WorkerEnd) -> WorkerEnd {
         // In doubt, a worker that exited 0 is taken to have been stopped, and not to have finished.
-        let was_cut_short = pod.deletion.is_some_and(|deletion| at.is_none_or(|at| at + SKEW >= deletion.asked));
+        let was_cut_short = pod.interruption().is_some_and(|asked| at.is_none_or(|at| at + SKEW >= asked));
         match end {
             WorkerEnd::Exited { code, .. } if was_cut_short => self.removal(Some(*code)),
             _ if was_cut_short => self.removal(None),
@@ -138,6 +138,11 @@ impl Worker {
             // So that a Job's `podFailurePolicy` can tell this from a failure.
             let condition = json!({"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": "allot stopped this pod"});
             _ = client.set_condition(&self.key, json!({"uid": pod.uid}), condition).await;
+        }
+        if matches!(pod.progress, Progress::Running(Some(_))) && pod.deletion.is_none() {
+            // Else the next server would take the job for interrupted, and run it again.
+            let mark = json!({"metadata": {"uid": pod.uid, "annotations": {DONE: "true"}}});
+            _ = persist(|| client.patch(path("pods", &self.key.namespace), &self.key.name, mark.clone())).await;
         }
         // Its room is not free until it has gone, so a refusal is met with another try.
         while let Some(trouble) = persist(|| client.delete_pod(pod, kill_at)).await.err().filter(|it| !it.is_gone()) {
@@ -156,6 +161,15 @@ impl Worker {
         let age = jiff::Timestamp::now().duration_since(latest.last_timestamp?.0);
         // The kubelet tries a mount again after at most two minutes.
         (age.as_secs() < 150).then_some(format!("{}: {}", latest.reason?, latest.message?))
+    }
+
+    async fn heed_warnings(&mut self, pod: &Pod, since: &mut Option<Time>) {
+        if pod.progress == Progress::Waiting(None)
+            && pod.is_taken_up
+            && let Some(warning) = self.recent_warning(pod).await
+        {
+            self.weigh_delay(warning, WARNING_PATIENCE, since);
+        }
     }
 
     /// Says what holds a pod up, and gives one of ours up if that lasts.
@@ -188,7 +202,7 @@ impl Worker {
                     if !std::mem::replace(&mut has_started, true) {
                         _ = self.shared.reports.send(Report::Started(self.id));
                     }
-                    self.doom = self.doom.take().or(own_end.clone().filter(|_| pod.deletion.is_none()));
+                    self.doom = self.doom.take().or(own_end.clone().filter(|_| pod.interruption().is_none()));
                 }
                 Progress::Waiting(Some(obstacle)) => {
                     self.doom = self.doom.take().or(obstacle.for_good().filter(|_| !self.is_outside));
@@ -210,11 +224,7 @@ impl Worker {
                 Ok(()) = self.wishes.changed() => continue,
                 () = tokio::time::sleep(pause), if needs_a_look => match self.sight() {
                     Some(pod) => {
-                                                if pod.progress == Progress::Waiting(None) && pod.is_taken_up
-                            && let Some(warning) = Box::pin(self.recent_warning(&pod)).await
-                        {
-                            self.weigh_delay(warning, WARNING_PATIENCE, &mut blocked_since);
-                        }
+                        Box::pin(self.heed_warnings(&pod, &mut blocked_since)).await;
                         Some(pod)
                     }
                     None => self.look_up().await,

@@ -13,8 +13,9 @@ use std::time::Duration;
 use allot_core::cell::Outbox;
 use allot_core::executor::Report;
 use allot_core::{Span, Time};
-use allot_kube::Intake;
+use allot_kube::{Intake, KubeExecutor};
 use allot_store::{Batch, Store};
+use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver};
 
 pub use self::desk::{Desk, EditOptions, NewJob};
@@ -65,7 +66,7 @@ impl Engine {
                 () = &mut stop => break,
                 _ = self.reports.recv_many(&mut self.unstored_reports, BATCH_SIZE) => {}
                 _ = self.messages.recv_many(&mut messages, BATCH_SIZE) => {}
-                Some(()) = async { Some(cluster.as_ref()?.stirred().await) } => {}
+                Some(()) = OptionFuture::from(cluster.as_ref().map(KubeExecutor::stirred)) => {}
                 () = tokio::time::sleep(alarm.unwrap_or_default()), if alarm.is_some() => {}
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allot_core::executor::Report;
 use allot_core::layout::Edit;
-use allot_kube::{Connection, Intake, KubeExecutor};
+use allot_kube::{Connection, Identity, Intake, KubeExecutor};
 use allot_local::{Gpus, LocalExecutor};
 use allot_store::Store;
 use anyhow::{Context, Result};
@@ -18,6 +18,7 @@ use crate::runner::{Runner, Workplace};
 
 /// Past this many requests in hand, new ones are told to come back later.
 const INBOX: usize = 4096;
+const POD_SECRET: &str = "pod_secret";
 const WORKPLACE: &str = "workplace";
 
 pub struct Start<'a> {
@@ -54,7 +55,10 @@ impl Start<'_> {
     ) -> Result<(Runner, Option<Gpus>)> {
         let (workplace, term) = (self.workplace(store, desk).await?, store.term().clone());
         if let Some(cluster) = self.cluster {
-            let executor = KubeExecutor::open(cluster, store.instance(), term, store.logs().clone(), reports).await?;
+            let secret = store.setting(POD_SECRET).await?.map_or_else(crate::home::new_secret, Ok)?;
+            desk.store_setting(POD_SECRET, secret.clone());
+            let identity = Identity { instance: store.instance().to_owned(), secret };
+            let executor = KubeExecutor::open(cluster, identity, term, store.logs().clone(), reports).await?;
             desk.cluster = Some(executor.clone());
             return Ok((Runner::Kubernetes(executor), None));
         }
@@ -79,8 +83,7 @@ impl Engine {
         unstored_reports.iter().for_each(|report| desk.scheduler.report(now, report.clone()));
         let applied = store.setting(DIGEST).await?;
         let config = start.config.filter(|config| Some(&config.digest) != applied.as_ref());
-        let config_digest = config.as_ref().map(|config| config.digest.clone()).or(applied);
-        desk.configure(config)?;
+        let config_digest = desk.configure(config)?.or(applied);
         // What an earlier server saw on the GPUs may be long gone.
         if let Some(executor) = runner.local() {
             desk.record_foreign_use(gpus.as_ref().map(|gpus| gpus.foreign_use(executor)).unwrap_or_default());
@@ -114,14 +117,19 @@ impl Engine {
 }
 
 impl Desk {
-    fn configure(&mut self, config: Option<Config>) -> Result<()> {
+    /// Returns the digest of the file that it applied.
+    fn configure(&mut self, config: Option<Config>) -> Result<Option<String>> {
+        let is_first_start = self.scheduler.cell().layout().allocations.is_empty();
         // A first start with a file must not make the default allocation beforehand.
-        if config.is_none() || !self.scheduler.cell().layout().allocations.is_empty() {
+        if config.is_none() || !is_first_start {
             self.edit(ADMIN, Edit::refresh(), ExecutorSettings::default(), EditOptions::default())?;
         }
-        config.into_iter().try_for_each(|config| {
-            let name = config.name();
-            self.apply_config(config).context(name)
-        })
+        let Some(config) = config else { return Ok(None) };
+        let (name, digest) = (config.name(), config.digest.clone());
+        match self.apply_config(config) {
+            // Nobody watches a pod restart, and the work that is in the file's way can end only while a server runs.
+            Err(_) if self.cluster.is_some() && !is_first_start => Ok(None),
+            applied => applied.map(|()| Some(digest)).context(name),
+        }
     }
 }

@@ -113,6 +113,16 @@ pub fn leaderless() -> Router {
     Router::new().route("/healthz", get(health)).fallback(away)
 }
 
+/// What a leader answers while it cannot renew its lease. Its health check fails too, since another may lead by now.
+pub fn cut_off() -> Router {
+    let message =
+        "the server's database failed (it has not answered for some seconds); check that it is up, then try again";
+    let away = move || async move {
+        ([(header::CONNECTION, "close")], ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cut_off", message))
+    };
+    Router::new().fallback(away)
+}
+
 pub fn hash(token: &str) -> String {
     hex::encode(Sha256::digest(token))
 }

@@ -13,7 +13,7 @@ metadata:
   labels: {{- include "allot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [nodes, pods, namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
-  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, csistoragecapacities], verbs: [list, watch]}
   - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
   # To promise a local volume to a claim.
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [patch]}

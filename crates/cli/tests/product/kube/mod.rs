@@ -107,7 +107,7 @@ impl Drop for Space {
             );
         }
         self.run("kubectl", "delete pods --all --force --grace-period 0 --wait=false", "");
-        let everywhere = "nodes,persistentvolumes,storageclasses,runtimeclasses,validatingadmissionpolicies,validatingadmissionpolicybindings";
+        let everywhere = "nodes,csinodes,persistentvolumes,storageclasses,runtimeclasses,validatingadmissionpolicies,validatingadmissionpolicybindings";
         self.run("kubectl", &format!("delete {everywhere} -l test={} --wait=false", self.name), "");
         self.run("kubectl", &format!("delete namespace {} --wait=false", self.name), "");
     }

@@ -5,6 +5,7 @@ mod nodes;
 mod outages;
 mod outsiders;
 mod volumes;
+mod workers;
 
 use serde_json::{Value, json};
 

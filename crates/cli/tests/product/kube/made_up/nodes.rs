@@ -78,3 +78,27 @@ fn a_bad_section_is_refused_with_its_cause_and_pretend_nodes_are_left_out() {
     lab.site.crash();
     assert_says(&lab.site.refusal("serve --listen 127.0.0.1:0"), &["the other --executor"]);
 }
+
+#[test]
+#[ignore = "needs a control plane"]
+fn gpus_that_vanish_while_their_plugin_restarts_return_to_their_queues() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    lab.site.allot("queue create prod --gpus 3");
+    for (gpus, in_prod) in [(0, 0.0), (8, 3.0)] {
+        let status = json!({"status": {"allocatable": {"nvidia.com/gpu": gpus}}});
+        lab.space.patch(&format!("node {} --subresource status", lab.named("a")), status);
+        await_node(&lab.site, &lab.named("a"), "/gpus", json!(f64::from(gpus)));
+        assert_eq!(lab.site.json("queue show prod")["size"]["gpus"], in_prod);
+    }
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_server_starts_although_its_changed_file_is_refused_and_says_so() {
+    let mut lab = Lab::new(&[("a", json!({}))]);
+    lab.site.crash();
+    lab.site.configure("allocations: [{name: main, queues: [{name: big, size: {gpus: 9}}]}]");
+    lab.site.serve_flags += " --executor kubernetes";
+    lab.site.start();
+    eventually("a word of it", || lab.site.allot("server status").contains("not applied").then_some(()));
+}

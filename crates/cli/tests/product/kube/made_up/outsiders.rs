@@ -174,3 +174,18 @@ fn a_full_quota_holds_a_job_back_until_it_has_room() {
     lab.space.kubectl("delete quota few");
     lab.site.await_state(&id, "starting");
 }
+
+#[test]
+#[ignore = "needs a control plane"]
+fn the_finished_pods_of_an_earlier_run_do_not_count_towards_a_gang() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    let member = |name| pod(name, gpus(1), json!({"allot/gang": "g", "allot/gang-size": "2"}), json!({}));
+    lab.space.create(["old1", "old2"].map(member));
+    for name in ["old1", "old2"] {
+        lab.await_binding(name);
+        lab.space.patch(&format!("pod {name} --subresource status"), json!({"status": {"phase": "Succeeded"}}));
+    }
+    lab.site.await_state("1", "succeeded");
+    lab.space.create([member("new")]);
+    lab.await_event("new", "needs 2 pods to start together, and has 1");
+}

@@ -25,6 +25,14 @@ impl Lab {
         json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec})
     }
 
+    #[track_caller]
+    fn await_selection(&self, claim: &str) -> String {
+        eventually("a node to be selected", || {
+            let annotations = &self.space.get(&format!("pvc {claim}"))["metadata"]["annotations"];
+            Some(annotations["volume.kubernetes.io/selected-node"].as_str()?.strip_prefix(&self.named(""))?.to_owned())
+        })
+    }
+
     fn volume(&self, zone: &str, size: &str, more: Value) -> Value {
         let terms = json!([{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]}]);
         let spec = json!({"storageClassName": self.named("class"), "accessModes": ["ReadWriteOnce"], "capacity": {"storage": size},
@@ -65,10 +73,7 @@ fn a_claim_that_waits_for_its_first_consumer_gets_its_node_selected_before_the_p
     .out;
 
     await_reason(&lab.site, id.trim(), "waits for the volume");
-    assert_eq!(
-        lab.space.get("pvc data")["metadata"]["annotations"]["volume.kubernetes.io/selected-node"],
-        lab.named("b")
-    );
+    assert_eq!(lab.await_selection("data"), "b");
     let pod = lab.space.list("pods").remove(0);
     assert!(pod["spec"]["nodeName"].is_null(), "{pod}");
     // What a provisioner does.
@@ -95,4 +100,43 @@ fn a_local_volume_that_is_large_enough_is_promised_to_a_claim() {
     assert_eq!(lab.space.get("pvc one")["spec"]["volumeName"], lab.named("c"));
     lab.space.create([small("second", mounting("two"))]);
     lab.await_event("second", "is free for persistentvolumeclaim `two`");
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_drivers_capacity_and_its_limit_on_attached_volumes_decide_the_node() {
+    let mut lab = Lab::without_server(&zoned(), "");
+    let pool = |zone: &str, size: &str| {
+        json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIStorageCapacity", "metadata": {"name": zone},
+            "storageClassName": lab.named("class"), "nodeTopology": {"matchLabels": {"zone": zone}}, "capacity": size})
+    };
+    let driver =
+        json!({"spec": {"drivers": [{"name": "disk.example.com", "nodeID": "b", "allocatable": {"count": 1}}]}});
+    lab.space.create([
+        lab.class("disk.example.com", "WaitForFirstConsumer", json!({})),
+        lab.global("storage.k8s.io/v1", "CSINode", "b", driver),
+        lab.foreign("first", "b", json!({}), mounting("one")),
+    ]);
+    lab.space.create([pool("a", "1Gi"), pool("b", "9Gi")]);
+    lab.space.create(["one", "two"].map(|name| lab.claim(name, "ReadWriteOnce")));
+    lab.site.start();
+    lab.space.create([small("second", mounting("two"))]);
+    lab.await_event("second", "can attach its volumes");
+    lab.remove("first");
+    assert_eq!(lab.await_selection("two"), "b");
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_gang_that_loses_a_pod_before_it_starts_lets_its_room_go_and_forms_again() {
+    let lab = Lab::new(&zoned());
+    lab.space
+        .create([lab.class("example.com/disk", "WaitForFirstConsumer", json!({})), lab.claim("data", "ReadWriteOnce")]);
+    let member = |name, spec| with(small(name, spec), labelled(json!({"allot/gang": "g", "allot/gang-size": "2"})));
+    lab.space.create([member("ready", json!({})), member("slow", mounting("data"))]);
+    lab.await_selection("data");
+    lab.remove("slow");
+    lab.await_event("ready", "needs 2 pods to start together, and has 1");
+    lab.space.create([member("next", json!({}))]);
+    assert_eq!(["ready", "next"].map(|pod| lab.await_binding(pod)), ["a", "a"]);
 }
