@@ -68,24 +68,26 @@ class Cluster:
 
         await asyncio.gather(*(keep_sending() for _ in range(CONNECTIONS)))
 
+    async def get(self, path: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """In HTTP/1.0, whose body comes with no framing."""
+        reader, writer = await self.connect()
+        writer.write(f"GET {path} HTTP/1.0\r\nAuthorization: Bearer {self.token}\r\n\r\n".encode())
+        await reader.readuntil(b"\r\n\r\n")
+        return reader, writer
+
     async def watch(self, path: str, count: int, opened: asyncio.Event) -> tuple[float, float]:
         """When the first and the last of so many objects appeared."""
-        reader, writer = await self.connect()
-        writer.write(self.encode(("GET", f"{path.partition('?')[0]}?limit=1", None)))
-        await reader.readuntil(b'"resourceVersion":"')
-        version = int((await reader.readuntil(b'"'))[:-1])
-        writer.close()
-        reader, writer = await self.connect()
-        writer.write(self.encode(("GET", f"{path}&watch=true&resourceVersion={version}", None)))
-        await reader.readuntil(b"\r\n\r\n")
-        opened.set()
-        mark, seen, first, rest = b'{"type":"ADDED"', 0, 0.0, b""
+        reader, writer = await self.get(f"{path.partition('?')[0]}?limit=1")
+        last, seen, first = await reader.read(), 0, 0.0
+        # A busy API server drops its watchers now and then.
         while seen < count:
-            if not (chunk := await reader.read(1 << 20)):
-                raise RuntimeError(f"the watch on {path} ended after {seen} objects")
-            seen += (rest + chunk).count(mark)
-            rest = (rest + chunk)[1 - len(mark) :]
-            first = first or (time.monotonic() if seen else 0.0)
+            writer.close()
+            version = re.findall(rb'"resourceVersion":"(\d+)"', last)[0].decode()
+            reader, writer = await self.get(f"{path}&watch=true&resourceVersion={version}")
+            opened.set()
+            while seen < count and (line := await reader.readline()):
+                last, first = line, first or time.monotonic()
+                seen += line.startswith(b'{"type":"ADDED"')
         writer.close()
         return first, time.monotonic()
 

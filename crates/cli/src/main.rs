@@ -120,6 +120,16 @@ impl Command {
     }
 }
 
+/// The engine's task moves between threads, and glibc would keep what it frees in a heap for each.
+#[allow(unsafe_code)]
+fn use_one_heap() {
+    // SAFETY: it sets a number, before there is a second thread.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}
+
 fn start() -> Result<ExitCode> {
     // It forks, so it must come before any thread.
     if std::env::args_os().nth(1).is_some_and(|first| first == allot_local::SUPERVISE) {
@@ -130,7 +140,10 @@ fn start() -> Result<ExitCode> {
     let cli = Cli::parse();
     allot_server::set_up_tls();
     let mut builder = match cli.command {
-        Command::Serve(_) | Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Serve(_) | Command::Demo(_) => {
+            use_one_heap();
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     // Scheduling is one task, so more threads than this would only cost memory.
