@@ -86,7 +86,11 @@ impl Client {
             }
         };
         let heard = tokio::select! {
-            answer = answer => answer.map_err(lost_contact),
+            answer = answer => match answer {
+                // A standby that takes over drops its connections, and is the one to ask again.
+                Err(error) if !error.is_connect() => return Err(lost_contact(error)),
+                answer => answer.map_err(lost_contact),
+            },
             () = falls_silent, if self.source.servers() > 1 => {
                 Err(Error::Away { sent: true, message: format!("the server at {origin} does not answer") })
             }
