@@ -279,6 +279,9 @@ pub struct ServerStatus {
     pub jobs: usize,
     /// Placements that the commit has turned down since the server started.
     pub conflicts: u64,
+    /// Where the server is not root: the one Unix account that all its users' jobs share.
+    #[serde(default)]
+    pub shared_account: Option<String>,
     /// What is wrong just now, such as a cluster file that cannot be applied.
     #[serde(default)]
     pub troubles: Vec<String>,

@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 use crate::job::{JobFile, models};
 use crate::kubernetes::KubernetesSettings;
 use crate::limits;
+use crate::notebook::NotebookSettings;
 use crate::settings::with_settings;
 use crate::value::*;
 
@@ -27,6 +28,8 @@ pub struct ClusterFile {
     pub local: LocalSettings,
     #[serde(skip_serializing_if = "is_unset")]
     pub kubernetes: KubernetesSettings,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub notebooks: NotebookSettings,
 
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore, value_type = Object)]
@@ -40,8 +43,8 @@ pub struct ClusterFile {
     pub until: Option<Duration>,
 }
 
-fn is_unset(settings: &KubernetesSettings) -> bool {
-    *settings == KubernetesSettings::default()
+fn is_unset<T: Default + PartialEq>(settings: &T) -> bool {
+    *settings == T::default()
 }
 
 /// Settings of the local executor.
@@ -52,6 +55,9 @@ pub struct LocalSettings {
     pub container_runtime: Option<Runtime>,
     /// For each worker of each attempt.
     pub log_limit: Option<Bytes>,
+    /// By workspace: the folder that its jobs and notebooks share. An empty path clears one.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub storage: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_core::executor::{Environment, Program, TerminalSize};
-use allot_core::job::Dependency;
+use allot_core::job::{Dependency, OnPreempt, Silence};
 use allot_core::layout::{Defaults, InstanceType};
 use allot_core::refusal::quoted;
 use allot_core::scheduler::Request;
@@ -36,11 +36,21 @@ impl From<WindowSize> for TerminalSize {
     }
 }
 
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Translation {
+    /// The request as it came, in JSON, less its secrets.
+    pub source: String,
+    /// What of it is not honoured.
+    pub warnings: Vec<String>,
+}
+
 /// Sizes are for each worker. It has no `Debug`, since the environment is secret.
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobFile {
     pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
     /// A list is the program and its arguments. A single string runs in a shell.
     pub command: Option<Words>,
     pub workspace: Option<String>,
@@ -58,6 +68,12 @@ pub struct JobFile {
     pub node_selector: BTreeMap<String, String>,
     pub time_limit: Option<Duration>,
     pub max_wait: Option<Duration>,
+    /// Stop it once all its workers have printed nothing for so long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_silence: Option<Duration>,
+    /// What follows that. The default is `end`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_silence: Option<OnPreemptName>,
     pub grace: Option<Duration>,
     pub on_preempt: Option<OnPreemptName>,
     /// Whether it may run on other queues' idle capacity when it cannot start in its own. The default is its queue's.
@@ -84,6 +100,11 @@ pub struct JobFile {
     /// Its first size. The usual one is 24 by 80.
     pub terminal_size: Option<WindowSize>,
     pub inputs: Vec<Input>,
+
+    /// Set by the server, for a job that came through another API.
+    #[schema(ignore, value_type = Object)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub translation: Option<Translation>,
 
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore)]
@@ -121,6 +142,13 @@ pub fn check_name_and_limit(name: Option<&str>, time_limit: Option<Span>) -> Res
     Ok(())
 }
 
+pub fn check_description(text: Option<&str>) -> Result<(), Refusal> {
+    if text.is_some_and(|text| text.chars().count() > limits::DESCRIPTION_CHARS) {
+        refuse!(Invalid, "a description may have {} characters; shorten it", limits::DESCRIPTION_CHARS);
+    }
+    Ok(())
+}
+
 impl JobFile {
     /// What the scheduler needs of it. `find` turns each name in `after` into a job.
     pub fn request(&self, user: &str, find: impl Fn(&str) -> Result<JobId, Refusal>) -> Result<Request, Refusal> {
@@ -149,6 +177,8 @@ impl JobFile {
             selector: self.node_selector.clone(),
             time_limit: span(&self.time_limit),
             max_wait: span(&self.max_wait),
+            silence: span(&self.max_silence)
+                .map(|limit| Silence { limit, then: self.on_silence.as_ref().map_or(OnPreempt::End, |it| it.0) }),
             grace: span(&self.grace),
             on_preempt: self.on_preempt.as_ref().map(|choice| choice.0),
             borrow: self.borrow,
@@ -162,7 +192,7 @@ impl JobFile {
     }
 
     /// The program's own name.
-    fn usual_name(&self) -> String {
+    pub fn usual_name(&self) -> String {
         let program = Words::of(&self.command).first().and_then(|first| first.split_whitespace().next());
         let name = program.and_then(|path| path.rsplit('/').next()).filter(|name| !name.is_empty()).unwrap_or("job");
         name.chars().filter(|c| !c.is_control()).take(limits::NAME_CHARS).collect()
@@ -170,6 +200,16 @@ impl JobFile {
 
     fn check(&self) -> Result<(), Refusal> {
         check_name_and_limit(self.name.as_deref(), self.time_limit.as_ref().map(|limit| limit.0))?;
+        check_description(self.description.as_deref())?;
+        match &self.max_silence {
+            Some(limit) if limit.0 < Span::secs(1) => {
+                refuse!(Invalid, "a `max_silence` of {limit} is too short; give 1s or more")
+            }
+            None if self.on_silence.is_some() => {
+                refuse!(Invalid, "`on_silence` has no effect alone; give `max_silence` too")
+            }
+            _ => {}
+        }
         let dependencies = Words::of(&self.after).len() + Words::of(&self.after_any).len();
         let members = self.array.as_ref().map_or(1, |array| array.0.indices.len());
         check_entries("after", dependencies, limits::DEPENDENCIES.min(limits::DEPENDENCIES_IN_ARRAY / members))?;
@@ -192,6 +232,7 @@ impl JobFile {
             image: self.image.clone(),
             umask: self.inherited_umask.map(|mask| u32::from(mask & 0o777)),
             terminal,
+            ..Program::default()
         }
     }
 

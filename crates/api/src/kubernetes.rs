@@ -19,12 +19,12 @@ pub struct KubernetesSettings {
     /// The `metadata` and `spec` that every worker's pod starts from. Its first container runs the job.
     #[schema(value_type = Option<Object>)]
     pub pod_template: Option<serde_json::Value>,
-    /// By name. Each one that is stated replaces the present one.
+    /// By name.
     pub workspaces: BTreeMap<String, WorkspacePods>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct WorkspacePods {
     pub namespace: String,
     pub image: Option<String>,
@@ -36,7 +36,13 @@ pub struct WorkspacePods {
 impl KubernetesSettings {
     /// With what is stated in place of its own.
     pub fn restated(mut self, stated: KubernetesSettings) -> KubernetesSettings {
-        self.workspaces.extend(stated.workspaces);
+        for (name, WorkspacePods { namespace, image, pod_template }) in stated.workspaces {
+            let own = self.workspaces.entry(name).or_default();
+            (own.image, own.pod_template) = (image.or(own.image.take()), pod_template.or(own.pod_template.take()));
+            if !namespace.is_empty() {
+                own.namespace = namespace;
+            }
+        }
         KubernetesSettings {
             gpu_resource: stated.gpu_resource.or(self.gpu_resource),
             log_limit: stated.log_limit.or(self.log_limit),

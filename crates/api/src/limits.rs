@@ -27,3 +27,7 @@ pub const PAGE: usize = 1000;
 pub const DEFAULT_LOG_BYTES: u64 = 1 << 30;
 /// Smaller, since pods' logs are kept in the database.
 pub const DEFAULT_POD_LOG_BYTES: u64 = 64 << 20;
+pub const DESCRIPTION_CHARS: usize = 2000;
+/// For each user.
+pub const TOKENS: usize = 100;
+pub const NOTEBOOKS: usize = 100;

@@ -64,6 +64,7 @@ impl Reason {
             StopCause::Evict(Some(by)) => format!("job {by} is evicting it"),
             StopCause::Evict(None) => "a forced change of capacity is evicting it".to_owned(),
             StopCause::TimeLimit => format!("it reached its time limit of {}", job.limit()),
+            StopCause::Silent(silence) => format!("it printed nothing for {}", silence.limit),
             StopCause::Worker(worker) => format!("worker {worker} failed or was lost"),
         };
         Some(Reason::new(State::Stopping.name(), cause))
@@ -199,10 +200,17 @@ pub struct ArrayStatus {
     pub states: BTreeMap<String, u64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct JobStatus {
     #[serde(flatten)]
     pub facts: JobFacts,
+    /// It is another team's, so only its state, size and priority are given.
+    #[serde(default)]
+    pub hidden: bool,
+    #[serde(default)]
+    pub description: Option<String>,
+    #[serde(default)]
+    pub instance_type: Option<String>,
     pub command: Vec<String>,
     pub workdir: Option<String>,
     pub image: Option<String>,
@@ -218,7 +226,7 @@ pub struct JobStatus {
     pub revision: u32,
     /// Set where the id is a whole array's. State, reason and exit code are then those of its most telling member.
     pub array: Option<ArrayStatus>,
-    /// For the submitter, in the answer to a submission.
+    /// What was asked for and is not honoured.
     pub warnings: Vec<String>,
 }
 
@@ -231,6 +239,9 @@ impl JobStatus {
         };
         JobStatus {
             facts: JobFacts::new(job, layout, waiting),
+            hidden: false,
+            description: file.description.clone(),
+            instance_type: file.instance_type.clone(),
             command: file.program().argv,
             workdir: file.workdir.clone(),
             image: file.image.clone(),
@@ -241,8 +252,15 @@ impl JobStatus {
             attempts: job.attempts.iter().map(attempt).collect(),
             revision: job.revision,
             array: None,
-            warnings: Vec::new(),
+            warnings: file.translation.iter().flat_map(|it| it.warnings.clone()).collect(),
         }
+    }
+
+    /// What other teams may know of it.
+    pub fn outline(self) -> JobStatus {
+        let JobFacts { id, state, allocation, priority, workers, size, .. } = self.facts;
+        let facts = JobFacts { id, state, allocation, priority, workers, size, ..JobFacts::default() };
+        JobStatus { facts, hidden: true, ..JobStatus::default() }
     }
 }
 

@@ -6,15 +6,18 @@ use std::str::FromStr;
 
 use allot_core::job::{Kind, OnPreempt};
 use allot_core::layout::percent;
-use allot_core::refusal::keyword;
+use allot_core::refusal::{keyword, quoted};
 use allot_core::scheduler::ArraySpec;
 use allot_core::units::decimal;
-use allot_core::{Priority, Refusal, Span, refuse};
+use allot_core::usage::By;
+use allot_core::{Priority, Refusal, Span, Time, refuse};
 use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::openapi::schema::{ArrayBuilder, ObjectBuilder, OneOfBuilder, SchemaType, Type};
 use utoipa::openapi::{RefOr, Schema};
 
+use crate::schedule::Schedule;
+use crate::status::timestamp;
 use crate::{limits, quantity};
 
 /// Visits any scalar as the text that was written, and leaves the rest of a `Visitor` to its user.
@@ -123,6 +126,15 @@ fn span(text: &str) -> Result<Span, Refusal> {
     Ok(Span(quantity::micros(text)?.div_ceil(1000)))
 }
 
+/// One that states no offset is in UTC.
+fn moment(text: &str) -> Result<Time, Refusal> {
+    let in_utc = || text.trim().parse::<jiff::civil::DateTime>().and_then(|it| jiff::tz::Offset::UTC.to_timestamp(it));
+    match text.trim().parse::<jiff::Timestamp>().or_else(|_| in_utc()) {
+        Ok(at) => Ok(Time(at.as_millisecond().try_into().unwrap_or(0))),
+        Err(_) => refuse!(Invalid, "{} is not a moment; write 2026-03-01, or 2026-03-01T09:00:00+01:00", quoted(text)),
+    }
+}
+
 fn array_text(array: &ArraySpec) -> String {
     let runs = array.indices.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -186,6 +198,15 @@ value!(
     |name| allot_core::order::by_name(name).map(|_| name.trim().to_lowercase()),
     String::clone
 );
+value!(Cron(Schedule), "a cron schedule in UTC, such as `0 19 * * 1-5`", str::parse, Schedule::to_string);
+value!(
+    Grouping(By),
+    "project, allocation, queue, workspace or user",
+    |word| keyword("grouping", word, &By::NAMED),
+    |by| By::NAMED[*by as usize].0.to_owned()
+);
+value!(Moment(Time), "a date such as 2026-03-01, or a time in RFC 3339", moment, |at| timestamp(*at).to_string());
+whole!(Load(u32), "a load in percent", 1, 100);
 whole!(JobCount(u64), "a number of jobs", 1, 1 << 40);
 whole!(Workers(u32), "a number of workers", 1, limits::WORKERS);
 whole!(Retries(u32), "a number of retries", 0, limits::RETRIES);

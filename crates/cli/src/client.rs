@@ -12,7 +12,7 @@ use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::connect::Source;
+use crate::connect::{SOCKET_HOST, Source};
 use crate::output;
 
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -51,7 +51,10 @@ pub fn refusal_code(error: &anyhow::Error) -> Option<&str> {
 }
 
 fn lost_contact(error: reqwest::Error) -> Error {
-    let place = error.url().map(|url| format!(" at {}", url.origin().ascii_serialization())).unwrap_or_default();
+    let place = match error.url() {
+        Some(url) if url.host_str() == Some(SOCKET_HOST) => " at its Unix socket".to_owned(),
+        url => url.map(|url| format!(" at {}", url.origin().ascii_serialization())).unwrap_or_default(),
+    };
     let (sent, error) = (!error.is_connect(), anyhow!(error));
     let cause = error.root_cause().to_string();
     let remedy = if cause.contains("certificate") {
@@ -116,7 +119,7 @@ impl Client {
         url.path_segments_mut()
             .into_iter()
             .for_each(|mut parts| _ = parts.pop_if_empty().extend(["api", "v1"]).extend(path));
-        let request = fill(self.http.request(method, url).bearer_auth(token))
+        let request = fill(token.iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth))
             .build()
             .context("the token is not usable; correct ALLOT_TOKEN")?;
         if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > limits::REQUEST_BYTES) {
@@ -198,6 +201,11 @@ impl Client {
 
     pub async fn next_chunk(&self, response: &mut Response) -> Result<Option<impl AsRef<[u8]> + use<>>> {
         Ok(self.hear(response.url().clone(), response.chunk()).await?)
+    }
+
+    /// `None` on a Unix socket.
+    pub fn url(&self) -> Result<Option<String>> {
+        Ok(Some(self.source.locate(self.turn.get())?.0).filter(|_| !matches!(self.source, Source::Socket(_))))
     }
 
     pub fn is_away(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Finding the server, and starting one in the background where there is none.
 
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -8,8 +9,13 @@ use allot_server::home::{Home, ServerInfo};
 use anyhow::{Context, Result, bail};
 
 use crate::client::Client;
+use crate::login::Login;
 use crate::output;
 
+pub const SYSTEM_SOCKET: &str = "/run/allot/allot.sock";
+
+/// Stands for a Unix socket in a URL.
+pub const SOCKET_HOST: &str = "unix-socket";
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -24,8 +30,11 @@ pub enum Source {
     Fixed {
         urls: Vec<String>,
         token: String,
+        ca_file: Option<String>,
     },
     Home(Home),
+    /// Where a caller with no token is known by their Unix account.
+    Socket(PathBuf),
 }
 
 pub fn variable(name: &str) -> Option<String> {
@@ -33,25 +42,48 @@ pub fn variable(name: &str) -> Option<String> {
 }
 
 impl Source {
-    pub fn from_environment() -> Result<Source> {
-        let Some(url) = variable("ALLOT_URL") else { return Ok(Source::Home(Home::from_environment()?)) };
+    pub fn at(Login { url, token, ca_file }: &Login) -> Result<Source> {
         let urls: Vec<String> = url.split(',').map(|url| url.trim().to_owned()).collect();
         if let Some(url) = urls.iter().find(|url| !url.starts_with("http://") && !url.starts_with("https://")) {
             bail!(
-                "ALLOT_URL `{url}` does not start with http:// or https://; give the `url` from the server's server.json"
+                "the server's address `{url}` does not start with http:// or https://; give the `url` that `allot server status` shows there"
             );
         }
-        let token = variable("ALLOT_TOKEN")
-            .context("ALLOT_URL is set but ALLOT_TOKEN is not; set it to the `token` from the server's server.json")?;
-        Ok(Source::Fixed { urls, token })
+        Ok(Source::Fixed { urls, token: token.clone(), ca_file: ca_file.clone() })
+    }
+
+    pub fn from_environment() -> Result<Source> {
+        let (token, ca_file) = (variable("ALLOT_TOKEN"), variable("ALLOT_CA_FILE"));
+        if let Some(url) = variable("ALLOT_URL") {
+            if let Some(path) = url.strip_prefix("unix://") {
+                return Ok(Source::Socket(path.into()));
+            }
+            let source = Source::at(&Login { url, token: token.clone().unwrap_or_default(), ca_file })
+                .context("ALLOT_URL is not usable")?;
+            token.context("ALLOT_URL is set but ALLOT_TOKEN is not; set it to a token from `allot token create`, or that in the server's server.json")?;
+            return Ok(source);
+        }
+        if variable("ALLOT_HOME").is_none() {
+            if let Some(saved) = Login::load()? {
+                return Source::at(&Login {
+                    token: token.unwrap_or(saved.token),
+                    ca_file: ca_file.or(saved.ca_file),
+                    ..saved
+                });
+            } else if Path::new(SYSTEM_SOCKET).exists() {
+                return Ok(Source::Socket(SYSTEM_SOCKET.into()));
+            }
+        }
+        Ok(Source::Home(Home::from_environment()?))
     }
 
     /// Its URL and token. Each `turn` gives the next of several.
-    pub fn locate(&self, turn: usize) -> Result<(String, String)> {
+    pub fn locate(&self, turn: usize) -> Result<(String, Option<String>)> {
         match self {
-            Source::Fixed { urls, token } => Ok((urls[turn % urls.len()].clone(), token.clone())),
+            Source::Fixed { urls, token, .. } => Ok((urls[turn % urls.len()].clone(), Some(token.clone()))),
+            Source::Socket(_) => Ok((format!("http://{SOCKET_HOST}"), variable("ALLOT_TOKEN"))),
             Source::Home(home) => match home.running_server() {
-                Some(info) => Ok((info.url, variable("ALLOT_TOKEN").unwrap_or(info.token))),
+                Some(info) => Ok((info.url, variable("ALLOT_TOKEN").or(Some(info.token)))),
                 None => bail!("no server is running in {}; start one with `allot server start`", home.path().display()),
             },
         }
@@ -64,17 +96,18 @@ impl Source {
     pub fn http_client(&self) -> Result<reqwest::Client> {
         // A site's web proxy must not see the token.
         let builder = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
-        let builder = match (self, variable("ALLOT_CA_FILE")) {
+        let builder = match self {
+            Source::Socket(path) => builder.unix_socket(path.as_path()).tls_certs_only([]),
             // It is known by its lock on the home, and its certificate is seldom for the address that it has there.
-            (Source::Home(_), _) => builder.tls_danger_accept_invalid_certs(true),
-            (_, Some(path)) => {
-                let pem = std::fs::read(&path).with_context(|| format!("cannot read ALLOT_CA_FILE {path}"))?;
+            Source::Home(_) => builder.tls_danger_accept_invalid_certs(true),
+            Source::Fixed { ca_file: Some(path), .. } => {
+                let pem = std::fs::read(path).with_context(|| format!("cannot read ALLOT_CA_FILE {path}"))?;
                 let certificates = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());
                 builder.tls_certs_only(
                     certificates.with_context(|| format!("ALLOT_CA_FILE {path} holds no certificate in PEM"))?,
                 )
             }
-            (Source::Fixed { urls, .. }, None) if urls.iter().any(|url| url.starts_with("https://")) => builder,
+            Source::Fixed { urls, .. } if urls.iter().any(|url| url.starts_with("https://")) => builder,
             // Reading the system's certificates would take longer than all the rest of a command.
             _ => builder.tls_certs_only([]),
         };

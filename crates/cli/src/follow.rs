@@ -53,7 +53,10 @@ impl Follower<'_> {
                 if told.take().is_some() || attempt.number > 1 && self.attempt.is_none() {
                     output::note(&format!("job {id} started, as attempt {}", attempt.number));
                 }
-                self.print_attempt(&job, &attempt, is_member).await?;
+                tokio::select! {
+                    printed = self.print_attempt(&job, &attempt, is_member) => printed?,
+                    () = self.mention_delays(&id), if self.follow => {}
+                }
                 next = attempt.number + 1;
                 if self.follow && attempt.outcome.is_none() {
                     job = self.client.wait(&id, Some(job.revision), None).await?;
@@ -71,6 +74,21 @@ impl Follower<'_> {
                 job = self.client.wait(&id, Some(job.revision), Some(RECHECK_SECONDS)).await?;
             }
         }
+    }
+
+    /// An image or a volume can hold a start up for minutes, with nothing in the log. It never returns.
+    async fn mention_delays(&self, id: &str) {
+        let mut told = None;
+        loop {
+            tokio::time::sleep(std::time::Duration::from_secs(RECHECK_SECONDS)).await;
+            let Some(job) = self.client.status(id).await.ok().filter(|job| job.facts.is(State::Starting)) else {
+                break;
+            };
+            if let Some(reason) = job.facts.reason.filter(|reason| told.as_ref() != Some(reason)) {
+                output::note(&format!("job {id} is starting: {}", told.insert(reason).message));
+            }
+        }
+        std::future::pending().await
     }
 
     fn mention_requeue(&self, job: &JobStatus, number: u32) {

@@ -20,6 +20,9 @@ pub struct JobFlags {
     /// [default: the program's name]
     #[arg(long)]
     name: Option<String>,
+    /// A note for people
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
     /// Needed when there are several [default: $ALLOT_WORKSPACE]
     #[arg(short, long)]
     workspace: Option<String>,
@@ -71,6 +74,12 @@ pub struct JobFlags {
     /// Give up if it has not started by then; 0s means now or never
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
     max_wait: Option<Duration>,
+    /// Stop it once all its workers have printed nothing for so long
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
+    max_silence: Option<Duration>,
+    /// What follows that: requeue or end [default: end]
+    #[arg(long, value_name = "WHAT", help_heading = LIFE)]
+    on_silence: Option<OnPreemptName>,
     /// Between SIGTERM and SIGKILL [default: 30s]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
     grace: Option<Duration>,
@@ -195,6 +204,9 @@ impl JobFlags {
             instance_type: self.instance_type.or(file.instance_type),
             time_limit: self.time_limit.or(file.time_limit),
             max_wait: self.max_wait.or(file.max_wait),
+            description: self.description.or(file.description),
+            max_silence: self.max_silence.or(file.max_silence),
+            on_silence: self.on_silence.or(file.on_silence),
             grace: self.grace.or(file.grace),
             on_preempt: self.on_preempt.or(file.on_preempt),
             retries: self.retries.or(file.retries),

@@ -5,6 +5,7 @@ mod commands;
 mod connect;
 mod follow;
 mod job_flags;
+mod login;
 mod output;
 mod signals;
 mod terminal;
@@ -55,6 +56,25 @@ enum Command {
     Reprioritise(control::PriorityArgs),
     /// Submit a job again, or the members of an array that did not succeed
     Resubmit(submit::ResubmitArgs),
+    /// Run JupyterLab on the cluster
+    #[command(subcommand, alias = "notebooks")]
+    Notebook(notebook::Verb),
+    /// Show what was billed and used
+    Usage(usage::Args),
+    /// Save a server's address and a token, which is read from standard input
+    Login { url: String },
+    /// Forget the saved login
+    Logout,
+    /// Show who you are to the server
+    Whoami,
+    /// Manage users and their roles
+    #[command(subcommand, alias = "users")]
+    User(user::Verb),
+    /// Make and revoke tokens
+    #[command(subcommand, alias = "tokens")]
+    Token(token::Verb),
+    /// Show who changed what
+    Audit(user::AuditArgs),
     /// Apply a cluster file, whole or not at all
     Apply(apply::Args),
     /// Print the present configuration as a cluster file
@@ -101,6 +121,14 @@ impl Command {
             Command::Release(ids) => control::hold(ids, false, json).await,
             Command::Reprioritise(args) => control::reprioritise(args, json).await,
             Command::Apply(args) => apply::run(args, json).await,
+            Command::Notebook(verb) => notebook::run(verb, json).await,
+            Command::Usage(args) => usage::run(args, json).await,
+            Command::Login { url } => session::log_in(url, json).await,
+            Command::Logout => session::log_out(),
+            Command::Whoami => session::who(json).await,
+            Command::User(verb) => user::run(verb, json).await,
+            Command::Token(verb) => token::run(verb, json).await,
+            Command::Audit(args) => user::audit(args, json).await,
             Command::Export => apply::export(json).await,
             Command::Allocation(verb) => allocation::run(verb, json).await,
             Command::Queue(verb) => queue::run(verb, json).await,

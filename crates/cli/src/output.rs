@@ -45,7 +45,9 @@ pub fn has_colour() -> bool {
 fn colour_of(state: &str) -> Option<Color> {
     match state {
         "running" | "succeeded" | "ready" => Some(Color::DarkGreen),
-        "pending" | "starting" | "stopping" | "draining" | "drained" | "preempted" => Some(Color::DarkYellow),
+        "pending" | "starting" | "stopping" | "draining" | "drained" | "preempted" | "pausing" => {
+            Some(Color::DarkYellow)
+        }
         "failed" | "timed_out" | "expired" | "lost" | "refused" | "down" => Some(Color::DarkRed),
         _ => None,
     }
@@ -106,4 +108,9 @@ pub fn shares(used: Amounts, of: Amounts) -> [String; 3] {
 
 pub fn share_fields(used: Amounts, of: Amounts) -> impl Iterator<Item = (&'static str, String)> {
     ["GPUs used", "CPUs used", "memory used"].into_iter().zip(shares(used, of))
+}
+
+pub fn size_of(amounts: Amounts) -> String {
+    let memory = if amounts.memory > 0 { size(amounts.memory) } else { "none reserved".to_owned() };
+    format!("GPUs {}, CPUs {}, memory {memory}", amounts.gpus, amounts.cpus)
 }

@@ -118,3 +118,16 @@ pub async fn attach(client: &Client, mut job: JobStatus) -> Result<()> {
     }
     Ok(())
 }
+
+/// Reads a line without showing it.
+pub fn ask_secret(prompt: &str) -> std::io::Result<String> {
+    use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+    let (input, mut line) = (std::io::stdin(), String::new());
+    let (usual, mut quiet) = (tcgetattr(&input)?, tcgetattr(&input)?);
+    quiet.local_modes = (quiet.local_modes - LocalModes::ECHO) | LocalModes::ECHONL;
+    tcsetattr(&input, OptionalActions::Now, &quiet)?;
+    eprint!("{prompt}");
+    let read = input.read_line(&mut line);
+    tcsetattr(&input, OptionalActions::Now, &usual)?;
+    read.map(|_| line)
+}

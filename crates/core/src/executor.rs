@@ -41,7 +41,7 @@ pub enum Report {
 }
 
 /// A job's command. It holds no secrets.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Program {
     pub argv: Vec<String>,
     pub workdir: Option<String>,
@@ -49,7 +49,22 @@ pub struct Program {
     pub umask: Option<u32>,
     /// Set for a job that has a terminal.
     pub terminal: Option<TerminalSize>,
+    pub run_as: RunAs,
 }
+
+/// Whose Unix account a job gets, from an executor that has the choice.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum RunAs {
+    #[default]
+    Server,
+    Account(String),
+    /// This user has none.
+    Unmapped(String),
+}
+
+/// Where a workspace's storage is in a container. The name is ML Space's.
+pub const STORAGE_IN_CONTAINER: &str = "/home/jovyan";
+pub const STORAGE_VARIABLE: &str = "ALLOT_STORAGE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TerminalSize {

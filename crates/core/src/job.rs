@@ -52,6 +52,13 @@ pub enum OnPreempt {
     End,
 }
 
+/// What becomes of a job whose workers have all printed nothing for so long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Silence {
+    pub limit: Span,
+    pub then: OnPreempt,
+}
+
 /// What a submission fixed. An array's members share one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
@@ -69,6 +76,8 @@ pub struct JobSpec {
     pub asked: Option<Box<Demand>>,
     pub time_limit: Option<Span>,
     pub max_wait: Option<Span>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub silence: Option<Silence>,
     pub grace: Span,
     /// `None` goes by the priority.
     pub on_preempt: Option<OnPreempt>,
@@ -233,6 +242,7 @@ pub enum StopCause {
     /// For the named job, or for a forced change of capacity.
     Evict(Option<JobId>),
     TimeLimit,
+    Silent(Silence),
     /// This worker failed or was lost, which stops the others.
     Worker(u32),
 }

@@ -22,6 +22,7 @@ pub mod room;
 pub mod rules;
 pub mod scheduler;
 pub mod units;
+pub mod usage;
 
 pub use ids::{AllocationId, JobId, NodeId, QueueId, WorkerId};
 pub use priority::Priority;

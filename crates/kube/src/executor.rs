@@ -14,8 +14,11 @@ use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, Span, Time, WorkerId, refuse};
 use allot_lease::{Term, now};
 use allot_store::Logs;
+use anyhow::Context;
+use futures_util::future::OptionFuture;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::sync::{Notify, watch};
 
@@ -45,6 +48,8 @@ pub struct Shared {
     troubles: Mutex<BTreeMap<&'static str, String>>,
     /// Every worker from its launch until its end is stored.
     workers: Mutex<FxHashMap<WorkerId, watch::Sender<Wishes>>>,
+    /// Workers that are stopped for good, and not merely disturbed.
+    pub unwanted: Mutex<FxHashSet<WorkerId>>,
     /// The UIDs of pods that are being taken away.
     removing: Mutex<FxHashSet<String>>,
 }
@@ -120,6 +125,7 @@ impl KubeExecutor {
             settings: Mutex::default(),
             troubles: Mutex::default(),
             workers: Mutex::default(),
+            unwanted: Mutex::default(),
             removing: Mutex::default(),
             notices,
             reports,
@@ -132,6 +138,15 @@ impl KubeExecutor {
 
     pub fn configure(&self, settings: Arc<Settings>) {
         *lock(&self.0.settings) = settings;
+    }
+
+    pub fn log_limit(&self) -> u64 {
+        self.0.settings().log_limit
+    }
+
+    /// Before it is told to stop.
+    pub fn note_unwanted(&self, worker: WorkerId) {
+        lock(&self.0.unwanted).insert(worker);
     }
 
     /// Returns when the cluster has changed.
@@ -176,6 +191,10 @@ impl KubeExecutor {
                 "Kubernetes gives a pod only whole GPUs, so a fraction of one cannot be had; ask for `gpus: 1`"
             );
         }
+        let namespace = &settings.site(workspace)?.namespace;
+        if !lock(&self.0.mirror).peers.namespaces.contains_key(namespace) {
+            refuse!(Invalid, "namespace `{namespace}` of workspace `{workspace}` does not exist; create it");
+        }
         if settings.site(workspace)?.image_for(program).is_none() {
             refuse!(
                 Invalid,
@@ -212,6 +231,23 @@ impl KubeExecutor {
             Copier::new(self.0.clone(), worker, &pod).catch_up().await;
             wishes.iter().for_each(|wishes| wishes.send_modify(|wishes| wishes.log = true));
         }
+    }
+
+    /// To a port on a worker's own loopback, through the API server. So it works from outside the cluster too.
+    pub async fn connect(
+        &self,
+        worker: WorkerId,
+        port: u16,
+    ) -> anyhow::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+        let (Key { namespace, name }, _) = self.find(worker).context("it has no pod")?;
+        let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.0.client.inner.clone(), &namespace);
+        let mut tunnel = pods.portforward(&name, &[port]).await?;
+        let (stream, fault) =
+            (tunnel.take_stream(port).context("its port was not forwarded")?, tunnel.take_error(port));
+        self.0.client.term.spawn(async move {
+            _ = tokio::join!(OptionFuture::from(fault), tunnel.join());
+        });
+        Ok(stream)
     }
 
     /// The key and, if it is someone else's, the UID of a worker's pod, where one is known.
@@ -300,6 +336,7 @@ impl Executor for KubeExecutor {
 
     fn forget(&self, worker: WorkerId) {
         lock(&self.0.workers).remove(&worker);
+        lock(&self.0.unwanted).remove(&worker);
         let pods = lock(&self.0.mirror).of_worker.get(&worker).cloned();
         pods.into_iter().flatten().for_each(|pod| self.0.remove(pod));
     }

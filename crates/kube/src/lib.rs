@@ -20,7 +20,7 @@ use std::sync::{Mutex, MutexGuard};
 pub use self::client::Connection;
 pub use self::executor::KubeExecutor;
 pub use self::identity::Identity;
-pub use self::intake::Intake;
+pub use self::intake::{Intake, POD_USER};
 pub use self::settings::Settings;
 
 /// The `schedulerName` of the pods that we place.

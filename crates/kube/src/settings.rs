@@ -103,6 +103,9 @@ impl Settings {
             });
         }
         for (name, WorkspacePods { namespace, image, pod_template }) in all {
+            if namespace.is_empty() {
+                refuse!(Invalid, "workspace {} has no `namespace` under `kubernetes`; give it one", quoted(&name));
+            }
             let is_plain = namespace.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
             if !is_plain || !(1..=63).contains(&namespace.len()) {
                 refuse!(

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, MASTER_PORTS, Program};
+use allot_core::executor::{
+    Environment, Launch, LaunchWorker, MASTER_ADDRESSES, MASTER_PORTS, Program, STORAGE_IN_CONTAINER, STORAGE_VARIABLE,
+};
 use allot_core::refusal::quoted;
 use allot_core::resources::Demand;
 use allot_core::units::WHOLE;
@@ -139,6 +141,9 @@ impl Site {
         // Kubernetes would expand `$(NAME)`, and make `$$` one `$`.
         (main.command, main.args) = (Some(program.argv.iter().map(|word| word.replace('$', "$$")).collect()), None);
         main.working_dir = program.workdir.clone().or(main.working_dir.take());
+        if main.volume_mounts.iter().flatten().any(|mount| mount.mount_path == STORAGE_IN_CONTAINER) {
+            set(main, variable(STORAGE_VARIABLE, STORAGE_IN_CONTAINER.to_owned()));
+        }
         let mounts = main.volume_mounts.get_or_insert_default();
         if mounts.iter().all(|mount| mount.mount_path != SHARED_MEMORY) {
             // A container's own is 64 MiB, which PyTorch's data loaders soon fill. This is bounded by the pod's memory.

@@ -1,12 +1,15 @@
 //! Running a job's image through Podman or Docker.
 
-use std::path::Path;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use allot_core::executor::{Environment, Program};
+use allot_core::executor::{Environment, Program, STORAGE_IN_CONTAINER};
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
 use serde::{Deserialize, Serialize};
+
+use crate::account::Account;
 
 /// Both runtimes exit with this when they, and not the command, have failed.
 pub const RUNTIME_FAILED: i32 = 125;
@@ -15,10 +18,26 @@ pub const RUNTIME_FAILED: i32 = 125;
 pub struct Container {
     pub runtime: String,
     pub name: String,
+    #[serde(default)]
+    pub rootless: Option<Box<Rootless>>,
+}
+
+/// For a runtime that runs as a user's account.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Rootless {
+    pub account: Account,
+    /// Outside the state folder, which the account cannot enter.
+    pub env_file: PathBuf,
 }
 
 /// Refuses what the runtime's arguments and environment file could not carry as plain text.
-pub fn check(runtime: Option<&str>, image: &str, program: &Program, environment: &Environment) -> Result<(), Refusal> {
+pub fn check(
+    runtime: Option<&str>,
+    image: &str,
+    program: &Program,
+    environment: &Environment,
+    is_rootless: bool,
+) -> Result<(), Refusal> {
     let Some(runtime) = runtime else {
         refuse!(
             Invalid,
@@ -27,6 +46,9 @@ pub fn check(runtime: Option<&str>, image: &str, program: &Program, environment:
             quoted(image)
         );
     };
+    if is_rootless && runtime == "docker" {
+        refuse!(Invalid, "Docker would run a user's image as root; an administrator sets `container_runtime: podman`");
+    }
     if crate::program::locate(runtime, std::env::var("PATH").ok().as_deref(), "/").is_err() {
         refuse!(
             Invalid,
@@ -54,7 +76,15 @@ pub fn check(runtime: Option<&str>, image: &str, program: &Program, environment:
 
 impl Container {
     /// The job's variables go by file, so that they neither show in `ps` nor steer the runtime itself.
-    pub fn argv(&self, image: &str, program: &Program, env_file: &Path, gpus: &[u16], memory: u64) -> Vec<String> {
+    pub fn argv(
+        &self,
+        image: &str,
+        program: &Program,
+        env_file: &Path,
+        gpus: &[u16],
+        memory: u64,
+        storage: Option<&str>,
+    ) -> Vec<String> {
         // Gang workers find each other on the host's loopback, and NCCL needs its shared memory.
         let fixed = [&self.runtime, "run", "--rm", "--init", "--network=host", "--ipc=host"];
         let mut argv: Vec<String> = fixed.map(str::to_owned).into();
@@ -62,7 +92,13 @@ impl Container {
         if let Some(folder) = &program.workdir {
             argv.extend([format!("--volume={folder}:{folder}"), format!("--workdir={folder}")]);
         }
-        argv.extend((memory > 0).then(|| format!("--memory={memory}")));
+        let storage = storage.filter(|_| program.workdir.as_deref() != Some(STORAGE_IN_CONTAINER));
+        argv.extend(storage.map(|folder| format!("--volume={folder}:{STORAGE_IN_CONTAINER}")));
+        match self.rootless {
+            // It stays in the job's cgroup, and keeps the groups by which a team shares its storage.
+            Some(_) => argv.extend(["--cgroups=disabled", "--group-add=keep-groups"].map(str::to_owned)),
+            None => argv.extend((memory > 0).then(|| format!("--memory={memory}"))),
+        }
         argv.extend(program.terminal.map(|_| "-it".to_owned()));
         // CUDA images ask for every GPU unless told otherwise.
         argv.extend(gpus.is_empty().then(|| "--env=NVIDIA_VISIBLE_DEVICES=void".to_owned()));
@@ -84,6 +120,13 @@ impl Container {
     pub fn remove(&self) {
         for verb in [&["kill"][..], &["rm", "--force"]] {
             let mut command = Command::new(&self.runtime);
+            if let Some(Rootless { account, .. }) = self.rootless.as_deref() {
+                // SAFETY: the hook makes only system calls.
+                #[allow(unsafe_code)]
+                unsafe {
+                    command.env_clear().envs(account.variables()).current_dir("/").pre_exec(account.switcher(true))
+                };
+            }
             _ = command
                 .args(verb)
                 .arg(&self.name)

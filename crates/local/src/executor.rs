@@ -6,15 +6,19 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use allot_core::executor::{Environment, Executor, Launch, LaunchWorker, MASTER_PORTS, Program, Report, TerminalSize};
+use allot_core::executor::{
+    Environment, Executor, Launch, LaunchWorker, MASTER_PORTS, Program, Report, RunAs, STORAGE_IN_CONTAINER,
+    STORAGE_VARIABLE, TerminalSize,
+};
 use allot_core::job::WorkerEnd;
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, Span, Time, WorkerId, refuse};
 use allot_lease::Term;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+use crate::account::{Account, is_root, look_as};
 use crate::cgroup::OwnCgroup;
-use crate::container::{self, Container};
+use crate::container::{self, Container, Rootless};
 use crate::launcher::Launcher;
 use crate::protocol::{Brief, Control, Header, Record, VERSION, WorkerFiles, create_privately};
 use crate::watch::Watch;
@@ -27,6 +31,8 @@ const INPUT_BYTES_PER_LINE: usize = 512;
 pub struct Settings {
     pub container_runtime: Option<String>,
     pub log_limit: u64,
+    /// By workspace.
+    pub storage: BTreeMap<String, String>,
     /// The nodes are pretend ones, so there are no devices to give to containers.
     pub pretend: bool,
 }
@@ -39,6 +45,7 @@ struct Handle {
 pub struct LocalExecutor {
     records: PathBuf,
     logs: PathBuf,
+    storage: PathBuf,
     instance: String,
     boot_id: String,
     cgroups: io::Result<PathBuf>,
@@ -67,6 +74,7 @@ impl LocalExecutor {
         let executor = LocalExecutor {
             records: home.join("workers").join(instance),
             logs: home.join("logs").join(instance),
+            storage: home.join("storage"),
             instance: instance.to_owned(),
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
             cgroups: OwnCgroup::find().ok_or_else(no_cgroup).and_then(OwnCgroup::delegate),
@@ -139,9 +147,27 @@ impl LocalExecutor {
         self.cgroups.is_ok()
     }
 
+    pub fn log_limit(&self) -> u64 {
+        lock(&self.settings).log_limit
+    }
+
     /// The file appears with the worker's first output.
     pub fn log_path(&self, worker: WorkerId) -> PathBuf {
         self.logs.join(worker.job.serial().to_string()).join(format!("{worker}.log"))
+    }
+
+    /// The folder that a workspace's jobs share. The usual one is in the state folder, which other accounts cannot enter.
+    pub fn storage(&self, workspace: &str, run_as: &RunAs) -> Option<String> {
+        let stated = lock(&self.settings).storage.get(workspace).cloned();
+        stated.or_else(|| {
+            let usual = Some(self.storage.join(workspace)).filter(|_| *run_as == RunAs::Server || !is_root())?;
+            (usual.is_dir() || create_privately(&usual).is_ok()).then_some(usual)?.into_os_string().into_string().ok()
+        })
+    }
+
+    /// The port in a worker's `MASTER_PORT`.
+    pub fn port(&self, worker: WorkerId) -> Option<u16> {
+        lock(&self.workers).get(&worker).map(|handle| handle.header.master_port)
     }
 
     /// The records of our workers on a GPU.
@@ -211,24 +237,34 @@ impl LocalExecutor {
             ..Header::default()
         };
         let (mut argv, mut devices) = (program.argv.clone(), header.gpus.clone());
-        if let Some(image) = &program.image {
-            container::check(settings.container_runtime.as_deref(), image, program, launch.environment)?;
-            let container = Container { runtime: settings.container_runtime.unwrap_or_default(), name };
-            argv = container.argv(
-                image,
-                program,
-                &files.env_file(),
-                if settings.pretend { &[] } else { &devices },
-                memory,
-            );
-            header.container = Some(container);
-            // A container sees only its own GPUs, numbered from 0.
-            devices = (0..devices.len() as u16).collect();
-        } else if memory > 0 {
+        let (account, mut storage) =
+            (Account::of(&program.run_as)?, self.storage(&launch.job.spec.workspace, &program.run_as));
+        if memory > 0 && (program.image.is_none() || account.is_some()) {
             header.cgroup = self.cgroups.as_ref().ok().map(|parent| parent.join(&name));
         }
+        if let Some(image) = &program.image {
+            container::check(
+                settings.container_runtime.as_deref(),
+                image,
+                program,
+                launch.environment,
+                account.is_some(),
+            )?;
+            let unguessable = getrandom::u64().map_err(|error| Refusal::invalid(error.to_string()))?;
+            let env_file = format!("/tmp/{name}-{unguessable:016x}.env").into();
+            let rootless = account.clone().map(|account| Rootless { account, env_file }.into());
+            let container = Container { runtime: settings.container_runtime.unwrap_or_default(), name, rootless };
+            let gpus = if settings.pretend { &[] } else { &*devices };
+            argv = container.argv(image, program, &files.env_file(&container), gpus, memory, storage.as_deref());
+            (header.container, storage) = (Some(container), storage.map(|_| STORAGE_IN_CONTAINER.to_owned()));
+            // A container sees only its own GPUs, numbered from 0.
+            devices = (0..devices.len() as u16).collect();
+        }
+        let mut variables = variables::for_worker(launch, worker, &header, &devices, account.as_ref());
+        variables.extend(storage.map(|folder| (STORAGE_VARIABLE.to_owned(), folder)));
         Ok(Brief {
-            variables: variables::for_worker(launch, worker, &header, &devices),
+            variables,
+            account,
             workdir: program.workdir.clone(),
             terminal: program.terminal,
             umask: program.umask,
@@ -253,18 +289,23 @@ impl Executor for LocalExecutor {
                 quoted(folder)
             );
         }
-        let folder = program.workdir.clone().unwrap_or_else(variables::usual_folder);
-        if !later {
+        let account = Account::of(&program.run_as)?;
+        if let Some(image) = &program.image {
+            let runtime = lock(&self.settings).container_runtime.clone();
+            container::check(runtime.as_deref(), image, program, environment, account.is_some())?;
+        }
+        if later {
+            return Ok(());
+        }
+        let search_path = variables::search_path(program, environment, account.as_ref());
+        look_as(account.as_ref(), || {
+            let folder = program.workdir.clone().unwrap_or_else(|| variables::usual_folder(account.as_ref()));
             program::check_folder(&folder)?;
-        }
-        match &program.image {
-            Some(image) => {
-                container::check(lock(&self.settings).container_runtime.as_deref(), image, program, environment)
+            match program.image {
+                Some(_) => Ok(()),
+                None => program::locate(&program.argv[0], search_path.as_deref(), &folder).map(drop),
             }
-            None if later => Ok(()),
-            None => program::locate(&program.argv[0], variables::search_path(program, environment).as_deref(), &folder)
-                .map(drop),
-        }
+        })
     }
 
     fn ensure_running(&self, launch: Launch) {

@@ -34,6 +34,11 @@ impl Gpus {
         Ok(Gpus { nvml, count: count as u16, model })
     }
 
+    /// In percent, over the driver's last sample.
+    pub fn load(&self, gpu: u16) -> Option<u32> {
+        Some(self.nvml.device_by_index(gpu.into()).ok()?.utilization_rates().ok()?.gpu)
+    }
+
     /// The processes that keep a GPU from being handed out.
     pub fn foreign_use(&self, executor: &LocalExecutor) -> Vec<ForeignUse> {
         let mut found = Vec::new();

@@ -1,5 +1,6 @@
 //! Runs workers as processes on this machine, each under a small supervisor that outlives the server.
 
+mod account;
 mod cgroup;
 mod container;
 mod executor;
@@ -13,6 +14,7 @@ mod supervisor;
 mod variables;
 mod watch;
 
+pub use account::{Account, account_name, is_root};
 pub use executor::{LocalExecutor, Settings};
 pub use gpus::Gpus;
 pub use launcher::{SUPERVISE, run_launcher};

@@ -4,13 +4,16 @@ use std::path::{Path, PathBuf};
 
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
-use rustix::fs::Access;
+use rustix::fs::{Access, AtFlags, CWD};
+use rustix::io::Errno;
+
+use crate::account::USUAL_PATH;
 
 pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
-    if !Path::new(workdir).is_dir() {
+    if !Path::new(workdir).join(".").is_dir() {
         refuse!(
             Invalid,
-            "there is no folder {} on the server's machine; create it, or name another `workdir`",
+            "there is no folder {} on the server's machine that the job may enter; create it, or name another `workdir`",
             quoted(workdir)
         );
     }
@@ -20,11 +23,14 @@ pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
 /// Looks as a shell in `workdir` would.
 pub fn locate(program: &str, search_path: Option<&str>, workdir: &str) -> Result<PathBuf, Refusal> {
     let is_path = program.contains('/');
-    let folders = if is_path { "" } else { search_path.unwrap_or("/usr/local/bin:/usr/bin:/bin") };
+    let folders = if is_path { "" } else { search_path.unwrap_or(USUAL_PATH) };
     let mut files =
         folders.split(':').map(|folder| Path::new(workdir).join(folder).join(program)).filter(|path| path.is_file());
     let name = quoted(program);
-    match files.clone().find(|path| rustix::fs::access(path, Access::EXEC_OK).is_ok()) {
+    match files
+        .clone()
+        .find(|path| rustix::fs::accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS) != Err(Errno::ACCESS))
+    {
         Some(path) => Ok(path),
         None if program.ends_with(".yaml") || program.ends_with(".yml") => {
             refuse!(MissingProgram, "{name} is not a program; put -f before a job file")

@@ -14,6 +14,7 @@ use allot_core::job::WorkerEnd;
 use allot_core::{Span, Time};
 use serde::{Deserialize, Serialize};
 
+use crate::account::Account;
 use crate::container::Container;
 use crate::processes::Process;
 
@@ -27,6 +28,8 @@ pub const TAG_VARIABLE: &str = "ALLOT_WORKER_TAG";
 pub struct Brief {
     pub files: WorkerFiles,
     pub header: Header,
+    /// `None` is the server's own.
+    pub account: Option<Account>,
     pub argv: Vec<String>,
     pub workdir: Option<String>,
     pub variables: BTreeMap<String, String>,
@@ -118,8 +121,8 @@ impl WorkerFiles {
     }
 
     /// A container's environment, for as long as it runs.
-    pub fn env_file(&self) -> PathBuf {
-        self.0.with_added_extension("env")
+    pub fn env_file(&self, container: &Container) -> PathBuf {
+        container.rootless.as_ref().map_or_else(|| self.0.with_added_extension("env"), |it| it.env_file.clone())
     }
 
     pub fn append(&self, entry: &Entry) -> io::Result<File> {

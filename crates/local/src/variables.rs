@@ -4,33 +4,42 @@ use std::collections::BTreeMap;
 
 use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, Program};
 
+use crate::account::Account;
 use crate::protocol::{Header, TAG_VARIABLE};
 
 pub type Variables = BTreeMap<String, String>;
 
-/// What a job that brought no environment gets of the server's.
+/// What a job that brought no environment gets of the server's, if it runs as the server's account.
 const BASICS: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
 
-fn inherited(program: &Program, environment: &Environment) -> Variables {
-    let basics = || BASICS.iter().filter_map(|&name| Some((name.to_owned(), std::env::var(name).ok()?))).collect();
+fn inherited(program: &Program, environment: &Environment, account: Option<&Account>) -> Variables {
+    let own = || BASICS.iter().filter_map(|&name| Some((name.to_owned(), std::env::var(name).ok()?))).collect();
+    let basics = || account.map_or_else(own, Account::variables);
     if program.image.is_some() { Variables::new() } else { environment.inherited.clone().unwrap_or_else(basics) }
 }
 
-pub fn search_path(program: &Program, environment: &Environment) -> Option<String> {
-    environment.stated.get("PATH").cloned().or_else(|| inherited(program, environment).remove("PATH"))
+pub fn search_path(program: &Program, environment: &Environment, account: Option<&Account>) -> Option<String> {
+    environment.stated.get("PATH").cloned().or_else(|| inherited(program, environment, account).remove("PATH"))
 }
 
 /// Where a job with no `workdir` runs.
-pub fn usual_folder() -> String {
-    std::env::var("HOME").ok().filter(|home| std::path::Path::new(home).is_dir()).unwrap_or_else(|| "/".to_owned())
+pub fn usual_folder(account: Option<&Account>) -> String {
+    let home = account.map_or_else(|| std::env::var("HOME").ok(), |account| Some(account.home().to_owned()));
+    home.filter(|home| crate::program::check_folder(home).is_ok()).unwrap_or_else(|| "/".to_owned())
 }
 
-pub fn for_worker(launch: &Launch, worker: &LaunchWorker, header: &Header, devices: &[u16]) -> Variables {
+pub fn for_worker(
+    launch: &Launch,
+    worker: &LaunchWorker,
+    header: &Header,
+    devices: &[u16],
+    account: Option<&Account>,
+) -> Variables {
     let devices = devices.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
 
     // Later ones win: a job's own `env` may override what we set for torch, and what it merely inherited may not.
-    let mut variables = inherited(launch.program, launch.environment);
+    let mut variables = inherited(launch.program, launch.environment, account);
     variables.extend(launch.program.workdir.clone().map(|folder| ("PWD".to_owned(), folder)));
     variables.extend(MASTER_ADDRESSES.map(|name| owned((name, "127.0.0.1".to_owned()))));
     variables.extend(launch.torch_variables(worker, header.master_port).map(owned));

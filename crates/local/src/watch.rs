@@ -112,6 +112,7 @@ impl Watch {
                 Ok(record) => break record,
             }
         };
+        record.header.container.iter().for_each(|container| _ = std::fs::remove_file(self.files.env_file(container)));
         let end = match record.ended {
             Some((at, end)) => return self.report(at, end),
             None if !record.launching => WorkerEnd::LaunchFault("its supervisor ended before starting it".to_owned()),
@@ -121,7 +122,6 @@ impl Watch {
                 WorkerEnd::Lost("its supervisor was killed".to_owned())
             }
         };
-        _ = std::fs::remove_file(self.files.env_file());
         self.report(allot_lease::now(), end);
     }
 

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use crate::ADMIN;
+use crate::access::Caller;
 use crate::engine::{Desk, EditOptions, ExecutorSettings, Failure, Handle};
 
 pub const DIGEST: &str = "start_file_digest";
@@ -87,7 +88,8 @@ impl ConfigFile {
 
 impl Desk {
     pub fn apply_config(&mut self, Config { name, digest, edit, settings, force }: Config) -> Result<(), Failure> {
-        let applied = self.edit(ADMIN, edit, settings, EditOptions { force, dry_run: false })?;
+        let applied = self.edit(&Caller::server(), edit, settings, EditOptions { force, dry_run: false })?;
+        self.record(ADMIN, format!("applied {name}, which the server was started with"));
         tracing::info!("applied {name}, with {}", allot_core::units::count(applied.changes.len(), "change"));
         self.store_setting(DIGEST, digest);
         Ok(())

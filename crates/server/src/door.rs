@@ -2,15 +2,19 @@
 //! tokens are the leader's business alone.
 
 use std::io;
-use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_lease::Term;
+use anyhow::Context;
 use axum::Router;
 use axum::extract::Request;
+use axum::extract::connect_info::Connected;
+use axum::serve::IncomingStream;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tower::ServiceExt;
@@ -32,14 +36,24 @@ pub enum Role {
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-type Caller = (Box<dyn Stream>, SocketAddr);
+/// The uid of a caller on the Unix socket.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer(pub Option<u32>);
+
+impl Connected<IncomingStream<'_, Callers>> for Peer {
+    fn connect_info(stream: IncomingStream<'_, Callers>) -> Peer {
+        *stream.remote_addr()
+    }
+}
+
+type Caller = (Box<dyn Stream>, Peer);
 
 /// The connections that are to be answered here.
-struct Callers(mpsc::Receiver<Caller>, SocketAddr);
+struct Callers(mpsc::Receiver<Caller>);
 
 impl axum::serve::Listener for Callers {
     type Io = Box<dyn Stream>;
-    type Addr = SocketAddr;
+    type Addr = Peer;
 
     async fn accept(&mut self) -> Caller {
         match self.0.recv().await {
@@ -48,8 +62,8 @@ impl axum::serve::Listener for Callers {
         }
     }
 
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.1)
+    fn local_addr(&self) -> io::Result<Peer> {
+        Ok(Peer(None))
     }
 }
 
@@ -66,7 +80,26 @@ async fn pass_on(mut stream: TcpStream, mut role: watch::Receiver<Role>) -> Opti
     None
 }
 
-pub fn open(mut listener: TcpListener, tls: Option<Tls>, role: watch::Receiver<Role>) -> io::Result<()> {
+/// Anyone on the machine may connect. The file stays when the server stops, so that clients start no server of their own.
+pub fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
+    let bind = || {
+        if let Some(folder) = path.parent().filter(|folder| !folder.exists() && *folder != Path::new("")) {
+            std::fs::create_dir_all(folder)?;
+            std::fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
+        }
+        let is_socket = std::fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket());
+        if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
+            std::fs::remove_file(path)?;
+        }
+        let listener = UnixListener::bind(path)?;
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o666)).map(|()| listener)
+    };
+    bind().with_context(|| {
+        format!("cannot listen on {}; stop the server that has it, or name another --socket", path.display())
+    })
+}
+
+pub fn open(mut listener: TcpListener, socket: Option<UnixListener>, tls: Option<Tls>, role: watch::Receiver<Role>) {
     let ((callers, waiting), tls) = (mpsc::channel::<Caller>(64), tls.map(Arc::new));
     let (current, leaderless, cut_off) = (role.clone(), http::leaderless(), http::cut_off());
     let answer = Router::new().fallback(move |request: Request| {
@@ -77,10 +110,19 @@ pub fn open(mut listener: TcpListener, tls: Option<Tls>, role: watch::Receiver<R
         };
         router.oneshot(request)
     });
-    tokio::spawn(axum::serve(Callers(waiting, listener.local_addr()?), answer).into_future());
+    tokio::spawn(axum::serve(Callers(waiting), answer.into_make_service_with_connect_info::<Peer>()).into_future());
+    if let Some((mut socket, callers)) = socket.zip(Some(callers.clone())) {
+        tokio::spawn(async move {
+            loop {
+                let (stream, _) = axum::serve::Listener::accept(&mut socket).await;
+                let peer = Peer(stream.peer_cred().ok().map(|credentials| credentials.uid()));
+                _ = callers.send((Box::new(stream), peer)).await;
+            }
+        });
+    }
     tokio::spawn(async move {
         loop {
-            let (stream, from) = axum::serve::Listener::accept(&mut listener).await;
+            let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
             // Replies are small, and Nagle's algorithm would hold a streamed log back.
             _ = stream.set_nodelay(true);
             let (role, tls, callers) = (role.clone(), tls.clone(), callers.clone());
@@ -90,9 +132,8 @@ pub fn open(mut listener: TcpListener, tls: Option<Tls>, role: watch::Receiver<R
                     Some(tls) => Box::new(timeout(HANDSHAKE_PATIENCE, tls.acceptor().accept(stream)).await.ok()?.ok()?),
                     None => Box::new(stream),
                 };
-                callers.send((stream, from)).await.ok()
+                callers.send((stream, Peer(None))).await.ok()
             });
         }
     });
-    Ok(())
 }

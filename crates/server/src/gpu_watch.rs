@@ -26,6 +26,14 @@ impl GpuWatch {
         Some(GpuWatch { gpus: Arc::new(gpus), executor: engine.runner.local()?.clone(), engine, turn: Arc::default() })
     }
 
+    /// The highest among some GPUs, in percent, if all of them say.
+    pub async fn load(&self, devices: Vec<u16>) -> Option<u32> {
+        let gpus = self.gpus.clone();
+        let loads =
+            tokio::task::spawn_blocking(move || devices.iter().map(|&gpu| gpus.load(gpu)).collect::<Option<Vec<_>>>());
+        loads.await.ok()??.into_iter().max()
+    }
+
     async fn look(&self) -> Vec<ForeignUse> {
         let (gpus, executor) = (self.gpus.clone(), self.executor.clone());
         tokio::task::spawn_blocking(move || gpus.foreign_use(&executor)).await.unwrap_or_default()

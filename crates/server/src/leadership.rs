@@ -13,7 +13,8 @@ use crate::door::Role;
 use crate::engine::{Engine, Start};
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
-use crate::{Options, http, runner};
+use crate::notebooks::Notebooks;
+use crate::{Options, http, runner, silence};
 
 const STAND_EVERY: Duration = Duration::from_millis(250);
 /// After failing to take up the lead. It gives another standby its chance.
@@ -122,7 +123,11 @@ impl Server<'_> {
         if let Some(file) = self.config_file.clone() {
             term.spawn(file.keep_applying(started.handle.clone(), started.config_digest));
         }
-        self.role.send_replace(Role::Leading(http::router(started.handle, gpu_watch, self.info, stop), term));
+        let notebooks = Arc::new(Notebooks::new(started.handle.clone(), gpu_watch.clone(), term.clone()));
+        term.spawn(notebooks.clone().keep_pausing());
+        term.spawn(silence::keep_listening(started.handle.clone()));
+        let router = http::router(started.handle, gpu_watch, notebooks, self.info, stop);
+        self.role.send_replace(Role::Leading(router, term));
         ready()?;
         if is_shared {
             tracing::info!("leading, at {}", self.address);

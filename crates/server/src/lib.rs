@@ -1,5 +1,6 @@
 //! The server: one engine task that owns the scheduler, and the HTTP API in front of it.
 
+mod access;
 mod config_file;
 mod door;
 mod engine;
@@ -7,8 +8,12 @@ mod gpu_watch;
 pub mod home;
 mod http;
 mod leadership;
+mod notebooks;
+mod registry;
 mod runner;
+mod silence;
 mod statuses;
+mod submission;
 mod tls;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -27,12 +32,14 @@ use self::leadership::Server;
 use self::tls::Tls;
 pub use self::tls::set_up_tls;
 
-/// The one user so far, who holds the token in `server.json`.
+/// The first user, who holds the token in `server.json`.
 const ADMIN: &str = "admin";
 
 pub struct Options {
     pub home: Home,
     pub listen: String,
+    /// A Unix socket to listen on as well, whose callers are known by their Unix accounts.
+    pub socket: Option<PathBuf>,
     /// How the other servers on the database reach this one, as `host:port`.
     pub advertise: Option<String>,
     pub database: Option<String>,
@@ -53,6 +60,7 @@ impl Options {
         Options {
             home,
             listen: "127.0.0.1:0".to_owned(),
+            socket: None,
             advertise: None,
             database: None,
             on_kubernetes: false,
@@ -93,6 +101,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let tenancy = home.occupy(if let Location::Sqlite(path) = &location { Some(path) } else { None })?;
     let listener = tokio::net::TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("cannot listen on `{listen}`; choose another --listen address"))?;
+    let socket = options.socket.as_deref().map(door::bind_socket).transpose()?;
     raise_file_limit();
 
     let bound = listener.local_addr()?;
@@ -104,7 +113,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         .clone()
         .unwrap_or_else(|| if bound.ip().is_unspecified() { by_name() } else { bound.to_string() });
     let role = watch::Sender::new(Role::Leaderless);
-    door::open(listener, tls, role.subscribe())?;
+    door::open(listener, socket, tls, role.subscribe());
 
     let announce = || {
         tenancy.publish(&info)?;

@@ -31,6 +31,13 @@ impl Runner {
         if let Runner::Local(executor) = self { Some(executor) } else { None }
     }
 
+    pub fn log_limit(&self) -> u64 {
+        match self {
+            Runner::Local(executor) => executor.log_limit(),
+            Runner::Kubernetes(executor) => executor.log_limit(),
+        }
+    }
+
     pub fn kubernetes(&self) -> Option<&KubeExecutor> {
         if let Runner::Kubernetes(executor) = self { Some(executor) } else { None }
     }

@@ -3,9 +3,10 @@
 use allot_api::job::JobFile;
 use allot_api::status::{ArrayStatus, JobStatus};
 use allot_core::job::{Job, State};
-use allot_core::{JobId, Refusal};
+use allot_core::{JobId, Refusal, WorkerId};
 use allot_store::{Filter, StoredJob};
 
+use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle};
 
 /// Which of an array's members speaks for it: one that is active, else one that went wrong.
@@ -30,6 +31,28 @@ impl Handle {
     /// A job as last stored. For an array's id, its first member.
     pub async fn job(&self, id: JobId) -> Result<StoredJob, Failure> {
         self.stored(Filter { id: Some(id), ..Filter::default() }, id).await
+    }
+
+    pub async fn log_length(&self, worker: WorkerId) -> Result<u64, Failure> {
+        Ok(match self.runner.local() {
+            Some(executor) => std::fs::metadata(executor.log_path(worker)).map_or(0, |file| file.len()),
+            None => self.logs.end(worker).await?.length,
+        })
+    }
+
+    /// To a caller who may not even see its outline, it does not exist.
+    pub async fn job_for(&self, caller: &Caller, id: JobId) -> Result<StoredJob, Failure> {
+        let stored = self.job(id).await?;
+        Ok(Some(stored)
+            .filter(|it| caller.may(Right::SeeOutline(&it.job.spec)))
+            .ok_or_else(|| Refusal::no_such_job(id))?)
+    }
+
+    pub async fn status_for(&self, caller: &Caller, id: JobId) -> Result<JobStatus, Failure> {
+        let first = self.job_for(caller, id).await?;
+        let is_open = caller.may(Right::SeeJob(&first.job.spec));
+        let status = self.status_from(first, id).await?;
+        Ok(if is_open { status } else { status.outline() })
     }
 
     pub async fn describe(&self, stored: Vec<StoredJob>) -> Result<Vec<JobStatus>, Failure> {
@@ -57,7 +80,10 @@ impl Handle {
     }
 
     pub async fn status(&self, id: JobId) -> Result<JobStatus, Failure> {
-        let first = self.job(id).await?;
+        self.status_from(self.job(id).await?, id).await
+    }
+
+    async fn status_from(&self, first: StoredJob, id: JobId) -> Result<JobStatus, Failure> {
         if first.job.id == id {
             return Ok(self.describe(vec![first]).await?.remove(0));
         }

@@ -8,8 +8,8 @@ use allot_core::executor::Environment;
 use allot_core::job::Job;
 use serde_json::to_string;
 
-use crate::Result;
 use crate::sql::{Connection, Value, sql};
+use crate::{Paperwork, Result};
 
 pub(crate) const LAYOUT: &str = "layout";
 
@@ -27,6 +27,7 @@ pub struct Batch<'a> {
     pub outbox: &'a Outbox,
     pub submitted: &'a BTreeMap<JobId, Submitted>,
     pub settings: &'a BTreeMap<&'static str, String>,
+    pub paperwork: &'a Paperwork,
 }
 
 impl Batch<'_> {
@@ -35,6 +36,7 @@ impl Batch<'_> {
         self.write_submissions(connection).await?;
         self.write_changes(connection).await?;
         self.write_jobs(connection).await?;
+        self.paperwork.write(connection).await?;
         let put = ("INSERT INTO lore VALUES", "ON CONFLICT (topic) DO UPDATE SET lesson = excluded.lesson");
         let lesson = |topic| Ok([to_string(topic)?.into(), to_string(&self.cell.lesson(topic))?.into()]);
         connection.insert(put, self.outbox.learned.iter().map(lesson)).await?;

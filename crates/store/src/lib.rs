@@ -5,6 +5,7 @@ mod election;
 mod location;
 mod logs;
 mod reader;
+mod records;
 mod sql;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,8 @@ pub use self::batch::{Batch, Submitted};
 pub use self::election::{Candidate, Election};
 pub use self::location::Location;
 pub use self::logs::{LogEnd, Logs};
-pub use self::reader::{Filter, Reader, StoredJob};
+pub use self::reader::{Filter, Reader, Scope, StoredJob};
+pub use self::records::{Deed, Paperwork};
 pub use self::writer::Store;
 
 #[derive(Debug, thiserror::Error)]

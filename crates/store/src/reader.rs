@@ -2,13 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use allot_core::cell::Change;
 use allot_core::executor::Environment;
 use allot_core::job::{Job, State};
+use allot_core::layout::Layout;
 use allot_core::{JobId, Time};
 use serde_json::from_str;
 
 use crate::Result;
 use crate::sql::{Pool, Statement, sql};
+
+/// Jobs that are this user's, or in any of these workspaces or allocations.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub user: String,
+    pub workspaces: Vec<String>,
+    pub allocations: Vec<String>,
+}
 
 /// Jobs that meet every condition that is set.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +32,9 @@ pub struct Filter {
     pub workspace: Option<String>,
     pub allocation: Option<String>,
     pub queue: Option<String>,
+    pub within: Option<Scope>,
+    /// Only those that had not ended before this.
+    pub live_since: Option<Time>,
     /// Only those past this one, in the order listed.
     pub after: Option<JobId>,
     pub newest_first: bool,
@@ -63,6 +76,18 @@ impl Filter {
         for (column, value) in equal.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?))) {
             select.push(" AND s.").push(column).push(" = ").push_bind(value);
         }
+        if let Some(Scope { user, workspaces, allocations }) = &self.within {
+            select.push(" AND (s.user_name = ").push_bind(&**user);
+            for (column, names) in [("workspace", workspaces), ("allocation", allocations)] {
+                if !names.is_empty() {
+                    select.push(" OR s.").push(column).push(" IN ").push_list(names.iter().map(String::as_str));
+                }
+            }
+            select.push(")");
+        }
+        if let Some(since) = self.live_since {
+            select.push(" AND (ended_at IS NULL OR ended_at >= ").push_bind(since.0).push(")");
+        }
         if let Some(after) = self.after {
             select.push(if self.newest_first { " AND id < " } else { " AND id > " }).push_bind(after.0);
         }
@@ -99,6 +124,22 @@ impl Reader {
         let select = members(id, "SELECT max(ended_at) FROM jobs WHERE id BETWEEN $1 AND $2");
         let (at,): (Option<i64>,) = self.0.row(select).await?;
         Ok(at.map(|at| Time(at as u64)))
+    }
+
+    /// Shows the layouts that were in force in a period, oldest first, each with the moment from which it was.
+    pub async fn layouts(&self, from: Time, to: Time, mut see: impl FnMut(Time, &Layout)) -> Result<()> {
+        let all = r#"SELECT sequence, at FROM history WHERE substr(change, 1, 10) = '{"layout":' ORDER BY sequence"#;
+        let all: Vec<(i64, i64)> = self.0.rows(sql(all)).await?;
+        let first = all.iter().rposition(|&(_, at)| Time(at as u64) <= from).unwrap_or(0);
+        // One at a time, since that of a large cluster is megabytes long.
+        for &(sequence, at) in all[first..].iter().filter(|&&(_, at)| Time(at as u64) <= to) {
+            let (text,): (String,) =
+                self.0.row(sql("SELECT change FROM history WHERE sequence = $1").bind(sequence)).await?;
+            if let Change::Layout(layout) = from_str(&text)? {
+                see(Time(at as u64), &layout);
+            }
+        }
+        Ok(())
     }
 
     /// A submission's request, with the environment that was taken out of it.

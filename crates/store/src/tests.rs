@@ -114,6 +114,7 @@ impl Bench {
             cell: self.scheduler.cell(),
             outbox: &outbox,
             submitted: &self.submitted,
+            paperwork: &Default::default(),
             settings: &BTreeMap::new(),
         };
         self.store.commit(batch).await

@@ -50,8 +50,11 @@ pub async fn run(args: Args) -> Result<()> {
         // Dropping this stops the server, however the show ends.
         let _quit = quit;
         let ServerInfo { url, token, .. } = is_ready.await?;
-        let demo =
-            Demo { client: Client::new(Source::Fixed { urls: vec![url], token })?, folder: folder.path(), pause };
+        let demo = Demo {
+            client: Client::new(Source::Fixed { urls: vec![url], token, ca_file: None })?,
+            folder: folder.path(),
+            pause,
+        };
         let told = tokio::select!(told = demo.tell() => told, () = interrupts.next() => Err(anyhow::anyhow!("the demo was interrupted")));
         told.and(demo.clear().await)
     };

@@ -1,15 +1,17 @@
 //! Commands that show jobs.
 
 use allot_api::query::JobFilter;
-use allot_api::status::{AttemptFacts, AttemptStatus, JobStatus, WorkerStatus};
+use allot_api::status::{AttemptFacts, AttemptStatus, JobFacts, JobStatus, WorkerStatus};
 use allot_core::job::State;
-use allot_core::units::{bytes, count};
+use allot_core::units::count;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use crate::connect;
 use crate::follow::Follower;
 use crate::output::{self, text};
+
+const BLOCKERS_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
@@ -92,8 +94,19 @@ fn elapsed(from: Timestamp, to: Option<Timestamp>) -> String {
     output::duration(to.unwrap_or_else(Timestamp::now).duration_since(from).as_secs_f64())
 }
 
-fn moment(time: Timestamp) -> String {
+pub fn moment(time: Timestamp) -> String {
     time.strftime("%F %T UTC").to_string()
+}
+
+fn size(job: &JobStatus) -> String {
+    format!("{}; {}", count(job.facts.workers as usize, "worker"), output::size_of(job.facts.size))
+}
+
+/// All that may be said of another team's job.
+fn outline(job: &JobStatus) -> String {
+    let JobFacts { id, state, priority, user, .. } = &job.facts;
+    let priority = text(&priority.as_ref().map(|priority| format!(" at priority {priority}")));
+    format!("job {id} of {} is {state}{priority}: {}", if job.hidden { "another team" } else { user }, size(job))
 }
 
 /// `job 7 ended as failed: it exited with code 3`
@@ -101,6 +114,7 @@ pub fn verdict(job: &JobStatus) -> String {
     let (id, state) = (&job.facts.id, &job.facts.state);
     let cause = job.facts.reason.as_ref().map(|reason| format!(": {}", reason.message)).unwrap_or_default();
     match &job.array {
+        _ if job.hidden => outline(job),
         Some(_) if job.facts.has_ended() => format!("array {id} ended with {}", members(job)),
         Some(_) => format!("array {id} has {}{cause}", members(job)),
         None if job.facts.has_ended() => format!("job {id} ended as {state}{cause}"),
@@ -172,28 +186,25 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
     if json {
         return output::json(&job);
     }
-    let (facts, size) = (&job.facts, job.facts.size);
-    let memory = if size.memory > 0 { bytes(size.memory) } else { "none reserved".to_owned() };
+    let facts = &job.facts;
+    if job.hidden {
+        return output::line(&outline(&job));
+    }
     output::fields([
         ("id", facts.id.clone()),
         ("name", facts.name.clone()),
+        ("description", text(&job.description)),
         ("state", facts.state.clone()),
         ("members", members(&job)),
         ("reason", text(&facts.reason.as_ref().map(|reason| &reason.message))),
         ("exit code", text(&facts.exit_code)),
+        ("warnings", job.warnings.join("; ")),
+        ("user", facts.user.clone()),
         ("workspace", facts.workspace.clone()),
         ("allocation", facts.allocation.clone()),
         ("queue", text(&facts.queue)),
         ("priority", text(&facts.priority)),
-        (
-            "size",
-            format!(
-                "{}; GPUs {}, CPUs {}, memory {memory}",
-                count(facts.workers as usize, "worker"),
-                size.gpus,
-                size.cpus
-            ),
-        ),
+        ("size", size(&job)),
         ("time limit", text(&facts.time_limit.map(output::duration))),
         ("command", shlex::try_join(job.command.iter().map(String::as_str))?),
         ("folder", text(&job.workdir)),
@@ -215,13 +226,27 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
 }
 
 pub async fn why(id: &str, json: bool) -> Result<()> {
-    let job = connect::existing().await?.status(id).await?;
-    if json { output::json(&job) } else { output::line(&verdict(&job)) }
+    let client = connect::existing().await?;
+    let job = client.status(id).await?;
+    if json {
+        return output::json(&job);
+    }
+    output::line(&verdict(&job))?;
+    for id in job.facts.reason.iter().flat_map(|reason| &reason.blockers).take(BLOCKERS_SHOWN) {
+        // It may be in an allocation that the caller does not see.
+        if let Ok(blocker) = client.status(id).await {
+            output::line(&format!("  {}", outline(&blocker)))?;
+        }
+    }
+    Ok(())
 }
 
 pub async fn logs(LogArgs { id, follow, attempt, worker }: LogArgs, json: bool) -> Result<()> {
     let client = connect::existing().await?;
     let job = client.status(&id).await?;
+    if job.hidden {
+        bail!("job {id} is another team's, so its log is not yours to read");
+    }
     let latest = job.attempts.last().map_or(0, |last| last.facts.number);
     if let Some(attempt) = attempt.filter(|&attempt| attempt == 0 || attempt > latest && job.array.is_none() && !follow)
     {

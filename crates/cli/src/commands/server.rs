@@ -19,6 +19,7 @@ use crate::connect::{self, Source};
 use crate::output;
 use crate::signals::Interrupts;
 
+const SYSTEM_HOME: &str = "/var/lib/allot";
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -41,6 +42,12 @@ pub struct ServeArgs {
     /// Port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7700", overrides_with = "listen")]
     listen: String,
+    /// Also listen on this Unix socket, where users are known by their Unix accounts
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// Be this machine's server: the socket is /run/allot/allot.sock, and ALLOT_HOME defaults to /var/lib/allot
+    #[arg(long)]
+    system: bool,
     /// sqlite://PATH, or postgres://HOST/NAME, which several servers may share [default: allot.db in ALLOT_HOME]
     #[arg(long, value_name = "URL", env = "ALLOT_DATABASE", hide_env_values = true)]
     database: Option<String>,
@@ -91,7 +98,11 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
     let ConfigFlags { config, prune, force } = args.config;
     let database = args.database.filter(|url| !url.is_empty());
     let options = Options {
-        home: Home::from_environment()?,
+        home: match connect::variable("ALLOT_HOME") {
+            None if args.system => Home::at(SYSTEM_HOME.as_ref())?,
+            _ => Home::from_environment()?,
+        },
+        socket: args.socket.or(args.system.then(|| connect::SYSTEM_SOCKET.into())),
         listen: args.listen,
         advertise: args.advertise,
         on_kubernetes: args.executor == "kubernetes",
@@ -158,7 +169,7 @@ async fn stop(json: bool) -> Result<()> {
     // So that the next command may start another at once.
     let is_gone = async || match &source {
         Source::Home(home) => !home.is_occupied() || home.running_server().is_some_and(|info| info.pid != status.pid),
-        Source::Fixed { .. } => {
+        Source::Fixed { .. } | Source::Socket(_) => {
             !client.once::<ServerStatus>(&["server"]).await.is_ok_and(|now| now.started_at == status.started_at)
         }
     };
@@ -197,6 +208,12 @@ async fn describe(client: &Client, json: bool) -> Result<()> {
         ("executor", status.executor),
         ("containers", status.container_runtime.unwrap_or("none".to_owned())),
         ("memory requests", if status.enforces_memory { "enforced" } else { "counted, but not enforced" }.to_owned()),
+        (
+            "accounts",
+            output::text(
+                &status.shared_account.map(|name| format!("not root, so all users' jobs share Unix account {name}")),
+            ),
+        ),
         ("unfinished jobs", status.jobs.to_string()),
         ("conflicts", status.conflicts.to_string()),
         ("troubles", status.troubles.join("; ")),

@@ -97,7 +97,7 @@ fn a_client_elsewhere_uses_the_url_and_token() {
     let (site, mut elsewhere) = (Site::new(), Site::without_server());
     let info = site.info().unwrap();
     elsewhere.env = vec![("ALLOT_URL", info.url.into()), ("ALLOT_TOKEN", "wrong".into())];
-    assert_says(&elsewhere.refusal("run -- true"), &["token is missing or wrong"]);
+    assert_says(&elsewhere.refusal("run -- true"), &["token is missing, wrong or revoked"]);
     elsewhere.env[1].1 = info.token.into();
     assert_eq!(elsewhere.allot("run -- echo hello"), "hello\n");
     assert!(!elsewhere.home().exists());

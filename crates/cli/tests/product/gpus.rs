@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::site::{AWAIT_GO, Guard, Site, assert_says, is_alive};
 
-fn site_with_gpus() -> Site {
+pub fn site_with_gpus() -> Site {
     let mut site = Site::without_server();
     site.write("nvml.c", include_str!("nvml.c"));
     let built = Command::new("cc")
@@ -15,6 +15,7 @@ fn site_with_gpus() -> Site {
         .status();
     assert!(built.unwrap().success());
     site.env = vec![("LD_LIBRARY_PATH", site.path("").into()), ("NVML_PROCESSES", site.path("processes").into())];
+    site.env.push(("NVML_LOAD", site.path("load").into()));
     site.start();
     site
 }

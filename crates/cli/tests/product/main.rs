@@ -16,4 +16,5 @@ mod recovery;
 mod run;
 mod simulation;
 mod site;
+mod teams;
 mod tls;

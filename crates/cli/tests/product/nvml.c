@@ -28,3 +28,15 @@ int nvmlDeviceGetComputeRunningProcesses_v3(size_t device, unsigned *count, stru
     *count = found;
     return found > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
+
+/* The "DEVICE PERCENT" lines of the file that NVML_LOAD names. */
+int nvmlDeviceGetUtilizationRates(size_t device, unsigned rates[2]) {
+    unsigned index, percent;
+    FILE *list = fopen(getenv("NVML_LOAD"), "r");
+    rates[0] = rates[1] = 0;
+    while (list && fscanf(list, "%u %u", &index, &percent) == 2) {
+        if (index + 1 == device) rates[0] = percent;
+    }
+    if (list) fclose(list);
+    return SUCCESS;
+}

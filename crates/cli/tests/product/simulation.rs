@@ -1,11 +1,9 @@
 //! `allot sim`: runs, comparisons and the HTML report.
 
-use std::process::Command;
-
 use serde_json::json;
 
 use crate::examples::EXAMPLES;
-use crate::site::{Said, Site, assert_says};
+use crate::site::{Site, assert_says};
 
 const ONE_AT_A_TIME: &str = "nodes: [{name: n1, gpus: 1}]\njobs: [{name: a, gpus: 1, duration: 100, array: 0-1}]\n";
 
@@ -85,12 +83,7 @@ fn chromium_draws_the_report_with_nothing_fetched_and_a_traces_text_as_text() {
     site.write("a.yaml", ONE_AT_A_TIME);
     site.allot("sim compare a.yaml --vary order=fifo,fair --trace '<b>.csv' --report r.html");
 
-    let mut browser = Command::new("chromium");
-    browser.args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]);
-    browser.args(["--disable-background-networking", "--disable-component-update", "--dump-dom"]);
-    browser.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-    browser.arg(format!("--user-data-dir={}", site.path("profile").display())).arg(site.path("r.html"));
-    let page = Said::from(browser.env("HOME", site.path("")).output().unwrap()).out;
+    let page = site.page(site.path("r.html"));
 
     assert_eq!(page.matches("<svg").count(), 4, "{page}");
     assert_says(

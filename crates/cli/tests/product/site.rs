@@ -246,6 +246,21 @@ impl Site {
         eventually(&format!("{text:?} in the log of job {id}"), || self.logs(id).contains(text).then_some(()));
     }
 
+    /// What Chromium makes of a file or an address.
+    pub fn page(&self, place: impl AsRef<std::ffi::OsStr>) -> String {
+        let mut browser = Command::new("chromium");
+        browser.args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]);
+        browser.args([
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--no-proxy-server",
+            "--dump-dom",
+        ]);
+        browser.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        browser.arg(format!("--user-data-dir={}", self.path("profile").display())).arg(place);
+        Said::from(browser.env("HOME", self.path("")).output().unwrap()).out
+    }
+
     pub fn files_in_home(&self) -> Vec<PathBuf> {
         fn walk(folder: &Path) -> Vec<PathBuf> {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());

@@ -26,6 +26,11 @@ pub enum Edit {
         queue: String,
         heir: Option<String>,
     },
+    /// Gives a queue all that its allocation has of these nodes.
+    MoveNodes {
+        queue: QueueId,
+        nodes: Vec<String>,
+    },
     /// Binds a workspace to an allocation or grants it a queue; or takes that back.
     Access {
         workspace: String,
@@ -91,6 +96,7 @@ impl Editor<'_> {
                 self.retire_queue(id, Some(heir));
                 Ok(())
             }
+            Edit::MoveNodes { queue, nodes } => nodes.iter().try_for_each(|node| self.move_node(node, *queue)),
             Edit::Access { workspace, allocation, queue, granted } => {
                 self.set_access(workspace, self.layout.allocation_named(allocation)?, queue.as_deref(), *granted)
             }
@@ -102,6 +108,20 @@ impl Editor<'_> {
                 Ok(())
             }
         }
+    }
+
+    fn move_node(&mut self, name: &str, to: QueueId) -> Result<(), Refusal> {
+        let (node, layout) = (self.layout.node_named(name)?, &self.layout);
+        if layout[to].retired || layout[to].kind == QueueKind::Shared {
+            refuse!(Invalid, "{} cannot hold nodes; name `default` or a custom queue", layout.title(to));
+        }
+        let owners = layout[node].slices.iter().map(|slice| slice.queue);
+        let owners: Vec<QueueId> = owners.filter(|&owner| layout[owner].allocation == layout[to].allocation).collect();
+        if owners.is_empty() {
+            refuse!(Invalid, "node `{name}` is not in allocation `{}`; add it there", layout.allocation_of(to).name);
+        }
+        owners.into_iter().for_each(|owner| self.layout.hand_over_all(node, Some(owner), Some(to)));
+        Ok(())
     }
 
     pub(super) fn dissolve(&mut self, id: AllocationId) -> Result<(), Refusal> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Allocation, Layout};
 use crate::resources::Resources;
 use crate::units::WHOLE;
-use crate::{AllocationId, Time};
+use crate::{AllocationId, Span, Time};
 
 /// Amounts are in millionths of the currency.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,22 +26,39 @@ pub struct Term {
     pub price: Option<Price>,
 }
 
+/// Money, summed exactly. It is rounded only when it is read, so that many short terms lose no more than one long one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Charge(u128);
+
+impl Charge {
+    pub fn add(&mut self, price: &Price, size: Resources, length: Span) {
+        let hourly =
+            u128::from(size.gpu) * u128::from(price.gpu_hour) + u128::from(size.cpu) * u128::from(price.cpu_hour);
+        self.0 = self.0.saturating_add(hourly.saturating_mul(length.0.into()));
+    }
+
+    /// Rounded down.
+    pub fn millionths(self) -> u128 {
+        self.0 / (u128::from(WHOLE) * 3_600_000)
+    }
+}
+
 impl Allocation {
     /// What a project owes for this allocation over a period: millionths, by currency.
     pub fn bill(&self, project: &str, from: Time, to: Time) -> BTreeMap<&str, u128> {
-        let mut owed: BTreeMap<&str, u128> = BTreeMap::new();
-        let ends = self.terms.iter().skip(1).map(|next| next.from).chain([Time::NEVER]);
-        for (term, end) in self.terms.iter().zip(ends).filter(|(term, _)| term.project == project) {
+        let mut owed: BTreeMap<&str, Charge> = BTreeMap::new();
+        for (term, start, end) in self.terms_between(from, to).filter(|(term, ..)| term.project == project) {
             let Some(price) = &term.price else { continue };
-            let hourly = u128::from(term.size.gpu) * u128::from(price.gpu_hour)
-                + u128::from(term.size.cpu) * u128::from(price.cpu_hour);
-            let length = end.min(to) - term.from.max(from);
-            let total = owed.entry(&price.currency).or_default();
-            *total = total.saturating_add(hourly.saturating_mul(length.0.into()));
+            owed.entry(&price.currency).or_default().add(price, term.size, end - start);
         }
-        // Dividing last keeps the terms' remainders.
-        owed.values_mut().for_each(|total| *total /= u128::from(WHOLE) * 3_600_000);
-        owed
+        owed.into_iter().map(|(currency, charge)| (currency, charge.millionths())).collect()
+    }
+
+    /// Each term with the part of a period that it covers.
+    pub fn terms_between(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
+        let ends = self.terms.iter().skip(1).map(|next| next.from).chain([Time::NEVER]);
+        let parts = self.terms.iter().zip(ends).map(move |(term, end)| (term, term.from.max(from), end.min(to)));
+        parts.filter(|(_, start, end)| start <= end)
     }
 }
 

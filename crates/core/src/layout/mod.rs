@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::diff::differences;
 pub use self::edit::{Edit, check_name};
-pub use self::ledger::{Price, Term};
+pub use self::ledger::{Charge, Price, Term};
 pub use self::policies::{Limit, Limits, LimitsByName, Policies, Share, WHOLE_QUEUE, percent};
 pub use self::spec::*;
 use crate::job::Kind;

@@ -21,6 +21,14 @@ impl Scheduler {
         }
     }
 
+    /// For an attempt that has printed nothing for as long as its job allows.
+    pub fn stop_silent(&mut self, now: Time, id: JobId, attempt: u32) {
+        let is_it = |job: &&Job| job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none());
+        if let Some(silence) = self.cell.job(id).filter(is_it).and_then(|job| job.spec.silence) {
+            self.cell.stop(now, id, StopCause::Silent(silence));
+        }
+    }
+
     /// Takes waiting jobs out of line, or puts them back in their old place.
     pub fn hold(&mut self, now: Time, id: JobId, held: bool) -> Result<(), Refusal> {
         if self.members(id, Job::is_pending).is_empty() {

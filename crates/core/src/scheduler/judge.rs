@@ -82,6 +82,13 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
             let cause = format!("it reached its time limit of {}", job.limit());
             return end(Outcome::TimedOut, State::TimedOut, Some(cause));
         }
+        Some(StopCause::Silent(silence)) if !beat_our_signal && lost.is_none() => {
+            let cause = Some(format!("it printed nothing for {}", silence.limit));
+            return match silence.then {
+                OnPreempt::Requeue => requeue(Outcome::TimedOut, cause, strikes, None),
+                OnPreempt::End => end(Outcome::TimedOut, State::TimedOut, cause),
+            };
+        }
         Some(StopCause::Evict(by)) if !beat_our_signal => {
             let cause = Some(
                 by.map_or("a forced change of capacity evicted it".to_owned(), |by| format!("job {by} evicted it")),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Scheduler;
 use crate::cell::{Change, Feasibility, Submission};
 use crate::explain::never_fits;
-use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, State};
+use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State};
 use crate::layout::{Defaults, InstanceType};
 use crate::refusal::quoted;
 use crate::resources::{Counters, Demand, Group, Resources, Shape};
@@ -42,6 +42,7 @@ pub struct Request {
     pub selector: std::collections::BTreeMap<String, String>,
     pub time_limit: Option<Span>,
     pub max_wait: Option<Span>,
+    pub silence: Option<Silence>,
     pub grace: Option<Span>,
     pub on_preempt: Option<OnPreempt>,
     pub borrow: Option<bool>,
@@ -107,6 +108,7 @@ impl Scheduler {
             shape: self.cell.mix(queue).shared(shape),
             time_limit: layout.time_limit_in(queue, request.kind, request.time_limit)?,
             max_wait: request.max_wait,
+            silence: request.silence,
             grace: request.grace.unwrap_or(DEFAULT_GRACE),
             on_preempt: request.on_preempt,
             borrow: request.borrow,

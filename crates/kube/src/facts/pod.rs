@@ -126,6 +126,11 @@ impl Pod {
         self.labels.get(key).or(self.annotations.get(key)).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    /// The keys of its labels and annotations that are meant for us.
+    pub fn setting_keys(&self) -> impl Iterator<Item = &str> {
+        self.labels.keys().chain(self.annotations.keys()).map(String::as_str).filter(|key| key.starts_with("allot/"))
+    }
+
     pub fn gang(&self) -> Option<GangName<'_>> {
         GANG_LABELS.iter().filter(|_| self.is_outsider).find_map(|(name, size)| {
             Some(GangName { key: Key::new(&self.key.namespace, self.setting(name)?), size: self.setting(size) })

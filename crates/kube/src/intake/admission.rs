@@ -18,7 +18,17 @@ use crate::facts::{Peers, Pod};
 use crate::mirror::Mirror;
 
 /// Whose jobs they are in lists and limits. Kubernetes does not record who made a pod.
-const USER: &str = "kubernetes";
+pub const POD_USER: &str = "kubernetes";
+const LABELS: [&str; 8] = [
+    "allot/allocation",
+    "allot/queue",
+    "allot/priority",
+    "allot/borrow",
+    "allot/gpu-model",
+    "allot/time-limit",
+    "allot/gang",
+    "allot/gang-size",
+];
 
 pub struct Context<'a> {
     pub shared: &'a Arc<Shared>,
@@ -58,6 +68,10 @@ impl Context<'_> {
     }
 
     fn file(&self, name: &str, pods: &[Arc<Pod>]) -> Result<JobFile, Refusal> {
+        if let Some(key) = pods.iter().flat_map(|pod| pod.setting_keys()).find(|key| !LABELS.contains(key)) {
+            let known = LABELS.map(|label| &label["allot/".len()..]);
+            return Err(Refusal::unknown("`allot/` label", &key["allot/".len()..], known));
+        }
         let borrow = setting(pods, "allot/borrow")?
             .map(|word| keyword("`allot/borrow`", word, &[("true", true), ("false", false)]));
         Ok(JobFile {
@@ -78,7 +92,7 @@ impl Context<'_> {
 
     pub fn admit(&self, scheduler: &mut Scheduler, name: &str, pods: &[Arc<Pod>]) -> Result<(JobId, JobFile), Refusal> {
         let file = self.file(name, pods)?;
-        let mut request = file.request(USER, str::parse)?;
+        let mut request = file.request(POD_USER, str::parse)?;
         let demand = |pod: &Pod| {
             let (size, counters) = pod.needs.split(&self.settings.gpu_resource);
             Demand { size, counters, rules: Some(self.mirror.rules(pod.peer()).into()) }

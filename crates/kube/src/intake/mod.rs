@@ -18,6 +18,7 @@ use allot_core::executor::Executor;
 use allot_core::job::StopCause;
 use allot_core::{JobId, Scheduler, Time, WorkerId};
 
+pub use self::admission::POD_USER;
 use self::nodes::Nodes;
 use self::outsiders::Outsiders;
 use self::reasons::Reasons;

@@ -134,7 +134,7 @@ impl Worker {
 
     async fn delete(&self, pod: &Pod) {
         let (client, kill_at) = (&self.shared.client, self.wishes.borrow().kill_at.unwrap_or(Time(0)));
-        if self.is_outside && pod.deletion.is_none() {
+        if self.is_outside && pod.deletion.is_none() && !lock(&self.shared.unwanted).contains(&self.id) {
             // So that a Job's `podFailurePolicy` can tell this from a failure.
             let condition = json!({"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": "allot stopped this pod"});
             _ = client.set_condition(&self.key, json!({"uid": pod.uid}), condition).await;

@@ -61,7 +61,7 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
         }
     };
     brief.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
-    brief.header.container.iter().for_each(|_| _ = std::fs::remove_file(brief.files.env_file()));
+    brief.header.container.iter().for_each(|container| _ = std::fs::remove_file(brief.files.env_file(container)));
     let ended = Entry::Ended { at: allot_lease::now(), end };
     // Leaving without this line would have a finished job run again, so a full disk is waited out.
     let record = loop {

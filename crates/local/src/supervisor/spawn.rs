@@ -1,8 +1,10 @@
 //! Starting the worker's command.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -14,7 +16,8 @@ use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
-use crate::protocol::{Brief, append_privately};
+use crate::account::look_as;
+use crate::protocol::Brief;
 use crate::{cgroup, program, variables};
 
 /// As a shell gives them.
@@ -23,17 +26,22 @@ const NOT_RUNNABLE: i32 = 126;
 
 /// Returns the main process's pid, and where its output comes out.
 pub fn start(brief: &Brief) -> Result<(i32, File), WorkerEnd> {
-    let (name, folder) = (&brief.argv[0], brief.workdir.clone().unwrap_or_else(variables::usual_folder));
+    let (name, account) = (&brief.argv[0], brief.account.as_ref());
     let search_path = match brief.header.container {
-        Some(_) => std::env::var("PATH").ok(),
+        Some(_) => std::env::var("PATH").ok().filter(|_| account.is_none()),
         None => brief.variables.get("PATH").cloned(),
     };
-    let found = program::check_folder(&folder).and_then(|()| program::locate(name, search_path.as_deref(), &folder));
-    let mut command =
-        Command::new(found.map_err(|refusal| WorkerEnd::Unlaunchable { code: NOT_FOUND, cause: refusal.message })?);
-    command.arg0(name).args(&brief.argv[1..]).current_dir(folder);
+    let found = look_as(account, || {
+        let folder = brief.workdir.clone().unwrap_or_else(|| variables::usual_folder(account));
+        program::check_folder(&folder)?;
+        Ok((program::locate(name, search_path.as_deref(), &folder)?, folder))
+    });
+    let (path, folder) =
+        found.map_err(|refusal| WorkerEnd::Unlaunchable { code: NOT_FOUND, cause: refusal.message })?;
+    let mut command = Command::new(path);
+    command.arg0(name).args(&brief.argv[1..]);
 
-    let output = prepare(&mut command, brief)
+    let output = prepare(&mut command, brief, folder)
         .map_err(|error| WorkerEnd::LaunchFault(format!("it could not be set up: {error}")))?;
     brief.umask.into_iter().for_each(|mask| _ = rustix::process::umask(Mode::from_raw_mode(mask)));
     let child = command.spawn().map_err(|error| {
@@ -51,10 +59,17 @@ pub fn start(brief: &Brief) -> Result<(i32, File), WorkerEnd> {
     Ok((child.id() as i32, output.into()))
 }
 
-fn prepare(command: &mut Command, brief: &Brief) -> io::Result<OwnedFd> {
-    if brief.header.container.is_some() {
+fn prepare(command: &mut Command, brief: &Brief, folder: String) -> io::Result<OwnedFd> {
+    let account = brief.account.as_ref();
+    if let Some(container) = &brief.header.container {
         let lines: String = brief.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
-        append_privately(&brief.files.env_file())?.write_all(lines.as_bytes())?;
+        let mut file =
+            File::options().write(true).create_new(true).mode(0o600).open(brief.files.env_file(container))?;
+        file.write_all(lines.as_bytes())?;
+        if let Some(account) = account {
+            account.give(file)?;
+            command.env_clear().envs(account.variables());
+        }
     } else {
         command.env_clear().envs(&brief.variables);
     }
@@ -63,6 +78,8 @@ fn prepare(command: &mut Command, brief: &Brief) -> io::Result<OwnedFd> {
         None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
     };
     rustix::io::ioctl_fionbio(&ours, true)?;
+    // Or it could not open /dev/stdout.
+    account.iter().try_for_each(|account| account.give(&theirs))?;
     let has_terminal = brief.terminal.is_some();
     command.stdin(if has_terminal { theirs.try_clone()?.into() } else { Stdio::null() });
     command.stdout(theirs.try_clone()?).stderr(theirs);
@@ -71,13 +88,21 @@ fn prepare(command: &mut Command, brief: &Brief) -> io::Result<OwnedFd> {
         command.process_group(0);
     }
     let group = brief.header.cgroup.as_ref().map(|group| cgroup::create(group, brief.memory)).transpose()?;
+    if account.is_none() {
+        command.current_dir(&folder);
+    }
     // A hook rules out the faster posix_spawn, so there is none unless it has work to do.
-    if has_terminal || group.is_some() {
+    if has_terminal || group.is_some() || account.is_some() {
+        let (switch, folder) = (account.map(|account| account.switcher(true)), CString::new(folder)?);
         let hook = move || {
             group.iter().try_for_each(|members| rustix::io::write(members, b"0").map(drop))?;
             if has_terminal {
                 rustix::process::setsid()?;
                 rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+            }
+            if let Some(switch) = &switch {
+                switch()?;
+                rustix::process::chdir(&*folder)?;
             }
             Ok(())
         };

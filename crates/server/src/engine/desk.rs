@@ -1,23 +1,23 @@
 //! The state that requests work on, and the requests that need more than one call to the scheduler.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_api::admin::Applied;
 use allot_api::job::JobFile;
 use allot_api::limits;
 use allot_core::cell::ForeignUse;
 use allot_core::executor::{Environment, Program};
 use allot_core::job::State;
-use allot_core::layout::{Edit, Machine, differences};
+use allot_core::layout::Machine;
 use allot_core::refusal::quoted;
 use allot_core::scheduler::Request;
 use allot_core::{JobId, Scheduler, Time, refuse};
 use allot_kube::KubeExecutor;
-use allot_store::{Reader, Store, Submitted};
+use allot_store::{Deed, Paperwork, Reader, Store, Submitted};
 
 use super::waiters::Waiters;
 use super::{ExecutorSettings, Failure};
+use crate::registry::{Record, Registry};
 
 pub struct NewJob {
     pub request: Request,
@@ -30,18 +30,15 @@ pub struct NewJob {
     pub launchable: Result<(), Failure>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct EditOptions {
-    pub force: bool,
-    pub dry_run: bool,
-}
-
 #[derive(Default)]
 pub struct Desk {
     pub scheduler: Scheduler,
     /// The same for a whole batch. It never goes back.
     pub now: Time,
     pub settings: ExecutorSettings,
+    pub registry: Arc<Registry>,
+    pub must_speak: Arc<BTreeSet<JobId>>,
+    pub(super) paperwork: Paperwork,
     /// Why the cluster file, as it is now, has not been applied.
     pub config_trouble: Option<String>,
     pub(super) pod_settings: Arc<allot_kube::Settings>,
@@ -70,6 +67,9 @@ impl Desk {
         let (saved, settings) = (store.load().await?, ExecutorSettings::load(store).await?);
         let pod_settings = allot_kube::Settings::new(&settings.kubernetes);
         self.pod_settings = pod_settings.map_err(<serde_json::Error as serde::de::Error>::custom)?.into();
+        self.registry = Registry::load(store).await?.into();
+        self.must_speak =
+            Arc::new(saved.jobs.iter().filter(|job| job.spec.silence.is_some()).map(|job| job.id.root()).collect());
         (self.scheduler, self.settings) = (Scheduler::restore(saved), settings);
         Ok(())
     }
@@ -82,6 +82,22 @@ impl Desk {
     /// It goes into the batch's commit.
     pub fn store_setting(&mut self, name: &'static str, value: String) {
         self.unstored_settings.insert(name, value);
+    }
+
+    /// `None` removes it.
+    pub fn put<T: Record>(&mut self, name: &str, value: Option<T>) {
+        let text = value.as_ref().map(|value| serde_json::to_string(value).expect("records always serialise"));
+        self.paperwork.records.insert((T::KIND, name.to_owned()), text);
+        let table = T::table(Arc::make_mut(&mut self.registry));
+        match value {
+            Some(value) => table.insert(name.to_owned(), value),
+            None => table.remove(name),
+        };
+    }
+
+    /// Notes who changed what, in the same commit as the change.
+    pub fn record(&mut self, user: &str, what: String) {
+        self.paperwork.deeds.push(Deed { at: self.now, user: user.to_owned(), what });
     }
 
     /// A copy to try a submission on.
@@ -104,12 +120,14 @@ impl Desk {
         launchable?;
         let (mut shape, cell) = (self.scheduler.shape(&request)?, self.scheduler.cell());
         if let Some(cluster) = &self.cluster {
-            let workspace = request.workspace.as_deref().map_or_else(|| cell.layout().only_workspace(), Ok)?.to_owned();
-            cell.layout().workspace_named(&workspace)?;
-            request.workspace = Some(workspace);
+            cell.layout().workspace_named(request.workspace.as_deref().unwrap_or_default())?;
             cluster.dress(&self.pod_settings, cell.next_id(), &mut request, &mut shape, &program)?;
         }
+        let must_speak = request.silence.is_some();
         let id = self.scheduler.submit_shaped(self.now, request, shape, ended)?;
+        if must_speak {
+            Arc::make_mut(&mut self.must_speak).insert(id);
+        }
         self.submitted.insert(id, Submitted { request: file, environment, idempotency_key });
         Ok(id)
     }
@@ -125,7 +143,16 @@ impl Desk {
         let Some(key) = &job.idempotency_key else { return Ok(None) };
         let is_same =
             |file: &str, environment: &Environment| file == job.file && environment.stated == job.environment.stated;
-        let (id, is_same) = match self.submitted.iter().find(|(_, other)| other.idempotency_key.as_ref() == Some(key)) {
+        let is_theirs = |id: JobId| {
+            let (cell, ended) = (self.scheduler.cell(), &self.scheduler.cell().outbox().finished);
+            let mut jobs = cell.members(id).chain(ended.iter().map(|job| &**job).filter(|job| job.id.root() == id));
+            jobs.next().is_some_and(|first| first.spec.user == job.request.user)
+        };
+        let (id, is_same) = match self
+            .submitted
+            .iter()
+            .find(|(id, other)| other.idempotency_key.as_ref() == Some(key) && is_theirs(**id))
+        {
             Some((&id, other)) => (id, is_same(&other.request, &other.environment)),
             None => {
                 let Some(id) = reader.submitted_with_key(&job.request.user, key).await? else { return Ok(None) };
@@ -143,48 +170,6 @@ impl Desk {
         Ok(Some(id))
     }
 
-    /// Changes the layout and the executor's settings together, or neither.
-    pub fn edit(
-        &mut self,
-        user: &str,
-        mut edit: Edit,
-        stated: ExecutorSettings,
-        options: EditOptions,
-    ) -> Result<Applied, Failure> {
-        let (cell, mut notes) = (self.scheduler.cell(), Vec::new());
-        let mut kept = self.settings.clone();
-        if let Edit::Apply { spec, prune } = &mut edit {
-            if *prune {
-                kept = ExecutorSettings::default();
-            }
-            if self.cluster.is_some() && !std::mem::take(&mut spec.nodes).is_empty() {
-                notes.push("pretend `nodes` are left out, since the cluster has its own".to_owned());
-            }
-        }
-        // Which resource is a GPU decides what the nodes have.
-        let pod_settings = allot_kube::Settings::new(&kept.kubernetes.clone().restated(stated.kubernetes.clone()))?;
-        let in_cluster = self.cluster.iter().flat_map(|cluster| cluster.machines(&pod_settings, cell));
-        let machines: Vec<Machine> = in_cluster.chain(self.this_machine.clone()).collect();
-        let layout = edit.perform(cell, &machines, user, self.now)?;
-        drop(machines);
-        let settings = kept.restated(stated, &layout)?;
-        let (pod_settings, restated) =
-            (allot_kube::Settings::new(&settings.kubernetes)?, settings.changes(&self.settings)?);
-        let mut changes = differences(cell.layout(), &layout);
-        changes.extend(restated.iter().map(|(name, _)| format!("{name} settings: changed")).chain(notes));
-        let upset = match options.dry_run {
-            true => self.scheduler.foresee(&layout, options.force)?,
-            false => self.scheduler.reconfigure(self.now, layout, options.force)?,
-        };
-        if !options.dry_run && !restated.is_empty() {
-            self.unstored_settings.extend(restated);
-            (self.settings, self.pod_settings) = (settings, pod_settings.into());
-        }
-        let [cancelled, evicted] =
-            [upset.cancelled, upset.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
-        Ok(Applied { dry_run: options.dry_run, changes, cancelled, evicted })
-    }
-
     /// Pretend nodes have no real GPUs for anyone to hold.
     pub fn record_foreign_use(&mut self, foreign: Vec<ForeignUse>) {
         let layout = self.scheduler.cell().layout().clone();
@@ -197,6 +182,7 @@ impl Desk {
         allot_local::Settings {
             container_runtime: self.settings.local.container_runtime.clone().and_then(|runtime| runtime.0),
             log_limit: self.settings.local.log_limit.as_ref().map_or(limits::DEFAULT_LOG_BYTES, |limit| limit.0),
+            storage: self.settings.local.storage.clone(),
             pretend: self.scheduler.cell().layout().nodes().next().is_some_and(|(_, node)| node.declared),
         }
     }

@@ -5,11 +5,12 @@ use std::collections::btree_map::Entry;
 
 use allot_api::job::JobFile;
 use allot_core::cell::{Cell, Outbox};
-use allot_core::executor::{Environment, Launch, LaunchWorker, Order};
-use allot_core::job::{Job, Phase};
+use allot_core::executor::{Environment, Launch, LaunchWorker, Order, Program, RunAs};
+use allot_core::job::{Job, Phase, StopCause};
 use allot_core::{JobId, Span, WorkerId};
 use allot_store::{Reader, Submitted};
 
+use super::Desk;
 use crate::runner::Runner;
 
 /// Commands and environments stay on disk, since a hundred thousand waiting jobs' would not fit in memory. A few are
@@ -31,11 +32,15 @@ impl Dispatcher {
     }
 
     /// After an error some jobs are not launched, and the standing orders must be given.
-    pub async fn dispatch(&mut self, cell: &Cell, reader: &Reader, outbox: &Outbox) -> allot_store::Result<()> {
-        let mut outcome = Ok(());
+    pub async fn dispatch(&mut self, desk: &mut Desk, reader: &Reader, outbox: &Outbox) -> allot_store::Result<()> {
+        let (cell, registry, mut outcome) = (desk.scheduler.cell(), &*desk.registry, Ok(()));
         for &order in &outbox.orders {
             let job = match order {
                 Order::Stop { worker, kill_at } => {
+                    let stop = cell.job(worker.job).and_then(|job| job.attempt()?.stop.as_ref());
+                    if stop.is_some_and(|stop| matches!(stop.cause, StopCause::Cancel(_) | StopCause::TimeLimit)) {
+                        self.runner.kubernetes().into_iter().for_each(|cluster| cluster.note_unwanted(worker));
+                    }
                     self.runner.ensure_stopped(worker, kill_at - allot_lease::now());
                     continue;
                 }
@@ -48,7 +53,7 @@ impl Dispatcher {
             };
             // One unreadable record must not hold up the rest, but a database that is away would make each wait.
             if let Some(job) = job.filter(|_| !matches!(outcome, Err(allot_store::Error::Silent))) {
-                outcome = self.launch(cell, reader, job).await.and(outcome);
+                outcome = self.launch(cell, reader, job, registry.run_as(&job.spec.user)).await.and(outcome);
             }
         }
         self.commands.retain(|&root, _| cell.members(root).next().is_some());
@@ -60,7 +65,7 @@ impl Dispatcher {
     }
 
     /// Starts the open attempt, or else probes with the last.
-    async fn launch(&mut self, cell: &Cell, reader: &Reader, job: &Job) -> allot_store::Result<()> {
+    async fn launch(&mut self, cell: &Cell, reader: &Reader, job: &Job, run_as: RunAs) -> allot_store::Result<()> {
         let (Some(attempt), nothing) = (job.attempts.last(), Default::default()) else { return Ok(()) };
         let (program, environment) = match self.commands.entry(job.id.root()) {
             _ if job.is_outside() => (Default::default(), &nothing),
@@ -69,7 +74,7 @@ impl Dispatcher {
                     Entry::Occupied(known) => known.into_mut(),
                     Entry::Vacant(place) => place.insert(reader.submission(job.id.root()).await?),
                 };
-                (serde_json::from_str::<JobFile>(file)?.program(), &*environment)
+                (Program { run_as, ..serde_json::from_str::<JobFile>(file)?.program() }, &*environment)
             }
         };
         let workers = (0..).zip(&attempt.workers).filter(|(_, worker)| job.is_pending() || worker.end().is_none());

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use allot_core::{JobId, Refusal};
 use allot_store::{Logs, Reader};
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use super::{Desk, NewJob, Until};
+use super::{Desk, NewJob, Until, View};
 use crate::runner::Runner;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -18,6 +18,8 @@ pub enum Failure {
     Store(Arc<allot_store::Error>),
     #[error("the Kubernetes cluster takes no new jobs just now: {0}; running jobs go on, so try again once it is back")]
     Cluster(String),
+    #[error("the server's machine failed it ({0}); try again")]
+    System(Arc<std::io::Error>),
     #[error("no server leads just now; try again in a few seconds")]
     Leaderless,
     #[error("the server has too many requests in hand; try again in a moment")]
@@ -35,6 +37,12 @@ impl From<Refusal> for Failure {
 impl From<allot_store::Error> for Failure {
     fn from(error: allot_store::Error) -> Failure {
         if matches!(error, allot_store::Error::Deposed) { Failure::Leaderless } else { Failure::Store(Arc::new(error)) }
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Failure {
+        Failure::System(Arc::new(error))
     }
 }
 
@@ -80,9 +88,14 @@ pub struct Handle {
     pub reader: Reader,
     pub logs: Logs,
     pub runner: Runner,
+    pub views: watch::Receiver<Arc<View>>,
 }
 
 impl Handle {
+    pub fn view(&self) -> Arc<View> {
+        self.views.borrow().clone()
+    }
+
     async fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Failure> {
         let (reply, replied) = oneshot::channel();
         self.messages.try_send(message(reply)).map_err(|error| match error {

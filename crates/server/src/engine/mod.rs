@@ -2,10 +2,13 @@
 
 mod desk;
 mod dispatch;
+mod edit;
 mod handle;
+mod people;
 mod scrub;
 mod settings;
 mod start;
+mod view;
 mod waiters;
 
 use std::time::Duration;
@@ -18,13 +21,15 @@ use allot_store::{Batch, Store};
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver};
 
-pub use self::desk::{Desk, EditOptions, NewJob};
+pub use self::desk::{Desk, NewJob};
 use self::dispatch::Dispatcher;
+pub use self::edit::EditOptions;
 use self::handle::{Answer, Message};
 pub use self::handle::{Failure, Handle};
 use self::scrub::Scrub;
 pub use self::settings::ExecutorSettings;
 pub use self::start::Start;
+pub use self::view::View;
 pub use self::waiters::Until;
 use crate::runner::Runner;
 
@@ -49,6 +54,7 @@ pub struct Engine {
     /// Set while the state cannot even be loaded, so that what is in memory must not be shown.
     outage: Option<Failure>,
     scrub: Scrub,
+    view: tokio::sync::watch::Sender<std::sync::Arc<View>>,
 }
 
 impl Engine {
@@ -144,18 +150,21 @@ impl Engine {
         let desk = &mut self.desk;
         let outbox = desk.scheduler.take_outbox();
         let (submitted, settings) = (std::mem::take(&mut desk.submitted), std::mem::take(&mut desk.unstored_settings));
-        if !outbox.changes.is_empty() || !settings.is_empty() {
+        let paperwork = std::mem::take(&mut desk.paperwork);
+        if !outbox.changes.is_empty() || !settings.is_empty() || !paperwork.is_empty() {
             self.store
                 .commit(Batch {
                     cell: desk.scheduler.cell(),
                     outbox: &outbox,
                     submitted: &submitted,
                     settings: &settings,
+                    paperwork: &paperwork,
                 })
                 .await?;
             self.scrub.note_commit(&self.store, desk.now);
         }
         self.retry_at = None;
+        desk.publish(&self.view);
         self.dispatcher.remember(submitted);
         self.carry_out(outbox).await;
         Ok(())
@@ -170,7 +179,7 @@ impl Engine {
             Runner::Local(executor) => executor.configure(desk.local_settings()),
             Runner::Kubernetes(executor) => executor.configure(desk.pod_settings.clone()),
         }
-        if let Err(error) = self.dispatcher.dispatch(desk.scheduler.cell(), self.store.reader(), &outbox).await {
+        if let Err(error) = self.dispatcher.dispatch(desk, self.store.reader(), &outbox).await {
             tracing::error!("a job's command could not be read, so its launch waits: {error}");
             (self.needs_standing_orders, self.retry_at) = (true, Some(allot_lease::now() + RETRY_AFTER));
         }

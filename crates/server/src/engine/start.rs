@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
 use super::{Desk, Dispatcher, EditOptions, Engine, ExecutorSettings, Handle, Scrub};
-use crate::ADMIN;
+use crate::access::Caller;
 use crate::config_file::{Config, DIGEST};
 use crate::runner::{Runner, Workplace};
 
@@ -90,7 +90,9 @@ impl Engine {
         }
 
         let (sender, messages) = mpsc::channel(INBOX);
+        let (view, views) = tokio::sync::watch::channel(Arc::default());
         let handle = Handle {
+            views,
             messages: sender,
             reader: store.reader().clone(),
             logs: store.logs().clone(),
@@ -110,6 +112,7 @@ impl Engine {
             retry_at: None,
             outage: None,
             scrub: Scrub::default(),
+            view,
         };
         engine.commit().await?;
         Ok(Started { engine, handle, gpus, config_digest })
@@ -122,7 +125,7 @@ impl Desk {
         let is_first_start = self.scheduler.cell().layout().allocations.is_empty();
         // A first start with a file must not make the default allocation beforehand.
         if config.is_none() || !is_first_start {
-            self.edit(ADMIN, Edit::refresh(), ExecutorSettings::default(), EditOptions::default())?;
+            self.edit(&Caller::server(), Edit::refresh(), ExecutorSettings::default(), EditOptions::default())?;
         }
         let Some(config) = config else { return Ok(None) };
         let (name, digest) = (config.name(), config.digest.clone());

@@ -10,17 +10,23 @@ use axum::extract::State;
 use super::error::Reply;
 use super::extract::{Body, Names, Params};
 use super::{App, Shared};
-use crate::ADMIN;
+use crate::access::{Caller, Right};
 use crate::engine::{EditOptions, ExecutorSettings};
 
 impl Shared {
-    async fn edit_with(&self, edit: Edit, settings: ExecutorSettings, query: EditQuery) -> Reply<Applied> {
+    async fn edit_with(
+        &self,
+        caller: Caller,
+        edit: Edit,
+        settings: ExecutorSettings,
+        query: EditQuery,
+    ) -> Reply<Applied> {
         let options = EditOptions { force: query.force.unwrap_or(false), dry_run: query.dry_run.unwrap_or(false) };
-        Ok(Json(self.engine.write(move |desk| desk.edit(ADMIN, edit, settings, options)).await?))
+        Ok(Json(self.engine.write(move |desk| desk.edit(&caller, edit, settings, options)).await?))
     }
 
-    async fn edit(&self, edit: Edit, query: EditQuery) -> Reply<Applied> {
-        self.edit_with(edit, ExecutorSettings::default(), query).await
+    pub async fn edit(&self, caller: Caller, edit: Edit, query: EditQuery) -> Reply<Applied> {
+        self.edit_with(caller, edit, ExecutorSettings::default(), query).await
     }
 }
 
@@ -28,29 +34,36 @@ impl Shared {
 #[utoipa::path(post, path = "/apply", params(EditQuery, PruneQuery), request_body = ClusterFile, responses((status = 200, body = Applied)))]
 pub async fn apply(
     State(app): App,
+    caller: Caller,
     Params(query): Params<EditQuery>,
     Params(PruneQuery { prune }): Params<PruneQuery>,
     Body(file): Body<ClusterFile>,
 ) -> Reply<Applied> {
     file.refuse_simulation_keys()?;
-    app.edit_with(Edit::Apply { spec: file.spec()?, prune: prune.unwrap_or(false) }, ExecutorSettings::of(file), query)
-        .await
+    app.edit_with(
+        caller,
+        Edit::Apply { spec: file.spec()?, prune: prune.unwrap_or(false) },
+        ExecutorSettings::of(file),
+        query,
+    )
+    .await
 }
 
 /// The present configuration, as a cluster file.
 #[utoipa::path(get, path = "/export", responses((status = 200, body = ClusterFile)))]
-pub async fn export(State(app): App) -> Reply<ClusterFile> {
+pub async fn export(State(app): App, caller: Caller) -> Reply<ClusterFile> {
+    caller.must(Right::Administer)?;
     let now = app.engine.read(|desk| Ok((desk.scheduler.cell().layout().clone(), desk.settings.clone())));
-    let (layout, ExecutorSettings { local, kubernetes }) = now.await?;
-    Ok(Json(ClusterFile { local, kubernetes, ..ClusterFile::of(&layout) }))
+    let (layout, ExecutorSettings { local, kubernetes, notebooks }) = now.await?;
+    Ok(Json(ClusterFile { local, kubernetes, notebooks, ..ClusterFile::of(&layout) }))
 }
 
 /// Lists allocations.
 #[utoipa::path(get, path = "/allocations", responses((status = 200, body = Vec<AllocationStatus>)))]
-pub async fn allocations(State(app): App) -> Reply<Vec<AllocationStatus>> {
-    let list = app.engine.read(|desk| {
+pub async fn allocations(State(app): App, caller: Caller) -> Reply<Vec<AllocationStatus>> {
+    let list = app.engine.read(move |desk| {
         let cell = desk.scheduler.cell();
-        Ok(cell.layout().allocations().map(|(id, _)| AllocationStatus::new(cell, id, desk.now)).collect())
+        Ok(cell.layout().allocations().filter_map(|(id, _)| caller.allocation(cell, id, desk.now)).collect())
     });
     Ok(Json(list.await?))
 }
@@ -59,10 +72,11 @@ pub async fn allocations(State(app): App) -> Reply<Vec<AllocationStatus>> {
 #[utoipa::path(delete, path = "/allocations/{allocation}", params(("allocation" = String, Path), EditQuery), responses((status = 200, body = Applied)))]
 pub async fn dissolve(
     State(app): App,
+    caller: Caller,
     Names(allocation): Names<String>,
     Params(query): Params<EditQuery>,
 ) -> Reply<Applied> {
-    app.edit(Edit::Dissolve { allocation }, query).await
+    app.edit(caller, Edit::Dissolve { allocation }, query).await
 }
 
 /// Switches an allocation's queues off.
@@ -72,20 +86,21 @@ pub async fn dissolve(
 )]
 pub async fn queues_off(
     State(app): App,
+    caller: Caller,
     Names(allocation): Names<String>,
     Params(query): Params<EditQuery>,
 ) -> Reply<Applied> {
-    app.edit(Edit::QueuesOff { allocation }, query).await
+    app.edit(caller, Edit::QueuesOff { allocation }, query).await
 }
 
 /// Lists the queues of all allocations.
 #[utoipa::path(get, path = "/queues", responses((status = 200, body = Vec<QueueStatus>)))]
-pub async fn queues(State(app): App) -> Reply<Vec<QueueStatus>> {
-    let list = app.engine.read(|desk| {
+pub async fn queues(State(app): App, caller: Caller) -> Reply<Vec<QueueStatus>> {
+    let list = app.engine.read(move |desk| {
         let (cell, layout) = (desk.scheduler.cell(), desk.scheduler.cell().layout());
         let mut queues: Vec<_> = layout.queues().filter(|&(id, _)| layout.allocation_of(id).has_queues()).collect();
         queues.sort_by_key(|(_, queue)| (queue.allocation, queue.kind as u8));
-        Ok(queues.into_iter().map(|(id, _)| QueueStatus::new(cell, id)).collect())
+        Ok(queues.into_iter().filter_map(|(id, _)| caller.queue(cell, id)).collect())
     });
     Ok(Json(list.await?))
 }
@@ -97,11 +112,12 @@ pub async fn queues(State(app): App) -> Reply<Vec<QueueStatus>> {
 )]
 pub async fn delete_queue(
     State(app): App,
+    caller: Caller,
     Names((allocation, queue)): Names<(String, String)>,
     Params(query): Params<EditQuery>,
     Params(HeirQuery { to }): Params<HeirQuery>,
 ) -> Reply<Applied> {
-    app.edit(Edit::DeleteQueue { allocation, queue, heir: to }, query).await
+    app.edit(caller, Edit::DeleteQueue { allocation, queue, heir: to }, query).await
 }
 
 /// Binds a workspace to an allocation, creating the workspace if need be.
@@ -111,10 +127,11 @@ pub async fn delete_queue(
 )]
 pub async fn bind(
     State(app): App,
+    caller: Caller,
     Names((allocation, workspace)): Names<(String, String)>,
     Params(AccessQuery { queue }): Params<AccessQuery>,
 ) -> Reply<Applied> {
-    app.edit(Edit::Access { workspace, allocation, queue, granted: true }, EditQuery::default()).await
+    app.edit(caller, Edit::Access { workspace, allocation, queue, granted: true }, EditQuery::default()).await
 }
 
 /// Unbinds a workspace. Its running work finishes, and its waiting work is held.
@@ -124,35 +141,44 @@ pub async fn bind(
 )]
 pub async fn unbind(
     State(app): App,
+    caller: Caller,
     Names((allocation, workspace)): Names<(String, String)>,
     Params(AccessQuery { queue }): Params<AccessQuery>,
 ) -> Reply<Applied> {
-    app.edit(Edit::Access { workspace, allocation, queue, granted: false }, EditQuery::default()).await
+    app.edit(caller, Edit::Access { workspace, allocation, queue, granted: false }, EditQuery::default()).await
 }
 
 /// Lists workspaces.
 #[utoipa::path(get, path = "/workspaces", responses((status = 200, body = Vec<WorkspaceStatus>)))]
-pub async fn workspaces(State(app): App) -> Reply<Vec<WorkspaceStatus>> {
+pub async fn workspaces(State(app): App, caller: Caller) -> Reply<Vec<WorkspaceStatus>> {
     let layout = app.engine.read(|desk| Ok(desk.scheduler.cell().layout().clone())).await?;
-    Ok(Json(layout.workspaces.iter().map(|(name, row)| WorkspaceStatus::new(&layout, name, row)).collect()))
+    Ok(Json(
+        layout
+            .workspaces
+            .iter()
+            .filter(|(name, _)| caller.may(Right::SeeWorkspace(name)))
+            .map(|(name, row)| WorkspaceStatus::new(&layout, name, row))
+            .collect(),
+    ))
 }
 
 /// Deletes a workspace. No file is touched.
 #[utoipa::path(delete, path = "/workspaces/{workspace}", params(("workspace" = String, Path), EditQuery), responses((status = 200, body = Applied)))]
 pub async fn delete_workspace(
     State(app): App,
+    caller: Caller,
     Names(workspace): Names<String>,
     Params(query): Params<EditQuery>,
 ) -> Reply<Applied> {
-    app.edit(Edit::DeleteWorkspace { workspace }, query).await
+    app.edit(caller, Edit::DeleteWorkspace { workspace }, query).await
 }
 
 /// Lists nodes.
 #[utoipa::path(get, path = "/nodes", responses((status = 200, body = Vec<NodeStatus>)))]
-pub async fn nodes(State(app): App) -> Reply<Vec<NodeStatus>> {
-    let list = app.engine.read(|desk| {
+pub async fn nodes(State(app): App, caller: Caller) -> Reply<Vec<NodeStatus>> {
+    let list = app.engine.read(move |desk| {
         let cell = desk.scheduler.cell();
-        Ok(cell.layout().nodes().map(|(id, _)| NodeStatus::new(cell, id)).collect())
+        Ok(cell.layout().nodes().filter_map(|(id, _)| caller.node(cell, id)).collect())
     });
     Ok(Json(list.await?))
 }
@@ -161,11 +187,16 @@ pub async fn nodes(State(app): App) -> Reply<Vec<NodeStatus>> {
 #[utoipa::path(patch, path = "/nodes/{node}", params(("node" = String, Path)), request_body = NodePatch, responses((status = 200, body = NodeStatus)))]
 pub async fn update_node(
     State(app): App,
+    caller: Caller,
     Names(name): Names<String>,
     Body(patch): Body<NodePatch>,
 ) -> Reply<NodeStatus> {
+    caller.must(Right::Administer)?;
     let updated = app.engine.write(move |desk| {
         let node = desk.scheduler.cell().layout().node_named(&name)?;
+        let stated = [("drained", patch.drained), ("ignore_foreign", patch.ignore_foreign)];
+        let stated = stated.into_iter().filter_map(|(key, value)| Some(format!("node {name}: {key}={}", value?)));
+        stated.for_each(|what| desk.record(&caller.name, what));
         desk.scheduler.update_node(desk.now, node, |status| {
             status.drained = patch.drained.unwrap_or(status.drained);
             status.ignore_foreign = patch.ignore_foreign.unwrap_or(status.ignore_foreign);

@@ -39,6 +39,7 @@ impl<T: Into<Failure>> From<T> for ApiError {
             stopping @ Failure::Stopping => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", stopping),
             cluster @ Failure::Cluster(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster", cluster),
             leaderless @ Failure::Leaderless => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_leader", leaderless),
+            system @ Failure::System(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "system", system),
             store @ Failure::Store(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "database", store),
         }
     }
@@ -46,7 +47,9 @@ impl<T: Into<Failure>> From<T> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(ErrorBody { error: self.detail })).into_response();
+        let mut response = (self.status, Json(ErrorBody { error: self.detail.clone() })).into_response();
+        // For an API that words its errors in another way.
+        response.extensions_mut().insert(self.detail);
         if self.status == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }

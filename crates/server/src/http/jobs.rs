@@ -15,7 +15,7 @@ use axum::response::{AppendHeaders, IntoResponse};
 use super::App;
 use super::error::{ApiError, Reply};
 use super::extract::{Body, Id, Params};
-use crate::ADMIN;
+use crate::access::{Caller, Right};
 use crate::engine::{Handle, Until};
 
 const USUAL_PAGE: usize = 100;
@@ -23,8 +23,9 @@ const USUAL_WAIT_SECONDS: u64 = 30;
 const LONGEST_WAIT_SECONDS: u64 = 300;
 
 /// A name that never existed is a slip, and an empty list would hide it.
-async fn filter(engine: &Handle, query: JobFilter) -> Result<Filter, ApiError> {
-    let layout = engine.read(|desk| Ok(desk.scheduler.cell().layout().clone())).await?;
+async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Filter, ApiError> {
+    let layout = caller.layout();
+    query.workspace.iter().try_for_each(|name| caller.must(Right::SeeWorkspace(name)))?;
     let check = |noun, name: &Option<String>, known: Vec<&str>| match name {
         Some(name) if !known.contains(&&**name) => Err(Refusal::unknown(noun, name, known)),
         _ => Ok(()),
@@ -47,6 +48,7 @@ async fn filter(engine: &Handle, query: JobFilter) -> Result<Filter, ApiError> {
         allocation: query.allocation,
         queue: query.queue,
         states,
+        within: caller.scope(true),
         ..Filter::default()
     })
 }
@@ -55,6 +57,7 @@ async fn filter(engine: &Handle, query: JobFilter) -> Result<Filter, ApiError> {
 #[utoipa::path(get, path = "/jobs", params(JobFilter, PageQuery), responses((status = 200, body = Vec<JobStatus>)))]
 pub async fn list(
     State(app): App,
+    caller: Caller,
     Params(query): Params<JobFilter>,
     Params(page): Params<PageQuery>,
     RawQuery(raw): RawQuery,
@@ -64,8 +67,11 @@ pub async fn list(
         refuse!(Invalid, "a page cannot have {limit} jobs; give a `limit` from 1 to {}", limits::PAGE);
     }
     let after = page.after.as_deref().map(str::parse).transpose()?;
-    let filter =
-        Filter { after, newest_first: page.newest_first.unwrap_or(false), ..filter(&app.engine, query).await? };
+    let filter = Filter {
+        after,
+        newest_first: page.newest_first.unwrap_or(false),
+        ..filter(&app.engine, &caller, query).await?
+    };
     let mut stored = app.engine.reader.jobs(&filter, limit + 1).await?;
     let next = (stored.len() > limit).then(|| {
         stored.truncate(limit);
@@ -78,54 +84,77 @@ pub async fn list(
 
 /// Shows a job, or sums up an array.
 #[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
-pub async fn show(State(app): App, Id(id): Id) -> Reply<JobStatus> {
-    Ok(Json(app.engine.status(id).await?))
+pub async fn show(State(app): App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
+    Ok(Json(app.engine.status_for(&caller, id).await?))
 }
 
 /// Shows a job once it has ended or changed, or when the time is up.
 #[utoipa::path(get, path = "/jobs/{id}/wait", params(("id" = String, Path), WaitQuery), responses((status = 200, body = JobStatus)))]
-pub async fn wait(app: App, Id(id): Id, Params(query): Params<WaitQuery>) -> Reply<JobStatus> {
+pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<WaitQuery>) -> Reply<JobStatus> {
+    if caller.scope(true).is_some() {
+        app.engine.job_for(&caller, id).await?;
+    }
     let patience = Duration::from_secs(query.timeout.unwrap_or(USUAL_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS));
     let until = query.revision.map_or(Until::Ended, Until::ChangedFrom);
     tokio::time::timeout(patience, app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
-    show(app, Id(id)).await
+    show(app, caller, Id(id)).await
 }
 
 /// Holds, releases or reprioritises a job.
 #[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path)), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
-pub async fn update(app: App, Id(id): Id, Body(patch): Body<JobPatch>) -> Reply<JobStatus> {
-    app.engine.job(id).await?;
-    let updated = app.engine.write(move |desk| match (patch.hold, patch.priority) {
-        (Some(held), None) => Ok(desk.scheduler.hold(desk.now, id, held)?),
-        (None, Some(priority)) => Ok(desk.scheduler.prioritise(desk.now, id, priority.0)?),
-        _ => refuse!(Invalid, "give either `hold` or `priority`"),
+pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobPatch>) -> Reply<JobStatus> {
+    caller.must(Right::ControlJob(&app.engine.job_for(&caller, id).await?.job.spec))?;
+    let user = caller.name.clone();
+    let updated = app.engine.write(move |desk| {
+        let what = match (patch.hold, patch.priority) {
+            (Some(true), None) => desk.scheduler.hold(desk.now, id, true).map(|()| format!("held job {id}")),
+            (Some(false), None) => desk.scheduler.hold(desk.now, id, false).map(|()| format!("released job {id}")),
+            (None, Some(to)) => desk.scheduler.prioritise(desk.now, id, to.0).map(|()| format!("made job {id} {to}")),
+            _ => refuse!(Invalid, "give either `hold` or `priority`"),
+        };
+        desk.record(&user, what?);
+        Ok(())
     });
     updated.await?;
-    show(app, Id(id)).await
+    show(app, caller, Id(id)).await
 }
 
-async fn cancel_all(engine: &Handle, ids: Vec<JobId>) -> Result<(), ApiError> {
+async fn cancel_all(engine: &Handle, caller: &Caller, mut ids: Vec<JobId>) -> Result<(), ApiError> {
+    let user = caller.name.clone();
     let cancelled = engine.write(move |desk| {
-        ids.into_iter().rev().for_each(|id| desk.scheduler.cancel(desk.now, id, &format!("{ADMIN} cancelled it")));
+        ids.retain(|&id| desk.scheduler.cell().members(id).next().is_some());
+        ids.iter().rev().for_each(|&id| desk.scheduler.cancel(desk.now, id, &format!("{user} cancelled it")));
+        if !ids.is_empty() {
+            desk.record(&user, format!("cancelled {}", allot_core::units::jobs(&ids)));
+        }
         Ok(())
     });
     Ok(cancelled.await?)
 }
 
-/// Cancels a job. One that runs is `stopping` until it has gone; one that has ended stays as it is.
-#[utoipa::path(post, path = "/jobs/{id}/cancel", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
-pub async fn cancel(app: App, Id(id): Id) -> Reply<JobStatus> {
-    cancel_all(&app.engine, vec![id]).await?;
-    show(app, Id(id)).await
+pub async fn cancel_one(engine: &Handle, caller: &Caller, id: JobId) -> Result<(), ApiError> {
+    caller.must(Right::ControlJob(&engine.job_for(caller, id).await?.job.spec))?;
+    cancel_all(engine, caller, vec![id]).await
 }
 
-/// Cancels every job that matches. To cancel them all, pass `live=true`.
+/// Cancels a job. One that runs is `stopping` until it has gone; one that has ended stays as it is.
+#[utoipa::path(post, path = "/jobs/{id}/cancel", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
+pub async fn cancel(app: App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
+    cancel_one(&app.engine, &caller, id).await?;
+    show(app, caller, Id(id)).await
+}
+
+/// Cancels every job that matches, of those that the caller may. To cancel them all, pass `live=true`.
 #[utoipa::path(post, path = "/jobs/cancel", params(JobFilter), responses((status = 200, body = Cancelled)))]
-pub async fn cancel_matching(State(app): App, Params(query): Params<JobFilter>) -> Reply<Cancelled> {
+pub async fn cancel_matching(State(app): App, caller: Caller, Params(query): Params<JobFilter>) -> Reply<Cancelled> {
     if (JobFilter { live: query.live.filter(|&live| live), ..query.clone() }) == JobFilter::default() {
         refuse!(Invalid, "no filter is given; give one, or `live=true` to cancel every job");
     }
-    let ids = app.engine.reader.ids(&Filter { only_live: true, ..filter(&app.engine, query).await? }).await?;
-    cancel_all(&app.engine, ids.clone()).await?;
+    let ids = app
+        .engine
+        .reader
+        .ids(&Filter { only_live: true, within: caller.scope(false), ..filter(&app.engine, &caller, query).await? })
+        .await?;
+    cancel_all(&app.engine, &caller, ids.clone()).await?;
     Ok(Json(Cancelled { ids: ids.iter().map(ToString::to_string).collect() }))
 }

@@ -1,36 +1,41 @@
 //! The HTTP API. Each route declares its own part of the OpenAPI document.
 
+mod auth;
 mod cluster;
 mod document;
 mod error;
 mod extract;
 mod jobs;
+mod mlspace;
+mod notebooks;
+mod people;
+mod server;
 mod streams;
 mod submit;
+mod usage;
 
 use std::sync::Arc;
 
-use allot_api::admin::ServerStatus;
-use axum::extract::{Request, State};
+use axum::Router;
+use axum::extract::State;
 use axum::http::{StatusCode, header};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use axum::middleware::from_fn_with_state;
 use axum::routing::get;
-use axum::{Json, Router};
-use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use self::error::{ApiError, Reply};
+pub use self::auth::hash;
+use self::error::ApiError;
 use crate::engine::{Failure, Handle};
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
+use crate::notebooks::Notebooks;
 
 struct Shared {
     engine: Handle,
     gpu_watch: Option<GpuWatch>,
+    notebooks: Arc<Notebooks>,
     info: ServerInfo,
     started_at: jiff::Timestamp,
     stop: Arc<Notify>,
@@ -64,14 +69,34 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(cluster::delete_workspace))
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::update_node))
-        .routes(routes!(server_status))
-        .routes(routes!(stop_server))
+        .routes(routes!(people::me))
+        .routes(routes!(people::users))
+        .routes(routes!(people::set_user, people::delete_user))
+        .routes(routes!(people::tokens, people::create_token))
+        .routes(routes!(people::revoke_token))
+        .routes(routes!(people::audit))
+        .routes(routes!(notebooks::list_notebooks, notebooks::start_notebook))
+        .routes(routes!(notebooks::show_notebook, notebooks::update_notebook, notebooks::delete_notebook))
+        .routes(routes!(notebooks::pause_notebook))
+        .routes(routes!(notebooks::resume_notebook))
+        .routes(routes!(notebooks::ticket))
+        .routes(routes!(notebooks::usual_rules, notebooks::set_usual_rules))
+        .routes(routes!(usage::usage))
+        .routes(routes!(server::server_status))
+        .routes(routes!(server::stop_server))
 }
 
-pub fn router(engine: Handle, gpu_watch: Option<GpuWatch>, info: &ServerInfo, stop: Arc<Notify>) -> Router {
+pub fn router(
+    engine: Handle,
+    gpu_watch: Option<GpuWatch>,
+    notebooks: Arc<Notebooks>,
+    info: &ServerInfo,
+    stop: Arc<Notify>,
+) -> Router {
     let shared = Arc::new(Shared {
         engine,
         gpu_watch,
+        notebooks: notebooks.clone(),
         info: info.clone(),
         started_at: jiff::Timestamp::now(),
         stop,
@@ -100,9 +125,11 @@ pub fn router(engine: Handle, gpu_watch: Option<GpuWatch>, info: &ServerInfo, st
         .route_layer(from_fn_with_state(query_keys, document::refuse_unknown_keys))
         .method_not_allowed_fallback(no_method)
         .fallback(no_route)
-        .layer(from_fn_with_state(shared.clone(), require_token))
+        .layer(from_fn_with_state(shared.clone(), auth::require_caller))
         .merge(open)
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], document)))
+        .nest("/public/v2", mlspace::router(shared.clone()))
+        .layer(from_fn_with_state(notebooks, crate::notebooks::intercept))
         .with_state(shared)
 }
 
@@ -123,62 +150,8 @@ pub fn cut_off() -> Router {
     Router::new().fallback(away)
 }
 
-pub fn hash(token: &str) -> String {
-    hex::encode(Sha256::digest(token))
-}
-
-/// On loopback too, since whoever may submit may run commands.
-async fn require_token(State(app): App, request: Request, next: Next) -> Result<Response, ApiError> {
-    let credentials =
-        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let token =
-        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, token)| token.trim());
-    let is_own = bool::from(token.as_bytes().ct_eq(app.info.token.as_bytes()));
-    if !is_own && (token.is_empty() || !app.engine.reader.is_shared_token(&hash(token)).await?) {
-        let message =
-            "the token is missing or wrong; send `Authorization: Bearer` with the one in the server's server.json";
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
-    }
-    Ok(next.run(request).await)
-}
-
 /// Answers while the server is up. Needs no token.
 #[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, body = String, content_type = "text/plain")))]
 async fn health() -> &'static str {
     "ok\n"
-}
-
-/// Describes the server.
-#[utoipa::path(get, path = "/server", responses((status = 200, body = ServerStatus)))]
-async fn server_status(State(app): App) -> Reply<ServerStatus> {
-    let facts = app.engine.read(|desk| {
-        let scheduler = &desk.scheduler;
-        Ok((scheduler.cell().jobs().len(), scheduler.conflicts(), desk.local_settings(), desk.config_trouble.clone()))
-    });
-    let ((jobs, conflicts, settings, config_trouble), local) = (facts.await?, app.engine.runner.local());
-    let cluster_trouble = app.engine.runner.kubernetes().and_then(|cluster| cluster.trouble());
-    Ok(Json(ServerStatus {
-        version: env!("CARGO_PKG_VERSION").to_owned(),
-        url: app.info.url.clone(),
-        pid: app.info.pid,
-        started_at: app.started_at,
-        executor: if local.is_some() { "local" } else { "kubernetes" }.to_owned(),
-        container_runtime: local.and(settings.container_runtime),
-        enforces_memory: local.is_none_or(|executor| executor.enforces_memory()),
-        troubles: cluster_trouble
-            .map(|cause| format!("nothing is placed on the cluster: {cause}"))
-            .into_iter()
-            .chain(config_trouble)
-            .collect(),
-        jobs,
-        conflicts,
-    }))
-}
-
-/// Stops the server. Running jobs go on, and the next server adopts them.
-#[utoipa::path(post, path = "/server/stop", responses((status = 200, body = ServerStatus)))]
-async fn stop_server(app: App) -> Reply<ServerStatus> {
-    let status = server_status(app.clone()).await;
-    app.stop.notify_one();
-    status
 }

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_api::job::WindowSize;
+use allot_api::job::{JobFile, WindowSize};
 use allot_api::query::LogQuery;
+use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, WorkerId, refuse};
 use allot_local::LocalExecutor;
@@ -15,10 +16,12 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::stream::BoxStream;
 
 use super::error::ApiError;
 use super::extract::{Body, Id, Params, Raw};
 use super::{App, Shared};
+use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle, Until};
 
 const CHUNK: usize = 64 << 10;
@@ -87,13 +90,41 @@ impl Tail {
     }
 }
 
+impl Shared {
+    pub async fn job_to_read(&self, caller: &Caller, id: JobId) -> Result<Job, ApiError> {
+        let stored = self.engine.job_for(caller, id).await?;
+        caller.must(Right::ReadLog(&stored.job.spec, serde_json::from_str::<JobFile>(&stored.request)?.pty))?;
+        Ok(stored.job)
+    }
+
+    pub async fn log(
+        self: Arc<Self>,
+        job: &Job,
+        worker: WorkerId,
+        offset: u64,
+        follow: bool,
+    ) -> BoxStream<'static, io::Result<Vec<u8>>> {
+        let is_latest = job.attempts.last().is_some_and(|attempt| attempt.number == worker.attempt);
+        if let Some(cluster) = self.engine.runner.kubernetes().filter(|_| is_latest) {
+            cluster.fetch_log(job, worker).await;
+        }
+        let ends = follow.then(|| worker_ends(self.engine.clone(), worker).boxed());
+        Box::pin(futures_util::stream::try_unfold(Tail { app: self, worker, offset, ends }, Tail::next))
+    }
+}
+
 /// One worker's output in one attempt: standard output and standard error together, as written.
 #[utoipa::path(
     get, path = "/jobs/{id}/logs", params(("id" = String, Path), LogQuery),
     responses((status = 200, body = String, content_type = "text/plain"))
 )]
-pub async fn logs(State(app): App, Id(id): Id, Params(query): Params<LogQuery>) -> Result<impl IntoResponse, ApiError> {
-    let job = app.engine.job(id).await?.job;
+pub async fn logs(
+    State(app): App,
+    caller: Caller,
+    Id(id): Id,
+    Params(query): Params<LogQuery>,
+) -> Result<impl IntoResponse, ApiError> {
+    let job = app.job_to_read(&caller, id).await?;
     let (latest, workers) = (job.attempts.last().map_or(0, |attempt| attempt.number), job.spec.shape.workers());
     let worker = WorkerId { job: id, attempt: query.attempt.unwrap_or(latest), worker: query.worker.unwrap_or(0) };
     if job.id != id {
@@ -115,19 +146,19 @@ pub async fn logs(State(app): App, Id(id): Id, Params(query): Params<LogQuery>) 
             count(workers as usize, "worker")
         );
     }
-    if let Some(cluster) = app.engine.runner.kubernetes().filter(|_| worker.attempt == latest && latest > 0) {
-        cluster.fetch_log(&job, worker).await;
-    }
-    let ends = query.follow.unwrap_or(false).then(|| worker_ends(app.engine.clone(), worker).boxed());
-    let chunks =
-        futures_util::stream::try_unfold(Tail { app, worker, offset: query.offset.unwrap_or(0), ends }, Tail::next);
+    let chunks = app.log(&job, worker, query.offset.unwrap_or(0), query.follow.unwrap_or(false)).await;
     let headers = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     Ok((headers, axum::body::Body::from_stream(chunks)))
 }
 
-async fn terminal_of(engine: &Handle, id: JobId) -> Result<(&LocalExecutor, WorkerId), ApiError> {
-    let stored = engine.job(id).await?;
-    let has_terminal = serde_json::from_str::<allot_api::job::JobFile>(&stored.request)?.pty;
+async fn terminal_of<'a>(
+    engine: &'a Handle,
+    caller: &Caller,
+    id: JobId,
+) -> Result<(&'a LocalExecutor, WorkerId), ApiError> {
+    let stored = engine.job_for(caller, id).await?;
+    caller.must(Right::ActAsJob(&stored.job.spec))?;
+    let has_terminal = serde_json::from_str::<JobFile>(&stored.request)?.pty;
     match stored.job.live_workers().next().zip(engine.runner.local()) {
         Some(((worker, _), executor)) if has_terminal => Ok((executor, worker)),
         _ => refuse!(Conflict, "job {id} has no terminal open; it must be running, and submitted with `pty`"),
@@ -139,8 +170,8 @@ async fn terminal_of(engine: &Handle, id: JobId) -> Result<(&LocalExecutor, Work
     post, path = "/jobs/{id}/input", params(("id" = String, Path)),
     request_body(content = String, content_type = "application/octet-stream"), responses((status = 204))
 )]
-pub async fn input(State(app): App, Id(id): Id, Raw(input): Raw) -> Result<StatusCode, ApiError> {
-    let (executor, worker) = terminal_of(&app.engine, id).await?;
+pub async fn input(State(app): App, caller: Caller, Id(id): Id, Raw(input): Raw) -> Result<StatusCode, ApiError> {
+    let (executor, worker) = terminal_of(&app.engine, &caller, id).await?;
     executor.type_into(worker, &input);
     app.typing.notify_waiters();
     Ok(StatusCode::NO_CONTENT)
@@ -148,8 +179,13 @@ pub async fn input(State(app): App, Id(id): Id, Raw(input): Raw) -> Result<Statu
 
 /// Sets the size of a running job's terminal.
 #[utoipa::path(put, path = "/jobs/{id}/terminal-size", params(("id" = String, Path)), request_body = WindowSize, responses((status = 204)))]
-pub async fn resize(State(app): App, Id(id): Id, Body(size): Body<WindowSize>) -> Result<StatusCode, ApiError> {
-    let (executor, worker) = terminal_of(&app.engine, id).await?;
+pub async fn resize(
+    State(app): App,
+    caller: Caller,
+    Id(id): Id,
+    Body(size): Body<WindowSize>,
+) -> Result<StatusCode, ApiError> {
+    let (executor, worker) = terminal_of(&app.engine, &caller, id).await?;
     executor.resize_terminal(worker, size.into());
     Ok(StatusCode::NO_CONTENT)
 }

@@ -4,7 +4,7 @@ use allot_api::job::JobFile;
 use allot_api::status::{DryRun, JobFacts, JobStatus, Resubmission, WorkerStatus};
 use allot_api::value::Array;
 use allot_core::job::{Job, State as JobState, StopCause};
-use allot_core::{Refusal, refuse};
+use allot_core::{JobId, Refusal, refuse};
 use allot_store::Filter;
 use axum::Json;
 use axum::extract::State;
@@ -13,8 +13,8 @@ use axum::http::HeaderMap;
 use super::error::{ApiError, Reply};
 use super::extract::{Body, Id};
 use super::{App, Shared};
-use crate::ADMIN;
-use crate::engine::{Failure, NewJob};
+use crate::access::{Caller, Right};
+use crate::engine::NewJob;
 
 const LONGEST_KEY: usize = 255;
 
@@ -27,37 +27,55 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Refusal> {
 }
 
 impl Shared {
-    async fn prepare(&self, mut file: JobFile, headers: &HeaderMap) -> Result<NewJob, ApiError> {
-        let (runner, cluster) = (&self.engine.runner, self.engine.runner.kubernetes());
-        if cluster.is_some() {
-            file.drop_inheritance();
-        }
-        let (environment, program) = (file.take_environment()?, file.program());
-        let request =
-            file.request(ADMIN, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
-        // A job that it waits for may be what makes its program or folder.
-        let later = request.held || !request.after.is_empty();
-        let launchable = match cluster.and_then(|cluster| cluster.absence()) {
-            Some(cause) => Err(Failure::Cluster(cause)),
-            None => tokio::task::block_in_place(|| runner.check(&program, &environment, later)).map_err(Failure::from),
-        };
-        if let Some(watch) =
-            self.gpu_watch.as_ref().filter(|_| request.size.gpu.is_some() || request.instance_type.is_some())
-        {
-            watch.refresh().await;
-        }
-        Ok(NewJob {
-            request,
-            file: serde_json::to_string(&file)?,
-            program,
-            environment,
-            launchable,
-            idempotency_key: idempotency_key(headers)?,
-        })
+    async fn prepare(&self, caller: &Caller, file: JobFile, headers: &HeaderMap) -> Result<NewJob, ApiError> {
+        let idempotency_key = idempotency_key(headers)?;
+        Ok(NewJob { idempotency_key, ..self.engine.prepare(caller, file, self.gpu_watch.as_ref()).await? })
     }
 
-    async fn submit(&self, file: JobFile, headers: &HeaderMap) -> Reply<JobStatus> {
-        let id = self.engine.submit(self.prepare(file, headers).await?).await?;
+    pub async fn copy_of(&self, caller: &Caller, id: JobId, options: Resubmission) -> Result<JobFile, ApiError> {
+        let old = self.engine.job_for(caller, id).await?.job;
+        caller.must(Right::SeeJob(&old.spec))?;
+        if old.is_outside() {
+            refuse!(
+                Conflict,
+                "job {id} was made of pods that are not allot's own; have their controller make new ones"
+            );
+        }
+        caller.must(Right::ActAsJob(&old.spec))?;
+        if old.spec.kind == allot_core::job::Kind::Notebook {
+            refuse!(Conflict, "job {id} was a run of a notebook; use `allot notebook resume`");
+        }
+        let (file, environment) = self.engine.reader.submission(id).await?;
+        let mut file = JobFile {
+            workspace: Some(old.spec.workspace.clone()),
+            env: environment.stated,
+            inherited_env: options.inherited_env,
+            after: None,
+            after_any: None,
+            hold: false,
+            ..serde_json::from_str(&file)?
+        };
+        if file.pty {
+            refuse!(Conflict, "job {id} had a terminal, which a copy would lack; use `allot run --pty` again");
+        }
+        if let Some(Array(array)) = &mut file.array {
+            let unsuccessful =
+                [JobState::Failed, JobState::Cancelled, JobState::Preempted, JobState::TimedOut, JobState::Expired];
+            let states = if options.all || id == old.id { Vec::new() } else { unsuccessful.into() };
+            let members = self.engine.reader.ids(&Filter { id: Some(id), states, ..Filter::default() }).await?;
+            array.indices = members.iter().filter_map(|member| member.array_index()).collect();
+            if array.indices.is_empty() {
+                refuse!(
+                    Conflict,
+                    "no member of array {id} has ended without succeeding; pass --all to repeat them all"
+                );
+            }
+        }
+        Ok(file)
+    }
+
+    async fn submit(&self, caller: &Caller, file: JobFile, headers: &HeaderMap) -> Reply<JobStatus> {
+        let id = self.engine.submit(self.prepare(caller, file, headers).await?).await?;
         let mut status = self.engine.status(id).await?;
         if let Some(executor) =
             self.engine.runner.local().filter(|_| status.facts.size.memory > 0 && status.image.is_none())
@@ -73,14 +91,22 @@ impl Shared {
     post, path = "/jobs", request_body = JobFile, responses((status = 200, body = JobStatus)),
     params(("Idempotency-Key" = Option<String>, Header, description = "Repeating a request with the same key returns the same job."))
 )]
-pub async fn submit(State(app): App, headers: HeaderMap, Body(file): Body<JobFile>) -> Reply<JobStatus> {
-    app.submit(file, &headers).await
+pub async fn submit(
+    State(app): App,
+    caller: Caller,
+    headers: HeaderMap,
+    Body(file): Body<JobFile>,
+) -> Reply<JobStatus> {
+    if file.translation.is_some() {
+        refuse!(Invalid, "`translation` is the server's to set; leave it out");
+    }
+    app.submit(&caller, file, &headers).await
 }
 
 /// Says what submitting a job would do now, and changes nothing.
 #[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
-pub async fn dry_run(State(app): App, Body(file): Body<JobFile>) -> Reply<DryRun> {
-    let new = app.prepare(file, &HeaderMap::new()).await?;
+pub async fn dry_run(State(app): App, caller: Caller, Body(file): Body<JobFile>) -> Reply<DryRun> {
+    let new = app.prepare(&caller, file, &HeaderMap::new()).await?;
     let ended = new.ended_dependencies(&app.engine.reader).await?;
     let mut desk = app.engine.read(|desk| Ok(desk.trial())).await?;
     let (id, now, mut trial) = (desk.accept(new, ended)?, desk.now, desk.scheduler);
@@ -118,36 +144,10 @@ pub async fn dry_run(State(app): App, Body(file): Body<JobFile>) -> Reply<DryRun
 )]
 pub async fn resubmit(
     State(app): App,
+    caller: Caller,
     Id(id): Id,
     headers: HeaderMap,
     Body(options): Body<Resubmission>,
 ) -> Reply<JobStatus> {
-    let old = app.engine.job(id).await?.job;
-    if old.is_outside() {
-        refuse!(Conflict, "job {id} was made of pods that are not allot's own; have their controller make new ones");
-    }
-    let (file, environment) = app.engine.reader.submission(id).await?;
-    let mut file = JobFile {
-        workspace: Some(old.spec.workspace.clone()),
-        env: environment.stated,
-        inherited_env: options.inherited_env,
-        after: None,
-        after_any: None,
-        hold: false,
-        ..serde_json::from_str(&file)?
-    };
-    if file.pty {
-        refuse!(Conflict, "job {id} had a terminal, which a copy would lack; use `allot run --pty` again");
-    }
-    if let Some(Array(array)) = &mut file.array {
-        let unsuccessful =
-            [JobState::Failed, JobState::Cancelled, JobState::Preempted, JobState::TimedOut, JobState::Expired];
-        let states = if options.all || id == old.id { Vec::new() } else { unsuccessful.into() };
-        let members = app.engine.reader.ids(&Filter { id: Some(id), states, ..Filter::default() }).await?;
-        array.indices = members.iter().filter_map(|member| member.array_index()).collect();
-        if array.indices.is_empty() {
-            refuse!(Conflict, "no member of array {id} has ended without succeeding; pass --all to repeat them all");
-        }
-    }
-    app.submit(file, &headers).await
+    app.submit(&caller, app.copy_of(&caller, id, options).await?, &headers).await
 }

@@ -39,11 +39,13 @@ rules:
   - {apiGroups: [""], resources: [pods/binding, secrets], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status, persistentvolumeclaims], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  # To reach notebooks.
+  - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
 {{- $workspaces := dig "kubernetes" "workspaces" dict .Values.cluster }}
 {{- $namespaces := .Values.extraNamespaces }}
 {{- if not (hasKey $workspaces "default") }}{{ $namespaces = append $namespaces "default" }}{{ end }}
-{{- range $workspaces }}{{ $namespaces = append $namespaces .namespace }}{{ end }}
+{{- range $workspaces }}{{ $namespaces = append $namespaces (required "each of cluster.kubernetes.workspaces needs a namespace" .namespace) }}{{ end }}
 {{- range uniq $namespaces }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -16,10 +16,12 @@ fn labels_are_checked_like_a_submission_and_fixed_at_admission() {
         asking("waits", json!({"allot/priority": "low"})),
         asking("typo", json!({"allot/priority": "hihg"})),
         asking("mixed", json!({"allot/queue": "shared", "allot/priority": "high"})),
+        asking("misnamed", json!({"allot/qeue": "shared"})),
         pod("huge", gpus(9), json!({}), json!({})),
     ]);
     lab.await_event("typo", "did you mean `high`?");
     lab.await_event("mixed", "is not one of queue `shared`");
+    lab.await_event("misnamed", "did you mean `queue`?");
     lab.await_event("huge", "8 GPUs in all");
     lab.await_event("waits", "number 1 of 1");
 
@@ -32,6 +34,9 @@ fn labels_are_checked_like_a_submission_and_fixed_at_admission() {
     assert_says(&lab.site.await_state(&waits, "cancelled")["reason"].to_string(), &["waits was deleted"]);
     lab.site.allot(&format!("cancel {mended}"));
     lab.space.await_none("pods --field-selector metadata.name=typo");
+    lab.site.allot("cancel 1");
+    lab.await_deletion("first");
+    assert!(!lab.space.get("pod first")["status"].to_string().contains("DisruptionTarget"), "a cancel is no eviction");
     assert_says(&lab.site.refusal(&format!("resubmit {mended}")), &["have their controller make new ones"]);
 }
 

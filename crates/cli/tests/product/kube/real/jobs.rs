@@ -5,6 +5,7 @@ use serde_json::json;
 use super::{AWAIT_GO, LINGER, Real};
 use crate::kube::{await_node, await_reason, gpus, job_of, pod_spec};
 use crate::site::{assert_says, eventually};
+use crate::teams::{notebooks::Visitor, python_folder};
 
 #[test]
 #[ignore = "needs kubelets"]
@@ -144,4 +145,37 @@ fn a_plain_job_is_scheduled_preempted_and_replaced_by_its_controller() {
     real.space.kubectl("wait --for condition=complete job/plain --timeout 60s");
     assert_says(&real.space.kubectl(&format!("describe pod {pod}")), &["Successfully assigned"]);
     assert_eq!(real.site.logs(&second), "ready\n");
+}
+
+#[test]
+#[ignore = "needs kubelets and the Python packages"]
+fn python_notebook_runs_in_a_pod_that_only_the_proxy_reaches_and_its_files_outlast_it() {
+    // The tests' one image has no Python, so the machine's is mounted into it.
+    let (storage, python) = (tempfile::tempdir().unwrap(), python_folder().display().to_string());
+    let folders = ["/usr", "/lib", "/lib64", &python].into_iter().filter(|path| std::path::Path::new(path).exists());
+    let folders: Vec<_> =
+        folders.map(|path| (path, path)).chain([(storage.path().to_str().unwrap(), "/home/jovyan")]).collect();
+    let (volumes, mounts): (Vec<_>, Vec<_>) = (folders.iter().enumerate())
+        .map(|(n, (from, to))| {
+            (
+                json!({"name": format!("v{n}"), "hostPath": {"path": from}}),
+                json!({"name": format!("v{n}"), "mountPath": to}),
+            )
+        })
+        .unzip();
+    let template = json!({"spec": {"volumes": volumes, "containers": [{"volumeMounts": mounts, "env": [{"name": "HOME", "value": "/tmp"}]}]}});
+    let real = Real::with("", &format!("pod_template: {template}"));
+    real.site.write("lab.yaml", &format!("notebooks: {{command: {python}/bin/jupyter-lab}}"));
+    real.site.allot("apply -f lab.yaml");
+    real.site.allot("notebook start lab --gpus 1 --cpus 0.1");
+    let visitor = Visitor::by(&real.site.allot("notebook open lab"));
+    assert_eq!(visitor.run("import os; open('kept', 'w').write('6'); print(os.getcwd())"), "/home/jovyan\n");
+
+    let address = real.space.get(&format!("pod {}", real.pod("1")))["status"]["podIP"].as_str().unwrap().to_owned();
+    let neighbour = real.submit("", &format!("cat /home/jovyan/kept; nc -w 5 {address} 8888 2>&1; true"));
+    real.site.await_state(&neighbour, "succeeded");
+    assert_says(&real.site.logs(&neighbour), &["6", "Connection refused"]);
+    real.site.allot("notebook pause lab");
+    real.space.await_none("pods,secrets");
+    assert!(storage.path().join("kept").exists());
 }

@@ -1,0 +1,6 @@
+"""A client for allot, the GPU and CPU job scheduler."""
+
+from ._client import Client, Job
+from ._transport import Error, Unavailable
+
+__all__ = ["Client", "Error", "Job", "Unavailable"]

@@ -1,0 +1,145 @@
+"""Finding the server, and making requests of it."""
+
+import fcntl
+import http.client
+import json
+import os
+import socket
+import ssl
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlencode, urlsplit
+
+SYSTEM_SOCKET = Path("/run/allot/allot.sock")
+RETRY_PAUSE = 0.1
+# Longer than any wait that the server is asked for.
+READ_TIMEOUT = 60
+
+
+class Error(Exception):
+    """The server turned a request down."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Unavailable(Error):
+    """The server could not be reached, or could not deal with a request."""
+
+
+@dataclass(frozen=True)
+class Server:
+    urls: str
+    token: str | None
+    ca_file: str | None = None
+
+
+def _folder(variable: str, usual: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / usual) / "allot"
+
+
+def _in_home(home: Path, token: str | None, ca_file: str | None) -> Server:
+    # With no server on the lock, the port in server.json may be a stranger's.
+    with (home / "server.lock").open() as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            info = json.loads((home / "server.json").read_text())
+            return Server(info["url"], token or info["token"], ca_file)
+    raise ConnectionError(f"no server is running in {home}")
+
+
+def find() -> Server:
+    token, ca_file = os.environ.get("ALLOT_TOKEN"), os.environ.get("ALLOT_CA_FILE")
+    if url := os.environ.get("ALLOT_URL"):
+        return Server(url, token, ca_file)
+    if home := os.environ.get("ALLOT_HOME"):
+        return _in_home(Path(home), token, ca_file)
+    if (login := _folder("XDG_CONFIG_HOME", ".config") / "login.json").exists():
+        saved = json.loads(login.read_text())
+        return Server(saved["url"], token or saved["token"], ca_file or saved["ca_file"])
+    if SYSTEM_SOCKET.exists():
+        return Server(f"unix://{SYSTEM_SOCKET}", token)
+    return _in_home(_folder("XDG_STATE_HOME", ".local/state"), token, ca_file)
+
+
+def _connect(url: str, ca_file: str | None) -> tuple[http.client.HTTPConnection, str]:
+    """Also returns the path under which the server is."""
+    parts = urlsplit(url.strip())
+    if parts.scheme == "unix":
+        connection = http.client.HTTPConnection("unix-socket")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(READ_TIMEOUT)
+        connection.sock.connect(parts.path)
+        return connection, ""
+    if parts.scheme == "https":
+        context = ssl.create_default_context(cafile=ca_file)
+        secure = http.client.HTTPSConnection(parts.netloc, timeout=READ_TIMEOUT, context=context)
+        return secure, parts.path.rstrip("/")
+    if parts.scheme != "http":
+        raise ValueError(f"{url!r} does not start with http://, https:// or unix://")
+    return http.client.HTTPConnection(parts.netloc, timeout=READ_TIMEOUT), parts.path.rstrip("/")
+
+
+def _failure(response: http.client.HTTPResponse) -> Error:
+    kind = Unavailable if response.status in (429, 502, 503, 504) else Error
+    if response.getheader("Content-Type") != "application/json":
+        return kind("", f"the server answered {response.status}; check that it is an allot server")
+    error = json.load(response)["error"]
+    return kind(error["code"], error["message"])
+
+
+class Transport:
+    def __init__(self, server: Server | None, patience: float) -> None:
+        self._server, self._patience, self._turn = server, patience, 0
+
+    def _send(
+        self, method: str, target: str, body: bytes | None, headers: dict[str, str]
+    ) -> http.client.HTTPResponse:
+        # Again at each try, since a restarted server may have another port.
+        server = self._server or find()
+        urls = server.urls.split(",")
+        connection, base = _connect(urls[self._turn % len(urls)], server.ca_file)
+        if server.token:
+            headers = headers | {"Authorization": f"Bearer {server.token.strip()}"}
+        try:
+            # So that closing the response closes the socket.
+            headers = headers | {"Connection": "close"}
+            connection.request(method, f"{base}/api/v1/{target}", body, headers)
+            return connection.getresponse()
+        except BaseException:
+            connection.close()
+            raise
+
+    def open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object] | None = None,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+    ) -> http.client.HTTPResponse:
+        """Only for requests that are safe to repeat."""
+        stated = {key: value for key, value in (query or {}).items() if value is not None}
+        words = {key: str(it).lower() if isinstance(it, bool) else it for key, it in stated.items()}
+        content = None if body is None else json.dumps(body, default=os.fspath).encode()
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                response = self._send(method, f"{path}?{urlencode(words)}", content, headers or {})
+                if response.status < 300:
+                    return response
+                with response:
+                    failure = _failure(response)
+            except ssl.SSLCertVerificationError as error:
+                raise Error("certificate", f"{error}; set ALLOT_CA_FILE") from error
+            except (OSError, http.client.HTTPException) as error:
+                message = f"cannot reach the server ({error}); check that it is running"
+                failure = Unavailable("unreachable", message)
+            if not isinstance(failure, Unavailable) or time.monotonic() > deadline:
+                raise failure
+            self._turn += 1
+            time.sleep(RETRY_PAUSE)

@@ -1,0 +1,80 @@
+"""Runs the installed client against real servers. ALLOT names the binary."""
+
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import allot
+
+AWAIT_GO = "until [ -e go ]; do sleep 0.02; done"
+
+
+def run(*words: str) -> str:
+    return subprocess.run(
+        [os.environ["ALLOT"], *words], check=True, capture_output=True, text=True
+    ).stdout
+
+
+class ClientTest(unittest.TestCase):
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        own = {"ALLOT_HOME": str(self.folder / "home"), "ALLOT_URL": "", "ALLOT_TOKEN": ""}
+        self.enterContext(mock.patch.dict(os.environ, own))
+        (self.folder / "c.yaml").write_text("nodes: [{name: n1, gpus: 1}]")
+        run("server", "start", "--config", str(self.folder / "c.yaml"))
+        self.addCleanup(run, "server", "stop")
+        self.addCleanup(self.end_all_jobs)
+        self.client = allot.Client()
+
+    def end_all_jobs(self) -> None:
+        run("server", "start")
+        for job in list(self.client.jobs()):
+            self.client.wait(self.client.cancel(job))
+
+    def test_a_job_is_followed_through_an_eviction_and_a_restart(self) -> None:
+        script = f"echo é $ALLOT_ATTEMPT; {AWAIT_GO}; printf end; exit 3"
+        guest = self.client.submit(script, queue="shared", gpus=1, workdir=self.folder)
+        self.assertEqual((guest.queue, guest.priority), ("shared", "shared-medium"))
+        lines = self.client.logs(guest, follow=True)
+        self.assertEqual(next(lines), "é 1\n")
+
+        owner = self.client.submit(["true"], priority="high", gpus=1)
+        self.assertEqual(self.client.wait(owner).state, "succeeded")
+        self.assertEqual(next(line for line in lines if line.startswith("é")), "é 2\n")
+        run("server", "stop")
+        (self.folder / "go").touch()
+        run("server", "start")
+        self.assertEqual(list(lines), ["end"])
+        ended = self.client.wait(guest.id)
+        self.assertEqual((ended.state, ended.exit_code), ("failed", 3))
+
+    def test_jobs_are_listed_over_pages_and_cancelled(self) -> None:
+        array = self.client.submit("true", array="0-1000", hold=True, name="many")
+        lone = self.client.submit("true", hold=True)
+        self.assertEqual(len({job.id for job in self.client.jobs(name="many")}), 1001)
+        with self.assertRaises(TimeoutError):
+            self.client.wait(lone, timeout=0)
+        self.assertEqual(self.client.cancel(array).state, "cancelled")
+        self.assertEqual(list(self.client.jobs()), [lone])
+        self.assertEqual(len(list(self.client.jobs(live=False))), 1002)
+
+    def test_refusals_and_outages_are_told_apart(self) -> None:
+        with self.assertRaisesRegex(allot.Error, "did you mean `gpus`") as refusal:
+            self.client.submit("true", gpu=1)
+        self.assertEqual(refusal.exception.code, "invalid")
+        url = json.loads(run("--json", "server", "status"))["url"]
+        self.assertEqual(list(allot.Client(url, run("token", "create")).jobs()), [])
+        with self.assertRaises(allot.Error) as refusal:
+            allot.Client(url, "wrong").status("1")
+        self.assertEqual(refusal.exception.code, "unauthorized")
+        run("server", "stop")
+        with self.assertRaisesRegex(allot.Unavailable, "no server is running"):
+            allot.Client(patience=0).status("1")
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,267 @@
+//! `allot notebook`.
+
+use std::process::{Command, Stdio};
+
+use allot_api::notebook::*;
+use allot_api::value::*;
+use anyhow::{Result, bail};
+use reqwest::Method;
+
+use super::jobs::moment;
+use crate::client::{Client, RETRY_PAUSE};
+use crate::connect::{self, variable};
+use crate::job_flags::inherited_environment;
+use crate::output::{self, text};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Pausing by itself")]
+pub struct PauseFlags {
+    /// After so long with no busy kernel, no output in a terminal and nothing saved, such as 1h
+    #[arg(long, value_name = "TIME")]
+    pause_idle: Option<Duration>,
+    /// On a cron schedule in UTC, such as '0 19 * * 1-5'
+    #[arg(long, value_name = "CRON")]
+    pause_at: Option<Cron>,
+    /// Once its GPUs have stayed below this load, in percent, for --pause-below-for
+    #[arg(long, value_name = "PERCENT", requires = "pause_below_for")]
+    pause_below: Option<Load>,
+    #[arg(long, value_name = "TIME", requires = "pause_below")]
+    pause_below_for: Option<Duration>,
+}
+
+impl From<PauseFlags> for PauseRules {
+    fn from(flags: PauseFlags) -> PauseRules {
+        let low_gpu = flags.pause_below.zip(flags.pause_below_for).map(|(below, period)| LowGpu { below, period });
+        PauseRules { idle: flags.pause_idle, schedule: flags.pause_at, low_gpu }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct StartArgs {
+    /// [default: its id]
+    name: Option<String>,
+    /// The same
+    #[arg(long = "name", hide = true, conflicts_with = "name")]
+    name_flag: Option<String>,
+    #[arg(long)]
+    description: Option<String>,
+    /// Needed when there are several
+    #[arg(short, long, env = "ALLOT_WORKSPACE")]
+    workspace: Option<String>,
+    /// [default: the workspace's, for notebooks]
+    #[arg(long)]
+    allocation: Option<String>,
+    /// [default: the workspace's for notebooks, or `default`]
+    #[arg(short, long)]
+    queue: Option<String>,
+    /// Whole GPUs, or a fraction such as 0.25 [default: 0]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    gpus: Option<Gpus>,
+    /// Acceptable models, such as a100,h100
+    #[arg(long, value_name = "MODELS", value_delimiter = ',')]
+    gpu_model: Option<Vec<String>>,
+    /// [default: 1]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    cpus: Option<Cpus>,
+    /// Such as 64Gi [default: none reserved]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory: Option<Memory>,
+    /// A size named in the cluster file
+    #[arg(long, value_name = "NAME")]
+    instance_type: Option<String>,
+    /// A container image that has JupyterLab
+    #[arg(long)]
+    image: Option<String>,
+    #[command(flatten)]
+    pause: PauseFlags,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// Make a notebook, put it in line and print its id
+    #[command(alias = "create")]
+    Start(Box<StartArgs>),
+    /// List your workspaces' notebooks
+    #[command(alias = "ls")]
+    List,
+    /// Show one notebook
+    #[command(alias = "get", alias = "status")]
+    Show { notebook: String },
+    /// Wait until it runs, and print a link that lets one browser in within a minute
+    Open {
+        notebook: String,
+        /// Only print the link, even on a desktop
+        #[arg(long)]
+        no_browser: bool,
+    },
+    /// Stop it and give its room back. Files stay
+    Pause { notebook: String },
+    /// Put a paused notebook back in line
+    Resume {
+        notebook: String,
+        /// In place of the size that it had
+        #[arg(long, value_name = "NAME")]
+        instance_type: Option<String>,
+    },
+    /// Replace the rules by which it pauses; with no flag it keeps only its workspace's
+    Rules {
+        #[arg(required_unless_present = "workspace")]
+        notebook: Option<String>,
+        /// Replace those for all of a workspace's notebooks instead
+        #[arg(short, long, conflicts_with = "notebook")]
+        workspace: Option<String>,
+        #[command(flatten)]
+        pause: PauseFlags,
+    },
+    /// Stop and delete it. No file is touched
+    Delete { notebook: String },
+}
+
+async fn start(args: StartArgs, json: bool) -> Result<()> {
+    let StartArgs { description, workspace, allocation, queue, gpus, cpus, memory, instance_type, image, .. } = args;
+    let notebook = NotebookRequest {
+        name: args.name.or(args.name_flag),
+        gpu_model: args.gpu_model.map(Words::Many),
+        pause: args.pause.into(),
+        inherited_env: image.is_none().then(inherited_environment),
+        description,
+        workspace,
+        allocation,
+        queue,
+        gpus,
+        cpus,
+        memory,
+        instance_type,
+        image,
+    };
+    let client = connect::existing_or_new().await?;
+    let made: NotebookStatus = client.call(Method::POST, &["notebooks"], |request| request.json(&notebook)).await?;
+    if json {
+        return output::json(&made);
+    }
+    output::note(&format!("{}; `allot notebook open {}` gives its link", verdict(&made), made.name));
+    output::line(&made.id)
+}
+
+pub async fn run(verb: Verb, json: bool) -> Result<()> {
+    if let Verb::Start(args) = verb {
+        return start(*args, json).await;
+    }
+    let client = connect::existing().await?;
+    let changed: NotebookStatus = match verb {
+        Verb::Start(_) | Verb::List => return list(client.get(&["notebooks"]).await?, json),
+        Verb::Show { notebook } => return show(client.get(&["notebooks", &notebook]).await?, json),
+        Verb::Open { notebook, no_browser } => return open(&client, &notebook, no_browser, json).await,
+        Verb::Pause { notebook } => {
+            client.call(Method::POST, &["notebooks", &notebook, "pause"], |request| request).await?
+        }
+        Verb::Resume { notebook, instance_type } => {
+            let changes = Resumption { instance_type, inherited_env: Some(inherited_environment()) };
+            client.call(Method::POST, &["notebooks", &notebook, "resume"], |request| request.json(&changes)).await?
+        }
+        Verb::Rules { workspace: Some(name), pause, .. } => {
+            let (path, rules) = (["workspaces", &name, "pause-rules"], PauseRules::from(pause));
+            let rules: PauseRules = client.call(Method::PUT, &path, |request| request.json(&rules)).await?;
+            return if json {
+                output::json(&rules)
+            } else {
+                output::line(&format!("the notebooks of {name} pause {}", when(&rules)))
+            };
+        }
+        Verb::Rules { notebook, pause, .. } => {
+            let patch = NotebookPatch { description: None, pause: Some(pause.into()) };
+            return show(
+                client.call(Method::PATCH, &["notebooks", &text(&notebook)], |request| request.json(&patch)).await?,
+                json,
+            );
+        }
+        Verb::Delete { notebook } => {
+            let was: NotebookStatus = client.call(Method::DELETE, &["notebooks", &notebook], |request| request).await?;
+            return if json { output::json(&was) } else { output::line(&format!("deleted notebook {}", was.name)) };
+        }
+    };
+    if json { output::json(&changed) } else { output::line(&verdict(&changed)) }
+}
+
+fn verdict(it: &NotebookStatus) -> String {
+    format!(
+        "notebook {} is {}{}",
+        it.name,
+        it.state,
+        text(&it.reason.as_ref().map(|reason| format!(": {}", reason.message)))
+    )
+}
+
+fn when(PauseRules { idle, schedule, low_gpu }: &PauseRules) -> String {
+    let rules = [
+        idle.as_ref().map(|idle| format!("after {idle} idle")),
+        schedule.as_ref().map(|at| format!("at `{at}` UTC")),
+        low_gpu.as_ref().map(|LowGpu { below, period }| format!("after {period} below {below}% GPU load")),
+    ];
+    let rules: Vec<String> = rules.into_iter().flatten().collect();
+    if rules.is_empty() { "only when told to".to_owned() } else { rules.join(", or ") }
+}
+
+async fn open(client: &Client, name: &str, no_browser: bool, json: bool) -> Result<()> {
+    let ticket = async || client.call::<Ticket>(Method::POST, &["notebooks", name, "ticket"], |request| request).await;
+    // Whoever may not enter should not wait to hear so.
+    ticket().await?;
+    let mut said = String::new();
+    loop {
+        let it: NotebookStatus = client.get(&["notebooks", name]).await?;
+        match &*it.state {
+            "running" => break,
+            "failed" => bail!("{}; `allot logs {}` has its output", verdict(&it), it.job),
+            "paused" | "pausing" => bail!("{}; `allot notebook resume {}` starts it again", verdict(&it), it.name),
+            _ if said != it.state => output::note(&verdict(&it)),
+            _ => {}
+        }
+        said = it.state;
+        tokio::time::sleep(3 * RETRY_PAUSE).await;
+    }
+    let ticket = ticket().await?;
+    if json {
+        return output::json(&ticket);
+    }
+    // A link is good once, and other accounts can read a browser's arguments, so it goes there only for a person at a desktop.
+    if !no_browser && output::has_colour() && variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some() {
+        _ = Command::new("xdg-open").arg(&ticket.url).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    }
+    output::line(&ticket.url)
+}
+
+fn list(notebooks: Vec<NotebookStatus>, json: bool) -> Result<()> {
+    if json {
+        return output::json(&notebooks);
+    }
+    let row = |it: NotebookStatus| {
+        let detail = text(&it.reason.map(|reason| reason.message));
+        [it.id, it.name, it.state, it.owner, it.workspace, text(&it.queue), it.size.gpus.to_string(), it.job, detail]
+    };
+    output::table(
+        ["ID", "NAME", "STATE", "OWNER", "WORKSPACE", "QUEUE", "GPUS", "JOB", "DETAIL"],
+        notebooks.into_iter().map(row),
+    )
+}
+
+fn show(it: NotebookStatus, json: bool) -> Result<()> {
+    if json {
+        return output::json(&it);
+    }
+    output::fields([
+        ("id", it.id),
+        ("name", it.name),
+        ("description", text(&it.description)),
+        ("state", it.state),
+        ("reason", text(&it.reason.map(|reason| reason.message))),
+        ("owner", it.owner),
+        ("workspace", it.workspace),
+        ("allocation", it.allocation),
+        ("queue", text(&it.queue)),
+        ("size", output::size_of(it.size)),
+        ("image", text(&it.image)),
+        ("pauses", when(&it.pause)),
+        ("job", it.job),
+        ("created", moment(it.created_at)),
+    ])
+}

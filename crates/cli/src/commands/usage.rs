@@ -1,0 +1,67 @@
+//! `allot usage`.
+
+use allot_api::usage::{UsageQuery, UsageRow, csv};
+use allot_api::value::{Grouping, Moment};
+use anyhow::Result;
+use reqwest::Method;
+
+use super::jobs::moment;
+use crate::connect;
+use crate::output::{self, text};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A date in UTC such as 2026-03-01, or a time in RFC 3339 [default: the start of the month]
+    #[arg(long, value_name = "MOMENT")]
+    from: Option<Moment>,
+    /// The same, and not included [default: now]
+    #[arg(long, value_name = "MOMENT")]
+    to: Option<Moment>,
+    /// project, allocation, queue, workspace or user [default: allocation, or workspace if you may see no bill]
+    #[arg(long, value_name = "WHAT")]
+    by: Option<Grouping>,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+}
+
+pub async fn run(args: Args, json: bool) -> Result<()> {
+    let [from, to] = [args.from, args.to].map(|moment| moment.map(|it| it.to_string()));
+    let query = UsageQuery { from, to, by: args.by.map(|by| by.to_string()) };
+    let rows: Vec<UsageRow> =
+        connect::existing().await?.call(Method::GET, &["usage"], |request| request.query(&query)).await?;
+    match rows.first() {
+        _ if args.csv => return output::bytes(&csv(&rows)?),
+        _ if json => return output::json(&rows),
+        Some(first) => output::note(&format!(
+            "from {} to {}; the amounts after the money are GPU hours",
+            moment(first.from),
+            moment(first.to)
+        )),
+        None => {
+            output::note("nothing was billed or used in that period");
+            return Ok(());
+        }
+    }
+    let row = |it: &UsageRow| {
+        let money =
+            |amount: &Option<String>| text(&amount.as_ref().map(|amount| format!("{amount} {}", text(&it.currency))));
+        let hours = |hours: Option<f64>| text(&hours.map(|hours| format!("{hours:.2}")));
+        [
+            it.name.clone(),
+            money(&it.bill),
+            money(&it.worth_used),
+            hours(it.gpu_hours),
+            hours(Some(it.gpu_hours_used)),
+            hours(it.gpu_hours_idle),
+            hours(it.gpu_hours_lent),
+            hours(Some(it.gpu_hours_borrowed)),
+            hours(Some(it.gpu_hours_lost)),
+            hours(Some(it.cpu_hours_used)),
+        ]
+    };
+    output::table(
+        ["NAME", "BILL", "WORTH USED", "HELD", "USED", "IDLE", "LENT", "BORROWED", "LOST", "CPU HOURS USED"],
+        rows.iter().map(row),
+    )
+}

@@ -1,0 +1,136 @@
+//! Several teams on one server.
+
+mod access;
+mod accounts;
+mod bills;
+mod matrix;
+mod mls;
+mod mlspace;
+pub mod notebooks;
+mod python;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use reqwest::blocking::{Client, RequestBuilder};
+use serde_json::Value;
+
+use crate::site::{Said, Site};
+
+const CLUSTER: &str = "
+nodes: [{name: n, count: 3, gpus: 2, gpu_model: a100, cpus: 64, memory: 1Ti}]
+instance_types:
+  a100.1gpu.8C.243G: {gpus: 1, gpu_model: a100, cpus: 8, memory: 243Gi}
+  a100.2gpu: {gpus: 2}
+  free.0gpu: {cpus: 1}
+allocations:
+  - name: main
+    nodes: [n-1, n-2]
+    project: research
+    owner: olga
+    price: {currency: EUR, gpu_hour: 2}
+    workspaces: [vision, speech]
+    queues: [{name: production-pipeline, nodes: [n-2], workspaces: [speech]}]
+  - {name: other, nodes: [n-3], project: sales, workspaces: [ads], queues: []}
+";
+
+/// Each with their roles, and a Unix account that every Debian has, for a server that is root.
+const USERS: [(&str, &str, &str); 7] = [
+    ("alice", "-w vision", "daemon"),
+    ("amir", "-w vision", "bin"),
+    ("bob", "-w speech", "games"),
+    ("carol", "-w ads", "sys"),
+    ("pat", "--projects research", ""),
+    ("quinn", "--projects sales", ""),
+    ("olga", "", ""),
+];
+
+/// A virtual environment with JupyterLab, `mls` and our client, which every account can read.
+pub fn python_folder() -> PathBuf {
+    std::env::var_os("ALLOT_TEST_PYTHON").expect("scripts/test sets ALLOT_TEST_PYTHON").into()
+}
+
+fn open_to_all(path: &Path, mode: u32) {
+    fs::create_dir_all(path).unwrap();
+    fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+}
+
+pub fn http() -> Client {
+    Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build().unwrap()
+}
+
+fn answer(request: RequestBuilder) -> (u16, Value) {
+    let response = request.send().unwrap();
+    (response.status().as_u16(), response.json().unwrap_or_default())
+}
+
+struct Teams {
+    site: Site,
+    tokens: BTreeMap<&'static str, String>,
+    http: Client,
+}
+
+impl Teams {
+    fn new() -> Teams {
+        Teams::on(Site::without_server(), "")
+    }
+
+    /// `more` goes at the end of the cluster file, and `local` has workspace `vision`'s storage.
+    fn on(mut site: Site, more: &str) -> Teams {
+        open_to_all(site.home().parent().unwrap(), 0o755);
+        ["", "vision"].into_iter().for_each(|name| open_to_all(&site.path(name), 0o777));
+        site.configure(&format!("{CLUSTER}local: {{storage: {{vision: {:?}}}}}\n{more}", site.path("vision")));
+        site.serve_flags += " --socket allot.sock";
+        site.start();
+        let mut tokens = BTreeMap::from([("admin", site.info().unwrap().token)]);
+        for (name, roles, account) in USERS {
+            let account = if rustix::process::geteuid().is_root() { account } else { "" };
+            site.allot(&format!("user create {name} {roles} --account '{account}'"));
+            tokens.insert(name, site.allot(&format!("token create --user {name}")).trim().to_owned());
+        }
+        Teams { site, tokens, http: http() }
+    }
+
+    fn attempt(&self, user: &str, words: &str) -> Said {
+        self.site.command(words).env("ALLOT_TOKEN", &self.tokens[user]).output().unwrap().into()
+    }
+
+    #[track_caller]
+    fn allot(&self, user: &str, words: &str) -> String {
+        let said = self.attempt(user, words);
+        assert_eq!(said.code, 0, "{user}: allot {words}: {}{}", said.out, said.err);
+        said.out.trim_end().to_owned()
+    }
+
+    #[track_caller]
+    fn refusal(&self, user: &str, words: &str) -> String {
+        let said = self.attempt(user, words);
+        assert_eq!((said.code, &*said.out), (1, ""), "{user}: allot {words}: {}", said.err);
+        said.err
+    }
+
+    #[track_caller]
+    fn json(&self, user: &str, words: &str) -> Value {
+        serde_json::from_str(&self.allot(user, &format!("--json {words}"))).unwrap()
+    }
+
+    #[track_caller]
+    fn submit(&self, user: &str, flags: &str, script: &str) -> String {
+        self.allot(user, &format!("submit {flags} -- sh -c {}", shlex::try_quote(script).unwrap()))
+    }
+
+    /// `line` is a method and a path.
+    fn anonymous(&self, line: &str) -> RequestBuilder {
+        let (method, path) = line.split_once(' ').unwrap();
+        self.http.request(method.parse().unwrap(), format!("{}{path}", self.site.info().unwrap().url))
+    }
+}
+
+/// One field of each item of a list.
+#[track_caller]
+fn each(list: &Value, field: &str) -> Vec<String> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    list.as_array().unwrap_or_else(|| panic!("{list} is no list")).iter().map(|item| text(&item[field])).collect()
+}

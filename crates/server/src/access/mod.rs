@@ -1,0 +1,169 @@
+//! Who may do what. Every route asks here, and nothing else decides.
+
+mod edits;
+mod sight;
+
+use std::sync::Arc;
+
+use allot_core::job::{JobSpec, Kind};
+use allot_core::layout::{Allocation, Layout};
+use allot_core::refusal::quoted;
+use allot_core::units::listing;
+use allot_core::{QueueId, Refusal, Time, refuse};
+use allot_store::Scope;
+
+use crate::ADMIN;
+use crate::engine::View;
+use crate::registry::{Notebook, User};
+
+#[derive(Clone)]
+pub struct Caller {
+    pub name: String,
+    pub user: User,
+    /// The id of the token that they came with, unless it was the server's own or none was needed.
+    pub token: Option<String>,
+    /// As of their request.
+    pub view: Arc<View>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Right<'a> {
+    Administer,
+    /// Over this user's tokens.
+    SpeakFor(&'a str),
+    WorkIn(&'a str),
+    SeeWorkspace(&'a str),
+    ManageWorkspace(&'a str),
+    SeeAllocation(&'a Allocation),
+    SeeBill(&'a Allocation),
+    ManageAllocation(&'a Allocation),
+    SeeJob(&'a JobSpec),
+    /// Its state, size and priority.
+    SeeOutline(&'a JobSpec),
+    /// With whether the job has a terminal.
+    ReadLog(&'a JobSpec, bool),
+    ControlJob(&'a JobSpec),
+    /// Typing into it, or running it again with its secrets.
+    ActAsJob(&'a JobSpec),
+    SeeNotebook(&'a Notebook),
+    ControlNotebook(&'a Notebook),
+    EnterNotebook(&'a Notebook),
+}
+
+impl Caller {
+    /// `None` once the user has gone, or the token is no longer valid.
+    pub fn new(view: Arc<View>, name: &str, token: Option<&str>, now: Time) -> Option<Caller> {
+        let is_valid = |id| view.registry.tokens.get(id).is_some_and(|token| token.user == name && token.is_valid(now));
+        let user = view.registry.users.get(name).filter(|_| token.is_none_or(is_valid))?.clone();
+        Some(Caller { name: name.to_owned(), user, token: token.map(str::to_owned), view })
+    }
+
+    /// For what the server does by itself.
+    pub fn server() -> Caller {
+        Caller {
+            name: ADMIN.to_owned(),
+            user: User { admin: true, ..User::default() },
+            token: None,
+            view: Arc::default(),
+        }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.view.layout
+    }
+
+    /// A queue may be newer than the request.
+    fn in_allocation_of(&self, queue: QueueId, right: impl Fn(&Allocation) -> Right) -> bool {
+        queue.index() < self.layout().queues.len() && self.may(right(self.layout().allocation_of(queue)))
+    }
+
+    pub fn may(&self, right: Right) -> bool {
+        let User { admin, workspaces, projects, .. } = &self.user;
+        match right {
+            Right::ActAsJob(job) => job.user == self.name,
+            Right::EnterNotebook(it) => it.owner == self.name && self.may(Right::WorkIn(&it.workspace)),
+            _ if *admin => true,
+            Right::Administer => false,
+            Right::SpeakFor(user) => user == self.name,
+            Right::WorkIn(workspace) => workspaces.contains(workspace),
+            Right::SeeWorkspace(name) => workspaces.contains(name) || self.may(Right::ManageWorkspace(name)),
+            Right::ManageWorkspace(name) => self.layout().bindings(name).any(|(_, it)| projects.contains(&it.project)),
+            Right::SeeAllocation(it) => self.may(Right::SeeBill(it)) || !it.workspaces.is_disjoint(workspaces),
+            Right::SeeBill(it) => projects.contains(&it.project) || it.owner == self.name,
+            Right::ManageAllocation(it) => projects.contains(&it.project),
+            Right::SeeJob(job) => workspaces.contains(&job.workspace) || self.may(Right::ControlJob(job)),
+            Right::SeeOutline(job) => {
+                self.may(Right::SeeJob(job)) || self.in_allocation_of(job.queue, |it| Right::SeeAllocation(it))
+            }
+            Right::ReadLog(job, has_terminal) => {
+                job.user == self.name || workspaces.contains(&job.workspace) && job.kind == Kind::Job && !has_terminal
+            }
+            Right::ControlJob(job) => {
+                job.user == self.name || self.in_allocation_of(job.queue, |it| Right::ManageAllocation(it))
+            }
+            Right::SeeNotebook(it) => it.owner == self.name || workspaces.contains(&it.workspace),
+            Right::ControlNotebook(it) => it.owner == self.name,
+        }
+    }
+
+    pub fn must(&self, right: Right) -> Result<(), Refusal> {
+        if self.may(right) {
+            return Ok(());
+        }
+        let (deed, who) = match right {
+            Right::Administer => ("do that".to_owned(), "a server administrator"),
+            Right::SpeakFor(user) => (format!("act for {}", quoted(user)), "they or a server administrator"),
+            Right::WorkIn(name) | Right::SeeWorkspace(name) => {
+                (format!("use workspace {}", quoted(name)), "its members")
+            }
+            Right::ManageWorkspace(name) => {
+                (format!("change workspace {}", quoted(name)), "an administrator of a project that it is bound to")
+            }
+            Right::SeeAllocation(it) | Right::SeeBill(it) => {
+                (format!("see allocation `{}`", it.name), "those who use or manage it")
+            }
+            Right::ManageAllocation(it) => {
+                (format!("change allocation `{}`", it.name), "an administrator of its project")
+            }
+            Right::SeeJob(_) | Right::SeeOutline(_) => ("see that job".to_owned(), "members of its workspace"),
+            Right::ReadLog(..) => ("read that log".to_owned(), "the job's user, or for a plain job their workspace,"),
+            Right::ControlJob(_) => ("change that job".to_owned(), "its user or an administrator"),
+            Right::ActAsJob(_) => ("act as that job".to_owned(), "its user"),
+            Right::SeeNotebook(_) | Right::ControlNotebook(_) => {
+                ("change that notebook".to_owned(), "its owner or a server administrator")
+            }
+            Right::EnterNotebook(_) => {
+                ("enter that notebook".to_owned(), "its owner, while a member of its workspace,")
+            }
+        };
+        refuse!(Forbidden, "user `{}` may not {deed}; only {who} may", self.name)
+    }
+
+    /// The jobs that they may change, or with `to_see` see. `None` is all.
+    pub fn scope(&self, to_see: bool) -> Option<Scope> {
+        let managed = self.layout().allocations.iter().filter(|it| self.may(Right::ManageAllocation(it)));
+        (!self.user.admin).then(|| Scope {
+            user: self.name.clone(),
+            workspaces: self.user.workspaces.iter().filter(|_| to_see).cloned().collect(),
+            allocations: managed.map(|it| it.name.clone()).collect(),
+        })
+    }
+
+    /// The workspace that their work goes to. An administrator's is left to the layout, where it is the only one.
+    pub fn workspace(&self, named: Option<String>) -> Result<String, Refusal> {
+        let own: Vec<&String> = self.user.workspaces.iter().collect();
+        match (named, &own[..]) {
+            (Some(name), _) => self.must(Right::WorkIn(&name)).map(|()| name),
+            (None, [only]) => Ok((*only).clone()),
+            (None, _) if self.user.admin => self.layout().only_workspace().map(str::to_owned),
+            (None, []) => {
+                refuse!(Forbidden, "user `{}` is in no workspace; a server administrator adds them to one", self.name)
+            }
+            (None, _) => refuse!(
+                Invalid,
+                "there are several workspaces; name {} as the `workspace`, with -w or ALLOT_WORKSPACE",
+                listing(own.iter().map(|name| format!("`{name}`")), "or")
+            ),
+        }
+    }
+}

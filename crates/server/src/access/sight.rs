@@ -1,0 +1,49 @@
+//! Allocations, queues and nodes as a caller may see them: `None`, or without other teams' names.
+
+use allot_api::admin::{AllocationStatus, NodeStatus, QueueStatus};
+use allot_api::settings::LimitsEntry;
+use allot_core::cell::Cell;
+use allot_core::{AllocationId, NodeId, QueueId, Time};
+
+use super::{Caller, Right};
+
+impl Caller {
+    fn keep_own(&self, workspaces: &mut Vec<String>, limits: &mut Option<LimitsEntry>) {
+        workspaces.retain(|name| self.may(Right::SeeWorkspace(name)));
+        if let Some(limits) = limits {
+            limits.workspaces.retain(|name, _| self.may(Right::SeeWorkspace(name)));
+            limits.users.retain(|name, _| *name == self.name);
+        }
+    }
+
+    pub fn allocation(&self, cell: &Cell, id: AllocationId, now: Time) -> Option<AllocationStatus> {
+        let row = Some(&cell.layout()[id]).filter(|row| self.may(Right::SeeAllocation(row)))?;
+        let mut status = AllocationStatus::new(cell, id, now);
+        if !self.may(Right::SeeBill(row)) {
+            status.billed.clear();
+            self.keep_own(&mut status.workspaces, &mut status.limits);
+        }
+        Some(status)
+    }
+
+    pub fn queue(&self, cell: &Cell, id: QueueId) -> Option<QueueStatus> {
+        let allocation = Some(cell.layout().allocation_of(id)).filter(|it| self.may(Right::SeeAllocation(it)))?;
+        let mut status = QueueStatus::new(cell, id);
+        if !self.may(Right::SeeBill(allocation)) {
+            status.shares.0.retain(|name, _| self.may(Right::SeeWorkspace(name)));
+            self.keep_own(&mut status.workspaces, &mut status.limits);
+        }
+        Some(status)
+    }
+
+    pub fn node(&self, cell: &Cell, id: NodeId) -> Option<NodeStatus> {
+        let (layout, mut status) = (cell.layout(), NodeStatus::new(cell, id));
+        if self.may(Right::Administer) {
+            return Some(status);
+        }
+        let mut seen =
+            layout[id].slices.iter().map(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))));
+        status.slices.retain(|_| seen.next() == Some(true));
+        (!status.slices.is_empty()).then_some(status)
+    }
+}

@@ -1,0 +1,72 @@
+//! Changing the configuration.
+
+use allot_api::admin::Applied;
+use allot_core::layout::{Edit, Machine, differences};
+use allot_core::units::jobs;
+
+use super::{Desk, ExecutorSettings, Failure};
+use crate::access::{Caller, Right};
+
+#[derive(Clone, Copy, Default)]
+pub struct EditOptions {
+    pub force: bool,
+    pub dry_run: bool,
+}
+
+impl Desk {
+    /// Changes the layout and the executor's settings together, or neither.
+    pub fn edit(
+        &mut self,
+        caller: &Caller,
+        mut edit: Edit,
+        stated: ExecutorSettings,
+        options: EditOptions,
+    ) -> Result<Applied, Failure> {
+        let (cell, mut notes) = (self.scheduler.cell(), Vec::new());
+        caller.must_have_a_say(cell.layout())?;
+        let mut kept = self.settings.clone();
+        if let Edit::Apply { spec, prune } = &mut edit {
+            if *prune {
+                kept = ExecutorSettings::default();
+            }
+            if self.cluster.is_some() && !std::mem::take(&mut spec.nodes).is_empty() {
+                notes.push("pretend `nodes` are left out, since the cluster has its own".to_owned());
+            }
+        }
+        // Which resource is a GPU decides what the nodes have.
+        let pod_settings = allot_kube::Settings::new(&kept.kubernetes.clone().restated(stated.kubernetes.clone()))?;
+        let in_cluster = self.cluster.iter().flat_map(|cluster| cluster.machines(&pod_settings, cell));
+        let machines: Vec<Machine> = in_cluster.chain(self.this_machine.clone()).collect();
+        let layout = edit.perform(cell, &machines, &caller.name, self.now)?;
+        if !caller.may(Right::Administer) {
+            // What discovery has found meanwhile is not their doing.
+            caller.must_be_allowed(&Edit::refresh().perform(cell, &machines, &caller.name, self.now)?, &layout)?;
+        }
+        drop(machines);
+        let settings = kept.restated(stated, &layout)?;
+        let (pod_settings, restated) =
+            (allot_kube::Settings::new(&settings.kubernetes)?, settings.changes(&self.settings)?);
+        let mut changes = differences(cell.layout(), &layout);
+        changes.extend(restated.iter().map(|(name, _)| format!("{name} settings: changed")).chain(notes));
+        let upset = self.scheduler.foresee(&layout, options.force)?;
+        let mut victims = upset.cancelled.iter().chain(&upset.evicted);
+        if !restated.is_empty() || victims.any(|&id| !caller.may_upset(cell.layout(), &layout, cell[id].spec.queue)) {
+            caller.must(Right::Administer)?;
+        }
+        let [cancelled, evicted]: [Vec<String>; 2] =
+            [upset.cancelled, upset.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
+        if !options.dry_run {
+            self.scheduler.reconfigure(self.now, layout, options.force)?;
+            self.forget_deleted_workspaces();
+            if !restated.is_empty() {
+                self.unstored_settings.extend(restated);
+                (self.settings, self.pod_settings) = (settings, pod_settings.into());
+            }
+            let upsets =
+                [("cancelled", &cancelled), ("evicted", &evicted)].into_iter().filter(|(_, ids)| !ids.is_empty());
+            let upsets = upsets.map(|(verb, ids)| format!("{verb} {} by force", jobs(ids)));
+            changes.iter().cloned().chain(upsets).for_each(|what| self.record(&caller.name, what));
+        }
+        Ok(Applied { dry_run: options.dry_run, changes, cancelled, evicted })
+    }
+}

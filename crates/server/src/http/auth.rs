@@ -1,0 +1,95 @@
+//! Finding out who calls. On loopback too, since whoever may submit may run commands.
+
+use allot_core::refusal::quoted;
+use allot_lease::now;
+use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::error::ApiError;
+use super::{App, Shared};
+use crate::ADMIN;
+use crate::access::Caller;
+use crate::door::Peer;
+use crate::registry::Token;
+
+pub fn hash(token: &str) -> String {
+    hex::encode(Sha256::digest(token))
+}
+
+pub fn unauthorized(message: impl ToString) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+}
+
+impl Shared {
+    pub async fn bearer(&self, token: &str) -> Result<Caller, ApiError> {
+        let (view, hash) = (self.engine.view(), hash(token));
+        let is_same = |one: &str, other: &str| bool::from(one.as_bytes().ct_eq(other.as_bytes()));
+        let caller = match view.registry.tokens.get(Token::id(&hash)).filter(|it| is_same(&it.hash, &hash)).cloned() {
+            Some(known) if !known.is_valid(now()) => {
+                return Err(unauthorized("the token has expired; ask a server administrator for another"));
+            }
+            Some(known) => Caller::new(view, &known.user, Some(Token::id(&hash)), now()),
+            None if is_same(token, &self.info.token)
+                || !token.is_empty() && self.engine.reader.is_shared_token(&hash).await? =>
+            {
+                Caller::new(view, ADMIN, None, now())
+            }
+            None => None,
+        };
+        caller.ok_or_else(|| unauthorized("the token is missing, wrong or revoked; send `Authorization: Bearer` with one from `allot token create`, or that in the server's server.json"))
+    }
+
+    /// Root and the server's own account could read the administrator's token anyway.
+    fn peer(&self, uid: u32) -> Result<Caller, ApiError> {
+        let view = self.engine.view();
+        let account =
+            tokio::task::block_in_place(|| allot_local::account_name(uid)).unwrap_or_else(|| format!("#{uid}"));
+        let user = match uid == 0 || uid == rustix::process::geteuid().as_raw() {
+            true => Some(ADMIN.to_owned()),
+            false => view
+                .registry
+                .users
+                .iter()
+                .find(|(_, it)| it.account.as_ref() == Some(&account))
+                .map(|(name, _)| name.clone()),
+        };
+        user.and_then(|name| Caller::new(view, &name, None, now())).ok_or_else(|| {
+            unauthorized(format!(
+                "Unix account {} is no user's here; a server administrator adds one with `allot user create NAME --account ACCOUNT`",
+                quoted(&account)
+            ))
+        })
+    }
+}
+
+pub async fn require_caller(
+    State(app): App,
+    ConnectInfo(Peer(uid)): ConnectInfo<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let credentials =
+        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let token = credentials
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token.trim().to_owned());
+    let caller = match (token, uid) {
+        (None, Some(uid)) => app.peer(uid)?,
+        (token, _) => app.bearer(&token.unwrap_or_default()).await?,
+    };
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Caller, ApiError> {
+        parts.extensions.get().cloned().ok_or_else(|| unauthorized("this route needs a token"))
+    }
+}

@@ -1,0 +1,88 @@
+//! Who gets into a notebook: a ticket that is good once, and then a cookie for that notebook's own host name.
+
+use allot_api::notebook::{NotebookSettings, Ticket};
+use allot_api::status::timestamp;
+use allot_core::{Span, Time};
+use allot_lease::now;
+use axum::http::{HeaderMap, Method, header};
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+use subtle::ConstantTimeEq;
+
+use super::{ID_PREFIX, Notebooks, lock};
+use crate::access::{Caller, Right};
+use crate::engine::Failure;
+use crate::home::new_secret;
+use crate::registry::Notebook;
+
+pub const ENTRANCE: &str = "/_allot/enter/";
+pub const COOKIE: &str = "allot-notebook=";
+const TICKET_LIFE: Span = Span::secs(60);
+pub const SESSION_LIFE: Span = Span::secs(7 * 86_400);
+
+fn without_port(authority: &str) -> &str {
+    authority.split(':').next().unwrap_or_default()
+}
+
+/// The id in a host name that is a notebook's, whether or not there is such a notebook.
+pub fn id_in_host(host: &str, settings: &NotebookSettings) -> Option<String> {
+    let (label, domain) = without_port(host).trim_end_matches('.').split_once('.')?;
+    let ours = settings.origin().map_or("localhost", |(_, authority)| without_port(authority));
+    Some(label.to_lowercase()).filter(|id| id.starts_with(ID_PREFIX) && domain.eq_ignore_ascii_case(ours))
+}
+
+fn signed(notebook: &Notebook, claim: &str) -> String {
+    let mac = Hmac::<Sha256>::new_from_slice(notebook.key.as_bytes()).expect("it takes a key of any length");
+    format!("{claim}.{}", hex::encode(mac.chain_update(claim).finalize().into_bytes()))
+}
+
+/// Whether the browser says that another site's page made the request. Cookies cannot tell, since all notebooks may be
+/// one site to them, and Jupyter does not look, since the request reaches it with its token.
+pub fn is_forged(method: &Method, headers: &HeaderMap, host: &str) -> bool {
+    let said = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let is_visit = method == Method::GET && said("sec-fetch-dest") == Some("document");
+    said("origin")
+        .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, from)| !from.eq_ignore_ascii_case(host)))
+        || said("sec-fetch-site").is_some_and(|site| !["same-origin", "none"].contains(&site) && !is_visit)
+}
+
+pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let lines = headers.get_all(header::COOKIE).iter().filter_map(|line| line.to_str().ok());
+    lines.flat_map(|line| line.split(';')).map(str::trim)
+}
+
+impl Notebooks {
+    /// `usual_origin` is the scheme and the port by which the caller reaches the server.
+    pub fn ticket(&self, caller: &Caller, name: &str, usual_origin: (&str, u16)) -> Result<Ticket, Failure> {
+        let (id, notebook) = caller.view.registry.notebook(caller, name)?;
+        caller.must(Right::EnterNotebook(&notebook))?;
+        let local = format!("localhost:{}", usual_origin.1);
+        let (scheme, authority) = caller.view.notebooks.origin().unwrap_or((usual_origin.0, &local));
+        let (ticket, end) = (new_secret()?, now() + TICKET_LIFE);
+        let url = format!("{scheme}://{id}.{authority}{ENTRANCE}{ticket}");
+        let cookie =
+            signed(&notebook, &format!("{}.{}", caller.token.as_deref().unwrap_or_default(), (now() + SESSION_LIFE).0));
+        let mut tickets = lock(&self.tickets);
+        tickets.retain(|_, (.., end)| now() < *end);
+        tickets.insert(ticket, (id, cookie, end));
+        Ok(Ticket { url, expires_at: timestamp(end) })
+    }
+
+    /// The cookie that a ticket is good for.
+    pub(super) fn redeem(&self, id: &str, ticket: &str) -> Option<String> {
+        let (of, cookie, end) = lock(&self.tickets).remove(ticket)?;
+        (of == id && now() < end).then_some(cookie)
+    }
+
+    /// The notebook, if a cookie lets its bearer in. That ends with the token which asked for it, and with their membership.
+    pub(super) fn admit(&self, id: &str, cookie: &str) -> Option<Notebook> {
+        let view = self.engine.view();
+        let notebook = view.registry.notebooks.get(id)?.clone();
+        let (claim, _) = cookie.rsplit_once('.')?;
+        let (token, end) = claim.split_once('.')?;
+        let is_good =
+            bool::from(signed(&notebook, claim).as_bytes().ct_eq(cookie.as_bytes())) && now() < Time(end.parse().ok()?);
+        let owner = Caller::new(view, &notebook.owner, Some(token).filter(|token| !token.is_empty()), now())?;
+        (is_good && owner.may(Right::EnterNotebook(&notebook))).then_some(notebook)
+    }
+}

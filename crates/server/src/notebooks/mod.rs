@@ -1,0 +1,340 @@
+//! Jupyter Servers: a record for each, a job for each run, and a proxy before them.
+
+mod gate;
+mod pausing;
+mod proxy;
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard};
+
+use allot_api::job::{JobFile, check_description};
+use allot_api::limits;
+use allot_api::notebook::*;
+use allot_api::status::{Reason, timestamp};
+use allot_api::value::{Duration, Words};
+use allot_core::executor::{Environment, Program};
+use allot_core::job::{Kind, State};
+use allot_core::layout::check_name;
+use allot_core::refusal::quoted;
+use allot_core::{JobId, Refusal, RefusalKind, Span, Time, refuse};
+use allot_lease::Term;
+
+pub use self::proxy::intercept;
+use crate::access::{Caller, Right};
+use crate::engine::{Desk, Failure, Handle, NewJob};
+use crate::gpu_watch::GpuWatch;
+use crate::home::new_secret;
+use crate::registry::{Notebook, PauseCause, Registry};
+
+const ID_PREFIX: &str = "nb-";
+const PORT_IN_POD: u16 = 8888;
+const GRACE: Span = Span::secs(10);
+
+pub struct Notebooks {
+    engine: Handle,
+    gpu_watch: Option<GpuWatch>,
+    term: Term,
+    /// Each with its notebook, the cookie that it is good for, and its end.
+    tickets: Mutex<BTreeMap<String, (String, String, Time)>>,
+    /// For each run that has been seen to answer: when it was last in use.
+    active: Mutex<BTreeMap<JobId, Time>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds this lock")
+}
+
+fn no_such_notebook(name: &str) -> Refusal {
+    Refusal {
+        kind: RefusalKind::NotFound,
+        message: format!("there is no notebook {}; `allot notebook list` lists them", quoted(name)),
+    }
+}
+
+impl Registry {
+    /// By its id, or by its name among the caller's own.
+    pub fn notebook(&self, caller: &Caller, name: &str) -> Result<(String, Notebook), Refusal> {
+        let own = || self.notebooks.iter().find(|(_, it)| it.owner == caller.name && it.name == name);
+        let found =
+            self.notebooks.get_key_value(name).or_else(own).filter(|(_, it)| caller.may(Right::SeeNotebook(it)));
+        found.map(|(id, it)| (id.clone(), it.clone())).ok_or_else(|| no_such_notebook(name))
+    }
+}
+
+impl PauseCause {
+    pub fn name(self) -> &'static str {
+        ["user", "idle", "schedule", "low_gpu"][self as usize]
+    }
+}
+
+impl Desk {
+    /// Does nothing to one that is not running or waiting.
+    fn pause_notebook(&mut self, id: &str, notebook: Notebook, by: PauseCause, user: &str, cause: &str) {
+        if self.scheduler.cell().job(notebook.job).is_some() && notebook.paused.is_none() {
+            self.scheduler.cancel(self.now, notebook.job, cause);
+            self.record(user, format!("notebook {id}: {cause}"));
+            self.put(id, Some(Notebook { paused: Some(by), ..notebook }));
+        }
+    }
+}
+
+impl Notebooks {
+    pub fn new(engine: Handle, gpu_watch: Option<GpuWatch>, term: Term) -> Notebooks {
+        Notebooks { engine, gpu_watch, term, tickets: Mutex::default(), active: Mutex::default() }
+    }
+
+    fn check_rules(&self, rules: &PauseRules) -> Result<(), Refusal> {
+        if rules.low_gpu.is_some() && self.gpu_watch.is_none() {
+            refuse!(
+                Invalid,
+                "this server cannot measure GPU load, which needs NVML on its own machine; pause on idle time instead"
+            );
+        }
+        rules.check()
+    }
+
+    /// Gives the notebook a new token, and returns the job for a run with it.
+    async fn prepare_run(
+        &self,
+        caller: &Caller,
+        notebook: &mut Notebook,
+        inherited_env: Option<BTreeMap<String, String>>,
+    ) -> Result<NewJob, Failure> {
+        let (settings, is_local) = (&caller.view.notebooks, self.engine.runner.local().is_some());
+        let jupyter =
+            settings.command.as_ref().map_or(vec!["jupyter-lab".to_owned()], |words| words.as_slice().to_vec());
+        let port = if is_local { String::new() } else { PORT_IN_POD.to_string() };
+        let wrapper = ["sh", "-c", include_str!("start.sh"), "notebook", &port].map(str::to_owned);
+        notebook.token = new_secret()?;
+        let file = JobFile {
+            name: Some(notebook.name.clone()),
+            command: Some(Words::Many([&wrapper[..], &jupyter].concat())),
+            image: notebook.file.image.clone().or(settings.image.clone()),
+            env: [("JUPYTER_TOKEN".to_owned(), notebook.token.clone())].into(),
+            grace: Some(Duration(GRACE)),
+            inherited_env,
+            ..notebook.file.clone()
+        };
+        let mut job = self.engine.prepare(caller, file, self.gpu_watch.as_ref()).await?;
+        job.request.kind = Kind::Notebook;
+        let bare = Program { argv: jupyter, ..job.program.clone() };
+        let environment: &Environment = &job.environment;
+        match tokio::task::block_in_place(|| self.engine.runner.check(&bare, environment, false)) {
+            Err(Refusal { kind: RefusalKind::MissingProgram, .. }) => refuse!(
+                MissingProgram,
+                "there is no program {} for the notebook; `pip install jupyterlab`, or name an image that has it",
+                quoted(&bare.argv[0])
+            ),
+            _ => Ok(job),
+        }
+    }
+
+    pub async fn start(&self, caller: &Caller, request: NotebookRequest) -> Result<NotebookStatus, Failure> {
+        let NotebookRequest {
+            name,
+            description,
+            workspace,
+            allocation,
+            queue,
+            gpus,
+            gpu_model,
+            cpus,
+            memory,
+            instance_type,
+            image,
+            pause,
+            inherited_env,
+        } = request;
+        let (id, workspace) = (format!("{ID_PREFIX}{}", &new_secret()?[..10]), caller.workspace(workspace)?);
+        let name = name.unwrap_or_else(|| id.clone());
+        check_name("notebook", &name)?;
+        self.check_rules(&pause)?;
+        let file = JobFile {
+            workspace: Some(workspace.clone()),
+            description,
+            allocation,
+            queue,
+            gpus,
+            gpu_model,
+            cpus,
+            memory,
+            instance_type,
+            image,
+            ..JobFile::default()
+        };
+        let mut notebook = Notebook {
+            owner: caller.name.clone(),
+            created: allot_lease::now(),
+            rules: pause,
+            job: JobId::default(),
+            paused: None,
+            token: String::new(),
+            key: new_secret()?,
+            name,
+            workspace,
+            file,
+        };
+        let (job, key) = (self.prepare_run(caller, &mut notebook, inherited_env).await?, id.clone());
+        let started = self.engine.write(move |desk| {
+            let Notebook { name, owner, .. } = &notebook;
+            let own: Vec<&Notebook> = desk.registry.notebooks.values().filter(|it| it.owner == *owner).collect();
+            if own.iter().any(|it| it.name == *name) {
+                refuse!(
+                    Conflict,
+                    "user `{owner}` has a notebook `{name}` already; resume or delete it, or choose another name"
+                );
+            } else if own.len() >= limits::NOTEBOOKS {
+                refuse!(LimitReached, "user `{owner}` has {} notebooks, which is the limit; delete one", own.len());
+            }
+            let job = desk.accept(job, |_| Vec::new())?;
+            desk.record(owner, format!("notebook {key}: started as job {job}"));
+            desk.put(&key, Some(Notebook { job, ..notebook }));
+            Ok(())
+        });
+        started.await?;
+        self.show(caller, &id).await
+    }
+
+    pub async fn resume(&self, caller: &Caller, name: &str, changes: Resumption) -> Result<NotebookStatus, Failure> {
+        let (id, mut notebook) = caller.view.registry.notebook(caller, name)?;
+        caller.must(Right::EnterNotebook(&notebook))?;
+        if let instance_type @ Some(_) = changes.instance_type {
+            notebook.file =
+                JobFile { instance_type, gpus: None, gpu_model: None, cpus: None, memory: None, ..notebook.file };
+        }
+        let (job, key) = (self.prepare_run(caller, &mut notebook, changes.inherited_env).await?, id.clone());
+        // So that a resume may follow a pause at once.
+        if notebook.paused.is_some() {
+            let gone = self.engine.wait(notebook.job, crate::engine::Until::Ended);
+            _ = tokio::time::timeout(std::time::Duration::from_millis(2 * GRACE.0), gone).await;
+        }
+        let resumed = self.engine.write(move |desk| {
+            let present = desk.registry.notebooks.get(&key).ok_or_else(|| no_such_notebook(&key))?.clone();
+            if let Some(job) = desk.scheduler.cell().job(present.job) {
+                refuse!(
+                    Conflict,
+                    "notebook `{}` is {}, so it cannot be resumed; it must be paused first",
+                    present.name,
+                    job.state()
+                );
+            }
+            let job = desk.accept(job, |_| Vec::new())?;
+            desk.record(&present.owner, format!("notebook {key}: resumed as job {job}"));
+            desk.put(&key, Some(Notebook { job, paused: None, rules: present.rules, ..notebook }));
+            Ok(())
+        });
+        resumed.await?;
+        self.show(caller, &id).await
+    }
+
+    /// Runs a change on a notebook that the caller controls, and returns its id.
+    async fn change(
+        &self,
+        caller: &Caller,
+        name: &str,
+        change: impl FnOnce(&mut Desk, &str, &str, Notebook) -> Result<(), Refusal> + Send + 'static,
+    ) -> Result<String, Failure> {
+        let (caller, name) = (caller.clone(), name.to_owned());
+        let changed = self.engine.write(move |desk| {
+            let (id, notebook) = desk.registry.notebook(&caller, &name)?;
+            caller.must(Right::ControlNotebook(&notebook))?;
+            change(desk, &caller.name, &id, notebook)?;
+            Ok(id)
+        });
+        changed.await
+    }
+
+    pub async fn pause(&self, caller: &Caller, name: &str) -> Result<NotebookStatus, Failure> {
+        let paused = self.change(caller, name, |desk, user, id, notebook| {
+            desk.pause_notebook(id, notebook, PauseCause::User, user, &format!("{user} paused it"));
+            Ok(())
+        });
+        self.show(caller, &paused.await?).await
+    }
+
+    pub async fn update(&self, caller: &Caller, name: &str, patch: NotebookPatch) -> Result<NotebookStatus, Failure> {
+        check_description(patch.description.as_deref())?;
+        patch.pause.iter().try_for_each(|rules| self.check_rules(rules))?;
+        let updated = self.change(caller, name, |desk, user, id, mut notebook| {
+            notebook.file.description = patch.description.or(notebook.file.description);
+            notebook.rules = patch.pause.unwrap_or(notebook.rules);
+            desk.record(user, format!("notebook {id}: changed its description or when it pauses"));
+            desk.put(id, Some(notebook));
+            Ok(())
+        });
+        self.show(caller, &updated.await?).await
+    }
+
+    /// Returns it as it was. No file is touched.
+    pub async fn delete(&self, caller: &Caller, name: &str) -> Result<NotebookStatus, Failure> {
+        let status = self.show(caller, name).await?;
+        let deleted = self.change(caller, &status.id, |desk, user, id, notebook| {
+            desk.scheduler.cancel(desk.now, notebook.job, &format!("{user} deleted its notebook"));
+            desk.record(user, format!("notebook {id}: deleted"));
+            desk.put::<Notebook>(id, None);
+            Ok(())
+        });
+        deleted.await.map(|_| status)
+    }
+
+    /// For those of a workspace's notebooks that have no rule of the same kind.
+    pub async fn set_usual_rules(&self, caller: &Caller, workspace: String, rules: PauseRules) -> Result<(), Failure> {
+        caller.must(Right::ManageWorkspace(&workspace))?;
+        self.check_rules(&rules)?;
+        let user = caller.name.clone();
+        let set = self.engine.write(move |desk| {
+            desk.scheduler.cell().layout().workspace_named(&workspace)?;
+            desk.record(&user, format!("workspace {workspace}: notebooks pause by {}", serde_json::to_string(&rules)?));
+            desk.put(&workspace, Some(rules).filter(|rules| *rules != PauseRules::default()));
+            Ok(())
+        });
+        set.await
+    }
+
+    pub async fn list(&self, caller: &Caller) -> Result<Vec<NotebookStatus>, Failure> {
+        let registry = &caller.view.registry;
+        let seen = registry.notebooks.iter().filter(|(_, it)| caller.may(Right::SeeNotebook(it)));
+        let mut all = futures_util::future::try_join_all(seen.map(|(id, it)| self.describe(registry, id, it))).await?;
+        all.sort_by_key(|it| it.created_at);
+        Ok(all)
+    }
+
+    pub async fn show(&self, caller: &Caller, name: &str) -> Result<NotebookStatus, Failure> {
+        let registry = self.engine.view().registry.clone();
+        let (id, notebook) = registry.notebook(caller, name)?;
+        self.describe(&registry, &id, &notebook).await
+    }
+
+    async fn describe(&self, registry: &Registry, id: &str, notebook: &Notebook) -> Result<NotebookStatus, Failure> {
+        let job = self.engine.status(notebook.job).await?;
+        let state = match job.facts.state.parse()? {
+            State::Pending => "pending",
+            State::Running if self.answers(notebook).await => "running",
+            State::Starting | State::Running => "starting",
+            State::Stopping => "pausing",
+            State::Failed => "failed",
+            _ => "paused",
+        };
+        let reason = job
+            .facts
+            .reason
+            .map(|it| Reason { code: notebook.paused.map_or(it.code.clone(), |by| by.name().to_owned()), ..it });
+        Ok(NotebookStatus {
+            id: id.to_owned(),
+            name: notebook.name.clone(),
+            description: notebook.file.description.clone(),
+            owner: notebook.owner.clone(),
+            workspace: notebook.workspace.clone(),
+            state: state.to_owned(),
+            job: job.facts.id,
+            allocation: job.facts.allocation,
+            queue: job.facts.queue,
+            size: job.facts.size,
+            instance_type: job.instance_type,
+            image: job.image,
+            pause: registry.pause_rules(notebook),
+            created_at: timestamp(notebook.created),
+            reason,
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! What the server keeps beside the cell. The store has these types as JSON: add fields with defaults, and never rename one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_api::job::JobFile;
+use allot_api::notebook::PauseRules;
+use allot_core::executor::RunAs;
+use allot_core::{JobId, Refusal, RefusalKind, Time};
+use allot_store::Store;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::ADMIN;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub admin: bool,
+    pub workspaces: BTreeSet<String>,
+    pub projects: BTreeSet<String>,
+    pub account: Option<String>,
+}
+
+/// Kept under its id, which is the start of its hash.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Token {
+    pub hash: String,
+    pub user: String,
+    pub name: Option<String>,
+    pub created: Time,
+    pub expires: Option<Time>,
+}
+
+impl Token {
+    pub fn id(hash: &str) -> &str {
+        &hash[..12]
+    }
+
+    pub fn is_valid(&self, now: Time) -> bool {
+        self.expires.is_none_or(|at| now < at)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PauseCause {
+    User,
+    Idle,
+    Schedule,
+    LowGpu,
+}
+
+/// Each run of a notebook is a job of its own.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Notebook {
+    pub name: String,
+    pub owner: String,
+    pub workspace: String,
+    pub created: Time,
+    /// What each run asks for, less its command.
+    pub file: JobFile,
+    pub rules: PauseRules,
+    /// Its present or last run.
+    pub job: JobId,
+    pub paused: Option<PauseCause>,
+    /// What Jupyter wants of its callers in this run.
+    pub token: String,
+    /// Signs its browsers' cookies.
+    pub key: String,
+}
+
+/// A queue's, under its number.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Description(pub String);
+
+pub trait Record: Serialize + DeserializeOwned {
+    const KIND: &str;
+    fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self>;
+}
+
+macro_rules! registry {
+    ($($table:ident: $record:ty,)*) => {
+        #[derive(Clone, Default)]
+        pub struct Registry {
+            $(pub $table: BTreeMap<String, $record>,)*
+        }
+
+        $(impl Record for $record {
+            const KIND: &str = stringify!($table);
+            fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self> {
+                &mut registry.$table
+            }
+        })*
+
+        impl Registry {
+            pub async fn load(store: &mut Store) -> allot_store::Result<Registry> {
+                let mut registry = Registry::default();
+                registry.users.insert(ADMIN.to_owned(), User { admin: true, ..User::default() });
+                $(for (name, text) in store.records(<$record>::KIND).await? {
+                    registry.$table.insert(name, serde_json::from_str(&text)?);
+                })*
+                Ok(registry)
+            }
+        }
+    };
+}
+
+registry! {
+    users: User,
+    tokens: Token,
+    notebooks: Notebook,
+    workspace_pause_rules: PauseRules,
+    queue_descriptions: Description,
+}
+
+impl Registry {
+    pub fn user(&self, name: &str) -> Result<&User, Refusal> {
+        let unknown = || Refusal {
+            kind: RefusalKind::NotFound,
+            ..Refusal::unknown("user", name, self.users.keys().map(String::as_str))
+        };
+        self.users.get(name).ok_or_else(unknown)
+    }
+
+    pub fn run_as(&self, user: &str) -> RunAs {
+        match self.users.get(user).and_then(|row| row.account.clone()) {
+            Some(account) => RunAs::Account(account),
+            None if user == ADMIN => RunAs::Server,
+            None => RunAs::Unmapped(user.to_owned()),
+        }
+    }
+
+    pub fn pause_rules(&self, notebook: &Notebook) -> PauseRules {
+        notebook.rules.clone().or(self.workspace_pause_rules.get(&notebook.workspace).cloned().unwrap_or_default())
+    }
+}
