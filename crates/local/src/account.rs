@@ -79,6 +79,10 @@ impl Account {
         all.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
     }
 
+    pub(crate) fn uid(&self) -> u32 {
+        self.uid
+    }
+
     pub(crate) fn home(&self) -> &str {
         &self.home
     }

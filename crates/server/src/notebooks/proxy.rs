@@ -67,11 +67,8 @@ impl Notebooks {
         let worker = worker.await?.context("it does not run")?;
         Ok(match &self.engine.runner {
             Runner::Local(executor) => {
-                let stream =
-                    tokio::net::TcpStream::connect(("127.0.0.1", executor.port(worker).context("it has no port")?))
-                        .await?;
-                stream.set_nodelay(true)?;
-                Box::new(stream)
+                let run_as = self.engine.view().registry.run_as(&notebook.owner);
+                Box::new(allot_local::connect(executor.port(worker).context("it has no port")?, run_as).await?)
             }
             Runner::Kubernetes(executor) => Box::new(executor.connect(worker, PORT_IN_POD).await?),
         })

@@ -119,8 +119,11 @@ printf '[containers]\ndefault_ulimits=[]\n[engine]\ncgroup_manager="cgroupfs"\ne
     > games/.config/containers/containers.conf
 chown -R games games && mount --bind games /usr/games
 mount -t tmpfs none /run && install -d -o games -m 700 /run/user/5
+# Rootless Podman wants a /dev/mqueue, which some containers lack.
+mkdir dev && mount -t tmpfs none dev && cp -ax /dev/. dev && mkdir -p dev/mqueue && mount --bind /dev/pts dev/pts
+mount --rbind dev /dev && mount -t mqueue none /dev/mqueue
 umount /sys/fs/cgroup/unified 2>/dev/null || true
-tar -C games/root -c . | setpriv --reuid games --regid games --clear-groups \
+tar -C games/root --owner 0 --group 0 -c . | setpriv --reuid games --regid games --clear-groups \
     env -i PATH=/usr/bin HOME=/usr/games XDG_RUNTIME_DIR=/run/user/5 podman import --quiet - localhost/busybox
 trap 'kill $server; wait $server; kill "$(cat /run/user/5/libpod/tmp/pause.pid)"' EXIT
 "$0" serve --listen 127.0.0.1:0 --config cluster.yaml & server=$!
@@ -156,4 +159,21 @@ fn podman_runs_a_users_image_with_no_more_rights_than_their_account() {
     assert_eq!(site.path("team/made").metadata().unwrap().uid(), 5);
     // It closes the script's input.
     server.wait().unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_sends_nothing_to_another_account_that_has_taken_a_notebooks_port() {
+    let site = Site::without_server();
+    let command =
+        format!("notebooks: {{command: [sh, -c, 'cd {:?}; echo $MASTER_PORT > port; {AWAIT_GO}']}}", site.path(""));
+    let teams = Teams::on(site, &command);
+    teams.allot("alice", "notebook start lab");
+    let squatter =
+        std::net::TcpListener::bind(format!("127.0.0.1:{}", teams.site.await_text("port", "\n").trim())).unwrap();
+    teams.site.await_state("1", "running");
+    assert_eq!(teams.json("alice", "notebook show lab")["state"], "starting");
+    let mut heard = String::new();
+    std::io::Read::read_to_string(&mut squatter.accept().unwrap().0, &mut heard).unwrap();
+    assert_eq!(heard, "");
 }
