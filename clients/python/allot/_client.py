@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import quote
 
-from ._transport import Server, Transport
+from ._transport import Error, Server, Transport
 
 Priority = Literal["high", "medium", "low", "shared-medium", "shared-low"]
 
@@ -42,8 +42,12 @@ def _job(raw: Mapping[str, Any]) -> Job:
     return Job(**plain, reason=reason, has_ended=raw["state"] not in LIVE, raw=raw)
 
 
-def _path(job: Job | str, *rest: str) -> str:
-    return "/".join(["jobs", quote(job.id if isinstance(job, Job) else job, safe=""), *rest])
+def _id(job: object) -> str:
+    return job.id if isinstance(job, Job) else str(job)
+
+
+def _path(job: Job | str | int, *rest: str) -> str:
+    return "/".join(["jobs", quote(_id(job), safe=""), *rest])
 
 
 class Client:
@@ -68,25 +72,30 @@ class Client:
         **keys: object,
     ) -> Job:
         """A single string runs in a shell. The job is on disk when this returns."""
-        job = {
+        job: dict[str, object] = {
             "command": command if isinstance(command, str) else list(command),
             "workspace": os.environ.get("ALLOT_WORKSPACE") or None,
             "queue": queue,
             "priority": priority,
             **keys,
         }
+        for key in ("after", "after_any"):
+            if isinstance(others := keys.get(key), list | tuple):
+                job[key] = [_id(other) for other in others]
+            elif others is not None:
+                job[key] = _id(others)
         once = {"Idempotency-Key": uuid.uuid4().hex}
         with self._transport.open("POST", "jobs", body=job, headers=once) as response:
             return _job(json.load(response))
 
-    def status(self, job: Job | str) -> Job:
+    def status(self, job: Job | str | int) -> Job:
         return self._get_job("GET", _path(job))
 
-    def cancel(self, job: Job | str) -> Job:
+    def cancel(self, job: Job | str | int) -> Job:
         """One that runs is `stopping` until it has gone."""
         return self._get_job("POST", _path(job, "cancel"))
 
-    def wait(self, job: Job | str, timeout: float | None = None) -> Job:
+    def wait(self, job: Job | str | int, timeout: float | None = None) -> Job:
         """`timeout` is rounded up to whole seconds."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
@@ -98,7 +107,8 @@ class Client:
                 raise TimeoutError(f"job {now.id} is still {now.state}")
 
     def jobs(self, *, live: bool = True, **filters: str) -> Iterator[Job]:
-        """With `live`, only those that have not ended."""
+        """With `live`, only those that have not ended, unless a `state` is named."""
+        live = live and "state" not in filters
         query: dict[str, object] = {"live": live or None, "limit": PAGE, **filters}
         while True:
             with self._transport.open("GET", "jobs", query) as response:
@@ -108,9 +118,11 @@ class Client:
                 return
             query["after"] = page[-1]["id"]
 
-    def logs(self, job: Job | str, *, follow: bool = False, worker: int = 0) -> Iterator[str]:
+    def logs(self, job: Job | str | int, *, follow: bool = False, worker: int = 0) -> Iterator[str]:
         """With `follow`, until the job ends."""
         now, printed = self.status(job), 0
+        if now.raw["hidden"]:
+            raise Error("forbidden", f"job {now.id} is another team's, and so is its log")
         if now.raw["array"]:
             raise ValueError(f"{now.id} is an array; ask for the log of one of its members")
         while True:

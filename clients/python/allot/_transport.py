@@ -103,6 +103,8 @@ class Transport:
         server = self._server or find()
         urls = server.urls.split(",")
         connection, base = _connect(urls[self._turn % len(urls)], server.ca_file)
+        if server.token and not server.token.isascii():
+            raise Error("unauthorized", "the token has characters that no token has")
         if server.token:
             headers = headers | {"Authorization": f"Bearer {server.token.strip()}"}
         try:

@@ -54,12 +54,13 @@ class ClientTest(unittest.TestCase):
 
     def test_jobs_are_listed_over_pages_and_cancelled(self) -> None:
         array = self.client.submit("true", array="0-1000", hold=True, name="many")
-        lone = self.client.submit("true", hold=True)
+        lone = self.client.submit("true", hold=True, after_any=[array])
         self.assertEqual(len({job.id for job in self.client.jobs(name="many")}), 1001)
         with self.assertRaises(TimeoutError):
             self.client.wait(lone, timeout=0)
         self.assertEqual(self.client.cancel(array).state, "cancelled")
-        self.assertEqual(list(self.client.jobs()), [lone])
+        self.assertEqual([job.id for job in self.client.jobs()], [lone.id])
+        self.assertEqual(len(list(self.client.jobs(state="cancelled"))), 1001)
         self.assertEqual(len(list(self.client.jobs(live=False))), 1002)
 
     def test_refusals_and_outages_are_told_apart(self) -> None:

@@ -29,6 +29,19 @@ pub struct LowGpu {
     pub period: Duration,
 }
 
+/// `after 1h idle, or at ...`
+impl std::fmt::Display for PauseRules {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let rules = [
+            self.idle.as_ref().map(|idle| format!("after {idle} idle")),
+            self.schedule.as_ref().map(|at| format!("at `{at}` UTC")),
+            self.low_gpu.as_ref().map(|LowGpu { below, period }| format!("after {period} below {below}% GPU load")),
+        ];
+        let rules: Vec<String> = rules.into_iter().flatten().collect();
+        f.write_str(&if rules.is_empty() { "only when told to".to_owned() } else { rules.join(", or ") })
+    }
+}
+
 impl PauseRules {
     /// With `usual` for those that it leaves out.
     pub fn or(self, usual: PauseRules) -> PauseRules {

@@ -10,6 +10,7 @@ use crate::status::timestamp;
 
 /// Minute, hour, day, month and weekday, in which both 0 and 7 are Sunday.
 const RANGES: [(u8, u8); 5] = [(0, 59), (0, 23), (1, 31), (1, 12), (0, 7)];
+const LONGEST_MONTHS: [u32; 12] = [31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
 const MINUTE: u64 = 60_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -42,12 +43,18 @@ impl FromStr for Schedule {
         let fields: Option<Vec<u64>> = words.iter().zip(RANGES).map(|(word, range)| field(word, range)).collect();
         let fields = fields.filter(|_| words.len() == 5 && text.len() < 500).and_then(|fields| fields.try_into().ok());
         let remedy = "write minute, hour, day, month and weekday as numbers, as in `0 19 * * 1-5`";
-        let fields = fields.ok_or_else(|| Refusal::invalid(format!("{} is not a schedule; {remedy}", quoted(text))))?;
-        Ok(Schedule {
-            either_day: !words[2].starts_with('*') && !words[4].starts_with('*'),
-            text: words.join(" "),
-            fields,
-        })
+        let fields: [u64; 5] =
+            fields.ok_or_else(|| Refusal::invalid(format!("{} is not a schedule; {remedy}", quoted(text))))?;
+        let either_day = !words[2].starts_with('*') && !words[4].starts_with('*');
+        let has_day =
+            |(month, length): (usize, u32)| fields[3] >> (month + 1) & 1 == 1 && fields[2].trailing_zeros() <= length;
+        if !either_day && !LONGEST_MONTHS.into_iter().enumerate().any(has_day) {
+            return Err(Refusal::invalid(format!(
+                "schedule {} never strikes; name a day that its month has",
+                quoted(text)
+            )));
+        }
+        Ok(Schedule { either_day, text: words.join(" "), fields })
     }
 }
 
@@ -91,7 +98,17 @@ mod tests {
             let strikes = schedule.parse::<Schedule>().unwrap().strikes(at(after), at(until));
             assert_eq!(strikes, expected, "{schedule} after {after}");
         }
-        for bad in ["", "19:00", "* * * *", "* * * * * *", "60 * * * *", "*/0 * * * *", "5-1 * * * *", "* * 0 * *"] {
+        for bad in [
+            "",
+            "19:00",
+            "* * * *",
+            "* * * * * *",
+            "60 * * * *",
+            "*/0 * * * *",
+            "5-1 * * * *",
+            "* * 0 * *",
+            "0 0 31 2,4 *",
+        ] {
             assert!(bad.parse::<Schedule>().is_err(), "{bad}");
         }
     }

@@ -59,6 +59,8 @@ fn lost_contact(error: reqwest::Error) -> Error {
     let cause = error.root_cause().to_string();
     let remedy = if cause.contains("certificate") {
         "set ALLOT_CA_FILE to its authority's certificate, and use a name that it has"
+    } else if cause.contains("corrupt message") {
+        "it may not use TLS, so try http://"
     } else {
         "check that it is running"
     };
@@ -114,14 +116,15 @@ impl Client {
             .map_err(|error| Error::Away { sent: false, message: error.to_string() })?;
         let mut url = Url::parse(&base).with_context(|| format!("`{base}` is not a URL; correct ALLOT_URL"))?;
         if let Some(name) = path.iter().find(|name| ["", ".", ".."].contains(name)) {
-            anyhow::bail!("`{name}` is not a name; give the name of something that exists");
+            anyhow::bail!("`{name}` is not a name; use one that starts with a letter or digit");
         }
         url.path_segments_mut()
             .into_iter()
             .for_each(|mut parts| _ = parts.pop_if_empty().extend(["api", "v1"]).extend(path));
         let request = fill(token.iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth))
             .build()
-            .context("the token is not usable; correct ALLOT_TOKEN")?;
+            .ok()
+            .context("the token has characters that no token has; copy it again")?;
         if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > limits::REQUEST_BYTES) {
             anyhow::bail!(
                 "the request is larger than the limit of {}; send less",

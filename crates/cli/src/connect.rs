@@ -25,6 +25,7 @@ const PASSED_ON: &str = "PATH HOME USER LOGNAME LANG TZ TMPDIR LD_LIBRARY_PATH A
     DOCKER_CONFIG DOCKER_CONTEXT DOCKER_HOST CONTAINERS_CONF CONTAINERS_STORAGE_CONF REGISTRY_AUTH_FILE";
 
 /// Where the server is looked for, again at each try, since a restarted one may have another port.
+#[derive(Clone)]
 pub enum Source {
     /// Servers on one database, any of which will do.
     Fixed {
@@ -117,7 +118,10 @@ impl Source {
 
 /// For commands that need a server to be there already. One that is just starting is waited for.
 pub async fn existing() -> Result<Client> {
-    let source = Source::from_environment()?;
+    existing_at(Source::from_environment()?).await
+}
+
+pub async fn existing_at(source: Source) -> Result<Client> {
     if let Source::Home(home) = &source {
         wait_until_ready(home, || home.is_occupied()).await?;
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::job::{Job, JobSpec, Outcome, Spot};
-use crate::layout::{Charge, Layout, Price, QueueKind, Slice};
+use crate::layout::{Allocation, Charge, Layout, Price, QueueKind, Slice, Term};
 use crate::resources::Resources;
 use crate::{NodeId, QueueId, Span, Time};
 
@@ -54,6 +54,8 @@ pub struct Tally {
     pub used: Work,
     /// The part of `used` that was taken as a guest.
     pub borrowed: Work,
+    /// What any job held of `size`. After a resize that may be another queue's job.
+    occupied: Work,
     /// What guests used of `size`.
     pub lent: Work,
     /// The part of `used` whose attempts were evicted.
@@ -62,7 +64,7 @@ pub struct Tally {
 
 impl Tally {
     pub fn idle_gpu(&self) -> u128 {
-        (self.size.gpu + self.borrowed.gpu).saturating_sub(self.used.gpu + self.lent.gpu)
+        self.size.gpu.saturating_sub(self.occupied.gpu)
     }
 }
 
@@ -87,7 +89,11 @@ impl<T: PartialEq + Clone> Timeline<T> {
 /// A row's name, and the currency of its money.
 pub type Heading = (String, Option<String>);
 
+/// Whether to count an allocation's capacity, or a job in it, for as long as a term held.
+pub type Counts<'a> = &'a (dyn Fn(&Allocation, &Term, Option<&JobSpec>) -> bool + Sync);
+
 struct Rows<'a> {
+    counts: Counts<'a>,
     layout: &'a Layout,
     by: By,
     tallies: BTreeMap<Heading, Tally>,
@@ -102,7 +108,9 @@ impl Rows<'_> {
         mut enter: impl FnMut(&mut Tally, Option<&Price>, Span),
     ) {
         let allocation = self.layout.allocation_of(queue);
-        for (term, start, end) in allocation.terms_between(from, to).filter(|(_, start, end)| start < end) {
+        let terms = allocation.terms_between(from, to);
+        for (term, start, end) in terms.filter(|(term, start, end)| start < end && (self.counts)(allocation, term, job))
+        {
             let name = match (self.by, job) {
                 (By::Project, _) => term.project.clone(),
                 (By::Allocation, _) => allocation.name.clone(),
@@ -136,8 +144,8 @@ pub struct Usage<'a> {
 
 impl<'a> Usage<'a> {
     /// `layout` is the present one.
-    pub fn new(layout: &'a Layout, by: By, period: (Time, Time)) -> Usage<'a> {
-        let rows = Rows { layout, by, tallies: BTreeMap::new() };
+    pub fn new(layout: &'a Layout, by: By, period: (Time, Time), counts: Counts<'a>) -> Usage<'a> {
+        let rows = Rows { counts, layout, by, tallies: BTreeMap::new() };
         Usage { rows, period, sizes: BTreeMap::new(), owners: BTreeMap::new() }
     }
 
@@ -164,34 +172,39 @@ impl<'a> Usage<'a> {
                 books.into_iter().filter(|(_, applies)| *applies).for_each(|(work, _)| work.add(size, length));
                 price.into_iter().for_each(|price| tally.worth.add(price, size, length));
             });
-            attempt.workers.iter().filter(|_| is_guest).for_each(|worker| self.see_loan(spec, &worker.spot, period));
+            attempt.workers.iter().for_each(|worker| self.see_gpus(spec, &worker.spot, is_guest, period));
         }
     }
 
-    fn see_loan(&mut self, spec: &JobSpec, spot: &Spot, (from, to): (Time, Time)) {
+    /// Books them to the queues that owned them.
+    fn see_gpus(&mut self, spec: &JobSpec, spot: &Spot, is_guest: bool, (from, to): (Time, Time)) {
         let share = u64::from(spec.shape.groups[usize::from(spot.group)].demand.share());
         for (slices, start, end) in self.owners.get(&spot.node).into_iter().flat_map(|it| it.between(from, to)) {
             for Slice { queue, part } in slices {
                 let gpu = share * spot.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).count() as u64;
-                if gpu > 0 && self.rows.layout[*queue].allocation == self.rows.layout[spec.queue].allocation {
+                let is_loan =
+                    is_guest && self.rows.layout[*queue].allocation == self.rows.layout[spec.queue].allocation;
+                if gpu > 0 {
                     let size = Resources { gpu, ..Resources::default() };
-                    self.rows.book((*queue, None), (start, end), |tally, _, length| tally.lent.add(size, length));
+                    self.rows.book((*queue, None), (start, end), |tally, _, length| {
+                        tally.occupied.add(size, length);
+                        tally.lent.add(size, if is_loan { length } else { Span::ZERO });
+                    });
                 }
             }
         }
     }
 
-    /// With the capacity of the queues that `counts`.
-    pub fn finish(mut self, counts: impl Fn(QueueId) -> bool) -> BTreeMap<Heading, Tally> {
+    pub fn finish(mut self) -> BTreeMap<Heading, Tally> {
         let (layout, (from, to)) = (self.rows.layout, self.period);
         if self.rows.by == By::Queue {
-            for (&queue, sizes) in self.sizes.iter().filter(|(queue, _)| counts(**queue)) {
+            for (&queue, sizes) in &self.sizes {
                 sizes
                     .between(from, to)
                     .for_each(|(size, start, end)| self.rows.book_capacity(queue, *size, (start, end)));
             }
         } else {
-            for allocation in layout.allocations.iter().filter(|allocation| counts(allocation.default_queue)) {
+            for allocation in &layout.allocations {
                 for (term, start, end) in allocation.terms_between(from, to) {
                     self.rows.book_capacity(allocation.default_queue, term.size, (start, end));
                 }

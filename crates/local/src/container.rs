@@ -3,6 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use allot_core::executor::{Environment, Program, STORAGE_IN_CONTAINER};
 use allot_core::refusal::quoted;
@@ -13,6 +14,8 @@ use crate::account::Account;
 
 /// Both runtimes exit with this when they, and not the command, have failed.
 pub const RUNTIME_FAILED: i32 = 125;
+/// A user can make their own Podman hang, and that must not keep their job from being killed.
+const RUNTIME_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Container {
@@ -127,13 +130,20 @@ impl Container {
                     command.env_clear().envs(account.variables()).current_dir("/").pre_exec(account.switcher(true))
                 };
             }
-            _ = command
+            let started = command
                 .args(verb)
                 .arg(&self.name)
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
                 .stderr(Stdio::null())
-                .status();
+                .spawn();
+            let (Ok(mut runtime), deadline) = (started, Instant::now() + RUNTIME_PATIENCE) else { continue };
+            while matches!(runtime.try_wait(), Ok(None)) {
+                if Instant::now() > deadline {
+                    _ = runtime.kill();
+                }
+                std::thread::sleep(Duration::from_millis(5));
+            }
         }
     }
 }

@@ -17,6 +17,7 @@ impl Handle {
     ) -> Result<NewJob, Failure> {
         let (runner, cluster) = (&self.runner, self.runner.kubernetes());
         let workspace = caller.workspace(file.workspace.clone())?;
+        caller.must_know(file.allocation.as_deref(), None)?;
         if cluster.is_some() {
             file.drop_inheritance();
         }

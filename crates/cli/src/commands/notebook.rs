@@ -1,5 +1,6 @@
 //! `allot notebook`.
 
+use std::io::Write;
 use std::process::{Command, Stdio};
 
 use allot_api::notebook::*;
@@ -103,13 +104,16 @@ pub enum Verb {
         #[arg(long, value_name = "NAME")]
         instance_type: Option<String>,
     },
-    /// Replace the rules by which it pauses; with no flag it keeps only its workspace's
+    /// Show the rules by which it pauses, or with flags replace them all
     Rules {
         #[arg(required_unless_present = "workspace")]
         notebook: Option<String>,
-        /// Replace those for all of a workspace's notebooks instead
+        /// Those for all of a workspace's notebooks instead
         #[arg(short, long, conflicts_with = "notebook")]
         workspace: Option<String>,
+        /// Remove them
+        #[arg(long)]
+        clear: bool,
         #[command(flatten)]
         pause: PauseFlags,
     },
@@ -159,21 +163,9 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
             let changes = Resumption { instance_type, inherited_env: Some(inherited_environment()) };
             client.call(Method::POST, &["notebooks", &notebook, "resume"], |request| request.json(&changes)).await?
         }
-        Verb::Rules { workspace: Some(name), pause, .. } => {
-            let (path, rules) = (["workspaces", &name, "pause-rules"], PauseRules::from(pause));
-            let rules: PauseRules = client.call(Method::PUT, &path, |request| request.json(&rules)).await?;
-            return if json {
-                output::json(&rules)
-            } else {
-                output::line(&format!("the notebooks of {name} pause {}", when(&rules)))
-            };
-        }
-        Verb::Rules { notebook, pause, .. } => {
-            let patch = NotebookPatch { description: None, pause: Some(pause.into()) };
-            return show(
-                client.call(Method::PATCH, &["notebooks", &text(&notebook)], |request| request.json(&patch)).await?,
-                json,
-            );
+        Verb::Rules { notebook, workspace, clear, pause } => {
+            let stated = Some(PauseRules::from(pause)).filter(|rules| clear || *rules != PauseRules::default());
+            return rules(&client, text(&notebook), workspace, stated, json).await;
         }
         Verb::Delete { notebook } => {
             let was: NotebookStatus = client.call(Method::DELETE, &["notebooks", &notebook], |request| request).await?;
@@ -183,6 +175,40 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     if json { output::json(&changed) } else { output::line(&verdict(&changed)) }
 }
 
+async fn rules(
+    client: &Client,
+    notebook: String,
+    workspace: Option<String>,
+    stated: Option<PauseRules>,
+    json: bool,
+) -> Result<()> {
+    let rules: PauseRules = match (workspace, stated) {
+        (Some(name), None) => client.get(&["workspaces", &name, "pause-rules"]).await?,
+        (Some(name), Some(rules)) => {
+            client.call(Method::PUT, &["workspaces", &name, "pause-rules"], |request| request.json(&rules)).await?
+        }
+        (None, None) => client.get::<NotebookStatus>(&["notebooks", &notebook]).await?.pause,
+        (None, pause) => {
+            let patch = NotebookPatch { description: None, pause };
+            client
+                .call::<NotebookStatus>(Method::PATCH, &["notebooks", &notebook], |request| request.json(&patch))
+                .await?
+                .pause
+        }
+    };
+    if json { output::json(&rules) } else { output::line(&format!("pauses {rules}")) }
+}
+
+/// Through a private file, since other accounts can read a browser's arguments, and would be quicker.
+fn start_browser(url: &str) -> Result<()> {
+    let folder = variable("XDG_RUNTIME_DIR").map_or_else(std::env::temp_dir, Into::into);
+    let (mut file, path) = tempfile::Builder::new().prefix("allot-").suffix(".html").tempfile_in(folder)?.keep()?;
+    let url = reqwest::Url::parse(url)?.as_str().replace('"', "%22");
+    write!(file, r#"<meta http-equiv="refresh" content="0;url={url}">"#)?;
+    Command::new("xdg-open").arg(path).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    Ok(())
+}
+
 fn verdict(it: &NotebookStatus) -> String {
     format!(
         "notebook {} is {}{}",
@@ -190,16 +216,6 @@ fn verdict(it: &NotebookStatus) -> String {
         it.state,
         text(&it.reason.as_ref().map(|reason| format!(": {}", reason.message)))
     )
-}
-
-fn when(PauseRules { idle, schedule, low_gpu }: &PauseRules) -> String {
-    let rules = [
-        idle.as_ref().map(|idle| format!("after {idle} idle")),
-        schedule.as_ref().map(|at| format!("at `{at}` UTC")),
-        low_gpu.as_ref().map(|LowGpu { below, period }| format!("after {period} below {below}% GPU load")),
-    ];
-    let rules: Vec<String> = rules.into_iter().flatten().collect();
-    if rules.is_empty() { "only when told to".to_owned() } else { rules.join(", or ") }
 }
 
 async fn open(client: &Client, name: &str, no_browser: bool, json: bool) -> Result<()> {
@@ -223,9 +239,8 @@ async fn open(client: &Client, name: &str, no_browser: bool, json: bool) -> Resu
     if json {
         return output::json(&ticket);
     }
-    // A link is good once, and other accounts can read a browser's arguments, so it goes there only for a person at a desktop.
     if !no_browser && output::has_colour() && variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some() {
-        _ = Command::new("xdg-open").arg(&ticket.url).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        _ = start_browser(&ticket.url);
     }
     output::line(&ticket.url)
 }
@@ -260,7 +275,7 @@ fn show(it: NotebookStatus, json: bool) -> Result<()> {
         ("queue", text(&it.queue)),
         ("size", output::size_of(it.size)),
         ("image", text(&it.image)),
-        ("pauses", when(&it.pause)),
+        ("pauses", it.pause.to_string()),
         ("job", it.job),
         ("created", moment(it.created_at)),
     ])

@@ -139,12 +139,21 @@ async fn start(flags: ConfigFlags, listen: Option<String>, json: bool) -> Result
     if !is_new && !arguments.is_empty() {
         bail!("a server is already running at {}; change it with `allot apply`, or stop it first", info.url);
     }
+    if !matches!(Source::from_environment(), Ok(Source::Home(_))) {
+        output::note(&format!(
+            "other commands go to another server; set ALLOT_HOME={} for this one, with no ALLOT_URL",
+            home.path().display()
+        ));
+    }
     describe(&Client::new(Source::Home(home))?, json).await
 }
 
 async fn stop(json: bool) -> Result<()> {
-    let client = connect::existing().await?;
-    let source = Source::from_environment()?;
+    // What `start` started comes before a server that is shared, unless that is named.
+    let own =
+        Home::from_environment().ok().filter(|home| home.is_occupied() && connect::variable("ALLOT_URL").is_none());
+    let source = own.map_or_else(Source::from_environment, |home| Ok(Source::Home(home)))?;
+    let client = connect::existing_at(source.clone()).await?;
     if source.locate(0).is_err() {
         output::note("no server is running");
         return Ok(());

@@ -41,6 +41,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     match verb {
         Verb::Create { user, name, expires_in } => {
             let made = create(&client, &TokenRequest { user, name, expires_in }).await?;
+            made.expires_at.into_iter().for_each(|at| output::note(&format!("it expires at {}", moment(at))));
             if json { output::json(&made) } else { output::line(&text(&made.token)) }
         }
         Verb::Revoke { id } => {

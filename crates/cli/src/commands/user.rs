@@ -199,5 +199,8 @@ pub async fn audit(AuditArgs { user, limit }: AuditArgs, json: bool) -> Result<(
     if json {
         return output::json(&entries);
     }
+    if let Some(name) = user.filter(|_| entries.is_empty()) {
+        one(&client, &name).await?;
+    }
     output::table(["WHEN", "USER", "WHAT"], entries.into_iter().map(|it| [moment(it.at), it.user, it.what]))
 }

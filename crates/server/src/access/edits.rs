@@ -1,6 +1,9 @@
 //! Who may change the layout. An edit is judged by what it would change, so no way of asking gets round this.
 
-use allot_core::layout::{Allocation, Layout};
+use allot_core::cell::Cell;
+use allot_core::layout::{Allocation, Defaults, Edit, Layout};
+use allot_core::refusal::quoted;
+use allot_core::resources::Resources;
 use allot_core::{AllocationId, QueueId, Refusal, refuse};
 
 use super::{Caller, Right};
@@ -20,6 +23,57 @@ impl Caller {
     pub fn must_have_a_say(&self, layout: &Layout) -> Result<(), Refusal> {
         if !self.user.admin && !layout.allocations().any(|(_, it)| self.may(Right::SeeBill(it))) {
             refuse!(Forbidden, "user `{}` may not change the configuration; only administrators may", self.name);
+        }
+        Ok(())
+    }
+
+    /// An allocation that an edit names must be one that they see.
+    pub fn must_see_target(&self, edit: &Edit) -> Result<(), Refusal> {
+        match edit {
+            Edit::Dissolve { allocation }
+            | Edit::QueuesOff { allocation }
+            | Edit::DeleteQueue { allocation, .. }
+            | Edit::Access { allocation, .. } => self.must_see_allocation(allocation),
+            Edit::Apply { spec, .. } => spec.allocations.iter().try_for_each(|it| self.must_see_allocation(&it.name)),
+            Edit::DeleteWorkspace { .. } => self.must(Right::Administer),
+            Edit::MoveNodes { .. } => Ok(()),
+        }
+    }
+
+    fn must_see_allocation(&self, name: &str) -> Result<(), Refusal> {
+        if !self.user.admin && self.must_know(Some(name), None).is_err() {
+            refuse!(
+                Forbidden,
+                "user `{}` has no allocation {}; `allot allocation list` lists theirs, and only a server administrator creates one",
+                self.name,
+                quoted(name)
+            );
+        }
+        Ok(())
+    }
+
+    /// Drops the names that an edit's refusal offers, which may be other teams'.
+    pub fn discreet(&self, refusal: Refusal) -> Refusal {
+        match refusal.message.rsplit_once("; ").filter(|_| !self.user.admin && refusal.message.starts_with("unknown "))
+        {
+            Some((cause, _)) => Refusal { message: format!("{cause}; check its name"), ..refusal },
+            None => refusal,
+        }
+    }
+
+    /// Jobs go on where they are after a resize, and a bill follows only the size.
+    pub fn must_pay_for_what_runs(&self, cell: &Cell, new: &Layout) -> Result<(), Refusal> {
+        let old = cell.layout();
+        for (id, it) in old.allocations().filter(|&(id, _)| !self.user.admin && !new[id].retired) {
+            let used: Resources = old.queues_of(id).map(|(queue, _)| cell.queue(queue).used).sum();
+            let (was, now) = (old.allocation_size(id), new.allocation_size(id));
+            if now.gpu < was.gpu.min(used.gpu) || now.cpu < was.cpu.min(used.cpu) {
+                refuse!(
+                    Conflict,
+                    "allocation `{}` would be smaller than what runs in it; wait, or evict those jobs with --force",
+                    it.name
+                );
+            }
         }
         Ok(())
     }
@@ -44,6 +98,14 @@ impl Caller {
             if terms(before) != terms(after) {
                 only_admin("change an allocation's project, owner, price or region")?;
             }
+            // Or they could draw another project's work to themselves.
+            for name in
+                after.workspaces.difference(&before.workspaces).filter(|name| old.bindings(name).next().is_some())
+            {
+                if self.manages_bindings(name).all(|is_theirs| !is_theirs) {
+                    only_admin("bind a workspace that only other projects have")?;
+                }
+            }
         }
         if old.workspaces.keys().any(|name| !new.workspaces.contains_key(name)) {
             only_admin("delete a workspace")?;
@@ -51,9 +113,17 @@ impl Caller {
         for (name, row) in new.workspaces.iter().filter(|(name, row)| old.workspaces.get(*name) != Some(row)) {
             let is_new_and_bare = !old.workspaces.contains_key(name) && *row == Default::default();
             let loses_own = old.bindings(name).any(|(id, it)| new[id].retired && it.owner == self.name);
-            let is_managed = new.bindings(name).any(|(_, it)| self.may(Right::ManageAllocation(it)));
+            let was = old.workspaces.get(name).cloned().unwrap_or_default();
+            let is_theirs =
+                |name: &String| new.allocation_named(name).is_ok_and(|id| self.may(Right::ManageAllocation(&new[id])));
+            // What goes to another project's allocation is not theirs to redirect, and nor is it theirs to send work there.
+            let stays_theirs = |(was, now): (&Defaults, &Defaults)| {
+                was == now || was.allocation.iter().chain(&now.allocation).all(is_theirs)
+            };
+            let is_managed = new.bindings(name).any(|(_, it)| self.may(Right::ManageAllocation(it)))
+                && [(&was.jobs, &row.jobs), (&was.notebooks, &row.notebooks)].into_iter().all(stays_theirs);
             if !(is_managed || loses_own || is_new_and_bare && !self.user.projects.is_empty()) {
-                self.must(Right::ManageWorkspace(name))?;
+                only_admin(&format!("set those defaults for workspace `{name}`"))?;
             }
         }
         Ok(())

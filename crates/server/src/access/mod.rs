@@ -3,10 +3,11 @@
 mod edits;
 mod sight;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_core::job::{JobSpec, Kind};
-use allot_core::layout::{Allocation, Layout};
+use allot_core::layout::{Allocation, Layout, Term};
 use allot_core::refusal::quoted;
 use allot_core::units::listing;
 use allot_core::{QueueId, Refusal, Time, refuse};
@@ -33,9 +34,14 @@ pub enum Right<'a> {
     SpeakFor(&'a str),
     WorkIn(&'a str),
     SeeWorkspace(&'a str),
+    /// In what reaches all its allocations.
     ManageWorkspace(&'a str),
     SeeAllocation(&'a Allocation),
     SeeBill(&'a Allocation),
+    /// The bill for a time in which it may have been another project's.
+    SeeTerm(&'a Allocation, &'a Term),
+    /// What it used, by no more right than that of its team.
+    SeeOwnUse(&'a JobSpec),
     ManageAllocation(&'a Allocation),
     SeeJob(&'a JobSpec),
     /// Its state, size and priority.
@@ -77,6 +83,28 @@ impl Caller {
         queue.index() < self.layout().queues.len() && self.may(right(self.layout().allocation_of(queue)))
     }
 
+    fn manages_bindings(&self, workspace: &str) -> impl Iterator<Item = bool> {
+        self.layout()
+            .allocations()
+            .filter(move |(_, it)| it.workspaces.contains(workspace))
+            .map(|(_, it)| self.may(Right::ManageAllocation(it)))
+    }
+
+    /// Refuses a name that they cannot see just as one that does not exist, and offers only those that they can.
+    pub fn must_know(&self, allocation: Option<&str>, queue: Option<&str>) -> Result<(), Refusal> {
+        let (layout, is_seen) = (self.layout(), |it: &Allocation| self.may(Right::SeeAllocation(it)));
+        let allocations: BTreeSet<&str> =
+            layout.allocations.iter().filter(|it| is_seen(it)).map(|it| &*it.name).collect();
+        let queues = layout.queues.iter().filter(|it| is_seen(&layout[it.allocation])).map(|it| &*it.name);
+        match (allocation, queue) {
+            (Some(name), _) if !allocations.contains(name) => Err(Refusal::unknown("allocation", name, allocations)),
+            (_, Some(name)) if queues.clone().all(|known| known != name) => {
+                Err(Refusal::unknown("queue", name, queues.collect::<BTreeSet<_>>()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn may(&self, right: Right) -> bool {
         let User { admin, workspaces, projects, .. } = &self.user;
         match right {
@@ -86,8 +114,14 @@ impl Caller {
             Right::Administer => false,
             Right::SpeakFor(user) => user == self.name,
             Right::WorkIn(workspace) => workspaces.contains(workspace),
-            Right::SeeWorkspace(name) => workspaces.contains(name) || self.may(Right::ManageWorkspace(name)),
-            Right::ManageWorkspace(name) => self.layout().bindings(name).any(|(_, it)| projects.contains(&it.project)),
+            Right::SeeWorkspace(name) => {
+                workspaces.contains(name) || self.manages_bindings(name).any(|is_theirs| is_theirs)
+            }
+            Right::ManageWorkspace(name) => self.manages_bindings(name).min() == Some(true),
+            Right::SeeTerm(it, term) => {
+                projects.contains(&term.project) || it.owner == self.name && it.project == term.project
+            }
+            Right::SeeOwnUse(job) => workspaces.contains(&job.workspace) || job.user == self.name,
             Right::SeeAllocation(it) => self.may(Right::SeeBill(it)) || !it.workspaces.is_disjoint(workspaces),
             Right::SeeBill(it) => projects.contains(&it.project) || it.owner == self.name,
             Right::ManageAllocation(it) => projects.contains(&it.project),
@@ -116,16 +150,19 @@ impl Caller {
             Right::WorkIn(name) | Right::SeeWorkspace(name) => {
                 (format!("use workspace {}", quoted(name)), "its members")
             }
-            Right::ManageWorkspace(name) => {
-                (format!("change workspace {}", quoted(name)), "an administrator of a project that it is bound to")
-            }
-            Right::SeeAllocation(it) | Right::SeeBill(it) => {
+            Right::ManageWorkspace(name) => (
+                format!("change workspace {}", quoted(name)),
+                "an administrator of all the projects that it is bound to",
+            ),
+            Right::SeeAllocation(it) | Right::SeeBill(it) | Right::SeeTerm(it, _) => {
                 (format!("see allocation `{}`", it.name), "those who use or manage it")
             }
             Right::ManageAllocation(it) => {
                 (format!("change allocation `{}`", it.name), "an administrator of its project")
             }
-            Right::SeeJob(_) | Right::SeeOutline(_) => ("see that job".to_owned(), "members of its workspace"),
+            Right::SeeJob(_) | Right::SeeOutline(_) | Right::SeeOwnUse(_) => {
+                ("see that job".to_owned(), "members of its workspace")
+            }
             Right::ReadLog(..) => ("read that log".to_owned(), "the job's user, or for a plain job their workspace,"),
             Right::ControlJob(_) => ("change that job".to_owned(), "its user or an administrator"),
             Right::ActAsJob(_) => ("act as that job".to_owned(), "its user"),

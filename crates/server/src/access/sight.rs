@@ -1,8 +1,9 @@
 //! Allocations, queues and nodes as a caller may see them: `None`, or without other teams' names.
 
-use allot_api::admin::{AllocationStatus, NodeStatus, QueueStatus};
+use allot_api::admin::{AllocationStatus, NodeStatus, QueueStatus, WorkspaceStatus};
 use allot_api::settings::LimitsEntry;
 use allot_core::cell::Cell;
+use allot_core::layout::Layout;
 use allot_core::{AllocationId, NodeId, QueueId, Time};
 
 use super::{Caller, Right};
@@ -33,6 +34,14 @@ impl Caller {
             status.shares.0.retain(|name, _| self.may(Right::SeeWorkspace(name)));
             self.keep_own(&mut status.workspaces, &mut status.limits);
         }
+        Some(status)
+    }
+
+    pub fn workspace_status(&self, layout: &Layout, name: &str) -> Option<WorkspaceStatus> {
+        let row = layout.workspaces.get(name).filter(|_| self.may(Right::SeeWorkspace(name)))?;
+        let mut status = WorkspaceStatus::new(layout, name, row);
+        status.allocations.retain(|name| self.must_know(Some(name), None).is_ok());
+        status.queues.retain(|name| self.must_know(None, Some(name)).is_ok());
         Some(status)
     }
 

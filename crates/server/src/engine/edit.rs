@@ -24,6 +24,7 @@ impl Desk {
     ) -> Result<Applied, Failure> {
         let (cell, mut notes) = (self.scheduler.cell(), Vec::new());
         caller.must_have_a_say(cell.layout())?;
+        caller.must_see_target(&edit)?;
         let mut kept = self.settings.clone();
         if let Edit::Apply { spec, prune } = &mut edit {
             if *prune {
@@ -37,13 +38,17 @@ impl Desk {
         let pod_settings = allot_kube::Settings::new(&kept.kubernetes.clone().restated(stated.kubernetes.clone()))?;
         let in_cluster = self.cluster.iter().flat_map(|cluster| cluster.machines(&pod_settings, cell));
         let machines: Vec<Machine> = in_cluster.chain(self.this_machine.clone()).collect();
-        let layout = edit.perform(cell, &machines, &caller.name, self.now)?;
+        let layout =
+            edit.perform(cell, &machines, &caller.name, self.now).map_err(|refusal| caller.discreet(refusal))?;
         if !caller.may(Right::Administer) {
             // What discovery has found meanwhile is not their doing.
             caller.must_be_allowed(&Edit::refresh().perform(cell, &machines, &caller.name, self.now)?, &layout)?;
         }
+        if !options.force {
+            caller.must_pay_for_what_runs(cell, &layout)?;
+        }
         drop(machines);
-        let settings = kept.restated(stated, &layout)?;
+        let settings = kept.restated(stated, &layout).map_err(|refusal| caller.discreet(refusal))?;
         let (pod_settings, restated) =
             (allot_kube::Settings::new(&settings.kubernetes)?, settings.changes(&self.settings)?);
         let mut changes = differences(cell.layout(), &layout);

@@ -7,7 +7,7 @@ use allot_api::people::{TokenRequest, UserPatch};
 use allot_core::layout::check_name;
 use allot_core::refusal::quoted;
 use allot_core::units::listing;
-use allot_core::{Refusal, refuse};
+use allot_core::{Refusal, Span, refuse};
 use allot_kube::POD_USER;
 
 use super::Desk;
@@ -86,6 +86,9 @@ impl Desk {
         let (user, now) = (request.user.unwrap_or_else(|| caller.name.clone()), self.now);
         caller.must(Right::SpeakFor(&user))?;
         self.registry.user(&user)?;
+        if request.expires_in.as_ref().is_some_and(|length| length.0 == Span::ZERO) {
+            refuse!(Invalid, "a token that expires in 0s is of no use; leave `expires_in` out for one that never does");
+        }
         request.name.iter().try_for_each(|name| check_name("token", name))?;
         if self.registry.tokens.values().filter(|it| it.user == user && it.is_valid(now)).count() >= limits::TOKENS {
             refuse!(LimitReached, "user `{user}` has {} tokens, which is the limit; revoke one", limits::TOKENS);

@@ -150,16 +150,9 @@ pub async fn unbind(
 
 /// Lists workspaces.
 #[utoipa::path(get, path = "/workspaces", responses((status = 200, body = Vec<WorkspaceStatus>)))]
-pub async fn workspaces(State(app): App, caller: Caller) -> Reply<Vec<WorkspaceStatus>> {
-    let layout = app.engine.read(|desk| Ok(desk.scheduler.cell().layout().clone())).await?;
-    Ok(Json(
-        layout
-            .workspaces
-            .iter()
-            .filter(|(name, _)| caller.may(Right::SeeWorkspace(name)))
-            .map(|(name, row)| WorkspaceStatus::new(&layout, name, row))
-            .collect(),
-    ))
+pub async fn workspaces(caller: Caller) -> Json<Vec<WorkspaceStatus>> {
+    let layout = caller.layout();
+    Json(layout.workspaces.keys().filter_map(|name| caller.workspace_status(layout, name)).collect())
 }
 
 /// Deletes a workspace. No file is touched.

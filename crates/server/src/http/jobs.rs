@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_api::limits;
 use allot_api::query::{JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
-use allot_core::{JobId, Refusal, refuse};
+use allot_core::{JobId, refuse};
 use allot_store::Filter;
 use axum::Json;
 use axum::extract::{RawQuery, State};
@@ -26,12 +26,7 @@ const LONGEST_WAIT_SECONDS: u64 = 300;
 async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Filter, ApiError> {
     let layout = caller.layout();
     query.workspace.iter().try_for_each(|name| caller.must(Right::SeeWorkspace(name)))?;
-    let check = |noun, name: &Option<String>, known: Vec<&str>| match name {
-        Some(name) if !known.contains(&&**name) => Err(Refusal::unknown(noun, name, known)),
-        _ => Ok(()),
-    };
-    check("allocation", &query.allocation, layout.allocations.iter().map(|row| &*row.name).collect())?;
-    check("queue", &query.queue, layout.queues.iter().map(|row| &*row.name).collect())?;
+    caller.must_know(query.allocation.as_deref(), query.queue.as_deref())?;
     if let Some(Err(unknown)) = query.workspace.as_ref().map(|name| layout.workspace_named(name)) {
         // A deleted workspace's jobs can still be listed.
         let any = Filter { workspace: query.workspace.clone(), ..Filter::default() };

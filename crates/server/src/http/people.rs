@@ -4,6 +4,7 @@ use allot_api::limits;
 use allot_api::people::*;
 use allot_api::status::timestamp;
 use allot_core::refuse;
+use allot_store::Filter;
 use axum::Json;
 use axum::extract::State;
 
@@ -70,6 +71,13 @@ pub async fn set_user(
     Body(mut patch): Body<UserPatch>,
 ) -> Reply<UserStatus> {
     caller.must(Right::Administer)?;
+    let theirs = Filter { user: Some(name.clone()), ..Filter::default() };
+    if caller.view.registry.user(&name).is_err() && !app.engine.reader.jobs(&theirs, 1).await?.is_empty() {
+        refuse!(
+            Conflict,
+            "an earlier user `{name}` left jobs, whose logs and secrets would pass to this one; choose another name"
+        );
+    }
     if let Some(account) = patch.account.as_mut().filter(|account| !account.is_empty()) {
         *account = tokio::task::block_in_place(|| allot_local::Account::named(account))?.name().to_owned();
     }

@@ -3,6 +3,8 @@
 use allot_api::status::timestamp;
 use allot_api::usage::{UsageQuery, UsageRow};
 use allot_api::value::{Grouping, Moment};
+use allot_core::job::JobSpec;
+use allot_core::layout::{Allocation, Layout, Term};
 use allot_core::usage::{By, Usage};
 use allot_core::{Refusal, Time, refuse};
 use allot_store::Filter;
@@ -37,39 +39,36 @@ fn period(query: &UsageQuery) -> Result<(Time, Time), Refusal> {
 #[utoipa::path(get, path = "/usage", params(UsageQuery), responses((status = 200, body = Vec<UsageRow>)))]
 pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQuery>) -> Reply<Vec<UsageRow>> {
     let (layout, (from, to)) = (caller.layout(), period(&query)?);
-    let sees_bill = |allocation: &_| caller.may(Right::SeeBill(allocation));
-    let has_bills = layout.allocations.iter().any(sees_bill) || caller.may(Right::Administer);
+    let has_bill = |it: &Allocation| it.terms.iter().any(|term| caller.may(Right::SeeTerm(it, term)));
+    let has_bills = layout.allocations.iter().any(has_bill) || caller.may(Right::Administer);
     let by = match query.by.as_deref().map(str::parse::<Grouping>).transpose()? {
         Some(by) if by.0.holds_capacity() && !has_bills => {
             refuse!(Forbidden, "user `{}` may see no bill; ask for use by `workspace` or by `user`", caller.name)
         }
         by => by.map_or(if has_bills { By::Allocation } else { By::Workspace }, |by| by.0),
     };
-    let mut usage = Usage::new(layout, by, (from, to));
+    let counts = |allocation: &Allocation, term: &Term, job: Option<&JobSpec>| {
+        caller.may(Right::SeeTerm(allocation, term))
+            || !by.holds_capacity() && job.is_some_and(|job| caller.may(Right::SeeOwnUse(job)))
+    };
+    let mut usage = Usage::new(layout, by, (from, to), &counts);
     // What is newer than the request has no place in its layout.
     let is_known = |queues: usize| queues <= layout.queues.len();
     if by.holds_capacity() {
-        let see = |since, past: &allot_core::layout::Layout| {
-            _ = is_known(past.queues.len()).then(|| usage.see_layout(since, past))
-        };
+        let see = |since, past: &Layout| _ = is_known(past.queues.len()).then(|| usage.see_layout(since, past));
         app.engine.reader.layouts(from, to, see).await?;
     }
     let mut filter = Filter { live_since: Some(from), ..Filter::default() };
     loop {
         let page = app.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
-        for job in page.iter().map(|stored| &stored.job).filter(|job| is_known(job.spec.queue.index() + 1)) {
-            if sees_bill(layout.allocation_of(job.spec.queue))
-                || !by.holds_capacity() && caller.may(Right::SeeJob(&job.spec))
-            {
-                usage.see_job(job);
-            }
-        }
+        let known = page.iter().map(|stored| &stored.job).filter(|job| is_known(job.spec.queue.index() + 1));
+        known.for_each(|job| usage.see_job(job));
         filter.after = page.last().filter(|last| last.job.spec.submitted < to).map(|last| last.job.id);
         if filter.after.is_none() {
             break;
         }
     }
-    let rows = usage.finish(|queue| sees_bill(layout.allocation_of(queue)));
+    let rows = usage.finish();
     Ok(Json(
         rows.into_iter()
             .map(|(heading, tally)| UsageRow::new(by, [from, to].map(timestamp), heading, &tally))

@@ -122,7 +122,8 @@ impl Notebooks {
         match tokio::task::block_in_place(|| self.engine.runner.check(&bare, environment, false)) {
             Err(Refusal { kind: RefusalKind::MissingProgram, .. }) => refuse!(
                 MissingProgram,
-                "there is no program {} for the notebook; `pip install jupyterlab`, or name an image that has it",
+                "there is no program {} on the notebook's PATH; `pip install jupyterlab`, or give its full path as \
+                 `notebooks: {{command: PATH}}` in the cluster file",
                 quoted(&bare.argv[0])
             ),
             _ => Ok(job),
@@ -284,7 +285,7 @@ impl Notebooks {
         let user = caller.name.clone();
         let set = self.engine.write(move |desk| {
             desk.scheduler.cell().layout().workspace_named(&workspace)?;
-            desk.record(&user, format!("workspace {workspace}: notebooks pause by {}", serde_json::to_string(&rules)?));
+            desk.record(&user, format!("workspace {workspace}: notebooks pause {rules}"));
             desk.put(&workspace, Some(rules).filter(|rules| *rules != PauseRules::default()));
             Ok(())
         });

@@ -106,3 +106,44 @@ fn a_workspace_that_is_made_again_has_none_of_its_old_members() {
     teams.allot("quinn", "workspace bind ads");
     assert_says(&teams.refusal("carol", "submit -w ads -- true"), &["may not use workspace `ads`"]);
 }
+
+#[test]
+fn a_project_administrator_has_no_hold_on_another_projects_work() {
+    let teams = Teams::new();
+    assert_says(&teams.refusal("quinn", "workspace bind vision"), &["only other projects have"]);
+    teams.site.allot("workspace bind vision --allocation other");
+    teams.allot("pat", "workspace set vision --default-allocation main");
+    for words in [
+        "workspace set vision --default-allocation other",
+        "workspace set vision --notebook-allocation main",
+        "notebook rules -w vision --pause-idle 1s",
+    ] {
+        assert_says(&teams.refusal("quinn", words), &["may not"]);
+    }
+    teams.site.write("typo.yaml", "allocations: [{name: other, shares: {typo: 1}}]");
+    let slips = ["jobs --queue typo", "jobs --allocation typo", "apply -f typo.yaml"]
+        .map(|words| teams.refusal("quinn", words));
+    let said = slips.concat()
+        + &teams.refusal("carol", "submit --allocation typo -- true")
+        + &teams.allot("quinn", "queue list");
+    assert!(["`main`", "production", "speech"].iter().all(|name| !said.contains(name)), "{said}");
+}
+
+#[test]
+fn a_project_sees_the_bill_for_its_own_time_and_pays_for_what_it_runs() {
+    let teams = Teams::new();
+    let job = teams.submit("alice", "--gpus 2", AWAIT_GO);
+    teams.site.await_state(&job, "running");
+    teams.allot("pat", "queue delete production-pipeline");
+    assert_says(&teams.refusal("pat", "allocation resize main --gpus 1"), &["smaller than what runs"]);
+    teams.site.write("go", "");
+    teams.site.await_state(&job, "succeeded");
+    teams.site.allot("allocation set main --project sales");
+    assert_eq!(each(&teams.json("pat", "usage --by project"), "name"), ["research"]);
+    assert!(each(&teams.json("quinn", "usage --by project"), "name").iter().all(|name| name == "sales"));
+    assert_eq!(each(&teams.json("pat", "usage --by user"), "name"), ["alice"]);
+    assert_eq!(teams.json("quinn", "usage --by user"), json!([]));
+
+    teams.site.allot("user delete alice");
+    assert_says(&teams.site.refusal("user create alice"), &["left jobs"]);
+}

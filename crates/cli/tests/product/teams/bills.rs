@@ -97,3 +97,21 @@ fn faketime_month_with_two_resizes_and_a_restart_is_billed_to_the_unit() {
     assert_eq!(site.json("usage")[0]["bill"], "471.168");
     assert_says(&site.refusal("usage --from 2026-05-01"), &["is empty"]);
 }
+
+#[test]
+#[ignore = "needs libfaketime"]
+fn faketime_gpus_that_a_job_kept_through_a_resize_are_idle_for_nobody() {
+    let mut site = Site::without_server();
+    site.configure(CLUSTER);
+    set_clock(&site, "03-01 00:00:00");
+    start(&mut site);
+    set_clock(&site, "03-01 10:00:00");
+    site.await_state(&site.submit("-w vision --gpus 8", AWAIT_GO), "running");
+    site.allot("queue create heir --gpus 8");
+    set_clock(&site, "03-01 20:00:00");
+    let rows = site.json("usage --by queue");
+    assert_eq!(
+        json!([hours(&rows[0]), hours(&rows[1])]),
+        json!([[80.0, 80.0, 80.0, 0.0, 0.0, 0.0], [80.0, 0.0, 0.0, 0.0, 0.0, 0.0]])
+    );
+}

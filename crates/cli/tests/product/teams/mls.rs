@@ -138,7 +138,7 @@ fn python_mls_runs_every_command_for_jupyter_servers() {
         ("namespace: default", "namespace: vision"),
         ("my-allocation", "main"),
         ("my-queue", "default"),
-        ("45 * * * *", "0 0 30 2 *"),
+        ("45 * * * *", "0 0 29 2 *"),
     ];
     teams
         .site
@@ -157,7 +157,7 @@ fn python_mls_runs_every_command_for_jupyter_servers() {
     let rules = &changed["autoshutdown_config"];
     assert_eq!(
         json!([changed["description"], rules["by_timer"]["shutdown_in"], rules["by_schedule"]["shutdown_at"]]),
-        json!(["mine", 3600, "0 0 30 2 *"])
+        json!(["mine", 3600, "0 0 29 2 *"])
     );
     assert_says(&word(&mls.json(&format!("js pause {id}"))["reason"]), &["alice paused it"]);
     once("paused");

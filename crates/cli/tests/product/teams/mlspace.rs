@@ -133,14 +133,18 @@ fn python_scripts_get_the_launcher_of_their_type() {
     let elastic = teams.example(json!({"type": "pytorch_elastic", "n_workers": 2, "elastic_min_workers": 1, "tmp_storage": "big", "internet": false}));
     let reply = teams.ml_ok("alice", "POST /jobs", elastic);
     assert_says(&reply["warnings"].to_string(), &["full size of 2 workers", "`tmp_storage` has no effect"]);
-    assert_eq!(reply["warnings"].as_array().unwrap().len(), 3);
+    assert_eq!(reply["warnings"].as_array().unwrap().len(), 4);
     assert_says(
         &teams.site.status(reply["job_name"].as_str().unwrap())["command"].to_string(),
         &[r#""torchrun","--nproc_per_node","1""#],
     );
-    for bad in
-        [json!({"exclude_nodes": ["n-1"]}), json!({"type": "spark"}), json!({"script": "'"}), json!({"stop_timer": -1})]
-    {
+    for bad in [
+        json!({"exclude_nodes": ["n-1"]}),
+        json!({"include_nodes": "n-1"}),
+        json!({"type": "spark"}),
+        json!({"script": "'"}),
+        json!({"stop_timer": -1}),
+    ] {
         assert_eq!(teams.ml("alice", "POST /jobs", teams.example(bad)).0, 400);
     }
 }

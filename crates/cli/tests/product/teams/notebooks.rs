@@ -122,7 +122,7 @@ fn python_notebook_evicts_a_job_serves_only_its_owner_and_gives_its_gpus_back_wh
     teams.site.await_state(&low, "running");
     assert_eq!(status(alice.get("/api/kernels")), 503);
 
-    teams.allot("alice", "notebook rules lab");
+    teams.allot("alice", "notebook rules lab --clear");
     teams.allot("alice", "notebook resume lab");
     let alice = Visitor::by(&teams.allot("alice", "notebook open lab"));
     assert_eq!(alice.run("print(open('kept').read())"), "6\n");

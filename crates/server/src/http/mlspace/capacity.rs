@@ -32,9 +32,10 @@ fn usual_allocation(layout: &Layout, workspace: &str, kind: Kind) -> Option<Allo
     usual_queue(layout, workspace, None, kind).map(|queue| layout[queue].allocation)
 }
 
-fn workspace_entry(layout: &Layout, name: &str) -> Value {
-    let first = layout.bindings(name).next().map(|(_, it)| it);
-    let allocations = layout.bindings(name).map(|(_, it)| {
+fn workspace_entry(caller: &Caller, name: &str) -> Value {
+    let bound = || names::allocations(caller).filter(|(_, it)| it.workspaces.contains(name));
+    let first = bound().next().map(|(_, it)| it);
+    let allocations = bound().map(|(_, it)| {
         json!({"id": uuid("allocation", &it.name), "name": it.name, "cluster_key": names::region(it), "cluster_name": names::region(it)})
     });
     json!({
@@ -50,11 +51,11 @@ fn workspace_entry(layout: &Layout, name: &str) -> Value {
 
 pub async fn workspaces(caller: Caller) -> Json<Value> {
     let seen = caller.layout().workspaces.keys().filter(|name| caller.may(Right::SeeWorkspace(name)));
-    Json(json!({"workspaces": seen.map(|name| workspace_entry(caller.layout(), name)).collect::<Value>()}))
+    Json(json!({"workspaces": seen.map(|name| workspace_entry(&caller, name)).collect::<Value>()}))
 }
 
 pub async fn workspace(caller: Caller, Names(id): Names<String>) -> Reply<Value> {
-    Ok(Json(workspace_entry(caller.layout(), &names::workspace(&caller, &id)?)))
+    Ok(Json(workspace_entry(&caller, &names::workspace(&caller, &id)?)))
 }
 
 pub async fn bindings(caller: Caller, Names(id): Names<String>) -> Reply<Value> {
@@ -220,6 +221,7 @@ pub async fn available_types(
     let layout = caller.layout();
     names::check_region(layout, &workspace, Some(&region))?;
     let [allocation, queue] = ["allocation_name", "queue_name"].map(|key| asked.one(key).map(str::to_owned));
+    caller.must_know(allocation.as_deref(), None)?;
     let queue =
         layout.destination(&workspace, &Defaults { allocation, queue }, &layout.workspace_named(&workspace)?.jobs)?;
     let types = app.types_in(vec![queue], |name, free| json!({"key": name, "name": name, "count": free})).await?;

@@ -25,6 +25,10 @@ use crate::http::{App, Shared};
 
 /// What the client asks for unless told otherwise.
 pub const LONGEST_LIST: usize = 6000;
+const FILTERS: &str = "region limit offset status allocation_name queue_id start_date end_date job_author";
+/// All of ML Space's, though no job of ours has some of them.
+const STATUSES: &str =
+    "Pending Running Completing Completed Succeeded Failed Stopped Deleted Terminated Terminating Restarting";
 
 /// A job that is being stopped still prints, and the client follows a log only while its job is running.
 pub fn status_name(state: JobState) -> &'static str {
@@ -168,6 +172,9 @@ fn item(StoredJob { job, request }: &StoredJob, layout: &Layout) -> Result<Value
 }
 
 pub async fn list(State(app): App, Member(caller, workspace): Member, asked: Asked) -> Reply<Value> {
+    asked.0.iter().try_for_each(|(key, _)| Asked::check_among("filter", key, FILTERS))?;
+    asked.all("status").try_for_each(|status| Asked::check_among("status", status, STATUSES))?;
+    caller.must_know(asked.one("allocation_name"), None)?;
     let moment = |key| Ok::<_, Refusal>(asked.one(key).map(str::parse::<Moment>).transpose()?.map(|moment| moment.0));
     let (from, to, page) = (moment("start_date")?, moment("end_date")?, asked.page()?);
     let queue = asked.one("queue_id").map(|id| names::queue(&caller, id)).transpose()?;

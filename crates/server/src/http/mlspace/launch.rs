@@ -13,7 +13,7 @@ use allot_core::{Refusal, Span, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Member, names, unheeded};
+use super::{Member, is_set, names, unheeded};
 use crate::http::Shared;
 use crate::http::error::ApiError;
 
@@ -232,7 +232,7 @@ impl Shared {
         let launcher = keyword("job type", job.r#type.as_deref().unwrap_or("horovod"), &TYPES)?;
         // Running where a job asked not to would be worse than not running.
         for key in ["include_nodes", "exclude_nodes"] {
-            if job.rest.remove(key).is_some_and(|nodes| nodes.as_array().is_some_and(|nodes| !nodes.is_empty())) {
+            if job.rest.remove(key).is_some_and(|nodes| is_set(&nodes)) {
                 refuse!(Invalid, "allot cannot honour `{key}`; leave it out, and use a queue that has the right nodes");
             }
         }
@@ -245,6 +245,10 @@ impl Shared {
             ));
         }
         warnings.extend(unheeded(&job.rest));
+        if job.rest.get("internet") == Some(&Value::Bool(false)) {
+            warnings
+                .push("`internet: false` has no effect in allot, which does not restrict a job's network".to_owned());
+        }
         let image = self.usable_image(job.base_image.clone(), &mut warnings).await?;
         let on_host = self.engine.runner.local().filter(|_| image.is_none());
         let storage = on_host.and_then(|host| host.storage(workspace, &caller.view.registry.run_as(&caller.name)));

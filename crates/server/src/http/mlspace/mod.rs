@@ -172,6 +172,11 @@ impl Asked {
         self.one(key).is_none() || self.all(key).any(|given| given.eq_ignore_ascii_case(value))
     }
 
+    fn check_among(noun: &str, given: &str, known: &str) -> Result<(), Refusal> {
+        let is_known = known.split(' ').any(|word| word.eq_ignore_ascii_case(given));
+        if is_known { Ok(()) } else { Err(Refusal::unknown(noun, given, known.split(' '))) }
+    }
+
     fn is_true(&self, key: &'static str) -> bool {
         self.one(key).is_some_and(|value| value.eq_ignore_ascii_case("true"))
     }
@@ -188,13 +193,13 @@ impl Asked {
     }
 }
 
-/// One for each field that is set and has no effect here.
+fn is_set(value: &Value) -> bool {
+    ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value)
+}
+
+/// A warning for each field that is set.
 fn unheeded(fields: &serde_json::Map<String, Value>) -> impl Iterator<Item = String> {
-    let is_set = |value: &Value| ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value);
-    fields
-        .iter()
-        .filter(move |(_, value)| is_set(value))
-        .map(|(key, _)| format!("{} has no effect in allot", quoted(key)))
+    fields.iter().filter(|(_, value)| is_set(value)).map(|(key, _)| format!("{} has no effect in allot", quoted(key)))
 }
 
 impl Shared {

@@ -18,8 +18,8 @@ use crate::http::error::{ApiError, Reply};
 use crate::http::extract::{Body, Names};
 
 fn ours(caller: &Caller, id: &str) -> String {
-    let mut known = caller.view.registry.notebooks.keys();
-    known.find(|known| names::stands_for(id, "notebook", known)).map_or(id, String::as_str).to_owned()
+    let mut seen = caller.view.registry.notebooks.iter().filter(|(_, it)| caller.may(Right::SeeNotebook(it)));
+    seen.find(|(known, _)| names::stands_for(id, "notebook", known)).map_or(id, |(known, _)| known).to_owned()
 }
 
 fn status_name(it: &NotebookStatus) -> &str {
