@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::job::{Attempt, Job, Phase, State, StopCause};
+use allot_core::job::{Attempt, Job, Kind, Phase, State, StopCause};
 use allot_core::layout::Layout;
 use allot_core::resources::Resources;
 use allot_core::units::WHOLE;
@@ -237,12 +237,17 @@ impl JobStatus {
             started_at: timestamp(attempt.started),
             ended_at: attempt.verdict.as_ref().map(|verdict| timestamp(verdict.at)),
         };
+        let mut command = file.program().argv;
+        // These are started by a script of ours, whose arguments end with `--`.
+        if file.translation.is_some() || job.spec.kind == Kind::Notebook {
+            command.drain(..command.iter().position(|word| word == "--").map_or(0, |at| at + 1));
+        }
         JobStatus {
             facts: JobFacts::new(job, layout, waiting),
             hidden: false,
             description: file.description.clone(),
             instance_type: file.instance_type.clone(),
-            command: file.program().argv,
+            command,
             workdir: file.workdir.clone(),
             image: file.image.clone(),
             env_names: file.env.keys().cloned().collect(),

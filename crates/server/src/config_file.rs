@@ -58,7 +58,7 @@ impl ConfigFile {
 
     /// A change that cannot be applied leaves all as it was, shows in the server's status, and is tried again.
     pub async fn keep_applying(self, engine: Handle, mut applied: Option<String>) {
-        let (mut last_text, mut trouble) = (None, None);
+        let (mut last_text, mut trouble, mut settled) = (None, None, None);
         // A pipe can be read only once.
         while self.path.is_file() || last_text.is_some() {
             tokio::time::sleep(LOOK_EVERY).await;
@@ -67,6 +67,9 @@ impl ConfigFile {
             let Some(text) = text.filter(|text| last_text.replace(text.clone()).as_ref() == Some(text)) else {
                 continue;
             };
+            if trouble.is_none() && settled.as_ref() == Some(&text) {
+                continue;
+            }
             let outcome = async {
                 let config = self.parse(&text)?;
                 if applied.as_ref() != Some(&config.digest) {
@@ -77,6 +80,7 @@ impl ConfigFile {
                 anyhow::Ok(())
             };
             let news = outcome.await.err().map(|error| format!("the changed cluster file is not applied: {error:#}"));
+            settled = Some(text);
             if news != trouble {
                 news.iter().for_each(|news| tracing::error!("{news}"));
                 trouble = news.clone();

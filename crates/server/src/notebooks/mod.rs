@@ -104,7 +104,7 @@ impl Notebooks {
         let jupyter =
             settings.command.as_ref().map_or(vec!["jupyter-lab".to_owned()], |words| words.as_slice().to_vec());
         let port = if is_local { String::new() } else { PORT_IN_POD.to_string() };
-        let wrapper = ["sh", "-c", include_str!("start.sh"), "notebook", &port].map(str::to_owned);
+        let wrapper = ["sh", "-c", include_str!("start.sh"), "notebook", &port, "--"].map(str::to_owned);
         notebook.token = new_secret()?;
         let file = JobFile {
             name: Some(notebook.name.clone()),

@@ -1,7 +1,7 @@
 #!/bin/sh
-# Starts JupyterLab. The arguments are its port, or nothing for MASTER_PORT, and then its command.
+# Starts JupyterLab. The arguments are its port, or nothing for MASTER_PORT, `--` and its command.
 port=${1:-$MASTER_PORT}
-shift
+shift 2
 cd "${ALLOT_STORAGE:-.}" || exit
 # It holds the token and the kernels' sockets, so it must not be in the storage that a team shares.
 JUPYTER_RUNTIME_DIR=$(mktemp -d) || exit

@@ -136,7 +136,7 @@ fn python_scripts_get_the_launcher_of_their_type() {
     assert_eq!(reply["warnings"].as_array().unwrap().len(), 4);
     assert_says(
         &teams.site.status(reply["job_name"].as_str().unwrap())["command"].to_string(),
-        &[r#""torchrun","--nproc_per_node","1""#],
+        &[r#"["torchrun","--nproc_per_node","1""#],
     );
     for bad in [
         json!({"exclude_nodes": ["n-1"]}),
@@ -227,4 +227,19 @@ fn a_queue_is_made_filled_granted_and_deleted_by_its_routes() {
     site.try_allot("wait 2");
     teams.ml_ok("pat", &format!("DELETE {queue}"), "");
     assert_eq!(site.json("queue show default --allocation main")["nodes"], json!(["n-1"]));
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn pytorch_processes_of_each_type_find_each_other() {
+    let teams = teams();
+    let script = "import torch, torch.distributed as all\nall.init_process_group('gloo')\nones = torch.ones(1)\nall.all_reduce(ones)\nassert ones == 4\nall.destroy_process_group()";
+    teams.site.write("vision/sum.py", script);
+    let path = std::env::var("PATH").unwrap();
+    let path = path.split(':').find(|folder| std::path::Path::new(folder).join("torchrun").exists()).unwrap();
+    for kind in ["pytorch", "pytorch2", "torchrun", "pytorch_elastic"] {
+        let variables = json!({"PATH": format!("{path}:/usr/bin:/bin")});
+        let id = teams.ml_submit("admin", json!({"type": kind, "script": "sum.py", "n_workers": 2, "processes_per_worker": 2, "env_variables": variables}));
+        assert_eq!(teams.site.try_allot(&format!("wait {id}")).code, 0, "{kind}: {}", teams.site.logs(&id));
+    }
 }

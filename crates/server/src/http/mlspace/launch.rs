@@ -190,7 +190,7 @@ impl Submission {
                 &rehome(name, storage),
             ])
         });
-        let spawner = words(&["sh", "-c", include_str!("spawn.sh"), "job", times, flag]);
+        let spawner = words(&["sh", "-c", include_str!("spawn.sh"), "job", times, flag, "--"]);
         Ok(spawner.into_iter().chain(conda).chain(program).chain(script).chain(flags).collect())
     }
 

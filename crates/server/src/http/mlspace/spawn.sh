@@ -1,8 +1,8 @@
 #!/bin/sh
 # Runs a command several times in one worker, each with its rank, in the workspace's storage. The arguments are how many
-# times, a flag that takes the local rank or nothing, and the command. 0 times hands the ranks over to the command.
+# times, a flag that takes the local rank or nothing, `--` and the command. 0 times leaves the ranks to the command.
 count=$1 flag=$2
-shift 2
+shift 3
 cd "${ALLOT_STORAGE:-.}" || exit
 [ "$count" != 0 ] || exec "$@"
 
