@@ -1,6 +1,7 @@
 //! The API of Cloud.ru's ML Space, in terms of our own. It decides nothing: rights and rules are asked as elsewhere.
 
 mod capacity;
+mod edits;
 mod jobs;
 mod launch;
 mod logs;
@@ -57,16 +58,16 @@ pub fn router(shared: Arc<Shared>) -> Router<Arc<Shared>> {
         .route("/allocations/{allocation}/nodes", get(capacity::nodes))
         .route("/allocations/{allocation}/assignments", get(capacity::assignments))
         .route("/allocations/{allocation}/instance-types", get(capacity::types_in_allocation))
-        .route("/allocations/{allocation}/defaults", post(queues::usual_allocation).delete(queues::usual_allocation))
+        .route("/allocations/{allocation}/defaults", post(edits::usual_allocation).delete(edits::usual_allocation))
         .route("/instance_types/{region}/available", get(capacity::available_types))
         .route("/configs", get(capacity::configs))
-        .route("/queues/", get(queues::list).post(queues::create))
+        .route("/queues/", get(queues::list).post(edits::create))
         .route("/queues/defaults", get(queues::defaults))
-        .route("/queues/{queue}", get(queues::show).put(queues::describe).delete(queues::delete))
-        .route("/queues/{queue}/nodes", post(queues::add_nodes))
-        .route("/queues/{queue}/assign", post(queues::assign).delete(queues::assign))
-        .route("/queues/{queue}/workspaces/assign", post(queues::assign_several))
-        .route("/queues/{queue}/defaults", post(queues::usual_queue).delete(queues::usual_queue))
+        .route("/queues/{queue}", get(queues::show).put(edits::describe).delete(edits::delete))
+        .route("/queues/{queue}/nodes", post(edits::add_nodes))
+        .route("/queues/{queue}/assign", post(edits::assign).delete(edits::assign))
+        .route("/queues/{queue}/workspaces/assign", post(edits::assign_several))
+        .route("/queues/{queue}/defaults", post(edits::usual_queue).delete(edits::usual_queue))
         .route("/queues/{queue}/instance-types", get(capacity::types_in_queue))
         .route("/queues/{queue}/jobs", get(jobs::in_queue))
         .route("/queues/{queue}/pods", get(jobs::pods_in_queue))
