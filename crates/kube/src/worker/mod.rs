@@ -135,8 +135,15 @@ impl Worker {
     async fn delete(&self, pod: &Pod) {
         let (client, kill_at) = (&self.shared.client, self.wishes.borrow().kill_at.unwrap_or(Time(0)));
         if self.is_outside && pod.deletion.is_none() && !lock(&self.shared.unwanted).contains(&self.id) {
-            // So that a Job's `podFailurePolicy` can tell this from a failure.
-            let condition = json!({"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": "allot stopped this pod"});
+            // So that a Job's `podFailurePolicy` can tell this from a failure. With no time, Kubernetes takes the
+            // condition for a stale one and clears it, sometimes before the pod is deleted.
+            let condition = json!({
+                "type": "DisruptionTarget",
+                "status": "True",
+                "reason": "PreemptionByScheduler",
+                "message": "allot stopped this pod",
+                "lastTransitionTime": allot_api::status::timestamp(now()),
+            });
             _ = client.set_condition(&self.key, json!({"uid": pod.uid}), condition).await;
         }
         if matches!(pod.progress, Progress::Running(Some(_))) && pod.deletion.is_none() {
