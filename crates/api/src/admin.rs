@@ -48,7 +48,7 @@ impl AllocationStatus {
             owner: row.owner.clone(),
             region: row.region.clone(),
             size: layout.allocation_size(id).into(),
-            used: queues.clone().map(|(queue, _)| cell.queue(queue).used).sum::<Resources>().into(),
+            used: cell.used_in(id).into(),
             nodes: node_names(layout, queues.clone().flat_map(|(queue, _)| layout.parts(queue)).map(|(node, _)| node)),
             workspaces: row.workspaces.iter().cloned().collect(),
             queues: row.has_queues().then(|| queues.map(|(_, queue)| queue.name.clone()).collect()),

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use allot_core::executor::{Environment, Program, STORAGE_IN_CONTAINER};
+use allot_core::executor::{Environment, Launch, Program, STORAGE_IN_CONTAINER};
+use allot_core::job::Kind;
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
 use serde::{Deserialize, Serialize};
@@ -82,12 +83,13 @@ impl Container {
     pub fn argv(
         &self,
         image: &str,
-        program: &Program,
+        launch: &Launch,
         env_file: &Path,
         gpus: &[u16],
         memory: u64,
         storage: Option<&str>,
     ) -> Vec<String> {
+        let program = launch.program;
         // Gang workers find each other on the host's loopback, and NCCL needs its shared memory.
         let fixed = [&self.runtime, "run", "--rm", "--init", "--network=host", "--ipc=host"];
         let mut argv: Vec<String> = fixed.map(str::to_owned).into();
@@ -111,6 +113,10 @@ impl Container {
             let devices = gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
             argv.extend((!gpus.is_empty()).then(|| format!("--gpus=\"device={devices}\"")));
         } else {
+            // Podman's root is whoever runs it, who must own a user's files and a notebook's port, whatever the image says.
+            argv.extend(
+                (self.rootless.is_some() || launch.job.spec.kind == Kind::Notebook).then(|| "--user=0".to_owned()),
+            );
             argv.push("--http-proxy=false".to_owned());
             argv.extend(gpus.iter().map(|gpu| format!("--device=nvidia.com/gpu={gpu}")));
         }

@@ -10,7 +10,7 @@ use allot_core::executor::{
     Environment, Executor, Launch, LaunchWorker, MASTER_PORTS, Program, Report, RunAs, STORAGE_IN_CONTAINER,
     STORAGE_VARIABLE, TerminalSize,
 };
-use allot_core::job::{Kind, WorkerEnd};
+use allot_core::job::WorkerEnd;
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, Span, Time, WorkerId, refuse};
 use allot_lease::Term;
@@ -255,11 +255,7 @@ impl LocalExecutor {
             let rootless = account.clone().map(|account| Rootless { account, env_file }.into());
             let container = Container { runtime: settings.container_runtime.unwrap_or_default(), name, rootless };
             let gpus = if settings.pretend { &[] } else { &*devices };
-            argv = container.argv(image, program, &files.env_file(&container), gpus, memory, storage.as_deref());
-            // Podman's root is whoever runs it, and a notebook's port and files must be its owner's, whatever the image's user.
-            if container.runtime == "podman" && (account.is_some() || launch.job.spec.kind == Kind::Notebook) {
-                argv.insert(2, "--user=0".to_owned());
-            }
+            argv = container.argv(image, launch, &files.env_file(&container), gpus, memory, storage.as_deref());
             (header.container, storage) = (Some(container), storage.map(|_| STORAGE_IN_CONTAINER.to_owned()));
             // A container sees only its own GPUs, numbered from 0.
             devices = (0..devices.len() as u16).collect();

@@ -48,17 +48,21 @@ impl ConfigFile {
         self.parse(&parse::read_text(&self.path)?)
     }
 
+    fn digest(&self, text: &str) -> String {
+        hex::encode(Sha256::new().chain_update(text).chain_update([u8::from(self.prune)]).finalize())
+    }
+
     fn parse(&self, text: &str) -> Result<Config> {
         let ConfigFile { name, prune, force, .. } = self.clone();
         let file: ClusterFile = parse::yaml(text, &name)?;
         let spec = file.refuse_simulation_keys().and_then(|()| file.spec()).context(name.clone())?;
-        let digest = hex::encode(Sha256::new().chain_update(text).chain_update([u8::from(prune)]).finalize());
+        let digest = self.digest(text);
         Ok(Config { name, digest, edit: Edit::Apply { spec, prune }, settings: ExecutorSettings::of(file), force })
     }
 
     /// A change that cannot be applied leaves all as it was, shows in the server's status, and is tried again.
     pub async fn keep_applying(self, engine: Handle, mut applied: Option<String>) {
-        let (mut last_text, mut trouble, mut settled) = (None, None, None);
+        let (mut last_text, mut trouble) = (None, None);
         // A pipe can be read only once.
         while self.path.is_file() || last_text.is_some() {
             tokio::time::sleep(LOOK_EVERY).await;
@@ -67,20 +71,16 @@ impl ConfigFile {
             let Some(text) = text.filter(|text| last_text.replace(text.clone()).as_ref() == Some(text)) else {
                 continue;
             };
-            if trouble.is_none() && settled.as_ref() == Some(&text) {
-                continue;
-            }
             let outcome = async {
-                let config = self.parse(&text)?;
-                if applied.as_ref() != Some(&config.digest) {
-                    let digest = config.digest.clone();
+                let digest = self.digest(&text);
+                if applied.as_ref() != Some(&digest) {
+                    let config = self.parse(&text)?;
                     engine.write(|desk| desk.apply_config(config)).await.context(self.name.clone())?;
                     applied = Some(digest);
                 }
                 anyhow::Ok(())
             };
             let news = outcome.await.err().map(|error| format!("the changed cluster file is not applied: {error:#}"));
-            settled = Some(text);
             if news != trouble {
                 news.iter().for_each(|news| tracing::error!("{news}"));
                 trouble = news.clone();

@@ -83,7 +83,7 @@ impl Handle {
         self.status_from(self.job(id).await?, id).await
     }
 
-    async fn status_from(&self, first: StoredJob, id: JobId) -> Result<JobStatus, Failure> {
+    pub async fn status_from(&self, first: StoredJob, id: JobId) -> Result<JobStatus, Failure> {
         if first.job.id == id {
             return Ok(self.describe(vec![first]).await?.remove(0));
         }

@@ -46,6 +46,14 @@ pub fn assert_says(text: &str, words: &[&str]) {
     }
 }
 
+/// One field of each item of a list.
+#[track_caller]
+pub fn each(list: &Value, field: &str) -> Vec<String> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let items = list.as_array().unwrap_or_else(|| panic!("{list} is no list"));
+    items.iter().map(|item| text(item.pointer(&format!("/{field}")).unwrap())).collect()
+}
+
 pub struct Said {
     pub code: i32,
     pub out: String,
@@ -201,16 +209,9 @@ impl Site {
         serde_json::from_str(&self.allot(&format!("--json {words}"))).unwrap()
     }
 
-    /// One field of each item of a list.
     #[track_caller]
     pub fn column(&self, words: &str, field: &str) -> Vec<String> {
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        self.json(words)
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|item| text(item.pointer(&format!("/{field}")).unwrap()))
-            .collect()
+        each(&self.json(words), field)
     }
 
     /// Submits a shell script.

@@ -40,6 +40,7 @@ pub use self::reservation::{Barred, Outlook, Outlooks};
 pub use self::status::{ForeignUse, NodeStatus, OutsideUse, Stray};
 use crate::job::Job;
 use crate::layout::Layout;
+use crate::resources::Resources;
 use crate::{AllocationId, JobId, NodeId, QueueId, Time};
 
 /// What a change affected. Planners follow these to keep their indexes fresh.
@@ -156,6 +157,10 @@ impl Cell {
 
     pub fn queue(&self, queue: QueueId) -> &QueueBook {
         &self.books.queues[queue.index()]
+    }
+
+    pub fn used_in(&self, allocation: AllocationId) -> Resources {
+        self.layout.queues_of(allocation).map(|(queue, _)| self.queue(queue).used).sum()
     }
 
     pub fn next_id(&self) -> JobId {

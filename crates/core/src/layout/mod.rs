@@ -23,6 +23,7 @@ pub use self::diff::differences;
 pub use self::edit::{Edit, check_name};
 pub use self::ledger::{Charge, Price, Term};
 pub use self::policies::{Limit, Limits, LimitsByName, Policies, Share, WHOLE_QUEUE, percent};
+pub use self::routing::the_only_workspace;
 pub use self::spec::*;
 use crate::job::Kind;
 use crate::resources::{Counters, Demand, Devices, Resources, Shape};

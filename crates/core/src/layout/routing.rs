@@ -9,20 +9,25 @@ fn choices(names: impl Iterator<Item = impl std::fmt::Display>) -> String {
     listing(names.map(|name| format!("`{name}`")), "or")
 }
 
+/// Refuses to choose between several.
+pub fn the_only_workspace(open: Vec<&String>) -> Result<Option<&str>, Refusal> {
+    if open.len() > 1 {
+        refuse!(
+            Invalid,
+            "there are several workspaces; name {} as the `workspace`, with -w or ALLOT_WORKSPACE",
+            choices(open.into_iter())
+        );
+    }
+    Ok(open.first().map(|only| only.as_str()))
+}
+
 impl Layout {
     /// The workspace of a submission that names none: the only one that is bound to anything.
     pub fn only_workspace(&self) -> Result<&str, Refusal> {
-        let bound: Vec<&String> = self.workspaces.keys().filter(|name| self.bindings(name).next().is_some()).collect();
-        match bound[..] {
-            [only] => Ok(only),
-            [] => refuse!(Invalid, "no workspace is bound to an allocation; bind one with `allot workspace bind`"),
-            _ => {
-                refuse!(
-                    Invalid,
-                    "there are several workspaces; name {} as the `workspace`, with -w or ALLOT_WORKSPACE",
-                    choices(bound.into_iter())
-                )
-            }
+        let bound = self.workspaces.keys().filter(|name| self.bindings(name).next().is_some());
+        match the_only_workspace(bound.collect())? {
+            Some(only) => Ok(only),
+            None => refuse!(Invalid, "no workspace is bound to an allocation; bind one with `allot workspace bind`"),
         }
     }
 

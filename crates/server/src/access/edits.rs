@@ -3,7 +3,6 @@
 use allot_core::cell::Cell;
 use allot_core::layout::{Allocation, Defaults, Edit, Layout};
 use allot_core::refusal::quoted;
-use allot_core::resources::Resources;
 use allot_core::{AllocationId, QueueId, Refusal, refuse};
 
 use super::{Caller, Right};
@@ -16,6 +15,23 @@ fn differs(old: &Layout, new: &Layout, id: AllocationId) -> bool {
         (parts.collect::<Vec<_>>(), queues, Allocation { terms: Vec::new(), ..layout[id].clone() })
     };
     holdings(old) != holdings(new)
+}
+
+/// Jobs go on where they are after a resize, and a bill follows only the size.
+pub fn must_pay_for_what_runs(cell: &Cell, new: &Layout) -> Result<(), Refusal> {
+    let old = cell.layout();
+    for (id, it) in old.allocations().filter(|&(id, _)| !new[id].retired) {
+        let used = cell.used_in(id);
+        let (was, now) = (old.allocation_size(id), new.allocation_size(id));
+        if now.gpu < was.gpu.min(used.gpu) || now.cpu < was.cpu.min(used.cpu) {
+            refuse!(
+                Conflict,
+                "allocation `{}` would be smaller than what runs in it; wait, or evict those jobs with --force",
+                it.name
+            );
+        }
+    }
+    Ok(())
 }
 
 impl Caller {
@@ -61,27 +77,10 @@ impl Caller {
         }
     }
 
-    /// Jobs go on where they are after a resize, and a bill follows only the size.
-    pub fn must_pay_for_what_runs(&self, cell: &Cell, new: &Layout) -> Result<(), Refusal> {
-        let old = cell.layout();
-        for (id, it) in old.allocations().filter(|&(id, _)| !self.user.admin && !new[id].retired) {
-            let used: Resources = old.queues_of(id).map(|(queue, _)| cell.queue(queue).used).sum();
-            let (was, now) = (old.allocation_size(id), new.allocation_size(id));
-            if now.gpu < was.gpu.min(used.gpu) || now.cpu < was.cpu.min(used.cpu) {
-                refuse!(
-                    Conflict,
-                    "allocation `{}` would be smaller than what runs in it; wait, or evict those jobs with --force",
-                    it.name
-                );
-            }
-        }
-        Ok(())
-    }
-
+    /// For a caller who is not a server administrator.
     pub fn must_be_allowed(&self, old: &Layout, new: &Layout) -> Result<(), Refusal> {
-        let only_admin = |what: &str| match self.user.admin {
-            true => Ok(()),
-            false => refuse!(Forbidden, "user `{}` may not {what}; only a server administrator may", self.name),
+        let only_admin = |what: &str| -> Result<(), Refusal> {
+            refuse!(Forbidden, "user `{}` may not {what}; only a server administrator may", self.name)
         };
         let machines = |layout: &Layout| layout.nodes().map(|(_, node)| node.machine.clone()).collect::<Vec<_>>();
         if (machines(old), &old.instance_types, &old.links) != (machines(new), &new.instance_types, &new.links) {

@@ -7,12 +7,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_core::job::{JobSpec, Kind};
-use allot_core::layout::{Allocation, Layout, Term};
+use allot_core::layout::{Allocation, Layout, Term, the_only_workspace};
 use allot_core::refusal::quoted;
-use allot_core::units::listing;
 use allot_core::{QueueId, Refusal, Time, refuse};
 use allot_store::Scope;
 
+pub use self::edits::must_pay_for_what_runs;
 use crate::ADMIN;
 use crate::engine::View;
 use crate::registry::{Notebook, User};
@@ -56,6 +56,15 @@ pub enum Right<'a> {
     EnterNotebook(&'a Notebook),
 }
 
+fn among<'a>(noun: &str, name: Option<&str>, known: impl Iterator<Item = &'a str> + Clone) -> Result<(), Refusal> {
+    match name {
+        Some(name) if known.clone().all(|it| it != name) => {
+            Err(Refusal::unknown(noun, name, known.collect::<BTreeSet<_>>()))
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Caller {
     /// `None` once the user has gone, or the token is no longer valid.
     pub fn new(view: Arc<View>, name: &str, token: Option<&str>, now: Time) -> Option<Caller> {
@@ -83,26 +92,16 @@ impl Caller {
         queue.index() < self.layout().queues.len() && self.may(right(self.layout().allocation_of(queue)))
     }
 
-    fn manages_bindings(&self, workspace: &str) -> impl Iterator<Item = bool> {
-        self.layout()
-            .allocations()
-            .filter(move |(_, it)| it.workspaces.contains(workspace))
-            .map(|(_, it)| self.may(Right::ManageAllocation(it)))
+    fn manages_bindings<'a>(&'a self, workspace: &'a str) -> impl Iterator<Item = bool> {
+        self.layout().bindings(workspace).map(|(_, it)| self.may(Right::ManageAllocation(it)))
     }
 
     /// Refuses a name that they cannot see just as one that does not exist, and offers only those that they can.
     pub fn must_know(&self, allocation: Option<&str>, queue: Option<&str>) -> Result<(), Refusal> {
         let (layout, is_seen) = (self.layout(), |it: &Allocation| self.may(Right::SeeAllocation(it)));
-        let allocations: BTreeSet<&str> =
-            layout.allocations.iter().filter(|it| is_seen(it)).map(|it| &*it.name).collect();
+        let allocations = layout.allocations.iter().filter(|it| is_seen(it)).map(|it| &*it.name);
         let queues = layout.queues.iter().filter(|it| is_seen(&layout[it.allocation])).map(|it| &*it.name);
-        match (allocation, queue) {
-            (Some(name), _) if !allocations.contains(name) => Err(Refusal::unknown("allocation", name, allocations)),
-            (_, Some(name)) if queues.clone().all(|known| known != name) => {
-                Err(Refusal::unknown("queue", name, queues.collect::<BTreeSet<_>>()))
-            }
-            _ => Ok(()),
-        }
+        among("allocation", allocation, allocations).and_then(|()| among("queue", queue, queues))
     }
 
     pub fn may(&self, right: Right) -> bool {
@@ -188,19 +187,18 @@ impl Caller {
 
     /// The workspace that their work goes to. An administrator's is left to the layout, where it is the only one.
     pub fn workspace(&self, named: Option<String>) -> Result<String, Refusal> {
-        let own: Vec<&String> = self.user.workspaces.iter().collect();
-        match (named, &own[..]) {
-            (Some(name), _) => self.must(Right::WorkIn(&name)).map(|()| name),
-            (None, [only]) => Ok((*only).clone()),
-            (None, _) if self.user.admin => self.layout().only_workspace().map(str::to_owned),
-            (None, []) => {
-                refuse!(Forbidden, "user `{}` is in no workspace; a server administrator adds them to one", self.name)
-            }
-            (None, _) => refuse!(
-                Invalid,
-                "there are several workspaces; name {} as the `workspace`, with -w or ALLOT_WORKSPACE",
-                listing(own.iter().map(|name| format!("`{name}`")), "or")
-            ),
+        let own = &self.user.workspaces;
+        match named {
+            Some(name) => self.must(Right::WorkIn(&name)).map(|()| name),
+            None if self.user.admin && own.len() != 1 => self.layout().only_workspace().map(str::to_owned),
+            None => match the_only_workspace(own.iter().collect())? {
+                Some(only) => Ok(only.to_owned()),
+                None => refuse!(
+                    Forbidden,
+                    "user `{}` is in no workspace; a server administrator adds them to one",
+                    self.name
+                ),
+            },
         }
     }
 }

@@ -5,7 +5,7 @@ use allot_core::layout::{Edit, Machine, differences};
 use allot_core::units::jobs;
 
 use super::{Desk, ExecutorSettings, Failure};
-use crate::access::{Caller, Right};
+use crate::access::{Caller, Right, must_pay_for_what_runs};
 
 #[derive(Clone, Copy, Default)]
 pub struct EditOptions {
@@ -43,9 +43,9 @@ impl Desk {
         if !caller.may(Right::Administer) {
             // What discovery has found meanwhile is not their doing.
             caller.must_be_allowed(&Edit::refresh().perform(cell, &machines, &caller.name, self.now)?, &layout)?;
-        }
-        if !options.force {
-            caller.must_pay_for_what_runs(cell, &layout)?;
+            if !options.force {
+                must_pay_for_what_runs(cell, &layout)?;
+            }
         }
         drop(machines);
         let settings = kept.restated(stated, &layout).map_err(|refusal| caller.discreet(refusal))?;
@@ -53,15 +53,21 @@ impl Desk {
             (allot_kube::Settings::new(&settings.kubernetes)?, settings.changes(&self.settings)?);
         let mut changes = differences(cell.layout(), &layout);
         changes.extend(restated.iter().map(|(name, _)| format!("{name} settings: changed")).chain(notes));
-        let upset = self.scheduler.foresee(&layout, options.force)?;
-        let mut victims = upset.cancelled.iter().chain(&upset.evicted);
-        if !restated.is_empty() || victims.any(|&id| !caller.may_upset(cell.layout(), &layout, cell[id].spec.queue)) {
-            caller.must(Right::Administer)?;
+        if !caller.may(Right::Administer) {
+            let upset = self.scheduler.foresee(&layout, options.force)?;
+            let mut victims = upset.cancelled.iter().chain(&upset.evicted);
+            if !restated.is_empty() || victims.any(|&id| !caller.may_upset(cell.layout(), &layout, cell[id].spec.queue))
+            {
+                caller.must(Right::Administer)?;
+            }
         }
+        let upset = match options.dry_run {
+            true => self.scheduler.foresee(&layout, options.force)?,
+            false => self.scheduler.reconfigure(self.now, layout, options.force)?,
+        };
         let [cancelled, evicted]: [Vec<String>; 2] =
             [upset.cancelled, upset.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
         if !options.dry_run {
-            self.scheduler.reconfigure(self.now, layout, options.force)?;
             self.forget_deleted_workspaces();
             if !restated.is_empty() {
                 self.unstored_settings.extend(restated);

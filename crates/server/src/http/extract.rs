@@ -2,7 +2,7 @@
 
 use allot_api::{limits, parse};
 use allot_core::units::bytes;
-use allot_core::{JobId, Refusal};
+use allot_core::{JobId, Refusal, refuse};
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
@@ -10,6 +10,8 @@ use axum::http::{StatusCode, header};
 use serde::de::DeserializeOwned;
 
 use super::error::ApiError;
+
+const USUAL_PAGE: usize = 100;
 
 /// A request's body, within the limit.
 pub struct Raw(pub Bytes);
@@ -93,5 +95,12 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Id, ApiError> {
         let Names(id) = Names::<String>::from_request_parts(parts, state).await?;
         Ok(Id(id.parse()?))
+    }
+}
+
+pub fn page_size(stated: Option<usize>, items: &str) -> Result<usize, Refusal> {
+    match stated.unwrap_or(USUAL_PAGE) {
+        limit @ 1..=limits::PAGE => Ok(limit),
+        limit => refuse!(Invalid, "a page cannot have {limit} {items}; give a `limit` from 1 to {}", limits::PAGE),
     }
 }

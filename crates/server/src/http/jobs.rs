@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use allot_api::limits;
 use allot_api::query::{JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
 use allot_core::{JobId, refuse};
@@ -14,11 +13,10 @@ use axum::response::{AppendHeaders, IntoResponse};
 
 use super::App;
 use super::error::{ApiError, Reply};
-use super::extract::{Body, Id, Params};
+use super::extract::{Body, Id, Params, page_size};
 use crate::access::{Caller, Right};
 use crate::engine::{Handle, Until};
 
-const USUAL_PAGE: usize = 100;
 const USUAL_WAIT_SECONDS: u64 = 30;
 const LONGEST_WAIT_SECONDS: u64 = 300;
 
@@ -57,10 +55,7 @@ pub async fn list(
     Params(page): Params<PageQuery>,
     RawQuery(raw): RawQuery,
 ) -> Result<impl IntoResponse, ApiError> {
-    let limit = page.limit.unwrap_or(USUAL_PAGE);
-    if !(1..=limits::PAGE).contains(&limit) {
-        refuse!(Invalid, "a page cannot have {limit} jobs; give a `limit` from 1 to {}", limits::PAGE);
-    }
+    let limit = page_size(page.limit, "jobs")?;
     let after = page.after.as_deref().map(str::parse).transpose()?;
     let filter = Filter {
         after,

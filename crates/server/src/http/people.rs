@@ -1,6 +1,5 @@
 //! Routes for users, tokens and the record of changes.
 
-use allot_api::limits;
 use allot_api::people::*;
 use allot_api::status::timestamp;
 use allot_core::refuse;
@@ -9,7 +8,7 @@ use axum::Json;
 use axum::extract::State;
 
 use super::error::Reply;
-use super::extract::{Body, Names, Params};
+use super::extract::{Body, Names, Params, page_size};
 use super::{App, Shared, hash};
 use crate::ADMIN;
 use crate::access::{Caller, Right};
@@ -126,10 +125,7 @@ pub async fn revoke_token(State(app): App, caller: Caller, Names(id): Names<Stri
 #[utoipa::path(get, path = "/audit", params(AuditQuery), responses((status = 200, body = Vec<AuditEntry>)))]
 pub async fn audit(State(app): App, caller: Caller, Params(query): Params<AuditQuery>) -> Reply<Vec<AuditEntry>> {
     caller.must(Right::Administer)?;
-    let limit = query.limit.unwrap_or(100);
-    if !(1..=limits::PAGE).contains(&limit) {
-        refuse!(Invalid, "a page cannot have {limit} entries; give a `limit` from 1 to {}", limits::PAGE);
-    }
+    let limit = page_size(query.limit, "entries")?;
     let deeds = app.engine.reader.deeds(query.user.as_deref(), query.before, limit).await?.into_iter();
     Ok(Json(
         deeds.map(|(number, it)| AuditEntry { number, at: timestamp(it.at), user: it.user, what: it.what }).collect(),

@@ -12,7 +12,7 @@ use allot_api::limits;
 use allot_api::notebook::*;
 use allot_api::status::{Reason, timestamp};
 use allot_api::value::{Duration, Words};
-use allot_core::executor::{Environment, Program};
+use allot_core::executor::Program;
 use allot_core::job::{Kind, State};
 use allot_core::layout::check_name;
 use allot_core::refusal::quoted;
@@ -118,8 +118,7 @@ impl Notebooks {
         let mut job = self.engine.prepare(caller, file, self.gpu_watch.as_ref()).await?;
         job.request.kind = Kind::Notebook;
         let bare = Program { argv: jupyter, ..job.program.clone() };
-        let environment: &Environment = &job.environment;
-        match tokio::task::block_in_place(|| self.engine.runner.check(&bare, environment, false)) {
+        match tokio::task::block_in_place(|| self.engine.runner.check(&bare, &job.environment, false)) {
             Err(Refusal { kind: RefusalKind::MissingProgram, .. }) => refuse!(
                 MissingProgram,
                 "there is no program {} on the notebook's PATH; `pip install jupyterlab`, or give its full path as \

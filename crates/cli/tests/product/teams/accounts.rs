@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
-use super::{Teams, open_to_all};
+use super::{Teams, open_to_all, waiting_notebooks};
 use crate::site::{AWAIT_GO, Guard, Said, Site, assert_says, eventually};
 
 /// A copy of the binary, run as another account and with nothing of our environment.
@@ -165,8 +165,7 @@ fn podman_runs_a_users_image_with_no_more_rights_than_their_account() {
 #[ignore = "needs root"]
 fn root_sends_nothing_to_another_account_that_has_taken_a_notebooks_port() {
     let site = Site::without_server();
-    let command =
-        format!("notebooks: {{command: [sh, -c, 'cd {:?}; echo $MASTER_PORT > port; {AWAIT_GO}']}}", site.path(""));
+    let command = waiting_notebooks(&site, "echo $MASTER_PORT > port;");
     let teams = Teams::on(site, &command);
     teams.allot("alice", "notebook start lab");
     let squatter =

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Teams, answer};
-use crate::site::{AWAIT_GO, Site};
+use super::{Teams, answer, waiting_notebooks};
+use crate::site::Site;
 
 /// The administrator is last, since one route stops the server.
 const EVERYONE: &str = "alice amir bob carol pat quinn olga admin";
@@ -180,7 +180,7 @@ fn ask_all(teams: &Teams, prefix: &str, table: &str) -> BTreeSet<String> {
 
 fn teams() -> Teams {
     let site = Site::without_server();
-    let command = format!("notebooks: {{command: [sh, -c, 'cd {:?}; {AWAIT_GO}']}}", site.path(""));
+    let command = waiting_notebooks(&site, "");
     Teams::on(site, &command)
 }
 

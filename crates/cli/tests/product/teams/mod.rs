@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use reqwest::blocking::{Client, RequestBuilder};
 use serde_json::Value;
 
-use crate::site::{Said, Site};
+use crate::site::{AWAIT_GO, Said, Site, each};
 
 const CLUSTER: &str = "
 nodes: [{name: n, count: 3, gpus: 2, gpu_model: a100, cpus: 64, memory: 1Ti}]
@@ -128,9 +128,7 @@ impl Teams {
     }
 }
 
-/// One field of each item of a list.
-#[track_caller]
-fn each(list: &Value, field: &str) -> Vec<String> {
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    list.as_array().unwrap_or_else(|| panic!("{list} is no list")).iter().map(|item| text(&item[field])).collect()
+/// The cluster file's line for notebooks that run `first` in place of Jupyter, and then wait.
+fn waiting_notebooks(site: &Site, first: &str) -> String {
+    format!("notebooks: {{command: [sh, -c, 'cd {:?}; {first} {AWAIT_GO}']}}", site.path(""))
 }

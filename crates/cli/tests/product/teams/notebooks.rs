@@ -6,7 +6,7 @@ use reqwest::blocking::RequestBuilder;
 use reqwest::{Method, Url};
 use serde_json::Value;
 
-use super::{Teams, http, open_to_all, python_folder};
+use super::{Teams, http, open_to_all, python_folder, waiting_notebooks};
 use crate::site::{AWAIT_GO, Guard, Said, Site, assert_says, eventually};
 
 /// A browser that has been let into a notebook.
@@ -145,7 +145,7 @@ fn python_notebook_opens_in_chromium_by_its_ticket_alone() {
 fn a_notebook_is_paused_when_its_own_gpus_have_little_load() {
     let site = crate::gpus::site_with_gpus();
     site.write("load", "0 90\n1 3\n");
-    site.write("c.yaml", &format!("notebooks: {{command: [sh, -c, 'cd {:?}; {AWAIT_GO}']}}", site.path("")));
+    site.write("c.yaml", &waiting_notebooks(&site, ""));
     site.allot("apply -f c.yaml");
     let start =
         |name| site.allot(&format!("notebook start {name} --gpus 1 --cpus 0.1 --pause-below 10 --pause-below-for 1s"));
@@ -160,7 +160,7 @@ fn a_notebook_is_paused_when_its_own_gpus_have_little_load() {
 #[ignore = "needs libfaketime"]
 fn faketime_notebook_is_paused_by_its_workspaces_schedule() {
     let mut site = Site::without_server();
-    site.configure(&format!("notebooks: {{command: [sh, -c, 'cd {:?}; {AWAIT_GO}']}}", site.path("")));
+    site.configure(&waiting_notebooks(&site, ""));
     super::bills::set_clock(&site, "03-02 18:00:00");
     super::bills::start(&mut site);
     site.allot("notebook rules -w default --pause-at '0 19 * * 1-5'");

@@ -168,19 +168,12 @@ struct Org {
     r#type: String,
 }
 
-/// One that exists, since naming another would create it.
-fn existing_workspace(layout: &Layout, id: &str) -> Result<String, Refusal> {
-    Some(names::workspace_name(layout, id))
-        .filter(|name| layout.workspaces.contains_key(name))
-        .ok_or_else(|| names::not_found("workspace", id, "ws"))
-}
-
 impl Org {
     fn workspace(&self, layout: &Layout) -> Result<String, Refusal> {
         if self.r#type != "workspace" {
             refuse!(Invalid, "allot gives access and defaults only to workspaces; name each with the type `workspace`");
         }
-        existing_workspace(layout, &self.id)
+        names::existing_workspace(layout, &self.id)
     }
 }
 
@@ -226,7 +219,7 @@ pub async fn assign_several(
     allot_api::value::check_entries("workspace_ids", to.workspace_ids.len(), allot_api::limits::ENTRIES)?;
     let edit = move |layout: &Layout| {
         let new: Vec<String> =
-            to.workspace_ids.iter().map(|id| existing_workspace(layout, id)).collect::<Result<_, _>>()?;
+            to.workspace_ids.iter().map(|id| names::existing_workspace(layout, id)).collect::<Result<_, _>>()?;
         let (allocation, row) = (layout.allocation_of(queue), &layout[queue]);
         layout.queue_named(row.allocation, &row.name)?;
         let [bound, granted] =

@@ -75,8 +75,7 @@ impl Shared {
     }
 
     async fn open_status(&self, caller: &Caller, id: JobId) -> Result<JobStatus, ApiError> {
-        self.open_job(caller, id).await?;
-        Ok(self.engine.status(id).await?)
+        Ok(self.engine.status_from(self.open_job(caller, id).await?, id).await?)
     }
 
     /// Shows those that the caller may see, newest first, and no runs of notebooks.

@@ -35,11 +35,16 @@ pub fn workspace_name(layout: &Layout, id: &str) -> String {
     layout.workspaces.keys().find(|name| stands_for(id, "workspace", name)).map_or(id, String::as_str).to_owned()
 }
 
+/// For an edit, in which naming any other would create it.
+pub fn existing_workspace(layout: &Layout, id: &str) -> Result<String, Refusal> {
+    Some(workspace_name(layout, id))
+        .filter(|name| layout.workspaces.contains_key(name))
+        .ok_or_else(|| not_found("workspace", id, "ws"))
+}
+
 pub fn workspace(caller: &Caller, id: &str) -> Result<String, Refusal> {
-    let name = workspace_name(caller.layout(), id);
-    caller.must(Right::SeeWorkspace(&name))?;
-    caller.layout().workspace_named(&name).map_err(|_| not_found("workspace", id, "ws"))?;
-    Ok(name)
+    caller.must(Right::SeeWorkspace(&workspace_name(caller.layout(), id)))?;
+    existing_workspace(caller.layout(), id)
 }
 
 pub fn allocations(caller: &Caller) -> impl Iterator<Item = (AllocationId, &Allocation)> {
