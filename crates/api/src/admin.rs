@@ -77,6 +77,12 @@ pub struct QueueStatus {
     pub workspaces: Vec<String>,
     pub backfill: bool,
     pub placement: String,
+    /// Where `dacs` has been given one: a number, or `auto`.
+    #[serde(default)]
+    pub alpha: Option<String>,
+    /// In seconds.
+    #[serde(default)]
+    pub patience: f64,
     pub order: String,
     /// The stated ones, by workspace.
     pub shares: Shares,
@@ -104,6 +110,7 @@ impl QueueStatus {
                 hold.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).map(|_| f64::from(hold.demand.share()))
             })
         });
+        let (placement, alpha) = allot_core::placement::parts(layout.placement(id));
         QueueStatus {
             name: row.name.clone(),
             allocation: allocation.name.clone(),
@@ -115,7 +122,9 @@ impl QueueStatus {
             nodes: node_names(layout, layout.parts(id).map(|(node, _)| node)),
             workspaces: allocation.workspaces.iter().filter(|name| layout.may_use(name, id)).cloned().collect(),
             backfill: layout.backfills(id),
-            placement: layout.placement(id).to_owned(),
+            placement: placement.to_owned(),
+            alpha: alpha.map(str::to_owned),
+            patience: layout.patience(id).as_secs_f64(),
             order: layout.order_name(id).to_owned(),
             shares: layout.shares(id).map(Shares::of).unwrap_or_default(),
             limits: row.policies.limits.as_ref().map(LimitsEntry::of),
@@ -200,6 +209,15 @@ pub struct NodeStatus {
     /// Processes that are not ours and hold a GPU.
     pub foreign: Vec<ForeignProcess>,
     pub ignore_foreign: bool,
+    /// As stated.
+    #[serde(default)]
+    pub speed: f64,
+    /// Of its CPUs against the median node's, where a probe has lately measured it.
+    #[serde(default)]
+    pub measured_speed: Option<f64>,
+    /// As measured, or else as stated.
+    #[serde(default)]
+    pub contention: f64,
 }
 
 impl NodeStatus {
@@ -229,6 +247,7 @@ impl NodeStatus {
             name: p.name.clone(),
             memory: p.memory,
         });
+        let speeds = cell.network().speeds(id);
         NodeStatus {
             name: row.machine.name.clone(),
             state: state.to_owned(),
@@ -244,6 +263,9 @@ impl NodeStatus {
             jobs: jobs.iter().map(ToString::to_string).collect(),
             foreign: foreign.collect(),
             ignore_foreign: status.ignore_foreign,
+            speed: speeds.stated,
+            measured_speed: speeds.measured,
+            contention: speeds.contention,
         }
     }
 }

@@ -22,6 +22,9 @@ pub struct ClusterFile {
     /// Pretend nodes, in place of the discovered one.
     pub nodes: Vec<NodeEntry>,
     pub links: Option<Vec<LinkEntry>>,
+    /// The node or site that images come from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub registry: Option<String>,
     pub instance_types: BTreeMap<String, InstanceTypeEntry>,
     pub allocations: Vec<AllocationEntry>,
     pub workspaces: Vec<WorkspaceEntry>,
@@ -76,11 +79,15 @@ pub struct NodeEntry {
     pub labels: BTreeMap<String, String>,
     pub region: Option<String>,
     pub speed: Option<Speed>,
+    /// How much longer a worker takes for all of its CPUs being in others' use: 0.3 is 30%.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contention: Option<Contention>,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LinkEntry {
+    /// A node, or a site such as `rack=r1`.
     pub from: String,
     pub to: String,
     pub rtt: Option<Latency>,
@@ -203,6 +210,7 @@ impl ClusterFile {
         Ok(ClusterSpec {
             nodes: self.nodes.iter().flat_map(NodeEntry::machines).collect(),
             links: self.links.as_ref().map(|links| links.iter().map(link).collect()),
+            registry: self.registry.clone(),
             instance_types: self
                 .instance_types
                 .iter()
@@ -237,6 +245,7 @@ impl NodeEntry {
             labels: self.labels.clone(),
             region: self.region.clone(),
             speed: self.speed.as_ref().map_or(WHOLE, |speed| speed.0),
+            contention: self.contention.as_ref().map_or(0, |contention| contention.0),
             ..Machine::default()
         };
         match &self.count {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::layout::{Allocation, DEFAULT_NODE_TIMEOUT, Layout, Machine, Policies, QueueKind};
+use allot_core::network::Topology;
 use allot_core::resources::Resources;
 use allot_core::units::WHOLE;
 use allot_core::{AllocationId, NodeId, QueueId};
@@ -95,13 +96,15 @@ fn node(machine: &Machine) -> NodeEntry {
         labels: machine.labels.clone(),
         region: machine.region.clone(),
         speed: (machine.speed != WHOLE).then_some(Speed(machine.speed)),
+        contention: (machine.contention > 0).then_some(Contention(machine.contention)),
     }
 }
 
 impl ClusterFile {
     /// Without the executors' settings. Of the nodes it has only the pretend ones.
     pub fn of(layout: &Layout) -> ClusterFile {
-        let is_live = |name: &String| layout.node_named(name).is_ok();
+        let topology = Topology::of(layout);
+        let is_live = |name: &String| topology.find(name).is_some();
         let links = layout.links.iter().filter(|link| is_live(&link.from) && is_live(&link.to)).map(|link| LinkEntry {
             from: link.from.clone(),
             to: link.to.clone(),
@@ -123,6 +126,7 @@ impl ClusterFile {
         ClusterFile {
             nodes: layout.nodes().filter(|(_, row)| row.declared).map(|(_, row)| node(&row.machine)).collect(),
             links: (!layout.links.is_empty()).then(|| links.collect()),
+            registry: layout.registry.clone().filter(is_live),
             instance_types: instance_types.collect(),
             allocations: layout.allocations().map(|(id, row)| allocation(layout, id, row)).collect(),
             workspaces: workspaces.collect(),

@@ -1,7 +1,9 @@
 //! A job, as a file, a request body or an entry in a simulation.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
+use allot_core::delay::{Sync, Work};
 use allot_core::executor::{Environment, Program, TerminalSize};
 use allot_core::job::{Dependency, OnPreempt, Silence};
 use allot_core::layout::{Defaults, InstanceType};
@@ -19,8 +21,20 @@ use crate::value::*;
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Input {
+    /// A node, or a site such as `zone=a`.
     pub at: String,
     pub size: Bytes,
+}
+
+/// `n1=10Gi`, or `zone=a=10Gi`.
+impl FromStr for Input {
+    type Err = Refusal;
+    fn from_str(text: &str) -> Result<Input, Refusal> {
+        let Some((at, size)) = text.rsplit_once('=') else {
+            refuse!(Invalid, "{} is not an input; write where it lies and its size, such as n1=10Gi", quoted(text));
+        };
+        Ok(Input { at: at.trim().to_owned(), size: size.parse()? })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
@@ -99,7 +113,26 @@ pub struct JobFile {
     pub pty: bool,
     /// Its first size. The usual one is 24 by 80.
     pub terminal_size: Option<WindowSize>,
+    /// Its workers fetch an equal part of each.
     pub inputs: Vec<Input>,
+    /// How long it computes at speed 1. It only guides placement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expected_duration: Option<Duration>,
+    /// What a node that has not run its image must pull.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_size: Option<Bytes>,
+    /// What a gang's workers combine after each `sync_every` of work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sync_size: Option<Bytes>,
+    /// The default is 1s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sync_every: Option<Duration>,
+    /// All its workers must be in one of these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub within: Option<Within>,
+    /// Under placement `delay`, how long it may wait for a better place. The default is its queue's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub patience: Option<Duration>,
 
     /// Set by the server, for a job that came through another API.
     #[schema(ignore, value_type = Object)]
@@ -175,6 +208,15 @@ impl JobFile {
             },
             counters: self.resources.iter().map(|(name, amount)| (name.clone(), amount.0)).collect(),
             selector: self.node_selector.clone(),
+            within: self.within.as_ref().map(|level| level.0),
+            work: Work {
+                expected: span(&self.expected_duration),
+                inputs: self.inputs.iter().map(|input| (input.at.clone(), input.size.0)).collect(),
+                image: self.image_size.as_ref().map(|size| (self.image.clone().unwrap_or_default(), size.0)),
+                sync: (self.sync_size.as_ref())
+                    .map(|size| Sync { bytes: size.0, every: span(&self.sync_every).unwrap_or(Span::secs(1)) }),
+                patience: span(&self.patience),
+            },
             time_limit: span(&self.time_limit),
             max_wait: span(&self.max_wait),
             silence: span(&self.max_silence)
@@ -207,6 +249,15 @@ impl JobFile {
             }
             None if self.on_silence.is_some() => {
                 refuse!(Invalid, "`on_silence` has no effect alone; give `max_silence` too")
+            }
+            _ => {}
+        }
+        match &self.sync_every {
+            Some(Duration(Span::ZERO)) => {
+                refuse!(Invalid, "a `sync_every` of 0s leaves no time to work; give 1ms or more")
+            }
+            Some(_) if self.sync_size.is_none() => {
+                refuse!(Invalid, "`sync_every` has no effect alone; give `sync_size` too")
             }
             _ => {}
         }

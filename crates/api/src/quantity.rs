@@ -228,6 +228,12 @@ pub fn factor(text: &str, noun: &str) -> Result<u64, Refusal> {
     kind.read(text, |text| Some(scaled(text, WHOLE)?.0).filter(|&factor| factor > 0).ok_or(Flaw::Malformed))
 }
 
+/// In thousandths.
+pub fn contention(text: &str) -> Result<u64, Refusal> {
+    let kind = Kind { noun: "a slowdown", examples: "a number such as 0.3", most: 1000 * WHOLE, most_in_words: &1000 };
+    kind.read(text, |text| Ok(scaled(text, WHOLE)?.0))
+}
+
 /// In millionths.
 pub fn money(text: &str) -> Result<u64, Refusal> {
     let kind =

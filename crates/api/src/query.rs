@@ -80,3 +80,10 @@ pub struct AccessQuery {
     /// Grant this custom queue as well, or take back only this queue.
     pub queue: Option<String>,
 }
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct LinkQuery {
+    /// List the way from this node to each other one.
+    pub from: Option<String>,
+}

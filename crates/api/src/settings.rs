@@ -16,6 +16,8 @@ macro_rules! with_settings {
         with_settings! {
             @fields $(#[$about])* $name { $($own)* }
             placement: PolicyName,
+            /// Under placement `delay`, how long a job may wait for a better place.
+            patience: Duration,
             order: Order,
             /// Under order `fair`, the time in which past use comes to count half.
             half_life: Duration,
@@ -154,6 +156,7 @@ impl Settings {
     pub(crate) fn of(policies: &Policies) -> Settings {
         Settings {
             placement: policies.placement.clone().map(PolicyName),
+            patience: policies.patience.map(Duration),
             order: policies.order.clone().map(Order),
             half_life: policies.half_life.map(Duration),
             shares: policies.shares.as_ref().map(Shares::of),
@@ -177,6 +180,7 @@ impl Settings {
         let priorities = self.priorities.map(|words| words.as_slice().iter().map(|word| word.parse()).collect());
         Ok(Policies {
             placement: self.placement.map(|name| name.0),
+            patience: self.patience.map(|time| time.0),
             order: self.order.map(|name| name.0),
             half_life: self.half_life.map(|time| time.0),
             shares: self.shares.as_ref().map(Shares::spec).transpose()?,

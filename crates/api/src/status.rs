@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::job::JobFile;
+use crate::network::PlacementStatus;
 use crate::value::{KindName, PriorityName};
 
 pub fn timestamp(time: Time) -> Timestamp {
@@ -165,6 +166,9 @@ pub struct AttemptFacts {
     /// The job that evicted it.
     pub evicted_by: Option<String>,
     pub workers: Vec<WorkerStatus>,
+    /// The delays that were predicted for it, where its policy weighs them or it states what they depend on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placement: Option<PlacementStatus>,
 }
 
 impl AttemptFacts {
@@ -181,6 +185,7 @@ impl AttemptFacts {
                 _ => None,
             }),
             workers: attempt.workers.iter().map(|worker| WorkerStatus::at(&worker.spot, layout)).collect(),
+            placement: attempt.weighing.as_ref().map(|weighing| PlacementStatus::new(weighing, layout)),
         }
     }
 }
@@ -230,6 +235,17 @@ pub struct JobStatus {
     pub warnings: Vec<String>,
 }
 
+/// What a job states that its queue's placement does not look at.
+fn unheeded(job: &Job, layout: &Layout) -> Option<String> {
+    let (work, policy) = (job.spec.work.as_ref().filter(|_| job.ending.is_none())?, layout.placement(job.spec.queue));
+    let key = match work.patience {
+        Some(patience) if patience > Span::ZERO && policy != "delay" => "patience",
+        _ if !work.inputs.is_empty() && !layout.weighs_nodes(job.spec.queue) => "inputs",
+        _ => return None,
+    };
+    Some(format!("placement `{policy}` does not look at `{key}`; placement `delay` does"))
+}
+
 impl JobStatus {
     pub fn new(job: &Job, file: &JobFile, layout: &Layout, waiting: Option<explain::Reason>) -> JobStatus {
         let attempt = |attempt: &Attempt| AttemptStatus {
@@ -257,7 +273,7 @@ impl JobStatus {
             attempts: job.attempts.iter().map(attempt).collect(),
             revision: job.revision,
             array: None,
-            warnings: file.translation.iter().flat_map(|it| it.warnings.clone()).collect(),
+            warnings: file.translation.iter().flat_map(|it| it.warnings.clone()).chain(unheeded(job, layout)).collect(),
         }
     }
 

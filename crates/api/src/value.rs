@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use allot_core::job::{Kind, OnPreempt};
 use allot_core::layout::percent;
+use allot_core::network::Level;
 use allot_core::refusal::{keyword, quoted};
 use allot_core::scheduler::ArraySpec;
 use allot_core::units::decimal;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use utoipa::openapi::schema::{ArrayBuilder, ObjectBuilder, OneOfBuilder, SchemaType, Type};
 use utoipa::openapi::{RefOr, Schema};
 
+pub use crate::placement::PolicyName;
 use crate::schedule::Schedule;
 use crate::status::timestamp;
 use crate::{limits, quantity};
@@ -38,7 +40,7 @@ macro_rules! scalars_as_text {
     };
 }
 
-struct Parsed<T>(&'static str, PhantomData<T>);
+pub(crate) struct Parsed<T>(pub &'static str, pub PhantomData<T>);
 
 impl<T: FromStr<Err = Refusal>> Visitor<'_> for Parsed<T> {
     type Value = T;
@@ -69,6 +71,8 @@ macro_rules! schema {
         impl utoipa::ToSchema for $name {}
     };
 }
+
+pub(crate) use schema;
 
 macro_rules! value {
     ($name:ident($inner:ty), $about:literal, $parse:expr, $show:expr) => {
@@ -151,6 +155,8 @@ value!(Duration(Span), "a length of time, such as 90s or 1h30m; a bare number is
 value!(Latency(u64), "a round-trip time, such as 2ms", quantity::micros, |micros| format!("{micros}us"));
 value!(Bandwidth(u64), "a bandwidth, such as 10Gbit", quantity::bits_per_second, |bits| format!("{bits}bit"));
 value!(Speed(u64), "a speed relative to 1", |text| quantity::factor(text, "a speed"), thousandths);
+value!(Contention(u64), "a slowdown, such as 0.3", quantity::contention, thousandths);
+value!(Within(Level), "node, rack, switch, zone or region", str::parse, Level::to_string);
 value!(Weight(u64), "a weight relative to 1", |text| quantity::factor(text, "a weight"), thousandths);
 value!(Percent(u64), "a part of a queue, such as 25% or 0.25", quantity::percent, |part| percent(*part));
 value!(
@@ -264,49 +270,6 @@ impl<'de> Deserialize<'de> for Words {
 schema!(Words, {
     let word = || ObjectBuilder::new().schema_type(Type::String);
     OneOfBuilder::new().item(word()).item(ArrayBuilder::new().items(word()))
-});
-
-/// A placement policy: `pack`, or `{policy: pack}`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct PolicyName(pub String);
-
-impl FromStr for PolicyName {
-    type Err = Refusal;
-    fn from_str(name: &str) -> Result<Self, Refusal> {
-        allot_core::placement::by_name(name).map(|_| PolicyName(name.trim().to_lowercase()))
-    }
-}
-
-impl<'de> Deserialize<'de> for PolicyName {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Long {
-            policy: PolicyName,
-        }
-        struct ShortOrLong;
-        impl<'de> Visitor<'de> for ShortOrLong {
-            type Value = PolicyName;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a policy's name, or {policy: NAME}")
-            }
-
-            fn visit_str<E: de::Error>(self, name: &str) -> Result<PolicyName, E> {
-                name.into_deserializer().deserialize_any(Parsed("a policy's name", PhantomData))
-            }
-
-            fn visit_map<A: de::MapAccess<'de>>(self, keys: A) -> Result<PolicyName, A::Error> {
-                Ok(Long::deserialize(de::value::MapAccessDeserializer::new(keys))?.policy)
-            }
-        }
-        deserializer.deserialize_any(ShortOrLong)
-    }
-}
-
-schema!(PolicyName, {
-    let name = || ObjectBuilder::new().schema_type(Type::String);
-    OneOfBuilder::new().item(name()).item(ObjectBuilder::new().property("policy", name()).required("policy"))
 });
 
 /// Refuses a list or map that is past the limit.

@@ -64,9 +64,28 @@ pub struct JobFlags {
     /// Only nodes with these labels
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = pair::<String>, help_heading = SIZE)]
     node_selector: Vec<(String, String)>,
-    /// Where its data lies
-    #[arg(long, value_name = "NODE=SIZE", value_delimiter = ',', value_parser = pair::<Bytes>, help_heading = SIZE)]
-    inputs: Vec<(String, Bytes)>,
+    /// Keep all workers in one node, rack, switch or zone
+    #[arg(long, value_name = "LEVEL", help_heading = SIZE)]
+    within: Option<Within>,
+
+    /// How long it computes at speed 1 [default: its time limit, or 10m]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = DELAY)]
+    expected_duration: Option<Duration>,
+    /// Where its data lies, such as n1=10Gi or zone=a=1Ti
+    #[arg(long, value_name = "SITE=SIZE", value_delimiter = ',', help_heading = DELAY)]
+    inputs: Vec<Input>,
+    /// What a node that has not run its image must pull
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = DELAY)]
+    image_size: Option<Bytes>,
+    /// What its workers combine at each step; 0 if they never talk [default: 100MB]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = DELAY)]
+    sync_size: Option<Bytes>,
+    /// The work in each step [default: 1s]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = DELAY)]
+    sync_every: Option<Duration>,
+    /// How long it may wait for a better place [default: the queue's]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = DELAY)]
+    patience: Option<Duration>,
 
     /// For each attempt, such as 2h. It lets a job backfill
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
@@ -120,6 +139,7 @@ pub struct JobFlags {
 }
 
 const SIZE: &str = "Size and place";
+const DELAY: &str = "Placement by delay";
 const LIFE: &str = "Starting and ending";
 const PROCESS: &str = "Process";
 
@@ -181,7 +201,7 @@ impl JobFlags {
         }
         file.resources.extend(self.resources);
         file.node_selector.extend(self.node_selector);
-        file.inputs.extend(self.inputs.into_iter().map(|(at, size)| Input { at, size }));
+        file.inputs.extend(self.inputs);
         let stated = self.workdir.or(file.workdir);
         let workdir = std::path::absolute(stated.as_deref().unwrap_or("."));
         let workdir = workdir.context("the job's folder cannot be found; name one with --workdir")?;
@@ -204,6 +224,12 @@ impl JobFlags {
             instance_type: self.instance_type.or(file.instance_type),
             time_limit: self.time_limit.or(file.time_limit),
             max_wait: self.max_wait.or(file.max_wait),
+            within: self.within.or(file.within),
+            expected_duration: self.expected_duration.or(file.expected_duration),
+            image_size: self.image_size.or(file.image_size),
+            sync_size: self.sync_size.or(file.sync_size),
+            sync_every: self.sync_every.or(file.sync_every),
+            patience: self.patience.or(file.patience),
             description: self.description.or(file.description),
             max_silence: self.max_silence.or(file.max_silence),
             on_silence: self.on_silence.or(file.on_silence),

@@ -39,7 +39,7 @@ enum Command {
     Jobs(jobs::ListArgs),
     /// Show a job and its attempts
     Status { id: String },
-    /// Say why a job waits, or why it ended
+    /// Say why a job waits, why it runs where it does, or why it ended
     Why { id: String },
     /// Print a job's output
     Logs(jobs::LogArgs),
@@ -88,7 +88,7 @@ enum Command {
     /// Manage teams and what they may use
     #[command(subcommand, alias = "workspaces")]
     Workspace(workspace::Verb),
-    /// Show and drain nodes
+    /// Show nodes and their links, and drain them
     #[command(subcommand, alias = "nodes")]
     Node(node::Verb),
     /// Start, stop or describe the server

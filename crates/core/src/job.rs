@@ -10,6 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::delay::{Linger, Weighing, Work};
 use crate::refusal::{Refusal, keyword};
 use crate::resources::{Demand, Devices, Resources, Shape};
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
@@ -74,6 +75,8 @@ pub struct JobSpec {
     /// What each worker's own command gets, where the shape counts sidecars and the like as well.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub asked: Option<Box<Demand>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub work: Option<Box<Work>>,
     pub time_limit: Option<Span>,
     pub max_wait: Option<Span>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -273,6 +276,8 @@ pub struct Attempt {
     /// The shared queue, where the job holds this room as its guest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub borrowed: Option<QueueId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weighing: Option<Box<Weighing>>,
     pub stop: Option<Stop>,
     pub verdict: Option<Verdict>,
 }
@@ -351,6 +356,11 @@ pub struct Job {
     pub parked: bool,
     pub waits_for: Vec<Dependency>,
     pub not_before: Option<Time>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub linger: Option<Box<Linger>>,
+    /// When it first passed up a place, since it last started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lingering_since: Option<Time>,
     pub claim: Option<Box<Claim>>,
     pub reservation: Option<Box<Reservation>>,
     /// The latest [`Job::ATTEMPTS_KEPT`].
@@ -450,10 +460,10 @@ impl Job {
         self.spec.max_wait.filter(|_| at_risk).map(|wait| self.spec.submitted + wait)
     }
 
-    /// When its backoff or its time limit runs out.
+    /// When its backoff, its wait for a better place or its time limit runs out.
     pub fn alarm(&self) -> Option<Time> {
         match self.attempt() {
-            None => self.not_before,
+            None => self.not_before.or(self.linger.as_ref().map(|linger| linger.until)),
             Some(attempt) => {
                 self.spec.time_limit.filter(|_| attempt.stop.is_none()).map(|limit| attempt.started + limit)
             }

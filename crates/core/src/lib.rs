@@ -4,6 +4,7 @@
 //! decisions from the same events. Hash maps serve look-ups only.
 
 pub mod cell;
+pub mod delay;
 pub mod executor;
 pub mod explain;
 pub mod gpu_model;
@@ -12,6 +13,7 @@ pub mod index;
 pub mod job;
 pub mod layout;
 pub mod mix;
+pub mod network;
 pub mod order;
 pub mod placement;
 pub mod planner;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::network::Level;
 use crate::rules::{Mark, Rules};
 use crate::units::{WHOLE, bytes, count, listing, milli};
 
@@ -138,6 +139,9 @@ pub struct Shape {
     pub models: Vec<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub selector: BTreeMap<String, String>,
+    /// All its workers must be in one site of this level.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<Level>,
 }
 
 impl Shape {
@@ -162,7 +166,9 @@ impl Shape {
 
     /// Whether anything but a node's room and GPU model can rule it out.
     pub fn is_picky(&self) -> bool {
-        !self.selector.is_empty() || self.groups.iter().any(|group| group.demand.rules.is_some())
+        !self.selector.is_empty()
+            || self.within.is_some()
+            || self.groups.iter().any(|group| group.demand.rules.is_some())
     }
 
     pub fn accepts_labels(&self, labels: &BTreeMap<String, String>) -> bool {
@@ -184,6 +190,6 @@ impl fmt::Display for Shape {
             let labels = self.selector.iter().map(|(key, value)| format!("{key}={value}"));
             write!(f, " on nodes labelled {}", listing(labels, "and"))?;
         }
-        Ok(())
+        self.within.iter().try_for_each(|level| write!(f, " within one {level}"))
     }
 }

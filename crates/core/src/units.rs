@@ -29,6 +29,11 @@ impl Span {
         Span(seconds * 1000)
     }
 
+    /// Rounded up.
+    pub fn of_secs_f64(seconds: f64) -> Span {
+        Span((seconds * 1000.0).ceil() as u64)
+    }
+
     pub fn as_secs_f64(self) -> f64 {
         self.0 as f64 / 1000.0
     }
@@ -75,6 +80,22 @@ impl fmt::Display for Span {
 pub fn duration(seconds: f64) -> String {
     let seconds = seconds.round() as u64;
     Span::secs(if seconds < 3600 { seconds } else { seconds / 60 * 60 }).to_string()
+}
+
+/// The same, with three figures below 100 seconds.
+pub fn fine_duration(seconds: f64) -> String {
+    match seconds {
+        ..1e-6 => "0s".to_owned(),
+        ..1.0 => three_figures(seconds * 1e3) + "ms",
+        ..100.0 => three_figures(seconds) + "s",
+        _ => duration(seconds),
+    }
+}
+
+/// For a number below 1,000.
+pub fn three_figures(value: f64) -> String {
+    let places = [100.0, 10.0, 1.0].iter().take_while(|&&bound| value < bound).count() as u32;
+    decimal((value * f64::from(10u32.pow(places))).round() as u128, places)
 }
 
 /// `value / 10^places` with no trailing zeros.

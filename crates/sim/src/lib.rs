@@ -1,9 +1,11 @@
 //! Runs the real scheduling core on a virtual clock.
 
 mod events;
+mod pace;
 pub mod page;
 mod report;
 mod scenario;
+mod sharing;
 mod simulation;
 pub mod summary;
 pub mod table;

@@ -25,6 +25,9 @@ pub struct SimJob {
     /// All the time that it spent pending.
     pub wait: f64,
     pub end: Option<f64>,
+    /// The time that it ran, divided into computing, and fetching and syncing.
+    pub processing_delay: f64,
+    pub network_delay: f64,
     pub attempts: Vec<SimAttempt>,
 }
 
@@ -70,6 +73,8 @@ impl Simulation {
                     at: seconds(self.workload.jobs[number].at),
                     wait: 0.0,
                     end: None,
+                    processing_delay: 0.0,
+                    network_delay: 0.0,
                     attempts: Vec::new(),
                 });
             } else if let Some(id) = self.accepted[number] {
@@ -92,7 +97,10 @@ impl Simulation {
             start: seconds(attempt.started),
             end: attempt.verdict.as_ref().map(|verdict| seconds(verdict.at)),
         });
+        let [processing_delay, network_delay] = self.delays(job);
         SimJob {
+            processing_delay,
+            network_delay,
             facts: JobFacts::new(job, cell.layout(), waiting),
             at: seconds(job.spec.submitted),
             wait: job.wait(self.now).as_secs_f64(),

@@ -36,7 +36,7 @@ pub struct Simulation {
     events: VecDeque<(Time, Event)>,
     /// The names that other jobs or events refer to, each with its latest job.
     ids: BTreeMap<String, Option<JobId>>,
-    workers: Workers,
+    pub(crate) workers: Workers,
     pub(crate) finished: BTreeMap<JobId, Box<Job>>,
     /// Of the jobs that have been evicted or have gone back in line.
     pub(crate) histories: BTreeMap<JobId, History>,
@@ -168,7 +168,7 @@ impl Simulation {
         let moments = [
             arrival,
             self.events.front().map(|&(at, _)| at),
-            self.workers.next_ending(),
+            self.workers.next_event(),
             self.scheduler.next_deadline(),
         ];
         let Some(next) = moments.into_iter().flatten().min() else { return false };
@@ -304,7 +304,7 @@ impl Simulation {
         }
         for (job, (worker, cut_off, is_eviction)) in interrupted {
             let attempt = cell.job(job).and_then(|job| job.attempts.last()).map_or(0, |attempt| attempt.number);
-            let kept = self.workers.checkpoint(WorkerId { job, attempt, worker }, cut_off);
+            let kept = self.workers.checkpoint(WorkerId { job, attempt, worker }, cut_off, self.now);
             if let Some(kept) = kept.filter(|_| is_eviction) {
                 let history = self.histories.entry(job).or_default();
                 history.checkpointed = history.checkpointed + kept;

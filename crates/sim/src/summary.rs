@@ -9,6 +9,8 @@ use serde::Serialize;
 
 use crate::Simulation;
 
+const NODES_LISTED: usize = 16;
+
 /// Classes of job by all their GPUs together, each with the most thousandths that it takes.
 const SIZES: [(&str, u64); 7] = [
     ("no GPU", 0),
@@ -34,6 +36,9 @@ pub struct Figures {
     pub max_wait: f64,
     /// From arrival to ending, over the jobs that ended.
     pub mean_completion: f64,
+    /// Over the same jobs: the time that they ran, divided into computing, and fetching and syncing.
+    pub mean_processing_delay: f64,
+    pub mean_network_delay: f64,
     pub preemptions: usize,
     /// GPU seconds that evicted attempts had run and no checkpoint kept.
     pub work_lost: f64,
@@ -55,6 +60,9 @@ pub struct Summary {
     pub end: f64,
     pub by_workspace: Vec<Part>,
     pub by_size: Vec<Part>,
+    /// In a small cluster: how many workers each node had, counting each job's latest attempt.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub workers_by_node: BTreeMap<String, usize>,
 }
 
 impl std::ops::Deref for Summary {
@@ -73,6 +81,8 @@ struct Sums {
     expired: usize,
     timed_out: usize,
     completion: u128,
+    /// In seconds.
+    delays: [f64; 2],
     preemptions: usize,
     held: u128,
     lost: u128,
@@ -89,11 +99,7 @@ pub(crate) fn was_preempted(attempt: &Attempt) -> bool {
 impl Sums {
     fn add(&mut self, job: &Job, simulation: &Simulation) {
         let (now, gpus) = (simulation.now, u128::from(job.spec.shape.total().gpu));
-        let history = simulation.histories.get(&job.id).copied().unwrap_or_default();
-        // The attempts that it went back in line after are in its history, since a job keeps only so many.
-        let is_last_word = |attempt: &&Attempt| attempt.number > history.attempts;
-        let last = job.attempts.last().filter(is_last_word);
-        let history = last.map_or(history, |attempt| history.after(attempt, now));
+        let history = simulation.history(job);
         self.waits.push(job.wait(now));
         self.expired += usize::from(job.state() == State::Expired);
         self.timed_out += usize::from(job.state() == State::TimedOut);
@@ -102,6 +108,8 @@ impl Sums {
         self.lost += gpus * u128::from(history.ran_until_evicted.0.saturating_sub(history.checkpointed.0));
         if let Some(ending) = &job.ending {
             self.ended += 1;
+            let [processing, network] = simulation.delays(job);
+            self.delays = [self.delays[0] + processing, self.delays[1] + network];
             self.completion += u128::from((ending.at - job.spec.submitted).0);
         }
     }
@@ -121,6 +129,8 @@ impl Sums {
             p99_wait: at((jobs * 99).div_ceil(100)),
             max_wait: at(jobs),
             mean_completion: mean(self.completion, self.ended),
+            mean_processing_delay: self.delays[0] / self.ended.max(1) as f64,
+            mean_network_delay: self.delays[1] / self.ended.max(1) as f64,
             preemptions: self.preemptions,
             work_lost: self.lost as f64 / 1000.0 / WHOLE as f64,
             gpu_allocation: self.held as f64 / gpu_time.max(1) as f64,
@@ -153,6 +163,32 @@ impl History {
 }
 
 impl Simulation {
+    fn history(&self, job: &Job) -> History {
+        let history = self.histories.get(&job.id).copied().unwrap_or_default();
+        // The attempts that it went back in line after are in its history, since a job keeps only so many.
+        let last = job.attempts.last().filter(|attempt| attempt.number > history.attempts);
+        last.map_or(history, |attempt| history.after(attempt, self.now))
+    }
+
+    /// The seconds that a job has run, as processing and network delay.
+    pub(crate) fn delays(&self, job: &Job) -> [f64; 2] {
+        let ran = self.history(job).ran;
+        let network =
+            self.workers.on_network.get(&job.id).map_or(0, |seconds| (seconds * 1000.0).round() as u64).min(ran.0);
+        [Span(ran.0 - network), Span(network)].map(Span::as_secs_f64)
+    }
+
+    fn workers_by_node(&self) -> BTreeMap<String, usize> {
+        let layout = self.scheduler.cell().layout();
+        if layout.nodes.len() > NODES_LISTED {
+            return BTreeMap::new();
+        }
+        let mut counts = vec![0; layout.nodes.len()];
+        let workers = self.all_jobs().filter_map(|job| job.attempts.last()).flat_map(|attempt| &attempt.workers);
+        workers.for_each(|worker| counts[worker.spot.node.index()] += 1);
+        layout.nodes.iter().map(|node| node.machine.name.clone()).zip(counts).collect()
+    }
+
     pub fn summary(&self) -> Summary {
         let mut whole = Sums::default();
         let (mut workspaces, mut sizes): (BTreeMap<&str, Sums>, BTreeMap<usize, Sums>) = Default::default();
@@ -184,6 +220,7 @@ impl Simulation {
             end: Span(self.now.0).as_secs_f64(),
             by_workspace: workspaces.into_iter().map(|(name, sums)| part(name, sums)).collect(),
             by_size: sizes.into_iter().map(|(size, sums)| part(SIZES[size].0, sums)).collect(),
+            workers_by_node: self.workers_by_node(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_core::units::duration;
+use allot_core::units::{duration, fine_duration};
 
 use crate::summary::{Figures, Part, Summary, size_names};
 
@@ -67,4 +67,20 @@ pub fn divided(runs: &[(&str, &Summary)]) -> Vec<Table> {
         table("job size", size_names().collect(), |summary| &summary.by_size),
     ];
     tables.into_iter().filter(|table| table.groups.len() > 1).collect()
+}
+
+pub const DELAY_HEADINGS: [&str; 5] =
+    ["run", "processing delay", "network delay", "mean completion", "workers by node"];
+
+/// Empty unless some job used the network.
+pub fn delays(runs: &[(&str, &Summary)]) -> Vec<[String; DELAY_HEADINGS.len()]> {
+    let row = |(run, summary): &(&str, &Summary)| {
+        let [processing, network, completion] =
+            [summary.mean_processing_delay, summary.mean_network_delay, summary.mean_completion].map(fine_duration);
+        let nodes: Vec<String> =
+            summary.workers_by_node.iter().map(|(node, count)| format!("{node}: {count}")).collect();
+        [(*run).to_owned(), processing, network, completion, nodes.join(", ")]
+    };
+    let has_any = runs.iter().any(|(_, summary)| summary.mean_network_delay > 0.0);
+    runs.iter().filter(|_| has_any).map(row).collect()
 }

@@ -9,6 +9,7 @@ use allot_core::units::WHOLE;
 use allot_core::{JobId, NodeId, Span, Time, WorkerId};
 use rustc_hash::FxHashMap;
 
+use crate::pace::{Key, Pace, Progress};
 use crate::scenario::Listed;
 
 const TERMINATED: i32 = 128 + 15;
@@ -37,8 +38,10 @@ impl Behaviour {
 
 struct Worker {
     node: NodeId,
+    /// When it began to compute.
     started: Time,
     speed: u64,
+    /// `NEVER` while its attempt's pace may change.
     ends: Time,
     code: i32,
     signalled: bool,
@@ -54,6 +57,13 @@ pub struct Workers {
     unreported: BTreeSet<(NodeId, WorkerId)>,
     /// Work that each job's checkpoint holds.
     saved: BTreeMap<JobId, Span>,
+    pace: Pace,
+    /// Seconds that each job's attempts have spent fetching and syncing, once they are over.
+    pub on_network: BTreeMap<JobId, f64>,
+}
+
+fn mean_speed(progress: Progress, now: Time) -> u64 {
+    (progress.done * WHOLE as f64 / (now - progress.began).as_secs_f64().max(1e-3)).round().max(1.0) as u64
 }
 
 impl Workers {
@@ -65,8 +75,22 @@ impl Workers {
         self.behaviours[job.serial() as usize - 1]
     }
 
-    pub fn next_ending(&self) -> Option<Time> {
-        self.endings.first().map(|&(at, _)| at)
+    pub fn next_event(&mut self) -> Option<Time> {
+        let ending = self.endings.first().map(|&(at, _)| at);
+        ending.into_iter().chain(self.pace.next_event()).min().filter(|&at| at != Time::NEVER)
+    }
+
+    /// Gives the workers of an attempt that has left [`Pace`] their end, and the mean speed that they had.
+    fn fix_end(&mut self, (job, attempt): Key, progress: Progress, now: Time, ends: Time) {
+        if progress.on_network > 0.0 {
+            *self.on_network.entry(job).or_default() += progress.on_network;
+        }
+        for id in (0..).map(|worker| WorkerId { job, attempt, worker }) {
+            let Some(worker) = self.running.get_mut(&id) else { break };
+            self.endings.remove(&(worker.ends, id));
+            (worker.started, worker.speed, worker.ends) = (progress.began, mean_speed(progress, now), ends);
+            self.endings.insert((ends, id));
+        }
     }
 
     /// The workers that really run, including those that the scheduler has given up for lost.
@@ -88,7 +112,8 @@ impl Workers {
         let speeds = cell[job].live_workers().map(|(_, worker)| cell.layout()[worker.spot.node].machine.speed);
         let speed = speeds.min().unwrap_or(WHOLE);
         let left = behaviour.duration.0.saturating_sub(self.saved.get(&job).map_or(0, |saved| saved.0));
-        let ends = now + Span((left * WHOLE).div_ceil(speed));
+        let is_paced = self.pace.start(cell, job, Span(left), now);
+        let ends = if is_paced { Time::NEVER } else { now + Span((left * WHOLE).div_ceil(speed)) };
         for (id, worker) in cell[job].live_workers() {
             let (node, code) = (worker.spot.node, behaviour.exit_code);
             self.running.insert(id, Worker { node, started: now, speed, ends, code, signalled: false });
@@ -99,10 +124,14 @@ impl Workers {
 
     fn stop(&mut self, cell: &Cell, now: Time, id: WorkerId, kill_at: Time) {
         let stops_in = self.behaviour(id.job).stops_in;
-        let Some(worker) = self.running.get_mut(&id) else { return };
-        if worker.signalled || worker.ends <= now || cell.status(worker.node).down_since.is_some() {
+        let hears = |it: &Worker| !it.signalled && it.ends > now && cell.status(it.node).down_since.is_none();
+        if !self.running.get(&id).is_some_and(hears) {
             return;
         }
+        if let Some((progress, left)) = self.pace.interrupt((id.job, id.attempt), now) {
+            self.fix_end((id.job, id.attempt), progress, now, now + left.max(Span(1)));
+        }
+        let Some(worker) = self.running.get_mut(&id) else { return };
         self.endings.remove(&(worker.ends, id));
         let kill_at = kill_at.max(now);
         (worker.ends, worker.code) =
@@ -113,17 +142,20 @@ impl Workers {
 
     /// Keeps what an interrupted attempt had checkpointed by the time that `worker` was cut off, and returns how long
     /// that work took.
-    pub fn checkpoint(&mut self, worker: WorkerId, cut_off: Time) -> Option<Span> {
+    pub fn checkpoint(&mut self, worker: WorkerId, cut_off: Time, now: Time) -> Option<Span> {
         let (every, state) = (self.behaviour(worker.job).checkpoint_every?, self.running.get(&worker)?);
-        let done = (cut_off - state.started).0.saturating_mul(state.speed) / WHOLE;
+        let paced = self.pace.progress((worker.job, worker.attempt), now);
+        let (started, speed) = paced.map_or((state.started, state.speed), |it| (it.began, mean_speed(it, now)));
+        let done = (cut_off - started).0.saturating_mul(speed) / WHOLE;
         let kept = done - done.checked_rem(every.0).unwrap_or(0);
         let saved = self.saved.entry(worker.job).or_default();
         *saved = *saved + Span(kept);
-        Some(Span(kept * WHOLE / state.speed))
+        Some(Span(kept * WHOLE / speed))
     }
 
     /// The reports of workers that have ended by now, from nodes that answer.
     pub fn due(&mut self, cell: &Cell, now: Time, reports: &mut Vec<Report>) {
+        self.pace.finish(now).into_iter().for_each(|(key, progress)| self.fix_end(key, progress, now, now));
         let answers = |node: NodeId| cell.status(node).down_since.is_none();
         let mut ended: Vec<WorkerId> =
             self.unreported.extract_if(.., |&(node, _)| answers(node)).map(|(_, id)| id).collect();

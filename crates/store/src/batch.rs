@@ -82,7 +82,7 @@ impl Batch<'_> {
                     let update = sql("UPDATE submissions SET spec = $1 WHERE serial = $2");
                     connection.execute(update.bind(to_string(spec)?).bind(root.serial())).await?;
                 }
-                Change::Submit(_) | Change::Job(..) => {}
+                Change::Submit(_) | Change::Job(..) | Change::Survey(_) => {}
             }
         }
         let put = ("INSERT INTO settings VALUES", "ON CONFLICT (name) DO UPDATE SET value = excluded.value");
@@ -91,7 +91,7 @@ impl Batch<'_> {
         let put = ("INSERT INTO nodes VALUES", "ON CONFLICT (id) DO UPDATE SET status = excluded.status");
         let statuses = nodes.into_iter().map(|node| Ok([node.0.into(), to_string(self.cell.status(node))?.into()]));
         connection.insert(put, statuses).await?;
-        let changes = &self.outbox.changes;
+        let changes: Vec<_> = self.outbox.changes.iter().filter(|(_, it)| !matches!(it, Change::Survey(_))).collect();
         let history = (0..changes.len()).map(|at| Ok([changes[at].0.0.into(), to_string(&changes[at].1)?.into()]));
         connection.insert(("INSERT INTO history (at, change) VALUES", ""), history).await
     }

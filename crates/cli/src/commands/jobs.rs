@@ -232,6 +232,8 @@ pub async fn why(id: &str, json: bool) -> Result<()> {
         return output::json(&job);
     }
     output::line(&verdict(&job))?;
+    let placed = job.attempts.last().filter(|_| !job.facts.is(State::Pending));
+    placed.iter().flat_map(|last| &last.facts.placement).try_for_each(super::delays::print_places)?;
     for id in job.facts.reason.iter().flat_map(|reason| &reason.blockers).take(BLOCKERS_SHOWN) {
         // It may be in an allocation that the caller does not see.
         if let Ok(blocker) = client.status(id).await {

@@ -3,6 +3,7 @@
 pub mod allocation;
 pub mod apply;
 pub mod control;
+mod delays;
 pub mod demo;
 pub mod jobs;
 pub mod node;

@@ -1,7 +1,8 @@
 //! `allot node`.
 
 use allot_api::admin::{NodePatch, NodeStatus};
-use allot_core::units::bytes;
+use allot_api::query::LinkQuery;
+use allot_core::units::{bytes, three_figures};
 use anyhow::Result;
 use reqwest::Method;
 
@@ -17,6 +18,11 @@ pub enum Verb {
     /// Show one node, and which queue has which part of it
     #[command(alias = "get")]
     Show { name: String },
+    /// Show round-trip times and bandwidths, and where each figure comes from
+    Links {
+        /// From this node to each other one [default: the declared links, and a sample of the rest]
+        name: Option<String>,
+    },
     /// Let a node finish its work and take no more
     Drain { name: String },
     /// Let a drained node take work again
@@ -37,6 +43,11 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
         Verb::List => return list(client.get(&["nodes"]).await?, json),
         Verb::Show { name } => {
             return show(named("node", &name, client.get(&["nodes"]).await?, |node: &NodeStatus| &node.name)?, json);
+        }
+        Verb::Links { name: from } => {
+            let links =
+                client.call(Method::GET, &["links"], |request| request.query(&LinkQuery { from: from.clone() }));
+            return super::delays::print_links(links.await?, json);
         }
         Verb::Drain { name } => (name, NodePatch { drained: Some(true), ..NodePatch::default() }),
         Verb::Undrain { name } => (name, NodePatch { drained: Some(false), ..NodePatch::default() }),
@@ -71,6 +82,9 @@ fn show(it: NodeStatus, json: bool) -> Result<()> {
         ("state", it.state),
         ("GPU model", text(&it.gpu_model)),
         ("region", text(&it.region)),
+        ("speed", if it.speed == 1.0 { String::new() } else { three_figures(it.speed) }),
+        ("measured CPU speed", text(&it.measured_speed.map(three_figures))),
+        ("contention", if it.contention == 0.0 { String::new() } else { three_figures(it.contention) }),
         ("labels", labels.join(", ")),
         ("taints", it.taints.join(", ")),
         ("jobs", it.jobs.join(", ")),

@@ -181,6 +181,8 @@ fn show(it: QueueStatus, json: bool) -> Result<()> {
         ("workspaces", it.workspaces.join(", ")),
         ("backfill", it.backfill.to_string()),
         ("placement", it.placement),
+        ("alpha", text(&it.alpha)),
+        ("patience", if it.patience > 0.0 { output::duration(it.patience) } else { String::new() }),
         ("order", it.order),
         ("half-life", if is_fair { output::duration(it.half_life) } else { String::new() }),
         ("shares", shares.collect::<Vec<_>>().join(", ")),

@@ -13,9 +13,12 @@ pub struct SettingFlags {
     /// The workspaces that may use it, in place of the present ones
     #[arg(long, alias = "workspace", value_name = "NAMES", value_delimiter = ',')]
     workspaces: Option<Vec<String>>,
-    /// defrag, pack or spread
+    /// defrag, pack, spread, delay, dacs, dacs:ALPHA, least-allocated, elasticfog, tsra, nas or kcss
     #[arg(long, value_name = "POLICY")]
     placement: Option<PolicyName>,
+    /// Under `delay`, how long a job may wait for a better place
+    #[arg(long, value_name = "TIME")]
+    patience: Option<Duration>,
     /// Inside a priority: fifo, fair or capacity
     #[arg(long)]
     order: Option<Order>,
@@ -64,6 +67,7 @@ impl SettingFlags {
     pub fn settings(self) -> Settings {
         Settings {
             placement: self.placement,
+            patience: self.patience,
             order: self.order,
             half_life: self.half_life,
             shares: self.shares,

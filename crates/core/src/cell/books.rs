@@ -1,14 +1,17 @@
 //! Keeping the derived books: each job is withdrawn from them before it changes, and entered again after.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::accounts::Accounts;
 use super::hold::holds_of;
 use super::line::Line;
 use super::{Bid, Books, Cell, Feasibility, HoldState, Touch};
+use crate::delay::Traffic;
 use crate::index::RoomIndex;
 use crate::job::{Job, Turn};
 use crate::layout::Layout;
+use crate::network::Network;
 use crate::resources::{Resources, Shape};
 use crate::{JobId, NodeId, Priority, QueueId};
 
@@ -63,11 +66,17 @@ pub(super) fn tally(count: &mut u32, up: bool) {
     *count = if up { *count + 1 } else { *count - 1 };
 }
 
-fn feasibility(layout: &Layout, capacity: &RoomIndex, available: &RoomIndex, shape: &Shape) -> Feasibility {
+fn feasibility(
+    layout: &Layout,
+    network: &Network,
+    capacity: &RoomIndex,
+    available: &RoomIndex,
+    shape: &Shape,
+) -> Feasibility {
     let allowed = layout.selected_by(shape);
-    if available.has_room(shape, &allowed) {
+    if network.has_room(available, shape, &allowed) {
         Feasibility::Possible
-    } else if capacity.has_room(shape, &allowed) {
+    } else if network.has_room(capacity, shape, &allowed) {
         Feasibility::NodesDown
     } else {
         Feasibility::NeverFits
@@ -78,7 +87,7 @@ impl Cell {
     /// Whether a shape would fit a queue that had nothing running.
     pub fn feasibility(&self, queue: QueueId, shape: &Shape) -> Feasibility {
         let book = self.queue(queue);
-        feasibility(&self.layout, &book.capacity, &book.available, shape)
+        feasibility(&self.layout, &self.network, &book.capacity, &book.available, shape)
     }
 
     pub(super) fn enter(&mut self, job: &Job) {
@@ -97,6 +106,10 @@ impl Cell {
         self.record_accounts(job, present);
         self.record_holds(job, present);
         let books = &mut self.books;
+        books.traffic.record(&self.network, job, present);
+        for &node in job.linger.iter().flat_map(|linger| &linger.nodes) {
+            include(&mut books.lingerers, (node, job.id), present);
+        }
         if !job.seats().is_empty() {
             include(&mut books.queues[queue.index()].reservers, job.turn(), present);
         }
@@ -120,7 +133,7 @@ impl Cell {
         self.books.queues[spec.queue.index()].line.enrol(layout, job.own_bid(), present);
         for bid in self.bids(job) {
             let QueueBook { line, capacity, available, .. } = &mut self.books.queues[bid.queue.index()];
-            line.include(layout, bid, present, || feasibility(layout, capacity, available, &spec.shape));
+            line.include(layout, bid, present, || feasibility(layout, &self.network, capacity, available, &spec.shape));
         }
         // This reaches `shared` as well.
         self.touch(Touch::Line(spec.queue));
@@ -167,11 +180,18 @@ impl Cell {
         self.index_capacity(node);
         for queue in self.layout.queues_on(node) {
             let QueueBook { line, capacity, available, .. } = &mut self.books.queues[queue.index()];
-            line.reassess(|shape| feasibility(&self.layout, capacity, available, shape));
+            line.reassess(|shape| feasibility(&self.layout, &self.network, capacity, available, shape));
         }
     }
 
+    pub(super) fn rebuild_traffic(&mut self) {
+        self.network = Arc::new(Network::new(&self.layout, &self.survey));
+        self.books.traffic = Traffic::default();
+        self.jobs.values().for_each(|job| self.books.traffic.record(&self.network, job, true));
+    }
+
     pub(super) fn rebuild_books(&mut self) {
+        self.network = Arc::new(Network::new(&self.layout, &self.survey));
         self.books = Books {
             holds: vec![Vec::new(); self.layout.nodes.len()],
             queues: vec![QueueBook::default(); self.layout.queues.len()],

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Cell, Lore, NodeStatus, Topic, Touch};
+use crate::delay::{Linger, Weighing};
 use crate::executor::Order;
 use crate::job::*;
 use crate::layout::Layout;
+use crate::network::Survey;
 use crate::{JobId, NodeId, Priority, QueueId, Time, WorkerId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,6 +33,8 @@ pub enum Change {
     Layout(Arc<Layout>),
     /// Gives a job or a whole array other rules. Its groups and their sizes stay.
     Reshape(JobId, Arc<JobSpec>),
+    /// In place of all that was measured before. It is left out of the stored history.
+    Survey(Arc<Survey>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -57,6 +61,10 @@ pub enum JobChange {
     Start(Placement),
     /// Starts as a guest of this shared queue.
     Borrow(QueueId, Placement),
+    /// Follows a start.
+    Weigh(Box<Weighing>),
+    /// Leaves the line to wait for a better place, or comes back.
+    Linger(Option<Box<Linger>>),
     Worker(u32, Phase),
     Stop(Stop),
     Requeue {
@@ -88,6 +96,10 @@ impl Cell {
             Change::Job(id, change) => self.change_job(now, *id, change),
             Change::Node(node, status) => self.change_node(now, *node, status),
             Change::Reshape(root, spec) => self.reshape(*root, spec),
+            Change::Survey(survey) => {
+                self.survey = survey.clone();
+                self.rebuild_traffic();
+            }
             Change::Layout(layout) => {
                 let before = std::mem::replace(&mut self.layout, layout.clone());
                 self.lore.resize(layout.queues.len(), Lore::default());
@@ -117,6 +129,8 @@ impl Cell {
                 parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
                 waits_for: waits_for.clone(),
                 not_before: None,
+                linger: None,
+                lingering_since: None,
                 claim: None,
                 reservation: None,
                 attempts: Vec::new(),
@@ -191,7 +205,7 @@ impl Cell {
                 job.held = *held;
                 // A held member gives up its turn under the array's limit.
                 job.parked = job.spec.array_limit.is_some();
-                (job.claim, job.reservation) = (None, None);
+                (job.claim, job.reservation, job.linger) = (None, None, None);
             }
             JobChange::Admit => job.parked = false,
             JobChange::Prioritise(priority) => {
@@ -209,7 +223,7 @@ impl Cell {
                     JobChange::Borrow(..) => job.strikes.forfeits + u32::from(!job.seats().is_empty()),
                     _ => 0,
                 };
-                (job.claim, job.reservation) = (None, None);
+                (job.claim, job.reservation, job.lingering_since) = (None, None, None);
                 let number = job.attempts.last().map_or(1, |last| last.number + 1);
                 let workers = placement
                     .iter()
@@ -225,10 +239,16 @@ impl Cell {
                     started: now,
                     workers,
                     borrowed: if let JobChange::Borrow(shared, _) = change { Some(*shared) } else { None },
+                    weighing: None,
                     stop: None,
                     verdict: None,
                 });
                 self.outbox.orders.push(Order::Start { job: job.id, attempt: number });
+            }
+            JobChange::Weigh(weighing) => open_attempt(job).weighing = Some(weighing.clone()),
+            JobChange::Linger(linger) => {
+                job.linger = linger.clone();
+                job.lingering_since.get_or_insert(now);
             }
             JobChange::Stop(stop) => {
                 if open_attempt(job).stop.replace(stop.clone()).is_none() {
@@ -245,7 +265,8 @@ impl Cell {
                 if let Some(verdict) = verdict {
                     open_attempt(job).verdict = Some(verdict.clone());
                 }
-                (job.claim, job.reservation, job.ending) = (None, None, Some(Box::new(ending.clone())));
+                (job.claim, job.reservation, job.linger) = (None, None, None);
+                job.ending = Some(Box::new(ending.clone()));
             }
             JobChange::BackOff { until, faults, probe } => {
                 (job.not_before, job.strikes.faults) = (Some(*until), *faults);
@@ -291,7 +312,7 @@ impl Change {
         match self {
             Change::Submit(submission) => Some(submission.id),
             Change::Job(id, _) | Change::Reshape(id, _) => Some(*id),
-            Change::Node(..) | Change::Layout(_) => None,
+            Change::Node(..) | Change::Layout(_) | Change::Survey(_) => None,
         }
     }
 }

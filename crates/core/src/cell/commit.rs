@@ -1,6 +1,7 @@
 //! Planners propose; this one function decides. It takes a gang whole or not at all.
 
 use super::{Barred, Bid, Cell, Hold, HoldState, JobChange, Outlooks};
+use crate::delay::{Choice, Linger, Predictor};
 use crate::job::{Claim, Job, Placement, Seat, Stop, StopCause};
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time};
 
@@ -10,6 +11,15 @@ pub struct Transaction {
     /// Whether the job acts as a guest of `shared`, and not in its own queue.
     pub borrows: bool,
     pub action: Action,
+    /// For the record of a start: the places that were weighed, best first.
+    pub choices: Vec<Choice>,
+}
+
+impl Transaction {
+    /// In the job's own queue.
+    pub fn own(job: JobId, action: Action) -> Transaction {
+        Transaction { job, borrows: false, action, choices: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +31,7 @@ pub enum Action {
     Reserve(Vec<Seat>),
     /// Gives up the reserved nodes, and keeps the date.
     DropSeats,
+    Linger(Linger),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,16 +62,21 @@ pub enum Conflict {
     NeedlessVictim(JobId),
     #[error("a job that has a claim picks no further victims")]
     AlreadyClaimed,
+    #[error("the job's workers must be closer together")]
+    Scattered,
+    #[error("the job may not wait so long for a better place")]
+    OutOfPatience,
 }
 
 impl Cell {
-    pub fn commit(&mut self, now: Time, Transaction { job: id, borrows, action }: Transaction) -> Result<(), Conflict> {
+    pub fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
+        let Transaction { job: id, borrows, action, choices } = transaction;
         let job = self.job(id).filter(|job| job.is_pending()).ok_or(Conflict::NotInLine)?;
         let job = match action {
             Action::DropClaim | Action::DropSeats => job.standing(),
             _ => self.bids(job).find(|bid| bid.is_guest() == borrows).ok_or(Conflict::NotInLine)?,
         };
-        let mut outranked = Vec::new();
+        let (mut outranked, mut weighing) = (Vec::new(), None);
         let change = match action {
             Action::Start(placement) => {
                 // A claimant starts on its claim whoever is ahead.
@@ -73,6 +89,10 @@ impl Cell {
                     return Err(Conflict::NotBorrowing);
                 }
                 outranked = self.outranked_by(job, &placement);
+                if !choices.is_empty() || job.spec.work.is_some() {
+                    let nodes: Vec<NodeId> = placement.iter().map(|spot| spot.node).collect();
+                    weighing = Some(Predictor::new(self, job, now).weighing(&nodes, &choices));
+                }
                 match job.borrowed() {
                     Some(shared) => JobChange::Borrow(shared, placement),
                     None => JobChange::Start(placement),
@@ -86,10 +106,15 @@ impl Cell {
                 self.check_seats(job, &seats)?;
                 JobChange::Reserve(Some(seats))
             }
+            Action::Linger(linger) => {
+                self.check_linger(job, &linger, now)?;
+                JobChange::Linger(Some(linger.into()))
+            }
             Action::DropClaim => JobChange::Claim(None),
             Action::DropSeats => JobChange::Reserve(Some(Vec::new())),
         };
         self.change(now, id, change);
+        weighing.into_iter().for_each(|weighing| self.change(now, id, JobChange::Weigh(weighing.into())));
         outranked.into_iter().for_each(|other| self.change(now, other, JobChange::Outrank));
         Ok(())
     }
@@ -103,6 +128,9 @@ impl Cell {
         let known = placement.iter().all(|spot| spot.node.index() < self.layout.nodes.len());
         if !known || !placement.iter().map(|spot| spot.group).eq(expected) {
             return Err(Conflict::Malformed);
+        }
+        if !self.network.is_one_domain(&job.spec.shape, placement.iter().map(|spot| spot.node)) {
+            return Err(Conflict::Scattered);
         }
         if self.limit_reached(job).is_some() {
             return Err(Conflict::LimitReached);
@@ -157,6 +185,17 @@ impl Cell {
         JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), due, borrowed }))
     }
 
+    fn check_linger(&self, job: Bid, linger: &Linger, now: Time) -> Result<(), Conflict> {
+        if !self.is_in_line(&job) {
+            return Err(Conflict::NotInLine);
+        }
+        if linger.until <= now || linger.until > now + self.patience(job, now) {
+            return Err(Conflict::OutOfPatience);
+        }
+        let known = linger.nodes.iter().all(|node| node.index() < self.layout.nodes.len());
+        known.then_some(()).ok_or(Conflict::Malformed)
+    }
+
     fn check_seats(&self, job: Bid, seats: &[Seat]) -> Result<(), Conflict> {
         if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
@@ -169,10 +208,10 @@ impl Cell {
         if !shape.groups.iter().enumerate().all(|(number, group)| seated(number) == Some(group.workers)) {
             return Err(Conflict::Malformed);
         }
-        seats
-            .iter()
-            .find(|seat| !self.seat_is_usable(job, seat))
-            .map_or(Ok(()), |seat| Err(Conflict::NoRoom(seat.node)))
+        if let Some(seat) = seats.iter().find(|seat| !self.seat_is_usable(job, seat)) {
+            return Err(Conflict::NoRoom(seat.node));
+        }
+        self.network.is_one_domain(shape, seats.iter().map(|seat| seat.node)).then_some(()).ok_or(Conflict::Scattered)
     }
 
     /// Whether a node takes work, and would hold one of the job's workers if it were empty.
@@ -196,6 +235,7 @@ impl Cell {
     pub fn claim_stands(&self, job: &Job, claim: &Claim) -> bool {
         let is_stopping = |hold: &Hold| hold.state == HoldState::Stopping;
         self.is_in_line(job)
+            && self.network.is_one_domain(&job.spec.shape, claim.placement.iter().map(|spot| spot.node))
             && self.check_fit(job.standing(), &claim.placement, &Barred::default(), is_stopping).is_ok()
     }
 

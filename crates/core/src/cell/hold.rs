@@ -11,7 +11,7 @@ use crate::resources::{Demand, Devices, Resources};
 use crate::room::Room;
 use crate::rules::Marks;
 use crate::units::WHOLE;
-use crate::{AllocationId, JobId, NodeId, Priority, QueueId, Time};
+use crate::{AllocationId, JobId, NodeId, Priority, QueueId, Span, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HoldState {
@@ -37,6 +37,8 @@ pub struct Hold {
     pub stamp: u64,
     /// When its time limit ends it.
     pub until: Time,
+    /// When it is expected to end, if its job has said how long it runs.
+    pub expected: Time,
 }
 
 impl Hold {
@@ -47,10 +49,28 @@ impl Hold {
 
 pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Hold)> {
     let Bid { queue, priority, .. } = job.standing();
+    let weighing = job.attempt().and_then(|attempt| attempt.weighing.as_ref());
+    let lasts = job.spec.stated_work().map_or(Span::FOREVER, |work| weighing.map_or(work, |it| it.done_in));
     let hold = move |worker, spot: &Spot, state, since, starts: Time, stamp| {
         let demand = job.spec.shape.groups[usize::from(spot.group)].demand.clone();
-        let (gpus, until) = (spot.gpus.clone(), starts + job.limit());
-        (spot.node, Hold { job: job.id, worker, queue, allocation, priority, state, demand, gpus, since, stamp, until })
+        let (gpus, until, expected) = (spot.gpus.clone(), starts + job.limit(), starts + lasts);
+        (
+            spot.node,
+            Hold {
+                job: job.id,
+                worker,
+                queue,
+                allocation,
+                priority,
+                state,
+                demand,
+                gpus,
+                since,
+                stamp,
+                until,
+                expected,
+            },
+        )
     };
     let running = job.attempt().into_iter().flat_map(move |attempt| {
         let state = if attempt.stop.is_some() { HoldState::Stopping } else { HoldState::Running };

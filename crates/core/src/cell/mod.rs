@@ -12,6 +12,7 @@ mod commit;
 mod hold;
 mod limits;
 mod line;
+mod linger;
 mod lore;
 mod marks;
 mod precedence;
@@ -38,8 +39,10 @@ pub use self::lore::{Lesson, Topic};
 pub use self::precedence::Place;
 pub use self::reservation::{Barred, Outlook, Outlooks};
 pub use self::status::{ForeignUse, NodeStatus, OutsideUse, Stray};
+use crate::delay::Traffic;
 use crate::job::Job;
 use crate::layout::Layout;
+use crate::network::{Network, Survey};
 use crate::resources::Resources;
 use crate::{AllocationId, JobId, NodeId, QueueId, Time};
 
@@ -65,6 +68,9 @@ pub struct Cell {
     last_stamp: u64,
     /// By queue.
     lore: Vec<Lore>,
+    survey: Arc<Survey>,
+    /// Derived from layout and survey.
+    network: Arc<Network>,
     books: Books,
     touches: VecDeque<Touch>,
     touches_dropped: u64,
@@ -82,6 +88,9 @@ struct Books {
     dependents: BTreeSet<(JobId, JobId)>,
     arrays: BTreeMap<JobId, ArrayBook>,
     spread: marks::Spread,
+    traffic: Traffic,
+    /// Pairs of a node and a job that waits for it as a better place.
+    lingerers: BTreeSet<(NodeId, JobId)>,
 }
 
 /// All that a store keeps of a cell.
@@ -93,11 +102,14 @@ pub struct Saved {
     pub jobs: Vec<Job>,
     pub lore: Vec<(Topic, Lesson)>,
     pub last_serial: u64,
+    /// Only in a copy: the store leaves it to probes to send their figures again.
+    pub survey: Arc<Survey>,
 }
 
 impl Cell {
     pub fn restore(saved: Saved) -> Cell {
-        let mut cell = Cell { layout: saved.layout, last_serial: saved.last_serial, ..Cell::default() };
+        let mut cell =
+            Cell { layout: saved.layout, last_serial: saved.last_serial, survey: saved.survey, ..Cell::default() };
         cell.statuses.resize(cell.layout.nodes.len(), NodeStatus::default());
         for (node, status) in saved.statuses {
             cell.statuses[node.index()] = status;
@@ -121,11 +133,24 @@ impl Cell {
             jobs: self.jobs().cloned().collect(),
             lore: self.topics().map(|topic| (topic.clone(), self.lesson(&topic))).collect(),
             last_serial: self.last_serial,
+            survey: self.survey.clone(),
         }
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
+    }
+
+    pub fn network(&self) -> &Arc<Network> {
+        &self.network
+    }
+
+    pub fn traffic(&self) -> &Traffic {
+        &self.books.traffic
+    }
+
+    pub fn survey(&self) -> &Survey {
+        &self.survey
     }
 
     /// A job that has not ended. Finished jobs leave memory.
@@ -169,7 +194,8 @@ impl Cell {
 
     /// Whether a job stands in its queue's line, with nothing but capacity and order in its way.
     pub fn is_in_line(&self, job: &Job) -> bool {
-        let gated = job.held || job.parked || !job.waits_for.is_empty() || job.not_before.is_some();
+        let gated =
+            job.held || job.parked || !job.waits_for.is_empty() || job.not_before.is_some() || job.linger.is_some();
         job.is_pending() && !gated && self.layout.may_use(&job.spec.workspace, job.spec.queue)
     }
 

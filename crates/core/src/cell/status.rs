@@ -50,6 +50,9 @@ pub struct NodeStatus {
     pub closed: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outside: Option<Box<OutsideUse>>,
+    /// Those of stated size that have lately run here, the newest last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<String>,
 }
 
 impl NodeStatus {

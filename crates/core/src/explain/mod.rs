@@ -81,6 +81,15 @@ impl Explainer<'_> {
         } else if let Some(limit) = job.spec.array_limit.filter(|_| job.parked) {
             let message = format!("array {} runs at most {} at once", id.root(), count(limit as usize, "member"));
             reason("limit_reached", message, Vec::new())
+        } else if let Some(linger) = &job.linger {
+            let nodes = listing(linger.nodes.iter().map(|&node| format!("`{}`", layout[node].machine.name)), "and");
+            let [ready, gain, most] =
+                [linger.ready, self.now + linger.gain, linger.until].map(|moment| self.whole_seconds_until(moment));
+            let message = format!(
+                "it could have started, but should finish {gain} sooner on {nodes}, where room is expected in {ready}; \
+                 it looks again within {most}"
+            );
+            reason("better_place", message, Vec::new())
         } else {
             let delay = self.whole_seconds_until(job.not_before?);
             let cause = job.attempts.last()?.verdict.as_ref()?.cause.as_deref().unwrap_or("it exited with code 0");
@@ -122,10 +131,8 @@ impl Explainer<'_> {
             return reason("behind_others", message, vec![first]);
         }
         let allowed = cell.layout().selected_by(shape);
-        let would_fit = self
-            .planner
-            .rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority), self.now)
-            .has_room(shape, &allowed);
+        let rooms = self.planner.rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority), self.now);
+        let would_fit = cell.network().has_room(rooms, shape, &allowed);
         would_fit.then(|| self.reserved()).flatten().unwrap_or_else(|| self.no_room())
     }
 

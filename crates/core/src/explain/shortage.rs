@@ -31,6 +31,16 @@ fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     Some(in_terms_of(class.room.size(), shape.total()) + &counters.collect::<String>())
 }
 
+/// For a gang that fits, but not as close together as it must be.
+fn most_in_one_domain(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
+    let allowed = cell.layout().selected_by(shape);
+    let level = shape.within.filter(|_| rooms.has_room(shape, &allowed))?;
+    Some(match cell.network().slots_by_domain(rooms, shape, &allowed).into_values().max() {
+        Some(most) => format!("room for at most {} in any one {level}", count(most as usize, "such worker")),
+        None => format!("no room on a node with a `{level}` label"),
+    })
+}
+
 /// Why a shape would not fit a queue even if that were empty.
 pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
     if let Some(cause) = shape.groups.iter().find_map(|group| group.demand.rules.as_ref()?.blocked.clone()) {
@@ -45,6 +55,7 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
             let models: BTreeSet<&str> = capacity.classes().filter_map(|(class, _)| class.model.as_deref()).collect();
             format!("has no such node (the GPU models that its nodes state: {})", listing(models, "and"))
         }
+        Some(_) if let Some(most) = most_in_one_domain(cell, capacity, shape) => format!("has {most}"),
         Some(largest) => {
             let total = in_terms_of(capacity.total(shape, &cell.layout().selected_by(shape)), shape.total());
             format!("has {total} in all, and {largest} on its largest node")
@@ -71,7 +82,7 @@ pub(super) fn shortage(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> (&'stat
     let Some(most) = roomiest(cell, rooms, shape).filter(|_| free.covers(need)) else {
         return ("queue_full", format!("it needs {shape}, and the queue has {has} free"));
     };
-    if let Some(clash) = clash(cell, rooms, shape) {
+    if let Some(clash) = most_in_one_domain(cell, rooms, shape).or_else(|| clash(cell, rooms, shape)) {
         return ("fragmented", format!("it needs {shape}; the queue has {has} free in all, but {clash}"));
     }
     let freest_gpu =

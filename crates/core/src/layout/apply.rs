@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::edit::{Editor, check_name, check_unique};
 use super::transfer::{Dimension, Owner};
 use super::*;
+use crate::network::Topology;
 use crate::refuse;
 use crate::rules::Labels;
 
@@ -56,7 +57,7 @@ impl Editor<'_> {
         if prune {
             self.prune_workspaces(spec);
         }
-        self.describe_the_rest(spec, &node_ids)?;
+        self.describe_the_rest(spec)?;
         // A misspelt name would silently leave a team without its share or its limit.
         let stated = spec.allocations.iter().flat_map(|allocation| {
             allocation.queues.iter().flatten().map(|queue| &queue.policies).chain([&allocation.policies])
@@ -85,6 +86,7 @@ impl Editor<'_> {
         self.layout.workspaces.values_mut().for_each(|row| *row = Workspace::default());
         self.layout.instance_types.clear();
         self.layout.links.clear();
+        self.layout.registry = None;
         Ok(())
     }
 
@@ -330,16 +332,21 @@ impl Editor<'_> {
         }
     }
 
-    fn describe_the_rest(&mut self, spec: &ClusterSpec, node_ids: &BTreeMap<String, NodeId>) -> Result<(), Refusal> {
+    fn describe_the_network(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
+        if spec.links.is_none() && spec.registry.is_none() {
+            return Ok(());
+        }
+        spec.links.iter().for_each(|links| self.layout.links.clone_from(links));
+        self.layout.registry = spec.registry.clone().or(self.layout.registry.take());
+        let topology = Topology::of(&self.layout);
+        let mut named = spec.links.iter().flatten().flat_map(|link| [&link.from, &link.to]).chain(&spec.registry);
+        named.try_for_each(|name| topology.check(&self.layout, name))
+    }
+
+    fn describe_the_rest(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
         spec.instance_types.keys().try_for_each(|name| check_name("instance type", name))?;
         self.layout.instance_types.extend(spec.instance_types.clone());
-        if let Some(links) = &spec.links {
-            links
-                .iter()
-                .flat_map(|link| [&link.from, &link.to])
-                .try_for_each(|end| node_id(node_ids, end).map(drop))?;
-            self.layout.links = links.clone();
-        }
+        self.describe_the_network(spec)?;
         for stated in &spec.workspaces {
             self.name_workspaces(std::slice::from_ref(&stated.name))?;
             let old = &self.layout.workspaces[&stated.name];

@@ -62,6 +62,7 @@ fn queues(layout: &Layout) -> BTreeMap<String, Facts> {
             ("workspaces", listing(&row.workspaces, "and")),
             ("backfill", layout.backfills(id).to_string()),
             ("placement", layout.placement(id).to_owned()),
+            ("patience", layout.patience(id).to_string()),
             ("order", layout.order_name(id).to_owned()),
             ("half_life", layout.half_life(id).to_string()),
             (
@@ -113,6 +114,7 @@ pub fn differences<'a>(old: &'a Layout, new: &'a Layout) -> Vec<String> {
     lines.extend(compare(workspaces(old), workspaces(new), changed_facts));
     lines.extend(compare(types(old), types(new), changed));
     lines.extend(changed(&old.links, &new.links).into_iter().map(|what| format!("links: {what}")));
+    lines.extend(changed(&old.registry, &new.registry).into_iter().map(|what| format!("registry: {what}")));
     if lines.is_empty() && old != new {
         lines.push("settings: changed".to_owned());
     }

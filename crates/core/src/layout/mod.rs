@@ -49,6 +49,9 @@ pub struct Machine {
     pub region: Option<String>,
     /// In thousandths of the reference speed.
     pub speed: u64,
+    /// In thousandths: how much longer a worker takes for all of its CPUs being in others' use.
+    #[serde(default)]
+    pub contention: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub taints: Vec<Taint>,
     /// The node picks each worker's GPUs itself, so our device indices are only bookkeeping.
@@ -193,6 +196,9 @@ pub struct Layout {
     pub workspaces: BTreeMap<String, Workspace>,
     pub instance_types: BTreeMap<String, InstanceType>,
     pub links: Vec<Link>,
+    /// The site that images come from.
+    #[serde(default)]
+    pub registry: Option<String>,
 }
 
 macro_rules! table {

@@ -20,7 +20,9 @@ pub const WHOLE_QUEUE: u64 = 1_000_000;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Policies {
+    /// Such as `pack`, or `dacs:0.25`.
     pub placement: Option<String>,
+    pub patience: Option<Span>,
     pub order: Option<String>,
     pub backfill: Option<bool>,
     pub borrow: Option<bool>,
@@ -114,6 +116,7 @@ impl Policies {
         let (old, stated) = (std::mem::take(self), stated.clone());
         *self = Policies {
             placement: stated.placement.or(old.placement),
+            patience: stated.patience.or(old.patience),
             order: stated.order.or(old.order),
             backfill: stated.backfill.or(old.backfill),
             borrow: stated.borrow.or(old.borrow),
@@ -165,6 +168,16 @@ impl Layout {
 
     pub fn placement(&self, queue: QueueId) -> &str {
         self.policy(queue, |policies| policies.placement.as_deref()).unwrap_or(placement::DEFAULT)
+    }
+
+    /// Whether a queue's placement looks at single nodes, and so at where a job's inputs lie.
+    pub fn weighs_nodes(&self, queue: QueueId) -> bool {
+        matches!(placement::by_name(self.placement(queue)), Ok(placement::Placer::ByNode(_)))
+    }
+
+    /// That of a job that states none.
+    pub fn patience(&self, queue: QueueId) -> Span {
+        self.policy(queue, |policies| policies.patience).unwrap_or(Span::ZERO)
     }
 
     pub fn order_name(&self, queue: QueueId) -> &str {

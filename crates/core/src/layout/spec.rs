@@ -12,6 +12,7 @@ use crate::rules::Labels;
 pub struct ClusterSpec {
     pub nodes: Vec<Machine>,
     pub links: Option<Vec<Link>>,
+    pub registry: Option<String>,
     pub instance_types: BTreeMap<String, InstanceType>,
     pub allocations: Vec<AllocationSpec>,
     pub workspaces: Vec<WorkspaceSpec>,

@@ -1,28 +1,89 @@
 //! Placement policies. To add one, write a file and list it in [`POLICIES`].
 
+mod dacs;
 mod defrag;
+mod delay;
+mod elasticfog;
+mod kcss;
+mod least_allocated;
+mod nas;
 mod pack;
 mod shortlist;
 mod spread;
 #[cfg(test)]
 mod tests;
+mod tsra;
+mod weigher;
 
+use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
+pub use self::weigher::{Inquiry, Weigher};
 use crate::index::{Class, NodeFilter, RoomIndex, Serial};
 use crate::mix::Counts;
+use crate::refusal::{keyword, quoted};
 use crate::resources::{Demand, Devices, Shape};
-use crate::{NodeId, Refusal};
+use crate::units::{WHOLE, decimal};
+use crate::{NodeId, Refusal, refuse};
 
 pub const DEFAULT: &str = "defrag";
+const TAKES_ALPHA: &str = "dacs";
 
-pub type Maker = fn() -> Box<dyn Policy>;
+pub enum Placer {
+    ByRoom(Box<dyn Policy>),
+    ByNode(Box<dyn Weigher>),
+}
+
+type Maker = fn(Alpha) -> Placer;
 
 const POLICIES: &[(&str, Maker)] = &[
-    ("defrag", || Box::<defrag::Defrag>::default()),
-    ("pack", || Box::new(pack::Pack)),
-    ("spread", || Box::new(spread::Spread)),
+    ("defrag", |_| Placer::ByRoom(Box::<defrag::Defrag>::default())),
+    ("pack", |_| Placer::ByRoom(Box::new(pack::Pack))),
+    ("spread", |_| Placer::ByRoom(Box::new(spread::Spread))),
+    ("delay", |_| Placer::ByNode(Box::new(delay::Delay))),
+    ("dacs", |alpha| Placer::ByNode(Box::new(dacs::Dacs::new(alpha)))),
+    ("least-allocated", |_| Placer::ByNode(Box::new(least_allocated::LeastAllocated))),
+    ("elasticfog", |_| Placer::ByNode(Box::new(elasticfog::ElasticFog))),
+    ("tsra", |_| Placer::ByNode(Box::new(tsra::Tsra))),
+    ("nas", |_| Placer::ByNode(Box::new(nas::Nas))),
+    ("kcss", |_| Placer::ByNode(Box::new(kcss::Kcss))),
 ];
+
+/// The weight of processing delay against network delay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alpha {
+    /// In thousandths.
+    Fixed(u64),
+    Auto,
+}
+
+impl FromStr for Alpha {
+    type Err = Refusal;
+    fn from_str(text: &str) -> Result<Alpha, Refusal> {
+        match text.trim().parse::<f64>() {
+            Ok(weight) if (0.0..=1.0).contains(&weight) => Ok(Alpha::Fixed((weight * WHOLE as f64).round() as u64)),
+            _ if text.trim().eq_ignore_ascii_case("auto") => Ok(Alpha::Auto),
+            _ => {
+                refuse!(Invalid, "{} is not an alpha; write a number from 0 to 1 such as 0.25, or `auto`", quoted(text))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Alpha {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Alpha::Fixed(thousandths) => f.write_str(&decimal((*thousandths).into(), 3)),
+            Alpha::Auto => f.write_str("auto"),
+        }
+    }
+}
+
+/// The policy and the alpha in a setting such as `pack` or `dacs:0.25`.
+pub fn parts(setting: &str) -> (&str, Option<&str>) {
+    setting.split_once(':').map_or((setting, None), |(name, alpha)| (name.trim(), Some(alpha)))
+}
 
 /// One worker to place, and all that a policy may know.
 #[derive(Clone, Copy)]
@@ -44,8 +105,13 @@ pub trait Policy: Send + Sync {
     fn choose(&mut self, question: Question) -> Option<(NodeId, Devices)>;
 }
 
-pub fn by_name(name: &str) -> Result<Maker, Refusal> {
-    crate::refusal::keyword("placement policy", name, POLICIES)
+pub fn by_name(setting: &str) -> Result<Placer, Refusal> {
+    let (name, alpha) = parts(setting);
+    let make = keyword("placement policy", name, POLICIES)?;
+    if alpha.is_some() && !name.eq_ignore_ascii_case(TAKES_ALPHA) {
+        refuse!(Invalid, "placement {} has no alpha; leave that out, or use `{TAKES_ALPHA}`", quoted(name));
+    }
+    Ok(make(alpha.map_or(Ok(Alpha::Fixed(WHOLE / 2)), str::parse)?))
 }
 
 impl Question<'_> {

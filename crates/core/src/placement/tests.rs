@@ -1,4 +1,4 @@
-//! Each policy, through its index and its caches, against a plain scan of every node.
+//! Each policy that goes by room, through its index and its caches, against a plain scan of every node.
 
 use std::cmp::Reverse;
 
@@ -24,7 +24,9 @@ fn check(seed: u64, node_count: u32) -> usize {
     let empty = Room { cpu: 8, memory: 8, gpus: [1000; 4].into_iter().collect(), ..Room::default() };
     (0..node_count).map(NodeId).for_each(|node| capacity.set(node, &model(node), Some(empty.clone())));
     let mut nodes = vec![None; node_count as usize];
-    let mut policies: Vec<_> = POLICIES.iter().map(|&(name, make)| (name, make())).collect();
+    let by_room =
+        |&(name, _): &(_, _)| if let Ok(Placer::ByRoom(it)) = by_name(name) { Some((name, it)) } else { None };
+    let mut policies: Vec<_> = POLICIES.iter().filter_map(by_room).collect();
     let mut placed = 0;
     for step in 0..4000 {
         let node = NodeId(step * 7 % node_count);

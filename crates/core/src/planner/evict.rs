@@ -2,10 +2,11 @@
 
 use rustc_hash::FxHashSet;
 
-use super::victims::Search;
+use super::victims::{Cost, Search};
 use super::{Horizon, Planner};
 use crate::cell::{Barred, Bid, Cell, Eviction};
 use crate::index::WorkerFilter;
+use crate::network::Site;
 use crate::resources::Demand;
 use crate::{NodeId, Time};
 
@@ -33,7 +34,9 @@ impl Planner {
                 .iter()
                 .map(|&id| cell[id].standing())
                 .any(|other| cell.may_evict((queue, by), (other.queue, other.priority)));
-            if !evicts && !self.views.rooms(cell, queue, Horizon::Evicted { by }).has_room(shape, &allowed) {
+            if !evicts
+                && !cell.network().has_room(self.views.rooms(cell, queue, Horizon::Evicted { by }), shape, &allowed)
+            {
                 return None;
             }
             // Waiting for the victims may make it too late to backfill. Each round bars more, so this ends.
@@ -48,10 +51,31 @@ impl Planner {
     /// The nearest horizon at which the job fits gives the victims whose highest priority is lowest.
     fn cheapest_eviction(&mut self, cell: &Cell, job: Bid, allowed: WorkerFilter, now: Time) -> Option<Eviction> {
         let (queue, shape) = (job.queue, &job.spec.shape);
-        let ladder = Horizon::ladder(cell, job.queue, job.priority);
-        let reach =
-            ladder.clone().skip(1).find(|&horizon| self.views.rooms(cell, queue, horizon).has_room(shape, allowed))?;
+        let (mut ladder, network) = (Horizon::ladder(cell, queue, job.priority).skip(1), cell.network());
+        let reach = ladder.find(|&horizon| network.has_room(self.views.rooms(cell, queue, horizon), shape, allowed))?;
+        let evictions = self.likeliest_domains(cell, job, reach, allowed).into_iter().filter_map(|domain| {
+            let inside = |node, demand: &Demand| network.domain(shape, node) == Some(domain) && allowed(node, demand);
+            self.search(cell, job, reach, &inside, now)
+        });
+        evictions.min_by_key(|&(cost, _)| cost).map(|(_, eviction)| eviction)
+    }
 
+    fn likeliest_domains(&mut self, cell: &Cell, job: Bid, reach: Horizon, allowed: WorkerFilter) -> Vec<Site> {
+        let (network, shape) = (cell.network(), &job.spec.shape);
+        let mut domains = network.domains_with_room(self.views.rooms(cell, job.queue, reach), shape, allowed);
+        network.keep_roomiest(&mut domains, self.views.rooms(cell, job.queue, Horizon::Now), shape, allowed);
+        domains
+    }
+
+    fn search(
+        &mut self,
+        cell: &Cell,
+        job: Bid,
+        reach: Horizon,
+        allowed: WorkerFilter,
+        now: Time,
+    ) -> Option<(Cost, Eviction)> {
+        let (queue, shape, ladder) = (job.queue, &job.spec.shape, Horizon::ladder(cell, job.queue, job.priority));
         let (mut nodes, mut seen): (Vec<NodeId>, _) = (Vec::new(), FxHashSet::default());
         for horizon in ladder.take_while(|&horizon| horizon <= reach) {
             let rooms = self.views.rooms(cell, queue, horizon);

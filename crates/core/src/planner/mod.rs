@@ -4,6 +4,7 @@ mod evict;
 mod pass;
 mod propose;
 mod reserve;
+mod seating;
 mod sieve;
 mod victims;
 mod views;

@@ -17,6 +17,8 @@ enum Step {
     Upheaval,
     /// A claim was taken over. If its job was borrowing, that is back in its own line, perhaps ahead.
     Takeover,
+    /// It has left the line to wait for a better place, and the next of its lane may be anywhere.
+    Lingers,
 }
 
 impl Planner {
@@ -44,7 +46,9 @@ impl Planner {
             }
             let (cell, bid) = (committer.cell(), committer.cell().bid(id, queue));
             // Ranks and limits may have moved, or a guest has left its own line.
-            if step == Step::Takeover || cell.touch_count() != touches && (walk.is_listed() || is_guest) {
+            if matches!(step, Step::Takeover | Step::Lingers)
+                || cell.touch_count() != touches && (walk.is_listed() || is_guest)
+            {
                 return true;
             }
             // A job that counted only on others' stopping may now have a victim, and so a claim to make. A guest's place
@@ -70,7 +74,7 @@ impl Planner {
 
     /// Changes a job's claim or reservation. If that is turned down, the next event brings another try.
     fn amend(&mut self, committer: &mut impl Committer, job: JobId, action: Action, now: Time) {
-        _ = self.commit(committer, Transaction { job, borrows: false, action }, now);
+        _ = self.commit(committer, Transaction::own(job, action), now);
     }
 
     /// Gives up the claims and reservations that can no longer come true.
@@ -115,11 +119,13 @@ impl Planner {
             let claim = job.claim.as_ref().map(|claim| &claim.placement);
             let is_ready =
                 |claim: &&_| avoid.is_empty() && cell.check_fit(job, *claim, &Barred::default(), |_| false).is_ok();
-            let action = match claim.filter(is_ready) {
-                Some(placement) => Action::Start(placement.clone()),
+            let transaction = match claim.filter(is_ready) {
+                Some(placement) => {
+                    Transaction { borrows: job.is_guest(), ..Transaction::own(id, Action::Start(placement.clone())) }
+                }
                 None if line_is_blocked => break,
                 None => match self.propose(cell, job, &avoid, now) {
-                    Some(transaction) => transaction.action,
+                    Some(transaction) => transaction,
                     None => {
                         // Only a change on its nodes, or room elsewhere, can help a claimant that no reservation bars.
                         let is_reserved = |spot: &Spot| is_reserved(cell, job, spot.node);
@@ -130,14 +136,15 @@ impl Planner {
                     }
                 },
             };
-            let step = match &action {
+            let step = match &transaction.action {
+                Action::Linger(_) => Step::Lingers,
                 Action::Start(_) if claim.is_none() => Step::Started,
                 Action::Claim(eviction) if eviction.leaving.iter().any(|&other| cell[other].is_pending()) => {
                     Step::Takeover
                 }
                 _ => Step::Upheaval,
             };
-            match self.commit(committer, Transaction { job: id, borrows: job.is_guest(), action }, now) {
+            match self.commit(committer, transaction, now) {
                 Ok(()) => return step,
                 Err(Conflict::NoRoom(node)) => avoid.push(node),
                 Err(_) => break,

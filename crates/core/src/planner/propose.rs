@@ -1,10 +1,9 @@
 //! Finding one job a place: on free room if there is any, and else by eviction.
 
+use super::seating::{Seated, Seating};
 use super::{Horizon, Planner};
 use crate::cell::{Action, Barred, Bid, Cell, Eviction, Transaction};
 use crate::index::WorkerFilter;
-use crate::job::{Placement, Spot};
-use crate::placement::Question;
 use crate::resources::Demand;
 use crate::{NodeId, QueueId, Time};
 
@@ -24,20 +23,23 @@ impl Planner {
             return None;
         }
         let barred = cell.barred(job, now, now, &mut self.outlooks);
-        let start = may_start.then(|| self.start(cell, job, &barred, &suitable)).flatten().map(Action::Start);
-        let action = start
-            .or_else(|| may_claim.then(|| self.claim(cell, job, barred, &suitable, now)).flatten().map(Action::Claim));
-        Some(Transaction { job: job.id, borrows: job.is_guest(), action: action? })
+        let (action, choices) = match may_start.then(|| self.start(cell, job, &barred, &suitable, now)).flatten() {
+            Some(Seated::Now(placement, choices)) => (Action::Start(placement), choices),
+            Some(Seated::Later(linger)) => (Action::Linger(linger), Vec::new()),
+            None if may_claim => (Action::Claim(self.claim(cell, job, barred, &suitable, now)?), Vec::new()),
+            None => return None,
+        };
+        Some(Transaction { job: job.id, borrows: job.is_guest(), action, choices })
     }
 
     /// A guest keeps to other queues' capacity, unless it fits only by adding what is idle in its own and no other job
     /// waits there, which would evict it at once.
-    fn start(&mut self, cell: &Cell, job: Bid, barred: &Barred, suitable: WorkerFilter) -> Option<Placement> {
+    fn start(&mut self, cell: &Cell, job: Bid, barred: &Barred, suitable: WorkerFilter, now: Time) -> Option<Seated> {
         let home = job.is_guest().then_some(job.spec.queue);
-        self.place(cell, job, barred, home, suitable).or_else(|| {
+        self.place(cell, job, barred, home, suitable, now).or_else(|| {
             let is_alone = |&home: &QueueId| cell.queue(home).line.length() == 1;
-            let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, barred, None, suitable));
-            mixed.filter(|placement| !cell.is_at_home(job, placement, |_| false))
+            let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, barred, None, suitable, now));
+            mixed.filter(|seated| matches!(seated, Seated::Now(spots, _) if !cell.is_at_home(job, spots, |_| false)))
         })
     }
 
@@ -56,10 +58,10 @@ impl Planner {
         barred: &Barred,
         keep_off: Option<QueueId>,
         suitable: WorkerFilter,
-    ) -> Option<Placement> {
-        let (layout, queue, shape) = (cell.layout(), job.queue, &*job.spec.shape);
-        let (capacity, mix) = (&cell.queue(queue).capacity, cell.mix(queue).edition());
-        let (rooms, policy) = self.views.free_rooms(cell, queue);
+        now: Time,
+    ) -> Option<Seated> {
+        let (layout, queue) = (cell.layout(), job.queue);
+        let (rooms, placer) = self.views.free_rooms(cell, queue);
 
         // This job sees more room where it has a claim, and less where only some of a node's slices are barred.
         let is_sliced = |node: NodeId| job.priority.is_shared() && layout[node].slices.len() > 1;
@@ -79,22 +81,9 @@ impl Planner {
                 && !keep_off.is_some_and(|other| is_all_of(cell, other, node))
         };
 
-        let workers = shape.workers() as usize;
-        let mut placement = Vec::with_capacity(workers);
-        if workers == 1 || rooms.has_room(shape, &allowed) {
-            for (group, demand) in shape.each_worker() {
-                let question = Question { shape, demand, rooms, allowed: &|node| allowed(node, demand), capacity, mix };
-                let Some((node, gpus)) = policy.choose(question) else { break };
-                if placement.len() + 1 < workers {
-                    let left = rooms.room(node).cloned().and_then(|mut room| room.take(demand, &gpus).then_some(room));
-                    rooms.set(node, &layout[node].machine.model, left);
-                    altered.push(node);
-                }
-                placement.push(Spot { node, group, gpus });
-            }
-        }
+        let seated = Seating { cell, job, now, rooms, allowed: &allowed, altered: &mut altered }.seat(placer);
         altered.into_iter().for_each(|node| self.views.mark(queue, node));
-        (placement.len() == workers).then_some(placement)
+        seated
     }
 }
 

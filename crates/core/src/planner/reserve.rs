@@ -10,6 +10,7 @@ use smallvec::smallvec;
 use super::{Horizon, Planner};
 use crate::cell::{Bid, Cell, HoldState};
 use crate::job::Seat;
+use crate::network::Site;
 use crate::resources::Demand;
 use crate::room::Room;
 use crate::{NodeId, QueueId, Time};
@@ -57,18 +58,55 @@ impl ClearOrder {
 impl Planner {
     /// The seats that a blocked job should have, if they differ from those that it has.
     pub(super) fn better_seats(&mut self, cell: &Cell, job: Bid, now: Time) -> Option<Vec<Seat>> {
-        let old = job.seats();
-        let mut seats: Vec<Seat> = old.iter().filter(|seat| cell.seat_is_usable(job, seat)).cloned().collect();
-        for group in 0..job.spec.shape.groups.len() {
-            self.add_seats(cell, job, group, &mut seats, now)?;
-        }
+        let (old, network, shape) = (job.seats(), cell.network(), &job.spec.shape);
+        let mut kept: Vec<Seat> = old.iter().filter(|seat| cell.seat_is_usable(job, seat)).cloned().collect();
+        let own = match shape.within {
+            Some(_) => kept.first().and_then(|seat| network.domain(shape, seat.node)),
+            None => Some(network.topology.outside()),
+        };
+        kept.retain(|seat| network.domain(shape, seat.node) == own);
+        let completed = own.and_then(|domain| self.complete_seats(cell, job, domain, kept, now));
+        let mut seats = completed.or_else(|| shape.within.and_then(|_| self.seats_in_best_domain(cell, job, now)))?;
         self.exchange(cell, job, &mut seats, now);
         seats.sort_by_key(|seat| seat.node);
         (seats != old).then_some(seats)
     }
 
+    fn complete_seats(
+        &mut self,
+        cell: &Cell,
+        job: Bid,
+        domain: Site,
+        mut seats: Vec<Seat>,
+        now: Time,
+    ) -> Option<Vec<Seat>> {
+        for group in 0..job.spec.shape.groups.len() {
+            self.add_seats(cell, job, (group, domain), &mut seats, now)?;
+        }
+        Some(seats)
+    }
+
+    /// That whose worst seat is best.
+    fn seats_in_best_domain(&mut self, cell: &Cell, job: Bid, now: Time) -> Option<Vec<Seat>> {
+        let (network, shape) = (cell.network(), &job.spec.shape);
+        let allowed = cell.layout().selected_by(shape);
+        let mut domains = network.domains_with_room(&cell.queue(job.queue).available, shape, &allowed);
+        let soon = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
+        network.keep_roomiest(&mut domains, soon, shape, &allowed);
+        let choices = domains.into_iter().filter_map(|domain| self.complete_seats(cell, job, domain, Vec::new(), now));
+        choices
+            .min_by_key(|seats| seats.iter().map(|seat| rank(cell, seat.node, cell.seat_clears(job, seat, now))).max())
+    }
+
     /// Seats the workers of one group that have no seat yet.
-    fn add_seats(&mut self, cell: &Cell, job: Bid, group: usize, seats: &mut Vec<Seat>, now: Time) -> Option<()> {
+    fn add_seats(
+        &mut self,
+        cell: &Cell,
+        job: Bid,
+        (group, domain): (usize, Site),
+        seats: &mut Vec<Seat>,
+        now: Time,
+    ) -> Option<()> {
         let shape = &job.spec.shape;
         let mut missing = shape.groups[group].workers - seats.iter().map(|seat| seat.workers[group]).sum::<u32>();
         if missing == 0 {
@@ -81,7 +119,7 @@ impl Planner {
             seat.workers[group] += more;
             seat
         };
-        let ranks = self.candidates(cell, job, group, missing, now, |node| with_more(&taken, node, 1));
+        let ranks = self.candidates(cell, job, (group, domain), missing, now, |node| with_more(&taken, node, 1));
 
         // A node takes as many workers as it has room for on the first date that all of them could be seated.
         let slots = |node: NodeId, date: Time| {
@@ -114,14 +152,15 @@ impl Planner {
         &mut self,
         cell: &Cell,
         job: Bid,
-        group: usize,
+        (group, domain): (usize, Site),
         wanted: u32,
         now: Time,
         seat: impl Fn(NodeId) -> Seat,
     ) -> Vec<Rank> {
         let (queue, shape, wanted) = (job.queue, &job.spec.shape, wanted as usize);
         let demand = &shape.groups[group].demand;
-        let usable = |node: NodeId| cell.seat_is_usable(job, &seat(node));
+        let usable =
+            |node: NodeId| cell.network().domain(shape, node) == Some(domain) && cell.seat_is_usable(job, &seat(node));
         let is_usable_for = |node: NodeId, _: &Demand| usable(node);
         let mut best: BTreeSet<Rank> = BTreeSet::new();
         let weigh = |best: &mut BTreeSet<Rank>, node: NodeId| {
@@ -158,7 +197,9 @@ impl Planner {
             return;
         }
         let is_new = |node: NodeId, demand: &Demand| {
-            cell.layout().selected_by(shape)(node, demand) && seats.iter().all(|seat| seat.node != node)
+            cell.layout().selected_by(shape)(node, demand)
+                && cell.network().is_one_domain(shape, [seats[0].node, node].into_iter())
+                && seats.iter().all(|seat| seat.node != node)
         };
         let rooms = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
         let ready = shape

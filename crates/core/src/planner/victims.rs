@@ -19,7 +19,7 @@ const GANG_BUDGET: u32 = 2048;
 
 /// Compared field by field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Cost {
+pub(super) struct Cost {
     /// Victims whose GPUs are all on other queues' parts of the node, and which only hold CPU or memory that is needed.
     bystanders: u32,
     work_lost: u128,
@@ -109,7 +109,7 @@ impl<'a> Search<'a> {
         Search { cell, job, obstacles, numbers, sites }
     }
 
-    pub fn run(mut self) -> Option<Eviction> {
+    pub fn run(mut self) -> Option<(Cost, Eviction)> {
         let everyone: Vec<usize> = (0..self.obstacles.len()).collect();
         let mut chosen = self.seat_greedily().unwrap_or_else(|| {
             self.set_gone(&everyone, true);
@@ -145,7 +145,7 @@ impl<'a> Search<'a> {
         }
         let mut leaving: Vec<JobId> = chosen.iter().map(|&number| self.obstacles[number].job).collect();
         leaving.sort_unstable();
-        (!leaving.is_empty()).then_some(Eviction { placement, leaving })
+        (!leaving.is_empty()).then(|| (self.cost(&chosen), Eviction { placement, leaving }))
     }
 
     fn is_gone(&self, job: JobId) -> bool {

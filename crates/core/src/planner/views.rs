@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::reserve::ClearOrder;
 use crate::cell::{Bid, Cell, Hold, HoldState};
 use crate::index::{RoomIndex, Serial};
-use crate::placement::{self, Policy};
+use crate::placement::{self, Placer};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId};
 
@@ -100,20 +100,20 @@ struct QueueViews {
     settled_claims: FxHashSet<JobId>,
     rooms: BTreeMap<Horizon, Followed<Rooms>>,
     clear_order: Option<Followed<ClearOrder>>,
-    placer: Placer,
+    placer: OwnPlacer,
 }
 
 /// The queue's placement policy, made when first needed. It holds only caches, so a copy starts without them.
 #[derive(Default)]
-struct Placer(Option<Box<dyn Policy>>);
+struct OwnPlacer(Option<Placer>);
 
-impl Clone for Placer {
-    fn clone(&self) -> Placer {
-        Placer(None)
+impl Clone for OwnPlacer {
+    fn clone(&self) -> OwnPlacer {
+        OwnPlacer(None)
     }
 }
 
-impl fmt::Debug for Placer {
+impl fmt::Debug for OwnPlacer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Placer")
     }
@@ -163,7 +163,11 @@ impl Views {
         let needs_no_more = || shape.workers() == 1 && !shape.is_picky();
         self.takes_a_worker(cell, job.queue, horizon, job.id, shape)
             && (needs_no_more()
-                || self.rooms(cell, job.queue, horizon).has_room(shape, &cell.layout().selected_by(shape)))
+                || cell.network().has_room(
+                    self.rooms(cell, job.queue, horizon),
+                    shape,
+                    &cell.layout().selected_by(shape),
+                ))
     }
 
     /// The claimants that were found to have no room yet, and whose nodes have not changed since.
@@ -185,10 +189,10 @@ impl Views {
     }
 
     /// The room that is free now, and the policy that chooses among it.
-    pub fn free_rooms(&mut self, cell: &Cell, queue: QueueId) -> (&mut RoomIndex, &mut dyn Policy) {
+    pub fn free_rooms(&mut self, cell: &Cell, queue: QueueId) -> (&mut RoomIndex, &mut Placer) {
         let QueueViews { rooms, placer, .. } = self.0.entry(queue).or_default();
-        let make = || placement::by_name(cell.layout().placement(queue)).expect("checked when the layout was made")();
-        (&mut refreshed(rooms, cell, queue, Horizon::Now).index, &mut **placer.0.get_or_insert_with(make))
+        let make = || placement::by_name(cell.layout().placement(queue)).expect("checked when the layout was made");
+        (&mut refreshed(rooms, cell, queue, Horizon::Now).index, placer.0.get_or_insert_with(make))
     }
 
     pub fn clear_order(&mut self, cell: &Cell, queue: QueueId) -> &ClearOrder {

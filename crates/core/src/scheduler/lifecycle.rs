@@ -17,6 +17,7 @@ impl Scheduler {
         match report {
             Report::Started(worker) if self.phase(worker) == Some(&Phase::Starting) => {
                 self.cell.change(now, worker.job, JobChange::Worker(worker.worker, Phase::Running));
+                self.note_image(now, worker);
             }
             Report::Delayed(worker, cause) if self.phase(worker) == Some(&Phase::Starting) => {
                 self.cell.change(now, worker.job, JobChange::Delay(worker.worker, cause.into()));
@@ -49,6 +50,10 @@ impl Scheduler {
             }
             return;
         }
+        let workers = self.cell[id].attempt().into_iter().flat_map(|attempt| &attempt.workers);
+        let nodes =
+            workers.map(|worker| worker.spot.node).filter(|&node| self.cell.lingering_for(node).next().is_some());
+        nodes.collect::<Vec<_>>().into_iter().for_each(|node| self.cell.wake_lingerers(now, node));
         match judge(&self.cell[id], at.min(now), now) {
             (verdict, Fate::Requeue { strikes, not_before }) => {
                 self.cell.change(now, id, JobChange::Requeue { verdict, strikes, not_before });

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 pub use self::reconfigure::Upset;
 pub use self::submit::{ArraySpec, Request};
-use crate::cell::{Cell, Outbox, Saved};
+use crate::cell::{Cell, JobChange, Outbox, Saved};
 use crate::executor::Order;
 use crate::explain::{Explainer, Reason};
 use crate::job::{State, StopCause};
@@ -65,6 +65,7 @@ impl Scheduler {
     pub fn fire_timers(&mut self, now: Time) {
         while let Some((_, id)) = self.cell.first_alarm().filter(|&(at, _)| at <= now) {
             match self.cell[id].is_pending() {
+                true if self.cell[id].linger.is_some() => self.cell.change(now, id, JobChange::Linger(None)),
                 true => self.end_backoff(now, id),
                 false => self.cell.stop(now, id, StopCause::TimeLimit),
             }

@@ -1,10 +1,15 @@
 //! Nodes that fall silent, come back, drain, or carry other people's processes.
 
+use std::sync::Arc;
+
 use super::Scheduler;
 use crate::cell::{Change, NodeStatus, OutsideUse, Stray};
 use crate::job::WorkerEnd;
+use crate::network::Survey;
 use crate::units::WHOLE;
 use crate::{NodeId, Time, WorkerId};
+
+const IMAGES_KEPT: usize = 16;
 
 impl Scheduler {
     /// Changes a node's status. To mark it down, keep an earlier `down_since`.
@@ -37,6 +42,27 @@ impl Scheduler {
         outside.gpus.sort_unstable();
         self.update_node(now, node, |status| {
             status.outside = (outside != OutsideUse::default()).then(|| outside.into())
+        });
+    }
+
+    pub fn set_survey(&mut self, now: Time, survey: Survey) {
+        if survey != *self.cell.survey() {
+            self.cell.apply(now, Change::Survey(Arc::new(survey)));
+        }
+    }
+
+    /// A node on which a worker has started has its image.
+    pub(super) fn note_image(&mut self, now: Time, worker: WorkerId) {
+        let job = &self.cell[worker.job];
+        let Some(((image, _), attempt)) = job.spec.work.as_ref().and_then(|work| work.image.clone()).zip(job.attempt())
+        else {
+            return;
+        };
+        self.update_node(now, attempt.workers[worker.worker as usize].spot.node, |status| {
+            if !status.images.contains(&image) {
+                status.images.drain(..status.images.len().saturating_sub(IMAGES_KEPT - 1));
+                status.images.push(image);
+            }
         });
     }
 

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use super::Scheduler;
 use crate::cell::{Change, Feasibility, Submission};
+use crate::delay::Work;
 use crate::explain::never_fits;
 use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State};
 use crate::layout::{Defaults, InstanceType};
+use crate::network::Level;
 use crate::refusal::quoted;
 use crate::resources::{Counters, Demand, Group, Resources, Shape};
 use crate::rules::Rules;
@@ -40,6 +42,8 @@ pub struct Request {
     /// Set by a caller that adds to the shape.
     pub asked: Option<Box<Demand>>,
     pub selector: std::collections::BTreeMap<String, String>,
+    pub within: Option<Level>,
+    pub work: Work,
     pub time_limit: Option<Span>,
     pub max_wait: Option<Span>,
     pub silence: Option<Silence>,
@@ -70,9 +74,10 @@ impl Scheduler {
         &mut self,
         now: Time,
         request: Request,
-        shape: Shape,
+        mut shape: Shape,
         ended: impl Fn(JobId) -> Vec<State>,
     ) -> Result<JobId, Refusal> {
+        shape.within = request.within.filter(|_| shape.workers() > 1);
         let layout = self.cell.layout();
         let workspace = request.workspace.as_deref().map_or_else(|| layout.only_workspace(), Ok)?;
         let usual = layout.workspace_named(workspace)?.defaults(request.kind);
@@ -80,6 +85,11 @@ impl Scheduler {
         let priority = layout.priority_in(queue, request.kind, request.priority)?;
         if request.kind == Kind::Notebook && (shape.workers() > 1 || request.array.is_some()) {
             refuse!(Invalid, "a notebook is one worker; leave `workers` and `array` out");
+        }
+        // Elsewhere they only describe the job, and may name anything.
+        for (at, _) in request.work.inputs.iter().filter(|_| layout.weighs_nodes(queue)) {
+            let known = self.cell.network().topology.check(layout, at);
+            known.map_err(|refusal| Refusal::invalid(format!("`inputs`: {refusal}")))?;
         }
         if self.cell.feasibility(queue, &shape) == Feasibility::NeverFits {
             let remedy = match shape.total().gpu > 0 && layout.nodes().all(|(_, node)| node.machine.gpus == 0) {
@@ -103,6 +113,7 @@ impl Scheduler {
             origin: request.origin,
             parent: None,
             asked: request.asked,
+            work: (request.work != Work::default()).then(|| request.work.into()),
             queue,
             submitted: now,
             shape: self.cell.mix(queue).shared(shape),
@@ -149,6 +160,7 @@ impl Scheduler {
             groups: vec![Group { workers: request.workers.unwrap_or(1), demand }],
             models: if stated.models.is_empty() { &usual.models } else { &stated.models }.clone(),
             selector: request.selector.clone(),
+            within: None,
         })
     }
 

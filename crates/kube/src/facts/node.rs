@@ -1,6 +1,7 @@
 //! A Kubernetes node as a machine.
 
-use allot_api::limits;
+use allot_api::{limits, quantity};
+use allot_core::Refusal;
 use allot_core::gpu_model::short_name;
 use allot_core::layout::Machine;
 use allot_core::rules::{Labels, Taint};
@@ -17,6 +18,8 @@ const MODEL_LABELS: [&str; 5] = [
     "k8s.amazonaws.com/accelerator",
     "amd.com/gpu.product-name",
 ];
+const SPEED_LABEL: &str = "allot/speed";
+const CONTENTION_LABEL: &str = "allot/contention";
 const REGION_LABEL: &str = "topology.kubernetes.io/region";
 /// Taints with these keys say how a node is just now. As taints they would have jobs refused that need only wait.
 const CONDITIONS: [&str; 4] = [
@@ -64,6 +67,11 @@ impl Node {
     pub fn machine(&self, name: &str, gpu_resource: &str) -> Machine {
         let (size, counters) = self.build.allocatable.split(gpu_resource);
         let labels: Labels = self.build.labels.iter().cloned().collect();
+        let stated = |key: &str, read: fn(&str) -> Result<u64, Refusal>| {
+            read(labels.get(key)?)
+                .inspect_err(|cause| tracing::warn!("label `{key}` of node `{name}` is ignored: {cause}"))
+                .ok()
+        };
         Machine {
             name: name.to_owned(),
             gpus: (size.gpu / WHOLE).min(limits::GPUS_PER_NODE) as u16,
@@ -71,7 +79,8 @@ impl Node {
             cpu: size.cpu,
             memory: size.memory,
             region: labels.get(REGION_LABEL).cloned(),
-            speed: WHOLE,
+            speed: stated(SPEED_LABEL, |text| quantity::factor(text, "a speed")).unwrap_or(WHOLE),
+            contention: stated(CONTENTION_LABEL, quantity::contention).unwrap_or(0),
             taints: self.build.taints.clone(),
             picks_devices: true,
             counters,

@@ -19,13 +19,20 @@ use crate::mirror::Mirror;
 
 /// Whose jobs they are in lists and limits. Kubernetes does not record who made a pod.
 pub const POD_USER: &str = "kubernetes";
-const LABELS: [&str; 8] = [
+const LABELS: [&str; 15] = [
     "allot/allocation",
     "allot/queue",
     "allot/priority",
     "allot/borrow",
     "allot/gpu-model",
     "allot/time-limit",
+    "allot/inputs",
+    "allot/expected-duration",
+    "allot/image-size",
+    "allot/sync-size",
+    "allot/sync-every",
+    "allot/within",
+    "allot/patience",
     "allot/gang",
     "allot/gang-size",
 ];
@@ -52,11 +59,12 @@ fn setting<'a>(pods: &'a [Arc<Pod>], key: &str) -> Result<Option<&'a str>, Refus
     }
 }
 
+fn keyed<T: FromStr<Err = Refusal>>(key: &str, text: &str) -> Result<T, Refusal> {
+    text.parse().map_err(|refusal| Refusal::invalid(format!("`{key}`: {refusal}")))
+}
+
 fn parsed<T: FromStr<Err = Refusal>>(pods: &[Arc<Pod>], key: &str) -> Result<Option<T>, Refusal> {
-    setting(pods, key)?
-        .map(str::parse)
-        .transpose()
-        .map_err(|refusal: Refusal| Refusal::invalid(format!("`{key}`: {refusal}")))
+    setting(pods, key)?.map(|text| keyed(key, text)).transpose()
 }
 
 impl Context<'_> {
@@ -74,6 +82,7 @@ impl Context<'_> {
         }
         let borrow = setting(pods, "allot/borrow")?
             .map(|word| keyword("`allot/borrow`", word, &[("true", true), ("false", false)]));
+        let inputs = setting(pods, "allot/inputs")?.into_iter().flat_map(|list| list.split(','));
         Ok(JobFile {
             name: Some(name.chars().filter(|c| !c.is_control()).take(limits::NAME_CHARS).collect()),
             workspace: Some(self.workspace(&pods[0].key.namespace)?.clone()),
@@ -83,6 +92,13 @@ impl Context<'_> {
             gpu_model: setting(pods, "allot/gpu-model")?.map(|model| Words::One(model.to_owned())),
             time_limit: parsed(pods, "allot/time-limit")?,
             borrow: borrow.transpose()?,
+            inputs: inputs.map(|input| keyed("allot/inputs", input)).collect::<Result<_, _>>()?,
+            expected_duration: parsed(pods, "allot/expected-duration")?,
+            image_size: parsed(pods, "allot/image-size")?,
+            sync_size: parsed(pods, "allot/sync-size")?,
+            sync_every: parsed(pods, "allot/sync-every")?,
+            within: parsed(pods, "allot/within")?,
+            patience: parsed(pods, "allot/patience")?,
             grace: pods.iter().filter_map(|pod| pod.grace).max().map(allot_api::value::Duration),
             on_preempt: Some(OnPreemptName(OnPreempt::End)),
             image: pods[0].image.clone(),

@@ -83,8 +83,9 @@ impl Caller {
             refuse!(Forbidden, "user `{}` may not {what}; only a server administrator may", self.name)
         };
         let machines = |layout: &Layout| layout.nodes().map(|(_, node)| node.machine.clone()).collect::<Vec<_>>();
-        if (machines(old), &old.instance_types, &old.links) != (machines(new), &new.instance_types, &new.links) {
-            only_admin("change nodes, links or instance types")?;
+        let is_rewired = (&old.links, &old.registry) != (&new.links, &new.registry);
+        if (machines(old), &old.instance_types) != (machines(new), &new.instance_types) || is_rewired {
+            only_admin("change nodes, links, the registry or instance types")?;
         }
         if new.allocations().any(|(id, _)| old.allocations.get(id.index()).is_none_or(|it| it.retired)) {
             only_admin("create an allocation")?;

@@ -95,9 +95,7 @@ fn a_start_is_checked_for_shape_capacity_queue_and_reservations() {
             .job("big", 0, 10, "gpus: 8")
             .job("behind", 0, 10, "gpus: 2"),
     );
-    let mut start = |serial, placement| {
-        cell.commit(NOW, Transaction { job: job(serial), borrows: false, action: Action::Start(placement) })
-    };
+    let mut start = |serial, placement| cell.commit(NOW, Transaction::own(job(serial), Action::Start(placement)));
     assert_eq!(start(1, on(0, 4..8)), Err(Conflict::NotInLine));
     assert_eq!(start(2, Vec::new()), Err(Conflict::Malformed));
     assert_eq!(start(2, on(9, 0..2)), Err(Conflict::Malformed));
@@ -112,10 +110,7 @@ fn a_start_is_checked_for_shape_capacity_queue_and_reservations() {
 #[test]
 fn without_backfill_a_start_out_of_turn_is_turned_down() {
     let mut cell = unplanned(Lab::with("n1:8", "backfill: false").jobs("j", 2, (0, 0), 10, "gpus: 1, hold: true"));
-    assert_eq!(
-        cell.commit(NOW, Transaction { job: job(2), borrows: false, action: Action::Start(on(0, 0..1)) }),
-        Err(Conflict::OutOfTurn)
-    );
+    assert_eq!(cell.commit(NOW, Transaction::own(job(2), Action::Start(on(0, 0..1)))), Err(Conflict::OutOfTurn));
 }
 
 #[test]
@@ -129,7 +124,7 @@ fn an_eviction_is_checked_for_priority_and_for_needless_victims() {
         );
     let mut claim = |gpus, leaving: &[u64]| {
         let eviction = Eviction { placement: on(0, gpus), leaving: leaving.iter().copied().map(job).collect() };
-        cell.commit(NOW, Transaction { job: job(4), borrows: false, action: Action::Claim(eviction) })
+        cell.commit(NOW, Transaction::own(job(4), Action::Claim(eviction)))
     };
     assert_eq!(claim(4..6, &[3]), Err(Conflict::NotEvictable(job(3))));
     assert_eq!(claim(0..2, &[1, 2]), Err(Conflict::NeedlessVictim(job(2))));

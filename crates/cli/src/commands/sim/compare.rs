@@ -164,6 +164,13 @@ fn print(runs: &[Run]) -> Result<()> {
     let runs: Vec<_> = runs.iter().map(|run| (run.name, run.summary)).collect();
     let headings = HEADINGS.map(str::to_uppercase);
     output::table(headings.each_ref().map(String::as_str), table::overall(&runs))?;
+    if let delays @ [_, ..] = &table::delays(&runs)[..] {
+        output::line("")?;
+        output::table(
+            table::DELAY_HEADINGS.map(str::to_uppercase).each_ref().map(String::as_str),
+            delays.iter().cloned(),
+        )?;
+    }
     for table in table::divided(&runs) {
         let rows = table.groups.iter().flat_map(|(name, rows)| rows.iter().map(move |row| prefixed(name, row)));
         output::line("")?;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use allot_api::cluster::ClusterFile;
 use allot_api::parse;
-use allot_core::units::count;
+use allot_core::units::{count, fine_duration};
 use allot_sim::page::{self, Picture};
 use allot_sim::trace::{self, Options, Source, TraceSummary};
 use allot_sim::{Report, Scenario, SimJob, Simulation};
@@ -208,6 +208,7 @@ fn print(Report { summary, jobs, .. }: Report) -> Result<()> {
         output::line("")?;
     }
     let if_any = |count: usize| if count > 0 { count.to_string() } else { String::new() };
+    let delay = |seconds| if summary.mean_network_delay > 0.0 { fine_duration(seconds) } else { String::new() };
     output::fields([
         ("jobs", summary.jobs.to_string()),
         ("refused", if_any(summary.refused)),
@@ -218,6 +219,8 @@ fn print(Report { summary, jobs, .. }: Report) -> Result<()> {
         ("p99 wait", duration(summary.p99_wait)),
         ("longest wait", duration(summary.max_wait)),
         ("mean completion", duration(summary.mean_completion)),
+        ("mean processing delay", delay(summary.mean_processing_delay)),
+        ("mean network delay", delay(summary.mean_network_delay)),
         ("preemptions", summary.preemptions.to_string()),
         (
             "GPU hours lost",

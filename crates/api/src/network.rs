@@ -1,0 +1,156 @@
+//! The network and the delays of places, as the API gives them, and what passes between probes and the server.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use allot_core::NodeId;
+use allot_core::cell::Cell;
+use allot_core::delay::{Weighed, Weighing};
+use allot_core::layout::Layout;
+use allot_core::network::{Basis, Site};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// Times are in seconds, as predicted at the start.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct PlaceStatus {
+    /// At most 8 of them.
+    pub nodes: Vec<String>,
+    pub node_count: u32,
+    pub processing_delay: f64,
+    pub network_delay: f64,
+    /// Under `dacs` its penalty for work already there. Otherwise the time that it would cost other jobs.
+    pub crowding_delay: f64,
+    /// What the policy went by, if that is a time.
+    pub score: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct PlacementStatus {
+    /// Null where no policy that looks at single nodes chose the place.
+    pub policy: Option<String>,
+    /// The chosen one, and then the runners-up.
+    pub places: Vec<PlaceStatus>,
+}
+
+impl PlacementStatus {
+    pub fn new(weighing: &Weighing, layout: &Layout) -> PlacementStatus {
+        let seconds = |micros: u64| micros as f64 / 1e6;
+        let place = |it: &Weighed| PlaceStatus {
+            nodes: it.nodes.iter().map(|&node| layout[node].machine.name.clone()).collect(),
+            node_count: it.node_count,
+            processing_delay: seconds(it.processing),
+            network_delay: seconds(it.network),
+            crowding_delay: seconds(it.crowding),
+            score: it.score.map(seconds),
+        };
+        PlacementStatus { policy: weighing.policy.clone(), places: weighing.places.iter().map(place).collect() }
+    }
+}
+
+/// One direction between two sites, as placement takes it to be.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct LinkStatus {
+    pub from: String,
+    pub to: String,
+    /// In seconds.
+    pub rtt: f64,
+    /// In bits a second.
+    pub bandwidth: f64,
+    /// `measured`, `inferred` from other measurements, `declared` in `links`, or guessed from `labels`.
+    pub source: String,
+}
+
+impl LinkStatus {
+    /// From one of `nodes` to each of the others. With none named, the declared links and a sample of the rest.
+    pub fn list(cell: &Cell, nodes: &[NodeId], from: Option<NodeId>) -> Vec<LinkStatus> {
+        let (layout, network, topology) = (cell.layout(), cell.network(), &cell.network().topology);
+        let mut pairs: BTreeSet<[Site; 2]> = BTreeSet::new();
+        if let Some(from) = from {
+            pairs.extend(nodes.iter().map(|&to| [from.into(), to.into()]));
+        } else {
+            pairs.extend(topology.samples(nodes.iter().copied()).into_iter().map(|sample| sample.sites));
+            let seen: BTreeSet<Site> = nodes.iter().flat_map(|&node| topology.chain(node).sites()).collect();
+            let is_open = |site: &Site| seen.contains(site) || topology.node(*site).is_none();
+            let ends = layout.links.iter().filter_map(|it| Some([topology.find(&it.from)?, topology.find(&it.to)?]));
+            let ends = ends.filter(|ends| ends.iter().all(is_open) && ends.iter().any(|site| seen.contains(site)));
+            pairs.extend(ends.flat_map(|[from, to]| [[from, to], [to, from]]));
+        }
+        let link = |[from, to]: [Site; 2]| {
+            let route = network.route(from, to)?;
+            let source = match route.basis {
+                Basis::Measured => "measured",
+                Basis::Inferred => "inferred",
+                Basis::Declared => "declared",
+                Basis::Labels => "labels",
+            };
+            let [from, to] = [from, to].map(|site| topology.name(layout, site).to_owned());
+            Some(LinkStatus {
+                from,
+                to,
+                rtt: route.rtt,
+                bandwidth: (route.bandwidth * 8.0).round(),
+                source: source.into(),
+            })
+        };
+        pairs.into_iter().filter_map(link).collect()
+    }
+}
+
+/// A figure, and how many seconds ago it was measured.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Aged {
+    pub value: f64,
+    pub age: f64,
+}
+
+/// From a peer to the probe that reports it.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct PeerReport {
+    pub node: String,
+    /// In seconds, as is the age.
+    pub rtt: f64,
+    /// In bits a second.
+    pub bandwidth: f64,
+    pub age: f64,
+}
+
+/// All that a probe knows, so that a server which has just started needs nothing measured again.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ProbeReport {
+    /// Where other probes reach it.
+    #[schema(value_type = String)]
+    pub address: SocketAddr,
+    /// Seconds after which each figure is to be measured again.
+    pub every: f64,
+    /// Rounds of a fixed calculation in a second, on one thread.
+    pub pace: Option<Aged>,
+    pub contention: Option<Aged>,
+    pub peers: Vec<PeerReport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "measure", rename_all = "snake_case")]
+pub enum Errand {
+    Peer {
+        node: String,
+        #[schema(value_type = String)]
+        address: SocketAddr,
+    },
+    Pace,
+    /// By loading this many threads.
+    Contention {
+        threads: u32,
+    },
+    /// One that a later server knows of.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ProbeOrders {
+    /// To do at once, and then report again.
+    pub errand: Option<Errand>,
+    /// Otherwise, seconds until the next report.
+    pub rest: f64,
+}

@@ -1,0 +1,94 @@
+//! The `placement` setting: `pack`, `dacs:0.25`, or `{policy: dacs, alpha: 0.25}`.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+use allot_core::placement::{self, Alpha};
+use allot_core::{Refusal, refuse};
+use serde::de::{self, Deserializer, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
+use utoipa::openapi::schema::{ObjectBuilder, OneOfBuilder, SchemaType, Type};
+use utoipa::openapi::{RefOr, Schema};
+
+use crate::value::{Parsed, schema};
+
+/// In its short form, tidied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicyName(pub String);
+
+impl FromStr for PolicyName {
+    type Err = Refusal;
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        placement::by_name(text)?;
+        let (name, alpha) = placement::parts(text);
+        let alpha = alpha.map(str::parse::<Alpha>).transpose()?.map(|alpha| format!(":{alpha}"));
+        Ok(PolicyName(name.trim().to_lowercase() + &alpha.unwrap_or_default()))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Long {
+    policy: PolicyName,
+    alpha: Option<StatedAlpha>,
+}
+
+struct StatedAlpha(Alpha);
+
+impl<'de> Deserialize<'de> for StatedAlpha {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Parsed("a number from 0 to 1, or auto", PhantomData)).map(StatedAlpha)
+    }
+}
+
+impl Long {
+    fn short(self) -> Result<PolicyName, Refusal> {
+        match self.alpha {
+            Some(_) if self.policy.0.contains(':') => refuse!(Invalid, "`placement` has two alphas; keep one"),
+            Some(StatedAlpha(alpha)) => format!("{}:{alpha}", self.policy.0).parse(),
+            None => Ok(self.policy),
+        }
+    }
+}
+
+impl Serialize for PolicyName {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match placement::parts(&self.0) {
+            (policy, None) => serializer.serialize_str(policy),
+            (policy, Some(alpha)) => {
+                let alpha = alpha.parse::<f64>().map_or(alpha.into(), serde_json::Value::from);
+                serializer.collect_map([("policy", policy.into()), ("alpha", alpha)])
+            }
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for PolicyName {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct ShortOrLong;
+        impl<'de> Visitor<'de> for ShortOrLong {
+            type Value = PolicyName;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a policy's name, or {policy: NAME}")
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<PolicyName, E> {
+                name.parse().map_err(E::custom)
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, keys: A) -> Result<PolicyName, A::Error> {
+                Long::deserialize(de::value::MapAccessDeserializer::new(keys))?.short().map_err(de::Error::custom)
+            }
+        }
+        deserializer.deserialize_any(ShortOrLong)
+    }
+}
+
+schema!(PolicyName, {
+    let name = || ObjectBuilder::new().schema_type(Type::String);
+    let alpha = ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::String, Type::Number]));
+    let long = ObjectBuilder::new().property("policy", name()).property("alpha", alpha).required("policy");
+    OneOfBuilder::new().item(name()).item(long)
+});

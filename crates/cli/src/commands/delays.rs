@@ -1,0 +1,40 @@
+//! Tables of predicted delays, and of the network.
+
+use allot_api::network::{LinkStatus, PlaceStatus, PlacementStatus};
+use allot_core::units::{fine_duration, three_figures};
+use anyhow::Result;
+
+use crate::output::{self, text};
+
+pub fn print_places(PlacementStatus { policy, places }: &PlacementStatus) -> Result<()> {
+    output::line(&match policy {
+        Some(policy) => format!("placement `{policy}` predicted these delays, and took the first place:"),
+        None => "its place was not chosen by delay; these delays were predicted for it:".to_owned(),
+    })?;
+    let row = |it: &PlaceStatus| {
+        let unnamed = (it.node_count as usize).saturating_sub(it.nodes.len());
+        let nodes = it.nodes.join(", ") + &if unnamed > 0 { format!(" and {unnamed} more") } else { String::new() };
+        let [processing, network, crowding] =
+            [it.processing_delay, it.network_delay, it.crowding_delay].map(fine_duration);
+        [nodes, processing, network, crowding, text(&it.score.map(fine_duration))]
+    };
+    output::table(["NODES", "PROCESSING", "NETWORK", "CROWDING", "SCORE"], places.iter().map(row))
+}
+
+fn bandwidth(bits: f64) -> String {
+    let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
+    let (size, unit) = units.into_iter().find(|&(size, _)| bits >= size).unwrap_or((1.0, ""));
+    format!("{}{unit}bit", three_figures(bits / size))
+}
+
+pub fn print_links(links: Vec<LinkStatus>, json: bool) -> Result<()> {
+    if json {
+        return output::json(&links);
+    }
+    if links.is_empty() {
+        output::note("there are no links, since there is only one node");
+        return Ok(());
+    }
+    let row = |it: LinkStatus| [it.from, it.to, fine_duration(it.rtt), bandwidth(it.bandwidth), it.source];
+    output::table(["FROM", "TO", "RTT", "BANDWIDTH", "SOURCE"], links.into_iter().map(row))
+}

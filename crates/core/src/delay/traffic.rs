@@ -1,0 +1,151 @@
+//! The transfers that a placement brings, and the book of those that running jobs are thought to have in hand.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::Sync;
+use crate::job::{Job, JobSpec};
+use crate::network::{Network, Route, Site, Wire};
+use crate::{JobId, NodeId, Span, Time};
+
+/// Taken of a job that states neither an expected duration nor a time limit.
+const USUAL_WORK: Span = Span::secs(600);
+/// Taken of a gang that does not say, so that it is placed close together.
+const USUAL_SYNC: Sync = Sync { bytes: 100_000_000, every: Span::secs(1) };
+
+/// Bytes on their way to a node.
+#[derive(Clone, Copy, Debug)]
+pub struct Leg {
+    pub from: Site,
+    pub to: NodeId,
+    pub bytes: f64,
+    pub route: Route,
+}
+
+/// A job's work in seconds and bytes, with its sites found.
+pub struct Demands<'a> {
+    pub network: &'a Network,
+    /// At speed 1.
+    pub seconds: f64,
+    /// For each worker, the largest first.
+    pub inputs: Vec<(Site, f64)>,
+    pub image: Option<(&'a str, f64)>,
+    pub sync: Option<Sync>,
+}
+
+impl<'a> Demands<'a> {
+    pub fn of(network: &'a Network, spec: &'a JobSpec) -> Demands<'a> {
+        let (work, workers) = (spec.work.as_deref(), f64::from(spec.shape.workers()));
+        let mut inputs: BTreeMap<Site, f64> = BTreeMap::new();
+        for (at, bytes) in work.iter().flat_map(|work| &work.inputs).filter(|(_, bytes)| *bytes > 0) {
+            *inputs.entry(network.site(at)).or_default() += *bytes as f64 / workers;
+        }
+        let mut inputs: Vec<(Site, f64)> = inputs.into_iter().collect();
+        inputs.sort_by(|a, b| b.1.total_cmp(&a.1));
+        Demands {
+            network,
+            seconds: spec.stated_work().unwrap_or(USUAL_WORK).as_secs_f64(),
+            inputs,
+            image: work.and_then(|work| work.image.as_ref()).map(|(name, bytes)| (&**name, *bytes as f64)),
+            sync: Some(work.and_then(|work| work.sync).unwrap_or(USUAL_SYNC)),
+        }
+    }
+
+    pub fn leg(&self, from: Site, to: NodeId, bytes: f64) -> Option<Leg> {
+        Some(Leg { from, to, bytes, route: self.network.route(from, to.into())? })
+    }
+
+    /// What so many workers on one node fetch before they compute.
+    pub fn fetches(&self, node: NodeId, workers: usize, pulls_image: bool) -> impl Iterator<Item = Leg> {
+        let inputs = self.inputs.iter().map(move |&(site, bytes)| (site, bytes * workers as f64));
+        let image = self.image.filter(|_| pulls_image).map(|(_, bytes)| (self.network.registry, bytes));
+        inputs.chain(image).filter_map(move |(site, bytes)| self.leg(site, node, bytes))
+    }
+
+    /// All that goes round a gang's ring while it runs, and the time that round trips add. `nodes` are in worker order.
+    pub fn ring(&self, nodes: &[NodeId]) -> (Vec<Leg>, f64) {
+        let Some(sync) = self.sync.filter(|sync| sync.bytes > 0 && nodes.len() > 1) else { return (Vec::new(), 0.0) };
+        let edges = nodes.iter().zip(nodes.iter().cycle().skip(1));
+        let mut legs: Vec<Leg> = edges.filter_map(|(&from, &to)| self.leg(from.into(), to, 0.0)).collect();
+        // An all-reduce over n hops passes an nth of the bytes along each, 2(n - 1) times.
+        let hops = legs.len() as f64;
+        let passes = 2.0 * (hops - 1.0) * self.seconds / sync.every.as_secs_f64();
+        legs.iter_mut().for_each(|leg| leg.bytes = passes * sync.bytes as f64 / hops);
+        let longest_rtt = legs.iter().map(|leg| leg.route.rtt).fold(0.0, f64::max);
+        (legs, passes.max(0.0) * longest_rtt / 2.0)
+    }
+
+    /// Each node of a placement, with its number of workers.
+    pub fn tally(nodes: &[NodeId]) -> Vec<(NodeId, usize)> {
+        let mut nodes = nodes.to_vec();
+        nodes.sort_unstable();
+        nodes.chunk_by(|a, b| a == b).map(|same| (same[0], same.len())).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Flow {
+    since: Time,
+    bytes: u64,
+}
+
+/// No worker reports its transfers, so this goes by what was expected of each when it started.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Traffic {
+    /// By when each ends, its job, and whether it is a ring's.
+    flows: FxHashMap<Wire, BTreeMap<(Time, JobId, bool), Flow>>,
+    /// By locality: the bytes that running jobs have there.
+    inputs: FxHashMap<Site, u128>,
+}
+
+impl Traffic {
+    pub(crate) fn record(&mut self, network: &Network, job: &Job, present: bool) {
+        let Some((attempt, weighing)) = job.attempt().and_then(|it| Some((it, it.weighing.as_ref()?))) else { return };
+        let demands = Demands::of(network, &job.spec);
+        for (at, bytes) in job.spec.work.iter().flat_map(|work| &work.inputs) {
+            let locality = network.topology.locality(network.site(at));
+            let (before, bytes) = (self.inputs.remove(&locality).unwrap_or(0), u128::from(*bytes));
+            let after = if present { before + bytes } else { before - bytes };
+            self.inputs.extend((after > 0).then_some((locality, after)));
+        }
+        let nodes: Vec<NodeId> = attempt.workers.iter().map(|worker| worker.spot.node).collect();
+        let tally = Demands::tally(&nodes);
+        let fetches = tally.iter().flat_map(|&(node, workers)| demands.fetches(node, workers, weighing.pulls_image));
+        let ring = demands.ring(&nodes).0.into_iter().map(|leg| (leg, weighing.done_in, true));
+        for (leg, lasts, is_ring) in fetches.map(|leg| (leg, weighing.fetched_in, false)).chain(ring) {
+            let key = (attempt.started + lasts, job.id, is_ring);
+            for (wire, _) in network.wires(leg.from, leg.to, &leg.route) {
+                let flows = self.flows.entry(wire).or_default();
+                if present {
+                    let flow = flows.entry(key).or_insert(Flow { since: attempt.started, bytes: 0 });
+                    flow.bytes = flow.bytes.saturating_add(leg.bytes as u64);
+                } else {
+                    flows.remove(&key);
+                    flows.is_empty().then(|| self.flows.remove(&wire));
+                }
+            }
+        }
+    }
+
+    pub fn inputs_at(&self, locality: Site) -> f64 {
+        self.inputs.get(&locality).map_or(0.0, |&bytes| bytes as f64)
+    }
+
+    pub fn flow_count(&self, wire: Wire) -> usize {
+        self.flows.get(&wire).map_or(0, BTreeMap::len)
+    }
+
+    /// The bytes of others that would cross a wire while so many of a newcomer's did, all taking equal turns. Those that
+    /// it waits for also wait for as many of its.
+    pub fn overlap(&self, (wire, capacity): (Wire, f64), bytes: f64, now: Time) -> f64 {
+        let Some(flows) = self.flows.get(&wire) else { return 0.0 };
+        let overlap = |(&(until, _, is_ring), flow): (&(Time, JobId, bool), &Flow)| {
+            let rate = flow.bytes as f64 / (until - flow.since).as_secs_f64().max(1e-3);
+            // A ring is silent while its workers compute.
+            let turns = if is_ring { (rate / capacity).min(1.0) } else { 1.0 };
+            (rate * (until - now).as_secs_f64()).min(bytes * turns)
+        };
+        flows.range((now + Span(1), JobId(0), false)..).map(overlap).sum()
+    }
+}

@@ -1,0 +1,247 @@
+//! How fast nodes are, and how far apart: as measured, else as the cluster file's `links` say, else by their labels.
+//!
+//! Nothing is kept for each pair of nodes. Times are in seconds, and bandwidths in bytes a second.
+
+mod domains;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod topology;
+
+use rustc_hash::FxHashMap;
+
+pub use self::survey::{Processor, Reading, Sample, Survey};
+pub use self::topology::{Chain, Level, Site, Topology};
+use crate::NodeId;
+use crate::layout::Layout;
+use crate::units::WHOLE;
+
+const GBIT: f64 = 1e9 / 8.0;
+/// Round trip and bandwidth between sites of which only the level that they part at is known.
+const USUAL: [(f64, f64); 5] =
+    [(0.08, GBIT), (0.002, 5.0 * GBIT), (0.0003, 10.0 * GBIT), (0.0002, 20.0 * GBIT), (0.0001, 25.0 * GBIT)];
+
+/// Something that transfers share. Each direction is apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Wire {
+    Out(NodeId),
+    Between(Site, Site),
+    In(NodeId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    Measured,
+    /// From what was measured between each end and others.
+    Inferred,
+    Declared,
+    Labels,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Route {
+    pub rtt: f64,
+    /// For one transfer, with nothing else going on.
+    pub bandwidth: f64,
+    pub basis: Basis,
+    /// The link between the ports, where one is known, and its capacity.
+    link: Option<(Site, Site, f64)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Speeds {
+    pub stated: f64,
+    /// Of its CPUs, against the median node's.
+    pub measured: Option<f64>,
+    /// How much longer a worker takes, as a part of its time alone, for all of the node's CPUs being in others' use.
+    pub contention: f64,
+    /// In thousandths.
+    pub cpu: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Declared {
+    rtt: Option<f64>,
+    bandwidth: Option<f64>,
+}
+
+/// The best seen: load and slow ends only ever make a reading worse than the link.
+#[derive(Clone, Copy, Debug, Default)]
+struct Best {
+    rtt: Option<f64>,
+    bandwidth: f64,
+}
+
+impl Best {
+    fn see(&mut self, reading: &Reading) {
+        self.rtt = Some(self.rtt.map_or(reading.rtt, |rtt| rtt.min(reading.rtt)));
+        self.bandwidth = self.bandwidth.max(reading.bytes_per_second);
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Network {
+    pub topology: Topology,
+    pub registry: Site,
+    speeds: Vec<Speeds>,
+    /// Out and in, by node.
+    ports: Vec<[f64; 2]>,
+    /// In both orders.
+    declared: FxHashMap<(Site, Site), Declared>,
+    /// By site: the fastest declared link to another.
+    fastest_links: Vec<Option<f64>>,
+    measured: FxHashMap<(Site, Site), Best>,
+    /// By site: out to those beside it, and in from them.
+    uplinks: Vec<[Best; 2]>,
+}
+
+impl Network {
+    pub fn new(layout: &Layout, survey: &Survey) -> Network {
+        let topology = Topology::of(layout);
+        let registry = layout.registry.as_ref().and_then(|name| topology.find(name)).unwrap_or(topology.outside());
+        let mut network = Network { topology, registry, ..Network::default() };
+        network.declare(layout);
+        network.take_readings(&survey.readings);
+        network.take_speeds(layout, &survey.processors);
+        network
+    }
+
+    fn declare(&mut self, layout: &Layout) {
+        self.fastest_links = vec![None; self.topology.site_count()];
+        for link in &layout.links {
+            let Some((from, to)) = self.topology.find(&link.from).zip(self.topology.find(&link.to)) else { continue };
+            let rtt = link.rtt_micros.map(|micros| micros as f64 / 1e6);
+            let bandwidth = link.bits_per_second.map(|bits| bits.max(1) as f64 / 8.0);
+            for (one, other) in [(from, to), (to, from)] {
+                let known = self.declared.entry((one, other)).or_default();
+                *known = Declared { rtt: rtt.or(known.rtt), bandwidth: bandwidth.or(known.bandwidth) };
+                let fastest = self.fastest_links[one.index()].get_or_insert(0.0);
+                *fastest = fastest.max(bandwidth.filter(|_| one != other).unwrap_or(0.0));
+            }
+        }
+        // A port is as fast as the inside of the smallest site that states that, or as any link from within it.
+        let port = |node: NodeId| {
+            let mut fastest = 0f64;
+            for site in self.topology.chain(node).sites().rev() {
+                if let Some(inside) = self.declared.get(&(site, site)).and_then(|link| link.bandwidth) {
+                    return [fastest.max(inside); 2];
+                }
+                fastest = fastest.max(self.fastest_links[site.index()].unwrap_or(0.0));
+            }
+            [fastest.max(USUAL[Level::Node as usize].1); 2]
+        };
+        self.ports = layout.node_ids().map(port).collect();
+    }
+
+    fn take_readings(&mut self, readings: &[Reading]) {
+        if readings.is_empty() {
+            return;
+        }
+        self.uplinks = vec![Default::default(); self.topology.site_count()];
+        for reading in readings {
+            let Some((_, [Some(from), Some(to)])) = self.fork(reading.from.into(), reading.to.into()) else { continue };
+            self.measured.entry((from, to)).or_default().see(reading);
+            self.uplinks[from.index()][0].see(reading);
+            self.uplinks[to.index()][1].see(reading);
+        }
+        let mut ports = vec![[0f64; 2]; self.ports.len()];
+        for reading in readings {
+            for (side, node) in [reading.from, reading.to].into_iter().enumerate() {
+                ports[node.index()][side] = ports[node.index()][side].max(reading.bytes_per_second);
+            }
+        }
+        // Only a reading with the node next door shows a port; from further off it shows the link between.
+        for ((known, seen), uplinks) in self.ports.iter_mut().zip(ports).zip(&self.uplinks) {
+            for side in 0..2 {
+                known[side] = if uplinks[side].rtt.is_some() { seen[side] } else { known[side].max(seen[side]) };
+            }
+        }
+    }
+
+    fn take_speeds(&mut self, layout: &Layout, processors: &[Processor]) {
+        let stated = layout.nodes.iter().map(|node| &node.machine).map(|machine| Speeds {
+            stated: machine.speed.max(1) as f64 / WHOLE as f64,
+            measured: None,
+            contention: machine.contention as f64 / WHOLE as f64,
+            cpu: machine.cpu.max(1) as f64,
+        });
+        self.speeds = stated.collect();
+        let mut paces: Vec<f64> = processors.iter().map(|processor| processor.pace).collect();
+        paces.sort_unstable_by(f64::total_cmp);
+        for Processor { node, pace, contention } in processors {
+            let speeds = &mut self.speeds[node.index()];
+            speeds.measured = Some(pace / paces[paces.len() / 2]);
+            speeds.contention = contention.unwrap_or(speeds.contention);
+        }
+    }
+
+    pub fn speeds(&self, node: NodeId) -> &Speeds {
+        &self.speeds[node.index()]
+    }
+
+    /// A name that leads nowhere, as when its node has left, is taken to be far away.
+    pub fn site(&self, name: &str) -> Site {
+        self.topology.find(name).unwrap_or(self.topology.outside())
+    }
+
+    fn fork(&self, from: Site, to: Site) -> Option<(Level, [Option<Site>; 2])> {
+        self.topology.chain(from).fork(self.topology.chain(to))
+    }
+
+    /// A site that is not a node stands for somewhere in it. `None` from a node to itself.
+    pub fn route(&self, from: Site, to: Site) -> Option<Route> {
+        let (source, target) = (self.topology.node(from), self.topology.node(to));
+        let (level, branches) = self.fork(from, to).or(source.is_none().then_some((Level::Node, [None; 2])))?;
+        let mut route = self.measured_route(branches).unwrap_or_else(|| self.declared_route(from, to, level));
+        for (side, node) in [source, target].into_iter().enumerate() {
+            route.bandwidth = route.bandwidth.min(node.map_or(f64::MAX, |node| self.ports[node.index()][side]));
+        }
+        Some(route)
+    }
+
+    fn measured_route(&self, branches: [Option<Site>; 2]) -> Option<Route> {
+        let (from, to) = (branches[0].filter(|_| !self.uplinks.is_empty())?, branches[1]?);
+        let route = |rtt, bandwidth, basis| Route { rtt, bandwidth, basis, link: Some((from, to, bandwidth)) };
+        if let Some(best) = self.measured.get(&(from, to)) {
+            return Some(route(best.rtt?, best.bandwidth, Basis::Measured));
+        }
+        let (out, into) = (self.uplinks[from.index()][0], self.uplinks[to.index()][1]);
+        Some(route(out.rtt?.max(into.rtt?), out.bandwidth.min(into.bandwidth), Basis::Inferred))
+    }
+
+    /// Each figure comes from the link between the smallest sites that states it.
+    fn declared_route(&self, from: Site, to: Site, level: Level) -> Route {
+        let linked = |site| {
+            let inside_out = (0..).zip(self.topology.chain(site).sites().rev());
+            inside_out.filter(|(_, site)| self.fastest_links[site.index()].is_some())
+        };
+        let (mut rtt, mut bandwidth) = ((u32::MAX, None), (u32::MAX, None));
+        for (rise, one) in linked(from) {
+            for (other_rise, other) in linked(to) {
+                let Some(link) = self.declared.get(&(one, other)) else { continue };
+                let rise = rise + other_rise;
+                if link.rtt.is_some() && rise < rtt.0 {
+                    rtt = (rise, link.rtt);
+                }
+                if let Some(stated) = link.bandwidth.filter(|_| rise < bandwidth.0) {
+                    bandwidth = (rise, Some((one, other, stated)));
+                }
+            }
+        }
+        let (usual, rtt, link) = (USUAL[level as usize], rtt.1, bandwidth.1);
+        Route {
+            rtt: rtt.unwrap_or(usual.0),
+            bandwidth: link.map_or(usual.1, |(.., bandwidth)| bandwidth),
+            basis: if rtt.is_some() || link.is_some() { Basis::Declared } else { Basis::Labels },
+            // The inside of a site is a switch, where only ports are shared.
+            link: link.filter(|(one, other, _)| one != other),
+        }
+    }
+
+    /// What a transfer takes a share of, each with its capacity.
+    pub fn wires(&self, from: Site, to: NodeId, route: &Route) -> impl Iterator<Item = (Wire, f64)> + use<> {
+        let out = self.topology.node(from).map(|node| (Wire::Out(node), self.ports[node.index()][0]));
+        let link = route.link.map(|(one, other, capacity)| (Wire::Between(one, other), capacity));
+        [out, link, Some((Wire::In(to), self.ports[to.index()][1]))].into_iter().flatten()
+    }
+}

@@ -1,0 +1,236 @@
+//! The tree that labels describe: regions, zones, switches, racks and nodes, each of which is a *site*.
+
+use std::fmt;
+use std::str::FromStr;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::layout::{Layout, Machine};
+use crate::refusal::{keyword, quoted};
+use crate::units::listing;
+use crate::{NodeId, Refusal, refuse};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Region,
+    Zone,
+    Switch,
+    Rack,
+    Node,
+}
+
+/// The labels that give each level, the first found counting. The long ones are set by Kubernetes, Google, AWS and
+/// NVIDIA's Topograph.
+const LABELS: [&[&str]; 4] = [
+    &["region"],
+    &["zone", "topology.kubernetes.io/zone"],
+    &[
+        "switch",
+        "cloud.google.com/gce-topology-block",
+        "topology.k8s.aws/network-node-layer-2",
+        "network.topology.nvidia.com/spine",
+    ],
+    &[
+        "rack",
+        "topology.kubernetes.io/rack",
+        "cloud.google.com/gce-topology-subblock",
+        "topology.k8s.aws/network-node-layer-3",
+        "network.topology.nvidia.com/leaf",
+    ],
+];
+
+impl Level {
+    pub const NAMED: [(&str, Level); 5] = [
+        ("region", Level::Region),
+        ("zone", Level::Zone),
+        ("switch", Level::Switch),
+        ("rack", Level::Rack),
+        ("node", Level::Node),
+    ];
+
+    fn label(self, machine: &Machine) -> Option<&str> {
+        let own = machine.region.as_ref().filter(|_| self == Level::Region);
+        own.or_else(|| LABELS[self as usize].iter().find_map(|key| machine.labels.get(*key))).map(String::as_str)
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Level::NAMED[*self as usize].0)
+    }
+}
+
+impl FromStr for Level {
+    type Err = Refusal;
+    fn from_str(word: &str) -> Result<Level, Refusal> {
+        keyword("level of the network", word, &Level::NAMED)
+    }
+}
+
+/// A node's site has the node's number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Site(u32);
+
+impl Site {
+    const NONE: Site = Site(u32::MAX);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl From<NodeId> for Site {
+    fn from(node: NodeId) -> Site {
+        Site(node.0)
+    }
+}
+
+/// A site and those around it, by level. Sorting by it puts neighbours together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Chain([Site; 5]);
+
+impl Chain {
+    const EMPTY: Chain = Chain([Site::NONE; 5]);
+
+    pub fn at(&self, level: Level) -> Option<Site> {
+        Some(self.0[level as usize]).filter(|&site| site != Site::NONE)
+    }
+
+    /// From the outside in.
+    pub fn sites(&self) -> impl DoubleEndedIterator<Item = Site> + Clone {
+        self.0.into_iter().filter(|&site| site != Site::NONE)
+    }
+
+    /// The level at which two chains part, and the largest site of each that the other is not in.
+    pub fn fork(&self, other: &Chain) -> Option<(Level, [Option<Site>; 2])> {
+        let at = (0..5).find(|&at| self.0[at] != other.0[at])?;
+        let branch = |chain: &Chain| chain.0[at..].iter().copied().find(|&site| site != Site::NONE);
+        Some((Level::NAMED[at].1, [branch(self), branch(other)]))
+    }
+
+    fn with(mut self, level: Level, site: Site) -> Chain {
+        self.0[level as usize] = site;
+        self
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Topology {
+    chains: Vec<Chain>,
+    /// Of the sites that are not nodes, which follow those that are.
+    names: Vec<String>,
+    /// A name that several sites have leads to them all.
+    named: FxHashMap<String, Vec<Site>>,
+}
+
+/// `zone=a`, as opposed to a node's name.
+fn group_name(name: &str) -> Option<(Level, &str)> {
+    let (level, label) = name.split_once('=')?;
+    Some((level.parse().ok().filter(|&level| level != Level::Node)?, label.trim())).filter(|_| !label.trim().is_empty())
+}
+
+impl Topology {
+    pub fn of(layout: &Layout) -> Topology {
+        let mut topology = Topology { chains: vec![Chain::EMPTY; layout.nodes.len()], ..Topology::default() };
+        topology.add(Chain::EMPTY, Level::Region, "outside the cluster".to_owned());
+        let mut known: FxHashMap<(Option<Site>, Level, &str), Site> = FxHashMap::default();
+        let mut paths = Vec::new();
+        for (id, node) in layout.node_ids().zip(&layout.nodes) {
+            let (mut chain, machine) = (Chain::EMPTY, &node.machine);
+            let labels = || Level::NAMED[..4].iter().filter_map(|&(_, level)| Some((level, level.label(machine)?)));
+            for (depth, (level, label)) in labels().enumerate().filter(|_| !node.retired) {
+                let site = *known.entry((chain.sites().next_back(), level, label)).or_insert_with(|| {
+                    let site = topology.add(chain, level, format!("{level}={label}"));
+                    let path: Vec<&str> = labels().take(depth + 1).map(|(_, label)| label).collect();
+                    paths.extend((depth > 0).then(|| (site, format!("{level}={}", path.join("/")))));
+                    site
+                });
+                chain = chain.with(level, site);
+            }
+            topology.chains[id.index()] = chain.with(Level::Node, id.into());
+            topology.named.extend((!node.retired).then(|| (machine.name.clone(), vec![id.into()])));
+        }
+        for (site, path) in paths {
+            let name = &mut topology.names[site.index() - layout.nodes.len()];
+            if topology.named[name].len() > 1 {
+                name.clone_from(&path);
+            }
+            topology.named.entry(path).or_default().push(site);
+        }
+        // A link may lead to a site that has no nodes, such as a bucket's region.
+        let ends = layout.links.iter().flat_map(|link| [&link.from, &link.to]).chain(&layout.registry);
+        for (level, label) in ends.filter_map(|end| group_name(end)) {
+            let name = format!("{level}={label}");
+            if !topology.named.contains_key(&name) {
+                topology.add(Chain::EMPTY, level, name);
+            }
+        }
+        topology
+    }
+
+    fn add(&mut self, around: Chain, level: Level, name: String) -> Site {
+        let site = Site(self.chains.len() as u32);
+        self.chains.push(around.with(level, site));
+        self.named.entry(name.clone()).or_default().push(site);
+        self.names.push(name);
+        site
+    }
+
+    pub fn site_count(&self) -> usize {
+        self.chains.len()
+    }
+
+    /// Far from everything.
+    pub fn outside(&self) -> Site {
+        Site((self.chains.len() - self.names.len()) as u32)
+    }
+
+    pub fn chain(&self, site: impl Into<Site>) -> &Chain {
+        &self.chains[site.into().index()]
+    }
+
+    pub fn node(&self, site: Site) -> Option<NodeId> {
+        (site < self.outside()).then_some(NodeId(site.0))
+    }
+
+    /// The smallest labelled site that a site is or is in; else itself.
+    pub fn locality(&self, site: Site) -> Site {
+        self.chain(site).sites().rfind(|&other| self.node(other).is_none()).unwrap_or(site)
+    }
+
+    pub fn name<'a>(&'a self, layout: &'a Layout, site: Site) -> &'a str {
+        match self.node(site) {
+            Some(node) => &layout[node].machine.name,
+            None => &self.names[site.index() - self.outside().index()],
+        }
+    }
+
+    fn lookup(&self, name: &str) -> &[Site] {
+        let tidied = || self.named.get(&group_name(name).map(|(level, label)| format!("{level}={label}"))?);
+        self.named.get(name).or_else(tidied).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn find(&self, name: &str) -> Option<Site> {
+        if let &[site] = self.lookup(name) { Some(site) } else { None }
+    }
+
+    /// Why a name leads to no one site.
+    pub fn check(&self, layout: &Layout, name: &str) -> Result<(), Refusal> {
+        match self.lookup(name) {
+            [_] => Ok(()),
+            [] if !name.contains('=') => layout.node_named(name).map(drop),
+            [] if group_name(name).is_none() => refuse!(
+                Invalid,
+                "{} is not a site; write a node's name, or rack=NAME, switch=NAME, zone=NAME or region=NAME",
+                quoted(name)
+            ),
+            [] => Err(Refusal::unknown("site", name, self.names[1..].iter().map(String::as_str))),
+            several => {
+                let paths = several.iter().map(|&site| quoted(self.name(layout, site)));
+                refuse!(Invalid, "{} names several sites; write {}", quoted(name), listing(paths, "or"))
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The steps of DACS (Lai, Wang and Wei, IEEE Internet of Things Journal, 2023). The formulas are ours.
+
+use std::sync::Arc;
+
+use super::weigher::{Podium, choice};
+use super::{Alpha, Inquiry, Weigher};
+use crate::NodeId;
+use crate::delay::{Choice, Delays};
+use crate::index::Class;
+use crate::network::Network;
+use crate::units::WHOLE;
+
+/// Nodes whose score is within this part of the best are on the shortlist.
+const TOLERANCE: f64 = 0.05;
+/// Taken of a node whose contention is neither stated nor measured.
+const USUAL_CONTENTION: f64 = 0.25;
+/// How many others each node's links are sampled to, for `alpha: auto`.
+const LINKS_SAMPLED: usize = 4;
+
+pub struct Dacs {
+    alpha: Alpha,
+    /// For `auto`, by whether the job has GPUs.
+    derived: [Option<(Arc<Network>, f64)>; 2],
+}
+
+/// The standard deviation over the mean.
+fn variation(values: &[f64]) -> f64 {
+    let mean = |of: &dyn Fn(f64) -> f64| values.iter().map(|&it| of(it)).sum::<f64>() / values.len().max(1) as f64;
+    let middle = mean(&|value| value);
+    if middle > 0.0 { mean(&|value| (value - middle) * (value - middle)).sqrt() / middle } else { 0.0 }
+}
+
+/// Gives more weight to whichever differs more: the time to compute, or the time to move a byte.
+fn derive_alpha(Inquiry { question, predictor, .. }: Inquiry) -> f64 {
+    let mut nodes: Vec<NodeId> = question.capacity.classes().flat_map(|(_, nodes)| nodes).copied().collect();
+    nodes.sort_unstable();
+    let (count, network) = (nodes.len(), predictor.demands.network);
+    let others = count.saturating_sub(1).min(LINKS_SAMPLED);
+    let pairs = (0..count).flat_map(|at| (1..=others).map(move |nth| (at, (at + nth * count / (others + 1)) % count)));
+    let routes = pairs.filter_map(|(from, to)| network.route(nodes[from].into(), nodes[to].into()));
+    let links = variation(&routes.map(|route| 1.0 / route.bandwidth).collect::<Vec<_>>());
+    let speeds = variation(&nodes.iter().map(|&node| 1.0 / predictor.speed(node)).collect::<Vec<_>>());
+    if speeds + links < 1e-6 { 0.5 } else { (speeds / (speeds + links)).clamp(0.1, 0.9) }
+}
+
+fn delays(inquiry: &Inquiry, node: NodeId, class: &Class) -> Delays {
+    let (predictor, demands) = (inquiry.predictor, &inquiry.predictor.demands);
+    let alone = predictor.alone(node);
+    let is_local = !demands.inputs.is_empty() && demands.inputs.iter().all(|&(site, _)| site == node.into());
+    let peers = inquiry.placed.chunk_by(|a, b| a.node == b.node).map(|same| same[0].node);
+    let routes = peers.filter_map(|peer| demands.network.route(peer.into(), node.into()));
+    let network = routes.map(|route| route.rtt).fold(0.0, f64::max) + if is_local { 0.0 } else { alone.network };
+
+    let all = inquiry.question.capacity.room(node).unwrap_or(&class.room).cpu;
+    let in_use = all.saturating_sub(class.room.cpu) as f64 / all.max(1) as f64;
+    let contention = Some(demands.network.speeds(node).contention).filter(|&known| known > 0.0);
+    // Halved, as the two delays are in their mean at the usual alpha.
+    let crowding = alone.processing * contention.unwrap_or(USUAL_CONTENTION) * in_use / 2.0;
+    Delays { processing: alone.processing, network, crowding }
+}
+
+impl Dacs {
+    pub fn new(alpha: Alpha) -> Dacs {
+        Dacs { alpha, derived: [None, None] }
+    }
+
+    fn alpha(&mut self, inquiry: Inquiry) -> f64 {
+        if let Alpha::Fixed(thousandths) = self.alpha {
+            return thousandths as f64 / WHOLE as f64;
+        }
+        let network = inquiry.predictor.cell.network();
+        let derived = &mut self.derived[usize::from(inquiry.question.shape.total().gpu > 0)];
+        derived.take_if(|(from, _)| !Arc::ptr_eq(from, network));
+        derived.get_or_insert_with(|| (network.clone(), derive_alpha(inquiry))).1
+    }
+}
+
+impl Weigher for Dacs {
+    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
+        let alpha = self.alpha(inquiry);
+        let weigh = |(node, class)| {
+            let delays = delays(&inquiry, node, class);
+            (alpha * delays.processing + (1.0 - alpha) * delays.network + delays.crowding, node, class, delays)
+        };
+        let weighed: Vec<_> = inquiry.nodes().map(weigh).collect();
+        let cutoff = weighed.iter().map(|&(score, ..)| score).fold(f64::MAX, f64::min) * (1.0 + TOLERANCE);
+        let mut podium = Podium::new();
+        for (score, node, class, delays) in weighed {
+            let key = if score <= cutoff { (false, inquiry.fullness(node, class)) } else { (true, 0.0) };
+            podium.offer((key, score, node), (node, delays, score));
+        }
+        podium.entries().map(|(node, delays, score)| choice(node, delays, Some(score))).collect()
+    }
+}

@@ -1,0 +1,83 @@
+//! Asking a queue's placement policy where each of a job's workers goes.
+
+use std::collections::VecDeque;
+
+use crate::cell::{Bid, Cell};
+use crate::delay::{Choice, Linger, Predictor};
+use crate::index::{RoomIndex, WorkerFilter};
+use crate::job::{Placement, Spot};
+use crate::placement::{Inquiry, Placer, Question};
+use crate::{NodeId, Span, Time};
+
+pub(super) enum Seated {
+    /// With the places that were weighed for its first worker, or for all.
+    Now(Placement, Vec<Choice>),
+    Later(Linger),
+}
+
+pub(super) struct Seating<'a> {
+    pub cell: &'a Cell,
+    pub job: Bid<'a>,
+    pub now: Time,
+    pub rooms: &'a mut RoomIndex,
+    pub allowed: WorkerFilter<'a>,
+    /// Gets the nodes whose room in `rooms` was tried on.
+    pub altered: &'a mut Vec<NodeId>,
+}
+
+impl Seating<'_> {
+    pub fn seat(self, placer: &mut Placer) -> Option<Seated> {
+        let Seating { cell, job, now, rooms, allowed, altered } = self;
+        let (shape, network) = (&*job.spec.shape, cell.network());
+        let (capacity, mix) = (&cell.queue(job.queue).capacity, cell.mix(job.queue).edition());
+        let workers = shape.workers() as usize;
+        let mut domains = if workers > 1 { network.domains_with_room(rooms, shape, allowed) } else { Vec::new() };
+        if workers > 1 && domains.is_empty() {
+            return None;
+        }
+        let (mut placement, mut choices) = (Vec::with_capacity(workers), Vec::new());
+        let (mut predictor, mut intended) = (None, VecDeque::new());
+        for (group, demand) in shape.each_worker() {
+            let has_room_for_all =
+                |node| network.domain(shape, node).is_some_and(|it| domains.binary_search(&it).is_ok());
+            let is_open = |node| (shape.within.is_none() || has_room_for_all(node)) && allowed(node, demand);
+            let question = Question { shape, demand, rooms, allowed: &is_open, capacity, mix };
+            let (node, gpus) = match placer {
+                Placer::ByRoom(policy) => policy.choose(question)?,
+                Placer::ByNode(weigher) => {
+                    let suits = |&node: &NodeId| {
+                        is_open(node) && rooms.class_of(node).is_some_and(|class| class.takes(shape, demand))
+                    };
+                    if !intended.front().is_some_and(suits) {
+                        let predictor = &*predictor.get_or_insert_with(|| Predictor::new(cell, job, now));
+                        let inquiry = Inquiry { question, predictor, placed: &placement };
+                        let ranked = weigher.rank(inquiry);
+                        intended = ranked.first()?.nodes.iter().copied().collect();
+                        if placement.is_empty() {
+                            let patience = Some(cell.patience(job, now)).filter(|&left| left > Span::ZERO);
+                            // A rack with no room now may be the one to wait for.
+                            let anywhere = Question { allowed: &|node| allowed(node, demand), ..question };
+                            let later = |left| {
+                                weigher.better_later(Inquiry { question: anywhere, ..inquiry }, &ranked[0], left)
+                            };
+                            if let Some(linger) = patience.and_then(later) {
+                                return Some(Seated::Later(linger));
+                            }
+                            choices = ranked;
+                        }
+                    }
+                    let node = intended.pop_front()?;
+                    (node, rooms.room(node)?.fullest_devices(demand))
+                }
+            };
+            if placement.len() + 1 < workers {
+                let left = rooms.room(node).cloned().and_then(|mut room| room.take(demand, &gpus).then_some(room));
+                rooms.set(node, &cell.layout()[node].machine.model, left);
+                altered.push(node);
+                domains.retain(|&domain| Some(domain) == network.domain(shape, node));
+            }
+            placement.push(Spot { node, group, gpus });
+        }
+        Some(Seated::Now(placement, choices))
+    }
+}
