@@ -147,12 +147,15 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def start() -> Iterator[Cluster]:
+def start(kubelets: int = 0) -> Iterator[Cluster]:
+    """With kubelets it runs kube-scheduler too."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name) / "cluster"
         try:
-            environment = {**os.environ, "TEST_CLUSTER_SCHEDULER": "0"}
-            subprocess.run([SCRIPT, "up", folder], env=environment, check=True)
+            environment = {**os.environ, "TEST_CLUSTER_SCHEDULER": str(kubelets)}
+            subprocess.run(
+                [SCRIPT, "up", "--kubelets", str(kubelets), folder], env=environment, check=True
+            )
             yield Cluster(folder)
         finally:
             subprocess.run([SCRIPT, "down", folder], check=True)

@@ -11,8 +11,10 @@ def run(command: Sequence[str | Path]) -> str:
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout
 
 
-def wait_until(is_ready: Callable[[], bool], what: str, every: float = 0.05) -> None:
-    deadline = time.monotonic() + 60
+def wait_until(
+    is_ready: Callable[[], bool], what: str, every: float = 0.05, seconds: float = 60
+) -> None:
+    deadline = time.monotonic() + seconds
     while not is_ready():
         if time.monotonic() > deadline:
             raise TimeoutError(f"{what} is not ready")

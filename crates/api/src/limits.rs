@@ -31,3 +31,5 @@ pub const DESCRIPTION_CHARS: usize = 2000;
 /// For each user.
 pub const TOKENS: usize = 100;
 pub const NOTEBOOKS: usize = 100;
+/// In one report of a probe.
+pub const PROBED_PEERS: usize = 64;

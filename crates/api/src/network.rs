@@ -2,14 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 
-use allot_core::NodeId;
-use allot_core::cell::Cell;
 use allot_core::delay::{Weighed, Weighing};
 use allot_core::layout::Layout;
-use allot_core::network::{Basis, Site};
+use allot_core::network::{Basis, Network, Site};
+use allot_core::{NodeId, Refusal, refuse};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+
+use crate::limits;
+use crate::value::check_entries;
+
+/// The seconds that a probe may leave between measurements.
+pub const EVERY: RangeInclusive<f64> = 1.0..=30.0 * 86_400.0;
+/// A figure is stale when it is so many times as old as that.
+pub const STALE_AFTER: f64 = 3.0;
 
 /// Times are in seconds, as predicted at the start.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -63,8 +71,8 @@ pub struct LinkStatus {
 
 impl LinkStatus {
     /// From one of `nodes` to each of the others. With none named, the declared links and a sample of the rest.
-    pub fn list(cell: &Cell, nodes: &[NodeId], from: Option<NodeId>) -> Vec<LinkStatus> {
-        let (layout, network, topology) = (cell.layout(), cell.network(), &cell.network().topology);
+    pub fn list(layout: &Layout, network: &Network, nodes: &[NodeId], from: Option<NodeId>) -> Vec<LinkStatus> {
+        let topology = &network.topology;
         let mut pairs: BTreeSet<[Site; 2]> = BTreeSet::new();
         if let Some(from) = from {
             pairs.extend(nodes.iter().map(|&to| [from.into(), to.into()]));
@@ -127,6 +135,23 @@ pub struct ProbeReport {
     pub pace: Option<Aged>,
     pub contention: Option<Aged>,
     pub peers: Vec<PeerReport>,
+}
+
+impl ProbeReport {
+    pub fn check(&self) -> Result<(), Refusal> {
+        check_entries("peers", self.peers.len(), limits::PROBED_PEERS)?;
+        let ranged = |key, value: f64, range: RangeInclusive<f64>| match range.contains(&value) {
+            true => Ok(()),
+            false => refuse!(Invalid, "`{key}` is {value}; give {} to {}", range.start(), range.end()),
+        };
+        ranged("every", self.every, EVERY)?;
+        self.pace.iter().try_for_each(|pace| ranged("pace", pace.value, 0.001..=1e12))?;
+        self.contention.iter().try_for_each(|contention| ranged("contention", contention.value, 0.0..=1e6))?;
+        self.peers.iter().try_for_each(|peer| {
+            ranged("age", peer.age, 0.0..=1e9)?;
+            ranged("rtt", peer.rtt, 0.0..=60.0).and(ranged("bandwidth", peer.bandwidth, 1.0..=1e15))
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -12,7 +12,7 @@ use allot_core::scheduler::ArraySpec;
 use allot_core::units::decimal;
 use allot_core::usage::By;
 use allot_core::{Priority, Refusal, Span, Time, refuse};
-use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
+use serde::de::{self, Deserializer, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::openapi::schema::{ArrayBuilder, ObjectBuilder, OneOfBuilder, SchemaType, Type};
 use utoipa::openapi::{RefOr, Schema};

@@ -96,6 +96,8 @@ enum Command {
     Server(server::Verb),
     /// Run the server in the foreground
     Serve(server::ServeArgs),
+    /// Measure a node's CPUs and its links to other probes, for placement by delay
+    Probe(probe::Args),
     /// Simulate a cluster and its jobs
     #[command(subcommand)]
     Sim(sim::Verb),
@@ -136,6 +138,7 @@ impl Command {
             Command::Node(verb) => node::run(verb, json).await,
             Command::Server(verb) => server::run(verb, json).await,
             Command::Serve(args) => server::serve(args).await,
+            Command::Probe(args) => probe::run(args).await,
             Command::Sim(verb) => sim::run(verb, json),
             Command::Demo(args) => demo::run(args).await,
             Command::Completions { shell } => {

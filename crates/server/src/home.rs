@@ -147,14 +147,7 @@ impl Home {
     /// The same after a restart, so that clients which were given it ride through.
     pub(crate) fn admin_token(&self, given: Option<&Path>) -> Result<String> {
         if let Some(path) = given {
-            let token = allot_api::parse::read_text(path)?.trim().to_owned();
-            if token.len() < SHORTEST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-                bail!(
-                    "{} does not hold a token; write at least {SHORTEST_TOKEN} random letters and digits there",
-                    path.display()
-                );
-            }
-            return Ok(token);
+            return read_token(path);
         }
         let path = self.0.join("admin.token");
         match fs::read_to_string(&path) {
@@ -190,4 +183,15 @@ impl Drop for Tenancy {
     fn drop(&mut self) {
         _ = fs::remove_file(self.home.info_path());
     }
+}
+
+pub(crate) fn read_token(path: &Path) -> Result<String> {
+    let token = allot_api::parse::read_text(path)?.trim().to_owned();
+    if token.len() < SHORTEST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        bail!(
+            "{} does not hold a token; write at least {SHORTEST_TOKEN} random letters and digits there",
+            path.display()
+        );
+    }
+    Ok(token)
 }

@@ -14,6 +14,7 @@ use crate::engine::{Engine, Start};
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
 use crate::notebooks::Notebooks;
+use crate::surveyor::Surveyor;
 use crate::{Options, http, runner, silence};
 
 const STAND_EVERY: Duration = Duration::from_millis(250);
@@ -25,6 +26,7 @@ pub struct Server<'a> {
     pub location: Location,
     pub cluster: Option<allot_kube::Connection>,
     pub config_file: Option<ConfigFile>,
+    pub probe_token: Option<String>,
     pub info: &'a ServerInfo,
     pub address: String,
     pub role: watch::Sender<Role>,
@@ -126,7 +128,9 @@ impl Server<'_> {
         let notebooks = Arc::new(Notebooks::new(started.handle.clone(), gpu_watch.clone(), term.clone()));
         term.spawn(notebooks.clone().keep_pausing());
         term.spawn(silence::keep_listening(started.handle.clone()));
-        let router = http::router(started.handle, gpu_watch, notebooks, self.info, stop);
+        let surveyor = Arc::new(Surveyor::new(started.handle.clone(), self.probe_token.clone()));
+        term.spawn(surveyor.clone().keep_publishing());
+        let router = http::router(started.handle, gpu_watch, notebooks, surveyor, self.info, stop);
         self.role.send_replace(Role::Leading(router, term));
         ready()?;
         if is_shared {

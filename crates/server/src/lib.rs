@@ -14,6 +14,7 @@ mod runner;
 mod silence;
 mod statuses;
 mod submission;
+mod surveyor;
 mod tls;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -48,6 +49,8 @@ pub struct Options {
     pub tls: Option<(PathBuf, PathBuf)>,
     /// Holds the administrator's token, in place of one that the server makes.
     pub token_file: Option<PathBuf>,
+    /// Holds the token of probes.
+    pub probe_token_file: Option<PathBuf>,
     pub config: Option<PathBuf>,
     /// Remove what `config` leaves out, and GPUs that can no longer be found.
     pub prune: bool,
@@ -66,6 +69,7 @@ impl Options {
             on_kubernetes: false,
             tls: None,
             token_file: None,
+            probe_token_file: None,
             config: None,
             prune: false,
             force: false,
@@ -97,6 +101,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let location = options.database.as_deref().map(Location::parse).transpose().map_err(|error| anyhow!(error))?;
     let location = location.unwrap_or_else(|| Location::Sqlite(home.database()));
     let tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?;
+    let probe_token = options.probe_token_file.as_deref().map(home::read_token).transpose()?;
     let cluster = if options.on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
     let tenancy = home.occupy(if let Location::Sqlite(path) = &location { Some(path) } else { None })?;
     let listener = tokio::net::TcpListener::bind(listen).await;
@@ -121,7 +126,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         tracing::info!("listening on {}, with its state in {}", info.url, home.path().display());
         Ok(())
     };
-    let server = Server { options: &options, location, cluster, config_file, info: &info, address, role };
+    let server = Server { options: &options, location, cluster, config_file, probe_token, info: &info, address, role };
     server.run(config, announce, quit).await?;
     // Lets the last replies go out.
     tokio::time::sleep(Duration::from_millis(20)).await;

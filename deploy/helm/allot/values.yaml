@@ -42,6 +42,26 @@ admissionPolicy:
   enabled: false
   exemptNamespaces: [kube-system, gpu-operator]
 
+# A pod on each node that measures CPUs and links, for the `delay` and `dacs` placements.
+probe:
+  enabled: false
+  # How often each figure is measured, and the most that one measurement of bandwidth moves.
+  every: 1h
+  mostBytes: 32Mi
+  # A Secret whose key `token` is the probes' token. By default the chart makes one.
+  tokenSecretName: ""
+  # The default is the server's Service. With TLS, the certificate must be for this name.
+  serverUrl: ""
+  # The key of `tlsSecretName` that holds its authority's certificate. Empty for a public authority.
+  caKey: ca.crt
+  # A CPU limit would be measured in place of the node.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  nodeSelector: {}
+  tolerations: [{operator: Exists, effect: NoSchedule}]
+  extraVolumes: []
+  extraVolumeMounts: []
+
 # Install a PodGroup resource, for operators that emit one. Leave it off where scheduler-plugins has installed its own.
 podGroupCrd: false
 

@@ -8,6 +8,7 @@ pub mod demo;
 pub mod jobs;
 pub mod node;
 pub mod notebook;
+pub mod probe;
 pub mod queue;
 pub mod run;
 pub mod server;

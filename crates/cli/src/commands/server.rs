@@ -66,6 +66,9 @@ pub struct ServeArgs {
     /// Take the token of `admin` from this file [default: make one, and keep it in ALLOT_HOME]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Let in probes that have the token in this file. It serves for nothing else
+    #[arg(long, value_name = "FILE")]
+    probe_token_file: Option<PathBuf>,
     /// Leave the terminal's session, as a server started by a client does
     #[arg(long, hide = true)]
     detach: bool,
@@ -108,6 +111,7 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
         on_kubernetes: args.executor == "kubernetes",
         tls: args.tls_cert.zip(args.tls_key),
         token_file: args.token_file,
+        probe_token_file: args.probe_token_file,
         database,
         config,
         prune,

@@ -17,6 +17,9 @@ use crate::ADMIN;
 use crate::engine::View;
 use crate::registry::{Notebook, User};
 
+/// No user can have this name.
+const PROBE: &str = "a probe";
+
 #[derive(Clone)]
 pub struct Caller {
     pub name: String,
@@ -30,6 +33,8 @@ pub struct Caller {
 #[derive(Clone, Copy)]
 pub enum Right<'a> {
     Administer,
+    /// Reporting what a probe has found.
+    Measure,
     /// Over this user's tokens.
     SpeakFor(&'a str),
     WorkIn(&'a str),
@@ -83,6 +88,10 @@ impl Caller {
         }
     }
 
+    pub fn probe() -> Caller {
+        Caller { name: PROBE.to_owned(), user: User::default(), token: None, view: Arc::default() }
+    }
+
     pub fn layout(&self) -> &Layout {
         &self.view.layout
     }
@@ -111,6 +120,7 @@ impl Caller {
             Right::EnterNotebook(it) => it.owner == self.name && self.may(Right::WorkIn(&it.workspace)),
             _ if *admin => true,
             Right::Administer => false,
+            Right::Measure => self.name == PROBE,
             Right::SpeakFor(user) => user == self.name,
             Right::WorkIn(workspace) => workspaces.contains(workspace),
             Right::SeeWorkspace(name) => {
@@ -145,6 +155,7 @@ impl Caller {
         }
         let (deed, who) = match right {
             Right::Administer => ("do that".to_owned(), "a server administrator"),
+            Right::Measure => ("report measurements".to_owned(), "a probe or a server administrator"),
             Right::SpeakFor(user) => (format!("act for {}", quoted(user)), "they or a server administrator"),
             Right::WorkIn(name) | Right::SeeWorkspace(name) => {
                 (format!("use workspace {}", quoted(name)), "its members")

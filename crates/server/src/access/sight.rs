@@ -45,14 +45,17 @@ impl Caller {
         Some(status)
     }
 
+    pub fn sees_node(&self, layout: &Layout, id: NodeId) -> bool {
+        self.may(Right::Administer)
+            || layout[id].slices.iter().any(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))))
+    }
+
     pub fn node(&self, cell: &Cell, id: NodeId) -> Option<NodeStatus> {
-        let (layout, mut status) = (cell.layout(), NodeStatus::new(cell, id));
-        if self.may(Right::Administer) {
-            return Some(status);
-        }
+        let layout = cell.layout();
+        let mut status = self.sees_node(layout, id).then(|| NodeStatus::new(cell, id))?;
         let mut seen =
             layout[id].slices.iter().map(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))));
         status.slices.retain(|_| seen.next() == Some(true));
-        (!status.slices.is_empty()).then_some(status)
+        Some(status)
     }
 }

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
+use super::network::PROBE_ROUTES;
 use super::{App, Shared};
 use crate::ADMIN;
 use crate::access::Caller;
@@ -21,6 +22,10 @@ pub fn hash(token: &str) -> String {
     hex::encode(Sha256::digest(token))
 }
 
+fn is_same(one: &str, other: &str) -> bool {
+    one.as_bytes().ct_eq(other.as_bytes()).into()
+}
+
 pub fn unauthorized(message: impl ToString) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
 }
@@ -28,7 +33,6 @@ pub fn unauthorized(message: impl ToString) -> ApiError {
 impl Shared {
     pub async fn bearer(&self, token: &str) -> Result<Caller, ApiError> {
         let (view, hash) = (self.engine.view(), hash(token));
-        let is_same = |one: &str, other: &str| bool::from(one.as_bytes().ct_eq(other.as_bytes()));
         let caller = match view.registry.tokens.get(Token::id(&hash)).filter(|it| is_same(&it.hash, &hash)).cloned() {
             Some(known) if !known.is_valid(now()) => {
                 return Err(unauthorized("the token has expired; ask a server administrator for another"));
@@ -78,7 +82,9 @@ pub async fn require_caller(
     let token = credentials
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         .map(|(_, token)| token.trim().to_owned());
+    let is_probe = token.iter().zip(&app.surveyor.token).any(|(given, known)| is_same(given, known));
     let caller = match (token, uid) {
+        _ if is_probe && request.uri().path().starts_with(PROBE_ROUTES) => Caller::probe(),
         (None, Some(uid)) => app.peer(uid)?,
         (token, _) => app.bearer(&token.unwrap_or_default()).await?,
     };

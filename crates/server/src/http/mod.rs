@@ -7,6 +7,7 @@ mod error;
 mod extract;
 mod jobs;
 mod mlspace;
+mod network;
 mod notebooks;
 mod people;
 mod server;
@@ -31,11 +32,13 @@ use crate::engine::{Failure, Handle};
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
 use crate::notebooks::Notebooks;
+use crate::surveyor::Surveyor;
 
 struct Shared {
     engine: Handle,
     gpu_watch: Option<GpuWatch>,
     notebooks: Arc<Notebooks>,
+    surveyor: Arc<Surveyor>,
     info: ServerInfo,
     started_at: jiff::Timestamp,
     stop: Arc<Notify>,
@@ -69,6 +72,8 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(cluster::delete_workspace))
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::update_node))
+        .routes(routes!(network::links))
+        .routes(routes!(network::take_report))
         .routes(routes!(people::me))
         .routes(routes!(people::users))
         .routes(routes!(people::set_user, people::delete_user))
@@ -90,6 +95,7 @@ pub fn router(
     engine: Handle,
     gpu_watch: Option<GpuWatch>,
     notebooks: Arc<Notebooks>,
+    surveyor: Arc<Surveyor>,
     info: &ServerInfo,
     stop: Arc<Notify>,
 ) -> Router {
@@ -97,6 +103,7 @@ pub fn router(
         engine,
         gpu_watch,
         notebooks: notebooks.clone(),
+        surveyor,
         info: info.clone(),
         started_at: jiff::Timestamp::now(),
         stop,

@@ -16,3 +16,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "allot.tokenSecret" -}}
 {{ .Values.tokenSecretName | default (printf "%s-token" (include "allot.name" .)) }}
 {{- end }}
+
+{{- define "allot.probeSelector" -}}
+app.kubernetes.io/name: allot-probe
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "allot.probeSecret" -}}
+{{ .Values.probe.tokenSecretName | default (printf "%s-probe" (include "allot.name" .)) }}
+{{- end }}

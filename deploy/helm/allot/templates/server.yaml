@@ -1,5 +1,6 @@
 {{- $name := include "allot.name" . }}
 {{- $postgres := .Values.postgres.secretName }}
+{{- $probes := (.Values.probe).enabled }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -49,6 +50,9 @@ spec:
             - --advertise=$(POD_IP):7700
             - --config=/etc/allot/config/cluster.yaml
             - --token-file=/etc/allot/token/token
+            {{- if $probes }}
+            - --probe-token-file=/etc/allot/probe/token
+            {{- end }}
             {{- if .Values.prune }}
             - --prune
             {{- end }}
@@ -83,6 +87,9 @@ spec:
             - {name: scratch, mountPath: /tmp}
             - {name: config, mountPath: /etc/allot/config, readOnly: true}
             - {name: token, mountPath: /etc/allot/token, readOnly: true}
+            {{- if $probes }}
+            - {name: probe, mountPath: /etc/allot/probe, readOnly: true}
+            {{- end }}
             {{- if .Values.tlsSecretName }}
             - {name: tls, mountPath: /etc/allot/tls, readOnly: true}
             {{- end }}
@@ -98,6 +105,9 @@ spec:
         - {name: scratch, emptyDir: {}}
         - {name: config, configMap: {name: {{ $name }}}}
         - {name: token, secret: {secretName: {{ include "allot.tokenSecret" . }}}}
+        {{- if $probes }}
+        - {name: probe, secret: {secretName: {{ include "allot.probeSecret" . }}}}
+        {{- end }}
         {{- with .Values.tlsSecretName }}
         - {name: tls, secret: {secretName: {{ . }}}}
         {{- end }}

@@ -44,6 +44,8 @@ GET /workspaces/{workspace}/pause-rules | | | alice amir pat admin
 PUT /workspaces/{workspace}/pause-rules | | {} | pat admin
 GET /nodes | | | everyone
 PATCH /nodes/{node} | | {"drained": false} | admin
+GET /links | | | everyone
+PUT /probes/{node} | | {"address": "127.0.0.1:1", "every": 1, "peers": []} | admin
 GET /me | | | everyone
 GET /users | | | admin
 PUT /users/{user} | | {"admin": true} | admin

@@ -1,0 +1,228 @@
+//! Gives probes their errands, one at a time for each node, and keeps the scheduler told of the fresh figures.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use allot_api::network::{Aged, Errand, ProbeOrders, ProbeReport, STALE_AFTER};
+use allot_core::NodeId;
+use allot_core::cell::Cell;
+use allot_core::network::{Network, Processor, Reading, Survey, Topology};
+use allot_core::units::WHOLE;
+use tokio::sync::Notify;
+
+use crate::engine::{Failure, Handle};
+
+/// A node is kept for an errand this long, unless its probe reports back first.
+const LONGEST_ERRAND: Duration = Duration::from_secs(20);
+/// In seconds: before an errand that brought nothing is given again.
+const RETRY_AFTER: f64 = 60.0;
+/// In seconds: between the reports of a probe that has nothing to do.
+const LONGEST_REST: f64 = 15.0;
+/// In a large cluster probes rest longer, and their figures reach the scheduler less often.
+const REPORTS_A_SECOND: f64 = 50.0;
+const NODES_PUBLISHED_A_SECOND: f64 = 250.0;
+
+/// How much of a node is in use.
+#[derive(Clone, Copy)]
+struct Load {
+    cpus: u32,
+    has_jobs: bool,
+    is_half_full: bool,
+}
+
+impl Load {
+    fn of(cell: &Cell, node: NodeId) -> Load {
+        let (all, outside) = (cell.layout()[node].machine.cpu, cell.status(node).outside.as_ref());
+        let used = cell.holds(node).iter().map(|hold| hold.demand.size.cpu).chain(outside.map(|it| it.size.cpu));
+        Load {
+            cpus: all.div_ceil(WHOLE) as u32,
+            has_jobs: cell.has_work(node),
+            is_half_full: 2 * used.sum::<u64>() > all,
+        }
+    }
+}
+
+struct Probe {
+    report: ProbeReport,
+    heard: Instant,
+    /// Those that it is to measure from. `None` until it is in the plan.
+    peers: Option<Vec<String>>,
+    given: Vec<(Errand, Instant)>,
+}
+
+impl Probe {
+    fn silence(&self) -> f64 {
+        self.heard.elapsed().as_secs_f64()
+    }
+}
+
+#[derive(Default)]
+struct Books {
+    probes: BTreeMap<String, Probe>,
+    /// For each node that an errand involves: whose errand it is, and since when. Two at once would spoil each other.
+    busy: BTreeMap<String, (String, Instant)>,
+}
+
+impl Books {
+    fn rest(&self, every: f64) -> f64 {
+        (every / 10.0).clamp(0.5, LONGEST_REST).max(self.probes.len() as f64 / REPORTS_A_SECOND)
+    }
+
+    fn is_there(&self, probe: &Probe) -> bool {
+        probe.silence() < 2.0 * self.rest(probe.report.every) + LONGEST_ERRAND.as_secs_f64()
+    }
+
+    /// CPUs are timed when no job would disturb that, or be disturbed. A node that is never idle is timed once.
+    fn errands_due(&self, probe: &Probe, load: Load) -> Vec<Errand> {
+        let report = &probe.report;
+        let is_due = |age: Option<f64>| age.is_none_or(|age| age >= report.every);
+        let is_idle = !load.has_jobs && !load.is_half_full;
+        let age = |figure: Option<Aged>| figure.map(|it| it.age);
+        let mut errands = Vec::new();
+        if is_due(age(report.pace)) && (is_idle || report.pace.is_none() && !load.is_half_full) {
+            errands.push(Errand::Pace);
+        }
+        if is_due(age(report.contention)) && is_idle {
+            errands.push(Errand::Contention { threads: load.cpus });
+        }
+        for node in probe.peers.iter().flatten() {
+            if let Some(peer) = self.probes.get(node)
+                && is_due(report.peers.iter().find(|known| known.node == *node).map(|known| known.age))
+            {
+                errands.push(Errand::Peer { node: node.clone(), address: peer.report.address });
+            }
+        }
+        errands.retain(|errand| probe.given.iter().all(|(given, _)| given != errand));
+        errands
+    }
+
+    fn take_report(&mut self, name: String, report: ProbeReport, load: Load) -> ProbeOrders {
+        let (every, now) = (report.every, Instant::now());
+        let (peers, mut given) = self.probes.remove(&name).map(|old| (old.peers, old.given)).unwrap_or_default();
+        for node in given.last().into_iter().flat_map(|(errand, _)| involved(&name, errand)) {
+            if self.busy.get(node).is_some_and(|(owner, _)| *owner == name) {
+                self.busy.remove(node);
+            }
+        }
+        given.retain(|(_, at)| at.elapsed().as_secs_f64() < every.min(RETRY_AFTER));
+        let mut probe = Probe { report, heard: now, peers, given };
+        let due = self.errands_due(&probe, load);
+        let is_free = |node: &str| self.busy.get(node).is_none_or(|(_, since)| since.elapsed() > LONGEST_ERRAND);
+        let errand = due.iter().find(|errand| involved(&name, errand).all(is_free)).cloned();
+        for node in errand.iter().flat_map(|errand| involved(&name, errand)) {
+            self.busy.insert(node.to_owned(), (name.clone(), now));
+        }
+        probe.given.extend(errand.clone().map(|errand| (errand, now)));
+        let has_more_to_do = !due.is_empty() || probe.peers.is_none();
+        self.probes.insert(name, probe);
+        let rest = if has_more_to_do { self.rest(0.0) } else { self.rest(every) };
+        ProbeOrders { errand, rest }
+    }
+
+    /// Forgets the probes that have gone, and tells the rest whom to measure.
+    fn plan(&mut self, topology: &Topology) {
+        let patience = |probe: &Probe| (STALE_AFTER * probe.report.every).max(2.0 * self.rest(probe.report.every));
+        let gone =
+            self.probes.iter().filter(|(name, it)| it.silence() > patience(it) || node(topology, name).is_none());
+        for name in gone.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            self.probes.remove(&name);
+        }
+        self.busy.retain(|_, (_, since)| since.elapsed() <= LONGEST_ERRAND);
+        let present = self.probes.iter().filter(|(_, probe)| self.is_there(probe));
+        let names: BTreeMap<NodeId, String> =
+            present.filter_map(|(name, _)| Some((node(topology, name)?, name.clone()))).collect();
+        self.probes.values_mut().for_each(|probe| probe.peers = Some(Vec::new()));
+        for [from, to] in topology.samples(names.keys().copied()).into_iter().map(|sample| sample.nodes) {
+            let peers = self.probes.get_mut(&names[&to]).and_then(|probe| probe.peers.as_mut());
+            peers.into_iter().for_each(|peers| peers.push(names[&from].clone()));
+        }
+    }
+
+    /// A link's figures go stale. A CPU's hold for as long as its probe reports, since it may never be idle again.
+    fn survey(&self, topology: &Topology) -> Survey {
+        let mut survey = Survey::default();
+        for (to, probe) in self.probes.iter().filter_map(|(name, probe)| Some((node(topology, name)?, probe))) {
+            let ProbeReport { every, pace, contention, peers, .. } = &probe.report;
+            let contention = contention.map(|it| it.value);
+            survey.processors.extend(pace.map(|pace| Processor { node: to, pace: pace.value, contention }));
+            for peer in peers.iter().filter(|peer| peer.age + probe.silence() <= STALE_AFTER * every) {
+                let reading = |from| Reading { from, to, rtt: peer.rtt, bytes_per_second: peer.bandwidth / 8.0 };
+                survey.readings.extend(node(topology, &peer.node).map(reading));
+            }
+        }
+        survey
+    }
+}
+
+fn node(topology: &Topology, name: &str) -> Option<NodeId> {
+    topology.node(topology.find(name)?)
+}
+
+fn involved<'a>(own: &'a str, errand: &'a Errand) -> impl Iterator<Item = &'a str> {
+    [own].into_iter().chain(if let Errand::Peer { node, .. } = errand { Some(&**node) } else { None })
+}
+
+pub struct Surveyor {
+    engine: Handle,
+    /// That of probes, which serves for nothing else.
+    pub token: Option<String>,
+    books: Mutex<Books>,
+    news: Notify,
+}
+
+impl Surveyor {
+    pub fn new(engine: Handle, token: Option<String>) -> Surveyor {
+        Surveyor { engine, token, books: Mutex::default(), news: Notify::new() }
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        self.books.lock().expect("nothing panics while it holds this lock")
+    }
+
+    pub async fn take_report(&self, name: String, report: ProbeReport) -> Result<ProbeOrders, Failure> {
+        report.check()?;
+        let asked = name.clone();
+        let load = self.engine.read(move |desk| {
+            let cell = desk.scheduler.cell();
+            let node = node(&cell.network().topology, &asked).map_or_else(|| cell.layout().node_named(&asked), Ok)?;
+            Ok(Load::of(cell, node))
+        });
+        let load = load.await?;
+        let orders = self.books().take_report(name, report, load);
+        self.news.notify_one();
+        Ok(orders)
+    }
+
+    async fn publish(&self) -> Result<(), Failure> {
+        let network: Arc<Network> = self.engine.read(|desk| Ok(desk.scheduler.cell().network().clone())).await?;
+        let survey = {
+            let mut books = self.books();
+            books.plan(&network.topology);
+            books.survey(&network.topology)
+        };
+        let set = self.engine.write(move |desk| {
+            // Otherwise the nodes have changed meanwhile, and the next round will do.
+            if Arc::ptr_eq(&network, desk.scheduler.cell().network()) {
+                desk.scheduler.set_survey(desk.now, survey);
+            }
+            Ok(())
+        });
+        set.await
+    }
+
+    /// With no probes, it sleeps.
+    pub async fn keep_publishing(self: Arc<Self>) {
+        loop {
+            self.news.notified().await;
+            loop {
+                let had_probes = !self.books().probes.is_empty();
+                if self.publish().await.is_ok() && !had_probes {
+                    break;
+                }
+                let pause = (self.books().probes.len() as f64 / NODES_PUBLISHED_A_SECOND).max(0.5);
+                tokio::time::sleep(Duration::from_secs_f64(pause)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+{{- if (.Values.probe).enabled }}
+{{- $name := printf "%s-probe" (include "allot.name" .) }}
+{{- $probe := .Values.probe }}
+{{- $ownAuthority := and .Values.tlsSecretName $probe.caKey }}
+{{- if not $probe.tokenSecretName }}
+{{- $kept := lookup "v1" "Secret" .Release.Namespace $name }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  labels: {{- include "allot.labels" . | nindent 4 }}
+data:
+  token: {{ dig "data" "token" (randAlphaNum 48 | b64enc) $kept | quote }}
+---
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  labels: {{- include "allot.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "allot.probeSelector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "allot.probeSelector" . | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 7700
+        runAsGroup: 7700
+        seccompProfile: {type: RuntimeDefault}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson $probe.nodeSelector }}
+      tolerations: {{ toJson $probe.tolerations }}
+      containers:
+        - name: probe
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command:
+            - allot
+            - probe
+            - --node=$(NODE)
+            - --listen=0.0.0.0:7701
+            - --advertise=$(POD_IP)
+            - --every={{ $probe.every }}
+            - --most-bytes={{ $probe.mostBytes }}
+          env:
+            - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: ALLOT_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "allot.probeSecret" . }}, key: token}}}
+            - name: ALLOT_URL
+              {{- $scheme := ternary "http" "https" (empty .Values.tlsSecretName) }}
+              value: {{ $probe.serverUrl | default (printf "%s://%s.%s.svc:%v" $scheme (include "allot.name" .) .Release.Namespace .Values.service.port) | quote }}
+            {{- if $ownAuthority }}
+            - {name: ALLOT_CA_FILE, value: /etc/allot/authority/ca.crt}
+            {{- end }}
+          ports: [{name: probe, containerPort: 7701}]
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources: {{ toJson $probe.resources }}
+          volumeMounts:
+            {{- if $ownAuthority }}
+            - {name: authority, mountPath: /etc/allot/authority, readOnly: true}
+            {{- end }}
+            {{- range $probe.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        {{- if $ownAuthority }}
+        - {name: authority, secret: {secretName: {{ .Values.tlsSecretName }}, items: [{key: {{ $probe.caKey }}, path: ca.crt}]}}
+        {{- end }}
+        {{- range $probe.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}
