@@ -6,6 +6,7 @@ mod admin;
 mod api;
 mod bad_input;
 mod containers;
+mod delay;
 mod examples;
 mod failover;
 mod gpus;

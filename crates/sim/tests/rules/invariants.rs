@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::cell::{Barred, Bid, Cell, Change, JobChange, Outbox};
 use allot_core::job::{Claim, Job, Spot, StopCause};
+use allot_core::layout::Machine;
+use allot_core::network::Level;
 use allot_core::planner::Planner;
 use allot_core::resources::{Demand, Resources};
 use allot_core::{JobId, NodeId, Scheduler, Time, WorkerId};
@@ -50,6 +52,12 @@ impl Checker {
     fn record_start(&mut self, id: JobId) {
         let (job, layout) = (&self.shadow[id], self.shadow.layout());
         check_gpu_limits(&self.shadow, job);
+        let machines = job.live_workers().map(|(_, worker)| &layout[worker.spot.node].machine);
+        let site = |machine: &Machine| match job.spec.shape.within? {
+            Level::Node => Some(machine.name.clone()),
+            level => Some(machine.labels[&level.to_string()].clone()),
+        };
+        assert_eq!(machines.map(site).collect::<BTreeSet<_>>().len(), 1, "{id:?} is scattered");
         for (worker, state) in job.live_workers() {
             let Spot { node, group, gpus } = &state.spot;
             let slices = layout[*node].slices.iter().filter(|slice| layout.reaches(job.standing().queue, slice.queue));

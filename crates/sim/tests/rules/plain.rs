@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use allot_core::cell::{Action, Bid, Cell, Change, HoldState, JobChange, Outlooks};
+use allot_core::delay::Predictor;
 use allot_core::job::{Claim, Placement, Seat, StopCause};
 use allot_core::planner::Planner;
 use allot_core::{JobId, NodeId, Time};
@@ -40,6 +41,8 @@ fn check_start(cell: &Cell, bid: Bid, placement: &Placement, now: Time) {
     let mut action = |bid: Bid| planner.propose(cell, bid, &[], now).map(|transaction| transaction.action);
     assert_eq!(action(bid), Some(Action::Start(placement.clone())), "{:?} has the wrong place", bid.id);
 
+    check_least_delay(cell, bid, placement, now);
+
     // Long lines of equal jobs would make this quadratic.
     let in_line = cell.jobs().take(200).filter(|job| cell.is_in_line(job) && job.claim.is_none());
     let others = in_line.flat_map(|job| cell.bids(job)).filter(|other| cell.limit_reached(*other).is_none());
@@ -49,6 +52,22 @@ fn check_start(cell: &Cell, bid: Bid, placement: &Placement, now: Time) {
     for other in others.filter(|other| other.queue == bid.queue && cell.place(*other) < cell.place(bid)) {
         assert!(!matches!(action(other), Some(Action::Start(_))), "{:?} started before {:?}", bid.id, other.id);
     }
+}
+
+/// Under `delay` a lone worker has the best of all nodes, however few were predicted in full.
+fn check_least_delay(cell: &Cell, bid: Bid, placement: &Placement, now: Time) {
+    let ([spot], "delay", false) = (&placement[..], cell.layout().placement(bid.queue), bid.is_guest()) else { return };
+    let (predictor, barred) = (Predictor::new(cell, bid, now), cell.barred(bid, now, now, &mut Outlooks::default()));
+    let has_room = |&node: &NodeId| {
+        cell.room(node, bid.queue, &barred.on(node), |_| false).is_some_and(|room| room.holds(&bid.spec.shape, &[1]))
+            && cell.layout()[node].machine.suits_seat(&bid.spec.shape, &[1])
+    };
+    let cost = |node| predictor.delays(&[node], 0.0).total();
+    assert!(
+        cell.layout().node_ids().filter(has_room).all(|node| cost(node) >= cost(spot.node)),
+        "{:?} had a better node",
+        bid.id
+    );
 }
 
 /// A lone worker's first reservation is of the best of all nodes.

@@ -123,10 +123,36 @@ fn job(dice: &mut Dice, cluster: &Cluster, number: u64) -> String {
     options.into_iter().fold(keys, |keys, (chances, key, choices)| keys + &dice.maybe(chances, key, choices))
 }
 
+/// Makes a cluster's nodes unequal, and its placements ones that look at that.
+fn with_delays(text: &str, dice: &mut Dice) -> String {
+    let policy = dice.pick(&["delay", "delay", "delay", "delay", "dacs:auto", "elasticfog", "tsra", "nas", "kcss"]);
+    let text = text.replace("placement: pack, ", "").replace("placement: spread, ", "");
+    let text = text.replace("name: main, ", &format!("name: main, placement: '{policy}', patience: 100, "));
+    let unequal = |node: &str| {
+        node.to_owned() + &dice.maybe(2, "speed", &["0.5", "3"]) + &dice.maybe(2, "contention", &["0.5"]) + "memory: "
+    };
+    let (nodes, rest) = text.rsplit_once("memory: ").unwrap();
+    nodes.split("memory: ").map(unequal).collect::<String>()
+        + rest
+        + "links: [{from: rack=r0, to: rack=r1, bandwidth: 1Gbit}]"
+}
+
+fn delay_keys(dice: &mut Dice) -> String {
+    let options: [(u64, &str, &[&str]); 6] = [
+        (2, "expected_duration", &["10", "100", "500"]),
+        (2, "inputs", &["[{at: n0, size: 1GB}]", "[{at: rack=r1, size: 5GB}, {at: n0, size: 1MB}]"]),
+        (4, "image_size", &["1GB"]),
+        (3, "sync_size", &["0", "100MB"]),
+        (2, "within", &["rack", "rack", "node"]),
+        (4, "patience", &["0", "1000"]),
+    ];
+    options.into_iter().map(|(chances, key, choices)| dice.maybe(chances, key, choices)).collect()
+}
+
 /// `extra` decides the settings, so that adding one leaves a seed the rest of its scenario.
-fn scenario(dice: &mut Dice, extra: &mut Dice) -> Lab {
+fn scenario(dice: &mut Dice, extra: &mut Dice, mut delays: Option<Dice>) -> Lab {
     let cluster = cluster(dice, extra);
-    let mut lab = Lab::of(&cluster.text);
+    let mut lab = Lab::of(&delays.as_mut().map_or(cluster.text.clone(), |delays| with_delays(&cluster.text, delays)));
     let jobs = 20 + dice.below(40);
     for number in 0..jobs {
         lab = lab.job(
@@ -135,7 +161,8 @@ fn scenario(dice: &mut Dice, extra: &mut Dice) -> Lab {
             dice.pick(&[0, 10, 60, 200, 500]),
             &(job(dice, &cluster, number)
                 + &extra.maybe(2, "user", &["x", "y"])
-                + &extra.maybe(8, "borrow", &["true", "false"])),
+                + &extra.maybe(8, "borrow", &["true", "false"])
+                + &delays.as_mut().map(delay_keys).unwrap_or_default()),
         );
     }
     for _ in 0..dice.below(12) {
@@ -199,7 +226,8 @@ fn invariants_hold_and_every_feasible_job_finishes() {
     let (mut runs, mut evictions) = (0, 0);
     for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(RARE_SEEDS) {
         let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed));
-        let lab = scenario(&mut dice, &mut Dice(ChaCha8Rng::seed_from_u64(!seed)));
+        let delays = (seed % 3 == 1).then(|| Dice(ChaCha8Rng::seed_from_u64(seed << 32)));
+        let lab = scenario(&mut dice, &mut Dice(ChaCha8Rng::seed_from_u64(!seed)), delays);
         let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&lab, &mut dice)));
         evictions += checked.unwrap_or_else(|_| panic!("seed {seed} failed on:\n{}", lab.text()));
         runs += 1;

@@ -194,3 +194,32 @@ fn the_finished_pods_of_an_earlier_run_do_not_count_towards_a_gang() {
     lab.space.create([member("new")]);
     lab.await_event("new", "needs 2 pods to start together, and has 1");
 }
+
+#[test]
+#[ignore = "needs a control plane"]
+fn pods_state_their_work_in_annotations_and_nodes_their_speed_in_labels() {
+    let node = |rack: &str, speed: &str| labelled(json!({"rack": rack, "allot/speed": speed}));
+    let lab = Lab::new(&[
+        ("a", node("one", "0.5")),
+        ("b", node("one", "1")),
+        ("c", node("two", "2")),
+        ("d", node("x", "fast")),
+    ]);
+    lab.site.allot("allocation set main --placement delay");
+    let stating = |name: &str, limits, facts| {
+        with(pod(name, limits, json!({}), json!({})), json!({"metadata": {"annotations": facts}}))
+    };
+    let near = json!({"allot/expected-duration": "1s", "allot/inputs": format!("{}=1Ti", lab.named("a"))});
+    lab.space.create([
+        stating("computes", json!({"cpu": 1}), json!({"allot/expected-duration": "1h"})),
+        stating("reads", json!({"cpu": 1}), near),
+        stating("wrong", json!({"cpu": 1}), json!({"allot/inputs": "10Gi"})),
+    ]);
+    assert_eq!([lab.await_binding("computes"), lab.await_binding("reads")], ["c", "a"]);
+    lab.await_event("wrong", "`allot/inputs`: `10Gi` is not an input");
+
+    let gang = json!({"allot/gang": "g", "allot/gang-size": "3", "allot/within": "rack"});
+    lab.space
+        .create([("big", 8), ("one", 4), ("two", 4)].map(|(name, count)| stating(name, gpus(count), gang.clone())));
+    assert_eq!(["big", "one", "two"].map(|pod| lab.await_binding(pod)), ["b", "a", "a"]);
+}

@@ -22,12 +22,12 @@ impl Release<'_> {
             ("lib64", "/lib64", "/lib64"),
         ];
         let (repository, tag) = IMAGE.split_once(':').unwrap();
-        let values = json!({
-            "image": {"repository": repository, "tag": tag},
+        let files = json!({
             "extraVolumes": mounts.map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}})),
             "extraVolumeMounts": mounts.map(|(name, _, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
-            "cluster": cluster,
         });
+        let values = json!({"image": {"repository": repository, "tag": tag}, "cluster": cluster, "probe": files});
+        let values = with(values, files);
         let words = format!("upgrade --install allot {CHART} -f - --wait --timeout 90s");
         let said = self.0.run("helm", &words, &with(values, more).to_string());
         assert_eq!(said.code, 0, "{}{}", said.err, self.0.run("kubectl", "logs deployment/allot", "").out);
@@ -42,7 +42,7 @@ impl Drop for Release<'_> {
 
 #[test]
 #[ignore = "needs kubelets"]
-fn the_chart_runs_jobs_with_least_rights_follows_its_file_and_refuses_pods_that_bypass_it() {
+fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_refuses_pods_that_bypass_it() {
     let mut real = Real::without_server("", "");
     let (team, home, disk) = (&real.space, Space::new("ALLOT_TEST_KUBELETS"), tempfile::tempdir().unwrap());
     std::fs::set_permissions(disk.path(), PermissionsExt::from_mode(0o777)).unwrap();
@@ -51,8 +51,11 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_and_refuses_pods_that_
     let metadata = json!({"name": home.name, "labels": {"test": home.name}});
     home.create([json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})]);
     let cluster = json!({"kubernetes": {"image": IMAGE, "workspaces": {"default": {"namespace": team.name}}}});
-    let (release, more) = (Release(&home), json!({"admissionPolicy": {"enabled": true}}));
-    release.put(cluster.clone(), more.clone());
+    let (release, more) = (Release(&home), json!({"admissionPolicy": {"enabled": true}, "probe": {"enabled": true}}));
+    // The cluster has no DNS, so probes wait until the server's address is known.
+    release.put(cluster.clone(), with(more.clone(), json!({"probe": {"nodeSelector": {"not": "yet"}}})));
+    let server = home.list("pods")[0]["status"]["podIP"].as_str().unwrap().to_owned();
+    let more = with(more, json!({"probe": {"serverUrl": format!("http://{server}:7700"), "mostBytes": "1Mi"}}));
 
     let forwarding = std::fs::File::create(real.site.path("forward")).unwrap();
     let _forward =
@@ -89,5 +92,6 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_and_refuses_pods_that_
     );
     eventually("the new queue", || site.allot("export").contains("name: prod").then_some(()));
     assert_eq!(site.json("server status")["started_at"], started_at);
+    eventually("the probes' figures", || (site.column("node links", "source") == ["measured"; 6]).then_some(()));
     real.site.env.clear();
 }
