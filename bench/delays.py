@@ -87,14 +87,20 @@ def time_decisions(allot: Path, world: World) -> None:
         "gangs of 2 and 4": [job for job in drawn if job["workers"] > 1],
         "gangs of 64": [job | {"workers": 64} for job in drawn if job["workers"] > 1][:60],
     }
-    print(f"{len(case['nodes'])} nodes: us for each worker, beyond the same run under pack")
-    for (name, jobs), policy in itertools.product(kinds.items(), ["delay", PATIENT]):
-        ours, plain = (
-            median(run(allot, {**case, "jobs": jobs}, it, "--no-jobs").seconds for _ in range(3))
-            for it in (policy, "pack")
+    clusters = {
+        "mixed": case["nodes"],
+        "equal": [node | {"speed": 1, "contention": 0.3} for node in case["nodes"]],
+        "unlabelled": [node | {"labels": {}} for node in case["nodes"]],
+    }
+    print(f"{NODES} nodes: us for each worker beyond the same run under pack; with patience")
+    for (cluster, nodes), (kind, jobs) in itertools.product(clusters.items(), kinds.items()):
+        filled = {**case, "nodes": nodes, "jobs": jobs}
+        plain, *ours = (
+            median(run(allot, filled, policy, "--no-jobs").seconds for _ in range(3))
+            for policy in ("pack", "delay", PATIENT)
         )
-        workers = sum(job["workers"] for job in jobs)
-        print(f"  {name:18}{policy:22}{(ours - plain) / workers * 1e6:7.0f}")
+        each = [(it - plain) / sum(job["workers"] for job in jobs) * 1e6 for it in ours]
+        print(f"  {cluster:12}{kind:18}{each[0]:7.0f}{each[1]:7.0f}")
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ from processes import run, wait_until
 
 CHART = Path(__file__).resolve().parent.parent / "deploy/helm/allot"
 IMAGE = "localhost/busybox:test"
+WAIT = ["--wait", "--timeout=2m"]
 PODS = 20
 SECONDS_APART = 4
 ESTIMATE_ERROR = 0.3
@@ -74,7 +75,7 @@ class Site:
             "accessModes": ["ReadWriteOnce"],
             "hostPath": {"path": str(disk)},
         }
-        head = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "allot"}}
+        head = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "disk"}}
         self.call("kubectl", "create", "-f-", given={**head, "spec": volume})
         files = {"allot": (allot, "/bin/allot"), "lib": ["/lib"] * 2, "lib64": ["/lib64"] * 2}
         mounts = {
@@ -95,7 +96,7 @@ class Site:
 
         def put(probe: dict[str, object]) -> None:
             given = {**values, "probe": {"enabled": True, **mounts, **probe}}
-            self.call("helm", "upgrade", "-i", "allot", str(CHART), "-f-", "--wait", given=given)
+            self.call("helm", "upgrade", "-i", "allot", str(CHART), "-f-", *WAIT, given=given)
 
         put({"nodeSelector": {"not": "yet"}})
         server = self.pods("-lapp.kubernetes.io/name=allot")[0]["status"]["podIP"]
@@ -133,7 +134,7 @@ def check_probes(site: Site) -> None:
         shaped = NODES[node["name"]].cpus / MEDIAN_CPUS
         show(f"{node['name']}, speed", node["measured_speed"], shaped)
         # Under a quota of less than one CPU, a second thread halves the first one's pace.
-        show(f"{node['name']}, contention", node["contention"], node["cpus"])
+        show(f"{node['name']}, contention", node["measured_contention"], node["cpus"])
 
 
 def uptime() -> float:

@@ -215,9 +215,10 @@ pub struct NodeStatus {
     /// Of its CPUs against the median node's, where a probe has lately measured it.
     #[serde(default)]
     pub measured_speed: Option<f64>,
-    /// As measured, or else as stated.
     #[serde(default)]
     pub contention: f64,
+    #[serde(default)]
+    pub measured_contention: Option<f64>,
 }
 
 impl NodeStatus {
@@ -266,6 +267,7 @@ impl NodeStatus {
             speed: speeds.stated,
             measured_speed: speeds.measured,
             contention: speeds.contention,
+            measured_contention: speeds.measured_contention,
         }
     }
 }

@@ -212,7 +212,10 @@ impl JobFile {
             work: Work {
                 expected: span(&self.expected_duration),
                 inputs: self.inputs.iter().map(|input| (input.at.clone(), input.size.0)).collect(),
-                image: self.image_size.as_ref().map(|size| (self.image.clone().unwrap_or_default(), size.0)),
+                image: self
+                    .image_size
+                    .as_ref()
+                    .map(|size| (self.image.clone().unwrap_or_else(|| size.to_string()), size.0)),
                 sync: (self.sync_size.as_ref())
                     .map(|size| Sync { bytes: size.0, every: span(&self.sync_every).unwrap_or(Span::secs(1)) }),
                 patience: span(&self.patience),

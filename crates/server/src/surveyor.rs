@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use allot_api::network::{Aged, Errand, ProbeOrders, ProbeReport, STALE_AFTER};
+use allot_api::network::{Errand, ProbeOrders, ProbeReport, STALE_AFTER};
 use allot_core::NodeId;
 use allot_core::cell::Cell;
 use allot_core::network::{Network, Processor, Reading, Survey, Topology};
@@ -15,7 +15,7 @@ use crate::engine::{Failure, Handle};
 
 /// A node is kept for an errand this long, unless its probe reports back first.
 const LONGEST_ERRAND: Duration = Duration::from_secs(20);
-/// In seconds: before an errand that brought nothing is given again.
+/// In seconds: before an errand that brought nothing is given again. It doubles with each try.
 const RETRY_AFTER: f64 = 60.0;
 /// In seconds: between the reports of a probe that has nothing to do.
 const LONGEST_REST: f64 = 15.0;
@@ -48,7 +48,14 @@ struct Probe {
     heard: Instant,
     /// Those that it is to measure from. `None` until it is in the plan.
     peers: Option<Vec<String>>,
-    given: Vec<(Errand, Instant)>,
+    /// The errands that have brought nothing yet, the latest last.
+    given: Vec<Given>,
+}
+
+struct Given {
+    errand: Errand,
+    at: Instant,
+    tries: i32,
 }
 
 impl Probe {
@@ -73,47 +80,52 @@ impl Books {
         probe.silence() < 2.0 * self.rest(probe.report.every) + LONGEST_ERRAND.as_secs_f64()
     }
 
-    /// CPUs are timed when no job would disturb that, or be disturbed. A node that is never idle is timed once.
-    fn errands_due(&self, probe: &Probe, load: Load) -> Vec<Errand> {
-        let report = &probe.report;
-        let is_due = |age: Option<f64>| age.is_none_or(|age| age >= report.every);
+    /// Each with the age of its figure. CPUs are timed when no job would disturb that, or be disturbed; a node that is
+    /// never idle is timed once.
+    fn errands_due(&self, Probe { report, peers, .. }: &Probe, load: Load) -> Vec<(Errand, f64)> {
         let is_idle = !load.has_jobs && !load.is_half_full;
-        let age = |figure: Option<Aged>| figure.map(|it| it.age);
         let mut errands = Vec::new();
-        if is_due(age(report.pace)) && (is_idle || report.pace.is_none() && !load.is_half_full) {
-            errands.push(Errand::Pace);
+        if is_idle || report.pace.is_none() && !load.is_half_full {
+            errands.push((Errand::Pace, report.pace.map(|it| it.age)));
         }
-        if is_due(age(report.contention)) && is_idle {
-            errands.push(Errand::Contention { threads: load.cpus });
+        if is_idle {
+            errands.push((Errand::Contention { threads: load.cpus }, report.contention.map(|it| it.age)));
         }
-        for node in probe.peers.iter().flatten() {
-            if let Some(peer) = self.probes.get(node)
-                && is_due(report.peers.iter().find(|known| known.node == *node).map(|known| known.age))
-            {
-                errands.push(Errand::Peer { node: node.clone(), address: peer.report.address });
-            }
+        for (node, peer) in peers.iter().flatten().filter_map(|node| self.probes.get_key_value(node)) {
+            let age = report.peers.iter().find(|known| known.node == *node).map(|known| known.age);
+            errands.push((Errand::Peer { node: node.clone(), address: peer.report.address }, age));
         }
-        errands.retain(|errand| probe.given.iter().all(|(given, _)| given != errand));
-        errands
+        let aged = errands.into_iter().map(|(errand, age)| (errand, age.unwrap_or(f64::MAX)));
+        aged.filter(|&(_, age)| age >= report.every).collect()
     }
 
     fn take_report(&mut self, name: String, report: ProbeReport, load: Load) -> ProbeOrders {
         let (every, now) = (report.every, Instant::now());
-        let (peers, mut given) = self.probes.remove(&name).map(|old| (old.peers, old.given)).unwrap_or_default();
-        for node in given.last().into_iter().flat_map(|(errand, _)| involved(&name, errand)) {
+        let (peers, given) = self.probes.remove(&name).map(|old| (old.peers, old.given)).unwrap_or_default();
+        for node in given.last().into_iter().flat_map(|last| involved(&name, &last.errand)) {
             if self.busy.get(node).is_some_and(|(owner, _)| *owner == name) {
                 self.busy.remove(node);
             }
         }
-        given.retain(|(_, at)| at.elapsed().as_secs_f64() < every.min(RETRY_AFTER));
         let mut probe = Probe { report, heard: now, peers, given };
-        let due = self.errands_due(&probe, load);
+        let mut due = self.errands_due(&probe, load);
+        probe.given.retain(|given| due.iter().any(|(errand, _)| *errand == given.errand));
+        due.retain_mut(|(errand, age)| {
+            let Some(given) = probe.given.iter().find(|given| given.errand == *errand) else { return true };
+            *age = given.at.elapsed().as_secs_f64();
+            *age >= every.min(RETRY_AFTER * 2f64.powi(given.tries - 1))
+        });
+        // What has waited longest goes first, so that slow or failing errands keep no other out.
+        due.sort_by(|a, b| b.1.total_cmp(&a.1));
         let is_free = |node: &str| self.busy.get(node).is_none_or(|(_, since)| since.elapsed() > LONGEST_ERRAND);
-        let errand = due.iter().find(|errand| involved(&name, errand).all(is_free)).cloned();
+        let errand = due.iter().map(|(errand, _)| errand).find(|errand| involved(&name, errand).all(is_free)).cloned();
         for node in errand.iter().flat_map(|errand| involved(&name, errand)) {
             self.busy.insert(node.to_owned(), (name.clone(), now));
         }
-        probe.given.extend(errand.clone().map(|errand| (errand, now)));
+        if let Some(errand) = errand.clone() {
+            let before = probe.given.extract_if(.., |given| given.errand == errand).next();
+            probe.given.push(Given { errand, at: now, tries: before.map_or(1, |it| it.tries.saturating_add(1)) });
+        }
         let has_more_to_do = !due.is_empty() || probe.peers.is_none();
         self.probes.insert(name, probe);
         let rest = if has_more_to_do { self.rest(0.0) } else { self.rest(every) };
@@ -224,5 +236,42 @@ impl Surveyor {
                 tokio::time::sleep(Duration::from_secs_f64(pause)).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_api::network::Aged;
+
+    use super::*;
+
+    const IDLE: Load = Load { cpus: 8, has_jobs: false, is_half_full: false };
+    const BUSY: Load = Load { has_jobs: true, is_half_full: true, ..IDLE };
+
+    fn report(cpu_age: Option<f64>) -> ProbeReport {
+        let figure = cpu_age.map(|age| Aged { value: 1.0, age });
+        ProbeReport {
+            address: ([127, 0, 0, 1], 1).into(),
+            every: 600.0,
+            pace: figure,
+            contention: figure,
+            peers: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn errands_keep_off_busy_nodes_and_one_that_fails_makes_way_for_the_rest() {
+        let mut books = Books::default();
+        for name in ["a", "b", "c"] {
+            assert_eq!(books.take_report(name.into(), report(None), BUSY).errand, None);
+        }
+        books.probes.get_mut("a").unwrap().peers = Some(vec!["b".into(), "c".into()]);
+        let mut next = |name: &str, load| match books.take_report(name.into(), report(Some(700.0)), load).errand {
+            Some(Errand::Peer { node, .. }) => node,
+            other => format!("{other:?}"),
+        };
+        let given =
+            [("a", IDLE), ("b", IDLE), ("a", IDLE), ("b", IDLE), ("a", BUSY)].map(|(name, load)| next(name, load));
+        assert_eq!(given, ["b", "None", "c", "Some(Pace)", "None"]);
     }
 }

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::cell::Cell;
 use allot_core::delay::{Demands, Leg};
-use allot_core::network::{Network, Speeds};
+use allot_core::network::{Speeds, Wire};
 use allot_core::{JobId, NodeId, Span, Time};
 use rustc_hash::FxHashMap;
 
-use crate::sharing::{self, Flow};
+use crate::sharing::{self, Flow, Line};
 
 /// A job and the number of an attempt.
 pub type Key = (JobId, u32);
@@ -79,12 +79,19 @@ pub struct Pace {
     next: Option<Time>,
 }
 
-fn flow(network: &Network, legs: &[Leg], duty: impl Fn(f64) -> f64) -> Flow {
+fn flow(cell: &Cell, legs: &[Leg], duty: impl Fn(f64) -> f64) -> Flow {
+    let network = cell.network();
     let mut wires: Vec<_> = legs.iter().flat_map(|leg| network.wires(leg.from, leg.to, &leg.route)).collect();
     wires.sort_by_key(|&(wire, _)| wire);
     let shares = wires.chunk_by(|a, b| a.0 == b.0).map(|same| same[0].1 / same.len() as f64);
     let most = legs.iter().map(|leg| leg.route.bandwidth).chain(shares).fold(f64::MAX, f64::min);
-    Flow { wires, most, duty: duty(most) }
+    let line = |wire| match wire {
+        Wire::Between(one, other) => {
+            Line::Link([one, other].map(|it| network.topology.name(cell.layout(), it).to_owned()).into())
+        }
+        port => Line::Port(port),
+    };
+    Flow { wires: wires.into_iter().map(|(wire, capacity)| (line(wire), capacity)).collect(), most, duty: duty(most) }
 }
 
 impl Run {
@@ -110,12 +117,8 @@ impl Pace {
         let lacks_image = |node| image.as_ref().is_some_and(|name| !self.pulled.contains(&(node, name.clone())));
         let tally = Demands::tally(&nodes);
         let legs = tally.iter().flat_map(|&(node, workers)| demands.fetches(node, workers, lacks_image(node)));
-        let transfer = |leg: Leg| Transfer {
-            flow: flow(network, &[leg], |_| 1.0),
-            lag: leg.route.rtt,
-            bytes: leg.bytes,
-            rate: 1.0,
-        };
+        let transfer =
+            |leg: Leg| Transfer { flow: flow(cell, &[leg], |_| 1.0), lag: leg.route.rtt, bytes: leg.bytes, rate: 1.0 };
         let transfers: Vec<Transfer> = legs.map(transfer).collect();
         let seat = |spot: &allot_core::job::Spot| Seat {
             node: spot.node,
@@ -127,7 +130,7 @@ impl Pace {
         let (legs, round_trips) = demands.ring(&nodes);
         let ring = legs.first().map(|&Leg { bytes, .. }| {
             let duty = |rate: f64| (bytes / rate / (bytes / rate + round_trips + computing)).max(DUST);
-            Ring { flow: flow(network, &legs, duty), bytes, round_trips }
+            Ring { flow: flow(cell, &legs, duty), bytes, round_trips }
         });
         if transfers.is_empty() && ring.is_none() && seats.iter().all(|seat| seat.speeds.contention == 0.0) {
             return false;

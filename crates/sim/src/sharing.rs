@@ -2,13 +2,21 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::sync::Arc;
 
 use allot_core::network::Wire;
 use rustc_hash::FxHashMap;
 
+/// A port or a link. Sites are numbered afresh when nodes come or go, so a link goes by the names of its ends.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Line {
+    Port(Wire),
+    Link(Arc<[String; 2]>),
+}
+
 pub struct Flow {
     /// Each with its capacity. One that is crossed twice is listed twice.
-    pub wires: Vec<(Wire, f64)>,
+    pub wires: Vec<(Line, f64)>,
     /// Its rate with the network to itself.
     pub most: f64,
     /// The part of the time in which it sends.
@@ -35,11 +43,11 @@ pub fn rates(flows: &[&Flow]) -> Vec<f64> {
     // A flow's own limit is a wire that only it uses.
     let own = |(at, flow): (usize, &&Flow)| Shared { left: flow.most * flow.duty, demand: flow.duty, flows: vec![at] };
     let mut shared: Vec<Shared> = flows.iter().enumerate().map(own).collect();
-    let mut numbers: FxHashMap<Wire, usize> = FxHashMap::default();
+    let mut numbers: FxHashMap<&Line, usize> = FxHashMap::default();
     for (at, flow) in flows.iter().enumerate() {
-        for &(wire, capacity) in &flow.wires {
+        for (wire, capacity) in &flow.wires {
             let number = *numbers.entry(wire).or_insert_with(|| {
-                shared.push(Shared { left: capacity, ..Shared::default() });
+                shared.push(Shared { left: *capacity, ..Shared::default() });
                 shared.len() - 1
             });
             shared[number].demand += flow.duty;

@@ -85,6 +85,7 @@ fn show(it: NodeStatus, json: bool) -> Result<()> {
         ("speed", if it.speed == 1.0 { String::new() } else { three_figures(it.speed) }),
         ("measured CPU speed", text(&it.measured_speed.map(three_figures))),
         ("contention", if it.contention == 0.0 { String::new() } else { three_figures(it.contention) }),
+        ("measured contention", text(&it.measured_contention.map(three_figures))),
         ("labels", labels.join(", ")),
         ("taints", it.taints.join(", ")),
         ("jobs", it.jobs.join(", ")),

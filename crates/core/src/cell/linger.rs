@@ -1,22 +1,30 @@
 //! Jobs that stand out of line for a while, to wait for a better place than the one they could have.
 
+use std::collections::BTreeSet;
+
 use super::{Bid, Cell, JobChange};
-use crate::delay::Linger;
+use crate::delay::{Linger, Predictor};
 use crate::job::Job;
 use crate::{JobId, NodeId, Span, Time};
 
 impl Cell {
-    /// How much longer a job may pass up places. One that has a reservation or a claim has cost others room, and a guest
-    /// takes what it can get.
+    /// How much longer a job may pass up places.
     pub fn patience(&self, job: Bid, now: Time) -> Span {
-        if job.is_guest() || job.claim.is_some() || !job.seats().is_empty() {
-            return Span::ZERO;
-        }
         let own = job.spec.work.as_ref().and_then(|work| work.patience);
-        let since = job.lingering_since.unwrap_or(now);
-        // It must not expire for having been choosy.
-        let before_expiry = job.expiry().map_or(Span::FOREVER, |expiry| Span((expiry - since).0 / 2));
-        (since + own.unwrap_or_else(|| self.layout.patience(job.queue)).min(before_expiry)) - now
+        let left = (job.lingering_since.unwrap_or(now) + own.unwrap_or_else(|| self.layout.patience(job.queue))) - now;
+        // One with a reservation or a claim has cost others room, and one that can expire may get no second chance.
+        let must_take_any = job.is_guest() || job.claim.is_some() || !job.seats().is_empty() || job.expiry().is_some();
+        if left == Span::ZERO || must_take_any || self.has_lesser_in_line(job) { Span::ZERO } else { left }
+    }
+
+    /// Such a job would take the place that was passed up, only to be evicted if the better one fell through.
+    fn has_lesser_in_line(&self, job: Bid) -> bool {
+        let mut queues = [job.queue].into_iter().chain(self.layout.allocation_of(job.queue).shared_queue);
+        queues.any(|queue| {
+            let mut lowest_first = self.queue(queue).line.front().values().rev();
+            let other = lowest_first.find(|lane| lane.home == queue);
+            other.is_some_and(|lane| self.may_evict((job.queue, job.priority), (queue, lane.priority)))
+        })
     }
 
     pub fn lingering_for(&self, node: NodeId) -> impl Iterator<Item = (&Job, &Linger)> {
@@ -24,10 +32,21 @@ impl Cell {
         waiting.filter_map(|&(_, id)| Some((&self[id], self[id].linger.as_deref()?)))
     }
 
-    /// Puts those that wait for a node back in line.
-    pub(crate) fn wake_lingerers(&mut self, now: Time, node: NodeId) {
-        for id in self.lingering_for(node).map(|(job, _)| job.id).collect::<Vec<_>>() {
-            self.change(now, id, JobChange::Linger(None));
-        }
+    pub(crate) fn has_lingerers(&self) -> bool {
+        !self.books.lingerers.is_empty()
+    }
+
+    /// Puts back in line those that wait for any of these nodes, or that might now do better on one.
+    pub(crate) fn wake_lingerers(&mut self, now: Time, nodes: &[NodeId]) {
+        let mut woken: BTreeSet<JobId> = self.books.lingerers.iter().map(|&(_, id)| id).collect();
+        woken.retain(|&id| {
+            let job = self[id].own_bid();
+            let Some(linger) = &job.linger else { return false };
+            let (predictor, to_beat) = (Predictor::new(self, job, now), (linger.ready - now) + linger.runs_for);
+            let is_better =
+                |node| self.takes_a_worker(job, node) && predictor.alone(node).own() < to_beat.as_secs_f64();
+            nodes.iter().any(|&node| linger.nodes.contains(&node) || is_better(node))
+        });
+        woken.into_iter().for_each(|id| self.change(now, id, JobChange::Linger(None)));
     }
 }

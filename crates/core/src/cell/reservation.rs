@@ -88,14 +88,19 @@ impl Cell {
         moments.get(first).copied().unwrap_or(Time::NEVER)
     }
 
+    /// Whether a job with no time limit, which ran before `owner` first reserved, is in the way of these seats.
+    pub fn is_start_unknown(&self, owner: Bid, seats: &[Seat]) -> bool {
+        let reserved = owner.reservation.as_ref().map_or(u64::MAX, |reservation| reservation.stamp);
+        let is_old_and_endless = |hold: &Hold| hold.until == Time::NEVER && hold.stamp < reserved;
+        seats.iter().any(|seat| !self.seat_has_room(owner, seat, |hold| !is_old_and_endless(hold)))
+    }
+
     fn outlook(&self, owner: Bid, now: Time) -> Outlook {
-        let Some(reservation) = &owner.reservation else { return Outlook::Unknown };
-        let is_old_and_endless = |hold: &Hold| hold.until == Time::NEVER && hold.stamp < reservation.stamp;
-        if reservation.seats.iter().any(|seat| !self.seat_has_room(owner, seat, |hold| !is_old_and_endless(hold))) {
+        if owner.reservation.is_none() || self.is_start_unknown(owner, owner.job.seats()) {
             return Outlook::Unknown;
         }
         let mut start = now;
-        for seat in &reservation.seats {
+        for seat in owner.job.seats() {
             start = start.max(self.seat_clears(owner, seat, now));
             if start == Time::NEVER {
                 return Outlook::Draining;

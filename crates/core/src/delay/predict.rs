@@ -1,6 +1,6 @@
 //! How long a job would take in a place, and how long it would hold up those that run already. In seconds.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -72,6 +72,8 @@ pub struct Predictor<'a> {
     cpu: f64,
     uses_gpus: bool,
     overlaps: RefCell<FxHashMap<(Wire, u64), f64>>,
+    /// By site, without the image and with it.
+    remote_fetches: OnceCell<Vec<[OnceCell<Option<f64>>; 2]>>,
 }
 
 impl<'a> Predictor<'a> {
@@ -85,6 +87,7 @@ impl<'a> Predictor<'a> {
             cpu: spec.shape.groups[0].demand.size.cpu as f64,
             uses_gpus: spec.shape.total().gpu > 0,
             overlaps: RefCell::default(),
+            remote_fetches: OnceCell::new(),
         }
     }
 
@@ -94,15 +97,55 @@ impl<'a> Predictor<'a> {
         speeds.measured.filter(|_| !self.uses_gpus).unwrap_or(speeds.stated)
     }
 
+    pub fn contention(&self, node: NodeId) -> f64 {
+        let speeds = self.cell.network().speeds(node);
+        speeds.measured_contention.filter(|_| !self.uses_gpus).unwrap_or(speeds.contention)
+    }
+
     pub fn lacks_image(&self, node: NodeId) -> bool {
         self.demands.image.is_some_and(|(name, _)| !self.cell.status(node).images.iter().any(|known| known == name))
     }
 
-    /// For one worker, with nothing else going on. No place is quicker than this says.
+    /// For one worker, with nothing else going on.
     pub fn alone(&self, node: NodeId) -> Delays {
         let legs = self.demands.fetches(node, 1, self.lacks_image(node));
         let network = legs.map(|leg| leg.route.rtt + leg.bytes / leg.route.bandwidth).fold(0.0, f64::max);
         Delays { processing: self.demands.seconds / self.speed(node), network, crowding: 0.0 }
+    }
+
+    /// What one worker's fetching costs itself and others, at least. It is worked out once for a whole rack, and is
+    /// `None` where nodes differ by more than their ports.
+    fn remote_fetch(&self, node: NodeId) -> Option<f64> {
+        let (network, pulls_image) = (self.demands.network, self.lacks_image(node));
+        let (site, topology) = (network.stand_in(node)?, &network.topology);
+        let known = self.remote_fetches.get_or_init(|| vec![Default::default(); topology.group_count()]);
+        *known[site.index() - topology.outside().index()][usize::from(pulls_image)].get_or_init(|| {
+            let sources =
+                self.demands.inputs.iter().map(|input| input.0).chain(pulls_image.then_some(network.registry));
+            let is_remote = sources.flat_map(|source| topology.chain(source).sites()).all(|around| around != site);
+            let fetch = is_remote.then(|| self.cross(self.demands.fetches(site, 1, pulls_image), true))?;
+            Some(fetch.seconds + fetch.harm)
+        })
+    }
+
+    /// Whether the total for one worker that starts `after` so long could be below a bound. Each step costs more than
+    /// the one before.
+    pub fn could_beat(&self, node: NodeId, after: f64, bound: f64) -> bool {
+        let processing = self.demands.seconds / self.speed(node);
+        processing < bound && {
+            let fetch = self.remote_fetch(node).unwrap_or_else(|| self.alone(node).network);
+            processing + fetch < bound && {
+                let (processing, harm) = self.compute(node, 1, after);
+                processing + fetch + harm < bound
+            }
+        }
+    }
+
+    /// Near that total, and quicker to find.
+    pub fn estimate(&self, node: NodeId, after: f64) -> f64 {
+        let Some(fetch) = self.remote_fetch(node) else { return self.delays(&[node], after).total() };
+        let (processing, harm) = self.compute(node, 1, after);
+        processing + fetch + harm
     }
 
     /// How much longer a worker is expected to keep its room. One that is overdue is given as long again as it is late.
@@ -147,13 +190,13 @@ impl<'a> Predictor<'a> {
         crossing
     }
 
-    /// For so many workers that begin to compute on a node `after` so long: their time, and the harm to others there.
+    /// For so many workers that start on a node `after` so long: their time, and the harm to others there.
     fn compute(&self, node: NodeId, workers: usize, after: f64) -> (f64, f64) {
-        let (speeds, alone) = (self.cell.network().speeds(node), self.demands.seconds / self.speed(node));
-        if speeds.contention == 0.0 {
+        let (contention, alone) = (self.contention(node), self.demands.seconds / self.speed(node));
+        if contention == 0.0 {
             return (alone, 0.0);
         }
-        let drag = speeds.contention / speeds.cpu;
+        let drag = contention / self.cell.network().speeds(node).cpu;
         let others_pods = self.cell.status(node).outside.as_ref().map_or(0, |outside| outside.size.cpu);
         let (mut beside, mut shared) = ((self.cpu * (workers - 1) as f64 + others_pods as f64) * alone, 0.0);
         for holds in self.cell.holds(node).chunk_by(|a, b| a.job == b.job).filter(|it| it[0].job != self.job.id) {
@@ -171,7 +214,7 @@ impl<'a> Predictor<'a> {
         let fetch = self.cross(legs, true);
         let mut delays = Delays { processing: 0.0, network: fetch.seconds, crowding: fetch.harm };
         for &(node, workers) in tally {
-            let (processing, harm) = self.compute(node, workers, after + fetch.seconds);
+            let (processing, harm) = self.compute(node, workers, after);
             (delays.processing, delays.crowding) = (delays.processing.max(processing), delays.crowding + harm);
         }
         if tally.len() > 1 {

@@ -14,11 +14,11 @@ const USUAL_WORK: Span = Span::secs(600);
 /// Taken of a gang that does not say, so that it is placed close together.
 const USUAL_SYNC: Sync = Sync { bytes: 100_000_000, every: Span::secs(1) };
 
-/// Bytes on their way to a node.
+/// Bytes on their way.
 #[derive(Clone, Copy, Debug)]
 pub struct Leg {
     pub from: Site,
-    pub to: NodeId,
+    pub to: Site,
     pub bytes: f64,
     pub route: Route,
 }
@@ -52,12 +52,18 @@ impl<'a> Demands<'a> {
         }
     }
 
-    pub fn leg(&self, from: Site, to: NodeId, bytes: f64) -> Option<Leg> {
-        Some(Leg { from, to, bytes, route: self.network.route(from, to.into())? })
+    pub fn leg(&self, from: Site, to: impl Into<Site>, bytes: f64) -> Option<Leg> {
+        let to = to.into();
+        Some(Leg { from, to, bytes, route: self.network.route(from, to)? })
     }
 
     /// What so many workers on one node fetch before they compute.
-    pub fn fetches(&self, node: NodeId, workers: usize, pulls_image: bool) -> impl Iterator<Item = Leg> {
+    pub fn fetches(
+        &self,
+        node: impl Into<Site> + Copy,
+        workers: usize,
+        pulls_image: bool,
+    ) -> impl Iterator<Item = Leg> {
         let inputs = self.inputs.iter().map(move |&(site, bytes)| (site, bytes * workers as f64));
         let image = self.image.filter(|_| pulls_image).map(|(_, bytes)| (self.network.registry, bytes));
         inputs.chain(image).filter_map(move |(site, bytes)| self.leg(site, node, bytes))

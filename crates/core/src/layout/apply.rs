@@ -340,7 +340,7 @@ impl Editor<'_> {
         self.layout.registry = spec.registry.clone().or(self.layout.registry.take());
         let topology = Topology::of(&self.layout);
         let mut named = spec.links.iter().flatten().flat_map(|link| [&link.from, &link.to]).chain(&spec.registry);
-        named.try_for_each(|name| topology.check(&self.layout, name))
+        named.try_for_each(|name| topology.check(&self.layout, name, self.layout.nodes().map(|(id, _)| id)))
     }
 
     fn describe_the_rest(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {

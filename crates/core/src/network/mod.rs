@@ -1,4 +1,4 @@
-//! How fast nodes are, and how far apart: as measured, else as the cluster file's `links` say, else by their labels.
+//! How fast nodes are, and how far apart: as measured, else as the cluster file's `links` say, else as guessed.
 //!
 //! Nothing is kept for each pair of nodes. Times are in seconds, and bandwidths in bytes a second.
 
@@ -55,6 +55,7 @@ pub struct Speeds {
     pub measured: Option<f64>,
     /// How much longer a worker takes, as a part of its time alone, for all of the node's CPUs being in others' use.
     pub contention: f64,
+    pub measured_contention: Option<f64>,
     /// In thousandths.
     pub cpu: f64,
 }
@@ -86,6 +87,7 @@ pub struct Network {
     speeds: Vec<Speeds>,
     /// Out and in, by node.
     ports: Vec<[f64; 2]>,
+    stand_ins: Vec<Option<Site>>,
     /// In both orders.
     declared: FxHashMap<(Site, Site), Declared>,
     /// By site: the fastest declared link to another.
@@ -131,6 +133,10 @@ impl Network {
             [fastest.max(USUAL[Level::Node as usize].1); 2]
         };
         self.ports = layout.node_ids().map(port).collect();
+        let stand_in = |own: Site| {
+            Some(self.topology.locality(own)).filter(|&site| site != own && self.fastest_links[own.index()].is_none())
+        };
+        self.stand_ins = layout.node_ids().map(|node| stand_in(node.into())).collect();
     }
 
     fn take_readings(&mut self, readings: &[Reading]) {
@@ -162,6 +168,7 @@ impl Network {
         let stated = layout.nodes.iter().map(|node| &node.machine).map(|machine| Speeds {
             stated: machine.speed.max(1) as f64 / WHOLE as f64,
             measured: None,
+            measured_contention: None,
             contention: machine.contention as f64 / WHOLE as f64,
             cpu: machine.cpu.max(1) as f64,
         });
@@ -171,7 +178,7 @@ impl Network {
         for Processor { node, pace, contention } in processors {
             let speeds = &mut self.speeds[node.index()];
             speeds.measured = Some(pace / paces[paces.len() / 2]);
-            speeds.contention = contention.unwrap_or(speeds.contention);
+            speeds.measured_contention = *contention;
         }
     }
 
@@ -192,25 +199,34 @@ impl Network {
     pub fn route(&self, from: Site, to: Site) -> Option<Route> {
         let (source, target) = (self.topology.node(from), self.topology.node(to));
         let (level, branches) = self.fork(from, to).or(source.is_none().then_some((Level::Node, [None; 2])))?;
-        let mut route = self.measured_route(branches).unwrap_or_else(|| self.declared_route(from, to, level));
+        let branches = branches[0].zip(branches[1]).filter(|_| !self.uplinks.is_empty());
+        // One stream shows nothing of how many the uplink of a rack or a switch would carry.
+        let surveyed = |(rtt, bandwidth), basis| {
+            let link = branches.filter(|_| !matches!(level, Level::Rack | Level::Switch));
+            Route { rtt, bandwidth, basis, link: link.map(|(from, to)| (from, to, bandwidth)) }
+        };
+        let (rtt, bandwidth) = USUAL[level as usize];
+        let guess = branches.and_then(|pair| self.inferred(pair)).map(|figures| surveyed(figures, Basis::Inferred));
+        let guess = guess.unwrap_or(Route { rtt, bandwidth, basis: Basis::Labels, link: None });
+        let mut route = self.declared_route(from, to, guess);
+        if let Some(&Best { rtt: Some(rtt), bandwidth }) = branches.and_then(|pair| self.measured.get(&pair)) {
+            let declared = route.link.filter(|_| route.basis == Basis::Declared);
+            route = surveyed((rtt, bandwidth), Basis::Measured);
+            route.link = declared.map(|(one, other, capacity)| (one, other, capacity.max(bandwidth))).or(route.link);
+        }
         for (side, node) in [source, target].into_iter().enumerate() {
             route.bandwidth = route.bandwidth.min(node.map_or(f64::MAX, |node| self.ports[node.index()][side]));
         }
         Some(route)
     }
 
-    fn measured_route(&self, branches: [Option<Site>; 2]) -> Option<Route> {
-        let (from, to) = (branches[0].filter(|_| !self.uplinks.is_empty())?, branches[1]?);
-        let route = |rtt, bandwidth, basis| Route { rtt, bandwidth, basis, link: Some((from, to, bandwidth)) };
-        if let Some(best) = self.measured.get(&(from, to)) {
-            return Some(route(best.rtt?, best.bandwidth, Basis::Measured));
-        }
+    fn inferred(&self, (from, to): (Site, Site)) -> Option<(f64, f64)> {
         let (out, into) = (self.uplinks[from.index()][0], self.uplinks[to.index()][1]);
-        Some(route(out.rtt?.max(into.rtt?), out.bandwidth.min(into.bandwidth), Basis::Inferred))
+        Some((out.rtt?.max(into.rtt?), out.bandwidth.min(into.bandwidth)))
     }
 
     /// Each figure comes from the link between the smallest sites that states it.
-    fn declared_route(&self, from: Site, to: Site, level: Level) -> Route {
+    fn declared_route(&self, from: Site, to: Site, guess: Route) -> Route {
         let linked = |site| {
             let inside_out = (0..).zip(self.topology.chain(site).sites().rev());
             inside_out.filter(|(_, site)| self.fastest_links[site.index()].is_some())
@@ -228,20 +244,26 @@ impl Network {
                 }
             }
         }
-        let (usual, rtt, link) = (USUAL[level as usize], rtt.1, bandwidth.1);
+        let (rtt, link) = (rtt.1, bandwidth.1);
         Route {
-            rtt: rtt.unwrap_or(usual.0),
-            bandwidth: link.map_or(usual.1, |(.., bandwidth)| bandwidth),
-            basis: if rtt.is_some() || link.is_some() { Basis::Declared } else { Basis::Labels },
+            rtt: rtt.unwrap_or(guess.rtt),
+            bandwidth: link.map_or(guess.bandwidth, |(.., bandwidth)| bandwidth),
+            basis: if rtt.is_some() || link.is_some() { Basis::Declared } else { guess.basis },
             // The inside of a site is a switch, where only ports are shared.
-            link: link.filter(|(one, other, _)| one != other),
+            link: link.map_or(guess.link, |link| (link.0 != link.1).then_some(link)),
         }
     }
 
+    /// The site that can stand for a node in all routes from outside it, but for the node's own port.
+    pub fn stand_in(&self, node: NodeId) -> Option<Site> {
+        self.stand_ins[node.index()]
+    }
+
     /// What a transfer takes a share of, each with its capacity.
-    pub fn wires(&self, from: Site, to: NodeId, route: &Route) -> impl Iterator<Item = (Wire, f64)> + use<> {
+    pub fn wires(&self, from: Site, to: Site, route: &Route) -> impl Iterator<Item = (Wire, f64)> + use<> {
         let out = self.topology.node(from).map(|node| (Wire::Out(node), self.ports[node.index()][0]));
+        let into = self.topology.node(to).map(|node| (Wire::In(node), self.ports[node.index()][1]));
         let link = route.link.map(|(one, other, capacity)| (Wire::Between(one, other), capacity));
-        [out, link, Some((Wire::In(to), self.ports[to.index()][1]))].into_iter().flatten()
+        [out, link, into].into_iter().flatten()
     }
 }

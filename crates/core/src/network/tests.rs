@@ -59,9 +59,9 @@ fn each_figure_comes_from_the_narrowest_link_that_states_it_and_else_from_labels
 #[test]
 fn a_name_that_two_racks_have_must_be_given_with_its_path() {
     let layout = layout(NODES, &[]);
-    let check = |name| Topology::of(&layout).check(&layout, name).map_err(|refusal| refusal.message);
+    let check = |name| Topology::of(&layout).check(&layout, name, layout.node_ids()).map_err(|refusal| refusal.message);
     assert_eq!([check("rack=2"), check("rack=y/1"), check("Zone = x")], [Ok(()), Ok(()), Ok(())]);
-    assert_eq!(check("rack=1").unwrap_err(), "`rack=1` names several sites; write `rack=x/1` or `rack=y/1`");
+    assert_eq!(check("rack=1").unwrap_err(), "`rack=1` names several sites; add the labels above it, as in `rack=x/1`");
     assert!(check("shelf=1").unwrap_err().contains("is not a site"));
 }
 

@@ -1,5 +1,6 @@
 //! The tree that labels describe: regions, zones, switches, racks and nodes, each of which is a *site*.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -8,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::layout::{Layout, Machine};
 use crate::refusal::{keyword, quoted};
-use crate::units::listing;
 use crate::{NodeId, Refusal, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -182,6 +182,11 @@ impl Topology {
         self.chains.len()
     }
 
+    /// Of the sites that are not nodes. `outside` is the first.
+    pub fn group_count(&self) -> usize {
+        self.names.len()
+    }
+
     /// Far from everything.
     pub fn outside(&self) -> Site {
         Site((self.chains.len() - self.names.len()) as u32)
@@ -216,20 +221,38 @@ impl Topology {
         if let &[site] = self.lookup(name) { Some(site) } else { None }
     }
 
-    /// Why a name leads to no one site.
-    pub fn check(&self, layout: &Layout, name: &str) -> Result<(), Refusal> {
-        match self.lookup(name) {
-            [_] => Ok(()),
-            [] if !name.contains('=') => layout.node_named(name).map(drop),
+    /// Why a name leads to no one site. It offers only the sites that hold one of the `known` nodes.
+    pub fn check(&self, layout: &Layout, name: &str, known: impl Iterator<Item = NodeId>) -> Result<(), Refusal> {
+        let found = self.lookup(name);
+        if found.len() == 1 {
+            return Ok(());
+        }
+        let known: BTreeSet<Site> = known.flat_map(|node| self.chain(node).sites()).collect();
+        let names = |of_nodes| {
+            known
+                .iter()
+                .filter(move |&&site| self.node(site).is_some() == of_nodes)
+                .map(|&site| self.name(layout, site))
+        };
+        match found {
+            [] if !name.contains('=') => Err(Refusal::unknown("node", name, names(true))),
             [] if group_name(name).is_none() => refuse!(
                 Invalid,
                 "{} is not a site; write a node's name, or rack=NAME, switch=NAME, zone=NAME or region=NAME",
                 quoted(name)
             ),
-            [] => Err(Refusal::unknown("site", name, self.names[1..].iter().map(String::as_str))),
+            [] => Err(Refusal::unknown("site", name, names(false))),
             several => {
-                let paths = several.iter().map(|&site| quoted(self.name(layout, site)));
-                refuse!(Invalid, "{} names several sites; write {}", quoted(name), listing(paths, "or"))
+                let example = several
+                    .iter()
+                    .find(|site| known.contains(site))
+                    .map_or("rack=ZONE/RACK", |&site| self.name(layout, site));
+                refuse!(
+                    Invalid,
+                    "{} names several sites; add the labels above it, as in {}",
+                    quoted(name),
+                    quoted(example)
+                )
             }
         }
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::weigher::{Podium, choice};
 use super::{Alpha, Inquiry, Weigher};
 use crate::NodeId;
@@ -21,6 +23,8 @@ pub struct Dacs {
     alpha: Alpha,
     /// For `auto`, by whether the job has GPUs.
     derived: [Option<(Arc<Network>, f64)>; 2],
+    /// For the gang in hand, by node: how many of its workers have been counted, and the longest round trip to them.
+    farthest: FxHashMap<NodeId, (usize, f64)>,
 }
 
 /// The standard deviation over the mean.
@@ -43,17 +47,15 @@ fn derive_alpha(Inquiry { question, predictor, .. }: Inquiry) -> f64 {
     if speeds + links < 1e-6 { 0.5 } else { (speeds / (speeds + links)).clamp(0.1, 0.9) }
 }
 
-fn delays(inquiry: &Inquiry, node: NodeId, class: &Class) -> Delays {
+fn delays(inquiry: &Inquiry, node: NodeId, class: &Class, to_peers: f64) -> Delays {
     let (predictor, demands) = (inquiry.predictor, &inquiry.predictor.demands);
     let alone = predictor.alone(node);
     let is_local = !demands.inputs.is_empty() && demands.inputs.iter().all(|&(site, _)| site == node.into());
-    let peers = inquiry.placed.chunk_by(|a, b| a.node == b.node).map(|same| same[0].node);
-    let routes = peers.filter_map(|peer| demands.network.route(peer.into(), node.into()));
-    let network = routes.map(|route| route.rtt).fold(0.0, f64::max) + if is_local { 0.0 } else { alone.network };
+    let network = to_peers + if is_local { 0.0 } else { alone.network };
 
     let all = inquiry.question.capacity.room(node).unwrap_or(&class.room).cpu;
     let in_use = all.saturating_sub(class.room.cpu) as f64 / all.max(1) as f64;
-    let contention = Some(demands.network.speeds(node).contention).filter(|&known| known > 0.0);
+    let contention = Some(predictor.contention(node)).filter(|&known| known > 0.0);
     // Halved, as the two delays are in their mean at the usual alpha.
     let crowding = alone.processing * contention.unwrap_or(USUAL_CONTENTION) * in_use / 2.0;
     Delays { processing: alone.processing, network, crowding }
@@ -61,7 +63,18 @@ fn delays(inquiry: &Inquiry, node: NodeId, class: &Class) -> Delays {
 
 impl Dacs {
     pub fn new(alpha: Alpha) -> Dacs {
-        Dacs { alpha, derived: [None, None] }
+        Dacs { alpha, derived: [None, None], farthest: FxHashMap::default() }
+    }
+
+    fn longest_round_trip(&mut self, Inquiry { predictor, placed, .. }: Inquiry, node: NodeId) -> f64 {
+        if placed.is_empty() {
+            return 0.0;
+        }
+        let (counted, longest) = self.farthest.entry(node).or_default();
+        let routes =
+            placed[*counted..].iter().filter_map(|peer| predictor.demands.network.route(peer.node.into(), node.into()));
+        (*longest, *counted) = (routes.map(|route| route.rtt).fold(*longest, f64::max), placed.len());
+        *longest
     }
 
     fn alpha(&mut self, inquiry: Inquiry) -> f64 {
@@ -78,8 +91,11 @@ impl Dacs {
 impl Weigher for Dacs {
     fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
         let alpha = self.alpha(inquiry);
+        if inquiry.placed.is_empty() {
+            self.farthest.clear();
+        }
         let weigh = |(node, class)| {
-            let delays = delays(&inquiry, node, class);
+            let delays = delays(&inquiry, node, class, self.longest_round_trip(inquiry, node));
             (alpha * delays.processing + (1.0 - alpha) * delays.network + delays.crowding, node, class, delays)
         };
         let weighed: Vec<_> = inquiry.nodes().map(weigh).collect();

@@ -13,7 +13,7 @@ impl Weigher for Nas {
             let leg = demands.inputs.first().and_then(|&(site, bytes)| demands.leg(site, node, bytes));
             // Other transfers would at least halve its rate.
             let is_crowded = leg.is_some_and(|leg| {
-                let mut wires = demands.network.wires(leg.from, node, &leg.route);
+                let mut wires = demands.network.wires(leg.from, leg.to, &leg.route);
                 wires.any(|wire| {
                     (leg.bytes + predictor.overlap(wire, leg.bytes)) / wire.1 >= 2.0 * leg.bytes / leg.route.bandwidth
                 })

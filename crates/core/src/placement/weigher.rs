@@ -36,12 +36,13 @@ impl<K: PartialOrd + Copy, T> Podium<K, T> {
         Podium(Vec::new())
     }
 
-    pub fn would_take(&self, key: K) -> bool {
-        self.0.get(PLACES_KEPT - 1).is_none_or(|(last, _)| key < *last)
+    /// The key to beat, once it is full.
+    pub fn bound(&self) -> Option<K> {
+        self.0.get(PLACES_KEPT - 1).map(|&(last, _)| last)
     }
 
     pub fn offer(&mut self, key: K, entry: T) {
-        if self.would_take(key) {
+        if self.bound().is_none_or(|bound| key < bound) {
             self.0.insert(self.0.partition_point(|(other, _)| *other <= key), (key, entry));
             self.0.truncate(PLACES_KEPT);
         }

@@ -91,9 +91,9 @@ impl Planner {
                 self.amend(committer, id, Action::DropClaim, now);
             }
             let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
-            if !job.seats().iter().all(|seat| cell.seat_is_usable(job, seat))
-                && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible
-            {
+            let are_sound = job.seats().iter().all(|seat| cell.seat_is_usable(job, seat))
+                && cell.network().is_one_domain(&job.spec.shape, job.seats().iter().map(|seat| seat.node));
+            if !are_sound && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible {
                 self.amend(committer, id, Action::DropSeats, now);
             }
         }

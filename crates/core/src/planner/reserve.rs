@@ -65,8 +65,11 @@ impl Planner {
             None => Some(network.topology.outside()),
         };
         kept.retain(|seat| network.domain(shape, seat.node) == own);
-        let completed = own.and_then(|domain| self.complete_seats(cell, job, domain, kept, now));
-        let mut seats = completed.or_else(|| shape.within.and_then(|_| self.seats_in_best_domain(cell, job, now)))?;
+        let mut seats = own.and_then(|domain| self.complete_seats(cell, job, domain, kept, now));
+        if shape.within.is_some() {
+            seats = self.seats_in_best_domain(cell, job, seats, now);
+        }
+        let mut seats = seats?;
         self.exchange(cell, job, &mut seats, now);
         seats.sort_by_key(|seat| seat.node);
         (seats != old).then_some(seats)
@@ -86,16 +89,28 @@ impl Planner {
         Some(seats)
     }
 
-    /// That whose worst seat is best.
-    fn seats_in_best_domain(&mut self, cell: &Cell, job: Bid, now: Time) -> Option<Vec<Seat>> {
+    /// Seats that it has already give way only to a domain that has some room now and a start that is surer or sooner,
+    /// so it cannot go round for ever.
+    fn seats_in_best_domain(&mut self, cell: &Cell, job: Bid, own: Option<Vec<Seat>>, now: Time) -> Option<Vec<Seat>> {
         let (network, shape) = (cell.network(), &job.spec.shape);
         let allowed = cell.layout().selected_by(shape);
-        let mut domains = network.domains_with_room(&cell.queue(job.queue).available, shape, &allowed);
         let soon = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
+        let mut domains = match own {
+            Some(_) => network.slots_by_domain(soon, shape, &allowed).into_keys().collect(),
+            None => network.domains_with_room(&cell.queue(job.queue).available, shape, &allowed),
+        };
         network.keep_roomiest(&mut domains, soon, shape, &allowed);
+        let worst = |seats: &Vec<Seat>| {
+            let ranks = seats.iter().map(|seat| rank(cell, seat.node, cell.seat_clears(job, seat, now)));
+            (cell.is_start_unknown(job, seats), ranks.max())
+        };
+        let prospect = |seats: &Vec<Seat>| {
+            let (is_unknown, rank) = worst(seats);
+            (is_unknown, rank.map(|(clears, ..)| clears))
+        };
         let choices = domains.into_iter().filter_map(|domain| self.complete_seats(cell, job, domain, Vec::new(), now));
-        choices
-            .min_by_key(|seats| seats.iter().map(|seat| rank(cell, seat.node, cell.seat_clears(job, seat, now))).max())
+        let best = choices.min_by_key(worst);
+        own.into_iter().chain(best).min_by_key(prospect)
     }
 
     /// Seats the workers of one group that have no seat yet.

@@ -44,16 +44,18 @@ impl Scheduler {
             false => !matches!(end, WorkerEnd::Exited { code: 0, .. }),
         };
         self.cell.change(now, id, JobChange::Worker(worker.worker, Phase::Ended(end)));
-        if self.cell[id].live_workers().next().is_some() {
+        let (job, is_last) = (&self.cell[id], self.cell[id].live_workers().next().is_none());
+        if self.cell.has_lingerers() && (is_last || job.is_outside()) {
+            let workers = job.attempt().into_iter().flat_map(|attempt| &attempt.workers);
+            let nodes: Vec<_> = workers.map(|worker| worker.spot.node).collect();
+            self.cell.wake_lingerers(now, &nodes);
+        }
+        if !is_last {
             if stops_the_rest {
                 self.cell.stop(now, id, StopCause::Worker(worker.worker));
             }
             return;
         }
-        let workers = self.cell[id].attempt().into_iter().flat_map(|attempt| &attempt.workers);
-        let nodes =
-            workers.map(|worker| worker.spot.node).filter(|&node| self.cell.lingering_for(node).next().is_some());
-        nodes.collect::<Vec<_>>().into_iter().for_each(|node| self.cell.wake_lingerers(now, node));
         match judge(&self.cell[id], at.min(now), now) {
             (verdict, Fate::Requeue { strikes, not_before }) => {
                 self.cell.change(now, id, JobChange::Requeue { verdict, strikes, not_before });

@@ -20,8 +20,12 @@ impl Scheduler {
             if status.down_since.is_none() {
                 self.node_deadlines.retain(|&(_, other)| other != node);
             }
+            let has_come_or_gone = status.takes_work() != self.cell.status(node).takes_work();
             self.cell.apply(now, Change::Node(node, status));
             self.watch(node);
+            if has_come_or_gone {
+                self.cell.wake_lingerers(now, &[node]);
+            }
         }
     }
 
@@ -59,7 +63,9 @@ impl Scheduler {
             return;
         };
         self.update_node(now, attempt.workers[worker.worker as usize].spot.node, |status| {
-            if !status.images.contains(&image) {
+            // Each change is stored, so one that is among the newer half keeps its place.
+            if status.images.iter().rev().take(IMAGES_KEPT / 2).all(|known| *known != image) {
+                status.images.retain(|known| *known != image);
                 status.images.drain(..status.images.len().saturating_sub(IMAGES_KEPT - 1));
                 status.images.push(image);
             }

@@ -101,6 +101,7 @@ impl Scheduler {
         let changes = [
             (job.claim.is_some() && !(in_line && has_queues && may_stand)).then_some(JobChange::Claim(None)),
             (job.reservation.is_some() && !in_line).then_some(JobChange::Reserve(None)),
+            job.linger.as_ref().map(|_| JobChange::Linger(None)),
             (priority != job.priority).then_some(JobChange::Prioritise(priority)),
         ];
         changes.into_iter().flatten().map(|change| (job.id, change))

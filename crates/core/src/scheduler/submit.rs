@@ -88,7 +88,7 @@ impl Scheduler {
         }
         // Elsewhere they only describe the job, and may name anything.
         for (at, _) in request.work.inputs.iter().filter(|_| layout.weighs_nodes(queue)) {
-            let known = self.cell.network().topology.check(layout, at);
+            let known = self.cell.network().topology.check(layout, at, layout.parts(queue).map(|(node, _)| node));
             known.map_err(|refusal| Refusal::invalid(format!("`inputs`: {refusal}")))?;
         }
         if self.cell.feasibility(queue, &shape) == Feasibility::NeverFits {

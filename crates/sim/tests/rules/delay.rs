@@ -154,6 +154,8 @@ fn nobody_is_evicted_to_cut_a_delay() {
 
 #[test]
 fn inputs_at_an_unknown_site_are_refused_only_where_they_would_count() {
+    let mut run = lab(UNEQUAL, "delay, nodes: [mid]").job("it", 0, 1, "inputs: [{at: slwo, size: 1}]").run();
+    assert!(run.reason("it").message.ends_with("use `mid`"), "other teams' nodes are not offered");
     let keys = "inputs: [{at: slwo, size: 1}]";
     lab(UNEQUAL, "delay").job("it", 0, 1, keys).run().assert_refused("it", &["`inputs`", "did you mean `slow`"]);
     assert_eq!(lab(UNEQUAL, "pack").job("it", 0, 1, keys).run().state("it"), "succeeded");
@@ -180,15 +182,34 @@ fn a_patient_job_waits_for_a_better_place_and_blocks_nobody() {
 
 #[test]
 fn patience_is_bounded_and_is_not_spent_in_vain() {
-    for (seconds, keys, start) in [
-        (LONG, "patience: 2m", 130),
-        (LONG, "patience: 2m, max_wait: 100s", 60),
-        (80, "patience: 30s", 10),
-        (80, "", 10),
-    ] {
+    for (seconds, keys, start) in
+        [(LONG, "patience: 2m", 130), (80, "patience: 2m, max_wait: 1h", 10), (80, "patience: 30s", 10), (80, "", 10)]
+    {
         let mut run = behind_first(seconds, keys).run();
         assert_eq!((run.start("it"), run.node("it")), (start, "mid".into()), "{keys}");
     }
+}
+
+#[test]
+fn a_patient_job_looks_again_when_its_prospects_change() {
+    let patient = || behind_first(LONG, "patience: 5m");
+    assert_eq!(patient().event(20, "node_down: fast").run_to(30).start("it"), 20);
+    assert_eq!(patient().edit(20, "placement: pack").run().start("it"), 20);
+    let twins = lab("nodes: [{name: fast, count: 2, cpus: 1, speed: 2}, {name: slow}]", "delay, patience: 1h");
+    let twins = twins.job("known", 0, 100, "expected_duration: 100s").job("unknown", 0, 40, "expected_duration: 1d");
+    assert_eq!(twins.job("it", 1, 9, "").run().start("it"), 20);
+}
+
+#[test]
+fn no_place_is_passed_up_to_a_job_that_might_then_be_evicted() {
+    let start = |priority: &str| {
+        let waits = format!("cpus: 4, priority: {priority}, node_selector: {{is: fast}}, max_wait: 1h");
+        let cluster = UNEQUAL.replace("speed: 2", "speed: 2, labels: {is: fast}");
+        let lab =
+            lab(&cluster, "delay").job("first", 0, 100, "cpus: 4, expected_duration: 100s").job("other", 1, 0, &waits);
+        lab.job("it", 10, 9, "cpus: 4, patience: 2m").run().start("it")
+    };
+    assert_eq!([start("low"), start("medium")], [10, 50]);
 }
 
 #[test]

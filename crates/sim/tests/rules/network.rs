@@ -50,6 +50,13 @@ fn a_transfer_held_back_elsewhere_leaves_the_rest_of_a_port_to_others() {
 }
 
 #[test]
+fn a_link_stays_shared_when_a_node_joins() {
+    let keys = on("b1", "inputs: [{at: a1, size: 1GB}]");
+    let lab = Lab::of(SITES).job("first", 0, 0, &keys).event(1, "apply: {nodes: [{name: more}]}");
+    assert_eq!(times(&mut lab.job("second", 2, 0, &keys).run(), "second")[2], 20.0);
+}
+
+#[test]
 fn a_node_pulls_an_image_once() {
     let keys = on("b1", "image: app, image_size: 2GB");
     let mut run = Lab::of(SITES).job("first", 0, 5, &keys).job("second", 100, 5, &keys).run();

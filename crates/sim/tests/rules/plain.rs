@@ -64,7 +64,7 @@ fn check_least_delay(cell: &Cell, bid: Bid, placement: &Placement, now: Time) {
     };
     let cost = |node| predictor.delays(&[node], 0.0).total();
     assert!(
-        cell.layout().node_ids().filter(has_room).all(|node| cost(node) >= cost(spot.node)),
+        cell.layout().node_ids().filter(has_room).all(|node| cost(node) >= cost(spot.node) * (1.0 - 1e-9)),
         "{:?} had a better node",
         bid.id
     );

@@ -58,3 +58,23 @@ fn it_evicts_in_the_rack_where_least_is_lost() {
         .run();
     assert_eq!((run.victims(), nodes(&mut run, "gang")), (vec!["young".to_owned()], "b1 b2".into()));
 }
+
+#[test]
+fn it_leaves_a_rack_that_an_endless_job_holds_for_one_that_turns_over() {
+    let busy = [("b1", 100), ("b2", 150), ("c1", LONG), ("a1", LONG), ("a2", LONG)].into_iter().zip(0..);
+    let lab = busy.fold(racks("pack"), |lab, ((node, seconds), at)| lab.job(node, at, seconds, &on(node, "")));
+    assert_eq!(lab.job("gang", 9, 9, GANG).jobs("small", 30, (10, 0), 100, "gpus: 8").run().start("gang"), 200);
+}
+
+#[test]
+fn it_gives_up_its_seats_when_new_labels_leave_no_rack_for_it() {
+    let moved = |name: &str| format!("{{name: {name}, gpus: 8, labels: {{rack: {name}, is: {name}}}}}");
+    let mut run = racks("pack")
+        .job("a", 0, 100, &on("a1", "time_limit: 100"))
+        .job("b", 0, 500, &on("b1", "time_limit: 500"))
+        .job("gang", 1, 9, GANG)
+        .event(2, &format!("apply: {{nodes: [{}, {}]}}", moved("a2"), moved("b2")))
+        .job("later", 3, 9, &on("a2", ""))
+        .run();
+    assert_eq!((run.code("gang"), run.start("later")), ("never_fits".into(), 3));
+}

@@ -43,10 +43,9 @@ spec:
             - allot
             - probe
             - --node=$(NODE)
-            - --listen=0.0.0.0:7701
             - --advertise=$(POD_IP)
-            - --every={{ $probe.every }}
-            - --most-bytes={{ $probe.mostBytes }}
+            - --every={{ $probe.every | default "1h" }}
+            - --most-bytes={{ $probe.mostBytes | default "32Mi" }}
           env:
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}

@@ -11,32 +11,31 @@ const WARM_UP: Duration = Duration::from_millis(150);
 /// Less than this is noise.
 const LEAST_CONTENTION: f64 = 0.05;
 
-/// Rounds a second. A round is arithmetic on a table that outgrows the nearest cache.
-fn spin(table: &mut [u64], lasts: Duration) -> f64 {
-    let (began, mut rounds, mut state) = (Instant::now(), 0u32, 1u64);
-    while began.elapsed() < lasts {
+/// Counts the rounds that end in each window. A round is arithmetic on a table that outgrows the nearest cache.
+fn spin(began: Instant) -> [u64; WINDOWS] {
+    let (mut table, mut state, mut rounds) = (vec![0u64; 1 << 14], 1u64, [0; WINDOWS]);
+    loop {
         for _ in 0..4096 {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            table[(state >> 48) as usize % table.len()] ^= state;
+            table[(state >> 50) as usize] ^= state;
         }
-        black_box(&mut *table);
-        rounds += 1;
+        black_box(&mut table);
+        if let Some(since) = began.elapsed().checked_sub(WARM_UP) {
+            let Some(count) = rounds.get_mut(since.div_duration_f64(WINDOW) as usize) else { return rounds };
+            *count += 1;
+        }
     }
-    f64::from(rounds) / began.elapsed().as_secs_f64()
 }
 
-/// Of each of so many threads, in the window that others disturbed least.
+/// The rounds a second of each of so many threads, in the window that others disturbed least.
 pub fn pace(threads: usize) -> f64 {
-    let windows = || {
-        let mut table = vec![0; 1 << 14];
-        spin(&mut table, WARM_UP);
-        [(); WINDOWS].map(|()| spin(&mut table, WINDOW))
-    };
-    let all: Vec<[f64; WINDOWS]> = std::thread::scope(|scope| {
-        let running: Vec<_> = (0..threads).map(|_| scope.spawn(windows)).collect();
+    let began = Instant::now();
+    let all: Vec<[u64; WINDOWS]> = std::thread::scope(|scope| {
+        let running: Vec<_> = (0..threads).map(|_| scope.spawn(|| spin(began))).collect();
         running.into_iter().filter_map(|thread| thread.join().ok()).collect()
     });
-    (0..WINDOWS).map(|window| all.iter().map(|it| it[window]).sum::<f64>() / threads as f64).fold(0.0, f64::max)
+    let best = (0..WINDOWS).map(|window| all.iter().map(|rounds| rounds[window]).sum()).fold(1, u64::max);
+    best as f64 / threads as f64 / WINDOW.as_secs_f64()
 }
 
 /// How much longer a thread takes for all the other CPUs being busy.

@@ -4,7 +4,7 @@ mod cpu;
 mod wire;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +23,7 @@ use crate::connect::Source;
 use crate::output;
 use crate::signals::Interrupts;
 
+const PORT: u16 = 7701;
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -30,9 +31,9 @@ pub struct Args {
     /// The node that this runs on
     #[arg(long, value_name = "NAME")]
     node: String,
-    /// Where it answers other probes. Port 0 picks a free one
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:7701")]
-    listen: SocketAddr,
+    /// Where it answers other probes. Port 0 picks a free one [default: port 7701 of --advertise, or of 127.0.0.1]
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
     /// The IP address by which they reach it [default: that of --listen]
     #[arg(long, value_name = "IP")]
     advertise: Option<IpAddr>,
@@ -124,7 +125,8 @@ async fn keep_reporting(client: Client, args: &Args, address: SocketAddr, token:
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let ip = args.advertise.unwrap_or(args.listen.ip());
+    let listen = args.listen.unwrap_or(SocketAddr::new(args.advertise.unwrap_or(Ipv4Addr::LOCALHOST.into()), PORT));
+    let ip = args.advertise.unwrap_or(listen.ip());
     ensure!(!ip.is_unspecified(), "other probes cannot reach {ip}; give this node's own address as --advertise");
     ensure!(network::EVERY.contains(&args.every.0.as_secs_f64()), "--every is {}; give 1s to 30d", args.every);
     ensure!(
@@ -134,9 +136,8 @@ pub async fn run(args: Args) -> Result<()> {
     );
     let source = Source::from_environment()?;
     let token: Arc<str> = source.locate(0)?.1.context("a probe needs a token; set ALLOT_TOKEN")?.into();
-    let listener = TcpListener::bind(args.listen).await;
-    let listener =
-        listener.with_context(|| format!("cannot listen on `{}`; choose another --listen address", args.listen))?;
+    let listener = TcpListener::bind(listen).await;
+    let listener = listener.with_context(|| format!("cannot listen on `{listen}`; choose another --listen address"))?;
     let (address, mut interrupts) = (SocketAddr::new(ip, listener.local_addr()?.port()), Interrupts::catch()?);
     output::note(&format!("probing for node `{}`, at {address}", args.node));
     tokio::spawn(wire::keep_answering(listener, token.clone()));

@@ -13,8 +13,9 @@ use crate::placement::weigher::Podium;
 
 /// How many racks, switches and so on are tried, for each level.
 const SITES_TRIED: usize = 8;
-/// How many sets are grown along links, and from how many of the nodes nearest to the first.
+/// How many sets are grown along links, among how many of the best nodes, and of those how many nearest to the first.
 const SEEDS: usize = 4;
+const GROWN_AMONG: usize = 256;
 const POOL: usize = 48;
 
 /// An opening, and what one worker would take there.
@@ -22,6 +23,7 @@ const POOL: usize = 48;
 struct Rated {
     opening: Opening,
     time: f64,
+    locality: Site,
 }
 
 /// Takes from each in turn until there is room for all.
@@ -105,16 +107,17 @@ pub(super) fn rank(inquiry: &Inquiry, openings: Vec<Opening>) -> Vec<(f64, Choic
     let (predictor, topology) = (inquiry.predictor, &inquiry.predictor.demands.network.topology);
     let rate = |opening: Opening| Rated {
         opening,
-        time: opening.ready + predictor.delays(&[opening.node], opening.ready).total(),
+        time: opening.ready + predictor.estimate(opening.node, opening.ready),
+        locality: topology.locality(opening.node.into()),
     };
     let mut rated: Vec<Rated> = openings.into_iter().map(rate).collect();
-    rated.sort_unstable_by(|a, b| {
-        let neighbourly = |it: &Rated| (Reverse(it.opening.workers), topology.chain(it.opening.node));
-        a.time.total_cmp(&b.time).then_with(|| neighbourly(a).cmp(&neighbourly(b)))
-    });
+    // The bits of positive floats sort as the floats do.
+    rated.sort_unstable_by_key(|it| (it.time.to_bits(), Reverse(it.opening.workers), it.locality, it.opening.node));
     let mut sets = Vec::new();
     by_labels(inquiry, &rated, &mut sets);
-    sets.extend(rated.iter().take(SEEDS).filter_map(|&seed| grown(inquiry, &rated, seed)));
+    sets.extend(
+        rated.iter().take(SEEDS).filter_map(|&seed| grown(inquiry, &rated[..rated.len().min(GROWN_AMONG)], seed)),
+    );
 
     let (mut podium, mut tried) = (Podium::new(), Vec::new());
     for mut set in sets {

@@ -3,10 +3,14 @@
 mod gang;
 mod patience;
 
-use super::weigher::Podium;
+use super::weigher::{Podium, choice};
 use super::{Inquiry, Weigher};
 use crate::delay::{Choice, Linger};
+use crate::index::Class;
 use crate::{NodeId, Span};
+
+/// Sums that differ by less than this part are equal, but for the order in which they were added.
+const ROUNDING: f64 = 1e-12;
 
 pub struct Delay;
 
@@ -22,19 +26,14 @@ struct Opening {
 fn rank_singly(inquiry: &Inquiry, openings: impl Iterator<Item = (NodeId, f64)>) -> Vec<(f64, Choice)> {
     let (predictor, mut podium) = (inquiry.predictor, Podium::new());
     for (node, ready) in openings {
-        // Each test costs more than the one before, and few nodes pass them all.
-        if podium.would_take(ready + predictor.demands.seconds / predictor.speed(node))
-            && podium.would_take(ready + predictor.alone(node).own())
-            && (inquiry.question.allowed)(node)
-        {
+        let could_place =
+            podium.bound().is_none_or(|bound| predictor.could_beat(node, ready, bound * (1.0 - ROUNDING) - ready));
+        if could_place && (inquiry.question.allowed)(node) {
             let delays = predictor.delays(&[node], ready);
-            podium.offer(ready + delays.total(), (node, ready, delays));
+            podium.offer(ready + delays.total(), (ready, choice(node, delays, Some(ready + delays.total()))));
         }
     }
-    let place = |(node, ready, delays): (_, f64, crate::delay::Delays)| {
-        (ready, super::weigher::choice(node, delays, Some(ready + delays.total())))
-    };
-    podium.entries().map(place).collect()
+    podium.entries().collect()
 }
 
 impl Weigher for Delay {
@@ -42,7 +41,7 @@ impl Weigher for Delay {
         let (demand, workers) = (inquiry.question.demand, inquiry.question.shape.workers());
         let mut places = Vec::new();
         if workers > 1 && inquiry.placed.is_empty() {
-            let opening = |(node, class): (_, &crate::index::Class)| Opening {
+            let opening = |(node, class): (_, &Class)| Opening {
                 node,
                 workers: class.room.slots(demand).min(workers),
                 ready: 0.0,

@@ -2,6 +2,7 @@
 
 use super::{Opening, gang, rank_singly};
 use crate::delay::{Choice, Linger};
+use crate::index::Class;
 use crate::placement::{Inquiry, Question};
 use crate::resources::Resources;
 use crate::{NodeId, Span};
@@ -42,14 +43,19 @@ fn opening(inquiry: &Inquiry, node: NodeId, all: Resources, within: f64) -> Opti
 pub(super) fn better_later(inquiry: &Inquiry, best: &Choice, patience: Span) -> Option<Linger> {
     let (Question { shape, demand, allowed, .. }, predictor) = (inquiry.question, inquiry.predictor);
     let to_beat = best.delays.total() * (1.0 - MARGIN);
-    let nodes = predictor.cell.queue(predictor.job.queue).available.fitting_nodes(shape, demand, &|_, _| true);
-    let openings = nodes.filter_map(|(node, class)| {
-        let slack = Some(to_beat - predictor.alone(node).own()).filter(|&slack| slack > 0.0 && allowed(node))?;
-        opening(inquiry, node, class.room.size(), slack.min(patience.as_secs_f64()))
-    });
+    let nodes = || predictor.cell.queue(predictor.job.queue).available.fitting_nodes(shape, demand, &|_, _| true);
+    let within = to_beat.min(patience.as_secs_f64());
+    let opening = |(node, class): (NodeId, &Class)| {
+        (predictor.could_beat(node, within, to_beat) && allowed(node))
+            .then(|| opening(inquiry, node, class.room.size(), within))?
+    };
+    let clears =
+        |(node, _): &(NodeId, _)| predictor.cell.holds(*node).iter().any(|hold| predictor.time_left(hold) <= within);
+    let mut later = nodes().filter(clears).filter_map(opening).filter(|opening| opening.ready > 0.0).peekable();
+    later.peek()?;
     let places = match shape.workers() {
-        1 => rank_singly(inquiry, openings.map(|opening| (opening.node, opening.ready))),
-        _ => gang::rank(inquiry, openings.collect()),
+        1 => rank_singly(inquiry, later.map(|opening| (opening.node, opening.ready))),
+        _ => gang::rank(inquiry, nodes().filter_map(opening).collect()),
     };
     let (ready, Choice { mut nodes, delays, .. }) = places.into_iter().next()?;
     let gain = best.delays.total() - ready - delays.total();
