@@ -79,13 +79,16 @@ class Client:
             "priority": priority,
             **keys,
         }
+        return self._submit(job, uuid.uuid4().hex)
+
+    def _submit(self, job: dict[str, object], once: str) -> Job:
         for key in ("after", "after_any"):
-            if isinstance(others := keys.get(key), list | tuple):
+            if isinstance(others := job.get(key), list | tuple):
                 job[key] = [_id(other) for other in others]
             elif others is not None:
                 job[key] = _id(others)
-        once = {"Idempotency-Key": uuid.uuid4().hex}
-        with self._transport.open("POST", "jobs", body=job, headers=once) as response:
+        headers = {"Idempotency-Key": once}
+        with self._transport.open("POST", "jobs", body=job, headers=headers) as response:
             return _job(json.load(response))
 
     def status(self, job: Job | str | int) -> Job:

@@ -6,7 +6,7 @@ use allot_core::cell::Cell;
 use allot_core::layout::{Layout, QueueKind, Workspace};
 use allot_core::resources::Resources;
 use allot_core::units::{WHOLE, decimal};
-use allot_core::{AllocationId, NodeId, QueueId, Span, Time};
+use allot_core::{AllocationId, NodeId, QueueId, Span, Time, placement};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -80,6 +80,9 @@ pub struct QueueStatus {
     /// Where `dacs` has been given one: a number, or `auto`.
     #[serde(default)]
     pub alpha: Option<String>,
+    /// Where `flow` has been given one.
+    #[serde(default)]
+    pub budget: Option<String>,
     /// In seconds.
     #[serde(default)]
     pub patience: f64,
@@ -110,7 +113,8 @@ impl QueueStatus {
                 hold.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).map(|_| f64::from(hold.demand.share()))
             })
         });
-        let (placement, alpha) = allot_core::placement::parts(layout.placement(id));
+        let (placement, parameter) = placement::parts(layout.placement(id));
+        let stated = |name| parameter.filter(|_| placement::parameter_of(placement) == Some(name)).map(str::to_owned);
         QueueStatus {
             name: row.name.clone(),
             allocation: allocation.name.clone(),
@@ -123,7 +127,8 @@ impl QueueStatus {
             workspaces: allocation.workspaces.iter().filter(|name| layout.may_use(name, id)).cloned().collect(),
             backfill: layout.backfills(id),
             placement: placement.to_owned(),
-            alpha: alpha.map(str::to_owned),
+            alpha: stated("alpha"),
+            budget: stated("budget"),
             patience: layout.patience(id).as_secs_f64(),
             order: layout.order_name(id).to_owned(),
             shares: layout.shares(id).map(Shares::of).unwrap_or_default(),
@@ -303,6 +308,11 @@ pub struct ServerStatus {
     pub jobs: usize,
     /// Placements that the commit has turned down since the server started.
     pub conflicts: u64,
+    #[serde(default)]
+    pub planners: usize,
+    /// Where frameworks subscribe, if they can.
+    #[serde(default)]
+    pub mesos_url: Option<String>,
     /// Where the server is not root: the one Unix account that all its users' jobs share.
     #[serde(default)]
     pub shared_account: Option<String>,

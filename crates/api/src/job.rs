@@ -80,6 +80,15 @@ pub struct JobFile {
     pub resources: BTreeMap<String, Amount>,
     pub instance_type: Option<String>,
     pub node_selector: BTreeMap<String, String>,
+    /// The only nodes that it may use, by name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<Words>,
+    /// The outside scheduler that is to place it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduler: Option<String>,
+    /// Give it a token with which to start children, as an application master.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub master: bool,
     pub time_limit: Option<Duration>,
     pub max_wait: Option<Duration>,
     /// Stop it once all its workers have printed nothing for so long.
@@ -208,6 +217,9 @@ impl JobFile {
             },
             counters: self.resources.iter().map(|(name, amount)| (name.clone(), amount.0)).collect(),
             selector: self.node_selector.clone(),
+            nodes: Words::of(&self.nodes).iter().map(|name| name.trim().to_owned()).collect(),
+            scheduler: self.scheduler.as_deref().map(|name| name.trim().into()),
+            is_master: self.master,
             within: self.within.as_ref().map(|level| level.0),
             work: Work {
                 expected: span(&self.expected_duration),
@@ -269,6 +281,7 @@ impl JobFile {
         check_entries("after", dependencies, limits::DEPENDENCIES.min(limits::DEPENDENCIES_IN_ARRAY / members))?;
         check_entries("gpu_model", Words::of(&self.gpu_model).len(), limits::ENTRIES)?;
         check_entries("node_selector", self.node_selector.len(), limits::ENTRIES)?;
+        check_entries("nodes", Words::of(&self.nodes).len(), limits::ENTRIES)?;
         check_entries("resources", self.resources.len(), limits::ENTRIES)?;
         check_entries("inputs", self.inputs.len(), limits::ENTRIES)
     }
@@ -301,6 +314,18 @@ impl JobFile {
         Ok(Environment { stated, inherited })
     }
 
+    /// A child runs as its application master does, in all that it does not state. One with another image starts afresh.
+    pub fn take_after(&mut self, master: JobFile, Environment { mut stated, inherited }: Environment) {
+        if self.image.is_none() || self.image == master.image {
+            self.image = master.image;
+            self.inherited_workdir = self.inherited_workdir.take().or(master.workdir);
+            self.inherited_env = self.inherited_env.take().or(inherited);
+            self.inherited_umask = self.inherited_umask.or(master.inherited_umask);
+            stated.append(&mut self.env);
+            self.env = stated;
+        }
+    }
+
     /// For an executor whose jobs run elsewhere, where the submitter's surroundings mean nothing.
     pub fn drop_inheritance(&mut self) {
         (self.inherited_env, self.inherited_workdir, self.inherited_umask) = (None, None, None);
@@ -326,7 +351,9 @@ impl JobFile {
         if self.pty && (self.array.is_some() || self.workers.as_ref().is_some_and(|workers| workers.0 > 1)) {
             refuse!(Invalid, "a terminal serves one worker; leave `workers` and `array` out of a `pty` job");
         }
-        if let Some(name) = self.env.keys().find(|name| name.starts_with("ALLOT_") || *name == "CUDA_VISIBLE_DEVICES") {
+        let is_ours =
+            |name: &str| name.starts_with("ALLOT_") && name != "ALLOT_CA_FILE" || name == "CUDA_VISIBLE_DEVICES";
+        if let Some(name) = self.env.keys().find(|name| is_ours(name)) {
             refuse!(Invalid, "allot sets {} itself; leave it out of `env`", quoted(name));
         }
         let variables = || self.env.iter().chain(self.inherited_env.iter().flatten());

@@ -1,6 +1,7 @@
 //! File and wire types: the job file, the cluster file and the API's replies.
 
 pub mod admin;
+pub mod cell;
 pub mod cluster;
 pub mod export;
 pub mod job;
@@ -14,6 +15,7 @@ mod placement;
 pub mod quantity;
 pub mod query;
 pub mod schedule;
+pub mod schedulers;
 pub mod settings;
 pub mod status;
 pub mod usage;

@@ -33,3 +33,13 @@ pub const TOKENS: usize = 100;
 pub const NOTEBOOKS: usize = 100;
 /// In one report of a probe.
 pub const PROBED_PEERS: usize = 64;
+/// In one transaction of an outside scheduler: jobs, and workers and victims together.
+pub const PLACEMENTS: usize = 1000;
+pub const PLACED_WORKERS: usize = 16_384;
+/// Of one outside scheduler or framework.
+pub const REQUESTS_IN_HAND: usize = 8;
+/// The jobs of an outside scheduler, unless it is given another cap, and the tasks of a framework.
+pub const DELEGATED_JOBS: u64 = 10_000;
+/// For each workspace.
+pub const FRAMEWORKS: usize = 100;
+pub const PLANNERS: u64 = 64;

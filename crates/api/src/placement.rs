@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use allot_core::placement::{self, Alpha};
+use allot_core::placement::{self, Alpha, Budget};
 use allot_core::{Refusal, refuse};
 use serde::de::{self, Deserializer, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
@@ -21,9 +21,13 @@ impl FromStr for PolicyName {
     type Err = Refusal;
     fn from_str(text: &str) -> Result<Self, Refusal> {
         placement::by_name(text)?;
-        let (name, alpha) = placement::parts(text);
-        let alpha = alpha.map(str::parse::<Alpha>).transpose()?.map(|alpha| format!(":{alpha}"));
-        Ok(PolicyName(name.trim().to_lowercase() + &alpha.unwrap_or_default()))
+        let (name, stated) = placement::parts(text);
+        let parameter = match (placement::parameter_of(name), stated) {
+            (_, None) => String::new(),
+            (Some("alpha"), Some(alpha)) => format!(":{}", alpha.parse::<Alpha>()?),
+            (_, Some(budget)) => format!(":{}", budget.parse::<Budget>()?),
+        };
+        Ok(PolicyName(name.trim().to_lowercase() + &parameter))
     }
 }
 
@@ -32,6 +36,7 @@ impl FromStr for PolicyName {
 struct Long {
     policy: PolicyName,
     alpha: Option<StatedAlpha>,
+    budget: Option<String>,
 }
 
 struct StatedAlpha(Alpha);
@@ -44,11 +49,13 @@ impl<'de> Deserialize<'de> for StatedAlpha {
 
 impl Long {
     fn short(self) -> Result<PolicyName, Refusal> {
-        match self.alpha {
-            Some(_) if self.policy.0.contains(':') => refuse!(Invalid, "`placement` has two alphas; keep one"),
-            Some(StatedAlpha(alpha)) => format!("{}:{alpha}", self.policy.0).parse(),
-            None => Ok(self.policy),
-        }
+        let stated = [("alpha", self.alpha.map(|alpha| alpha.0.to_string())), ("budget", self.budget)];
+        let mut stated = stated.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        stated.try_fold(self.policy, |PolicyName(setting), (key, value)| match placement::parts(&setting) {
+            (policy, _) if placement::parameter_of(policy) != Some(key) => Err(placement::not_taken(policy, key)),
+            (_, Some(_)) => refuse!(Invalid, "`placement` has two {key}s; keep one"),
+            (policy, None) => format!("{policy}:{value}").parse(),
+        })
     }
 }
 
@@ -56,9 +63,10 @@ impl Serialize for PolicyName {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match placement::parts(&self.0) {
             (policy, None) => serializer.serialize_str(policy),
-            (policy, Some(alpha)) => {
-                let alpha = alpha.parse::<f64>().map_or(alpha.into(), serde_json::Value::from);
-                serializer.collect_map([("policy", policy.into()), ("alpha", alpha)])
+            (policy, Some(value)) => {
+                let value = value.parse::<f64>().map_or(value.into(), serde_json::Value::from);
+                let key = placement::parameter_of(policy).unwrap_or_default();
+                serializer.collect_map([("policy", policy.into()), (key, value)])
             }
         }
     }
@@ -89,6 +97,7 @@ impl<'de> Deserialize<'de> for PolicyName {
 schema!(PolicyName, {
     let name = || ObjectBuilder::new().schema_type(Type::String);
     let alpha = ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::String, Type::Number]));
-    let long = ObjectBuilder::new().property("policy", name()).property("alpha", alpha).required("policy");
+    let long = ObjectBuilder::new().property("policy", name()).property("alpha", alpha);
+    let long = long.property("budget", name()).required("policy");
     OneOfBuilder::new().item(name()).item(long)
 });

@@ -17,6 +17,8 @@ pub struct JobFilter {
     pub queue: Option<String>,
     /// Only the members of this array.
     pub array: Option<String>,
+    /// Only the children of this application master.
+    pub parent: Option<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
@@ -86,4 +88,20 @@ pub struct AccessQuery {
 pub struct LinkQuery {
     /// List the way from this node to each other one.
     pub from: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct ChangesQuery {
+    /// The `version` of the last answer.
+    pub since: String,
+    /// How long to wait for a change, in seconds: 30 unless given, and at most 300.
+    pub timeout: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct ForceQuery {
+    /// Cancel its jobs.
+    pub force: Option<bool>,
 }

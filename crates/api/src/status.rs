@@ -224,6 +224,15 @@ pub struct JobStatus {
     /// For a job made of someone else's pods: each as `namespace/name`, in worker order.
     #[serde(default)]
     pub pods: Vec<String>,
+    /// The outside scheduler or the Mesos framework that places it.
+    #[serde(default)]
+    pub scheduler: Option<String>,
+    /// Whether it is an application master.
+    #[serde(default)]
+    pub master: bool,
+    /// The application master that started it.
+    #[serde(default)]
+    pub parent: Option<String>,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
     pub attempts: Vec<AttemptStatus>,
@@ -239,6 +248,7 @@ pub struct JobStatus {
 fn unheeded(job: &Job, layout: &Layout) -> Option<String> {
     let (work, policy) = (job.spec.work.as_ref().filter(|_| job.ending.is_none())?, layout.placement(job.spec.queue));
     let key = match work.patience {
+        _ if job.spec.scheduler.is_some() => return None,
         Some(patience) if patience > Span::ZERO && policy != "delay" => "patience",
         _ if !work.inputs.is_empty() && !layout.weighs_nodes(job.spec.queue) => "inputs",
         _ => return None,
@@ -268,6 +278,9 @@ impl JobStatus {
             image: file.image.clone(),
             env_names: file.env.keys().cloned().collect(),
             pods: job.spec.origin.pods().iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect(),
+            scheduler: job.spec.scheduler.as_deref().map(str::to_owned),
+            master: job.spec.is_master,
+            parent: job.spec.parent.map(|parent| parent.to_string()),
             submitted_at: timestamp(job.spec.submitted),
             ended_at: job.ending.as_ref().map(|ending| timestamp(ending.at)),
             attempts: job.attempts.iter().map(attempt).collect(),

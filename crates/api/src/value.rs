@@ -7,6 +7,7 @@ use std::str::FromStr;
 use allot_core::job::{Kind, OnPreempt};
 use allot_core::layout::percent;
 use allot_core::network::Level;
+use allot_core::offers::OfferOrder;
 use allot_core::refusal::{keyword, quoted};
 use allot_core::scheduler::ArraySpec;
 use allot_core::units::decimal;
@@ -139,6 +140,14 @@ fn moment(text: &str) -> Result<Time, Refusal> {
     }
 }
 
+fn unless_none(text: &str, parse: fn(&str) -> Result<u64, Refusal>) -> Result<Option<u64>, Refusal> {
+    (!text.trim().eq_ignore_ascii_case("none")).then(|| parse(text)).transpose()
+}
+
+fn or_none(cap: &Option<u64>, show: fn(&u64) -> String) -> String {
+    cap.as_ref().map_or("none".to_owned(), show)
+}
+
 fn array_text(array: &ArraySpec) -> String {
     let runs = array.indices.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -212,6 +221,24 @@ value!(
     |by| By::NAMED[*by as usize].0.to_owned()
 );
 value!(Moment(Time), "a date such as 2026-03-01, or a time in RFC 3339", moment, |at| timestamp(*at).to_string());
+value!(
+    OfferOrderName(OfferOrder),
+    "fair or priority",
+    |word| keyword("order of offers", word, &[("fair", OfferOrder::Fair), ("priority", OfferOrder::Priority)]),
+    |order| if *order == OfferOrder::Fair { "fair" } else { "priority" }.to_owned()
+);
+value!(GpuCap(Option<u64>), "a number of GPUs, or none", |text| unless_none(text, quantity::gpus), |cap| or_none(
+    cap,
+    thousandths
+));
+value!(CpuCap(Option<u64>), "a number of CPUs, or none", |text| unless_none(text, quantity::cpus), |cap| or_none(
+    cap,
+    thousandths
+));
+value!(MemoryCap(Option<u64>), "memory such as 64Gi, or none", |text| unless_none(text, quantity::memory), |cap| {
+    or_none(cap, u64::to_string)
+});
+whole!(Planners(usize), "a number of planners", 1, limits::PLANNERS);
 whole!(Load(u32), "a load in percent", 1, 100);
 whole!(JobCount(u64), "a number of jobs", 1, 1 << 40);
 whole!(Workers(u32), "a number of workers", 1, limits::WORKERS);

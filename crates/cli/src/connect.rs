@@ -42,15 +42,19 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
+pub fn split_urls(list: &str) -> Result<Vec<String>> {
+    let urls: Vec<String> = list.split(',').map(|url| url.trim().to_owned()).collect();
+    if let Some(url) = urls.iter().find(|url| !url.starts_with("http://") && !url.starts_with("https://")) {
+        bail!(
+            "the server's address `{url}` does not start with http:// or https://; give the `url` that `allot server status` shows there"
+        );
+    }
+    Ok(urls)
+}
+
 impl Source {
     pub fn at(Login { url, token, ca_file }: &Login) -> Result<Source> {
-        let urls: Vec<String> = url.split(',').map(|url| url.trim().to_owned()).collect();
-        if let Some(url) = urls.iter().find(|url| !url.starts_with("http://") && !url.starts_with("https://")) {
-            bail!(
-                "the server's address `{url}` does not start with http:// or https://; give the `url` that `allot server status` shows there"
-            );
-        }
-        Ok(Source::Fixed { urls, token: token.clone(), ca_file: ca_file.clone() })
+        Ok(Source::Fixed { urls: split_urls(url)?, token: token.clone(), ca_file: ca_file.clone() })
     }
 
     pub fn from_environment() -> Result<Source> {

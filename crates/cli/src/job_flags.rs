@@ -39,6 +39,12 @@ pub struct JobFlags {
     #[arg(long, value_name = "true|false", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     borrow: Option<bool>,
+    /// Leave its placement to this outside scheduler
+    #[arg(long, value_name = "NAME")]
+    scheduler: Option<String>,
+    /// Give it a token with which to start, watch and cancel children
+    #[arg(long)]
+    master: bool,
 
     /// Workers that start, stop and retry together [default: 1]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = SIZE)]
@@ -64,6 +70,9 @@ pub struct JobFlags {
     /// Only nodes with these labels
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = pair::<String>, help_heading = SIZE)]
     node_selector: Vec<(String, String)>,
+    /// Only these nodes, by name
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = SIZE)]
+    nodes: Vec<String>,
     /// Keep all workers in one node, rack, switch or zone
     #[arg(long, value_name = "LEVEL", help_heading = SIZE)]
     within: Option<Within>,
@@ -216,6 +225,9 @@ impl JobFlags {
             queue: self.queue.or(file.queue),
             priority: self.priority.or(file.priority),
             borrow: self.borrow.or(file.borrow),
+            scheduler: self.scheduler.or(file.scheduler),
+            master: self.master || file.master,
+            nodes: words(self.nodes, file.nodes),
             workers: self.workers.or(file.workers),
             gpus: self.gpus.or(file.gpus),
             gpu_model: words(self.gpu_model, file.gpu_model),

@@ -91,6 +91,9 @@ enum Command {
     /// Show nodes and their links, and drain them
     #[command(subcommand, alias = "nodes")]
     Node(node::Verb),
+    /// Manage outside schedulers, and list Mesos frameworks
+    #[command(subcommand, alias = "schedulers")]
+    Scheduler(scheduler::Verb),
     /// Start, stop or describe the server
     #[command(subcommand)]
     Server(server::Verb),
@@ -136,6 +139,7 @@ impl Command {
             Command::Queue(verb) => queue::run(verb, json).await,
             Command::Workspace(verb) => workspace::run(verb, json).await,
             Command::Node(verb) => node::run(verb, json).await,
+            Command::Scheduler(verb) => scheduler::run(verb, json).await,
             Command::Server(verb) => server::run(verb, json).await,
             Command::Serve(args) => server::serve(args).await,
             Command::Probe(args) => probe::run(args).await,

@@ -31,6 +31,8 @@ pub enum Origin {
     Submitted,
     /// Pods that someone else made, in worker order. Each runs once, and their controller decides what follows.
     Pods(Arc<[PodRef]>),
+    /// Launched on an offer, under its framework's name for it. It runs there once, or not at all.
+    Task(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,7 +70,14 @@ pub struct JobSpec {
     pub workspace: String,
     pub kind: Kind,
     pub origin: Origin,
+    /// The application master that started it, and with which it ends.
     pub parent: Option<JobId>,
+    /// It gets a token with which to start children.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_master: bool,
+    /// Who places it, if the planner does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheduler: Option<Arc<str>>,
     pub queue: QueueId,
     pub submitted: Time,
     pub shape: Arc<Shape>,
@@ -412,7 +421,11 @@ impl Job {
     }
 
     pub fn is_outside(&self) -> bool {
-        self.spec.origin != Origin::Submitted
+        matches!(self.spec.origin, Origin::Pods(_))
+    }
+
+    pub fn is_task(&self) -> bool {
+        matches!(self.spec.origin, Origin::Task(_))
     }
 
     /// Our gangs keep all their room until the last worker ends. An outside pod's is needed by its replacement.

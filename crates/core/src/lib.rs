@@ -14,6 +14,7 @@ pub mod job;
 pub mod layout;
 pub mod mix;
 pub mod network;
+pub mod offers;
 pub mod order;
 pub mod placement;
 pub mod planner;

@@ -139,6 +139,9 @@ pub struct Shape {
     pub models: Vec<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub selector: BTreeMap<String, String>,
+    /// The only nodes that it may use, by name and sorted; empty for any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<String>,
     /// All its workers must be in one site of this level.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub within: Option<Level>,
@@ -167,12 +170,14 @@ impl Shape {
     /// Whether anything but a node's room and GPU model can rule it out.
     pub fn is_picky(&self) -> bool {
         !self.selector.is_empty()
+            || !self.nodes.is_empty()
             || self.within.is_some()
             || self.groups.iter().any(|group| group.demand.rules.is_some())
     }
 
-    pub fn accepts_labels(&self, labels: &BTreeMap<String, String>) -> bool {
+    pub fn accepts_node(&self, name: &String, labels: &BTreeMap<String, String>) -> bool {
         self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && (self.nodes.is_empty() || self.nodes.binary_search(name).is_ok())
     }
 }
 
@@ -189,6 +194,9 @@ impl fmt::Display for Shape {
         if !self.selector.is_empty() {
             let labels = self.selector.iter().map(|(key, value)| format!("{key}={value}"));
             write!(f, " on nodes labelled {}", listing(labels, "and"))?;
+        }
+        if !self.nodes.is_empty() {
+            write!(f, " on {}", listing(self.nodes.iter().map(|name| format!("`{name}`")), "or"))?;
         }
         self.within.iter().try_for_each(|level| write!(f, " within one {level}"))
     }

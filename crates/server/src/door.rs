@@ -99,16 +99,35 @@ pub fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
     })
 }
 
-pub fn open(mut listener: TcpListener, socket: Option<UnixListener>, tls: Option<Tls>, role: watch::Receiver<Role>) {
-    let ((callers, waiting), tls) = (mpsc::channel::<Caller>(64), tls.map(Arc::new));
+#[derive(Clone, Copy, PartialEq)]
+pub enum Routes {
+    All,
+    Mesos,
+}
+
+pub fn open(
+    mut listener: TcpListener,
+    socket: Option<UnixListener>,
+    tls: Option<Arc<Tls>>,
+    role: watch::Receiver<Role>,
+    routes: Routes,
+) {
+    let (callers, waiting) = mpsc::channel::<Caller>(64);
     let (current, leaderless, cut_off) = (role.clone(), http::leaderless(), http::cut_off());
     let answer = Router::new().fallback(move |request: Request| {
-        let router = match &*current.borrow() {
-            Role::Leading(_, term) if term.has_lapsed() => cut_off.clone(),
-            Role::Leading(router, _) => router.clone(),
-            _ => leaderless.clone(),
+        let is_for_mesos = http::mesos::ROUTES.contains(&request.uri().path());
+        let (router, is_away) = match &*current.borrow() {
+            _ if routes == Routes::Mesos && !is_for_mesos => (Router::new(), false),
+            Role::Leading(_, term) if term.has_lapsed() => (cut_off.clone(), true),
+            Role::Leading(router, _) => (router.clone(), false),
+            _ => (leaderless.clone(), true),
         };
-        router.oneshot(request)
+        async move {
+            if is_away && is_for_mesos {
+                tokio::time::sleep(http::mesos::PAUSE).await;
+            }
+            router.oneshot(request).await
+        }
     });
     tokio::spawn(axum::serve(Callers(waiting), answer.into_make_service_with_connect_info::<Peer>()).into_future());
     if let Some((mut socket, callers)) = socket.zip(Some(callers.clone())) {

@@ -162,6 +162,14 @@ impl Home {
         Ok(token)
     }
 
+    pub(crate) fn picked_port(&self, name: &str) -> Option<u16> {
+        fs::read_to_string(self.0.join(format!("{name}.port"))).ok()?.parse().ok()
+    }
+
+    pub(crate) fn note_picked_port(&self, name: &str, port: u16) -> Result<()> {
+        self.write_atomically(&self.0.join(format!("{name}.port")), port.to_string().as_bytes())
+    }
+
     /// With mode 0600.
     fn write_atomically(&self, path: &Path, content: &[u8]) -> Result<()> {
         let write = || -> Result<()> {

@@ -29,6 +29,8 @@ pub struct Server<'a> {
     pub probe_token: Option<String>,
     pub info: &'a ServerInfo,
     pub address: String,
+    pub job_url: String,
+    pub mesos_url: Option<String>,
     pub role: watch::Sender<Role>,
 }
 
@@ -115,6 +117,9 @@ impl Server<'_> {
             cluster: self.cluster.as_ref(),
             config,
             forget_gpus: self.options.prune,
+            planners: self.options.planners,
+            offers: self.options.offers.as_ref(),
+            job_url: self.job_url.clone(),
         };
         let started = Engine::start(store, start).await.map_err(|error| match error.downcast() {
             Ok(error) => self.trouble(error),
@@ -130,7 +135,8 @@ impl Server<'_> {
         term.spawn(silence::keep_listening(started.handle.clone()));
         let surveyor = Arc::new(Surveyor::new(started.handle.clone(), self.probe_token.clone()));
         term.spawn(surveyor.clone().keep_publishing());
-        let router = http::router(started.handle, gpu_watch, notebooks, surveyor, self.info, stop);
+        let scheduling = http::Scheduling { planners: self.options.planners, mesos_url: self.mesos_url.clone() };
+        let router = http::router(started.handle, gpu_watch, notebooks, surveyor, self.info, scheduling, stop);
         self.role.send_replace(Role::Leading(router, term));
         ready()?;
         if is_shared {

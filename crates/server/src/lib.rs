@@ -8,9 +8,13 @@ mod gpu_watch;
 pub mod home;
 mod http;
 mod leadership;
+mod mesos;
 mod notebooks;
+mod pacing;
 mod registry;
 mod runner;
+mod shared_state;
+mod signing;
 mod silence;
 mod statuses;
 mod submission;
@@ -19,15 +23,19 @@ mod tls;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use allot_core::Span;
+use allot_core::offers::OfferOrder;
 use allot_store::Location;
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use self::config_file::ConfigFile;
-use self::door::Role;
+use self::door::{Role, Routes};
 use self::home::{Home, ServerInfo};
 use self::leadership::Server;
 use self::tls::Tls;
@@ -55,6 +63,17 @@ pub struct Options {
     /// Remove what `config` leaves out, and GPUs that can no longer be found.
     pub prune: bool,
     pub force: bool,
+    pub planners: usize,
+    /// Set where Mesos frameworks may subscribe.
+    pub offers: Option<Offers>,
+    /// How application masters reach the server.
+    pub job_url: Option<String>,
+}
+
+pub struct Offers {
+    pub listen: String,
+    pub order: OfferOrder,
+    pub timeout: Span,
 }
 
 impl Options {
@@ -73,6 +92,9 @@ impl Options {
             config: None,
             prune: false,
             force: false,
+            planners: 1,
+            offers: None,
+            job_url: None,
         }
     }
 }
@@ -85,6 +107,23 @@ fn local_address(mut address: SocketAddr) -> SocketAddr {
         _ => {}
     }
     address
+}
+
+/// For port 0, the port that was picked last time if that is free, since running jobs may have been told of it.
+async fn listen_on(address: &str, flag: &str, home: &Home) -> Result<TcpListener> {
+    let host = address.strip_suffix(":0");
+    if let Some((host, port)) = host.zip(home.picked_port(flag))
+        && let Ok(listener) = TcpListener::bind(format!("{host}:{port}")).await
+    {
+        return Ok(listener);
+    }
+    let listener = TcpListener::bind(address).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on `{address}`; choose another --{flag} address"))?;
+    if host.is_some() {
+        home.note_picked_port(flag, listener.local_addr()?.port())?;
+    }
+    Ok(listener)
 }
 
 /// Each running worker and each waiting client costs a descriptor.
@@ -100,25 +139,33 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let config = config_file.as_ref().map(ConfigFile::read).transpose()?;
     let location = options.database.as_deref().map(Location::parse).transpose().map_err(|error| anyhow!(error))?;
     let location = location.unwrap_or_else(|| Location::Sqlite(home.database()));
-    let tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?;
+    let tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?.map(Arc::new);
     let probe_token = options.probe_token_file.as_deref().map(home::read_token).transpose()?;
     let cluster = if options.on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
     let tenancy = home.occupy(if let Location::Sqlite(path) = &location { Some(path) } else { None })?;
-    let listener = tokio::net::TcpListener::bind(listen).await;
-    let listener = listener.with_context(|| format!("cannot listen on `{listen}`; choose another --listen address"))?;
+    let listener = listen_on(listen, "listen", home).await?;
+    let mesos_listener = match &options.offers {
+        Some(offers) => Some(listen_on(&offers.listen, "mesos-listen", home).await?),
+        None => None,
+    };
     let socket = options.socket.as_deref().map(door::bind_socket).transpose()?;
     raise_file_limit();
 
-    let bound = listener.local_addr()?;
-    let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, local_address(bound));
+    let (bound, scheme) = (listener.local_addr()?, if tls.is_some() { "https" } else { "http" });
+    let url_of = |bound| format!("{scheme}://{}", local_address(bound));
+    let (url, mesos_url) =
+        (url_of(bound), mesos_listener.as_ref().map(TcpListener::local_addr).transpose()?.map(url_of));
     let info = ServerInfo { url, token: home.admin_token(options.token_file.as_deref())?, pid: std::process::id() };
     let by_name = || format!("{}:{}", runner::host_name(), bound.port());
     let address = options
         .advertise
         .clone()
         .unwrap_or_else(|| if bound.ip().is_unspecified() { by_name() } else { bound.to_string() });
+    let usual_job_url = || if cluster.is_some() { format!("{scheme}://{address}") } else { info.url.clone() };
+    let job_url = options.job_url.clone().unwrap_or_else(usual_job_url);
     let role = watch::Sender::new(Role::Leaderless);
-    door::open(listener, socket, tls, role.subscribe());
+    door::open(listener, socket, tls.clone(), role.subscribe(), Routes::All);
+    mesos_listener.into_iter().for_each(|it| door::open(it, None, tls.clone(), role.subscribe(), Routes::Mesos));
 
     let announce = || {
         tenancy.publish(&info)?;
@@ -126,7 +173,18 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         tracing::info!("listening on {}, with its state in {}", info.url, home.path().display());
         Ok(())
     };
-    let server = Server { options: &options, location, cluster, config_file, probe_token, info: &info, address, role };
+    let server = Server {
+        options: &options,
+        location,
+        cluster,
+        config_file,
+        probe_token,
+        info: &info,
+        address,
+        job_url,
+        mesos_url,
+        role,
+    };
     server.run(config, announce, quit).await?;
     // Lets the last replies go out.
     tokio::time::sleep(Duration::from_millis(20)).await;

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_api::job::JobFile;
 use allot_api::notebook::PauseRules;
 use allot_core::executor::RunAs;
-use allot_core::{JobId, Refusal, RefusalKind, Time};
+use allot_core::resources::Resources;
+use allot_core::{JobId, Priority, QueueId, Refusal, RefusalKind, Span, Time};
 use allot_store::Store;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -72,6 +73,32 @@ pub struct Notebook {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Description(pub String);
 
+/// Under its name.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct OutsideScheduler {
+    /// Of its token.
+    pub hash: String,
+    pub workspaces: BTreeSet<String>,
+    /// `u64::MAX` where there is none.
+    pub cap: Resources,
+    pub max_jobs: u64,
+}
+
+/// What a Mesos framework last subscribed with, under its id.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Enrolment {
+    pub name: String,
+    pub user: String,
+    /// The id of its token, unless that is the server's own.
+    pub token: Option<String>,
+    pub workspace: String,
+    pub role: String,
+    pub queue: QueueId,
+    pub priority: Priority,
+    pub failover: Span,
+    pub capabilities: BTreeSet<String>,
+}
+
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
     fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self>;
@@ -110,6 +137,8 @@ registry! {
     notebooks: Notebook,
     workspace_pause_rules: PauseRules,
     queue_descriptions: Description,
+    schedulers: OutsideScheduler,
+    frameworks: Enrolment,
 }
 
 impl Registry {

@@ -44,7 +44,7 @@ impl Handle {
     pub async fn job_for(&self, caller: &Caller, id: JobId) -> Result<StoredJob, Failure> {
         let stored = self.job(id).await?;
         Ok(Some(stored)
-            .filter(|it| caller.may(Right::SeeOutline(&it.job.spec)))
+            .filter(|it| caller.may(Right::SeeOutline(&it.job.spec)) && caller.is_aware_of(&it.job))
             .ok_or_else(|| Refusal::no_such_job(id))?)
     }
 

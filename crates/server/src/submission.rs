@@ -21,11 +21,15 @@ impl Handle {
         if cluster.is_some() {
             file.drop_inheritance();
         }
+        if let Some(master) = caller.master() {
+            let (its_file, its_environment) = self.reader.submission(master).await?;
+            file.take_after(serde_json::from_str(&its_file)?, its_environment);
+        }
         let environment = file.take_environment()?;
         let program = Program { run_as: caller.view.registry.run_as(&caller.name), ..file.program() };
         let mut request =
             file.request(&caller.name, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
-        request.workspace = Some(workspace);
+        (request.workspace, request.parent) = (Some(workspace), caller.master());
         for on in request.after.iter().map(|dependency| dependency.on).filter(|_| caller.scope(true).is_some()) {
             if let Err(Failure::Refused(_)) = self.job_for(caller, on).await {
                 refuse!(Invalid, "there is no job `{on}` to wait for; name one already submitted");

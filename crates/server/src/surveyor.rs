@@ -136,14 +136,14 @@ impl Books {
     fn plan(&mut self, topology: &Topology) {
         let patience = |probe: &Probe| (STALE_AFTER * probe.report.every).max(2.0 * self.rest(probe.report.every));
         let gone =
-            self.probes.iter().filter(|(name, it)| it.silence() > patience(it) || node(topology, name).is_none());
+            self.probes.iter().filter(|(name, it)| it.silence() > patience(it) || topology.node_named(name).is_none());
         for name in gone.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.probes.remove(&name);
         }
         self.busy.retain(|_, (_, since)| since.elapsed() <= LONGEST_ERRAND);
         let present = self.probes.iter().filter(|(_, probe)| self.is_there(probe));
         let names: BTreeMap<NodeId, String> =
-            present.filter_map(|(name, _)| Some((node(topology, name)?, name.clone()))).collect();
+            present.filter_map(|(name, _)| Some((topology.node_named(name)?, name.clone()))).collect();
         self.probes.values_mut().for_each(|probe| probe.peers = Some(Vec::new()));
         for [from, to] in topology.samples(names.keys().copied()).into_iter().map(|sample| sample.nodes) {
             let peers = self.probes.get_mut(&names[&to]).and_then(|probe| probe.peers.as_mut());
@@ -154,21 +154,17 @@ impl Books {
     /// A link's figures go stale. A CPU's hold for as long as its probe reports, since it may never be idle again.
     fn survey(&self, topology: &Topology) -> Survey {
         let mut survey = Survey::default();
-        for (to, probe) in self.probes.iter().filter_map(|(name, probe)| Some((node(topology, name)?, probe))) {
+        for (to, probe) in self.probes.iter().filter_map(|(name, probe)| Some((topology.node_named(name)?, probe))) {
             let ProbeReport { every, pace, contention, peers, .. } = &probe.report;
             let contention = contention.map(|it| it.value);
             survey.processors.extend(pace.map(|pace| Processor { node: to, pace: pace.value, contention }));
             for peer in peers.iter().filter(|peer| peer.age + probe.silence() <= STALE_AFTER * every) {
                 let reading = |from| Reading { from, to, rtt: peer.rtt, bytes_per_second: peer.bandwidth / 8.0 };
-                survey.readings.extend(node(topology, &peer.node).map(reading));
+                survey.readings.extend(topology.node_named(&peer.node).map(reading));
             }
         }
         survey
     }
-}
-
-fn node(topology: &Topology, name: &str) -> Option<NodeId> {
-    topology.node(topology.find(name)?)
 }
 
 fn involved<'a>(own: &'a str, errand: &'a Errand) -> impl Iterator<Item = &'a str> {
@@ -197,7 +193,7 @@ impl Surveyor {
         let asked = name.clone();
         let load = self.engine.read(move |desk| {
             let cell = desk.scheduler.cell();
-            let node = node(&cell.network().topology, &asked).map_or_else(|| cell.layout().node_named(&asked), Ok)?;
+            let node = cell.node_named(&asked).map_or_else(|| cell.layout().node_named(&asked), Ok)?;
             Ok(Load::of(cell, node))
         });
         let load = load.await?;

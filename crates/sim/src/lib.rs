@@ -1,5 +1,6 @@
 //! Runs the real scheduling core on a virtual clock.
 
+pub mod architectures;
 mod events;
 mod pace;
 pub mod page;

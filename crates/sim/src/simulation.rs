@@ -162,16 +162,16 @@ impl Simulation {
         while self.step(end, &mut |_, _| {}) {}
     }
 
-    /// Plays out the next instant at which anything happens, unless there is none by `end`.
-    fn step(&mut self, end: Time, progress: &mut impl FnMut(usize, usize)) -> bool {
+    /// When anything next happens.
+    pub fn next_moment(&mut self) -> Option<Time> {
         let arrival = self.to_come.front().map(|&number| self.workload.jobs[number].at);
-        let moments = [
-            arrival,
-            self.events.front().map(|&(at, _)| at),
-            self.workers.next_event(),
-            self.scheduler.next_deadline(),
-        ];
-        let Some(next) = moments.into_iter().flatten().min() else { return false };
+        let event = self.events.front().map(|&(at, _)| at);
+        [arrival, event, self.workers.next_event(), self.scheduler.next_deadline()].into_iter().flatten().min()
+    }
+
+    /// Plays out that moment, unless there is none by `end`.
+    fn step(&mut self, end: Time, progress: &mut impl FnMut(usize, usize)) -> bool {
+        let Some(next) = self.next_moment() else { return false };
         self.advance_clock(next.min(end));
         if next > end {
             return false;
@@ -220,6 +220,9 @@ impl Simulation {
             None => refuse!(Invalid, "there is no job {} to wait for; name one already submitted", quoted(name)),
         };
         check_name_and_limit(Some(&name), *time_limit)?;
+        if keys.scheduler.is_some() {
+            refuse!(Invalid, "no outside scheduler runs in a simulation; leave `scheduler` out");
+        }
         let request = keys.request(keys.user.as_deref().unwrap_or(USER), find)?;
         let workspace = request.workspace.or_else(|| self.usual_workspace.clone());
         Ok(Request { name, time_limit: *time_limit, workspace, ..request })

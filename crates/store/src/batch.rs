@@ -48,7 +48,7 @@ impl Batch<'_> {
         for (_, change) in &self.outbox.changes {
             submissions.extend(if let Change::Submit(submission) = change { Some(submission) } else { None });
         }
-        let row = |at: usize| -> Result<[Value; 9]> {
+        let row = |at: usize| -> Result<[Value; 10]> {
             let (Submission { id, spec, .. }, layout) = (submissions[at], self.cell.layout());
             let submitted = &self.submitted[id];
             Ok([
@@ -61,6 +61,7 @@ impl Batch<'_> {
                 to_string(spec)?.into(),
                 submitted.request.as_str().into(),
                 submitted.idempotency_key.clone().into(),
+                spec.parent.map(|parent| parent.0).into(),
             ])
         };
         connection.insert(("INSERT INTO submissions VALUES", ""), (0..submissions.len()).map(row)).await?;
@@ -82,7 +83,7 @@ impl Batch<'_> {
                     let update = sql("UPDATE submissions SET spec = $1 WHERE serial = $2");
                     connection.execute(update.bind(to_string(spec)?).bind(root.serial())).await?;
                 }
-                Change::Submit(_) | Change::Job(..) | Change::Survey(_) => {}
+                Change::Submit(_) | Change::Job(..) | Change::Survey(_) | Change::Offers(..) => {}
             }
         }
         let put = ("INSERT INTO settings VALUES", "ON CONFLICT (name) DO UPDATE SET value = excluded.value");
@@ -91,7 +92,7 @@ impl Batch<'_> {
         let put = ("INSERT INTO nodes VALUES", "ON CONFLICT (id) DO UPDATE SET status = excluded.status");
         let statuses = nodes.into_iter().map(|node| Ok([node.0.into(), to_string(self.cell.status(node))?.into()]));
         connection.insert(put, statuses).await?;
-        let changes: Vec<_> = self.outbox.changes.iter().filter(|(_, it)| !matches!(it, Change::Survey(_))).collect();
+        let changes: Vec<_> = self.outbox.changes.iter().filter(|(_, it)| it.is_stored()).collect();
         let history = (0..changes.len()).map(|at| Ok([changes[at].0.0.into(), to_string(&changes[at].1)?.into()]));
         connection.insert(("INSERT INTO history (at, change) VALUES", ""), history).await
     }

@@ -32,6 +32,7 @@ pub struct Filter {
     pub workspace: Option<String>,
     pub allocation: Option<String>,
     pub queue: Option<String>,
+    pub parent: Option<JobId>,
     pub within: Option<Scope>,
     /// Only those that had not ended before this.
     pub live_since: Option<Time>,
@@ -75,6 +76,10 @@ impl Filter {
         ];
         for (column, value) in equal.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?))) {
             select.push(" AND s.").push(column).push(" = ").push_bind(value);
+        }
+        if let Some(parent) = self.parent {
+            // Children are younger than their master, which spares a walk through the older jobs.
+            select.push(" AND s.parent = ").push_bind(parent.0).push(" AND id > ").push_bind(parent.0);
         }
         if let Some(Scope { user, workspaces, allocations }) = &self.within {
             select.push(" AND (s.user_name = ").push_bind(&**user);

@@ -37,6 +37,18 @@ service:
   type: ClusterIP
   port: 7700
 
+# How application masters reach the server. The default is its Service. With TLS, the certificate must be for this name.
+jobUrl: ""
+
+# Threads that plan, each on its own copy of the state.
+planners: 1
+
+# Make offers to Mesos frameworks, on port 5050 of the Service.
+mesos:
+  enabled: false
+  order: fair
+  offerTimeout: 30s
+
 # Refuse pods that would get GPUs without going through allot.
 admissionPolicy:
   enabled: false

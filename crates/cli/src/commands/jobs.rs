@@ -37,11 +37,14 @@ pub struct FilterFlags {
     /// Only the members of this array
     #[arg(long, value_name = "ID")]
     array: Option<String>,
+    /// Only the children of this application master
+    #[arg(long, value_name = "ID")]
+    parent: Option<String>,
 }
 
 impl From<FilterFlags> for JobFilter {
-    fn from(FilterFlags { state, name, user, workspace, allocation, queue, array }: FilterFlags) -> JobFilter {
-        JobFilter { live: None, state, name, user, workspace, allocation, queue, array }
+    fn from(FilterFlags { state, name, user, workspace, allocation, queue, array, parent }: FilterFlags) -> JobFilter {
+        JobFilter { live: None, state, name, user, workspace, allocation, queue, array, parent }
     }
 }
 
@@ -204,6 +207,8 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("allocation", facts.allocation.clone()),
         ("queue", text(&facts.queue)),
         ("priority", text(&facts.priority)),
+        ("scheduler", text(&job.scheduler)),
+        ("child of", text(&job.parent)),
         ("size", size(&job)),
         ("time limit", text(&facts.time_limit.map(output::duration))),
         ("command", shlex::try_join(job.command.iter().map(String::as_str))?),

@@ -11,6 +11,7 @@ pub mod notebook;
 pub mod probe;
 pub mod queue;
 pub mod run;
+pub mod scheduler;
 pub mod server;
 pub mod session;
 mod settings;

@@ -182,6 +182,7 @@ fn show(it: QueueStatus, json: bool) -> Result<()> {
         ("backfill", it.backfill.to_string()),
         ("placement", it.placement),
         ("alpha", text(&it.alpha)),
+        ("budget", text(&it.budget)),
         ("patience", if it.patience > 0.0 { output::duration(it.patience) } else { String::new() }),
         ("order", it.order),
         ("half-life", if is_fair { output::duration(it.half_life) } else { String::new() }),

@@ -5,9 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allot_api::admin::ServerStatus;
+use allot_api::value::{self, OfferOrderName, Planners};
+use allot_core::offers::USUAL_TIMEOUT;
 use allot_core::units::count;
-use allot_server::Options;
+use allot_core::{Refusal, Span, refuse};
 use allot_server::home::Home;
+use allot_server::{Offers, Options};
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
 use rustix::process::{Pid, Signal, kill_process};
@@ -16,7 +19,7 @@ use tracing_subscriber::prelude::*;
 
 use crate::client::{self, Client};
 use crate::connect::{self, Source};
-use crate::output;
+use crate::output::{self, text};
 use crate::signals::Interrupts;
 
 const SYSTEM_HOME: &str = "/var/lib/allot";
@@ -36,9 +39,48 @@ pub struct ConfigFlags {
 }
 
 #[derive(clap::Args)]
+pub struct SchedulingFlags {
+    /// Plan on this many threads, so that a search for a gang holds up no other job [default: 1]
+    #[arg(long, value_name = "N")]
+    planners: Option<Planners>,
+    /// Make offers to Mesos frameworks here, such as 127.0.0.1:5050
+    #[arg(long, value_name = "ADDR")]
+    mesos_listen: Option<String>,
+    /// Who is offered room first: fair or priority [default: fair]
+    #[arg(long, value_name = "ORDER", requires = "mesos_listen")]
+    mesos_order: Option<OfferOrderName>,
+    /// Rescind an offer that has had no answer for so long [default: 30s]
+    #[arg(long, value_name = "TIME", requires = "mesos_listen", value_parser = offer_timeout)]
+    mesos_offer_timeout: Option<value::Duration>,
+}
+
+fn offer_timeout(text: &str) -> Result<value::Duration, Refusal> {
+    match text.parse()? {
+        value::Duration(timeout) if timeout < Span::secs(1) => {
+            refuse!(Invalid, "no framework could answer so soon; give 1s or more")
+        }
+        timeout => Ok(timeout),
+    }
+}
+
+impl SchedulingFlags {
+    fn arguments(self) -> impl Iterator<Item = OsString> {
+        let flags = [
+            ("planners", text(&self.planners)),
+            ("mesos-listen", text(&self.mesos_listen)),
+            ("mesos-order", text(&self.mesos_order)),
+            ("mesos-offer-timeout", text(&self.mesos_offer_timeout)),
+        ];
+        flags.into_iter().filter(|(_, value)| !value.is_empty()).map(|(flag, value)| format!("--{flag}={value}").into())
+    }
+}
+
+#[derive(clap::Args)]
 pub struct ServeArgs {
     #[command(flatten)]
     config: ConfigFlags,
+    #[command(flatten)]
+    scheduling: SchedulingFlags,
     /// Port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7700", overrides_with = "listen")]
     listen: String,
@@ -57,6 +99,9 @@ pub struct ServeArgs {
     /// How other servers on the same database reach this one [default: the --listen address, or this host's name]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
+    /// How application masters reach the server; several with commas [default: its own address]
+    #[arg(long, value_name = "URL")]
+    job_url: Option<String>,
     /// Serve HTTPS with this certificate chain, in PEM. It is read again when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -80,6 +125,8 @@ pub enum Verb {
     Start {
         #[command(flatten)]
         config: ConfigFlags,
+        #[command(flatten)]
+        scheduling: SchedulingFlags,
         /// [default: a free port on 127.0.0.1]
         #[arg(long, value_name = "ADDR")]
         listen: Option<String>,
@@ -100,7 +147,16 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
     logger.finish().with(own_only).init();
     let ConfigFlags { config, prune, force } = args.config;
     let database = args.database.filter(|url| !url.is_empty());
+    let SchedulingFlags { planners, mesos_listen, mesos_order, mesos_offer_timeout } = args.scheduling;
+    args.job_url.iter().try_for_each(|urls| connect::split_urls(urls).map(drop)).context("--job-url is not usable")?;
     let options = Options {
+        planners: planners.map_or(1, |count| count.0),
+        offers: mesos_listen.map(|listen| Offers {
+            listen,
+            order: mesos_order.map(|order| order.0).unwrap_or_default(),
+            timeout: mesos_offer_timeout.map_or(USUAL_TIMEOUT, |timeout| timeout.0),
+        }),
+        job_url: args.job_url,
         home: match connect::variable("ALLOT_HOME") {
             None if args.system => Home::at(SYSTEM_HOME.as_ref())?,
             _ => Home::from_environment()?,
@@ -125,15 +181,18 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
 
 pub async fn run(verb: Verb, json: bool) -> Result<()> {
     match verb {
-        Verb::Start { config, listen } => start(config, listen, json).await,
+        Verb::Start { config, scheduling, listen } => start(config, scheduling, listen, json).await,
         Verb::Stop => stop(json).await,
         Verb::Status => describe(&connect::existing().await?, json).await,
     }
 }
 
-async fn start(flags: ConfigFlags, listen: Option<String>, json: bool) -> Result<()> {
-    let mut arguments: Vec<OsString> =
-        listen.into_iter().flat_map(|address| ["--listen".into(), address.into()]).collect();
+async fn start(flags: ConfigFlags, scheduling: SchedulingFlags, listen: Option<String>, json: bool) -> Result<()> {
+    let mut arguments: Vec<OsString> = listen
+        .into_iter()
+        .flat_map(|address| ["--listen".into(), address.into()])
+        .chain(scheduling.arguments())
+        .collect();
     if let Some(config) = flags.config {
         arguments.extend(["--config".into(), std::path::absolute(config)?.into()]);
     }
@@ -223,12 +282,12 @@ async fn describe(client: &Client, json: bool) -> Result<()> {
         ("memory requests", if status.enforces_memory { "enforced" } else { "counted, but not enforced" }.to_owned()),
         (
             "accounts",
-            output::text(
-                &status.shared_account.map(|name| format!("not root, so all users' jobs share Unix account {name}")),
-            ),
+            text(&status.shared_account.map(|name| format!("not root, so all users' jobs share Unix account {name}"))),
         ),
         ("unfinished jobs", status.jobs.to_string()),
+        ("planners", status.planners.max(1).to_string()),
         ("conflicts", status.conflicts.to_string()),
+        ("Mesos API", text(&status.mesos_url)),
         ("troubles", status.troubles.join("; ")),
     ])
 }

@@ -15,6 +15,7 @@ mod kube;
 mod processes;
 mod recovery;
 mod run;
+mod schedulers;
 mod simulation;
 mod site;
 mod teams;

@@ -94,3 +94,27 @@ fn chromium_draws_the_report_with_nothing_fetched_and_a_traces_text_as_text() {
         assert!(!page.contains(markup), "{markup} is in the page");
     }
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_draws_the_comparison_of_architectures() {
+    let site = Site::without_server();
+    site.write(
+        "study.yaml",
+        "{machines: 40, until: 2m, sweeps: {t_job: [1, 10], t_task: [], load: [], schedulers: [2]}}",
+    );
+    assert_says(
+        &site.allot("sim architectures study.yaml --report r.html"),
+        &["BATCH WAIT", "shared, coarse", "Batch schedulers"],
+    );
+    let runs = site.json("sim architectures study.yaml")["runs"].take();
+    assert_eq!(
+        (runs.as_array().unwrap().len(), &runs),
+        (17, &site.json("sim architectures study.yaml --parallel 1")["runs"])
+    );
+    let page = site.page(site.path("r.html"));
+    assert_eq!(
+        (page.matches("<svg").count(), page.matches("class=\"line ").count(), page.contains("NaN")),
+        (12, 60, false)
+    );
+}

@@ -72,7 +72,8 @@ impl Cell {
         let (spec, layout) = (&job.spec, &self.layout);
         // A job that an eviction would end takes that risk only on its own word.
         let usual = || layout.borrows(spec.queue) && spec.on_preempt != Some(OnPreempt::End);
-        let wants = spec.kind == Kind::Job && job.strikes.forfeits < FORFEITS && spec.borrow.unwrap_or_else(usual);
+        let may = spec.kind == Kind::Job && spec.scheduler.is_none();
+        let wants = may && job.strikes.forfeits < FORFEITS && spec.borrow.unwrap_or_else(usual);
         let shared = layout.allocation_of(spec.queue).shared_queue.filter(|&shared| wants && shared != spec.queue)?;
         layout.max_time_limit(shared).is_none_or(|longest| job.limit() <= longest).then(|| job.bid_in(shared))
     }

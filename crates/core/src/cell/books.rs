@@ -100,9 +100,10 @@ impl Cell {
 
     fn record(&mut self, job: &Job, present: bool) {
         let queue = job.spec.queue;
-        if self.is_in_line(job) {
+        if self.is_in_line(job) && !self.awaits_its_scheduler(job) {
             self.record_bids(job, present);
         }
+        self.record_delegated(job, present);
         self.record_accounts(job, present);
         self.record_holds(job, present);
         let books = &mut self.books;
@@ -116,6 +117,7 @@ impl Cell {
         job.alarm().into_iter().for_each(|at| include(&mut books.alarms, (at, job.id), present));
         job.expiry().into_iter().for_each(|at| include(&mut books.expiries, (at, job.id), present));
         job.waits_for.iter().for_each(|dependency| include(&mut books.dependents, (dependency.on, job.id), present));
+        job.spec.parent.into_iter().for_each(|parent| include(&mut books.children, (parent, job.id), present));
         if job.spec.array_limit.is_some() && !job.held {
             let array = books.arrays.entry(job.id.root()).or_default();
             match job.parked {

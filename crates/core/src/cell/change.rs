@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, Lore, NodeStatus, Topic, Touch};
+use super::{Cell, Lore, NodeStatus, Offer, Topic, Touch};
 use crate::delay::{Linger, Weighing};
 use crate::executor::Order;
 use crate::job::*;
@@ -33,8 +33,11 @@ pub enum Change {
     Layout(Arc<Layout>),
     /// Gives a job or a whole array other rules. Its groups and their sizes stay.
     Reshape(JobId, Arc<JobSpec>),
-    /// In place of all that was measured before. It is left out of the stored history.
+    /// In place of all that was measured before.
     Survey(Arc<Survey>),
+    /// In place of those that were out on the node.
+    #[serde(skip)]
+    Offers(NodeId, Vec<Offer>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,6 +103,13 @@ impl Cell {
                 self.survey = survey.clone();
                 self.rebuild_traffic();
             }
+            Change::Offers(node, offers) => {
+                match offers.is_empty() {
+                    true => self.offers.remove(node),
+                    false => self.offers.insert(*node, offers.clone()),
+                };
+                self.touch(Touch::Node(*node));
+            }
             Change::Layout(layout) => {
                 let before = std::mem::replace(&mut self.layout, layout.clone());
                 self.lore.resize(layout.queues.len(), Lore::default());
@@ -161,6 +171,7 @@ impl Cell {
 
     fn change_job(&mut self, now: Time, id: JobId, change: &JobChange) {
         let job = self.jobs.get_mut(&id).expect("changes are made to live jobs");
+        self.undo.iter_mut().for_each(|undo| undo.push(Job::clone(job)));
         // These come often and leave the books all but alone.
         match change {
             JobChange::Delay(worker, cause) => {
@@ -312,7 +323,12 @@ impl Change {
         match self {
             Change::Submit(submission) => Some(submission.id),
             Change::Job(id, _) | Change::Reshape(id, _) => Some(*id),
-            Change::Node(..) | Change::Layout(_) | Change::Survey(_) => None,
+            Change::Node(..) | Change::Layout(_) | Change::Survey(_) | Change::Offers(..) => None,
         }
+    }
+
+    /// The others are of no use after a restart.
+    pub fn is_stored(&self) -> bool {
+        !matches!(self, Change::Survey(_) | Change::Offers(..))
     }
 }

@@ -3,6 +3,7 @@
 use super::{Barred, Bid, Cell, Hold, HoldState, JobChange, Outlooks};
 use crate::delay::{Choice, Linger, Predictor};
 use crate::job::{Claim, Job, Placement, Seat, Stop, StopCause};
+use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +26,8 @@ impl Transaction {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Start(Placement),
+    /// Starts on room that was offered when the job's turn had come, whoever has arrived since.
+    Accept(Placement),
     /// Stops the victims and holds the whole placement until they are gone.
     Claim(Eviction),
     DropClaim,
@@ -54,7 +57,7 @@ pub enum Conflict {
     LimitReached,
     #[error("a job that borrows must use some of another queue's capacity, and reserves nothing")]
     NotBorrowing,
-    #[error("a node lacks the room, or has it reserved")]
+    #[error("a node lacks the room, has it reserved, or does not suit the job")]
     NoRoom(NodeId),
     #[error("job {0} may not be evicted by this job")]
     NotEvictable(JobId),
@@ -66,6 +69,30 @@ pub enum Conflict {
     Scattered,
     #[error("the job may not wait so long for a better place")]
     OutOfPatience,
+    #[error("the job would take its scheduler past its cap")]
+    OverCap,
+    #[error("a node has changed since the version that the transaction names")]
+    Changed(NodeId),
+    #[error("another placement of the same transaction met a conflict")]
+    Aborted,
+}
+
+impl Conflict {
+    pub fn code(self) -> &'static str {
+        match self {
+            Conflict::NotInLine | Conflict::AlreadyClaimed => "not_waiting",
+            Conflict::Malformed | Conflict::NotBorrowing | Conflict::OutOfPatience => "malformed",
+            Conflict::OutOfTurn => "out_of_turn",
+            Conflict::LimitReached => "limit_reached",
+            Conflict::NoRoom(_) => "no_room",
+            Conflict::NotEvictable(_) => "not_evictable",
+            Conflict::NeedlessVictim(_) => "needless_victim",
+            Conflict::Scattered => "scattered",
+            Conflict::OverCap => "over_cap",
+            Conflict::Changed(_) => "changed",
+            Conflict::Aborted => "aborted",
+        }
+    }
 }
 
 impl Cell {
@@ -77,10 +104,11 @@ impl Cell {
             _ => self.bids(job).find(|bid| bid.is_guest() == borrows).ok_or(Conflict::NotInLine)?,
         };
         let (mut outranked, mut weighing) = (Vec::new(), None);
+        let on_offer = matches!(action, Action::Accept(_));
         let change = match action {
-            Action::Start(placement) => {
+            Action::Start(placement) | Action::Accept(placement) => {
                 // A claimant starts on its claim whoever is ahead.
-                let on_claim = job.claim.as_ref().is_some_and(|claim| claim.placement == placement);
+                let on_claim = on_offer || job.claim.as_ref().is_some_and(|claim| claim.placement == placement);
                 self.admit(job, &placement, on_claim)?;
                 let barred =
                     if on_claim { Barred::default() } else { self.barred(job, now, now, &mut Outlooks::default()) };
@@ -216,7 +244,11 @@ impl Cell {
 
     /// Whether a node takes work, and would hold one of the job's workers if it were empty.
     pub fn takes_a_worker(&self, job: Bid, node: NodeId) -> bool {
-        let (shape, room) = (&job.spec.shape, self.queue(job.queue).available.room(node));
+        self.takes_a_worker_of(job.queue, &job.spec.shape, node)
+    }
+
+    pub(crate) fn takes_a_worker_of(&self, queue: QueueId, shape: &Shape, node: NodeId) -> bool {
+        let room = self.queue(queue).available.room(node);
         let takes =
             |demand| room.is_some_and(|room| room.fits(demand)) && self.layout[node].machine.suits(shape, demand);
         shape.groups.iter().any(|group| takes(&group.demand))

@@ -41,6 +41,20 @@ pub struct Hold {
     pub expected: Time,
 }
 
+/// Room on one node that is locked for a framework.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub id: u64,
+    pub framework: Arc<str>,
+    pub queue: QueueId,
+    pub priority: Priority,
+    /// Its GPUs are whole.
+    pub size: Resources,
+    pub gpus: Devices,
+    /// Some of it is in use by jobs that a task would evict.
+    pub evicts: bool,
+}
+
 impl Hold {
     pub fn is_claim(&self) -> bool {
         matches!(self.state, HoldState::Claim(_))
@@ -216,6 +230,20 @@ impl Cell {
         off_limits: &[QueueId],
         gone: impl Fn(&Hold) -> bool,
     ) -> Option<Room> {
+        // An owner takes what was offered in `shared` as if it were free, and the offer is then rescinded.
+        let locks = |offer: &&Offer| !offer.priority.is_shared() || self.layout[queue].kind == QueueKind::Shared;
+        self.room_beside(self.offers(node).iter().filter(locks), node, queue, off_limits, gone)
+    }
+
+    /// The same, counting these offers in place of those that are out.
+    pub(crate) fn room_beside<'a>(
+        &self,
+        offers: impl Iterator<Item = &'a Offer>,
+        node: NodeId,
+        queue: QueueId,
+        off_limits: &[QueueId],
+        gone: impl Fn(&Hold) -> bool,
+    ) -> Option<Room> {
         let status = self.status(node);
         if !status.takes_work() || off_limits.contains(&queue) {
             return None;
@@ -227,6 +255,10 @@ impl Cell {
             false => sight.load(holds),
         };
         status.strays.iter().for_each(|stray| load.add(sight.machine, &stray.demand, &stray.gpus, 1));
+        for offer in offers {
+            let bounds = sight.bounds(offer.queue, self.layout[offer.queue].allocation);
+            load.add(sight.machine, &Demand { size: offer.size, ..Demand::default() }, &offer.gpus, bounds);
+        }
         for process in status.blocking_processes().iter().filter(|process| process.gpu < sight.machine.gpus) {
             load.0[GPUS_AT + usize::from(process.gpu)] += WHOLE;
         }

@@ -134,6 +134,11 @@ impl Line {
         self.lanes.get(key).map(|lane| &lane.roster)
     }
 
+    /// A lane's jobs, by turn.
+    pub fn members<'a>(&'a self, lane: &LaneKey) -> impl Iterator<Item = Turn> + use<'a> {
+        self.lane(lane).into_iter().flat_map(|roster| roster.all.turns())
+    }
+
     pub fn has_limit_below(&self, lane: &LaneKey, bound: Span) -> bool {
         self.lane(lane).is_some_and(|roster| roster.all.first(Some(bound)).is_some())
     }

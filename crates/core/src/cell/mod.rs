@@ -9,6 +9,7 @@ mod bid;
 mod books;
 mod change;
 mod commit;
+mod delegated;
 mod hold;
 mod limits;
 mod line;
@@ -19,6 +20,7 @@ mod precedence;
 mod ranked;
 mod reservation;
 mod status;
+mod undo;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -32,7 +34,8 @@ use self::books::ArrayBook;
 pub use self::books::QueueBook;
 pub use self::change::{Change, JobChange, Outbox, Submission};
 pub use self::commit::{Action, Conflict, Eviction, Transaction};
-pub use self::hold::{Hold, HoldState};
+pub use self::delegated::{Docket, tag_of};
+pub use self::hold::{Hold, HoldState, Offer};
 pub use self::line::{Feasibility, LaneKey, Line};
 use self::lore::Lore;
 pub use self::lore::{Lesson, Topic};
@@ -53,6 +56,14 @@ pub enum Touch {
     Line(QueueId),
     /// What counts against the limits that hold across its queues.
     Limits(AllocationId),
+    /// A job that is left to the scheduler whose name has this [tag](tag_of).
+    Delegated(JobId, u32),
+}
+
+impl Touch {
+    pub fn node(self) -> Option<NodeId> {
+        if let Touch::Node(node) = self { Some(node) } else { None }
+    }
 }
 
 /// A planner that falls further behind than this starts afresh.
@@ -69,12 +80,15 @@ pub struct Cell {
     /// By queue.
     lore: Vec<Lore>,
     survey: Arc<Survey>,
+    offers: BTreeMap<NodeId, Vec<Offer>>,
     /// Derived from layout and survey.
     network: Arc<Network>,
     books: Books,
     touches: VecDeque<Touch>,
     touches_dropped: u64,
     outbox: Outbox,
+    /// While changes are on trial: each job as it was before each of them.
+    undo: Option<Vec<Job>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -91,6 +105,11 @@ struct Books {
     traffic: Traffic,
     /// Pairs of a node and a job that waits for it as a better place.
     lingerers: BTreeSet<(NodeId, JobId)>,
+    /// Pairs of an application master and one of its children.
+    children: BTreeSet<(JobId, JobId)>,
+    dockets: BTreeMap<Arc<str>, Docket>,
+    /// Tasks that hold no room, and so can never start.
+    stranded: BTreeSet<JobId>,
 }
 
 /// All that a store keeps of a cell.
@@ -104,12 +123,14 @@ pub struct Saved {
     pub last_serial: u64,
     /// Only in a copy: the store leaves it to probes to send their figures again.
     pub survey: Arc<Survey>,
+    /// Only in a copy: offers end with the server that made them.
+    pub offers: BTreeMap<NodeId, Vec<Offer>>,
 }
 
 impl Cell {
     pub fn restore(saved: Saved) -> Cell {
-        let mut cell =
-            Cell { layout: saved.layout, last_serial: saved.last_serial, survey: saved.survey, ..Cell::default() };
+        let Saved { layout, last_serial, survey, offers, .. } = saved;
+        let mut cell = Cell { layout, last_serial, survey, offers, ..Cell::default() };
         cell.statuses.resize(cell.layout.nodes.len(), NodeStatus::default());
         for (node, status) in saved.statuses {
             cell.statuses[node.index()] = status;
@@ -134,6 +155,7 @@ impl Cell {
             lore: self.topics().map(|topic| (topic.clone(), self.lesson(&topic))).collect(),
             last_serial: self.last_serial,
             survey: self.survey.clone(),
+            offers: self.offers.clone(),
         }
     }
 
@@ -143,6 +165,11 @@ impl Cell {
 
     pub fn network(&self) -> &Arc<Network> {
         &self.network
+    }
+
+    /// Without the search that the layout would need.
+    pub fn node_named(&self, name: &str) -> Option<NodeId> {
+        self.network.topology.node_named(name)
     }
 
     pub fn traffic(&self) -> &Traffic {
@@ -173,6 +200,11 @@ impl Cell {
 
     pub fn holds(&self, node: NodeId) -> &[Hold] {
         self.books.holds.get(node.index()).map_or(&[], Vec::as_slice)
+    }
+
+    /// In the order in which they were made.
+    pub fn offers(&self, node: NodeId) -> &[Offer] {
+        self.offers.get(&node).map_or(&[], Vec::as_slice)
     }
 
     /// Whether anything of ours holds or may still run on a node.
@@ -211,6 +243,10 @@ impl Cell {
         self.books.dependents.range((on, JobId(0))..=(on, JobId(u64::MAX))).map(|&(_, waiter)| waiter)
     }
 
+    pub fn children(&self, of: JobId) -> impl Iterator<Item = JobId> {
+        self.books.children.range((of, JobId(0))..=(of, JobId(u64::MAX))).map(|&(_, child)| child)
+    }
+
     /// The member that an array's limit lets into line next, if it has room for one.
     pub fn next_to_admit(&self, array: JobId) -> Option<JobId> {
         let book = self.books.arrays.get(&array)?;
@@ -234,7 +270,7 @@ impl Cell {
     /// What was touched after `seen` touches, or `None` if that may be anything.
     pub fn touches_since(&self, seen: u64) -> Option<impl Iterator<Item = Touch>> {
         let skip = seen.checked_sub(self.touches_dropped)?;
-        Some(self.touches.range(skip as usize..).copied())
+        (seen <= self.touch_count()).then(|| self.touches.range(skip as usize..).copied())
     }
 
     fn touch(&mut self, touch: Touch) {

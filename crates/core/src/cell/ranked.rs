@@ -86,6 +86,10 @@ impl Ranked {
         chunk.jobs.iter().find(|job| is_short(job.1)).map(|job| job.0)
     }
 
+    pub fn turns(&self) -> impl Iterator<Item = Turn> {
+        self.chunks.iter().flat_map(|chunk| &chunk.jobs).map(|job| job.0)
+    }
+
     pub fn count_before(&self, turn: Turn) -> usize {
         let Some((chunk, Ok(at) | Err(at))) = self.locate(turn) else { return 0 };
         self.chunks.range(..chunk).map(|chunk| chunk.jobs.len()).sum::<usize>() + at

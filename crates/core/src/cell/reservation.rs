@@ -38,7 +38,7 @@ impl Outlooks {
 }
 
 /// The reserved slices that one job must keep off, each with the job that reserved it. Sorted by node.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Barred(Vec<(NodeId, QueueId, JobId)>);
 
 impl Barred {

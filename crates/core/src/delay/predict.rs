@@ -207,6 +207,11 @@ impl<'a> Predictor<'a> {
         (alone + drag * beside, drag * self.cpu * workers as f64 * shared)
     }
 
+    /// How much longer a worker takes on a node for each second of its time that it shares with one like itself.
+    pub fn drag(&self, node: NodeId) -> f64 {
+        self.contention(node) * self.cpu / self.cell.network().speeds(node).cpu
+    }
+
     /// The delays, and the part of them that passes before computing begins.
     fn foresee(&self, tally: &[(NodeId, usize)], ring: &[NodeId], after: f64) -> (Delays, f64) {
         let legs =

@@ -31,6 +31,8 @@ pub(crate) struct Explainer<'a> {
     pub planner: &'a mut Planner,
     pub job: Bid<'a>,
     pub now: Time,
+    /// Planners work on copies of the cell, so a job that fits may not have been looked at yet.
+    pub has_crew: bool,
 }
 
 fn reason(code: &'static str, message: String, blockers: Vec<JobId>) -> Reason {
@@ -81,6 +83,10 @@ impl Explainer<'_> {
         } else if let Some(limit) = job.spec.array_limit.filter(|_| job.parked) {
             let message = format!("array {} runs at most {} at once", id.root(), count(limit as usize, "member"));
             reason("limit_reached", message, Vec::new())
+        } else if let Some(scheduler) = job.spec.scheduler.as_ref().filter(|_| self.cell.awaits_its_scheduler(&job)) {
+            let limit = self.cell.limit_reached(job).map(|excess| format!("; {excess}")).unwrap_or_default();
+            let message = format!("it is left to scheduler `{scheduler}`, which has not placed it yet{limit}");
+            reason("left_to_scheduler", message, Vec::new())
         } else if let Some(linger) = &job.linger {
             let nodes = listing(linger.nodes.iter().map(|&node| format!("`{}`", layout[node].machine.name)), "and");
             let [ready, gain, most] =
@@ -133,7 +139,10 @@ impl Explainer<'_> {
         let allowed = cell.layout().selected_by(shape);
         let rooms = self.planner.rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority), self.now);
         let would_fit = cell.network().has_room(rooms, shape, &allowed);
-        would_fit.then(|| self.reserved()).flatten().unwrap_or_else(|| self.no_room())
+        let is_unplanned = would_fit && self.has_crew && !cell.queue(queue).is_in_flux();
+        let planning = || reason("planning", "a planner is looking for its place".to_owned(), Vec::new());
+        let reserved = would_fit.then(|| self.reserved()).flatten();
+        reserved.or_else(|| is_unplanned.then(planning)).unwrap_or_else(|| self.no_room())
     }
 
     fn suitable_nodes<'b>(&'b self, rooms: &'b RoomIndex) -> impl Iterator<Item = NodeId> {
@@ -224,6 +233,9 @@ impl Explainer<'_> {
                 } else {
                     format!(" with {} on `{name}`", outside.size)
                 };
+            }
+            for offer in cell.offers(node).iter().filter(|offer| offer.priority >= job.priority) {
+                message += &format!("; {} on `{name}` are on offer to a framework", offer.size);
             }
             if !status.strays.is_empty() {
                 message += &format!("; `{name}` is still stopping {}", count(status.strays.len(), "lost worker"));

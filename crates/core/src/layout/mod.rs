@@ -65,7 +65,7 @@ impl Machine {
     }
 
     fn is_selected(&self, shape: &Shape, demand: &Demand) -> bool {
-        shape.accepts_labels(&self.labels) && demand.rules.as_ref().is_none_or(|rules| rules.admit(self))
+        shape.accepts_node(&self.name, &self.labels) && demand.rules.as_ref().is_none_or(|rules| rules.admit(self))
     }
 
     /// Whether one of a shape's workers may stand here, room apart.

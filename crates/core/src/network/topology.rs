@@ -221,6 +221,10 @@ impl Topology {
         if let &[site] = self.lookup(name) { Some(site) } else { None }
     }
 
+    pub fn node_named(&self, name: &str) -> Option<NodeId> {
+        self.node(self.find(name)?)
+    }
+
     /// Why a name leads to no one site. It offers only the sites that hold one of the `known` nodes.
     pub fn check(&self, layout: &Layout, name: &str, known: impl Iterator<Item = NodeId>) -> Result<(), Refusal> {
         let found = self.lookup(name);

@@ -4,6 +4,7 @@ mod dacs;
 mod defrag;
 mod delay;
 mod elasticfog;
+mod flow;
 mod kcss;
 mod least_allocated;
 mod nas;
@@ -19,6 +20,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub use self::flow::Budget;
 pub use self::weigher::{Inquiry, Weigher};
 use crate::index::{Class, NodeFilter, RoomIndex, Serial};
 use crate::mix::Counts;
@@ -28,26 +30,28 @@ use crate::units::{WHOLE, decimal};
 use crate::{NodeId, Refusal, refuse};
 
 pub const DEFAULT: &str = "defrag";
-const TAKES_ALPHA: &str = "dacs";
+/// The policies that take a parameter, each with its name.
+const PARAMETERS: [(&str, &str); 2] = [("dacs", "alpha"), ("flow", "budget")];
 
 pub enum Placer {
     ByRoom(Box<dyn Policy>),
     ByNode(Box<dyn Weigher>),
 }
 
-type Maker = fn(Alpha) -> Placer;
+type Maker = fn(Option<&str>) -> Result<Placer, Refusal>;
 
 const POLICIES: &[(&str, Maker)] = &[
-    ("defrag", |_| Placer::ByRoom(Box::<defrag::Defrag>::default())),
-    ("pack", |_| Placer::ByRoom(Box::new(pack::Pack))),
-    ("spread", |_| Placer::ByRoom(Box::new(spread::Spread))),
-    ("delay", |_| Placer::ByNode(Box::new(delay::Delay))),
-    ("dacs", |alpha| Placer::ByNode(Box::new(dacs::Dacs::new(alpha)))),
-    ("least-allocated", |_| Placer::ByNode(Box::new(least_allocated::LeastAllocated))),
-    ("elasticfog", |_| Placer::ByNode(Box::new(elasticfog::ElasticFog))),
-    ("tsra", |_| Placer::ByNode(Box::new(tsra::Tsra))),
-    ("nas", |_| Placer::ByNode(Box::new(nas::Nas))),
-    ("kcss", |_| Placer::ByNode(Box::new(kcss::Kcss))),
+    ("defrag", |_| Ok(Placer::ByRoom(Box::<defrag::Defrag>::default()))),
+    ("pack", |_| Ok(Placer::ByRoom(Box::new(pack::Pack)))),
+    ("spread", |_| Ok(Placer::ByRoom(Box::new(spread::Spread)))),
+    ("delay", |_| Ok(Placer::ByNode(Box::new(delay::Delay)))),
+    ("flow", |budget| Ok(Placer::ByNode(Box::new(flow::Flow::new(budget.map(str::parse).transpose()?))))),
+    ("dacs", |alpha| Ok(Placer::ByNode(Box::new(dacs::Dacs::new(alpha.map_or(Ok(Alpha::HALF), str::parse)?))))),
+    ("least-allocated", |_| Ok(Placer::ByNode(Box::new(least_allocated::LeastAllocated)))),
+    ("elasticfog", |_| Ok(Placer::ByNode(Box::new(elasticfog::ElasticFog)))),
+    ("tsra", |_| Ok(Placer::ByNode(Box::new(tsra::Tsra)))),
+    ("nas", |_| Ok(Placer::ByNode(Box::new(nas::Nas)))),
+    ("kcss", |_| Ok(Placer::ByNode(Box::new(kcss::Kcss)))),
 ];
 
 /// The weight of processing delay against network delay.
@@ -56,6 +60,10 @@ pub enum Alpha {
     /// In thousandths.
     Fixed(u64),
     Auto,
+}
+
+impl Alpha {
+    const HALF: Alpha = Alpha::Fixed(WHOLE / 2);
 }
 
 impl FromStr for Alpha {
@@ -80,9 +88,20 @@ impl fmt::Display for Alpha {
     }
 }
 
-/// The policy and the alpha in a setting such as `pack` or `dacs:0.25`.
+/// The policy and its parameter in a setting such as `pack` or `dacs:0.25`.
 pub fn parts(setting: &str) -> (&str, Option<&str>) {
-    setting.split_once(':').map_or((setting, None), |(name, alpha)| (name.trim(), Some(alpha)))
+    setting.split_once(':').map_or((setting, None), |(name, parameter)| (name.trim(), Some(parameter)))
+}
+
+/// The name of a policy's parameter.
+pub fn parameter_of(policy: &str) -> Option<&'static str> {
+    PARAMETERS.iter().find(|(name, _)| name.eq_ignore_ascii_case(policy)).map(|&(_, parameter)| parameter)
+}
+
+/// For a parameter of another policy.
+pub fn not_taken(policy: &str, parameter: &str) -> Refusal {
+    let taker = PARAMETERS.iter().find(|(_, name)| *name == parameter).map_or("", |(taker, _)| taker);
+    Refusal::invalid(format!("placement {} has no {parameter}; leave that out, or use `{taker}`", quoted(policy)))
 }
 
 /// One worker to place, and all that a policy may know.
@@ -106,12 +125,12 @@ pub trait Policy: Send + Sync {
 }
 
 pub fn by_name(setting: &str) -> Result<Placer, Refusal> {
-    let (name, alpha) = parts(setting);
+    let (name, parameter) = parts(setting);
     let make = keyword("placement policy", name, POLICIES)?;
-    if alpha.is_some() && !name.eq_ignore_ascii_case(TAKES_ALPHA) {
-        refuse!(Invalid, "placement {} has no alpha; leave that out, or use `{TAKES_ALPHA}`", quoted(name));
+    match parameter.filter(|_| parameter_of(name).is_none()) {
+        Some(stated) => Err(not_taken(name, if stated.ends_with('s') { "budget" } else { "alpha" })),
+        None => make(parameter),
     }
-    Ok(make(alpha.map_or(Ok(Alpha::Fixed(WHOLE / 2)), str::parse)?))
 }
 
 impl Question<'_> {

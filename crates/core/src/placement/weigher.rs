@@ -26,6 +26,9 @@ pub trait Weigher: Send + Sync {
     fn better_later(&self, _inquiry: Inquiry, _best: &Choice, _patience: Span) -> Option<Linger> {
         None
     }
+
+    /// A run of planning is over. What was meant for other jobs in it must not sway the next.
+    fn forget(&mut self) {}
 }
 
 /// The entries with the lowest keys, lowest first. Of equals, the first to come goes first.

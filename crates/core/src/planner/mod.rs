@@ -1,8 +1,11 @@
 //! The planner walks each line and proposes transactions. It changes the cell only through a [`Committer`].
 
+mod crew;
 mod evict;
 mod pass;
 mod propose;
+mod remit;
+mod replica;
 mod reserve;
 mod seating;
 mod sieve;
@@ -12,6 +15,9 @@ mod walk;
 
 use std::collections::BTreeSet;
 
+pub use self::crew::Crew;
+pub use self::remit::Remit;
+pub use self::replica::{Errand, Replica};
 pub use self::views::Horizon;
 use self::views::Views;
 use crate::cell::{Cell, Conflict, Outlooks, Touch, Transaction};
@@ -23,6 +29,11 @@ use crate::{QueueId, Time};
 pub trait Committer {
     fn cell(&self) -> &Cell;
     fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict>;
+
+    /// Planning stops once this is true, and its next run goes on from there.
+    fn has_enough(&self) -> bool {
+        false
+    }
 }
 
 impl Committer for Cell {
@@ -38,6 +49,7 @@ impl Committer for Cell {
 /// Holds only caches, so a new planner decides just as an old one would.
 #[derive(Clone, Debug, Default)]
 pub struct Planner {
+    remit: Remit,
     touches_seen: u64,
     views: Views,
     outlooks: Outlooks,
@@ -57,7 +69,18 @@ impl Planner {
                 true => self.stirred.insert(next),
                 false => self.stirred.remove(&next),
             };
+            if committer.has_enough() {
+                break;
+            }
         }
+        self.views.forget_intentions();
+    }
+
+    /// Plans one remit's jobs in every queue, whatever has been looked at before.
+    pub fn run_for(&mut self, remit: Remit, cell: &mut Cell, now: Time) {
+        self.stirred.extend(cell.layout().queues().map(|(queue, row)| (row.kind == QueueKind::Shared, queue)));
+        self.remit = remit;
+        self.run(cell, now);
     }
 
     /// How many of its transactions have been turned down.
@@ -95,6 +118,7 @@ impl Planner {
                     self.views.unsettle_claims(cell, queue, node);
                     stir(queue);
                 }),
+                Touch::Delegated(..) => {}
                 Touch::Limits(allocation) => layout.queues_of(allocation).for_each(|(queue, _)| stir(queue)),
                 // What a base queue waits for bears on `shared-low`, and some of it may stand in `shared`.
                 Touch::Line(queue) => {

@@ -40,6 +40,10 @@ impl Planner {
             if claims_elsewhere || cell.limit_reached(bid).is_some() {
                 continue;
             }
+            if !self.remit.covers(&bid) {
+                line_is_blocked |= !backfills && !is_guest;
+                continue;
+            }
             let step = self.advance(committer, id, queue, line_is_blocked, now);
             if step == Step::Blocked && committer.cell()[id].claim.is_none() && !is_guest {
                 self.keep_reservation(committer, id, line_is_blocked, now);
@@ -47,6 +51,7 @@ impl Planner {
             let (cell, bid) = (committer.cell(), committer.cell().bid(id, queue));
             // Ranks and limits may have moved, or a guest has left its own line.
             if matches!(step, Step::Takeover | Step::Lingers)
+                || committer.has_enough()
                 || cell.touch_count() != touches && (walk.is_listed() || is_guest)
             {
                 return true;
@@ -81,7 +86,7 @@ impl Planner {
     fn drop_broken_promises(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) {
         let (cell, book) = (committer.cell(), committer.cell().queue(queue));
         let settled = self.views.settled_claims(cell, queue);
-        let promised = book.line.claimants().union(&book.reservers);
+        let promised = book.line.claimants().union(&book.reservers).filter(|turn| self.remit.covers(&cell[turn.1]));
         let promised: Vec<Turn> =
             promised.filter(|turn| book.reservers.contains(turn) || !settled.contains(&turn.1)).copied().collect();
         // The last in line gives way first, where two claims no longer fit together.
@@ -123,7 +128,8 @@ impl Planner {
                 Some(placement) => {
                     Transaction { borrows: job.is_guest(), ..Transaction::own(id, Action::Start(placement.clone())) }
                 }
-                None if line_is_blocked => break,
+                // Its scheduler has chosen its place.
+                None if line_is_blocked || job.spec.scheduler.is_some() => break,
                 None => match self.propose(cell, job, &avoid, now) {
                     Some(transaction) => transaction,
                     None => {

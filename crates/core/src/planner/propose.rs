@@ -32,6 +32,14 @@ impl Planner {
         Some(Transaction { job: job.id, borrows: job.is_guest(), action, choices })
     }
 
+    /// The cheapest way to make room for a job on one node.
+    pub(crate) fn evict_on(&mut self, cell: &Cell, job: Bid, node: NodeId, now: Time) -> Option<Eviction> {
+        self.follow(cell, now);
+        let (barred, suits) =
+            (cell.barred(job, now, now, &mut self.outlooks), cell.layout().selected_by(&job.spec.shape));
+        self.evict(cell, job, barred, &|other, demand| other == node && suits(node, demand), now)
+    }
+
     /// A guest keeps to other queues' capacity, unless it fits only by adding what is idle in its own and no other job
     /// waits there, which would evict it at once.
     fn start(&mut self, cell: &Cell, job: Bid, barred: &Barred, suitable: WorkerFilter, now: Time) -> Option<Seated> {

@@ -120,11 +120,15 @@ impl fmt::Debug for OwnPlacer {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Views(FxHashMap<QueueId, QueueViews>);
+pub struct Views {
+    queues: FxHashMap<QueueId, QueueViews>,
+    /// Those whose placers have been asked in this run.
+    asked: Vec<QueueId>,
+}
 
 impl Views {
     pub fn mark(&mut self, queue: QueueId, node: NodeId) {
-        if let Some(views) = self.0.get_mut(&queue) {
+        if let Some(views) = self.queues.get_mut(&queue) {
             views.rooms.values_mut().for_each(|view| view.mark(node));
             views.clear_order.iter_mut().for_each(|order| order.mark(node));
         }
@@ -132,12 +136,12 @@ impl Views {
 
     /// Whoever alters the index for a trial must [`mark`](Self::mark) those nodes afterwards.
     pub fn rooms(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon) -> &mut RoomIndex {
-        &mut refreshed(&mut self.0.entry(queue).or_default().rooms, cell, queue, horizon).index
+        &mut refreshed(&mut self.queues.entry(queue).or_default().rooms, cell, queue, horizon).index
     }
 
     /// Whether any node has room for a worker of the job's first group, whatever its labels.
     pub fn takes_a_worker(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon, job: JobId, shape: &Shape) -> bool {
-        let Rooms { index, misses } = refreshed(&mut self.0.entry(queue).or_default().rooms, cell, queue, horizon);
+        let Rooms { index, misses } = refreshed(&mut self.queues.entry(queue).or_default().rooms, cell, queue, horizon);
         let demand = &shape.groups[0].demand;
         if index.greatest_reach() < Some(demand.size.gpu) {
             return false;
@@ -172,7 +176,7 @@ impl Views {
 
     /// The claimants that were found to have no room yet, and whose nodes have not changed since.
     pub fn settled_claims(&mut self, cell: &Cell, queue: QueueId) -> &mut FxHashSet<JobId> {
-        let settled = &mut self.0.entry(queue).or_default().settled_claims;
+        let settled = &mut self.queues.entry(queue).or_default().settled_claims;
         if !settled.is_empty() && settled.len() > 2 * cell.queue(queue).line.claimants().len() {
             settled.clear();
         }
@@ -180,7 +184,7 @@ impl Views {
     }
 
     pub fn unsettle_claims(&mut self, cell: &Cell, queue: QueueId, node: NodeId) {
-        if let Some(views) = self.0.get_mut(&queue).filter(|views| !views.settled_claims.is_empty()) {
+        if let Some(views) = self.queues.get_mut(&queue).filter(|views| !views.settled_claims.is_empty()) {
             cell.holds(node)
                 .iter()
                 .filter(|hold| hold.is_claim())
@@ -190,13 +194,25 @@ impl Views {
 
     /// The room that is free now, and the policy that chooses among it.
     pub fn free_rooms(&mut self, cell: &Cell, queue: QueueId) -> (&mut RoomIndex, &mut Placer) {
-        let QueueViews { rooms, placer, .. } = self.0.entry(queue).or_default();
+        if !self.asked.contains(&queue) {
+            self.asked.push(queue);
+        }
+        let QueueViews { rooms, placer, .. } = self.queues.entry(queue).or_default();
         let make = || placement::by_name(cell.layout().placement(queue)).expect("checked when the layout was made");
         (&mut refreshed(rooms, cell, queue, Horizon::Now).index, placer.0.get_or_insert_with(make))
     }
 
+    pub fn forget_intentions(&mut self) {
+        for queue in self.asked.drain(..) {
+            if let Some(Placer::ByNode(weigher)) = self.queues.get_mut(&queue).and_then(|views| views.placer.0.as_mut())
+            {
+                weigher.forget();
+            }
+        }
+    }
+
     pub fn clear_order(&mut self, cell: &Cell, queue: QueueId) -> &ClearOrder {
-        let order = self.0.entry(queue).or_default().clear_order.get_or_insert_with(|| Followed::new(cell, queue));
+        let order = self.queues.entry(queue).or_default().clear_order.get_or_insert_with(|| Followed::new(cell, queue));
         order.refresh(|order, node| order.update(cell, queue, node))
     }
 }

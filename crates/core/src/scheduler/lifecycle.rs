@@ -57,6 +57,11 @@ impl Scheduler {
             return;
         }
         match judge(&self.cell[id], at.min(now), now) {
+            // A task's framework decides what follows.
+            (verdict, Fate::Requeue { .. }) if self.cell[id].is_task() => {
+                let cause = verdict.cause.clone();
+                self.finish(now, id, Some(verdict), State::Failed, cause);
+            }
             (verdict, Fate::Requeue { strikes, not_before }) => {
                 self.cell.change(now, id, JobChange::Requeue { verdict, strikes, not_before });
             }
@@ -64,7 +69,7 @@ impl Scheduler {
         }
     }
 
-    /// Ends a job, and with it every job that needed it to succeed.
+    /// Ends a job, and with it its children and every job that needed it to succeed.
     pub(super) fn finish(
         &mut self,
         now: Time,
@@ -83,6 +88,15 @@ impl Scheduler {
             let state = ending.state;
             self.cell.change(now, id, JobChange::Finish { verdict, ending });
             self.fill_array(now, id.root());
+            for child in self.cell.children(id).collect::<Vec<_>>() {
+                let cause = format!("its application master, job {id}, ended as {state}");
+                match self.cell[child].is_pending() {
+                    true => {
+                        endings.push((child, None, Ending { at: now, state: State::Cancelled, cause: Some(cause) }))
+                    }
+                    false => self.cell.stop(now, child, StopCause::Cancel(cause)),
+                }
+            }
             for on in [Some(id), id.array_index().map(|_| id.root())].into_iter().flatten() {
                 if self.cell.dependents(on).next().is_none() {
                     continue;

@@ -4,25 +4,35 @@ mod control;
 mod judge;
 mod lifecycle;
 mod nodes;
+mod offers;
 mod probes;
 mod reconfigure;
 mod submit;
+mod transact;
 
 use std::collections::BTreeSet;
 
 pub use self::reconfigure::Upset;
 pub use self::submit::{ArraySpec, Request};
-use crate::cell::{Cell, JobChange, Outbox, Saved};
+pub use self::transact::{Accepted, Proposal, Terms};
+use crate::cell::{Cell, Conflict, JobChange, Outbox, Saved, Transaction};
 use crate::executor::Order;
 use crate::explain::{Explainer, Reason};
+use crate::index::RoomIndex;
 use crate::job::{State, StopCause};
-use crate::planner::Planner;
-use crate::{JobId, NodeId, Time};
+use crate::offers::Market;
+use crate::planner::{Horizon, Planner, Remit};
+use crate::{JobId, NodeId, QueueId, Time};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scheduler {
     cell: Cell,
     planner: Planner,
+    /// How many planners work on copies of the cell. With none, this one's own does it all.
+    crew_size: usize,
+    /// Of their transactions.
+    crew_conflicts: u64,
+    market: Market,
     /// When to look for lost workers on nodes that are down.
     node_deadlines: BTreeSet<(Time, NodeId)>,
 }
@@ -40,7 +50,25 @@ impl Scheduler {
     }
 
     pub fn conflicts(&self) -> u64 {
-        self.planner.conflicts()
+        self.planner.conflicts() + self.crew_conflicts
+    }
+
+    /// Leaves planning to a [`Crew`](crate::planner::Crew) of this size, or with 0 takes it back.
+    pub fn leave_planning_to(&mut self, planners: usize) {
+        (self.crew_size, self.planner) = (planners, Planner::default());
+    }
+
+    pub(crate) fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
+        self.cell.commit(now, transaction).inspect_err(|_| self.crew_conflicts += 1)
+    }
+
+    pub(crate) fn plan_for(&mut self, remit: Remit, now: Time) {
+        self.planner.run_for(remit, &mut self.cell, now);
+    }
+
+    /// What is free in a queue, node by node.
+    pub fn free_rooms(&mut self, queue: QueueId, now: Time) -> &RoomIndex {
+        self.planner.rooms(&self.cell, queue, Horizon::Now, now)
     }
 
     pub fn take_outbox(&mut self) -> Outbox {
@@ -58,7 +86,7 @@ impl Scheduler {
     /// When [`plan`](Self::plan) must next be called, if nothing happens before.
     pub fn next_deadline(&self) -> Option<Time> {
         let jobs = [self.cell.first_alarm(), self.cell.first_expiry()].into_iter().flatten().map(|(at, _)| at);
-        jobs.chain(self.node_deadlines.first().map(|&(at, _)| at)).min()
+        jobs.chain(self.node_deadlines.first().map(|&(at, _)| at)).chain(self.market.next_deadline()).min()
     }
 
     /// Acts on time limits, backoffs and silent nodes that are due.
@@ -80,10 +108,29 @@ impl Scheduler {
     pub fn plan(&mut self, now: Time) {
         self.fire_timers(now);
         while self.expire_one(now, |expiry| expiry < now) {}
+        self.market.revoke(&mut self.cell, now);
         // A job whose wait runs out at this very moment has one last chance, and its going may give others theirs.
-        self.planner.run(&mut self.cell, now);
-        while self.expire_one(now, |expiry| expiry <= now) {
-            self.planner.run(&mut self.cell, now);
+        self.run_planner(now);
+        while self.market.revoke(&mut self.cell, now)
+            || self.expire_one(now, |expiry| expiry <= now)
+            || self.end_stranded_task(now)
+        {
+            self.run_planner(now);
+        }
+    }
+
+    fn run_planner(&mut self, now: Time) {
+        if self.crew_size == 0 {
+            return self.planner.run(&mut self.cell, now);
+        }
+        // A last chance cannot wait for the crew.
+        let mut planned = Vec::new();
+        let due = |cell: &Cell| cell.first_expiry().filter(|&(at, _)| at <= now).map(|(_, id)| id);
+        while let Some(remit) = due(&self.cell).map(|id| Remit::of(&self.cell[id], self.crew_size))
+            && !planned.contains(&remit)
+        {
+            self.plan_for(remit, now);
+            planned.push(remit);
         }
     }
 
@@ -97,6 +144,7 @@ impl Scheduler {
     /// Why a job waits, or `None` if it does not. Worked out only when asked.
     pub fn explain(&mut self, id: JobId, now: Time) -> Option<Reason> {
         let job = self.cell.job(id).filter(|job| job.is_pending())?;
-        Some(Explainer { cell: &self.cell, planner: &mut self.planner, job: job.own_bid(), now }.reason())
+        let (cell, planner, has_crew) = (&self.cell, &mut self.planner, self.crew_size > 0);
+        Some(Explainer { cell, planner, job: job.own_bid(), now, has_crew }.reason())
     }
 }

@@ -31,6 +31,9 @@ pub struct Request {
     pub user: String,
     pub kind: Kind,
     pub origin: Origin,
+    pub parent: Option<JobId>,
+    pub is_master: bool,
+    pub scheduler: Option<Arc<str>>,
     pub workspace: Option<String>,
     pub destination: Defaults,
     pub priority: Option<Priority>,
@@ -42,6 +45,7 @@ pub struct Request {
     /// Set by a caller that adds to the shape.
     pub asked: Option<Box<Demand>>,
     pub selector: std::collections::BTreeMap<String, String>,
+    pub nodes: std::collections::BTreeSet<String>,
     pub within: Option<Level>,
     pub work: Work,
     pub time_limit: Option<Span>,
@@ -73,11 +77,12 @@ impl Scheduler {
     pub fn submit_shaped(
         &mut self,
         now: Time,
-        request: Request,
+        mut request: Request,
         mut shape: Shape,
         ended: impl Fn(JobId) -> Vec<State>,
     ) -> Result<JobId, Refusal> {
         shape.within = request.within.filter(|_| shape.workers() > 1);
+        self.follow_parent(&mut request)?;
         let layout = self.cell.layout();
         let workspace = request.workspace.as_deref().map_or_else(|| layout.only_workspace(), Ok)?;
         let usual = layout.workspace_named(workspace)?.defaults(request.kind);
@@ -85,6 +90,17 @@ impl Scheduler {
         let priority = layout.priority_in(queue, request.kind, request.priority)?;
         if request.kind == Kind::Notebook && (shape.workers() > 1 || request.array.is_some()) {
             refuse!(Invalid, "a notebook is one worker; leave `workers` and `array` out");
+        }
+        if request.scheduler.is_some() && request.borrow == Some(true) {
+            refuse!(Invalid, "a job that is left to a `scheduler` cannot borrow; submit it to queue `shared` instead");
+        }
+        if !shape.nodes.is_empty() {
+            let own: Vec<&str> = layout.parts(queue).map(|(node, _)| &*layout[node].machine.name).collect();
+            if let Some(name) = shape.nodes.iter().find(|name| !own.contains(&name.as_str())) {
+                let unknown =
+                    Refusal::unknown("node", name, own.into_iter().collect::<std::collections::BTreeSet<_>>());
+                refuse!(Invalid, "`nodes` must be those of {}: {unknown}", layout.title(queue));
+            }
         }
         // Elsewhere they only describe the job, and may name anything.
         for (at, _) in request.work.inputs.iter().filter(|_| layout.weighs_nodes(queue)) {
@@ -111,7 +127,9 @@ impl Scheduler {
             user: request.user,
             kind: request.kind,
             origin: request.origin,
-            parent: None,
+            parent: request.parent,
+            is_master: request.is_master,
+            scheduler: request.scheduler,
             asked: request.asked,
             work: (request.work != Work::default()).then(|| request.work.into()),
             queue,
@@ -137,6 +155,30 @@ impl Scheduler {
         Ok(id)
     }
 
+    /// A child goes where its application master is, and never outranks it.
+    fn follow_parent(&self, request: &mut Request) -> Result<(), Refusal> {
+        let Some(id) = request.parent else { return Ok(()) };
+        let Some(parent) = self.cell.job(id) else {
+            refuse!(Conflict, "job {id} has ended, so it can start no more children; submit a new application master");
+        };
+        let (layout, queue) = (self.cell.layout(), parent.spec.queue);
+        let (allocation, has_queues) = (&layout.allocation_of(queue).name, layout.allocation_of(queue).has_queues());
+        let Defaults { allocation: named_allocation, queue: named_queue } = &mut request.destination;
+        if named_allocation.get_or_insert_with(|| allocation.clone()) != allocation
+            || has_queues && *named_queue.get_or_insert_with(|| layout[queue].name.clone()) != layout[queue].name
+        {
+            let title = layout.title(queue);
+            refuse!(Forbidden, "the children of job {id} run in its {title}; leave `allocation` and `queue` out");
+        }
+        if has_queues && *request.priority.get_or_insert(parent.priority) > parent.priority {
+            refuse!(Forbidden, "the children of job {id} cannot outrank it; use `{}` or lower", parent.priority);
+        }
+        if request.is_master {
+            refuse!(Forbidden, "the children of job {id} cannot have their own; leave `master` out");
+        }
+        Ok(())
+    }
+
     pub fn shape(&self, request: &Request) -> Result<Shape, Refusal> {
         let types = &self.cell.layout().instance_types;
         let unknown = |name| Refusal::unknown("instance type", name, types.keys().map(String::as_str));
@@ -160,6 +202,7 @@ impl Scheduler {
             groups: vec![Group { workers: request.workers.unwrap_or(1), demand }],
             models: if stated.models.is_empty() { &usual.models } else { &stated.models }.clone(),
             selector: request.selector.clone(),
+            nodes: request.nodes.iter().cloned().collect(),
             within: None,
         })
     }

@@ -1,5 +1,6 @@
 //! Who may do what. Every route asks here, and nothing else decides.
 
+mod delegate;
 mod edits;
 mod sight;
 
@@ -12,6 +13,7 @@ use allot_core::refusal::quoted;
 use allot_core::{QueueId, Refusal, Time, refuse};
 use allot_store::Scope;
 
+pub use self::delegate::Delegate;
 pub use self::edits::must_pay_for_what_runs;
 use crate::ADMIN;
 use crate::engine::View;
@@ -28,6 +30,8 @@ pub struct Caller {
     pub token: Option<String>,
     /// As of their request.
     pub view: Arc<View>,
+    /// Set for a program whose token serves one purpose.
+    pub delegate: Option<Delegate>,
 }
 
 #[derive(Clone, Copy)]
@@ -75,7 +79,7 @@ impl Caller {
     pub fn new(view: Arc<View>, name: &str, token: Option<&str>, now: Time) -> Option<Caller> {
         let is_valid = |id| view.registry.tokens.get(id).is_some_and(|token| token.user == name && token.is_valid(now));
         let user = view.registry.users.get(name).filter(|_| token.is_none_or(is_valid))?.clone();
-        Some(Caller { name: name.to_owned(), user, token: token.map(str::to_owned), view })
+        Some(Caller { name: name.to_owned(), user, token: token.map(str::to_owned), view, delegate: None })
     }
 
     /// For what the server does by itself.
@@ -85,11 +89,12 @@ impl Caller {
             user: User { admin: true, ..User::default() },
             token: None,
             view: Arc::default(),
+            delegate: None,
         }
     }
 
     pub fn probe() -> Caller {
-        Caller { name: PROBE.to_owned(), user: User::default(), token: None, view: Arc::default() }
+        Caller { name: PROBE.to_owned(), user: User::default(), token: None, view: Arc::default(), delegate: None }
     }
 
     pub fn layout(&self) -> &Layout {

@@ -10,13 +10,15 @@ use allot_core::executor::{Environment, Program};
 use allot_core::job::State;
 use allot_core::layout::Machine;
 use allot_core::refusal::quoted;
+use allot_core::rules::Rules;
 use allot_core::scheduler::Request;
-use allot_core::{JobId, Scheduler, Time, refuse};
+use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
 use allot_kube::KubeExecutor;
 use allot_store::{Deed, Paperwork, Reader, Store, Submitted};
 
 use super::waiters::Waiters;
 use super::{ExecutorSettings, Failure};
+use crate::mesos::Frameworks;
 use crate::registry::{Record, Registry};
 
 pub struct NewJob {
@@ -38,6 +40,12 @@ pub struct Desk {
     pub settings: ExecutorSettings,
     pub registry: Arc<Registry>,
     pub must_speak: Arc<BTreeSet<JobId>>,
+    pub frameworks: Frameworks,
+    /// Differs after each load, since the cell counts its touches and its offers afresh.
+    pub epoch: u64,
+    /// Signs credentials.
+    pub key: Arc<str>,
+    pub(super) job_url: String,
     pub(super) paperwork: Paperwork,
     /// Why the cluster file, as it is now, has not been applied.
     pub config_trouble: Option<String>,
@@ -70,7 +78,12 @@ impl Desk {
         self.registry = Registry::load(store).await?.into();
         self.must_speak =
             Arc::new(saved.jobs.iter().filter(|job| job.spec.silence.is_some()).map(|job| job.id.root()).collect());
-        (self.scheduler, self.settings) = (Scheduler::restore(saved), settings);
+        let earlier = std::mem::replace(&mut self.scheduler, Scheduler::restore(saved));
+        let market = self.scheduler.market_mut();
+        (market.order, market.timeout) = (earlier.market().order, earlier.market().timeout);
+        let now = self.tick();
+        (self.settings, self.epoch) = (settings, now.0.max(self.epoch + 1));
+        self.frameworks = Frameworks::load(store, &self.registry, self.scheduler.cell(), now).await?;
         Ok(())
     }
 
@@ -84,10 +97,15 @@ impl Desk {
         self.unstored_settings.insert(name, value);
     }
 
-    /// `None` removes it.
+    /// It goes into the batch's commit. `None` removes it.
+    pub fn store_record(&mut self, kind: &'static str, name: &str, value: Option<&impl serde::Serialize>) {
+        let text = value.map(|value| serde_json::to_string(value).expect("records always serialise"));
+        self.paperwork.records.insert((kind, name.to_owned()), text);
+    }
+
+    /// The same for a record of the registry.
     pub fn put<T: Record>(&mut self, name: &str, value: Option<T>) {
-        let text = value.as_ref().map(|value| serde_json::to_string(value).expect("records always serialise"));
-        self.paperwork.records.insert((T::KIND, name.to_owned()), text);
+        self.store_record(T::KIND, name, value.as_ref());
         let table = T::table(Arc::make_mut(&mut self.registry));
         match value {
             Some(value) => table.insert(name.to_owned(), value),
@@ -102,9 +120,25 @@ impl Desk {
 
     /// A copy to try a submission on.
     pub fn trial(&self) -> Desk {
-        let (scheduler, pod_settings, cluster) =
-            (self.scheduler.clone(), self.pod_settings.clone(), self.cluster.clone());
-        Desk { scheduler, now: self.now, pod_settings, cluster, ..Desk::default() }
+        let (mut scheduler, registry) = (self.scheduler.clone(), self.registry.clone());
+        scheduler.leave_planning_to(0);
+        let (pod_settings, cluster) = (self.pod_settings.clone(), self.cluster.clone());
+        Desk { scheduler, registry, now: self.now, pod_settings, cluster, ..Desk::default() }
+    }
+
+    /// Why the cluster cannot be seen. Nothing is placed meanwhile.
+    pub fn blindness(&self) -> Option<String> {
+        self.cluster.as_ref()?.trouble()
+    }
+
+    /// Those of any worker of a workspace, where the executor has rules.
+    pub fn rules_of(&self, workspace: &str) -> Result<Option<Arc<Rules>>, Refusal> {
+        let Some(cluster) = &self.cluster else { return Ok(None) };
+        let mut request = Request { workspace: Some(workspace.to_owned()), ..Request::default() };
+        let (mut shape, id) = (self.scheduler.shape(&request)?, self.scheduler.cell().next_id());
+        let program = Program { image: Some(String::new()), ..Program::default() };
+        cluster.dress(&self.pod_settings, id, &mut request, &mut shape, &program)?;
+        Ok(shape.groups.remove(0).demand.rules)
     }
 
     pub(super) async fn submit(&mut self, reader: &Reader, job: NewJob) -> Result<JobId, Failure> {
@@ -118,6 +152,7 @@ impl Desk {
     pub fn accept(&mut self, job: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> Result<JobId, Failure> {
         let NewJob { mut request, file, program, environment, idempotency_key, launchable } = job;
         launchable?;
+        self.check_scheduler(&request)?;
         let (mut shape, cell) = (self.scheduler.shape(&request)?, self.scheduler.cell());
         if let Some(cluster) = &self.cluster {
             cell.layout().workspace_named(request.workspace.as_deref().unwrap_or_default())?;
@@ -164,7 +199,7 @@ impl Desk {
             refuse!(
                 Conflict,
                 "Idempotency-Key {} was used for job {id}, which differs from this one; use a new key",
-                quoted(key)
+                quoted(key.lines().last().unwrap_or_default())
             );
         }
         Ok(Some(id))

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 
 use allot_api::job::JobFile;
 use allot_core::cell::{Cell, Outbox};
-use allot_core::executor::{Environment, Launch, LaunchWorker, Order, Program, RunAs};
+use allot_core::executor::{Environment, Launch, LaunchWorker, Order, Program};
 use allot_core::job::{Job, Phase, StopCause};
 use allot_core::{JobId, Span, WorkerId};
 use allot_store::{Reader, Submitted};
@@ -32,8 +32,8 @@ impl Dispatcher {
     }
 
     /// After an error some jobs are not launched, and the standing orders must be given.
-    pub async fn dispatch(&mut self, desk: &mut Desk, reader: &Reader, outbox: &Outbox) -> allot_store::Result<()> {
-        let (cell, registry, mut outcome) = (desk.scheduler.cell(), &*desk.registry, Ok(()));
+    pub async fn dispatch(&mut self, desk: &Desk, reader: &Reader, outbox: &Outbox) -> allot_store::Result<()> {
+        let (cell, mut outcome) = (desk.scheduler.cell(), Ok(()));
         for &order in &outbox.orders {
             let job = match order {
                 Order::Stop { worker, kill_at } => {
@@ -53,7 +53,7 @@ impl Dispatcher {
             };
             // One unreadable record must not hold up the rest, but a database that is away would make each wait.
             if let Some(job) = job.filter(|_| !matches!(outcome, Err(allot_store::Error::Silent))) {
-                outcome = self.launch(cell, reader, job, registry.run_as(&job.spec.user)).await.and(outcome);
+                outcome = self.launch(desk, reader, job).await.and(outcome);
             }
         }
         self.commands.retain(|&root, _| cell.members(root).next().is_some());
@@ -65,7 +65,8 @@ impl Dispatcher {
     }
 
     /// Starts the open attempt, or else probes with the last.
-    async fn launch(&mut self, cell: &Cell, reader: &Reader, job: &Job, run_as: RunAs) -> allot_store::Result<()> {
+    async fn launch(&mut self, desk: &Desk, reader: &Reader, job: &Job) -> allot_store::Result<()> {
+        let (cell, run_as) = (desk.scheduler.cell(), desk.registry.run_as(&job.spec.user));
         let (Some(attempt), nothing) = (job.attempts.last(), Default::default()) else { return Ok(()) };
         let (program, environment) = match self.commands.entry(job.id.root()) {
             _ if job.is_outside() => (Default::default(), &nothing),
@@ -85,7 +86,8 @@ impl Dispatcher {
             gpus: &worker.spot.gpus,
             has_started: worker.phase != Phase::Starting,
         });
-        let (grace, workers) = (cell.grace(job), workers.collect());
+        let (grace, workers, with_token) = (cell.grace(job), workers.collect(), desk.with_token(job, environment));
+        let environment = with_token.as_ref().unwrap_or(environment);
         let launch = Launch { job, attempt: attempt.number, program: &program, environment, grace, workers };
         match job.is_pending() {
             true => self.runner.probe(launch),

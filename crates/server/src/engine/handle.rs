@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use allot_api::limits;
 use allot_core::{JobId, Refusal};
 use allot_store::{Logs, Reader};
 use tokio::sync::mpsc::error::TrySendError;
@@ -24,6 +25,11 @@ pub enum Failure {
     Leaderless,
     #[error("the server has too many requests in hand; try again in a moment")]
     Overloaded,
+    #[error(
+        "this scheduler has {} requests in hand, which is the limit; wait for their answers",
+        limits::REQUESTS_IN_HAND
+    )]
+    Flooding,
     #[error("the server is stopping; try again once it is back")]
     Stopping,
 }
@@ -89,6 +95,10 @@ pub struct Handle {
     pub logs: Logs,
     pub runner: Runner,
     pub views: watch::Receiver<Arc<View>>,
+    /// Changes whenever the cell has.
+    pub versions: watch::Receiver<(u64, u64)>,
+    /// Signs credentials.
+    pub key: Arc<str>,
 }
 
 impl Handle {
@@ -118,6 +128,11 @@ impl Handle {
         write: impl FnOnce(&mut Desk) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         self.ask(|reply| Message::Write(Box::new(move |desk| answer(desk.and_then(write), reply)))).await
+    }
+
+    /// Has the engine take a turn, unless it has turns enough ahead of it.
+    pub fn nudge(&self) {
+        _ = self.messages.try_send(Message::Read(Box::new(|_| {})));
     }
 
     pub async fn submit(&self, job: NewJob) -> Result<JobId, Failure> {

@@ -4,7 +4,10 @@ mod desk;
 mod dispatch;
 mod edit;
 mod handle;
+mod masters;
 mod people;
+mod planners;
+mod schedulers;
 mod scrub;
 mod settings;
 mod start;
@@ -20,12 +23,15 @@ use allot_kube::{Intake, KubeExecutor};
 use allot_store::{Batch, Store};
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver};
+use tokio::sync::watch;
 
 pub use self::desk::{Desk, NewJob};
 use self::dispatch::Dispatcher;
 pub use self::edit::EditOptions;
 use self::handle::{Answer, Message};
 pub use self::handle::{Failure, Handle};
+pub use self::masters::MASTER_TOKEN;
+use self::planners::Planners;
 use self::scrub::Scrub;
 pub use self::settings::ExecutorSettings;
 pub use self::start::Start;
@@ -37,12 +43,16 @@ const BATCH_SIZE: usize = 256;
 /// Timers run on the monotonic clock and deadlines on the wall clock, which may jump.
 const LONGEST_SLEEP: Span = Span::secs(60);
 const RETRY_AFTER: Span = Span::secs(1);
+/// Offers wait for the planners to come to rest, but no longer than this.
+const OFFERS_WAIT: Span = Span::secs(1);
 
 pub struct Engine {
     desk: Desk,
     store: Box<Store>,
     intake: Option<Intake>,
     dispatcher: Dispatcher,
+    planners: Planners,
+    last_offers: Time,
     messages: Receiver<Message>,
     reports: UnboundedReceiver<Report>,
     /// Received, and not yet safely stored.
@@ -54,14 +64,16 @@ pub struct Engine {
     /// Set while the state cannot even be loaded, so that what is in memory must not be shown.
     outage: Option<Failure>,
     scrub: Scrub,
-    view: tokio::sync::watch::Sender<std::sync::Arc<View>>,
+    view: watch::Sender<std::sync::Arc<View>>,
+    /// The cell's epoch and touch count, as of the last commit.
+    version: watch::Sender<(u64, u64)>,
 }
 
 impl Engine {
     /// Fails with `Deposed` once another server has taken over.
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> allot_store::Result<()> {
         let (mut stop, mut messages) = (std::pin::pin!(stop), Vec::new());
-        let (term, cluster) = (self.store.term().clone(), self.desk.cluster.clone());
+        let (term, cluster, mut views) = (self.store.term().clone(), self.desk.cluster.clone(), self.view.subscribe());
         loop {
             self.turn(&mut messages).await;
             let alarm =
@@ -72,6 +84,9 @@ impl Engine {
                 () = &mut stop => break,
                 _ = self.reports.recv_many(&mut self.unstored_reports, BATCH_SIZE) => {}
                 _ = self.messages.recv_many(&mut messages, BATCH_SIZE) => {}
+                () = self.planners.listen() => {}
+                // A framework may have lost its right to work.
+                _ = views.changed(), if !self.desk.registry.frameworks.is_empty() => {}
                 Some(()) = OptionFuture::from(cluster.as_ref().map(KubeExecutor::stirred)) => {}
                 () = tokio::time::sleep(alarm.unwrap_or_default()), if alarm.is_some() => {}
             }
@@ -82,11 +97,15 @@ impl Engine {
 
     /// While the cluster cannot be seen, nothing is placed and no node is given up.
     fn is_blind(&self) -> bool {
-        self.desk.cluster.as_ref().is_some_and(|cluster| cluster.trouble().is_some())
+        self.desk.blindness().is_some()
     }
 
     fn next_alarm(&self) -> Option<Time> {
-        let deadlines = [self.desk.scheduler.next_deadline(), self.intake.as_ref().and_then(Intake::next_deadline)];
+        let deadlines = [
+            self.desk.scheduler.next_deadline(),
+            self.intake.as_ref().and_then(Intake::next_deadline),
+            self.desk.frameworks.next_deadline(),
+        ];
         let deadline = deadlines.into_iter().flatten().min().filter(|_| !self.is_blind());
         self.retry_at.or(deadline).into_iter().chain(self.scrub.due().filter(|_| self.outage.is_none())).min()
     }
@@ -124,7 +143,7 @@ impl Engine {
                 self.take_in_cluster();
             }
             if !self.is_blind() {
-                self.desk.scheduler.plan(now);
+                self.plan(now);
             }
             let stored = self.commit().await.map_err(Failure::from);
             answers.into_iter().for_each(|answer| answer(stored.clone()));
@@ -135,6 +154,18 @@ impl Engine {
         }
         reads.into_iter().for_each(|read| read(self.outage.clone().map_or(Ok(&mut self.desk), Err)));
         self.scrub.run_if_due(&mut self.store, now).await;
+    }
+
+    fn plan(&mut self, now: Time) {
+        let view = self.view.borrow().clone();
+        self.desk.tend_frameworks(&view);
+        let scheduler = &mut self.desk.scheduler;
+        self.planners.commit_proposals(scheduler, now);
+        scheduler.plan(now);
+        if self.planners.have_had_their_say(scheduler) || self.last_offers + OFFERS_WAIT <= now {
+            scheduler.make_offers(now);
+            self.last_offers = now;
+        }
     }
 
     fn take_in_cluster(&mut self) {
@@ -149,9 +180,12 @@ impl Engine {
     async fn commit(&mut self) -> allot_store::Result<()> {
         let desk = &mut self.desk;
         let outbox = desk.scheduler.take_outbox();
+        self.planners.follow(&desk.scheduler, &outbox, desk.now);
+        desk.follow_tasks(&outbox);
         let (submitted, settings) = (std::mem::take(&mut desk.submitted), std::mem::take(&mut desk.unstored_settings));
         let paperwork = std::mem::take(&mut desk.paperwork);
-        if !outbox.changes.is_empty() || !settings.is_empty() || !paperwork.is_empty() {
+        if outbox.changes.iter().any(|(_, change)| change.is_stored()) || !settings.is_empty() || !paperwork.is_empty()
+        {
             self.store
                 .commit(Batch {
                     cell: desk.scheduler.cell(),
@@ -165,6 +199,9 @@ impl Engine {
         }
         self.retry_at = None;
         desk.publish(&self.view);
+        let version = (desk.epoch, desk.scheduler.cell().touch_count());
+        self.version.send_if_modified(|known| std::mem::replace(known, version) != version);
+        desk.tell_frameworks();
         self.dispatcher.remember(submitted);
         self.carry_out(outbox).await;
         Ok(())
@@ -206,6 +243,7 @@ impl Engine {
             Some(_) => {}
             None => {
                 tracing::info!("the state is loaded");
+                self.planners.start_over(&mut self.desk.scheduler);
                 self.intake.iter_mut().for_each(|intake| intake.start_over(self.desk.scheduler.cell()));
                 self.desk.waiters.wake_all(self.desk.scheduler.cell());
             }

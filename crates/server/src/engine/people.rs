@@ -13,7 +13,7 @@ use allot_kube::POD_USER;
 use super::Desk;
 use crate::ADMIN;
 use crate::access::{Caller, Right};
-use crate::registry::{Token, User};
+use crate::registry::{OutsideScheduler, Token, User};
 
 fn roles(User { admin, workspaces, projects, account }: &User) -> String {
     let [workspaces, projects] = [workspaces, projects].map(|names| Vec::from_iter(names.iter().cloned()).join(","));
@@ -123,6 +123,10 @@ impl Desk {
         for (name, user) in registry.users.iter().filter(|(_, user)| user.workspaces.iter().any(is_gone)) {
             let workspaces = user.workspaces.iter().filter(|name| !is_gone(name)).cloned().collect();
             self.put(name, Some(User { workspaces, ..user.clone() }));
+        }
+        for (name, it) in registry.schedulers.iter().filter(|(_, it)| it.workspaces.iter().any(is_gone)) {
+            let workspaces = it.workspaces.iter().filter(|name| !is_gone(name)).cloned().collect();
+            self.put(name, Some(OutsideScheduler { workspaces, ..it.clone() }));
         }
         for name in registry.workspace_pause_rules.keys().filter(|name| is_gone(name)) {
             self.put::<allot_api::notebook::PauseRules>(name, None);

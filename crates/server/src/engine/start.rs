@@ -11,7 +11,8 @@ use allot_store::Store;
 use anyhow::{Context, Result};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
-use super::{Desk, Dispatcher, EditOptions, Engine, ExecutorSettings, Handle, Scrub};
+use super::{Desk, Dispatcher, EditOptions, Engine, ExecutorSettings, Handle, Planners, Scrub};
+use crate::Offers;
 use crate::access::Caller;
 use crate::config_file::{Config, DIGEST};
 use crate::runner::{Runner, Workplace};
@@ -19,6 +20,7 @@ use crate::runner::{Runner, Workplace};
 /// Past this many requests in hand, new ones are told to come back later.
 const INBOX: usize = 4096;
 const POD_SECRET: &str = "pod_secret";
+const SIGNING_KEY: &str = "signing_key";
 const WORKPLACE: &str = "workplace";
 
 pub struct Start<'a> {
@@ -26,6 +28,10 @@ pub struct Start<'a> {
     pub cluster: Option<&'a Connection>,
     pub config: Option<Config>,
     pub forget_gpus: bool,
+    pub planners: usize,
+    pub offers: Option<&'a Offers>,
+    /// How jobs reach the server.
+    pub job_url: String,
 }
 
 pub struct Started {
@@ -74,8 +80,14 @@ impl Start<'_> {
 
 impl Engine {
     pub async fn start(mut store: Box<Store>, start: Start<'_>) -> Result<Started> {
-        let mut desk = Desk::default();
+        let mut desk = Desk { job_url: start.job_url.clone(), ..Desk::default() };
+        if let Some(offers) = start.offers {
+            let market = desk.scheduler.market_mut();
+            (market.order, market.timeout) = (offers.order, offers.timeout);
+        }
         desk.load(&mut store).await?;
+        desk.key = store.setting(SIGNING_KEY).await?.map_or_else(crate::home::new_secret, Ok)?.into();
+        desk.store_setting(SIGNING_KEY, desk.key.to_string());
         let (report_sender, mut reports) = mpsc::unbounded_channel();
         let (runner, gpus) = start.runner(&mut store, &mut desk, report_sender).await?;
         let now = desk.tick();
@@ -91,8 +103,11 @@ impl Engine {
 
         let (sender, messages) = mpsc::channel(INBOX);
         let (view, views) = tokio::sync::watch::channel(Arc::default());
+        let (version, versions) = tokio::sync::watch::channel((0, 0));
         let handle = Handle {
             views,
+            versions,
+            key: desk.key.clone(),
             messages: sender,
             reader: store.reader().clone(),
             logs: store.logs().clone(),
@@ -102,6 +117,9 @@ impl Engine {
         intake.iter_mut().for_each(|intake| intake.start_over(desk.scheduler.cell()));
         let mut engine = Engine {
             dispatcher: Dispatcher::new(runner),
+            planners: Planners::start(start.planners, &mut desk.scheduler)?,
+            last_offers: now,
+            version,
             desk,
             store,
             intake,

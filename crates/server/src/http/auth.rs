@@ -2,13 +2,12 @@
 
 use allot_core::refusal::quoted;
 use allot_lease::now;
-use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
+use axum::extract::{ConnectInfo, FromRequestParts, MatchedPath, Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
 use super::network::PROBE_ROUTES;
@@ -16,14 +15,15 @@ use super::{App, Shared};
 use crate::ADMIN;
 use crate::access::Caller;
 use crate::door::Peer;
+use crate::engine::MASTER_TOKEN;
 use crate::registry::Token;
+use crate::signing::{is_same, verified};
+
+/// How the token of an outside scheduler begins.
+pub const SCHEDULER_TOKEN: &str = "allot_scheduler_";
 
 pub fn hash(token: &str) -> String {
     hex::encode(Sha256::digest(token))
-}
-
-fn is_same(one: &str, other: &str) -> bool {
-    one.as_bytes().ct_eq(other.as_bytes()).into()
 }
 
 pub fn unauthorized(message: impl ToString) -> ApiError {
@@ -46,6 +46,24 @@ impl Shared {
             None => None,
         };
         caller.ok_or_else(|| unauthorized("the token is missing, wrong or revoked; send `Authorization: Bearer` with one from `allot token create`, or that in the server's server.json"))
+    }
+
+    /// `None` unless the token is a delegate's, and good.
+    async fn delegate(&self, token: &str) -> Result<Option<Caller>, ApiError> {
+        let view = self.engine.view();
+        if token.starts_with(SCHEDULER_TOKEN) {
+            let hash = hash(token);
+            let known = view.registry.schedulers.iter().find(|(_, it)| is_same(&it.hash, &hash));
+            return Ok(known.map(|(name, _)| Caller::for_scheduler(view.clone(), name)));
+        }
+        let claim = Some(token).filter(|it| it.starts_with(MASTER_TOKEN)).and_then(|it| verified(&self.engine.key, it));
+        let Some(claim) = claim.map(str::to_owned) else { return Ok(None) };
+        let Some((id, spec)) = self.engine.read(move |desk| Ok(desk.master_of(&claim))).await? else {
+            return Err(unauthorized(
+                "the token was for an attempt that has ended; each attempt has its own ALLOT_TOKEN",
+            ));
+        };
+        Ok(Caller::for_master(view, id, &spec, now()))
     }
 
     /// Root and the server's own account could read the administrator's token anyway.
@@ -86,8 +104,15 @@ pub async fn require_caller(
     let caller = match (token, uid) {
         _ if is_probe && request.uri().path().starts_with(PROBE_ROUTES) => Caller::probe(),
         (None, Some(uid)) => app.peer(uid)?,
-        (token, _) => app.bearer(&token.unwrap_or_default()).await?,
+        (token, _) => {
+            let token = token.unwrap_or_default();
+            match app.delegate(&token).await? {
+                Some(delegate) => delegate,
+                None => app.bearer(&token).await?,
+            }
+        }
     };
+    caller.must_reach(request.method().as_str(), request.extensions().get().map_or("", MatchedPath::as_str))?;
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }

@@ -19,6 +19,10 @@ impl ApiError {
     pub fn new(status: StatusCode, code: &str, message: impl ToString) -> ApiError {
         ApiError { status, detail: ErrorDetail { code: code.to_owned(), message: message.to_string() } }
     }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
 }
 
 impl<T: Into<Failure>> From<T> for ApiError {
@@ -35,7 +39,9 @@ impl<T: Into<Failure>> From<T> for ApiError {
                 };
                 ApiError::new(status, kind.code(), message)
             }
-            overloaded @ Failure::Overloaded => ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", overloaded),
+            overloaded @ (Failure::Overloaded | Failure::Flooding) => {
+                ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", overloaded)
+            }
             stopping @ Failure::Stopping => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", stopping),
             cluster @ Failure::Cluster(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster", cluster),
             leaderless @ Failure::Leaderless => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_leader", leaderless),

@@ -1,5 +1,7 @@
 //! Extractors whose rejections are errors in the API's own form.
 
+use std::time::Duration;
+
 use allot_api::{limits, parse};
 use allot_core::units::bytes;
 use allot_core::{JobId, Refusal, refuse};
@@ -12,6 +14,8 @@ use serde::de::DeserializeOwned;
 use super::error::ApiError;
 
 const USUAL_PAGE: usize = 100;
+const USUAL_WAIT_SECONDS: u64 = 30;
+const LONGEST_WAIT_SECONDS: u64 = 300;
 
 /// A request's body, within the limit.
 pub struct Raw(pub Bytes);
@@ -103,4 +107,9 @@ pub fn page_size(stated: Option<usize>, items: &str) -> Result<usize, Refusal> {
         limit @ 1..=limits::PAGE => Ok(limit),
         limit => refuse!(Invalid, "a page cannot have {limit} {items}; give a `limit` from 1 to {}", limits::PAGE),
     }
+}
+
+/// How long a request waits for a change.
+pub fn patience(seconds: Option<u64>) -> Duration {
+    Duration::from_secs(seconds.unwrap_or(USUAL_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS))
 }

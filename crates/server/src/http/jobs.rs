@@ -1,7 +1,5 @@
 //! Routes that list, show, wait for and control jobs.
 
-use std::time::Duration;
-
 use allot_api::query::{JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
 use allot_core::{JobId, refuse};
@@ -13,12 +11,9 @@ use axum::response::{AppendHeaders, IntoResponse};
 
 use super::App;
 use super::error::{ApiError, Reply};
-use super::extract::{Body, Id, Params, page_size};
+use super::extract::{Body, Id, Params, page_size, patience};
 use crate::access::{Caller, Right};
 use crate::engine::{Handle, Until};
-
-const USUAL_WAIT_SECONDS: u64 = 30;
-const LONGEST_WAIT_SECONDS: u64 = 300;
 
 /// A name that never existed is a slip, and an empty list would hide it.
 async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Filter, ApiError> {
@@ -32,7 +27,12 @@ async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Fi
     }
     let states: Vec<_> =
         query.state.iter().flat_map(|list| list.split(',')).map(str::parse).collect::<Result<_, _>>()?;
+    let parent = query.parent.as_deref().map(str::parse).transpose()?;
+    if let Some(parent) = parent {
+        engine.job_for(caller, parent).await?;
+    }
     Ok(Filter {
+        parent: caller.master().or(parent),
         id: query.array.as_deref().map(str::parse).transpose()?,
         only_live: query.live.unwrap_or(false),
         name: query.name,
@@ -84,9 +84,9 @@ pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<Wa
     if caller.scope(true).is_some() {
         app.engine.job_for(&caller, id).await?;
     }
-    let patience = Duration::from_secs(query.timeout.unwrap_or(USUAL_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS));
+
     let until = query.revision.map_or(Until::Ended, Until::ChangedFrom);
-    tokio::time::timeout(patience, app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
+    tokio::time::timeout(patience(query.timeout), app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
     show(app, caller, Id(id)).await
 }
 

@@ -6,10 +6,12 @@ mod document;
 mod error;
 mod extract;
 mod jobs;
+pub mod mesos;
 mod mlspace;
 mod network;
 mod notebooks;
 mod people;
+mod schedulers;
 mod server;
 mod streams;
 mod submit;
@@ -32,18 +34,28 @@ use crate::engine::{Failure, Handle};
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
 use crate::notebooks::Notebooks;
+use crate::pacing::Pacing;
 use crate::surveyor::Surveyor;
 
-struct Shared {
+pub struct Shared {
     engine: Handle,
     gpu_watch: Option<GpuWatch>,
     notebooks: Arc<Notebooks>,
     surveyor: Arc<Surveyor>,
+    pacing: Pacing,
     info: ServerInfo,
+    scheduling: Scheduling,
     started_at: jiff::Timestamp,
     stop: Arc<Notify>,
     /// Wakes those who follow logs, since typing is echoed at once.
     typing: Notify,
+}
+
+/// How the server was told to schedule.
+#[derive(Clone)]
+pub struct Scheduling {
+    pub planners: usize,
+    pub mesos_url: Option<String>,
 }
 
 type App = State<Arc<Shared>>;
@@ -86,6 +98,11 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(notebooks::resume_notebook))
         .routes(routes!(notebooks::ticket))
         .routes(routes!(notebooks::usual_rules, notebooks::set_usual_rules))
+        .routes(routes!(schedulers::schedulers))
+        .routes(routes!(schedulers::set_scheduler, schedulers::delete_scheduler))
+        .routes(routes!(schedulers::snapshot))
+        .routes(routes!(schedulers::changes))
+        .routes(routes!(schedulers::transact))
         .routes(routes!(usage::usage))
         .routes(routes!(server::server_status))
         .routes(routes!(server::stop_server))
@@ -97,14 +114,19 @@ pub fn router(
     notebooks: Arc<Notebooks>,
     surveyor: Arc<Surveyor>,
     info: &ServerInfo,
+    scheduling: Scheduling,
     stop: Arc<Notify>,
 ) -> Router {
+    // On the main port too, since that is where a standby passes connections on to.
+    let mesos = scheduling.mesos_url.as_ref().map(|_| mesos::router()).unwrap_or_default();
     let shared = Arc::new(Shared {
         engine,
         gpu_watch,
         notebooks: notebooks.clone(),
         surveyor,
+        pacing: Pacing::default(),
         info: info.clone(),
+        scheduling,
         started_at: jiff::Timestamp::now(),
         stop,
         typing: Notify::new(),
@@ -134,6 +156,7 @@ pub fn router(
         .fallback(no_route)
         .layer(from_fn_with_state(shared.clone(), auth::require_caller))
         .merge(open)
+        .merge(mesos)
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], document)))
         .nest("/public/v2", mlspace::router(shared.clone()))
         .layer(from_fn_with_state(notebooks, crate::notebooks::intercept))

@@ -42,6 +42,8 @@ pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatu
         shared_account: app.shared_account(),
         jobs,
         conflicts,
+        planners: app.scheduling.planners,
+        mesos_url: app.scheduling.mesos_url.clone(),
     }))
 }
 

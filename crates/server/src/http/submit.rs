@@ -28,7 +28,9 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Refusal> {
 
 impl Shared {
     async fn prepare(&self, caller: &Caller, file: JobFile, headers: &HeaderMap) -> Result<NewJob, ApiError> {
-        let idempotency_key = idempotency_key(headers)?;
+        // Each application master has keys of its own. No header can hold a line break.
+        let prefix = caller.master().map(|master| format!("{master}\n")).unwrap_or_default();
+        let idempotency_key = idempotency_key(headers)?.map(|key| prefix + &key);
         Ok(NewJob { idempotency_key, ..self.engine.prepare(caller, file, self.gpu_watch.as_ref()).await? })
     }
 

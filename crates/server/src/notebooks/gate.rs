@@ -5,15 +5,13 @@ use allot_api::status::timestamp;
 use allot_core::{Span, Time};
 use allot_lease::now;
 use axum::http::{HeaderMap, Method, header};
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
-use subtle::ConstantTimeEq;
 
 use super::{ID_PREFIX, Notebooks, lock};
 use crate::access::{Caller, Right};
 use crate::engine::Failure;
 use crate::home::new_secret;
 use crate::registry::Notebook;
+use crate::signing::{signed, verified};
 
 pub const ENTRANCE: &str = "/_allot/enter/";
 pub const COOKIE: &str = "allot-notebook=";
@@ -29,11 +27,6 @@ pub fn id_in_host(host: &str, settings: &NotebookSettings) -> Option<String> {
     let (label, domain) = without_port(host).trim_end_matches('.').split_once('.')?;
     let ours = settings.origin().map_or("localhost", |(_, authority)| without_port(authority));
     Some(label.to_lowercase()).filter(|id| id.starts_with(ID_PREFIX) && domain.eq_ignore_ascii_case(ours))
-}
-
-fn signed(notebook: &Notebook, claim: &str) -> String {
-    let mac = Hmac::<Sha256>::new_from_slice(notebook.key.as_bytes()).expect("it takes a key of any length");
-    format!("{claim}.{}", hex::encode(mac.chain_update(claim).finalize().into_bytes()))
 }
 
 /// Whether the browser says that another site's page made the request. Cookies cannot tell, since all notebooks may be
@@ -60,8 +53,10 @@ impl Notebooks {
         let (scheme, authority) = caller.view.notebooks.origin().unwrap_or((usual_origin.0, &local));
         let (ticket, end) = (new_secret()?, now() + TICKET_LIFE);
         let url = format!("{scheme}://{id}.{authority}{ENTRANCE}{ticket}");
-        let cookie =
-            signed(&notebook, &format!("{}.{}", caller.token.as_deref().unwrap_or_default(), (now() + SESSION_LIFE).0));
+        let cookie = signed(
+            &notebook.key,
+            &format!("{}.{}", caller.token.as_deref().unwrap_or_default(), (now() + SESSION_LIFE).0),
+        );
         let mut tickets = lock(&self.tickets);
         tickets.retain(|_, (.., end)| now() < *end);
         tickets.insert(ticket, (id, cookie, end));
@@ -78,10 +73,8 @@ impl Notebooks {
     pub(super) fn admit(&self, id: &str, cookie: &str) -> Option<Notebook> {
         let view = self.engine.view();
         let notebook = view.registry.notebooks.get(id)?.clone();
-        let (claim, _) = cookie.rsplit_once('.')?;
-        let (token, end) = claim.split_once('.')?;
-        let is_good =
-            bool::from(signed(&notebook, claim).as_bytes().ct_eq(cookie.as_bytes())) && now() < Time(end.parse().ok()?);
+        let (token, end) = verified(&notebook.key, cookie)?.split_once('.')?;
+        let is_good = now() < Time(end.parse().ok()?);
         let owner = Caller::new(view, &notebook.owner, Some(token).filter(|token| !token.is_empty()), now())?;
         (is_good && owner.may(Right::EnterNotebook(&notebook))).then_some(notebook)
     }

@@ -49,7 +49,7 @@ fn time_ticks(end: Time) -> Vec<Tick> {
     (0..=end.0 / step.0).map(|n| Tick { at: x(Time(n * step.0), end), label: Span(n * step.0).to_string() }).collect()
 }
 
-fn line(run: usize, name: &str, points: impl Iterator<Item = (f64, f64)>) -> Mark {
+pub fn line(run: usize, name: &str, points: impl Iterator<Item = (f64, f64)>) -> Mark {
     let mut path = String::new();
     for (x, part) in points {
         _ = write!(path, "{}{x:.1} {:.1}", if path.is_empty() { 'M' } else { 'L' }, HEIGHT * (1.0 - part));
@@ -57,7 +57,7 @@ fn line(run: usize, name: &str, points: impl Iterator<Item = (f64, f64)>) -> Mar
     Mark { path, class: format!("line c{}", run % COLOURS), title: name.to_owned() }
 }
 
-fn lines(across: Vec<Tick>, label: impl Fn(f64) -> String, marks: Vec<Mark>) -> Chart {
+pub fn lines(across: Vec<Tick>, label: impl Fn(f64) -> String, marks: Vec<Mark>) -> Chart {
     let down: Vec<Tick> =
         [0.0, 0.25, 0.5, 0.75, 1.0].map(|part| Tick { at: HEIGHT * (1.0 - part), label: label(part) }).into();
     Chart { height: HEIGHT, across, rules: down.iter().map(|tick| tick.at).collect(), down, marks }

@@ -1,5 +1,6 @@
 //! The HTML report: one file with no scripts, which fetches nothing. The template escapes all text.
 
+pub mod architectures;
 mod chart;
 mod picture;
 

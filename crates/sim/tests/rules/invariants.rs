@@ -18,8 +18,15 @@ pub fn observer() -> Observer {
     Box::new(move |simulation, outbox, at_rest| checker.check(simulation, outbox, at_rest))
 }
 
+/// For planners whose copies lag, and so may meet conflicts and miss the best place.
+pub fn observer_of_a_crew() -> Observer {
+    let mut checker = Checker { allows_lag: true, ..Checker::default() };
+    Box::new(move |simulation, outbox, _| checker.check(simulation, outbox, false))
+}
+
 #[derive(Default)]
 struct Checker {
+    allows_lag: bool,
     /// Follows nothing but the change feed.
     shadow: Cell,
     placed: BTreeMap<WorkerId, (Spot, Demand)>,
@@ -30,7 +37,9 @@ impl Checker {
         let scheduler = simulation.scheduler();
         for (at, (now, change)) in outbox.changes.iter().enumerate() {
             self.check_change(change, &outbox.changes[at..]);
-            plain::check(&self.shadow, &outbox.changes[at..]);
+            if !self.allows_lag {
+                plain::check(&self.shadow, &outbox.changes[at..]);
+            }
             self.shadow.apply(*now, change.clone());
             if let Change::Job(id, JobChange::Start(_) | JobChange::Borrow(..)) = change {
                 self.record_start(*id);
@@ -42,7 +51,7 @@ impl Checker {
             self.shadow.jobs().map(outline).eq(scheduler.cell().jobs().map(outline)),
             "the cell changed outside its feed"
         );
-        assert_eq!(scheduler.conflicts(), 0, "planner and commit disagree");
+        assert!(self.allows_lag || scheduler.conflicts() == 0, "planner and commit disagree");
         self.check_real_use(simulation);
         if at_rest {
             check_rest(scheduler, simulation.now());
@@ -131,7 +140,7 @@ fn check_gpu_limits(cell: &Cell, job: &Job) {
     }
 }
 
-fn check_rest(scheduler: &Scheduler, now: Time) {
+pub fn check_rest(scheduler: &Scheduler, now: Time) {
     let cell = scheduler.cell();
     // With no outside event nothing more happens, even to a planner that has no caches to go stale.
     let mut fresh = Scheduler::restore(cell.save());

@@ -1,5 +1,6 @@
 //! The scheduling rules, one short story for each, with the invariants checked after every step.
 
+mod architectures;
 mod backfill;
 mod borrowing;
 mod commit;
@@ -7,16 +8,22 @@ mod defrag;
 mod delay;
 mod endings;
 mod explanations;
+mod flow;
 mod invariants;
 mod lab;
 mod limits;
+mod masters;
 mod network;
+mod offers;
 mod orders;
+mod outside;
 mod ownership;
 mod plain;
+mod planners;
 mod preemption;
 mod property;
 mod queues;
+mod rig;
 mod simulation;
 mod submitting;
 mod traces;

@@ -5,22 +5,22 @@ use rand::RngExt;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use crate::lab::Lab;
+use crate::lab::{Lab, Run};
 
 /// Everything that an event breaks is mended at this time, and then every feasible job must finish.
-const CALM: u64 = 3000;
+pub const CALM: u64 = 3000;
 
 /// Always tried, since each reaches a state that few others do.
 const RARE_SEEDS: [u64; 1] = [2360];
 
-struct Dice(ChaCha8Rng);
+pub struct Dice(ChaCha8Rng);
 
 impl Dice {
-    fn below(&mut self, bound: u64) -> u64 {
+    pub fn below(&mut self, bound: u64) -> u64 {
         self.0.random_range(0..bound)
     }
 
-    fn one_in(&mut self, chances: u64) -> bool {
+    pub fn one_in(&mut self, chances: u64) -> bool {
         self.below(chances) == 0
     }
 
@@ -125,7 +125,8 @@ fn job(dice: &mut Dice, cluster: &Cluster, number: u64) -> String {
 
 /// Makes a cluster's nodes unequal, and its placements ones that look at that.
 fn with_delays(text: &str, dice: &mut Dice) -> String {
-    let policy = dice.pick(&["delay", "delay", "delay", "delay", "dacs:auto", "elasticfog", "tsra", "nas", "kcss"]);
+    let policy =
+        dice.pick(&["delay", "delay", "delay", "delay", "dacs:auto", "elasticfog", "tsra", "nas", "kcss", "flow"]);
     let text = text.replace("placement: pack, ", "").replace("placement: spread, ", "");
     let text = text.replace("name: main, ", &format!("name: main, placement: '{policy}', patience: 100, "));
     let unequal = |node: &str| {
@@ -207,7 +208,12 @@ fn check(lab: &Lab, dice: &mut Dice) -> usize {
             id.map(|id| scheduler.prioritise(now, id, priority))
         });
     }
-    for job in run.finish().all().into_iter().filter(|job| !job.facts.has_ended() && job.facts.state != "refused") {
+    check_ending(run.finish())
+}
+
+/// Returns how many evictions there were.
+pub fn check_ending(run: &mut Run) -> usize {
+    for job in run.all().into_iter().filter(|job| !job.facts.has_ended() && job.facts.state != "refused") {
         let reason = job.facts.reason.expect("only a waiting job can be left");
         // The last two can only be waiting behind one that a resize made impossible.
         assert!(
@@ -219,9 +225,8 @@ fn check(lab: &Lab, dice: &mut Dice) -> usize {
     run.victims().len()
 }
 
-#[test]
-fn invariants_hold_and_every_feasible_job_finishes() {
-    let seeds = std::env::var("ALLOT_TEST_SEEDS").unwrap_or("0..300".to_owned());
+pub fn for_each_scenario(usual_seeds: &str, check: impl Fn(&Lab, &mut Dice) -> usize) {
+    let seeds = std::env::var("ALLOT_TEST_SEEDS").unwrap_or(usual_seeds.to_owned());
     let (first, end) = seeds.split_once("..").expect("ALLOT_TEST_SEEDS is FIRST..END");
     let (mut runs, mut evictions) = (0, 0);
     for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(RARE_SEEDS) {
@@ -233,4 +238,9 @@ fn invariants_hold_and_every_feasible_job_finishes() {
         runs += 1;
     }
     assert!(runs < 20 || evictions > runs, "{evictions} evictions in {runs} scenarios test too little");
+}
+
+#[test]
+fn invariants_hold_and_every_feasible_job_finishes() {
+    for_each_scenario("0..300", check);
 }

@@ -13,6 +13,10 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{- define "allot.url" -}}
+http{{ if .Values.tlsSecretName }}s{{ end }}://{{ include "allot.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
+{{- end }}
+
 {{- define "allot.tokenSecret" -}}
 {{ .Values.tokenSecretName | default (printf "%s-token" (include "allot.name" .)) }}
 {{- end }}

@@ -51,8 +51,7 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: ALLOT_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "allot.probeSecret" . }}, key: token}}}
             - name: ALLOT_URL
-              {{- $scheme := ternary "http" "https" (empty .Values.tlsSecretName) }}
-              value: {{ $probe.serverUrl | default (printf "%s://%s.%s.svc:%v" $scheme (include "allot.name" .) .Release.Namespace .Values.service.port) | quote }}
+              value: {{ $probe.serverUrl | default (include "allot.url" .) | quote }}
             {{- if $ownAuthority }}
             - {name: ALLOT_CA_FILE, value: /etc/allot/authority/ca.crt}
             {{- end }}

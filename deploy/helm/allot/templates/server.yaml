@@ -1,6 +1,7 @@
 {{- $name := include "allot.name" . }}
 {{- $postgres := .Values.postgres.secretName }}
 {{- $probes := (.Values.probe).enabled }}
+{{- $mesos := .Values.mesos | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -50,6 +51,13 @@ spec:
             - --advertise=$(POD_IP):7700
             - --config=/etc/allot/config/cluster.yaml
             - --token-file=/etc/allot/token/token
+            - --job-url={{ .Values.jobUrl | default (include "allot.url" .) }}
+            - --planners={{ .Values.planners | default 1 }}
+            {{- if $mesos.enabled }}
+            - --mesos-listen=0.0.0.0:5050
+            - --mesos-order={{ $mesos.order }}
+            - --mesos-offer-timeout={{ $mesos.offerTimeout }}
+            {{- end }}
             {{- if $probes }}
             - --probe-token-file=/etc/allot/probe/token
             {{- end }}
@@ -66,7 +74,11 @@ spec:
             {{- if $postgres }}
             - {name: ALLOT_DATABASE, valueFrom: {secretKeyRef: {name: {{ $postgres }}, key: {{ .Values.postgres.secretKey }}}}}
             {{- end }}
-          ports: [{name: api, containerPort: 7700}]
+          ports:
+            - {name: api, containerPort: 7700}
+            {{- if $mesos.enabled }}
+            - {name: mesos, containerPort: 5050}
+            {{- end }}
           readinessProbe:
             httpGet: {path: /healthz, port: api, scheme: {{ if .Values.tlsSecretName }}HTTPS{{ else }}HTTP{{ end }}}
             periodSeconds: 3
@@ -123,4 +135,8 @@ metadata:
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "allot.selector" . | nindent 4 }}
-  ports: [{name: api, port: {{ .Values.service.port }}, targetPort: api}]
+  ports:
+    - {name: api, port: {{ .Values.service.port }}, targetPort: api}
+    {{- if $mesos.enabled }}
+    - {name: mesos, port: 5050, targetPort: mesos}
+    {{- end }}

@@ -1,7 +1,6 @@
 //! `allot sim compare`.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use allot_api::cluster::ClusterFile;
 use allot_api::parse;
@@ -10,10 +9,11 @@ use allot_core::refusal::quoted;
 use allot_sim::table::{self, HEADINGS};
 use allot_sim::trace::TraceSummary;
 use allot_sim::{Scenario, Summary};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
-use super::{Outcome, Progress, ReportFlag, TraceFlags, simulate};
+use super::parallel::in_parallel;
+use super::{Progress, ReportFlag, TraceFlags, simulate};
 use crate::output;
 
 const MOST_RUNS: usize = 64;
@@ -130,25 +130,8 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     let notes = super::note_traces(&traces);
     let progress = Progress::new(runs.iter().map(|(_, scenario)| scenario.workload.jobs.len()).sum());
 
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&number| number < runs.len());
-        let run = |number: usize| {
-            let (name, scenario) = &runs[number];
-            let outcome = simulate(name, scenario, false, &args.report, &progress);
-            // One mistake in a file is likely to be in the other runs too.
-            (number, outcome.inspect_err(|_| next.store(runs.len(), Relaxed)))
-        };
-        numbers.map(run).collect::<Vec<_>>()
-    };
-    let threads = args.parallel.map_or_else(std::thread::available_parallelism, Ok)?.get().min(runs.len());
-    let done = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        threads.into_iter().map(|thread| thread.join()).collect::<Result<Vec<_>, _>>()
-    });
-    let mut done: Vec<_> = done.map_err(|_| anyhow!("a simulation crashed"))?.into_iter().flatten().collect();
-    done.sort_by_key(|&(number, _)| number);
-    let outcomes: Vec<Outcome> = done.into_iter().map(|(_, outcome)| outcome).collect::<Result<_>>()?;
+    let outcomes =
+        in_parallel(&runs, args.parallel, |(name, scenario)| simulate(name, scenario, false, &args.report, &progress))?;
 
     let warnings =
         outcomes.iter().flat_map(|it| it.report.warnings.iter().map(|warning| format!("{}: {warning}", it.name)));

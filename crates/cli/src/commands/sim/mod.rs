@@ -1,6 +1,8 @@
 //! `allot sim`.
 
+mod architectures;
 mod compare;
+mod parallel;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -37,6 +39,8 @@ pub enum Verb {
     },
     /// Run one workload under several cluster files or settings, side by side
     Compare(compare::Args),
+    /// Run one workload under monolithic, partitioned, offer-based and shared-state scheduling
+    Architectures(architectures::Args),
 }
 
 #[derive(clap::Args)]
@@ -98,13 +102,16 @@ impl ReportFlag {
         Ok(())
     }
 
-    fn write(&self, outcomes: &[Outcome], notes: &[String]) -> Result<()> {
+    fn save(&self, page: impl FnOnce() -> Result<String>) -> Result<()> {
         let Some(path) = &self.report else { return Ok(()) };
+        std::fs::write(path, page()?).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn write(&self, outcomes: &[Outcome], notes: &[String]) -> Result<()> {
         let runs = outcomes.iter().filter_map(|Outcome { name, report, picture }| {
             Some(page::Run { name, summary: &report.summary, picture: picture.as_ref()? })
         });
-        let page = page::render(&runs.collect::<Vec<_>>(), notes)?;
-        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+        self.save(|| Ok(page::render(&runs.collect::<Vec<_>>(), notes)?))
     }
 }
 
@@ -163,6 +170,7 @@ fn simulate(
 pub fn run(verb: Verb, json: bool) -> Result<()> {
     let (file, no_jobs, page, traces) = match verb {
         Verb::Compare(args) => return compare::run(args, json),
+        Verb::Architectures(args) => return architectures::run(args, json),
         Verb::Run { file, no_jobs, report, traces } => (file, no_jobs, report, traces),
     };
     page.check()?;

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::json;
+
 use super::{Teams, answer, waiting_notebooks};
-use crate::site::Site;
+use crate::site::{AWAIT_GO, Site};
 
 /// The administrator is last, since one route stops the server.
 const EVERYONE: &str = "alice amir bob carol pat quinn olga admin";
@@ -64,6 +66,12 @@ POST /notebooks/{notebook}/ticket | | | alice
 POST /notebooks/{notebook}/pause | | | alice admin
 POST /notebooks/{notebook}/resume | | | alice
 DELETE /notebooks/{notebook} | | | alice admin
+GET /schedulers | | | everyone
+PUT /schedulers/{scheduler} | | {"workspaces": ["vision"]} | admin
+DELETE /schedulers/{scheduler} | | | admin
+GET /cell | | |
+GET /cell/changes | ?since=0 | |
+POST /cell/transactions | | {"placements": []} |
 GET /server | | | everyone
 POST /server/stop | | | admin
 "#;
@@ -134,7 +142,7 @@ fn ask_all(teams: &Teams, prefix: &str, table: &str) -> BTreeSet<String> {
         let [route, query, body, allowed] = row.split('|').map(str::trim).collect::<Vec<_>>()[..] else {
             panic!("{row}")
         };
-        let allowed: Vec<&str> = if allowed == "everyone" { EVERYONE } else { allowed }.split(' ').collect();
+        let allowed: Vec<&str> = if allowed == "everyone" { EVERYONE } else { allowed }.split_whitespace().collect();
         // An edit that changes nothing needs no right, so those who must be refused ask first.
         let (refused, let_through): (Vec<&str>, Vec<&str>) =
             EVERYONE.split(' ').partition(|user| !allowed.contains(user));
@@ -157,6 +165,7 @@ fn ask_all(teams: &Teams, prefix: &str, table: &str) -> BTreeSet<String> {
                 ("{node}", "n-1"),
                 ("{region}", "local"),
                 ("{user}", "newcomer"),
+                ("{scheduler}", "own"),
                 (" ", &format!(" {prefix}")),
             ];
             let line = names.iter().fold(route.to_owned(), |line, (gap, name)| line.replace(gap, name)) + query;
@@ -204,4 +213,32 @@ fn each_route_of_ml_space_lets_through_only_its_roles() {
     let router = include_str!("../../../../server/src/http/mlspace/mod.rs");
     let paths = router.split(".route(").skip(1).map(|call| call.split('"').nth(1).unwrap());
     assert_eq!(asked, paths.filter(|&path| path != "/service_auth").collect());
+}
+
+#[test]
+fn the_tokens_of_masters_and_schedulers_open_only_their_own_routes() {
+    let teams = teams();
+    let scheduler = teams.allot("admin", "scheduler create own -w vision");
+    let id = teams.submit("alice", "--master", &format!("echo $ALLOT_TOKEN; {AWAIT_GO}"));
+    teams.site.await_log(&id, "\n");
+    let opened_by = |token: &str| {
+        let tables = [("/api/v1", NATIVE), ("/public/v2", ML_SPACE)];
+        let rows = tables.iter().flat_map(|(prefix, table)| table.trim().lines().map(move |row| (prefix, row)));
+        let is_open = |(prefix, route): &(&&str, &str)| {
+            let request =
+                teams.anonymous(&route.replace(' ', &format!(" {prefix}"))).header("x-workspace-id", "vision");
+            ![401, 403].contains(&answer(request.bearer_auth(token.trim())).0)
+        };
+        let routes = rows.map(|(prefix, row)| (prefix, row.split(" |").next().unwrap()));
+        Vec::from_iter(routes.filter(is_open).map(|(_, route)| route)).join(", ")
+    };
+    assert_eq!(opened_by(&scheduler), "GET /cell, GET /cell/changes, POST /cell/transactions");
+    assert_eq!(
+        opened_by(&teams.site.logs(&id)),
+        "POST /jobs, GET /jobs, GET /jobs/{id}, GET /jobs/{id}/wait, GET /jobs/{id}/logs, POST /jobs/{id}/cancel, GET /nodes"
+    );
+    assert_eq!(
+        [teams.json("amir", "scheduler list")[0]["name"].take(), teams.json("bob", "scheduler list")],
+        [json!("own"), json!([])]
+    );
 }

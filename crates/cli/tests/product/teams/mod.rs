@@ -61,7 +61,7 @@ pub fn http() -> Client {
     Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build().unwrap()
 }
 
-fn answer(request: RequestBuilder) -> (u16, Value) {
+pub fn answer(request: RequestBuilder) -> (u16, Value) {
     let response = request.send().unwrap();
     (response.status().as_u16(), response.json().unwrap_or_default())
 }

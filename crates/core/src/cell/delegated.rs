@@ -1,0 +1,57 @@
+//! The books of jobs that are left to other schedulers. They stand in no lane, so one whose scheduler stalls blocks nobody.
+
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+use super::books::include;
+use super::{Cell, Touch};
+use crate::JobId;
+use crate::job::Job;
+use crate::resources::Resources;
+
+/// What one scheduler has in hand.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Docket {
+    /// Those that have not ended.
+    pub jobs: BTreeSet<JobId>,
+    /// By attempts and claims.
+    pub held: Resources,
+}
+
+/// Tells a scheduler's touches from most others'.
+pub fn tag_of(scheduler: &str) -> u32 {
+    FxBuildHasher.hash_one(scheduler) as u32
+}
+
+impl Cell {
+    pub fn docket(&self, scheduler: &str) -> &Docket {
+        static EMPTY: Docket = Docket { jobs: BTreeSet::new(), held: Resources { gpu: 0, cpu: 0, memory: 0 } };
+        self.books.dockets.get(scheduler).unwrap_or(&EMPTY)
+    }
+
+    /// Whether all that a job lacks is a placement from its scheduler.
+    pub fn awaits_its_scheduler(&self, job: &Job) -> bool {
+        job.spec.scheduler.is_some() && job.claim.is_none() && self.is_in_line(job)
+    }
+
+    pub(crate) fn first_stranded(&self) -> Option<JobId> {
+        self.books.stranded.first().copied()
+    }
+
+    pub(super) fn record_delegated(&mut self, job: &Job, present: bool) {
+        let Some(scheduler) = &job.spec.scheduler else { return };
+        let docket = self.books.dockets.entry(scheduler.clone()).or_default();
+        include(&mut docket.jobs, job.id, present);
+        if job.attempt().is_some() || job.claim.is_some() {
+            docket.held = if present { docket.held + job.held() } else { docket.held - job.held() };
+        } else if job.is_task() {
+            include(&mut self.books.stranded, job.id, present);
+        }
+        if docket.jobs.is_empty() {
+            self.books.dockets.remove(scheduler);
+        }
+        self.touch(Touch::Delegated(job.id, tag_of(scheduler)));
+    }
+}

@@ -1,0 +1,47 @@
+//! What a queue's line leaves open to a framework: the same as to a new job of its priority with no time limit.
+
+use std::sync::Arc;
+
+use super::Framework;
+use crate::cell::{Barred, Cell, Outlooks};
+use crate::job::{Job, JobSpec};
+use crate::resources::Shape;
+use crate::{JobId, NodeId, Time};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Gate {
+    /// Its workspace may use the queue.
+    pub has_access: bool,
+    /// The queue has no backfill, and a job ahead cannot start.
+    pub is_blocked: bool,
+    pub barred: Barred,
+    /// Those of waiting jobs that could evict its tasks. To them an offer would look like room in use.
+    betters: Vec<Arc<Shape>>,
+}
+
+impl Gate {
+    pub fn of(cell: &Cell, framework: &Framework, now: Time) -> Gate {
+        let (&Framework { queue, priority, ref workspace, ref user, .. }, layout) = (framework, cell.layout());
+        if !layout.may_use(workspace, queue) {
+            return Gate::default();
+        }
+        let spec = JobSpec { workspace: workspace.clone(), user: user.clone(), queue, ..JobSpec::default() };
+        let newcomer = Job { id: JobId(u64::MAX), spec: spec.into(), priority, ..Job::default() };
+        let (bid, mut heads) = (newcomer.own_bid(), cell.heads(queue));
+        let lanes = cell.queue(queue).line.front().values().take_while(|lane| lane.priority > priority);
+        let mut betters: Vec<Arc<Shape>> =
+            lanes.filter(|lane| heads.of(lane, None).is_some()).map(|lane| lane.shape.clone()).collect();
+        betters.sort_unstable();
+        Gate {
+            has_access: true,
+            is_blocked: !layout.backfills(queue) && cell.blocker(bid).is_some(),
+            barred: cell.barred(bid, now, now, &mut Outlooks::default()),
+            betters,
+        }
+    }
+
+    /// Whether a job of a higher priority waits that could use the node.
+    pub fn must_yield(&self, cell: &Cell, framework: &Framework, node: NodeId) -> bool {
+        self.betters.iter().any(|shape| cell.takes_a_worker_of(framework.queue, shape, node))
+    }
+}

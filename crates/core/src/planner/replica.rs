@@ -1,0 +1,77 @@
+//! A planner with a private copy of the cell, which changes for good only by following the master's feed.
+
+use std::sync::Arc;
+
+use super::{Committer, Planner, Remit};
+use crate::Time;
+use crate::cell::{Action, Cell, Change, Conflict, Saved, Transaction};
+
+/// Proposals go stale while they wait to be sent, and a gang's take long to find. So a gang's is sent alone.
+const PROPOSALS_AT_ONCE: usize = 256;
+
+pub(super) type Changes = Arc<[(Time, Change)]>;
+
+/// What a planner must know to catch up.
+pub struct Errand {
+    /// In place of its copy.
+    pub(super) snapshot: Option<Box<Saved>>,
+    pub(super) changes: Vec<Changes>,
+    pub(super) now: Time,
+}
+
+pub struct Replica {
+    cell: Cell,
+    planner: Planner,
+    remit: Remit,
+}
+
+/// Commits to the copy, so that each proposal allows for the ones before it.
+struct Draft<'a> {
+    cell: &'a mut Cell,
+    proposals: Vec<Transaction>,
+    has_placed_a_gang: bool,
+}
+
+impl Committer for Draft<'_> {
+    fn cell(&self) -> &Cell {
+        self.cell
+    }
+
+    fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
+        self.cell.commit(now, transaction.clone())?;
+        self.has_placed_a_gang |= matches!(transaction.action, Action::Start(_) | Action::Claim(_))
+            && self.cell[transaction.job].spec.shape.workers() > 1;
+        self.proposals.push(transaction);
+        Ok(())
+    }
+
+    fn has_enough(&self) -> bool {
+        self.has_placed_a_gang || self.proposals.len() >= PROPOSALS_AT_ONCE
+    }
+}
+
+impl Replica {
+    pub fn new(remit: Remit) -> Replica {
+        Replica { cell: Cell::default(), planner: Planner::default(), remit }
+    }
+
+    pub fn cell(&self) -> &Cell {
+        &self.cell
+    }
+
+    /// Catches up, and returns what it would do next, in order.
+    pub fn work(&mut self, Errand { snapshot, changes, now }: Errand) -> Vec<Transaction> {
+        if let Some(saved) = snapshot {
+            (self.cell, self.planner) = (Cell::restore(*saved), Planner { remit: self.remit, ..Planner::default() });
+        }
+        changes.iter().flat_map(|batch| batch.iter()).for_each(|(at, change)| self.cell.apply(*at, change.clone()));
+        let drafted: Result<Vec<Transaction>, _> = self.cell.atomically(|cell| {
+            let mut draft = Draft { cell, proposals: Vec::new(), has_placed_a_gang: false };
+            self.planner.run(&mut draft, now);
+            // Those that the master accepts come back through its feed.
+            Err(draft.proposals)
+        });
+        self.cell.take_outbox();
+        drafted.unwrap_or_else(|proposals| proposals)
+    }
+}

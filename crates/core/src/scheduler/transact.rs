@@ -1,0 +1,96 @@
+//! Transactions of outside schedulers, which pass through the same commit as the planner's.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Scheduler;
+use crate::cell::{Action, Cell, Conflict, Eviction, Outlooks, Touch, Transaction};
+use crate::job::{Job, Placement, Spot};
+use crate::resources::{Devices, Resources};
+use crate::{JobId, NodeId, Time};
+
+/// Where a scheduler wants one job.
+#[derive(Clone, Debug)]
+pub struct Proposal {
+    pub job: JobId,
+    /// For each worker. One with no GPUs named gets the fullest that fit.
+    pub workers: Vec<(NodeId, Option<Devices>)>,
+    /// The jobs that must leave first.
+    pub evict: BTreeSet<JobId>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub scheduler: &'a str,
+    /// The most that its jobs may hold together.
+    pub cap: Resources,
+    pub all_or_nothing: bool,
+    /// A touch count. Any change to a node since then is a conflict, and not only one that leaves too little room.
+    pub unchanged_since: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accepted {
+    Started,
+    /// It starts when its victims have gone.
+    Claimed,
+}
+
+fn placement(cell: &Cell, job: &Job, proposal: &Proposal, now: Time) -> Result<Placement, Conflict> {
+    if proposal.workers.len() != job.spec.shape.workers() as usize {
+        return Err(Conflict::Malformed);
+    }
+    let (mut rooms, barred) = (BTreeMap::new(), cell.barred(job.own_bid(), now, now, &mut Outlooks::default()));
+    let spots = job.spec.shape.each_worker().zip(&proposal.workers).map(|((group, demand), &(node, ref named))| {
+        let free = || cell.room(node, job.spec.queue, &barred.on(node), |hold| proposal.evict.contains(&hold.job));
+        let room = rooms.entry(node).or_insert_with(free).as_mut().ok_or(Conflict::NoRoom(node))?;
+        let gpus = named.clone().unwrap_or_else(|| room.fullest_devices(demand));
+        if named.is_some() && (gpus.len() != demand.device_count() || !gpus.is_sorted_by(|a, b| a < b)) {
+            return Err(Conflict::Malformed);
+        }
+        room.take(demand, &gpus).then_some(Spot { node, group, gpus }).ok_or(Conflict::NoRoom(node))
+    });
+    spots.collect()
+}
+
+fn commit(cell: &mut Cell, now: Time, terms: Terms, proposal: &Proposal) -> Result<Accepted, Conflict> {
+    let is_theirs = |job: &&Job| job.spec.scheduler.as_deref() == Some(terms.scheduler);
+    let job = cell.job(proposal.job).filter(is_theirs).filter(|job| cell.awaits_its_scheduler(job));
+    let job = job.ok_or(Conflict::NotInLine)?;
+    if !(terms.cap - cell.docket(terms.scheduler).held).covers(job.held()) {
+        return Err(Conflict::OverCap);
+    }
+    let (placement, leaving) = (placement(cell, job, proposal, now)?, Vec::from_iter(proposal.evict.iter().copied()));
+    let (action, accepted) = match leaving.is_empty() {
+        true => (Action::Start(placement), Accepted::Started),
+        false => (Action::Claim(Eviction { placement, leaving }), Accepted::Claimed),
+    };
+    cell.commit(now, Transaction::own(proposal.job, action)).map(|()| accepted)
+}
+
+impl Scheduler {
+    /// Says what became of each proposal. Their nodes must be the cell's.
+    pub fn transact(&mut self, now: Time, terms: Terms, proposals: &[Proposal]) -> Vec<Result<Accepted, Conflict>> {
+        // The jobs that stand in line have the first call on any room that has just come free.
+        self.plan(now);
+        let touches = self.cell.touches_since(terms.unchanged_since.unwrap_or(self.cell.touch_count()));
+        let changed: Option<BTreeSet<NodeId>> = touches.map(|touches| touches.filter_map(Touch::node).collect());
+        let has_changed = |node: &NodeId| changed.as_ref().is_none_or(|nodes| nodes.contains(node));
+        let attempt = |cell: &mut Cell, proposal: &Proposal| {
+            let stale = proposal.workers.iter().map(|&(node, _)| node).find(has_changed);
+            stale.map_or_else(|| commit(cell, now, terms, proposal), |node| Err(Conflict::Changed(node)))
+        };
+        let attempt_all = |cell: &mut Cell| Vec::from_iter(proposals.iter().map(|proposal| attempt(cell, proposal)));
+        if !terms.all_or_nothing {
+            return attempt_all(&mut self.cell);
+        }
+        let touches = self.cell.touch_count();
+        let whole = self.cell.atomically(|cell| {
+            let results = attempt_all(cell);
+            if results.iter().all(Result::is_ok) { Ok(results) } else { Err(results) }
+        });
+        whole.unwrap_or_else(|results| {
+            self.cell.forget_touches_since(touches);
+            results.into_iter().map(|result| result.and(Err(Conflict::Aborted))).collect()
+        })
+    }
+}

@@ -1,0 +1,113 @@
+//! Routes that enrol outside schedulers, and those that they call.
+
+use allot_api::cell::{CellView, TransactionReply, TransactionRequest};
+use allot_api::query::{ChangesQuery, ForceQuery};
+use allot_api::schedulers::{SchedulerPatch, SchedulerStatus};
+use axum::Json;
+use axum::extract::{FromRequestParts, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use tokio::time::{Instant, timeout_at};
+
+use super::auth::SCHEDULER_TOKEN;
+use super::error::{ApiError, Reply};
+use super::extract::{Body, Names, Params, patience};
+use super::{App, Shared, hash};
+use crate::access::{Caller, Right};
+use crate::pacing::Place;
+use crate::shared_state;
+
+/// Lists outside schedulers and Mesos frameworks.
+#[utoipa::path(get, path = "/schedulers", responses((status = 200, body = Vec<SchedulerStatus>)))]
+pub async fn schedulers(State(app): App, caller: Caller) -> Reply<Vec<SchedulerStatus>> {
+    Ok(Json(app.engine.read(move |desk| Ok(desk.schedulers(&caller))).await?))
+}
+
+/// Creates or changes an outside scheduler. Only the hash of its token is kept.
+#[utoipa::path(put, path = "/schedulers/{scheduler}", params(("scheduler" = String, Path)), request_body = SchedulerPatch, responses((status = 200, body = SchedulerStatus)))]
+pub async fn set_scheduler(
+    State(app): App,
+    caller: Caller,
+    Names(name): Names<String>,
+    Body(patch): Body<SchedulerPatch>,
+) -> Reply<SchedulerStatus> {
+    caller.must(Right::Administer)?;
+    let secret = format!("{SCHEDULER_TOKEN}{}", crate::home::new_secret()?);
+    let set = app.engine.write(move |desk| {
+        let token = desk.set_scheduler(&caller, &name, patch, hash(&secret))?.then_some(secret);
+        let status = desk.schedulers(&caller).into_iter().find(|it| it.name == name);
+        Ok(SchedulerStatus { token, ..status.unwrap_or_default() })
+    });
+    Ok(Json(set.await?))
+}
+
+/// Deletes an outside scheduler, or removes a framework.
+#[utoipa::path(delete, path = "/schedulers/{scheduler}", params(("scheduler" = String, Path), ForceQuery), responses((status = 200, body = SchedulerStatus)))]
+pub async fn delete_scheduler(
+    State(app): App,
+    caller: Caller,
+    Names(name): Names<String>,
+    Params(query): Params<ForceQuery>,
+) -> Reply<SchedulerStatus> {
+    caller.must(Right::Administer)?;
+    let force = query.force.unwrap_or(false);
+    Ok(Json(app.engine.write(move |desk| Ok(desk.delete_scheduler(&caller, &name, force)?)).await?))
+}
+
+/// An outside scheduler's name. Its request counts as in hand before its body is read.
+pub struct Scheduler(String, Place);
+
+impl FromRequestParts<std::sync::Arc<Shared>> for Scheduler {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &std::sync::Arc<Shared>) -> Result<Scheduler, ApiError> {
+        let caller = Caller::from_request_parts(parts, app).await?;
+        let name = caller.must_be_a_scheduler()?;
+        Ok(Scheduler(name.to_owned(), app.pacing.enter(name)?))
+    }
+}
+
+fn too_old() -> ApiError {
+    let message = "what has changed since that version is no longer known; read /api/v1/cell again";
+    ApiError::new(StatusCode::GONE, "resynchronise", message)
+}
+
+/// All that an outside scheduler may know of the cell.
+#[utoipa::path(get, path = "/cell", responses((status = 200, body = CellView)))]
+pub async fn snapshot(State(app): App, Scheduler(name, place): Scheduler) -> Reply<CellView> {
+    Ok(Json(app.engine.read(place.turn(move |desk| desk.snapshot(&name)).await).await?))
+}
+
+/// What has changed since a version, once anything has or the time is up. For a version that is too old, 410.
+#[utoipa::path(get, path = "/cell/changes", params(ChangesQuery), responses((status = 200, body = CellView)))]
+pub async fn changes(
+    State(app): App,
+    Scheduler(name, place): Scheduler,
+    Params(query): Params<ChangesQuery>,
+) -> Reply<CellView> {
+    let (mut since, mut versions) = (query.since, app.engine.versions.clone());
+    let deadline = Instant::now() + patience(query.timeout);
+    loop {
+        versions.mark_unchanged();
+        let name = name.clone();
+        let view =
+            app.engine.read(place.turn(move |desk| desk.changes(&name, &since)).await).await?.ok_or_else(too_old)?;
+        let is_news = !view.queues.is_empty() || !view.nodes.is_empty() || !view.jobs.is_empty();
+        if is_news || Instant::now() >= deadline || timeout_at(deadline, versions.changed()).await.is_err() {
+            return Ok(Json(view));
+        }
+        since = view.version;
+    }
+}
+
+/// Places jobs that are left to the calling scheduler. What is accepted is on disk before this answers.
+#[utoipa::path(post, path = "/cell/transactions", request_body = TransactionRequest, responses((status = 200, body = TransactionReply)))]
+pub async fn transact(
+    State(app): App,
+    Scheduler(name, place): Scheduler,
+    Body(transaction): Body<TransactionRequest>,
+) -> Reply<TransactionReply> {
+    shared_state::check_size(&transaction)?;
+    let reply = app.engine.write(place.turn(move |desk| desk.transact(&name, transaction)).await).await?;
+    Ok(Json(reply.ok_or_else(too_old)?))
+}

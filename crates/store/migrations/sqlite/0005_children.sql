@@ -1,0 +1,2 @@
+-- The application master that started it.
+ALTER TABLE submissions ADD COLUMN parent BIGINT;
