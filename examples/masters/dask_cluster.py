@@ -48,7 +48,8 @@ def main() -> None:
     with SpecCluster(scheduler=scheduler, worker=worker) as cluster, Client(cluster) as client:
         cluster.adapt(minimum=0, maximum=MOST_WORKERS, interval="200ms", target_duration="1s")
         total = sum(client.gather(client.map(slow_square, range(100))))
-        print(f"the sum is {total}, from {len(master.children(live=False))} workers", flush=True)
+        workers = sum(bool(child.raw["attempts"]) for child in master.children(live=False))
+        print(f"the sum is {total}, from {workers} workers", flush=True)
         for _ in master.as_ended(master.children()):
             pass
         print(f"idle, with {len(master.children())} workers", flush=True)

@@ -45,6 +45,7 @@ def run(folder: Path, *splits: str) -> None:
     def finish(children: list[allot.Job]) -> None:
         for child in master.as_ended(children):
             if child.state != "succeeded":
+                sys.stderr.writelines(master.logs(child))
                 sys.exit(f"{child.name}, job {child.id}, ended as {child.state}: {child.reason}")
 
     places = [split.split("=", 1) for split in splits]

@@ -15,6 +15,7 @@ from mesoshttp.offers import Offer
 NEEDS = {"cpus": 1, "mem": 128}
 url, workspace, *waiting = sys.argv[1:]
 launched: dict[str, str] = {}
+failed: list[str] = []
 numbers = itertools.count(1)
 
 client = MesosClient(mesos_urls=[url], frameworkName="commands", max_reconnect=30)
@@ -49,13 +50,20 @@ def on_offers(offers: list[Offer]) -> None:
 def on_update(update: dict[str, Any]) -> None:
     status = update["status"]
     name, state = status["task_id"]["value"], status["state"]
-    print(name, state, status.get("reason", ""), status.get("message", ""), flush=True)
+    logs = [f"(allot logs {it['value']})" for it in status.get("labels", {}).get("labels", [])]
+    words = [name, state, status.get("reason"), status.get("message"), *logs]
+    print(*filter(None, words), flush=True)
     # An update may come twice.
     command = None if state == "TASK_RUNNING" else launched.pop(name, None)
     if command and state == "TASK_LOST":
         waiting.append(command)
         client.get_driver().revive()
+    elif command and state != "TASK_FINISHED":
+        failed.append(command)
     if not waiting and not launched:
+        # Left to itself the client would wait for one more event, and then log an error.
+        client.get_driver().tearDown()
+        client.logger.disabled = True
         client.tearDown()
 
 
@@ -63,4 +71,4 @@ client.on(MesosClient.SUBSCRIBED, lambda _: print("subscribed", client.framework
 client.on(MesosClient.OFFERS, on_offers)
 client.on(MesosClient.UPDATE, on_update)
 client.register()
-sys.exit(1 if waiting or launched else 0)
+sys.exit(1 if waiting or launched or failed else 0)

@@ -1,4 +1,4 @@
-"""An outside scheduler: the shortest job first, on the fastest nodes that have room.
+"""An outside scheduler: the shortest job first, on the fastest nodes. It ignores `within`.
 
 ALLOT_URL=http://127.0.0.1:7700 ALLOT_TOKEN=$(allot scheduler create sjf) python shortest_first.py
 """
@@ -39,6 +39,10 @@ def take(room: Json, job: Json) -> list[int] | None:
     gpus = [gpu for gpu, free in enumerate(room["gpus"]) if free >= share][:count]
     if len(gpus) < count or room["cpus"] < job["cpus"] or room["memory"] < job["memory"]:
         return None
+    left = {name: room["resources"].get(name, 0) - need for name, need in job["resources"].items()}
+    if min(left.values(), default=0) < 0:
+        return None
+    room["resources"] |= left
     room["cpus"] -= job["cpus"]
     room["memory"] -= job["memory"]
     for gpu in gpus:
@@ -86,4 +90,5 @@ if __name__ == "__main__":
             # A version that is too old, or a server that is away, calls for a new snapshot.
             if isinstance(error, urllib.error.HTTPError) and error.code in (400, 401, 403):
                 raise SystemExit(json.load(error)["error"]["message"]) from None
+            print(error, flush=True)
             time.sleep(1)

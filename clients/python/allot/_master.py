@@ -1,11 +1,11 @@
 """What an application master does with its children."""
 
-import hashlib
 import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from urllib.parse import quote
 
 from ._client import Client, Job
 from ._transport import Error
@@ -20,11 +20,12 @@ class Master(Client):
         super().__init__(patience=patience)
         self.id = os.environ["ALLOT_JOB_ID"]
 
-    def start(self, command: str | Sequence[str], *, key: str | None = None, **keys: object) -> Job:
+    def start(self, command: str | Sequence[str], *, key: object = None, **keys: object) -> Job:
         """With a `key`, a master that has been restarted gets the child that it started before."""
         words = command if isinstance(command, str) else list(command)
-        once = uuid.uuid4().hex if key is None else hashlib.sha256(key.encode()).hexdigest()
-        return self._submit({"command": words, "name": key, **keys}, once)
+        name = None if key is None else str(key)
+        once = uuid.uuid4().hex if name is None else quote(name)
+        return self._submit({"command": words, "name": name, **keys}, once)
 
     def children(self, *, live: bool = True) -> list[Job]:
         """Those of earlier attempts too."""

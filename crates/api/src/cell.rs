@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::cell::{Cell, Hold, HoldState};
+use allot_core::cell::{Cell, Hold, HoldState, Offer};
 use allot_core::job::Job;
 use allot_core::layout::Layout;
 use allot_core::room::Room;
@@ -63,6 +63,8 @@ pub struct NodeView {
     /// What each queue could use here now. Empty while the node takes no work.
     pub free: BTreeMap<String, RoomView>,
     pub workers: Vec<HoldView>,
+    /// What is on offer to frameworks. It is not `free`, but a job of a higher priority may be placed on it.
+    pub offers: Vec<OfferView>,
 }
 
 impl NodeView {
@@ -71,14 +73,28 @@ impl NodeView {
         let (layout, machine) = (cell.layout(), &cell.layout()[node].machine);
         let free = |queue| Some((queue_key(layout, queue), cell.room(node, queue, &[], |_| false)?.into()));
         let holds = cell.holds(node).iter().filter(|hold| is_seen(hold.queue));
+        let offer = |it: &Offer| OfferView {
+            queue: queue_key(layout, it.queue),
+            priority: it.priority.to_string(),
+            size: it.size.into(),
+        };
         NodeView {
             labels: machine.labels.clone(),
             gpu_model: machine.model.as_deref().map(str::to_owned),
             speed: cell.network().speeds(node).stated,
             free: layout.queues_on(node).filter(|&queue| is_seen(queue)).filter_map(free).collect(),
             workers: holds.map(|hold| HoldView::new(layout, hold)).collect(),
+            offers: cell.offers(node).iter().filter(|offer| is_seen(offer.queue)).map(offer).collect(),
         }
     }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct OfferView {
+    pub queue: String,
+    pub priority: String,
+    #[serde(flatten)]
+    pub size: Amounts,
 }
 
 #[derive(Serialize, ToSchema)]

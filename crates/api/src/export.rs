@@ -155,7 +155,9 @@ fn tidy(value: &mut Value) {
         Value::Object(keys) => keys.retain(|key, value| {
             match (&**key, value.as_str().and_then(|text| text.parse::<u64>().ok())) {
                 ("memory" | "log_limit", Some(bytes)) if bytes > 0 => *value = exact_size(bytes).into(),
-                ("gpus" | "cpus" | "running_gpus" | "waiting_jobs" | "weight", Some(number)) => *value = number.into(),
+                ("gpus" | "cpus" | "running_gpus" | "waiting_jobs" | "weight" | "speed", Some(number)) => {
+                    *value = number.into()
+                }
                 _ if VERBATIM.contains(&&**key) => {}
                 _ => tidy(value),
             }

@@ -201,6 +201,14 @@ pub fn micros(text: &str) -> Result<u64, Refusal> {
     })
 }
 
+/// In microseconds. Elsewhere a bare number is seconds, which is hardly what is meant here.
+pub fn round_trip(text: &str) -> Result<u64, Refusal> {
+    match (micros(text)?, text.trim().parse::<f64>()) {
+        (1.., Ok(number)) => refuse!(Invalid, "a round-trip time needs a unit; write {number}ms if that is meant"),
+        (micros, _) => Ok(micros),
+    }
+}
+
 pub fn bits_per_second(text: &str) -> Result<u64, Refusal> {
     let kind =
         Kind { noun: "a bandwidth", examples: "100Mbit or 10Gbit", most: 10u64.pow(15), most_in_words: &"1000Tbit" };

@@ -57,6 +57,12 @@ impl<T: FromStr<Err = Refusal>> Visitor<'_> for Parsed<T> {
     scalars_as_text!();
 }
 
+/// In the largest of the units that loses nothing. Each is a thousand of the one before.
+fn in_largest(amount: u64, units: &[&str]) -> String {
+    let power = (1..units.len() as u32).take_while(|&power| amount.is_multiple_of(1000u64.pow(power))).count();
+    format!("{}{}", amount / 1000u64.pow(power as u32), units[power])
+}
+
 fn scalar_schema(description: &str) -> ObjectBuilder {
     ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::String, Type::Number])).description(Some(description))
 }
@@ -161,8 +167,14 @@ value!(Cpus(u64), "CPUs, such as 4, 0.5 or 500m", quantity::cpus, thousandths);
 value!(Memory(u64), "memory, such as 512Mi, 64Gi or 64GB", quantity::memory, u64::to_string);
 value!(Bytes(u64), "a size, such as 10Gi", quantity::bytes, u64::to_string);
 value!(Duration(Span), "a length of time, such as 90s or 1h30m; a bare number is seconds", span, Span::to_string);
-value!(Latency(u64), "a round-trip time, such as 2ms", quantity::micros, |micros| format!("{micros}us"));
-value!(Bandwidth(u64), "a bandwidth, such as 10Gbit", quantity::bits_per_second, |bits| format!("{bits}bit"));
+value!(Latency(u64), "a round-trip time, such as 2ms", quantity::round_trip, |micros| in_largest(
+    *micros,
+    &["us", "ms", "s"]
+));
+value!(Bandwidth(u64), "a bandwidth, such as 10Gbit", quantity::bits_per_second, |bits| in_largest(
+    *bits,
+    &["bit", "kbit", "Mbit", "Gbit", "Tbit"]
+));
 value!(Speed(u64), "a speed relative to 1", |text| quantity::factor(text, "a speed"), thousandths);
 value!(Contention(u64), "a slowdown, such as 0.3", quantity::contention, thousandths);
 value!(Within(Level), "node, rack, switch, zone or region", str::parse, Level::to_string);

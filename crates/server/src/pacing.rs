@@ -1,10 +1,9 @@
-//! Keeps each outside scheduler and each framework to a small part of the engine's time, whatever it sends.
+//! Keeps each outside scheduler, and each workspace's frameworks, to a small part of the engine's time, whatever it sends.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use allot_api::limits;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::engine::{Desk, Failure};
@@ -32,14 +31,15 @@ pub struct Place {
 pub struct Pacing(Mutex<BTreeMap<String, Lane>>);
 
 impl Pacing {
-    pub fn enter(&self, name: &str) -> Result<Place, Failure> {
+    /// It may have so many `places` at once.
+    pub fn enter(&self, name: &str, places: usize) -> Result<Place, Failure> {
         let mut lanes = self.0.lock().expect("nothing panics while it holds this lock");
         if !lanes.contains_key(name) {
             let owes = |lane: &Lane| lane.paid_by.try_lock().map_or(true, |at| *at > Instant::now());
             lanes.retain(|_, lane| Arc::strong_count(&lane.paid_by) > 1 || owes(lane));
         }
         let lane = lanes.entry(name.to_owned()).or_insert_with(|| Lane {
-            places: Semaphore::new(limits::REQUESTS_IN_HAND).into(),
+            places: Semaphore::new(places).into(),
             paid_by: Arc::new(Instant::now().into()),
         });
         let permit = lane.places.clone().try_acquire_owned().map_err(|_| Failure::Flooding)?;

@@ -82,13 +82,24 @@ impl Sight<'_> {
     }
 
     fn result(&self, placement: PlacementRequest, outcome: Result<Accepted, Conflict>) -> PlacementResult {
+        let name_of = |node: NodeId| Some(&self.cell.layout()[node].machine.name);
         let conflict = outcome.err().map(|conflict| {
             let unknown = || placement.workers.iter().map(|it| &it.node).find(|name| self.node(name).is_none());
-            let (message, node) = match (conflict, unknown()) {
-                (Conflict::Malformed, Some(name)) => (format!("there is no node {}", quoted(name)), Some(name)),
-                (Conflict::NoRoom(node) | Conflict::Changed(node), _) => {
-                    (conflict.to_string(), Some(&self.cell.layout()[node].machine.name))
+            let job = placement.job.parse().ok().and_then(|id| self.cell.job(id));
+            let (message, node) = match (conflict, unknown(), job) {
+                (Conflict::Malformed, Some(name), _) => (format!("there is no node {}", quoted(name)), Some(name)),
+                (Conflict::Malformed, _, Some(job)) => {
+                    let advice = "give one entry for each worker, with as many of its node's `gpus` as it needs";
+                    (format!("the job needs {}; {advice}", job.spec.shape), None)
                 }
+                (Conflict::NoRoom(node), _, Some(job)) => {
+                    let lack = match self.cell.takes_a_worker(job.own_bid(), node) {
+                        true => "has too little that is free and not reserved",
+                        false => "would take no such worker in its queue even if it were empty",
+                    };
+                    (format!("the job needs {}, and the node {lack}", job.spec.shape), name_of(node))
+                }
+                (Conflict::Changed(node), ..) => (conflict.to_string(), name_of(node)),
                 _ => (conflict.to_string(), None),
             };
             ConflictView { code: conflict.code(), message, node: node.cloned() }

@@ -8,6 +8,9 @@ use crate::output::{self, text};
 
 pub fn print_places(PlacementStatus { policy, places }: &PlacementStatus) -> Result<()> {
     output::line(&match policy {
+        Some(policy) if policy.starts_with("dacs") => format!(
+            "placement `{policy}` weighed these delays, and took the place with most room within 5% of the best score:"
+        ),
         Some(policy) => format!("placement `{policy}` predicted these delays, and took the first place:"),
         None => "its place was not chosen by delay; these delays were predicted for it:".to_owned(),
     })?;

@@ -200,7 +200,10 @@ async fn start(flags: ConfigFlags, scheduling: SchedulingFlags, listen: Option<S
     let home = Home::from_environment()?;
     let (info, is_new) = connect::start(&home, &arguments).await?;
     if !is_new && !arguments.is_empty() {
-        bail!("a server is already running at {}; change it with `allot apply`, or stop it first", info.url);
+        bail!(
+            "a server is already running at {}; stop it first, or give it a cluster file with `allot apply`",
+            info.url
+        );
     }
     if !matches!(Source::from_environment(), Ok(Source::Home(_))) {
         output::note(&format!(

@@ -13,7 +13,7 @@ pub struct SettingFlags {
     /// The workspaces that may use it, in place of the present ones
     #[arg(long, alias = "workspace", value_name = "NAMES", value_delimiter = ',')]
     workspaces: Option<Vec<String>>,
-    /// defrag, pack, spread, delay, dacs, dacs:ALPHA, least-allocated, elasticfog, tsra, nas or kcss
+    /// defrag, pack, spread, delay, flow[:BUDGET], dacs[:ALPHA], dacs:auto, least-allocated, elasticfog, tsra, nas or kcss
     #[arg(long, value_name = "POLICY")]
     placement: Option<PolicyName>,
     /// Under `delay`, how long a job may wait for a better place

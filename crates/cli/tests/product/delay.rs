@@ -32,6 +32,11 @@ fn why_shows_the_delays_of_a_place_and_its_runner_up_even_after_a_crash() {
     assert_eq!(exported["allocations"][0]["placement"], json!({"policy": "dacs", "alpha": 0.25}));
     site.write("again.yaml", &site.allot("export"));
     assert_eq!(site.json("apply -f again.yaml --prune")["changes"], json!([]));
+    assert_says(&site.read("again.yaml"), &["rtt: 20ms", "bandwidth: 80Mbit"]);
+    site.write("slip.yaml", "links: [{from: zone=a, to: zone=c, rtt: 30}]");
+    assert_says(&site.refusal("apply -f slip.yaml"), &["write 30ms"]);
+    site.write("slip.yaml", "links: [{from: zone=a, to: zone=c, rtt: 30ms}]");
+    assert_says(&site.allot("apply -f slip.yaml --dry-run"), &["site `zone=c` has no nodes"]);
     assert_says(&site.allot("node links"), &["zone=a", "20ms", "80Mbit", "declared"]);
     assert_says(&site.refusal("submit --inputs nera=1Gi -- true"), &["did you mean `near`"]);
 }

@@ -5,8 +5,9 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::schedulers::framework::{Framework, task};
 use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, eventually, signal};
 
 struct Postgres(tempfile::TempDir);
@@ -41,6 +42,7 @@ impl Pair {
             let mut site = Site::without_server();
             site.env.push(("ALLOT_DATABASE", url.clone().into()));
             site.configure(ONE_NODE);
+            site.serve_flags += " --mesos-listen 127.0.0.1:0";
             site.start();
             site
         });
@@ -159,4 +161,26 @@ fn a_database_that_cannot_be_reached_is_named_without_its_password() {
         site.path("").display()
     ));
     assert!(said.contains("cannot use the database `jobs`") && !said.contains("hush"), "{said}");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn postgres_standby_passes_a_frameworks_stream_on_and_takes_over_its_tasks_and_a_masters_token() {
+    let mut pair = Pair::new();
+    let (standby, token) = (pair.servers[1].info().unwrap().url, pair.servers[0].info().unwrap().token);
+    let mut framework =
+        Framework::at(&standby, "default", &token, json!({"capabilities": [{"type": "GPU_RESOURCES"}]}));
+    let (offer, script) = (framework.offer(), format!("cd {}; {AWAIT_GO}", pair.client.path("").display()));
+    framework.launch(&offer, &[task("t", 1.0, 100, &script)], 60);
+    assert_eq!(framework.update(), "t TASK_RUNNING");
+    let start_child = format!("ALLOT_URL={standby} {} run -- true", env!("CARGO_BIN_EXE_allot"));
+    let master = pair.client.submit("--master", &format!("{AWAIT_GO}; {start_child}"));
+    pair.client.await_state(&master, "running");
+
+    pair.servers[0].crash();
+    assert_eq!(pair.leader(), pair.servers[1].server_pid());
+    pair.client.write("go", "");
+    pair.client.allot(&format!("wait 1 {master}"));
+    let mut framework = Framework::at(&standby, "default", &token, json!({"id": {"value": framework.id}}));
+    assert_eq!([framework.update(), framework.update()], ["t TASK_RUNNING", "t TASK_FINISHED"]);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, Lore, NodeStatus, Offer, Topic, Touch};
+use super::{Cell, Lore, NodeStatus, Offer, Topic, Touch, tag_of};
 use crate::delay::{Linger, Weighing};
 use crate::executor::Order;
 use crate::job::*;
@@ -182,7 +182,8 @@ impl Cell {
             JobChange::Worker(worker, phase) if !job.is_outside() || *phase == Phase::Running => {
                 job.revision = job.revision.wrapping_add(1);
                 open_attempt(job).workers[*worker as usize].phase = phase.clone();
-                return;
+                let tag = job.spec.scheduler.as_deref().map(tag_of);
+                return tag.into_iter().for_each(|tag| self.touch(Touch::Delegated(id, tag)));
             }
             JobChange::Reserve(seats) => {
                 self.last_stamp += 1;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Bid, Cell};
+use super::{Barred, Bid, Cell};
 use crate::job::{Job, Spot};
 use crate::layout::{Machine, QueueKind};
 use crate::resources::{Demand, Devices, Resources};
@@ -230,9 +230,19 @@ impl Cell {
         off_limits: &[QueueId],
         gone: impl Fn(&Hold) -> bool,
     ) -> Option<Room> {
-        // An owner takes what was offered in `shared` as if it were free, and the offer is then rescinded.
-        let locks = |offer: &&Offer| !offer.priority.is_shared() || self.layout[queue].kind == QueueKind::Shared;
-        self.room_beside(self.offers(node).iter().filter(locks), node, queue, off_limits, gone)
+        self.room_beside(self.offers(node).iter(), node, queue, off_limits, gone)
+    }
+
+    /// The same for one job. It takes what was offered at a lower priority as if free, and the offer is then rescinded.
+    pub(crate) fn room_for(
+        &self,
+        job: Bid,
+        node: NodeId,
+        barred: &Barred,
+        gone: impl Fn(&Hold) -> bool,
+    ) -> Option<Room> {
+        let locks = self.offers(node).iter().filter(|offer| offer.priority >= job.priority);
+        self.room_beside(locks, node, job.queue, &barred.on(node), gone)
     }
 
     /// The same, counting these offers in place of those that are out.
@@ -255,9 +265,9 @@ impl Cell {
             false => sight.load(holds),
         };
         status.strays.iter().for_each(|stray| load.add(sight.machine, &stray.demand, &stray.gpus, 1));
-        for offer in offers {
-            let bounds = sight.bounds(offer.queue, self.layout[offer.queue].allocation);
-            load.add(sight.machine, &Demand { size: offer.size, ..Demand::default() }, &offer.gpus, bounds);
+        // An offer locks only its own slices: an owner passes over one in `shared`, and a neighbour is not concerned.
+        for offer in offers.filter(|it| sight.bounds(it.queue, self.layout[it.queue].allocation) == BOUNDS) {
+            load.add(sight.machine, &Demand { size: offer.size, ..Demand::default() }, &offer.gpus, BOUNDS);
         }
         for process in status.blocking_processes().iter().filter(|process| process.gpu < sight.machine.gpus) {
             load.0[GPUS_AT + usize::from(process.gpu)] += WHOLE;
@@ -291,7 +301,7 @@ impl Cell {
         &self,
         job: Bid,
         spots: impl IntoIterator<Item = &'a Spot>,
-        barred: &super::Barred,
+        barred: &Barred,
         gone: impl Fn(&Hold) -> bool,
     ) -> Result<(), NodeId> {
         let shape = &job.spec.shape;
@@ -299,7 +309,7 @@ impl Cell {
         spots.sort_by_key(|spot| spot.node);
         for together in spots.chunk_by(|a, b| a.node == b.node) {
             let node = together[0].node;
-            let room = self.room(node, job.queue, &barred.on(node), |hold| hold.job == job.id || gone(hold));
+            let room = self.room_for(job, node, barred, |hold| hold.job == job.id || gone(hold));
             let mut room = room.ok_or(node)?;
             let takes = |spot: &&Spot| {
                 let demand = &shape.groups[usize::from(spot.group)].demand;

@@ -71,9 +71,10 @@ impl Barred {
 }
 
 impl Cell {
-    /// Whether a seat has room for its workers once the holds that are `gone` have left.
+    /// Whether a seat has room for its workers once the holds that are `gone` have left, and its offers have ended.
     pub fn seat_has_room(&self, job: Bid, seat: &Seat, gone: impl Fn(&Hold) -> bool) -> bool {
-        let room = self.room(seat.node, job.queue, &[], |hold| self.yields_to(hold, job) || gone(hold));
+        let gone = |hold: &Hold| self.yields_to(hold, job) || gone(hold);
+        let room = self.room_beside(std::iter::empty(), seat.node, job.queue, &[], gone);
         room.is_some_and(|room| room.holds(&job.spec.shape, &seat.workers))
     }
 

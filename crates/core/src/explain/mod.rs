@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 pub(crate) use self::shortage::never_fits;
 use self::shortage::{objections, shortage};
-use crate::cell::{Bid, Cell, Feasibility, Hold, HoldState, Outlook, Outlooks};
+use crate::cell::{Bid, Cell, Feasibility, Hold, HoldState, Offer, Outlook, Outlooks};
 use crate::index::RoomIndex;
 use crate::planner::{Horizon, Planner};
 use crate::resources::Resources;
@@ -215,6 +215,9 @@ impl Explainer<'_> {
         if !blockers.is_empty() {
             message += &format!("; in its way: {}", jobs(&blockers));
         }
+        if let Some(master) = job.spec.parent.filter(|master| blockers.contains(master)) {
+            message += &format!("; job {master} is its master, and keeps its room for as long as it has children");
+        }
         blockers.truncate(BLOCKERS_LISTED);
         let most_taken =
             nodes.iter().max_by_key(|&&node| cell.status(node).outside.as_ref().map(|it| (it.size, it.pods)));
@@ -234,7 +237,9 @@ impl Explainer<'_> {
                     format!(" with {} on `{name}`", outside.size)
                 };
             }
-            for offer in cell.offers(node).iter().filter(|offer| offer.priority >= job.priority) {
+            let locks =
+                |it: &&Offer| it.priority >= job.priority && (it.queue == job.queue || job.priority.is_shared());
+            for offer in cell.offers(node).iter().filter(locks) {
                 message += &format!("; {} on `{name}` are on offer to a framework", offer.size);
             }
             if !status.strays.is_empty() {

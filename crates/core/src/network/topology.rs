@@ -187,6 +187,13 @@ impl Topology {
         self.names.len()
     }
 
+    /// The sites that only a link or the registry names. Each may be a bucket's, or a slip of the pen.
+    pub fn nodeless<'a>(&'a self, layout: &'a Layout) -> impl Iterator<Item = &'a str> {
+        let held: BTreeSet<Site> = layout.node_ids().flat_map(|node| self.chain(node).sites()).collect();
+        let groups = (self.outside().0 + 1..self.chains.len() as u32).map(Site);
+        groups.filter(move |site| !held.contains(site)).map(|site| self.name(layout, site))
+    }
+
     /// Far from everything.
     pub fn outside(&self) -> Site {
         Site((self.chains.len() - self.names.len()) as u32)

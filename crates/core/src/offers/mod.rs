@@ -134,8 +134,8 @@ impl Market {
     /// Ends its suppression and its filters.
     pub fn revive(&mut self, name: &str) {
         let Some(bidder) = self.bidders.get_mut(name) else { return };
-        bidder.filters.clear();
-        (bidder.is_suppressed, self.looks_everywhere) = (false, true);
+        self.unoffered.extend(std::mem::take(&mut bidder.filters).into_keys());
+        self.looks_everywhere |= std::mem::take(&mut bidder.is_suppressed);
     }
 
     /// What a framework has been offered and has not answered.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scheduler;
-use crate::cell::{Action, Cell, Conflict, Eviction, Outlooks, Touch, Transaction};
+use crate::cell::{Action, Bid, Cell, Conflict, Eviction, Outlooks, Touch, Transaction};
 use crate::job::{Job, Placement, Spot};
 use crate::resources::{Devices, Resources};
 use crate::{JobId, NodeId, Time};
@@ -41,10 +41,11 @@ fn placement(cell: &Cell, job: &Job, proposal: &Proposal, now: Time) -> Result<P
     }
     let (mut rooms, barred) = (BTreeMap::new(), cell.barred(job.own_bid(), now, now, &mut Outlooks::default()));
     let spots = job.spec.shape.each_worker().zip(&proposal.workers).map(|((group, demand), &(node, ref named))| {
-        let free = || cell.room(node, job.spec.queue, &barred.on(node), |hold| proposal.evict.contains(&hold.job));
+        let free = || cell.room_for(job.own_bid(), node, &barred, |hold| proposal.evict.contains(&hold.job));
         let room = rooms.entry(node).or_insert_with(free).as_mut().ok_or(Conflict::NoRoom(node))?;
         let gpus = named.clone().unwrap_or_else(|| room.fullest_devices(demand));
-        if named.is_some() && (gpus.len() != demand.device_count() || !gpus.is_sorted_by(|a, b| a < b)) {
+        let exist = gpus.iter().all(|&device| device < cell.layout()[node].machine.gpus);
+        if named.is_some() && (gpus.len() != demand.device_count() || !gpus.is_sorted_by(|a, b| a < b) || !exist) {
             return Err(Conflict::Malformed);
         }
         room.take(demand, &gpus).then_some(Spot { node, group, gpus }).ok_or(Conflict::NoRoom(node))
@@ -60,6 +61,17 @@ fn commit(cell: &mut Cell, now: Time, terms: Terms, proposal: &Proposal) -> Resu
         return Err(Conflict::OverCap);
     }
     let (placement, leaving) = (placement(cell, job, proposal, now)?, Vec::from_iter(proposal.evict.iter().copied()));
+    // To claim the room of a job that is stopping anyway would be to jump the line.
+    let may_evict = |other: Bid| cell.may_evict((job.spec.queue, job.priority), (other.queue, other.priority));
+    if let Some(&first) = leaving.first()
+        && !leaving.iter().filter_map(|&id| cell.job(id)).any(|other| may_evict(other.standing()))
+    {
+        return Err(if cell.job(first).is_some() {
+            Conflict::NotEvictable(first)
+        } else {
+            Conflict::NeedlessVictim(first)
+        });
+    }
     let (action, accepted) = match leaving.is_empty() {
         true => (Action::Start(placement), Accepted::Started),
         false => (Action::Claim(Eviction { placement, leaving }), Accepted::Claimed),

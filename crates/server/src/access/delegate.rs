@@ -65,6 +65,7 @@ impl Caller {
     /// `route` is as it was declared.
     pub fn must_reach(&self, method: &str, route: &str) -> Result<(), Refusal> {
         match self.delegate {
+            Some(_) if route.is_empty() => refuse!(NotFound, "there is no such route; /openapi.json lists them"),
             Some(Delegate::Master(id)) if !MASTER_ROUTES.contains(&(method, route)) => refuse!(
                 Forbidden,
                 "the token of job {id} serves only to list nodes and to start, watch and cancel its children; use a user's token"

@@ -152,12 +152,12 @@ impl Desk {
     pub fn accept(&mut self, job: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> Result<JobId, Failure> {
         let NewJob { mut request, file, program, environment, idempotency_key, launchable } = job;
         launchable?;
-        self.check_scheduler(&request)?;
         let (mut shape, cell) = (self.scheduler.shape(&request)?, self.scheduler.cell());
         if let Some(cluster) = &self.cluster {
             cell.layout().workspace_named(request.workspace.as_deref().unwrap_or_default())?;
             cluster.dress(&self.pod_settings, cell.next_id(), &mut request, &mut shape, &program)?;
         }
+        self.check_scheduler(&request, shape.total())?;
         let must_speak = request.silence.is_some();
         let id = self.scheduler.submit_shaped(self.now, request, shape, ended)?;
         if must_speak {

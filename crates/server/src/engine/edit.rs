@@ -2,6 +2,8 @@
 
 use allot_api::admin::Applied;
 use allot_core::layout::{Edit, Machine, differences};
+use allot_core::network::Topology;
+use allot_core::refusal::quoted;
 use allot_core::units::jobs;
 
 use super::{Desk, ExecutorSettings, Failure};
@@ -52,6 +54,11 @@ impl Desk {
         let (pod_settings, restated) =
             (allot_kube::Settings::new(&settings.kubernetes)?, settings.changes(&self.settings)?);
         let mut changes = differences(cell.layout(), &layout);
+        if (&layout.links, &layout.registry) != (&cell.layout().links, &cell.layout().registry) {
+            let note =
+                |site| format!("site {} has no nodes; unless only data lies there, check its name", quoted(site));
+            notes.extend(Topology::of(&layout).nodeless(&layout).map(note));
+        }
         changes.extend(restated.iter().map(|(name, _)| format!("{name} settings: changed")).chain(notes));
         if !caller.may(Right::Administer) {
             let upset = self.scheduler.foresee(&layout, options.force)?;

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use allot_api::limits;
 use allot_core::{JobId, Refusal};
 use allot_store::{Logs, Reader};
 use tokio::sync::mpsc::error::TrySendError;
@@ -25,10 +24,7 @@ pub enum Failure {
     Leaderless,
     #[error("the server has too many requests in hand; try again in a moment")]
     Overloaded,
-    #[error(
-        "this scheduler has {} requests in hand, which is the limit; wait for their answers",
-        limits::REQUESTS_IN_HAND
-    )]
+    #[error("this scheduler has too many requests in hand; wait for their answers")]
     Flooding,
     #[error("the server is stopping; try again once it is back")]
     Stopping,

@@ -21,7 +21,7 @@ const NO_CAP: u64 = u64::MAX;
 
 impl Desk {
     /// Refuses a job that its `scheduler` may not have.
-    pub(super) fn check_scheduler(&self, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn check_scheduler(&self, request: &Request, size: Resources) -> Result<(), Refusal> {
         let Some(name) = request.scheduler.as_deref().filter(|_| request.origin == Origin::Submitted) else {
             return Ok(());
         };
@@ -38,6 +38,12 @@ impl Desk {
             }
             return Err(Refusal::unknown("scheduler", name, open.map(|(name, _)| &**name)));
         };
+        if !scheduler.cap.covers(size) {
+            refuse!(
+                Invalid,
+                "the job needs {size}, which is past a cap of scheduler `{name}`; ask for less, or have the cap raised"
+            );
+        }
         let (has, most) = (self.scheduler.cell().docket(name).jobs.len(), scheduler.max_jobs as usize);
         if has + request.array.as_ref().map_or(1, |array| array.indices.len()) > most {
             refuse!(

@@ -18,9 +18,10 @@ use super::auth::unauthorized;
 use super::error::ApiError;
 use super::extract::Raw;
 use super::{App, Shared};
-use crate::engine::{Desk, Handle};
+use crate::engine::{Desk, Failure, Handle};
 use crate::mesos::call::{Call, Credential, Kind};
 use crate::mesos::{Candidate, Events, HEARTBEAT_EVERY, Subscription, heartbeat};
+use crate::pacing::Place;
 use crate::signing::verified;
 
 pub const ROUTES: [&str; 2] = ["/api/v1/scheduler", "/version"];
@@ -32,6 +33,12 @@ const JSON: &str = "application/json";
 pub fn router() -> Router<Arc<Shared>> {
     // That of the Mesos whose API this is.
     Router::new().route(ROUTES[0], post(answer)).route(ROUTES[1], get(Json(serde_json::json!({"version": "1.11.0"}))))
+}
+
+pub fn switched_off() -> Router<Arc<Shared>> {
+    let message = "the Mesos API is off; start the server with --mesos-listen";
+    Router::new()
+        .route(ROUTES[0], post(move || async move { ApiError::new(StatusCode::NOT_FOUND, "not_found", message) }))
 }
 
 fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
@@ -113,16 +120,26 @@ fn perform(desk: &mut Desk, id: &str, call: Call, candidates: Vec<Candidate>) ->
 }
 
 impl Shared {
+    /// A team gains no time by running more frameworks.
+    fn place_for(&self, workspace: &str) -> Result<Place, Failure> {
+        self.pacing.enter(&format!("mesos:{workspace}"), 2 * limits::FRAMEWORKS)
+    }
+
     async fn subscribe(&self, headers: &HeaderMap, call: Call) -> Result<Response, ApiError> {
         let subscribe = needed(call.subscribe, "subscribe")?;
         let Some(Credential { principal, secret }) = basic(headers).or(subscribe.credentials.first().cloned()) else {
             return Err(unauthorized("sign in with a workspace's name as the principal, and a token as the secret"));
         };
-        let caller = self.bearer(secret.trim()).await?;
+        let caller = self.bearer(secret.trim()).await.map_err(|error| match error.status() {
+            StatusCode::UNAUTHORIZED => {
+                unauthorized("the secret is no valid token; give one from `allot token create`")
+            }
+            _ => error,
+        })?;
         if headers.contains_key(STREAM_ID) {
             refuse!(Invalid, "SUBSCRIBE opens a new stream; leave Mesos-Stream-Id out");
         }
-        let place = self.pacing.enter(&format!("mesos:{}", caller.name))?;
+        let place = self.place_for(&caller.workspace(Some(principal.clone()))?)?;
         let subscription = Subscription::new(&caller, principal, call.framework_id.map(|id| id.value), subscribe)?;
         let nonce = crate::home::new_secret()?;
         let (id, events) =
@@ -144,8 +161,10 @@ impl Shared {
         let framework = view.registry.frameworks.get(&id).filter(|_| is_its_own).ok_or_else(stale)?;
         let ended =
             || unauthorized("the framework's token, or its user's membership, has ended; subscribe with another");
-        let (caller, place) =
-            (framework.caller(view.clone(), allot_lease::now()).ok_or_else(ended)?, self.pacing.enter(&id)?);
+        let (caller, place) = (
+            framework.caller(view.clone(), allot_lease::now()).ok_or_else(ended)?,
+            self.place_for(&framework.workspace)?,
+        );
 
         let operations = call.accept.iter_mut().flat_map(|accept| accept.operations.drain(..));
         let tasks: Vec<_> = operations.filter_map(|it| it.launch).flat_map(|launch| launch.task_infos).collect();

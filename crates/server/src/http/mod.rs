@@ -118,7 +118,7 @@ pub fn router(
     stop: Arc<Notify>,
 ) -> Router {
     // On the main port too, since that is where a standby passes connections on to.
-    let mesos = scheduling.mesos_url.as_ref().map(|_| mesos::router()).unwrap_or_default();
+    let mesos = if scheduling.mesos_url.is_some() { mesos::router() } else { mesos::switched_off() };
     let shared = Arc::new(Shared {
         engine,
         gpu_watch,

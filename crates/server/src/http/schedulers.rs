@@ -63,7 +63,7 @@ impl FromRequestParts<std::sync::Arc<Shared>> for Scheduler {
     async fn from_request_parts(parts: &mut Parts, app: &std::sync::Arc<Shared>) -> Result<Scheduler, ApiError> {
         let caller = Caller::from_request_parts(parts, app).await?;
         let name = caller.must_be_a_scheduler()?;
-        Ok(Scheduler(name.to_owned(), app.pacing.enter(name)?))
+        Ok(Scheduler(name.to_owned(), app.pacing.enter(name, allot_api::limits::REQUESTS_IN_HAND)?))
     }
 }
 

@@ -12,7 +12,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_core::cell::{Cell, Outbox};
-use allot_core::job::{Job, Origin};
+use allot_core::job::{Job, Kind, Origin};
+use allot_core::layout::Layout;
 use allot_core::{Span, Time};
 use allot_store::Store;
 
@@ -98,6 +99,13 @@ impl Enrolment {
     pub fn caller(&self, view: Arc<View>, now: Time) -> Option<Caller> {
         Caller::new(view, &self.user, self.token.as_deref(), now).filter(|it| it.may(Right::WorkIn(&self.workspace)))
     }
+
+    /// Whether it could no longer subscribe to its queue at its priority.
+    fn is_displaced(&self, layout: &Layout) -> bool {
+        let named = layout.allocation_of(self.queue).has_queues().then_some(self.priority);
+        !layout.may_use(&self.workspace, self.queue)
+            || layout.priority_in(self.queue, Kind::Job, named).ok() != Some(self.priority)
+    }
 }
 
 impl Desk {
@@ -130,14 +138,20 @@ impl Desk {
     pub fn tend_frameworks(&mut self, view: &Arc<View>) {
         for (id, enrolment) in &self.registry.clone().frameworks {
             let is_barred = || enrolment.caller(view.clone(), self.now).is_none();
-            let has_lost_its_queue = !self.scheduler.cell().layout().may_use(&enrolment.workspace, enrolment.queue);
+            let is_displaced = enrolment.is_displaced(self.scheduler.cell().layout());
             if let Link::Open(stream) = &self.frameworks.0[id].link
-                && (stream.is_closed() || has_lost_its_queue || is_barred())
+                && (stream.is_closed() || is_displaced || is_barred())
             {
-                let message = "its token, its user's membership or its workspace's use of the queue has ended";
+                let message = "its token, its user's membership or its use of the queue or priority has ended";
                 self.disconnect(id, Span::ZERO).into_iter().for_each(|stream| stream.end_with(message));
             }
-            if matches!(self.frameworks.0[id].link, Link::Broken(removal) if removal <= self.now) {
+            if !matches!(self.frameworks.0[id].link, Link::Broken(removal) if removal <= self.now) {
+                continue;
+            }
+            // An administrator's edit lets running work finish.
+            if is_displaced && !self.scheduler.cell().docket(id).jobs.is_empty() {
+                self.disconnect(id, OUR_FAULT_GRACE);
+            } else {
                 self.remove_framework(id, "its framework did not come back within its `failover_timeout`");
             }
         }

@@ -111,7 +111,7 @@ impl Desk {
 
     /// ACCEPT, or with no tasks DECLINE. Those of the offers that stand are used up, whatever becomes of the tasks.
     pub fn respond(&mut self, id: &str, response: Response, candidates: Vec<Candidate>) {
-        let (prefix, now, mut is_stale) = (self.offer_prefix(), self.now, false);
+        let (prefix, now, mut is_stale) = (self.offer_prefix(), self.now, self.blindness().is_some());
         let mut by_node: BTreeMap<NodeId, (Vec<u64>, Resources)> = BTreeMap::new();
         let numbers = response.offer_ids.iter().map(|offer| offer.value.strip_prefix(&prefix)?.parse().ok());
         for number in numbers.collect::<BTreeSet<Option<u64>>>() {

@@ -7,6 +7,7 @@ use allot_core::scheduler::Request;
 use allot_core::{AllocationId, JobId, NodeId, Priority, Span};
 
 use crate::lab::Lab;
+use crate::outside::{TERMS, transact};
 use crate::rig::{Rig, request};
 
 fn rig(node: &str, keys: &str) -> Rig {
@@ -194,4 +195,39 @@ fn reserved_nodes_are_not_offered_and_gpu_nodes_only_to_those_who_ask() {
     (0..2).for_each(|_| _ = rig.launch("a", &[], 0));
     rig.wait(5);
     assert_eq!((rig.job(gang).seats().len(), &*rig.on_offer()), (2, ""));
+}
+
+#[test]
+fn a_framework_that_always_has_one_offer_out_cannot_starve_a_gang() {
+    let mut rig = rig("name: n, count: 2, gpus: 8, cpus: 8, memory: 8Gi", "");
+    rig.join("a", Priority::Medium);
+    rig.settle();
+    let gang = rig.submit("workspace: b, gpus: 8, workers: 2");
+    rig.launch("a", &[], 0);
+    rig.wait(5);
+    assert_eq!(rig.offers().len(), 1);
+    rig.launch("a", &[], 0);
+    assert_eq!(rig.states([gang]), ["starting"]);
+}
+
+#[test]
+fn an_offer_of_what_is_in_use_leaves_the_other_part_of_a_divided_node_alone() {
+    let queues = "queues: [{name: q, size: {cpus: 8}, workspaces: [b]}]";
+    let text = format!("nodes: [{{name: n1, cpus: 16}}]\nallocations: [{{name: main, workspaces: [a, b], {queues}}}]");
+    let mut rig = Rig::new(Lab::of(&text));
+    rig.submit("workspace: a, cpus: 8, priority: low");
+    rig.join("a", Priority::Medium);
+    assert!(rig.on_offer().starts_with("a: 8 CPUs"));
+    let neighbour = rig.submit("workspace: b, queue: q, cpus: 8, priority: low");
+    assert_eq!((rig.states([neighbour]), rig.rescinded()), (["starting"], 0));
+}
+
+#[test]
+fn an_outside_schedulers_job_takes_what_is_on_offer_at_a_lower_priority() {
+    let mut rig = rig(SMALL, "");
+    rig.join("a", Priority::Medium);
+    let [equal, urgent] =
+        ["medium", "high"].map(|it| rig.submit(&format!("workspace: b, scheduler: own, priority: {it}")));
+    assert_eq!(transact(&mut rig, TERMS, &[(equal, "n1", &[]), (urgent, "n1", &[])]), "no_room Started");
+    assert_eq!(rig.rescinded(), 1);
 }

@@ -7,7 +7,7 @@ use allot_core::scheduler::{Proposal, Terms};
 use crate::lab::Lab;
 use crate::rig::Rig;
 
-const TERMS: Terms = Terms {
+pub const TERMS: Terms = Terms {
     scheduler: "own",
     cap: Resources { gpu: u64::MAX, cpu: u64::MAX, memory: u64::MAX },
     all_or_nothing: false,
@@ -15,7 +15,7 @@ const TERMS: Terms = Terms {
 };
 
 /// Each is a job, its workers' nodes and its victims.
-fn transact(rig: &mut Rig, terms: Terms, wishes: &[(JobId, &str, &[JobId])]) -> String {
+pub fn transact(rig: &mut Rig, terms: Terms, wishes: &[(JobId, &str, &[JobId])]) -> String {
     let proposal = |&(job, nodes, evict): &(JobId, &str, &[JobId])| Proposal {
         job,
         workers: nodes.split(' ').map(|name| (rig.node(name), None)).collect(),
@@ -56,18 +56,22 @@ fn an_incremental_transaction_keeps_all_but_its_conflicts_and_the_other_kind_lea
 
 #[test]
 fn it_is_held_to_queues_priorities_reservations_limits_and_its_cap() {
-    let keys = "queues: [{name: q, nodes: [n3]}], limits: {each_user: {running_gpus: 14}}";
+    let keys = "queues: [{name: q, nodes: [n3], workspaces: [default]}], limits: {each_user: {running_gpus: 14}}";
     let mut rig = Rig::new(Lab::with("n1:8 n2:8 n3:8", keys));
     let peer = rig.submit("gpus: 6, time_limit: 1h, nodes: n1");
     rig.submit("gpus: 8, nodes: n1");
-    let [two, four, eight] = [2, 4, 8].map(|gpus| rig.submit(&format!("gpus: {gpus}, scheduler: own")));
+    let [two, four, six] = [2, 4, 6].map(|gpus| rig.submit(&format!("gpus: {gpus}, scheduler: own")));
     assert_eq!(transact(&mut rig, TERMS, &[(two, "n3", &[]), (two, "n1", &[])]), "no_room no_room");
     let capped = Terms { cap: Resources { gpu: 5000, ..TERMS.cap }, ..TERMS };
     assert_eq!(transact(&mut rig, capped, &[(two, "n2", &[]), (four, "n2", &[])]), "Started over_cap");
-    assert_eq!(transact(&mut rig, TERMS, &[(eight, "n2", &[two])]), "limit_reached");
+    let elsewhere = rig.submit("gpus: 1, queue: q");
+    assert_eq!(transact(&mut rig, TERMS, &[(six, "n2", &[])]), "limit_reached");
+    rig.exit(elsewhere, 0);
     rig.exit(peer, 0);
     rig.exit(two, 0);
     let equal = rig.submit("gpus: 1, cpus: 64");
+    assert_eq!(transact(&mut rig, TERMS, &[(four, "n2", &[equal])]), "not_evictable");
+    rig.scheduler.cancel(rig.now, equal, "");
     assert_eq!(transact(&mut rig, TERMS, &[(four, "n2", &[equal])]), "not_evictable");
 }
 

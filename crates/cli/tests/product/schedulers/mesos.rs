@@ -215,3 +215,16 @@ fn python_mesoshttp_subscribes_declines_launches_is_preempted_and_reconnects() {
     );
     eventually("its teardown", || site.column("scheduler list", "name").is_empty().then_some(()));
 }
+
+#[test]
+fn a_framework_that_loses_its_priority_loses_its_stream_and_its_tasks_run_on() {
+    let site = small_site();
+    let info = json!({"role": "default", "labels": {"labels": [{"key": "priority", "value": "high"}]}});
+    let mut framework = Framework::new(&site, "a", info);
+    let offer = framework.offer();
+    framework.launch(&offer, &[task("t", 1.0, 100, FOREVER)], 0);
+    assert_eq!(framework.update(), "t TASK_RUNNING");
+    site.allot("queue set default --priorities low,medium");
+    assert_says(framework.next("ERROR")["message"].as_str().unwrap(), &["or priority has ended"]);
+    assert_eq!(site.status("1")["state"], "running");
+}

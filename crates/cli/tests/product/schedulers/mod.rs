@@ -3,7 +3,7 @@
 pub mod framework;
 mod masters;
 mod mesos;
-mod outside;
+pub mod outside;
 mod planners;
 
 use std::fs::File;

@@ -10,14 +10,14 @@ use super::spawn_example;
 use crate::site::{AWAIT_GO, Site, assert_says, eventually};
 use crate::teams::{answer, http};
 
-struct Outside {
+pub struct Outside {
     http: Client,
     url: String,
     token: String,
 }
 
 impl Outside {
-    fn new(site: &Site, words: &str) -> Outside {
+    pub fn new(site: &Site, words: &str) -> Outside {
         let token = site.allot(&format!("scheduler create {words}")).trim().to_owned();
         Outside { http: http(), url: site.info().unwrap().url + "/api/v1/cell", token }
     }
@@ -35,14 +35,14 @@ impl Outside {
     }
 
     /// Each placement's result, or the code of its conflict.
-    fn results(&self, transaction: Value) -> Vec<String> {
+    pub fn results(&self, transaction: Value) -> Vec<String> {
         let (status, reply) = self.commit(transaction);
         let word = |it: &Value| it["conflict"]["code"].as_str().or(it["result"].as_str()).unwrap().to_owned();
         reply["results"].as_array().unwrap_or_else(|| panic!("{status} {reply}")).iter().map(word).collect()
     }
 }
 
-fn on(job: &str, nodes: &[&str]) -> Value {
+pub fn on(job: &str, nodes: &[&str]) -> Value {
     json!({"job": job, "workers": Value::from_iter(nodes.iter().map(|node| json!({"node": node})))})
 }
 
@@ -61,6 +61,7 @@ allocations: [{name: main, nodes: [n-1, n-2], workspaces: [a], queues: []}, {nam
     assert_eq!([keys(&empty["nodes"]), keys(&empty["queues"])], [["n-1", "n-2"], ["main/default", "main/shared"]]);
     assert_says(&site.refusal("submit -w b --scheduler own -- true"), &["workspace `b` has no scheduler `own`"]);
     assert_says(&site.refusal("submit -w a --scheduler onw -- true"), &["unknown scheduler `onw`; use `own`"]);
+    assert_says(&site.refusal("submit -w a --scheduler own --gpus 2 --workers 2 -- true"), &["past a cap"]);
     site.allot("run -w b -- true");
     assert_eq!(own.changes(&empty, 0).1["nodes"], json!({}));
 
@@ -79,12 +80,18 @@ allocations: [{name: main, nodes: [n-1, n-2], workspaces: [a], queues: []}, {nam
         own.results(json!({"placements": [on("2_0", &["n-3"]), on("1", &["n-1"])]})),
         ["malformed", "not_waiting"]
     );
+    let (_, reply) = own.commit(json!({"placements": [{"job": "2_0", "workers": [{"node": "n-1", "gpus": [0, 7]}]}]}));
+    assert_says(&reply.to_string(), &["malformed", "the job needs 2 GPUs"]);
+    assert_eq!(own.get("/transaction").0, 404);
     assert_eq!(own.results(json!({"placements": both})), ["started", "over_cap"]);
     let (_, placed) = own.changes(&news, 0);
     assert_eq!(
         (keys(&placed["nodes"]), &placed["nodes"]["n-2"]["free"]["main/default"]["gpus"]),
         (vec!["n-2"], &json!([0.0, 0.0]))
     );
+
+    let state = |view: &Value| view["jobs"]["2_0"]["state"].clone();
+    assert!(state(&placed) == "running" || state(&own.changes(&placed, 25).1) == "running");
 
     site.crash();
     site.start();

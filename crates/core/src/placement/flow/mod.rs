@@ -20,9 +20,10 @@ use crate::{JobId, NodeId, Refusal, refuse};
 
 /// The core reads no clock, so a budget is counted in steps that take about this long on the machine of
 /// docs/performance.md. A step looks at one arc.
-const STEPS_A_MILLISECOND: u64 = 250_000;
+const STEPS_A_MILLISECOND: u64 = 400_000;
 /// For predicting one job on one node.
 const STEPS_TO_WEIGH: u64 = 25;
+const TOLERANCE: f64 = 1.01;
 const LARGEST_BATCH: usize = 256;
 const LONGEST_BUDGET: u64 = 10_000;
 
@@ -47,11 +48,17 @@ impl fmt::Display for Budget {
     }
 }
 
+struct Intent {
+    node: NodeId,
+    cost: f64,
+    /// Where it would be quickest if it were alone.
+    quickest: NodeId,
+}
+
 pub struct Flow {
     budget: Steps,
     left: Steps,
-    /// Where each job of a batch is to go, and where it would be quickest if it were alone.
-    intended: FxHashMap<JobId, [NodeId; 2]>,
+    intended: FxHashMap<JobId, Intent>,
 }
 
 impl Flow {
@@ -91,8 +98,8 @@ impl Flow {
         let assigned = network.solve(&mut self.left)?;
         for ((id, at), costs) in batch.into_iter().zip(assigned).zip(&network.costs) {
             let quickest = (0..nodes.len()).min_by(|&a, &b| costs[a].total_cmp(&costs[b]))?;
-            self.intended
-                .insert(id, [at, if costs[quickest] < costs[at] { quickest } else { at }].map(|at| nodes[at].0));
+            let quickest = nodes[if costs[quickest] < costs[at] { quickest } else { at }].0;
+            self.intended.insert(id, Intent { node: nodes[at].0, cost: costs[at], quickest });
         }
         Some(())
     }
@@ -101,12 +108,20 @@ impl Flow {
 impl Weigher for Flow {
     fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
         let (id, question) = (inquiry.predictor.job.id, inquiry.question);
-        if question.shape.workers() == 1 && !self.intended.contains_key(&id) {
+        // A flow cannot express that jobs share links, so the rest is planned again once the first have slowed them.
+        let is_outdated = |it: &Intent| {
+            self.left.0 > self.budget.0 / 2 && inquiry.predictor.estimate(it.node, 0.0) > it.cost * TOLERANCE
+        };
+        if question.shape.workers() == 1 && self.intended.get(&id).is_none_or(is_outdated) {
             self.plan_batch(&inquiry);
         }
         // A job of another lane may have taken its place meanwhile.
         let has_room = |node| question.rooms.class_of(node).is_some_and(|it| it.takes(question.shape, question.demand));
-        let Some(nodes) = self.intended.remove(&id).filter(|&[node, _]| has_room(node) && (question.allowed)(node))
+        let Some(nodes) = self
+            .intended
+            .remove(&id)
+            .map(|it| [it.node, it.quickest])
+            .filter(|&[node, _]| has_room(node) && (question.allowed)(node))
         else {
             return Delay.rank(inquiry);
         };

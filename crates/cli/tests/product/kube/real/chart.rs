@@ -51,7 +51,10 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
     let metadata = json!({"name": home.name, "labels": {"test": home.name}});
     home.create([json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})]);
     let cluster = json!({"kubernetes": {"image": IMAGE, "workspaces": {"default": {"namespace": team.name}}}});
-    let (release, more) = (Release(&home), json!({"admissionPolicy": {"enabled": true}, "probe": {"enabled": true}}));
+    let (release, more) = (
+        Release(&home),
+        json!({"admissionPolicy": {"enabled": true}, "probe": {"enabled": true}, "mesos": {"enabled": true}}),
+    );
     // The cluster has no DNS, so probes wait until the server's address is known.
     release.put(cluster.clone(), with(more.clone(), json!({"probe": {"nodeSelector": {"not": "yet"}}})));
     let server = home.list("pods")[0]["status"]["podIP"].as_str().unwrap().to_owned();
@@ -84,6 +87,8 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
         let asked = format!("auth can-i {forbidden} --as system:serviceaccount:{}:allot", home.name);
         assert_eq!(team.run("kubectl", &asked, "").out, "no\n", "{forbidden}");
     }
+
+    assert_says(&site.allot("server status"), &[":5050"]);
 
     let started_at = site.json("server status")["started_at"].clone();
     release.put(

@@ -3,6 +3,7 @@
 mod chart;
 mod faults;
 mod jobs;
+mod schedulers;
 
 use std::sync::{Mutex, MutexGuard};
 
