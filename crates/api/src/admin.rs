@@ -291,7 +291,10 @@ pub struct Applied {
     pub dry_run: bool,
     pub changes: Vec<String>,
     pub cancelled: Vec<String>,
+    /// By force. A dry run adds those that waiting jobs would then evict at once.
     pub evicted: Vec<String>,
+    #[serde(flatten)]
+    pub effects: crate::forecast::Effects,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

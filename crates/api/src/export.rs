@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::layout::{Allocation, DEFAULT_NODE_TIMEOUT, Layout, Machine, Policies, QueueKind};
 use allot_core::network::Topology;
-use allot_core::resources::Resources;
+use allot_core::resources::{POD_SLOTS, Resources};
 use allot_core::units::WHOLE;
 use allot_core::{AllocationId, NodeId, QueueId};
 use serde_json::Value;
@@ -132,6 +132,13 @@ impl ClusterFile {
             workspaces: workspaces.collect(),
             ..ClusterFile::default()
         }
+    }
+
+    /// With real nodes as pretend ones.
+    pub fn for_simulation(layout: &Layout) -> ClusterFile {
+        let mut nodes = Vec::from_iter(layout.nodes().map(|(_, row)| node(&row.machine)));
+        nodes.iter_mut().for_each(|node| _ = node.resources.remove(POD_SLOTS));
+        ClusterFile { nodes, ..ClusterFile::of(layout) }
     }
 
     /// As a person would write it: without the keys that are unset, and with names first.

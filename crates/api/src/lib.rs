@@ -4,6 +4,8 @@ pub mod admin;
 pub mod cell;
 pub mod cluster;
 pub mod export;
+pub mod forecast;
+pub mod history;
 pub mod job;
 pub mod kubernetes;
 pub mod limits;

@@ -105,3 +105,17 @@ pub struct ForceQuery {
     /// Cancel its jobs.
     pub force: Option<bool>,
 }
+
+#[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct HistoryQuery {
+    /// How far back, such as `7d`. The default is 30 days.
+    pub last: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct ExportQuery {
+    /// Give real nodes too, as pretend ones, and none of the executors' settings.
+    pub for_simulation: Option<bool>,
+}

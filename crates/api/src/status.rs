@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::forecast::{Alternative, MeasuredUse, RunTime, StartEstimate};
 use crate::job::JobFile;
 use crate::network::PlacementStatus;
 use crate::value::{KindName, PriorityName};
@@ -235,6 +236,21 @@ pub struct JobStatus {
     pub parent: Option<String>,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
+    /// The reply to a submission leaves these null.
+    #[serde(flatten)]
+    pub start: StartEstimate,
+    /// The jobs that it is expected to evict in order to start.
+    #[serde(default)]
+    pub estimated_victims: Vec<String>,
+    /// Null once it has ended, or where nothing is known.
+    #[serde(default)]
+    pub predicted_run_time: Option<RunTime>,
+    /// Of its latest attempt, where that has been sampled.
+    #[serde(default)]
+    pub measured_use: Option<MeasuredUse>,
+    /// Smaller requests that would have done.
+    #[serde(default)]
+    pub suggestions: Vec<String>,
     pub attempts: Vec<AttemptStatus>,
     /// Differs after each change to the job.
     pub revision: u32,
@@ -284,6 +300,11 @@ impl JobStatus {
             submitted_at: timestamp(job.spec.submitted),
             ended_at: job.ending.as_ref().map(|ending| timestamp(ending.at)),
             attempts: job.attempts.iter().map(attempt).collect(),
+            start: StartEstimate::default(),
+            estimated_victims: Vec::new(),
+            predicted_run_time: None,
+            measured_use: job.attempts.last().and_then(|last| last.measured.as_deref()).map(MeasuredUse::from),
+            suggestions: allot_core::measured::smaller_request(job),
             revision: job.revision,
             array: None,
             warnings: file.translation.iter().flat_map(|it| it.warnings.clone()).chain(unheeded(job, layout)).collect(),
@@ -309,11 +330,18 @@ pub struct DryRun {
     /// Whether it would start on other queues' idle capacity.
     #[serde(default)]
     pub borrowed: bool,
-    /// Where it would start, at once or when its victims have stopped.
+    /// Where it is expected to start, and whom it would evict for that.
     pub workers: Vec<WorkerStatus>,
     pub victims: Vec<String>,
     /// Why it would not start at once.
     pub reason: Option<Reason>,
+    #[serde(flatten)]
+    pub start: StartEstimate,
+    #[serde(default)]
+    pub predicted_run_time: Option<RunTime>,
+    /// Soonest first.
+    #[serde(default)]
+    pub alternatives: Vec<Alternative>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

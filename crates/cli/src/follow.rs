@@ -70,9 +70,17 @@ impl Follower<'_> {
                 if let Some(reason) = reason.filter(|&reason| told.as_ref().map(gist) != Some(gist(reason))) {
                     output::note(&format!("job {id} is waiting ({}): {}", reason.code, reason.message));
                     told = Some(reason.clone());
+                    self.mention_start(&id).await;
                 }
                 job = self.client.wait(&id, Some(job.revision), Some(RECHECK_SECONDS)).await?;
             }
+        }
+    }
+
+    /// It is asked for afresh, since the reply to a submission has no estimate.
+    async fn mention_start(&self, id: &str) {
+        if let Some(job) = self.client.status(id).await.ok().filter(|job| job.start.estimated_start_basis.is_some()) {
+            output::note(&format!("estimated start: {}", crate::commands::estimates::start(&job.start)));
         }
     }
 

@@ -104,6 +104,11 @@ enum Command {
     /// Simulate a cluster and its jobs
     #[command(subcommand)]
     Sim(sim::Verb),
+    /// Print the server's past jobs as a trace for the simulator
+    History(sim::past::Args),
+    /// Try changes to queues and policies on the server's history, and print the best
+    #[command(visible_alias = "advice")]
+    Advise(sim::advise::Args),
     /// Watch two teams share a pretend GPU cluster, with real processes
     Demo(demo::Args),
     /// Print a script that completes commands in your shell
@@ -143,7 +148,9 @@ impl Command {
             Command::Server(verb) => server::run(verb, json).await,
             Command::Serve(args) => server::serve(args).await,
             Command::Probe(args) => probe::run(args).await,
-            Command::Sim(verb) => sim::run(verb, json),
+            Command::Sim(verb) => sim::run(verb, json).await,
+            Command::History(args) => sim::past::print(args, json).await,
+            Command::Advise(args) => sim::advise::run(args, json).await,
             Command::Demo(args) => demo::run(args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -2,7 +2,7 @@
 //!
 //! The store keeps these types as JSON: add fields with defaults, and never rename one.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::delay::{Linger, Weighing, Work};
+use crate::measured::Measured;
+use crate::order::shortest;
 use crate::refusal::{Refusal, keyword};
 use crate::resources::{Demand, Devices, Resources, Shape};
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
@@ -86,6 +88,12 @@ pub struct JobSpec {
     pub asked: Option<Box<Demand>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub work: Option<Box<Work>>,
+    /// A fingerprint, by which history knows it.
+    #[serde(default)]
+    pub command: u32,
+    /// How long history said, at its submission, that it would run at speed 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub predicted: Option<Span>,
     pub time_limit: Option<Span>,
     pub max_wait: Option<Span>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -287,6 +295,8 @@ pub struct Attempt {
     pub borrowed: Option<QueueId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weighing: Option<Box<Weighing>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured: Option<Box<Measured>>,
     pub stop: Option<Stop>,
     pub verdict: Option<Verdict>,
 }
@@ -346,9 +356,21 @@ pub struct Strikes {
     pub forfeits: u32,
 }
 
-/// Sorts by priority, then arrival.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn(pub Reverse<Priority>, pub JobId);
+/// Sorts by priority, then by the last field, which is 0 except under `shortest`, and then by arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Turn(pub Reverse<Priority>, pub JobId, pub u64);
+
+impl Ord for Turn {
+    fn cmp(&self, other: &Turn) -> Ordering {
+        (self.0, self.2, self.1).cmp(&(other.0, other.2, other.1))
+    }
+}
+
+impl PartialOrd for Turn {
+    fn partial_cmp(&self, other: &Turn) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -360,6 +382,12 @@ pub struct Job {
     pub revision: u32,
     /// Always `medium` in an allocation without queues.
     pub priority: Priority,
+    /// Whether its own queue, and `shared`, put the shortest first. It follows from the layout.
+    #[serde(skip)]
+    pub is_sorted_by_size: [bool; 2],
+    /// Under `shortest`, it has waited long enough to reserve.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_of_age: bool,
     pub held: bool,
     /// An array member kept out of line by the array's limit.
     pub parked: bool,
@@ -386,7 +414,7 @@ impl Job {
     pub const ATTEMPTS_KEPT: usize = 1000;
 
     pub fn turn(&self) -> Turn {
-        Turn(Reverse(self.priority), self.id)
+        self.own_bid().turn()
     }
 
     /// The attempt that holds room now.
@@ -473,10 +501,18 @@ impl Job {
         self.spec.max_wait.filter(|_| at_risk).map(|wait| self.spec.submitted + wait)
     }
 
-    /// When its backoff, its wait for a better place or its time limit runs out.
+    /// Under `shortest`, when it may begin to reserve nodes, if it may not yet.
+    pub fn comes_of_age(&self) -> Option<Time> {
+        (self.is_sorted_by_size[0] && !self.is_of_age).then(|| self.spec.submitted + shortest::RESERVES_AFTER)
+    }
+
+    /// When it comes of age, or its backoff, its wait for a better place or its time limit runs out.
     pub fn alarm(&self) -> Option<Time> {
         match self.attempt() {
-            None => self.not_before.or(self.linger.as_ref().map(|linger| linger.until)),
+            None => {
+                let rests_until = self.not_before.or(self.linger.as_ref().map(|linger| linger.until));
+                rests_until.into_iter().chain(self.comes_of_age()).min()
+            }
             Some(attempt) => {
                 self.spec.time_limit.filter(|_| attempt.stop.is_none()).map(|limit| attempt.started + limit)
             }

@@ -37,6 +37,14 @@ pub struct Settings {
     pub pretend: bool,
 }
 
+/// Of one worker, at one moment.
+pub struct Reading {
+    pub worker: WorkerId,
+    /// Since its start.
+    pub cpu_seconds: f64,
+    pub memory: u64,
+}
+
 struct Handle {
     header: Header,
     controls: UnboundedSender<Control>,
@@ -178,6 +186,23 @@ impl LocalExecutor {
             .map(|(&id, _)| id)
             .collect();
         on_it.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
+    }
+
+    pub fn has_workers(&self) -> bool {
+        !lock(&self.workers).is_empty()
+    }
+
+    /// Of the workers that are not containers, whose processes may be a daemon's children.
+    pub fn readings(&self) -> Vec<Reading> {
+        let plain = Vec::from_iter(
+            lock(&self.workers).iter().filter(|(_, it)| it.header.container.is_none()).map(|(&id, _)| id),
+        );
+        let (workers, roots): (Vec<WorkerId>, Vec<_>) =
+            plain.into_iter().filter_map(|id| Some((id, self.files(id).read().ok()?.supervisor?))).unzip();
+        let found = workers.into_iter().zip(crate::processes::consumption(&roots));
+        found
+            .filter_map(|(worker, it)| it.map(|(cpu_seconds, memory)| Reading { worker, cpu_seconds, memory }))
+            .collect()
     }
 
     pub fn type_into(&self, worker: WorkerId, input: &[u8]) {

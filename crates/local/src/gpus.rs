@@ -17,7 +17,7 @@ const SUBSTANTIAL_MEMORY: u64 = 1 << 30;
 
 pub struct Gpus {
     nvml: Nvml,
-    pub(crate) count: u16,
+    pub count: u16,
     pub(crate) model: Option<Arc<str>>,
 }
 

@@ -16,7 +16,7 @@ mod variables;
 mod watch;
 
 pub use account::{Account, account_name, is_root};
-pub use executor::{LocalExecutor, Settings};
+pub use executor::{LocalExecutor, Reading, Settings};
 pub use gpus::Gpus;
 pub use launcher::{SUPERVISE, run_launcher};
 pub use listener::connect;

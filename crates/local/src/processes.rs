@@ -19,6 +19,9 @@ pub struct Stat {
     pub parent: i32,
     pub session: i32,
     is_dead: bool,
+    /// With those of the children that it has reaped.
+    cpu_ticks: u64,
+    resident_pages: u64,
 }
 
 fn stat(pid: i32) -> Option<Stat> {
@@ -33,6 +36,8 @@ fn stat(pid: i32) -> Option<Stat> {
         parent: fields[1].parse().ok()?,
         session: fields[3].parse().ok()?,
         is_dead: fields[0] == "Z" && fields[17] == "1",
+        cpu_ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
+        resident_pages: fields.get(21)?.parse().ok()?,
     })
 }
 
@@ -83,6 +88,24 @@ pub fn family(is_root: impl Fn(&Stat) -> bool) -> Vec<Process> {
         next += 1;
     }
     found.into_iter().filter(|stat| !stat.is_dead).map(|stat| stat.process).collect()
+}
+
+/// For each root: the seconds of CPU that it and its descendants have had, and the bytes that the descendants hold.
+pub fn consumption(roots: &[Process]) -> Vec<Option<(f64, u64)>> {
+    let (table, mut children) = (table(), BTreeMap::<i32, Vec<&Stat>>::new());
+    table.iter().for_each(|stat| children.entry(stat.parent).or_default().push(stat));
+    let by_pid = BTreeMap::from_iter(table.iter().map(|stat| (stat.process.pid, stat)));
+    let of_tree = |root: &Process| {
+        let root = by_pid.get(&root.pid).filter(|stat| stat.process == *root)?;
+        let (mut ticks, mut pages, mut unseen) =
+            (root.cpu_ticks, 0, children.remove(&root.process.pid).unwrap_or_default());
+        while let Some(stat) = unseen.pop() {
+            (ticks, pages) = (ticks + stat.cpu_ticks, pages + stat.resident_pages);
+            unseen.extend(children.remove(&stat.process.pid).unwrap_or_default());
+        }
+        Some((ticks as f64 / rustix::param::clock_ticks_per_second() as f64, pages * rustix::param::page_size() as u64))
+    };
+    roots.iter().map(of_tree).collect()
 }
 
 /// Signals everything that `find` finds, once each, and returns them.

@@ -92,7 +92,7 @@ impl ConfigFile {
 
 impl Desk {
     pub fn apply_config(&mut self, Config { name, digest, edit, settings, force }: Config) -> Result<(), Failure> {
-        let applied = self.edit(&Caller::server(), edit, settings, EditOptions { force, dry_run: false })?;
+        let applied = self.edit(&Caller::server(), edit, settings, EditOptions { force })?;
         self.record(ADMIN, format!("applied {name}, which the server was started with"));
         tracing::info!("applied {name}, with {}", allot_core::units::count(applied.changes.len(), "change"));
         self.store_setting(DIGEST, digest);

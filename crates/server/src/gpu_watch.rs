@@ -34,6 +34,14 @@ impl GpuWatch {
         loads.await.ok()??.into_iter().max()
     }
 
+    /// Of each GPU in percent, where it says.
+    pub async fn loads(&self) -> Vec<Option<u32>> {
+        let gpus = self.gpus.clone();
+        tokio::task::spawn_blocking(move || (0..gpus.count).map(|gpu| gpus.load(gpu)).collect())
+            .await
+            .unwrap_or_default()
+    }
+
     async fn look(&self) -> Vec<ForeignUse> {
         let (gpus, executor) = (self.gpus.clone(), self.executor.clone());
         tokio::task::spawn_blocking(move || gpus.foreign_use(&executor)).await.unwrap_or_default()

@@ -15,7 +15,7 @@ use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
 use crate::notebooks::Notebooks;
 use crate::surveyor::Surveyor;
-use crate::{Options, http, runner, silence};
+use crate::{Options, http, meter, runner, silence};
 
 const STAND_EVERY: Duration = Duration::from_millis(250);
 /// After failing to take up the lead. It gives another standby its chance.
@@ -130,6 +130,7 @@ impl Server<'_> {
         if let Some(file) = self.config_file.clone() {
             term.spawn(file.keep_applying(started.handle.clone(), started.config_digest));
         }
+        term.spawn(meter::keep_measuring(started.handle.clone(), gpu_watch.clone()));
         let notebooks = Arc::new(Notebooks::new(started.handle.clone(), gpu_watch.clone(), term.clone()));
         term.spawn(notebooks.clone().keep_pausing());
         term.spawn(silence::keep_listening(started.handle.clone()));

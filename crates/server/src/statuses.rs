@@ -1,5 +1,6 @@
 //! Putting a job's status together from the database and, while the job lives, from the engine.
 
+use allot_api::forecast::RunTime;
 use allot_api::job::JobFile;
 use allot_api::status::{ArrayStatus, JobStatus};
 use allot_core::job::{Job, State};
@@ -60,21 +61,25 @@ impl Handle {
             stored.iter().map(|row| row.job.ending.is_none().then_some(row.job.id)).collect();
         let (layout, fresh) = self
             .read(move |desk| {
-                let mut fresh =
-                    |id| Some((desk.scheduler.cell().job(id)?.clone(), desk.scheduler.explain(id, desk.now)));
-                let fresh: Vec<Option<(Job, _)>> = live.into_iter().map(|id| id.and_then(&mut fresh)).collect();
+                let mut fresh = |id| {
+                    let job = desk.scheduler.cell().job(id)?.clone();
+                    let run_time = RunTime::new(desk.scheduler.cell(), &job, desk.now);
+                    Some((job, desk.scheduler.explain(id, desk.now), run_time))
+                };
+                let fresh: Vec<Option<(Job, _, _)>> = live.into_iter().map(|id| id.and_then(&mut fresh)).collect();
                 Ok((desk.scheduler.cell().layout().clone(), fresh))
             })
             .await?;
         let mut statuses = Vec::new();
         for (row, fresh) in stored.into_iter().zip(fresh) {
-            let (job, reason) = match fresh {
+            let (job, reason, predicted_run_time) = match fresh {
                 Some(fresh) => fresh,
                 // It has ended since it was read.
-                None if row.job.ending.is_none() => (self.job(row.job.id).await?.job, None),
-                None => (row.job, None),
+                None if row.job.ending.is_none() => (self.job(row.job.id).await?.job, None, None),
+                None => (row.job, None, None),
             };
-            statuses.push(JobStatus::new(&job, &serde_json::from_str::<JobFile>(&row.request)?, &layout, reason));
+            let status = JobStatus::new(&job, &serde_json::from_str::<JobFile>(&row.request)?, &layout, reason);
+            statuses.push(JobStatus { predicted_run_time, ..status });
         }
         Ok(statuses)
     }

@@ -2,6 +2,7 @@
 
 use allot_api::job::JobFile;
 use allot_core::executor::Program;
+use allot_core::runs::fingerprint;
 use allot_core::{Refusal, refuse};
 
 use crate::access::Caller;
@@ -30,6 +31,7 @@ impl Handle {
         let mut request =
             file.request(&caller.name, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
         (request.workspace, request.parent) = (Some(workspace), caller.master());
+        request.command = fingerprint(&program.argv);
         for on in request.after.iter().map(|dependency| dependency.on).filter(|_| caller.scope(true).is_some()) {
             if let Err(Failure::Refused(_)) = self.job_for(caller, on).await {
                 refuse!(Invalid, "there is no job `{on}` to wait for; name one already submitted");

@@ -1,7 +1,9 @@
 //! Runs the real scheduling core on a virtual clock.
 
+pub mod advice;
 pub mod architectures;
 mod events;
+pub mod forecast;
 mod pace;
 pub mod page;
 mod report;

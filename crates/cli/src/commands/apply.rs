@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use allot_api::admin::{AllocationStatus, Applied};
 use allot_api::cluster::{AllocationEntry, ClusterFile, SizeEntry};
+use allot_api::forecast::Effects;
 use allot_api::parse;
 use allot_api::query::{EditQuery, PruneQuery};
 use allot_api::value::*;
@@ -102,8 +103,16 @@ pub fn print(applied: &Applied, json: bool) -> Result<()> {
     if json {
         return output::json(applied);
     }
-    let upsets =
-        [("cancel", &applied.cancelled), ("evict", &applied.evicted)].into_iter().filter(|(_, jobs)| !jobs.is_empty());
+    let Effects { started, stalled, sooner, later } = &applied.effects;
+    let upsets = [
+        ("cancel", &applied.cancelled),
+        ("evict", &applied.evicted),
+        ("start", started),
+        ("stall", stalled),
+        ("bring forward", sooner),
+        ("put off", later),
+    ];
+    let upsets = upsets.into_iter().filter(|(_, jobs)| !jobs.is_empty());
     let mut lines = applied.changes.clone();
     lines.extend(upsets.map(|(verb, jobs)| format!("{verb} {}", allot_core::units::jobs(jobs))));
     match (lines.is_empty(), applied.dry_run) {

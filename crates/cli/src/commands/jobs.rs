@@ -7,6 +7,7 @@ use allot_core::units::count;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 
+use super::estimates;
 use crate::connect;
 use crate::follow::Follower;
 use crate::output::{self, text};
@@ -157,7 +158,11 @@ pub async fn list(args: ListArgs, json: bool) -> Result<()> {
             None if facts.has_ended() => (String::new(), String::new()),
             None => {
                 let since = last.and_then(|last| last.ended_at).unwrap_or(job.submitted_at);
-                (elapsed(since, None), text(&facts.reason.as_ref().map(|reason| &reason.code)))
+                let start = job
+                    .start
+                    .estimated_start
+                    .map_or("start unknown".to_owned(), |at| format!("starts {}", estimates::from_now(at)));
+                (elapsed(since, None), format!("{}, {start}", text(&facts.reason.as_ref().map(|reason| &reason.code))))
             }
             Some(last) if facts.has_ended() => {
                 (elapsed(last.started_at, last.ended_at), text(&facts.exit_code.map(|code| format!("exit {code}"))))
@@ -200,6 +205,8 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("state", facts.state.clone()),
         ("members", members(&job)),
         ("reason", text(&facts.reason.as_ref().map(|reason| &reason.message))),
+        ("should start", estimates::start(&job.start)),
+        ("should run for", estimates::run_time(&job.predicted_run_time)),
         ("exit code", text(&facts.exit_code)),
         ("warnings", job.warnings.join("; ")),
         ("user", facts.user.clone()),
@@ -210,6 +217,8 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("scheduler", text(&job.scheduler)),
         ("child of", text(&job.parent)),
         ("size", size(&job)),
+        ("used", estimates::measured(&job.measured_use)),
+        ("could ask for", job.suggestions.join("; ")),
         ("time limit", text(&facts.time_limit.map(output::duration))),
         ("command", shlex::try_join(job.command.iter().map(String::as_str))?),
         ("folder", text(&job.workdir)),
@@ -244,6 +253,15 @@ pub async fn why(id: &str, json: bool) -> Result<()> {
         if let Ok(blocker) = client.status(id).await {
             output::line(&format!("  {}", outline(&blocker)))?;
         }
+    }
+    if job.start.estimated_start_basis.is_some() {
+        output::line(&format!("estimated start: {}", estimates::start(&job.start)))?;
+    }
+    if !job.estimated_victims.is_empty() {
+        output::line(&format!(
+            "to start, it is expected to evict {}",
+            allot_core::units::jobs(&job.estimated_victims)
+        ))?;
     }
     Ok(())
 }

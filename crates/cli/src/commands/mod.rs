@@ -5,6 +5,7 @@ pub mod apply;
 pub mod control;
 mod delays;
 pub mod demo;
+pub mod estimates;
 pub mod jobs;
 pub mod node;
 pub mod notebook;

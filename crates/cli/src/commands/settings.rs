@@ -19,7 +19,7 @@ pub struct SettingFlags {
     /// Under `delay`, how long a job may wait for a better place
     #[arg(long, value_name = "TIME")]
     patience: Option<Duration>,
-    /// Inside a priority: fifo, fair or capacity
+    /// Inside a priority: fifo, fair, capacity or shortest
     #[arg(long)]
     order: Option<Order>,
     /// Under `fair`, the time in which past use comes to count half

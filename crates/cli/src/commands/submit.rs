@@ -5,13 +5,14 @@ use allot_core::JobId;
 use anyhow::Result;
 use reqwest::Method;
 
+use super::estimates;
 use super::jobs::places;
 use crate::job_flags::{JobFlags, inherited_environment};
 use crate::{connect, output};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Say where it would go and whom it would evict, and submit nothing
+    /// Say when and where it would start, whom it would evict and how it could start sooner, and submit nothing
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -40,21 +41,28 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
     if json {
         return output::json(&trial);
     }
-    let starts = match (trial.starts_now, trial.workers.is_empty()) {
-        (true, _) if trial.borrowed => "now, on borrowed capacity".to_owned(),
-        (true, _) => "now".to_owned(),
-        (false, false) => "once the jobs in its place have stopped".to_owned(),
-        (false, true) => format!("not now: {}", output::text(&trial.reason.map(|reason| reason.message))),
-    };
+    let borrowing = if trial.borrowed { ", on borrowed capacity" } else { "" };
+    let starts = if trial.starts_now { "now".to_owned() } else { estimates::start(&trial.start) };
+    let evicts = |victims: &[String]| if victims.is_empty() { String::new() } else { allot_core::units::jobs(victims) };
     output::fields([
         ("workspace", trial.workspace),
         ("allocation", trial.allocation),
         ("queue", output::text(&trial.queue)),
         ("priority", output::text(&trial.priority)),
-        ("starts", starts),
+        ("starts", starts + borrowing),
+        ("not now", output::text(&trial.reason.map(|reason| reason.message))),
         ("on", places(&trial.workers)),
-        ("evicts", if trial.victims.is_empty() { String::new() } else { allot_core::units::jobs(&trial.victims) }),
-    ])
+        ("evicts", evicts(&trial.victims)),
+        ("runs for", estimates::run_time(&trial.predicted_run_time)),
+    ])?;
+    if trial.alternatives.is_empty() {
+        return Ok(());
+    }
+    let rows = trial.alternatives.into_iter().map(|it| {
+        [it.change, estimates::from_now(it.estimated_start), output::text(&it.priority), evicts(&it.victims)]
+    });
+    output::line("")?;
+    output::table(["SOONER WITH", "STARTS", "PRIORITY", "EVICTS"], rows)
 }
 
 pub async fn resubmit(args: ResubmitArgs, json: bool) -> Result<()> {

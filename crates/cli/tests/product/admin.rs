@@ -61,7 +61,7 @@ fn a_queue_is_created_lends_is_resized_and_is_deleted() {
     assert_eq!(site.json("queue show shared")["size"]["gpus"], 8.0);
 
     site.allot("queue set prod --backfill false");
-    assert_eq!(site.json("queue resize prod --nodes n-2 --force --dry-run")["evicted"], json!([own]));
+    assert_eq!(site.json("queue resize prod --nodes n-2 --force --dry-run")["evicted"], json!([own, "2"]));
     assert_says(&site.refusal("queue delete prod"), &["still has work", "--force"]);
     site.allot("queue delete prod --force");
     assert_eq!(site.await_state(&own, "cancelled")["queue"], "prod");

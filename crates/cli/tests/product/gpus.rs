@@ -79,3 +79,13 @@ fn a_restart_without_nvml_keeps_the_gpus_the_queues_and_the_jobs() {
     site.start();
     assert_eq!((&site.json("node list")[0]["gpus"], &site.status(&id)["state"]), (&json!(0.0), &json!("running")));
 }
+
+#[test]
+fn a_job_that_leaves_a_gpu_idle_is_told_to_ask_for_fewer() {
+    let site = site_with_gpus();
+    site.write("load", "0 80\n");
+    let id = site.submit("--gpus 2 --cpus 0.1", AWAIT_GO);
+    crate::site::eventually("its load", || (site.status(&id)["measured_use"]["gpu_load"] == 40).then_some(()));
+    site.write("go", "");
+    assert_eq!(site.await_state(&id, "succeeded")["suggestions"], json!(["--gpus 1, since it left 1 GPU idle"]));
+}

@@ -9,6 +9,7 @@ mod containers;
 mod delay;
 mod examples;
 mod failover;
+mod forecasts;
 mod gpus;
 mod jobs;
 mod kube;

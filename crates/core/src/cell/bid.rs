@@ -5,6 +5,7 @@ use std::ops::Deref;
 
 use super::{Barred, Cell, Hold};
 use crate::job::{Job, Kind, OnPreempt, Seat, Spot, Turn};
+use crate::order::shortest;
 use crate::{JobId, Priority, QueueId};
 
 /// A job that has given up this many reservations to borrow, and been sent back each time, waits for its own queue.
@@ -36,7 +37,8 @@ impl<'a> Bid<'a> {
     }
 
     pub fn turn(&self) -> Turn {
-        Turn(Reverse(self.priority), self.job.id)
+        let due = self.job.is_sorted_by_size[usize::from(self.is_guest())].then(|| shortest::due(&self.job.spec));
+        Turn(Reverse(self.priority), self.job.id, due.unwrap_or(0))
     }
 
     /// A guest reserves nothing.
@@ -63,6 +65,11 @@ impl Job {
 }
 
 impl Cell {
+    pub(super) fn sorts_by_size(&self, queue: QueueId) -> [bool; 2] {
+        let queues = [Some(queue), self.layout.allocation_of(queue).shared_queue];
+        queues.map(|queue| queue.is_some_and(|queue| self.layout.puts_shortest_first(queue)))
+    }
+
     pub fn bid(&self, id: JobId, queue: QueueId) -> Bid<'_> {
         self[id].bid_in(queue)
     }

@@ -215,7 +215,8 @@ impl Cell {
         let statuses = std::mem::take(&mut self.statuses);
         (0..).zip(&statuses).for_each(|(node, status)| self.record_marks(NodeId(node), status.marks(), true));
         self.statuses = statuses;
-        let jobs = std::mem::take(&mut self.jobs);
+        let mut jobs = std::mem::take(&mut self.jobs);
+        jobs.values_mut().for_each(|job| job.is_sorted_by_size = self.sorts_by_size(job.spec.queue));
         self.ids.clone().iter().for_each(|id| self.enter(&jobs[id]));
         self.jobs = jobs;
         self.touch_everything();

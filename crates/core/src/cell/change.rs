@@ -10,6 +10,7 @@ use crate::delay::{Linger, Weighing};
 use crate::executor::Order;
 use crate::job::*;
 use crate::layout::Layout;
+use crate::measured::Measured;
 use crate::network::Survey;
 use crate::{JobId, NodeId, Priority, QueueId, Time, WorkerId};
 
@@ -49,6 +50,7 @@ pub enum JobChange {
     /// This dependency is met.
     Satisfy(JobId),
     EndBackoff,
+    ComeOfAge,
     /// Stays out of line until then. With `probe`, the executor is asked whether it could launch by now.
     BackOff {
         until: Time,
@@ -69,6 +71,8 @@ pub enum JobChange {
     /// Leaves the line to wait for a better place, or comes back.
     Linger(Option<Box<Linger>>),
     Worker(u32, Phase),
+    /// Nobody who waits for the job is woken by this.
+    Measure(Box<Measured>),
     Stop(Stop),
     Requeue {
         verdict: Verdict,
@@ -135,6 +139,8 @@ impl Cell {
                 spec: spec.clone(),
                 revision: 0,
                 priority: *priority,
+                is_sorted_by_size: self.sorts_by_size(spec.queue),
+                is_of_age: false,
                 held: *held,
                 parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
                 waits_for: waits_for.clone(),
@@ -185,6 +191,7 @@ impl Cell {
                 let tag = job.spec.scheduler.as_deref().map(tag_of);
                 return tag.into_iter().for_each(|tag| self.touch(Touch::Delegated(id, tag)));
             }
+            JobChange::Measure(measured) => return open_attempt(job).measured = Some(measured.clone()),
             JobChange::Reserve(seats) => {
                 self.last_stamp += 1;
                 let (stamp, outranked) =
@@ -204,6 +211,7 @@ impl Cell {
         self.mutate(now, &mut job, change);
         if job.ending.is_some() {
             self.ids.remove(&id);
+            self.see_run(&job);
             self.outbox.finished.push(job);
         } else {
             self.enter(&job);
@@ -226,6 +234,7 @@ impl Cell {
             }
             JobChange::Satisfy(on) => job.waits_for.retain(|dependency| dependency.on != *on),
             JobChange::Outrank => job.reservation.iter_mut().for_each(|reservation| reservation.outranked = Some(now)),
+            JobChange::ComeOfAge => job.is_of_age = true,
             JobChange::EndBackoff => job.not_before = None,
             JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
             JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
@@ -252,6 +261,7 @@ impl Cell {
                     workers,
                     borrowed: if let JobChange::Borrow(shared, _) = change { Some(*shared) } else { None },
                     weighing: None,
+                    measured: None,
                     stop: None,
                     verdict: None,
                 });
@@ -285,7 +295,9 @@ impl Cell {
                 self.outbox.orders.extend(probe.then_some(Order::Probe { job: job.id }));
             }
             JobChange::Worker(worker, phase) => open_attempt(job).workers[*worker as usize].phase = phase.clone(),
-            JobChange::Delay(..) | JobChange::Reserve(_) => unreachable!("handled without the books"),
+            JobChange::Delay(..) | JobChange::Measure(_) | JobChange::Reserve(_) => {
+                unreachable!("handled without the books")
+            }
         }
     }
 

@@ -37,7 +37,7 @@ pub struct Hold {
     pub stamp: u64,
     /// When its time limit ends it.
     pub until: Time,
-    /// When it is expected to end, if its job has said how long it runs.
+    /// When it is expected to end, if anything is known of how long it runs.
     pub expected: Time,
 }
 
@@ -64,7 +64,7 @@ impl Hold {
 pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Hold)> {
     let Bid { queue, priority, .. } = job.standing();
     let weighing = job.attempt().and_then(|attempt| attempt.weighing.as_ref());
-    let lasts = job.spec.stated_work().map_or(Span::FOREVER, |work| weighing.map_or(work, |it| it.done_in));
+    let lasts = job.spec.expected_work().map_or(Span::FOREVER, |work| weighing.map_or(work, |it| it.done_in));
     let hold = move |worker, spot: &Spot, state, since, starts: Time, stamp| {
         let demand = job.spec.shape.groups[usize::from(spot.group)].demand.clone();
         let (gpus, until, expected) = (spot.gpus.clone(), starts + job.limit(), starts + lasts);

@@ -1,14 +1,17 @@
-//! What a queue remembers of jobs after they have gone: the mix of their shapes, and who has used how much.
+//! What is remembered of jobs after they have gone: the mix of their shapes, who has used how much, and how long they ran.
+
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::accounts::{Team, amend};
 use super::{Cell, Touch};
-use crate::job::Job;
+use crate::job::{Job, JobSpec};
 use crate::layout::Layout;
 use crate::mix::Mix;
 use crate::resources::Resources;
+use crate::runs::{Prediction, Run};
 use crate::{QueueId, Span, Time};
 
 /// A mean of GPU, CPU and memory held, in which a moment's weight halves with each half-life.
@@ -35,13 +38,15 @@ pub(super) struct Lore {
     as_of: Time,
 }
 
-/// Names one stored piece of a queue's lore.
+/// Names one stored piece of lore.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Topic {
     Mix(QueueId),
     /// By a workspace, or by one user in it.
     Use(QueueId, String, Option<String>),
+    /// A user's, in all queues.
+    Runs(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +54,7 @@ pub enum Topic {
 pub enum Lesson {
     Mix(Mix),
     Use(PastUse),
+    Runs(Arc<Vec<Run>>),
 }
 
 fn remembers_use(layout: &Layout, queue: QueueId) -> bool {
@@ -78,6 +84,7 @@ impl Cell {
 
     pub fn lesson(&self, topic: &Topic) -> Lesson {
         match topic {
+            Topic::Runs(user) => Lesson::Runs(self.runs.get(user).cloned().unwrap_or_default()),
             Topic::Mix(queue) => Lesson::Mix(self.mix(*queue).clone()),
             Topic::Use(queue, workspace, user) => {
                 Lesson::Use(self.recorded_use(*queue, workspace, user.as_deref()).unwrap_or_default())
@@ -87,14 +94,16 @@ impl Cell {
 
     /// Every topic that there is anything to say on.
     pub(super) fn topics(&self) -> impl Iterator<Item = Topic> {
-        (0..).map(QueueId).zip(&self.lore).flat_map(|(queue, lore)| {
+        let of_queues = (0..).map(QueueId).zip(&self.lore).flat_map(|(queue, lore)| {
             let uses = lore.past.iter().flat_map(move |(workspace, team)| topics_of(queue, workspace, team));
             uses.chain([Topic::Mix(queue)])
-        })
+        });
+        of_queues.chain(self.runs.keys().cloned().map(Topic::Runs))
     }
 
     pub(super) fn learn(&mut self, topic: &Topic, lesson: Lesson) {
         match (topic, lesson) {
+            (Topic::Runs(user), Lesson::Runs(runs)) => _ = self.runs.insert(user.clone(), runs),
             (Topic::Mix(queue), Lesson::Mix(mix)) => self.lore[queue.index()].mix = mix,
             (Topic::Use(queue, workspace, user), Lesson::Use(past)) => {
                 let lore = &mut self.lore[queue.index()];
@@ -114,6 +123,21 @@ impl Cell {
                 self.outbox.learned.insert(Topic::Mix(queue));
                 self.touch(Touch::Line(queue));
             }
+        }
+    }
+
+    pub fn runs_of(&self, user: &str) -> &[Run] {
+        self.runs.get(user).map_or(&[], |runs| runs)
+    }
+
+    pub fn predict(&self, spec: &JobSpec) -> Prediction {
+        Prediction::new(spec, self.runs_of(&spec.user))
+    }
+
+    pub(super) fn see_run(&mut self, job: &Job) {
+        if let Some(run) = Run::of(job, &self.layout) {
+            run.add_to(Arc::make_mut(self.runs.entry(job.spec.user.clone()).or_default()));
+            self.outbox.learned.insert(Topic::Runs(job.spec.user.clone()));
         }
     }
 

@@ -47,6 +47,7 @@ use crate::job::Job;
 use crate::layout::Layout;
 use crate::network::{Network, Survey};
 use crate::resources::Resources;
+use crate::runs::Run;
 use crate::{AllocationId, JobId, NodeId, QueueId, Time};
 
 /// What a change affected. Planners follow these to keep their indexes fresh.
@@ -79,6 +80,8 @@ pub struct Cell {
     last_stamp: u64,
     /// By queue.
     lore: Vec<Lore>,
+    /// By user.
+    runs: FxHashMap<String, Arc<Vec<Run>>>,
     survey: Arc<Survey>,
     offers: BTreeMap<NodeId, Vec<Offer>>,
     /// Derived from layout and survey.

@@ -21,18 +21,19 @@ pub struct Place {
     priority: Reverse<Priority>,
     /// The workspace's and the user's. `None` goes first.
     rank: Option<[u64; 2]>,
+    due: u64,
     pub job: JobId,
 }
 
 impl From<Turn> for Place {
-    fn from(Turn(priority, job): Turn) -> Place {
-        Place { priority, rank: None, job }
+    fn from(Turn(priority, job, due): Turn) -> Place {
+        Place { priority, rank: None, due, job }
     }
 }
 
 impl Place {
     pub fn turn(self) -> Turn {
-        Turn(self.priority, self.job)
+        Turn(self.priority, self.job, self.due)
     }
 }
 
@@ -135,6 +136,15 @@ impl Cell {
     /// Whether a reservation keeps `bid` off its room: if its owner is ahead, and where ranks move also if it is larger.
     /// Ranks swing as small jobs come and go, and a large job would lose its room to each swing.
     pub fn binds(&self, owner: Bid, bid: Bid) -> bool {
+        // A prediction must not cost anyone a reservation, so under `shortest` the older one holds against all.
+        if owner.priority == bid.priority
+            && self.layout.puts_shortest_first(bid.queue)
+            && self.layout.backfills(bid.queue)
+        {
+            let date =
+                |job: Bid| job.reservation.as_ref().filter(|_| !job.seats().is_empty()).map_or(u64::MAX, |it| it.stamp);
+            return date(owner) < date(bid);
+        }
         if owner.priority != bid.priority || self.layout.order(bid.queue).is_none() {
             return owner.turn() < bid.turn();
         }
@@ -181,9 +191,9 @@ impl Cell {
         let mut heads = self.heads(queue);
         let mut cut =
             |workspace, user| match Some([None, Some(user)].map(|user| heads.rank(workspace, user))).cmp(&own.rank) {
-                Ordering::Less => Turn(own.priority, JobId(u64::MAX)),
+                Ordering::Less => Turn(own.priority, JobId(u64::MAX), 0),
                 Ordering::Equal => own.turn(),
-                Ordering::Greater => Turn(own.priority, JobId(0)),
+                Ordering::Greater => Turn(own.priority, JobId(0), 0),
             };
         let rosters = book
             .line

@@ -33,9 +33,9 @@ pub struct Sync {
 }
 
 impl JobSpec {
-    /// How long it says that it runs at speed 1.
-    pub fn stated_work(&self) -> Option<Span> {
-        self.work.as_ref().and_then(|work| work.expected).or(self.time_limit)
+    /// How long it runs at speed 1, by its own word or by history.
+    pub fn expected_work(&self) -> Option<Span> {
+        self.work.as_ref().and_then(|work| work.expected).or(self.predicted).or(self.time_limit)
     }
 }
 

@@ -45,7 +45,7 @@ impl<'a> Demands<'a> {
         inputs.sort_by(|a, b| b.1.total_cmp(&a.1));
         Demands {
             network,
-            seconds: spec.stated_work().unwrap_or(USUAL_WORK).as_secs_f64(),
+            seconds: spec.expected_work().unwrap_or(USUAL_WORK).as_secs_f64(),
             inputs,
             image: work.and_then(|work| work.image.as_ref()).map(|(name, bytes)| (&**name, *bytes as f64)),
             sync: Some(work.and_then(|work| work.sync).unwrap_or(USUAL_SYNC)),

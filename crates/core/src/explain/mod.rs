@@ -53,6 +53,9 @@ impl Explainer<'_> {
         if let Some(order) = layout.order(queue) {
             reason.message += &format!(", {}", order.describe(cell, queue, &job.spec.workspace, &job.spec.user));
         }
+        if layout.puts_shortest_first(queue) {
+            reason.message += ", by predicted GPU time and age";
+        }
         Reason { position: Some(position), ..reason }
     }
 

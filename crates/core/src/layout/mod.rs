@@ -245,6 +245,12 @@ impl Layout {
         |node, demand| self[node].machine.is_selected(shape, demand)
     }
 
+    /// Whether it has a job's queue and nodes, as one that is older than the job may not.
+    pub fn knows(&self, job: &crate::job::Job) -> bool {
+        let mut workers = job.attempts.iter().flat_map(|attempt| &attempt.workers);
+        job.spec.queue.index() < self.queues.len() && workers.all(|worker| worker.spot.node.index() < self.nodes.len())
+    }
+
     pub fn node_named(&self, name: &str) -> Result<NodeId, Refusal> {
         find("node", name, self.nodes().map(|(id, node)| (id, &*node.machine.name)))
     }

@@ -184,7 +184,11 @@ impl Layout {
         self.policy(queue, |policies| policies.order.as_deref()).unwrap_or(order::FIFO)
     }
 
-    /// `None` for `fifo`, where nothing but priority and arrival counts.
+    pub fn puts_shortest_first(&self, queue: QueueId) -> bool {
+        self.order_name(queue) == order::shortest::SHORTEST
+    }
+
+    /// `None` where owners are not ranked.
     pub fn order(&self, queue: QueueId) -> Option<&'static dyn Order> {
         let name = self.policy(queue, |policies| policies.order.as_deref())?;
         order::by_name(name).expect("checked when the layout was made")

@@ -26,7 +26,10 @@ impl Gate {
             return Gate::default();
         }
         let spec = JobSpec { workspace: workspace.clone(), user: user.clone(), queue, ..JobSpec::default() };
-        let newcomer = Job { id: JobId(u64::MAX), spec: spec.into(), priority, ..Job::default() };
+        // Nothing is known of its tasks, so under `shortest` they go after all that wait.
+        let (spec, is_sorted_by_size) =
+            (JobSpec { submitted: Time(u64::MAX / 2), ..spec }, [layout.puts_shortest_first(queue); 2]);
+        let newcomer = Job { id: JobId(u64::MAX), spec: spec.into(), priority, is_sorted_by_size, ..Job::default() };
         let (bid, mut heads) = (newcomer.own_bid(), cell.heads(queue));
         let lanes = cell.queue(queue).line.front().values().take_while(|lane| lane.priority > priority);
         let mut betters: Vec<Arc<Shape>> =

@@ -3,6 +3,7 @@
 
 mod capacity;
 mod fair;
+pub mod shortest;
 
 use crate::cell::Cell;
 use crate::layout::WHOLE_QUEUE;
@@ -11,8 +12,9 @@ use crate::{QueueId, Refusal};
 
 pub const FIFO: &str = "fifo";
 
+/// Those with no `Order` rank no owners, and go by each job's turn.
 const ORDERS: &[(&str, Option<&dyn Order>)] =
-    &[(FIFO, None), ("fair", Some(&fair::Fair)), ("capacity", Some(&capacity::Capacity))];
+    &[(FIFO, None), ("fair", Some(&fair::Fair)), ("capacity", Some(&capacity::Capacity)), (shortest::SHORTEST, None)];
 
 pub trait Order: Sync {
     /// The rank of a workspace among the others, or of a user within it. Lowest goes first, and equals go by arrival.

@@ -44,6 +44,8 @@ impl Planner {
                 line_is_blocked |= !backfills && !is_guest;
                 continue;
             }
+            // Under `shortest` a reservation binds those ahead of its job too.
+            let binds_those_ahead = !bid.seats().is_empty() && cell.layout().puts_shortest_first(queue);
             let step = self.advance(committer, id, queue, line_is_blocked, now);
             if step == Step::Blocked && committer.cell()[id].claim.is_none() && !is_guest {
                 self.keep_reservation(committer, id, line_is_blocked, now);
@@ -61,6 +63,7 @@ impl Planner {
             passed_a_guest |= is_guest;
             again |=
                 step == Step::Upheaval || step == Step::Started && (cell.queue(queue).is_in_flux() || passed_a_guest);
+            again |= binds_those_ahead && cell.touch_count() != touches;
             line_is_blocked |= bid.is_pending() && !backfills && !is_guest;
 
             let bound = if step == Step::Blocked && leads { Some(bid.limit()) } else { bound };
@@ -90,7 +93,7 @@ impl Planner {
         let promised: Vec<Turn> =
             promised.filter(|turn| book.reservers.contains(turn) || !settled.contains(&turn.1)).copied().collect();
         // The last in line gives way first, where two claims no longer fit together.
-        for Turn(_, id) in promised.into_iter().rev() {
+        for Turn(_, id, _) in promised.into_iter().rev() {
             let cell = committer.cell();
             if cell[id].claim.as_ref().is_some_and(|claim| !cell.claim_stands(&cell[id], claim)) {
                 self.amend(committer, id, Action::DropClaim, now);
@@ -166,6 +169,7 @@ impl Planner {
         let has_borrowers = !job.priority.is_shared() && layout.allocation_of(job.queue).has_queues();
         let has_use =
             layout.backfills(job.queue) || !line_is_blocked && (has_borrowers || layout.order(job.queue).is_some());
+        let has_use = has_use && !(layout.backfills(job.queue) && job.comes_of_age().is_some());
         let is_expiring = job.expiry().is_some_and(|expiry| expiry <= now);
         if job.seats().is_empty() && (!has_use || is_expiring || can_use_reserved_nodes(cell, job)) {
             return;

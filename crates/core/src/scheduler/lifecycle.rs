@@ -5,6 +5,7 @@ use super::judge::{Fate, judge};
 use crate::cell::JobChange;
 use crate::executor::Report;
 use crate::job::{Ending, Phase, State, StopCause, Verdict, WorkerEnd};
+use crate::measured::Measured;
 use crate::{JobId, Time, WorkerId};
 
 pub(super) fn broken_dependency(on: JobId, state: State) -> String {
@@ -28,6 +29,13 @@ impl Scheduler {
                 Some(Phase::Starting | Phase::Running) => self.end_worker(now, worker, at, end),
                 _ => self.clear_stray(now, worker),
             },
+        }
+    }
+
+    /// For an attempt that has ended, it is too late.
+    pub fn record_use(&mut self, now: Time, id: JobId, attempt: u32, measured: Measured) {
+        if self.cell.job(id).and_then(|job| job.attempt()).is_some_and(|open| open.number == attempt) {
+            self.cell.change(now, id, JobChange::Measure(measured.into()));
         }
     }
 

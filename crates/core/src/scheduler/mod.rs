@@ -93,6 +93,9 @@ impl Scheduler {
     pub fn fire_timers(&mut self, now: Time) {
         while let Some((_, id)) = self.cell.first_alarm().filter(|&(at, _)| at <= now) {
             match self.cell[id].is_pending() {
+                true if self.cell[id].comes_of_age().is_some_and(|at| at <= now) => {
+                    self.cell.change(now, id, JobChange::ComeOfAge)
+                }
                 true if self.cell[id].linger.is_some() => self.cell.change(now, id, JobChange::Linger(None)),
                 true => self.end_backoff(now, id),
                 false => self.cell.stop(now, id, StopCause::TimeLimit),

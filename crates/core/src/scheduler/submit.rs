@@ -28,6 +28,8 @@ pub struct ArraySpec {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub name: String,
+    /// A [fingerprint](crate::runs::fingerprint).
+    pub command: u32,
     pub user: String,
     pub kind: Kind,
     pub origin: Origin,
@@ -121,7 +123,9 @@ impl Scheduler {
         }
         let (waits_for, broken) = self.resolve_dependencies(&request.after, ended)?;
 
-        let spec = JobSpec {
+        let mut spec = JobSpec {
+            command: request.command,
+            predicted: None,
             workspace: workspace.to_owned(),
             name: request.name,
             user: request.user,
@@ -145,6 +149,7 @@ impl Scheduler {
             restart_always: request.restart_always,
             array_limit: request.array.as_ref().and_then(|array| array.limit),
         };
+        spec.predicted = self.cell.predict(&spec).learned();
         let (id, indices) = (self.cell.next_id(), request.array.map(|array| array.indices));
         self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;
         let submission = Submission { id, spec: Arc::new(spec), priority, held: request.held, waits_for, indices };

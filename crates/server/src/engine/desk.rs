@@ -21,6 +21,7 @@ use super::{ExecutorSettings, Failure};
 use crate::mesos::Frameworks;
 use crate::registry::{Record, Registry};
 
+#[derive(Clone)]
 pub struct NewJob {
     pub request: Request,
     /// The job file as JSON, less its environment's values.
@@ -118,12 +119,23 @@ impl Desk {
         self.paperwork.deeds.push(Deed { at: self.now, user: user.to_owned(), what });
     }
 
-    /// A copy to try a submission on.
-    pub fn trial(&self) -> Desk {
-        let (mut scheduler, registry) = (self.scheduler.clone(), self.registry.clone());
-        scheduler.leave_planning_to(0);
+    /// With this scheduler, to try things on.
+    fn with(&self, scheduler: Scheduler) -> Desk {
+        let (registry, settings, this_machine) =
+            (self.registry.clone(), self.settings.clone(), self.this_machine.clone());
         let (pod_settings, cluster) = (self.pod_settings.clone(), self.cluster.clone());
-        Desk { scheduler, registry, now: self.now, pod_settings, cluster, ..Desk::default() }
+        Desk { scheduler, registry, settings, this_machine, now: self.now, pod_settings, cluster, ..Desk::default() }
+    }
+
+    /// The engine only copies the state. Working out its books again is left to whoever calls the result.
+    pub fn copier(&self) -> impl FnOnce() -> Desk + use<> {
+        let (desk, saved) = (self.with(Scheduler::default()), self.scheduler.cell().save());
+        move || Desk { scheduler: Scheduler::restore(saved), ..desk }
+    }
+
+    /// Of a copy.
+    pub fn trial(&self) -> Desk {
+        self.with(self.scheduler.clone())
     }
 
     /// Why the cluster cannot be seen. Nothing is placed meanwhile.

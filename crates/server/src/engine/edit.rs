@@ -1,6 +1,7 @@
 //! Changing the configuration.
 
 use allot_api::admin::Applied;
+use allot_api::forecast::Effects;
 use allot_core::layout::{Edit, Machine, differences};
 use allot_core::network::Topology;
 use allot_core::refusal::quoted;
@@ -12,7 +13,6 @@ use crate::access::{Caller, Right, must_pay_for_what_runs};
 #[derive(Clone, Copy, Default)]
 pub struct EditOptions {
     pub force: bool,
-    pub dry_run: bool,
 }
 
 impl Desk {
@@ -68,23 +68,17 @@ impl Desk {
                 caller.must(Right::Administer)?;
             }
         }
-        let upset = match options.dry_run {
-            true => self.scheduler.foresee(&layout, options.force)?,
-            false => self.scheduler.reconfigure(self.now, layout, options.force)?,
-        };
+        let upset = self.scheduler.reconfigure(self.now, layout, options.force)?;
         let [cancelled, evicted]: [Vec<String>; 2] =
             [upset.cancelled, upset.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
-        if !options.dry_run {
-            self.forget_deleted_workspaces();
-            if !restated.is_empty() {
-                self.unstored_settings.extend(restated);
-                (self.settings, self.pod_settings) = (settings, pod_settings.into());
-            }
-            let upsets =
-                [("cancelled", &cancelled), ("evicted", &evicted)].into_iter().filter(|(_, ids)| !ids.is_empty());
-            let upsets = upsets.map(|(verb, ids)| format!("{verb} {} by force", jobs(ids)));
-            changes.iter().cloned().chain(upsets).for_each(|what| self.record(&caller.name, what));
+        self.forget_deleted_workspaces();
+        if !restated.is_empty() {
+            self.unstored_settings.extend(restated);
+            (self.settings, self.pod_settings) = (settings, pod_settings.into());
         }
-        Ok(Applied { dry_run: options.dry_run, changes, cancelled, evicted })
+        let upsets = [("cancelled", &cancelled), ("evicted", &evicted)].into_iter().filter(|(_, ids)| !ids.is_empty());
+        let upsets = upsets.map(|(verb, ids)| format!("{verb} {} by force", jobs(ids)));
+        changes.iter().cloned().chain(upsets).for_each(|what| self.record(&caller.name, what));
+        Ok(Applied { dry_run: false, changes, cancelled, evicted, effects: Effects::default() })
     }
 }

@@ -2,7 +2,7 @@
 
 use allot_api::admin::*;
 use allot_api::cluster::ClusterFile;
-use allot_api::query::{AccessQuery, EditQuery, HeirQuery, PruneQuery};
+use allot_api::query::{AccessQuery, EditQuery, ExportQuery, HeirQuery, PruneQuery};
 use allot_core::layout::Edit;
 use axum::Json;
 use axum::extract::State;
@@ -21,8 +21,11 @@ impl Shared {
         settings: ExecutorSettings,
         query: EditQuery,
     ) -> Reply<Applied> {
-        let options = EditOptions { force: query.force.unwrap_or(false), dry_run: query.dry_run.unwrap_or(false) };
-        Ok(Json(self.engine.write(move |desk| desk.edit(&caller, edit, settings, options)).await?))
+        let options = EditOptions { force: query.force.unwrap_or(false) };
+        Ok(Json(match query.dry_run {
+            Some(true) => self.forecasts.try_edit(&caller, |desk| desk.edit(&caller, edit, settings, options)).await?,
+            _ => self.engine.write(move |desk| desk.edit(&caller, edit, settings, options)).await?,
+        }))
     }
 
     pub async fn edit(&self, caller: Caller, edit: Edit, query: EditQuery) -> Reply<Applied> {
@@ -50,11 +53,14 @@ pub async fn apply(
 }
 
 /// The present configuration, as a cluster file.
-#[utoipa::path(get, path = "/export", responses((status = 200, body = ClusterFile)))]
-pub async fn export(State(app): App, caller: Caller) -> Reply<ClusterFile> {
+#[utoipa::path(get, path = "/export", params(ExportQuery), responses((status = 200, body = ClusterFile)))]
+pub async fn export(State(app): App, caller: Caller, Params(query): Params<ExportQuery>) -> Reply<ClusterFile> {
     caller.must(Right::Administer)?;
     let now = app.engine.read(|desk| Ok((desk.scheduler.cell().layout().clone(), desk.settings.clone())));
     let (layout, ExecutorSettings { local, kubernetes, notebooks }) = now.await?;
+    if query.for_simulation == Some(true) {
+        return Ok(Json(ClusterFile::for_simulation(&layout)));
+    }
     Ok(Json(ClusterFile { local, kubernetes, notebooks, ..ClusterFile::of(&layout) }))
 }
 

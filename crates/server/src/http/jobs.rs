@@ -69,13 +69,17 @@ pub async fn list(
         let query: String = kept.map(|pair| format!("{pair}&")).collect();
         (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", stored[limit - 1].job.id))
     });
-    Ok((AppendHeaders(next), Json(app.engine.describe(stored).await?)))
+    let mut statuses = app.engine.describe(stored).await?;
+    app.forecasts.add_to(&mut statuses).await?;
+    Ok((AppendHeaders(next), Json(statuses)))
 }
 
 /// Shows a job, or sums up an array.
 #[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
 pub async fn show(State(app): App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
-    Ok(Json(app.engine.status_for(&caller, id).await?))
+    let mut status = app.engine.status_for(&caller, id).await?;
+    app.forecasts.add_to(std::slice::from_mut(&mut status)).await?;
+    Ok(Json(status))
 }
 
 /// Shows a job once it has ended or changed, or when the time is up.

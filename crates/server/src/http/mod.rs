@@ -5,6 +5,7 @@ mod cluster;
 mod document;
 mod error;
 mod extract;
+mod history;
 mod jobs;
 pub mod mesos;
 mod mlspace;
@@ -31,6 +32,7 @@ use utoipa_axum::routes;
 pub use self::auth::hash;
 use self::error::ApiError;
 use crate::engine::{Failure, Handle};
+use crate::forecasts::Forecasts;
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
 use crate::notebooks::Notebooks;
@@ -43,6 +45,7 @@ pub struct Shared {
     notebooks: Arc<Notebooks>,
     surveyor: Arc<Surveyor>,
     pacing: Pacing,
+    forecasts: Forecasts,
     info: ServerInfo,
     scheduling: Scheduling,
     started_at: jiff::Timestamp,
@@ -104,6 +107,7 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(schedulers::changes))
         .routes(routes!(schedulers::transact))
         .routes(routes!(usage::usage))
+        .routes(routes!(history::history))
         .routes(routes!(server::server_status))
         .routes(routes!(server::stop_server))
 }
@@ -120,6 +124,7 @@ pub fn router(
     // On the main port too, since that is where a standby passes connections on to.
     let mesos = if scheduling.mesos_url.is_some() { mesos::router() } else { mesos::switched_off() };
     let shared = Arc::new(Shared {
+        forecasts: Forecasts::new(engine.clone()),
         engine,
         gpu_watch,
         notebooks: notebooks.clone(),

@@ -1,9 +1,9 @@
 //! Routes that make jobs.
 
 use allot_api::job::JobFile;
-use allot_api::status::{DryRun, JobFacts, JobStatus, Resubmission, WorkerStatus};
+use allot_api::status::{DryRun, JobStatus, Resubmission};
 use allot_api::value::Array;
-use allot_core::job::{Job, State as JobState, StopCause};
+use allot_core::job::State as JobState;
 use allot_core::{JobId, Refusal, refuse};
 use allot_store::Filter;
 use axum::Json;
@@ -105,38 +105,10 @@ pub async fn submit(
     app.submit(&caller, file, &headers).await
 }
 
-/// Says what submitting a job would do now, and changes nothing.
+/// Says when and where a job would start, whom it would evict, and how it could start sooner. It changes nothing.
 #[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
 pub async fn dry_run(State(app): App, caller: Caller, Body(file): Body<JobFile>) -> Reply<DryRun> {
-    let new = app.prepare(&caller, file, &HeaderMap::new()).await?;
-    let ended = new.ended_dependencies(&app.engine.reader).await?;
-    let mut desk = app.engine.read(|desk| Ok(desk.trial())).await?;
-    let (id, now, mut trial) = (desk.accept(new, ended)?, desk.now, desk.scheduler);
-    tokio::task::block_in_place(|| trial.plan(now));
-
-    let ended = trial.take_outbox().finished.into_iter().map(|job| *job).filter(|job| job.id.root() == id);
-    let first = trial.cell().members(id).next().cloned().into_iter().chain(ended).min_by_key(|job| job.id);
-    let job = first.ok_or_else(|| Refusal::no_such_job(id))?;
-    let waiting = trial.explain(job.id, now);
-    let (cell, layout) = (trial.cell(), trial.cell().layout());
-    let JobFacts { workspace, allocation, queue, priority, reason, .. } = JobFacts::new(&job, layout, waiting);
-    let spots =
-        job.live_workers().map(|(_, worker)| &worker.spot).chain(job.claim.iter().flat_map(|claim| &claim.placement));
-    let evicted_by_it = |victim: &&Job| {
-        victim.attempt().and_then(|a| a.stop.as_ref()).is_some_and(|stop| stop.cause == StopCause::Evict(Some(job.id)))
-    };
-    let awaited = job.claim.iter().flat_map(|claim| claim.awaited.iter()).filter_map(|&id| cell.job(id));
-    Ok(Json(DryRun {
-        starts_now: job.attempt().is_some(),
-        borrowed: job.standing().is_guest(),
-        workers: spots.map(|spot| WorkerStatus::at(spot, layout)).collect(),
-        victims: awaited.filter(evicted_by_it).map(|victim| victim.id.to_string()).collect(),
-        workspace,
-        allocation,
-        queue,
-        priority,
-        reason,
-    }))
+    Ok(Json(app.forecasts.try_submission(app.prepare(&caller, file, &HeaderMap::new()).await?).await?))
 }
 
 /// Submits a job again, or those of an array's members that ended without succeeding. The copy waits for no other job.

@@ -30,6 +30,8 @@ pub struct Source {
     pub path: PathBuf,
     /// For the jobs that name none.
     pub workspace: Option<String>,
+    /// Where it is not to be read from a file.
+    pub text: Option<String>,
 }
 
 #[derive(Default)]
@@ -106,7 +108,7 @@ fn read_text(path: &Path) -> Result<String, Refusal> {
 
 impl Trace<'_> {
     fn read(&mut self, context: Context) -> Result<(), Refusal> {
-        let text = read_text(&self.source.path)?;
+        let text = self.source.text.clone().map_or_else(|| read_text(&self.source.path), Ok)?;
         // Spreadsheets on a Mac may end lines with CR alone.
         let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
         let text = text.trim_start_matches('\u{feff}');

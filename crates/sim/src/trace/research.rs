@@ -23,6 +23,24 @@ pub(super) const HELIOS_BRIEF: Layout =
 pub(super) const ITP: Layout =
     Layout { name: "ITP", marks: &["submission_time", "duration", "num_gpu"], only: &[], read: itp };
 
+pub(super) const EAGLE: Layout =
+    Layout { name: "Eagle", marks: &["wallclock_req", "nodes_req", "submit_time", "run_time"], only: &[], read: eagle };
+
+/// Its jobs had whole nodes, so each node becomes a worker of one CPU, as a processor does in SWF.
+fn eagle(row: &Row, _: Context) -> Result<Entry, Refusal> {
+    let Duration(seconds) = row.required("wallclock_req")?;
+    Ok(Entry::DatedJob(Box::new(JobFile {
+        name: row.optional("name")?,
+        user: row.optional("user")?,
+        workspace: row.workspace("account")?,
+        at: Some(row.date("submit_time")?),
+        duration: Some(row.required("run_time")?),
+        time_limit: (seconds > Span::ZERO).then_some(Duration(seconds)),
+        workers: Some(row.required("nodes_req")?),
+        ..JobFile::default()
+    })))
+}
+
 /// A job that states only its total of GPUs. Past one node it becomes a gang, rounded up to whole nodes.
 fn sized(row: &Row, context: Context, at: Duration, duration: &str, gpus: &str) -> Result<Box<JobFile>, Refusal> {
     let WholeGpus(total) = row.required(gpus)?;

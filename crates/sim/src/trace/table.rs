@@ -24,13 +24,14 @@ pub(super) struct Layout {
 }
 
 /// Ours comes last, since its one mark is in other layouts too.
-const LAYOUTS: [&Layout; 7] = [
+const LAYOUTS: [&Layout; 8] = [
     &sacct::SACCT,
     &research::ALIBABA,
     &research::HELIOS,
     &research::HELIOS_BY_TENANT,
     &research::HELIOS_BRIEF,
     &research::ITP,
+    &research::EAGLE,
     &native::NATIVE,
 ];
 

@@ -1,5 +1,6 @@
 //! The scheduling rules, one short story for each, with the invariants checked after every step.
 
+mod advice;
 mod architectures;
 mod backfill;
 mod borrowing;
@@ -9,6 +10,7 @@ mod delay;
 mod endings;
 mod explanations;
 mod flow;
+mod forecasts;
 mod invariants;
 mod lab;
 mod limits;
@@ -24,6 +26,7 @@ mod preemption;
 mod property;
 mod queues;
 mod rig;
+mod shortest;
 mod simulation;
 mod submitting;
 mod traces;

@@ -46,7 +46,7 @@ fn settings(dice: &mut Dice, rarity: u64) -> String {
     let limits = ["{each_user: {running_gpus: 4}}", "{each_workspace: {running_gpus: 8, waiting_jobs: 15}}"];
     let options: [(u64, &str, &[&str]); 6] = [
         (2, "placement", &["pack", "spread"]),
-        (2, "order", &["fifo", "fair", "fair", "capacity"]),
+        (2, "order", &["fifo", "fair", "fair", "capacity", "shortest"]),
         (2, "half_life", &["100"]),
         (2, "shares", &["{a: {weight: 3, guarantee: 50%}, b: {guarantee: 25%, ceiling: 75%}}"]),
         (4, "limits", &limits),
@@ -189,10 +189,26 @@ fn scenario(dice: &mut Dice, extra: &mut Dice, mut delays: Option<Dice>) -> Lab 
         };
     }
     if extra.one_in(3) {
-        lab = lab
-            .edit(10 * extra.below(80), extra.pick(&["order: fair", "order: fifo", "borrow: false", "borrow: true"]));
+        lab = lab.edit(
+            10 * extra.below(80),
+            extra.pick(&["order: fair", "order: fifo", "order: shortest", "borrow: false", "borrow: true"]),
+        );
     }
     lab
+}
+
+/// Jobs that run exactly to their limits and stop at once, with no events.
+pub fn punctual_scenario(seed: u64) -> Lab {
+    let [dice, extra] = &mut [seed, !seed].map(|seed| Dice(ChaCha8Rng::seed_from_u64(seed)));
+    let cluster = cluster(dice, extra);
+    (0..20 + dice.below(40)).fold(Lab::of(&cluster.text), |lab, number| {
+        let (keys, limit) = (job(dice, &cluster, number), dice.pick(&[20, 100, 400, 900, 5000]));
+        let is_kept = |pair: &&str| {
+            !["time_limit", "stops_in", "exit_code", "checkpoint_every"].iter().any(|key| pair.starts_with(key))
+        };
+        let keys = String::from_iter(keys.split_inclusive(", ").filter(is_kept)) + &extra.maybe(2, "user", &["x", "y"]);
+        lab.job(&format!("j{number}"), number * 5, limit, &format!("{keys}time_limit: {limit}"))
+    })
 }
 
 fn check(lab: &Lab, dice: &mut Dice) -> usize {

@@ -16,7 +16,11 @@ fn load(traces: &[(&str, &[u8])], options: &Options) -> Result<(Scenario, Vec<Tr
     let folder = tempfile::tempdir().unwrap();
     let source = |&(name, content): &(&str, &[u8])| {
         std::fs::write(folder.path().join(name), content).unwrap();
-        Source { path: folder.path().join(name), workspace: name.split_once('+').map(|(team, _)| team.to_owned()) }
+        Source {
+            text: None,
+            path: folder.path().join(name),
+            workspace: name.split_once('+').map(|(team, _)| team.to_owned()),
+        }
     };
     let mut file: Scenario = parse::yaml::<ClusterFile>(&nodes("n1:8 n2:8"), "").unwrap().into();
     let summaries = trace::add_to(&mut file, &traces.iter().map(source).collect::<Vec<_>>(), options)

@@ -1,8 +1,7 @@
 //! `allot sim compare`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use allot_api::cluster::ClusterFile;
 use allot_api::parse;
 use allot_api::settings::Settings;
 use allot_core::refusal::quoted;
@@ -13,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
 use super::parallel::in_parallel;
-use super::{Progress, ReportFlag, TraceFlags, simulate};
+use super::{Progress, ReportFlag, TraceFlags, name_of, simulate};
 use crate::output;
 
 const MOST_RUNS: usize = 64;
@@ -21,7 +20,7 @@ const MOST_RUNS: usize = 64;
 #[derive(clap::Args)]
 pub struct Args {
     /// Cluster files. The first one's `jobs` serve for all, and its `events` and `until` for those that have none
-    #[arg(required = true)]
+    #[arg(required_unless_present = "history")]
     files: Vec<PathBuf>,
     /// A setting to try with each value in every queue, such as placement=pack,defrag. Repeat it to try all combinations
     #[arg(long, value_name = "KEY=VALUES", value_parser = variation)]
@@ -67,17 +66,22 @@ struct Comparison<'a> {
 }
 
 impl Args {
+    /// With `--history` the first is the server as it is now, which has no file.
+    fn clusters(&self) -> Vec<Option<&Path>> {
+        self.traces.history.iter().map(|_| None).chain(self.files.iter().map(|path| Some(&**path))).collect()
+    }
+
     /// One scenario for each file, all with the same jobs.
     fn scenarios(&self) -> Result<(Vec<Scenario>, Vec<TraceSummary>)> {
         let mut scenarios: Vec<Scenario> = Vec::new();
-        for path in &self.files {
-            let mut scenario = Scenario::from(parse::yaml_file::<ClusterFile>(path)?);
+        for path in self.clusters() {
+            let mut scenario = self.traces.scenario(path)?;
             if let Some(first) = scenarios.first() {
                 if !scenario.workload.jobs.is_empty() && scenario.workload.jobs != first.workload.jobs {
                     bail!(
                         "{} lists other `jobs` than {}, and a comparison has one workload; keep them in the first file only",
-                        path.display(),
-                        self.files[0].display()
+                        name_of(path),
+                        name_of(self.clusters()[0])
                     );
                 }
                 scenario.workload = first.workload.clone();
@@ -94,15 +98,15 @@ impl Args {
             traces = self.traces.add_to(scenario)?;
         }
         if scenarios[0].workload.jobs.is_empty() {
-            bail!("there are no jobs to compare on; list `jobs` in {}, or give a --trace", self.files[0].display());
+            bail!("there are no jobs to compare on; list `jobs` in {}, or give a --trace", name_of(self.clusters()[0]));
         }
         Ok((scenarios, traces))
     }
 
     fn runs(&self, scenarios: Vec<Scenario>) -> Vec<(String, Scenario)> {
-        let name = |path: &PathBuf| (self.files.len() > 1).then(|| path.display().to_string());
+        let name = |path| (self.clusters().len() > 1).then(|| name_of(path));
         let mut runs: Vec<(Vec<String>, Scenario)> =
-            self.files.iter().map(|path| Vec::from_iter(name(path))).zip(scenarios).collect();
+            self.clusters().into_iter().map(|path| Vec::from_iter(name(path))).zip(scenarios).collect();
         for Variation(choices) in &self.vary {
             let varied = |(words, scenario): &(Vec<String>, Scenario)| {
                 let with = |(word, settings): &(String, Settings)| {
@@ -116,8 +120,8 @@ impl Args {
     }
 }
 
-pub fn run(args: Args, json: bool) -> Result<()> {
-    match args.vary.iter().fold(args.files.len(), |runs, variation| runs.saturating_mul(variation.0.len())) {
+pub async fn run(mut args: Args, json: bool) -> Result<()> {
+    match args.vary.iter().fold(args.clusters().len(), |runs, variation| runs.saturating_mul(variation.0.len())) {
         1 => bail!(
             "there is only one run to compare; give more cluster files, or values such as --vary placement=pack,defrag"
         ),
@@ -125,6 +129,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         _ => {}
     }
     args.report.check()?;
+    args.traces.fetch_history().await?;
     let (scenarios, traces) = args.scenarios()?;
     let runs = args.runs(scenarios);
     let notes = super::note_traces(&traces);

@@ -1,8 +1,11 @@
 //! `allot sim`.
 
+pub mod advise;
 mod architectures;
+mod backtest;
 mod compare;
 mod parallel;
+pub mod past;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -16,6 +19,7 @@ use allot_sim::trace::{self, Options, Source, TraceSummary};
 use allot_sim::{Report, Scenario, SimJob, Simulation};
 use anyhow::{Context, Result, bail};
 
+use self::past::Past;
 use super::jobs::site;
 use crate::output::{self, duration, text};
 
@@ -28,7 +32,8 @@ pub enum Verb {
     /// Simulate a cluster file with its `jobs` and `events`, plus any traces
     Run {
         /// The scenario, or - for standard input
-        file: PathBuf,
+        #[arg(required_unless_present = "history")]
+        file: Option<PathBuf>,
         /// Print only the summary
         #[arg(long)]
         no_jobs: bool,
@@ -39,6 +44,14 @@ pub enum Verb {
     },
     /// Run one workload under several cluster files or settings, side by side
     Compare(compare::Args),
+    /// Replay a workload, and say how well its run times and starts would have been forecast
+    Backtest {
+        /// The cluster file
+        #[arg(required_unless_present = "history")]
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        traces: TraceFlags,
+    },
     /// Run one workload under monolithic, partitioned, offer-based and shared-state scheduling
     Architectures(architectures::Args),
 }
@@ -61,16 +74,38 @@ pub struct TraceFlags {
     /// Replay the traces' jobs with no time limits
     #[arg(long, requires = "trace")]
     ignore_time_limits: bool,
+    /// Replay the jobs submitted to the server in this much of the past, such as 30d
+    #[arg(long, value_name = "TIME")]
+    history: Option<allot_api::value::Duration>,
+    #[arg(skip)]
+    past: Option<Past>,
 }
 
 impl TraceFlags {
+    async fn fetch_history(&mut self) -> Result<()> {
+        if let Some(last) = &self.history {
+            self.past = Some(Past::fetch(last).await?);
+        }
+        Ok(())
+    }
+
+    /// Without its traces. With no file, it is the server as it is now.
+    fn scenario(&self, file: Option<&Path>) -> Result<Scenario> {
+        let file: ClusterFile = file.map(parse::yaml_file).transpose()?.unwrap_or_default();
+        Ok(self.past.iter().fold(file, |file, past| past.complete(file)).into())
+    }
+
     fn add_to(&self, scenario: &mut Scenario) -> Result<Vec<TraceSummary>> {
         let source = |argument: &String| match argument.split_once('=').filter(|_| !Path::new(argument).exists()) {
-            Some((workspace, path)) => Source { path: path.into(), workspace: Some(workspace.to_owned()) },
-            None => Source { path: argument.into(), workspace: None },
+            Some((workspace, path)) => Source { path: path.into(), workspace: Some(workspace.to_owned()), text: None },
+            None => Source { path: argument.into(), workspace: None, text: None },
         };
         let options = Options { columns: self.trace_columns.clone(), ignore_time_limits: self.ignore_time_limits };
-        Ok(trace::add_to(scenario, &self.trace.iter().map(source).collect::<Vec<_>>(), &options)?)
+        Ok(trace::add_to(
+            scenario,
+            &Vec::from_iter(self.trace.iter().map(source).chain(self.past.iter().map(Past::source))),
+            &options,
+        )?)
     }
 }
 
@@ -148,6 +183,10 @@ impl Progress {
     }
 }
 
+fn name_of(file: Option<&Path>) -> String {
+    file.map_or("as now".to_owned(), |path| path.display().to_string())
+}
+
 struct Outcome {
     name: String,
     report: Report,
@@ -167,18 +206,25 @@ fn simulate(
     Ok(Outcome { name: name.to_owned(), report: simulation.report(with_jobs), picture })
 }
 
-pub fn run(verb: Verb, json: bool) -> Result<()> {
-    let (file, no_jobs, page, traces) = match verb {
-        Verb::Compare(args) => return compare::run(args, json),
+pub async fn run(verb: Verb, json: bool) -> Result<()> {
+    let (file, no_jobs, page, mut traces) = match verb {
+        Verb::Compare(args) => return compare::run(args, json).await,
         Verb::Architectures(args) => return architectures::run(args, json),
+        Verb::Backtest { file, mut traces } => {
+            traces.fetch_history().await?;
+            let mut scenario = traces.scenario(file.as_deref())?;
+            note_traces(&traces.add_to(&mut scenario)?);
+            return backtest::run(&scenario, json);
+        }
         Verb::Run { file, no_jobs, report, traces } => (file, no_jobs, report, traces),
     };
     page.check()?;
-    let mut scenario = Scenario::from(parse::yaml_file::<ClusterFile>(&file)?);
+    traces.fetch_history().await?;
+    let mut scenario = traces.scenario(file.as_deref())?;
     let traces = traces.add_to(&mut scenario)?;
     let notes = note_traces(&traces);
     let progress = Progress::new(scenario.workload.jobs.len());
-    let outcome = simulate(&file.display().to_string(), &scenario, !no_jobs, &page, &progress)?;
+    let outcome = simulate(&name_of(file.as_deref()), &scenario, !no_jobs, &page, &progress)?;
     outcome.report.warnings.iter().for_each(|warning| output::note(warning));
     page.write(std::slice::from_ref(&outcome), &[notes, outcome.report.warnings.clone()].concat())?;
     let report = Report { traces, ..outcome.report };

@@ -33,6 +33,7 @@ POST /apply | ?dry_run=true | {"local": {"storage": {"vision": "/"}}} | admin
 POST /apply | ?dry_run=true | {"notebooks": {"command": "true"}} | admin
 POST /apply | ?dry_run=true | {"nodes": [{"name": "extra"}]} | admin
 GET /export | | | admin
+GET /history | ?last=1h | | admin
 GET /allocations | | | everyone
 DELETE /allocations/{allocation} | ?dry_run=true&force=true | | olga
 DELETE /allocations/{allocation}/queues | ?dry_run=true&force=true | | pat admin

@@ -56,7 +56,7 @@ impl Shared {
         let changed = self.engine.write(move |desk| {
             caller.must_have_a_say(caller.layout())?;
             let edit = edit(desk.scheduler.cell().layout())?;
-            desk.edit(&caller, edit, ExecutorSettings::default(), EditOptions { force, dry_run: false })
+            desk.edit(&caller, edit, ExecutorSettings::default(), EditOptions { force })
         });
         Ok(Json(json!({"success": true, "changes": changed.await?.changes})))
     }

@@ -1,0 +1,107 @@
+"""Times a forecast on a live server, and what a client that asks in a loop does to job starts.
+
+python bench/forecasts.py target/release/allot
+"""
+
+import argparse
+import http.client
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from processes import daemon, run
+
+NODES, WAITING, ROUNDS, SECONDS = 1000, 10_000, 3, 10
+CLUSTER = {
+    "nodes": [{"name": "n", "count": NODES, "gpus": 8, "cpus": 64}, {"name": "side", "cpus": 4}],
+    "allocations": [
+        {"name": "side", "nodes": ["side"], "workspaces": ["default"]},
+        {"name": "main", "size": {"gpus": 8 * NODES}, "workspaces": ["default"], "queues": []},
+    ],
+}
+SLEEPER = {"command": ["sleep", "9999"], "allocation": "main"}
+QUESTIONS = {
+    "status": ("GET", f"/jobs/{NODES + WAITING}", None),
+    "dry run": ("POST", "/jobs/dry-run", SLEEPER | {"gpus": 8}),
+}
+
+
+class Api:
+    def __init__(self) -> None:
+        info = json.loads((Path(os.environ["ALLOT_HOME"]) / "server.json").read_text())
+        self.connection = http.client.HTTPConnection(info["url"].removeprefix("http://"))
+        self.headers = {"Authorization": f"Bearer {info['token']}"}
+
+    def call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
+        self.connection.request(
+            method, f"/api/v1{path}", json.dumps(body) if body else None, self.headers
+        )
+        response = self.connection.getresponse()
+        answer = dict(json.load(response))
+        if response.status != 200:
+            raise RuntimeError(answer)
+        return answer
+
+
+def starts_a_second() -> float:
+    api, began, started = Api(), time.perf_counter(), 0
+    while time.perf_counter() - began < SECONDS:
+        job = api.call("POST", "/jobs", {"command": ["true"], "allocation": "side"})
+        api.call("GET", f"/jobs/{job['id']}/wait")
+        started += 1
+    return started / (time.perf_counter() - began)
+
+
+def measure(allot: Path) -> None:
+    api, dice = Api(), random.Random(1)
+    for number in range(NODES + WAITING):
+        workers, gpus = (
+            (1, 8) if number < NODES else dice.choice([(1, 1), (1, 2), (1, 4), (1, 8), (4, 8)])
+        )
+        size = {"workers": workers, "gpus": gpus, "time_limit": dice.randint(1800, 86_400)}
+        api.call("POST", "/jobs", SLEEPER | size)
+    for name, question in QUESTIONS.items():
+        began = time.perf_counter()
+        answer = api.call(*question)
+        print(f"{name}: {time.perf_counter() - began:.2f} s, {answer['estimated_start_range']}")
+    rates: dict[str, list[float]] = {name: [] for name in ["alone", *QUESTIONS]}
+    for _ in range(ROUNDS):
+        rates["alone"].append(starts_a_second())
+        for name in QUESTIONS:
+            with daemon([sys.executable, __file__, allot, "--ask", name]):
+                rates[name].append(starts_a_second())
+    for name, found in rates.items():
+        print(
+            f"{name}: {median(found):.0f} starts a second, {median(found) / median(rates['alone']):.2f}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("allot", type=Path, help="the release binary")
+    parser.add_argument("--ask", choices=QUESTIONS, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.ask:
+        api = Api()
+        while True:
+            api.call(*QUESTIONS[args.ask])
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["ALLOT_HOME"], cluster = f"{folder}/home", Path(folder) / "cluster.yaml"
+        cluster.write_text(json.dumps(CLUSTER))
+        run([args.allot, "server", "start", "--config", cluster])
+        try:
+            measure(args.allot)
+        finally:
+            Api().call("POST", "/jobs/cancel?live=true")
+            Api().call("GET", f"/jobs/{NODES}/wait")
+            run([args.allot, "server", "stop"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+//! Forecasts, in words.
+
+use allot_api::forecast::{MeasuredUse, RunTime, StartEstimate};
+use allot_core::units::{bytes, count};
+use jiff::Timestamp;
+
+use crate::output::{duration, text};
+
+/// `now`, or `in 5m`.
+pub fn from_now(moment: Timestamp) -> String {
+    match moment.duration_since(Timestamp::now()).as_secs_f64().round() {
+        ..1.0 => "now".to_owned(),
+        seconds => format!("in {}", duration(seconds)),
+    }
+}
+
+/// `in 5m (between in 2m and in 9m); it rests on ...`. Empty for a job that does not wait.
+pub fn start(estimate: &StartEstimate) -> String {
+    let Some(basis) = &estimate.estimated_start_basis else { return String::new() };
+    let Some((start, range)) = estimate.estimated_start.zip(estimate.estimated_start_range) else {
+        return format!("unknown, since {basis}");
+    };
+    let [likely, earliest] = [start, range.earliest].map(from_now);
+    match range.latest.map(from_now) {
+        Some(latest) if latest == earliest => format!("{likely}; {basis}"),
+        Some(latest) => format!("{likely} (earliest {earliest}, latest {latest}); {basis}"),
+        None => format!("{likely} (earliest {earliest}, with no latest in sight); {basis}"),
+    }
+}
+
+pub fn run_time(prediction: &Option<RunTime>) -> String {
+    let Some(RunTime { low, median, high, basis, runs, alike_runs }) = prediction else { return String::new() };
+    let [low, median, high] = [low, median, high].map(|seconds| duration(seconds.ceil()));
+    match &**basis {
+        "history" => format!(
+            "{median} ({low} to {high}), by {} of its user, {alike_runs} just like it",
+            count(*runs, "past job")
+        ),
+        "time_limit" => format!("up to {high}, by its time limit"),
+        _ => format!("{median} ({low} to {high}), by its expected duration"),
+    }
+}
+
+pub fn measured(used: &Option<MeasuredUse>) -> String {
+    let Some(MeasuredUse { mean_cpus, peak_cpus, peak_memory, gpu_load, .. }) = used else { return String::new() };
+    let gpus = text(&gpu_load.map(|load| format!("GPU load {load}%, ")));
+    format!("{gpus}CPUs {mean_cpus:.1} (at most {peak_cpus:.1}), memory at most {}", bytes(*peak_memory))
+}

@@ -1,0 +1,29 @@
+//! `allot sim backtest`.
+
+use allot_core::units::fine_duration;
+use allot_sim::Scenario;
+use allot_sim::forecast::Backtest;
+use anyhow::Result;
+
+use super::Progress;
+use crate::output;
+
+pub fn run(scenario: &Scenario, json: bool) -> Result<()> {
+    let progress = Progress::new(scenario.workload.jobs.len());
+    let found = Backtest::run(scenario, |simulation| progress.follow(simulation))?;
+    if json {
+        return output::json(&found);
+    }
+    let contests = [("the time limit", &found.against_time_limit), ("the user's last two", &found.against_last_two)];
+    let rows = contests.into_iter().filter(|(_, it)| it.jobs > 0).map(|(name, it)| {
+        [name.to_owned(), it.jobs.to_string(), format!("{:.2}", it.ours), format!("{:.2}", it.baseline)]
+    });
+    output::table(["RUN TIME AGAINST", "JOBS", "OUR LOG ERROR", "ITS LOG ERROR"], rows)?;
+    output::line("")?;
+    let rows = [("run time", &found.run_times), ("wait", &found.waits)].map(|(name, it)| {
+        let [held, below, above] = [it.held, it.below, it.above].map(|part| format!("{:.0}%", part * 100.0));
+        let [width, error, truth] = [it.median_width, it.median_error, it.median_truth].map(fine_duration);
+        [name.to_owned(), it.jobs.to_string(), it.unknown.to_string(), held, below, above, width, error, truth]
+    });
+    output::table(["RANGE OF", "JOBS", "UNKNOWN", "HELD", "BELOW", "ABOVE", "MEDIAN WIDTH", "ERROR", "TRUTH"], rows)
+}

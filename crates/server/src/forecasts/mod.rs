@@ -1,0 +1,126 @@
+//! Forecasts, which run on a copy of the cell and are kept to a small part of the machine's time.
+
+mod edits;
+mod estimate;
+mod submission;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allot_api::status::JobStatus;
+use allot_core::job::State;
+use allot_core::{JobId, Time};
+use allot_sim::forecast::{Forecast, Forecaster};
+use tokio::sync::Mutex;
+
+use crate::engine::{Desk, Failure, Handle};
+
+/// For the futures of one forecast. Making the copy comes on top.
+const BUDGET: Duration = Duration::from_millis(800);
+/// Work is followed by a rest that makes it one part in so many of the time.
+const CHARGE: u32 = 25;
+/// The charge that may be run up before any rest is due: for estimates, and for dry runs.
+const CREDIT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
+/// A request waits this long for a rest to end, and otherwise gets the last forecast.
+const SHORT_REST: Duration = Duration::from_millis(100);
+/// Jobs that run on change a forecast even while the cell stays the same.
+const FRESH: Duration = Duration::from_secs(1);
+
+/// When all that has been charged is paid.
+struct Ration(Instant);
+
+impl Ration {
+    fn rest(&self, credit: Duration) -> Duration {
+        self.0.saturating_duration_since(Instant::now() + credit)
+    }
+
+    /// Once begun, work is charged even if its caller has gone.
+    async fn spend<T>(&mut self, engine: &Handle, work: impl FnOnce(Desk) -> T) -> Result<T, Failure> {
+        let (copier, copying) = engine.read(|desk| Ok(timed(|| desk.copier()))).await?;
+        let (result, working) = timed(|| tokio::task::block_in_place(|| work(copier())));
+        self.0 = self.0.max(Instant::now()) + (copying + working) * CHARGE;
+        Ok(result)
+    }
+}
+
+fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let began = Instant::now();
+    (work(), began.elapsed())
+}
+
+#[derive(Clone)]
+struct Kept {
+    forecast: Arc<Forecast>,
+    /// It knows nothing of this job and later ones.
+    next_id: JobId,
+    version: (u64, u64),
+    at: Instant,
+}
+
+pub struct Forecasts {
+    engine: Handle,
+    estimates: Mutex<(Ration, Option<Kept>)>,
+    dry_runs: Mutex<Ration>,
+}
+
+impl Forecasts {
+    pub fn new(engine: Handle) -> Forecasts {
+        let ration = || Ration(Instant::now());
+        Forecasts { engine, estimates: Mutex::new((ration(), None)), dry_runs: Mutex::new(ration()) }
+    }
+
+    async fn latest(&self) -> Result<Kept, Failure> {
+        let (ration, kept) = &mut *self.estimates.lock().await;
+        let (rest, version) = (ration.rest(CREDIT[0]), *self.engine.versions.borrow());
+        if let Some(kept) =
+            kept.as_ref().filter(|it| rest > SHORT_REST || it.version == version && it.at.elapsed() < FRESH)
+        {
+            return Ok(kept.clone());
+        }
+        if !rest.is_zero() {
+            tokio::time::sleep(rest).await;
+        }
+        let made = ration.spend(&self.engine, |desk| {
+            let forecaster = Forecaster::new(&desk.scheduler, desk.now);
+            let forecast = forecaster.forecast(&forecaster.waiting(), Some(BUDGET)).into();
+            Kept { forecast, next_id: desk.scheduler.cell().next_id(), version, at: Instant::now() }
+        });
+        Ok(kept.insert(made.await?).clone())
+    }
+
+    /// Adds when those that wait should start.
+    pub async fn add_to(&self, statuses: &mut [JobStatus]) -> Result<(), Failure> {
+        let waits = |status: &JobStatus| status.facts.is(State::Pending) && !status.hidden;
+        if !statuses.iter().any(waits) {
+            return Ok(());
+        }
+        let (Kept { forecast, next_id, .. }, now) = (self.latest().await?, allot_lease::now());
+        for status in statuses.iter_mut().filter(|status| waits(status)) {
+            let own: JobId = status.facts.id.parse()?;
+            let members = forecast.likely.starts.iter().filter(|(id, _)| id.root() == own);
+            let first = status.array.as_ref().and_then(|_| members.min_by_key(|(id, start)| (start.at, **id)));
+            let id = first.map_or(own, |(id, _)| *id);
+            let since = status
+                .attempts
+                .last()
+                .and_then(|last| last.ended_at)
+                .map_or(Time(0), |at| Time(at.as_millisecond() as u64));
+            if own >= next_id || since > forecast.made_at {
+                status.start = estimate::unknown("it is newer than the last forecast; ask again in some seconds");
+                continue;
+            }
+            status.start = estimate::of(&forecast, id, status.facts.reason.as_ref(), now);
+            status.estimated_victims = estimate::victims(forecast.likely.starts.get(&id));
+        }
+        Ok(())
+    }
+
+    /// Dry runs take turns.
+    async fn try_out<T>(&self, work: impl FnOnce(Desk) -> Result<T, Failure>) -> Result<T, Failure> {
+        let mut ration = self.dry_runs.lock().await;
+        if let rest @ 1.. = ration.rest(CREDIT[1]).as_millis() {
+            tokio::time::sleep(Duration::from_millis(rest as u64)).await;
+        }
+        ration.spend(&self.engine, work).await?
+    }
+}

@@ -1,0 +1,47 @@
+//! The route for past jobs as a trace.
+
+use std::io;
+
+use allot_api::history::Trace;
+use allot_api::query::HistoryQuery;
+use allot_api::value::Duration;
+use allot_core::{Time, refuse};
+use allot_store::Filter;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+
+use super::App;
+use super::error::ApiError;
+use super::extract::Params;
+use crate::access::{Caller, Right};
+
+const JOBS_AT_ONCE: usize = 2000;
+const MOST_JOBS: usize = 1_000_000;
+
+/// The jobs that were submitted lately, as a trace that the simulator reads.
+#[utoipa::path(get, path = "/history", params(HistoryQuery), responses((status = 200, body = String, content_type = "text/csv")))]
+pub async fn history(
+    State(app): App,
+    caller: Caller,
+    Params(query): Params<HistoryQuery>,
+) -> Result<impl IntoResponse, ApiError> {
+    caller.must(Right::Administer)?;
+    let (Duration(last), now, layout) =
+        (query.last.as_deref().unwrap_or("30d").parse()?, allot_lease::now(), caller.layout());
+    let since = Time(now.0.saturating_sub(last.0));
+    let (mut filter, mut trace) =
+        (Filter { live_since: Some(since), ..Filter::default() }, Trace::new().map_err(io::Error::from)?);
+    for _ in 0..MOST_JOBS / JOBS_AT_ONCE {
+        let page = app.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
+        // What is newer than the request has no place in its layout.
+        for stored in page.iter().filter(|it| it.job.spec.submitted >= since && layout.knows(&it.job)) {
+            trace.add(&stored.job, &serde_json::from_str(&stored.request)?, layout, now).map_err(io::Error::from)?;
+        }
+        filter.after = page.last().map(|last| last.job.id);
+        if page.len() < JOBS_AT_ONCE {
+            return Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], trace.finish().map_err(io::Error::from)?));
+        }
+    }
+    refuse!(Invalid, "there are over {MOST_JOBS} jobs in the last {last}; take a shorter period")
+}
