@@ -12,12 +12,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from processes import daemon, run
 
-NODES, WAITING, ROUNDS, SECONDS = 1000, 10_000, 3, 10
+# A round outlasts two of the rests that follow a forecast.
+NODES, WAITING, SECONDS = 1000, 10_000, 45
 CLUSTER = {
     "nodes": [{"name": "n", "count": NODES, "gpus": 8, "cpus": 64}, {"name": "side", "cpus": 4}],
     "allocations": [
@@ -70,16 +70,14 @@ def measure(allot: Path) -> None:
         began = time.perf_counter()
         answer = api.call(*question)
         print(f"{name}: {time.perf_counter() - began:.2f} s, {answer['estimated_start_range']}")
-    rates: dict[str, list[float]] = {name: [] for name in ["alone", *QUESTIONS]}
-    for _ in range(ROUNDS):
-        rates["alone"].append(starts_a_second())
-        for name in QUESTIONS:
-            with daemon([sys.executable, __file__, allot, "--ask", name]):
-                rates[name].append(starts_a_second())
-    for name, found in rates.items():
-        print(
-            f"{name}: {median(found):.0f} starts a second, {median(found) / median(rates['alone']):.2f}"
-        )
+    before, rates = starts_a_second(), {}
+    for name in QUESTIONS:
+        with daemon([sys.executable, __file__, allot, "--ask", name]):
+            rates[name] = starts_a_second()
+    after = starts_a_second()
+    print(f"alone: {before:.0f} starts a second before, and {after:.0f} after")
+    for name, rate in rates.items():
+        print(f"{name}: {rate:.0f}, or {2 * rate / (before + after):.2f} of that")
 
 
 def main() -> None:

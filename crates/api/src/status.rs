@@ -236,7 +236,7 @@ pub struct JobStatus {
     pub parent: Option<String>,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
-    /// The reply to a submission leaves these null.
+    /// The replies to a submission and to a wait leave these null.
     #[serde(flatten)]
     pub start: StartEstimate,
     /// The jobs that it is expected to evict in order to start.

@@ -77,7 +77,7 @@ impl Follower<'_> {
         }
     }
 
-    /// It is asked for afresh, since the reply to a submission has no estimate.
+    /// It is asked for afresh, since the replies to a submission and to a wait have no estimate.
     async fn mention_start(&self, id: &str) {
         if let Some(job) = self.client.status(id).await.ok().filter(|job| job.start.estimated_start_basis.is_some()) {
             output::note(&format!("estimated start: {}", crate::commands::estimates::start(&job.start)));

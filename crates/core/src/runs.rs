@@ -6,7 +6,7 @@ use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::job::{Attempt, Job, JobSpec, Kind, Outcome};
+use crate::job::{Attempt, Job, JobSpec, Kind, Outcome, WorkerEnd};
 use crate::layout::Layout;
 use crate::units::WHOLE;
 use crate::{Span, Time};
@@ -51,7 +51,7 @@ fn traits(spec: &JobSpec) -> [u32; 3] {
 }
 
 /// Notebooks and services end when someone says so.
-fn ends_by_itself(spec: &JobSpec) -> bool {
+pub(crate) fn ends_by_itself(spec: &JobSpec) -> bool {
     spec.kind == Kind::Job && !spec.restart_always
 }
 
@@ -67,11 +67,14 @@ fn fetching(attempt: &Attempt) -> Span {
 }
 
 impl Run {
-    /// Of a job that has ended. One that was cut off may have gone on from a checkpoint, and teaches nothing.
+    /// Of a job that has ended. One that was cut off teaches nothing, even if it went on later from a checkpoint.
     pub fn of(job: &Job, layout: &Layout) -> Option<Run> {
         let outcomes = job.attempts.iter().filter_map(|attempt| Some(attempt.verdict.as_ref()?.outcome));
-        let was_cut_off = outcomes.into_iter().any(|outcome| matches!(outcome, Outcome::Preempted | Outcome::Lost));
+        let was_cut_off = outcomes
+            .into_iter()
+            .any(|outcome| matches!(outcome, Outcome::Preempted | Outcome::Lost | Outcome::Cancelled));
         let last = job.attempts.last().filter(|_| ends_by_itself(&job.spec) && !was_cut_off)?;
+        last.workers.iter().all(|worker| matches!(worker.end(), Some(WorkerEnd::Exited { .. }))).then_some(())?;
         let ran = last.verdict.as_ref()?.at - last.started;
         let work = (ran < job.limit())
             .then(|| Span::of_secs_f64(ran.0.saturating_sub(fetching(last).0) as f64 / 1000.0 * speed_of(job, layout)));

@@ -125,7 +125,10 @@ fn real_use_is_sampled_and_a_request_that_is_plainly_too_large_gets_a_smaller_on
     for id in [&greedy, &modest] {
         eventually("its use", || {
             let used = site.status(id)["measured_use"].take();
-            (used["peak_memory"].as_u64()? > 50_000_000 && used["peak_cpus"].as_f64()? > 0.05).then_some(())
+            (used["peak_memory"].as_u64()? > 50_000_000
+                && used["peak_cpus"].as_f64()? > 0.05
+                && used["watched"].as_f64()? >= 10.0)
+                .then_some(())
         });
     }
     assert_eq!(site.status(&greedy)["suggestions"], json!([]));

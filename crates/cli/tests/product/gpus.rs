@@ -85,7 +85,8 @@ fn a_job_that_leaves_a_gpu_idle_is_told_to_ask_for_fewer() {
     let site = site_with_gpus();
     site.write("load", "0 80\n");
     let id = site.submit("--gpus 2 --cpus 0.1", AWAIT_GO);
-    crate::site::eventually("its load", || (site.status(&id)["measured_use"]["gpu_load"] == 40).then_some(()));
+    let watched = || Some(site.status(&id)["measured_use"].take()).filter(|it| it["watched"].as_f64() >= Some(10.0));
+    assert_eq!(crate::site::eventually("its load", watched)["gpu_load"], 40);
     site.write("go", "");
     assert_eq!(site.await_state(&id, "succeeded")["suggestions"], json!(["--gpus 1, since it left 1 GPU idle"]));
 }

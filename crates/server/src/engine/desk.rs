@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allot_api::job::JobFile;
 use allot_api::limits;
-use allot_core::cell::ForeignUse;
+use allot_core::cell::{ForeignUse, Saved};
 use allot_core::executor::{Environment, Program};
 use allot_core::job::State;
 use allot_core::layout::Machine;
@@ -129,7 +129,9 @@ impl Desk {
 
     /// The engine only copies the state. Working out its books again is left to whoever calls the result.
     pub fn copier(&self) -> impl FnOnce() -> Desk + use<> {
-        let (desk, saved) = (self.with(Scheduler::default()), self.scheduler.cell().save());
+        // The copy has no market that would take an offer back.
+        let (desk, saved) =
+            (self.with(Scheduler::default()), Saved { offers: BTreeMap::new(), ..self.scheduler.cell().save() });
         move || Desk { scheduler: Scheduler::restore(saved), ..desk }
     }
 

@@ -52,7 +52,7 @@ impl Forecasts {
         caller: &Caller,
         edit: impl FnOnce(&mut Desk) -> Result<Applied, Failure>,
     ) -> Result<Applied, Failure> {
-        let tried = self.try_out(|desk| {
+        let tried = self.try_out(&self.edits, |desk| {
             let mut trial = desk.trial();
             let mut applied = Applied { dry_run: true, ..edit(&mut trial)? };
             if !applied.changes.is_empty() {

@@ -32,7 +32,12 @@ pub fn of(forecast: &Forecast, id: JobId, reason: Option<&Reason>, now: Time) ->
             Some("never_fits" | "nodes_down") => "it does not fit the nodes that take work",
             _ if forecast.likely.ended.contains(&id) => "it is expected to expire or be cancelled before it can start",
             _ if forecast.likely.horizon.is_some() => "it lies beyond what a forecast has time to work out",
-            _ => "it waits for jobs that have no time limit, and no history to go by",
+            Some("dependency") => "a job that it waits for has no end in sight",
+            Some("backing_off") => "its next try may fare no better than its last",
+            _ if reason.is_some_and(|it| !it.blockers.is_empty()) => {
+                "it waits for jobs that have no time limit, and no history to go by"
+            }
+            _ => "what holds it up has no end in sight",
         });
     };
     let moment = |at: Time| timestamp(at.max(now));

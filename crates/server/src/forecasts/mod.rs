@@ -23,6 +23,10 @@ const CHARGE: u32 = 25;
 const CREDIT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
 /// A request waits this long for a rest to end, and otherwise gets the last forecast.
 const SHORT_REST: Duration = Duration::from_millis(100);
+/// With that it waits this long, since a client that asks in a loop costs the engine an explanation each time.
+const PAUSE: Duration = Duration::from_millis(10);
+/// A dry run that has not had its turn by then is told to come back.
+const LONGEST_WAIT: Duration = Duration::from_secs(25);
 /// Jobs that run on change a forecast even while the cell stays the same.
 const FRESH: Duration = Duration::from_secs(1);
 
@@ -60,22 +64,33 @@ struct Kept {
 pub struct Forecasts {
     engine: Handle,
     estimates: Mutex<(Ration, Option<Kept>)>,
-    dry_runs: Mutex<Ration>,
+    submissions: Mutex<Ration>,
+    edits: Mutex<Ration>,
 }
 
 impl Forecasts {
     pub fn new(engine: Handle) -> Forecasts {
         let ration = || Ration(Instant::now());
-        Forecasts { engine, estimates: Mutex::new((ration(), None)), dry_runs: Mutex::new(ration()) }
+        Forecasts {
+            engine,
+            estimates: Mutex::new((ration(), None)),
+            submissions: Mutex::new(ration()),
+            edits: Mutex::new(ration()),
+        }
     }
 
     async fn latest(&self) -> Result<Kept, Failure> {
-        let (ration, kept) = &mut *self.estimates.lock().await;
+        let mut state = self.estimates.lock().await;
+        let (ration, kept) = &mut *state;
         let (rest, version) = (ration.rest(CREDIT[0]), *self.engine.versions.borrow());
         if let Some(kept) =
-            kept.as_ref().filter(|it| rest > SHORT_REST || it.version == version && it.at.elapsed() < FRESH)
+            kept.clone().filter(|it| rest > SHORT_REST || it.version == version && it.at.elapsed() < FRESH)
         {
-            return Ok(kept.clone());
+            drop(state);
+            if rest > SHORT_REST {
+                tokio::time::sleep(PAUSE).await;
+            }
+            return Ok(kept);
         }
         if !rest.is_zero() {
             tokio::time::sleep(rest).await;
@@ -92,6 +107,11 @@ impl Forecasts {
     pub async fn add_to(&self, statuses: &mut [JobStatus]) -> Result<(), Failure> {
         let waits = |status: &JobStatus| status.facts.is(State::Pending) && !status.hidden;
         if !statuses.iter().any(waits) {
+            return Ok(());
+        }
+        if self.engine.runner.kubernetes().is_some_and(|cluster| cluster.trouble().is_some()) {
+            let unknown = estimate::unknown("nothing is placed while the cluster cannot be seen");
+            statuses.iter_mut().filter(|status| waits(status)).for_each(|status| status.start = unknown.clone());
             return Ok(());
         }
         let (Kept { forecast, next_id, .. }, now) = (self.latest().await?, allot_lease::now());
@@ -116,11 +136,17 @@ impl Forecasts {
     }
 
     /// Dry runs take turns.
-    async fn try_out<T>(&self, work: impl FnOnce(Desk) -> Result<T, Failure>) -> Result<T, Failure> {
-        let mut ration = self.dry_runs.lock().await;
-        if let rest @ 1.. = ration.rest(CREDIT[1]).as_millis() {
-            tokio::time::sleep(Duration::from_millis(rest as u64)).await;
-        }
+    async fn try_out<T>(
+        &self,
+        ration: &Mutex<Ration>,
+        work: impl FnOnce(Desk) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let rested = async {
+            let ration = ration.lock().await;
+            tokio::time::sleep(ration.rest(CREDIT[1])).await;
+            ration
+        };
+        let mut ration = tokio::time::timeout(LONGEST_WAIT, rested).await.map_err(|_| Failure::Overloaded)?;
         ration.spend(&self.engine, work).await?
     }
 }

@@ -76,7 +76,7 @@ fn alternatives(
     ended: &impl Fn(JobId) -> Vec<State>,
 ) -> Vec<Alternative> {
     let variants = variants(desk, &new.request, job);
-    let budget = BUDGET / 2 / variants.len().max(1) as u32;
+    let budget = BUDGET / 5 / variants.len().max(1) as u32;
     let sooner = variants.into_iter().filter_map(|(change, request)| {
         let (trial, job) = submitted(desk, NewJob { request, ..new.clone() }, ended).ok()?;
         let future = Forecaster::new(&trial.scheduler, desk.now).likely(&[job.id], Some(budget));
@@ -97,7 +97,7 @@ fn dry_run(mut desk: Desk, new: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> 
     let (mut trial, job) = submitted(&desk, new.clone(), &ended)?;
     let forecaster = Forecaster::new(&trial.scheduler, now);
     let awaited = Vec::from_iter(forecaster.waiting().into_iter().filter(|&id| id == job.id));
-    let forecast = forecaster.forecast(&awaited, Some(BUDGET / 2));
+    let forecast = forecaster.forecast(&awaited, Some(BUDGET * 4 / 5));
     let (start, predicted_run_time) =
         (forecast.likely.starts.get(&job.id), RunTime::new(trial.scheduler.cell(), &job, now));
 
@@ -131,6 +131,6 @@ fn dry_run(mut desk: Desk, new: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> 
 impl Forecasts {
     pub async fn try_submission(&self, new: NewJob) -> Result<DryRun, Failure> {
         let ended = new.ended_dependencies(&self.engine.reader).await?;
-        self.try_out(|desk| dry_run(desk, new, ended)).await
+        self.try_out(&self.submissions, |desk| dry_run(desk, new, ended)).await
     }
 }

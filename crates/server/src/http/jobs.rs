@@ -91,7 +91,7 @@ pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<Wa
 
     let until = query.revision.map_or(Until::Ended, Until::ChangedFrom);
     tokio::time::timeout(patience(query.timeout), app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
-    show(app, caller, Id(id)).await
+    Ok(Json(app.engine.status_for(&caller, id).await?))
 }
 
 /// Holds, releases or reprioritises a job.

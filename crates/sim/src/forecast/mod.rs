@@ -44,7 +44,7 @@ impl<'a> Forecaster<'a> {
     pub fn waiting(&self) -> Vec<JobId> {
         let cell = self.scheduler.cell();
         cell.jobs()
-            .filter(|job| job.is_pending() && !job.held && !cell.awaits_its_scheduler(job))
+            .filter(|job| job.is_pending() && !job.held && !job.was_refused() && !cell.awaits_its_scheduler(job))
             .map(|job| job.id)
             .collect()
     }

@@ -94,6 +94,10 @@ impl<'a> World<'a> {
     }
 
     fn end_of(&self, job: &Job) -> Time {
+        // Only its time limit ends a service.
+        if job.spec.restart_always {
+            return Time::NEVER;
+        }
         let (started, layout) = (job.attempt().map_or(self.now, |it| it.started), self.scheduler.cell().layout());
         started + self.predictions[&job.id.root()].length_of(job, layout, self.part, self.now)
     }

@@ -119,3 +119,17 @@ fn a_backtest_scores_each_prediction_against_what_followed() {
     assert!((found.against_time_limit.baseline - 10f64.ln()).abs() < 1e-9 && found.against_time_limit.ours < 0.5);
     assert!(found.waits.held > 0.9 && found.waits.median_error < 1.0);
 }
+
+#[test]
+fn a_service_ends_only_at_its_limit_and_a_cancelled_job_teaches_nothing() {
+    let lab = Lab::new("n1:8").job("slip", 0, 900, "").event(5, "cancel: slip");
+    let mut run = lab
+        .job("service", 10, 900, "gpus: 8, restart: always, time_limit: 100")
+        .job("next", 10, 1, "after_any: service")
+        .run_to(10);
+    let next = run.id("next");
+    assert_eq!(
+        (forecast(&run).1.likely.starts[&next].at, predicted(&mut run, "next").0),
+        (Time(110_000), Basis::Nothing)
+    );
+}

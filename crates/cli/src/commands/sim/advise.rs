@@ -24,11 +24,14 @@ pub async fn run(args: Args, json: bool) -> Result<()> {
     let past = Past::fetch(&args.history).await?;
     let mut scenario = Scenario::from(past.cluster.clone());
     super::note_traces(&trace::add_to(&mut scenario, &[past.source()], &trace::Options::default())?);
-    let adviser = Adviser::new(scenario)?;
+    let (listed, adviser) = (scenario.workload.jobs.len(), Adviser::new(scenario)?);
     output::note(&format!("simulating {}", count(adviser.changes.len(), "change")));
     let unchanged = adviser.simulate(None)?.context("the present configuration cannot be simulated")?;
     let effects = in_parallel(&adviser.changes, args.parallel, |change| Ok(adviser.simulate(Some(change))?))?;
     let advice = adviser.conclude(unchanged, effects);
+    if let homeless @ 1.. = listed - advice.demand.iter().map(|it| it.jobs).sum::<usize>() {
+        output::note(&format!("demand is understated by {} of queues that no longer exist", count(homeless, "job")));
+    }
     if json { output::json(&advice) } else { print(&advice) }
 }
 
