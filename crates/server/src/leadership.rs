@@ -8,6 +8,7 @@ use allot_store::{Candidate, Election, Location, Store};
 use anyhow::{Error, Result, anyhow};
 use tokio::sync::{Notify, watch};
 
+use crate::bookkeeper::Bookkeeper;
 use crate::config_file::{Config, ConfigFile};
 use crate::door::Role;
 use crate::engine::{Engine, Start};
@@ -111,7 +112,7 @@ impl Server<'_> {
         quit: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<bool> {
         self.role.send_replace(Role::Leaderless);
-        let (term, is_shared) = (store.term().clone(), store.is_shared());
+        let (term, is_shared, ledger) = (store.term().clone(), store.is_shared(), store.ledger());
         let start = Start {
             home: self.options.home.path(),
             cluster: self.cluster.as_ref(),
@@ -136,8 +137,11 @@ impl Server<'_> {
         term.spawn(silence::keep_listening(started.handle.clone()));
         let surveyor = Arc::new(Surveyor::new(started.handle.clone(), self.probe_token.clone()));
         term.spawn(surveyor.clone().keep_publishing());
+        let bookkeeper = Arc::new(Bookkeeper::new(started.handle.clone(), ledger));
+        term.spawn(bookkeeper.clone().keep_settling());
         let scheduling = http::Scheduling { planners: self.options.planners, mesos_url: self.mesos_url.clone() };
-        let router = http::router(started.handle, gpu_watch, notebooks, surveyor, self.info, scheduling, stop);
+        let services = http::Services { gpu_watch, notebooks, surveyor, bookkeeper };
+        let router = http::router(started.handle, services, self.info, scheduling, stop);
         self.role.send_replace(Role::Leading(router, term));
         ready()?;
         if is_shared {

@@ -1,6 +1,7 @@
 //! The server: one engine task that owns the scheduler, and the HTTP API in front of it.
 
 mod access;
+mod bookkeeper;
 mod config_file;
 mod door;
 mod engine;

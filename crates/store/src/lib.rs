@@ -2,6 +2,7 @@
 
 mod batch;
 mod election;
+mod ledger;
 mod location;
 mod logs;
 mod reader;
@@ -13,6 +14,7 @@ mod writer;
 
 pub use self::batch::{Batch, Submitted};
 pub use self::election::{Candidate, Election};
+pub use self::ledger::Ledger;
 pub use self::location::Location;
 pub use self::logs::{LogEnd, Logs};
 pub use self::reader::{Filter, Reader, Scope, StoredJob};

@@ -23,11 +23,13 @@ const SQLITE_MIGRATIONS: &[(&str, &str)] = &[
     ("logs", include_str!("../migrations/sqlite/0003_logs.sql")),
     ("teams", include_str!("../migrations/sqlite/0004_teams.sql")),
     ("children", include_str!("../migrations/sqlite/0005_children.sql")),
+    ("books", include_str!("../migrations/sqlite/0006_books.sql")),
 ];
 const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../migrations/postgres/0001_initial.sql")),
     ("teams", include_str!("../migrations/postgres/0002_teams.sql")),
     ("children", include_str!("../migrations/postgres/0003_children.sql")),
+    ("books", include_str!("../migrations/postgres/0004_books.sql")),
 ];
 
 #[derive(Clone)]

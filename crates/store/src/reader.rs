@@ -1,6 +1,7 @@
 //! Reads of committed state. They run beside the writer and never hold it up.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use allot_core::cell::Change;
 use allot_core::executor::Environment;
@@ -26,6 +27,8 @@ pub struct Filter {
     /// A job, or an array's members.
     pub id: Option<JobId>,
     pub only_live: bool,
+    /// Only those that have ended, and are not yet in the ledger.
+    pub only_unsettled: bool,
     pub states: Vec<State>,
     pub name: Option<String>,
     pub user: Option<String>,
@@ -60,6 +63,9 @@ impl Filter {
         select.push(columns).push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial");
         if let Some(ids) = self.id.map(JobId::span) {
             select.push(" AND id BETWEEN ").push_bind(ids.start().0).push(" AND ").push_bind(ids.end().0);
+        }
+        if self.only_unsettled {
+            select.push(" AND id IN (SELECT id FROM unsettled)");
         }
         if self.only_live || !self.states.is_empty() && self.states.iter().all(|state| !state.has_ended()) {
             select.push(" AND ended_at IS NULL");
@@ -131,20 +137,17 @@ impl Reader {
         Ok(at.map(|at| Time(at as u64)))
     }
 
-    /// Shows the layouts that were in force in a period, oldest first, each with the moment from which it was.
-    pub async fn layouts(&self, from: Time, to: Time, mut see: impl FnMut(Time, &Layout)) -> Result<()> {
-        let all = r#"SELECT sequence, at FROM history WHERE substr(change, 1, 10) = '{"layout":' ORDER BY sequence"#;
-        let all: Vec<(i64, i64)> = self.0.rows(sql(all)).await?;
-        let first = all.iter().rposition(|&(_, at)| Time(at as u64) <= from).unwrap_or(0);
-        // One at a time, since that of a large cluster is megabytes long.
-        for &(sequence, at) in all[first..].iter().filter(|&&(_, at)| Time(at as u64) <= to) {
-            let (text,): (String,) =
-                self.0.row(sql("SELECT change FROM history WHERE sequence = $1").bind(sequence)).await?;
-            if let Change::Layout(layout) = from_str(&text)? {
-                see(Time(at as u64), &layout);
-            }
-        }
-        Ok(())
+    /// The number and the moment of each layout that came after the one with this number.
+    pub async fn layouts_after(&self, number: u64) -> Result<Vec<(u64, Time)>> {
+        let all = r#"SELECT sequence, at FROM history WHERE substr(change, 1, 10) = '{"layout":' AND sequence > $1
+            ORDER BY sequence"#;
+        let all: Vec<(i64, i64)> = self.0.rows(sql(all).bind(number)).await?;
+        Ok(all.into_iter().map(|(number, at)| (number as u64, Time(at as u64))).collect())
+    }
+
+    pub async fn layout(&self, number: u64) -> Result<Option<Arc<Layout>>> {
+        let (text,): (String,) = self.0.row(sql("SELECT change FROM history WHERE sequence = $1").bind(number)).await?;
+        Ok(if let Change::Layout(layout) = from_str(&text)? { Some(layout) } else { None })
     }
 
     /// A submission's request, with the environment that was taken out of it.

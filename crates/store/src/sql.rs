@@ -135,27 +135,61 @@ pub enum Pool {
 runner!(Connection, &mut);
 runner!(Pool, &);
 
+/// Statements that insert rows, a few in each. The text that they go between ends in `VALUES`.
+pub fn inserts<const N: usize>(
+    (before, after): (&'static str, &'static str),
+    rows: impl Iterator<Item = Result<[Value; N]>>,
+) -> impl Iterator<Item = Result<Statement>> {
+    let mut rows = rows.peekable();
+    std::iter::from_fn(move || {
+        rows.peek()?;
+        let mut insert = sql(before);
+        let listed =
+            rows.by_ref().take(ROWS_PER_STATEMENT).enumerate().try_for_each(|(at, row)| {
+                row.map(|row| _ = insert.push(if at == 0 { " " } else { ", " }).push_list(row))
+            });
+        insert.push(" ").push(after);
+        Some(listed.map(|()| insert))
+    })
+}
+
 impl Connection {
-    /// Inserts rows, a few in each statement. The text that they go between ends in `VALUES`.
     pub async fn insert<const N: usize>(
         &mut self,
-        (before, after): (&'static str, &'static str),
+        around: (&'static str, &'static str),
         rows: impl Iterator<Item = Result<[Value; N]>> + Send,
     ) -> Result<()> {
-        let mut rows = rows.peekable();
-        while rows.peek().is_some() {
-            let mut insert = sql(before);
-            for (at, row) in rows.by_ref().take(ROWS_PER_STATEMENT).enumerate() {
-                insert.push(if at == 0 { " " } else { ", " }).push_list(row?);
-            }
-            insert.push(" ").push(after);
-            self.execute(insert).await?;
+        for insert in inserts(around, rows) {
+            self.execute(insert?).await?;
         }
         Ok(())
     }
 }
 
 impl Pool {
+    /// Runs them in one transaction, unless the first does not change just `expected` rows. Returns whether it did.
+    pub async fn together(&self, statements: Vec<Statement>, expected: u64) -> Result<bool> {
+        macro_rules! on {
+            ($pool:expr) => {
+                within(PATIENCE, async {
+                    let (mut transaction, mut expected) = ($pool.begin().await?, Some(expected));
+                    for statement in statements {
+                        let changed = bound!(sqlx::query, statement).execute(&mut *transaction).await?.rows_affected();
+                        if expected.take().is_some_and(|rows| rows != changed) {
+                            return Ok(false);
+                        }
+                    }
+                    transaction.commit().await.map(|()| true)
+                })
+                .await
+            };
+        }
+        match self {
+            Pool::Sqlite(pool) => on!(pool),
+            Pool::Postgres(pool) => on!(pool),
+        }
+    }
+
     /// SQLite tidies its files when the last connection closes. PostgreSQL may be away, and needs nothing.
     pub async fn close(&self) {
         if let Pool::Sqlite(pool) = self {

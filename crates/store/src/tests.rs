@@ -7,6 +7,7 @@ use allot_core::job::{State, WorkerEnd};
 use allot_core::layout::{Edit, Layout, Machine};
 use allot_core::rules::Rules;
 use allot_core::scheduler::{ArraySpec, Request};
+use allot_core::usage::{Journal, Ownership};
 use allot_core::{JobId, NodeId, Priority, QueueId, Scheduler, Time, WorkerId};
 use serde_json::from_str;
 
@@ -42,6 +43,7 @@ on_both! {
     the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server,
     a_commit_that_fails_halfway_leaves_nothing,
     jobs_are_found_by_filters_and_keys,
+    an_ended_job_enters_the_ledger_once,
     a_log_is_read_from_any_offset_and_takes_each_piece_once,
 }
 
@@ -118,6 +120,10 @@ impl Bench {
             settings: &BTreeMap::new(),
         };
         self.store.commit(batch).await
+    }
+
+    async fn unsettled(&self) -> Vec<JobId> {
+        self.store.reader().ids(&Filter { only_unsettled: true, ..Filter::default() }).await.unwrap()
     }
 
     fn files_hold(&self, text: &str) -> bool {
@@ -218,6 +224,30 @@ async fn jobs_are_found_by_filters_and_keys(mut bench: Bench) {
     assert_eq!(reader.submitted_with_key("y", "key-1").await.unwrap(), None);
 }
 
+async fn an_ended_job_enters_the_ledger_once(mut bench: Bench) {
+    // One ends before its first commit, and one after.
+    let early = bench.submit(Request::default());
+    bench.exit(early);
+    let late = bench.submit(Request::default());
+    bench.commit().await.unwrap();
+    assert_eq!(bench.unsettled().await, [early]);
+    bench.exit(late);
+    bench.commit().await.unwrap();
+    assert_eq!(bench.unsettled().await, [early, late]);
+
+    let (reader, ledger, mut journal) = (bench.store.reader(), bench.store.ledger(), Journal::by_day());
+    let job = &reader.jobs(&Filter::default(), 1).await.unwrap()[0].job;
+    journal.see_job(bench.scheduler.cell().layout(), &Ownership::default(), job, (Time(0), Time::NEVER));
+    let once = Vec::from_iter(journal.accounts.clone());
+    assert!(ledger.settle(&[early], &journal).await.unwrap());
+    assert!(!ledger.settle(&[early, late], &journal).await.unwrap());
+    assert_eq!((reader.ledger(0..1).await.unwrap(), bench.unsettled().await), (once, vec![late]));
+    assert!(ledger.settle(&[late], &journal).await.unwrap());
+    // A CPU for a millisecond, twice.
+    assert_eq!(reader.ledger(0..1).await.unwrap()[0].1.cpu, 2000);
+    assert_eq!(reader.ledger(1..9).await.unwrap(), []);
+}
+
 async fn a_log_is_read_from_any_offset_and_takes_each_piece_once(bench: Bench) {
     let (logs, worker) = (bench.store.logs(), WorkerId { job: JobId::from_serial(1), attempt: 1, worker: 0 });
     assert_eq!(logs.end(worker).await.unwrap(), LogEnd::default());
@@ -293,15 +323,19 @@ async fn the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server(mut be
 #[tokio::test]
 async fn a_database_with_only_the_first_schema_opens_whole() {
     let mut bench = Bench::on(false).await;
+    let ended = bench.submit(Request::default());
+    bench.exit(ended);
     bench.submit(array_of(2));
     bench.commit().await.unwrap();
-    let first_schema = "DROP TABLE lore; DROP TABLE logs; DROP TABLE records; DROP TABLE audit; DROP INDEX history_layouts; \
+    let first_schema = "DROP TRIGGER job_comes_ended; DROP TRIGGER job_ends; DROP TABLE unsettled; DROP TABLE ledger; \
+        DROP TABLE lore; DROP TABLE logs; DROP TABLE records; DROP TABLE audit; DROP INDEX history_layouts; \
         ALTER TABLE submissions DROP COLUMN parent; DELETE FROM _sqlx_migrations WHERE version > 1; \
         UPDATE submissions SET spec = json_remove(spec, '$.borrow'); UPDATE jobs SET job = json_remove(job, '$.strikes.forfeits')";
     bench.store.rows::<()>(sql(first_schema)).await.unwrap();
 
     bench.store = lead(&bench.location).await;
     assert!(Cell::restore(bench.store.load().await.unwrap()).jobs().eq(bench.scheduler.cell().jobs()));
+    assert_eq!(bench.unsettled().await, [ended]);
     bench.submit(array_of(100));
     bench.commit().await.unwrap();
 }

@@ -14,7 +14,7 @@ use sqlx::{AssertSqlSafe, Connection as _, query, query_as};
 use crate::batch::LAYOUT;
 use crate::location::{BUSY_TIMEOUT, Purpose};
 use crate::sql::{Connection, Row, Statement, sql};
-use crate::{Batch, Error, Location, Logs, Reader, Result};
+use crate::{Batch, Error, Ledger, Location, Logs, Reader, Result};
 
 pub struct Store {
     location: Location,
@@ -64,6 +64,10 @@ impl Store {
 
     pub fn logs(&self) -> &Logs {
         &self.logs
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        Ledger(self.logs.0.clone())
     }
 
     /// It ends when another server takes over, or the store is dropped.

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Allocation, Layout};
 use crate::resources::Resources;
 use crate::units::WHOLE;
-use crate::{AllocationId, Span, Time};
+use crate::usage::Work;
+use crate::{AllocationId, Time};
 
 /// Amounts are in millionths of the currency.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,10 +32,10 @@ pub struct Term {
 pub struct Charge(u128);
 
 impl Charge {
-    pub fn add(&mut self, price: &Price, size: Resources, length: Span) {
-        let hourly =
-            u128::from(size.gpu) * u128::from(price.gpu_hour) + u128::from(size.cpu) * u128::from(price.cpu_hour);
-        self.0 = self.0.saturating_add(hourly.saturating_mul(length.0.into()));
+    pub fn add_work(&mut self, price: &Price, work: Work) {
+        let [gpu, cpu] = [(work.gpu, price.gpu_hour), (work.cpu, price.cpu_hour)];
+        let [gpu, cpu] = [gpu, cpu].map(|(work, hourly)| work.saturating_mul(hourly.into()));
+        self.0 = self.0.saturating_add(gpu).saturating_add(cpu);
     }
 
     /// Rounded down.
@@ -49,29 +50,24 @@ impl Allocation {
         let mut owed: BTreeMap<&str, Charge> = BTreeMap::new();
         for (term, start, end) in self.terms_between(from, to).filter(|(term, ..)| term.project == project) {
             let Some(price) = &term.price else { continue };
-            owed.entry(&price.currency).or_default().add(price, term.size, end - start);
+            owed.entry(&price.currency).or_default().add_work(price, Work::of(term.size, end - start));
         }
         owed.into_iter().map(|(currency, charge)| (currency, charge.millionths())).collect()
     }
 
-    /// Each term with the part of a period that it covers.
-    pub fn terms_between(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
+    /// Every term, each with the part of a period that it covers, which may end before it begins.
+    pub fn terms_within(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
         let ends = self.terms.iter().skip(1).map(|next| next.from).chain([Time::NEVER]);
-        let parts = self.terms.iter().zip(ends).map(move |(term, end)| (term, term.from.max(from), end.min(to)));
-        parts.filter(|(_, start, end)| start <= end)
+        self.terms.iter().zip(ends).map(move |(term, end)| (term, term.from.max(from), end.min(to)))
+    }
+
+    /// Only those that cover some of it.
+    pub fn terms_between(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
+        self.terms_within(from, to).filter(|(_, start, end)| start <= end)
     }
 }
 
 impl Layout {
-    /// The sum over a project's allocations, dissolved ones included.
-    pub fn bill(&self, project: &str, from: Time, to: Time) -> BTreeMap<&str, u128> {
-        let mut owed = BTreeMap::new();
-        for (currency, amount) in self.allocations.iter().flat_map(|allocation| allocation.bill(project, from, to)) {
-            *owed.entry(currency).or_default() += amount;
-        }
-        owed
-    }
-
     /// Opens a term for each allocation whose size, price or project has changed.
     pub(super) fn record_terms(&mut self, now: Time) {
         for id in (0..self.allocations.len() as u32).map(AllocationId) {

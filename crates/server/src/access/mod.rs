@@ -49,8 +49,11 @@ pub enum Right<'a> {
     SeeBill(&'a Allocation),
     /// The bill for a time in which it may have been another project's.
     SeeTerm(&'a Allocation, &'a Term),
-    /// What it used, by no more right than that of its team.
-    SeeOwnUse(&'a JobSpec),
+    /// What they used there, by no more right than that of a team.
+    SeeOwnUse {
+        workspace: &'a str,
+        user: &'a str,
+    },
     ManageAllocation(&'a Allocation),
     SeeJob(&'a JobSpec),
     /// Its state, size and priority.
@@ -135,7 +138,7 @@ impl Caller {
             Right::SeeTerm(it, term) => {
                 projects.contains(&term.project) || it.owner == self.name && it.project == term.project
             }
-            Right::SeeOwnUse(job) => workspaces.contains(&job.workspace) || job.user == self.name,
+            Right::SeeOwnUse { workspace, user } => workspaces.contains(workspace) || user == self.name,
             Right::SeeAllocation(it) => self.may(Right::SeeBill(it)) || !it.workspaces.is_disjoint(workspaces),
             Right::SeeBill(it) => projects.contains(&it.project) || it.owner == self.name,
             Right::ManageAllocation(it) => projects.contains(&it.project),
@@ -175,7 +178,7 @@ impl Caller {
             Right::ManageAllocation(it) => {
                 (format!("change allocation `{}`", it.name), "an administrator of its project")
             }
-            Right::SeeJob(_) | Right::SeeOutline(_) | Right::SeeOwnUse(_) => {
+            Right::SeeJob(_) | Right::SeeOutline(_) | Right::SeeOwnUse { .. } => {
                 ("see that job".to_owned(), "members of its workspace")
             }
             Right::ReadLog(..) => ("read that log".to_owned(), "the job's user, or for a plain job their workspace,"),

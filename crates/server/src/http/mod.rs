@@ -31,6 +31,7 @@ use utoipa_axum::routes;
 
 pub use self::auth::hash;
 use self::error::ApiError;
+use crate::bookkeeper::Bookkeeper;
 use crate::engine::{Failure, Handle};
 use crate::forecasts::Forecasts;
 use crate::gpu_watch::GpuWatch;
@@ -44,6 +45,7 @@ pub struct Shared {
     gpu_watch: Option<GpuWatch>,
     notebooks: Arc<Notebooks>,
     surveyor: Arc<Surveyor>,
+    bookkeeper: Arc<Bookkeeper>,
     pacing: Pacing,
     forecasts: Forecasts,
     info: ServerInfo,
@@ -52,6 +54,14 @@ pub struct Shared {
     stop: Arc<Notify>,
     /// Wakes those who follow logs, since typing is echoed at once.
     typing: Notify,
+}
+
+/// What works beside the engine.
+pub struct Services {
+    pub gpu_watch: Option<GpuWatch>,
+    pub notebooks: Arc<Notebooks>,
+    pub surveyor: Arc<Surveyor>,
+    pub bookkeeper: Arc<Bookkeeper>,
 }
 
 /// How the server was told to schedule.
@@ -107,6 +117,7 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(schedulers::changes))
         .routes(routes!(schedulers::transact))
         .routes(routes!(usage::usage))
+        .routes(routes!(usage::usage_csv))
         .routes(routes!(history::history))
         .routes(routes!(server::server_status))
         .routes(routes!(server::stop_server))
@@ -114,9 +125,7 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
 
 pub fn router(
     engine: Handle,
-    gpu_watch: Option<GpuWatch>,
-    notebooks: Arc<Notebooks>,
-    surveyor: Arc<Surveyor>,
+    Services { gpu_watch, notebooks, surveyor, bookkeeper }: Services,
     info: &ServerInfo,
     scheduling: Scheduling,
     stop: Arc<Notify>,
@@ -129,6 +138,7 @@ pub fn router(
         gpu_watch,
         notebooks: notebooks.clone(),
         surveyor,
+        bookkeeper,
         pacing: Pacing::default(),
         info: info.clone(),
         scheduling,

@@ -1,26 +1,23 @@
-//! The route for bills and use.
+//! The routes for bills and use.
 
 use allot_api::status::timestamp;
-use allot_api::usage::{UsageQuery, UsageRow};
+use allot_api::usage::{UsageQuery, UsageRow, csv};
 use allot_api::value::{Grouping, Moment};
-use allot_core::job::JobSpec;
-use allot_core::layout::{Allocation, Layout, Term};
+use allot_core::layout::{Allocation, Term};
 use allot_core::usage::{By, Usage};
 use allot_core::{Refusal, Time, refuse};
-use allot_store::Filter;
 use axum::Json;
 use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
 
 use super::App;
-use super::error::Reply;
+use super::error::{ApiError, Reply};
 use super::extract::Params;
 use crate::access::{Caller, Right};
 
-const JOBS_AT_ONCE: usize = 2000;
-
 /// No later than now, since what the future costs is not known.
-fn period(query: &UsageQuery) -> Result<(Time, Time), Refusal> {
-    let now = allot_lease::now();
+fn period(query: &UsageQuery, now: Time) -> Result<(Time, Time), Refusal> {
     let to = query.to.as_deref().map(str::parse::<Moment>).transpose()?.map_or(now, |to| to.0.min(now));
     let month = timestamp(Time(to.0.saturating_sub(1))).strftime("%Y-%m-01").to_string();
     let from = query.from.as_deref().unwrap_or(&month).parse::<Moment>()?.0;
@@ -38,7 +35,8 @@ fn period(query: &UsageQuery) -> Result<(Time, Time), Refusal> {
 /// Sums up what was billed and used in a period, of all that the caller may see.
 #[utoipa::path(get, path = "/usage", params(UsageQuery), responses((status = 200, body = Vec<UsageRow>)))]
 pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQuery>) -> Reply<Vec<UsageRow>> {
-    let (layout, (from, to)) = (caller.layout(), period(&query)?);
+    let (layout, now) = (caller.layout(), allot_lease::now());
+    let (from, to) = period(&query, now)?;
     let has_bill = |it: &Allocation| it.terms.iter().any(|term| caller.may(Right::SeeTerm(it, term)));
     let has_bills = layout.allocations.iter().any(has_bill) || caller.may(Right::Administer);
     let by = match query.by.as_deref().map(str::parse::<Grouping>).transpose()? {
@@ -47,31 +45,22 @@ pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQ
         }
         by => by.map_or(if has_bills { By::Allocation } else { By::Workspace }, |by| by.0),
     };
-    let counts = |allocation: &Allocation, term: &Term, job: Option<&JobSpec>| {
+    let counts = |allocation: &Allocation, term: &Term, holder: Option<(&str, &str)>| {
         caller.may(Right::SeeTerm(allocation, term))
-            || !by.holds_capacity() && job.is_some_and(|job| caller.may(Right::SeeOwnUse(job)))
+            || !by.holds_capacity()
+                && holder.is_some_and(|(workspace, user)| caller.may(Right::SeeOwnUse { workspace, user }))
     };
-    let mut usage = Usage::new(layout, by, (from, to), &counts);
-    // What is newer than the request has no place in its layout.
-    let is_known = |queues: usize| queues <= layout.queues.len();
-    if by.holds_capacity() {
-        let see = |since, past: &Layout| _ = is_known(past.queues.len()).then(|| usage.see_layout(since, past));
-        app.engine.reader.layouts(from, to, see).await?;
-    }
-    let mut filter = Filter { live_since: Some(from), ..Filter::default() };
-    loop {
-        let page = app.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
-        let known = page.iter().map(|stored| &stored.job).filter(|job| is_known(job.spec.queue.index() + 1));
-        known.for_each(|job| usage.see_job(job));
-        filter.after = page.last().filter(|last| last.job.spec.submitted < to).map(|last| last.job.id);
-        if filter.after.is_none() {
-            break;
-        }
-    }
-    let rows = usage.finish();
-    Ok(Json(
-        rows.into_iter()
-            .map(|(heading, tally)| UsageRow::new(by, [from, to].map(timestamp), heading, &tally))
-            .collect(),
-    ))
+    let books = app.bookkeeper.books((from, to), to == now).await?;
+    let mut usage = Usage::new(&books.layout, by, &counts);
+    books.accounts.iter().for_each(|(account, used)| usage.see_use(account, used));
+    usage.see_capacity(&books.ownership, (from, to));
+    let row = |(heading, tally)| UsageRow::new(by, [from, to].map(timestamp), heading, &tally);
+    Ok(Json(usage.tallies.into_iter().map(row).collect()))
+}
+
+/// The same as CSV.
+#[utoipa::path(get, path = "/usage.csv", params(UsageQuery), responses((status = 200, body = String, content_type = "text/csv")))]
+pub async fn usage_csv(app: App, caller: Caller, query: Params<UsageQuery>) -> Result<impl IntoResponse, ApiError> {
+    let text = csv(&usage(app, caller, query).await?).map_err(std::io::Error::from)?;
+    Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], text))
 }

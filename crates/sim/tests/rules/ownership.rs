@@ -134,7 +134,8 @@ fn a_project_is_billed_by_size_around_the_clock_and_summed_over_its_allocations(
         .run_to(7200);
     run.edit(Edit::Dissolve { allocation: "side".into() }, false).unwrap();
     // Nothing ran in p. A GPU comes with 8 CPUs, so it costs 2.58 an hour: main has 8 + 4 + 4 GPU-hours and side 2 + 2.
-    assert_eq!(run.layout().bill("p", Time(0), Time(3 * 3_600_000))["USD"], 20 * 2_580_000);
+    let bills = run.layout().allocations.iter().flat_map(|it| it.bill("p", Time(0), Time(3 * 3_600_000)).into_values());
+    assert_eq!(bills.sum::<u128>(), 20 * 2_580_000);
 }
 
 #[test]

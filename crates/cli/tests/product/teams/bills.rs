@@ -1,8 +1,9 @@
 //! Bills and use, on a server whose clock the test sets.
 
 use serde_json::{Value, json};
+use sqlx::{Connection, SqliteConnection};
 
-use crate::site::{AWAIT_GO, Site, assert_says};
+use crate::site::{AWAIT_GO, Site, assert_says, eventually};
 
 const CLUSTER: &str = "
 nodes: [{name: n, count: 2, gpus: 8, cpus: 64}]
@@ -34,6 +35,15 @@ pub fn start(site: &mut Site) {
     site.env.clear();
 }
 
+fn await_ledger(site: &Site) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let waiting = || async {
+        let mut database = SqliteConnection::connect(site.home().join("allot.db").to_str().unwrap()).await?;
+        sqlx::query_scalar::<_, i64>("SELECT count(*) FROM unsettled").fetch_one(&mut database).await
+    };
+    eventually("ended jobs to enter the ledger", || (runtime.block_on(waiting()).unwrap() == 0).then_some(()));
+}
+
 fn hours(row: &Value) -> Value {
     ["", "_used", "_idle", "_lent", "_borrowed", "_lost"]
         .iter()
@@ -58,6 +68,13 @@ fn faketime_month_with_two_resizes_and_a_restart_is_billed_to_the_unit() {
     set_clock(&site, "03-03 10:30:00");
     site.write("go", "");
     site.await_state(&owner, "succeeded");
+    let by_team = |site: &Site, period: &str| {
+        let rows = site.json(&format!("usage --by workspace {period}"));
+        json!([rows[0]["gpu_hours_used"], rows[1]["gpu_hours_used"]])
+    };
+    assert_eq!(by_team(&site, ""), json!([60.0, 98.0]));
+    await_ledger(&site);
+    assert_eq!(by_team(&site, ""), json!([60.0, 98.0]));
 
     set_clock(&site, "03-10 06:30:00");
     site.allot("allocation resize main --gpus 12");
@@ -93,6 +110,9 @@ fn faketime_month_with_two_resizes_and_a_restart_is_billed_to_the_unit() {
         &["name,from,", "\n'1e5,2026-03-01T00:00:00Z,", ",USD,15844.698173,"],
     );
     assert_says(&site.allot(march), &["15844.698173 USD"]);
+    // Parts of days at both ends, with a whole day between and without.
+    assert_eq!(by_team(&site, "--from 2026-03-01T12:00:00Z --to 2026-03-03T01:00:00Z"), json!([60.0, 60.0]));
+    assert_eq!(by_team(&site, "--from 2026-03-02T09:00:00Z --to 2026-03-02T12:00:00Z"), json!([6.0, 8.0]));
     // This month so far: 48 hours of 4.
     assert_eq!(site.json("usage")[0]["bill"], "471.168");
     assert_says(&site.refusal("usage --from 2026-05-01"), &["is empty"]);

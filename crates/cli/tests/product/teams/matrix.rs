@@ -59,6 +59,8 @@ DELETE /tokens/{token} | | | alice admin
 GET /audit | | | admin
 GET /usage | ?by=workspace | | everyone
 GET /usage | ?by=project | | pat quinn olga admin
+GET /usage.csv | ?by=workspace | | everyone
+GET /usage.csv | ?by=project | | pat quinn olga admin
 GET /notebooks | | | everyone
 POST /notebooks | | {"workspace": "vision", "cpus": 0.1} | alice amir admin
 GET /notebooks/{notebook} | | | alice amir admin

@@ -1,0 +1,119 @@
+//! What jobs have held, summed up by account. The store keeps these sums for jobs that have ended.
+
+use rustc_hash::FxHashMap;
+
+use super::{Ownership, Work};
+use crate::job::{Job, Outcome};
+use crate::layout::{Layout, QueueKind, Slice};
+use crate::resources::Resources;
+use crate::{QueueId, Span, Time};
+
+pub const DAY: Span = Span::secs(86_400);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Account {
+    /// Since the epoch, in UTC. It is 0 in a journal that does not tell days apart.
+    pub day: u64,
+    pub queue: QueueId,
+    /// Among those of the queue's allocation.
+    pub term: usize,
+    /// Both are empty in the account of what was done with the queue's own GPUs.
+    pub workspace: String,
+    pub user: String,
+}
+
+impl Account {
+    pub(super) fn holder(&self) -> Option<(&str, &str)> {
+        (!self.workspace.is_empty()).then_some((&*self.workspace, &*self.user))
+    }
+}
+
+/// In the units of [`Work`]. All but `cpu` are of GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Use {
+    pub gpu: u128,
+    pub cpu: u128,
+    /// The part of `gpu` that was taken as a guest.
+    pub borrowed: u128,
+    /// The part of `gpu` whose attempts were evicted.
+    pub lost: u128,
+    /// What any job held of the queue's own. After a resize that may be another queue's job.
+    pub occupied: u128,
+    /// The part of that which guests held.
+    pub lent: u128,
+}
+
+impl Use {
+    pub(super) fn add(&mut self, other: &Use) {
+        self.gpu += other.gpu;
+        self.cpu += other.cpu;
+        self.borrowed += other.borrowed;
+        self.lost += other.lost;
+        self.occupied += other.occupied;
+        self.lent += other.lent;
+    }
+}
+
+#[derive(Default)]
+pub struct Journal {
+    by_day: bool,
+    pub accounts: FxHashMap<Account, Use>,
+}
+
+impl Journal {
+    pub fn by_day() -> Journal {
+        Journal { by_day: true, ..Journal::default() }
+    }
+
+    /// Splits a stretch of time wherever the day, or the terms of the queue's allocation, changed.
+    fn book(
+        &mut self,
+        layout: &Layout,
+        (queue, workspace, user): (QueueId, &str, &str),
+        (from, to): (Time, Time),
+        used_in: impl Fn(Span) -> Use,
+    ) {
+        for (term, (_, mut start, end)) in layout.allocation_of(queue).terms_within(from, to).enumerate() {
+            while start < end {
+                let day = if self.by_day { start.0 / DAY.0 } else { 0 };
+                let until = if self.by_day { end.min(Time((day + 1) * DAY.0)) } else { end };
+                let account = Account { day, queue, term, workspace: workspace.to_owned(), user: user.to_owned() };
+                self.accounts.entry(account).or_default().add(&used_in(until - start));
+                start = until;
+            }
+        }
+    }
+
+    /// `layout` must be no older than the job and the ownership.
+    pub fn see_job(&mut self, layout: &Layout, ownership: &Ownership, job: &Job, (from, to): (Time, Time)) {
+        let (spec, home) = (&*job.spec, &layout[job.spec.queue]);
+        for attempt in &job.attempts {
+            let (from, to) = (attempt.started.max(from), attempt.verdict.as_ref().map_or(to, |it| it.at.min(to)));
+            let is_guest = attempt.borrowed.is_some() || home.kind == QueueKind::Shared;
+            let is_lost = attempt.verdict.as_ref().is_some_and(|verdict| verdict.outcome == Outcome::Preempted);
+            self.book(layout, (spec.queue, &spec.workspace, &spec.user), (from, to), |length| {
+                let Work { gpu, cpu } = Work::of(spec.shape.total(), length);
+                Use {
+                    gpu,
+                    cpu,
+                    borrowed: gpu * u128::from(is_guest),
+                    lost: gpu * u128::from(is_lost),
+                    ..Use::default()
+                }
+            });
+            for spot in attempt.workers.iter().map(|worker| &worker.spot) {
+                let share = u64::from(spec.shape.groups[usize::from(spot.group)].demand.share());
+                for (Slice { queue, part }, period) in ownership.slices(spot.node, from, to) {
+                    let gpu = share * spot.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).count() as u64;
+                    let is_loan = is_guest && layout[*queue].allocation == home.allocation;
+                    if gpu > 0 {
+                        self.book(layout, (*queue, "", ""), period, |length| {
+                            let occupied = Work::of(Resources { gpu, ..Resources::default() }, length).gpu;
+                            Use { occupied, lent: occupied * u128::from(is_loan), ..Use::default() }
+                        });
+                    }
+                }
+            }
+        }
+    }
+}

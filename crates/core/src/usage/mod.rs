@@ -1,0 +1,121 @@
+//! What was paid for and what was used over a period, worked out from past layouts and from a journal of jobs.
+
+mod journal;
+mod ownership;
+
+use std::collections::BTreeMap;
+
+pub use self::journal::{Account, DAY, Journal, Use};
+pub use self::ownership::Ownership;
+use crate::layout::{Allocation, Charge, Layout, Term};
+use crate::resources::Resources;
+use crate::{QueueId, Span, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum By {
+    Project,
+    Allocation,
+    Queue,
+    Workspace,
+    User,
+}
+
+impl By {
+    pub const NAMED: [(&str, By); 5] = [
+        ("project", By::Project),
+        ("allocation", By::Allocation),
+        ("queue", By::Queue),
+        ("workspace", By::Workspace),
+        ("user", By::User),
+    ];
+
+    /// Whether its rows hold capacity, and so have a size and a bill.
+    pub fn holds_capacity(self) -> bool {
+        matches!(self, By::Project | By::Allocation | By::Queue)
+    }
+}
+
+/// Thousandths of a GPU and of a CPU, times milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    pub gpu: u128,
+    pub cpu: u128,
+}
+
+impl Work {
+    pub fn of(size: Resources, length: Span) -> Work {
+        let [gpu, cpu] = [size.gpu, size.cpu].map(|amount| u128::from(amount) * u128::from(length.0));
+        Work { gpu, cpu }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub bill: Charge,
+    /// What was used, at its allocation's price.
+    pub worth: Charge,
+    pub size: Work,
+    pub used: Use,
+}
+
+/// A row's name, and the currency of its money.
+pub type Heading = (String, Option<String>);
+
+/// Whether to count an allocation's capacity, or what a workspace and a user held in it, for as long as a term held.
+pub type Counts<'a> = &'a (dyn Fn(&Allocation, &Term, Option<(&str, &str)>) -> bool + Sync);
+
+pub struct Usage<'a> {
+    counts: Counts<'a>,
+    layout: &'a Layout,
+    by: By,
+    pub tallies: BTreeMap<Heading, Tally>,
+}
+
+impl<'a> Usage<'a> {
+    /// `layout` must be no older than anything that it is shown.
+    pub fn new(layout: &'a Layout, by: By, counts: Counts<'a>) -> Usage<'a> {
+        Usage { counts, layout, by, tallies: BTreeMap::new() }
+    }
+
+    fn tally(&mut self, queue: QueueId, term: &Term, holder: Option<(&str, &str)>) -> Option<&mut Tally> {
+        let allocation = Some(self.layout.allocation_of(queue)).filter(|it| (self.counts)(it, term, holder))?;
+        let name = match self.by {
+            By::Project => term.project.clone(),
+            By::Allocation => allocation.name.clone(),
+            By::Queue => format!("{}/{}", allocation.name, self.layout[queue].name),
+            By::Workspace => holder?.0.to_owned(),
+            By::User => holder?.1.to_owned(),
+        };
+        Some(self.tallies.entry((name, term.price.as_ref().map(|price| price.currency.clone()))).or_default())
+    }
+
+    pub fn see_use(&mut self, account: &Account, used: &Use) {
+        let term = &self.layout.allocation_of(account.queue).terms[account.term];
+        if let Some(tally) = self.tally(account.queue, term, account.holder()) {
+            tally.used.add(used);
+            term.price.iter().for_each(|price| tally.worth.add_work(price, Work { gpu: used.gpu, cpu: used.cpu }));
+        }
+    }
+
+    fn see_size(&mut self, queue: QueueId, size: Resources, (from, to): (Time, Time)) {
+        let terms = self.layout.allocation_of(queue).terms_between(from, to);
+        for (term, start, end) in terms.filter(|(_, start, end)| start < end && size != Resources::default()) {
+            if let Some(tally) = self.tally(queue, term, None) {
+                let work = Work::of(size, end - start);
+                tally.size = Work { gpu: tally.size.gpu + work.gpu, cpu: tally.size.cpu + work.cpu };
+                term.price.iter().for_each(|price| tally.bill.add_work(price, work));
+            }
+        }
+    }
+
+    pub fn see_capacity(&mut self, ownership: &Ownership, (from, to): (Time, Time)) {
+        if self.by == By::Queue {
+            return ownership.sizes(from, to).for_each(|(queue, size, period)| self.see_size(queue, size, period));
+        }
+        for allocation in &self.layout.allocations {
+            for (term, start, end) in allocation.terms_between(from, to) {
+                self.see_size(allocation.default_queue, term.size, (start, end));
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Keeps the ledger, and works out bills from it and from the jobs that are not in it yet.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::job::Job;
+use allot_core::layout::Layout;
+use allot_core::usage::{Account, DAY, Journal, Ownership, Use};
+use allot_core::{JobId, Time};
+use allot_store::{Filter, Ledger};
+use tokio::sync::Mutex;
+
+use crate::engine::{Failure, Handle};
+
+const JOBS_AT_ONCE: usize = 1000;
+const SETTLE_EVERY: Duration = Duration::from_secs(5);
+
+/// The layouts that have been read.
+struct Past {
+    ownership: Arc<Ownership>,
+    since: Time,
+    last_read: u64,
+}
+
+pub struct Bookkeeper {
+    engine: Handle,
+    ledger: Ledger,
+    /// Whoever holds it is sure that no job moves into the ledger.
+    past: Mutex<Past>,
+}
+
+pub struct Books {
+    pub layout: Arc<Layout>,
+    pub ownership: Arc<Ownership>,
+    pub accounts: Vec<(Account, Use)>,
+}
+
+impl Past {
+    fn since(since: Time) -> Past {
+        Past { ownership: Arc::default(), since, last_read: 0 }
+    }
+
+    /// Returns the ownership from a moment on, and a layout that is no older than that or than any job read before.
+    async fn catch_up(&mut self, engine: &Handle, since: Time) -> Result<(Arc<Ownership>, Arc<Layout>), Failure> {
+        if since < self.since {
+            *self = Past::since(since);
+        }
+        let unread = engine.reader.layouts_after(self.last_read).await?;
+        let first = unread.iter().rposition(|&(_, at)| at <= self.since).unwrap_or(0);
+        // One at a time, since that of a large cluster is megabytes long.
+        for &(number, at) in &unread[first..] {
+            let layout = engine.reader.layout(number).await?;
+            layout.iter().for_each(|layout| Arc::make_mut(&mut self.ownership).see_layout(at, layout));
+            self.last_read = number;
+        }
+        Ok((self.ownership.clone(), engine.read(|desk| Ok(desk.scheduler.cell().layout().clone())).await?))
+    }
+}
+
+impl Bookkeeper {
+    pub fn new(engine: Handle, ledger: Ledger) -> Bookkeeper {
+        Bookkeeper { engine, ledger, past: Mutex::new(Past::since(Time::NEVER)) }
+    }
+
+    /// Returns whether more may be left.
+    async fn settle_some(&self) -> Result<bool, Failure> {
+        let mut past = self.past.lock().await;
+        let ended =
+            self.engine.reader.jobs(&Filter { only_unsettled: true, ..Filter::default() }, JOBS_AT_ONCE).await?;
+        let Some(since) = ended.iter().map(|it| it.job.spec.submitted).min() else { return Ok(false) };
+        let ((ownership, layout), mut journal) = (past.catch_up(&self.engine, since).await?, Journal::by_day());
+        ended.iter().for_each(|it| journal.see_job(&layout, &ownership, &it.job, (Time(0), Time::NEVER)));
+        self.ledger.settle(&Vec::from_iter(ended.iter().map(|it| it.job.id)), &journal).await?;
+        Ok(ended.len() == JOBS_AT_ONCE)
+    }
+
+    pub async fn keep_settling(self: Arc<Self>) {
+        let mut versions = self.engine.versions.clone();
+        loop {
+            versions.mark_unchanged();
+            let mut outcome = Ok(true);
+            while let Ok(true) = outcome {
+                outcome = self.settle_some().await;
+            }
+            // The engine tells of a database that fails, and bills stay right meanwhile.
+            if outcome.is_ok() && versions.changed().await.is_err() {
+                return;
+            }
+            tokio::time::sleep(SETTLE_EVERY).await;
+        }
+    }
+
+    /// Shows each job that matches, until one that was submitted after `until`.
+    async fn read(&self, mut filter: Filter, until: Time, mut see: impl FnMut(&Job)) -> Result<(), Failure> {
+        loop {
+            let page = self.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
+            page.iter().for_each(|stored| see(&stored.job));
+            filter.after = page.last().filter(|last| last.job.spec.submitted < until).map(|last| last.job.id);
+            if filter.after.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Whole days come from the ledger, and so does today in a period that is `open`. Other parts need every job read.
+    pub async fn books(&self, (from, to): (Time, Time), is_open: bool) -> Result<Books, Failure> {
+        let days = from.0.div_ceil(DAY.0)..if is_open { to.0.div_ceil(DAY.0) } else { to.0 / DAY.0 };
+        let [start, end] = [days.start, days.end.max(days.start)].map(|day| Time(day * DAY.0).min(to));
+
+        let mut past = self.past.lock().await;
+        let (ownership, _) = past.catch_up(&self.engine, from).await?;
+        let owners = ownership.clone();
+        let live = self.engine.read(move |desk| {
+            let (cell, mut journal) = (desk.scheduler.cell(), Journal::default());
+            let started = cell.jobs().filter(|job| !job.attempts.is_empty());
+            let seen = started.inspect(|job| journal.see_job(cell.layout(), &owners, job, (start, end)));
+            let ids: BTreeSet<JobId> = seen.map(|job| job.id).collect();
+            Ok((cell.layout().clone(), ids, journal))
+        });
+        let (layout, live, mut journal) = live.await?;
+        let mut see = |job: &Job, period| {
+            if layout.knows(job) {
+                journal.see_job(&layout, &ownership, job, period);
+            }
+        };
+        let unsettled = Filter { only_unsettled: true, ..Filter::default() };
+        let see_unless_counted = |job: &Job| {
+            if !live.contains(&job.id) {
+                see(job, (start, end));
+            }
+        };
+        self.read(unsettled, end, see_unless_counted).await?;
+        let mut accounts = self.engine.reader.ledger(days).await?;
+        drop(past);
+
+        for (from, to) in [(from, start), (end, to)].into_iter().filter(|(from, to)| from < to) {
+            self.read(Filter { live_since: Some(from), ..Filter::default() }, to, |job| see(job, (from, to))).await?;
+        }
+        accounts.extend(journal.accounts);
+        Ok(Books { layout, ownership, accounts })
+    }
+}

@@ -1,0 +1,47 @@
+//! Daily sums of what ended jobs have held, so that a bill need not read the jobs.
+
+use allot_core::usage::{Account, Journal, Use};
+use allot_core::{JobId, QueueId};
+
+use crate::sql::{Pool, Value, inserts, sql};
+use crate::{Reader, Result};
+
+#[derive(Clone)]
+pub struct Ledger(pub(crate) Pool);
+
+impl Ledger {
+    /// Adds the journal of these jobs, unless any of them is in the ledger already. Returns whether it did.
+    pub async fn settle(&self, jobs: &[JobId], journal: &Journal) -> Result<bool> {
+        let mut take = sql("DELETE FROM unsettled WHERE id IN ");
+        take.push_list(jobs.iter().map(|job| job.0));
+        let add = "ON CONFLICT (day, queue, term, workspace, user_name) DO UPDATE SET gpu = ledger.gpu + excluded.gpu, \
+            cpu = ledger.cpu + excluded.cpu, borrowed = ledger.borrowed + excluded.borrowed, \
+            lost = ledger.lost + excluded.lost, occupied = ledger.occupied + excluded.occupied, \
+            lent = ledger.lent + excluded.lent";
+        let row = |(it, used): (&Account, &Use)| -> Result<[Value; 11]> {
+            // A day of the largest cluster that is allowed fits.
+            let amounts = [used.gpu, used.cpu, used.borrowed, used.lost, used.occupied, used.lent];
+            let [gpu, cpu, borrowed, lost, occupied, lent] = amounts.map(|amount| (amount as u64).into());
+            let (day, queue, term) = (it.day.into(), it.queue.0.into(), (it.term as u64).into());
+            Ok([day, queue, term, (*it.workspace).into(), (*it.user).into(), gpu, cpu, borrowed, lost, occupied, lent])
+        };
+        let additions = inserts(("INSERT INTO ledger VALUES", add), journal.accounts.iter().map(row));
+        let statements = [Ok(take)].into_iter().chain(additions).collect::<Result<_>>()?;
+        self.0.together(statements, jobs.len() as u64).await
+    }
+}
+
+impl Reader {
+    pub async fn ledger(&self, days: std::ops::Range<u64>) -> Result<Vec<(Account, Use)>> {
+        type Row = (i64, i64, i64, String, String, i64, i64, i64, i64, i64, i64);
+        let select = sql("SELECT * FROM ledger WHERE day >= $1 AND day < $2").bind(days.start).bind(days.end);
+        let entry = |(day, queue, term, workspace, user, gpu, cpu, borrowed, lost, occupied, lent): Row| {
+            let [gpu, cpu, borrowed, lost, occupied, lent] =
+                [gpu, cpu, borrowed, lost, occupied, lent].map(|it| it as u128);
+            let account =
+                Account { day: day as u64, queue: QueueId(queue as u32), term: term as usize, workspace, user };
+            (account, Use { gpu, cpu, borrowed, lost, occupied, lent })
+        };
+        Ok(self.0.rows(select).await?.into_iter().map(entry).collect())
+    }
+}
