@@ -5,7 +5,6 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
-use sqlx::{Connection, Executor, SqliteConnection};
 
 use crate::api::Api;
 use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, eventually, is_alive};
@@ -201,13 +200,7 @@ fn after_a_failed_commit_nothing_has_run_and_no_report_is_lost() {
     let site = Site::new();
     let running = site.submit("", &format!("echo $PPID > supervisor; {AWAIT_GO}; exit 3"));
     site.await_state(&running, "running");
-    let sql = |statement: &'static str| {
-        let execute = async {
-            SqliteConnection::connect(site.home().join("allot.db").to_str().unwrap()).await?.execute(statement).await
-        };
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(execute).unwrap();
-    };
-    sql("CREATE TRIGGER broken BEFORE INSERT ON history BEGIN SELECT RAISE(ABORT, 'the disk is full'); END");
+    site.sql("CREATE TRIGGER broken BEFORE INSERT ON history BEGIN SELECT RAISE(ABORT, 'the disk is full'); END");
     assert_says(&site.refusal("submit -- touch ran"), &["the disk is full", "try again"]);
     let supervisor = site.await_pid("supervisor");
     site.write("go", "");
@@ -216,7 +209,7 @@ fn after_a_failed_commit_nothing_has_run_and_no_report_is_lost() {
     });
     assert_eq!(site.column("jobs --all", "state"), ["running"]);
 
-    sql("DROP TRIGGER broken");
+    site.sql("DROP TRIGGER broken");
     assert_eq!(site.await_state(&running, "failed")["exit_code"], 3);
     site.allot("run -- true");
     assert!(!site.path("ran").exists());

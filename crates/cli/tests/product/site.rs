@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use allot_server::home::{Home, ServerInfo};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use sqlx::{Connection, Executor, SqliteConnection};
 
 const PATIENCE: Duration = Duration::from_secs(90);
 
@@ -260,6 +261,14 @@ impl Site {
         browser.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         browser.arg(format!("--user-data-dir={}", self.path("profile").display())).arg(place);
         Said::from(browser.env("HOME", self.path("")).output().unwrap()).out
+    }
+
+    /// Runs a statement on the server's database, and returns how many rows it gave.
+    pub fn sql(&self, statement: &'static str) -> usize {
+        let fetch = async {
+            SqliteConnection::connect(self.home().join("allot.db").to_str().unwrap()).await?.fetch_all(statement).await
+        };
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(fetch).unwrap().len()
     }
 
     pub fn files_in_home(&self) -> Vec<PathBuf> {

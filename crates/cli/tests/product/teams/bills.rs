@@ -1,7 +1,6 @@
 //! Bills and use, on a server whose clock the test sets.
 
 use serde_json::{Value, json};
-use sqlx::{Connection, SqliteConnection};
 
 use crate::site::{AWAIT_GO, Site, assert_says, eventually};
 
@@ -35,15 +34,6 @@ pub fn start(site: &mut Site) {
     site.env.clear();
 }
 
-fn await_ledger(site: &Site) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let waiting = || async {
-        let mut database = SqliteConnection::connect(site.home().join("allot.db").to_str().unwrap()).await?;
-        sqlx::query_scalar::<_, i64>("SELECT count(*) FROM unsettled").fetch_one(&mut database).await
-    };
-    eventually("ended jobs to enter the ledger", || (runtime.block_on(waiting()).unwrap() == 0).then_some(()));
-}
-
 fn hours(row: &Value) -> Value {
     ["", "_used", "_idle", "_lent", "_borrowed", "_lost"]
         .iter()
@@ -73,7 +63,7 @@ fn faketime_month_with_two_resizes_and_a_restart_is_billed_to_the_unit() {
         json!([rows[0]["gpu_hours_used"], rows[1]["gpu_hours_used"]])
     };
     assert_eq!(by_team(&site, ""), json!([60.0, 98.0]));
-    await_ledger(&site);
+    eventually("ended jobs to enter the ledger", || (site.sql("SELECT id FROM unsettled") == 0).then_some(()));
     assert_eq!(by_team(&site, ""), json!([60.0, 98.0]));
 
     set_clock(&site, "03-10 06:30:00");
