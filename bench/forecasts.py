@@ -12,12 +12,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from processes import daemon, run
 
-# A round outlasts two of the rests that follow a forecast.
-NODES, WAITING, SECONDS = 1000, 10_000, 45
+# A turn outlasts the rest that follows a forecast.
+NODES, WAITING, SECONDS, ROUNDS = 1000, 10_000, 25, 5
 CLUSTER = {
     "nodes": [{"name": "n", "count": NODES, "gpus": 8, "cpus": 64}, {"name": "side", "cpus": 4}],
     "allocations": [
@@ -70,14 +71,18 @@ def measure(allot: Path) -> None:
         began = time.perf_counter()
         answer = api.call(*question)
         print(f"{name}: {time.perf_counter() - began:.2f} s, {answer['estimated_start_range']}")
-    before, rates = starts_a_second(), {}
-    for name in QUESTIONS:
+    ratios: dict[str, list[float]] = {name: [] for name in QUESTIONS}
+    before = starts_a_second()
+    # The disk's speed drifts, so each turn is set against the two beside it.
+    for name in list(QUESTIONS) * ROUNDS:
         with daemon([sys.executable, __file__, allot, "--ask", name]):
-            rates[name] = starts_a_second()
-    after = starts_a_second()
-    print(f"alone: {before:.0f} starts a second before, and {after:.0f} after")
-    for name, rate in rates.items():
-        print(f"{name}: {rate:.0f}, or {2 * rate / (before + after):.2f} of that")
+            rate = starts_a_second()
+        after = starts_a_second()
+        print(f"{name}: {rate:.0f} starts a second, between {before:.0f} and {after:.0f} alone")
+        ratios[name].append(2 * rate / (before + after))
+        before = after
+    for name, found in ratios.items():
+        print(f"{name}: median {median(found):.2f}, from {min(found):.2f} to {max(found):.2f}")
 
 
 def main() -> None:

@@ -118,7 +118,7 @@ impl QueueStatus {
         QueueStatus {
             name: row.name.clone(),
             allocation: allocation.name.clone(),
-            kind: ["default", "custom", "shared"][row.kind as usize].to_owned(),
+            kind: row.kind.name().to_owned(),
             size: (layout.queue_size(id) - others.map(|(other, _)| cell.queue(other).used).sum()).into(),
             used: book.used.into(),
             gpus_lent: lent.fold(0.0, |sum, share| sum + share) / WHOLE as f64,
@@ -226,17 +226,20 @@ pub struct NodeStatus {
     pub measured_contention: Option<f64>,
 }
 
+pub fn node_state(cell: &Cell, id: NodeId) -> &str {
+    let status = cell.status(id);
+    match (status.down_since, status.drained) {
+        (Some(_), _) => "down",
+        (None, true) if cell.holds(id).iter().all(|hold| hold.is_claim()) => "drained",
+        (None, true) => "draining",
+        (None, false) => status.closed.as_deref().unwrap_or("ready"),
+    }
+}
+
 impl NodeStatus {
     pub fn new(cell: &Cell, id: NodeId) -> NodeStatus {
         let (layout, status) = (cell.layout(), cell.status(id));
         let (row, holds) = (&layout[id], cell.holds(id).iter().filter(|hold| !hold.is_claim()));
-        let jobs: BTreeSet<_> = holds.clone().map(|hold| hold.job).collect();
-        let state = match (status.down_since, status.drained) {
-            (Some(_), _) => "down",
-            (None, true) if jobs.is_empty() => "drained",
-            (None, true) => "draining",
-            (None, false) => status.closed.as_deref().unwrap_or("ready"),
-        };
         let slices = row.slices.iter().map(|slice| {
             let allocation = layout.allocation_of(slice.queue);
             let queue = allocation.has_queues().then(|| layout[slice.queue].name.clone());
@@ -256,7 +259,7 @@ impl NodeStatus {
         let speeds = cell.network().speeds(id);
         NodeStatus {
             name: row.machine.name.clone(),
-            state: state.to_owned(),
+            state: node_state(cell, id).to_owned(),
             pretend: row.declared,
             size: row.machine.size().into(),
             gpu_model: row.machine.model.as_deref().map(str::to_owned),
@@ -266,7 +269,7 @@ impl NodeStatus {
             labels: row.machine.labels.clone(),
             region: row.machine.region.clone(),
             slices: slices.collect(),
-            jobs: jobs.iter().map(ToString::to_string).collect(),
+            jobs: cell.jobs_on(id).iter().map(ToString::to_string).collect(),
             foreign: foreign.collect(),
             ignore_foreign: status.ignore_foreign,
             speed: speeds.stated,

@@ -30,6 +30,7 @@ pub const DEFAULT_POD_LOG_BYTES: u64 = 64 << 20;
 pub const DESCRIPTION_CHARS: usize = 2000;
 /// For each user.
 pub const TOKENS: usize = 100;
+pub const SESSIONS: usize = 20;
 pub const NOTEBOOKS: usize = 100;
 /// In one report of a probe.
 pub const PROBED_PEERS: usize = 64;

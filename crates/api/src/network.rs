@@ -84,24 +84,19 @@ impl LinkStatus {
             let ends = ends.filter(|ends| ends.iter().all(is_open) && ends.iter().any(|site| seen.contains(site)));
             pairs.extend(ends.flat_map(|[from, to]| [[from, to], [to, from]]));
         }
-        let link = |[from, to]: [Site; 2]| {
-            let route = network.route(from, to)?;
-            let source = match route.basis {
-                Basis::Measured => "measured",
-                Basis::Inferred => "inferred",
-                Basis::Declared => "declared",
-                Basis::Labels => "labels",
-            };
-            let [from, to] = [from, to].map(|site| topology.name(layout, site).to_owned());
-            Some(LinkStatus {
-                from,
-                to,
-                rtt: route.rtt,
-                bandwidth: (route.bandwidth * 8.0).round(),
-                source: source.into(),
-            })
+        pairs.into_iter().filter_map(|ends| LinkStatus::between(layout, network, ends)).collect()
+    }
+
+    pub fn between(layout: &Layout, network: &Network, ends: [Site; 2]) -> Option<LinkStatus> {
+        let route = network.route(ends[0], ends[1])?;
+        let source = match route.basis {
+            Basis::Measured => "measured",
+            Basis::Inferred => "inferred",
+            Basis::Declared => "declared",
+            Basis::Labels => "labels",
         };
-        pairs.into_iter().filter_map(link).collect()
+        let [from, to] = ends.map(|site| network.topology.name(layout, site).to_owned());
+        Some(LinkStatus { from, to, rtt: route.rtt, bandwidth: (route.bandwidth * 8.0).round(), source: source.into() })
     }
 }
 

@@ -54,6 +54,14 @@ pub struct TokenStatus {
     pub token: Option<String>,
 }
 
+#[derive(Serialize, ToSchema)]
+pub struct SessionStatus {
+    pub user: String,
+    /// Each request must bear it in the header `Allot-Proof`.
+    pub proof: String,
+    pub expires_at: Timestamp,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct AuditEntry {
     pub number: u64,

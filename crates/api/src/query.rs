@@ -19,6 +19,17 @@ pub struct JobFilter {
     pub array: Option<String>,
     /// Only the children of this application master.
     pub parent: Option<String>,
+    /// Only jobs whose name or user has this text, in any case.
+    pub search: Option<String>,
+    /// Only jobs that hold room on this node.
+    pub node: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct HasteQuery {
+    /// Give the last forecast's estimates where a new one would take over a tenth of a second.
+    pub quick: Option<bool>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
@@ -49,6 +60,8 @@ pub struct LogQuery {
     pub worker: Option<u32>,
     /// Bytes to skip.
     pub offset: Option<u64>,
+    /// Skip more where over so many bytes are left. The header `Allot-Offset` says how many were skipped.
+    pub tail: Option<u64>,
     /// Keep sending until the worker has ended.
     pub follow: Option<bool>,
 }

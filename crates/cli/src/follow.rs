@@ -147,6 +147,7 @@ impl Follower<'_> {
         let (mut offset, mut partial) = (0, Vec::new());
         let stream = async || {
             let query = LogQuery {
+                tail: None,
                 attempt: Some(attempt),
                 worker: Some(worker),
                 offset: Some(offset),

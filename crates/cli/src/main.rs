@@ -1,5 +1,6 @@
 //! The `allot` binary: client, server, simulator and supervisor.
 
+mod browser;
 mod client;
 mod commands;
 mod connect;
@@ -59,6 +60,8 @@ enum Command {
     /// Run JupyterLab on the cluster
     #[command(subcommand, alias = "notebooks")]
     Notebook(notebook::Verb),
+    /// Open the dashboard, signed in
+    Dashboard(dashboard::Args),
     /// Show what was billed and used
     Usage(usage::Args),
     /// Save a server's address and a token, which is read from standard input
@@ -132,6 +135,7 @@ impl Command {
             Command::Reprioritise(args) => control::reprioritise(args, json).await,
             Command::Apply(args) => apply::run(args, json).await,
             Command::Notebook(verb) => notebook::run(verb, json).await,
+            Command::Dashboard(args) => dashboard::run(args, json).await,
             Command::Usage(args) => usage::run(args, json).await,
             Command::Login { url } => session::log_in(url, json).await,
             Command::Logout => session::log_out(),

@@ -4,6 +4,7 @@
 //! it, and after the commit the [`KubeExecutor`] gives each worker a task that sees its pod through.
 
 mod client;
+mod consumption;
 mod executor;
 mod facts;
 mod identity;

@@ -39,6 +39,11 @@ impl Gpus {
         Some(self.nvml.device_by_index(gpu.into()).ok()?.utilization_rates().ok()?.gpu)
     }
 
+    /// Used and in all, in bytes.
+    pub fn memory(&self, gpu: u16) -> Option<(u64, u64)> {
+        self.nvml.device_by_index(gpu.into()).ok()?.memory_info().ok().map(|it| (it.used, it.total))
+    }
+
     /// The processes that keep a GPU from being handed out.
     pub fn foreign_use(&self, executor: &LocalExecutor) -> Vec<ForeignUse> {
         let mut found = Vec::new();

@@ -4,6 +4,7 @@ mod account;
 mod cgroup;
 mod container;
 mod executor;
+mod gauges;
 mod gpus;
 mod launcher;
 mod listener;
@@ -17,6 +18,7 @@ mod watch;
 
 pub use account::{Account, account_name, is_root};
 pub use executor::{LocalExecutor, Reading, Settings};
+pub use gauges::{Gauges, MachineUse};
 pub use gpus::Gpus;
 pub use launcher::{SUPERVISE, run_launcher};
 pub use listener::connect;

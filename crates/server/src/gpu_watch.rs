@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_api::map::DeviceLoad;
 use allot_core::cell::ForeignUse;
 use allot_local::{Gpus, LocalExecutor};
 use tokio::sync::Mutex;
@@ -34,12 +35,13 @@ impl GpuWatch {
         loads.await.ok()??.into_iter().max()
     }
 
-    /// Of each GPU in percent, where it says.
-    pub async fn loads(&self) -> Vec<Option<u32>> {
-        let gpus = self.gpus.clone();
-        tokio::task::spawn_blocking(move || (0..gpus.count).map(|gpu| gpus.load(gpu)).collect())
-            .await
-            .unwrap_or_default()
+    pub async fn devices(&self) -> Vec<DeviceLoad> {
+        let (gpus, count) = (self.gpus.clone(), self.gpus.count);
+        let device = move |gpu| {
+            let (memory_used, memory_size) = gpus.memory(gpu).unzip();
+            DeviceLoad { load: gpus.load(gpu), memory_used, memory_size }
+        };
+        tokio::task::spawn_blocking(move || (0..count).map(device).collect()).await.unwrap_or_default()
     }
 
     async fn look(&self) -> Vec<ForeignUse> {

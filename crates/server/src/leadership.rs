@@ -14,9 +14,11 @@ use crate::door::Role;
 use crate::engine::{Engine, Start};
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
+use crate::monitor::{Monitor, Prometheus, Source, ThisMachine};
 use crate::notebooks::Notebooks;
+use crate::runner::Runner;
 use crate::surveyor::Surveyor;
-use crate::{Options, http, meter, runner, silence};
+use crate::{Options, http, runner, silence};
 
 const STAND_EVERY: Duration = Duration::from_millis(250);
 /// After failing to take up the lead. It gives another standby its chance.
@@ -28,6 +30,8 @@ pub struct Server<'a> {
     pub cluster: Option<allot_kube::Connection>,
     pub config_file: Option<ConfigFile>,
     pub probe_token: Option<String>,
+    pub metrics_token: Option<String>,
+    pub prometheus: Option<Prometheus>,
     pub info: &'a ServerInfo,
     pub address: String,
     pub job_url: String,
@@ -112,7 +116,8 @@ impl Server<'_> {
         quit: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<bool> {
         self.role.send_replace(Role::Leaderless);
-        let (term, is_shared, ledger) = (store.term().clone(), store.is_shared(), store.ledger());
+        let (term, is_shared, ledger, series) =
+            (store.term().clone(), store.is_shared(), store.ledger(), store.series());
         let start = Start {
             home: self.options.home.path(),
             cluster: self.cluster.as_ref(),
@@ -131,7 +136,14 @@ impl Server<'_> {
         if let Some(file) = self.config_file.clone() {
             term.spawn(file.keep_applying(started.handle.clone(), started.config_digest));
         }
-        term.spawn(meter::keep_measuring(started.handle.clone(), gpu_watch.clone()));
+        let monitor = Arc::new(Monitor::new(started.handle.clone(), series));
+        term.spawn(monitor.clone().keep_history());
+        term.spawn(monitor.clone().keep_measuring(match started.handle.runner.clone() {
+            Runner::Local(executor) => {
+                Source::Local(ThisMachine::new(executor, gpu_watch.clone(), self.options.home.path().into()).into())
+            }
+            Runner::Kubernetes(cluster) => Source::Cluster(cluster, self.prometheus.clone()),
+        }));
         let notebooks = Arc::new(Notebooks::new(started.handle.clone(), gpu_watch.clone(), term.clone()));
         term.spawn(notebooks.clone().keep_pausing());
         term.spawn(silence::keep_listening(started.handle.clone()));
@@ -140,7 +152,8 @@ impl Server<'_> {
         let bookkeeper = Arc::new(Bookkeeper::new(started.handle.clone(), ledger));
         term.spawn(bookkeeper.clone().keep_settling());
         let scheduling = http::Scheduling { planners: self.options.planners, mesos_url: self.mesos_url.clone() };
-        let services = http::Services { gpu_watch, notebooks, surveyor, bookkeeper };
+        let metrics_token = self.metrics_token.clone();
+        let services = http::Services { gpu_watch, notebooks, surveyor, bookkeeper, monitor, metrics_token };
         let router = http::router(started.handle, services, self.info, scheduling, stop);
         self.role.send_replace(Role::Leading(router, term));
         ready()?;

@@ -11,7 +11,7 @@ pub mod home;
 mod http;
 mod leadership;
 mod mesos;
-mod meter;
+mod monitor;
 mod notebooks;
 mod pacing;
 mod registry;
@@ -62,6 +62,10 @@ pub struct Options {
     pub token_file: Option<PathBuf>,
     /// Holds the token of probes.
     pub probe_token_file: Option<PathBuf>,
+    /// Holds a token that opens `/metrics` alone.
+    pub metrics_token_file: Option<PathBuf>,
+    /// The URL of the Prometheus that has the figures of a Kubernetes cluster's nodes.
+    pub prometheus: Option<String>,
     pub config: Option<PathBuf>,
     /// Remove what `config` leaves out, and GPUs that can no longer be found.
     pub prune: bool,
@@ -92,6 +96,8 @@ impl Options {
             tls: None,
             token_file: None,
             probe_token_file: None,
+            metrics_token_file: None,
+            prometheus: None,
             config: None,
             prune: false,
             force: false,
@@ -144,6 +150,8 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let location = location.unwrap_or_else(|| Location::Sqlite(home.database()));
     let tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?.map(Arc::new);
     let probe_token = options.probe_token_file.as_deref().map(home::read_token).transpose()?;
+    let metrics_token = options.metrics_token_file.as_deref().map(home::read_token).transpose()?;
+    let prometheus = options.prometheus.as_deref().map(monitor::Prometheus::at).transpose()?;
     let cluster = if options.on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
     let tenancy = home.occupy(if let Location::Sqlite(path) = &location { Some(path) } else { None })?;
     let listener = listen_on(listen, "listen", home).await?;
@@ -182,6 +190,8 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         cluster,
         config_file,
         probe_token,
+        metrics_token,
+        prometheus,
         info: &info,
         address,
         job_url,

@@ -69,6 +69,27 @@ pub struct Notebook {
     pub key: String,
 }
 
+/// What a browser signed in with. Its session ends when that no longer holds.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ground {
+    /// Its id.
+    Token(String),
+    /// Its hash.
+    ServerToken(String),
+    Account(Option<String>),
+}
+
+/// Under the hash of its cookie.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Session {
+    pub user: String,
+    pub ground: Ground,
+    /// Its hash.
+    pub proof: String,
+    pub expires: Time,
+}
+
 /// A queue's, under its number.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Description(pub String);
@@ -134,6 +155,7 @@ macro_rules! registry {
 registry! {
     users: User,
     tokens: Token,
+    sessions: Session,
     notebooks: Notebook,
     workspace_pause_rules: PauseRules,
     queue_descriptions: Description,

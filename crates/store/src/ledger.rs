@@ -27,7 +27,7 @@ impl Ledger {
         };
         let additions = inserts(("INSERT INTO ledger VALUES", add), journal.accounts.iter().map(row));
         let statements = [Ok(take)].into_iter().chain(additions).collect::<Result<_>>()?;
-        self.0.together(statements, jobs.len() as u64).await
+        self.0.together(statements, Some(jobs.len() as u64)).await
     }
 }
 

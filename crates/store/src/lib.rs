@@ -7,6 +7,7 @@ mod location;
 mod logs;
 mod reader;
 mod records;
+mod series;
 mod sql;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub use self::location::Location;
 pub use self::logs::{LogEnd, Logs};
 pub use self::reader::{Filter, Reader, Scope, StoredJob};
 pub use self::records::{Deed, Paperwork};
+pub use self::series::{Means, Series};
 pub use self::writer::Store;
 
 #[derive(Debug, thiserror::Error)]

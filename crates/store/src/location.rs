@@ -24,12 +24,14 @@ const SQLITE_MIGRATIONS: &[(&str, &str)] = &[
     ("teams", include_str!("../migrations/sqlite/0004_teams.sql")),
     ("children", include_str!("../migrations/sqlite/0005_children.sql")),
     ("books", include_str!("../migrations/sqlite/0006_books.sql")),
+    ("series", include_str!("../migrations/sqlite/0007_series.sql")),
 ];
 const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../migrations/postgres/0001_initial.sql")),
     ("teams", include_str!("../migrations/postgres/0002_teams.sql")),
     ("children", include_str!("../migrations/postgres/0003_children.sql")),
     ("books", include_str!("../migrations/postgres/0004_books.sql")),
+    ("series", include_str!("../migrations/postgres/0005_series.sql")),
 ];
 
 #[derive(Clone)]

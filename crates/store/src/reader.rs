@@ -26,11 +26,14 @@ pub struct Scope {
 pub struct Filter {
     /// A job, or an array's members.
     pub id: Option<JobId>,
+    pub among: Option<Vec<JobId>>,
     pub only_live: bool,
     /// Only those that have ended, and are not yet in the ledger.
     pub only_unsettled: bool,
     pub states: Vec<State>,
     pub name: Option<String>,
+    /// A part of its name or its user's, in any case.
+    pub search: Option<String>,
     pub user: Option<String>,
     pub workspace: Option<String>,
     pub allocation: Option<String>,
@@ -63,6 +66,15 @@ impl Filter {
         select.push(columns).push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial");
         if let Some(ids) = self.id.map(JobId::span) {
             select.push(" AND id BETWEEN ").push_bind(ids.start().0).push(" AND ").push_bind(ids.end().0);
+        }
+        if let Some(ids) = &self.among {
+            // No job has id 0, and PostgreSQL takes no empty list.
+            select.push(" AND id IN ").push_list(ids.iter().map(|id| id.0).chain([0]));
+        }
+        if let Some(text) = &self.search {
+            let pattern = format!("%{}%", text.replace('!', "!!").replace('%', "!%").replace('_', "!_"));
+            select.push(" AND (lower(s.name) LIKE lower(").push_bind(&*pattern).push(") ESCAPE '!'");
+            select.push(" OR lower(s.user_name) LIKE lower(").push_bind(&*pattern).push(") ESCAPE '!')");
         }
         if self.only_unsettled {
             select.push(" AND id IN (SELECT id FROM unsettled)");

@@ -168,11 +168,11 @@ impl Connection {
 
 impl Pool {
     /// Runs them in one transaction, unless the first does not change just `expected` rows. Returns whether it did.
-    pub async fn together(&self, statements: Vec<Statement>, expected: u64) -> Result<bool> {
+    pub async fn together(&self, statements: Vec<Statement>, expected: Option<u64>) -> Result<bool> {
         macro_rules! on {
             ($pool:expr) => {
                 within(PATIENCE, async {
-                    let (mut transaction, mut expected) = ($pool.begin().await?, Some(expected));
+                    let (mut transaction, mut expected) = ($pool.begin().await?, expected);
                     for statement in statements {
                         let changed = bound!(sqlx::query, statement).execute(&mut *transaction).await?.rows_affected();
                         if expected.take().is_some_and(|rows| rows != changed) {

@@ -66,6 +66,10 @@ impl Store {
         &self.logs
     }
 
+    pub fn series(&self) -> crate::Series {
+        crate::Series(self.logs.0.clone())
+    }
+
     pub fn ledger(&self) -> Ledger {
         Ledger(self.logs.0.clone())
     }

@@ -41,11 +41,18 @@ pub struct FilterFlags {
     /// Only the children of this application master
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
+    /// Only jobs whose name or user has this text, in any case
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+    /// Only jobs that hold room on this node
+    #[arg(long)]
+    node: Option<String>,
 }
 
 impl From<FilterFlags> for JobFilter {
-    fn from(FilterFlags { state, name, user, workspace, allocation, queue, array, parent }: FilterFlags) -> JobFilter {
-        JobFilter { live: None, state, name, user, workspace, allocation, queue, array, parent }
+    fn from(flags: FilterFlags) -> JobFilter {
+        let FilterFlags { state, name, user, workspace, allocation, queue, array, parent, search, node } = flags;
+        JobFilter { live: None, state, name, user, workspace, allocation, queue, array, parent, search, node }
     }
 }
 

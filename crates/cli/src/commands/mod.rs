@@ -3,6 +3,7 @@
 pub mod allocation;
 pub mod apply;
 pub mod control;
+pub mod dashboard;
 mod delays;
 pub mod demo;
 pub mod estimates;

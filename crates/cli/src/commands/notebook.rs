@@ -1,8 +1,5 @@
 //! `allot notebook`.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
-
 use allot_api::notebook::*;
 use allot_api::value::*;
 use anyhow::{Result, bail};
@@ -10,9 +7,9 @@ use reqwest::Method;
 
 use super::jobs::moment;
 use crate::client::{Client, RETRY_PAUSE};
-use crate::connect::{self, variable};
 use crate::job_flags::inherited_environment;
 use crate::output::{self, text};
+use crate::{browser, connect};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Pausing by itself")]
@@ -199,16 +196,6 @@ async fn rules(
     if json { output::json(&rules) } else { output::line(&format!("pauses {rules}")) }
 }
 
-/// Through a private file, since other accounts can read a browser's arguments, and would be quicker.
-fn start_browser(url: &str) -> Result<()> {
-    let folder = variable("XDG_RUNTIME_DIR").map_or_else(std::env::temp_dir, Into::into);
-    let (mut file, path) = tempfile::Builder::new().prefix("allot-").suffix(".html").tempfile_in(folder)?.keep()?;
-    let url = reqwest::Url::parse(url)?.as_str().replace('"', "%22");
-    write!(file, r#"<meta http-equiv="refresh" content="0;url={url}">"#)?;
-    Command::new("xdg-open").arg(path).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    Ok(())
-}
-
 fn verdict(it: &NotebookStatus) -> String {
     format!(
         "notebook {} is {}{}",
@@ -239,10 +226,7 @@ async fn open(client: &Client, name: &str, no_browser: bool, json: bool) -> Resu
     if json {
         return output::json(&ticket);
     }
-    if !no_browser && output::has_colour() && variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some() {
-        _ = start_browser(&ticket.url);
-    }
-    output::line(&ticket.url)
+    browser::offer(&ticket.url, no_browser)
 }
 
 fn list(notebooks: Vec<NotebookStatus>, json: bool) -> Result<()> {

@@ -114,6 +114,12 @@ pub struct ServeArgs {
     /// Let in probes that have the token in this file. It serves for nothing else
     #[arg(long, value_name = "FILE")]
     probe_token_file: Option<PathBuf>,
+    /// Let the token in this file read /metrics. It serves for nothing else
+    #[arg(long, value_name = "FILE")]
+    metrics_token_file: Option<PathBuf>,
+    /// On Kubernetes, read GPU, disk and network figures from this Prometheus
+    #[arg(long, value_name = "URL", env = "ALLOT_PROMETHEUS", hide_env_values = true)]
+    prometheus: Option<String>,
     /// Leave the terminal's session, as a server started by a client does
     #[arg(long, hide = true)]
     detach: bool,
@@ -147,6 +153,10 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
     logger.finish().with(own_only).init();
     let ConfigFlags { config, prune, force } = args.config;
     let database = args.database.filter(|url| !url.is_empty());
+    let prometheus = args.prometheus.filter(|url| !url.is_empty());
+    if prometheus.is_some() && args.executor != "kubernetes" {
+        bail!("--prometheus is for --executor kubernetes, and this machine is measured without it; leave it out");
+    }
     let SchedulingFlags { planners, mesos_listen, mesos_order, mesos_offer_timeout } = args.scheduling;
     args.job_url.iter().try_for_each(|urls| connect::split_urls(urls).map(drop)).context("--job-url is not usable")?;
     let options = Options {
@@ -168,6 +178,8 @@ pub async fn serve(args: ServeArgs) -> Result<()> {
         tls: args.tls_cert.zip(args.tls_key),
         token_file: args.token_file,
         probe_token_file: args.probe_token_file,
+        metrics_token_file: args.metrics_token_file,
+        prometheus,
         database,
         config,
         prune,

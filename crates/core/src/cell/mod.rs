@@ -205,6 +205,11 @@ impl Cell {
         self.books.holds.get(node.index()).map_or(&[], Vec::as_slice)
     }
 
+    /// Those that have workers there, without those that only claim room.
+    pub fn jobs_on(&self, node: NodeId) -> BTreeSet<JobId> {
+        self.holds(node).iter().filter(|hold| !hold.is_claim()).map(|hold| hold.job).collect()
+    }
+
     /// In the order in which they were made.
     pub fn offers(&self, node: NodeId) -> &[Offer] {
         self.offers.get(&node).map_or(&[], Vec::as_slice)

@@ -181,6 +181,17 @@ impl Cell {
         self.reservers(bid.queue).filter(is_outranked).map(|other| other.id).collect()
     }
 
+    /// The first of a queue's own jobs, in the order of their [positions](Self::position).
+    pub fn first_in_line(&self, queue: QueueId, count: usize) -> Vec<JobId> {
+        let book = self.queue(queue);
+        let rosters = book.line.own.by_owner.values().flat_map(|users| users.values()).chain([&book.line.own.all]);
+        let turns = rosters.flat_map(|jobs| jobs.turns().take(count)).chain(book.reservers.iter().copied());
+        let mut places = Vec::from_iter(turns.map(|turn| self.place(self[turn.1].own_bid())));
+        places.sort_unstable();
+        places.dedup();
+        places.into_iter().take(count).map(|place| place.job).collect()
+    }
+
     /// A job's number in its own line, from 1, were the ranks to stay as they are.
     pub fn position(&self, job: &Job) -> usize {
         let (queue, own) = (job.spec.queue, self.place(job.own_bid()));

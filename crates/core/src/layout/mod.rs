@@ -154,6 +154,12 @@ pub enum QueueKind {
     Shared,
 }
 
+impl QueueKind {
+    pub fn name(self) -> &'static str {
+        ["default", "custom", "shared"][self as usize]
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Queue {
     pub name: String,

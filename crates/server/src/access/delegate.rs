@@ -1,4 +1,4 @@
-//! Programs whose tokens serve one purpose: application masters and outside schedulers.
+//! Programs whose credentials serve one purpose: application masters, outside schedulers and browsers.
 
 use std::sync::Arc;
 
@@ -21,8 +21,18 @@ const MASTER_ROUTES: [(&str, &str); 7] = [
 const SCHEDULER_ROUTES: [(&str, &str); 3] =
     [("GET", "/api/v1/cell"), ("GET", "/api/v1/cell/changes"), ("POST", "/api/v1/cell/transactions")];
 
+/// What these give would outlast a browser's session.
+const MINTING_ROUTES: [(&str, &str); 4] = [
+    ("POST", "/api/v1/tokens"),
+    ("POST", "/api/v1/tickets"),
+    ("POST", "/api/v1/session"),
+    ("PUT", "/api/v1/schedulers/{scheduler}"),
+];
+
 #[derive(Clone)]
 pub enum Delegate {
+    /// With its session's name.
+    Browser(String),
     Master(JobId),
     Scheduler(String),
 }
@@ -72,6 +82,9 @@ impl Caller {
             ),
             Some(Delegate::Scheduler(_)) if !SCHEDULER_ROUTES.contains(&(method, route)) => {
                 refuse!(Forbidden, "a scheduler's token serves only the routes under /api/v1/cell; use a user's token")
+            }
+            Some(Delegate::Browser(_)) if MINTING_ROUTES.contains(&(method, route)) => {
+                refuse!(Forbidden, "a browser's session cannot make credentials; use a token")
             }
             _ => Ok(()),
         }

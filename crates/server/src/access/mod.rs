@@ -19,8 +19,9 @@ use crate::ADMIN;
 use crate::engine::View;
 use crate::registry::{Notebook, User};
 
-/// No user can have this name.
-const PROBE: &str = "a probe";
+/// No user can have these names.
+pub const PROBE: &str = "a probe";
+pub const SCRAPER: &str = "a scraper";
 
 #[derive(Clone)]
 pub struct Caller {
@@ -39,6 +40,8 @@ pub enum Right<'a> {
     Administer,
     /// Reporting what a probe has found.
     Measure,
+    /// Reading the metrics of the whole server.
+    Scrape,
     /// Over this user's tokens.
     SpeakFor(&'a str),
     WorkIn(&'a str),
@@ -96,8 +99,9 @@ impl Caller {
         }
     }
 
-    pub fn probe() -> Caller {
-        Caller { name: PROBE.to_owned(), user: User::default(), token: None, view: Arc::default(), delegate: None }
+    /// The probe or the scraper.
+    pub fn instrument(name: &str) -> Caller {
+        Caller { name: name.to_owned(), user: User::default(), token: None, view: Arc::default(), delegate: None }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -129,6 +133,7 @@ impl Caller {
             _ if *admin => true,
             Right::Administer => false,
             Right::Measure => self.name == PROBE,
+            Right::Scrape => self.name == SCRAPER,
             Right::SpeakFor(user) => user == self.name,
             Right::WorkIn(workspace) => workspaces.contains(workspace),
             Right::SeeWorkspace(name) => {
@@ -164,6 +169,9 @@ impl Caller {
         let (deed, who) = match right {
             Right::Administer => ("do that".to_owned(), "a server administrator"),
             Right::Measure => ("report measurements".to_owned(), "a probe or a server administrator"),
+            Right::Scrape => {
+                ("read the metrics".to_owned(), "a server administrator or the bearer of the metrics token")
+            }
             Right::SpeakFor(user) => (format!("act for {}", quoted(user)), "they or a server administrator"),
             Right::WorkIn(name) | Right::SeeWorkspace(name) => {
                 (format!("use workspace {}", quoted(name)), "its members")

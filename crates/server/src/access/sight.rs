@@ -4,7 +4,7 @@ use allot_api::admin::{AllocationStatus, NodeStatus, QueueStatus, WorkspaceStatu
 use allot_api::settings::LimitsEntry;
 use allot_core::cell::Cell;
 use allot_core::layout::Layout;
-use allot_core::{AllocationId, NodeId, QueueId, Time};
+use allot_core::{AllocationId, NodeId, QueueId, Refusal, Time};
 
 use super::{Caller, Right};
 
@@ -50,12 +50,20 @@ impl Caller {
             || layout[id].slices.iter().any(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))))
     }
 
-    pub fn node(&self, cell: &Cell, id: NodeId) -> Option<NodeStatus> {
+    /// A node that they cannot see is refused just as one that does not exist.
+    pub fn node_named(&self, layout: &Layout, name: &str) -> Result<NodeId, Refusal> {
+        let seen = layout.nodes().filter(|&(id, _)| self.sees_node(layout, id)).map(|(id, it)| (id, &*it.machine.name));
+        let found = seen.clone().find(|it| it.1 == name).map(|it| it.0);
+        found.ok_or_else(|| Refusal::unknown("node", name, seen.map(|it| it.1)))
+    }
+
+    /// One that they see.
+    pub fn node(&self, cell: &Cell, id: NodeId) -> NodeStatus {
         let layout = cell.layout();
-        let mut status = self.sees_node(layout, id).then(|| NodeStatus::new(cell, id))?;
+        let mut status = NodeStatus::new(cell, id);
         let mut seen =
             layout[id].slices.iter().map(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))));
         status.slices.retain(|_| seen.next() == Some(true));
-        Some(status)
+        status
     }
 }

@@ -8,6 +8,7 @@ use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{Desk, NewJob, Until, View};
+use crate::monitor::Tallies;
 use crate::runner::Runner;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -93,6 +94,7 @@ pub struct Handle {
     pub views: watch::Receiver<Arc<View>>,
     /// Changes whenever the cell has.
     pub versions: watch::Receiver<(u64, u64)>,
+    pub tallies: Arc<Tallies>,
     /// Signs credentials.
     pub key: Arc<str>,
 }

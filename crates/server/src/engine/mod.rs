@@ -14,7 +14,8 @@ mod start;
 mod view;
 mod waiters;
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use allot_core::cell::Outbox;
 use allot_core::executor::Report;
@@ -37,6 +38,7 @@ pub use self::settings::ExecutorSettings;
 pub use self::start::Start;
 pub use self::view::View;
 pub use self::waiters::Until;
+use crate::monitor::Tallies;
 use crate::runner::Runner;
 
 const BATCH_SIZE: usize = 256;
@@ -64,7 +66,8 @@ pub struct Engine {
     /// Set while the state cannot even be loaded, so that what is in memory must not be shown.
     outage: Option<Failure>,
     scrub: Scrub,
-    view: watch::Sender<std::sync::Arc<View>>,
+    tallies: Arc<Tallies>,
+    view: watch::Sender<Arc<View>>,
     /// The cell's epoch and touch count, as of the last commit.
     version: watch::Sender<(u64, u64)>,
 }
@@ -143,11 +146,14 @@ impl Engine {
                 self.take_in_cluster();
             }
             if !self.is_blind() {
+                let began = Instant::now();
                 self.plan(now);
+                self.tallies.planning.observe(began.elapsed().as_secs_f64());
             }
             let stored = self.commit().await.map_err(Failure::from);
             answers.into_iter().for_each(|answer| answer(stored.clone()));
             if let Err(failure) = stored {
+                self.tallies.failed_commits.inc();
                 tracing::error!("a commit failed, so the state is being loaded again: {failure}");
                 self.reload().await;
             }
@@ -186,6 +192,7 @@ impl Engine {
         let paperwork = std::mem::take(&mut desk.paperwork);
         if outbox.changes.iter().any(|(_, change)| change.is_stored()) || !settings.is_empty() || !paperwork.is_empty()
         {
+            let began = Instant::now();
             self.store
                 .commit(Batch {
                     cell: desk.scheduler.cell(),
@@ -195,6 +202,8 @@ impl Engine {
                     paperwork: &paperwork,
                 })
                 .await?;
+            self.tallies.commits.observe(began.elapsed().as_secs_f64());
+            self.tallies.note(desk.scheduler.cell(), &outbox);
             self.scrub.note_commit(&self.store, desk.now);
         }
         self.retry_at = None;

@@ -1,4 +1,4 @@
-//! Changing users and tokens.
+//! Changing users, tokens and sessions.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ use allot_kube::POD_USER;
 use super::Desk;
 use crate::ADMIN;
 use crate::access::{Caller, Right};
-use crate::registry::{OutsideScheduler, Token, User};
+use crate::registry::{OutsideScheduler, Session, Token, User};
 
 fn roles(User { admin, workspaces, projects, account }: &User) -> String {
     let [workspaces, projects] = [workspaces, projects].map(|names| Vec::from_iter(names.iter().cloned()).join(","));
@@ -71,6 +71,7 @@ impl Desk {
             refuse!(Conflict, "user `{name}` still owns {what}; remove that first, or just revoke their tokens");
         }
         self.drop_tokens(|token| token.user == name);
+        self.drop_sessions(name, 0);
         self.put::<User>(name, None);
         self.record(&caller.name, format!("deleted user {name}"));
         Ok(())
@@ -80,6 +81,22 @@ impl Desk {
         let ids: Vec<String> =
             self.registry.tokens.iter().filter(|(_, it)| goes(it)).map(|(id, _)| id.clone()).collect();
         ids.iter().for_each(|id| self.put::<Token>(id, None));
+    }
+
+    /// All of a user's but the newest few, and anyone's that have ended.
+    fn drop_sessions(&mut self, user: &str, kept: usize) {
+        let (registry, now) = (self.registry.clone(), self.now);
+        let mut theirs = Vec::from_iter(registry.sessions.iter().filter(|(_, it)| it.user == user));
+        theirs.sort_by_key(|(_, it)| std::cmp::Reverse(it.expires));
+        let ended = registry.sessions.iter().filter(|(_, it)| it.expires <= now);
+        theirs.into_iter().skip(kept).chain(ended).for_each(|(name, _)| self.put::<Session>(name, None));
+    }
+
+    pub fn open_session(&mut self, name: &str, session: Session) -> Result<(), Refusal> {
+        self.registry.user(&session.user)?;
+        self.drop_sessions(&session.user, limits::SESSIONS - 1);
+        self.put(name, Some(session));
+        Ok(())
     }
 
     pub fn create_token(&mut self, caller: &Caller, request: TokenRequest, hash: String) -> Result<Token, Refusal> {

@@ -15,6 +15,7 @@ use super::{Desk, Dispatcher, EditOptions, Engine, ExecutorSettings, Handle, Pla
 use crate::Offers;
 use crate::access::Caller;
 use crate::config_file::{Config, DIGEST};
+use crate::monitor::Tallies;
 use crate::runner::{Runner, Workplace};
 
 /// Past this many requests in hand, new ones are told to come back later.
@@ -107,6 +108,7 @@ impl Engine {
         let handle = Handle {
             views,
             versions,
+            tallies: Arc::new(Tallies::new()),
             key: desk.key.clone(),
             messages: sender,
             reader: store.reader().clone(),
@@ -118,6 +120,7 @@ impl Engine {
         let mut engine = Engine {
             dispatcher: Dispatcher::new(runner),
             planners: Planners::start(start.planners, &mut desk.scheduler)?,
+            tallies: handle.tallies.clone(),
             last_offers: now,
             version,
             desk,

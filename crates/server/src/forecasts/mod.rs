@@ -7,11 +7,14 @@ mod submission;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allot_api::status::JobStatus;
+use allot_api::overview::Prospect;
+use allot_api::status::{JobStatus, timestamp};
 use allot_core::job::State;
-use allot_core::{JobId, Time};
+use allot_core::units::WHOLE;
+use allot_core::{JobId, QueueId, Time};
 use allot_sim::forecast::{Forecast, Forecaster};
-use tokio::sync::Mutex;
+use jiff::Timestamp;
+use tokio::sync::{Mutex, watch};
 
 use crate::engine::{Desk, Failure, Handle};
 
@@ -32,6 +35,12 @@ const FRESH: Duration = Duration::from_secs(1);
 
 /// When all that has been charged is paid.
 struct Ration(Instant);
+
+impl Default for Ration {
+    fn default() -> Ration {
+        Ration(Instant::now())
+    }
+}
 
 impl Ration {
     fn rest(&self, credit: Duration) -> Duration {
@@ -61,60 +70,99 @@ struct Kept {
     at: Instant,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Haste {
+    Patient,
+    /// Makes do with the last forecast where the next is slow to come.
+    AtHand,
+}
+
+#[derive(Default)]
+struct Estimates {
+    ration: Arc<Mutex<Ration>>,
+    kept: watch::Sender<Option<Kept>>,
+}
+
 pub struct Forecasts {
     engine: Handle,
-    estimates: Mutex<(Ration, Option<Kept>)>,
+    estimates: Arc<Estimates>,
     submissions: Mutex<Ration>,
     edits: Mutex<Ration>,
 }
 
+impl Estimates {
+    /// `ration` is its own.
+    async fn renew(&self, ration: &mut Ration, engine: &Handle) -> Result<Kept, Failure> {
+        let version = *engine.versions.borrow();
+        let rest = ration.rest(CREDIT[0]);
+        if !rest.is_zero() {
+            tokio::time::sleep(rest).await;
+        }
+        let made = ration.spend(engine, |desk| {
+            let forecaster = Forecaster::new(&desk.scheduler, desk.now);
+            let forecast = forecaster.forecast(&forecaster.waiting(), Some(BUDGET)).into();
+            Kept { forecast, next_id: desk.scheduler.cell().next_id(), version, at: Instant::now() }
+        });
+        made.await.inspect(|kept| _ = self.kept.send_replace(Some(kept.clone())))
+    }
+}
+
 impl Forecasts {
     pub fn new(engine: Handle) -> Forecasts {
-        let ration = || Ration(Instant::now());
-        Forecasts {
-            engine,
-            estimates: Mutex::new((ration(), None)),
-            submissions: Mutex::new(ration()),
-            edits: Mutex::new(ration()),
-        }
+        Forecasts { engine, estimates: Arc::default(), submissions: Mutex::default(), edits: Mutex::default() }
     }
 
     async fn latest(&self) -> Result<Kept, Failure> {
-        let mut state = self.estimates.lock().await;
-        let (ration, kept) = &mut *state;
+        let mut ration = self.estimates.ration.clone().lock_owned().await;
         let (rest, version) = (ration.rest(CREDIT[0]), *self.engine.versions.borrow());
-        if let Some(kept) =
-            kept.clone().filter(|it| rest > SHORT_REST || it.version == version && it.at.elapsed() < FRESH)
-        {
-            drop(state);
+        let kept = self.estimates.kept.borrow().clone();
+        if let Some(kept) = kept.filter(|it| rest > SHORT_REST || it.version == version && it.at.elapsed() < FRESH) {
+            drop(ration);
             if rest > SHORT_REST {
                 tokio::time::sleep(PAUSE).await;
             }
             return Ok(kept);
         }
-        if !rest.is_zero() {
-            tokio::time::sleep(rest).await;
+        // On a task of its own, so that it is kept even if its caller has not waited.
+        let (estimates, engine) = (self.estimates.clone(), self.engine.clone());
+        tokio::spawn(async move { estimates.renew(&mut ration, &engine).await }).await.map_err(|_| Failure::Stopping)?
+    }
+
+    async fn kept(&self, haste: Haste) -> Result<Option<Kept>, Failure> {
+        if haste == Haste::Patient {
+            return self.latest().await.map(Some);
         }
-        let made = ration.spend(&self.engine, |desk| {
-            let forecaster = Forecaster::new(&desk.scheduler, desk.now);
-            let forecast = forecaster.forecast(&forecaster.waiting(), Some(BUDGET)).into();
-            Kept { forecast, next_id: desk.scheduler.cell().next_id(), version, at: Instant::now() }
-        });
-        Ok(kept.insert(made.await?).clone())
+        let fresh = tokio::time::timeout(SHORT_REST, self.latest()).await.ok().transpose()?;
+        Ok(fresh.or_else(|| self.estimates.kept.borrow().clone()))
+    }
+
+    /// With the moment at which it was cut short, if it was.
+    pub async fn course_of(&self, queue: QueueId) -> Result<(Vec<Prospect>, Option<Timestamp>), Failure> {
+        let Some(Kept { forecast, .. }) = self.kept(Haste::AtHand).await? else { return Ok((Vec::new(), None)) };
+        let mut course = Vec::from_iter(forecast.likely.course.iter().filter_map(|(at, queues)| {
+            let it = queues.get(queue.index())?;
+            Some(Prospect { at: timestamp(*at), gpus_used: it.gpu as f64 / WHOLE as f64, jobs_waiting: it.waiting })
+        }));
+        course.dedup_by_key(|it| (it.gpus_used, it.jobs_waiting));
+        Ok((course, forecast.likely.horizon.map(timestamp)))
     }
 
     /// Adds when those that wait should start.
-    pub async fn add_to(&self, statuses: &mut [JobStatus]) -> Result<(), Failure> {
+    pub async fn add_to(&self, statuses: &mut [JobStatus], haste: Haste) -> Result<(), Failure> {
         let waits = |status: &JobStatus| status.facts.is(State::Pending) && !status.hidden;
         if !statuses.iter().any(waits) {
             return Ok(());
         }
-        if self.engine.runner.kubernetes().is_some_and(|cluster| cluster.trouble().is_some()) {
-            let unknown = estimate::unknown("nothing is placed while the cluster cannot be seen");
+        let is_blind = self.engine.runner.kubernetes().is_some_and(|cluster| cluster.trouble().is_some());
+        let Some(Kept { forecast, next_id, .. }) = (if is_blind { None } else { self.kept(haste).await? }) else {
+            let unknown = estimate::unknown(match is_blind {
+                true => "nothing is placed while the cluster cannot be seen",
+                false => "the first forecast is being made",
+            });
             statuses.iter_mut().filter(|status| waits(status)).for_each(|status| status.start = unknown.clone());
             return Ok(());
-        }
-        let (Kept { forecast, next_id, .. }, now) = (self.latest().await?, allot_lease::now());
+        };
+        let now = allot_lease::now();
         for status in statuses.iter_mut().filter(|status| waits(status)) {
             let own: JobId = status.facts.id.parse()?;
             let members = forecast.likely.starts.iter().filter(|(id, _)| id.root() == own);

@@ -10,10 +10,12 @@ use axum::response::Response;
 use sha2::{Digest, Sha256};
 
 use super::error::ApiError;
+use super::monitoring::METRICS;
 use super::network::PROBE_ROUTES;
+use super::sessions::{PROOF, TICKET};
 use super::{App, Shared};
 use crate::ADMIN;
-use crate::access::Caller;
+use crate::access::{Caller, PROBE, SCRAPER};
 use crate::door::Peer;
 use crate::engine::MASTER_TOKEN;
 use crate::registry::Token;
@@ -100,17 +102,20 @@ pub async fn require_caller(
     let token = credentials
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         .map(|(_, token)| token.trim().to_owned());
-    let is_probe = token.iter().zip(&app.surveyor.token).any(|(given, known)| is_same(given, known));
-    let caller = match (token, uid) {
-        _ if is_probe && request.uri().path().starts_with(PROBE_ROUTES) => Caller::probe(),
-        (None, Some(uid)) => app.peer(uid)?,
-        (token, _) => {
-            let token = token.unwrap_or_default();
-            match app.delegate(&token).await? {
-                Some(delegate) => delegate,
-                None => app.bearer(&token).await?,
-            }
+    let (path, proof) = (request.uri().path(), request.headers().get(PROOF).map(|it| it.to_str().unwrap_or_default()));
+    let bears = |known: &Option<String>| token.iter().zip(known).any(|(given, known)| is_same(given, known));
+    let caller = match (token.as_deref(), proof, uid) {
+        _ if bears(&app.surveyor.token) && path.starts_with(PROBE_ROUTES) => Caller::instrument(PROBE),
+        _ if bears(&app.metrics_token) && path == METRICS => Caller::instrument(SCRAPER),
+        (Some(ticket), ..) if ticket.starts_with(TICKET) && path == "/api/v1/session" => {
+            app.ticket_holder(ticket).await?
         }
+        (None, Some(proof), _) => app.browser(request.headers(), proof).await?,
+        (None, None, Some(uid)) => app.peer(uid)?,
+        (token, ..) => match app.delegate(token.unwrap_or_default()).await? {
+            Some(delegate) => delegate,
+            None => app.bearer(token.unwrap_or_default()).await?,
+        },
     };
     caller.must_reach(request.method().as_str(), request.extensions().get().map_or("", MatchedPath::as_str))?;
     request.extensions_mut().insert(caller);

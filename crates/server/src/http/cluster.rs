@@ -177,9 +177,24 @@ pub async fn delete_workspace(
 pub async fn nodes(State(app): App, caller: Caller) -> Reply<Vec<NodeStatus>> {
     let list = app.engine.read(move |desk| {
         let cell = desk.scheduler.cell();
-        Ok(cell.layout().nodes().filter_map(|(id, _)| caller.node(cell, id)).collect())
+        Ok(cell
+            .layout()
+            .nodes()
+            .filter(|&(id, _)| caller.sees_node(cell.layout(), id))
+            .map(|(id, _)| caller.node(cell, id))
+            .collect())
     });
     Ok(Json(list.await?))
+}
+
+/// Shows a node.
+#[utoipa::path(get, path = "/nodes/{node}", params(("node" = String, Path)), responses((status = 200, body = NodeStatus)))]
+pub async fn show_node(State(app): App, caller: Caller, Names(name): Names<String>) -> Reply<NodeStatus> {
+    let found = app.engine.read(move |desk| {
+        let cell = desk.scheduler.cell();
+        Ok(caller.node(cell, caller.node_named(cell.layout(), &name)?))
+    });
+    Ok(Json(found.await?))
 }
 
 /// Drains a node, or has it ignore other people's processes on its GPUs; or undoes either.

@@ -1,6 +1,7 @@
 //! Routes that list, show, wait for and control jobs.
 
-use allot_api::query::{JobFilter, PageQuery, WaitQuery};
+use allot_api::limits;
+use allot_api::query::{HasteQuery, JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
 use allot_core::{JobId, refuse};
 use allot_store::Filter;
@@ -14,6 +15,11 @@ use super::error::{ApiError, Reply};
 use super::extract::{Body, Id, Params, page_size, patience};
 use crate::access::{Caller, Right};
 use crate::engine::{Handle, Until};
+use crate::forecasts::Haste;
+
+fn haste(query: HasteQuery) -> Haste {
+    if query.quick == Some(true) { Haste::AtHand } else { Haste::Patient }
+}
 
 /// A name that never existed is a slip, and an empty list would hide it.
 async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Filter, ApiError> {
@@ -31,7 +37,18 @@ async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Fi
     if let Some(parent) = parent {
         engine.job_for(caller, parent).await?;
     }
+    if query.search.as_ref().is_some_and(|text| text.is_empty() || text.chars().count() > limits::NAME_CHARS) {
+        refuse!(Invalid, "`search` takes 1 to {} characters; give a part of a name", limits::NAME_CHARS);
+    }
+    let among = match query.node.map(|name| caller.node_named(layout, &name)).transpose()? {
+        Some(node) => {
+            Some(engine.read(move |desk| Ok(desk.scheduler.cell().jobs_on(node).into_iter().collect())).await?)
+        }
+        None => None,
+    };
     Ok(Filter {
+        among,
+        search: query.search,
         parent: caller.master().or(parent),
         id: query.array.as_deref().map(str::parse).transpose()?,
         only_live: query.live.unwrap_or(false),
@@ -47,12 +64,13 @@ async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Fi
 }
 
 /// Lists jobs, oldest first. A `Link` header with `rel="next"` leads to the next page.
-#[utoipa::path(get, path = "/jobs", params(JobFilter, PageQuery), responses((status = 200, body = Vec<JobStatus>)))]
+#[utoipa::path(get, path = "/jobs", params(JobFilter, PageQuery, HasteQuery), responses((status = 200, body = Vec<JobStatus>)))]
 pub async fn list(
     State(app): App,
     caller: Caller,
     Params(query): Params<JobFilter>,
     Params(page): Params<PageQuery>,
+    Params(quick): Params<HasteQuery>,
     RawQuery(raw): RawQuery,
 ) -> Result<impl IntoResponse, ApiError> {
     let limit = page_size(page.limit, "jobs")?;
@@ -70,15 +88,15 @@ pub async fn list(
         (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", stored[limit - 1].job.id))
     });
     let mut statuses = app.engine.describe(stored).await?;
-    app.forecasts.add_to(&mut statuses).await?;
+    app.forecasts.add_to(&mut statuses, haste(quick)).await?;
     Ok((AppendHeaders(next), Json(statuses)))
 }
 
 /// Shows a job, or sums up an array.
-#[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
-pub async fn show(State(app): App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
+#[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path), HasteQuery), responses((status = 200, body = JobStatus)))]
+pub async fn show(State(app): App, caller: Caller, Id(id): Id, Params(quick): Params<HasteQuery>) -> Reply<JobStatus> {
     let mut status = app.engine.status_for(&caller, id).await?;
-    app.forecasts.add_to(std::slice::from_mut(&mut status)).await?;
+    app.forecasts.add_to(std::slice::from_mut(&mut status), haste(quick)).await?;
     Ok(Json(status))
 }
 
@@ -110,7 +128,7 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
         Ok(())
     });
     updated.await?;
-    show(app, caller, Id(id)).await
+    show(app, caller, Id(id), Params(HasteQuery::default())).await
 }
 
 async fn cancel_all(engine: &Handle, caller: &Caller, mut ids: Vec<JobId>) -> Result<(), ApiError> {
@@ -135,7 +153,7 @@ pub async fn cancel_one(engine: &Handle, caller: &Caller, id: JobId) -> Result<(
 #[utoipa::path(post, path = "/jobs/{id}/cancel", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
 pub async fn cancel(app: App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
     cancel_one(&app.engine, &caller, id).await?;
-    show(app, caller, Id(id)).await
+    show(app, caller, Id(id), Params(HasteQuery::default())).await
 }
 
 /// Cancels every job that matches, of those that the caller may. To cancel them all, pass `live=true`.

@@ -2,6 +2,7 @@
 
 mod auth;
 mod cluster;
+mod dashboard;
 mod document;
 mod error;
 mod extract;
@@ -9,11 +10,13 @@ mod history;
 mod jobs;
 pub mod mesos;
 mod mlspace;
+mod monitoring;
 mod network;
 mod notebooks;
 mod people;
 mod schedulers;
 mod server;
+mod sessions;
 mod streams;
 mod submit;
 mod usage;
@@ -36,6 +39,7 @@ use crate::engine::{Failure, Handle};
 use crate::forecasts::Forecasts;
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
+use crate::monitor::Monitor;
 use crate::notebooks::Notebooks;
 use crate::pacing::Pacing;
 use crate::surveyor::Surveyor;
@@ -46,6 +50,9 @@ pub struct Shared {
     notebooks: Arc<Notebooks>,
     surveyor: Arc<Surveyor>,
     bookkeeper: Arc<Bookkeeper>,
+    monitor: Arc<Monitor>,
+    metrics_token: Option<String>,
+    tickets: sessions::Tickets,
     pacing: Pacing,
     forecasts: Forecasts,
     info: ServerInfo,
@@ -62,6 +69,8 @@ pub struct Services {
     pub notebooks: Arc<Notebooks>,
     pub surveyor: Arc<Surveyor>,
     pub bookkeeper: Arc<Bookkeeper>,
+    pub monitor: Arc<Monitor>,
+    pub metrics_token: Option<String>,
 }
 
 /// How the server was told to schedule.
@@ -96,7 +105,14 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(cluster::workspaces))
         .routes(routes!(cluster::delete_workspace))
         .routes(routes!(cluster::nodes))
-        .routes(routes!(cluster::update_node))
+        .routes(routes!(cluster::show_node, cluster::update_node))
+        .routes(routes!(monitoring::node_load))
+        .routes(routes!(monitoring::overview))
+        .routes(routes!(monitoring::series))
+        .routes(routes!(monitoring::timeline))
+        .routes(routes!(monitoring::map))
+        .routes(routes!(sessions::create_ticket))
+        .routes(routes!(sessions::sign_in, sessions::sign_out))
         .routes(routes!(network::links))
         .routes(routes!(network::take_report))
         .routes(routes!(people::me))
@@ -125,7 +141,7 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
 
 pub fn router(
     engine: Handle,
-    Services { gpu_watch, notebooks, surveyor, bookkeeper }: Services,
+    Services { gpu_watch, notebooks, surveyor, bookkeeper, monitor, metrics_token }: Services,
     info: &ServerInfo,
     scheduling: Scheduling,
     stop: Arc<Notify>,
@@ -139,6 +155,9 @@ pub fn router(
         notebooks: notebooks.clone(),
         surveyor,
         bookkeeper,
+        monitor,
+        metrics_token,
+        tickets: sessions::Tickets::default(),
         pacing: Pacing::default(),
         info: info.clone(),
         scheduling,
@@ -146,8 +165,10 @@ pub fn router(
         stop,
         typing: Notify::new(),
     });
-    let (guarded, mut document) =
-        OpenApiRouter::with_openapi(document::preamble()).nest("/api/v1", api()).split_for_parts();
+    let (guarded, mut document) = OpenApiRouter::with_openapi(document::preamble())
+        .nest("/api/v1", api())
+        .routes(routes!(monitoring::metrics))
+        .split_for_parts();
     let (open, health_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
     document::describe_errors_and_tokens(&mut document);
     let query_keys = Arc::new(document::QueryKeys::of(&mut document));
@@ -171,6 +192,7 @@ pub fn router(
         .fallback(no_route)
         .layer(from_fn_with_state(shared.clone(), auth::require_caller))
         .merge(open)
+        .merge(dashboard::router())
         .merge(mesos)
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], document)))
         .nest("/public/v2", mlspace::router(shared.clone()))

@@ -2,7 +2,7 @@
 
 use allot_api::network::{LinkStatus, ProbeOrders, ProbeReport};
 use allot_api::query::LinkQuery;
-use allot_core::{NodeId, Refusal};
+use allot_core::NodeId;
 use axum::Json;
 use axum::extract::State;
 
@@ -21,14 +21,7 @@ pub async fn links(State(app): App, caller: Caller, Params(query): Params<LinkQu
         app.engine.read(|desk| Ok((desk.scheduler.cell().layout().clone(), desk.scheduler.cell().network().clone())));
     let (layout, network) = now.await?;
     let nodes: Vec<NodeId> = layout.nodes().map(|(id, _)| id).filter(|&id| caller.sees_node(&layout, id)).collect();
-    let name = |node: &NodeId| &*layout[*node].machine.name;
-    let named = |from: String| {
-        nodes
-            .iter()
-            .find(|node| name(node) == from)
-            .ok_or_else(|| Refusal::unknown("node", &from, nodes.iter().map(name)))
-    };
-    let from = query.from.map(named).transpose()?.copied();
+    let from = query.from.map(|name| caller.node_named(&layout, &name)).transpose()?;
     Ok(Json(LinkStatus::list(&layout, &network, &nodes, from)))
 }
 

@@ -146,9 +146,13 @@ pub async fn logs(
             count(workers as usize, "worker")
         );
     }
-    let chunks = app.log(&job, worker, query.offset.unwrap_or(0), query.follow.unwrap_or(false)).await;
+    let mut offset = query.offset.unwrap_or(0);
+    if let Some(tail) = query.tail {
+        offset = offset.max(app.engine.log_length(worker).await?.saturating_sub(tail));
+    }
+    let chunks = app.log(&job, worker, offset, query.follow.unwrap_or(false)).await;
     let headers = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, axum::body::Body::from_stream(chunks)))
+    Ok((headers, [("allot-offset", offset.to_string())], axum::body::Body::from_stream(chunks)))
 }
 
 async fn terminal_of<'a>(

@@ -19,6 +19,7 @@ use allot_core::refusal::quoted;
 use allot_core::{JobId, Refusal, RefusalKind, Span, Time, refuse};
 use allot_lease::Term;
 
+pub use self::gate::cookies;
 pub use self::proxy::intercept;
 use crate::access::{Caller, Right};
 use crate::engine::{Desk, Failure, Handle, NewJob};

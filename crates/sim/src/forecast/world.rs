@@ -6,14 +6,16 @@ use std::time::Instant;
 use allot_core::cell::{Change, JobChange, Outbox};
 use allot_core::executor::{Order, Report};
 use allot_core::job::{Job, Placement, StopCause, WorkerEnd};
-use allot_core::runs::{Basis, Prediction};
-use allot_core::{JobId, Scheduler, Span, Time, WorkerId};
+use allot_core::runs::{Basis, Prediction, RANGE};
+use allot_core::{JobId, QueueId, Scheduler, Span, Time, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Services that restart would otherwise keep a world going for ever.
 const MOST_MOMENTS: usize = 200_000;
 /// A worker that has been stopping for this long is taken to need all its grace.
 const PROMPT_STOP: Span = Span::secs(1);
+
+const MARKS_IN_DOUBLING: u64 = 40;
 
 /// A job's next start.
 #[derive(Clone, Debug)]
@@ -35,6 +37,24 @@ pub struct Future {
     pub ended: FxHashSet<JobId>,
     /// Where it was cut short, the moment that it had reached.
     pub horizon: Option<Time>,
+    /// Of the likely future: how each queue stands, at moments that lie further apart the further off they are.
+    pub course: Vec<(Time, Vec<Standing>)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Standing {
+    /// In thousandths.
+    pub gpu: u64,
+    pub waiting: usize,
+}
+
+impl Future {
+    fn mark(&mut self, now: Time, standings: impl FnOnce() -> Vec<Standing>) {
+        let (first, last) = (self.course.first().map(|it| it.0), self.course.last().map(|it| it.0));
+        if first.zip(last).is_none_or(|(first, last)| (now - last).0 > (last - first).0 / MARKS_IN_DOUBLING) {
+            self.course.push((now, standings()));
+        }
+    }
 }
 
 pub(super) struct World<'a> {
@@ -52,6 +72,11 @@ pub(super) struct World<'a> {
     /// By allocation.
     ended: Vec<[usize; 3]>,
     future: Future,
+}
+
+fn standings(scheduler: &Scheduler) -> Vec<Standing> {
+    let books = (0..scheduler.cell().layout().queues.len() as u32).map(|id| scheduler.cell().queue(QueueId(id)));
+    books.map(|book| Standing { gpu: book.used.gpu, waiting: book.line.length() }).collect()
 }
 
 impl<'a> World<'a> {
@@ -125,8 +150,12 @@ impl<'a> World<'a> {
 
     /// Until the awaited jobs have started, nothing more can happen, or the real clock reaches `deadline`.
     pub fn run(mut self, deadline: Option<Instant>) -> Future {
+        let is_likely = self.part == RANGE[1];
         for moment in 0.. {
             self.settle();
+            if is_likely {
+                self.future.mark(self.now, || standings(&self.scheduler));
+            }
             let next = self.endings.first().map(|&(at, _)| at).into_iter().chain(self.scheduler.next_deadline()).min();
             let Some(next) = next.filter(|&at| at != Time::NEVER && !self.awaited.is_empty()) else { break };
             if moment == MOST_MOMENTS || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -135,7 +164,30 @@ impl<'a> World<'a> {
             }
             self.now = self.now.max(next);
         }
+        if is_likely && self.future.horizon.is_none() {
+            self.run_down();
+        }
         self.future
+    }
+
+    /// With nothing left to start, the rest of the course needs no scheduler.
+    fn run_down(&mut self) {
+        let (cell, mut left, mut last) = (self.scheduler.cell(), standings(&self.scheduler), self.now);
+        for &(at, worker) in self.endings.iter().filter(|it| it.0 != Time::NEVER) {
+            let Some((job, attempt)) = cell.job(worker.job).and_then(|job| Some((job, job.attempt()?))) else {
+                continue;
+            };
+            let Some(it) = attempt.workers.get(worker.worker as usize).filter(|_| attempt.number == worker.attempt)
+            else {
+                continue;
+            };
+            if at > last {
+                self.future.mark(last, || left.clone());
+            }
+            let gpu = &mut left[job.standing().queue.index()].gpu;
+            (*gpu, last) = (gpu.saturating_sub(job.spec.shape.groups[usize::from(it.spot.group)].demand.size.gpu), at);
+        }
+        self.future.course.push((last, left));
     }
 
     /// In the same order as a simulation: endings, then timers, then planning, until nothing changes.

@@ -1,0 +1,82 @@
+//! What pods and nodes really use, from the Metrics API.
+
+use std::collections::BTreeMap;
+
+use allot_api::quantity;
+use allot_core::WorkerId;
+use allot_core::units::WHOLE;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::ListParams;
+use kube::core::Request;
+use serde::Deserialize;
+
+use crate::facts::Key;
+use crate::{KubeExecutor, lock};
+
+/// metrics-server itself sends everything at once.
+const PAGE: u32 = 2000;
+
+#[derive(Deserialize)]
+struct Container {
+    usage: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Metrics {
+    metadata: ObjectMeta,
+    /// A node has the first, and a pod the second.
+    usage: Option<BTreeMap<String, String>>,
+    containers: Option<Vec<Container>>,
+}
+
+#[derive(Deserialize)]
+struct Page {
+    metadata: kube::core::ListMeta,
+    items: Option<Vec<Metrics>>,
+}
+
+/// Of a pod, or with an empty namespace of a node.
+pub struct Consumption {
+    pub namespace: String,
+    pub name: String,
+    pub cpus: f64,
+    pub memory: u64,
+}
+
+impl Consumption {
+    fn of(Metrics { metadata, usage, containers }: Metrics) -> Option<Consumption> {
+        let parts = Vec::from_iter(usage.into_iter().chain(containers.into_iter().flatten().map(|it| it.usage)));
+        let sum = |name: &str, unit| {
+            let amounts = parts.iter().map(|usage| quantity::kubernetes(usage.get(name)?, unit));
+            amounts.reduce(|a, b| Some(a?.saturating_add(b?)))?
+        };
+        let Key { namespace, name } = Key::of(&metadata);
+        Some(Consumption { namespace, name, cpus: sum("cpu", WHOLE)? as f64 / WHOLE as f64, memory: sum("memory", 1)? })
+    }
+}
+
+impl KubeExecutor {
+    /// `kind` is `pods` or `nodes`. The error names the cause and the remedy.
+    pub async fn consumption(&self, kind: &str) -> Result<Vec<Consumption>, String> {
+        let (mut all, mut options) = (Vec::new(), ListParams::default().limit(PAGE));
+        loop {
+            let list = || Request::new(format!("/apis/metrics.k8s.io/v1beta1/{kind}")).list(&options);
+            let page: Page = self.0.client.call(list).await.map_err(|trouble| match trouble.code {
+                404 => "the cluster has no Metrics API; install metrics-server".to_owned(),
+                403 => "the server may not list `pods` and `nodes` in metrics.k8s.io; grant it that".to_owned(),
+                _ => format!("the Metrics API failed ({trouble}); check metrics-server"),
+            })?;
+            all.extend(page.items.into_iter().flatten().filter_map(Consumption::of));
+            options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if options.continue_token.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// A pod's node, and its worker if it is one of ours.
+    pub fn whereabouts(&self, namespace: &str, name: &str) -> (Option<String>, Option<WorkerId>) {
+        let mirror = lock(&self.0.mirror);
+        mirror.pods.get(&Key::new(namespace, name)).map_or((None, None), |pod| (pod.node.clone(), pod.worker))
+    }
+}

@@ -1,0 +1,55 @@
+//! What this machine as a whole uses.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use sysinfo::{Networks, System};
+
+/// The rates are those since the last look, so the first has none.
+pub struct MachineUse {
+    pub cpus: Option<f32>,
+    pub memory: u64,
+    /// Used and in all.
+    pub disk: Option<[u64; 2]>,
+    /// Received and sent, in bytes a second.
+    pub traffic: Option<[f32; 2]>,
+}
+
+pub struct Gauges {
+    system: System,
+    networks: Networks,
+    folder: PathBuf,
+    last_look: Option<Instant>,
+}
+
+/// Their traffic stays on the machine, or is counted again on the wire that it leaves by.
+const INNER_INTERFACES: [&str; 7] = ["lo", "veth", "docker", "podman", "br-", "virbr", "bond"];
+
+impl Gauges {
+    /// The disk is the one that `folder` is on.
+    pub fn new(folder: PathBuf) -> Result<Gauges, sysinfo::Error> {
+        Ok(Gauges { system: System::new()?, networks: Networks::new()?, folder, last_look: None })
+    }
+
+    pub fn look(&mut self) -> MachineUse {
+        self.system.refresh_cpu_usage();
+        self.system.refresh_memory();
+        self.networks.refresh(true);
+        let seconds = self.last_look.replace(Instant::now()).map(|then| then.elapsed().as_secs_f32());
+        let wires = self
+            .networks
+            .iter()
+            .filter(|(name, _)| !INNER_INTERFACES.iter().any(|it| name.to_string_lossy().starts_with(it)));
+        let moved = wires.fold([0; 2], |[received, sent], (_, it)| [received + it.received(), sent + it.transmitted()]);
+        let disk = rustix::fs::statvfs(&self.folder).ok().map(|it| {
+            let used = it.f_blocks.saturating_sub(it.f_bfree);
+            [used, used + it.f_bavail].map(|blocks| blocks * it.f_frsize)
+        });
+        MachineUse {
+            cpus: seconds.map(|_| self.system.global_cpu_usage() / 100.0 * self.system.cpus().len() as f32),
+            memory: self.system.used_memory(),
+            disk,
+            traffic: seconds.map(|seconds| moved.map(|bytes| bytes as f32 / seconds)),
+        }
+    }
+}

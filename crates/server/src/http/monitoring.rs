@@ -1,0 +1,82 @@
+//! Routes that say how the cluster stands and moves.
+
+use allot_api::map::{ClusterMap, MapQuery, NodeLoad};
+use allot_api::overview::{Overview, RangeQuery, Series, SubjectQuery, Timeline};
+use allot_core::{AllocationId, QueueId, Refusal};
+use allot_store::Filter;
+use axum::Json;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+
+use super::App;
+use super::error::{ApiError, Reply};
+use super::extract::{Names, Params};
+use crate::access::{Caller, Right};
+use crate::forecasts::Haste;
+use crate::monitor::Subject;
+
+pub const METRICS: &str = "/metrics";
+const LINE_SHOWN: usize = 50;
+
+fn subject(caller: &Caller, query: &SubjectQuery) -> Result<(AllocationId, Option<QueueId>), Refusal> {
+    caller.must_know(Some(&query.allocation), None)?;
+    let allocation = caller.layout().allocation_named(&query.allocation)?;
+    Ok((allocation, query.queue.as_deref().map(|name| caller.layout().queue_named(allocation, name)).transpose()?))
+}
+
+/// How each allocation and each of its queues stands.
+#[utoipa::path(get, path = "/overview", responses((status = 200, body = Overview)))]
+pub async fn overview(State(app): App, caller: Caller) -> Reply<Overview> {
+    Ok(Json(app.monitor.census().await?.overview(&caller)))
+}
+
+/// How the figures of an allocation, or of one of its queues, have moved.
+#[utoipa::path(get, path = "/overview/history", params(SubjectQuery, RangeQuery), responses((status = 200, body = Series)))]
+pub async fn series(
+    State(app): App,
+    caller: Caller,
+    Params(query): Params<SubjectQuery>,
+    Params(RangeQuery { range }): Params<RangeQuery>,
+) -> Reply<Series> {
+    let (allocation, queue) = subject(&caller, &query)?;
+    let subject = queue.map_or(Subject::Allocation(allocation), Subject::Queue);
+    Ok(Json(app.monitor.series(subject, range.as_deref().unwrap_or("hour").parse()?).await?))
+}
+
+/// A queue's line and its forecast. The default is the allocation's default queue.
+#[utoipa::path(get, path = "/timeline", params(SubjectQuery), responses((status = 200, body = Timeline)))]
+pub async fn timeline(State(app): App, caller: Caller, Params(query): Params<SubjectQuery>) -> Reply<Timeline> {
+    let (allocation, queue) = subject(&caller, &query)?;
+    let queue = queue.unwrap_or(caller.layout()[allocation].default_queue);
+    let first = app.engine.read(move |desk| Ok(desk.scheduler.cell().first_in_line(queue, LINE_SHOWN))).await?;
+    let mut stored =
+        app.engine.reader.jobs(&Filter { among: Some(first.clone()), ..Filter::default() }, LINE_SHOWN).await?;
+    stored.sort_by_key(|it| first.iter().position(|&id| id == it.job.id));
+    let open = Vec::from_iter(stored.iter().map(|it| caller.may(Right::SeeJob(&it.job.spec))));
+    let statuses = app.engine.describe(stored).await?.into_iter().zip(open);
+    let mut line = Vec::from_iter(statuses.map(|(status, is_open)| if is_open { status } else { status.outline() }));
+    let (forecast, horizon) = app.forecasts.course_of(queue).await?;
+    app.forecasts.add_to(&mut line, Haste::AtHand).await?;
+    Ok(Json(Timeline { line, forecast, horizon }))
+}
+
+/// Who holds each GPU of each node.
+#[utoipa::path(get, path = "/map", params(MapQuery), responses((status = 200, body = ClusterMap)))]
+pub async fn map(State(app): App, caller: Caller, Params(query): Params<MapQuery>) -> Reply<ClusterMap> {
+    Ok(Json(app.monitor.census().await?.map(&caller, &query)?))
+}
+
+/// What a node really uses, now and over the last hour.
+#[utoipa::path(get, path = "/nodes/{node}/load", params(("node" = String, Path)), responses((status = 200, body = NodeLoad)))]
+pub async fn node_load(State(app): App, caller: Caller, Names(name): Names<String>) -> Reply<NodeLoad> {
+    Ok(Json(app.monitor.load_of(caller.node_named(caller.layout(), &name)?).await))
+}
+
+/// Metrics for Prometheus. It takes a server administrator's token, or the one in `--metrics-token-file`.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
+pub async fn metrics(State(app): App, caller: Caller) -> Result<impl IntoResponse, ApiError> {
+    caller.must(Right::Scrape)?;
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    Ok(([(header::CONTENT_TYPE, kind)], app.monitor.metrics().await))
+}

@@ -1,0 +1,127 @@
+//! Signing a browser in and out.
+//!
+//! A session is two secrets. The cookie is out of any script's reach, but goes to every port of the host. The proof is
+//! kept by the page, for its own origin alone, and sent in a header, which no other site can have a browser add.
+
+use std::collections::BTreeMap;
+
+use allot_api::notebook::Ticket;
+use allot_api::people::SessionStatus;
+use allot_api::status::timestamp;
+use allot_core::{Span, Time};
+use allot_lease::now;
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::IntoResponse;
+use tokio::sync::Mutex;
+
+use super::auth::unauthorized;
+use super::error::{ApiError, Reply};
+use super::{App, Shared, hash};
+use crate::ADMIN;
+use crate::access::{Caller, Delegate};
+use crate::home::new_secret;
+use crate::notebooks::cookies;
+use crate::registry::{Ground, Session};
+use crate::signing::is_same;
+
+pub const PROOF: &str = "allot-proof";
+pub const TICKET: &str = "allot_ticket_";
+const TICKET_LIFE: Span = Span::secs(60);
+const TICKETS_EACH: usize = 20;
+const SESSION_LIFE: Span = Span::secs(7 * 86_400);
+
+/// By hash: who asked for each, and when it ends.
+#[derive(Default)]
+pub struct Tickets(Mutex<BTreeMap<String, (String, Ground, Time)>>);
+
+impl Shared {
+    /// Servers on other ports of the host have other names for theirs.
+    fn cookie_name(&self) -> String {
+        format!("allot-{}=", &hash(&self.engine.key)[..8])
+    }
+
+    /// With no `Path`, it goes to the API alone.
+    fn cookie(&self, headers: &HeaderMap, value: &str, life: Span) -> [(header::HeaderName, String); 1] {
+        let is_behind_tls = headers.get(header::ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
+        let secure = if is_behind_tls || self.info.url.starts_with("https") { "; Secure" } else { "" };
+        let (name, seconds) = (self.cookie_name(), life.0 / 1000);
+        [(header::SET_COOKIE, format!("{name}{value}; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"))]
+    }
+
+    fn ground_of(&self, caller: &Caller) -> Ground {
+        match &caller.token {
+            Some(id) => Ground::Token(id.clone()),
+            None if caller.name == ADMIN => Ground::ServerToken(hash(&self.info.token)),
+            None => Ground::Account(caller.user.account.clone()),
+        }
+    }
+
+    /// `None` once what they first came with no longer lets them in.
+    async fn caller_on(&self, user: &str, ground: &Ground) -> Result<Option<Caller>, ApiError> {
+        let caller = |token| Caller::new(self.engine.view(), user, token, now());
+        Ok(match ground {
+            Ground::Token(id) => caller(Some(id)),
+            Ground::Account(account) => caller(None).filter(|it| it.user.account == *account),
+            Ground::ServerToken(known) => {
+                let holds = *known == hash(&self.info.token) || self.engine.reader.is_shared_token(known).await?;
+                caller(None).filter(|_| holds)
+            }
+        })
+    }
+
+    pub async fn ticket_holder(&self, ticket: &str) -> Result<Caller, ApiError> {
+        let found = self.tickets.0.lock().await.remove(&hash(ticket)).filter(|(.., end)| now() < *end);
+        let spent = || unauthorized("that link has been used or is over a minute old; run `allot dashboard` again");
+        let (user, ground, _) = found.ok_or_else(spent)?;
+        self.caller_on(&user, &ground).await?.ok_or_else(spent)
+    }
+
+    pub async fn browser(&self, headers: &HeaderMap, proof: &str) -> Result<Caller, ApiError> {
+        let (view, name, proof) = (self.engine.view(), self.cookie_name(), hash(proof));
+        let mut known =
+            cookies(headers).filter_map(|it| view.registry.sessions.get_key_value(&hash(it.strip_prefix(&name)?)));
+        let ended = || unauthorized("your session has ended; sign in again");
+        let (id, session) = known.find(|(_, it)| is_same(&it.proof, &proof) && now() < it.expires).ok_or_else(ended)?;
+        let caller = self.caller_on(&session.user, &session.ground).await?.ok_or_else(ended)?;
+        Ok(Caller { delegate: Some(Delegate::Browser(id.clone())), ..caller })
+    }
+}
+
+/// Gives a link that signs one browser in to the dashboard, once and within a minute.
+#[utoipa::path(post, path = "/tickets", responses((status = 200, body = Ticket)))]
+pub async fn create_ticket(State(app): App, caller: Caller) -> Reply<Ticket> {
+    let (ticket, end) = (format!("{TICKET}{}", new_secret()?), now() + TICKET_LIFE);
+    let mut tickets = app.tickets.0.lock().await;
+    tickets.retain(|_, (.., end)| now() < *end);
+    if tickets.values().filter(|(user, ..)| *user == caller.name).count() >= TICKETS_EACH {
+        allot_core::refuse!(LimitReached, "you have {TICKETS_EACH} links that are unused; use one, or wait a minute");
+    }
+    tickets.insert(hash(&ticket), (caller.name.clone(), app.ground_of(&caller), end));
+    Ok(Json(Ticket { url: format!("{}/#/enter/{ticket}", app.info.url), expires_at: timestamp(end) }))
+}
+
+/// Signs a browser in, for a token or a ticket. Its requests then bear the cookie, and the proof in `Allot-Proof`.
+#[utoipa::path(post, path = "/session", responses((status = 200, body = SessionStatus)))]
+pub async fn sign_in(State(app): App, caller: Caller, headers: HeaderMap) -> Result<impl IntoResponse, ApiError> {
+    let (cookie, proof, expires) = (new_secret()?, new_secret()?, now() + SESSION_LIFE);
+    let session = Session { user: caller.name.clone(), ground: app.ground_of(&caller), proof: hash(&proof), expires };
+    let id = hash(&cookie);
+    app.engine.write(move |desk| Ok(desk.open_session(&id, session)?)).await?;
+    let status = SessionStatus { user: caller.name, proof, expires_at: timestamp(expires) };
+    Ok((app.cookie(&headers, &cookie, SESSION_LIFE), Json(status)))
+}
+
+/// Ends the caller's session, if they came with one.
+#[utoipa::path(delete, path = "/session", responses((status = 204)))]
+pub async fn sign_out(State(app): App, caller: Caller, headers: HeaderMap) -> Result<impl IntoResponse, ApiError> {
+    if let Some(Delegate::Browser(id)) = caller.delegate {
+        let closed = app.engine.write(move |desk| {
+            desk.put::<Session>(&id, None);
+            Ok(())
+        });
+        closed.await?;
+    }
+    Ok((StatusCode::NO_CONTENT, app.cookie(&headers, "", Span::ZERO)))
+}

@@ -1,0 +1,49 @@
+//! The history of figures, as means over steps of a few lengths.
+
+use allot_core::{Span, Time};
+
+use crate::Result;
+use crate::sql::{Pool, Statement, Value, inserts, sql};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Means {
+    pub subject: String,
+    pub start: Time,
+    /// How much of the step they cover.
+    pub covered: Span,
+    pub figures: String,
+}
+
+#[derive(Clone)]
+pub struct Series(pub(crate) Pool);
+
+impl Series {
+    /// In place of any with the same subject, step and start. Those of this step that began before `since` go.
+    pub async fn store(&self, step: Span, all: Vec<Means>, since: Time) -> Result<()> {
+        let replace =
+            "ON CONFLICT (subject, step, start) DO UPDATE SET covered = excluded.covered, figures = excluded.figures";
+        let row = |it: Means| -> Result<[Value; 5]> {
+            Ok([it.subject.into(), step.0.into(), it.start.0.into(), it.covered.0.into(), it.figures.into()])
+        };
+        let forget = sql("DELETE FROM series WHERE step = $1 AND start < $2").bind(step.0).bind(since.0);
+        let statements = inserts(("INSERT INTO series VALUES", replace), all.into_iter().map(row)).chain([Ok(forget)]);
+        self.0.together(statements.collect::<Result<_>>()?, None).await.map(drop)
+    }
+
+    /// Of one subject, or of all. Oldest first.
+    pub async fn since(&self, step: Span, since: Time, subject: Option<&str>) -> Result<Vec<Means>> {
+        let mut select: Statement =
+            sql("SELECT subject, start, covered, figures FROM series WHERE step = $1 AND start >= $2")
+                .bind(step.0)
+                .bind(since.0);
+        subject.into_iter().for_each(|subject| _ = select.push(" AND subject = ").push_bind(subject));
+        select.push(" ORDER BY start");
+        let means = |(subject, start, covered, figures): (String, i64, i64, String)| Means {
+            subject,
+            start: Time(start as u64),
+            covered: Span(covered as u64),
+            figures,
+        };
+        Ok(self.0.rows(select).await?.into_iter().map(means).collect())
+    }
+}
