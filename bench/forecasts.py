@@ -4,7 +4,6 @@ python bench/forecasts.py target/release/allot
 """
 
 import argparse
-import http.client
 import json
 import os
 import random
@@ -13,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from typing import Any
 
+from api import Api
 from processes import daemon, run
 
 # A turn outlasts the rest that follows a forecast.
@@ -31,23 +30,6 @@ QUESTIONS = {
     "status": ("GET", f"/jobs/{NODES + WAITING}", None),
     "dry run": ("POST", "/jobs/dry-run", SLEEPER | {"gpus": 8}),
 }
-
-
-class Api:
-    def __init__(self) -> None:
-        info = json.loads((Path(os.environ["ALLOT_HOME"]) / "server.json").read_text())
-        self.connection = http.client.HTTPConnection(info["url"].removeprefix("http://"))
-        self.headers = {"Authorization": f"Bearer {info['token']}"}
-
-    def call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
-        self.connection.request(
-            method, f"/api/v1{path}", json.dumps(body) if body else None, self.headers
-        )
-        response = self.connection.getresponse()
-        answer = dict(json.load(response))
-        if response.status != 200:
-            raise RuntimeError(answer)
-        return answer
 
 
 def starts_a_second() -> float:

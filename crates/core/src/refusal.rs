@@ -67,6 +67,10 @@ impl Refusal {
         };
         Refusal::invalid(format!("unknown {noun} {}; {remedy}", quoted(name)))
     }
+
+    pub fn into_not_found(self) -> Refusal {
+        Refusal { kind: RefusalKind::NotFound, ..self }
+    }
 }
 
 /// The candidate that `word` is most likely a misspelling of.

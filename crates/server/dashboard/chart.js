@@ -100,18 +100,35 @@ export function chart(title, axis, layers, { format = number, least = 2, below }
     const value = time !== undefined && h("b", {}, known(at ? format(at.value) : UNKNOWN));
     return h("span", {}, h(`i.key.${style}`, { style: `--colour: ${colour}` }), name, value);
   });
-  return h("figure.chart", { key: title },
+  return h(
+    "figure.chart",
+    { key: title },
     h("figcaption", {}, h("h2", {}, title), time !== undefined && h("span.muted", {}, moment(time))),
-    h("div.frame", {},
-      h("div.values", {}, [top, top / 2, 0].map((value) => h("span", {}, format(value)))),
-      h("div.plot", { tabindex: 0, role: "img", "aria-label": `${title}; the arrow keys move through time`, ...POINTING },
-        h("svg", { viewBox: `0 0 ${SIDE} ${SIDE}`, preserveAspectRatio: "none" }, layers.map((it) => paths(it, axis, top))),
+    h(
+      "div.frame",
+      {},
+      h(
+        "div.values",
+        {},
+        [top, top / 2, 0].map((value) => h("span", {}, format(value))),
+      ),
+      h(
+        "div.plot",
+        { tabindex: 0, role: "img", "aria-label": `${title}; the arrow keys move through time`, ...POINTING },
+        h(
+          "svg",
+          { viewBox: `0 0 ${SIDE} ${SIDE}`, preserveAspectRatio: "none" },
+          layers.map((it) => paths(it, axis, top)),
+        ),
         !all.length && h("span.nothing", {}, "Not measured"),
         nowLine(axis),
-        cursor !== undefined && h("i.cursor", { style: `left: ${cursor * 100}%` })),
-      timeLabels(axis)),
+        cursor !== undefined && h("i.cursor", { style: `left: ${cursor * 100}%` }),
+      ),
+      timeLabels(axis),
+    ),
     h("div.legend", {}, legend),
-    below);
+    below,
+  );
 }
 
 /** @typedef {(figures: Api<"Figures">) => number | null | undefined} Pick */

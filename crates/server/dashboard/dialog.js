@@ -85,7 +85,10 @@ export function openDialog({ title, verb, isDangerous, body, preview, act }) {
     if (!isReady()) return;
     isBusy = true;
     draw();
-    await act(values()).then(() => dialog.close(), (/** @type {unknown} */ refusal) => (error = refusal));
+    await act(values()).then(
+      () => dialog.close(),
+      (/** @type {unknown} */ refusal) => (error = refusal),
+    );
     isBusy = false;
     draw();
     refresh();
@@ -94,13 +97,22 @@ export function openDialog({ title, verb, isDangerous, body, preview, act }) {
   function draw() {
     const fault = error ?? asking?.error;
     const outcome = fault ? callout("error", trouble(fault)) : preview?.draw(asking?.answer);
-    show(dialog, h("form", { oninput, onsubmit },
-      h("h2", {}, title),
-      h("div.fields", {}, body(values())),
-      h("div.outcome", { "aria-live": "polite", "aria-busy": String(asking?.isCurrent === false) }, outcome),
-      h("footer", {},
-        h("button", { type: "button", onclick: () => dialog.close() }, "Close"),
-        h(`button.${isDangerous ? "danger" : "primary"}`, { disabled: !isReady() }, verb))));
+    show(
+      dialog,
+      h(
+        "form",
+        { oninput, onsubmit },
+        h("h2", {}, title),
+        h("div.fields", {}, body(values())),
+        h("div.outcome", { "aria-live": "polite", "aria-busy": String(asking?.isCurrent === false) }, outcome),
+        h(
+          "footer",
+          {},
+          h("button", { type: "button", onclick: () => dialog.close() }, "Close"),
+          h(`button.${isDangerous ? "danger" : "primary"}`, { disabled: !isReady() }, verb),
+        ),
+      ),
+    );
   }
 
   dialog.onclose = () => dialog.remove();

@@ -2,7 +2,14 @@
 
 const SVG_TAGS = new Set(["svg", "path"]);
 const EVENTS = /** @type {const} */ ([
-  "onchange", "onclick", "oninput", "onkeydown", "onpointerleave", "onpointermove", "onsubmit", "onblur",
+  "onchange",
+  "onclick",
+  "oninput",
+  "onkeydown",
+  "onpointerleave",
+  "onpointermove",
+  "onsubmit",
+  "onblur",
 ]);
 
 /** @typedef {Partial<Pick<GlobalEventHandlers, typeof EVENTS[number]>> & Record<string, unknown>} Attributes */

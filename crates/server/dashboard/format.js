@@ -19,7 +19,8 @@ export function setClock(moment) {
 const NUMBERS = [0, 1, 2].map((digits) => new Intl.NumberFormat("en", { maximumFractionDigits: digits }));
 
 /** @type {(value: Figure) => string} */
-export const number = (value) => (value == null ? UNKNOWN : NUMBERS[value < 10 ? 2 : value < 100 ? 1 : 0].format(value));
+export const number = (value) =>
+  value == null ? UNKNOWN : NUMBERS[value < 10 ? 2 : value < 100 ? 1 : 0].format(value);
 
 /** @type {(value: Figure) => string} */
 export const percent = (value) => (value == null ? UNKNOWN : `${Math.round(value)}%`);

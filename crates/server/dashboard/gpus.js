@@ -9,8 +9,13 @@ const PITCH = 10;
 
 /** @type {[Api<"GpuState">, string][]} */
 const STATES = [
-  ["own", "in use"], ["borrowed", "borrowed"], ["reserved", "reserved"], ["free", "free"],
-  ["closed", "draining or down"], ["outside", "held from outside"], ["hidden", "another team's"],
+  ["own", "in use"],
+  ["borrowed", "borrowed"],
+  ["reserved", "reserved"],
+  ["free", "free"],
+  ["closed", "draining or down"],
+  ["outside", "held from outside"],
+  ["hidden", "another team's"],
 ];
 
 /** @typedef {Api<"ClusterMap">["queues"]} Queues */
@@ -46,7 +51,8 @@ class Drawing {
   node({ gpus, cpus, cpus_used, queue, state }, x, y) {
     let at = 0;
     for (const run of gpus) {
-      for (const end = at + run.count; at < end; at++) this.gpu(run, x + (at % ROW) * PITCH, y + Math.floor(at / ROW) * PITCH);
+      for (const end = at + run.count; at < end; at++)
+        this.gpu(run, x + (at % ROW) * PITCH, y + Math.floor(at / ROW) * PITCH);
     }
     if (gpus.length) return;
     const strip = (/** @type {number} */ part) => `M${x} ${y + 2}h${(ROW * PITCH - 1) * part}v5H${x}z`;
@@ -56,10 +62,12 @@ class Drawing {
 
   /** @type {(width: number, height: number, label?: string) => Node} */
   svg(width, height, label) {
-    const paths = this.layers.flatMap((layer) => [...layer]).map(([key, d]) => {
-      const [look, queue] = key.split(" ");
-      return h(`path.${look}`, { d, style: `--colour: ${this.colours[Number(queue)] ?? "var(--queue-none)"}` });
-    });
+    const paths = this.layers
+      .flatMap((layer) => [...layer])
+      .map(([key, d]) => {
+        const [look, queue] = key.split(" ");
+        return h(`path.${look}`, { d, style: `--colour: ${this.colours[Number(queue)] ?? "var(--queue-none)"}` });
+      });
     const spoken = label ? { role: "img", "aria-label": label } : { "aria-hidden": "true" };
     return h("svg.gpus", { viewBox: `0 0 ${width} ${height}`, ...spoken }, paths);
   }

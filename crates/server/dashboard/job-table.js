@@ -15,7 +15,7 @@ export const jobName = ({ id, name, hidden }) =>
 /** @type {(job: Job) => Node} */
 export const jobBadge = (job) => badge(job.reason?.code === "held" ? "held" : job.state);
 
-/** @type {(estimate: Api<"StartEstimate">) => Child} */
+/** @type {(estimate: Partial<Api<"StartEstimate">>) => Child} */
 export const startsIn = ({ estimated_start: start, estimated_start_basis: basis }) =>
   h("span", { title: basis }, known(start ? until(start) : UNKNOWN));
 
@@ -46,5 +46,9 @@ export const jobTable = (jobs) =>
     ["Queue", (job) => [swatch(colourOf(job.allocation, job.queue)), job.queue ?? job.allocation], "wide"],
     ["Size", size, "wide"],
     ["Time", progress],
-    ["Why", ({ reason }) => reason && h("span", { title: reason.message }, reason.message.replaceAll("`", "")), "wide clipped"],
+    [
+      "Why",
+      ({ reason }) => reason && h("span", { title: reason.message }, reason.message.replaceAll("`", "")),
+      "wide clipped",
+    ],
   ]);

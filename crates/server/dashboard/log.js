@@ -13,7 +13,11 @@ const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\n]*\x07)/g;
  * @type {(text: string) => string}
  */
 const plain = (text) =>
-  text.replace(ESCAPES, "").split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
+  text
+    .replace(ESCAPES, "")
+    .split("\n")
+    .map((line) => line.split("\r").findLast(Boolean) ?? "")
+    .join("\n");
 
 export class Log {
   /** @type {string[]} Whole lines, as they came, so that adding more leaves a selection alone. */
@@ -68,8 +72,11 @@ export class Log {
     if (this.#refusal) return h("div.empty", {}, trouble(this.#refusal));
     if (!this.#offset) return empty("No output", "what the job prints appears here");
     return [
-      h("div.log", { key: JSON.stringify(this.query), tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log" },
-        h("pre", {}, this.#pieces, plain(this.#rest))),
+      h(
+        "div.log",
+        { key: JSON.stringify(this.query), tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log" },
+        h("pre", {}, this.#pieces, plain(this.#rest)),
+      ),
       this.#isCut && h("p.footnote", {}, "This is only the end of it. The download has it all."),
     ];
   }

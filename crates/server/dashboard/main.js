@@ -19,15 +19,30 @@ import { known, learn } from "./session.js";
 
 const USUAL_PAUSE = 2000;
 const SECTIONS = [
-  ["", "Overview"], ["map", "Map"], ["timeline", "Timeline"], ["jobs", "Jobs"], ["notebooks", "Notebooks"],
-  ["usage", "Usage"], ["admin", "Admin"],
+  ["", "Overview"],
+  ["map", "Map"],
+  ["timeline", "Timeline"],
+  ["jobs", "Jobs"],
+  ["notebooks", "Notebooks"],
+  ["usage", "Usage"],
+  ["admin", "Admin"],
 ];
 
 /** @type {Map<string, (route: Route) => Page<unknown>>} By path, with `*` for a name. */
-const PAGES = new Map(Object.entries({
-  "": overviewPage, map: mapPage, "nodes/*": nodePage, timeline: timelinePage, jobs: jobsPage, "jobs/*": jobPage,
-  submit: submitPage, notebooks: notebooksPage, usage: usagePage, admin: adminPage,
-}));
+const PAGES = new Map(
+  Object.entries({
+    "": overviewPage,
+    map: mapPage,
+    "nodes/*": nodePage,
+    timeline: timelinePage,
+    jobs: jobsPage,
+    "jobs/*": jobPage,
+    submit: submitPage,
+    notebooks: notebooksPage,
+    usage: usagePage,
+    admin: adminPage,
+  }),
+);
 
 /** @type {() => Page<unknown>} */
 const noSuchPage = () => ({
@@ -54,27 +69,45 @@ function signInForm() {
     await enter(valuesOf(event.target).token ?? "");
     await load();
   }
-  return h("main.gate", { key: "gate" }, h("form.card", { onsubmit },
-    h("h1.brand", {}, h("img", { src: "dashboard/icon.svg", alt: "" }), "allot"),
-    h("p", {}, sentence("run `allot dashboard` for a link that signs you in, or paste a token from `allot token create`")),
-    field("Token", input("token", { type: "password", required: true, autofocus: true })),
-    signInTrouble ? callout("error", trouble(signInTrouble)) : null,
-    h("button.primary", {}, "Sign in")));
+  return h(
+    "main.gate",
+    { key: "gate" },
+    h(
+      "form.card",
+      { onsubmit },
+      h("h1.brand", {}, h("img", { src: "dashboard/icon.svg", alt: "" }), "allot"),
+      h(
+        "p",
+        {},
+        sentence("run `allot dashboard` for a link that signs you in, or paste a token from `allot token create`"),
+      ),
+      field("Token", input("token", { type: "password", required: true, autofocus: true })),
+      signInTrouble ? callout("error", trouble(signInTrouble)) : null,
+      h("button.primary", {}, "Sign in"),
+    ),
+  );
 }
 
 function topBar() {
   const section = { nodes: "map", submit: "jobs" }[here().path[0]] ?? here().path[0] ?? "";
   const isManager = known.me.admin || known.overview.allocations?.some((it) => it.manageable);
   const links = SECTIONS.filter(([path]) => path !== "admin" || isManager).map(([path, name]) =>
-    h("a", { href: href([path]), "aria-current": path === section && "page" }, name));
-  return h("header.top", { key: "top" },
+    h("a", { href: href([path]), "aria-current": path === section && "page" }, name),
+  );
+  return h(
+    "header.top",
+    { key: "top" },
     h("button.skip", { onclick: focusHeading }, "Skip to the page"),
     h("a.brand", { href: href([]) }, h("img", { src: "dashboard/icon.svg", alt: "" }), "allot"),
     h("nav", { "aria-label": "Pages" }, links),
-    h("div.tools", {},
+    h(
+      "div.tools",
+      {},
       h("a.button.primary", { href: href(["submit"]) }, "Submit a job"),
       h("span.user", {}, known.me.name),
-      button("Sign out", signOut, "quiet")));
+      button("Sign out", signOut, "quiet"),
+    ),
+  );
 }
 
 /** @type {(visit: Visit) => Child} */
@@ -94,7 +127,9 @@ function body({ page, loaded, error }) {
 function draw() {
   document.title = `${isSignedIn() ? (shown ?? wanted).page.title : "Sign in"} · allot`;
   if (!isSignedIn()) return show(app, signInForm());
-  const main = shown ? h("main", { key: `page ${shown.path}`, "aria-busy": String(shown !== wanted) }, body(shown)) : null;
+  const main = shown
+    ? h("main", { key: `page ${shown.path}`, "aria-busy": String(shown !== wanted) }, body(shown))
+    : null;
   show(app, topBar(), main);
   // The address may have changed under a control, as it does when one goes back.
   for (const control of /** @type {NodeListOf<HTMLInputElement>} */ (app.querySelectorAll("[data-value]"))) {
@@ -133,7 +168,10 @@ async function load() {
     focusHeading();
   }
   // A page that is slow to come is asked for less often.
-  const pause = Math.max(visit.error ? USUAL_PAUSE : (visit.page.every ?? USUAL_PAUSE), 10 * (performance.now() - began));
+  const pause = Math.max(
+    visit.error ? USUAL_PAUSE : (visit.page.every ?? USUAL_PAUSE),
+    10 * (performance.now() - began),
+  );
   timer = setTimeout(() => document.hidden || load(), Math.min(pause, 30_000));
 }
 

@@ -36,8 +36,19 @@ export const trouble = (error) => sentence(error instanceof Error ? error.messag
 
 /** @type {Record<string, string | undefined>} */
 const TONES = {
-  running: "blue", starting: "blue", succeeded: "green", ready: "green", pending: "amber", stopping: "amber",
-  pausing: "amber", draining: "amber", preempted: "violet", failed: "red", timed_out: "red", lost: "red", down: "red",
+  running: "blue",
+  starting: "blue",
+  succeeded: "green",
+  ready: "green",
+  pending: "amber",
+  stopping: "amber",
+  pausing: "amber",
+  draining: "amber",
+  preempted: "violet",
+  failed: "red",
+  timed_out: "red",
+  lost: "red",
+  down: "red",
 };
 
 /** @type {(state: string) => Node} */
@@ -55,8 +66,16 @@ export const swatch = (colour) => h("i.swatch", { style: `--colour: ${colour}` }
 
 /** @type {(whole: number, ...parts: [amount: number, colour: string, look?: string][]) => Node} */
 export const bar = (whole, ...parts) =>
-  h("div.bar", { "aria-hidden": "true" }, parts.map(([amount, colour, look]) =>
-    h("i", { class: look, style: `width: ${whole ? Math.min(100, (100 * amount) / whole) : 0}%; --colour: ${colour}` })));
+  h(
+    "div.bar",
+    { "aria-hidden": "true" },
+    parts.map(([amount, colour, look]) =>
+      h("i", {
+        class: look,
+        style: `width: ${whole ? Math.min(100, (100 * amount) / whole) : 0}%; --colour: ${colour}`,
+      }),
+    ),
+  );
 
 /** @type {(id: string) => Node} */
 export const jobLink = (id) => h("a", { href: href(["jobs", id]) }, id);
@@ -75,7 +94,11 @@ export const some = (items, draw, most = 8) => [
  * @type {(facts: Record<string, Child>) => Node}
  */
 export const facts = (facts) =>
-  h("dl.facts", {}, Object.entries(facts).map(([name, value]) => value ? [h("dt", {}, name), h("dd", {}, value)] : null));
+  h(
+    "dl.facts",
+    {},
+    Object.entries(facts).map(([name, value]) => (value ? [h("dt", {}, name), h("dd", {}, value)] : null)),
+  );
 
 /**
  * A column's classes may be `number`, and `wide` for one that a phone leaves out.
@@ -87,7 +110,11 @@ export const facts = (facts) =>
 export function table(rows, key, all) {
   const columns = all.filter((column) => column !== false);
   const line = (/** @type {Row} */ row) =>
-    h("tr", { key: key(row) }, columns.map(([, cell, classes]) => h("td", { class: classes }, cell(row))));
+    h(
+      "tr",
+      { key: key(row) },
+      columns.map(([, cell, classes]) => h("td", { class: classes }, cell(row))),
+    );
   const titles = columns.map(([title, , classes]) => h("th", { class: classes, scope: "col" }, title));
   return h("div.scroll", {}, h("table", {}, h("thead", {}, h("tr", {}, titles)), h("tbody", {}, rows.map(line))));
 }
@@ -99,8 +126,13 @@ const pair = (choice) => (typeof choice === "string" ? [choice, choice] : choice
 
 /** @type {(attributes: import("./dom.js").Attributes, choices: Choice[], chosen?: string | null) => Node} */
 export const select = (attributes, choices, chosen) =>
-  h("select", attributes, choices.map(pair).map(([value, label]) =>
-    h("option", { key: value, value, selected: value === (chosen ?? "") }, label)));
+  h(
+    "select",
+    attributes,
+    choices
+      .map(pair)
+      .map(([value, label]) => h("option", { key: value, value, selected: value === (chosen ?? "") }, label)),
+  );
 
 /**
  * A menu that sets one key of the address.
@@ -109,7 +141,9 @@ export const select = (attributes, choices, chosen) =>
 export function menu(label, key, choices, chosen, also = {}) {
   /** @type {(event: Event) => void} */
   const onchange = ({ target }) => adjust({ ...also, [key]: /** @type {HTMLSelectElement} */ (target).value });
-  return choices.length > 1 && select({ key, "aria-label": label, "data-value": chosen ?? "", onchange }, choices, chosen);
+  return (
+    choices.length > 1 && select({ key, "aria-label": label, "data-value": chosen ?? "", onchange }, choices, chosen)
+  );
 }
 
 /**
@@ -118,8 +152,15 @@ export function menu(label, key, choices, chosen, also = {}) {
  */
 export const tabs = (label, key, choices, chosen, also = {}) =>
   choices.length > 1 &&
-  h("nav.tabs", { key, "aria-label": label }, choices.map(pair).map(([value, text]) =>
-    h("a", { href: hrefWith({ ...also, [key]: value }), "aria-current": value === (chosen ?? "") && "true" }, text)));
+  h(
+    "nav.tabs",
+    { key, "aria-label": label },
+    choices
+      .map(pair)
+      .map(([value, text]) =>
+        h("a", { href: hrefWith({ ...also, [key]: value }), "aria-current": value === (chosen ?? "") && "true" }, text),
+      ),
+  );
 
 /** @type {(label: string, control: Node, hint?: string) => Node} */
 export const field = (label, control, hint) =>

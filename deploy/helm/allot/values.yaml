@@ -74,6 +74,12 @@ probe:
   extraVolumes: []
   extraVolumeMounts: []
 
+monitoring:
+  # The Prometheus that scrapes NVIDIA's DCGM exporter and the node exporter, for GPU, disk and network figures.
+  prometheusUrl: ""
+  # A Secret whose key `token` opens /metrics, and nothing else.
+  tokenSecretName: ""
+
 # Install a PodGroup resource, for operators that emit one. Leave it off where scheduler-plugins has installed its own.
 podGroupCrd: false
 

@@ -3,7 +3,8 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::site::{Site, assert_says, signal};
+use crate::site::{Site, assert_says, eventually, signal};
+use crate::teams::{answer, http};
 
 pub const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 
@@ -33,6 +34,26 @@ fn the_demo_tells_its_story_and_cleans_up_even_when_interrupted() {
     site.await_text("demo.out", "vit of vision");
     signal(demo.0.id(), Signal::INT);
     assert_eq!((demo.exit_code(), leftovers()), (Some(1), (0, 0, false)));
+}
+
+#[test]
+fn the_live_demo_keeps_its_cluster_busy_until_it_is_interrupted() {
+    let mut site = Site::without_server();
+    std::fs::create_dir(site.path("tmp")).unwrap();
+    site.env = vec![("TMPDIR", site.path("tmp").into())];
+    let mut demo = site.spawn("demo --live", "demo");
+    let said = site.await_text("demo.out", "Ctrl-C");
+    let link = said.lines().next().unwrap().rsplit(' ').next().unwrap();
+    let (url, token) = link.split_once("/#/enter/").unwrap();
+    eventually("lending and a line", || {
+        let overview = answer(http().get(format!("{url}/api/v1/overview")).bearer_auth(token)).1;
+        let is_some = |figure| overview["allocations"][0]["figures"][figure].as_f64() > Some(0.0);
+        (is_some("gpus_lent") && is_some("jobs_waiting")).then_some(())
+    });
+    signal(demo.0.id(), Signal::INT);
+    assert_eq!(demo.exit_code(), Some(0));
+    eventually("its processes to go", || (processes_in(&site) == 0).then_some(()));
+    assert_eq!(std::fs::read_dir(site.path("tmp")).unwrap().count(), 0);
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod forecasts;
 mod gpus;
 mod jobs;
 mod kube;
+mod monitoring;
 mod processes;
 mod recovery;
 mod run;

@@ -40,3 +40,14 @@ int nvmlDeviceGetUtilizationRates(size_t device, unsigned rates[2]) {
     if (list) fclose(list);
     return SUCCESS;
 }
+
+struct memory {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+};
+
+/* Each has used as many GiB as its number, counted from 1. */
+int nvmlDeviceGetMemoryInfo_v2(size_t device, struct memory *memory) {
+    *memory = (struct memory){memory->version, 80ull << 30, 0, (80ull - device) << 30, (unsigned long long)device << 30};
+    return SUCCESS;
+}

@@ -11,6 +11,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use sqlx::{Connection, Executor, SqliteConnection};
 
+use crate::teams::{answer, http};
+
 const PATIENCE: Duration = Duration::from_secs(90);
 
 pub const ONE_NODE: &str = "nodes: [{name: n1, gpus: 8, gpu_model: a100, cpus: 16, memory: 64Gi}]\n";
@@ -219,6 +221,15 @@ impl Site {
     #[track_caller]
     pub fn submit(&self, flags: &str, script: &str) -> String {
         self.allot(&format!("submit {flags} -- sh -c {}", shlex::try_quote(script).unwrap())).trim_end().to_owned()
+    }
+
+    /// What the administrator gets from a path under `/api/v1`.
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        let ServerInfo { url, token, .. } = self.info().unwrap();
+        let (status, reply) = answer(http().get(format!("{url}/api/v1{path}")).bearer_auth(token));
+        assert_eq!(status, 200, "{path}: {reply}");
+        reply
     }
 
     pub fn status(&self, id: &str) -> Value {

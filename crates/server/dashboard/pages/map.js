@@ -40,39 +40,78 @@ function summary(nodes) {
 /** @type {(group: Group, map: Api<"ClusterMap">) => Node} */
 function tiles({ name, nodes }, { queues }) {
   const tile = (/** @type {Api<"MapNode">} */ node) =>
-    h("a.tile", { key: node.name, href: href(["nodes", node.name]), title: describe(node, queues) },
+    h(
+      "a.tile",
+      { key: node.name, href: href(["nodes", node.name]), title: describe(node, queues) },
       h("span", {}, h("b", {}, node.name), node.state !== "ready" && badge(node.state)),
-      grid(node, queues));
+      grid(node, queues),
+    );
   return card(name, h("span.muted", {}, summary(nodes)), h("div.tiles", {}, nodes.map(tile)));
 }
 
 /** @type {(group: Group, map: Api<"ClusterMap">) => Node} */
 const block = ({ name, nodes }, { queues }) =>
-  h("a.block", { key: name, href: hrefWith({ group: name }) },
+  h(
+    "a.block",
+    { key: name, href: hrefWith({ group: name }) },
     h("span", {}, h("b", {}, name), h("span.muted", {}, summary(nodes))),
-    mosaic(nodes, queues));
+    mosaic(nodes, queues),
+  );
 
 /** @type {(map: Api<"ClusterMap">) => Child} */
 function delays({ links, by, groups }) {
   const sites = [...new Set(links.map((link) => link.from))];
-  const [short, slowest] = [(/** @type {string} */ site) => site.slice(site.indexOf("=") + 1), Math.max(...links.map((it) => it.rtt))];
+  const [short, slowest] = [
+    (/** @type {string} */ site) => site.slice(site.indexOf("=") + 1),
+    Math.max(...links.map((it) => it.rtt)),
+  ];
   /** @type {(to: string) => [string, (from: string) => Child, string]} */
-  const column = (to) => [short(to), (from) => {
-    const link = links.find((it) => it.from === from && it.to === to);
-    const title = link && `${bitRate(link.bandwidth)}, ${link.source === "labels" ? "guessed from labels" : link.source}`;
-    return link && h("span.heat", { title, style: `--heat: ${Math.round((35 * link.rtt) / (slowest || 1))}%` }, link.source === "labels" && "~", latency(link.rtt));
-  }, "number"];
-  const note = groups.length > sites.length + 1 ? `The first ${sites.length}; ~ is a guess` : "~ is a guess from labels";
-  return sites.length > 1 &&
-    card(`Round trips by ${by}`, h("span.muted", {}, note), table(sites, String, [["From", short], ...sites.map(column)]));
+  const column = (to) => [
+    short(to),
+    (from) => {
+      const link = links.find((it) => it.from === from && it.to === to);
+      const title =
+        link && `${bitRate(link.bandwidth)}, ${link.source === "labels" ? "guessed from labels" : link.source}`;
+      return (
+        link &&
+        h(
+          "span.heat",
+          { title, style: `--heat: ${Math.round((35 * link.rtt) / (slowest || 1))}%` },
+          link.source === "labels" && "~",
+          latency(link.rtt),
+        )
+      );
+    },
+    "number",
+  ];
+  const note =
+    groups.length > sites.length + 1 ? `The first ${sites.length}; ~ is a guess` : "~ is a guess from labels";
+  return (
+    sites.length > 1 &&
+    card(
+      `Round trips by ${by}`,
+      h("span.muted", {}, note),
+      table(sites, String, [["From", short], ...sites.map(column)]),
+    )
+  );
 }
 
 /** @type {(map: Api<"ClusterMap">, nodes: Api<"MapNode">[]) => Node} */
 export function mapLegend({ queues }, nodes) {
-  const owners = new Set(nodes.flatMap((node) => [node.queue, ...node.gpus.flatMap((run) => [run.owner, run.borrower])]));
+  const owners = new Set(
+    nodes.flatMap((node) => [node.queue, ...node.gpus.flatMap((run) => [run.owner, run.borrower])]),
+  );
   const isAmbiguous = new Set(queues.map((it) => it.allocation)).size > 1;
-  const keys = queues.filter((_, at) => owners.has(at)).map(({ allocation, name }) =>
-    h("span", {}, swatch(colourOf(allocation, name)), name && isAmbiguous ? `${allocation} / ${name}` : (name ?? allocation)));
+  const keys = queues
+    .filter((_, at) => owners.has(at))
+    .map(({ allocation, name }) =>
+      h(
+        "span",
+        {},
+        swatch(colourOf(allocation, name)),
+        name && isAmbiguous ? `${allocation} / ${name}` : (name ?? allocation),
+      ),
+    );
   return h("div.keys", { key: "keys" }, h("div.legend", {}, keys), h("div.legend", {}, stateKeys(nodes)));
 }
 
@@ -87,16 +126,39 @@ export const mapPage = ({ query: { by, allocation, group, search = "" } }) => ({
     /** @type {(event: Event) => void} */
     const oninput = ({ target }) => adjust({ search: /** @type {HTMLInputElement} */ (target).value, group: null });
     return [
-      heading("Map",
+      heading(
+        "Map",
         group && h("a.button", { href: hrefWith({ group: null }) }, "Show all"),
-        input("search", { key: "search", type: "search", placeholder: "Find a node", "aria-label": "Find a node", "data-value": search, oninput }),
-        allocations.length > 1 && menu("Allocation", "allocation", [["", "All allocations"], ...allocations], allocation, { group: null }),
-        tabs("Group by", "by", map.levels, map.by, { group: null })),
+        input("search", {
+          key: "search",
+          type: "search",
+          placeholder: "Find a node",
+          "aria-label": "Find a node",
+          "data-value": search,
+          oninput,
+        }),
+        allocations.length > 1 &&
+          menu("Allocation", "allocation", [["", "All allocations"], ...allocations], allocation, { group: null }),
+        tabs("Group by", "by", map.levels, map.by, { group: null }),
+      ),
       nodes.length > 0 && mapLegend(map, nodes),
       nodes.length > MOST_TILES
-        ? h("div.blocks", { key: "blocks" }, groups.map((it) => block(it, map)))
-        : h("div.groups", { key: "groups" }, groups.map((it) => tiles(it, map))),
-      !nodes.length && h("div.card", {}, empty("No nodes", search || group ? "none matches" : "none belongs to an allocation that you use")),
+        ? h(
+            "div.blocks",
+            { key: "blocks" },
+            groups.map((it) => block(it, map)),
+          )
+        : h(
+            "div.groups",
+            { key: "groups" },
+            groups.map((it) => tiles(it, map)),
+          ),
+      !nodes.length &&
+        h(
+          "div.card",
+          {},
+          empty("No nodes", search || group ? "none matches" : "none belongs to an allocation that you use"),
+        ),
       delays(map),
     ];
   },

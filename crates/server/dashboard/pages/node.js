@@ -23,57 +23,122 @@ function charts(node, { points, step }) {
     });
     return { name, colour: `var(--${colour})`, style, stretches };
   }
-  return h("div.charts", { key: "charts" },
+  return h(
+    "div.charts",
+    { key: "charts" },
     chart("CPUs at work", axis, [layer("CPUs", "blue", "cpus")], { least: node.pretend ? 1 : node.cpus }),
-    chart("Memory in use", axis, [layer("Memory", "violet", "memory")], { format: bytes, least: node.pretend ? 2 ** 20 : node.memory }),
+    chart("Memory in use", axis, [layer("Memory", "violet", "memory")], {
+      format: bytes,
+      least: node.pretend ? 2 ** 20 : node.memory,
+    }),
     !node.pretend && [
       node.gpus > 0 && chart("GPU load", axis, [layer("Mean", "green", "gpu_load")], { format: percent, least: 100 }),
-      chart("Network", axis, [layer("Received", "blue", "received"), layer("Sent", "amber", "sent", "line")], { format: byteRate, least: 2048 }),
-      chart("Disk", axis, [layer("Size", "muted", "disk_size", "dashed"), layer("Used", "amber", "disk_used")], { format: bytes, least: 2 ** 20 }),
-    ]);
+      chart("Network", axis, [layer("Received", "blue", "received"), layer("Sent", "amber", "sent", "line")], {
+        format: byteRate,
+        least: 2048,
+      }),
+      chart("Disk", axis, [layer("Size", "muted", "disk_size", "dashed"), layer("Used", "amber", "disk_used")], {
+        format: bytes,
+        least: 2 ** 20,
+      }),
+    ],
+  );
 }
 
 /** @type {(devices: Api<"DeviceLoad">[]) => Child} */
 const deviceTable = (devices) =>
   devices.length > 0 &&
-  table(devices.map((it, index) => ({ ...it, index })), (it) => String(it.index), [
-    ["GPU", (it) => it.index],
-    ["Use", (it) => it.load != null && bar(100, [it.load, "var(--green)"]), "stretch"],
-    ["Load", (it) => said(percent(it.load)), "number"],
-    ["Memory", (it) => [said(bytes(it.memory_used)), it.memory_size != null && h("span.muted", {}, ` of ${bytes(it.memory_size)}`)], "number"],
-  ]);
+  table(
+    devices.map((it, index) => ({ ...it, index })),
+    (it) => String(it.index),
+    [
+      ["GPU", (it) => it.index],
+      ["Use", (it) => it.load != null && bar(100, [it.load, "var(--green)"]), "stretch"],
+      ["Load", (it) => said(percent(it.load)), "number"],
+      [
+        "Memory",
+        (it) => [
+          said(bytes(it.memory_used)),
+          it.memory_size != null && h("span.muted", {}, ` of ${bytes(it.memory_size)}`),
+        ],
+        "number",
+      ],
+    ],
+  );
 
 /** @type {(route: Route) => Page<[Api<"NodeStatus">, Api<"NodeLoad">, Api<"ClusterMap">, Job[]]>} */
 export const nodePage = ({ path: [, name] }) => ({
   title: `Node ${name}`,
-  load: () => Promise.all([get(["nodes", name]), get(["nodes", name, "load"]), get(["map"], { node: name }), get(["jobs"], { node: name })]),
+  load: () =>
+    Promise.all([
+      get(["nodes", name]),
+      get(["nodes", name, "load"]),
+      get(["map"], { node: name }),
+      get(["jobs"], { node: name }),
+    ]),
   draw([node, load, map, jobs]) {
     const [it, drawn, others] = [load.now, map.groups[0].nodes[0], node.jobs.length - jobs.length];
     return [
       heading([h("span.muted", {}, "Node "), name, " ", badge(node.state)], known.me.admin && drainButton(node)),
-      node.foreign.map((process) => callout("warning", `GPU ${process.gpu} is held by process ${process.pid} (${process.name}), which is not allot's.`)),
-      h("div.stats", { key: "stats" },
+      node.foreign.map((process) =>
+        callout(
+          "warning",
+          `GPU ${process.gpu} is held by process ${process.pid} (${process.name}), which is not allot's.`,
+        ),
+      ),
+      h(
+        "div.stats",
+        { key: "stats" },
         stat("CPUs at work", number(it.cpus), `${number(node.used.cpus)} held of ${number(node.cpus)}`),
         stat("Memory in use", bytes(it.memory), `${bytes(node.used.memory)} held of ${bytes(node.memory)}`),
-        node.gpus > 0 && stat("GPU load", percent(it.gpu_load), `${number(node.used.gpus)} held of ${number(node.gpus)}`),
+        node.gpus > 0 &&
+          stat("GPU load", percent(it.gpu_load), `${number(node.used.gpus)} held of ${number(node.gpus)}`),
         stat("Disk in use", bytes(it.disk_used), it.disk_size != null && `of ${bytes(it.disk_size)}`),
         stat("Network in", byteRate(it.received)),
-        stat("Network out", byteRate(it.sent))),
-      h("div.columns", { key: "about" },
-        card(node.gpus ? "GPUs" : "CPUs", h("span.muted", {}, node.gpu_model),
+        stat("Network out", byteRate(it.sent)),
+      ),
+      h(
+        "div.columns",
+        { key: "about" },
+        card(
+          node.gpus ? "GPUs" : "CPUs",
+          h("span.muted", {}, node.gpu_model),
           h("div.portrait", { title: describe(drawn, map.queues) }, grid(drawn, map.queues)),
           mapLegend(map, [drawn]),
-          deviceTable(load.devices)),
-        card("About", null, facts({
-          "Belongs to": node.slices.map((slice) => h("div", {}, place(slice), slice.size.gpus > 0 && h("span.muted", {}, ` · ${count(slice.size.gpus, "GPU")}`))),
-          Kind: node.pretend && "pretend",
-          Region: node.region,
-          Speed: number(node.measured_speed ?? node.speed),
-          Labels: Object.keys(node.labels).length > 0 && Object.entries(node.labels).map(([key, value]) => h("code.chip", {}, `${key}=${value}`)),
-          Taints: node.taints?.join(", "),
-        }))),
-      card("Jobs here", others > 0 && h("span.muted", {}, `and ${others} more`),
-        jobs.length ? jobTable(jobs) : empty(others ? "None of yours" : "Idle", others ? "other teams' jobs hold room here" : "no job holds room here")),
+          deviceTable(load.devices),
+        ),
+        card(
+          "About",
+          null,
+          facts({
+            "Belongs to": node.slices.map((slice) =>
+              h(
+                "div",
+                {},
+                place(slice),
+                slice.size.gpus > 0 && h("span.muted", {}, ` · ${count(slice.size.gpus, "GPU")}`),
+              ),
+            ),
+            Kind: node.pretend && "pretend",
+            Region: node.region,
+            Speed: number(node.measured_speed ?? node.speed),
+            Labels:
+              Object.keys(node.labels).length > 0 &&
+              Object.entries(node.labels).map(([key, value]) => h("code.chip", {}, `${key}=${value}`)),
+            Taints: node.taints?.join(", "),
+          }),
+        ),
+      ),
+      card(
+        "Jobs here",
+        others > 0 && h("span.muted", {}, `and ${others} more`),
+        jobs.length
+          ? jobTable(jobs)
+          : empty(
+              others ? "None of yours" : "Idle",
+              others ? "other teams' jobs hold room here" : "no job holds room here",
+            ),
+      ),
       charts(node, load),
       footnotes(load.unmeasured),
     ];

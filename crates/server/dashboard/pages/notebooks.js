@@ -48,13 +48,25 @@ function actions({ id, name, state, owner }) {
   const [isOwn, rests] = [owner === known.me.name, ["paused", "failed"].includes(state)];
   /** @type {(verb: string, effect: string, method: string, ...path: string[]) => Node} */
   const confirmed = (verb, effect, method, ...path) =>
-    button(verb, () => openDialog({ title: `${verb} notebook ${name}?`, verb, isDangerous: true, body: () => h("p", {}, effect), act: () => call(method, ["notebooks", id, ...path]) }));
-  return h("div.tools", {},
+    button(verb, () =>
+      openDialog({
+        title: `${verb} notebook ${name}?`,
+        verb,
+        isDangerous: true,
+        body: () => h("p", {}, effect),
+        act: () => call(method, ["notebooks", id, ...path]),
+      }),
+    );
+  return h(
+    "div.tools",
+    {},
     isOwn && state === "running" && button("Open", () => enter(id), "primary"),
     isOwn && rests && button("Resume", () => call("POST", ["notebooks", id, "resume"])),
-    (isOwn || known.me.admin) && (rests
-      ? confirmed("Delete", "No file is touched.", "DELETE")
-      : confirmed("Pause", "Its kernels stop and its room is given back. Its files stay.", "POST", "pause")));
+    (isOwn || known.me.admin) &&
+      (rests
+        ? confirmed("Delete", "No file is touched.", "DELETE")
+        : confirmed("Pause", "Its kernels stop and its room is given back. Its files stay.", "POST", "pause")),
+  );
 }
 
 /** @type {() => Page<Api<"NotebookStatus">[]>} */
@@ -63,16 +75,20 @@ export const notebooksPage = () => ({
   load: () => get(["notebooks"]),
   draw: (notebooks) => [
     heading("Notebooks", button("Start a notebook", start)),
-    h("div.card", { key: "list" }, notebooks.length
-      ? table(notebooks, (it) => it.id, [
-          ["Notebook", (it) => h("a", { href: href(["jobs", it.job]) }, it.name), "name"],
-          ["State", (it) => badge(it.state)],
-          ["Owner", (it) => it.owner, "wide"],
-          ["Queue", place, "wide"],
-          ["Size", size, "wide"],
-          ["Why", (it) => it.reason && sentence(it.reason.message), "wide prose"],
-          ["Actions", actions, "number"],
-        ])
-      : empty("No notebooks", "a notebook is JupyterLab on the cluster's GPUs, and can pause itself when it is idle")),
+    h(
+      "div.card",
+      { key: "list" },
+      notebooks.length
+        ? table(notebooks, (it) => it.id, [
+            ["Notebook", (it) => h("a", { href: href(["jobs", it.job]) }, it.name), "name"],
+            ["State", (it) => badge(it.state)],
+            ["Owner", (it) => it.owner, "wide"],
+            ["Queue", place, "wide"],
+            ["Size", size, "wide"],
+            ["Why", (it) => it.reason && sentence(it.reason.message), "wide prose"],
+            ["Actions", actions, "number"],
+          ])
+        : empty("No notebooks", "a notebook is JupyterLab on the cluster's GPUs, and can pause itself when it is idle"),
+    ),
   ],
 });

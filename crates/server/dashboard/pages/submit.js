@@ -5,7 +5,21 @@ import { Preview } from "../dialog.js";
 import { h, valuesOf } from "../dom.js";
 import { duration, place } from "../format.js";
 import { startRange, startsIn } from "../job-table.js";
-import { button, callout, card, facts, field, heading, input, jobLink, nodeLink, select, sentence, some, trouble } from "../parts.js";
+import {
+  button,
+  callout,
+  card,
+  facts,
+  field,
+  heading,
+  input,
+  jobLink,
+  nodeLink,
+  select,
+  sentence,
+  some,
+  trouble,
+} from "../parts.js";
 import { href, redraw } from "../route.js";
 import { known } from "../session.js";
 
@@ -30,12 +44,22 @@ export function destinationFields(workspaces, values, withShared) {
   const bound = known.overview.allocations.filter((it) => workspace?.allocations.includes(it.name));
   /** @type {import("../parts.js").Choice[]} */
   const places = bound.flatMap(({ name: allocation, queues }) => {
-    const open = queues.filter((it) => (it.kind === "custom" ? workspace.queues.includes(it.name) : withShared || it.kind !== "shared"));
-    return (queues.length ? open.map((it) => it.name) : [""]).map((queue) => /** @type {[string, string]} */ ([`${allocation}/${queue}`, place({ allocation, queue })]));
+    const open = queues.filter((it) =>
+      it.kind === "custom" ? workspace.queues.includes(it.name) : withShared || it.kind !== "shared",
+    );
+    return (queues.length ? open.map((it) => it.name) : [""]).map(
+      (queue) => /** @type {[string, string]} */ ([`${allocation}/${queue}`, place({ allocation, queue })]),
+    );
   });
   return [
-    field("Workspace", select({ name: "workspace" }, workspaces.map((it) => it.name))),
-    field("Queue", select({ name: "place" }, [["", "The workspace's default"], ...places])),
+    field(
+      "Workspace",
+      select(
+        { name: "workspace" },
+        workspaces.map((it) => it.name),
+      ),
+    ),
+    field("Queue", select({ name: "place" }, [["", "Default"], ...places])),
   ];
 }
 
@@ -53,17 +77,36 @@ function fields(workspaces, values) {
   const priorities = values.place?.endsWith("/shared") ? ["shared-medium", "shared-low"] : ["high", "medium", "low"];
   const hasQueues = known.overview.allocations.some((it) => it.queues.length);
   return [
-    field("Command", h("textarea", { name: "command", rows: 3, required: true, spellcheck: "false", autocapitalize: "off", placeholder: "python train.py" }), "It runs in a shell."),
+    field(
+      "Command",
+      h("textarea", {
+        name: "command",
+        rows: 3,
+        required: true,
+        spellcheck: "false",
+        autocapitalize: "off",
+        placeholder: "python train.py",
+      }),
+      "It runs in a shell.",
+    ),
     field("Name", input("name")),
     field("Time limit", input("time_limit", { placeholder: "such as 2h" })),
     destinationFields(workspaces, values, true),
-    field("GPUs", input("gpus", { inputmode: "decimal", placeholder: "0" }), "For each worker, as are CPUs and memory."),
-    field("Workers", input("workers", { inputmode: "numeric", placeholder: "1" }), "They start together or not at all."),
+    field(
+      "GPUs",
+      input("gpus", { inputmode: "decimal", placeholder: "0" }),
+      "For each worker, as are CPUs and memory.",
+    ),
+    field(
+      "Workers",
+      input("workers", { inputmode: "numeric", placeholder: "1" }),
+      "They start together or not at all.",
+    ),
     field("CPUs", input("cpus", { inputmode: "decimal" })),
     field("Memory", input("memory", { placeholder: "such as 16Gi" })),
     hasQueues && [
-      field("Priority", select({ name: "priority" }, [["", "The queue's default"], ...priorities])),
-      field("Borrow idle GPUs", select({ name: "borrow" }, [["", "As the queue does"], "yes", "no"])),
+      field("Priority", select({ name: "priority" }, [["", "Default"], ...priorities])),
+      field("Borrow idle GPUs", select({ name: "borrow" }, [["", "Default"], "yes", "no"])),
     ],
     field("Image", input("image")),
     field("Folder", input("workdir")),
@@ -73,9 +116,26 @@ function fields(workspaces, values) {
 /** @type {(run: Api<"DryRun">, take: (alternative: Api<"Alternative">) => void) => Child} */
 function dryRun(run, take) {
   const [range, nodes] = [startRange(run), [...new Set(run.workers.map((it) => it.node))]];
-  const when = run.starts_now ? "Starts at once" : run.estimated_start ? ["Starts ", startsIn(run)] : "Its start is unknown";
+  const when = run.starts_now
+    ? "Starts at once"
+    : run.estimated_start
+      ? ["Starts ", startsIn(run)]
+      : "Its start is unknown";
   const sooner = (run.alternatives ?? []).map((it) =>
-    h("div.alternative", { key: it.change }, h("span", {}, h("code", {}, it.change), " ", startsIn(it), it.victims.length > 0 && [", evicting ", some(it.victims, jobLink)]), button("Use", () => take(it))));
+    h(
+      "div.alternative",
+      { key: it.change },
+      h(
+        "span",
+        {},
+        h("code", {}, it.change),
+        " ",
+        startsIn(it),
+        it.victims.length > 0 && [", evicting ", some(it.victims, jobLink)],
+      ),
+      button("Use", () => take(it)),
+    ),
+  );
   return [
     h("p.when", {}, when),
     facts({
@@ -94,7 +154,10 @@ function dryRun(run, take) {
 /** @type {() => Page<Api<"WorkspaceStatus">[]>} */
 export function submitPage() {
   /** @type {Preview<Api<"DryRun">>} */
-  const preview = new Preview((values) => call("POST", ["jobs", "dry-run"], { body: jobOf({ command: "true", ...values }) }), redraw);
+  const preview = new Preview(
+    (values) => call("POST", ["jobs", "dry-run"], { body: jobOf({ command: "true", ...values }) }),
+    redraw,
+  );
   const form = () => document.querySelector("form.job");
   const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
   /** @type {Values} */
@@ -116,9 +179,13 @@ export function submitPage() {
   /** @param {Api<"Alternative">} it */
   function take(it) {
     /** @type {Values} */
-    const changes = it.change.startsWith("--time-limit") ? { time_limit: it.change.split(" ")[1] }
-      : it.change === "--borrow" ? { borrow: "yes" } : { place: `${it.allocation}/${it.queue ?? ""}` };
-    for (const [name, value] of Object.entries(changes)) Object.assign(form()?.querySelector(`[name=${name}]`) ?? {}, { value });
+    const changes = it.change.startsWith("--time-limit")
+      ? { time_limit: it.change.split(" ")[1] }
+      : it.change === "--borrow"
+        ? { borrow: "yes" }
+        : { place: `${it.allocation}/${it.queue ?? ""}` };
+    for (const [name, value] of Object.entries(changes))
+      Object.assign(form()?.querySelector(`[name=${name}]`) ?? {}, { value });
     oninput();
   }
 
@@ -145,14 +212,24 @@ export function submitPage() {
     },
     draw(workspaces) {
       const fault = refusal ?? preview.error;
-      const outcome = fault ? callout("error", trouble(fault)) : preview.answer ? dryRun(preview.answer, take) : h("p.muted", {}, "Working it out…");
+      const outcome = fault
+        ? callout("error", trouble(fault))
+        : preview.answer
+          ? dryRun(preview.answer, take)
+          : h("p.muted", {}, "Working it out…");
       return [
         heading("Submit a job"),
-        h("form.job.columns", { key: "form", oninput, onsubmit },
+        h(
+          "form.job.columns",
+          { key: "form", oninput, onsubmit },
           h("div.card", {}, h("div.fields", {}, fields(workspaces, values))),
-          card("Dry run", null,
+          card(
+            "Dry run",
+            null,
             h("div.outcome", { "aria-live": "polite", "aria-busy": String(!preview.isCurrent) }, outcome),
-            h("button.primary", { key: "submit" }, "Submit"))),
+            h("button.primary", { key: "submit" }, "Submit"),
+          ),
+        ),
       ];
     },
   };

@@ -11,7 +11,12 @@ import { allocationNamed, colourOf } from "../session.js";
 import { allocationMenu, noAllocation } from "./overview.js";
 
 /** @type {Record<string, [label: string, seconds: number, history: string]>} */
-const RANGES = { short: ["10 min", 600, "hour"], hour: ["Hour", 3600, "hour"], day: ["Day", 86_400, "day"], month: ["Month", 31 * 86_400, "month"] };
+const RANGES = {
+  short: ["10 min", 600, "hour"],
+  hour: ["Hour", 3600, "hour"],
+  day: ["Day", 86_400, "day"],
+  month: ["Month", 31 * 86_400, "month"],
+};
 const BARS = 12;
 
 /** @type {(timeline: Api<"Timeline">, axis: Axis, figure: "gpus_used" | "jobs_waiting") => Stretch[]} */
@@ -26,26 +31,59 @@ const ahead = ({ forecast, horizon }, axis, figure) =>
 function lane(job, axis, colour) {
   /** @type {(look: string, from: number, to: number) => Child} */
   const piece = (look, from, to) =>
-    to > axis.from && from < axis.to && h(`i.${look}`, { style: `left: ${along(axis, from)}%; right: ${100 - along(axis, to)}%` });
+    to > axis.from &&
+    from < axis.to &&
+    h(`i.${look}`, { style: `left: ${along(axis, from)}%; right: ${100 - along(axis, to)}%` });
   const length = job.predicted_run_time ? job.predicted_run_time.median * 1000 : Infinity;
   const [last, range] = [job.attempts.at(-1), job.estimated_start_range];
   const start = job.state === "pending" ? job.estimated_start : last?.started_at;
-  return h("div.lane", { key: job.id, style: `--colour: ${colour}` },
+  return h(
+    "div.lane",
+    { key: job.id, style: `--colour: ${colour}` },
     h("div.who", {}, jobName(job), h("span.muted", {}, ` · ${size(job)}`)),
-    h("div.track", {},
+    h(
+      "div.track",
+      {},
       piece("waited", Date.parse(job.submitted_at), now()),
-      job.attempts.slice(-20).map((it) => piece(it.borrowed ? "ran.striped" : "ran", Date.parse(it.started_at), it.ended_at ? Date.parse(it.ended_at) : now())),
+      job.attempts
+        .slice(-20)
+        .map((it) =>
+          piece(
+            it.borrowed ? "ran.striped" : "ran",
+            Date.parse(it.started_at),
+            it.ended_at ? Date.parse(it.ended_at) : now(),
+          ),
+        ),
       range && piece("range", Date.parse(range.earliest), range.latest ? Date.parse(range.latest) : axis.to),
-      start && piece("expected", Math.max(now(), Date.parse(start)), Date.parse(start) + length)));
+      start && piece("expected", Math.max(now(), Date.parse(start)), Date.parse(start) + length),
+    ),
+  );
 }
 
 /** @type {(jobs: Job[], axis: Axis, colour: string) => Child} */
 function lanes(jobs, axis, colour) {
-  const keys = [["waited", "Waited"], ["ran", "Ran"], ["ran.striped", "Borrowed"], ["expected", "Expected"], ["range", "Likely start"]];
-  return jobs.length > 0 && [
-    h("div.lanes", {}, jobs.map((job) => lane(job, axis, colour)), nowLine(axis)),
-    h("div.legend", { style: `--colour: ${colour}` }, keys.map(([look, label]) => h("span", {}, h("span.track", {}, h(`i.${look}`)), label))),
+  const keys = [
+    ["waited", "Waited"],
+    ["ran", "Ran"],
+    ["ran.striped", "Borrowed"],
+    ["expected", "Expected"],
+    ["range", "Likely start"],
   ];
+  return (
+    jobs.length > 0 && [
+      h(
+        "div.lanes",
+        {},
+        jobs.map((job) => lane(job, axis, colour)),
+        nowLine(axis),
+      ),
+      h(
+        "div.legend",
+        { style: `--colour: ${colour}` },
+        keys.map(([look, label]) => h("span", {}, h("span.track", {}, h(`i.${look}`)), label)),
+      ),
+    ]
+  );
 }
 
 /** @type {(line: Job[]) => Node} */
@@ -72,7 +110,8 @@ export function timelinePage({ query }) {
     async load() {
       const allocation = allocationNamed(query.allocation);
       if (!allocation) return undefined;
-      const demand = (/** @type {Api<"QueueOverview">} */ { figures: it }) => it.jobs_waiting + it.workers + Math.sign(it.cpus) / 2;
+      const demand = (/** @type {Api<"QueueOverview">} */ { figures: it }) =>
+        it.jobs_waiting + it.workers + Math.sign(it.cpus) / 2;
       chosen ??= allocation.queues.toSorted((a, b) => demand(b) - demand(a))[0]?.name;
       const subject = { allocation: allocation.name, queue: chosen };
       /** @type {Data["replies"]} */
@@ -85,10 +124,17 @@ export function timelinePage({ query }) {
     },
     draw(data) {
       if (!data) return [heading("Timeline"), noAllocation()];
-      const { allocation, queue, replies: [series, timeline, running] } = data;
+      const {
+        allocation,
+        queue,
+        replies: [series, timeline, running],
+      } = data;
       const axis = { from: now() - seconds * 1000, to: now() + seconds * 1000, now: now() };
       const [colour, waiting] = [colourOf(allocation.name, queue?.name), (queue ?? allocation).figures.jobs_waiting];
-      const drawn = [...running, ...timeline.line.filter((job) => !job.hidden && running.every((it) => it.id !== job.id)).slice(0, BARS)];
+      const drawn = [
+        ...running,
+        ...timeline.line.filter((job) => !job.hidden && running.every((it) => it.id !== job.id)).slice(0, BARS),
+      ];
       const all = href(["jobs"], { allocation: allocation.name, queue: queue?.name, state: "pending" });
       /** @type {Layer[]} */
       const gpus = [
@@ -96,22 +142,67 @@ export function timelinePage({ query }) {
         { name: "Forecast", colour, style: "faint", stretches: ahead(timeline, axis, "gpus_used") },
       ];
       if (queue?.kind !== "shared") {
-        gpus.unshift({ name: "Size", colour: "var(--muted)", style: "dashed", stretches: stretchesOf(series, (it) => it.gpus) });
-        gpus.splice(2, 0, { name: "Lent", colour: "var(--amber)", style: "area", stretches: stretchesOf(series, (it) => it.gpus_lent, (it) => it.gpus_used) });
+        gpus.unshift({
+          name: "Size",
+          colour: "var(--muted)",
+          style: "dashed",
+          stretches: stretchesOf(series, (it) => it.gpus),
+        });
+        gpus.splice(2, 0, {
+          name: "Lent",
+          colour: "var(--amber)",
+          style: "area",
+          stretches: stretchesOf(
+            series,
+            (it) => it.gpus_lent,
+            (it) => it.gpus_used,
+          ),
+        });
       }
       const bars = lanes(drawn, axis, colour);
       return [
-        heading([h("span.muted", {}, "Timeline of "), queue?.name ?? allocation.name],
+        heading(
+          [h("span.muted", {}, "Timeline of "), queue?.name ?? allocation.name],
           allocationMenu(allocation.name),
-          menu("Queue", "queue", allocation.queues.map((it) => it.name), queue?.name),
-          tabs("Range", "range", Object.entries(RANGES).map(([value, [label]]) => [value, label]), range, { queue: queue?.name })),
+          menu(
+            "Queue",
+            "queue",
+            allocation.queues.map((it) => it.name),
+            queue?.name,
+          ),
+          tabs(
+            "Range",
+            "range",
+            Object.entries(RANGES).map(([value, [label]]) => [value, label]),
+            range,
+            { queue: queue?.name },
+          ),
+        ),
         allocation.figures.gpus > 0 && chart("GPUs", axis, gpus),
-        chart("Jobs in line", axis, [
-          { name: "Waiting", colour: "var(--amber)", style: "area", stretches: stretchesOf(series, (it) => it.jobs_waiting) },
-          { name: "Forecast", colour: "var(--amber)", style: "faint", stretches: ahead(timeline, axis, "jobs_waiting") },
-        ], { below: bars }),
-        card("The line", waiting > timeline.line.length && h("a", { href: all }, `All ${count(waiting, "job")}`),
-          timeline.line.length ? lineTable(timeline.line) : empty("Nobody waits", "a job that fits starts at once")),
+        chart(
+          "Jobs in line",
+          axis,
+          [
+            {
+              name: "Waiting",
+              colour: "var(--amber)",
+              style: "area",
+              stretches: stretchesOf(series, (it) => it.jobs_waiting),
+            },
+            {
+              name: "Forecast",
+              colour: "var(--amber)",
+              style: "faint",
+              stretches: ahead(timeline, axis, "jobs_waiting"),
+            },
+          ],
+          { below: bars },
+        ),
+        card(
+          "The line",
+          waiting > timeline.line.length && h("a", { href: all }, `All ${count(waiting, "job")}`),
+          timeline.line.length ? lineTable(timeline.line) : empty("Nobody waits", "a job that fits starts at once"),
+        ),
         footnotes([
           "the forecast is the scheduler itself, run forward with predicted run times and no new jobs",
           ...(timeline.horizon ? [`it had time to look only as far as ${moment(timeline.horizon)}`] : []),

@@ -16,7 +16,8 @@ const MONEY = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFra
 const date = (time) => new Date(time).toISOString().slice(0, 10);
 
 /** @type {(amount: string | number | null | undefined, currency?: string | null) => Child} */
-const money = (amount, currency) => (amount == null ? h("span.muted", {}, "no price") : `${MONEY.format(Number(amount))}\u00a0${currency}`);
+const money = (amount, currency) =>
+  amount == null ? h("span.muted", {}, "no price") : `${MONEY.format(Number(amount))}\u00a0${currency}`;
 
 /** @type {(rows: Row[], figure: keyof Row) => number} */
 const sum = (rows, figure) => rows.reduce((total, row) => total + Number(row[figure] ?? 0), 0);
@@ -25,7 +26,9 @@ const sum = (rows, figure) => rows.reduce((total, row) => total + Number(row[fig
 function totals(rows, owns) {
   const currencies = [...new Set(rows.flatMap((row) => row.currency ?? []))];
   const [owned, idle] = [sum(rows, "gpu_hours"), sum(rows, "gpu_hours_idle")];
-  return h("div.stats", { key: "stats" },
+  return h(
+    "div.stats",
+    { key: "stats" },
     currencies.map((currency) => {
       const priced = rows.filter((row) => row.currency === currency);
       return stat(owns ? "Bill" : "Worth of use", String(money(sum(priced, owns ? "bill" : "worth_used"), currency)));
@@ -34,7 +37,8 @@ function totals(rows, owns) {
     owned > 0 && stat("Idle", percent((100 * idle) / owned), `${number(idle)} GPU hours`),
     stat("Borrowed", number(sum(rows, "gpu_hours_borrowed")), "GPU hours"),
     stat("Lost to evictions", number(sum(rows, "gpu_hours_lost")), "GPU hours"),
-    stat("CPU hours used", number(sum(rows, "cpu_hours_used"))));
+    stat("CPU hours used", number(sum(rows, "cpu_hours_used"))),
+  );
 }
 
 /** @type {(rows: Row[], by: string, owns: boolean) => Node} */
@@ -43,7 +47,16 @@ function usageTable(rows, by, owns) {
   const isPriced = rows.some((row) => row.currency);
   return table(rows, (row) => `${row.name} ${row.currency}`, [
     [by[0].toUpperCase() + by.slice(1), (row) => row.name, "name"],
-    most > 0 && ["Use", (row) => bar(most, [row.gpu_hours_used - row.gpu_hours_borrowed, "var(--blue)"], [row.gpu_hours_borrowed, "var(--amber)", "striped"]), "stretch wide"],
+    most > 0 && [
+      "Use",
+      (row) =>
+        bar(
+          most,
+          [row.gpu_hours_used - row.gpu_hours_borrowed, "var(--blue)"],
+          [row.gpu_hours_borrowed, "var(--amber)", "striped"],
+        ),
+      "stretch wide",
+    ],
     owns && ["GPU hours", (row) => number(row.gpu_hours), "number wide"],
     [owns ? "Used" : "GPU hours", (row) => number(row.gpu_hours_used), "number"],
     owns && ["Idle", (row) => number(row.gpu_hours_idle), "number wide"],
@@ -61,7 +74,11 @@ export function usagePage({ query }) {
   const hasBills = () => known.me.admin || known.me.projects.length + known.me.allocations.length > 0;
   const [from, until] = [query.from ?? `${date(now()).slice(0, 8)}01`, query.until ?? date(now())];
   // People name the last day that counts, and the API the first that does not.
-  const asked = () => ({ from, to: Date.parse(until) ? date(Date.parse(until) + DAY) : until, by: query.by ?? (hasBills() ? "queue" : "workspace") });
+  const asked = () => ({
+    from,
+    to: Date.parse(until) ? date(Date.parse(until) + DAY) : until,
+    by: query.by ?? (hasBills() ? "queue" : "workspace"),
+  });
   /** @type {(label: string, key: string, value: string) => Node} */
   function day(label, key, value) {
     /** @type {(event: Event) => void} */
@@ -72,7 +89,8 @@ export function usagePage({ query }) {
     const bounds = key === "from" ? { min: "2000-01-01", max: until } : { min: from, max: date(now()) };
     return h("label.inline", { key }, label, input(key, { type: "date", "data-value": value, onchange, ...bounds }));
   }
-  const save = async () => download(`allot-usage-${from}-${until}.csv`, await (await send("GET", ["usage.csv"], { query: asked() })).blob());
+  const save = async () =>
+    download(`allot-usage-${from}-${until}.csv`, await (await send("GET", ["usage.csv"], { query: asked() })).blob());
   return {
     title: "Usage",
     every: 30_000,
@@ -82,11 +100,21 @@ export function usagePage({ query }) {
       const owns = !["workspace", "user"].includes(by);
       return [
         heading("Use and bills", button("Export CSV", save)),
-        h("div.tools.filters", { key: "filters" },
+        h(
+          "div.tools.filters",
+          { key: "filters" },
           tabs("Group by", "by", [...(hasBills() ? ["project", "allocation", "queue"] : []), "workspace", "user"], by),
-          day("From", "from", from), day("Until", "until", until)),
+          day("From", "from", from),
+          day("Until", "until", until),
+        ),
         rows.length > 0 && totals(rows, owns),
-        h("div.card", { key: "list" }, rows.length ? usageTable(rows, by, owns) : empty("Nothing was used", "no job that you may see ran in this period")),
+        h(
+          "div.card",
+          { key: "list" },
+          rows.length
+            ? usageTable(rows, by, owns)
+            : empty("Nothing was used", "no job that you may see ran in this period"),
+        ),
         footnotes(["days are in UTC. A bill is for capacity around the clock, whatever was used"]),
       ];
     },

@@ -50,11 +50,16 @@ impl Caller {
             || layout[id].slices.iter().any(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))))
     }
 
-    /// A node that they cannot see is refused just as one that does not exist.
+    /// One that they cannot see is refused just as one that does not exist.
+    pub fn allocation_named(&self, layout: &Layout, name: &str) -> Result<AllocationId, Refusal> {
+        self.must_know(Some(name), None).and_then(|()| layout.allocation_named(name)).map_err(Refusal::into_not_found)
+    }
+
+    /// The same for a node.
     pub fn node_named(&self, layout: &Layout, name: &str) -> Result<NodeId, Refusal> {
         let seen = layout.nodes().filter(|&(id, _)| self.sees_node(layout, id)).map(|(id, it)| (id, &*it.machine.name));
         let found = seen.clone().find(|it| it.1 == name).map(|it| it.0);
-        found.ok_or_else(|| Refusal::unknown("node", name, seen.map(|it| it.1)))
+        found.ok_or_else(|| Refusal::unknown("node", name, seen.map(|it| it.1)).into_not_found())
     }
 
     /// One that they see.

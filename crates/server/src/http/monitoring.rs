@@ -20,8 +20,7 @@ pub const METRICS: &str = "/metrics";
 const LINE_SHOWN: usize = 50;
 
 fn subject(caller: &Caller, query: &SubjectQuery) -> Result<(AllocationId, Option<QueueId>), Refusal> {
-    caller.must_know(Some(&query.allocation), None)?;
-    let allocation = caller.layout().allocation_named(&query.allocation)?;
+    let allocation = caller.allocation_named(caller.layout(), &query.allocation)?;
     Ok((allocation, query.queue.as_deref().map(|name| caller.layout().queue_named(allocation, name)).transpose()?))
 }
 

@@ -117,14 +117,14 @@ impl History {
     pub async fn note(&mut self, census: &Census) -> Result<(), Failure> {
         let (now, layout) = (census.at, &census.layout);
         match &self.last {
-            Some((then, _)) if now <= *then => return Ok(()),
+            Some((then, _)) if now < *then => return Ok(()),
             Some(_) => {}
             None => self.resume(now).await?,
         }
         let allocations = layout.allocations().map(|(id, _)| (Subject::Allocation(id), census.allocations[id.index()]));
         let queues = layout.queues().map(|(id, _)| (Subject::Queue(id), census.queues[id.index()]));
         let present = allocations.chain(queues).map(|(subject, figures)| (subject.key(), figures)).collect();
-        let Some((then, held)) = self.last.replace((now, present)) else { return Ok(()) };
+        let Some((then, held)) = self.last.replace((now, present)).filter(|it| it.0 < now) else { return Ok(()) };
         for (tier, open) in self.open.iter_mut().filter(|_| now - then <= LONGEST_HOLD) {
             for start in (tier.start_of(then).0..now.0).step_by(tier.step.0 as usize).map(Time) {
                 let time = now.min(start + tier.step) - then.max(start);

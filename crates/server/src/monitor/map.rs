@@ -42,8 +42,7 @@ impl Census {
         if let Some(name) = &query.node {
             return Ok(vec![caller.node_named(layout, name)?]);
         }
-        caller.must_know(query.allocation.as_deref(), None)?;
-        let allocation = query.allocation.as_deref().map(|name| layout.allocation_named(name)).transpose()?;
+        let allocation = query.allocation.as_deref().map(|name| caller.allocation_named(layout, name)).transpose()?;
         let is_wanted = |node: NodeId| {
             allocation.is_none_or(|wanted| layout[node].slices.iter().any(|it| layout[it.queue].allocation == wanted))
         };

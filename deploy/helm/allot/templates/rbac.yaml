@@ -15,6 +15,8 @@ rules:
   - {apiGroups: [""], resources: [nodes, pods, namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, csistoragecapacities], verbs: [list, watch]}
   - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+  # What they really use.
+  - {apiGroups: [metrics.k8s.io], resources: [nodes, pods], verbs: [list]}
   # To promise a local volume to a claim.
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [patch]}
   # To tell a pod that its namespace has no workspace.

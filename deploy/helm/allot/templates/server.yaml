@@ -2,6 +2,7 @@
 {{- $postgres := .Values.postgres.secretName }}
 {{- $probes := (.Values.probe).enabled }}
 {{- $mesos := .Values.mesos | default dict }}
+{{- $monitoring := .Values.monitoring | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -61,6 +62,12 @@ spec:
             {{- if $probes }}
             - --probe-token-file=/etc/allot/probe/token
             {{- end }}
+            {{- with $monitoring.prometheusUrl }}
+            - {{ printf "--prometheus=%s" . | quote }}
+            {{- end }}
+            {{- if $monitoring.tokenSecretName }}
+            - --metrics-token-file=/etc/allot/metrics/token
+            {{- end }}
             {{- if .Values.prune }}
             - --prune
             {{- end }}
@@ -105,6 +112,9 @@ spec:
             {{- if .Values.tlsSecretName }}
             - {name: tls, mountPath: /etc/allot/tls, readOnly: true}
             {{- end }}
+            {{- if $monitoring.tokenSecretName }}
+            - {name: metrics, mountPath: /etc/allot/metrics, readOnly: true}
+            {{- end }}
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -122,6 +132,9 @@ spec:
         {{- end }}
         {{- with .Values.tlsSecretName }}
         - {name: tls, secret: {secretName: {{ . }}}}
+        {{- end }}
+        {{- with $monitoring.tokenSecretName }}
+        - {name: metrics, secret: {secretName: {{ . }}}}
         {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}

@@ -46,6 +46,17 @@ DELETE /allocations/{allocation}/workspaces/{workspace} | ?queue=production-pipe
 GET /workspaces/{workspace}/pause-rules | | | alice amir pat admin
 PUT /workspaces/{workspace}/pause-rules | | {} | pat admin
 GET /nodes | | | everyone
+GET /nodes/{node} | | | alice amir bob pat olga admin
+GET /nodes/{node}/load | | | alice amir bob pat olga admin
+GET /overview | | | everyone
+GET /overview/history | ?allocation=main | | alice amir bob pat olga admin
+GET /timeline | ?allocation=main | | alice amir bob pat olga admin
+GET /map | | | everyone
+GET /map | ?allocation=main | | alice amir bob pat olga admin
+GET /map | ?node=n-1 | | alice amir bob pat olga admin
+POST /tickets | | | everyone
+POST /session | | | everyone
+DELETE /session | | | everyone
 PATCH /nodes/{node} | | {"drained": false} | admin
 GET /links | | | everyone
 PUT /probes/{node} | | {"address": "127.0.0.1:1", "every": 1, "peers": []} | admin

@@ -3,11 +3,14 @@
 mod access;
 mod accounts;
 mod bills;
+mod dashboard;
 mod matrix;
 mod mls;
 mod mlspace;
 pub mod notebooks;
+mod overview;
 mod python;
+mod sessions;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -119,6 +122,13 @@ impl Teams {
     #[track_caller]
     fn submit(&self, user: &str, flags: &str, script: &str) -> String {
         self.allot(user, &format!("submit {flags} -- sh -c {}", shlex::try_quote(script).unwrap()))
+    }
+
+    #[track_caller]
+    fn get(&self, user: &str, path: &str) -> Value {
+        let (status, reply) = answer(self.anonymous(&format!("GET /api/v1{path}")).bearer_auth(&self.tokens[user]));
+        assert_eq!(status, 200, "{user}: {path}: {reply}");
+        reply
     }
 
     /// `line` is a method and a path.

@@ -1,6 +1,7 @@
 //! On a real control plane, with nodes that are only objects. Each test has its own, which its allocation selects.
 
 mod fit;
+mod measured;
 mod nodes;
 mod outages;
 mod outsiders;

@@ -1,80 +1,27 @@
-//! `allot demo`: a real server and real processes on pretend GPUs, in a folder that is removed afterwards.
-
-use std::io::IsTerminal;
-use std::path::Path;
+//! The demo that is told step by step.
 
 use allot_api::admin::NodeStatus;
-use allot_api::job::JobFile;
-use allot_api::parse;
 use allot_api::query::JobFilter;
-use allot_api::status::{Cancelled, JobStatus};
-use allot_api::value::Duration;
+use allot_api::status::JobStatus;
 use allot_core::job::State;
-use allot_server::Options;
-use allot_server::home::{Home, ServerInfo};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use reqwest::Method;
-use tokio::sync::oneshot;
 
-use super::jobs::verdict;
 use crate::client::{Client, RETRY_PAUSE};
-use crate::connect::Source;
+use crate::commands::jobs::verdict;
 use crate::output;
-use crate::signals::Interrupts;
 
-const CLUSTER: &str = include_str!("demo/cluster.yaml");
-const WORKER: &str = include_str!("demo/worker.sh");
+pub const CLUSTER: &str = include_str!("story.yaml");
+pub const WORKER: &str = include_str!("story.sh");
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Between steps [default: 3s on a terminal, else none]
-    #[arg(long, value_name = "TIME")]
-    pause: Option<Duration>,
+pub struct Story<'a> {
+    pub client: &'a Client,
+    pub folder: &'a str,
+    pub pause: std::time::Duration,
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let mut interrupts = Interrupts::catch()?;
-    interrupts.catch_hangup_too()?;
-    let folder = tempfile::Builder::new().prefix("allot-demo-").tempdir()?;
-    let config = folder.path().join("cluster.yaml");
-    std::fs::write(&config, CLUSTER)?;
-    std::fs::write(folder.path().join("worker.sh"), WORKER)?;
-    let home = Home::at(&folder.path().join("home"))?;
-    let options = Options { config: Some(config), ..Options::local(home) };
-    let usual_pause = if std::io::stdout().is_terminal() { 3000 } else { 0 };
-    let pause = std::time::Duration::from_millis(args.pause.map_or(usual_pause, |pause| pause.0.0));
-
-    let ((ready, is_ready), (quit, must_quit)) = (oneshot::channel::<ServerInfo>(), oneshot::channel::<()>());
-    let server = allot_server::serve(options, |info| _ = ready.send(info.clone()), async { _ = must_quit.await });
-    let show = async {
-        // Dropping this stops the server, however the show ends.
-        let _quit = quit;
-        let ServerInfo { url, token, .. } = is_ready.await?;
-        let demo = Demo {
-            client: Client::new(Source::Fixed { urls: vec![url], token, ca_file: None })?,
-            folder: folder.path(),
-            pause,
-        };
-        let told = tokio::select!(told = demo.tell() => told, () = interrupts.next() => Err(anyhow::anyhow!("the demo was interrupted")));
-        told.and(demo.clear().await)
-    };
-    let (served, shown) = tokio::join!(server, show);
-    served.and(shown)?;
-    folder.close()?;
-    output::line("")?;
-    output::line(
-        "Every process and file of the demo is gone. To run something of your own: allot run -- python train.py",
-    )
-}
-
-struct Demo<'a> {
-    client: Client,
-    folder: &'a Path,
-    pause: std::time::Duration,
-}
-
-impl Demo<'_> {
-    async fn tell(&self) -> Result<()> {
+impl Story<'_> {
+    pub async fn tell(&self) -> Result<()> {
         self.step("Two teams share four pretend nodes. Each has a queue with two of them.").await?;
         self.map().await?;
 
@@ -146,14 +93,7 @@ impl Demo<'_> {
         let job = format!(
             "{{name: {name}, workspace: {workspace}, queue: {queue}, workers: {workers}, gpus: 8, command: [sh, worker.sh, {name}]}}"
         );
-        let workdir =
-            self.folder.to_str().context("the temporary folder's name is not UTF-8; set TMPDIR to another")?;
-        self.client
-            .create_job(
-                &["jobs"],
-                &JobFile { workdir: Some(workdir.to_owned()), ..parse::yaml(&job, "the demo's job")? },
-            )
-            .await
+        super::submit(self.client, self.folder, &job).await
     }
 
     async fn until(&self, job: &JobStatus, state: State) -> Result<()> {
@@ -166,7 +106,7 @@ impl Demo<'_> {
     }
 
     async fn finish(&self, job: &JobStatus) -> Result<()> {
-        std::fs::write(self.folder.join(format!("{}.finish", job.facts.name)), "")?;
+        std::fs::write(format!("{}/{}.finish", self.folder, job.facts.name), "")?;
         self.until(job, State::Succeeded).await
     }
 
@@ -210,15 +150,6 @@ impl Demo<'_> {
             let gpus = mark.to_string().repeat(node.size.gpus as usize);
             let gpus = if output::has_colour() { format!("\x1b[{colour}m{gpus}\x1b[0m") } else { gpus };
             output::bytes(format!("  {}  {owner}  [{gpus}]  {about}\n", node.name).as_bytes())?;
-        }
-        Ok(())
-    }
-
-    async fn clear(&self) -> Result<()> {
-        let cancelled: Cancelled =
-            self.client.call(Method::POST, &["jobs", "cancel"], |request| request.query(&[("live", true)])).await?;
-        for id in cancelled.ids {
-            self.client.wait_for_end(self.client.status(&id).await?).await?;
         }
         Ok(())
     }
