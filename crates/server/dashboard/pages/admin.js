@@ -19,7 +19,11 @@ function queues(allocation, workspaces) {
       ? table(queues, (it) => it.name, [
           ["Queue", (it) => [swatch(colourOf(name, it.name)), it.name]],
           hasGpus && ["GPUs", (it) => (it.kind === "shared" ? "idle ones" : number(it.figures.gpus)), "number"],
-          ["CPUs", (it) => (it.kind === "shared" ? "idle ones" : number(it.figures.cpus)), hasGpus ? "number wide" : "number"],
+          [
+            "CPUs",
+            (it) => (it.kind === "shared" ? "idle ones" : number(it.figures.cpus)),
+            hasGpus ? "number wide" : "number",
+          ],
           ["Waiting", (it) => number(it.figures.jobs_waiting), "number wide"],
           [
             "Open to",

@@ -80,7 +80,7 @@ function verdict(job) {
             basis && sentence(basis),
             victims.length > 0 && [" It would evict ", some(victims, jobLink), "."],
           ),
-        h("p", {}, sentence(reason.message)),
+        h("p", {}, sentence(reason.message.replace(/; in its way: [^;]*/, ""))),
         reason.blockers.length > 0 && h("p", {}, "In its way: ", some(reason.blockers, jobLink)),
       ),
     job.warnings.map((warning) => callout("warning", sentence(warning))),

@@ -12,5 +12,9 @@ allocations:
     workspaces: [language, vision, speech]
     queues:
       - {name: language, size: {gpus: 80}, workspaces: [language]}
-      - {name: vision, size: {gpus: 64}, workspaces: [vision]}
+      - {name: vision, size: {gpus: 64}, workspaces: [vision], borrow: true}
       - {name: speech, size: {gpus: 48}, workspaces: [speech]}
+workspaces:
+  - {name: language, default_queue: language, notebook_queue: language}
+  - {name: vision, default_queue: vision, notebook_queue: vision}
+  - {name: speech, default_queue: speech, notebook_queue: speech}

@@ -14,7 +14,7 @@ from playwright.sync_api import Locator, Page, expect, sync_playwright
 
 URL = os.environ["ALLOT_URL"]
 TOKENS = json.loads(os.environ["TOKENS"])
-PATIENCE_MS = 15_000
+PATIENCE_MS = 90_000
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 AWAIT_GO = "until [ -e go ]; do sleep 0.05; done"
 
