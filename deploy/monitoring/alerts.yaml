@@ -7,7 +7,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No allot server answers. Running jobs go on, and no others start.
+          summary: No allot server answers, or none can reach PostgreSQL. Running jobs go on, and no others start.
       - alert: AllotCannotCommit
         expr: max(increase(allot_failed_commits_total[5m])) > 0 or max(allot_engine_up) == 0
         for: 1m

@@ -122,7 +122,7 @@ pub struct LoadPoint {
 #[derive(Serialize, ToSchema)]
 pub struct NodeLoad {
     pub now: MachineLoad,
-    /// By the driver's index.
+    /// By the driver's index. Those of an allocation that the caller may not see have no figures.
     pub devices: Vec<DeviceLoad>,
     /// The seconds between points. Where more lie between two, nothing was measured.
     pub step: f64,

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use sysinfo::{Networks, System};
 
-/// The rates are those since the last look, so the first has none.
+/// The rates are those since the last look, so the first has none, nor has one after a long gap.
 pub struct MachineUse {
     pub cpus: Option<f32>,
     pub memory: u64,
@@ -22,6 +22,8 @@ pub struct Gauges {
     last_look: Option<Instant>,
 }
 
+/// In seconds.
+const LONGEST_GAP: f32 = 30.0;
 /// Their traffic stays on the machine, or is counted again on the wire that it leaves by.
 const INNER_INTERFACES: [&str; 7] = ["lo", "veth", "docker", "podman", "br-", "virbr", "bond"];
 
@@ -36,6 +38,7 @@ impl Gauges {
         self.system.refresh_memory();
         self.networks.refresh(true);
         let seconds = self.last_look.replace(Instant::now()).map(|then| then.elapsed().as_secs_f32());
+        let seconds = seconds.filter(|&seconds| seconds < LONGEST_GAP);
         let wires = self
             .networks
             .iter()

@@ -193,7 +193,8 @@ async function navigate() {
   const route = here();
   const open = PAGES.get(route.path.map((part, at) => (at ? "*" : part)).join("/")) ?? noSuchPage;
   wanted = { page: open(route), path: route.path.join("/") };
-  if (first === "enter") await enter(secret ?? "");
+  // A link that bore a token would sign in anyone who followed it, at any time.
+  if (first === "enter" && secret?.startsWith("allot_ticket_")) await enter(secret);
   draw();
   await load();
 }

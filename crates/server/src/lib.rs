@@ -22,6 +22,7 @@ mod silence;
 mod statuses;
 mod submission;
 mod surveyor;
+mod tickets;
 mod tls;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

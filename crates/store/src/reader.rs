@@ -1,6 +1,6 @@
 //! Reads of committed state. They run beside the writer and never hold it up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_core::cell::Change;
@@ -59,6 +59,22 @@ fn members(id: JobId, text: &'static str) -> Statement {
     sql(text).bind(id.span().start().0).bind(id.span().end().0)
 }
 
+/// SQLite's `lower` knows only ASCII, so the other letters of `text` are folded one by one.
+fn push_contains(select: &mut Statement, column: &'static str, text: &str) {
+    const MOST_LETTERS: usize = 32;
+    let text = String::from_iter(text.chars().flat_map(char::to_lowercase));
+    let letters = BTreeSet::from_iter(text.chars().filter(|it| !it.is_ascii() && it.to_uppercase().len() == 1));
+    let letters = letters.iter().filter(|it| it.is_lowercase()).take(MOST_LETTERS);
+    letters.clone().for_each(|_| _ = select.push("replace("));
+    select.push("lower(").push(column).push(")");
+    for letter in letters {
+        select.push(", ").push_bind(letter.to_uppercase().to_string());
+        select.push(", ").push_bind(letter.to_string()).push(")");
+    }
+    let escaped = text.replace('!', "!!").replace('%', "!%").replace('_', "!_");
+    select.push(" LIKE ").push_bind(&*format!("%{escaped}%")).push(" ESCAPE '!'");
+}
+
 impl Filter {
     fn select(&self, columns: &'static str) -> Statement {
         let mut select = sql("SELECT ");
@@ -72,9 +88,9 @@ impl Filter {
             select.push(" AND id IN ").push_list(ids.iter().map(|id| id.0).chain([0]));
         }
         if let Some(text) = &self.search {
-            let pattern = format!("%{}%", text.replace('!', "!!").replace('%', "!%").replace('_', "!_"));
-            select.push(" AND (lower(s.name) LIKE lower(").push_bind(&*pattern).push(") ESCAPE '!'");
-            select.push(" OR lower(s.user_name) LIKE lower(").push_bind(&*pattern).push(") ESCAPE '!')");
+            push_contains(select.push(" AND ("), "s.name", text);
+            push_contains(select.push(" OR "), "s.user_name", text);
+            select.push(")");
         }
         if self.only_unsettled {
             select.push(" AND id IN (SELECT id FROM unsettled)");

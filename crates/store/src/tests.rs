@@ -8,7 +8,7 @@ use allot_core::layout::{Edit, Layout, Machine};
 use allot_core::rules::Rules;
 use allot_core::scheduler::{ArraySpec, Request};
 use allot_core::usage::{Journal, Ownership};
-use allot_core::{JobId, NodeId, Priority, QueueId, Scheduler, Time, WorkerId};
+use allot_core::{JobId, NodeId, Priority, QueueId, Scheduler, Span, Time, WorkerId};
 use serde_json::from_str;
 
 use crate::sql::sql;
@@ -45,6 +45,7 @@ on_both! {
     jobs_are_found_by_filters_and_keys,
     an_ended_job_enters_the_ledger_once,
     a_log_is_read_from_any_offset_and_takes_each_piece_once,
+    means_replace_their_forerunners_and_old_ones_of_their_step_go,
 }
 
 struct Bench {
@@ -260,6 +261,23 @@ async fn a_log_is_read_from_any_offset_and_takes_each_piece_once(bench: Bench) {
         assert_eq!(logs.read(worker, offset as u64).await.unwrap(), b"a\0c\xffe"[offset.min(5)..]);
     }
     assert_eq!(logs.read(WorkerId { attempt: 2, ..worker }, 0).await.unwrap(), b"");
+}
+
+async fn means_replace_their_forerunners_and_old_ones_of_their_step_go(bench: Bench) {
+    let (series, [short, long]) = (bench.store.series(), [10, 100].map(Span));
+    let means = |subject: &str, start, covered| Means {
+        subject: subject.to_owned(),
+        start: Time(start),
+        covered: Span(covered),
+        figures: "{}".to_owned(),
+    };
+    series.store(long, vec![means("a", 0, 15)], Time(0)).await.unwrap();
+    series.store(short, vec![means("a", 0, 10), means("a", 10, 5)], Time(0)).await.unwrap();
+    series.store(short, vec![means("a", 10, 10), means("b", 20, 1)], Time(10)).await.unwrap();
+
+    assert_eq!(series.since(short, Time(0), None).await.unwrap(), [means("a", 10, 10), means("b", 20, 1)]);
+    assert_eq!(series.since(short, Time(0), Some("b")).await.unwrap(), [means("b", 20, 1)]);
+    assert_eq!(series.since(long, Time(0), None).await.unwrap(), [means("a", 0, 15)]);
 }
 
 #[tokio::test]

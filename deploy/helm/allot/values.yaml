@@ -77,6 +77,8 @@ probe:
 monitoring:
   # The Prometheus that scrapes NVIDIA's DCGM exporter and the node exporter, for GPU, disk and network figures.
   prometheusUrl: ""
+  # Instead, for a URL with a password in it: a Secret with the key `url`.
+  prometheusSecretName: ""
   # A Secret whose key `token` opens /metrics, and nothing else.
   tokenSecretName: ""
 

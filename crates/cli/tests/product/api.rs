@@ -57,7 +57,7 @@ fn references(value: &Value) -> Vec<&str> {
 }
 
 #[test]
-fn every_route_but_health_and_the_description_needs_the_token() {
+fn every_route_but_health_the_description_and_the_dashboards_files_needs_the_token() {
     let site = Site::new();
     let api = Api::of(&site);
     assert_eq!(api.anonymous(Method::GET, "/healthz").send().unwrap().status(), 200);
@@ -67,7 +67,7 @@ fn every_route_but_health_and_the_description_needs_the_token() {
         .for_each(|target| assert!(document.pointer(&target[1..]).is_some(), "{target} dangles"));
 
     let mut routes = vec![
-        (Method::GET, "/".to_owned()),
+        (Method::GET, "/nowhere".to_owned()),
         (Method::GET, "/metrics".to_owned()),
         (Method::PUT, "/api/v1/jobs".to_owned()),
     ];

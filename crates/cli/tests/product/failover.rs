@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::schedulers::framework::{Framework, task};
 use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, eventually, signal};
+use crate::teams::{answer, http};
 
 struct Postgres(tempfile::TempDir);
 
@@ -183,4 +184,22 @@ fn postgres_standby_passes_a_frameworks_stream_on_and_takes_over_its_tasks_and_a
     pair.client.allot(&format!("wait 1 {master}"));
     let mut framework = Framework::at(&standby, "default", &token, json!({"id": {"value": framework.id}}));
     assert_eq!([framework.update(), framework.update()], ["t TASK_RUNNING", "t TASK_FINISHED"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn postgres_standby_serves_metrics_and_keeps_a_browser_signed_in_when_it_takes_over() {
+    let mut pair = Pair::new();
+    let (standby, token) = (pair.servers[1].info().unwrap().url, pair.servers[0].info().unwrap().token);
+    let metrics = http().get(format!("{standby}/metrics")).bearer_auth(&token).send().unwrap();
+    assert_says(&metrics.text().unwrap(), &["allot_engine_up 1"]);
+    let signed_in = http().post(format!("{standby}/api/v1/session")).bearer_auth(&token).send().unwrap();
+    let cookie = signed_in.headers()["set-cookie"].to_str().unwrap().split(';').next().unwrap().to_owned();
+    let proof = signed_in.json::<Value>().unwrap()["proof"].as_str().unwrap().to_owned();
+
+    pair.servers[0].crash();
+    assert_eq!(pair.leader(), pair.servers[1].server_pid());
+    let history = http().get(format!("{standby}/api/v1/overview/history?allocation=main"));
+    let (status, reply) = answer(history.header("cookie", cookie).header("allot-proof", proof));
+    assert_eq!(status, 200, "{reply}");
 }

@@ -63,6 +63,14 @@ fn a_real_node_is_measured_and_a_pretend_one_is_unknown() {
     assert!(0.0 < figure("disk_used") && figure("disk_used") <= figure("disk_size"));
     assert!(figure("memory") > 1e6 && figure("sent") >= 0.0);
 
+    site.allot("cancel --all");
+    site.await_state("1", "cancelled");
+    site.allot("allocation resize main --gpus 1");
+    site.allot("user create alice -w default --account ''");
+    let request = http().get(format!("{}/api/v1{path}", site.info().unwrap().url));
+    let (_, load) = answer(request.bearer_auth(site.allot("token create --user alice").trim()));
+    assert_eq!(crate::site::each(&load["devices"], "load"), ["null", "3"], "the first is not her allocation's");
+
     let site = Site::new();
     site.submit("--gpus 1", AWAIT_GO);
     let load = eventually("its workers' memory", || {

@@ -8,6 +8,17 @@ use allot_core::{AllocationId, NodeId, QueueId, Refusal, Time};
 
 use super::{Caller, Right};
 
+fn named<'a, Id>(noun: &str, name: &str, seen: impl Iterator<Item = (Id, &'a str)>) -> Result<Id, Refusal> {
+    let mut others = Vec::new();
+    for (id, known) in seen {
+        if known == name {
+            return Ok(id);
+        }
+        others.push(known);
+    }
+    Err(Refusal::unknown(noun, name, others).into_not_found())
+}
+
 impl Caller {
     fn keep_own(&self, workspaces: &mut Vec<String>, limits: &mut Option<LimitsEntry>) {
         workspaces.retain(|name| self.may(Right::SeeWorkspace(name)));
@@ -52,14 +63,20 @@ impl Caller {
 
     /// One that they cannot see is refused just as one that does not exist.
     pub fn allocation_named(&self, layout: &Layout, name: &str) -> Result<AllocationId, Refusal> {
-        self.must_know(Some(name), None).and_then(|()| layout.allocation_named(name)).map_err(Refusal::into_not_found)
+        let seen = layout.allocations().filter(|(_, it)| self.may(Right::SeeAllocation(it)));
+        named("allocation", name, seen.map(|(id, it)| (id, &*it.name)))
     }
 
     /// The same for a node.
     pub fn node_named(&self, layout: &Layout, name: &str) -> Result<NodeId, Refusal> {
-        let seen = layout.nodes().filter(|&(id, _)| self.sees_node(layout, id)).map(|(id, it)| (id, &*it.machine.name));
-        let found = seen.clone().find(|it| it.1 == name).map(|it| it.0);
-        found.ok_or_else(|| Refusal::unknown("node", name, seen.map(|it| it.1)).into_not_found())
+        let seen = layout.nodes().filter(|&(id, _)| self.sees_node(layout, id));
+        named("node", name, seen.map(|(id, it)| (id, &*it.machine.name)))
+    }
+
+    /// On a node that they see, some GPUs may be another allocation's.
+    pub fn sees_gpu(&self, layout: &Layout, node: NodeId, gpu: u16) -> bool {
+        let mut owners = layout[node].slices.iter().filter(|slice| slice.part.gpus.contains(&gpu));
+        self.may(Right::Administer) || owners.any(|it| self.may(Right::SeeAllocation(layout.allocation_of(it.queue))))
     }
 
     /// One that they see.

@@ -108,7 +108,8 @@ pub async fn require_caller(
         _ if bears(&app.surveyor.token) && path.starts_with(PROBE_ROUTES) => Caller::instrument(PROBE),
         _ if bears(&app.metrics_token) && path == METRICS => Caller::instrument(SCRAPER),
         (Some(ticket), ..) if ticket.starts_with(TICKET) && path == "/api/v1/session" => {
-            app.ticket_holder(ticket).await?
+            let present = app.browser(request.headers(), proof.unwrap_or_default()).await;
+            app.ticket_holder(ticket, present.ok()).await?
         }
         (None, Some(proof), _) => app.browser(request.headers(), proof).await?,
         (None, None, Some(uid)) => app.peer(uid)?,

@@ -42,7 +42,9 @@ use crate::home::ServerInfo;
 use crate::monitor::Monitor;
 use crate::notebooks::Notebooks;
 use crate::pacing::Pacing;
+use crate::registry::Ground;
 use crate::surveyor::Surveyor;
+use crate::tickets::Tickets;
 
 pub struct Shared {
     engine: Handle,
@@ -52,7 +54,7 @@ pub struct Shared {
     bookkeeper: Arc<Bookkeeper>,
     monitor: Arc<Monitor>,
     metrics_token: Option<String>,
-    tickets: sessions::Tickets,
+    tickets: Tickets<Ground>,
     pacing: Pacing,
     forecasts: Forecasts,
     info: ServerInfo,
@@ -157,7 +159,7 @@ pub fn router(
         bookkeeper,
         monitor,
         metrics_token,
-        tickets: sessions::Tickets::default(),
+        tickets: Tickets::new(),
         pacing: Pacing::default(),
         info: info.clone(),
         scheduling,

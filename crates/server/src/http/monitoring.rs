@@ -69,7 +69,11 @@ pub async fn map(State(app): App, caller: Caller, Params(query): Params<MapQuery
 /// What a node really uses, now and over the last hour.
 #[utoipa::path(get, path = "/nodes/{node}/load", params(("node" = String, Path)), responses((status = 200, body = NodeLoad)))]
 pub async fn node_load(State(app): App, caller: Caller, Names(name): Names<String>) -> Reply<NodeLoad> {
-    Ok(Json(app.monitor.load_of(caller.node_named(caller.layout(), &name)?).await))
+    let node = caller.node_named(caller.layout(), &name)?;
+    let mut load = app.monitor.load_of(node).await;
+    let hidden = (0..).zip(&mut load.devices).filter(|&(gpu, _)| !caller.sees_gpu(caller.layout(), node, gpu));
+    hidden.for_each(|(_, device)| *device = Default::default());
+    Ok(Json(load))
 }
 
 /// Metrics for Prometheus. It takes a server administrator's token, or the one in `--metrics-token-file`.

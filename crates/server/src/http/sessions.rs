@@ -3,18 +3,15 @@
 //! A session is two secrets. The cookie is out of any script's reach, but goes to every port of the host. The proof is
 //! kept by the page, for its own origin alone, and sent in a header, which no other site can have a browser add.
 
-use std::collections::BTreeMap;
-
 use allot_api::notebook::Ticket;
 use allot_api::people::SessionStatus;
 use allot_api::status::timestamp;
-use allot_core::{Span, Time};
+use allot_core::{Span, refuse};
 use allot_lease::now;
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
-use tokio::sync::Mutex;
 
 use super::auth::unauthorized;
 use super::error::{ApiError, Reply};
@@ -25,16 +22,10 @@ use crate::home::new_secret;
 use crate::notebooks::cookies;
 use crate::registry::{Ground, Session};
 use crate::signing::is_same;
+use crate::tickets::SESSION_LIFE;
 
 pub const PROOF: &str = "allot-proof";
 pub const TICKET: &str = "allot_ticket_";
-const TICKET_LIFE: Span = Span::secs(60);
-const TICKETS_EACH: usize = 20;
-const SESSION_LIFE: Span = Span::secs(7 * 86_400);
-
-/// By hash: who asked for each, and when it ends.
-#[derive(Default)]
-pub struct Tickets(Mutex<BTreeMap<String, (String, Ground, Time)>>);
 
 impl Shared {
     /// Servers on other ports of the host have other names for theirs.
@@ -71,10 +62,16 @@ impl Shared {
         })
     }
 
-    pub async fn ticket_holder(&self, ticket: &str) -> Result<Caller, ApiError> {
-        let found = self.tickets.0.lock().await.remove(&hash(ticket)).filter(|(.., end)| now() < *end);
+    /// `present` is whoever the browser is signed in as, whom a link from someone else must not silently replace.
+    pub async fn ticket_holder(&self, ticket: &str, present: Option<Caller>) -> Result<Caller, ApiError> {
         let spent = || unauthorized("that link has been used or is over a minute old; run `allot dashboard` again");
-        let (user, ground, _) = found.ok_or_else(spent)?;
+        let (user, ground) = ticket.strip_prefix(TICKET).and_then(|it| self.tickets.redeem(it)).ok_or_else(spent)?;
+        if let Some(Caller { name, .. }) = present.filter(|it| it.name != user) {
+            refuse!(
+                Forbidden,
+                "that link is for {user}, and you are signed in as {name}; sign out, then get a new one"
+            );
+        }
         self.caller_on(&user, &ground).await?.ok_or_else(spent)
     }
 
@@ -92,14 +89,8 @@ impl Shared {
 /// Gives a link that signs one browser in to the dashboard, once and within a minute.
 #[utoipa::path(post, path = "/tickets", responses((status = 200, body = Ticket)))]
 pub async fn create_ticket(State(app): App, caller: Caller) -> Reply<Ticket> {
-    let (ticket, end) = (format!("{TICKET}{}", new_secret()?), now() + TICKET_LIFE);
-    let mut tickets = app.tickets.0.lock().await;
-    tickets.retain(|_, (.., end)| now() < *end);
-    if tickets.values().filter(|(user, ..)| *user == caller.name).count() >= TICKETS_EACH {
-        allot_core::refuse!(LimitReached, "you have {TICKETS_EACH} links that are unused; use one, or wait a minute");
-    }
-    tickets.insert(hash(&ticket), (caller.name.clone(), app.ground_of(&caller), end));
-    Ok(Json(Ticket { url: format!("{}/#/enter/{ticket}", app.info.url), expires_at: timestamp(end) }))
+    let (ticket, end) = app.tickets.issue(&caller.name, app.ground_of(&caller))?;
+    Ok(Json(Ticket { url: format!("{}/#/enter/{TICKET}{ticket}", app.info.url), expires_at: timestamp(end) }))
 }
 
 /// Signs a browser in, for a token or a ticket. Its requests then bear the cookie, and the proof in `Allot-Proof`.

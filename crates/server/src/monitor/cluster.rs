@@ -60,7 +60,8 @@ impl Sampler<'_> {
 
     /// Failing a label, it is the node of the pod that the series is from or about.
     fn node(&mut self, series: &Value) -> Option<&mut NodeReading> {
-        let mut named = NODE_LABELS.into_iter().filter_map(|label| series.label(label));
+        // `instance` ends in a port.
+        let mut named = NODE_LABELS.into_iter().filter_map(|label| series.label(label)?.split(':').next());
         let of_pod = || self.cluster.whereabouts(series.label("namespace")?, series.label("pod")?).0;
         let name = named.find(|name| self.sample.nodes.contains_key(*name)).map(str::to_owned).or_else(of_pod)?;
         self.sample.nodes.get_mut(&name)

@@ -14,6 +14,7 @@ use crate::engine::Failure;
 
 /// A longer silence means that the server was stopped or the machine asleep, and what happened in it is not known.
 const LONGEST_HOLD: Span = Span::secs(360);
+const MEASURED: [&str; 2] = ["cpus_measured", "memory_measured_bytes"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tier {
@@ -84,7 +85,11 @@ impl Bucket {
     }
 
     fn stored(&self, subject: &str, start: Time) -> Means {
-        let rounded = self.means.iter().map(|(&name, (mean, _))| (name.to_owned(), (mean * 1e3).round() / 1e3));
+        // All that is known of such a step is the nothing that was used while no job ran.
+        let was_any = |name| self.means.get(name).is_some_and(|it| it.0 > 0.0);
+        let is_blind = was_any("workers") && !was_any("workers_measured");
+        let known = self.means.iter().filter(|(name, _)| !(is_blind && MEASURED.contains(name)));
+        let rounded = known.map(|(&name, (mean, _))| (name.to_owned(), (mean * 1e3).round() / 1e3));
         let figures = serde_json::to_string(&Stored::from_iter(rounded)).expect("numbers always serialise");
         Means { subject: subject.to_owned(), start, covered: self.covered, figures }
     }
@@ -157,5 +162,20 @@ impl History {
             step: tier.step.as_secs_f64(),
             points: points.collect::<serde_json::Result<_>>()?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_time_does_not_make_the_use_of_unmeasured_jobs_zero() {
+        let mut bucket = Bucket::default();
+        let used = |bucket: &Bucket| parse(&bucket.stored("a0", Time(0))).unwrap().memory_measured_bytes;
+        bucket.add(&Figures { memory_measured_bytes: Some(0.0), ..Figures::default() }, Span(1));
+        assert_eq!(used(&bucket), Some(0.0));
+        bucket.add(&Figures { workers: 1.0, ..Figures::default() }, Span(100));
+        assert_eq!(used(&bucket), None);
     }
 }

@@ -15,45 +15,52 @@ const STORE_EVERY: Span = Span::secs(600);
 /// In percent.
 const AT_WORK: u32 = 5;
 
-#[derive(Default)]
 struct Meter {
     /// The last reading's moment and seconds of CPU.
     last: Option<(Instant, f64)>,
-    /// The sum of its rates of CPU, and how many there have been.
-    rates: (f64, u32),
-    /// The same for its GPUs' loads.
-    loads: (u32, u32),
+    /// Its means, unrounded.
+    cpus: f64,
+    gpu_load: Option<f64>,
     gpus_at_work: BTreeSet<u16>,
     measured: Measured,
 }
 
 impl Meter {
-    /// The CPUs that it has kept busy lately, and on average.
-    fn cpus(&mut self, cpu: Cpu, at: Instant, ran: Span) -> [f64; 2] {
-        match cpu {
-            Cpu::Seconds(seconds) => {
-                let (mean, last) = (seconds / ran.as_secs_f64(), self.last.replace((at, seconds)));
-                [last.map_or(mean, |(then, before)| (seconds - before).max(0.0) / (at - then).as_secs_f64()), mean]
-            }
-            Cpu::Rate(rate) => {
-                self.rates = (self.rates.0 + rate, self.rates.1 + 1);
-                [rate, self.rates.0 / f64::from(self.rates.1)]
-            }
-        }
+    /// Goes on from what was stored before a restart of the server, or before a sample that failed.
+    fn after(stored: Option<&Measured>) -> Meter {
+        let measured = stored.cloned().unwrap_or_default();
+        let (cpus, gpu_load) = (measured.cpu_mean as f64 / WHOLE as f64, measured.gpu_load.map(f64::from));
+        Meter { last: None, cpus, gpu_load, gpus_at_work: BTreeSet::new(), measured }
     }
 
     /// Returns the CPUs that it has lately kept busy. `loads` are by GPU.
     fn note(&mut self, (cpu, memory): (Cpu, u64), at: Instant, ran: Span, loads: &[(u16, u32)]) -> f64 {
-        let (cpus, it) = (self.cpus(cpu, at, ran), &mut self.measured);
-        let [lately, mean] = cpus.map(|cpus| (cpus * WHOLE as f64) as u64);
+        let it = &mut self.measured;
+        // A reading stands for the time since the last.
+        let weight = (1.0 - it.watched.as_secs_f64() / ran.as_secs_f64()).max(0.0);
+        let blend = |mean: f64, reading: f64| mean + (reading - mean) * weight;
+        let lately = match cpu {
+            Cpu::Seconds(seconds) => {
+                self.cpus = seconds / ran.as_secs_f64();
+                let last = self.last.replace((at, seconds));
+                last.map_or(self.cpus, |(then, before)| (seconds - before).max(0.0) / (at - then).as_secs_f64())
+            }
+            Cpu::Rate(rate) => {
+                self.cpus = blend(self.cpus, rate);
+                rate
+            }
+        };
+        let [peak, mean] = [lately, self.cpus].map(|cpus| (cpus * WHOLE as f64) as u64);
         (it.watched, it.memory_peak) = (ran, it.memory_peak.max(memory));
-        (it.cpu_mean, it.cpu_peak) = (mean, it.cpu_peak.max(mean).max(lately));
-        for &(gpu, load) in loads {
-            self.loads = (self.loads.0.saturating_add(load), self.loads.1 + 1);
-            self.gpus_at_work.extend((load >= AT_WORK).then_some(gpu));
-            (it.gpu_load, it.gpus_at_work) = (Some(self.loads.0 / self.loads.1), Some(self.gpus_at_work.len() as u32));
+        (it.cpu_mean, it.cpu_peak) = (mean, it.cpu_peak.max(mean).max(peak));
+        if !loads.is_empty() {
+            let load = f64::from(loads.iter().map(|it| it.1).sum::<u32>()) / loads.len() as f64;
+            self.gpu_load = Some(blend(self.gpu_load.unwrap_or(load), load));
+            self.gpus_at_work.extend(loads.iter().filter(|it| it.1 >= AT_WORK).map(|it| it.0));
+            it.gpu_load = self.gpu_load.map(|mean| mean.round() as u32);
+            it.gpus_at_work = it.gpus_at_work.max(Some(self.gpus_at_work.len() as u32));
         }
-        cpus[0]
+        lately
     }
 }
 
@@ -92,19 +99,14 @@ impl Meters {
             if attempt.number != id.attempt || now - attempt.started < Span::secs(1) {
                 continue;
             }
-            let (mut meter, loads) = (before.remove(&id).unwrap_or_default(), &reading.gpu_loads);
+            let mut meter = before.remove(&id).unwrap_or_else(|| Meter::after(attempt.measured.as_deref()));
+            let loads = &reading.gpu_loads;
             let cpus_and_memory =
                 reading.cpu_and_memory.map(|it| (meter.note(it, sample.at, now - attempt.started, loads), it.1));
             let gpu_loads = (loads.iter().map(|it| it.1).sum(), loads.len() as u32);
             uses.workers.insert((id.job, id.worker), Use { cpus_and_memory, gpu_loads });
             if cpus_and_memory.is_some() {
-                // Peaks from before a restart of the server still count.
-                let stored = || attempt.measured.as_deref().cloned().unwrap_or_default();
-                let all = news.entry((id.job, id.attempt)).or_insert_with(|| Measured {
-                    cpu_mean: 0,
-                    gpu_load: None,
-                    ..stored()
-                });
+                let all = news.entry((id.job, id.attempt)).or_default();
                 *all = highest(all, &meter.measured);
             }
             self.0.insert(id, meter);
@@ -112,5 +114,20 @@ impl Meters {
         let stored = |id: JobId| cell[id].attempt().and_then(|attempt| attempt.measured.as_deref());
         news.retain(|&(id, _), new| stored(id).is_none_or(|old| is_news(new, old)));
         (uses, news)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn means_and_peaks_go_on_from_what_was_stored() {
+        let mut meter = Meter::after(None);
+        meter.note((Cpu::Rate(4.0), 900), Instant::now(), Span::secs(300), &[(0, 80), (1, 80)]);
+        let mut meter = Meter::after(Some(&meter.measured));
+        meter.note((Cpu::Rate(0.0), 100), Instant::now(), Span::secs(400), &[(0, 0), (1, 0)]);
+        let Measured { cpu_mean, cpu_peak, memory_peak, gpu_load, gpus_at_work, .. } = meter.measured;
+        assert_eq!((cpu_mean, cpu_peak, memory_peak, gpu_load, gpus_at_work), (3000, 4000, 900, Some(60), Some(2)));
     }
 }

@@ -111,19 +111,20 @@ impl Census {
 }
 
 impl Monitor {
-    /// It answers while the database is away too, with what needs none.
+    /// What needs no engine is given while the engine is away too.
     pub async fn metrics(&self) -> String {
         let mut registry = Registry::with_prefix("allot");
-        let (census, config_trouble) =
-            (self.census().await, self.engine.read(|desk| Ok(desk.config_trouble.is_some())));
-        let config_trouble = config_trouble.await;
+        let census = self.census().await;
+        let is_applied = self.engine.read(|desk| Ok(desk.config_trouble.is_none())).await.ok();
         let is_blind = self.engine.runner.kubernetes().is_some_and(|cluster| cluster.trouble().is_some());
         let signs = [
-            ("engine_up", "1 while the engine can read its state and takes requests", config_trouble.is_ok()),
-            ("executor_up", "1 while the nodes can be seen, so that jobs are placed", !is_blind),
-            ("config_applied", "0 while the cluster file cannot be applied", !config_trouble.unwrap_or(false)),
+            ("engine_up", "1 while the engine can read its state and takes requests", Some(is_applied.is_some())),
+            ("executor_up", "1 while the nodes can be seen, so that jobs are placed", Some(!is_blind)),
+            ("config_applied", "0 while the cluster file cannot be applied", is_applied),
         ];
-        signs.into_iter().for_each(|(name, help, is)| registry.register(name, help, gauge(is.into())));
+        for (name, help, is) in signs {
+            is.into_iter().for_each(|is| registry.register(name, help, gauge(is.into())));
+        }
         self.engine.tallies.register(&mut registry, &self.engine.view().layout);
         census.iter().for_each(|census| census.register(&mut registry));
         let mut text = String::new();

@@ -107,13 +107,14 @@ impl Monitor {
         let mut versions = self.engine.versions.clone();
         loop {
             versions.mark_unchanged();
-            let census = self.census().await;
+            let (began, census) = (now(), self.census().await);
             if let Ok(census) = &census {
                 // The engine tells of a database that fails, and the next try stores what this one could not.
                 _ = self.history.lock().await.note(census).await;
             }
             tokio::time::sleep(RECORD_EVERY).await;
-            if census.is_ok_and(|census| census.is_idle()) {
+            // One that was kept from before may have missed a change.
+            if census.is_ok_and(|census| census.is_idle() && began <= census.at) {
                 _ = tokio::time::timeout(IDLE_RECORD_EVERY, versions.changed()).await;
             }
         }

@@ -46,7 +46,10 @@ impl Prometheus {
         let remedy = "--prometheus is not usable; give a URL such as http://prometheus.monitoring:9090";
         let url = Url::parse(&format!("{}/api/v1/query", url.trim_end_matches('/'))).context(remedy)?;
         ensure!(["http", "https"].contains(&url.scheme()) && url.query().is_none(), remedy);
-        Ok(Prometheus { http: reqwest::Client::builder().timeout(PATIENCE).build()?, url })
+        let builder = reqwest::Client::builder().timeout(PATIENCE);
+        // Plain HTTP must work in an image that has no certificates.
+        let builder = if url.scheme() == "http" { builder.tls_certs_only([]) } else { builder };
+        Ok(Prometheus { http: builder.build().context("--prometheus cannot be reached over TLS")?, url })
     }
 
     pub(super) async fn ask(&self, query: &str) -> Result<Vec<Value>, String> {

@@ -2,21 +2,19 @@
 
 use allot_api::notebook::{NotebookSettings, Ticket};
 use allot_api::status::timestamp;
-use allot_core::{Span, Time};
+use allot_core::Time;
 use allot_lease::now;
 use axum::http::{HeaderMap, Method, header};
 
-use super::{ID_PREFIX, Notebooks, lock};
-use crate::access::{Caller, Right};
+use super::{ID_PREFIX, Notebooks};
+use crate::access::{Caller, Delegate, Right};
 use crate::engine::Failure;
-use crate::home::new_secret;
 use crate::registry::Notebook;
 use crate::signing::{signed, verified};
+use crate::tickets::SESSION_LIFE;
 
 pub const ENTRANCE: &str = "/_allot/enter/";
 pub const COOKIE: &str = "allot-notebook=";
-const TICKET_LIFE: Span = Span::secs(60);
-pub const SESSION_LIFE: Span = Span::secs(7 * 86_400);
 
 fn without_port(authority: &str) -> &str {
     authority.split(':').next().unwrap_or_default()
@@ -51,30 +49,30 @@ impl Notebooks {
         caller.must(Right::EnterNotebook(&notebook))?;
         let local = format!("localhost:{}", usual_origin.1);
         let (scheme, authority) = caller.view.notebooks.origin().unwrap_or((usual_origin.0, &local));
-        let (ticket, end) = (new_secret()?, now() + TICKET_LIFE);
+        let mut claim = format!("{}.{}", caller.token.as_deref().unwrap_or_default(), (now() + SESSION_LIFE).0);
+        if let Some(Delegate::Browser(session)) = &caller.delegate {
+            claim = format!("{claim}.{session}");
+        }
+        let (ticket, end) = self.tickets.issue(&caller.name, (id.clone(), signed(&notebook.key, &claim)))?;
         let url = format!("{scheme}://{id}.{authority}{ENTRANCE}{ticket}");
-        let cookie = signed(
-            &notebook.key,
-            &format!("{}.{}", caller.token.as_deref().unwrap_or_default(), (now() + SESSION_LIFE).0),
-        );
-        let mut tickets = lock(&self.tickets);
-        tickets.retain(|_, (.., end)| now() < *end);
-        tickets.insert(ticket, (id, cookie, end));
         Ok(Ticket { url, expires_at: timestamp(end) })
     }
 
     /// The cookie that a ticket is good for.
     pub(super) fn redeem(&self, id: &str, ticket: &str) -> Option<String> {
-        let (of, cookie, end) = lock(&self.tickets).remove(ticket)?;
-        (of == id && now() < end).then_some(cookie)
+        let (_, (of, cookie)) = self.tickets.redeem(ticket)?;
+        (of == id).then_some(cookie)
     }
 
-    /// The notebook, if a cookie lets its bearer in. That ends with the token which asked for it, and with their membership.
+    /// The notebook, if a cookie lets its bearer in. That ends with the token or session which asked for it, and with their
+    /// membership.
     pub(super) fn admit(&self, id: &str, cookie: &str) -> Option<Notebook> {
         let view = self.engine.view();
         let notebook = view.registry.notebooks.get(id)?.clone();
-        let (token, end) = verified(&notebook.key, cookie)?.split_once('.')?;
-        let is_good = now() < Time(end.parse().ok()?);
+        let mut claim = verified(&notebook.key, cookie)?.split('.');
+        let (token, end, session) = (claim.next()?, claim.next()?, claim.next());
+        let is_signed_in = |id| view.registry.sessions.get(id).is_some_and(|it| now() < it.expires);
+        let is_good = now() < Time(end.parse().ok()?) && session.is_none_or(is_signed_in);
         let owner = Caller::new(view, &notebook.owner, Some(token).filter(|token| !token.is_empty()), now())?;
         (is_good && owner.may(Right::EnterNotebook(&notebook))).then_some(notebook)
     }

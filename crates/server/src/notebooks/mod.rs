@@ -26,6 +26,7 @@ use crate::engine::{Desk, Failure, Handle, NewJob};
 use crate::gpu_watch::GpuWatch;
 use crate::home::new_secret;
 use crate::registry::{Notebook, PauseCause, Registry};
+use crate::tickets::Tickets;
 
 const ID_PREFIX: &str = "nb-";
 const PORT_IN_POD: u16 = 8888;
@@ -35,8 +36,8 @@ pub struct Notebooks {
     engine: Handle,
     gpu_watch: Option<GpuWatch>,
     term: Term,
-    /// Each with its notebook, the cookie that it is good for, and its end.
-    tickets: Mutex<BTreeMap<String, (String, String, Time)>>,
+    /// Each with its notebook, and the cookie that it is good for.
+    tickets: Tickets<(String, String)>,
     /// For each run that has been seen to answer: when it was last in use.
     active: Mutex<BTreeMap<JobId, Time>>,
 }
@@ -81,7 +82,7 @@ impl Desk {
 
 impl Notebooks {
     pub fn new(engine: Handle, gpu_watch: Option<GpuWatch>, term: Term) -> Notebooks {
-        Notebooks { engine, gpu_watch, term, tickets: Mutex::default(), active: Mutex::default() }
+        Notebooks { engine, gpu_watch, term, tickets: Tickets::new(), active: Mutex::default() }
     }
 
     fn check_rules(&self, rules: &PauseRules) -> Result<(), Refusal> {

@@ -12,11 +12,12 @@ use axum::response::{IntoResponse, Response};
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 
-use super::gate::{self, COOKIE, ENTRANCE, SESSION_LIFE};
+use super::gate::{self, COOKIE, ENTRANCE};
 use super::{Notebooks, PORT_IN_POD, lock};
 use crate::door::Stream;
 use crate::registry::Notebook;
 use crate::runner::Runner;
+use crate::tickets::SESSION_LIFE;
 
 /// For our own questions to Jupyter, whose answers its owner controls.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -81,6 +81,9 @@ spec:
             {{- if $postgres }}
             - {name: ALLOT_DATABASE, valueFrom: {secretKeyRef: {name: {{ $postgres }}, key: {{ .Values.postgres.secretKey }}}}}
             {{- end }}
+            {{- with $monitoring.prometheusSecretName }}
+            - {name: ALLOT_PROMETHEUS, valueFrom: {secretKeyRef: {name: {{ . }}, key: url}}}
+            {{- end }}
           ports:
             - {name: api, containerPort: 7700}
             {{- if $mesos.enabled }}

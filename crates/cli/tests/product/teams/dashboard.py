@@ -167,10 +167,22 @@ def notebook(page: Page) -> None:
     with page.context.expect_page() as opened:
         button(page, "Open").click()
     expect(opened.value.locator("#jp-main-dock-panel")).to_be_visible()
+    lab = opened.value.url
     opened.value.close()
     button(page, "Pause").click()
     confirm(page, "Pause")
     expect(button(page, "Resume")).to_be_visible()
+
+    page.goto(allot("bob", "dashboard")["url"])
+    expect(page.locator("#toasts")).to_contain_text("you are signed in as alice")
+    pardon(403)
+    tab = page.context.new_page()
+    tab.goto(lab)
+    expect(tab.locator("body")).to_contain_text("This notebook is not running")
+    button(page, "Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    tab.reload()
+    expect(tab.locator("body")).to_contain_text("open only to its owner")
 
 
 def visitor(page: Page) -> None:

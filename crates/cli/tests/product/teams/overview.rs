@@ -62,13 +62,23 @@ fn the_overview_the_map_and_the_timeline_agree_on_who_holds_and_who_waits() {
 }
 
 #[test]
+fn the_name_of_a_dissolved_allocation_gives_no_others_away() {
+    let teams = Teams::new();
+    teams.allot("olga", "allocation delete main");
+    let (status, reply) =
+        super::answer(teams.anonymous("GET /api/v1/map?allocation=main").bearer_auth(&teams.tokens["olga"]));
+    assert!(status == 404 && !reply.to_string().contains("other"), "{reply}");
+}
+
+#[test]
 fn jobs_are_found_by_any_text_and_by_their_node_and_a_log_by_its_end() {
     let site = Site::new();
-    let names = ["Sweep_1", "sweepy1", "50%"];
+    let names = ["Sweep_1", "sweepy1", "Обучение-50%"];
     let ids = names.map(|name| site.submit(&format!("--name {name}"), "printf 0123456789"));
     ids.iter().for_each(|id| _ = site.await_state(id, "succeeded"));
     let found = |text| site.column(&format!("jobs --all --search {text}"), "name");
     assert_eq!([found("SWEEP"), found("p_"), found("%")], [&names[..2], &names[..1], &names[2..]]);
+    assert_eq!(found("оБУЧ"), names[2..]);
 
     assert!(site.column("jobs --all --node n1", "id").is_empty());
     let running = site.submit("", AWAIT_GO);

@@ -44,7 +44,7 @@ fn prometheus_and_the_metrics_api_give_the_use_of_pods_and_nodes() {
         "DCGM_FI_DEV_GPU_UTIL{{{device}}} 70\nDCGM_FI_DEV_FB_USED{{{device}}} 1024\nDCGM_FI_DEV_FB_FREE{{{device}}} 3072\n\
          node_filesystem_size_bytes{{node=\"{node}\",mountpoint=\"/\"}} 1000\n\
          node_filesystem_avail_bytes{{node=\"{node}\",mountpoint=\"/\"}} 400\n\
-         node_network_transmit_bytes_total{{node=\"{node}\",device=\"eth0\"}} 5\n"
+         node_network_transmit_bytes_total{{hostname=\"{node}:9100\",device=\"eth0\"}} 5\n"
     ));
     let prometheus = Prometheus::scraping(&lab.site, &exporter, "none");
     lab.site.serve_flags += &format!(" --prometheus {}", prometheus.url);

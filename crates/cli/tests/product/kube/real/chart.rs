@@ -51,10 +51,13 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
     let metadata = json!({"name": home.name, "labels": {"test": home.name}});
     home.create([json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})]);
     let cluster = json!({"kubernetes": {"image": IMAGE, "workspaces": {"default": {"namespace": team.name}}}});
-    let (release, more) = (
-        Release(&home),
-        json!({"admissionPolicy": {"enabled": true}, "probe": {"enabled": true}, "mesos": {"enabled": true}}),
-    );
+    let scrapers = "only-for-the-metrics-0123456789abcdef";
+    home.kubectl(&format!(
+        "create secret generic scrapers --from-literal token={scrapers} --from-literal url=http://127.0.0.1:9090"
+    ));
+    let (release, on) = (Release(&home), json!({"enabled": true}));
+    let monitoring = json!({"tokenSecretName": "scrapers", "prometheusSecretName": "scrapers"});
+    let more = json!({"admissionPolicy": on, "probe": on, "mesos": on, "monitoring": monitoring});
     // The cluster has no DNS, so probes wait until the server's address is known.
     release.put(cluster.clone(), with(more.clone(), json!({"probe": {"nodeSelector": {"not": "yet"}}})));
     let server = home.list("pods")[0]["status"]["podIP"].as_str().unwrap().to_owned();
@@ -65,7 +68,7 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
         Guard(home.command("kubectl", "port-forward service/allot :7700").stdout(forwarding).spawn().unwrap());
     let address = real.site.await_text("forward", "->").split(' ').nth(2).unwrap().to_owned();
     let token = home.kubectl("get secret allot-token -o 'go-template={{base64decode .data.token}}'");
-    real.site.env.extend([("ALLOT_URL", format!("http://{address}").into()), ("ALLOT_TOKEN", token.into())]);
+    real.site.env.extend([("ALLOT_URL", format!("http://{address}").into()), ("ALLOT_TOKEN", (&token).into())]);
     let site = &real.site;
     assert_eq!(site.allot("run --cpus 0.1 --gpus 1 --env KEY=hush -- sh -c 'echo $KEY; sleep 1'"), "hush\n");
     team.await_none("pods,secrets");
@@ -89,6 +92,12 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
     }
 
     assert_says(&site.allot("server status"), &[":5050"]);
+    let metrics = crate::teams::http().get(format!("http://{address}/metrics")).bearer_auth(scrapers).send().unwrap();
+    assert_says(&metrics.text().unwrap(), &["allot_executor_up 1"]);
+    eventually("Prometheus to be asked", || {
+        let overview = crate::teams::http().get(format!("http://{address}/api/v1/overview")).bearer_auth(&token);
+        overview.send().unwrap().text().unwrap().contains("Prometheus failed").then_some(())
+    });
 
     let started_at = site.json("server status")["started_at"].clone();
     release.put(

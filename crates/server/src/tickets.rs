@@ -1,0 +1,51 @@
+//! Secrets that let one browser in, once and within a minute.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use allot_core::{Span, Time};
+use allot_lease::now;
+
+use crate::engine::Failure;
+use crate::home::new_secret;
+use crate::http::hash;
+
+const TICKET_LIFE: Span = Span::secs(60);
+const TICKETS_EACH: usize = 20;
+/// Of the cookie that a ticket is exchanged for.
+pub const SESSION_LIFE: Span = Span::secs(7 * 86_400);
+
+struct Issued<T> {
+    user: String,
+    grant: T,
+    end: Time,
+}
+
+/// By hash.
+pub struct Tickets<T>(Mutex<BTreeMap<String, Issued<T>>>);
+
+impl<T> Tickets<T> {
+    pub fn new() -> Tickets<T> {
+        Tickets(Mutex::default())
+    }
+
+    /// Returns the ticket, and when it ends. One past a user's share takes the place of their oldest.
+    pub fn issue(&self, user: &str, grant: T) -> Result<(String, Time), Failure> {
+        let (ticket, end) = (new_secret()?, now() + TICKET_LIFE);
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|_, it| now() < it.end);
+        let own = all.iter().filter(|(_, it)| it.user == user);
+        let oldest = own.clone().min_by_key(|(_, it)| it.end).filter(|_| own.count() >= TICKETS_EACH);
+        if let Some(oldest) = oldest.map(|(key, _)| key.clone()) {
+            all.remove(&oldest);
+        }
+        all.insert(hash(&ticket), Issued { user: user.to_owned(), grant, end });
+        Ok((ticket, end))
+    }
+
+    /// Who asked for it, and what it is good for.
+    pub fn redeem(&self, ticket: &str) -> Option<(String, T)> {
+        let found = self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&hash(ticket));
+        found.filter(|it| now() < it.end).map(|it| (it.user, it.grant))
+    }
+}
