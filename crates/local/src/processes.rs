@@ -1,6 +1,7 @@
 //! Finding and signalling a worker's processes, and never a process that merely has one of their old pids.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
@@ -88,6 +89,35 @@ pub fn family(is_root: impl Fn(&Stat) -> bool) -> Vec<Process> {
         next += 1;
     }
     found.into_iter().filter(|stat| !stat.is_dead).map(|stat| stat.process).collect()
+}
+
+fn children(pid: i32) -> Vec<i32> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
+    lists.flat_map(|list| Vec::from_iter(list.split(' ').filter_map(|pid| pid.parse::<i32>().ok()))).collect()
+}
+
+/// The living descendants of this process, which is a subreaper. Parents come first.
+///
+/// It follows the kernel's lists of children where there are any. If each supervisor read the whole table, stopping
+/// many workers at once would cost the square of their number.
+pub fn descendants() -> Vec<Process> {
+    let own = rustix::process::getpid().as_raw_pid();
+    if !Path::new("/proc/thread-self/children").exists() {
+        return family(|stat| stat.parent == own);
+    }
+    let (mut seen, mut found) = (BTreeSet::from([own]), Vec::new());
+    // The second walk finds those who were orphaned during the first.
+    let mut parents = vec![own, own];
+    while let Some(parent) = parents.pop() {
+        for child in children(parent).into_iter().filter_map(stat) {
+            if seen.contains(&child.parent) && seen.insert(child.process.pid) {
+                parents.push(child.process.pid);
+                found.extend((!child.is_dead).then_some(child.process));
+            }
+        }
+    }
+    found
 }
 
 /// For each root: the seconds of CPU that it and its descendants have had, and the bytes that the descendants hold.

@@ -206,10 +206,6 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn descendants() -> Vec<Process> {
-        processes::family(|stat| stat.parent == getpid().as_raw_pid())
-    }
-
     /// SIGTERM goes to every descendant, since wrappers swallow it. It is sent once; a later order may only hasten the kill.
     /// Returns whether the main process had yet to end.
     fn terminate(&mut self, grace: Duration) -> bool {
@@ -222,7 +218,9 @@ impl<'a> Run<'a> {
         let signals = if self.brief.terminal.is_some() { &[Signal::TERM, Signal::HUP][..] } else { &[Signal::TERM] };
         let header = &self.brief.header;
         if header.container.is_none() {
-            return processes::signal_all(Run::descendants, signals).iter().any(|process| process.pid == self.main);
+            return processes::signal_all(processes::descendants, signals)
+                .iter()
+                .any(|process| process.pid == self.main);
         }
         // The runtime's own processes must stay to report the exit code. Where we may not see inside, it passes the signal on.
         let inside = || processes::family(|stat| stat.process.tag().is_some_and(|tag| tag == header.tag));
@@ -234,7 +232,7 @@ impl<'a> Run<'a> {
 
     fn kill(&mut self) {
         self.brief.header.container.iter().for_each(|container| container.remove());
-        processes::signal_all(Run::descendants, &[Signal::KILL]);
+        processes::signal_all(processes::descendants, &[Signal::KILL]);
         self.kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
     }
 

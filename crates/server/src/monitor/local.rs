@@ -14,7 +14,10 @@ use super::sample::{Cpu, NodeReading, Reading, Sample};
 use crate::engine::Handle;
 use crate::gpu_watch::GpuWatch;
 
-pub const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// With thousands of processes, a look takes long.
+pub fn rest_after(took: Duration) -> Duration {
+    (took * 50).clamp(Duration::from_secs(2), Duration::from_secs(20))
+}
 
 pub struct ThisMachine {
     executor: Arc<LocalExecutor>,

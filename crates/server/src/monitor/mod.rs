@@ -132,7 +132,7 @@ impl Monitor {
         loop {
             let began = Instant::now();
             let (sample, rest): (Sample, _) = match &mut source {
-                Source::Local(machine) => (machine.sample(&self.engine).await, local::LOOK_EVERY),
+                Source::Local(machine) => (machine.sample(&self.engine).await, local::rest_after(began.elapsed())),
                 Source::Cluster(cluster, prometheus) => {
                     let sample = cluster::sample(&self.engine, cluster, prometheus.as_ref()).await;
                     (sample, cluster::rest_after(began.elapsed()))
