@@ -193,8 +193,8 @@ async function navigate() {
   const route = here();
   const open = PAGES.get(route.path.map((part, at) => (at ? "*" : part)).join("/")) ?? noSuchPage;
   wanted = { page: open(route), path: route.path.join("/") };
-  // A link that bore a token would sign in anyone who followed it, at any time.
-  if (first === "enter" && secret?.startsWith("allot_ticket_")) await enter(secret);
+  // Someone else's link must not replace a session. The server sees to that for tickets, and a demo's link has a token.
+  if (first === "enter" && secret && (!isSignedIn() || secret.startsWith("allot_ticket_"))) await enter(secret);
   draw();
   await load();
 }

@@ -117,7 +117,9 @@ def administrator(page: Page) -> None:
 
     job = submit("bob", "--gpus 2 -q production-pipeline")
     waiting = submit("bob", "--gpus 2 -q production-pipeline")
-    enter(page, "admin")
+    page.goto(f"{URL}/#/enter/{TOKENS['admin']}")
+    expect(page.locator(".user")).to_have_text("admin")
+    page.goto(f"{URL}/#/enter/{TOKENS['bob']}")
     link(page, "Admin").click()
     button(page, "Resize").click()
     dialog = page.get_by_role("dialog")
