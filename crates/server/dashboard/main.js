@@ -60,7 +60,7 @@ let wanted;
 let shown;
 /** @type {unknown} */
 let signInTrouble;
-let [timer, turn] = [0, 0];
+let [timer, turn, learnedAt] = [0, 0, -Infinity];
 
 function signInForm() {
   /** @param {Event} event */
@@ -150,7 +150,11 @@ async function load() {
   }
   const began = performance.now();
   try {
-    await learn();
+    // A new page need not wait for what the last one has just learned.
+    if (visit === shown || began - learnedAt > 2 * USUAL_PAUSE) {
+      await learn();
+      learnedAt = began;
+    }
     const data = await visit.page.load();
     if (mine === turn) [visit.loaded, visit.error] = [{ data, at: now() }, undefined];
   } catch (error) {
@@ -179,7 +183,7 @@ async function load() {
 async function enter(token) {
   try {
     await signIn(token);
-    signInTrouble = undefined;
+    [signInTrouble, learnedAt] = [undefined, -Infinity];
   } catch (error) {
     const isWrong = error instanceof Refusal && error.message.includes("Authorization");
     signInTrouble = isWrong ? new Error("that token is wrong, or has been revoked") : error;

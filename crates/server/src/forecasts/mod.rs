@@ -27,7 +27,7 @@ const CREDIT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
 /// A request waits this long for a rest to end, and otherwise gets the last forecast.
 const SHORT_REST: Duration = Duration::from_millis(100);
 /// With that it waits this long, since a client that asks in a loop costs the engine an explanation each time.
-const PAUSE: Duration = Duration::from_millis(10);
+const PAUSE: Duration = Duration::from_millis(40);
 /// A dry run that has not had its turn by then is told to come back.
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
 /// Jobs that run on change a forecast even while the cell stays the same.
