@@ -346,7 +346,8 @@ async fn a_database_with_only_the_first_schema_opens_whole() {
     bench.submit(array_of(2));
     bench.commit().await.unwrap();
     let first_schema = "DROP TRIGGER job_comes_ended; DROP TRIGGER job_ends; DROP TABLE unsettled; DROP TABLE ledger; \
-        DROP TABLE lore; DROP TABLE logs; DROP TABLE records; DROP TABLE audit; DROP INDEX history_layouts; \
+        DROP TABLE lore; DROP TABLE logs; DROP TABLE records; DROP TABLE audit; DROP TABLE series; \
+        DROP INDEX history_layouts; \
         ALTER TABLE submissions DROP COLUMN parent; DELETE FROM _sqlx_migrations WHERE version > 1; \
         UPDATE submissions SET spec = json_remove(spec, '$.borrow'); UPDATE jobs SET job = json_remove(job, '$.strikes.forfeits')";
     bench.store.rows::<()>(sql(first_schema)).await.unwrap();
