@@ -27,7 +27,7 @@ mod tls;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use allot_core::Span;
@@ -204,4 +204,8 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     tokio::time::sleep(Duration::from_millis(20)).await;
     tracing::info!("stopped; running jobs go on, and the next server adopts them");
     Ok(())
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds this lock")
 }

@@ -33,7 +33,7 @@ pub struct Pacing(Mutex<BTreeMap<String, Lane>>);
 impl Pacing {
     /// It may have so many `places` at once.
     pub fn enter(&self, name: &str, places: usize) -> Result<Place, Failure> {
-        let mut lanes = self.0.lock().expect("nothing panics while it holds this lock");
+        let mut lanes = crate::lock(&self.0);
         if !lanes.contains_key(name) {
             let owes = |lane: &Lane| lane.paid_by.try_lock().map_or(true, |at| *at > Instant::now());
             lanes.retain(|_, lane| Arc::strong_count(&lane.paid_by) > 1 || owes(lane));

@@ -185,7 +185,7 @@ impl Surveyor {
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().expect("nothing panics while it holds this lock")
+        crate::lock(&self.books)
     }
 
     pub async fn take_report(&self, name: String, report: ProbeReport) -> Result<ProbeOrders, Failure> {

@@ -1,7 +1,7 @@
 //! Secrets that let one browser in, once and within a minute.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use allot_core::{Span, Time};
 use allot_lease::now;
@@ -9,6 +9,7 @@ use allot_lease::now;
 use crate::engine::Failure;
 use crate::home::new_secret;
 use crate::http::hash;
+use crate::lock;
 
 const TICKET_LIFE: Span = Span::secs(60);
 const TICKETS_EACH: usize = 20;
@@ -32,7 +33,7 @@ impl<T> Tickets<T> {
     /// Returns the ticket, and when it ends. One past a user's share takes the place of their oldest.
     pub fn issue(&self, user: &str, grant: T) -> Result<(String, Time), Failure> {
         let (ticket, end) = (new_secret()?, now() + TICKET_LIFE);
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.0);
         all.retain(|_, it| now() < it.end);
         let own = all.iter().filter(|(_, it)| it.user == user);
         let oldest = own.clone().min_by_key(|(_, it)| it.end).filter(|_| own.count() >= TICKETS_EACH);
@@ -45,7 +46,7 @@ impl<T> Tickets<T> {
 
     /// Who asked for it, and what it is good for.
     pub fn redeem(&self, ticket: &str) -> Option<(String, T)> {
-        let found = self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&hash(ticket));
+        let found = lock(&self.0).remove(&hash(ticket));
         found.filter(|it| now() < it.end).map(|it| (it.user, it.grant))
     }
 }

@@ -49,7 +49,7 @@ impl Tls {
     }
 
     pub fn acceptor(&self) -> TlsAcceptor {
-        let mut loaded = self.loaded.lock().expect("nothing panics while it holds this lock");
+        let mut loaded = crate::lock(&self.loaded);
         if let Some(pems) = read(&self.paths).ok().filter(|pems| *pems != loaded.0) {
             match build(&pems) {
                 Ok(acceptor) => loaded.1 = acceptor,

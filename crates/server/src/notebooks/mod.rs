@@ -5,7 +5,7 @@ mod pausing;
 mod proxy;
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
 use allot_api::job::{JobFile, check_description};
 use allot_api::limits;
@@ -40,10 +40,6 @@ pub struct Notebooks {
     tickets: Tickets<(String, String)>,
     /// For each run that has been seen to answer: when it was last in use.
     active: Mutex<BTreeMap<JobId, Time>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while it holds this lock")
 }
 
 fn no_such_notebook(name: &str) -> Refusal {

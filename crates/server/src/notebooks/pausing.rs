@@ -11,9 +11,10 @@ use allot_lease::now;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Notebooks, lock};
+use super::Notebooks;
 use crate::ADMIN;
 use crate::engine::View;
+use crate::lock;
 use crate::registry::{Notebook, PauseCause};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);

@@ -13,8 +13,9 @@ use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 
 use super::gate::{self, COOKIE, ENTRANCE};
-use super::{Notebooks, PORT_IN_POD, lock};
+use super::{Notebooks, PORT_IN_POD};
 use crate::door::Stream;
+use crate::lock;
 use crate::registry::Notebook;
 use crate::runner::Runner;
 use crate::tickets::SESSION_LIFE;
