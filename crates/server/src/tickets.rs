@@ -12,7 +12,6 @@ use crate::http::hash;
 use crate::lock;
 
 const TICKET_LIFE: Span = Span::secs(60);
-const TICKETS_EACH: usize = 20;
 /// Of the cookie that a ticket is exchanged for.
 pub const SESSION_LIFE: Span = Span::secs(7 * 86_400);
 
@@ -22,21 +21,26 @@ struct Issued<T> {
     end: Time,
 }
 
-/// By hash.
-pub struct Tickets<T>(Mutex<BTreeMap<String, Issued<T>>>);
+pub struct Tickets<T> {
+    /// By hash.
+    issued: Mutex<BTreeMap<String, Issued<T>>>,
+    /// How many a user may hold.
+    share: Option<usize>,
+}
 
 impl<T> Tickets<T> {
-    pub fn new() -> Tickets<T> {
-        Tickets(Mutex::default())
+    pub fn new(share: Option<usize>) -> Tickets<T> {
+        Tickets { issued: Mutex::default(), share }
     }
 
     /// Returns the ticket, and when it ends. One past a user's share takes the place of their oldest.
     pub fn issue(&self, user: &str, grant: T) -> Result<(String, Time), Failure> {
         let (ticket, end) = (new_secret()?, now() + TICKET_LIFE);
-        let mut all = lock(&self.0);
+        let mut all = lock(&self.issued);
         all.retain(|_, it| now() < it.end);
         let own = all.iter().filter(|(_, it)| it.user == user);
-        let oldest = own.clone().min_by_key(|(_, it)| it.end).filter(|_| own.count() >= TICKETS_EACH);
+        let is_full = self.share.is_some_and(|share| own.clone().count() >= share);
+        let oldest = is_full.then(|| own.min_by_key(|(_, it)| it.end)).flatten();
         if let Some(oldest) = oldest.map(|(key, _)| key.clone()) {
             all.remove(&oldest);
         }
@@ -46,7 +50,7 @@ impl<T> Tickets<T> {
 
     /// Who asked for it, and what it is good for.
     pub fn redeem(&self, ticket: &str) -> Option<(String, T)> {
-        let found = lock(&self.0).remove(&hash(ticket));
+        let found = lock(&self.issued).remove(&hash(ticket));
         found.filter(|it| now() < it.end).map(|it| (it.user, it.grant))
     }
 }

@@ -159,7 +159,7 @@ pub fn router(
         bookkeeper,
         monitor,
         metrics_token,
-        tickets: Tickets::new(),
+        tickets: Tickets::new(Some(sessions::TICKETS_EACH)),
         pacing: Pacing::default(),
         info: info.clone(),
         scheduling,

@@ -26,6 +26,7 @@ use crate::tickets::SESSION_LIFE;
 
 pub const PROOF: &str = "allot-proof";
 pub const TICKET: &str = "allot_ticket_";
+pub const TICKETS_EACH: usize = 20;
 
 impl Shared {
     /// Servers on other ports of the host have other names for theirs.

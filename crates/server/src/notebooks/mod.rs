@@ -78,7 +78,8 @@ impl Desk {
 
 impl Notebooks {
     pub fn new(engine: Handle, gpu_watch: Option<GpuWatch>, term: Term) -> Notebooks {
-        Notebooks { engine, gpu_watch, term, tickets: Tickets::new(), active: Mutex::default() }
+        // The ML Space API gives a ticket with every look at a notebook, and polling must not spoil an earlier one.
+        Notebooks { engine, gpu_watch, term, tickets: Tickets::new(None), active: Mutex::default() }
     }
 
     fn check_rules(&self, rules: &PauseRules) -> Result<(), Refusal> {

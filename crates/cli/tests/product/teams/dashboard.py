@@ -119,6 +119,7 @@ def administrator(page: Page) -> None:
     waiting = submit("bob", "--gpus 2 -q production-pipeline")
     page.goto(f"{URL}/#/enter/{TOKENS['admin']}")
     expect(page.locator(".user")).to_have_text("admin")
+    # This must not make the session bob's, who may do none of what follows.
     page.goto(f"{URL}/#/enter/{TOKENS['bob']}")
     link(page, "Admin").click()
     button(page, "Resize").click()

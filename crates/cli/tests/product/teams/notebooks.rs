@@ -137,6 +137,11 @@ fn python_notebook_opens_in_chromium_by_its_ticket_alone() {
     let teams = teams_with_jupyter();
     teams.allot("alice", "notebook start lab");
     let ticket = teams.allot("alice", "notebook open lab");
+    // Later tickets leave it good.
+    for _ in 0..25 {
+        let later = teams.anonymous("POST /api/v1/notebooks/lab/ticket").bearer_auth(&teams.tokens["alice"]);
+        assert_eq!(status(later), 200);
+    }
     assert_says(&teams.site.page(&ticket), &["jupyter-config-data", "JupyterLab"]);
     assert_says(&teams.site.page(&ticket), &["open only to its owner"]);
 }
