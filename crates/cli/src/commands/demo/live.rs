@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_api::query::JobFilter;
 use anyhow::Result;
 
-use crate::client::Client;
+use super::Stage;
 use crate::output;
 
 pub const CLUSTER: &str = include_str!("live.yaml");
@@ -35,7 +35,7 @@ const WORK: [(&str, &str, bool, u32, u32, usize); 11] = [
 ];
 
 /// Returns only if the server fails.
-pub async fn keep_busy(client: &Client, workdir: &str) -> Result<()> {
+pub async fn keep_busy(stage: &Stage<'_>) -> Result<()> {
     output::line("Three teams keep its 24 pretend nodes busy until you press Ctrl-C.")?;
     for (turn, &(name, team, is_shared, workers, gpus, usual)) in WORK.iter().cycle().enumerate() {
         if turn >= OPENING {
@@ -43,7 +43,7 @@ pub async fn keep_busy(client: &Client, workdir: &str) -> Result<()> {
         }
         let queue = if is_shared { "shared" } else { team };
         let line = JobFilter { state: Some("pending".into()), queue: Some(queue.into()), ..JobFilter::default() };
-        if team == TEAMS[turn / REST % TEAMS.len()] || client.jobs(&line, None).await?.len() >= LONGEST_LINE {
+        if team == TEAMS[turn / REST % TEAMS.len()] || stage.client.jobs(&line, None).await?.len() >= LONGEST_LINE {
             continue;
         }
         let (seconds, limit, cpus, memory) = (usual * (80 + turn * 7 % 41) / 100, 2 * usual, 4 * gpus, 32 * gpus);
@@ -51,7 +51,7 @@ pub async fn keep_busy(client: &Client, workdir: &str) -> Result<()> {
             "{{name: {name}, workspace: {team}, queue: {queue}, workers: {workers}, gpus: {gpus}, cpus: {cpus}, \
               memory: {memory}Gi, time_limit: {limit}s, command: [sh, worker.sh, '{seconds}']}}"
         );
-        super::submit(client, workdir, &job).await?;
+        stage.submit(&job).await?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use allot_server::Options;
 use allot_server::home::{Home, ServerInfo};
 use anyhow::{Context, Result, anyhow};
 use reqwest::Method;
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 
 use self::story::Story;
 use crate::client::Client;
@@ -53,13 +53,14 @@ pub async fn run(args: Args) -> Result<()> {
         let ServerInfo { url, token, .. } = is_ready.await?;
         output::line(&format!("The dashboard is at {url}/#/enter/{token}"))?;
         let client = Client::new(Source::Fixed { urls: vec![url], token, ca_file: None })?;
-        let story = Story { client: &client, folder: workdir, pause };
+        let stage = Stage { client, workdir, submitting: Mutex::new(()) };
+        let story = Story { stage: &stage, pause };
         let shown = tokio::select! {
             told = story.tell(), if !args.live => told,
-            failed = live::keep_busy(&client, workdir), if args.live => failed,
-            () = interrupts.next() => if args.live { Ok(()) } else { Err(anyhow!("the demo was interrupted")) },
+            failed = live::keep_busy(&stage), if args.live => failed,
+            _ = async { interrupts.next().await; stage.submitting.lock().await } => if args.live { Ok(()) } else { Err(anyhow!("the demo was interrupted")) },
         };
-        shown.and(clear(&client).await)
+        shown.and(clear(&stage.client).await)
     };
     let (served, shown) = tokio::join!(server, show);
     served.and(shown)?;
@@ -73,9 +74,19 @@ pub async fn run(args: Args) -> Result<()> {
     )
 }
 
-async fn submit(client: &Client, workdir: &str, job: &str) -> Result<JobStatus> {
-    let job = JobFile { workdir: Some(workdir.to_owned()), ..parse::yaml(job, "the demo's job")? };
-    client.create_job(&["jobs"], &job).await
+struct Stage<'a> {
+    client: Client,
+    workdir: &'a str,
+    /// An interrupt waits for it, since a job that came in after the clearing would be left running.
+    submitting: Mutex<()>,
+}
+
+impl Stage<'_> {
+    async fn submit(&self, job: &str) -> Result<JobStatus> {
+        let job = JobFile { workdir: Some(self.workdir.to_owned()), ..parse::yaml(job, "the demo's job")? };
+        let _turn = self.submitting.lock().await;
+        self.client.create_job(&["jobs"], &job).await
+    }
 }
 
 async fn clear(client: &Client) -> Result<()> {

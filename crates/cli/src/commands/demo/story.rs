@@ -7,7 +7,8 @@ use allot_core::job::State;
 use anyhow::{Result, bail, ensure};
 use reqwest::Method;
 
-use crate::client::{Client, RETRY_PAUSE};
+use super::Stage;
+use crate::client::RETRY_PAUSE;
 use crate::commands::jobs::verdict;
 use crate::output;
 
@@ -15,8 +16,7 @@ pub const CLUSTER: &str = include_str!("story.yaml");
 pub const WORKER: &str = include_str!("story.sh");
 
 pub struct Story<'a> {
-    pub client: &'a Client,
-    pub folder: &'a str,
+    pub stage: &'a Stage<'a>,
     pub pause: std::time::Duration,
 }
 
@@ -43,7 +43,7 @@ impl Story<'_> {
         self.step("Checkpoint. The borrower gets SIGTERM, saves its work, and goes back in line.").await?;
         self.show_log(&sweep, 1, 0, "checkpoint").await?;
         self.until(&gang, State::Running).await?;
-        self.indented(&verdict(&self.client.status(&sweep.facts.id).await?))?;
+        self.indented(&verdict(&self.stage.client.status(&sweep.facts.id).await?))?;
 
         self.step("The gang runs, and its workers find each other.").await?;
         self.show_log(&gang, 1, 0, "met").await?;
@@ -71,7 +71,7 @@ impl Story<'_> {
                 attempts.join(", then "),
             ]
         };
-        let jobs = self.client.jobs(&JobFilter::default(), None).await?;
+        let jobs = self.stage.client.jobs(&JobFilter::default(), None).await?;
         output::table(["ID", "NAME", "WORKSPACE", "QUEUE", "STATE", "ATTEMPTS"], jobs.into_iter().map(row))
     }
 
@@ -93,30 +93,31 @@ impl Story<'_> {
         let job = format!(
             "{{name: {name}, workspace: {workspace}, queue: {queue}, workers: {workers}, gpus: 8, command: [sh, worker.sh, {name}]}}"
         );
-        super::submit(self.client, self.folder, &job).await
+        self.stage.submit(&job).await
     }
 
     async fn until(&self, job: &JobStatus, state: State) -> Result<()> {
-        let mut job = self.client.status(&job.facts.id).await?;
+        let mut job = self.stage.client.status(&job.facts.id).await?;
         while !job.facts.is(state) {
             ensure!(!job.facts.has_ended(), "{}", verdict(&job));
-            job = self.client.wait(&job.facts.id, Some(job.revision), None).await?;
+            job = self.stage.client.wait(&job.facts.id, Some(job.revision), None).await?;
         }
         Ok(())
     }
 
     async fn finish(&self, job: &JobStatus) -> Result<()> {
-        std::fs::write(format!("{}/{}.finish", self.folder, job.facts.name), "")?;
+        std::fs::write(format!("{}/{}.finish", self.stage.workdir, job.facts.name), "")?;
         self.until(job, State::Succeeded).await
     }
 
     /// The first line with `word` that a worker writes.
     async fn await_log(&self, job: &JobStatus, attempt: usize, worker: u32, word: &str) -> Result<String> {
         loop {
-            let job = self.client.status(&job.facts.id).await?;
+            let job = self.stage.client.status(&job.facts.id).await?;
             if job.attempts.len() >= attempt {
                 let query = [("attempt", attempt), ("worker", worker as usize)];
                 let log = self
+                    .stage
                     .client
                     .send(Method::GET, &["jobs", &job.facts.id, "logs"], |r| r.query(&query))
                     .await?
@@ -138,11 +139,11 @@ impl Story<'_> {
     }
 
     async fn map(&self) -> Result<()> {
-        for node in self.client.get::<Vec<NodeStatus>>(&["nodes"]).await? {
+        for node in self.stage.client.get::<Vec<NodeStatus>>(&["nodes"]).await? {
             let owner = output::text(&node.slices.first().and_then(|slice| slice.queue.as_ref()));
             let (mark, colour, about) = match node.jobs.first() {
                 None => ('.', "2", "idle".to_owned()),
-                Some(id) => match self.client.status(id).await?.facts {
+                Some(id) => match self.stage.client.status(id).await?.facts {
                     job if job.workspace == owner => ('#', "32", format!("{} of {}", job.name, job.workspace)),
                     job => ('+', "33", format!("{} of {}, borrowing", job.name, job.workspace)),
                 },
