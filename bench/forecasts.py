@@ -4,17 +4,14 @@ python bench/forecasts.py target/release/allot
 """
 
 import argparse
-import json
-import os
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
-from api import Api
-from processes import daemon, run
+from api import Api, scratch_server
+from processes import daemon
 
 # A turn outlasts the rest that follows a forecast.
 NODES, WAITING, SECONDS, ROUNDS = 1000, 10_000, 25, 5
@@ -76,16 +73,8 @@ def main() -> None:
         api = Api()
         while True:
             api.call(*QUESTIONS[args.ask])
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["ALLOT_HOME"], cluster = f"{folder}/home", Path(folder) / "cluster.yaml"
-        cluster.write_text(json.dumps(CLUSTER))
-        run([args.allot, "server", "start", "--config", cluster])
-        try:
-            measure(args.allot)
-        finally:
-            Api().call("POST", "/jobs/cancel?live=true")
-            Api().call("GET", f"/jobs/{NODES}/wait")
-            run([args.allot, "server", "stop"])
+    with scratch_server(args.allot, CLUSTER):
+        measure(args.allot)
 
 
 if __name__ == "__main__":

@@ -4,16 +4,13 @@ python bench/pages.py target/release/allot    # needs Playwright
 """
 
 import argparse
-import json
-import os
 import random
 import shutil
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
-from api import Api
+from api import Api, scratch_server
 from playwright.sync_api import sync_playwright
 from processes import run, wait_until
 
@@ -95,17 +92,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("allot", type=Path, help="the release binary")
     allot = parser.parse_args().allot
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["ALLOT_HOME"], cluster = f"{folder}/home", Path(folder) / "cluster.yaml"
-        cluster.write_text(json.dumps(CLUSTER))
-        run([allot, "server", "start", "--config", cluster])
-        try:
-            fill()
-            measure(allot)
-        finally:
-            Api().call("POST", "/jobs/cancel?live=true")
-            wait_until(lambda: not Api().call("GET", "/server")["jobs"], "the end", seconds=600)
-            run([allot, "server", "stop"])
+    with scratch_server(allot, CLUSTER):
+        fill()
+        measure(allot)
 
 
 if __name__ == "__main__":

@@ -186,6 +186,7 @@ pub struct SliceStatus {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ForeignProcess {
     pub gpu: u16,
+    /// 0 stands for a fault of the GPU, which `name` describes.
     pub pid: u32,
     pub name: String,
     pub memory: u64,
@@ -325,4 +326,22 @@ pub struct ServerStatus {
     /// What is wrong just now, such as a cluster file that cannot be applied.
     #[serde(default)]
     pub troubles: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Ok,
+    /// Jobs run, but something is missing or running low.
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Check {
+    /// `gpus`, `cgroups`, `database`, `disk`, `kubernetes` or `server`.
+    pub subject: String,
+    pub state: Health,
+    pub finding: String,
+    pub remedy: Option<String>,
 }

@@ -33,6 +33,8 @@ pub struct ClusterFile {
     pub kubernetes: KubernetesSettings,
     #[serde(skip_serializing_if = "is_unset")]
     pub notebooks: NotebookSettings,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub retention: Retention,
 
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore, value_type = Object)]
@@ -48,6 +50,15 @@ pub struct ClusterFile {
 
 fn is_unset<T: Default + PartialEq>(settings: &T) -> bool {
     *settings == T::default()
+}
+
+/// How long things are kept once their job has ended. The default is forever.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    /// A job goes with its logs, and stays in the bills.
+    pub jobs: Option<Lifetime>,
+    pub logs: Option<Lifetime>,
 }
 
 /// Settings of the local executor.

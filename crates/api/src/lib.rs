@@ -18,6 +18,7 @@ pub mod people;
 mod placement;
 pub mod quantity;
 pub mod query;
+pub mod sbatch;
 pub mod schedule;
 pub mod schedulers;
 pub mod settings;

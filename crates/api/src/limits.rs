@@ -37,6 +37,8 @@ pub const PROBED_PEERS: usize = 64;
 /// In one transaction of an outside scheduler: jobs, and workers and victims together.
 pub const PLACEMENTS: usize = 1000;
 pub const PLACED_WORKERS: usize = 16_384;
+pub const REQUESTS_AT_ONCE: usize = 1024;
+pub const REQUESTS_OF_A_USER: usize = 512;
 /// Of one outside scheduler or framework.
 pub const REQUESTS_IN_HAND: usize = 8;
 /// The jobs of an outside scheduler, unless it is given another cap, and the tasks of a framework.

@@ -279,7 +279,8 @@ impl JobStatus {
             started_at: timestamp(attempt.started),
             ended_at: attempt.verdict.as_ref().map(|verdict| timestamp(verdict.at)),
         };
-        let mut command = file.program().argv;
+        let command = file.program().argv;
+        let mut command = crate::sbatch::as_typed(&command).unwrap_or(command);
         // These are started by a script of ours, whose arguments end with `--`.
         if file.translation.is_some() || job.spec.kind == Kind::Notebook {
             command.drain(..command.iter().position(|word| word == "--").map_or(0, |at| at + 1));

@@ -189,6 +189,16 @@ value!(
     },
     |limit| if *limit == Span::FOREVER { "none".to_owned() } else { limit.to_string() }
 );
+value!(
+    Lifetime(Span),
+    "a length of time such as 90d, or forever",
+    |text| match if text.trim().eq_ignore_ascii_case("forever") { Span::FOREVER } else { span(text)? } {
+        short if short < Span::secs(1) =>
+            refuse!(Invalid, "{short} would keep nothing; write a time such as 90d, or `forever`"),
+        life => Ok(life),
+    },
+    |life| if *life == Span::FOREVER { "forever".to_owned() } else { life.to_string() }
+);
 value!(Money(u64), "a price, such as 2.5", quantity::money, |millionths| decimal((*millionths).into(), 6));
 value!(Array(ArraySpec), "array indices, such as 0-99 or 0-99%8", quantity::array, array_text);
 value!(PriorityName(Priority), "high, medium, low, shared-medium or shared-low", str::parse, Priority::to_string);
@@ -221,7 +231,7 @@ value!(
 );
 value!(
     Order(String),
-    "fifo, fair or capacity",
+    "fifo, fair, capacity or shortest",
     |name| allot_core::order::by_name(name).map(|_| name.trim().to_lowercase()),
     String::clone
 );

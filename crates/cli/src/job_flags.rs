@@ -142,7 +142,7 @@ pub struct JobFlags {
     /// Run in this container image
     #[arg(long, help_heading = PROCESS)]
     image: Option<String>,
-    /// The program and its arguments
+    /// The program and its arguments. A script's #SBATCH lines are read unless it follows `--`; flags override them
     #[arg(trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<String>,
 }
@@ -194,9 +194,22 @@ fn words(flag: Vec<String>, file: Option<Words>) -> Option<Words> {
     if flag.is_empty() { file } else { Some(Words::Many(flag)) }
 }
 
+fn add_surroundings(job: &mut JobFile) -> Result<()> {
+    let workdir = std::path::absolute(job.workdir.as_deref().unwrap_or("."));
+    let workdir = workdir.context("the job's folder cannot be found; name one with --workdir")?;
+    let workdir = workdir.to_str().context("the folder's name is not UTF-8; name another with --workdir")?.to_owned();
+    (job.workdir, job.inherited_workdir) =
+        if job.workdir.is_some() { (Some(workdir), None) } else { (None, Some(workdir)) };
+    job.workspace = job.workspace.take().or_else(|| crate::connect::variable("ALLOT_WORKSPACE"));
+    (job.inherited_env, job.inherited_umask) = (job.image.is_none().then(inherited_environment), Some(umask()));
+    Ok(())
+}
+
 impl JobFlags {
-    pub fn into_job(self) -> Result<JobFile> {
+    pub async fn into_job(self) -> Result<JobFile> {
         warn_of_late_flags(&self.command);
+        let before_command = std::env::args_os().rev().nth(self.command.len());
+        let may_be_script = !self.command.is_empty() && before_command.is_some_and(|word| word != "--");
         let mut file: JobFile = self.file.as_deref().map(parse::yaml_file).transpose()?.unwrap_or_default();
         for setting in self.env {
             let (name, value) = match setting.split_once('=') {
@@ -211,16 +224,10 @@ impl JobFlags {
         file.resources.extend(self.resources);
         file.node_selector.extend(self.node_selector);
         file.inputs.extend(self.inputs);
-        let stated = self.workdir.or(file.workdir);
-        let workdir = std::path::absolute(stated.as_deref().unwrap_or("."));
-        let workdir = workdir.context("the job's folder cannot be found; name one with --workdir")?;
-        let workdir =
-            workdir.to_str().context("the folder's name is not UTF-8; name another with --workdir")?.to_owned();
-        let image = self.image.or(file.image);
-        let job = JobFile {
+        let mut job = JobFile {
             name: self.name.or(file.name),
             command: words(self.command, file.command),
-            workspace: self.workspace.or(file.workspace).or_else(|| crate::connect::variable("ALLOT_WORKSPACE")),
+            workspace: self.workspace.or(file.workspace),
             allocation: self.allocation.or(file.allocation),
             queue: self.queue.or(file.queue),
             priority: self.priority.or(file.priority),
@@ -253,13 +260,14 @@ impl JobFlags {
             after_any: words(self.after_any, file.after_any),
             array: self.array.or(file.array),
             hold: self.hold || file.hold,
-            inherited_env: image.is_none().then(inherited_environment),
-            inherited_umask: Some(umask()),
-            inherited_workdir: stated.is_none().then(|| workdir.clone()),
-            workdir: stated.and(Some(workdir)),
-            image,
+            workdir: self.workdir.or(file.workdir),
+            image: self.image.or(file.image),
             ..file
         };
+        if may_be_script {
+            crate::batch_script::fill(&mut job).await?;
+        }
+        add_surroundings(&mut job)?;
         // What is wrong on its face should not cost a server's start.
         job.clone().take_environment()?;
         Ok(job)

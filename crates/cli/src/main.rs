@@ -1,5 +1,6 @@
 //! The `allot` binary: client, server, simulator and supervisor.
 
+mod batch_script;
 mod browser;
 mod client;
 mod commands;
@@ -14,7 +15,7 @@ mod terminal;
 use std::process::ExitCode;
 
 use allot_core::RefusalKind;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::commands::*;
@@ -97,11 +98,13 @@ enum Command {
     /// Manage outside schedulers, and list Mesos frameworks
     #[command(subcommand, alias = "schedulers")]
     Scheduler(scheduler::Verb),
-    /// Start, stop or describe the server
+    /// Start, stop, describe or back up the server
     #[command(subcommand)]
     Server(server::Verb),
     /// Run the server in the foreground
-    Serve(server::ServeArgs),
+    Serve(serve::Args),
+    /// Check GPUs, cgroups, the database, Kubernetes rights and the disk, and say how to mend them
+    Doctor(doctor::Args),
     /// Measure a node's CPUs and its links to other probes, for placement by delay
     Probe(probe::Args),
     /// Simulate a cluster and its jobs
@@ -116,6 +119,8 @@ enum Command {
     Demo(demo::Args),
     /// Print a script that completes commands in your shell
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a folder
+    Manual { folder: std::path::PathBuf },
 }
 
 impl Command {
@@ -123,6 +128,7 @@ impl Command {
         match self {
             Command::Run(args) => return run::run(*args, json).await,
             Command::Wait(args) => return control::wait(args, json).await,
+            Command::Doctor(args) => return doctor::run(args, json).await,
             Command::Submit(args) => submit::submit(*args, json).await,
             Command::Resubmit(args) => submit::resubmit(args, json).await,
             Command::Jobs(args) => jobs::list(args, json).await,
@@ -150,12 +156,15 @@ impl Command {
             Command::Node(verb) => node::run(verb, json).await,
             Command::Scheduler(verb) => scheduler::run(verb, json).await,
             Command::Server(verb) => server::run(verb, json).await,
-            Command::Serve(args) => server::serve(args).await,
+            Command::Serve(args) => serve::run(args).await,
             Command::Probe(args) => probe::run(args).await,
             Command::Sim(verb) => sim::run(verb, json).await,
             Command::History(args) => sim::past::print(args, json).await,
             Command::Advise(args) => sim::advise::run(args, json).await,
             Command::Demo(args) => demo::run(args).await,
+            Command::Manual { folder } => std::fs::create_dir_all(&folder)
+                .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+                .with_context(|| format!("cannot write into {}; name a folder that is yours", folder.display())),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "allot", &mut script);
@@ -179,7 +188,8 @@ fn use_one_heap() {
 fn start() -> Result<ExitCode> {
     // It forks, so it must come before any thread.
     if std::env::args_os().nth(1).is_some_and(|first| first == allot_local::SUPERVISE) {
-        return Ok(allot_local::run_launcher().map(|()| ExitCode::SUCCESS)?);
+        let is_apart = std::env::args_os().nth(2).is_some_and(|second| second == allot_local::APART);
+        return Ok(allot_local::run_launcher(is_apart).map(|()| ExitCode::SUCCESS)?);
     }
     // A lock or pipe that our caller left open must not live on in a server and its jobs.
     close_fds::set_fds_cloexec(3, &[]);

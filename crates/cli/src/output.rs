@@ -44,8 +44,8 @@ pub fn has_colour() -> bool {
 
 fn colour_of(state: &str) -> Option<Color> {
     match state {
-        "running" | "succeeded" | "ready" => Some(Color::DarkGreen),
-        "pending" | "starting" | "stopping" | "draining" | "drained" | "preempted" | "pausing" => {
+        "running" | "succeeded" | "ready" | "ok" => Some(Color::DarkGreen),
+        "pending" | "starting" | "stopping" | "draining" | "drained" | "preempted" | "pausing" | "warning" => {
             Some(Color::DarkYellow)
         }
         "failed" | "timed_out" | "expired" | "lost" | "refused" | "down" => Some(Color::DarkRed),

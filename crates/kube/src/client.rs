@@ -20,14 +20,15 @@ use crate::facts::{Key, Pod};
 
 const IN_FLIGHT: usize = 32;
 /// Longer than an admission webhook may take.
-const PATIENCE: Duration = Duration::from_secs(40);
+pub const PATIENCE: Duration = Duration::from_secs(40);
 pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
 /// A way to the API server, found as `kubectl` finds it.
 #[derive(Clone)]
 pub struct Connection {
     pub(crate) client: kube::Client,
-    pub(crate) url: String,
+    pub url: String,
 }
 
 impl Connection {
@@ -37,6 +38,8 @@ impl Connection {
         let url = config.cluster_url.to_string();
         // Retries are ours, so that each is made under the lease.
         (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
+        // The library would take HTTPS_PROXY, which is meant for the web, and overlook NO_PROXY.
+        config.proxy_url = None;
         Ok(Connection { client: config.try_into().context(remedy)?, url })
     }
 }
@@ -47,6 +50,8 @@ pub struct Trouble {
     /// 0 where no answer came.
     pub code: u16,
     pub message: String,
+    /// How long the API server asked to be left alone.
+    pub retry_after: Duration,
 }
 
 impl fmt::Display for Trouble {
@@ -58,20 +63,35 @@ impl fmt::Display for Trouble {
 impl From<kube::Error> for Trouble {
     fn from(error: kube::Error) -> Trouble {
         match error {
-            kube::Error::Api(status) => Trouble { code: status.code, message: status.message },
-            other => Trouble { code: 0, message: anyhow::Error::from(other).root_cause().to_string() },
+            kube::Error::Api(status) => {
+                let seconds = status.details.map_or(0, |details| details.retry_after_seconds);
+                Trouble { code: status.code, message: status.message, retry_after: Duration::from_secs(seconds.into()) }
+            }
+            other => Trouble::new(0, anyhow::Error::from(other).root_cause()),
         }
     }
 }
 
 impl Trouble {
+    pub fn new(code: u16, message: impl ToString) -> Trouble {
+        Trouble { code, message: message.to_string(), retry_after: Duration::ZERO }
+    }
+
     pub fn silence() -> Trouble {
-        Trouble { code: 0, message: "the API server does not answer".to_owned() }
+        Trouble::new(0, "the API server does not answer")
     }
 
     /// Whether it says nothing about the request, which is then worth repeating.
     pub fn may_pass(&self) -> bool {
+        let lost_race_for_quota = self.code == 409 && self.message.contains("on resourcequotas");
         matches!(self.code, 0 | 401 | 408 | 429 | 500..) && !self.message.contains("failed calling webhook")
+            || lost_race_for_quota
+    }
+
+    /// Before the next try, given the pause before this one. It grows only while the API server is overloaded.
+    pub fn pause_after(&self, last: Duration) -> Duration {
+        let grown = if self.code == 429 { 2 * last } else { Duration::ZERO };
+        grown.clamp(RETRY_PAUSE, LONGEST_PAUSE).max(self.retry_after)
     }
 
     /// The object is not there, or another has taken its name.
@@ -104,11 +124,13 @@ fn body(value: &impl Serialize) -> Vec<u8> {
 
 /// Repeats a request until there is an answer that is about it.
 pub async fn persist<T, F: Future<Output = Answer<T>>>(mut request: impl FnMut() -> F) -> Answer<T> {
+    let mut pause = Duration::ZERO;
     loop {
         match request().await {
-            Err(trouble) if trouble.may_pass() => tokio::time::sleep(RETRY_PAUSE).await,
+            Err(trouble) if trouble.may_pass() => pause = trouble.pause_after(pause),
             answer => return answer,
         }
+        tokio::time::sleep(pause).await;
     }
 }
 
@@ -127,7 +149,7 @@ impl Client {
     pub async fn call<T: DeserializeOwned>(&self, build: impl FnOnce() -> Built) -> Answer<T> {
         let _slot = self.slots.acquire().await;
         self.term.in_force().await;
-        let request = build().map_err(|error| Trouble { code: 400, message: error.to_string() })?;
+        let request = build().map_err(|error| Trouble::new(400, error))?;
         let answer = Box::pin(tokio::time::timeout(PATIENCE, self.inner.request(request))).await;
         Ok(answer.map_err(|_| Trouble::silence())??)
     }
@@ -183,5 +205,29 @@ impl Client {
 
     pub async fn patch(&self, of: Request, name: &str, patch: Value) -> Answer<()> {
         self.call::<IgnoredAny>(|| of.patch(name, &PatchParams::default(), &Patch::Strategic(patch))).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(status: Value) -> Trouble {
+        kube::Error::Api(serde_json::from_value(status).unwrap()).into()
+    }
+
+    #[test]
+    fn an_overloaded_api_server_gets_the_rest_that_it_asks_for_and_then_more() {
+        let busy = refusal(json!({"code": 429, "details": {"retryAfterSeconds": 3}}));
+        let pauses = std::iter::successors(Some(Duration::ZERO), |&last| Some(busy.pause_after(last)));
+        assert_eq!(Vec::from_iter(pauses.map(|pause| pause.as_secs()).take(6)), [0, 3, 6, 12, 16, 16]);
+        assert_eq!(Trouble::silence().pause_after(LONGEST_PAUSE), RETRY_PAUSE);
+    }
+
+    #[test]
+    fn a_race_for_a_quota_is_not_taken_for_an_object_that_exists() {
+        let conflict = |message| refusal(json!({"code": 409, "message": message})).may_pass();
+        assert!(conflict(r#"Operation cannot be fulfilled on resourcequotas "gpus": the object has been modified"#));
+        assert!(!conflict(r#"secrets "allot-1" already exists"#));
     }
 }

@@ -310,7 +310,7 @@ impl Executor for KubeExecutor {
         });
         self.0.client.term.spawn(async move {
             let tried = async {
-                let (namespace, pod) = trial.map_err(|refusal| Trouble { code: 0, message: refusal.message })?;
+                let (namespace, pod) = trial.map_err(|refusal| Trouble::new(0, refusal.message))?;
                 shared.client.create_pod(&namespace, &pod, true).await?;
                 let secret = json!({"metadata": {"name": pod.metadata.name}});
                 if has_secret { shared.client.create("secrets", &namespace, &secret, true).await } else { Ok(()) }

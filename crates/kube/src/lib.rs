@@ -11,12 +11,13 @@ mod identity;
 mod intake;
 mod mirror;
 mod notices;
+mod rights;
 mod settings;
 mod template;
 mod watch;
 mod worker;
 
-use std::sync::{Mutex, MutexGuard};
+use allot_lease::lock;
 
 pub use self::client::Connection;
 pub use self::executor::KubeExecutor;
@@ -36,7 +37,3 @@ const DONE: &str = "allot/done";
 /// Keeps a worker's pod until its result is committed.
 const FINALIZER: &str = "allot/result";
 const MAIN_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while it holds this lock")
-}

@@ -87,7 +87,13 @@ impl Site {
         let (requests, limits) = (resources.requests.get_or_insert_default(), resources.limits.get_or_insert_default());
         // CPUs are a share and not a cap, as on one machine. Whatever else the job does not state is the template's.
         requests.insert("cpu".to_owned(), Quantity(format!("{}m", asked.size.cpu)));
-        limits.retain(|name, _| name != "cpu" && name != gpu_resource);
+        limits.remove(gpu_resource);
+        // A quota may demand a limit. One below the request would be refused.
+        if let Some(limit) = limits.get_mut("cpu")
+            && allot_api::quantity::kubernetes(&limit.0, WHOLE).is_none_or(|most| most < asked.size.cpu)
+        {
+            *limit = requests["cpu"].clone();
+        }
         requests.remove(gpu_resource);
         requests.extend(capped.clone());
         limits.extend(capped);

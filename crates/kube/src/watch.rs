@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use futures_util::StreamExt;
@@ -16,7 +16,7 @@ use rustc_hash::FxHashSet;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
-use crate::client::{RETRY_PAUSE, Trouble};
+use crate::client::Trouble;
 use crate::executor::Shared;
 use crate::facts::{Claim, Class, Key, Node, Pod, Pool, Volume, attachments};
 use crate::mirror::Mirror;
@@ -25,6 +25,12 @@ use crate::{Identity, lock};
 /// A watch whose connection died in silence is noticed within about this long.
 const WATCH_SECONDS: u32 = 60;
 const PAGE: u32 = 250;
+/// For each page of a list. The API server gives up on one after a minute.
+const LIST_PATIENCE: Duration = Duration::from_secs(90);
+/// After so many failures in a row the mirror is taken to be stale.
+const FAILURES_BORNE: u32 = 5;
+/// A watch that has lasted this long since its last failure has worked, even if it had nothing to tell.
+const STEADY: Duration = Duration::from_secs(10);
 /// How often to look again for the PodGroup resource, in a cluster that lacks it.
 const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 pub const PING: &str = "ping";
@@ -61,7 +67,7 @@ fn trouble(error: watcher::Error) -> Trouble {
         | watcher::Error::WatchStartFailed(error)
         | watcher::Error::WatchFailed(error) => error.into(),
         watcher::Error::WatchError(status) => kube::Error::Api(status).into(),
-        other => Trouble { code: 0, message: other.to_string() },
+        other => Trouble::new(0, other),
     }
 }
 
@@ -69,15 +75,27 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
     /// `first` is told how the first list went.
     async fn follow(self, shared: Arc<Shared>, first: mpsc::Sender<Result<(), String>>) {
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
-        let (mut events, mut first) = (watcher::watcher(self.api, config).boxed(), Some(first));
+        let watch = || watcher::watcher(self.api.clone(), config.clone()).boxed();
+        let (mut events, mut first) = (watch(), Some(first));
+        let (mut is_listing, mut failures, mut pause) = (true, 0, Duration::ZERO);
         let mut listed: FxHashSet<Key> = FxHashSet::default();
         let set = |key, object| (self.set)(&mut lock(&shared.mirror), &shared.client.identity, key, object);
-        while let Some(event) = events.next().await {
-            let mut outcome = None;
-            match event.map_err(trouble) {
+        loop {
+            let (asked, mut outcome) = (Instant::now(), None);
+            let event = tokio::select! {
+                Some(event) = events.next() => event.map_err(trouble),
+                () = tokio::time::sleep(LIST_PATIENCE), if is_listing => {
+                    events = watch();
+                    Err(Trouble::silence())
+                }
+            };
+            if !is_listing && (event.is_ok() || asked.elapsed() > STEADY) {
+                (failures, pause) = (0, Duration::ZERO);
+            }
+            match event {
                 Ok(Event::Apply(object)) => set(Key::of(object.meta()), Some(object)),
                 Ok(Event::Delete(object)) => set(Key::of(object.meta()), None),
-                Ok(Event::Init) => listed.clear(),
+                Ok(Event::Init) => (listed, is_listing) = (FxHashSet::default(), true),
                 Ok(Event::InitApply(object)) => {
                     listed.insert(Key::of(object.meta()));
                     set(Key::of(object.meta()), Some(object));
@@ -87,10 +105,11 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
                     let (known, listed) = ((self.known)(&lock(&shared.mirror)), std::mem::take(&mut listed));
                     known.into_iter().filter(|key| !listed.contains(key)).for_each(|key| set(key, None));
                     shared.set_trouble(self.name, None);
-                    outcome = Some(Ok(()));
+                    (outcome, is_listing, failures) = (Some(Ok(())), false, 0);
                 }
                 Err(Trouble { code: 403 | 404, .. }) if self.name == "podgroups" => {
                     first.take();
+                    shared.set_trouble(self.name, None);
                     tokio::time::sleep(ABSENT_PAUSE).await;
                 }
                 // The watch fell too far behind. Until the new list is whole, the mirror cannot be trusted.
@@ -98,11 +117,16 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
                     shared.set_trouble(self.name, Some(format!("its {} are being listed again", self.name)))
                 }
                 Err(trouble) => {
-                    if !trouble.may_pass() && first.is_none() {
-                        tracing::warn!("the watch on {} failed: {trouble}", self.name);
+                    (failures, pause) = (failures + 1, trouble.pause_after(pause));
+                    let cause = format!("its {} cannot be followed: {trouble}", self.name);
+                    if first.is_none() && failures >= FAILURES_BORNE {
+                        shared.set_trouble(self.name, Some(cause));
+                        // A watch that is taken up again says nothing of it, but a new list does.
+                        events = watch();
+                    } else if trouble.code != 429 {
+                        outcome = Some(Err(cause));
                     }
-                    outcome = Some(Err(format!("cannot list its {}: {trouble}", self.name)));
-                    tokio::time::sleep(RETRY_PAUSE).await;
+                    tokio::time::sleep(pause).await;
                 }
             }
             if let Some((outcome, first)) = outcome.and_then(|outcome| Some((outcome, first.take()?))) {

@@ -1,11 +1,17 @@
 //! The wall clock, and a server's term as leader: for how long it may act, and the tasks that end with it.
 
+use std::sync::{Mutex, MutexGuard};
+
 use allot_core::Time;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub fn now() -> Time {
     Time(std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64))
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds this lock")
 }
 
 #[derive(Clone)]

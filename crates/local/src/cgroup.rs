@@ -1,10 +1,18 @@
-//! Memory cgroups, v2 or v1. Workers' groups are made only below the server's own.
+//! Memory cgroups, v2 or v1. Workers' groups are made only below the launcher's own, which is
+//! the server's unless a service manager starts it.
 
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// The server's own memory cgroup.
+pub const CGROUP_REMEDY: &str = "run the packaged service, or `systemd-run --user --scope -p Delegate=yes allot serve`";
+
+/// Returns the group below which workers' groups can be made.
+pub fn divide_own_cgroup() -> io::Result<PathBuf> {
+    OwnCgroup::find().ok_or_else(|| io::Error::other("the server is in no memory cgroup"))?.delegate()
+}
+
+/// This process's memory cgroup.
 pub struct OwnCgroup {
     mount: PathBuf,
     path: PathBuf,
@@ -44,7 +52,7 @@ impl OwnCgroup {
     }
 
     /// Readies it to hold workers' groups, and returns it.
-    pub fn delegate(self) -> io::Result<PathBuf> {
+    fn delegate(self) -> io::Result<PathBuf> {
         const SERVER_LEAF: &str = "allot-server";
         // A restarted server may find itself in the leaf that an earlier one made.
         let parent =

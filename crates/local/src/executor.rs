@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 use allot_core::executor::{
     Environment, Executor, Launch, LaunchWorker, MASTER_PORTS, Program, Report, RunAs, STORAGE_IN_CONTAINER,
@@ -12,12 +12,12 @@ use allot_core::executor::{
 };
 use allot_core::job::WorkerEnd;
 use allot_core::refusal::quoted;
-use allot_core::{Refusal, Span, Time, WorkerId, refuse};
-use allot_lease::Term;
+use allot_core::{JobId, Refusal, Span, Time, WorkerId, refuse};
+use allot_lease::{Term, lock};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::account::{Account, is_root, look_as};
-use crate::cgroup::OwnCgroup;
+use crate::cgroup::CGROUP_REMEDY;
 use crate::container::{self, Container, Rootless};
 use crate::launcher::Launcher;
 use crate::protocol::{Brief, Control, Header, Record, VERSION, WorkerFiles, create_privately};
@@ -56,7 +56,6 @@ pub struct LocalExecutor {
     storage: PathBuf,
     instance: String,
     boot_id: String,
-    cgroups: io::Result<PathBuf>,
     warned_of_cgroups: AtomicBool,
     settings: Mutex<Settings>,
     /// Every worker from its launch until its end is stored.
@@ -66,8 +65,12 @@ pub struct LocalExecutor {
     term: Term,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while it holds this lock")
+/// That of the last job that has left a log or a worker in a home, under any database.
+pub fn last_serial(home: &Path) -> u64 {
+    let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let traces =
+        ["logs", "workers"].into_iter().flat_map(|name| entries(home.join(name))).flat_map(|it| entries(it.path()));
+    traces.filter_map(|it| it.file_name().to_str()?.split(['.', '_']).next()?.parse().ok()).max().unwrap_or(0)
 }
 
 impl LocalExecutor {
@@ -75,21 +78,20 @@ impl LocalExecutor {
     pub fn open(
         home: &Path,
         instance: &str,
+        launcher: Launcher,
         reports: UnboundedSender<Report>,
         term: Term,
     ) -> io::Result<LocalExecutor> {
-        let no_cgroup = || io::Error::other("the server is in no memory cgroup");
         let executor = LocalExecutor {
             records: home.join("workers").join(instance),
             logs: home.join("logs").join(instance),
             storage: home.join("storage"),
             instance: instance.to_owned(),
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
-            cgroups: OwnCgroup::find().ok_or_else(no_cgroup).and_then(OwnCgroup::delegate),
             warned_of_cgroups: AtomicBool::new(false),
             settings: Mutex::default(),
             workers: Mutex::default(),
-            launcher: Arc::default(),
+            launcher: launcher.into(),
             reports,
             term,
         };
@@ -151,8 +153,9 @@ impl LocalExecutor {
         *lock(&self.settings) = settings;
     }
 
-    pub fn enforces_memory(&self) -> bool {
-        self.cgroups.is_ok()
+    /// Why memory requests are not enforced.
+    pub fn cgroup_obstacle(&self) -> Option<String> {
+        self.launcher.cgroups().err()
     }
 
     pub fn log_limit(&self) -> u64 {
@@ -162,6 +165,14 @@ impl LocalExecutor {
     /// The file appears with the worker's first output.
     pub fn log_path(&self, worker: WorkerId) -> PathBuf {
         self.logs.join(worker.job.serial().to_string()).join(format!("{worker}.log"))
+    }
+
+    /// Of a job, or of all of an array's members.
+    pub fn remove_logs(&self, root: JobId) -> io::Result<()> {
+        match std::fs::remove_dir_all(self.logs.join(root.serial().to_string())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
     }
 
     /// The folder that a workspace's jobs share. The usual one is in the state folder, which other accounts cannot enter.
@@ -241,10 +252,10 @@ impl LocalExecutor {
 
     /// Where memory requests are not enforced, the first call says so.
     pub fn memory_warning(&self) -> Option<String> {
-        let error = self.cgroups.as_ref().err().filter(|_| !self.warned_of_cgroups.swap(true, Ordering::Relaxed))?;
+        let error = self.cgroup_obstacle().filter(|_| !self.warned_of_cgroups.swap(true, Ordering::Relaxed))?;
         Some(format!(
             "memory requests are counted but not enforced, since no cgroup can be made ({error}); to enforce them, \
-             start the server with `systemd-run --user --scope -p Delegate=yes allot serve`"
+             {CGROUP_REMEDY}"
         ))
     }
 
@@ -265,7 +276,7 @@ impl LocalExecutor {
         let (account, mut storage) =
             (Account::of(&program.run_as)?, self.storage(&launch.job.spec.workspace, &program.run_as));
         if memory > 0 && (program.image.is_none() || account.is_some()) {
-            header.cgroup = self.cgroups.as_ref().ok().map(|parent| parent.join(&name));
+            header.cgroup = self.launcher.cgroups().ok().map(|parent| parent.join(&name));
         }
         if let Some(image) = &program.image {
             container::check(

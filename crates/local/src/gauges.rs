@@ -1,6 +1,6 @@
 //! What this machine as a whole uses.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use sysinfo::{Networks, System};
@@ -27,6 +27,13 @@ const LONGEST_GAP: f32 = 30.0;
 /// Their traffic stays on the machine, or is counted again on the wire that it leaves by.
 const INNER_INTERFACES: [&str; 7] = ["lo", "veth", "docker", "podman", "br-", "virbr", "bond"];
 
+/// The bytes that are free and in all, less those that are kept for root.
+pub fn disk_room(place: &Path) -> std::io::Result<(u64, u64)> {
+    let disk = rustix::fs::statvfs(place)?;
+    let used = disk.f_blocks.saturating_sub(disk.f_bfree);
+    Ok((disk.f_bavail * disk.f_frsize, (used + disk.f_bavail) * disk.f_frsize))
+}
+
 impl Gauges {
     /// The disk is the one that `folder` is on.
     pub fn new(folder: PathBuf) -> Result<Gauges, sysinfo::Error> {
@@ -44,10 +51,7 @@ impl Gauges {
             .iter()
             .filter(|(name, _)| !INNER_INTERFACES.iter().any(|it| name.to_string_lossy().starts_with(it)));
         let moved = wires.fold([0; 2], |[received, sent], (_, it)| [received + it.received(), sent + it.transmitted()]);
-        let disk = rustix::fs::statvfs(&self.folder).ok().map(|it| {
-            let used = it.f_blocks.saturating_sub(it.f_bfree);
-            [used, used + it.f_bavail].map(|blocks| blocks * it.f_frsize)
-        });
+        let disk = disk_room(&self.folder).ok().map(|(free, size)| [size - free, size]);
         MachineUse {
             cpus: seconds.map(|_| self.system.global_cpu_usage() / 100.0 * self.system.cpus().len() as f32),
             memory: self.system.used_memory(),

@@ -18,20 +18,26 @@ const SUBSTANTIAL_MEMORY: u64 = 1 << 30;
 pub struct Gpus {
     nvml: Nvml,
     pub count: u16,
-    pub(crate) model: Option<Arc<str>>,
+    pub model: Option<Arc<str>>,
 }
 
 impl Gpus {
-    pub(crate) fn open() -> Result<Gpus, NvmlError> {
+    pub fn open() -> Result<Gpus, NvmlError> {
         let nvml = Nvml::init()?;
         let count = nvml.device_count()?;
-        let names = (0..count).map(|index| Ok(short_name(&nvml.device_by_index(index)?.name()?)));
-        let models: BTreeSet<String> = names.collect::<Result<_, NvmlError>>()?;
+        // The count includes GPUs that are lost or closed to us, and those must not cost us the others.
+        let names = (0..count).filter_map(|index| nvml.device_by_index(index).and_then(|it| it.name()).ok());
+        let models: BTreeSet<String> = names.map(|name| short_name(&name)).collect();
         if models.len() > 1 {
             tracing::warn!("this machine mixes GPU models {models:?}; jobs see them all as model `mixed`");
         }
         let model = models.first().map(|first| if models.len() == 1 { first.as_str() } else { "mixed" }.into());
         Ok(Gpus { nvml, count: count as u16, model })
+    }
+
+    /// Whether it means only that the machine has no NVML.
+    pub fn is_absence(error: &NvmlError) -> bool {
+        matches!(error, NvmlError::LibloadingError(_))
     }
 
     /// In percent, over the driver's last sample.
@@ -44,10 +50,30 @@ impl Gpus {
         self.nvml.device_by_index(gpu.into()).ok()?.memory_info().ok().map(|it| (it.used, it.total))
     }
 
-    /// The processes that keep a GPU from being handed out.
+    /// Why no job could use a GPU.
+    pub fn fault(&self, gpu: u16) -> Option<String> {
+        use NvmlError::{GpuLost, InsufficientPower, IrqIssue, Unknown};
+        let device = match self.nvml.device_by_index(gpu.into()) {
+            Ok(device) => device,
+            Err(error) => return Some(format!("NVML cannot reach it: {error}")),
+        };
+        match device.running_compute_processes_count() {
+            _ if device.mig_mode().is_ok_and(|mode| mode.current == 1) => Some("it is in MIG mode".to_owned()),
+            Err(error @ (GpuLost | InsufficientPower | IrqIssue | Unknown)) => {
+                Some(format!("NVML cannot reach it: {error}"))
+            }
+            _ => None,
+        }
+    }
+
+    /// The processes and the faults that keep a GPU from being handed out.
     pub fn foreign_use(&self, executor: &LocalExecutor) -> Vec<ForeignUse> {
         let mut found = Vec::new();
         for gpu in 0..self.count {
+            if let Some(fault) = self.fault(gpu) {
+                found.push(ForeignUse { gpu, pid: 0, name: fault, memory: 0 });
+                continue;
+            }
             // Asked on both sides of NVML, so that a worker which starts or ends meanwhile is not taken for a stranger.
             let mut ours = executor.records_on(gpu);
             let running = self.nvml.device_by_index(gpu.into()).and_then(|device| device.running_compute_processes());

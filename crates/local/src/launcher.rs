@@ -1,12 +1,18 @@
 //! The launcher: a small process that forks a supervisor for each worker, which costs far less than starting this
 //! binary afresh. It lives as long as its server, and never reads a brief, so it holds no secrets.
+//!
+//! Its server starts it, or else connects to a socket on which a service manager starts one for each connection. That one
+//! is *apart*: it and its workers are in a unit of their own, which the server's restart does not touch.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, BufRead, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
+use allot_lease::lock;
 use rustix::cmsg_space;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -14,9 +20,20 @@ use rustix::net::{
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
+use tokio::task::block_in_place;
 
 /// The hidden first argument that makes the binary a launcher.
 pub const SUPERVISE: &str = "supervise";
+/// The second, for one that is apart. It first writes a line that says where its workers' cgroups go.
+pub const APART: &str = "apart";
+const GREETING_PATIENCE: Duration = Duration::from_secs(20);
+
+/// The parent of workers' cgroups, or why there is none.
+type Cgroups = Result<PathBuf, String>;
+
+fn own_cgroups() -> Cgroups {
+    crate::divide_own_cgroup().map_err(|error| error.to_string())
+}
 
 /// What a supervisor starts with.
 pub struct Channels {
@@ -28,19 +45,59 @@ pub struct Channels {
 }
 
 /// The server's end.
-#[derive(Default)]
-pub struct Launcher(Mutex<Option<UnixStream>>);
+pub struct Launcher {
+    service: Option<PathBuf>,
+    socket: Mutex<Option<UnixStream>>,
+    cgroups: std::sync::Mutex<Cgroups>,
+}
 
 impl Launcher {
-    pub async fn launch(&self, channels: Channels) -> io::Result<()> {
-        let mut socket = self.0.lock().await;
+    pub fn new(service: Option<&Path>) -> io::Result<Launcher> {
+        let (socket, cgroups) = match service {
+            Some(path) => call(path).map(|(socket, cgroups)| (Some(socket), cgroups))?,
+            None => (None, own_cgroups()),
+        };
+        Ok(Launcher { service: service.map(Path::to_owned), socket: socket.into(), cgroups: cgroups.into() })
+    }
+
+    pub(crate) fn cgroups(&self) -> Cgroups {
+        lock(&self.cgroups).clone()
+    }
+
+    /// `cgroup` is the worker's.
+    pub(crate) async fn launch(&self, channels: Channels, cgroup: Option<&Path>) -> io::Result<()> {
+        let mut socket = self.socket.lock().await;
+        let is_stale = || cgroup.is_some_and(|group| group.parent() != self.cgroups().as_deref().ok());
         if let Some(socket) = &*socket
+            && !is_stale()
             && send(socket, &channels).await.is_ok()
         {
             return Ok(());
         }
-        send(socket.insert(start()?), &channels).await
+        match &self.service {
+            _ if is_stale() => {}
+            Some(path) => (*socket, *lock(&self.cgroups)) = block_in_place(|| call(path)).map(|(a, b)| (Some(a), b))?,
+            None => *socket = Some(start()?),
+        }
+        match socket.as_ref().filter(|_| !is_stale()) {
+            Some(socket) => send(socket, &channels).await,
+            None => Err(io::Error::other("its launcher has been replaced by one in another cgroup")),
+        }
     }
+}
+
+fn call(service: &Path) -> io::Result<(UnixStream, Cgroups)> {
+    let call = || {
+        let (socket, mut greeting) = (std::os::unix::net::UnixStream::connect(service)?, String::new());
+        socket.set_read_timeout(Some(GREETING_PATIENCE))?;
+        io::BufReader::new(&socket).read_line(&mut greeting)?;
+        socket.set_nonblocking(true)?;
+        Ok((UnixStream::from_std(socket)?, serde_json::from_str(&greeting)?))
+    };
+    call().map_err(|error: io::Error| {
+        let remedy = "start allot-jobs.socket, or leave --launcher out";
+        io::Error::other(format!("no launcher answers at {} ({error}); {remedy}", service.display()))
+    })
 }
 
 fn start() -> io::Result<UnixStream> {
@@ -76,8 +133,12 @@ fn receive() -> io::Result<Option<Channels>> {
 
 /// The launcher's own main function, which returns in each supervisor too. Standard input is its socket.
 #[allow(unsafe_code)]
-pub fn run_launcher() -> io::Result<()> {
-    rustix::process::setsid()?;
+pub fn run_launcher(is_apart: bool) -> io::Result<()> {
+    if is_apart {
+        rustix::io::write(io::stdin(), &crate::protocol::line(&own_cgroups()))?;
+    } else {
+        rustix::process::setsid()?;
+    }
     // So that `pkill allot` leaves jobs running.
     rustix::thread::set_name(c"job-supervisor")?;
     let nothing = File::open("/dev/null")?;
@@ -90,6 +151,10 @@ pub fn run_launcher() -> io::Result<()> {
             rustix::stdio::dup2_stdin(&nothing)?;
             return crate::supervisor::supervise(channels);
         }
+    }
+    if is_apart {
+        // Its unit would end with it. With SIGCHLD ignored, this returns once no child is left.
+        _ = rustix::io::retry_on_intr(|| rustix::process::wait(rustix::process::WaitOptions::empty()));
     }
     Ok(())
 }

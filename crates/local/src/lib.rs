@@ -17,9 +17,10 @@ mod variables;
 mod watch;
 
 pub use account::{Account, account_name, is_root};
-pub use executor::{LocalExecutor, Reading, Settings};
-pub use gauges::{Gauges, MachineUse};
+pub use cgroup::{CGROUP_REMEDY, divide_own_cgroup};
+pub use executor::{LocalExecutor, Reading, Settings, last_serial};
+pub use gauges::{Gauges, MachineUse, disk_room};
 pub use gpus::Gpus;
-pub use launcher::{SUPERVISE, run_launcher};
+pub use launcher::{APART, Launcher, SUPERVISE, run_launcher};
 pub use listener::connect;
 pub use machine::discover;

@@ -2,7 +2,6 @@
 
 use allot_core::layout::Machine;
 use allot_core::units::WHOLE;
-use nvml_wrapper::error::NvmlError;
 
 use crate::Gpus;
 use crate::cgroup::OwnCgroup;
@@ -31,7 +30,7 @@ pub fn discover(known: Option<&Machine>, forget_gpus: bool) -> (Machine, Option<
             );
             (known.gpus, known.model.clone())
         }
-        (Err(NvmlError::LibloadingError(_)), None) => (0, None),
+        (Err(error), None) if Gpus::is_absence(error) => (0, None),
         (Err(error), None) => {
             tracing::warn!("NVML failed ({error}), so no GPU is offered; check `nvidia-smi` and restart");
             (0, None)

@@ -23,6 +23,7 @@ use crate::{cgroup, processes};
 
 /// For the waits that no file descriptor can signal, all brief and rare.
 const POLL: Duration = Duration::from_millis(20);
+const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Watch {
     pub id: WorkerId,
@@ -35,22 +36,35 @@ pub struct Watch {
 
 impl Watch {
     /// Returns our ends of the control pipe and of the notice.
-    async fn spawn(&self, launcher: &Launcher, brief: Brief) -> io::Result<(pipe::Sender, pipe::Receiver)> {
+    async fn spawn(&self, launcher: &Launcher, brief: &Brief) -> io::Result<(pipe::Sender, pipe::Receiver)> {
         self.files.append(&Entry::Header(brief.header.clone()))?;
         rustix::fs::mkfifoat(CWD, self.files.control(), Mode::RUSR | Mode::WUSR)?;
         let control = File::options().read(true).write(true).open(self.files.control())?;
         let mut handover = File::from(rustix::fs::memfd_create("brief", MemfdFlags::CLOEXEC)?);
-        handover.write_all(&line(&brief))?;
+        handover.write_all(&line(brief))?;
         handover.rewind()?;
         let (noticed, notice) = io::pipe()?;
         let ours = (self.files.open_control()?, pipe::Receiver::from_owned_fd(noticed.into())?);
-        launcher.launch(Channels { control, brief: handover, notice: OwnedFd::from(notice).into() }).await?;
+        let channels = Channels { control, brief: handover, notice: OwnedFd::from(notice).into() };
+        launcher.launch(channels, brief.header.cgroup.as_deref()).await?;
         Ok(ours)
     }
 
-    pub async fn launch(self, launcher: Arc<Launcher>, mut brief: Brief) {
-        brief.not_after = self.term.in_force().await;
-        match self.spawn(&launcher, brief).await {
+    pub async fn launch(mut self, launcher: Arc<Launcher>, mut brief: Brief) {
+        let spawned = loop {
+            brief.not_after = self.term.in_force().await;
+            match self.spawn(&launcher, &brief).await {
+                // It is no fault of the job's, which would be given up after a few such launches.
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => self.files.remove(),
+                spawned => break spawned,
+            }
+            _ = self.reports.send(Report::Delayed(self.id, "the server's disk is full".to_owned()));
+            if let Ok(Some(Control::Stop { .. })) = tokio::time::timeout(FULL_DISK_PAUSE, self.controls.recv()).await {
+                return self.report(allot_lease::now(), WorkerEnd::NeverLaunched);
+            }
+        };
+        drop(brief);
+        match spawned {
             Ok((control, mut notice)) => self.attend(control, async move { notice.read_u8().await.is_ok() }).await,
             Err(error) => self.report(
                 allot_lease::now(),

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_api::status::timestamp;
 use allot_core::job::Job;
 use allot_core::layout::Layout;
 use allot_core::usage::{Account, DAY, Journal, Ownership, Use};
-use allot_core::{JobId, Time};
-use allot_store::{Filter, Ledger};
+use allot_core::{JobId, Time, refuse};
+use allot_store::{Filter, Ledger, Relic};
 use tokio::sync::Mutex;
 
 use crate::engine::{Failure, Handle};
@@ -136,6 +137,14 @@ impl Bookkeeper {
 
         for (from, to) in [(from, start), (end, to)].into_iter().filter(|(from, to)| from < to) {
             self.read(Filter { live_since: Some(from), ..Filter::default() }, to, |job| see(job, (from, to))).await?;
+            // Asked afterwards, since jobs may have gone during the reading.
+            if let Some(until) = self.engine.reader.expired_until(Relic::Jobs).await?.filter(|&until| from < until) {
+                refuse!(
+                    Invalid,
+                    "jobs that ended by {} have expired, and only their daily sums are left; give whole days in UTC",
+                    timestamp(until)
+                );
+            }
         }
         accounts.extend(journal.accounts);
         Ok(Books { layout, ownership, accounts })

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use crate::ADMIN;
 use crate::access::Caller;
-use crate::engine::{Desk, EditOptions, ExecutorSettings, Failure, Handle};
+use crate::engine::{Desk, EditOptions, Failure, Handle, ServerSettings};
 
 pub const DIGEST: &str = "start_file_digest";
 /// Kubernetes swaps a link to change a mounted file, which a watch on the file would miss.
@@ -30,7 +30,7 @@ pub struct Config {
     name: String,
     pub digest: String,
     edit: Edit,
-    settings: ExecutorSettings,
+    settings: ServerSettings,
     force: bool,
 }
 
@@ -57,7 +57,7 @@ impl ConfigFile {
         let file: ClusterFile = parse::yaml(text, &name)?;
         let spec = file.refuse_simulation_keys().and_then(|()| file.spec()).context(name.clone())?;
         let digest = self.digest(text);
-        Ok(Config { name, digest, edit: Edit::Apply { spec, prune }, settings: ExecutorSettings::of(file), force })
+        Ok(Config { name, digest, edit: Edit::Apply { spec, prune }, settings: ServerSettings::of(file), force })
     }
 
     /// A change that cannot be applied leaves all as it was, shows in the server's status, and is tried again.

@@ -11,6 +11,8 @@ use rustix::io::Errno;
 use rustix::process::{Flock, FlockType};
 use serde::{Deserialize, Serialize};
 
+use crate::secrets::new_secret;
+
 const SHORTEST_TOKEN: usize = 24;
 
 /// The content of `server.json`.
@@ -27,13 +29,9 @@ pub struct Home(PathBuf);
 /// The locks of a running server.
 pub(crate) struct Tenancy {
     home: Home,
-    _locks: Vec<File>,
-}
-
-pub(crate) fn new_secret() -> io::Result<String> {
-    let mut random = [0; 32];
-    getrandom::fill(&mut random).map_err(io::Error::other)?;
-    Ok(hex::encode(random))
+    _home_lock: File,
+    /// It is empty until its database has been in use.
+    database_lock: Option<File>,
 }
 
 fn open_privately(path: &Path) -> Result<File> {
@@ -131,17 +129,20 @@ impl Home {
     /// `database` is an SQLite file, which no other server may have.
     pub(crate) fn occupy(&self, database: Option<&Path>) -> Result<Tenancy> {
         self.create()?;
-        let mut locks = vec![lock(&self.lock_path(), &self.0.display().to_string())?];
+        let _home_lock = lock(&self.lock_path(), &self.0.display().to_string())?;
         _ = fs::remove_file(self.info_path());
-        if let Some(database) = database {
+        let lock_database = |database: &Path| {
+            let is_new = !database.exists();
             // It holds secrets, and SQLite gives its other files the same mode.
             open_privately(database)?;
-            locks.push(lock(
-                &fs::canonicalize(database)?.with_added_extension("lock"),
-                &database.display().to_string(),
-            )?);
-        }
-        Ok(Tenancy { home: self.clone(), _locks: locks })
+            let lock =
+                lock(&fs::canonicalize(database)?.with_added_extension("lock"), &database.display().to_string())?;
+            if is_new {
+                lock.set_len(0)?;
+            }
+            anyhow::Ok(lock)
+        };
+        Ok(Tenancy { home: self.clone(), _home_lock, database_lock: database.map(lock_database).transpose()? })
     }
 
     /// The same after a restart, so that clients which were given it ride through.
@@ -183,6 +184,7 @@ impl Home {
 
 impl Tenancy {
     pub fn publish(&self, info: &ServerInfo) -> Result<()> {
+        self.database_lock.iter().try_for_each(|lock| lock.set_len(1))?;
         self.home.write_atomically(&self.home.info_path(), &serde_json::to_vec_pretty(info)?)
     }
 }
@@ -202,4 +204,20 @@ pub(crate) fn read_token(path: &Path) -> Result<String> {
         );
     }
     Ok(token)
+}
+
+/// SQLite takes an empty file for a new database. Its lock shows whether it has been in use.
+pub(crate) fn refuse_emptied(database: &Path) -> Result<()> {
+    let was_used = |path: &Path| fs::metadata(path.with_added_extension("lock")).is_ok_and(|lock| lock.len() > 0);
+    match fs::canonicalize(database) {
+        Ok(path) if was_used(&path) && fs::metadata(&path)?.len() == 0 => bail!(
+            "the database {} is damaged: it has been emptied; restore a backup, or delete the file to start afresh",
+            database.display()
+        ),
+        Err(_) if was_used(database) => {
+            tracing::warn!("the database {} has gone, so a new one is made", database.display())
+        }
+        _ => {}
+    }
+    Ok(())
 }

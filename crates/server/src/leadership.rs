@@ -4,21 +4,23 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_store::{Candidate, Election, Location, Store};
+use allot_store::{Candidate, Election, Store};
 use anyhow::{Error, Result, anyhow};
 use tokio::sync::{Notify, watch};
 
 use crate::bookkeeper::Bookkeeper;
 use crate::config_file::{Config, ConfigFile};
+use crate::doctor::Premises;
 use crate::door::Role;
 use crate::engine::{Engine, Start};
+use crate::expiry::Sweeper;
 use crate::gpu_watch::GpuWatch;
 use crate::home::ServerInfo;
 use crate::monitor::{Monitor, Prometheus, Source, ThisMachine};
 use crate::notebooks::Notebooks;
 use crate::runner::Runner;
 use crate::surveyor::Surveyor;
-use crate::{Options, http, runner, silence};
+use crate::{Options, http, silence, workplace};
 
 const STAND_EVERY: Duration = Duration::from_millis(250);
 /// After failing to take up the lead. It gives another standby its chance.
@@ -26,8 +28,7 @@ const BENCHED_FOR: Duration = Duration::from_secs(3);
 
 pub struct Server<'a> {
     pub options: &'a Options,
-    pub location: Location,
-    pub cluster: Option<allot_kube::Connection>,
+    pub premises: Premises,
     pub config_file: Option<ConfigFile>,
     pub probe_token: Option<String>,
     pub metrics_token: Option<String>,
@@ -41,7 +42,11 @@ pub struct Server<'a> {
 
 impl Server<'_> {
     fn trouble(&self, error: allot_store::Error) -> Error {
-        anyhow!("cannot use the database {}: {error}; it has been left as it is", self.location)
+        anyhow!(
+            "cannot use the database {}: {error}; it has been left as it is; {}",
+            self.premises.database,
+            error.remedy()
+        )
     }
 
     /// Until it has announced that it is ready, any fault ends the server. After that it waits faults out.
@@ -53,13 +58,16 @@ impl Server<'_> {
     ) -> Result<()> {
         let (stop, mut announce) = (Arc::new(Notify::new()), Some(announce));
         let mut quit = pin!(async { tokio::select!(() = quit => (), () = stop.notified() => ()) });
-        let mut candidate = Candidate::open(&self.location).await.map_err(|error| self.trouble(error))?;
+        let mut candidate = Candidate::open(&self.premises.database).await.map_err(|error| self.trouble(error))?;
         // A token that is given is the same for all servers, wherever they run.
         let holder = match &self.options.token_file {
             Some(_) => String::new(),
-            None => format!("{}:{}", runner::host_name(), self.options.home.path().display()),
+            None => format!("{}:{}", workplace::host_name(), self.options.home.path().display()),
         };
-        candidate.share_token(&holder, &http::hash(&self.info.token)).await.map_err(|error| self.trouble(error))?;
+        candidate
+            .share_token(&holder, &crate::secrets::hash(&self.info.token))
+            .await
+            .map_err(|error| self.trouble(error))?;
         let mut last_complaint = String::new();
         loop {
             let (outcome, pause) = match candidate.stand(&self.address).await {
@@ -80,7 +88,7 @@ impl Server<'_> {
                 Err(error) => (Err(self.trouble(error)), STAND_EVERY),
             };
             match outcome.map_err(|error| (format!("{error:#}"), error)) {
-                Err((_, error)) if announce.is_some() || matches!(self.location, Location::Sqlite(_)) => {
+                Err((_, error)) if announce.is_some() || self.premises.sqlite_file().is_some() => {
                     return Err(error);
                 }
                 Err((complaint, _)) if complaint != last_complaint => {
@@ -116,11 +124,12 @@ impl Server<'_> {
         quit: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<bool> {
         self.role.send_replace(Role::Leaderless);
-        let (term, is_shared, ledger, series) =
-            (store.term().clone(), store.is_shared(), store.ledger(), store.series());
+        let (term, is_shared) = (store.term().clone(), store.is_shared());
+        let (ledger, series, expiry) = (store.ledger(), store.series(), store.expiry());
         let start = Start {
             home: self.options.home.path(),
-            cluster: self.cluster.as_ref(),
+            launcher: self.options.launcher.as_deref(),
+            cluster: self.premises.cluster.as_ref(),
             config,
             forget_gpus: self.options.prune,
             planners: self.options.planners,
@@ -143,6 +152,8 @@ impl Server<'_> {
                 Source::Local(ThisMachine::new(executor, gpu_watch.clone(), self.options.home.path().into()).into())
             }
             Runner::Kubernetes(cluster) => Source::Cluster(cluster, self.prometheus.clone()),
+            #[cfg(test)]
+            Runner::Simulated(_) => unreachable!("the simulation starts its own engine"),
         }));
         let notebooks = Arc::new(Notebooks::new(started.handle.clone(), gpu_watch.clone(), term.clone()));
         term.spawn(notebooks.clone().keep_pausing());
@@ -151,9 +162,11 @@ impl Server<'_> {
         term.spawn(surveyor.clone().keep_publishing());
         let bookkeeper = Arc::new(Bookkeeper::new(started.handle.clone(), ledger));
         term.spawn(bookkeeper.clone().keep_settling());
+        term.spawn(Sweeper { engine: started.handle.clone(), expiry }.keep_sweeping());
         let scheduling = http::Scheduling { planners: self.options.planners, mesos_url: self.mesos_url.clone() };
         let metrics_token = self.metrics_token.clone();
-        let services = http::Services { gpu_watch, notebooks, surveyor, bookkeeper, monitor, metrics_token };
+        let premises = self.premises.clone();
+        let services = http::Services { premises, gpu_watch, notebooks, surveyor, bookkeeper, monitor, metrics_token };
         let router = http::router(started.handle, services, self.info, scheduling, stop);
         self.role.send_replace(Role::Leading(router, term));
         ready()?;

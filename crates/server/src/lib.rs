@@ -1,10 +1,13 @@
 //! The server: one engine task that owns the scheduler, and the HTTP API in front of it.
 
 mod access;
+mod backup;
 mod bookkeeper;
 mod config_file;
+mod doctor;
 mod door;
 mod engine;
+mod expiry;
 mod forecasts;
 mod gpu_watch;
 pub mod home;
@@ -16,29 +19,31 @@ mod notebooks;
 mod pacing;
 mod registry;
 mod runner;
+mod secrets;
 mod shared_state;
-mod signing;
 mod silence;
 mod statuses;
 mod submission;
 mod surveyor;
 mod tickets;
 mod tls;
+mod workplace;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::Span;
 use allot_core::offers::OfferOrder;
-use allot_store::Location;
-use anyhow::{Context, Result, anyhow};
+use allot_lease::lock;
+use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use self::config_file::ConfigFile;
+pub use self::doctor::Premises;
 use self::door::{Role, Routes};
 use self::home::{Home, ServerInfo};
 use self::leadership::Server;
@@ -53,6 +58,8 @@ pub struct Options {
     pub listen: String,
     /// A Unix socket to listen on as well, whose callers are known by their Unix accounts.
     pub socket: Option<PathBuf>,
+    /// The socket of a service that starts launchers, outside this server's own cgroup.
+    pub launcher: Option<PathBuf>,
     /// How the other servers on the database reach this one, as `host:port`.
     pub advertise: Option<String>,
     pub database: Option<String>,
@@ -91,6 +98,7 @@ impl Options {
             home,
             listen: "127.0.0.1:0".to_owned(),
             socket: None,
+            launcher: None,
             advertise: None,
             database: None,
             on_kubernetes: false,
@@ -147,14 +155,13 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let Options { home, listen, prune, force, .. } = &options;
     let config_file = options.config.clone().map(|path| ConfigFile::new(path, *prune, *force));
     let config = config_file.as_ref().map(ConfigFile::read).transpose()?;
-    let location = options.database.as_deref().map(Location::parse).transpose().map_err(|error| anyhow!(error))?;
-    let location = location.unwrap_or_else(|| Location::Sqlite(home.database()));
     let tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?.map(Arc::new);
     let probe_token = options.probe_token_file.as_deref().map(home::read_token).transpose()?;
     let metrics_token = options.metrics_token_file.as_deref().map(home::read_token).transpose()?;
     let prometheus = options.prometheus.as_deref().map(monitor::Prometheus::at).transpose()?;
-    let cluster = if options.on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
-    let tenancy = home.occupy(if let Location::Sqlite(path) = &location { Some(path) } else { None })?;
+    let premises = Premises::find(home.clone(), options.database.as_deref(), options.on_kubernetes).await?;
+    premises.sqlite_file().into_iter().try_for_each(home::refuse_emptied)?;
+    let tenancy = home.occupy(premises.sqlite_file())?;
     let listener = listen_on(listen, "listen", home).await?;
     let mesos_listener = match &options.offers {
         Some(offers) => Some(listen_on(&offers.listen, "mesos-listen", home).await?),
@@ -168,12 +175,12 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let (url, mesos_url) =
         (url_of(bound), mesos_listener.as_ref().map(TcpListener::local_addr).transpose()?.map(url_of));
     let info = ServerInfo { url, token: home.admin_token(options.token_file.as_deref())?, pid: std::process::id() };
-    let by_name = || format!("{}:{}", runner::host_name(), bound.port());
+    let by_name = || format!("{}:{}", workplace::host_name(), bound.port());
     let address = options
         .advertise
         .clone()
         .unwrap_or_else(|| if bound.ip().is_unspecified() { by_name() } else { bound.to_string() });
-    let usual_job_url = || if cluster.is_some() { format!("{scheme}://{address}") } else { info.url.clone() };
+    let usual_job_url = || if options.on_kubernetes { format!("{scheme}://{address}") } else { info.url.clone() };
     let job_url = options.job_url.clone().unwrap_or_else(usual_job_url);
     let role = watch::Sender::new(Role::Leaderless);
     door::open(listener, socket, tls.clone(), role.subscribe(), Routes::All);
@@ -187,8 +194,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     };
     let server = Server {
         options: &options,
-        location,
-        cluster,
+        premises,
         config_file,
         probe_token,
         metrics_token,
@@ -204,8 +210,4 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     tokio::time::sleep(Duration::from_millis(20)).await;
     tracing::info!("stopped; running jobs go on, and the next server adopts them");
     Ok(())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while it holds this lock")
 }

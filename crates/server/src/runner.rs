@@ -1,18 +1,17 @@
 //! Whichever executor this server has.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use allot_core::executor::Executor;
 use allot_kube::KubeExecutor;
 use allot_local::LocalExecutor;
-use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone)]
 pub enum Runner {
     Local(Arc<LocalExecutor>),
     Kubernetes(KubeExecutor),
+    #[cfg(test)]
+    Simulated(Arc<dyn Executor>),
 }
 
 impl std::ops::Deref for Runner {
@@ -22,6 +21,8 @@ impl std::ops::Deref for Runner {
         match self {
             Runner::Local(executor) => &**executor,
             Runner::Kubernetes(executor) => executor,
+            #[cfg(test)]
+            Runner::Simulated(executor) => &**executor,
         }
     }
 }
@@ -35,60 +36,17 @@ impl Runner {
         match self {
             Runner::Local(executor) => executor.log_limit(),
             Runner::Kubernetes(executor) => executor.log_limit(),
+            #[cfg(test)]
+            Runner::Simulated(_) => 0,
         }
+    }
+
+    /// Why the cluster cannot be seen.
+    pub fn trouble(&self) -> Option<String> {
+        self.kubernetes()?.trouble()
     }
 
     pub fn kubernetes(&self) -> Option<&KubeExecutor> {
         if let Runner::Kubernetes(executor) = self { Some(executor) } else { None }
-    }
-}
-
-/// Where a database's workers are. A server that looked for them elsewhere would take them for lost, and run them twice.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Workplace {
-    /// Processes. Servers that share a database keep their records and logs in the first one's home.
-    Local(Option<SharedHome>),
-    Kubernetes,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct SharedHome {
-    host: String,
-    pub path: PathBuf,
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
-impl Workplace {
-    pub fn new(on_kubernetes: bool, shared_home: Option<&Path>) -> Workplace {
-        match on_kubernetes {
-            true => Workplace::Kubernetes,
-            false => Workplace::Local(shared_home.map(|path| SharedHome { host: host_name(), path: path.to_owned() })),
-        }
-    }
-
-    /// The one to use, given the one that the database has.
-    pub fn reconcile(self, stored: Option<Workplace>, has_workers: bool) -> Result<Workplace> {
-        match (&self, stored) {
-            (Workplace::Kubernetes, Some(Workplace::Local(_))) | (Workplace::Local(_), Some(Workplace::Kubernetes)) => {
-                bail!(
-                    "this database belongs to a server with the other --executor; give this one a database of its own, to which \
-                 `allot export` can carry the configuration"
-                )
-            }
-            (Workplace::Local(Some(own)), Some(Workplace::Local(Some(first)))) => match first.host == own.host {
-                true if first.path.is_dir() => Ok(Workplace::Local(Some(first))),
-                false if has_workers => bail!(
-                    "this database's jobs run as processes on `{}`, where this server cannot follow them; run it there, or use \
-                     --executor kubernetes for several machines",
-                    first.host
-                ),
-                _ => Ok(self),
-            },
-            _ => Ok(self),
-        }
     }
 }

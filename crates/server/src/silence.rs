@@ -33,7 +33,7 @@ async fn printed(engine: &Handle, (job, attempt): Run, workers: u32) -> Option<u
     for worker in (0..workers).map(|worker| WorkerId { job, attempt, worker }) {
         sum += Some(engine.log_length(worker).await.ok()?).filter(|&length| length < engine.runner.log_limit())?;
     }
-    engine.runner.kubernetes().is_none_or(|cluster| cluster.trouble().is_none()).then_some(sum)
+    engine.runner.trouble().is_none().then_some(sum)
 }
 
 pub async fn keep_listening(mut engine: Handle) {

@@ -7,9 +7,8 @@ use allot_core::{Span, Time};
 use allot_lease::now;
 
 use crate::engine::Failure;
-use crate::home::new_secret;
-use crate::http::hash;
 use crate::lock;
+use crate::secrets::{hash, new_secret};
 
 const TICKET_LIFE: Span = Span::secs(60);
 /// Of the cookie that a ticket is exchanged for.

@@ -42,6 +42,6 @@ impl Reader {
                 Account { day: day as u64, queue: QueueId(queue as u32), term: term as usize, workspace, user };
             (account, Use { gpu, cpu, borrowed, lost, occupied, lent })
         };
-        Ok(self.0.rows(select).await?.into_iter().map(entry).collect())
+        Ok(self.searches.rows(select).await?.into_iter().map(entry).collect())
     }
 }

@@ -2,6 +2,8 @@
 
 mod batch;
 mod election;
+mod expiry;
+mod filter;
 mod ledger;
 mod location;
 mod logs;
@@ -11,14 +13,17 @@ mod series;
 mod sql;
 #[cfg(test)]
 mod tests;
+pub mod upkeep;
 mod writer;
 
 pub use self::batch::{Batch, Submitted};
 pub use self::election::{Candidate, Election};
+pub use self::expiry::{Expiry, Relic};
+pub use self::filter::{Filter, Scope};
 pub use self::ledger::Ledger;
 pub use self::location::Location;
 pub use self::logs::{LogEnd, Logs};
-pub use self::reader::{Filter, Reader, Scope, StoredJob};
+pub use self::reader::{Reader, StoredJob};
 pub use self::records::{Deed, Paperwork};
 pub use self::series::{Means, Series};
 pub use self::writer::Store;
@@ -29,17 +34,48 @@ pub enum Error {
     Deposed,
     #[error("it does not answer")]
     Silent,
+    #[error("its disk is full")]
+    Full,
+    #[error("it does not sync its commits, so a loss of power can lose jobs")]
+    Unsynced,
+    #[error("it is damaged: {0}")]
+    Damaged(String),
     #[error("{0}")]
     Database(sqlx::Error),
-    #[error("its schema cannot be brought up to date ({0}); if a newer allot wrote it, upgrade this one")]
-    Migration(#[from] sqlx::migrate::MigrateError),
+    #[error("its schema cannot be brought up to date ({0})")]
+    Migration(sqlx::migrate::MigrateError),
     #[error("a stored record cannot be read: {0}")]
     Record(#[from] serde_json::Error),
 }
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Error {
-        if matches!(error, sqlx::Error::PoolTimedOut) { Error::Silent } else { Error::Database(error) }
+        // SQLite's codes, and then PostgreSQL's.
+        match error.as_database_error().and_then(|it| Some((it.code()?.into_owned(), it.message().to_owned()))) {
+            Some((code, _)) if ["13", "53100"].contains(&&*code) => Error::Full,
+            Some((code, message)) if ["11", "26", "779", "XX001", "XX002"].contains(&&*code) => Error::Damaged(message),
+            _ if matches!(error, sqlx::Error::PoolTimedOut) => Error::Silent,
+            _ => Error::Database(error),
+        }
+    }
+}
+
+impl From<sqlx::migrate::MigrateError> for Error {
+    fn from(error: sqlx::migrate::MigrateError) -> Error {
+        use sqlx::migrate::MigrateError::{Execute, ExecuteMigration};
+        if let Execute(error) | ExecuteMigration(error, _) = error { error.into() } else { Error::Migration(error) }
+    }
+}
+
+impl Error {
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Error::Full => "make room there, then try again",
+            Error::Damaged(_) | Error::Record(_) => "stop the server, and restore a backup",
+            Error::Unsynced => "set `fsync = on`",
+            Error::Migration(_) => "if a newer allot wrote it, upgrade this one",
+            _ => "check that it is up and has room on its disk, then try again",
+        }
     }
 }
 

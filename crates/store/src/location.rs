@@ -1,14 +1,14 @@
 //! Where a database is, and how to connect to it.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 use sqlx::pool::PoolOptions;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use sqlx::{ConnectOptions, SqlSafeStr};
+use sqlx::{AssertSqlSafe, ConnectOptions, Executor, PgConnection, SqlSafeStr};
 
 use crate::Result;
 use crate::sql::{Connection, Pool, within};
@@ -25,6 +25,7 @@ const SQLITE_MIGRATIONS: &[(&str, &str)] = &[
     ("children", include_str!("../migrations/sqlite/0005_children.sql")),
     ("books", include_str!("../migrations/sqlite/0006_books.sql")),
     ("series", include_str!("../migrations/sqlite/0007_series.sql")),
+    ("searches", include_str!("../migrations/sqlite/0008_searches.sql")),
 ];
 const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../migrations/postgres/0001_initial.sql")),
@@ -32,6 +33,7 @@ const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[
     ("children", include_str!("../migrations/postgres/0003_children.sql")),
     ("books", include_str!("../migrations/postgres/0004_books.sql")),
     ("series", include_str!("../migrations/postgres/0005_series.sql")),
+    ("searches", include_str!("../migrations/postgres/0006_searches.sql")),
 ];
 
 #[derive(Clone)]
@@ -43,7 +45,8 @@ pub enum Location {
 /// What a pool of connections is for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
-    Reading,
+    /// With so many connections.
+    Reading(u32),
     /// Not worth a sync for each write.
     Logging,
 }
@@ -68,7 +71,7 @@ fn migrator(migrations: &'static [(&str, &str)]) -> Migrator {
     Migrator::with_migrations(migrations.collect())
 }
 
-fn sqlite(path: &PathBuf) -> SqliteConnectOptions {
+pub(crate) fn sqlite(path: &Path) -> SqliteConnectOptions {
     SqliteConnectOptions::new()
         .filename(path)
         .journal_mode(SqliteJournalMode::Wal)
@@ -76,19 +79,24 @@ fn sqlite(path: &PathBuf) -> SqliteConnectOptions {
         .synchronous(SqliteSynchronous::Full)
         // Erased secrets must not linger in free pages.
         .pragma("secure_delete", "ON")
+        // In KiB, for each connection. The kernel caches the file for them all.
+        .pragma("cache_size", "-512")
         .busy_timeout(BUSY_TIMEOUT)
         .disable_statement_logging()
 }
 
-fn postgres(options: &PgConnectOptions, syncs: bool) -> PgConnectOptions {
-    let settings = [
-        ("synchronous_commit", if syncs { "on" } else { "off" }),
-        ("lock_timeout", "1s"),
-        // Frees the locks of a connection that we gave up on.
-        ("idle_in_transaction_session_timeout", "10s"),
-        ("client_min_messages", "warning"),
-    ];
-    options.clone().application_name("allot").options(settings).disable_statement_logging()
+/// A pooler refuses any setting that comes with the connection, so ours follow as statements.
+fn postgres(options: &PgConnectOptions) -> PgConnectOptions {
+    options.clone().application_name("allot").extra_float_digits(None).disable_statement_logging()
+}
+
+async fn set_up(connection: &mut PgConnection, syncs: bool) -> sqlx::Result<()> {
+    // The last frees the locks of a connection that we gave up on.
+    let settings = format!(
+        "SET synchronous_commit = {syncs}; SET lock_timeout = '1s'; SET client_min_messages = warning; \
+         SET idle_in_transaction_session_timeout = '10s'"
+    );
+    connection.execute(AssertSqlSafe(settings)).await.map(drop)
 }
 
 /// It has no timers, so that an idle server sleeps.
@@ -96,11 +104,19 @@ fn pool<DB: sqlx::Database>(connections: u32) -> PoolOptions<DB> {
     PoolOptions::new().max_connections(connections).idle_timeout(None).max_lifetime(None)
 }
 
+fn has_several_hosts(url: &str) -> bool {
+    let authority = url.split(['/', '?']).nth(2).unwrap_or_default();
+    authority.rsplit('@').next().is_some_and(|hosts| hosts.contains(','))
+}
+
 impl Location {
     /// The error is a sentence with the remedy, and shows no password.
     pub fn parse(url: &str) -> std::result::Result<Location, String> {
         let path = url.strip_prefix("sqlite://").or(url.strip_prefix("sqlite:")).unwrap_or(url);
         match path.split_once("://").map(|(scheme, _)| scheme) {
+            Some("postgres" | "postgresql") if has_several_hosts(url) => {
+                Err("the database URL has several hosts; give one address that always leads to the primary".to_owned())
+            }
             Some("postgres" | "postgresql") => url.parse().map(|it| Location::Postgres(Box::new(it))).map_err(|error| {
                 format!("the database URL is not usable ({error}); write postgres://USER:PASSWORD@HOST/NAME, with the password percent-encoded")
             }),
@@ -116,7 +132,9 @@ impl Location {
         Ok(match self {
             Location::Sqlite(path) => Connection::Sqlite(sqlite(path).create_if_missing(true).connect().await?),
             Location::Postgres(it) => {
-                Connection::Postgres(within(CONNECT_TIMEOUT, postgres(it, true).connect()).await?)
+                let mut connection = within(CONNECT_TIMEOUT, postgres(it).connect()).await?;
+                within(CONNECT_TIMEOUT, set_up(&mut connection, true)).await?;
+                Connection::Postgres(connection)
             }
         })
     }
@@ -135,14 +153,16 @@ impl Location {
 
     pub(crate) fn pool(&self, purpose: Purpose) -> Pool {
         match (self, purpose) {
-            (Location::Sqlite(path), Purpose::Reading) => {
-                Pool::Sqlite(pool(4).test_before_acquire(false).connect_lazy_with(sqlite(path).read_only(true)))
-            }
+            (Location::Sqlite(path), Purpose::Reading(connections)) => Pool::Sqlite(
+                pool(connections).test_before_acquire(false).connect_lazy_with(sqlite(path).read_only(true)),
+            ),
             (Location::Sqlite(path), Purpose::Logging) => {
                 Pool::Sqlite(pool(1).connect_lazy_with(sqlite(path).synchronous(SqliteSynchronous::Normal)))
             }
             (Location::Postgres(it), _) => {
-                Pool::Postgres(pool(4).acquire_timeout(Duration::from_secs(3)).connect_lazy_with(postgres(it, false)))
+                let connections = if let Purpose::Reading(connections) = purpose { connections } else { 4 };
+                let pool = pool(connections).after_connect(|connection, _| Box::pin(set_up(connection, false)));
+                Pool::Postgres(pool.acquire_timeout(Duration::from_secs(3)).connect_lazy_with(postgres(it)))
             }
         }
     }

@@ -60,7 +60,7 @@ impl Reader {
             .bind(before.unwrap_or(u64::MAX).min(i64::MAX as u64));
         user.into_iter().for_each(|user| _ = select.push(" AND user_name = ").push_bind(user));
         select.push(" ORDER BY sequence DESC LIMIT ").push_bind(limit as u64);
-        let rows: Vec<(i64, i64, String, String)> = self.0.rows(select).await?;
+        let rows: Vec<(i64, i64, String, String)> = self.searches.rows(select).await?;
         Ok(rows
             .into_iter()
             .map(|(number, at, user, what)| (number as u64, Deed { at: Time(at as u64), user, what }))

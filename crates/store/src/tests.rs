@@ -44,6 +44,8 @@ on_both! {
     a_commit_that_fails_halfway_leaves_nothing,
     jobs_are_found_by_filters_and_keys,
     an_ended_job_enters_the_ledger_once,
+    a_scope_is_paged_through_in_order_whichever_of_its_names_a_job_has,
+    a_job_expires_once_it_is_settled_and_its_array_has_ended,
     a_log_is_read_from_any_offset_and_takes_each_piece_once,
     means_replace_their_forerunners_and_old_ones_of_their_step_go,
 }
@@ -225,6 +227,59 @@ async fn jobs_are_found_by_filters_and_keys(mut bench: Bench) {
     assert_eq!(reader.submitted_with_key("y", "key-1").await.unwrap(), None);
 }
 
+async fn a_scope_is_paged_through_in_order_whichever_of_its_names_a_job_has(mut bench: Bench) {
+    let of = |user: &str| Request { user: user.to_owned(), ..array_of(2) };
+    let [first, second, third] = ["x", "y", "x"].map(|user| bench.submit(of(user)));
+    bench.commit().await.unwrap();
+    let many = || (0..20).map(|number| format!("w{number}")).collect();
+    for (workspaces, roots) in [
+        (vec![], vec![first, third]),
+        (many(), vec![first, third]),
+        (vec!["default".into()], vec![first, second, third]),
+    ] {
+        for newest_first in [false, true] {
+            let within = Some(Scope { user: "x".into(), workspaces: workspaces.clone(), allocations: vec![] });
+            let (mut filter, mut found) = (Filter { within, newest_first, ..Filter::default() }, Vec::new());
+            while let page @ [.., last] = &bench.store.reader().jobs(&filter, 3).await.unwrap()[..] {
+                found.extend(page.iter().map(|it| it.job.id));
+                filter.after = Some(last.job.id);
+            }
+            if newest_first {
+                found.reverse();
+            }
+            assert_eq!(found, Vec::from_iter(roots.iter().flat_map(|root| [root.member(0), root.member(1)])));
+        }
+    }
+}
+
+async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Bench) {
+    let (plain, array) = (bench.submit(Request::default()), bench.submit(array_of(2)));
+    bench.exit(plain);
+    bench.exit(array.member(0));
+    bench.commit().await.unwrap();
+    let (expiry, reader, worker) =
+        (bench.store.expiry(), bench.store.reader(), WorkerId { job: plain, attempt: 1, worker: 0 });
+    bench.store.logs().append(worker, 0, b"old".into(), "").await.unwrap();
+    assert_eq!(expiry.ended((Time(0), JobId(0)), Time(2)).await.unwrap(), []);
+    assert_eq!(expiry.ended((Time(2), plain), Time(3)).await.unwrap(), [(Time(2), array.member(0))]);
+
+    let due = async |relic| expiry.due(relic, &[plain, array].into(), Time(2)).await.unwrap();
+    assert_eq!([due(Relic::Logs).await, due(Relic::Jobs).await], [vec![plain], vec![]]);
+    bench.store.ledger().settle(&[plain, array.member(0)], &Journal::by_day()).await.unwrap();
+    assert_eq!(due(Relic::Jobs).await, [plain]);
+
+    expiry.remove_some_log(plain).await.unwrap();
+    for until in [10, 9] {
+        expiry.remove_jobs(&[plain], Time(until)).await.unwrap();
+    }
+    expiry.remove_some_history(Time(3)).await.unwrap();
+    assert_eq!(reader.ids(&Filter::default()).await.unwrap(), [array.member(0), array.member(1)]);
+    assert_eq!(bench.store.logs().end(worker).await.unwrap().length, 0);
+    assert_eq!(reader.expired_until(Relic::Jobs).await.unwrap(), Some(Time(10)));
+    assert_eq!(reader.layouts_after(0).await.unwrap().len(), 1);
+    assert_eq!(bench.store.rows::<(i64,)>(sql("SELECT count(*) FROM history")).await.unwrap(), [(1,)]);
+}
+
 async fn an_ended_job_enters_the_ledger_once(mut bench: Bench) {
     // One ends before its first commit, and one after.
     let early = bench.submit(Request::default());
@@ -347,7 +402,8 @@ async fn a_database_with_only_the_first_schema_opens_whole() {
     bench.commit().await.unwrap();
     let first_schema = "DROP TRIGGER job_comes_ended; DROP TRIGGER job_ends; DROP TABLE unsettled; DROP TABLE ledger; \
         DROP TABLE lore; DROP TABLE logs; DROP TABLE records; DROP TABLE audit; DROP TABLE series; \
-        DROP INDEX history_layouts; \
+        DROP INDEX history_layouts; DROP INDEX jobs_by_state; DROP INDEX jobs_by_end; DROP INDEX submissions_by_user; \
+        DROP INDEX submissions_by_workspace; DROP INDEX submissions_by_name; DROP INDEX submissions_in_brief; \
         ALTER TABLE submissions DROP COLUMN parent; DELETE FROM _sqlx_migrations WHERE version > 1; \
         UPDATE submissions SET spec = json_remove(spec, '$.borrow'); UPDATE jobs SET job = json_remove(job, '$.strikes.forfeits')";
     bench.store.rows::<()>(sql(first_schema)).await.unwrap();

@@ -21,6 +21,8 @@ pub struct Store {
     /// Dropped at any error, which ends its transaction, and made again when next needed.
     connection: Option<Connection>,
     reader: Reader,
+    /// The leader's own, so that scheduling waits for no client's read.
+    own_reader: Reader,
     logs: Logs,
     epoch: i64,
     instance: String,
@@ -45,12 +47,13 @@ impl Store {
         (epoch, instance): (i64, String),
         term: Term,
     ) -> Box<Store> {
-        let (reader, logs) = (Reader(location.pool(Purpose::Reading)), Logs(location.pool(Purpose::Logging)));
+        let [lookups, searches, own] = [2, 2, 1].map(|connections| location.pool(Purpose::Reading(connections)));
         Box::new(Store {
             location: location.clone(),
             connection,
-            reader,
-            logs,
+            reader: Reader { lookups, searches },
+            own_reader: Reader { lookups: own.clone(), searches: own },
+            logs: Logs(location.pool(Purpose::Logging)),
             epoch,
             instance,
             term,
@@ -60,6 +63,10 @@ impl Store {
 
     pub fn reader(&self) -> &Reader {
         &self.reader
+    }
+
+    pub fn own_reader(&self) -> &Reader {
+        &self.own_reader
     }
 
     pub fn logs(&self) -> &Logs {
@@ -72,6 +79,10 @@ impl Store {
 
     pub fn ledger(&self) -> Ledger {
         Ledger(self.logs.0.clone())
+    }
+
+    pub fn expiry(&self) -> crate::Expiry {
+        crate::Expiry(self.logs.0.clone())
     }
 
     /// It ends when another server takes over, or the store is dropped.
@@ -171,8 +182,9 @@ impl Store {
     /// Gives up the lease, so that a standby need not wait for it to run out.
     pub async fn close(&mut self) -> Result<()> {
         self.term.end();
-        self.reader.0.close().await;
-        self.logs.0.close().await;
+        for pool in [&self.reader.lookups, &self.reader.searches, &self.own_reader.lookups, &self.logs.0] {
+            pool.close().await;
+        }
         if self.is_shared() {
             let resign = sql("UPDATE lease SET until = '-infinity' WHERE epoch = $1").bind(self.epoch);
             _ = tokio::time::timeout(Duration::from_secs(2), self.rows::<()>(resign)).await;

@@ -52,7 +52,8 @@ mesos:
 # Refuse pods that would get GPUs without going through allot.
 admissionPolicy:
   enabled: false
-  exemptNamespaces: [kube-system, gpu-operator]
+  # Add the namespace of whatever else needs to see all of a node's GPUs, such as an exporter.
+  exemptNamespaces: [kube-system, gpu-operator, nvidia-device-plugin]
 
 # A pod on each node that measures CPUs and links, for the `delay` and `dacs` placements.
 probe:

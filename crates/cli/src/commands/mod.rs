@@ -2,10 +2,12 @@
 
 pub mod allocation;
 pub mod apply;
+mod backup;
 pub mod control;
 pub mod dashboard;
 mod delays;
 pub mod demo;
+pub mod doctor;
 pub mod estimates;
 pub mod jobs;
 pub mod node;
@@ -14,6 +16,7 @@ pub mod probe;
 pub mod queue;
 pub mod run;
 pub mod scheduler;
+pub mod serve;
 pub mod server;
 pub mod session;
 mod settings;

@@ -107,8 +107,9 @@ fn show(it: NodeStatus, json: bool) -> Result<()> {
         )
     });
     let heeded = if it.ignore_foreign { ", ignored" } else { "" };
-    let foreign = it.foreign.iter().map(|p| {
-        ("not ours", format!("process {} ({}) holds {} of GPU {}{heeded}", p.pid, p.name, bytes(p.memory), p.gpu))
+    let foreign = it.foreign.iter().map(|p| match p.pid {
+        0 => ("unusable", format!("GPU {}, since {}{heeded}", p.gpu, p.name)),
+        pid => ("not ours", format!("process {pid} ({}) holds {} of GPU {}{heeded}", p.name, bytes(p.memory), p.gpu)),
     });
     output::fields(facts.into_iter().chain(output::share_fields(it.used, it.size)).chain(slices).chain(foreign))
 }

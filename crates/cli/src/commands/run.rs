@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
-    let file = args.job.into_job()?;
+    let file = args.job.into_job().await?;
     let pty = args.pty || file.pty;
     let file = JobFile { pty, terminal_size: pty.then(terminal::size).flatten(), ..file };
     let client = connect::existing_or_new().await?;

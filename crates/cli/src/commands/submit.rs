@@ -32,7 +32,7 @@ fn print_id(job: &JobStatus, json: bool) -> Result<()> {
 }
 
 pub async fn submit(args: Args, json: bool) -> Result<()> {
-    let job = args.job.into_job()?;
+    let job = args.job.into_job().await?;
     let client = connect::existing_or_new().await?;
     if !args.dry_run {
         return print_id(&client.create_job(&["jobs"], &job).await?, json);

@@ -5,16 +5,12 @@ use reqwest::blocking::{Client, RequestBuilder};
 use serde_json::{Value, json};
 
 use crate::site::{AWAIT_GO, Site, assert_says, eventually};
+use crate::teams::{answer, http};
 
 pub struct Api {
     http: Client,
     url: String,
     token: String,
-}
-
-fn answer(request: RequestBuilder) -> (u16, Value) {
-    let response = request.send().unwrap();
-    (response.status().as_u16(), response.json().unwrap())
 }
 
 fn message(body: &Value) -> &str {
@@ -24,7 +20,7 @@ fn message(body: &Value) -> &str {
 impl Api {
     pub fn of(site: &Site) -> Api {
         let info = site.info().unwrap();
-        Api { http: Client::builder().no_proxy().build().unwrap(), url: info.url, token: info.token }
+        Api { http: http(), url: info.url, token: info.token }
     }
 
     fn anonymous(&self, method: Method, path: &str) -> RequestBuilder {
@@ -38,15 +34,9 @@ impl Api {
     fn post_job(&self) -> RequestBuilder {
         self.request(Method::POST, "/api/v1/jobs")
     }
-
-    /// The id, if the server acknowledged the job.
-    pub fn try_submit(&self, job: &Value) -> Option<String> {
-        let status: Value = self.post_job().json(job).send().ok()?.error_for_status().ok()?.json().ok()?;
-        Some(status["id"].as_str()?.to_owned())
-    }
 }
 
-fn references(value: &Value) -> Vec<&str> {
+pub fn references(value: &Value) -> Vec<&str> {
     match value {
         Value::Object(fields) => {
             fields.values().flat_map(references).chain(fields.get("$ref").and_then(Value::as_str)).collect()
@@ -236,4 +226,25 @@ fn environment_values_are_never_shown_and_inherited_ones_are_erased() {
     );
     site.write("go", "");
     eventually("the inherited environment to leave the disk", || holders("inherited-secret").is_empty().then_some(()));
+}
+
+#[test]
+fn a_user_with_too_many_requests_in_hand_gets_429_and_others_are_served() {
+    let site = Site::new();
+    site.allot("user create bob");
+    let (server, bob) = (site.info().unwrap(), site.allot("token create --user bob"));
+    let unfinished = |_| {
+        let mut stream = std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+        let head =
+            format!("POST /api/v1/jobs HTTP/1.1\r\nAuthorization: Bearer {}\r\nContent-Length: 9\r\n\r\n", bob.trim());
+        std::io::Write::write_all(&mut stream, head.as_bytes()).unwrap();
+        stream
+    };
+    let ask = || http().get(format!("{}/api/v1/jobs", server.url)).bearer_auth(bob.trim()).send().unwrap();
+    let crowd = Vec::from_iter((0..allot_api::limits::REQUESTS_OF_A_USER + 8).map(unfinished));
+    let refusal = eventually("a refusal", || Some(ask()).filter(|reply| reply.status() == 429));
+    assert_eq!(refusal.headers()["retry-after"], "1");
+    site.allot("run -- true");
+    drop(crowd);
+    eventually("room", || (ask().status() == 200).then_some(()));
 }

@@ -1,8 +1,11 @@
 //! Each slip gets one sentence that names the value and the remedy, and changes nothing.
 
+use std::process::{Command, Stdio};
+
 use serde_json::json;
 
-use crate::site::{Site, assert_says};
+use crate::site::{Guard, Said, Site, assert_says, eventually};
+use crate::teams::{answer, http};
 
 #[test]
 fn bad_jobs_are_refused() {
@@ -98,4 +101,47 @@ fn bad_names_and_addresses_are_refused() {
     assert_says(&other.refusal("server start --config absent.yaml"), &["did not start", "absent.yaml"]);
     let refusal = other.refusal("serve --database mysql://user:password@localhost/allot");
     assert!(refusal.contains("`mysql`") && !refusal.contains("password"));
+}
+
+/// A limit on its heap stops it, and one on its processor time, since this must not depend on the machine's load.
+fn capped(site: &Site, words: &str) -> Command {
+    let (allot, mut shell) = (site.command(words), Command::new("sh"));
+    shell.args(["-c", r#"ulimit -d 300000 && ulimit -t 30 && exec "$0" "$@""#]).arg(allot.get_program());
+    shell.args(allot.get_args()).current_dir(site.path("")).env("ALLOT_HOME", site.home());
+    shell
+}
+
+#[test]
+fn bombs_and_huge_or_deep_input_are_refused_within_a_memory_cap() {
+    let site = Site::without_server();
+    let _server = Guard(capped(&site, "serve --listen 127.0.0.1:0").stderr(Stdio::null()).spawn().unwrap());
+    let server = eventually("the server", || site.info());
+    let template = |value: &str| format!("kubernetes: {{pod_template: {value}}}");
+    let laughs = (1..12).fold("{a0: &a0 [x, x]".to_owned(), |text, n| {
+        format!("{text}, a{n}: &a{n} [{}]", vec![format!("*a{}", n - 1); 9].join(", "))
+    });
+    let long_word = format!("{{a: &a {}, b: [{}]}}", "x".repeat(1 << 20), vec!["*a"; 5000].join(", "));
+    let deep = |open: &str, close: &str| open.repeat(200_000) + &close.repeat(200_000);
+    for value in [laughs + "}", long_word, deep("[", "]"), deep("{a: ", "}"), "&a [*a]".to_owned()] {
+        site.write("bad.yaml", &template(&value));
+        for words in ["apply -f bad.yaml", "sim run bad.yaml"] {
+            let said = Said::from(capped(&site, words).output().unwrap());
+            assert!(said.code == 1 && said.err.contains("bad.yaml"), "{}: {}", &value[..7], said.err);
+        }
+    }
+    for words in ["submit -f /dev/zero", "apply -f /dev/zero", "sim run /dev/zero"] {
+        assert_says(&Said::from(capped(&site, words).output().unwrap()).err, &["larger than the limit"]);
+    }
+
+    let nested = format!(r#"{{"kubernetes": {{"pod_template": {}}}}}"#, deep("[", "]"));
+    let many_nodes =
+        json!({"nodes": Vec::from_iter((0..500).map(|n| json!({"name": format!("n{n}"), "count": 99_999})))});
+    let many_members = json!({"command": "true", "array": vec!["0-99999"; 100_000].join(",")});
+    let bodies = [("apply", nested), ("apply", many_nodes.to_string()), ("jobs", many_members.to_string())];
+    for (path, body) in bodies.into_iter().chain([("jobs", " ".repeat(8 << 20))]) {
+        let (status, reply) =
+            answer(http().post(format!("{}/api/v1/{path}", server.url)).bearer_auth(&server.token).body(body));
+        assert!([400, 413].contains(&status) && reply.to_string().contains("limit"), "{status} {reply}");
+    }
+    site.allot("server status");
 }

@@ -8,22 +8,12 @@ use crate::teams::{answer, http};
 
 pub const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 
-/// The processes that work in, or below, a site's folder.
-fn processes_in(site: &Site) -> usize {
-    let folders = std::fs::read_dir("/proc")
-        .unwrap()
-        .flatten()
-        .filter_map(|entry| std::fs::read_link(entry.path().join("cwd")).ok());
-    folders.filter(|folder| folder.starts_with(site.path(""))).count()
-}
-
 #[test]
 fn the_demo_tells_its_story_and_cleans_up_even_when_interrupted() {
     let mut site = Site::without_server();
     std::fs::create_dir(site.path("tmp")).unwrap();
     site.env = vec![("TMPDIR", site.path("tmp").into())];
-    let leftovers =
-        || (std::fs::read_dir(site.path("tmp")).unwrap().count(), processes_in(&site), site.home().exists());
+    let leftovers = || (std::fs::read_dir(site.path("tmp")).unwrap().count(), site.processes(), site.home().exists());
     let story = site.allot("demo");
     let step = |before: &str| story.split_once(before).and_then(|(_, rest)| rest.lines().next()).unwrap();
     assert_eq!(step("saved a checkpoint at step "), step("attempt 2 resumed from step "));
@@ -52,7 +42,7 @@ fn the_live_demo_keeps_its_cluster_busy_until_it_is_interrupted() {
     });
     signal(demo.0.id(), Signal::INT);
     assert_eq!(demo.exit_code(), Some(0));
-    eventually("its processes to go", || (processes_in(&site) == 0).then_some(()));
+    eventually("its processes to go", || (site.processes() == 0).then_some(()));
     assert_eq!(std::fs::read_dir(site.path("tmp")).unwrap().count(), 0);
 }
 

@@ -1,32 +1,15 @@
 //! Several servers on one PostgreSQL database, with real processes as jobs.
 
 use std::collections::BTreeSet;
-use std::process::Command;
 use std::sync::Mutex;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::postgres::Postgres;
 use crate::schedulers::framework::{Framework, task};
 use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, eventually, signal};
 use crate::teams::{answer, http};
-
-struct Postgres(tempfile::TempDir);
-
-impl Postgres {
-    fn run(&self, verb: &str) -> String {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/test-postgres");
-        let output = Command::new(script).arg(verb).arg(self.0.path()).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap().trim().to_owned()
-    }
-}
-
-impl Drop for Postgres {
-    fn drop(&mut self) {
-        self.run("stop");
-    }
-}
 
 /// A client that knows both servers. The first leads, and each has a home of its own.
 struct Pair {
@@ -37,8 +20,7 @@ struct Pair {
 
 impl Pair {
     fn new() -> Pair {
-        let postgres = Postgres(tempfile::tempdir().unwrap());
-        let url = postgres.run("up");
+        let (postgres, url) = Postgres::up();
         let servers = [(); 2].map(|()| {
             let mut site = Site::without_server();
             site.env.push(("ALLOT_DATABASE", url.clone().into()));

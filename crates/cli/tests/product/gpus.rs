@@ -90,3 +90,17 @@ fn a_job_that_leaves_a_gpu_idle_is_told_to_ask_for_fewer() {
     site.write("go", "");
     assert_eq!(site.await_state(&id, "succeeded")["suggestions"], json!(["--gpus 1, since it left 1 GPU idle"]));
 }
+
+#[test]
+fn a_gpu_that_is_lost_or_in_mig_mode_is_not_handed_out_and_the_other_is() {
+    for (variable, cause) in [("NVML_LOST", "NVML cannot reach it"), ("NVML_MIG", "MIG mode")] {
+        let mut site = site_with_gpus();
+        site.crash();
+        site.env.push((variable, "0".into()));
+        site.start();
+        assert_eq!(site.allot("run --gpus 1 -- printenv CUDA_VISIBLE_DEVICES"), "1\n");
+        let both = site.submit("--gpus 2", "true");
+        assert_says(&site.allot(&format!("why {both}")), &["GPU 0", cause]);
+        assert_says(&site.try_allot("doctor").out, &["GPU 0", cause]);
+    }
+}

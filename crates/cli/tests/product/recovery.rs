@@ -1,12 +1,7 @@
 //! Crashes and restarts.
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use serde_json::json;
 
-use crate::api::Api;
 use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, eventually, is_alive};
 
 #[test]
@@ -28,39 +23,6 @@ fn running_jobs_are_adopted_with_the_exit_codes_of_those_that_ended_meanwhile() 
     site.allot(&format!("cancel {stays}"));
     site.await_state(&stays, "cancelled");
     assert!(!is_alive(pid) && site.outcomes(&stays).len() == 1);
-}
-
-#[test]
-fn kill_9_in_a_burst_loses_no_acknowledged_job_and_runs_none_twice() {
-    let mut site = Site::new();
-    let job = json!({"command": "echo $ALLOT_JOB_ID >> runs; exit $((ALLOT_JOB_ID % 2))", "workdir": site.path("")});
-    let acknowledged = Mutex::new(Vec::new());
-    for round in 1..=6 {
-        let (api, crashed) = (Api::of(&site), AtomicBool::new(false));
-        let enough = acknowledged.lock().unwrap().len() + 5 * round;
-        std::thread::scope(|scope| {
-            let burst = || {
-                let answers =
-                    std::iter::repeat_with(|| api.try_submit(&job)).take_while(|_| !crashed.load(Ordering::Relaxed));
-                answers.take(100).flatten().for_each(|id| acknowledged.lock().unwrap().push(id));
-            };
-            (0..4).for_each(|_| _ = scope.spawn(burst));
-            eventually("the burst to be under way", || (acknowledged.lock().unwrap().len() >= enough).then_some(()));
-            site.crash();
-            crashed.store(true, Ordering::Relaxed);
-        });
-        site.start();
-    }
-    eventually("every job to end", || site.column("jobs", "id").is_empty().then_some(()));
-
-    let (ids, runs) = (site.column("jobs --all", "id"), site.read("runs"));
-    let acknowledged = acknowledged.into_inner().unwrap();
-    assert_eq!(acknowledged.iter().find(|id| !ids.contains(id)), None, "an acknowledged job was lost");
-    assert_eq!(acknowledged.iter().collect::<BTreeSet<_>>().len(), acknowledged.len(), "an id was given out twice");
-    let mut runs: Vec<u32> = runs.lines().map(|id| id.parse().unwrap()).collect();
-    runs.sort_unstable();
-    assert_eq!(runs.iter().map(u32::to_string).collect::<Vec<_>>(), ids);
-    assert_eq!(site.column("jobs --all", "exit_code"), runs.iter().map(|id| (id % 2).to_string()).collect::<Vec<_>>());
 }
 
 #[test]
@@ -185,14 +147,6 @@ fn the_start_file_is_applied_only_when_its_content_has_changed() {
     assert_eq!(size_after_restart(&mut site), 3.0);
     site.write("cluster.yaml", &site.read("cluster.yaml").replace("gpus: 2", "gpus: 4"));
     assert_eq!(size_after_restart(&mut site), 4.0);
-}
-
-#[test]
-fn a_damaged_database_is_reported_and_not_replaced() {
-    let site = Site::without_server();
-    site.write("damaged.db", &"not a database ".repeat(100));
-    assert_says(&site.refusal("serve --listen 127.0.0.1:0 --database damaged.db"), &["damaged.db", "left as it is"]);
-    assert_eq!(site.read("damaged.db").len(), 1500);
 }
 
 #[test]

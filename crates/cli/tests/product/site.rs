@@ -282,6 +282,13 @@ impl Site {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(fetch).unwrap().len()
     }
 
+    /// How many work in its folder, or below it.
+    pub fn processes(&self) -> usize {
+        let folders =
+            fs::read_dir("/proc").unwrap().flatten().filter_map(|it| fs::read_link(it.path().join("cwd")).ok());
+        folders.filter(|folder| folder.starts_with(self.path(""))).count()
+    }
+
     pub fn files_in_home(&self) -> Vec<PathBuf> {
         fn walk(folder: &Path) -> Vec<PathBuf> {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());

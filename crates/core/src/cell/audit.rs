@@ -1,4 +1,4 @@
-//! The invariants, checked the slow way for tests and simulations.
+//! The invariants, checked the slow way for tests.
 
 use super::{Cell, Hold, HoldState};
 use crate::resources::Resources;

@@ -8,7 +8,7 @@ use crate::resources::{Counters, Demand, Devices, Resources};
 use crate::rules::{Mark, Marks};
 use crate::{Span, Time, WorkerId};
 
-/// A process that is not ours and holds a GPU.
+/// A process that is not ours and holds a GPU. With pid 0 it is a fault of the GPU, which `name` describes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ForeignUse {
     pub gpu: u16,

@@ -228,9 +228,12 @@ impl Explainer<'_> {
             let (name, status) = (&cell.layout()[node].machine.name, cell.status(node));
             for process in status.blocking_processes().iter().filter(|_| need.gpu > 0) {
                 let (gpu, pid, program, memory) = (process.gpu, process.pid, &process.name, bytes(process.memory));
-                message += &format!(
-                    "; GPU {gpu} of `{name}` is held by process {pid} ({program}, {memory}), which is not ours"
-                );
+                message += &match pid {
+                    0 => format!("; GPU {gpu} of `{name}` cannot be used, since {program}"),
+                    _ => format!(
+                        "; GPU {gpu} of `{name}` is held by process {pid} ({program}, {memory}), which is not ours"
+                    ),
+                };
             }
             if let Some(outside) = status.outside.as_ref().filter(|_| Some(&node) == most_taken) {
                 message += &format!("; {} that allot did not place", count(outside.pods as usize, "pod"));

@@ -7,10 +7,10 @@ mod apply;
 mod diff;
 mod edit;
 mod inventory;
-mod ledger;
 mod policies;
 mod routing;
 mod spec;
+mod terms;
 mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,10 +21,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::diff::differences;
 pub use self::edit::{Edit, check_name};
-pub use self::ledger::{Charge, Price, Term};
 pub use self::policies::{Limit, Limits, LimitsByName, Policies, Share, WHOLE_QUEUE, percent};
 pub use self::routing::the_only_workspace;
 pub use self::spec::*;
+pub use self::terms::{Charge, Price, Term};
 use crate::job::Kind;
 use crate::resources::{Counters, Demand, Devices, Resources, Shape};
 use crate::rules::{Labels, Taint};

@@ -118,6 +118,9 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
         let not_before = (losses > 1).then(|| backoff(now, losses - 1));
         return requeue(Outcome::Lost, lost, Strikes { losses, ..strikes }, not_before);
     }
+    let try_again = |cause: &String, faults| {
+        requeue(Outcome::Lost, Some(cause.clone()), Strikes { faults, ..strikes }, Some(backoff(now, faults)))
+    };
     for launch in ends {
         let faults = job.strikes.faults + 1;
         match launch {
@@ -125,23 +128,8 @@ pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
             WorkerEnd::Refused(Rejection { cause, passing: false }) if faults >= REFUSALS => {
                 return end(Outcome::Failed, State::Failed, Some(refused_for_good(faults, cause)));
             }
-            WorkerEnd::Refused(Rejection { cause, .. }) => {
-                let faults = faults.min(REFUSALS);
-                return requeue(
-                    Outcome::Lost,
-                    Some(cause.clone()),
-                    Strikes { faults, ..strikes },
-                    Some(backoff(now, faults)),
-                );
-            }
-            WorkerEnd::LaunchFault(cause) if faults < LAUNCH_TRIES => {
-                return requeue(
-                    Outcome::Lost,
-                    Some(cause.clone()),
-                    Strikes { faults, ..strikes },
-                    Some(backoff(now, faults)),
-                );
-            }
+            WorkerEnd::Refused(Rejection { cause, .. }) => return try_again(cause, faults.min(REFUSALS)),
+            WorkerEnd::LaunchFault(cause) if faults < LAUNCH_TRIES => return try_again(cause, faults),
             WorkerEnd::LaunchFault(cause) => {
                 return end(
                     Outcome::Failed,

@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::Worker;
-use crate::client::{RETRY_PAUSE, path, persist};
+use crate::client::{path, persist};
 use crate::facts::{Constraints, Key, Pod, Preparation};
 use crate::lock;
 use crate::notices::Gist;
@@ -135,17 +135,21 @@ impl Worker {
 
     /// `None` if it was stopped first.
     async fn create(&mut self, wanted: &core::Pod) -> Result<Option<Arc<Pod>>, WorkerEnd> {
+        let mut pause = Duration::ZERO;
         // A pod that is made after all, once we have given up, has no node and is removed when it is seen.
         while !self.is_told_to_stop() {
             match self.shared.client.create_pod(&self.key.namespace, wanted, false).await {
                 Ok(pod) => return Ok(Some(pod.into())),
-                Err(trouble) if trouble.may_pass() => self.note_delay(format!("its pod cannot be made yet: {trouble}")),
+                Err(trouble) if trouble.may_pass() => {
+                    pause = trouble.pause_after(pause);
+                    self.note_delay(format!("its pod cannot be made yet: {trouble}"));
+                }
                 Err(trouble) => {
                     let made_before = if trouble.code == 409 { self.look_up().await } else { None };
                     return made_before.map(Some).ok_or_else(|| WorkerEnd::Refused(trouble.rejection()));
                 }
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            tokio::time::sleep(pause).await;
         }
         Ok(None)
     }

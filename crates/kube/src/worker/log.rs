@@ -14,7 +14,7 @@ use kube::api::LogParams;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::client::RETRY_PAUSE;
+use crate::client::{RETRY_PAUSE, Trouble};
 use crate::executor::Shared;
 use crate::facts::{Key, Pod};
 
@@ -24,6 +24,8 @@ const PIECE: usize = 256 << 10;
 /// A kubelet that is silent for this long about a pod that has ended is given up on.
 const PATIENCE: Duration = Duration::from_secs(10);
 const TRIES_AFTER_THE_END: u32 = 3;
+/// A stream that is silent for this long may have lost its connection, and is opened again before the log is rotated.
+const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 /// Past its limit only the end of a log is kept, since that is where a failure shows.
 const TAIL_LINES: i64 = 500;
 /// The bookmarks of a log that has reached its limit, and of one that has had its tail added since.
@@ -73,7 +75,7 @@ impl Lines {
 }
 
 enum Fault {
-    Cluster,
+    Cluster(Trouble),
     Database,
 }
 
@@ -125,8 +127,16 @@ impl Copier {
                 Ok(()) if was_over => break,
                 // The pod's end could not be stored now either.
                 Err(Fault::Database) => tokio::time::sleep(RETRY_PAUSE).await,
-                Err(Fault::Cluster) if was_over && failures + 1 == TRIES_AFTER_THE_END => return,
-                Err(Fault::Cluster) if was_over => failures += 1,
+                // The pod has gone, or its container never ran.
+                Err(Fault::Cluster(Trouble { code: 400 | 404, .. })) if was_over => return,
+                Err(Fault::Cluster(trouble)) if was_over => {
+                    failures += 1;
+                    if failures == TRIES_AFTER_THE_END || !trouble.may_pass() {
+                        _ = self.note_loss(trouble).await;
+                        return;
+                    }
+                    tokio::time::sleep(failures * RETRY_PAUSE).await;
+                }
                 _ => _ = timeout(2 * RETRY_PAUSE, over.changed()).await,
             }
         }
@@ -138,8 +148,15 @@ impl Copier {
         let options = LogParams { container: Some(self.container.clone()), timestamps: true, ..options };
         match timeout(PATIENCE, pods.log_stream(&self.key.name, &options)).await {
             Ok(Ok(stream)) => Ok(Box::pin(stream)),
-            _ => Err(Fault::Cluster),
+            Ok(Err(error)) => Err(Fault::Cluster(error.into())),
+            Err(_) => Err(Fault::Cluster(Trouble::silence())),
         }
+    }
+
+    async fn note_loss(&self, trouble: Trouble) -> Result<u64, Fault> {
+        let end = self.shared.logs.end(self.worker).await.map_err(|_| Fault::Database)?;
+        let notice = format!("\nallot: this log may lack its end, which the cluster did not give: {trouble}\n");
+        self.store(end.length, notice.into(), CLOSED).await
     }
 
     async fn store(&self, start: u64, text: Vec<u8>, bookmark: &str) -> Result<u64, Fault> {
@@ -159,17 +176,23 @@ impl Copier {
         // The request has whole seconds only.
         let since_time = lines.skip_to.and_then(|at| Timestamp::from_second(at.as_second() - 1).ok());
         let mut stream = self.open(LogParams { follow, since_time, ..LogParams::default() }).await?;
-        let (mut buffer, mut due) = (vec![0; 8 << 10], None);
+        let (mut buffer, mut due, mut heard) = (vec![0; 8 << 10], None, Instant::now());
         loop {
             let read = timeout_at(due.unwrap_or_else(|| Instant::now() + PATIENCE), stream.read(&mut buffer)).await;
             let outcome = match read {
                 Ok(Ok(0)) => Some(Ok(())),
                 Ok(Ok(count)) => {
                     lines.take(&buffer[..count]);
+                    heard = Instant::now();
                     None
                 }
+                Ok(Err(error)) => Some(Err(Fault::Cluster(Trouble::new(0, error)))),
+                // Only a whole line can be gone on from.
+                Err(_) if due.is_none() && lines.keeps.is_none() && heard.elapsed() > LONGEST_SILENCE => {
+                    Some(Err(Fault::Cluster(Trouble::silence())))
+                }
                 Err(_) if due.is_some() || !*over.borrow() => None,
-                _ => Some(Err(Fault::Cluster)),
+                Err(_) => Some(Err(Fault::Cluster(Trouble::silence()))),
             };
             let is_due = *due.get_or_insert_with(|| Instant::now() + GATHER) <= Instant::now();
             if length + lines.text.len() as u64 > limit {
@@ -197,7 +220,11 @@ impl Copier {
             let options =
                 LogParams { tail_lines: Some(TAIL_LINES), limit_bytes: Some(4 * PIECE as i64), ..LogParams::default() };
             let (mut tail, mut lines) = (Vec::new(), Lines::default());
-            self.open(options).await?.read_to_end(&mut tail).await.map_err(|_| Fault::Cluster)?;
+            self.open(options)
+                .await?
+                .read_to_end(&mut tail)
+                .await
+                .map_err(|error| Fault::Cluster(Trouble::new(0, error)))?;
             lines.take(&tail);
             self.store(end.length, lines.text, CLOSED).await?;
         }

@@ -144,7 +144,7 @@ impl Worker {
                 "message": "allot stopped this pod",
                 "lastTransitionTime": allot_api::status::timestamp(now()),
             });
-            _ = client.set_condition(&self.key, json!({"uid": pod.uid}), condition).await;
+            _ = persist(|| client.set_condition(&self.key, json!({"uid": pod.uid}), condition.clone())).await;
         }
         if matches!(pod.progress, Progress::Running(Some(_))) && pod.deletion.is_none() {
             // Else the next server would take the job for interrupted, and run it again.
@@ -189,7 +189,7 @@ impl Worker {
 
     async fn follow(&mut self, mut pod: Arc<Pod>, gang: Option<&Gang>) -> (Time, WorkerEnd) {
         let (mut has_started, mut is_deleted, mut log) = (false, false, None);
-        let (mut blocked_since, mut final_since) = (None, None);
+        let (mut blocked_since, mut warned_since, mut final_since) = (None, None, None);
         let ending = loop {
             pod.address.iter().zip(gang).for_each(|(address, gang)| gang.set_master(address));
             let is_waiting = matches!(pod.progress, Progress::Waiting(_));
@@ -231,7 +231,7 @@ impl Worker {
                 Ok(()) = self.wishes.changed() => continue,
                 () = tokio::time::sleep(pause), if needs_a_look => match self.sight() {
                     Some(pod) => {
-                        Box::pin(self.heed_warnings(&pod, &mut blocked_since)).await;
+                        Box::pin(self.heed_warnings(&pod, &mut warned_since)).await;
                         Some(pod)
                     }
                     None => self.look_up().await,

@@ -10,25 +10,31 @@ use allot_core::units::bytes;
 use crate::protocol::{append_privately, create_privately};
 
 const TAIL: usize = 64 << 10;
+/// The disk is looked at each time that a log has grown by this much.
+const STRIDE: u64 = 1 << 20;
+/// Long logs leave this much of the disk to the database and to other jobs, or a quarter of a small one.
+const RESERVE: u64 = 1 << 30;
 
 pub struct Log<'a> {
     path: &'a Path,
     /// Made at the first output, so a silent job costs no file.
     file: Option<File>,
     limit: u64,
+    /// Set once the disk, and not the limit, has ended it.
+    is_cut: bool,
     seen: u64,
     tail: VecDeque<u8>,
 }
 
 impl Log<'_> {
     pub fn new(path: &Path, limit: u64) -> Log<'_> {
-        Log { path, file: None, limit, seen: 0, tail: VecDeque::new() }
+        Log { path, file: None, limit, is_cut: false, seen: 0, tail: VecDeque::new() }
     }
 
     pub fn write(&mut self, output: &[u8]) {
         let (before, limit) = (self.seen, self.limit);
         self.seen += output.len() as u64;
-        if before <= limit {
+        if before <= limit && !self.is_cut {
             self.append(&output[..(self.seen.min(limit) - before) as usize]);
             if self.seen > limit {
                 let notice = format!(
@@ -36,10 +42,19 @@ impl Log<'_> {
                     bytes(limit)
                 );
                 self.append(notice.as_bytes());
+            } else if self.seen / STRIDE > before / STRIDE && self.is_short_of_room() {
+                (self.limit, self.is_cut) = (self.seen, true);
+                self.append(
+                    b"\nallot: the server's disk is nearly full; this log's end will follow when the job ends\n",
+                );
             }
         }
         self.tail.drain(..(self.tail.len() + output.len()).saturating_sub(TAIL).min(self.tail.len()));
         self.tail.extend(output);
+    }
+
+    fn is_short_of_room(&self) -> bool {
+        crate::disk_room(self.path).is_ok_and(|(free, size)| free < RESERVE.min(size / 4))
     }
 
     pub fn last_line(&mut self) -> String {

@@ -83,7 +83,9 @@ export const nodePage = ({ path: [, name] }) => ({
       node.foreign.map((process) =>
         callout(
           "warning",
-          `GPU ${process.gpu} is held by process ${process.pid} (${process.name}), which is not allot's.`,
+          process.pid
+            ? `GPU ${process.gpu} is held by process ${process.pid} (${process.name}), which is not allot's.`
+            : `GPU ${process.gpu} cannot be used, since ${process.name}.`,
         ),
       ),
       h(

@@ -17,7 +17,7 @@ use allot_kube::KubeExecutor;
 use allot_store::{Deed, Paperwork, Reader, Store, Submitted};
 
 use super::waiters::Waiters;
-use super::{ExecutorSettings, Failure};
+use super::{Failure, ServerSettings, wall_clock};
 use crate::mesos::Frameworks;
 use crate::registry::{Record, Registry};
 
@@ -38,7 +38,7 @@ pub struct Desk {
     pub scheduler: Scheduler,
     /// The same for a whole batch. It never goes back.
     pub now: Time,
-    pub settings: ExecutorSettings,
+    pub settings: ServerSettings,
     pub registry: Arc<Registry>,
     pub must_speak: Arc<BTreeSet<JobId>>,
     pub frameworks: Frameworks,
@@ -73,7 +73,7 @@ impl NewJob {
 impl Desk {
     /// At a start, and again after a failed commit.
     pub(super) async fn load(&mut self, store: &mut Store) -> allot_store::Result<()> {
-        let (saved, settings) = (store.load().await?, ExecutorSettings::load(store).await?);
+        let (saved, settings) = (store.load().await?, ServerSettings::load(store).await?);
         let pod_settings = allot_kube::Settings::new(&settings.kubernetes);
         self.pod_settings = pod_settings.map_err(<serde_json::Error as serde::de::Error>::custom)?.into();
         self.registry = Registry::load(store).await?.into();
@@ -89,7 +89,7 @@ impl Desk {
     }
 
     pub(super) fn tick(&mut self) -> Time {
-        self.now = self.now.max(allot_lease::now());
+        self.now = self.now.max(wall_clock());
         self.now
     }
 

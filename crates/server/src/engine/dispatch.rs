@@ -10,7 +10,7 @@ use allot_core::job::{Job, Phase, StopCause};
 use allot_core::{JobId, Span, WorkerId};
 use allot_store::{Reader, Submitted};
 
-use super::Desk;
+use super::{Desk, wall_clock};
 use crate::runner::Runner;
 
 /// Commands and environments stay on disk, since a hundred thousand waiting jobs' would not fit in memory. A few are
@@ -41,7 +41,7 @@ impl Dispatcher {
                     if stop.is_some_and(|stop| matches!(stop.cause, StopCause::Cancel(_) | StopCause::TimeLimit)) {
                         self.runner.kubernetes().into_iter().for_each(|cluster| cluster.note_unwanted(worker));
                     }
-                    self.runner.ensure_stopped(worker, kill_at - allot_lease::now());
+                    self.runner.ensure_stopped(worker, kill_at - wall_clock());
                     continue;
                 }
                 // One that was evicted in the same batch is never launched; its stop order ends it.

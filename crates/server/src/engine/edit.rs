@@ -7,7 +7,7 @@ use allot_core::network::Topology;
 use allot_core::refusal::quoted;
 use allot_core::units::jobs;
 
-use super::{Desk, ExecutorSettings, Failure};
+use super::{Desk, Failure, ServerSettings};
 use crate::access::{Caller, Right, must_pay_for_what_runs};
 
 #[derive(Clone, Copy, Default)]
@@ -16,12 +16,12 @@ pub struct EditOptions {
 }
 
 impl Desk {
-    /// Changes the layout and the executor's settings together, or neither.
+    /// Changes the layout and the server's settings together, or neither.
     pub fn edit(
         &mut self,
         caller: &Caller,
         mut edit: Edit,
-        stated: ExecutorSettings,
+        stated: ServerSettings,
         options: EditOptions,
     ) -> Result<Applied, Failure> {
         let (cell, mut notes) = (self.scheduler.cell(), Vec::new());
@@ -30,7 +30,7 @@ impl Desk {
         let mut kept = self.settings.clone();
         if let Edit::Apply { spec, prune } = &mut edit {
             if *prune {
-                kept = ExecutorSettings::default();
+                kept = ServerSettings::default();
             }
             if self.cluster.is_some() && !std::mem::take(&mut spec.nodes).is_empty() {
                 notes.push("pretend `nodes` are left out, since the cluster has its own".to_owned());

@@ -15,7 +15,7 @@ use crate::runner::Runner;
 pub enum Failure {
     #[error(transparent)]
     Refused(Refusal),
-    #[error("the server's database failed ({0}); check that it is up and has room on its disk, then try again")]
+    #[error("the server's database failed ({0}); {remedy}", remedy = .0.remedy())]
     Store(Arc<allot_store::Error>),
     #[error("the Kubernetes cluster takes no new jobs just now: {0}; running jobs go on, so try again once it is back")]
     Cluster(String),

@@ -7,7 +7,7 @@ use allot_core::executor::Environment;
 use allot_core::job::{Job, JobSpec};
 
 use super::Desk;
-use crate::signing::signed;
+use crate::secrets::signed;
 
 pub const MASTER_TOKEN: &str = "allot_job_";
 

@@ -3,6 +3,8 @@
 mod desk;
 mod dispatch;
 mod edit;
+#[cfg(test)]
+mod faults;
 mod handle;
 mod masters;
 mod people;
@@ -21,6 +23,8 @@ use allot_core::cell::Outbox;
 use allot_core::executor::Report;
 use allot_core::{Span, Time};
 use allot_kube::{Intake, KubeExecutor};
+#[cfg(not(test))]
+use allot_lease::now as wall_clock;
 use allot_store::{Batch, Store};
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver};
@@ -29,12 +33,14 @@ use tokio::sync::watch;
 pub use self::desk::{Desk, NewJob};
 use self::dispatch::Dispatcher;
 pub use self::edit::EditOptions;
+#[cfg(test)]
+use self::faults::wall_clock;
 use self::handle::{Answer, Message};
 pub use self::handle::{Failure, Handle};
 pub use self::masters::MASTER_TOKEN;
 use self::planners::Planners;
 use self::scrub::Scrub;
-pub use self::settings::ExecutorSettings;
+pub use self::settings::ServerSettings;
 pub use self::start::Start;
 pub use self::view::View;
 pub use self::waiters::Until;
@@ -79,8 +85,7 @@ impl Engine {
         let (term, cluster, mut views) = (self.store.term().clone(), self.desk.cluster.clone(), self.view.subscribe());
         loop {
             self.turn(&mut messages).await;
-            let alarm =
-                self.next_alarm().map(|at| Duration::from_millis((at - allot_lease::now()).min(LONGEST_SLEEP).0));
+            let alarm = self.longest_sleep().map(|span| Duration::from_millis(span.0));
             tokio::select! {
                 biased;
                 () = term.ended() => return Err(allot_store::Error::Deposed),
@@ -103,20 +108,21 @@ impl Engine {
         self.desk.blindness().is_some()
     }
 
-    fn next_alarm(&self) -> Option<Time> {
+    fn longest_sleep(&self) -> Option<Span> {
         let deadlines = [
             self.desk.scheduler.next_deadline(),
             self.intake.as_ref().and_then(Intake::next_deadline),
             self.desk.frameworks.next_deadline(),
         ];
         let deadline = deadlines.into_iter().flatten().min().filter(|_| !self.is_blind());
-        self.retry_at.or(deadline).into_iter().chain(self.scrub.due().filter(|_| self.outage.is_none())).min()
+        let alarms = self.retry_at.or(deadline).into_iter().chain(self.scrub.due().filter(|_| self.outage.is_none()));
+        alarms.min().map(|at| (at - wall_clock()).min(LONGEST_SLEEP))
     }
 
     async fn turn(&mut self, messages: &mut Vec<Message>) {
         self.unstored_reports.extend(std::iter::from_fn(|| self.reports.try_recv().ok()));
         messages.extend(std::iter::from_fn(|| self.messages.try_recv().ok()).take(BATCH_SIZE));
-        if self.outage.is_some() && self.retry_at.is_none_or(|at| at <= allot_lease::now()) {
+        if self.outage.is_some() && self.retry_at.is_none_or(|at| at <= wall_clock()) {
             self.reload().await;
         }
         if let Some(outage) = &self.outage {
@@ -136,7 +142,7 @@ impl Engine {
                 Message::Read(read) => reads.push(read),
                 Message::Write(write) => answers.push(write(Ok(&mut self.desk))),
                 Message::Submit(job, reply) => {
-                    answers.push(handle::answer(self.desk.submit(self.store.reader(), *job).await, reply))
+                    answers.push(handle::answer(self.desk.submit(self.store.own_reader(), *job).await, reply))
                 }
             }
         }
@@ -193,17 +199,14 @@ impl Engine {
         if outbox.changes.iter().any(|(_, change)| change.is_stored()) || !settings.is_empty() || !paperwork.is_empty()
         {
             let began = Instant::now();
-            self.store
-                .commit(Batch {
-                    cell: desk.scheduler.cell(),
-                    outbox: &outbox,
-                    submitted: &submitted,
-                    settings: &settings,
-                    paperwork: &paperwork,
-                })
-                .await?;
+            let (cell, outbox, submitted) = (desk.scheduler.cell(), &outbox, &submitted);
+            let stored =
+                self.store.commit(Batch { cell, outbox, submitted, settings: &settings, paperwork: &paperwork });
+            #[cfg(test)]
+            let stored = faults::disturb(stored);
+            stored.await?;
             self.tallies.commits.observe(began.elapsed().as_secs_f64());
-            self.tallies.note(desk.scheduler.cell(), &outbox);
+            self.tallies.note(cell, outbox);
             self.scrub.note_commit(&self.store, desk.now);
         }
         self.retry_at = None;
@@ -224,10 +227,12 @@ impl Engine {
         match &runner {
             Runner::Local(executor) => executor.configure(desk.local_settings()),
             Runner::Kubernetes(executor) => executor.configure(desk.pod_settings.clone()),
+            #[cfg(test)]
+            Runner::Simulated(_) => {}
         }
-        if let Err(error) = self.dispatcher.dispatch(desk, self.store.reader(), &outbox).await {
+        if let Err(error) = self.dispatcher.dispatch(desk, self.store.own_reader(), &outbox).await {
             tracing::error!("a job's command could not be read, so its launch waits: {error}");
-            (self.needs_standing_orders, self.retry_at) = (true, Some(allot_lease::now() + RETRY_AFTER));
+            (self.needs_standing_orders, self.retry_at) = (true, Some(wall_clock() + RETRY_AFTER));
         }
         // Last first, so that a worker which has already ended is forgotten and not told to stop.
         for report in self.unstored_reports.drain(..).rev() {
@@ -244,8 +249,11 @@ impl Engine {
     /// Memory has run ahead of the database, so it is thrown away. The batch's reports are kept, to be applied again.
     async fn reload(&mut self) {
         let was_away = self.outage.is_some();
-        self.outage = self.desk.load(&mut self.store).await.err().map(Failure::from);
-        (self.needs_standing_orders, self.retry_at) = (true, Some(allot_lease::now() + RETRY_AFTER));
+        let loaded = self.desk.load(&mut self.store);
+        #[cfg(test)]
+        let loaded = faults::disturb(loaded);
+        self.outage = loaded.await.err().map(Failure::from);
+        (self.needs_standing_orders, self.retry_at) = (true, Some(wall_clock() + RETRY_AFTER));
         match &self.outage {
             Some(Failure::Leaderless) => self.store.term().end(),
             Some(failure) if !was_away => tracing::error!("the state cannot be loaded: {failure}"),

@@ -1,52 +1,58 @@
 //! The parts of a cluster file that are not the layout. Each executor ignores the other's, so one file serves both.
 
-use allot_api::cluster::{ClusterFile, LocalSettings};
+use allot_api::cluster::{ClusterFile, LocalSettings, Retention};
 use allot_api::kubernetes::KubernetesSettings;
 use allot_api::notebook::NotebookSettings;
 use allot_core::layout::Layout;
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
 use allot_store::Store;
-use serde_json::from_str;
+use serde::de::DeserializeOwned;
 
 const LOCAL: &str = "local";
 const KUBERNETES: &str = "kubernetes";
 const NOTEBOOKS: &str = "notebooks";
+const RETENTION: &str = "retention";
 
 #[derive(Clone, Default, PartialEq)]
-pub struct ExecutorSettings {
+pub struct ServerSettings {
     pub local: LocalSettings,
     pub kubernetes: KubernetesSettings,
     pub notebooks: NotebookSettings,
+    pub retention: Retention,
 }
 
-impl ExecutorSettings {
-    pub fn of(file: ClusterFile) -> ExecutorSettings {
-        ExecutorSettings { local: file.local, kubernetes: file.kubernetes, notebooks: file.notebooks }
+impl ServerSettings {
+    pub fn of(file: ClusterFile) -> ServerSettings {
+        let ClusterFile { local, kubernetes, notebooks, retention, .. } = file;
+        ServerSettings { local, kubernetes, notebooks, retention }
     }
 
-    pub(super) async fn load(store: &mut Store) -> allot_store::Result<ExecutorSettings> {
-        let parts = [store.setting(LOCAL).await?, store.setting(KUBERNETES).await?, store.setting(NOTEBOOKS).await?];
-        let [local, kubernetes, notebooks] = parts.map(|text| text.unwrap_or_else(|| "{}".to_owned()));
-        Ok(ExecutorSettings {
-            local: from_str(&local)?,
-            kubernetes: from_str(&kubernetes)?,
-            notebooks: from_str(&notebooks)?,
+    pub(super) async fn load(store: &mut Store) -> allot_store::Result<ServerSettings> {
+        async fn part<T: Default + DeserializeOwned>(store: &mut Store, name: &str) -> allot_store::Result<T> {
+            Ok(store.setting(name).await?.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default())
+        }
+        Ok(ServerSettings {
+            local: part(store, LOCAL).await?,
+            kubernetes: part(store, KUBERNETES).await?,
+            notebooks: part(store, NOTEBOOKS).await?,
+            retention: part(store, RETENTION).await?,
         })
     }
 
     /// The parts that differ from `before`, by name, as they are stored.
-    pub(super) fn changes(&self, before: &ExecutorSettings) -> serde_json::Result<Vec<(&'static str, String)>> {
+    pub(super) fn changes(&self, before: &ServerSettings) -> serde_json::Result<Vec<(&'static str, String)>> {
         let parts = [
             (self.local != before.local, LOCAL, serde_json::to_string(&self.local)?),
             (self.kubernetes != before.kubernetes, KUBERNETES, serde_json::to_string(&self.kubernetes)?),
             (self.notebooks != before.notebooks, NOTEBOOKS, serde_json::to_string(&self.notebooks)?),
+            (self.retention != before.retention, RETENTION, serde_json::to_string(&self.retention)?),
         ];
         Ok(parts.into_iter().filter_map(|(differs, name, text)| differs.then_some((name, text))).collect())
     }
 
     /// With what is stated in place of its own, for the workspaces of a layout.
-    pub(super) fn restated(self, stated: ExecutorSettings, layout: &Layout) -> Result<ExecutorSettings, Refusal> {
+    pub(super) fn restated(self, stated: ServerSettings, layout: &Layout) -> Result<ServerSettings, Refusal> {
         stated
             .kubernetes
             .workspaces
@@ -66,6 +72,10 @@ impl ExecutorSettings {
             container_runtime: stated.local.container_runtime.or(self.local.container_runtime),
             log_limit: stated.local.log_limit.or(self.local.log_limit),
         };
-        Ok(ExecutorSettings { local, kubernetes, notebooks: self.notebooks.restated(stated.notebooks)? })
+        let retention = Retention {
+            jobs: stated.retention.jobs.or(self.retention.jobs),
+            logs: stated.retention.logs.or(self.retention.logs),
+        };
+        Ok(ServerSettings { local, kubernetes, retention, notebooks: self.notebooks.restated(stated.notebooks)? })
     }
 }

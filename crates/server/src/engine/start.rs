@@ -6,17 +6,18 @@ use std::sync::Arc;
 use allot_core::executor::Report;
 use allot_core::layout::Edit;
 use allot_kube::{Connection, Identity, Intake, KubeExecutor};
-use allot_local::{Gpus, LocalExecutor};
+use allot_local::{Gpus, Launcher, LocalExecutor};
 use allot_store::Store;
 use anyhow::{Context, Result};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
-use super::{Desk, Dispatcher, EditOptions, Engine, ExecutorSettings, Handle, Planners, Scrub};
+use super::{Desk, Dispatcher, EditOptions, Engine, Handle, Planners, Scrub, ServerSettings};
 use crate::Offers;
 use crate::access::Caller;
 use crate::config_file::{Config, DIGEST};
 use crate::monitor::Tallies;
-use crate::runner::{Runner, Workplace};
+use crate::runner::Runner;
+use crate::workplace::Workplace;
 
 /// Past this many requests in hand, new ones are told to come back later.
 const INBOX: usize = 4096;
@@ -26,6 +27,7 @@ const WORKPLACE: &str = "workplace";
 
 pub struct Start<'a> {
     pub home: &'a Path,
+    pub launcher: Option<&'a Path>,
     pub cluster: Option<&'a Connection>,
     pub config: Option<Config>,
     pub forget_gpus: bool,
@@ -60,9 +62,13 @@ impl Start<'_> {
         desk: &mut Desk,
         reports: UnboundedSender<Report>,
     ) -> Result<(Runner, Option<Gpus>)> {
+        #[cfg(test)]
+        if let Some(world) = super::faults::connect(&reports) {
+            return Ok((Runner::Simulated(world), None));
+        }
         let (workplace, term) = (self.workplace(store, desk).await?, store.term().clone());
         if let Some(cluster) = self.cluster {
-            let secret = store.setting(POD_SECRET).await?.map_or_else(crate::home::new_secret, Ok)?;
+            let secret = store.setting(POD_SECRET).await?.map_or_else(crate::secrets::new_secret, Ok)?;
             desk.store_setting(POD_SECRET, secret.clone());
             let identity = Identity { instance: store.instance().to_owned(), secret };
             let executor = KubeExecutor::open(cluster, identity, term, store.logs().clone(), reports).await?;
@@ -73,7 +79,8 @@ impl Start<'_> {
         let (machine, gpus) = allot_local::discover(known.map(|node| &node.machine), self.forget_gpus);
         desk.this_machine = Some(machine);
         let home = if let Workplace::Local(Some(first)) = &workplace { &first.path } else { self.home };
-        let executor = LocalExecutor::open(home, store.instance(), reports, term);
+        let launcher = Launcher::new(self.launcher)?;
+        let executor = LocalExecutor::open(home, store.instance(), launcher, reports, term);
         let executor = executor.with_context(|| format!("cannot adopt the workers in {}", home.display()))?;
         Ok((Runner::Local(Arc::new(executor)), gpus))
     }
@@ -87,7 +94,7 @@ impl Engine {
             (market.order, market.timeout) = (offers.order, offers.timeout);
         }
         desk.load(&mut store).await?;
-        desk.key = store.setting(SIGNING_KEY).await?.map_or_else(crate::home::new_secret, Ok)?.into();
+        desk.key = store.setting(SIGNING_KEY).await?.map_or_else(crate::secrets::new_secret, Ok)?.into();
         desk.store_setting(SIGNING_KEY, desk.key.to_string());
         let (report_sender, mut reports) = mpsc::unbounded_channel();
         let (runner, gpus) = start.runner(&mut store, &mut desk, report_sender).await?;
@@ -146,7 +153,7 @@ impl Desk {
         let is_first_start = self.scheduler.cell().layout().allocations.is_empty();
         // A first start with a file must not make the default allocation beforehand.
         if config.is_none() || !is_first_start {
-            self.edit(&Caller::server(), Edit::refresh(), ExecutorSettings::default(), EditOptions::default())?;
+            self.edit(&Caller::server(), Edit::refresh(), ServerSettings::default(), EditOptions::default())?;
         }
         let Some(config) = config else { return Ok(None) };
         let (name, digest) = (config.name(), config.digest.clone());

@@ -4,6 +4,7 @@ mod edits;
 mod estimate;
 mod submission;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,8 +27,10 @@ const CHARGE: u32 = 25;
 const CREDIT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
 /// A request waits this long for a rest to end, and otherwise gets the last forecast.
 const SHORT_REST: Duration = Duration::from_millis(100);
-/// With that it waits this long, since a client that asks in a loop costs the engine an explanation each time.
+/// A user gets that no more often than this, since a client that asks in a loop costs the engine an explanation each time.
 const PAUSE: Duration = Duration::from_millis(40);
+/// A request waits this long for a forecast that another has asked for.
+const BRIEFLY: Duration = Duration::from_millis(15);
 /// A dry run that has not had its turn by then is told to come back.
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
 /// Jobs that run on change a forecast even while the cell stays the same.
@@ -86,6 +89,8 @@ struct Estimates {
 pub struct Forecasts {
     engine: Handle,
     estimates: Arc<Estimates>,
+    /// When each user who has just had an old forecast may have it again.
+    next_turns: std::sync::Mutex<BTreeMap<String, Instant>>,
     submissions: Mutex<Ration>,
     edits: Mutex<Ration>,
 }
@@ -109,17 +114,35 @@ impl Estimates {
 
 impl Forecasts {
     pub fn new(engine: Handle) -> Forecasts {
-        Forecasts { engine, estimates: Arc::default(), submissions: Mutex::default(), edits: Mutex::default() }
+        let (estimates, next_turns, submissions, edits) = Default::default();
+        Forecasts { engine, estimates, next_turns, submissions, edits }
     }
 
-    async fn latest(&self) -> Result<Kept, Failure> {
-        let mut ration = self.estimates.ration.clone().lock_owned().await;
+    async fn pace(&self, user: &str) {
+        let turn = {
+            let (mut turns, now) = (crate::lock(&self.next_turns), Instant::now());
+            turns.retain(|_, at| *at > now);
+            let turn = turns.get(user).map(|&at| at.min(now + PAUSE));
+            turns.insert(user.to_owned(), turn.unwrap_or(now) + PAUSE);
+            turn
+        };
+        if let Some(turn) = turn {
+            tokio::time::sleep_until(turn.into()).await;
+        }
+    }
+
+    async fn latest(&self, user: &str) -> Result<Kept, Failure> {
+        let last = self.estimates.kept.borrow().clone();
+        let mut ration = tokio::select! {
+            ration = self.estimates.ration.clone().lock_owned() => ration,
+            Some(last) = async { tokio::time::sleep(BRIEFLY).await; last } => return Ok(last),
+        };
         let (rest, version) = (ration.rest(CREDIT[0]), *self.engine.versions.borrow());
         let kept = self.estimates.kept.borrow().clone();
         if let Some(kept) = kept.filter(|it| rest > SHORT_REST || it.version == version && it.at.elapsed() < FRESH) {
             drop(ration);
             if rest > SHORT_REST {
-                tokio::time::sleep(PAUSE).await;
+                self.pace(user).await;
             }
             return Ok(kept);
         }
@@ -128,17 +151,17 @@ impl Forecasts {
         tokio::spawn(async move { estimates.renew(&mut ration, &engine).await }).await.map_err(|_| Failure::Stopping)?
     }
 
-    async fn kept(&self, haste: Haste) -> Result<Option<Kept>, Failure> {
+    async fn kept(&self, user: &str, haste: Haste) -> Result<Option<Kept>, Failure> {
         if haste == Haste::Patient {
-            return self.latest().await.map(Some);
+            return self.latest(user).await.map(Some);
         }
-        let fresh = tokio::time::timeout(SHORT_REST, self.latest()).await.ok().transpose()?;
+        let fresh = tokio::time::timeout(SHORT_REST, self.latest(user)).await.ok().transpose()?;
         Ok(fresh.or_else(|| self.estimates.kept.borrow().clone()))
     }
 
     /// With the moment at which it was cut short, if it was.
-    pub async fn course_of(&self, queue: QueueId) -> Result<(Vec<Prospect>, Option<Timestamp>), Failure> {
-        let Some(Kept { forecast, .. }) = self.kept(Haste::AtHand).await? else { return Ok((Vec::new(), None)) };
+    pub async fn course_of(&self, user: &str, queue: QueueId) -> Result<(Vec<Prospect>, Option<Timestamp>), Failure> {
+        let Some(Kept { forecast, .. }) = self.kept(user, Haste::AtHand).await? else { return Ok((Vec::new(), None)) };
         let mut course = Vec::from_iter(forecast.likely.course.iter().filter_map(|(at, queues)| {
             let it = queues.get(queue.index())?;
             Some(Prospect { at: timestamp(*at), gpus_used: it.gpu as f64 / WHOLE as f64, jobs_waiting: it.waiting })
@@ -148,13 +171,13 @@ impl Forecasts {
     }
 
     /// Adds when those that wait should start.
-    pub async fn add_to(&self, statuses: &mut [JobStatus], haste: Haste) -> Result<(), Failure> {
+    pub async fn add_to(&self, user: &str, statuses: &mut [JobStatus], haste: Haste) -> Result<(), Failure> {
         let waits = |status: &JobStatus| status.facts.is(State::Pending) && !status.hidden;
         if !statuses.iter().any(waits) {
             return Ok(());
         }
-        let is_blind = self.engine.runner.kubernetes().is_some_and(|cluster| cluster.trouble().is_some());
-        let Some(Kept { forecast, next_id, .. }) = (if is_blind { None } else { self.kept(haste).await? }) else {
+        let is_blind = self.engine.runner.trouble().is_some();
+        let Some(Kept { forecast, next_id, .. }) = (if is_blind { None } else { self.kept(user, haste).await? }) else {
             let unknown = estimate::unknown(match is_blind {
                 true => "nothing is placed while the cluster cannot be seen",
                 false => "the first forecast is being made",

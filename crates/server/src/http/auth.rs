@@ -7,7 +7,6 @@ use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use sha2::{Digest, Sha256};
 
 use super::error::ApiError;
 use super::monitoring::METRICS;
@@ -19,14 +18,10 @@ use crate::access::{Caller, PROBE, SCRAPER};
 use crate::door::Peer;
 use crate::engine::MASTER_TOKEN;
 use crate::registry::Token;
-use crate::signing::{is_same, verified};
+use crate::secrets::{hash, is_same, verified};
 
 /// How the token of an outside scheduler begins.
 pub const SCHEDULER_TOKEN: &str = "allot_scheduler_";
-
-pub fn hash(token: &str) -> String {
-    hex::encode(Sha256::digest(token))
-}
 
 pub fn unauthorized(message: impl ToString) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
@@ -94,7 +89,7 @@ impl Shared {
 pub async fn require_caller(
     State(app): App,
     ConnectInfo(Peer(uid)): ConnectInfo<Peer>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
     let credentials =
@@ -119,8 +114,7 @@ pub async fn require_caller(
         },
     };
     caller.must_reach(request.method().as_str(), request.extensions().get().map_or("", MatchedPath::as_str))?;
-    request.extensions_mut().insert(caller);
-    Ok(next.run(request).await)
+    app.crowd.serve(caller, request, next).await
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Caller {

@@ -11,14 +11,14 @@ use super::error::Reply;
 use super::extract::{Body, Names, Params};
 use super::{App, Shared};
 use crate::access::{Caller, Right};
-use crate::engine::{EditOptions, ExecutorSettings};
+use crate::engine::{EditOptions, ServerSettings};
 
 impl Shared {
     async fn edit_with(
         &self,
         caller: Caller,
         edit: Edit,
-        settings: ExecutorSettings,
+        settings: ServerSettings,
         query: EditQuery,
     ) -> Reply<Applied> {
         let options = EditOptions { force: query.force.unwrap_or(false) };
@@ -29,7 +29,7 @@ impl Shared {
     }
 
     pub async fn edit(&self, caller: Caller, edit: Edit, query: EditQuery) -> Reply<Applied> {
-        self.edit_with(caller, edit, ExecutorSettings::default(), query).await
+        self.edit_with(caller, edit, ServerSettings::default(), query).await
     }
 }
 
@@ -46,7 +46,7 @@ pub async fn apply(
     app.edit_with(
         caller,
         Edit::Apply { spec: file.spec()?, prune: prune.unwrap_or(false) },
-        ExecutorSettings::of(file),
+        ServerSettings::of(file),
         query,
     )
     .await
@@ -57,11 +57,11 @@ pub async fn apply(
 pub async fn export(State(app): App, caller: Caller, Params(query): Params<ExportQuery>) -> Reply<ClusterFile> {
     caller.must(Right::Administer)?;
     let now = app.engine.read(|desk| Ok((desk.scheduler.cell().layout().clone(), desk.settings.clone())));
-    let (layout, ExecutorSettings { local, kubernetes, notebooks }) = now.await?;
+    let (layout, ServerSettings { local, kubernetes, notebooks, retention }) = now.await?;
     if query.for_simulation == Some(true) {
         return Ok(Json(ClusterFile::for_simulation(&layout)));
     }
-    Ok(Json(ClusterFile { local, kubernetes, notebooks, ..ClusterFile::of(&layout) }))
+    Ok(Json(ClusterFile { local, kubernetes, notebooks, retention, ..ClusterFile::of(&layout) }))
 }
 
 /// Lists allocations.

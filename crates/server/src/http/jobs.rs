@@ -88,7 +88,7 @@ pub async fn list(
         (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", stored[limit - 1].job.id))
     });
     let mut statuses = app.engine.describe(stored).await?;
-    app.forecasts.add_to(&mut statuses, haste(quick)).await?;
+    app.forecasts.add_to(&caller.name, &mut statuses, haste(quick)).await?;
     Ok((AppendHeaders(next), Json(statuses)))
 }
 
@@ -96,7 +96,7 @@ pub async fn list(
 #[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path), HasteQuery), responses((status = 200, body = JobStatus)))]
 pub async fn show(State(app): App, caller: Caller, Id(id): Id, Params(quick): Params<HasteQuery>) -> Reply<JobStatus> {
     let mut status = app.engine.status_for(&caller, id).await?;
-    app.forecasts.add_to(std::slice::from_mut(&mut status), haste(quick)).await?;
+    app.forecasts.add_to(&caller.name, std::slice::from_mut(&mut status), haste(quick)).await?;
     Ok(Json(status))
 }
 

@@ -22,7 +22,7 @@ use crate::engine::{Desk, Failure, Handle};
 use crate::mesos::call::{Call, Credential, Kind};
 use crate::mesos::{Candidate, Events, HEARTBEAT_EVERY, Subscription, heartbeat};
 use crate::pacing::Place;
-use crate::signing::verified;
+use crate::secrets::verified;
 
 pub const ROUTES: [&str; 2] = ["/api/v1/scheduler", "/version"];
 /// Before a stream is closed or a subscription put off, since `pymesos` tries again at once.
@@ -141,7 +141,7 @@ impl Shared {
         }
         let place = self.place_for(&caller.workspace(Some(principal.clone()))?)?;
         let subscription = Subscription::new(&caller, principal, call.framework_id.map(|id| id.value), subscribe)?;
-        let nonce = crate::home::new_secret()?;
+        let nonce = crate::secrets::new_secret()?;
         let (id, events) =
             self.engine.write(place.turn(move |desk| Ok(desk.subscribe(subscription, &nonce)?)).await).await?;
         let records =

@@ -2,6 +2,7 @@
 
 mod auth;
 mod cluster;
+mod crowd;
 mod dashboard;
 mod document;
 mod error;
@@ -32,9 +33,10 @@ use tokio::sync::Notify;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::auth::hash;
+use self::crowd::Crowd;
 use self::error::ApiError;
 use crate::bookkeeper::Bookkeeper;
+use crate::doctor::Premises;
 use crate::engine::{Failure, Handle};
 use crate::forecasts::Forecasts;
 use crate::gpu_watch::GpuWatch;
@@ -55,6 +57,8 @@ pub struct Shared {
     monitor: Arc<Monitor>,
     metrics_token: Option<String>,
     tickets: Tickets<Ground>,
+    crowd: Crowd,
+    premises: Premises,
     pacing: Pacing,
     forecasts: Forecasts,
     info: ServerInfo,
@@ -67,6 +71,7 @@ pub struct Shared {
 
 /// What works beside the engine.
 pub struct Services {
+    pub premises: Premises,
     pub gpu_watch: Option<GpuWatch>,
     pub notebooks: Arc<Notebooks>,
     pub surveyor: Arc<Surveyor>,
@@ -138,12 +143,14 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(usage::usage_csv))
         .routes(routes!(history::history))
         .routes(routes!(server::server_status))
+        .routes(routes!(server::checks))
+        .routes(routes!(server::backup))
         .routes(routes!(server::stop_server))
 }
 
 pub fn router(
     engine: Handle,
-    Services { gpu_watch, notebooks, surveyor, bookkeeper, monitor, metrics_token }: Services,
+    Services { premises, gpu_watch, notebooks, surveyor, bookkeeper, monitor, metrics_token }: Services,
     info: &ServerInfo,
     scheduling: Scheduling,
     stop: Arc<Notify>,
@@ -160,6 +167,8 @@ pub fn router(
         monitor,
         metrics_token,
         tickets: Tickets::new(Some(sessions::TICKETS_EACH)),
+        crowd: Crowd::default(),
+        premises,
         pacing: Pacing::default(),
         info: info.clone(),
         scheduling,

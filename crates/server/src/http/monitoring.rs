@@ -55,8 +55,8 @@ pub async fn timeline(State(app): App, caller: Caller, Params(query): Params<Sub
     let open = Vec::from_iter(stored.iter().map(|it| caller.may(Right::SeeJob(&it.job.spec))));
     let statuses = app.engine.describe(stored).await?.into_iter().zip(open);
     let mut line = Vec::from_iter(statuses.map(|(status, is_open)| if is_open { status } else { status.outline() }));
-    let (forecast, horizon) = app.forecasts.course_of(queue).await?;
-    app.forecasts.add_to(&mut line, Haste::AtHand).await?;
+    let (forecast, horizon) = app.forecasts.course_of(&caller.name, queue).await?;
+    app.forecasts.add_to(&caller.name, &mut line, Haste::AtHand).await?;
     Ok(Json(Timeline { line, forecast, horizon }))
 }
 

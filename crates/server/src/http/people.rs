@@ -9,10 +9,11 @@ use axum::extract::State;
 
 use super::error::Reply;
 use super::extract::{Body, Names, Params, page_size};
-use super::{App, Shared, hash};
+use super::{App, Shared};
 use crate::ADMIN;
 use crate::access::{Caller, Right};
 use crate::registry::{Token, User};
+use crate::secrets::hash;
 
 impl Shared {
     fn user_status(&self, name: &str, User { admin, workspaces, projects, account }: User) -> UserStatus {
@@ -109,7 +110,7 @@ pub async fn tokens(caller: Caller) -> Json<Vec<TokenStatus>> {
 /// Makes a token. Only its hash is kept.
 #[utoipa::path(post, path = "/tokens", request_body = TokenRequest, responses((status = 200, body = TokenStatus)))]
 pub async fn create_token(State(app): App, caller: Caller, Body(request): Body<TokenRequest>) -> Reply<TokenStatus> {
-    let secret = format!("allot_{}", crate::home::new_secret()?);
+    let secret = format!("allot_{}", crate::secrets::new_secret()?);
     let hash = hash(&secret);
     let token = app.engine.write(move |desk| Ok(desk.create_token(&caller, request, hash)?)).await?;
     Ok(Json(TokenStatus { token: Some(secret), ..token_status(token) }))

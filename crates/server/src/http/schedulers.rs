@@ -12,9 +12,10 @@ use tokio::time::{Instant, timeout_at};
 use super::auth::SCHEDULER_TOKEN;
 use super::error::{ApiError, Reply};
 use super::extract::{Body, Names, Params, patience};
-use super::{App, Shared, hash};
+use super::{App, Shared};
 use crate::access::{Caller, Right};
 use crate::pacing::Place;
+use crate::secrets::hash;
 use crate::shared_state;
 
 /// Lists outside schedulers and Mesos frameworks.
@@ -32,7 +33,7 @@ pub async fn set_scheduler(
     Body(patch): Body<SchedulerPatch>,
 ) -> Reply<SchedulerStatus> {
     caller.must(Right::Administer)?;
-    let secret = format!("{SCHEDULER_TOKEN}{}", crate::home::new_secret()?);
+    let secret = format!("{SCHEDULER_TOKEN}{}", crate::secrets::new_secret()?);
     let set = app.engine.write(move |desk| {
         let token = desk.set_scheduler(&caller, &name, patch, hash(&secret))?.then_some(secret);
         let status = desk.schedulers(&caller).into_iter().find(|it| it.name == name);

@@ -15,13 +15,12 @@ use axum::response::IntoResponse;
 
 use super::auth::unauthorized;
 use super::error::{ApiError, Reply};
-use super::{App, Shared, hash};
+use super::{App, Shared};
 use crate::ADMIN;
 use crate::access::{Caller, Delegate};
-use crate::home::new_secret;
 use crate::notebooks::cookies;
 use crate::registry::{Ground, Session};
-use crate::signing::is_same;
+use crate::secrets::{hash, is_same, new_secret};
 use crate::tickets::SESSION_LIFE;
 
 pub const PROOF: &str = "allot-proof";

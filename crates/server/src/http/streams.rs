@@ -12,8 +12,9 @@ use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, WorkerId, refuse};
 use allot_local::LocalExecutor;
+use allot_store::Relic;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderName, StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::BoxStream;
@@ -24,6 +25,9 @@ use super::{App, Shared};
 use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle, Until};
 
+/// So that no browser takes a log for a page.
+pub const AS_TEXT: [(HeaderName, &str); 2] =
+    [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
 const CHUNK: usize = 64 << 10;
 /// A followed log is looked at again after a pause that doubles between these, for as long as it stays silent.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
@@ -146,13 +150,21 @@ pub async fn logs(
             count(workers as usize, "worker")
         );
     }
+    if let Some(ending) = &job.ending
+        && Some(ending.at) <= app.engine.reader.expired_until(Relic::Logs).await?
+        && app.engine.log_length(worker).await? == 0
+    {
+        refuse!(
+            NotFound,
+            "the log of job {id} has expired; `retention` in the cluster file says how long logs are kept"
+        );
+    }
     let mut offset = query.offset.unwrap_or(0);
     if let Some(tail) = query.tail {
         offset = offset.max(app.engine.log_length(worker).await?.saturating_sub(tail));
     }
     let chunks = app.log(&job, worker, offset, query.follow.unwrap_or(false)).await;
-    let headers = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, [("allot-offset", offset.to_string())], axum::body::Body::from_stream(chunks)))
+    Ok((AS_TEXT, [("allot-offset", offset.to_string())], axum::body::Body::from_stream(chunks)))
 }
 
 async fn terminal_of<'a>(

@@ -16,7 +16,7 @@ use super::{Framework, Link};
 use crate::access::Caller;
 use crate::engine::Desk;
 use crate::registry::Enrolment;
-use crate::signing::signed;
+use crate::secrets::signed;
 
 const ANY_ROLE: &str = "*";
 const CAPABILITIES: [&str; 3] = ["GPU_RESOURCES", "PARTITION_AWARE", "TASK_KILLING_STATE"];

@@ -116,7 +116,7 @@ impl Monitor {
         let mut registry = Registry::with_prefix("allot");
         let census = self.census().await;
         let is_applied = self.engine.read(|desk| Ok(desk.config_trouble.is_none())).await.ok();
-        let is_blind = self.engine.runner.kubernetes().is_some_and(|cluster| cluster.trouble().is_some());
+        let is_blind = self.engine.runner.trouble().is_some();
         let signs = [
             ("engine_up", "1 while the engine can read its state and takes requests", Some(is_applied.is_some())),
             ("executor_up", "1 while the nodes can be seen, so that jobs are placed", Some(!is_blind)),

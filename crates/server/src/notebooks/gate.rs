@@ -10,7 +10,7 @@ use super::{ID_PREFIX, Notebooks};
 use crate::access::{Caller, Delegate, Right};
 use crate::engine::Failure;
 use crate::registry::Notebook;
-use crate::signing::{signed, verified};
+use crate::secrets::{signed, verified};
 use crate::tickets::SESSION_LIFE;
 
 pub const ENTRANCE: &str = "/_allot/enter/";

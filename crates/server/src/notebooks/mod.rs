@@ -24,8 +24,8 @@ pub use self::proxy::intercept;
 use crate::access::{Caller, Right};
 use crate::engine::{Desk, Failure, Handle, NewJob};
 use crate::gpu_watch::GpuWatch;
-use crate::home::new_secret;
 use crate::registry::{Notebook, PauseCause, Registry};
+use crate::secrets::new_secret;
 use crate::tickets::Tickets;
 
 const ID_PREFIX: &str = "nb-";

@@ -68,6 +68,8 @@ impl Notebooks {
             .read(move |desk| Ok(desk.scheduler.cell().job(job).and_then(|job| Some(job.live_workers().next()?.0))));
         let worker = worker.await?.context("it does not run")?;
         Ok(match &self.engine.runner {
+            #[cfg(test)]
+            Runner::Simulated(_) => anyhow::bail!("it is only simulated"),
             Runner::Local(executor) => {
                 let run_as = self.engine.view().registry.run_as(&notebook.owner);
                 Box::new(allot_local::connect(executor.port(worker).context("it has no port")?, run_as).await?)
@@ -107,8 +109,8 @@ impl Notebooks {
         notebook: &Notebook,
         mut request: Request,
     ) -> Result<Response> {
-        // An open tab polls for ever, so only what changes something counts as use.
-        if request.method() != Method::GET {
+        // An open tab polls for ever, so only what changes something counts as use. Extensions poll with POST too.
+        if request.method() != Method::GET && request.uri().path().starts_with("/api/") {
             lock(&self.active).entry(notebook.job).and_modify(|at| *at = allot_lease::now());
         }
         let theirs: Vec<&str> = gate::cookies(request.headers()).filter(|it| !it.starts_with(COOKIE)).collect();

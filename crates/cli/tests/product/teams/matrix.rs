@@ -87,11 +87,13 @@ GET /cell | | |
 GET /cell/changes | ?since=0 | |
 POST /cell/transactions | | {"placements": []} |
 GET /server | | | everyone
+GET /server/checks | | | admin
+POST /server/backup | | | admin
 POST /server/stop | | | admin
 "#;
 
 /// Each is asked for workspace `vision`.
-const ML_SPACE: &str = r#"
+pub const ML_SPACE: &str = r#"
 POST /jobs | | {"script": "true", "type": "binary", "instance_type": "free.0gpu"} | alice amir admin
 GET /jobs | | | alice amir admin
 POST /jobs/restart | | {"job_name": "1"} | alice

@@ -4,7 +4,7 @@ mod access;
 mod accounts;
 mod bills;
 mod dashboard;
-mod matrix;
+pub mod matrix;
 mod mls;
 mod mlspace;
 pub mod notebooks;

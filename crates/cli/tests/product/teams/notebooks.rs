@@ -51,12 +51,14 @@ impl Visitor {
     }
 }
 
-/// The accounts that the tests borrow have no homes of their own.
+/// The accounts that the tests borrow have no homes of their own. Those that they get have settings that must not count.
 pub(super) fn teams_with_jupyter() -> Teams {
     let site = Site::without_server();
     open_to_all(&site.path("homes"), 0o777);
+    let settings = "c.IdentityProvider.token = ''\nc.ServerApp.base_url = '/mine/'\nc.ServerApp.root_dir = '/'\n";
+    site.write("homes/jupyter_server_config.py", settings);
     let start = format!(
-        "export HOME={:?}/$(id -u); mkdir -p $HOME; exec {:?} \"$@\"",
+        "export HOME={:?}/$(id -u); mkdir -p $HOME/.jupyter; cp $HOME/../*.py $HOME/.jupyter; exec {:?} \"$@\"",
         site.path("homes"),
         python_folder().join("bin/jupyter-lab")
     );

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::names::{self, queue_uuid};
 use crate::access::{Caller, Right};
-use crate::engine::{Desk, EditOptions, ExecutorSettings, Failure};
+use crate::engine::{Desk, EditOptions, Failure, ServerSettings};
 use crate::http::error::Reply;
 use crate::http::extract::{Body, Names};
 use crate::http::{App, Shared};
@@ -56,7 +56,7 @@ impl Shared {
         let changed = self.engine.write(move |desk| {
             caller.must_have_a_say(caller.layout())?;
             let edit = edit(desk.scheduler.cell().layout())?;
-            desk.edit(&caller, edit, ExecutorSettings::default(), EditOptions { force })
+            desk.edit(&caller, edit, ServerSettings::default(), EditOptions { force })
         });
         Ok(Json(json!({"success": true, "changes": changed.await?.changes})))
     }
@@ -93,7 +93,7 @@ pub async fn create(
             None,
             QueueSpec { name: name.clone(), capacity: Some(Capacity::Nodes(Vec::new())), ..QueueSpec::default() },
         );
-        desk.edit(&caller, edit, ExecutorSettings::default(), EditOptions::default())?;
+        desk.edit(&caller, edit, ServerSettings::default(), EditOptions::default())?;
         let queue = desk.scheduler.cell().layout().queue_named(allocation, &name)?;
         desk.describe_queue(&caller, queue, description);
         Ok::<_, Failure>(queue_uuid(desk.scheduler.cell().layout(), queue))

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use allot_core::WorkerId;
 use allot_core::job::Job;
 use axum::extract::State;
-use axum::http::header;
 use axum::response::IntoResponse;
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 
@@ -63,6 +62,5 @@ pub async fn logs(State(app): App, caller: Caller, Id(id): Id, asked: Asked) -> 
     let note =
         asked.is_true("verbose").then(|| Ok(b"allot: `verbose` has no effect, since no times are kept\n".to_vec()));
     let body = stream::iter(note).chain(read(app, job, workers, true).skip(skipped));
-    let headers = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, axum::body::Body::from_stream(body)))
+    Ok((crate::http::streams::AS_TEXT, axum::body::Body::from_stream(body)))
 }

@@ -105,10 +105,9 @@ fn token(headers: &HeaderMap) -> &str {
     stated.or(header(headers, "x-api-key")).unwrap_or_default()
 }
 
-async fn require_caller(State(app): App, mut request: Request, next: Next) -> Result<Response, ApiError> {
+async fn require_caller(State(app): App, request: Request, next: Next) -> Result<Response, ApiError> {
     let caller = app.bearer(token(request.headers())).await?;
-    request.extensions_mut().insert(caller);
-    Ok(next.run(request).await)
+    app.crowd.serve(caller, request, next).await
 }
 
 #[derive(Deserialize)]

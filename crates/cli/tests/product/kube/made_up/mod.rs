@@ -5,6 +5,7 @@ mod measured;
 mod nodes;
 mod outages;
 mod outsiders;
+mod rights;
 mod volumes;
 mod workers;
 

@@ -107,5 +107,6 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
     eventually("the new queue", || site.allot("export").contains("name: prod").then_some(()));
     assert_eq!(site.json("server status")["started_at"], started_at);
     eventually("the probes' figures", || (site.column("node links", "source") == ["measured"; 6]).then_some(()));
+    assert_says(&site.try_allot("doctor").out, &["grants every right needed"]);
     real.site.env.clear();
 }

@@ -1,13 +1,26 @@
-//! Credentials that carry their own claim, so that nothing need be stored to check one.
+//! Making, comparing and signing secrets.
+
+use std::io;
 
 use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+
+pub fn new_secret() -> io::Result<String> {
+    let mut random = [0; 32];
+    getrandom::fill(&mut random).map_err(io::Error::other)?;
+    Ok(hex::encode(random))
+}
+
+pub fn hash(token: &str) -> String {
+    hex::encode(Sha256::digest(token))
+}
 
 pub fn is_same(one: &str, other: &str) -> bool {
     one.as_bytes().ct_eq(other.as_bytes()).into()
 }
 
+/// A credential that carries its own claim, so that nothing need be stored to check it.
 pub fn signed(key: &str, claim: &str) -> String {
     let mac = Hmac::<Sha256>::new_from_slice(key.as_bytes()).expect("it takes a key of any length");
     format!("{claim}.{}", hex::encode(mac.chain_update(claim).finalize().into_bytes()))

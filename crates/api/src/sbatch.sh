@@ -1,0 +1,3 @@
+[ -z "$ALLOT_ARRAY_INDEX" ] || export SLURM_ARRAY_JOB_ID="${ALLOT_JOB_ID%_*}" SLURM_ARRAY_TASK_ID="$ALLOT_ARRAY_INDEX"
+export SLURM_JOB_ID="$ALLOT_JOB_ID" SLURM_NODEID="$ALLOT_WORKER" SLURM_NNODES="$ALLOT_WORKERS" SLURM_JOB_NUM_NODES="$ALLOT_WORKERS"
+copy=$(mktemp) && printf %s "$SBATCH_SCRIPT" >"$copy" && exec 9<"$copy" && rm "$copy" && unset SBATCH_SCRIPT && exec "$@"

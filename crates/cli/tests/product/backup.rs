@@ -1,0 +1,103 @@
+//! Damaged databases, backups and restoring them.
+
+use std::fs;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::process::Command;
+
+use crate::postgres::Postgres;
+use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says};
+
+const SERVE: &str = "serve --listen 127.0.0.1:0";
+
+#[test]
+fn a_backup_made_under_load_brings_back_a_database_that_is_damaged_in_any_way() {
+    let mut site = Site::new();
+    site.allot("run -- echo first");
+    let held = site.submit("--hold --env KEY=kept", "echo $KEY");
+    let busy = site.submit("--array 0-199", "true");
+    site.allot("server backup saved.db");
+    assert_eq!(fs::metadata(site.path("saved.db")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_says(&site.refusal("server backup saved.db"), &["exists already"]);
+    assert_says(&site.refusal("server restore saved.db"), &["already running", "allot server stop"]);
+    site.allot(&format!("wait {busy}"));
+    site.allot("run -- echo after the backup");
+    site.allot("server stop");
+    site.write("notes.txt", &"no database ".repeat(100));
+    assert_says(&site.refusal("server restore notes.txt"), &["notes.txt is no usable backup"]);
+
+    let database = site.home().join("allot.db");
+    let harms: [fn(&fs::File); 4] = [
+        |file| file.set_len(0).unwrap(),
+        |file| file.set_len(file.metadata().unwrap().len() / 2).unwrap(),
+        |file| file.write_all_at(b"not a database", 0).unwrap(),
+        |file| file.write_all_at(&vec![0xff; file.metadata().unwrap().len() as usize - 4096], 4096).unwrap(),
+    ];
+    for harm in harms {
+        harm(&fs::File::options().write(true).open(&database).unwrap());
+        let damaged = fs::read(&database).unwrap();
+        assert_says(&site.refusal(SERVE), &["allot.db", "damaged", "restore a backup"]);
+        assert_says(&site.try_allot("doctor").out, &["failed", "allot.db", "restore a backup"]);
+        assert!(fs::read(&database).unwrap() == damaged, "the damaged file was changed");
+        site.allot("server restore saved.db");
+    }
+    site.start();
+    assert_eq!(site.logs("1"), "first\n");
+    site.allot(&format!("release {held}"));
+    site.allot(&format!("wait {held} {busy}"));
+    assert_eq!(site.logs(&held), "kept\n");
+    // Job 4 came after the backup, and its log must not pass for a new job's.
+    assert_eq!(site.submit("", "true"), "5");
+}
+
+#[test]
+fn damage_to_old_jobs_is_reported_by_whatever_meets_it() {
+    let mut site = Site::new();
+    site.submit("--array 0-999 --hold", "true");
+    site.allot("cancel 1");
+    site.allot("usage");
+    site.allot("server stop");
+    let database = site.home().join("allot.db");
+    let mut content = fs::read(&database).unwrap();
+    let is_of_jobs = |page: &&mut [u8]| page[0] == 0x0d && page.windows(11).any(|bytes| bytes == b"\"waits_for\"");
+    content.chunks_mut(4096).filter(is_of_jobs).nth(5).unwrap().fill(0xff);
+    fs::write(&database, content).unwrap();
+    site.start();
+    assert_says(&site.refusal("jobs --all"), &["damaged", "restore a backup"]);
+    assert_says(&site.try_allot("doctor").out, &["failed", "damaged"]);
+}
+
+#[test]
+fn a_job_that_runs_on_through_a_restore_is_adopted_and_one_that_the_backup_lacks_is_stopped() {
+    let mut site = Site::new();
+    let known = site.submit("", AWAIT_GO);
+    site.await_state(&known, "running");
+    site.allot("server backup saved.db");
+    site.submit("", "echo $$ > stranger; exec sleep 600");
+    let stranger = site.await_pid("stranger");
+    site.crash();
+    assert_says(&site.allot("server restore saved.db"), &["allot.db.replaced-"]);
+    site.start();
+    crate::site::eventually("the stranger to go", || (!crate::site::is_alive(stranger)).then_some(()));
+    site.write("go", "");
+    site.await_state(&known, "succeeded");
+    assert_eq!(site.outcomes(&known), ["succeeded"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn postgres_is_backed_up_with_its_own_tools() {
+    let ([(_first, from), (_second, to)], mut site) = ([Postgres::up(), Postgres::up()], Site::without_server());
+    site.env = vec![("ALLOT_DATABASE", from.clone().into())];
+    site.configure(ONE_NODE);
+    site.start();
+    let held = site.submit("--hold", "echo restored");
+    assert_says(&site.refusal("server backup saved.db"), &["pg_dump"]);
+    assert_says(&site.allot("doctor"), &["PostgreSQL"]);
+    let copy = Command::new("sh").args(["-c", r#"pg_dump -Fc "$0" | pg_restore -d "$1""#, &from, &to]).status();
+    assert!(copy.unwrap().success());
+    site.crash();
+    site.env = vec![("ALLOT_DATABASE", to.into())];
+    site.start();
+    site.allot(&format!("release {held}"));
+    site.await_log(&held, "restored");
+}

@@ -1,0 +1,152 @@
+//! Checks what a server depends on, from inside one or before there is any.
+
+use std::path::Path;
+
+use allot_api::admin::{Check, Health};
+use allot_core::units::{bytes, count};
+use allot_local::Gpus;
+use allot_store::Location;
+use anyhow::Result;
+
+use crate::engine::{Failure, Handle};
+use crate::home::Home;
+
+/// Under this, or a twentieth of the disk if that is more, room is running low.
+const ROOMY: u64 = 1 << 30;
+
+/// Where a server keeps its state and runs its jobs.
+#[derive(Clone)]
+pub struct Premises {
+    pub(crate) home: Home,
+    pub(crate) database: Location,
+    pub(crate) cluster: Option<allot_kube::Connection>,
+}
+
+fn fine(subject: &str, finding: impl ToString) -> Check {
+    Check { subject: subject.to_owned(), state: Health::Ok, finding: finding.to_string(), remedy: None }
+}
+
+fn amiss(state: Health, subject: &str, finding: impl ToString, remedy: impl ToString) -> Check {
+    Check { state, remedy: Some(remedy.to_string()), ..fine(subject, finding) }
+}
+
+fn gpus() -> Vec<Check> {
+    let gpus = match Gpus::open() {
+        Ok(gpus) => gpus,
+        Err(error) if Gpus::is_absence(&error) && !Path::new("/proc/driver/nvidia").exists() => {
+            return vec![fine("gpus", "there is no NVIDIA driver, so jobs get only CPUs or pretend GPUs")];
+        }
+        Err(error) => {
+            let remedy =
+                "make `nvidia-smi` work here, which after a driver's upgrade takes a reboot; then restart the server";
+            return vec![amiss(Health::Failed, "gpus", format!("NVML failed: {error}"), remedy)];
+        }
+    };
+    let remedy = "see `nvidia-smi` and `dmesg`; `nvidia-smi -mig 0` ends MIG mode, and a lost GPU needs a reboot";
+    let faults =
+        (0..gpus.count).filter_map(|gpu| Some(format!("GPU {gpu} cannot be used, since {}", gpus.fault(gpu)?)));
+    let found = format!("{} of model {}", count(gpus.count.into(), "GPU"), gpus.model.as_deref().unwrap_or("unknown"));
+    [fine("gpus", found)].into_iter().chain(faults.map(|fault| amiss(Health::Failed, "gpus", fault, remedy))).collect()
+}
+
+fn cgroups(obstacle: Option<String>) -> Check {
+    let Some(obstacle) = obstacle else { return fine("cgroups", "memory requests are enforced") };
+    let finding = format!("memory requests are counted but not enforced, since no cgroup can be made ({obstacle})");
+    amiss(Health::Warning, "cgroups", finding, allot_local::CGROUP_REMEDY)
+}
+
+fn disk(place: &Path) -> Check {
+    let existing = place.ancestors().find(|folder| folder.is_dir()).unwrap_or(place);
+    let (shown, remedy) = (place.display(), "free some room, and set `retention` in the cluster file");
+    let written = tempfile::tempfile_in(existing).and_then(|mut file| std::io::Write::write_all(&mut file, b"?"));
+    match written.and_then(|()| allot_local::disk_room(existing)) {
+        Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
+            amiss(Health::Failed, "disk", format!("the disk of {shown} is full"), remedy)
+        }
+        Err(error) => {
+            let remedy = "set ALLOT_HOME to a folder on a local disk that this account may write";
+            amiss(Health::Failed, "disk", format!("{shown} cannot be written: {error}"), remedy)
+        }
+        Ok((free, size)) => match format!("{} of {} is free for {shown}", bytes(free), bytes(size)) {
+            finding if free < ROOMY.max(size / 20) => amiss(Health::Warning, "disk", format!("only {finding}"), remedy),
+            finding => fine("disk", finding),
+        },
+    }
+}
+
+impl Premises {
+    /// Those that `allot serve` would have with the same flags.
+    pub async fn find(home: Home, database: Option<&str>, on_kubernetes: bool) -> Result<Premises> {
+        let database = database.map(Location::parse).transpose().map_err(anyhow::Error::msg)?;
+        let cluster = if on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
+        Ok(Premises { database: database.unwrap_or_else(|| Location::Sqlite(home.database())), home, cluster })
+    }
+
+    pub(crate) fn sqlite_file(&self) -> Option<&Path> {
+        if let Location::Sqlite(path) = &self.database { Some(path) } else { None }
+    }
+
+    async fn database(&self) -> Check {
+        if self.sqlite_file().is_some_and(|file| !file.exists()) {
+            return fine("database", format!("{} will be made at the first start", self.database));
+        }
+        match self.database.examine().await {
+            Ok(kind) => fine("database", format!("{} is in order ({kind})", self.database)),
+            Err(error) => amiss(Health::Failed, "database", format!("{}: {error}", self.database), error.remedy()),
+        }
+    }
+
+    async fn rights(cluster: &allot_kube::Connection, settings: &allot_kube::Settings) -> Vec<Check> {
+        let failed = |finding, remedy: &str| amiss(Health::Failed, "kubernetes", finding, remedy);
+        let lack = |(namespace, rights): (Option<String>, Vec<String>)| match namespace {
+            Some(name) => failed(
+                format!("in namespace {name} this account may not {}", rights.join(", ")),
+                "add the namespace to the Helm chart's `extraNamespaces`, or bind the chart's workspace role there",
+            ),
+            None => failed(
+                format!("across the cluster this account may not {}", rights.join(", ")),
+                "grant it the cluster role in the Helm chart's rbac.yaml",
+            ),
+        };
+        match cluster.missing_rights(settings).await {
+            Ok(all) if all.is_empty() => vec![fine("kubernetes", format!("{} grants every right needed", cluster.url))],
+            Ok(all) => all.into_iter().map(lack).collect(),
+            Err(cause) => vec![failed(format!("{}: {cause}", cluster.url), "check that it is up, and KUBECONFIG")],
+        }
+    }
+
+    async fn examine(
+        &self,
+        settings: &allot_kube::Settings,
+        cgroup_obstacle: impl FnOnce() -> Option<String>,
+    ) -> Vec<Check> {
+        let mut checks = match &self.cluster {
+            Some(cluster) => Premises::rights(cluster, settings).await,
+            None => {
+                let gpus = tokio::task::spawn_blocking(gpus).await.unwrap_or_default();
+                gpus.into_iter().chain([cgroups(cgroup_obstacle())]).collect()
+            }
+        };
+        checks.extend([self.database().await, disk(self.home.path())]);
+        checks.extend(self.sqlite_file().and_then(Path::parent).filter(|&it| it != self.home.path()).map(disk));
+        checks
+    }
+
+    /// As a server would find them that was started from this process.
+    pub async fn examine_alone(&self) -> Result<Vec<Check>> {
+        let settings = allot_kube::Settings::new(&Default::default())?;
+        Ok(self.examine(&settings, || allot_local::divide_own_cgroup().err().map(|error| error.to_string())).await)
+    }
+
+    pub(crate) async fn examine_with(&self, engine: &Handle) -> Result<Vec<Check>, Failure> {
+        // A database that fails is what the checks are for.
+        let known = engine.read(|desk| Ok((desk.settings.kubernetes.clone(), desk.config_trouble.clone()))).await;
+        let (stated, config_trouble) = known.unwrap_or_default();
+        let settings = allot_kube::Settings::new(&stated)?;
+        let mut checks = self.examine(&settings, || engine.runner.local()?.cgroup_obstacle()).await;
+        let blindness = engine.runner.trouble().map(|cause| format!("nothing is placed on the cluster: {cause}"));
+        checks.extend(blindness.map(|it| amiss(Health::Failed, "kubernetes", it, "check its API server")));
+        checks.extend(config_trouble.map(|it| amiss(Health::Warning, "server", it, "correct the cluster file")));
+        Ok(checks)
+    }
+}

@@ -1,0 +1,119 @@
+//! What must hold after every turn, and at the end.
+
+use std::collections::BTreeSet;
+
+use allot_core::cell::Cell;
+use allot_core::job::{Job, Outcome, State, WorkerEnd};
+use allot_core::resources::Resources;
+use allot_core::{JobId, WorkerId};
+use allot_store::Filter;
+
+use super::trial::Trial;
+use super::world;
+use super::world::{Process, World};
+
+fn is_stray(cell: &Cell, worker: WorkerId) -> bool {
+    cell.layout().node_ids().any(|node| cell.status(node).strays.iter().any(|stray| stray.worker == worker))
+}
+
+impl World {
+    fn running(&self) -> impl Iterator<Item = (WorkerId, &Process)> + Clone {
+        self.processes.iter().filter(|(_, it)| !it.has_ended).map(|(&id, it)| (id, it))
+    }
+
+    fn has_finished_its_work(&self, job: &Job, attempt: u32) -> bool {
+        (0..job.spec.shape.workers()).all(|worker| {
+            let end = self.processes.get(&WorkerId { job: job.id, attempt, worker }).and_then(Process::end);
+            matches!(end, Some(WorkerEnd::Exited { code: 0, signalled: false, .. }))
+        })
+    }
+
+    fn check_room(&self, cell: &Cell) {
+        for (_, node) in cell.layout().nodes() {
+            let here = self.running().map(|(_, it)| it).filter(|it| it.node == node.machine.name);
+            let used: Resources = here.clone().map(|it| it.demand.size).sum();
+            let share = |gpu| here.clone().filter(|it| it.gpus.contains(&gpu)).map(|it| it.demand.share()).sum::<u16>();
+            assert!(node.machine.size().covers(used), "{} is overfull", node.machine.name);
+            assert!((0..node.machine.gpus).all(|gpu| share(gpu) <= 1000), "a GPU of {} is overfull", node.machine.name);
+        }
+    }
+
+    fn check_workers(&mut self, cell: &Cell, cancelled: &[JobId]) {
+        for (worker, _) in self.running() {
+            let is_live = cell.job(worker.job).is_some_and(|job| job.live_workers().any(|(id, _)| id == worker));
+            assert!(is_live || is_stray(cell, worker), "{worker} runs, and the engine does not know it");
+        }
+        for worker in std::mem::take(&mut self.launched) {
+            assert!(!cancelled.contains(&worker.job.root()), "{worker} was launched after its job was cancelled");
+            let mut earlier = self.running().filter(|(id, _)| id.job == worker.job && id.attempt < worker.attempt);
+            assert!(earlier.all(|(id, _)| is_stray(cell, id)), "{worker} runs beside an earlier attempt");
+        }
+    }
+
+    /// Only a node that falls silent can hide from the engine that the work was done.
+    fn check_record(&mut self, job: &Job) {
+        for attempt in &job.attempts {
+            let verdict = attempt.verdict.as_ref().expect("a job that has ended has no open attempt");
+            let has_finished = self.has_finished_its_work(job, attempt.number);
+            let was_cut_off = attempt.workers.iter().any(|it| matches!(it.end(), Some(WorkerEnd::Lost(_))));
+            assert_eq!(verdict.outcome == Outcome::Succeeded, has_finished && !was_cut_off, "{job:?}");
+            assert!(!has_finished || was_cut_off || job.state() == State::Succeeded, "{job:?}");
+            match verdict.outcome {
+                Outcome::Preempted => self.count("attempts preempted"),
+                Outcome::Lost if was_cut_off => self.count("attempts lost with their nodes"),
+                Outcome::TimedOut => self.count("attempts timed out"),
+                _ => {}
+            }
+        }
+        self.count(if job.state() == State::Succeeded { "jobs that succeeded" } else { "jobs that ended otherwise" });
+    }
+}
+
+impl Trial {
+    pub async fn check(&mut self) {
+        // What is in memory then is shown to nobody.
+        if self.engine.outage.is_some() {
+            return;
+        }
+        let cell = self.engine.desk.scheduler.cell();
+        cell.audit().unwrap();
+        world(|world| {
+            world.check_room(cell);
+            world.check_workers(cell, &self.cancelled);
+        });
+        // Loading takes longer than a turn, and a difference lasts.
+        if world(|world| world.below(8) == 0) {
+            let stored = Cell::restore(self.engine.store.load().await.unwrap());
+            assert!(stored.jobs().eq(cell.jobs()), "the database has other jobs than the engine");
+            assert!(cell.layout().node_ids().all(|node| stored.status(node) == cell.status(node)));
+            assert!(stored.layout() == cell.layout() && stored.next_id() == cell.next_id());
+        }
+    }
+
+    pub async fn check_ending(&mut self) {
+        let stored = self.engine.store.reader().jobs(&Filter::default(), 1000).await.unwrap();
+        let roots = BTreeSet::from_iter(stored.iter().map(|it| (it.job.spec.name.clone(), it.job.id.root())));
+        let accepted = BTreeSet::from_iter(self.accepted.iter().map(|(number, &id)| (format!("j{number}"), id)));
+        assert_eq!(roots, accepted, "a job was lost, or made without being acknowledged");
+
+        let (scheduler, now) = (&mut self.engine.desk.scheduler, self.engine.desk.now);
+        for job in stored.into_iter().map(|it| it.job) {
+            match scheduler.explain(job.id, now).map(|reason| reason.code) {
+                // It was taken while its queue was larger, or waits for one that was.
+                Some(code) => assert!(
+                    code == "never_fits"
+                        || code == "dependency"
+                        || job.id.array_index().is_some() && code == "limit_reached",
+                    "{:?} is stuck: {code}",
+                    job.id
+                ),
+                None => world(|world| world.check_record(&job)),
+            }
+        }
+        let cell = scheduler.cell();
+        assert!(
+            cell.layout().node_ids().all(|node| cell.holds(node).is_empty() && cell.status(node).strays.is_empty())
+        );
+        world(|world| assert!(world.processes.values().all(|it| !it.is_known), "a worker was never let go"));
+    }
+}

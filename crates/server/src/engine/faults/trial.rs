@@ -1,0 +1,183 @@
+//! One seed's story: a storm of work and faults, and then calm until nothing more happens.
+
+use std::collections::BTreeMap;
+
+use allot_core::{JobId, Span, Time};
+use allot_store::{Candidate, Election, Location};
+use futures_util::FutureExt;
+use tokio::task::coop::unconstrained;
+
+use super::wishes::{CLUSTER, NODES, Wish, node_name};
+use super::{Mishap, world};
+use crate::config_file::ConfigFile;
+use crate::engine::{Engine, Failure, Handle, Start};
+
+const BLOWS: u64 = 70;
+/// No seed needs a tenth of them, unless the engine spins.
+const MOST_TURNS: u64 = 20_000;
+
+pub struct Trial {
+    folder: tempfile::TempDir,
+    pub engine: Engine,
+    handle: Handle,
+    /// When the engine would wake by itself. Sleep does not follow the wall clock.
+    alarm: Option<Time>,
+    unanswered: Vec<Wish>,
+    /// By their numbers.
+    pub accepted: BTreeMap<u64, JobId>,
+    pub cancelled: Vec<JobId>,
+    turns: u64,
+}
+
+async fn start(folder: &tempfile::TempDir) -> (Engine, Handle) {
+    let config = ConfigFile::new(folder.path().join("cluster.yaml"), false, false);
+    loop {
+        let mut candidate = Candidate::open(&Location::Sqlite(folder.path().join("db"))).await.unwrap();
+        let Election::Won(store) = candidate.stand("").await.unwrap() else { panic!("SQLite has no rivals") };
+        let start = Start {
+            home: folder.path(),
+            launcher: None,
+            cluster: None,
+            config: Some(config.read().unwrap()),
+            forget_gpus: false,
+            planners: 1,
+            offers: None,
+            job_url: String::new(),
+        };
+        match Engine::start(store, start).await {
+            Ok(started) => return (started.engine, started.handle),
+            Err(error) => assert!(error.is::<allot_store::Error>(), "the server cannot start: {error:#}"),
+        }
+    }
+}
+
+impl Trial {
+    pub async fn run() {
+        // In memory where it can be, since a simulated crash needs no real sync.
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        std::fs::write(folder.path().join("cluster.yaml"), CLUSTER).unwrap();
+        let (engine, handle) = start(&folder).await;
+        let (unanswered, accepted, cancelled) = Default::default();
+        let mut trial = Trial { folder, engine, handle, alarm: None, unanswered, accepted, cancelled, turns: 0 };
+        for number in 0..BLOWS {
+            trial.strike(number).await;
+            let until = world(|world| world.now + Span(world.pick(&[0, 0, 10, 700, 5000, 30_000, 90_000])));
+            trial.live_until(until).await;
+        }
+        world(|world| {
+            (world.is_calm, world.silent, world.mishaps) = (true, Default::default(), Default::default());
+            world.note("the storm is over".to_owned());
+        });
+        trial.unanswered.extend((0..NODES).map(Wish::TellOf));
+        trial.live_until(world(|world| world.now + Span::secs(5))).await;
+        trial.unanswered.extend(trial.accepted.values().map(|&id| Wish::Hold(id, false)));
+        trial.unanswered.push(Wish::Apply(CLUSTER.to_owned(), true));
+        trial.live_until(Time::NEVER).await;
+        trial.check_ending().await;
+    }
+
+    async fn strike(&mut self, number: u64) {
+        let known = Vec::from_iter(self.accepted.values().rev().take(8).copied());
+        let (kind, job) = world(|world| (world.below(100), (!known.is_empty()).then(|| world.pick(&known))));
+        let wish = world(|world| match (kind, job) {
+            (..6, Some(job)) => Wish::Cancel(job),
+            (..10, Some(job)) => Wish::Hold(job, kind < 8),
+            (..18, _) => world.any_change(),
+            (..32, _) => {
+                let node = world.below(NODES);
+                if !world.silent.remove(&node_name(node)) && world.silent.len() < 2 {
+                    world.silent.insert(node_name(node));
+                    world.count("nodes cut off");
+                }
+                world.note(format!("the silent nodes are {:?}", world.silent));
+                Wish::TellOf(node)
+            }
+            _ => world.any_job(number, job),
+        });
+        self.unanswered.push(wish);
+        let (mishap, fault) = world(|world| (world.pick(&[Mishap::NotDone, Mishap::DoneUnheard]), world.below(40)));
+        match fault {
+            // It strikes a later commit if this turn has none.
+            0..4 => world(|world| world.mishaps.push_back(mishap)),
+            4 => world(|world| world.mishaps.extend([mishap, Mishap::NotDone, mishap, Mishap::NotDone])),
+            5..7 => world(|world| {
+                world.skew += world.pick(&[-3_600_000, -40_000, -900, 900, 40_000, 3_600_000]);
+                world.note(format!("the clock is now off by {} ms", world.skew));
+                world.count("clock jumps");
+            }),
+            7..11 => self.crash_in_a_turn(fault < 9, mishap).await,
+            _ => {}
+        }
+    }
+
+    /// Just before its commit, just after it, or amid the orders that follow. No answer gets out.
+    async fn crash_in_a_turn(&mut self, at_commit: bool, mishap: Mishap) {
+        world(|world| {
+            world.deliver();
+            world.orders_left = Some(if at_commit { 0 } else { world.below(4) });
+            world.mishaps = Vec::from_iter(at_commit.then_some(mishap)).into();
+        });
+        let wishes = self.unanswered.clone();
+        let mut asked = Vec::from_iter(wishes.into_iter().map(|wish| wish.ask(self.handle.clone())));
+        asked.iter_mut().for_each(|answer| _ = unconstrained(answer).now_or_never());
+        self.engine.turn(&mut Vec::new()).await;
+        world(|world| {
+            world.note(format!("the server crashes with {:?} in hand", self.unanswered));
+            world.count(if at_commit { "crashes around a commit" } else { "crashes amid orders" });
+            world.now = world.now + Span(world.pick(&[50, 3000, 120_000]));
+            world.orders_left = None;
+            if world.below(5) == 0 {
+                world.mishaps.push_back(mishap);
+            }
+        });
+        (self.engine, self.handle) = start(&self.folder).await;
+        self.check().await;
+        self.turn().await;
+    }
+
+    async fn turn(&mut self) {
+        self.turns += 1;
+        assert!(self.turns < MOST_TURNS, "the engine never comes to rest");
+        let wishes = std::mem::take(&mut self.unanswered);
+        let mut asked = Vec::from_iter(wishes.into_iter().map(|wish| (wish.clone().ask(self.handle.clone()), wish)));
+        asked.iter_mut().for_each(|(answer, _)| assert!(unconstrained(answer).now_or_never().is_none()));
+        self.engine.turn(&mut Vec::new()).await;
+        self.check().await;
+        for (answer, wish) in asked {
+            let answer = answer.await;
+            world(|world| world.note(format!("{wish:?} gets {answer:?}")));
+            match (wish, answer) {
+                (wish, Err(Failure::Store(_))) => self.unanswered.push(wish),
+                (Wish::Submit(number, _), Ok(Some(id))) => {
+                    assert!(self.accepted.values().all(|&other| other != id), "{id:?} was given out twice");
+                    self.accepted.insert(number, id);
+                }
+                (Wish::Cancel(id), Ok(_)) => self.cancelled.push(id),
+                (Wish::Apply(..), Ok(_)) => world(|world| world.count("changes of configuration")),
+                (_, Ok(_) | Err(Failure::Refused(_))) => {}
+                (wish, Err(failure)) => panic!("{wish:?} failed: {failure}"),
+            }
+        }
+        let retry = (!self.unanswered.is_empty()).then_some(Span::secs(2));
+        let sleep = self.engine.longest_sleep().into_iter().chain(retry).min();
+        self.alarm = sleep.map(|span| world(|world| world.now + span));
+    }
+
+    /// The engine has a turn only when something would wake it, so that a missing alarm shows.
+    async fn live_until(&mut self, end: Time) {
+        world(|world| world.deliver());
+        self.turn().await;
+        while let Some(next) =
+            world(|world| world.next_event()).into_iter().chain(self.alarm).min().filter(|&at| at <= end)
+        {
+            let has_news = world(|world| {
+                world.now = world.now.max(next);
+                world.deliver()
+            });
+            if has_news || self.alarm.is_some_and(|at| at <= next) {
+                self.turn().await;
+            }
+        }
+        world(|world| world.now = if end == Time::NEVER { world.now } else { world.now.max(end) });
+    }
+}

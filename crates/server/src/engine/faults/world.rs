@@ -1,0 +1,255 @@
+//! What is really so, whatever the engine believes: the time, the nodes and the workers on them.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use allot_core::executor::{Environment, Executor, Launch, Program, Report};
+use allot_core::job::WorkerEnd;
+use allot_core::resources::{Demand, Devices};
+use allot_core::{Refusal, Span, Time, WorkerId};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::{Mishap, world};
+
+/// The different things that [`World::count`] is given.
+pub const KINDS_COUNTED: usize = 16;
+
+pub struct Process {
+    pub node: String,
+    pub demand: Demand,
+    pub gpus: Devices,
+    /// When it will end, and how, unless it is stopped first.
+    course: (Time, WorkerEnd),
+    /// An order that waits for its node to answer again.
+    unheard_stop: Option<Span>,
+    pub has_ended: bool,
+    /// Until the engine says that its end is stored.
+    pub is_known: bool,
+}
+
+pub struct World {
+    dice: ChaCha8Rng,
+    pub now: Time,
+    /// Of the server's clock, in milliseconds.
+    pub skew: i64,
+    pub is_calm: bool,
+    /// Nodes that are cut off. Their workers run on.
+    pub silent: BTreeSet<String>,
+    /// Every worker that was ever launched.
+    pub processes: BTreeMap<WorkerId, Process>,
+    /// Those launched since the last check.
+    pub launched: Vec<WorkerId>,
+    /// Reports on their way, each with when it arrives.
+    mail: Vec<(Time, Report)>,
+    engine: Option<UnboundedSender<Report>>,
+    /// For the next commits and loads.
+    pub mishaps: VecDeque<Mishap>,
+    /// The server dies once it has given so many more orders.
+    pub orders_left: Option<u64>,
+    pub diary: Vec<String>,
+    pub tally: BTreeMap<&'static str, u64>,
+}
+
+impl Process {
+    pub fn end(&self) -> Option<&WorkerEnd> {
+        self.has_ended.then_some(&self.course.1)
+    }
+}
+
+fn exited(code: i32, signalled: bool) -> WorkerEnd {
+    WorkerEnd::Exited { code, signalled, note: None }
+}
+
+impl World {
+    pub fn new(seed: u64) -> World {
+        World {
+            dice: ChaCha8Rng::seed_from_u64(seed),
+            now: Time(1_800_000_000_000),
+            skew: 0,
+            is_calm: false,
+            silent: BTreeSet::new(),
+            processes: BTreeMap::new(),
+            launched: Vec::new(),
+            mail: Vec::new(),
+            engine: None,
+            mishaps: VecDeque::new(),
+            orders_left: None,
+            diary: Vec::new(),
+            tally: BTreeMap::new(),
+        }
+    }
+
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.dice.random_range(0..bound)
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len() as u64) as usize]
+    }
+
+    fn misfortune(&mut self, chances: u64) -> bool {
+        !self.is_calm && self.below(chances) == 0
+    }
+
+    pub fn note(&mut self, what: String) {
+        self.diary.push(format!("{:9.3} {what}", (self.now.0 % 100_000_000_000) as f64 / 1000.0));
+    }
+
+    pub fn count(&mut self, what: &'static str) {
+        *self.tally.entry(what).or_default() += 1;
+    }
+
+    pub fn wall_clock(&self) -> Time {
+        Time(self.now.0.saturating_add_signed(self.skew))
+    }
+
+    pub(super) fn next_mishap(&mut self) -> Option<Mishap> {
+        let mishap = self.mishaps.pop_front()?;
+        self.note(format!("the database fails: {mishap:?}"));
+        self.count(if mishap == Mishap::NotDone { "commits and loads that failed" } else { "commits that seemed to" });
+        Some(mishap)
+    }
+
+    fn post(&mut self, report: Report) {
+        if matches!(report, Report::Started(_)) && self.misfortune(8) {
+            return self.count("reports lost");
+        }
+        for copy in 0..1 + u64::from(self.misfortune(6)) {
+            let delay = if self.misfortune(4) { self.pick(&[5, 900, 20_000, 200_000]) } else { 0 };
+            self.mail.push((self.now + Span(delay), report.clone()));
+            if copy > 0 || delay > 0 {
+                self.count(if copy > 0 { "reports repeated" } else { "reports late" });
+            }
+        }
+    }
+
+    fn report_on(&mut self, worker: WorkerId) {
+        let (at, end) = self.processes[&worker].course.clone();
+        let ended = Report::Ended { worker, at: Time(at.0.saturating_add_signed(self.skew)), end };
+        self.post(if self.processes[&worker].has_ended { ended } else { Report::Started(worker) });
+    }
+
+    fn known(&self, is_chosen: impl Fn(&Process) -> bool) -> Vec<WorkerId> {
+        self.processes.iter().filter(|(_, it)| it.is_known && is_chosen(it)).map(|(&id, _)| id).collect()
+    }
+
+    /// A new server hears nothing of what was on its way to the last, and finds out about the workers that are left.
+    pub fn connect(&mut self, engine: UnboundedSender<Report>) {
+        let lost = std::mem::take(&mut self.mail);
+        lost.iter().for_each(|_| self.count("reports lost"));
+        self.known(|_| true).into_iter().for_each(|worker| self.report_on(worker));
+        self.engine = Some(engine);
+        self.deliver();
+    }
+
+    fn is_held_up(&self, report: &Report) -> bool {
+        let (Report::Started(worker) | Report::Ended { worker, .. }) = report else { return false };
+        self.processes.get(worker).is_some_and(|it| self.silent.contains(&it.node))
+    }
+
+    /// Returns whether anything reached the engine.
+    pub fn deliver(&mut self) -> bool {
+        for worker in self.known(|it| it.unheard_stop.is_some() && !self.silent.contains(&it.node)) {
+            let grace = self.processes.get_mut(&worker).unwrap().unheard_stop.take();
+            self.stop(worker, grace.unwrap());
+        }
+        for worker in self.known(|it| !it.has_ended && it.course.0 <= self.now) {
+            self.processes.get_mut(&worker).unwrap().has_ended = true;
+            self.note(format!("{worker} ends: {:?}", self.processes[&worker].course.1));
+            self.report_on(worker);
+        }
+        let (due, rest): (Vec<_>, _) =
+            std::mem::take(&mut self.mail).into_iter().partition(|(at, it)| *at <= self.now && !self.is_held_up(it));
+        self.mail = rest;
+        for (_, report) in &due {
+            self.note(format!("the engine hears {report:?}"));
+            _ = self.engine.as_ref().unwrap().send(report.clone());
+        }
+        !due.is_empty()
+    }
+
+    pub fn next_event(&self) -> Option<Time> {
+        let ends = self.processes.values().filter(|it| !it.has_ended).map(|it| it.course.0);
+        ends.chain(self.mail.iter().filter(|(_, it)| !self.is_held_up(it)).map(|(at, _)| *at)).min()
+    }
+
+    /// Whether the server is still there to give an order.
+    fn hears_order(&mut self) -> bool {
+        let is_alive = self.orders_left != Some(0);
+        self.orders_left = self.orders_left.map(|left| left.saturating_sub(1));
+        is_alive
+    }
+
+    fn launch(&mut self, launch: &Launch) {
+        for worker in &launch.workers {
+            let id = launch.id(worker);
+            if self.processes.get(&id).is_some_and(|it| it.is_known) || !self.hears_order() {
+                continue;
+            }
+            assert!(!worker.has_started && !self.processes.contains_key(&id), "{id} was launched twice");
+            // The command is how many seconds it runs, and its exit code.
+            let [seconds, code] = [0, 1].map(|at| launch.program.argv[at].parse::<u64>().unwrap());
+            let course = match self.misfortune(25) {
+                true => (self.now, WorkerEnd::LaunchFault("bad luck".to_owned())),
+                false => (self.now + Span::secs(seconds), exited(code as i32, false)),
+            };
+            let (node, demand, gpus) = (worker.machine.name.clone(), worker.demand.clone(), worker.gpus.clone());
+            self.note(format!("{id} is launched on {node} with GPUs {gpus:?}"));
+            self.count("launches");
+            let process = Process { node, demand, gpus, course, unheard_stop: None, has_ended: false, is_known: true };
+            self.processes.insert(id, process);
+            self.launched.push(id);
+            self.report_on(id);
+        }
+    }
+
+    fn stop(&mut self, worker: WorkerId, grace: Span) {
+        self.note(format!("{worker} is told to stop within {grace}"));
+        let (takes, at) = (Span(self.pick(&[0, 300, 5000, 1_000_000])), self.wall_clock());
+        match self.processes.get_mut(&worker).filter(|it| it.is_known) {
+            None => self.post(Report::Ended { worker, at, end: WorkerEnd::NeverLaunched }),
+            Some(it) if self.silent.contains(&it.node) => it.unheard_stop = Some(grace),
+            Some(it) if self.now + takes.min(grace) < it.course.0 => {
+                it.course = (self.now + takes.min(grace), exited(if takes > grace { 137 } else { 0 }, true));
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn forget(&mut self, worker: WorkerId) {
+        if let Some(it) = self.processes.get_mut(&worker) {
+            assert!(it.has_ended, "{worker} was forgotten while it ran");
+            it.is_known = false;
+        }
+    }
+}
+
+/// The engine's way into the world.
+pub struct Agent;
+
+impl Executor for Agent {
+    fn check(&self, _: &Program, _: &Environment, _: bool) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn ensure_running(&self, launch: Launch) {
+        world(|world| world.launch(&launch));
+    }
+
+    fn probe(&self, launch: Launch) {
+        unreachable!("{:?} was never refused", launch.job.id);
+    }
+
+    fn knows(&self, worker: WorkerId) -> bool {
+        world(|world| world.processes.get(&worker).is_some_and(|it| it.is_known))
+    }
+
+    fn ensure_stopped(&self, worker: WorkerId, grace: Span) {
+        world(|world| world.hears_order().then(|| world.stop(worker, grace)));
+    }
+
+    fn forget(&self, worker: WorkerId) {
+        world(|world| world.hears_order().then(|| world.forget(worker)));
+    }
+}

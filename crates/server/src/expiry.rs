@@ -1,0 +1,87 @@
+//! Removes the jobs and the logs that are older than `retention` allows.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use allot_api::cluster::Retention;
+use allot_core::{JobId, Span, Time};
+use allot_store::{Expiry, Relic};
+
+use crate::engine::{Failure, Handle};
+
+/// Between sweeps, unless things are kept for a shorter time.
+const LONGEST_REST: Span = Span::secs(60);
+/// Between two removals, so that commits get their turn at the database.
+const BREATHER: Duration = Duration::from_millis(10);
+
+pub struct Sweeper {
+    pub engine: Handle,
+    pub expiry: Expiry,
+}
+
+impl Sweeper {
+    pub async fn keep_sweeping(self) {
+        let (mut views, mut last_complaint) = (self.engine.views.clone(), None);
+        loop {
+            let retention = views.borrow().retention.clone();
+            let Retention { jobs, logs } = retention.clone();
+            let [jobs, logs] = [jobs, logs].map(|life| life.map_or(Span::FOREVER, |life| life.0));
+            let swept = async {
+                self.sweep(Relic::Logs, logs).await?;
+                self.sweep(Relic::Jobs, jobs).await
+            };
+            let complaint = swept.await.err().map(|failure| failure.to_string());
+            if let Some(news) = complaint.as_ref().filter(|_| complaint != last_complaint) {
+                tracing::warn!("old jobs and logs cannot be removed just now: {news}");
+            }
+            last_complaint = complaint;
+            let rest = Duration::from_millis(jobs.min(logs).min(LONGEST_REST).0);
+            tokio::select! {
+                Ok(()) = async { views.wait_for(|view| view.retention != retention).await.map(drop) } => {}
+                () = tokio::time::sleep(rest), if jobs.min(logs) != Span::FOREVER => {}
+                else => return,
+            }
+        }
+    }
+
+    async fn sweep(&self, relic: Relic, life: Span) -> Result<(), Failure> {
+        let Some(before) = allot_lease::now().0.checked_sub(life.0).map(Time) else { return Ok(()) };
+        // A job that had to stay is looked at again each time, but its log has gone for good.
+        let done = if relic == Relic::Logs { self.engine.reader.expired_until(relic).await? } else { None };
+        let mut place = (done.unwrap_or(Time(0)), JobId::default());
+        loop {
+            let ended = self.expiry.ended(place, before).await?;
+            let Some(&last) = ended.last() else { break };
+            let mut roots = BTreeSet::from_iter(ended.iter().map(|(_, id)| id.root()));
+            if relic == Relic::Jobs {
+                // A paused notebook is described by its last run.
+                self.engine.view().registry.notebooks.values().for_each(|it| _ = roots.remove(&it.job));
+            }
+            let due = self.expiry.due(relic, &roots, last.0).await?;
+            for &root in &due {
+                self.remove_logs(root).await?;
+            }
+            match relic {
+                Relic::Logs if Some(last.0) > done => self.expiry.note_logs_removed(last.0).await?,
+                Relic::Jobs if !due.is_empty() => self.expiry.remove_jobs(&due, last.0).await?,
+                _ => {}
+            }
+            place = last;
+            tokio::time::sleep(BREATHER).await;
+        }
+        while relic == Relic::Jobs && self.expiry.remove_some_history(before).await? {
+            tokio::time::sleep(BREATHER).await;
+        }
+        Ok(())
+    }
+
+    async fn remove_logs(&self, root: JobId) -> Result<(), Failure> {
+        if let Some(executor) = self.engine.runner.local() {
+            return Ok(tokio::task::block_in_place(|| executor.remove_logs(root))?);
+        }
+        while self.expiry.remove_some_log(root).await? {
+            tokio::time::sleep(BREATHER).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Removing old jobs and their logs, a few at a time, so that no commit waits long.
+
+use std::collections::BTreeSet;
+
+use allot_core::{JobId, Time};
+
+use crate::filter::MEMBERS;
+use crate::sql::{Pool, Statement, sql};
+use crate::{Reader, Result};
+
+const JOBS_AT_ONCE: u64 = 200;
+const CHANGES_AT_ONCE: u64 = 1000;
+const LOG_PIECES_AT_ONCE: u64 = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Relic {
+    Jobs,
+    Logs,
+}
+
+impl Relic {
+    fn setting(self) -> &'static str {
+        if self == Relic::Jobs { "jobs_expired_until" } else { "logs_expired_until" }
+    }
+
+    fn note_expiry(self, until: Time) -> Statement {
+        let later = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = excluded.value \
+            WHERE CAST(settings.value AS BIGINT) < CAST(excluded.value AS BIGINT)";
+        sql(later).bind(self.setting()).bind(until.0.to_string())
+    }
+}
+
+impl Reader {
+    /// Those of jobs that ended later are all there.
+    pub async fn expired_until(&self, relic: Relic) -> Result<Option<Time>> {
+        let select = sql("SELECT CAST(value AS BIGINT) FROM settings WHERE name = $1").bind(relic.setting());
+        Ok(self.lookups.rows::<(i64,)>(select).await?.pop().map(|(until,)| Time(until as u64)))
+    }
+}
+
+#[derive(Clone)]
+pub struct Expiry(pub(crate) Pool);
+
+impl Expiry {
+    /// The next few jobs that ended before a moment, in the order of their ends.
+    pub async fn ended(&self, (at, id): (Time, JobId), before: Time) -> Result<Vec<(Time, JobId)>> {
+        let select = "SELECT ended_at, id FROM jobs WHERE (ended_at, id) > ($1, $2) AND ended_at < $3 \
+            ORDER BY ended_at, id LIMIT $4";
+        let select = sql(select).bind(at.0).bind(id.0).bind(before.0).bind(JOBS_AT_ONCE);
+        let rows: Vec<(i64, i64)> = self.0.rows(select).await?;
+        Ok(rows.into_iter().map(|(at, id)| (Time(at as u64), JobId(id as u64))).collect())
+    }
+
+    /// Those of these submissions whose jobs had all ended by then. A job also stays until it is in the ledger, and while
+    /// its application master may look for it.
+    pub async fn due(&self, relic: Relic, roots: &BTreeSet<JobId>, until: Time) -> Result<Vec<JobId>> {
+        let mut select = sql("SELECT serial FROM submissions s WHERE serial IN ");
+        select.push_list(roots.iter().map(|root| root.serial()).chain([0]));
+        select.push(" AND NOT EXISTS (SELECT 1 FROM jobs WHERE ").push(MEMBERS);
+        select.push(" AND (ended_at IS NULL OR ended_at > ").push_bind(until.0);
+        if relic == Relic::Jobs {
+            select.push(" OR EXISTS (SELECT 1 FROM unsettled WHERE unsettled.id = jobs.id)))");
+            select.push(" AND NOT EXISTS (SELECT 1 FROM jobs WHERE id = s.parent AND (ended_at IS NULL");
+        }
+        select.push("))");
+        let serials: Vec<(i64,)> = self.0.rows(select).await?;
+        Ok(serials.into_iter().map(|(serial,)| JobId::from_serial(serial as u64)).collect())
+    }
+
+    /// Returns whether more may be left.
+    pub async fn remove_some_log(&self, root: JobId) -> Result<bool> {
+        let delete = "DELETE FROM logs WHERE (job, attempt, worker, start) IN \
+            (SELECT job, attempt, worker, start FROM logs WHERE job BETWEEN $1 AND $2 LIMIT $3)";
+        let delete = sql(delete).bind(root.0).bind(root.span().end().0).bind(LOG_PIECES_AT_ONCE);
+        Ok(self.0.execute(delete).await? == LOG_PIECES_AT_ONCE)
+    }
+
+    pub async fn note_logs_removed(&self, until: Time) -> Result<()> {
+        self.0.execute(Relic::Logs.note_expiry(until)).await.map(drop)
+    }
+
+    /// They all ended no later than `until`.
+    pub async fn remove_jobs(&self, roots: &[JobId], until: Time) -> Result<()> {
+        let starts = [
+            "DELETE FROM jobs WHERE id IN (SELECT id FROM submissions s CROSS JOIN jobs WHERE ",
+            "DELETE FROM secrets WHERE (",
+            "DELETE FROM submissions WHERE (",
+        ];
+        let mut deletions = starts.map(sql);
+        deletions[0].push(MEMBERS).push(" AND s.");
+        for delete in &mut deletions {
+            delete.push("serial IN ").push_list(roots.iter().map(|root| root.serial())).push(")");
+        }
+        let statements = [Relic::Jobs.note_expiry(until)].into_iter().chain(deletions);
+        self.0.together(statements.collect(), None).await.map(drop)
+    }
+
+    /// Layouts stay, since bills are worked out from them. Returns whether more may be left.
+    pub async fn remove_some_history(&self, before: Time) -> Result<bool> {
+        let delete = r#"DELETE FROM history WHERE at < $1 AND sequence IN (SELECT sequence FROM history WHERE sequence NOT IN
+            (SELECT sequence FROM history WHERE substr(change, 1, 10) = '{"layout":') ORDER BY sequence LIMIT $2)"#;
+        Ok(self.0.execute(sql(delete).bind(before.0).bind(CHANGES_AT_ONCE)).await? == CHANGES_AT_ONCE)
+    }
+}

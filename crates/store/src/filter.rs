@@ -1,0 +1,185 @@
+//! Which jobs to read, and a query that finds them without reading the others.
+
+use std::collections::BTreeSet;
+
+use allot_core::job::State;
+use allot_core::{JobId, Time};
+
+use crate::sql::{Statement, sql};
+
+/// A scope with more names is so wide that its jobs are soon found without an index.
+const MOST_PARTS: usize = 16;
+/// The jobs of a submission `s`, whose ids have 24 bits below its serial.
+pub(crate) const MEMBERS: &str = "jobs.id BETWEEN s.serial * 16777216 AND s.serial * 16777216 + 16777215";
+
+/// Jobs that are this user's, or in any of these workspaces or allocations.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub user: String,
+    pub workspaces: Vec<String>,
+    pub allocations: Vec<String>,
+}
+
+/// Jobs that meet every condition that is set.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// A job, or an array's members.
+    pub id: Option<JobId>,
+    pub among: Option<Vec<JobId>>,
+    pub only_live: bool,
+    /// Only those that have ended, and are not yet in the ledger.
+    pub only_unsettled: bool,
+    pub states: Vec<State>,
+    pub name: Option<String>,
+    /// A part of its name or its user's, in any case.
+    pub search: Option<String>,
+    pub user: Option<String>,
+    pub workspace: Option<String>,
+    pub allocation: Option<String>,
+    pub queue: Option<String>,
+    pub parent: Option<JobId>,
+    pub within: Option<Scope>,
+    /// Only those that had not ended before this.
+    pub live_since: Option<Time>,
+    /// Only those past this one, in the order listed.
+    pub after: Option<JobId>,
+    pub newest_first: bool,
+}
+
+/// A column of `submissions`, and the values that it may have.
+type Choice<'a> = (&'static str, &'a [String]);
+
+/// SQLite's `lower` knows only ASCII, so the other letters of `text` are folded one by one.
+fn push_contains(select: &mut Statement, column: &'static str, text: &str) {
+    const MOST_LETTERS: usize = 32;
+    let text = String::from_iter(text.chars().flat_map(char::to_lowercase));
+    let letters = BTreeSet::from_iter(text.chars().filter(|it| !it.is_ascii() && it.to_uppercase().len() == 1));
+    let letters = letters.iter().filter(|it| it.is_lowercase()).take(MOST_LETTERS);
+    letters.clone().for_each(|_| _ = select.push("replace("));
+    select.push("lower(").push(column).push(")");
+    for letter in letters {
+        select.push(", ").push_bind(letter.to_uppercase().to_string());
+        select.push(", ").push_bind(letter.to_string()).push(")");
+    }
+    let escaped = text.replace('!', "!!").replace('%', "!%").replace('_', "!_");
+    select.push(" LIKE ").push_bind(&*format!("%{escaped}%")).push(" ESCAPE '!'");
+}
+
+impl Scope {
+    fn choices(&self) -> Vec<Choice<'_>> {
+        let user = std::slice::from_ref(&self.user);
+        let all = [("user_name", user), ("workspace", &self.workspaces), ("allocation", &self.allocations)];
+        all.into_iter().filter(|(_, names)| !names.is_empty()).collect()
+    }
+}
+
+impl Filter {
+    fn is_of_live_jobs(&self) -> bool {
+        self.only_live || !self.states.is_empty() && self.states.iter().all(|state| !state.has_ended())
+    }
+
+    /// Whether it goes by ids, and so cannot take long.
+    pub(crate) fn is_lookup(&self) -> bool {
+        self.id.is_some() || self.among.is_some() || self.only_unsettled
+    }
+
+    fn starts_from_submissions(&self) -> bool {
+        let names = [&self.name, &self.search, &self.user, &self.workspace, &self.allocation, &self.queue];
+        let is_narrowed = self.is_lookup() || self.is_of_live_jobs() || self.parent.is_some();
+        !is_narrowed && (self.within.is_some() || names.iter().any(|name| name.is_some()))
+    }
+
+    fn direction(&self) -> &'static str {
+        if self.newest_first { " DESC" } else { "" }
+    }
+
+    /// From `FROM` on, in order.
+    fn push_search(&self, select: &mut Statement, any_of: &[Choice], limit: i64) {
+        // In SQLite, CROSS makes the first table the outer one.
+        if self.starts_from_submissions() {
+            select.push(" FROM submissions s CROSS JOIN jobs WHERE ").push(MEMBERS);
+            if let Some(after) = self.after {
+                select.push(if self.newest_first { " AND s.serial <= " } else { " AND s.serial >= " });
+                select.push_bind(after.serial());
+            }
+        } else {
+            select.push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial");
+        }
+        self.push_conditions(select, any_of);
+        select.push(" ORDER BY ");
+        if self.starts_from_submissions() {
+            select.push("s.serial").push(self.direction()).push(", ");
+        }
+        select.push("id").push(self.direction()).push(" LIMIT ").push_bind(limit);
+    }
+
+    fn push_conditions(&self, select: &mut Statement, any_of: &[Choice]) {
+        if let Some(ids) = self.id.map(JobId::span) {
+            select.push(" AND id BETWEEN ").push_bind(ids.start().0).push(" AND ").push_bind(ids.end().0);
+        }
+        if let Some(ids) = &self.among {
+            // No job has id 0, and PostgreSQL takes no empty list.
+            select.push(" AND id IN ").push_list(ids.iter().map(|id| id.0).chain([0]));
+        }
+        if let Some(text) = &self.search {
+            push_contains(select.push(" AND ("), "s.name", text);
+            push_contains(select.push(" OR "), "s.user_name", text);
+            select.push(")");
+        }
+        if self.only_unsettled {
+            select.push(" AND id IN (SELECT id FROM unsettled)");
+        }
+        if self.is_of_live_jobs() {
+            select.push(" AND ended_at IS NULL");
+        }
+        if !self.states.is_empty() {
+            select.push(" AND state IN ").push_list(self.states.iter().map(|state| state.name()));
+        }
+        let equal = [
+            ("name", &self.name),
+            ("user_name", &self.user),
+            ("workspace", &self.workspace),
+            ("allocation", &self.allocation),
+            ("queue", &self.queue),
+        ];
+        for (column, value) in equal.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?))) {
+            select.push(" AND s.").push(column).push(" = ").push_bind(value);
+        }
+        if let Some(parent) = self.parent {
+            // Children are younger than their master, which spares a walk through the older jobs.
+            select.push(" AND s.parent = ").push_bind(parent.0).push(" AND id > ").push_bind(parent.0);
+        }
+        for (at, (column, names)) in any_of.iter().enumerate() {
+            select.push(if at == 0 { " AND (s." } else { " OR s." }).push(column).push(" IN ");
+            select.push_list(names.iter().map(String::as_str)).push(if at + 1 == any_of.len() { ")" } else { "" });
+        }
+        if let Some(since) = self.live_since {
+            select.push(" AND (ended_at IS NULL OR ended_at >= ").push_bind(since.0).push(")");
+        }
+        if let Some(after) = self.after {
+            // The sum keeps SQLite from taking this for the bound of each submission's jobs.
+            select.push(if self.starts_from_submissions() { " AND id + 0" } else { " AND id" });
+            select.push(if self.newest_first { " < " } else { " > " }).push_bind(after.0);
+        }
+    }
+
+    pub(crate) fn select(&self, columns: &'static str, limit: i64) -> Statement {
+        let (mut select, any_of) = (sql("SELECT "), self.within.iter().flat_map(Scope::choices).collect::<Vec<_>>());
+        select.push(columns);
+        if !self.starts_from_submissions() {
+            self.push_search(&mut select, &any_of, limit);
+            return select;
+        }
+        // Ids come first, since indexes alone give those. One search for each name keeps each in an index's order.
+        let singles = any_of.iter().flat_map(|&(column, names)| names.chunks(1).map(move |name| vec![(column, name)]));
+        let parts = Some(Vec::from_iter(singles)).filter(|parts| (1..=MOST_PARTS).contains(&parts.len()));
+        select.push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial AND id IN (");
+        for (at, part) in parts.unwrap_or(vec![any_of]).iter().enumerate() {
+            select.push(if at == 0 { "" } else { " UNION ALL " }).push("SELECT id FROM (SELECT id");
+            self.push_search(&mut select, part, limit);
+            select.push(") AS part");
+        }
+        select.push(") ORDER BY id").push(self.direction()).push(" LIMIT ").push_bind(limit);
+        select
+    }
+}
