@@ -157,7 +157,9 @@ fn batch_scripts_are_read() {
 /// Its one node is drained, so that no mangled command runs.
 fn idle_site() -> Site {
     let mut site = Site::without_server();
-    site.configure(&format!("{ONE_NODE}allocations: [{{name: main, queues: [], workspaces: [vision]}}]"));
+    site.configure(&format!(
+        "{ONE_NODE}allocations: [{{name: main, queues: [], workspaces: [vision]}}]\nnotebooks: {{command: [echo]}}"
+    ));
     site.serve_flags += " --mesos-listen 127.0.0.1:0";
     site.start();
     site.allot("node drain n1");
@@ -204,17 +206,14 @@ fn the_apis_that_our_document_leaves_out_answer_no_mangled_request_with_5xx() {
 fn python_schemathesis_finds_no_5xx_and_nothing_that_the_document_does_not_say() {
     let site = idle_site();
     let server = site.info().unwrap();
+    site.allot("notebook start lab");
     site.write("hooks.py", include_str!("hooks.py"));
     let checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,\
         response_schema_conformance";
     let examples = std::env::var("ALLOT_TEST_EXAMPLES").unwrap_or("5".to_owned());
     let mut run = Command::new(python_folder().join("bin/schemathesis"));
-    run.args([
-        "run",
-        &format!("{}/openapi.json", server.url),
-        "-H",
-        &format!("Authorization: Bearer {}", server.token),
-    ]);
+    run.args(["run", &format!("{}/openapi.json", server.url)]).env("ADMIN_TOKEN", &server.token);
+    run.env("SCHEDULER_TOKEN", site.allot("scheduler create own --workspaces vision").trim());
     run.args(["--checks", checks, "--max-examples", &examples, "--seed", "1", "--exclude-path", "/api/v1/server/stop"]);
     run.args([
         "--phases",
