@@ -212,6 +212,8 @@ def main() -> None:
     parser.add_argument("allot", type=Path, help="the release binary")
     parser.add_argument("--minutes", type=int, default=20, help="of the soak")
     arguments = parser.parse_args()
+    if os.geteuid() == 0:
+        parser.error("a server that is root runs only users with accounts; run this as another")
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (2 * CROWD, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )

@@ -7,6 +7,8 @@ import sys
 
 import allot
 
+if len(sys.argv) != 2:
+    sys.exit("give one shell command")
 master, command = allot.Master(), sys.argv[1]
 children = [master.start(command, key=node, nodes=[node], cpus=0.1) for node in master.nodes()]
 failures = 0

@@ -40,6 +40,7 @@ pub struct Script {
 fn known(flag: &str) -> Option<&'static str> {
     let mut all = OPTIONS.split_whitespace().map(|entry| entry.split_once(':').unwrap_or((entry, "")));
     all.find(|(name, letter)| match flag.strip_prefix("--") {
+        Some("tasks-per-node") => *name == "ntasks-per-node",
         Some(long) => long == *name,
         None => !letter.is_empty() && flag.strip_prefix('-') == Some(letter),
     })
@@ -102,8 +103,7 @@ fn dependencies(text: &str) -> Result<[Option<Words>; 2], Refusal> {
 }
 
 impl Script {
-    /// `None` for a text that has no `#SBATCH` line.
-    pub fn read(path: &str, text: &str) -> Result<Option<Script>, Refusal> {
+    pub fn read(path: &str, text: &str) -> Result<Script, Refusal> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let (mut options, mut ignored, mut is_past_header) = (BTreeMap::new(), Vec::new(), false);
         for (number, line) in (1..).zip(text.lines().map(str::trim)) {
@@ -145,14 +145,12 @@ impl Script {
                 }
             }
         }
-        // Lines that come only after a command are some other script's, which this one writes.
-        if options.is_empty() && ignored.iter().all(|what| what.starts_with("line ")) {
-            return Ok(None);
-        }
-        if text.len() + TEXT_VARIABLE.len() >= limits::ARGUMENT_BYTES {
-            refuse!(Invalid, "{path} is over 128Ki long; have it call another script for the bulk");
-        }
-        Ok(Some(Script { path: path.to_owned(), text, options, ignored }))
+        Ok(Script { path: path.to_owned(), text, options, ignored })
+    }
+
+    /// `#SBATCH` lines that come only after a command are some other script's, which this one writes.
+    pub fn has_options(&self) -> bool {
+        !self.options.is_empty() || self.ignored.iter().any(|what| what.starts_with('`'))
     }
 
     /// The value of `partition` or `account`, say.
@@ -171,10 +169,11 @@ impl Script {
         self.options.get(name).map(|(line, value)| parse(value).map_err(|refusal| placed(line, refusal))).transpose()
     }
 
-    /// Each of Slurm's nodes is a worker.
-    fn fill_size(&mut self, job: &mut JobFile) -> Result<(), Refusal> {
+    /// Each of Slurm's nodes is a worker. Returns the CPUs of each task.
+    fn fill_size(&mut self, job: &mut JobFile) -> Result<u64, Refusal> {
         let nodes = self.get("nodes", |text| Workers::from_str(text.split('-').next().unwrap_or(text)))?;
-        let workers = nodes.as_ref().map_or(1, |nodes| nodes.0.into());
+        job.workers = job.workers.take().or(nodes);
+        let workers = job.workers.as_ref().map_or(1, |nodes| nodes.0.into());
         let in_all = self.get("ntasks", count)?.map(|tasks| tasks.div_ceil(workers));
         let tasks = self.get("ntasks-per-node", count)?.or(in_all).unwrap_or(1);
 
@@ -190,9 +189,11 @@ impl Script {
             self.get("gpus", gpus)?.map(|(model, all)| (model, all.div_ceil(workers))),
         ];
         let (model, gpus) = stated.into_iter().flatten().next().unwrap_or_default();
+        let gpus = job.gpus.as_ref().map_or(gpus, |own| own.0.div_ceil(WHOLE));
 
         let for_gpus = self.get("cpus-per-gpu", count)?.map(|each| each.saturating_mul(gpus));
         let cpus = self.get("cpus-per-task", count)?.map(|each| each * tasks).or(for_gpus).unwrap_or(tasks).max(1);
+        let cpus = job.cpus.as_ref().map_or(cpus, |own| own.0.div_ceil(WHOLE));
         if self.get("mem", memory)? == Some(0) {
             self.ignore("mem", "no memory is reserved");
         }
@@ -200,14 +201,13 @@ impl Script {
             .map(|(name, times)| Ok(self.get(name, memory)?.map(|each| each.saturating_mul(times))));
         let memory = stated.into_iter().find_map(Result::<_, Refusal>::transpose).transpose()?;
 
-        job.workers = job.workers.take().or(nodes);
         job.gpu_model = job.gpu_model.take().or(model.map(Words::One));
         if job.instance_type.is_none() {
             job.gpus = job.gpus.take().or((gpus > 0).then_some(Gpus(gpus.saturating_mul(WHOLE))));
             job.cpus = job.cpus.take().or((cpus > 1).then_some(Cpus(cpus.saturating_mul(WHOLE))));
             job.memory = job.memory.take().or(memory.filter(|&bytes| bytes > 0).map(Memory));
         }
-        Ok(())
+        Ok((cpus / tasks).max(1))
     }
 
     /// What differs from Slurm, in sentences.
@@ -218,10 +218,13 @@ impl Script {
         words.dedup();
         let is_set = |name: &str| VARIABLES.split(' ').any(|known| known == name);
         let unset = Vec::from_iter(words.iter().filter(|it| it.strip_prefix("SLURM_").is_some_and(|it| !is_set(it))));
+        let loads_modules = self.text.lines().any(|line| line.trim_start().starts_with("module "));
+        let tools = ["srun", "scontrol", "sbatch", "squeue"].into_iter().filter(|tool| words.contains(tool));
+        let tools = Vec::from_iter(tools.chain(loads_modules.then_some("module")));
         let remarks = [
             (!self.ignored.is_empty(), format!("these #SBATCH options are ignored: {}", self.ignored.join(", "))),
             (!unset.is_empty(), format!("it uses {}, which will not be set", listing(&unset, "and"))),
-            (words.contains(&"srun"), "it calls srun, which allot does not have; call the program itself".to_owned()),
+            (!tools.is_empty(), format!("it calls {}, which allot does not provide", listing(&tools, "and"))),
             (
                 job.workers.as_ref().is_some_and(|it| it.0 > 1),
                 "it will run on every worker, not only the first".to_owned(),
@@ -232,7 +235,12 @@ impl Script {
 
     /// Gives a job what it does not state itself. Its command is the script and its arguments. Returns remarks for the user.
     pub fn fill(mut self, job: &mut JobFile, present_folder: &str) -> Result<Vec<String>, Refusal> {
-        self.fill_size(job)?;
+        // On one line, as a container needs it.
+        let escaped = self.text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
+        if escaped.len() + TEXT_VARIABLE.len() >= limits::ARGUMENT_BYTES {
+            refuse!(Invalid, "{} is over about 128Ki long; have it call another script for the bulk", self.path);
+        }
+        let cpus_per_task = self.fill_size(job)?;
         let text = |name| self.option(name).map(str::to_owned);
         let name = job.name.take().or(text("job-name")).unwrap_or_else(|| job.usual_name());
         let [after, after_any] = self.get("dependency", dependencies)?.unwrap_or_default();
@@ -250,8 +258,8 @@ impl Script {
         let variables = [
             ("SLURM_JOB_NAME", Some(name.clone())),
             ("SLURM_SUBMIT_DIR", Some(present_folder.to_owned())),
-            ("SLURM_CPUS_PER_TASK", text("cpus-per-task")),
-            (TEXT_VARIABLE, Some(self.text.clone())),
+            ("SLURM_CPUS_PER_TASK", text("cpus-per-task").map(|_| cpus_per_task.to_string())),
+            (TEXT_VARIABLE, Some(escaped)),
         ];
         for (variable, value) in variables.into_iter().filter_map(|(variable, value)| Some((variable, value?))) {
             job.env.entry(variable.to_owned()).or_insert(value);
@@ -283,7 +291,7 @@ mod tests {
     fn job(lines: &str) -> Result<(Value, String), Refusal> {
         let text = format!("#!/bin/bash\n#SBATCH {}\n", lines.replace('|', "\n#SBATCH "));
         let mut job = JobFile { command: Some(Words::Many(vec!["s.sh".into()])), ..JobFile::default() };
-        let remarks = Script::read("s.sh", &text)?.unwrap().fill(&mut job, "/")?;
+        let remarks = Script::read("s.sh", &text)?.fill(&mut job, "/")?;
         Ok((json!(job), remarks.join("\n")))
     }
 
@@ -318,6 +326,15 @@ mod tests {
     }
 
     #[test]
+    fn sizes_follow_from_what_the_job_states_itself() {
+        let script = Script::read("s.sh", "#SBATCH -G 8 --mem-per-gpu=1G -c 4").unwrap();
+        let mut job = JobFile { workers: Some(Workers(4)), cpus: Some(Cpus(6 * WHOLE)), ..JobFile::default() };
+        script.fill(&mut job, "/").unwrap();
+        assert_eq!((job.gpus, job.memory), (Some(Gpus(2 * WHOLE)), Some(Memory(2 << 30))));
+        assert_eq!(job.env["SLURM_CPUS_PER_TASK"], "6");
+    }
+
+    #[test]
     fn what_is_ignored_is_named_and_what_cannot_be_is_refused() {
         let remarks = job("-o %j.out --mail-type END --exclusive|--gres=tmp:1G\necho $SLURM_PROCID|-t 5").unwrap().1;
         for word in ["`-o`", "`--mail-type`", "`--exclusive`", "`--gres=tmp:1G`", "line 5", "SLURM_PROCID"] {
@@ -328,6 +345,6 @@ mod tests {
         for (lines, word) in table {
             assert!(job(lines).unwrap_err().message.contains(word), "{lines}");
         }
-        assert!(Script::read("s.sh", "cat <<END\n#SBATCH -t 5\nEND").unwrap().is_none());
+        assert!(Script::read("s.sh", "cat <<END\n#SBATCH -t 5\nEND").is_ok_and(|it| !it.has_options()));
     }
 }

@@ -137,6 +137,20 @@ fn span(text: &str) -> Result<Span, Refusal> {
     Ok(Span(quantity::micros(text)?.div_ceil(1000)))
 }
 
+/// Whoever writes `365` or `6m` here hardly means seconds or minutes, and what is removed does not come back.
+fn lifetime(text: &str) -> Result<Span, Refusal> {
+    let text = text.trim();
+    match if text.eq_ignore_ascii_case("forever") { Span::FOREVER } else { span(text)? } {
+        short if short < Span::secs(1) => {
+            refuse!(Invalid, "{short} would keep nothing; write a time such as 90d, or `forever`")
+        }
+        _ if text.trim_end_matches(['m', 'M', ' ']).parse::<f64>().is_ok() => {
+            refuse!(Invalid, "{} could be days, months or less; write a time such as 90d, 12h or 30min", quoted(text))
+        }
+        life => Ok(life),
+    }
+}
+
 /// One that states no offset is in UTC.
 fn moment(text: &str) -> Result<Time, Refusal> {
     let in_utc = || text.trim().parse::<jiff::civil::DateTime>().and_then(|it| jiff::tz::Offset::UTC.to_timestamp(it));
@@ -189,16 +203,11 @@ value!(
     },
     |limit| if *limit == Span::FOREVER { "none".to_owned() } else { limit.to_string() }
 );
-value!(
-    Lifetime(Span),
-    "a length of time such as 90d, or forever",
-    |text| match if text.trim().eq_ignore_ascii_case("forever") { Span::FOREVER } else { span(text)? } {
-        short if short < Span::secs(1) =>
-            refuse!(Invalid, "{short} would keep nothing; write a time such as 90d, or `forever`"),
-        life => Ok(life),
-    },
-    |life| if *life == Span::FOREVER { "forever".to_owned() } else { life.to_string() }
-);
+value!(Lifetime(Span), "a length of time such as 90d, or forever", lifetime, |life| match life.to_string() {
+    _ if *life == Span::FOREVER => "forever".to_owned(),
+    text if text.ends_with('m') => text + "in",
+    text => text,
+});
 value!(Money(u64), "a price, such as 2.5", quantity::money, |millionths| decimal((*millionths).into(), 6));
 value!(Array(ArraySpec), "array indices, such as 0-99 or 0-99%8", quantity::array, array_text);
 value!(PriorityName(Priority), "high, medium, low, shared-medium or shared-low", str::parse, Priority::to_string);

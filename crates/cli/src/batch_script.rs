@@ -12,23 +12,27 @@ use anyhow::Result;
 
 use crate::{connect, output};
 
-/// Any other program may be large, and no text.
-fn has_directives(path: &Path) -> bool {
-    let mut start = Vec::new();
+/// `None` for any other program, which may be large and no text.
+fn script_named(name: &str, folder: &str) -> Result<Option<Script>> {
+    let (path, mut start) = (Path::new(folder).join(name), Vec::new());
     let read = |file: std::fs::File| file.take(limits::ARGUMENT_BYTES as u64).read_to_end(&mut start);
-    path.is_file()
-        && std::fs::File::open(path).and_then(read).is_ok()
-        && !start.contains(&0)
-        && start.windows(7).any(|bytes| bytes == b"#SBATCH")
+    if !path.is_file() || std::fs::File::open(&path).and_then(read).is_err() || start.contains(&0) {
+        return Ok(None);
+    }
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let is_on_path = std::env::split_paths(&search_path).any(|folder| folder.join(name).is_file());
+    // As a program it would not be found, but `sbatch` takes it.
+    let is_plainly_one = start.starts_with(b"#!") && !name.contains('/') && !is_on_path;
+    if !is_plainly_one && !start.windows(7).any(|bytes| bytes == b"#SBATCH") {
+        return Ok(None);
+    }
+    Ok(Some(Script::read(name, &parse::read_text(&path)?)?).filter(|script| is_plainly_one || script.has_options()))
 }
 
 /// Does nothing to a job with any other program.
 pub async fn fill(job: &mut JobFile) -> Result<()> {
-    let Some(Words::Many(command)) = &job.command else { return Ok(()) };
-    let Some(name) = command.first() else { return Ok(()) };
-    let path = Path::new(job.workdir.as_deref().unwrap_or_default()).join(name);
-    let text = if has_directives(&path) { parse::read_text(&path)? } else { return Ok(()) };
-    let Some(mut script) = Script::read(name, &text)? else { return Ok(()) };
+    let (Some(name), folder) = (Words::of(&job.command).first(), job.workdir.as_deref()) else { return Ok(()) };
+    let Some(mut script) = script_named(name, folder.unwrap_or_default())? else { return Ok(()) };
     // These name parts of the cluster that the script was written for, which this one may lack.
     if let Some(partition) = script.option("partition").filter(|_| job.queue.is_none()) {
         let queues: Vec<QueueStatus> = connect::existing_or_new().await?.get(&["queues"]).await?;

@@ -174,15 +174,16 @@ pub async fn start(home: &Home, arguments: &[std::ffi::OsString]) -> Result<(Ser
     let mut server = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
 
     // Where several clients start one at once, all but one server leave, and every client uses the winner.
-    let Some(info) = wait_until_ready(home, || matches!(server.try_wait(), Ok(None)) || home.is_occupied()).await?
-    else {
-        let log = std::fs::read(home.log_path())?;
-        let said = String::from_utf8_lossy(log.get(log_start..).unwrap_or_default());
+    let info = wait_until_ready(home, || matches!(server.try_wait(), Ok(None)) || home.is_occupied()).await?;
+    let log = std::fs::read(home.log_path())?;
+    let said = String::from_utf8_lossy(log.get(log_start..).unwrap_or_default());
+    let Some(info) = info else {
         bail!(
             "the server did not start: {}",
             said.lines().last().unwrap_or("it said nothing").trim_start_matches("allot: ")
         );
     };
+    said.lines().filter_map(|line| line.split_once(" WARN ")).for_each(|(_, warning)| output::note(warning));
     let is_ours = info.pid == server.id();
     Ok((info, is_ours))
 }

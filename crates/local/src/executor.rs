@@ -199,6 +199,10 @@ impl LocalExecutor {
         on_it.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
     }
 
+    pub fn workers(&self) -> Vec<WorkerId> {
+        lock(&self.workers).keys().copied().collect()
+    }
+
     pub fn has_workers(&self) -> bool {
         !lock(&self.workers).is_empty()
     }

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -24,7 +24,8 @@ use tokio::task::block_in_place;
 
 /// The hidden first argument that makes the binary a launcher.
 pub const SUPERVISE: &str = "supervise";
-/// The second, for one that is apart. It first writes a line that says where its workers' cgroups go.
+/// The second, for one that is apart. It first sends a socket of its own, with a line that says where its workers'
+/// cgroups go. The service manager keeps the first socket open, so on that the launcher's death would not show.
 pub const APART: &str = "apart";
 const GREETING_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -88,9 +89,11 @@ impl Launcher {
 
 fn call(service: &Path) -> io::Result<(UnixStream, Cgroups)> {
     let call = || {
-        let (socket, mut greeting) = (std::os::unix::net::UnixStream::connect(service)?, String::new());
-        socket.set_read_timeout(Some(GREETING_PATIENCE))?;
-        io::BufReader::new(&socket).read_line(&mut greeting)?;
+        let (first, mut greeting) = (std::os::unix::net::UnixStream::connect(service)?, String::new());
+        first.set_read_timeout(Some(GREETING_PATIENCE))?;
+        let [socket] = receive(&first)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        io::BufReader::new(&first).read_line(&mut greeting)?;
+        let socket = std::os::unix::net::UnixStream::from(socket);
         socket.set_nonblocking(true)?;
         Ok((UnixStream::from_std(socket)?, serde_json::from_str(&greeting)?))
     };
@@ -111,31 +114,40 @@ fn start() -> io::Result<UnixStream> {
 }
 
 async fn send(socket: &UnixStream, Channels { control, brief, notice }: &Channels) -> io::Result<()> {
-    let descriptors = [control.as_fd(), brief.as_fd(), notice.as_fd()];
-    let send = || {
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
-        let mut rights = SendAncillaryBuffer::new(&mut space);
-        rights.push(SendAncillaryMessage::ScmRights(&descriptors));
-        Ok(rustix::net::sendmsg(socket, &[IoSlice::new(b"!")], &mut rights, SendFlags::NOSIGNAL).map(drop)?)
-    };
-    socket.async_io(Interest::WRITABLE, send).await
+    socket.async_io(Interest::WRITABLE, || pass(socket, &[control.as_fd(), brief.as_fd(), notice.as_fd()])).await
 }
 
-/// `None` once the server has gone.
-fn receive() -> io::Result<Option<Channels>> {
+/// Up to three.
+fn pass(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    rights.push(SendAncillaryMessage::ScmRights(descriptors));
+    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(b"!")], &mut rights, SendFlags::NOSIGNAL).map(drop)?)
+}
+
+/// `None` once the other end has gone.
+fn receive<const N: usize>(socket: impl AsFd) -> io::Result<Option<[OwnedFd; N]>> {
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(io::stdin(), &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC)?;
+    rustix::io::retry_on_intr(|| {
+        rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC)
+    })?;
     let Some(RecvAncillaryMessage::ScmRights(descriptors)) = rights.drain().next() else { return Ok(None) };
-    let files = <[File; 3]>::try_from(descriptors.map(File::from).collect::<Vec<_>>());
-    Ok(files.ok().map(|[control, brief, notice]| Channels { control, brief, notice }))
+    Ok(Vec::from_iter(descriptors).try_into().ok())
+}
+
+fn greet() -> io::Result<()> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    pass(io::stdin(), &[theirs.as_fd()])?;
+    rustix::io::write(io::stdin(), &crate::protocol::line(&own_cgroups()))?;
+    Ok(rustix::stdio::dup2_stdin(ours)?)
 }
 
 /// The launcher's own main function, which returns in each supervisor too. Standard input is its socket.
 #[allow(unsafe_code)]
 pub fn run_launcher(is_apart: bool) -> io::Result<()> {
     if is_apart {
-        rustix::io::write(io::stdin(), &crate::protocol::line(&own_cgroups()))?;
+        greet()?;
     } else {
         rustix::process::setsid()?;
     }
@@ -144,12 +156,12 @@ pub fn run_launcher(is_apart: bool) -> io::Result<()> {
     let nothing = File::open("/dev/null")?;
     // SAFETY: this installs no handler. It has the kernel collect the supervisors that end.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-    while let Some(channels) = receive()? {
+    while let Some([control, brief, notice]) = receive(io::stdin())?.map(|all| all.map(File::from)) {
         // SAFETY: this process has one thread. If the fork fails the channels just close, which the server sees.
         if unsafe { libc::fork() } == 0 {
             // Were the socket kept open here, the server would not notice a launcher that has died.
             rustix::stdio::dup2_stdin(&nothing)?;
-            return crate::supervisor::supervise(channels);
+            return crate::supervisor::supervise(Channels { control, brief, notice });
         }
     }
     if is_apart {

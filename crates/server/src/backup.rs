@@ -44,6 +44,12 @@ impl Premises {
             bail!("this database is PostgreSQL; stop its servers, and restore it with `pg_restore`");
         };
         let mut source = File::open(backup).with_context(|| format!("cannot read {}", backup.display()))?;
+        if fs::metadata(with_suffix(backup, "-wal")).is_ok_and(|log| log.len() > 0) {
+            bail!(
+                "{0} has its last commits in {0}-wal; fold them in first, with `sqlite3 {0} 'PRAGMA wal_checkpoint(TRUNCATE)'`",
+                backup.display()
+            );
+        }
         let _tenancy = self.home.occupy(Some(database))?;
         let mut copy = scratch_beside(database)?;
         std::io::copy(&mut source, &mut copy).with_context(|| format!("cannot copy {}", backup.display()))?;

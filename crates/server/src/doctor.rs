@@ -9,7 +9,7 @@ use allot_store::Location;
 use anyhow::Result;
 
 use crate::engine::{Failure, Handle};
-use crate::home::Home;
+use crate::home::{Home, was_used};
 
 /// Under this, or a twentieth of the disk if that is more, room is running low.
 const ROOMY: u64 = 1 << 30;
@@ -87,8 +87,12 @@ impl Premises {
     }
 
     async fn database(&self) -> Check {
-        if self.sqlite_file().is_some_and(|file| !file.exists()) {
-            return fine("database", format!("{} will be made at the first start", self.database));
+        if let Some(file) = self.sqlite_file().filter(|file| !file.exists()) {
+            let remedy = "`allot server restore` a backup, or start the server to begin afresh";
+            return match was_used(file) {
+                true => amiss(Health::Warning, "database", format!("{} has gone", self.database), remedy),
+                false => fine("database", format!("{} will be made at the first start", self.database)),
+            };
         }
         match self.database.examine().await {
             Ok(kind) => fine("database", format!("{} is in order ({kind})", self.database)),

@@ -26,19 +26,22 @@ impl Sweeper {
             let retention = views.borrow().retention.clone();
             let Retention { jobs, logs } = retention.clone();
             let [jobs, logs] = [jobs, logs].map(|life| life.map_or(Span::FOREVER, |life| life.0));
-            let swept = async {
-                self.sweep(Relic::Logs, logs).await?;
-                self.sweep(Relic::Jobs, jobs).await
+            let sweep_and_rest = async {
+                let swept = async {
+                    self.sweep(Relic::Logs, logs).await?;
+                    self.sweep(Relic::Jobs, jobs).await
+                };
+                let complaint = swept.await.err().map(|failure| failure.to_string());
+                if let Some(news) = complaint.as_ref().filter(|_| complaint != last_complaint) {
+                    tracing::warn!("old jobs and logs cannot be removed just now: {news}");
+                }
+                last_complaint = complaint;
+                tokio::time::sleep(Duration::from_millis(jobs.min(logs).min(LONGEST_REST).0)).await;
             };
-            let complaint = swept.await.err().map(|failure| failure.to_string());
-            if let Some(news) = complaint.as_ref().filter(|_| complaint != last_complaint) {
-                tracing::warn!("old jobs and logs cannot be removed just now: {news}");
-            }
-            last_complaint = complaint;
-            let rest = Duration::from_millis(jobs.min(logs).min(LONGEST_REST).0);
             tokio::select! {
+                // It breaks a sweep off, since the setting may have been a slip.
                 Ok(()) = async { views.wait_for(|view| view.retention != retention).await.map(drop) } => {}
-                () = tokio::time::sleep(rest), if jobs.min(logs) != Span::FOREVER => {}
+                () = sweep_and_rest, if jobs.min(logs) != Span::FOREVER => {}
                 else => return,
             }
         }
@@ -57,14 +60,17 @@ impl Sweeper {
                 // A paused notebook is described by its last run.
                 self.engine.view().registry.notebooks.values().for_each(|it| _ = roots.remove(&it.job));
             }
-            let due = self.expiry.due(relic, &roots, last.0).await?;
+            let mut due = self.expiry.due(relic, &roots, last.0).await?;
             for &root in &due {
                 self.remove_logs(root).await?;
             }
-            match relic {
-                Relic::Logs if Some(last.0) > done => self.expiry.note_logs_removed(last.0).await?,
-                Relic::Jobs if !due.is_empty() => self.expiry.remove_jobs(&due, last.0).await?,
-                _ => {}
+            if relic == Relic::Logs && Some(last.0) > done {
+                self.expiry.note_logs_removed(last.0).await?;
+            }
+            while relic == Relic::Jobs && !due.is_empty() {
+                self.expiry.remove_some_jobs(&due, last.0).await?;
+                tokio::time::sleep(BREATHER).await;
+                due = self.expiry.due(relic, &due.into_iter().collect(), last.0).await?;
             }
             place = last;
             tokio::time::sleep(BREATHER).await;

@@ -206,9 +206,12 @@ pub(crate) fn read_token(path: &Path) -> Result<String> {
     Ok(token)
 }
 
-/// SQLite takes an empty file for a new database. Its lock shows whether it has been in use.
+pub(crate) fn was_used(database: &Path) -> bool {
+    fs::metadata(database.with_added_extension("lock")).is_ok_and(|lock| lock.len() > 0)
+}
+
+/// SQLite takes an empty file for a new database.
 pub(crate) fn refuse_emptied(database: &Path) -> Result<()> {
-    let was_used = |path: &Path| fs::metadata(path.with_added_extension("lock")).is_ok_and(|lock| lock.len() > 0);
     match fs::canonicalize(database) {
         Ok(path) if was_used(&path) && fs::metadata(&path)?.len() == 0 => bail!(
             "the database {} is damaged: it has been emptied; restore a backup, or delete the file to start afresh",

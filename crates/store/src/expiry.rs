@@ -9,7 +9,7 @@ use crate::sql::{Pool, Statement, sql};
 use crate::{Reader, Result};
 
 const JOBS_AT_ONCE: u64 = 200;
-const CHANGES_AT_ONCE: u64 = 1000;
+const ROWS_AT_ONCE: u64 = 1000;
 const LOG_PIECES_AT_ONCE: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,19 +79,23 @@ impl Expiry {
         self.0.execute(Relic::Logs.note_expiry(until)).await.map(drop)
     }
 
-    /// They all ended no later than `until`.
-    pub async fn remove_jobs(&self, roots: &[JobId], until: Time) -> Result<()> {
-        let starts = [
-            "DELETE FROM jobs WHERE id IN (SELECT id FROM submissions s CROSS JOIN jobs WHERE ",
-            "DELETE FROM secrets WHERE (",
-            "DELETE FROM submissions WHERE (",
-        ];
-        let mut deletions = starts.map(sql);
-        deletions[0].push(MEMBERS).push(" AND s.");
-        for delete in &mut deletions {
-            delete.push("serial IN ").push_list(roots.iter().map(|root| root.serial())).push(")");
-        }
-        let statements = [Relic::Jobs.note_expiry(until)].into_iter().chain(deletions);
+    /// They all ended no later than `until`. A submission goes with its last job, so a large array takes several calls.
+    pub async fn remove_some_jobs(&self, roots: &[JobId], until: Time) -> Result<()> {
+        let serials = || roots.iter().map(|root| root.serial());
+        let mut jobs = sql("DELETE FROM jobs WHERE id IN (SELECT id FROM submissions s CROSS JOIN jobs WHERE ");
+        jobs.push(MEMBERS)
+            .push(" AND s.serial IN ")
+            .push_list(serials())
+            .push(" LIMIT ")
+            .push_bind(ROWS_AT_ONCE)
+            .push(")");
+        let emptied = ["DELETE FROM secrets AS s", "DELETE FROM submissions AS s"].map(|start| {
+            let mut delete = sql(start);
+            delete.push(" WHERE serial IN ").push_list(serials());
+            delete.push(" AND NOT EXISTS (SELECT 1 FROM jobs WHERE ").push(MEMBERS).push(")");
+            delete
+        });
+        let statements = [Relic::Jobs.note_expiry(until), jobs].into_iter().chain(emptied);
         self.0.together(statements.collect(), None).await.map(drop)
     }
 
@@ -99,6 +103,6 @@ impl Expiry {
     pub async fn remove_some_history(&self, before: Time) -> Result<bool> {
         let delete = r#"DELETE FROM history WHERE at < $1 AND sequence IN (SELECT sequence FROM history WHERE sequence NOT IN
             (SELECT sequence FROM history WHERE substr(change, 1, 10) = '{"layout":') ORDER BY sequence LIMIT $2)"#;
-        Ok(self.0.execute(sql(delete).bind(before.0).bind(CHANGES_AT_ONCE)).await? == CHANGES_AT_ONCE)
+        Ok(self.0.execute(sql(delete).bind(before.0).bind(ROWS_AT_ONCE)).await? == ROWS_AT_ONCE)
     }
 }

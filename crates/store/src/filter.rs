@@ -49,6 +49,13 @@ pub struct Filter {
 /// A column of `submissions`, and the values that it may have.
 type Choice<'a> = (&'static str, &'a [String]);
 
+/// Which table a search goes through, in order, until it has enough.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Outset {
+    Jobs,
+    Submissions,
+}
+
 /// SQLite's `lower` knows only ASCII, so the other letters of `text` are folded one by one.
 fn push_contains(select: &mut Statement, column: &'static str, text: &str) {
     const MOST_LETTERS: usize = 32;
@@ -83,10 +90,45 @@ impl Filter {
         self.id.is_some() || self.among.is_some() || self.only_unsettled
     }
 
-    fn starts_from_submissions(&self) -> bool {
-        let names = [&self.name, &self.search, &self.user, &self.workspace, &self.allocation, &self.queue];
-        let is_narrowed = self.is_lookup() || self.is_of_live_jobs() || self.parent.is_some();
-        !is_narrowed && (self.within.is_some() || names.iter().any(|name| name.is_some()))
+    /// The most telling first.
+    fn names(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let all = [
+            ("name", &self.name),
+            ("user_name", &self.user),
+            ("workspace", &self.workspace),
+            ("allocation", &self.allocation),
+            ("queue", &self.queue),
+        ];
+        all.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?)))
+    }
+
+    fn has_indexed_name(&self) -> bool {
+        self.name.is_some() || self.user.is_some() || self.workspace.is_some()
+    }
+
+    /// `None` where that depends on how many jobs are live: a few are soon gone through, and many are not.
+    pub(crate) fn outset(&self) -> Option<Outset> {
+        let is_by_name = self.within.is_some() || self.search.is_some() || self.names().next().is_some();
+        match !is_by_name || self.is_lookup() || self.parent.is_some() {
+            true => Some(Outset::Jobs),
+            false => (!self.is_of_live_jobs()).then_some(Outset::Submissions),
+        }
+    }
+
+    /// Searches that together find the same, and of which each can follow one index in its order.
+    fn parts(&self, outset: Outset) -> Vec<(Filter, Vec<Choice<'_>>)> {
+        let any_of = Vec::from_iter(self.within.iter().flat_map(Scope::choices));
+        let singles = any_of.iter().flat_map(|&(column, names)| names.chunks(1).map(move |name| vec![(column, name)]));
+        let parts = match outset {
+            Outset::Jobs if self.is_lookup() || self.parent.is_some() => Vec::new(),
+            Outset::Jobs => {
+                let part = |&state| (Filter { states: vec![state], ..self.clone() }, any_of.clone());
+                BTreeSet::from_iter(&self.states).into_iter().map(part).collect()
+            }
+            Outset::Submissions if self.has_indexed_name() => Vec::new(),
+            Outset::Submissions => singles.take(MOST_PARTS + 1).map(|single| (self.clone(), single)).collect(),
+        };
+        if (1..=MOST_PARTS).contains(&parts.len()) { parts } else { vec![(self.clone(), any_of)] }
     }
 
     fn direction(&self) -> &'static str {
@@ -94,26 +136,29 @@ impl Filter {
     }
 
     /// From `FROM` on, in order.
-    fn push_search(&self, select: &mut Statement, any_of: &[Choice], limit: i64) {
+    fn push_search(&self, select: &mut Statement, outset: Outset, any_of: &[Choice], limit: i64) {
         // In SQLite, CROSS makes the first table the outer one.
-        if self.starts_from_submissions() {
+        if outset == Outset::Submissions {
             select.push(" FROM submissions s CROSS JOIN jobs WHERE ").push(MEMBERS);
             if let Some(after) = self.after {
                 select.push(if self.newest_first { " AND s.serial <= " } else { " AND s.serial >= " });
                 select.push_bind(after.serial());
             }
+            if self.is_of_live_jobs() {
+                select.push(" AND s.serial >= (SELECT min(id) FROM jobs WHERE ended_at IS NULL) / 16777216");
+            }
         } else {
             select.push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial");
         }
-        self.push_conditions(select, any_of);
+        self.push_conditions(select, outset, any_of);
         select.push(" ORDER BY ");
-        if self.starts_from_submissions() {
+        if outset == Outset::Submissions {
             select.push("s.serial").push(self.direction()).push(", ");
         }
         select.push("id").push(self.direction()).push(" LIMIT ").push_bind(limit);
     }
 
-    fn push_conditions(&self, select: &mut Statement, any_of: &[Choice]) {
+    fn push_conditions(&self, select: &mut Statement, outset: Outset, any_of: &[Choice]) {
         if let Some(ids) = self.id.map(JobId::span) {
             select.push(" AND id BETWEEN ").push_bind(ids.start().0).push(" AND ").push_bind(ids.end().0);
         }
@@ -135,22 +180,17 @@ impl Filter {
         if !self.states.is_empty() {
             select.push(" AND state IN ").push_list(self.states.iter().map(|state| state.name()));
         }
-        let equal = [
-            ("name", &self.name),
-            ("user_name", &self.user),
-            ("workspace", &self.workspace),
-            ("allocation", &self.allocation),
-            ("queue", &self.queue),
-        ];
-        for (column, value) in equal.into_iter().filter_map(|(column, value)| Some((column, value.as_deref()?))) {
-            select.push(" AND s.").push(column).push(" = ").push_bind(value);
+        // SQLite cannot tell which index is best, so the others are hidden from it by an expression.
+        for (at, (column, value)) in self.names().enumerate() {
+            select.push(" AND s.").push(column).push(if at == 0 { " = " } else { " || '' = " }).push_bind(value);
         }
         if let Some(parent) = self.parent {
             // Children are younger than their master, which spares a walk through the older jobs.
             select.push(" AND s.parent = ").push_bind(parent.0).push(" AND id > ").push_bind(parent.0);
         }
         for (at, (column, names)) in any_of.iter().enumerate() {
-            select.push(if at == 0 { " AND (s." } else { " OR s." }).push(column).push(" IN ");
+            select.push(if at == 0 { " AND (s." } else { " OR s." }).push(column);
+            select.push(if self.has_indexed_name() || any_of.len() > 1 { " || '' IN " } else { " IN " });
             select.push_list(names.iter().map(String::as_str)).push(if at + 1 == any_of.len() { ")" } else { "" });
         }
         if let Some(since) = self.live_since {
@@ -158,25 +198,23 @@ impl Filter {
         }
         if let Some(after) = self.after {
             // The sum keeps SQLite from taking this for the bound of each submission's jobs.
-            select.push(if self.starts_from_submissions() { " AND id + 0" } else { " AND id" });
+            select.push(if outset == Outset::Submissions { " AND id + 0" } else { " AND id" });
             select.push(if self.newest_first { " < " } else { " > " }).push_bind(after.0);
         }
     }
 
-    pub(crate) fn select(&self, columns: &'static str, limit: i64) -> Statement {
-        let (mut select, any_of) = (sql("SELECT "), self.within.iter().flat_map(Scope::choices).collect::<Vec<_>>());
+    pub(crate) fn select(&self, outset: Outset, columns: &'static str, limit: i64) -> Statement {
+        let (mut select, parts) = (sql("SELECT "), self.parts(outset));
         select.push(columns);
-        if !self.starts_from_submissions() {
-            self.push_search(&mut select, &any_of, limit);
+        if let (Outset::Jobs, [(whole, any_of)]) = (outset, &parts[..]) {
+            whole.push_search(&mut select, outset, any_of, limit);
             return select;
         }
-        // Ids come first, since indexes alone give those. One search for each name keeps each in an index's order.
-        let singles = any_of.iter().flat_map(|&(column, names)| names.chunks(1).map(move |name| vec![(column, name)]));
-        let parts = Some(Vec::from_iter(singles)).filter(|parts| (1..=MOST_PARTS).contains(&parts.len()));
+        // Ids come first, since indexes alone give those.
         select.push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial AND id IN (");
-        for (at, part) in parts.unwrap_or(vec![any_of]).iter().enumerate() {
+        for (at, (part, any_of)) in parts.iter().enumerate() {
             select.push(if at == 0 { "" } else { " UNION ALL " }).push("SELECT id FROM (SELECT id");
-            self.push_search(&mut select, part, limit);
+            part.push_search(&mut select, outset, any_of, limit);
             select.push(") AS part");
         }
         select.push(") ORDER BY id").push(self.direction()).push(" LIMIT ").push_bind(limit);

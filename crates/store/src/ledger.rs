@@ -32,6 +32,11 @@ impl Ledger {
 }
 
 impl Reader {
+    pub async fn is_in_ledger(&self, user: &str) -> Result<bool> {
+        let select = sql("SELECT day FROM ledger WHERE user_name = $1 LIMIT 1").bind(user);
+        Ok(!self.searches.rows::<(i64,)>(select).await?.is_empty())
+    }
+
     pub async fn ledger(&self, days: std::ops::Range<u64>) -> Result<Vec<(Account, Use)>> {
         type Row = (i64, i64, i64, String, String, i64, i64, i64, i64, i64, i64);
         let select = sql("SELECT * FROM ledger WHERE day >= $1 AND day < $2").bind(days.start).bind(days.end);

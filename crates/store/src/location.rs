@@ -79,6 +79,8 @@ pub(crate) fn sqlite(path: &Path) -> SqliteConnectOptions {
         .synchronous(SqliteSynchronous::Full)
         // Erased secrets must not linger in free pages.
         .pragma("secure_delete", "ON")
+        // A long read, such as a backup, lets the log grow.
+        .pragma("journal_size_limit", "16777216")
         // In KiB, for each connection. The kernel caches the file for them all.
         .pragma("cache_size", "-512")
         .busy_timeout(BUSY_TIMEOUT)

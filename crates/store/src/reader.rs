@@ -10,8 +10,11 @@ use allot_core::layout::Layout;
 use allot_core::{JobId, Time};
 use serde_json::from_str;
 
-use crate::sql::{Pool, Statement, sql};
+use crate::filter::Outset;
+use crate::sql::{Pool, Row, Statement, sql};
 use crate::{Filter, Result};
+
+const MANY_LIVE: u64 = 1000;
 
 pub struct StoredJob {
     pub job: Job,
@@ -30,13 +33,19 @@ fn members(id: JobId, text: &'static str) -> Statement {
 }
 
 impl Reader {
-    fn pool_for(&self, filter: &Filter) -> &Pool {
-        if filter.is_lookup() { &self.lookups } else { &self.searches }
+    async fn find<T: Row>(&self, filter: &Filter, columns: &'static str, limit: i64) -> Result<Vec<T>> {
+        let pool = if filter.is_lookup() { &self.lookups } else { &self.searches };
+        let many_live = sql("SELECT id FROM jobs WHERE ended_at IS NULL LIMIT 1 OFFSET $1").bind(MANY_LIVE);
+        let outset = match filter.outset() {
+            Some(outset) => outset,
+            None if pool.rows::<(i64,)>(many_live).await?.is_empty() => Outset::Jobs,
+            None => Outset::Submissions,
+        };
+        pool.rows(filter.select(outset, columns, limit)).await
     }
 
     pub async fn jobs(&self, filter: &Filter, limit: usize) -> Result<Vec<StoredJob>> {
-        let select = filter.select("job, spec, request", limit as i64);
-        let rows: Vec<(String, String, String)> = self.pool_for(filter).rows(select).await?;
+        let rows = self.find(filter, "job, spec, request", limit as i64).await?;
         let stored = |(job, spec, request): (String, String, String)| {
             Ok(StoredJob { job: Job { spec: from_str(&spec)?, ..from_str(&job)? }, request })
         };
@@ -44,7 +53,7 @@ impl Reader {
     }
 
     pub async fn ids(&self, filter: &Filter) -> Result<Vec<JobId>> {
-        let ids: Vec<(i64,)> = self.pool_for(filter).rows(filter.select("id", i64::MAX)).await?;
+        let ids: Vec<(i64,)> = self.find(filter, "id", i64::MAX).await?;
         Ok(ids.into_iter().map(|(id,)| JobId(id as u64)).collect())
     }
 

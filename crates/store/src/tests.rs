@@ -45,6 +45,7 @@ on_both! {
     jobs_are_found_by_filters_and_keys,
     an_ended_job_enters_the_ledger_once,
     a_scope_is_paged_through_in_order_whichever_of_its_names_a_job_has,
+    live_jobs_are_found_alike_among_few_and_among_many,
     a_job_expires_once_it_is_settled_and_its_array_has_ended,
     a_log_is_read_from_any_offset_and_takes_each_piece_once,
     means_replace_their_forerunners_and_old_ones_of_their_step_go,
@@ -252,6 +253,22 @@ async fn a_scope_is_paged_through_in_order_whichever_of_its_names_a_job_has(mut 
     }
 }
 
+async fn live_jobs_are_found_alike_among_few_and_among_many(mut bench: Bench) {
+    let [ended, first, second] =
+        ["x", "x", "x"].map(|user| bench.submit(Request { user: user.into(), ..Request::default() }));
+    bench.exit(ended);
+    for others in [1, 1200] {
+        bench.submit(array_of(others));
+        bench.commit().await.unwrap();
+        let theirs = Filter { within: Some(Scope { user: "x".into(), ..Scope::default() }), ..Filter::default() };
+        let found = async |filter| bench.store.reader().ids(&filter).await.unwrap();
+        assert_eq!(found(Filter { only_live: true, ..theirs.clone() }).await, [first, second]);
+        assert_eq!(found(Filter { states: vec![State::Pending], user: Some("x".into()), ..theirs }).await, [second]);
+        let states = vec![State::Starting, State::Succeeded];
+        assert_eq!(found(Filter { states, newest_first: true, ..Filter::default() }).await, [first, ended]);
+    }
+}
+
 async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Bench) {
     let (plain, array) = (bench.submit(Request::default()), bench.submit(array_of(2)));
     bench.exit(plain);
@@ -270,7 +287,7 @@ async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Ben
 
     expiry.remove_some_log(plain).await.unwrap();
     for until in [10, 9] {
-        expiry.remove_jobs(&[plain], Time(until)).await.unwrap();
+        expiry.remove_some_jobs(&[plain], Time(until)).await.unwrap();
     }
     expiry.remove_some_history(Time(3)).await.unwrap();
     assert_eq!(reader.ids(&Filter::default()).await.unwrap(), [array.member(0), array.member(1)]);

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::NodeId;
 use allot_core::cell::Saved;
 use allot_core::job::{Job, JobSpec};
+use allot_core::{NodeId, Time};
 use allot_lease::Term;
 use serde_json::from_str;
 use sqlx::{AssertSqlSafe, Connection as _, query, query_as};
@@ -109,6 +109,13 @@ impl Store {
 
     pub async fn setting(&mut self, name: &str) -> Result<Option<String>> {
         Ok(self.rows(sql("SELECT value FROM settings WHERE name = $1").bind(name)).await?.pop().map(|(value,)| value))
+    }
+
+    pub async fn last_change(&mut self) -> Result<Time> {
+        let last = "SELECT (SELECT at FROM history ORDER BY sequence DESC LIMIT 1), \
+            (SELECT at FROM audit ORDER BY sequence DESC LIMIT 1)";
+        let (change, deed): (Option<i64>, Option<i64>) = self.rows(sql(last)).await?.pop().unwrap_or_default();
+        Ok(Time(change.max(deed).unwrap_or(0) as u64))
     }
 
     pub async fn load(&mut self) -> Result<Saved> {

@@ -1,6 +1,7 @@
 //! `allot serve`, and the flags that `allot server start` passes on to it.
 
 use std::ffi::OsString;
+use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 
 use allot_api::value::{self, OfferOrderName, Planners};
@@ -192,7 +193,11 @@ pub async fn run(args: Args) -> Result<()> {
         force,
     };
     let mut interrupts = Interrupts::catch()?;
-    // Once relative paths have been read, a background server lets go of its client's folder.
-    let ready = |_: &_| _ = args.detach.then(|| std::env::set_current_dir("/"));
+    let ready = |_: &_| {
+        // Once relative paths have been read, a background server lets go of its client's folder.
+        _ = args.detach.then(|| std::env::set_current_dir("/"));
+        // So that `systemctl start` returns only when clients can connect.
+        _ = std::env::var_os("NOTIFY_SOCKET").map(|systemd| UnixDatagram::unbound()?.send_to(b"READY=1", systemd));
+    };
     allot_server::serve(options, ready, interrupts.next()).await
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
 use crate::postgres::Postgres;
-use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says};
+use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, is_alive};
 
 const SERVE: &str = "serve --listen 127.0.0.1:0";
 
@@ -67,20 +67,39 @@ fn damage_to_old_jobs_is_reported_by_whatever_meets_it() {
 }
 
 #[test]
-fn a_job_that_runs_on_through_a_restore_is_adopted_and_one_that_the_backup_lacks_is_stopped() {
+fn a_restore_adopts_what_still_runs_stops_what_it_does_not_know_and_bills_nothing_since_the_backup() {
     let mut site = Site::new();
     let known = site.submit("", AWAIT_GO);
-    site.await_state(&known, "running");
+    let ends = site.submit("--gpus 8", "until [ -e end ]; do sleep 0.02; done");
+    let waits = site.submit("--gpus 8", &format!("echo $$ >> waiter; {AWAIT_GO}"));
+    [&known, &ends].into_iter().for_each(|id| _ = site.await_state(id, "running"));
     site.allot("server backup saved.db");
+    let backed_up = jiff::Timestamp::now();
+    site.write("end", "");
     site.submit("", "echo $$ > stranger; exec sleep 600");
-    let stranger = site.await_pid("stranger");
+    let strangers = ["waiter", "stranger"].map(|name| site.await_pid(name));
     site.crash();
-    assert_says(&site.allot("server restore saved.db"), &["allot.db.replaced-"]);
+    let replaced = site.json("server restore saved.db")["replaced"].take();
+    assert_says(&site.refusal(&format!("server restore {replaced}")), &["last commits", "-wal"]);
+
     site.start();
-    crate::site::eventually("the stranger to go", || (!crate::site::is_alive(stranger)).then_some(()));
+    assert_eq!(strangers.map(is_alive), [false; 2]);
     site.write("go", "");
-    site.await_state(&known, "succeeded");
-    assert_eq!(site.outcomes(&known), ["succeeded"]);
+    site.allot(&format!("wait {known} {ends} {waits}"));
+    assert_eq!([site.outcomes(&known), site.outcomes(&waits)], [["succeeded"]; 2]);
+    assert_eq!(site.outcomes(&ends), ["lost", "succeeded"]);
+    assert!(
+        site.status(&ends)["attempts"][0]["ended_at"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap() < backed_up
+    );
+}
+
+#[test]
+fn a_database_that_has_been_deleted_is_missed() {
+    let site = Site::new();
+    site.allot("server stop");
+    fs::remove_file(site.home().join("allot.db")).unwrap();
+    assert_says(&site.allot("doctor"), &["has gone", "allot server restore"]);
+    assert_says(&site.try_allot("run -- true").err, &["has gone"]);
 }
 
 #[test]

@@ -7,9 +7,9 @@ use crate::site::{AWAIT_GO, Site, assert_says, eventually};
 const CLUSTER: &str = "nodes: [{name: n, gpus: 8}]
 allocations: [{name: main, nodes: all, price: {currency: EUR, gpu_hour: 3600}}]";
 
-fn retain(site: &Site, setting: &str) {
+fn retain(site: &Site, setting: &str) -> String {
     site.write("retention.yaml", &format!("retention: {{{setting}}}"));
-    site.allot("apply -f retention.yaml");
+    site.allot("apply -f retention.yaml")
 }
 
 #[test]
@@ -32,6 +32,7 @@ fn logs_and_then_jobs_expire_and_the_bill_stays_whole() {
     assert_says(&site.allot("export"), &["jobs: 1s", "logs: 1s"]);
 
     site.write("go", "");
+    site.allot(&format!("cancel {}", site.submit("--array 0-2500 --hold", "true")));
     let leftovers = "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM submissions UNION ALL SELECT 1 FROM secrets \
         UNION ALL SELECT 1 FROM history WHERE change NOT LIKE '{\"layout\":%'";
     eventually("all to go", || (site.sql(leftovers) == 0).then_some(()));
@@ -40,7 +41,10 @@ fn logs_and_then_jobs_expire_and_the_bill_stays_whole() {
     site.start();
     assert_eq!(used(&site), before);
     assert_says(&site.refusal(&format!("usage --from {began}")), &["have expired", "whole days"]);
-    assert_eq!(site.submit("", "true"), "3");
-    site.write("retention.yaml", "retention: {jobs: 0}");
-    assert_says(&site.refusal("apply -f retention.yaml"), &["would keep nothing", "forever"]);
+    assert_eq!(site.submit("", "true"), "4");
+    for (life, words) in [("0s", "would keep nothing"), ("365", "could be days"), ("6m", "could be days")] {
+        site.write("retention.yaml", &format!("retention: {{jobs: {life}}}"));
+        assert_says(&site.refusal("apply -f retention.yaml"), &[words, "90d"]);
+    }
+    assert_says(&retain(&site, "jobs: 6min, logs: forever"), &["jobs are removed after 6min"]);
 }

@@ -149,7 +149,7 @@ fn batch_scripts_are_read() {
     ];
     fuzz(&samples, "0..10000", |text| {
         let mut job = JobFile::default();
-        Script::read("it", text)?.map(|script| script.fill(&mut job, "/")).transpose()?;
+        Script::read("it", text)?.fill(&mut job, "/")?;
         parse::json::<JobFile>(&serde_json::to_vec(&job).unwrap())?.request("user", str::parse).map(drop)
     });
 }

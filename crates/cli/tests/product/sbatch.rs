@@ -42,6 +42,11 @@ fn a_partition_is_a_queue_and_after_two_dashes_a_script_is_any_program() {
     assert_eq!(site.try_allot("run s.sh").code, 3);
     std::fs::set_permissions(site.path("s.sh"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     assert_eq!(site.json("submit -- ./s.sh")["queue"], "default");
+    site.write(
+        "plain.sh",
+        "#!/bin/sh\nprintf '%s\\n' 'a\\tb' $((SLURM_JOB_ID % 1000)); sh -c \"exec 9<&-; head -1 $0\"\n",
+    );
+    assert_eq!(site.allot("run --array 7 plain.sh").replace("[4_7] ", ""), "a\\tb\n7\n#!/bin/sh\n");
     site.write("s.sh", "#!/bin/sh\n#SBATCH --time=soon\n");
     assert_says(&site.refusal("submit s.sh"), &["s.sh, line 2", "`soon`", "H:MM:SS"]);
 }

@@ -1,7 +1,7 @@
 //! The Debian package, and launchers that a service manager starts, as its systemd units have it.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 
 use crate::site::{AWAIT_GO, Guard, ONE_NODE, Said, Site, assert_says, eventually};
 
@@ -10,13 +10,16 @@ fn parent_of(pid: u32) -> u32 {
     stat.rsplit_once(") ").unwrap().1.split(' ').nth(1).unwrap().parse().unwrap()
 }
 
-/// Does what systemd does for a socket with `Accept=yes`.
-fn start_with_launcher(site: &mut Site, socket: &UnixListener) -> Guard {
+/// Does what systemd does for a socket with `Accept=yes`, and like it keeps the connection open.
+fn beside_a_launcher(site: &mut Site, socket: &UnixListener, act: impl FnOnce(&mut Site)) -> (Guard, UnixStream) {
     let mut launcher = site.command("supervise apart");
     std::thread::scope(|scope| {
-        let started = scope.spawn(move || launcher.stdin(OwnedFd::from(socket.accept().unwrap().0)).spawn().unwrap());
-        site.start();
-        Guard(started.join().unwrap())
+        let started = scope.spawn(move || {
+            let connection = socket.accept().unwrap().0;
+            (Guard(launcher.stdin(OwnedFd::from(connection.try_clone().unwrap())).spawn().unwrap()), connection)
+        });
+        act(site);
+        started.join().unwrap()
     })
 }
 
@@ -30,14 +33,22 @@ fn a_launcher_that_is_apart_outlasts_its_server_for_as_long_as_its_jobs_run() {
         &["no launcher answers", "jobs.sock"],
     );
     let socket = UnixListener::bind(site.path("jobs.sock")).unwrap();
-    let mut first = start_with_launcher(&mut site, &socket);
+    let (systemd, mut notice) = (UnixDatagram::bind(site.path("notify")).unwrap(), [0; 7]);
+    site.env = vec![("NOTIFY_SOCKET", site.path("notify").into())];
+    let (mut first, _connection) = beside_a_launcher(&mut site, &socket, Site::start);
+    systemd.set_nonblocking(true).unwrap();
+    eventually("word that it is ready", || systemd.recv(&mut notice).ok());
+    assert_eq!(&notice, b"READY=1");
     let id = site.submit("", &format!("echo $PPID > supervisor; {AWAIT_GO}"));
     assert_eq!(parent_of(site.await_pid("supervisor")), first.0.id());
 
     site.crash();
-    let second = start_with_launcher(&mut site, &socket);
+    let (second, _connection) = beside_a_launcher(&mut site, &socket, Site::start);
     site.submit("", &format!("echo $PPID > later; {AWAIT_GO}"));
     assert_eq!(parent_of(site.await_pid("later")), second.0.id());
+    drop(second);
+    let _third = beside_a_launcher(&mut site, &socket, |site| _ = site.submit("", "touch relaunched"));
+    eventually("a job to run after its launcher was killed", || site.path("relaunched").exists().then_some(()));
     assert!(first.0.try_wait().unwrap().is_none());
     site.write("go", "");
     site.await_state(&id, "succeeded");

@@ -59,7 +59,7 @@ impl Desk {
                 |site| format!("site {} has no nodes; unless only data lies there, check its name", quoted(site));
             notes.extend(Topology::of(&layout).nodeless(&layout).map(note));
         }
-        changes.extend(restated.iter().map(|(name, _)| format!("{name} settings: changed")).chain(notes));
+        changes.extend(restated.iter().map(|(name, _)| settings.describe_change(name)).chain(notes));
         if !caller.may(Right::Administer) {
             let upset = self.scheduler.foresee(&layout, options.force)?;
             let mut victims = upset.cancelled.iter().chain(&upset.evicted);

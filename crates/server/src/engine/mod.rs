@@ -1,5 +1,6 @@
 //! The engine loop: take a batch of events, plan, commit once, and only then act and reply.
 
+mod adoption;
 mod desk;
 mod dispatch;
 mod edit;

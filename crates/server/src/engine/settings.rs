@@ -3,9 +3,10 @@
 use allot_api::cluster::{ClusterFile, LocalSettings, Retention};
 use allot_api::kubernetes::KubernetesSettings;
 use allot_api::notebook::NotebookSettings;
+use allot_api::value::Lifetime;
 use allot_core::layout::Layout;
 use allot_core::refusal::quoted;
-use allot_core::{Refusal, refuse};
+use allot_core::{Refusal, Span, refuse};
 use allot_store::Store;
 use serde::de::DeserializeOwned;
 
@@ -49,6 +50,20 @@ impl ServerSettings {
             (self.retention != before.retention, RETENTION, serde_json::to_string(&self.retention)?),
         ];
         Ok(parts.into_iter().filter_map(|(differs, name, text)| differs.then_some((name, text))).collect())
+    }
+
+    pub(super) fn describe_change(&self, name: &str) -> String {
+        let fate = |life: &Option<Lifetime>| match life.as_ref().filter(|life| life.0 != Span::FOREVER) {
+            Some(life) => format!("after {life}"),
+            None => "never".to_owned(),
+        };
+        let Retention { jobs, logs } = &self.retention;
+        match name {
+            RETENTION => {
+                format!("retention: ended jobs are removed {}, and logs by themselves {}", fate(jobs), fate(logs))
+            }
+            _ => format!("{name} settings: changed"),
+        }
     }
 
     /// With what is stated in place of its own, for the workspaces of a layout.

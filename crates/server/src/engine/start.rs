@@ -11,6 +11,7 @@ use allot_store::Store;
 use anyhow::{Context, Result};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
+use super::adoption::square;
 use super::{Desk, Dispatcher, EditOptions, Engine, Handle, Planners, Scrub, ServerSettings};
 use crate::Offers;
 use crate::access::Caller;
@@ -98,8 +99,12 @@ impl Engine {
         desk.store_setting(SIGNING_KEY, desk.key.to_string());
         let (report_sender, mut reports) = mpsc::unbounded_channel();
         let (runner, gpus) = start.runner(&mut store, &mut desk, report_sender).await?;
+        let mut unstored_reports = match runner.local() {
+            Some(executor) => square(desk.scheduler.cell(), executor, &mut reports, store.last_change().await?).await,
+            None => Vec::new(),
+        };
+        unstored_reports.extend(std::iter::from_fn(|| reports.try_recv().ok()));
         let now = desk.tick();
-        let unstored_reports: Vec<_> = std::iter::from_fn(|| reports.try_recv().ok()).collect();
         unstored_reports.iter().for_each(|report| desk.scheduler.report(now, report.clone()));
         let applied = store.setting(DIGEST).await?;
         let config = start.config.filter(|config| Some(&config.digest) != applied.as_ref());

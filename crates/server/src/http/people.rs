@@ -72,10 +72,13 @@ pub async fn set_user(
 ) -> Reply<UserStatus> {
     caller.must(Right::Administer)?;
     let theirs = Filter { user: Some(name.clone()), ..Filter::default() };
-    if caller.view.registry.user(&name).is_err() && !app.engine.reader.jobs(&theirs, 1).await?.is_empty() {
+    let reader = &app.engine.reader;
+    if caller.view.registry.user(&name).is_err()
+        && (!reader.jobs(&theirs, 1).await?.is_empty() || reader.is_in_ledger(&name).await?)
+    {
         refuse!(
             Conflict,
-            "an earlier user `{name}` left jobs, whose logs and secrets would pass to this one; choose another name"
+            "an earlier user `{name}` left jobs, whose logs, secrets and use would pass to this one; choose another name"
         );
     }
     if let Some(account) = patch.account.as_mut().filter(|account| !account.is_empty()) {

@@ -25,7 +25,7 @@ pub async fn run(args: Args, json: bool) -> Result<()> {
     let mut scenario = Scenario::from(past.cluster.clone());
     super::note_traces(&trace::add_to(&mut scenario, &[past.source()], &trace::Options::default())?);
     let (listed, adviser) = (scenario.workload.jobs.len(), Adviser::new(scenario)?);
-    output::note(&format!("simulating {}", count(adviser.changes.len(), "change")));
+    output::note(&format!("trying {}, of which some may not fit the cluster", count(adviser.changes.len(), "change")));
     let unchanged = adviser.simulate(None)?.context("the present configuration cannot be simulated")?;
     let effects = in_parallel(&adviser.changes, args.parallel, |change| Ok(adviser.simulate(Some(change))?))?;
     let advice = adviser.conclude(unchanged, effects);

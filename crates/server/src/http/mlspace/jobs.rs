@@ -275,7 +275,11 @@ pub async fn params(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value>
 pub async fn preemptors(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
     let mut preemptors = Vec::new();
     for by in app.open_status(&caller, id).await?.attempts.into_iter().filter_map(|attempt| attempt.facts.evicted_by) {
-        let job = app.engine.status_for(&caller, by.parse()?).await?.facts;
+        let job = match app.engine.status_for(&caller, by.parse()?).await {
+            // It has expired.
+            Err(Failure::Refused(_)) => continue,
+            status => status?.facts,
+        };
         let kind = if job.kind == "notebook" { "notebook" } else { "job" };
         preemptors.push(json!({"id": uuid("job", &by), "name": by, "priority": job.priority, "type": kind}));
     }

@@ -1,6 +1,8 @@
-//! A job, its attempts, and what it holds while it waits.
+//! A job, and what it holds while it waits.
 //!
 //! The store keeps these types as JSON: add fields with defaults, and never rename one.
+
+mod attempt;
 
 use std::cmp::{Ordering, Reverse};
 use std::fmt;
@@ -10,11 +12,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::delay::{Linger, Weighing, Work};
-use crate::measured::Measured;
+pub use self::attempt::*;
+use crate::delay::{Linger, Work};
 use crate::order::shortest;
 use crate::refusal::{Refusal, keyword};
-use crate::resources::{Demand, Devices, Resources, Shape};
+use crate::resources::{Demand, Resources, Shape};
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -166,139 +168,6 @@ impl FromStr for State {
     fn from_str(word: &str) -> Result<State, Refusal> {
         keyword("state", word, &State::NAMED)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Succeeded,
-    Failed,
-    Cancelled,
-    Preempted,
-    TimedOut,
-    Lost,
-}
-
-impl Outcome {
-    pub fn name(self) -> &'static str {
-        ["succeeded", "failed", "cancelled", "preempted", "timed_out", "lost"][self as usize]
-    }
-}
-
-/// Where one worker goes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spot {
-    pub node: NodeId,
-    pub group: u16,
-    pub gpus: Devices,
-}
-
-/// A spot for each of a job's workers, in worker order.
-pub type Placement = Vec<Spot>;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum WorkerEnd {
-    Exited {
-        code: i32,
-        /// Whether our stop signal reached it first.
-        signalled: bool,
-        /// What the executor knows of the cause, such as a memory limit.
-        note: Option<String>,
-    },
-    /// Told to stop before it was launched.
-    NeverLaunched,
-    Lost(String),
-    /// A fault of ours or of the cluster, which may pass.
-    LaunchFault(String),
-    /// The cluster would not take it. The job stays out of line, where it evicts nobody, until a probe passes.
-    Refused(Rejection),
-    /// Its owner took it away.
-    Withdrawn(String),
-    /// The job's own fault, such as a missing program.
-    Unlaunchable {
-        code: i32,
-        cause: String,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rejection {
-    pub cause: String,
-    /// It is likely to be lifted, as a full quota is, so it never fails the job.
-    pub passing: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    Starting,
-    Running,
-    Ended(WorkerEnd),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Worker {
-    pub spot: Spot,
-    pub phase: Phase,
-    /// What holds up its start, in the executor's words.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub delay: Option<Box<str>>,
-}
-
-impl Worker {
-    pub fn end(&self) -> Option<&WorkerEnd> {
-        match &self.phase {
-            Phase::Ended(end) => Some(end),
-            _ => None,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum StopCause {
-    Cancel(String),
-    /// For the named job, or for a forced change of capacity.
-    Evict(Option<JobId>),
-    TimeLimit,
-    Silent(Silence),
-    /// This worker failed or was lost, which stops the others.
-    Worker(u32),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stop {
-    pub cause: StopCause,
-    pub kill_at: Time,
-}
-
-/// How an attempt ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
-    pub at: Time,
-    pub outcome: Outcome,
-    pub exit_code: Option<i32>,
-    pub cause: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attempt {
-    /// From 1.
-    pub number: u32,
-    /// Orders starts and reservations that fall in one millisecond.
-    pub stamp: u64,
-    pub started: Time,
-    pub workers: Vec<Worker>,
-    /// The shared queue, where the job holds this room as its guest.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub borrowed: Option<QueueId>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub weighing: Option<Box<Weighing>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub measured: Option<Box<Measured>>,
-    pub stop: Option<Stop>,
-    pub verdict: Option<Verdict>,
 }
 
 /// A whole placement kept for a job while the jobs on it stop.

@@ -1,0 +1,142 @@
+//! One run of a job: where its workers are, why it was stopped, and how it ended. The store keeps these too.
+
+use serde::{Deserialize, Serialize};
+
+use super::Silence;
+use crate::delay::Weighing;
+use crate::measured::Measured;
+use crate::resources::Devices;
+use crate::{JobId, NodeId, QueueId, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    Cancelled,
+    Preempted,
+    TimedOut,
+    Lost,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        ["succeeded", "failed", "cancelled", "preempted", "timed_out", "lost"][self as usize]
+    }
+}
+
+/// Where one worker goes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spot {
+    pub node: NodeId,
+    pub group: u16,
+    pub gpus: Devices,
+}
+
+/// A spot for each of a job's workers, in worker order.
+pub type Placement = Vec<Spot>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkerEnd {
+    Exited {
+        code: i32,
+        /// Whether our stop signal reached it first.
+        signalled: bool,
+        /// What the executor knows of the cause, such as a memory limit.
+        note: Option<String>,
+    },
+    /// Told to stop before it was launched.
+    NeverLaunched,
+    Lost(String),
+    /// A fault of ours or of the cluster, which may pass.
+    LaunchFault(String),
+    /// The cluster would not take it. The job stays out of line, where it evicts nobody, until a probe passes.
+    Refused(Rejection),
+    /// Its owner took it away.
+    Withdrawn(String),
+    /// The job's own fault, such as a missing program.
+    Unlaunchable {
+        code: i32,
+        cause: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rejection {
+    pub cause: String,
+    /// It is likely to be lifted, as a full quota is, so it never fails the job.
+    pub passing: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Starting,
+    Running,
+    Ended(WorkerEnd),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Worker {
+    pub spot: Spot,
+    pub phase: Phase,
+    /// What holds up its start, in the executor's words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Box<str>>,
+}
+
+impl Worker {
+    pub fn end(&self) -> Option<&WorkerEnd> {
+        match &self.phase {
+            Phase::Ended(end) => Some(end),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopCause {
+    Cancel(String),
+    /// For the named job, or for a forced change of capacity.
+    Evict(Option<JobId>),
+    TimeLimit,
+    Silent(Silence),
+    /// This worker failed or was lost, which stops the others.
+    Worker(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stop {
+    pub cause: StopCause,
+    pub kill_at: Time,
+}
+
+/// How an attempt ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub at: Time,
+    pub outcome: Outcome,
+    pub exit_code: Option<i32>,
+    pub cause: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// From 1.
+    pub number: u32,
+    /// Orders starts and reservations that fall in one millisecond.
+    pub stamp: u64,
+    pub started: Time,
+    pub workers: Vec<Worker>,
+    /// The shared queue, where the job holds this room as its guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub borrowed: Option<QueueId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weighing: Option<Box<Weighing>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured: Option<Box<Measured>>,
+    pub stop: Option<Stop>,
+    pub verdict: Option<Verdict>,
+}
