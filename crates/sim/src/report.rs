@@ -91,7 +91,7 @@ impl Simulation {
     fn job(&mut self, id: JobId) -> SimJob {
         let waiting = self.scheduler.explain(id, self.now);
         let cell = self.scheduler.cell();
-        let job = self.finished.get(&id).map_or_else(|| &cell[id], Box::as_ref);
+        let job = self.finished.get(&id).map_or_else(|| &cell[id], AsRef::as_ref);
         let attempts = job.attempts.iter().map(|attempt| SimAttempt {
             facts: AttemptFacts::new(attempt, cell.layout()),
             start: seconds(attempt.started),

@@ -37,7 +37,7 @@ pub struct Simulation {
     /// The names that other jobs or events refer to, each with its latest job.
     ids: BTreeMap<String, Option<JobId>>,
     pub(crate) workers: Workers,
-    pub(crate) finished: BTreeMap<JobId, Box<Job>>,
+    pub(crate) finished: BTreeMap<JobId, Arc<Job>>,
     /// Of the jobs that have been evicted or have gone back in line.
     pub(crate) histories: BTreeMap<JobId, History>,
     /// Events that the rules turned down.

@@ -140,7 +140,7 @@ impl Store {
         for (text,) in self.rows::<(String,)>(sql("SELECT job FROM jobs WHERE ended_at IS NULL")).await? {
             let job: Job = from_str(&text)?;
             let spec = specs.get(&job.id.serial()).ok_or(sqlx::Error::RowNotFound)?.clone();
-            saved.jobs.push(Job { spec, ..job });
+            saved.jobs.push(Job { spec, ..job }.into());
         }
         // A successor may have changed the tables between these reads.
         let still_leads = sql("SELECT epoch FROM leader WHERE epoch = $1").bind(self.epoch);

@@ -216,7 +216,9 @@ impl Cell {
         (0..).zip(&statuses).for_each(|(node, status)| self.record_marks(NodeId(node), status.marks(), true));
         self.statuses = statuses;
         let mut jobs = std::mem::take(&mut self.jobs);
-        jobs.values_mut().for_each(|job| job.is_sorted_by_size = self.sorts_by_size(job.spec.queue));
+        for job in jobs.values_mut().filter(|job| job.is_sorted_by_size != self.sorts_by_size(job.spec.queue)) {
+            std::sync::Arc::make_mut(job).is_sorted_by_size = self.sorts_by_size(job.spec.queue);
+        }
         self.ids.clone().iter().for_each(|id| self.enter(&jobs[id]));
         self.jobs = jobs;
         self.touch_everything();

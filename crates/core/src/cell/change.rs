@@ -90,7 +90,7 @@ pub enum JobChange {
 #[derive(Clone, Debug, Default)]
 pub struct Outbox {
     pub changes: Vec<(Time, Change)>,
-    pub finished: Vec<Box<Job>>,
+    pub finished: Vec<Arc<Job>>,
     pub learned: BTreeSet<Topic>,
     pub orders: Vec<Order>,
 }
@@ -161,7 +161,7 @@ impl Cell {
             }
             self.enter(&job);
             self.ids.insert(id);
-            self.jobs.insert(id, Box::new(job));
+            self.jobs.insert(id, Arc::new(job));
         }
     }
 
@@ -169,14 +169,15 @@ impl Cell {
         for id in self.ids.range(root.span()).copied().collect::<Vec<_>>() {
             let mut job = self.jobs.remove(&id).expect("each id has its job");
             self.withdraw(&job);
-            (job.spec, job.revision) = (spec.clone(), job.revision.wrapping_add(1));
+            let own = Arc::make_mut(&mut job);
+            (own.spec, own.revision) = (spec.clone(), own.revision.wrapping_add(1));
             self.enter(&job);
             self.jobs.insert(id, job);
         }
     }
 
     fn change_job(&mut self, now: Time, id: JobId, change: &JobChange) {
-        let job = self.jobs.get_mut(&id).expect("changes are made to live jobs");
+        let job = Arc::make_mut(self.jobs.get_mut(&id).expect("changes are made to live jobs"));
         self.undo.iter_mut().for_each(|undo| undo.push(Job::clone(job)));
         // These come often and leave the books all but alone.
         match change {
@@ -207,8 +208,9 @@ impl Cell {
         let mut job = self.jobs.remove(&id).expect("it was there a moment ago");
         self.settle_use(now, &job);
         self.withdraw(&job);
-        job.revision = job.revision.wrapping_add(1);
-        self.mutate(now, &mut job, change);
+        let own = Arc::make_mut(&mut job);
+        own.revision = own.revision.wrapping_add(1);
+        self.mutate(now, own, change);
         if job.ending.is_some() {
             self.ids.remove(&id);
             self.see_run(&job);

@@ -73,7 +73,8 @@ const TOUCHES_KEPT: usize = 1 << 16;
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
     layout: Arc<Layout>,
-    jobs: FxHashMap<JobId, Box<Job>>,
+    /// Shared with copies of the cell until they change, so that making one holds the engine up only briefly.
+    jobs: FxHashMap<JobId, Arc<Job>>,
     ids: BTreeSet<JobId>,
     statuses: Vec<NodeStatus>,
     last_serial: u64,
@@ -121,7 +122,7 @@ pub struct Saved {
     pub layout: Arc<Layout>,
     pub statuses: Vec<(NodeId, NodeStatus)>,
     /// Those that have not ended.
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<Arc<Job>>,
     pub lore: Vec<(Topic, Lesson)>,
     pub last_serial: u64,
     /// Only in a copy: the store leaves it to probes to send their figures again.
@@ -144,7 +145,7 @@ impl Cell {
             let stamps = job.attempt().map(|attempt| attempt.stamp).max(job.reservation.as_ref().map(|r| r.stamp));
             cell.last_stamp = cell.last_stamp.max(stamps.unwrap_or(0));
             cell.ids.insert(job.id);
-            cell.jobs.insert(job.id, Box::new(job));
+            cell.jobs.insert(job.id, job);
         }
         cell.rebuild_books();
         cell
@@ -154,7 +155,7 @@ impl Cell {
         Saved {
             layout: self.layout.clone(),
             statuses: (0..).map(NodeId).zip(self.statuses.iter().cloned()).collect(),
-            jobs: self.jobs().cloned().collect(),
+            jobs: self.ids.iter().map(|id| self.jobs[id].clone()).collect(),
             lore: self.topics().map(|topic| (topic.clone(), self.lesson(&topic))).collect(),
             last_serial: self.last_serial,
             survey: self.survey.clone(),

@@ -14,7 +14,7 @@ impl Cell {
             let changed = self.jobs.remove(&job.id).expect("no commit ends a job");
             self.withdraw(&changed);
             self.enter(&job);
-            self.jobs.insert(job.id, Box::new(job));
+            self.jobs.insert(job.id, job.into());
         }
         self.outbox.changes.truncate(changes);
         self.outbox.orders.truncate(orders);

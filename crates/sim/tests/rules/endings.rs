@@ -36,7 +36,7 @@ impl ByHand {
         self.scheduler.plan(self.now);
         self.scheduler.cell().audit().unwrap();
         let outbox = self.scheduler.take_outbox();
-        self.finished.extend(outbox.finished.into_iter().map(|job| *job));
+        self.finished.extend(outbox.finished.into_iter().map(std::sync::Arc::unwrap_or_clone));
         outbox.orders
     }
 

@@ -42,7 +42,7 @@ impl Rig {
         self.scheduler.make_offers(self.now);
         let outbox = self.scheduler.take_outbox();
         outbox.changes.into_iter().for_each(|(at, change)| self.shadow.apply(at, change));
-        self.ended.extend(outbox.finished.into_iter().map(|job| *job));
+        self.ended.extend(outbox.finished.into_iter().map(std::sync::Arc::unwrap_or_clone));
         self.cell().audit().unwrap();
         assert!(self.shadow.jobs().eq(self.cell().jobs()), "the cell changed outside its feed");
     }
