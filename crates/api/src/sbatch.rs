@@ -105,6 +105,7 @@ fn dependencies(text: &str) -> Result<[Option<Words>; 2], Refusal> {
 impl Script {
     pub fn read(path: &str, text: &str) -> Result<Script, Refusal> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
         let (mut options, mut ignored, mut is_past_header) = (BTreeMap::new(), Vec::new(), false);
         for (number, line) in (1..).zip(text.lines().map(str::trim)) {
             is_past_header |= !line.is_empty() && !line.starts_with('#');

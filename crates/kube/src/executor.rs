@@ -156,7 +156,7 @@ impl KubeExecutor {
 
     /// Why nothing can be placed just now.
     pub fn trouble(&self) -> Option<String> {
-        lock(&self.0.troubles).values().next().cloned()
+        self.absence().or_else(|| lock(&self.0.troubles).values().next().cloned())
     }
 
     /// The same, where it is that the API server does not answer.

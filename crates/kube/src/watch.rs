@@ -123,7 +123,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
                         shared.set_trouble(self.name, Some(cause));
                         // A watch that is taken up again says nothing of it, but a new list does.
                         events = watch();
-                    } else if trouble.code != 429 {
+                    } else if trouble.code != 429 || failures >= FAILURES_BORNE {
                         outcome = Some(Err(cause));
                     }
                     tokio::time::sleep(pause).await;

@@ -54,10 +54,10 @@ fn damage_to_old_jobs_is_reported_by_whatever_meets_it() {
     let mut site = Site::new();
     site.submit("--array 0-999 --hold", "true");
     site.allot("cancel 1");
-    site.allot("usage");
     site.allot("server stop");
     let database = site.home().join("allot.db");
     let mut content = fs::read(&database).unwrap();
+    // A table's leaf page begins with this byte.
     let is_of_jobs = |page: &&mut [u8]| page[0] == 0x0d && page.windows(11).any(|bytes| bytes == b"\"waits_for\"");
     content.chunks_mut(4096).filter(is_of_jobs).nth(5).unwrap().fill(0xff);
     fs::write(&database, content).unwrap();

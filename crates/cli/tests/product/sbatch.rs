@@ -17,7 +17,7 @@ echo \"${words[@]} $1${SBATCH_SCRIPT-}\"
 #[test]
 fn a_script_runs_as_it_was_when_submitted_and_what_is_ignored_is_named() {
     let site = Site::new();
-    for text in [SCRIPT.to_owned(), format!("\u{feff}{}", SCRIPT.replace('\n', "\r\n"))] {
+    for text in [SCRIPT.to_owned(), SCRIPT.replace('\n', "\r"), format!("\u{feff}{}", SCRIPT.replace('\n', "\r\n"))] {
         site.write("train.sh", &text);
         let said = site.try_allot("submit --gpus 1 train.sh 'a $word'");
         assert_says(&said.err, &["train.sh", "ignored", "`--mail-type`", "`--partition=gpu` (no queue has that name)"]);

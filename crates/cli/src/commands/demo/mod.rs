@@ -55,10 +55,14 @@ pub async fn run(args: Args) -> Result<()> {
         let client = Client::new(Source::Fixed { urls: vec![url], token, ca_file: None })?;
         let stage = Stage { client, workdir, submitting: Mutex::new(()) };
         let story = Story { stage: &stage, pause };
+        let interrupted = async {
+            interrupts.next().await;
+            stage.submitting.lock().await
+        };
         let shown = tokio::select! {
             told = story.tell(), if !args.live => told,
             failed = live::keep_busy(&stage), if args.live => failed,
-            _ = async { interrupts.next().await; stage.submitting.lock().await } => if args.live { Ok(()) } else { Err(anyhow!("the demo was interrupted")) },
+            _ = interrupted => if args.live { Ok(()) } else { Err(anyhow!("the demo was interrupted")) },
         };
         shown.and(clear(&stage.client).await)
     };

@@ -100,13 +100,9 @@ impl Trial {
         for job in stored.into_iter().map(|it| it.job) {
             match scheduler.explain(job.id, now).map(|reason| reason.code) {
                 // It was taken while its queue was larger, or waits for one that was.
-                Some(code) => assert!(
-                    code == "never_fits"
-                        || code == "dependency"
-                        || job.id.array_index().is_some() && code == "limit_reached",
-                    "{:?} is stuck: {code}",
-                    job.id
-                ),
+                Some("never_fits" | "dependency") => {}
+                Some("limit_reached") if job.id.array_index().is_some() => {}
+                Some(code) => panic!("{:?} is stuck: {code}", job.id),
                 None => world(|world| world.check_record(&job)),
             }
         }

@@ -136,8 +136,7 @@ impl World {
 
     /// A new server hears nothing of what was on its way to the last, and finds out about the workers that are left.
     pub fn connect(&mut self, engine: UnboundedSender<Report>) {
-        let lost = std::mem::take(&mut self.mail);
-        lost.iter().for_each(|_| self.count("reports lost"));
+        *self.tally.entry("reports lost").or_default() += std::mem::take(&mut self.mail).len() as u64;
         self.known(|_| true).into_iter().for_each(|worker| self.report_on(worker));
         self.engine = Some(engine);
         self.deliver();
