@@ -151,6 +151,10 @@ def count(table: str) -> int:
         return int(database.execute(f"SELECT count(*) FROM {table}").fetchone()[0])
 
 
+def wait_for_ledger() -> None:
+    wait_until(lambda: not count("unsettled"), "the ledger", every=2, seconds=1200)
+
+
 def multiply(allot: Path) -> None:
     """Copies the rows of jobs that have really run, and lets the server add them to the bills."""
     wait_until(lambda: not Api().call("GET", "/server")["jobs"], "the sample's end", seconds=600)
@@ -163,7 +167,7 @@ def multiply(allot: Path) -> None:
                 database.execute(statement, {"n": have, "more": more})
             have += more
     run([allot, "server", "start"])
-    wait_until(lambda: not count("unsettled"), "the ledger", every=2, seconds=1200)
+    wait_for_ledger()
     run([allot, "server", "stop"])
     run([allot, "server", "start"])
     print(f"{count('jobs')} jobs in {(home() / 'allot.db').stat().st_size >> 20} MiB")
@@ -198,6 +202,7 @@ def measure(allot: Path, minutes: int) -> None:
     crowd = [Client(number, tokens[number % USERS]) for number in range(CROWD)]
     asyncio.run(flat_out(f"{CROWD} clients flat out", crowd, 10))
     Api().call("POST", "/jobs/cancel?live=true")
+    wait_for_ledger()
 
     bill: list[str | Path] = [allot, "--json", "usage", "--by", "user", "--from", "2020-01-01"]
     before, stored = json.loads(run(bill)), count("jobs")

@@ -1,7 +1,7 @@
 //! Removes the jobs and the logs that are older than `retention` allows.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allot_api::cluster::Retention;
 use allot_core::{JobId, Span, Time};
@@ -11,8 +11,18 @@ use crate::engine::{Failure, Handle};
 
 /// Between sweeps, unless things are kept for a shorter time.
 const LONGEST_REST: Span = Span::secs(60);
-/// Between two removals, so that commits get their turn at the database.
-const BREATHER: Duration = Duration::from_millis(10);
+/// Each removal is followed by a rest this many times as long, so that most commits find the database free.
+const REST: u32 = 3;
+
+/// Since when the sweep has worked without a rest.
+struct Stint(Instant);
+
+impl Stint {
+    async fn rest(&mut self) {
+        tokio::time::sleep(self.0.elapsed() * REST).await;
+        self.0 = Instant::now();
+    }
+}
 
 pub struct Sweeper {
     pub engine: Handle,
@@ -52,6 +62,7 @@ impl Sweeper {
         // A job that had to stay is looked at again each time, but its log has gone for good.
         let done = if relic == Relic::Logs { self.engine.reader.expired_until(relic).await? } else { None };
         let mut place = (done.unwrap_or(Time(0)), JobId::default());
+        let mut stint = Stint(Instant::now());
         loop {
             let ended = self.expiry.ended(place, before).await?;
             let Some(&last) = ended.last() else { break };
@@ -62,31 +73,31 @@ impl Sweeper {
             }
             let mut due = self.expiry.due(relic, &roots, last.0).await?;
             for &root in &due {
-                self.remove_logs(root).await?;
+                self.remove_logs(root, &mut stint).await?;
             }
             if relic == Relic::Logs && Some(last.0) > done {
                 self.expiry.note_logs_removed(last.0).await?;
             }
             while relic == Relic::Jobs && !due.is_empty() {
                 self.expiry.remove_some_jobs(&due, last.0).await?;
-                tokio::time::sleep(BREATHER).await;
+                stint.rest().await;
                 due = self.expiry.due(relic, &due.into_iter().collect(), last.0).await?;
             }
             place = last;
-            tokio::time::sleep(BREATHER).await;
+            stint.rest().await;
         }
         while relic == Relic::Jobs && self.expiry.remove_some_history(before).await? {
-            tokio::time::sleep(BREATHER).await;
+            stint.rest().await;
         }
         Ok(())
     }
 
-    async fn remove_logs(&self, root: JobId) -> Result<(), Failure> {
+    async fn remove_logs(&self, root: JobId, stint: &mut Stint) -> Result<(), Failure> {
         if let Some(executor) = self.engine.runner.local() {
             return Ok(tokio::task::block_in_place(|| executor.remove_logs(root))?);
         }
         while self.expiry.remove_some_log(root).await? {
-            tokio::time::sleep(BREATHER).await;
+            stint.rest().await;
         }
         Ok(())
     }

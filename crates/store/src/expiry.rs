@@ -8,7 +8,7 @@ use crate::filter::MEMBERS;
 use crate::sql::{Pool, Statement, sql};
 use crate::{Reader, Result};
 
-const JOBS_AT_ONCE: u64 = 200;
+const JOBS_AT_ONCE: u64 = 50;
 const ROWS_AT_ONCE: u64 = 1000;
 const LOG_PIECES_AT_ONCE: u64 = 32;
 
