@@ -4,7 +4,7 @@ use allot_core::cell::Cell;
 use allot_core::job::Job;
 use allot_core::measured::Measured;
 use allot_core::runs::RANGE;
-use allot_core::units::WHOLE;
+use allot_core::units::{WHOLE, count};
 use allot_core::{Span, Time};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -24,13 +24,20 @@ pub struct RunTime {
 }
 
 impl RunTime {
-    /// `None` where nothing is known.
+    /// `None` where the far end of the range is unknown.
     pub fn new(cell: &Cell, job: &Job, now: Time) -> Option<RunTime> {
         let prediction = cell.predict(&job.spec);
         let lengths = Some(RANGE.map(|part| prediction.length_of(job, cell.layout(), part, now)))
             .filter(|all| all[2] != Span::FOREVER)?;
         let ([low, median, high], [runs, alike_runs]) = (lengths.map(Span::as_secs_f64), prediction.runs);
         Some(RunTime { low, median, high, basis: prediction.basis.name().to_owned(), runs, alike_runs })
+    }
+
+    /// Why a job that has some history to go by has no prediction all the same.
+    pub fn why_unknown(cell: &Cell, job: &Job) -> Option<String> {
+        let prediction = cell.predict(&job.spec);
+        let runs = count(prediction.runs[0], "past job");
+        prediction.is_open_ended().then(|| format!("it has no time limit, and is unlike its user's {runs}"))
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use allot_core::delay::{Sync, Work};
-use allot_core::executor::{Environment, Program, TerminalSize};
-use allot_core::job::{Dependency, OnPreempt, Silence};
+use allot_core::executor::{Environment, ProcessLimits, Program, Signalling, TerminalSize};
+use allot_core::job::{Dependency, OnPreempt, Silence, Warning};
 use allot_core::layout::{Defaults, InstanceType};
 use allot_core::refusal::quoted;
 use allot_core::scheduler::Request;
@@ -50,6 +50,24 @@ impl From<WindowSize> for TerminalSize {
     }
 }
 
+/// Soft limits, as `getrlimit` gives them. A negative one is no limit.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ulimits {
+    pub nofile: Option<i64>,
+    /// In bytes.
+    pub stack: Option<i64>,
+    /// In bytes.
+    pub memlock: Option<i64>,
+}
+
+impl From<Ulimits> for ProcessLimits {
+    fn from(Ulimits { nofile, stack, memlock }: Ulimits) -> ProcessLimits {
+        let unsigned = |limit: Option<i64>| limit.map(|limit| limit.try_into().unwrap_or(u64::MAX));
+        ProcessLimits { open_files: unsigned(nofile), stack: unsigned(stack), locked_memory: unsigned(memlock) }
+    }
+}
+
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Translation {
     /// The request as it came, in JSON, less its secrets.
@@ -90,6 +108,15 @@ pub struct JobFile {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub master: bool,
     pub time_limit: Option<Duration>,
+    /// Also send `stop_signal` this long before the time limit, without stopping it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warn_before: Option<Duration>,
+    /// The default is `end`. A requeue spends no retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_time_limit: Option<OnPreemptName>,
+    /// How many times it may be requeued at its time limit. The default is 20.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_requeues: Option<Requeues>,
     pub max_wait: Option<Duration>,
     /// Stop it once all its workers have printed nothing for so long.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -97,6 +124,12 @@ pub struct JobFile {
     /// What follows that. The default is `end`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_silence: Option<OnPreemptName>,
+    /// The signal that asks it to stop. The default is `TERM`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<SignalName>,
+    /// Which of its processes get that. The default is `auto`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal_to: Option<SignalToName>,
     pub grace: Option<Duration>,
     pub on_preempt: Option<OnPreemptName>,
     /// Whether it may run on other queues' idle capacity when it cannot start in its own. The default is its queue's.
@@ -113,6 +146,9 @@ pub struct JobFile {
     pub inherited_env: Option<BTreeMap<String, String>>,
     /// The submitter's file mode mask, as a number.
     pub inherited_umask: Option<u16>,
+    /// The submitter's resource limits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited_ulimits: Option<Ulimits>,
     /// The submitter's folder, where a job with no `workdir` runs if it runs on the same machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inherited_workdir: Option<String>,
@@ -147,6 +183,10 @@ pub struct JobFile {
     #[schema(ignore, value_type = Object)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub translation: Option<Translation>,
+    /// Set by the server: the paths that the job needs, and that were there when it was submitted.
+    #[schema(ignore)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub required_paths: Option<Vec<String>>,
 
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore)]
@@ -233,6 +273,11 @@ impl JobFile {
                 patience: span(&self.patience),
             },
             time_limit: span(&self.time_limit),
+            warning: span(&self.warn_before)
+                .map(|before| Warning { before, means_exit: self.signalling().signal.means_exit() }),
+            max_requeues: self
+                .requeues_at_limit()
+                .then(|| self.max_requeues.as_ref().map_or(limits::DEFAULT_MAX_REQUEUES, |most| most.0)),
             max_wait: span(&self.max_wait),
             silence: span(&self.max_silence)
                 .map(|limit| Silence { limit, then: self.on_silence.as_ref().map_or(OnPreempt::End, |it| it.0) }),
@@ -246,6 +291,17 @@ impl JobFile {
             held: self.hold,
             ..Request::default()
         })
+    }
+
+    fn requeues_at_limit(&self) -> bool {
+        self.on_time_limit == Some(OnPreemptName(OnPreempt::Requeue))
+    }
+
+    pub fn signalling(&self) -> Signalling {
+        Signalling {
+            signal: self.stop_signal.as_ref().map(|name| name.0).unwrap_or_default(),
+            to: self.signal_to.as_ref().map(|name| name.0).unwrap_or_default(),
+        }
     }
 
     /// The program's own name.
@@ -266,6 +322,12 @@ impl JobFile {
                 refuse!(Invalid, "`on_silence` has no effect alone; give `max_silence` too")
             }
             _ => {}
+        }
+        if self.warn_before == Some(Duration(Span::ZERO)) {
+            refuse!(Invalid, "a `warn_before` of 0s would come with the stop itself; give more, or leave it out");
+        }
+        if self.max_requeues.is_some() && !self.requeues_at_limit() {
+            refuse!(Invalid, "`max_requeues` has no effect alone; give `on_time_limit: requeue` too");
         }
         match &self.sync_every {
             Some(Duration(Span::ZERO)) => {
@@ -298,12 +360,17 @@ impl JobFile {
             workdir: self.workdir.clone(),
             image: self.image.clone(),
             umask: self.inherited_umask.map(|mask| u32::from(mask & 0o777)),
+            limits: self.inherited_ulimits.unwrap_or_default().into(),
+            signalling: self.signalling(),
+            states_cpus: self.cpus.is_some(),
+            required_paths: self.required_paths.clone().unwrap_or_else(|| Vec::from_iter(self.workdir.clone())),
             terminal,
             ..Program::default()
         }
     }
 
-    /// Checks what only a real run needs, and moves the environment's values out. The names in `env` stay.
+    /// Checks what only a real run needs, and moves the environment's values out. The names in `env` stay, and an
+    /// empty `inherited_env` stands for the one that was taken.
     pub fn take_environment(&mut self) -> Result<Environment, Refusal> {
         self.workdir = self.workdir.take().or(self.inherited_workdir.take());
         self.check_runnable()?;
@@ -311,7 +378,21 @@ impl JobFile {
         // A container gets only its own `env`, and no job gets our settings, which include a token.
         let mut inherited = self.inherited_env.take().filter(|_| self.image.is_none());
         inherited.iter_mut().for_each(|variables| variables.retain(|name, _| !name.starts_with("ALLOT_")));
+        self.inherited_env = inherited.as_ref().map(|_| BTreeMap::new());
         Ok(Environment { stated, inherited })
+    }
+
+    /// Of a stored file: whether its job ran with its submitter's environment. Files of format 1 show that only by the
+    /// umask, which the command line sent with it.
+    pub fn had_inherited_env(&self) -> bool {
+        let is_of_format_1 = self.required_paths.is_none();
+        self.inherited_env.is_some() || is_of_format_1 && self.inherited_umask.is_some() && self.image.is_none()
+    }
+
+    /// Of stored files: whether they are the same in all that their submitter stated.
+    pub fn states_the_same_as(&self, other: &JobFile) -> bool {
+        let stated = |file: &JobFile| JobFile { inherited_env: None, required_paths: None, ..file.clone() };
+        stated(self) == stated(other)
     }
 
     /// A child runs as its application master does, in all that it does not state. One with another image starts afresh.
@@ -321,6 +402,7 @@ impl JobFile {
             self.inherited_workdir = self.inherited_workdir.take().or(master.workdir);
             self.inherited_env = self.inherited_env.take().or(inherited);
             self.inherited_umask = self.inherited_umask.or(master.inherited_umask);
+            self.inherited_ulimits = self.inherited_ulimits.or(master.inherited_ulimits);
             stated.append(&mut self.env);
             self.env = stated;
         }
@@ -329,6 +411,7 @@ impl JobFile {
     /// For an executor whose jobs run elsewhere, where the submitter's surroundings mean nothing.
     pub fn drop_inheritance(&mut self) {
         (self.inherited_env, self.inherited_workdir, self.inherited_umask) = (None, None, None);
+        self.inherited_ulimits = None;
     }
 
     fn check_runnable(&self) -> Result<(), Refusal> {

@@ -8,6 +8,7 @@ pub const DEPENDENCIES: usize = 1000;
 /// Times the array's length, since each member keeps its own list.
 pub const DEPENDENCIES_IN_ARRAY: usize = 1_000_000;
 pub const RETRIES: u64 = 1000;
+pub const DEFAULT_MAX_REQUEUES: u32 = 20;
 pub const NAME_CHARS: usize = 200;
 /// Command and environment together. Linux starts programs with up to 2 MiB of them.
 pub const COMMAND_BYTES: usize = 1 << 20;

@@ -205,7 +205,8 @@ impl Script {
         job.gpu_model = job.gpu_model.take().or(model.map(Words::One));
         if job.instance_type.is_none() {
             job.gpus = job.gpus.take().or((gpus > 0).then_some(Gpus(gpus.saturating_mul(WHOLE))));
-            job.cpus = job.cpus.take().or((cpus > 1).then_some(Cpus(cpus.saturating_mul(WHOLE))));
+            let states_cpus = cpus > 1 || self.option("cpus-per-task").is_some();
+            job.cpus = job.cpus.take().or(states_cpus.then_some(Cpus(cpus.saturating_mul(WHOLE))));
             job.memory = job.memory.take().or(memory.filter(|&bytes| bytes > 0).map(Memory));
         }
         Ok((cpus / tasks).max(1))

@@ -220,6 +220,22 @@ pub struct JobStatus {
     pub command: Vec<String>,
     pub workdir: Option<String>,
     pub image: Option<String>,
+    /// The seconds between its stop signal and SIGKILL, once its queue has capped them.
+    #[serde(default)]
+    pub grace: Option<f64>,
+    #[serde(default)]
+    pub stop_signal: Option<String>,
+    #[serde(default)]
+    pub signal_to: Option<String>,
+    /// In seconds before its time limit.
+    #[serde(default)]
+    pub warn_before: Option<f64>,
+    /// Set for a job that is requeued at its time limit.
+    #[serde(default)]
+    pub max_requeues: Option<u32>,
+    /// The first job or array that it repeats, itself or through other copies.
+    #[serde(default)]
+    pub copy_of: Option<String>,
     /// The names in its `env`. Values are never shown.
     pub env_names: Vec<String>,
     /// For a job made of someone else's pods: each as `namespace/name`, in worker order.
@@ -242,9 +258,12 @@ pub struct JobStatus {
     /// The jobs that it is expected to evict in order to start.
     #[serde(default)]
     pub estimated_victims: Vec<String>,
-    /// Null once it has ended, or where nothing is known.
+    /// Null once it has ended, or where nothing bounds it.
     #[serde(default)]
     pub predicted_run_time: Option<RunTime>,
+    /// Why its user's past jobs give no prediction.
+    #[serde(default)]
+    pub run_time_unknown: Option<String>,
     /// Of its latest attempt, where that has been sampled.
     #[serde(default)]
     pub measured_use: Option<MeasuredUse>,
@@ -272,6 +291,24 @@ fn unheeded(job: &Job, layout: &Layout) -> Option<String> {
     Some(format!("placement `{policy}` does not look at `{key}`; placement `delay` does"))
 }
 
+/// A sentence for each queue that a job may run under, and whose `max_grace` is less than the job's grace.
+fn capped_graces(job: &Job, layout: &Layout) -> impl Iterator<Item = String> {
+    let (home, grace) = (job.spec.queue, job.spec.grace);
+    let may_borrow = job.spec.borrow.unwrap_or_else(|| layout.borrows(home)) && job.spec.kind == Kind::Job;
+    let shared = layout.allocation_of(home).shared_queue;
+    let borrowed = shared.filter(|&shared| may_borrow && layout.max_grace(shared) != layout.max_grace(home));
+    let queues = [(home, "")].into_iter().chain(borrowed.map(|shared| (shared, "while it borrows, ")));
+    queues.filter(move |&(queue, _)| layout.max_grace(queue) < grace).map(move |(queue, when)| {
+        let (most, title) = (layout.max_grace(queue), layout.title(queue));
+        format!("{when}its grace of {grace} is capped at {most} by the `max_grace` of {title}")
+    })
+}
+
+/// What a job asks for and does not get.
+pub fn warnings(job: &Job, layout: &Layout) -> Vec<String> {
+    unheeded(job, layout).into_iter().chain(capped_graces(job, layout)).collect()
+}
+
 impl JobStatus {
     pub fn new(job: &Job, file: &JobFile, layout: &Layout, waiting: Option<explain::Reason>) -> JobStatus {
         let attempt = |attempt: &Attempt| AttemptStatus {
@@ -293,6 +330,12 @@ impl JobStatus {
             command,
             workdir: file.workdir.clone(),
             image: file.image.clone(),
+            grace: Some(job.spec.grace.min(layout.max_grace(job.standing().queue)).as_secs_f64()),
+            stop_signal: Some(file.signalling().signal.name().to_owned()),
+            signal_to: Some(file.signalling().to.name().to_owned()),
+            warn_before: job.spec.warning.map(|warning| warning.before.as_secs_f64()),
+            max_requeues: job.spec.max_requeues,
+            copy_of: job.spec.copy_of.map(|id| id.to_string()),
             env_names: file.env.keys().cloned().collect(),
             pods: job.spec.origin.pods().iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect(),
             scheduler: job.spec.scheduler.as_deref().map(str::to_owned),
@@ -304,11 +347,12 @@ impl JobStatus {
             start: StartEstimate::default(),
             estimated_victims: Vec::new(),
             predicted_run_time: None,
+            run_time_unknown: None,
             measured_use: job.attempts.last().and_then(|last| last.measured.as_deref()).map(MeasuredUse::from),
             suggestions: allot_core::measured::smaller_request(job),
             revision: job.revision,
             array: None,
-            warnings: file.translation.iter().flat_map(|it| it.warnings.clone()).chain(unheeded(job, layout)).collect(),
+            warnings: file.translation.iter().flat_map(|it| it.warnings.clone()).chain(warnings(job, layout)).collect(),
         }
     }
 
@@ -340,6 +384,12 @@ pub struct DryRun {
     pub start: StartEstimate,
     #[serde(default)]
     pub predicted_run_time: Option<RunTime>,
+    /// Why its user's past jobs give no prediction.
+    #[serde(default)]
+    pub run_time_unknown: Option<String>,
+    /// What would not be honoured.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     /// Soonest first.
     #[serde(default)]
     pub alternatives: Vec<Alternative>,
@@ -355,7 +405,7 @@ pub struct JobPatch {
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Resubmission {
-    /// The submitter's environment as it is now.
+    /// The submitter's environment as it is now. A job that inherited one needs it, once that job has ended.
     pub inherited_env: Option<BTreeMap<String, String>>,
     /// Repeat all of an array's members, not only those that ended without succeeding.
     pub all: bool,

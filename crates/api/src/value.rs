@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
+use allot_core::executor::{SignalTo, StopSignal};
 use allot_core::job::{Kind, OnPreempt};
 use allot_core::layout::percent;
 use allot_core::network::Level;
@@ -160,6 +161,15 @@ fn moment(text: &str) -> Result<Time, Refusal> {
     }
 }
 
+/// `USR1`, `SIGUSR1` or `10`.
+fn stop_signal(text: &str) -> Result<StopSignal, Refusal> {
+    let name = text.trim().to_uppercase();
+    match StopSignal::NAMED.into_iter().find(|&(_, signal)| name.parse() == Ok(signal as u8)) {
+        Some((_, numbered)) => Ok(numbered),
+        None => keyword("stop signal", name.strip_prefix("SIG").unwrap_or(&name), &StopSignal::NAMED),
+    }
+}
+
 fn unless_none(text: &str, parse: fn(&str) -> Result<u64, Refusal>) -> Result<Option<u64>, Refusal> {
     (!text.trim().eq_ignore_ascii_case("none")).then(|| parse(text)).transpose()
 }
@@ -214,9 +224,13 @@ value!(PriorityName(Priority), "high, medium, low, shared-medium or shared-low",
 value!(
     OnPreemptName(OnPreempt),
     "requeue or end",
-    |word| keyword("on_preempt", word, &[("requeue", OnPreempt::Requeue), ("end", OnPreempt::End)]),
+    |word| keyword("choice", word, &[("requeue", OnPreempt::Requeue), ("end", OnPreempt::End)]),
     |choice| if *choice == OnPreempt::End { "end" } else { "requeue" }.to_owned()
 );
+value!(SignalName(StopSignal), "a signal, such as TERM, INT or USR1", stop_signal, |signal| signal.name().to_owned());
+value!(SignalToName(SignalTo), "auto, main or all", |word| keyword("signal_to", word, &SignalTo::NAMED), |to| to
+    .name()
+    .to_owned());
 value!(
     Restart(bool),
     "always or never",
@@ -274,6 +288,7 @@ whole!(Load(u32), "a load in percent", 1, 100);
 whole!(JobCount(u64), "a number of jobs", 1, 1 << 40);
 whole!(Workers(u32), "a number of workers", 1, limits::WORKERS);
 whole!(Retries(u32), "a number of retries", 0, limits::RETRIES);
+whole!(Requeues(u32), "a number of requeues", 0, limits::RETRIES);
 whole!(ExitCode(i32), "an exit code", 0, 255);
 whole!(NodeCount(u32), "a number of nodes", 1, limits::NODES);
 whole!(NodeGpus(u16), "a node's number of GPUs", 0, limits::GPUS_PER_NODE);

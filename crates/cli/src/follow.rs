@@ -1,19 +1,23 @@
 //! Printing a job's output, across workers, attempts and restarts of the server.
 
+use std::time::Duration;
+
 use allot_api::query::{JobFilter, LogQuery};
 use allot_api::status::{AttemptFacts, JobStatus, Reason};
 use allot_core::job::State;
 use anyhow::Result;
-use futures_util::future::try_join_all;
+use futures_util::future::{OptionFuture, try_join_all};
 use reqwest::Method;
+use tokio::time::Instant;
 
 use crate::client::Client;
+use crate::log_lines::{Form, LogLines};
 use crate::output;
 
 /// A waiting job's reason can change while the job does not.
 const RECHECK_SECONDS: u64 = 2;
-/// A labelled line that grows past this is printed in pieces.
-const LONGEST_LINE: usize = 64 << 10;
+/// A line that has had no end for so long is printed as far as it goes.
+const LINE_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Follower<'a> {
     pub client: &'a Client,
@@ -88,7 +92,7 @@ impl Follower<'_> {
     async fn mention_delays(&self, id: &str) {
         let mut told = None;
         loop {
-            tokio::time::sleep(std::time::Duration::from_secs(RECHECK_SECONDS)).await;
+            tokio::time::sleep(Duration::from_secs(RECHECK_SECONDS)).await;
             let Some(job) = self.client.status(id).await.ok().filter(|job| job.facts.is(State::Starting)) else {
                 break;
             };
@@ -135,16 +139,12 @@ impl Follower<'_> {
     }
 
     async fn print_worker(&self, id: &str, attempt: u32, worker: u32, label: String) -> Result<()> {
-        let render = |line: &[u8]| {
-            let line = line.strip_suffix(b"\n").unwrap_or(line);
-            if !self.json {
-                return [label.as_bytes(), line, b"\n"].concat();
-            }
-            let text = String::from_utf8_lossy(line);
-            format!("{}\n", serde_json::json!({"id": id, "attempt": attempt, "worker": worker, "text": text}))
-                .into_bytes()
-        };
-        let (mut offset, mut partial) = (0, Vec::new());
+        let mut lines = match self.json {
+            true => Some(Form::Json(serde_json::json!({"id": id, "attempt": attempt, "worker": worker}))),
+            false => (!label.is_empty()).then_some(Form::Labelled(label)),
+        }
+        .map(LogLines::new);
+        let mut offset = 0;
         let stream = async || {
             let query = LogQuery {
                 tail: None,
@@ -155,25 +155,27 @@ impl Follower<'_> {
             };
             let mut response =
                 self.client.send(Method::GET, &["jobs", id, "logs"], |request| request.query(&query)).await?;
-            while let Some(chunk) = self.client.next_chunk(&mut response).await? {
-                offset += chunk.as_ref().len() as u64;
-                if label.is_empty() && !self.json {
-                    print(chunk.as_ref().to_vec()).await?;
-                    continue;
-                }
-                let mut lines = Vec::new();
-                for piece in chunk.as_ref().split_inclusive(|&byte| byte == b'\n') {
-                    partial.extend_from_slice(piece);
-                    if piece.ends_with(b"\n") || partial.len() > LONGEST_LINE {
-                        lines.extend(render(&std::mem::take(&mut partial)));
+            let mut flush_at = None;
+            loop {
+                let chunk = tokio::select! {
+                    biased;
+                    Some(()) = OptionFuture::from(flush_at.map(tokio::time::sleep_until)) => {
+                        flush_at = None;
+                        print(lines.as_mut().map(LogLines::flush).unwrap_or_default()).await?;
+                        continue;
                     }
-                }
-                print(lines).await?;
+                    chunk = self.client.next_chunk(&mut response) => chunk?,
+                };
+                let Some(chunk) = chunk.as_ref().map(AsRef::as_ref) else { return Ok(()) };
+                offset += chunk.len() as u64;
+                print(lines.as_mut().map_or_else(|| chunk.to_vec(), |lines| lines.take(chunk))).await?;
+                let waiting_since_before = flush_at.filter(|_| !chunk.contains(&b'\n'));
+                flush_at = waiting_since_before.or_else(|| Some(Instant::now() + LINE_PATIENCE));
+                flush_at = flush_at.filter(|_| self.follow && lines.as_ref().is_some_and(LogLines::has_pending));
             }
-            Ok(())
         };
         self.client.persist(stream).await?;
-        if partial.is_empty() { Ok(()) } else { print(render(&partial)).await }
+        print(lines.as_mut().map(LogLines::finish).unwrap_or_default()).await
     }
 }
 

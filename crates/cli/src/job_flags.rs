@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use allot_api::job::{Input, JobFile};
+use allot_api::job::{Input, JobFile, Ulimits};
 use allot_api::parse;
 use allot_api::value::*;
 use allot_core::refusal::quoted;
 use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit};
 
 use crate::output;
 
@@ -99,6 +100,15 @@ pub struct JobFlags {
     /// For each attempt, such as 2h. It lets a job backfill
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
     time_limit: Option<Duration>,
+    /// Also send the stop signal this long before the time limit, without stopping it
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
+    warn_before: Option<Duration>,
+    /// requeue, which spends no retry, or end [default: end]
+    #[arg(long, value_name = "WHAT", help_heading = LIFE)]
+    on_time_limit: Option<OnPreemptName>,
+    /// How many times it may be requeued at its time limit [default: 20]
+    #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = LIFE)]
+    max_requeues: Option<Requeues>,
     /// Give up if it has not started by then; 0s means now or never
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
     max_wait: Option<Duration>,
@@ -108,7 +118,13 @@ pub struct JobFlags {
     /// What follows that: requeue or end [default: end]
     #[arg(long, value_name = "WHAT", help_heading = LIFE)]
     on_silence: Option<OnPreemptName>,
-    /// Between SIGTERM and SIGKILL [default: 30s]
+    /// The signal that asks it to stop, such as INT or USR1 [default: TERM]
+    #[arg(long, value_name = "SIGNAL", help_heading = LIFE)]
+    stop_signal: Option<SignalName>,
+    /// Who gets that: auto, which is the program below any shells and launchers, main or all [default: auto]
+    #[arg(long, value_name = "WHO", help_heading = LIFE)]
+    signal_to: Option<SignalToName>,
+    /// Between the stop signal and SIGKILL [default: 30s]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
     grace: Option<Duration>,
     /// requeue or end [default: end for shared-low, else requeue]
@@ -179,6 +195,11 @@ fn umask() -> u16 {
     mask.as_raw_mode() as u16
 }
 
+fn ulimits() -> Ulimits {
+    let soft = |resource| Some(getrlimit(resource).current.and_then(|limit| limit.try_into().ok()).unwrap_or(-1));
+    Ulimits { nofile: soft(Resource::Nofile), stack: soft(Resource::Stack), memlock: soft(Resource::Memlock) }
+}
+
 /// Without `--`, a size that follows the program is probably meant for us.
 fn warn_of_late_flags(command: &[String]) {
     let ours = ["--gpus", "--cpus", "--memory", "--workers", "--queue", "--priority", "--time-limit"];
@@ -202,6 +223,7 @@ fn add_surroundings(job: &mut JobFile) -> Result<()> {
         if job.workdir.is_some() { (Some(workdir), None) } else { (None, Some(workdir)) };
     job.workspace = job.workspace.take().or_else(|| crate::connect::variable("ALLOT_WORKSPACE"));
     (job.inherited_env, job.inherited_umask) = (job.image.is_none().then(inherited_environment), Some(umask()));
+    job.inherited_ulimits = Some(ulimits());
     Ok(())
 }
 
@@ -242,6 +264,11 @@ impl JobFlags {
             memory: self.memory.or(file.memory),
             instance_type: self.instance_type.or(file.instance_type),
             time_limit: self.time_limit.or(file.time_limit),
+            warn_before: self.warn_before.or(file.warn_before),
+            on_time_limit: self.on_time_limit.or(file.on_time_limit),
+            max_requeues: self.max_requeues.or(file.max_requeues),
+            stop_signal: self.stop_signal.or(file.stop_signal),
+            signal_to: self.signal_to.or(file.signal_to),
             max_wait: self.max_wait.or(file.max_wait),
             within: self.within.or(file.within),
             expected_duration: self.expected_duration.or(file.expected_duration),

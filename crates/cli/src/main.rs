@@ -7,6 +7,7 @@ mod commands;
 mod connect;
 mod follow;
 mod job_flags;
+mod log_lines;
 mod login;
 mod output;
 mod signals;

@@ -73,10 +73,12 @@ impl Run {
         let was_cut_off = outcomes
             .into_iter()
             .any(|outcome| matches!(outcome, Outcome::Preempted | Outcome::Lost | Outcome::Cancelled));
-        let last = job.attempts.last().filter(|_| ends_by_itself(&job.spec) && !was_cut_off)?;
+        let is_whole = ends_by_itself(&job.spec) && !was_cut_off && job.strikes.requeues == 0;
+        let last = job.attempts.last().filter(|_| is_whole)?;
         last.workers.iter().all(|worker| matches!(worker.end(), Some(WorkerEnd::Exited { .. }))).then_some(())?;
         let ran = last.verdict.as_ref()?.at - last.started;
-        let work = (ran < job.limit())
+        let left_at_warning = last.warned && last.verdict.as_ref()?.outcome == Outcome::TimedOut;
+        let work = (ran < job.limit() && !left_at_warning)
             .then(|| Span::of_secs_f64(ran.0.saturating_sub(fetching(last).0) as f64 / 1000.0 * speed_of(job, layout)));
         Some(Run { traits: traits(&job.spec), limit: job.spec.time_limit, work })
     }
@@ -171,8 +173,16 @@ impl Prediction {
             (Basis::History, [runs.len(), runs.iter().filter(|run| run.traits == traits).count()]);
     }
 
+    /// Whether it goes only by jobs that were not like this one, with no time limit to bound the error.
+    pub fn is_open_ended(&self) -> bool {
+        self.basis == Basis::History && self.runs[1] == 0 && self.limit == Span::FOREVER
+    }
+
     /// The seconds at speed 1 that this part of such jobs stay within, of those that have done so many.
     fn work(&self, part: f64, done: f64) -> f64 {
+        if self.is_open_ended() && part > RANGE[1] {
+            return f64::INFINITY;
+        }
         let open = &self.cases[self.cases.partition_point(|&(seconds, _)| seconds < done)..];
         let mut left = part * open.iter().map(|&(_, weight)| weight).sum::<f64>();
         let reaches = |&&(_, weight): &&(f64, f64)| {
@@ -182,7 +192,9 @@ impl Prediction {
         match (open.iter().find(reaches), self.cases.last()) {
             (Some((seconds, _)), _) => (seconds * DOUBT.powf((part - RANGE[1]) / (RANGE[2] - RANGE[1]))).max(done),
             // Half of those that have outrun all that is known go on for a third as long again.
-            (None, Some((longest, _))) if done < OUTLIVED * longest => done / (1.0 - part).powf(0.4),
+            (None, Some((longest, _))) if done < OUTLIVED * longest && !self.is_open_ended() => {
+                done / (1.0 - part).powf(0.4)
+            }
             _ => f64::INFINITY,
         }
     }

@@ -261,7 +261,7 @@ impl KubeExecutor {
     }
 
     fn track(&self, id: WorkerId, (key, uid): (Key, Option<String>), plan: Option<Plan>, kill_at: Option<Time>) {
-        let (wishes, receiver) = watch::channel(Wishes { kill_at, log: uid.is_none() });
+        let (wishes, receiver) = watch::channel(Wishes { kill_at, warning: false, log: uid.is_none() });
         lock(&self.0.workers).insert(id, wishes);
         self.0.client.term.spawn(Worker::new(self.0.clone(), id, key, uid, receiver).run(plan));
     }
@@ -272,8 +272,8 @@ impl KubeExecutor {
 }
 
 impl Executor for KubeExecutor {
-    fn check(&self, program: &Program, environment: &Environment, _: bool) -> Result<(), Refusal> {
-        template::check(program, environment)
+    fn check(&self, _: &str, program: &Program, environment: &Environment, _: bool) -> Result<Vec<String>, Refusal> {
+        template::check(program, environment).map(|()| Vec::new())
     }
 
     fn ensure_running(&self, launch: Launch) {
@@ -332,6 +332,11 @@ impl Executor for KubeExecutor {
                 None => self.end(worker, WorkerEnd::NeverLaunched),
             },
         }
+    }
+
+    fn ensure_warned(&self, worker: WorkerId) {
+        let known = lock(&self.0.workers).get(&worker).cloned();
+        known.iter().for_each(|wishes| wishes.send_modify(|wishes| wishes.warning = true));
     }
 
     fn forget(&self, worker: WorkerId) {

@@ -13,6 +13,7 @@ mod mirror;
 mod notices;
 mod rights;
 mod settings;
+mod stop;
 mod template;
 mod watch;
 mod worker;
@@ -34,6 +35,8 @@ const WORKER_LABEL: &str = "allot/worker";
 const SEAL: &str = "allot/seal";
 /// Marks a pod that we delete only because its other containers outlive the job's.
 const DONE: &str = "allot/done";
+/// Set on a pod when it is warned of its time limit: whether any process took the signal.
+const WARNED: &str = "allot/warned";
 /// Keeps a worker's pod until its result is committed.
 const FINALIZER: &str = "allot/result";
 const MAIN_CONTAINER: &str = "kubectl.kubernetes.io/default-container";

@@ -23,7 +23,7 @@ const IN_WORKSPACES: [Rule; 6] = [
     ("", "pods/binding secrets", "create"),
     ("", "pods/status persistentvolumeclaims", "patch"),
     ("", "pods/log", "get"),
-    ("", "pods/portforward", "get create"),
+    ("", "pods/portforward pods/exec", "get create"),
     ("", "events", "list"),
 ];
 

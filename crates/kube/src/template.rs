@@ -15,7 +15,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::facts::Key;
 use crate::settings::Site;
-use crate::{FINALIZER, INSTANCE_LABEL, Identity, JOB_LABEL, MAIN_CONTAINER, SCHEDULER, SEAL, WORKER_LABEL};
+use crate::{FINALIZER, INSTANCE_LABEL, Identity, JOB_LABEL, MAIN_CONTAINER, SCHEDULER, SEAL, WORKER_LABEL, stop};
 
 /// NVIDIA's images set this to `all`, which shows a pod with no GPU every GPU of its node.
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
@@ -180,6 +180,11 @@ impl Site {
                 },
             );
         }
+        for (name, value) in launch.default_variables(worker, true) {
+            if main.env.iter().flatten().all(|templates| templates.name != name) {
+                set(main, variable(name, value));
+            }
+        }
         // What is in `env` would win over the Secret.
         main.env.iter_mut().for_each(|all| all.retain(|it| !stated.contains_key(&it.name)));
         launch.identity(worker).into_iter().for_each(|(name, value)| set(main, variable(name, value)));
@@ -194,6 +199,7 @@ impl Site {
         let annotations =
             [(SEAL, seal), (MAIN_CONTAINER, main.name.clone()), ("allot/name", launch.job.spec.name.clone())];
         metadata.annotations.get_or_insert_default().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
+        stop::equip(&mut spec, program.signalling, launch.grace);
         (metadata.name, metadata.finalizers) = (Some(name), Some(vec![FINALIZER.to_owned()]));
         Pod { metadata, spec: Some(spec), status: None }
     }

@@ -10,7 +10,7 @@ use allot_core::executor::{
     Environment, Executor, Launch, LaunchWorker, MASTER_PORTS, Program, Report, RunAs, STORAGE_IN_CONTAINER,
     STORAGE_VARIABLE, TerminalSize,
 };
-use allot_core::job::WorkerEnd;
+use allot_core::job::{Kind, Rejection, WorkerEnd};
 use allot_core::refusal::quoted;
 use allot_core::{JobId, Refusal, Span, Time, WorkerId, refuse};
 use allot_lease::{Term, lock};
@@ -26,6 +26,8 @@ use crate::{program, variables};
 
 /// Small enough that a line of them is written to the control pipe in one piece.
 const INPUT_BYTES_PER_LINE: usize = 512;
+/// How long a job waits for a path or an account to come back, before it is taken to have gone for good.
+const MOUNT_PATIENCE: Span = Span::secs(3600);
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -56,6 +58,7 @@ pub struct LocalExecutor {
     storage: PathBuf,
     instance: String,
     boot_id: String,
+    opened: Time,
     warned_of_cgroups: AtomicBool,
     settings: Mutex<Settings>,
     /// Every worker from its launch until its end is stored.
@@ -88,6 +91,7 @@ impl LocalExecutor {
             storage: home.join("storage"),
             instance: instance.to_owned(),
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
+            opened: allot_lease::now(),
             warned_of_cgroups: AtomicBool::new(false),
             settings: Mutex::default(),
             workers: Mutex::default(),
@@ -245,10 +249,17 @@ impl LocalExecutor {
         if let Some((_, sibling)) = workers.range(first..=last).next() {
             return Some(sibling.header.master_port);
         }
+        drop(workers);
+        self.free_port(None)
+    }
+
+    fn free_port(&self, other_than: Option<u16>) -> Option<u16> {
+        let workers = lock(&self.workers);
         // A random start keeps two servers on one host apart.
         let start = getrandom::u32().ok()? as usize % MASTER_PORTS.len();
         let is_free = |&port: &u16| {
-            workers.values().all(|handle| handle.header.master_port != port)
+            other_than != Some(port)
+                && workers.values().all(|it| it.header.master_port != port && it.header.spare_port != Some(port))
                 && std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()
         };
         MASTER_PORTS.cycle().skip(start).take(MASTER_PORTS.len()).find(is_free)
@@ -263,7 +274,14 @@ impl LocalExecutor {
         ))
     }
 
-    fn brief(&self, launch: &Launch, worker: &LaunchWorker, id: WorkerId, master_port: u16) -> Result<Brief, Refusal> {
+    fn brief(
+        &self,
+        launch: &Launch,
+        worker: &LaunchWorker,
+        account: Option<Account>,
+        master_port: u16,
+    ) -> Result<Brief, Refusal> {
+        let id = launch.id(worker);
         let settings = lock(&self.settings).clone();
         let (program, files, memory) = (launch.program, self.files(id), worker.demand.size.memory);
         let name = format!("allot-{}-{id}", self.instance);
@@ -273,12 +291,12 @@ impl LocalExecutor {
             boot_id: self.boot_id.clone(),
             tag: name.clone(),
             master_port,
+            spare_port: (launch.job.spec.kind == Kind::Notebook).then(|| self.free_port(Some(master_port))).flatten(),
             gpus,
             ..Header::default()
         };
         let (mut argv, mut devices) = (program.argv.clone(), header.gpus.clone());
-        let (account, mut storage) =
-            (Account::of(&program.run_as)?, self.storage(&launch.job.spec.workspace, &program.run_as));
+        let mut storage = self.storage(&launch.job.spec.workspace, &program.run_as);
         if memory > 0 && (program.image.is_none() || account.is_some()) {
             header.cgroup = self.launcher.cgroups().ok().map(|parent| parent.join(&name));
         }
@@ -308,6 +326,9 @@ impl LocalExecutor {
             workdir: program.workdir.clone(),
             terminal: program.terminal,
             umask: program.umask,
+            limits: program.limits,
+            signalling: program.signalling,
+            required_paths: program.required_paths.clone(),
             grace: launch.grace,
             not_after: Time(0),
             log: self.log_path(id),
@@ -321,7 +342,13 @@ impl LocalExecutor {
 }
 
 impl Executor for LocalExecutor {
-    fn check(&self, program: &Program, environment: &Environment, later: bool) -> Result<(), Refusal> {
+    fn check(
+        &self,
+        workspace: &str,
+        program: &Program,
+        environment: &Environment,
+        later: bool,
+    ) -> Result<Vec<String>, Refusal> {
         if let Some(folder) = program.workdir.as_ref().filter(|folder| !folder.starts_with('/')) {
             refuse!(
                 Invalid,
@@ -334,46 +361,58 @@ impl Executor for LocalExecutor {
             let runtime = lock(&self.settings).container_runtime.clone();
             container::check(runtime.as_deref(), image, program, environment, account.is_some())?;
         }
-        if later {
-            return Ok(());
-        }
         let search_path = variables::search_path(program, environment, account.as_ref());
+        let storage = lock(&self.settings).storage.get(workspace).cloned();
         look_as(account.as_ref(), || {
             let folder = program.workdir.clone().unwrap_or_else(|| variables::usual_folder(account.as_ref()));
-            program::check_folder(&folder)?;
-            match program.image {
-                Some(_) => Ok(()),
-                None => program::locate(&program.argv[0], search_path.as_deref(), &folder).map(drop),
-            }
+            let located = program::check_folder(&folder).and_then(|()| match program.image {
+                Some(_) => Ok(None),
+                None => program::locate(&program.argv[0], search_path.as_deref(), &folder).map(Some),
+            });
+            let located = if later { located.unwrap_or_default() } else { located? };
+            let script = program::script(&program.argv, &folder).filter(|_| program.image.is_none());
+            let folders = [program.workdir.clone(), storage].map(|folder| folder.map(PathBuf::from));
+            let paths = folders.into_iter().chain([located, script]).flatten().filter(|path| path.exists());
+            Ok(paths.filter_map(|path| path.into_os_string().into_string().ok()).collect())
         })
     }
 
     fn ensure_running(&self, launch: Launch) {
-        let port = self.master_port(&launch);
+        let (port, account) = (self.master_port(&launch), Account::of(&launch.program.run_as));
         for worker in &launch.workers {
             let id = launch.id(worker);
             if self.knows(id) {
                 continue;
             }
-            match port.map(|port| self.brief(&launch, worker, id, port)) {
-                _ if worker.has_started => {
-                    self.report_end(id, WorkerEnd::Lost("no trace of its process is left".to_owned()))
-                }
-                None => self.report_end(id, WorkerEnd::LaunchFault("no port is free for MASTER_PORT".to_owned())),
-                Some(Err(refusal)) => self.report_end(
-                    id,
-                    WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
-                ),
-                Some(Ok(brief)) => {
-                    self.term.spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief))
-                }
-            }
+            let end = match (port, account.clone()) {
+                _ if worker.has_started => WorkerEnd::Lost("no trace of its process is left".to_owned()),
+                (None, _) => WorkerEnd::LaunchFault("no port is free for MASTER_PORT".to_owned()),
+                // The directory of users may be slow to come up.
+                (_, Err(refusal)) => WorkerEnd::Refused(Rejection { cause: refusal.message, passing: true }),
+                (Some(port), Ok(account)) => match self.brief(&launch, worker, account, port) {
+                    Err(refusal) => WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
+                    Ok(brief) => {
+                        self.term.spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief));
+                        continue;
+                    }
+                },
+            };
+            self.report_end(id, end);
         }
     }
 
-    /// Nothing here refuses a launch.
     fn probe(&self, launch: Launch) {
-        _ = self.reports.send(Report::Probed(launch.job.id, Ok(())));
+        let (job, program, reports) = (launch.job.id, launch.program.clone(), self.reports.clone());
+        let refused_at = launch.job.attempts.last().map_or(Time(0), |attempt| attempt.started);
+        let passing = allot_lease::now() - refused_at.max(self.opened) < MOUNT_PATIENCE;
+        // A file system that is away may not answer at all.
+        tokio::task::spawn_blocking(move || {
+            let account = Account::of(&program.run_as).map_err(|refusal| refusal.message);
+            let found = account.and_then(|account| {
+                program::check_required(&program.required_paths, account.as_ref()).map_err(|rejection| rejection.cause)
+            });
+            _ = reports.send(Report::Probed(job, found.map_err(|cause| Rejection { cause, passing })));
+        });
     }
 
     fn knows(&self, worker: WorkerId) -> bool {
@@ -384,6 +423,10 @@ impl Executor for LocalExecutor {
         if !self.send(worker, Control::Stop { grace }) {
             self.report_end(worker, WorkerEnd::NeverLaunched);
         }
+    }
+
+    fn ensure_warned(&self, worker: WorkerId) {
+        self.send(worker, Control::Warn);
     }
 
     fn forget(&self, worker: WorkerId) {

@@ -1,6 +1,7 @@
 //! Finding and signalling a worker's processes, and never a process that merely has one of their old pids.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -9,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::TAG_VARIABLE;
 
 /// A pid and a start time name one process for the length of a boot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Process {
-    pub pid: i32,
+    /// First, so that processes sort from the oldest.
     start_ticks: u64,
+    pub pid: i32,
 }
 
 pub struct Stat {
@@ -20,6 +22,12 @@ pub struct Stat {
     pub parent: i32,
     pub session: i32,
     is_dead: bool,
+    /// The kernel is taking it apart, which takes a while for a large one.
+    pub is_exiting: bool,
+    /// A bit for each signal, from signal 1.
+    pub blocked: u64,
+    pub ignored: u64,
+    pub caught: u64,
     /// With those of the children that it has reaped.
     cpu_ticks: u64,
     resident_pages: u64,
@@ -37,8 +45,12 @@ fn stat(pid: i32) -> Option<Stat> {
         parent: fields[1].parse().ok()?,
         session: fields[3].parse().ok()?,
         is_dead: fields[0] == "Z" && fields[17] == "1",
+        is_exiting: fields[6].parse::<u32>().ok()? & libc::PF_EXITING as u32 != 0,
         cpu_ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
         resident_pages: fields.get(21)?.parse().ok()?,
+        blocked: fields.get(29)?.parse().ok()?,
+        ignored: fields.get(30)?.parse().ok()?,
+        caught: fields.get(31)?.parse().ok()?,
     })
 }
 
@@ -52,10 +64,19 @@ impl Process {
         stat(pid).map(|stat| stat.process)
     }
 
+    /// `None` once it has exited.
+    pub fn stat(self) -> Option<Stat> {
+        stat(self.pid).filter(|stat| stat.process == self && !stat.is_dead)
+    }
+
     /// The pidfd pins whoever has the pid, and the start time then shows whether that is still this process.
+    pub fn pidfd(self) -> Option<OwnedFd> {
+        let pinned = pidfd_open(Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok();
+        pinned.filter(|_| Process::of(self.pid) == Some(self))
+    }
+
     pub fn signal(self, signal: Signal) {
-        let pinned = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        if let Some(pidfd) = pinned.filter(|_| Process::of(self.pid) == Some(self)) {
+        if let Some(pidfd) = self.pidfd() {
             _ = pidfd_send_signal(pidfd, signal);
         }
     }
@@ -138,14 +159,14 @@ pub fn consumption(roots: &[Process]) -> Vec<Option<(f64, u64)>> {
     roots.iter().map(of_tree).collect()
 }
 
-/// Signals everything that `find` finds, once each, and returns them.
+/// Pauses everything that `find` finds, and returns them from the oldest.
 ///
-/// They are frozen first. Otherwise a child forked during the search would be missed, and searching again afterwards
-/// would hit the helpers that a signal handler has started in order to save its work.
-pub fn signal_all(find: impl Fn() -> Vec<Process>, signals: &[Signal]) -> Vec<Process> {
-    const ROUNDS: usize = 16;
-    let mut frozen: Vec<Process> = Vec::new();
-    for _ in 0..ROUNDS {
+/// Otherwise a child forked during the search would be missed, and searching again after a signal would hit the helpers
+/// that a handler has started in order to save its work.
+pub fn freeze(find: impl Fn() -> Vec<Process>) -> BTreeSet<Process> {
+    const SEARCHES: usize = 16;
+    let mut frozen = BTreeSet::new();
+    for _ in 0..SEARCHES {
         let fresh: Vec<Process> = find().into_iter().filter(|process| !frozen.contains(process)).collect();
         if fresh.is_empty() {
             break;
@@ -153,11 +174,14 @@ pub fn signal_all(find: impl Fn() -> Vec<Process>, signals: &[Signal]) -> Vec<Pr
         fresh.iter().for_each(|process| process.signal(Signal::STOP));
         frozen.extend(fresh);
     }
-    // Children wake before their parents, so that no shell sees a stopped job.
-    for signal in signals.iter().chain([&Signal::CONT]) {
-        frozen.iter().rev().for_each(|process| process.signal(*signal));
-    }
     frozen
+}
+
+/// Returns whether it found any.
+pub fn kill_all(find: impl Fn() -> Vec<Process>) -> bool {
+    let frozen = freeze(find);
+    frozen.iter().for_each(|process| process.signal(Signal::KILL));
+    !frozen.is_empty()
 }
 
 #[cfg(test)]

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use allot_core::job::Rejection;
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
-use crate::account::USUAL_PATH;
+use crate::account::{Account, USUAL_PATH, look_as};
 
 pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
     if !Path::new(workdir).join(".").is_dir() {
@@ -18,6 +19,21 @@ pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
         );
     }
     Ok(())
+}
+
+/// The script that a command hands to its interpreter or launcher. Later arguments may be outputs, so they do not count.
+pub fn script(argv: &[String], workdir: &str) -> Option<PathBuf> {
+    let named = argv.iter().skip(1).find(|word| word.ends_with(".py") || word.ends_with(".sh"))?;
+    Some(Path::new(workdir).join(named)).filter(|path| path.is_file())
+}
+
+/// Refuses a launch for now, since a file system that is mounted late is no fault of the job's.
+pub fn check_required(paths: &[String], account: Option<&Account>) -> Result<(), Rejection> {
+    let checked = look_as(account, || match paths.iter().find(|path| !Path::new(path).exists()) {
+        Some(path) => refuse!(Invalid, "{} was there when the job was submitted, and is missing now", quoted(path)),
+        None => Ok(()),
+    });
+    checked.map_err(|refusal| Rejection { cause: refusal.message, passing: true })
 }
 
 /// Looks as a shell in `workdir` would.

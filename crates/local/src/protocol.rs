@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use allot_core::executor::TerminalSize;
+use allot_core::executor::{ProcessLimits, Signalling, TerminalSize};
 use allot_core::job::WorkerEnd;
 use allot_core::{Span, Time};
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,9 @@ pub struct Brief {
     pub variables: BTreeMap<String, String>,
     pub terminal: Option<TerminalSize>,
     pub umask: Option<u32>,
+    pub limits: ProcessLimits,
+    pub signalling: Signalling,
+    pub required_paths: Vec<String>,
     pub memory: u64,
     pub grace: Span,
     pub log: PathBuf,
@@ -51,6 +54,8 @@ pub struct Header {
     pub boot_id: String,
     pub tag: String,
     pub master_port: u16,
+    /// For what is run in a notebook, whose Jupyter has `master_port`.
+    pub spare_port: Option<u16>,
     pub gpus: Vec<u16>,
     pub cgroup: Option<PathBuf>,
     pub container: Option<Container>,
@@ -77,6 +82,7 @@ pub enum Entry {
 #[serde(rename_all = "snake_case")]
 pub enum Control {
     Stop { grace: Span },
+    Warn,
     Input(Vec<u8>),
     Resize(TerminalSize),
 }

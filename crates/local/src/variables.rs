@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, Program};
+use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, Program, RANK_VARIABLES};
 
 use crate::account::Account;
 use crate::protocol::{Header, TAG_VARIABLE};
@@ -39,10 +39,14 @@ pub fn for_worker(
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
 
     // Later ones win: a job's own `env` may override what we set for torch, and what it merely inherited may not.
-    let mut variables = inherited(launch.program, launch.environment, account);
+    let mut variables =
+        Variables::from_iter(launch.default_variables(worker, header.container.is_some()).into_iter().map(owned));
+    variables.extend(inherited(launch.program, launch.environment, account));
+    variables.retain(|name, _| !RANK_VARIABLES.contains(&&**name));
     variables.extend(launch.program.workdir.clone().map(|folder| ("PWD".to_owned(), folder)));
     variables.extend(MASTER_ADDRESSES.map(|name| owned((name, "127.0.0.1".to_owned()))));
-    variables.extend(launch.torch_variables(worker, header.master_port).map(owned));
+    variables.extend(launch.torch_variables(worker, header.master_port).into_iter().map(owned));
+    variables.extend(header.spare_port.map(|port| owned(("PET_MASTER_PORT", port.to_string()))));
     variables.extend(launch.environment.stated.clone());
     variables.extend(launch.identity(worker).into_iter().map(owned));
     variables.extend([(TAG_VARIABLE, header.tag.clone()), ("CUDA_VISIBLE_DEVICES", devices)].map(owned));

@@ -11,7 +11,6 @@ use allot_core::executor::Report;
 use allot_core::job::WorkerEnd;
 use allot_lease::Term;
 use rustix::fs::{CWD, MemfdFlags, Mode};
-use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
@@ -158,7 +157,7 @@ fn kill_orphans(Record { header, supervisor, main, .. }: &Record, just_now: bool
                 || process.tag().is_some_and(|tag| tag == header.tag)
         })
     };
-    while !processes::signal_all(find, &[Signal::KILL]).is_empty() {
+    while processes::kill_all(find) {
         std::thread::sleep(POLL);
     }
     header.container.iter().for_each(|container| container.remove());

@@ -55,6 +55,20 @@ fn cgroups(obstacle: Option<String>) -> Check {
     amiss(Health::Warning, "cgroups", finding, allot_local::CGROUP_REMEDY)
 }
 
+/// logind spares root, system accounts and users who linger, but a server that is root runs other people's jobs.
+fn shared_memory() -> Check {
+    let own = allot_local::account_name(rustix::process::getuid().as_raw()).filter(|_| !allot_local::is_root());
+    let lingers = own.is_some_and(|name| Path::new("/var/lib/systemd/linger").join(name).exists());
+    if lingers || !allot_local::removes_ipc(Path::new("/")) {
+        return fine("logind", "a logout leaves running jobs their shared memory");
+    }
+    let finding =
+        "`RemoveIPC` deletes a running job's files in /dev/shm when its user logs out, which breaks data loaders";
+    let remedy = "put `RemoveIPC=no` in /etc/systemd/logind.conf and restart systemd-logind, or have each user run \
+                  `loginctl enable-linger`";
+    amiss(Health::Warning, "logind", finding, remedy)
+}
+
 fn disk(place: &Path) -> Check {
     let existing = place.ancestors().find(|folder| folder.is_dir()).unwrap_or(place);
     let (shown, remedy) = (place.display(), "free some room, and set `retention` in the cluster file");
@@ -128,7 +142,7 @@ impl Premises {
             Some(cluster) => Premises::rights(cluster, settings).await,
             None => {
                 let gpus = tokio::task::spawn_blocking(gpus).await.unwrap_or_default();
-                gpus.into_iter().chain([cgroups(cgroup_obstacle())]).collect()
+                gpus.into_iter().chain([cgroups(cgroup_obstacle()), shared_memory()]).collect()
             }
         };
         checks.extend([self.database().await, disk(self.home.path())]);

@@ -18,6 +18,7 @@ mod monitor;
 mod notebooks;
 mod pacing;
 mod registry;
+mod resubmission;
 mod runner;
 mod secrets;
 mod shared_state;

@@ -63,7 +63,8 @@ impl Handle {
             .read(move |desk| {
                 let mut fresh = |id| {
                     let job = desk.scheduler.cell().job(id)?.clone();
-                    let run_time = RunTime::new(desk.scheduler.cell(), &job, desk.now);
+                    let cell = desk.scheduler.cell();
+                    let run_time = RunTime::new(cell, &job, desk.now).ok_or_else(|| RunTime::why_unknown(cell, &job));
                     Some((job, desk.scheduler.explain(id, desk.now), run_time))
                 };
                 let fresh: Vec<Option<(Job, _, _)>> = live.into_iter().map(|id| id.and_then(&mut fresh)).collect();
@@ -72,14 +73,17 @@ impl Handle {
             .await?;
         let mut statuses = Vec::new();
         for (row, fresh) in stored.into_iter().zip(fresh) {
-            let (job, reason, predicted_run_time) = match fresh {
+            let (job, reason, run_time) = match fresh {
                 Some(fresh) => fresh,
                 // It has ended since it was read.
-                None if row.job.ending.is_none() => (self.job(row.job.id).await?.job, None, None),
-                None => (row.job, None, None),
+                None if row.job.ending.is_none() => (self.job(row.job.id).await?.job, None, Err(None)),
+                None => (row.job, None, Err(None)),
             };
             let status = JobStatus::new(&job, &serde_json::from_str::<JobFile>(&row.request)?, &layout, reason);
-            statuses.push(JobStatus { predicted_run_time, ..status });
+            statuses.push(match run_time {
+                Ok(run_time) => JobStatus { predicted_run_time: Some(run_time), ..status },
+                Err(run_time_unknown) => JobStatus { run_time_unknown, ..status },
+            });
         }
         Ok(statuses)
     }

@@ -27,10 +27,10 @@ impl Handle {
             file.take_after(serde_json::from_str(&its_file)?, its_environment);
         }
         let environment = file.take_environment()?;
-        let program = Program { run_as: caller.view.registry.run_as(&caller.name), ..file.program() };
+        let mut program = Program { run_as: caller.view.registry.run_as(&caller.name), ..file.program() };
         let mut request =
             file.request(&caller.name, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
-        (request.workspace, request.parent) = (Some(workspace), caller.master());
+        (request.workspace, request.parent) = (Some(workspace.clone()), caller.master());
         request.command = fingerprint(&program.argv);
         for on in request.after.iter().map(|dependency| dependency.on).filter(|_| caller.scope(true).is_some()) {
             if let Err(Failure::Refused(_)) = self.job_for(caller, on).await {
@@ -39,10 +39,13 @@ impl Handle {
         }
         // A job that it waits for may be what makes its program or folder.
         let later = request.held || !request.after.is_empty();
-        let launchable = match cluster.and_then(|cluster| cluster.absence()) {
+        let checked = match cluster.and_then(|cluster| cluster.absence()) {
             Some(cause) => Err(Failure::Cluster(cause)),
-            None => tokio::task::block_in_place(|| runner.check(&program, &environment, later)).map_err(Failure::from),
+            None => tokio::task::block_in_place(|| runner.check(&workspace, &program, &environment, later))
+                .map_err(Failure::from),
         };
+        program.required_paths = checked.clone().unwrap_or_default();
+        file.required_paths = Some(program.required_paths.clone());
         if let Some(watch) = gpus.filter(|_| request.size.gpu.is_some() || request.instance_type.is_some()) {
             watch.refresh().await;
         }
@@ -51,7 +54,7 @@ impl Handle {
             file: serde_json::to_string(&file)?,
             program,
             environment,
-            launchable,
+            launchable: checked.map(drop),
             idempotency_key: None,
         })
     }

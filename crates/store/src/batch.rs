@@ -48,7 +48,7 @@ impl Batch<'_> {
         for (_, change) in &self.outbox.changes {
             submissions.extend(if let Change::Submit(submission) = change { Some(submission) } else { None });
         }
-        let row = |at: usize| -> Result<[Value; 10]> {
+        let row = |at: usize| -> Result<[Value; 11]> {
             let (Submission { id, spec, .. }, layout) = (submissions[at], self.cell.layout());
             let submitted = &self.submitted[id];
             Ok([
@@ -62,6 +62,7 @@ impl Batch<'_> {
                 submitted.request.as_str().into(),
                 submitted.idempotency_key.clone().into(),
                 spec.parent.map(|parent| parent.0).into(),
+                spec.copy_of.map(|original| original.serial()).into(),
             ])
         };
         connection.insert(("INSERT INTO submissions VALUES", ""), (0..submissions.len()).map(row)).await?;

@@ -26,6 +26,7 @@ const SQLITE_MIGRATIONS: &[(&str, &str)] = &[
     ("books", include_str!("../migrations/sqlite/0006_books.sql")),
     ("series", include_str!("../migrations/sqlite/0007_series.sql")),
     ("searches", include_str!("../migrations/sqlite/0008_searches.sql")),
+    ("copies", include_str!("../migrations/sqlite/0009_copies.sql")),
 ];
 const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../migrations/postgres/0001_initial.sql")),
@@ -34,6 +35,7 @@ const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[
     ("books", include_str!("../migrations/postgres/0004_books.sql")),
     ("series", include_str!("../migrations/postgres/0005_series.sql")),
     ("searches", include_str!("../migrations/postgres/0006_searches.sql")),
+    ("copies", include_str!("../migrations/postgres/0007_copies.sql")),
 ];
 
 #[derive(Clone)]

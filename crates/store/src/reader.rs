@@ -97,6 +97,13 @@ impl Reader {
         ))
     }
 
+    /// The resubmissions of a job or an array, newest first.
+    pub async fn copies(&self, original: JobId) -> Result<Vec<JobId>> {
+        let select = sql("SELECT serial FROM submissions WHERE copy_of = $1 ORDER BY serial DESC");
+        let serials: Vec<(i64,)> = self.lookups.rows(select.bind(original.serial())).await?;
+        Ok(serials.into_iter().map(|(serial,)| JobId::from_serial(serial as u64)).collect())
+    }
+
     pub async fn submitted_with_key(&self, user: &str, key: &str) -> Result<Option<JobId>> {
         let select = sql("SELECT serial FROM submissions WHERE user_name = $1 AND idempotency_key = $2");
         let mut serials: Vec<(i64,)> = self.lookups.rows(select.bind(user).bind(key)).await?;

@@ -421,6 +421,7 @@ async fn a_database_with_only_the_first_schema_opens_whole() {
         DROP TABLE lore; DROP TABLE logs; DROP TABLE records; DROP TABLE audit; DROP TABLE series; \
         DROP INDEX history_layouts; DROP INDEX jobs_by_state; DROP INDEX jobs_by_end; DROP INDEX submissions_by_user; \
         DROP INDEX submissions_by_workspace; DROP INDEX submissions_by_name; DROP INDEX submissions_in_brief; \
+        DROP INDEX submissions_by_original; ALTER TABLE submissions DROP COLUMN copy_of; \
         ALTER TABLE submissions DROP COLUMN parent; DELETE FROM _sqlx_migrations WHERE version > 1; \
         UPDATE submissions SET spec = json_remove(spec, '$.borrow'); UPDATE jobs SET job = json_remove(job, '$.strikes.forfeits')";
     bench.store.rows::<()>(sql(first_schema)).await.unwrap();

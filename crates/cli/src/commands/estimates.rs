@@ -28,8 +28,19 @@ pub fn start(estimate: &StartEstimate) -> String {
     }
 }
 
-pub fn run_time(prediction: &Option<RunTime>) -> String {
-    let Some(RunTime { low, median, high, basis, runs, alike_runs }) = prediction else { return String::new() };
+/// `starts in 5m`, for a table.
+pub fn short_start(estimate: &StartEstimate) -> String {
+    match (estimate.estimated_start, estimate.estimated_start_range.and_then(|range| range.latest)) {
+        (None, _) => "start unknown".to_owned(),
+        (Some(at), None) => format!("starts {} or later", from_now(at)),
+        (Some(at), Some(_)) => format!("starts {}", from_now(at)),
+    }
+}
+
+pub fn run_time(prediction: &Option<RunTime>, why_unknown: &Option<String>) -> String {
+    let Some(RunTime { low, median, high, basis, runs, alike_runs }) = prediction else {
+        return text(&why_unknown.as_ref().map(|cause| format!("an unknown time, since {cause}")));
+    };
     let [low, median, high] = [low, median, high].map(|seconds| duration(seconds.ceil()));
     match &**basis {
         "history" => format!(

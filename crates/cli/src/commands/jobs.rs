@@ -113,6 +113,23 @@ fn size(job: &JobStatus) -> String {
     format!("{}; {}", count(job.facts.workers as usize, "worker"), output::size_of(job.facts.size))
 }
 
+fn time_limit(job: &JobStatus) -> String {
+    let warning = job.warn_before.map(|before| format!("warned {} before", output::duration(before)));
+    let requeues = job.max_requeues.map(|most| format!("requeued up to {}", count(most as usize, "time")));
+    Vec::from_iter(job.facts.time_limit.map(output::duration).into_iter().chain(warning).chain(requeues)).join(", ")
+}
+
+/// `SIGTERM, and SIGKILL 30s later`
+fn stopping(job: &JobStatus) -> String {
+    let Some((signal, grace)) = job.stop_signal.as_ref().zip(job.grace) else { return String::new() };
+    let to = match job.signal_to.as_deref() {
+        Some("main") => " to its main process",
+        Some("all") => " to all its processes",
+        _ => "",
+    };
+    format!("SIG{signal}{to}, and SIGKILL {} later", output::duration(grace))
+}
+
 /// All that may be said of another team's job.
 fn outline(job: &JobStatus) -> String {
     let JobFacts { id, state, priority, user, .. } = &job.facts;
@@ -165,10 +182,7 @@ pub async fn list(args: ListArgs, json: bool) -> Result<()> {
             None if facts.has_ended() => (String::new(), String::new()),
             None => {
                 let since = last.and_then(|last| last.ended_at).unwrap_or(job.submitted_at);
-                let start = job
-                    .start
-                    .estimated_start
-                    .map_or("start unknown".to_owned(), |at| format!("starts {}", estimates::from_now(at)));
+                let start = estimates::short_start(&job.start);
                 (elapsed(since, None), format!("{}, {start}", text(&facts.reason.as_ref().map(|reason| &reason.code))))
             }
             Some(last) if facts.has_ended() => {
@@ -213,7 +227,7 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("members", members(&job)),
         ("reason", text(&facts.reason.as_ref().map(|reason| &reason.message))),
         ("should start", estimates::start(&job.start)),
-        ("should run for", estimates::run_time(&job.predicted_run_time)),
+        ("should run for", estimates::run_time(&job.predicted_run_time, &job.run_time_unknown)),
         ("exit code", text(&facts.exit_code)),
         ("warnings", job.warnings.join("; ")),
         ("user", facts.user.clone()),
@@ -223,10 +237,12 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("priority", text(&facts.priority)),
         ("scheduler", text(&job.scheduler)),
         ("child of", text(&job.parent)),
+        ("copy of", text(&job.copy_of)),
         ("size", size(&job)),
         ("used", estimates::measured(&job.measured_use)),
         ("could ask for", job.suggestions.join("; ")),
-        ("time limit", text(&facts.time_limit.map(output::duration))),
+        ("time limit", time_limit(&job)),
+        ("stopped with", stopping(&job)),
         ("command", shlex::try_join(job.command.iter().map(String::as_str))?),
         ("folder", text(&job.workdir)),
         ("image", text(&job.image)),

@@ -53,7 +53,8 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
         ("not now", output::text(&trial.reason.map(|reason| reason.message))),
         ("on", places(&trial.workers)),
         ("evicts", evicts(&trial.victims)),
-        ("runs for", estimates::run_time(&trial.predicted_run_time)),
+        ("runs for", estimates::run_time(&trial.predicted_run_time, &trial.run_time_unknown)),
+        ("warnings", trial.warnings.join("; ")),
     ])?;
     if trial.alternatives.is_empty() {
         return Ok(());

@@ -118,11 +118,3 @@ fn a_shared_gang_is_evicted_checkpoints_and_resumes() {
     let both_workers = "halfway\n[1] halfway";
     evict_one_of_two(&site, "-f job.yaml", both_workers);
 }
-
-#[test]
-#[ignore = "needs torchrun"]
-fn pytorch_under_a_bare_torchrun_is_evicted_checkpoints_and_resumes() {
-    let site = Site::with("nodes: [{name: n1, cpus: 4}]");
-    std::fs::copy(format!("{EXAMPLES}/pytorch/train.py"), site.path("train.py")).unwrap();
-    evict_one_of_two(&site, &format!("-f {EXAMPLES}/pytorch/job.yaml"), "step 50 ");
-}

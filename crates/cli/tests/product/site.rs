@@ -170,7 +170,9 @@ impl Site {
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_allot"));
         command.args(shlex::split(words).unwrap()).current_dir(self.path("")).stdin(Stdio::null());
-        for name in ["ALLOT_URL", "ALLOT_TOKEN", "ALLOT_DATABASE", "ALLOT_WORKSPACE"] {
+        for name in
+            ["ALLOT_URL", "ALLOT_TOKEN", "ALLOT_DATABASE", "ALLOT_WORKSPACE", "PYTHONUNBUFFERED", "OMP_NUM_THREADS"]
+        {
             command.env_remove(name);
         }
         command.env("ALLOT_HOME", self.home()).envs(self.env.iter().cloned());

@@ -73,6 +73,7 @@ pub enum JobChange {
     Worker(u32, Phase),
     /// Nobody who waits for the job is woken by this.
     Measure(Box<Measured>),
+    Warn,
     Stop(Stop),
     Requeue {
         verdict: Verdict,
@@ -264,6 +265,7 @@ impl Cell {
                     borrowed: if let JobChange::Borrow(shared, _) = change { Some(*shared) } else { None },
                     weighing: None,
                     measured: None,
+                    warned: false,
                     stop: None,
                     verdict: None,
                 });
@@ -273,6 +275,10 @@ impl Cell {
             JobChange::Linger(linger) => {
                 job.linger = linger.clone();
                 job.lingering_since.get_or_insert(now);
+            }
+            JobChange::Warn => {
+                open_attempt(job).warned = true;
+                self.outbox.orders.extend(job.live_workers().map(|(worker, _)| Order::Warn { worker }));
             }
             JobChange::Stop(stop) => {
                 if open_attempt(job).stop.replace(stop.clone()).is_none() {

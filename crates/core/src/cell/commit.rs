@@ -271,12 +271,12 @@ impl Cell {
             && self.check_fit(job.standing(), &claim.placement, &Barred::default(), is_stopping).is_ok()
     }
 
-    /// The time between SIGTERM and SIGKILL.
+    /// The time between its stop signal and SIGKILL.
     pub fn grace(&self, job: &Job) -> Span {
         job.spec.grace.min(self.layout.max_grace(job.standing().queue))
     }
 
-    fn eviction_grace(&self, job: &Job) -> Span {
+    pub(crate) fn eviction_grace(&self, job: &Job) -> Span {
         if job.priority == Priority::SharedLow { Span::ZERO } else { self.grace(job) }
     }
 

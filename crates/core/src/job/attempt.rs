@@ -41,7 +41,7 @@ pub type Placement = Vec<Spot>;
 pub enum WorkerEnd {
     Exited {
         code: i32,
-        /// Whether our stop signal reached it first.
+        /// Whether our stop signal reached it first, as an order to stop or as a warning.
         signalled: bool,
         /// What the executor knows of the cause, such as a memory limit.
         note: Option<String>,
@@ -137,6 +137,9 @@ pub struct Attempt {
     pub weighing: Option<Box<Weighing>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub measured: Option<Box<Measured>>,
+    /// Whether its workers have been ordered to be warned of its time limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub warned: bool,
     pub stop: Option<Stop>,
     pub verdict: Option<Verdict>,
 }

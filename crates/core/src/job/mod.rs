@@ -66,6 +66,14 @@ pub struct Silence {
     pub then: OnPreempt,
 }
 
+/// A signal that comes ahead of the time limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    pub before: Span,
+    /// Whether programs take its signal as an order to exit, so that exit code 0 does not show that the work is done.
+    pub means_exit: bool,
+}
+
 /// What a submission fixed. An array's members share one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
@@ -90,6 +98,9 @@ pub struct JobSpec {
     pub asked: Option<Box<Demand>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub work: Option<Box<Work>>,
+    /// The first job or array that it repeats, itself or through other copies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy_of: Option<JobId>,
     /// A fingerprint, by which history knows it.
     #[serde(default)]
     pub command: u32,
@@ -97,6 +108,11 @@ pub struct JobSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub predicted: Option<Span>,
     pub time_limit: Option<Span>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<Warning>,
+    /// How many times it may go back in line at its time limit. `None` ends it there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_requeues: Option<u32>,
     pub max_wait: Option<Span>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub silence: Option<Silence>,
@@ -223,6 +239,9 @@ pub struct Strikes {
     /// Reservations at home that it gave up in order to borrow, since it last started there.
     #[serde(default)]
     pub forfeits: u32,
+    /// Times that it went back in line at its time limit.
+    #[serde(default)]
+    pub requeues: u32,
 }
 
 /// Sorts by priority, then by the last field, which is 0 except under `shortest`, and then by arrival.
@@ -375,7 +394,13 @@ impl Job {
         (self.is_sorted_by_size[0] && !self.is_of_age).then(|| self.spec.submitted + shortest::RESERVES_AFTER)
     }
 
-    /// When it comes of age, or its backoff, its wait for a better place or its time limit runs out.
+    /// When its open attempt is to be warned of its time limit, if that is still to come.
+    pub fn warning_due(&self) -> Option<Time> {
+        let attempt = self.attempt().filter(|attempt| !attempt.warned && attempt.stop.is_none())?;
+        Some(attempt.started + Span(self.spec.time_limit?.0.saturating_sub(self.spec.warning?.before.0)))
+    }
+
+    /// When it comes of age, its warning is due, or its backoff, its wait for a better place or its time limit runs out.
     pub fn alarm(&self) -> Option<Time> {
         match self.attempt() {
             None => {
@@ -383,7 +408,8 @@ impl Job {
                 rests_until.into_iter().chain(self.comes_of_age()).min()
             }
             Some(attempt) => {
-                self.spec.time_limit.filter(|_| attempt.stop.is_none()).map(|limit| attempt.started + limit)
+                let limit = self.spec.time_limit.filter(|_| attempt.stop.is_none());
+                self.warning_due().or(limit.map(|limit| attempt.started + limit))
             }
         }
     }

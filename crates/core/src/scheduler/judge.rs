@@ -1,6 +1,8 @@
 //! Judging an attempt whose workers have all ended.
 
+use crate::cell::Cell;
 use crate::job::{Attempt, Job, OnPreempt, Outcome, Rejection, State, StopCause, Strikes, Verdict, WorkerEnd};
+use crate::units::count;
 use crate::{Span, Time};
 
 /// A job whose launch meets this many faults in a row is taken never to launch.
@@ -11,6 +13,11 @@ const LONGEST_BACKOFF: Span = Span::secs(300);
 /// A service that stayed up this long starts its backoff afresh.
 const STEADY_RUN: Span = Span::secs(600);
 const QUICK_LOSS: Span = Span::secs(30);
+const KILLED: i32 = 128 + 9;
+/// A kubelet's times are cut to whole seconds.
+const CLOCK_STEP: Span = Span::secs(1);
+/// A job that is requeued at its time limit stays out of line for so long, so that those who wait get its room first.
+const GIVE_WAY: Span = Span::secs(1);
 
 pub(super) enum Fate {
     Requeue { strikes: Strikes, not_before: Option<Time> },
@@ -23,7 +30,7 @@ pub(super) fn backoff(now: Time, strikes: u32) -> Time {
 }
 
 pub(super) fn refused_for_good(times: u32, cause: &str) -> String {
-    format!("the cluster refused it {times} times in a row: {cause}")
+    format!("its launch was refused {times} times in a row: {cause}")
 }
 
 /// The ends of an attempt's workers, with that of the one that stopped the others first.
@@ -53,34 +60,68 @@ fn failure(attempt: &Attempt) -> Option<String> {
     })
 }
 
-pub(super) fn judge(job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
+/// A sentence for an attempt that was told to stop and had not gone in time, so that it may not have saved its work.
+fn kill_note(cell: &Cell, job: &Job, attempt: &Attempt, at: Time) -> Option<String> {
+    let stop = attempt.stop.as_ref().filter(|stop| at + CLOCK_STEP >= stop.kill_at)?;
+    let was_killed =
+        |(_, end): &(usize, &WorkerEnd)| matches!(end, WorkerEnd::Exited { code: KILLED, signalled: true, .. });
+    let (worker, _) = ends(attempt).find(was_killed)?;
+    let who = if attempt.workers.len() > 1 { format!("worker {worker}") } else { "it".to_owned() };
+    Some(match if matches!(stop.cause, StopCause::Evict(_)) { cell.eviction_grace(job) } else { cell.grace(job) } {
+        Span::ZERO => format!("{who} was killed at once, with no grace"),
+        grace => format!("{who} was killed at the end of its grace of {grace}"),
+    })
+}
+
+/// Whether an attempt ended because it was warned of its time limit, and not because its work was done.
+fn left_at_warning(job: &Job, attempt: &Attempt) -> bool {
+    let Some(warning) = job.spec.warning.filter(|_| attempt.warned) else { return false };
+    let distrusts_success = warning.means_exit || job.spec.max_requeues.is_some();
+    ends(attempt).any(
+        |(_, end)| matches!(end, WorkerEnd::Exited { code, signalled: true, .. } if *code != 0 || distrusts_success),
+    )
+}
+
+pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
     let attempt = job.attempt().expect("only an open attempt is judged");
     let ends = ends(attempt).map(|(_, end)| end);
     let codes = ends.clone().filter_map(exit_code);
     let exit_code = codes.clone().find(|&code| code != 0).or(codes.min());
-    let verdict = |outcome, cause: &Option<String>| Verdict {
-        at: at.max(attempt.started),
-        outcome,
-        exit_code,
-        cause: cause.clone(),
-    };
-    let end = |outcome, state, cause: Option<String>| (verdict(outcome, &cause), Fate::End(state, cause));
+    let kill_note = kill_note(cell, job, attempt, at);
+    let with_note =
+        |cause: Option<String>| cause.into_iter().chain(kill_note.clone()).reduce(|a, b| format!("{a}; {b}"));
+    let verdict = |outcome, cause| Verdict { at: at.max(attempt.started), outcome, exit_code, cause: with_note(cause) };
+    let end =
+        |outcome, state, cause: Option<String>| (verdict(outcome, cause.clone()), Fate::End(state, with_note(cause)));
     let requeue =
-        |outcome, cause, strikes, not_before| (verdict(outcome, &cause), Fate::Requeue { strikes, not_before });
+        |outcome, cause, strikes, not_before| (verdict(outcome, cause), Fate::Requeue { strikes, not_before });
     let strikes = Strikes { faults: 0, losses: 0, ..job.strikes };
 
     let lost = ends.clone().find_map(|end| if let WorkerEnd::Lost(cause) = end { Some(cause.clone()) } else { None });
     let unless_lost = |outcome| if lost.is_some() { Outcome::Lost } else { outcome };
     // Work that was done before our signal came is not thrown away, and not run again.
     let beat_our_signal = ends.clone().all(|end| matches!(end, WorkerEnd::Exited { code: 0, signalled: false, .. }));
+    let time_out = |cause: String| match job.spec.max_requeues {
+        None => end(Outcome::TimedOut, State::TimedOut, Some(cause)),
+        Some(most) if strikes.requeues < most => {
+            let strikes = Strikes { requeues: strikes.requeues + 1, ..strikes };
+            requeue(Outcome::TimedOut, Some(cause), strikes, Some(now + GIVE_WAY))
+        }
+        Some(most) => {
+            let cause = format!("{cause}, and `max_requeues` allows only {}", count(most as usize, "requeue"));
+            end(Outcome::TimedOut, State::TimedOut, Some(cause))
+        }
+    };
     match attempt.stop.as_ref().map(|stop| &stop.cause) {
         Some(StopCause::Cancel(cause)) if !beat_our_signal || job.spec.restart_always => {
             return end(unless_lost(Outcome::Cancelled), State::Cancelled, Some(cause.clone()));
         }
         // A worker on a silent node may have been cut off long before its limit.
         Some(StopCause::TimeLimit) if !beat_our_signal && lost.is_none() => {
-            let cause = format!("it reached its time limit of {}", job.limit());
-            return end(Outcome::TimedOut, State::TimedOut, Some(cause));
+            return time_out(format!("it reached its time limit of {}", job.limit()));
+        }
+        None if lost.is_none() && left_at_warning(job, attempt) => {
+            return time_out(format!("it exited when it was warned of its time limit of {}", job.limit()));
         }
         Some(StopCause::Silent(silence)) if !beat_our_signal && lost.is_none() => {
             let cause = Some(format!("it printed nothing for {}", silence.limit));

@@ -44,12 +44,18 @@ impl Scheduler {
         Some(&attempt.workers.get(id.worker as usize)?.phase)
     }
 
+    fn heeds_warning(&self, id: JobId, end: &WorkerEnd) -> bool {
+        self.cell[id].attempt().is_some_and(|attempt| attempt.warned)
+            && matches!(end, WorkerEnd::Exited { signalled: true, .. })
+    }
+
     pub(super) fn end_worker(&mut self, now: Time, worker: WorkerId, at: Time, end: WorkerEnd) {
         let id = worker.job;
         // Once outside pods are placed, it is for their controller to say what the end of one means for the rest.
         let stops_the_rest = match self.cell[id].is_outside() {
             true => matches!(end, WorkerEnd::LaunchFault(_) | WorkerEnd::Unlaunchable { .. }),
-            false => !matches!(end, WorkerEnd::Exited { code: 0, .. }),
+            // After a warning the others are saving too, and a second signal would cut that short.
+            false => !matches!(end, WorkerEnd::Exited { code: 0, .. }) && !self.heeds_warning(id, &end),
         };
         self.cell.change(now, id, JobChange::Worker(worker.worker, Phase::Ended(end)));
         let (job, is_last) = (&self.cell[id], self.cell[id].live_workers().next().is_none());
@@ -64,7 +70,7 @@ impl Scheduler {
             }
             return;
         }
-        match judge(&self.cell[id], at.min(now), now) {
+        match judge(&self.cell, &self.cell[id], at.min(now), now) {
             // A task's framework decides what follows.
             (verdict, Fate::Requeue { .. }) if self.cell[id].is_task() => {
                 let cause = verdict.cause.clone();

@@ -77,10 +77,12 @@ impl Scheduler {
 
     /// The orders that bring an executor in line with the cell, whatever it has missed.
     pub fn standing_orders(&self, now: Time) -> Vec<Order> {
-        let attempts = self.cell.jobs().filter_map(|job| Some((job, job.attempt().filter(|a| a.stop.is_none())?)));
-        let starts = attempts.map(|(job, attempt)| Order::Start { job: job.id, attempt: attempt.number });
+        let attempts = || self.cell.jobs().filter_map(|job| Some((job, job.attempt().filter(|a| a.stop.is_none())?)));
+        let warned = attempts().filter(|(_, attempt)| attempt.warned).flat_map(|(job, _)| job.live_workers());
+        let warnings = warned.map(|(worker, _)| Order::Warn { worker });
+        let starts = attempts().map(|(job, attempt)| Order::Start { job: job.id, attempt: attempt.number });
         let nodes = self.cell.layout().node_ids();
-        nodes.flat_map(|node| self.cell.stops_due_on(node, now)).chain(starts).collect()
+        nodes.flat_map(|node| self.cell.stops_due_on(node, now)).chain(starts).chain(warnings).collect()
     }
 
     /// When [`plan`](Self::plan) must next be called, if nothing happens before.
@@ -98,6 +100,10 @@ impl Scheduler {
                 }
                 true if self.cell[id].linger.is_some() => self.cell.change(now, id, JobChange::Linger(None)),
                 true => self.end_backoff(now, id),
+                // Once the limit itself has passed, as while no server ran, one signal is enough.
+                false if self.cell[id].warning_due().is_some() && !self.is_past_its_limit(id, now) => {
+                    self.cell.change(now, id, JobChange::Warn)
+                }
                 false => self.cell.stop(now, id, StopCause::TimeLimit),
             }
         }
@@ -105,6 +111,10 @@ impl Scheduler {
             self.node_deadlines.remove(&(at, node));
             self.lose_overdue_workers(now, node);
         }
+    }
+
+    fn is_past_its_limit(&self, id: JobId, now: Time) -> bool {
+        self.cell[id].attempt().is_some_and(|attempt| attempt.started + self.cell[id].limit() <= now)
     }
 
     /// Fires timers, then plans until nothing changes.

@@ -6,7 +6,7 @@ use super::Scheduler;
 use crate::cell::{Change, Feasibility, Submission};
 use crate::delay::Work;
 use crate::explain::never_fits;
-use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State};
+use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State, Warning};
 use crate::layout::{Defaults, InstanceType};
 use crate::network::Level;
 use crate::refusal::quoted;
@@ -51,6 +51,9 @@ pub struct Request {
     pub within: Option<Level>,
     pub work: Work,
     pub time_limit: Option<Span>,
+    pub warning: Option<Warning>,
+    pub max_requeues: Option<u32>,
+    pub copy_of: Option<JobId>,
     pub max_wait: Option<Span>,
     pub silence: Option<Silence>,
     pub grace: Option<Span>,
@@ -122,6 +125,20 @@ impl Scheduler {
             refuse!(NeverFits, "{}; {remedy}", never_fits(&self.cell, queue, &shape));
         }
         let (waits_for, broken) = self.resolve_dependencies(&request.after, ended)?;
+        let time_limit = layout.time_limit_in(queue, request.kind, request.time_limit)?;
+        match (time_limit, request.warning) {
+            (None, Some(_)) => refuse!(Invalid, "`warn_before` counts back from a time limit; give `time_limit` too"),
+            (None, None) if request.max_requeues.is_some() => {
+                refuse!(Invalid, "`on_time_limit` has no effect alone; give `time_limit` too")
+            }
+            (Some(limit), Some(Warning { before, .. })) if before >= limit => {
+                refuse!(
+                    Invalid,
+                    "a `warn_before` of {before} would come before the start; give less than the time limit of {limit}"
+                )
+            }
+            _ => {}
+        }
 
         let mut spec = JobSpec {
             command: request.command,
@@ -139,7 +156,10 @@ impl Scheduler {
             queue,
             submitted: now,
             shape: self.cell.mix(queue).shared(shape),
-            time_limit: layout.time_limit_in(queue, request.kind, request.time_limit)?,
+            time_limit,
+            warning: request.warning,
+            max_requeues: request.max_requeues,
+            copy_of: request.copy_of,
             max_wait: request.max_wait,
             silence: request.silence,
             grace: request.grace.unwrap_or(DEFAULT_GRACE),

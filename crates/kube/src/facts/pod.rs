@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 
 use super::{Amounts, Constraints, Key, Peer, Progress};
-use crate::{DONE, FINALIZER, INSTANCE_LABEL, Identity, MAIN_CONTAINER, SCHEDULER, SEAL, WORKER_LABEL};
+use crate::{DONE, FINALIZER, INSTANCE_LABEL, Identity, MAIN_CONTAINER, SCHEDULER, SEAL, WARNED, WORKER_LABEL};
 
 /// The labels that name a pod's gang, each with the one that gives its size. Without that, a PodGroup does.
 const GANG_LABELS: [(&str, &str); 3] = [
@@ -140,6 +140,11 @@ impl Pod {
     /// When it was told to go, unless its work was done by then.
     pub fn interruption(&self) -> Option<Time> {
         self.deletion.filter(|_| self.worker.is_none() || !self.annotations.contains_key(DONE)).map(|it| it.asked)
+    }
+
+    /// Once it has been warned of its time limit: whether any process took the signal.
+    pub fn warned(&self) -> Option<bool> {
+        self.annotations.get(WARNED).map(|took_it| took_it == "true")
     }
 
     pub fn has_ended(&self) -> bool {

@@ -74,6 +74,24 @@ fn exit((name, exit): (&str, &ContainerStateTerminated), is_main: bool) -> Worke
     WorkerEnd::Exited { code: exit.exit_code, signalled: false, note }
 }
 
+/// The amount that follows some words in a kubelet's message.
+fn amount_after(said: &str, words: &str) -> Option<u64> {
+    let amount = said.split_once(words)?.1.split([',', ' ']).next()?;
+    allot_api::quantity::kubernetes(amount.trim_end_matches('.'), 1)
+}
+
+/// Whether an eviction for a node's shortage says that the pod's own use, beyond its request, accounts for it. A kubelet
+/// names every container that is above its request, and any is above a request of 0.
+fn is_the_culprit(said: &str) -> bool {
+    let shortage = amount_after(said, "Threshold quantity: ").zip(amount_after(said, "available: "));
+    let telling = shortage.map_or(u64::MAX, |(needed, left)| needed.saturating_sub(left)).clamp(1 << 20, 1 << 30);
+    let excesses = said.split("Container ").skip(1).filter_map(|part| {
+        let request = amount_after(part, "request is ").or_else(|| amount_after(part, "request of "))?;
+        Some(amount_after(part, " was using ")?.saturating_sub(request))
+    });
+    excesses.sum::<u64>() >= telling
+}
+
 impl Progress {
     /// `main` names the container whose exit alone decides, if there is one.
     pub fn of(status: &PodStatus, main: Option<&str>) -> Progress {
@@ -103,6 +121,10 @@ impl Progress {
             {
                 plain(137, Some(said))
             }
+            (Some("Evicted"), _) if is_the_culprit(&said) => plain(137, Some(said)),
+            // It may be a bystander, or use a resource that the kubelet does not account for. So it is tried again, but
+            // with a backoff and not for ever.
+            (Some("Evicted"), _) if said.contains("The node was low on") => WorkerEnd::LaunchFault(said),
             (Some(_), _) if exits.clone().any(|exit| has_run(&exit)) => WorkerEnd::Lost(said),
             (Some("Evicted" | "Terminated" | "Preempting"), _) if !said.contains("rejected") => WorkerEnd::Lost(said),
             (Some(_), _) => WorkerEnd::LaunchFault(format!("the kubelet rejected its pod: {said}")),
@@ -133,11 +155,21 @@ mod tests {
     #[test]
     fn only_a_jobs_own_faults_count_against_it() {
         let (killed, unknown) = ([ended("main", 137, "Error")], [ended("main", 137, "ContainerStatusUnknown")]);
+        let short_of = |resource: &str, used: &str| {
+            let message = format!(
+                "The node was low on resource: {resource}. Threshold quantity: 1Gi, available: 524288Ki. Container \
+                 main was using {used}, request is 0, has larger consumption of {resource}. "
+            );
+            json!({"reason": "Evicted", "message": message, "containerStatuses": killed})
+        };
         for (mut status, expected) in [
             (json!({"reason": "OutOfcpu", "message": "Pod was rejected: no room"}), "LaunchFault"),
+            (short_of("memory", "9Gi"), "code: 137"),
+            (short_of("ephemeral-storage", "614400Ki"), "code: 137"),
+            (short_of("ephemeral-storage", "48Ki"), "LaunchFault"),
             (
-                json!({"reason": "Evicted", "message": "The node was low on memory", "containerStatuses": killed}),
-                "Lost",
+                json!({"reason": "Evicted", "message": "Pod was rejected: The node had condition: [DiskPressure]."}),
+                "LaunchFault",
             ),
             (json!({"reason": "Evicted", "message": "Usage of EmptyDir volume exceeds the limit"}), "code: 137"),
             (

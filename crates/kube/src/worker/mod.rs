@@ -2,6 +2,7 @@
 
 mod launch;
 mod log;
+mod warn;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +39,7 @@ const SKEW: Span = Span::secs(5);
 #[derive(Clone, Copy)]
 pub struct Wishes {
     pub kill_at: Option<Time>,
+    pub warning: bool,
     pub log: bool,
 }
 
@@ -54,6 +56,8 @@ pub struct Worker {
     /// How it is to end once its pod has gone, where that is we who give it up.
     doom: Option<WorkerEnd>,
     delay: Option<String>,
+    /// As on its pod, which the mirror may be late to show.
+    warned: Option<bool>,
 }
 
 impl Worker {
@@ -65,7 +69,18 @@ impl Worker {
         wishes: watch::Receiver<Wishes>,
     ) -> Worker {
         let sights = lock(&shared.mirror).follow(&key);
-        Worker { shared, id, key, is_outside: uid.is_some(), uid, wishes, sights, doom: None, delay: None }
+        Worker {
+            shared,
+            id,
+            key,
+            is_outside: uid.is_some(),
+            uid,
+            wishes,
+            sights,
+            doom: None,
+            delay: None,
+            warned: None,
+        }
     }
 
     pub async fn run(mut self, plan: Option<Plan>) {
@@ -128,8 +143,16 @@ impl Worker {
             _ if was_cut_short => self.removal(None),
             // Its pod cannot be tried again, and its controller makes another.
             WorkerEnd::LaunchFault(cause) if self.is_outside => WorkerEnd::Lost(cause.clone()),
-            _ => self.doom.take().unwrap_or_else(|| end.clone()),
+            _ => self.doom.take().unwrap_or_else(|| self.own_end(end)),
         }
+    }
+
+    fn own_end(&self, end: &WorkerEnd) -> WorkerEnd {
+        let mut end = end.clone();
+        if let WorkerEnd::Exited { signalled, .. } = &mut end {
+            *signalled = self.warned == Some(true);
+        }
+        end
     }
 
     async fn delete(&self, pod: &Pod) {
@@ -192,6 +215,7 @@ impl Worker {
         let (mut blocked_since, mut warned_since, mut final_since) = (None, None, None);
         let ending = loop {
             pod.address.iter().zip(gang).for_each(|(address, gang)| gang.set_master(address));
+            self.warned = self.warned.or(pod.warned());
             let is_waiting = matches!(pod.progress, Progress::Waiting(_));
             // Someone else's log is copied when it is asked for, and before it is lost.
             let wants_log =
@@ -209,7 +233,13 @@ impl Worker {
                     if !std::mem::replace(&mut has_started, true) {
                         _ = self.shared.reports.send(Report::Started(self.id));
                     }
-                    self.doom = self.doom.take().or(own_end.clone().filter(|_| pod.interruption().is_none()));
+                    let own_end =
+                        own_end.as_ref().filter(|_| pod.interruption().is_none()).map(|end| self.own_end(end));
+                    self.doom = self.doom.take().or(own_end);
+                    let is_stopping = self.is_told_to_stop() || self.doom.is_some() || pod.deletion.is_some();
+                    if self.wishes.borrow().warning && self.warned.is_none() && !is_stopping {
+                        Box::pin(self.warn(&pod)).await;
+                    }
                 }
                 Progress::Waiting(Some(obstacle)) => {
                     self.doom = self.doom.take().or(obstacle.for_good().filter(|_| !self.is_outside));

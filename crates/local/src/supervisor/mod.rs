@@ -5,6 +5,8 @@
 
 mod log;
 mod spawn;
+mod stop;
+mod tree;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -13,6 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use allot_core::executor::{SignalTo, Signalling, StopSignal};
 use allot_core::job::WorkerEnd;
 use allot_core::units::bytes;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,13 +23,15 @@ use rustix::process::{Signal, WaitOptions, getpid};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 
 use self::log::Log;
+use self::stop::Stop;
 use crate::launcher::Channels;
 use crate::processes::{self, Process};
-use crate::protocol::{Brief, Control, Entry};
+use crate::protocol::{Brief, Control, Entry, Header};
 use crate::{cgroup, container};
 
 /// What a command that ended by itself leaves behind gets this long, and not the job's whole grace.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+const KILLED: i32 = 128 + Signal::KILL.as_raw();
 const KILL_AGAIN_AFTER: Duration = Duration::from_millis(100);
 /// A shorter run is cheaper to repeat after a power cut than to sync.
 const WORTH_SYNCING: Duration = Duration::from_secs(1);
@@ -76,6 +81,16 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     Ok(())
 }
 
+/// Those that a stop signal is for. A container runtime's own processes must stay to report the exit code.
+fn own_processes(header: &Header) -> Vec<Process> {
+    if header.container.is_none() {
+        return processes::descendants();
+    }
+    let mut inside = processes::family(|stat| stat.process.tag().is_some_and(|tag| tag == header.tag));
+    inside.retain(|process| !matches!(process.name().as_deref(), Some("podman-init" | "docker-init")));
+    inside
+}
+
 struct Run<'a> {
     brief: &'a Brief,
     control: &'a File,
@@ -88,10 +103,14 @@ struct Run<'a> {
     typed: Vec<u8>,
     exit_code: Option<i32>,
     fatal_signal: Option<i32>,
-    /// Set once SIGTERM has been sent.
+    stop: Option<Stop>,
+    /// Set with `stop`.
     kill_at: Option<Instant>,
     /// Whether a stop order came while the main process still ran.
     signalled: bool,
+    /// Once a warning has been ordered: whether any process took it.
+    warned: Option<bool>,
+    was_killed: bool,
     abandoned: bool,
 }
 
@@ -107,8 +126,11 @@ impl<'a> Run<'a> {
             typed: Vec::new(),
             exit_code: None,
             fatal_signal: None,
+            stop: None,
             kill_at: None,
             signalled: false,
+            warned: None,
+            was_killed: false,
             abandoned: false,
         }
     }
@@ -126,7 +148,7 @@ impl<'a> Run<'a> {
             // A shutdown signals the job too, and its death of that is no failure of its own.
             if told_to_quit.swap(false, Ordering::Relaxed) && self.kill_at.is_none() {
                 self.abandoned = true;
-                self.terminate(Duration::from_millis(self.brief.grace.0));
+                self.terminate(self.brief.signalling, Duration::from_millis(self.brief.grace.0));
             }
             if !self.reap() {
                 return self.conclude();
@@ -135,7 +157,11 @@ impl<'a> Run<'a> {
                 self.read_controls();
             }
             if self.exit_code.is_some() && self.kill_at.is_none() {
-                self.terminate(LEFTOVER_GRACE.min(Duration::from_millis(self.brief.grace.0)));
+                let everyone = Signalling { signal: StopSignal::Term, to: SignalTo::All };
+                self.terminate(everyone, LEFTOVER_GRACE.min(Duration::from_millis(self.brief.grace.0)));
+            }
+            if let Some(stop) = &mut self.stop {
+                stop.advance(|| own_processes(&self.brief.header));
             }
             if self.kill_at.is_some_and(|at| at <= Instant::now()) {
                 self.kill();
@@ -144,13 +170,17 @@ impl<'a> Run<'a> {
     }
 
     fn wait(&self, signals: &UnixStream) -> [bool; 3] {
+        let (due, exits) = self.stop.as_ref().map(Stop::wakers).unwrap_or_default();
         let mut watched = vec![PollFd::new(signals, PollFlags::IN), PollFd::new(self.control, PollFlags::IN)];
         let writing = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         watched.extend(self.output.as_ref().map(|output| PollFd::new(output, PollFlags::IN | writing)));
-        let timeout = self.kill_at.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+        let streams = watched.len();
+        watched.extend(exits.iter().map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
+        let due = due.into_iter().chain(self.kill_at).min();
+        let timeout = due.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
         // An interrupted wait finds nothing ready, and the signal's own byte ends the next.
         _ = poll(&mut watched, timeout.as_ref());
-        [0, 1, 2].map(|at| watched.get(at).is_some_and(|entry| !entry.revents().is_empty()))
+        [0, 1, 2].map(|at| watched[..streams].get(at).is_some_and(|entry| !entry.revents().is_empty()))
     }
 
     /// Returns whether there was any.
@@ -183,7 +213,12 @@ impl<'a> Run<'a> {
         while let Some(end) = self.partial_line.iter().position(|&byte| byte == b'\n') {
             let control = serde_json::from_slice(self.partial_line.drain(..=end).as_slice());
             match (control, self.output.as_ref().filter(|_| self.brief.terminal.is_some())) {
-                (Ok(Control::Stop { grace }), _) => self.signalled |= self.terminate(Duration::from_millis(grace.0)),
+                (Ok(Control::Stop { grace }), _) => {
+                    self.signalled |= self.terminate(self.brief.signalling, Duration::from_millis(grace.0));
+                }
+                (Ok(Control::Warn), _) if self.warned.is_none() && self.stop.is_none() => {
+                    self.warned = Some(stop::warn(own_processes(&self.brief.header), self.brief.signalling));
+                }
                 (Ok(Control::Input(input)), Some(_)) if self.typed.len() < INPUT_KEPT => self.typed.extend(input),
                 (Ok(Control::Resize(size)), Some(terminal)) => _ = spawn::resize(terminal, size),
                 _ => {}
@@ -206,40 +241,36 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// SIGTERM goes to every descendant, since wrappers swallow it. It is sent once; a later order may only hasten the kill.
-    /// Returns whether the main process had yet to end.
-    fn terminate(&mut self, grace: Duration) -> bool {
-        let (deadline, is_first) = (Instant::now() + grace, self.kill_at.is_none());
+    /// A second order may only hasten the kill. Returns whether the main process had yet to end.
+    fn terminate(&mut self, signalling: Signalling, grace: Duration) -> bool {
+        let (deadline, header) = (Instant::now() + grace, &self.brief.header);
         self.kill_at = Some(self.kill_at.map_or(deadline, |earlier| earlier.min(deadline)));
-        if !is_first {
+        if self.stop.is_some() {
             return self.exit_code.is_none();
         }
-        // An interactive shell ignores SIGTERM, and leaves when its terminal hangs up.
-        let signals = if self.brief.terminal.is_some() { &[Signal::TERM, Signal::HUP][..] } else { &[Signal::TERM] };
-        let header = &self.brief.header;
+        let stop = Stop::begin(|| own_processes(header), signalling, self.brief.terminal.is_some(), grace);
+        let seen = self.stop.insert(stop).seen();
         if header.container.is_none() {
-            return processes::signal_all(processes::descendants, signals)
-                .iter()
-                .any(|process| process.pid == self.main);
+            return seen.iter().any(|process| process.pid == self.main);
         }
-        // The runtime's own processes must stay to report the exit code. Where we may not see inside, it passes the signal on.
-        let inside = || processes::family(|stat| stat.process.tag().is_some_and(|tag| tag == header.tag));
-        if processes::signal_all(inside, signals).is_empty() && self.exit_code.is_none() {
-            Process::of(self.main).into_iter().for_each(|runtime| runtime.signal(Signal::TERM));
+        // Where we may not see inside, the runtime passes the signal on.
+        if seen.is_empty() && self.exit_code.is_none() {
+            Process::of(self.main).into_iter().for_each(|runtime| runtime.signal(stop::raw(signalling.signal)));
         }
         self.exit_code.is_none()
     }
 
     fn kill(&mut self) {
         self.brief.header.container.iter().for_each(|container| container.remove());
-        processes::signal_all(processes::descendants, &[Signal::KILL]);
+        processes::kill_all(processes::descendants);
+        self.was_killed = true;
         self.kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
     }
 
     fn conclude(mut self) -> WorkerEnd {
         // Bounded, since a process that is no descendant may have been handed the pipe.
         (0..256).take_while(|_| self.copy_output()).count();
-        let (header, code) = (&self.brief.header, self.exit_code.unwrap_or(128 + Signal::KILL.as_raw()));
+        let (header, code) = (&self.brief.header, self.exit_code.unwrap_or(KILLED));
         // A runtime that was itself killed leaves its container running.
         header.container.iter().filter(|_| code > 128).for_each(|container| container.remove());
         let last_words = self.log.last_line();
@@ -260,6 +291,8 @@ impl<'a> Run<'a> {
         });
         let note =
             note.or_else(|| Some(format!("it died of {}", signal_hook::low_level::signal_name(self.fatal_signal?)?)));
-        WorkerEnd::Exited { code, signalled: self.signalled, note }
+        // A wrapper that went first would hide that the program was killed.
+        let code = if self.signalled && self.was_killed { KILLED } else { code };
+        WorkerEnd::Exited { code, signalled: self.signalled || self.warned == Some(true), note }
     }
 }

@@ -8,11 +8,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use allot_core::executor::TerminalSize;
+use allot_core::executor::{ProcessLimits, TerminalSize};
 use allot_core::job::WorkerEnd;
 use allot_core::refusal::quoted;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
@@ -31,6 +32,7 @@ pub fn start(brief: &Brief) -> Result<(i32, File), WorkerEnd> {
         Some(_) => std::env::var("PATH").ok().filter(|_| account.is_none()),
         None => brief.variables.get("PATH").cloned(),
     };
+    program::check_required(&brief.required_paths, account).map_err(WorkerEnd::Refused)?;
     let found = look_as(account, || {
         let folder = brief.workdir.clone().unwrap_or_else(|| variables::usual_folder(account));
         program::check_folder(&folder)?;
@@ -91,8 +93,10 @@ fn prepare(command: &mut Command, brief: &Brief, folder: String) -> io::Result<O
     if account.is_none() {
         command.current_dir(&folder);
     }
+    let limits = changed_limits(brief.limits);
+    let may_raise = account.is_none();
     // A hook rules out the faster posix_spawn, so there is none unless it has work to do.
-    if has_terminal || group.is_some() || account.is_some() {
+    if has_terminal || group.is_some() || account.is_some() || !limits.is_empty() {
         let (switch, folder) = (account.map(|account| account.switcher(true)), CString::new(folder)?);
         let hook = move || {
             group.iter().try_for_each(|members| rustix::io::write(members, b"0").map(drop))?;
@@ -100,6 +104,7 @@ fn prepare(command: &mut Command, brief: &Brief, folder: String) -> io::Result<O
                 rustix::process::setsid()?;
                 rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
             }
+            limits.iter().for_each(|&(resource, wanted)| set_limit(resource, wanted, may_raise));
             if let Some(switch) = &switch {
                 switch()?;
                 rustix::process::chdir(&*folder)?;
@@ -113,6 +118,23 @@ fn prepare(command: &mut Command, brief: &Brief, folder: String) -> io::Result<O
         };
     }
     Ok(ours)
+}
+
+/// The soft limits that differ from this process's own.
+fn changed_limits(ProcessLimits { open_files, stack, locked_memory }: ProcessLimits) -> Vec<(Resource, u64)> {
+    let all = [(Resource::Nofile, open_files), (Resource::Stack, stack), (Resource::Memlock, locked_memory)];
+    let stated = all.into_iter().filter_map(|(resource, wanted)| Some((resource, wanted?)));
+    stated.filter(|&(resource, wanted)| getrlimit(resource).current.unwrap_or(u64::MAX) != wanted).collect()
+}
+
+/// As near as the hard limit allows. Root's right to raise that is not lent to another account.
+fn set_limit(resource: Resource, wanted: u64, may_raise: bool) {
+    let hard = getrlimit(resource).maximum.unwrap_or(u64::MAX);
+    let finite = |limit: u64| Some(limit).filter(|&limit| limit != u64::MAX);
+    let set = |soft, hard| setrlimit(resource, Rlimit { current: finite(soft), maximum: finite(hard) });
+    if !may_raise || set(wanted, wanted.max(hard)).is_err() {
+        _ = set(wanted.min(hard), hard);
+    }
 }
 
 fn open_terminal(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {

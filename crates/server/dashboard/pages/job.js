@@ -105,15 +105,21 @@ function about(job) {
       Size: [size(job), job.gpus > 0 && `, ${count(job.cpus, "CPU")}`, job.memory > 0 && `, ${bytes(job.memory)}`],
       Submitted: moment(job.submitted_at),
       Ended: job.ended_at && [moment(job.ended_at), job.exit_code != null && `, with exit code ${job.exit_code}`],
-      "Time limit": job.time_limit && duration(job.time_limit),
-      "Should run for":
-        predicted?.basis !== "time_limit" &&
-        predicted &&
-        `${duration(predicted.median)} (${duration(predicted.low)} to ${duration(predicted.high)})`,
+      "Time limit": job.time_limit && [
+        duration(job.time_limit),
+        job.warn_before != null && `, warned ${duration(job.warn_before)} before`,
+        job.max_requeues != null && `, requeued up to ${count(job.max_requeues, "time")}`,
+      ],
+      "Stopped with": job.grace != null && `SIG${job.stop_signal}, and SIGKILL ${duration(job.grace)} later`,
+      "Should run for": predicted
+        ? predicted.basis !== "time_limit" &&
+          `${duration(predicted.median)} (${duration(predicted.low)} to ${duration(predicted.high)})`
+        : job.run_time_unknown && `An unknown time, since ${job.run_time_unknown}`,
       Command: job.command.length > 0 && h("code.command", {}, job.command.map(quote).join(" ")),
       Image: job.image,
       Folder: job.workdir,
       Pods: job.pods?.length && some(job.pods, String),
+      "Copy of": job.copy_of && jobLink(job.copy_of),
       Master: job.parent && jobLink(job.parent),
       Children: job.master && h("a", { href: href(["jobs"], { parent: job.id }) }, "List them"),
     }),

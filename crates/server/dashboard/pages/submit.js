@@ -147,6 +147,7 @@ function dryRun(run, take) {
       Why: run.reason && sentence(run.reason.message),
       Basis: !run.starts_now && run.estimated_start_basis && sentence(run.estimated_start_basis),
     }),
+    run.warnings?.map((warning) => callout("warning", sentence(warning))),
     sooner.length > 0 && [h("h3", {}, "It would start sooner with"), sooner],
   ];
 }

@@ -190,8 +190,10 @@ impl Desk {
     /// The job that an earlier request with the same key made, in this batch or before it.
     async fn submitted_before(&self, reader: &Reader, job: &NewJob) -> Result<Option<JobId>, Failure> {
         let Some(key) = &job.idempotency_key else { return Ok(None) };
-        let is_same =
-            |file: &str, environment: &Environment| file == job.file && environment.stated == job.environment.stated;
+        let is_same = |file: &str, environment: &Environment| -> serde_json::Result<bool> {
+            let (earlier, repeat): (JobFile, JobFile) = (serde_json::from_str(file)?, serde_json::from_str(&job.file)?);
+            Ok(earlier.states_the_same_as(&repeat) && environment.stated == job.environment.stated)
+        };
         let is_theirs = |id: JobId| {
             let (cell, ended) = (self.scheduler.cell(), &self.scheduler.cell().outbox().finished);
             let mut jobs = cell.members(id).chain(ended.iter().map(|job| &**job).filter(|job| job.id.root() == id));
@@ -202,11 +204,11 @@ impl Desk {
             .iter()
             .find(|(id, other)| other.idempotency_key.as_ref() == Some(key) && is_theirs(**id))
         {
-            Some((&id, other)) => (id, is_same(&other.request, &other.environment)),
+            Some((&id, other)) => (id, is_same(&other.request, &other.environment)?),
             None => {
                 let Some(id) = reader.submitted_with_key(&job.request.user, key).await? else { return Ok(None) };
                 let (file, environment) = reader.submission(id).await?;
-                (id, is_same(&file, &environment))
+                (id, is_same(&file, &environment)?)
             }
         };
         if !is_same {

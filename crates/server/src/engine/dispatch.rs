@@ -44,6 +44,10 @@ impl Dispatcher {
                     self.runner.ensure_stopped(worker, kill_at - wall_clock());
                     continue;
                 }
+                Order::Warn { worker } => {
+                    self.runner.ensure_warned(worker);
+                    continue;
+                }
                 // One that was evicted in the same batch is never launched; its stop order ends it.
                 Order::Start { job, attempt } => cell.job(job).filter(|job| {
                     job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none())

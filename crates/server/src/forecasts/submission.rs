@@ -120,6 +120,8 @@ fn dry_run(mut desk: Desk, new: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> 
             Vec::new()
         },
         predicted_run_time,
+        run_time_unknown: RunTime::why_unknown(desk.scheduler.cell(), &job),
+        warnings: allot_api::status::warnings(&job, layout),
         workspace,
         allocation,
         queue,

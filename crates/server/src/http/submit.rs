@@ -2,18 +2,15 @@
 
 use allot_api::job::JobFile;
 use allot_api::status::{DryRun, JobStatus, Resubmission};
-use allot_api::value::Array;
-use allot_core::job::State as JobState;
-use allot_core::{JobId, Refusal, refuse};
-use allot_store::Filter;
+use allot_core::{Refusal, refuse};
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 
-use super::error::{ApiError, Reply};
+use super::error::Reply;
 use super::extract::{Body, Id};
 use super::{App, Shared};
-use crate::access::{Caller, Right};
+use crate::access::Caller;
 use crate::engine::NewJob;
 
 const LONGEST_KEY: usize = 255;
@@ -27,57 +24,11 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Refusal> {
 }
 
 impl Shared {
-    async fn prepare(&self, caller: &Caller, file: JobFile, headers: &HeaderMap) -> Result<NewJob, ApiError> {
+    async fn submit(&self, caller: &Caller, job: NewJob, headers: &HeaderMap) -> Reply<JobStatus> {
         // Each application master has keys of its own. No header can hold a line break.
         let prefix = caller.master().map(|master| format!("{master}\n")).unwrap_or_default();
         let idempotency_key = idempotency_key(headers)?.map(|key| prefix + &key);
-        Ok(NewJob { idempotency_key, ..self.engine.prepare(caller, file, self.gpu_watch.as_ref()).await? })
-    }
-
-    pub async fn copy_of(&self, caller: &Caller, id: JobId, options: Resubmission) -> Result<JobFile, ApiError> {
-        let old = self.engine.job_for(caller, id).await?.job;
-        caller.must(Right::SeeJob(&old.spec))?;
-        if old.is_outside() {
-            refuse!(
-                Conflict,
-                "job {id} was made of pods that are not allot's own; have their controller make new ones"
-            );
-        }
-        caller.must(Right::ActAsJob(&old.spec))?;
-        if old.spec.kind == allot_core::job::Kind::Notebook {
-            refuse!(Conflict, "job {id} was a run of a notebook; use `allot notebook resume`");
-        }
-        let (file, environment) = self.engine.reader.submission(id).await?;
-        let mut file = JobFile {
-            workspace: Some(old.spec.workspace.clone()),
-            env: environment.stated,
-            inherited_env: options.inherited_env,
-            after: None,
-            after_any: None,
-            hold: false,
-            ..serde_json::from_str(&file)?
-        };
-        if file.pty {
-            refuse!(Conflict, "job {id} had a terminal, which a copy would lack; use `allot run --pty` again");
-        }
-        if let Some(Array(array)) = &mut file.array {
-            let unsuccessful =
-                [JobState::Failed, JobState::Cancelled, JobState::Preempted, JobState::TimedOut, JobState::Expired];
-            let states = if options.all || id == old.id { Vec::new() } else { unsuccessful.into() };
-            let members = self.engine.reader.ids(&Filter { id: Some(id), states, ..Filter::default() }).await?;
-            array.indices = members.iter().filter_map(|member| member.array_index()).collect();
-            if array.indices.is_empty() {
-                refuse!(
-                    Conflict,
-                    "no member of array {id} has ended without succeeding; pass --all to repeat them all"
-                );
-            }
-        }
-        Ok(file)
-    }
-
-    async fn submit(&self, caller: &Caller, file: JobFile, headers: &HeaderMap) -> Reply<JobStatus> {
-        let id = self.engine.submit(self.prepare(caller, file, headers).await?).await?;
+        let id = self.engine.submit(NewJob { idempotency_key, ..job }).await?;
         let mut status = self.engine.status(id).await?;
         if let Some(executor) =
             self.engine.runner.local().filter(|_| status.facts.size.memory > 0 && status.image.is_none())
@@ -102,16 +53,17 @@ pub async fn submit(
     if file.translation.is_some() {
         refuse!(Invalid, "`translation` is the server's to set; leave it out");
     }
-    app.submit(&caller, file, &headers).await
+    app.submit(&caller, app.engine.prepare(&caller, file, app.gpu_watch.as_ref()).await?, &headers).await
 }
 
 /// Says when and where a job would start, whom it would evict, and how it could start sooner. It changes nothing.
 #[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
 pub async fn dry_run(State(app): App, caller: Caller, Body(file): Body<JobFile>) -> Reply<DryRun> {
-    Ok(Json(app.forecasts.try_submission(app.prepare(&caller, file, &HeaderMap::new()).await?).await?))
+    Ok(Json(app.forecasts.try_submission(app.engine.prepare(&caller, file, app.gpu_watch.as_ref()).await?).await?))
 }
 
-/// Submits a job again, or those of an array's members that ended without succeeding. The copy waits for no other job.
+/// Submits a job again, or those of an array's members that ended without succeeding. The copy waits for the same
+/// jobs, or for their own copies.
 #[utoipa::path(
     post, path = "/jobs/{id}/resubmit", params(("id" = String, Path)), request_body = Resubmission,
     responses((status = 200, body = JobStatus))
@@ -123,5 +75,8 @@ pub async fn resubmit(
     headers: HeaderMap,
     Body(options): Body<Resubmission>,
 ) -> Reply<JobStatus> {
-    app.submit(&caller, app.copy_of(&caller, id, options).await?, &headers).await
+    let copy = app.engine.copy(&caller, id, options, app.gpu_watch.as_ref()).await?;
+    let mut status = app.submit(&caller, copy.job, &headers).await?;
+    status.warnings.extend(copy.warnings);
+    Ok(status)
 }

@@ -117,7 +117,9 @@ impl Notebooks {
         let mut job = self.engine.prepare(caller, file, self.gpu_watch.as_ref()).await?;
         job.request.kind = Kind::Notebook;
         let bare = Program { argv: jupyter, ..job.program.clone() };
-        match tokio::task::block_in_place(|| self.engine.runner.check(&bare, &job.environment, false)) {
+        match tokio::task::block_in_place(|| {
+            self.engine.runner.check(&notebook.workspace, &bare, &job.environment, false)
+        }) {
             Err(Refusal { kind: RefusalKind::MissingProgram, .. }) => refuse!(
                 MissingProgram,
                 "there is no program {} on the notebook's PATH; `pip install jupyterlab`, or give its full path as \
@@ -201,7 +203,9 @@ impl Notebooks {
             notebook.file =
                 JobFile { instance_type, gpus: None, gpu_model: None, cpus: None, memory: None, ..notebook.file };
         }
-        let (job, key) = (self.prepare_run(caller, &mut notebook, changes.inherited_env).await?, id.clone());
+        let remedy = format!("allot notebook resume {}", notebook.name);
+        let inherited_env = self.engine.environment_for_copy(notebook.job, changes.inherited_env, &remedy).await?;
+        let (job, key) = (self.prepare_run(caller, &mut notebook, inherited_env).await?, id.clone());
         // So that a resume may follow a pause at once.
         if notebook.paused.is_some() {
             let gone = self.engine.wait(notebook.job, crate::engine::Until::Ended);

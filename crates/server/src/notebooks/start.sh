@@ -2,6 +2,8 @@
 # Starts JupyterLab. The arguments are its port, or nothing for MASTER_PORT, `--` and its command.
 port=${1:-$MASTER_PORT}
 shift 2
+# What is run in a cell needs a port other than Jupyter's.
+export MASTER_PORT="$PET_MASTER_PORT"
 cd "${ALLOT_STORAGE:-.}" || exit
 [ -z "${ALLOT_STORAGE-}" ] || set -- "$@" --ServerApp.root_dir="$PWD"
 # A socket's path may have only 107 bytes.
@@ -21,7 +23,6 @@ export JUPYTER_RUNTIME_DIR JUPYTER_CONFIG_PATH="$JUPYTER_RUNTIME_DIR${JUPYTER_CO
 # On TCP, anyone on the machine could read a kernel's output.
 set -- "$@" --no-browser --allow-root --ip=127.0.0.1 --port="$port" --ServerApp.port_retries=0 \
     --ServerApp.base_url=/ --ServerApp.allow_remote_access=True --KernelManager.transport=ipc
-[ $$ != 1 ] || exec "$@"
 trap 'rm -rf "$JUPYTER_RUNTIME_DIR"' EXIT
 trap : TERM
 "$@"

@@ -249,6 +249,7 @@ impl<'a> World<'a> {
                     self.set_end(worker, self.stopped_by(kill_at).min(ends), true);
                 }
             }
+            Order::Warn { .. } => {}
             Order::Probe { job } => self.scheduler.report(self.now, Report::Probed(job, Ok(()))),
         }
     }

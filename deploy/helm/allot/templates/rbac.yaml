@@ -41,8 +41,8 @@ rules:
   - {apiGroups: [""], resources: [pods/binding, secrets], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status, persistentvolumeclaims], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
-  # To reach notebooks.
-  - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
+  # To reach notebooks, and to warn a job of its time limit.
+  - {apiGroups: [""], resources: [pods/portforward, pods/exec], verbs: [get, create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
 {{- $workspaces := dig "kubernetes" "workspaces" dict .Values.cluster }}
 {{- $namespaces := .Values.extraNamespaces }}

@@ -228,8 +228,8 @@ impl World {
 pub struct Agent;
 
 impl Executor for Agent {
-    fn check(&self, _: &Program, _: &Environment, _: bool) -> Result<(), Refusal> {
-        Ok(())
+    fn check(&self, _: &str, _: &Program, _: &Environment, _: bool) -> Result<Vec<String>, Refusal> {
+        Ok(Vec::new())
     }
 
     fn ensure_running(&self, launch: Launch) {
@@ -247,6 +247,8 @@ impl Executor for Agent {
     fn ensure_stopped(&self, worker: WorkerId, grace: Span) {
         world(|world| world.hears_order().then(|| world.stop(worker, grace)));
     }
+
+    fn ensure_warned(&self, _: WorkerId) {}
 
     fn forget(&self, worker: WorkerId) {
         world(|world| world.hears_order().then(|| world.forget(worker)));

@@ -18,7 +18,7 @@ use super::launch::Submission;
 use super::names::{self, uuid};
 use super::{Asked, Member};
 use crate::access::{Caller, Right};
-use crate::engine::Failure;
+use crate::engine::{Failure, NewJob};
 use crate::http::error::{ApiError, Reply};
 use crate::http::extract::{Body, Id, Names};
 use crate::http::{App, Shared};
@@ -51,9 +51,9 @@ pub fn gpu_count(job: &Job) -> u64 {
 }
 
 impl Shared {
-    async fn accept(&self, caller: &Caller, file: JobFile) -> Reply<Value> {
-        let warnings = file.translation.iter().flat_map(|it| it.warnings.clone()).collect::<Vec<_>>();
-        let job = self.engine.prepare(caller, file, self.gpu_watch.as_ref()).await?;
+    async fn accept(&self, job: NewJob) -> Reply<Value> {
+        let file: JobFile = serde_json::from_str(&job.file).map_err(Failure::from)?;
+        let warnings = file.translation.map(|it| it.warnings).unwrap_or_default();
         // Over TLS the client repeats a request that gets a 5xx, and nothing tells a repeat from another job.
         let id = self.engine.submit(job).await.map_err(|failure| match failure {
             Failure::Store(_) => ApiError::new(
@@ -108,7 +108,8 @@ impl Shared {
 }
 
 pub async fn submit(State(app): App, member: Member, Body(job): Body<Submission>) -> Reply<Value> {
-    app.accept(&member.0, app.translate(&member, job).await?).await
+    let file = app.translate(&member, job).await?;
+    app.accept(app.engine.prepare(&member.0, file, app.gpu_watch.as_ref()).await?).await
 }
 
 #[derive(Deserialize)]
@@ -117,7 +118,8 @@ pub struct Named {
 }
 
 pub async fn restart(State(app): App, caller: Caller, Body(Named { job_name }): Body<Named>) -> Reply<Value> {
-    app.accept(&caller, app.copy_of(&caller, job_name.parse()?, Resubmission::default()).await?).await
+    let copy = app.engine.copy(&caller, job_name.parse()?, Resubmission::default(), app.gpu_watch.as_ref()).await?;
+    app.accept(copy.job).await
 }
 
 pub async fn status(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {

@@ -17,27 +17,14 @@ run() {
 rank=0
 [ "$count" != 1 ] || run "$@"
 
-# The first failure ends the worker, but once it is told to stop, each process has its grace.
+# The first failure ends the worker.
 exec 3>&1
 while [ "$rank" -lt "$count" ]; do
     (
-        told=no
-        trap 'told=yes' TERM
         (run "$@") >&3 3>&-
-        echo "$? $told"
+        echo "$?"
     ) &
     rank=$((rank + 1))
-done | (
-    trap '' TERM
-    worst=0
-    while read -r code told; do
-        [ "$code" = 0 ] || worst=$code
-        [ "$code" = 0 ] || [ "$told" = yes ] || break
-    done
-    exit "$worst"
-) &
-all=$!
-# In a pod only the first process is told.
-trap 'told=yes; [ $$ != 1 ] || kill -s TERM -- -1' TERM
-until told=no; wait "$all"; code=$?; [ "$told" = no ]; do :; done
-exit "$code"
+done | while read -r code; do
+    [ "$code" = 0 ] || exit "$code"
+done

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{AWAIT_GO, LINGER, Real};
+use super::{AWAIT_GO, LINGER, Real, mounting};
 use crate::kube::{await_node, await_reason, gpus, job_of, pod_spec};
 use crate::site::{assert_says, eventually};
 use crate::teams::{notebooks::Visitor, python_folder};
@@ -150,20 +150,8 @@ fn a_plain_job_is_scheduled_preempted_and_replaced_by_its_controller() {
 #[test]
 #[ignore = "needs kubelets and the Python packages"]
 fn python_notebook_runs_in_a_pod_that_only_the_proxy_reaches_and_its_files_outlast_it() {
-    // The tests' one image has no Python, so the machine's is mounted into it.
     let (storage, python) = (tempfile::tempdir().unwrap(), python_folder().display().to_string());
-    let folders = ["/usr", "/lib", "/lib64", &python].into_iter().filter(|path| std::path::Path::new(path).exists());
-    let folders: Vec<_> =
-        folders.map(|path| (path, path)).chain([(storage.path().to_str().unwrap(), "/home/jovyan")]).collect();
-    let (volumes, mounts): (Vec<_>, Vec<_>) = (folders.iter().enumerate())
-        .map(|(n, (from, to))| {
-            (
-                json!({"name": format!("v{n}"), "hostPath": {"path": from}}),
-                json!({"name": format!("v{n}"), "mountPath": to}),
-            )
-        })
-        .unzip();
-    let template = json!({"spec": {"volumes": volumes, "containers": [{"volumeMounts": mounts, "env": [{"name": "HOME", "value": "/tmp"}]}]}});
+    let template = mounting(&[(&python, &python), (storage.path().to_str().unwrap(), "/home/jovyan")]);
     let real = Real::with("", &format!("pod_template: {template}"));
     real.site.write("lab.yaml", &format!("notebooks: {{command: {python}/bin/jupyter-lab}}"));
     real.site.allot("apply -f lab.yaml");

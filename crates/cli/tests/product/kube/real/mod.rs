@@ -4,8 +4,11 @@ mod chart;
 mod faults;
 mod jobs;
 mod schedulers;
+mod stopping;
 
 use std::sync::{Mutex, MutexGuard};
+
+use serde_json::{Value, json};
 
 use super::Space;
 use crate::site::Site;
@@ -17,6 +20,21 @@ const AWAIT_GO: &str = "trap 'echo term; exit 0' TERM; echo ready; until [ -e /t
 const LINGER: &str = "trap 'sleep 1' EXIT; ";
 
 static TURN: Mutex<()> = Mutex::new(());
+
+/// A pod template with folders of this machine, each at a path. The tests' one image has only BusyBox, so the machine's
+/// own programs are among them.
+fn mounting(folders: &[(&str, &str)]) -> Value {
+    let system = ["/usr", "/lib", "/lib64"].into_iter().filter(|path| std::path::Path::new(path).exists());
+    let all = system.map(|path| (path, path)).chain(folders.iter().copied()).enumerate();
+    let (volumes, mounts): (Vec<_>, Vec<_>) = all
+        .map(|(number, (from, to))| {
+            let name = format!("v{number}");
+            (json!({"name": name, "hostPath": {"path": from}}), json!({"name": name, "mountPath": to}))
+        })
+        .unzip();
+    let main = json!({"volumeMounts": mounts, "env": [{"name": "HOME", "value": "/tmp"}]});
+    json!({"spec": {"volumes": volumes, "containers": [main]}})
+}
 
 struct Real {
     site: Site,

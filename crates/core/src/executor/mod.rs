@@ -1,9 +1,14 @@
 //! What passes between the core and whatever runs its workers.
 
+mod signals;
+mod variables;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::signals::*;
+pub use self::variables::*;
 use crate::job::{Job, Rejection, WorkerEnd};
 use crate::layout::Machine;
 use crate::resources::{Demand, Devices};
@@ -19,6 +24,10 @@ pub enum Order {
     Stop {
         worker: WorkerId,
         kill_at: Time,
+    },
+    /// Send the stop signal ahead of the time limit, and let the worker run on.
+    Warn {
+        worker: WorkerId,
     },
     /// Find out, without starting anything, whether the cluster still refuses this job.
     Probe {
@@ -47,9 +56,23 @@ pub struct Program {
     pub workdir: Option<String>,
     pub image: Option<String>,
     pub umask: Option<u32>,
+    pub limits: ProcessLimits,
+    pub signalling: Signalling,
+    /// Whether it gave `cpus` itself.
+    pub states_cpus: bool,
+    /// The paths that [`Executor::check`] found when it was submitted. It is not launched while one is missing.
+    pub required_paths: Vec<String>,
     /// Set for a job that has a terminal.
     pub terminal: Option<TerminalSize>,
     pub run_as: RunAs,
+}
+
+/// The submitter's soft limits, as `ulimit` sets them. `u64::MAX` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessLimits {
+    pub open_files: Option<u64>,
+    pub stack: Option<u64>,
+    pub locked_memory: Option<u64>,
 }
 
 /// Whose Unix account a job gets, from an executor that has the choice.
@@ -105,45 +128,19 @@ impl Launch<'_> {
     pub fn id(&self, worker: &LaunchWorker) -> WorkerId {
         WorkerId { job: self.job.id, attempt: self.attempt, worker: worker.number }
     }
-
-    /// Who a worker is. No job can override these.
-    pub fn identity(&self, worker: &LaunchWorker) -> Vec<(&'static str, String)> {
-        let mut variables = vec![
-            ("ALLOT_JOB_ID", self.job.id.to_string()),
-            ("ALLOT_ATTEMPT", self.attempt.to_string()),
-            ("ALLOT_WORKER", worker.number.to_string()),
-            ("ALLOT_WORKERS", self.job.spec.shape.workers().to_string()),
-            ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
-        ];
-        variables.extend(self.job.id.array_index().map(|index| ("ALLOT_ARRAY_INDEX", index.to_string())));
-        variables
-    }
-
-    /// What a bare `torchrun` needs beside [`MASTER_ADDRESSES`]. A job's own `env` may override these.
-    pub fn torch_variables(&self, worker: &LaunchWorker, master_port: u16) -> [(&'static str, String); 8] {
-        let (rank, size) = (worker.number.to_string(), self.job.spec.shape.workers().to_string());
-        [
-            ("MASTER_PORT", master_port.to_string()),
-            ("RANK", rank.clone()),
-            ("WORLD_SIZE", size.clone()),
-            ("PET_MASTER_PORT", master_port.to_string()),
-            ("PET_NODE_RANK", rank),
-            ("PET_NNODES", size),
-            ("PET_NPROC_PER_NODE", worker.demand.device_count().max(1).to_string()),
-            ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", self.grace.0.div_ceil(1000).to_string()),
-        ]
-    }
 }
-
-/// The variables that hold worker 0's address.
-pub const MASTER_ADDRESSES: [&str; 2] = ["MASTER_ADDR", "PET_MASTER_ADDR"];
-/// Below the kernel's ephemeral range, so that no outgoing connection takes the port before the job binds it.
-pub const MASTER_PORTS: std::ops::Range<u16> = 20_000..29_400;
 
 /// Executors converge: repeating a call is harmless. They answer with [`Report`]s, and no call waits for a worker.
 pub trait Executor: Send + Sync {
     /// Refuses a program that could not be launched. With `later`, files that are missing now may yet appear.
-    fn check(&self, program: &Program, environment: &Environment, later: bool) -> Result<(), Refusal>;
+    /// Returns the paths that the program needs and that are there now.
+    fn check(
+        &self,
+        workspace: &str,
+        program: &Program,
+        environment: &Environment,
+        later: bool,
+    ) -> Result<Vec<String>, Refusal>;
 
     fn ensure_running(&self, launch: Launch);
 
@@ -155,6 +152,9 @@ pub trait Executor: Send + Sync {
 
     /// Asks a worker to stop, and kills it after `grace`.
     fn ensure_stopped(&self, worker: WorkerId, grace: Span);
+
+    /// Sends a worker its stop signal without stopping it, unless that has been done already.
+    fn ensure_warned(&self, worker: WorkerId);
 
     /// Drops what is kept of a worker, once its end is stored.
     fn forget(&self, worker: WorkerId);

@@ -1,0 +1,116 @@
+//! Turning one worker's log into labelled lines or JSON, without waiting for a progress bar's newline.
+
+use serde_json::json;
+
+/// A line that grows past this is printed in pieces.
+const LONGEST_LINE: usize = 64 << 10;
+
+pub enum Form {
+    /// Each line, and each redrawing of one, starts with this.
+    Labelled(String),
+    /// Each is this object with a `text`.
+    Json(serde_json::Value),
+}
+
+pub struct LogLines {
+    form: Form,
+    /// What has come of the present line and has not been printed.
+    pending: Vec<u8>,
+    /// Whether some of the present line has been printed.
+    is_begun: bool,
+}
+
+impl LogLines {
+    pub fn new(form: Form) -> LogLines {
+        LogLines { form, pending: Vec::new(), is_begun: false }
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Returns what is to be printed now.
+    pub fn take(&mut self, chunk: &[u8]) -> Vec<u8> {
+        let mut printed = Vec::new();
+        for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+            self.pending.extend_from_slice(piece.strip_suffix(b"\n").unwrap_or(piece));
+            if piece.ends_with(b"\n") {
+                printed.extend(self.end_line());
+            } else if self.pending.len() > LONGEST_LINE {
+                printed.extend(self.flush());
+            }
+        }
+        printed
+    }
+
+    /// The line so far, up to its last whole character.
+    pub fn flush(&mut self) -> Vec<u8> {
+        let last = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let is_cut_short = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
+        let whole = self.pending.len() - if is_cut_short { last.len() } else { 0 };
+        let piece = Vec::from_iter(self.pending.drain(..whole));
+        self.is_begun |= !piece.is_empty();
+        if piece.is_empty() { Vec::new() } else { self.render(&piece, true) }
+    }
+
+    /// At the end of the log.
+    pub fn finish(&mut self) -> Vec<u8> {
+        if self.has_pending() { self.end_line() } else { Vec::new() }
+    }
+
+    fn end_line(&mut self) -> Vec<u8> {
+        let (rest, was_begun) = (std::mem::take(&mut self.pending), std::mem::take(&mut self.is_begun));
+        // A labelled piece has had a newline already.
+        let is_needless = was_begun && rest.is_empty() && matches!(self.form, Form::Labelled(_));
+        if is_needless { Vec::new() } else { self.render(&rest, false) }
+    }
+
+    /// Other workers print in between, so every piece gets a line to itself.
+    fn render(&self, text: &[u8], is_partial: bool) -> Vec<u8> {
+        match &self.form {
+            Form::Labelled(label) => {
+                let drawings = text.split(|&byte| byte == b'\r').filter(|drawing| !drawing.is_empty());
+                let drawings = Vec::from_iter(drawings).join(format!("\r{label}").as_bytes());
+                [label.as_bytes(), &drawings, b"\n"].concat()
+            }
+            Form::Json(object) => {
+                let mut object = object.clone();
+                object["text"] = String::from_utf8_lossy(text).into();
+                if is_partial {
+                    object["partial"] = json!(true);
+                }
+                format!("{object}\n").into_bytes()
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_of_json_join_into_the_line_wherever_it_is_cut() {
+        let line = "эпоха 🎉 ".repeat(9000);
+        for size in [7, 1000, 16 << 10] {
+            let mut lines = LogLines::new(Form::Json(json!({})));
+            let mut printed = Vec::new();
+            for (at, chunk) in format!("{line}\n").as_bytes().chunks(size).enumerate() {
+                printed.extend(lines.take(chunk));
+                printed.extend(if at % 100 == 1 { lines.flush() } else { Vec::new() });
+            }
+            let pieces = serde_json::Deserializer::from_slice(&printed).into_iter::<serde_json::Value>();
+            let pieces = Vec::from_iter(pieces.map(Result::unwrap));
+            assert_eq!(String::from_iter(pieces.iter().map(|piece| piece["text"].as_str().unwrap())), line);
+            assert_eq!(pieces.iter().position(|piece| piece["partial"].is_null()), Some(pieces.len() - 1));
+        }
+    }
+
+    #[test]
+    fn a_redrawn_bar_keeps_its_label() {
+        let mut lines = LogLines::new(Form::Labelled("[1] ".to_owned()));
+        assert_eq!(lines.take(b"a\r\n\r10%\r20%"), b"[1] a\n");
+        assert_eq!(lines.flush(), b"[1] 10%\r[1] 20%\n");
+        assert_eq!(lines.take(b"\n\n"), b"[1] \n");
+    }
+}

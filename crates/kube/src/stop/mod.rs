@@ -1,0 +1,65 @@
+//! Having a pod's signals reach its program, from an image that holds nothing of ours.
+//!
+//! A kubelet signals only a container's main process, which is often a shell or a launcher. So a `preStop` hook stops
+//! the processes in its place. That also serves a drain, and needs no server. In an image with no `sh` the hook fails,
+//! and the kubelet sends SIGTERM as usual.
+
+use std::sync::LazyLock;
+
+use allot_core::Span;
+use allot_core::executor::{HELPERS, LAUNCHERS, RANK_THREADS, SHELLS, Signalling, TASK_RUNNERS};
+use k8s_openapi::api::core::v1::{ExecAction, LifecycleHandler, PodSpec};
+
+/// What a warning prints if no process took it.
+pub const NOBODY: &str = "nobody";
+/// Where the hook's arguments have the word that tells a stop from a warning.
+const MODE: usize = 4;
+
+/// Every pod holds a copy, so it has no comments or indents.
+static SCRIPT: LazyLock<String> = LazyLock::new(|| {
+    let lines = include_str!("stop.sh").lines().map(str::trim);
+    Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#'))).join("\n")
+});
+
+fn hook(Signalling { signal, to }: Signalling, grace: Span) -> Vec<String> {
+    let (number, hundredths) = ((signal as u8).to_string(), grace.0.div_ceil(10).to_string());
+    let stated = ["sh", "-c", &SCRIPT, "allot-stop", "stop", signal.name(), &number, to.name(), &hundredths];
+    stated.into_iter().chain([SHELLS, LAUNCHERS, TASK_RUNNERS, HELPERS, RANK_THREADS]).map(str::to_owned).collect()
+}
+
+/// The command that warns a worker, given its pod. `None` for a pod that has no hook of ours.
+pub fn warning(spec: &PodSpec) -> Option<Vec<String>> {
+    let hook = spec.containers.first()?.lifecycle.as_ref()?.pre_stop.as_ref()?.exec.as_ref()?.command.as_ref()?;
+    let start = hook.iter().rposition(|word| word == "allot-stop")?.checked_sub(MODE - 1)?;
+    let mut command = hook[start..].to_vec();
+    *command.get_mut(MODE)? = "warn".to_owned();
+    Some(command)
+}
+
+/// The words that run a template's own hook, and then the words that follow them.
+fn template_first(theirs: LifecycleHandler) -> Vec<String> {
+    let sleep = theirs.sleep.map(|sleep| vec!["sleep".to_owned(), sleep.seconds.to_string()]);
+    let Some(command) = theirs.exec.and_then(|exec| exec.command).or(sleep) else { return Vec::new() };
+    let words = Vec::from_iter((1..=command.len()).map(|at| format!("\"${{{at}}}\"")));
+    let script = format!("{}; shift {}; exec \"$@\"", words.join(" "), command.len());
+    ["sh".to_owned(), "-c".to_owned(), script, "sh".to_owned()].into_iter().chain(command).collect()
+}
+
+pub fn equip(spec: &mut PodSpec, signalling: Signalling, grace: Span) {
+    // Process 1 can be neither paused nor ended from inside its container, so the program must not be that. Shared
+    // processes would show a job its sidecars' secrets, so beside those a shell takes the place.
+    let sidecars = spec.init_containers.iter().flatten().filter(|it| it.restart_policy.is_some()).count();
+    let is_alone = spec.containers.len() + sidecars == 1;
+    let has_other_init = spec.host_pid == Some(true) || *spec.share_process_namespace.get_or_insert(is_alone);
+    let main = &mut spec.containers[0];
+    if !has_other_init {
+        let shell = ["sh", "-c", r#""$$@"; exit $$?"#, "allot"].map(str::to_owned);
+        main.command.get_or_insert_default().splice(..0, shell);
+    }
+    let pre_stop = &mut main.lifecycle.get_or_insert_default().pre_stop;
+    // A container has one hook, and no shell can be relied on to make a request.
+    if pre_stop.as_ref().is_none_or(|theirs| theirs.http_get.is_none()) {
+        let command = [pre_stop.take().map(template_first).unwrap_or_default(), hook(signalling, grace)].concat();
+        *pre_stop = Some(LifecycleHandler { exec: Some(ExecAction { command: Some(command) }), ..Default::default() });
+    }
+}

@@ -1,0 +1,386 @@
+# shellcheck shell=dash
+# Stops or warns a worker from inside its container, with nothing but the image's own sh, sleep and tr.
+# It follows the local supervisor's `tree.rs` and `stop.rs` step by step, and they give the reasons.
+# A set is a string of pids. A function with a result leaves it in `r`, since a subshell would cost a fork.
+mode=$1 signal=$2 number=$3 to=$4 grace=$5 shells=$6 launchers=$7 runners=$8 helpers=$9 rank_threads=${10}
+exec 2>/dev/null
+set -f
+
+has() {
+    case " $1 " in *" $2 "*) ;; *) return 1 ;; esac
+}
+
+minus() {
+    local x
+    r=
+    for x in $1; do has "$2 $r" "$x" || r="$r $x"; done
+}
+
+both() {
+    minus "$1" "$2"
+    minus "$1" "$r"
+}
+
+get() {
+    eval "r=\$$1_$2"
+}
+
+is() {
+    get "$1" "$2"
+    [ "$r" = "$3" ]
+}
+
+list() {
+    set +f
+    # shellcheck disable=SC2086
+    set -- $1
+    set -f
+    r=$*
+}
+
+# In hundredths of a second.
+tick() {
+    read -r now _ </proc/uptime
+    now=$((${now%.*} * 100 + 1${now#*.} - 100))
+}
+
+# Fails for a process that has exited.
+stat() {
+    read -r r <"/proc/$1/stat" || return
+    name=${r#*\(}
+    name=${name%\)*}
+    # shellcheck disable=SC2086
+    set -- ${r##*\) }
+    parent=$2 is_exiting=$(($7 & 4)) start=${20} blocked=${30} ignored=${31} caught=${32}
+    [ "$1" != Z ] || [ "${18}" != 1 ]
+}
+
+cgroups() {
+    local line
+    r=
+    while read -r line; do r=$r$line; done <"/proc/$1/cgroup"
+}
+
+# Finds the container's processes, less its process 1 and whatever `exec` has started in it.
+search() {
+    local p found='' oldest='' first='' above
+    list '/proc/[0-9]*'
+    for p in $r; do
+        p=${p#/proc/}
+        { cgroups "$p" && [ "$r" = "$own_cgroups" ] && stat "$p"; } || continue
+        found="$found $p"
+        eval "parent_$p=$parent start_$p=$start"
+        [ -n "$oldest" ] && [ "$oldest" -le "$start" ] || oldest=$start first=$p
+    done
+    all=
+    for p in $found; do
+        above=$p
+        while [ "$above" != $$ ] && get parent "$above" && has "$found" "$r"; do above=$r; done
+        [ "$p" = 1 ] || [ "$above" = $$ ] || { [ "$above" != "$first" ] && is parent "$above" 0; } || all="$all $p"
+    done
+}
+
+# shellcheck disable=SC2086
+send() {
+    [ -z "$2" ] || kill -s "$1" $2
+}
+
+freeze() {
+    frozen=
+    for _ in 1 2 3 4 5 6 7 8; do
+        search
+        minus "$all" "$frozen"
+        [ -n "$r" ] || break
+        send STOP "$r"
+        frozen="$frozen$r"
+    done
+    describe
+}
+
+thaw() {
+    minus "$frozen" "$paused"
+    send CONT "$r"
+}
+
+# shellcheck disable=SC2034
+describe() {
+    local p word words command program role mask skip bit=$((number - 1)) oldest=''
+    catching='' main=''
+    for p in $all; do
+        stat "$p" || continue
+        [ -n "$oldest" ] && [ "$oldest" -le "$start" ] || oldest=$start main=$p
+        words='' command='' program='' skip=''
+        # shellcheck disable=SC2013
+        for word in $(tr '\0' ' ' <"/proc/$p/cmdline"); do
+            word=${word##*/}
+            words="$words${words:+ }$word"
+            [ "$word" = busybox ] || command=${command:-${word#-}}
+            case $program,$skip,$word in
+            ,,-c) program=- ;;
+            ,,-W | ,,-X) skip=1 ;;
+            ,,-* | ,,python* | ,,busybox) ;;
+            ,,*) has "$shells" "$word" || program=$word ;;
+            *) skip= ;;
+            esac
+        done
+        role=other mask=$((caught | blocked))
+        ! has "$runners" "$program" || role=runner mask=0
+        ! has "$launchers" "$program" || role=launcher mask=0
+        ! has "$shells" "$command" || role=shell mask=$caught
+        ! has "$helpers" "$name" || role=helper mask=0
+        [ $((mask >> bit & 1)) = 0 ] || catching="$catching $p"
+        eval "role_$p=$role words_$p=\$words program_$p=\${program:--}"
+        eval "ignores_$p=$((ignored >> bit & 1)) background_$p=$((ignored >> 2 & 1))"
+    done
+}
+
+those() {
+    local p found=
+    for p in $all; do ! is "$1" "$p" "$2" || found="$found $p"; done
+    r=$found
+}
+
+# Nearest first.
+ancestors() {
+    local p found=
+    for p in $1; do
+        while get parent "$p" && has "$all" "$r" && ! has "$found" "$r"; do p=$r found="$found $r"; done
+    done
+    r=$found
+}
+
+subtrees() {
+    local p found=
+    for p in $all; do
+        ancestors "$p"
+        both "$p $r" "$1"
+        [ -z "$r" ] || found="$found $p"
+    done
+    r=$found
+}
+
+# Whether a process reads a pipe to which one of a set prints.
+is_fed() {
+    local writer input="/proc/$1/fd/0"
+    [ -p "$input" ] || return
+    for writer in $2; do
+        # shellcheck disable=SC3013
+        if [ "$input" -ef "/proc/$writer/fd/1" ] || [ "$input" -ef "/proc/$writer/fd/2" ]; then return; fi
+    done
+    return 1
+}
+
+filters() {
+    local p found='' fresh writers
+    ancestors "$1"
+    writers="$1$r"
+    while [ -n "$writers" ]; do
+        fresh=
+        for p in $all; do has "$found" "$p" || ! is_fed "$p" "$writers" || fresh="$fresh $p"; done
+        writers=$fresh found="$found$fresh"
+    done
+    r=$found
+}
+
+may_serve() {
+    local file
+    list "/proc/$1/fd/*"
+    for file in $r; do
+        case $file in */[012]) continue ;; esac
+        # shellcheck disable=SC3013
+        if [ -p "$file" ] || [ -S "$file" ] || [ "$file" -ef /dev/ptmx ]; then return; fi
+    done
+    return 1
+}
+
+is_a_rank() {
+    local file thread
+    list "/proc/$1/task/*/comm"
+    for file in $r; do ! { read -r thread <"$file" && has "$rank_threads" "$thread"; } || return 0; done
+    return 1
+}
+
+launches() {
+    local arguments theirs
+    get words "$1"
+    arguments=${r#* }
+    [ "$arguments" != "$r" ] || arguments=
+    get program "$2"
+    theirs=$r
+    if ! is program "$1" "$theirs"; then
+        get words "$2"
+        if has "$arguments" "${r%% *}" || { [ "$theirs" != - ] && has "$arguments" "$theirs"; }; then return; fi
+    fi
+    is_a_rank "$2" && ! is_a_rank "$1"
+}
+
+choose() {
+    local p due programs above below path
+    filters "$1"
+    minus "$1" "$r"
+    due=$r programs=$r targets=
+    for p in $due; do
+        path=$p
+        ancestors "$p"
+        for above in $r; do
+            has "$programs" "$above" && for below in $path; do
+                if is role "$above" shell || has "$wrappers" "$above" || launches "$above" "$below"; then
+                    minus "$programs" "$above"
+                    programs=$r
+                    break
+                fi
+            done
+            path="$path $above"
+        done
+    done
+    for p in $programs; do
+        ancestors "$p"
+        both "$r" "$programs"
+        [ -n "$r" ] || targets="$targets $p"
+    done
+}
+
+first_targets() {
+    case $to in
+    auto) choose "$catching" ;;
+    main) targets=$main ;;
+    all) targets=$all ;;
+    esac
+}
+
+tell() {
+    local p
+    for p in $1; do
+        if is ignores "$p" 1 || { [ "$signal" = INT ] && is role "$p" shell && has "$paused" "$p"; }; then
+            send TERM "$p"
+        else
+            send "$signal" "$p"
+        fi
+    done
+    minus "$unsignalled" "$1"
+    unsignalled=$r
+    minus "$paused" "$1"
+    paused=$r
+}
+
+signal_round() {
+    local p above readers held children=
+    [ -n "$targets" ] || { tell "$unsignalled"; return; }
+    ancestors "$targets"
+    both "$r" "$unsignalled"
+    above=$r
+    filters "$targets"
+    readers=$r drains="$drains$r"
+    those role shell
+    both "$r" "$unsignalled"
+    held=$r
+    subtrees "$targets"
+    minus "$held" "$r$readers"
+    held="$r$above" serving=
+    for p in $above; do is role "$p" shell || ! may_serve "$p" || serving="$serving $p"; done
+    wrappers="$wrappers$held"
+    minus "$paused$held" "$serving"
+    paused=$r
+    for p in $all; do
+        get parent "$p"
+        above=$r
+        has "$targets" "$above" || continue
+        if ! has "$catching" "$above" || { is role "$above" shell && is background "$p" 0; }; then
+            children="$children $p"
+        fi
+    done
+    subtrees "$children"
+    minus "$r" "$readers"
+    both "$targets$r" "$unsignalled"
+    tell "$r"
+    awaited=$targets
+}
+
+later_round() {
+    local p finishing=
+    next_round='' awaited=''
+    for p in $all; do
+        ! has "$seen" "$p" || continue
+        ancestors "$p"
+        [ -n "$r" ] || is role "$p" helper || { awaited="$awaited $p" && continue; }
+        ancestors "$p"
+        both "$r" "$seen"
+        r=${r# }
+        ! { has "$unsignalled" "${r%% *}" || is role "$p" helper; } || seen="$seen $p" unsignalled="$unsignalled $p"
+    done
+    both "$all" "$unsignalled"
+    unsignalled=$r
+    [ -z "$awaited" ] || return
+    both "$unsignalled" "$catching$wrappers"
+    choose "$r"
+    minus "$targets" "$main"
+    [ -z "$r" ] || ! has "$wrappers" "$main" || targets=$r
+    for p in $all; do
+        if { has "$drains" "$p" && ! is_fed "$p" "$all"; } || { has "$targets" "$p" && is role "$p" launcher; }; then
+            finishing="$finishing $p"
+        fi
+    done
+    minus "$finishing" "$had_time_to_finish"
+    awaited=$r
+    [ -n "$awaited" ] || { signal_round; return; }
+    had_time_to_finish="$had_time_to_finish$awaited" next_round=$((now + 200))
+    minus "$paused" "$awaited"
+    paused=$r
+}
+
+advance() {
+    local p left=
+    for p in $awaited; do
+        if stat "$p"; then left="$left $p"; else is_exiting=1; fi
+        [ "$is_exiting" = 0 ] || { send STOP "$serving"; paused="$paused$serving" serving=; }
+    done
+    awaited=$left
+    if [ -n "$traps_due" ] && [ "$now" -ge "$traps_due" ]; then
+        traps_due=
+        those role shell
+        both "$r" "$paused"
+        both "$r" "$catching"
+        left=$r
+        tell "$left"
+        send CONT "$left"
+    fi
+    if [ -n "$unsignalled" ] && { [ -z "$awaited" ] || [ "$now" -ge "${next_round:-$kill_at}" ]; }; then
+        freeze
+        later_round
+        thaw
+    fi
+}
+
+wrappers='' paused='' serving='' drains='' had_time_to_finish='' awaited='' next_round=''
+tick
+kill_at=$((now + grace)) traps_due=$((now + grace - (grace < 2000 ? grace / 10 : 200)))
+cgroups $$
+own_cgroups=$r
+
+if [ "$mode" = warn ]; then
+    search
+    describe
+    first_targets
+    send "$signal" "$targets"
+    [ -n "$targets" ] || echo nobody
+    exit 0
+fi
+
+freeze
+seen=$all unsignalled=$all leader=$main
+first_targets
+if [ "$to" = auto ]; then
+    signal_round
+else
+    tell "$targets"
+    awaited=$targets
+fi
+thaw
+# The kubelet would signal the main process as soon as this ended, so it lasts as long as that does.
+while stat "$leader" && tick && [ "$now" -lt "$kill_at" ]; do
+    advance
+    sleep "0.0$((${#serving} > 0 ? 1 : 3))" || sleep 1
+done
+stat "$leader" || exit 0
+freeze
+send KILL "$all"

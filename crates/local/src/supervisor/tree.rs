@@ -1,0 +1,209 @@
+//! A worker's processes at one moment, and which of them is its program, as opposed to what wraps or serves that.
+//!
+//! `stop.sh` in the Kubernetes executor makes the same choices inside a pod.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{metadata, read, read_dir, read_link, read_to_string};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use allot_core::executor::{HELPERS, LAUNCHERS, RANK_THREADS, SHELLS, StopSignal, TASK_RUNNERS, is_among};
+
+use crate::processes::{Process, Stat};
+
+pub type Processes = BTreeSet<Process>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Shell,
+    Launcher,
+    TaskRunner,
+    Helper,
+    Other,
+}
+
+pub struct Member {
+    pub process: Process,
+    pub parent: Option<Process>,
+    pub role: Role,
+    stat: Stat,
+    /// The words of its command line, each less its folder.
+    words: Vec<String>,
+    /// The inodes of those of its three standard streams that are pipes.
+    pipes: [Option<u64>; 3],
+}
+
+/// The script or module that an interpreter runs, or else the command itself. Code given with `-c` has no name.
+fn program(words: &[String]) -> Option<&str> {
+    let mut words = words.iter().map(String::as_str);
+    while let Some(word) = words.next() {
+        match word {
+            "-c" => return None,
+            "-W" | "-X" => _ = words.next(),
+            _ if word.starts_with('-') || word.starts_with("python") || word == "busybox" || is_among(SHELLS, word) => {
+            }
+            _ => return Some(word),
+        }
+    }
+    None
+}
+
+fn role(process: Process, words: &[String]) -> Role {
+    let command = words.iter().find(|word| *word != "busybox").map_or("", |word| word.trim_start_matches('-'));
+    match program(words) {
+        _ if process.name().is_some_and(|name| is_among(HELPERS, &name)) => Role::Helper,
+        _ if is_among(SHELLS, command) => Role::Shell,
+        Some(name) if is_among(LAUNCHERS, name) => Role::Launcher,
+        Some(name) if is_among(TASK_RUNNERS, name) => Role::TaskRunner,
+        _ => Role::Other,
+    }
+}
+
+fn has(mask: u64, signal: StopSignal) -> bool {
+    mask >> (signal as u8 - 1) & 1 == 1
+}
+
+impl Member {
+    fn of(process: Process, by_pid: &BTreeMap<i32, Process>) -> Option<Member> {
+        let (stat, pid) = (process.stat()?, process.pid);
+        let line = String::from_utf8_lossy(&read(format!("/proc/{pid}/cmdline")).unwrap_or_default()).into_owned();
+        let words = line.split(['\0', ' ', '\t', '\n']).filter_map(|word| word.rsplit('/').next());
+        let words = Vec::from_iter(words.filter(|word| !word.is_empty()).map(str::to_owned));
+        let pipes = [0, 1, 2].map(|stream| {
+            metadata(format!("/proc/{pid}/fd/{stream}")).ok().filter(|it| it.file_type().is_fifo()).map(|it| it.ino())
+        });
+        let parent = by_pid.get(&stat.parent).copied();
+        Some(Member { process, parent, role: role(process, &words), stat, words, pipes })
+    }
+
+    /// Whether it does something of its own at a signal. One that blocks a signal may be waiting for it, but a shell
+    /// blocks them all while it forks.
+    pub fn catches(&self, signal: StopSignal) -> bool {
+        match self.role {
+            Role::Shell => has(self.stat.caught, signal),
+            Role::Other => has(self.stat.caught | self.stat.blocked, signal),
+            Role::Launcher | Role::TaskRunner | Role::Helper => false,
+        }
+    }
+
+    pub fn ignores(&self, signal: StopSignal) -> bool {
+        has(self.stat.ignored, signal)
+    }
+
+    /// A script makes the commands that it starts with `&` ignore SIGQUIT.
+    pub fn is_in_background(&self) -> bool {
+        self.ignores(StopSignal::Quit)
+    }
+
+    /// A shell with job control ignores SIGTSTP.
+    pub fn is_interactive(&self) -> bool {
+        self.stat.ignored >> (libc::SIGTSTP - 1) & 1 == 1
+    }
+
+    /// Whether its children may need it to go on running, as a store or to pass on their output.
+    pub fn may_serve(&self) -> bool {
+        let files = read_dir(format!("/proc/{}/fd", self.process.pid)).into_iter().flatten().flatten();
+        let files = files.filter(|file| !matches!(file.file_name().to_str(), Some("0" | "1" | "2")));
+        files.filter_map(|file| read_link(file.path()).ok()).any(|target| {
+            let target = target.to_string_lossy();
+            target.starts_with("pipe:") || target.starts_with("socket:") || target.ends_with("/ptmx")
+        })
+    }
+
+    fn is_a_rank(&self) -> bool {
+        let threads = read_dir(format!("/proc/{}/task", self.process.pid)).into_iter().flatten().flatten();
+        let mut names = threads.filter_map(|thread| read_to_string(thread.path().join("comm")).ok());
+        names.any(|name| is_among(RANK_THREADS, name.trim_end()))
+    }
+
+    /// Whether it is only there to run a process below it, as `wrapper.py train.py` is.
+    fn launches(&self, below: &Member) -> bool {
+        let theirs = program(&below.words);
+        let names = |word: &String| Some(word) == below.words.first() || Some(&**word) == theirs;
+        theirs != program(&self.words) && self.words.iter().skip(1).any(names) || below.is_a_rank() && !self.is_a_rank()
+    }
+
+    pub fn input(&self) -> Option<u64> {
+        self.pipes[0]
+    }
+
+    pub fn outputs(&self) -> impl Iterator<Item = u64> {
+        self.pipes[1..].iter().flatten().copied()
+    }
+}
+
+pub struct Tree(BTreeMap<Process, Member>);
+
+impl std::ops::Index<Process> for Tree {
+    type Output = Member;
+
+    fn index(&self, process: Process) -> &Member {
+        &self.0[&process]
+    }
+}
+
+impl Tree {
+    pub fn of(processes: &Processes) -> Tree {
+        let by_pid = processes.iter().map(|process| (process.pid, *process)).collect();
+        Tree(processes.iter().filter_map(|&process| Some((process, Member::of(process, &by_pid)?))).collect())
+    }
+
+    /// From the oldest, so parents come first.
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.0.values()
+    }
+
+    pub fn those(&self, is_wanted: impl Fn(&Member) -> bool) -> Processes {
+        self.members().filter(|member| is_wanted(member)).map(|member| member.process).collect()
+    }
+
+    /// The one that the executor started, while it lives.
+    pub fn main(&self) -> Option<Process> {
+        self.0.keys().next().copied()
+    }
+
+    /// Starting with itself.
+    pub fn lineage(&self, process: Process) -> impl Iterator<Item = &Member> {
+        std::iter::successors(self.0.get(&process), |member| self.0.get(&member.parent?)).take(self.0.len())
+    }
+
+    pub fn ancestors(&self, of: &Processes) -> Processes {
+        of.iter().flat_map(|&process| self.lineage(process).skip(1)).map(|member| member.process).collect()
+    }
+
+    /// With the roots themselves.
+    pub fn subtrees(&self, roots: &Processes) -> Processes {
+        self.those(|member| self.lineage(member.process).any(|above| roots.contains(&above.process)))
+    }
+
+    /// Those that read what some processes or their ancestors print, as `tee` does.
+    pub fn filters(&self, of: &Processes) -> Processes {
+        let (mut pipes, mut filters) = (BTreeSet::new(), Processes::new());
+        let mut writers = of | &self.ancestors(of);
+        while !writers.is_empty() {
+            pipes.extend(writers.iter().flat_map(|&writer| self[writer].outputs()));
+            writers = &self.those(|member| member.input().is_some_and(|pipe| pipes.contains(&pipe))) - &filters;
+            filters.extend(&writers);
+        }
+        filters
+    }
+
+    /// Which of those that are due a signal get it first: the topmost that are neither filters nor above another as its
+    /// shell, launcher or known wrapper.
+    pub fn targets(&self, due: &Processes, wrappers: &Processes) -> Processes {
+        let due = due - &self.filters(due);
+        let mut programs = due.clone();
+        for &process in &due {
+            let lineage = Vec::from_iter(self.lineage(process));
+            for (depth, above) in lineage.iter().enumerate().skip(1) {
+                let is_wrapper = above.role == Role::Shell || wrappers.contains(&above.process);
+                if programs.contains(&above.process)
+                    && (is_wrapper || lineage[..depth].iter().any(|below| above.launches(below)))
+                {
+                    programs.remove(&above.process);
+                }
+            }
+        }
+        let is_topmost = |&process: &Process| !self.lineage(process).skip(1).any(|it| programs.contains(&it.process));
+        programs.iter().copied().filter(is_topmost).collect()
+    }
+}
