@@ -34,9 +34,9 @@ def main() -> None:
     loader = DataLoader(Batches(), batch_size=None, sampler=range(args.steps), num_workers=2)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
-    saver = ModelCheckpoint(args.out, "resume", save_on_exception=True, enable_version_counter=False)
+    saver = ModelCheckpoint(args.out, "last", save_on_exception=True, enable_version_counter=False)
     trainer = lightning.Trainer(max_steps=args.steps, callbacks=[saver], **quiet)
-    checkpoint = args.out / "resume.ckpt"
+    checkpoint = args.out / "last.ckpt"
     trainer.fit(Regression(), loader, ckpt_path=checkpoint if checkpoint.exists() else None)
     print(f"finished at step {trainer.global_step}")
 

@@ -12,7 +12,7 @@ use allot_core::executor::{
 };
 use allot_core::job::{Kind, Rejection, WorkerEnd};
 use allot_core::refusal::quoted;
-use allot_core::{JobId, Refusal, Span, Time, WorkerId, refuse};
+use allot_core::{JobId, Refusal, RefusalKind, Span, Time, WorkerId, refuse};
 use allot_lease::{Term, lock};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -388,8 +388,10 @@ impl Executor for LocalExecutor {
                 _ if worker.has_started => WorkerEnd::Lost("no trace of its process is left".to_owned()),
                 (None, _) => WorkerEnd::LaunchFault("no port is free for MASTER_PORT".to_owned()),
                 // The directory of users may be slow to come up.
-                (_, Err(refusal)) => WorkerEnd::Refused(Rejection { cause: refusal.message, passing: true }),
-                (Some(port), Ok(account)) => match self.brief(&launch, worker, account, port) {
+                (_, Err(Refusal { kind: RefusalKind::Invalid, message })) => {
+                    WorkerEnd::Refused(Rejection { cause: message, passing: true })
+                }
+                (Some(port), account) => match account.and_then(|account| self.brief(&launch, worker, account, port)) {
                     Err(refusal) => WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
                     Ok(brief) => {
                         self.term.spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief));

@@ -5,7 +5,7 @@ use crate::site::{Site, assert_says};
 #[test]
 fn the_doctor_starts_no_server_and_asks_one_that_runs() {
     let mut site = Site::without_server();
-    assert_eq!(site.column("doctor", "subject"), ["gpus", "cgroups", "database", "disk", "server"]);
+    assert_eq!(site.column("doctor", "subject"), ["gpus", "cgroups", "logind", "database", "disk", "server"]);
     assert!(!site.home().exists());
     site.serve_flags = "--database elsewhere.db".to_owned();
     site.start();

@@ -140,3 +140,18 @@ fn real_use_is_sampled_and_a_request_that_is_plainly_too_large_gets_a_smaller_on
     );
     assert_eq!(site.status(&modest)["suggestions"], json!([]));
 }
+
+#[test]
+fn unlike_past_jobs_and_no_time_limit_leave_the_far_end_unknown() {
+    let site = Site::new();
+    for word in ["a", "b", "c"] {
+        site.allot(&format!("run -- echo {word}"));
+    }
+    let long = site.submit("--gpus 8", AWAIT_GO);
+    let behind = site.submit("--gpus 8", "true");
+    assert_eq!(site.await_state(&long, "running")["predicted_run_time"], Value::Null);
+    assert_says(&site.allot(&format!("status {long}")), &["an unknown time, since it has no time limit"]);
+    assert_eq!(estimated(&site, &behind)["estimated_start"], Value::Null);
+    assert_says(&site.allot("jobs"), &["start unknown"]);
+    assert_eq!(site.json("submit --dry-run -- echo a")["predicted_run_time"]["alike_runs"], 1);
+}

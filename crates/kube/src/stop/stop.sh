@@ -44,14 +44,15 @@ tick() {
     now=$((${now%.*} * 100 + 1${now#*.} - 100))
 }
 
-# Fails for a process that has exited.
+# Fails for a process that has exited. Of two that started in one tick, the lower pid has the lower `start`.
 stat() {
     read -r r <"/proc/$1/stat" || return
     name=${r#*\(}
     name=${name%\)*}
+    start=$1
     # shellcheck disable=SC2086
     set -- ${r##*\) }
-    parent=$2 is_exiting=$(($7 & 4)) start=${20} blocked=${30} ignored=${31} caught=${32}
+    parent=$2 is_exiting=$(($7 & 4)) start=$((${20} << 22 | start)) blocked=${30} ignored=${31} caught=${32}
     [ "$1" != Z ] || [ "${18}" != 1 ]
 }
 
@@ -69,7 +70,7 @@ search() {
         p=${p#/proc/}
         { cgroups "$p" && [ "$r" = "$own_cgroups" ] && stat "$p"; } || continue
         found="$found $p"
-        eval "parent_$p=$parent start_$p=$start"
+        eval "parent_$p=$parent"
         [ -n "$oldest" ] && [ "$oldest" -le "$start" ] || oldest=$start first=$p
     done
     all=
@@ -130,7 +131,7 @@ describe() {
         ! has "$helpers" "$name" || role=helper mask=0
         [ $((mask >> bit & 1)) = 0 ] || catching="$catching $p"
         eval "role_$p=$role words_$p=\$words program_$p=\${program:--}"
-        eval "ignores_$p=$((ignored >> bit & 1)) background_$p=$((ignored >> 2 & 1))"
+        eval "ignores_$p=$((ignored >> bit & 1)) background_$p=$(((ignored & 6) == 6))"
     done
 }
 

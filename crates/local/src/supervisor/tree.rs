@@ -89,9 +89,9 @@ impl Member {
         has(self.stat.ignored, signal)
     }
 
-    /// A script makes the commands that it starts with `&` ignore SIGQUIT.
+    /// A script makes the commands that it starts with `&` ignore both of these. BusyBox always ignores SIGQUIT.
     pub fn is_in_background(&self) -> bool {
-        self.ignores(StopSignal::Quit)
+        self.ignores(StopSignal::Int) && self.ignores(StopSignal::Quit)
     }
 
     /// A shell with job control ignores SIGTSTP.

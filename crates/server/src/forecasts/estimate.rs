@@ -3,10 +3,8 @@
 use allot_api::forecast::{StartEstimate, StartRange};
 use allot_api::status::{Reason, timestamp};
 use allot_core::units::{count, listing};
-use allot_core::{JobId, Span, Time};
+use allot_core::{JobId, Time};
 use allot_sim::forecast::{Forecast, Start};
-
-const ANY_MOMENT: Span = Span::secs(10);
 
 pub fn unknown(cause: &str) -> StartEstimate {
     StartEstimate { estimated_start_basis: Some(cause.to_owned()), ..StartEstimate::default() }
@@ -37,15 +35,11 @@ pub fn of(forecast: &Forecast, id: JobId, reason: Option<&Reason>, now: Time) ->
             Some("dependency") => "a job that it waits for has no end in sight",
             Some("backing_off") => "its next try may fare no better than its last",
             _ if reason.is_some_and(|it| !it.blockers.is_empty()) => {
-                "it waits for jobs that have no time limit, and no history to go by"
+                "it waits for jobs that have no time limit, and no history of their like to go by"
             }
             _ => "what holds it up has no end in sight",
         });
     };
-    // Jobs that are expected to end any moment, and might run for ever, say nothing of when the room will be free.
-    if latest == Time::NEVER && start.at < now + ANY_MOMENT && start.rests_on[0] > 0 {
-        return unknown("it waits for jobs that have no time limit, and too little history to go by");
-    }
     let moment = |at: Time| timestamp(at.max(now));
     StartEstimate {
         estimated_start: Some(moment(start.at)),

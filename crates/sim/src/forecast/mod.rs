@@ -6,7 +6,7 @@ mod world;
 use std::time::{Duration, Instant};
 
 use allot_core::runs::{Prediction, RANGE};
-use allot_core::{JobId, Scheduler, Time};
+use allot_core::{JobId, Scheduler, Span, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::backtest::Backtest;
@@ -16,6 +16,7 @@ pub use self::world::{Future, Start};
 /// How long jobs run in the short and the long future, as parts of their distributions.
 const SHORT: f64 = 0.25;
 const LONG: f64 = 0.8;
+const ANY_MOMENT: Span = Span::secs(10);
 
 pub struct Forecaster<'a> {
     scheduler: &'a Scheduler,
@@ -79,8 +80,12 @@ impl<'a> Forecaster<'a> {
 impl Forecast {
     /// The earliest and the latest start. The latest is `NEVER` where a future did not get so far.
     pub fn range(&self, id: JobId) -> Option<[Time; 2]> {
-        let likely = self.likely.starts.get(&id)?.at;
+        let Start { at: likely, rests_on: [by_history, ..], .. } = *self.likely.starts.get(&id)?;
         let [short, long] = self.others.each_ref().map(|future| future.starts.get(&id).map(|start| start.at));
+        // Jobs that should end at any moment, and may run for ever, say nothing of when their room will be free.
+        if long.is_none() && self.others[1].horizon.is_none() && by_history > 0 && likely < self.made_at + ANY_MOMENT {
+            return None;
+        }
         let all = [short.or(self.others[0].horizon).unwrap_or(likely), long.unwrap_or(Time::NEVER)];
         let soonest = if self.may_start_at_once.contains(&id) { self.made_at } else { likely };
         Some([all.into_iter().fold(soonest, Time::min), all.into_iter().fold(likely, Time::max)])

@@ -53,7 +53,8 @@ fn when_jobs_run_to_their_limits_and_nothing_arrives_every_start_and_victim_is_a
 
 /// Its low end, median and high end, in seconds.
 fn predicted(run: &mut Run, name: &str) -> (Basis, [u64; 3]) {
-    let (id, now) = (run.id(name), run.0.now());
+    let newest = run.all().into_iter().rfind(|job| job.facts.name == name).unwrap();
+    let (id, now) = (newest.facts.id.parse().unwrap(), run.0.now());
     let cell = run.0.scheduler().cell();
     let prediction = cell.predict(&cell[id].spec);
     (prediction.basis, RANGE.map(|part| prediction.length_of(&cell[id], cell.layout(), part, now).0 / 1000))
@@ -78,7 +79,7 @@ fn a_job_that_has_run_past_the_short_ones_is_taken_for_a_long_one_and_at_last_is
     let lab = [10, 1000, 10, 10]
         .into_iter()
         .zip(0..)
-        .fold(Lab::new("n1:8"), |lab, (length, at)| lab.job(&format!("j{at}"), at * 2000, length, ""));
+        .fold(Lab::new("n1:8"), |lab, (length, at)| lab.job("long", at * 2000, length, "gpus: 8"));
     let mut run = lab.job("long", 10_000, 9000, "gpus: 8").job("next", 10_000, 1, "gpus: 8").run_to(10_000);
     assert_eq!(predicted(&mut run, "long").1[1], 10);
     assert_eq!(predicted(run.to(10_100), "long").1, [833, 1000, 1200]);
@@ -89,7 +90,18 @@ fn a_job_that_has_run_past_the_short_ones_is_taken_for_a_long_one_and_at_last_is
     );
     assert!(predicted(run.to(12_000), "long").1[1] > 2000);
     assert!(forecast(run.to(15_000)).1.range(next).is_none());
-    assert_eq!(run.finish().state("long"), "succeeded");
+    assert_eq!(run.finish().state("next"), "succeeded");
+}
+
+#[test]
+fn a_job_unlike_any_before_it_has_no_far_end_unless_it_has_a_time_limit() {
+    for (keys, far_end) in [("gpus: 8", Span::FOREVER.0 / 1000), ("gpus: 8, time_limit: 500", 500)] {
+        let lab = Lab::new("n1:8").jobs("echo", 3, (0, 10), 1, "").job("long", 100, 400, keys);
+        let mut run = lab.job("next", 100, 1, "gpus: 8").run_to(100);
+        assert!((far_end / 100..=far_end).contains(&predicted(&mut run, "long").1[2]));
+        let next = run.id("next");
+        assert_eq!(forecast(&run).1.range(next).is_some(), far_end == 500);
+    }
 }
 
 #[test]

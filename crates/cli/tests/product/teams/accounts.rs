@@ -165,7 +165,7 @@ fn podman_runs_a_users_image_with_no_more_rights_than_their_account() {
 #[ignore = "needs root"]
 fn root_sends_nothing_to_another_account_that_has_taken_a_notebooks_port() {
     let site = Site::without_server();
-    let command = waiting_notebooks(&site, "echo $MASTER_PORT > port;");
+    let command = waiting_notebooks(&site, "for flag; do case $flag in --port=*) echo ${flag#*=} > port; esac; done;");
     let teams = Teams::on(site, &command);
     teams.allot("alice", "notebook start lab");
     let squatter =

@@ -126,7 +126,7 @@ fn python_scripts_get_the_launcher_of_their_type() {
     );
     assert_eq!(teams.ml_run(json!({"instance_type": "a100.2gpu", "pytorch_use_env": true})), ["[] 0 2 0", "[] 1 2 1"]);
     // Here only mpirun sets the last.
-    assert_eq!(teams.ml_run(json!({"type": "horovod", "processes_per_worker": 2})), ["[] 0 1 0", "[] 0 1 1"]);
+    assert_eq!(teams.ml_run(json!({"type": "horovod", "processes_per_worker": 2})), ["[] 0 2 0", "[] 1 2 1"]);
     let line = json!({"type": "binary", "script": "ls train.py && echo $A $B", "env_variables": {"A": 1.5, "B": true}, "flags": {"c": 1}});
     assert_eq!(teams.ml_run(line), ["1.5 True --c=1", "train.py"]);
 
@@ -235,8 +235,7 @@ fn pytorch_processes_of_each_type_find_each_other() {
     let teams = teams();
     let script = "import torch, torch.distributed as all\nall.init_process_group('gloo')\nones = torch.ones(1)\nall.all_reduce(ones)\nassert ones == 4\nall.destroy_process_group()";
     teams.site.write("vision/sum.py", script);
-    let path = std::env::var("PATH").unwrap();
-    let path = path.split(':').find(|folder| std::path::Path::new(folder).join("torchrun").exists()).unwrap();
+    let path = crate::training::environment().join("bin").display().to_string();
     for kind in ["pytorch", "pytorch2", "torchrun", "pytorch_elastic"] {
         let variables = json!({"PATH": format!("{path}:/usr/bin:/bin")});
         let id = teams.ml_submit("admin", json!({"type": kind, "script": "sum.py", "n_workers": 2, "processes_per_worker": 2, "env_variables": variables}));

@@ -80,7 +80,9 @@ fn python_notebook_evicts_a_job_serves_only_its_owner_and_gives_its_gpus_back_wh
     let alice = Visitor::by(&teams.allot("alice", "notebook open lab"));
     assert!(alice.host.starts_with(&format!("{id}.localhost:")));
     assert_eq!(teams.site.outcomes(&low), ["preempted"]);
-    let code = "import os; open('kept', 'w').write('6'); print(6 * 7, os.environ['CUDA_VISIBLE_DEVICES'], os.environ['MASTER_PORT'])";
+    let code = "import os, socket, jupyter_server.serverapp as app; open('kept', 'w').write('6'); \
+        [socket.create_server(('', int(os.environ[name]))).close() for name in ['MASTER_PORT', 'PET_MASTER_PORT']]; \
+        print(6 * 7, os.environ['CUDA_VISIBLE_DEVICES'], next(app.list_running_servers())['port'])";
     let printed = alice.run(code);
     let port = printed.strip_prefix("42 0 ").expect(&printed).trim();
 

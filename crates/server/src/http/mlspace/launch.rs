@@ -17,6 +17,10 @@ use super::{Member, is_set, names, unheeded};
 use crate::http::Shared;
 use crate::http::error::ApiError;
 
+/// Gives a process under `mpirun` the same ranks under PyTorch's names.
+const MPI_RANKS: &str = r#"export RANK=$OMPI_COMM_WORLD_RANK WORLD_SIZE=$OMPI_COMM_WORLD_SIZE NODE_RANK=0
+export LOCAL_RANK=$RANK LOCAL_WORLD_SIZE=$WORLD_SIZE; exec "$@""#;
+
 const USUAL_ELASTIC_RESTARTS: u32 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -168,6 +172,10 @@ impl Submission {
                     "none",
                     "-np",
                     &count,
+                    "sh",
+                    "-c",
+                    MPI_RANKS,
+                    "rank",
                     "python3",
                     "-u",
                 ]),
