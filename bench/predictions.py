@@ -52,9 +52,11 @@ def main() -> None:
         for key in ("run_times", "waits"):
             text = (
                 "{held:.1%} held, {below:.0%} below, {above:.0%} above; {jobs} jobs, {unknown} unknown; "
-                "median width {median_width:.0f} s, error {median_error:.0f} s, truth {median_truth:.0f} s"
+                "median width {width}, error {median_error:.0f} s, truth {median_truth:.0f} s"
             )
-            print(f"  {key}: {text.format_map(found[key])}")
+            seconds = found[key]["median_width"]
+            width = "unbounded" if seconds is None else f"{seconds:.0f} s"
+            print(f"  {key}: {text.format(width=width, **found[key])}")
         for run in sim(args.allot, "compare", cluster, *trace, "--vary", "order=fifo,shortest")[
             "runs"
         ]:

@@ -6,6 +6,7 @@ nodes:
 allocations:
   - name: main
     workspaces: [vision, speech]
+    node_timeout: 5m
     queues:
       - {name: speech, nodes: [n-2], workspaces: [speech]}
 

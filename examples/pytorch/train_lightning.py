@@ -1,8 +1,12 @@
-"""The same training with Lightning, which catches SIGTERM itself and stops after the step."""
+"""The same training with Lightning, on one worker or on several."""
+
+import os
+import signal
+import threading
+from pathlib import Path
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from train import FEATURES, Batches, options
 
@@ -29,14 +33,35 @@ class Regression(lightning.LightningModule):
         return loss
 
 
+class SaveAtSigterm(lightning.Callback):
+    """Lightning's own handler talks to the other ranks in the middle of a step, and can hang."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.checkpoint, self.stop = checkpoint, threading.Event()
+
+    def on_train_start(self, *_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: self.stop.set())
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: object) -> None:
+        if trainer.strategy.reduce_boolean_decision(self.stop.is_set(), all=False):
+            trainer.save_checkpoint(self.checkpoint)
+            raise SystemExit(0)
+
+
 def main() -> None:
     args = options()
     loader = DataLoader(Batches(), batch_size=None, sampler=range(args.steps), num_workers=2)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-
-    saver = ModelCheckpoint(args.out, "last", save_on_exception=True, enable_version_counter=False)
-    trainer = lightning.Trainer(max_steps=args.steps, callbacks=[saver], **quiet)
     checkpoint = args.out / "last.ckpt"
+    trainer = lightning.Trainer(
+        callbacks=[SaveAtSigterm(checkpoint)],
+        max_steps=args.steps,
+        num_nodes=int(os.environ.get("ALLOT_WORKERS", 1)),
+        use_distributed_sampler=False,
+        strategy="ddp",
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
     trainer.fit(Regression(), loader, ckpt_path=checkpoint if checkpoint.exists() else None)
     print(f"finished at step {trainer.global_step}")
 

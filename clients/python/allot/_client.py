@@ -56,7 +56,8 @@ class Client:
     ) -> None:
         if token and not url:
             raise ValueError("a token needs the url of its server")
-        server = Server(url, token, os.environ.get("ALLOT_CA_FILE")) if url else None
+        trust = os.environ.get("ALLOT_CA_FILE"), os.environ.get("ALLOT_FINGERPRINT")
+        server = Server(url, token, *trust) if url else None
         self._transport = Transport(server, patience)
 
     def _get_job(self, method: str, path: str, **query: object) -> Job:

@@ -1,6 +1,7 @@
 """Finding the server, and making requests of it."""
 
 import fcntl
+import hashlib
 import http.client
 import json
 import os
@@ -35,6 +36,7 @@ class Server:
     urls: str
     token: str | None
     ca_file: str | None = None
+    fingerprint: str | None = None
 
 
 def _folder(variable: str, usual: str) -> Path:
@@ -48,25 +50,41 @@ def _in_home(home: Path, token: str | None, ca_file: str | None) -> Server:
             fcntl.lockf(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError:
             info = json.loads((home / "server.json").read_text())
-            return Server(info["url"], token or info["token"], ca_file)
+            return Server(info["url"], token or info["token"], ca_file, info.get("fingerprint"))
     raise ConnectionError(f"no server is running in {home}")
 
 
 def find() -> Server:
     token, ca_file = os.environ.get("ALLOT_TOKEN"), os.environ.get("ALLOT_CA_FILE")
+    pin = os.environ.get("ALLOT_FINGERPRINT")
     if url := os.environ.get("ALLOT_URL"):
-        return Server(url, token, ca_file)
+        return Server(url, token, ca_file, pin)
     if home := os.environ.get("ALLOT_HOME"):
         return _in_home(Path(home), token, ca_file)
     if (login := _folder("XDG_CONFIG_HOME", ".config") / "login.json").exists():
         saved = json.loads(login.read_text())
-        return Server(saved["url"], token or saved["token"], ca_file or saved["ca_file"])
+        pin = pin or saved.get("fingerprint")
+        return Server(saved["url"], token or saved["token"], ca_file or saved["ca_file"], pin)
     if SYSTEM_SOCKET.exists():
         return Server(f"unix://{SYSTEM_SOCKET}", token)
     return _in_home(_folder("XDG_STATE_HOME", ".local/state"), token, ca_file)
 
 
-def _connect(url: str, ca_file: str | None) -> tuple[http.client.HTTPConnection, str]:
+def _pinned(host: str, fingerprint: str) -> http.client.HTTPSConnection:
+    """The certificate is checked before anything is sent."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    connection = http.client.HTTPSConnection(host, timeout=READ_TIMEOUT, context=context)
+    connection.connect()
+    found = hashlib.sha256(connection.sock.getpeercert(binary_form=True) or b"").hexdigest()
+    digits = fingerprint.rpartition("=")[2].lower().removeprefix("sha256:")
+    if found != "".join(digits.replace(":", "").split()):
+        connection.close()
+        raise Error("certificate", "the server's certificate has another fingerprint")
+    return connection
+
+
+def _connect(url: str, server: Server) -> tuple[http.client.HTTPConnection, str]:
     """Also returns the path under which the server is."""
     parts = urlsplit(url.strip())
     if parts.scheme == "unix":
@@ -75,8 +93,10 @@ def _connect(url: str, ca_file: str | None) -> tuple[http.client.HTTPConnection,
         connection.sock.settimeout(READ_TIMEOUT)
         connection.sock.connect(parts.path)
         return connection, ""
+    if parts.scheme == "https" and server.fingerprint:
+        return _pinned(parts.netloc, server.fingerprint), parts.path.rstrip("/")
     if parts.scheme == "https":
-        context = ssl.create_default_context(cafile=ca_file)
+        context = ssl.create_default_context(cafile=server.ca_file)
         secure = http.client.HTTPSConnection(parts.netloc, timeout=READ_TIMEOUT, context=context)
         return secure, parts.path.rstrip("/")
     if parts.scheme != "http":
@@ -102,7 +122,7 @@ class Transport:
         # Again at each try, since a restarted server may have another port.
         server = self._server or find()
         urls = server.urls.split(",")
-        connection, base = _connect(urls[self._turn % len(urls)], server.ca_file)
+        connection, base = _connect(urls[self._turn % len(urls)], server)
         if server.token and not server.token.isascii():
             raise Error("unauthorized", "the token has characters that no token has")
         if server.token:
@@ -137,7 +157,7 @@ class Transport:
                 with response:
                     failure = _failure(response)
             except ssl.SSLCertVerificationError as error:
-                raise Error("certificate", f"{error}; set ALLOT_CA_FILE") from error
+                raise Error("certificate", f"{error}; set ALLOT_FINGERPRINT or ALLOT_CA_FILE") from error
             except (OSError, http.client.HTTPException) as error:
                 message = f"cannot reach the server ({error}); check that it is running"
                 failure = Unavailable("unreachable", message)

@@ -153,10 +153,19 @@ pub struct WorkspaceStatus {
     pub allocations: Vec<String>,
     /// The custom queues that it is granted.
     pub queues: Vec<String>,
+    /// The same, each with its allocation, since two allocations may have queues of one name.
+    #[serde(default)]
+    pub grants: Vec<Grant>,
     pub default_allocation: Option<String>,
     pub default_queue: Option<String>,
     pub notebook_allocation: Option<String>,
     pub notebook_queue: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Grant {
+    pub allocation: String,
+    pub queue: String,
 }
 
 impl WorkspaceStatus {
@@ -165,7 +174,13 @@ impl WorkspaceStatus {
         WorkspaceStatus {
             name: name.to_owned(),
             allocations: layout.bindings(name).map(|(_, allocation)| allocation.name.clone()).collect(),
-            queues: granted.map(|(_, queue)| queue.name.clone()).collect(),
+            queues: granted.clone().map(|(_, queue)| queue.name.clone()).collect(),
+            grants: granted
+                .map(|(id, queue)| Grant {
+                    allocation: layout.allocation_of(id).name.clone(),
+                    queue: queue.name.clone(),
+                })
+                .collect(),
             default_allocation: row.jobs.allocation.clone(),
             default_queue: row.jobs.queue.clone(),
             notebook_allocation: row.notebooks.allocation.clone(),
@@ -305,6 +320,9 @@ pub struct Applied {
 pub struct ServerStatus {
     pub version: String,
     pub url: String,
+    /// The SHA-256 of its certificate, where clients are to know it by that.
+    #[serde(default)]
+    pub fingerprint: Option<String>,
     pub pid: u32,
     pub started_at: Timestamp,
     pub executor: String,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_core::layout::{Allocation, DEFAULT_NODE_TIMEOUT, Layout, Machine, Policies, QueueKind};
+use allot_core::layout::{Allocation, Layout, Machine, Policies, QueueKind};
 use allot_core::network::Topology;
 use allot_core::resources::{POD_SLOTS, Resources};
 use allot_core::units::WHOLE;
@@ -77,7 +77,7 @@ fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> Allocation
         region: row.region.clone(),
         price,
         workspaces: words(&row.workspaces),
-        node_timeout: (row.node_timeout != DEFAULT_NODE_TIMEOUT).then_some(Duration(row.node_timeout)),
+        node_timeout: row.stated_node_timeout().map(Duration),
         queues: row.has_queues().then(|| queues.filter_map(|id| queue(layout, id)).collect()),
         ..AllocationEntry::default()
     };

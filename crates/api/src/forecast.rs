@@ -37,7 +37,9 @@ impl RunTime {
     pub fn why_unknown(cell: &Cell, job: &Job) -> Option<String> {
         let prediction = cell.predict(&job.spec);
         let runs = count(prediction.runs[0], "past job");
-        prediction.is_open_ended().then(|| format!("it has no time limit, and is unlike its user's {runs}"))
+        prediction
+            .is_open_ended()
+            .then(|| format!("it has no time limit, and is unlike the {runs} of its user that ran to the end"))
     }
 }
 

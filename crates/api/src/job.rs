@@ -298,9 +298,11 @@ impl JobFile {
     }
 
     pub fn signalling(&self) -> Signalling {
+        let signal = self.stop_signal.as_ref().map(|name| name.0).unwrap_or_default();
         Signalling {
-            signal: self.stop_signal.as_ref().map(|name| name.0).unwrap_or_default(),
+            signal,
             to: self.signal_to.as_ref().map(|name| name.0).unwrap_or_default(),
+            ends_at_warning: signal.means_exit() || self.requeues_at_limit(),
         }
     }
 
@@ -380,6 +382,20 @@ impl JobFile {
         inherited.iter_mut().for_each(|variables| variables.retain(|name, _| !name.starts_with("ALLOT_")));
         self.inherited_env = inherited.as_ref().map(|_| BTreeMap::new());
         Ok(Environment { stated, inherited })
+    }
+
+    /// A stored file, for showing. It lacks the keys that cannot be read, which come second.
+    pub fn salvage(text: &str) -> (JobFile, Vec<String>) {
+        if let Ok(file) = serde_json::from_str(text) {
+            return (file, Vec::new());
+        }
+        let Ok(keys) = serde_json::from_str::<serde_json::Map<_, _>>(text) else {
+            return (JobFile::default(), vec!["command".to_owned()]);
+        };
+        let read =
+            |keys: Vec<_>| serde_json::from_value::<JobFile>(serde_json::Value::Object(keys.into_iter().collect()));
+        let (sound, lost): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| read(vec![key.clone()]).is_ok());
+        (read(sound).unwrap_or_default(), lost.into_iter().map(|(key, _)| key).collect())
     }
 
     /// Of a stored file: whether its job ran with its submitter's environment. Files of format 1 show that only by the

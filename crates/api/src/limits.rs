@@ -25,6 +25,10 @@ pub const CPUS: u64 = 100_000_000;
 pub const BYTES: u64 = 1 << 50;
 pub const DAYS: u64 = 36_500;
 pub const PAGE: usize = 1000;
+/// A page ends with the job that takes it past this.
+pub const PAGE_BYTES: usize = 4 << 20;
+/// Of each job's command, in a list.
+pub const LISTED_COMMAND_BYTES: usize = 4 << 10;
 pub const DEFAULT_LOG_BYTES: u64 = 1 << 30;
 /// Smaller, since pods' logs are kept in the database.
 pub const DEFAULT_POD_LOG_BYTES: u64 = 64 << 20;

@@ -18,6 +18,9 @@ pub struct UserPatch {
     pub projects: Option<Vec<String>>,
     /// Their Unix account. An empty name clears it.
     pub account: Option<String>,
+    /// Accepts that all users' jobs share one Unix account. A local server that is not root needs this once.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shared_account: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -52,6 +55,9 @@ pub struct TokenStatus {
     pub expires_at: Option<Timestamp>,
     /// Given only once, when it is made.
     pub token: Option<String>,
+    /// In the reply to a revocation: how many tokens had been made with it.
+    #[serde(default)]
+    pub revoked_with_it: usize,
 }
 
 #[derive(Serialize, ToSchema)]

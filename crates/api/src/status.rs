@@ -218,6 +218,9 @@ pub struct JobStatus {
     #[serde(default)]
     pub instance_type: Option<String>,
     pub command: Vec<String>,
+    /// In a list, only the start of a long command is given.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub command_truncated: bool,
     pub workdir: Option<String>,
     pub image: Option<String>,
     /// The seconds between its stop signal and SIGKILL, once its queue has capped them.
@@ -328,6 +331,7 @@ impl JobStatus {
             description: file.description.clone(),
             instance_type: file.instance_type.clone(),
             command,
+            command_truncated: false,
             workdir: file.workdir.clone(),
             image: file.image.clone(),
             grace: Some(job.spec.grace.min(layout.max_grace(job.standing().queue)).as_secs_f64()),
@@ -400,6 +404,9 @@ pub struct DryRun {
 pub struct JobPatch {
     pub hold: Option<bool>,
     pub priority: Option<PriorityName>,
+    /// Says that its workers on silent nodes no longer run, so that it may start again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub give_up: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]

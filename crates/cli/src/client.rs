@@ -24,6 +24,7 @@ const DATABASE_PATIENCE: Duration = Duration::from_secs(1);
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
 /// Of several servers, one that leaves a request and then a health check unanswered for this long is passed over.
 const SILENCE: Duration = Duration::from_secs(2);
+const SILENCE_OF_THE_ONLY_ONE: Duration = Duration::from_secs(6);
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -57,8 +58,10 @@ fn lost_contact(error: reqwest::Error) -> Error {
     };
     let (sent, error) = (!error.is_connect(), anyhow!(error));
     let cause = error.root_cause().to_string();
-    let remedy = if cause.contains("certificate") {
-        "set ALLOT_CA_FILE to its authority's certificate, and use a name that it has"
+    let remedy = if cause.contains("fingerprint") {
+        "ask its administrator whether that has changed"
+    } else if cause.contains("certificate") {
+        "give `allot login` the --fingerprint that its administrator has, or set ALLOT_FINGERPRINT or ALLOT_CA_FILE"
     } else if cause.contains("corrupt message") {
         "it may not use TLS, so try http://"
     } else {
@@ -84,10 +87,11 @@ impl Client {
     /// Waits for an answer. If none comes from one of several servers, the next request goes to the next.
     async fn hear<T>(&self, url: Url, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T, Error> {
         let (turn, origin) = (self.turn.get(), url.origin().ascii_serialization());
+        let silence = if self.source.servers() > 1 { SILENCE } else { SILENCE_OF_THE_ONLY_ONE };
         let falls_silent = async {
-            tokio::time::sleep(SILENCE).await;
-            while self.http.get(format!("{origin}/healthz")).timeout(SILENCE).send().await.is_ok() {
-                tokio::time::sleep(SILENCE).await;
+            tokio::time::sleep(silence).await;
+            while self.http.get(format!("{origin}/healthz")).timeout(silence).send().await.is_ok() {
+                tokio::time::sleep(silence).await;
             }
         };
         let heard = tokio::select! {
@@ -96,8 +100,9 @@ impl Client {
                 Err(error) if !error.is_connect() => return Err(lost_contact(error)),
                 answer => answer.map_err(lost_contact),
             },
-            () = falls_silent, if self.source.servers() > 1 => {
-                Err(Error::Away { sent: true, message: format!("the server at {origin} does not answer") })
+            () = falls_silent => {
+                let message = format!("the server at {origin} does not answer; check that it is not paused or overloaded");
+                Err(Error::Away { sent: true, message })
             }
         };
         heard.inspect_err(|_| self.turn.set(turn + 1))
@@ -160,9 +165,11 @@ impl Client {
         method: Method,
         path: &[&str],
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<T> {
-        let body = self.send(method, path, fill).await?.bytes().await.map_err(lost_contact)?;
-        serde_json::from_slice(&body).context("the server's answer cannot be read; check that it is an allot server")
+    ) -> Result<(T, bool)> {
+        let response = self.send(method, path, fill).await?;
+        let has_more = response.headers().contains_key(reqwest::header::LINK);
+        let answer = serde_json::from_slice(&self.hear(response.url().clone(), response.bytes()).await?);
+        Ok((answer.context("the server's answer cannot be read; check that it is an allot server")?, has_more))
     }
 
     /// Rides through a change of leader. A write that may have been made is not repeated.
@@ -172,6 +179,16 @@ impl Client {
         path: &[&str],
         fill: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<T> {
+        Ok(self.call_for_page(method, path, fill).await?.0)
+    }
+
+    /// The same, with whether a further page follows.
+    async fn call_for_page<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        fill: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<(T, bool)> {
         let (mut failing_since, mut unreachable) = (None, 0);
         loop {
             let result = self.call_once(method.clone(), path, &fill).await;
@@ -195,7 +212,7 @@ impl Client {
     }
 
     pub async fn once<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
-        self.call_once(Method::GET, path, |request| request).await
+        Ok(self.call_once(Method::GET, path, |request| request).await?.0)
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
@@ -276,11 +293,10 @@ impl Client {
         while let limit @ 1.. = latest.map_or(limits::PAGE, |latest| limits::PAGE.min(latest - jobs.len())) {
             let after = jobs.last().map(|last| last.facts.id.clone());
             let page = PageQuery { limit: Some(limit), after, newest_first: Some(latest.is_some()) };
-            let found: Vec<JobStatus> =
-                self.call(Method::GET, &["jobs"], |request| request.query(filter).query(&page)).await?;
-            let is_last = found.len() < limit;
+            let (found, has_more): (Vec<JobStatus>, _) =
+                self.call_for_page(Method::GET, &["jobs"], |request| request.query(filter).query(&page)).await?;
             jobs.extend(found);
-            if is_last {
+            if !has_more {
                 break;
             }
         }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use allot_server::Fingerprint;
 use allot_server::home::{Home, ServerInfo};
 use anyhow::{Context, Result, bail};
 
@@ -32,6 +33,7 @@ pub enum Source {
         urls: Vec<String>,
         token: String,
         ca_file: Option<String>,
+        fingerprint: Option<Fingerprint>,
     },
     Home(Home),
     /// Where a caller with no token is known by their Unix account.
@@ -53,17 +55,22 @@ pub fn split_urls(list: &str) -> Result<Vec<String>> {
 }
 
 impl Source {
-    pub fn at(Login { url, token, ca_file }: &Login) -> Result<Source> {
-        Ok(Source::Fixed { urls: split_urls(url)?, token: token.clone(), ca_file: ca_file.clone() })
+    pub fn at(Login { url, token, ca_file, fingerprint }: &Login) -> Result<Source> {
+        let fingerprint = fingerprint.as_deref().map(str::parse).transpose()?;
+        if fingerprint.is_some() && url.contains("http://") {
+            bail!("a fingerprint is for a server that speaks TLS; give its address with https://");
+        }
+        Ok(Source::Fixed { urls: split_urls(url)?, token: token.clone(), ca_file: ca_file.clone(), fingerprint })
     }
 
     pub fn from_environment() -> Result<Source> {
         let (token, ca_file) = (variable("ALLOT_TOKEN"), variable("ALLOT_CA_FILE"));
+        let fingerprint = variable("ALLOT_FINGERPRINT");
         if let Some(url) = variable("ALLOT_URL") {
             if let Some(path) = url.strip_prefix("unix://") {
                 return Ok(Source::Socket(path.into()));
             }
-            let source = Source::at(&Login { url, token: token.clone().unwrap_or_default(), ca_file })
+            let source = Source::at(&Login { url, token: token.clone().unwrap_or_default(), ca_file, fingerprint })
                 .context("ALLOT_URL is not usable")?;
             token.context("ALLOT_URL is set but ALLOT_TOKEN is not; set it to a token from `allot token create`, or that in the server's server.json")?;
             return Ok(source);
@@ -73,6 +80,7 @@ impl Source {
                 return Source::at(&Login {
                     token: token.unwrap_or(saved.token),
                     ca_file: ca_file.or(saved.ca_file),
+                    fingerprint: fingerprint.or(saved.fingerprint),
                     ..saved
                 });
             } else if Path::new(SYSTEM_SOCKET).exists() {
@@ -101,10 +109,13 @@ impl Source {
     pub fn http_client(&self) -> Result<reqwest::Client> {
         // A site's web proxy must not see the token.
         let builder = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
+        // Well before the server would drop it, so that no request meets that.
+        let builder = builder.pool_idle_timeout(Duration::from_secs(5));
         let builder = match self {
             Source::Socket(path) => builder.unix_socket(path.as_path()).tls_certs_only([]),
             // It is known by its lock on the home, and its certificate is seldom for the address that it has there.
             Source::Home(_) => builder.tls_danger_accept_invalid_certs(true),
+            Source::Fixed { fingerprint: Some(pin), .. } => builder.tls_backend_preconfigured(pin.client_config()),
             Source::Fixed { ca_file: Some(path), .. } => {
                 let pem = std::fs::read(path).with_context(|| format!("cannot read ALLOT_CA_FILE {path}"))?;
                 let certificates = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());

@@ -14,6 +14,8 @@ pub struct Login {
     pub url: String,
     pub token: String,
     pub ca_file: Option<String>,
+    #[serde(default)]
+    pub fingerprint: Option<String>,
 }
 
 fn folder() -> Option<PathBuf> {

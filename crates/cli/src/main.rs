@@ -57,6 +57,8 @@ enum Command {
     /// Change the priority of jobs
     #[command(visible_alias = "reprioritize")]
     Reprioritise(control::PriorityArgs),
+    /// Say that jobs on a silent node no longer run, so that they start again
+    GiveUp(control::Ids),
     /// Submit a job again, or the members of an array that did not succeed
     Resubmit(submit::ResubmitArgs),
     /// Run JupyterLab on the cluster
@@ -67,7 +69,12 @@ enum Command {
     /// Show what was billed and used
     Usage(usage::Args),
     /// Save a server's address and a token, which is read from standard input
-    Login { url: String },
+    Login {
+        url: String,
+        /// Trust only the certificate with this SHA-256, which the server's administrator gives you
+        #[arg(long, env = "ALLOT_FINGERPRINT")]
+        fingerprint: Option<String>,
+    },
     /// Forget the saved login
     Logout,
     /// Show who you are to the server
@@ -140,11 +147,12 @@ impl Command {
             Command::Hold(ids) => control::hold(ids, true, json).await,
             Command::Release(ids) => control::hold(ids, false, json).await,
             Command::Reprioritise(args) => control::reprioritise(args, json).await,
+            Command::GiveUp(ids) => control::give_up(ids, json).await,
             Command::Apply(args) => apply::run(args, json).await,
             Command::Notebook(verb) => notebook::run(verb, json).await,
             Command::Dashboard(args) => dashboard::run(args, json).await,
             Command::Usage(args) => usage::run(args, json).await,
-            Command::Login { url } => session::log_in(url, json).await,
+            Command::Login { url, fingerprint } => session::log_in(url, fingerprint, json).await,
             Command::Logout => session::log_out(),
             Command::Whoami => session::who(json).await,
             Command::User(verb) => user::run(verb, json).await,

@@ -37,24 +37,57 @@ impl RefusalKind {
 pub struct Refusal {
     pub kind: RefusalKind,
     pub message: String,
+    /// What the message tells that not every caller may know.
+    pub mention: Option<Box<Mention>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mention {
+    /// The names that it offers in place of an unknown one.
+    Choices { noun: String, name: String, known: Vec<String> },
+    /// An allocation that stands in the way, and the message without it.
+    Allocation { name: String, otherwise: String },
 }
 
 /// Returns a [`Refusal`] of the named kind from the enclosing function.
 #[macro_export]
 macro_rules! refuse {
     ($kind:ident, $($message:tt)+) => {
-        return Err($crate::Refusal { kind: $crate::RefusalKind::$kind, message: format!($($message)+) }.into())
+        return Err($crate::Refusal::new($crate::RefusalKind::$kind, format!($($message)+)).into())
     };
 }
 
 impl Refusal {
+    pub fn new(kind: RefusalKind, message: impl Into<String>) -> Refusal {
+        Refusal { kind, message: message.into(), mention: None }
+    }
+
     pub fn invalid(message: impl Into<String>) -> Refusal {
-        Refusal { kind: RefusalKind::Invalid, message: message.into() }
+        Refusal::new(RefusalKind::Invalid, message)
+    }
+
+    pub fn with(self, mention: Mention) -> Refusal {
+        Refusal { mention: Some(mention.into()), ..self }
+    }
+
+    /// As it reads to someone who knows only of the things for which `sees` holds, given their noun and their name.
+    pub fn as_seen(self, sees: impl Fn(&str, &str) -> bool) -> Refusal {
+        let message = match self.mention.as_deref() {
+            Some(Mention::Choices { noun, name, known }) if known.iter().any(|it| !sees(noun, it)) => {
+                match Vec::from_iter(known.iter().map(String::as_str).filter(|it| sees(noun, it))) {
+                    seen if seen.is_empty() => format!("unknown {noun} {}; check its name", quoted(name)),
+                    seen => Refusal::unknown(noun, name, seen).message,
+                }
+            }
+            Some(Mention::Allocation { name, otherwise }) if !sees("allocation", name) => otherwise.clone(),
+            _ => return self,
+        };
+        Refusal::new(self.kind, message)
     }
 
     pub fn no_such_job(id: impl fmt::Display) -> Refusal {
         let message = format!("there is no job {}; `allot jobs --all` lists them", quoted(&id.to_string()));
-        Refusal { kind: RefusalKind::NotFound, message }
+        Refusal::new(RefusalKind::NotFound, message)
     }
 
     /// For a name that is none of `known`: offers the nearest, or else all of them.
@@ -65,7 +98,9 @@ impl Refusal {
             None if known.is_empty() => "none is defined, so add one to the cluster file".to_owned(),
             None => format!("use {}", listing(known.iter().map(|name| format!("`{name}`")), "or")),
         };
-        Refusal::invalid(format!("unknown {noun} {}; {remedy}", quoted(name)))
+        let known = known.into_iter().map(str::to_owned).collect();
+        let choices = Mention::Choices { noun: noun.to_owned(), name: name.to_owned(), known };
+        Refusal::invalid(format!("unknown {noun} {}; {remedy}", quoted(name))).with(choices)
     }
 
     pub fn into_not_found(self) -> Refusal {

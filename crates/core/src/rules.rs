@@ -129,9 +129,16 @@ pub struct Mark {
     pub name: String,
     /// A label. The mark reaches every node that has the same value for it, and with `None` only its own.
     pub scope: Option<String>,
+    /// Its name is another pod's business, and a reason says this instead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_name: Option<String>,
 }
 
 impl Mark {
+    pub fn new(name: String, scope: Option<String>) -> Mark {
+        Mark { name, scope, public_name: None }
+    }
+
     /// Names the nodes that a mark with a scope reaches from this one.
     pub fn domain<'a>(&self, machine: &'a Machine) -> Option<&'a str> {
         match self.scope.as_deref()? {

@@ -19,6 +19,11 @@ pub struct Span(pub u64);
 impl Time {
     /// Later than any real moment: when a job with no time limit must end.
     pub const NEVER: Time = Time(u64::MAX);
+
+    /// By milliseconds, in either direction.
+    pub fn shifted(self, by: i64) -> Time {
+        if self == Time::NEVER { self } else { Time(self.0.saturating_add_signed(by)) }
+    }
 }
 
 impl Span {

@@ -108,10 +108,11 @@ impl Shared {
 pub struct KubeExecutor(pub(crate) Arc<Shared>);
 
 impl KubeExecutor {
-    /// Returns once it has seen the whole cluster.
+    /// Returns once it has seen the whole cluster. `holder` says where the database is, unless servers share it.
     pub async fn open(
         connection: &Connection,
         identity: Identity,
+        holder: Option<String>,
         term: Term,
         logs: Logs,
         reports: UnboundedSender<Report>,
@@ -131,6 +132,9 @@ impl KubeExecutor {
             reports,
             logs,
         });
+        if let Some(holder) = holder {
+            crate::lease::acquire(&shared, holder).await?;
+        }
         crate::watch::start(&shared, &connection.url).await?;
         term.spawn(notices::keep_posting(shared.clone(), to_post));
         Ok(KubeExecutor(shared))
@@ -222,6 +226,17 @@ impl KubeExecutor {
         Ok(())
     }
 
+    /// Refuses a gang that its namespace's quotas could never hold. It would otherwise evict others before that showed.
+    pub async fn check_quota(&self, workspace: &str, shape: &Shape) -> Result<(), Refusal> {
+        let settings = self.0.settings();
+        let Ok(site) = settings.site(workspace) else { return Ok(()) };
+        let pod = site.outline(JobId(0), &shape.groups[0].demand, &settings.gpu_resource);
+        match self.0.client.shortfall(&site.namespace, &pod, shape.workers(), false).await.filter(|it| it.is_lasting) {
+            Some(shortfall) => refuse!(NeverFits, "{}; ask for less, or have the quota raised", shortfall.cause),
+            None => Ok(()),
+        }
+    }
+
     /// Brings the stored log of someone else's pod up to date, and keeps it so. Our own pods' always are.
     pub async fn fetch_log(&self, job: &Job, worker: WorkerId) {
         let Some(pod) = job.spec.origin.pods().get(worker.worker as usize) else { return };
@@ -260,10 +275,31 @@ impl KubeExecutor {
         }
     }
 
-    fn track(&self, id: WorkerId, (key, uid): (Key, Option<String>), plan: Option<Plan>, kill_at: Option<Time>) {
-        let (wishes, receiver) = watch::channel(Wishes { kill_at, warning: false, log: uid.is_none() });
+    fn track(
+        &self,
+        id: WorkerId,
+        (key, uid): (Key, Option<String>),
+        plan: Option<Plan>,
+        kill_at: Option<Time>,
+        must_not_save: bool,
+    ) {
+        let (wishes, receiver) = watch::channel(Wishes { kill_at, must_not_save, warning: false, log: uid.is_none() });
         lock(&self.0.workers).insert(id, wishes);
         self.0.client.term.spawn(Worker::new(self.0.clone(), id, key, uid, receiver).run(plan));
+    }
+
+    fn stop(&self, worker: WorkerId, kill_at: Time, must_not_save: bool) {
+        let known = lock(&self.0.workers).get(&worker).cloned();
+        match known {
+            Some(wishes) => wishes.send_modify(|wishes| {
+                wishes.kill_at.get_or_insert(kill_at);
+                wishes.must_not_save |= must_not_save;
+            }),
+            None => match self.find(worker) {
+                Some(found) => self.track(worker, found, None, Some(kill_at), must_not_save),
+                None => self.end(worker, WorkerEnd::NeverLaunched),
+            },
+        }
     }
 
     fn end(&self, worker: WorkerId, end: WorkerEnd) {
@@ -297,13 +333,14 @@ impl Executor for KubeExecutor {
                     continue;
                 }
             };
-            self.track(id, found, Some(plan), None);
+            self.track(id, found, Some(plan), None, false);
         }
     }
 
     fn probe(&self, launch: Launch) {
         let (shared, settings, job) = (self.0.clone(), self.0.settings(), launch.job.id);
         let has_secret = !launch.environment.stated.is_empty() || launch.workers.len() > 1;
+        let workers = launch.job.spec.shape.workers();
         let nobody = Identity { instance: "probe".to_owned(), ..Identity::default() };
         let trial = settings.site(&launch.job.spec.workspace).map(|site| {
             (site.namespace.clone(), site.pod(&launch, &launch.workers[0], &nobody, &settings.gpu_resource, has_secret))
@@ -312,6 +349,9 @@ impl Executor for KubeExecutor {
             let tried = async {
                 let (namespace, pod) = trial.map_err(|refusal| Trouble::new(0, refusal.message))?;
                 shared.client.create_pod(&namespace, &pod, true).await?;
+                if let Some(shortfall) = shared.client.shortfall(&namespace, &pod, workers, has_secret).await {
+                    return Err(Trouble::new(0, shortfall.cause));
+                }
                 let secret = json!({"metadata": {"name": pod.metadata.name}});
                 if has_secret { shared.client.create("secrets", &namespace, &secret, true).await } else { Ok(()) }
             };
@@ -324,14 +364,11 @@ impl Executor for KubeExecutor {
     }
 
     fn ensure_stopped(&self, worker: WorkerId, grace: Span) {
-        let (kill_at, known) = (now() + grace, lock(&self.0.workers).get(&worker).cloned());
-        match known {
-            Some(wishes) => wishes.send_modify(|wishes| _ = wishes.kill_at.get_or_insert(kill_at)),
-            None => match self.find(worker) {
-                Some(found) => self.track(worker, found, None, Some(kill_at)),
-                None => self.end(worker, WorkerEnd::NeverLaunched),
-            },
-        }
+        self.stop(worker, now() + grace, false);
+    }
+
+    fn ensure_killed(&self, worker: WorkerId) {
+        self.stop(worker, now(), true);
     }
 
     fn ensure_warned(&self, worker: WorkerId) {

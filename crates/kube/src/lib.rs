@@ -9,8 +9,10 @@ mod executor;
 mod facts;
 mod identity;
 mod intake;
+mod lease;
 mod mirror;
 mod notices;
+mod quota;
 mod rights;
 mod settings;
 mod stop;
@@ -23,7 +25,7 @@ use allot_lease::lock;
 pub use self::client::Connection;
 pub use self::executor::KubeExecutor;
 pub use self::identity::Identity;
-pub use self::intake::{Intake, POD_USER};
+pub use self::intake::Intake;
 pub use self::settings::Settings;
 
 /// The `schedulerName` of the pods that we place.

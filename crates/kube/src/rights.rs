@@ -18,13 +18,14 @@ const EVERYWHERE: [Rule; 4] = [
     ("", "persistentvolumes", "patch"),
     ("", "events", "create"),
 ];
+const IN_OWN_NAMESPACE: [Rule; 1] = [("coordination.k8s.io", "leases", "get create patch")];
 const IN_WORKSPACES: [Rule; 6] = [
     ("", "pods", "get create patch delete"),
     ("", "pods/binding secrets", "create"),
     ("", "pods/status persistentvolumeclaims", "patch"),
     ("", "pods/log", "get"),
     ("", "pods/portforward pods/exec", "get create"),
-    ("", "events", "list"),
+    ("", "events resourcequotas", "list"),
 ];
 
 impl Connection {
@@ -44,7 +45,8 @@ impl Connection {
     pub async fn missing_rights(&self, settings: &Settings) -> Result<Vec<(Option<String>, Vec<String>)>, String> {
         let namespaces = settings.workspaces.keys().map(|namespace| (Some(namespace.clone()), &IN_WORKSPACES[..]));
         let mut missing = Vec::new();
-        for (namespace, rules) in [(None, &EVERYWHERE[..])].into_iter().chain(namespaces) {
+        let own = (Some(self.client.default_namespace().to_owned()), &IN_OWN_NAMESPACE[..]);
+        for (namespace, rules) in [(None, &EVERYWHERE[..]), own].into_iter().chain(namespaces) {
             let mut reviews = Vec::new();
             for (group, paths, verbs) in rules {
                 for path in paths.split(' ') {

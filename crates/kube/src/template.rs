@@ -128,7 +128,7 @@ impl Site {
         spec.termination_grace_period_seconds = Some(launch.grace.0.div_ceil(1000).max(1) as i64);
         spec.enable_service_links.get_or_insert(false);
         spec.automount_service_account_token.get_or_insert(spec.service_account_name.is_some());
-        // The allocation's `node_timeout` says when a silent node's workers are lost.
+        // It is for the core to say when a silent node's workers are lost.
         tolerate(&mut spec, "node.kubernetes.io/not-ready", "NoExecute");
         tolerate(&mut spec, "node.kubernetes.io/unreachable", "NoExecute");
         for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {

@@ -14,13 +14,15 @@ use allot_core::job::{Kind, Rejection, WorkerEnd};
 use allot_core::refusal::quoted;
 use allot_core::{JobId, Refusal, RefusalKind, Span, Time, WorkerId, refuse};
 use allot_lease::{Term, lock};
+use rustix::fs::Access;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::account::{Account, is_root, look_as};
+use crate::census::{self, Supervisor};
 use crate::cgroup::CGROUP_REMEDY;
 use crate::container::{self, Container, Rootless};
 use crate::launcher::Launcher;
-use crate::protocol::{Brief, Control, Header, Record, VERSION, WorkerFiles, create_privately};
+use crate::protocol::{Brief, Control, Entry, Header, Record, VERSION, WorkerFiles, create_privately};
 use crate::watch::Watch;
 use crate::{program, variables};
 
@@ -76,6 +78,14 @@ pub fn last_serial(home: &Path) -> u64 {
     traces.filter_map(|it| it.file_name().to_str()?.split(['.', '_']).next()?.parse().ok()).max().unwrap_or(0)
 }
 
+fn unwritable<'a>(folders: impl IntoIterator<Item = &'a PathBuf>) -> Option<String> {
+    folders.into_iter().find_map(|folder| {
+        let writable = create_privately(folder).and_then(|()| Ok(rustix::fs::access(folder, Access::WRITE_OK)?));
+        let error = writable.err().filter(|error| error.kind() != io::ErrorKind::StorageFull)?;
+        Some(format!("the server cannot write in {} ({error})", folder.display()))
+    })
+}
+
 impl LocalExecutor {
     /// Adopts the workers that an earlier server left. Those that ended meanwhile are reported before this returns.
     pub fn open(
@@ -90,7 +100,7 @@ impl LocalExecutor {
             logs: home.join("logs").join(instance),
             storage: home.join("storage"),
             instance: instance.to_owned(),
-            boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
+            boot_id: allot_lease::boot_id()?,
             opened: allot_lease::now(),
             warned_of_cgroups: AtomicBool::new(false),
             settings: Mutex::default(),
@@ -100,39 +110,75 @@ impl LocalExecutor {
             term,
         };
         create_privately(&executor.records)?;
-        executor.refuse_other_databases_workers(&home.join("workers"))?;
+        let (own, mut found) = (std::fs::canonicalize(&executor.records)?, BTreeMap::new());
+        for supervisor in census::supervisors() {
+            let id = supervisor.record.file_name().and_then(|name| WorkerId::parse(name.to_str()?));
+            let (Some(id), Some(folder)) = (id, supervisor.record.parent()) else { continue };
+            if folder == own {
+                found.insert(id, supervisor);
+            } else if folder.parent() == own.parent() {
+                // This server could not see them, and would give their room away.
+                return Err(io::Error::other(
+                    "some still run for another database; start with that --database, or let them end",
+                ));
+            } else if executor.files(id).read().is_ok_and(|record| record.supervisor == Some(supervisor.process)) {
+                return Err(io::Error::other(format!(
+                    "this is a copy, and job {} is still running for the original in {}, whose jobs would run twice; \
+                     start the copy on another machine, or once those jobs have ended",
+                    id.job,
+                    folder.ancestors().nth(2).unwrap_or(folder).display()
+                )));
+            }
+        }
+        found.iter().try_for_each(|(&id, supervisor)| executor.restore_record(id, supervisor))?;
         for entry in std::fs::read_dir(&executor.records)? {
             if let Some(id) = entry?.file_name().to_str().and_then(WorkerId::parse) {
-                executor.adopt(id)?;
+                executor.adopt(id, found.get(&id))?;
             }
         }
         Ok(executor)
     }
 
-    /// This server could not see them, and would give their room away.
-    fn refuse_other_databases_workers(&self, all_records: &Path) -> io::Result<()> {
-        let others = std::fs::read_dir(all_records)?
-            .flatten()
-            .map(|entry| entry.path())
-            .filter(|folder| *folder != self.records);
-        let mut records = others.flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten());
-        match records.any(|record| WorkerFiles(record.path()).open_control().is_ok()) {
-            true => Err(io::Error::other(
-                "some still run for another database; start with that --database, or let them end",
-            )),
-            false => Ok(()),
+    /// Writes what can be known of a running worker whose record has been deleted.
+    fn restore_record(&self, id: WorkerId, supervisor: &Supervisor) -> io::Result<()> {
+        if self.files(id).0.exists() {
+            return Ok(());
         }
+        let main = crate::processes::family(|stat| stat.parent == supervisor.process.pid).into_iter().min();
+        let variable = |name| main.and_then(|main| main.variable(name)).unwrap_or_default();
+        let header = Header {
+            version: VERSION,
+            boot_id: self.boot_id.clone(),
+            tag: format!("allot-{}-{id}", self.instance),
+            master_port: variable("MASTER_PORT").parse().unwrap_or_default(),
+            gpus: variable("CUDA_VISIBLE_DEVICES").split(',').filter_map(|gpu| gpu.parse().ok()).collect(),
+            ..Header::default()
+        };
+        let entries = [Entry::Header(header), Entry::Launching(Some(supervisor.process)), Entry::Started(main)];
+        entries.iter().try_for_each(|entry| self.files(id).append(entry).map(drop))
     }
 
-    fn adopt(&self, id: WorkerId) -> io::Result<()> {
+    fn adopt(&self, id: WorkerId, supervisor: Option<&Supervisor>) -> io::Result<()> {
         let header = self.files(id).read()?.header;
         if header.version > VERSION {
             return Err(io::Error::other(format!("worker {id} was started by a newer allot; run that version")));
         }
-        if !self.track(id, header).adopt() {
+        if !self.track(id, header).adopt(supervisor) {
             self.forget(id);
         }
         Ok(())
+    }
+
+    /// The running workers whose records have been deleted.
+    pub fn unrecorded_workers(&self) -> Vec<WorkerId> {
+        let own = std::fs::canonicalize(self.records.ancestors().nth(2).unwrap_or(&self.records)).unwrap_or_default();
+        let gone = census::supervisors().into_iter().filter(|it| it.record.starts_with(&own) && !it.record.exists());
+        gone.filter_map(|it| WorkerId::parse(it.record.file_name()?.to_str()?)).collect()
+    }
+
+    /// Why no log or no record could be written just now. A full disk is dealt with elsewhere.
+    pub fn unwritable_folder(&self) -> Option<String> {
+        unwritable([&self.logs, &self.records])
     }
 
     fn files(&self, id: WorkerId) -> WorkerFiles {
@@ -356,6 +402,9 @@ impl Executor for LocalExecutor {
                 quoted(folder)
             );
         }
+        if let Some(cause) = self.unwritable_folder() {
+            refuse!(Conflict, "{cause}, so this job's output would be lost; mend that folder");
+        }
         let account = Account::of(&program.run_as)?;
         if let Some(image) = &program.image {
             let runtime = lock(&self.settings).container_runtime.clone();
@@ -379,6 +428,7 @@ impl Executor for LocalExecutor {
 
     fn ensure_running(&self, launch: Launch) {
         let (port, account) = (self.master_port(&launch), Account::of(&launch.program.run_as));
+        let unwritable = self.unwritable_folder();
         for worker in &launch.workers {
             let id = launch.id(worker);
             if self.knows(id) {
@@ -386,14 +436,17 @@ impl Executor for LocalExecutor {
             }
             let end = match (port, account.clone()) {
                 _ if worker.has_started => WorkerEnd::Lost("no trace of its process is left".to_owned()),
+                _ if let Some(cause) = unwritable.clone() => WorkerEnd::Refused(Rejection { cause, passing: true }),
                 (None, _) => WorkerEnd::LaunchFault("no port is free for MASTER_PORT".to_owned()),
                 // The directory of users may be slow to come up.
-                (_, Err(Refusal { kind: RefusalKind::Invalid, message })) => {
+                (_, Err(Refusal { kind: RefusalKind::Invalid, message, .. })) => {
                     WorkerEnd::Refused(Rejection { cause: message, passing: true })
                 }
                 (Some(port), account) => match account.and_then(|account| self.brief(&launch, worker, account, port)) {
                     Err(refusal) => WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
                     Ok(brief) => {
+                        // A database that was restored from a backup may have forgotten a run with the same id.
+                        _ = std::fs::remove_file(&brief.log);
                         self.term.spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief));
                         continue;
                     }
@@ -407,6 +460,10 @@ impl Executor for LocalExecutor {
         let (job, program, reports) = (launch.job.id, launch.program.clone(), self.reports.clone());
         let refused_at = launch.job.attempts.last().map_or(Time(0), |attempt| attempt.started);
         let passing = allot_lease::now() - refused_at.max(self.opened) < MOUNT_PATIENCE;
+        if let Some(cause) = self.unwritable_folder() {
+            _ = reports.send(Report::Probed(job, Err(Rejection { cause, passing: true })));
+            return;
+        }
         // A file system that is away may not answer at all.
         tokio::task::spawn_blocking(move || {
             let account = Account::of(&program.run_as).map_err(|refusal| refusal.message);

@@ -152,7 +152,7 @@ pub fn run_launcher(is_apart: bool) -> io::Result<()> {
         rustix::process::setsid()?;
     }
     // So that `pkill allot` leaves jobs running.
-    rustix::thread::set_name(c"job-supervisor")?;
+    rustix::thread::set_name(crate::census::SUPERVISOR_NAME)?;
     let nothing = File::open("/dev/null")?;
     // SAFETY: this installs no handler. It has the kernel collect the supervisors that end.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };

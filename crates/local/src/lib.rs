@@ -1,6 +1,7 @@
 //! Runs workers as processes on this machine, each under a small supervisor that outlives the server.
 
 mod account;
+mod census;
 mod cgroup;
 mod container;
 mod executor;

@@ -59,6 +59,10 @@ fn table() -> Vec<Stat> {
     entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).collect()
 }
 
+pub fn all() -> impl Iterator<Item = Process> {
+    table().into_iter().map(|stat| stat.process)
+}
+
 impl Process {
     pub fn of(pid: i32) -> Option<Process> {
         stat(pid).map(|stat| stat.process)
@@ -82,10 +86,15 @@ impl Process {
     }
 
     pub fn tag(self) -> Option<String> {
+        self.variable(TAG_VARIABLE)
+    }
+
+    /// As it was when the process started.
+    pub fn variable(self, name: &str) -> Option<String> {
         let environment = std::fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
         let mut variables = environment.split(|&byte| byte == 0);
-        let tag = variables.find_map(|variable| variable.strip_prefix(TAG_VARIABLE.as_bytes())?.strip_prefix(b"="))?;
-        Some(String::from_utf8_lossy(tag).into_owned())
+        let value = variables.find_map(|variable| variable.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+        Some(String::from_utf8_lossy(value).into_owned())
     }
 
     /// Starting with itself.

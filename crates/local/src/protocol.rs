@@ -42,7 +42,7 @@ pub struct Brief {
     pub grace: Span,
     pub log: PathBuf,
     pub log_limit: u64,
-    /// When the server's lease runs out. After that a successor may have launched the worker itself.
+    /// The machine's uptime at which the server's lease runs out. After that a successor may have launched the worker itself.
     pub not_after: Time,
 }
 
@@ -123,7 +123,7 @@ impl WorkerFiles {
 
     /// Opens only while the supervisor lives.
     pub fn open_control(&self) -> io::Result<tokio::net::unix::pipe::Sender> {
-        tokio::net::unix::pipe::OpenOptions::new().open_sender(self.control())
+        open_sender(&self.control())
     }
 
     /// A container's environment, for as long as it runs.
@@ -160,8 +160,19 @@ impl WorkerFiles {
     }
 }
 
+pub fn open_sender(pipe: &Path) -> io::Result<tokio::net::unix::pipe::Sender> {
+    tokio::net::unix::pipe::OpenOptions::new().open_sender(pipe)
+}
+
+/// Makes its folder too, which may have been deleted.
 pub fn append_privately(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).mode(0o600).open(path)
+    let open = || File::options().create(true).append(true).mode(0o600).open(path);
+    match open() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            path.parent().map_or(Ok(()), create_privately).and_then(|()| open())
+        }
+        opened => opened,
+    }
 }
 
 pub fn create_privately(folder: &Path) -> io::Result<()> {

@@ -15,9 +15,10 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
+use crate::census::Supervisor;
 use crate::launcher::{Channels, Launcher};
 use crate::processes::Stat;
-use crate::protocol::{Brief, Control, Entry, Record, WorkerFiles, line};
+use crate::protocol::{Brief, Control, Entry, Record, WorkerFiles, line, open_sender};
 use crate::{cgroup, processes};
 
 /// For the waits that no file descriptor can signal, all brief and rare.
@@ -73,9 +74,9 @@ impl Watch {
     }
 
     /// Returns whether the worker's command was or may yet be started. If not, it is safe to launch it afresh.
-    pub fn adopt(self) -> bool {
+    pub fn adopt(self, supervisor: Option<&Supervisor>) -> bool {
         // In this order: a record read after the supervisor is seen to be gone is complete.
-        let control = self.files.open_control();
+        let control = supervisor.map_or_else(|| self.files.open_control(), |found| open_sender(&found.control));
         let (record, files) = (self.files.read().unwrap_or_default(), self.files.clone());
         let started = async move {
             while !files.read().is_ok_and(|record| record.started) {

@@ -87,3 +87,7 @@ export function size({ workers = 1, gpus, cpus }) {
 
 /** @type {(it: {allocation: string, queue?: string | null}) => string} */
 export const place = ({ allocation, queue }) => (queue ? `${allocation} / ${queue}` : allocation);
+
+/** @type {(workspace: Api<"WorkspaceStatus">, allocation: string) => string[]} */
+export const grantedIn = (workspace, allocation) =>
+  (workspace.grants ?? []).filter((it) => it.allocation === allocation).map((it) => it.queue);

@@ -67,13 +67,13 @@ impl Bookkeeper {
     /// Returns whether more may be left.
     async fn settle_some(&self) -> Result<bool, Failure> {
         let mut past = self.past.lock().await;
-        let ended =
-            self.engine.reader.jobs(&Filter { only_unsettled: true, ..Filter::default() }, JOBS_AT_ONCE).await?;
+        let (ended, is_cut_short) =
+            self.engine.reader.page(&Filter { only_unsettled: true, ..Filter::default() }, JOBS_AT_ONCE).await?;
         let Some(since) = ended.iter().map(|it| it.job.spec.submitted).min() else { return Ok(false) };
         let ((ownership, layout), mut journal) = (past.catch_up(&self.engine, since).await?, Journal::by_day());
         ended.iter().for_each(|it| journal.see_job(&layout, &ownership, &it.job, (Time(0), Time::NEVER)));
         self.ledger.settle(&Vec::from_iter(ended.iter().map(|it| it.job.id)), &journal).await?;
-        Ok(ended.len() == JOBS_AT_ONCE)
+        Ok(is_cut_short || ended.len() == JOBS_AT_ONCE)
     }
 
     pub async fn keep_settling(self: Arc<Self>) {

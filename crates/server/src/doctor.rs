@@ -1,18 +1,23 @@
 //! Checks what a server depends on, from inside one or before there is any.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use allot_api::admin::{Check, Health};
-use allot_core::units::{bytes, count};
-use allot_local::Gpus;
-use allot_store::Location;
+use allot_api::job::JobFile;
+use allot_api::limits;
+use allot_core::units::{bytes, count, jobs};
+use allot_local::{Gpus, LocalExecutor};
+use allot_store::{Filter, Location};
 use anyhow::Result;
 
-use crate::engine::{Failure, Handle};
+use crate::engine::{Failure, Handle, stepped};
 use crate::home::{Home, was_used};
 
 /// Under this, or a twentieth of the disk if that is more, room is running low.
 const ROOMY: u64 = 1 << 30;
+const PAGES_EXAMINED: usize = 20;
+const ROWS_NAMED: usize = 20;
 
 /// Where a server keeps its state and runs its jobs.
 #[derive(Clone)]
@@ -20,6 +25,8 @@ pub struct Premises {
     pub(crate) home: Home,
     pub(crate) database: Location,
     pub(crate) cluster: Option<allot_kube::Connection>,
+    /// Of the SQLite file that a running server has open.
+    pub(crate) database_inode: Option<u64>,
 }
 
 fn fine(subject: &str, finding: impl ToString) -> Check {
@@ -88,12 +95,55 @@ fn disk(place: &Path) -> Check {
     }
 }
 
+pub(crate) fn inode(file: &Path) -> Option<u64> {
+    file.metadata().ok().map(|it| std::os::unix::fs::MetadataExt::ino(&it))
+}
+
+fn workers(executor: &LocalExecutor) -> Vec<Check> {
+    let unrecorded = Some(executor.unrecorded_workers()).filter(|all| !all.is_empty()).map(|all| {
+        let ids = Vec::from_iter(BTreeSet::from_iter(all.iter().map(|worker| worker.job)));
+        let finding = format!("the records of running {} have been deleted from `workers`", jobs(&ids));
+        amiss(Health::Warning, "workers", finding, "they run on; keep cleaners such as tmpfiles out of ALLOT_HOME")
+    });
+    let unwritable = executor.unwritable_folder().map(|cause| {
+        amiss(
+            Health::Failed,
+            "logs",
+            format!("{cause}, so no job starts"),
+            "make it a folder that this account may write",
+        )
+    });
+    unrecorded.into_iter().chain(unwritable).collect()
+}
+
+/// Among the newest.
+async fn unreadable_jobs(engine: &Handle) -> Result<Vec<String>, Failure> {
+    let (mut filter, mut found) = (Filter { newest_first: true, ..Filter::default() }, Vec::new());
+    for _ in 0..PAGES_EXAMINED {
+        let mut page = engine.reader.jobs(&filter, limits::PAGE).await?;
+        let Some(last) = page.last() else { break };
+        filter.after = Some(last.job.id);
+        page.dedup_by(|next, last| next.job.id.root() == last.job.id.root() && next.flaw.is_none());
+        for stored in page {
+            let lost =
+                JobFile::salvage(&stored.request).1.pop().map(|key| format!("its stored `{key}` cannot be read"));
+            found.extend(stored.flaw.or(lost).map(|flaw| format!("job {}: {flaw}", stored.job.id)));
+        }
+    }
+    Ok(found)
+}
+
 impl Premises {
     /// Those that `allot serve` would have with the same flags.
     pub async fn find(home: Home, database: Option<&str>, on_kubernetes: bool) -> Result<Premises> {
         let database = database.map(Location::parse).transpose().map_err(anyhow::Error::msg)?;
         let cluster = if on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
-        Ok(Premises { database: database.unwrap_or_else(|| Location::Sqlite(home.database())), home, cluster })
+        Ok(Premises {
+            database: database.unwrap_or_else(|| Location::Sqlite(home.database())),
+            home,
+            cluster,
+            database_inode: None,
+        })
     }
 
     pub(crate) fn sqlite_file(&self) -> Option<&Path> {
@@ -117,6 +167,12 @@ impl Premises {
     async fn rights(cluster: &allot_kube::Connection, settings: &allot_kube::Settings) -> Vec<Check> {
         let failed = |finding, remedy: &str| amiss(Health::Failed, "kubernetes", finding, remedy);
         let lack = |(namespace, rights): (Option<String>, Vec<String>)| match namespace {
+            Some(name) if rights.iter().all(|right| right.ends_with("leases")) => amiss(
+                Health::Warning,
+                "kubernetes",
+                format!("in namespace {name} this account may not {}", rights.join(", ")),
+                "grant that, or a server on a copy of this database will not notice this one",
+            ),
             Some(name) => failed(
                 format!("in namespace {name} this account may not {}", rights.join(", ")),
                 "add the namespace to the Helm chart's `extraNamespaces`, or bind the chart's workspace role there",
@@ -158,13 +214,37 @@ impl Premises {
 
     pub(crate) async fn examine_with(&self, engine: &Handle) -> Result<Vec<Check>, Failure> {
         // A database that fails is what the checks are for.
-        let known = engine.read(|desk| Ok((desk.settings.kubernetes.clone(), desk.config_trouble.clone()))).await;
-        let (stated, config_trouble) = known.unwrap_or_default();
+        let known = engine.read(|desk| {
+            let findings = (desk.config_trouble.clone(), desk.last_clock_step, desk.unreadable.clone());
+            Ok((desk.settings.kubernetes.clone(), findings))
+        });
+        let (stated, (config_trouble, clock_step, unreadable)) = known.await.unwrap_or_default();
         let settings = allot_kube::Settings::new(&stated)?;
         let mut checks = self.examine(&settings, || engine.runner.local()?.cgroup_obstacle()).await;
         let blindness = engine.runner.trouble().map(|cause| format!("nothing is placed on the cluster: {cause}"));
         checks.extend(blindness.map(|it| amiss(Health::Failed, "kubernetes", it, "check its API server")));
         checks.extend(config_trouble.map(|it| amiss(Health::Warning, "server", it, "correct the cluster file")));
+        checks.extend(clock_step.map(|step| {
+            let finding =
+                format!("the clock has been {}, so jobs that ended meanwhile may have wrong dates", stepped(step));
+            amiss(Health::Warning, "clock", finding, "check `date`, and keep it right with NTP; a restart clears this")
+        }));
+        checks.extend(
+            engine.runner.local().into_iter().flat_map(|executor| tokio::task::block_in_place(|| workers(executor))),
+        );
+        let remedy = "the rest is unharmed; submit or make that afresh, or restore a backup";
+        let rows = unreadable.into_iter().chain(unreadable_jobs(engine).await.unwrap_or_default());
+        checks.extend(rows.take(ROWS_NAMED).map(|row| amiss(Health::Warning, "database", row, remedy)));
+        if let Some(file) = self.sqlite_file().filter(|file| inode(file) != self.database_inode) {
+            checks.retain(|check| check.subject != "database");
+            let finding = format!(
+                "{} has been deleted or replaced, so what the server stores is lost when it stops",
+                file.display()
+            );
+            let remedy =
+                "save `allot export`, let running jobs end, stop the server, and `allot server restore` a backup";
+            checks.push(amiss(Health::Failed, "database", finding, remedy));
+        }
         Ok(checks)
     }
 }

@@ -1,7 +1,6 @@
 //! Takes connections. A leader answers them, and a standby passes them on to the leader, byte for byte, so that TLS and
 //! tokens are the leader's business alone.
 
-use std::io;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -11,19 +10,20 @@ use allot_lease::Term;
 use anyhow::Context;
 use axum::Router;
 use axum::extract::Request;
-use axum::extract::connect_info::Connected;
-use axum::serve::IncomingStream;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
+use crate::connections::{self, Newcomer, Newcomers, REQUEST_PATIENCE};
 use crate::http;
-use crate::tls::Tls;
+use crate::tls::{Fingerprint, Tls};
 
+/// The first byte of TLS, which no HTTP request has.
+const TLS_HANDSHAKE: u8 = 22;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub enum Role {
@@ -40,44 +40,70 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 #[derive(Clone, Copy, Debug)]
 pub struct Peer(pub Option<u32>);
 
-impl Connected<IncomingStream<'_, Callers>> for Peer {
-    fn connect_info(stream: IncomingStream<'_, Callers>) -> Peer {
-        *stream.remote_addr()
-    }
+/// What a listener speaks.
+#[derive(Clone, Default)]
+pub struct Security {
+    pub tls: Option<Arc<Tls>>,
+    /// Without this, a listener that has a certificate takes both, since a standby may pass either on to it.
+    pub is_tls_only: bool,
+    /// By which the leader is known, where plain requests must not cross the network to it.
+    pub leaders_pin: Option<Fingerprint>,
 }
 
-type Caller = (Box<dyn Stream>, Peer);
-
-/// The connections that are to be answered here.
-struct Callers(mpsc::Receiver<Caller>);
-
-impl axum::serve::Listener for Callers {
-    type Io = Box<dyn Stream>;
-    type Addr = Peer;
-
-    async fn accept(&mut self) -> Caller {
-        match self.0.recv().await {
-            Some(caller) => caller,
-            None => std::future::pending().await,
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<Peer> {
-        Ok(Peer(None))
-    }
+async fn reach_leader(address: &str, pin: Option<Fingerprint>) -> std::io::Result<Box<dyn Stream>> {
+    let leader = TcpStream::connect(address).await?;
+    connections::tune(&leader);
+    let ip = leader.peer_addr()?.ip();
+    Ok(match pin.filter(|_| !ip.to_canonical().is_loopback()) {
+        Some(pin) => Box::new(TlsConnector::from(Arc::new(pin.client_config())).connect(ip.into(), leader).await?),
+        None => Box::new(leader),
+    })
 }
 
 /// Returns the stream if there is no leader elsewhere to take it.
-async fn pass_on(mut stream: TcpStream, mut role: watch::Receiver<Role>) -> Option<TcpStream> {
+async fn pass_on(
+    mut stream: TcpStream,
+    mut role: watch::Receiver<Role>,
+    pin: Option<Fingerprint>,
+    newcomer: &Newcomer,
+) -> Option<TcpStream> {
     let Role::Following(address) = role.borrow().clone() else { return Some(stream) };
-    let Ok(Ok(mut leader)) = timeout(CONNECT_PATIENCE, TcpStream::connect(&address)).await else { return Some(stream) };
-    _ = leader.set_nodelay(true);
+    let Ok(Ok(mut leader)) = timeout(CONNECT_PATIENCE, reach_leader(&address, pin)).await else { return Some(stream) };
+    // The leader sees to its time-outs.
+    newcomer.settle_in();
     tokio::select! {
         _ = tokio::io::copy_bidirectional(&mut stream, &mut leader) => {}
         // A leader that is paused would keep its clients waiting for ever.
         _ = role.wait_for(|role| !matches!(role, Role::Following(still) if *still == address)) => {}
     }
     None
+}
+
+async fn take(
+    stream: TcpStream,
+    security: Security,
+    role: watch::Receiver<Role>,
+    newcomer: Newcomer,
+    answer: Router,
+) -> Option<()> {
+    connections::tune(&stream);
+    let mut first = [0];
+    newcomer.unless_turned_out(timeout(REQUEST_PATIENCE, stream.peek(&mut first))).await?.ok()?.ok()?;
+    let tls = security.tls.filter(|_| first == [TLS_HANDSHAKE]);
+    if tls.is_none() && security.is_tls_only {
+        newcomer.serve(Box::new(stream), Peer(None), http::tls_only()).await;
+        return None;
+    }
+    let stream = pass_on(stream, role, security.leaders_pin.filter(|_| tls.is_none()), &newcomer).await?;
+    let stream: Box<dyn Stream> = match tls {
+        Some(tls) => {
+            let handshake = timeout(REQUEST_PATIENCE, tls.acceptor().accept(stream));
+            Box::new(newcomer.unless_turned_out(handshake).await?.ok()?.ok()?)
+        }
+        None => Box::new(stream),
+    };
+    newcomer.serve(stream, Peer(None), answer).await;
+    Some(())
 }
 
 /// Anyone on the machine may connect. The file stays when the server stops, so that clients start no server of their own.
@@ -108,11 +134,10 @@ pub enum Routes {
 pub fn open(
     mut listener: TcpListener,
     socket: Option<UnixListener>,
-    tls: Option<Arc<Tls>>,
+    security: Security,
     role: watch::Receiver<Role>,
     routes: Routes,
 ) {
-    let (callers, waiting) = mpsc::channel::<Caller>(64);
     let (current, leaderless, cut_off) = (role.clone(), http::leaderless(), http::cut_off());
     let answer = Router::new().fallback(move |request: Request| {
         let is_for_mesos = http::mesos::ROUTES.contains(&request.uri().path());
@@ -129,30 +154,22 @@ pub fn open(
             router.oneshot(request).await
         }
     });
-    tokio::spawn(axum::serve(Callers(waiting), answer.into_make_service_with_connect_info::<Peer>()).into_future());
-    if let Some((mut socket, callers)) = socket.zip(Some(callers.clone())) {
+    let newcomers = Arc::new(Newcomers::default());
+    if let Some(mut socket) = socket {
+        let (newcomers, answer) = (newcomers.clone(), answer.clone());
         tokio::spawn(async move {
             loop {
                 let (stream, _) = axum::serve::Listener::accept(&mut socket).await;
                 let peer = Peer(stream.peer_cred().ok().map(|credentials| credentials.uid()));
-                _ = callers.send((Box::new(stream), peer)).await;
+                let (newcomer, answer) = (newcomers.admit(), answer.clone());
+                tokio::spawn(async move { newcomer.serve(Box::new(stream), peer, answer).await });
             }
         });
     }
     tokio::spawn(async move {
         loop {
             let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
-            // Replies are small, and Nagle's algorithm would hold a streamed log back.
-            _ = stream.set_nodelay(true);
-            let (role, tls, callers) = (role.clone(), tls.clone(), callers.clone());
-            tokio::spawn(async move {
-                let stream = pass_on(stream, role).await?;
-                let stream: Box<dyn Stream> = match tls {
-                    Some(tls) => Box::new(timeout(HANDSHAKE_PATIENCE, tls.acceptor().accept(stream)).await.ok()?.ok()?),
-                    None => Box::new(stream),
-                };
-                callers.send((stream, Peer(None))).await.ok()
-            });
+            tokio::spawn(take(stream, security.clone(), role.clone(), newcomers.admit(), answer.clone()));
         }
     });
 }

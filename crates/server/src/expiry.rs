@@ -58,7 +58,7 @@ impl Sweeper {
     }
 
     async fn sweep(&self, relic: Relic, life: Span) -> Result<(), Failure> {
-        let Some(before) = allot_lease::now().0.checked_sub(life.0).map(Time) else { return Ok(()) };
+        let Some(before) = allot_lease::cautious_now().0.checked_sub(life.0).map(Time) else { return Ok(()) };
         // A job that had to stay is looked at again each time, but its log has gone for good.
         let done = if relic == Relic::Logs { self.engine.reader.expired_until(relic).await? } else { None };
         let mut place = (done.unwrap_or(Time(0)), JobId::default());

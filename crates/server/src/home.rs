@@ -21,6 +21,9 @@ pub struct ServerInfo {
     pub url: String,
     pub token: String,
     pub pid: u32,
+    /// Of its certificate, where clients are to know it by that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<String>,
 }
 
 #[derive(Clone)]
@@ -161,6 +164,11 @@ impl Home {
         let token = new_secret()?;
         self.write_atomically(&path, token.as_bytes())?;
         Ok(token)
+    }
+
+    /// For clients that take an authority's file and no fingerprint.
+    pub(crate) fn publish_certificate(&self, pem: &[u8]) -> Result<()> {
+        self.write_atomically(&self.0.join("server.crt"), pem)
     }
 
     pub(crate) fn picked_port(&self, name: &str) -> Option<u16> {

@@ -135,6 +135,7 @@ impl Server<'_> {
             planners: self.options.planners,
             offers: self.options.offers.as_ref(),
             job_url: self.job_url.clone(),
+            fingerprint: self.info.fingerprint.clone().filter(|_| self.job_url.starts_with("https")),
         };
         let started = Engine::start(store, start).await.map_err(|error| match error.downcast() {
             Ok(error) => self.trouble(error),

@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod bookkeeper;
 mod config_file;
+mod connections;
 mod doctor;
 mod door;
 mod engine;
@@ -30,6 +31,7 @@ mod tickets;
 mod tls;
 mod workplace;
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -38,18 +40,18 @@ use std::time::Duration;
 use allot_core::Span;
 use allot_core::offers::OfferOrder;
 use allot_lease::lock;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use self::config_file::ConfigFile;
 pub use self::doctor::Premises;
-use self::door::{Role, Routes};
+use self::door::{Role, Routes, Security};
 use self::home::{Home, ServerInfo};
 use self::leadership::Server;
 use self::tls::Tls;
-pub use self::tls::set_up_tls;
+pub use self::tls::{Fingerprint, set_up_tls};
 
 /// The first user, who holds the token in `server.json`.
 const ADMIN: &str = "admin";
@@ -67,6 +69,10 @@ pub struct Options {
     pub on_kubernetes: bool,
     /// A certificate and its key.
     pub tls: Option<(PathBuf, PathBuf)>,
+    /// Application masters are to know that certificate by its fingerprint.
+    pub tls_pin: bool,
+    /// Serve plain HTTP beyond loopback too.
+    pub plain_http: bool,
     /// Holds the administrator's token, in place of one that the server makes.
     pub token_file: Option<PathBuf>,
     /// Holds the token of probes.
@@ -104,6 +110,8 @@ impl Options {
             database: None,
             on_kubernetes: false,
             tls: None,
+            tls_pin: false,
+            plain_http: false,
             token_file: None,
             probe_token_file: None,
             metrics_token_file: None,
@@ -145,6 +153,20 @@ async fn listen_on(address: &str, flag: &str, home: &Home) -> Result<TcpListener
     Ok(listener)
 }
 
+/// `addresses` are those by which others reach this server, with or without a scheme.
+async fn own_certificate(premises: &Premises, addresses: impl Iterator<Item = &String>) -> Result<Tls> {
+    let hosts =
+        addresses.flat_map(|list| list.split(',')).filter_map(|address| address.trim().parse::<axum::http::Uri>().ok());
+    let hosts = hosts.filter_map(|uri| Some(uri.host()?.trim_matches(['[', ']']).to_owned()));
+    let usual = ["localhost", "*.localhost", "127.0.0.1", "::1", &workplace::host_name()].map(str::to_owned);
+    let names = BTreeSet::from_iter(hosts.chain(usual).filter(|name| name.is_ascii()));
+    let trouble = |error: allot_store::Error| {
+        anyhow!("cannot use the database {}: {error}; {}", premises.database, error.remedy())
+    };
+    let mut candidate = allot_store::Candidate::open(&premises.database).await.map_err(trouble)?;
+    Tls::own(&mut candidate, names.into_iter().collect()).await
+}
+
 /// Each running worker and each waiting client costs a descriptor.
 fn raise_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
@@ -156,13 +178,14 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let Options { home, listen, prune, force, .. } = &options;
     let config_file = options.config.clone().map(|path| ConfigFile::new(path, *prune, *force));
     let config = config_file.as_ref().map(ConfigFile::read).transpose()?;
-    let tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?.map(Arc::new);
+    let mut tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?.map(Arc::new);
     let probe_token = options.probe_token_file.as_deref().map(home::read_token).transpose()?;
     let metrics_token = options.metrics_token_file.as_deref().map(home::read_token).transpose()?;
     let prometheus = options.prometheus.as_deref().map(monitor::Prometheus::at).transpose()?;
-    let premises = Premises::find(home.clone(), options.database.as_deref(), options.on_kubernetes).await?;
+    let mut premises = Premises::find(home.clone(), options.database.as_deref(), options.on_kubernetes).await?;
     premises.sqlite_file().into_iter().try_for_each(home::refuse_emptied)?;
     let tenancy = home.occupy(premises.sqlite_file())?;
+    premises.database_inode = premises.sqlite_file().and_then(doctor::inode);
     let listener = listen_on(listen, "listen", home).await?;
     let mesos_listener = match &options.offers {
         Some(offers) => Some(listen_on(&offers.listen, "mesos-listen", home).await?),
@@ -170,27 +193,49 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     };
     let socket = options.socket.as_deref().map(door::bind_socket).transpose()?;
     raise_file_limit();
+    allot_lease::cautious_now();
 
-    let (bound, scheme) = (listener.local_addr()?, if tls.is_some() { "https" } else { "http" });
-    let url_of = |bound| format!("{scheme}://{}", local_address(bound));
-    let (url, mesos_url) =
-        (url_of(bound), mesos_listener.as_ref().map(TcpListener::local_addr).transpose()?.map(url_of));
-    let info = ServerInfo { url, token: home.admin_token(options.token_file.as_deref())?, pid: std::process::id() };
+    let (bound, mesos_bound) =
+        (listener.local_addr()?, mesos_listener.as_ref().map(TcpListener::local_addr).transpose()?);
     let by_name = || format!("{}:{}", workplace::host_name(), bound.port());
     let address = options
         .advertise
         .clone()
         .unwrap_or_else(|| if bound.ip().is_unspecified() { by_name() } else { bound.to_string() });
-    let usual_job_url = || if options.on_kubernetes { format!("{scheme}://{address}") } else { info.url.clone() };
+    let is_exposed = |bound: SocketAddr| !bound.ip().to_canonical().is_loopback();
+    let is_tls_only = |bound| options.tls.is_some() || !options.plain_http && is_exposed(bound);
+    // A standby needs it too, to know its leader by.
+    let needs_own = tls.is_none()
+        && !options.plain_http
+        && (is_exposed(bound) || mesos_bound.is_some_and(is_exposed) || premises.sqlite_file().is_none());
+    if needs_own {
+        let own = own_certificate(&premises, [&address].into_iter().chain(&options.job_url)).await?;
+        home.publish_certificate(&own.certificate())?;
+        tls = Some(own.into());
+    }
+    let pin = tls.as_ref().filter(|_| needs_own || options.tls_pin).map(|tls| tls.fingerprint()).transpose()?;
+    let scheme = |bound| if is_tls_only(bound) { "https" } else { "http" };
+    let url_of = |bound| format!("{}://{}", scheme(bound), local_address(bound));
+    let (url, mesos_url) = (url_of(bound), mesos_bound.map(url_of));
+    let fingerprint =
+        pin.filter(|_| [bound].into_iter().chain(mesos_bound).any(is_tls_only)).map(|pin| pin.to_string());
+    let token = home.admin_token(options.token_file.as_deref())?;
+    let info = ServerInfo { url, token, pid: std::process::id(), fingerprint };
+    let usual_job_url =
+        || if options.on_kubernetes { format!("{}://{address}", scheme(bound)) } else { info.url.clone() };
     let job_url = options.job_url.clone().unwrap_or_else(usual_job_url);
     let role = watch::Sender::new(Role::Leaderless);
-    door::open(listener, socket, tls.clone(), role.subscribe(), Routes::All);
-    mesos_listener.into_iter().for_each(|it| door::open(it, None, tls.clone(), role.subscribe(), Routes::Mesos));
+    let security = |bound| Security { tls: tls.clone(), is_tls_only: is_tls_only(bound), leaders_pin: pin };
+    door::open(listener, socket, security(bound), role.subscribe(), Routes::All);
+    if let Some((listener, bound)) = mesos_listener.zip(mesos_bound) {
+        door::open(listener, None, security(bound), role.subscribe(), Routes::Mesos);
+    }
 
     let announce = || {
         tenancy.publish(&info)?;
         ready(&info);
         tracing::info!("listening on {}, with its state in {}", info.url, home.path().display());
+        info.fingerprint.iter().for_each(|pin| tracing::info!("clients log in with --fingerprint {pin}"));
         Ok(())
     };
     let server = Server {

@@ -29,6 +29,9 @@ pub struct Token {
     pub name: Option<String>,
     pub created: Time,
     pub expires: Option<Time>,
+    /// The id of the token that it was made with, and that it is revoked with.
+    #[serde(default)]
+    pub parent: Option<String>,
 }
 
 impl Token {
@@ -99,6 +102,9 @@ pub struct Description(pub String);
 pub struct OutsideScheduler {
     /// Of its token.
     pub hash: String,
+    /// The id of the token that its own was made with, and is revoked with.
+    #[serde(default)]
+    pub parent: Option<String>,
     pub workspaces: BTreeSet<String>,
     /// `u64::MAX` where there is none.
     pub cap: Resources,
@@ -119,6 +125,10 @@ pub struct Enrolment {
     pub failover: Span,
     pub capabilities: BTreeSet<String>,
 }
+
+/// A risk that an administrator has accepted, under its name. It holds who did.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Consent(pub String);
 
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
@@ -144,7 +154,8 @@ macro_rules! registry {
                 let mut registry = Registry::default();
                 registry.users.insert(ADMIN.to_owned(), User { admin: true, ..User::default() });
                 $(for (name, text) in store.records(<$record>::KIND).await? {
-                    registry.$table.insert(name, serde_json::from_str(&text)?);
+                    let record = store.readable(serde_json::from_str(&text), || format!("{name} among the {}", <$record>::KIND));
+                    registry.$table.extend(record.map(|record| (name, record)));
                 })*
                 Ok(registry)
             }
@@ -161,6 +172,7 @@ registry! {
     queue_descriptions: Description,
     schedulers: OutsideScheduler,
     frameworks: Enrolment,
+    consents: Consent,
 }
 
 impl Registry {

@@ -2,7 +2,9 @@
 
 use allot_api::forecast::RunTime;
 use allot_api::job::JobFile;
+use allot_api::limits;
 use allot_api::status::{ArrayStatus, JobStatus};
+use allot_api::value::Words;
 use allot_core::job::{Job, State};
 use allot_core::{JobId, Refusal, WorkerId};
 use allot_store::{Filter, StoredJob};
@@ -23,6 +25,21 @@ const MOST_TELLING: [State; 10] = [
     State::Cancelled,
     State::Succeeded,
 ];
+
+/// Returns whether anything was dropped.
+fn cut_short(command: &mut Option<Words>, most_bytes: usize) -> bool {
+    let mut left = most_bytes;
+    let mut cut = |word: &mut String| {
+        let kept = word.floor_char_boundary(left);
+        left = left.saturating_sub(word.len() + 1);
+        word.drain(kept..).count() > 0
+    };
+    match command {
+        None => false,
+        Some(Words::One(line)) => cut(line),
+        Some(Words::Many(words)) => words.iter_mut().position(cut).inspect(|last| words.truncate(last + 1)).is_some(),
+    }
+}
 
 impl Handle {
     async fn stored(&self, filter: Filter, id: JobId) -> Result<StoredJob, Failure> {
@@ -56,7 +73,16 @@ impl Handle {
         Ok(if is_open { status } else { status.outline() })
     }
 
+    /// For a list, in which long commands are cut short.
     pub async fn describe(&self, stored: Vec<StoredJob>) -> Result<Vec<JobStatus>, Failure> {
+        self.describe_within(stored, limits::LISTED_COMMAND_BYTES).await
+    }
+
+    async fn describe_one(&self, stored: StoredJob) -> Result<JobStatus, Failure> {
+        Ok(self.describe_within(vec![stored], usize::MAX).await?.remove(0))
+    }
+
+    async fn describe_within(&self, stored: Vec<StoredJob>, command_bytes: usize) -> Result<Vec<JobStatus>, Failure> {
         let live: Vec<Option<JobId>> =
             stored.iter().map(|row| row.job.ending.is_none().then_some(row.job.id)).collect();
         let (layout, fresh) = self
@@ -65,13 +91,17 @@ impl Handle {
                     let job = desk.scheduler.cell().job(id)?.clone();
                     let cell = desk.scheduler.cell();
                     let run_time = RunTime::new(cell, &job, desk.now).ok_or_else(|| RunTime::why_unknown(cell, &job));
-                    Some((job, desk.scheduler.explain(id, desk.now), run_time))
+                    Some((
+                        job,
+                        desk.scheduler.explain(id, desk.now).or_else(|| desk.scheduler.explain_silence(id, desk.now)),
+                        run_time,
+                    ))
                 };
                 let fresh: Vec<Option<(Job, _, _)>> = live.into_iter().map(|id| id.and_then(&mut fresh)).collect();
                 Ok((desk.scheduler.cell().layout().clone(), fresh))
             })
             .await?;
-        let mut statuses = Vec::new();
+        let (mut statuses, mut read) = (Vec::new(), (None, JobFile::default(), false));
         for (row, fresh) in stored.into_iter().zip(fresh) {
             let (job, reason, run_time) = match fresh {
                 Some(fresh) => fresh,
@@ -79,7 +109,12 @@ impl Handle {
                 None if row.job.ending.is_none() => (self.job(row.job.id).await?.job, None, Err(None)),
                 None => (row.job, None, Err(None)),
             };
-            let status = JobStatus::new(&job, &serde_json::from_str::<JobFile>(&row.request)?, &layout, reason);
+            if read.0 != Some(job.id.root()) {
+                let mut file = JobFile::salvage(&row.request).0;
+                let is_cut = cut_short(&mut file.command, command_bytes);
+                read = (Some(job.id.root()), file, is_cut);
+            }
+            let status = JobStatus { command_truncated: read.2, ..JobStatus::new(&job, &read.1, &layout, reason) };
             statuses.push(match run_time {
                 Ok(run_time) => JobStatus { predicted_run_time: Some(run_time), ..status },
                 Err(run_time_unknown) => JobStatus { run_time_unknown, ..status },
@@ -94,7 +129,7 @@ impl Handle {
 
     pub async fn status_from(&self, first: StoredJob, id: JobId) -> Result<JobStatus, Failure> {
         if first.job.id == id {
-            return Ok(self.describe(vec![first]).await?.remove(0));
+            return self.describe_one(first).await;
         }
         // Members move on between the two reads, but only towards their ends, so this settles.
         loop {
@@ -108,7 +143,7 @@ impl Handle {
             else {
                 continue;
             };
-            let mut status = self.describe(vec![member]).await?.remove(0);
+            let mut status = self.describe_one(member).await?;
             if status.facts.has_ended() != state.has_ended() {
                 status.facts.reason = None;
             }

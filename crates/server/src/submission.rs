@@ -39,11 +39,16 @@ impl Handle {
         }
         // A job that it waits for may be what makes its program or folder.
         let later = request.held || !request.after.is_empty();
-        let checked = match cluster.and_then(|cluster| cluster.absence()) {
+        let mut checked = match cluster.and_then(|cluster| cluster.absence()) {
             Some(cause) => Err(Failure::Cluster(cause)),
             None => tokio::task::block_in_place(|| runner.check(&workspace, &program, &environment, later))
                 .map_err(Failure::from),
         };
+        if let Some(cluster) = cluster.filter(|_| checked.is_ok() && request.workers > Some(1)) {
+            let gang = request.clone();
+            let shape = self.read(move |desk| Ok(desk.scheduler.shape(&gang)?)).await?;
+            checked = cluster.check_quota(&workspace, &shape).await.map_err(Failure::from).and(checked);
+        }
         program.required_paths = checked.clone().unwrap_or_default();
         file.required_paths = Some(program.required_paths.clone());
         if let Some(watch) = gpus.filter(|_| request.size.gpu.is_some() || request.instance_type.is_some()) {

@@ -70,7 +70,7 @@ impl Event {
                 )
             }
             (Event::Apply { edit, force }, _) => {
-                let layout = edit.perform(scheduler.cell(), &[], USER, now)?;
+                let layout = scheduler.layout_after(edit, &[], USER, now, *force)?;
                 scheduler.reconfigure(now, layout, *force)?;
             }
         }

@@ -102,6 +102,7 @@ impl Workers {
         match order {
             Order::Start { job, .. } => self.start(cell, now, job, reports),
             Order::Stop { worker, kill_at } => self.stop(cell, now, worker, kill_at),
+            Order::Kill { worker } => self.stop(cell, now, worker, now),
             // A simulated worker runs on to its limit.
             Order::Warn { .. } => {}
             Order::Probe { job } => reports.push(Report::Probed(job, Ok(()))),

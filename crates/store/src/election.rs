@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use allot_core::{Span, Time};
-use allot_lease::{Term, now};
+use allot_lease::{Term, uptime};
 
 use crate::sql::{Connection, Row, Statement, sql};
 use crate::{Error, Location, Result, Store};
@@ -57,6 +57,18 @@ impl Candidate {
         Ok(())
     }
 
+    /// The value that the first server to get here has given a setting.
+    pub async fn first_setting(&mut self, name: &'static str, own: String) -> Result<String> {
+        self.rows::<()>(sql("INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO NOTHING").bind(name).bind(own))
+            .await?;
+        let (value,) = self
+            .rows(sql("SELECT value FROM settings WHERE name = $1").bind(name))
+            .await?
+            .pop()
+            .ok_or(Error::Silent)?;
+        Ok(value)
+    }
+
     /// Takes the lead if nobody has it. From then on an earlier leader's commits fail.
     pub async fn stand(&mut self, address: &str) -> Result<Election> {
         if let Location::Sqlite(_) = self.location {
@@ -69,7 +81,7 @@ impl Candidate {
                 WHERE until < now() RETURNING epoch";
             sql(take).bind(LEASE.0).bind(address)
         };
-        let asked = now();
+        let asked = uptime();
         let Some((epoch,)) = self.insist::<(i64,)>(take).await?.pop() else {
             let (address,) = self.rows(sql("SELECT address FROM lease")).await?.pop().unwrap_or_default();
             return Ok(Election::Lost(address));
@@ -101,7 +113,7 @@ impl Candidate {
     async fn keep_lease(mut self, epoch: i64, term: Term) {
         loop {
             let renew = sql("UPDATE lease SET until = now() + $1 * interval '1 ms' WHERE epoch = $2 RETURNING epoch");
-            let asked = now();
+            let asked = uptime();
             match self.rows::<(i64,)>(renew.bind(LEASE.0).bind(epoch)).await {
                 Ok(rows) if rows.is_empty() => return term.end(),
                 Ok(_) => term.extend(safe_until(asked)),

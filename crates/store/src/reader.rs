@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allot_core::cell::Change;
 use allot_core::executor::Environment;
-use allot_core::job::{Job, State};
+use allot_core::job::{Ending, Job, JobSpec, State};
 use allot_core::layout::Layout;
 use allot_core::{JobId, Time};
 use serde_json::from_str;
@@ -15,10 +15,21 @@ use crate::sql::{Pool, Row, Statement, sql};
 use crate::{Filter, Result};
 
 const MANY_LIVE: u64 = 1000;
+const LARGE_BYTES_IN_A_PAGE: usize = 4 << 20;
 
 pub struct StoredJob {
     pub job: Job,
-    pub request: String,
+    pub request: Arc<str>,
+    /// Why its row cannot be read. It then stands as a job that has failed.
+    pub flaw: Option<String>,
+}
+
+impl StoredJob {
+    fn unreadable(id: JobId, spec: Arc<JobSpec>, request: Arc<str>, error: serde_json::Error) -> StoredJob {
+        let flaw = Some(format!("its stored record cannot be read ({error})"));
+        let ending = Some(Ending { at: spec.submitted, state: State::Failed, cause: flaw.clone() }.into());
+        StoredJob { job: Job { id, spec, ending, ..Job::default() }, request, flaw }
+    }
 }
 
 #[derive(Clone)]
@@ -44,12 +55,56 @@ impl Reader {
         pool.rows(filter.select(outset, columns, limit)).await
     }
 
+    /// Up to `limit` jobs, and fewer where they are large, so only an empty list shows that no more match.
     pub async fn jobs(&self, filter: &Filter, limit: usize) -> Result<Vec<StoredJob>> {
-        let rows = self.find(filter, "job, spec, request", limit as i64).await?;
-        let stored = |(job, spec, request): (String, String, String)| {
-            Ok(StoredJob { job: Job { spec: from_str(&spec)?, ..from_str(&job)? }, request })
-        };
-        rows.into_iter().map(stored).collect()
+        Ok(self.page(filter, limit).await?.0)
+    }
+
+    /// The same, with whether it was cut short for its size.
+    pub async fn page(&self, filter: &Filter, limit: usize) -> Result<(Vec<StoredJob>, bool)> {
+        // What is large is read apart, so that an array's members share one copy and the page can end in time.
+        let columns = "id, CASE WHEN octet_length(job) < 8192 THEN job END, \
+            CASE WHEN octet_length(spec) + octet_length(request) < 8192 THEN spec END, \
+            CASE WHEN octet_length(spec) + octet_length(request) < 8192 THEN request END, user_name, workspace";
+        type Found = (i64, Option<String>, Option<String>, Option<String>, String, String);
+        let (mut page, mut large_bytes) = (Vec::<StoredJob>::new(), 0);
+        for (id, job, spec, request, user, workspace) in self.find::<Found>(filter, columns, limit as i64).await? {
+            if large_bytes > LARGE_BYTES_IN_A_PAGE {
+                return Ok((page, true));
+            }
+            let id = JobId(id as u64);
+            let sibling = page.last().filter(|last| last.job.id.root() == id.root() && last.flaw.is_none());
+            let (spec, request) = match (sibling, spec.zip(request)) {
+                (Some(last), _) => (Ok(last.job.spec.clone()), last.request.clone()),
+                (None, Some((spec, request))) => (from_str(&spec), request.into()),
+                (None, None) => {
+                    let select = sql("SELECT spec, request FROM submissions WHERE serial = $1").bind(id.serial());
+                    // It may have expired since.
+                    let Some((spec, request)) = self.lookups.rows::<(String, String)>(select).await?.pop() else {
+                        continue;
+                    };
+                    large_bytes += spec.len() + request.len();
+                    (from_str(&spec), request.into())
+                }
+            };
+            let job = match job {
+                Some(job) => job,
+                None => {
+                    let select = sql("SELECT job FROM jobs WHERE id = $1").bind(id.0);
+                    let Some((job,)) = self.lookups.rows::<(String,)>(select).await?.pop() else { continue };
+                    large_bytes += job.len();
+                    job
+                }
+            };
+            page.push(match (spec, from_str(&job)) {
+                (Ok(spec), Ok(job)) => StoredJob { job: Job { spec, ..job }, request, flaw: None },
+                (Ok(spec), Err(error)) => StoredJob::unreadable(id, spec, request, error),
+                (Err(error), _) => {
+                    StoredJob::unreadable(id, JobSpec { user, workspace, ..JobSpec::default() }.into(), request, error)
+                }
+            });
+        }
+        Ok((page, false))
     }
 
     pub async fn ids(&self, filter: &Filter) -> Result<Vec<JobId>> {

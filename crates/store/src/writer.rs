@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allot_core::cell::Saved;
 use allot_core::job::{Job, JobSpec};
-use allot_core::{NodeId, Time};
+use allot_core::{JobId, NodeId, Time};
 use allot_lease::Term;
 use serde_json::from_str;
 use sqlx::{AssertSqlSafe, Connection as _, query, query_as};
@@ -29,6 +29,7 @@ pub struct Store {
     term: Term,
     /// Erased secrets may still stand in SQLite's write-ahead log.
     needs_scrub: bool,
+    unreadable: Vec<String>,
 }
 
 impl Location {
@@ -58,6 +59,7 @@ impl Store {
             instance,
             term,
             needs_scrub: true,
+            unreadable: Vec::new(),
         })
     }
 
@@ -118,6 +120,22 @@ impl Store {
         Ok(Time(change.max(deed).unwrap_or(0) as u64))
     }
 
+    /// One row that cannot be read must not keep the rest from being loaded. It is left in the database as it is.
+    pub fn readable<T>(
+        &mut self,
+        row: std::result::Result<T, impl std::fmt::Display>,
+        name: impl FnOnce() -> String,
+    ) -> Option<T> {
+        let complaint = |error| format!("{} cannot be read, and is left out ({error})", name());
+        row.map_err(|error| self.unreadable.push(complaint(error))).ok()
+    }
+
+    /// Of the rows that have been left out since the last call, in words.
+    pub fn take_unreadable(&mut self) -> Vec<String> {
+        self.unreadable.iter().for_each(|complaint| tracing::error!("{complaint}"));
+        std::mem::take(&mut self.unreadable)
+    }
+
     pub async fn load(&mut self) -> Result<Saved> {
         // The lock waits for a commit that we gave up on, and that may yet go through.
         let mut lead = sql("SELECT last_serial FROM leader WHERE epoch = $1").bind(self.epoch);
@@ -126,21 +144,25 @@ impl Store {
         let layout = self.setting(LAYOUT).await?.map(|text| from_str(&text)).transpose()?.unwrap_or_default();
         let mut saved = Saved { layout, last_serial: last_serial as u64, ..Saved::default() };
         for (node, status) in self.rows::<(i64, String)>(sql("SELECT id, status FROM nodes")).await? {
-            saved.statuses.push((NodeId(node as u32), from_str(&status)?));
+            let status = self.readable(from_str(&status), || format!("the status of node {node}"));
+            saved.statuses.extend(status.map(|status| (NodeId(node as u32), status)));
         }
         for (topic, lesson) in self.rows::<(String, String)>(sql("SELECT topic, lesson FROM lore")).await? {
-            saved.lore.push((from_str(&topic)?, from_str(&lesson)?));
+            let both = from_str(&topic).and_then(|topic| Ok((topic, from_str(&lesson)?)));
+            saved.lore.extend(self.readable(both, || format!("the history of {topic}")));
         }
         let live =
             "SELECT serial, spec FROM submissions WHERE serial IN (SELECT serial FROM jobs WHERE ended_at IS NULL)";
         let mut specs: BTreeMap<u64, Arc<JobSpec>> = BTreeMap::new();
         for (serial, spec) in self.rows::<(i64, String)>(sql(live)).await? {
-            specs.insert(serial as u64, from_str(&spec)?);
+            specs.extend(from_str(&spec).ok().map(|spec| (serial as u64, spec)));
         }
-        for (text,) in self.rows::<(String,)>(sql("SELECT job FROM jobs WHERE ended_at IS NULL")).await? {
-            let job: Job = from_str(&text)?;
-            let spec = specs.get(&job.id.serial()).ok_or(sqlx::Error::RowNotFound)?.clone();
-            saved.jobs.push(Job { spec, ..job }.into());
+        for (id, text) in self.rows::<(i64, String)>(sql("SELECT id, job FROM jobs WHERE ended_at IS NULL")).await? {
+            let id = JobId(id as u64);
+            let spec = specs.get(&id.serial()).ok_or("its submission is damaged".to_owned());
+            let job =
+                spec.and_then(|spec| Ok(Job { spec: spec.clone(), ..from_str(&text).map_err(|it| it.to_string())? }));
+            saved.jobs.extend(self.readable(job, || format!("job {id}")).map(Arc::new));
         }
         // A successor may have changed the tables between these reads.
         let still_leads = sql("SELECT epoch FROM leader WHERE epoch = $1").bind(self.epoch);

@@ -30,8 +30,11 @@ postgres:
 # A Secret whose key `token` is the administrator's token. By default the chart makes one and keeps it across upgrades.
 tokenSecretName: ""
 
-# A Secret of type kubernetes.io/tls. A renewed certificate is taken up with no restart.
+# A Secret of type kubernetes.io/tls. A renewed certificate is taken up with no restart. By default the chart makes a
+# self-signed one and keeps it across upgrades, and clients know it by its fingerprint.
 tlsSecretName: ""
+# Serve plain HTTP instead, as behind a proxy or in a mesh that encrypts.
+plainHttp: false
 
 service:
   type: ClusterIP

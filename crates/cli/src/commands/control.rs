@@ -116,9 +116,13 @@ async fn patch(ids: &[String], patch: JobPatch, json: bool) -> Result<()> {
 }
 
 pub async fn hold(jobs: Ids, held: bool, json: bool) -> Result<()> {
-    patch(&jobs.ids, JobPatch { hold: Some(held), priority: None }, json).await
+    patch(&jobs.ids, JobPatch { hold: Some(held), ..JobPatch::default() }, json).await
 }
 
 pub async fn reprioritise(args: PriorityArgs, json: bool) -> Result<()> {
-    patch(&args.ids, JobPatch { hold: None, priority: Some(args.priority) }, json).await
+    patch(&args.ids, JobPatch { priority: Some(args.priority), ..JobPatch::default() }, json).await
+}
+
+pub async fn give_up(jobs: Ids, json: bool) -> Result<()> {
+    patch(&jobs.ids, JobPatch { give_up: true, ..JobPatch::default() }, json).await
 }

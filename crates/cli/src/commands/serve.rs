@@ -136,6 +136,12 @@ pub struct Args {
     /// The certificate's key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// That certificate is self-signed, so have application masters know it by its fingerprint
+    #[arg(long, requires = "tls_cert")]
+    tls_pin: bool,
+    /// Serve plain HTTP beyond loopback too, as behind a proxy [default: TLS there, with the server's own certificate]
+    #[arg(long, conflicts_with = "tls_cert")]
+    plain_http: bool,
     /// Take the token of `admin` from this file [default: make one, and keep it in ALLOT_HOME]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
@@ -183,6 +189,8 @@ pub async fn run(args: Args) -> Result<()> {
         advertise: args.advertise,
         on_kubernetes: args.executor == "kubernetes",
         tls: args.tls_cert.zip(args.tls_key),
+        tls_pin: args.tls_pin,
+        plain_http: args.plain_http,
         token_file: args.token_file,
         probe_token_file: args.probe_token_file,
         metrics_token_file: args.metrics_token_file,

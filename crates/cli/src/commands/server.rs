@@ -30,6 +30,9 @@ pub enum Verb {
         /// [default: a free port on 127.0.0.1]
         #[arg(long, value_name = "ADDR")]
         listen: Option<String>,
+        /// Serve plain HTTP beyond loopback too, as behind a proxy
+        #[arg(long)]
+        plain_http: bool,
     },
     /// Stop the server. Running jobs go on, and the next server adopts them
     Stop,
@@ -47,7 +50,11 @@ pub enum Verb {
 
 pub async fn run(verb: Verb, json: bool) -> Result<()> {
     match verb {
-        Verb::Start { config, scheduling, listen } => start(config, scheduling, listen, json).await,
+        Verb::Start { config, scheduling, listen, plain_http } => {
+            let listen = listen.into_iter().flat_map(|address| ["--listen".into(), address.into()]);
+            let flags = listen.chain(plain_http.then(|| "--plain-http".into())).chain(scheduling.arguments());
+            start(flags.chain(config.arguments()?).collect(), json).await
+        }
         Verb::Backup { file } => backup::make(&file, json).await,
         Verb::Restore { file, state } => backup::restore(&file, state, json).await,
         Verb::Stop => stop(json).await,
@@ -55,13 +62,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     }
 }
 
-async fn start(flags: ConfigFlags, scheduling: SchedulingFlags, listen: Option<String>, json: bool) -> Result<()> {
-    let mut arguments: Vec<OsString> = listen
-        .into_iter()
-        .flat_map(|address| ["--listen".into(), address.into()])
-        .chain(scheduling.arguments())
-        .collect();
-    arguments.extend(flags.arguments()?);
+async fn start(arguments: Vec<OsString>, json: bool) -> Result<()> {
     let home = Home::from_environment()?;
     let (info, is_new) = connect::start(&home, &arguments).await?;
     if !is_new && !arguments.is_empty() {
@@ -143,6 +144,7 @@ async fn describe(client: &Client, json: bool) -> Result<()> {
     }
     output::fields([
         ("url", status.url),
+        ("fingerprint", text(&status.fingerprint)),
         ("pid", status.pid.to_string()),
         ("version", status.version),
         ("executor", status.executor),

@@ -11,10 +11,10 @@ use crate::connect::{self, Source, variable};
 use crate::login::Login;
 use crate::{output, terminal};
 
-pub async fn log_in(url: String, json: bool) -> Result<()> {
+pub async fn log_in(url: String, fingerprint: Option<String>, json: bool) -> Result<()> {
     let ca_file =
         variable("ALLOT_CA_FILE").map(std::path::absolute).transpose()?.map(|path| path.display().to_string());
-    let mut login = Login { url, token: String::new(), ca_file };
+    let mut login = Login { url, token: String::new(), ca_file, fingerprint };
     Source::at(&login)?;
     login.token = match std::io::stdin().is_terminal() {
         true => terminal::ask_secret("Token: ")?,

@@ -27,7 +27,7 @@ pub enum Verb {
         #[arg(long, value_name = "TIME", alias = "expires")]
         expires_in: Option<Duration>,
     },
-    /// End a token at once, by its id
+    /// End a token at once, by its id, and those that were made with it
     #[command(alias = "delete")]
     Revoke { id: String },
 }
@@ -46,6 +46,12 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
         }
         Verb::Revoke { id } => {
             let was: TokenStatus = client.call(Method::DELETE, &["tokens", &id], |request| request).await?;
+            if was.revoked_with_it > 0 {
+                output::note(&format!(
+                    "{} made with it went too",
+                    allot_core::units::count(was.revoked_with_it, "token")
+                ));
+            }
             if json { output::json(&was) } else { output::line(&format!("revoked token {id} of {}", was.user)) }
         }
         Verb::List => {

@@ -29,6 +29,9 @@ pub struct Roles {
     /// The Unix account that they are known by on the socket, and that their jobs run as; '' for none
     #[arg(long)]
     account: Option<String>,
+    /// Accept, once, that on a server that is not root all users' jobs share its Unix account and can read its token
+    #[arg(long)]
+    shared_account: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -87,11 +90,15 @@ async fn one(client: &Client, name: &str) -> Result<UserStatus> {
     named("user", name, client.get(&["users"]).await?, |user: &UserStatus| &user.name)
 }
 
-async fn set(client: &Client, Roles { name, workspaces, projects, admin, account }: Roles, json: bool) -> Result<()> {
+async fn set(
+    client: &Client,
+    Roles { name, workspaces, projects, admin, account, shared_account }: Roles,
+    json: bool,
+) -> Result<()> {
     let [workspaces, projects] = [workspaces, projects].map(|names| {
         names.map(|names| names.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect())
     });
-    let patch = UserPatch { admin, workspaces, projects, account };
+    let patch = UserPatch { admin, workspaces, projects, account, shared_account };
     print(&client.call(Method::PUT, &["users", &name], |request| request.json(&patch)).await?, json)
 }
 

@@ -115,7 +115,9 @@ fn list(workspaces: Vec<WorkspaceStatus>, json: bool) -> Result<()> {
     let row = |it: &WorkspaceStatus| {
         let (jobs, notebooks) =
             (goes_to(&it.default_allocation, &it.default_queue), goes_to(&it.notebook_allocation, &it.notebook_queue));
-        [it.name.clone(), some_of(&it.allocations), some_of(&it.queues), jobs, notebooks]
+        let in_full = it.grants.iter().map(|grant| format!("{}/{}", grant.allocation, grant.queue));
+        let grants = if it.allocations.len() > 1 { in_full.collect() } else { it.queues.clone() };
+        [it.name.clone(), some_of(&it.allocations), some_of(&grants), jobs, notebooks]
     };
     output::table(["NAME", "ALLOCATIONS", "GRANTED", "JOBS GO TO", "NOTEBOOKS GO TO"], workspaces.iter().map(row))
 }

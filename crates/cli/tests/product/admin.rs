@@ -104,6 +104,8 @@ fn a_workspace_is_bound_given_defaults_and_unbound() {
     assert_eq!(site.status(&waiting)["reason"]["code"], "held");
     assert_says(&site.refusal("workspace delete speech"), &["still has work"]);
     site.allot("workspace bind speech");
+    assert_eq!(site.status(&waiting)["reason"]["code"], "held");
+    site.allot("workspace bind speech --queue prod");
     site.await_state(&waiting, "succeeded");
     site.allot("workspace delete speech");
     assert_eq!(site.column("jobs --all --workspace speech", "id").len(), 2);

@@ -231,7 +231,7 @@ fn environment_values_are_never_shown_and_inherited_ones_are_erased() {
 #[test]
 fn a_user_with_too_many_requests_in_hand_gets_429_and_others_are_served() {
     let site = Site::new();
-    site.allot("user create bob");
+    site.allot("user create bob --shared-account");
     let (server, bob) = (site.info().unwrap(), site.allot("token create --user bob"));
     let unfinished = |_| {
         let mut stream = std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();

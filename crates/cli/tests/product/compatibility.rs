@@ -92,7 +92,7 @@ fn fill(site: &Site) {
     submit("command: 'true', after: 4");
     post("notebooks", json!({"name": "lab", "workspace": "vision"}));
     ["1", "2", "3", "6"].into_iter().for_each(|id| _ = site.try_allot(&format!("wait {id}")));
-    site.allot("user create alice --workspaces vision");
+    site.allot("user create alice --workspaces vision --shared-account");
     site.allot("token create --user alice --name laptop");
     site.allot("scheduler create own --workspaces vision");
     site.allot("node drain n-2");

@@ -66,7 +66,7 @@ fn a_real_node_is_measured_and_a_pretend_one_is_unknown() {
     site.allot("cancel --all");
     site.await_state("1", "cancelled");
     site.allot("allocation resize main --gpus 1");
-    site.allot("user create alice -w default --account ''");
+    site.allot("user create alice -w default --account '' --shared-account");
     let request = http().get(format!("{}/api/v1{path}", site.info().unwrap().url));
     let (_, load) = answer(request.bearer_auth(site.allot("token create --user alice").trim()));
     assert_eq!(crate::site::each(&load["devices"], "load"), ["null", "3"], "the first is not her allocation's");
@@ -97,7 +97,7 @@ fn prometheus_scrapes_with_its_own_token_and_answers_every_shipped_query() {
     site.serve_flags += "--metrics-token-file token";
     site.start();
     let url = site.info().unwrap().url;
-    site.allot("user create alice -w default --account ''");
+    site.allot("user create alice -w default --account '' --shared-account");
     let users = site.allot("token create --user alice");
     let status = |path: &str, token: &str| answer(http().get(format!("{url}{path}")).bearer_auth(token.trim())).0;
     assert_eq!(

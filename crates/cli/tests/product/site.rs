@@ -157,6 +157,21 @@ impl Site {
         self.server = Some(server);
     }
 
+    /// Its wall clock follows the file `clock`. `preload` is a library to load before libfaketime.
+    pub fn start_with_faketime(&mut self, preload: &str) {
+        self.env = vec![
+            ("LD_PRELOAD", format!("{preload} /usr/$LIB/faketime/libfaketimeMT.so.1").into()),
+            ("FAKETIME_TIMESTAMP_FILE", self.path("clock").into()),
+            ("FAKETIME_NO_CACHE", "1".into()),
+            ("FAKETIME_DONT_FAKE_MONOTONIC", "1".into()),
+            ("FAKETIME_DISABLE_SHM", "1".into()),
+            ("NO_FAKE_STAT", "1".into()),
+            ("TZ", "UTC".into()),
+        ];
+        self.start();
+        self.env.clear();
+    }
+
     pub fn server_pid(&self) -> u32 {
         self.server.as_ref().unwrap().0.id()
     }

@@ -3,25 +3,30 @@
 use rustc_hash::FxHashMap;
 
 use super::{Cell, Touch};
-use crate::QueueId;
-use crate::job::Job;
+use crate::job::{Job, POD_USER};
 use crate::layout::Layout;
 use crate::resources::Resources;
+use crate::{Priority, QueueId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub waiting: u64,
     /// What counts against limits: a queue's own jobs wherever they run, and in `shared` its guests too.
     pub gpus: u64,
+    /// The part of those that jobs hold at `low`, and at `medium`.
+    pub evictable_gpus: [u64; 2],
     /// What is held under this queue's rules. Both count claims as well as attempts.
     pub held: Resources,
 }
 
 impl Tally {
     fn shift(&mut self, by: Tally, up: bool) {
-        *self = match up {
-            true => Tally { waiting: self.waiting + by.waiting, gpus: self.gpus + by.gpus, held: self.held + by.held },
-            false => Tally { waiting: self.waiting - by.waiting, gpus: self.gpus - by.gpus, held: self.held - by.held },
+        let moved = |own: u64, by: u64| if up { own + by } else { own - by };
+        *self = Tally {
+            waiting: moved(self.waiting, by.waiting),
+            gpus: moved(self.gpus, by.gpus),
+            evictable_gpus: [0, 1].map(|at| moved(self.evictable_gpus[at], by.evictable_gpus[at])),
+            held: if up { self.held + by.held } else { self.held - by.held },
         }
     }
 }
@@ -60,8 +65,10 @@ impl Accounts {
         self.workspaces.get(name).map(|team| team.whole).unwrap_or_default()
     }
 
-    pub fn user(&self, name: &str) -> Tally {
-        self.users.get(name).copied().unwrap_or_default()
+    /// Across workspaces, but each workspace's pods count as a user of their own.
+    pub fn user(&self, name: &str, workspace: &str) -> Tally {
+        let in_workspace = || self.workspaces.get(workspace)?.members.get(name);
+        if name == POD_USER { in_workspace() } else { self.users.get(name) }.copied().unwrap_or_default()
     }
 
     /// By a workspace, or by one user in it.
@@ -94,7 +101,8 @@ impl Cell {
         }
         let holds_room = job.attempt().is_some() || job.claim.is_some();
         let held = if holds_room { job.held() } else { Resources::default() };
-        let whole = Tally { waiting: job.is_pending().into(), gpus: held.gpu, held };
+        let evictable_gpus = [Priority::Low, Priority::Medium].map(|it| if job.priority == it { held.gpu } else { 0 });
+        let whole = Tally { waiting: job.is_pending().into(), gpus: held.gpu, evictable_gpus, held };
         let parts = match own == standing {
             true => [Some((own, whole)), None],
             false => [

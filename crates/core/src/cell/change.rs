@@ -74,6 +74,8 @@ pub enum JobChange {
     /// Nobody who waits for the job is woken by this.
     Measure(Box<Measured>),
     Warn,
+    /// The clock was stepped by so many milliseconds, and all the job's moments move with it.
+    Shift(i64),
     Stop(Stop),
     Requeue {
         verdict: Verdict,
@@ -102,7 +104,7 @@ impl Cell {
         match &change {
             Change::Submit(submission) => self.add_jobs(now, submission),
             Change::Job(id, change) => self.change_job(now, *id, change),
-            Change::Node(node, status) => self.change_node(now, *node, status),
+            Change::Node(node, status) => self.change_node(*node, status),
             Change::Reshape(root, spec) => self.reshape(*root, spec),
             Change::Survey(survey) => {
                 self.survey = survey.clone();
@@ -276,6 +278,7 @@ impl Cell {
                 job.linger = linger.clone();
                 job.lingering_since.get_or_insert(now);
             }
+            JobChange::Shift(by) => job.shift(*by),
             JobChange::Warn => {
                 open_attempt(job).warned = true;
                 self.outbox.orders.extend(job.live_workers().map(|(worker, _)| Order::Warn { worker }));
@@ -309,28 +312,30 @@ impl Cell {
         }
     }
 
-    fn change_node(&mut self, now: Time, node: NodeId, status: &NodeStatus) {
+    fn change_node(&mut self, node: NodeId, status: &NodeStatus) {
         let old = std::mem::replace(&mut self.statuses[node.index()], status.clone());
         self.record_marks(node, old.marks(), false);
         self.record_marks(node, status.marks(), true);
         if old.takes_work() != status.takes_work() {
             self.record_availability(node);
         }
-        if old.down_since.is_some() && status.down_since.is_none() {
-            self.outbox.orders.extend(self.stops_due_on(node, now));
+        if old.down_since.is_some() && (status.down_since.is_none() || status.is_gone) {
+            self.outbox.orders.extend(self.stops_due_on(node));
         }
         self.touch(Touch::Node(node));
     }
 
     /// The stop orders that a node may have missed.
-    pub(crate) fn stops_due_on(&self, node: NodeId, now: Time) -> Vec<Order> {
-        let strays = self.status(node).strays.iter().map(|stray| (stray.worker, now + stray.grace));
+    pub(crate) fn stops_due_on(&self, node: NodeId) -> Vec<Order> {
+        let status = self.status(node);
+        let strays = status.strays.iter().filter(|_| status.down_since.is_none() || status.is_gone);
         let stopping = self.holds(node).iter().filter_map(|hold| {
             let attempt = self[hold.job].attempt()?;
             let worker = WorkerId { job: hold.job, attempt: attempt.number, worker: hold.worker };
             attempt.workers[hold.worker as usize].end().is_none().then_some((worker, attempt.stop.as_ref()?.kill_at))
         });
-        strays.chain(stopping).map(|(worker, kill_at)| Order::Stop { worker, kill_at }).collect()
+        let stopping = stopping.map(|(worker, kill_at)| Order::Stop { worker, kill_at });
+        strays.map(|stray| Order::Kill { worker: stray.worker }).chain(stopping).collect()
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Eviction {
     pub placement: Placement,
     /// The jobs that must leave it: running ones to evict, stopping ones to wait for, and claimants to displace.
     pub leaving: Vec<JobId>,
+    /// Those among `leaving` that must go for the job to be within its limits, whether or not they are in its way.
+    pub over_limit: Vec<JobId>,
 }
 
 /// Why a transaction was turned down. The cell is unchanged.
@@ -110,6 +112,9 @@ impl Cell {
                 // A claimant starts on its claim whoever is ahead.
                 let on_claim = on_offer || job.claim.as_ref().is_some_and(|claim| claim.placement == placement);
                 self.admit(job, &placement, on_claim)?;
+                if self.limit_reached(job).is_some() || self.awaits_room_under_limit(&job) {
+                    return Err(Conflict::LimitReached);
+                }
                 let barred =
                     if on_claim { Barred::default() } else { self.barred(job, now, now, &mut Outlooks::default()) };
                 self.check_fit(job, &placement, &barred, |_| false).map_err(Conflict::NoRoom)?;
@@ -160,20 +165,38 @@ impl Cell {
         if !self.network.is_one_domain(&job.spec.shape, placement.iter().map(|spot| spot.node)) {
             return Err(Conflict::Scattered);
         }
-        if self.limit_reached(job).is_some() {
-            return Err(Conflict::LimitReached);
-        }
         if !on_claim && !self.layout.backfills(job.queue) && self.blocker(job).is_some() {
             return Err(Conflict::OutOfTurn);
         }
         Ok(())
     }
 
-    fn check_eviction(&self, job: Bid, Eviction { placement, leaving }: &Eviction, now: Time) -> Result<(), Conflict> {
+    fn check_relief(&self, job: Bid, Eviction { leaving, over_limit, .. }: &Eviction) -> Result<(), Conflict> {
+        if over_limit.is_empty() {
+            return self.limit_reached(job).map_or(Ok(()), |_| Err(Conflict::LimitReached));
+        }
+        for &id in over_limit {
+            if job.is_guest()
+                || !leaving.contains(&id)
+                || !self.job(id).is_some_and(|it| self.yields_under_limit(it, job))
+            {
+                return Err(Conflict::NotEvictable(id));
+            }
+        }
+        let without = |spared: JobId| Vec::from_iter(over_limit.iter().copied().filter(|&id| id != spared));
+        if let Some(&id) = over_limit.iter().find(|&&id| self.is_within_limits_without(job, &without(id))) {
+            return Err(Conflict::NeedlessVictim(id));
+        }
+        self.is_within_limits_without(job, over_limit).then_some(()).ok_or(Conflict::LimitReached)
+    }
+
+    fn check_eviction(&self, job: Bid, eviction: &Eviction, now: Time) -> Result<(), Conflict> {
+        let Eviction { placement, leaving, over_limit } = eviction;
         if job.claim.is_some() {
             return Err(Conflict::AlreadyClaimed);
         }
         self.admit(job, placement, false)?;
+        self.check_relief(job, eviction)?;
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);
         }
@@ -183,7 +206,7 @@ impl Cell {
         if self.is_at_home(job, placement, is_leaving) {
             return Err(Conflict::NotBorrowing);
         }
-        for &id in leaving {
+        for &id in leaving.iter().filter(|id| !over_limit.contains(id)) {
             let spots = placement.iter().filter(|spot| self.holds(spot.node).iter().any(|hold| hold.job == id));
             let spots: Vec<_> = spots.collect();
             if self.check_fit(job, spots.iter().copied(), &barred, |hold| hold.job != id && is_leaving(hold)).is_ok() {
@@ -202,7 +225,7 @@ impl Cell {
         &mut self,
         id: JobId,
         borrowed: Option<QueueId>,
-        Eviction { placement, leaving }: Eviction,
+        Eviction { placement, leaving, over_limit }: Eviction,
         now: Time,
     ) -> JobChange {
         let due = self.gone_by(&leaving, now);
@@ -210,7 +233,7 @@ impl Cell {
             leaving.iter().partition(|&&other| self[other].is_pending());
         displaced.into_iter().for_each(|other| self.change(now, other, JobChange::Claim(None)));
         awaited.iter().for_each(|&victim| self.stop(now, victim, StopCause::Evict(Some(id))));
-        JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), due, borrowed }))
+        JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), over_limit, due, borrowed }))
     }
 
     fn check_linger(&self, job: Bid, linger: &Linger, now: Time) -> Result<(), Conflict> {

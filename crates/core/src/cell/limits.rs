@@ -4,12 +4,12 @@ use std::fmt;
 
 use super::accounts::{Accounts, Tally};
 use super::{Bid, Cell};
-use crate::job::JobSpec;
+use crate::job::{Job, JobSpec, POD_USER};
 use crate::layout::{Layout, Limit, Policies, WHOLE_QUEUE, percent};
 use crate::refusal::quoted;
 use crate::resources::Resources;
 use crate::units::{count, milli};
-use crate::{QueueId, Refusal, refuse};
+use crate::{JobId, Priority, QueueId, Refusal, refuse};
 
 /// Whose limit, and where it holds.
 #[derive(Clone, Copy)]
@@ -22,6 +22,15 @@ pub struct Subject<'a> {
 }
 
 impl Subject<'_> {
+    /// Whether a job of the same queue counts against it, given the workspace of the job that asks.
+    fn covers(&self, job: &Job, workspace: &str) -> bool {
+        let spec = &job.spec;
+        match self.noun {
+            "workspace" => spec.workspace == self.name,
+            _ => spec.user == self.name && (self.name != POD_USER || spec.workspace == workspace),
+        }
+    }
+
     fn words(&self) -> (String, String) {
         let place = match self.is_allocation_wide {
             true => format!("allocation `{}`", self.layout.allocation_of(self.queue).name),
@@ -81,7 +90,7 @@ impl Cell {
             let (limits, subject) =
                 (policies.limits.as_ref()?, |noun, name| Subject { layout, noun, name, queue, is_allocation_wide });
             test(subject("workspace", workspace), limits.workspaces.on(workspace), &|| accounts.workspace(workspace))
-                .or_else(|| test(subject("user", user), limits.users.on(user), &|| accounts.user(user)))
+                .or_else(|| test(subject("user", user), limits.users.on(user), &|| accounts.user(user, workspace)))
         };
         let of_queue = |queue: QueueId| within(queue, false, &layout[queue].policies, &self.queue(queue).accounts);
         of_queue(home)
@@ -91,20 +100,23 @@ impl Cell {
 
     /// With `alone`, as if its workspace and user had nothing else.
     pub(super) fn excess<'a>(&'a self, asker: Asker<'a>, alone: bool) -> Option<Excess<'a>> {
-        let (layout, Asker { workspace: name, queue, needs, .. }) = (&*self.layout, asker);
+        let needs = asker.needs;
         let over_gpus = self.find_limit(asker, |subject, limit, tally| {
             let (most, has) = (limit.running_gpus?, if alone { 0 } else { tally().gpus });
             (needs.gpu > 0 && has + needs.gpu > most).then_some(Excess::Gpus { subject, most, has, needs: needs.gpu })
         });
-        over_gpus.or_else(|| {
-            layout.order(queue).filter(|order| order.has_ceilings())?;
-            let book = self.queue(queue);
-            let ceiling = Some(layout.share(queue, name).ceiling).filter(|&ceiling| ceiling < WHOLE_QUEUE)?;
-            let most = book.size.part(ceiling, WHOLE_QUEUE);
-            let has = if alone { Resources::default() } else { book.accounts.held(name, None) };
-            let subject = Subject { layout, noun: "workspace", name, queue, is_allocation_wide: false };
-            (!(most - has).covers(needs)).then_some(Excess::Ceiling { subject, ceiling, most, has, needs })
-        })
+        over_gpus.or_else(|| self.over_ceiling(asker, alone))
+    }
+
+    fn over_ceiling<'a>(&'a self, asker: Asker<'a>, alone: bool) -> Option<Excess<'a>> {
+        let (layout, Asker { workspace: name, queue, needs, .. }) = (&*self.layout, asker);
+        layout.order(queue).filter(|order| order.has_ceilings())?;
+        let book = self.queue(queue);
+        let ceiling = Some(layout.share(queue, name).ceiling).filter(|&ceiling| ceiling < WHOLE_QUEUE)?;
+        let most = book.size.part(ceiling, WHOLE_QUEUE);
+        let has = if alone { Resources::default() } else { book.accounts.held(name, None) };
+        let subject = Subject { layout, noun: "workspace", name, queue, is_allocation_wide: false };
+        (!(most - has).covers(needs)).then_some(Excess::Ceiling { subject, ceiling, most, has, needs })
     }
 
     /// The limit that keeps a waiting job from starting. A claimant has been counted already, and so has passed.
@@ -114,6 +126,42 @@ impl Cell {
         (may_have_limits && bid.claim.is_none())
             .then(|| self.excess(Asker::of(&bid.job.spec, bid.queue), false))
             .flatten()
+    }
+
+    /// Whether the GPUs that its side holds at lower priorities might account for all that keeps a job waiting.
+    pub(super) fn may_be_relieved(&self, asker: Asker, priority: Priority) -> bool {
+        let lower = [Priority::Low, Priority::Medium].iter().filter(|&&other| other < priority).count();
+        let stays_over = self.find_limit(asker, |_, limit, tally| {
+            let Tally { gpus, evictable_gpus, .. } = tally();
+            (gpus - evictable_gpus[..lower].iter().sum::<u64>() + asker.needs.gpu > limit.running_gpus?).then_some(())
+        });
+        lower > 0 && stays_over.is_none()
+    }
+
+    /// Whether a job may have another stopped in order to come within its limits, or may count on its stopping.
+    pub fn yields_under_limit(&self, other: &Job, job: Bid) -> bool {
+        let is_leaving = other.attempt().map(|attempt| attempt.stop.is_some());
+        other.spec.queue == job.spec.queue
+            && Some(other.id) != job.spec.parent
+            && is_leaving.is_some_and(|is_leaving| is_leaving || other.priority < job.priority)
+    }
+
+    /// Whether a waiting job would be within its limits, once these jobs of its queue had gone.
+    pub fn is_within_limits_without(&self, job: Bid, leaving: &[JobId]) -> bool {
+        let asker = Asker::of(&job.job.spec, job.queue);
+        let over = self.find_limit(asker, |subject, limit, tally| {
+            let theirs = leaving.iter().map(|&id| &self[id]).filter(|other| subject.covers(other, asker.workspace));
+            let freed: u64 = theirs.map(|other| other.held().gpu).sum();
+            (asker.needs.gpu > 0 && tally().gpus.saturating_sub(freed) + asker.needs.gpu > limit.running_gpus?)
+                .then_some(())
+        });
+        over.is_none() && self.over_ceiling(asker, false).is_none()
+    }
+
+    /// Whether a claimant's victims still count against its limits.
+    pub fn awaits_room_under_limit(&self, job: &Job) -> bool {
+        let mut victims = job.claim.iter().flat_map(|claim| &claim.over_limit).filter_map(|&id| self.job(id));
+        victims.any(|victim| victim.attempt().is_some_and(|attempt| attempt.stop.is_some()))
     }
 
     /// Refuses a submission of so many jobs that could never run within its limits, or that has too many before it.

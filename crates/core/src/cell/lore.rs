@@ -117,6 +117,17 @@ impl Cell {
         }
     }
 
+    /// For a step of the clock, by so many milliseconds.
+    pub(crate) fn shift_lore(&mut self, by: i64) {
+        for lore in &mut self.lore {
+            lore.as_of = lore.as_of.shifted(by);
+            let uses = lore.past.values_mut().flat_map(|team| team.members.values_mut().chain([&mut team.whole]));
+            uses.for_each(|past| past.at = past.at.shifted(by));
+        }
+        let topics = Vec::from_iter(self.topics().filter(|topic| matches!(topic, Topic::Use(..))));
+        self.outbox.learned.extend(topics);
+    }
+
     pub(super) fn see_shape(&mut self, job: &Job, members: usize) {
         for queue in [Some(job.spec.queue), self.guest_bid(job).map(|bid| bid.queue)].into_iter().flatten() {
             if self.lore[queue.index()].mix.see(&job.spec.shape, members) {

@@ -82,6 +82,25 @@ impl Cell {
         Heads { cell: self, queue, ranks: FxHashMap::default() }
     }
 
+    /// The first job of each owner in each lane that a limit holds back, where evicting that owner's lower jobs might
+    /// bring it within. The first in line comes first.
+    pub(crate) fn held_back_by_own_side(&self, queue: QueueId) -> Vec<JobId> {
+        let (line, mut places) = (&self.queue(queue).line, Vec::new());
+        for lane in line.front().values().filter(|lane| lane.home == queue && lane.priority > Priority::Low) {
+            let (needs, owners) = (lane.shape.total(), line.lane(lane).into_iter().flat_map(|roster| &roster.by_owner));
+            for (workspace, users) in owners.filter(|_| needs.gpu > 0) {
+                for (user, jobs) in users {
+                    let asker = Asker { workspace, user, home: queue, queue, needs };
+                    if self.excess(asker, false).is_some() && self.may_be_relieved(asker, lane.priority) {
+                        places.extend(jobs.first(None).map(|turn| self.place(self[turn.1].own_bid())));
+                    }
+                }
+            }
+        }
+        places.sort_unstable();
+        places.into_iter().map(|place| place.job).collect()
+    }
+
     /// Whether the earliest job of each of a queue's lanes is also the one that goes first.
     pub fn goes_by_turn(&self, queue: QueueId) -> bool {
         !self.layout.tells_owners_apart(queue) && !self.queue(queue).line.has_owned_guests()

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::resources::{Counters, Demand, Devices, Resources};
 use crate::rules::{Mark, Marks};
-use crate::{Span, Time, WorkerId};
+use crate::{Time, WorkerId};
 
 /// A process that is not ours and holds a GPU. With pid 0 it is a fault of the GPU, which `name` describes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +23,6 @@ pub struct Stray {
     pub worker: WorkerId,
     pub demand: Demand,
     pub gpus: Devices,
-    pub grace: Span,
 }
 
 /// What pods that no job accounts for take of a node.
@@ -40,6 +39,9 @@ pub struct OutsideUse {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub down_since: Option<Time>,
+    /// It is down, and nothing runs on it any more: it has been deleted, or marked out of service.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_gone: bool,
     pub drained: bool,
     /// An administrator's override: hand out GPUs that foreign processes hold.
     pub ignore_foreign: bool,

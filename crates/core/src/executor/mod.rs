@@ -25,6 +25,10 @@ pub enum Order {
         worker: WorkerId,
         kill_at: Time,
     },
+    /// For a worker that was given up. It must not save, since a later attempt's checkpoint may be there by now.
+    Kill {
+        worker: WorkerId,
+    },
     /// Send the stop signal ahead of the time limit, and let the worker run on.
     Warn {
         worker: WorkerId,
@@ -152,6 +156,11 @@ pub trait Executor: Send + Sync {
 
     /// Asks a worker to stop, and kills it after `grace`.
     fn ensure_stopped(&self, worker: WorkerId, grace: Span);
+
+    /// Ends a worker without letting it save.
+    fn ensure_killed(&self, worker: WorkerId) {
+        self.ensure_stopped(worker, Span::ZERO);
+    }
 
     /// Sends a worker its stop signal without stopping it, unless that has been done already.
     fn ensure_warned(&self, worker: WorkerId);

@@ -63,6 +63,8 @@ impl SignalTo {
 pub struct Signalling {
     pub signal: StopSignal,
     pub to: SignalTo,
+    /// Whether a program that exits after a warning has timed out, so that its script must not go on.
+    pub ends_at_warning: bool,
 }
 
 pub const SHELLS: &str = "sh ash dash bash zsh ksh mksh csh tcsh fish";

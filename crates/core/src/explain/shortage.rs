@@ -115,7 +115,11 @@ fn clash(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
         rooms.classes().find_map(|(class, nodes)| {
             let mark = rules.clash(&class.room.marks)?;
             let node = *nodes.iter().find(|&&node| suits(node, &group.demand))?;
-            Some(format!("{} keeps it off `{}`", mark.name, cell.layout()[node].machine.name))
+            Some(format!(
+                "{} keeps it off `{}`",
+                mark.public_name.as_ref().unwrap_or(&mark.name),
+                cell.layout()[node].machine.name
+            ))
         })
     })
 }

@@ -66,6 +66,9 @@ pub struct Silence {
     pub then: OnPreempt,
 }
 
+/// The user of other people's pods. Kubernetes does not record who made a pod.
+pub const POD_USER: &str = "kubernetes";
+
 /// A signal that comes ahead of the time limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
@@ -193,6 +196,9 @@ pub struct Claim {
     pub placement: Placement,
     /// Its victims, and the jobs already stopping that it counts on.
     pub awaited: Arc<[JobId]>,
+    /// Those of them that must go before it is within its limits, wherever they run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub over_limit: Vec<JobId>,
     /// When the last of them is killed, if it has not gone by then.
     pub due: Time,
     /// The shared queue, where the job holds this room as its guest.
@@ -392,6 +398,20 @@ impl Job {
     /// Under `shortest`, when it may begin to reserve nodes, if it may not yet.
     pub fn comes_of_age(&self) -> Option<Time> {
         (self.is_sorted_by_size[0] && !self.is_of_age).then(|| self.spec.submitted + shortest::RESERVES_AFTER)
+    }
+
+    /// Moves all its moments but for its submission, which is in its spec.
+    pub(crate) fn shift(&mut self, by: i64) {
+        let mut moments = vec![&mut self.pending_since];
+        moments.extend(self.not_before.iter_mut().chain(&mut self.lingering_since));
+        moments.extend(self.linger.iter_mut().map(|it| &mut **it).flat_map(|it| [&mut it.until, &mut it.ready]));
+        moments.extend(self.claim.iter_mut().map(|it| &mut **it).flat_map(|it| [&mut it.since, &mut it.due]));
+        moments.extend(self.reservation.iter_mut().flat_map(|it| &mut it.outranked));
+        for Attempt { started, stop, verdict, .. } in &mut self.attempts {
+            let ends = stop.iter_mut().map(|it| &mut it.kill_at).chain(verdict.iter_mut().map(|it| &mut it.at));
+            moments.extend(ends.chain([started]));
+        }
+        moments.into_iter().for_each(|moment| *moment = moment.shifted(by));
     }
 
     /// When its open attempt is to be warned of its time limit, if that is still to come.

@@ -6,8 +6,9 @@ use super::edit::{Editor, check_name, check_unique};
 use super::transfer::{Dimension, Owner};
 use super::*;
 use crate::network::Topology;
-use crate::refuse;
+use crate::refusal::Mention;
 use crate::rules::Labels;
+use crate::{RefusalKind, refuse};
 
 /// A statement that an allocation or a custom queue should have some capacity.
 struct Want<'a> {
@@ -81,7 +82,10 @@ impl Editor<'_> {
             }
         }
         // What is left is stated afresh by the rest of the file.
-        self.layout.allocations.iter_mut().for_each(|row| row.policies = Policies::default());
+        for row in &mut self.layout.allocations {
+            (row.policies, row.node_timeout, row.states_node_timeout) =
+                (Policies::default(), DEFAULT_NODE_TIMEOUT, false);
+        }
         self.layout.queues.iter_mut().for_each(|row| row.policies = Policies::default());
         self.layout.workspaces.values_mut().for_each(|row| *row = Workspace::default());
         self.layout.instance_types.clear();
@@ -138,6 +142,7 @@ impl Editor<'_> {
         row.region = spec.region.clone().or(row.region.take());
         row.price = spec.price.clone().or(row.price.take());
         row.node_timeout = spec.node_timeout.unwrap_or(row.node_timeout);
+        row.states_node_timeout |= spec.node_timeout.is_some();
         row.policies.restate(&spec.policies, &format!("allocation `{}`", spec.name))?;
         Ok((id, is_new))
     }
@@ -257,11 +262,13 @@ impl Editor<'_> {
         match (want.counterpart, inside.iter().find(|&&queue| queue != want.receiver), outside.first()) {
             (None, _, Some(&other)) => {
                 let other = &layout.allocation_of(other).name;
-                refuse!(
-                    Conflict,
+                let message = format!(
                     "{title} cannot have node `{name}`, which allocation `{other}` holds, and allocations never \
                      overlap; shrink `{other}`, or dissolve it by applying with --prune"
-                )
+                );
+                let otherwise = format!("{title} cannot have node `{name}`, which is not free; take another");
+                Err(Refusal::new(RefusalKind::Conflict, message)
+                    .with(Mention::Allocation { name: other.clone(), otherwise }))
             }
             (Some(_), Some(&other), _) => {
                 let other = &layout[other].name;
@@ -359,10 +366,10 @@ impl Editor<'_> {
 
     fn defaults(&self, workspace: &str, old: &Defaults, stated: &Defaults, kind: Kind) -> Result<Defaults, Refusal> {
         let merge = |old: &Option<String>, new: &Option<String>| new.clone().or(old.clone()).filter(|n| !n.is_empty());
-        let merged = Defaults {
-            allocation: merge(&old.allocation, &stated.allocation),
-            queue: merge(&old.queue, &stated.queue),
-        };
+        let allocation = merge(&old.allocation, &stated.allocation);
+        // A queue of the same name in another allocation is another queue.
+        let has_moved = old.allocation.is_some() && allocation.is_some() && allocation != old.allocation;
+        let merged = Defaults { allocation, queue: merge(if has_moved { &None } else { &old.queue }, &stated.queue) };
         if *stated != Defaults::default() && merged != Defaults::default() {
             let queue = self.layout.destination(workspace, &merged, &Defaults::default())?;
             self.layout.priority_in(queue, kind, None)?;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{AllocationSpec, Capacity, ClusterSpec, Defaults, Layout, Machine, QueueKind};
+use super::{AllocationSpec, Capacity, ClusterSpec, Defaults, Layout, Machine, Queue, QueueKind};
 use crate::cell::Cell;
 use crate::refusal::quoted;
 use crate::{AllocationId, QueueId, Refusal, Time, refuse};
@@ -51,9 +51,30 @@ impl Edit {
 
     /// The layout that this edit by `user` makes of the cell's.
     pub fn perform(&self, cell: &Cell, discovered: &[Machine], user: &str, now: Time) -> Result<Layout, Refusal> {
-        let mut editor = Editor { layout: Layout::clone(cell.layout()), cell, discovered, user };
+        self.perform_with(
+            Editor { layout: Layout::clone(cell.layout()), cell, discovered, user, takes_idle_first: false },
+            now,
+        )
+    }
+
+    /// The same, but it splits nodes if that moves less of what is in use.
+    pub(crate) fn perform_sparingly(
+        &self,
+        cell: &Cell,
+        discovered: &[Machine],
+        user: &str,
+        now: Time,
+    ) -> Result<Layout, Refusal> {
+        self.perform_with(
+            Editor { layout: Layout::clone(cell.layout()), cell, discovered, user, takes_idle_first: true },
+            now,
+        )
+    }
+
+    fn perform_with(&self, mut editor: Editor, now: Time) -> Result<Layout, Refusal> {
         editor.perform(self)?;
-        editor.forget_stale_defaults();
+        editor.drop_unbound_grants();
+        editor.settle_defaults(matches!(self, Edit::Apply { prune: true, .. }));
         editor.check_regions()?;
         editor.layout.record_terms(now);
         Ok(editor.layout)
@@ -66,12 +87,27 @@ pub(super) struct Editor<'a> {
     pub cell: &'a Cell,
     pub discovered: &'a [Machine],
     pub user: &'a str,
+    pub takes_idle_first: bool,
 }
 
 impl Editor<'_> {
     fn perform(&mut self, edit: &Edit) -> Result<(), Refusal> {
         match edit {
-            Edit::Apply { spec, prune } if spec.allocations.is_empty() && self.layout.allocations.is_empty() => {
+            Edit::Apply { spec, prune }
+                if spec.allocations.is_empty() && (*prune || self.layout.allocations.is_empty()) =>
+            {
+                // An export that was cut short must not take everything with it.
+                let is_own =
+                    |queue: &Queue| queue.kind == QueueKind::Custom || self.layout[queue.allocation].name != "main";
+                if self.layout.queues().any(|(_, queue)| is_own(queue))
+                    || self.layout.workspaces.keys().any(|name| name != "default")
+                {
+                    refuse!(
+                        Invalid,
+                        "the file names no allocation, so --prune would remove every one, with its queues and workspaces; \
+                         check that the file is whole, or use `allot allocation dissolve`"
+                    );
+                }
                 let main = AllocationSpec {
                     name: "main".to_owned(),
                     capacity: Some(Capacity::ALL),
@@ -202,15 +238,40 @@ impl Editor<'_> {
         Ok(names.iter().cloned().collect())
     }
 
-    /// Clears defaults that point at something deleted. Those that merely lost access stay, and give an error.
-    fn forget_stale_defaults(&mut self) {
+    /// Or binding a workspace again would bring them back.
+    fn drop_unbound_grants(&mut self) {
+        let Layout { queues, allocations, .. } = &mut self.layout;
+        for queue in queues {
+            queue.workspaces.retain(|name| allocations[queue.allocation.index()].workspaces.contains(name));
+        }
+    }
+
+    /// Keeps each workspace's work going where it went, and clears defaults that point at something deleted. Those that
+    /// merely lost access stay, and give an error.
+    fn settle_defaults(&mut self, has_pruned: bool) {
         let mut workspaces = std::mem::take(&mut self.layout.workspaces);
-        let layout = &self.layout;
-        for Defaults { allocation, queue } in
-            workspaces.values_mut().flat_map(|row| [&mut row.jobs, &mut row.notebooks])
-        {
-            allocation.take_if(|name| layout.allocation_named(name).is_err());
-            queue.take_if(|name| !layout.queues().any(|(_, queue)| queue.name == *name));
+        let (old, new) = (self.cell.layout(), &self.layout);
+        for (name, row) in &mut workspaces {
+            let [was_bound, bound] =
+                [&**old, new].map(|layout| Vec::from_iter(layout.bindings(name).map(|(_, it)| &it.name)));
+            let first = was_bound.first().copied().filter(|_| was_bound.len() == 1);
+            let before = old.workspaces.get(name).cloned().unwrap_or_default();
+            for (Defaults { allocation, queue }, before) in
+                [(&mut row.jobs, before.jobs), (&mut row.notebooks, before.notebooks)]
+            {
+                let former = first.or(before.allocation.as_ref().filter(|_| has_pruned));
+                if allocation.is_none() && bound.len() > 1 {
+                    *allocation = former.filter(|former| bound.contains(former)).cloned();
+                }
+                let has_left =
+                    allocation.is_none() && *queue == before.queue && first.is_some_and(|it| !bound.contains(&it));
+                let is_dissolved = allocation.take_if(|name| new.allocation_named(name).is_err()).is_some();
+                let homes = allocation.as_ref().map_or(bound.clone(), |only| vec![only]);
+                let is_there = |name: &String| {
+                    new.queues().any(|(id, queue)| queue.name == *name && homes.contains(&&new.allocation_of(id).name))
+                };
+                queue.take_if(|name| has_left || is_dissolved || !is_there(name));
+            }
         }
         self.layout.workspaces = workspaces;
     }

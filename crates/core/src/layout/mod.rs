@@ -131,6 +131,8 @@ pub struct Allocation {
     pub workspaces: BTreeSet<String>,
     pub policies: Policies,
     pub node_timeout: Span,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub states_node_timeout: bool,
     /// Holds all that no custom queue does. Without queues it is the allocation's one, nameless line.
     pub default_queue: QueueId,
     /// Present when queues are on.
@@ -140,6 +142,11 @@ pub struct Allocation {
 }
 
 impl Allocation {
+    /// Its own `node_timeout`, after which even a job that may still be running is started again.
+    pub fn stated_node_timeout(&self) -> Option<Span> {
+        Some(self.node_timeout).filter(|&timeout| self.states_node_timeout || timeout != DEFAULT_NODE_TIMEOUT)
+    }
+
     pub fn has_queues(&self) -> bool {
         self.shared_queue.is_some()
     }

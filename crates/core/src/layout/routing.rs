@@ -57,7 +57,8 @@ impl Layout {
                  `allot workspace bind {workspace} --allocation {name}`"
             );
         }
-        let queue = match named.queue.as_ref().or(usual.queue.as_ref().filter(|_| row.has_queues())) {
+        let is_usual = usual.allocation.as_ref().is_none_or(|usual| *usual == row.name);
+        let queue = match named.queue.as_ref().or(usual.queue.as_ref().filter(|_| is_usual && row.has_queues())) {
             Some(name) => self.queue_named(allocation, name)?,
             None => row.default_queue,
         };

@@ -18,6 +18,15 @@ pub struct ClusterSpec {
     pub workspaces: Vec<WorkspaceSpec>,
 }
 
+impl ClusterSpec {
+    pub fn is_empty(&self) -> bool {
+        let ClusterSpec { nodes, links, registry, instance_types, allocations, workspaces } = self;
+        nodes.len() + instance_types.len() + allocations.len() + workspaces.len() == 0
+            && links.is_none()
+            && registry.is_none()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub from: String,

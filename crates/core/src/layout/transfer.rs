@@ -112,6 +112,40 @@ impl Offer {
 }
 
 impl Editor<'_> {
+    /// Moves up to `amount` of what `from`'s own jobs leave idle, the largest pieces first. Returns how much.
+    fn transfer_idle(
+        &mut self,
+        (from, to): (Owner, Owner),
+        dimension: Dimension,
+        amount: u64,
+        offers: &[Offer],
+    ) -> u64 {
+        let idle_part = |offer: &Offer| {
+            let (mut idle, holds) = (offer.part.clone(), self.cell.holds(offer.node));
+            // Borrowers are disturbed only by what leaves their allocation.
+            for hold in holds.iter().filter(|hold| Some(hold.queue) == from || to.is_none()) {
+                idle.remove(&Part {
+                    gpus: hold.gpus.clone(),
+                    cpu: hold.demand.size.cpu,
+                    memory: hold.demand.size.memory,
+                });
+            }
+            idle
+        };
+        let mut idle = Vec::from_iter(offers.iter().map(|offer| (offer, idle_part(offer))));
+        idle.sort_by_key(|(_, part)| Reverse(dimension.of(part.size())));
+        let mut missing = amount;
+        for (offer, idle) in idle {
+            let taken = missing.min(dimension.of(idle.size()));
+            let Part { gpus, cpu, memory } = offer.cut(dimension, taken);
+            let part =
+                Part { gpus: idle.gpus[..gpus.len()].into(), cpu: cpu.min(idle.cpu), memory: memory.min(idle.memory) };
+            self.layout.hand_over(offer.node, from, to, &part);
+            missing -= taken;
+        }
+        amount - missing
+    }
+
     /// Moves `amount` of one dimension. If `from` lacks it, nothing moves and the error is what it has.
     pub(super) fn transfer(
         &mut self,
@@ -140,6 +174,13 @@ impl Editor<'_> {
         let available = offers.iter().map(measure).fold(0, u64::saturating_add);
         if available < amount {
             return Err(available);
+        }
+        if self.takes_idle_first {
+            let taken = self.transfer_idle((from, to), dimension, amount, &offers);
+            self.takes_idle_first = false;
+            let rest = self.transfer((from, to), dimension, amount - taken, eligible);
+            self.takes_idle_first = true;
+            return rest;
         }
         // GPUs that stay behind are useless without CPU and memory, so those come from CPU nodes first.
         let strands_gpus = |offer: &Offer| dimension != Dimension::Gpu && !offer.part.gpus.is_empty();

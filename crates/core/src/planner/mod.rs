@@ -4,6 +4,7 @@ mod crew;
 mod evict;
 mod pass;
 mod propose;
+mod relief;
 mod remit;
 mod replica;
 mod reserve;

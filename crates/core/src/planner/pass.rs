@@ -70,7 +70,21 @@ impl Planner {
             let shorter = bound.filter(|_| backfills).and_then(|bound| self.next_shorter(cell, bid, bound, now));
             shorter.into_iter().for_each(|(place, bound)| walk.add_shorter(place, bound));
         }
-        again
+        again || self.relieve_limits(committer, queue, now)
+    }
+
+    /// Has one job that a limit holds back evict its own side's lower jobs. Returns whether any did.
+    fn relieve_limits(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) -> bool {
+        if !committer.cell().layout().tells_owners_apart(queue) {
+            return false;
+        }
+        committer.cell().held_back_by_own_side(queue).into_iter().any(|id| {
+            let (cell, job) = (committer.cell(), committer.cell()[id].own_bid());
+            let is_its_turn = cell.layout().backfills(queue) || cell.blocker(job).is_none();
+            let is_ours = self.remit.covers(&job) && job.spec.scheduler.is_none();
+            let eviction = (is_ours && is_its_turn).then(|| self.relief(cell, job, now)).flatten();
+            eviction.is_some_and(|it| self.commit(committer, Transaction::own(id, Action::Claim(it)), now).is_ok())
+        })
     }
 
     fn commit(&mut self, committer: &mut impl Committer, transaction: Transaction, now: Time) -> Result<(), Conflict> {
@@ -118,7 +132,9 @@ impl Planner {
     ) -> Step {
         let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
         let is_settled = job.claim.is_some() && self.views.settled_claims(cell, queue).contains(&id);
-        if is_settled && !self.views.takes_a_worker(cell, queue, Horizon::Now, id, &job.spec.shape) {
+        if cell.awaits_room_under_limit(&job)
+            || is_settled && !self.views.takes_a_worker(cell, queue, Horizon::Now, id, &job.spec.shape)
+        {
             return Step::Blocked;
         }
         let mut avoid: Vec<NodeId> = Vec::new();

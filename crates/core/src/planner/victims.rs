@@ -109,6 +109,13 @@ impl<'a> Search<'a> {
         Search { cell, job, obstacles, numbers, sites }
     }
 
+    /// Takes the room of these jobs as free, since they are to leave anyway.
+    pub fn place_without(mut self, doomed: &[JobId]) -> Option<Placement> {
+        let numbers = Vec::from_iter(doomed.iter().filter_map(|job| self.numbers.get(job)).copied());
+        self.set_gone(&numbers, true);
+        self.placement()
+    }
+
     pub fn run(mut self) -> Option<(Cost, Eviction)> {
         let everyone: Vec<usize> = (0..self.obstacles.len()).collect();
         let mut chosen = self.seat_greedily().unwrap_or_else(|| {
@@ -145,7 +152,7 @@ impl<'a> Search<'a> {
         }
         let mut leaving: Vec<JobId> = chosen.iter().map(|&number| self.obstacles[number].job).collect();
         leaving.sort_unstable();
-        (!leaving.is_empty()).then(|| (self.cost(&chosen), Eviction { placement, leaving }))
+        (!leaving.is_empty()).then(|| (self.cost(&chosen), Eviction { placement, leaving, over_limit: Vec::new() }))
     }
 
     fn is_gone(&self, job: JobId) -> bool {

@@ -18,6 +18,7 @@ impl Scheduler {
                 true => self.finish(now, member, None, State::Cancelled, Some(cause.to_owned())),
                 false => self.cell.stop(now, member, StopCause::Cancel(cause.to_owned())),
             }
+            self.watch_nodes_of(member);
         }
     }
 
@@ -47,7 +48,17 @@ impl Scheduler {
             refuse!(Conflict, "job {id} has ended, so its priority no longer matters; resubmit it to run it again");
         };
         self.cell.layout().priority_in(job.spec.queue, job.spec.kind, Some(priority))?;
-        for member in self.members(id, |job| job.priority != priority) {
+        if let Some(master) = job.spec.parent.and_then(|id| self.cell.job(id)).filter(|it| it.priority < priority) {
+            let (id, most) = (master.id, master.priority);
+            refuse!(
+                Forbidden,
+                "the children of job {id} cannot outrank it; use `{most}` or lower, or raise job {id} first"
+            );
+        }
+        // A master takes its children down with it, or they would evict it.
+        let children = self.cell.members(id).flat_map(|master| self.cell.children(master.id));
+        let children = Vec::from_iter(children.filter(|&child| self.cell[child].priority > priority));
+        for member in children.into_iter().chain(self.members(id, |job| job.priority != priority)) {
             self.cell.change(now, member, JobChange::Prioritise(priority));
         }
         Ok(())

@@ -110,6 +110,7 @@ impl Scheduler {
                     }
                     false => self.cell.stop(now, child, StopCause::Cancel(cause)),
                 }
+                self.watch_nodes_of(child);
             }
             for on in [Some(id), id.array_index().map(|_| id.root())].into_iter().flatten() {
                 if self.cell.dependents(on).next().is_none() {

@@ -1,5 +1,6 @@
 //! The core's front door. A driver feeds it events, calls [`Scheduler::plan`], stores the outbox and obeys its orders.
 
+mod clock;
 mod control;
 mod judge;
 mod lifecycle;
@@ -76,13 +77,13 @@ impl Scheduler {
     }
 
     /// The orders that bring an executor in line with the cell, whatever it has missed.
-    pub fn standing_orders(&self, now: Time) -> Vec<Order> {
+    pub fn standing_orders(&self) -> Vec<Order> {
         let attempts = || self.cell.jobs().filter_map(|job| Some((job, job.attempt().filter(|a| a.stop.is_none())?)));
         let warned = attempts().filter(|(_, attempt)| attempt.warned).flat_map(|(job, _)| job.live_workers());
         let warnings = warned.map(|(worker, _)| Order::Warn { worker });
         let starts = attempts().map(|(job, attempt)| Order::Start { job: job.id, attempt: attempt.number });
         let nodes = self.cell.layout().node_ids();
-        nodes.flat_map(|node| self.cell.stops_due_on(node, now)).chain(starts).chain(warnings).collect()
+        nodes.flat_map(|node| self.cell.stops_due_on(node)).chain(starts).chain(warnings).collect()
     }
 
     /// When [`plan`](Self::plan) must next be called, if nothing happens before.

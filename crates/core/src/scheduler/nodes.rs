@@ -1,13 +1,15 @@
 //! Nodes that fall silent, come back, drain, or carry other people's processes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Scheduler;
-use crate::cell::{Change, NodeStatus, OutsideUse, Stray};
-use crate::job::WorkerEnd;
+use crate::cell::{Change, Hold, NodeStatus, OutsideUse, Stray};
+use crate::explain::Reason;
+use crate::job::{Job, StopCause, WorkerEnd};
 use crate::network::Survey;
 use crate::units::WHOLE;
-use crate::{NodeId, Time, WorkerId};
+use crate::{JobId, NodeId, Refusal, Span, Time, WorkerId, refuse};
 
 const IMAGES_KEPT: usize = 16;
 
@@ -21,8 +23,12 @@ impl Scheduler {
                 self.node_deadlines.retain(|&(_, other)| other != node);
             }
             let has_come_or_gone = status.takes_work() != self.cell.status(node).takes_work();
+            let old = self.cell.status(node);
+            let bears_on_gangs = (old.down_since, old.is_gone) != (status.down_since, status.is_gone);
             self.cell.apply(now, Change::Node(node, status));
-            self.watch(node);
+            if bears_on_gangs {
+                self.cell.jobs_on(node).into_iter().for_each(|job| self.watch_nodes_of(job));
+            }
             if has_come_or_gone {
                 self.cell.wake_lingerers(now, &[node]);
             }
@@ -77,20 +83,52 @@ impl Scheduler {
         self.cell.layout().node_ids().for_each(|node| self.watch(node));
     }
 
+    /// When the workers that a job has on a node that is down are given up. `None` for a job that may still be running
+    /// unharmed, which would then run twice at once.
+    fn given_up_at(&self, node: NodeId, hold: &Hold) -> Option<Time> {
+        let (status, allocation) = (self.cell.status(node), &self.cell.layout()[hold.allocation]);
+        let (since, attempt) = (status.down_since?, self.cell[hold.job].attempt()?);
+        let is_cancelled = attempt.stop.as_ref().is_some_and(|stop| matches!(stop.cause, StopCause::Cancel(_)));
+        let is_silent = |node| self.cell.status(node).down_since.is_some() && !self.cell.status(node).is_gone;
+        let is_broken = attempt.workers.iter().any(|worker| !is_silent(worker.spot.node));
+        match allocation.stated_node_timeout() {
+            _ if status.is_gone => Some(since),
+            None if !is_broken && !is_cancelled => None,
+            _ => Some(since + allocation.node_timeout),
+        }
+    }
+
     fn watch(&mut self, node: NodeId) {
-        let Some(since) = self.cell.status(node).down_since else { return };
-        let timeouts = self.cell.holds(node).iter().map(|hold| self.cell.layout()[hold.allocation].node_timeout);
-        self.node_deadlines.extend(timeouts.map(|timeout| (since + timeout, node)));
+        if self.cell.status(node).down_since.is_some() {
+            let deadlines =
+                Vec::from_iter(self.cell.holds(node).iter().filter_map(|hold| self.given_up_at(node, hold)));
+            self.node_deadlines.extend(deadlines.into_iter().map(|at| (at, node)));
+        }
+    }
+
+    /// After anything that bears on when its workers are given up.
+    pub(super) fn watch_nodes_of(&mut self, job: JobId) {
+        let attempt = self.cell.job(job).and_then(|job| job.attempt());
+        let nodes = BTreeSet::from_iter(attempt.iter().flat_map(|it| &it.workers).map(|worker| worker.spot.node));
+        nodes.into_iter().for_each(|node| self.watch(node));
     }
 
     pub(super) fn lose_overdue_workers(&mut self, now: Time, node: NodeId) {
-        let Some(since) = self.cell.status(node).down_since else { return };
-        let layout = self.cell.layout().clone();
-        let overdue = self.cell.holds(node).iter().filter(|hold| since + layout[hold.allocation].node_timeout <= now);
-        let strays = overdue.filter_map(|hold| {
-            let job = &self.cell[hold.job];
-            let (worker, _) = job.live_workers().find(|(id, _)| id.worker == hold.worker)?;
-            Some(Stray { worker, demand: hold.demand.clone(), gpus: hold.gpus.clone(), grace: self.cell.grace(job) })
+        let (status, name) = (self.cell.status(node), &self.cell.layout()[node].machine.name);
+        let cause = match status.down_since {
+            None => return,
+            Some(_) if status.is_gone => format!("node `{name}` has gone"),
+            Some(since) => format!("node `{name}` did not answer for {}", now - since),
+        };
+        self.lose_workers(now, node, &cause, |scheduler, hold| {
+            scheduler.given_up_at(node, hold).is_some_and(|at| at <= now)
+        });
+    }
+
+    fn lose_workers(&mut self, now: Time, node: NodeId, cause: &str, is_lost: impl Fn(&Scheduler, &Hold) -> bool) {
+        let strays = self.cell.holds(node).iter().filter(|hold| is_lost(self, hold)).filter_map(|hold| {
+            let (worker, _) = self.cell[hold.job].live_workers().find(|(id, _)| id.worker == hold.worker)?;
+            Some(Stray { worker, demand: hold.demand.clone(), gpus: hold.gpus.clone() })
         });
         let strays: Vec<Stray> = strays.collect();
         if strays.is_empty() {
@@ -99,8 +137,42 @@ impl Scheduler {
         let mut status = self.cell.status(node).clone();
         status.strays.extend(strays.iter().cloned());
         self.cell.apply(now, Change::Node(node, status));
-        let cause = format!("node `{}` did not answer for {}", layout[node].machine.name, now - since);
-        strays.into_iter().for_each(|stray| self.end_worker(now, stray.worker, now, WorkerEnd::Lost(cause.clone())));
+        strays.into_iter().for_each(|stray| self.end_worker(now, stray.worker, now, WorkerEnd::Lost(cause.to_owned())));
+    }
+
+    fn silent_nodes_of(&self, job: &Job) -> BTreeSet<NodeId> {
+        let nodes = job.live_workers().map(|(_, worker)| worker.spot.node);
+        nodes.filter(|&node| self.cell.status(node).down_since.is_some()).collect()
+    }
+
+    /// Takes someone's word that what a job or an array had on silent nodes no longer runs.
+    pub fn give_up(&mut self, now: Time, id: JobId, user: &str) -> Result<(), Refusal> {
+        let nodes = BTreeSet::from_iter(self.cell.members(id).flat_map(|job| self.silent_nodes_of(job)));
+        if nodes.is_empty() {
+            refuse!(Conflict, "job {id} has no worker on a node that is silent; to stop it, use `allot cancel {id}`");
+        }
+        for node in nodes {
+            let cause = format!("{user} gave it up while node `{}` was silent", self.cell.layout()[node].machine.name);
+            self.lose_workers(now, node, &cause, |_, hold| id.span().contains(&hold.job));
+        }
+        Ok(())
+    }
+
+    /// For a job that has workers on silent nodes.
+    pub fn explain_silence(&self, id: JobId, now: Time) -> Option<Reason> {
+        let node = *self.silent_nodes_of(self.cell.job(id)?).first()?;
+        let (name, since) = (&self.cell.layout()[node].machine.name, self.cell.status(node).down_since?);
+        let whole = |span: Span| Span::secs(span.0.div_ceil(1000));
+        let outlook = match self.given_up_at(node, self.cell.holds(node).iter().find(|hold| hold.job == id)?) {
+            Some(at) => format!("it is given up in {}", whole(at - now)),
+            None => "it may still be running there, so it waits for the node to return".to_owned(),
+        };
+        let message = format!(
+            "node `{name}` has not answered for {}, and {outlook}; if you know that it no longer runs, \
+             `allot give-up {id}` has it start again",
+            whole(now - since)
+        );
+        Some(Reason { code: "node_silent", message, position: None, blockers: Vec::new() })
     }
 
     /// Frees the room of a lost worker that is now confirmed gone.

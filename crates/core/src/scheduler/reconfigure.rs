@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Scheduler;
 use crate::cell::{Change, Hold, HoldState, JobChange, exceeds};
 use crate::job::{Job, Kind, StopCause};
-use crate::layout::Layout;
+use crate::layout::{Edit, Layout, Machine};
 use crate::resources::Resources;
 use crate::units::jobs;
 use crate::{JobId, NodeId, Priority, Refusal, Time, refuse};
@@ -20,6 +20,24 @@ pub struct Upset {
 }
 
 impl Scheduler {
+    /// The layout that an edit makes. Capacity moves in whole nodes where it can, unless that costs an eviction.
+    pub fn layout_after(
+        &self,
+        edit: &Edit,
+        discovered: &[Machine],
+        user: &str,
+        now: Time,
+        force: bool,
+    ) -> Result<Layout, Refusal> {
+        let tidy = edit.perform(&self.cell, discovered, user, now)?;
+        let victims = |layout: &Layout| self.foresee(layout, true).map_or(0, |upset| upset.evicted.len());
+        if !force || victims(&tidy) == 0 {
+            return Ok(tidy);
+        }
+        let sparing = edit.perform_sparingly(&self.cell, discovered, user, now).ok();
+        Ok(sparing.filter(|sparing| victims(sparing) < victims(&tidy)).unwrap_or(tidy))
+    }
+
     /// Without `force`, running jobs finish where they are, and a layout that leaves any job homeless is refused.
     pub fn foresee(&self, layout: &Layout, force: bool) -> Result<Upset, Refusal> {
         let old = self.cell.layout();

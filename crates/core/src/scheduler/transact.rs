@@ -74,7 +74,7 @@ fn commit(cell: &mut Cell, now: Time, terms: Terms, proposal: &Proposal) -> Resu
     }
     let (action, accepted) = match leaving.is_empty() {
         true => (Action::Start(placement), Accepted::Started),
-        false => (Action::Claim(Eviction { placement, leaving }), Accepted::Claimed),
+        false => (Action::Claim(Eviction { placement, leaving, over_limit: Vec::new() }), Accepted::Claimed),
     };
     cell.commit(now, Transaction::own(proposal.job, action)).map(|()| accepted)
 }

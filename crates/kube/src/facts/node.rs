@@ -33,6 +33,8 @@ const CONDITIONS: [&str; 4] = [
 pub struct Node {
     pub build: Build,
     pub is_ready: bool,
+    /// An administrator has said that it is switched off.
+    pub is_out_of_service: bool,
     pub closed: Option<String>,
 }
 
@@ -55,6 +57,7 @@ impl Node {
         let closed = if spec.unschedulable == Some(true) { Some("cordoned") } else { condition };
         Node {
             is_ready: status.conditions.iter().flatten().all(|it| it.type_ != "Ready" || it.status == "True"),
+            is_out_of_service: conditions.iter().any(|taint| taint.key == "node.kubernetes.io/out-of-service"),
             closed: closed.or(node.metadata.deletion_timestamp.map(|_| "leaving")).map(str::to_owned),
             build: Build {
                 allocatable: Amounts::of(status.allocatable.as_ref().or(status.capacity.as_ref())),

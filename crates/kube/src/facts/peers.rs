@@ -27,7 +27,7 @@ impl Port {
     }
 
     fn mark(&self, rules: &mut Rules) {
-        let mark = |place: &str| Arc::new(Mark { name: format!("host port {}{place}", self.number), scope: None });
+        let mark = |place: &str| Arc::new(Mark::new(format!("host port {}{place}", self.number), None));
         let (somewhere, everywhere) = (mark(""), mark(" on all addresses"));
         match self.address.as_ref().map(|address| mark(&format!(" on {address}"))) {
             Some(here) => {
@@ -77,8 +77,9 @@ impl Repulsion {
         let selected = self.namespace_labels.iter().map(|labels| format!("namespaces with {{{}}}", joined(labels)));
         let places = self.namespaces.iter().cloned().chain(selected).collect::<Vec<_>>().join(" or ");
         let pods = format!("pods with {{{}}} in {places}", joined(&self.labels));
-        [format!("another pod's anti-affinity to {pods}"), format!("its anti-affinity to {pods}")]
-            .map(|name| Arc::new(Mark { name, scope: self.scope.clone() }))
+        let (theirs, mark) = ("another pod's anti-affinity", |name| Mark::new(name, self.scope.clone()));
+        let of_owners = Mark { public_name: Some(theirs.to_owned()), ..mark(format!("{theirs} to {pods}")) };
+        [of_owners, mark(format!("its anti-affinity to {pods}"))].map(Arc::new)
     }
 }
 

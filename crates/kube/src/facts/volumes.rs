@@ -245,7 +245,7 @@ impl Storage {
     pub fn mark(&self, key: &Key, rules: &mut Rules) {
         if self.claims.get(key).is_some_and(|claim| claim.access.iter().any(|mode| mode == "ReadWriteOncePod")) {
             let name = format!("the ReadWriteOncePod claim `{key}`");
-            let mark = Arc::new(Mark { name, scope: Some(EVERYWHERE.to_owned()) });
+            let mark = Arc::new(Mark::new(name, Some(EVERYWHERE.to_owned())));
             add_marks(&mut rules.bears, [&mark]);
             add_marks(&mut rules.shuns, [&mark]);
         }

@@ -7,18 +7,18 @@ use std::sync::Arc;
 use allot_api::job::JobFile;
 use allot_api::limits;
 use allot_api::value::{OnPreemptName, Words};
-use allot_core::job::{OnPreempt, Origin};
+use allot_core::job::{OnPreempt, Origin, POD_USER};
 use allot_core::refusal::{keyword, quoted};
 use allot_core::resources::{Demand, Group, Shape};
-use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
+use allot_core::{JobId, Refusal, Scheduler, Span, Time, refuse};
 
 use crate::Settings;
 use crate::executor::Shared;
 use crate::facts::{Peers, Pod};
 use crate::mirror::Mirror;
 
-/// Whose jobs they are in lists and limits. Kubernetes does not record who made a pod.
-pub const POD_USER: &str = "kubernetes";
+/// A job file could not be read back with a longer grace.
+const LONGEST: Span = Span::secs(limits::DAYS * 86_400);
 const LABELS: [&str; 15] = [
     "allot/allocation",
     "allot/queue",
@@ -99,7 +99,11 @@ impl Context<'_> {
             sync_every: parsed(pods, "allot/sync-every")?,
             within: parsed(pods, "allot/within")?,
             patience: parsed(pods, "allot/patience")?,
-            grace: pods.iter().filter_map(|pod| pod.grace).max().map(allot_api::value::Duration),
+            grace: pods
+                .iter()
+                .filter_map(|pod| pod.grace)
+                .max()
+                .map(|grace| allot_api::value::Duration(grace.min(LONGEST))),
             on_preempt: Some(OnPreemptName(OnPreempt::End)),
             image: pods[0].image.clone(),
             ..JobFile::default()

@@ -18,7 +18,6 @@ use allot_core::executor::Executor;
 use allot_core::job::StopCause;
 use allot_core::{JobId, Scheduler, Time, WorkerId};
 
-pub use self::admission::POD_USER;
 use self::nodes::Nodes;
 use self::outsiders::Outsiders;
 use self::reasons::Reasons;
@@ -56,6 +55,7 @@ impl Intake {
         let mut mirror = lock(&self.executor.0.mirror);
         lock(&self.executor.0.origins).clear();
         (self.settings, self.nodes, self.outsiders) = (None, Nodes::default(), Outsiders::default());
+        self.templates.review_at_once();
         let outside = || cell.jobs().filter(|job| job.is_outside());
         outside().for_each(|job| self.outsiders.record(&self.executor.0, job));
         let admitted = outside().flat_map(|job| job.spec.origin.pods()).map(Into::into);
@@ -106,13 +106,13 @@ impl Intake {
     /// After a commit, and after its orders have been given.
     pub fn settle(&mut self, scheduler: &mut Scheduler, outbox: &Outbox, now: Time) {
         let (shared, cell) = (&self.executor.0, scheduler.cell());
-        // A lost worker's pod is deleted at once, so that its kubelet kills it as soon as it is back.
+        // Someone else's lost pod is deleted at once, so that its controller replaces it. Ours wait for their node, to be
+        // killed without the signal that a deletion brings.
         for (_, change) in &outbox.changes {
             if let Change::Node(node, _) = change {
-                cell.status(*node)
-                    .strays
-                    .iter()
-                    .for_each(|stray| self.executor.ensure_stopped(stray.worker, stray.grace));
+                let strays = cell.status(*node).strays.iter().map(|stray| stray.worker);
+                let outside = Vec::from_iter(strays.filter(|worker| lock(&shared.origins).contains_key(&worker.job)));
+                outside.into_iter().for_each(|worker| self.executor.ensure_killed(worker));
             }
         }
         let mut mirror = lock(&shared.mirror);
@@ -133,9 +133,11 @@ impl Intake {
         for job in outbox.finished.iter().filter(|job| job.is_outside()) {
             self.outsiders.release(shared, &mut mirror, job, now);
         }
+        let is_stray =
+            |worker| cell.layout().node_ids().any(|node| cell.status(node).strays.iter().any(|it| it.worker == worker));
         for worker in std::mem::take(&mut self.unchecked) {
             let is_live = cell.job(worker.job).is_some_and(|job| job.live_workers().any(|(live, _)| live == worker));
-            let pods = mirror.of_worker.get(&worker).filter(|_| !is_live && !shared.knows(worker));
+            let pods = mirror.of_worker.get(&worker).filter(|_| !is_live && !shared.knows(worker) && !is_stray(worker));
             pods.into_iter().flatten().for_each(|pod| shared.remove(pod.clone()));
         }
         self.reasons.tell(shared, &mirror, scheduler, &self.outsiders, now);

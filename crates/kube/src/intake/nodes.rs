@@ -95,7 +95,10 @@ impl Nodes {
                 self.lingering.push(id);
             }
             scheduler.set_node_down(now, id, node.is_none_or(|node| !node.is_ready));
-            scheduler.update_node(now, id, |status| status.closed = node.and_then(|node| node.closed.clone()));
+            scheduler.update_node(now, id, |status| {
+                status.closed = node.and_then(|node| node.closed.clone());
+                status.is_gone = node.is_none_or(|node| !node.is_ready && node.is_out_of_service);
+            });
 
             let (mut outside, mut marks) = (OutsideUse::default(), Rules::default());
             for pod in mirror.pods_on(name) {

@@ -167,7 +167,7 @@ impl Outsiders {
         let mut waiting: Vec<Arc<Pod>> = members.iter().filter(|pod| self.is_unadmitted(pod)).cloned().collect();
         waiting.sort_by(|a, b| (a.created, &a.key).cmp(&(b.created, &b.key)));
         let name = &gang.name;
-        let holdup = |message: String| Err(Refusal { kind: RefusalKind::Conflict, message });
+        let holdup = |message: String| Err(Refusal::new(RefusalKind::Conflict, message));
         let size =
             context.workspace(&gang.namespace).and_then(|_| match waiting.iter().find_map(|pod| pod.gang()?.size) {
                 Some(size) => quantity::whole(size, "a gang's size", 1, limits::WORKERS),

@@ -68,7 +68,7 @@ impl Reasons {
                         format!("job {job} waits ({}): {}", reason.code, reason.message),
                     ))
                 }
-                (None, Some(Refusal { kind, message })) => {
+                (None, Some(Refusal { kind, message, .. })) => {
                     Some((message.clone(), *kind == RefusalKind::NeverFits, message.clone()))
                 }
                 (None, None) => None,

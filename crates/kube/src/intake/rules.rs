@@ -27,6 +27,10 @@ impl Templates {
         self.is_stale.then_some(self.not_before)
     }
 
+    pub fn review_at_once(&mut self) {
+        self.not_before = Time(0);
+    }
+
     pub fn register(&mut self, mirror: &mut Mirror, settings: &Settings) {
         self.registered.drain(..).for_each(|constraints| mirror.peers.remove(&constraints));
         for site in settings.sites.values() {

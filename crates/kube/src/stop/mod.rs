@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{ExecAction, LifecycleHandler, PodSpec};
 
 /// What a warning prints if no process took it.
 pub const NOBODY: &str = "nobody";
-/// Where the hook's arguments have the word that tells a stop from a warning.
+/// Where the hook's arguments have the word that says what it is to do.
 const MODE: usize = 4;
 
 /// Every pod holds a copy, so it has no comments or indents.
@@ -21,18 +21,22 @@ static SCRIPT: LazyLock<String> = LazyLock::new(|| {
     Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#'))).join("\n")
 });
 
-fn hook(Signalling { signal, to }: Signalling, grace: Span) -> Vec<String> {
+fn hook(Signalling { signal, to, ends_at_warning }: Signalling, grace: Span) -> Vec<String> {
     let (number, hundredths) = ((signal as u8).to_string(), grace.0.div_ceil(10).to_string());
     let stated = ["sh", "-c", &SCRIPT, "allot-stop", "stop", signal.name(), &number, to.name(), &hundredths];
-    stated.into_iter().chain([SHELLS, LAUNCHERS, TASK_RUNNERS, HELPERS, RANK_THREADS]).map(str::to_owned).collect()
+    stated
+        .into_iter()
+        .chain([SHELLS, LAUNCHERS, TASK_RUNNERS, HELPERS, RANK_THREADS, &ends_at_warning.to_string()])
+        .map(str::to_owned)
+        .collect()
 }
 
-/// The command that warns a worker, given its pod. `None` for a pod that has no hook of ours.
-pub fn warning(spec: &PodSpec) -> Option<Vec<String>> {
+/// A pod's hook as the command to `warn` or to `kill` it. `None` for a pod that has no hook of ours.
+pub fn hook_in_mode(spec: &PodSpec, mode: &str) -> Option<Vec<String>> {
     let hook = spec.containers.first()?.lifecycle.as_ref()?.pre_stop.as_ref()?.exec.as_ref()?.command.as_ref()?;
     let start = hook.iter().rposition(|word| word == "allot-stop")?.checked_sub(MODE - 1)?;
     let mut command = hook[start..].to_vec();
-    *command.get_mut(MODE)? = "warn".to_owned();
+    *command.get_mut(MODE)? = mode.to_owned();
     Some(command)
 }
 

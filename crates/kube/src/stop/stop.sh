@@ -1,8 +1,9 @@
 # shellcheck shell=dash
-# Stops or warns a worker from inside its container, with nothing but the image's own sh, sleep and tr.
+# Stops, warns or kills a worker from inside its container, with nothing but the image's own sh, sleep and tr.
 # It follows the local supervisor's `tree.rs` and `stop.rs` step by step, and they give the reasons.
 # A set is a string of pids. A function with a result leaves it in `r`, since a subshell would cost a fork.
 mode=$1 signal=$2 number=$3 to=$4 grace=$5 shells=$6 launchers=$7 runners=$8 helpers=$9 rank_threads=${10}
+ends_at_warning=${11} self=$$
 exec 2>/dev/null
 set -f
 
@@ -76,8 +77,8 @@ search() {
     all=
     for p in $found; do
         above=$p
-        while [ "$above" != $$ ] && get parent "$above" && has "$found" "$r"; do above=$r; done
-        [ "$p" = 1 ] || [ "$above" = $$ ] || { [ "$above" != "$first" ] && is parent "$above" 0; } || all="$all $p"
+        while [ "$above" != "$self" ] && get parent "$above" && has "$found" "$r"; do above=$r; done
+        [ "$p" = 1 ] || [ "$above" = "$self" ] || { [ "$above" != "$first" ] && is parent "$above" 0; } || all="$all $p"
     done
 }
 
@@ -264,24 +265,30 @@ tell() {
     paused=$r
 }
 
+hold_wrappers() {
+    local p held=$1
+    ancestors "$targets"
+    both "$r" "$unsignalled"
+    held="$held$r" serving=
+    for p in $r; do is role "$p" shell || ! may_serve "$p" || serving="$serving $p"; done
+    wrappers="$wrappers$held"
+    minus "$paused$held" "$serving"
+    paused=$r
+    filters "$targets"
+    drains="$drains$r"
+}
+
 signal_round() {
     local p above readers held children=
     [ -n "$targets" ] || { tell "$unsignalled"; return; }
-    ancestors "$targets"
-    both "$r" "$unsignalled"
-    above=$r
     filters "$targets"
-    readers=$r drains="$drains$r"
+    readers=$r
     those role shell
     both "$r" "$unsignalled"
     held=$r
     subtrees "$targets"
     minus "$held" "$r$readers"
-    held="$r$above" serving=
-    for p in $above; do is role "$p" shell || ! may_serve "$p" || serving="$serving $p"; done
-    wrappers="$wrappers$held"
-    minus "$paused$held" "$serving"
-    paused=$r
+    hold_wrappers "$r"
     for p in $all; do
         get parent "$p"
         above=$r
@@ -358,18 +365,32 @@ kill_at=$((now + grace)) traps_due=$((now + grace - (grace < 2000 ? grace / 10 :
 cgroups $$
 own_cgroups=$r
 
+freeze
+[ "$mode" != kill ] || { send KILL "$all"; exit 0; }
+seen=$all unsignalled=$all leader=$main
+first_targets
+
 if [ "$mode" = warn ]; then
-    search
-    describe
-    first_targets
-    send "$signal" "$targets"
     [ -n "$targets" ] || echo nobody
+    if [ -n "$targets" ] && [ "$to,$ends_at_warning" = auto,true ]; then
+        hold_wrappers ''
+        minus "$all" "$targets"
+        unsignalled=$r awaited=$targets traps_due='' kill_at=$((1 << 60))
+    fi
+    send "$signal" "$targets"
+    thaw
+    # A stop that comes meanwhile takes this for one more shell of the job's, and pauses it.
+    [ -n "$awaited" ] || exit 0
+    {
+        read -r self _ </proc/self/stat
+        while [ -n "$unsignalled" ] && tick; do
+            advance
+            sleep 0.05 || sleep 1
+        done
+    } >/dev/null </dev/null &
     exit 0
 fi
 
-freeze
-seen=$all unsignalled=$all leader=$main
-first_targets
 if [ "$to" = auto ]; then
     signal_round
 else

@@ -2,7 +2,7 @@
 
 mod launch;
 mod log;
-mod warn;
+mod signals;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,6 +39,7 @@ const SKEW: Span = Span::secs(5);
 #[derive(Clone, Copy)]
 pub struct Wishes {
     pub kill_at: Option<Time>,
+    pub must_not_save: bool,
     pub warning: bool,
     pub log: bool,
 }
@@ -211,7 +212,7 @@ impl Worker {
     }
 
     async fn follow(&mut self, mut pod: Arc<Pod>, gang: Option<&Gang>) -> (Time, WorkerEnd) {
-        let (mut has_started, mut is_deleted, mut log) = (false, false, None);
+        let (mut has_started, mut is_killed, mut is_deleted, mut log) = (false, false, false, None);
         let (mut blocked_since, mut warned_since, mut final_since) = (None, None, None);
         let ending = loop {
             pod.address.iter().zip(gang).for_each(|(address, gang)| gang.set_master(address));
@@ -250,6 +251,9 @@ impl Worker {
             let is_final = pod.deletion.is_some_and(|deletion| deletion.is_final);
             if is_final && (is_waiting || now() - *final_since.get_or_insert_with(now) >= FORCED_STOP) {
                 break (now(), self.removal(None));
+            }
+            if self.wishes.borrow().must_not_save && !is_waiting && !std::mem::replace(&mut is_killed, true) {
+                Box::pin(self.kill(&pod)).await;
             }
             if (self.is_told_to_stop() || self.doom.is_some()) && !std::mem::replace(&mut is_deleted, true) {
                 Box::pin(self.delete(&pod)).await;

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 use allot_core::units::bytes;
 
-use crate::protocol::{append_privately, create_privately};
+use crate::protocol::append_privately;
 
 const TAIL: usize = 64 << 10;
 /// The disk is looked at each time that a log has grown by this much.
@@ -75,11 +75,7 @@ impl Log<'_> {
 
     /// A full disk costs the job some of its log, and never its life.
     fn append(&mut self, output: &[u8]) {
-        let open = || -> io::Result<File> {
-            self.path.parent().map_or(Ok(()), create_privately)?;
-            append_privately(self.path)
-        };
-        self.file = self.file.take().or_else(|| open().ok());
+        self.file = self.file.take().or_else(|| append_privately(self.path).ok());
         self.file.iter_mut().for_each(|file| _ = file.write_all(output));
     }
 }

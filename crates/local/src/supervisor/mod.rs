@@ -10,6 +10,7 @@ mod tree;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,8 +27,8 @@ use self::log::Log;
 use self::stop::Stop;
 use crate::launcher::Channels;
 use crate::processes::{self, Process};
-use crate::protocol::{Brief, Control, Entry, Header};
-use crate::{cgroup, container};
+use crate::protocol::{Brief, Control, Entry, Header, WorkerFiles};
+use crate::{census, cgroup, container};
 
 /// What a command that ended by itself leaves behind gets this long, and not the job's whole grace.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
@@ -51,7 +52,7 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     }
     let brief: Brief = serde_json::from_str(&io::read_to_string(brief)?)?;
 
-    if allot_lease::now() >= brief.not_after {
+    if allot_lease::uptime() >= brief.not_after {
         return Ok(());
     }
     let began = Instant::now();
@@ -69,8 +70,11 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     brief.header.container.iter().for_each(|container| _ = std::fs::remove_file(brief.files.env_file(container)));
     let ended = Entry::Ended { at: allot_lease::now(), end };
     // Leaving without this line would have a finished job run again, so a full disk is waited out.
+    // The state folder may have been moved meanwhile, and the control pipe with it.
+    let beside_control = census::record_beside(format!("/proc/self/fd/{}", control.as_raw_fd()).as_ref());
+    let files = beside_control.map_or_else(|| brief.files.clone(), WorkerFiles);
     let record = loop {
-        match brief.files.append(&ended) {
+        match files.append(&ended) {
             Err(error) if error.kind() == io::ErrorKind::StorageFull => std::thread::sleep(Duration::from_secs(1)),
             written => break written?,
         }
@@ -103,8 +107,9 @@ struct Run<'a> {
     typed: Vec<u8>,
     exit_code: Option<i32>,
     fatal_signal: Option<i32>,
+    /// Set by a warning too.
     stop: Option<Stop>,
-    /// Set with `stop`.
+    /// Set once it has been told to stop.
     kill_at: Option<Instant>,
     /// Whether a stop order came while the main process still ran.
     signalled: bool,
@@ -157,7 +162,7 @@ impl<'a> Run<'a> {
                 self.read_controls();
             }
             if self.exit_code.is_some() && self.kill_at.is_none() {
-                let everyone = Signalling { signal: StopSignal::Term, to: SignalTo::All };
+                let everyone = Signalling { signal: StopSignal::Term, to: SignalTo::All, ends_at_warning: false };
                 self.terminate(everyone, LEFTOVER_GRACE.min(Duration::from_millis(self.brief.grace.0)));
             }
             if let Some(stop) = &mut self.stop {
@@ -216,8 +221,10 @@ impl<'a> Run<'a> {
                 (Ok(Control::Stop { grace }), _) => {
                     self.signalled |= self.terminate(self.brief.signalling, Duration::from_millis(grace.0));
                 }
-                (Ok(Control::Warn), _) if self.warned.is_none() && self.stop.is_none() => {
-                    self.warned = Some(stop::warn(own_processes(&self.brief.header), self.brief.signalling));
+                (Ok(Control::Warn), _) if self.warned.is_none() && self.kill_at.is_none() => {
+                    let Brief { header, signalling, terminal, .. } = self.brief;
+                    self.stop = Stop::warn(|| own_processes(header), *signalling, terminal.is_some());
+                    self.warned = Some(self.stop.is_some());
                 }
                 (Ok(Control::Input(input)), Some(_)) if self.typed.len() < INPUT_KEPT => self.typed.extend(input),
                 (Ok(Control::Resize(size)), Some(terminal)) => _ = spawn::resize(terminal, size),
@@ -244,8 +251,8 @@ impl<'a> Run<'a> {
     /// A second order may only hasten the kill. Returns whether the main process had yet to end.
     fn terminate(&mut self, signalling: Signalling, grace: Duration) -> bool {
         let (deadline, header) = (Instant::now() + grace, &self.brief.header);
-        self.kill_at = Some(self.kill_at.map_or(deadline, |earlier| earlier.min(deadline)));
-        if self.stop.is_some() {
+        if let Some(earlier) = self.kill_at.replace(deadline) {
+            self.kill_at = Some(earlier.min(deadline));
             return self.exit_code.is_none();
         }
         let stop = Stop::begin(|| own_processes(header), signalling, self.brief.terminal.is_some(), grace);

@@ -27,19 +27,12 @@ pub fn raw(signal: StopSignal) -> Signal {
     Signal::from_named_raw(signal as i32).expect("every stop signal has a name")
 }
 
-fn first_targets(tree: &Tree, Signalling { signal, to }: Signalling) -> Processes {
+fn first_targets(tree: &Tree, Signalling { signal, to, .. }: Signalling) -> Processes {
     match to {
         SignalTo::Auto => tree.targets(&tree.those(|member| member.catches(signal)), &Processes::new()),
         SignalTo::Main => tree.main().into_iter().collect(),
         SignalTo::All => tree.those(|_| true),
     }
-}
-
-/// Signals those that a stop would begin with, and nothing else. Returns whether there were any.
-pub fn warn(processes: Vec<Process>, signalling: Signalling) -> bool {
-    let targets = first_targets(&Tree::of(&processes.into_iter().collect()), signalling);
-    targets.iter().for_each(|target| target.signal(raw(signalling.signal)));
-    !targets.is_empty()
 }
 
 #[derive(Default)]
@@ -79,6 +72,22 @@ impl Stop {
         }
         stop.thaw(&frozen);
         stop
+    }
+
+    /// Signals those that a stop would begin with, and nothing else. `None` if there are none. Where their exit ends the
+    /// attempt, their wrappers are held, and the rest of the stop follows that exit.
+    pub fn warn(find: impl Fn() -> Vec<Process>, signalling: Signalling, has_terminal: bool) -> Option<Stop> {
+        let (mut stop, frozen) = (Stop { signalling, has_terminal, ..Stop::default() }, freeze(find));
+        let tree = Tree::of(&frozen);
+        let targets = first_targets(&tree, signalling);
+        if signalling.ends_at_warning && signalling.to == SignalTo::Auto && !targets.is_empty() {
+            (stop.seen, stop.unsignalled) = (tree.those(|_| true), tree.those(|it| !targets.contains(&it.process)));
+            stop.hold_wrappers(&tree, &targets, Processes::new());
+            stop.awaited = targets.clone();
+        }
+        targets.iter().for_each(|target| target.signal(raw(signalling.signal)));
+        stop.thaw(&frozen);
+        (!targets.is_empty()).then_some(stop)
     }
 
     /// The processes that lived when it began, and those that it has found since.
@@ -158,17 +167,22 @@ impl Stop {
         self.next_round = Some(Instant::now() + TIME_TO_FINISH);
     }
 
+    /// Pauses the targets' ancestors, but for those that they may need, and these other shells.
+    fn hold_wrappers(&mut self, tree: &Tree, targets: &Processes, shells: Processes) {
+        let ancestors = &tree.ancestors(targets) & &self.unsignalled;
+        self.serving = tree.those(|it| ancestors.contains(&it.process) && it.role != Role::Shell && it.may_serve());
+        self.wrappers.extend(&ancestors | &shells);
+        self.paused = &(&self.paused | &(&ancestors | &shells)) - &self.serving;
+        self.pipes.extend(tree.filters(targets).iter().filter_map(|&filter| tree[filter].input()));
+    }
+
     fn signal_round(&mut self, tree: &Tree, targets: Processes) {
         if targets.is_empty() {
             return self.unsignalled.clone().into_iter().for_each(|process| self.signal(&tree[process]));
         }
-        let (ancestors, filters) = (&tree.ancestors(&targets) & &self.unsignalled, tree.filters(&targets));
-        let inside = &tree.subtrees(&targets) | &filters;
-        let shells = &(&tree.those(|member| member.role == Role::Shell) & &self.unsignalled) - &inside;
-        self.serving = tree.those(|it| ancestors.contains(&it.process) && it.role != Role::Shell && it.may_serve());
-        self.wrappers.extend(&ancestors | &shells);
-        self.paused = &(&self.paused | &(&ancestors | &shells)) - &self.serving;
-        self.pipes.extend(filters.iter().filter_map(|&filter| tree[filter].input()));
+        let filters = tree.filters(&targets);
+        let shells = &tree.those(|member| member.role == Role::Shell) & &self.unsignalled;
+        self.hold_wrappers(tree, &targets, &shells - &(&tree.subtrees(&targets) | &filters));
 
         // A shell runs its trap only once its foreground command has ended, and a target with no handler leaves its
         // children no reason to stay.

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count, number, place } from "../format.js";
+import { count, grantedIn, number, place } from "../format.js";
 import { badge, button, card, empty, heading, menu, nodeLink, some, swatch, table } from "../parts.js";
 import { allocationNamed, colourOf, known } from "../session.js";
 import { deleteQueue, drain, drainButton, editAccess, editDefaults, editQueue, unbind } from "./edits.js";
@@ -30,7 +30,7 @@ function queues(allocation, workspaces) {
             (it) =>
               it.kind === "custom"
                 ? some(
-                    workspaces.filter((one) => one.queues.includes(it.name)).map((one) => one.name),
+                    workspaces.filter((one) => grantedIn(one, name).includes(it.name)).map((one) => one.name),
                     String,
                   )
                 : "all its workspaces",
@@ -73,7 +73,7 @@ function bindings(allocation, workspaces) {
                 "div.tools",
                 {},
                 allocation.queues.some((queue) => queue.kind === "custom") &&
-                  button("Queues", () => editAccess(allocation, it.name, it.queues)),
+                  button("Queues", () => editAccess(allocation, it.name, grantedIn(it, allocation.name))),
                 button("Defaults", () => editDefaults(it, known.overview.allocations)),
                 button("Unbind", () => unbind(allocation.name, it.name)),
               ),

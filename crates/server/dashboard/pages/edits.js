@@ -3,7 +3,7 @@
 import { call } from "../api.js";
 import { openDialog } from "../dialog.js";
 import { h } from "../dom.js";
-import { count } from "../format.js";
+import { count, grantedIn } from "../format.js";
 import { button, field, input, jobLink, select, sentence, some, toast } from "../parts.js";
 
 /** @typedef {import("../dialog.js").Values} Values */
@@ -119,8 +119,12 @@ export function editDefaults(workspace, allocations) {
   /** @type {(label: string, kind: "default" | "notebook", values: Values) => Child} */
   function pair(label, kind, values) {
     const [allocation, queue] = /** @type {const} */ ([`${kind}_allocation`, `${kind}_queue`]);
-    const queues = bound.filter((it) => it.name === (values[allocation] ?? it.name)).flatMap((it) => it.queues);
-    const open = queues.filter((it) => it.kind !== "custom" || workspace.queues.includes(it.name)).map((it) => it.name);
+    const open = bound
+      .filter((it) => it.name === (values[allocation] ?? it.name))
+      .flatMap(({ name, queues }) =>
+        queues.filter((it) => it.kind !== "custom" || grantedIn(workspace, name).includes(it.name)),
+      )
+      .map((it) => it.name);
     return [
       field(
         `Allocation for ${label}`,

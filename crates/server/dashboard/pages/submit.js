@@ -3,7 +3,7 @@
 import { call, get } from "../api.js";
 import { Preview } from "../dialog.js";
 import { h, valuesOf } from "../dom.js";
-import { duration, place } from "../format.js";
+import { duration, grantedIn, place } from "../format.js";
 import { startRange, startsIn } from "../job-table.js";
 import {
   button,
@@ -45,7 +45,7 @@ export function destinationFields(workspaces, values, withShared) {
   /** @type {import("../parts.js").Choice[]} */
   const places = bound.flatMap(({ name: allocation, queues }) => {
     const open = queues.filter((it) =>
-      it.kind === "custom" ? workspace.queues.includes(it.name) : withShared || it.kind !== "shared",
+      it.kind === "custom" ? grantedIn(workspace, allocation).includes(it.name) : withShared || it.kind !== "shared",
     );
     return (queues.length ? open.map((it) => it.name) : [""]).map(
       (queue) => /** @type {[string, string]} */ ([`${allocation}/${queue}`, place({ allocation, queue })]),

@@ -68,15 +68,6 @@ impl Caller {
         Ok(())
     }
 
-    /// Drops the names that an edit's refusal offers, which may be other teams'.
-    pub fn discreet(&self, refusal: Refusal) -> Refusal {
-        match refusal.message.rsplit_once("; ").filter(|_| !self.user.admin && refusal.message.starts_with("unknown "))
-        {
-            Some((cause, _)) => Refusal { message: format!("{cause}; check its name"), ..refusal },
-            None => refusal,
-        }
-    }
-
     /// For a caller who is not a server administrator.
     pub fn must_be_allowed(&self, old: &Layout, new: &Layout) -> Result<(), Refusal> {
         let only_admin = |what: &str| -> Result<(), Refusal> {

@@ -64,6 +64,8 @@ pub enum Right<'a> {
     /// With whether the job has a terminal.
     ReadLog(&'a JobSpec, bool),
     ControlJob(&'a JobSpec),
+    /// Releasing it, or anything else that has it take room.
+    AdvanceJob(&'a JobSpec),
     /// Typing into it, or running it again with its secrets.
     ActAsJob(&'a JobSpec),
     SeeNotebook(&'a Notebook),
@@ -86,6 +88,23 @@ impl Caller {
         let is_valid = |id| view.registry.tokens.get(id).is_some_and(|token| token.user == name && token.is_valid(now));
         let user = view.registry.users.get(name).filter(|_| token.is_none_or(is_valid))?.clone();
         Some(Caller { name: name.to_owned(), user, token: token.map(str::to_owned), view, delegate: None })
+    }
+
+    /// The same caller with the rights that they have now, for a request that lasts.
+    pub fn as_of(&self, view: Arc<View>) -> Result<Caller, Refusal> {
+        let now = allot_lease::now();
+        let is_signed_in = |session| view.registry.sessions.get(session).is_some_and(|it| now < it.expires);
+        let fresh = Caller::new(view.clone(), &self.name, self.token.as_deref(), now);
+        let Some(mut fresh) =
+            fresh.filter(|_| !matches!(&self.delegate, Some(Delegate::Browser(it)) if !is_signed_in(it)))
+        else {
+            refuse!(Forbidden, "the token or the session of this request has ended; use another");
+        };
+        if self.master().is_some() {
+            let kept = self.user.workspaces.iter().filter(|name| fresh.may(Right::WorkIn(name)));
+            fresh.user = User { workspaces: kept.cloned().collect(), ..User::default() };
+        }
+        Ok(Caller { delegate: self.delegate.clone(), ..fresh })
     }
 
     /// For what the server does by itself.
@@ -128,7 +147,7 @@ impl Caller {
     pub fn may(&self, right: Right) -> bool {
         let User { admin, workspaces, projects, .. } = &self.user;
         match right {
-            Right::ActAsJob(job) => job.user == self.name,
+            Right::ActAsJob(job) => job.user == self.name && self.may(Right::WorkIn(&job.workspace)),
             Right::EnterNotebook(it) => it.owner == self.name && self.may(Right::WorkIn(&it.workspace)),
             _ if *admin => true,
             Right::Administer => false,
@@ -156,6 +175,9 @@ impl Caller {
             }
             Right::ControlJob(job) => {
                 job.user == self.name || self.in_allocation_of(job.queue, |it| Right::ManageAllocation(it))
+            }
+            Right::AdvanceJob(job) => {
+                self.may(Right::ActAsJob(job)) || self.in_allocation_of(job.queue, |it| Right::ManageAllocation(it))
             }
             Right::SeeNotebook(it) => it.owner == self.name || workspaces.contains(&it.workspace),
             Right::ControlNotebook(it) => it.owner == self.name,
@@ -191,7 +213,10 @@ impl Caller {
             }
             Right::ReadLog(..) => ("read that log".to_owned(), "the job's user, or for a plain job their workspace,"),
             Right::ControlJob(_) => ("change that job".to_owned(), "its user or an administrator"),
-            Right::ActAsJob(_) => ("act as that job".to_owned(), "its user"),
+            Right::ActAsJob(_) => ("act as that job".to_owned(), "its user, while a member of its workspace,"),
+            Right::AdvanceJob(_) => {
+                ("change that job".to_owned(), "its user, while a member of its workspace, or an administrator")
+            }
             Right::SeeNotebook(_) | Right::ControlNotebook(_) => {
                 ("change that notebook".to_owned(), "its owner or a server administrator")
             }

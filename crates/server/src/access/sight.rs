@@ -20,6 +20,20 @@ fn named<'a, Id>(noun: &str, name: &str, seen: impl Iterator<Item = (Id, &'a str
 }
 
 impl Caller {
+    /// Leaves out of a refusal the names that they may not see.
+    pub fn discreet(&self, refusal: Refusal) -> Refusal {
+        let layout = self.layout();
+        refusal.as_seen(|noun, name| match noun {
+            _ if self.may(Right::Administer) => true,
+            "allocation" => self.must_know(Some(name), None).is_ok(),
+            "queue" => self.must_know(None, Some(name)).is_ok(),
+            "workspace" => self.may(Right::SeeWorkspace(name)),
+            "node" => layout.nodes().any(|(id, it)| it.machine.name == name && self.sees_node(layout, id)),
+            "user" | "project" | "site" => false,
+            _ => true,
+        })
+    }
+
     fn keep_own(&self, workspaces: &mut Vec<String>, limits: &mut Option<LimitsEntry>) {
         workspaces.retain(|name| self.may(Right::SeeWorkspace(name)));
         if let Some(limits) = limits {
@@ -52,7 +66,17 @@ impl Caller {
         let row = layout.workspaces.get(name).filter(|_| self.may(Right::SeeWorkspace(name)))?;
         let mut status = WorkspaceStatus::new(layout, name, row);
         status.allocations.retain(|name| self.must_know(Some(name), None).is_ok());
-        status.queues.retain(|name| self.must_know(None, Some(name)).is_ok());
+        status.grants.retain(|grant| status.allocations.contains(&grant.allocation));
+        status.queues = status.grants.iter().map(|grant| grant.queue.clone()).collect();
+        let defaults = [
+            (&mut status.default_allocation, &mut status.default_queue),
+            (&mut status.notebook_allocation, &mut status.notebook_queue),
+        ];
+        for (allocation, queue) in defaults {
+            if self.must_know(allocation.as_deref(), queue.as_deref()).is_err() {
+                (*allocation, *queue) = (None, None);
+            }
+        }
         Some(status)
     }
 

@@ -12,10 +12,11 @@ use allot_core::layout::Machine;
 use allot_core::refusal::quoted;
 use allot_core::rules::Rules;
 use allot_core::scheduler::Request;
-use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
+use allot_core::{JobId, Refusal, Scheduler, Span, Time, refuse};
 use allot_kube::KubeExecutor;
 use allot_store::{Deed, Paperwork, Reader, Store, Submitted};
 
+use super::clock::Clock;
 use super::waiters::Waiters;
 use super::{Failure, ServerSettings, wall_clock};
 use crate::mesos::Frameworks;
@@ -36,8 +37,13 @@ pub struct NewJob {
 #[derive(Default)]
 pub struct Desk {
     pub scheduler: Scheduler,
-    /// The same for a whole batch. It never goes back.
+    /// The same for a whole batch. It goes back only when the clock is stepped.
     pub now: Time,
+    pub(super) clock: Clock,
+    /// In milliseconds.
+    pub last_clock_step: Option<i64>,
+    /// The stored rows that were left out at the last load, in words.
+    pub unreadable: Vec<String>,
     pub settings: ServerSettings,
     pub registry: Arc<Registry>,
     pub must_speak: Arc<BTreeSet<JobId>>,
@@ -47,6 +53,7 @@ pub struct Desk {
     /// Signs credentials.
     pub key: Arc<str>,
     pub(super) job_url: String,
+    pub(super) fingerprint: Option<String>,
     pub(super) paperwork: Paperwork,
     /// Why the cluster file, as it is now, has not been applied.
     pub config_trouble: Option<String>,
@@ -82,15 +89,12 @@ impl Desk {
         let earlier = std::mem::replace(&mut self.scheduler, Scheduler::restore(saved));
         let market = self.scheduler.market_mut();
         (market.order, market.timeout) = (earlier.market().order, earlier.market().timeout);
-        let now = self.tick();
-        (self.settings, self.epoch) = (settings, now.0.max(self.epoch + 1));
+        let now = wall_clock();
+        (self.clock, self.unreadable) = (Clock::load(store).await?, store.take_unreadable());
+        (self.settings, self.epoch, self.now) =
+            (settings, now.0.max(self.epoch + 1), now.max(self.now.min(now + Span::secs(1))));
         self.frameworks = Frameworks::load(store, &self.registry, self.scheduler.cell(), now).await?;
         Ok(())
-    }
-
-    pub(super) fn tick(&mut self) -> Time {
-        self.now = self.now.max(wall_clock());
-        self.now
     }
 
     /// It goes into the batch's commit.

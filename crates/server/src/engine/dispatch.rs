@@ -5,10 +5,11 @@ use std::collections::btree_map::Entry;
 
 use allot_api::job::JobFile;
 use allot_core::cell::{Cell, Outbox};
-use allot_core::executor::{Environment, Launch, LaunchWorker, Order, Program};
-use allot_core::job::{Job, Phase, StopCause};
+use allot_core::executor::{Environment, Launch, LaunchWorker, Order, Program, Report};
+use allot_core::job::{Job, Phase, StopCause, WorkerEnd};
 use allot_core::{JobId, Span, WorkerId};
 use allot_store::{Reader, Submitted};
+use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Desk, wall_clock};
 use crate::runner::Runner;
@@ -19,12 +20,13 @@ const COMMANDS_KEPT: usize = 64;
 
 pub struct Dispatcher {
     pub runner: Runner,
+    reports: UnboundedSender<Report>,
     commands: BTreeMap<JobId, (String, Environment)>,
 }
 
 impl Dispatcher {
-    pub fn new(runner: Runner) -> Dispatcher {
-        Dispatcher { runner, commands: BTreeMap::new() }
+    pub fn new(runner: Runner, reports: UnboundedSender<Report>) -> Dispatcher {
+        Dispatcher { runner, reports, commands: BTreeMap::new() }
     }
 
     pub fn remember(&mut self, submitted: BTreeMap<JobId, Submitted>) {
@@ -42,6 +44,10 @@ impl Dispatcher {
                         self.runner.kubernetes().into_iter().for_each(|cluster| cluster.note_unwanted(worker));
                     }
                     self.runner.ensure_stopped(worker, kill_at - wall_clock());
+                    continue;
+                }
+                Order::Kill { worker } => {
+                    self.runner.ensure_killed(worker);
                     continue;
                 }
                 Order::Warn { worker } => {
@@ -79,7 +85,17 @@ impl Dispatcher {
                     Entry::Occupied(known) => known.into_mut(),
                     Entry::Vacant(place) => place.insert(reader.submission(job.id.root()).await?),
                 };
-                (Program { run_as, ..serde_json::from_str::<JobFile>(file)?.program() }, &*environment)
+                let (file, lost) = JobFile::salvage(file);
+                // Without all its keys it would be another job.
+                if let Some(key) = lost.first() {
+                    let cause = format!("its stored `{key}` cannot be read; submit it afresh");
+                    let end = WorkerEnd::Unlaunchable { code: 125, cause };
+                    let ends =
+                        job.live_workers().map(|(worker, _)| Report::Ended { worker, at: desk.now, end: end.clone() });
+                    ends.for_each(|report| _ = self.reports.send(report));
+                    return Ok(());
+                }
+                (Program { run_as, ..file.program() }, &*environment)
             }
         };
         let workers = (0..).zip(&attempt.workers).filter(|(_, worker)| job.is_pending() || worker.end().is_none());

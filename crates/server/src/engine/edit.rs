@@ -5,6 +5,7 @@ use allot_api::forecast::Effects;
 use allot_core::layout::{Edit, Machine, differences};
 use allot_core::network::Topology;
 use allot_core::refusal::quoted;
+use allot_core::refuse;
 use allot_core::units::jobs;
 
 use super::{Desk, Failure, ServerSettings};
@@ -29,6 +30,15 @@ impl Desk {
         caller.must_see_target(&edit)?;
         let mut kept = self.settings.clone();
         if let Edit::Apply { spec, prune } = &mut edit {
+            let is_blank =
+                |settings: &ServerSettings| settings.changes(&ServerSettings::default()).map(|it| it.is_empty());
+            let is_configured = !is_blank(&self.settings)? || cell.layout().nodes().any(|(_, node)| node.declared);
+            if *prune && spec.is_empty() && is_blank(&stated)? && is_configured {
+                refuse!(
+                    Invalid,
+                    "the file is empty, so --prune would remove all that is configured; check that it is whole"
+                );
+            }
             if *prune {
                 kept = ServerSettings::default();
             }
@@ -40,8 +50,10 @@ impl Desk {
         let pod_settings = allot_kube::Settings::new(&kept.kubernetes.clone().restated(stated.kubernetes.clone()))?;
         let in_cluster = self.cluster.iter().flat_map(|cluster| cluster.machines(&pod_settings, cell));
         let machines: Vec<Machine> = in_cluster.chain(self.this_machine.clone()).collect();
-        let layout =
-            edit.perform(cell, &machines, &caller.name, self.now).map_err(|refusal| caller.discreet(refusal))?;
+        let layout = self
+            .scheduler
+            .layout_after(&edit, &machines, &caller.name, self.now, options.force)
+            .map_err(|refusal| caller.discreet(refusal))?;
         if !caller.may(Right::Administer) {
             // What discovery has found meanwhile is not their doing.
             caller.must_be_allowed(&Edit::refresh().perform(cell, &machines, &caller.name, self.now)?, &layout)?;

@@ -21,6 +21,7 @@ impl Desk {
         let (token, mut environment) = (signed(&self.key, &claim(job)?), environment.clone());
         let variables = [("ALLOT_URL", self.job_url.clone()), ("ALLOT_TOKEN", token)];
         environment.stated.extend(variables.map(|(name, value)| (name.to_owned(), value)));
+        environment.stated.extend(self.fingerprint.clone().map(|pin| ("ALLOT_FINGERPRINT".to_owned(), pin)));
         Some(environment)
     }
 

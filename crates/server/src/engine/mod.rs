@@ -1,6 +1,7 @@
 //! The engine loop: take a batch of events, plan, commit once, and only then act and reply.
 
 mod adoption;
+mod clock;
 mod desk;
 mod dispatch;
 mod edit;
@@ -25,17 +26,18 @@ use allot_core::executor::Report;
 use allot_core::{Span, Time};
 use allot_kube::{Intake, KubeExecutor};
 #[cfg(not(test))]
-use allot_lease::now as wall_clock;
+use allot_lease::{now as wall_clock, now_and_boot_time};
 use allot_store::{Batch, Store};
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver};
 use tokio::sync::watch;
 
+pub use self::clock::stepped;
 pub use self::desk::{Desk, NewJob};
 use self::dispatch::Dispatcher;
 pub use self::edit::EditOptions;
 #[cfg(test)]
-use self::faults::wall_clock;
+use self::faults::{now_and_boot_time, wall_clock};
 use self::handle::{Answer, Message};
 pub use self::handle::{Failure, Handle};
 pub use self::masters::MASTER_TOKEN;
@@ -123,13 +125,17 @@ impl Engine {
     async fn turn(&mut self, messages: &mut Vec<Message>) {
         self.unstored_reports.extend(std::iter::from_fn(|| self.reports.try_recv().ok()));
         messages.extend(std::iter::from_fn(|| self.messages.try_recv().ok()).take(BATCH_SIZE));
-        if self.outage.is_some() && self.retry_at.is_none_or(|at| at <= wall_clock()) {
+        if self.outage.is_some() && self.retry_at.is_none_or(|at| at <= wall_clock() || at > wall_clock() + RETRY_AFTER)
+        {
             self.reload().await;
         }
         if let Some(outage) = &self.outage {
             return messages.drain(..).for_each(|message| message.turn_away(outage.clone()));
         }
-        let now = self.desk.tick();
+        if self.desk.tick() {
+            self.start_timers_over();
+        }
+        let now = self.desk.now;
         let is_resting = self.retry_at.is_some_and(|at| now < at)
             && messages.iter().all(|message| matches!(message, Message::Read(_)));
         if !is_resting {
@@ -167,6 +173,12 @@ impl Engine {
         }
         reads.into_iter().for_each(|read| read(self.outage.clone().map_or(Ok(&mut self.desk), Err)));
         self.scrub.run_if_due(&mut self.store, now).await;
+    }
+
+    /// After a step of the clock, for those that are not in the cell.
+    fn start_timers_over(&mut self) {
+        (self.retry_at, self.scrub, self.last_offers) = (None, Scrub::default(), self.desk.now);
+        self.intake.iter_mut().for_each(|intake| intake.start_over(self.desk.scheduler.cell()));
     }
 
     fn plan(&mut self, now: Time) {
@@ -223,7 +235,7 @@ impl Engine {
     async fn carry_out(&mut self, mut outbox: Outbox) {
         let (desk, runner) = (&mut self.desk, self.dispatcher.runner.clone());
         if std::mem::take(&mut self.needs_standing_orders) {
-            outbox.orders = desk.scheduler.standing_orders(desk.now);
+            outbox.orders = desk.scheduler.standing_orders();
         }
         match &runner {
             Runner::Local(executor) => executor.configure(desk.local_settings()),

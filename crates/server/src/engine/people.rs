@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use allot_api::limits;
 use allot_api::people::{TokenRequest, UserPatch};
+use allot_core::job::POD_USER;
 use allot_core::layout::check_name;
 use allot_core::refusal::quoted;
 use allot_core::units::listing;
 use allot_core::{Refusal, Span, refuse};
-use allot_kube::POD_USER;
 
 use super::Desk;
 use crate::ADMIN;
@@ -77,10 +77,19 @@ impl Desk {
         Ok(())
     }
 
-    fn drop_tokens(&mut self, goes: impl Fn(&Token) -> bool) {
-        let ids: Vec<String> =
-            self.registry.tokens.iter().filter(|(_, it)| goes(it)).map(|(id, _)| id.clone()).collect();
-        ids.iter().for_each(|id| self.put::<Token>(id, None));
+    /// With those that were made with them, for whichever user. Returns how many went.
+    fn drop_tokens(&mut self, goes: impl Fn(&Token) -> bool) -> usize {
+        let registry = self.registry.clone();
+        let mut doomed = Vec::from_iter(registry.tokens.iter().filter(|(_, it)| goes(it)).map(|(id, _)| id));
+        let before = registry.tokens.len();
+        while let Some(id) = doomed.pop() {
+            self.put::<Token>(id, None);
+            doomed.extend(registry.tokens.iter().filter(|(_, it)| it.parent.as_ref() == Some(id)).map(|(id, _)| id));
+            for (name, scheduler) in registry.schedulers.iter().filter(|(_, it)| it.parent.as_ref() == Some(id)) {
+                self.put(name, Some(OutsideScheduler { hash: String::new(), parent: None, ..scheduler.clone() }));
+            }
+        }
+        before - self.registry.tokens.len()
     }
 
     /// All of a user's but the newest few, and anyone's that have ended.
@@ -103,6 +112,10 @@ impl Desk {
         let (user, now) = (request.user.unwrap_or_else(|| caller.name.clone()), self.now);
         caller.must(Right::SpeakFor(&user))?;
         self.registry.user(&user)?;
+        // Or a request that was under way would outlast its token's revocation.
+        if caller.token.as_ref().is_some_and(|id| !self.registry.tokens.contains_key(id)) {
+            refuse!(Forbidden, "the token has just been revoked; ask a server administrator for another");
+        }
         if request.expires_in.as_ref().is_some_and(|length| length.0 == Span::ZERO) {
             refuse!(Invalid, "a token that expires in 0s is of no use; leave `expires_in` out for one that never does");
         }
@@ -114,12 +127,13 @@ impl Desk {
         let expires = request.expires_in.map(|length| now + length.0).into_iter().chain(parents_end).min();
         self.drop_tokens(|token| token.user == user && !token.is_valid(now));
         self.record(&caller.name, format!("created token {} for {user}", Token::id(&hash)));
-        let token = Token { hash, user, name: request.name, created: now, expires };
+        let token = Token { hash, user, name: request.name, created: now, expires, parent: caller.token.clone() };
         self.put(Token::id(&token.hash), Some(token.clone()));
         Ok(token)
     }
 
-    pub fn revoke_token(&mut self, caller: &Caller, id: &str) -> Result<Token, Refusal> {
+    /// Returns it, and how many that were made with it have gone too.
+    pub fn revoke_token(&mut self, caller: &Caller, id: &str) -> Result<(Token, usize), Refusal> {
         let Some(token) = self.registry.tokens.get(id).filter(|it| caller.may(Right::SpeakFor(&it.user))).cloned()
         else {
             refuse!(
@@ -128,9 +142,10 @@ impl Desk {
                 quoted(&id.chars().take(12).collect::<String>())
             );
         };
-        self.put::<Token>(id, None);
-        self.record(&caller.name, format!("revoked token {id} of {}", token.user));
-        Ok(token)
+        let others = self.drop_tokens(|it| it.hash == token.hash) - 1;
+        let with_it = if others > 0 { format!(", and {others} made with it") } else { String::new() };
+        self.record(&caller.name, format!("revoked token {id} of {}{with_it}", token.user));
+        Ok((token, others))
     }
 
     /// A workspace that is made again under an old name must not inherit its members.

@@ -90,7 +90,8 @@ impl Desk {
             patch.max_jobs.map(|most| most.0).or(old.map(|old| old.max_jobs)).unwrap_or(limits::DELEGATED_JOBS);
         let kept = old.filter(|_| !patch.new_token).map(|old| old.hash.clone());
         let (takes_token, verb) = (kept.is_none(), if old.is_some() { "set" } else { "created" });
-        let scheduler = OutsideScheduler { hash: kept.unwrap_or(hash), workspaces, cap, max_jobs };
+        let parent = if takes_token { caller.token.clone() } else { old.and_then(|old| old.parent.clone()) };
+        let scheduler = OutsideScheduler { hash: kept.unwrap_or(hash), parent, workspaces, cap, max_jobs };
         if old != Some(&scheduler) {
             let token = if takes_token { ", with a new token" } else { "" };
             self.record(

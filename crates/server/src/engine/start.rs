@@ -18,7 +18,7 @@ use crate::access::Caller;
 use crate::config_file::{Config, DIGEST};
 use crate::monitor::Tallies;
 use crate::runner::Runner;
-use crate::workplace::Workplace;
+use crate::workplace::{Workplace, host_name};
 
 /// Past this many requests in hand, new ones are told to come back later.
 const INBOX: usize = 4096;
@@ -36,6 +36,7 @@ pub struct Start<'a> {
     pub offers: Option<&'a Offers>,
     /// How jobs reach the server.
     pub job_url: String,
+    pub fingerprint: Option<String>,
 }
 
 pub struct Started {
@@ -72,7 +73,8 @@ impl Start<'_> {
             let secret = store.setting(POD_SECRET).await?.map_or_else(crate::secrets::new_secret, Ok)?;
             desk.store_setting(POD_SECRET, secret.clone());
             let identity = Identity { instance: store.instance().to_owned(), secret };
-            let executor = KubeExecutor::open(cluster, identity, term, store.logs().clone(), reports).await?;
+            let holder = (!store.is_shared()).then(|| format!("{}:{}", host_name(), self.home.display()));
+            let executor = KubeExecutor::open(cluster, identity, holder, term, store.logs().clone(), reports).await?;
             desk.cluster = Some(executor.clone());
             return Ok((Runner::Kubernetes(executor), None));
         }
@@ -89,7 +91,8 @@ impl Start<'_> {
 
 impl Engine {
     pub async fn start(mut store: Box<Store>, start: Start<'_>) -> Result<Started> {
-        let mut desk = Desk { job_url: start.job_url.clone(), ..Desk::default() };
+        let mut desk =
+            Desk { job_url: start.job_url.clone(), fingerprint: start.fingerprint.clone(), ..Desk::default() };
         if let Some(offers) = start.offers {
             let market = desk.scheduler.market_mut();
             (market.order, market.timeout) = (offers.order, offers.timeout);
@@ -98,13 +101,14 @@ impl Engine {
         desk.key = store.setting(SIGNING_KEY).await?.map_or_else(crate::secrets::new_secret, Ok)?.into();
         desk.store_setting(SIGNING_KEY, desk.key.to_string());
         let (report_sender, mut reports) = mpsc::unbounded_channel();
-        let (runner, gpus) = start.runner(&mut store, &mut desk, report_sender).await?;
+        let (runner, gpus) = start.runner(&mut store, &mut desk, report_sender.clone()).await?;
         let mut unstored_reports = match runner.local() {
             Some(executor) => square(desk.scheduler.cell(), executor, &mut reports, store.last_change().await?).await,
             None => Vec::new(),
         };
         unstored_reports.extend(std::iter::from_fn(|| reports.try_recv().ok()));
-        let now = desk.tick();
+        desk.tick();
+        let now = desk.now;
         unstored_reports.iter().for_each(|report| desk.scheduler.report(now, report.clone()));
         let applied = store.setting(DIGEST).await?;
         let config = start.config.filter(|config| Some(&config.digest) != applied.as_ref());
@@ -130,7 +134,7 @@ impl Engine {
         let mut intake = runner.kubernetes().cloned().map(Intake::new);
         intake.iter_mut().for_each(|intake| intake.start_over(desk.scheduler.cell()));
         let mut engine = Engine {
-            dispatcher: Dispatcher::new(runner),
+            dispatcher: Dispatcher::new(runner, report_sender),
             planners: Planners::start(start.planners, &mut desk.scheduler)?,
             tallies: handle.tallies.clone(),
             last_offers: now,

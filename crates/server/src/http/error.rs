@@ -28,7 +28,7 @@ impl ApiError {
 impl<T: Into<Failure>> From<T> for ApiError {
     fn from(failure: T) -> ApiError {
         match failure.into() {
-            Failure::Refused(Refusal { kind, message }) => {
+            Failure::Refused(Refusal { kind, message, .. }) => {
                 let status = match kind {
                     RefusalKind::Invalid | RefusalKind::NeverFits | RefusalKind::MissingProgram => {
                         StatusCode::BAD_REQUEST

@@ -10,9 +10,12 @@ use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout_at};
 
 use super::error::ApiError;
+use crate::connections::REQUEST_PATIENCE;
 
+const SLOWEST_BYTES_A_SECOND: u64 = 16 << 10;
 const USUAL_PAGE: usize = 100;
 const USUAL_WAIT_SECONDS: u64 = 30;
 const LONGEST_WAIT_SECONDS: u64 = 300;
@@ -38,7 +41,14 @@ impl<S: Send + Sync> FromRequest<S> for Raw {
         let mut body = Vec::new();
         let mut chunks = request.into_body().into_data_stream();
         let mut length = 0;
-        while let Some(chunk) = futures_util::StreamExt::next(&mut chunks).await {
+        let (began, too_slow) = (Instant::now(), |_| {
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, "too_slow", "the request's body stopped coming; send it again")
+        });
+        let deadline =
+            |length: usize| began + REQUEST_PATIENCE + Duration::from_secs(length as u64 / SLOWEST_BYTES_A_SECOND);
+        while let Some(chunk) =
+            timeout_at(deadline(length), futures_util::StreamExt::next(&mut chunks)).await.map_err(too_slow)?
+        {
             let chunk = chunk.map_err(|error| {
                 Refusal::invalid(format!("the request's body was cut short ({error}); send it again"))
             })?;

@@ -3,6 +3,7 @@
 use std::io;
 
 use allot_api::history::Trace;
+use allot_api::job::JobFile;
 use allot_api::query::HistoryQuery;
 use allot_api::value::Duration;
 use allot_core::{Time, refuse};
@@ -32,14 +33,19 @@ pub async fn history(
     let since = Time(now.0.saturating_sub(last.0));
     let (mut filter, mut trace) =
         (Filter { live_since: Some(since), ..Filter::default() }, Trace::new().map_err(io::Error::from)?);
-    for _ in 0..MOST_JOBS / JOBS_AT_ONCE {
+    let (mut seen, mut read) = (0, (None, JobFile::default()));
+    while seen < MOST_JOBS {
         let page = app.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
+        seen += page.len();
         // What is newer than the request has no place in its layout.
         for stored in page.iter().filter(|it| it.job.spec.submitted >= since && layout.knows(&it.job)) {
-            trace.add(&stored.job, &serde_json::from_str(&stored.request)?, layout, now).map_err(io::Error::from)?;
+            if read.0 != Some(stored.job.id.root()) {
+                read = (Some(stored.job.id.root()), JobFile::salvage(&stored.request).0);
+            }
+            trace.add(&stored.job, &read.1, layout, now).map_err(io::Error::from)?;
         }
         filter.after = page.last().map(|last| last.job.id);
-        if page.len() < JOBS_AT_ONCE {
+        if page.is_empty() {
             return Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], trace.finish().map_err(io::Error::from)?));
         }
     }

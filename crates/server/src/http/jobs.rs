@@ -80,14 +80,21 @@ pub async fn list(
         newest_first: page.newest_first.unwrap_or(false),
         ..filter(&app.engine, &caller, query).await?
     };
-    let mut stored = app.engine.reader.jobs(&filter, limit + 1).await?;
-    let next = (stored.len() > limit).then(|| {
-        stored.truncate(limit);
+    let (mut stored, is_cut_short) = app.engine.reader.page(&filter, limit + 1).await?;
+    let found = stored.len();
+    stored.truncate(limit);
+    let mut statuses = app.engine.describe(stored).await?;
+    let mut bytes = 0;
+    statuses.retain(|status| {
+        let fits = bytes < limits::PAGE_BYTES;
+        bytes += serde_json::to_vec(status).map_or(0, |json| json.len());
+        fits
+    });
+    let next = statuses.last().filter(|_| is_cut_short || statuses.len() < found).map(|last| {
         let kept = raw.iter().flat_map(|raw| raw.split('&')).filter(|pair| !pair.starts_with("after="));
         let query: String = kept.map(|pair| format!("{pair}&")).collect();
-        (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", stored[limit - 1].job.id))
+        (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", last.facts.id))
     });
-    let mut statuses = app.engine.describe(stored).await?;
     app.forecasts.add_to(&caller.name, &mut statuses, haste(quick)).await?;
     Ok((AppendHeaders(next), Json(statuses)))
 }
@@ -109,20 +116,26 @@ pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<Wa
 
     let until = query.revision.map_or(Until::Ended, Until::ChangedFrom);
     tokio::time::timeout(patience(query.timeout), app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
-    Ok(Json(app.engine.status_for(&caller, id).await?))
+    Ok(Json(app.engine.status_for(&caller.as_of(app.engine.view())?, id).await?))
 }
 
-/// Holds, releases or reprioritises a job.
+/// Holds, releases, reprioritises or gives up a job.
 #[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path)), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
 pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobPatch>) -> Reply<JobStatus> {
-    caller.must(Right::ControlJob(&app.engine.job_for(&caller, id).await?.job.spec))?;
+    let spec = app.engine.job_for(&caller, id).await?.job.spec;
+    caller.must(if patch.hold == Some(true) { Right::ControlJob(&spec) } else { Right::AdvanceJob(&spec) })?;
     let user = caller.name.clone();
     let updated = app.engine.write(move |desk| {
-        let what = match (patch.hold, patch.priority) {
-            (Some(true), None) => desk.scheduler.hold(desk.now, id, true).map(|()| format!("held job {id}")),
-            (Some(false), None) => desk.scheduler.hold(desk.now, id, false).map(|()| format!("released job {id}")),
-            (None, Some(to)) => desk.scheduler.prioritise(desk.now, id, to.0).map(|()| format!("made job {id} {to}")),
-            _ => refuse!(Invalid, "give either `hold` or `priority`"),
+        let what = match (patch.hold, patch.priority, patch.give_up) {
+            (None, None, true) => desk.scheduler.give_up(desk.now, id, &user).map(|()| format!("gave up job {id}")),
+            (Some(true), None, false) => desk.scheduler.hold(desk.now, id, true).map(|()| format!("held job {id}")),
+            (Some(false), None, false) => {
+                desk.scheduler.hold(desk.now, id, false).map(|()| format!("released job {id}"))
+            }
+            (None, Some(to), false) => {
+                desk.scheduler.prioritise(desk.now, id, to.0).map(|()| format!("made job {id} {to}"))
+            }
+            _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`"),
         };
         desk.record(&user, what?);
         Ok(())

@@ -218,6 +218,15 @@ pub fn leaderless() -> Router {
     Router::new().route("/healthz", get(health)).fallback(away)
 }
 
+/// What a listener that speaks only TLS answers to plain HTTP.
+pub fn tls_only() -> Router {
+    let message = "this server speaks only TLS; use https://, and have any token that was sent here revoked";
+    let refuse = move || async move {
+        ([(header::CONNECTION, "close")], ApiError::new(StatusCode::BAD_REQUEST, "tls_only", message))
+    };
+    Router::new().fallback(refuse)
+}
+
 /// What a leader answers while it cannot renew its lease. Its health check fails too, since another may lead by now.
 pub fn cut_off() -> Router {
     let message =

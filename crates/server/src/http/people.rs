@@ -12,8 +12,10 @@ use super::extract::{Body, Names, Params, page_size};
 use super::{App, Shared};
 use crate::ADMIN;
 use crate::access::{Caller, Right};
-use crate::registry::{Token, User};
+use crate::registry::{Consent, Token, User};
 use crate::secrets::hash;
+
+const SHARED_ACCOUNT: &str = "shared_account";
 
 impl Shared {
     fn user_status(&self, name: &str, User { admin, workspaces, projects, account }: User) -> UserStatus {
@@ -44,9 +46,17 @@ impl Shared {
     }
 }
 
-fn token_status(Token { hash, user, name, created, expires }: Token) -> TokenStatus {
+fn token_status(Token { hash, user, name, created, expires, .. }: Token) -> TokenStatus {
     let id = Token::id(&hash).to_owned();
-    TokenStatus { id, user, name, created_at: timestamp(created), expires_at: expires.map(timestamp), token: None }
+    TokenStatus {
+        id,
+        user,
+        name,
+        created_at: timestamp(created),
+        expires_at: expires.map(timestamp),
+        token: None,
+        revoked_with_it: 0,
+    }
 }
 
 /// Describes the caller.
@@ -84,8 +94,21 @@ pub async fn set_user(
     if let Some(account) = patch.account.as_mut().filter(|account| !account.is_empty()) {
         *account = tokio::task::block_in_place(|| allot_local::Account::named(account))?.name().to_owned();
     }
+    let shared_account = app.shared_account();
     let set = app.engine.write(move |desk| {
+        let (users, consents) = (&desk.registry.users, patch.shared_account);
+        let is_first = users.len() == 1 && !users.contains_key(&name) && !desk.registry.consents.contains_key(SHARED_ACCOUNT);
+        if let Some(account) = shared_account.filter(|_| is_first && !consents) {
+            refuse!(
+                Conflict,
+                "this server is not root, so every user's jobs would run as Unix account `{account}` and could read the \
+                 administrator's token; run it as root, or accept that once with --shared-account"
+            );
+        }
         desk.set_user(&caller, &name, patch)?;
+        if consents {
+            desk.put(SHARED_ACCOUNT, Some(Consent(caller.name.clone())));
+        }
         Ok((desk.registry.user(&name)?.clone(), name))
     });
     let (user, name) = set.await?;
@@ -119,10 +142,11 @@ pub async fn create_token(State(app): App, caller: Caller, Body(request): Body<T
     Ok(Json(TokenStatus { token: Some(secret), ..token_status(token) }))
 }
 
-/// Revokes a token.
+/// Revokes a token, and those that were made with it.
 #[utoipa::path(delete, path = "/tokens/{token}", params(("token" = String, Path)), responses((status = 200, body = TokenStatus)))]
 pub async fn revoke_token(State(app): App, caller: Caller, Names(id): Names<String>) -> Reply<TokenStatus> {
-    Ok(Json(token_status(app.engine.write(move |desk| Ok(desk.revoke_token(&caller, &id)?)).await?)))
+    let (token, revoked_with_it) = app.engine.write(move |desk| Ok(desk.revoke_token(&caller, &id)?)).await?;
+    Ok(Json(TokenStatus { revoked_with_it, ..token_status(token) }))
 }
 
 /// Lists who changed what, newest first.

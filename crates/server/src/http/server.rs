@@ -43,6 +43,7 @@ pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatu
     Ok(Json(ServerStatus {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         url: app.info.url.clone(),
+        fingerprint: app.info.fingerprint.clone(),
         pid: app.info.pid,
         started_at: app.started_at,
         executor: if local.is_some() { "local" } else { "kubernetes" }.to_owned(),

@@ -10,9 +10,9 @@ use allot_api::job::{JobFile, WindowSize};
 use allot_api::query::LogQuery;
 use allot_core::job::Job;
 use allot_core::units::count;
-use allot_core::{JobId, WorkerId, refuse};
+use allot_core::{JobId, Refusal, WorkerId, refuse};
 use allot_local::LocalExecutor;
-use allot_store::Relic;
+use allot_store::{Relic, StoredJob};
 use axum::extract::State;
 use axum::http::{HeaderName, StatusCode, header};
 use axum::response::IntoResponse;
@@ -59,8 +59,34 @@ fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
     Ok(chunk)
 }
 
+/// A job whose log a caller may read, for as long as they keep that right.
+#[derive(Clone)]
+pub struct Reading {
+    pub job: Arc<Job>,
+    has_terminal: bool,
+    caller: Caller,
+}
+
+impl Reading {
+    fn check(&mut self, engine: &Handle) -> Result<(), Refusal> {
+        let view = engine.view();
+        // A token may expire with no change to the view.
+        if !Arc::ptr_eq(&view, &self.caller.view) || self.caller.token.is_some() {
+            self.caller = self.caller.as_of(view)?;
+        }
+        self.caller.must(Right::ReadLog(&self.job.spec, self.has_terminal))
+    }
+}
+
+/// A job whose file cannot be read counts as having one, since a terminal's log is the more private.
+fn has_terminal(stored: &StoredJob) -> bool {
+    let (file, lost) = JobFile::salvage(&stored.request);
+    file.pty || lost.iter().any(|key| key == "pty" || key == "command")
+}
+
 struct Tail {
     app: Arc<Shared>,
+    reading: Reading,
     worker: WorkerId,
     offset: u64,
     /// While more may come.
@@ -72,6 +98,7 @@ impl Tail {
     async fn next(mut self) -> io::Result<Option<(Vec<u8>, Tail)>> {
         let mut pause = PAUSES.0;
         loop {
+            self.reading.check(&self.app.engine).map_err(io::Error::other)?;
             let (engine, offset) = (&self.app.engine, self.offset);
             let chunk = match engine.runner.local().map(|executor| executor.log_path(self.worker)) {
                 Some(path) => tokio::task::spawn_blocking(move || read_chunk(&path, offset)).await??,
@@ -95,25 +122,31 @@ impl Tail {
 }
 
 impl Shared {
-    pub async fn job_to_read(&self, caller: &Caller, id: JobId) -> Result<Job, ApiError> {
+    pub async fn job_to_read(&self, caller: &Caller, id: JobId) -> Result<Reading, ApiError> {
         let stored = self.engine.job_for(caller, id).await?;
-        caller.must(Right::ReadLog(&stored.job.spec, serde_json::from_str::<JobFile>(&stored.request)?.pty))?;
-        Ok(stored.job)
+        let mut reading =
+            Reading { has_terminal: has_terminal(&stored), job: stored.job.into(), caller: caller.clone() };
+        reading.check(&self.engine)?;
+        Ok(reading)
     }
 
     pub async fn log(
         self: Arc<Self>,
-        job: &Job,
+        reading: &Reading,
         worker: WorkerId,
         offset: u64,
         follow: bool,
     ) -> BoxStream<'static, io::Result<Vec<u8>>> {
+        let job = &reading.job;
         let is_latest = job.attempts.last().is_some_and(|attempt| attempt.number == worker.attempt);
         if let Some(cluster) = self.engine.runner.kubernetes().filter(|_| is_latest) {
             cluster.fetch_log(job, worker).await;
         }
         let ends = follow.then(|| worker_ends(self.engine.clone(), worker).boxed());
-        Box::pin(futures_util::stream::try_unfold(Tail { app: self, worker, offset, ends }, Tail::next))
+        Box::pin(futures_util::stream::try_unfold(
+            Tail { app: self, reading: reading.clone(), worker, offset, ends },
+            Tail::next,
+        ))
     }
 }
 
@@ -128,7 +161,8 @@ pub async fn logs(
     Id(id): Id,
     Params(query): Params<LogQuery>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let job = app.job_to_read(&caller, id).await?;
+    let reading = app.job_to_read(&caller, id).await?;
+    let job = &reading.job;
     let (latest, workers) = (job.attempts.last().map_or(0, |attempt| attempt.number), job.spec.shape.workers());
     let worker = WorkerId { job: id, attempt: query.attempt.unwrap_or(latest), worker: query.worker.unwrap_or(0) };
     if job.id != id {
@@ -163,7 +197,7 @@ pub async fn logs(
     if let Some(tail) = query.tail {
         offset = offset.max(app.engine.log_length(worker).await?.saturating_sub(tail));
     }
-    let chunks = app.log(&job, worker, offset, query.follow.unwrap_or(false)).await;
+    let chunks = app.log(&reading, worker, offset, query.follow.unwrap_or(false)).await;
     Ok((AS_TEXT, [("allot-offset", offset.to_string())], axum::body::Body::from_stream(chunks)))
 }
 
@@ -174,9 +208,8 @@ async fn terminal_of<'a>(
 ) -> Result<(&'a LocalExecutor, WorkerId), ApiError> {
     let stored = engine.job_for(caller, id).await?;
     caller.must(Right::ActAsJob(&stored.job.spec))?;
-    let has_terminal = serde_json::from_str::<JobFile>(&stored.request)?.pty;
     match stored.job.live_workers().next().zip(engine.runner.local()) {
-        Some(((worker, _), executor)) if has_terminal => Ok((executor, worker)),
+        Some(((worker, _), executor)) if has_terminal(&stored) => Ok((executor, worker)),
         _ => refuse!(Conflict, "job {id} has no terminal open; it must be running, and submitted with `pty`"),
     }
 }

@@ -138,7 +138,7 @@ impl Desk {
                     jobs.push(job);
                     continue;
                 }
-                Some(Err(Failure::Refused(Refusal { kind, message }))) if kind != RefusalKind::LimitReached => {
+                Some(Err(Failure::Refused(Refusal { kind, message, .. }))) if kind != RefusalKind::LimitReached => {
                     (Phase::Error, "TASK_INVALID", message)
                 }
                 Some(Err(passing)) => (Phase::Dropped, "INVALID_OFFERS", passing.to_string()),

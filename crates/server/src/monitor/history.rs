@@ -122,7 +122,7 @@ impl History {
     pub async fn note(&mut self, census: &Census) -> Result<(), Failure> {
         let (now, layout) = (census.at, &census.layout);
         match &self.last {
-            Some((then, _)) if now < *then => return Ok(()),
+            Some((then, _)) if now < *then && *then - now <= LONGEST_HOLD => return Ok(()),
             Some(_) => {}
             None => self.resume(now).await?,
         }
@@ -142,7 +142,7 @@ impl History {
             if pace.start_of(then) != pace.start_of(now) {
                 open.retain(|(start, _), _| *start >= tier.oldest(now));
                 let all = open.iter().map(|((start, subject), bucket)| bucket.stored(subject, *start)).collect();
-                self.store.store(tier.step, all, tier.oldest(now)).await?;
+                self.store.store(tier.step, all, tier.oldest(now.min(allot_lease::cautious_now()))).await?;
                 open.retain(|(start, _), _| *start >= tier.start_of(now));
             }
         }

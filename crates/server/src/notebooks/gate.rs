@@ -10,7 +10,7 @@ use super::{ID_PREFIX, Notebooks};
 use crate::access::{Caller, Delegate, Right};
 use crate::engine::Failure;
 use crate::registry::Notebook;
-use crate::secrets::{signed, verified};
+use crate::secrets::{hash, is_same, signed, verified};
 use crate::tickets::SESSION_LIFE;
 
 pub const ENTRANCE: &str = "/_allot/enter/";
@@ -20,11 +20,17 @@ fn without_port(authority: &str) -> &str {
     authority.split(':').next().unwrap_or_default()
 }
 
-/// The id in a host name that is a notebook's, whether or not there is such a notebook.
-pub fn id_in_host(host: &str, settings: &NotebookSettings) -> Option<String> {
+/// The first label of a host name that is a notebook's, whether or not there is such a notebook.
+pub fn label_in_host(host: &str, settings: &NotebookSettings) -> Option<String> {
     let (label, domain) = without_port(host).trim_end_matches('.').split_once('.')?;
     let ours = settings.origin().map_or("localhost", |(_, authority)| without_port(authority));
-    Some(label.to_lowercase()).filter(|id| id.starts_with(ID_PREFIX) && domain.eq_ignore_ascii_case(ours))
+    Some(label.to_lowercase()).filter(|label| label.starts_with(ID_PREFIX) && domain.eq_ignore_ascii_case(ours))
+}
+
+/// A browser sends a cookie to every port of its host, where anyone on the machine may listen. So the host has a part
+/// that only the notebook's owner is told, and nobody else can lead a browser there.
+fn label(id: &str, notebook: &Notebook) -> String {
+    format!("{id}-{}", &hash(&signed(&notebook.key, "host"))[..24])
 }
 
 /// Whether the browser says that another site's page made the request. Cookies cannot tell, since all notebooks may be
@@ -54,8 +60,13 @@ impl Notebooks {
             claim = format!("{claim}.{session}");
         }
         let (ticket, end) = self.tickets.issue(&caller.name, (id.clone(), signed(&notebook.key, &claim)))?;
-        let url = format!("{scheme}://{id}.{authority}{ENTRANCE}{ticket}");
+        let url = format!("{scheme}://{}.{authority}{ENTRANCE}{ticket}", label(&id, &notebook));
         Ok(Ticket { url, expires_at: timestamp(end) })
+    }
+
+    pub(super) fn id_of(&self, host_label: &str) -> Option<String> {
+        let (view, (id, _)) = (self.engine.view(), host_label.rsplit_once('-')?);
+        is_same(&label(id, view.registry.notebooks.get(id)?), host_label).then(|| id.to_owned())
     }
 
     /// The cookie that a ticket is good for.

@@ -43,10 +43,10 @@ pub struct Notebooks {
 }
 
 fn no_such_notebook(name: &str) -> Refusal {
-    Refusal {
-        kind: RefusalKind::NotFound,
-        message: format!("there is no notebook {}; `allot notebook list` lists them", quoted(name)),
-    }
+    Refusal::new(
+        RefusalKind::NotFound,
+        format!("there is no notebook {}; `allot notebook list` lists them", quoted(name)),
+    )
 }
 
 impl Registry {

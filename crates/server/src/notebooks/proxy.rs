@@ -32,13 +32,16 @@ fn plain(status: StatusCode, text: &str) -> Response {
 
 pub async fn intercept(State(notebooks): State<Arc<Notebooks>>, request: Request, next: Next) -> Response {
     let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default().to_owned();
-    let Some(id) = gate::id_in_host(&host, &notebooks.engine.view().notebooks) else { return next.run(request).await };
+    let Some(label) = gate::label_in_host(&host, &notebooks.engine.view().notebooks) else {
+        return next.run(request).await;
+    };
     let shut = || {
         plain(
             StatusCode::FORBIDDEN,
             "This notebook is open only to its owner, by a fresh link from `allot notebook open`.",
         )
     };
+    let Some(id) = notebooks.id_of(&label) else { return shut() };
     if let Some(ticket) = request.uri().path().strip_prefix(ENTRANCE) {
         let Some(cookie) = notebooks.redeem(&id, ticket) else { return shut() };
         let is_secure = notebooks.engine.view().notebooks.origin().is_some_and(|(scheme, _)| scheme == "https");
@@ -128,6 +131,8 @@ impl Notebooks {
             response.headers().get_all(header::SET_COOKIE).iter().filter(is_own).cloned().collect();
         response.headers_mut().remove(header::SET_COOKIE);
         kept.into_iter().for_each(|line| _ = response.headers_mut().append(header::SET_COOKIE, line));
+        // A link that is followed from a notebook must not tell of its host name.
+        response.headers_mut().insert(header::REFERRER_POLICY, HeaderValue::from_static("same-origin"));
 
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let (jupyter, notebooks) = (hyper::upgrade::on(&mut response), self.clone());

@@ -34,7 +34,8 @@ pub struct Ranges {
     pub held: f64,
     pub below: f64,
     pub above: f64,
-    pub median_width: f64,
+    /// `None` where most ranges have no far end.
+    pub median_width: Option<f64>,
     pub median_error: f64,
     pub median_truth: f64,
 }
@@ -125,7 +126,8 @@ impl Ranges {
             held: part(|[low, _, high], truth| (low..=high).contains(&truth)),
             below: part(|[low, ..], truth| truth < low),
             above: part(|[.., high], truth| truth > high),
-            median_width: median(|[low, _, high], _| high.0 - low.0),
+            median_width: Some(median(|[low, _, high], _| high.0 - low.0))
+                .filter(|&width| width < Span::FOREVER.as_secs_f64() / 2.0),
             median_error: median(|[_, likely, _], truth| likely.0.abs_diff(truth.0)),
             median_truth: median(|_, truth| truth.0),
         }

@@ -113,7 +113,7 @@ impl<'a> World<'a> {
             }
         }
         for stray in cell.layout().node_ids().flat_map(|node| &cell.status(node).strays) {
-            world.set_end(stray.worker, now + stray.grace, true);
+            world.set_end(stray.worker, now, true);
         }
         world
     }
@@ -249,6 +249,7 @@ impl<'a> World<'a> {
                     self.set_end(worker, self.stopped_by(kill_at).min(ends), true);
                 }
             }
+            Order::Kill { worker } => self.set_end(worker, self.now, true),
             Order::Warn { .. } => {}
             Order::Probe { job } => self.scheduler.report(self.now, Report::Probed(job, Ok(()))),
         }

@@ -14,9 +14,8 @@ use std::sync::Arc;
 
 use allot_api::cluster::AllocationEntry;
 use allot_api::job::JobFile;
-use allot_api::parse;
 use allot_api::value::Words;
-use allot_core::units::count;
+use allot_core::units::{self, count};
 use allot_core::{Refusal, refuse};
 use serde::Serialize;
 
@@ -24,6 +23,8 @@ use crate::scenario::{Scenario, Workload};
 
 /// After any decompression.
 const TRACE_BYTES: u64 = 1 << 30;
+const UNREADABLE: &str = "unreadable";
+const FLAWS_NAMED: usize = 3;
 const TRACE_JOBS: usize = 5_000_000;
 
 pub struct Source {
@@ -48,6 +49,8 @@ pub struct TraceSummary {
     pub jobs: usize,
     /// Rows that hold no runnable job, by cause.
     pub skipped: BTreeMap<&'static str, usize>,
+    /// What is wrong with the first few of those that are unreadable.
+    pub flaws: Vec<String>,
     pub warning: Option<&'static str>,
 }
 
@@ -76,7 +79,11 @@ struct Trace<'a> {
 }
 
 impl Trace<'_> {
-    fn push(&mut self, entry: Entry) -> Result<(), Refusal> {
+    fn push(&mut self, entry: Result<Entry, Refusal>) -> Result<(), Refusal> {
+        let entry = entry.unwrap_or_else(|flaw| {
+            self.summary.flaws.extend((self.summary.flaws.len() < FLAWS_NAMED).then_some(flaw.message));
+            Entry::Skipped(UNREADABLE)
+        });
         self.is_dated |= matches!(entry, Entry::DatedJob(_));
         match entry {
             Entry::Job(mut job) | Entry::DatedJob(mut job) => {
@@ -103,7 +110,15 @@ fn read_text(path: &Path) -> Result<String, Refusal> {
     let source = File::open(path).map(|file| -> Box<dyn Read> {
         if is_gzipped { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) }
     });
-    parse::read_within(source, path, TRACE_BYTES)
+    let mut bytes = Vec::new();
+    match source.and_then(|source| source.take(TRACE_BYTES + 1).read_to_end(&mut bytes)) {
+        // Old logs have names in all sorts of encodings, and nothing depends on their letters.
+        Ok(length) if length as u64 <= TRACE_BYTES => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        Ok(_) => {
+            refuse!(Invalid, "{} is larger than the limit of {}; split it", path.display(), units::bytes(TRACE_BYTES))
+        }
+        Err(error) => refuse!(Invalid, "cannot read {}: {error}; name a text file", path.display()),
+    }
 }
 
 impl Trace<'_> {
@@ -112,7 +127,10 @@ impl Trace<'_> {
         // Spreadsheets on a Mac may end lines with CR alone.
         let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
         let text = text.trim_start_matches('\u{feff}');
-        match swf::recognises(text) {
+        if text.bytes().take(64).any(|byte| byte == 0) {
+            refuse!(Invalid, "{} is not plain text, and may be UTF-16; save it as UTF-8", self.summary.file);
+        }
+        match swf::recognises(text) && !table::has_header(text) {
             true => swf::read(text, self),
             false => table::read(text, &self.options.columns, context, self),
         }
@@ -130,9 +148,14 @@ pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) ->
     let (mut summaries, mut dated) = (Vec::new(), Vec::new());
     for source in sources {
         let (file, first) = (source.path.display().to_string(), workload.jobs.len());
-        let summary = TraceSummary { file, layout: "", jobs: 0, skipped: BTreeMap::new(), warning: None };
+        let summary =
+            TraceSummary { file, layout: "", jobs: 0, skipped: BTreeMap::new(), flaws: Vec::new(), warning: None };
         let mut trace = Trace { summary, is_dated: false, source, options, workload };
         trace.read(context)?;
+        // The few rows that could be read would then be misread too, or no sample of the whole.
+        if trace.summary.skipped.get(UNREADABLE).is_some_and(|&rows| rows > trace.summary.jobs) {
+            return Err(Refusal::invalid(trace.summary.flaws.swap_remove(0)));
+        }
         if let Some((cause, rows)) =
             trace.summary.skipped.iter().max_by_key(|(_, rows)| **rows).filter(|_| trace.summary.jobs == 0)
         {

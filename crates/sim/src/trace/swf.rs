@@ -2,37 +2,39 @@
 
 use allot_api::job::JobFile;
 use allot_api::value::{Duration, Workers};
-use allot_core::{Refusal, Span, refuse};
+use allot_core::{Refusal, Span};
 
 use super::{Entry, Trace};
 
 const FIELDS: usize = 18;
 
+/// How far down the first job may be, below a title and a row of headings.
+const HEADER_ROWS: usize = 3;
+
 fn rows(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
-    let lines =
-        (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty() && !line.trim_start().starts_with(';'));
+    let is_comment = |line: &str| line.trim_start().starts_with([';', '#']);
+    let lines = (1..).zip(text.lines()).filter(move |(_, line)| !line.trim().is_empty() && !is_comment(line));
     lines.map(|(number, line)| (number, line.split_whitespace().collect()))
 }
 
-/// It has no header to go by. A first row with a flaw still counts, so that the flaw can be named.
+/// A row with a flaw still counts, so that the flaw can be named.
+fn is_a_job(fields: &[&str]) -> bool {
+    2 * fields.iter().filter(|field| field.parse::<f64>().is_ok()).count() > FIELDS
+}
+
 pub(super) fn recognises(text: &str) -> bool {
-    rows(text)
-        .next()
-        .is_some_and(|(_, fields)| 2 * fields.iter().filter(|field| field.parse::<f64>().is_ok()).count() > FIELDS)
+    rows(text).take(HEADER_ROWS).any(|(_, fields)| is_a_job(&fields))
 }
 
 pub(super) fn read(text: &str, trace: &mut Trace) -> Result<(), Refusal> {
     trace.summary.layout = "SWF";
-    for (line, fields) in rows(text) {
-        let file = &trace.summary.file;
-        if fields.len() != FIELDS {
-            refuse!(
-                Invalid,
-                "{file}, line {line}: the row has {} fields and SWF has {FIELDS}; mend or remove it",
-                fields.len()
-            );
-        }
-        trace.push(entry(&fields).map_err(|flaw| Refusal::invalid(format!("{file}, line {line}, {flaw}")))?)?;
+    for (line, fields) in rows(text).skip_while(|(_, fields)| !is_a_job(fields)) {
+        // Some sites add fields of their own.
+        let entry = match fields.len() {
+            FIELDS.. => entry(&fields).map_err(|flaw| format!(", {flaw}")),
+            found => Err(format!(": the row has {found} fields and SWF has {FIELDS}; mend or remove it")),
+        };
+        trace.push(entry.map_err(|flaw| Refusal::invalid(format!("{}, line {line}{flaw}", trace.summary.file))))?;
     }
     Ok(())
 }

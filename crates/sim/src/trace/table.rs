@@ -150,6 +150,31 @@ fn near_miss(text: &str) -> Option<String> {
     })
 }
 
+fn is_label(column: &str) -> bool {
+    ["name", "job_id", "jobid", "jobname", "user"].contains(&column)
+}
+
+/// `0,5` or `1,5Gi`, where `1,500` could be either a fraction or thousands.
+fn has_decimal_comma(cell: &str) -> bool {
+    let is_a_number = |(whole, rest): (&str, &str)| {
+        whole.parse::<u64>().is_ok()
+            && rest.trim_end_matches(|c: char| c.is_alphabetic() || c == ' ').parse::<u64>().is_ok()
+    };
+    cell.split_once(',').is_some_and(is_a_number) && !may_be_thousands(&cell.replace(',', "."))
+}
+
+pub(super) fn has_header(text: &str) -> bool {
+    find_header(text, &[]).is_some()
+}
+
+/// sacct's usual output, whose columns are cut to fit and underlined with dashes.
+fn is_aligned_sacct(text: &str) -> bool {
+    let lines = Vec::from_iter(text.lines().take(HEADER_LINES));
+    lines
+        .windows(2)
+        .any(|pair| pair[0].to_lowercase().contains("jobid") && pair[1].starts_with("---") && pair[1].contains("- -"))
+}
+
 fn may_be_thousands(cell: &str) -> bool {
     let in_range = |(whole, rest): (&str, &str)| {
         matches!(whole.parse(), Ok(1..=999u32)) && rest.len() == 3 && rest.parse::<u32>().is_ok()
@@ -170,6 +195,29 @@ impl Header {
         Ok(())
     }
 
+    /// The cells as they were meant, where the delimiter is in a job's name or has made way for a decimal comma.
+    fn mend(&self, cells: &mut StringRecord) {
+        let surplus = cells.len().saturating_sub(self.columns.len());
+        let free_text = ["jobname", "comment", "workdir", "submitline", "constraints"];
+        let overflowing = free_text.iter().find_map(|name| self.columns.iter().position(|column| column == name));
+        if let Some(at) = overflowing.filter(|_| surplus > 0) {
+            let mut all = Vec::from_iter(cells.iter().map(str::to_owned));
+            let whole = Vec::from_iter(all.drain(at..=at + surplus)).join(&char::from(self.delimiter).to_string());
+            all.insert(at, whole);
+            *cells = all.into();
+        }
+        if b";\t".contains(&self.delimiter) {
+            let is_number = |at: usize, cell: &str| {
+                self.columns.get(at).is_some_and(|it| !is_label(it)) && has_decimal_comma(cell.trim())
+            };
+            let mended = cells
+                .iter()
+                .enumerate()
+                .map(|(at, cell)| if is_number(at, cell) { cell.replace(',', ".") } else { cell.to_owned() });
+            *cells = mended.collect();
+        }
+    }
+
     fn entry(&self, row: &Row, context: Context) -> Result<Entry, Refusal> {
         let (cells, columns) = (row.cells, &self.columns);
         if cells.iter().zip(columns).all(|(cell, name)| cell.trim().eq_ignore_ascii_case(name)) {
@@ -181,14 +229,12 @@ impl Header {
         if row.is_last && cells.get(0).is_some_and(is_total) {
             return Ok(Entry::Skipped("totals"));
         }
-        // A job's name may hold the delimiter, which does no harm only in the last column.
-        let may_overflow = columns.last().is_some_and(|last| last == "jobname");
         let is_stray = |(at, cell): (usize, &str)| {
             !cell.trim().is_empty()
                 && columns.get(at).is_none_or(|name| name.is_empty() && !self.layout.only.is_empty())
         };
         let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        if cells.len() < named || !may_overflow && cells.iter().enumerate().any(is_stray) {
+        if cells.len() < named || cells.iter().enumerate().any(is_stray) {
             let (file, line, found, delimiter) = (row.file, row.line, cells.len(), char::from(self.delimiter));
             refuse!(
                 Invalid,
@@ -196,7 +242,6 @@ impl Header {
             );
         }
         // Where cells end in semicolons, a point often separates thousands.
-        let is_label = |name: &str| ["name", "job_id", "jobid", "jobname", "user"].contains(&name);
         let doubtful = cells
             .iter()
             .zip(columns)
@@ -213,6 +258,9 @@ impl Header {
 
 pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut Trace) -> Result<(), Refusal> {
     let file = trace.summary.file.clone();
+    if is_aligned_sacct(text) {
+        refuse!(Invalid, "{file} has sacct's aligned columns, which cut values short; run sacct with --parsable2");
+    }
     let found = find_header(text, named);
     if let Some(flaw) = found
         .as_ref()
@@ -246,8 +294,9 @@ pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut T
             let is_last = body[reader.position().byte() as usize..]
                 .trim_start_matches([',', ';', '|', '\t', ' ', '\r', '\n'])
                 .is_empty();
+            header.mend(&mut cells);
             trace.push(
-                header.entry(&Row { file: &file, line, is_last, columns: &header.columns, cells: &cells }, context)?,
+                header.entry(&Row { file: &file, line, is_last, columns: &header.columns, cells: &cells }, context),
             )?;
         }
     }

@@ -123,7 +123,11 @@ fn an_eviction_is_checked_for_priority_and_for_needless_victims() {
                 .job("new", 0, 10, "gpus: 2, hold: true"),
         );
     let mut claim = |gpus, leaving: &[u64]| {
-        let eviction = Eviction { placement: on(0, gpus), leaving: leaving.iter().copied().map(job).collect() };
+        let eviction = Eviction {
+            placement: on(0, gpus),
+            leaving: leaving.iter().copied().map(job).collect(),
+            over_limit: Vec::new(),
+        };
         cell.commit(NOW, Transaction::own(job(4), Action::Claim(eviction)))
     };
     assert_eq!(claim(4..6, &[3]), Err(Conflict::NotEvictable(job(3))));

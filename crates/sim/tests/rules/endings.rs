@@ -242,8 +242,8 @@ fn a_node_that_flaps_takes_no_new_work_and_restarts_nothing() {
 }
 
 #[test]
-fn a_silent_nodes_workers_are_lost_and_are_stopped_before_their_room_is_reused() {
-    let mut run = Lab::new("n1:8 n2:8")
+fn a_silent_nodes_workers_are_lost_after_a_stated_time_and_are_killed_before_their_room_is_reused() {
+    let mut run = Lab::with("n1:8 n2:8", "node_timeout: 5m")
         .job("old", 0, 1000, "gpus: 8, stops_in: 20")
         .event(10, "node_down: n1")
         .job("new", 400, 10, "gpus: 8")
@@ -253,8 +253,32 @@ fn a_silent_nodes_workers_are_lost_and_are_stopped_before_their_room_is_reused()
     run.restart();
     assert_eq!(
         [run.finish().story("old"), run.story("new"), run.node("new")],
-        ["0-310 lost, 310-1310 succeeded", "630-640 succeeded", "n1"]
+        ["0-310 lost, 310-1310 succeeded", "610-620 succeeded", "n1"]
     );
+}
+
+#[test]
+fn a_job_that_is_wholly_on_silent_nodes_waits_until_it_is_known_to_be_gone() {
+    let lab = || Lab::new("n1:8 n2:8").job("a", 0, 5000, "gpus: 8").event(10, "node_down: n1");
+    assert_eq!(lab().event(4000, "node_up: n1").run().story("a"), "0-5000 succeeded");
+    assert_eq!(lab().event(1000, "cancel: a").run().story("a"), "0-1000 lost");
+
+    let mut run = lab().run_to(1000);
+    let id = run.id("a");
+    assert_says(
+        &run.0.scheduler().explain_silence(id, run.0.now()).unwrap().message,
+        &[&format!("`allot give-up {id}`")],
+    );
+    run.0.intervene(|scheduler, now| scheduler.give_up(now, id, "ana")).unwrap();
+    assert_eq!(run.finish().story("a"), "0-1000 lost, 1000-6000 succeeded");
+}
+
+#[test]
+fn a_gang_is_given_up_only_while_it_has_workers_on_a_node_that_answers() {
+    let lab = || Lab::new("n1:8 n2:8 n3:8").job("gang", 0, 5000, "workers: 2, gpus: 8").event(10, "node_down: n1");
+    assert_eq!(lab().run().story("gang"), "0-310 lost, 310-5310 succeeded");
+    let both = lab().event(20, "node_down: n2").event(1000, "node_up: n2");
+    assert_eq!(both.run().story("gang"), "0-1000 lost, 1000-6000 succeeded");
 }
 
 #[test]
@@ -289,7 +313,8 @@ fn a_cancel_outranks_an_eviction_that_is_under_way() {
 
 #[test]
 fn a_worker_lost_across_its_time_limit_requeues() {
-    let mut run = Lab::new("n1:8 n2:8").job("a", 0, 100, "time_limit: 200").event(50, "node_down: n1").run();
+    let mut run =
+        Lab::with("n1:8 n2:8", "node_timeout: 5m").job("a", 0, 100, "time_limit: 200").event(50, "node_down: n1").run();
     assert_eq!(run.story("a"), "0-350 lost, 350-450 succeeded");
 }
 

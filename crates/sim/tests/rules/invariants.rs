@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::cell::{Barred, Bid, Cell, Change, JobChange, Outbox};
-use allot_core::job::{Claim, Job, Spot, StopCause};
+use allot_core::job::{Claim, Job, POD_USER, Spot, StopCause};
 use allot_core::layout::Machine;
 use allot_core::network::Level;
 use allot_core::planner::Planner;
@@ -81,7 +81,7 @@ impl Checker {
     fn check_change(&self, change: &Change, from_here: &[(Time, Change)]) {
         let Change::Job(victim, JobChange::Stop(stop)) = change else { return };
         let StopCause::Evict(Some(by)) = stop.cause else { return };
-        let Claim { placement, awaited, borrowed, .. } = plain::claim_of(by, from_here);
+        let Claim { placement, awaited, over_limit, borrowed, .. } = plain::claim_of(by, from_here);
         let cell = &self.shadow;
         let (evictor, theirs) = (cell.bid(by, borrowed.unwrap_or(cell[by].spec.queue)), cell[*victim].standing());
         assert!(evictor.priority > theirs.priority && (theirs.priority.is_shared() || evictor.queue == theirs.queue));
@@ -92,7 +92,12 @@ impl Checker {
             })
         };
         assert!(fits_sparing(None).is_ok(), "{by:?} evicts without a complete placement");
-        assert!(fits_sparing(Some(*victim)).is_err(), "{victim:?} could have been spared");
+        let others = Vec::from_iter(over_limit.iter().copied().filter(|other| other != victim));
+        let is_needed = match over_limit.contains(victim) {
+            true => !cell.is_within_limits_without(evictor, &others),
+            false => fits_sparing(Some(*victim)).is_err(),
+        };
+        assert!(is_needed, "{victim:?} could have been spared");
     }
 
     /// No room is reused before its holder is really gone, whatever the scheduler believes.
@@ -133,7 +138,10 @@ fn check_gpu_limits(cell: &Cell, job: &Job) {
             false => layout[other.spec.queue].allocation == layout[spec.queue].allocation,
         };
         let team = gpus(&|other| in_scope(other) && other.spec.workspace == spec.workspace);
-        let user = gpus(&|other| in_scope(other) && other.spec.user == spec.user);
+        let is_same_user = |other: &Job| {
+            other.spec.user == spec.user && (spec.user != POD_USER || other.spec.workspace == spec.workspace)
+        };
+        let user = gpus(&|other| in_scope(other) && is_same_user(other));
         for (has, limit) in [(team, limits.workspaces.on(&spec.workspace)), (user, limits.users.on(&spec.user))] {
             assert!(limit.running_gpus.is_none_or(|most| has <= most), "{:?} started past a limit", job.id);
         }
@@ -165,7 +173,9 @@ pub fn check_rest(scheduler: &Scheduler, now: Time) {
             continue;
         }
         // The planner tries one job of each shape; asked about every job, it must find nothing more.
-        let may_start = |bid: &Bid| cell.is_in_line(job) && cell.limit_reached(*bid).is_none();
+        let may_start = |bid: &Bid| {
+            cell.is_in_line(job) && cell.limit_reached(*bid).is_none() && !cell.awaits_room_under_limit(job)
+        };
         for bid in cell.bids(job).filter(may_start).filter(|bid| cell.layout().backfills(bid.queue)) {
             assert_eq!(planner.propose(cell, bid, &[], now), None, "{:?} was passed over", job.id);
         }

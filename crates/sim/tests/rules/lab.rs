@@ -196,7 +196,7 @@ impl Run {
 
     pub fn edit(&mut self, edit: Edit, force: bool) -> Result<(), String> {
         let edited = self.0.intervene(|scheduler, now| {
-            let layout = edit.perform(scheduler.cell(), &[], "admin", now)?;
+            let layout = scheduler.layout_after(&edit, &[], "admin", now, force)?;
             scheduler.reconfigure(now, layout, force)
         });
         edited.map(drop).map_err(|refusal| refusal.message)

@@ -106,3 +106,29 @@ fn a_queue_allows_only_its_priorities() {
     let misplaced = Lab::with("n1:8", "queues: [{name: default, priorities: [shared-low]}]");
     assert_says(&misplaced.refusal(), &["belongs to queue `shared`"]);
 }
+
+#[test]
+fn a_job_held_back_only_by_its_own_sides_lower_jobs_evicts_them_and_nobody_else() {
+    for side in ["each_workspace", "each_user"] {
+        let mut run = lab(&format!("limits: {{{side}: {{running_gpus: 4}}}}"))
+            .jobs("sweep", 12, (0, 0), 1000, "workspace: a, user: x, gpus: 1, priority: low, stops_in: 20")
+            .job("other", 1, LONG, "workspace: b, user: y, gpus: 4, priority: low")
+            .job("urgent", 10, 100, "workspace: a, user: x, gpus: 3, priority: high")
+            .job("equal", 11, 100, "workspace: a, user: x, gpus: 4, priority: high")
+            .run_to(15);
+        assert_eq!([run.code("urgent"), run.code("equal")], ["victims_stopping", "limit_reached"]);
+        run.restart();
+        assert_eq!(run.to(31).victims().len(), 3);
+        assert_eq!(run.to(500).starts(["urgent", "equal"]), [30, 150]);
+        assert!(run.victims().iter().all(|name| name.starts_with("sweep")));
+    }
+}
+
+#[test]
+fn each_workspaces_pods_count_as_a_user_of_their_own() {
+    let mut run = lab("limits: {each_user: {running_gpus: 4}}")
+        .jobs("ours", 2, (0, 0), 100, "workspace: a, user: kubernetes, gpus: 4")
+        .job("theirs", 1, 100, "workspace: b, user: kubernetes, gpus: 4")
+        .run();
+    assert_eq!(run.starts(["theirs", "ours1"]), [1, 100]);
+}

@@ -1,7 +1,7 @@
 //! Application masters and their children.
 
 use allot_core::scheduler::Request;
-use allot_core::{JobId, Refusal};
+use allot_core::{JobId, Priority, Refusal};
 
 use crate::lab::{Lab, assert_says};
 use crate::rig::{Rig, request};
@@ -41,4 +41,16 @@ fn a_child_keeps_to_its_masters_queue_and_priority() {
     ] {
         assert_says(&child(&mut rig, master, keys).unwrap_err().message, &[words]);
     }
+}
+
+#[test]
+fn no_change_of_priority_lets_a_child_outrank_its_master() {
+    let mut rig = Rig::new(Lab::new("n1:8"));
+    let master = rig.submit("master: true, gpus: 1");
+    let waiting = child(&mut rig, master, "gpus: 8").unwrap();
+    let refusal = rig.scheduler.prioritise(rig.now, waiting, Priority::High).unwrap_err();
+    assert_says(&refusal.message, &["cannot outrank"]);
+    rig.scheduler.prioritise(rig.now, master, Priority::Low).unwrap();
+    rig.settle();
+    assert_eq!((rig.job(waiting).priority, rig.states([master])), (Priority::Low, ["starting"]));
 }

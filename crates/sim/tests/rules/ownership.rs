@@ -114,10 +114,11 @@ fn only_its_owner_dissolves_an_allocation_by_pruning_too() {
         &run.edit(Edit::Dissolve { allocation: "main".into() }, true).unwrap_err(),
         &["only its owner `someone-else`"],
     );
-    assert_says(&run.apply(&nodes("n1:8"), true, true).unwrap_err(), &["only its owner"]);
+    let other = nodes("n1:8") + "\nallocations: [{name: other, size: {gpus: 8}}]";
+    assert_says(&run.apply(&other, true, true).unwrap_err(), &["only its owner"]);
     run.apply("allocations: [{name: main, owner: admin}]", false, false).unwrap();
-    run.apply(&nodes("n1:8"), true, false).unwrap();
-    assert_eq!(run.layout().allocations().count(), 0);
+    run.apply(&other, true, false).unwrap();
+    assert!(run.layout().allocation_named("main").is_err());
 }
 
 #[test]

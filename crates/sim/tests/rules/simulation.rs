@@ -40,8 +40,10 @@ fn an_attempt_begins_afresh_unless_it_checkpoints_and_the_slowest_node_sets_the_
 
 #[test]
 fn a_lost_attempt_keeps_only_what_it_had_saved_when_its_node_fell_silent() {
-    let mut run =
-        Lab::new("n1:8 n2:8").job("a", 0, 1000, "gpus: 8, checkpoint_every: 100").event(250, "node_down: n1").run();
+    let mut run = Lab::with("n1:8 n2:8", "node_timeout: 5m")
+        .job("a", 0, 1000, "gpus: 8, checkpoint_every: 100")
+        .event(250, "node_down: n1")
+        .run();
     assert_eq!(run.story("a"), "0-550 lost, 550-1350 succeeded");
 }
 

@@ -70,6 +70,7 @@ fn a_trace_as_people_save_it_gives_the_same_jobs() {
         format!("\u{feff}{}", OURS.replace('\n', "\r\n")),
         OURS.replace('\n', "\r"),
         OURS.replace(',', ";"),
+        OURS.replace(',', ";").replace("0.5", "0,5"),
         OURS.replace(',', "\t"),
         format!("Jobs of March,,,,\n\n{}\n,,,,\n\n", OURS.replace("\nb", "\n\nb")),
         "Duration, GPU Model ,NAME,gpus,At,\n\"10m\",a100|h100,a,0.5,0,\n60,,b,,90,".to_owned(),
@@ -83,7 +84,7 @@ fn a_trace_as_people_save_it_gives_the_same_jobs() {
 
 #[test]
 fn a_flaw_is_named_with_its_line_and_column() {
-    assert_says(&refusal("A title\r\nduration;gpus\r\n1;1\r\n\r\n1;0,5\r\n"), &["line 5, column `gpus`", "`0,5`"]);
+    assert_says(&refusal("A title\r\nduration;gpus\r\n\r\n\r\n1;1,500\r\n"), &["line 5, column `gpus`", "`1,500`"]);
     assert_says(&refusal("duration;gpus\n3.600;0.125\n"), &["line 2, column `duration`", "thousands or a fraction"]);
     assert_says(&refusal("duration,gpu\n1,1\n"), &["line 1", "did you mean `gpus`?"]);
     assert_says(&refusal("duration,gpus,gpus\n1,1,2\n"), &["`gpus` is there twice"]);
@@ -123,7 +124,8 @@ fn swf_makes_each_processor_a_worker() {
         jobs(text),
         ["name=1 user=user-7 at=0s duration=1m40s time_limit=10m workers=4", "name=3 at=10s duration=50s workers=2"]
     );
-    assert_says(&refusal(&text.replace(" 50 ", " 5o ")), &["line 4, field 4", "`5o`"]);
+    let (_, summaries) = load(&[("trace", text.replace(" 50 ", " 5o ").as_bytes())], &Options::default()).unwrap();
+    assert_says(&summaries[0].flaws[0], &["line 4, field 4", "`5o`"]);
 }
 
 #[test]
@@ -175,9 +177,25 @@ fn a_trace_that_is_nearly_right_is_told_what_it_lacks() {
             "JobID|Submit|Elapsed|AllocTRES\n1.0|2024-01-01T00:00:00|00:01:00|cpu=1\n",
             "no job that can be replayed (1 row: job step)",
         ),
-        ("duration,workspace\n1,ok\n1,ml lab\n", "line 3, column `workspace`"),
+        ("duration,workspace\n1,ml lab\n", "line 2, column `workspace`"),
         ("1 0 0 9 1 -1 -1 1 -1 -1 1 1 1 1 1 1 -1\n", "line 1: the row has 17 fields"),
     ] {
         assert_says(&load(&[("t", text.as_bytes())], &Options::default()).err().expect(text), &[words]);
     }
+}
+
+#[test]
+fn what_can_be_read_is_read_and_the_rest_is_counted_and_named() {
+    let sacct = b"JobID|JobName|Submit|Elapsed\n1|a|b|2024-03-01T10:00:00|00:01:00\n2|caf\xe9|2024-03-01T10:00:00|00:02:00\n3|x|soon|1\n";
+    let (scenario, summaries) = load(&[("trace", sacct)], &Options::default()).unwrap();
+    assert_eq!(outline(&scenario), ["name=1 at=0s duration=1m workers=1", "name=2 at=0s duration=2m workers=1"]);
+    assert_eq!(summaries[0].skipped["unreadable"], 1);
+    assert_says(&summaries[0].flaws[0], &["line 4, column `submit`"]);
+
+    let row = "1 0 5 60 2 -1 -1 2 100 -1 1 7 1 -1 1 1 -1 -1";
+    for swf in [format!("{row} 3 gpu\n"), format!("JobID Submit Wait Run Procs\n{row}\n"), format!("{row}\n2 0 5\n")] {
+        assert_eq!(jobs(&swf), jobs(row), "{swf}");
+    }
+    let aligned = "JobID           JobName  Submit\n------------ ---------- -------\n1                 train 2024-03\n";
+    assert_says(&refusal(aligned), &["--parsable2"]);
 }

@@ -14,7 +14,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "allot.url" -}}
-http{{ if .Values.tlsSecretName }}s{{ end }}://{{ include "allot.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
+http{{ if include "allot.tlsSecret" . }}s{{ end }}://{{ include "allot.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
 {{- end }}
 
 {{- define "allot.tokenSecret" -}}
@@ -28,4 +28,12 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 
 {{- define "allot.probeSecret" -}}
 {{ .Values.probe.tokenSecretName | default (printf "%s-probe" (include "allot.name" .)) }}
+{{- end }}
+
+{{- define "allot.tlsSecret" -}}
+{{ if .Values.tlsSecretName }}{{ .Values.tlsSecretName }}{{ else if not .Values.plainHttp }}{{ include "allot.name" . }}-tls{{ end }}
+{{- end }}
+
+{{- define "allot.makesCertificate" -}}
+{{ if not (or .Values.tlsSecretName .Values.plainHttp) }}yes{{ end }}
 {{- end }}

@@ -52,6 +52,9 @@ spec:
             - {name: ALLOT_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "allot.probeSecret" . }}, key: token}}}
             - name: ALLOT_URL
               value: {{ $probe.serverUrl | default (include "allot.url" .) | quote }}
+            {{- if include "allot.makesCertificate" . }}
+            - {name: ALLOT_FINGERPRINT, valueFrom: {secretKeyRef: {name: {{ include "allot.tlsSecret" . }}, key: fingerprint}}}
+            {{- end }}
             {{- if $ownAuthority }}
             - {name: ALLOT_CA_FILE, value: /etc/allot/authority/ca.crt}
             {{- end }}

@@ -30,6 +30,23 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}]
 ---
+# A Lease shows a server on a copy of the database that this one is running.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-lease
+  labels: {{- include "allot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-lease
+  labels: {{- include "allot.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-lease}
+subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}]
+---
 # Bound only in the workspaces' namespaces. It can read no Secret.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -43,7 +60,7 @@ rules:
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   # To reach notebooks, and to warn a job of its time limit.
   - {apiGroups: [""], resources: [pods/portforward, pods/exec], verbs: [get, create]}
-  - {apiGroups: [""], resources: [events], verbs: [list]}
+  - {apiGroups: [""], resources: [events, resourcequotas], verbs: [list]}
 {{- $workspaces := dig "kubernetes" "workspaces" dict .Values.cluster }}
 {{- $namespaces := .Values.extraNamespaces }}
 {{- if not (hasKey $workspaces "default") }}{{ $namespaces = append $namespaces "default" }}{{ end }}

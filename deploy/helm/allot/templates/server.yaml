@@ -1,6 +1,7 @@
 {{- $name := include "allot.name" . }}
 {{- $postgres := .Values.postgres.secretName }}
 {{- $probes := (.Values.probe).enabled }}
+{{- $tls := include "allot.tlsSecret" . }}
 {{- $mesos := .Values.mesos | default dict }}
 {{- $monitoring := .Values.monitoring | default dict }}
 apiVersion: apps/v1
@@ -71,9 +72,14 @@ spec:
             {{- if .Values.prune }}
             - --prune
             {{- end }}
-            {{- if .Values.tlsSecretName }}
+            {{- if $tls }}
             - --tls-cert=/etc/allot/tls/tls.crt
             - --tls-key=/etc/allot/tls/tls.key
+            {{- else }}
+            - --plain-http
+            {{- end }}
+            {{- if include "allot.makesCertificate" . }}
+            - --tls-pin
             {{- end }}
           env:
             - {name: ALLOT_HOME, value: /var/lib/allot/home}
@@ -90,7 +96,7 @@ spec:
             - {name: mesos, containerPort: 5050}
             {{- end }}
           readinessProbe:
-            httpGet: {path: /healthz, port: api, scheme: {{ if .Values.tlsSecretName }}HTTPS{{ else }}HTTP{{ end }}}
+            httpGet: {path: /healthz, port: api, scheme: {{ if $tls }}HTTPS{{ else }}HTTP{{ end }}}
             periodSeconds: 3
             timeoutSeconds: 3
             failureThreshold: 5
@@ -112,7 +118,7 @@ spec:
             {{- if $probes }}
             - {name: probe, mountPath: /etc/allot/probe, readOnly: true}
             {{- end }}
-            {{- if .Values.tlsSecretName }}
+            {{- if $tls }}
             - {name: tls, mountPath: /etc/allot/tls, readOnly: true}
             {{- end }}
             {{- if $monitoring.tokenSecretName }}
@@ -133,7 +139,7 @@ spec:
         {{- if $probes }}
         - {name: probe, secret: {secretName: {{ include "allot.probeSecret" . }}}}
         {{- end }}
-        {{- with .Values.tlsSecretName }}
+        {{- with $tls }}
         - {name: tls, secret: {secretName: {{ . }}}}
         {{- end }}
         {{- with $monitoring.tokenSecretName }}

@@ -52,7 +52,7 @@ pub async fn run(args: Args) -> Result<()> {
         let _quit = quit;
         let ServerInfo { url, token, .. } = is_ready.await?;
         output::line(&format!("The dashboard is at {url}/#/enter/{token}"))?;
-        let client = Client::new(Source::Fixed { urls: vec![url], token, ca_file: None })?;
+        let client = Client::new(Source::Fixed { urls: vec![url], token, ca_file: None, fingerprint: None })?;
         let stage = Stage { client, workdir, submitting: Mutex::new(()) };
         let story = Story { stage: &stage, pause };
         let interrupted = async {

@@ -22,7 +22,8 @@ pub fn run(scenario: &Scenario, json: bool) -> Result<()> {
     output::line("")?;
     let rows = [("run time", &found.run_times), ("wait", &found.waits)].map(|(name, it)| {
         let [held, below, above] = [it.held, it.below, it.above].map(|part| format!("{:.0}%", part * 100.0));
-        let [width, error, truth] = [it.median_width, it.median_error, it.median_truth].map(fine_duration);
+        let width = it.median_width.map_or("no far end".to_owned(), fine_duration);
+        let [error, truth] = [it.median_error, it.median_truth].map(fine_duration);
         [name.to_owned(), it.jobs.to_string(), it.unknown.to_string(), held, below, above, width, error, truth]
     });
     output::table(["RANGE OF", "JOBS", "UNKNOWN", "HELD", "BELOW", "ABOVE", "MEDIAN WIDTH", "ERROR", "TRUTH"], rows)

@@ -111,12 +111,15 @@ impl TraceFlags {
 
 /// Says what each trace held, and returns the same for the report.
 fn note_traces(traces: &[TraceSummary]) -> Vec<String> {
-    let note = |TraceSummary { file, layout, jobs, skipped, warning }: &TraceSummary| {
+    let note = |TraceSummary { file, layout, jobs, skipped, flaws, warning }: &TraceSummary| {
         let skipped = skipped.iter().map(|(cause, rows)| format!("; skipped {} ({cause})", count(*rows, "row")));
         format!(
             "{file}: read {} as {layout}{}",
             count(*jobs, "job"),
-            skipped.chain(warning.map(|warning| format!("; {warning}"))).collect::<String>()
+            skipped
+                .chain(warning.map(|warning| format!("; {warning}")))
+                .chain(flaws.iter().map(|flaw| format!("\n  {flaw}")))
+                .collect::<String>()
         )
     };
     traces.iter().map(note).inspect(|note| output::note(note)).collect()

@@ -162,7 +162,7 @@ fn a_bad_task_gets_an_update_that_names_the_cause_and_makes_no_job() {
 #[test]
 fn a_framework_needs_a_members_token_and_loses_its_stream_with_it() {
     let site = small_site();
-    site.allot("user create alice -w a");
+    site.allot("user create alice -w a --shared-account");
     let (made, base) = (site.json("token create --user alice"), url(&site));
     let (token, post) = (made["token"].as_str().unwrap(), || http().post(format!("{base}/api/v1/scheduler")));
     let revive = json!({"type": "REVIVE", "framework_id": {"value": "x"}});

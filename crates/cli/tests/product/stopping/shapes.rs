@@ -102,7 +102,7 @@ impl Bench<'_> {
     pub fn warn_before_the_time_limit(&self) {
         let flags = "--time-limit 20s --warn-before 15s --stop-signal USR1";
         let leaves =
-            self.submit("leaves", &format!("{flags} --on-time-limit requeue --max-requeues 1"), "PROGRAM; true");
+            self.submit("leaves", &format!("{flags} --on-time-limit requeue --max-requeues 1"), "PROGRAM; NEXT");
         let deaf = self.submit("deaf", flags, "READY; sleep 1000; NEXT");
         self.site.await_state(&leaves, "timed_out");
         assert_eq!(self.read("leaves", "events"), "saving\nsaved after SIGUSR1\n".repeat(2));

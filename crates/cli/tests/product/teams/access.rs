@@ -112,10 +112,9 @@ fn a_project_administrator_has_no_hold_on_another_projects_work() {
     let teams = Teams::new();
     assert_says(&teams.refusal("quinn", "workspace bind vision"), &["only other projects have"]);
     teams.site.allot("workspace bind vision --allocation other");
-    teams.allot("pat", "workspace set vision --default-allocation main");
     for words in [
         "workspace set vision --default-allocation other",
-        "workspace set vision --notebook-allocation main",
+        "workspace set vision --notebook-allocation other",
         "notebook rules -w vision --pause-idle 1s",
     ] {
         assert_says(&teams.refusal("quinn", words), &["may not"]);

@@ -104,6 +104,11 @@ fn root_is_not_needed_but_a_server_without_it_says_that_its_users_share_an_accou
         eventually("the server", || Some(by_socket(&site, "daemon", "server status")).filter(|said| said.code == 0));
     assert_says(&status.out, &["all users' jobs share Unix account daemon"]);
     assert_says(
+        &by_socket(&site, "daemon", "user create amir -w default").err,
+        &["could read the", "--shared-account"],
+    );
+    assert_eq!(by_socket(&site, "daemon", "user create first --shared-account").code, 0);
+    assert_says(
         &by_socket(&site, "daemon", "user create amir -w default --account bin").err,
         &["not root", "each other's"],
     );

@@ -20,18 +20,19 @@ pub fn set_clock(site: &Site, moment: &str) {
     std::fs::rename(site.path("next"), site.path("clock")).unwrap();
 }
 
+/// On a clock by which time really passes when it is set.
 pub fn start(site: &mut Site) {
-    site.env = vec![
-        ("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1".into()),
-        ("FAKETIME_TIMESTAMP_FILE", site.path("clock").into()),
-        ("FAKETIME_NO_CACHE", "1".into()),
-        ("FAKETIME_DONT_FAKE_MONOTONIC", "1".into()),
-        ("FAKETIME_DISABLE_SHM", "1".into()),
-        ("NO_FAKE_STAT", "1".into()),
-        ("TZ", "UTC".into()),
-    ];
-    site.start();
-    site.env.clear();
+    site.write("clock.c", include_str!("clock.c"));
+    let mut compiler = std::process::Command::new("cc");
+    assert!(
+        compiler
+            .args(["-shared", "-fPIC", "-o", "clock.so", "clock.c"])
+            .current_dir(site.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+    site.start_with_faketime(site.path("clock.so").to_str().unwrap());
 }
 
 fn hours(row: &Value) -> Value {

@@ -10,6 +10,7 @@ mod mlspace;
 pub mod notebooks;
 mod overview;
 mod python;
+mod revocation;
 mod sessions;
 
 use std::collections::BTreeMap;
@@ -90,7 +91,7 @@ impl Teams {
         let mut tokens = BTreeMap::from([("admin", site.info().unwrap().token)]);
         for (name, roles, account) in USERS {
             let account = if rustix::process::geteuid().is_root() { account } else { "" };
-            site.allot(&format!("user create {name} {roles} --account '{account}'"));
+            site.allot(&format!("user create {name} {roles} --account '{account}' --shared-account"));
             tokens.insert(name, site.allot(&format!("token create --user {name}")).trim().to_owned());
         }
         Teams { site, tokens, http: http() }

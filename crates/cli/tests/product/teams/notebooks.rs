@@ -78,7 +78,11 @@ fn python_notebook_evicts_a_job_serves_only_its_owner_and_gives_its_gpus_back_wh
     teams.site.await_state(&low, "running");
     let id = teams.allot("alice", "notebook start lab --gpus 1");
     let alice = Visitor::by(&teams.allot("alice", "notebook open lab"));
-    assert!(alice.host.starts_with(&format!("{id}.localhost:")));
+    assert!(alice.host.starts_with(&format!("{id}-")) && alice.host.contains(".localhost:"));
+    let secret = alice.host.split_once('.').unwrap().0.rsplit_once('-').unwrap().1;
+    assert!(!teams.allot("amir", "--json notebook list").contains(secret));
+    let listed = alice.host.replace(&format!("-{secret}"), "");
+    assert_eq!(status(at(&listed, Method::GET, "/api/kernels").header("cookie", &alice.cookie)), 403);
     assert_eq!(teams.site.outcomes(&low), ["preempted"]);
     let code = "import os, socket, jupyter_server.serverapp as app; open('kept', 'w').write('6'); \
         [socket.create_server(('', int(os.environ[name]))).close() for name in ['MASTER_PORT', 'PET_MASTER_PORT']]; \

@@ -18,7 +18,7 @@ fn progress(log: &str) -> f64 {
 }
 
 /// Returns the site, whose `steps` file says how far it has trained, and the last attempt's log.
-fn resumes_where_it_stopped(command: &str) -> (Site, String) {
+fn resumes_where_it_stopped(flags: &str, command: &str) -> (Site, String) {
     let site = site();
     let command = format!("{command} @steps");
     let await_trainings = |id: &str, times: usize| {
@@ -29,7 +29,7 @@ fn resumes_where_it_stopped(command: &str) -> (Site, String) {
     };
     site.write("steps", "--steps=1000000");
     let began = Instant::now();
-    let first = site.submit("--queue shared --grace 4m", &command);
+    let first = site.submit(&format!("--queue shared --grace 4m {flags}"), &command);
     await_trainings(&first, 1);
     // A limit must leave time to start, however busy the machine is.
     let limit = 2 * began.elapsed().as_secs() + 5;
@@ -38,7 +38,7 @@ fn resumes_where_it_stopped(command: &str) -> (Site, String) {
     site.allot(&format!("cancel {first}"));
     site.await_state(&first, "cancelled");
 
-    let second = site.submit(&format!("--time-limit {limit}s --on-time-limit requeue --grace 4m"), &command);
+    let second = site.submit(&format!("--time-limit {limit}s --on-time-limit requeue --grace 4m {flags}"), &command);
     await_trainings(&second, 1);
     // It waits for the room, and so keeps the job from starting again before its end is set.
     let next = site.submit("--cpus 4", "until [ -e set ]; do sleep 0.02; done");
@@ -65,7 +65,7 @@ fn resumes_where_it_stopped(command: &str) -> (Site, String) {
 #[test]
 #[ignore = "needs PyTorch"]
 fn pytorch_ends_with_the_weights_of_an_undisturbed_run() {
-    let (site, log) = resumes_where_it_stopped("python train.py");
+    let (site, log) = resumes_where_it_stopped("", "python train.py");
     let undisturbed = site.allot("run -- python train.py @steps --out other");
     assert_eq!(number_after(&log, "weight sum "), number_after(&undisturbed, "weight sum "));
 }
@@ -87,13 +87,13 @@ fn pytorch_in_the_examples_gang_is_evicted_and_resubmitted() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn pytorch_lightning_resumes_where_it_stopped() {
-    resumes_where_it_stopped("python train_lightning.py");
+    resumes_where_it_stopped("--workers 2", "python train_lightning.py");
 }
 
 #[test]
 #[ignore = "needs PyTorch"]
 fn pytorch_hf_trainer_resumes_where_it_stopped() {
-    resumes_where_it_stopped("python train_hf.py");
+    resumes_where_it_stopped("", "python train_hf.py");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use allot_core::cell::Cell;
 use allot_core::job::{Job, Outcome, State, WorkerEnd};
 use allot_core::resources::Resources;
-use allot_core::{JobId, WorkerId};
+use allot_core::{JobId, Time, WorkerId};
 use allot_store::Filter;
 
 use super::trial::Trial;
@@ -50,9 +50,20 @@ impl World {
         }
     }
 
+    /// However wrong the clock is, an attempt has run for as long as has really passed.
+    fn check_clock(&mut self, cell: &Cell, now: Time) {
+        for (job, attempt) in cell.jobs().filter_map(|job| Some((job.id, job.attempt()?))) {
+            let began = Time(self.now.0 - (now - attempt.started).0);
+            let first_seen =
+                *self.beginnings.entry(WorkerId { job, attempt: attempt.number, worker: 0 }).or_insert(began);
+            assert_eq!(began, first_seen, "the clock has changed how long {job:?} has run");
+        }
+    }
+
     /// Only a node that falls silent can hide from the engine that the work was done.
     fn check_record(&mut self, job: &Job) {
-        for attempt in &job.attempts {
+        let is_unrecorded = self.unrecorded.contains(&job.id);
+        for attempt in job.attempts.iter().filter(|_| !is_unrecorded) {
             let verdict = attempt.verdict.as_ref().expect("a job that has ended has no open attempt");
             let has_finished = self.has_finished_its_work(job, attempt.number);
             let was_cut_off = attempt.workers.iter().any(|it| matches!(it.end(), Some(WorkerEnd::Lost(_))));
@@ -79,6 +90,9 @@ impl Trial {
         cell.audit().unwrap();
         world(|world| {
             world.check_room(cell);
+            if self.engine.retry_at.is_none() {
+                world.check_clock(cell, self.engine.desk.now);
+            }
             world.check_workers(cell, &self.cancelled);
         });
         // Loading takes longer than a turn, and a difference lasts.

@@ -30,6 +30,10 @@ pub fn wall_clock() -> Time {
     world(|world| world.wall_clock())
 }
 
+pub fn now_and_boot_time() -> (Time, i64) {
+    world(|world| (world.wall_clock(), world.skew))
+}
+
 pub fn connect(reports: &UnboundedSender<Report>) -> Option<Arc<dyn Executor>> {
     world(|world| world.connect(reports.clone()));
     Some(Arc::new(Agent))

@@ -12,6 +12,7 @@ use super::{Mishap, world};
 use crate::config_file::ConfigFile;
 use crate::engine::{Engine, Failure, Handle, Start};
 
+const YEAR: i64 = 365 * 86_400_000;
 const BLOWS: u64 = 70;
 /// No seed needs a tenth of them, unless the engine spins.
 const MOST_TURNS: u64 = 20_000;
@@ -43,6 +44,7 @@ async fn start(folder: &tempfile::TempDir) -> (Engine, Handle) {
             planners: 1,
             offers: None,
             job_url: String::new(),
+            fingerprint: None,
         };
         match Engine::start(store, start).await {
             Ok(started) => return (started.engine, started.handle),
@@ -101,7 +103,7 @@ impl Trial {
             0..4 => world(|world| world.mishaps.push_back(mishap)),
             4 => world(|world| world.mishaps.extend([mishap, Mishap::NotDone, mishap, Mishap::NotDone])),
             5..7 => world(|world| {
-                world.skew += world.pick(&[-3_600_000, -40_000, -900, 900, 40_000, 3_600_000]);
+                world.skew += world.pick(&[-YEAR, -3_600_000, -40_000, -900, 900, 40_000, 3_600_000, YEAR]);
                 world.note(format!("the clock is now off by {} ms", world.skew));
                 world.count("clock jumps");
             }),
@@ -126,6 +128,10 @@ impl Trial {
             world.count(if at_commit { "crashes around a commit" } else { "crashes amid orders" });
             world.now = world.now + Span(world.pick(&[50, 3000, 120_000]));
             world.orders_left = None;
+            if world.below(3) == 0 {
+                world.deliver();
+                world.lose_records();
+            }
             if world.below(5) == 0 {
                 world.mishaps.push_back(mishap);
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use allot_core::executor::{Environment, Executor, Launch, Program, Report};
 use allot_core::job::WorkerEnd;
 use allot_core::resources::{Demand, Devices};
-use allot_core::{Refusal, Span, Time, WorkerId};
+use allot_core::{JobId, Refusal, Span, Time, WorkerId};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use tokio::sync::mpsc::UnboundedSender;
@@ -13,7 +13,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::{Mishap, world};
 
 /// The different things that [`World::count`] is given.
-pub const KINDS_COUNTED: usize = 16;
+pub const KINDS_COUNTED: usize = 17;
 
 pub struct Process {
     pub node: String,
@@ -33,6 +33,10 @@ pub struct World {
     pub now: Time,
     /// Of the server's clock, in milliseconds.
     pub skew: i64,
+    /// When each attempt really began, by its first worker's id.
+    pub beginnings: BTreeMap<WorkerId, Time>,
+    /// Jobs of which a worker ended, and its record was deleted before any server had read it.
+    pub unrecorded: BTreeSet<JobId>,
     pub is_calm: bool,
     /// Nodes that are cut off. Their workers run on.
     pub silent: BTreeSet<String>,
@@ -67,6 +71,8 @@ impl World {
             dice: ChaCha8Rng::seed_from_u64(seed),
             now: Time(1_800_000_000_000),
             skew: 0,
+            beginnings: BTreeMap::new(),
+            unrecorded: BTreeSet::new(),
             is_calm: false,
             silent: BTreeSet::new(),
             processes: BTreeMap::new(),
@@ -134,6 +140,16 @@ impl World {
         self.processes.iter().filter(|(_, it)| it.is_known && is_chosen(it)).map(|(&id, _)| id).collect()
     }
 
+    /// The workers that still run are found again. Nothing is left of those that have ended.
+    pub fn lose_records(&mut self) {
+        for worker in self.known(|it| it.has_ended) {
+            self.processes.get_mut(&worker).unwrap().is_known = false;
+            self.unrecorded.insert(worker.job);
+            self.note(format!("the record of {worker} is lost"));
+            self.count("records lost");
+        }
+    }
+
     /// A new server hears nothing of what was on its way to the last, and finds out about the workers that are left.
     pub fn connect(&mut self, engine: UnboundedSender<Report>) {
         *self.tally.entry("reports lost").or_default() += std::mem::take(&mut self.mail).len() as u64;
@@ -186,7 +202,13 @@ impl World {
             if self.processes.get(&id).is_some_and(|it| it.is_known) || !self.hears_order() {
                 continue;
             }
-            assert!(!worker.has_started && !self.processes.contains_key(&id), "{id} was launched twice");
+            if worker.has_started && self.unrecorded.contains(&id.job) {
+                let end = WorkerEnd::Lost("no trace of its process is left".to_owned());
+                self.post(Report::Ended { worker: id, at: self.wall_clock(), end });
+                continue;
+            }
+            let is_new = self.unrecorded.contains(&id.job) || !self.processes.contains_key(&id);
+            assert!(!worker.has_started && is_new, "{id} was launched twice");
             // The command is how many seconds it runs, and its exit code.
             let [seconds, code] = [0, 1].map(|at| launch.program.argv[at].parse::<u64>().unwrap());
             let course = match self.misfortune(25) {

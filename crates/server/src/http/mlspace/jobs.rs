@@ -90,7 +90,7 @@ impl Shared {
             let page = self.engine.reader.jobs(&filter, LONGEST_LIST).await?;
             let layout = self.engine.read(|desk| Ok(desk.scheduler.cell().layout().clone())).await?;
             page.iter().filter(|it| it.job.spec.kind == Kind::Job).try_for_each(|it| see(it, &layout))?;
-            let Some(last) = page.get(LONGEST_LIST - 1) else { return Ok(()) };
+            let Some(last) = page.last() else { return Ok(()) };
             filter.after = Some(last.job.id);
         }
     }
@@ -143,9 +143,8 @@ pub async fn kill(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
     Ok(Json(json!({"job_name": id.to_string(), "status": "deleted", "deleted_at": seconds(now()).to_string()})))
 }
 
-fn item(StoredJob { job, request }: &StoredJob, layout: &Layout) -> Result<Value, Failure> {
-    let (file, spec, allocation) =
-        (serde_json::from_str::<JobFile>(request)?, &job.spec, layout.allocation_of(job.spec.queue));
+fn item(StoredJob { job, request, .. }: &StoredJob, layout: &Layout) -> Result<Value, Failure> {
+    let (file, spec, allocation) = (JobFile::salvage(request).0, &job.spec, layout.allocation_of(job.spec.queue));
     let ran: u64 =
         job.attempts.iter().map(|it| (it.verdict.as_ref().map_or_else(now, |end| end.at) - it.started).0).sum();
     let (ended, started) = (job.ending.as_ref().map(|ending| ending.at), job.attempts.last().map(|last| last.started));
@@ -255,7 +254,7 @@ pub async fn nodes(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> 
 }
 
 pub async fn params(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
-    let StoredJob { job, request } = app.open_job(&caller, id).await?;
+    let StoredJob { job, request, .. } = app.open_job(&caller, id).await?;
     let file: JobFile = serde_json::from_str(&request)?;
     Ok(Json(match &file.translation {
         Some(translation) => serde_json::from_str(&translation.source)?,

@@ -5,7 +5,6 @@ use std::io;
 use std::sync::Arc;
 
 use allot_core::WorkerId;
-use allot_core::job::Job;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
@@ -14,6 +13,7 @@ use super::Asked;
 use crate::access::Caller;
 use crate::http::error::ApiError;
 use crate::http::extract::Id;
+use crate::http::streams::Reading;
 use crate::http::{App, Shared};
 
 const LONGEST_LINE: usize = 64 << 10;
@@ -36,19 +36,20 @@ fn lines(chunks: impl Stream<Item = io::Result<Vec<u8>>>) -> impl Stream<Item = 
 
 fn read(
     app: Arc<Shared>,
-    job: Arc<Job>,
+    reading: Reading,
     workers: Vec<WorkerId>,
     follow: bool,
 ) -> impl Stream<Item = io::Result<Vec<u8>>> {
     let each = stream::iter(workers).then(move |worker| {
-        let (app, job) = (app.clone(), job.clone());
-        async move { lines(app.log(&job, worker, 0, follow).await) }
+        let (app, reading) = (app.clone(), reading.clone());
+        async move { lines(app.log(&reading, worker, 0, follow).await) }
     });
     each.flatten()
 }
 
 pub async fn logs(State(app): App, caller: Caller, Id(id): Id, asked: Asked) -> Result<impl IntoResponse, ApiError> {
-    let job = Arc::new(app.job_to_read(&caller, id).await?);
+    let reading = app.job_to_read(&caller, id).await?;
+    let job = reading.job.clone();
     let of = |attempt, workers| (0..workers as u32).map(move |worker| (attempt, worker));
     let workers = job.attempts.iter().flat_map(|attempt| of(attempt.number, attempt.workers.len()));
     let workers: Vec<WorkerId> = workers.map(|(attempt, worker)| WorkerId { job: job.id, attempt, worker }).collect();
@@ -57,10 +58,10 @@ pub async fn logs(State(app): App, caller: Caller, Id(id): Id, asked: Asked) -> 
         let first_live =
             job.live_workers().next().and_then(|(live, _)| workers.iter().position(|&worker| worker == live));
         let so_far = workers[..first_live.map_or(workers.len(), |at| at + 1)].to_vec();
-        skipped = read(app.clone(), job.clone(), so_far, false).count().await.saturating_sub(tail);
+        skipped = read(app.clone(), reading.clone(), so_far, false).count().await.saturating_sub(tail);
     }
     let note =
         asked.is_true("verbose").then(|| Ok(b"allot: `verbose` has no effect, since no times are kept\n".to_vec()));
-    let body = stream::iter(note).chain(read(app, job, workers, true).skip(skipped));
+    let body = stream::iter(note).chain(read(app, reading, workers, true).skip(skipped));
     Ok((crate::http::streams::AS_TEXT, axum::body::Body::from_stream(body)))
 }

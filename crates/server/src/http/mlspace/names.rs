@@ -24,10 +24,7 @@ pub fn stands_for(id: &str, noun: &str, name: &str) -> bool {
 }
 
 pub fn not_found(noun: &str, id: &str, lister: &str) -> Refusal {
-    Refusal {
-        kind: RefusalKind::NotFound,
-        message: format!("there is no {noun} {}; `mls {lister} list` lists them", quoted(id)),
-    }
+    Refusal::new(RefusalKind::NotFound, format!("there is no {noun} {}; `mls {lister} list` lists them", quoted(id)))
 }
 
 /// An id that is nobody's stays as it is, to be refused as any unknown name would be.

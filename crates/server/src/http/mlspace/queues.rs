@@ -111,7 +111,7 @@ pub async fn waiting(State(app): App, caller: Caller, Names(id): Names<String>, 
             "author": "",
         });
         if caller.may(Right::SeeJob(&job.spec)) {
-            let file: JobFile = serde_json::from_str(&app.engine.job(job.id).await?.request)?;
+            let (file, _) = JobFile::salvage(&app.engine.job(job.id).await?.request);
             item["type"] = json!(KindName(job.spec.kind));
             item["workspace_id"] = uuid("workspace", &job.spec.workspace).into();
             item["instance_type"] = file.instance_type.unwrap_or_default().into();

@@ -88,7 +88,9 @@ fn anti_affinity_holds_both_ways_by_node_and_by_zone() {
         app("cache-2", "cache", json!({"nodeSelector": {"kubernetes.io/hostname": lab.named("b")}})),
     ]);
     assert_eq!(lab.await_binding("shy"), "b");
-    lab.await_event("cache-2", "another pod's anti-affinity to pods with {app=cache}");
+    lab.await_event("cache-2", "another pod's anti-affinity");
+    let events = lab.space.list("events --field-selector involvedObject.name=cache-2");
+    assert!(events.iter().all(|event| !event["message"].to_string().contains("app=cache")), "{events:?}");
 
     lab.space.create(["web-1", "web-2", "web-3"].map(|name| app(name, "web", apart("podAntiAffinity", "web", "zone"))));
     assert_eq!(["web-1", "web-2"].map(|pod| lab.await_binding(pod)), ["a", "c"]);

@@ -182,6 +182,36 @@ fn a_full_quota_holds_a_job_back_until_it_has_room() {
 
 #[test]
 #[ignore = "needs a control plane"]
+fn a_gang_is_not_tried_again_until_its_quota_has_room_for_all_of_it() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    lab.space.kubectl("create quota few --hard requests.nvidia.com/gpu=3");
+    let refusal = lab.site.refusal("submit --workers 4 --gpus 1 -- true");
+    crate::site::assert_says(&refusal, &["need 4 of `requests.nvidia.com/gpu`", "`few` allows 3"]);
+    lab.space.create([pod("other", gpus(1), json!({}), json!({"schedulerName": "nobody"}))]);
+    let id = lab.site.submit("--workers 3 --gpus 1", "true");
+    let mut revisions = std::collections::BTreeSet::new();
+    crate::site::eventually("several probes", || {
+        let status = lab.site.status(&id);
+        revisions.extend((status["reason"]["code"] == "backing_off").then(|| status["revision"].to_string()));
+        (revisions.len() > 2).then_some(())
+    });
+    assert_eq!(lab.site.outcomes(&id), ["lost"]);
+    lab.space.kubectl("delete quota few");
+    lab.site.await_state(&id, "starting");
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_pod_with_an_absurd_grace_is_a_job_like_any_other() {
+    let lab = Lab::new(&[("a", json!({}))]);
+    lab.space.create([pod("slow", gpus(1), json!({}), json!({"terminationGracePeriodSeconds": 4_000_000_000u64}))]);
+    lab.await_binding("slow");
+    assert_eq!(lab.site.column("jobs", "name"), ["slow"]);
+    assert!(!lab.site.try_allot("doctor").out.contains("cannot be read"));
+}
+
+#[test]
+#[ignore = "needs a control plane"]
 fn the_finished_pods_of_an_earlier_run_do_not_count_towards_a_gang() {
     let lab = Lab::new(&[("a", json!({}))]);
     let member = |name| pod(name, gpus(1), json!({"allot/gang": "g", "allot/gang-size": "2"}), json!({}));

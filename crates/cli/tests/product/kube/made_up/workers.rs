@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Lab, pod};
 use crate::kube::{Space, await_reason, with};
-use crate::site::eventually;
+use crate::site::{assert_says, eventually};
 
 impl Lab {
     #[track_caller]
@@ -72,4 +72,19 @@ fn a_node_selector_that_is_added_on_admission_is_not_ignored() {
     );
     lab.site.allot("apply -f more.yaml");
     await_reason(&lab.site, &lab.site.submit("", "true"), "(sandbox=yes); put the same in the workspace's");
+}
+
+#[test]
+#[ignore = "needs a control plane"]
+fn a_server_on_a_copy_of_the_home_starts_only_once_the_original_has_stopped() {
+    let mut lab = Lab::new(&[("a", json!({}))]);
+    let id = lab.site.submit("--gpus 1", "true");
+    eventually("its pod", || lab.space.list("pods").pop());
+    let mut copy = lab.space.site(&format!("node_selector: {{test: {}}}", lab.space.name), "");
+    let mut cp = std::process::Command::new("cp");
+    assert!(cp.arg("-a").args([lab.site.home(), copy.home()]).status().unwrap().success());
+    assert_says(&copy.refusal("serve --listen 127.0.0.1:0 --executor kubernetes"), &["this is a copy"]);
+    lab.site.crash();
+    copy.start();
+    assert_eq!((copy.status(&id)["state"].as_str(), lab.space.list("pods").len()), (Some("starting"), 1));
 }

@@ -61,15 +61,17 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
     // The cluster has no DNS, so probes wait until the server's address is known.
     release.put(cluster.clone(), with(more.clone(), json!({"probe": {"nodeSelector": {"not": "yet"}}})));
     let server = home.list("pods")[0]["status"]["podIP"].as_str().unwrap().to_owned();
-    let more = with(more, json!({"probe": {"serverUrl": format!("http://{server}:7700"), "mostBytes": "1Mi"}}));
+    let more = with(more, json!({"probe": {"serverUrl": format!("https://{server}:7700"), "mostBytes": "1Mi"}}));
 
     let forwarding = std::fs::File::create(real.site.path("forward")).unwrap();
     let _forward =
         Guard(home.command("kubectl", "port-forward service/allot :7700").stdout(forwarding).spawn().unwrap());
     let address = real.site.await_text("forward", "->").split(' ').nth(2).unwrap().to_owned();
     let token = home.kubectl("get secret allot-token -o 'go-template={{base64decode .data.token}}'");
-    real.site.env.extend([("ALLOT_URL", format!("http://{address}").into()), ("ALLOT_TOKEN", (&token).into())]);
-    let site = &real.site;
+    real.site.env.extend([("ALLOT_URL", format!("https://{address}").into()), ("ALLOT_TOKEN", (&token).into())]);
+    let fingerprint = home.kubectl("get secret allot-tls -o 'go-template={{base64decode .data.fingerprint}}'");
+    real.site.env.push(("ALLOT_FINGERPRINT", (&fingerprint).into()));
+    let (site, http) = (&real.site, crate::tls::pinning(&fingerprint));
     assert_eq!(site.allot("run --cpus 0.1 --gpus 1 --env KEY=hush -- sh -c 'echo $KEY; sleep 1'"), "hush\n");
     team.await_none("pods,secrets");
 
@@ -92,10 +94,10 @@ fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_ref
     }
 
     assert_says(&site.allot("server status"), &[":5050"]);
-    let metrics = crate::teams::http().get(format!("http://{address}/metrics")).bearer_auth(scrapers).send().unwrap();
+    let metrics = http.get(format!("https://{address}/metrics")).bearer_auth(scrapers).send().unwrap();
     assert_says(&metrics.text().unwrap(), &["allot_executor_up 1"]);
     eventually("Prometheus to be asked", || {
-        let overview = crate::teams::http().get(format!("http://{address}/api/v1/overview")).bearer_auth(&token);
+        let overview = http.get(format!("https://{address}/api/v1/overview")).bearer_auth(&token);
         overview.send().unwrap().text().unwrap().contains("Prometheus failed").then_some(())
     });
 

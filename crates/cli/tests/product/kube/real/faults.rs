@@ -92,9 +92,14 @@ impl Drop for Silence<'_> {
 /// Case 20.
 #[test]
 #[ignore = "needs kubelets"]
-fn a_node_that_flaps_restarts_nothing_and_one_that_is_lost_has_its_job_requeued() {
-    let real = Real::with("nodes: [node-1, node-2]", "");
-    let id = real.submit("--gpus 4", &format!("echo attempt $ALLOT_ATTEMPT; {AWAIT_GO}"));
+fn a_node_that_flaps_restarts_nothing_and_a_job_that_is_given_up_on_it_never_saves_again() {
+    let saves = tempfile::tempdir().unwrap();
+    let template = super::mounting(&[(saves.path().to_str().unwrap(), "/saves")]);
+    let real = Real::with("nodes: [node-1, node-2]", &format!("pod_template: {template}"));
+    let id = real.submit(
+        "--gpus 4",
+        &format!("echo attempt $ALLOT_ATTEMPT; {}", AWAIT_GO.replace("echo term", ": >/saves/saved")),
+    );
     real.site.await_log(&id, "ready");
     assert_eq!(real.site.status(&id)["attempts"][0]["workers"][0]["node"], "node-1");
     let wants_it = "--gpus 1 --node-selector kubernetes.io/hostname=node-1";
@@ -107,8 +112,13 @@ fn a_node_that_flaps_restarts_nothing_and_one_that_is_lost_has_its_job_requeued(
     real.site.await_state(&waiter, "succeeded");
     assert_eq!(real.site.outcomes(&id), ["running"]);
 
-    real.site.allot("allocation set main --node-timeout 1s");
     let (old_pod, silence) = (real.pod(&id), Silence::of(&real, "1"));
+    await_reason(
+        &real.site,
+        &id,
+        &format!("it waits for the node to return; if you know that it no longer runs, `allot give-up {id}`"),
+    );
+    real.site.allot(&format!("give-up {id}"));
     real.site.await_log(&id, "attempt 2\nready");
     assert_eq!(real.site.outcomes(&id), ["lost", "running"]);
     let waiter = real.submit(&wants_it.replace("--gpus 1", "--gpus 8"), "true");
@@ -117,6 +127,7 @@ fn a_node_that_flaps_restarts_nothing_and_one_that_is_lost_has_its_job_requeued(
     real.site.await_state(&waiter, "succeeded");
     assert_eq!(real.site.outcomes(&waiter), ["succeeded"]);
     real.space.await_none(&format!("pods --field-selector metadata.name={old_pod}"));
+    assert!(!saves.path().join("saved").exists(), "the stale attempt was allowed to save");
 }
 
 /// Case 16. A pod that bypasses allot takes the GPUs of worker 1 while that still waits for the address of worker 0.

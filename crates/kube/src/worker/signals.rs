@@ -1,4 +1,6 @@
-//! Sending a running pod its stop signal ahead of its time limit.
+//! Signalling a running pod's processes without deleting it.
+
+use std::time::Duration;
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1 as core;
@@ -7,21 +9,39 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 
 use super::Worker;
-use crate::client::{PATIENCE, path, persist};
+use crate::client::{PATIENCE, RETRY_PAUSE, path, persist};
 use crate::facts::Pod;
-use crate::{WARNED, stop};
+use crate::{WARNED, lock, stop};
+
+const KILL_TRIES: usize = 3;
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Worker {
     /// The pod is marked first, so that no later server warns it again, and so that its exit is seen to follow a signal.
     pub(super) async fn warn(&mut self, pod: &Pod) {
         self.mark(pod, true).await;
-        let sent = tokio::time::timeout(PATIENCE, self.run_warning(pod)).await;
+        let sent = tokio::time::timeout(PATIENCE, self.run_hook(pod, "warn")).await;
         match sent.context("its node does not answer").flatten() {
             Ok(true) => return,
             Ok(false) => {}
             Err(error) => tracing::warn!("pod {} could not be warned of its time limit: {error:#}", self.key),
         }
         self.mark(pod, false).await;
+    }
+
+    /// Deleting a pod always sends its stop signal first, at which it would save over a later attempt's checkpoint.
+    pub(super) async fn kill(&self, pod: &Pod) {
+        // A node that has just returned may take a moment to be reachable.
+        for _ in 0..KILL_TRIES {
+            let is_ready = |node: &String| lock(&self.shared.mirror).nodes.get(node).is_some_and(|it| it.is_ready);
+            if self.is_outside || !pod.node.iter().any(is_ready) {
+                return;
+            }
+            match tokio::time::timeout(KILL_PATIENCE, self.run_hook(pod, "kill")).await {
+                Ok(Ok(_)) => return,
+                _ => tokio::time::sleep(RETRY_PAUSE).await,
+            }
+        }
     }
 
     async fn mark(&mut self, pod: &Pod, took_it: bool) {
@@ -32,9 +52,9 @@ impl Worker {
     }
 
     /// Returns whether any process took it.
-    async fn run_warning(&self, pod: &Pod) -> anyhow::Result<bool> {
+    async fn run_hook(&self, pod: &Pod, mode: &str) -> anyhow::Result<bool> {
         let pods = kube::Api::<core::Pod>::namespaced(self.shared.client.inner.clone(), &self.key.namespace);
-        let command = pods.get(&self.key.name).await?.spec.as_ref().and_then(stop::warning);
+        let command = pods.get(&self.key.name).await?.spec.as_ref().and_then(|spec| stop::hook_in_mode(spec, mode));
         let command = command.context("its template's `preStop` hook has taken the place of ours")?;
         let options = AttachParams::default().container(&pod.container).stderr(false);
         let mut process = pods.exec(&self.key.name, command, &options).await?;

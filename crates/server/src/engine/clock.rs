@@ -1,0 +1,76 @@
+//! Noticing that the wall clock has been stepped, while a server ran or between two on one machine.
+
+use allot_core::{Span, Time};
+use allot_store::Store;
+use serde::{Deserialize, Serialize};
+
+use super::{Desk, now_and_boot_time};
+use crate::registry::{Session, Token};
+
+const SETTING: &str = "clock";
+/// In milliseconds. A smaller step is waited out.
+const SMALLEST_STEP: u64 = 500;
+/// The clocks of two machines may differ by so much without either being wrong.
+const SKEW: Span = Span::secs(60);
+
+/// The wall clock that the live state's moments are by.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Clock {
+    boot_id: String,
+    /// When that boot began.
+    boot_time: i64,
+    #[serde(skip)]
+    is_stored: bool,
+}
+
+impl Clock {
+    pub async fn load(store: &mut Store) -> allot_store::Result<Clock> {
+        let boot_id = allot_lease::boot_id().unwrap_or_default();
+        let stored = store.setting(SETTING).await?.and_then(|text| serde_json::from_str::<Clock>(&text).ok());
+        if let Some(stored) = stored.filter(|stored| stored.boot_id == boot_id) {
+            return Ok(Clock { is_stored: true, ..stored });
+        }
+        // Across boots only a step back can be told from time that has passed.
+        let (now, boot_time) = now_and_boot_time();
+        let ahead = Some(store.last_change().await? - now).filter(|&ahead| ahead > SKEW).unwrap_or_default();
+        Ok(Clock { boot_id, boot_time: boot_time.saturating_add_unsigned(ahead.0), is_stored: false })
+    }
+}
+
+impl Desk {
+    /// Sets `now`, and returns whether the clock has been stepped since the last time.
+    pub(super) fn tick(&mut self) -> bool {
+        let (now, boot_time) = now_and_boot_time();
+        let step = Some(boot_time - self.clock.boot_time).filter(|step| step.unsigned_abs() >= SMALLEST_STEP);
+        self.now = if step.is_some() { now } else { self.now.max(now) };
+        if let Some(step) = step {
+            tracing::warn!("the clock was {}; running jobs keep their time", stepped(step));
+            (self.clock.boot_time, self.clock.is_stored, self.last_clock_step) = (boot_time, false, Some(step));
+            self.scheduler.follow_clock(now, step);
+            self.correct_credentials(now, step);
+        }
+        if !std::mem::replace(&mut self.clock.is_stored, true) {
+            self.store_setting(SETTING, serde_json::to_string(&self.clock).expect("a clock always serialises"));
+        }
+        step.is_some()
+    }
+
+    /// Those made while the clock was ahead would outlast their time.
+    fn correct_credentials(&mut self, now: Time, step: i64) {
+        let registry = self.registry.clone();
+        for (id, token) in registry.tokens.iter().filter(|(_, token)| token.created > now) {
+            let (created, expires) = (token.created.shifted(step), token.expires.map(|at| at.shifted(step)));
+            self.put(id, Some(Token { created, expires, ..token.clone() }));
+        }
+        let latest = now + crate::tickets::SESSION_LIFE;
+        for (id, session) in registry.sessions.iter().filter(|(_, session)| session.expires > latest) {
+            self.put(id, Some(Session { expires: latest, ..session.clone() }));
+        }
+    }
+}
+
+/// `stepped back by 5m`
+pub fn stepped(step: i64) -> String {
+    let length = allot_core::units::duration(Span(step.unsigned_abs()).as_secs_f64().ceil());
+    format!("stepped {} by {length}", if step < 0 { "back" } else { "forward" })
+}
