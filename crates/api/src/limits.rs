@@ -1,4 +1,4 @@
-//! The stated limits on input, each well above real use. docs/api.md lists them.
+//! The stated limits on input, each well above real use. docs/reference/api.md lists them.
 
 pub const REQUEST_BYTES: usize = 4 << 20;
 pub const FILE_BYTES: usize = 64 << 20;

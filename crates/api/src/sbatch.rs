@@ -1,4 +1,4 @@
-//! A Slurm batch script as a job. docs/moving.md says what each `#SBATCH` option becomes.
+//! A Slurm batch script as a job. docs/guides/moving.md says what each `#SBATCH` option becomes.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;

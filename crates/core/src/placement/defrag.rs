@@ -1,7 +1,7 @@
 //! Takes the place that leaves the room most useful to the mix of jobs that the queue has seen.
 //!
 //! A node's *worth* is how much of its free GPU that mix can be expected to use, in thousandths of a GPU. A worker goes
-//! where it lowers the worth least. docs/scheduling.md describes the four terms. Their weights were tuned on Alibaba's
+//! where it lowers the worth least. docs/background/scheduling.md describes the four terms. Their weights were tuned on Alibaba's
 //! 2023 trace, on other seeds than the benchmark's.
 
 use std::collections::BTreeMap;

@@ -99,7 +99,7 @@ fn pytorch_hf_trainer_resumes_where_it_stopped() {
 #[test]
 fn the_guides_recipes_are_lines_of_the_examples() {
     let read = |path: &str| std::fs::read_to_string(format!("{EXAMPLES}/{path}")).unwrap();
-    let guide = read("../docs/researchers.md");
+    let guide = read("../docs/guides/researchers.md");
     let recipes = Vec::from_iter(guide.split("```python\n").skip(1).map(|rest| rest.split_once("```").unwrap().0));
     assert_eq!(recipes.len(), 3);
     for (recipe, name) in recipes.iter().zip(["train.py", "train_lightning.py", "train_hf.py"]) {

@@ -19,7 +19,7 @@ use crate::refusal::quoted;
 use crate::{JobId, NodeId, Refusal, refuse};
 
 /// The core reads no clock, so a budget is counted in steps that take about this long on the machine of
-/// docs/performance.md. A step looks at one arc.
+/// docs/background/performance.md. A step looks at one arc.
 const STEPS_A_MILLISECOND: u64 = 400_000;
 /// For predicting one job on one node.
 const STEPS_TO_WEIGH: u64 = 25;
