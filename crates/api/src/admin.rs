@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::cell::Cell;
 use allot_core::layout::{Layout, QueueKind, Workspace};
+use allot_core::policy::placement;
 use allot_core::resources::Resources;
 use allot_core::units::{WHOLE, decimal};
-use allot_core::{AllocationId, NodeId, QueueId, Span, Time, placement};
+use allot_core::{AllocationId, NodeId, QueueId, Span, Time};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -362,4 +363,29 @@ pub struct Check {
     pub state: Health,
     pub finding: String,
     pub remedy: Option<String>,
+}
+
+impl Check {
+    pub fn ok(subject: &str, finding: impl ToString) -> Check {
+        Check { subject: subject.to_owned(), state: Health::Ok, finding: finding.to_string(), remedy: None }
+    }
+
+    pub fn warning(subject: &str, finding: impl ToString, remedy: impl ToString) -> Check {
+        Check { state: Health::Warning, remedy: Some(remedy.to_string()), ..Check::ok(subject, finding) }
+    }
+
+    pub fn failed(subject: &str, finding: impl ToString, remedy: impl ToString) -> Check {
+        Check { state: Health::Failed, ..Check::warning(subject, finding, remedy) }
+    }
+}
+
+/// The content of `server.json`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ServerInfo {
+    pub url: String,
+    pub token: String,
+    pub pid: u32,
+    /// The fingerprint of its certificate, if clients are to know it by that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<String>,
 }

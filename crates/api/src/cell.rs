@@ -45,7 +45,7 @@ pub struct QueueView {
 impl QueueView {
     pub fn new(cell: &Cell, queue: QueueId) -> QueueView {
         let (layout, book) = (cell.layout(), cell.queue(queue));
-        let reservers = book.reservers.iter().rev().map(|turn| &cell[turn.1]);
+        let reservers = book.reservers.iter().rev().map(|turn| &cell[turn.job]);
         let seats = reservers.flat_map(|job| job.seats().iter().map(|seat| (seat.node, job.priority)));
         QueueView {
             backfill: layout.backfills(queue),

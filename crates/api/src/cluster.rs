@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use allot_core::layout::*;
+use allot_core::machine::Machine;
 use allot_core::refusal::quoted;
 use allot_core::units::WHOLE;
 use allot_core::{Refusal, refuse};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::job::{JobFile, models};
+use crate::job::{SimulatedJob, models};
 use crate::kubernetes::KubernetesSettings;
 use crate::limits;
 use crate::notebook::NotebookSettings;
@@ -39,7 +40,7 @@ pub struct ClusterFile {
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore, value_type = Object)]
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub jobs: Vec<JobFile>,
+    pub jobs: Vec<SimulatedJob>,
     #[schema(ignore, value_type = Object)]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<EventEntry>,

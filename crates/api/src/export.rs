@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_core::layout::{Allocation, Layout, Machine, Policies, QueueKind};
+use allot_core::layout::{Allocation, Layout, Policies, QueueKind};
+use allot_core::machine::Machine;
 use allot_core::network::Topology;
 use allot_core::resources::{POD_SLOTS, Resources};
 use allot_core::units::WHOLE;

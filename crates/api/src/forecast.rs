@@ -2,7 +2,7 @@
 
 use allot_core::cell::Cell;
 use allot_core::job::Job;
-use allot_core::measured::Measured;
+use allot_core::job::Measured;
 use allot_core::runs::RANGE;
 use allot_core::units::{WHOLE, count};
 use allot_core::{Span, Time};

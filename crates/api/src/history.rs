@@ -5,7 +5,7 @@ use allot_core::layout::Layout;
 use allot_core::runs::speed_of;
 use allot_core::{Span, Time};
 
-use crate::job::JobFile;
+use crate::job::JobDetails;
 use crate::status::JobFacts;
 use crate::value::{Cpus, Gpus, OnPreemptName};
 
@@ -64,10 +64,10 @@ impl Trace {
     }
 
     /// Oldest first. One that has never run is left out, unless it still waits and its run time can be guessed.
-    pub fn add(&mut self, job: &Job, file: &JobFile, layout: &Layout, now: Time) -> csv::Result<()> {
+    pub fn add(&mut self, job: &Job, details: &JobDetails, layout: &Layout, now: Time) -> csv::Result<()> {
         let (spec, facts) = (&job.spec, JobFacts::new(job, layout, None));
         // When such a job came into line is not stored, so it arrives when it started.
-        let was_gated = file.hold || file.after.is_some() || file.after_any.is_some() || spec.array_limit.is_some();
+        let was_gated = details.was_gated || spec.array_limit.is_some();
         let arrival =
             if was_gated || job.held { job.attempts.first().map(|it| it.started) } else { Some(spec.submitted) };
         let Some((arrival, duration)) = arrival.zip(duration(job, layout, now)) else { return Ok(()) };

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use allot_core::delay::{Weighed, Weighing};
+use allot_core::job::{Weighed, Weighing};
 use allot_core::layout::Layout;
 use allot_core::network::{Basis, Network, Site};
 use allot_core::{NodeId, Refusal, refuse};

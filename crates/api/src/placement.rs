@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use allot_core::placement::{self, Alpha, Budget};
+use allot_core::policy::placement::{self, Alpha, Budget};
 use allot_core::{Refusal, refuse};
 use serde::de::{self, Deserializer, Visitor};
 use serde::{Deserialize, Serialize, Serializer};

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::forecast::{Alternative, MeasuredUse, RunTime, StartEstimate};
-use crate::job::JobFile;
+use crate::job::JobDetails;
 use crate::network::PlacementStatus;
 use crate::value::{KindName, PriorityName};
 
@@ -313,34 +313,33 @@ pub fn warnings(job: &Job, layout: &Layout) -> Vec<String> {
 }
 
 impl JobStatus {
-    pub fn new(job: &Job, file: &JobFile, layout: &Layout, waiting: Option<explain::Reason>) -> JobStatus {
+    pub fn new(job: &Job, details: &JobDetails, layout: &Layout, waiting: Option<explain::Reason>) -> JobStatus {
         let attempt = |attempt: &Attempt| AttemptStatus {
             facts: AttemptFacts::new(attempt, layout),
             started_at: timestamp(attempt.started),
             ended_at: attempt.verdict.as_ref().map(|verdict| timestamp(verdict.at)),
         };
-        let command = file.program().argv;
-        let mut command = crate::sbatch::as_typed(&command).unwrap_or(command);
+        let mut command = crate::sbatch::as_typed(&details.argv).unwrap_or_else(|| details.argv.clone());
         // These are started by a script of ours, whose arguments end with `--`.
-        if file.translation.is_some() || job.spec.kind == Kind::Notebook {
+        if details.translation.is_some() || job.spec.kind == Kind::Notebook {
             command.drain(..command.iter().position(|word| word == "--").map_or(0, |at| at + 1));
         }
         JobStatus {
             facts: JobFacts::new(job, layout, waiting),
             hidden: false,
-            description: file.description.clone(),
-            instance_type: file.instance_type.clone(),
+            description: details.description.clone(),
+            instance_type: details.instance_type.clone(),
             command,
             command_truncated: false,
-            workdir: file.workdir.clone(),
-            image: file.image.clone(),
+            workdir: details.workdir.clone(),
+            image: details.image.clone(),
             grace: Some(job.spec.grace.min(layout.max_grace(job.standing().queue)).as_secs_f64()),
-            stop_signal: Some(file.signalling().signal.name().to_owned()),
-            signal_to: Some(file.signalling().to.name().to_owned()),
+            stop_signal: Some(details.stop_signal.name().to_owned()),
+            signal_to: Some(details.signal_to.name().to_owned()),
             warn_before: job.spec.warning.map(|warning| warning.before.as_secs_f64()),
             max_requeues: job.spec.max_requeues,
             copy_of: job.spec.copy_of.map(|id| id.to_string()),
-            env_names: file.env.keys().cloned().collect(),
+            env_names: details.env_names.clone(),
             pods: job.spec.origin.pods().iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect(),
             scheduler: job.spec.scheduler.as_deref().map(str::to_owned),
             master: job.spec.is_master,
@@ -353,10 +352,15 @@ impl JobStatus {
             predicted_run_time: None,
             run_time_unknown: None,
             measured_use: job.attempts.last().and_then(|last| last.measured.as_deref()).map(MeasuredUse::from),
-            suggestions: allot_core::measured::smaller_request(job),
+            suggestions: allot_core::right_sizing::smaller_request(job),
             revision: job.revision,
             array: None,
-            warnings: file.translation.iter().flat_map(|it| it.warnings.clone()).chain(warnings(job, layout)).collect(),
+            warnings: details
+                .translation
+                .iter()
+                .flat_map(|it| it.warnings.clone())
+                .chain(warnings(job, layout))
+                .collect(),
         }
     }
 

@@ -4,10 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use allot_core::executor::{SignalTo, StopSignal};
 use allot_core::job::{Kind, OnPreempt};
 use allot_core::layout::percent;
-use allot_core::network::Level;
+use allot_core::level::Level;
 use allot_core::offers::OfferOrder;
 use allot_core::refusal::{keyword, quoted};
 use allot_core::scheduler::ArraySpec;
@@ -19,6 +18,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use utoipa::openapi::schema::{ArrayBuilder, ObjectBuilder, OneOfBuilder, SchemaType, Type};
 use utoipa::openapi::{RefOr, Schema};
 
+use crate::job::{SignalTo, StopSignal};
 pub use crate::placement::PolicyName;
 use crate::schedule::Schedule;
 use crate::status::timestamp;
@@ -255,7 +255,7 @@ value!(
 value!(
     Order(String),
     "fifo, fair, capacity or shortest",
-    |name| allot_core::order::by_name(name).map(|_| name.trim().to_lowercase()),
+    |name| allot_core::policy::order::by_name(name).map(|_| name.trim().to_lowercase()),
     String::clone
 );
 value!(Cron(Schedule), "a cron schedule in UTC, such as `0 19 * * 1-5`", str::parse, Schedule::to_string);

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use allot_api::admin::ServerInfo;
 use allot_server::Fingerprint;
-use allot_server::home::{Home, ServerInfo};
+use allot_server::Home;
 use anyhow::{Context, Result, bail};
 
 use crate::client::Client;

@@ -289,7 +289,17 @@ impl JobFlags {
             hold: self.hold || file.hold,
             workdir: self.workdir.or(file.workdir),
             image: self.image.or(file.image),
-            ..file
+            env: file.env,
+            resources: file.resources,
+            node_selector: file.node_selector,
+            inputs: file.inputs,
+            // These have no flag here.
+            pty: file.pty,
+            terminal_size: file.terminal_size,
+            inherited_env: file.inherited_env,
+            inherited_umask: file.inherited_umask,
+            inherited_ulimits: file.inherited_ulimits,
+            inherited_workdir: file.inherited_workdir,
         };
         if may_be_script {
             crate::batch_script::fill(&mut job).await?;

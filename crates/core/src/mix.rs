@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use crate::resources::Shape;
 use crate::units::WHOLE;
@@ -22,30 +21,11 @@ const DRIFT: f64 = 0.15;
 /// Shapes with their counts, the most common first.
 pub type Counts = Vec<(Arc<Shape>, u64)>;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "StoredMix", into = "StoredMix")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mix {
     recent: FxHashMap<Arc<Shape>, u64>,
     until_review: u64,
     edition: Arc<Counts>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct StoredMix {
-    recent: Counts,
-    edition: Arc<Counts>,
-}
-
-impl From<Mix> for StoredMix {
-    fn from(mix: Mix) -> StoredMix {
-        StoredMix { recent: mix.sorted(), edition: mix.edition }
-    }
-}
-
-impl From<StoredMix> for Mix {
-    fn from(StoredMix { recent, edition }: StoredMix) -> Mix {
-        Mix { until_review: gap(&recent), recent: recent.into_iter().collect(), edition }
-    }
 }
 
 fn total(counts: &Counts) -> u64 {
@@ -65,6 +45,10 @@ fn parts(counts: &Counts) -> impl Iterator<Item = (&Shape, f64)> {
 }
 
 impl Mix {
+    pub fn restore(recent: Counts, edition: Arc<Counts>) -> Mix {
+        Mix { until_review: gap(&recent), recent: recent.into_iter().collect(), edition }
+    }
+
     /// What policies go by. It is replaced, never altered, so a policy can tell when its scores are stale.
     pub fn edition(&self) -> &Arc<Counts> {
         &self.edition
@@ -90,7 +74,7 @@ impl Mix {
         is_due
     }
 
-    fn sorted(&self) -> Counts {
+    pub fn sorted(&self) -> Counts {
         let mut counts: Counts = self.recent.iter().map(|(shape, &count)| (shape.clone(), count)).collect();
         counts.sort_unstable_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
         counts

@@ -3,7 +3,6 @@
 use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::job::{Attempt, Job, JobSpec, Kind, Outcome, WorkerEnd};
@@ -33,13 +32,13 @@ pub fn fingerprint(what: impl std::hash::Hash) -> u32 {
     FxBuildHasher.hash_one(what) as u32
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Run {
     /// Of its name, its command and its size.
-    traits: [u32; 3],
-    limit: Option<Span>,
+    pub traits: [u32; 3],
+    pub limit: Option<Span>,
     /// At speed 1. `None` where it ran to its limit.
-    work: Option<Span>,
+    pub work: Option<Span>,
 }
 
 fn traits(spec: &JobSpec) -> [u32; 3] {

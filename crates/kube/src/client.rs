@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_core::job::Rejection;
 use allot_core::{Span, Time};
-use allot_lease::Term;
+use allot_executor::Term;
 use anyhow::Context;
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions};
@@ -18,6 +18,7 @@ use tokio::sync::Semaphore;
 use crate::Identity;
 use crate::facts::{Key, Pod};
 
+const NOT_FOUND: &str = "cannot find a Kubernetes cluster; set KUBECONFIG, or run the server in a pod";
 const IN_FLIGHT: usize = 32;
 /// Longer than an admission webhook may take.
 pub const PATIENCE: Duration = Duration::from_secs(40);
@@ -33,14 +34,21 @@ pub struct Connection {
 
 impl Connection {
     pub async fn find() -> anyhow::Result<Connection> {
-        let remedy = "cannot find a Kubernetes cluster; set KUBECONFIG, or run the server in a pod";
-        let mut config = kube::Config::infer().await.context(remedy)?;
+        Connection::with(kube::Config::infer().await.context(NOT_FOUND)?)
+    }
+
+    pub async fn from_kubeconfig(file: &std::path::Path) -> anyhow::Result<Connection> {
+        let file = kube::config::Kubeconfig::read_from(file)?;
+        Connection::with(kube::Config::from_custom_kubeconfig(file, &Default::default()).await?)
+    }
+
+    fn with(mut config: kube::Config) -> anyhow::Result<Connection> {
         let url = config.cluster_url.to_string();
         // Retries are ours, so that each is made under the lease.
         (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
         // The library would take HTTPS_PROXY, which is meant for the web, and overlook NO_PROXY.
         config.proxy_url = None;
-        Ok(Connection { client: config.try_into().context(remedy)?, url })
+        Ok(Connection { client: config.try_into().context(NOT_FOUND)?, url })
     }
 }
 
@@ -184,7 +192,7 @@ impl Client {
     /// A grace of 0 would be a force delete, which gives the pod's room away while it still runs.
     pub async fn delete_pod(&self, pod: &Pod, kill_at: Time) -> Answer<()> {
         let build = || {
-            let grace = (kill_at - allot_lease::now()).max(Span::secs(1)).0.div_ceil(1000);
+            let grace = (kill_at - allot_executor::now()).max(Span::secs(1)).0.div_ceil(1000);
             let options = DeleteParams {
                 grace_period_seconds: Some(grace.try_into().unwrap_or(u32::MAX)),
                 preconditions: Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None }),

@@ -10,8 +10,9 @@ use kube::api::ListParams;
 use kube::core::Request;
 use serde::Deserialize;
 
+use crate::executor::Shared;
 use crate::facts::Key;
-use crate::{KubeExecutor, lock};
+use crate::lock;
 
 /// metrics-server itself sends everything at once.
 const PAGE: u32 = 2000;
@@ -55,13 +56,13 @@ impl Consumption {
     }
 }
 
-impl KubeExecutor {
+impl Shared {
     /// `kind` is `pods` or `nodes`. The error names the cause and the remedy.
     pub async fn consumption(&self, kind: &str) -> Result<Vec<Consumption>, String> {
         let (mut all, mut options) = (Vec::new(), ListParams::default().limit(PAGE));
         loop {
             let list = || Request::new(format!("/apis/metrics.k8s.io/v1beta1/{kind}")).list(&options);
-            let page: Page = self.0.client.call(list).await.map_err(|trouble| match trouble.code {
+            let page: Page = self.client.call(list).await.map_err(|trouble| match trouble.code {
                 404 => "the cluster has no Metrics API; install metrics-server".to_owned(),
                 403 => "the server may not list `pods` and `nodes` in metrics.k8s.io; grant it that".to_owned(),
                 _ => format!("the Metrics API failed ({trouble}); check metrics-server"),
@@ -76,7 +77,7 @@ impl KubeExecutor {
 
     /// A pod's node, and its worker if it is one of ours.
     pub fn whereabouts(&self, namespace: &str, name: &str) -> (Option<String>, Option<WorkerId>) {
-        let mirror = lock(&self.0.mirror);
+        let mirror = lock(&self.mirror);
         mirror.pods.get(&Key::new(namespace, name)).map_or((None, None), |pod| (pod.node.clone(), pod.worker))
     }
 }

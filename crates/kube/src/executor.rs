@@ -4,30 +4,33 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use allot_api::admin::Check;
 use allot_core::cell::Cell;
-use allot_core::executor::{Environment, Executor, Launch, Program, Report};
+use allot_core::directive::Report;
 use allot_core::job::{Job, Origin, Rejection, WorkerEnd};
-use allot_core::layout::Machine;
-use allot_core::resources::Shape;
+use allot_core::layout::Layout;
+use allot_core::machine::Machine;
+use allot_core::resources::{Demand, Resources, Shape};
+use allot_core::rules::Rules;
 use allot_core::scheduler::Request;
 use allot_core::units::WHOLE;
-use allot_core::{JobId, Refusal, Span, Time, WorkerId, refuse};
-use allot_lease::{Term, now};
-use allot_store::Logs;
+use allot_core::{JobId, Refusal, Span, Time, WorkerId};
+use allot_executor::*;
 use anyhow::Context;
-use futures_util::future::OptionFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::mpsc;
 use tokio::sync::{Notify, watch};
 
 use crate::client::{Answer, Client, Connection, Trouble, path, persist};
-use crate::facts::{Key, Peers, Pod};
+use crate::facts::{Key, Pod};
+use crate::intake::Intake;
 use crate::mirror::Mirror;
 use crate::notices::{self, Notice};
+use crate::sampler::KubeSampler;
 use crate::worker::{Copier, Gang, Plan, Wishes, Worker};
-use crate::{FINALIZER, Identity, Settings, lock, template};
+use crate::{FINALIZER, Identity, Prometheus, Settings};
 
 const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
@@ -39,11 +42,14 @@ pub struct Shared {
     /// Wakes the engine.
     pub stirred: Notify,
     pub notices: mpsc::Sender<Notice>,
-    pub reports: UnboundedSender<Report>,
-    pub logs: Logs,
+    pub reports: Reports,
+    pub logs: Arc<dyn LogStore>,
+    pub prometheus: Option<Prometheus>,
+    connection: Connection,
     /// That of each live job made of other people's pods.
     pub origins: Mutex<FxHashMap<JobId, Origin>>,
-    settings: Mutex<Arc<Settings>>,
+    /// The settings in force, as they were given and as they were resolved.
+    settings: Mutex<Option<(Arc<ExecutorSettings>, Arc<Settings>)>>,
     /// Why the mirror cannot be trusted just now, by who says so.
     troubles: Mutex<BTreeMap<&'static str, String>>,
     /// Every worker from its launch until its end is stored.
@@ -56,7 +62,37 @@ pub struct Shared {
 
 impl Shared {
     pub fn settings(&self) -> Arc<Settings> {
-        lock(&self.settings).clone()
+        lock(&self.settings).as_ref().map(|(_, resolved)| resolved.clone()).unwrap_or_default()
+    }
+
+    /// Resolving reads every pod template, so it is spared for the settings in force.
+    pub fn resolve(&self, given: &Arc<ExecutorSettings>) -> Result<Arc<Settings>, Refusal> {
+        let in_force = lock(&self.settings).clone();
+        match in_force {
+            Some((known, resolved)) if Arc::ptr_eq(&known, given) => Ok(resolved),
+            _ => Settings::new(&given.kubernetes).map(Arc::new),
+        }
+    }
+
+    /// Says why nothing can be placed just now.
+    pub fn unavailable(&self) -> Option<String> {
+        self.unreachable().or_else(|| lock(&self.troubles).values().next().cloned())
+    }
+
+    /// Says the same, but only if the cause is that the API server does not answer.
+    pub fn unreachable(&self) -> Option<String> {
+        lock(&self.troubles).get(crate::watch::PING).cloned()
+    }
+
+    /// The cluster's nodes. One that has left stays for as long as work may still be on it.
+    pub fn machines(&self, settings: &Settings, cell: &Cell) -> Vec<Machine> {
+        let mirror = lock(&self.mirror);
+        let present = mirror.nodes.iter().map(|(name, node)| node.machine(name, &settings.gpu_resource));
+        let gone = cell
+            .layout()
+            .nodes()
+            .filter(|(id, node)| !mirror.nodes.contains_key(&node.machine.name) && cell.has_work(*id));
+        present.chain(gone.map(|(_, node)| node.machine.clone())).collect()
     }
 
     pub fn set_trouble(&self, source: &'static str, trouble: Option<String>) {
@@ -104,22 +140,26 @@ impl Shared {
     }
 }
 
-#[derive(Clone)]
+pub struct KubeOptions {
+    pub connection: Connection,
+    pub identity: Identity,
+    /// Where the database is, unless servers share it. This tells the original from a copy.
+    pub holder: Option<String>,
+    pub prometheus: Option<Prometheus>,
+    pub logs: Arc<dyn LogStore>,
+    pub reports: Reports,
+    pub term: Term,
+}
+
 pub struct KubeExecutor(pub(crate) Arc<Shared>);
 
 impl KubeExecutor {
-    /// Returns once it has seen the whole cluster. `holder` says where the database is, unless servers share it.
-    pub async fn open(
-        connection: &Connection,
-        identity: Identity,
-        holder: Option<String>,
-        term: Term,
-        logs: Logs,
-        reports: UnboundedSender<Report>,
-    ) -> anyhow::Result<KubeExecutor> {
+    /// Returns once it has seen the whole cluster.
+    pub async fn open(options: KubeOptions) -> anyhow::Result<KubeExecutor> {
+        let KubeOptions { connection, identity, holder, prometheus, logs, reports, term } = options;
         let (notices, to_post) = mpsc::channel(notices::KEPT);
         let shared = Arc::new(Shared {
-            client: Client::new(connection, term.clone(), identity),
+            client: Client::new(&connection, term.clone(), identity),
             mirror: Mutex::default(),
             stirred: Notify::new(),
             origins: Mutex::default(),
@@ -131,114 +171,19 @@ impl KubeExecutor {
             notices,
             reports,
             logs,
+            prometheus,
+            connection,
         });
         if let Some(holder) = holder {
             crate::lease::acquire(&shared, holder).await?;
         }
-        crate::watch::start(&shared, &connection.url).await?;
+        crate::watch::start(&shared, &shared.connection.url).await?;
         term.spawn(notices::keep_posting(shared.clone(), to_post));
         Ok(KubeExecutor(shared))
     }
 
-    pub fn configure(&self, settings: Arc<Settings>) {
-        *lock(&self.0.settings) = settings;
-    }
-
-    pub fn log_limit(&self) -> u64 {
-        self.0.settings().log_limit
-    }
-
-    /// Before it is told to stop.
-    pub fn note_unwanted(&self, worker: WorkerId) {
-        lock(&self.0.unwanted).insert(worker);
-    }
-
-    /// Returns when the cluster has changed.
-    pub async fn stirred(&self) {
-        self.0.stirred.notified().await;
-    }
-
-    /// Why nothing can be placed just now.
-    pub fn trouble(&self) -> Option<String> {
-        self.absence().or_else(|| lock(&self.0.troubles).values().next().cloned())
-    }
-
-    /// The same, where it is that the API server does not answer.
-    pub fn absence(&self) -> Option<String> {
-        lock(&self.0.troubles).get(crate::watch::PING).cloned()
-    }
-
-    /// The cluster's nodes. One that has left stays for as long as work may still be on it.
-    pub fn machines(&self, settings: &Settings, cell: &Cell) -> Vec<Machine> {
-        let mirror = lock(&self.0.mirror);
-        let present = mirror.nodes.iter().map(|(name, node)| node.machine(name, &settings.gpu_resource));
-        let gone = cell
-            .layout()
-            .nodes()
-            .filter(|(id, node)| !mirror.nodes.contains_key(&node.machine.name) && cell.has_work(*id));
-        present.chain(gone.map(|(_, node)| node.machine.clone())).collect()
-    }
-
-    /// Makes the shape of a job into that of its pods, which may have sidecars and rules of their own.
-    pub fn dress(
-        &self,
-        settings: &Settings,
-        id: JobId,
-        request: &mut Request,
-        shape: &mut Shape,
-        program: &Program,
-    ) -> Result<(), Refusal> {
-        let (workspace, group) = (request.workspace.as_deref().unwrap_or_default(), &mut shape.groups[0]);
-        if !group.demand.size.gpu.is_multiple_of(WHOLE) {
-            refuse!(
-                Invalid,
-                "Kubernetes gives a pod only whole GPUs, so a fraction of one cannot be had; ask for `gpus: 1`"
-            );
-        }
-        let namespace = &settings.site(workspace)?.namespace;
-        if !lock(&self.0.mirror).peers.namespaces.contains_key(namespace) {
-            refuse!(Invalid, "namespace `{namespace}` of workspace `{workspace}` does not exist; create it");
-        }
-        if settings.site(workspace)?.image_for(program).is_none() {
-            refuse!(
-                Invalid,
-                "a job on Kubernetes needs an image; name one with --image, or set `kubernetes: {{image: NAME}}` in the cluster file"
-            );
-        }
-        if let Some(name) = group
-            .demand
-            .counters
-            .keys()
-            .find(|name| ["cpu", "memory", "pods", &settings.gpu_resource].contains(&&***name))
-        {
-            refuse!(Invalid, "`resources` cannot name `{name}`; use `gpus`, `cpus` and `memory`");
-        }
-        let pod = settings.outline(workspace, id, &group.demand)?;
-        let rules = lock(&self.0.mirror).rules(pod.peer());
-        if let Some(cause) =
-            rules.blocked.clone().or_else(|| Peers::gang_conflict([(&rules, group.workers)].into_iter()))
-        {
-            refuse!(Invalid, "the pods of workspace `{workspace}` cannot be placed: {cause}");
-        }
-        request.asked = Some(group.demand.clone().into());
-        (group.demand.size, group.demand.counters) = pod.needs.split(&settings.gpu_resource);
-        group.demand.rules = Some(rules.into());
-        Ok(())
-    }
-
-    /// Refuses a gang that its namespace's quotas could never hold. It would otherwise evict others before that showed.
-    pub async fn check_quota(&self, workspace: &str, shape: &Shape) -> Result<(), Refusal> {
-        let settings = self.0.settings();
-        let Ok(site) = settings.site(workspace) else { return Ok(()) };
-        let pod = site.outline(JobId(0), &shape.groups[0].demand, &settings.gpu_resource);
-        match self.0.client.shortfall(&site.namespace, &pod, shape.workers(), false).await.filter(|it| it.is_lasting) {
-            Some(shortfall) => refuse!(NeverFits, "{}; ask for less, or have the quota raised", shortfall.cause),
-            None => Ok(()),
-        }
-    }
-
     /// Brings the stored log of someone else's pod up to date, and keeps it so. Our own pods' always are.
-    pub async fn fetch_log(&self, job: &Job, worker: WorkerId) {
+    async fn copy_log(&self, job: &Job, worker: WorkerId) {
         let Some(pod) = job.spec.origin.pods().get(worker.worker as usize) else { return };
         let wishes = lock(&self.0.workers).get(&worker).cloned();
         if wishes.as_ref().is_none_or(|wishes| !wishes.borrow().log) {
@@ -248,12 +193,9 @@ impl KubeExecutor {
         }
     }
 
-    /// To a port on a worker's own loopback, through the API server. So it works from outside the cluster too.
-    pub async fn connect(
-        &self,
-        worker: WorkerId,
-        port: u16,
-    ) -> anyhow::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+    /// This goes through the API server, so it works from outside the cluster too.
+    async fn forward_port(&self, worker: WorkerId, port: Option<u16>) -> anyhow::Result<Box<dyn Stream>> {
+        let port = port.unwrap_or_else(|| crate::template::master_port(worker));
         let (Key { namespace, name }, _) = self.find(worker).context("it has no pod")?;
         let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.0.client.inner.clone(), &namespace);
         let mut tunnel = pods.portforward(&name, &[port]).await?;
@@ -262,7 +204,7 @@ impl KubeExecutor {
         self.0.client.term.spawn(async move {
             _ = tokio::join!(OptionFuture::from(fault), tunnel.join());
         });
-        Ok(stream)
+        Ok(Box::new(stream))
     }
 
     /// The key and, if it is someone else's, the UID of a worker's pod, where one is known.
@@ -308,8 +250,75 @@ impl KubeExecutor {
 }
 
 impl Executor for KubeExecutor {
-    fn check(&self, _: &str, program: &Program, environment: &Environment, _: bool) -> Result<Vec<String>, Refusal> {
-        template::check(program, environment).map(|()| Vec::new())
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            name: "kubernetes",
+            runs_on_host: false,
+            allows_pretend_nodes: false,
+            has_private_ports: true,
+            sees_gpus: false,
+            // A log in the database grows less often than a file, and costs more to look at.
+            log_poll_interval: Duration::from_millis(250),
+        }
+    }
+
+    fn status(&self) -> ExecutorStatus {
+        ExecutorStatus { runs_images: true, container_runtime: None, enforces_memory: true, shared_account: None }
+    }
+
+    fn configure(&self, settings: &Arc<ExecutorSettings>, _: &Layout) {
+        // The engine has checked them, before it stored them and again when it loaded them.
+        if let Ok(resolved) = self.0.resolve(settings) {
+            *lock(&self.0.settings) = Some((settings.clone(), resolved));
+        }
+    }
+
+    fn unavailable(&self) -> Option<String> {
+        self.0.unavailable()
+    }
+
+    fn diagnose(self: Arc<Self>) -> BoxFuture<'static, Vec<Check>> {
+        Box::pin(async move {
+            let mut checks = self.0.connection.check_rights(&self.0.settings()).await;
+            if let Some(cause) = self.0.unavailable() {
+                let finding = format!("nothing is placed on the cluster: {cause}");
+                checks.push(Check::failed("kubernetes", finding, "check its API server"));
+            }
+            checks
+        })
+    }
+
+    fn machines(&self, settings: &Arc<ExecutorSettings>, cell: &Cell) -> Result<Vec<Machine>, Refusal> {
+        Ok(self.0.machines(&*self.0.resolve(settings)?, cell))
+    }
+
+    fn reconciler(self: Arc<Self>) -> Option<Box<dyn Reconciler>> {
+        Some(Box::new(Intake::new(self)))
+    }
+
+    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>> {
+        Box::pin(async move { self.0.check(job).await.map(|()| Vec::new()) })
+    }
+
+    fn adapt(
+        &self,
+        settings: &Arc<ExecutorSettings>,
+        id: JobId,
+        program: &Program,
+        request: &mut Request,
+        shape: &mut Shape,
+    ) -> Result<(), Refusal> {
+        let (workspace, group) = (request.workspace.as_deref().unwrap_or_default(), &mut shape.groups[0]);
+        let settings = self.0.resolve(settings)?;
+        let demand = self.0.pod_demand(&settings, workspace, id, program, (group.workers, &group.demand))?;
+        request.asked = Some(std::mem::replace(&mut group.demand, demand).into());
+        Ok(())
+    }
+
+    fn rules(&self, settings: &Arc<ExecutorSettings>, workspace: &str) -> Result<Option<Arc<Rules>>, Refusal> {
+        let program = Program { image: Some(String::new()), ..Program::default() };
+        let asked = Demand { size: Resources { cpu: WHOLE, ..Resources::default() }, ..Demand::default() };
+        Ok(self.0.pod_demand(&*self.0.resolve(settings)?, workspace, JobId(0), &program, (1, &asked))?.rules)
     }
 
     fn ensure_running(&self, launch: Launch) {
@@ -359,11 +368,18 @@ impl Executor for KubeExecutor {
         });
     }
 
+    fn adopted_workers(&self) -> Option<Vec<WorkerId>> {
+        None
+    }
+
     fn knows(&self, worker: WorkerId) -> bool {
         self.0.knows(worker)
     }
 
-    fn ensure_stopped(&self, worker: WorkerId, grace: Span) {
+    fn ensure_stopped(&self, worker: WorkerId, grace: Span, intent: StopIntent) {
+        if intent == StopIntent::Final {
+            lock(&self.0.unwanted).insert(worker);
+        }
         self.stop(worker, now() + grace, false);
     }
 
@@ -381,5 +397,33 @@ impl Executor for KubeExecutor {
         lock(&self.0.unwanted).remove(&worker);
         let pods = lock(&self.0.mirror).of_worker.get(&worker).cloned();
         pods.into_iter().flatten().for_each(|pod| self.0.remove(pod));
+    }
+
+    fn log_limit(&self) -> u64 {
+        self.0.settings().log_limit
+    }
+
+    fn log_length(&self, worker: WorkerId) -> BoxFuture<'_, anyhow::Result<u64>> {
+        Box::pin(async move { Ok(self.0.logs.end(worker).await?.length) })
+    }
+
+    fn read_log(&self, worker: WorkerId, offset: u64) -> BoxFuture<'_, anyhow::Result<Vec<u8>>> {
+        self.0.logs.read(worker, offset)
+    }
+
+    fn fetch_log<'a>(&'a self, job: &'a Job, worker: WorkerId) -> BoxFuture<'a, ()> {
+        Box::pin(self.copy_log(job, worker))
+    }
+
+    fn remove_some_logs(&self, root: JobId) -> BoxFuture<'_, anyhow::Result<bool>> {
+        self.0.logs.remove_some(root)
+    }
+
+    fn connect(&self, worker: WorkerId, port: Option<u16>, _: RunAs) -> BoxFuture<'_, anyhow::Result<Box<dyn Stream>>> {
+        Box::pin(self.forward_port(worker, port))
+    }
+
+    fn sampler(self: Arc<Self>) -> Option<Box<dyn Sampler>> {
+        Some(Box::new(KubeSampler(self.0.clone())))
     }
 }

@@ -32,7 +32,7 @@ impl Client {
     /// A failure is left for `doctor` to name, since jobs can run without the Lease.
     async fn renew_lease(&self, holder: &str) {
         let (path, name) = self.lease();
-        let now = k8s_openapi::jiff::Timestamp::from_millisecond(allot_lease::now().0 as i64).unwrap_or_default();
+        let now = k8s_openapi::jiff::Timestamp::from_millisecond(allot_executor::now().0 as i64).unwrap_or_default();
         let lease = json!({
             "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": name},
             "spec": {"holderIdentity": holder, "leaseDurationSeconds": DURATION.as_secs(), "renewTime": format!("{now:.6}")},

@@ -1,8 +1,9 @@
 //! Runs workers as pods, and schedules other people's pods under the same rules.
 //!
-//! Watches keep a [`mirror`] of the cluster. In each turn of the engine the [`Intake`] brings the scheduler in line with
+//! Watches keep a [`mirror`] of the cluster. In each turn of the engine the [`intake`] brings the scheduler in line with
 //! it, and after the commit the [`KubeExecutor`] gives each worker a task that sees its pod through.
 
+mod admission;
 mod client;
 mod consumption;
 mod executor;
@@ -12,20 +13,22 @@ mod intake;
 mod lease;
 mod mirror;
 mod notices;
+mod prometheus;
 mod quota;
 mod rights;
+mod sampler;
 mod settings;
 mod stop;
 mod template;
 mod watch;
 mod worker;
 
-use allot_lease::lock;
+use allot_executor::lock;
 
 pub use self::client::Connection;
-pub use self::executor::KubeExecutor;
+pub use self::executor::{KubeExecutor, KubeOptions};
 pub use self::identity::Identity;
-pub use self::intake::Intake;
+pub use self::prometheus::Prometheus;
 pub use self::settings::Settings;
 
 /// The `schedulerName` of the pods that we place.

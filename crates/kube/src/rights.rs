@@ -1,5 +1,6 @@
 //! The rights that the server needs, as the Helm chart grants them.
 
+use allot_api::admin::Check;
 use futures_util::future::try_join_all;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use kube::Api;
@@ -41,8 +42,35 @@ impl Connection {
         Ok((!answer.status.is_some_and(|status| status.allowed)).then(|| format!("{verb} {path}")))
     }
 
-    /// For the whole cluster, or else by namespace. An error is in the cluster's words.
-    pub async fn missing_rights(&self, settings: &Settings) -> Result<Vec<(Option<String>, Vec<String>)>, String> {
+    /// This is the executor's part of `allot doctor`.
+    pub async fn check_rights(&self, settings: &Settings) -> Vec<Check> {
+        let failed = |finding, remedy: &str| Check::failed("kubernetes", finding, remedy);
+        let lack = |(namespace, rights): (Option<String>, Vec<String>)| match namespace {
+            Some(name) if rights.iter().all(|right| right.ends_with("leases")) => Check::warning(
+                "kubernetes",
+                format!("in namespace {name} this account may not {}", rights.join(", ")),
+                "grant that, or a server on a copy of this database will not notice this one",
+            ),
+            Some(name) => failed(
+                format!("in namespace {name} this account may not {}", rights.join(", ")),
+                "add the namespace to the Helm chart's `extraNamespaces`, or bind the chart's workspace role there",
+            ),
+            None => failed(
+                format!("across the cluster this account may not {}", rights.join(", ")),
+                "grant it the cluster role in the Helm chart's rbac.yaml",
+            ),
+        };
+        match self.missing_rights(settings).await {
+            Ok(all) if all.is_empty() => {
+                vec![Check::ok("kubernetes", format!("{} grants every right needed", self.url))]
+            }
+            Ok(all) => all.into_iter().map(lack).collect(),
+            Err(cause) => vec![failed(format!("{}: {cause}", self.url), "check that it is up, and KUBECONFIG")],
+        }
+    }
+
+    /// Lists them for the whole cluster, and then by namespace. An error is in the cluster's words.
+    async fn missing_rights(&self, settings: &Settings) -> Result<Vec<(Option<String>, Vec<String>)>, String> {
         let namespaces = settings.workspaces.keys().map(|namespace| (Some(namespace.clone()), &IN_WORKSPACES[..]));
         let mut missing = Vec::new();
         let own = (Some(self.client.default_namespace().to_owned()), &IN_OWN_NAMESPACE[..]);

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::executor::{
-    Environment, Launch, LaunchWorker, MASTER_ADDRESSES, MASTER_PORTS, Program, STORAGE_IN_CONTAINER, STORAGE_VARIABLE,
-};
+use allot_api::job::Environment;
 use allot_core::refusal::quoted;
 use allot_core::resources::Demand;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, refuse};
+use allot_executor::{
+    Launch, LaunchWorker, MASTER_ADDRESSES, MASTER_PORTS, Program, STORAGE_IN_CONTAINER, STORAGE_VARIABLE,
+};
 use k8s_openapi::api::core::v1::*;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -20,6 +21,12 @@ use crate::{FINALIZER, INSTANCE_LABEL, Identity, JOB_LABEL, MAIN_CONTAINER, SCHE
 /// NVIDIA's images set this to `all`, which shows a pod with no GPU every GPU of its node.
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 const SHARED_MEMORY: &str = "/dev/shm";
+
+/// It differs from job to job, since pods on the host's network share its ports.
+pub fn master_port(id: allot_core::WorkerId) -> u16 {
+    let mixed = id.job.serial() * 31 + u64::from(id.job.array_index().unwrap_or(0)) + u64::from(id.attempt);
+    MASTER_PORTS.start + (mixed % MASTER_PORTS.len() as u64) as u16
+}
 
 pub fn check(program: &Program, environment: &Environment) -> Result<(), Refusal> {
     if program.terminal.is_some() {
@@ -163,10 +170,7 @@ impl Site {
             spec.volumes.get_or_insert_default().push(Volume { name, empty_dir: Some(in_memory), ..Volume::default() });
         }
 
-        // Pods on the host's network share its ports.
-        let port = (id.job.serial() * 31 + u64::from(id.job.array_index().unwrap_or(0)) + u64::from(id.attempt))
-            % MASTER_PORTS.len() as u64;
-        for (name, value) in launch.torch_variables(worker, MASTER_PORTS.start + port as u16) {
+        for (name, value) in launch.torch_variables(worker, master_port(id)) {
             set(main, variable(name, value));
         }
         for name in MASTER_ADDRESSES.into_iter().filter(|_| worker.number == 0) {

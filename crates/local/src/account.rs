@@ -4,10 +4,10 @@ use std::ffi::CString;
 use std::io;
 use std::path::Path;
 
-use allot_core::executor::RunAs;
-use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
-use nix::unistd::{User, getgrouplist};
+use allot_executor::RunAs;
+use allot_executor::host::{self, is_root};
+use nix::unistd::getgrouplist;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
@@ -25,33 +25,13 @@ pub struct Account {
     home: String,
 }
 
-pub fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
-
-pub fn account_name(uid: u32) -> Option<String> {
-    Some(User::from_uid(uid.into()).ok()??.name)
-}
-
 impl Account {
-    /// One that a user may be mapped to, which root is not.
-    pub fn named(name: &str) -> Result<Account, Refusal> {
-        let found = User::from_name(name).ok().flatten().and_then(|user| {
-            let groups = getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok()?;
-            let (groups, home) = (groups.iter().map(|group| group.as_raw()).collect(), user.dir.to_str()?.to_owned());
-            Some(Account { name: user.name, uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups, home })
-        });
-        match found {
-            None => refuse!(
-                Invalid,
-                "the server's machine has no Unix account {}; create it, or name another",
-                quoted(name)
-            ),
-            Some(account) if account.uid == 0 => {
-                refuse!(Forbidden, "account {} is root, and only `admin` may be; name another", quoted(name))
-            }
-            Some(account) => Ok(account),
-        }
+    fn named(name: &str) -> Result<Account, Refusal> {
+        let user = host::account(name)?;
+        let groups = CString::new(&*user.name).ok().and_then(|name| getgrouplist(&name, user.gid).ok());
+        let (Some(groups), Some(home)) = (groups, user.dir.to_str()) else { return Err(host::no_such_account(name)) };
+        let groups = groups.iter().map(|group| group.as_raw()).collect();
+        Ok(Account { uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups, home: home.to_owned(), name: user.name })
     }
 
     /// `None` is the server's own.
@@ -65,10 +45,6 @@ impl Account {
             ),
             _ => Ok(None),
         }
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
     }
 
     /// What a login would set.

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use allot_core::executor::{Environment, Launch, Program, STORAGE_IN_CONTAINER};
+use allot_api::job::Environment;
 use allot_core::job::Kind;
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
+use allot_executor::{Launch, Program, STORAGE_IN_CONTAINER};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;

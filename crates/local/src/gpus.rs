@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use allot_api::map::DeviceLoad;
 use allot_core::cell::ForeignUse;
 use allot_core::gpu_model::short_name;
 use nvml_wrapper::Nvml;
@@ -45,9 +46,10 @@ impl Gpus {
         Some(self.nvml.device_by_index(gpu.into()).ok()?.utilization_rates().ok()?.gpu)
     }
 
-    /// Used and in all, in bytes.
-    pub fn memory(&self, gpu: u16) -> Option<(u64, u64)> {
-        self.nvml.device_by_index(gpu.into()).ok()?.memory_info().ok().map(|it| (it.used, it.total))
+    pub fn device_load(&self, gpu: u16) -> DeviceLoad {
+        let memory = self.nvml.device_by_index(gpu.into()).and_then(|device| device.memory_info()).ok();
+        let (memory_used, memory_size) = memory.map(|memory| (memory.used, memory.total)).unzip();
+        DeviceLoad { load: self.load(gpu), memory_used, memory_size }
     }
 
     /// Why no job could use a GPU.

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use allot_lease::lock;
+use allot_executor::lock;
 use rustix::cmsg_space;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -33,7 +33,7 @@ const GREETING_PATIENCE: Duration = Duration::from_secs(20);
 type Cgroups = Result<PathBuf, String>;
 
 fn own_cgroups() -> Cgroups {
-    crate::divide_own_cgroup().map_err(|error| error.to_string())
+    crate::cgroup::divide_own_cgroup().map_err(|error| error.to_string())
 }
 
 /// What a supervisor starts with.
@@ -45,20 +45,36 @@ pub struct Channels {
     pub notice: File,
 }
 
+/// Where a server gets its launcher from.
+#[derive(Clone)]
+pub enum LauncherSource {
+    /// It starts this program, which must be allot.
+    Program(PathBuf),
+    /// It connects to this socket of a service manager.
+    Service(PathBuf),
+}
+
+/// The default is this very binary, even if an upgrade has replaced its file.
+impl Default for LauncherSource {
+    fn default() -> LauncherSource {
+        LauncherSource::Program("/proc/self/exe".into())
+    }
+}
+
 /// The server's end.
 pub struct Launcher {
-    service: Option<PathBuf>,
+    source: LauncherSource,
     socket: Mutex<Option<UnixStream>>,
     cgroups: std::sync::Mutex<Cgroups>,
 }
 
 impl Launcher {
-    pub fn new(service: Option<&Path>) -> io::Result<Launcher> {
-        let (socket, cgroups) = match service {
-            Some(path) => call(path).map(|(socket, cgroups)| (Some(socket), cgroups))?,
-            None => (None, own_cgroups()),
+    pub fn new(source: LauncherSource) -> io::Result<Launcher> {
+        let (socket, cgroups) = match &source {
+            LauncherSource::Service(path) => call(path).map(|(socket, cgroups)| (Some(socket), cgroups))?,
+            LauncherSource::Program(_) => (None, own_cgroups()),
         };
-        Ok(Launcher { service: service.map(Path::to_owned), socket: socket.into(), cgroups: cgroups.into() })
+        Ok(Launcher { source, socket: socket.into(), cgroups: cgroups.into() })
     }
 
     pub(crate) fn cgroups(&self) -> Cgroups {
@@ -75,10 +91,12 @@ impl Launcher {
         {
             return Ok(());
         }
-        match &self.service {
+        match &self.source {
             _ if is_stale() => {}
-            Some(path) => (*socket, *lock(&self.cgroups)) = block_in_place(|| call(path)).map(|(a, b)| (Some(a), b))?,
-            None => *socket = Some(start()?),
+            LauncherSource::Service(path) => {
+                (*socket, *lock(&self.cgroups)) = block_in_place(|| call(path)).map(|(a, b)| (Some(a), b))?
+            }
+            LauncherSource::Program(path) => *socket = Some(start(path)?),
         }
         match socket.as_ref().filter(|_| !is_stale()) {
             Some(socket) => send(socket, &channels).await,
@@ -103,10 +121,9 @@ fn call(service: &Path) -> io::Result<(UnixStream, Cgroups)> {
     })
 }
 
-fn start() -> io::Result<UnixStream> {
+fn start(program: &Path) -> io::Result<UnixStream> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-    // This very binary, even if an upgrade has replaced its file.
-    let mut command = tokio::process::Command::new("/proc/self/exe");
+    let mut command = tokio::process::Command::new(program);
     command.arg0("allot").arg(SUPERVISE).current_dir("/");
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     ours.set_nonblocking(true)?;

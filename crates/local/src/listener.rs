@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 
-use allot_core::executor::RunAs;
+use allot_executor::RunAs;
 use tokio::net::TcpStream;
 
 use crate::account::Account;

@@ -1,18 +1,17 @@
 //! What this machine has.
 
-use allot_core::layout::Machine;
+use allot_core::machine::Machine;
 use allot_core::units::WHOLE;
 
-use crate::Gpus;
 use crate::cgroup::OwnCgroup;
+use crate::gpus::Gpus;
 
 /// `known` is what an earlier server found here. The node keeps that name, and with it its place in queues.
 pub fn discover(known: Option<&Machine>, forget_gpus: bool) -> (Machine, Option<Gpus>) {
     let system = rustix::system::sysinfo();
     let installed = (system.totalram as u64).saturating_mul(system.mem_unit.into());
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut machine = Machine {
-        name: known.map_or(host, |known| known.name.clone()),
+        name: known.map_or_else(allot_executor::host::name, |known| known.name.clone()),
         // This heeds the affinity mask and the cgroup's quota.
         cpu: std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64) * WHOLE,
         memory: OwnCgroup::find().and_then(|own| own.memory_limit()).map_or(installed, |limit| limit.min(installed)),

@@ -9,9 +9,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use allot_core::executor::{ProcessLimits, Signalling, TerminalSize};
-use allot_core::job::WorkerEnd;
+use allot_core::job::{Rejection, WorkerEnd};
 use allot_core::{Span, Time};
+use allot_executor::{ProcessLimits, Signalling, TerminalSize};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
@@ -73,8 +73,29 @@ pub enum Entry {
     Started(Option<Process>),
     Ended {
         at: Time,
+        #[serde(with = "EndRecord")]
         end: WorkerEnd,
     },
+}
+
+/// The form of a worker's end on disk. Supervisors of older releases still write it, so it must not change.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "WorkerEnd", rename_all = "snake_case")]
+enum EndRecord {
+    Exited { code: i32, signalled: bool, note: Option<String> },
+    NeverLaunched,
+    Lost(String),
+    LaunchFault(String),
+    Refused(#[serde(with = "RejectionRecord")] Rejection),
+    Withdrawn(String),
+    Unlaunchable { code: i32, cause: String },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Rejection")]
+struct RejectionRecord {
+    cause: String,
+    passing: bool,
 }
 
 /// One line to a supervisor's control pipe. Each is short enough to be written whole or not at all.

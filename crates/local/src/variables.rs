@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::executor::{Environment, Launch, LaunchWorker, MASTER_ADDRESSES, Program, RANK_VARIABLES};
+use allot_api::job::Environment;
+use allot_executor::{Launch, LaunchWorker, MASTER_ADDRESSES, Program, RANK_VARIABLES};
 
 use crate::account::Account;
 use crate::protocol::{Header, TAG_VARIABLE};

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::WorkerId;
-use allot_core::executor::Report;
+use allot_core::directive::Report;
 use allot_core::job::WorkerEnd;
-use allot_lease::Term;
+use allot_executor::Term;
 use rustix::fs::{CWD, MemfdFlags, Mode};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
@@ -60,14 +60,14 @@ impl Watch {
             }
             _ = self.reports.send(Report::Delayed(self.id, "the server's disk is full".to_owned()));
             if let Ok(Some(Control::Stop { .. })) = tokio::time::timeout(FULL_DISK_PAUSE, self.controls.recv()).await {
-                return self.report(allot_lease::now(), WorkerEnd::NeverLaunched);
+                return self.report(allot_executor::now(), WorkerEnd::NeverLaunched);
             }
         };
         drop(brief);
         match spawned {
             Ok((control, mut notice)) => self.attend(control, async move { notice.read_u8().await.is_ok() }).await,
             Err(error) => self.report(
-                allot_lease::now(),
+                allot_executor::now(),
                 WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}")),
             ),
         }
@@ -136,7 +136,7 @@ impl Watch {
                 WorkerEnd::Lost("its supervisor was killed".to_owned())
             }
         };
-        self.report(allot_lease::now(), end);
+        self.report(allot_executor::now(), end);
     }
 
     fn report(&self, at: allot_core::Time, end: WorkerEnd) {

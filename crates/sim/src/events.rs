@@ -1,7 +1,7 @@
 //! A scenario's events.
 
 use allot_api::cluster::EventEntry;
-use allot_core::layout::Edit;
+use allot_core::edit::Edit;
 use allot_core::refusal::quoted;
 use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
 

@@ -3,11 +3,18 @@
 use std::sync::Arc;
 
 use allot_api::cluster::{AllocationEntry, ClusterFile};
-use allot_api::job::JobFile;
+use allot_api::job::{JobFile, SimulatedJob, SimulationKeys};
 use allot_api::settings::Settings;
 use allot_api::value::Duration;
 use allot_core::{Span, Time};
 use rustc_hash::FxHashSet;
+
+/// The keys that many jobs of a workload have in common.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Template {
+    pub file: JobFile,
+    pub simulation: SimulationKeys,
+}
 
 /// One job of a workload. A trace has millions, and few kinds, so they share all that is not stated here.
 #[derive(Clone, PartialEq)]
@@ -16,32 +23,34 @@ pub struct Listed {
     pub at: Time,
     pub duration: Option<Span>,
     pub time_limit: Option<Span>,
-    pub keys: Arc<JobFile>,
+    pub template: Arc<Template>,
 }
 
 /// In file order.
 #[derive(Clone, Default)]
 pub struct Workload {
     pub jobs: Vec<Listed>,
-    kinds: FxHashSet<Arc<JobFile>>,
+    templates: FxHashSet<Arc<Template>>,
 }
 
 impl Workload {
-    pub fn push(&mut self, mut job: JobFile) {
+    pub fn push(&mut self, mut job: SimulatedJob) {
         let [at, duration, time_limit] =
             [&mut job.at, &mut job.duration, &mut job.time_limit].map(|time| time.take().map(|Duration(span)| span));
         let name = job.name.take().map(String::into_boxed_str);
-        let keys = self.kinds.get(&job).cloned().unwrap_or_else(|| {
-            let keys = Arc::new(job);
-            self.kinds.insert(keys.clone());
-            keys
+        let (file, simulation) = job.split();
+        let template = Template { file, simulation };
+        let template = self.templates.get(&template).cloned().unwrap_or_else(|| {
+            let template = Arc::new(template);
+            self.templates.insert(template.clone());
+            template
         });
-        self.jobs.push(Listed { name, at: Time(at.unwrap_or_default().0), duration, time_limit, keys });
+        self.jobs.push(Listed { name, at: Time(at.unwrap_or_default().0), duration, time_limit, template });
     }
 
-    /// Each distinct `keys`, in no order.
-    pub fn kinds(&self) -> impl Iterator<Item = &JobFile> {
-        self.kinds.iter().map(|keys| &**keys)
+    /// The file of each distinct template, in no order.
+    pub fn files(&self) -> impl Iterator<Item = &JobFile> {
+        self.templates.iter().map(|template| &template.file)
     }
 
     pub fn name(&self, number: usize) -> String {

@@ -7,8 +7,8 @@ use allot_api::cluster::ClusterFile;
 use allot_api::job::check_name_and_limit;
 use allot_api::value::Words;
 use allot_core::cell::{Change, JobChange, Outbox};
+use allot_core::edit::Edit;
 use allot_core::job::{Job, Phase, StopCause, WorkerEnd};
-use allot_core::layout::Edit;
 use allot_core::refusal::quoted;
 use allot_core::scheduler::Request;
 use allot_core::units::WHOLE;
@@ -68,7 +68,7 @@ impl Simulation {
         simulation.load_events(file)?;
         (0..workload.jobs.len()).try_for_each(|number| simulation.check_job(number))?;
 
-        let awaited = workload.kinds().flat_map(|job| [&job.after, &job.after_any]).flat_map(Words::of);
+        let awaited = workload.files().flat_map(|job| [&job.after, &job.after_any]).flat_map(Words::of);
         let named = simulation.events.iter().filter_map(|(_, event)| event.job()).chain(awaited.map(String::as_str));
         simulation.ids = named.map(|name| (name.to_owned(), None)).collect();
         Ok(simulation)
@@ -111,7 +111,7 @@ impl Simulation {
         let fastest =
             || self.scheduler.cell().layout().nodes().map(|(_, node)| node.machine.speed).max().unwrap_or(WHOLE);
         let times_out = || job.time_limit.is_some_and(|limit| limit.0.saturating_mul(fastest()) / WHOLE < duration.0);
-        if job.keys.restart.as_ref().is_some_and(|restart| restart.0)
+        if job.template.file.restart.as_ref().is_some_and(|restart| restart.0)
             && self.until.is_none()
             && !times_out()
             && !is_cancelled()
@@ -214,18 +214,19 @@ impl Simulation {
         }
     }
 
-    fn request(&self, Listed { keys, time_limit, .. }: &Listed, name: String) -> Result<Request, Refusal> {
+    fn request(&self, Listed { template, time_limit, .. }: &Listed, name: String) -> Result<Request, Refusal> {
         let find = |name: &str| match self.ids[name] {
             Some(id) => Ok(id),
             None => refuse!(Invalid, "there is no job {} to wait for; name one already submitted", quoted(name)),
         };
         check_name_and_limit(Some(&name), *time_limit)?;
-        if keys.scheduler.is_some() {
+        if template.file.scheduler.is_some() {
             refuse!(Invalid, "no outside scheduler runs in a simulation; leave `scheduler` out");
         }
-        let request = keys.request(keys.user.as_deref().unwrap_or(USER), find)?;
+        let request = template.file.request(template.simulation.user.as_deref().unwrap_or(USER), find)?;
         let workspace = request.workspace.or_else(|| self.usual_workspace.clone());
-        Ok(Request { name, time_limit: *time_limit, workspace, ..request })
+        let kind = template.simulation.kind.as_ref().map(|kind| kind.0).unwrap_or_default();
+        Ok(Request { name, kind, time_limit: *time_limit, workspace, ..request })
     }
 
     /// Those that have ended, and then the rest.

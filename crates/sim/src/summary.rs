@@ -200,7 +200,7 @@ impl Simulation {
                 .for_each(|sums| sums.add(job, self));
         }
         let layout = self.scheduler.cell().layout();
-        for job in self.refusals.keys().map(|&number| &self.workload.jobs[number].keys) {
+        for job in self.refusals.keys().map(|&number| &self.workload.jobs[number].template.file) {
             let of_its_type = || layout.instance_types.get(job.instance_type.as_ref()?)?.gpu;
             let each = job.gpus.as_ref().map(|gpus| gpus.0).or_else(of_its_type).unwrap_or(0);
             whole.refused += 1;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::cell::Cell;
-use allot_core::executor::{Order, Report};
+use allot_core::directive::{Order, Report};
 use allot_core::job::WorkerEnd;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, NodeId, Span, Time, WorkerId};
@@ -26,7 +26,7 @@ pub struct Behaviour {
 
 impl Behaviour {
     pub fn of(listed: &Listed) -> Option<Behaviour> {
-        let job = &listed.keys;
+        let job = &listed.template.simulation;
         Some(Behaviour {
             duration: listed.duration?,
             stops_in: job.stops_in.as_ref().map_or(Span::ZERO, |time| time.0),

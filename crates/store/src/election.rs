@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use allot_core::{Span, Time};
-use allot_lease::{Term, uptime};
+use allot_executor::{Term, uptime};
 
 use crate::sql::{Connection, Row, Statement, sql};
 use crate::{Error, Location, Result, Store};
@@ -32,6 +32,11 @@ pub enum Election {
 
 fn safe_until(asked: Time) -> Time {
     asked + Span(LEASE.0 - MARGIN.0)
+}
+
+async fn won(mut store: Box<Store>) -> Result<Election> {
+    store.upgrade().await?;
+    Ok(Election::Won(store))
 }
 
 impl Candidate {
@@ -74,7 +79,7 @@ impl Candidate {
         if let Location::Sqlite(_) = self.location {
             let mut connection = self.location.connect().await?;
             let lead = connection.row(sql("UPDATE leader SET epoch = epoch + 1 RETURNING epoch, instance")).await?;
-            return Ok(Election::Won(Store::new(&self.location, Some(connection), lead, Term::until(Time::NEVER))));
+            return won(Store::new(&self.location, Some(connection), lead, Term::until(Time::NEVER))).await;
         }
         let take = || {
             let take = "UPDATE lease SET epoch = epoch + 1, until = now() + $1 * interval '1 ms', address = $2 \
@@ -91,7 +96,7 @@ impl Candidate {
         let term = Term::until(safe_until(asked));
         let keeper = Candidate { location: self.location.clone(), connection: self.connection.take() };
         term.spawn(keeper.keep_lease(epoch, term.clone()));
-        Ok(Election::Won(Store::new(&self.location, None, lead, term)))
+        won(Store::new(&self.location, None, lead, term)).await
     }
 
     /// A leader that was paused in the middle of a commit still has its locks, so its connection is ended.

@@ -10,7 +10,6 @@ use crate::{Reader, Result};
 
 const JOBS_AT_ONCE: u64 = 50;
 const ROWS_AT_ONCE: u64 = 1000;
-const LOG_PIECES_AT_ONCE: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Relic {
@@ -67,14 +66,6 @@ impl Expiry {
         Ok(serials.into_iter().map(|(serial,)| JobId::from_serial(serial as u64)).collect())
     }
 
-    /// Returns whether more may be left.
-    pub async fn remove_some_log(&self, root: JobId) -> Result<bool> {
-        let delete = "DELETE FROM logs WHERE (job, attempt, worker, start) IN \
-            (SELECT job, attempt, worker, start FROM logs WHERE job BETWEEN $1 AND $2 LIMIT $3)";
-        let delete = sql(delete).bind(root.0).bind(root.span().end().0).bind(LOG_PIECES_AT_ONCE);
-        Ok(self.0.execute(delete).await? == LOG_PIECES_AT_ONCE)
-    }
-
     pub async fn note_logs_removed(&self, until: Time) -> Result<()> {
         self.0.execute(Relic::Logs.note_expiry(until)).await.map(drop)
     }
@@ -99,10 +90,10 @@ impl Expiry {
         self.0.together(statements.collect(), None).await.map(drop)
     }
 
-    /// Layouts stay, since bills are worked out from them. Returns whether more may be left.
-    pub async fn remove_some_history(&self, before: Time) -> Result<bool> {
-        let delete = r#"DELETE FROM history WHERE at < $1 AND sequence IN (SELECT sequence FROM history WHERE sequence NOT IN
-            (SELECT sequence FROM history WHERE substr(change, 1, 10) = '{"layout":') ORDER BY sequence LIMIT $2)"#;
+    /// Returns whether more may be left. The newest event stays, or SQLite would give out its number again.
+    pub async fn remove_some_events(&self, before: Time) -> Result<bool> {
+        let delete = "DELETE FROM events WHERE at < $1 AND sequence < (SELECT max(sequence) FROM events) \
+            AND sequence IN (SELECT sequence FROM events ORDER BY sequence LIMIT $2)";
         Ok(self.0.execute(sql(delete).bind(before.0).bind(ROWS_AT_ONCE)).await? == ROWS_AT_ONCE)
     }
 }

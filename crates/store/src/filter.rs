@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use allot_core::job::State;
 use allot_core::{JobId, Time};
 
+use crate::records::encode_name;
 use crate::sql::{Statement, sql};
 
 /// A scope with more names is so wide that its jobs are soon found without an index.
@@ -178,7 +179,7 @@ impl Filter {
             select.push(" AND ended_at IS NULL");
         }
         if !self.states.is_empty() {
-            select.push(" AND state IN ").push_list(self.states.iter().map(|state| state.name()));
+            select.push(" AND state IN ").push_list(self.states.iter().map(encode_name));
         }
         // SQLite cannot tell which index is best, so the others are hidden from it by an expression.
         for (at, (column, value)) in self.names().enumerate() {

@@ -18,15 +18,15 @@ impl Ledger {
             cpu = ledger.cpu + excluded.cpu, borrowed = ledger.borrowed + excluded.borrowed, \
             lost = ledger.lost + excluded.lost, occupied = ledger.occupied + excluded.occupied, \
             lent = ledger.lent + excluded.lent";
-        let row = |(it, used): (&Account, &Use)| -> Result<[Value; 11]> {
+        let row = |(it, used): (&Account, &Use)| -> [Value; 11] {
             // A day of the largest cluster that is allowed fits.
             let amounts = [used.gpu, used.cpu, used.borrowed, used.lost, used.occupied, used.lent];
             let [gpu, cpu, borrowed, lost, occupied, lent] = amounts.map(|amount| (amount as u64).into());
             let (day, queue, term) = (it.day.into(), it.queue.0.into(), (it.term as u64).into());
-            Ok([day, queue, term, (*it.workspace).into(), (*it.user).into(), gpu, cpu, borrowed, lost, occupied, lent])
+            [day, queue, term, (*it.workspace).into(), (*it.user).into(), gpu, cpu, borrowed, lost, occupied, lent]
         };
         let additions = inserts(("INSERT INTO ledger VALUES", add), journal.accounts.iter().map(row));
-        let statements = [Ok(take)].into_iter().chain(additions).collect::<Result<_>>()?;
+        let statements = [take].into_iter().chain(additions).collect();
         self.0.together(statements, Some(jobs.len() as u64)).await
     }
 }

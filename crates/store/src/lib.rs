@@ -1,30 +1,36 @@
-//! The database: current state plus an append-only history, written in one synced transaction for each batch.
+//! The database: the current state and the events that led to it, written in one synced transaction for each batch.
 
 mod batch;
 mod election;
+mod events;
 mod expiry;
 mod filter;
+mod layout;
 mod ledger;
 mod location;
 mod logs;
+mod pending;
 mod reader;
-mod records;
+pub mod records;
 mod series;
 mod sql;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 pub mod upkeep;
 mod writer;
 
-pub use self::batch::{Batch, Submitted};
+pub use self::batch::Batch;
 pub use self::election::{Candidate, Election};
 pub use self::expiry::{Expiry, Relic};
 pub use self::filter::{Filter, Scope};
+pub use self::layout::OwnershipChange;
 pub use self::ledger::Ledger;
 pub use self::location::Location;
-pub use self::logs::{LogEnd, Logs};
+pub use self::logs::Logs;
+pub use self::pending::{Deed, Paperwork, Submitted};
 pub use self::reader::{Reader, StoredJob};
-pub use self::records::{Deed, Paperwork};
+pub use self::records::StoredRequest;
 pub use self::series::{Means, Series};
 pub use self::writer::Store;
 

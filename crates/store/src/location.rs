@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use include_dir::{Dir, File, include_dir};
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 use sqlx::pool::PoolOptions;
 use sqlx::postgres::PgConnectOptions;
@@ -16,27 +17,9 @@ use crate::sql::{Connection, Pool, within};
 pub(crate) const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// In order. A released migration is never edited.
-const SQLITE_MIGRATIONS: &[(&str, &str)] = &[
-    ("initial", include_str!("../migrations/sqlite/0001_initial.sql")),
-    ("lore", include_str!("../migrations/sqlite/0002_lore.sql")),
-    ("logs", include_str!("../migrations/sqlite/0003_logs.sql")),
-    ("teams", include_str!("../migrations/sqlite/0004_teams.sql")),
-    ("children", include_str!("../migrations/sqlite/0005_children.sql")),
-    ("books", include_str!("../migrations/sqlite/0006_books.sql")),
-    ("series", include_str!("../migrations/sqlite/0007_series.sql")),
-    ("searches", include_str!("../migrations/sqlite/0008_searches.sql")),
-    ("copies", include_str!("../migrations/sqlite/0009_copies.sql")),
-];
-const POSTGRES_MIGRATIONS: &[(&str, &str)] = &[
-    ("initial", include_str!("../migrations/postgres/0001_initial.sql")),
-    ("teams", include_str!("../migrations/postgres/0002_teams.sql")),
-    ("children", include_str!("../migrations/postgres/0003_children.sql")),
-    ("books", include_str!("../migrations/postgres/0004_books.sql")),
-    ("series", include_str!("../migrations/postgres/0005_series.sql")),
-    ("searches", include_str!("../migrations/postgres/0006_searches.sql")),
-    ("copies", include_str!("../migrations/postgres/0007_copies.sql")),
-];
+/// Each file is named `NUMBER_NAME.sql`. A released one is never edited.
+static SQLITE_MIGRATIONS: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/sqlite");
+static POSTGRES_MIGRATIONS: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/postgres");
 
 #[derive(Clone)]
 pub enum Location {
@@ -66,11 +49,13 @@ impl fmt::Display for Location {
     }
 }
 
-fn migrator(migrations: &'static [(&str, &str)]) -> Migrator {
-    let migrations = (1..).zip(migrations).map(|(version, &(name, sql))| {
-        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
-    });
-    Migrator::with_migrations(migrations.collect())
+fn migrator(folder: &'static Dir) -> Migrator {
+    let migration = |file: &'static File| {
+        let (number, name) = file.path().file_stem()?.to_str()?.split_once('_')?;
+        let sql = file.contents_utf8()?.into_sql_str();
+        Some(Migration::new(number.parse().ok()?, name.into(), MigrationType::Simple, sql, false))
+    };
+    Migrator::with_migrations(folder.files().filter_map(migration).collect())
 }
 
 pub(crate) fn sqlite(path: &Path) -> SqliteConnectOptions {
@@ -132,6 +117,10 @@ impl Location {
         }
     }
 
+    pub fn sqlite_file(&self) -> Option<&Path> {
+        if let Location::Sqlite(path) = self { Some(path) } else { None }
+    }
+
     pub(crate) async fn connect(&self) -> Result<Connection> {
         Ok(match self {
             Location::Sqlite(path) => Connection::Sqlite(sqlite(path).create_if_missing(true).connect().await?),
@@ -145,11 +134,11 @@ impl Location {
 
     pub(crate) async fn migrate(&self) -> Result<()> {
         match self.connect().await? {
-            Connection::Sqlite(mut connection) => migrator(SQLITE_MIGRATIONS).run(&mut connection).await?,
+            Connection::Sqlite(mut connection) => migrator(&SQLITE_MIGRATIONS).run(&mut connection).await?,
             Connection::Postgres(mut connection) => {
                 // Servers that start together take turns.
                 sqlx::raw_sql("SET lock_timeout = '60s'").execute(&mut connection).await?;
-                migrator(POSTGRES_MIGRATIONS).run(&mut connection).await?;
+                migrator(&POSTGRES_MIGRATIONS).run(&mut connection).await?;
             }
         }
         Ok(())

@@ -3,29 +3,27 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use allot_core::cell::Change;
-use allot_core::executor::Environment;
+use allot_api::job::Environment;
 use allot_core::job::{Ending, Job, JobSpec, State};
-use allot_core::layout::Layout;
 use allot_core::{JobId, Time};
-use serde_json::from_str;
 
 use crate::filter::Outset;
+use crate::records::{decode, decode_name};
 use crate::sql::{Pool, Row, Statement, sql};
-use crate::{Filter, Result};
+use crate::{Filter, Result, StoredRequest};
 
 const MANY_LIVE: u64 = 1000;
 const LARGE_BYTES_IN_A_PAGE: usize = 4 << 20;
 
 pub struct StoredJob {
     pub job: Job,
-    pub request: Arc<str>,
+    pub request: StoredRequest,
     /// Why its row cannot be read. It then stands as a job that has failed.
     pub flaw: Option<String>,
 }
 
 impl StoredJob {
-    fn unreadable(id: JobId, spec: Arc<JobSpec>, request: Arc<str>, error: serde_json::Error) -> StoredJob {
+    fn unreadable(id: JobId, spec: Arc<JobSpec>, request: StoredRequest, error: serde_json::Error) -> StoredJob {
         let flaw = Some(format!("its stored record cannot be read ({error})"));
         let ending = Some(Ending { at: spec.submitted, state: State::Failed, cause: flaw.clone() }.into());
         StoredJob { job: Job { id, spec, ending, ..Job::default() }, request, flaw }
@@ -76,7 +74,7 @@ impl Reader {
             let sibling = page.last().filter(|last| last.job.id.root() == id.root() && last.flaw.is_none());
             let (spec, request) = match (sibling, spec.zip(request)) {
                 (Some(last), _) => (Ok(last.job.spec.clone()), last.request.clone()),
-                (None, Some((spec, request))) => (from_str(&spec), request.into()),
+                (None, Some((spec, request))) => (decode(&spec), StoredRequest(request.into())),
                 (None, None) => {
                     let select = sql("SELECT spec, request FROM submissions WHERE serial = $1").bind(id.serial());
                     // It may have expired since.
@@ -84,7 +82,7 @@ impl Reader {
                         continue;
                     };
                     large_bytes += spec.len() + request.len();
-                    (from_str(&spec), request.into())
+                    (decode(&spec), StoredRequest(request.into()))
                 }
             };
             let job = match job {
@@ -96,7 +94,7 @@ impl Reader {
                     job
                 }
             };
-            page.push(match (spec, from_str(&job)) {
+            page.push(match (spec, decode(&job)) {
                 (Ok(spec), Ok(job)) => StoredJob { job: Job { spec, ..job }, request, flaw: None },
                 (Ok(spec), Err(error)) => StoredJob::unreadable(id, spec, request, error),
                 (Err(error), _) => {
@@ -116,7 +114,7 @@ impl Reader {
     pub async fn states(&self, id: JobId) -> Result<BTreeMap<State, u64>> {
         let select = members(id, "SELECT state, count(*) FROM jobs WHERE id BETWEEN $1 AND $2 GROUP BY state");
         let rows: Vec<(String, i64)> = self.lookups.rows(select).await?;
-        rows.into_iter().map(|(state, count)| Ok((serde_json::from_value(state.into())?, count as u64))).collect()
+        rows.into_iter().map(|(state, count)| Ok((decode_name(state)?, count as u64))).collect()
     }
 
     /// When the last of an array's members ended.
@@ -126,30 +124,15 @@ impl Reader {
         Ok(at.map(|at| Time(at as u64)))
     }
 
-    /// The number and the moment of each layout that came after the one with this number.
-    pub async fn layouts_after(&self, number: u64) -> Result<Vec<(u64, Time)>> {
-        let all = r#"SELECT sequence, at FROM history WHERE substr(change, 1, 10) = '{"layout":' AND sequence > $1
-            ORDER BY sequence"#;
-        let all: Vec<(i64, i64)> = self.lookups.rows(sql(all).bind(number)).await?;
-        Ok(all.into_iter().map(|(number, at)| (number as u64, Time(at as u64))).collect())
-    }
-
-    pub async fn layout(&self, number: u64) -> Result<Option<Arc<Layout>>> {
-        let (text,): (String,) =
-            self.lookups.row(sql("SELECT change FROM history WHERE sequence = $1").bind(number)).await?;
-        Ok(if let Change::Layout(layout) = from_str(&text)? { Some(layout) } else { None })
-    }
-
     /// A submission's request, with the environment that was taken out of it.
-    pub async fn submission(&self, id: JobId) -> Result<(String, Environment)> {
+    pub async fn submission(&self, id: JobId) -> Result<(StoredRequest, Environment)> {
         let select =
             sql("SELECT request, stated, inherited FROM submissions JOIN secrets USING (serial) WHERE serial = $1");
         let (request, stated, inherited): (String, String, Option<String>) =
             self.lookups.row(select.bind(id.serial())).await?;
-        Ok((
-            request,
-            Environment { stated: from_str(&stated)?, inherited: inherited.as_deref().map(from_str).transpose()? },
-        ))
+        let environment =
+            Environment { stated: decode(&stated)?, inherited: inherited.as_deref().map(decode).transpose()? };
+        Ok((StoredRequest(request.into()), environment))
     }
 
     /// The resubmissions of a job or an array, newest first.

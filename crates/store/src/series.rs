@@ -22,12 +22,12 @@ impl Series {
     pub async fn store(&self, step: Span, all: Vec<Means>, since: Time) -> Result<()> {
         let replace =
             "ON CONFLICT (subject, step, start) DO UPDATE SET covered = excluded.covered, figures = excluded.figures";
-        let row = |it: Means| -> Result<[Value; 5]> {
-            Ok([it.subject.into(), step.0.into(), it.start.0.into(), it.covered.0.into(), it.figures.into()])
+        let row = |it: Means| -> [Value; 5] {
+            [it.subject.into(), step.0.into(), it.start.0.into(), it.covered.0.into(), it.figures.into()]
         };
         let forget = sql("DELETE FROM series WHERE step = $1 AND start < $2").bind(step.0).bind(since.0);
-        let statements = inserts(("INSERT INTO series VALUES", replace), all.into_iter().map(row)).chain([Ok(forget)]);
-        self.0.together(statements.collect::<Result<_>>()?, None).await.map(drop)
+        let statements = inserts(("INSERT INTO series VALUES", replace), all.into_iter().map(row)).chain([forget]);
+        self.0.together(statements.collect(), None).await.map(drop)
     }
 
     /// Of one subject, or of all. Oldest first.
@@ -36,7 +36,9 @@ impl Series {
             sql("SELECT subject, start, covered, figures FROM series WHERE step = $1 AND start >= $2")
                 .bind(step.0)
                 .bind(since.0);
-        subject.into_iter().for_each(|subject| _ = select.push(" AND subject = ").push_bind(subject));
+        if let Some(subject) = subject {
+            select.push(" AND subject = ").push_bind(subject);
+        }
         select.push(" ORDER BY start");
         let means = |(subject, start, covered, figures): (String, i64, i64, String)| Means {
             subject,

@@ -138,18 +138,17 @@ runner!(Pool, &);
 /// Statements that insert rows, a few in each. The text that they go between ends in `VALUES`.
 pub fn inserts<const N: usize>(
     (before, after): (&'static str, &'static str),
-    rows: impl Iterator<Item = Result<[Value; N]>>,
-) -> impl Iterator<Item = Result<Statement>> {
+    rows: impl Iterator<Item = [Value; N]>,
+) -> impl Iterator<Item = Statement> {
     let mut rows = rows.peekable();
     std::iter::from_fn(move || {
         rows.peek()?;
         let mut insert = sql(before);
-        let listed =
-            rows.by_ref().take(ROWS_PER_STATEMENT).enumerate().try_for_each(|(at, row)| {
-                row.map(|row| _ = insert.push(if at == 0 { " " } else { ", " }).push_list(row))
-            });
+        for (index, row) in rows.by_ref().take(ROWS_PER_STATEMENT).enumerate() {
+            insert.push(if index == 0 { " " } else { ", " }).push_list(row);
+        }
         insert.push(" ").push(after);
-        Some(listed.map(|()| insert))
+        Some(insert)
     })
 }
 
@@ -157,10 +156,10 @@ impl Connection {
     pub async fn insert<const N: usize>(
         &mut self,
         around: (&'static str, &'static str),
-        rows: impl Iterator<Item = Result<[Value; N]>> + Send,
+        rows: impl Iterator<Item = [Value; N]> + Send,
     ) -> Result<()> {
         for insert in inserts(around, rows) {
-            self.execute(insert?).await?;
+            self.execute(insert).await?;
         }
         Ok(())
     }

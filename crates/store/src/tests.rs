@@ -1,15 +1,18 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
+use allot_api::job::{Environment, JobFile};
 use allot_core::cell::Cell;
-use allot_core::executor::{Environment, Report};
-use allot_core::job::{State, WorkerEnd};
-use allot_core::layout::{Edit, Layout, Machine};
+use allot_core::directive::Report;
+use allot_core::edit::Edit;
+use allot_core::job::{JobEvent, State, WorkerEnd};
+use allot_core::layout::Layout;
+use allot_core::machine::Machine;
 use allot_core::rules::Rules;
 use allot_core::scheduler::{ArraySpec, Request};
 use allot_core::usage::{Journal, Ownership};
 use allot_core::{JobId, NodeId, Priority, QueueId, Scheduler, Span, Time, WorkerId};
-use serde_json::from_str;
+use allot_executor::{LogEnd, LogStore};
 
 use crate::sql::sql;
 use crate::*;
@@ -36,7 +39,8 @@ macro_rules! on_both {
 
 on_both! {
     commits_are_synced,
-    what_is_loaded_is_what_was_committed_and_what_the_history_replays_to,
+    what_is_loaded_is_what_was_committed_and_so_are_the_events,
+    an_edit_writes_only_the_rows_that_it_changes,
     a_deposed_server_commits_nothing,
     an_inherited_environment_is_erased_with_the_last_member,
     a_database_from_a_newer_release_is_refused,
@@ -56,7 +60,9 @@ struct Bench {
     location: Location,
     folder: tempfile::TempDir,
     scheduler: Scheduler,
-    submitted: BTreeMap<JobId, Submitted>,
+    paperwork: Paperwork,
+    /// All that have been committed.
+    events: Vec<JobEvent>,
 }
 
 fn postgres(verb: &str, folder: &tempfile::TempDir) -> String {
@@ -94,15 +100,17 @@ impl Bench {
         let machine = Machine { name: "n1".into(), cpu: 1000, ..Machine::default() };
         let layout = Edit::refresh().perform(scheduler.cell(), &[machine], "admin", Time(0)).unwrap();
         scheduler.reconfigure(Time(0), layout, false).unwrap();
-        Bench { folder, location, store, scheduler, submitted: BTreeMap::new() }
+        Bench { folder, location, store, scheduler, paperwork: Paperwork::default(), events: Vec::new() }
     }
 
     fn submit(&mut self, request: Request) -> JobId {
         let id = self.scheduler.submit(Time(1), request, |_| Vec::new()).unwrap();
         let environment =
             Environment { stated: BTreeMap::new(), inherited: Some([("KEY".into(), SECRET.into())].into()) };
-        self.submitted
-            .insert(id, Submitted { request: "{}".into(), environment, idempotency_key: Some(format!("key-{id}")) });
+        let request = StoredRequest::new(&JobFile::default(), &Default::default());
+        self.paperwork
+            .submitted
+            .insert(id, Submitted { request, environment, idempotency_key: Some(format!("key-{id}")) });
         self.scheduler.plan(Time(1));
         id
     }
@@ -116,13 +124,8 @@ impl Bench {
 
     async fn commit(&mut self) -> Result<()> {
         let outbox = self.scheduler.take_outbox();
-        let batch = Batch {
-            cell: self.scheduler.cell(),
-            outbox: &outbox,
-            submitted: &self.submitted,
-            paperwork: &Default::default(),
-            settings: &BTreeMap::new(),
-        };
+        self.events.extend(outbox.events.iter().cloned());
+        let batch = Batch { at: Time(2), cell: self.scheduler.cell(), outbox: &outbox, paperwork: &self.paperwork };
         self.store.commit(batch).await
     }
 
@@ -150,7 +153,7 @@ async fn commits_are_synced(mut bench: Bench) {
     assert_eq!(bench.store.rows::<(String,)>(sql(question)).await.unwrap()[0].0, answer);
 }
 
-async fn what_is_loaded_is_what_was_committed_and_what_the_history_replays_to(mut bench: Bench) {
+async fn what_is_loaded_is_what_was_committed_and_so_are_the_events(mut bench: Bench) {
     let first = bench.submit(Request::default());
     let array = bench.submit(Request { priority: Some(Priority::Low), ..array_of(200) });
     bench.commit().await.unwrap();
@@ -160,20 +163,46 @@ async fn what_is_loaded_is_what_was_committed_and_what_the_history_replays_to(mu
     bench.scheduler.update_node(Time(3), NodeId(0), |status| status.ignore_foreign = true);
     bench.commit().await.unwrap();
 
-    let mut replayed = Cell::default();
-    let history = sql("SELECT at, change FROM history ORDER BY sequence");
-    for (at, change) in bench.store.rows::<(i64, String)>(history).await.unwrap() {
-        replayed.apply(Time(at as u64), from_str(&change).unwrap());
-    }
-    let expected = bench.scheduler.cell();
+    let (expected, cell) = (bench.scheduler.cell(), Cell::restore(bench.store.load().await.unwrap()));
     assert!(expected.jobs().any(|job| job.claim.is_some()));
-    for cell in [Cell::restore(bench.store.load().await.unwrap()), replayed] {
-        assert!(cell.jobs().eq(expected.jobs()));
-        assert_eq!((cell.layout(), cell.next_id()), (expected.layout(), expected.next_id()));
-        assert!(cell.status(NodeId(0)).ignore_foreign);
-    }
+    assert!(cell.jobs().eq(expected.jobs()));
+    assert_eq!((cell.layout(), cell.next_id()), (expected.layout(), expected.next_id()));
+    assert!(cell.status(NodeId(0)).ignore_foreign);
+
+    let events: Vec<_> = bench.store.reader().events_after(0, 999).await.unwrap().into_iter().map(|it| it.1).collect();
+    assert_eq!(events, bench.events);
+    let states: Vec<State> = events.iter().filter(|event| event.job == first).map(|event| event.state).collect();
+    assert_eq!((&states[..2], states.last()), (&[State::Pending, State::Starting][..], Some(&State::Succeeded)));
     let ended = Filter { states: vec![State::Succeeded], ..Filter::default() };
     assert_eq!(bench.store.reader().ids(&ended).await.unwrap(), [first]);
+}
+
+async fn an_edit_writes_only_the_rows_that_it_changes(mut bench: Bench) {
+    // There are more than ten of each, since their keys are numbers as text.
+    for count in (2..=12).chain([11]) {
+        let machine = |number| Machine { name: format!("n{number}"), cpu: 1000, ..Machine::default() };
+        let machines: Vec<Machine> = (1..=count).map(machine).collect();
+        let now = Time(bench.scheduler.cell().layout().allocations[0].terms.len() as u64);
+        let layout = Edit::refresh().perform(bench.scheduler.cell(), &machines, "admin", now).unwrap();
+        bench.scheduler.reconfigure(now, layout, false).unwrap();
+        bench.commit().await.unwrap();
+        assert_eq!(&bench.store.load().await.unwrap().layout, bench.scheduler.cell().layout());
+    }
+    let changes = bench.store.reader().ownership_after(0).await.unwrap();
+    let changes: Vec<(u32, usize)> = changes.iter().map(|change| (change.node.0, change.slices.len())).collect();
+    assert_eq!(changes, Vec::from_iter((0..12).map(|node| (node, 1)).chain([(11, 0)])));
+
+    bench.store.rows::<()>(sql("UPDATE layout SET record = record || ' '")).await.unwrap();
+    let mut layout = Layout::clone(bench.scheduler.cell().layout());
+    layout[QueueId(0)].policies.backfill = Some(false);
+    bench.scheduler.reconfigure(Time(99), layout, false).unwrap();
+    bench.commit().await.unwrap();
+    let rewritten = bench.store.rows::<(String,)>(sql("SELECT kind FROM layout WHERE record NOT LIKE '% '")).await;
+    assert_eq!(rewritten.unwrap(), [("queue".to_owned(),)]);
+
+    bench.store.rows::<()>(sql("DELETE FROM layout WHERE kind = 'node' AND name = '3'")).await.unwrap();
+    let complaint = bench.store.load().await.err().unwrap().to_string();
+    assert!(complaint.contains("node 4 of its configuration") && complaint.contains("missing"), "{complaint}");
 }
 
 async fn a_deposed_server_commits_nothing(mut bench: Bench) {
@@ -285,16 +314,16 @@ async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Ben
     bench.store.ledger().settle(&[plain, array.member(0)], &Journal::by_day()).await.unwrap();
     assert_eq!(due(Relic::Jobs).await, [plain]);
 
-    expiry.remove_some_log(plain).await.unwrap();
+    bench.store.logs().remove_some(plain).await.unwrap();
     for until in [10, 9] {
         expiry.remove_some_jobs(&[plain], Time(until)).await.unwrap();
     }
-    expiry.remove_some_history(Time(3)).await.unwrap();
+    expiry.remove_some_events(Time(3)).await.unwrap();
     assert_eq!(reader.ids(&Filter::default()).await.unwrap(), [array.member(0), array.member(1)]);
     assert_eq!(bench.store.logs().end(worker).await.unwrap().length, 0);
     assert_eq!(reader.expired_until(Relic::Jobs).await.unwrap(), Some(Time(10)));
-    assert_eq!(reader.layouts_after(0).await.unwrap().len(), 1);
-    assert_eq!(bench.store.rows::<(i64,)>(sql("SELECT count(*) FROM history")).await.unwrap(), [(1,)]);
+    assert_eq!(reader.ownership_after(0).await.unwrap().len(), 1);
+    assert_eq!(reader.events_after(0, 99).await.unwrap().len(), 1, "the newest stays");
 }
 
 async fn an_ended_job_enters_the_ledger_once(mut bench: Bench) {
@@ -359,7 +388,8 @@ async fn postgres_leader_paused_inside_a_commit_blocks_nobody_and_cannot_finish_
     let mut standby = Candidate::open(&bench.location).await.unwrap();
     assert!(matches!(standby.stand("there").await.unwrap(), Election::Lost(leader) if leader == "here"));
 
-    let mut half_done = bench.store.begin(7).await.unwrap();
+    let mut half_done = bench.store.begin().await.unwrap();
+    bench.store.pass_fence(&mut half_done, sql("UPDATE leader SET last_serial = 7")).await.unwrap();
     bench.store.term().end();
     let mut successor = lead(&bench.location).await;
     assert!(half_done.execute(sql("COMMIT")).await.is_err());
@@ -408,27 +438,4 @@ async fn the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server(mut be
         let [was, is] = [before, &after].map(|cell| cell.past_use(queue, "default", user)[1]);
         assert!(was > 0.0 && (is / was - 1.0).abs() < 1e-12, "{was} became {is}");
     }
-}
-
-#[tokio::test]
-async fn a_database_with_only_the_first_schema_opens_whole() {
-    let mut bench = Bench::on(false).await;
-    let ended = bench.submit(Request::default());
-    bench.exit(ended);
-    bench.submit(array_of(2));
-    bench.commit().await.unwrap();
-    let first_schema = "DROP TRIGGER job_comes_ended; DROP TRIGGER job_ends; DROP TABLE unsettled; DROP TABLE ledger; \
-        DROP TABLE lore; DROP TABLE logs; DROP TABLE records; DROP TABLE audit; DROP TABLE series; \
-        DROP INDEX history_layouts; DROP INDEX jobs_by_state; DROP INDEX jobs_by_end; DROP INDEX submissions_by_user; \
-        DROP INDEX submissions_by_workspace; DROP INDEX submissions_by_name; DROP INDEX submissions_in_brief; \
-        DROP INDEX submissions_by_original; ALTER TABLE submissions DROP COLUMN copy_of; \
-        ALTER TABLE submissions DROP COLUMN parent; DELETE FROM _sqlx_migrations WHERE version > 1; \
-        UPDATE submissions SET spec = json_remove(spec, '$.borrow'); UPDATE jobs SET job = json_remove(job, '$.strikes.forfeits')";
-    bench.store.rows::<()>(sql(first_schema)).await.unwrap();
-
-    bench.store = lead(&bench.location).await;
-    assert!(Cell::restore(bench.store.load().await.unwrap()).jobs().eq(bench.scheduler.cell().jobs()));
-    assert_eq!(bench.unsettled().await, [ended]);
-    bench.submit(array_of(100));
-    bench.commit().await.unwrap();
 }

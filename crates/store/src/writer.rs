@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use allot_core::cell::Saved;
 use allot_core::job::{Job, JobSpec};
+use allot_core::layout::Layout;
 use allot_core::{JobId, NodeId, Time};
-use allot_lease::Term;
-use serde_json::from_str;
+use allot_executor::Term;
 use sqlx::{AssertSqlSafe, Connection as _, query, query_as};
 
-use crate::batch::LAYOUT;
+use crate::layout::{LAYOUT_ROWS, read_layout};
 use crate::location::{BUSY_TIMEOUT, Purpose};
+use crate::records::decode;
 use crate::sql::{Connection, Row, Statement, sql};
 use crate::{Batch, Error, Ledger, Location, Logs, Reader, Result};
 
@@ -30,6 +31,8 @@ pub struct Store {
     /// Erased secrets may still stand in SQLite's write-ahead log.
     needs_scrub: bool,
     unreadable: Vec<String>,
+    /// The layout that the rows hold. A commit writes only what differs from it.
+    pub(crate) layout: Arc<Layout>,
 }
 
 impl Location {
@@ -60,6 +63,7 @@ impl Store {
             term,
             needs_scrub: true,
             unreadable: Vec::new(),
+            layout: Arc::default(),
         })
     }
 
@@ -113,11 +117,10 @@ impl Store {
         Ok(self.rows(sql("SELECT value FROM settings WHERE name = $1").bind(name)).await?.pop().map(|(value,)| value))
     }
 
-    pub async fn last_change(&mut self) -> Result<Time> {
-        let last = "SELECT (SELECT at FROM history ORDER BY sequence DESC LIMIT 1), \
-            (SELECT at FROM audit ORDER BY sequence DESC LIMIT 1)";
-        let (change, deed): (Option<i64>, Option<i64>) = self.rows(sql(last)).await?.pop().unwrap_or_default();
-        Ok(Time(change.max(deed).unwrap_or(0) as u64))
+    /// Returns the moment of the last commit, by the clock of the server that made it.
+    pub async fn last_commit(&mut self) -> Result<Time> {
+        let (at,): (i64,) = self.rows(sql("SELECT last_commit FROM leader")).await?.pop().unwrap_or_default();
+        Ok(Time(at as u64))
     }
 
     /// One row that cannot be read must not keep the rest from being loaded. It is left in the database as it is.
@@ -141,27 +144,27 @@ impl Store {
         let mut lead = sql("SELECT last_serial FROM leader WHERE epoch = $1").bind(self.epoch);
         lead.push(if self.is_shared() { " FOR UPDATE" } else { "" });
         let (last_serial,): (i64,) = self.rows(lead).await?.pop().ok_or(Error::Deposed)?;
-        let layout = self.setting(LAYOUT).await?.map(|text| from_str(&text)).transpose()?.unwrap_or_default();
-        let mut saved = Saved { layout, last_serial: last_serial as u64, ..Saved::default() };
+        self.layout = Arc::new(read_layout(self.rows(sql(LAYOUT_ROWS)).await?)?);
+        let mut saved = Saved { layout: self.layout.clone(), last_serial: last_serial as u64, ..Saved::default() };
         for (node, status) in self.rows::<(i64, String)>(sql("SELECT id, status FROM nodes")).await? {
-            let status = self.readable(from_str(&status), || format!("the status of node {node}"));
+            let status = self.readable(decode(&status), || format!("the status of node {node}"));
             saved.statuses.extend(status.map(|status| (NodeId(node as u32), status)));
         }
         for (topic, lesson) in self.rows::<(String, String)>(sql("SELECT topic, lesson FROM lore")).await? {
-            let both = from_str(&topic).and_then(|topic| Ok((topic, from_str(&lesson)?)));
+            let both = decode(&topic).and_then(|topic| Ok((topic, decode(&lesson)?)));
             saved.lore.extend(self.readable(both, || format!("the history of {topic}")));
         }
         let live =
             "SELECT serial, spec FROM submissions WHERE serial IN (SELECT serial FROM jobs WHERE ended_at IS NULL)";
         let mut specs: BTreeMap<u64, Arc<JobSpec>> = BTreeMap::new();
         for (serial, spec) in self.rows::<(i64, String)>(sql(live)).await? {
-            specs.extend(from_str(&spec).ok().map(|spec| (serial as u64, spec)));
+            specs.extend(decode(&spec).ok().map(|spec| (serial as u64, spec)));
         }
         for (id, text) in self.rows::<(i64, String)>(sql("SELECT id, job FROM jobs WHERE ended_at IS NULL")).await? {
             let id = JobId(id as u64);
             let spec = specs.get(&id.serial()).ok_or("its submission is damaged".to_owned());
             let job =
-                spec.and_then(|spec| Ok(Job { spec: spec.clone(), ..from_str(&text).map_err(|it| it.to_string())? }));
+                spec.and_then(|spec| Ok(Job { spec: spec.clone(), ..decode(&text).map_err(|it| it.to_string())? }));
             saved.jobs.extend(self.readable(job, || format!("job {id}")).map(Arc::new));
         }
         // A successor may have changed the tables between these reads.
@@ -169,26 +172,39 @@ impl Store {
         self.rows::<(i64,)>(still_leads).await?.pop().map(|_| saved).ok_or(Error::Deposed)
     }
 
-    /// On disk when it returns. After an error it may or may not be, so the caller must load the state again.
+    /// The batch is on disk when this returns. After an error it may or may not be, so the caller must load the state again.
     pub async fn commit(&mut self, batch: Batch<'_>) -> Result<()> {
-        let mut connection = self.begin(batch.cell.next_id().serial() - 1).await?;
-        self.needs_scrub |= batch.write(&mut connection).await?;
-        connection.execute(sql("COMMIT")).await?;
-        self.connection = Some(connection);
+        let mut connection = self.begin().await?;
+        let update = sql("UPDATE leader SET last_serial = $1, last_commit = $2");
+        self.pass_fence(&mut connection, update.bind(batch.cell.next_id().serial() - 1).bind(batch.at.0)).await?;
+        self.needs_scrub |= batch.write(&mut connection, &self.layout).await?;
+        self.finish(connection).await?;
+        self.layout = batch.cell.layout().clone();
         Ok(())
     }
 
-    /// Returns a connection in a transaction that has passed the fence.
-    pub(crate) async fn begin(&mut self, last_serial: u64) -> Result<Connection> {
+    /// Returns the connection in a transaction, which ends with no effect if the connection is dropped.
+    pub(crate) async fn begin(&mut self) -> Result<Connection> {
         if !self.is_shared() {
             self.rows::<()>(sql("BEGIN IMMEDIATE")).await?;
         // The first try may meet a connection that was cut while it was idle.
         } else if let Err(Error::Database(_)) = self.rows::<()>(sql("BEGIN")).await {
             self.rows::<()>(sql("BEGIN")).await?;
         }
-        let mut connection = self.connection.take().ok_or(Error::Silent)?;
-        let fence = sql("UPDATE leader SET last_serial = $1 WHERE epoch = $2").bind(last_serial).bind(self.epoch);
-        if connection.execute(fence).await? == 0 { Err(Error::Deposed) } else { Ok(connection) }
+        self.connection.take().ok_or(Error::Silent)
+    }
+
+    /// Every transaction first updates `leader` through this. It fails once another server leads, and it holds a lock
+    /// that keeps any other from taking over before the transaction ends.
+    pub(crate) async fn pass_fence(&mut self, connection: &mut Connection, mut update: Statement) -> Result<()> {
+        update.push(" WHERE epoch = ").push_bind(self.epoch);
+        if connection.execute(update).await? == 0 { Err(Error::Deposed) } else { Ok(()) }
+    }
+
+    pub(crate) async fn finish(&mut self, mut connection: Connection) -> Result<()> {
+        connection.execute(sql("COMMIT")).await?;
+        self.connection = Some(connection);
+        Ok(())
     }
 
     pub fn needs_scrub(&self) -> bool {

@@ -33,7 +33,7 @@ pub async fn make(file: &Path, json: bool) -> Result<()> {
 }
 
 pub async fn restore(file: &Path, state: StateFlags, json: bool) -> Result<()> {
-    let replaced = state.premises(false).await?.restore(file).await?.map(|path| path.display().to_string());
+    let replaced = state.installation(false).await?.restore(file).await?.map(|path| path.display().to_string());
     if json {
         return output::json(&json!({"replaced": replaced}));
     }

@@ -28,7 +28,7 @@ async fn checks(Args { state, executor }: Args) -> Result<Vec<Check>> {
             answer => return answer,
         }
     }
-    let mut checks = state.premises(executor.as_deref() == Some("kubernetes")).await?.examine_alone().await?;
+    let mut checks = state.installation(executor.as_deref() == Some("kubernetes")).await?.examine().await?;
     checks.extend(absence.map(|(is_expected, cause)| Check {
         subject: "server".to_owned(),
         state: if is_expected { Health::Failed } else { Health::Ok },

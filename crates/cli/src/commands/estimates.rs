@@ -14,7 +14,7 @@ pub fn from_now(moment: Timestamp) -> String {
     }
 }
 
-/// `in 5m (between in 2m and in 9m); it rests on ...`. Empty for a job that does not wait.
+/// `in 5m (between in 2m and in 9m); based on ...`. Empty for a job that does not wait.
 pub fn start(estimate: &StartEstimate) -> String {
     let Some(basis) = &estimate.estimated_start_basis else { return String::new() };
     let Some((start, range)) = estimate.estimated_start.zip(estimate.estimated_start_range) else {
@@ -43,12 +43,13 @@ pub fn run_time(prediction: &Option<RunTime>, why_unknown: &Option<String>) -> S
     };
     let [low, median, high] = [low, median, high].map(|seconds| duration(seconds.ceil()));
     match &**basis {
-        "history" => format!(
-            "{median} ({low} to {high}), by {} of its user, {alike_runs} just like it",
-            count(*runs, "past job")
-        ),
-        "time_limit" => format!("up to {high}, by its time limit"),
-        _ => format!("{median} ({low} to {high}), by its expected duration"),
+        "history" => {
+            let alike = if *alike_runs == 0 { "none".to_owned() } else { alike_runs.to_string() };
+            let runs = count(*runs, "job");
+            format!("{median} ({low} to {high}), based on this user's last {runs}, {alike} of them like this one")
+        }
+        "time_limit" => format!("up to {high}, based on its time limit"),
+        _ => format!("{median} ({low} to {high}), based on its expected duration"),
     }
 }
 

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use allot_api::value::{self, OfferOrderName, Planners};
 use allot_core::offers::USUAL_TIMEOUT;
 use allot_core::{Refusal, Span, refuse};
-use allot_server::home::Home;
-use allot_server::{Offers, Options, Premises};
+use allot_server::Home;
+use allot_server::{Installation, Offers, Options};
 use anyhow::{Context, Result, bail};
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
@@ -99,8 +99,8 @@ impl StateFlags {
         self.database.as_deref().filter(|url| !url.is_empty())
     }
 
-    pub async fn premises(&self, on_kubernetes: bool) -> Result<Premises> {
-        Premises::find(self.home()?, self.database(), on_kubernetes).await
+    pub async fn installation(&self, on_kubernetes: bool) -> Result<Installation> {
+        Installation::find(self.home()?, self.database(), on_kubernetes).await
     }
 }
 

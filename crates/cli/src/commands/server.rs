@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allot_api::admin::ServerStatus;
 use allot_core::units::count;
-use allot_server::home::Home;
+use allot_server::Home;
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
 use rustix::process::{Pid, Signal, kill_process};

@@ -96,11 +96,12 @@ fn a_job_that_runs_again_after_a_restore_starts_its_log_afresh() {
 #[test]
 fn a_row_that_cannot_be_read_spoils_only_itself_and_is_named() {
     let mut site = Site::new();
-    let [long_grace, bad_job, bad_spec, sound] = [(); 4].map(|()| site.submit("--hold", "true"));
+    let [long_grace, bad_job, bad_spec, bad_request] = [(); 4].map(|()| site.submit("--hold", "true"));
     site.crash();
     site.sql("UPDATE submissions SET request = json_set(request, '$.grace', '46296d') WHERE serial = 1");
     site.sql("UPDATE jobs SET job = '{' WHERE serial = 2");
     site.sql("UPDATE submissions SET spec = 'null' WHERE serial = 3");
+    site.sql("UPDATE submissions SET request = json_set(request, '$.workdir', 7) WHERE serial = 4");
     site.sql("INSERT INTO records VALUES ('tokens', 'abc', '[')");
     site.start();
     assert_eq!(site.column("jobs --all", "state"), ["pending", "failed", "failed", "pending"]);
@@ -108,14 +109,15 @@ fn a_row_that_cannot_be_read_spoils_only_itself_and_is_named() {
     assert_says(&site.allot(&format!("why {bad_job}")), &["cannot be read"]);
     site.allot("history");
     let named = [
-        format!("job {long_grace}: its stored `grace`"),
+        format!("job {bad_request}: a stored record cannot be read"),
         format!("job {bad_job} cannot"),
         format!("job {bad_spec} cannot"),
     ];
     assert_says(&site.allot("doctor"), &[&named[0], &named[1], &named[2], "abc among the tokens"]);
-    site.allot(&format!("release {long_grace} {sound}"));
-    site.await_state(&sound, "succeeded");
-    assert_says(&site.await_state(&long_grace, "failed")["reason"].to_string(), &["submit it afresh"]);
+    site.allot(&format!("release {long_grace} {bad_request}"));
+    // A value that is past one of today's limits is no damage.
+    site.await_state(&long_grace, "succeeded");
+    assert_says(&site.await_state(&bad_request, "failed")["reason"].to_string(), &["submit it afresh"]);
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn logs_and_then_jobs_expire_and_the_bill_stays_whole() {
     site.write("go", "");
     site.allot(&format!("cancel {}", site.submit("--array 0-2500 --hold", "true")));
     let leftovers = "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM submissions UNION ALL SELECT 1 FROM secrets \
-        UNION ALL SELECT 1 FROM history WHERE change NOT LIKE '{\"layout\":%'";
+        UNION ALL SELECT 1 FROM events WHERE sequence < (SELECT max(sequence) FROM events)";
     eventually("all to go", || (site.sql(leftovers) == 0).then_some(()));
     assert!(site.files_in_home().iter().all(|file| !file.starts_with(site.home().join("logs"))));
     site.crash();

@@ -40,7 +40,10 @@ fn with_no_history_a_start_goes_by_time_limits_and_without_those_it_is_unknown()
         [3600.0; 2]
     );
     assert_eq!([&unknown["estimated_start"], &unknown["estimated_start_range"]], [&Value::Null; 2]);
-    assert_says(&site.allot(&format!("why {second}")), &["estimated start: in ", "1 job by time limit"]);
+    assert_says(
+        &site.allot(&format!("why {second}")),
+        &["estimated start: in ", "based on the time limit, for 1 job ahead"],
+    );
     assert_says(&site.allot(&format!("why {third}")), &["unknown, since it waits for jobs that have no time limit"]);
     assert_says(&site.allot("jobs"), &["starts in ", "start unknown"]);
     let _run = site.spawn("run --gpus 8 --priority medium -- true", "run");

@@ -88,7 +88,7 @@ fn what_is_read_as_a_value_is_written_so_that_it_reads_the_same() {
 /// Far enough for its jobs to be placed. A file with very many nodes or jobs is only read.
 fn simulate(scenario: &Scenario) -> Result<(), Refusal> {
     let nodes = scenario.cluster.nodes.iter().filter_map(|node| Some(node.count.as_ref()?.0));
-    let members = scenario.workload.kinds().filter_map(|job| Some(job.array.as_ref()?.0.indices.len() as u32));
+    let members = scenario.workload.files().filter_map(|job| Some(job.array.as_ref()?.0.indices.len() as u32));
     if nodes.chain(members).all(|count| count < 300) {
         Simulation::new(scenario)?.run_to(Time(1_000_000));
     }

@@ -154,7 +154,7 @@ fn after_a_failed_commit_nothing_has_run_and_no_report_is_lost() {
     let site = Site::new();
     let running = site.submit("", &format!("echo $PPID > supervisor; {AWAIT_GO}; exit 3"));
     site.await_state(&running, "running");
-    site.sql("CREATE TRIGGER broken BEFORE INSERT ON history BEGIN SELECT RAISE(ABORT, 'the disk is full'); END");
+    site.sql("CREATE TRIGGER broken BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT, 'the disk is full'); END");
     assert_says(&site.refusal("submit -- touch ran"), &["the disk is full", "try again"]);
     let supervisor = site.await_pid("supervisor");
     site.write("go", "");

@@ -1,6 +1,6 @@
 //! A copy is the same job, in the same order.
 
-use allot_server::home::ServerInfo;
+use allot_api::admin::ServerInfo;
 use serde_json::{Value, json};
 
 use crate::site::{AWAIT_GO, Site, assert_says};

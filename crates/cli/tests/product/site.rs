@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use allot_server::home::{Home, ServerInfo};
+use allot_api::admin::ServerInfo;
+use allot_server::Home;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use sqlx::{Connection, Executor, SqliteConnection};

@@ -89,7 +89,9 @@ impl Layout {
     /// Whether it matters in a queue whose a job is.
     pub fn tells_owners_apart(&self, queue: QueueId) -> bool {
         let row = &self[queue];
-        self.order(queue).is_some() || row.policies.limits.is_some() || self[row.allocation].policies.limits.is_some()
+        self.owner_order(queue).is_some()
+            || row.policies.limits.is_some()
+            || self[row.allocation].policies.limits.is_some()
     }
 }
 

@@ -28,7 +28,7 @@ impl Cell {
 }
 
 /// Whether holds exceed a machine, any of its GPUs or any of its counters.
-pub(crate) fn exceeds<'a>(machine: &crate::layout::Machine, holds: impl Iterator<Item = &'a Hold> + Clone) -> bool {
+pub(crate) fn exceeds<'a>(machine: &crate::machine::Machine, holds: impl Iterator<Item = &'a Hold> + Clone) -> bool {
     let on_device = |device: u16| -> u64 {
         holds.clone().filter(|hold| hold.gpus.contains(&device)).map(|hold| u64::from(hold.demand.share())).sum()
     };

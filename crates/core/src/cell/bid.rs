@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Deref;
 
 use super::{Barred, Cell, Hold};
-use crate::job::{Job, Kind, OnPreempt, Seat, Spot, Turn};
-use crate::order::shortest;
+use crate::job::{Job, JobSpec, Kind, OnPreempt, OrderKeys, Seat, Spot, Turn};
 use crate::{JobId, Priority, QueueId};
 
 /// A job that has given up this many reservations to borrow, and been sent back each time, waits for its own queue.
@@ -37,8 +36,8 @@ impl<'a> Bid<'a> {
     }
 
     pub fn turn(&self) -> Turn {
-        let due = self.job.is_sorted_by_size[usize::from(self.is_guest())].then(|| shortest::due(&self.job.spec));
-        Turn(Reverse(self.priority), self.job.id, due.unwrap_or(0))
+        let key = if self.is_guest() { self.job.order.as_guest } else { self.job.order.at_home };
+        Turn { priority: Reverse(self.priority), key, job: self.job.id }
     }
 
     /// A guest reserves nothing.
@@ -48,6 +47,10 @@ impl<'a> Bid<'a> {
 }
 
 impl Job {
+    pub fn turn(&self) -> Turn {
+        self.own_bid().turn()
+    }
+
     pub fn bid_in(&self, queue: QueueId) -> Bid<'_> {
         let priority = if queue == self.spec.queue { self.priority } else { Priority::SharedMedium };
         Bid { job: self, queue, priority }
@@ -65,9 +68,13 @@ impl Job {
 }
 
 impl Cell {
-    pub(super) fn sorts_by_size(&self, queue: QueueId) -> [bool; 2] {
-        let queues = [Some(queue), self.layout.allocation_of(queue).shared_queue];
-        queues.map(|queue| queue.is_some_and(|queue| self.layout.puts_shortest_first(queue)))
+    pub(crate) fn order_keys(&self, job: &JobSpec) -> OrderKeys {
+        let (order, shared) = (self.layout.order(job.queue), self.layout.allocation_of(job.queue).shared_queue);
+        OrderKeys {
+            at_home: order.job_key(job),
+            as_guest: shared.map_or(0, |shared| self.layout.order(shared).job_key(job)),
+            reserves_from: order.reserves_after().map(|wait| job.submitted + wait),
+        }
     }
 
     pub fn bid(&self, id: JobId, queue: QueueId) -> Bid<'_> {

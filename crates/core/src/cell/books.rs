@@ -216,8 +216,11 @@ impl Cell {
         (0..).zip(&statuses).for_each(|(node, status)| self.record_marks(NodeId(node), status.marks(), true));
         self.statuses = statuses;
         let mut jobs = std::mem::take(&mut self.jobs);
-        for job in jobs.values_mut().filter(|job| job.is_sorted_by_size != self.sorts_by_size(job.spec.queue)) {
-            std::sync::Arc::make_mut(job).is_sorted_by_size = self.sorts_by_size(job.spec.queue);
+        for job in jobs.values_mut() {
+            let order = self.order_keys(&job.spec);
+            if job.order != order {
+                Arc::make_mut(job).order = order;
+            }
         }
         self.ids.clone().iter().for_each(|id| self.enter(&jobs[id]));
         self.jobs = jobs;

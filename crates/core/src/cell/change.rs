@@ -1,20 +1,18 @@
-//! The one type by which the cell changes. It is also the stored history: add variants, and never rename one.
+//! The one type by which the cell changes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Cell, Lore, NodeStatus, Offer, Topic, Touch, tag_of};
-use crate::delay::{Linger, Weighing};
-use crate::executor::Order;
+use crate::directive::Order;
+use crate::job::Measured;
 use crate::job::*;
+use crate::job::{Linger, Weighing};
 use crate::layout::Layout;
-use crate::measured::Measured;
 use crate::network::Survey;
 use crate::{JobId, NodeId, Priority, QueueId, Time, WorkerId};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Submission {
     pub id: JobId,
     pub spec: Arc<JobSpec>,
@@ -25,8 +23,7 @@ pub struct Submission {
     pub indices: Option<Vec<u32>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug)]
 pub enum Change {
     Submit(Submission),
     Job(JobId, JobChange),
@@ -37,12 +34,10 @@ pub enum Change {
     /// In place of all that was measured before.
     Survey(Arc<Survey>),
     /// In place of those that were out on the node.
-    #[serde(skip)]
     Offers(NodeId, Vec<Offer>),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug)]
 pub enum JobChange {
     Hold(bool),
     Admit,
@@ -93,6 +88,7 @@ pub enum JobChange {
 #[derive(Clone, Debug, Default)]
 pub struct Outbox {
     pub changes: Vec<(Time, Change)>,
+    pub events: Vec<JobEvent>,
     pub finished: Vec<Arc<Job>>,
     pub learned: BTreeSet<Topic>,
     pub orders: Vec<Order>,
@@ -135,6 +131,9 @@ impl Cell {
     fn add_jobs(&mut self, now: Time, submission: &Submission) {
         let Submission { id, spec, priority, held, waits_for, indices } = submission;
         self.last_serial = id.serial();
+        let order = self.order_keys(spec);
+        let (queue, state) = (spec.queue, State::Pending);
+        self.outbox.events.push(JobEvent { at: now, job: *id, queue, state, attempt: 0, outcome: None, waited: None });
         let members = indices.iter().flatten().map(|&index| id.member(index));
         for (place, id) in (0..).zip(members.chain(indices.is_none().then_some(*id))) {
             let job = Job {
@@ -142,7 +141,7 @@ impl Cell {
                 spec: spec.clone(),
                 revision: 0,
                 priority: *priority,
-                is_sorted_by_size: self.sorts_by_size(spec.queue),
+                order,
                 is_of_age: false,
                 held: *held,
                 parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
@@ -173,7 +172,9 @@ impl Cell {
             let mut job = self.jobs.remove(&id).expect("each id has its job");
             self.withdraw(&job);
             let own = Arc::make_mut(&mut job);
-            (own.spec, own.revision) = (spec.clone(), own.revision.wrapping_add(1));
+            own.spec = spec.clone();
+            own.order = self.order_keys(spec);
+            own.revision = own.revision.wrapping_add(1);
             self.enter(&job);
             self.jobs.insert(id, job);
         }
@@ -191,9 +192,14 @@ impl Cell {
             }
             JobChange::Worker(worker, phase) if !job.is_outside() || *phase == Phase::Running => {
                 job.revision = job.revision.wrapping_add(1);
-                open_attempt(job).workers[*worker as usize].phase = phase.clone();
-                let tag = job.spec.scheduler.as_deref().map(tag_of);
-                return tag.into_iter().for_each(|tag| self.touch(Touch::Delegated(id, tag)));
+                let old = std::mem::replace(&mut open_attempt(job).workers[*worker as usize].phase, phase.clone());
+                if old == Phase::Starting && job.state() == State::Running {
+                    self.outbox.events.extend(event(now, job));
+                }
+                if let Some(tag) = job.spec.scheduler.as_deref().map(tag_of) {
+                    self.touch(Touch::Delegated(id, tag));
+                }
+                return;
             }
             JobChange::Measure(measured) => return open_attempt(job).measured = Some(measured.clone()),
             JobChange::Reserve(seats) => {
@@ -213,7 +219,11 @@ impl Cell {
         self.withdraw(&job);
         let own = Arc::make_mut(&mut job);
         own.revision = own.revision.wrapping_add(1);
+        let before = own.state();
         self.mutate(now, own, change);
+        if own.state() != before {
+            self.outbox.events.extend(event(now, own));
+        }
         if job.ending.is_some() {
             self.ids.remove(&id);
             self.see_run(&job);
@@ -337,6 +347,28 @@ impl Cell {
         let stopping = stopping.map(|(worker, kill_at)| Order::Stop { worker, kill_at });
         strays.map(|stray| Order::Kill { worker: stray.worker }).chain(stopping).collect()
     }
+}
+
+/// Describes the state that a job has just entered. One whose launch has failed has not run, though no worker is starting.
+fn event(at: Time, job: &Job) -> Option<JobEvent> {
+    let (state, last) = (job.state(), job.attempts.last());
+    let never_ran = |worker: &Worker| worker.end().is_some_and(|end| !matches!(end, WorkerEnd::Exited { .. }));
+    if state == State::Running && last?.workers.iter().any(never_ran) {
+        return None;
+    }
+    let outcome = match last {
+        Some(Attempt { verdict: Some(verdict), .. }) => Some(verdict.outcome),
+        Some(Attempt { stop: Some(stop), .. }) => match stop.cause {
+            StopCause::Cancel(_) => Some(Outcome::Cancelled),
+            StopCause::Evict(_) => Some(Outcome::Preempted),
+            StopCause::TimeLimit => Some(Outcome::TimedOut),
+            StopCause::Silent(_) | StopCause::Worker(_) => None,
+        },
+        _ => None,
+    };
+    let (attempt, waited) =
+        (last.map_or(0, |last| last.number), (state == State::Starting).then(|| at - job.pending_since));
+    Some(JobEvent { at, job: job.id, queue: job.spec.queue, state, attempt, outcome, waited })
 }
 
 fn open_attempt(job: &mut Job) -> &mut Attempt {

@@ -1,7 +1,8 @@
 //! Planners propose; this one function decides. It takes a gang whole or not at all.
 
 use super::{Barred, Bid, Cell, Hold, HoldState, JobChange, Outlooks};
-use crate::delay::{Choice, Linger, Predictor};
+use crate::delay::{Choice, Predictor};
+use crate::job::Linger;
 use crate::job::{Claim, Job, Placement, Seat, Stop, StopCause};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time};

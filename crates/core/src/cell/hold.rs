@@ -6,7 +6,8 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Barred, Bid, Cell};
 use crate::job::{Job, Spot};
-use crate::layout::{Machine, QueueKind};
+use crate::layout::QueueKind;
+use crate::machine::Machine;
 use crate::resources::{Demand, Devices, Resources};
 use crate::room::Room;
 use crate::rules::Marks;

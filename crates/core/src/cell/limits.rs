@@ -110,7 +110,7 @@ impl Cell {
 
     fn over_ceiling<'a>(&'a self, asker: Asker<'a>, alone: bool) -> Option<Excess<'a>> {
         let (layout, Asker { workspace: name, queue, needs, .. }) = (&*self.layout, asker);
-        layout.order(queue).filter(|order| order.has_ceilings())?;
+        layout.owner_order(queue).filter(|order| order.has_ceilings())?;
         let book = self.queue(queue);
         let ceiling = Some(layout.share(queue, name).ceiling).filter(|&ceiling| ceiling < WHOLE_QUEUE)?;
         let most = book.size.part(ceiling, WHOLE_QUEUE);

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{Bid, Cell, JobChange};
-use crate::delay::{Linger, Predictor};
+use crate::delay::Predictor;
 use crate::job::Job;
+use crate::job::Linger;
 use crate::{JobId, NodeId, Span, Time};
 
 impl Cell {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use super::accounts::{Team, amend};
 use super::{Cell, Touch};
@@ -15,10 +14,10 @@ use crate::runs::{Prediction, Run};
 use crate::{QueueId, Span, Time};
 
 /// A mean of GPU, CPU and memory held, in which a moment's weight halves with each half-life.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PastUse {
-    mean: [f64; 3],
-    at: Time,
+    pub mean: [f64; 3],
+    pub at: Time,
 }
 
 impl PastUse {
@@ -39,8 +38,7 @@ pub(super) struct Lore {
 }
 
 /// Names one stored piece of lore.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Mix(QueueId),
     /// By a workspace, or by one user in it.
@@ -49,8 +47,7 @@ pub enum Topic {
     Runs(String),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug)]
 pub enum Lesson {
     Mix(Mix),
     Use(PastUse),
@@ -58,7 +55,7 @@ pub enum Lesson {
 }
 
 fn remembers_use(layout: &Layout, queue: QueueId) -> bool {
-    layout.order(queue).is_some_and(|order| order.remembers())
+    layout.owner_order(queue).is_some_and(|order| order.remembers())
 }
 
 impl Cell {
@@ -157,7 +154,7 @@ impl Cell {
         let (own, standing) = (job.spec.queue, job.standing().queue);
         let other = (standing != own).then_some(standing).or_else(|| self.guest_bid(job).map(|bid| bid.queue));
         for queue in [Some(own), other].into_iter().flatten() {
-            if self.layout.order(queue).is_some() {
+            if self.layout.owner_order(queue).is_some() {
                 for user in [None, Some(job.spec.user.clone())] {
                     self.settle(
                         now,

@@ -38,7 +38,7 @@ pub use self::delegated::{Docket, tag_of};
 pub use self::hold::{Hold, HoldState, Offer};
 pub use self::line::{Feasibility, LaneKey, Line};
 use self::lore::Lore;
-pub use self::lore::{Lesson, Topic};
+pub use self::lore::{Lesson, PastUse, Topic};
 pub use self::precedence::Place;
 pub use self::reservation::{Barred, Outlook, Outlooks};
 pub use self::status::{ForeignUse, NodeStatus, OutsideUse, Stray};

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::limits::Asker;
 use super::{Bid, Cell, LaneKey};
 use crate::job::{Job, Spot, Turn};
-use crate::order::{dominant_share, rank_of};
+use crate::policy::order::{dominant_share, rank_of};
 use crate::resources::Shape;
 use crate::{JobId, Priority, QueueId, Span};
 
@@ -21,19 +21,19 @@ pub struct Place {
     priority: Reverse<Priority>,
     /// The workspace's and the user's. `None` goes first.
     rank: Option<[u64; 2]>,
-    due: u64,
+    key: u64,
     pub job: JobId,
 }
 
 impl From<Turn> for Place {
-    fn from(Turn(priority, job, due): Turn) -> Place {
-        Place { priority, rank: None, due, job }
+    fn from(Turn { priority, key, job }: Turn) -> Place {
+        Place { priority, rank: None, key, job }
     }
 }
 
 impl Place {
     pub fn turn(self) -> Turn {
-        Turn(self.priority, self.job, self.due)
+        Turn { priority: self.priority, key: self.key, job: self.job }
     }
 }
 
@@ -47,7 +47,7 @@ pub struct Heads<'a> {
 impl<'a> Heads<'a> {
     fn rank(&mut self, workspace: &'a str, user: Option<&'a str>) -> u64 {
         let (cell, queue) = (self.cell, self.queue);
-        let Some(order) = cell.layout.order(queue) else { return 0 };
+        let Some(order) = cell.layout.owner_order(queue) else { return 0 };
         *self.ranks.entry((workspace, user)).or_insert_with(|| order.rank(cell, queue, workspace, user))
     }
 
@@ -73,7 +73,7 @@ impl<'a> Heads<'a> {
                 }
             }
         }
-        best.map(|(.., turn)| cell.place(cell.bid(turn.1, queue)))
+        best.map(|(.., turn)| cell.place(cell.bid(turn.job, queue)))
     }
 }
 
@@ -92,7 +92,7 @@ impl Cell {
                 for (user, jobs) in users {
                     let asker = Asker { workspace, user, home: queue, queue, needs };
                     if self.excess(asker, false).is_some() && self.may_be_relieved(asker, lane.priority) {
-                        places.extend(jobs.first(None).map(|turn| self.place(self[turn.1].own_bid())));
+                        places.extend(jobs.first(None).map(|turn| self.place(self[turn.job].own_bid())));
                     }
                 }
             }
@@ -108,11 +108,11 @@ impl Cell {
 
     /// Whether jobs can pass a reserver of their priority, as they can where ranks move and there is backfill.
     pub fn allows_outranking(&self, queue: QueueId) -> bool {
-        self.layout.order(queue).is_some() && self.layout.backfills(queue)
+        self.layout.owner_order(queue).is_some() && self.layout.backfills(queue)
     }
 
     pub fn place(&self, bid: Bid) -> Place {
-        let Some(order) = self.layout.order(bid.queue) else { return bid.turn().into() };
+        let Some(order) = self.layout.owner_order(bid.queue) else { return bid.turn().into() };
         let reservation = bid.reservation.as_ref().filter(|_| !bid.seats().is_empty());
         let outranked = reservation.and_then(|reservation| reservation.outranked);
         let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(bid.queue) - since >= PATIENCE);
@@ -131,8 +131,8 @@ impl Cell {
                 lanes.filter_map(|(_, lane)| heads.of(lane, None)).min()
             }
         };
-        let claimants = line.claimants().iter().map(|turn| self.bid(turn.1, queue)).filter(|other| !other.is_guest());
-        let overdue = self.reservers(queue).filter(|_| self.layout.order(queue).is_some());
+        let claimants = line.claimants().iter().map(|turn| self.bid(turn.job, queue)).filter(|other| !other.is_guest());
+        let overdue = self.reservers(queue).filter(|_| self.layout.owner_order(queue).is_some());
         let first = claimants.chain(overdue).map(|other| self.place(other)).chain(first).min();
         first.filter(|&first| first < self.place(bid)).map(|first| first.job)
     }
@@ -144,7 +144,7 @@ impl Cell {
 
     /// A queue's jobs whose reservations are in force.
     pub fn reservers(&self, queue: QueueId) -> impl Iterator<Item = Bid<'_>> {
-        self.queue(queue).reservers.iter().map(|turn| self[turn.1].own_bid()).filter(|owner| self.is_reserving(owner))
+        self.queue(queue).reservers.iter().map(|turn| self[turn.job].own_bid()).filter(|owner| self.is_reserving(owner))
     }
 
     /// How large a shape is, for a queue.
@@ -155,16 +155,15 @@ impl Cell {
     /// Whether a reservation keeps `bid` off its room: if its owner is ahead, and where ranks move also if it is larger.
     /// Ranks swing as small jobs come and go, and a large job would lose its room to each swing.
     pub fn binds(&self, owner: Bid, bid: Bid) -> bool {
-        // A prediction must not cost anyone a reservation, so under `shortest` the older one holds against all.
-        if owner.priority == bid.priority
-            && self.layout.puts_shortest_first(bid.queue)
-            && self.layout.backfills(bid.queue)
-        {
+        // Where later jobs may go first, the older reservation holds against all, or none would ever be met.
+        let goes_by_age =
+            || self.layout.order(bid.queue).reserves_after().is_some() && self.layout.backfills(bid.queue);
+        if owner.priority == bid.priority && goes_by_age() {
             let date =
                 |job: Bid| job.reservation.as_ref().filter(|_| !job.seats().is_empty()).map_or(u64::MAX, |it| it.stamp);
             return date(owner) < date(bid);
         }
-        if owner.priority != bid.priority || self.layout.order(bid.queue).is_none() {
+        if owner.priority != bid.priority || self.layout.owner_order(bid.queue).is_none() {
             return owner.turn() < bid.turn();
         }
         let [theirs, ours] = [owner, bid].map(|job| {
@@ -188,7 +187,7 @@ impl Cell {
 
     /// The reservers whose room a start would be the first to take by rank alone.
     pub(super) fn outranked_by(&self, bid: Bid, placement: &[Spot]) -> Vec<JobId> {
-        if self.layout.order(bid.queue).is_none() {
+        if self.layout.owner_order(bid.queue).is_none() {
             return Vec::new();
         }
         let is_outranked = |other: &Bid| {
@@ -205,7 +204,7 @@ impl Cell {
         let book = self.queue(queue);
         let rosters = book.line.own.by_owner.values().flat_map(|users| users.values()).chain([&book.line.own.all]);
         let turns = rosters.flat_map(|jobs| jobs.turns().take(count)).chain(book.reservers.iter().copied());
-        let mut places = Vec::from_iter(turns.map(|turn| self.place(self[turn.1].own_bid())));
+        let mut places = Vec::from_iter(turns.map(|turn| self.place(self[turn.job].own_bid())));
         places.sort_unstable();
         places.dedup();
         places.into_iter().take(count).map(|place| place.job).collect()
@@ -215,15 +214,15 @@ impl Cell {
     pub fn position(&self, job: &Job) -> usize {
         let (queue, own) = (job.spec.queue, self.place(job.own_bid()));
         let book = self.queue(queue);
-        if self.layout.order(queue).is_none() {
+        if self.layout.owner_order(queue).is_none() {
             return book.line.own.all.count_before(own.turn()) + 1;
         }
         let mut heads = self.heads(queue);
         let mut cut =
             |workspace, user| match Some([None, Some(user)].map(|user| heads.rank(workspace, user))).cmp(&own.rank) {
-                Ordering::Less => Turn(own.priority, JobId(u64::MAX), 0),
+                Ordering::Less => Turn { priority: own.priority, key: u64::MAX, job: JobId(u64::MAX) },
                 Ordering::Equal => own.turn(),
-                Ordering::Greater => Turn(own.priority, JobId(0), 0),
+                Ordering::Greater => Turn { priority: own.priority, key: 0, job: JobId(0) },
             };
         let rosters = book
             .line
@@ -234,7 +233,7 @@ impl Cell {
         let ahead: usize = rosters.map(|(workspace, (user, jobs))| jobs.count_before(cut(workspace, user))).sum();
         // An overdue reserver stands before the rest of its owner's jobs.
         let reservers =
-            book.reservers.iter().map(|turn| &self[turn.1]).filter(|other| self.place(other.own_bid()) < own);
+            book.reservers.iter().map(|turn| &self[turn.job]).filter(|other| self.place(other.own_bid()) < own);
         ahead + reservers.filter(|other| other.turn() >= cut(&other.spec.workspace, &other.spec.user)).count() + 1
     }
 }

@@ -116,7 +116,8 @@ mod tests {
         let (mut dice, mut set, mut plain) = (ChaCha8Rng::seed_from_u64(1), Ranked::default(), BTreeMap::new());
         for step in 0..12_000 {
             let [id, other] = [(); 2].map(|()| dice.random_range(0..2000));
-            let [turn, asked] = [id, other].map(|id| Turn(Reverse(Priority::Medium), JobId(id), 0));
+            let [turn, asked] =
+                [id, other].map(|id| Turn { priority: Reverse(Priority::Medium), key: 0, job: JobId(id) });
             let (limit, present) = (Span(id * 7919 % 1000), dice.random_range(0..12_000) > step);
             set.include(turn, limit, present);
             _ = if present { plain.insert(turn, limit) } else { plain.remove(&turn) };

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::resources::{Counters, Demand, Devices, Resources};
 use crate::rules::{Mark, Marks};
 use crate::{Time, WorkerId};
 
 /// A process that is not ours and holds a GPU. With pid 0 it is a fault of the GPU, which `name` describes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ForeignUse {
     pub gpu: u16,
     pub pid: u32,
@@ -18,7 +16,7 @@ pub struct ForeignUse {
 }
 
 /// A worker given up for lost on a silent node. It may still run, so it keeps its room until it is confirmed gone.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stray {
     pub worker: WorkerId,
     pub demand: Demand,
@@ -26,7 +24,7 @@ pub struct Stray {
 }
 
 /// What pods that no job accounts for take of a node.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OutsideUse {
     pub size: Resources,
     pub counters: Counters,
@@ -36,11 +34,10 @@ pub struct OutsideUse {
     pub gpus: Devices,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeStatus {
     pub down_since: Option<Time>,
     /// It is down, and nothing runs on it any more: it has been deleted, or marked out of service.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_gone: bool,
     pub drained: bool,
     /// An administrator's override: hand out GPUs that foreign processes hold.
@@ -48,12 +45,9 @@ pub struct NodeStatus {
     pub foreign: Vec<ForeignUse>,
     pub strays: Vec<Stray>,
     /// Why the cluster wants no new work here, in one word such as `cordoned`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub closed: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outside: Option<Box<OutsideUse>>,
     /// Those of stated size that have lately run here, the newest last.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<String>,
 }
 

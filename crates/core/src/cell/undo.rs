@@ -6,6 +6,7 @@ impl Cell {
     /// Keeps what `commits` does if that returns `Ok`, and else leaves no trace of it. It may only commit transactions.
     pub(crate) fn atomically<T, E>(&mut self, commits: impl FnOnce(&mut Cell) -> Result<T, E>) -> Result<T, E> {
         let (changes, orders, stamp) = (self.outbox.changes.len(), self.outbox.orders.len(), self.last_stamp);
+        let events = self.outbox.events.len();
         self.undo = Some(Vec::new());
         let result = commits(self);
         let earlier = self.undo.take().filter(|_| result.is_err());
@@ -18,6 +19,7 @@ impl Cell {
         }
         self.outbox.changes.truncate(changes);
         self.outbox.orders.truncate(orders);
+        self.outbox.events.truncate(events);
         self.last_stamp = stamp;
         result
     }

@@ -5,8 +5,9 @@ use std::cell::{OnceCell, RefCell};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Demands, Leg, Weighed, Weighing};
+use super::{Demands, Leg};
 use crate::cell::{Bid, Cell, Hold, HoldState};
+use crate::job::{Weighed, Weighing};
 use crate::network::Wire;
 use crate::{NodeId, Span, Time};
 

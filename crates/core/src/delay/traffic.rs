@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::Sync;
-use crate::job::{Job, JobSpec};
+use crate::job::{Job, JobSpec, Sync};
 use crate::network::{Network, Route, Site, Wire};
 use crate::{JobId, NodeId, Span, Time};
 

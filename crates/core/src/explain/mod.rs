@@ -50,11 +50,8 @@ impl Explainer<'_> {
         reason.message += &self.why_not_borrowing().unwrap_or_default();
         reason.message +=
             &format!("; it is number {position} of {} in {}", cell.queue(queue).line.length(), layout.title(queue));
-        if let Some(order) = layout.order(queue) {
-            reason.message += &format!(", {}", order.describe(cell, queue, &job.spec.workspace, &job.spec.user));
-        }
-        if layout.puts_shortest_first(queue) {
-            reason.message += ", by predicted GPU time and age";
+        if let Some(why) = layout.order(queue).describe(cell, queue, &job.spec) {
+            reason.message += &format!(", {why}");
         }
         Reason { position: Some(position), ..reason }
     }

@@ -11,9 +11,10 @@ mod topology;
 use rustc_hash::FxHashMap;
 
 pub use self::survey::{Processor, Reading, Sample, Survey};
-pub use self::topology::{Chain, Level, Site, Topology};
+pub use self::topology::{Chain, Site, Topology};
 use crate::NodeId;
 use crate::layout::Layout;
+use crate::level::Level;
 use crate::units::WHOLE;
 
 const GBIT: f64 = 1e9 / 8.0;

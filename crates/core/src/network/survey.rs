@@ -2,19 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Level, Site, Topology};
 use crate::NodeId;
 
 /// Fresh figures only. They are not stored, since probes send theirs again.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Survey {
     pub readings: Vec<Reading>,
     pub processors: Vec<Processor>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reading {
     pub from: NodeId,
     pub to: NodeId,
@@ -23,7 +21,7 @@ pub struct Reading {
     pub bytes_per_second: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Processor {
     pub node: NodeId,
     /// Of one thread, in any unit that all nodes share.

@@ -1,5 +1,6 @@
 use super::*;
-use crate::layout::{Link, Machine, Node};
+use crate::layout::{Link, Node};
+use crate::machine::Machine;
 
 /// Each node is given as its name and then its labels: `a zone=z rack=r`.
 fn layout(

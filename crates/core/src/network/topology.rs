@@ -1,25 +1,14 @@
 //! The tree that labels describe: regions, zones, switches, racks and nodes, each of which is a *site*.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::str::FromStr;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use crate::layout::{Layout, Machine};
-use crate::refusal::{keyword, quoted};
+use crate::layout::Layout;
+use crate::level::Level;
+use crate::machine::Machine;
+use crate::refusal::quoted;
 use crate::{NodeId, Refusal, refuse};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Level {
-    Region,
-    Zone,
-    Switch,
-    Rack,
-    Node,
-}
 
 /// The labels that give each level, the first found counting. The long ones are set by Kubernetes, Google, AWS and
 /// NVIDIA's Topograph.
@@ -42,30 +31,9 @@ const LABELS: [&[&str]; 4] = [
 ];
 
 impl Level {
-    pub const NAMED: [(&str, Level); 5] = [
-        ("region", Level::Region),
-        ("zone", Level::Zone),
-        ("switch", Level::Switch),
-        ("rack", Level::Rack),
-        ("node", Level::Node),
-    ];
-
     fn label(self, machine: &Machine) -> Option<&str> {
         let own = machine.region.as_ref().filter(|_| self == Level::Region);
         own.or_else(|| LABELS[self as usize].iter().find_map(|key| machine.labels.get(*key))).map(String::as_str)
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Level::NAMED[*self as usize].0)
-    }
-}
-
-impl FromStr for Level {
-    type Err = Refusal;
-    fn from_str(word: &str) -> Result<Level, Refusal> {
-        keyword("level of the network", word, &Level::NAMED)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Bidder, Market, Notice, OfferOrder};
 use crate::cell::{Cell, Change, Hold, HoldState, Offer};
-use crate::order::{dominant_share, rank_of};
+use crate::policy::order::{dominant_share, rank_of};
 use crate::resources::{Devices, POD_SLOTS, Resources};
 use crate::room::Room;
 use crate::units::WHOLE;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Framework;
 use crate::cell::{Barred, Cell, Outlooks};
-use crate::job::{Job, JobSpec};
+use crate::job::{Job, JobSpec, OrderKeys};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Time};
 
@@ -26,10 +26,9 @@ impl Gate {
             return Gate::default();
         }
         let spec = JobSpec { workspace: workspace.clone(), user: user.clone(), queue, ..JobSpec::default() };
-        // Nothing is known of its tasks, so under `shortest` they go after all that wait.
-        let (spec, is_sorted_by_size) =
-            (JobSpec { submitted: Time(u64::MAX / 2), ..spec }, [layout.puts_shortest_first(queue); 2]);
-        let newcomer = Job { id: JobId(u64::MAX), spec: spec.into(), priority, is_sorted_by_size, ..Job::default() };
+        // Nothing is known of its tasks, so they go after all the jobs that wait.
+        let order = OrderKeys { at_home: u64::MAX, ..OrderKeys::default() };
+        let newcomer = Job { id: JobId(u64::MAX), spec: spec.into(), priority, order, ..Job::default() };
         let (bid, mut heads) = (newcomer.own_bid(), cell.heads(queue));
         let lanes = cell.queue(queue).line.front().values().take_while(|lane| lane.priority > priority);
         let mut betters: Vec<Arc<Shape>> =

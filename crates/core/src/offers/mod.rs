@@ -127,6 +127,10 @@ impl Market {
         self.looks_everywhere |= self.bidders.remove(name).is_some();
     }
 
+    pub fn has_joined(&self, name: &str) -> bool {
+        self.bidders.contains_key(name)
+    }
+
     pub fn suppress(&mut self, name: &str) {
         self.bidders.get_mut(name).into_iter().for_each(|bidder| bidder.is_suppressed = true);
     }

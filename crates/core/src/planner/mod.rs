@@ -1,8 +1,10 @@
 //! The planner walks each line and proposes transactions. It changes the cell only through a [`Committer`].
 
+mod advance;
 mod crew;
 mod evict;
 mod pass;
+mod promises;
 mod propose;
 mod relief;
 mod remit;
@@ -66,10 +68,11 @@ impl Planner {
         self.follow(committer.cell(), now);
         while let Some(next) = self.stirred.pop_first() {
             // Plain starts only take room, so they give those already passed over no new chance.
-            match self.pass(committer, next.1, now) {
-                true => self.stirred.insert(next),
-                false => self.stirred.remove(&next),
-            };
+            if self.pass(committer, next.1, now) {
+                self.stirred.insert(next);
+            } else {
+                self.stirred.remove(&next);
+            }
             if committer.has_enough() {
                 break;
             }
@@ -93,6 +96,13 @@ impl Planner {
     pub fn rooms(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon, now: Time) -> &RoomIndex {
         self.follow(cell, now);
         self.views.rooms(cell, queue, horizon)
+    }
+
+    fn commit(&mut self, committer: &mut impl Committer, transaction: Transaction, now: Time) -> Result<(), Conflict> {
+        let result = committer.commit(now, transaction);
+        self.conflicts += u64::from(result.is_err());
+        self.follow(committer.cell(), now);
+        result
     }
 
     /// Catches up with what has changed in the cell.

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 
 use crate::cell::{Bid, Cell};
-use crate::delay::{Choice, Linger, Predictor};
+use crate::delay::{Choice, Predictor};
 use crate::index::{RoomIndex, WorkerFilter};
+use crate::job::Linger;
 use crate::job::{Placement, Spot};
-use crate::placement::{Inquiry, Placer, Question};
+use crate::policy::placement::{Inquiry, Placer, Question};
 use crate::{NodeId, Span, Time};
 
 pub(super) enum Seated {

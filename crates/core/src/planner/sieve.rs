@@ -50,7 +50,7 @@ impl<'a> Sieve<'a> {
     /// Whether each of the lane's jobs is sure to find no room and to make no reservation.
     pub fn drops(&mut self, views: &mut Views, earliest: Turn, lane: &LaneKey) -> bool {
         let (cell, queue, shape) = (self.cell, self.queue, &*lane.shape);
-        let covers = |owner: &&Reserved| match self.allows_outranking && owner.turn.0 == earliest.0 {
+        let covers = |owner: &&Reserved| match self.allows_outranking && owner.turn.priority == earliest.priority {
             true => owner.bulk >= cell.bulk(queue, shape),
             false => owner.turn < earliest,
         };
@@ -62,6 +62,6 @@ impl<'a> Sieve<'a> {
         self.horizon.take_if(|(priority, _)| *priority != lane.priority);
         let (_, horizon) =
             *self.horizon.get_or_insert_with(|| (lane.priority, Horizon::furthest(cell, queue, lane.priority)));
-        !views.takes_a_worker(cell, queue, horizon, earliest.1, shape)
+        !views.takes_a_worker(cell, queue, horizon, earliest.job, shape)
     }
 }

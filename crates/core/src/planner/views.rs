@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::reserve::ClearOrder;
 use crate::cell::{Bid, Cell, Hold, HoldState};
 use crate::index::{RoomIndex, Serial};
-use crate::placement::{self, Placer};
+use crate::policy::placement::{self, Placer};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId};
 

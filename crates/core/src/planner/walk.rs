@@ -37,7 +37,7 @@ impl Walk {
             let lanes = book.line.front().iter().filter(|&(&turn, lane)| !is_dropped(turn, lane));
             let leaders = lanes.filter_map(|(_, lane)| heads.of(lane, None)).map(|place| (place, true));
             let promised =
-                book.line.claimants().union(&book.reservers).map(|turn| (cell.place(cell.bid(turn.1, queue)), false));
+                book.line.claimants().union(&book.reservers).map(|turn| (cell.place(cell.bid(turn.job, queue)), false));
             let mut listed: Vec<(Place, bool)> = leaders.chain(promised).collect();
             listed.sort_unstable_by_key(|&entry| Reverse(entry));
             listed.dedup_by_key(|&mut (place, _)| place);

@@ -3,9 +3,9 @@
 use super::Scheduler;
 use super::judge::{Fate, judge};
 use crate::cell::JobChange;
-use crate::executor::Report;
+use crate::directive::Report;
+use crate::job::Measured;
 use crate::job::{Ending, Phase, State, StopCause, Verdict, WorkerEnd};
-use crate::measured::Measured;
 use crate::{JobId, Time, WorkerId};
 
 pub(super) fn broken_dependency(on: JobId, state: State) -> String {

@@ -11,13 +11,14 @@ mod reconfigure;
 mod submit;
 mod transact;
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 pub use self::reconfigure::Upset;
 pub use self::submit::{ArraySpec, Request};
 pub use self::transact::{Accepted, Proposal, Terms};
 use crate::cell::{Cell, Conflict, JobChange, Outbox, Saved, Transaction};
-use crate::executor::Order;
+use crate::directive::Order;
 use crate::explain::{Explainer, Reason};
 use crate::index::RoomIndex;
 use crate::job::{State, StopCause};
@@ -28,7 +29,8 @@ use crate::{JobId, NodeId, QueueId, Time};
 #[derive(Clone, Debug, Default)]
 pub struct Scheduler {
     cell: Cell,
-    planner: Planner,
+    /// It holds only caches, which an explanation may fill without changing any state.
+    planner: RefCell<Planner>,
     /// How many planners work on copies of the cell. With none, this one's own does it all.
     crew_size: usize,
     /// Of their transactions.
@@ -51,12 +53,12 @@ impl Scheduler {
     }
 
     pub fn conflicts(&self) -> u64 {
-        self.planner.conflicts() + self.crew_conflicts
+        self.planner.borrow().conflicts() + self.crew_conflicts
     }
 
     /// Leaves planning to a [`Crew`](crate::planner::Crew) of this size, or with 0 takes it back.
     pub fn leave_planning_to(&mut self, planners: usize) {
-        (self.crew_size, self.planner) = (planners, Planner::default());
+        (self.crew_size, self.planner) = (planners, RefCell::default());
     }
 
     pub(crate) fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
@@ -64,12 +66,12 @@ impl Scheduler {
     }
 
     pub(crate) fn plan_for(&mut self, remit: Remit, now: Time) {
-        self.planner.run_for(remit, &mut self.cell, now);
+        self.planner.get_mut().run_for(remit, &mut self.cell, now);
     }
 
     /// What is free in a queue, node by node.
     pub fn free_rooms(&mut self, queue: QueueId, now: Time) -> &RoomIndex {
-        self.planner.rooms(&self.cell, queue, Horizon::Now, now)
+        self.planner.get_mut().rooms(&self.cell, queue, Horizon::Now, now)
     }
 
     pub fn take_outbox(&mut self) -> Outbox {
@@ -135,7 +137,7 @@ impl Scheduler {
 
     fn run_planner(&mut self, now: Time) {
         if self.crew_size == 0 {
-            return self.planner.run(&mut self.cell, now);
+            return self.planner.get_mut().run(&mut self.cell, now);
         }
         // A last chance cannot wait for the crew.
         let mut planned = Vec::new();
@@ -156,9 +158,9 @@ impl Scheduler {
     }
 
     /// Why a job waits, or `None` if it does not. Worked out only when asked.
-    pub fn explain(&mut self, id: JobId, now: Time) -> Option<Reason> {
+    pub fn explain(&self, id: JobId, now: Time) -> Option<Reason> {
         let job = self.cell.job(id).filter(|job| job.is_pending())?;
-        let (cell, planner, has_crew) = (&self.cell, &mut self.planner, self.crew_size > 0);
+        let (cell, planner, has_crew) = (&self.cell, &mut *self.planner.borrow_mut(), self.crew_size > 0);
         Some(Explainer { cell, planner, job: job.own_bid(), now, has_crew }.reason())
     }
 }

@@ -57,7 +57,9 @@ impl Scheduler {
         });
         let action = match free {
             Some(gpus) => Action::Accept(vec![Spot { node, group: 0, gpus }]),
-            None => Action::Claim(self.planner.evict_on(&self.cell, job, node, now).ok_or(Conflict::NoRoom(node))?),
+            None => Action::Claim(
+                self.planner.get_mut().evict_on(&self.cell, job, node, now).ok_or(Conflict::NoRoom(node))?,
+            ),
         };
         self.cell.commit(now, Transaction::own(id, action))
     }

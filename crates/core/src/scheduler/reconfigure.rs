@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::Scheduler;
 use crate::cell::{Change, Hold, HoldState, JobChange, exceeds};
+use crate::edit::Edit;
 use crate::job::{Job, Kind, StopCause};
-use crate::layout::{Edit, Layout, Machine};
+use crate::layout::Layout;
+use crate::machine::Machine;
 use crate::resources::Resources;
 use crate::units::jobs;
 use crate::{JobId, NodeId, Priority, Refusal, Time, refuse};

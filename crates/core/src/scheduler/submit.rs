@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::Scheduler;
 use crate::cell::{Change, Feasibility, Submission};
-use crate::delay::Work;
 use crate::explain::never_fits;
+use crate::job::Work;
 use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State, Warning};
-use crate::layout::{Defaults, InstanceType};
-use crate::network::Level;
+use crate::layout::{Defaults, InstanceType, Layout};
+use crate::level::Level;
 use crate::refusal::quoted;
 use crate::resources::{Counters, Demand, Group, Resources, Shape};
 use crate::rules::Rules;
@@ -66,6 +66,37 @@ pub struct Request {
     pub held: bool,
 }
 
+impl Request {
+    /// The shape that it asks for, before any executor has added to that.
+    pub fn shape(&self, layout: &Layout) -> Result<Shape, Refusal> {
+        let types = &layout.instance_types;
+        let unknown = |name| Refusal::unknown("instance type", name, types.keys().map(String::as_str));
+        let named =
+            self.instance_type.as_deref().map(|name| types.get(name).ok_or_else(|| unknown(name))).transpose()?;
+        let (stated, none) = (&self.size, InstanceType::default());
+        let usual = named.unwrap_or(&none);
+        let size = Resources {
+            gpu: stated.gpu.or(usual.gpu).unwrap_or(0),
+            cpu: stated.cpu.or(usual.cpu).unwrap_or(WHOLE),
+            memory: stated.memory.or(usual.memory).unwrap_or(0),
+        };
+        if size.cpu == 0 && size.gpu == 0 {
+            refuse!(
+                Invalid,
+                "a worker with 0 CPUs and no GPU would count against nothing; ask for at least `cpus: 1m`"
+            );
+        }
+        let demand = Demand { size, counters: self.counters.clone(), rules: None };
+        Ok(Shape {
+            groups: vec![Group { workers: self.workers.unwrap_or(1), demand }],
+            models: if stated.models.is_empty() { &usual.models } else { &stated.models }.clone(),
+            selector: self.selector.clone(),
+            nodes: self.nodes.iter().cloned().collect(),
+            within: None,
+        })
+    }
+}
+
 impl Scheduler {
     /// `ended` gives the final states among the jobs that an id stands for, other than those still in the outbox.
     pub fn submit(
@@ -74,7 +105,7 @@ impl Scheduler {
         request: Request,
         ended: impl Fn(JobId) -> Vec<State>,
     ) -> Result<JobId, Refusal> {
-        let shape = self.shape(&request)?;
+        let shape = request.shape(self.cell.layout())?;
         self.submit_shaped(now, request, shape, ended)
     }
 
@@ -202,34 +233,6 @@ impl Scheduler {
             refuse!(Forbidden, "the children of job {id} cannot have their own; leave `master` out");
         }
         Ok(())
-    }
-
-    pub fn shape(&self, request: &Request) -> Result<Shape, Refusal> {
-        let types = &self.cell.layout().instance_types;
-        let unknown = |name| Refusal::unknown("instance type", name, types.keys().map(String::as_str));
-        let named =
-            request.instance_type.as_deref().map(|name| types.get(name).ok_or_else(|| unknown(name))).transpose()?;
-        let (stated, none) = (&request.size, InstanceType::default());
-        let usual = named.unwrap_or(&none);
-        let size = Resources {
-            gpu: stated.gpu.or(usual.gpu).unwrap_or(0),
-            cpu: stated.cpu.or(usual.cpu).unwrap_or(WHOLE),
-            memory: stated.memory.or(usual.memory).unwrap_or(0),
-        };
-        if size.cpu == 0 && size.gpu == 0 {
-            refuse!(
-                Invalid,
-                "a worker with 0 CPUs and no GPU would count against nothing; ask for at least `cpus: 1m`"
-            );
-        }
-        let demand = Demand { size, counters: request.counters.clone(), rules: None };
-        Ok(Shape {
-            groups: vec![Group { workers: request.workers.unwrap_or(1), demand }],
-            models: if stated.models.is_empty() { &usual.models } else { &stated.models }.clone(),
-            selector: request.selector.clone(),
-            nodes: request.nodes.iter().cloned().collect(),
-            within: None,
-        })
     }
 
     /// Gives each group of a live job or array new rules, if they differ. Nothing that runs is moved.

@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Ownership, Work};
+use super::Ownership;
 use crate::job::{Job, Outcome};
-use crate::layout::{Layout, QueueKind, Slice};
+use crate::layout::{Layout, QueueKind, ResourceTime, Slice};
 use crate::resources::Resources;
 use crate::{QueueId, Span, Time};
 
@@ -28,7 +28,7 @@ impl Account {
     }
 }
 
-/// In the units of [`Work`]. All but `cpu` are of GPUs.
+/// In the units of [`ResourceTime`]. All but `cpu` are of GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Use {
     pub gpu: u128,
@@ -92,7 +92,7 @@ impl Journal {
             let is_guest = attempt.borrowed.is_some() || home.kind == QueueKind::Shared;
             let is_lost = attempt.verdict.as_ref().is_some_and(|verdict| verdict.outcome == Outcome::Preempted);
             self.book(layout, (spec.queue, &spec.workspace, &spec.user), (from, to), |length| {
-                let Work { gpu, cpu } = Work::of(spec.shape.total(), length);
+                let ResourceTime { gpu, cpu } = ResourceTime::of(spec.shape.total(), length);
                 Use {
                     gpu,
                     cpu,
@@ -108,7 +108,7 @@ impl Journal {
                     let is_loan = is_guest && layout[*queue].allocation == home.allocation;
                     if gpu > 0 {
                         self.book(layout, (*queue, "", ""), period, |length| {
-                            let occupied = Work::of(Resources { gpu, ..Resources::default() }, length).gpu;
+                            let occupied = ResourceTime::of(Resources { gpu, ..Resources::default() }, length).gpu;
                             Use { occupied, lent: occupied * u128::from(is_loan), ..Use::default() }
                         });
                     }

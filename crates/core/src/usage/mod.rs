@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 pub use self::journal::{Account, DAY, Journal, Use};
 pub use self::ownership::Ownership;
-use crate::layout::{Allocation, Charge, Layout, Term};
+use crate::layout::{Allocation, Charge, Layout, ResourceTime, Term};
 use crate::resources::Resources;
-use crate::{QueueId, Span, Time};
+use crate::{QueueId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum By {
@@ -35,26 +35,12 @@ impl By {
     }
 }
 
-/// Thousandths of a GPU and of a CPU, times milliseconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Work {
-    pub gpu: u128,
-    pub cpu: u128,
-}
-
-impl Work {
-    pub fn of(size: Resources, length: Span) -> Work {
-        let [gpu, cpu] = [size.gpu, size.cpu].map(|amount| u128::from(amount) * u128::from(length.0));
-        Work { gpu, cpu }
-    }
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     pub bill: Charge,
     /// What was used, at its allocation's price.
     pub worth: Charge,
-    pub size: Work,
+    pub size: ResourceTime,
     pub used: Use,
 }
 
@@ -93,7 +79,9 @@ impl<'a> Usage<'a> {
         let term = &self.layout.allocation_of(account.queue).terms[account.term];
         if let Some(tally) = self.tally(account.queue, term, account.holder()) {
             tally.used.add(used);
-            term.price.iter().for_each(|price| tally.worth.add_work(price, Work { gpu: used.gpu, cpu: used.cpu }));
+            term.price
+                .iter()
+                .for_each(|price| tally.worth.add_work(price, ResourceTime { gpu: used.gpu, cpu: used.cpu }));
         }
     }
 
@@ -101,8 +89,8 @@ impl<'a> Usage<'a> {
         let terms = self.layout.allocation_of(queue).terms_between(from, to);
         for (term, start, end) in terms.filter(|(_, start, end)| start < end && size != Resources::default()) {
             if let Some(tally) = self.tally(queue, term, None) {
-                let work = Work::of(size, end - start);
-                tally.size = Work { gpu: tally.size.gpu + work.gpu, cpu: tally.size.cpu + work.cpu };
+                let work = ResourceTime::of(size, end - start);
+                tally.size = ResourceTime { gpu: tally.size.gpu + work.gpu, cpu: tally.size.cpu + work.cpu };
                 term.price.iter().for_each(|price| tally.bill.add_work(price, work));
             }
         }

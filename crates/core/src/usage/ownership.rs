@@ -1,6 +1,6 @@
 //! Which queue had what, over time.
 
-use crate::layout::{Layout, Slice};
+use crate::layout::Slice;
 use crate::resources::Resources;
 use crate::{NodeId, QueueId, Time};
 
@@ -8,11 +8,22 @@ use crate::{NodeId, QueueId, Time};
 #[derive(Clone)]
 struct Timeline<T>(Vec<(Time, T)>);
 
-impl<T: PartialEq + Clone> Timeline<T> {
-    fn set(&mut self, from: Time, value: &T) {
-        if self.0.last().is_none_or(|(_, last)| last != value) {
-            self.0.push((from, value.clone()));
-        }
+fn timeline<T>(all: &mut Vec<Timeline<T>>, index: usize) -> &mut Timeline<T> {
+    if all.len() <= index {
+        all.resize_with(index + 1, || Timeline(Vec::new()));
+    }
+    &mut all[index]
+}
+
+impl<T> Timeline<T> {
+    /// A value that is dated no earlier gives way, since it lasted no time or was dated by a clock that ran ahead.
+    fn set(&mut self, from: Time, value: T) {
+        while self.0.pop_if(|(since, _)| *since >= from).is_some() {}
+        self.0.push((from, value));
+    }
+
+    fn latest(&self) -> Option<&T> {
+        self.0.last().map(|(_, value)| value)
     }
 
     fn between(&self, from: Time, to: Time) -> impl Iterator<Item = (&T, Time, Time)> {
@@ -32,16 +43,18 @@ pub struct Ownership {
 }
 
 impl Ownership {
-    /// Oldest first.
-    pub fn see_layout(&mut self, since: Time, layout: &Layout) {
-        self.owners.resize(layout.nodes.len(), Timeline(Vec::new()));
-        self.sizes.resize(layout.queues.len(), Timeline(Vec::new()));
-        let mut sizes = vec![Resources::default(); layout.queues.len()];
-        for (owners, node) in self.owners.iter_mut().zip(&layout.nodes) {
-            node.slices.iter().for_each(|it| sizes[it.queue.index()] = sizes[it.queue.index()] + it.part.size());
-            owners.set(since, &node.slices);
+    /// Notes that a node has been divided in this way from a moment on. The oldest must come first.
+    pub fn assign(&mut self, node: NodeId, since: Time, slices: Vec<Slice>) {
+        let owners = timeline(&mut self.owners, node.index());
+        for slice in owners.latest().into_iter().flatten() {
+            let sizes = timeline(&mut self.sizes, slice.queue.index());
+            sizes.set(since, sizes.latest().copied().unwrap_or_default() - slice.part.size());
         }
-        self.sizes.iter_mut().zip(&sizes).for_each(|(timeline, size)| timeline.set(since, size));
+        for slice in &slices {
+            let sizes = timeline(&mut self.sizes, slice.queue.index());
+            sizes.set(since, sizes.latest().copied().unwrap_or_default() + slice.part.size());
+        }
+        owners.set(since, slices);
     }
 
     pub(super) fn sizes(&self, from: Time, to: Time) -> impl Iterator<Item = (QueueId, Resources, (Time, Time))> {

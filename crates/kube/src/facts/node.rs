@@ -3,7 +3,7 @@
 use allot_api::{limits, quantity};
 use allot_core::Refusal;
 use allot_core::gpu_model::short_name;
-use allot_core::layout::Machine;
+use allot_core::machine::Machine;
 use allot_core::rules::{Labels, Taint};
 use allot_core::units::WHOLE;
 use k8s_openapi::api::core::v1 as core;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_api::quantity;
-use allot_core::layout::Machine;
+use allot_core::machine::Machine;
 use allot_core::rules::{Affinity, EVERYWHERE, Labels, Mark, Requirement, Rules, Test, add_marks};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};

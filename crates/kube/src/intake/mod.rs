@@ -14,9 +14,10 @@ use std::sync::Arc;
 
 use allot_api::job::JobFile;
 use allot_core::cell::{Cell, Change, JobChange, Outbox};
-use allot_core::executor::Executor;
 use allot_core::job::StopCause;
 use allot_core::{JobId, Scheduler, Time, WorkerId};
+use allot_executor::{Executor, ExecutorSettings, Reconciler};
+use futures_util::future::BoxFuture;
 
 use self::nodes::Nodes;
 use self::outsiders::Outsiders;
@@ -26,9 +27,9 @@ use crate::notices::Gist;
 use crate::{KubeExecutor, Settings, lock};
 
 pub struct Intake {
-    executor: KubeExecutor,
-    /// As they were last taken in.
-    settings: Option<Arc<Settings>>,
+    executor: Arc<KubeExecutor>,
+    /// The settings that were last taken in, as they were given and as they were resolved.
+    settings: Option<(Arc<ExecutorSettings>, Arc<Settings>)>,
     nodes: Nodes,
     outsiders: Outsiders,
     reasons: Reasons,
@@ -38,7 +39,7 @@ pub struct Intake {
 }
 
 impl Intake {
-    pub fn new(executor: KubeExecutor) -> Intake {
+    pub fn new(executor: Arc<KubeExecutor>) -> Intake {
         Intake {
             executor,
             settings: None,
@@ -49,9 +50,15 @@ impl Intake {
             unchecked: BTreeSet::new(),
         }
     }
+}
 
-    /// For a cell that has just been loaded.
-    pub fn start_over(&mut self, cell: &Cell) {
+impl Reconciler for Intake {
+    fn changed(&self) -> BoxFuture<'static, ()> {
+        let shared = self.executor.0.clone();
+        Box::pin(async move { shared.stirred.notified().await })
+    }
+
+    fn start_over(&mut self, cell: &Cell) {
         let mut mirror = lock(&self.executor.0.mirror);
         lock(&self.executor.0.origins).clear();
         (self.settings, self.nodes, self.outsiders) = (None, Nodes::default(), Outsiders::default());
@@ -66,17 +73,24 @@ impl Intake {
         self.unchecked.extend(mirror.of_worker.keys());
     }
 
-    /// When [`take_in`](Self::take_in) must next be called, if the cluster does not change before.
-    pub fn next_deadline(&self) -> Option<Time> {
+    fn next_deadline(&self) -> Option<Time> {
         [self.nodes.due(), self.outsiders.due(), self.templates.due(), self.reasons.due()].into_iter().flatten().min()
     }
 
-    /// Before planning. Returns the jobs that it has made of other people's pods.
-    pub fn take_in(&mut self, scheduler: &mut Scheduler, settings: &Arc<Settings>, now: Time) -> Vec<(JobId, JobFile)> {
+    fn reconcile(
+        &mut self,
+        scheduler: &mut Scheduler,
+        given: &Arc<ExecutorSettings>,
+        now: Time,
+    ) -> Vec<(JobId, JobFile)> {
         let shared = self.executor.0.clone();
-        let is_reconfigured = self.settings.replace(settings.clone()).is_none_or(|old| !Arc::ptr_eq(&old, settings));
+        let is_reconfigured = self.settings.as_ref().is_none_or(|(known, _)| !Arc::ptr_eq(known, given));
+        if is_reconfigured {
+            self.settings = shared.resolve(given).ok().map(|resolved| (given.clone(), resolved));
+        }
+        let Some((_, settings)) = &self.settings else { return Vec::new() };
         let has_new_inventory = std::mem::take(&mut lock(&shared.mirror).changes.inventory) || is_reconfigured;
-        let has_new_layout = self.nodes.stock(&self.executor, scheduler, settings, has_new_inventory, now);
+        let has_new_layout = self.nodes.stock(&shared, scheduler, settings, has_new_inventory, now);
 
         let mut mirror = lock(&shared.mirror);
         if is_reconfigured {
@@ -103,8 +117,7 @@ impl Intake {
         )
     }
 
-    /// After a commit, and after its orders have been given.
-    pub fn settle(&mut self, scheduler: &mut Scheduler, outbox: &Outbox, now: Time) {
+    fn after_commit(&mut self, scheduler: &Scheduler, outbox: &Outbox, now: Time) {
         let (shared, cell) = (&self.executor.0, scheduler.cell());
         // Someone else's lost pod is deleted at once, so that its controller replaces it. Ours wait for their node, to be
         // killed without the signal that a deletion brings.
@@ -142,7 +155,7 @@ impl Intake {
         }
         self.reasons.tell(shared, &mirror, scheduler, &self.outsiders, now);
         // Changes are not taken in during a trouble, whose end wakes the engine.
-        if mirror.changes.any() && self.executor.trouble().is_none() {
+        if mirror.changes.any() && shared.unavailable().is_none() {
             shared.stirred.notify_one();
         }
     }

@@ -3,16 +3,18 @@
 use std::sync::{Arc, Weak};
 
 use allot_core::cell::{Cell, OutsideUse};
-use allot_core::layout::{Edit, Layout};
+use allot_core::edit::Edit;
+use allot_core::layout::Layout;
 use allot_core::resources::Demand;
 use allot_core::rules::Rules;
 use allot_core::{NodeId, Scheduler, Span, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::outsiders::Outsiders;
+use crate::Settings;
+use crate::executor::Shared;
 use crate::facts::Pod;
 use crate::mirror::Mirror;
-use crate::{KubeExecutor, Settings};
 
 /// A new layout costs in proportion to the nodes, so changes that come close together are taken as one.
 const NODES_PER_MILLISECOND: usize = 5;
@@ -47,7 +49,7 @@ impl Nodes {
     /// Returns whether the layout differs from the last time, by this or by an edit.
     pub fn stock(
         &mut self,
-        executor: &KubeExecutor,
+        shared: &Shared,
         scheduler: &mut Scheduler,
         settings: &Settings,
         has_changed: bool,
@@ -57,7 +59,7 @@ impl Nodes {
         self.is_stale |= has_changed || self.lingering.iter().any(|&node| !cell.has_work(node));
         if self.is_stale && self.not_before <= now {
             self.lingering.clear();
-            let machines = executor.machines(settings, cell);
+            let machines = shared.machines(settings, cell);
             (self.is_stale, self.not_before) = (false, now + Span((machines.len() / NODES_PER_MILLISECOND) as u64));
             let layout = Edit::refresh().perform(cell, &machines, "admin", now);
             drop(machines);

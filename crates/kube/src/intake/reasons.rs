@@ -39,14 +39,7 @@ impl Reasons {
         }
     }
 
-    pub fn tell(
-        &mut self,
-        shared: &Shared,
-        mirror: &Mirror,
-        scheduler: &mut Scheduler,
-        outsiders: &Outsiders,
-        now: Time,
-    ) {
+    pub fn tell(&mut self, shared: &Shared, mirror: &Mirror, scheduler: &Scheduler, outsiders: &Outsiders, now: Time) {
         if now < self.next_round {
             return;
         }

@@ -7,7 +7,7 @@
 use std::sync::LazyLock;
 
 use allot_core::Span;
-use allot_core::executor::{HELPERS, LAUNCHERS, RANK_THREADS, SHELLS, Signalling, TASK_RUNNERS};
+use allot_executor::{HELPERS, LAUNCHERS, RANK_THREADS, SHELLS, Signalling, TASK_RUNNERS};
 use k8s_openapi::api::core::v1::{ExecAction, LifecycleHandler, PodSpec};
 
 /// What a warning prints if no process took it.

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::executor::{Launch, LaunchWorker, MASTER_ADDRESSES};
 use allot_core::job::{Rejection, WorkerEnd};
-use allot_core::layout::Machine;
+use allot_core::machine::Machine;
 use allot_core::rules::Rules;
+use allot_executor::{Launch, LaunchWorker, MASTER_ADDRESSES};
 use k8s_openapi::api::core::v1 as core;
 use kube::core::Request;
 use serde_json::json;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_core::WorkerId;
 use allot_core::units::bytes;
-use allot_store::LogEnd;
+use allot_executor::LogEnd;
 use futures_util::{AsyncRead, AsyncReadExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;

@@ -7,10 +7,10 @@ mod signals;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::executor::Report;
+use allot_core::directive::Report;
 use allot_core::job::WorkerEnd;
 use allot_core::{Span, Time, WorkerId};
-use allot_lease::now;
+use allot_executor::now;
 use k8s_openapi::api::core::v1::Event;
 use kube::api::{ListParams, ObjectList};
 use serde_json::json;

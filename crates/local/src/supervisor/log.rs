@@ -54,7 +54,7 @@ impl Log<'_> {
     }
 
     fn is_short_of_room(&self) -> bool {
-        crate::disk_room(self.path).is_ok_and(|(free, size)| free < RESERVE.min(size / 4))
+        allot_executor::host::disk_room(self.path).is_ok_and(|(free, size)| free < RESERVE.min(size / 4))
     }
 
     pub fn last_line(&mut self) -> String {

@@ -16,9 +16,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use allot_core::executor::{SignalTo, Signalling, StopSignal};
+use allot_api::job::{SignalTo, StopSignal};
 use allot_core::job::WorkerEnd;
 use allot_core::units::bytes;
+use allot_executor::Signalling;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, WaitOptions, getpid};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
@@ -52,7 +53,7 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     }
     let brief: Brief = serde_json::from_str(&io::read_to_string(brief)?)?;
 
-    if allot_lease::uptime() >= brief.not_after {
+    if allot_executor::uptime() >= brief.not_after {
         return Ok(());
     }
     let began = Instant::now();
@@ -68,7 +69,7 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     };
     brief.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
     brief.header.container.iter().for_each(|container| _ = std::fs::remove_file(brief.files.env_file(container)));
-    let ended = Entry::Ended { at: allot_lease::now(), end };
+    let ended = Entry::Ended { at: allot_executor::now(), end };
     // Leaving without this line would have a finished job run again, so a full disk is waited out.
     // The state folder may have been moved meanwhile, and the control pipe with it.
     let beside_control = census::record_beside(format!("/proc/self/fd/{}", control.as_raw_fd()).as_ref());

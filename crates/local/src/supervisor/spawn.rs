@@ -8,9 +8,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use allot_core::executor::{ProcessLimits, TerminalSize};
 use allot_core::job::WorkerEnd;
 use allot_core::refusal::quoted;
+use allot_executor::{ProcessLimits, TerminalSize};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -8,7 +8,8 @@ use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use allot_core::executor::{SignalTo, Signalling, StopSignal};
+use allot_api::job::{SignalTo, StopSignal};
+use allot_executor::Signalling;
 use rustix::process::Signal;
 
 use super::tree::{Member, Processes, Role, Tree};

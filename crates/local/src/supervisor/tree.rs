@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{metadata, read, read_dir, read_link, read_to_string};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use allot_core::executor::{HELPERS, LAUNCHERS, RANK_THREADS, SHELLS, StopSignal, TASK_RUNNERS, is_among};
+use allot_api::job::StopSignal;
+use allot_executor::{HELPERS, LAUNCHERS, RANK_THREADS, SHELLS, TASK_RUNNERS, is_among};
 
 use crate::processes::{Process, Stat};
 

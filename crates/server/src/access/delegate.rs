@@ -6,8 +6,8 @@ use allot_core::job::{Job, JobSpec};
 use allot_core::{JobId, Refusal, Time, refuse};
 
 use super::{Caller, Right};
-use crate::engine::View;
-use crate::registry::{OutsideScheduler, User};
+use crate::access::View;
+use crate::access::registry::{OutsideScheduler, User};
 
 const MASTER_ROUTES: [(&str, &str); 7] = [
     ("POST", "/api/v1/jobs"),
@@ -63,9 +63,10 @@ impl Caller {
         Ok(name)
     }
 
-    /// To an application master, only itself and its children exist.
-    pub fn is_aware_of(&self, job: &Job) -> bool {
-        self.master().is_none_or(|master| job.id == master || job.spec.parent == Some(master))
+    /// Whether a job exists, as far as they can tell. To an application master, only itself and its children do.
+    pub fn knows_of(&self, job: &Job) -> bool {
+        self.may(Right::SeeOutline(&job.spec))
+            && self.master().is_none_or(|master| job.id == master || job.spec.parent == Some(master))
     }
 
     pub fn sees_scheduler(&self, scheduler: &OutsideScheduler) -> bool {

@@ -1,7 +1,8 @@
 //! Who may change the layout. An edit is judged by what it would change, so no way of asking gets round this.
 
 use allot_core::cell::Cell;
-use allot_core::layout::{Allocation, Defaults, Edit, Layout};
+use allot_core::edit::Edit;
+use allot_core::layout::{Allocation, Defaults, Layout};
 use allot_core::refusal::quoted;
 use allot_core::{AllocationId, QueueId, Refusal, refuse};
 

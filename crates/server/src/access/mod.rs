@@ -2,7 +2,10 @@
 
 mod delegate;
 mod edits;
-mod sight;
+pub mod registry;
+pub mod secrets;
+mod view;
+mod visibility;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,9 +18,9 @@ use allot_store::Scope;
 
 pub use self::delegate::Delegate;
 pub use self::edits::must_pay_for_what_runs;
-use crate::ADMIN;
-use crate::engine::View;
-use crate::registry::{Notebook, User};
+pub use self::registry::ADMIN;
+use self::registry::{Notebook, User};
+pub use self::view::View;
 
 /// No user can have these names.
 pub const PROBE: &str = "a probe";
@@ -92,7 +95,7 @@ impl Caller {
 
     /// The same caller with the rights that they have now, for a request that lasts.
     pub fn as_of(&self, view: Arc<View>) -> Result<Caller, Refusal> {
-        let now = allot_lease::now();
+        let now = allot_executor::now();
         let is_signed_in = |session| view.registry.sessions.get(session).is_some_and(|it| now < it.expires);
         let fresh = Caller::new(view.clone(), &self.name, self.token.as_deref(), now);
         let Some(mut fresh) =

@@ -1,39 +1,49 @@
-//! Squaring this machine's workers with a database that may be older than they are, as after a restore.
+//! Squaring the workers that earlier servers left with a database that may be older than they are, as after a restore.
 
 use std::time::Duration;
 
-use allot_core::cell::Cell;
-use allot_core::executor::{Executor, Report};
-use allot_core::job::{Phase, WorkerEnd};
+use allot_core::directive::Report;
+use allot_core::job::{Job, Phase, WorkerEnd};
 use allot_core::{Span, Time, WorkerId};
-use allot_local::LocalExecutor;
+use allot_executor::StopIntent;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+use super::EngineState;
 
-/// Returns the reports to begin with. `last_change` is when the database was last written.
-pub async fn square(
-    cell: &Cell,
-    executor: &LocalExecutor,
-    reports: &mut UnboundedReceiver<Report>,
-    last_change: Time,
-) -> Vec<Report> {
-    let is_known =
-        |id: &WorkerId| cell.job(id.job).and_then(|job| job.attempt()).is_some_and(|it| it.number == id.attempt);
-    // One of these must be gone before its job is placed, or it would be taken for the new attempt, on other GPUs.
-    let mut strangers = Vec::from_iter(executor.workers().into_iter().filter(|id| !is_known(id)));
-    strangers.iter().for_each(|&worker| executor.ensure_stopped(worker, Span::ZERO));
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Returns the reports to begin with.
+pub async fn adopt(state: &EngineState, reports: &mut UnboundedReceiver<Report>, last_commit: Time) -> Vec<Report> {
+    let (cell, executor) = (state.scheduler.cell(), &state.executor);
+    let Some(mut unwanted) = executor.adopted_workers() else { return Vec::new() };
+
+    // An unwanted worker must be gone before its job is placed, or it would be taken for the new attempt, on other GPUs.
+    let is_wanted =
+        |id: &WorkerId| cell.job(id.job).and_then(Job::attempt).is_some_and(|open| open.number == id.attempt);
+    unwanted.retain(|id| !is_wanted(id));
+    for &worker in &unwanted {
+        executor.ensure_stopped(worker, Span::ZERO, StopIntent::Disruption);
+    }
     let mut heard = Vec::new();
-    while !strangers.is_empty()
-        && let Ok(Some(report)) = tokio::time::timeout(STOP_PATIENCE, reports.recv()).await
-    {
-        strangers.retain(|id| !matches!(report, Report::Ended { worker, .. } if worker == *id));
+    while !unwanted.is_empty() {
+        let report = tokio::select! {
+            biased;
+            report = reports.recv() => report,
+            () = state.clock.sleep(STOP_TIMEOUT) => None,
+        };
+        let Some(report) = report else { break };
+        if let Report::Ended { worker, .. } = report {
+            unwanted.retain(|&id| id != worker);
+        }
         heard.push(report);
     }
-    // These ended at a time that nobody knows any more, and the days since must not be billed.
-    let workers = cell.jobs().flat_map(|job| job.live_workers());
-    let vanished = workers.filter(|(id, worker)| worker.phase == Phase::Running && !executor.knows(*id));
-    let end = WorkerEnd::Lost("no trace of its process is left".to_owned());
-    heard.extend(vanished.map(|(worker, _)| Report::Ended { worker, at: last_change, end: end.clone() }));
+
+    // A worker that has vanished ended at a time that nobody knows any more, and the days since must not be billed.
+    for (id, worker) in cell.jobs().flat_map(Job::live_workers) {
+        if worker.phase == Phase::Running && !executor.knows(id) {
+            let end = WorkerEnd::Lost("no trace of its process is left".to_owned());
+            heard.push(Report::Ended { worker: id, at: last_commit, end });
+        }
+    }
     heard
 }

@@ -1,11 +1,12 @@
 //! Noticing that the wall clock has been stepped, while a server ran or between two on one machine.
 
 use allot_core::{Span, Time};
+use allot_executor::Clock;
 use allot_store::Store;
 use serde::{Deserialize, Serialize};
 
-use super::{Desk, now_and_boot_time};
-use crate::registry::{Session, Token};
+use super::EngineState;
+use crate::access::registry::{SESSION_LIFE, Session, Token};
 
 const SETTING: &str = "clock";
 /// In milliseconds. A smaller step is waited out.
@@ -13,44 +14,49 @@ const SMALLEST_STEP: u64 = 500;
 /// The clocks of two machines may differ by so much without either being wrong.
 const SKEW: Span = Span::secs(60);
 
-/// The wall clock that the live state's moments are by.
+/// The setting of the wall clock that the moments in the live state go by.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Clock {
+pub struct ClockBase {
     boot_id: String,
-    /// When that boot began.
+    /// When that boot began, by that setting.
     boot_time: i64,
     #[serde(skip)]
     is_stored: bool,
 }
 
-impl Clock {
-    pub async fn load(store: &mut Store) -> allot_store::Result<Clock> {
-        let boot_id = allot_lease::boot_id().unwrap_or_default();
-        let stored = store.setting(SETTING).await?.and_then(|text| serde_json::from_str::<Clock>(&text).ok());
+impl ClockBase {
+    pub async fn load(store: &mut Store) -> allot_store::Result<Option<ClockBase>> {
+        Ok(store.setting(SETTING).await?.and_then(|text| serde_json::from_str(&text).ok()))
+    }
+
+    /// The stored one still holds if this machine has not started again since.
+    pub fn resume(stored: Option<ClockBase>, last_commit: Time, clock: &dyn Clock) -> ClockBase {
+        let boot_id = allot_executor::boot_id().unwrap_or_default();
         if let Some(stored) = stored.filter(|stored| stored.boot_id == boot_id) {
-            return Ok(Clock { is_stored: true, ..stored });
+            return ClockBase { is_stored: true, ..stored };
         }
         // Across boots only a step back can be told from time that has passed.
-        let (now, boot_time) = now_and_boot_time();
-        let ahead = Some(store.last_change().await? - now).filter(|&ahead| ahead > SKEW).unwrap_or_default();
-        Ok(Clock { boot_id, boot_time: boot_time.saturating_add_unsigned(ahead.0), is_stored: false })
+        let (now, boot_time) = clock.now_and_boot_time();
+        let ahead = if last_commit - now > SKEW { last_commit - now } else { Span::ZERO };
+        ClockBase { boot_id, boot_time: boot_time.saturating_add_unsigned(ahead.0), is_stored: false }
     }
 }
 
-impl Desk {
+impl EngineState {
     /// Sets `now`, and returns whether the clock has been stepped since the last time.
     pub(super) fn tick(&mut self) -> bool {
-        let (now, boot_time) = now_and_boot_time();
-        let step = Some(boot_time - self.clock.boot_time).filter(|step| step.unsigned_abs() >= SMALLEST_STEP);
+        let (now, boot_time) = self.clock.now_and_boot_time();
+        let step = Some(boot_time - self.clock_base.boot_time).filter(|step| step.unsigned_abs() >= SMALLEST_STEP);
         self.now = if step.is_some() { now } else { self.now.max(now) };
         if let Some(step) = step {
             tracing::warn!("the clock was {}; running jobs keep their time", stepped(step));
-            (self.clock.boot_time, self.clock.is_stored, self.last_clock_step) = (boot_time, false, Some(step));
+            (self.clock_base.boot_time, self.clock_base.is_stored, self.last_clock_step) =
+                (boot_time, false, Some(step));
             self.scheduler.follow_clock(now, step);
             self.correct_credentials(now, step);
         }
-        if !std::mem::replace(&mut self.clock.is_stored, true) {
-            self.store_setting(SETTING, serde_json::to_string(&self.clock).expect("a clock always serialises"));
+        if !std::mem::replace(&mut self.clock_base.is_stored, true) {
+            self.store_setting(SETTING, serde_json::to_string(&self.clock_base).expect("a clock always serialises"));
         }
         step.is_some()
     }
@@ -62,7 +68,7 @@ impl Desk {
             let (created, expires) = (token.created.shifted(step), token.expires.map(|at| at.shifted(step)));
             self.put(id, Some(Token { created, expires, ..token.clone() }));
         }
-        let latest = now + crate::tickets::SESSION_LIFE;
+        let latest = now + SESSION_LIFE;
         for (id, session) in registry.sessions.iter().filter(|(_, session)| session.expires > latest) {
             self.put(id, Some(Session { expires: latest, ..session.clone() }));
         }

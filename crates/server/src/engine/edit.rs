@@ -2,27 +2,42 @@
 
 use allot_api::admin::Applied;
 use allot_api::forecast::Effects;
-use allot_core::layout::{Edit, Machine, differences};
+use allot_api::notebook::PauseRules;
+use allot_core::edit::{Edit, differences};
 use allot_core::network::Topology;
 use allot_core::refusal::quoted;
 use allot_core::refuse;
-use allot_core::units::jobs;
+use allot_core::units::{count, jobs};
 
-use super::{Desk, Failure, ServerSettings};
-use crate::access::{Caller, Right, must_pay_for_what_runs};
+use super::{EngineState, Failure, ServerSettings};
+use crate::access::registry::{OutsideScheduler, User};
+use crate::access::{ADMIN, Caller, Right, must_pay_for_what_runs};
+
+/// The setting that holds the digest of the cluster file last applied.
+pub(super) const CONFIG_DIGEST: &str = "start_file_digest";
+
+/// What was read from the cluster file that a server was started with.
+#[derive(Clone)]
+pub struct Config {
+    pub name: String,
+    pub digest: String,
+    pub edit: Edit,
+    pub settings: ServerSettings,
+    pub force: bool,
+}
 
 #[derive(Clone, Copy, Default)]
 pub struct EditOptions {
     pub force: bool,
 }
 
-impl Desk {
+impl EngineState {
     /// Changes the layout and the server's settings together, or neither.
     pub fn edit(
         &mut self,
         caller: &Caller,
         mut edit: Edit,
-        stated: ServerSettings,
+        given: ServerSettings,
         options: EditOptions,
     ) -> Result<Applied, Failure> {
         let (cell, mut notes) = (self.scheduler.cell(), Vec::new());
@@ -33,7 +48,7 @@ impl Desk {
             let is_blank =
                 |settings: &ServerSettings| settings.changes(&ServerSettings::default()).map(|it| it.is_empty());
             let is_configured = !is_blank(&self.settings)? || cell.layout().nodes().any(|(_, node)| node.declared);
-            if *prune && spec.is_empty() && is_blank(&stated)? && is_configured {
+            if *prune && spec.is_empty() && is_blank(&given)? && is_configured {
                 refuse!(
                     Invalid,
                     "the file is empty, so --prune would remove all that is configured; check that it is whole"
@@ -42,14 +57,14 @@ impl Desk {
             if *prune {
                 kept = ServerSettings::default();
             }
-            if self.cluster.is_some() && !std::mem::take(&mut spec.nodes).is_empty() {
+            if !self.executor.capabilities().allows_pretend_nodes && !std::mem::take(&mut spec.nodes).is_empty() {
                 notes.push("pretend `nodes` are left out, since the cluster has its own".to_owned());
             }
         }
-        // Which resource is a GPU decides what the nodes have.
-        let pod_settings = allot_kube::Settings::new(&kept.kubernetes.clone().restated(stated.kubernetes.clone()))?;
-        let in_cluster = self.cluster.iter().flat_map(|cluster| cluster.machines(&pod_settings, cell));
-        let machines: Vec<Machine> = in_cluster.chain(self.this_machine.clone()).collect();
+        // The settings come first, since they say which of a node's resources is a GPU.
+        let executors = std::sync::Arc::new(kept.executors.overridden(&given.executors));
+        (self.check_settings)(&executors)?;
+        let machines = self.executor.machines(&executors, cell)?;
         let layout = self
             .scheduler
             .layout_after(&edit, &machines, &caller.name, self.now, options.force)
@@ -62,9 +77,8 @@ impl Desk {
             }
         }
         drop(machines);
-        let settings = kept.restated(stated, &layout).map_err(|refusal| caller.discreet(refusal))?;
-        let (pod_settings, restated) =
-            (allot_kube::Settings::new(&settings.kubernetes)?, settings.changes(&self.settings)?);
+        let settings = kept.overridden(given, &layout).map_err(|refusal| caller.discreet(refusal))?;
+        let restated = settings.changes(&self.settings)?;
         let mut changes = differences(cell.layout(), &layout);
         if (&layout.links, &layout.registry) != (&cell.layout().links, &cell.layout().registry) {
             let note =
@@ -85,12 +99,39 @@ impl Desk {
             [upset.cancelled, upset.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
         self.forget_deleted_workspaces();
         if !restated.is_empty() {
-            self.unstored_settings.extend(restated);
-            (self.settings, self.pod_settings) = (settings, pod_settings.into());
+            self.pending.settings.extend(restated);
+            self.settings = settings;
         }
         let upsets = [("cancelled", &cancelled), ("evicted", &evicted)].into_iter().filter(|(_, ids)| !ids.is_empty());
         let upsets = upsets.map(|(verb, ids)| format!("{verb} {} by force", jobs(ids)));
-        changes.iter().cloned().chain(upsets).for_each(|what| self.record(&caller.name, what));
+        for what in changes.iter().cloned().chain(upsets) {
+            self.audit(&caller.name, what);
+        }
         Ok(Applied { dry_run: false, changes, cancelled, evicted, effects: Effects::default() })
+    }
+
+    pub fn apply_config(&mut self, Config { name, digest, edit, settings, force }: Config) -> Result<(), Failure> {
+        let applied = self.edit(&Caller::server(), edit, settings, EditOptions { force })?;
+        self.audit(ADMIN, format!("applied {name}, which the server was started with"));
+        tracing::info!("applied {name}, with {}", count(applied.changes.len(), "change"));
+        self.store_setting(CONFIG_DIGEST, digest);
+        Ok(())
+    }
+
+    /// A workspace that is made again under an old name must not inherit its members.
+    fn forget_deleted_workspaces(&mut self) {
+        let (layout, registry) = (self.scheduler.cell().layout().clone(), self.registry.clone());
+        let is_gone = |name: &String| !layout.workspaces.contains_key(name);
+        for (name, user) in registry.users.iter().filter(|(_, user)| user.workspaces.iter().any(is_gone)) {
+            let workspaces = user.workspaces.iter().filter(|name| !is_gone(name)).cloned().collect();
+            self.put(name, Some(User { workspaces, ..user.clone() }));
+        }
+        for (name, it) in registry.schedulers.iter().filter(|(_, it)| it.workspaces.iter().any(is_gone)) {
+            let workspaces = it.workspaces.iter().filter(|name| !is_gone(name)).cloned().collect();
+            self.put(name, Some(OutsideScheduler { workspaces, ..it.clone() }));
+        }
+        for name in registry.workspace_pause_rules.keys().filter(|name| is_gone(name)) {
+            self.put::<PauseRules>(name, None);
+        }
     }
 }

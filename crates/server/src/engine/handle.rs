@@ -2,79 +2,44 @@
 
 use std::sync::Arc;
 
-use allot_core::{JobId, Refusal};
-use allot_store::{Logs, Reader};
+use allot_core::JobId;
+use allot_executor::Executor;
+use allot_store::Reader;
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
-use super::{Desk, NewJob, Until, View};
-use crate::monitor::Tallies;
-use crate::runner::Runner;
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Failure {
-    #[error(transparent)]
-    Refused(Refusal),
-    #[error("the server's database failed ({0}); {remedy}", remedy = .0.remedy())]
-    Store(Arc<allot_store::Error>),
-    #[error("the Kubernetes cluster takes no new jobs just now: {0}; running jobs go on, so try again once it is back")]
-    Cluster(String),
-    #[error("the server's machine failed it ({0}); try again")]
-    System(Arc<std::io::Error>),
-    #[error("no server leads just now; try again in a few seconds")]
-    Leaderless,
-    #[error("the server has too many requests in hand; try again in a moment")]
-    Overloaded,
-    #[error("this scheduler has too many requests in hand; wait for their answers")]
-    Flooding,
-    #[error("the server is stopping; try again once it is back")]
-    Stopping,
-}
-
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Failure {
-        Failure::Refused(refusal)
-    }
-}
-
-impl From<allot_store::Error> for Failure {
-    fn from(error: allot_store::Error) -> Failure {
-        if matches!(error, allot_store::Error::Deposed) { Failure::Leaderless } else { Failure::Store(Arc::new(error)) }
-    }
-}
-
-impl From<std::io::Error> for Failure {
-    fn from(error: std::io::Error) -> Failure {
-        Failure::System(Arc::new(error))
-    }
-}
-
-impl From<serde_json::Error> for Failure {
-    fn from(error: serde_json::Error) -> Failure {
-        allot_store::Error::from(error).into()
-    }
-}
+use super::metrics::EngineMetrics;
+use super::{EngineState, Failure, NewJob, Until};
+use crate::access::View;
 
 type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
 /// Replies to a write, given how its batch's commit went.
 pub(super) type Answer = Box<dyn FnOnce(Result<(), Failure>) + Send>;
 
-/// The desk, unless the database is away.
-pub(super) type Access<'a> = Result<&'a mut Desk, Failure>;
+/// A read and a write are given a failure in place of the state while the database is away.
+type Read = Box<dyn FnOnce(Result<&EngineState, Failure>) + Send>;
+type Write = Box<dyn FnOnce(Result<&mut EngineState, Failure>) -> Answer + Send>;
 
 pub(super) enum Message {
-    /// Runs after its batch's commit, so it never sees what might yet be lost.
-    Read(Box<dyn FnOnce(Access) + Send>),
-    Write(Box<dyn FnOnce(Access) -> Answer + Send>),
-    /// A write that must first look things up in the database.
+    /// It runs after its batch's commit, so it never sees what might yet be lost.
+    Read(Read),
+    /// It too is taken up after the commit.
+    Wait(JobId, Until, Reply<()>),
+    Write(Write),
+    /// This is a write that must first look things up in the database.
     Submit(Box<NewJob>, Reply<JobId>),
 }
 
 impl Message {
+    pub fn is_write(&self) -> bool {
+        matches!(self, Message::Write(_) | Message::Submit(..))
+    }
+
     pub fn turn_away(self, failure: Failure) {
         match self {
             Message::Read(read) => read(Err(failure)),
+            Message::Wait(_, _, reply) => _ = reply.send(Err(failure)),
             Message::Write(write) => write(Err(failure))(Ok(())),
             Message::Submit(_, reply) => _ = reply.send(Err(failure)),
         }
@@ -88,14 +53,15 @@ pub(super) fn answer<T: Send + 'static>(result: Result<T, Failure>, reply: Reply
 #[derive(Clone)]
 pub struct Handle {
     pub(super) messages: mpsc::Sender<Message>,
+    /// It is held during a look at the GPUs, so that an older one cannot overtake a newer.
+    pub(super) gpu_check: Arc<Mutex<()>>,
     pub reader: Reader,
-    pub logs: Logs,
-    pub runner: Runner,
+    pub executor: Arc<dyn Executor>,
     pub views: watch::Receiver<Arc<View>>,
-    /// Changes whenever the cell has.
+    /// This changes whenever the cell has.
     pub versions: watch::Receiver<(u64, u64)>,
-    pub tallies: Arc<Tallies>,
-    /// Signs credentials.
+    pub metrics: Arc<EngineMetrics>,
+    /// The key that signs credentials.
     pub key: Arc<str>,
 }
 
@@ -115,31 +81,31 @@ impl Handle {
 
     pub async fn read<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&mut Desk) -> Result<T, Failure> + Send + 'static,
+        read: impl FnOnce(&EngineState) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        self.ask(|reply| Message::Read(Box::new(move |desk| _ = reply.send(desk.and_then(read))))).await
+        self.ask(|reply| Message::Read(Box::new(move |state| _ = reply.send(state.and_then(read))))).await
     }
 
     /// Returns once the change is on disk. A write that fails must have changed nothing.
     pub async fn write<T: Send + 'static>(
         &self,
-        write: impl FnOnce(&mut Desk) -> Result<T, Failure> + Send + 'static,
+        write: impl FnOnce(&mut EngineState) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        self.ask(|reply| Message::Write(Box::new(move |desk| answer(desk.and_then(write), reply)))).await
+        self.ask(|reply| Message::Write(Box::new(move |state| answer(state.and_then(write), reply)))).await
     }
 
-    /// Has the engine take a turn, unless it has turns enough ahead of it.
-    pub fn nudge(&self) {
+    /// Has the engine take a step, unless it has steps enough ahead of it.
+    pub fn wake(&self) {
         _ = self.messages.try_send(Message::Read(Box::new(|_| {})));
     }
 
+    /// Returns once the job is on disk.
     pub async fn submit(&self, job: NewJob) -> Result<JobId, Failure> {
         self.ask(|reply| Message::Submit(Box::new(job), reply)).await
     }
 
     /// Returns at once for a job that has ended or does not exist.
     pub async fn wait(&self, id: JobId, until: Until) -> Result<(), Failure> {
-        let woken = self.read(move |desk| Ok(desk.waiters.add(desk.scheduler.cell(), id, until))).await?;
-        woken.await.map_err(|_| Failure::Stopping)
+        self.ask(|reply| Message::Wait(id, until, reply)).await
     }
 }

@@ -1,12 +1,13 @@
 //! The parts of a cluster file that are not the layout. Each executor ignores the other's, so one file serves both.
 
-use allot_api::cluster::{ClusterFile, LocalSettings, Retention};
-use allot_api::kubernetes::KubernetesSettings;
+use std::sync::Arc;
+
+use allot_api::cluster::{ClusterFile, Retention};
 use allot_api::notebook::NotebookSettings;
 use allot_api::value::Lifetime;
 use allot_core::layout::Layout;
-use allot_core::refusal::quoted;
-use allot_core::{Refusal, Span, refuse};
+use allot_core::{Refusal, Span};
+use allot_executor::ExecutorSettings;
 use allot_store::Store;
 use serde::de::DeserializeOwned;
 
@@ -17,8 +18,7 @@ const RETENTION: &str = "retention";
 
 #[derive(Clone, Default, PartialEq)]
 pub struct ServerSettings {
-    pub local: LocalSettings,
-    pub kubernetes: KubernetesSettings,
+    pub executors: Arc<ExecutorSettings>,
     pub notebooks: NotebookSettings,
     pub retention: Retention,
 }
@@ -26,7 +26,7 @@ pub struct ServerSettings {
 impl ServerSettings {
     pub fn of(file: ClusterFile) -> ServerSettings {
         let ClusterFile { local, kubernetes, notebooks, retention, .. } = file;
-        ServerSettings { local, kubernetes, notebooks, retention }
+        ServerSettings { executors: ExecutorSettings { local, kubernetes }.into(), notebooks, retention }
     }
 
     pub(super) async fn load(store: &mut Store) -> allot_store::Result<ServerSettings> {
@@ -34,8 +34,11 @@ impl ServerSettings {
             Ok(store.setting(name).await?.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default())
         }
         Ok(ServerSettings {
-            local: part(store, LOCAL).await?,
-            kubernetes: part(store, KUBERNETES).await?,
+            executors: ExecutorSettings {
+                local: part(store, LOCAL).await?,
+                kubernetes: part(store, KUBERNETES).await?,
+            }
+            .into(),
             notebooks: part(store, NOTEBOOKS).await?,
             retention: part(store, RETENTION).await?,
         })
@@ -43,9 +46,10 @@ impl ServerSettings {
 
     /// The parts that differ from `before`, by name, as they are stored.
     pub(super) fn changes(&self, before: &ServerSettings) -> serde_json::Result<Vec<(&'static str, String)>> {
+        let ExecutorSettings { local, kubernetes } = &*self.executors;
         let parts = [
-            (self.local != before.local, LOCAL, serde_json::to_string(&self.local)?),
-            (self.kubernetes != before.kubernetes, KUBERNETES, serde_json::to_string(&self.kubernetes)?),
+            (*local != before.executors.local, LOCAL, serde_json::to_string(local)?),
+            (*kubernetes != before.executors.kubernetes, KUBERNETES, serde_json::to_string(kubernetes)?),
             (self.notebooks != before.notebooks, NOTEBOOKS, serde_json::to_string(&self.notebooks)?),
             (self.retention != before.retention, RETENTION, serde_json::to_string(&self.retention)?),
         ];
@@ -66,31 +70,19 @@ impl ServerSettings {
         }
     }
 
-    /// With what is stated in place of its own, for the workspaces of a layout.
-    pub(super) fn restated(self, stated: ServerSettings, layout: &Layout) -> Result<ServerSettings, Refusal> {
-        stated
-            .kubernetes
-            .workspaces
-            .keys()
-            .chain(stated.local.storage.keys())
-            .try_for_each(|name| layout.workspace_named(name).map(drop))?;
-        let mut kubernetes = self.kubernetes.restated(stated.kubernetes);
-        kubernetes.workspaces.retain(|name, _| layout.workspaces.contains_key(name));
-        let mut storage = self.local.storage;
-        storage.extend(stated.local.storage);
-        storage.retain(|name, folder| layout.workspaces.contains_key(name) && !folder.is_empty());
-        if let Some(folder) = storage.values().find(|folder| !folder.starts_with('/') || folder.contains([':', '\0'])) {
-            refuse!(Invalid, "{} cannot be a workspace's `storage`; give a full path with no `:`", quoted(folder));
+    /// Returns these settings with what is given in place of their own, for the workspaces of a layout.
+    pub(super) fn overridden(&self, given: ServerSettings, layout: &Layout) -> Result<ServerSettings, Refusal> {
+        for name in given.executors.workspaces() {
+            layout.workspace_named(name)?;
         }
-        let local = LocalSettings {
-            storage,
-            container_runtime: stated.local.container_runtime.or(self.local.container_runtime),
-            log_limit: stated.local.log_limit.or(self.local.log_limit),
-        };
+        let mut executors = self.executors.overridden(&given.executors);
+        executors.keep_workspaces_of(layout);
+        executors.check_storage()?;
         let retention = Retention {
-            jobs: stated.retention.jobs.or(self.retention.jobs),
-            logs: stated.retention.logs.or(self.retention.logs),
+            jobs: given.retention.jobs.or(self.retention.jobs.clone()),
+            logs: given.retention.logs.or(self.retention.logs.clone()),
         };
-        Ok(ServerSettings { local, kubernetes, retention, notebooks: self.notebooks.restated(stated.notebooks)? })
+        let notebooks = self.notebooks.clone().restated(given.notebooks)?;
+        Ok(ServerSettings { executors: executors.into(), retention, notebooks })
     }
 }

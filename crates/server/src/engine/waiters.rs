@@ -6,6 +6,8 @@ use allot_core::JobId;
 use allot_core::cell::Cell;
 use tokio::sync::oneshot;
 
+use super::Failure;
+
 #[derive(Clone, Copy)]
 pub enum Until {
     Ended,
@@ -16,7 +18,7 @@ pub enum Until {
 struct Waiter {
     id: JobId,
     until: Until,
-    wake: oneshot::Sender<()>,
+    wake: oneshot::Sender<Result<(), Failure>>,
 }
 
 impl Waiter {
@@ -29,22 +31,22 @@ impl Waiter {
     }
 }
 
-/// By the id that was returned at submission.
+/// The keys are the ids that were returned at submission, so an array's members share one.
 #[derive(Default)]
 pub struct Waiters(BTreeMap<JobId, Vec<Waiter>>);
 
 impl Waiters {
-    pub fn add(&mut self, cell: &Cell, id: JobId, until: Until) -> oneshot::Receiver<()> {
-        let (wake, woken) = oneshot::channel();
+    pub fn add(&mut self, cell: &Cell, id: JobId, until: Until, wake: oneshot::Sender<Result<(), Failure>>) {
         self.0.entry(id.root()).or_default().push(Waiter { id, until, wake });
         self.wake(cell, [id]);
-        woken
     }
 
     pub fn wake(&mut self, cell: &Cell, changed: impl IntoIterator<Item = JobId>) {
         for root in changed.into_iter().map(JobId::root).collect::<BTreeSet<_>>() {
             let Some(waiters) = self.0.get_mut(&root) else { continue };
-            waiters.extract_if(.., |waiter| waiter.is_done(cell)).for_each(|waiter| _ = waiter.wake.send(()));
+            for waiter in waiters.extract_if(.., |waiter| waiter.is_done(cell)) {
+                _ = waiter.wake.send(Ok(()));
+            }
             if waiters.is_empty() {
                 self.0.remove(&root);
             }

@@ -1,24 +1,24 @@
 //! Finding out who calls. On loopback too, since whoever may submit may run commands.
 
 use allot_core::refusal::quoted;
-use allot_lease::now;
+use allot_executor::now;
 use axum::extract::{ConnectInfo, FromRequestParts, MatchedPath, Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use super::Peer;
 use super::error::ApiError;
 use super::monitoring::METRICS;
 use super::network::PROBE_ROUTES;
 use super::sessions::{PROOF, TICKET};
-use super::{App, Shared};
-use crate::ADMIN;
+use super::{App, AppState};
+use crate::access::ADMIN;
+use crate::access::registry::Token;
+use crate::access::secrets::{hash, is_same, verified};
 use crate::access::{Caller, PROBE, SCRAPER};
-use crate::door::Peer;
 use crate::engine::MASTER_TOKEN;
-use crate::registry::Token;
-use crate::secrets::{hash, is_same, verified};
 
 /// How the token of an outside scheduler begins.
 pub const SCHEDULER_TOKEN: &str = "allot_scheduler_";
@@ -27,7 +27,7 @@ pub fn unauthorized(message: impl ToString) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
 }
 
-impl Shared {
+impl AppState {
     pub async fn bearer(&self, token: &str) -> Result<Caller, ApiError> {
         let (view, hash) = (self.engine.view(), hash(token));
         let caller = match view.registry.tokens.get(Token::id(&hash)).filter(|it| is_same(&it.hash, &hash)).cloned() {
@@ -35,7 +35,7 @@ impl Shared {
                 return Err(unauthorized("the token has expired; ask a server administrator for another"));
             }
             Some(known) => Caller::new(view, &known.user, Some(Token::id(&hash)), now()),
-            None if is_same(token, &self.info.token)
+            None if is_same(token, &self.server.info.token)
                 || !token.is_empty() && self.engine.reader.is_shared_token(&hash).await? =>
             {
                 Caller::new(view, ADMIN, None, now())
@@ -55,7 +55,7 @@ impl Shared {
         }
         let claim = Some(token).filter(|it| it.starts_with(MASTER_TOKEN)).and_then(|it| verified(&self.engine.key, it));
         let Some(claim) = claim.map(str::to_owned) else { return Ok(None) };
-        let Some((id, spec)) = self.engine.read(move |desk| Ok(desk.master_of(&claim))).await? else {
+        let Some((id, spec)) = self.engine.read(move |state| Ok(state.master_of(&claim))).await? else {
             return Err(unauthorized(
                 "the token was for an attempt that has ended; each attempt has its own ALLOT_TOKEN",
             ));
@@ -66,8 +66,8 @@ impl Shared {
     /// Root and the server's own account could read the administrator's token anyway.
     fn peer(&self, uid: u32) -> Result<Caller, ApiError> {
         let view = self.engine.view();
-        let account =
-            tokio::task::block_in_place(|| allot_local::account_name(uid)).unwrap_or_else(|| format!("#{uid}"));
+        let account = tokio::task::block_in_place(|| allot_executor::host::account_name(uid))
+            .unwrap_or_else(|| format!("#{uid}"));
         let user = match uid == 0 || uid == rustix::process::geteuid().as_raw() {
             true => Some(ADMIN.to_owned()),
             false => view
@@ -100,8 +100,8 @@ pub async fn require_caller(
     let (path, proof) = (request.uri().path(), request.headers().get(PROOF).map(|it| it.to_str().unwrap_or_default()));
     let bears = |known: &Option<String>| token.iter().zip(known).any(|(given, known)| is_same(given, known));
     let caller = match (token.as_deref(), proof, uid) {
-        _ if bears(&app.surveyor.token) && path.starts_with(PROBE_ROUTES) => Caller::instrument(PROBE),
-        _ if bears(&app.metrics_token) && path == METRICS => Caller::instrument(SCRAPER),
+        _ if bears(&app.probes.token) && path.starts_with(PROBE_ROUTES) => Caller::instrument(PROBE),
+        _ if bears(&app.server.metrics_token) && path == METRICS => Caller::instrument(SCRAPER),
         (Some(ticket), ..) if ticket.starts_with(TICKET) && path == "/api/v1/session" => {
             let present = app.browser(request.headers(), proof.unwrap_or_default()).await;
             app.ticket_holder(ticket, present.ok()).await?
@@ -114,7 +114,7 @@ pub async fn require_caller(
         },
     };
     caller.must_reach(request.method().as_str(), request.extensions().get().map_or("", MatchedPath::as_str))?;
-    app.crowd.serve(caller, request, next).await
+    app.concurrency.serve(caller, request, next).await
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Caller {

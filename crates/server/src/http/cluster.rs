@@ -3,17 +3,17 @@
 use allot_api::admin::*;
 use allot_api::cluster::ClusterFile;
 use allot_api::query::{AccessQuery, EditQuery, ExportQuery, HeirQuery, PruneQuery};
-use allot_core::layout::Edit;
+use allot_core::edit::Edit;
 use axum::Json;
 use axum::extract::State;
 
 use super::error::Reply;
 use super::extract::{Body, Names, Params};
-use super::{App, Shared};
+use super::{App, AppState};
 use crate::access::{Caller, Right};
 use crate::engine::{EditOptions, ServerSettings};
 
-impl Shared {
+impl AppState {
     async fn edit_with(
         &self,
         caller: Caller,
@@ -23,8 +23,10 @@ impl Shared {
     ) -> Reply<Applied> {
         let options = EditOptions { force: query.force.unwrap_or(false) };
         Ok(Json(match query.dry_run {
-            Some(true) => self.forecasts.try_edit(&caller, |desk| desk.edit(&caller, edit, settings, options)).await?,
-            _ => self.engine.write(move |desk| desk.edit(&caller, edit, settings, options)).await?,
+            Some(true) => {
+                self.forecasts.try_edit(&caller, |state| state.edit(&caller, edit, settings, options)).await?
+            }
+            _ => self.engine.write(move |state| state.edit(&caller, edit, settings, options)).await?,
         }))
     }
 
@@ -56,8 +58,9 @@ pub async fn apply(
 #[utoipa::path(get, path = "/export", params(ExportQuery), responses((status = 200, body = ClusterFile)))]
 pub async fn export(State(app): App, caller: Caller, Params(query): Params<ExportQuery>) -> Reply<ClusterFile> {
     caller.must(Right::Administer)?;
-    let now = app.engine.read(|desk| Ok((desk.scheduler.cell().layout().clone(), desk.settings.clone())));
-    let (layout, ServerSettings { local, kubernetes, notebooks, retention }) = now.await?;
+    let now = app.engine.read(|state| Ok((state.scheduler.cell().layout().clone(), state.settings.clone())));
+    let (layout, ServerSettings { executors, notebooks, retention }) = now.await?;
+    let allot_executor::ExecutorSettings { local, kubernetes } = (*executors).clone();
     if query.for_simulation == Some(true) {
         return Ok(Json(ClusterFile::for_simulation(&layout)));
     }
@@ -67,9 +70,9 @@ pub async fn export(State(app): App, caller: Caller, Params(query): Params<Expor
 /// Lists allocations.
 #[utoipa::path(get, path = "/allocations", responses((status = 200, body = Vec<AllocationStatus>)))]
 pub async fn allocations(State(app): App, caller: Caller) -> Reply<Vec<AllocationStatus>> {
-    let list = app.engine.read(move |desk| {
-        let cell = desk.scheduler.cell();
-        Ok(cell.layout().allocations().filter_map(|(id, _)| caller.allocation(cell, id, desk.now)).collect())
+    let list = app.engine.read(move |state| {
+        let cell = state.scheduler.cell();
+        Ok(cell.layout().allocations().filter_map(|(id, _)| caller.allocation(cell, id, state.now)).collect())
     });
     Ok(Json(list.await?))
 }
@@ -102,8 +105,8 @@ pub async fn queues_off(
 /// Lists the queues of all allocations.
 #[utoipa::path(get, path = "/queues", responses((status = 200, body = Vec<QueueStatus>)))]
 pub async fn queues(State(app): App, caller: Caller) -> Reply<Vec<QueueStatus>> {
-    let list = app.engine.read(move |desk| {
-        let (cell, layout) = (desk.scheduler.cell(), desk.scheduler.cell().layout());
+    let list = app.engine.read(move |state| {
+        let (cell, layout) = (state.scheduler.cell(), state.scheduler.cell().layout());
         let mut queues: Vec<_> = layout.queues().filter(|&(id, _)| layout.allocation_of(id).has_queues()).collect();
         queues.sort_by_key(|(_, queue)| (queue.allocation, queue.kind as u8));
         Ok(queues.into_iter().filter_map(|(id, _)| caller.queue(cell, id)).collect())
@@ -175,8 +178,8 @@ pub async fn delete_workspace(
 /// Lists nodes.
 #[utoipa::path(get, path = "/nodes", responses((status = 200, body = Vec<NodeStatus>)))]
 pub async fn nodes(State(app): App, caller: Caller) -> Reply<Vec<NodeStatus>> {
-    let list = app.engine.read(move |desk| {
-        let cell = desk.scheduler.cell();
+    let list = app.engine.read(move |state| {
+        let cell = state.scheduler.cell();
         Ok(cell
             .layout()
             .nodes()
@@ -190,8 +193,8 @@ pub async fn nodes(State(app): App, caller: Caller) -> Reply<Vec<NodeStatus>> {
 /// Shows a node.
 #[utoipa::path(get, path = "/nodes/{node}", params(("node" = String, Path)), responses((status = 200, body = NodeStatus)))]
 pub async fn show_node(State(app): App, caller: Caller, Names(name): Names<String>) -> Reply<NodeStatus> {
-    let found = app.engine.read(move |desk| {
-        let cell = desk.scheduler.cell();
+    let found = app.engine.read(move |state| {
+        let cell = state.scheduler.cell();
         Ok(caller.node(cell, caller.node_named(cell.layout(), &name)?))
     });
     Ok(Json(found.await?))
@@ -206,16 +209,16 @@ pub async fn update_node(
     Body(patch): Body<NodePatch>,
 ) -> Reply<NodeStatus> {
     caller.must(Right::Administer)?;
-    let updated = app.engine.write(move |desk| {
-        let node = desk.scheduler.cell().layout().node_named(&name)?;
+    let updated = app.engine.write(move |state| {
+        let node = state.scheduler.cell().layout().node_named(&name)?;
         let stated = [("drained", patch.drained), ("ignore_foreign", patch.ignore_foreign)];
         let stated = stated.into_iter().filter_map(|(key, value)| Some(format!("node {name}: {key}={}", value?)));
-        stated.for_each(|what| desk.record(&caller.name, what));
-        desk.scheduler.update_node(desk.now, node, |status| {
+        stated.for_each(|what| state.audit(&caller.name, what));
+        state.scheduler.update_node(state.now, node, |status| {
             status.drained = patch.drained.unwrap_or(status.drained);
             status.ignore_foreign = patch.ignore_foreign.unwrap_or(status.ignore_foreign);
         });
-        Ok(NodeStatus::new(desk.scheduler.cell(), node))
+        Ok(NodeStatus::new(state.scheduler.cell(), node))
     });
     Ok(Json(updated.await?))
 }

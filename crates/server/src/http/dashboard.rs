@@ -4,24 +4,15 @@ use axum::Router;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use include_dir::{Dir, DirEntry, File, include_dir};
 
-use crate::secrets::hash;
+use crate::access::secrets::hash;
 
 /// Only our own files run, and no text can become markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-macro_rules! files {
-    ($($name:literal)*) => { &[$((concat!("/dashboard/", $name), include_str!(concat!("../../dashboard/", $name))),)*] };
-}
-
-const FILES: &[(&str, &str)] = files! {
-    "icon.svg" "style.css" "graphics.css"
-    "api.js" "chart.js" "dialog.js" "dom.js" "format.js" "gpus.js" "job-table.js" "log.js" "main.js" "parts.js" "route.js"
-    "session.js"
-    "pages/admin.js" "pages/edits.js" "pages/job.js" "pages/jobs.js" "pages/map.js" "pages/node.js" "pages/notebooks.js"
-    "pages/overview.js" "pages/submit.js" "pages/timeline.js" "pages/usage.js"
-};
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/dashboard");
 
 fn file(path: &str, text: &'static str, request: &HeaderMap) -> Response {
     let kind = match path.rsplit('.').next() {
@@ -46,8 +37,14 @@ fn file(path: &str, text: &'static str, request: &HeaderMap) -> Response {
 }
 
 pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    let all = FILES.iter().copied().chain([("/", include_str!("../../dashboard/index.html"))]);
-    all.fold(Router::new(), |router, (path, text)| {
-        router.route(path, get(move |request: HeaderMap| async move { file(path, text, &request) }))
-    })
+    let mut router = Router::new();
+    let mut entries: Vec<&DirEntry> = FILES.entries().iter().collect();
+    while let Some(entry) = entries.pop() {
+        entries.extend(entry.children());
+        let Some(text) = entry.as_file().and_then(File::contents_utf8) else { continue };
+        let name = entry.path().to_str().unwrap_or_default();
+        let route = if name == "index.html" { "/".to_owned() } else { format!("/dashboard/{name}") };
+        router = router.route(&route, get(move |request: HeaderMap| async move { file(name, text, &request) }));
+    }
+    router
 }

@@ -43,7 +43,7 @@ impl<T: Into<Failure>> From<T> for ApiError {
                 ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", overloaded)
             }
             stopping @ Failure::Stopping => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", stopping),
-            cluster @ Failure::Cluster(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster", cluster),
+            cluster @ Failure::Unavailable(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster", cluster),
             leaderless @ Failure::Leaderless => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_leader", leaderless),
             system @ Failure::System(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "system", system),
             store @ Failure::Store(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "database", store),

@@ -12,8 +12,8 @@ use axum::http::{StatusCode, header};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
+use super::REQUEST_TIMEOUT;
 use super::error::ApiError;
-use crate::connections::REQUEST_PATIENCE;
 
 const SLOWEST_BYTES_A_SECOND: u64 = 16 << 10;
 const USUAL_PAGE: usize = 100;
@@ -45,7 +45,7 @@ impl<S: Send + Sync> FromRequest<S> for Raw {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "too_slow", "the request's body stopped coming; send it again")
         });
         let deadline =
-            |length: usize| began + REQUEST_PATIENCE + Duration::from_secs(length as u64 / SLOWEST_BYTES_A_SECOND);
+            |length: usize| began + REQUEST_TIMEOUT + Duration::from_secs(length as u64 / SLOWEST_BYTES_A_SECOND);
         while let Some(chunk) =
             timeout_at(deadline(length), futures_util::StreamExt::next(&mut chunks)).await.map_err(too_slow)?
         {

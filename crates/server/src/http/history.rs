@@ -3,7 +3,7 @@
 use std::io;
 
 use allot_api::history::Trace;
-use allot_api::job::JobFile;
+use allot_api::job::JobDetails;
 use allot_api::query::HistoryQuery;
 use allot_api::value::Duration;
 use allot_core::{Time, refuse};
@@ -29,18 +29,18 @@ pub async fn history(
 ) -> Result<impl IntoResponse, ApiError> {
     caller.must(Right::Administer)?;
     let (Duration(last), now, layout) =
-        (query.last.as_deref().unwrap_or("30d").parse()?, allot_lease::now(), caller.layout());
+        (query.last.as_deref().unwrap_or("30d").parse()?, allot_executor::now(), caller.layout());
     let since = Time(now.0.saturating_sub(last.0));
     let (mut filter, mut trace) =
         (Filter { live_since: Some(since), ..Filter::default() }, Trace::new().map_err(io::Error::from)?);
-    let (mut seen, mut read) = (0, (None, JobFile::default()));
+    let (mut seen, mut read) = (0, (None, JobDetails::default()));
     while seen < MOST_JOBS {
         let page = app.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
         seen += page.len();
         // What is newer than the request has no place in its layout.
         for stored in page.iter().filter(|it| it.job.spec.submitted >= since && layout.knows(&it.job)) {
             if read.0 != Some(stored.job.id.root()) {
-                read = (Some(stored.job.id.root()), JobFile::salvage(&stored.request).0);
+                read = (Some(stored.job.id.root()), stored.request.details().unwrap_or_default());
             }
             trace.add(&stored.job, &read.1, layout, now).map_err(io::Error::from)?;
         }

@@ -3,27 +3,27 @@
 use allot_api::limits;
 use allot_api::query::{HasteQuery, JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
-use allot_core::{JobId, refuse};
+use allot_core::refuse;
 use allot_store::Filter;
 use axum::Json;
 use axum::extract::{RawQuery, State};
 use axum::http::header;
 use axum::response::{AppendHeaders, IntoResponse};
 
-use super::App;
 use super::error::{ApiError, Reply};
 use super::extract::{Body, Id, Params, page_size, patience};
+use super::{App, AppState};
 use crate::access::{Caller, Right};
-use crate::engine::{Handle, Until};
-use crate::forecasts::Haste;
+use crate::engine::Until;
+use crate::services::forecasts::Freshness;
 
-fn haste(query: HasteQuery) -> Haste {
-    if query.quick == Some(true) { Haste::AtHand } else { Haste::Patient }
+fn freshness(query: HasteQuery) -> Freshness {
+    if query.quick == Some(true) { Freshness::AtHand } else { Freshness::Patient }
 }
 
 /// A name that never existed is a slip, and an empty list would hide it.
-async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Filter, ApiError> {
-    let layout = caller.layout();
+async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Filter, ApiError> {
+    let (engine, layout) = (&app.engine, caller.layout());
     query.workspace.iter().try_for_each(|name| caller.must(Right::SeeWorkspace(name)))?;
     caller.must_know(query.allocation.as_deref(), query.queue.as_deref())?;
     if let Some(Err(unknown)) = query.workspace.as_ref().map(|name| layout.workspace_named(name)) {
@@ -35,14 +35,14 @@ async fn filter(engine: &Handle, caller: &Caller, query: JobFilter) -> Result<Fi
         query.state.iter().flat_map(|list| list.split(',')).map(str::parse).collect::<Result<_, _>>()?;
     let parent = query.parent.as_deref().map(str::parse).transpose()?;
     if let Some(parent) = parent {
-        engine.job_for(caller, parent).await?;
+        app.jobs.job_for(caller, parent).await?;
     }
     if query.search.as_ref().is_some_and(|text| text.is_empty() || text.chars().count() > limits::NAME_CHARS) {
         refuse!(Invalid, "`search` takes 1 to {} characters; give a part of a name", limits::NAME_CHARS);
     }
     let among = match query.node.map(|name| caller.node_named(layout, &name)).transpose()? {
         Some(node) => {
-            Some(engine.read(move |desk| Ok(desk.scheduler.cell().jobs_on(node).into_iter().collect())).await?)
+            Some(engine.read(move |state| Ok(state.scheduler.cell().jobs_on(node).into_iter().collect())).await?)
         }
         None => None,
     };
@@ -75,15 +75,12 @@ pub async fn list(
 ) -> Result<impl IntoResponse, ApiError> {
     let limit = page_size(page.limit, "jobs")?;
     let after = page.after.as_deref().map(str::parse).transpose()?;
-    let filter = Filter {
-        after,
-        newest_first: page.newest_first.unwrap_or(false),
-        ..filter(&app.engine, &caller, query).await?
-    };
+    let filter =
+        Filter { after, newest_first: page.newest_first.unwrap_or(false), ..filter(&app, &caller, query).await? };
     let (mut stored, is_cut_short) = app.engine.reader.page(&filter, limit + 1).await?;
     let found = stored.len();
     stored.truncate(limit);
-    let mut statuses = app.engine.describe(stored).await?;
+    let mut statuses = app.jobs.describe(stored).await?;
     let mut bytes = 0;
     statuses.retain(|status| {
         let fits = bytes < limits::PAGE_BYTES;
@@ -95,15 +92,15 @@ pub async fn list(
         let query: String = kept.map(|pair| format!("{pair}&")).collect();
         (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", last.facts.id))
     });
-    app.forecasts.add_to(&caller.name, &mut statuses, haste(quick)).await?;
+    app.forecasts.add_to(&caller.name, &mut statuses, freshness(quick)).await?;
     Ok((AppendHeaders(next), Json(statuses)))
 }
 
 /// Shows a job, or sums up an array.
 #[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path), HasteQuery), responses((status = 200, body = JobStatus)))]
 pub async fn show(State(app): App, caller: Caller, Id(id): Id, Params(quick): Params<HasteQuery>) -> Reply<JobStatus> {
-    let mut status = app.engine.status_for(&caller, id).await?;
-    app.forecasts.add_to(&caller.name, std::slice::from_mut(&mut status), haste(quick)).await?;
+    let mut status = app.jobs.status_for(&caller, id).await?;
+    app.forecasts.add_to(&caller.name, std::slice::from_mut(&mut status), freshness(quick)).await?;
     Ok(Json(status))
 }
 
@@ -111,61 +108,43 @@ pub async fn show(State(app): App, caller: Caller, Id(id): Id, Params(quick): Pa
 #[utoipa::path(get, path = "/jobs/{id}/wait", params(("id" = String, Path), WaitQuery), responses((status = 200, body = JobStatus)))]
 pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<WaitQuery>) -> Reply<JobStatus> {
     if caller.scope(true).is_some() {
-        app.engine.job_for(&caller, id).await?;
+        app.jobs.job_for(&caller, id).await?;
     }
 
     let until = query.revision.map_or(Until::Ended, Until::ChangedFrom);
     tokio::time::timeout(patience(query.timeout), app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
-    Ok(Json(app.engine.status_for(&caller.as_of(app.engine.view())?, id).await?))
+    Ok(Json(app.jobs.status_for(&caller.as_of(app.engine.view())?, id).await?))
 }
 
 /// Holds, releases, reprioritises or gives up a job.
 #[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path)), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
 pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobPatch>) -> Reply<JobStatus> {
-    let spec = app.engine.job_for(&caller, id).await?.job.spec;
+    let spec = app.jobs.job_for(&caller, id).await?.job.spec;
     caller.must(if patch.hold == Some(true) { Right::ControlJob(&spec) } else { Right::AdvanceJob(&spec) })?;
     let user = caller.name.clone();
-    let updated = app.engine.write(move |desk| {
+    let updated = app.engine.write(move |state| {
         let what = match (patch.hold, patch.priority, patch.give_up) {
-            (None, None, true) => desk.scheduler.give_up(desk.now, id, &user).map(|()| format!("gave up job {id}")),
-            (Some(true), None, false) => desk.scheduler.hold(desk.now, id, true).map(|()| format!("held job {id}")),
+            (None, None, true) => state.scheduler.give_up(state.now, id, &user).map(|()| format!("gave up job {id}")),
+            (Some(true), None, false) => state.scheduler.hold(state.now, id, true).map(|()| format!("held job {id}")),
             (Some(false), None, false) => {
-                desk.scheduler.hold(desk.now, id, false).map(|()| format!("released job {id}"))
+                state.scheduler.hold(state.now, id, false).map(|()| format!("released job {id}"))
             }
             (None, Some(to), false) => {
-                desk.scheduler.prioritise(desk.now, id, to.0).map(|()| format!("made job {id} {to}"))
+                state.scheduler.prioritise(state.now, id, to.0).map(|()| format!("made job {id} {to}"))
             }
             _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`"),
         };
-        desk.record(&user, what?);
+        state.audit(&user, what?);
         Ok(())
     });
     updated.await?;
     show(app, caller, Id(id), Params(HasteQuery::default())).await
 }
 
-async fn cancel_all(engine: &Handle, caller: &Caller, mut ids: Vec<JobId>) -> Result<(), ApiError> {
-    let user = caller.name.clone();
-    let cancelled = engine.write(move |desk| {
-        ids.retain(|&id| desk.scheduler.cell().members(id).next().is_some());
-        ids.iter().rev().for_each(|&id| desk.scheduler.cancel(desk.now, id, &format!("{user} cancelled it")));
-        if !ids.is_empty() {
-            desk.record(&user, format!("cancelled {}", allot_core::units::jobs(&ids)));
-        }
-        Ok(())
-    });
-    Ok(cancelled.await?)
-}
-
-pub async fn cancel_one(engine: &Handle, caller: &Caller, id: JobId) -> Result<(), ApiError> {
-    caller.must(Right::ControlJob(&engine.job_for(caller, id).await?.job.spec))?;
-    cancel_all(engine, caller, vec![id]).await
-}
-
 /// Cancels a job. One that runs is `stopping` until it has gone; one that has ended stays as it is.
 #[utoipa::path(post, path = "/jobs/{id}/cancel", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
 pub async fn cancel(app: App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
-    cancel_one(&app.engine, &caller, id).await?;
+    app.jobs.cancel(&caller, id).await?;
     show(app, caller, Id(id), Params(HasteQuery::default())).await
 }
 
@@ -178,8 +157,8 @@ pub async fn cancel_matching(State(app): App, caller: Caller, Params(query): Par
     let ids = app
         .engine
         .reader
-        .ids(&Filter { only_live: true, within: caller.scope(false), ..filter(&app.engine, &caller, query).await? })
+        .ids(&Filter { only_live: true, within: caller.scope(false), ..filter(&app, &caller, query).await? })
         .await?;
-    cancel_all(&app.engine, &caller, ids.clone()).await?;
+    app.jobs.cancel_all(&caller, ids.clone()).await?;
     Ok(Json(Cancelled { ids: ids.iter().map(ToString::to_string).collect() }))
 }

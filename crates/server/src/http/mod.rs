@@ -1,16 +1,14 @@
 //! The HTTP API. Each route declares its own part of the OpenAPI document.
 
-mod auth;
+pub mod auth;
 mod cluster;
-mod crowd;
+mod concurrency;
 mod dashboard;
 mod document;
-mod error;
-mod extract;
+pub mod error;
+pub mod extract;
 mod history;
 mod jobs;
-pub mod mesos;
-mod mlspace;
 mod monitoring;
 mod network;
 mod notebooks;
@@ -18,12 +16,14 @@ mod people;
 mod schedulers;
 mod server;
 mod sessions;
-mod streams;
+pub mod streams;
 mod submit;
 mod usage;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use allot_api::admin::ServerInfo;
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -33,63 +33,89 @@ use tokio::sync::Notify;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use self::crowd::Crowd;
+use self::concurrency::ConcurrencyLimit;
 use self::error::ApiError;
-use crate::bookkeeper::Bookkeeper;
-use crate::doctor::Premises;
+use crate::access::registry::Credential;
 use crate::engine::{Failure, Handle};
-use crate::forecasts::Forecasts;
-use crate::gpu_watch::GpuWatch;
-use crate::home::ServerInfo;
-use crate::monitor::Monitor;
-use crate::notebooks::Notebooks;
-use crate::pacing::Pacing;
-use crate::registry::Ground;
-use crate::surveyor::Surveyor;
-use crate::tickets::Tickets;
+use crate::services::billing::Billing;
+use crate::services::forecasts::Forecasts;
+use crate::services::health::Storage;
+use crate::services::jobs::Jobs;
+use crate::services::monitor::Monitor;
+use crate::services::notebooks::Notebooks;
+use crate::services::probes::Probes;
+use crate::services::rate_limit::RateLimiter;
+use crate::services::tickets::Tickets;
 
-pub struct Shared {
-    engine: Handle,
-    gpu_watch: Option<GpuWatch>,
-    notebooks: Arc<Notebooks>,
-    surveyor: Arc<Surveyor>,
-    bookkeeper: Arc<Bookkeeper>,
+/// This bounds a TLS handshake, a request's head, a pause in its body, and the wait for the next request.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The uid of a caller on the Unix socket.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer(pub Option<u32>);
+
+/// What every route is given.
+pub struct AppState {
+    pub engine: Handle,
+    pub jobs: Jobs,
+    pub notebooks: Arc<Notebooks>,
+    pub forecasts: Forecasts,
+    pub rate_limiter: RateLimiter,
+    probes: Arc<Probes>,
+    billing: Arc<Billing>,
     monitor: Arc<Monitor>,
-    metrics_token: Option<String>,
-    tickets: Tickets<Ground>,
-    crowd: Crowd,
-    premises: Premises,
-    pacing: Pacing,
-    forecasts: Forecasts,
-    info: ServerInfo,
-    scheduling: Scheduling,
+    storage: Storage,
+    server: Server,
+    tickets: Tickets<Credential>,
+    pub concurrency: ConcurrencyLimit,
     started_at: jiff::Timestamp,
-    stop: Arc<Notify>,
-    /// Wakes those who follow logs, since typing is echoed at once.
+    /// This wakes those who follow logs, since typing is echoed at once.
     typing: Notify,
 }
 
-/// What works beside the engine.
+/// The services that have work of their own in the background.
 pub struct Services {
-    pub premises: Premises,
-    pub gpu_watch: Option<GpuWatch>,
     pub notebooks: Arc<Notebooks>,
-    pub surveyor: Arc<Surveyor>,
-    pub bookkeeper: Arc<Bookkeeper>,
+    pub probes: Arc<Probes>,
+    pub billing: Arc<Billing>,
     pub monitor: Arc<Monitor>,
-    pub metrics_token: Option<String>,
 }
 
-/// How the server was told to schedule.
-#[derive(Clone)]
-pub struct Scheduling {
+/// How this server was started.
+pub struct Server {
+    pub info: ServerInfo,
     pub planners: usize,
     pub mesos_url: Option<String>,
+    pub metrics_token: Option<String>,
+    /// This is notified when a client asks the server to stop.
+    pub stop: Arc<Notify>,
 }
 
-type App = State<Arc<Shared>>;
+impl AppState {
+    pub fn new(engine: Handle, services: Services, storage: Storage, server: Server) -> AppState {
+        let Services { notebooks, probes, billing, monitor } = services;
+        AppState {
+            jobs: Jobs::new(engine.clone()),
+            forecasts: Forecasts::new(engine.clone()),
+            engine,
+            notebooks,
+            rate_limiter: RateLimiter::default(),
+            probes,
+            billing,
+            monitor,
+            storage,
+            server,
+            tickets: Tickets::new(Some(sessions::TICKETS_EACH)),
+            concurrency: ConcurrencyLimit::default(),
+            started_at: jiff::Timestamp::now(),
+            typing: Notify::new(),
+        }
+    }
+}
 
-fn api() -> OpenApiRouter<Arc<Shared>> {
+pub type App = State<Arc<AppState>>;
+
+fn api() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
         .routes(routes!(submit::submit, jobs::list))
         .routes(routes!(submit::dry_run))
@@ -148,34 +174,8 @@ fn api() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(server::stop_server))
 }
 
-pub fn router(
-    engine: Handle,
-    Services { premises, gpu_watch, notebooks, surveyor, bookkeeper, monitor, metrics_token }: Services,
-    info: &ServerInfo,
-    scheduling: Scheduling,
-    stop: Arc<Notify>,
-) -> Router {
-    // On the main port too, since that is where a standby passes connections on to.
-    let mesos = if scheduling.mesos_url.is_some() { mesos::router() } else { mesos::switched_off() };
-    let shared = Arc::new(Shared {
-        forecasts: Forecasts::new(engine.clone()),
-        engine,
-        gpu_watch,
-        notebooks: notebooks.clone(),
-        surveyor,
-        bookkeeper,
-        monitor,
-        metrics_token,
-        tickets: Tickets::new(Some(sessions::TICKETS_EACH)),
-        crowd: Crowd::default(),
-        premises,
-        pacing: Pacing::default(),
-        info: info.clone(),
-        scheduling,
-        started_at: jiff::Timestamp::now(),
-        stop,
-        typing: Notify::new(),
-    });
+/// `other_apis` check their callers themselves.
+pub fn router(app: Arc<AppState>, other_apis: Router<Arc<AppState>>) -> Router {
     let (guarded, mut document) = OpenApiRouter::with_openapi(document::preamble())
         .nest("/api/v1", api())
         .routes(routes!(monitoring::metrics))
@@ -201,14 +201,13 @@ pub fn router(
         .route_layer(from_fn_with_state(query_keys, document::refuse_unknown_keys))
         .method_not_allowed_fallback(no_method)
         .fallback(no_route)
-        .layer(from_fn_with_state(shared.clone(), auth::require_caller))
+        .layer(from_fn_with_state(app.clone(), auth::require_caller))
         .merge(open)
         .merge(dashboard::router())
-        .merge(mesos)
+        .merge(other_apis)
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], document)))
-        .nest("/public/v2", mlspace::router(shared.clone()))
-        .layer(from_fn_with_state(notebooks, crate::notebooks::intercept))
-        .with_state(shared)
+        .layer(from_fn_with_state(app.notebooks.clone(), crate::services::notebooks::intercept))
+        .with_state(app)
 }
 
 /// What a server answers while it neither leads nor can reach a leader.

@@ -13,8 +13,8 @@ use super::App;
 use super::error::{ApiError, Reply};
 use super::extract::{Names, Params};
 use crate::access::{Caller, Right};
-use crate::forecasts::Haste;
-use crate::monitor::Subject;
+use crate::services::forecasts::Freshness;
+use crate::services::monitor::Subject;
 
 pub const METRICS: &str = "/metrics";
 const LINE_SHOWN: usize = 50;
@@ -27,7 +27,7 @@ fn subject(caller: &Caller, query: &SubjectQuery) -> Result<(AllocationId, Optio
 /// How each allocation and each of its queues stands.
 #[utoipa::path(get, path = "/overview", responses((status = 200, body = Overview)))]
 pub async fn overview(State(app): App, caller: Caller) -> Reply<Overview> {
-    Ok(Json(app.monitor.census().await?.overview(&caller)))
+    Ok(Json(app.monitor.snapshot().await?.overview(&caller)))
 }
 
 /// How the figures of an allocation, or of one of its queues, have moved.
@@ -48,22 +48,22 @@ pub async fn series(
 pub async fn timeline(State(app): App, caller: Caller, Params(query): Params<SubjectQuery>) -> Reply<Timeline> {
     let (allocation, queue) = subject(&caller, &query)?;
     let queue = queue.unwrap_or(caller.layout()[allocation].default_queue);
-    let first = app.engine.read(move |desk| Ok(desk.scheduler.cell().first_in_line(queue, LINE_SHOWN))).await?;
+    let first = app.engine.read(move |state| Ok(state.scheduler.cell().first_in_line(queue, LINE_SHOWN))).await?;
     let mut stored =
         app.engine.reader.jobs(&Filter { among: Some(first.clone()), ..Filter::default() }, LINE_SHOWN).await?;
     stored.sort_by_key(|it| first.iter().position(|&id| id == it.job.id));
     let open = Vec::from_iter(stored.iter().map(|it| caller.may(Right::SeeJob(&it.job.spec))));
-    let statuses = app.engine.describe(stored).await?.into_iter().zip(open);
+    let statuses = app.jobs.describe(stored).await?.into_iter().zip(open);
     let mut line = Vec::from_iter(statuses.map(|(status, is_open)| if is_open { status } else { status.outline() }));
     let (forecast, horizon) = app.forecasts.course_of(&caller.name, queue).await?;
-    app.forecasts.add_to(&caller.name, &mut line, Haste::AtHand).await?;
+    app.forecasts.add_to(&caller.name, &mut line, Freshness::AtHand).await?;
     Ok(Json(Timeline { line, forecast, horizon }))
 }
 
 /// Who holds each GPU of each node.
 #[utoipa::path(get, path = "/map", params(MapQuery), responses((status = 200, body = ClusterMap)))]
 pub async fn map(State(app): App, caller: Caller, Params(query): Params<MapQuery>) -> Reply<ClusterMap> {
-    Ok(Json(app.monitor.census().await?.map(&caller, &query)?))
+    Ok(Json(app.monitor.snapshot().await?.map(&caller, &query)?))
 }
 
 /// What a node really uses, now and over the last hour.

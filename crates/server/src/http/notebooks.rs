@@ -7,17 +7,17 @@ use axum::http::{HeaderMap, Uri, header};
 
 use super::error::Reply;
 use super::extract::{Body, Names};
-use super::{App, Shared};
+use super::{App, AppState};
 use crate::access::{Caller, Right};
 use crate::engine::Failure;
 
-impl Shared {
+impl AppState {
     pub fn ticket(&self, caller: &Caller, name: &str, headers: &HeaderMap) -> Result<Ticket, Failure> {
         // Behind a tunnel the caller's port is not the server's. On the Unix socket they have none.
         let port = |address: &str| address.parse::<Uri>().ok()?.port_u16();
         let callers = headers.get(header::HOST).and_then(|host| port(host.to_str().ok()?));
-        let scheme = if self.info.url.starts_with("https") { "https" } else { "http" };
-        self.notebooks.ticket(caller, name, (scheme, callers.or(port(&self.info.url)).unwrap_or_default()))
+        let scheme = if self.server.info.url.starts_with("https") { "https" } else { "http" };
+        self.notebooks.ticket(caller, name, (scheme, callers.or(port(&self.server.info.url)).unwrap_or_default()))
     }
 }
 

@@ -9,19 +9,20 @@ use axum::extract::State;
 
 use super::error::Reply;
 use super::extract::{Body, Names, Params, page_size};
-use super::{App, Shared};
-use crate::ADMIN;
+use super::{App, AppState};
+use crate::access::ADMIN;
+use crate::access::registry::{Consent, Token, User};
+use crate::access::secrets::hash;
 use crate::access::{Caller, Right};
-use crate::registry::{Consent, Token, User};
-use crate::secrets::hash;
+use crate::services::users;
 
 const SHARED_ACCOUNT: &str = "shared_account";
 
-impl Shared {
+impl AppState {
     fn user_status(&self, name: &str, User { admin, workspaces, projects, account }: User) -> UserStatus {
         let layout = self.engine.view().layout.clone();
-        let warning = match self.shared_account() {
-            _ if name == ADMIN || self.engine.runner.local().is_none() => None,
+        let warning = match self.executor_status().shared_account {
+            _ if name == ADMIN || !self.engine.executor.capabilities().runs_on_host => None,
             Some(shared) => Some(format!(
                 "the server is not root, so all its users' jobs run as Unix account `{shared}`, and can read each other's \
                  files and the administrator's token"
@@ -92,12 +93,12 @@ pub async fn set_user(
         );
     }
     if let Some(account) = patch.account.as_mut().filter(|account| !account.is_empty()) {
-        *account = tokio::task::block_in_place(|| allot_local::Account::named(account))?.name().to_owned();
+        *account = tokio::task::block_in_place(|| allot_executor::host::account(account))?.name;
     }
-    let shared_account = app.shared_account();
-    let set = app.engine.write(move |desk| {
-        let (users, consents) = (&desk.registry.users, patch.shared_account);
-        let is_first = users.len() == 1 && !users.contains_key(&name) && !desk.registry.consents.contains_key(SHARED_ACCOUNT);
+    let shared_account = app.executor_status().shared_account;
+    let set = app.engine.write(move |state| {
+        let (users, consents) = (&state.registry.users, patch.shared_account);
+        let is_first = users.len() == 1 && !users.contains_key(&name) && !state.registry.consents.contains_key(SHARED_ACCOUNT);
         if let Some(account) = shared_account.filter(|_| is_first && !consents) {
             refuse!(
                 Conflict,
@@ -105,11 +106,11 @@ pub async fn set_user(
                  administrator's token; run it as root, or accept that once with --shared-account"
             );
         }
-        desk.set_user(&caller, &name, patch)?;
+        users::set_user(state, &caller, &name, patch)?;
         if consents {
-            desk.put(SHARED_ACCOUNT, Some(Consent(caller.name.clone())));
+            state.put(SHARED_ACCOUNT, Some(Consent(caller.name.clone())));
         }
-        Ok((desk.registry.user(&name)?.clone(), name))
+        Ok((state.registry.user(&name)?.clone(), name))
     });
     let (user, name) = set.await?;
     Ok(Json(app.user_status(&name, user)))
@@ -120,7 +121,7 @@ pub async fn set_user(
 pub async fn delete_user(State(app): App, caller: Caller, Names(name): Names<String>) -> Reply<UserStatus> {
     caller.must(Right::Administer)?;
     let was = UserStatus { warnings: Vec::new(), ..app.user_status(&name, caller.view.registry.user(&name)?.clone()) };
-    app.engine.write(move |desk| Ok(desk.delete_user(&caller, &name)?)).await?;
+    app.engine.write(move |state| Ok(users::delete_user(state, &caller, &name)?)).await?;
     Ok(Json(was))
 }
 
@@ -136,16 +137,16 @@ pub async fn tokens(caller: Caller) -> Json<Vec<TokenStatus>> {
 /// Makes a token. Only its hash is kept.
 #[utoipa::path(post, path = "/tokens", request_body = TokenRequest, responses((status = 200, body = TokenStatus)))]
 pub async fn create_token(State(app): App, caller: Caller, Body(request): Body<TokenRequest>) -> Reply<TokenStatus> {
-    let secret = format!("allot_{}", crate::secrets::new_secret()?);
+    let secret = format!("allot_{}", crate::access::secrets::new_secret()?);
     let hash = hash(&secret);
-    let token = app.engine.write(move |desk| Ok(desk.create_token(&caller, request, hash)?)).await?;
+    let token = app.engine.write(move |state| Ok(users::create_token(state, &caller, request, hash)?)).await?;
     Ok(Json(TokenStatus { token: Some(secret), ..token_status(token) }))
 }
 
 /// Revokes a token, and those that were made with it.
 #[utoipa::path(delete, path = "/tokens/{token}", params(("token" = String, Path)), responses((status = 200, body = TokenStatus)))]
 pub async fn revoke_token(State(app): App, caller: Caller, Names(id): Names<String>) -> Reply<TokenStatus> {
-    let (token, revoked_with_it) = app.engine.write(move |desk| Ok(desk.revoke_token(&caller, &id)?)).await?;
+    let (token, revoked_with_it) = app.engine.write(move |state| Ok(users::revoke_token(state, &caller, &id)?)).await?;
     Ok(Json(TokenStatus { revoked_with_it, ..token_status(token) }))
 }
 

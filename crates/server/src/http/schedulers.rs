@@ -12,16 +12,16 @@ use tokio::time::{Instant, timeout_at};
 use super::auth::SCHEDULER_TOKEN;
 use super::error::{ApiError, Reply};
 use super::extract::{Body, Names, Params, patience};
-use super::{App, Shared};
+use super::{App, AppState};
+use crate::access::secrets::hash;
 use crate::access::{Caller, Right};
-use crate::pacing::Place;
-use crate::secrets::hash;
-use crate::shared_state;
+use crate::services::rate_limit::Place;
+use crate::services::schedulers::{self, shared_state};
 
 /// Lists outside schedulers and Mesos frameworks.
 #[utoipa::path(get, path = "/schedulers", responses((status = 200, body = Vec<SchedulerStatus>)))]
 pub async fn schedulers(State(app): App, caller: Caller) -> Reply<Vec<SchedulerStatus>> {
-    Ok(Json(app.engine.read(move |desk| Ok(desk.schedulers(&caller))).await?))
+    Ok(Json(app.engine.read(move |state| Ok(schedulers::schedulers(state, &caller))).await?))
 }
 
 /// Creates or changes an outside scheduler. Only the hash of its token is kept.
@@ -33,10 +33,10 @@ pub async fn set_scheduler(
     Body(patch): Body<SchedulerPatch>,
 ) -> Reply<SchedulerStatus> {
     caller.must(Right::Administer)?;
-    let secret = format!("{SCHEDULER_TOKEN}{}", crate::secrets::new_secret()?);
-    let set = app.engine.write(move |desk| {
-        let token = desk.set_scheduler(&caller, &name, patch, hash(&secret))?.then_some(secret);
-        let status = desk.schedulers(&caller).into_iter().find(|it| it.name == name);
+    let secret = format!("{SCHEDULER_TOKEN}{}", crate::access::secrets::new_secret()?);
+    let set = app.engine.write(move |state| {
+        let token = schedulers::set_scheduler(state, &caller, &name, patch, hash(&secret))?.then_some(secret);
+        let status = schedulers::schedulers(state, &caller).into_iter().find(|it| it.name == name);
         Ok(SchedulerStatus { token, ..status.unwrap_or_default() })
     });
     Ok(Json(set.await?))
@@ -52,19 +52,19 @@ pub async fn delete_scheduler(
 ) -> Reply<SchedulerStatus> {
     caller.must(Right::Administer)?;
     let force = query.force.unwrap_or(false);
-    Ok(Json(app.engine.write(move |desk| Ok(desk.delete_scheduler(&caller, &name, force)?)).await?))
+    Ok(Json(app.engine.write(move |state| Ok(schedulers::delete_scheduler(state, &caller, &name, force)?)).await?))
 }
 
 /// An outside scheduler's name. Its request counts as in hand before its body is read.
 pub struct Scheduler(String, Place);
 
-impl FromRequestParts<std::sync::Arc<Shared>> for Scheduler {
+impl FromRequestParts<std::sync::Arc<AppState>> for Scheduler {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &std::sync::Arc<Shared>) -> Result<Scheduler, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, app: &std::sync::Arc<AppState>) -> Result<Scheduler, ApiError> {
         let caller = Caller::from_request_parts(parts, app).await?;
         let name = caller.must_be_a_scheduler()?;
-        Ok(Scheduler(name.to_owned(), app.pacing.enter(name, allot_api::limits::REQUESTS_IN_HAND)?))
+        Ok(Scheduler(name.to_owned(), app.rate_limiter.enter(name, allot_api::limits::REQUESTS_IN_HAND)?))
     }
 }
 
@@ -76,7 +76,7 @@ fn too_old() -> ApiError {
 /// All that an outside scheduler may know of the cell.
 #[utoipa::path(get, path = "/cell", responses((status = 200, body = CellView)))]
 pub async fn snapshot(State(app): App, Scheduler(name, place): Scheduler) -> Reply<CellView> {
-    Ok(Json(app.engine.read(place.turn(move |desk| desk.snapshot(&name)).await).await?))
+    Ok(Json(app.engine.read(place.reading(move |state| shared_state::snapshot(state, &name)).await).await?))
 }
 
 /// What has changed since a version, once anything has or the time is up. For a version that is too old, 410.
@@ -91,8 +91,11 @@ pub async fn changes(
     loop {
         versions.mark_unchanged();
         let name = name.clone();
-        let view =
-            app.engine.read(place.turn(move |desk| desk.changes(&name, &since)).await).await?.ok_or_else(too_old)?;
+        let view = app
+            .engine
+            .read(place.reading(move |state| shared_state::changes(state, &name, &since)).await)
+            .await?
+            .ok_or_else(too_old)?;
         let is_news = !view.queues.is_empty() || !view.nodes.is_empty() || !view.jobs.is_empty();
         if is_news || Instant::now() >= deadline || timeout_at(deadline, versions.changed()).await.is_err() {
             return Ok(Json(view));
@@ -109,6 +112,7 @@ pub async fn transact(
     Body(transaction): Body<TransactionRequest>,
 ) -> Reply<TransactionReply> {
     shared_state::check_size(&transaction)?;
-    let reply = app.engine.write(place.turn(move |desk| desk.transact(&name, transaction)).await).await?;
+    let reply =
+        app.engine.write(place.writing(move |state| shared_state::transact(state, &name, transaction)).await).await?;
     Ok(Json(reply.ok_or_else(too_old)?))
 }

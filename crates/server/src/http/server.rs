@@ -1,6 +1,7 @@
 //! Routes about the server itself.
 
 use allot_api::admin::{Check, ServerStatus};
+use allot_executor::ExecutorStatus;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
@@ -9,22 +10,20 @@ use axum::response::IntoResponse;
 use tokio_util::io::ReaderStream;
 
 use super::error::{ApiError, Reply};
-use super::{App, Shared};
+use super::{App, AppState};
 use crate::access::{Caller, Right};
+use crate::services::health;
 
-impl Shared {
-    /// Set where jobs are processes, and the server cannot give them accounts of their own.
-    pub fn shared_account(&self) -> Option<String> {
-        let uid = rustix::process::geteuid().as_raw();
-        (self.engine.runner.local().is_some() && !allot_local::is_root())
-            .then(|| allot_local::account_name(uid).unwrap_or(format!("#{uid}")))
+impl AppState {
+    pub fn executor_status(&self) -> ExecutorStatus {
+        tokio::task::block_in_place(|| self.engine.executor.status())
     }
 
     /// For what must work even while the disk is full.
     async fn try_to_record(&self, caller: &Caller, what: &'static str) {
         let user = caller.name.clone();
-        let noted = self.engine.write(move |desk| {
-            desk.record(&user, what.to_owned());
+        let noted = self.engine.write(move |state| {
+            state.audit(&user, what.to_owned());
             Ok(())
         });
         _ = noted.await;
@@ -34,31 +33,32 @@ impl Shared {
 /// Describes the server.
 #[utoipa::path(get, path = "/server", responses((status = 200, body = ServerStatus)))]
 pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatus> {
-    let facts = app.engine.read(|desk| {
-        let scheduler = &desk.scheduler;
-        Ok((scheduler.cell().jobs().len(), scheduler.conflicts(), desk.local_settings(), desk.config_trouble.clone()))
+    let facts = app.engine.read(|state| {
+        let scheduler = &state.scheduler;
+        Ok((scheduler.cell().jobs().len(), scheduler.conflicts(), state.config_trouble.clone()))
     });
-    let ((jobs, conflicts, settings, config_trouble), local) = (facts.await?, app.engine.runner.local());
-    let cluster_trouble = app.engine.runner.trouble();
+    let (jobs, conflicts, config_trouble) = facts.await?;
+    let executor = app.executor_status();
+    let cluster_trouble = app.engine.executor.unavailable();
     Ok(Json(ServerStatus {
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        url: app.info.url.clone(),
-        fingerprint: app.info.fingerprint.clone(),
-        pid: app.info.pid,
+        url: app.server.info.url.clone(),
+        fingerprint: app.server.info.fingerprint.clone(),
+        pid: app.server.info.pid,
         started_at: app.started_at,
-        executor: if local.is_some() { "local" } else { "kubernetes" }.to_owned(),
-        container_runtime: local.and(settings.container_runtime),
-        enforces_memory: local.is_none_or(|executor| executor.cgroup_obstacle().is_none()),
+        executor: app.engine.executor.capabilities().name.to_owned(),
+        container_runtime: executor.container_runtime,
+        enforces_memory: executor.enforces_memory,
         troubles: cluster_trouble
             .map(|cause| format!("nothing is placed on the cluster: {cause}"))
             .into_iter()
             .chain(config_trouble.filter(|_| caller.may(Right::Administer)))
             .collect(),
-        shared_account: app.shared_account(),
+        shared_account: executor.shared_account,
         jobs,
         conflicts,
-        planners: app.scheduling.planners,
-        mesos_url: app.scheduling.mesos_url.clone(),
+        planners: app.server.planners,
+        mesos_url: app.server.mesos_url.clone(),
     }))
 }
 
@@ -66,7 +66,7 @@ pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatu
 #[utoipa::path(get, path = "/server/checks", responses((status = 200, body = Vec<Check>)))]
 pub async fn checks(State(app): App, caller: Caller) -> Reply<Vec<Check>> {
     caller.must(Right::Administer)?;
-    Ok(Json(app.premises.examine_with(&app.engine).await?))
+    Ok(Json(health::examine(&app.engine, &app.storage).await))
 }
 
 /// A copy of the SQLite database as of one moment. It holds secrets.
@@ -74,7 +74,7 @@ pub async fn checks(State(app): App, caller: Caller) -> Reply<Vec<Check>> {
 pub async fn backup(State(app): App, caller: Caller) -> Result<impl IntoResponse, ApiError> {
     caller.must(Right::Administer)?;
     app.try_to_record(&caller, "asked for a backup").await;
-    let copy = app.premises.back_up().await?;
+    let copy = app.storage.back_up().await?;
     let length = copy.metadata()?.len().to_string();
     let headers = [(header::CONTENT_TYPE, "application/vnd.sqlite3".to_owned()), (header::CONTENT_LENGTH, length)];
     Ok((headers, Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(copy), 256 << 10))))
@@ -86,6 +86,6 @@ pub async fn stop_server(app: App, caller: Caller) -> Reply<ServerStatus> {
     caller.must(Right::Administer)?;
     app.try_to_record(&caller, "stopped the server").await;
     let status = server_status(app.clone(), caller).await;
-    app.stop.notify_one();
+    app.server.stop.notify_one();
     status
 }

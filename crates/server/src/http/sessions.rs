@@ -7,7 +7,7 @@ use allot_api::notebook::Ticket;
 use allot_api::people::SessionStatus;
 use allot_api::status::timestamp;
 use allot_core::{Span, refuse};
-use allot_lease::now;
+use allot_executor::now;
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -15,19 +15,20 @@ use axum::response::IntoResponse;
 
 use super::auth::unauthorized;
 use super::error::{ApiError, Reply};
-use super::{App, Shared};
-use crate::ADMIN;
+use super::{App, AppState};
+use crate::access::ADMIN;
+use crate::access::registry::SESSION_LIFE;
+use crate::access::registry::{Credential, Session};
+use crate::access::secrets::{hash, is_same, new_secret};
 use crate::access::{Caller, Delegate};
-use crate::notebooks::cookies;
-use crate::registry::{Ground, Session};
-use crate::secrets::{hash, is_same, new_secret};
-use crate::tickets::SESSION_LIFE;
+use crate::services::notebooks::cookies;
+use crate::services::users;
 
 pub const PROOF: &str = "allot-proof";
 pub const TICKET: &str = "allot_ticket_";
 pub const TICKETS_EACH: usize = 20;
 
-impl Shared {
+impl AppState {
     /// Servers on other ports of the host have other names for theirs.
     fn cookie_name(&self) -> String {
         format!("allot-{}=", &hash(&self.engine.key)[..8])
@@ -36,27 +37,28 @@ impl Shared {
     /// With no `Path`, it goes to the API alone.
     fn cookie(&self, headers: &HeaderMap, value: &str, life: Span) -> [(header::HeaderName, String); 1] {
         let is_behind_tls = headers.get(header::ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
-        let secure = if is_behind_tls || self.info.url.starts_with("https") { "; Secure" } else { "" };
+        let secure = if is_behind_tls || self.server.info.url.starts_with("https") { "; Secure" } else { "" };
         let (name, seconds) = (self.cookie_name(), life.0 / 1000);
         [(header::SET_COOKIE, format!("{name}{value}; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"))]
     }
 
-    fn ground_of(&self, caller: &Caller) -> Ground {
+    fn ground_of(&self, caller: &Caller) -> Credential {
         match &caller.token {
-            Some(id) => Ground::Token(id.clone()),
-            None if caller.name == ADMIN => Ground::ServerToken(hash(&self.info.token)),
-            None => Ground::Account(caller.user.account.clone()),
+            Some(id) => Credential::Token(id.clone()),
+            None if caller.name == ADMIN => Credential::ServerToken(hash(&self.server.info.token)),
+            None => Credential::Account(caller.user.account.clone()),
         }
     }
 
     /// `None` once what they first came with no longer lets them in.
-    async fn caller_on(&self, user: &str, ground: &Ground) -> Result<Option<Caller>, ApiError> {
+    async fn caller_on(&self, user: &str, credential: &Credential) -> Result<Option<Caller>, ApiError> {
         let caller = |token| Caller::new(self.engine.view(), user, token, now());
-        Ok(match ground {
-            Ground::Token(id) => caller(Some(id)),
-            Ground::Account(account) => caller(None).filter(|it| it.user.account == *account),
-            Ground::ServerToken(known) => {
-                let holds = *known == hash(&self.info.token) || self.engine.reader.is_shared_token(known).await?;
+        Ok(match credential {
+            Credential::Token(id) => caller(Some(id)),
+            Credential::Account(account) => caller(None).filter(|it| it.user.account == *account),
+            Credential::ServerToken(known) => {
+                let holds =
+                    *known == hash(&self.server.info.token) || self.engine.reader.is_shared_token(known).await?;
                 caller(None).filter(|_| holds)
             }
         })
@@ -65,14 +67,15 @@ impl Shared {
     /// `present` is whoever the browser is signed in as, whom a link from someone else must not silently replace.
     pub async fn ticket_holder(&self, ticket: &str, present: Option<Caller>) -> Result<Caller, ApiError> {
         let spent = || unauthorized("that link has been used or is over a minute old; run `allot dashboard` again");
-        let (user, ground) = ticket.strip_prefix(TICKET).and_then(|it| self.tickets.redeem(it)).ok_or_else(spent)?;
+        let (user, credential) =
+            ticket.strip_prefix(TICKET).and_then(|it| self.tickets.redeem(it)).ok_or_else(spent)?;
         if let Some(Caller { name, .. }) = present.filter(|it| it.name != user) {
             refuse!(
                 Forbidden,
                 "that link is for {user}, and you are signed in as {name}; sign out, then get a new one"
             );
         }
-        self.caller_on(&user, &ground).await?.ok_or_else(spent)
+        self.caller_on(&user, &credential).await?.ok_or_else(spent)
     }
 
     pub async fn browser(&self, headers: &HeaderMap, proof: &str) -> Result<Caller, ApiError> {
@@ -81,7 +84,7 @@ impl Shared {
             cookies(headers).filter_map(|it| view.registry.sessions.get_key_value(&hash(it.strip_prefix(&name)?)));
         let ended = || unauthorized("your session has ended; sign in again");
         let (id, session) = known.find(|(_, it)| is_same(&it.proof, &proof) && now() < it.expires).ok_or_else(ended)?;
-        let caller = self.caller_on(&session.user, &session.ground).await?.ok_or_else(ended)?;
+        let caller = self.caller_on(&session.user, &session.credential).await?.ok_or_else(ended)?;
         Ok(Caller { delegate: Some(Delegate::Browser(id.clone())), ..caller })
     }
 }
@@ -90,16 +93,17 @@ impl Shared {
 #[utoipa::path(post, path = "/tickets", responses((status = 200, body = Ticket)))]
 pub async fn create_ticket(State(app): App, caller: Caller) -> Reply<Ticket> {
     let (ticket, end) = app.tickets.issue(&caller.name, app.ground_of(&caller))?;
-    Ok(Json(Ticket { url: format!("{}/#/enter/{TICKET}{ticket}", app.info.url), expires_at: timestamp(end) }))
+    Ok(Json(Ticket { url: format!("{}/#/enter/{TICKET}{ticket}", app.server.info.url), expires_at: timestamp(end) }))
 }
 
 /// Signs a browser in, for a token or a ticket. Its requests then bear the cookie, and the proof in `Allot-Proof`.
 #[utoipa::path(post, path = "/session", responses((status = 200, body = SessionStatus)))]
 pub async fn sign_in(State(app): App, caller: Caller, headers: HeaderMap) -> Result<impl IntoResponse, ApiError> {
     let (cookie, proof, expires) = (new_secret()?, new_secret()?, now() + SESSION_LIFE);
-    let session = Session { user: caller.name.clone(), ground: app.ground_of(&caller), proof: hash(&proof), expires };
+    let session =
+        Session { user: caller.name.clone(), credential: app.ground_of(&caller), proof: hash(&proof), expires };
     let id = hash(&cookie);
-    app.engine.write(move |desk| Ok(desk.open_session(&id, session)?)).await?;
+    app.engine.write(move |state| Ok(users::open_session(state, &id, session)?)).await?;
     let status = SessionStatus { user: caller.name, proof, expires_at: timestamp(expires) };
     Ok((app.cookie(&headers, &cookie, SESSION_LIFE), Json(status)))
 }
@@ -108,8 +112,8 @@ pub async fn sign_in(State(app): App, caller: Caller, headers: HeaderMap) -> Res
 #[utoipa::path(delete, path = "/session", responses((status = 204)))]
 pub async fn sign_out(State(app): App, caller: Caller, headers: HeaderMap) -> Result<impl IntoResponse, ApiError> {
     if let Some(Delegate::Browser(id)) = caller.delegate {
-        let closed = app.engine.write(move |desk| {
-            desk.put::<Session>(&id, None);
+        let closed = app.engine.write(move |state| {
+            state.put::<Session>(&id, None);
             Ok(())
         });
         closed.await?;

@@ -1,17 +1,14 @@
 //! Routes that read a worker's log and write to its terminal.
 
 use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_api::job::{JobFile, WindowSize};
+use allot_api::job::WindowSize;
 use allot_api::query::LogQuery;
 use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, WorkerId, refuse};
-use allot_local::LocalExecutor;
 use allot_store::{Relic, StoredJob};
 use axum::extract::State;
 use axum::http::{HeaderName, StatusCode, header};
@@ -21,42 +18,26 @@ use futures_util::stream::BoxStream;
 
 use super::error::ApiError;
 use super::extract::{Body, Id, Params, Raw};
-use super::{App, Shared};
+use super::{App, AppState};
 use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle, Until};
 
 /// So that no browser takes a log for a page.
 pub const AS_TEXT: [(HeaderName, &str); 2] =
     [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-const CHUNK: usize = 64 << 10;
 /// A followed log is looked at again after a pause that doubles between these, for as long as it stays silent.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
-
-/// A log in the database grows less often, and costs more to look at.
-const STORED_LOG_PAUSE: Duration = Duration::from_millis(250);
 
 /// Returns once a worker will write no more.
 async fn worker_ends(engine: Handle, worker: WorkerId) -> Result<(), Failure> {
     loop {
-        let revision = engine.read(move |desk| {
-            let job = desk.scheduler.cell().job(worker.job);
+        let revision = engine.read(move |state| {
+            let job = state.scheduler.cell().job(worker.job);
             Ok(job.filter(|job| job.live_workers().any(|(live, _)| live == worker)).map(|job| job.revision))
         });
         let Some(revision) = revision.await? else { return Ok(()) };
         engine.wait(worker.job, Until::ChangedFrom(revision)).await?;
     }
-}
-
-fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
-    let file = match std::fs::File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        file => file?,
-    };
-    let mut chunk = vec![0; file.metadata()?.len().saturating_sub(offset).min(CHUNK as u64) as usize];
-    if !chunk.is_empty() {
-        file.read_exact_at(&mut chunk, offset)?;
-    }
-    Ok(chunk)
 }
 
 /// A job whose log a caller may read, for as long as they keep that right.
@@ -80,12 +61,11 @@ impl Reading {
 
 /// A job whose file cannot be read counts as having one, since a terminal's log is the more private.
 fn has_terminal(stored: &StoredJob) -> bool {
-    let (file, lost) = JobFile::salvage(&stored.request);
-    file.pty || lost.iter().any(|key| key == "pty" || key == "command")
+    stored.request.details().map_or(true, |details| details.terminal.is_some())
 }
 
 struct Tail {
-    app: Arc<Shared>,
+    app: Arc<AppState>,
     reading: Reading,
     worker: WorkerId,
     offset: u64,
@@ -99,14 +79,9 @@ impl Tail {
         let mut pause = PAUSES.0;
         loop {
             self.reading.check(&self.app.engine).map_err(io::Error::other)?;
-            let (engine, offset) = (&self.app.engine, self.offset);
-            let chunk = match engine.runner.local().map(|executor| executor.log_path(self.worker)) {
-                Some(path) => tokio::task::spawn_blocking(move || read_chunk(&path, offset)).await??,
-                None => {
-                    pause = pause.max(STORED_LOG_PAUSE);
-                    engine.logs.read(self.worker, offset).await.map_err(io::Error::other)?
-                }
-            };
+            let executor = &self.app.engine.executor;
+            let chunk = executor.read_log(self.worker, self.offset).await.map_err(io::Error::other)?;
+            pause = pause.max(executor.capabilities().log_poll_interval);
             if !chunk.is_empty() {
                 self.offset += chunk.len() as u64;
                 return Ok(Some((chunk, self)));
@@ -121,9 +96,9 @@ impl Tail {
     }
 }
 
-impl Shared {
+impl AppState {
     pub async fn job_to_read(&self, caller: &Caller, id: JobId) -> Result<Reading, ApiError> {
-        let stored = self.engine.job_for(caller, id).await?;
+        let stored = self.jobs.job_for(caller, id).await?;
         let mut reading =
             Reading { has_terminal: has_terminal(&stored), job: stored.job.into(), caller: caller.clone() };
         reading.check(&self.engine)?;
@@ -139,8 +114,8 @@ impl Shared {
     ) -> BoxStream<'static, io::Result<Vec<u8>>> {
         let job = &reading.job;
         let is_latest = job.attempts.last().is_some_and(|attempt| attempt.number == worker.attempt);
-        if let Some(cluster) = self.engine.runner.kubernetes().filter(|_| is_latest) {
-            cluster.fetch_log(job, worker).await;
+        if is_latest {
+            self.engine.executor.fetch_log(job, worker).await;
         }
         let ends = follow.then(|| worker_ends(self.engine.clone(), worker).boxed());
         Box::pin(futures_util::stream::try_unfold(
@@ -186,7 +161,7 @@ pub async fn logs(
     }
     if let Some(ending) = &job.ending
         && Some(ending.at) <= app.engine.reader.expired_until(Relic::Logs).await?
-        && app.engine.log_length(worker).await? == 0
+        && app.engine.executor.log_length(worker).await? == 0
     {
         refuse!(
             NotFound,
@@ -195,21 +170,18 @@ pub async fn logs(
     }
     let mut offset = query.offset.unwrap_or(0);
     if let Some(tail) = query.tail {
-        offset = offset.max(app.engine.log_length(worker).await?.saturating_sub(tail));
+        offset = offset.max(app.engine.executor.log_length(worker).await?.saturating_sub(tail));
     }
     let chunks = app.log(&reading, worker, offset, query.follow.unwrap_or(false)).await;
     Ok((AS_TEXT, [("allot-offset", offset.to_string())], axum::body::Body::from_stream(chunks)))
 }
 
-async fn terminal_of<'a>(
-    engine: &'a Handle,
-    caller: &Caller,
-    id: JobId,
-) -> Result<(&'a LocalExecutor, WorkerId), ApiError> {
-    let stored = engine.job_for(caller, id).await?;
+/// Finds the worker whose terminal the caller wants.
+async fn terminal_of(app: &AppState, caller: &Caller, id: JobId) -> Result<WorkerId, ApiError> {
+    let stored = app.jobs.job_for(caller, id).await?;
     caller.must(Right::ActAsJob(&stored.job.spec))?;
-    match stored.job.live_workers().next().zip(engine.runner.local()) {
-        Some(((worker, _), executor)) if has_terminal(&stored) => Ok((executor, worker)),
+    match stored.job.live_workers().next() {
+        Some((worker, _)) if has_terminal(&stored) => Ok(worker),
         _ => refuse!(Conflict, "job {id} has no terminal open; it must be running, and submitted with `pty`"),
     }
 }
@@ -220,8 +192,8 @@ async fn terminal_of<'a>(
     request_body(content = String, content_type = "application/octet-stream"), responses((status = 204))
 )]
 pub async fn input(State(app): App, caller: Caller, Id(id): Id, Raw(input): Raw) -> Result<StatusCode, ApiError> {
-    let (executor, worker) = terminal_of(&app.engine, &caller, id).await?;
-    executor.type_into(worker, &input);
+    let worker = terminal_of(&app, &caller, id).await?;
+    app.engine.executor.type_into(worker, &input);
     app.typing.notify_waiters();
     Ok(StatusCode::NO_CONTENT)
 }
@@ -234,7 +206,7 @@ pub async fn resize(
     Id(id): Id,
     Body(size): Body<WindowSize>,
 ) -> Result<StatusCode, ApiError> {
-    let (executor, worker) = terminal_of(&app.engine, &caller, id).await?;
-    executor.resize_terminal(worker, size.into());
+    let worker = terminal_of(&app, &caller, id).await?;
+    app.engine.executor.resize_terminal(worker, size.into());
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,9 +9,9 @@ use axum::http::HeaderMap;
 
 use super::error::Reply;
 use super::extract::{Body, Id};
-use super::{App, Shared};
+use super::{App, AppState};
 use crate::access::Caller;
-use crate::engine::NewJob;
+use crate::engine::{NewJob, Source};
 
 const LONGEST_KEY: usize = 255;
 
@@ -23,17 +23,15 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Refusal> {
     }
 }
 
-impl Shared {
+impl AppState {
     async fn submit(&self, caller: &Caller, job: NewJob, headers: &HeaderMap) -> Reply<JobStatus> {
         // Each application master has keys of its own. No header can hold a line break.
         let prefix = caller.master().map(|master| format!("{master}\n")).unwrap_or_default();
         let idempotency_key = idempotency_key(headers)?.map(|key| prefix + &key);
-        let id = self.engine.submit(NewJob { idempotency_key, ..job }).await?;
-        let mut status = self.engine.status(id).await?;
-        if let Some(executor) =
-            self.engine.runner.local().filter(|_| status.facts.size.memory > 0 && status.image.is_none())
-        {
-            status.warnings.extend(executor.memory_warning().inspect(|warning| tracing::warn!("{warning}")));
+        let id = self.engine.submit(job.with_key(idempotency_key)).await?;
+        let mut status = self.jobs.status(id).await?;
+        if let Some(warning) = self.engine.executor.warning_for(&status) {
+            status.warnings.push(warning);
         }
         Ok(Json(status))
     }
@@ -50,16 +48,13 @@ pub async fn submit(
     headers: HeaderMap,
     Body(file): Body<JobFile>,
 ) -> Reply<JobStatus> {
-    if file.translation.is_some() {
-        refuse!(Invalid, "`translation` is the server's to set; leave it out");
-    }
-    app.submit(&caller, app.engine.prepare(&caller, file, app.gpu_watch.as_ref()).await?, &headers).await
+    app.submit(&caller, app.engine.prepare(&caller, file, Source::Api).await?, &headers).await
 }
 
 /// Says when and where a job would start, whom it would evict, and how it could start sooner. It changes nothing.
 #[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
 pub async fn dry_run(State(app): App, caller: Caller, Body(file): Body<JobFile>) -> Reply<DryRun> {
-    Ok(Json(app.forecasts.try_submission(app.engine.prepare(&caller, file, app.gpu_watch.as_ref()).await?).await?))
+    Ok(Json(app.forecasts.try_submission(app.engine.prepare(&caller, file, Source::Api).await?).await?))
 }
 
 /// Submits a job again, or those of an array's members that ended without succeeding. The copy waits for the same
@@ -75,7 +70,7 @@ pub async fn resubmit(
     headers: HeaderMap,
     Body(options): Body<Resubmission>,
 ) -> Reply<JobStatus> {
-    let copy = app.engine.copy(&caller, id, options, app.gpu_watch.as_ref()).await?;
+    let copy = app.jobs.copy(&caller, id, options).await?;
     let mut status = app.submit(&caller, copy.job, &headers).await?;
     status.warnings.extend(copy.warnings);
     Ok(status)

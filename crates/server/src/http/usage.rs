@@ -35,7 +35,7 @@ fn period(query: &UsageQuery, now: Time) -> Result<(Time, Time), Refusal> {
 /// Sums up what was billed and used in a period, of all that the caller may see.
 #[utoipa::path(get, path = "/usage", params(UsageQuery), responses((status = 200, body = Vec<UsageRow>)))]
 pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQuery>) -> Reply<Vec<UsageRow>> {
-    let (layout, now) = (caller.layout(), allot_lease::now());
+    let (layout, now) = (caller.layout(), allot_executor::now());
     let (from, to) = period(&query, now)?;
     let has_bill = |it: &Allocation| it.terms.iter().any(|term| caller.may(Right::SeeTerm(it, term)));
     let has_bills = layout.allocations.iter().any(has_bill) || caller.may(Right::Administer);
@@ -50,7 +50,7 @@ pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQ
             || !by.holds_capacity()
                 && holder.is_some_and(|(workspace, user)| caller.may(Right::SeeOwnUse { workspace, user }))
     };
-    let books = app.bookkeeper.books((from, to), to == now).await?;
+    let books = app.billing.books((from, to), to == now).await?;
     let mut usage = Usage::new(&books.layout, by, &counts);
     books.accounts.iter().for_each(|(account, used)| usage.see_use(account, used));
     usage.see_capacity(&books.ownership, (from, to));

@@ -28,8 +28,9 @@ pub struct Demand {
 }
 
 fn queue_of(job: &Listed, layout: &Layout) -> Option<QueueId> {
-    let allocation = layout.allocation_named(job.keys.allocation.as_deref()?).ok()?;
-    job.keys
+    let allocation = layout.allocation_named(job.template.file.allocation.as_deref()?).ok()?;
+    job.template
+        .file
         .queue
         .as_deref()
         .map_or(Some(layout[allocation].default_queue), |name| layout.queue_named(allocation, name).ok())
@@ -50,7 +51,7 @@ impl Demand {
         let (length, middle) = (period(workload).as_secs_f64(), Time(last_arrival(workload).0 / 2));
         let mut halves: BTreeMap<QueueId, (usize, [[f64; 2]; 2])> = BTreeMap::new();
         for (job, queue) in workload.jobs.iter().filter_map(|job| Some((job, queue_of(job, layout)?))) {
-            let (keys, (jobs, work)) = (&job.keys, halves.entry(queue).or_default());
+            let (keys, (jobs, work)) = (&job.template.file, halves.entry(queue).or_default());
             let each = [keys.gpus.as_ref().map_or(0, |it| it.0), keys.cpus.as_ref().map_or(WHOLE, |it| it.0)];
             let seconds =
                 job.duration.unwrap_or_default().as_secs_f64() * f64::from(keys.workers.as_ref().map_or(1, |it| it.0));

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_api::cluster::ClusterFile;
 use allot_api::parse;
-use allot_core::executor::Report;
+use allot_core::directive::Report;
+use allot_core::edit::Edit;
 use allot_core::job::WorkerEnd;
-use allot_core::layout::{Defaults, Edit, InstanceType};
+use allot_core::layout::{Defaults, InstanceType};
 use allot_core::resources::{Demand, Resources};
 use allot_core::scheduler::{ArraySpec, Proposal, Request, Terms};
 use allot_core::{AllocationId, JobId, NodeId, QueueId, Refusal, Scheduler, Span, Time, WorkerId};

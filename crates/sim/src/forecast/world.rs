@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use allot_core::cell::{Change, JobChange, Outbox};
-use allot_core::executor::{Order, Report};
+use allot_core::directive::{Order, Report};
 use allot_core::job::{Job, Placement, StopCause, WorkerEnd};
 use allot_core::runs::{Basis, Prediction, RANGE};
 use allot_core::{JobId, QueueId, Scheduler, Span, Time, WorkerId};

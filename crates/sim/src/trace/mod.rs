@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use allot_api::cluster::AllocationEntry;
-use allot_api::job::JobFile;
+use allot_api::job::SimulatedJob;
 use allot_api::value::Words;
 use allot_core::units::{self, count};
 use allot_core::{Refusal, refuse};
@@ -57,9 +57,9 @@ pub struct TraceSummary {
 /// What one row holds.
 enum Entry {
     /// With `at` counted from the trace's own start.
-    Job(Box<JobFile>),
+    Job(Box<SimulatedJob>),
     /// With `at` counted from 1970.
-    DatedJob(Box<JobFile>),
+    DatedJob(Box<SimulatedJob>),
     Skipped(&'static str),
 }
 
@@ -177,7 +177,7 @@ pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) ->
 
 /// A scenario that says nothing of workspaces lets all of the traces' teams share its one allocation.
 fn admit_teams(scenario: &mut Scenario) {
-    let mut teams: BTreeSet<String> = scenario.workload.kinds().filter_map(|job| job.workspace.clone()).collect();
+    let mut teams: BTreeSet<String> = scenario.workload.files().filter_map(|job| job.workspace.clone()).collect();
     let names_teams = |allocation: &AllocationEntry| {
         allocation.workspaces.is_some() || allocation.queues.iter().flatten().any(|queue| queue.workspaces.is_some())
     };

@@ -1,6 +1,6 @@
 //! Our own format: a header of job keys. An empty cell means the default, and `|` separates a list's items.
 
-use allot_api::job::JobFile;
+use allot_api::job::SimulatedJob;
 use allot_api::value::Words;
 use allot_core::Refusal;
 use allot_core::refusal::keyword;
@@ -19,14 +19,14 @@ macro_rules! keys {
         fn read(row: &Row, _: Context) -> Result<Entry, Refusal> {
             let list = |cell: &str| Words::Many(cell.split('|').map(|item| item.trim().to_owned()).collect());
             let inputs = row.text("inputs").into_iter().flat_map(|cell| cell.split('|'));
-            Ok(Entry::Job(Box::new(JobFile {
+            Ok(Entry::Job(Box::new(SimulatedJob {
                 duration: Some(row.required("duration")?),
                 workspace: row.workspace("workspace")?,
                 borrow: row.text("borrow").map(|cell| yes_or_no(cell).map_err(|cause| row.flaw("borrow", cause))).transpose()?,
                 inputs: inputs.map(str::parse).collect::<Result<_, _>>().map_err(|cause| row.flaw("inputs", cause))?,
                 $($single: row.optional(stringify!($single))?,)*
                 $($list: row.text(stringify!($list)).map(list),)*
-                ..JobFile::default()
+                ..SimulatedJob::default()
             })))
         }
     };

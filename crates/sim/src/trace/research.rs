@@ -1,6 +1,6 @@
 //! The layouts of published GPU cluster traces.
 
-use allot_api::job::JobFile;
+use allot_api::job::SimulatedJob;
 use allot_api::value::{Amount, Cpus, Duration, Gpus, Memory, WholeGpus, Words, Workers};
 use allot_core::units::WHOLE;
 use allot_core::{Refusal, Span};
@@ -29,7 +29,7 @@ pub(super) const EAGLE: Layout =
 /// Its jobs had whole nodes, so each node becomes a worker of one CPU, as a processor does in SWF.
 fn eagle(row: &Row, _: Context) -> Result<Entry, Refusal> {
     let Duration(seconds) = row.required("wallclock_req")?;
-    Ok(Entry::DatedJob(Box::new(JobFile {
+    Ok(Entry::DatedJob(Box::new(SimulatedJob {
         name: row.optional("name")?,
         user: row.optional("user")?,
         workspace: row.workspace("account")?,
@@ -37,21 +37,21 @@ fn eagle(row: &Row, _: Context) -> Result<Entry, Refusal> {
         duration: Some(row.required("run_time")?),
         time_limit: (seconds > Span::ZERO).then_some(Duration(seconds)),
         workers: Some(row.required("nodes_req")?),
-        ..JobFile::default()
+        ..SimulatedJob::default()
     })))
 }
 
 /// A job that states only its total of GPUs. Past one node it becomes a gang, rounded up to whole nodes.
-fn sized(row: &Row, context: Context, at: Duration, duration: &str, gpus: &str) -> Result<Box<JobFile>, Refusal> {
+fn sized(row: &Row, context: Context, at: Duration, duration: &str, gpus: &str) -> Result<Box<SimulatedJob>, Refusal> {
     let WholeGpus(total) = row.required(gpus)?;
-    Ok(Box::new(JobFile {
+    Ok(Box::new(SimulatedJob {
         name: row.optional("job_id")?,
         user: row.optional("user")?,
         at: Some(at),
         duration: Some(row.required(duration)?),
         workers: Some(Workers(total.div_ceil(context.node_gpus).max(1) as u32)),
         gpus: Some(Gpus(total.min(context.node_gpus) * WHOLE)),
-        ..JobFile::default()
+        ..SimulatedJob::default()
     }))
 }
 
@@ -90,7 +90,7 @@ fn alibaba(row: &Row, _: Context) -> Result<Entry, Refusal> {
     let Duration(deleted) = row.required("deletion_time")?;
     let (WholeGpus(devices), Amount(share)) = (row.required("num_gpu")?, row.required("gpu_milli")?);
     let (Amount(cpu), Amount(mebibytes)) = (row.required("cpu_milli")?, row.required("memory_mib")?);
-    Ok(Entry::Job(Box::new(JobFile {
+    Ok(Entry::Job(Box::new(SimulatedJob {
         name: row.optional("name")?,
         at: Some(row.required("creation_time")?),
         duration: Some(Duration(Span(deleted.0.saturating_sub(scheduled.0)))),
@@ -98,6 +98,6 @@ fn alibaba(row: &Row, _: Context) -> Result<Entry, Refusal> {
         gpu_model: row.text("gpu_spec").map(|models| Words::Many(models.split('|').map(str::to_owned).collect())),
         cpus: Some(Cpus(cpu)),
         memory: Some(Memory(mebibytes << 20)),
-        ..JobFile::default()
+        ..SimulatedJob::default()
     })))
 }

@@ -1,6 +1,6 @@
 //! Slurm's `sacct --parsable2`. Each node of a job becomes a worker, and its account its workspace.
 
-use allot_api::job::JobFile;
+use allot_api::job::SimulatedJob;
 use allot_api::quantity;
 use allot_api::value::{Amount, Cpus, Duration, Gpus, Memory, Workers};
 use allot_core::units::WHOLE;
@@ -94,7 +94,7 @@ fn read(row: &Row, _: Context) -> Result<Entry, Refusal> {
     let nodes = counted("node", ["nnodes", "allocnodes"])?.unwrap_or(1).clamp(1, u32::MAX.into());
     let cpus = counted("cpu", ["ncpus", "alloccpus"])?.filter(|&cpus| cpus > 0);
     let is_limited = !says("timelimit", &["UNLIMITED", "Partition_Limit", "INVALID"]);
-    Ok(Entry::DatedJob(Box::new(JobFile {
+    Ok(Entry::DatedJob(Box::new(SimulatedJob {
         name: Some(id),
         user: row.optional("user")?,
         workspace: row.workspace("account")?,
@@ -105,6 +105,6 @@ fn read(row: &Row, _: Context) -> Result<Entry, Refusal> {
         gpus: tres(row, "gres/gpu", count)?.or(gres(row)?).map(|gpus| Gpus(gpus.div_ceil(nodes) * WHOLE)),
         cpus: cpus.map(|cpus| Cpus(cpus.div_ceil(nodes) * WHOLE)),
         memory: tres(row, "mem", memory)?.map(|memory| Memory(memory / nodes)),
-        ..JobFile::default()
+        ..SimulatedJob::default()
     })))
 }

@@ -1,6 +1,6 @@
 //! The Standard Workload Format of the Parallel Workloads Archive. Each processor becomes a worker of one CPU.
 
-use allot_api::job::JobFile;
+use allot_api::job::SimulatedJob;
 use allot_api::value::{Duration, Workers};
 use allot_core::{Refusal, Span};
 
@@ -51,13 +51,13 @@ fn entry(fields: &[&str]) -> Result<Entry, String> {
     let Some(allot_api::value::Amount(processors)) = parse(positive(5).or(positive(8)))? else {
         return Ok(Entry::Skipped("no processors"));
     };
-    Ok(Entry::Job(Box::new(JobFile {
+    Ok(Entry::Job(Box::new(SimulatedJob {
         name: Some(fields[0].to_owned()),
         user: known(12).map(|user| format!("user-{user}")),
         at: parse(known(2).map(|text| (2, text)))?.or(Some(Duration(Span::ZERO))),
         time_limit: parse(positive(9))?,
         workers: Some(Workers(processors.min(u32::MAX.into()) as u32)),
         duration: Some(duration),
-        ..JobFile::default()
+        ..SimulatedJob::default()
     })))
 }

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use allot_api::value::Duration;
-use allot_core::layout::check_name;
+use allot_core::edit::check_name;
 use allot_core::refusal::quoted;
 use allot_core::units::listing;
 use allot_core::{Refusal, Span, refuse};

@@ -1,6 +1,6 @@
 //! Endings and faults. Where workers must differ, the test reports for them itself.
 
-use allot_core::executor::{Order, Report};
+use allot_core::directive::{Order, Report};
 use allot_core::job::{Job, Outcome, State, WorkerEnd};
 use allot_core::{JobId, Scheduler, Span, Time, WorkerId};
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::cell::{Barred, Bid, Cell, Change, JobChange, Outbox};
 use allot_core::job::{Claim, Job, POD_USER, Spot, StopCause};
-use allot_core::layout::Machine;
-use allot_core::network::Level;
+use allot_core::level::Level;
+use allot_core::machine::Machine;
 use allot_core::planner::Planner;
 use allot_core::resources::{Demand, Resources};
 use allot_core::{JobId, NodeId, Scheduler, Time, WorkerId};

@@ -3,7 +3,8 @@
 use allot_api::cluster::ClusterFile;
 use allot_api::parse;
 use allot_api::status::Reason;
-use allot_core::layout::{Edit, Layout};
+use allot_core::edit::Edit;
+use allot_core::layout::Layout;
 use allot_core::{JobId, Refusal, Scheduler, Time};
 use allot_sim::{SimJob, Simulation};
 

@@ -1,7 +1,7 @@
 //! Who owns what, and allocations without queues.
 
 use allot_core::Time;
-use allot_core::layout::Edit;
+use allot_core::edit::Edit;
 
 use crate::lab::{LONG, Lab, assert_says, nodes};
 

@@ -1,7 +1,7 @@
 //! Who evicts whom, and what becomes of both.
 
 use allot_core::Priority;
-use allot_core::executor::Report;
+use allot_core::directive::Report;
 use allot_core::job::WorkerEnd;
 
 use crate::lab::{LONG, Lab};

@@ -174,7 +174,11 @@ fn scenario(dice: &mut Dice, extra: &mut Dice, mut delays: Option<Dice>) -> Lab 
             1 => lab.event(at, &format!("drain: n{node}")).event(mended, &format!("undrain: n{node}")),
             2 => lab.event(at, &format!("cancel: j{job}")),
             3 => lab.event(at, &format!("hold: j{job}")).event(mended, &format!("release: j{job}")),
-            4 => lab.edit(at, "workspaces: [a]").edit(mended, "workspaces: [a, b]"),
+            4 => {
+                // A workspace loses its grants with its binding.
+                let grant = if cluster.has_queues { ", queues: [{name: qb, workspaces: [b]}]" } else { "" };
+                lab.edit(at, "workspaces: [a]").edit(mended, &format!("workspaces: [a, b]{grant}"))
+            }
             _ => {
                 let queue = format!(
                     "{{name: {}, size: {{gpus: {}}}}}",

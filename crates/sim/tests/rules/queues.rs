@@ -1,6 +1,6 @@
 //! Queues and their capacity.
 
-use allot_core::layout::Edit;
+use allot_core::edit::Edit;
 
 use crate::lab::{LONG, Lab, assert_says};
 

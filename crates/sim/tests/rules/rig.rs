@@ -3,7 +3,7 @@
 use allot_api::job::JobFile;
 use allot_api::parse;
 use allot_core::cell::Cell;
-use allot_core::executor::Report;
+use allot_core::directive::Report;
 use allot_core::job::{Job, WorkerEnd};
 use allot_core::scheduler::Request;
 use allot_core::{JobId, NodeId, Refusal, Scheduler, Span, Time};

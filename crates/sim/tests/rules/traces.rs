@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use allot_api::cluster::ClusterFile;
-use allot_api::job::JobFile;
 use allot_api::parse;
 use allot_api::value::Duration;
 use allot_core::Span;
 use allot_sim::trace::{self, Options, Source, TraceSummary};
 use allot_sim::{Scenario, Simulation};
+use serde_json::json;
 
 use crate::lab::{Run, assert_says, nodes};
 
@@ -39,14 +39,16 @@ fn outline(file: &Scenario) -> Vec<String> {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    let whole = file.workload.jobs.iter().map(|job| JobFile {
-        name: job.name.as_deref().map(str::to_owned),
-        at: Some(Duration(Span(job.at.0))),
-        duration: job.duration.map(Duration),
-        time_limit: job.time_limit.map(Duration),
-        ..JobFile::clone(&job.keys)
+    let whole = file.workload.jobs.iter().map(|job| {
+        let mut keys = serde_json::to_value(&job.template.file).unwrap();
+        keys["name"] = json!(job.name);
+        keys["user"] = json!(job.template.simulation.user);
+        keys["at"] = json!(Duration(Span(job.at.0)));
+        keys["duration"] = json!(job.duration.map(Duration));
+        keys["time_limit"] = json!(job.time_limit.map(Duration));
+        keys
     });
-    whole.map(|job| line(serde_json::to_value(job).unwrap())).collect()
+    whole.map(line).collect()
 }
 
 fn jobs(text: &str) -> Vec<String> {

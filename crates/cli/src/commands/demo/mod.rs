@@ -5,12 +5,13 @@ mod story;
 
 use std::io::IsTerminal;
 
+use allot_api::admin::ServerInfo;
 use allot_api::job::JobFile;
 use allot_api::parse;
 use allot_api::status::{Cancelled, JobStatus};
 use allot_api::value::Duration;
+use allot_server::Home;
 use allot_server::Options;
-use allot_server::home::{Home, ServerInfo};
 use anyhow::{Context, Result, anyhow};
 use reqwest::Method;
 use tokio::sync::{Mutex, oneshot};

@@ -54,8 +54,12 @@ pub struct Bench<'a> {
 
 impl Bench<'_> {
     fn submit(&self, name: &str, flags: &str, script: &str) -> String {
-        fs::write(self.folder.join("program.py"), include_str!("program.py")).unwrap();
-        fs::write(self.folder.join("wrapper.py"), include_str!("wrapper.py")).unwrap();
+        for (file, text) in [("program.py", include_str!("program.py")), ("wrapper.py", include_str!("wrapper.py"))] {
+            // An earlier job may be reading it.
+            if !self.folder.join(file).exists() {
+                fs::write(self.folder.join(file), text).unwrap();
+            }
+        }
         fs::create_dir(self.folder.join(name)).unwrap();
         [self.folder, &self.folder.join(name)].into_iter().for_each(open_to_all);
         let script = script.replace("PROGRAM", "/usr/bin/python3 ../program.py").replace("NEXT", "echo next >>events");

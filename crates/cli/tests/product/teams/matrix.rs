@@ -226,7 +226,7 @@ fn each_route_lets_through_only_its_roles() {
 fn each_route_of_ml_space_lets_through_only_its_roles() {
     let asked = ask_all(&teams(), "/public/v2", ML_SPACE);
     let asked: BTreeSet<&str> = asked.iter().map(|route| route.split_once(' ').unwrap().1).collect();
-    let router = include_str!("../../../../server/src/http/mlspace/mod.rs");
+    let router = include_str!("../../../../server/src/compat/mlspace/mod.rs");
     let paths = router.split(".route(").skip(1).map(|call| call.split('"').nth(1).unwrap());
     assert_eq!(asked, paths.filter(|&path| path != "/service_auth").collect());
 }

@@ -113,10 +113,6 @@ fn python_notebook_evicts_a_job_serves_only_its_owner_and_gives_its_gpus_back_wh
     // The same kernel and the same cookie serve after a crash.
     teams.site.crash();
     teams.site.start();
-    let alice = Visitor {
-        host: format!("{id}.localhost:{}", Url::parse(&teams.site.info().unwrap().url).unwrap().port().unwrap()),
-        ..alice
-    };
     assert_eq!(alice.get("/api/kernels").send().unwrap().json::<Vec<Value>>().unwrap().len(), 1);
 
     // The cell is silent for several times the limit, and would not end if that were taken for idleness.

@@ -86,12 +86,12 @@ impl Trial {
         if self.engine.outage.is_some() {
             return;
         }
-        let cell = self.engine.desk.scheduler.cell();
+        let cell = self.engine.state.scheduler.cell();
         cell.audit().unwrap();
         world(|world| {
             world.check_room(cell);
             if self.engine.retry_at.is_none() {
-                world.check_clock(cell, self.engine.desk.now);
+                world.check_clock(cell, self.engine.state.now);
             }
             world.check_workers(cell, &self.cancelled);
         });
@@ -110,7 +110,7 @@ impl Trial {
         let accepted = BTreeSet::from_iter(self.accepted.iter().map(|(number, &id)| (format!("j{number}"), id)));
         assert_eq!(roots, accepted, "a job was lost, or made without being acknowledged");
 
-        let (scheduler, now) = (&mut self.engine.desk.scheduler, self.engine.desk.now);
+        let (scheduler, now) = (&mut self.engine.state.scheduler, self.engine.state.now);
         for job in stored.into_iter().map(|it| it.job) {
             match scheduler.explain(job.id, now).map(|reason| reason.code) {
                 // It was taken while its queue was larger, or waits for one that was.

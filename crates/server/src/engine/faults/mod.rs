@@ -3,20 +3,25 @@
 //! A seed decides everything, so `ALLOT_TEST_SEEDS=17..18` replays one, and `0..10000` tries many.
 
 mod checks;
+mod executor;
+mod requests;
 mod trial;
-mod wishes;
 mod world;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
-use allot_core::Time;
-use allot_core::executor::{Executor, Report};
-use tokio::sync::mpsc::UnboundedSender;
+use allot_core::{Span, Time};
+use allot_executor::Clock;
+use allot_store::{Batch, Store};
+use futures_util::future::BoxFuture;
 
 use self::trial::Trial;
-use self::world::{Agent, World};
+use self::world::World;
+use super::Loaded;
+use super::database::Database;
 
 thread_local! {
     static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
@@ -26,17 +31,22 @@ fn world<T>(look: impl FnOnce(&mut World) -> T) -> T {
     WORLD.with_borrow_mut(|world| look(world.as_mut().expect("only the simulation runs an engine in these tests")))
 }
 
-pub fn wall_clock() -> Time {
-    world(|world| world.wall_clock())
-}
+struct SimulatedClock;
 
-pub fn now_and_boot_time() -> (Time, i64) {
-    world(|world| (world.wall_clock(), world.skew))
-}
+impl Clock for SimulatedClock {
+    fn now_and_boot_time(&self) -> (Time, i64) {
+        world(|world| (world.wall_clock(), world.skew))
+    }
 
-pub fn connect(reports: &UnboundedSender<Report>) -> Option<Arc<dyn Executor>> {
-    world(|world| world.connect(reports.clone()));
-    Some(Arc::new(Agent))
+    /// Only adoption sleeps, since the simulation takes the engine's steps itself.
+    fn sleep(&self, length: Duration) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            world(|world| {
+                world.now = world.now + Span(length.as_millis() as u64);
+                world.deliver();
+            });
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,13 +56,40 @@ enum Mishap {
     DoneUnheard,
 }
 
-/// Stands between the engine and a commit or a load.
-pub async fn disturb(work: impl Future<Output = allot_store::Result<()>>) -> allot_store::Result<()> {
+/// The real store, whose commits and loads fail when the seed says so.
+struct FaultyStore(Box<Store>);
+
+async fn disturb<T>(work: impl Future<Output = allot_store::Result<T>>) -> allot_store::Result<T> {
     let mishap = world(World::next_mishap);
-    if mishap != Some(Mishap::NotDone) {
-        work.await.expect("the real database does not fail");
+    if mishap == Some(Mishap::NotDone) {
+        return Err(allot_store::Error::Silent);
     }
-    mishap.map_or(Ok(()), |_| Err(allot_store::Error::Silent))
+    let done = work.await.expect("the real database does not fail");
+    if mishap.is_some() { Err(allot_store::Error::Silent) } else { Ok(done) }
+}
+
+impl Database for FaultyStore {
+    async fn load_state(&mut self) -> allot_store::Result<Loaded> {
+        disturb(self.0.load_state()).await
+    }
+
+    async fn commit_batch(&mut self, batch: Batch<'_>) -> allot_store::Result<()> {
+        disturb(self.0.commit_batch(batch)).await
+    }
+}
+
+impl Deref for FaultyStore {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        &self.0
+    }
+}
+
+impl DerefMut for FaultyStore {
+    fn deref_mut(&mut self) -> &mut Store {
+        &mut self.0
+    }
 }
 
 #[test]

@@ -1,16 +1,22 @@
 //! One seed's story: a storm of work and faults, and then calm until nothing more happens.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use allot_api::cluster::ClusterFile;
+use allot_api::parse;
+use allot_core::edit::Edit;
 use allot_core::{JobId, Span, Time};
 use allot_store::{Candidate, Election, Location};
 use futures_util::FutureExt;
 use tokio::task::coop::unconstrained;
 
-use super::wishes::{CLUSTER, NODES, Wish, node_name};
-use super::{Mishap, world};
-use crate::config_file::ConfigFile;
-use crate::engine::{Engine, Failure, Handle, Start};
+use super::executor::SimulatedExecutor;
+use super::requests::{CLUSTER, NODES, Request, node_name};
+use super::{FaultyStore, Mishap, SimulatedClock, world};
+use crate::engine::database::Database;
+use crate::engine::step::Engine;
+use crate::engine::{Config, Failure, Handle, Start};
 
 const YEAR: i64 = 365 * 86_400_000;
 const BLOWS: u64 = 70;
@@ -19,34 +25,49 @@ const MOST_TURNS: u64 = 20_000;
 
 pub struct Trial {
     folder: tempfile::TempDir,
-    pub engine: Engine,
+    pub engine: Engine<FaultyStore>,
     handle: Handle,
     /// When the engine would wake by itself. Sleep does not follow the wall clock.
     alarm: Option<Time>,
-    unanswered: Vec<Wish>,
+    unanswered: Vec<Request>,
     /// By their numbers.
     pub accepted: BTreeMap<u64, JobId>,
     pub cancelled: Vec<JobId>,
     turns: u64,
 }
 
-async fn start(folder: &tempfile::TempDir) -> (Engine, Handle) {
-    let config = ConfigFile::new(folder.path().join("cluster.yaml"), false, false);
+async fn start(folder: &tempfile::TempDir) -> (Engine<FaultyStore>, Handle) {
     loop {
         let mut candidate = Candidate::open(&Location::Sqlite(folder.path().join("db"))).await.unwrap();
         let Election::Won(store) = candidate.stand("").await.unwrap() else { panic!("SQLite has no rivals") };
+        let mut store = FaultyStore(store);
+        let Ok(loaded) = store.load_state().await else { continue };
+        let reports = tokio::sync::mpsc::unbounded_channel();
+        world(|world| world.connect(reports.0.clone()));
+        let spec = parse::yaml::<ClusterFile>(CLUSTER, "the cluster").unwrap().spec().unwrap();
+        let config = Config {
+            name: "the cluster".to_owned(),
+            digest: "the same at each start".to_owned(),
+            edit: Edit::Apply { spec, prune: false },
+            settings: Default::default(),
+            force: false,
+        };
         let start = Start {
-            home: folder.path(),
-            launcher: None,
-            cluster: None,
-            config: Some(config.read().unwrap()),
-            forget_gpus: false,
+            loaded,
+            executor: Arc::new(SimulatedExecutor),
+            reports,
+            executor_settings: Vec::new(),
+            check_settings: |_| Ok(()),
+            clock: Arc::new(SimulatedClock),
+            controllers: Vec::new(),
+            observers: Vec::new(),
+            config: Some(config),
+            tolerates_config_failure: false,
             planners: 1,
             offers: None,
-            job_url: String::new(),
-            fingerprint: None,
+            address: Default::default(),
         };
-        match Engine::start(store, start).await {
+        match crate::engine::start(store, start).await {
             Ok(started) => return (started.engine, started.handle),
             Err(error) => assert!(error.is::<allot_store::Error>(), "the server cannot start: {error:#}"),
         }
@@ -57,7 +78,6 @@ impl Trial {
     pub async fn run() {
         // In memory where it can be, since a simulated crash needs no real sync.
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        std::fs::write(folder.path().join("cluster.yaml"), CLUSTER).unwrap();
         let (engine, handle) = start(&folder).await;
         let (unanswered, accepted, cancelled) = Default::default();
         let mut trial = Trial { folder, engine, handle, alarm: None, unanswered, accepted, cancelled, turns: 0 };
@@ -70,10 +90,10 @@ impl Trial {
             (world.is_calm, world.silent, world.mishaps) = (true, Default::default(), Default::default());
             world.note("the storm is over".to_owned());
         });
-        trial.unanswered.extend((0..NODES).map(Wish::TellOf));
+        trial.unanswered.extend((0..NODES).map(Request::TellOf));
         trial.live_until(world(|world| world.now + Span::secs(5))).await;
-        trial.unanswered.extend(trial.accepted.values().map(|&id| Wish::Hold(id, false)));
-        trial.unanswered.push(Wish::Apply(CLUSTER.to_owned(), true));
+        trial.unanswered.extend(trial.accepted.values().map(|&id| Request::Hold(id, false)));
+        trial.unanswered.push(Request::Apply(CLUSTER.to_owned(), true));
         trial.live_until(Time::NEVER).await;
         trial.check_ending().await;
     }
@@ -81,9 +101,9 @@ impl Trial {
     async fn strike(&mut self, number: u64) {
         let known = Vec::from_iter(self.accepted.values().rev().take(8).copied());
         let (kind, job) = world(|world| (world.below(100), (!known.is_empty()).then(|| world.pick(&known))));
-        let wish = world(|world| match (kind, job) {
-            (..6, Some(job)) => Wish::Cancel(job),
-            (..10, Some(job)) => Wish::Hold(job, kind < 8),
+        let request = world(|world| match (kind, job) {
+            (..6, Some(job)) => Request::Cancel(job),
+            (..10, Some(job)) => Request::Hold(job, kind < 8),
             (..18, _) => world.any_change(),
             (..32, _) => {
                 let node = world.below(NODES);
@@ -92,11 +112,11 @@ impl Trial {
                     world.count("nodes cut off");
                 }
                 world.note(format!("the silent nodes are {:?}", world.silent));
-                Wish::TellOf(node)
+                Request::TellOf(node)
             }
             _ => world.any_job(number, job),
         });
-        self.unanswered.push(wish);
+        self.unanswered.push(request);
         let (mishap, fault) = world(|world| (world.pick(&[Mishap::NotDone, Mishap::DoneUnheard]), world.below(40)));
         match fault {
             // It strikes a later commit if this turn has none.
@@ -119,10 +139,10 @@ impl Trial {
             world.orders_left = Some(if at_commit { 0 } else { world.below(4) });
             world.mishaps = Vec::from_iter(at_commit.then_some(mishap)).into();
         });
-        let wishes = self.unanswered.clone();
-        let mut asked = Vec::from_iter(wishes.into_iter().map(|wish| wish.ask(self.handle.clone())));
+        let requests = self.unanswered.clone();
+        let mut asked = Vec::from_iter(requests.into_iter().map(|request| request.ask(self.handle.clone())));
         asked.iter_mut().for_each(|answer| _ = unconstrained(answer).now_or_never());
-        self.engine.turn(&mut Vec::new()).await;
+        self.engine.step(&mut Vec::new()).await;
         world(|world| {
             world.note(format!("the server crashes with {:?} in hand", self.unanswered));
             world.count(if at_commit { "crashes around a commit" } else { "crashes amid orders" });
@@ -144,24 +164,25 @@ impl Trial {
     async fn turn(&mut self) {
         self.turns += 1;
         assert!(self.turns < MOST_TURNS, "the engine never comes to rest");
-        let wishes = std::mem::take(&mut self.unanswered);
-        let mut asked = Vec::from_iter(wishes.into_iter().map(|wish| (wish.clone().ask(self.handle.clone()), wish)));
+        let requests = std::mem::take(&mut self.unanswered);
+        let mut asked =
+            Vec::from_iter(requests.into_iter().map(|request| (request.clone().ask(self.handle.clone()), request)));
         asked.iter_mut().for_each(|(answer, _)| assert!(unconstrained(answer).now_or_never().is_none()));
-        self.engine.turn(&mut Vec::new()).await;
+        self.engine.step(&mut Vec::new()).await;
         self.check().await;
-        for (answer, wish) in asked {
+        for (answer, request) in asked {
             let answer = answer.await;
-            world(|world| world.note(format!("{wish:?} gets {answer:?}")));
-            match (wish, answer) {
-                (wish, Err(Failure::Store(_))) => self.unanswered.push(wish),
-                (Wish::Submit(number, _), Ok(Some(id))) => {
+            world(|world| world.note(format!("{request:?} gets {answer:?}")));
+            match (request, answer) {
+                (request, Err(Failure::Store(_))) => self.unanswered.push(request),
+                (Request::Submit(number, _), Ok(Some(id))) => {
                     assert!(self.accepted.values().all(|&other| other != id), "{id:?} was given out twice");
                     self.accepted.insert(number, id);
                 }
-                (Wish::Cancel(id), Ok(_)) => self.cancelled.push(id),
-                (Wish::Apply(..), Ok(_)) => world(|world| world.count("changes of configuration")),
+                (Request::Cancel(id), Ok(_)) => self.cancelled.push(id),
+                (Request::Apply(..), Ok(_)) => world(|world| world.count("changes of configuration")),
                 (_, Ok(_) | Err(Failure::Refused(_))) => {}
-                (wish, Err(failure)) => panic!("{wish:?} failed: {failure}"),
+                (request, Err(failure)) => panic!("{request:?} failed: {failure}"),
             }
         }
         let retry = (!self.unanswered.is_empty()).then_some(Span::secs(2));

@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use allot_core::executor::{Environment, Executor, Launch, Program, Report};
+use allot_core::directive::Report;
 use allot_core::job::WorkerEnd;
 use allot_core::resources::{Demand, Devices};
-use allot_core::{JobId, Refusal, Span, Time, WorkerId};
+use allot_core::{JobId, Span, Time, WorkerId};
+use allot_executor::Launch;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::{Mishap, world};
+use super::Mishap;
 
 /// The different things that [`World::count`] is given.
 pub const KINDS_COUNTED: usize = 17;
@@ -136,7 +137,7 @@ impl World {
         self.post(if self.processes[&worker].has_ended { ended } else { Report::Started(worker) });
     }
 
-    fn known(&self, is_chosen: impl Fn(&Process) -> bool) -> Vec<WorkerId> {
+    pub fn known(&self, is_chosen: impl Fn(&Process) -> bool) -> Vec<WorkerId> {
         self.processes.iter().filter(|(_, it)| it.is_known && is_chosen(it)).map(|(&id, _)| id).collect()
     }
 
@@ -190,13 +191,13 @@ impl World {
     }
 
     /// Whether the server is still there to give an order.
-    fn hears_order(&mut self) -> bool {
+    pub fn hears_order(&mut self) -> bool {
         let is_alive = self.orders_left != Some(0);
         self.orders_left = self.orders_left.map(|left| left.saturating_sub(1));
         is_alive
     }
 
-    fn launch(&mut self, launch: &Launch) {
+    pub fn launch(&mut self, launch: &Launch) {
         for worker in &launch.workers {
             let id = launch.id(worker);
             if self.processes.get(&id).is_some_and(|it| it.is_known) || !self.hears_order() {
@@ -225,7 +226,7 @@ impl World {
         }
     }
 
-    fn stop(&mut self, worker: WorkerId, grace: Span) {
+    pub fn stop(&mut self, worker: WorkerId, grace: Span) {
         self.note(format!("{worker} is told to stop within {grace}"));
         let (takes, at) = (Span(self.pick(&[0, 300, 5000, 1_000_000])), self.wall_clock());
         match self.processes.get_mut(&worker).filter(|it| it.is_known) {
@@ -238,41 +239,10 @@ impl World {
         }
     }
 
-    fn forget(&mut self, worker: WorkerId) {
+    pub fn forget(&mut self, worker: WorkerId) {
         if let Some(it) = self.processes.get_mut(&worker) {
             assert!(it.has_ended, "{worker} was forgotten while it ran");
             it.is_known = false;
         }
-    }
-}
-
-/// The engine's way into the world.
-pub struct Agent;
-
-impl Executor for Agent {
-    fn check(&self, _: &str, _: &Program, _: &Environment, _: bool) -> Result<Vec<String>, Refusal> {
-        Ok(Vec::new())
-    }
-
-    fn ensure_running(&self, launch: Launch) {
-        world(|world| world.launch(&launch));
-    }
-
-    fn probe(&self, launch: Launch) {
-        unreachable!("{:?} was never refused", launch.job.id);
-    }
-
-    fn knows(&self, worker: WorkerId) -> bool {
-        world(|world| world.processes.get(&worker).is_some_and(|it| it.is_known))
-    }
-
-    fn ensure_stopped(&self, worker: WorkerId, grace: Span) {
-        world(|world| world.hears_order().then(|| world.stop(worker, grace)));
-    }
-
-    fn ensure_warned(&self, _: WorkerId) {}
-
-    fn forget(&self, worker: WorkerId) {
-        world(|world| world.hears_order().then(|| world.forget(worker)));
     }
 }

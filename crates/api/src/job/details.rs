@@ -1,0 +1,135 @@
+//! The part of a job file that the scheduler does not keep: what to run, and what to show.
+
+use super::{JobFile, SignalTo, StopSignal, Ulimits, WindowSize};
+use crate::value::Words;
+
+/// What is kept of a request that came through another product's API.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Translation {
+    /// The request as it came, in JSON, less its secrets.
+    pub source: String,
+    /// A sentence for each part of it that is not honoured.
+    pub warnings: Vec<String>,
+}
+
+/// These stay in the database while a job waits. They hold no secrets.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct JobDetails {
+    /// The program and its arguments.
+    pub argv: Vec<String>,
+    pub description: Option<String>,
+    pub instance_type: Option<String>,
+    pub image: Option<String>,
+    pub workdir: Option<String>,
+    /// The names in `env`.
+    pub env_names: Vec<String>,
+    /// Whether it runs with its submitter's environment.
+    pub inherits_env: bool,
+    pub umask: Option<u16>,
+    pub ulimits: Option<Ulimits>,
+    /// The first size of its terminal, if it has one.
+    pub terminal: Option<WindowSize>,
+    pub stop_signal: StopSignal,
+    pub signal_to: SignalTo,
+    pub requeues_at_limit: bool,
+    /// Whether the file itself gives `cpus`.
+    pub sets_cpus: bool,
+    /// Whether it was submitted on hold, or to wait for other jobs.
+    pub was_gated: bool,
+    /// The paths that it needs, and that were there when it was submitted. Admission sets this.
+    pub required_paths: Vec<String>,
+    /// Admission sets this too.
+    pub translation: Option<Translation>,
+}
+
+impl WindowSize {
+    pub const DEFAULT: WindowSize = WindowSize { rows: 24, columns: 80 };
+}
+
+impl Words {
+    /// A list is the program and its arguments, and a single string runs in a shell.
+    pub fn into_argv(self) -> Vec<String> {
+        match self {
+            Words::One(script) => vec!["/bin/sh".to_owned(), "-c".to_owned(), script],
+            Words::Many(words) => words,
+        }
+    }
+}
+
+impl JobFile {
+    pub fn details(&self) -> JobDetails {
+        let JobFile {
+            description,
+            command,
+            cpus,
+            instance_type,
+            stop_signal,
+            signal_to,
+            after,
+            after_any,
+            hold,
+            env,
+            inherited_env,
+            inherited_umask,
+            inherited_ulimits,
+            image,
+            workdir,
+            pty,
+            terminal_size,
+            name: _,
+            workspace: _,
+            allocation: _,
+            queue: _,
+            priority: _,
+            workers: _,
+            gpus: _,
+            gpu_model: _,
+            memory: _,
+            resources: _,
+            node_selector: _,
+            nodes: _,
+            scheduler: _,
+            master: _,
+            time_limit: _,
+            warn_before: _,
+            on_time_limit: _,
+            max_requeues: _,
+            max_wait: _,
+            max_silence: _,
+            on_silence: _,
+            grace: _,
+            on_preempt: _,
+            borrow: _,
+            retries: _,
+            restart: _,
+            array: _,
+            inherited_workdir: _,
+            inputs: _,
+            expected_duration: _,
+            image_size: _,
+            sync_size: _,
+            sync_every: _,
+            within: _,
+            patience: _,
+        } = self;
+        JobDetails {
+            argv: command.clone().map(Words::into_argv).unwrap_or_default(),
+            description: description.clone(),
+            instance_type: instance_type.clone(),
+            image: image.clone(),
+            workdir: workdir.clone(),
+            env_names: env.keys().cloned().collect(),
+            inherits_env: inherited_env.is_some(),
+            umask: *inherited_umask,
+            ulimits: *inherited_ulimits,
+            terminal: pty.then(|| terminal_size.unwrap_or(WindowSize::DEFAULT)),
+            stop_signal: stop_signal.as_ref().map(|name| name.0).unwrap_or_default(),
+            signal_to: signal_to.as_ref().map(|name| name.0).unwrap_or_default(),
+            requeues_at_limit: self.requeues_at_limit(),
+            sets_cpus: cpus.is_some(),
+            was_gated: *hold || after.is_some() || after_any.is_some(),
+            required_paths: Vec::new(),
+            translation: None,
+        }
+    }
+}

@@ -1,0 +1,338 @@
+//! The ways to change a layout. Each works on a copy, so a refused edit changes nothing.
+
+mod apply;
+mod diff;
+mod inventory;
+mod transfer;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::diff::differences;
+use crate::cell::Cell;
+use crate::layout::{AllocationSpec, Capacity, ClusterSpec, Defaults, Layout, Queue, QueueKind};
+use crate::machine::Machine;
+use crate::refusal::quoted;
+use crate::{AllocationId, QueueId, Refusal, Time, refuse};
+
+#[derive(Clone, Debug)]
+pub enum Edit {
+    /// Creates or updates what the spec names. With `prune`, removes what it leaves out.
+    Apply {
+        spec: ClusterSpec,
+        prune: bool,
+    },
+    Dissolve {
+        allocation: String,
+    },
+    QueuesOff {
+        allocation: String,
+    },
+    /// Its capacity goes to `heir`, or to `default`.
+    DeleteQueue {
+        allocation: String,
+        queue: String,
+        heir: Option<String>,
+    },
+    /// Gives a queue all that its allocation has of these nodes.
+    MoveNodes {
+        queue: QueueId,
+        nodes: Vec<String>,
+    },
+    /// Binds a workspace to an allocation or grants it a queue; or takes that back.
+    Access {
+        workspace: String,
+        allocation: String,
+        queue: Option<String>,
+        granted: bool,
+    },
+    DeleteWorkspace {
+        workspace: String,
+    },
+}
+
+impl Edit {
+    /// Changes nothing but what discovery shows.
+    pub fn refresh() -> Edit {
+        Edit::Apply { spec: ClusterSpec::default(), prune: false }
+    }
+
+    /// The layout that this edit by `user` makes of the cell's.
+    pub fn perform(&self, cell: &Cell, discovered: &[Machine], user: &str, now: Time) -> Result<Layout, Refusal> {
+        self.perform_with(
+            Editor { layout: Layout::clone(cell.layout()), cell, discovered, user, takes_idle_first: false },
+            now,
+        )
+    }
+
+    /// The same, but it splits nodes if that moves less of what is in use.
+    pub(crate) fn perform_sparingly(
+        &self,
+        cell: &Cell,
+        discovered: &[Machine],
+        user: &str,
+        now: Time,
+    ) -> Result<Layout, Refusal> {
+        self.perform_with(
+            Editor { layout: Layout::clone(cell.layout()), cell, discovered, user, takes_idle_first: true },
+            now,
+        )
+    }
+
+    fn perform_with(&self, mut editor: Editor, now: Time) -> Result<Layout, Refusal> {
+        editor.perform(self)?;
+        editor.drop_unbound_grants();
+        editor.settle_defaults(matches!(self, Edit::Apply { prune: true, .. }));
+        editor.check_regions()?;
+        editor.layout.record_terms(now);
+        Ok(editor.layout)
+    }
+}
+
+pub(super) struct Editor<'a> {
+    pub layout: Layout,
+    /// Shows which capacity is in use, so that idle capacity moves first.
+    pub cell: &'a Cell,
+    pub discovered: &'a [Machine],
+    pub user: &'a str,
+    pub takes_idle_first: bool,
+}
+
+impl Editor<'_> {
+    fn perform(&mut self, edit: &Edit) -> Result<(), Refusal> {
+        match edit {
+            Edit::Apply { spec, prune }
+                if spec.allocations.is_empty() && (*prune || self.layout.allocations.is_empty()) =>
+            {
+                // An export that was cut short must not take everything with it.
+                let is_own =
+                    |queue: &Queue| queue.kind == QueueKind::Custom || self.layout[queue.allocation].name != "main";
+                if self.layout.queues().any(|(_, queue)| is_own(queue))
+                    || self.layout.workspaces.keys().any(|name| name != "default")
+                {
+                    refuse!(
+                        Invalid,
+                        "the file names no allocation, so --prune would remove every one, with its queues and workspaces; \
+                         check that the file is whole, or use `allot allocation dissolve`"
+                    );
+                }
+                let main = AllocationSpec {
+                    name: "main".to_owned(),
+                    capacity: Some(Capacity::ALL),
+                    queues: Some(Vec::new()),
+                    ..AllocationSpec::default()
+                };
+                self.apply(&ClusterSpec { allocations: vec![main], ..spec.clone() }, *prune)
+            }
+            Edit::Apply { spec, prune } => self.apply(spec, *prune),
+            Edit::Dissolve { allocation } => self.dissolve(self.layout.allocation_named(allocation)?),
+            Edit::QueuesOff { allocation } => {
+                self.switch_queues_off(self.layout.allocation_named(allocation)?);
+                Ok(())
+            }
+            Edit::DeleteQueue { allocation, queue, heir } => {
+                let allocation = self.layout.allocation_named(allocation)?;
+                let id = self.layout.queue_named(allocation, queue)?;
+                if self.layout[id].kind != QueueKind::Custom {
+                    refuse!(Invalid, "queue `{queue}` is the system's and cannot be deleted; only custom queues can");
+                }
+                let heir = self.counterpart(id, heir.as_deref())?;
+                self.retire_queue(id, Some(heir));
+                Ok(())
+            }
+            Edit::MoveNodes { queue, nodes } => nodes.iter().try_for_each(|node| self.move_node(node, *queue)),
+            Edit::Access { workspace, allocation, queue, granted } => {
+                self.set_access(workspace, self.layout.allocation_named(allocation)?, queue.as_deref(), *granted)
+            }
+            Edit::DeleteWorkspace { workspace } => {
+                self.layout.workspace_named(workspace)?;
+                self.layout.workspaces.remove(workspace);
+                self.layout.allocations.iter_mut().for_each(|row| _ = row.workspaces.remove(workspace));
+                self.layout.queues.iter_mut().for_each(|row| _ = row.workspaces.remove(workspace));
+                Ok(())
+            }
+        }
+    }
+
+    fn move_node(&mut self, name: &str, to: QueueId) -> Result<(), Refusal> {
+        let (node, layout) = (self.layout.node_named(name)?, &self.layout);
+        if layout[to].retired || layout[to].kind == QueueKind::Shared {
+            refuse!(Invalid, "{} cannot hold nodes; name `default` or a custom queue", layout.title(to));
+        }
+        let owners = layout[node].slices.iter().map(|slice| slice.queue);
+        let owners: Vec<QueueId> = owners.filter(|&owner| layout[owner].allocation == layout[to].allocation).collect();
+        if owners.is_empty() {
+            refuse!(Invalid, "node `{name}` is not in allocation `{}`; add it there", layout.allocation_of(to).name);
+        }
+        owners.into_iter().for_each(|owner| self.layout.hand_over_all(node, Some(owner), Some(to)));
+        Ok(())
+    }
+
+    pub(super) fn dissolve(&mut self, id: AllocationId) -> Result<(), Refusal> {
+        let (name, owner) = (&self.layout[id].name, &self.layout[id].owner);
+        if owner != self.user {
+            refuse!(
+                Forbidden,
+                "only its owner `{owner}` may dissolve allocation `{name}`; ask them, or change the owner"
+            );
+        }
+        self.switch_queues_off(id);
+        self.retire_queue(self.layout[id].default_queue, None);
+        self.layout[id].retired = true;
+        Ok(())
+    }
+
+    pub(super) fn switch_queues_off(&mut self, allocation: AllocationId) {
+        let heir = self.layout[allocation].default_queue;
+        let others: Vec<QueueId> =
+            self.layout.queues_of(allocation).map(|(id, _)| id).filter(|&id| id != heir).collect();
+        others.into_iter().for_each(|queue| self.retire_queue(queue, Some(heir)));
+        self.layout[allocation].shared_queue = None;
+        self.layout[heir].policies = Default::default();
+    }
+
+    pub(super) fn retire_queue(&mut self, queue: QueueId, heir: Option<QueueId>) {
+        for node in self.layout.node_ids() {
+            self.layout.hand_over_all(node, Some(queue), heir);
+        }
+        self.layout[queue].retired = true;
+    }
+
+    /// The queue that `queue` trades capacity with.
+    pub(super) fn counterpart(&self, queue: QueueId, named: Option<&str>) -> Result<QueueId, Refusal> {
+        let Some(name) = named else { return Ok(self.layout.allocation_of(queue).default_queue) };
+        let other = self.layout.queue_named(self.layout[queue].allocation, name)?;
+        if other == queue || self.layout[other].kind == QueueKind::Shared {
+            let queue = &self.layout[queue].name;
+            refuse!(
+                Invalid,
+                "queue `{queue}` cannot trade capacity with `{name}`; name `default` or another custom queue"
+            );
+        }
+        Ok(other)
+    }
+
+    fn set_access(
+        &mut self,
+        workspace: &str,
+        id: AllocationId,
+        queue: Option<&str>,
+        granted: bool,
+    ) -> Result<(), Refusal> {
+        let queue = queue.map(|name| self.layout.queue_named(id, name)).transpose()?;
+        if let Some(open) = queue.map(|queue| &self.layout[queue]).filter(|queue| queue.kind != QueueKind::Custom) {
+            refuse!(Invalid, "queue `{}` is open to every bound workspace; leave the queue out", open.name);
+        }
+        if granted {
+            let names = self.name_workspaces(&[workspace.to_owned()])?;
+            self.layout[id].workspaces.extend(names.clone());
+            queue.into_iter().for_each(|queue| self.layout[queue].workspaces.extend(names.clone()));
+        } else {
+            self.layout.workspace_named(workspace)?;
+            match queue {
+                Some(queue) => self.layout[queue].workspaces.remove(workspace),
+                None => self.layout[id].workspaces.remove(workspace),
+            };
+        }
+        Ok(())
+    }
+
+    /// Naming a workspace creates it.
+    pub(super) fn name_workspaces(&mut self, names: &[String]) -> Result<BTreeSet<String>, Refusal> {
+        for name in names {
+            check_name("workspace", name)?;
+            self.layout.workspaces.entry(name.clone()).or_default();
+        }
+        Ok(names.iter().cloned().collect())
+    }
+
+    /// Or binding a workspace again would bring them back.
+    fn drop_unbound_grants(&mut self) {
+        let Layout { queues, allocations, .. } = &mut self.layout;
+        for queue in queues {
+            queue.workspaces.retain(|name| allocations[queue.allocation.index()].workspaces.contains(name));
+        }
+    }
+
+    /// Keeps each workspace's work going where it went, and clears defaults that point at something deleted. Those that
+    /// merely lost access stay, and give an error.
+    fn settle_defaults(&mut self, has_pruned: bool) {
+        let mut workspaces = std::mem::take(&mut self.layout.workspaces);
+        let (old, new) = (self.cell.layout(), &self.layout);
+        for (name, row) in &mut workspaces {
+            let [was_bound, bound] =
+                [&**old, new].map(|layout| Vec::from_iter(layout.bindings(name).map(|(_, it)| &it.name)));
+            let first = was_bound.first().copied().filter(|_| was_bound.len() == 1);
+            let before = old.workspaces.get(name).cloned().unwrap_or_default();
+            for (Defaults { allocation, queue }, before) in
+                [(&mut row.jobs, before.jobs), (&mut row.notebooks, before.notebooks)]
+            {
+                let former = first.or(before.allocation.as_ref().filter(|_| has_pruned));
+                if allocation.is_none() && bound.len() > 1 {
+                    *allocation = former.filter(|former| bound.contains(former)).cloned();
+                }
+                let has_left =
+                    allocation.is_none() && *queue == before.queue && first.is_some_and(|it| !bound.contains(&it));
+                let is_dissolved = allocation.take_if(|name| new.allocation_named(name).is_err()).is_some();
+                let homes = allocation.as_ref().map_or(bound.clone(), |only| vec![only]);
+                let is_there = |name: &String| {
+                    new.queues().any(|(id, queue)| queue.name == *name && homes.contains(&&new.allocation_of(id).name))
+                };
+                queue.take_if(|name| has_left || is_dissolved || !is_there(name));
+            }
+        }
+        self.layout.workspaces = workspaces;
+    }
+
+    fn check_regions(&self) -> Result<(), Refusal> {
+        for (_, node) in self.layout.nodes() {
+            for allocation in node.slices.iter().map(|slice| self.layout.allocation_of(slice.queue)) {
+                if let (Some(here), Some(there)) = (&allocation.region, &node.machine.region)
+                    && here != there
+                {
+                    refuse!(
+                        Invalid,
+                        "allocation `{}` is in region `{here}`, but its node `{}` is in `{there}`; give each region \
+                         an allocation of its own",
+                        allocation.name,
+                        node.machine.name
+                    );
+                }
+            }
+        }
+        let mut homes = BTreeMap::new();
+        for (_, allocation) in self.layout.allocations() {
+            let Some(region) = &allocation.region else { continue };
+            for workspace in &allocation.workspaces {
+                let home = *homes.entry(workspace).or_insert(region);
+                if home != region {
+                    refuse!(
+                        Invalid,
+                        "workspace `{workspace}` would be bound to allocations in regions `{home}` and `{region}`; \
+                         keep it to one region"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn check_name(noun: &str, name: &str) -> Result<(), Refusal> {
+    let plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
+    if !plain || !name.starts_with(char::is_alphanumeric) || name.len() > 128 {
+        refuse!(
+            Invalid,
+            "{} is not a usable {noun} name; use up to 128 letters, digits, `.`, `_` or `-`, starting with a letter or digit",
+            quoted(name)
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn check_unique<'a>(noun: &str, names: impl Iterator<Item = &'a String>) -> Result<(), Refusal> {
+    let mut seen = BTreeSet::new();
+    match names.into_iter().find(|name| !seen.insert(*name)) {
+        Some(name) => refuse!(Invalid, "{noun} {} is given twice; remove or rename one", quoted(name)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,42 @@
+//! Keeping an allocation's terms, and billing by them.
+
+use std::collections::BTreeMap;
+
+use super::{Allocation, Charge, Layout, ResourceTime, Term};
+use crate::{AllocationId, Time};
+
+impl Allocation {
+    /// What a project owes for this allocation over a period: millionths, by currency.
+    pub fn bill(&self, project: &str, from: Time, to: Time) -> BTreeMap<&str, u128> {
+        let mut owed: BTreeMap<&str, Charge> = BTreeMap::new();
+        for (term, start, end) in self.terms_between(from, to).filter(|(term, ..)| term.project == project) {
+            let Some(price) = &term.price else { continue };
+            owed.entry(&price.currency).or_default().add_work(price, ResourceTime::of(term.size, end - start));
+        }
+        owed.into_iter().map(|(currency, charge)| (currency, charge.millionths())).collect()
+    }
+
+    /// Every term, each with the part of a period that it covers, which may end before it begins.
+    pub fn terms_within(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
+        let ends = self.terms.iter().skip(1).map(|next| next.from).chain([Time::NEVER]);
+        self.terms.iter().zip(ends).map(move |(term, end)| (term, term.from.max(from), end.min(to)))
+    }
+
+    /// Only those that cover some of it.
+    pub fn terms_between(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
+        self.terms_within(from, to).filter(|(_, start, end)| start <= end)
+    }
+}
+
+impl Layout {
+    /// Opens a term for each allocation whose size, price or project has changed.
+    pub(crate) fn record_terms(&mut self, now: Time) {
+        for id in (0..self.allocations.len() as u32).map(AllocationId) {
+            let size = self.allocation_size(id);
+            let Allocation { terms, project, price, .. } = &mut self[id];
+            if terms.last().is_none_or(|last| (last.size, &last.project, &last.price) != (size, project, price)) {
+                terms.push(Term { from: now, project: project.clone(), size, price: price.clone() });
+            }
+        }
+    }
+}

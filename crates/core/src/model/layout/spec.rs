@@ -1,0 +1,81 @@
+//! What a cluster file asks for. Whatever is `None` or left out stays as it is.
+
+use std::collections::BTreeMap;
+
+use super::{Defaults, InstanceType, Link, Policies, Price};
+use crate::Span;
+use crate::machine::Machine;
+use crate::rules::Labels;
+
+#[derive(Clone, Debug, Default)]
+pub struct ClusterSpec {
+    pub nodes: Vec<Machine>,
+    pub links: Option<Vec<Link>>,
+    pub registry: Option<String>,
+    pub instance_types: BTreeMap<String, InstanceType>,
+    pub allocations: Vec<AllocationSpec>,
+    pub workspaces: Vec<WorkspaceSpec>,
+}
+
+impl ClusterSpec {
+    pub fn is_empty(&self) -> bool {
+        let ClusterSpec { nodes, links, registry, instance_types, allocations, workspaces } = self;
+        nodes.len() + instance_types.len() + allocations.len() + workspaces.len() == 0
+            && links.is_none()
+            && registry.is_none()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Capacity {
+    /// Every node that has these labels, now or later.
+    Labelled(Labels),
+    Nodes(Vec<String>),
+    Size(Size),
+}
+
+impl Capacity {
+    pub const ALL: Capacity = Capacity::Labelled(Labels::new());
+}
+
+/// CPU and memory that are not stated come in proportion.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    pub gpu: Option<u64>,
+    pub cpu: Option<u64>,
+    pub memory: Option<u64>,
+    pub model: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AllocationSpec {
+    pub name: String,
+    pub capacity: Option<Capacity>,
+    pub project: Option<String>,
+    pub owner: Option<String>,
+    pub region: Option<String>,
+    pub price: Option<Price>,
+    pub workspaces: Option<Vec<String>>,
+    pub policies: Policies,
+    pub node_timeout: Option<Span>,
+    /// `Some` switches queues on.
+    pub queues: Option<Vec<QueueSpec>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct QueueSpec {
+    pub name: String,
+    pub capacity: Option<Capacity>,
+    /// The queue that it trades capacity with, if not `default`.
+    pub from: Option<String>,
+    pub workspaces: Option<Vec<String>>,
+    pub policies: Policies,
+}
+
+/// An empty name clears a default.
+#[derive(Clone, Debug, Default)]
+pub struct WorkspaceSpec {
+    pub name: String,
+    pub jobs: Defaults,
+    pub notebooks: Defaults,
+}

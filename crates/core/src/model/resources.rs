@@ -1,0 +1,196 @@
+//! What workers ask for.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::iter::Sum;
+use std::ops::{Add, Sub};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::level::Level;
+use crate::rules::{Mark, Rules};
+use crate::units::{WHOLE, bytes, count, listing, milli};
+
+/// GPU device indices on one node.
+pub type Devices = SmallVec<[u16; 8]>;
+
+/// Amounts of named things that a node has a fixed number of.
+pub type Counters = BTreeMap<String, u64>;
+
+/// The counter of which each pod takes one.
+pub const POD_SLOTS: &str = "pods";
+
+/// An amount of a counter, in words.
+pub fn counted(name: &str, amount: u64) -> String {
+    if name == POD_SLOTS { count(amount as usize, "pod slot") } else { format!("{amount} of `{name}`") }
+}
+
+/// GPUs and CPUs in thousandths, memory in bytes. Arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Resources {
+    pub gpu: u64,
+    pub cpu: u64,
+    pub memory: u64,
+}
+
+impl Resources {
+    fn combine(self, other: Resources, f: impl Fn(u64, u64) -> u64) -> Resources {
+        Resources { gpu: f(self.gpu, other.gpu), cpu: f(self.cpu, other.cpu), memory: f(self.memory, other.memory) }
+    }
+
+    pub fn times(self, factor: u32) -> Resources {
+        self.combine(self, |amount, _| amount.saturating_mul(factor.into()))
+    }
+
+    pub fn part(self, numerator: u64, denominator: u64) -> Resources {
+        self.combine(self, |amount, _| (u128::from(amount) * u128::from(numerator) / u128::from(denominator)) as u64)
+    }
+
+    /// GPU, CPU and memory.
+    pub fn amounts(self) -> [f64; 3] {
+        [self.gpu, self.cpu, self.memory].map(|amount| amount as f64)
+    }
+
+    pub fn covers(self, need: Resources) -> bool {
+        need - self == Resources::default()
+    }
+}
+
+impl Add for Resources {
+    type Output = Resources;
+    fn add(self, other: Resources) -> Resources {
+        self.combine(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Resources {
+    type Output = Resources;
+    fn sub(self, other: Resources) -> Resources {
+        self.combine(other, u64::saturating_sub)
+    }
+}
+
+impl Sum for Resources {
+    fn sum<I: Iterator<Item = Resources>>(amounts: I) -> Resources {
+        amounts.fold(Resources::default(), Add::add)
+    }
+}
+
+impl fmt::Display for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            (self.gpu > 0).then(|| milli(self.gpu, "GPU")),
+            Some(milli(self.cpu, "CPU")),
+            (self.memory > 0).then(|| format!("{} of memory", bytes(self.memory))),
+        ];
+        f.write_str(&listing(parts.into_iter().flatten(), "and"))
+    }
+}
+
+/// What one worker needs. `size.gpu` is a fraction of one GPU or a number of whole ones.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Demand {
+    pub size: Resources,
+    pub counters: Counters,
+    /// Set wherever nodes can have taints.
+    pub rules: Option<Arc<Rules>>,
+}
+
+impl Demand {
+    pub fn marks(&self) -> &[Arc<Mark>] {
+        self.rules.as_ref().map_or(&[], |rules| &rules.bears)
+    }
+
+    pub fn device_count(&self) -> usize {
+        self.size.gpu.div_ceil(WHOLE) as usize
+    }
+
+    /// The thousandths that it takes of each of its GPUs.
+    pub fn share(&self) -> u16 {
+        self.size.gpu.min(WHOLE) as u16
+    }
+}
+
+impl fmt::Display for Demand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.size)?;
+        self.counters.iter().try_for_each(|(name, &amount)| write!(f, ", plus {}", counted(name, amount)))
+    }
+}
+
+/// Equal workers.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Group {
+    pub workers: u32,
+    pub demand: Demand,
+}
+
+/// Everything that decides where a job fits. Waiting jobs of one shape stand or fall together.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Shape {
+    /// Placed in this order, so the hardest to place should come first.
+    pub groups: Vec<Group>,
+    /// Acceptable GPU models in lower case; empty for any.
+    pub models: Vec<String>,
+    pub selector: BTreeMap<String, String>,
+    /// The only nodes that it may use, by name and sorted; empty for any.
+    pub nodes: Vec<String>,
+    /// All its workers must be in one site of this level.
+    pub within: Option<Level>,
+}
+
+impl Shape {
+    pub fn workers(&self) -> u32 {
+        self.groups.iter().map(|group| group.workers).sum()
+    }
+
+    /// Each worker's group and needs, in worker order.
+    pub fn each_worker(&self) -> impl Iterator<Item = (u16, &Demand)> {
+        (0..)
+            .zip(&self.groups)
+            .flat_map(|(number, group)| std::iter::repeat_n((number, &group.demand), group.workers as usize))
+    }
+
+    pub fn total(&self) -> Resources {
+        self.groups.iter().map(|group| group.demand.size.times(group.workers)).sum()
+    }
+
+    pub fn accepts_model(&self, model: &str) -> bool {
+        self.models.is_empty() || self.models.iter().any(|accepted| accepted == model)
+    }
+
+    /// Whether anything but a node's room and GPU model can rule it out.
+    pub fn is_picky(&self) -> bool {
+        !self.selector.is_empty()
+            || !self.nodes.is_empty()
+            || self.within.is_some()
+            || self.groups.iter().any(|group| group.demand.rules.is_some())
+    }
+
+    pub fn accepts_node(&self, name: &String, labels: &BTreeMap<String, String>) -> bool {
+        self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && (self.nodes.is_empty() || self.nodes.binary_search(name).is_ok())
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let groups = self.groups.iter().map(|group| match group.workers {
+            1 => group.demand.to_string(),
+            workers => format!("{} of {} each", count(workers as usize, "worker"), group.demand),
+        });
+        f.write_str(&listing(groups, "and"))?;
+        if !self.models.is_empty() {
+            write!(f, " with GPU model {}", listing(&self.models, "or"))?;
+        }
+        if !self.selector.is_empty() {
+            let labels = self.selector.iter().map(|(key, value)| format!("{key}={value}"));
+            write!(f, " on nodes labelled {}", listing(labels, "and"))?;
+        }
+        if !self.nodes.is_empty() {
+            write!(f, " on {}", listing(self.nodes.iter().map(|name| format!("`{name}`")), "or"))?;
+        }
+        self.within.iter().try_for_each(|level| write!(f, " within one {level}"))
+    }
+}

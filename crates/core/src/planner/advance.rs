@@ -1,0 +1,105 @@
+//! Trying to start one job, or to have it claim room.
+
+use super::{Committer, Horizon, Planner};
+use crate::cell::{Action, Barred, Bid, Cell, Conflict, Transaction};
+use crate::{JobId, NodeId, QueueId, Time};
+
+/// How often a job is planned again, away from the nodes that refused it, before it waits for the next event.
+const RETRIES: usize = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Progress {
+    /// It has started on free room.
+    Started,
+    Blocked,
+    /// It has made a claim, or has started and so given one up. That can help any job, even one already passed over.
+    ClaimsChanged,
+    /// It has taken another job's claim over. If that job was borrowing, it is back in its own line, perhaps ahead.
+    TookOverClaim,
+    /// It has left the line to wait for a better place, and the next job of its shape may be anywhere.
+    LeftLine,
+}
+
+impl Progress {
+    fn of(cell: &Cell, job: Bid, action: &Action) -> Progress {
+        match action {
+            Action::Linger(_) => Progress::LeftLine,
+            Action::Start(_) if job.claim.is_none() => Progress::Started,
+            Action::Claim(eviction) if eviction.leaving.iter().any(|&other| cell[other].is_pending()) => {
+                Progress::TookOverClaim
+            }
+            _ => Progress::ClaimsChanged,
+        }
+    }
+}
+
+impl Planner {
+    /// Starts a job, or has it claim room, if it can. Behind a job that blocks the line, only a claimant may start.
+    pub(super) fn advance(
+        &mut self,
+        committer: &mut impl Committer,
+        id: JobId,
+        queue: QueueId,
+        line_is_blocked: bool,
+        now: Time,
+    ) -> Progress {
+        if self.must_wait_for_claim(committer.cell(), committer.cell().bid(id, queue)) {
+            return Progress::Blocked;
+        }
+        let mut avoid: Vec<NodeId> = Vec::new();
+        for _ in 0..RETRIES {
+            let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
+            let Some(transaction) = self.next_try(cell, job, &avoid, line_is_blocked, now) else { break };
+            let progress = Progress::of(cell, job, &transaction.action);
+            match self.commit(committer, transaction, now) {
+                Ok(()) => return progress,
+                Err(Conflict::NoRoom(node)) => avoid.push(node),
+                Err(_) => break,
+            }
+        }
+        Progress::Blocked
+    }
+
+    /// Whether a claimant is known to have no way of starting yet.
+    fn must_wait_for_claim(&mut self, cell: &Cell, job: Bid) -> bool {
+        let is_settled = job.claim.is_some() && self.views.settled_claims(cell, job.queue).contains(&job.id);
+        cell.awaits_room_under_limit(&job)
+            || is_settled && !self.views.takes_a_worker(cell, job.queue, Horizon::Now, job.id, &job.spec.shape)
+    }
+
+    fn next_try(
+        &mut self,
+        cell: &Cell,
+        job: Bid,
+        avoid: &[NodeId],
+        line_is_blocked: bool,
+        now: Time,
+    ) -> Option<Transaction> {
+        let claimed = job.claim.as_ref().map(|claim| &claim.placement).filter(|_| avoid.is_empty());
+        if let Some(placement) = claimed
+            && cell.check_fit(job, placement, &Barred::default(), |_| false).is_ok()
+        {
+            let start = Transaction::own(job.id, Action::Start(placement.clone()));
+            return Some(Transaction { borrows: job.is_guest(), ..start });
+        }
+        let is_placed_by_another = job.spec.scheduler.is_some();
+        if line_is_blocked || is_placed_by_another {
+            return None;
+        }
+        let proposal = self.propose(cell, job, avoid, now);
+        // Only a change on its nodes, or room elsewhere, can help a claimant that no reservation keeps off its nodes.
+        if proposal.is_none()
+            && claimed.is_some_and(|spots| !spots.iter().any(|spot| is_reserved(cell, job, spot.node)))
+        {
+            self.views.settled_claims(cell, job.queue).insert(job.id);
+        }
+        proposal
+    }
+}
+
+/// Whether another job has a reservation on a node that could keep this one off it.
+fn is_reserved(cell: &Cell, job: Bid, node: NodeId) -> bool {
+    let queues = cell.layout().queues_on(node).filter(|&queue| queue == job.queue || job.priority.is_shared());
+    let mut owners = queues.flat_map(|queue| &cell.queue(queue).reservers).filter(|turn| turn.job != job.id);
+    owners.any(|turn| cell[turn.job].seats().iter().any(|seat| seat.node == node))
+}

@@ -1,0 +1,146 @@
+//! Finding a close set of nodes. A few sets are drawn up, by labels and by links, and each is then predicted in full.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
+use super::Opening;
+use crate::NodeId;
+use crate::delay::Choice;
+use crate::level::Level;
+use crate::network::Site;
+use crate::policy::placement::Inquiry;
+use crate::policy::placement::weigher::Podium;
+
+/// How many racks, switches and so on are tried, for each level.
+const SITES_TRIED: usize = 8;
+/// How many sets are grown along links, among how many of the best nodes, and of those how many nearest to the first.
+const SEEDS: usize = 4;
+const GROWN_AMONG: usize = 256;
+const POOL: usize = 48;
+
+/// An opening, and what one worker would take there.
+#[derive(Clone, Copy)]
+struct Rated {
+    opening: Opening,
+    time: f64,
+    locality: Site,
+}
+
+/// Takes from each in turn until there is room for all.
+fn fill(openings: impl Iterator<Item = Opening>, workers: u32) -> Option<Vec<Opening>> {
+    let mut missing = workers;
+    let taken = openings.map_while(|opening| {
+        let workers = Some(opening.workers.min(missing)).filter(|&workers| workers > 0)?;
+        missing -= workers;
+        Some(Opening { workers, ..opening })
+    });
+    let taken: Vec<Opening> = taken.collect();
+    (missing == 0).then_some(taken)
+}
+
+/// For the first sites of each level that the best nodes fill, those nodes. `rated` is best first.
+fn by_labels(inquiry: &Inquiry, rated: &[Rated], sets: &mut Vec<Vec<Opening>>) {
+    let (shape, topology) = (inquiry.question.shape, &inquiry.predictor.demands.network.topology);
+    let workers = shape.workers();
+    let levels = Level::NAMED.into_iter().map(|(_, level)| level).filter(|&level| Some(level) >= shape.within);
+    for level in levels.rev().map(Some).chain(shape.within.is_none().then_some(None)) {
+        let site_of = |node| level.map_or(Some(topology.outside()), |level| topology.chain(node).at(level));
+        let mut members: FxHashMap<Site, (u32, Vec<Opening>)> = FxHashMap::default();
+        let fills_its_site = |&Rated { opening, .. }: &Rated| {
+            if level == Some(Level::Node) {
+                return (opening.workers >= workers).then(|| vec![opening]);
+            }
+            let (room, openings) = members.entry(site_of(opening.node)?).or_default();
+            if *room >= workers {
+                return None;
+            }
+            *room += opening.workers;
+            openings.push(opening);
+            // The roomiest first, so that it spans few nodes.
+            (*room >= workers).then(|| {
+                openings.sort_by_key(|opening| Reverse(opening.workers));
+                std::mem::take(openings)
+            })
+        };
+        let full = rated.iter().filter_map(fills_its_site).take(if level.is_some() { SITES_TRIED } else { 1 });
+        sets.extend(full.filter_map(|openings| fill(openings.into_iter(), workers)));
+    }
+}
+
+/// Starting from one node, keeps adding the one that leaves the slowest worker and the worst link least bad.
+fn grown(inquiry: &Inquiry, rated: &[Rated], seed: Rated) -> Option<Vec<Opening>> {
+    let (shape, demands) = (inquiry.question.shape, &inquiry.predictor.demands);
+    let (network, sync) = (demands.network, demands.sync?);
+    let steps = demands.seconds / sync.every.as_secs_f64();
+    let link_time = |one: NodeId, other: NodeId| {
+        let route = network.route(one.into(), other.into());
+        route.map_or(0.0, |route| steps * (route.rtt + 2.0 * sync.bytes as f64 / route.bandwidth))
+    };
+    let domain = network.domain(shape, seed.opening.node)?;
+    let others = rated.iter().filter(|it| it.opening.node != seed.opening.node);
+    let others = others.filter(|it| network.domain(shape, it.opening.node) == Some(domain));
+    let mut pool: Vec<(f64, usize, Rated)> =
+        (0..).zip(others).map(|(rank, it)| (link_time(seed.opening.node, it.opening.node), rank, *it)).collect();
+    let order = |pace: f64| {
+        move |a: &(f64, usize, Rated), b: &(f64, usize, Rated)| {
+            (a.0 + a.2.time.max(pace)).total_cmp(&(b.0 + b.2.time.max(pace))).then(a.1.cmp(&b.1))
+        }
+    };
+    if pool.len() > POOL {
+        pool.select_nth_unstable_by(POOL, order(seed.time));
+        pool.truncate(POOL);
+    }
+    let (mut next, mut pace) = (Some(seed), seed.time);
+    let nodes = std::iter::from_fn(|| {
+        let last = next.take()?;
+        pace = pace.max(last.time);
+        pool.iter_mut().for_each(|(worst, _, it)| *worst = worst.max(link_time(it.opening.node, last.opening.node)));
+        let best = (0..pool.len()).min_by(|&a, &b| order(pace)(&pool[a], &pool[b]));
+        next = best.map(|at| pool.swap_remove(at).2);
+        Some(last.opening)
+    });
+    fill(nodes, shape.workers())
+}
+
+/// The best places for a whole gang, each with when it is ready.
+pub(super) fn rank(inquiry: &Inquiry, openings: Vec<Opening>) -> Vec<(f64, Choice)> {
+    let (predictor, topology) = (inquiry.predictor, &inquiry.predictor.demands.network.topology);
+    let rate = |opening: Opening| Rated {
+        opening,
+        time: opening.ready + predictor.estimate(opening.node, opening.ready),
+        locality: topology.locality(opening.node.into()),
+    };
+    let mut rated: Vec<Rated> = openings.into_iter().map(rate).collect();
+    // The bits of positive floats sort as the floats do.
+    rated.sort_unstable_by_key(|it| (it.time.to_bits(), Reverse(it.opening.workers), it.locality, it.opening.node));
+    let mut sets = Vec::new();
+    by_labels(inquiry, &rated, &mut sets);
+    sets.extend(
+        rated.iter().take(SEEDS).filter_map(|&seed| grown(inquiry, &rated[..rated.len().min(GROWN_AMONG)], seed)),
+    );
+
+    let (mut podium, mut tried) = (Podium::new(), Vec::new());
+    for mut set in sets {
+        // Neighbours get neighbouring ranks, so that the ring crosses each link once.
+        set.sort_by_key(|opening| topology.chain(opening.node));
+        let nodes: Vec<NodeId> = set.iter().flat_map(|it| std::iter::repeat_n(it.node, it.workers as usize)).collect();
+        if !tried.contains(&nodes) {
+            let ready = set.iter().map(|opening| opening.ready).fold(0.0, f64::max);
+            let delays = predictor.delays(&nodes, ready);
+            let score = ready + delays.total();
+            podium.offer(score, (ready, Choice { nodes: nodes.clone(), delays, score: Some(score) }));
+            tried.push(nodes);
+        }
+    }
+    podium.entries().collect()
+}
+
+/// The nodes with room for the next worker. Once others have a place, only the allowed ones that are nearest to the last.
+pub(super) fn nearest_nodes<'a>(inquiry: &Inquiry<'a>) -> impl Iterator<Item = NodeId> + use<'a> {
+    let topology = &inquiry.predictor.demands.network.topology;
+    let last = inquiry.placed.last().map(|spot| topology.chain(spot.node));
+    let parting = move |node| last?.fork(topology.chain(node)).map_or(Some(Level::Node), |(level, _)| Some(level));
+    let nearest = last.and_then(|_| inquiry.nodes().filter_map(|(node, _)| parting(node)).max());
+    inquiry.roomy_nodes().map(|(node, _)| node).filter(move |&node| parting(node) == nearest)
+}

@@ -1,0 +1,71 @@
+//! Whether a job would finish sooner by waiting for a place that is busy now.
+
+use super::{Opening, gang, rank_singly};
+use crate::delay::Choice;
+use crate::index::Class;
+use crate::job::Linger;
+use crate::policy::placement::{Inquiry, Question};
+use crate::resources::Resources;
+use crate::{NodeId, Span};
+
+/// Running jobs' ends are only estimates, so waiting must promise to save this part of the time.
+const MARGIN: f64 = 0.1;
+
+fn slots(free: Resources, need: Resources) -> u32 {
+    let amounts = free.amounts().into_iter().zip(need.amounts()).filter(|&(_, need)| need > 0.0);
+    amounts.map(|(free, need)| (free / need) as u32).min().unwrap_or(u32::MAX)
+}
+
+/// The most workers that a node is expected to have room for within so many seconds, and when.
+fn opening(inquiry: &Inquiry, node: NodeId, all: Resources, within: f64) -> Option<Opening> {
+    let (Question { rooms, shape, demand, .. }, predictor) = (inquiry.question, inquiry.predictor);
+    let (cell, room) = (predictor.cell, rooms.room(node)?);
+    let holds = cell.holds(node).iter().filter(|hold| hold.queue == predictor.job.queue && !hold.is_claim());
+    let mut ends: Vec<(f64, Resources)> = holds.map(|hold| (predictor.time_left(hold), hold.demand.size)).collect();
+    ends.sort_by(|a, b| a.0.total_cmp(&b.0));
+    // Those that already wait for the node go first, each for as much of it as they take.
+    let part = |size: Resources| crate::policy::order::dominant_share(size.amounts(), all);
+    let earlier = cell.lingering_for(node).filter(|(other, _)| other.turn() < predictor.job.turn());
+    let queued: f64 = earlier
+        .map(|(other, linger)| linger.runs_for.as_secs_f64() * part(other.spec.shape.groups[0].demand.size))
+        .sum();
+
+    let (mut free, mut best) = (room.size(), Opening { node, workers: room.slots(demand), ready: 0.0 });
+    for (ready, size) in ends.into_iter().map(|(left, size)| (left + queued, size)).take_while(|end| end.0 <= within) {
+        free = free + size;
+        let workers = slots(free, demand.size).min(shape.workers());
+        if workers > best.workers {
+            best = Opening { node, workers, ready: ready.max(1e-3) };
+        }
+    }
+    (best.workers > 0).then_some(Opening { workers: best.workers.min(shape.workers()), ..best })
+}
+
+pub(super) fn better_later(inquiry: &Inquiry, best: &Choice, patience: Span) -> Option<Linger> {
+    let (Question { shape, demand, allowed, .. }, predictor) = (inquiry.question, inquiry.predictor);
+    let to_beat = best.delays.total() * (1.0 - MARGIN);
+    let nodes = || predictor.cell.queue(predictor.job.queue).available.fitting_nodes(shape, demand, &|_, _| true);
+    let within = to_beat.min(patience.as_secs_f64());
+    let opening = |(node, class): (NodeId, &Class)| {
+        (predictor.could_beat(node, within, to_beat) && allowed(node))
+            .then(|| opening(inquiry, node, class.room.size(), within))?
+    };
+    let clears =
+        |(node, _): &(NodeId, _)| predictor.cell.holds(*node).iter().any(|hold| predictor.time_left(hold) <= within);
+    let mut later = nodes().filter(clears).filter_map(opening).filter(|opening| opening.ready > 0.0).peekable();
+    later.peek()?;
+    let places = match shape.workers() {
+        1 => rank_singly(inquiry, later.map(|opening| (opening.node, opening.ready))),
+        _ => gang::rank(inquiry, nodes().filter_map(opening).collect()),
+    };
+    let (ready, Choice { mut nodes, delays, .. }) = places.into_iter().next()?;
+    let gain = best.delays.total() - ready - delays.total();
+    nodes.dedup();
+    (ready > 0.0 && ready + delays.total() < to_beat).then(|| Linger {
+        nodes,
+        ready: predictor.now + Span::of_secs_f64(ready),
+        runs_for: Span::of_secs_f64(delays.own()),
+        gain: Span::of_secs_f64(gain),
+        until: predictor.now + Span::of_secs_f64(ready + gain).min(patience),
+    })
+}

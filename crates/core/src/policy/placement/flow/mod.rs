@@ -1,0 +1,136 @@
+//! Places the waiting jobs of a lane together, as a min-cost flow over the costs of `delay`. After Firmament.
+//!
+//! One unit flows from each job to a node, at the job's predicted time there, and on to the sink by one arc for each
+//! worker that the node has room for. Those arcs cost more and more, for what jobs of the batch do to each other.
+
+mod solve;
+
+use std::fmt;
+use std::str::FromStr;
+
+use rustc_hash::FxHashMap;
+
+use self::solve::{Network, Steps};
+use super::delay::Delay;
+use super::weigher::choice;
+use super::{Inquiry, Weigher};
+use crate::delay::{Choice, Predictor};
+use crate::refusal::quoted;
+use crate::{JobId, NodeId, Refusal, refuse};
+
+/// The core reads no clock, so a budget is counted in steps that take about this long on the machine of
+/// docs/background/performance.md. A step looks at one arc.
+const STEPS_A_MILLISECOND: u64 = 400_000;
+/// For predicting one job on one node.
+const STEPS_TO_WEIGH: u64 = 25;
+const TOLERANCE: f64 = 1.01;
+const LARGEST_BATCH: usize = 256;
+const LONGEST_BUDGET: u64 = 10_000;
+
+/// In milliseconds, for one run of planning in one queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget(u64);
+
+impl FromStr for Budget {
+    type Err = Refusal;
+    fn from_str(text: &str) -> Result<Budget, Refusal> {
+        let in_units = |unit, size: f64| Some(text.trim().strip_suffix(unit)?.trim().parse::<f64>().ok()? * size);
+        match in_units("ms", 1.0).or_else(|| in_units("s", 1000.0)) {
+            Some(length) if (1.0..=LONGEST_BUDGET as f64).contains(&length) => Ok(Budget(length.round() as u64)),
+            _ => refuse!(Invalid, "{} is not a budget; write a time from 1ms to 10s, such as 50ms", quoted(text)),
+        }
+    }
+}
+
+impl fmt::Display for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}ms", self.0)
+    }
+}
+
+struct Intent {
+    node: NodeId,
+    cost: f64,
+    /// Where it would be quickest if it were alone.
+    quickest: NodeId,
+}
+
+pub struct Flow {
+    budget: Steps,
+    left: Steps,
+    intended: FxHashMap<JobId, Intent>,
+}
+
+impl Flow {
+    pub fn new(budget: Option<Budget>) -> Flow {
+        let budget = Steps(budget.unwrap_or(Budget(50)).0 * STEPS_A_MILLISECOND);
+        Flow { budget, left: budget, intended: FxHashMap::default() }
+    }
+
+    /// For the job in hand and those behind it in its lane, as far as there is room. `None` if there is no batch to be had.
+    fn plan_batch(&mut self, inquiry: &Inquiry) -> Option<()> {
+        let (first, demand) = (inquiry.predictor, inquiry.question.demand);
+        let (cell, queue) = (first.cell, first.job.queue);
+        let others = cell.queue(queue).line.members(&first.job.into()).filter(|turn| turn.job != first.job.id);
+        let others: Vec<JobId> = others.map(|turn| turn.job).take(LARGEST_BATCH - 1).collect();
+        if others.is_empty() || self.left.0 == 0 {
+            return None;
+        }
+        let nodes: Vec<(NodeId, usize)> =
+            inquiry.nodes().map(|(node, class)| (node, class.room.slots(demand) as usize)).collect();
+        // Half of what is left is kept for solving.
+        let affordable = (self.left.0 / 2).checked_div(nodes.len() as u64 * STEPS_TO_WEIGH)? as usize;
+        let size = (others.len() + 1).min(nodes.iter().map(|&(_, slots)| slots).sum()).min(affordable);
+        if size < 2 {
+            return None;
+        }
+        self.left.spend((size * nodes.len()) as u64 * STEPS_TO_WEIGH)?;
+        let batch: Vec<JobId> = [first.job.id].into_iter().chain(others).take(size).collect();
+        let (mut costs, mut mean_work) = (Vec::new(), 0.0);
+        for &id in &batch {
+            let predictor = Predictor::new(cell, cell.bid(id, queue), first.now);
+            costs.push(nodes.iter().map(|&(node, _)| predictor.estimate(node, 0.0)).collect::<Vec<f64>>());
+            mean_work += predictor.demands.seconds / size as f64;
+        }
+        // Two jobs slow each other until the shorter ends, which is taken to be at half the mean.
+        let rises = nodes.iter().map(|&(node, _)| first.drag(node) * mean_work / first.speed(node)).collect();
+        let network = Network { costs, slots: nodes.iter().map(|&(_, slots)| slots).collect(), rises };
+        let assigned = network.solve(&mut self.left)?;
+        for ((id, at), costs) in batch.into_iter().zip(assigned).zip(&network.costs) {
+            let quickest = (0..nodes.len()).min_by(|&a, &b| costs[a].total_cmp(&costs[b]))?;
+            let quickest = nodes[if costs[quickest] < costs[at] { quickest } else { at }].0;
+            self.intended.insert(id, Intent { node: nodes[at].0, cost: costs[at], quickest });
+        }
+        Some(())
+    }
+}
+
+impl Weigher for Flow {
+    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
+        let (id, question) = (inquiry.predictor.job.id, inquiry.question);
+        // A flow cannot express that jobs share links, so the rest is planned again once the first have slowed them.
+        let is_outdated = |it: &Intent| {
+            self.left.0 > self.budget.0 / 2 && inquiry.predictor.estimate(it.node, 0.0) > it.cost * TOLERANCE
+        };
+        if question.shape.workers() == 1 && self.intended.get(&id).is_none_or(is_outdated) {
+            self.plan_batch(&inquiry);
+        }
+        // A job of another lane may have taken its place meanwhile.
+        let has_room = |node| question.rooms.class_of(node).is_some_and(|it| it.takes(question.shape, question.demand));
+        let Some(nodes) = self
+            .intended
+            .remove(&id)
+            .map(|it| [it.node, it.quickest])
+            .filter(|&[node, _]| has_room(node) && (question.allowed)(node))
+        else {
+            return Delay.rank(inquiry);
+        };
+        let weighed = nodes.chunk_by(|a, b| a == b).map(|same| (same[0], inquiry.predictor.delays(&same[..1], 0.0)));
+        weighed.map(|(node, delays)| choice(node, delays, Some(delays.total()))).collect()
+    }
+
+    fn forget(&mut self) {
+        self.left = self.budget;
+        self.intended.clear();
+    }
+}

@@ -1,0 +1,113 @@
+//! What an executor is given in order to run a job.
+
+use allot_api::job::{Environment, JobDetails, Ulimits, WindowSize};
+use allot_core::job::Job;
+use allot_core::machine::Machine;
+use allot_core::resources::{Demand, Devices};
+use allot_core::{Span, WorkerId};
+use serde::{Deserialize, Serialize};
+
+use crate::Signalling;
+
+/// A job's command. It holds no secrets.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Program {
+    pub argv: Vec<String>,
+    pub workdir: Option<String>,
+    pub image: Option<String>,
+    pub umask: Option<u32>,
+    pub limits: ProcessLimits,
+    pub signalling: Signalling,
+    /// Whether it gave `cpus` itself.
+    pub states_cpus: bool,
+    /// The paths that [`Executor::check`](crate::Executor::check) found when it was submitted. It is not launched while one is missing.
+    pub required_paths: Vec<String>,
+    /// This is set for a job that has a terminal.
+    pub terminal: Option<TerminalSize>,
+    pub run_as: RunAs,
+}
+
+impl Program {
+    pub fn new(details: &JobDetails, run_as: RunAs) -> Program {
+        let ends_at_warning = details.stop_signal.means_exit() || details.requeues_at_limit;
+        Program {
+            argv: details.argv.clone(),
+            workdir: details.workdir.clone(),
+            image: details.image.clone(),
+            umask: details.umask.map(|mask| u32::from(mask & 0o777)),
+            limits: details.ulimits.unwrap_or_default().into(),
+            signalling: Signalling { signal: details.stop_signal, to: details.signal_to, ends_at_warning },
+            states_cpus: details.sets_cpus,
+            required_paths: details.required_paths.clone(),
+            terminal: details.terminal.map(TerminalSize::from),
+            run_as,
+        }
+    }
+}
+
+/// The submitter's soft limits, as `ulimit` sets them. `u64::MAX` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessLimits {
+    pub open_files: Option<u64>,
+    pub stack: Option<u64>,
+    pub locked_memory: Option<u64>,
+}
+
+impl From<Ulimits> for ProcessLimits {
+    fn from(Ulimits { nofile, stack, memlock }: Ulimits) -> ProcessLimits {
+        let unsigned = |limit: Option<i64>| limit.map(|limit| limit.try_into().unwrap_or(u64::MAX));
+        ProcessLimits { open_files: unsigned(nofile), stack: unsigned(stack), locked_memory: unsigned(memlock) }
+    }
+}
+
+/// Whose Unix account a job gets, from an executor that has the choice.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum RunAs {
+    #[default]
+    Server,
+    Account(String),
+    /// The named user has no account.
+    Unmapped(String),
+}
+
+/// Where a workspace's storage is in a container. The name is ML Space's.
+pub const STORAGE_IN_CONTAINER: &str = "/home/jovyan";
+pub const STORAGE_VARIABLE: &str = "ALLOT_STORAGE";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl From<WindowSize> for TerminalSize {
+    fn from(WindowSize { rows, columns }: WindowSize) -> TerminalSize {
+        TerminalSize { rows, columns }
+    }
+}
+
+/// One attempt, as an executor needs it.
+pub struct Launch<'a> {
+    pub job: &'a Job,
+    pub attempt: u32,
+    pub program: &'a Program,
+    pub environment: &'a Environment,
+    pub grace: Span,
+    /// The workers that have not ended.
+    pub workers: Vec<LaunchWorker<'a>>,
+}
+
+pub struct LaunchWorker<'a> {
+    pub number: u32,
+    pub machine: &'a Machine,
+    pub demand: &'a Demand,
+    pub gpus: &'a Devices,
+    /// It has been reported as started, so it must never be launched again.
+    pub has_started: bool,
+}
+
+impl Launch<'_> {
+    pub fn id(&self, worker: &LaunchWorker) -> WorkerId {
+        WorkerId { job: self.job.id, attempt: self.attempt, worker: worker.number }
+    }
+}

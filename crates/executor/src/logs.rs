@@ -1,0 +1,30 @@
+//! Where an executor keeps logs, if its workers cannot write them on the server's own disk.
+
+use allot_core::{JobId, WorkerId};
+use futures_util::future::BoxFuture;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LogEnd {
+    pub length: u64,
+    /// This tells the executor where to go on reading.
+    pub bookmark: String,
+}
+
+pub trait LogStore: Send + Sync {
+    fn end(&self, worker: WorkerId) -> BoxFuture<'_, anyhow::Result<LogEnd>>;
+
+    /// This fails if the log has a piece at `start` already, so two writers cannot both add the same output.
+    fn append<'a>(
+        &'a self,
+        worker: WorkerId,
+        start: u64,
+        data: Vec<u8>,
+        bookmark: &'a str,
+    ) -> BoxFuture<'a, anyhow::Result<()>>;
+
+    /// Returns some of the bytes from `offset` on, and none only at the end.
+    fn read(&self, worker: WorkerId, offset: u64) -> BoxFuture<'_, anyhow::Result<Vec<u8>>>;
+
+    /// Removes some of the logs of a job or an array, and returns whether more may be left.
+    fn remove_some(&self, root: JobId) -> BoxFuture<'_, anyhow::Result<bool>>;
+}

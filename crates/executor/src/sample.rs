@@ -1,0 +1,62 @@
+//! Measuring what workers and nodes really use.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use allot_api::map::{DeviceLoad, MachineLoad};
+use allot_core::WorkerId;
+use allot_core::layout::Layout;
+use allot_core::resources::Devices;
+use futures_util::future::BoxFuture;
+
+pub trait Sampler: Send {
+    fn sample<'a>(&'a mut self, layout: &'a Layout, workers: &'a [RunningWorker]) -> BoxFuture<'a, Sample>;
+
+    /// How long to wait before the next sample, given how long the last one took.
+    fn rest_after(&self, took: Duration) -> Duration;
+
+    /// Whether sampling may stop until a job starts, or until someone asks for a node's load.
+    fn is_idle(&self) -> bool;
+}
+
+pub struct RunningWorker {
+    pub id: WorkerId,
+    /// This is empty for a worker with a fraction, since the load of a shared GPU is no one worker's.
+    pub whole_gpus: Devices,
+}
+
+#[derive(Clone, Copy)]
+pub enum Cpu {
+    /// The CPU time that the worker has used since its start.
+    Seconds(f64),
+    /// The CPUs that it has lately kept busy.
+    Rate(f64),
+}
+
+#[derive(Default)]
+pub struct Reading {
+    pub cpu_and_memory: Option<(Cpu, u64)>,
+    /// Each GPU's index, with its load in percent.
+    pub gpu_loads: Vec<(u16, u32)>,
+}
+
+#[derive(Clone, Default)]
+pub struct NodeReading {
+    pub load: MachineLoad,
+    pub devices: Vec<DeviceLoad>,
+}
+
+pub struct Sample {
+    pub at: Instant,
+    pub workers: BTreeMap<WorkerId, Reading>,
+    /// The keys are the nodes' names.
+    pub nodes: BTreeMap<String, NodeReading>,
+    /// Each sentence says why some figures are missing.
+    pub unmeasured: Vec<String>,
+}
+
+impl Default for Sample {
+    fn default() -> Sample {
+        Sample { at: Instant::now(), workers: BTreeMap::new(), nodes: BTreeMap::new(), unmeasured: Vec::new() }
+    }
+}

@@ -1,0 +1,161 @@
+//! Samples a Kubernetes cluster: CPU and memory from the Metrics API, and the rest from NVIDIA's DCGM exporter and the
+//! node exporter, through Prometheus.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_api::limits;
+use allot_api::map::{DeviceLoad, MachineLoad};
+use allot_core::WorkerId;
+use allot_core::layout::Layout;
+use allot_executor::{Cpu, NodeReading, RunningWorker, Sample, Sampler};
+use futures_util::future::BoxFuture;
+
+use crate::executor::Shared;
+use crate::lock;
+use crate::prometheus::{Prometheus, Value};
+
+/// The labels that may name a series' node, as the usual charts set them.
+const NODE_LABELS: [&str; 5] = ["node", "kubernetes_node", "Hostname", "hostname", "instance"];
+const GPU_FIGURES: &str = r#"{__name__=~"DCGM_FI_DEV_(GPU_UTIL|FB_USED|FB_FREE)"}"#;
+
+type Field = fn(&mut MachineLoad) -> &mut Option<f32>;
+const MACHINE_FIGURES: [(&str, Field); 4] = [
+    (r#"node_filesystem_size_bytes{mountpoint="/"}"#, |load| &mut load.disk_size),
+    (r#"node_filesystem_size_bytes{mountpoint="/"} - node_filesystem_avail_bytes"#, |load| &mut load.disk_used),
+    (r#"sum without (device) (rate(node_network_receive_bytes_total{device=~"(en|eth|ib|wl).*"}[2m]))"#, |load| {
+        &mut load.received
+    }),
+    (r#"sum without (device) (rate(node_network_transmit_bytes_total{device=~"(en|eth|ib|wl).*"}[2m]))"#, |load| {
+        &mut load.sent
+    }),
+];
+
+/// A sample that is being taken.
+struct Collector<'a> {
+    cluster: &'a Shared,
+    /// The workers that are other people's pods, by namespace and name.
+    outsiders: BTreeMap<(String, String), WorkerId>,
+    sample: Sample,
+}
+
+impl Collector<'_> {
+    fn worker(&self, namespace: &str, pod: &str) -> Option<WorkerId> {
+        let outsider = || self.outsiders.get(&(namespace.to_owned(), pod.to_owned())).copied();
+        self.cluster.whereabouts(namespace, pod).1.or_else(outsider)
+    }
+
+    /// Failing a label, it is the node of the pod that the series is from or about.
+    fn node(&mut self, series: &Value) -> Option<&mut NodeReading> {
+        // `instance` ends in a port.
+        let mut named = NODE_LABELS.into_iter().filter_map(|label| series.label(label)?.split(':').next());
+        let of_pod = || self.cluster.whereabouts(series.label("namespace")?, series.label("pod")?).0;
+        let name = named.find(|name| self.sample.nodes.contains_key(*name)).map(str::to_owned).or_else(of_pod)?;
+        self.sample.nodes.get_mut(&name)
+    }
+
+    async fn ask_metrics_api(&mut self) -> Result<(), String> {
+        for it in self.cluster.consumption("nodes").await? {
+            if let Some(NodeReading { load, .. }) = self.sample.nodes.get_mut(&it.name) {
+                (load.cpus, load.memory) = (Some(it.cpus as f32), Some(it.memory as f32));
+            }
+        }
+        for it in self.cluster.consumption("pods").await? {
+            if let Some(worker) = self.worker(&it.namespace, &it.name) {
+                self.sample.workers.entry(worker).or_default().cpu_and_memory = Some((Cpu::Rate(it.cpus), it.memory));
+            }
+        }
+        Ok(())
+    }
+
+    fn note_gpu(&mut self, series: &Value) -> Option<()> {
+        let gpu = series.label("gpu")?.parse().ok().filter(|&gpu: &u16| u64::from(gpu) < limits::GPUS_PER_NODE)?;
+        let (number, devices) = (series.number()?, &mut self.node(series)?.devices);
+        devices.resize(devices.len().max(usize::from(gpu) + 1), DeviceLoad::default());
+        let (device, bytes) = (&mut devices[usize::from(gpu)], (number as u64).min(limits::BYTES >> 20) << 20);
+        match series.label("__name__")? {
+            "DCGM_FI_DEV_FB_USED" => device.memory_used = Some(bytes),
+            // What is used is added once both are known.
+            "DCGM_FI_DEV_FB_FREE" => device.memory_size = Some(bytes),
+            _ => {
+                let load = *device.load.insert(Some(number as u32).filter(|&load| load <= 100)?);
+                // Prometheus renames the exporter's labels where it sets its own.
+                let label = |name| series.label(&format!("exported_{name}")).or(series.label(name));
+                let worker = self.worker(label("namespace")?, label("pod")?)?;
+                self.sample.workers.entry(worker).or_default().gpu_loads.push((gpu, load));
+            }
+        }
+        Some(())
+    }
+
+    async fn ask_prometheus(&mut self, prometheus: &Prometheus, has_gpus: bool) -> Result<(), String> {
+        prometheus.ask(GPU_FIGURES).await?.iter().for_each(|series| _ = self.note_gpu(series));
+        for device in self.sample.nodes.values_mut().flat_map(|node| &mut node.devices) {
+            device.memory_size = device.memory_size.zip(device.memory_used).map(|(free, used)| free + used);
+        }
+        for (query, field) in MACHINE_FIGURES {
+            for series in prometheus.ask(query).await? {
+                if let Some(node) = self.node(&series) {
+                    *field(&mut node.load) = series.number().map(|number| number as f32);
+                }
+            }
+        }
+        let Sample { nodes, unmeasured, .. } = &mut self.sample;
+        if has_gpus && nodes.values().all(|node| node.devices.is_empty()) {
+            unmeasured
+                .push("Prometheus has no GPU figures for these nodes; have it scrape NVIDIA's DCGM exporter".into());
+        }
+        if nodes.values().all(|node| node.load.disk_size.or(node.load.sent).is_none()) {
+            unmeasured.push(
+                "Prometheus has no disk or network figures for these nodes; have it scrape the node exporter".into(),
+            );
+        }
+        Ok(())
+    }
+}
+
+pub struct KubeSampler(pub Arc<Shared>);
+
+impl KubeSampler {
+    fn outsiders(&self, workers: &[RunningWorker]) -> BTreeMap<(String, String), WorkerId> {
+        let origins = lock(&self.0.origins);
+        let outsiders = workers.iter().filter_map(|worker| {
+            let pod = origins.get(&worker.id.job)?.pods().get(worker.id.worker as usize)?;
+            Some(((pod.namespace.clone(), pod.name.clone()), worker.id))
+        });
+        outsiders.collect()
+    }
+
+    async fn take(&self, layout: &Layout, workers: &[RunningWorker]) -> Sample {
+        let nodes = layout.nodes().map(|(_, node)| (node.machine.name.clone(), NodeReading::default())).collect();
+        let sample = Sample { nodes, ..Sample::default() };
+        let mut collector = Collector { cluster: &self.0, outsiders: self.outsiders(workers), sample };
+        let from_api = collector.ask_metrics_api().await;
+        let has_gpus = layout.nodes().any(|(_, node)| node.machine.gpus > 0);
+        let from_prometheus = match &self.0.prometheus {
+            Some(prometheus) => collector.ask_prometheus(prometheus, has_gpus).await,
+            None => {
+                Err("GPU, disk and network figures come from Prometheus; start the server with --prometheus".into())
+            }
+        };
+        collector.sample.unmeasured.extend([from_api, from_prometheus].into_iter().filter_map(Result::err));
+        collector.sample
+    }
+}
+
+impl Sampler for KubeSampler {
+    fn sample<'a>(&'a mut self, layout: &'a Layout, workers: &'a [RunningWorker]) -> BoxFuture<'a, Sample> {
+        Box::pin(self.take(layout, workers))
+    }
+
+    /// The sources renew their figures a few times a minute, and a large cluster's lists are long.
+    fn rest_after(&self, took: Duration) -> Duration {
+        (took * 20).clamp(Duration::from_secs(10), Duration::from_secs(120))
+    }
+
+    /// Other schedulers' pods load the nodes too.
+    fn is_idle(&self) -> bool {
+        false
+    }
+}

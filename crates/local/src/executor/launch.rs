@@ -1,0 +1,193 @@
+//! Checking that a job can be launched, and turning each of its workers into a brief for a supervisor.
+
+use std::path::PathBuf;
+
+use allot_core::directive::Report;
+use allot_core::job::{Kind, Rejection, WorkerEnd};
+use allot_core::refusal::quoted;
+use allot_core::{Refusal, RefusalKind, Span, Time, WorkerId, refuse};
+use allot_executor::{
+    Candidate, Executor, Launch, LaunchWorker, MASTER_PORTS, STORAGE_IN_CONTAINER, STORAGE_VARIABLE, lock,
+};
+
+use super::LocalExecutor;
+use crate::account::{Account, look_as};
+use crate::container::{self, Container, Rootless};
+use crate::protocol::{Brief, Header, VERSION};
+use crate::{program, variables};
+
+/// How long a job waits for a path or an account to come back, before it is taken to have gone for good.
+const MOUNT_PATIENCE: Span = Span::secs(3600);
+
+impl LocalExecutor {
+    pub(super) fn check_launchable(&self, job: Candidate) -> Result<Vec<String>, Refusal> {
+        let Candidate { workspace, program, environment, starts_later, gang: _ } = job;
+        if let Some(folder) = program.workdir.as_ref().filter(|folder| !folder.starts_with('/')) {
+            refuse!(
+                Invalid,
+                "`workdir` {} is relative, and the server cannot know to what; give a full path",
+                quoted(folder)
+            );
+        }
+        if let Some(cause) = self.unwritable_folder() {
+            refuse!(Conflict, "{cause}, so this job's output would be lost; mend that folder");
+        }
+        let account = Account::of(&program.run_as)?;
+        if let Some(image) = &program.image {
+            let runtime = lock(&self.settings).container_runtime.clone();
+            container::check(runtime.as_deref(), image, program, environment, account.is_some())?;
+        }
+        let search_path = variables::search_path(program, environment, account.as_ref());
+        let storage = lock(&self.settings).storage.get(workspace).cloned();
+        look_as(account.as_ref(), || {
+            let folder = program.workdir.clone().unwrap_or_else(|| variables::usual_folder(account.as_ref()));
+            let located = program::check_folder(&folder).and_then(|()| match program.image {
+                Some(_) => Ok(None),
+                None => program::locate(&program.argv[0], search_path.as_deref(), &folder).map(Some),
+            });
+            let located = if starts_later { located.unwrap_or_default() } else { located? };
+            let script = program::script(&program.argv, &folder).filter(|_| program.image.is_none());
+            let folders = [program.workdir.clone(), storage].map(|folder| folder.map(PathBuf::from));
+            let paths = folders.into_iter().chain([located, script]).flatten().filter(|path| path.exists());
+            Ok(paths.filter_map(|path| path.into_os_string().into_string().ok()).collect())
+        })
+    }
+
+    /// The attempt's port if one of its workers is known, else one that no other attempt has and nothing listens on.
+    fn master_port(&self, launch: &Launch) -> Option<u16> {
+        let workers = lock(&self.workers);
+        let [first, last] =
+            [0, u32::MAX].map(|worker| WorkerId { job: launch.job.id, attempt: launch.attempt, worker });
+        if let Some((_, sibling)) = workers.range(first..=last).next() {
+            return Some(sibling.header.master_port);
+        }
+        drop(workers);
+        self.free_port(None)
+    }
+
+    fn free_port(&self, other_than: Option<u16>) -> Option<u16> {
+        let workers = lock(&self.workers);
+        // A random start keeps two servers on one host apart.
+        let start = getrandom::u32().ok()? as usize % MASTER_PORTS.len();
+        let is_free = |&port: &u16| {
+            other_than != Some(port)
+                && workers.values().all(|it| it.header.master_port != port && it.header.spare_port != Some(port))
+                && std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()
+        };
+        MASTER_PORTS.cycle().skip(start).take(MASTER_PORTS.len()).find(is_free)
+    }
+
+    fn brief(
+        &self,
+        launch: &Launch,
+        worker: &LaunchWorker,
+        account: Option<Account>,
+        master_port: u16,
+    ) -> Result<Brief, Refusal> {
+        let id = launch.id(worker);
+        let settings = lock(&self.settings).clone();
+        let (program, files, memory) = (launch.program, self.files(id), worker.demand.size.memory);
+        let name = format!("allot-{}-{id}", self.instance);
+        let gpus = worker.gpus.to_vec();
+        let mut header = Header {
+            version: VERSION,
+            boot_id: self.boot_id.clone(),
+            tag: name.clone(),
+            master_port,
+            spare_port: (launch.job.spec.kind == Kind::Notebook).then(|| self.free_port(Some(master_port))).flatten(),
+            gpus,
+            ..Header::default()
+        };
+        let (mut argv, mut devices) = (program.argv.clone(), header.gpus.clone());
+        let mut storage = self.storage(&launch.job.spec.workspace, &program.run_as);
+        if memory > 0 && (program.image.is_none() || account.is_some()) {
+            header.cgroup = self.launcher.cgroups().ok().map(|parent| parent.join(&name));
+        }
+        if let Some(image) = &program.image {
+            container::check(
+                settings.container_runtime.as_deref(),
+                image,
+                program,
+                launch.environment,
+                account.is_some(),
+            )?;
+            let unguessable = getrandom::u64().map_err(|error| Refusal::invalid(error.to_string()))?;
+            let env_file = format!("/tmp/{name}-{unguessable:016x}.env").into();
+            let rootless = account.clone().map(|account| Rootless { account, env_file }.into());
+            let container = Container { runtime: settings.container_runtime.unwrap_or_default(), name, rootless };
+            let gpus = if settings.pretend { &[] } else { &*devices };
+            argv = container.argv(image, launch, &files.env_file(&container), gpus, memory, storage.as_deref());
+            (header.container, storage) = (Some(container), storage.map(|_| STORAGE_IN_CONTAINER.to_owned()));
+            // A container sees only its own GPUs, numbered from 0.
+            devices = (0..devices.len() as u16).collect();
+        }
+        let mut variables = variables::for_worker(launch, worker, &header, &devices, account.as_ref());
+        variables.extend(storage.map(|folder| (STORAGE_VARIABLE.to_owned(), folder)));
+        Ok(Brief {
+            variables,
+            account,
+            workdir: program.workdir.clone(),
+            terminal: program.terminal,
+            umask: program.umask,
+            limits: program.limits,
+            signalling: program.signalling,
+            required_paths: program.required_paths.clone(),
+            grace: launch.grace,
+            not_after: Time(0),
+            log: self.log_path(id),
+            log_limit: settings.log_limit,
+            files,
+            header,
+            argv,
+            memory,
+        })
+    }
+
+    pub(super) fn launch(&self, launch: Launch) {
+        let (port, account) = (self.master_port(&launch), Account::of(&launch.program.run_as));
+        let unwritable = self.unwritable_folder();
+        for worker in &launch.workers {
+            let id = launch.id(worker);
+            if self.knows(id) {
+                continue;
+            }
+            let end = match (port, account.clone()) {
+                _ if worker.has_started => WorkerEnd::Lost("no trace of its process is left".to_owned()),
+                _ if let Some(cause) = unwritable.clone() => WorkerEnd::Refused(Rejection { cause, passing: true }),
+                (None, _) => WorkerEnd::LaunchFault("no port is free for MASTER_PORT".to_owned()),
+                // The directory of users may be slow to come up.
+                (_, Err(Refusal { kind: RefusalKind::Invalid, message, .. })) => {
+                    WorkerEnd::Refused(Rejection { cause: message, passing: true })
+                }
+                (Some(port), account) => match account.and_then(|account| self.brief(&launch, worker, account, port)) {
+                    Err(refusal) => WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
+                    Ok(brief) => {
+                        // A database that was restored from a backup may have forgotten a run with the same id.
+                        _ = std::fs::remove_file(&brief.log);
+                        self.term.spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief));
+                        continue;
+                    }
+                },
+            };
+            self.report_end(id, end);
+        }
+    }
+
+    pub(super) fn probe_launch(&self, launch: Launch) {
+        let (job, program, reports) = (launch.job.id, launch.program.clone(), self.reports.clone());
+        let refused_at = launch.job.attempts.last().map_or(Time(0), |attempt| attempt.started);
+        let passing = allot_executor::now() - refused_at.max(self.opened) < MOUNT_PATIENCE;
+        if let Some(cause) = self.unwritable_folder() {
+            _ = reports.send(Report::Probed(job, Err(Rejection { cause, passing: true })));
+            return;
+        }
+        // A file system that is away may not answer at all.
+        tokio::task::spawn_blocking(move || {
+            let account = Account::of(&program.run_as).map_err(|refusal| refusal.message);
+            let found = account.and_then(|account| {
+                program::check_required(&program.required_paths, account.as_ref()).map_err(|rejection| rejection.cause)
+            });
+            _ = reports.send(Report::Probed(job, found.map_err(|cause| Rejection { cause, passing })));
+        });
+    }
+}

@@ -1,0 +1,367 @@
+//! The local [`Executor`]: it knows which workers exist, and passes the server's calls on to their supervisors.
+
+mod adoption;
+mod launch;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use allot_api::admin::Check;
+use allot_api::limits;
+use allot_api::status::JobStatus;
+use allot_core::cell::{Cell, ForeignUse};
+use allot_core::directive::Report;
+use allot_core::job::WorkerEnd;
+use allot_core::layout::Layout;
+use allot_core::machine::Machine;
+use allot_core::{JobId, Refusal, Span, Time, WorkerId};
+use allot_executor::*;
+use anyhow::Context;
+use futures_util::future::BoxFuture;
+use rustix::fs::Access;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::task::{block_in_place, spawn_blocking};
+
+use crate::cgroup::CGROUP_REMEDY;
+use crate::gpus::Gpus;
+use crate::launcher::{Launcher, LauncherSource};
+use crate::protocol::{Control, Header, Record, WorkerFiles, create_privately};
+use crate::sampler::LocalSampler;
+use crate::watch::Watch;
+
+const LOG_BYTES_PER_READ: u64 = 64 << 10;
+/// Small enough that a line of them is written to the control pipe in one piece.
+const INPUT_BYTES_PER_LINE: usize = 512;
+
+pub struct LocalOptions<'a> {
+    /// The folder that holds workers' records and logs.
+    pub home: &'a Path,
+    /// The name of the database, which keeps its workers apart from another's.
+    pub instance: &'a str,
+    pub launcher: LauncherSource,
+    /// What an earlier server found on this machine.
+    pub known: Option<&'a Machine>,
+    /// Whether the GPUs that it found are dropped if they cannot be found again.
+    pub forget_gpus: bool,
+    pub reports: Reports,
+    pub term: Term,
+}
+
+#[derive(Clone, Default)]
+struct Settings {
+    container_runtime: Option<String>,
+    log_limit: u64,
+    /// Each workspace's folder.
+    storage: BTreeMap<String, String>,
+    /// The nodes are pretend ones, so there are no devices to give to containers.
+    pretend: bool,
+}
+
+struct Handle {
+    header: Header,
+    controls: UnboundedSender<Control>,
+}
+
+pub struct LocalExecutor {
+    machine: Machine,
+    pub(crate) gpus: Option<Gpus>,
+    home: PathBuf,
+    records: PathBuf,
+    logs: PathBuf,
+    storage: PathBuf,
+    instance: String,
+    boot_id: String,
+    opened: Time,
+    warned_of_cgroups: AtomicBool,
+    settings: Mutex<Settings>,
+    /// Every worker from its launch until its end is stored.
+    workers: Mutex<BTreeMap<WorkerId, Handle>>,
+    launcher: Arc<Launcher>,
+    reports: Reports,
+    term: Term,
+}
+
+/// Returns the serial of the last job that has left a log or a worker in a home, under any database.
+pub fn last_serial(home: &Path) -> u64 {
+    let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let traces =
+        ["logs", "workers"].into_iter().flat_map(|name| entries(home.join(name))).flat_map(|it| entries(it.path()));
+    traces.filter_map(|it| it.file_name().to_str()?.split(['.', '_']).next()?.parse().ok()).max().unwrap_or(0)
+}
+
+fn unwritable<'a>(folders: impl IntoIterator<Item = &'a PathBuf>) -> Option<String> {
+    folders.into_iter().find_map(|folder| {
+        let writable = create_privately(folder).and_then(|()| Ok(rustix::fs::access(folder, Access::WRITE_OK)?));
+        let error = writable.err().filter(|error| error.kind() != io::ErrorKind::StorageFull)?;
+        Some(format!("the server cannot write in {} ({error})", folder.display()))
+    })
+}
+
+fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
+    let file = match std::fs::File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        file => file?,
+    };
+    let mut chunk = vec![0; file.metadata()?.len().saturating_sub(offset).min(LOG_BYTES_PER_READ) as usize];
+    if !chunk.is_empty() {
+        file.read_exact_at(&mut chunk, offset)?;
+    }
+    Ok(chunk)
+}
+
+impl LocalExecutor {
+    /// Adopts the workers that an earlier server left. Those that ended meanwhile are reported before this returns.
+    pub fn open(options: LocalOptions) -> io::Result<LocalExecutor> {
+        let LocalOptions { home, instance, launcher, known, forget_gpus, reports, term } = options;
+        let (machine, gpus) = crate::machine::discover(known, forget_gpus);
+        let executor = LocalExecutor {
+            machine,
+            gpus,
+            home: home.to_owned(),
+            records: home.join("workers").join(instance),
+            logs: home.join("logs").join(instance),
+            storage: home.join("storage"),
+            instance: instance.to_owned(),
+            boot_id: allot_executor::boot_id()?,
+            opened: allot_executor::now(),
+            warned_of_cgroups: AtomicBool::new(false),
+            settings: Mutex::default(),
+            workers: Mutex::default(),
+            launcher: Launcher::new(launcher)?.into(),
+            reports,
+            term,
+        };
+        create_privately(&executor.records)?;
+        executor.adopt_all()?;
+        Ok(executor)
+    }
+
+    /// Why no log or no record could be written just now. A full disk is dealt with elsewhere.
+    pub(crate) fn unwritable_folder(&self) -> Option<String> {
+        unwritable([&self.logs, &self.records])
+    }
+
+    fn files(&self, id: WorkerId) -> WorkerFiles {
+        WorkerFiles(self.records.join(id.to_string()))
+    }
+
+    fn track(&self, id: WorkerId, header: Header) -> Watch {
+        let (controls, receiver) = unbounded_channel();
+        let same_boot = header.boot_id == self.boot_id;
+        lock(&self.workers).insert(id, Handle { header, controls });
+        Watch {
+            id,
+            files: self.files(id),
+            controls: receiver,
+            reports: self.reports.clone(),
+            same_boot,
+            term: self.term.clone(),
+        }
+    }
+
+    /// Why memory requests are not enforced.
+    pub(crate) fn cgroup_obstacle(&self) -> Option<String> {
+        self.launcher.cgroups().err()
+    }
+
+    /// The file appears with the worker's first output.
+    fn log_path(&self, worker: WorkerId) -> PathBuf {
+        self.logs.join(worker.job.serial().to_string()).join(format!("{worker}.log"))
+    }
+
+    /// The records of our workers on a GPU.
+    pub(crate) fn records_on(&self, gpu: u16) -> Vec<Record> {
+        let on_it: Vec<WorkerId> = lock(&self.workers)
+            .iter()
+            .filter(|(_, handle)| handle.header.gpus.contains(&gpu))
+            .map(|(&id, _)| id)
+            .collect();
+        on_it.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
+    }
+
+    pub(crate) fn has_workers(&self) -> bool {
+        !lock(&self.workers).is_empty()
+    }
+
+    /// Returns each worker's CPU seconds and memory. Containers are left out, since their processes may be a daemon's children.
+    pub(crate) fn consumption(&self) -> Vec<(WorkerId, (f64, u64))> {
+        let plain = Vec::from_iter(
+            lock(&self.workers).iter().filter(|(_, it)| it.header.container.is_none()).map(|(&id, _)| id),
+        );
+        let (workers, roots): (Vec<WorkerId>, Vec<_>) =
+            plain.into_iter().filter_map(|id| Some((id, self.files(id).read().ok()?.supervisor?))).unzip();
+        let found = workers.into_iter().zip(crate::processes::consumption(&roots));
+        found.filter_map(|(worker, it)| Some((worker, it?))).collect()
+    }
+
+    /// Returns whether the worker is known. One that has ended takes no notice.
+    fn send(&self, worker: WorkerId, control: Control) -> bool {
+        lock(&self.workers).get(&worker).map(|handle| _ = handle.controls.send(control)).is_some()
+    }
+
+    fn report_end(&self, worker: WorkerId, end: WorkerEnd) {
+        _ = self.reports.send(Report::Ended { worker, at: allot_executor::now(), end });
+    }
+}
+
+impl Executor for LocalExecutor {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            name: "local",
+            runs_on_host: true,
+            allows_pretend_nodes: true,
+            has_private_ports: false,
+            sees_gpus: self.gpus.is_some(),
+            log_poll_interval: Duration::from_millis(1),
+        }
+    }
+
+    fn status(&self) -> ExecutorStatus {
+        let container_runtime = lock(&self.settings).container_runtime.clone();
+        let uid = rustix::process::geteuid().as_raw();
+        ExecutorStatus {
+            runs_images: container_runtime.is_some(),
+            container_runtime,
+            enforces_memory: self.cgroup_obstacle().is_none(),
+            shared_account: (!host::is_root()).then(|| host::account_name(uid).unwrap_or(format!("#{uid}"))),
+        }
+    }
+
+    fn configure(&self, settings: &Arc<ExecutorSettings>, layout: &Layout) {
+        let own = &settings.local;
+        *lock(&self.settings) = Settings {
+            container_runtime: own.container_runtime.clone().and_then(|runtime| runtime.0),
+            log_limit: own.log_limit.as_ref().map_or(limits::DEFAULT_LOG_BYTES, |limit| limit.0),
+            storage: own.storage.clone(),
+            pretend: layout.nodes().next().is_some_and(|(_, node)| node.declared),
+        };
+    }
+
+    fn diagnose(self: Arc<Self>) -> BoxFuture<'static, Vec<Check>> {
+        Box::pin(async { spawn_blocking(move || crate::doctor::diagnose(&self)).await.unwrap_or_default() })
+    }
+
+    fn machines(&self, _: &Arc<ExecutorSettings>, _: &Cell) -> Result<Vec<Machine>, Refusal> {
+        Ok(vec![self.machine.clone()])
+    }
+
+    fn foreign_use(&self) -> Vec<ForeignUse> {
+        self.gpus.as_ref().map(|gpus| gpus.foreign_use(self)).unwrap_or_default()
+    }
+
+    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>> {
+        Box::pin(async move { Ok(block_in_place(|| self.check_launchable(job))?) })
+    }
+
+    /// Only the first job whose memory request cannot be enforced is told so.
+    fn warning_for(&self, job: &JobStatus) -> Option<String> {
+        let error = self.cgroup_obstacle().filter(|_| job.facts.size.memory > 0 && job.image.is_none())?;
+        if self.warned_of_cgroups.swap(true, Ordering::Relaxed) {
+            return None;
+        }
+        Some(format!(
+            "memory requests are counted but not enforced, since no cgroup can be made ({error}); to enforce them, \
+             {CGROUP_REMEDY}"
+        ))
+    }
+
+    /// The default one is in the state folder, which other accounts cannot enter.
+    fn storage(&self, workspace: &str, run_as: &RunAs) -> Option<String> {
+        let stated = lock(&self.settings).storage.get(workspace).cloned();
+        stated.or_else(|| {
+            let usual = Some(self.storage.join(workspace)).filter(|_| *run_as == RunAs::Server || !host::is_root())?;
+            (usual.is_dir() || create_privately(&usual).is_ok()).then_some(usual)?.into_os_string().into_string().ok()
+        })
+    }
+
+    fn ensure_running(&self, launch: Launch) {
+        self.launch(launch);
+    }
+
+    fn probe(&self, launch: Launch) {
+        self.probe_launch(launch);
+    }
+
+    fn adopted_workers(&self) -> Option<Vec<WorkerId>> {
+        Some(lock(&self.workers).keys().copied().collect())
+    }
+
+    fn knows(&self, worker: WorkerId) -> bool {
+        lock(&self.workers).contains_key(&worker)
+    }
+
+    fn ensure_stopped(&self, worker: WorkerId, grace: Span, _: StopIntent) {
+        if !self.send(worker, Control::Stop { grace }) {
+            self.report_end(worker, WorkerEnd::NeverLaunched);
+        }
+    }
+
+    fn ensure_warned(&self, worker: WorkerId) {
+        self.send(worker, Control::Warn);
+    }
+
+    fn forget(&self, worker: WorkerId) {
+        if lock(&self.workers).remove(&worker).is_some() {
+            self.files(worker).remove();
+        }
+    }
+
+    fn log_limit(&self) -> u64 {
+        lock(&self.settings).log_limit
+    }
+
+    fn log_length(&self, worker: WorkerId) -> BoxFuture<'_, anyhow::Result<u64>> {
+        Box::pin(async move { Ok(std::fs::metadata(self.log_path(worker)).map_or(0, |file| file.len())) })
+    }
+
+    fn read_log(&self, worker: WorkerId, offset: u64) -> BoxFuture<'_, anyhow::Result<Vec<u8>>> {
+        let path = self.log_path(worker);
+        Box::pin(async move { Ok(spawn_blocking(move || read_chunk(&path, offset)).await??) })
+    }
+
+    fn remove_some_logs(&self, root: JobId) -> BoxFuture<'_, anyhow::Result<bool>> {
+        Box::pin(async move {
+            match block_in_place(|| std::fs::remove_dir_all(self.logs.join(root.serial().to_string()))) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+                _ => Ok(false),
+            }
+        })
+    }
+
+    fn type_into(&self, worker: WorkerId, input: &[u8]) {
+        for chunk in input.chunks(INPUT_BYTES_PER_LINE) {
+            self.send(worker, Control::Input(chunk.to_vec()));
+        }
+    }
+
+    fn resize_terminal(&self, worker: WorkerId, size: TerminalSize) {
+        self.send(worker, Control::Resize(size));
+    }
+
+    fn connect(
+        &self,
+        worker: WorkerId,
+        port: Option<u16>,
+        run_as: RunAs,
+    ) -> BoxFuture<'_, anyhow::Result<Box<dyn Stream>>> {
+        let master_port = lock(&self.workers).get(&worker).map(|handle| handle.header.master_port);
+        Box::pin(async move {
+            let master_port = master_port.context("it does not run")?;
+            Ok(Box::new(crate::listener::connect(port.unwrap_or(master_port), run_as).await?) as Box<dyn Stream>)
+        })
+    }
+
+    fn sampler(self: Arc<Self>) -> Option<Box<dyn Sampler>> {
+        let home = self.home.clone();
+        Some(Box::new(LocalSampler::new(self, home)))
+    }
+
+    fn gpu_load(&self, gpu: u16) -> Option<u32> {
+        self.gpus.as_ref()?.load(gpu)
+    }
+}

@@ -1,0 +1,209 @@
+//! What the server keeps beside the cell. The store has these types as JSON: add fields with defaults, and never rename one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_api::notebook::PauseRules;
+use allot_core::resources::Resources;
+use allot_core::{JobId, Priority, QueueId, Refusal, RefusalKind, Span, Time};
+use allot_executor::RunAs;
+use allot_store::Store;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The first user, who holds the token in `server.json`.
+pub const ADMIN: &str = "admin";
+/// How long a browser stays signed in.
+pub const SESSION_LIFE: Span = Span::secs(7 * 86_400);
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub admin: bool,
+    pub workspaces: BTreeSet<String>,
+    pub projects: BTreeSet<String>,
+    pub account: Option<String>,
+}
+
+/// Kept under its id, which is the start of its hash.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Token {
+    pub hash: String,
+    pub user: String,
+    pub name: Option<String>,
+    pub created: Time,
+    pub expires: Option<Time>,
+    /// The id of the token that it was made with, and that it is revoked with.
+    #[serde(default)]
+    pub parent: Option<String>,
+}
+
+impl Token {
+    pub fn id(hash: &str) -> &str {
+        &hash[..12]
+    }
+
+    pub fn is_valid(&self, now: Time) -> bool {
+        self.expires.is_none_or(|at| now < at)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PauseCause {
+    User,
+    Idle,
+    Schedule,
+    LowGpu,
+}
+
+/// Each run of a notebook is a job of its own.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Notebook {
+    pub name: String,
+    pub owner: String,
+    pub workspace: String,
+    pub created: Time,
+    /// The keys of the job file that each run starts from. They are checked only then, so a new limit spoils no record.
+    pub file: serde_json::Value,
+    pub rules: PauseRules,
+    /// Its present or last run.
+    pub job: JobId,
+    pub paused: Option<PauseCause>,
+    /// What Jupyter wants of its callers in this run.
+    pub token: String,
+    /// Signs its browsers' cookies.
+    pub key: String,
+}
+
+impl Notebook {
+    pub fn description(&self) -> Option<String> {
+        self.file.get("description")?.as_str().map(str::to_owned)
+    }
+}
+
+/// What a browser signed in with. Its session ends when that no longer holds.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Credential {
+    /// Its id.
+    Token(String),
+    /// Its hash.
+    ServerToken(String),
+    Account(Option<String>),
+}
+
+/// Under the hash of its cookie.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Session {
+    pub user: String,
+    #[serde(rename = "ground")]
+    pub credential: Credential,
+    /// Its hash.
+    pub proof: String,
+    pub expires: Time,
+}
+
+/// A queue's, under its number.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Description(pub String);
+
+/// Under its name.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct OutsideScheduler {
+    /// Of its token.
+    pub hash: String,
+    /// The id of the token that its own was made with, and is revoked with.
+    #[serde(default)]
+    pub parent: Option<String>,
+    pub workspaces: BTreeSet<String>,
+    /// `u64::MAX` where there is none.
+    #[serde(with = "allot_store::records")]
+    pub cap: Resources,
+    pub max_jobs: u64,
+}
+
+/// What a Mesos framework last subscribed with, under its id.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Enrolment {
+    pub name: String,
+    pub user: String,
+    /// The id of its token, unless that is the server's own.
+    pub token: Option<String>,
+    pub workspace: String,
+    pub role: String,
+    pub queue: QueueId,
+    #[serde(with = "allot_store::records")]
+    pub priority: Priority,
+    pub failover: Span,
+    pub capabilities: BTreeSet<String>,
+}
+
+/// A risk that an administrator has accepted, under its name. It holds who did.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Consent(pub String);
+
+pub trait Record: Serialize + DeserializeOwned {
+    const KIND: &str;
+    fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self>;
+}
+
+macro_rules! registry {
+    ($($table:ident: $record:ty,)*) => {
+        #[derive(Clone, Default)]
+        pub struct Registry {
+            $(pub $table: BTreeMap<String, $record>,)*
+        }
+
+        $(impl Record for $record {
+            const KIND: &str = stringify!($table);
+            fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self> {
+                &mut registry.$table
+            }
+        })*
+
+        impl Registry {
+            pub async fn load(store: &mut Store) -> allot_store::Result<Registry> {
+                let mut registry = Registry::default();
+                registry.users.insert(ADMIN.to_owned(), User { admin: true, ..User::default() });
+                $(for (name, text) in store.records(<$record>::KIND).await? {
+                    let record = store.readable(serde_json::from_str(&text), || format!("{name} among the {}", <$record>::KIND));
+                    registry.$table.extend(record.map(|record| (name, record)));
+                })*
+                Ok(registry)
+            }
+        }
+    };
+}
+
+registry! {
+    users: User,
+    tokens: Token,
+    sessions: Session,
+    notebooks: Notebook,
+    workspace_pause_rules: PauseRules,
+    queue_descriptions: Description,
+    schedulers: OutsideScheduler,
+    frameworks: Enrolment,
+    consents: Consent,
+}
+
+impl Registry {
+    pub fn user(&self, name: &str) -> Result<&User, Refusal> {
+        let unknown = || Refusal {
+            kind: RefusalKind::NotFound,
+            ..Refusal::unknown("user", name, self.users.keys().map(String::as_str))
+        };
+        self.users.get(name).ok_or_else(unknown)
+    }
+
+    pub fn run_as(&self, user: &str) -> RunAs {
+        match self.users.get(user).and_then(|row| row.account.clone()) {
+            Some(account) => RunAs::Account(account),
+            None if user == ADMIN => RunAs::Server,
+            None => RunAs::Unmapped(user.to_owned()),
+        }
+    }
+
+    pub fn pause_rules(&self, notebook: &Notebook) -> PauseRules {
+        notebook.rules.clone().or(self.workspace_pause_rules.get(&notebook.workspace).cloned().unwrap_or_default())
+    }
+}

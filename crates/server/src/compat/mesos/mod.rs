@@ -1,0 +1,298 @@
+//! Mesos frameworks: their streams and tasks, kept in step with the cell. The core's market decides what they are offered.
+
+mod call;
+mod launch;
+mod offers;
+mod routes;
+mod status;
+mod stream;
+mod subscribe;
+mod tasks;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use allot_core::cell::{Cell, Outbox};
+use allot_core::job::{Job, Kind, Origin};
+use allot_core::layout::Layout;
+use allot_core::{Span, Time};
+use allot_executor::lock;
+use allot_store::Store;
+use futures_util::future::BoxFuture;
+
+use self::call::{Acknowledge, TaskRef};
+pub use self::routes::{PAUSE, ROUTES, router, switched_off};
+use self::status::{Phase, Status};
+use self::stream::Stream;
+use self::tasks::Tasks;
+use crate::access::registry::{Enrolment, Registry};
+use crate::access::{Caller, Right, View};
+use crate::engine::{Controller, EngineState};
+use crate::services::schedulers::cancel_docket;
+
+/// The kind of record that holds a task's end until it is acknowledged, with its framework's id, under its job's.
+const ENDINGS: &str = "task_endings";
+/// A framework that lost its stream through our doing has at least this long to come back.
+const OUR_FAULT_GRACE: Span = Span::secs(120);
+
+enum Link {
+    Open(Stream),
+    /// It is removed then.
+    Broken(Time),
+}
+
+struct Framework {
+    link: Link,
+    tasks: Tasks,
+}
+
+impl Framework {
+    fn stream(&mut self) -> Option<&mut Stream> {
+        if let Link::Open(stream) = &mut self.link { Some(stream) } else { None }
+    }
+}
+
+/// One for each enrolment in the registry, by id. That is also the `scheduler` of its jobs.
+#[derive(Default)]
+struct Frameworks(BTreeMap<String, Framework>);
+
+impl Frameworks {
+    fn of(registry: &Registry, cell: &Cell, now: Time) -> Frameworks {
+        let mut frameworks = BTreeMap::new();
+        for (id, enrolment) in &registry.frameworks {
+            let mut tasks = Tasks::default();
+            for job in cell.docket(id).jobs.iter().map(|&job| &cell[job]) {
+                let Origin::Task(task) = &job.spec.origin else { continue };
+                let claimed = job.claim.iter().flat_map(|claim| &claim.placement);
+                let spot = job.attempts.iter().map(|attempt| &attempt.workers[0].spot).chain(claimed).next();
+                let node = spot.map(|spot| cell.layout()[spot.node].machine.name.clone()).unwrap_or_default();
+                tasks.note(Status::of(task, job, node, enrolment, now));
+            }
+            let link = Link::Broken(now + enrolment.failover.max(OUR_FAULT_GRACE));
+            frameworks.insert(id.clone(), Framework { link, tasks });
+        }
+        Frameworks(frameworks)
+    }
+
+    pub fn stream_id(&self, id: &str) -> Option<&str> {
+        if let Link::Open(stream) = &self.0.get(id)?.link { Some(&stream.id) } else { None }
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        let deadline = |framework: &Framework| match framework.link {
+            Link::Open(_) => framework.tasks.next_sending(),
+            Link::Broken(removal) => Some(removal),
+        };
+        self.0.values().filter_map(deadline).min()
+    }
+}
+
+/// What the engine's loop and the routes share. Both use it only from inside the engine, so its lock is never waited for.
+#[derive(Clone, Default)]
+pub struct Mesos(Arc<Mutex<Frameworks>>);
+
+/// The frameworks together with the engine's state, which is what Mesos calls its master.
+struct Master<'a> {
+    frameworks: &'a mut Frameworks,
+    state: &'a mut EngineState,
+}
+
+impl Mesos {
+    fn with_master<T>(&self, state: &mut EngineState, work: impl FnOnce(&mut Master) -> T) -> T {
+        let mut master = Master { frameworks: &mut lock(&self.0), state };
+        master.drop_deleted();
+        work(&mut master)
+    }
+}
+
+impl Controller for Mesos {
+    fn load<'a>(&'a mut self, store: &'a mut Store, state: &'a EngineState) -> BoxFuture<'a, allot_store::Result<()>> {
+        let mut frameworks = Frameworks::of(&state.registry, state.scheduler.cell(), state.now);
+        Box::pin(async move {
+            for (_, text) in store.records(ENDINGS).await? {
+                let (id, ending): (String, Status) = serde_json::from_str(&text)?;
+                if let Some(framework) = frameworks.0.get_mut(&id) {
+                    framework.tasks.note(ending);
+                }
+            }
+            *lock(&self.0) = frameworks;
+            Ok(())
+        })
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        lock(&self.0).next_deadline()
+    }
+
+    /// A framework may have lost its right to work.
+    fn depends_on_view(&self) -> bool {
+        !lock(&self.0).0.is_empty()
+    }
+
+    fn before_planning(&mut self, state: &mut EngineState, view: &Arc<View>) {
+        self.with_master(state, |master| master.tend_frameworks(view));
+    }
+
+    fn before_commit(&mut self, state: &mut EngineState, outbox: &Outbox) {
+        self.with_master(state, |master| master.follow_tasks(outbox));
+    }
+
+    fn after_commit(&mut self, state: &mut EngineState) {
+        self.with_master(state, |master| master.tell_frameworks());
+    }
+}
+
+impl Enrolment {
+    /// `None` once its token or its user's membership has ended.
+    pub fn caller(&self, view: Arc<View>, now: Time) -> Option<Caller> {
+        Caller::new(view, &self.user, self.token.as_deref(), now).filter(|it| it.may(Right::WorkIn(&self.workspace)))
+    }
+
+    /// Whether it could no longer subscribe to its queue at its priority.
+    fn is_displaced(&self, layout: &Layout) -> bool {
+        let named = layout.allocation_of(self.queue).has_queues().then_some(self.priority);
+        !layout.may_use(&self.workspace, self.queue)
+            || layout.priority_in(self.queue, Kind::Job, named).ok() != Some(self.priority)
+    }
+}
+
+impl Master<'_> {
+    /// Its offers are withdrawn, and its tasks run on for as long as it asked, or at least for `grace`.
+    fn disconnect(&mut self, id: &str, grace: Span) -> Option<Stream> {
+        let removal = self.state.now + self.state.registry.frameworks.get(id)?.failover.max(grace);
+        self.state.scheduler.market_mut().leave(id);
+        match std::mem::replace(&mut self.frameworks.0.get_mut(id)?.link, Link::Broken(removal)) {
+            Link::Open(stream) => Some(stream),
+            Link::Broken(_) => None,
+        }
+    }
+
+    /// Lets go of the frameworks that an administrator has deleted. Their tasks have been cancelled already.
+    fn drop_deleted(&mut self) {
+        let registry = self.state.registry.clone();
+        let deleted: Vec<_> = self.frameworks.0.extract_if(.., |id, _| !registry.frameworks.contains_key(id)).collect();
+        for (id, Framework { link, tasks }) in deleted {
+            self.state.scheduler.market_mut().leave(&id);
+            if let Link::Open(stream) = link {
+                stream.end_with("an administrator deleted its scheduler");
+            }
+            for ending in tasks.all().filter(|status| status.phase.is_end()) {
+                self.forget_ending(ending);
+            }
+        }
+    }
+
+    /// Cancels its tasks too.
+    pub fn remove_framework(&mut self, id: &str, cause: &str) {
+        self.disconnect(id, Span::ZERO).into_iter().for_each(|stream| stream.end_with(cause));
+        let Some(framework) = self.frameworks.0.remove(id) else { return };
+        framework.tasks.all().filter(|it| it.phase.is_end()).for_each(|ending| self.forget_ending(ending));
+        cancel_docket(self.state, id, cause);
+        self.state.put::<Enrolment>(id, None);
+    }
+
+    pub fn tear_down(&mut self, id: &str) {
+        // It has asked for this, so its stream ends with no error.
+        self.disconnect(id, Span::ZERO);
+        self.remove_framework(id, "its framework was torn down");
+    }
+
+    /// Sees to the frameworks whose stream, right to work or time to come back has ended.
+    pub fn tend_frameworks(&mut self, view: &Arc<View>) {
+        for (id, enrolment) in &self.state.registry.clone().frameworks {
+            let is_barred = || enrolment.caller(view.clone(), self.state.now).is_none();
+            let is_displaced = enrolment.is_displaced(self.state.scheduler.cell().layout());
+            if let Link::Open(stream) = &self.frameworks.0[id].link
+                && (stream.is_closed() || is_displaced || is_barred())
+            {
+                let message = "its token, its user's membership or its use of the queue or priority has ended";
+                self.disconnect(id, Span::ZERO).into_iter().for_each(|stream| stream.end_with(message));
+            }
+            if !matches!(self.frameworks.0[id].link, Link::Broken(removal) if removal <= self.state.now) {
+                continue;
+            }
+            // An administrator's edit lets running work finish.
+            if is_displaced && !self.state.scheduler.cell().docket(id).jobs.is_empty() {
+                self.disconnect(id, OUR_FAULT_GRACE);
+            } else {
+                self.remove_framework(id, "its framework did not come back within its `failover_timeout`");
+            }
+        }
+    }
+
+    /// Before the commit, so that a task's end is stored with the news of it.
+    pub fn follow_tasks(&mut self, outbox: &Outbox) {
+        if self.frameworks.0.is_empty() {
+            return;
+        }
+        let (cell, now, mut endings) = (self.state.scheduler.cell(), self.state.now, Vec::new());
+        let live = outbox.changes.iter().filter_map(|(_, change)| cell.job(change.job()?));
+        let mut follow = |job: &Job| {
+            let (Origin::Task(task), Some(id)) = (&job.spec.origin, job.spec.scheduler.as_deref()) else { return None };
+            let tasks = &mut self.frameworks.0.get_mut(id)?.tasks;
+            let status =
+                Status::of(task, job, tasks.latest(task)?.node.clone()?, &self.state.registry.frameworks[id], now);
+            if status.phase.is_end() {
+                if job.exit_code().is_some() {
+                    tasks.note(Status { phase: Phase::Running, reason: None, message: None, ..status.clone() });
+                }
+                endings.push((job.id, (id.to_owned(), status.clone())));
+            }
+            tasks.note(status);
+            Some(())
+        };
+        live.chain(outbox.finished.iter().map(|job| &**job)).for_each(|job| _ = follow(job));
+        endings.iter().for_each(|(job, ending)| self.state.store_record(ENDINGS, &job.to_string(), Some(ending)));
+    }
+
+    fn forget_ending(&mut self, ending: &Status) {
+        ending.job.iter().for_each(|job| self.state.store_record(ENDINGS, &job.to_string(), None::<&()>));
+    }
+
+    /// After the commit.
+    pub fn tell_frameworks(&mut self) {
+        self.pass_on_notices();
+        for (id, enrolment) in &self.state.registry.clone().frameworks {
+            let Some(Framework { link: Link::Open(stream), tasks }) = self.frameworks.0.get_mut(id) else { continue };
+            while let Some(status) = tasks.next_due(self.state.now) {
+                stream.push("UPDATE", status.update(enrolment, true));
+            }
+            if !stream.flush() {
+                let grace = if stream.is_closed() { Span::ZERO } else { OUR_FAULT_GRACE };
+                self.disconnect(id, grace);
+            }
+        }
+    }
+
+    /// With an update that is sent once.
+    fn remark(&mut self, id: &str, status: &Status) {
+        if let Some(stream) = self.frameworks.0.get_mut(id).and_then(Framework::stream) {
+            stream.push("UPDATE", status.update(&self.state.registry.frameworks[id], false));
+        }
+    }
+
+    pub fn acknowledge(&mut self, id: &str, Acknowledge { task_id, uuid }: Acknowledge) {
+        let ending = self.frameworks.0.get_mut(id).and_then(|it| it.tasks.acknowledge(&task_id.value, &uuid));
+        ending.iter().for_each(|ending| self.forget_ending(ending));
+    }
+
+    /// With no task named, all that it has.
+    pub fn reconcile(&mut self, id: &str, named: &[TaskRef]) {
+        let (tasks, reason) = (&self.frameworks.0[id].tasks, "RECONCILIATION");
+        let status = |TaskRef { task_id }: &TaskRef| {
+            let unknown =
+                || Status::jobless(&task_id.value, Phase::Unknown, reason, "there is no such task", self.state.now);
+            tasks.latest(&task_id.value).cloned().unwrap_or_else(unknown)
+        };
+        let statuses: Vec<Status> =
+            if named.is_empty() { tasks.all().cloned().collect() } else { named.iter().map(status).collect() };
+        statuses.into_iter().for_each(|it| self.remark(id, &Status { reason: Some(reason.to_owned()), ..it }));
+    }
+
+    pub fn kill(&mut self, id: &str, task: TaskRef) {
+        match self.frameworks.0[id].tasks.latest(&task.task_id.value).and_then(|status| status.job) {
+            Some(job) => self.state.scheduler.cancel(self.state.now, job, "its framework killed it"),
+            None => self.reconcile(id, &[task]),
+        }
+    }
+}

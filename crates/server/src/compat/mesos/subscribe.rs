@@ -1,0 +1,145 @@
+//! A framework's signing in, for the first time or again.
+
+use std::collections::BTreeSet;
+
+use allot_api::limits;
+use allot_core::job::Kind;
+use allot_core::layout::{Defaults, Layout};
+use allot_core::refusal::quoted;
+use allot_core::{QueueId, Refusal, Span, offers, refuse};
+use serde_json::json;
+
+use super::call::{FrameworkInfo, Subscribe};
+use super::stream::{Events, HEARTBEAT_EVERY, Stream};
+use super::tasks::Tasks;
+use super::{Framework, Link, Master};
+use crate::access::Caller;
+use crate::access::registry::Enrolment;
+use crate::access::secrets::signed;
+
+const ANY_ROLE: &str = "*";
+const CAPABILITIES: [&str; 3] = ["GPU_RESOURCES", "PARTITION_AWARE", "TASK_KILLING_STATE"];
+
+pub struct Subscription {
+    /// Given by a framework that is coming back.
+    id: Option<String>,
+    enrolment: Enrolment,
+    nodes: BTreeSet<String>,
+    is_suppressed: bool,
+}
+
+/// A role is `queue` or `allocation/queue`.
+fn queue_of(caller: &Caller, workspace: &str, role: &str) -> Result<QueueId, Refusal> {
+    let (allocation, queue) =
+        role.split_once('/').map_or((None, role), |(allocation, queue)| (Some(allocation), queue));
+    let (layout, queue) = (caller.layout(), Some(queue).filter(|&queue| queue != ANY_ROLE));
+    caller.must_know(allocation, queue)?;
+    let usual = Defaults { queue: Some("shared".to_owned()), ..layout.workspace_named(workspace)?.jobs.clone() };
+    let named = Defaults { allocation: allocation.map(str::to_owned), queue: queue.map(str::to_owned) };
+    layout.destination(workspace, &named, &usual)
+}
+
+fn nodes_of(layout: &Layout, queue: QueueId, list: &str) -> Result<BTreeSet<String>, Refusal> {
+    let known: BTreeSet<&str> = layout.parts(queue).map(|(node, _)| &*layout[node].machine.name).collect();
+    let node = |name: &str| {
+        known.contains(name).then(|| name.to_owned()).ok_or_else(|| Refusal::unknown("node", name, known.clone()))
+    };
+    list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(node).collect()
+}
+
+impl Subscription {
+    pub fn new(
+        caller: &Caller,
+        principal: String,
+        id: Option<String>,
+        call: Subscribe,
+    ) -> Result<Subscription, Refusal> {
+        let FrameworkInfo { name, role, mut roles, failover_timeout, capabilities, labels, .. } = call.framework_info;
+        let (layout, workspace) = (caller.layout(), caller.workspace(Some(principal))?);
+        if let Some(stated) = call.framework_info.principal.filter(|stated| !stated.is_empty() && *stated != workspace)
+        {
+            refuse!(
+                Invalid,
+                "the framework's principal {} is not that of its credentials; make both `{workspace}`",
+                quoted(&stated)
+            );
+        }
+        if roles.len() > 1 {
+            refuse!(Invalid, "a framework has one role here, which is its queue; subscribe once for each");
+        }
+        let role = roles.pop().or(role).filter(|role| !role.is_empty()).unwrap_or(ANY_ROLE.to_owned());
+        let queue = queue_of(caller, &workspace, &role)?;
+        let label = |key| labels.iter().flat_map(|it| &it.labels).find(|it| it.key == key)?.value.as_deref();
+        let enrolment = Enrolment {
+            name: name.chars().take(limits::NAME_CHARS).collect(),
+            user: caller.name.clone(),
+            token: caller.token.clone(),
+            priority: layout.priority_in(queue, Kind::Job, label("priority").map(str::parse).transpose()?)?,
+            failover: Span::of_secs_f64(failover_timeout.unwrap_or(0.0)),
+            capabilities: capabilities
+                .into_iter()
+                .map(|it| it.kind)
+                .filter(|it| CAPABILITIES.contains(&&**it))
+                .collect(),
+            workspace,
+            role,
+            queue,
+        };
+        Ok(Subscription {
+            id: id.or(call.framework_info.id.map(|id| id.value)).filter(|id| !id.is_empty()),
+            nodes: nodes_of(layout, queue, label("nodes").unwrap_or_default())?,
+            is_suppressed: call.suppressed_roles.contains(&enrolment.role),
+            enrolment,
+        })
+    }
+}
+
+impl Master<'_> {
+    /// Returns the id of its stream, which later calls are known by, and its events.
+    pub fn subscribe(&mut self, subscription: Subscription, nonce: &str) -> Result<(String, Events), Refusal> {
+        let Subscription { id, enrolment, nodes, is_suppressed } = subscription;
+        let Enrolment { user, workspace, queue, priority, .. } = enrolment.clone();
+        let (rules, known) =
+            (self.state.executor.rules(&self.state.settings.executors, &workspace)?, &self.state.registry.frameworks);
+        let id = match id.map(|id| known.get_key_value(&id)) {
+            Some(Some((id, was))) if (&was.user, &was.workspace) == (&user, &workspace) => id.clone(),
+            Some(Some(_)) => {
+                refuse!(Forbidden, "that framework is another user's or workspace's; subscribe with no id")
+            }
+            Some(None) => {
+                let (stream, events) = Stream::open(String::new());
+                stream.end_with("Framework has been removed; subscribe with no id");
+                return Ok((nonce.to_owned(), events));
+            }
+            None if known.values().filter(|it| it.workspace == workspace).count() >= limits::FRAMEWORKS => refuse!(
+                LimitReached,
+                "workspace `{workspace}` has {} frameworks, which is the limit; tear one down",
+                limits::FRAMEWORKS
+            ),
+            // No outside scheduler can have a `:` in its name.
+            None => format!("mesos:{}", &nonce[..12]),
+        };
+        let stream_id = signed(&self.state.key, &format!("{id}.{}", &nonce[12..28]));
+        let (mut stream, events) = Stream::open(stream_id.clone());
+        stream.push(
+            "SUBSCRIBED",
+            json!({"framework_id": {"value": id}, "heartbeat_interval_seconds": HEARTBEAT_EVERY.as_secs()}),
+        );
+        self.disconnect(&id, Span::ZERO).into_iter().for_each(|old| old.end_with("Framework failed over"));
+        let mut tasks = self.frameworks.0.remove(&id).map_or_else(Tasks::default, |was| was.tasks);
+        tasks.send_all_again();
+        self.frameworks.0.insert(id.clone(), Framework { link: Link::Open(stream), tasks });
+
+        let (market, takes_gpus) =
+            (self.state.scheduler.market_mut(), enrolment.capabilities.contains("GPU_RESOURCES"));
+        market
+            .join(id.as_str().into(), offers::Framework { workspace, user, queue, priority, takes_gpus, nodes, rules });
+        if is_suppressed {
+            market.suppress(&id);
+        }
+        if self.state.registry.frameworks.get(&id) != Some(&enrolment) {
+            self.state.put(&id, Some(enrolment));
+        }
+        Ok((stream_id, events))
+    }
+}

@@ -1,0 +1,273 @@
+//! Admission: every check that a job must pass, whichever API it has come by.
+//!
+//! There are two halves. [`Handle::prepare`] runs in the caller's task, and makes the checks that are slow or need no
+//! state. [`EngineState::admit`] runs in the engine, and makes those that must hold at the moment of the commit.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_api::job::{Environment, JobDetails, JobFile, Translation};
+use allot_core::job::{Kind, Origin, State};
+use allot_core::refusal::quoted;
+use allot_core::resources::Resources;
+use allot_core::runs::fingerprint;
+use allot_core::scheduler::Request;
+use allot_core::units::count;
+use allot_core::{JobId, Refusal, refuse};
+use allot_executor::{Candidate, CheckError, Program, RunAs};
+use allot_store::{Filter, Reader, StoredRequest, Submitted};
+
+use super::{EngineState, Failure, Handle};
+use crate::access::Caller;
+
+/// How a job has come.
+pub enum Source {
+    Api,
+    /// It was made of a request to another product's API.
+    Translated(Translation),
+    /// It is one run of a notebook.
+    Notebook,
+    /// A framework has launched it on an offer.
+    Task {
+        framework: String,
+        task: String,
+    },
+    /// It repeats a job. The id is that of the first in the line of copies.
+    Copy {
+        of: JobId,
+        translation: Option<Translation>,
+    },
+}
+
+/// A job that has passed the first half of admission.
+#[derive(Clone)]
+pub struct NewJob {
+    pub request: Request,
+    pub details: JobDetails,
+    pub environment: Environment,
+    pub idempotency_key: Option<String>,
+    stored: StoredRequest,
+    /// The result of the executor's check. It is ignored when an idempotency key matches an earlier job.
+    executor_check: Result<(), Failure>,
+}
+
+impl NewJob {
+    pub fn with_key(self, idempotency_key: Option<String>) -> NewJob {
+        NewJob { idempotency_key, ..self }
+    }
+
+    pub fn with_request(self, request: Request) -> NewJob {
+        NewJob { request, ..self }
+    }
+
+    /// Looks up the final states among the jobs that it is to wait for, since the engine no longer has those jobs.
+    pub async fn ended_dependencies(&self, reader: &Reader) -> Result<impl Fn(JobId) -> Vec<State> + use<>, Failure> {
+        let mut ended: BTreeMap<JobId, Vec<State>> = BTreeMap::new();
+        for dependency in &self.request.after {
+            let states = reader.states(dependency.on).await?;
+            ended.insert(dependency.on, states.into_keys().filter(|state| state.has_ended()).collect());
+        }
+        Ok(move |id| ended.get(&id).cloned().unwrap_or_default())
+    }
+}
+
+impl Handle {
+    pub async fn prepare(&self, caller: &Caller, mut file: JobFile, source: Source) -> Result<NewJob, Failure> {
+        // Who may submit it, and where.
+        let workspace = caller.workspace(file.workspace.clone())?;
+        caller.must_know(file.allocation.as_deref(), None)?;
+
+        // What it inherits.
+        if !self.executor.capabilities().runs_on_host {
+            file.drop_inheritance();
+        }
+        if let Some(master) = caller.master() {
+            let (its_request, its_environment) = self.reader.submission(master).await?;
+            file.take_after(its_request.details()?, its_environment);
+        }
+
+        // Whether it is well formed, and within the limits on any job.
+        let environment = file.take_environment()?;
+        let mut details = file.details();
+        let mut request =
+            file.request(&caller.name, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
+        request.workspace = Some(workspace);
+        request.parent = caller.master();
+        request.command = fingerprint(&details.argv);
+        self.check_dependencies_are_visible(caller, &request).await?;
+
+        // Whether the executor could launch it.
+        let program = Program::new(&details, caller.view.registry.run_as(&caller.name));
+        let found_paths = self.ask_executor(&request, &program, &environment).await;
+        details.required_paths = found_paths.clone().unwrap_or_default();
+
+        // A task has been offered its GPUs already.
+        let may_use_gpus = request.size.gpu.is_some() || request.instance_type.is_some();
+        if may_use_gpus && !matches!(source, Source::Task { .. }) {
+            self.check_gpus().await;
+        }
+        match source {
+            Source::Api => {}
+            Source::Translated(translation) => details.translation = Some(translation),
+            Source::Notebook => request.kind = Kind::Notebook,
+            Source::Task { framework, task } => {
+                request.origin = Origin::Task(task);
+                request.scheduler = Some(framework.into());
+            }
+            Source::Copy { of, translation } => {
+                request.copy_of = Some(of);
+                details.translation = translation;
+            }
+        }
+        let stored = StoredRequest::new(&file, &details);
+        Ok(NewJob {
+            request,
+            details,
+            environment,
+            idempotency_key: None,
+            stored,
+            executor_check: found_paths.map(drop),
+        })
+    }
+
+    /// Waiting for a job would show whether it exists, and how it ends.
+    async fn check_dependencies_are_visible(&self, caller: &Caller, request: &Request) -> Result<(), Failure> {
+        if caller.user.admin {
+            return Ok(());
+        }
+        for dependency in &request.after {
+            let found = self.reader.jobs(&Filter { id: Some(dependency.on), ..Filter::default() }, 1).await?;
+            if !found.iter().any(|stored| caller.knows_of(&stored.job)) {
+                refuse!(Invalid, "there is no job `{}` to wait for; name one already submitted", dependency.on);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the paths that the job needs and that are there now.
+    async fn ask_executor(
+        &self,
+        request: &Request,
+        program: &Program,
+        environment: &Environment,
+    ) -> Result<Vec<String>, Failure> {
+        let gang = if request.workers > Some(1) { Some(request.shape(&self.view().layout)?) } else { None };
+        let candidate = Candidate {
+            workspace: request.workspace.as_deref().unwrap_or_default(),
+            program,
+            environment,
+            gang: gang.as_ref(),
+            // A job that it waits for may be what makes its program or its folder.
+            starts_later: request.held || !request.after.is_empty(),
+        };
+        self.executor.check(candidate).await.map_err(|error| match error {
+            CheckError::Refused(refusal) => Failure::Refused(refusal),
+            CheckError::Unavailable(cause) => Failure::Unavailable(cause),
+        })
+    }
+}
+
+impl EngineState {
+    /// Admits a job, unless a request with the same idempotency key has made it already.
+    pub(super) async fn admit_once(&mut self, reader: &Reader, job: NewJob) -> Result<JobId, Failure> {
+        if let Some(earlier) = self.submitted_before(reader, &job).await? {
+            return Ok(earlier);
+        }
+        let ended = job.ended_dependencies(reader).await?;
+        self.admit(job, ended)
+    }
+
+    /// The scheduler makes the last checks: that the job may use its queue, that it could ever fit there, and that the
+    /// limits on waiting jobs have room for it.
+    pub fn admit(&mut self, job: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> Result<JobId, Failure> {
+        let NewJob { mut request, details, environment, idempotency_key, stored, executor_check } = job;
+        executor_check?;
+        let cell = self.scheduler.cell();
+        let mut shape = request.shape(cell.layout())?;
+        cell.layout().workspace_named(request.workspace.as_deref().unwrap_or_default())?;
+        let program = Program::new(&details, RunAs::Server);
+        self.executor.adapt(&self.settings.executors, cell.next_id(), &program, &mut request, &mut shape)?;
+        self.check_scheduler(&request, shape.total())?;
+        let has_max_silence = request.silence.is_some();
+        let id = self.scheduler.submit_shaped(self.now, request, shape, ended)?;
+        if has_max_silence {
+            Arc::make_mut(&mut self.silence_watched).insert(id);
+        }
+        self.pending.submitted.insert(id, Submitted { request: stored, environment, idempotency_key });
+        Ok(id)
+    }
+
+    /// Records a job that the executor's reconciler has given the scheduler. Others made its workers, so it has no
+    /// command of ours to check.
+    pub(super) fn record_found(&mut self, id: JobId, file: &JobFile) {
+        let request = StoredRequest::new(file, &file.details());
+        let submitted = Submitted { request, environment: Environment::default(), idempotency_key: None };
+        self.pending.submitted.insert(id, submitted);
+    }
+
+    /// Refuses a job that its `scheduler` may not have.
+    fn check_scheduler(&self, request: &Request, size: Resources) -> Result<(), Refusal> {
+        let Some(name) = request.scheduler.as_deref().filter(|_| request.origin == Origin::Submitted) else {
+            return Ok(());
+        };
+        let workspace = request.workspace.as_deref().unwrap_or_default();
+        let open = self.registry.schedulers.iter().filter(|(_, it)| it.workspaces.contains(workspace));
+        let Some((_, scheduler)) = open.clone().find(|(known, _)| *known == name) else {
+            if open.clone().next().is_none() {
+                refuse!(
+                    Invalid,
+                    "workspace `{workspace}` has no scheduler {}; leave `scheduler` out, or have an administrator run \
+                     `allot scheduler create`",
+                    quoted(name)
+                );
+            }
+            return Err(Refusal::unknown("scheduler", name, open.map(|(name, _)| &**name)));
+        };
+        if !scheduler.cap.covers(size) {
+            refuse!(
+                Invalid,
+                "the job needs {size}, which is past a cap of scheduler `{name}`; ask for less, or have the cap raised"
+            );
+        }
+        let (has, most) = (self.scheduler.cell().docket(name).jobs.len(), scheduler.max_jobs as usize);
+        if has + request.array.as_ref().map_or(1, |array| array.indices.len()) > most {
+            refuse!(
+                LimitReached,
+                "scheduler `{name}` has {} and may have {most}; wait for some to end, or have its `max_jobs` raised",
+                count(has, "job")
+            );
+        }
+        Ok(())
+    }
+
+    /// Finds the job that an earlier request with the same key made, in this batch or before it.
+    async fn submitted_before(&self, reader: &Reader, job: &NewJob) -> Result<Option<JobId>, Failure> {
+        let Some(key) = &job.idempotency_key else { return Ok(None) };
+        let is_same = |request: &StoredRequest, environment: &Environment| -> Result<bool, Failure> {
+            Ok(request.file()?.states_the_same_as(&job.stored.file()?) && environment.stated == job.environment.stated)
+        };
+        let is_theirs = |id: JobId| {
+            let cell = self.scheduler.cell();
+            let ended = cell.outbox().finished.iter().map(|job| &**job).filter(|job| job.id.root() == id);
+            cell.members(id).chain(ended).next().is_some_and(|first| first.spec.user == job.request.user)
+        };
+        let mut in_batch = self.pending.submitted.iter();
+        let (id, is_same) =
+            match in_batch.find(|(id, other)| other.idempotency_key.as_ref() == Some(key) && is_theirs(**id)) {
+                Some((&id, other)) => (id, is_same(&other.request, &other.environment)?),
+                None => {
+                    let Some(id) = reader.submitted_with_key(&job.request.user, key).await? else { return Ok(None) };
+                    let (request, environment) = reader.submission(id).await?;
+                    (id, is_same(&request, &environment)?)
+                }
+            };
+        if !is_same {
+            refuse!(
+                Conflict,
+                "Idempotency-Key {} was used for job {id}, which differs from this one; use a new key",
+                quoted(key.lines().last().unwrap_or_default())
+            );
+        }
+        Ok(Some(id))
+    }
+}

@@ -1,0 +1,53 @@
+//! Bounds the requests in hand, so that overload is answered at once and builds no queue.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use allot_api::limits;
+use axum::extract::{MatchedPath, Request};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use super::error::ApiError;
+use crate::access::Caller;
+use crate::engine::Failure;
+use allot_executor::lock;
+
+/// These wait for a change, which costs next to nothing. So does a stream, which leaves once its headers are sent.
+const LONG_POLLS: [&str; 2] = ["/wait", "/changes"];
+
+/// By caller.
+#[derive(Default)]
+pub struct ConcurrencyLimit(Mutex<BTreeMap<String, usize>>);
+
+struct Seat<'a>(&'a ConcurrencyLimit, String);
+
+impl ConcurrencyLimit {
+    fn seat(&self, name: &str) -> Result<Seat<'_>, Failure> {
+        let mut all = lock(&self.0);
+        if all.values().sum::<usize>() >= limits::REQUESTS_AT_ONCE || all.get(name) >= Some(&limits::REQUESTS_OF_A_USER)
+        {
+            return Err(Failure::Overloaded);
+        }
+        *all.entry(name.to_owned()).or_default() += 1;
+        Ok(Seat(self, name.to_owned()))
+    }
+
+    pub async fn serve(&self, caller: Caller, mut request: Request, next: Next) -> Result<Response, ApiError> {
+        let route = request.extensions().get().map_or("", MatchedPath::as_str);
+        let _seat =
+            if LONG_POLLS.iter().any(|end| route.ends_with(end)) { None } else { Some(self.seat(&caller.name)?) };
+        request.extensions_mut().insert(caller);
+        Ok(next.run(request).await)
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        let mut all = lock(&self.0.0);
+        match all.get_mut(&self.1) {
+            Some(seats @ 2..) => *seats -= 1,
+            _ => _ = all.remove(&self.1),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What submitting a job would do, and how it could start sooner.
+
+use allot_api::forecast::{Alternative, RunTime};
+use allot_api::status::{DryRun, JobFacts, WorkerStatus, timestamp};
+use allot_core::cell::{Outlook, Outlooks};
+use allot_core::job::{Job, State};
+use allot_core::layout::{Defaults, QueueKind};
+use allot_core::scheduler::Request;
+use allot_core::{JobId, Refusal, Span, Time};
+use allot_sim::forecast::Forecaster;
+
+use super::{BUDGET, Forecasts, estimate};
+use crate::engine::{EngineState, Failure, NewJob};
+
+const MOST_QUEUES: usize = 8;
+/// A time limit that is suggested still backfills if the job is submitted this much later.
+const TIME_TO_ACT: Span = Span::secs(60);
+
+/// A copy with the job submitted and planned for, and the job or its first member.
+fn submitted(
+    state: &EngineState,
+    new: NewJob,
+    ended: &impl Fn(JobId) -> Vec<State>,
+) -> Result<(EngineState, Job), Failure> {
+    let mut trial = state.trial();
+    let id = trial.admit(new, ended)?;
+    let (cell, finished) = (trial.scheduler.cell(), &trial.scheduler.cell().outbox().finished);
+    let first =
+        cell.members(id).next().into_iter().chain(finished.iter().map(|job| &**job).filter(|job| job.id.root() == id));
+    let job = first.min_by_key(|job| job.id).cloned().ok_or_else(|| Refusal::no_such_job(id))?;
+    Ok((trial, job))
+}
+
+/// Those with which it would pass each reservation in its queue, longest first.
+fn backfilling_limits(state: &EngineState, job: &Job) -> Vec<Span> {
+    let (cell, mut outlooks) = (state.scheduler.cell(), Outlooks::default());
+    let limits = cell.reservers(job.spec.queue).filter_map(|owner| {
+        let Outlook::At(start) = outlooks.of(cell, owner, state.now) else { return None };
+        let slack = start - state.now;
+        let (left, step) =
+            (slack.0 - TIME_TO_ACT.0.min(slack.0 / 4), if slack > Span::secs(600) { 60_000 } else { 1000 });
+        Some(Span(left - left % step)).filter(|&limit| Span::ZERO < limit && limit < job.limit())
+    });
+    let mut limits = Vec::from_iter(limits);
+    limits.sort_unstable_by(|a, b| b.cmp(a));
+    limits.dedup();
+    limits
+}
+
+/// Each with the flags that differ. The rules refuse some of them later.
+fn variants(state: &EngineState, request: &Request, job: &Job) -> Vec<(String, Request)> {
+    let (layout, home) = (state.scheduler.cell().layout(), job.spec.queue);
+    let mut others =
+        Vec::from_iter(layout.queues().filter(|&(id, _)| id != home && layout.may_use(&job.spec.workspace, id)));
+    others.sort_by_key(|(_, queue)| (queue.allocation != layout[home].allocation, queue.kind != QueueKind::Shared));
+    let elsewhere = others.into_iter().take(MOST_QUEUES).map(|(id, row)| {
+        let allocation = layout.allocation_of(id);
+        let queue = allocation.has_queues().then(|| row.name.clone());
+        let moved = (row.allocation != layout[home].allocation).then(|| format!("--allocation {}", allocation.name));
+        let mut flags = Vec::from_iter(moved.into_iter().chain(queue.iter().map(|name| format!("--queue {name}"))));
+        let priority = request.priority.filter(|&named| layout.priority_in(id, request.kind, Some(named)).is_ok());
+        flags.extend((priority != request.priority).then(|| "without --priority".to_owned()));
+        let destination = Defaults { allocation: Some(allocation.name.clone()), queue };
+        (flags.join(" "), Request { destination, priority, ..request.clone() })
+    });
+    let may_begin_to_borrow = layout[home].kind != QueueKind::Shared && state.scheduler.cell().guest_bid(job).is_none();
+    let borrowing =
+        may_begin_to_borrow.then(|| ("--borrow".to_owned(), Request { borrow: Some(true), ..request.clone() }));
+    let shorter = backfilling_limits(state, job).into_iter().take(2);
+    let shorter =
+        shorter.map(|limit| (format!("--time-limit {limit}"), Request { time_limit: Some(limit), ..request.clone() }));
+    shorter.chain(borrowing).chain(elsewhere).collect()
+}
+
+fn alternatives(
+    state: &EngineState,
+    new: &NewJob,
+    job: &Job,
+    to_beat: Time,
+    ended: &impl Fn(JobId) -> Vec<State>,
+) -> Vec<Alternative> {
+    let variants = variants(state, &new.request, job);
+    let budget = BUDGET / 5 / variants.len().max(1) as u32;
+    let sooner = variants.into_iter().filter_map(|(change, request)| {
+        let (trial, job) = submitted(state, new.clone().with_request(request), ended).ok()?;
+        let future = Forecaster::new(&trial.scheduler, state.now).likely(&[job.id], Some(budget));
+        let start = future.starts.get(&job.id).filter(|start| start.at + Span::secs(1) <= to_beat)?;
+        let JobFacts { allocation, queue, priority, time_limit, .. } =
+            JobFacts::new(&job, trial.scheduler.cell().layout(), None);
+        let (estimated_start, victims) = (timestamp(start.at), estimate::victims(Some(start)));
+        Some(Alternative { change, allocation, queue, priority, time_limit, estimated_start, victims })
+    });
+    let mut sooner = Vec::from_iter(sooner);
+    sooner.sort_by_key(|it| it.estimated_start);
+    sooner
+}
+
+fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> Result<DryRun, Failure> {
+    let now = state.now;
+    state.scheduler.plan(now);
+    let (mut trial, job) = submitted(&state, new.clone(), &ended)?;
+    let forecaster = Forecaster::new(&trial.scheduler, now);
+    let awaited = Vec::from_iter(forecaster.waiting().into_iter().filter(|&id| id == job.id));
+    let forecast = forecaster.forecast(&awaited, Some(BUDGET * 4 / 5));
+    let (start, predicted_run_time) =
+        (forecast.likely.starts.get(&job.id), RunTime::new(trial.scheduler.cell(), &job, now));
+
+    trial.scheduler.plan(now);
+    let waiting = trial.scheduler.explain(job.id, now);
+    let (cell, layout) = (trial.scheduler.cell(), trial.scheduler.cell().layout());
+    let finished = cell.outbox().finished.iter().map(|it| &**it).find(|it| it.id == job.id);
+    let planned = cell.job(job.id).or(finished).unwrap_or(&job);
+    let JobFacts { workspace, allocation, queue, priority, reason, .. } = JobFacts::new(planned, layout, waiting);
+    let to_beat = start.map_or(Time::NEVER, |start| start.at);
+    Ok(DryRun {
+        starts_now: planned.attempt().is_some(),
+        borrowed: start.is_some_and(|start| start.is_borrowed),
+        workers: start.iter().flat_map(|start| &start.placement).map(|spot| WorkerStatus::at(spot, layout)).collect(),
+        victims: estimate::victims(start),
+        start: estimate::of(&forecast, job.id, reason.as_ref(), now),
+        alternatives: if to_beat > now && !awaited.is_empty() {
+            alternatives(&state, &new, &job, to_beat, &ended)
+        } else {
+            Vec::new()
+        },
+        predicted_run_time,
+        run_time_unknown: RunTime::why_unknown(state.scheduler.cell(), &job),
+        warnings: allot_api::status::warnings(&job, layout),
+        workspace,
+        allocation,
+        queue,
+        priority,
+        reason,
+    })
+}
+
+impl Forecasts {
+    pub async fn try_submission(&self, new: NewJob) -> Result<DryRun, Failure> {
+        let ended = new.ended_dependencies(&self.engine.reader).await?;
+        self.try_out(&self.submissions, |state| dry_run(state, new, ended)).await
+    }
+}

@@ -1,0 +1,140 @@
+//! The checks of `allot doctor` on a running server, and backups of its database.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use allot_api::admin::Check;
+use allot_api::limits;
+use allot_core::refuse;
+use allot_core::units::bytes;
+use allot_executor::host;
+use allot_store::{Filter, Location, upkeep};
+use tempfile::NamedTempFile;
+
+use crate::engine::{Failure, Handle, stepped};
+
+/// Under this, or a twentieth of the disk if that is more, room is running low.
+const ROOMY: u64 = 1 << 30;
+const PAGES_EXAMINED: usize = 20;
+const ROWS_NAMED: usize = 20;
+
+/// Where a server keeps its state.
+#[derive(Clone)]
+pub struct Storage {
+    home: PathBuf,
+    database: Location,
+    /// That of the SQLite file, when this was made.
+    inode: Option<u64>,
+}
+
+fn inode(file: &Path) -> Option<u64> {
+    file.metadata().ok().map(|metadata| metadata.ino())
+}
+
+pub fn scratch_file_beside(database: &Path) -> std::io::Result<NamedTempFile> {
+    tempfile::Builder::new().prefix("backup-").suffix(".part").tempfile_in(database.parent().unwrap_or(database))
+}
+
+fn check_disk(place: &Path) -> Check {
+    let existing = place.ancestors().find(|folder| folder.is_dir()).unwrap_or(place);
+    let (shown, remedy) = (place.display(), "free some room, and set `retention` in the cluster file");
+    let written = tempfile::tempfile_in(existing).and_then(|mut file| std::io::Write::write_all(&mut file, b"?"));
+    match written.and_then(|()| host::disk_room(existing)) {
+        Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
+            Check::failed("disk", format!("the disk of {shown} is full"), remedy)
+        }
+        Err(error) => {
+            let remedy = "set ALLOT_HOME to a folder on a local disk that this account may write";
+            Check::failed("disk", format!("{shown} cannot be written: {error}"), remedy)
+        }
+        Ok((free, size)) => match format!("{} of {} is free for {shown}", bytes(free), bytes(size)) {
+            finding if free < ROOMY.max(size / 20) => Check::warning("disk", format!("only {finding}"), remedy),
+            finding => Check::ok("disk", finding),
+        },
+    }
+}
+
+impl Storage {
+    pub fn new(home: &Path, database: &Location) -> Storage {
+        Storage { home: home.to_owned(), database: database.clone(), inode: database.sqlite_file().and_then(inode) }
+    }
+
+    pub async fn check_database(&self) -> Check {
+        if let Some(file) = self.database.sqlite_file().filter(|file| inode(file) != self.inode) {
+            let finding = format!(
+                "{} has been deleted or replaced, so what the server stores is lost when it stops",
+                file.display()
+            );
+            let remedy =
+                "save `allot export`, let running jobs end, stop the server, and `allot server restore` a backup";
+            return Check::failed("database", finding, remedy);
+        }
+        match self.database.examine().await {
+            Ok(kind) => Check::ok("database", format!("{} is in order ({kind})", self.database)),
+            Err(error) => Check::failed("database", format!("{}: {error}", self.database), error.remedy()),
+        }
+    }
+
+    pub fn check_disks(&self) -> Vec<Check> {
+        let elsewhere = self.database.sqlite_file().and_then(Path::parent).filter(|&folder| folder != self.home);
+        [&*self.home].into_iter().chain(elsewhere).map(check_disk).collect()
+    }
+
+    /// Returns a copy of the database, in a file that has no name.
+    pub async fn back_up(&self) -> Result<File, Failure> {
+        let Some(database) = self.database.sqlite_file() else {
+            refuse!(
+                Conflict,
+                "this server's database is PostgreSQL; back it up with `pg_dump`, which may run beside it"
+            );
+        };
+        let copy = scratch_file_beside(database)?;
+        upkeep::copy(database, copy.path()).await?;
+        Ok(copy.into_file())
+    }
+}
+
+/// Only the newest jobs are looked through.
+async fn unreadable_jobs(engine: &Handle) -> Result<Vec<String>, Failure> {
+    let mut filter = Filter { newest_first: true, ..Filter::default() };
+    let mut found = Vec::new();
+    for _ in 0..PAGES_EXAMINED {
+        let mut page = engine.reader.jobs(&filter, limits::PAGE).await?;
+        let Some(last) = page.last() else { break };
+        filter.after = Some(last.job.id);
+        page.dedup_by(|next, last| next.job.id.root() == last.job.id.root() && next.flaw.is_none());
+        for stored in page {
+            if let Some(flaw) = stored.flaw.or_else(|| stored.request.details().err().map(|error| error.to_string())) {
+                found.push(format!("job {}: {flaw}", stored.job.id));
+            }
+        }
+    }
+    Ok(found)
+}
+
+pub async fn examine(engine: &Handle, storage: &Storage) -> Vec<Check> {
+    // This read fails with the database, which is one of the things that the checks are for.
+    let known =
+        engine.read(|state| Ok((state.config_trouble.clone(), state.last_clock_step, state.unreadable.clone())));
+    let (config_trouble, clock_step, mut unreadable) = known.await.unwrap_or_default();
+    let mut checks = engine.executor.clone().diagnose().await;
+    checks.push(storage.check_database().await);
+    checks.extend(storage.check_disks());
+    if let Some(trouble) = config_trouble {
+        checks.push(Check::warning("server", trouble, "correct the cluster file"));
+    }
+    if let Some(step) = clock_step {
+        let finding =
+            format!("the clock has been {}, so jobs that ended meanwhile may have wrong dates", stepped(step));
+        checks.push(Check::warning(
+            "clock",
+            finding,
+            "check `date`, and keep it right with NTP; a restart clears this",
+        ));
+    }
+    unreadable.extend(unreadable_jobs(engine).await.unwrap_or_default());
+    let remedy = "the rest is unharmed; submit or make that afresh, or restore a backup";
+    checks.extend(unreadable.iter().take(ROWS_NAMED).map(|row| Check::warning("database", row, remedy)));
+    checks
+}

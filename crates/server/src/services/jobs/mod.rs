@@ -1,0 +1,56 @@
+//! Finding, describing, cancelling and repeating jobs. New ones are admitted by the engine.
+
+mod resubmit;
+mod status;
+
+use allot_core::units::jobs;
+use allot_core::{JobId, Refusal};
+use allot_store::{Filter, StoredJob};
+
+use crate::access::{Caller, Right};
+use crate::engine::{Failure, Handle};
+
+#[derive(Clone)]
+pub struct Jobs {
+    engine: Handle,
+}
+
+impl Jobs {
+    pub fn new(engine: Handle) -> Jobs {
+        Jobs { engine }
+    }
+
+    /// Returns a job as it was last stored. For an array's id, that is its first member.
+    pub async fn job(&self, id: JobId) -> Result<StoredJob, Failure> {
+        let mut found = self.engine.reader.jobs(&Filter { id: Some(id), ..Filter::default() }, 1).await?;
+        Ok(found.pop().ok_or_else(|| Refusal::no_such_job(id))?)
+    }
+
+    /// To a caller who may not even see its outline, a job does not exist.
+    pub async fn job_for(&self, caller: &Caller, id: JobId) -> Result<StoredJob, Failure> {
+        let stored = self.job(id).await?;
+        if caller.knows_of(&stored.job) { Ok(stored) } else { Err(Refusal::no_such_job(id).into()) }
+    }
+
+    pub async fn cancel(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
+        caller.must(Right::ControlJob(&self.job_for(caller, id).await?.job.spec))?;
+        self.cancel_all(caller, vec![id]).await
+    }
+
+    /// The caller's right to these jobs must have been checked.
+    pub async fn cancel_all(&self, caller: &Caller, mut ids: Vec<JobId>) -> Result<(), Failure> {
+        let user = caller.name.clone();
+        let cancelled = self.engine.write(move |state| {
+            ids.retain(|&id| state.scheduler.cell().members(id).next().is_some());
+            // The newest goes first, so that none is released by the end of one that it waits for.
+            for &id in ids.iter().rev() {
+                state.scheduler.cancel(state.now, id, &format!("{user} cancelled it"));
+            }
+            if !ids.is_empty() {
+                state.audit(&user, format!("cancelled {}", jobs(&ids)));
+            }
+            Ok(())
+        });
+        cancelled.await
+    }
+}

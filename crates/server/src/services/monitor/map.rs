@@ -1,0 +1,89 @@
+//! The cluster map, as one caller may see it.
+
+use std::collections::BTreeMap;
+
+use allot_api::map::*;
+use allot_api::network::LinkStatus;
+use allot_core::level::Level;
+use allot_core::network::Site;
+use allot_core::units::WHOLE;
+use allot_core::{NodeId, QueueId, Refusal};
+
+use super::ClusterSnapshot;
+use crate::access::{Caller, Right};
+
+const LEVELS: [Level; 4] = [Level::Rack, Level::Switch, Level::Zone, Level::Region];
+const LINKED_GROUPS: usize = 16;
+
+impl ClusterSnapshot {
+    /// `index` gives the place of a queue that the caller may see.
+    fn map_node(&self, id: NodeId, index: &impl Fn(QueueId) -> Option<usize>, sees_all: bool) -> MapNode {
+        let (row, count, mut gpus) = (&self.layout[id], &self.nodes[id.index()], Vec::<GpuRun>::new());
+        for device in &count.devices {
+            let owner = device.owner.and_then(index);
+            let share = Some(f64::from(device.held) / WHOLE as f64).filter(|&share| 0.0 < share && share < 1.0);
+            let run = match owner.is_some() || sees_all {
+                true => {
+                    GpuRun { count: 1, state: device.state, owner, borrower: device.borrower.and_then(index), share }
+                }
+                false => GpuRun { count: 1, state: GpuState::Hidden, owner, borrower: None, share: None },
+            };
+            match gpus.last_mut().filter(|last| GpuRun { count: 1, ..**last } == run) {
+                Some(last) => last.count += 1,
+                None => gpus.push(run),
+            }
+        }
+        let [cpus, cpus_used] = [row.machine.cpu, count.cpu_used].map(|cpu| cpu as f64 / WHOLE as f64);
+        let queue = row.slices.iter().find_map(|slice| index(slice.queue));
+        MapNode { name: row.machine.name.clone(), state: count.state.clone(), cpus, cpus_used, queue, gpus }
+    }
+
+    fn nodes_for(&self, caller: &Caller, query: &MapQuery) -> Result<Vec<NodeId>, Refusal> {
+        let layout = &self.layout;
+        if let Some(name) = &query.node {
+            return Ok(vec![caller.node_named(layout, name)?]);
+        }
+        let allocation = query.allocation.as_deref().map(|name| caller.allocation_named(layout, name)).transpose()?;
+        let is_wanted = |node: NodeId| {
+            allocation.is_none_or(|wanted| layout[node].slices.iter().any(|it| layout[it.queue].allocation == wanted))
+        };
+        Ok(layout.nodes().map(|(id, _)| id).filter(|&id| is_wanted(id) && caller.sees_node(layout, id)).collect())
+    }
+
+    pub fn map(&self, caller: &Caller, query: &MapQuery) -> Result<ClusterMap, Refusal> {
+        let (layout, topology, nodes) = (&self.layout, &self.network.topology, self.nodes_for(caller, query)?);
+        let is_used = |level: &Level| nodes.iter().any(|&node| topology.chain(node).at(*level).is_some());
+        let levels = Vec::from_iter(LEVELS.into_iter().filter(is_used));
+        let by = query.by.as_deref().map(str::parse).transpose()?.or(levels.first().copied());
+
+        let seen = layout.queues().filter(|&(id, _)| caller.may(Right::SeeAllocation(layout.allocation_of(id))));
+        let seen = Vec::from_iter(seen.map(|(id, _)| id));
+        let (index, sees_all) = (|queue| seen.binary_search(&queue).ok(), caller.may(Right::Administer));
+        let mut groups: BTreeMap<Option<Site>, Vec<MapNode>> = BTreeMap::new();
+        for node in nodes {
+            let site = by.and_then(|level| topology.chain(node).at(level));
+            groups.entry(site).or_default().push(self.map_node(node, &index, sees_all));
+        }
+        let linked = groups.keys().flatten().take(LINKED_GROUPS);
+        let pairs = linked.clone().flat_map(|&from| linked.clone().map(move |&to| [from, to]));
+        let links = pairs.filter_map(|ends| LinkStatus::between(layout, &self.network, ends)).collect();
+        let group = |(site, nodes): (Option<Site>, _)| MapGroup {
+            name: site.map(|site| topology.name(layout, site).to_owned()),
+            nodes,
+        };
+        let queue = |&id: &QueueId| {
+            let allocation = layout.allocation_of(id);
+            MapQueue {
+                allocation: allocation.name.clone(),
+                name: allocation.has_queues().then(|| layout[id].name.clone()),
+            }
+        };
+        Ok(ClusterMap {
+            by: by.map(|level| level.to_string()),
+            levels: levels.iter().map(Level::to_string).collect(),
+            queues: seen.iter().map(queue).collect(),
+            groups: groups.into_iter().map(group).collect(),
+            links,
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! Watches the cell and the machines: what is held, what is really used, and how both have moved.
+
+mod history;
+mod map;
+mod meter;
+mod metrics;
+mod node_history;
+mod sample;
+mod snapshot;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allot_api::map::NodeLoad;
+use allot_api::overview::Series;
+use allot_core::NodeId;
+use allot_core::cell::Cell;
+use allot_core::job::Phase;
+use allot_core::units::WHOLE;
+use allot_executor::{RunningWorker, now};
+use tokio::sync::{Mutex, watch};
+
+use self::history::History;
+pub use self::history::{Subject, Tier};
+use self::meter::Meters;
+pub use self::metrics::JobMetrics;
+use self::node_history::NodeHistory;
+use self::sample::{Uses, node_readings};
+pub use self::snapshot::ClusterSnapshot;
+use crate::engine::{Failure, Handle};
+
+/// A snapshot is good for this many times what it took, up to the next.
+const CHARGE: u32 = 50;
+const SNAPSHOT_LIFE: Duration = Duration::from_secs(5);
+const RECORD_EVERY: Duration = Duration::from_secs(5);
+/// While nothing runs, history is brought up to date this seldom.
+const IDLE_RECORD_EVERY: Duration = Duration::from_secs(300);
+/// An idle machine is measured for so long after someone has asked.
+const INTEREST: Duration = Duration::from_secs(60);
+/// Past this, a source has hung.
+const SAMPLE_LIFE: Duration = Duration::from_secs(300);
+
+fn running_workers(cell: &Cell) -> Vec<RunningWorker> {
+    let mut running = Vec::new();
+    for job in cell.jobs() {
+        for (id, worker) in job.live_workers().filter(|(_, worker)| worker.phase == Phase::Running) {
+            let has_whole_gpus = job.spec.shape.groups[usize::from(worker.spot.group)].demand.size.gpu >= WHOLE;
+            let whole_gpus = if has_whole_gpus { worker.spot.gpus.clone() } else { Default::default() };
+            running.push(RunningWorker { id, whole_gpus });
+        }
+    }
+    running
+}
+
+pub struct Monitor {
+    engine: Handle,
+    job_metrics: Arc<JobMetrics>,
+    uses: watch::Sender<Option<(Instant, Arc<Uses>)>>,
+    node_history: Mutex<NodeHistory>,
+    /// With when it goes stale.
+    snapshot: Mutex<Option<(Instant, Arc<ClusterSnapshot>)>>,
+    history: Mutex<History>,
+    last_asked: watch::Sender<Option<Instant>>,
+}
+
+impl Monitor {
+    pub fn new(engine: Handle, series: allot_store::Series, job_metrics: Arc<JobMetrics>) -> Monitor {
+        Monitor {
+            engine,
+            job_metrics,
+            uses: watch::Sender::new(None),
+            node_history: Mutex::default(),
+            snapshot: Mutex::default(),
+            history: Mutex::new(History::new(series)),
+            last_asked: watch::Sender::new(None),
+        }
+    }
+
+    fn uses(&self) -> Arc<Uses> {
+        let uses = self.uses.borrow().clone();
+        uses.filter(|(at, uses)| uses.workers.is_empty() || at.elapsed() < SAMPLE_LIFE)
+            .map(|it| it.1)
+            .unwrap_or_default()
+    }
+
+    pub async fn snapshot(&self) -> Result<Arc<ClusterSnapshot>, Failure> {
+        let (mut kept, layout) = (self.snapshot.lock().await, self.engine.view().layout.clone());
+        if let Some((_, snapshot)) =
+            kept.as_ref().filter(|(end, it)| Instant::now() < *end && Arc::ptr_eq(&it.layout, &layout))
+        {
+            return Ok(snapshot.clone());
+        }
+        let uses = self.uses();
+        let taken = self.engine.read(move |state| {
+            let (began, snapshot) = (Instant::now(), ClusterSnapshot::take(state.scheduler.cell(), state.now, &uses));
+            Ok((began + SNAPSHOT_LIFE.min(began.elapsed() * CHARGE), snapshot.into()))
+        });
+        Ok(kept.insert(taken.await?).1.clone())
+    }
+
+    pub async fn series(&self, subject: Subject, tier: Tier) -> Result<Series, Failure> {
+        let snapshot = self.snapshot().await?;
+        let mut history = self.history.lock().await;
+        history.note(&snapshot).await?;
+        history.series(subject, tier).await
+    }
+
+    pub async fn load_of(&self, node: NodeId) -> NodeLoad {
+        self.last_asked.send_replace(Some(Instant::now()));
+        self.node_history.lock().await.of(node, now(), self.uses().unmeasured.clone())
+    }
+
+    pub async fn keep_history(self: Arc<Self>) {
+        let mut versions = self.engine.versions.clone();
+        loop {
+            versions.mark_unchanged();
+            let (began, snapshot) = (now(), self.snapshot().await);
+            if let Ok(snapshot) = &snapshot {
+                // The engine tells of a database that fails, and the next try stores what this one could not.
+                _ = self.history.lock().await.note(snapshot).await;
+            }
+            tokio::time::sleep(RECORD_EVERY).await;
+            // One that was kept from before may have missed a change.
+            if snapshot.is_ok_and(|snapshot| snapshot.is_idle() && began <= snapshot.at) {
+                _ = tokio::time::timeout(IDLE_RECORD_EVERY, versions.changed()).await;
+            }
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.uses().workers.is_empty() && self.last_asked.borrow().is_none_or(|at| at.elapsed() > INTEREST)
+    }
+
+    pub async fn keep_measuring(self: Arc<Self>) {
+        let Some(mut sampler) = self.engine.executor.clone().sampler() else { return };
+        let (mut meters, mut versions, mut asked) =
+            (Meters::default(), self.engine.versions.clone(), self.last_asked.subscribe());
+        loop {
+            let began = Instant::now();
+            let running =
+                self.engine.read(|state| Ok(running_workers(state.scheduler.cell()))).await.unwrap_or_default();
+            let sample = sampler.sample(&self.engine.view().layout, &running).await;
+            let rest = sampler.rest_after(began.elapsed());
+            let noted = self.engine.write(move |state| {
+                let (uses, news) = meters.note(state.scheduler.cell(), state.now, &sample);
+                for ((job, attempt), measured) in news {
+                    state.scheduler.record_use(state.now, job, attempt, measured);
+                }
+                let nodes = node_readings(sample, state.scheduler.cell(), &uses);
+                Ok((meters, uses, nodes))
+            });
+            let (uses, nodes);
+            (meters, uses, nodes) = noted.await.unwrap_or_default();
+            self.uses.send_replace(Some((Instant::now(), uses.into())));
+            self.node_history.lock().await.note(now(), nodes);
+            tokio::time::sleep(rest).await;
+            if sampler.is_idle() && self.is_idle() {
+                tokio::select!(Ok(()) = versions.changed() => {}, _ = asked.changed() => {});
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The last hour of each node's load. It is kept in memory, and thinned so that a large cluster takes no more of it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use allot_api::map::{LoadPoint, MachineLoad, NodeLoad};
+use allot_api::status::timestamp;
+use allot_core::{NodeId, Span, Time};
+
+use allot_executor::NodeReading;
+
+const LENGTH: Span = Span::secs(3600);
+const SHORTEST_STEP: Span = Span::secs(10);
+const MOST_POINTS: u64 = 100_000;
+/// A reading that is older says nothing of the present.
+const FRESH: Span = Span::secs(300);
+
+#[derive(Default)]
+pub struct NodeHistory {
+    latest: (Time, BTreeMap<NodeId, NodeReading>),
+    /// Each sorted by node.
+    past: VecDeque<(Time, Vec<(NodeId, MachineLoad)>)>,
+}
+
+impl NodeHistory {
+    fn step(&self) -> Span {
+        Span(LENGTH.0 * self.latest.1.len() as u64 / MOST_POINTS).max(SHORTEST_STEP)
+    }
+
+    pub fn note(&mut self, now: Time, nodes: BTreeMap<NodeId, NodeReading>) {
+        self.latest = (now, nodes);
+        self.past.retain(|&(at, _)| now - at < LENGTH);
+        if self.past.back().is_none_or(|&(at, _)| now - at >= self.step()) {
+            self.past.push_back((now, self.latest.1.iter().map(|(&node, reading)| (node, reading.load)).collect()));
+        }
+    }
+
+    pub fn of(&self, node: NodeId, now: Time, unmeasured: Vec<String>) -> NodeLoad {
+        let latest = self.latest.1.get(&node).filter(|_| now - self.latest.0 < FRESH).cloned().unwrap_or_default();
+        let points = self.past.iter().filter(|(at, _)| now - *at < LENGTH).filter_map(|(at, loads)| {
+            let found = loads.binary_search_by_key(&node, |it| it.0).ok()?;
+            Some(LoadPoint { at: timestamp(*at), load: loads[found].1 })
+        });
+        // A source that is slower than the step sets the pace.
+        let gaps = self.past.iter().zip(self.past.iter().skip(1)).map(|(before, after)| after.0 - before.0);
+        let step = gaps.min().unwrap_or_else(|| self.step()).as_secs_f64();
+        NodeLoad { now: latest.load, devices: latest.devices, step, points: points.collect(), unmeasured }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_cluster_keeps_an_hour_in_a_bounded_number_of_points() {
+        let (mut node_history, end) = (NodeHistory::default(), Time(0) + Span::secs(7200));
+        let nodes = BTreeMap::from_iter((0..5000).map(|node| (NodeId(node), NodeReading::default())));
+        (0..=end.0).step_by(60_000).for_each(|at| node_history.note(Time(at), nodes.clone()));
+        let load = node_history.of(NodeId(7), end, Vec::new());
+        assert_eq!((load.points.len(), load.step), (20, 180.0));
+        assert_eq!(node_history.past.iter().map(|(_, loads)| loads.len() as u64).sum::<u64>(), MOST_POINTS);
+    }
+}

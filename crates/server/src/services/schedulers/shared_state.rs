@@ -1,0 +1,185 @@
+//! What an outside scheduler reads of the cell, and its commits. Nothing is kept for it: a version is a place in the
+//! cell's own bounded log of touches.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use allot_api::cell::*;
+use allot_api::limits;
+use allot_api::value::{Words, check_entries};
+use allot_core::cell::{Cell, Conflict, Touch, tag_of};
+use allot_core::refusal::quoted;
+use allot_core::resources::Devices;
+use allot_core::scheduler::{Accepted, Proposal, Terms};
+use allot_core::{JobId, NodeId, QueueId, Refusal, refuse};
+
+use crate::access::registry::OutsideScheduler;
+use crate::engine::{EngineState, Failure};
+
+struct SchedulerView<'a> {
+    cell: &'a Cell,
+    name: &'a str,
+    scheduler: &'a OutsideScheduler,
+    /// Versions with another are of another load of the cell, or were seen with other rights.
+    series: String,
+}
+
+impl SchedulerView<'_> {
+    fn sees(&self, queue: QueueId) -> bool {
+        !self.cell.layout().allocation_of(queue).workspaces.is_disjoint(&self.scheduler.workspaces)
+    }
+
+    fn sees_node(&self, node: NodeId) -> bool {
+        self.cell.layout().queues_on(node).any(|queue| self.sees(queue))
+    }
+
+    /// The touch count in a version, if all that has happened since is still known.
+    fn count_in(&self, version: &str) -> Option<u64> {
+        let count = version.strip_prefix(&self.series)?.parse().ok()?;
+        self.cell.touches_since(count).map(|_| count)
+    }
+
+    fn view(
+        &self,
+        queues: impl IntoIterator<Item = QueueId>,
+        nodes: impl IntoIterator<Item = NodeId>,
+        jobs: impl IntoIterator<Item = JobId>,
+    ) -> CellView {
+        let (cell, layout) = (self.cell, self.cell.layout());
+        let queue = |id| (queue_key(layout, id), QueueView::new(cell, id));
+        let node = |id: NodeId| (layout[id].machine.name.clone(), NodeView::new(cell, id, |queue| self.sees(queue)));
+        // Another scheduler may have the same tag.
+        let job = |id: JobId| match cell.job(id) {
+            Some(job) if job.spec.scheduler.as_deref() != Some(self.name) => None,
+            job => Some((id.to_string(), job.map(|job| JobView::new(cell, job)))),
+        };
+        CellView {
+            version: format!("{}{}", self.series, cell.touch_count()),
+            queues: queues.into_iter().filter(|&id| self.sees(id)).map(queue).collect(),
+            nodes: nodes.into_iter().filter(|&id| self.sees_node(id)).map(node).collect(),
+            jobs: jobs.into_iter().filter_map(job).collect(),
+        }
+    }
+
+    fn node(&self, name: &str) -> Option<NodeId> {
+        self.cell.node_named(name).filter(|&node| self.sees_node(node))
+    }
+
+    /// One that names an unknown node gets no workers, so that it fails as any other conflict would.
+    fn proposal(&self, placement: &PlacementRequest) -> Result<Proposal, Refusal> {
+        let id =
+            |text: &String| text.parse().map_err(|_| Refusal::invalid(format!("{} is not a job's id", quoted(text))));
+        let worker = |it: &WorkerRequest| {
+            let mut gpus = it.gpus.as_deref().map(Devices::from_slice);
+            gpus.iter_mut().for_each(|gpus| gpus.sort_unstable());
+            Some((self.node(&it.node)?, gpus))
+        };
+        Ok(Proposal {
+            job: id(&placement.job)?,
+            workers: placement.workers.iter().map(worker).collect::<Option<_>>().unwrap_or_default(),
+            evict: Words::of(&placement.evict).iter().map(id).collect::<Result<_, _>>()?,
+        })
+    }
+
+    fn result(&self, placement: PlacementRequest, outcome: Result<Accepted, Conflict>) -> PlacementResult {
+        let name_of = |node: NodeId| Some(&self.cell.layout()[node].machine.name);
+        let conflict = outcome.err().map(|conflict| {
+            let unknown = || placement.workers.iter().map(|it| &it.node).find(|name| self.node(name).is_none());
+            let job = placement.job.parse().ok().and_then(|id| self.cell.job(id));
+            let (message, node) = match (conflict, unknown(), job) {
+                (Conflict::Malformed, Some(name), _) => (format!("there is no node {}", quoted(name)), Some(name)),
+                (Conflict::Malformed, _, Some(job)) => {
+                    let advice = "give one entry for each worker, with as many of its node's `gpus` as it needs";
+                    (format!("the job needs {}; {advice}", job.spec.shape), None)
+                }
+                (Conflict::NoRoom(node), _, Some(job)) => {
+                    let lack = match self.cell.takes_a_worker(job.own_bid(), node) {
+                        true => "has too little that is free and not reserved",
+                        false => "would take no such worker in its queue even if it were empty",
+                    };
+                    (format!("the job needs {}, and the node {lack}", job.spec.shape), name_of(node))
+                }
+                (Conflict::Changed(node), ..) => (conflict.to_string(), name_of(node)),
+                _ => (conflict.to_string(), None),
+            };
+            ConflictView { code: conflict.code(), message, node: node.cloned() }
+        });
+        let result = match outcome {
+            Ok(Accepted::Started) => "started",
+            Ok(Accepted::Claimed) => "claimed",
+            Err(_) => "conflict",
+        };
+        PlacementResult { job: placement.job, result, conflict }
+    }
+}
+
+pub fn check_size(transaction: &TransactionRequest) -> Result<(), Refusal> {
+    check_entries("placements", transaction.placements.len(), limits::PLACEMENTS)?;
+    let size: usize = transaction.placements.iter().map(|it| it.workers.len() + Words::of(&it.evict).len()).sum();
+    if size > limits::PLACED_WORKERS {
+        refuse!(
+            Invalid,
+            "the transaction has {size} workers and victims, and the limit is {}; split it",
+            limits::PLACED_WORKERS
+        );
+    }
+    Ok(())
+}
+
+/// Those that return `None` were given a version that is too old.
+fn view_for<'a>(state: &'a EngineState, name: &'a str) -> Result<SchedulerView<'a>, Refusal> {
+    let Some(scheduler) = state.registry.schedulers.get(name) else {
+        refuse!(Forbidden, "scheduler `{name}` has been deleted; have an administrator create it again");
+    };
+    let mut series = DefaultHasher::new();
+    (state.epoch, &scheduler.hash, &scheduler.workspaces).hash(&mut series);
+    Ok(SchedulerView {
+        cell: state.scheduler.cell(),
+        name,
+        scheduler,
+        series: format!("{:08x}.", series.finish() as u32),
+    })
+}
+
+pub fn snapshot(state: &EngineState, name: &str) -> Result<CellView, Failure> {
+    let (sight, layout) = (view_for(state, name)?, state.scheduler.cell().layout());
+    let (queues, nodes) = (layout.queues().map(|(id, _)| id), layout.nodes().map(|(id, _)| id));
+    Ok(sight.view(queues, nodes, sight.cell.docket(name).jobs.iter().copied()))
+}
+
+pub fn changes(state: &EngineState, name: &str, since: &str) -> Result<Option<CellView>, Failure> {
+    let (sight, own_tag) = (view_for(state, name)?, tag_of(name));
+    let Some(touches) = sight.count_in(since).and_then(|count| sight.cell.touches_since(count)) else {
+        return Ok(None);
+    };
+    let (mut queues, mut nodes, mut jobs) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    for touch in touches {
+        match touch {
+            Touch::Line(queue) => queues.insert(queue),
+            Touch::Node(node) => nodes.insert(node),
+            Touch::Delegated(job, tag) => tag == own_tag && jobs.insert(job),
+            Touch::Limits(_) => false,
+        };
+    }
+    Ok(Some(sight.view(queues, nodes, jobs)))
+}
+
+pub fn transact(
+    state: &mut EngineState,
+    name: &str,
+    request: TransactionRequest,
+) -> Result<Option<TransactionReply>, Failure> {
+    state.executor.unavailable().map_or(Ok(()), |cause| Err(Failure::Unavailable(cause)))?;
+    let sight = view_for(state, name)?;
+    let unchanged_since = match request.unchanged_since.map(|version| sight.count_in(&version)) {
+        Some(None) => return Ok(None),
+        stated => stated.flatten(),
+    };
+    let proposals: Vec<Proposal> = request.placements.iter().map(|it| sight.proposal(it)).collect::<Result<_, _>>()?;
+    let terms =
+        Terms { scheduler: name, cap: sight.scheduler.cap, all_or_nothing: request.all_or_nothing, unchanged_since };
+    let outcomes = state.scheduler.transact(state.now, terms, &proposals);
+    let sight = view_for(state, name)?;
+    let results = request.placements.into_iter().zip(outcomes).map(|(it, outcome)| sight.result(it, outcome));
+    Ok(Some(TransactionReply { results: results.collect() }))
+}

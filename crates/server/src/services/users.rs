@@ -1,0 +1,152 @@
+//! Changing users, tokens and sessions.
+
+use std::collections::BTreeSet;
+
+use allot_api::limits;
+use allot_api::people::{TokenRequest, UserPatch};
+use allot_core::edit::check_name;
+use allot_core::job::POD_USER;
+use allot_core::refusal::quoted;
+use allot_core::units::listing;
+use allot_core::{Refusal, Span, refuse};
+
+use crate::access::ADMIN;
+use crate::access::registry::{OutsideScheduler, Session, Token, User};
+use crate::access::{Caller, Right};
+use crate::engine::EngineState;
+
+fn roles(User { admin, workspaces, projects, account }: &User) -> String {
+    let [workspaces, projects] = [workspaces, projects].map(|names| Vec::from_iter(names.iter().cloned()).join(","));
+    format!(
+        "admin={admin} workspaces={workspaces} projects={projects} account={}",
+        account.as_deref().unwrap_or_default()
+    )
+}
+
+/// Creates the user if need be.
+pub fn set_user(state: &mut EngineState, caller: &Caller, name: &str, patch: UserPatch) -> Result<(), Refusal> {
+    check_name("user", name)?;
+    if name == POD_USER || name == ADMIN && patch.admin == Some(false) {
+        refuse!(Invalid, "user `{name}` is the server's own and cannot be changed so; name another");
+    }
+    let (layout, old) = (state.scheduler.cell().layout(), state.registry.users.get(name));
+    patch.workspaces.iter().flatten().try_for_each(|name| layout.workspace_named(name).map(drop))?;
+    let projects: BTreeSet<&str> = layout.allocations.iter().map(|it| &*it.project).collect();
+    if let Some(unknown) = patch.projects.iter().flatten().find(|name| !projects.contains(name.as_str())) {
+        return Err(Refusal::unknown("project", unknown, projects));
+    }
+    let was = old.cloned().unwrap_or_default();
+    let user = User {
+        admin: patch.admin.unwrap_or(was.admin),
+        workspaces: patch.workspaces.map_or(was.workspaces, BTreeSet::from_iter),
+        projects: patch.projects.map_or(was.projects, BTreeSet::from_iter),
+        account: patch.account.or(was.account).filter(|account| !account.is_empty()),
+    };
+    let mut others = state.registry.users.iter().filter(|(other, _)| *other != name && user.account.is_some());
+    if let Some((other, _)) = others.find(|(_, other)| other.account == user.account) {
+        refuse!(Conflict, "that Unix account is mapped to user `{other}` already; give each user their own");
+    }
+    if old != Some(&user) {
+        state.audit(
+            &caller.name,
+            format!("{} user {name}: {}", if old.is_some() { "set" } else { "created" }, roles(&user)),
+        );
+        state.put(name, Some(user));
+    }
+    Ok(())
+}
+
+pub fn delete_user(state: &mut EngineState, caller: &Caller, name: &str) -> Result<(), Refusal> {
+    state.registry.user(name)?;
+    let cell = state.scheduler.cell();
+    let has = [
+        (name == ADMIN, "the server itself"),
+        (cell.jobs().any(|job| job.spec.user == name), "jobs that have not ended"),
+        (state.registry.notebooks.values().any(|it| it.owner == name), "notebooks"),
+        (cell.layout().allocations().any(|(_, it)| it.owner == name), "an allocation"),
+    ];
+    if has.iter().any(|(has, _)| *has) {
+        let what = listing(has.iter().filter(|(has, _)| *has).map(|(_, what)| what), "and");
+        refuse!(Conflict, "user `{name}` still owns {what}; remove that first, or just revoke their tokens");
+    }
+    drop_tokens(state, |token| token.user == name);
+    drop_sessions(state, name, 0);
+    state.put::<User>(name, None);
+    state.audit(&caller.name, format!("deleted user {name}"));
+    Ok(())
+}
+
+/// With those that were made with them, for whichever user. Returns how many went.
+fn drop_tokens(state: &mut EngineState, goes: impl Fn(&Token) -> bool) -> usize {
+    let registry = state.registry.clone();
+    let mut doomed = Vec::from_iter(registry.tokens.iter().filter(|(_, it)| goes(it)).map(|(id, _)| id));
+    let before = registry.tokens.len();
+    while let Some(id) = doomed.pop() {
+        state.put::<Token>(id, None);
+        doomed.extend(registry.tokens.iter().filter(|(_, it)| it.parent.as_ref() == Some(id)).map(|(id, _)| id));
+        for (name, scheduler) in registry.schedulers.iter().filter(|(_, it)| it.parent.as_ref() == Some(id)) {
+            state.put(name, Some(OutsideScheduler { hash: String::new(), parent: None, ..scheduler.clone() }));
+        }
+    }
+    before - state.registry.tokens.len()
+}
+
+/// All of a user's but the newest few, and anyone's that have ended.
+fn drop_sessions(state: &mut EngineState, user: &str, kept: usize) {
+    let (registry, now) = (state.registry.clone(), state.now);
+    let mut theirs = Vec::from_iter(registry.sessions.iter().filter(|(_, it)| it.user == user));
+    theirs.sort_by_key(|(_, it)| std::cmp::Reverse(it.expires));
+    let ended = registry.sessions.iter().filter(|(_, it)| it.expires <= now);
+    theirs.into_iter().skip(kept).chain(ended).for_each(|(name, _)| state.put::<Session>(name, None));
+}
+
+pub fn open_session(state: &mut EngineState, name: &str, session: Session) -> Result<(), Refusal> {
+    state.registry.user(&session.user)?;
+    drop_sessions(state, &session.user, limits::SESSIONS - 1);
+    state.put(name, Some(session));
+    Ok(())
+}
+
+pub fn create_token(
+    state: &mut EngineState,
+    caller: &Caller,
+    request: TokenRequest,
+    hash: String,
+) -> Result<Token, Refusal> {
+    let (user, now) = (request.user.unwrap_or_else(|| caller.name.clone()), state.now);
+    caller.must(Right::SpeakFor(&user))?;
+    state.registry.user(&user)?;
+    // Or a request that was under way would outlast its token's revocation.
+    if caller.token.as_ref().is_some_and(|id| !state.registry.tokens.contains_key(id)) {
+        refuse!(Forbidden, "the token has just been revoked; ask a server administrator for another");
+    }
+    if request.expires_in.as_ref().is_some_and(|length| length.0 == Span::ZERO) {
+        refuse!(Invalid, "a token that expires in 0s is of no use; leave `expires_in` out for one that never does");
+    }
+    request.name.iter().try_for_each(|name| check_name("token", name))?;
+    if state.registry.tokens.values().filter(|it| it.user == user && it.is_valid(now)).count() >= limits::TOKENS {
+        refuse!(LimitReached, "user `{user}` has {} tokens, which is the limit; revoke one", limits::TOKENS);
+    }
+    let parents_end = caller.token.as_ref().and_then(|id| caller.view.registry.tokens.get(id)?.expires);
+    let expires = request.expires_in.map(|length| now + length.0).into_iter().chain(parents_end).min();
+    drop_tokens(state, |token| token.user == user && !token.is_valid(now));
+    state.audit(&caller.name, format!("created token {} for {user}", Token::id(&hash)));
+    let token = Token { hash, user, name: request.name, created: now, expires, parent: caller.token.clone() };
+    state.put(Token::id(&token.hash), Some(token.clone()));
+    Ok(token)
+}
+
+/// Returns it, and how many that were made with it have gone too.
+pub fn revoke_token(state: &mut EngineState, caller: &Caller, id: &str) -> Result<(Token, usize), Refusal> {
+    let Some(token) = state.registry.tokens.get(id).filter(|it| caller.may(Right::SpeakFor(&it.user))).cloned() else {
+        refuse!(
+            NotFound,
+            "there is no token {}; `allot token list` gives the ids",
+            quoted(&id.chars().take(12).collect::<String>())
+        );
+    };
+    let others = drop_tokens(state, |it| it.hash == token.hash) - 1;
+    let with_it = if others > 0 { format!(", and {others} made with it") } else { String::new() };
+    state.audit(&caller.name, format!("revoked token {id} of {}{with_it}", token.user));
+    Ok((token, others))
+}

@@ -1,0 +1,83 @@
+//! What the server keeps beside the cell, and the record of who changed what.
+
+use std::collections::BTreeMap;
+
+use allot_api::job::Environment;
+use allot_core::{JobId, Time};
+
+use crate::sql::{Connection, sql};
+use crate::{Reader, Result, Store, StoredRequest};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Deed {
+    pub at: Time,
+    pub user: String,
+    pub what: String,
+}
+
+pub struct Submitted {
+    pub request: StoredRequest,
+    pub environment: Environment,
+    pub idempotency_key: Option<String>,
+}
+
+/// What goes into the next commit, beside the cell's own changes.
+#[derive(Default)]
+pub struct Paperwork {
+    /// By kind and name. `None` removes one.
+    pub records: BTreeMap<(&'static str, String), Option<String>>,
+    pub deeds: Vec<Deed>,
+    pub settings: BTreeMap<&'static str, String>,
+    /// What the cell does not keep of the jobs that it has accepted.
+    pub submitted: BTreeMap<JobId, Submitted>,
+}
+
+impl Paperwork {
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.deeds.is_empty() && self.settings.is_empty()
+    }
+
+    pub(crate) async fn write(&self, connection: &mut Connection) -> Result<()> {
+        for ((kind, name), value) in &self.records {
+            let statement = match value {
+                Some(value) => {
+                    sql("INSERT INTO records VALUES ($2, $3, $1) ON CONFLICT (kind, name) DO UPDATE SET value = $1")
+                        .bind(value.clone())
+                }
+                None => sql("DELETE FROM records WHERE kind = $1 AND name = $2"),
+            };
+            connection.execute(statement.bind(*kind).bind(&**name)).await?;
+        }
+        for (&name, value) in &self.settings {
+            let put = sql("INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2");
+            connection.execute(put.bind(name).bind(value.clone())).await?;
+        }
+        let row = |at: usize| {
+            let Deed { at, user, what } = &self.deeds[at];
+            [at.0.into(), user.as_str().into(), what.as_str().into()]
+        };
+        connection.insert(("INSERT INTO audit (at, user_name, deed) VALUES", ""), (0..self.deeds.len()).map(row)).await
+    }
+}
+
+impl Store {
+    /// Each with its name.
+    pub async fn records(&mut self, kind: &str) -> Result<Vec<(String, String)>> {
+        self.rows(sql("SELECT name, value FROM records WHERE kind = $1").bind(kind)).await
+    }
+}
+
+impl Reader {
+    /// Newest first, each with its number.
+    pub async fn deeds(&self, user: Option<&str>, before: Option<u64>, limit: usize) -> Result<Vec<(u64, Deed)>> {
+        let mut select = sql("SELECT sequence, at, user_name, deed FROM audit WHERE sequence < $1")
+            .bind(before.unwrap_or(u64::MAX).min(i64::MAX as u64));
+        user.into_iter().for_each(|user| _ = select.push(" AND user_name = ").push_bind(user));
+        select.push(" ORDER BY sequence DESC LIMIT ").push_bind(limit as u64);
+        let rows: Vec<(i64, i64, String, String)> = self.searches.rows(select).await?;
+        Ok(rows
+            .into_iter()
+            .map(|(number, at, user, what)| (number as u64, Deed { at: Time(at as u64), user, what }))
+            .collect())
+    }
+}

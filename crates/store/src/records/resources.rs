@@ -1,0 +1,119 @@
+//! What workers need, and the rules on where they may go.
+
+use std::sync::Arc;
+
+use allot_core::level::Level;
+use allot_core::resources::{Counters, Demand, Group, Resources, Shape};
+use allot_core::rules::*;
+
+use super::{record, variants};
+
+record! {
+    Shape as ShapeRecord {
+        "groups" => groups: Vec<Group>,
+    }
+    optional {
+        "models" => models: Vec<String>,
+        "selector" => selector: Labels,
+        "nodes" => nodes: Vec<String>,
+        "within" => within: Option<Level>,
+    }
+}
+
+variants! {
+    Level as LevelRecord {
+        "region" => Region,
+        "zone" => Zone,
+        "switch" => Switch,
+        "rack" => Rack,
+        "node" => Node,
+    }
+}
+
+record! {
+    Group as GroupRecord {
+        "workers" => workers: u32,
+        "demand" => demand: Demand,
+    }
+}
+
+record! {
+    Demand as DemandRecord {
+        "size" => size: Resources,
+    }
+    optional {
+        "counters" => counters: Counters,
+        "rules" => rules: Option<Arc<Rules>>,
+    }
+}
+
+record! {
+    Resources as ResourcesRecord {
+        "gpu" => gpu: u64,
+        "cpu" => cpu: u64,
+        "memory" => memory: u64,
+    }
+}
+
+record! {
+    Rules as RulesRecord {}
+    optional {
+        "affinities" => affinities: Vec<Affinity>,
+        "tolerations" => tolerations: Vec<Toleration>,
+        "bears" => bears: Marks,
+        "shuns" => shuns: Marks,
+        "blocked" => blocked: Option<String>,
+    }
+}
+
+record! {
+    Affinity as AffinityRecord {
+        "source" => source: String,
+        "alternatives" => alternatives: Vec<Vec<Requirement>>,
+    }
+}
+
+record! {
+    Requirement as RequirementRecord {
+        "key" => key: String,
+        "test" => test: Test,
+    }
+}
+
+variants! {
+    Test as TestRecord {
+        "in" => In(values: Vec<String>),
+        "not_in" => NotIn(values: Vec<String>),
+        "exists" => Exists,
+        "absent" => Absent,
+        "above" => Above(bound: i64),
+        "below" => Below(bound: i64),
+    }
+}
+
+record! {
+    Toleration as TolerationRecord {}
+    optional {
+        "key" => key: Option<String>,
+        "value" => value: Option<String>,
+        "effect" => effect: Option<String>,
+    }
+}
+
+record! {
+    Taint as TaintRecord {
+        "key" => key: String,
+        "value" => value: String,
+        "effect" => effect: String,
+    }
+}
+
+record! {
+    Mark as MarkRecord {
+        "name" => name: String,
+    }
+    optional {
+        "scope" => scope: Option<String>,
+        "public_name" => public_name: Option<String>,
+    }
+}
