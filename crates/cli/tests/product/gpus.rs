@@ -1,19 +1,49 @@
 //! GPU discovery and other people's processes, through a stand-in for NVML that is loaded just as the real one is.
 
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
+use std::{env, fs};
 
 use serde_json::json;
 
 use crate::site::{AWAIT_GO, Guard, Site, assert_says, is_alive};
 
+const LIBRARY: &str = "libnvidia-ml.so.1";
+
+/// Another run of the tests may have the library loaded, so it is replaced and not overwritten.
+fn build_stand_in(folder: &Path, gpus: u32) {
+    fs::create_dir_all(folder).unwrap();
+    let built = tempfile::NamedTempFile::new_in(folder).unwrap().into_temp_path();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/product/nvml.c");
+    let status =
+        Command::new("cc").args(["-shared", "-fPIC", &format!("-DGPUS={gpus}"), source, "-o"]).arg(&built).status();
+    assert!(status.unwrap().success());
+    built.persist(folder.join(LIBRARY)).unwrap();
+}
+
+/// The library path of every site that sets none, so that no test sees the machine's own driver.
+pub fn path_to_no_gpus() -> &'static OsString {
+    static PATH: OnceLock<OsString> = OnceLock::new();
+    PATH.get_or_init(|| {
+        let folder = PathBuf::from(concat!(env!("CARGO_TARGET_TMPDIR"), "/no-gpus"));
+        build_stand_in(&folder, 0);
+        let inherited = env::var_os("LD_LIBRARY_PATH");
+        env::join_paths([folder].into_iter().chain(inherited.iter().flat_map(env::split_paths))).unwrap()
+    })
+}
+
+/// The loader gives up at an empty file, where it would go on from a missing one to the machine's own.
+fn take_nvml_away(site: &mut Site) {
+    fs::create_dir(site.path("no-nvml")).unwrap();
+    site.write(&format!("no-nvml/{LIBRARY}"), "");
+    site.env = vec![("LD_LIBRARY_PATH", site.path("no-nvml").into())];
+}
+
 pub fn site_with_gpus() -> Site {
     let mut site = Site::without_server();
-    site.write("nvml.c", include_str!("nvml.c"));
-    let built = Command::new("cc")
-        .args(["-shared", "-fPIC", "-o", "libnvidia-ml.so.1", "nvml.c"])
-        .current_dir(site.path(""))
-        .status();
-    assert!(built.unwrap().success());
+    build_stand_in(&site.path(""), 2);
     site.env = vec![("LD_LIBRARY_PATH", site.path("").into()), ("NVML_PROCESSES", site.path("processes").into())];
     site.env.push(("NVML_LOAD", site.path("load").into()));
     site.start();
@@ -61,13 +91,24 @@ fn our_own_worker_is_no_stranger_even_with_its_environment_wiped() {
 }
 
 #[test]
+fn a_lack_of_nvml_is_a_fault_only_where_the_kernel_has_the_driver() {
+    let mut site = Site::without_server();
+    take_nvml_away(&mut site);
+    site.start();
+    assert_eq!(site.json("node list")[0]["gpus"], 0.0);
+    assert!(!site.read("server.err").contains("NVML"));
+    let has_driver = Path::new("/proc/driver/nvidia").exists();
+    assert_says(&site.try_allot("doctor").out, &[if has_driver { "NVML failed" } else { "there is no NVIDIA driver" }]);
+}
+
+#[test]
 fn a_restart_without_nvml_keeps_the_gpus_the_queues_and_the_jobs() {
     let mut site = site_with_gpus();
     site.allot("queue create q --gpus 1 --workspaces default");
     let id = site.submit("--queue q --gpus 1 --cpus 0.1", AWAIT_GO);
     site.await_state(&id, "running");
     site.crash();
-    site.env.clear();
+    take_nvml_away(&mut site);
     site.start();
     assert_says(&site.read("server.err"), &["NVML failed", "--prune"]);
     assert_eq!(

@@ -2,6 +2,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#ifndef GPUS
+#define GPUS 2
+#endif
+
 enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 
 /* Whether the variable has this GPU's number. */
@@ -16,7 +20,7 @@ struct process {
 int nvmlInit_v2(void) { return SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { return snprintf(text, size, "550.54.15") < 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = GPUS; return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *device) { *device = index + 1; return names("NVML_LOST", index) ? GPU_IS_LOST : SUCCESS; }
 int nvmlDeviceGetMigMode(size_t device, unsigned *now, unsigned *next) { *now = *next = names("NVML_MIG", device - 1); return SUCCESS; }
 int nvmlDeviceGetName(size_t device, char *text, unsigned size) { (void)device; return snprintf(text, size, "NVIDIA A100-SXM4-80GB") < 0; }

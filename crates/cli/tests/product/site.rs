@@ -191,6 +191,7 @@ impl Site {
         {
             command.env_remove(name);
         }
+        command.env("LD_LIBRARY_PATH", crate::gpus::path_to_no_gpus());
         command.env("ALLOT_HOME", self.home()).envs(self.env.iter().cloned());
         command
     }
