@@ -59,6 +59,9 @@ impl OwnCgroup {
             if self.is_v2 && self.path.ends_with(SERVER_LEAF) { self.path.with_file_name("") } else { self.path };
         let enable = || fs::write(parent.join("cgroup.subtree_control"), "+memory");
         if self.is_v2 && enable().is_err() {
+            if !fs::read_to_string(parent.join("cgroup.controllers"))?.split_whitespace().any(|name| name == "memory") {
+                return Err(io::Error::other("the server's cgroup has been given no memory controller"));
+            }
             // A v2 group cannot both hold processes and limit its children. We may step down only if we are alone.
             if fs::read_to_string(parent.join("cgroup.procs"))?.trim() != std::process::id().to_string() {
                 return Err(io::Error::other("other processes share the server's cgroup"));
@@ -95,13 +98,15 @@ pub fn members(group: &Path) -> Vec<i32> {
         .collect()
 }
 
+/// Whether the group's own limit has cost it a process.
 pub fn ran_out_of_memory(group: &Path) -> bool {
-    let events =
-        ["memory.events", "memory.oom_control"].map(|file| fs::read_to_string(group.join(file)).unwrap_or_default());
-    events
-        .iter()
-        .flat_map(|text| text.lines())
-        .any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+    let has_counted = |file: &str, event: &str| {
+        let counts = fs::read_to_string(group.join(file)).unwrap_or_default();
+        counts.lines().filter_map(|line| line.split_once(' ')).any(|(name, count)| name == event && count != "0")
+    };
+    // `oom_kill` also counts what a limit above, or the machine's own shortage, has killed. Only v2 tells them apart.
+    (has_counted("memory.events", "oom") && has_counted("memory.events", "oom_kill"))
+        || has_counted("memory.oom_control", "oom_kill")
 }
 
 #[cfg(test)]
