@@ -6,6 +6,7 @@ mod admin;
 mod api;
 mod backup;
 mod bad_input;
+mod cgroups;
 mod clock;
 mod compatibility;
 mod connections;

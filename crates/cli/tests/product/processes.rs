@@ -98,23 +98,6 @@ fn a_killed_supervisors_processes_are_ended_before_the_job_runs_again() {
 }
 
 #[test]
-#[ignore = "needs a cgroup that it may divide"]
-fn cgroup_enforces_a_stated_memory_request() {
-    let site = Site::new();
-    assert_eq!(site.json("server status")["enforces_memory"], true);
-    let eat = "dd if=/dev/zero of=/dev/null bs=200M count=1";
-    site.allot(&format!("run --memory 400Mi -- {eat}"));
-    let said = site.try_allot(&format!("run --memory 50Mi -- {eat}"));
-    assert_eq!(said.code, 137);
-    assert_says(&said.err, &["ran out of the 50Mi of memory"]);
-
-    let own = std::fs::read_to_string("/proc/self/cgroup").unwrap();
-    let theirs = site.allot("run --memory 50Mi -- cat /proc/self/cgroup");
-    let (parent, _) = theirs.lines().find_map(|line| line.rsplit_once("/allot-")).unwrap();
-    assert!(own.lines().any(|line| line.trim_end_matches('/') == parent), "{parent} is not the server's own cgroup");
-}
-
-#[test]
 fn a_server_that_cannot_enforce_memory_says_so_once() {
     let site = Site::new();
     let enforces = site.json("server status")["enforces_memory"] == true;
