@@ -92,6 +92,10 @@ fn check_victims(cell: &Cell, bid: Bid, claim: &Claim, now: Time) {
     if bid.spec.shape.workers() > 1 || bid.is_guest() || book.is_in_flux() || is_barred || is_divided {
         return;
     }
+    // Victims that bring a job within its limits must be of its own side, however cheap others would be.
+    if !claim.over_limit.is_empty() {
+        return;
+    }
     let cost = |victims: &[JobId]| {
         let work = victims.iter().map(|&id| {
             let size = cell[id].spec.shape.total();
