@@ -73,7 +73,7 @@ impl Notebooks {
         watch: &mut Watch,
     ) -> Option<(PauseCause, String)> {
         let (since, until) = (std::mem::replace(&mut watch.checked, now()), watch.checked);
-        if let Some(schedule) = rules.schedule.filter(|schedule| schedule.0.strikes(since, until)) {
+        if let Some(schedule) = rules.schedule.filter(|schedule| schedule.0.is_due(since, until)) {
             return Some((PauseCause::Schedule, format!("it was paused by its schedule `{schedule}`")));
         }
         match rules.low_gpu {
