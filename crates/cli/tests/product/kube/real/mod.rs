@@ -1,6 +1,7 @@
 //! On three real kubelets. These tests take turns, since each counts on having all the nodes.
 
 mod chart;
+mod conformance;
 mod faults;
 mod jobs;
 mod schedulers;
