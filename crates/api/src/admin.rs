@@ -109,7 +109,7 @@ impl QueueStatus {
         let others =
             layout.queues_of(row.allocation).filter(|&(other, _)| other != id && row.kind == QueueKind::Shared);
         let lent = layout.parts(id).filter(|_| row.kind != QueueKind::Shared).flat_map(|(node, part)| {
-            let borrowers = cell.holds(node).iter().filter(|hold| hold.priority.is_shared() && !hold.is_claim());
+            let borrowers = cell.assignments(node).iter().filter(|hold| hold.priority.is_shared() && !hold.is_claim());
             borrowers.flat_map(|hold| {
                 hold.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).map(|_| f64::from(hold.demand.share()))
             })
@@ -247,7 +247,7 @@ pub fn node_state(cell: &Cell, id: NodeId) -> &str {
     let status = cell.status(id);
     match (status.down_since, status.drained) {
         (Some(_), _) => "down",
-        (None, true) if cell.holds(id).iter().all(|hold| hold.is_claim()) => "drained",
+        (None, true) if cell.assignments(id).iter().all(|hold| hold.is_claim()) => "drained",
         (None, true) => "draining",
         (None, false) => status.closed.as_deref().unwrap_or("ready"),
     }
@@ -256,7 +256,7 @@ pub fn node_state(cell: &Cell, id: NodeId) -> &str {
 impl NodeStatus {
     pub fn new(cell: &Cell, id: NodeId) -> NodeStatus {
         let (layout, status) = (cell.layout(), cell.status(id));
-        let (row, holds) = (&layout[id], cell.holds(id).iter().filter(|hold| !hold.is_claim()));
+        let (row, holds) = (&layout[id], cell.assignments(id).iter().filter(|hold| !hold.is_claim()));
         let slices = row.slices.iter().map(|slice| {
             let allocation = layout.allocation_of(slice.queue);
             let queue = allocation.has_queues().then(|| layout[slice.queue].name.clone());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::cell::{Cell, Hold, HoldState, Offer};
+use allot_core::cell::{Assignment, AssignmentState, Cell, Offer};
 use allot_core::job::Job;
 use allot_core::layout::Layout;
 use allot_core::room::Room;
@@ -46,11 +46,14 @@ impl QueueView {
     pub fn new(cell: &Cell, queue: QueueId) -> QueueView {
         let (layout, book) = (cell.layout(), cell.queue(queue));
         let reservers = book.reservers.iter().rev().map(|turn| &cell[turn.job]);
-        let seats = reservers.flat_map(|job| job.seats().iter().map(|seat| (seat.node, job.priority)));
+        let reserved_nodes = reservers
+            .flat_map(|job| job.reserved_nodes().iter().map(|reserved_node| (reserved_node.node, job.priority)));
         QueueView {
             backfill: layout.backfills(queue),
             waiting: book.line.length(),
-            reserved: seats.map(|(node, priority)| (layout[node].machine.name.clone(), priority.to_string())).collect(),
+            reserved: reserved_nodes
+                .map(|(node, priority)| (layout[node].machine.name.clone(), priority.to_string()))
+                .collect(),
         }
     }
 }
@@ -72,7 +75,7 @@ impl NodeView {
     pub fn new(cell: &Cell, node: NodeId, is_seen: impl Fn(QueueId) -> bool) -> NodeView {
         let (layout, machine) = (cell.layout(), &cell.layout()[node].machine);
         let free = |queue| Some((queue_key(layout, queue), cell.room(node, queue, &[], |_| false)?.into()));
-        let holds = cell.holds(node).iter().filter(|hold| is_seen(hold.queue));
+        let holds = cell.assignments(node).iter().filter(|hold| is_seen(hold.queue));
         let offer = |it: &Offer| OfferView {
             queue: queue_key(layout, it.queue),
             priority: it.priority.to_string(),
@@ -128,15 +131,15 @@ pub struct HoldView {
 }
 
 impl HoldView {
-    fn new(layout: &Layout, hold: &Hold) -> HoldView {
+    fn new(layout: &Layout, hold: &Assignment) -> HoldView {
         HoldView {
             job: hold.job.to_string(),
             queue: queue_key(layout, hold.queue),
             priority: hold.priority.to_string(),
             state: match hold.state {
-                HoldState::Running => "running",
-                HoldState::Stopping => "stopping",
-                HoldState::Claim(_) => "claimed",
+                AssignmentState::Running => "running",
+                AssignmentState::Stopping => "stopping",
+                AssignmentState::Claim(_) => "claimed",
             },
             size: hold.demand.size.into(),
             devices: hold.gpus.to_vec(),
@@ -199,7 +202,7 @@ impl JobView {
             time_limit: spec.time_limit.map(Span::as_secs_f64),
             expected_duration: spec.work.as_ref().and_then(|work| work.expected).map(Span::as_secs_f64),
             inputs,
-            placed: job.live_workers().map(|(_, worker)| WorkerStatus::at(&worker.spot, layout)).collect(),
+            placed: job.live_workers().map(|(_, worker)| WorkerStatus::at(&worker.placement, layout)).collect(),
         }
     }
 }

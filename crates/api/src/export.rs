@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_core::layout::{Allocation, Layout, Policies, QueueKind};
 use allot_core::machine::Machine;
 use allot_core::network::Topology;
-use allot_core::resources::{POD_SLOTS, Resources};
+use allot_core::resources::{Resources, WORKER_SLOTS};
 use allot_core::units::WHOLE;
 use allot_core::{AllocationId, NodeId, QueueId};
 use serde_json::Value;
@@ -78,7 +78,7 @@ fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> Allocation
         region: row.region.clone(),
         price,
         workspaces: words(&row.workspaces),
-        node_timeout: row.stated_node_timeout().map(Duration),
+        node_timeout: row.given_node_timeout().map(Duration),
         queues: row.has_queues().then(|| queues.filter_map(|id| queue(layout, id)).collect()),
         ..AllocationEntry::default()
     };
@@ -138,7 +138,7 @@ impl ClusterFile {
     /// With real nodes as pretend ones.
     pub fn for_simulation(layout: &Layout) -> ClusterFile {
         let mut nodes = Vec::from_iter(layout.nodes().map(|(_, row)| node(&row.machine)));
-        nodes.iter_mut().for_each(|node| _ = node.resources.remove(POD_SLOTS));
+        nodes.iter_mut().for_each(|node| _ = node.resources.remove(WORKER_SLOTS));
         ClusterFile { nodes, ..ClusterFile::of(layout) }
     }
 

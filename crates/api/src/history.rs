@@ -40,9 +40,9 @@ fn as_text(name: &str) -> String {
 
 /// At speed 1. What an attempt that was cut off had done counts only if nothing ran longer.
 fn duration(job: &Job, layout: &Layout, now: Time) -> Option<Span> {
-    let ran = |attempt: &Attempt| (attempt.verdict.as_ref().map_or(now, |it| it.at) - attempt.started).0;
+    let ran = |attempt: &Attempt| (attempt.result.as_ref().map_or(now, |it| it.at) - attempt.started).0;
     let is_whole = |attempt: &&Attempt| {
-        !attempt.verdict.as_ref().is_some_and(|it| matches!(it.outcome, Outcome::Preempted | Outcome::Lost))
+        !attempt.result.as_ref().is_some_and(|it| matches!(it.outcome, Outcome::Preempted | Outcome::Lost))
     };
     let longest = job.attempts.iter().map(ran).max();
     let ran = longest.map(|longest| longest.max(job.attempts.iter().filter(is_whole).map(ran).sum()));

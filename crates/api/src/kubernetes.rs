@@ -35,7 +35,7 @@ pub struct WorkspacePods {
 
 impl KubernetesSettings {
     /// With what is stated in place of its own.
-    pub fn restated(mut self, stated: KubernetesSettings) -> KubernetesSettings {
+    pub fn overridden(mut self, stated: KubernetesSettings) -> KubernetesSettings {
         for (name, WorkspacePods { namespace, image, pod_template }) in stated.workspaces {
             let own = self.workspaces.entry(name).or_default();
             (own.image, own.pod_template) = (image.or(own.image.take()), pod_template.or(own.pod_template.take()));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use allot_core::job::{Weighed, Weighing};
+use allot_core::job::{PlacementCandidate, PlacementDecision};
 use allot_core::layout::Layout;
 use allot_core::network::{Basis, Network, Site};
 use allot_core::{NodeId, Refusal, refuse};
@@ -42,9 +42,9 @@ pub struct PlacementStatus {
 }
 
 impl PlacementStatus {
-    pub fn new(weighing: &Weighing, layout: &Layout) -> PlacementStatus {
+    pub fn new(decision: &PlacementDecision, layout: &Layout) -> PlacementStatus {
         let seconds = |micros: u64| micros as f64 / 1e6;
-        let place = |it: &Weighed| PlaceStatus {
+        let place = |it: &PlacementCandidate| PlaceStatus {
             nodes: it.nodes.iter().map(|&node| layout[node].machine.name.clone()).collect(),
             node_count: it.node_count,
             processing_delay: seconds(it.processing),
@@ -52,7 +52,7 @@ impl PlacementStatus {
             crowding_delay: seconds(it.crowding),
             score: it.score.map(seconds),
         };
-        PlacementStatus { policy: weighing.policy.clone(), places: weighing.places.iter().map(place).collect() }
+        PlacementStatus { policy: decision.policy.clone(), places: decision.places.iter().map(place).collect() }
     }
 }
 

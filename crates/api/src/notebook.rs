@@ -139,7 +139,7 @@ pub struct NotebookSettings {
 
 impl NotebookSettings {
     /// With what is stated in place of its own. An empty text clears a setting.
-    pub fn restated(self, stated: NotebookSettings) -> Result<NotebookSettings, Refusal> {
+    pub fn overridden(self, stated: NotebookSettings) -> Result<NotebookSettings, Refusal> {
         let text = |stated: Option<String>, own| stated.or(own).filter(|text| !text.is_empty());
         let command = stated.command.or(self.command).filter(|it| it.as_slice().iter().any(|word| !word.is_empty()));
         let settings =

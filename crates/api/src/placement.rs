@@ -35,15 +35,15 @@ impl FromStr for PolicyName {
 #[serde(deny_unknown_fields)]
 struct Long {
     policy: PolicyName,
-    alpha: Option<StatedAlpha>,
+    alpha: Option<GivenAlpha>,
     budget: Option<String>,
 }
 
-struct StatedAlpha(Alpha);
+struct GivenAlpha(Alpha);
 
-impl<'de> Deserialize<'de> for StatedAlpha {
+impl<'de> Deserialize<'de> for GivenAlpha {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Parsed("a number from 0 to 1, or auto", PhantomData)).map(StatedAlpha)
+        deserializer.deserialize_any(Parsed("a number from 0 to 1, or auto", PhantomData)).map(GivenAlpha)
     }
 }
 

@@ -27,7 +27,7 @@ pub struct JobFilter {
 
 #[derive(Clone, Copy, Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct HasteQuery {
+pub struct FreshnessQuery {
     /// Give the last forecast's estimates where a new one would take over a tenth of a second.
     pub quick: Option<bool>,
 }

@@ -244,7 +244,7 @@ impl Script {
         }
         let cpus_per_task = self.fill_size(job)?;
         let text = |name| self.option(name).map(str::to_owned);
-        let name = job.name.take().or(text("job-name")).unwrap_or_else(|| job.usual_name());
+        let name = job.name.take().or(text("job-name")).unwrap_or_else(|| job.default_name());
         let [after, after_any] = self.get("dependency", dependencies)?.unwrap_or_default();
         job.description = job.description.take().or(text("comment"));
         job.workspace = job.workspace.take().or(text("account"));

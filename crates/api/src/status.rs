@@ -147,7 +147,7 @@ pub struct WorkerStatus {
 }
 
 impl WorkerStatus {
-    pub fn at(spot: &allot_core::job::Spot, layout: &Layout) -> WorkerStatus {
+    pub fn at(spot: &allot_core::job::WorkerPlacement, layout: &Layout) -> WorkerStatus {
         let machine = &layout[spot.node].machine;
         WorkerStatus { node: machine.name.clone(), gpus: (!machine.picks_devices).then(|| spot.gpus.to_vec()) }
     }
@@ -174,19 +174,19 @@ pub struct AttemptFacts {
 
 impl AttemptFacts {
     pub fn new(attempt: &Attempt, layout: &Layout) -> AttemptFacts {
-        let verdict = attempt.verdict.as_ref();
+        let result = attempt.result.as_ref();
         AttemptFacts {
             number: attempt.number,
-            outcome: verdict.map(|verdict| verdict.outcome.name().to_owned()),
-            exit_code: verdict.and_then(|verdict| verdict.exit_code),
-            cause: verdict.and_then(|verdict| verdict.cause.clone()),
+            outcome: result.map(|result| result.outcome.name().to_owned()),
+            exit_code: result.and_then(|result| result.exit_code),
+            cause: result.and_then(|result| result.cause.clone()),
             borrowed: attempt.borrowed.is_some(),
             evicted_by: attempt.stop.as_ref().and_then(|stop| match stop.cause {
                 StopCause::Evict(by) => by.map(|by| by.to_string()),
                 _ => None,
             }),
-            workers: attempt.workers.iter().map(|worker| WorkerStatus::at(&worker.spot, layout)).collect(),
-            placement: attempt.weighing.as_ref().map(|weighing| PlacementStatus::new(weighing, layout)),
+            workers: attempt.workers.iter().map(|worker| WorkerStatus::at(&worker.placement, layout)).collect(),
+            placement: attempt.decision.as_ref().map(|decision| PlacementStatus::new(decision, layout)),
         }
     }
 }
@@ -317,7 +317,7 @@ impl JobStatus {
         let attempt = |attempt: &Attempt| AttemptStatus {
             facts: AttemptFacts::new(attempt, layout),
             started_at: timestamp(attempt.started),
-            ended_at: attempt.verdict.as_ref().map(|verdict| timestamp(verdict.at)),
+            ended_at: attempt.result.as_ref().map(|result| timestamp(result.at)),
         };
         let mut command = crate::sbatch::as_typed(&details.argv).unwrap_or_else(|| details.argv.clone());
         // These are started by a script of ours, whose arguments end with `--`.
@@ -340,7 +340,13 @@ impl JobStatus {
             max_requeues: job.spec.max_requeues,
             copy_of: job.spec.copy_of.map(|id| id.to_string()),
             env_names: details.env_names.clone(),
-            pods: job.spec.origin.pods().iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect(),
+            pods: job
+                .spec
+                .origin
+                .external_workers()
+                .iter()
+                .map(|pod| format!("{}/{}", pod.namespace, pod.name))
+                .collect(),
             scheduler: job.spec.scheduler.as_deref().map(str::to_owned),
             master: job.spec.is_master,
             parent: job.spec.parent.map(|parent| parent.to_string()),

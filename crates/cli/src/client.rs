@@ -17,11 +17,11 @@ use crate::output;
 
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long a submission whose answer was lost is tried again.
-const SUBMIT_PATIENCE: Duration = Duration::from_secs(10);
+const SUBMIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same for one that the database failed on, which may have been stored all the same.
-const DATABASE_PATIENCE: Duration = Duration::from_secs(1);
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long to wait for a standby to take over.
-const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
+const FAILOVER_TIMEOUT: Duration = Duration::from_secs(20);
 /// Of several servers, one that leaves a request and then a health check unanswered for this long is passed over.
 const SILENCE: Duration = Duration::from_secs(2);
 const SILENCE_OF_THE_ONLY_ONE: Duration = Duration::from_secs(6);
@@ -201,7 +201,7 @@ impl Client {
                 Some(Error::Leaderless(_)) => true,
                 _ => false,
             };
-            if !may_repeat || failing_since.get_or_insert_with(Instant::now).elapsed() > FAILOVER_PATIENCE {
+            if !may_repeat || failing_since.get_or_insert_with(Instant::now).elapsed() > FAILOVER_TIMEOUT {
                 return result;
             }
             if !matches!(result.err().and_then(|error| error.downcast().ok()), Some(Error::Away { sent: false, .. })) {
@@ -255,8 +255,8 @@ impl Client {
             let result =
                 self.call(Method::POST, path, |request| request.header("Idempotency-Key", &key).json(body)).await;
             let patience = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
-                Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => SUBMIT_PATIENCE,
-                Some(Error::Refused { code, .. }) if code == "database" => DATABASE_PATIENCE,
+                Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => SUBMIT_TIMEOUT,
+                Some(Error::Refused { code, .. }) if code == "database" => DATABASE_TIMEOUT,
                 _ => {
                     return result
                         .inspect(|job: &JobStatus| job.warnings.iter().for_each(|warning| output::note(warning)));

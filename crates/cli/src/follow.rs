@@ -17,7 +17,7 @@ use crate::output;
 /// A waiting job's reason can change while the job does not.
 const RECHECK_SECONDS: u64 = 2;
 /// A line that has had no end for so long is printed as far as it goes.
-const LINE_PATIENCE: Duration = Duration::from_millis(500);
+const LINE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Follower<'a> {
     pub client: &'a Client,
@@ -170,7 +170,7 @@ impl Follower<'_> {
                 offset += chunk.len() as u64;
                 print(lines.as_mut().map_or_else(|| chunk.to_vec(), |lines| lines.take(chunk))).await?;
                 let waiting_since_before = flush_at.filter(|_| !chunk.contains(&b'\n'));
-                flush_at = waiting_since_before.or_else(|| Some(Instant::now() + LINE_PATIENCE));
+                flush_at = waiting_since_before.or_else(|| Some(Instant::now() + LINE_TIMEOUT));
                 flush_at = flush_at.filter(|_| self.follow && lines.as_ref().is_some_and(LogLines::has_pending));
             }
         };

@@ -5,7 +5,7 @@ use crate::{JobId, Time, WorkerId};
 
 /// To be carried out only once the changes that caused it are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum Directive {
     Start {
         job: JobId,
         attempt: u32,

@@ -219,7 +219,7 @@ impl RoomIndex {
                     missing = missing.saturating_sub(used.get(&node).unwrap_or(&class.room).slots(&group.demand));
                 } else {
                     let room = used.entry(node).or_insert_with(|| class.room.clone());
-                    while missing > 0 && room.seat(&group.demand).is_some() {
+                    while missing > 0 && room.assign(&group.demand).is_some() {
                         missing -= 1;
                     }
                 }

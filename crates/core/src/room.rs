@@ -75,7 +75,7 @@ impl Room {
     }
 
     /// Puts a worker on the fullest devices, if it fits.
-    pub fn seat(&mut self, demand: &Demand) -> Option<Devices> {
+    pub fn assign(&mut self, demand: &Demand) -> Option<Devices> {
         let devices = self.fullest_devices(demand);
         self.take(demand, &devices).then_some(devices)
     }
@@ -85,7 +85,7 @@ impl Room {
         let mut room = self.clone();
         for (group, &count) in shape.groups.iter().zip(workers) {
             for _ in 0..count {
-                room.seat(&group.demand)?;
+                room.assign(&group.demand)?;
             }
         }
         Some(room)

@@ -57,26 +57,26 @@ pub(crate) fn ends_by_itself(spec: &JobSpec) -> bool {
 /// That of its latest attempt's slowest node.
 pub fn speed_of(job: &Job, layout: &Layout) -> f64 {
     let workers = job.attempts.last().into_iter().flat_map(|attempt| &attempt.workers);
-    workers.map(|worker| layout[worker.spot.node].machine.speed).min().unwrap_or(WHOLE) as f64 / WHOLE as f64
+    workers.map(|worker| layout[worker.placement.node].machine.speed).min().unwrap_or(WHOLE) as f64 / WHOLE as f64
 }
 
 /// As was predicted at its start. That depends on its place, and is no part of its work.
 fn fetching(attempt: &Attempt) -> Span {
-    attempt.weighing.as_ref().map_or(Span::ZERO, |weighing| weighing.fetched_in)
+    attempt.decision.as_ref().map_or(Span::ZERO, |decision| decision.fetched_in)
 }
 
 impl Run {
     /// Of a job that has ended. One that was cut off teaches nothing, even if it went on later from a checkpoint.
     pub fn of(job: &Job, layout: &Layout) -> Option<Run> {
-        let outcomes = job.attempts.iter().filter_map(|attempt| Some(attempt.verdict.as_ref()?.outcome));
+        let outcomes = job.attempts.iter().filter_map(|attempt| Some(attempt.result.as_ref()?.outcome));
         let was_cut_off = outcomes
             .into_iter()
             .any(|outcome| matches!(outcome, Outcome::Preempted | Outcome::Lost | Outcome::Cancelled));
-        let is_whole = ends_by_itself(&job.spec) && !was_cut_off && job.strikes.requeues == 0;
+        let is_whole = ends_by_itself(&job.spec) && !was_cut_off && job.retry_counters.requeues == 0;
         let last = job.attempts.last().filter(|_| is_whole)?;
         last.workers.iter().all(|worker| matches!(worker.end(), Some(WorkerEnd::Exited { .. }))).then_some(())?;
-        let ran = last.verdict.as_ref()?.at - last.started;
-        let left_at_warning = last.warned && last.verdict.as_ref()?.outcome == Outcome::TimedOut;
+        let ran = last.result.as_ref()?.at - last.started;
+        let left_at_warning = last.warned && last.result.as_ref()?.outcome == Outcome::TimedOut;
         let work = (ran < job.limit() && !left_at_warning)
             .then(|| Span::of_secs_f64(ran.0.saturating_sub(fetching(last).0) as f64 / 1000.0 * speed_of(job, layout)));
         Some(Run { traits: traits(&job.spec), limit: job.spec.time_limit, work })
@@ -212,7 +212,7 @@ impl Prediction {
     }
 
     /// The median at speed 1, where history gives one below the limit.
-    pub fn learned(&self) -> Option<Span> {
+    pub fn changed_stats(&self) -> Option<Span> {
         Some(self.length(RANGE[1])).filter(|&work| self.basis == Basis::History && work < self.limit)
     }
 }

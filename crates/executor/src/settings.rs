@@ -24,7 +24,7 @@ impl ExecutorSettings {
             container_runtime: given.local.container_runtime.or(local.container_runtime),
             log_limit: given.local.log_limit.or(local.log_limit),
         };
-        ExecutorSettings { local, kubernetes: kubernetes.restated(given.kubernetes) }
+        ExecutorSettings { local, kubernetes: kubernetes.overridden(given.kubernetes) }
     }
 
     /// The workspaces that have settings of their own.

@@ -5,11 +5,11 @@ use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, refuse};
 use allot_executor::{Candidate, CheckError, Program};
 
-use crate::executor::Shared;
+use crate::executor::KubeState;
 use crate::facts::Peers;
 use crate::{Settings, lock, template};
 
-impl Shared {
+impl KubeState {
     pub async fn check(&self, job: Candidate<'_>) -> Result<(), CheckError> {
         if let Some(cause) = self.unreachable() {
             return Err(CheckError::Unavailable(cause));
@@ -48,7 +48,7 @@ impl Shared {
             );
         }
         let site = settings.site(workspace)?;
-        if !lock(&self.mirror).peers.namespaces.contains_key(&site.namespace) {
+        if !lock(&self.cache).peers.namespaces.contains_key(&site.namespace) {
             refuse!(Invalid, "namespace `{}` of workspace `{workspace}` does not exist; create it", site.namespace);
         }
         if site.image_for(program).is_none() {
@@ -62,7 +62,7 @@ impl Shared {
             refuse!(Invalid, "`resources` cannot name `{name}`; use `gpus`, `cpus` and `memory`");
         }
         let pod = settings.outline(workspace, id, asked)?;
-        let rules = lock(&self.mirror).rules(pod.peer());
+        let rules = lock(&self.cache).rules(pod.peer());
         if let Some(cause) = rules.blocked.clone().or_else(|| Peers::gang_conflict([(&rules, workers)].into_iter())) {
             refuse!(Invalid, "the pods of workspace `{workspace}` cannot be placed: {cause}");
         }

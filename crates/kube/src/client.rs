@@ -21,7 +21,7 @@ use crate::facts::{Key, Pod};
 const NOT_FOUND: &str = "cannot find a Kubernetes cluster; set KUBECONFIG, or run the server in a pod";
 const IN_FLIGHT: usize = 32;
 /// Longer than an admission webhook may take.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const TIMEOUT: Duration = Duration::from_secs(40);
 pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
@@ -158,7 +158,7 @@ impl Client {
         let _slot = self.slots.acquire().await;
         self.term.in_force().await;
         let request = build().map_err(|error| Trouble::new(400, error))?;
-        let answer = Box::pin(tokio::time::timeout(PATIENCE, self.inner.request(request))).await;
+        let answer = Box::pin(tokio::time::timeout(TIMEOUT, self.inner.request(request))).await;
         Ok(answer.map_err(|_| Trouble::silence())??)
     }
 

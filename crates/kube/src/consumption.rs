@@ -10,7 +10,7 @@ use kube::api::ListParams;
 use kube::core::Request;
 use serde::Deserialize;
 
-use crate::executor::Shared;
+use crate::executor::KubeState;
 use crate::facts::Key;
 use crate::lock;
 
@@ -56,7 +56,7 @@ impl Consumption {
     }
 }
 
-impl Shared {
+impl KubeState {
     /// `kind` is `pods` or `nodes`. The error names the cause and the remedy.
     pub async fn consumption(&self, kind: &str) -> Result<Vec<Consumption>, String> {
         let (mut all, mut options) = (Vec::new(), ListParams::default().limit(PAGE));
@@ -77,7 +77,7 @@ impl Shared {
 
     /// A pod's node, and its worker if it is one of ours.
     pub fn whereabouts(&self, namespace: &str, name: &str) -> (Option<String>, Option<WorkerId>) {
-        let mirror = lock(&self.mirror);
-        mirror.pods.get(&Key::new(namespace, name)).map_or((None, None), |pod| (pod.node.clone(), pod.worker))
+        let cache = lock(&self.cache);
+        cache.pods.get(&Key::new(namespace, name)).map_or((None, None), |pod| (pod.node.clone(), pod.worker))
     }
 }

@@ -23,24 +23,24 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::sync::{Notify, watch};
 
+use crate::cache::Cache;
 use crate::client::{Answer, Client, Connection, Trouble, path, persist};
 use crate::facts::{Key, Pod};
-use crate::intake::Intake;
-use crate::mirror::Mirror;
 use crate::notices::{self, Notice};
+use crate::reconcile::KubeReconciler;
 use crate::sampler::KubeSampler;
-use crate::worker::{Copier, Gang, Plan, Wishes, Worker};
+use crate::worker::{Copier, Desired, Gang, Plan, Worker};
 use crate::{FINALIZER, Identity, Prometheus, Settings};
 
 const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 /// What the executor's tasks and the intake have in common. No two of its locks are held at once, but for `mirror`
 /// and then any other.
-pub struct Shared {
+pub struct KubeState {
     pub client: Client,
-    pub mirror: Mutex<Mirror>,
+    pub cache: Mutex<Cache>,
     /// Wakes the engine.
-    pub stirred: Notify,
+    pub changed: Notify,
     pub notices: mpsc::Sender<Notice>,
     pub reports: Reports,
     pub logs: Arc<dyn LogStore>,
@@ -53,14 +53,14 @@ pub struct Shared {
     /// Why the mirror cannot be trusted just now, by who says so.
     troubles: Mutex<BTreeMap<&'static str, String>>,
     /// Every worker from its launch until its end is stored.
-    workers: Mutex<FxHashMap<WorkerId, watch::Sender<Wishes>>>,
+    workers: Mutex<FxHashMap<WorkerId, watch::Sender<Desired>>>,
     /// Workers that are stopped for good, and not merely disturbed.
     pub unwanted: Mutex<FxHashSet<WorkerId>>,
     /// The UIDs of pods that are being taken away.
     removing: Mutex<FxHashSet<String>>,
 }
 
-impl Shared {
+impl KubeState {
     pub fn settings(&self) -> Arc<Settings> {
         lock(&self.settings).as_ref().map(|(_, resolved)| resolved.clone()).unwrap_or_default()
     }
@@ -86,12 +86,12 @@ impl Shared {
 
     /// The cluster's nodes. One that has left stays for as long as work may still be on it.
     pub fn machines(&self, settings: &Settings, cell: &Cell) -> Vec<Machine> {
-        let mirror = lock(&self.mirror);
-        let present = mirror.nodes.iter().map(|(name, node)| node.machine(name, &settings.gpu_resource));
+        let cache = lock(&self.cache);
+        let present = cache.nodes.iter().map(|(name, node)| node.machine(name, &settings.gpu_resource));
         let gone = cell
             .layout()
             .nodes()
-            .filter(|(id, node)| !mirror.nodes.contains_key(&node.machine.name) && cell.has_work(*id));
+            .filter(|(id, node)| !cache.nodes.contains_key(&node.machine.name) && cell.has_work(*id));
         present.chain(gone.map(|(_, node)| node.machine.clone())).collect()
     }
 
@@ -101,7 +101,7 @@ impl Shared {
             (None, Some(trouble)) => tracing::warn!("nothing is placed on the cluster for now: {trouble}"),
             (Some(_), None) if troubles.is_empty() => {
                 tracing::info!("the cluster can be used again");
-                self.stirred.notify_one();
+                self.changed.notify_one();
             }
             _ => {}
         }
@@ -113,7 +113,7 @@ impl Shared {
     }
 
     /// Deletes a pod that no worker needs, and lets its record go.
-    pub fn remove(self: &Arc<Shared>, pod: Arc<Pod>) {
+    pub fn remove(self: &Arc<KubeState>, pod: Arc<Pod>) {
         if pod.deletion.is_some() && !pod.has_finalizer || !lock(&self.removing).insert(pod.uid.clone()) {
             return;
         }
@@ -151,17 +151,17 @@ pub struct KubeOptions {
     pub term: Term,
 }
 
-pub struct KubeExecutor(pub(crate) Arc<Shared>);
+pub struct KubeExecutor(pub(crate) Arc<KubeState>);
 
 impl KubeExecutor {
     /// Returns once it has seen the whole cluster.
     pub async fn open(options: KubeOptions) -> anyhow::Result<KubeExecutor> {
         let KubeOptions { connection, identity, holder, prometheus, logs, reports, term } = options;
         let (notices, to_post) = mpsc::channel(notices::KEPT);
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(KubeState {
             client: Client::new(&connection, term.clone(), identity),
-            mirror: Mutex::default(),
-            stirred: Notify::new(),
+            cache: Mutex::default(),
+            changed: Notify::new(),
             origins: Mutex::default(),
             settings: Mutex::default(),
             troubles: Mutex::default(),
@@ -184,12 +184,12 @@ impl KubeExecutor {
 
     /// Brings the stored log of someone else's pod up to date, and keeps it so. Our own pods' always are.
     async fn copy_log(&self, job: &Job, worker: WorkerId) {
-        let Some(pod) = job.spec.origin.pods().get(worker.worker as usize) else { return };
-        let wishes = lock(&self.0.workers).get(&worker).cloned();
-        if wishes.as_ref().is_none_or(|wishes| !wishes.borrow().log) {
-            let Some(pod) = lock(&self.0.mirror).pod(&pod.into(), &pod.uid).cloned() else { return };
+        let Some(pod) = job.spec.origin.external_workers().get(worker.worker as usize) else { return };
+        let desired = lock(&self.0.workers).get(&worker).cloned();
+        if desired.as_ref().is_none_or(|desired| !desired.borrow().log) {
+            let Some(pod) = lock(&self.0.cache).pod(&pod.into(), &pod.uid).cloned() else { return };
             Copier::new(self.0.clone(), worker, &pod).catch_up().await;
-            wishes.iter().for_each(|wishes| wishes.send_modify(|wishes| wishes.log = true));
+            desired.iter().for_each(|desired| desired.send_modify(|desired| desired.log = true));
         }
     }
 
@@ -209,11 +209,12 @@ impl KubeExecutor {
 
     /// The key and, if it is someone else's, the UID of a worker's pod, where one is known.
     fn find(&self, worker: WorkerId) -> Option<(Key, Option<String>)> {
-        let outside =
-            lock(&self.0.origins).get(&worker.job).and_then(|it| it.pods().get(worker.worker as usize).cloned());
+        let outside = lock(&self.0.origins)
+            .get(&worker.job)
+            .and_then(|it| it.external_workers().get(worker.worker as usize).cloned());
         match outside {
             Some(pod) => Some((Key::from(&pod), Some(pod.uid))),
-            None => Some((lock(&self.0.mirror).of_worker.get(&worker)?.first()?.key.clone(), None)),
+            None => Some((lock(&self.0.cache).of_worker.get(&worker)?.first()?.key.clone(), None)),
         }
     }
 
@@ -225,17 +226,18 @@ impl KubeExecutor {
         kill_at: Option<Time>,
         must_not_save: bool,
     ) {
-        let (wishes, receiver) = watch::channel(Wishes { kill_at, must_not_save, warning: false, log: uid.is_none() });
-        lock(&self.0.workers).insert(id, wishes);
+        let (desired, receiver) =
+            watch::channel(Desired { kill_at, must_not_save, warning: false, log: uid.is_none() });
+        lock(&self.0.workers).insert(id, desired);
         self.0.client.term.spawn(Worker::new(self.0.clone(), id, key, uid, receiver).run(plan));
     }
 
     fn stop(&self, worker: WorkerId, kill_at: Time, must_not_save: bool) {
         let known = lock(&self.0.workers).get(&worker).cloned();
         match known {
-            Some(wishes) => wishes.send_modify(|wishes| {
-                wishes.kill_at.get_or_insert(kill_at);
-                wishes.must_not_save |= must_not_save;
+            Some(desired) => desired.send_modify(|desired| {
+                desired.kill_at.get_or_insert(kill_at);
+                desired.must_not_save |= must_not_save;
             }),
             None => match self.find(worker) {
                 Some(found) => self.track(worker, found, None, Some(kill_at), must_not_save),
@@ -293,7 +295,7 @@ impl Executor for KubeExecutor {
     }
 
     fn reconciler(self: Arc<Self>) -> Option<Box<dyn Reconciler>> {
-        Some(Box::new(Intake::new(self)))
+        Some(Box::new(KubeReconciler::new(self)))
     }
 
     fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>> {
@@ -389,13 +391,13 @@ impl Executor for KubeExecutor {
 
     fn ensure_warned(&self, worker: WorkerId) {
         let known = lock(&self.0.workers).get(&worker).cloned();
-        known.iter().for_each(|wishes| wishes.send_modify(|wishes| wishes.warning = true));
+        known.iter().for_each(|desired| desired.send_modify(|desired| desired.warning = true));
     }
 
     fn forget(&self, worker: WorkerId) {
         lock(&self.0.workers).remove(&worker);
         lock(&self.0.unwanted).remove(&worker);
-        let pods = lock(&self.0.mirror).of_worker.get(&worker).cloned();
+        let pods = lock(&self.0.cache).of_worker.get(&worker).cloned();
         pods.into_iter().flatten().for_each(|pod| self.0.remove(pod));
     }
 

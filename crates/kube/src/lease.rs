@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::SCHEDULER;
 use crate::client::Client;
-use crate::executor::Shared;
+use crate::executor::KubeState;
 
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 /// A holder that renews nothing for this long has stopped. Watching for a change needs no agreement between clocks.
@@ -43,7 +43,7 @@ impl Client {
 }
 
 /// Takes the database's Lease for `holder` and keeps renewing it, unless another holder is still renewing it.
-pub async fn acquire(shared: &Arc<Shared>, holder: String) -> anyhow::Result<()> {
+pub async fn acquire(shared: &Arc<KubeState>, holder: String) -> anyhow::Result<()> {
     let client = &shared.client;
     if let Some(first) = client.read_lease().await
         && let Some(other) = first.holder_identity.filter(|other| *other != holder)

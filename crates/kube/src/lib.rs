@@ -4,17 +4,17 @@
 //! it, and after the commit the [`KubeExecutor`] gives each worker a task that sees its pod through.
 
 mod admission;
+mod cache;
 mod client;
 mod consumption;
 mod executor;
 mod facts;
 mod identity;
-mod intake;
 mod lease;
-mod mirror;
 mod notices;
 mod prometheus;
 mod quota;
+mod reconcile;
 mod rights;
 mod sampler;
 mod settings;

@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use crate::executor::Shared;
+use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
 use crate::{SCHEDULER, lock};
 
@@ -16,7 +16,7 @@ pub const KEPT: usize = 20_000;
 const AT_ONCE: usize = 4;
 const LONGEST_MESSAGE: usize = 1000;
 
-pub enum Gist {
+pub enum EventReason {
     Scheduled,
     /// With whether more nodes would help, which has a cluster autoscaler add some.
     Waiting {
@@ -28,33 +28,33 @@ pub enum Gist {
 pub struct Notice {
     key: Key,
     uid: String,
-    gist: Gist,
+    reason: EventReason,
     message: String,
     at: jiff::Timestamp,
 }
 
-impl Shared {
-    pub fn tell(&self, pod: &Pod, gist: Gist, message: &str) {
+impl KubeState {
+    pub fn tell(&self, pod: &Pod, reason: EventReason, message: &str) {
         let message = message.chars().take(LONGEST_MESSAGE).collect();
         _ = self.notices.try_send(Notice {
             key: pod.key.clone(),
             uid: pod.uid.clone(),
-            gist,
+            reason,
             message,
             at: jiff::Timestamp::now(),
         });
     }
 
-    async fn post(&self, Notice { key, uid, gist, message, at }: Notice) {
+    async fn post(&self, Notice { key, uid, reason, message, at }: Notice) {
         while self.client.is_busy() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         let at = k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(at);
-        let (kind, reason) = match gist {
-            Gist::Scheduled => ("Normal", "Scheduled"),
-            Gist::Preempted => ("Normal", "Preempted"),
-            Gist::Waiting { lacks_room } => {
-                let Some(pod) = lock(&self.mirror).pod(&key, &uid).filter(|pod| pod.awaits_a_node()).cloned() else {
+        let (kind, reason) = match reason {
+            EventReason::Scheduled => ("Normal", "Scheduled"),
+            EventReason::Preempted => ("Normal", "Preempted"),
+            EventReason::Waiting { lacks_room } => {
+                let Some(pod) = lock(&self.cache).pod(&key, &uid).filter(|pod| pod.awaits_a_node()).cloned() else {
                     return;
                 };
                 let reason = if lacks_room { "Unschedulable" } else { "Waiting" };
@@ -78,7 +78,7 @@ impl Shared {
     }
 }
 
-pub async fn keep_posting(shared: Arc<Shared>, mut notices: mpsc::Receiver<Notice>) {
+pub async fn keep_posting(shared: Arc<KubeState>, mut notices: mpsc::Receiver<Notice>) {
     let notices = futures_util::stream::poll_fn(|context| notices.poll_recv(context));
     notices.for_each_concurrent(AT_ONCE, |notice| shared.post(notice)).await;
 }

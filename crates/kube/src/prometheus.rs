@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use reqwest::Url;
 use serde::Deserialize;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Prometheus {
@@ -46,7 +46,7 @@ impl Prometheus {
         let remedy = "--prometheus is not usable; give a URL such as http://prometheus.monitoring:9090";
         let url = Url::parse(&format!("{}/api/v1/query", url.trim_end_matches('/'))).context(remedy)?;
         ensure!(["http", "https"].contains(&url.scheme()) && url.query().is_none(), remedy);
-        let builder = reqwest::Client::builder().timeout(PATIENCE);
+        let builder = reqwest::Client::builder().timeout(TIMEOUT);
         // Plain HTTP must work in an image that has no certificates.
         let builder = if url.scheme() == "http" { builder.tls_certs_only([]) } else { builder };
         Ok(Prometheus { http: builder.build().context("--prometheus cannot be reached over TLS")?, url })

@@ -81,7 +81,7 @@ impl Connection {
                     reviews.extend(verbs.split(' ').map(|verb| self.lacks(namespace.as_deref(), group, path, verb)));
                 }
             }
-            let answers = tokio::time::timeout(crate::client::PATIENCE, try_join_all(reviews)).await;
+            let answers = tokio::time::timeout(crate::client::TIMEOUT, try_join_all(reviews)).await;
             let answers = answers.unwrap_or(Err(Trouble::silence())).map_err(|trouble| trouble.message)?;
             let lacking = Vec::from_iter(answers.into_iter().flatten());
             missing.extend((!lacking.is_empty()).then_some((namespace, lacking)));

@@ -12,7 +12,7 @@ use allot_core::layout::Layout;
 use allot_executor::{Cpu, NodeReading, RunningWorker, Sample, Sampler};
 use futures_util::future::BoxFuture;
 
-use crate::executor::Shared;
+use crate::executor::KubeState;
 use crate::lock;
 use crate::prometheus::{Prometheus, Value};
 
@@ -34,7 +34,7 @@ const MACHINE_FIGURES: [(&str, Field); 4] = [
 
 /// A sample that is being taken.
 struct Collector<'a> {
-    cluster: &'a Shared,
+    cluster: &'a KubeState,
     /// The workers that are other people's pods, by namespace and name.
     outsiders: BTreeMap<(String, String), WorkerId>,
     sample: Sample,
@@ -115,13 +115,13 @@ impl Collector<'_> {
     }
 }
 
-pub struct KubeSampler(pub Arc<Shared>);
+pub struct KubeSampler(pub Arc<KubeState>);
 
 impl KubeSampler {
     fn outsiders(&self, workers: &[RunningWorker]) -> BTreeMap<(String, String), WorkerId> {
         let origins = lock(&self.0.origins);
         let outsiders = workers.iter().filter_map(|worker| {
-            let pod = origins.get(&worker.id.job)?.pods().get(worker.id.worker as usize)?;
+            let pod = origins.get(&worker.id.job)?.external_workers().get(worker.id.worker as usize)?;
             Some(((pod.namespace.clone(), pod.name.clone()), worker.id))
         });
         outsiders.collect()

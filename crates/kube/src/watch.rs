@@ -16,17 +16,17 @@ use rustc_hash::FxHashSet;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
+use crate::cache::Cache;
 use crate::client::Trouble;
-use crate::executor::Shared;
+use crate::executor::KubeState;
 use crate::facts::{Claim, Class, Key, Node, Pod, Pool, Volume, attachments};
-use crate::mirror::Mirror;
 use crate::{Identity, lock};
 
 /// A watch whose connection died in silence is noticed within about this long.
 const WATCH_SECONDS: u32 = 60;
 const PAGE: u32 = 250;
 /// For each page of a list. The API server gives up on one after a minute.
-const LIST_PATIENCE: Duration = Duration::from_secs(90);
+const LIST_TIMEOUT: Duration = Duration::from_secs(90);
 /// After so many failures in a row the mirror is taken to be stale.
 const FAILURES_BORNE: u32 = 5;
 /// A watch that has lasted this long since its last failure has worked, even if it had nothing to tell.
@@ -35,14 +35,14 @@ const STEADY: Duration = Duration::from_secs(10);
 const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 pub const PING: &str = "ping";
 const PING_EVERY: Duration = Duration::from_secs(2);
-const PING_PATIENCE: Duration = Duration::from_secs(10);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One kind of object, and its place in the mirror.
 struct Kind<K> {
     name: &'static str,
     api: Api<K>,
-    known: fn(&Mirror) -> Vec<Key>,
-    set: fn(&mut Mirror, &Identity, Key, Option<K>),
+    known: fn(&Cache) -> Vec<Key>,
+    set: fn(&mut Cache, &Identity, Key, Option<K>),
 }
 
 /// Returns whether the entry changed.
@@ -73,18 +73,18 @@ fn trouble(error: watcher::Error) -> Trouble {
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
     /// `first` is told how the first list went.
-    async fn follow(self, shared: Arc<Shared>, first: mpsc::Sender<Result<(), String>>) {
+    async fn follow(self, shared: Arc<KubeState>, first: mpsc::Sender<Result<(), String>>) {
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
         let watch = || watcher::watcher(self.api.clone(), config.clone()).boxed();
         let (mut events, mut first) = (watch(), Some(first));
         let (mut is_listing, mut failures, mut pause) = (true, 0, Duration::ZERO);
         let mut listed: FxHashSet<Key> = FxHashSet::default();
-        let set = |key, object| (self.set)(&mut lock(&shared.mirror), &shared.client.identity, key, object);
+        let set = |key, object| (self.set)(&mut lock(&shared.cache), &shared.client.identity, key, object);
         loop {
             let (asked, mut outcome) = (Instant::now(), None);
             let event = tokio::select! {
                 Some(event) = events.next() => event.map_err(trouble),
-                () = tokio::time::sleep(LIST_PATIENCE), if is_listing => {
+                () = tokio::time::sleep(LIST_TIMEOUT), if is_listing => {
                     events = watch();
                     Err(Trouble::silence())
                 }
@@ -102,7 +102,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
                 }
                 // What a new list lacks was deleted while we were not watching.
                 Ok(Event::InitDone) => {
-                    let (known, listed) = ((self.known)(&lock(&shared.mirror)), std::mem::take(&mut listed));
+                    let (known, listed) = ((self.known)(&lock(&shared.cache)), std::mem::take(&mut listed));
                     known.into_iter().filter(|key| !listed.contains(key)).for_each(|key| set(key, None));
                     shared.set_trouble(self.name, None);
                     (outcome, is_listing, failures) = (Some(Ok(())), false, 0);
@@ -132,17 +132,17 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
             if let Some((outcome, first)) = outcome.and_then(|outcome| Some((outcome, first.take()?))) {
                 _ = first.send(outcome).await;
             }
-            if lock(&shared.mirror).changes.any() {
-                shared.stirred.notify_one();
+            if lock(&shared.cache).changes.any() {
+                shared.changed.notify_one();
             }
         }
     }
 }
 
-async fn keep_pinging(shared: Arc<Shared>) {
+async fn keep_pinging(shared: Arc<KubeState>) {
     loop {
         tokio::time::sleep(PING_EVERY).await;
-        let answer = tokio::time::timeout(PING_PATIENCE, shared.client.inner.apiserver_version()).await;
+        let answer = tokio::time::timeout(PING_TIMEOUT, shared.client.inner.apiserver_version()).await;
         let trouble = answer.map_or(Some(Trouble::silence()), |answer| answer.err().map(Trouble::from));
         let trouble = trouble.filter(|trouble| trouble.may_pass() && trouble.code != 429);
         shared.set_trouble(PING, trouble.map(|trouble| format!("its API server is away ({trouble})")));
@@ -150,7 +150,7 @@ async fn keep_pinging(shared: Arc<Shared>) {
 }
 
 /// Returns once the mirror is whole.
-pub async fn start(shared: &Arc<Shared>, url: &str) -> anyhow::Result<()> {
+pub async fn start(shared: &Arc<KubeState>, url: &str) -> anyhow::Result<()> {
     let (first, mut firsts) = mpsc::channel(1);
     let (client, term) = (|| shared.client.inner.clone(), &shared.client.term);
     macro_rules! follow {

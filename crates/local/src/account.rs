@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::variables::Variables;
 
-pub const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Account {
@@ -50,7 +50,7 @@ impl Account {
     /// What a login would set.
     pub(crate) fn variables(&self) -> Variables {
         let runtime = Some(format!("/run/user/{}", self.uid)).filter(|folder| Path::new(folder).exists());
-        let all = [("PATH", USUAL_PATH), ("HOME", &self.home), ("USER", &self.name), ("LOGNAME", &self.name)];
+        let all = [("PATH", DEFAULT_PATH), ("HOME", &self.home), ("USER", &self.name), ("LOGNAME", &self.name)];
         let all = all.into_iter().chain(runtime.as_deref().map(|folder| ("XDG_RUNTIME_DIR", folder)));
         all.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
     }

@@ -17,7 +17,7 @@ use crate::account::Account;
 /// Both runtimes exit with this when they, and not the command, have failed.
 pub const RUNTIME_FAILED: i32 = 125;
 /// A user can make their own Podman hang, and that must not keep their job from being killed.
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(20);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Container {
@@ -144,7 +144,7 @@ impl Container {
                 .stdout(Stdio::null())
                 .stderr(Stdio::null())
                 .spawn();
-            let (Ok(mut runtime), deadline) = (started, Instant::now() + RUNTIME_PATIENCE) else { continue };
+            let (Ok(mut runtime), deadline) = (started, Instant::now() + RUNTIME_TIMEOUT) else { continue };
             while matches!(runtime.try_wait(), Ok(None)) {
                 if Instant::now() > deadline {
                     _ = runtime.kill();

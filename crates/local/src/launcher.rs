@@ -27,7 +27,7 @@ pub const SUPERVISE: &str = "supervise";
 /// The second, for one that is apart. It first sends a socket of its own, with a line that says where its workers'
 /// cgroups go. The service manager keeps the first socket open, so on that the launcher's death would not show.
 pub const APART: &str = "apart";
-const GREETING_PATIENCE: Duration = Duration::from_secs(20);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The parent of workers' cgroups, or why there is none.
 type Cgroups = Result<PathBuf, String>;
@@ -40,7 +40,7 @@ fn own_cgroups() -> Cgroups {
 pub struct Channels {
     /// Open from before it is sent, so that there is no moment at which a supervisor is on its way and cannot be seen.
     pub control: File,
-    pub brief: File,
+    pub spec: File,
     /// A byte here says that the command has started.
     pub notice: File,
 }
@@ -108,7 +108,7 @@ impl Launcher {
 fn call(service: &Path) -> io::Result<(UnixStream, Cgroups)> {
     let call = || {
         let (first, mut greeting) = (std::os::unix::net::UnixStream::connect(service)?, String::new());
-        first.set_read_timeout(Some(GREETING_PATIENCE))?;
+        first.set_read_timeout(Some(GREETING_TIMEOUT))?;
         let [socket] = receive(&first)?.ok_or(io::ErrorKind::UnexpectedEof)?;
         io::BufReader::new(&first).read_line(&mut greeting)?;
         let socket = std::os::unix::net::UnixStream::from(socket);
@@ -130,8 +130,8 @@ fn start(program: &Path) -> io::Result<UnixStream> {
     UnixStream::from_std(ours)
 }
 
-async fn send(socket: &UnixStream, Channels { control, brief, notice }: &Channels) -> io::Result<()> {
-    socket.async_io(Interest::WRITABLE, || pass(socket, &[control.as_fd(), brief.as_fd(), notice.as_fd()])).await
+async fn send(socket: &UnixStream, Channels { control, spec, notice }: &Channels) -> io::Result<()> {
+    socket.async_io(Interest::WRITABLE, || pass(socket, &[control.as_fd(), spec.as_fd(), notice.as_fd()])).await
 }
 
 /// Up to three.
@@ -173,12 +173,12 @@ pub fn run_launcher(is_apart: bool) -> io::Result<()> {
     let nothing = File::open("/dev/null")?;
     // SAFETY: this installs no handler. It has the kernel collect the supervisors that end.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-    while let Some([control, brief, notice]) = receive(io::stdin())?.map(|all| all.map(File::from)) {
+    while let Some([control, spec, notice]) = receive(io::stdin())?.map(|all| all.map(File::from)) {
         // SAFETY: this process has one thread. If the fork fails the channels just close, which the server sees.
         if unsafe { libc::fork() } == 0 {
             // Were the socket kept open here, the server would not notice a launcher that has died.
             rustix::stdio::dup2_stdin(&nothing)?;
-            return crate::supervisor::supervise(Channels { control, brief, notice });
+            return crate::supervisor::supervise(Channels { control, spec, notice });
         }
     }
     if is_apart {

@@ -8,7 +8,7 @@ use allot_core::{Refusal, refuse};
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
-use crate::account::{Account, USUAL_PATH, look_as};
+use crate::account::{Account, DEFAULT_PATH, look_as};
 
 pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
     if !Path::new(workdir).join(".").is_dir() {
@@ -39,7 +39,7 @@ pub fn check_required(paths: &[String], account: Option<&Account>) -> Result<(),
 /// Looks as a shell in `workdir` would.
 pub fn locate(program: &str, search_path: Option<&str>, workdir: &str) -> Result<PathBuf, Refusal> {
     let is_path = program.contains('/');
-    let folders = if is_path { "" } else { search_path.unwrap_or(USUAL_PATH) };
+    let folders = if is_path { "" } else { search_path.unwrap_or(DEFAULT_PATH) };
     let mut files =
         folders.split(':').map(|folder| Path::new(workdir).join(folder).join(program)).filter(|path| path.is_file());
     let name = quoted(program);

@@ -25,7 +25,7 @@ pub const TAG_VARIABLE: &str = "ALLOT_WORKER_TAG";
 
 /// All that a supervisor needs. It is handed over in memory, since it holds secrets.
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
+pub struct LaunchSpec {
     pub files: WorkerFiles,
     pub header: Header,
     /// `None` is the server's own.

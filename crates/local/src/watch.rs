@@ -18,7 +18,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use crate::census::Supervisor;
 use crate::launcher::{Channels, Launcher};
 use crate::processes::Stat;
-use crate::protocol::{Brief, Control, Entry, Record, WorkerFiles, line, open_sender};
+use crate::protocol::{Control, Entry, LaunchSpec, Record, WorkerFiles, line, open_sender};
 use crate::{cgroup, processes};
 
 /// For the waits that no file descriptor can signal, all brief and rare.
@@ -36,24 +36,24 @@ pub struct Watch {
 
 impl Watch {
     /// Returns our ends of the control pipe and of the notice.
-    async fn spawn(&self, launcher: &Launcher, brief: &Brief) -> io::Result<(pipe::Sender, pipe::Receiver)> {
-        self.files.append(&Entry::Header(brief.header.clone()))?;
+    async fn spawn(&self, launcher: &Launcher, spec: &LaunchSpec) -> io::Result<(pipe::Sender, pipe::Receiver)> {
+        self.files.append(&Entry::Header(spec.header.clone()))?;
         rustix::fs::mkfifoat(CWD, self.files.control(), Mode::RUSR | Mode::WUSR)?;
         let control = File::options().read(true).write(true).open(self.files.control())?;
         let mut handover = File::from(rustix::fs::memfd_create("brief", MemfdFlags::CLOEXEC)?);
-        handover.write_all(&line(brief))?;
+        handover.write_all(&line(spec))?;
         handover.rewind()?;
         let (noticed, notice) = io::pipe()?;
         let ours = (self.files.open_control()?, pipe::Receiver::from_owned_fd(noticed.into())?);
-        let channels = Channels { control, brief: handover, notice: OwnedFd::from(notice).into() };
-        launcher.launch(channels, brief.header.cgroup.as_deref()).await?;
+        let channels = Channels { control, spec: handover, notice: OwnedFd::from(notice).into() };
+        launcher.launch(channels, spec.header.cgroup.as_deref()).await?;
         Ok(ours)
     }
 
-    pub async fn launch(mut self, launcher: Arc<Launcher>, mut brief: Brief) {
+    pub async fn launch(mut self, launcher: Arc<Launcher>, mut spec: LaunchSpec) {
         let spawned = loop {
-            brief.not_after = self.term.in_force().await;
-            match self.spawn(&launcher, &brief).await {
+            spec.not_after = self.term.in_force().await;
+            match self.spawn(&launcher, &spec).await {
                 // It is no fault of the job's, which would be given up after a few such launches.
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => self.files.remove(),
                 spawned => break spawned,
@@ -63,7 +63,7 @@ impl Watch {
                 return self.report(allot_executor::now(), WorkerEnd::NeverLaunched);
             }
         };
-        drop(brief);
+        drop(spec);
         match spawned {
             Ok((control, mut notice)) => self.attend(control, async move { notice.read_u8().await.is_ok() }).await,
             Err(error) => self.report(

@@ -104,7 +104,7 @@ impl Pace {
     /// Takes up a job's attempt with so much work to do, unless nothing could slow it.
     pub fn start(&mut self, cell: &Cell, job: JobId, work: Span, now: Time) -> bool {
         let (job, network) = (&cell[job], cell.network());
-        let spots = || job.live_workers().map(|(_, worker)| &worker.spot);
+        let spots = || job.live_workers().map(|(_, worker)| &worker.placement);
         if job.spec.work.is_none() && spots().all(|spot| network.speeds(spot.node).contention == 0.0) {
             return false;
         }
@@ -120,7 +120,7 @@ impl Pace {
         let transfer =
             |leg: Leg| Transfer { flow: flow(cell, &[leg], |_| 1.0), lag: leg.route.rtt, bytes: leg.bytes, rate: 1.0 };
         let transfers: Vec<Transfer> = legs.map(transfer).collect();
-        let seat = |spot: &allot_core::job::Spot| Seat {
+        let seat = |spot: &allot_core::job::WorkerPlacement| Seat {
             node: spot.node,
             speeds: *network.speeds(spot.node),
             cpu: job.spec.shape.groups[usize::from(spot.group)].demand.size.cpu as f64,

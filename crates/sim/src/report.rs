@@ -95,7 +95,7 @@ impl Simulation {
         let attempts = job.attempts.iter().map(|attempt| SimAttempt {
             facts: AttemptFacts::new(attempt, cell.layout()),
             start: seconds(attempt.started),
-            end: attempt.verdict.as_ref().map(|verdict| seconds(verdict.at)),
+            end: attempt.result.as_ref().map(|result| seconds(result.at)),
         });
         let [processing_delay, network_delay] = self.delays(job);
         SimJob {

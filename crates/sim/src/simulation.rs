@@ -243,7 +243,7 @@ impl Simulation {
             let outbox = self.scheduler.take_outbox();
             self.note(&outbox);
             outbox
-                .orders
+                .directives
                 .iter()
                 .for_each(|&order| self.workers.obey(self.scheduler.cell(), self.now, order, &mut reports));
             let started = reports.len();
@@ -288,7 +288,7 @@ impl Simulation {
                         a.stop.as_ref().is_none_or(|s| s.cause == StopCause::Worker(*worker))
                     };
                     if let Some(attempt) = attempt.filter(is_first) {
-                        let silent_since = cell.status(attempt.workers[*worker as usize].spot.node).down_since;
+                        let silent_since = cell.status(attempt.workers[*worker as usize].placement.node).down_since;
                         interrupted.entry(*job).or_insert((*worker, silent_since.unwrap_or(*at), false));
                     }
                 }
@@ -298,7 +298,7 @@ impl Simulation {
                 Change::Job(id, JobChange::Requeue { .. }) => {
                     let ended = outbox.finished.iter().map(|job| &**job).filter(|job| job.id == *id);
                     let mut attempts = cell.job(*id).into_iter().chain(ended).flat_map(|job| job.attempts.iter().rev());
-                    if let Some(attempt) = attempts.find(|attempt| attempt.verdict.is_some()) {
+                    if let Some(attempt) = attempts.find(|attempt| attempt.result.is_some()) {
                         let history = self.histories.entry(*id).or_default();
                         *history = history.after(attempt, *at);
                     }

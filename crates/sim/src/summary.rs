@@ -89,11 +89,11 @@ struct Sums {
 }
 
 pub(crate) fn end_of(attempt: &Attempt, now: Time) -> Time {
-    attempt.verdict.as_ref().map_or(now, |verdict| verdict.at)
+    attempt.result.as_ref().map_or(now, |result| result.at)
 }
 
 pub(crate) fn was_preempted(attempt: &Attempt) -> bool {
-    attempt.verdict.as_ref().is_some_and(|verdict| verdict.outcome == Outcome::Preempted)
+    attempt.result.as_ref().is_some_and(|result| result.outcome == Outcome::Preempted)
 }
 
 impl Sums {
@@ -185,7 +185,7 @@ impl Simulation {
         }
         let mut counts = vec![0; layout.nodes.len()];
         let workers = self.all_jobs().filter_map(|job| job.attempts.last()).flat_map(|attempt| &attempt.workers);
-        workers.for_each(|worker| counts[worker.spot.node.index()] += 1);
+        workers.for_each(|worker| counts[worker.placement.node.index()] += 1);
         layout.nodes.iter().map(|node| node.machine.name.clone()).zip(counts).collect()
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_core::cell::Cell;
-use allot_core::directive::{Order, Report};
+use allot_core::directive::{Directive, Report};
 use allot_core::job::WorkerEnd;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, NodeId, Span, Time, WorkerId};
@@ -98,27 +98,27 @@ impl Workers {
         self.endings.iter().map(|&(_, worker)| worker)
     }
 
-    pub fn obey(&mut self, cell: &Cell, now: Time, order: Order, reports: &mut Vec<Report>) {
+    pub fn obey(&mut self, cell: &Cell, now: Time, order: Directive, reports: &mut Vec<Report>) {
         match order {
-            Order::Start { job, .. } => self.start(cell, now, job, reports),
-            Order::Stop { worker, kill_at } => self.stop(cell, now, worker, kill_at),
-            Order::Kill { worker } => self.stop(cell, now, worker, now),
+            Directive::Start { job, .. } => self.start(cell, now, job, reports),
+            Directive::Stop { worker, kill_at } => self.stop(cell, now, worker, kill_at),
+            Directive::Kill { worker } => self.stop(cell, now, worker, now),
             // A simulated worker runs on to its limit.
-            Order::Warn { .. } => {}
-            Order::Probe { job } => reports.push(Report::Probed(job, Ok(()))),
+            Directive::Warn { .. } => {}
+            Directive::Probe { job } => reports.push(Report::Probed(job, Ok(()))),
         }
     }
 
     fn start(&mut self, cell: &Cell, now: Time, job: JobId, reports: &mut Vec<Report>) {
         let behaviour = self.behaviour(job);
         // The slowest worker sets the gang's pace.
-        let speeds = cell[job].live_workers().map(|(_, worker)| cell.layout()[worker.spot.node].machine.speed);
+        let speeds = cell[job].live_workers().map(|(_, worker)| cell.layout()[worker.placement.node].machine.speed);
         let speed = speeds.min().unwrap_or(WHOLE);
         let left = behaviour.duration.0.saturating_sub(self.saved.get(&job).map_or(0, |saved| saved.0));
         let is_paced = self.pace.start(cell, job, Span(left), now);
         let ends = if is_paced { Time::NEVER } else { now + Span((left * WHOLE).div_ceil(speed)) };
         for (id, worker) in cell[job].live_workers() {
-            let (node, code) = (worker.spot.node, behaviour.exit_code);
+            let (node, code) = (worker.placement.node, behaviour.exit_code);
             self.running.insert(id, Worker { node, started: now, speed, ends, code, signalled: false });
             self.endings.insert((ends, id));
             reports.push(Report::Started(id));

@@ -12,14 +12,14 @@ use crate::events::write_events;
 use crate::layout::{write_layout, write_ownership};
 use crate::records::{encode, encode_name};
 use crate::sql::{Connection, Value, sql};
-use crate::{Paperwork, Result};
+use crate::{PendingRecords, Result};
 
 pub struct Batch<'a> {
     pub at: Time,
     /// The cell as it is after the outbox's changes.
     pub cell: &'a Cell,
     pub outbox: &'a Outbox,
-    pub paperwork: &'a Paperwork,
+    pub pending: &'a PendingRecords,
 }
 
 impl Batch<'_> {
@@ -29,10 +29,10 @@ impl Batch<'_> {
         self.write_changes(connection, stored_layout).await?;
         self.write_jobs(connection).await?;
         write_events(connection, &self.outbox.events).await?;
-        self.paperwork.write(connection).await?;
+        self.pending.write(connection).await?;
         let put = ("INSERT INTO lore VALUES", "ON CONFLICT (topic) DO UPDATE SET lesson = excluded.lesson");
-        let row = |topic| [encode(topic).into(), encode(&self.cell.lesson(topic)).into()];
-        connection.insert(put, self.outbox.learned.iter().map(row)).await?;
+        let row = |stat_key| [encode(stat_key).into(), encode(&self.cell.stat(stat_key)).into()];
+        connection.insert(put, self.outbox.changed_stats.iter().map(row)).await?;
         self.erase_inherited(connection).await
     }
 
@@ -46,7 +46,7 @@ impl Batch<'_> {
         let layout = self.cell.layout();
         let row = |index: usize| -> [Value; 11] {
             let Submission { id, spec, .. } = submissions[index];
-            let submitted = &self.paperwork.submitted[id];
+            let submitted = &self.pending.submitted[id];
             [
                 id.serial().into(),
                 spec.name.as_str().into(),
@@ -64,7 +64,7 @@ impl Batch<'_> {
         connection.insert(("INSERT INTO submissions VALUES", ""), (0..submissions.len()).map(row)).await?;
         let secrets = |index: usize| {
             let id = submissions[index].id;
-            let Environment { stated, inherited } = &self.paperwork.submitted[&id].environment;
+            let Environment { stated, inherited } = &self.pending.submitted[&id].environment;
             [id.serial().into(), encode(stated).into(), inherited.as_ref().map(encode).into()]
         };
         connection.insert(("INSERT INTO secrets VALUES", ""), (0..submissions.len()).map(secrets)).await

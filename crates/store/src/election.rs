@@ -16,7 +16,7 @@ const LEASE: Span = Span::secs(6);
 const MARGIN: Span = Span::secs(1);
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 /// A connection that is silent for longer is replaced, while there is still time to renew.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 pub struct Candidate {
@@ -48,7 +48,7 @@ impl Candidate {
 
     async fn rows<T: Row>(&mut self, statement: Statement) -> Result<Vec<T>> {
         let mut connection = self.location.reuse(self.connection.take()).await?;
-        let rows = tokio::time::timeout(PATIENCE, connection.rows(statement)).await.map_err(|_| Error::Silent)??;
+        let rows = tokio::time::timeout(TIMEOUT, connection.rows(statement)).await.map_err(|_| Error::Silent)??;
         self.connection = Some(connection);
         Ok(rows)
     }

@@ -12,14 +12,14 @@ const JOBS_AT_ONCE: u64 = 50;
 const ROWS_AT_ONCE: u64 = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Relic {
+pub enum RetentionKind {
     Jobs,
     Logs,
 }
 
-impl Relic {
+impl RetentionKind {
     fn setting(self) -> &'static str {
-        if self == Relic::Jobs { "jobs_expired_until" } else { "logs_expired_until" }
+        if self == RetentionKind::Jobs { "jobs_expired_until" } else { "logs_expired_until" }
     }
 
     fn note_expiry(self, until: Time) -> Statement {
@@ -31,8 +31,8 @@ impl Relic {
 
 impl Reader {
     /// Those of jobs that ended later are all there.
-    pub async fn expired_until(&self, relic: Relic) -> Result<Option<Time>> {
-        let select = sql("SELECT CAST(value AS BIGINT) FROM settings WHERE name = $1").bind(relic.setting());
+    pub async fn expired_until(&self, kind: RetentionKind) -> Result<Option<Time>> {
+        let select = sql("SELECT CAST(value AS BIGINT) FROM settings WHERE name = $1").bind(kind.setting());
         Ok(self.lookups.rows::<(i64,)>(select).await?.pop().map(|(until,)| Time(until as u64)))
     }
 }
@@ -52,12 +52,12 @@ impl Expiry {
 
     /// Those of these submissions whose jobs had all ended by then. A job also stays until it is in the ledger, and while
     /// its application master may look for it.
-    pub async fn due(&self, relic: Relic, roots: &BTreeSet<JobId>, until: Time) -> Result<Vec<JobId>> {
+    pub async fn due(&self, kind: RetentionKind, roots: &BTreeSet<JobId>, until: Time) -> Result<Vec<JobId>> {
         let mut select = sql("SELECT serial FROM submissions s WHERE serial IN ");
         select.push_list(roots.iter().map(|root| root.serial()).chain([0]));
         select.push(" AND NOT EXISTS (SELECT 1 FROM jobs WHERE ").push(MEMBERS);
         select.push(" AND (ended_at IS NULL OR ended_at > ").push_bind(until.0);
-        if relic == Relic::Jobs {
+        if kind == RetentionKind::Jobs {
             select.push(" OR EXISTS (SELECT 1 FROM unsettled WHERE unsettled.id = jobs.id)))");
             select.push(" AND NOT EXISTS (SELECT 1 FROM jobs WHERE id = s.parent AND (ended_at IS NULL");
         }
@@ -67,7 +67,7 @@ impl Expiry {
     }
 
     pub async fn note_logs_removed(&self, until: Time) -> Result<()> {
-        self.0.execute(Relic::Logs.note_expiry(until)).await.map(drop)
+        self.0.execute(RetentionKind::Logs.note_expiry(until)).await.map(drop)
     }
 
     /// They all ended no later than `until`. A submission goes with its last job, so a large array takes several calls.
@@ -86,7 +86,7 @@ impl Expiry {
             delete.push(" AND NOT EXISTS (SELECT 1 FROM jobs WHERE ").push(MEMBERS).push(")");
             delete
         });
-        let statements = [Relic::Jobs.note_expiry(until), jobs].into_iter().chain(emptied);
+        let statements = [RetentionKind::Jobs.note_expiry(until), jobs].into_iter().chain(emptied);
         self.0.together(statements.collect(), None).await.map(drop)
     }
 

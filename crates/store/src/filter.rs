@@ -52,7 +52,7 @@ type Choice<'a> = (&'static str, &'a [String]);
 
 /// Which table a search goes through, in order, until it has enough.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Outset {
+pub(crate) enum OuterTable {
     Jobs,
     Submissions,
 }
@@ -108,26 +108,26 @@ impl Filter {
     }
 
     /// `None` where that depends on how many jobs are live: a few are soon gone through, and many are not.
-    pub(crate) fn outset(&self) -> Option<Outset> {
+    pub(crate) fn outer_table(&self) -> Option<OuterTable> {
         let is_by_name = self.within.is_some() || self.search.is_some() || self.names().next().is_some();
         match !is_by_name || self.is_lookup() || self.parent.is_some() {
-            true => Some(Outset::Jobs),
-            false => (!self.is_of_live_jobs()).then_some(Outset::Submissions),
+            true => Some(OuterTable::Jobs),
+            false => (!self.is_of_live_jobs()).then_some(OuterTable::Submissions),
         }
     }
 
     /// Searches that together find the same, and of which each can follow one index in its order.
-    fn parts(&self, outset: Outset) -> Vec<(Filter, Vec<Choice<'_>>)> {
+    fn parts(&self, outer_table: OuterTable) -> Vec<(Filter, Vec<Choice<'_>>)> {
         let any_of = Vec::from_iter(self.within.iter().flat_map(Scope::choices));
         let singles = any_of.iter().flat_map(|&(column, names)| names.chunks(1).map(move |name| vec![(column, name)]));
-        let parts = match outset {
-            Outset::Jobs if self.is_lookup() || self.parent.is_some() => Vec::new(),
-            Outset::Jobs => {
+        let parts = match outer_table {
+            OuterTable::Jobs if self.is_lookup() || self.parent.is_some() => Vec::new(),
+            OuterTable::Jobs => {
                 let part = |&state| (Filter { states: vec![state], ..self.clone() }, any_of.clone());
                 BTreeSet::from_iter(&self.states).into_iter().map(part).collect()
             }
-            Outset::Submissions if self.has_indexed_name() => Vec::new(),
-            Outset::Submissions => singles.take(MOST_PARTS + 1).map(|single| (self.clone(), single)).collect(),
+            OuterTable::Submissions if self.has_indexed_name() => Vec::new(),
+            OuterTable::Submissions => singles.take(MOST_PARTS + 1).map(|single| (self.clone(), single)).collect(),
         };
         if (1..=MOST_PARTS).contains(&parts.len()) { parts } else { vec![(self.clone(), any_of)] }
     }
@@ -137,9 +137,9 @@ impl Filter {
     }
 
     /// From `FROM` on, in order.
-    fn push_search(&self, select: &mut Statement, outset: Outset, any_of: &[Choice], limit: i64) {
+    fn push_search(&self, select: &mut Statement, outer_table: OuterTable, any_of: &[Choice], limit: i64) {
         // In SQLite, CROSS makes the first table the outer one.
-        if outset == Outset::Submissions {
+        if outer_table == OuterTable::Submissions {
             select.push(" FROM submissions s CROSS JOIN jobs WHERE ").push(MEMBERS);
             if let Some(after) = self.after {
                 select.push(if self.newest_first { " AND s.serial <= " } else { " AND s.serial >= " });
@@ -151,15 +151,15 @@ impl Filter {
         } else {
             select.push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial");
         }
-        self.push_conditions(select, outset, any_of);
+        self.push_conditions(select, outer_table, any_of);
         select.push(" ORDER BY ");
-        if outset == Outset::Submissions {
+        if outer_table == OuterTable::Submissions {
             select.push("s.serial").push(self.direction()).push(", ");
         }
         select.push("id").push(self.direction()).push(" LIMIT ").push_bind(limit);
     }
 
-    fn push_conditions(&self, select: &mut Statement, outset: Outset, any_of: &[Choice]) {
+    fn push_conditions(&self, select: &mut Statement, outer_table: OuterTable, any_of: &[Choice]) {
         if let Some(ids) = self.id.map(JobId::span) {
             select.push(" AND id BETWEEN ").push_bind(ids.start().0).push(" AND ").push_bind(ids.end().0);
         }
@@ -199,23 +199,23 @@ impl Filter {
         }
         if let Some(after) = self.after {
             // The sum keeps SQLite from taking this for the bound of each submission's jobs.
-            select.push(if outset == Outset::Submissions { " AND id + 0" } else { " AND id" });
+            select.push(if outer_table == OuterTable::Submissions { " AND id + 0" } else { " AND id" });
             select.push(if self.newest_first { " < " } else { " > " }).push_bind(after.0);
         }
     }
 
-    pub(crate) fn select(&self, outset: Outset, columns: &'static str, limit: i64) -> Statement {
-        let (mut select, parts) = (sql("SELECT "), self.parts(outset));
+    pub(crate) fn select(&self, outer_table: OuterTable, columns: &'static str, limit: i64) -> Statement {
+        let (mut select, parts) = (sql("SELECT "), self.parts(outer_table));
         select.push(columns);
-        if let (Outset::Jobs, [(whole, any_of)]) = (outset, &parts[..]) {
-            whole.push_search(&mut select, outset, any_of, limit);
+        if let (OuterTable::Jobs, [(whole, any_of)]) = (outer_table, &parts[..]) {
+            whole.push_search(&mut select, outer_table, any_of, limit);
             return select;
         }
         // Ids come first, since indexes alone give those.
         select.push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial AND id IN (");
         for (at, (part, any_of)) in parts.iter().enumerate() {
             select.push(if at == 0 { "" } else { " UNION ALL " }).push("SELECT id FROM (SELECT id");
-            part.push_search(&mut select, outset, any_of, limit);
+            part.push_search(&mut select, outer_table, any_of, limit);
             select.push(") AS part");
         }
         select.push(") ORDER BY id").push(self.direction()).push(" LIMIT ").push_bind(limit);

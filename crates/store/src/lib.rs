@@ -22,13 +22,13 @@ mod writer;
 
 pub use self::batch::Batch;
 pub use self::election::{Candidate, Election};
-pub use self::expiry::{Expiry, Relic};
+pub use self::expiry::{Expiry, RetentionKind};
 pub use self::filter::{Filter, Scope};
 pub use self::layout::OwnershipChange;
 pub use self::ledger::Ledger;
 pub use self::location::Location;
 pub use self::logs::Logs;
-pub use self::pending::{Deed, Paperwork, Submitted};
+pub use self::pending::{AuditEntry, PendingRecords, Submitted};
 pub use self::reader::{Reader, StoredJob};
 pub use self::records::StoredRequest;
 pub use self::series::{Means, Series};

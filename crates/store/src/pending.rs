@@ -9,7 +9,7 @@ use crate::sql::{Connection, sql};
 use crate::{Reader, Result, Store, StoredRequest};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Deed {
+pub struct AuditEntry {
     pub at: Time,
     pub user: String,
     pub what: String,
@@ -23,18 +23,18 @@ pub struct Submitted {
 
 /// What goes into the next commit, beside the cell's own changes.
 #[derive(Default)]
-pub struct Paperwork {
+pub struct PendingRecords {
     /// By kind and name. `None` removes one.
     pub records: BTreeMap<(&'static str, String), Option<String>>,
-    pub deeds: Vec<Deed>,
+    pub audit_entries: Vec<AuditEntry>,
     pub settings: BTreeMap<&'static str, String>,
     /// What the cell does not keep of the jobs that it has accepted.
     pub submitted: BTreeMap<JobId, Submitted>,
 }
 
-impl Paperwork {
+impl PendingRecords {
     pub fn is_empty(&self) -> bool {
-        self.records.is_empty() && self.deeds.is_empty() && self.settings.is_empty()
+        self.records.is_empty() && self.audit_entries.is_empty() && self.settings.is_empty()
     }
 
     pub(crate) async fn write(&self, connection: &mut Connection) -> Result<()> {
@@ -53,10 +53,12 @@ impl Paperwork {
             connection.execute(put.bind(name).bind(value.clone())).await?;
         }
         let row = |at: usize| {
-            let Deed { at, user, what } = &self.deeds[at];
+            let AuditEntry { at, user, what } = &self.audit_entries[at];
             [at.0.into(), user.as_str().into(), what.as_str().into()]
         };
-        connection.insert(("INSERT INTO audit (at, user_name, deed) VALUES", ""), (0..self.deeds.len()).map(row)).await
+        connection
+            .insert(("INSERT INTO audit (at, user_name, deed) VALUES", ""), (0..self.audit_entries.len()).map(row))
+            .await
     }
 }
 
@@ -69,7 +71,12 @@ impl Store {
 
 impl Reader {
     /// Newest first, each with its number.
-    pub async fn deeds(&self, user: Option<&str>, before: Option<u64>, limit: usize) -> Result<Vec<(u64, Deed)>> {
+    pub async fn audit_entries(
+        &self,
+        user: Option<&str>,
+        before: Option<u64>,
+        limit: usize,
+    ) -> Result<Vec<(u64, AuditEntry)>> {
         let mut select = sql("SELECT sequence, at, user_name, deed FROM audit WHERE sequence < $1")
             .bind(before.unwrap_or(u64::MAX).min(i64::MAX as u64));
         user.into_iter().for_each(|user| _ = select.push(" AND user_name = ").push_bind(user));
@@ -77,7 +84,7 @@ impl Reader {
         let rows: Vec<(i64, i64, String, String)> = self.searches.rows(select).await?;
         Ok(rows
             .into_iter()
-            .map(|(number, at, user, what)| (number as u64, Deed { at: Time(at as u64), user, what }))
+            .map(|(number, at, user, what)| (number as u64, AuditEntry { at: Time(at as u64), user, what }))
             .collect())
     }
 }

@@ -7,7 +7,7 @@ use allot_api::job::Environment;
 use allot_core::job::{Ending, Job, JobSpec, State};
 use allot_core::{JobId, Time};
 
-use crate::filter::Outset;
+use crate::filter::OuterTable;
 use crate::records::{decode, decode_name};
 use crate::sql::{Pool, Row, Statement, sql};
 use crate::{Filter, Result, StoredRequest};
@@ -45,12 +45,12 @@ impl Reader {
     async fn find<T: Row>(&self, filter: &Filter, columns: &'static str, limit: i64) -> Result<Vec<T>> {
         let pool = if filter.is_lookup() { &self.lookups } else { &self.searches };
         let many_live = sql("SELECT id FROM jobs WHERE ended_at IS NULL LIMIT 1 OFFSET $1").bind(MANY_LIVE);
-        let outset = match filter.outset() {
-            Some(outset) => outset,
-            None if pool.rows::<(i64,)>(many_live).await?.is_empty() => Outset::Jobs,
-            None => Outset::Submissions,
+        let outer_table = match filter.outer_table() {
+            Some(outer_table) => outer_table,
+            None if pool.rows::<(i64,)>(many_live).await?.is_empty() => OuterTable::Jobs,
+            None => OuterTable::Submissions,
         };
-        pool.rows(filter.select(outset, columns, limit)).await
+        pool.rows(filter.select(outer_table, columns, limit)).await
     }
 
     /// Up to `limit` jobs, and fewer where they are large, so only an empty list shows that no more match.

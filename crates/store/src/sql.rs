@@ -10,7 +10,7 @@ use sqlx::{AssertSqlSafe, FromRow, PgConnection, PgPool, SqliteConnection, Sqlit
 use crate::{Error, Result};
 
 /// A statement over the network that takes longer is taken to be lost.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// Keeps a statement within the databases' limits on parameters.
 const ROWS_PER_STATEMENT: usize = 64;
 
@@ -103,14 +103,14 @@ macro_rules! runner {
             pub async fn execute(self: $($this)* Self, statement: Statement) -> Result<u64> {
                 Ok(match self {
                     $name::Sqlite(on) => bound!(sqlx::query, statement).execute(on).await?.rows_affected(),
-                    $name::Postgres(on) => within(PATIENCE, bound!(sqlx::query, statement).execute(on)).await?.rows_affected(),
+                    $name::Postgres(on) => within(TIMEOUT, bound!(sqlx::query, statement).execute(on)).await?.rows_affected(),
                 })
             }
 
             pub async fn rows<T: Row>(self: $($this)* Self, statement: Statement) -> Result<Vec<T>> {
                 match self {
                     $name::Sqlite(on) => Ok(bound!(sqlx::query_as, statement).fetch_all(on).await?),
-                    $name::Postgres(on) => within(PATIENCE, bound!(sqlx::query_as, statement).fetch_all(on)).await,
+                    $name::Postgres(on) => within(TIMEOUT, bound!(sqlx::query_as, statement).fetch_all(on)).await,
                 }
             }
 
@@ -170,7 +170,7 @@ impl Pool {
     pub async fn together(&self, statements: Vec<Statement>, expected: Option<u64>) -> Result<bool> {
         macro_rules! on {
             ($pool:expr) => {
-                within(PATIENCE, async {
+                within(TIMEOUT, async {
                     let (mut transaction, mut expected) = ($pool.begin().await?, expected);
                     for statement in statements {
                         let changed = bound!(sqlx::query, statement).execute(&mut *transaction).await?.rows_affected();

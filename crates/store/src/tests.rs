@@ -41,6 +41,7 @@ on_both! {
     commits_are_synced,
     what_is_loaded_is_what_was_committed_and_so_are_the_events,
     an_edit_writes_only_the_rows_that_it_changes,
+    the_whole_layouts_of_format_1_become_the_same_rows_as_edits_do,
     a_deposed_server_commits_nothing,
     an_inherited_environment_is_erased_with_the_last_member,
     a_database_from_a_newer_release_is_refused,
@@ -60,7 +61,7 @@ struct Bench {
     location: Location,
     folder: tempfile::TempDir,
     scheduler: Scheduler,
-    paperwork: Paperwork,
+    pending: PendingRecords,
     /// All that have been committed.
     events: Vec<JobEvent>,
 }
@@ -100,7 +101,7 @@ impl Bench {
         let machine = Machine { name: "n1".into(), cpu: 1000, ..Machine::default() };
         let layout = Edit::refresh().perform(scheduler.cell(), &[machine], "admin", Time(0)).unwrap();
         scheduler.reconfigure(Time(0), layout, false).unwrap();
-        Bench { folder, location, store, scheduler, paperwork: Paperwork::default(), events: Vec::new() }
+        Bench { folder, location, store, scheduler, pending: PendingRecords::default(), events: Vec::new() }
     }
 
     fn submit(&mut self, request: Request) -> JobId {
@@ -108,7 +109,7 @@ impl Bench {
         let environment =
             Environment { stated: BTreeMap::new(), inherited: Some([("KEY".into(), SECRET.into())].into()) };
         let request = StoredRequest::new(&JobFile::default(), &Default::default());
-        self.paperwork
+        self.pending
             .submitted
             .insert(id, Submitted { request, environment, idempotency_key: Some(format!("key-{id}")) });
         self.scheduler.plan(Time(1));
@@ -125,7 +126,7 @@ impl Bench {
     async fn commit(&mut self) -> Result<()> {
         let outbox = self.scheduler.take_outbox();
         self.events.extend(outbox.events.iter().cloned());
-        let batch = Batch { at: Time(2), cell: self.scheduler.cell(), outbox: &outbox, paperwork: &self.paperwork };
+        let batch = Batch { at: Time(2), cell: self.scheduler.cell(), outbox: &outbox, pending: &self.pending };
         self.store.commit(batch).await
     }
 
@@ -203,6 +204,41 @@ async fn an_edit_writes_only_the_rows_that_it_changes(mut bench: Bench) {
     bench.store.rows::<()>(sql("DELETE FROM layout WHERE kind = 'node' AND name = '3'")).await.unwrap();
     let complaint = bench.store.load().await.err().unwrap().to_string();
     assert!(complaint.contains("node 4 of its configuration") && complaint.contains("missing"), "{complaint}");
+}
+
+async fn the_whole_layouts_of_format_1_become_the_same_rows_as_edits_do(mut bench: Bench) {
+    let mut history = vec![(0, records::encode(bench.scheduler.cell().layout()))];
+    for (at, count) in [(10, 3), (20, 2), (30, 2), (40, 4)] {
+        let machine = |number| Machine { name: format!("n{number}"), cpu: 1000 * at, ..Machine::default() };
+        let machines: Vec<Machine> = (1..=count).map(machine).collect();
+        let layout = Edit::refresh().perform(bench.scheduler.cell(), &machines, "admin", Time(at)).unwrap();
+        history.push((at, records::encode(&layout)));
+        bench.scheduler.reconfigure(Time(at), layout, false).unwrap();
+    }
+    bench.commit().await.unwrap();
+    let ownership = || sql("SELECT node, since, slices FROM ownership ORDER BY sequence");
+    let expected = bench.store.rows::<(i64, i64, String)>(ownership()).await.unwrap();
+    assert_eq!(expected.len(), 13);
+
+    let create = "CREATE TABLE history (sequence BIGINT, at BIGINT, change TEXT)";
+    for statement in ["DELETE FROM layout", "DELETE FROM ownership", create] {
+        bench.store.rows::<()>(sql(statement)).await.unwrap();
+    }
+    let setting = sql("UPDATE settings SET value = $1 WHERE name = 'layout'").bind(history[4].1.clone());
+    bench.store.rows::<()>(setting).await.unwrap();
+    let layouts = history.iter().map(|(at, layout)| (*at, format!(r#"{{"layout":{layout}}}"#)));
+    let others = [(45, r#"{"layout":"damaged"}"#.to_owned()), (50, r#"{"job":[16777216,"admit"]}"#.to_owned())];
+    for (sequence, (at, change)) in (1u64..).zip(layouts.chain(others)) {
+        let insert = sql("INSERT INTO history VALUES ($1, $2, $3)").bind(sequence).bind(at).bind(change);
+        bench.store.rows::<()>(insert).await.unwrap();
+    }
+    bench.store.close().await.unwrap();
+
+    bench.store = lead(&bench.location).await;
+    assert_eq!(bench.store.rows::<(i64, i64, String)>(ownership()).await.unwrap(), expected);
+    assert_eq!(&bench.store.load().await.unwrap().layout, bench.scheduler.cell().layout());
+    assert_eq!(bench.store.last_commit().await.unwrap(), Time(50));
+    assert!(bench.store.rows::<()>(sql("SELECT * FROM history")).await.is_err());
 }
 
 async fn a_deposed_server_commits_nothing(mut bench: Bench) {
@@ -309,10 +345,10 @@ async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Ben
     assert_eq!(expiry.ended((Time(0), JobId(0)), Time(2)).await.unwrap(), []);
     assert_eq!(expiry.ended((Time(2), plain), Time(3)).await.unwrap(), [(Time(2), array.member(0))]);
 
-    let due = async |relic| expiry.due(relic, &[plain, array].into(), Time(2)).await.unwrap();
-    assert_eq!([due(Relic::Logs).await, due(Relic::Jobs).await], [vec![plain], vec![]]);
+    let due = async |kind| expiry.due(kind, &[plain, array].into(), Time(2)).await.unwrap();
+    assert_eq!([due(RetentionKind::Logs).await, due(RetentionKind::Jobs).await], [vec![plain], vec![]]);
     bench.store.ledger().settle(&[plain, array.member(0)], &Journal::by_day()).await.unwrap();
-    assert_eq!(due(Relic::Jobs).await, [plain]);
+    assert_eq!(due(RetentionKind::Jobs).await, [plain]);
 
     bench.store.logs().remove_some(plain).await.unwrap();
     for until in [10, 9] {
@@ -321,7 +357,7 @@ async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Ben
     expiry.remove_some_events(Time(3)).await.unwrap();
     assert_eq!(reader.ids(&Filter::default()).await.unwrap(), [array.member(0), array.member(1)]);
     assert_eq!(bench.store.logs().end(worker).await.unwrap().length, 0);
-    assert_eq!(reader.expired_until(Relic::Jobs).await.unwrap(), Some(Time(10)));
+    assert_eq!(reader.expired_until(RetentionKind::Jobs).await.unwrap(), Some(Time(10)));
     assert_eq!(reader.ownership_after(0).await.unwrap().len(), 1);
     assert_eq!(reader.events_after(0, 99).await.unwrap().len(), 1, "the newest stays");
 }

@@ -150,9 +150,9 @@ impl Store {
             let status = self.readable(decode(&status), || format!("the status of node {node}"));
             saved.statuses.extend(status.map(|status| (NodeId(node as u32), status)));
         }
-        for (topic, lesson) in self.rows::<(String, String)>(sql("SELECT topic, lesson FROM lore")).await? {
-            let both = decode(&topic).and_then(|topic| Ok((topic, decode(&lesson)?)));
-            saved.lore.extend(self.readable(both, || format!("the history of {topic}")));
+        for (stat_key, stat) in self.rows::<(String, String)>(sql("SELECT topic, lesson FROM lore")).await? {
+            let both = decode(&stat_key).and_then(|stat_key| Ok((stat_key, decode(&stat)?)));
+            saved.stats.extend(self.readable(both, || format!("the history of {stat_key}")));
         }
         let live =
             "SELECT serial, spec FROM submissions WHERE serial IN (SELECT serial FROM jobs WHERE ended_at IS NULL)";

@@ -103,7 +103,7 @@ impl JobFile {
     }
 
     /// The name of a job that gives none, which is that of its program.
-    pub fn usual_name(&self) -> String {
+    pub fn default_name(&self) -> String {
         let program = Words::of(&self.command).first().and_then(|first| first.split_whitespace().next());
         let name = program.and_then(|path| path.rsplit('/').next()).filter(|name| !name.is_empty()).unwrap_or("job");
         name.chars().filter(|c| !c.is_control()).take(limits::NAME_CHARS).collect()

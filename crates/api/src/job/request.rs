@@ -1,7 +1,7 @@
 //! The part of a job file that the scheduler needs.
 
 use allot_core::job::{Dependency, OnPreempt, Silence, Warning};
-use allot_core::job::{Sync, Work};
+use allot_core::job::{PlacementHints, Sync};
 use allot_core::layout::{Defaults, InstanceType};
 use allot_core::scheduler::Request;
 use allot_core::{JobId, Refusal, Span};
@@ -84,7 +84,7 @@ impl JobFile {
         let max_requeues = max_requeues.as_ref().map_or(limits::DEFAULT_MAX_REQUEUES, |most| most.0);
         let sync_every = span(sync_every).unwrap_or(DEFAULT_SYNC_EVERY);
         Ok(Request {
-            name: name.clone().unwrap_or_else(|| self.usual_name()),
+            name: name.clone().unwrap_or_else(|| self.default_name()),
             user: user.to_owned(),
             workspace: workspace.clone(),
             destination: Defaults { allocation: allocation.clone(), queue: queue.clone() },
@@ -103,7 +103,7 @@ impl JobFile {
             scheduler: scheduler.as_deref().map(|name| name.trim().into()),
             is_master: *master,
             within: within.as_ref().map(|level| level.0),
-            work: Work {
+            work: PlacementHints {
                 expected: span(expected_duration),
                 inputs: inputs.iter().map(|input| (input.at.clone(), input.size.0)).collect(),
                 image: image_size.as_ref().map(|size| (image.clone().unwrap_or_else(|| size.to_string()), size.0)),

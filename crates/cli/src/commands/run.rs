@@ -17,7 +17,7 @@ use crate::signals::Interrupts;
 use crate::{connect, output, terminal};
 
 const INTERRUPTED: u8 = 128 + 2;
-const CANCEL_PATIENCE: Duration = Duration::from_secs(60);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -83,7 +83,7 @@ async fn cancel(client: &Client, id: &str, interrupts: &mut Interrupts) -> Resul
     let request = client.persist(async || client.send(Method::POST, &["jobs", id, "cancel"], |request| request).await);
     tokio::select! {
         answer = request => return answer.map(drop),
-        _ = tokio::time::timeout(CANCEL_PATIENCE, interrupts.next()) => {}
+        _ = tokio::time::timeout(CANCEL_TIMEOUT, interrupts.next()) => {}
     }
     bail!("the server has not answered, so job {id} may go on; `allot cancel {id}` ends it")
 }

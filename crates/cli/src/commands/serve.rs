@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 
 use allot_api::value::{self, OfferOrderName, Planners};
-use allot_core::offers::USUAL_TIMEOUT;
+use allot_core::offers::DEFAULT_TIMEOUT;
 use allot_core::{Refusal, Span, refuse};
 use allot_server::Home;
 use allot_server::{Installation, Offers, Options};
@@ -179,7 +179,7 @@ pub async fn run(args: Args) -> Result<()> {
         offers: mesos_listen.map(|listen| Offers {
             listen,
             order: mesos_order.map(|order| order.0).unwrap_or_default(),
-            timeout: mesos_offer_timeout.map_or(USUAL_TIMEOUT, |timeout| timeout.0),
+            timeout: mesos_offer_timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0),
         }),
         job_url: args.job_url,
         home: args.state.home()?,

@@ -60,7 +60,8 @@ impl Backend {
         let executor: Arc<dyn Executor> = match self {
             Backend::Local => {
                 let launcher = LauncherSource::Program(env!("CARGO_BIN_EXE_allot").into());
-                let options = LocalOptions { home, instance, launcher, known: None, forget_gpus: false, reports: sender, term };
+                let options =
+                    LocalOptions { home, instance, launcher, known: None, forget_gpus: false, reports: sender, term };
                 Arc::new(LocalExecutor::open(options).unwrap())
             }
             Backend::Kubernetes(kubeconfig, section) => {
@@ -112,7 +113,13 @@ impl Rig {
         let mut file: JobFile = serde_json::from_value(file).unwrap();
         let environment = file.take_environment().unwrap();
         let program = Program::new(&file.details(), RunAs::Server);
-        let candidate = Candidate { workspace: "default", program: &program, environment: &environment, gang: None, starts_later: false };
+        let candidate = Candidate {
+            workspace: "default",
+            program: &program,
+            environment: &environment,
+            gang: None,
+            starts_later: false,
+        };
         assert!(self.executor().check(candidate).await.is_ok());
         let mut request = file.request("admin", str::parse).unwrap();
         let mut shape = request.shape(self.scheduler.cell().layout()).unwrap();
@@ -126,10 +133,17 @@ impl Rig {
     fn ensure_running(&self, Worker { id, program, environment }: &Worker, has_started: bool) {
         let cell = self.scheduler.cell();
         let job = &cell[id.job];
-        let spot = &job.attempts[0].workers[0].spot;
+        let spot = &job.attempts[0].workers[0].placement;
         let (machine, demand) = (&cell.layout()[spot.node].machine, &job.spec.shape.groups[0].demand);
         let workers = vec![LaunchWorker { number: 0, machine, demand, gpus: &spot.gpus, has_started }];
-        self.executor().ensure_running(Launch { job, attempt: 1, program, environment, grace: Span::secs(30), workers });
+        self.executor().ensure_running(Launch {
+            job,
+            attempt: 1,
+            program,
+            environment,
+            grace: Span::secs(30),
+            workers,
+        });
     }
 
     /// Launches a job, and returns once it has said that it is ready.
@@ -249,7 +263,7 @@ pub async fn the_next_server_adopts_a_worker_and_can_stop_it(mut rig: Rig) {
 
 /// Makes a test of each story. `$set_up` gives the backend, and whatever must live as long as the test.
 macro_rules! conformance_tests {
-    ($(#[$attribute:meta])? $set_up:expr) => {
+    ($set_up:expr $(, $attribute:meta)?) => {
         $crate::conformance::conformance_tests!(@each [$(#[$attribute])?] $set_up;
             a_worker_runs_once_and_its_log_outlives_it,
             a_stop_signals_once_however_often_it_is_given,

@@ -80,7 +80,7 @@ fn what_is_read_as_a_value_is_written_so_that_it_reads_the_same() {
         }
         each!(Gpus Cpus Memory Bytes Duration Latency Bandwidth Speed Contention Percent TimeLimit Lifetime Money Array);
         each!(Cron Moment Workers Amount);
-        text.parse().into_iter().for_each(|Cron(it)| _ = it.strikes(Time(1 << 40), Time((1 << 40) + 600_000)));
+        text.parse().into_iter().for_each(|Cron(it)| _ = it.is_due(Time(1 << 40), Time((1 << 40) + 600_000)));
         is_any.then_some(()).ok_or(Refusal::invalid("it is no value"))
     });
 }

@@ -16,7 +16,8 @@ fn code(path: &Path) -> String {
     if path.is_dir() {
         return fs::read_dir(path).unwrap().map(|entry| code(&entry.unwrap().path())).collect();
     }
-    let text = if path.extension().is_some_and(|it| it == "rs") { fs::read_to_string(path).unwrap() } else { String::new() };
+    let text =
+        if path.extension().is_some_and(|it| it == "rs") { fs::read_to_string(path).unwrap() } else { String::new() };
     text.lines().filter(|line| !line.trim_start().starts_with("//")).flat_map(|line| [line, "\n"]).collect()
 }
 
@@ -29,7 +30,9 @@ fn names_after(prefix: &str, code: &str) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for rest in code.split(prefix).skip(1) {
         match rest.strip_prefix('{') {
-            Some(list) => names.extend(list.split('}').next().unwrap().split(',').map(|it| first_word(it.trim()).to_owned())),
+            Some(list) => {
+                names.extend(list.split('}').next().unwrap().split(',').map(|it| first_word(it.trim()).to_owned()))
+            }
             None => _ = names.insert(first_word(rest).to_owned()),
         }
     }
@@ -47,12 +50,15 @@ fn imports(folder: &str, prefixes: &[&str]) -> Imports {
     let modules = modules(&source(folder));
     let declares = |code: &str, name: &str| {
         let kinds = ["pub struct ", "pub enum ", "pub type ", "pub const ", "pub trait ", "pub fn "];
-        code.lines().any(|line| kinds.iter().any(|kind| line.strip_prefix(kind).is_some_and(|rest| first_word(rest) == name)))
+        code.lines()
+            .any(|line| kinds.iter().any(|kind| line.strip_prefix(kind).is_some_and(|rest| first_word(rest) == name)))
     };
     let mut imports = Imports::new();
     for (module, code) in &modules {
         let names: BTreeSet<String> = prefixes.iter().flat_map(|prefix| names_after(prefix, code)).collect();
-        let is_named = |other: &str, its_code: &str| names.iter().any(|name| name == other || !modules.contains_key(name) && declares(its_code, name));
+        let is_named = |other: &str, its_code: &str| {
+            names.iter().any(|name| name == other || !modules.contains_key(name) && declares(its_code, name))
+        };
         let others = modules.iter().filter(|(other, its_code)| *other != module && is_named(other, its_code));
         imports.insert(module.clone(), others.map(|(other, _)| other.clone()).collect());
     }
@@ -77,7 +83,11 @@ fn the_servers_layers_import_only_those_below_them() {
     let imports = imports("server/src", &["crate::"]);
     assert_eq!(BTreeSet::from_iter(imports.keys().map(String::as_str)), layers.into());
     for (depth, layer) in layers.iter().enumerate() {
-        assert!(imports[*layer].iter().all(|other| layers[depth..].contains(&other.as_str())), "{layer}: {:?}", imports[*layer]);
+        assert!(
+            imports[*layer].iter().all(|other| layers[depth..].contains(&other.as_str())),
+            "{layer}: {:?}",
+            imports[*layer]
+        );
     }
 }
 

@@ -14,7 +14,7 @@ use sqlx::{Connection, Executor, SqliteConnection};
 
 use crate::teams::{answer, http};
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 pub const ONE_NODE: &str = "nodes: [{name: n1, gpus: 8, gpu_model: a100, cpus: 16, memory: 64Gi}]\n";
 
@@ -23,7 +23,7 @@ pub const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(found) = probe() {
             return found;
@@ -331,7 +331,7 @@ impl Drop for Site {
         if !self.worker_files().is_empty() {
             self.try_allot("server start");
             self.try_allot("cancel --all");
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + TIMEOUT;
             while !self.worker_files().is_empty() && self.info().is_some() && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(15));
             }

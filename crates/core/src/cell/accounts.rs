@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Cell, Touch};
-use crate::job::{Job, POD_USER};
+use super::{Cell, Dirty};
+use crate::job::{EXTERNAL_USER, Job};
 use crate::layout::Layout;
 use crate::resources::Resources;
 use crate::{Priority, QueueId};
@@ -68,7 +68,7 @@ impl Accounts {
     /// Across workspaces, but each workspace's pods count as a user of their own.
     pub fn user(&self, name: &str, workspace: &str) -> Tally {
         let in_workspace = || self.workspaces.get(workspace)?.members.get(name);
-        if name == POD_USER { in_workspace() } else { self.users.get(name) }.copied().unwrap_or_default()
+        if name == EXTERNAL_USER { in_workspace() } else { self.users.get(name) }.copied().unwrap_or_default()
     }
 
     /// By a workspace, or by one user in it.
@@ -114,15 +114,15 @@ impl Cell {
         };
         for (queue, part) in parts.into_iter().flatten() {
             if self.layout.tells_owners_apart(queue) {
-                self.books.queues[queue.index()].accounts.record(job, part, present);
-                self.touch(Touch::Line(queue));
+                self.indexes.queues[queue.index()].accounts.record(job, part, present);
+                self.mark_dirty(Dirty::Line(queue));
             }
         }
         let allocation = self.layout[own].allocation;
         if self.layout[allocation].policies.limits.is_some() {
-            self.books.allocations[allocation.index()].record(job, whole, present);
+            self.indexes.allocations[allocation.index()].record(job, whole, present);
             if holds_room {
-                self.touch(Touch::Limits(allocation));
+                self.mark_dirty(Dirty::Limits(allocation));
             }
         }
     }

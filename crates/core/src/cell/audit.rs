@@ -1,13 +1,13 @@
 //! The invariants, checked the slow way for tests.
 
-use super::{Cell, Hold, HoldState};
+use super::{Assignment, AssignmentState, Cell};
 use crate::resources::Resources;
 use crate::units::WHOLE;
 
 impl Cell {
     /// Returns the first invariant that does not hold.
     pub fn audit(&self) -> Result<(), String> {
-        if Cell::restore(self.save()).books != self.books {
+        if Cell::restore(self.save()).indexes != self.indexes {
             return Err("the books differ from those recomputed from the jobs".to_owned());
         }
         for (id, node) in self.layout.nodes() {
@@ -19,7 +19,8 @@ impl Cell {
                 return Err(format!("the slices of {name} overlap"));
             }
             // A node that shrank under a forced edit may be overfull with jobs that are stopping.
-            if exceeds(&node.machine, self.holds(id).iter().filter(|hold| hold.state == HoldState::Running)) {
+            if exceeds(&node.machine, self.assignments(id).iter().filter(|hold| hold.state == AssignmentState::Running))
+            {
                 return Err(format!("running work exceeds {name}"));
             }
         }
@@ -28,7 +29,10 @@ impl Cell {
 }
 
 /// Whether holds exceed a machine, any of its GPUs or any of its counters.
-pub(crate) fn exceeds<'a>(machine: &crate::machine::Machine, holds: impl Iterator<Item = &'a Hold> + Clone) -> bool {
+pub(crate) fn exceeds<'a>(
+    machine: &crate::machine::Machine,
+    holds: impl Iterator<Item = &'a Assignment> + Clone,
+) -> bool {
     let on_device = |device: u16| -> u64 {
         holds.clone().filter(|hold| hold.gpus.contains(&device)).map(|hold| u64::from(hold.demand.share())).sum()
     };

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Cell, Lore, NodeStatus, Offer, Topic, Touch, tag_of};
-use crate::directive::Order;
+use super::{Cell, Dirty, NodeStatus, Offer, QueueStats, StatKey, tag_of};
+use crate::directive::Directive;
 use crate::job::Measured;
 use crate::job::*;
-use crate::job::{Linger, Weighing};
+use crate::job::{DelayWait, PlacementDecision};
 use crate::layout::Layout;
 use crate::network::Survey;
 use crate::{JobId, NodeId, Priority, QueueId, Time, WorkerId};
@@ -55,16 +55,16 @@ pub enum JobChange {
     Delay(u32, Box<str>),
     Claim(Option<Claim>),
     /// Keeps the date of a reservation that the job already has.
-    Reserve(Option<Vec<Seat>>),
+    Reserve(Option<Vec<ReservedNode>>),
     /// A job that outranks it has started on its reserved room.
     Outrank,
     Start(Placement),
     /// Starts as a guest of this shared queue.
     Borrow(QueueId, Placement),
     /// Follows a start.
-    Weigh(Box<Weighing>),
+    Weigh(Box<PlacementDecision>),
     /// Leaves the line to wait for a better place, or comes back.
-    Linger(Option<Box<Linger>>),
+    DelayWait(Option<Box<DelayWait>>),
     Worker(u32, Phase),
     /// Nobody who waits for the job is woken by this.
     Measure(Box<Measured>),
@@ -73,13 +73,13 @@ pub enum JobChange {
     Shift(i64),
     Stop(Stop),
     Requeue {
-        verdict: Verdict,
-        strikes: Strikes,
+        result: AttemptResult,
+        retry_counters: RetryCounters,
         not_before: Option<Time>,
     },
     /// The verdict is that of the open attempt, if there is one.
     Finish {
-        verdict: Option<Verdict>,
+        result: Option<AttemptResult>,
         ending: Ending,
     },
 }
@@ -90,8 +90,8 @@ pub struct Outbox {
     pub changes: Vec<(Time, Change)>,
     pub events: Vec<JobEvent>,
     pub finished: Vec<Arc<Job>>,
-    pub learned: BTreeSet<Topic>,
-    pub orders: Vec<Order>,
+    pub changed_stats: BTreeSet<StatKey>,
+    pub directives: Vec<Directive>,
 }
 
 impl Cell {
@@ -111,13 +111,13 @@ impl Cell {
                     true => self.offers.remove(node),
                     false => self.offers.insert(*node, offers.clone()),
                 };
-                self.touch(Touch::Node(*node));
+                self.mark_dirty(Dirty::Node(*node));
             }
             Change::Layout(layout) => {
                 let before = std::mem::replace(&mut self.layout, layout.clone());
-                self.lore.resize(layout.queues.len(), Lore::default());
+                self.stats.resize(layout.queues.len(), QueueStats::default());
                 self.statuses.resize(layout.nodes.len(), NodeStatus::default());
-                self.rebuild_books();
+                self.rebuild_indexes();
                 self.settle_all_use(now, &before);
             }
         }
@@ -147,12 +147,12 @@ impl Cell {
                 parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
                 waits_for: waits_for.clone(),
                 not_before: None,
-                linger: None,
-                lingering_since: None,
+                delay_wait: None,
+                delayed_since: None,
                 claim: None,
                 reservation: None,
                 attempts: Vec::new(),
-                strikes: Strikes::default(),
+                retry_counters: RetryCounters::default(),
                 pending_since: spec.submitted,
                 waited: crate::Span::ZERO,
                 ending: None,
@@ -197,19 +197,25 @@ impl Cell {
                     self.outbox.events.extend(event(now, job));
                 }
                 if let Some(tag) = job.spec.scheduler.as_deref().map(tag_of) {
-                    self.touch(Touch::Delegated(id, tag));
+                    self.mark_dirty(Dirty::Delegated(id, tag));
                 }
                 return;
             }
             JobChange::Measure(measured) => return open_attempt(job).measured = Some(measured.clone()),
-            JobChange::Reserve(seats) => {
+            JobChange::Reserve(reserved_nodes) => {
                 self.last_stamp += 1;
                 let (stamp, outranked) =
                     job.reservation.as_ref().map_or((self.last_stamp, None), |old| (old.stamp, old.outranked));
-                job.reservation = seats.clone().map(|seats| Box::new(Reservation { stamp, outranked, seats }));
-                let (queue, turn) = (job.spec.queue, job.turn());
-                super::books::include(&mut self.books.queues[queue.index()].reservers, turn, !job.seats().is_empty());
-                self.touch(Touch::Line(queue));
+                job.reservation = reserved_nodes
+                    .clone()
+                    .map(|reserved_nodes| Box::new(Reservation { stamp, outranked, reserved_nodes }));
+                let (queue, queue_key) = (job.spec.queue, job.queue_key());
+                super::indexes::include(
+                    &mut self.indexes.queues[queue.index()].reservers,
+                    queue_key,
+                    !job.reserved_nodes().is_empty(),
+                );
+                self.mark_dirty(Dirty::Line(queue));
                 return;
             }
             _ => {}
@@ -240,7 +246,7 @@ impl Cell {
                 job.held = *held;
                 // A held member gives up its turn under the array's limit.
                 job.parked = job.spec.array_limit.is_some();
-                (job.claim, job.reservation, job.linger) = (None, None, None);
+                (job.claim, job.reservation, job.delay_wait) = (None, None, None);
             }
             JobChange::Admit => job.parked = false,
             JobChange::Prioritise(priority) => {
@@ -255,15 +261,15 @@ impl Cell {
             JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
                 self.last_stamp += 1;
                 job.waited = job.wait(now);
-                job.strikes.forfeits = match change {
-                    JobChange::Borrow(..) => job.strikes.forfeits + u32::from(!job.seats().is_empty()),
+                job.retry_counters.forfeits = match change {
+                    JobChange::Borrow(..) => job.retry_counters.forfeits + u32::from(!job.reserved_nodes().is_empty()),
                     _ => 0,
                 };
-                (job.claim, job.reservation, job.lingering_since) = (None, None, None);
+                (job.claim, job.reservation, job.delayed_since) = (None, None, None);
                 let number = job.attempts.last().map_or(1, |last| last.number + 1);
                 let workers = placement
                     .iter()
-                    .map(|spot| Worker { spot: spot.clone(), phase: Phase::Starting, delay: None })
+                    .map(|spot| Worker { placement: spot.clone(), phase: Phase::Starting, delay: None })
                     .collect();
                 if job.attempts.len() == Job::ATTEMPTS_KEPT {
                     job.attempts.remove(0);
@@ -275,45 +281,46 @@ impl Cell {
                     started: now,
                     workers,
                     borrowed: if let JobChange::Borrow(shared, _) = change { Some(*shared) } else { None },
-                    weighing: None,
+                    decision: None,
                     measured: None,
                     warned: false,
                     stop: None,
-                    verdict: None,
+                    result: None,
                 });
-                self.outbox.orders.push(Order::Start { job: job.id, attempt: number });
+                self.outbox.directives.push(Directive::Start { job: job.id, attempt: number });
             }
-            JobChange::Weigh(weighing) => open_attempt(job).weighing = Some(weighing.clone()),
-            JobChange::Linger(linger) => {
-                job.linger = linger.clone();
-                job.lingering_since.get_or_insert(now);
+            JobChange::Weigh(decision) => open_attempt(job).decision = Some(decision.clone()),
+            JobChange::DelayWait(delay_wait) => {
+                job.delay_wait = delay_wait.clone();
+                job.delayed_since.get_or_insert(now);
             }
             JobChange::Shift(by) => job.shift(*by),
             JobChange::Warn => {
                 open_attempt(job).warned = true;
-                self.outbox.orders.extend(job.live_workers().map(|(worker, _)| Order::Warn { worker }));
+                self.outbox.directives.extend(job.live_workers().map(|(worker, _)| Directive::Warn { worker }));
             }
             JobChange::Stop(stop) => {
                 if open_attempt(job).stop.replace(stop.clone()).is_none() {
-                    let orders = job.live_workers().map(|(worker, _)| Order::Stop { worker, kill_at: stop.kill_at });
-                    self.outbox.orders.extend(orders);
+                    let directives =
+                        job.live_workers().map(|(worker, _)| Directive::Stop { worker, kill_at: stop.kill_at });
+                    self.outbox.directives.extend(directives);
                 }
             }
-            JobChange::Requeue { verdict, strikes, not_before } => {
-                open_attempt(job).verdict = Some(verdict.clone());
-                (job.strikes, job.not_before, job.pending_since) = (*strikes, *not_before, now);
+            JobChange::Requeue { result, retry_counters, not_before } => {
+                open_attempt(job).result = Some(result.clone());
+                (job.retry_counters, job.not_before, job.pending_since) = (*retry_counters, *not_before, now);
             }
-            JobChange::Finish { verdict, ending } => {
+            JobChange::Finish { result, ending } => {
                 job.waited = job.wait(now);
-                if let Some(verdict) = verdict {
-                    open_attempt(job).verdict = Some(verdict.clone());
+                if let Some(result) = result {
+                    open_attempt(job).result = Some(result.clone());
                 }
-                (job.claim, job.reservation, job.linger) = (None, None, None);
+                (job.claim, job.reservation, job.delay_wait) = (None, None, None);
                 job.ending = Some(Box::new(ending.clone()));
             }
             JobChange::BackOff { until, faults, probe } => {
-                (job.not_before, job.strikes.faults) = (Some(*until), *faults);
-                self.outbox.orders.extend(probe.then_some(Order::Probe { job: job.id }));
+                (job.not_before, job.retry_counters.faults) = (Some(*until), *faults);
+                self.outbox.directives.extend(probe.then_some(Directive::Probe { job: job.id }));
             }
             JobChange::Worker(worker, phase) => open_attempt(job).workers[*worker as usize].phase = phase.clone(),
             JobChange::Delay(..) | JobChange::Measure(_) | JobChange::Reserve(_) => {
@@ -330,22 +337,22 @@ impl Cell {
             self.record_availability(node);
         }
         if old.down_since.is_some() && (status.down_since.is_none() || status.is_gone) {
-            self.outbox.orders.extend(self.stops_due_on(node));
+            self.outbox.directives.extend(self.stops_due_on(node));
         }
-        self.touch(Touch::Node(node));
+        self.mark_dirty(Dirty::Node(node));
     }
 
     /// The stop orders that a node may have missed.
-    pub(crate) fn stops_due_on(&self, node: NodeId) -> Vec<Order> {
+    pub(crate) fn stops_due_on(&self, node: NodeId) -> Vec<Directive> {
         let status = self.status(node);
-        let strays = status.strays.iter().filter(|_| status.down_since.is_none() || status.is_gone);
-        let stopping = self.holds(node).iter().filter_map(|hold| {
+        let lost_workers = status.lost_workers.iter().filter(|_| status.down_since.is_none() || status.is_gone);
+        let stopping = self.assignments(node).iter().filter_map(|hold| {
             let attempt = self[hold.job].attempt()?;
             let worker = WorkerId { job: hold.job, attempt: attempt.number, worker: hold.worker };
             attempt.workers[hold.worker as usize].end().is_none().then_some((worker, attempt.stop.as_ref()?.kill_at))
         });
-        let stopping = stopping.map(|(worker, kill_at)| Order::Stop { worker, kill_at });
-        strays.map(|stray| Order::Kill { worker: stray.worker }).chain(stopping).collect()
+        let stopping = stopping.map(|(worker, kill_at)| Directive::Stop { worker, kill_at });
+        lost_workers.map(|lost_worker| Directive::Kill { worker: lost_worker.worker }).chain(stopping).collect()
     }
 }
 
@@ -357,7 +364,7 @@ fn event(at: Time, job: &Job) -> Option<JobEvent> {
         return None;
     }
     let outcome = match last {
-        Some(Attempt { verdict: Some(verdict), .. }) => Some(verdict.outcome),
+        Some(Attempt { result: Some(result), .. }) => Some(result.outcome),
         Some(Attempt { stop: Some(stop), .. }) => match stop.cause {
             StopCause::Cancel(_) => Some(Outcome::Cancelled),
             StopCause::Evict(_) => Some(Outcome::Preempted),

@@ -1,9 +1,9 @@
 //! Planners propose; this one function decides. It takes a gang whole or not at all.
 
-use super::{Barred, Bid, Cell, Hold, HoldState, JobChange, Outlooks};
+use super::{Assignment, AssignmentState, Cell, JobChange, QueuedJob, ReservedSlices, ShadowTimes};
 use crate::delay::{Choice, Predictor};
-use crate::job::Linger;
-use crate::job::{Claim, Job, Placement, Seat, Stop, StopCause};
+use crate::job::DelayWait;
+use crate::job::{Claim, Job, Placement, ReservedNode, Stop, StopCause};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time};
 
@@ -32,10 +32,10 @@ pub enum Action {
     /// Stops the victims and holds the whole placement until they are gone.
     Claim(Eviction),
     DropClaim,
-    Reserve(Vec<Seat>),
+    Reserve(Vec<ReservedNode>),
     /// Gives up the reserved nodes, and keeps the date.
-    DropSeats,
-    Linger(Linger),
+    DropReservation,
+    DelayWait(DelayWait),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -103,10 +103,10 @@ impl Cell {
         let Transaction { job: id, borrows, action, choices } = transaction;
         let job = self.job(id).filter(|job| job.is_pending()).ok_or(Conflict::NotInLine)?;
         let job = match action {
-            Action::DropClaim | Action::DropSeats => job.standing(),
-            _ => self.bids(job).find(|bid| bid.is_guest() == borrows).ok_or(Conflict::NotInLine)?,
+            Action::DropClaim | Action::DropReservation => job.standing(),
+            _ => self.queued_jobs(job).find(|queued| queued.is_guest() == borrows).ok_or(Conflict::NotInLine)?,
         };
-        let (mut outranked, mut weighing) = (Vec::new(), None);
+        let (mut outranked, mut decision) = (Vec::new(), None);
         let on_offer = matches!(action, Action::Accept(_));
         let change = match action {
             Action::Start(placement) | Action::Accept(placement) => {
@@ -116,8 +116,11 @@ impl Cell {
                 if self.limit_reached(job).is_some() || self.awaits_room_under_limit(&job) {
                     return Err(Conflict::LimitReached);
                 }
-                let barred =
-                    if on_claim { Barred::default() } else { self.barred(job, now, now, &mut Outlooks::default()) };
+                let barred = if on_claim {
+                    ReservedSlices::default()
+                } else {
+                    self.barred(job, now, now, &mut ShadowTimes::default())
+                };
                 self.check_fit(job, &placement, &barred, |_| false).map_err(Conflict::NoRoom)?;
                 if !on_claim && self.is_at_home(job, &placement, |_| false) {
                     return Err(Conflict::NotBorrowing);
@@ -125,7 +128,7 @@ impl Cell {
                 outranked = self.outranked_by(job, &placement);
                 if !choices.is_empty() || job.spec.work.is_some() {
                     let nodes: Vec<NodeId> = placement.iter().map(|spot| spot.node).collect();
-                    weighing = Some(Predictor::new(self, job, now).weighing(&nodes, &choices));
+                    decision = Some(Predictor::new(self, job, now).decision(&nodes, &choices));
                 }
                 match job.borrowed() {
                     Some(shared) => JobChange::Borrow(shared, placement),
@@ -136,25 +139,25 @@ impl Cell {
                 self.check_eviction(job, &eviction, now)?;
                 self.evict_for(id, job.borrowed(), eviction, now)
             }
-            Action::Reserve(seats) => {
-                self.check_seats(job, &seats)?;
-                JobChange::Reserve(Some(seats))
+            Action::Reserve(reserved_nodes) => {
+                self.check_reserved_nodes(job, &reserved_nodes)?;
+                JobChange::Reserve(Some(reserved_nodes))
             }
-            Action::Linger(linger) => {
-                self.check_linger(job, &linger, now)?;
-                JobChange::Linger(Some(linger.into()))
+            Action::DelayWait(delay_wait) => {
+                self.check_delay_wait(job, &delay_wait, now)?;
+                JobChange::DelayWait(Some(delay_wait.into()))
             }
             Action::DropClaim => JobChange::Claim(None),
-            Action::DropSeats => JobChange::Reserve(Some(Vec::new())),
+            Action::DropReservation => JobChange::Reserve(Some(Vec::new())),
         };
         self.change(now, id, change);
-        weighing.into_iter().for_each(|weighing| self.change(now, id, JobChange::Weigh(weighing.into())));
+        decision.into_iter().for_each(|decision| self.change(now, id, JobChange::Weigh(decision.into())));
         outranked.into_iter().for_each(|other| self.change(now, other, JobChange::Outrank));
         Ok(())
     }
 
     /// Checks that the placement is of this job, and that it is the job's turn.
-    fn admit(&self, job: Bid, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
+    fn admit(&self, job: QueuedJob, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
         if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
         }
@@ -172,7 +175,7 @@ impl Cell {
         Ok(())
     }
 
-    fn check_relief(&self, job: Bid, Eviction { leaving, over_limit, .. }: &Eviction) -> Result<(), Conflict> {
+    fn check_relief(&self, job: QueuedJob, Eviction { leaving, over_limit, .. }: &Eviction) -> Result<(), Conflict> {
         if over_limit.is_empty() {
             return self.limit_reached(job).map_or(Ok(()), |_| Err(Conflict::LimitReached));
         }
@@ -191,7 +194,7 @@ impl Cell {
         self.is_within_limits_without(job, over_limit).then_some(()).ok_or(Conflict::LimitReached)
     }
 
-    fn check_eviction(&self, job: Bid, eviction: &Eviction, now: Time) -> Result<(), Conflict> {
+    fn check_eviction(&self, job: QueuedJob, eviction: &Eviction, now: Time) -> Result<(), Conflict> {
         let Eviction { placement, leaving, over_limit } = eviction;
         if job.claim.is_some() {
             return Err(Conflict::AlreadyClaimed);
@@ -201,20 +204,22 @@ impl Cell {
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);
         }
-        let barred = self.barred(job, now, self.gone_by(leaving, now), &mut Outlooks::default());
-        let is_leaving = |hold: &Hold| leaving.binary_search(&hold.job).is_ok();
+        let barred = self.barred(job, now, self.gone_by(leaving, now), &mut ShadowTimes::default());
+        let is_leaving = |hold: &Assignment| leaving.binary_search(&hold.job).is_ok();
         self.check_fit(job, placement, &barred, is_leaving).map_err(Conflict::NoRoom)?;
         if self.is_at_home(job, placement, is_leaving) {
             return Err(Conflict::NotBorrowing);
         }
         for &id in leaving.iter().filter(|id| !over_limit.contains(id)) {
-            let spots = placement.iter().filter(|spot| self.holds(spot.node).iter().any(|hold| hold.job == id));
+            let spots = placement.iter().filter(|spot| self.assignments(spot.node).iter().any(|hold| hold.job == id));
             let spots: Vec<_> = spots.collect();
             if self.check_fit(job, spots.iter().copied(), &barred, |hold| hold.job != id && is_leaving(hold)).is_ok() {
                 return Err(Conflict::NeedlessVictim(id));
             }
-            let mut its_holds = self.holds(spots[0].node).iter().filter(|hold| hold.job == id);
-            if !self.layout.allocation_of(job.queue).has_queues() || !its_holds.all(|hold| self.yields_to(hold, job)) {
+            let mut its_assignments = self.assignments(spots[0].node).iter().filter(|hold| hold.job == id);
+            if !self.layout.allocation_of(job.queue).has_queues()
+                || !its_assignments.all(|hold| self.yields_to(hold, job))
+            {
                 return Err(Conflict::NotEvictable(id));
             }
         }
@@ -237,18 +242,18 @@ impl Cell {
         JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), over_limit, due, borrowed }))
     }
 
-    fn check_linger(&self, job: Bid, linger: &Linger, now: Time) -> Result<(), Conflict> {
+    fn check_delay_wait(&self, job: QueuedJob, delay_wait: &DelayWait, now: Time) -> Result<(), Conflict> {
         if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
         }
-        if linger.until <= now || linger.until > now + self.patience(job, now) {
+        if delay_wait.until <= now || delay_wait.until > now + self.patience(job, now) {
             return Err(Conflict::OutOfPatience);
         }
-        let known = linger.nodes.iter().all(|node| node.index() < self.layout.nodes.len());
+        let known = delay_wait.nodes.iter().all(|node| node.index() < self.layout.nodes.len());
         known.then_some(()).ok_or(Conflict::Malformed)
     }
 
-    fn check_seats(&self, job: Bid, seats: &[Seat]) -> Result<(), Conflict> {
+    fn check_reserved_nodes(&self, job: QueuedJob, reserved_nodes: &[ReservedNode]) -> Result<(), Conflict> {
         if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
         }
@@ -256,18 +261,25 @@ impl Cell {
             return Err(Conflict::NotBorrowing);
         }
         let shape = &job.spec.shape;
-        let seated = |group: usize| seats.iter().map(|seat| seat.workers.get(group).copied()).sum::<Option<u32>>();
+        let seated = |group: usize| {
+            reserved_nodes.iter().map(|reserved_node| reserved_node.workers.get(group).copied()).sum::<Option<u32>>()
+        };
         if !shape.groups.iter().enumerate().all(|(number, group)| seated(number) == Some(group.workers)) {
             return Err(Conflict::Malformed);
         }
-        if let Some(seat) = seats.iter().find(|seat| !self.seat_is_usable(job, seat)) {
-            return Err(Conflict::NoRoom(seat.node));
+        if let Some(reserved_node) =
+            reserved_nodes.iter().find(|reserved_node| !self.reserved_node_is_usable(job, reserved_node))
+        {
+            return Err(Conflict::NoRoom(reserved_node.node));
         }
-        self.network.is_one_domain(shape, seats.iter().map(|seat| seat.node)).then_some(()).ok_or(Conflict::Scattered)
+        self.network
+            .is_one_domain(shape, reserved_nodes.iter().map(|reserved_node| reserved_node.node))
+            .then_some(())
+            .ok_or(Conflict::Scattered)
     }
 
     /// Whether a node takes work, and would hold one of the job's workers if it were empty.
-    pub fn takes_a_worker(&self, job: Bid, node: NodeId) -> bool {
+    pub fn takes_a_worker(&self, job: QueuedJob, node: NodeId) -> bool {
         self.takes_a_worker_of(job.queue, &job.spec.shape, node)
     }
 
@@ -279,20 +291,21 @@ impl Cell {
     }
 
     /// Whether a seat's node takes work, and would hold its workers if it were empty.
-    pub fn seat_is_usable(&self, job: Bid, seat: &Seat) -> bool {
-        let room = self.queue(job.queue).available.room(seat.node);
+    pub fn reserved_node_is_usable(&self, job: QueuedJob, reserved_node: &ReservedNode) -> bool {
+        let room = self.queue(job.queue).available.room(reserved_node.node);
         let shape = &job.spec.shape;
         room.is_some_and(|room| {
-            room.holds(shape, &seat.workers) && self.layout[seat.node].machine.suits_seat(shape, &seat.workers)
+            room.holds(shape, &reserved_node.workers)
+                && self.layout[reserved_node.node].machine.suits_reserved_node(shape, &reserved_node.workers)
         })
     }
 
     /// Whether a claim will have its room once the jobs that are stopping have gone.
     pub fn claim_stands(&self, job: &Job, claim: &Claim) -> bool {
-        let is_stopping = |hold: &Hold| hold.state == HoldState::Stopping;
+        let is_stopping = |hold: &Assignment| hold.state == AssignmentState::Stopping;
         self.is_in_line(job)
             && self.network.is_one_domain(&job.spec.shape, claim.placement.iter().map(|spot| spot.node))
-            && self.check_fit(job.standing(), &claim.placement, &Barred::default(), is_stopping).is_ok()
+            && self.check_fit(job.standing(), &claim.placement, &ReservedSlices::default(), is_stopping).is_ok()
     }
 
     /// The time between its stop signal and SIGKILL.

@@ -5,15 +5,15 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use super::books::include;
-use super::{Cell, Touch};
+use super::indexes::include;
+use super::{Cell, Dirty};
 use crate::JobId;
 use crate::job::Job;
 use crate::resources::Resources;
 
 /// What one scheduler has in hand.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Docket {
+pub struct DelegatedJobs {
     /// Those that have not ended.
     pub jobs: BTreeSet<JobId>,
     /// By attempts and claims.
@@ -26,9 +26,10 @@ pub fn tag_of(scheduler: &str) -> u32 {
 }
 
 impl Cell {
-    pub fn docket(&self, scheduler: &str) -> &Docket {
-        static EMPTY: Docket = Docket { jobs: BTreeSet::new(), held: Resources { gpu: 0, cpu: 0, memory: 0 } };
-        self.books.dockets.get(scheduler).unwrap_or(&EMPTY)
+    pub fn delegated_to(&self, scheduler: &str) -> &DelegatedJobs {
+        static EMPTY: DelegatedJobs =
+            DelegatedJobs { jobs: BTreeSet::new(), held: Resources { gpu: 0, cpu: 0, memory: 0 } };
+        self.indexes.delegated_jobs.get(scheduler).unwrap_or(&EMPTY)
     }
 
     /// Whether all that a job lacks is a placement from its scheduler.
@@ -37,21 +38,21 @@ impl Cell {
     }
 
     pub(crate) fn first_stranded(&self) -> Option<JobId> {
-        self.books.stranded.first().copied()
+        self.indexes.stranded.first().copied()
     }
 
     pub(super) fn record_delegated(&mut self, job: &Job, present: bool) {
         let Some(scheduler) = &job.spec.scheduler else { return };
-        let docket = self.books.dockets.entry(scheduler.clone()).or_default();
-        include(&mut docket.jobs, job.id, present);
+        let delegated_to = self.indexes.delegated_jobs.entry(scheduler.clone()).or_default();
+        include(&mut delegated_to.jobs, job.id, present);
         if job.attempt().is_some() || job.claim.is_some() {
-            docket.held = if present { docket.held + job.held() } else { docket.held - job.held() };
+            delegated_to.held = if present { delegated_to.held + job.held() } else { delegated_to.held - job.held() };
         } else if job.is_task() {
-            include(&mut self.books.stranded, job.id, present);
+            include(&mut self.indexes.stranded, job.id, present);
         }
-        if docket.jobs.is_empty() {
-            self.books.dockets.remove(scheduler);
+        if delegated_to.jobs.is_empty() {
+            self.indexes.delegated_jobs.remove(scheduler);
         }
-        self.touch(Touch::Delegated(job.id, tag_of(scheduler)));
+        self.mark_dirty(Dirty::Delegated(job.id, tag_of(scheduler)));
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::accounts::{Accounts, Tally};
-use super::{Bid, Cell};
-use crate::job::{Job, JobSpec, POD_USER};
+use super::{Cell, QueuedJob};
+use crate::job::{EXTERNAL_USER, Job, JobSpec};
 use crate::layout::{Layout, Limit, Policies, WHOLE_QUEUE, percent};
 use crate::refusal::quoted;
 use crate::resources::Resources;
@@ -27,7 +27,7 @@ impl Subject<'_> {
         let spec = &job.spec;
         match self.noun {
             "workspace" => spec.workspace == self.name,
-            _ => spec.user == self.name && (self.name != POD_USER || spec.workspace == workspace),
+            _ => spec.user == self.name && (self.name != EXTERNAL_USER || spec.workspace == workspace),
         }
     }
 
@@ -93,9 +93,9 @@ impl Cell {
                 .or_else(|| test(subject("user", user), limits.users.on(user), &|| accounts.user(user, workspace)))
         };
         let of_queue = |queue: QueueId| within(queue, false, &layout[queue].policies, &self.queue(queue).accounts);
-        of_queue(home)
-            .or_else(|| (queue != home).then(|| of_queue(queue))?)
-            .or_else(|| within(queue, true, &layout[allocation].policies, &self.books.allocations[allocation.index()]))
+        of_queue(home).or_else(|| (queue != home).then(|| of_queue(queue))?).or_else(|| {
+            within(queue, true, &layout[allocation].policies, &self.indexes.allocations[allocation.index()])
+        })
     }
 
     /// With `alone`, as if its workspace and user had nothing else.
@@ -120,11 +120,11 @@ impl Cell {
     }
 
     /// The limit that keeps a waiting job from starting. A claimant has been counted already, and so has passed.
-    pub fn limit_reached<'a>(&'a self, bid: Bid<'a>) -> Option<Excess<'a>> {
+    pub fn limit_reached<'a>(&'a self, queued: QueuedJob<'a>) -> Option<Excess<'a>> {
         let may_have_limits =
-            self.layout.tells_owners_apart(bid.queue) || self.layout.tells_owners_apart(bid.spec.queue);
-        (may_have_limits && bid.claim.is_none())
-            .then(|| self.excess(Asker::of(&bid.job.spec, bid.queue), false))
+            self.layout.tells_owners_apart(queued.queue) || self.layout.tells_owners_apart(queued.spec.queue);
+        (may_have_limits && queued.claim.is_none())
+            .then(|| self.excess(Asker::of(&queued.job.spec, queued.queue), false))
             .flatten()
     }
 
@@ -139,7 +139,7 @@ impl Cell {
     }
 
     /// Whether a job may have another stopped in order to come within its limits, or may count on its stopping.
-    pub fn yields_under_limit(&self, other: &Job, job: Bid) -> bool {
+    pub fn yields_under_limit(&self, other: &Job, job: QueuedJob) -> bool {
         let is_leaving = other.attempt().map(|attempt| attempt.stop.is_some());
         other.spec.queue == job.spec.queue
             && Some(other.id) != job.spec.parent
@@ -147,7 +147,7 @@ impl Cell {
     }
 
     /// Whether a waiting job would be within its limits, once these jobs of its queue had gone.
-    pub fn is_within_limits_without(&self, job: Bid, leaving: &[JobId]) -> bool {
+    pub fn is_within_limits_without(&self, job: QueuedJob, leaving: &[JobId]) -> bool {
         let asker = Asker::of(&job.job.spec, job.queue);
         let over = self.find_limit(asker, |subject, limit, tally| {
             let theirs = leaving.iter().map(|&id| &self[id]).filter(|other| subject.covers(other, asker.workspace));

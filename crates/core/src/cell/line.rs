@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Bid;
+use super::QueuedJob;
 use super::accounts::amend;
-use super::books::include;
+use super::indexes::include;
 use super::ranked::Ranked;
-use crate::job::Turn;
+use crate::job::QueueKey;
 use crate::layout::Layout;
 use crate::resources::Shape;
 use crate::{Priority, QueueId, Span};
@@ -24,18 +24,19 @@ pub enum Feasibility {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Roster {
+pub struct JobSet {
     pub(super) all: Ranked,
     /// The same jobs by workspace and user, where an order or a limit tells owners apart.
     pub(super) by_owner: FxHashMap<String, FxHashMap<String, Ranked>>,
 }
 
-impl Roster {
-    fn include(&mut self, layout: &Layout, bid: Bid, present: bool) {
-        let change = |jobs: &mut Ranked| jobs.include(bid.turn(), bid.limit(), present);
+impl JobSet {
+    fn include(&mut self, layout: &Layout, queued: QueuedJob, present: bool) {
+        let change = |jobs: &mut Ranked| jobs.include(queued.queue_key(), queued.limit(), present);
         change(&mut self.all);
-        if layout.tells_owners_apart(bid.queue) || bid.is_guest() && layout.tells_owners_apart(bid.spec.queue) {
-            amend(&mut self.by_owner, &bid.spec.workspace, |users| amend(users, &bid.spec.user, change));
+        if layout.tells_owners_apart(queued.queue) || queued.is_guest() && layout.tells_owners_apart(queued.spec.queue)
+        {
+            amend(&mut self.by_owner, &queued.spec.workspace, |users| amend(users, &queued.spec.user, change));
         }
     }
 }
@@ -43,104 +44,117 @@ impl Roster {
 /// What the jobs of a lane have in common. If the one that goes first cannot start, only one with a shorter time limit
 /// might.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct LaneKey {
+pub struct ShapeGroupKey {
     pub priority: Priority,
     pub shape: Arc<Shape>,
     /// The jobs' own queue, which differs from the line's for guests.
     pub home: QueueId,
 }
 
-impl From<Bid<'_>> for LaneKey {
-    fn from(bid: Bid) -> LaneKey {
-        LaneKey { priority: bid.priority, shape: bid.spec.shape.clone(), home: bid.spec.queue }
+impl From<QueuedJob<'_>> for ShapeGroupKey {
+    fn from(queued: QueuedJob) -> ShapeGroupKey {
+        ShapeGroupKey { priority: queued.priority, shape: queued.spec.shape.clone(), home: queued.spec.queue }
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Lane {
-    roster: Roster,
+struct ShapeGroup {
+    job_set: JobSet,
     feasibility: Feasibility,
 }
 
-impl Lane {
+impl ShapeGroup {
     /// Its earliest job, unless it can start nothing and so blocks nobody.
-    fn earliest(&self) -> Option<Turn> {
-        self.roster.all.first(None).filter(|_| self.feasibility == Feasibility::Possible)
+    fn earliest(&self) -> Option<QueueKey> {
+        self.job_set.all.first(None).filter(|_| self.feasibility == Feasibility::Possible)
     }
 
     /// Keeps `front` true across a change.
-    fn alter(&mut self, key: &LaneKey, front: &mut BTreeMap<Turn, LaneKey>, change: impl FnOnce(&mut Lane)) {
+    fn alter(
+        &mut self,
+        key: &ShapeGroupKey,
+        front: &mut BTreeMap<QueueKey, ShapeGroupKey>,
+        change: impl FnOnce(&mut ShapeGroup),
+    ) {
         let before = self.earliest();
         change(self);
         if self.earliest() != before {
-            before.into_iter().for_each(|turn| _ = front.remove(&turn));
-            front.extend(self.earliest().map(|turn| (turn, key.clone())));
+            before.into_iter().for_each(|queue_key| _ = front.remove(&queue_key));
+            front.extend(self.earliest().map(|queue_key| (queue_key, key.clone())));
         }
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Line {
-    lanes: FxHashMap<LaneKey, Lane>,
-    front: BTreeMap<Turn, LaneKey>,
+    shape_groups: FxHashMap<ShapeGroupKey, ShapeGroup>,
+    front: BTreeMap<QueueKey, ShapeGroupKey>,
     /// These stand in no lane.
-    claimants: BTreeSet<Turn>,
+    claimants: BTreeSet<QueueKey>,
     /// The queue's own jobs, without its guests.
-    pub(super) own: Roster,
+    pub(super) own: JobSet,
     /// Guests from queues that tell owners apart.
     owned_guests: usize,
 }
 
 impl Line {
-    pub(super) fn enrol(&mut self, layout: &Layout, bid: Bid, present: bool) {
-        self.own.include(layout, bid, present);
+    pub(super) fn enrol(&mut self, layout: &Layout, queued: QueuedJob, present: bool) {
+        self.own.include(layout, queued, present);
     }
 
-    pub(super) fn include(&mut self, layout: &Layout, bid: Bid, present: bool, assess: impl FnOnce() -> Feasibility) {
-        if bid.claim.is_some() {
-            return include(&mut self.claimants, bid.turn(), present);
+    pub(super) fn include(
+        &mut self,
+        layout: &Layout,
+        queued: QueuedJob,
+        present: bool,
+        assess: impl FnOnce() -> Feasibility,
+    ) {
+        if queued.claim.is_some() {
+            return include(&mut self.claimants, queued.queue_key(), present);
         }
-        if bid.is_guest() && layout.tells_owners_apart(bid.spec.queue) {
+        if queued.is_guest() && layout.tells_owners_apart(queued.spec.queue) {
             self.owned_guests = if present { self.owned_guests + 1 } else { self.owned_guests - 1 };
         }
-        let key = LaneKey::from(bid);
-        let mut lane = match self.lanes.entry(key.clone()) {
-            Entry::Occupied(lane) => lane,
-            Entry::Vacant(none) => none.insert_entry(Lane { roster: Roster::default(), feasibility: assess() }),
+        let key = ShapeGroupKey::from(queued);
+        let mut shape_group = match self.shape_groups.entry(key.clone()) {
+            Entry::Occupied(shape_group) => shape_group,
+            Entry::Vacant(none) => none.insert_entry(ShapeGroup { job_set: JobSet::default(), feasibility: assess() }),
         };
-        lane.get_mut().alter(&key, &mut self.front, |lane| lane.roster.include(layout, bid, present));
-        if lane.get().roster.all.count() == 0 {
-            lane.remove();
+        shape_group
+            .get_mut()
+            .alter(&key, &mut self.front, |shape_group| shape_group.job_set.include(layout, queued, present));
+        if shape_group.get().job_set.all.count() == 0 {
+            shape_group.remove();
         }
     }
 
     /// The result is the same in whatever order the lanes come.
     pub(super) fn reassess(&mut self, assess: impl Fn(&Shape) -> Feasibility) {
-        for (key, lane) in &mut self.lanes {
-            lane.alter(key, &mut self.front, |lane| lane.feasibility = assess(&key.shape));
+        for (key, shape_group) in &mut self.shape_groups {
+            shape_group.alter(key, &mut self.front, |shape_group| shape_group.feasibility = assess(&key.shape));
         }
     }
 
     /// The lanes whose jobs could start, by their earliest job.
-    pub fn front(&self) -> &BTreeMap<Turn, LaneKey> {
+    pub fn front(&self) -> &BTreeMap<QueueKey, ShapeGroupKey> {
         &self.front
     }
 
-    pub fn claimants(&self) -> &BTreeSet<Turn> {
+    pub fn claimants(&self) -> &BTreeSet<QueueKey> {
         &self.claimants
     }
 
-    pub(super) fn lane(&self, key: &LaneKey) -> Option<&Roster> {
-        self.lanes.get(key).map(|lane| &lane.roster)
+    pub(super) fn shape_group(&self, key: &ShapeGroupKey) -> Option<&JobSet> {
+        self.shape_groups.get(key).map(|shape_group| &shape_group.job_set)
     }
 
     /// A lane's jobs, by turn.
-    pub fn members<'a>(&'a self, lane: &LaneKey) -> impl Iterator<Item = Turn> + use<'a> {
-        self.lane(lane).into_iter().flat_map(|roster| roster.all.turns())
+    pub fn members<'a>(&'a self, shape_group: &ShapeGroupKey) -> impl Iterator<Item = QueueKey> + use<'a> {
+        self.shape_group(shape_group).into_iter().flat_map(|job_set| job_set.all.turns())
     }
 
-    pub fn has_limit_below(&self, lane: &LaneKey, bound: Span) -> bool {
-        self.lane(lane).is_some_and(|roster| roster.all.first(Some(bound)).is_some())
+    pub fn has_limit_below(&self, shape_group: &ShapeGroupKey, bound: Span) -> bool {
+        self.shape_group(shape_group).is_some_and(|job_set| job_set.all.first(Some(bound)).is_some())
     }
 
     pub(super) fn has_owned_guests(&self) -> bool {

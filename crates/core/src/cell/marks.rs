@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Cell, Hold, Touch};
+use super::{Assignment, Cell, Dirty};
 use crate::NodeId;
 use crate::rules::{Mark, Marks, add_marks};
 
@@ -12,13 +12,13 @@ pub(super) type Spread = BTreeMap<(Arc<Mark>, String), BTreeMap<NodeId, u32>>;
 
 impl Cell {
     /// Holds on other nodes are never taken to be `gone`, so nothing is evicted to clear a whole domain.
-    pub(super) fn marks_on(&self, node: NodeId, gone: impl Fn(&Hold) -> bool) -> Marks {
+    pub(super) fn marks_on(&self, node: NodeId, gone: impl Fn(&Assignment) -> bool) -> Marks {
         let machine = &self.layout[node].machine;
-        let held = self.holds(node).iter().filter(|hold| !hold.demand.marks().is_empty() && !gone(hold));
+        let held = self.assignments(node).iter().filter(|hold| !hold.demand.marks().is_empty() && !gone(hold));
         let own = held.flat_map(|hold| hold.demand.marks()).chain(self.status(node).marks());
         let mut marks = Marks::new();
         add_marks(&mut marks, own.filter(|mark| mark.scope.is_none() || mark.domain(machine).is_some()));
-        for ((mark, domain), bearers) in &self.books.spread {
+        for ((mark, domain), bearers) in &self.indexes.spread {
             if mark.domain(machine) == Some(domain) && bearers.keys().any(|&other| other != node) {
                 add_marks(&mut marks, [mark]);
             }
@@ -31,14 +31,14 @@ impl Cell {
             let layout = self.layout.clone();
             let Some(domain) = mark.domain(&layout[node].machine) else { continue };
             let key = (mark.clone(), domain.to_owned());
-            let bearers = self.books.spread.entry(key.clone()).or_default();
-            super::books::tally(bearers.entry(node).or_default(), present);
+            let bearers = self.indexes.spread.entry(key.clone()).or_default();
+            super::indexes::tally(bearers.entry(node).or_default(), present);
             bearers.retain(|_, count| *count > 0);
             if bearers.is_empty() {
-                self.books.spread.remove(&key);
+                self.indexes.spread.remove(&key);
             }
             let reached = layout.nodes().filter(|(_, other)| mark.domain(&other.machine) == Some(domain));
-            reached.for_each(|(other, _)| self.touch(Touch::Node(other)));
+            reached.for_each(|(other, _)| self.mark_dirty(Dirty::Node(other)));
         }
     }
 }

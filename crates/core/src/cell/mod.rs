@@ -4,21 +4,21 @@
 //! lines, accounts and timers are books derived from them, which [`Cell::audit`] checks.
 
 mod accounts;
+mod assignment;
 mod audit;
-mod bid;
-mod books;
 mod change;
 mod commit;
+mod delay_wait;
 mod delegated;
-mod hold;
+mod indexes;
 mod limits;
 mod line;
-mod linger;
-mod lore;
 mod marks;
 mod precedence;
+mod queued;
 mod ranked;
 mod reservation;
+mod stats;
 mod status;
 mod undo;
 
@@ -28,20 +28,20 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use self::accounts::Accounts;
+pub use self::assignment::{Assignment, AssignmentState, Offer};
 pub(crate) use self::audit::exceeds;
-pub use self::bid::Bid;
-use self::books::ArrayBook;
-pub use self::books::QueueBook;
 pub use self::change::{Change, JobChange, Outbox, Submission};
 pub use self::commit::{Action, Conflict, Eviction, Transaction};
-pub use self::delegated::{Docket, tag_of};
-pub use self::hold::{Hold, HoldState, Offer};
-pub use self::line::{Feasibility, LaneKey, Line};
-use self::lore::Lore;
-pub use self::lore::{Lesson, PastUse, Topic};
-pub use self::precedence::Place;
-pub use self::reservation::{Barred, Outlook, Outlooks};
-pub use self::status::{ForeignUse, NodeStatus, OutsideUse, Stray};
+pub use self::delegated::{DelegatedJobs, tag_of};
+use self::indexes::ArrayState;
+pub use self::indexes::QueueState;
+pub use self::line::{Feasibility, Line, ShapeGroupKey};
+pub use self::precedence::QueuePosition;
+pub use self::queued::QueuedJob;
+pub use self::reservation::{ReservedSlices, ShadowTime, ShadowTimes};
+use self::stats::QueueStats;
+pub use self::stats::{PastUse, Stat, StatKey};
+pub use self::status::{ForeignUse, LostWorker, NodeStatus, OutsideUse};
 use crate::delay::Traffic;
 use crate::job::Job;
 use crate::layout::Layout;
@@ -52,7 +52,7 @@ use crate::{AllocationId, JobId, NodeId, QueueId, Time};
 
 /// What a change affected. Planners follow these to keep their indexes fresh.
 #[derive(Clone, Copy, Debug)]
-pub enum Touch {
+pub enum Dirty {
     Node(NodeId),
     Line(QueueId),
     /// What counts against the limits that hold across its queues.
@@ -61,14 +61,14 @@ pub enum Touch {
     Delegated(JobId, u32),
 }
 
-impl Touch {
+impl Dirty {
     pub fn node(self) -> Option<NodeId> {
-        if let Touch::Node(node) = self { Some(node) } else { None }
+        if let Dirty::Node(node) = self { Some(node) } else { None }
     }
 }
 
 /// A planner that falls further behind than this starts afresh.
-const TOUCHES_KEPT: usize = 1 << 16;
+const DIRTY_KEPT: usize = 1 << 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
@@ -80,38 +80,38 @@ pub struct Cell {
     last_serial: u64,
     last_stamp: u64,
     /// By queue.
-    lore: Vec<Lore>,
+    stats: Vec<QueueStats>,
     /// By user.
     runs: FxHashMap<String, Arc<Vec<Run>>>,
     survey: Arc<Survey>,
     offers: BTreeMap<NodeId, Vec<Offer>>,
     /// Derived from layout and survey.
     network: Arc<Network>,
-    books: Books,
-    touches: VecDeque<Touch>,
-    touches_dropped: u64,
+    indexes: Indexes,
+    dirty: VecDeque<Dirty>,
+    dirty_dropped: u64,
     outbox: Outbox,
     /// While changes are on trial: each job as it was before each of them.
     undo: Option<Vec<Job>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Books {
-    holds: Vec<Vec<Hold>>,
-    queues: Vec<QueueBook>,
+struct Indexes {
+    holds: Vec<Vec<Assignment>>,
+    queues: Vec<QueueState>,
     allocations: Vec<Accounts>,
     alarms: BTreeSet<(Time, JobId)>,
     expiries: BTreeSet<(Time, JobId)>,
     /// Pairs of a job and one that waits for it.
     dependents: BTreeSet<(JobId, JobId)>,
-    arrays: BTreeMap<JobId, ArrayBook>,
+    arrays: BTreeMap<JobId, ArrayState>,
     spread: marks::Spread,
     traffic: Traffic,
     /// Pairs of a node and a job that waits for it as a better place.
     lingerers: BTreeSet<(NodeId, JobId)>,
     /// Pairs of an application master and one of its children.
     children: BTreeSet<(JobId, JobId)>,
-    dockets: BTreeMap<Arc<str>, Docket>,
+    delegated_jobs: BTreeMap<Arc<str>, DelegatedJobs>,
     /// Tasks that hold no room, and so can never start.
     stranded: BTreeSet<JobId>,
 }
@@ -123,7 +123,7 @@ pub struct Saved {
     pub statuses: Vec<(NodeId, NodeStatus)>,
     /// Those that have not ended.
     pub jobs: Vec<Arc<Job>>,
-    pub lore: Vec<(Topic, Lesson)>,
+    pub stats: Vec<(StatKey, Stat)>,
     pub last_serial: u64,
     /// Only in a copy: the store leaves it to probes to send their figures again.
     pub survey: Arc<Survey>,
@@ -139,15 +139,15 @@ impl Cell {
         for (node, status) in saved.statuses {
             cell.statuses[node.index()] = status;
         }
-        cell.lore.resize(cell.layout.queues.len(), Lore::default());
-        saved.lore.into_iter().for_each(|(topic, lesson)| cell.learn(&topic, lesson));
+        cell.stats.resize(cell.layout.queues.len(), QueueStats::default());
+        saved.stats.into_iter().for_each(|(stat_key, stat)| cell.learn(&stat_key, stat));
         for job in saved.jobs {
             let stamps = job.attempt().map(|attempt| attempt.stamp).max(job.reservation.as_ref().map(|r| r.stamp));
             cell.last_stamp = cell.last_stamp.max(stamps.unwrap_or(0));
             cell.ids.insert(job.id);
             cell.jobs.insert(job.id, job);
         }
-        cell.rebuild_books();
+        cell.rebuild_indexes();
         cell
     }
 
@@ -156,7 +156,7 @@ impl Cell {
             layout: self.layout.clone(),
             statuses: (0..).map(NodeId).zip(self.statuses.iter().cloned()).collect(),
             jobs: self.ids.iter().map(|id| self.jobs[id].clone()).collect(),
-            lore: self.topics().map(|topic| (topic.clone(), self.lesson(&topic))).collect(),
+            stats: self.stat_keys().map(|stat_key| (stat_key.clone(), self.stat(&stat_key))).collect(),
             last_serial: self.last_serial,
             survey: self.survey.clone(),
             offers: self.offers.clone(),
@@ -177,7 +177,7 @@ impl Cell {
     }
 
     pub fn traffic(&self) -> &Traffic {
-        &self.books.traffic
+        &self.indexes.traffic
     }
 
     pub fn survey(&self) -> &Survey {
@@ -202,13 +202,13 @@ impl Cell {
         &self.statuses[node.index()]
     }
 
-    pub fn holds(&self, node: NodeId) -> &[Hold] {
-        self.books.holds.get(node.index()).map_or(&[], Vec::as_slice)
+    pub fn assignments(&self, node: NodeId) -> &[Assignment] {
+        self.indexes.holds.get(node.index()).map_or(&[], Vec::as_slice)
     }
 
     /// Those that have workers there, without those that only claim room.
     pub fn jobs_on(&self, node: NodeId) -> BTreeSet<JobId> {
-        self.holds(node).iter().filter(|hold| !hold.is_claim()).map(|hold| hold.job).collect()
+        self.assignments(node).iter().filter(|hold| !hold.is_claim()).map(|hold| hold.job).collect()
     }
 
     /// In the order in which they were made.
@@ -218,11 +218,11 @@ impl Cell {
 
     /// Whether anything of ours holds or may still run on a node.
     pub fn has_work(&self, node: NodeId) -> bool {
-        !self.holds(node).is_empty() || !self.status(node).strays.is_empty()
+        !self.assignments(node).is_empty() || !self.status(node).lost_workers.is_empty()
     }
 
-    pub fn queue(&self, queue: QueueId) -> &QueueBook {
-        &self.books.queues[queue.index()]
+    pub fn queue(&self, queue: QueueId) -> &QueueState {
+        &self.indexes.queues[queue.index()]
     }
 
     pub fn used_in(&self, allocation: AllocationId) -> Resources {
@@ -236,29 +236,29 @@ impl Cell {
     /// Whether a job stands in its queue's line, with nothing but capacity and order in its way.
     pub fn is_in_line(&self, job: &Job) -> bool {
         let gated =
-            job.held || job.parked || !job.waits_for.is_empty() || job.not_before.is_some() || job.linger.is_some();
+            job.held || job.parked || !job.waits_for.is_empty() || job.not_before.is_some() || job.delay_wait.is_some();
         job.is_pending() && !gated && self.layout.may_use(&job.spec.workspace, job.spec.queue)
     }
 
     pub fn first_alarm(&self) -> Option<(Time, JobId)> {
-        self.books.alarms.first().copied()
+        self.indexes.alarms.first().copied()
     }
 
     pub fn first_expiry(&self) -> Option<(Time, JobId)> {
-        self.books.expiries.first().copied()
+        self.indexes.expiries.first().copied()
     }
 
     pub fn dependents(&self, on: JobId) -> impl Iterator<Item = JobId> {
-        self.books.dependents.range((on, JobId(0))..=(on, JobId(u64::MAX))).map(|&(_, waiter)| waiter)
+        self.indexes.dependents.range((on, JobId(0))..=(on, JobId(u64::MAX))).map(|&(_, waiter)| waiter)
     }
 
     pub fn children(&self, of: JobId) -> impl Iterator<Item = JobId> {
-        self.books.children.range((of, JobId(0))..=(of, JobId(u64::MAX))).map(|&(_, child)| child)
+        self.indexes.children.range((of, JobId(0))..=(of, JobId(u64::MAX))).map(|&(_, child)| child)
     }
 
     /// The member that an array's limit lets into line next, if it has room for one.
     pub fn next_to_admit(&self, array: JobId) -> Option<JobId> {
-        let book = self.books.arrays.get(&array)?;
+        let book = self.indexes.arrays.get(&array)?;
         let next = *book.parked.first()?;
         self.jobs[&next].spec.array_limit.is_some_and(|limit| book.admitted < limit).then_some(next)
     }
@@ -272,27 +272,27 @@ impl Cell {
         std::mem::take(&mut self.outbox)
     }
 
-    pub fn touch_count(&self) -> u64 {
-        self.touches_dropped + self.touches.len() as u64
+    pub fn dirty_count(&self) -> u64 {
+        self.dirty_dropped + self.dirty.len() as u64
     }
 
     /// What was touched after `seen` touches, or `None` if that may be anything.
-    pub fn touches_since(&self, seen: u64) -> Option<impl Iterator<Item = Touch>> {
-        let skip = seen.checked_sub(self.touches_dropped)?;
-        (seen <= self.touch_count()).then(|| self.touches.range(skip as usize..).copied())
+    pub fn dirty_since(&self, seen: u64) -> Option<impl Iterator<Item = Dirty>> {
+        let skip = seen.checked_sub(self.dirty_dropped)?;
+        (seen <= self.dirty_count()).then(|| self.dirty.range(skip as usize..).copied())
     }
 
-    fn touch(&mut self, touch: Touch) {
-        if self.touches.len() == TOUCHES_KEPT {
-            self.touches.pop_front();
-            self.touches_dropped += 1;
+    fn mark_dirty(&mut self, dirty: Dirty) {
+        if self.dirty.len() == DIRTY_KEPT {
+            self.dirty.pop_front();
+            self.dirty_dropped += 1;
         }
-        self.touches.push_back(touch);
+        self.dirty.push_back(dirty);
     }
 
-    fn touch_everything(&mut self) {
-        self.touches_dropped = self.touch_count() + 1;
-        self.touches.clear();
+    fn mark_all_dirty(&mut self) {
+        self.dirty_dropped = self.dirty_count() + 1;
+        self.dirty.clear();
     }
 }
 

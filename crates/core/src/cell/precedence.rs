@@ -5,19 +5,19 @@ use std::cmp::{Ordering, Reverse};
 use rustc_hash::FxHashMap;
 
 use super::limits::Asker;
-use super::{Bid, Cell, LaneKey};
-use crate::job::{Job, Spot, Turn};
+use super::{Cell, QueuedJob, ShapeGroupKey};
+use crate::job::{Job, QueueKey, WorkerPlacement};
 use crate::policy::order::{dominant_share, rank_of};
 use crate::resources::Shape;
 use crate::{JobId, Priority, QueueId, Span};
 
 /// This long after another job first took its reserved room by outranking it, a job goes first in its priority.
 /// Otherwise its owner's other jobs could keep it behind for ever.
-const PATIENCE: Span = Span::secs(86_400);
+const TIMEOUT: Span = Span::secs(86_400);
 
 /// A place in line. Under `fifo` it sorts as the turn does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct QueuePosition {
     priority: Reverse<Priority>,
     /// The workspace's and the user's. `None` goes first.
     rank: Option<[u64; 2]>,
@@ -25,15 +25,15 @@ pub struct Place {
     pub job: JobId,
 }
 
-impl From<Turn> for Place {
-    fn from(Turn { priority, key, job }: Turn) -> Place {
-        Place { priority, rank: None, key, job }
+impl From<QueueKey> for QueuePosition {
+    fn from(QueueKey { priority, key, job }: QueueKey) -> QueuePosition {
+        QueuePosition { priority, rank: None, key, job }
     }
 }
 
-impl Place {
-    pub fn turn(self) -> Turn {
-        Turn { priority: self.priority, key: self.key, job: self.job }
+impl QueuePosition {
+    pub fn queue_key(self) -> QueueKey {
+        QueueKey { priority: self.priority, key: self.key, job: self.job }
     }
 }
 
@@ -52,28 +52,28 @@ impl<'a> Heads<'a> {
     }
 
     /// Of a lane's jobs that no limit holds back, the one that goes first; or the first with a time limit below a bound.
-    pub fn of(&mut self, lane: &LaneKey, below: Option<Span>) -> Option<Place> {
+    pub fn of(&mut self, shape_group: &ShapeGroupKey, below: Option<Span>) -> Option<QueuePosition> {
         let (cell, queue) = (self.cell, self.queue);
-        let roster = cell.queue(queue).line.lane(lane)?;
-        if roster.by_owner.is_empty() {
-            return roster.all.first(below).map(Place::from);
+        let job_set = cell.queue(queue).line.shape_group(shape_group)?;
+        if job_set.by_owner.is_empty() {
+            return job_set.all.first(below).map(QueuePosition::from);
         }
-        let (needs, mut best) = (lane.shape.total(), None);
-        for (workspace, users) in &roster.by_owner {
+        let (needs, mut best) = (shape_group.shape.total(), None);
+        for (workspace, users) in &job_set.by_owner {
             let team = self.rank(workspace, None);
             for (user, jobs) in users {
                 if best.is_some_and(|(best_team, _, _)| best_team < team) {
                     break;
                 }
-                let Some(turn) = jobs.first(below) else { continue };
-                let key = (team, self.rank(workspace, Some(user)), turn);
-                let asker = Asker { workspace, user, home: lane.home, queue, needs };
+                let Some(queue_key) = jobs.first(below) else { continue };
+                let key = (team, self.rank(workspace, Some(user)), queue_key);
+                let asker = Asker { workspace, user, home: shape_group.home, queue, needs };
                 if best.is_none_or(|best| key < best) && cell.excess(asker, false).is_none() {
                     best = Some(key);
                 }
             }
         }
-        best.map(|(.., turn)| cell.place(cell.bid(turn.job, queue)))
+        best.map(|(.., queue_key)| cell.place(cell.queued(queue_key.job, queue)))
     }
 }
 
@@ -86,13 +86,20 @@ impl Cell {
     /// bring it within. The first in line comes first.
     pub(crate) fn held_back_by_own_side(&self, queue: QueueId) -> Vec<JobId> {
         let (line, mut places) = (&self.queue(queue).line, Vec::new());
-        for lane in line.front().values().filter(|lane| lane.home == queue && lane.priority > Priority::Low) {
-            let (needs, owners) = (lane.shape.total(), line.lane(lane).into_iter().flat_map(|roster| &roster.by_owner));
+        for shape_group in line
+            .front()
+            .values()
+            .filter(|shape_group| shape_group.home == queue && shape_group.priority > Priority::Low)
+        {
+            let (needs, owners) = (
+                shape_group.shape.total(),
+                line.shape_group(shape_group).into_iter().flat_map(|job_set| &job_set.by_owner),
+            );
             for (workspace, users) in owners.filter(|_| needs.gpu > 0) {
                 for (user, jobs) in users {
                     let asker = Asker { workspace, user, home: queue, queue, needs };
-                    if self.excess(asker, false).is_some() && self.may_be_relieved(asker, lane.priority) {
-                        places.extend(jobs.first(None).map(|turn| self.place(self[turn.job].own_bid())));
+                    if self.excess(asker, false).is_some() && self.may_be_relieved(asker, shape_group.priority) {
+                        places.extend(jobs.first(None).map(|queue_key| self.place(self[queue_key.job].in_own_queue())));
                     }
                 }
             }
@@ -102,7 +109,7 @@ impl Cell {
     }
 
     /// Whether the earliest job of each of a queue's lanes is also the one that goes first.
-    pub fn goes_by_turn(&self, queue: QueueId) -> bool {
+    pub fn goes_by_queue_key(&self, queue: QueueId) -> bool {
         !self.layout.tells_owners_apart(queue) && !self.queue(queue).line.has_owned_guests()
     }
 
@@ -111,40 +118,51 @@ impl Cell {
         self.layout.owner_order(queue).is_some() && self.layout.backfills(queue)
     }
 
-    pub fn place(&self, bid: Bid) -> Place {
-        let Some(order) = self.layout.owner_order(bid.queue) else { return bid.turn().into() };
-        let reservation = bid.reservation.as_ref().filter(|_| !bid.seats().is_empty());
+    pub fn place(&self, queued: QueuedJob) -> QueuePosition {
+        let Some(order) = self.layout.owner_order(queued.queue) else { return queued.queue_key().into() };
+        let reservation = queued.reservation.as_ref().filter(|_| !queued.reserved_nodes().is_empty());
         let outranked = reservation.and_then(|reservation| reservation.outranked);
-        let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(bid.queue) - since >= PATIENCE);
-        let rank = |user| order.rank(self, bid.queue, &bid.spec.workspace, user);
-        Place { rank: (!is_overdue).then(|| [None, Some(&*bid.spec.user)].map(rank)), ..bid.turn().into() }
+        let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(queued.queue) - since >= TIMEOUT);
+        let rank = |user| order.rank(self, queued.queue, &queued.spec.workspace, user);
+        QueuePosition {
+            rank: (!is_overdue).then(|| [None, Some(&*queued.spec.user)].map(rank)),
+            ..queued.queue_key().into()
+        }
     }
 
     /// The first job that `bid` must not pass where there is no backfill. Guests and jobs at a limit block nobody.
-    pub fn blocker(&self, bid: Bid) -> Option<JobId> {
-        let (queue, line) = (bid.queue, &self.queue(bid.queue).line);
-        let mut lanes = line.front().iter().filter(|(_, lane)| lane.home == queue);
-        let first = match self.goes_by_turn(queue) {
-            true => lanes.next().map(|(&turn, _)| turn.into()),
+    pub fn blocker(&self, queued: QueuedJob) -> Option<JobId> {
+        let (queue, line) = (queued.queue, &self.queue(queued.queue).line);
+        let mut shape_groups = line.front().iter().filter(|(_, shape_group)| shape_group.home == queue);
+        let first = match self.goes_by_queue_key(queue) {
+            true => shape_groups.next().map(|(&queue_key, _)| queue_key.into()),
             false => {
                 let mut heads = self.heads(queue);
-                lanes.filter_map(|(_, lane)| heads.of(lane, None)).min()
+                shape_groups.filter_map(|(_, shape_group)| heads.of(shape_group, None)).min()
             }
         };
-        let claimants = line.claimants().iter().map(|turn| self.bid(turn.job, queue)).filter(|other| !other.is_guest());
+        let claimants = line
+            .claimants()
+            .iter()
+            .map(|queue_key| self.queued(queue_key.job, queue))
+            .filter(|other| !other.is_guest());
         let overdue = self.reservers(queue).filter(|_| self.layout.owner_order(queue).is_some());
         let first = claimants.chain(overdue).map(|other| self.place(other)).chain(first).min();
-        first.filter(|&first| first < self.place(bid)).map(|first| first.job)
+        first.filter(|&first| first < self.place(queued)).map(|first| first.job)
     }
 
     /// Whether a reservation is in force. That of a claimant, or of a job at a limit, lies dormant.
     pub fn is_reserving(&self, job: &Job) -> bool {
-        job.claim.is_none() && self.limit_reached(job.own_bid()).is_none()
+        job.claim.is_none() && self.limit_reached(job.in_own_queue()).is_none()
     }
 
     /// A queue's jobs whose reservations are in force.
-    pub fn reservers(&self, queue: QueueId) -> impl Iterator<Item = Bid<'_>> {
-        self.queue(queue).reservers.iter().map(|turn| self[turn.job].own_bid()).filter(|owner| self.is_reserving(owner))
+    pub fn reservers(&self, queue: QueueId) -> impl Iterator<Item = QueuedJob<'_>> {
+        self.queue(queue)
+            .reservers
+            .iter()
+            .map(|queue_key| self[queue_key.job].in_own_queue())
+            .filter(|owner| self.is_reserving(owner))
     }
 
     /// How large a shape is, for a queue.
@@ -154,23 +172,24 @@ impl Cell {
 
     /// Whether a reservation keeps `bid` off its room: if its owner is ahead, and where ranks move also if it is larger.
     /// Ranks swing as small jobs come and go, and a large job would lose its room to each swing.
-    pub fn binds(&self, owner: Bid, bid: Bid) -> bool {
+    pub fn binds(&self, owner: QueuedJob, queued: QueuedJob) -> bool {
         // Where later jobs may go first, the older reservation holds against all, or none would ever be met.
         let goes_by_age =
-            || self.layout.order(bid.queue).reserves_after().is_some() && self.layout.backfills(bid.queue);
-        if owner.priority == bid.priority && goes_by_age() {
-            let date =
-                |job: Bid| job.reservation.as_ref().filter(|_| !job.seats().is_empty()).map_or(u64::MAX, |it| it.stamp);
-            return date(owner) < date(bid);
+            || self.layout.order(queued.queue).reserves_after().is_some() && self.layout.backfills(queued.queue);
+        if owner.priority == queued.priority && goes_by_age() {
+            let date = |job: QueuedJob| {
+                job.reservation.as_ref().filter(|_| !job.reserved_nodes().is_empty()).map_or(u64::MAX, |it| it.stamp)
+            };
+            return date(owner) < date(queued);
         }
-        if owner.priority != bid.priority || self.layout.owner_order(bid.queue).is_none() {
-            return owner.turn() < bid.turn();
+        if owner.priority != queued.priority || self.layout.owner_order(queued.queue).is_none() {
+            return owner.queue_key() < queued.queue_key();
         }
-        let [theirs, ours] = [owner, bid].map(|job| {
+        let [theirs, ours] = [owner, queued].map(|job| {
             let place = self.place(job);
             (place.rank.is_some(), Reverse(self.bulk(job.queue, &job.spec.shape)), place)
         });
-        match (self.allows_outranking(bid.queue), bid.seats().is_empty()) {
+        match (self.allows_outranking(queued.queue), queued.reserved_nodes().is_empty()) {
             (false, _) => theirs.2 < ours.2,
             (true, true) => theirs.2 < ours.2 || theirs.1 < ours.1,
             // Two reservers must not each wait for the other.
@@ -179,24 +198,27 @@ impl Cell {
     }
 
     /// Whether a reservation makes one of `bid`'s own needless, if it is of nodes that `bid` could use.
-    pub fn covers(&self, owner: Bid, bid: Bid) -> bool {
-        let [theirs, ours] = [owner, bid].map(|job| move || self.bulk(job.queue, &job.spec.shape));
-        self.binds(owner, bid)
-            || owner.priority == bid.priority && self.allows_outranking(bid.queue) && theirs() == ours()
+    pub fn covers(&self, owner: QueuedJob, queued: QueuedJob) -> bool {
+        let [theirs, ours] = [owner, queued].map(|job| move || self.bulk(job.queue, &job.spec.shape));
+        self.binds(owner, queued)
+            || owner.priority == queued.priority && self.allows_outranking(queued.queue) && theirs() == ours()
     }
 
     /// The reservers whose room a start would be the first to take by rank alone.
-    pub(super) fn outranked_by(&self, bid: Bid, placement: &[Spot]) -> Vec<JobId> {
-        if self.layout.owner_order(bid.queue).is_none() {
+    pub(super) fn outranked_by(&self, queued: QueuedJob, placement: &[WorkerPlacement]) -> Vec<JobId> {
+        if self.layout.owner_order(queued.queue).is_none() {
             return Vec::new();
         }
-        let is_outranked = |other: &Bid| {
-            (other.priority, other.id != bid.id) == (bid.priority, true)
+        let is_outranked = |other: &QueuedJob| {
+            (other.priority, other.id != queued.id) == (queued.priority, true)
                 && other.reservation.as_ref().is_some_and(|reservation| reservation.outranked.is_none())
-                && other.seats().iter().any(|seat| placement.iter().any(|spot| spot.node == seat.node))
-                && !self.binds(*other, bid)
+                && other
+                    .reserved_nodes()
+                    .iter()
+                    .any(|reserved_node| placement.iter().any(|spot| spot.node == reserved_node.node))
+                && !self.binds(*other, queued)
         };
-        self.reservers(bid.queue).filter(is_outranked).map(|other| other.id).collect()
+        self.reservers(queued.queue).filter(is_outranked).map(|other| other.id).collect()
     }
 
     /// The first of a queue's own jobs, in the order of their [positions](Self::position).
@@ -204,7 +226,7 @@ impl Cell {
         let book = self.queue(queue);
         let rosters = book.line.own.by_owner.values().flat_map(|users| users.values()).chain([&book.line.own.all]);
         let turns = rosters.flat_map(|jobs| jobs.turns().take(count)).chain(book.reservers.iter().copied());
-        let mut places = Vec::from_iter(turns.map(|turn| self.place(self[turn.job].own_bid())));
+        let mut places = Vec::from_iter(turns.map(|queue_key| self.place(self[queue_key.job].in_own_queue())));
         places.sort_unstable();
         places.dedup();
         places.into_iter().take(count).map(|place| place.job).collect()
@@ -212,17 +234,17 @@ impl Cell {
 
     /// A job's number in its own line, from 1, were the ranks to stay as they are.
     pub fn position(&self, job: &Job) -> usize {
-        let (queue, own) = (job.spec.queue, self.place(job.own_bid()));
+        let (queue, own) = (job.spec.queue, self.place(job.in_own_queue()));
         let book = self.queue(queue);
         if self.layout.owner_order(queue).is_none() {
-            return book.line.own.all.count_before(own.turn()) + 1;
+            return book.line.own.all.count_before(own.queue_key()) + 1;
         }
         let mut heads = self.heads(queue);
         let mut cut =
             |workspace, user| match Some([None, Some(user)].map(|user| heads.rank(workspace, user))).cmp(&own.rank) {
-                Ordering::Less => Turn { priority: own.priority, key: u64::MAX, job: JobId(u64::MAX) },
-                Ordering::Equal => own.turn(),
-                Ordering::Greater => Turn { priority: own.priority, key: 0, job: JobId(0) },
+                Ordering::Less => QueueKey { priority: own.priority, key: u64::MAX, job: JobId(u64::MAX) },
+                Ordering::Equal => own.queue_key(),
+                Ordering::Greater => QueueKey { priority: own.priority, key: 0, job: JobId(0) },
             };
         let rosters = book
             .line
@@ -232,8 +254,11 @@ impl Cell {
             .flat_map(|(workspace, users)| users.iter().map(move |user| (workspace, user)));
         let ahead: usize = rosters.map(|(workspace, (user, jobs))| jobs.count_before(cut(workspace, user))).sum();
         // An overdue reserver stands before the rest of its owner's jobs.
-        let reservers =
-            book.reservers.iter().map(|turn| &self[turn.job]).filter(|other| self.place(other.own_bid()) < own);
-        ahead + reservers.filter(|other| other.turn() >= cut(&other.spec.workspace, &other.spec.user)).count() + 1
+        let reservers = book
+            .reservers
+            .iter()
+            .map(|queue_key| &self[queue_key.job])
+            .filter(|other| self.place(other.in_own_queue()) < own);
+        ahead + reservers.filter(|other| other.queue_key() >= cut(&other.spec.workspace, &other.spec.user)).count() + 1
     }
 }

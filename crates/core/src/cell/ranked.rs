@@ -4,24 +4,24 @@
 use std::collections::VecDeque;
 
 use crate::Span;
-use crate::job::Turn;
+use crate::job::QueueKey;
 
 const CHUNK: usize = 256;
 
 #[derive(Clone, Debug)]
 struct Chunk {
     /// Sorted, and never empty. Each has its time limit.
-    jobs: VecDeque<(Turn, Span)>,
+    jobs: VecDeque<(QueueKey, Span)>,
     shortest: Span,
 }
 
 impl Chunk {
-    fn of(jobs: VecDeque<(Turn, Span)>) -> Chunk {
+    fn of(jobs: VecDeque<(QueueKey, Span)>) -> Chunk {
         Chunk { shortest: shortest(&jobs), jobs }
     }
 }
 
-fn shortest(jobs: &VecDeque<(Turn, Span)>) -> Span {
+fn shortest(jobs: &VecDeque<(QueueKey, Span)>) -> Span {
     jobs.iter().map(|&(_, limit)| limit).min().unwrap_or(Span::FOREVER)
 }
 
@@ -40,23 +40,23 @@ impl PartialEq for Ranked {
 
 impl Ranked {
     /// The chunk where a turn is or belongs, and its place there.
-    fn locate(&self, turn: Turn) -> Option<(usize, Result<usize, usize>)> {
+    fn locate(&self, queue_key: QueueKey) -> Option<(usize, Result<usize, usize>)> {
         // Jobs mostly join at the back and leave from the front.
         let chunk = match self.chunks.len() {
             0 => return None,
-            chunks if self.chunks[chunks - 1].jobs[0].0 <= turn => chunks - 1,
-            _ if self.chunks[0].jobs.back().is_some_and(|last| turn <= last.0) => 0,
-            _ => self.chunks.partition_point(|chunk| chunk.jobs[0].0 <= turn).saturating_sub(1),
+            chunks if self.chunks[chunks - 1].jobs[0].0 <= queue_key => chunks - 1,
+            _ if self.chunks[0].jobs.back().is_some_and(|last| queue_key <= last.0) => 0,
+            _ => self.chunks.partition_point(|chunk| chunk.jobs[0].0 <= queue_key).saturating_sub(1),
         };
-        Some((chunk, self.chunks[chunk].jobs.binary_search_by_key(&turn, |job| job.0)))
+        Some((chunk, self.chunks[chunk].jobs.binary_search_by_key(&queue_key, |job| job.0)))
     }
 
-    pub fn include(&mut self, turn: Turn, limit: Span, present: bool) {
-        match (self.locate(turn), present) {
-            (None, true) => self.chunks.push_back(Chunk::of([(turn, limit)].into())),
+    pub fn include(&mut self, queue_key: QueueKey, limit: Span, present: bool) {
+        match (self.locate(queue_key), present) {
+            (None, true) => self.chunks.push_back(Chunk::of([(queue_key, limit)].into())),
             (Some((number, Err(at))), true) => {
                 let chunk = &mut self.chunks[number];
-                chunk.jobs.insert(at, (turn, limit));
+                chunk.jobs.insert(at, (queue_key, limit));
                 chunk.shortest = chunk.shortest.min(limit);
                 if chunk.jobs.len() == CHUNK {
                     let upper = Chunk::of(chunk.jobs.split_off(CHUNK / 2));
@@ -80,18 +80,18 @@ impl Ranked {
     }
 
     /// The first job, or the first whose time limit is below a bound.
-    pub fn first(&self, below: Option<Span>) -> Option<Turn> {
+    pub fn first(&self, below: Option<Span>) -> Option<QueueKey> {
         let is_short = |limit: Span| below.is_none_or(|bound| limit < bound);
         let chunk = self.chunks.iter().find(|chunk| is_short(chunk.shortest))?;
         chunk.jobs.iter().find(|job| is_short(job.1)).map(|job| job.0)
     }
 
-    pub fn turns(&self) -> impl Iterator<Item = Turn> {
+    pub fn turns(&self) -> impl Iterator<Item = QueueKey> {
         self.chunks.iter().flat_map(|chunk| &chunk.jobs).map(|job| job.0)
     }
 
-    pub fn count_before(&self, turn: Turn) -> usize {
-        let Some((chunk, Ok(at) | Err(at))) = self.locate(turn) else { return 0 };
+    pub fn count_before(&self, queue_key: QueueKey) -> usize {
+        let Some((chunk, Ok(at) | Err(at))) = self.locate(queue_key) else { return 0 };
         self.chunks.range(..chunk).map(|chunk| chunk.jobs.len()).sum::<usize>() + at
     }
 
@@ -116,11 +116,11 @@ mod tests {
         let (mut dice, mut set, mut plain) = (ChaCha8Rng::seed_from_u64(1), Ranked::default(), BTreeMap::new());
         for step in 0..12_000 {
             let [id, other] = [(); 2].map(|()| dice.random_range(0..2000));
-            let [turn, asked] =
-                [id, other].map(|id| Turn { priority: Reverse(Priority::Medium), key: 0, job: JobId(id) });
+            let [queue_key, asked] =
+                [id, other].map(|id| QueueKey { priority: Reverse(Priority::Medium), key: 0, job: JobId(id) });
             let (limit, present) = (Span(id * 7919 % 1000), dice.random_range(0..12_000) > step);
-            set.include(turn, limit, present);
-            _ = if present { plain.insert(turn, limit) } else { plain.remove(&turn) };
+            set.include(queue_key, limit, present);
+            _ = if present { plain.insert(queue_key, limit) } else { plain.remove(&queue_key) };
 
             let bound = Span(dice.random_range(0..30));
             assert_eq!(set.first(Some(bound)), plain.iter().find(|job| *job.1 < bound).map(|job| *job.0));

@@ -2,13 +2,13 @@
 
 use smallvec::SmallVec;
 
-use super::{Bid, Cell, Hold};
-use crate::job::{Job, Seat, Spot};
+use super::{Assignment, Cell, QueuedJob};
+use crate::job::{Job, ReservedNode, WorkerPlacement};
 use crate::{JobId, NodeId, Priority, QueueId, Time};
 
 /// When a reservation's job will have its room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outlook {
+pub enum ShadowTime {
     /// Every job in the way has a time limit.
     At(Time),
     /// A job with no time limit that ran before the reservation was made is in the way. Keeping the room empty would
@@ -20,16 +20,16 @@ pub enum Outlook {
 
 /// Remembers outlooks for as long as the cell stays the same.
 #[derive(Clone, Debug, Default)]
-pub struct Outlooks(Vec<(JobId, Outlook)>);
+pub struct ShadowTimes(Vec<(JobId, ShadowTime)>);
 
-impl Outlooks {
-    pub fn of(&mut self, cell: &Cell, owner: Bid, now: Time) -> Outlook {
+impl ShadowTimes {
+    pub fn of(&mut self, cell: &Cell, owner: QueuedJob, now: Time) -> ShadowTime {
         if let Some(&(_, known)) = self.0.iter().find(|(job, _)| *job == owner.id) {
             return known;
         }
-        let outlook = cell.outlook(owner, now);
-        self.0.push((owner.id, outlook));
-        outlook
+        let shadow_time = cell.shadow_time(owner, now);
+        self.0.push((owner.id, shadow_time));
+        shadow_time
     }
 
     pub fn clear(&mut self) {
@@ -39,14 +39,14 @@ impl Outlooks {
 
 /// The reserved slices that one job must keep off, each with the job that reserved it. Sorted by node.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Barred(Vec<(NodeId, QueueId, JobId)>);
+pub struct ReservedSlices(Vec<(NodeId, QueueId, JobId)>);
 
-impl Barred {
+impl ReservedSlices {
     /// A job's own queue, on the nodes of a placement.
-    pub(super) fn home_of(job: &Job, placement: &[Spot]) -> Barred {
+    pub(super) fn home_of(job: &Job, placement: &[WorkerPlacement]) -> ReservedSlices {
         let mut slices: Vec<_> = placement.iter().map(|spot| (spot.node, job.spec.queue, job.id)).collect();
         slices.sort_unstable();
-        Barred(slices)
+        ReservedSlices(slices)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,7 +57,7 @@ impl Barred {
         self.0[self.0.partition_point(|entry| entry.0 < node)..].iter().take_while(move |entry| entry.0 == node)
     }
 
-    pub fn touches(&self, node: NodeId) -> bool {
+    pub fn dirty(&self, node: NodeId) -> bool {
         self.entries(node).next().is_some()
     }
 
@@ -72,57 +72,67 @@ impl Barred {
 
 impl Cell {
     /// Whether a seat has room for its workers once the holds that are `gone` have left, and its offers have ended.
-    pub fn seat_has_room(&self, job: Bid, seat: &Seat, gone: impl Fn(&Hold) -> bool) -> bool {
-        let gone = |hold: &Hold| self.yields_to(hold, job) || gone(hold);
-        let room = self.room_beside(std::iter::empty(), seat.node, job.queue, &[], gone);
-        room.is_some_and(|room| room.holds(&job.spec.shape, &seat.workers))
+    pub fn reserved_node_has_room(
+        &self,
+        job: QueuedJob,
+        reserved_node: &ReservedNode,
+        gone: impl Fn(&Assignment) -> bool,
+    ) -> bool {
+        let gone = |hold: &Assignment| self.yields_to(hold, job) || gone(hold);
+        let room = self.room_beside(std::iter::empty(), reserved_node.node, job.queue, &[], gone);
+        room.is_some_and(|room| room.holds(&job.spec.shape, &reserved_node.workers))
     }
 
     /// When time limits alone make room in a seat.
-    pub fn seat_clears(&self, job: Bid, seat: &Seat, now: Time) -> Time {
-        let mut moments: SmallVec<[Time; 16]> = self.holds(seat.node).iter().map(|hold| hold.until.max(now)).collect();
+    pub fn reserved_node_clears(&self, job: QueuedJob, reserved_node: &ReservedNode, now: Time) -> Time {
+        let mut moments: SmallVec<[Time; 16]> =
+            self.assignments(reserved_node.node).iter().map(|hold| hold.until.max(now)).collect();
         moments.push(now);
         moments.retain(|moment| *moment != Time::NEVER);
         moments.sort_unstable();
         moments.dedup();
-        let first = moments.partition_point(|&moment| !self.seat_has_room(job, seat, |hold| hold.until <= moment));
+        let first = moments
+            .partition_point(|&moment| !self.reserved_node_has_room(job, reserved_node, |hold| hold.until <= moment));
         moments.get(first).copied().unwrap_or(Time::NEVER)
     }
 
     /// Whether a job with no time limit, which ran before `owner` first reserved, is in the way of these seats.
-    pub fn is_start_unknown(&self, owner: Bid, seats: &[Seat]) -> bool {
+    pub fn is_start_unknown(&self, owner: QueuedJob, reserved_nodes: &[ReservedNode]) -> bool {
         let reserved = owner.reservation.as_ref().map_or(u64::MAX, |reservation| reservation.stamp);
-        let is_old_and_endless = |hold: &Hold| hold.until == Time::NEVER && hold.stamp < reserved;
-        seats.iter().any(|seat| !self.seat_has_room(owner, seat, |hold| !is_old_and_endless(hold)))
+        let is_old_and_endless = |hold: &Assignment| hold.until == Time::NEVER && hold.stamp < reserved;
+        reserved_nodes
+            .iter()
+            .any(|reserved_node| !self.reserved_node_has_room(owner, reserved_node, |hold| !is_old_and_endless(hold)))
     }
 
-    fn outlook(&self, owner: Bid, now: Time) -> Outlook {
-        if owner.reservation.is_none() || self.is_start_unknown(owner, owner.job.seats()) {
-            return Outlook::Unknown;
+    fn shadow_time(&self, owner: QueuedJob, now: Time) -> ShadowTime {
+        if owner.reservation.is_none() || self.is_start_unknown(owner, owner.job.reserved_nodes()) {
+            return ShadowTime::Unknown;
         }
         let mut start = now;
-        for seat in owner.job.seats() {
-            start = start.max(self.seat_clears(owner, seat, now));
+        for reserved_node in owner.job.reserved_nodes() {
+            start = start.max(self.reserved_node_clears(owner, reserved_node, now));
             if start == Time::NEVER {
-                return Outlook::Draining;
+                return ShadowTime::Draining;
             }
         }
-        Outlook::At(start)
+        ShadowTime::At(start)
     }
 
     /// The room that `job` may not use if it starts at `starts`.
-    pub fn barred(&self, job: Bid, now: Time, starts: Time, outlooks: &mut Outlooks) -> Barred {
+    pub fn barred(&self, job: QueuedJob, now: Time, starts: Time, shadow_times: &mut ShadowTimes) -> ReservedSlices {
         let queue = job.queue;
         let mut barred = Vec::new();
-        let mut bar = |owner: Bid| {
-            barred.extend(owner.seats().iter().map(|seat| (seat.node, owner.queue, owner.id)));
+        let mut bar = |owner: QueuedJob| {
+            barred
+                .extend(owner.reserved_nodes().iter().map(|reserved_node| (reserved_node.node, owner.queue, owner.id)));
         };
         for owner in self.reservers(queue).filter(|&owner| self.binds(owner, job)) {
             let permitted = self.may_evict((queue, owner.priority), (queue, job.priority))
-                || match outlooks.of(self, owner, now) {
-                    Outlook::At(start) => starts + job.limit() <= start,
-                    Outlook::Unknown => true,
-                    Outlook::Draining => false,
+                || match shadow_times.of(self, owner, now) {
+                    ShadowTime::At(start) => starts + job.limit() <= start,
+                    ShadowTime::Unknown => true,
+                    ShadowTime::Draining => false,
                 };
             if !permitted {
                 bar(owner);
@@ -134,6 +144,6 @@ impl Cell {
             others.flat_map(|(other, _)| self.reservers(other)).for_each(bar);
         }
         barred.sort_unstable();
-        Barred(barred)
+        ReservedSlices(barred)
     }
 }

@@ -17,7 +17,7 @@ pub struct ForeignUse {
 
 /// A worker given up for lost on a silent node. It may still run, so it keeps its room until it is confirmed gone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stray {
+pub struct LostWorker {
     pub worker: WorkerId,
     pub demand: Demand,
     pub gpus: Devices,
@@ -29,7 +29,7 @@ pub struct OutsideUse {
     pub size: Resources,
     pub counters: Counters,
     pub marks: Marks,
-    pub pods: u32,
+    pub workers: u32,
     /// The devices that stand for its GPUs in our books.
     pub gpus: Devices,
 }
@@ -43,7 +43,7 @@ pub struct NodeStatus {
     /// An administrator's override: hand out GPUs that foreign processes hold.
     pub ignore_foreign: bool,
     pub foreign: Vec<ForeignUse>,
-    pub strays: Vec<Stray>,
+    pub lost_workers: Vec<LostWorker>,
     /// Why the cluster wants no new work here, in one word such as `cordoned`.
     pub closed: Option<String>,
     pub outside: Option<Box<OutsideUse>>,
@@ -57,8 +57,8 @@ impl NodeStatus {
     }
 
     pub(super) fn marks(&self) -> impl Iterator<Item = &Arc<Mark>> {
-        let strays = self.strays.iter().flat_map(|stray| stray.demand.marks());
-        strays.chain(self.outside.iter().flat_map(|outside| &outside.marks))
+        let lost_workers = self.lost_workers.iter().flat_map(|lost_worker| lost_worker.demand.marks());
+        lost_workers.chain(self.outside.iter().flat_map(|outside| &outside.marks))
     }
 
     /// The foreign processes that keep a GPU from being handed out.

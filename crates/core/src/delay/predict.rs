@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{Demands, Leg};
-use crate::cell::{Bid, Cell, Hold, HoldState};
-use crate::job::{Weighed, Weighing};
+use crate::cell::{Assignment, AssignmentState, Cell, QueuedJob};
+use crate::job::{PlacementCandidate, PlacementDecision};
 use crate::network::Wire;
 use crate::{NodeId, Span, Time};
 
@@ -43,10 +43,10 @@ pub struct Choice {
 }
 
 impl Choice {
-    fn record(&self) -> Weighed {
+    fn record(&self) -> PlacementCandidate {
         let nodes = Demands::tally(&self.nodes);
         let micros = |seconds: f64| (seconds * 1e6).round() as u64;
-        Weighed {
+        PlacementCandidate {
             node_count: nodes.len() as u32,
             nodes: nodes.into_iter().map(|(node, _)| node).take(NODES_RECORDED).collect(),
             processing: micros(self.delays.processing),
@@ -66,7 +66,7 @@ struct Crossing {
 
 pub struct Predictor<'a> {
     pub cell: &'a Cell,
-    pub job: Bid<'a>,
+    pub job: QueuedJob<'a>,
     pub now: Time,
     pub demands: Demands<'a>,
     /// Of its largest worker, in thousandths.
@@ -78,7 +78,7 @@ pub struct Predictor<'a> {
 }
 
 impl<'a> Predictor<'a> {
-    pub fn new(cell: &'a Cell, job: Bid<'a>, now: Time) -> Predictor<'a> {
+    pub fn new(cell: &'a Cell, job: QueuedJob<'a>, now: Time) -> Predictor<'a> {
         let spec = &job.job.spec;
         Predictor {
             cell,
@@ -150,9 +150,9 @@ impl<'a> Predictor<'a> {
     }
 
     /// How much longer a worker is expected to keep its room. One that is overdue is given as long again as it is late.
-    pub fn time_left(&self, hold: &Hold) -> f64 {
+    pub fn time_left(&self, hold: &Assignment) -> f64 {
         match hold.state {
-            HoldState::Stopping => 0.0,
+            AssignmentState::Stopping => 0.0,
             _ if hold.expected == Time::NEVER => f64::INFINITY,
             _ => (hold.expected - self.now).max(self.now - hold.expected).min(hold.until - self.now).as_secs_f64(),
         }
@@ -200,7 +200,7 @@ impl<'a> Predictor<'a> {
         let drag = contention / self.cell.network().speeds(node).cpu;
         let others_pods = self.cell.status(node).outside.as_ref().map_or(0, |outside| outside.size.cpu);
         let (mut beside, mut shared) = ((self.cpu * (workers - 1) as f64 + others_pods as f64) * alone, 0.0);
-        for holds in self.cell.holds(node).chunk_by(|a, b| a.job == b.job).filter(|it| it[0].job != self.job.id) {
+        for holds in self.cell.assignments(node).chunk_by(|a, b| a.job == b.job).filter(|it| it[0].job != self.job.id) {
             let together = (self.time_left(&holds[0]) - after).clamp(0.0, alone);
             beside += together * holds.iter().map(|hold| hold.demand.size.cpu as f64).sum::<f64>();
             shared += together;
@@ -241,10 +241,10 @@ impl<'a> Predictor<'a> {
     }
 
     /// What to keep of a start on these nodes. `choices` are those that its queue's policy weighed, if it did.
-    pub fn weighing(&self, nodes: &[NodeId], choices: &[Choice]) -> Weighing {
+    pub fn decision(&self, nodes: &[NodeId], choices: &[Choice]) -> PlacementDecision {
         let (delays, fetch) = self.foresee(&Demands::tally(nodes), nodes, 0.0);
         let unweighed = choices.is_empty().then(|| Choice { nodes: nodes.to_vec(), delays, score: None });
-        Weighing {
+        PlacementDecision {
             policy: unweighed.is_none().then(|| self.cell.layout().placement(self.job.queue).to_owned()),
             places: choices.iter().chain(&unweighed).map(Choice::record).collect(),
             pulls_image: nodes.iter().any(|&node| self.lacks_image(node)),

@@ -9,9 +9,9 @@ use crate::network::{Network, Route, Site, Wire};
 use crate::{JobId, NodeId, Span, Time};
 
 /// Taken of a job that states neither an expected duration nor a time limit.
-const USUAL_WORK: Span = Span::secs(600);
+const DEFAULT_WORK: Span = Span::secs(600);
 /// Taken of a gang that does not say, so that it is placed close together.
-const USUAL_SYNC: Sync = Sync { bytes: 100_000_000, every: Span::secs(1) };
+const DEFAULT_SYNC: Sync = Sync { bytes: 100_000_000, every: Span::secs(1) };
 
 /// Bytes on their way.
 #[derive(Clone, Copy, Debug)]
@@ -44,10 +44,10 @@ impl<'a> Demands<'a> {
         inputs.sort_by(|a, b| b.1.total_cmp(&a.1));
         Demands {
             network,
-            seconds: spec.expected_work().unwrap_or(USUAL_WORK).as_secs_f64(),
+            seconds: spec.expected_work().unwrap_or(DEFAULT_WORK).as_secs_f64(),
             inputs,
             image: work.and_then(|work| work.image.as_ref()).map(|(name, bytes)| (&**name, *bytes as f64)),
-            sync: Some(work.and_then(|work| work.sync).unwrap_or(USUAL_SYNC)),
+            sync: Some(work.and_then(|work| work.sync).unwrap_or(DEFAULT_SYNC)),
         }
     }
 
@@ -106,7 +106,7 @@ pub struct Traffic {
 
 impl Traffic {
     pub(crate) fn record(&mut self, network: &Network, job: &Job, present: bool) {
-        let Some((attempt, weighing)) = job.attempt().and_then(|it| Some((it, it.weighing.as_ref()?))) else { return };
+        let Some((attempt, decision)) = job.attempt().and_then(|it| Some((it, it.decision.as_ref()?))) else { return };
         let demands = Demands::of(network, &job.spec);
         for (at, bytes) in job.spec.work.iter().flat_map(|work| &work.inputs) {
             let locality = network.topology.locality(network.site(at));
@@ -114,11 +114,11 @@ impl Traffic {
             let after = if present { before + bytes } else { before - bytes };
             self.inputs.extend((after > 0).then_some((locality, after)));
         }
-        let nodes: Vec<NodeId> = attempt.workers.iter().map(|worker| worker.spot.node).collect();
+        let nodes: Vec<NodeId> = attempt.workers.iter().map(|worker| worker.placement.node).collect();
         let tally = Demands::tally(&nodes);
-        let fetches = tally.iter().flat_map(|&(node, workers)| demands.fetches(node, workers, weighing.pulls_image));
-        let ring = demands.ring(&nodes).0.into_iter().map(|leg| (leg, weighing.done_in, true));
-        for (leg, lasts, is_ring) in fetches.map(|leg| (leg, weighing.fetched_in, false)).chain(ring) {
+        let fetches = tally.iter().flat_map(|&(node, workers)| demands.fetches(node, workers, decision.pulls_image));
+        let ring = demands.ring(&nodes).0.into_iter().map(|leg| (leg, decision.done_in, true));
+        for (leg, lasts, is_ring) in fetches.map(|leg| (leg, decision.fetched_in, false)).chain(ring) {
             let key = (attempt.started + lasts, job.id, is_ring);
             for (wire, _) in network.wires(leg.from, leg.to, &leg.route) {
                 let flows = self.flows.entry(wire).or_default();

@@ -147,7 +147,7 @@ impl Editor<'_> {
         row.node_timeout = spec.node_timeout.unwrap_or(row.node_timeout);
         row.states_node_timeout |= spec.node_timeout.is_some();
         crate::policy::check_names(&spec.policies)?;
-        row.policies.restate(&spec.policies, &format!("allocation `{}`", spec.name))?;
+        row.policies.override_with(&spec.policies, &format!("allocation `{}`", spec.name))?;
         Ok((id, is_new))
     }
 
@@ -196,7 +196,7 @@ impl Editor<'_> {
             self.layout.check_priority_kind(id, priority)?;
         }
         crate::policy::check_names(&spec.policies)?;
-        self.layout[id].policies.restate(&spec.policies, &format!("queue `{name}`"))?;
+        self.layout[id].policies.override_with(&spec.policies, &format!("queue `{name}`"))?;
         Ok(id)
     }
 

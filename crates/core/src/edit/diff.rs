@@ -43,7 +43,7 @@ fn allocations(layout: &Layout) -> BTreeMap<String, Facts> {
             ("region", or_none(row.region.as_deref())),
             ("price", or_none(row.price.as_ref())),
             ("limits", or_none(row.policies.limits.as_ref())),
-            ("node_timeout", row.stated_node_timeout().map_or("none".to_owned(), |timeout| timeout.to_string())),
+            ("node_timeout", row.given_node_timeout().map_or("none".to_owned(), |timeout| timeout.to_string())),
         ];
         (format!("allocation `{}`", row.name), facts)
     });

@@ -121,7 +121,7 @@ impl Editor<'_> {
         offers: &[Offer],
     ) -> u64 {
         let idle_part = |offer: &Offer| {
-            let (mut idle, holds) = (offer.part.clone(), self.cell.holds(offer.node));
+            let (mut idle, holds) = (offer.part.clone(), self.cell.assignments(offer.node));
             // Borrowers are disturbed only by what leaves their allocation.
             for hold in holds.iter().filter(|hold| Some(hold.queue) == from || to.is_none()) {
                 idle.remove(&Part {
@@ -155,7 +155,7 @@ impl Editor<'_> {
         eligible: impl Fn(&super::Machine) -> bool,
     ) -> Result<(), u64> {
         let offer = |node| {
-            let (mut part, holds) = (self.layout.part(node, from), self.cell.holds(node));
+            let (mut part, holds) = (self.layout.part(node, from), self.cell.assignments(node));
             let is_busy = |device: &u16| holds.iter().any(|hold| hold.gpus.contains(device));
             part.gpus.sort_by_key(is_busy);
             Offer {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 pub(crate) use self::shortage::never_fits;
 use self::shortage::{objections, shortage};
-use crate::cell::{Bid, Cell, Feasibility, Hold, HoldState, Offer, Outlook, Outlooks};
+use crate::cell::{Assignment, AssignmentState, Cell, Feasibility, Offer, QueuedJob, ShadowTime, ShadowTimes};
 use crate::index::RoomIndex;
 use crate::planner::{Horizon, Planner};
 use crate::resources::Resources;
@@ -29,10 +29,10 @@ pub struct Reason {
 pub(crate) struct Explainer<'a> {
     pub cell: &'a Cell,
     pub planner: &'a mut Planner,
-    pub job: Bid<'a>,
+    pub job: QueuedJob<'a>,
     pub now: Time,
     /// Planners work on copies of the cell, so a job that fits may not have been looked at yet.
-    pub has_crew: bool,
+    pub has_pool: bool,
 }
 
 fn reason(code: &'static str, message: String, blockers: Vec<JobId>) -> Reason {
@@ -57,7 +57,7 @@ impl Explainer<'_> {
     }
 
     fn why_not_borrowing(&self) -> Option<String> {
-        let guest = self.cell.bids(&self.job).find(Bid::is_guest).filter(|_| self.job.claim.is_none())?;
+        let guest = self.cell.queued_jobs(&self.job).find(QueuedJob::is_guest).filter(|_| self.job.claim.is_none())?;
         Some(match self.cell.limit_reached(guest) {
             Some(_) => "; a limit keeps it from borrowing".to_owned(),
             None => "; it may borrow, but no other queue has idle room that it could take".to_owned(),
@@ -87,10 +87,10 @@ impl Explainer<'_> {
             let limit = self.cell.limit_reached(job).map(|excess| format!("; {excess}")).unwrap_or_default();
             let message = format!("it is left to scheduler `{scheduler}`, which has not placed it yet{limit}");
             reason("left_to_scheduler", message, Vec::new())
-        } else if let Some(linger) = &job.linger {
-            let nodes = listing(linger.nodes.iter().map(|&node| format!("`{}`", layout[node].machine.name)), "and");
-            let [ready, gain, most] =
-                [linger.ready, self.now + linger.gain, linger.until].map(|moment| self.whole_seconds_until(moment));
+        } else if let Some(delay_wait) = &job.delay_wait {
+            let nodes = listing(delay_wait.nodes.iter().map(|&node| format!("`{}`", layout[node].machine.name)), "and");
+            let [ready, gain, most] = [delay_wait.ready, self.now + delay_wait.gain, delay_wait.until]
+                .map(|moment| self.whole_seconds_until(moment));
             let message = format!(
                 "it could have started, but should finish {gain} sooner on {nodes}, where room is expected in {ready}; \
                  it looks again within {most}"
@@ -98,7 +98,7 @@ impl Explainer<'_> {
             reason("better_place", message, Vec::new())
         } else {
             let delay = self.whole_seconds_until(job.not_before?);
-            let cause = job.attempts.last()?.verdict.as_ref()?.cause.as_deref().unwrap_or("it exited with code 0");
+            let cause = job.attempts.last()?.result.as_ref()?.cause.as_deref().unwrap_or("it exited with code 0");
             reason(
                 "backing_off",
                 format!("it tries again in {delay}, after its last attempt ended: {cause}"),
@@ -139,7 +139,7 @@ impl Explainer<'_> {
         let allowed = cell.layout().selected_by(shape);
         let rooms = self.planner.rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority), self.now);
         let would_fit = cell.network().has_room(rooms, shape, &allowed);
-        let is_unplanned = would_fit && self.has_crew && !cell.queue(queue).is_in_flux();
+        let is_unplanned = would_fit && self.has_pool && !cell.queue(queue).is_in_flux();
         let planning = || reason("planning", "a planner is looking for its place".to_owned(), Vec::new());
         let reserved = would_fit.then(|| self.reserved()).flatten();
         reserved.or_else(|| is_unplanned.then(planning)).unwrap_or_else(|| self.no_room())
@@ -169,13 +169,13 @@ impl Explainer<'_> {
     }
 
     fn reserved(&self) -> Option<Reason> {
-        let mut outlooks = Outlooks::default();
-        let barred = self.cell.barred(self.job, self.now, self.now, &mut outlooks);
+        let mut shadow_times = ShadowTimes::default();
+        let barred = self.cell.barred(self.job, self.now, self.now, &mut shadow_times);
         let barred = barred.iter().filter(|&(node, ..)| self.cell.takes_a_worker(self.job, node));
         let owners: Vec<JobId> = barred.map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();
-        let owner = self.cell[*owners.first()?].own_bid();
-        let hint = match outlooks.of(self.cell, owner, self.now) {
-            Outlook::At(start) if owner.spec.queue == self.job.spec.queue && start - self.now >= Span::secs(1) => {
+        let owner = self.cell[*owners.first()?].in_own_queue();
+        let hint = match shadow_times.of(self.cell, owner, self.now) {
+            ShadowTime::At(start) if owner.spec.queue == self.job.spec.queue && start - self.now >= Span::secs(1) => {
                 format!(
                     ", and only a job with a time limit of at most {} may pass",
                     Span::secs((start - self.now).0 / 1000)
@@ -193,9 +193,11 @@ impl Explainer<'_> {
     fn no_room(&mut self) -> Reason {
         let (cell, job) = (self.cell, self.job);
         let (queue, shape) = (job.spec.queue, &job.spec.shape);
-        let nodes: Vec<NodeId> = match job.seats() {
+        let nodes: Vec<NodeId> = match job.reserved_nodes() {
             [] => self.suitable_nodes(&cell.queue(queue).available).take(NODES_SAMPLED).collect(),
-            seats => seats.iter().map(|seat| seat.node).take(NODES_SAMPLED).collect(),
+            reserved_nodes => {
+                reserved_nodes.iter().map(|reserved_node| reserved_node.node).take(NODES_SAMPLED).collect()
+            }
         };
         let rooms = self.planner.rooms(cell, queue, Horizon::Now, self.now);
         let (code, mut message) = shortage(cell, rooms, shape);
@@ -203,13 +205,14 @@ impl Explainer<'_> {
         let need = shape.total();
 
         // On a node that is divided between queues, only the jobs on this queue's part are in the way.
-        let on_our_part = |node: NodeId, hold: &Hold| {
+        let on_our_part = |node: NodeId, hold: &Assignment| {
             cell.layout().reaches(queue, hold.queue)
                 || cell.is_on_gpus_of(queue, node, hold)
                 || cell.layout()[node].slices.len() == 1
         };
-        let holds = nodes.iter().flat_map(|&node| cell.holds(node).iter().filter(move |hold| on_our_part(node, hold)));
-        let blocking = holds.filter(|hold| hold.state == HoldState::Stopping || !cell.yields_to(hold, job));
+        let holds =
+            nodes.iter().flat_map(|&node| cell.assignments(node).iter().filter(move |hold| on_our_part(node, hold)));
+        let blocking = holds.filter(|hold| hold.state == AssignmentState::Stopping || !cell.yields_to(hold, job));
         let blockers = blocking.map(|hold| hold.job).collect::<BTreeSet<_>>();
         let mut blockers: Vec<JobId> = blockers.into_iter().collect();
         if !blockers.is_empty() {
@@ -220,7 +223,7 @@ impl Explainer<'_> {
         }
         blockers.truncate(BLOCKERS_LISTED);
         let most_taken =
-            nodes.iter().max_by_key(|&&node| cell.status(node).outside.as_ref().map(|it| (it.size, it.pods)));
+            nodes.iter().max_by_key(|&&node| cell.status(node).outside.as_ref().map(|it| (it.size, it.workers)));
         for &node in &nodes {
             let (name, status) = (&cell.layout()[node].machine.name, cell.status(node));
             for process in status.blocking_processes().iter().filter(|_| need.gpu > 0) {
@@ -233,7 +236,7 @@ impl Explainer<'_> {
                 };
             }
             if let Some(outside) = status.outside.as_ref().filter(|_| Some(&node) == most_taken) {
-                message += &format!("; {} that allot did not place", count(outside.pods as usize, "pod"));
+                message += &format!("; {} that allot did not place", count(outside.workers as usize, "pod"));
                 message += &if outside.size == Resources::default() {
                     format!(" on `{name}`")
                 } else {
@@ -245,8 +248,8 @@ impl Explainer<'_> {
             for offer in cell.offers(node).iter().filter(locks) {
                 message += &format!("; {} on `{name}` are on offer to a framework", offer.size);
             }
-            if !status.strays.is_empty() {
-                message += &format!("; `{name}` is still stopping {}", count(status.strays.len(), "lost worker"));
+            if !status.lost_workers.is_empty() {
+                message += &format!("; `{name}` is still stopping {}", count(status.lost_workers.len(), "lost worker"));
             }
         }
         reason(code, message, blockers)

@@ -43,7 +43,7 @@ impl Machine {
     }
 
     /// The same for so many workers of each group.
-    pub fn suits_seat(&self, shape: &Shape, workers: &[u32]) -> bool {
+    pub fn suits_reserved_node(&self, shape: &Shape, workers: &[u32]) -> bool {
         shape.groups.iter().zip(workers).all(|(group, &count)| count == 0 || self.suits(shape, &group.demand))
     }
 }

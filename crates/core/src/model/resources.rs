@@ -19,11 +19,11 @@ pub type Devices = SmallVec<[u16; 8]>;
 pub type Counters = BTreeMap<String, u64>;
 
 /// The counter of which each pod takes one.
-pub const POD_SLOTS: &str = "pods";
+pub const WORKER_SLOTS: &str = "pods";
 
 /// An amount of a counter, in words.
 pub fn counted(name: &str, amount: u64) -> String {
-    if name == POD_SLOTS { count(amount as usize, "pod slot") } else { format!("{amount} of `{name}`") }
+    if name == WORKER_SLOTS { count(amount as usize, "pod slot") } else { format!("{amount} of `{name}`") }
 }
 
 /// GPUs and CPUs in thousandths, memory in bytes. Arithmetic saturates.

@@ -19,7 +19,7 @@ use crate::units::WHOLE;
 
 const GBIT: f64 = 1e9 / 8.0;
 /// Round trip and bandwidth between sites of which only the level that they part at is known.
-const USUAL: [(f64, f64); 5] =
+const DEFAULT: [(f64, f64); 5] =
     [(0.08, GBIT), (0.002, 5.0 * GBIT), (0.0003, 10.0 * GBIT), (0.0002, 20.0 * GBIT), (0.0001, 25.0 * GBIT)];
 
 /// Something that transfers share. Each direction is apart.
@@ -131,7 +131,7 @@ impl Network {
                 }
                 fastest = fastest.max(self.fastest_links[site.index()].unwrap_or(0.0));
             }
-            [fastest.max(USUAL[Level::Node as usize].1); 2]
+            [fastest.max(DEFAULT[Level::Node as usize].1); 2]
         };
         self.ports = layout.node_ids().map(port).collect();
         let stand_in = |own: Site| {
@@ -206,7 +206,7 @@ impl Network {
             let link = branches.filter(|_| !matches!(level, Level::Rack | Level::Switch));
             Route { rtt, bandwidth, basis, link: link.map(|(from, to)| (from, to, bandwidth)) }
         };
-        let (rtt, bandwidth) = USUAL[level as usize];
+        let (rtt, bandwidth) = DEFAULT[level as usize];
         let guess = branches.and_then(|pair| self.inferred(pair)).map(|figures| surveyed(figures, Basis::Inferred));
         let guess = guess.unwrap_or(Route { rtt, bandwidth, basis: Basis::Labels, link: None });
         let mut route = self.declared_route(from, to, guess);

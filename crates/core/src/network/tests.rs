@@ -83,9 +83,9 @@ fn samples_and_memory_grow_only_as_the_nodes_do() {
     for name in [labelled, |n| format!("n{n}")] {
         let layout = layout((0..10_000).map(name), &[]);
         let samples = Topology::of(&layout).samples(layout.node_ids());
-        let mut errands = vec![0; 10_000];
-        samples.iter().for_each(|sample| errands[sample.nodes[1].index()] += 1);
-        assert!(errands.iter().all(|count| (3..=12).contains(count)) && samples.len() < 35_000);
+        let mut updates = vec![0; 10_000];
+        samples.iter().for_each(|sample| updates[sample.nodes[1].index()] += 1);
+        assert!(updates.iter().all(|count| (3..=12).contains(count)) && samples.len() < 35_000);
 
         let readings = samples.iter().map(|it| reading(it.nodes[0].0, it.nodes[1].0, 1.0, 7.0)).collect();
         let network = Network::new(&layout, &Survey { readings, ..Survey::default() });

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::{Bidder, Market, Notice, OfferOrder};
-use crate::cell::{Cell, Change, Hold, HoldState, Offer};
+use crate::cell::{Assignment, AssignmentState, Cell, Change, Offer};
 use crate::policy::order::{dominant_share, rank_of};
-use crate::resources::{Devices, POD_SLOTS, Resources};
+use crate::resources::{Devices, Resources, WORKER_SLOTS};
 use crate::room::Room;
 use crate::units::WHOLE;
 use crate::{NodeId, Time};
@@ -19,7 +19,7 @@ fn whole(room: &Room) -> (Resources, Devices) {
 
 impl Bidder {
     /// An owner's framework would starve if it were offered only what borrowers leave.
-    fn may_evict(&self, cell: &Cell, hold: &Hold) -> bool {
+    fn may_evict(&self, cell: &Cell, hold: &Assignment) -> bool {
         cell.may_evict((self.framework.queue, self.framework.priority), (hold.queue, hold.priority))
     }
 
@@ -48,12 +48,12 @@ impl Bidder {
         let (queue, off_limits) = (self.framework.queue, self.gate.barred.on(node));
         let locks = offers.iter().filter(|other| other.priority >= self.framework.priority);
         // Room that another job has claimed, or is about to, is no longer to be had.
-        let yields = |hold: &Hold| hold.state == HoldState::Running && self.may_evict(cell, hold);
+        let yields = |hold: &Assignment| hold.state == AssignmentState::Running && self.may_evict(cell, hold);
         let room = cell.room_beside(locks, node, queue, &off_limits, yields)?;
         let (size, gpus) = whole(&room);
         let is_filtered = self.filters.get(&node).is_some_and(|&(refused, until)| now < until && refused.covers(size));
-        let is_usable = size.cpu > 0 && room.counters.get(POD_SLOTS) != Some(&0);
-        (is_usable && !is_filtered).then(|| (size, gpus, cell.holds(node).iter().any(yields)))
+        let is_usable = size.cpu > 0 && room.counters.get(WORKER_SLOTS) != Some(&0);
+        (is_usable && !is_filtered).then(|| (size, gpus, cell.assignments(node).iter().any(yields)))
     }
 }
 
@@ -68,8 +68,8 @@ impl Market {
             OfferOrder::Fair => {
                 let is_kin = |other: &Bidder| other.framework.queue == queue && other.framework.workspace == *workspace;
                 let kin = self.bidders.iter().filter(|(_, other)| is_kin(other));
-                let team = kin.map(|(name, other)| cell.docket(name).held + other.offered).sum();
-                (rank_of(share(team) / weight as f64), rank_of(share(cell.docket(name).held + bidder.offered)))
+                let team = kin.map(|(name, other)| cell.delegated_to(name).held + other.offered).sum();
+                (rank_of(share(team) / weight as f64), rank_of(share(cell.delegated_to(name).held + bidder.offered)))
             }
         };
         (Reverse(bidder.framework.priority), shares, bidder.seniority)
@@ -101,6 +101,6 @@ impl Market {
             }
         }
         // The offers just made are no news to itself.
-        self.touches_seen = cell.touch_count();
+        self.dirty_seen = cell.dirty_count();
     }
 }

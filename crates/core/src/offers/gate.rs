@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Framework;
-use crate::cell::{Barred, Cell, Outlooks};
+use crate::cell::{Cell, ReservedSlices, ShadowTimes};
 use crate::job::{Job, JobSpec, OrderKeys};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Time};
@@ -14,7 +14,7 @@ pub(super) struct Gate {
     pub has_access: bool,
     /// The queue has no backfill, and a job ahead cannot start.
     pub is_blocked: bool,
-    pub barred: Barred,
+    pub barred: ReservedSlices,
     /// Those of waiting jobs that could evict its tasks. To them an offer would look like room in use.
     betters: Vec<Arc<Shape>>,
 }
@@ -29,15 +29,18 @@ impl Gate {
         // Nothing is known of its tasks, so they go after all the jobs that wait.
         let order = OrderKeys { at_home: u64::MAX, ..OrderKeys::default() };
         let newcomer = Job { id: JobId(u64::MAX), spec: spec.into(), priority, order, ..Job::default() };
-        let (bid, mut heads) = (newcomer.own_bid(), cell.heads(queue));
-        let lanes = cell.queue(queue).line.front().values().take_while(|lane| lane.priority > priority);
-        let mut betters: Vec<Arc<Shape>> =
-            lanes.filter(|lane| heads.of(lane, None).is_some()).map(|lane| lane.shape.clone()).collect();
+        let (queued, mut heads) = (newcomer.in_own_queue(), cell.heads(queue));
+        let shape_groups =
+            cell.queue(queue).line.front().values().take_while(|shape_group| shape_group.priority > priority);
+        let mut betters: Vec<Arc<Shape>> = shape_groups
+            .filter(|shape_group| heads.of(shape_group, None).is_some())
+            .map(|shape_group| shape_group.shape.clone())
+            .collect();
         betters.sort_unstable();
         Gate {
             has_access: true,
-            is_blocked: !layout.backfills(queue) && cell.blocker(bid).is_some(),
-            barred: cell.barred(bid, now, now, &mut Outlooks::default()),
+            is_blocked: !layout.backfills(queue) && cell.blocker(queued).is_some(),
+            barred: cell.barred(queued, now, now, &mut ShadowTimes::default()),
             betters,
         }
     }

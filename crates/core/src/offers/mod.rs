@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use self::gate::Gate;
-use crate::cell::{Cell, Change, Offer, Touch};
+use crate::cell::{Cell, Change, Dirty, Offer};
 use crate::resources::Resources;
 use crate::rules::Rules;
 use crate::{NodeId, Priority, QueueId, Span, Time};
 
-pub const USUAL_TIMEOUT: Span = Span::secs(30);
+pub const DEFAULT_TIMEOUT: Span = Span::secs(30);
 /// A framework that takes nothing is passed over for this long, whatever it asks, so that the next one gets its turn.
 const SHORTEST_REFUSAL: Span = Span::secs(1);
 
@@ -86,7 +86,7 @@ pub struct Market {
     out: BTreeMap<u64, (NodeId, Time)>,
     last_id: u64,
     filter_ends: BTreeSet<(Time, NodeId)>,
-    touches_seen: u64,
+    dirty_seen: u64,
     /// Nodes whose offers may no longer stand, and those that may have room to offer.
     unchecked: BTreeSet<NodeId>,
     unoffered: BTreeSet<NodeId>,
@@ -98,12 +98,12 @@ impl Default for Market {
     fn default() -> Market {
         Market {
             order: OfferOrder::default(),
-            timeout: USUAL_TIMEOUT,
+            timeout: DEFAULT_TIMEOUT,
             bidders: BTreeMap::new(),
             out: BTreeMap::new(),
             last_id: 0,
             filter_ends: BTreeSet::new(),
-            touches_seen: 0,
+            dirty_seen: 0,
             unchecked: BTreeSet::new(),
             unoffered: BTreeSet::new(),
             looks_everywhere: false,
@@ -192,8 +192,8 @@ impl Market {
     /// Notes the nodes on which anything that bears on offers has changed.
     fn follow(&mut self, cell: &Cell, now: Time) {
         let mut nodes: Vec<NodeId> = Vec::new();
-        match cell.touches_since(std::mem::replace(&mut self.touches_seen, cell.touch_count())) {
-            Some(touches) => nodes.extend(touches.filter_map(Touch::node)),
+        match cell.dirty_since(std::mem::replace(&mut self.dirty_seen, cell.dirty_count())) {
+            Some(dirty) => nodes.extend(dirty.filter_map(Dirty::node)),
             None => self.looks_everywhere = true,
         }
         while let Some(&(at, node)) = self.filter_ends.first().filter(|&&(at, _)| at <= now) {

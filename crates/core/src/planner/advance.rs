@@ -1,7 +1,7 @@
 //! Trying to start one job, or to have it claim room.
 
 use super::{Committer, Horizon, Planner};
-use crate::cell::{Action, Barred, Bid, Cell, Conflict, Transaction};
+use crate::cell::{Action, Cell, Conflict, QueuedJob, ReservedSlices, Transaction};
 use crate::{JobId, NodeId, QueueId, Time};
 
 /// How often a job is planned again, away from the nodes that refused it, before it waits for the next event.
@@ -21,9 +21,9 @@ pub(super) enum Progress {
 }
 
 impl Progress {
-    fn of(cell: &Cell, job: Bid, action: &Action) -> Progress {
+    fn of(cell: &Cell, job: QueuedJob, action: &Action) -> Progress {
         match action {
-            Action::Linger(_) => Progress::LeftLine,
+            Action::DelayWait(_) => Progress::LeftLine,
             Action::Start(_) if job.claim.is_none() => Progress::Started,
             Action::Claim(eviction) if eviction.leaving.iter().any(|&other| cell[other].is_pending()) => {
                 Progress::TookOverClaim
@@ -43,12 +43,12 @@ impl Planner {
         line_is_blocked: bool,
         now: Time,
     ) -> Progress {
-        if self.must_wait_for_claim(committer.cell(), committer.cell().bid(id, queue)) {
+        if self.must_wait_for_claim(committer.cell(), committer.cell().queued(id, queue)) {
             return Progress::Blocked;
         }
         let mut avoid: Vec<NodeId> = Vec::new();
         for _ in 0..RETRIES {
-            let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
+            let (cell, job) = (committer.cell(), committer.cell().queued(id, queue));
             let Some(transaction) = self.next_try(cell, job, &avoid, line_is_blocked, now) else { break };
             let progress = Progress::of(cell, job, &transaction.action);
             match self.commit(committer, transaction, now) {
@@ -61,7 +61,7 @@ impl Planner {
     }
 
     /// Whether a claimant is known to have no way of starting yet.
-    fn must_wait_for_claim(&mut self, cell: &Cell, job: Bid) -> bool {
+    fn must_wait_for_claim(&mut self, cell: &Cell, job: QueuedJob) -> bool {
         let is_settled = job.claim.is_some() && self.views.settled_claims(cell, job.queue).contains(&job.id);
         cell.awaits_room_under_limit(&job)
             || is_settled && !self.views.takes_a_worker(cell, job.queue, Horizon::Now, job.id, &job.spec.shape)
@@ -70,14 +70,14 @@ impl Planner {
     fn next_try(
         &mut self,
         cell: &Cell,
-        job: Bid,
+        job: QueuedJob,
         avoid: &[NodeId],
         line_is_blocked: bool,
         now: Time,
     ) -> Option<Transaction> {
         let claimed = job.claim.as_ref().map(|claim| &claim.placement).filter(|_| avoid.is_empty());
         if let Some(placement) = claimed
-            && cell.check_fit(job, placement, &Barred::default(), |_| false).is_ok()
+            && cell.check_fit(job, placement, &ReservedSlices::default(), |_| false).is_ok()
         {
             let start = Transaction::own(job.id, Action::Start(placement.clone()));
             return Some(Transaction { borrows: job.is_guest(), ..start });
@@ -98,8 +98,8 @@ impl Planner {
 }
 
 /// Whether another job has a reservation on a node that could keep this one off it.
-fn is_reserved(cell: &Cell, job: Bid, node: NodeId) -> bool {
+fn is_reserved(cell: &Cell, job: QueuedJob, node: NodeId) -> bool {
     let queues = cell.layout().queues_on(node).filter(|&queue| queue == job.queue || job.priority.is_shared());
-    let mut owners = queues.flat_map(|queue| &cell.queue(queue).reservers).filter(|turn| turn.job != job.id);
-    owners.any(|turn| cell[turn.job].seats().iter().any(|seat| seat.node == node))
+    let mut owners = queues.flat_map(|queue| &cell.queue(queue).reservers).filter(|queue_key| queue_key.job != job.id);
+    owners.any(|queue_key| cell[queue_key.job].reserved_nodes().iter().any(|reserved_node| reserved_node.node == node))
 }

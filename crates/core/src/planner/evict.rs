@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 
 use super::victims::{Cost, Search};
 use super::{Horizon, Planner};
-use crate::cell::{Barred, Bid, Cell, Eviction};
+use crate::cell::{Cell, Eviction, QueuedJob, ReservedSlices};
 use crate::index::WorkerFilter;
 use crate::network::Site;
 use crate::resources::Demand;
@@ -17,15 +17,15 @@ impl Planner {
     pub(super) fn evict(
         &mut self,
         cell: &Cell,
-        job: Bid,
-        mut barred: Barred,
+        job: QueuedJob,
+        mut barred: ReservedSlices,
         suitable: WorkerFilter,
         now: Time,
     ) -> Option<Eviction> {
         let (queue, shape, by) = (job.queue, &job.spec.shape, job.priority);
         let mut starts = now;
         loop {
-            let allowed = |node, demand: &Demand| suitable(node, demand) && !barred.touches(node);
+            let allowed = |node, demand: &Demand| suitable(node, demand) && !barred.dirty(node);
             let eviction = self.cheapest_eviction(cell, job, &allowed, now)?;
             // A job that counts on others' stopping instead of evicting is an evicting job. One that has no such choice
             // just waits its turn.
@@ -41,15 +41,15 @@ impl Planner {
             }
             // Waiting for the victims may make it too late to backfill. Each round bars more, so this ends.
             starts = starts.max(cell.gone_by(&eviction.leaving, now));
-            barred = cell.barred(job, now, starts, &mut self.outlooks);
-            if !eviction.placement.iter().any(|spot| barred.touches(spot.node)) {
+            barred = cell.barred(job, now, starts, &mut self.shadow_times);
+            if !eviction.placement.iter().any(|spot| barred.dirty(spot.node)) {
                 return Some(eviction);
             }
         }
     }
 
     /// The nearest horizon at which the job fits gives the victims whose highest priority is lowest.
-    fn cheapest_eviction(&mut self, cell: &Cell, job: Bid, allowed: WorkerFilter, now: Time) -> Option<Eviction> {
+    fn cheapest_eviction(&mut self, cell: &Cell, job: QueuedJob, allowed: WorkerFilter, now: Time) -> Option<Eviction> {
         let (queue, shape) = (job.queue, &job.spec.shape);
         let (mut ladder, network) = (Horizon::ladder(cell, queue, job.priority).skip(1), cell.network());
         let reach = ladder.find(|&horizon| network.has_room(self.views.rooms(cell, queue, horizon), shape, allowed))?;
@@ -60,7 +60,7 @@ impl Planner {
         evictions.min_by_key(|&(cost, _)| cost).map(|(_, eviction)| eviction)
     }
 
-    fn likeliest_domains(&mut self, cell: &Cell, job: Bid, reach: Horizon, allowed: WorkerFilter) -> Vec<Site> {
+    fn likeliest_domains(&mut self, cell: &Cell, job: QueuedJob, reach: Horizon, allowed: WorkerFilter) -> Vec<Site> {
         let (network, shape) = (cell.network(), &job.spec.shape);
         let mut domains = network.domains_with_room(self.views.rooms(cell, job.queue, reach), shape, allowed);
         network.keep_roomiest(&mut domains, self.views.rooms(cell, job.queue, Horizon::Now), shape, allowed);
@@ -70,7 +70,7 @@ impl Planner {
     fn search(
         &mut self,
         cell: &Cell,
-        job: Bid,
+        job: QueuedJob,
         reach: Horizon,
         allowed: WorkerFilter,
         now: Time,

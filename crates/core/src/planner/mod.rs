@@ -1,29 +1,29 @@
 //! The planner walks each line and proposes transactions. It changes the cell only through a [`Committer`].
 
 mod advance;
-mod crew;
 mod evict;
 mod pass;
+mod placing;
+mod pool;
+mod prefilter;
 mod promises;
 mod propose;
 mod relief;
-mod remit;
 mod replica;
 mod reserve;
-mod seating;
-mod sieve;
+mod shard;
 mod victims;
 mod views;
 mod walk;
 
 use std::collections::BTreeSet;
 
-pub use self::crew::Crew;
-pub use self::remit::Remit;
-pub use self::replica::{Errand, Replica};
+pub use self::pool::PlannerPool;
+pub use self::replica::{PlannerUpdate, Replica};
+pub use self::shard::Shard;
 pub use self::views::Horizon;
 use self::views::Views;
-use crate::cell::{Cell, Conflict, Outlooks, Touch, Transaction};
+use crate::cell::{Cell, Conflict, Dirty, ShadowTimes, Transaction};
 use crate::index::RoomIndex;
 use crate::layout::QueueKind;
 use crate::{QueueId, Time};
@@ -52,13 +52,13 @@ impl Committer for Cell {
 /// Holds only caches, so a new planner decides just as an old one would.
 #[derive(Clone, Debug, Default)]
 pub struct Planner {
-    remit: Remit,
-    touches_seen: u64,
+    shard: Shard,
+    dirty_seen: u64,
     views: Views,
-    outlooks: Outlooks,
-    outlooks_at: Time,
+    shadow_times: ShadowTimes,
+    shadow_times_at: Time,
     /// Queues where something may now start. Shared ones sort last, so that owners take their room before borrowers.
-    stirred: BTreeSet<(bool, QueueId)>,
+    dirty_queues: BTreeSet<(bool, QueueId)>,
     conflicts: u64,
 }
 
@@ -66,12 +66,12 @@ impl Planner {
     /// Plans until nothing changes.
     pub fn run(&mut self, committer: &mut impl Committer, now: Time) {
         self.follow(committer.cell(), now);
-        while let Some(next) = self.stirred.pop_first() {
+        while let Some(next) = self.dirty_queues.pop_first() {
             // Plain starts only take room, so they give those already passed over no new chance.
             if self.pass(committer, next.1, now) {
-                self.stirred.insert(next);
+                self.dirty_queues.insert(next);
             } else {
-                self.stirred.remove(&next);
+                self.dirty_queues.remove(&next);
             }
             if committer.has_enough() {
                 break;
@@ -81,9 +81,9 @@ impl Planner {
     }
 
     /// Plans one remit's jobs in every queue, whatever has been looked at before.
-    pub fn run_for(&mut self, remit: Remit, cell: &mut Cell, now: Time) {
-        self.stirred.extend(cell.layout().queues().map(|(queue, row)| (row.kind == QueueKind::Shared, queue)));
-        self.remit = remit;
+    pub fn run_for(&mut self, shard: Shard, cell: &mut Cell, now: Time) {
+        self.dirty_queues.extend(cell.layout().queues().map(|(queue, row)| (row.kind == QueueKind::Shared, queue)));
+        self.shard = shard;
         self.run(cell, now);
     }
 
@@ -107,36 +107,38 @@ impl Planner {
 
     /// Catches up with what has changed in the cell.
     fn follow(&mut self, cell: &Cell, now: Time) {
-        if (self.touches_seen, self.outlooks_at) == (cell.touch_count(), now) {
+        if (self.dirty_seen, self.shadow_times_at) == (cell.dirty_count(), now) {
             return;
         }
-        self.outlooks.clear();
+        self.shadow_times.clear();
         let layout = cell.layout();
-        let mut stir = |queue: QueueId| {
+        let mut mark_queue_dirty = |queue: QueueId| {
             let book = cell.queue(queue);
             if !book.line.front().is_empty() || !book.line.claimants().is_empty() || !book.reservers.is_empty() {
-                self.stirred.insert((layout[queue].kind == QueueKind::Shared, queue));
+                self.dirty_queues.insert((layout[queue].kind == QueueKind::Shared, queue));
             }
         };
-        match cell.touches_since(self.touches_seen) {
+        match cell.dirty_since(self.dirty_seen) {
             None => {
                 self.views = Views::default();
-                layout.queues().for_each(|(queue, _)| stir(queue));
+                layout.queues().for_each(|(queue, _)| mark_queue_dirty(queue));
             }
-            Some(touches) => touches.for_each(|touch| match touch {
-                Touch::Node(node) => layout.queues_on(node).for_each(|queue| {
+            Some(dirty) => dirty.for_each(|dirty| match dirty {
+                Dirty::Node(node) => layout.queues_on(node).for_each(|queue| {
                     self.views.mark(queue, node);
                     self.views.unsettle_claims(cell, queue, node);
-                    stir(queue);
+                    mark_queue_dirty(queue);
                 }),
-                Touch::Delegated(..) => {}
-                Touch::Limits(allocation) => layout.queues_of(allocation).for_each(|(queue, _)| stir(queue)),
+                Dirty::Delegated(..) => {}
+                Dirty::Limits(allocation) => {
+                    layout.queues_of(allocation).for_each(|(queue, _)| mark_queue_dirty(queue))
+                }
                 // What a base queue waits for bears on `shared-low`, and some of it may stand in `shared`.
-                Touch::Line(queue) => {
-                    [queue].into_iter().chain(layout.allocation_of(queue).shared_queue).for_each(&mut stir)
+                Dirty::Line(queue) => {
+                    [queue].into_iter().chain(layout.allocation_of(queue).shared_queue).for_each(&mut mark_queue_dirty)
                 }
             }),
         }
-        (self.touches_seen, self.outlooks_at) = (cell.touch_count(), now);
+        (self.dirty_seen, self.shadow_times_at) = (cell.dirty_count(), now);
     }
 }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use super::advance::Progress;
 use super::walk::{Visit, Walk};
 use super::{Committer, Horizon, Planner};
-use crate::cell::{Action, Bid, Cell, Outlook, Place, Transaction};
+use crate::cell::{Action, Cell, QueuePosition, QueuedJob, ShadowTime, Transaction};
 use crate::{QueueId, Span, Time};
 
 /// What a pass has found out so far.
@@ -26,7 +26,7 @@ struct Restart;
 
 impl Pass {
     /// Guests block nobody.
-    fn leave_waiting(&mut self, job: Bid) {
+    fn leave_waiting(&mut self, job: QueuedJob) {
         if !self.backfills && !job.is_guest() {
             self.line_is_blocked = true;
         }
@@ -67,10 +67,10 @@ impl Planner {
     ) -> ControlFlow<Restart> {
         let (id, queue) = (visit.job, pass.queue);
         let cell = committer.cell();
-        let job = cell.bid(id, queue);
+        let job = cell.queued(id, queue);
 
         // a. Pass over a job that is not to be planned here and now.
-        let home_queue_goes_first = job.is_guest() && self.stirred.contains(&(false, job.spec.queue));
+        let home_queue_goes_first = job.is_guest() && self.dirty_queues.contains(&(false, job.spec.queue));
         if home_queue_goes_first {
             return ControlFlow::Break(Restart);
         }
@@ -78,7 +78,7 @@ impl Planner {
         if claims_elsewhere || cell.limit_reached(job).is_some() {
             return ControlFlow::Continue(());
         }
-        if !self.remit.covers(&job) {
+        if !self.shard.covers(&job) {
             pass.leave_waiting(job);
             return ControlFlow::Continue(());
         }
@@ -86,8 +86,8 @@ impl Planner {
         // b. Start it or have it claim room, and failing that have it reserve.
         let is_guest = job.is_guest();
         let reservation_binds_those_ahead =
-            !job.seats().is_empty() && cell.layout().order(queue).reserves_after().is_some();
-        let touches_before = cell.touch_count();
+            !job.reserved_nodes().is_empty() && cell.layout().order(queue).reserves_after().is_some();
+        let dirty_before = cell.dirty_count();
         let progress = self.advance(committer, id, queue, pass.line_is_blocked, now);
         if progress == Progress::Blocked && committer.cell()[id].claim.is_none() && !is_guest {
             self.keep_reservation(committer, id, pass.line_is_blocked, now);
@@ -95,8 +95,8 @@ impl Planner {
 
         // c. Begin again if the order of the line may have changed.
         let cell = committer.cell();
-        let job = cell.bid(id, queue);
-        let has_changed_cell = cell.touch_count() != touches_before;
+        let job = cell.queued(id, queue);
+        let has_changed_cell = cell.dirty_count() != dirty_before;
         let has_moved_a_job = matches!(progress, Progress::TookOverClaim | Progress::LeftLine);
         let may_have_moved_ranks = has_changed_cell && pass.walk.is_listed();
         let has_left_home_line = has_changed_cell && is_guest;
@@ -132,20 +132,20 @@ impl Planner {
     }
 
     /// Finds the next job of the same shape whose time limit is below `bound`, and is short enough to backfill.
-    fn next_shorter(&mut self, cell: &Cell, job: Bid, bound: Span, now: Time) -> Option<(Place, Span)> {
-        let (queue, lane) = (job.queue, job.into());
-        if cell.queue(queue).reservers.is_empty() || !cell.queue(queue).line.has_limit_below(&lane, bound) {
+    fn next_shorter(&mut self, cell: &Cell, job: QueuedJob, bound: Span, now: Time) -> Option<(QueuePosition, Span)> {
+        let (queue, shape_group) = (job.queue, job.into());
+        if cell.queue(queue).reservers.is_empty() || !cell.queue(queue).line.has_limit_below(&shape_group, bound) {
             return None;
         }
         if !self.views.has_room(cell, job, Horizon::furthest(cell, queue, job.priority)) {
             return None;
         }
-        let slacks = cell.reservers(queue).filter_map(|owner| match self.outlooks.of(cell, owner, now) {
-            Outlook::At(start) => Some(start - now),
+        let slacks = cell.reservers(queue).filter_map(|owner| match self.shadow_times.of(cell, owner, now) {
+            ShadowTime::At(start) => Some(start - now),
             _ => None,
         });
         let bound = bound.min(slacks.max()? + Span(1));
-        Some((cell.heads(queue).of(&lane, Some(bound))?, bound))
+        Some((cell.heads(queue).of(&shape_group, Some(bound))?, bound))
     }
 
     /// Has one job that a limit holds back evict its own side's lower jobs. Returns whether any did.
@@ -154,9 +154,9 @@ impl Planner {
             return false;
         }
         committer.cell().held_back_by_own_side(queue).into_iter().any(|id| {
-            let (cell, job) = (committer.cell(), committer.cell()[id].own_bid());
+            let (cell, job) = (committer.cell(), committer.cell()[id].in_own_queue());
             let is_its_turn = cell.layout().backfills(queue) || cell.blocker(job).is_none();
-            let is_ours = self.remit.covers(&job) && job.spec.scheduler.is_none();
+            let is_ours = self.shard.covers(&job) && job.spec.scheduler.is_none();
             let eviction = (is_ours && is_its_turn).then(|| self.relief(cell, job, now)).flatten();
             eviction.is_some_and(|it| self.commit(committer, Transaction::own(id, Action::Claim(it)), now).is_ok())
         })

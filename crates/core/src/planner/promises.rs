@@ -1,8 +1,8 @@
 //! Keeping up the claims and reservations of the jobs that wait.
 
 use super::{Committer, Planner};
-use crate::cell::{Action, Bid, Cell, Feasibility, Transaction};
-use crate::job::Turn;
+use crate::cell::{Action, Cell, Feasibility, QueuedJob, Transaction};
+use crate::job::QueueKey;
 use crate::{JobId, QueueId, Time};
 
 impl Planner {
@@ -15,20 +15,27 @@ impl Planner {
     pub(super) fn drop_broken_promises(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) {
         let (cell, book) = (committer.cell(), committer.cell().queue(queue));
         let settled = self.views.settled_claims(cell, queue);
-        let promised = book.line.claimants().union(&book.reservers).filter(|turn| self.remit.covers(&cell[turn.job]));
-        let promised: Vec<Turn> =
-            promised.filter(|turn| book.reservers.contains(turn) || !settled.contains(&turn.job)).copied().collect();
+        let promised =
+            book.line.claimants().union(&book.reservers).filter(|queue_key| self.shard.covers(&cell[queue_key.job]));
+        let promised: Vec<QueueKey> = promised
+            .filter(|queue_key| book.reservers.contains(queue_key) || !settled.contains(&queue_key.job))
+            .copied()
+            .collect();
         // The last in line gives way first, where two claims no longer fit together.
-        for Turn { job: id, .. } in promised.into_iter().rev() {
+        for QueueKey { job: id, .. } in promised.into_iter().rev() {
             let cell = committer.cell();
             if cell[id].claim.as_ref().is_some_and(|claim| !cell.claim_stands(&cell[id], claim)) {
                 self.amend(committer, id, Action::DropClaim, now);
             }
-            let (cell, job) = (committer.cell(), committer.cell().bid(id, queue));
-            let are_sound = job.seats().iter().all(|seat| cell.seat_is_usable(job, seat))
-                && cell.network().is_one_domain(&job.spec.shape, job.seats().iter().map(|seat| seat.node));
+            let (cell, job) = (committer.cell(), committer.cell().queued(id, queue));
+            let are_sound =
+                job.reserved_nodes().iter().all(|reserved_node| cell.reserved_node_is_usable(job, reserved_node))
+                    && cell.network().is_one_domain(
+                        &job.spec.shape,
+                        job.reserved_nodes().iter().map(|reserved_node| reserved_node.node),
+                    );
             if !are_sound && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible {
-                self.amend(committer, id, Action::DropSeats, now);
+                self.amend(committer, id, Action::DropReservation, now);
             }
         }
     }
@@ -41,17 +48,17 @@ impl Planner {
         line_is_blocked: bool,
         now: Time,
     ) {
-        let (cell, job) = (committer.cell(), committer.cell()[id].own_bid());
-        if job.seats().is_empty() && !should_reserve(cell, job, line_is_blocked, now) {
+        let (cell, job) = (committer.cell(), committer.cell()[id].in_own_queue());
+        if job.reserved_nodes().is_empty() && !should_reserve(cell, job, line_is_blocked, now) {
             return;
         }
-        if let Some(seats) = self.better_seats(cell, job, now) {
-            self.amend(committer, id, Action::Reserve(seats), now);
+        if let Some(reserved_nodes) = self.better_reservation(cell, job, now) {
+            self.amend(committer, id, Action::Reserve(reserved_nodes), now);
         }
     }
 }
 
-fn should_reserve(cell: &Cell, job: Bid, line_is_blocked: bool, now: Time) -> bool {
+fn should_reserve(cell: &Cell, job: QueuedJob, line_is_blocked: bool, now: Time) -> bool {
     let layout = cell.layout();
     let has_use = if layout.backfills(job.queue) {
         job.comes_of_age().is_none()
@@ -65,9 +72,9 @@ fn should_reserve(cell: &Cell, job: Bid, line_is_blocked: bool, now: Time) -> bo
 }
 
 /// Whether a node that is reserved would take one of this job's workers, so that it need not reserve.
-fn can_use_reserved_nodes(cell: &Cell, job: Bid) -> bool {
+fn can_use_reserved_nodes(cell: &Cell, job: QueuedJob) -> bool {
     cell.reservers(job.queue)
         .filter(|&owner| cell.covers(owner, job))
-        .flat_map(|owner| owner.seats())
-        .any(|seat| cell.takes_a_worker(job, seat.node))
+        .flat_map(|owner| owner.reserved_nodes())
+        .any(|reserved_node| cell.takes_a_worker(job, reserved_node.node))
 }

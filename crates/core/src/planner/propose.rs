@@ -1,15 +1,15 @@
 //! Finding one job a place: on free room if there is any, and else by eviction.
 
-use super::seating::{Seated, Seating};
+use super::placing::{Found, PlacementSearch};
 use super::{Horizon, Planner};
-use crate::cell::{Action, Barred, Bid, Cell, Eviction, Transaction};
+use crate::cell::{Action, Cell, Eviction, QueuedJob, ReservedSlices, Transaction};
 use crate::index::WorkerFilter;
 use crate::resources::Demand;
 use crate::{NodeId, QueueId, Time};
 
 impl Planner {
     /// What would start a waiting job, keeping off the nodes to `avoid`. It does not consider whose turn it is.
-    pub fn propose(&mut self, cell: &Cell, job: Bid, avoid: &[NodeId], now: Time) -> Option<Transaction> {
+    pub fn propose(&mut self, cell: &Cell, job: QueuedJob, avoid: &[NodeId], now: Time) -> Option<Transaction> {
         self.follow(cell, now);
         let shape = &job.spec.shape;
         let suitable =
@@ -22,10 +22,10 @@ impl Planner {
         if !(may_start || may_claim && fits_at(furthest)) {
             return None;
         }
-        let barred = cell.barred(job, now, now, &mut self.outlooks);
+        let barred = cell.barred(job, now, now, &mut self.shadow_times);
         let (action, choices) = match may_start.then(|| self.start(cell, job, &barred, &suitable, now)).flatten() {
-            Some(Seated::Now(placement, choices)) => (Action::Start(placement), choices),
-            Some(Seated::Later(linger)) => (Action::Linger(linger), Vec::new()),
+            Some(Found::Now(placement, choices)) => (Action::Start(placement), choices),
+            Some(Found::Later(delay_wait)) => (Action::DelayWait(delay_wait), Vec::new()),
             None if may_claim => (Action::Claim(self.claim(cell, job, barred, &suitable, now)?), Vec::new()),
             None => return None,
         };
@@ -33,25 +33,39 @@ impl Planner {
     }
 
     /// The cheapest way to make room for a job on one node.
-    pub(crate) fn evict_on(&mut self, cell: &Cell, job: Bid, node: NodeId, now: Time) -> Option<Eviction> {
+    pub(crate) fn evict_on(&mut self, cell: &Cell, job: QueuedJob, node: NodeId, now: Time) -> Option<Eviction> {
         self.follow(cell, now);
         let (barred, suits) =
-            (cell.barred(job, now, now, &mut self.outlooks), cell.layout().selected_by(&job.spec.shape));
+            (cell.barred(job, now, now, &mut self.shadow_times), cell.layout().selected_by(&job.spec.shape));
         self.evict(cell, job, barred, &|other, demand| other == node && suits(node, demand), now)
     }
 
     /// A guest keeps to other queues' capacity, unless it fits only by adding what is idle in its own and no other job
     /// waits there, which would evict it at once.
-    fn start(&mut self, cell: &Cell, job: Bid, barred: &Barred, suitable: WorkerFilter, now: Time) -> Option<Seated> {
+    fn start(
+        &mut self,
+        cell: &Cell,
+        job: QueuedJob,
+        barred: &ReservedSlices,
+        suitable: WorkerFilter,
+        now: Time,
+    ) -> Option<Found> {
         let home = job.is_guest().then_some(job.spec.queue);
         self.place(cell, job, barred, home, suitable, now).or_else(|| {
             let is_alone = |&home: &QueueId| cell.queue(home).line.length() == 1;
             let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, barred, None, suitable, now));
-            mixed.filter(|seated| matches!(seated, Seated::Now(spots, _) if !cell.is_at_home(job, spots, |_| false)))
+            mixed.filter(|found| matches!(found, Found::Now(spots, _) if !cell.is_at_home(job, spots, |_| false)))
         })
     }
 
-    fn claim(&mut self, cell: &Cell, job: Bid, barred: Barred, suitable: WorkerFilter, now: Time) -> Option<Eviction> {
+    fn claim(
+        &mut self,
+        cell: &Cell,
+        job: QueuedJob,
+        barred: ReservedSlices,
+        suitable: WorkerFilter,
+        now: Time,
+    ) -> Option<Eviction> {
         let is_elsewhere = |node: NodeId| !job.is_guest() || !is_all_of(cell, job.spec.queue, node);
         let eviction =
             self.evict(cell, job, barred, &|node, demand| suitable(node, demand) && is_elsewhere(node), now)?;
@@ -62,21 +76,21 @@ impl Planner {
     fn place(
         &mut self,
         cell: &Cell,
-        job: Bid,
-        barred: &Barred,
+        job: QueuedJob,
+        barred: &ReservedSlices,
         keep_off: Option<QueueId>,
         suitable: WorkerFilter,
         now: Time,
-    ) -> Option<Seated> {
+    ) -> Option<Found> {
         let (layout, queue) = (cell.layout(), job.queue);
         let (rooms, placer) = self.views.free_rooms(cell, queue);
 
         // This job sees more room where it has a claim, and less where only some of a node's slices are barred.
         let is_sliced = |node: NodeId| job.priority.is_shared() && layout[node].slices.len() > 1;
-        let partly_barred = barred.iter().map(|(node, ..)| node).filter(|&node| is_sliced(node));
+        let partly_reserved = barred.iter().map(|(node, ..)| node).filter(|&node| is_sliced(node));
         let partly_kept_off = keep_off.iter().flat_map(|&other| cell.queue(other).divided.iter().copied());
         let claimed = job.claim.iter().flat_map(|claim| &claim.placement).map(|spot| spot.node);
-        let mut altered: Vec<NodeId> = partly_barred.chain(partly_kept_off).chain(claimed).collect();
+        let mut altered: Vec<NodeId> = partly_reserved.chain(partly_kept_off).chain(claimed).collect();
         for &node in &altered {
             let mut off_limits = barred.on(node);
             off_limits.extend(keep_off);
@@ -85,13 +99,13 @@ impl Planner {
         }
         let allowed = |node: NodeId, demand: &Demand| {
             suitable(node, demand)
-                && (!barred.touches(node) || is_sliced(node))
+                && (!barred.dirty(node) || is_sliced(node))
                 && !keep_off.is_some_and(|other| is_all_of(cell, other, node))
         };
 
-        let seated = Seating { cell, job, now, rooms, allowed: &allowed, altered: &mut altered }.seat(placer);
+        let found = PlacementSearch { cell, job, now, rooms, allowed: &allowed, altered: &mut altered }.run(placer);
         altered.into_iter().for_each(|node| self.views.mark(queue, node));
-        seated
+        found
     }
 }
 

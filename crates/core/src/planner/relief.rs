@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 
 use super::victims::Search;
 use super::{Horizon, Planner};
-use crate::cell::{Action, Bid, Cell, Eviction};
+use crate::cell::{Action, Cell, Eviction, QueuedJob};
 use crate::{JobId, NodeId, Time};
 
 /// The cheapest jobs whose leaving brings a job within its limits, none of which could be spared.
-fn over_limit(cell: &Cell, job: Bid, now: Time) -> Option<Vec<JobId>> {
-    let holds = cell.layout().node_ids().flat_map(|node| cell.holds(node)).filter(|hold| !hold.gpus.is_empty());
+fn over_limit(cell: &Cell, job: QueuedJob, now: Time) -> Option<Vec<JobId>> {
+    let holds = cell.layout().node_ids().flat_map(|node| cell.assignments(node)).filter(|hold| !hold.gpus.is_empty());
     let others = BTreeSet::from_iter(holds.map(|hold| hold.job)).into_iter().map(|id| &cell[id]);
     let is_of_its_side =
         |other: &&crate::job::Job| other.spec.workspace == job.spec.workspace || other.spec.user == job.spec.user;
@@ -36,13 +36,13 @@ fn over_limit(cell: &Cell, job: Bid, now: Time) -> Option<Vec<JobId>> {
 
 impl Planner {
     /// The room that its victims leave is tried first, so that nobody else is evicted for it.
-    pub(super) fn relief(&mut self, cell: &Cell, job: Bid, now: Time) -> Option<Eviction> {
+    pub(super) fn relief(&mut self, cell: &Cell, job: QueuedJob, now: Time) -> Option<Eviction> {
         let (over_limit, shape) = (over_limit(cell, job, now)?, &job.spec.shape);
-        let barred = cell.barred(job, now, cell.gone_by(&over_limit, now), &mut self.outlooks);
+        let barred = cell.barred(job, now, cell.gone_by(&over_limit, now), &mut self.shadow_times);
         let workers = over_limit.iter().filter_map(|&id| cell[id].attempt()).flat_map(|attempt| &attempt.workers);
-        let nodes = BTreeSet::from_iter(workers.map(|worker| worker.spot.node));
+        let nodes = BTreeSet::from_iter(workers.map(|worker| worker.placement.node));
         let nodes: Vec<NodeId> =
-            nodes.into_iter().filter(|&node| !barred.touches(node) && cell.takes_a_worker(job, node)).collect();
+            nodes.into_iter().filter(|&node| !barred.dirty(node) && cell.takes_a_worker(job, node)).collect();
         let in_their_room = Search::new(cell, job, Horizon::Evicted { by: job.priority }, &nodes, now)
             .place_without(&over_limit)
             .filter(|spots| cell.network().is_one_domain(shape, spots.iter().map(|spot| spot.node)));

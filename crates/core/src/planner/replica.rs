@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Committer, Planner, Remit};
+use super::{Committer, Planner, Shard};
 use crate::Time;
 use crate::cell::{Action, Cell, Change, Conflict, Saved, Transaction};
 
@@ -12,7 +12,7 @@ const PROPOSALS_AT_ONCE: usize = 256;
 pub(super) type Changes = Arc<[(Time, Change)]>;
 
 /// What a planner must know to catch up.
-pub struct Errand {
+pub struct PlannerUpdate {
     /// In place of its copy.
     pub(super) snapshot: Option<Box<Saved>>,
     pub(super) changes: Vec<Changes>,
@@ -22,7 +22,7 @@ pub struct Errand {
 pub struct Replica {
     cell: Cell,
     planner: Planner,
-    remit: Remit,
+    shard: Shard,
 }
 
 /// Commits to the copy, so that each proposal allows for the ones before it.
@@ -51,8 +51,8 @@ impl Committer for Draft<'_> {
 }
 
 impl Replica {
-    pub fn new(remit: Remit) -> Replica {
-        Replica { cell: Cell::default(), planner: Planner::default(), remit }
+    pub fn new(shard: Shard) -> Replica {
+        Replica { cell: Cell::default(), planner: Planner::default(), shard }
     }
 
     pub fn cell(&self) -> &Cell {
@@ -60,9 +60,9 @@ impl Replica {
     }
 
     /// Catches up, and returns what it would do next, in order.
-    pub fn work(&mut self, Errand { snapshot, changes, now }: Errand) -> Vec<Transaction> {
+    pub fn work(&mut self, PlannerUpdate { snapshot, changes, now }: PlannerUpdate) -> Vec<Transaction> {
         if let Some(saved) = snapshot {
-            (self.cell, self.planner) = (Cell::restore(*saved), Planner { remit: self.remit, ..Planner::default() });
+            (self.cell, self.planner) = (Cell::restore(*saved), Planner { shard: self.shard, ..Planner::default() });
         }
         changes.iter().flat_map(|batch| batch.iter()).for_each(|(at, change)| self.cell.apply(*at, change.clone()));
         let drafted: Result<Vec<Transaction>, _> = self.cell.atomically(|cell| {

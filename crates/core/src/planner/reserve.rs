@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::{Horizon, Planner};
-use crate::cell::{Bid, Cell, HoldState};
-use crate::job::Seat;
+use crate::cell::{AssignmentState, Cell, QueuedJob};
+use crate::job::ReservedNode;
 use crate::network::Site;
 use crate::resources::Demand;
 use crate::room::Room;
@@ -32,7 +32,7 @@ pub struct ClearOrder {
 }
 
 fn rank(cell: &Cell, node: NodeId, clears: Time) -> Rank {
-    let oldest = cell.holds(node).iter().map(|hold| hold.since).min();
+    let oldest = cell.assignments(node).iter().map(|hold| hold.since).min();
     (clears, Reverse(oldest.unwrap_or(Time::NEVER)), node)
 }
 
@@ -47,8 +47,10 @@ impl ClearOrder {
                 self.kinds.len() - 1
             })
         });
-        let ends =
-            cell.holds(node).iter().map(|hold| if hold.state == HoldState::Stopping { Time(0) } else { hold.until });
+        let ends = cell
+            .assignments(node)
+            .iter()
+            .map(|hold| if hold.state == AssignmentState::Stopping { Time(0) } else { hold.until });
         let rank = rank(cell, node, ends.min().unwrap_or(Time(0)));
         self.kinds[kind].1.insert(rank);
         self.places.insert(node, (kind, rank));
@@ -57,41 +59,48 @@ impl ClearOrder {
 
 impl Planner {
     /// The seats that a blocked job should have, if they differ from those that it has.
-    pub(super) fn better_seats(&mut self, cell: &Cell, job: Bid, now: Time) -> Option<Vec<Seat>> {
-        let (old, network, shape) = (job.seats(), cell.network(), &job.spec.shape);
-        let mut kept: Vec<Seat> = old.iter().filter(|seat| cell.seat_is_usable(job, seat)).cloned().collect();
+    pub(super) fn better_reservation(&mut self, cell: &Cell, job: QueuedJob, now: Time) -> Option<Vec<ReservedNode>> {
+        let (old, network, shape) = (job.reserved_nodes(), cell.network(), &job.spec.shape);
+        let mut kept: Vec<ReservedNode> =
+            old.iter().filter(|reserved_node| cell.reserved_node_is_usable(job, reserved_node)).cloned().collect();
         let own = match shape.within {
-            Some(_) => kept.first().and_then(|seat| network.domain(shape, seat.node)),
+            Some(_) => kept.first().and_then(|reserved_node| network.domain(shape, reserved_node.node)),
             None => Some(network.topology.outside()),
         };
-        kept.retain(|seat| network.domain(shape, seat.node) == own);
-        let mut seats = own.and_then(|domain| self.complete_seats(cell, job, domain, kept, now));
+        kept.retain(|reserved_node| network.domain(shape, reserved_node.node) == own);
+        let mut reserved_nodes = own.and_then(|domain| self.complete_reservation(cell, job, domain, kept, now));
         if shape.within.is_some() {
-            seats = self.seats_in_best_domain(cell, job, seats, now);
+            reserved_nodes = self.seats_in_best_domain(cell, job, reserved_nodes, now);
         }
-        let mut seats = seats?;
-        self.exchange(cell, job, &mut seats, now);
-        seats.sort_by_key(|seat| seat.node);
-        (seats != old).then_some(seats)
+        let mut reserved_nodes = reserved_nodes?;
+        self.exchange(cell, job, &mut reserved_nodes, now);
+        reserved_nodes.sort_by_key(|reserved_node| reserved_node.node);
+        (reserved_nodes != old).then_some(reserved_nodes)
     }
 
-    fn complete_seats(
+    fn complete_reservation(
         &mut self,
         cell: &Cell,
-        job: Bid,
+        job: QueuedJob,
         domain: Site,
-        mut seats: Vec<Seat>,
+        mut reserved_nodes: Vec<ReservedNode>,
         now: Time,
-    ) -> Option<Vec<Seat>> {
+    ) -> Option<Vec<ReservedNode>> {
         for group in 0..job.spec.shape.groups.len() {
-            self.add_seats(cell, job, (group, domain), &mut seats, now)?;
+            self.add_reserved_nodes(cell, job, (group, domain), &mut reserved_nodes, now)?;
         }
-        Some(seats)
+        Some(reserved_nodes)
     }
 
     /// Seats that it has already give way only to a domain that has some room now and a start that is surer or sooner,
     /// so it cannot go round for ever.
-    fn seats_in_best_domain(&mut self, cell: &Cell, job: Bid, own: Option<Vec<Seat>>, now: Time) -> Option<Vec<Seat>> {
+    fn seats_in_best_domain(
+        &mut self,
+        cell: &Cell,
+        job: QueuedJob,
+        own: Option<Vec<ReservedNode>>,
+        now: Time,
+    ) -> Option<Vec<ReservedNode>> {
         let (network, shape) = (cell.network(), &job.spec.shape);
         let allowed = cell.layout().selected_by(shape);
         let soon = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
@@ -100,43 +109,48 @@ impl Planner {
             None => network.domains_with_room(&cell.queue(job.queue).available, shape, &allowed),
         };
         network.keep_roomiest(&mut domains, soon, shape, &allowed);
-        let worst = |seats: &Vec<Seat>| {
-            let ranks = seats.iter().map(|seat| rank(cell, seat.node, cell.seat_clears(job, seat, now)));
-            (cell.is_start_unknown(job, seats), ranks.max())
+        let worst = |reserved_nodes: &Vec<ReservedNode>| {
+            let ranks = reserved_nodes.iter().map(|reserved_node| {
+                rank(cell, reserved_node.node, cell.reserved_node_clears(job, reserved_node, now))
+            });
+            (cell.is_start_unknown(job, reserved_nodes), ranks.max())
         };
-        let prospect = |seats: &Vec<Seat>| {
-            let (is_unknown, rank) = worst(seats);
+        let prospect = |reserved_nodes: &Vec<ReservedNode>| {
+            let (is_unknown, rank) = worst(reserved_nodes);
             (is_unknown, rank.map(|(clears, ..)| clears))
         };
-        let choices = domains.into_iter().filter_map(|domain| self.complete_seats(cell, job, domain, Vec::new(), now));
+        let choices =
+            domains.into_iter().filter_map(|domain| self.complete_reservation(cell, job, domain, Vec::new(), now));
         let best = choices.min_by_key(worst);
         own.into_iter().chain(best).min_by_key(prospect)
     }
 
     /// Seats the workers of one group that have no seat yet.
-    fn add_seats(
+    fn add_reserved_nodes(
         &mut self,
         cell: &Cell,
-        job: Bid,
+        job: QueuedJob,
         (group, domain): (usize, Site),
-        seats: &mut Vec<Seat>,
+        reserved_nodes: &mut Vec<ReservedNode>,
         now: Time,
     ) -> Option<()> {
         let shape = &job.spec.shape;
-        let mut missing = shape.groups[group].workers - seats.iter().map(|seat| seat.workers[group]).sum::<u32>();
+        let mut missing = shape.groups[group].workers
+            - reserved_nodes.iter().map(|reserved_node| reserved_node.workers[group]).sum::<u32>();
         if missing == 0 {
             return Some(());
         }
-        let mut taken: BTreeMap<NodeId, Seat> = seats.iter().map(|seat| (seat.node, seat.clone())).collect();
-        let with_more = |taken: &BTreeMap<NodeId, Seat>, node: NodeId, more: u32| {
-            let mut seat =
-                taken.get(&node).cloned().unwrap_or(Seat { node, workers: smallvec![0; shape.groups.len()] });
-            seat.workers[group] += more;
-            seat
+        let mut taken: BTreeMap<NodeId, ReservedNode> =
+            reserved_nodes.iter().map(|reserved_node| (reserved_node.node, reserved_node.clone())).collect();
+        let with_more = |taken: &BTreeMap<NodeId, ReservedNode>, node: NodeId, more: u32| {
+            let mut reserved_node =
+                taken.get(&node).cloned().unwrap_or(ReservedNode { node, workers: smallvec![0; shape.groups.len()] });
+            reserved_node.workers[group] += more;
+            reserved_node
         };
         let ranks = self.candidates(cell, job, (group, domain), missing, now, |node| with_more(&taken, node, 1));
 
-        // A node takes as many workers as it has room for on the first date that all of them could be seated.
+        // A node takes as many workers as it has room for on the first date that all of them could be found.
         let slots = |node: NodeId, date: Time| {
             let room = match date {
                 Time::NEVER => cell.queue(job.queue).available.room(node).cloned(),
@@ -145,7 +159,7 @@ impl Planner {
             let left = room.and_then(|room| room.after(shape, &with_more(&taken, node, 0).workers));
             left.map_or(0, |room| room.slots(&shape.groups[group].demand))
         };
-        let ends = ranks.iter().flat_map(|rank| cell.holds(rank.2)).map(|hold| hold.until.max(now));
+        let ends = ranks.iter().flat_map(|rank| cell.assignments(rank.2)).map(|hold| hold.until.max(now));
         let dates: Vec<Time> = ends.chain([now, Time::NEVER]).collect::<BTreeSet<_>>().into_iter().collect();
         let too_early =
             |&date: &Time| ranks.iter().map(|rank| u64::from(slots(rank.2, date))).sum::<u64>() < missing.into();
@@ -157,8 +171,8 @@ impl Planner {
             missing -= workers;
             added.extend((workers > 0).then(|| with_more(&taken, node, workers)));
         }
-        taken.extend(added.into_iter().map(|seat| (seat.node, seat)));
-        *seats = taken.into_values().collect();
+        taken.extend(added.into_iter().map(|reserved_node| (reserved_node.node, reserved_node)));
+        *reserved_nodes = taken.into_values().collect();
         Some(())
     }
 
@@ -166,20 +180,22 @@ impl Planner {
     fn candidates(
         &mut self,
         cell: &Cell,
-        job: Bid,
+        job: QueuedJob,
         (group, domain): (usize, Site),
         wanted: u32,
         now: Time,
-        seat: impl Fn(NodeId) -> Seat,
+        reserved_node: impl Fn(NodeId) -> ReservedNode,
     ) -> Vec<Rank> {
         let (queue, shape, wanted) = (job.queue, &job.spec.shape, wanted as usize);
         let demand = &shape.groups[group].demand;
-        let usable =
-            |node: NodeId| cell.network().domain(shape, node) == Some(domain) && cell.seat_is_usable(job, &seat(node));
+        let usable = |node: NodeId| {
+            cell.network().domain(shape, node) == Some(domain)
+                && cell.reserved_node_is_usable(job, &reserved_node(node))
+        };
         let is_usable_for = |node: NodeId, _: &Demand| usable(node);
         let mut best: BTreeSet<Rank> = BTreeSet::new();
         let weigh = |best: &mut BTreeSet<Rank>, node: NodeId| {
-            best.insert(rank(cell, node, cell.seat_clears(job, &seat(node), now)));
+            best.insert(rank(cell, node, cell.reserved_node_clears(job, &reserved_node(node), now)));
             if best.len() > wanted {
                 best.pop_last();
             }
@@ -205,7 +221,7 @@ impl Planner {
     }
 
     /// Exchanges seats that must still clear, the worst first, for nodes that have their room now.
-    fn exchange(&mut self, cell: &Cell, job: Bid, seats: &mut [Seat], now: Time) {
+    fn exchange(&mut self, cell: &Cell, job: QueuedJob, reserved_nodes: &mut [ReservedNode], now: Time) {
         let shape = &job.spec.shape;
         // A lone worker that had room anywhere would have started.
         if shape.workers() == 1 {
@@ -213,32 +229,32 @@ impl Planner {
         }
         let is_new = |node: NodeId, demand: &Demand| {
             cell.layout().selected_by(shape)(node, demand)
-                && cell.network().is_one_domain(shape, [seats[0].node, node].into_iter())
-                && seats.iter().all(|seat| seat.node != node)
+                && cell.network().is_one_domain(shape, [reserved_nodes[0].node, node].into_iter())
+                && reserved_nodes.iter().all(|reserved_node| reserved_node.node != node)
         };
         let rooms = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
-        let ready = shape
-            .groups
-            .iter()
-            .flat_map(|group| rooms.fitting_nodes(shape, &group.demand, &is_new).take(seats.len() + SPARE_CANDIDATES));
+        let ready = shape.groups.iter().flat_map(|group| {
+            rooms.fitting_nodes(shape, &group.demand, &is_new).take(reserved_nodes.len() + SPARE_CANDIDATES)
+        });
         let mut ready: BTreeSet<NodeId> = ready.map(|(node, _)| node).collect();
         if ready.is_empty() {
             return;
         }
-        let barred = cell.barred(job, now, now, &mut self.outlooks);
-        ready.retain(|&node| !barred.touches(node));
-        let ranks =
-            seats.iter().enumerate().map(|(at, seat)| (rank(cell, seat.node, cell.seat_clears(job, seat, now)), at));
+        let barred = cell.barred(job, now, now, &mut self.shadow_times);
+        ready.retain(|&node| !barred.dirty(node));
+        let ranks = reserved_nodes.iter().enumerate().map(|(at, reserved_node)| {
+            (rank(cell, reserved_node.node, cell.reserved_node_clears(job, reserved_node, now)), at)
+        });
         let mut waiting: Vec<(Rank, usize)> = ranks.filter(|(rank, _)| rank.0 > now).collect();
         waiting.sort_unstable_by(|a, b| b.cmp(a));
         for (_, at) in waiting {
             let has_room = |node: &NodeId| {
-                rooms.room(*node).is_some_and(|room| room.holds(shape, &seats[at].workers))
-                    && cell.layout()[*node].machine.suits_seat(shape, &seats[at].workers)
+                rooms.room(*node).is_some_and(|room| room.holds(shape, &reserved_nodes[at].workers))
+                    && cell.layout()[*node].machine.suits_reserved_node(shape, &reserved_nodes[at].workers)
             };
             if let Some(node) = ready.iter().copied().find(has_room) {
                 ready.remove(&node);
-                seats[at].node = node;
+                reserved_nodes[at].node = node;
             }
         }
     }

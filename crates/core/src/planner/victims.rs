@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::ops::Add;
 
 use super::Horizon;
-use crate::cell::{Barred, Bid, Cell, Eviction, HoldState};
-use crate::job::{Placement, Spot};
+use crate::cell::{AssignmentState, Cell, Eviction, QueuedJob, ReservedSlices};
+use crate::job::{Placement, WorkerPlacement};
 use crate::resources::Demand;
 use crate::room::Room;
 use crate::{JobId, NodeId, Time};
@@ -63,22 +63,22 @@ type Choice = (Cost, Vec<usize>);
 
 pub(super) struct Search<'a> {
     cell: &'a Cell,
-    job: Bid<'a>,
+    job: QueuedJob<'a>,
     obstacles: Vec<Obstacle>,
     numbers: BTreeMap<JobId, usize>,
     sites: Vec<Site>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(cell: &'a Cell, job: Bid<'a>, reach: Horizon, nodes: &[NodeId], now: Time) -> Search<'a> {
+    pub fn new(cell: &'a Cell, job: QueuedJob<'a>, reach: Horizon, nodes: &[NodeId], now: Time) -> Search<'a> {
         let queue = job.queue;
         let mut found: BTreeMap<JobId, Obstacle> = BTreeMap::new();
         for (site, &node) in nodes.iter().enumerate() {
-            for hold in cell.holds(node).iter().filter(|hold| reach.clears(cell, queue, hold)) {
+            for hold in cell.assignments(node).iter().filter(|hold| reach.clears(cell, queue, hold)) {
                 let cost = || match hold.state {
-                    HoldState::Stopping => Cost { awaited: 1, ..Cost::default() },
-                    HoldState::Claim(_) => Cost { claims_taken: 1, ..Cost::default() },
-                    HoldState::Running => {
+                    AssignmentState::Stopping => Cost { awaited: 1, ..Cost::default() },
+                    AssignmentState::Claim(_) => Cost { claims_taken: 1, ..Cost::default() },
+                    AssignmentState::Running => {
                         let size = cell[hold.job].spec.shape.total();
                         let rate = if size.gpu > 0 { size.gpu } else { size.cpu };
                         let work_lost = u128::from(rate) * u128::from((now - hold.since).0);
@@ -125,7 +125,7 @@ impl<'a> Search<'a> {
         chosen.sort_unstable();
         self.spare(&mut chosen, &Search::job_fits);
         if self.job.spec.shape.workers() > 1 {
-            // Seating one worker at a time misses a victim that clears several nodes at once.
+            // PlacementSearch one worker at a time misses a victim that clears several nodes at once.
             self.set_gone(&chosen, false);
             let mut best = (self.cost(&chosen), chosen);
             self.explore(
@@ -140,12 +140,12 @@ impl<'a> Search<'a> {
             self.spare(&mut chosen, &Search::job_fits);
         }
         let placement = self.placement()?;
-        // Unequal workers are seated greedily, so this placement may need fewer victims than the search did.
+        // Unequal workers are found greedily, so this placement may need fewer victims than the search did.
         if self.job.spec.shape.groups.len() > 1 {
             let fits = |search: &Self| {
                 search
                     .cell
-                    .check_fit(search.job, &placement, &Barred::default(), |hold| search.is_gone(hold.job))
+                    .check_fit(search.job, &placement, &ReservedSlices::default(), |hold| search.is_gone(hold.job))
                     .is_ok()
             };
             self.spare(&mut chosen, &fits);
@@ -197,7 +197,7 @@ impl<'a> Search<'a> {
             let suitable = rooms.iter_mut().filter(|(node, _)| self.suits(*node, &group.demand));
             let spots = suitable.flat_map(|(node, room)| {
                 std::iter::from_fn(move || {
-                    room.seat(&group.demand).map(|gpus| Spot { node: *node, group: number, gpus })
+                    room.assign(&group.demand).map(|gpus| WorkerPlacement { node: *node, group: number, gpus })
                 })
             });
             let expected = placement.len() + group.workers as usize;
@@ -212,16 +212,16 @@ impl<'a> Search<'a> {
     /// Seats each worker where it adds least cost, and leaves the chosen obstacles gone.
     fn seat_greedily(&mut self) -> Option<Vec<usize>> {
         let shape = &*self.job.job.spec.shape;
-        let mut seated = vec![vec![0; shape.groups.len()]; self.sites.len()];
+        let mut found = vec![vec![0; shape.groups.len()]; self.sites.len()];
         let mut chosen = Vec::new();
         for (number, group) in shape.groups.iter().enumerate() {
-            // For each site, once worked out: what one more worker would cost there, if it can be seated at all.
+            // For each site, once worked out: what one more worker would cost there, if it can be found at all.
             let mut quotes: Vec<Option<Option<Choice>>> = vec![None; self.sites.len()];
             for _ in 0..group.workers {
                 let mut best: Option<(Cost, usize)> = None;
                 for site in 0..self.sites.len() {
                     if quotes[site].is_none() && self.suits(self.sites[site].node, &group.demand) {
-                        let mut workers = seated[site].clone();
+                        let mut workers = found[site].clone();
                         workers[number] += 1;
                         let fits = |search: &Self| search.sites[site].room.holds(shape, &workers);
                         let mut present = self.sites[site].obstacles.clone();
@@ -237,7 +237,7 @@ impl<'a> Search<'a> {
                 }
                 let (_, site) = best?;
                 let (_, victims) = quotes[site].take()??;
-                seated[site][number] += 1;
+                found[site][number] += 1;
                 self.set_gone(&victims, true);
                 victims.iter().flat_map(|&victim| &self.obstacles[victim].sites).for_each(|&site| quotes[site] = None);
                 chosen.extend(victims);

@@ -6,7 +6,7 @@ use std::fmt;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::reserve::ClearOrder;
-use crate::cell::{Bid, Cell, Hold, HoldState};
+use crate::cell::{Assignment, AssignmentState, Cell, QueuedJob};
 use crate::index::{RoomIndex, Serial};
 use crate::policy::placement::{self, Placer};
 use crate::resources::Shape;
@@ -29,11 +29,11 @@ pub enum Horizon {
 }
 
 impl Horizon {
-    pub fn clears(self, cell: &Cell, queue: QueueId, hold: &Hold) -> bool {
+    pub fn clears(self, cell: &Cell, queue: QueueId, hold: &Assignment) -> bool {
         let may_evict = |by| cell.may_evict((queue, by), (hold.queue, hold.priority));
         match self {
             Horizon::Now => false,
-            Horizon::Soon { .. } if hold.state == HoldState::Stopping => true,
+            Horizon::Soon { .. } if hold.state == AssignmentState::Stopping => true,
             Horizon::Soon { by, up_to } => (hold.is_claim() || Some(hold.priority) <= up_to) && may_evict(by),
             Horizon::Evicted { by } => may_evict(by),
         }
@@ -162,7 +162,7 @@ impl Views {
     }
 
     /// Whether all of a job's workers fit at once, were no room reserved.
-    pub fn has_room(&mut self, cell: &Cell, job: Bid, horizon: Horizon) -> bool {
+    pub fn has_room(&mut self, cell: &Cell, job: QueuedJob, horizon: Horizon) -> bool {
         let shape = &job.spec.shape;
         let needs_no_more = || shape.workers() == 1 && !shape.is_picky();
         self.takes_a_worker(cell, job.queue, horizon, job.id, shape)
@@ -185,7 +185,7 @@ impl Views {
 
     pub fn unsettle_claims(&mut self, cell: &Cell, queue: QueueId, node: NodeId) {
         if let Some(views) = self.queues.get_mut(&queue).filter(|views| !views.settled_claims.is_empty()) {
-            cell.holds(node)
+            cell.assignments(node)
                 .iter()
                 .filter(|hold| hold.is_claim())
                 .for_each(|hold| _ = views.settled_claims.remove(&hold.job));
@@ -204,9 +204,9 @@ impl Views {
 
     pub fn forget_intentions(&mut self) {
         for queue in self.asked.drain(..) {
-            if let Some(Placer::ByNode(weigher)) = self.queues.get_mut(&queue).and_then(|views| views.placer.0.as_mut())
+            if let Some(Placer::ByNode(scorer)) = self.queues.get_mut(&queue).and_then(|views| views.placer.0.as_mut())
             {
-                weigher.forget();
+                scorer.forget();
             }
         }
     }

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
-use super::sieve::Sieve;
+use super::prefilter::Prefilter;
 use super::views::Views;
-use crate::cell::{Cell, Place};
-use crate::job::Turn;
+use crate::cell::{Cell, QueuePosition};
+use crate::job::QueueKey;
 use crate::{JobId, QueueId, Span};
 
 #[derive(Clone, Copy)]
@@ -22,23 +22,30 @@ pub(super) struct Visit {
 pub(super) struct Walk {
     queue: QueueId,
     /// A line that goes by turn is read as it changes.
-    behind: Bound<Turn>,
+    behind: Bound<QueueKey>,
     /// Any other is listed beforehand, last first, each with whether it leads. The list holds until the cell changes.
-    listed: Option<Vec<(Place, bool)>>,
+    listed: Option<Vec<(QueuePosition, bool)>>,
     /// Jobs behind a blocked one of their lane that a shorter time limit may let in, each with the limit to beat.
-    shorter: BTreeMap<Place, Span>,
+    shorter: BTreeMap<QueuePosition, Span>,
 }
 
 impl Walk {
     pub fn new(cell: &Cell, views: &mut Views, queue: QueueId) -> Walk {
-        let listed = (!cell.goes_by_turn(queue)).then(|| {
-            let (book, mut sieve, mut heads) = (cell.queue(queue), Sieve::new(cell, queue), cell.heads(queue));
-            let mut is_dropped = |turn, lane| sieve.as_mut().is_some_and(|sieve| sieve.drops(views, turn, lane));
-            let lanes = book.line.front().iter().filter(|&(&turn, lane)| !is_dropped(turn, lane));
-            let leaders = lanes.filter_map(|(_, lane)| heads.of(lane, None)).map(|place| (place, true));
-            let promised =
-                book.line.claimants().union(&book.reservers).map(|turn| (cell.place(cell.bid(turn.job, queue)), false));
-            let mut listed: Vec<(Place, bool)> = leaders.chain(promised).collect();
+        let listed = (!cell.goes_by_queue_key(queue)).then(|| {
+            let (book, mut prefilter, mut heads) = (cell.queue(queue), Prefilter::new(cell, queue), cell.heads(queue));
+            let mut is_dropped = |queue_key, shape_group| {
+                prefilter.as_mut().is_some_and(|prefilter| prefilter.drops(views, queue_key, shape_group))
+            };
+            let shape_groups =
+                book.line.front().iter().filter(|&(&queue_key, shape_group)| !is_dropped(queue_key, shape_group));
+            let leaders =
+                shape_groups.filter_map(|(_, shape_group)| heads.of(shape_group, None)).map(|place| (place, true));
+            let promised = book
+                .line
+                .claimants()
+                .union(&book.reservers)
+                .map(|queue_key| (cell.place(cell.queued(queue_key.job, queue)), false));
+            let mut listed: Vec<(QueuePosition, bool)> = leaders.chain(promised).collect();
             listed.sort_unstable_by_key(|&entry| Reverse(entry));
             listed.dedup_by_key(|&mut (place, _)| place);
             listed
@@ -50,7 +57,7 @@ impl Walk {
         self.listed.is_some()
     }
 
-    pub fn add_shorter(&mut self, place: Place, bound: Span) {
+    pub fn add_shorter(&mut self, place: QueuePosition, bound: Span) {
         self.shorter.insert(place, bound);
     }
 
@@ -61,24 +68,33 @@ impl Walk {
         let shorter = self.shorter.keys().next().map(|&place| (place, true));
         let in_line = match &mut self.listed {
             Some(listed) => {
-                let has_no_promise =
-                    |(place, _): &mut (Place, _)| !promises.iter().any(|turns| turns.contains(&place.turn()));
+                let has_no_promise = |(place, _): &mut (QueuePosition, _)| {
+                    !promises.iter().any(|turns| turns.contains(&place.queue_key()))
+                };
                 while line_is_blocked && listed.pop_if(has_no_promise).is_some() {}
                 listed.last().copied()
             }
             None => {
                 let promised =
                     promises.iter().filter_map(|turns| turns.range((self.behind, Unbounded)).next().copied()).min();
-                let stop = promised.into_iter().chain(shorter.map(|(place, _)| place.turn())).min();
-                let mut lanes = book.line.front().range((self.behind, stop.map_or(Unbounded, Included))).peekable();
-                let mut sieve = lanes.peek().filter(|_| !line_is_blocked).and_then(|_| Sieve::new(cell, self.queue));
-                let mut is_dropped = |turn, lane| sieve.as_mut().is_some_and(|sieve| sieve.drops(views, turn, lane));
-                let leader = (!line_is_blocked).then(|| lanes.find(|&(&turn, lane)| !is_dropped(turn, lane))).flatten();
-                leader.map(|(&turn, _)| (turn.into(), true)).or(promised.map(|turn| (turn.into(), false)))
+                let stop = promised.into_iter().chain(shorter.map(|(place, _)| place.queue_key())).min();
+                let mut shape_groups =
+                    book.line.front().range((self.behind, stop.map_or(Unbounded, Included))).peekable();
+                let mut prefilter =
+                    shape_groups.peek().filter(|_| !line_is_blocked).and_then(|_| Prefilter::new(cell, self.queue));
+                let mut is_dropped = |queue_key, shape_group| {
+                    prefilter.as_mut().is_some_and(|prefilter| prefilter.drops(views, queue_key, shape_group))
+                };
+                let leader = (!line_is_blocked)
+                    .then(|| shape_groups.find(|&(&queue_key, shape_group)| !is_dropped(queue_key, shape_group)))
+                    .flatten();
+                leader
+                    .map(|(&queue_key, _)| (queue_key.into(), true))
+                    .or(promised.map(|queue_key| (queue_key.into(), false)))
             }
         };
         let (place, leads) = in_line.into_iter().chain(shorter).min_by_key(|&(place, leads)| (place, !leads))?;
-        self.behind = Excluded(place.turn());
+        self.behind = Excluded(place.queue_key());
         self.listed.iter_mut().for_each(|listed| _ = listed.pop_if(|(last, _)| *last == place));
         Some(Visit { job: place.job, leads, bound: self.shorter.remove(&place) })
     }

@@ -11,7 +11,7 @@ use crate::layout::Layout;
 impl Scheduler {
     /// Moves every moment of the live state by as many milliseconds as the clock was. `now` is by the new clock.
     pub fn follow_clock(&mut self, now: Time, by: i64) {
-        self.cell.shift_lore(by);
+        self.cell.shift_stats(by);
         let mut last_root = None;
         for id in Vec::from_iter(self.cell.jobs().map(|job| job.id)) {
             if last_root.replace(id.root()) != Some(id.root()) {

@@ -1,7 +1,9 @@
 //! Judging an attempt whose workers have all ended.
 
 use crate::cell::Cell;
-use crate::job::{Attempt, Job, OnPreempt, Outcome, Rejection, State, StopCause, Strikes, Verdict, WorkerEnd};
+use crate::job::{
+    Attempt, AttemptResult, Job, OnPreempt, Outcome, Rejection, RetryCounters, State, StopCause, WorkerEnd,
+};
 use crate::units::count;
 use crate::{Span, Time};
 
@@ -20,13 +22,13 @@ const CLOCK_STEP: Span = Span::secs(1);
 const GIVE_WAY: Span = Span::secs(1);
 
 pub(super) enum Fate {
-    Requeue { strikes: Strikes, not_before: Option<Time> },
+    Requeue { retry_counters: RetryCounters, not_before: Option<Time> },
     End(State, Option<String>),
 }
 
 /// 1 s, doubling each time.
-pub(super) fn backoff(now: Time, strikes: u32) -> Time {
-    now + Span::secs(1 << (strikes - 1).min(16)).min(LONGEST_BACKOFF)
+pub(super) fn backoff(now: Time, retry_counters: u32) -> Time {
+    now + Span::secs(1 << (retry_counters - 1).min(16)).min(LONGEST_BACKOFF)
 }
 
 pub(super) fn refused_for_good(times: u32, cause: &str) -> String {
@@ -82,7 +84,7 @@ fn left_at_warning(job: &Job, attempt: &Attempt) -> bool {
     )
 }
 
-pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fate) {
+pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResult, Fate) {
     let attempt = job.attempt().expect("only an open attempt is judged");
     let ends = ends(attempt).map(|(_, end)| end);
     let codes = ends.clone().filter_map(exit_code);
@@ -90,12 +92,14 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fa
     let kill_note = kill_note(cell, job, attempt, at);
     let with_note =
         |cause: Option<String>| cause.into_iter().chain(kill_note.clone()).reduce(|a, b| format!("{a}; {b}"));
-    let verdict = |outcome, cause| Verdict { at: at.max(attempt.started), outcome, exit_code, cause: with_note(cause) };
+    let result =
+        |outcome, cause| AttemptResult { at: at.max(attempt.started), outcome, exit_code, cause: with_note(cause) };
     let end =
-        |outcome, state, cause: Option<String>| (verdict(outcome, cause.clone()), Fate::End(state, with_note(cause)));
-    let requeue =
-        |outcome, cause, strikes, not_before| (verdict(outcome, cause), Fate::Requeue { strikes, not_before });
-    let strikes = Strikes { faults: 0, losses: 0, ..job.strikes };
+        |outcome, state, cause: Option<String>| (result(outcome, cause.clone()), Fate::End(state, with_note(cause)));
+    let requeue = |outcome, cause, retry_counters, not_before| {
+        (result(outcome, cause), Fate::Requeue { retry_counters, not_before })
+    };
+    let retry_counters = RetryCounters { faults: 0, losses: 0, ..job.retry_counters };
 
     let lost = ends.clone().find_map(|end| if let WorkerEnd::Lost(cause) = end { Some(cause.clone()) } else { None });
     let unless_lost = |outcome| if lost.is_some() { Outcome::Lost } else { outcome };
@@ -103,9 +107,9 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fa
     let beat_our_signal = ends.clone().all(|end| matches!(end, WorkerEnd::Exited { code: 0, signalled: false, .. }));
     let time_out = |cause: String| match job.spec.max_requeues {
         None => end(Outcome::TimedOut, State::TimedOut, Some(cause)),
-        Some(most) if strikes.requeues < most => {
-            let strikes = Strikes { requeues: strikes.requeues + 1, ..strikes };
-            requeue(Outcome::TimedOut, Some(cause), strikes, Some(now + GIVE_WAY))
+        Some(most) if retry_counters.requeues < most => {
+            let retry_counters = RetryCounters { requeues: retry_counters.requeues + 1, ..retry_counters };
+            requeue(Outcome::TimedOut, Some(cause), retry_counters, Some(now + GIVE_WAY))
         }
         Some(most) => {
             let cause = format!("{cause}, and `max_requeues` allows only {}", count(most as usize, "requeue"));
@@ -126,7 +130,7 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fa
         Some(StopCause::Silent(silence)) if !beat_our_signal && lost.is_none() => {
             let cause = Some(format!("it printed nothing for {}", silence.limit));
             return match silence.then {
-                OnPreempt::Requeue => requeue(Outcome::TimedOut, cause, strikes, None),
+                OnPreempt::Requeue => requeue(Outcome::TimedOut, cause, retry_counters, None),
                 OnPreempt::End => end(Outcome::TimedOut, State::TimedOut, cause),
             };
         }
@@ -135,7 +139,7 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fa
                 by.map_or("a forced change of capacity evicted it".to_owned(), |by| format!("job {by} evicted it")),
             );
             return match job.on_preempt() {
-                OnPreempt::Requeue => requeue(unless_lost(Outcome::Preempted), cause, strikes, None),
+                OnPreempt::Requeue => requeue(unless_lost(Outcome::Preempted), cause, retry_counters, None),
                 OnPreempt::End => end(unless_lost(Outcome::Preempted), State::Preempted, cause),
             };
         }
@@ -155,15 +159,20 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fa
     }
     if lost.is_some() {
         // The first loss is bad luck. More in a row may be the job's own doing, and must not spin.
-        let losses = if at - attempt.started < QUICK_LOSS { job.strikes.losses.saturating_add(1) } else { 0 };
+        let losses = if at - attempt.started < QUICK_LOSS { job.retry_counters.losses.saturating_add(1) } else { 0 };
         let not_before = (losses > 1).then(|| backoff(now, losses - 1));
-        return requeue(Outcome::Lost, lost, Strikes { losses, ..strikes }, not_before);
+        return requeue(Outcome::Lost, lost, RetryCounters { losses, ..retry_counters }, not_before);
     }
     let try_again = |cause: &String, faults| {
-        requeue(Outcome::Lost, Some(cause.clone()), Strikes { faults, ..strikes }, Some(backoff(now, faults)))
+        requeue(
+            Outcome::Lost,
+            Some(cause.clone()),
+            RetryCounters { faults, ..retry_counters },
+            Some(backoff(now, faults)),
+        )
     };
     for launch in ends {
-        let faults = job.strikes.faults + 1;
+        let faults = job.retry_counters.faults + 1;
         match launch {
             WorkerEnd::Unlaunchable { cause, .. } => return end(Outcome::Failed, State::Failed, Some(cause.clone())),
             WorkerEnd::Refused(Rejection { cause, passing: false }) if faults >= REFUSALS => {
@@ -184,12 +193,12 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (Verdict, Fa
     let failure = failure(attempt);
     let outcome = if failure.is_some() { Outcome::Failed } else { Outcome::Succeeded };
     if job.spec.restart_always {
-        let restarts = if at - attempt.started >= STEADY_RUN { 1 } else { strikes.restarts.saturating_add(1) };
-        requeue(outcome, failure, Strikes { restarts, ..strikes }, Some(backoff(now, restarts)))
+        let restarts = if at - attempt.started >= STEADY_RUN { 1 } else { retry_counters.restarts.saturating_add(1) };
+        requeue(outcome, failure, RetryCounters { restarts, ..retry_counters }, Some(backoff(now, restarts)))
     } else if failure.is_none() {
         end(outcome, State::Succeeded, None)
-    } else if strikes.failures < job.spec.retries {
-        requeue(outcome, failure, Strikes { failures: strikes.failures + 1, ..strikes }, None)
+    } else if retry_counters.failures < job.spec.retries {
+        requeue(outcome, failure, RetryCounters { failures: retry_counters.failures + 1, ..retry_counters }, None)
     } else {
         end(outcome, State::Failed, failure)
     }

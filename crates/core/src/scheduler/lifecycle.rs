@@ -5,7 +5,7 @@ use super::judge::{Fate, judge};
 use crate::cell::JobChange;
 use crate::directive::Report;
 use crate::job::Measured;
-use crate::job::{Ending, Phase, State, StopCause, Verdict, WorkerEnd};
+use crate::job::{AttemptResult, Ending, Phase, State, StopCause, WorkerEnd};
 use crate::{JobId, Time, WorkerId};
 
 pub(super) fn broken_dependency(on: JobId, state: State) -> String {
@@ -27,7 +27,7 @@ impl Scheduler {
             Report::Probed(job, result) => self.take_probe(now, job, result),
             Report::Ended { worker, at, end } => match self.phase(worker) {
                 Some(Phase::Starting | Phase::Running) => self.end_worker(now, worker, at, end),
-                _ => self.clear_stray(now, worker),
+                _ => self.clear_lost_worker(now, worker),
             },
         }
     }
@@ -61,7 +61,7 @@ impl Scheduler {
         let (job, is_last) = (&self.cell[id], self.cell[id].live_workers().next().is_none());
         if self.cell.has_lingerers() && (is_last || job.is_outside()) {
             let workers = job.attempt().into_iter().flat_map(|attempt| &attempt.workers);
-            let nodes: Vec<_> = workers.map(|worker| worker.spot.node).collect();
+            let nodes: Vec<_> = workers.map(|worker| worker.placement.node).collect();
             self.cell.wake_lingerers(now, &nodes);
         }
         if !is_last {
@@ -72,14 +72,14 @@ impl Scheduler {
         }
         match judge(&self.cell, &self.cell[id], at.min(now), now) {
             // A task's framework decides what follows.
-            (verdict, Fate::Requeue { .. }) if self.cell[id].is_task() => {
-                let cause = verdict.cause.clone();
-                self.finish(now, id, Some(verdict), State::Failed, cause);
+            (result, Fate::Requeue { .. }) if self.cell[id].is_task() => {
+                let cause = result.cause.clone();
+                self.finish(now, id, Some(result), State::Failed, cause);
             }
-            (verdict, Fate::Requeue { strikes, not_before }) => {
-                self.cell.change(now, id, JobChange::Requeue { verdict, strikes, not_before });
+            (result, Fate::Requeue { retry_counters, not_before }) => {
+                self.cell.change(now, id, JobChange::Requeue { result, retry_counters, not_before });
             }
-            (verdict, Fate::End(state, cause)) => self.finish(now, id, Some(verdict), state, cause),
+            (result, Fate::End(state, cause)) => self.finish(now, id, Some(result), state, cause),
         }
     }
 
@@ -88,19 +88,19 @@ impl Scheduler {
         &mut self,
         now: Time,
         id: JobId,
-        verdict: Option<Verdict>,
+        result: Option<AttemptResult>,
         state: State,
         cause: Option<String>,
     ) {
-        let at = verdict.as_ref().map_or(now, |verdict| verdict.at);
+        let at = result.as_ref().map_or(now, |result| result.at);
         // A list and not recursion, since a chain of dependencies can be very long.
-        let mut endings = vec![(id, verdict, Ending { at, state, cause })];
-        while let Some((id, verdict, ending)) = endings.pop() {
+        let mut endings = vec![(id, result, Ending { at, state, cause })];
+        while let Some((id, result, ending)) = endings.pop() {
             if self.cell.job(id).is_none() {
                 continue;
             }
             let state = ending.state;
-            self.cell.change(now, id, JobChange::Finish { verdict, ending });
+            self.cell.change(now, id, JobChange::Finish { result, ending });
             self.fill_array(now, id.root());
             for child in self.cell.children(id).collect::<Vec<_>>() {
                 let cause = format!("its application master, job {id}, ended as {state}");

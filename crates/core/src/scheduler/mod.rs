@@ -14,16 +14,16 @@ mod transact;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-pub use self::reconfigure::Upset;
+pub use self::reconfigure::Impact;
 pub use self::submit::{ArraySpec, Request};
-pub use self::transact::{Accepted, Proposal, Terms};
+pub use self::transact::{Accepted, Proposal, TransactionOptions};
 use crate::cell::{Cell, Conflict, JobChange, Outbox, Saved, Transaction};
-use crate::directive::Order;
+use crate::directive::Directive;
 use crate::explain::{Explainer, Reason};
 use crate::index::RoomIndex;
 use crate::job::{State, StopCause};
 use crate::offers::Market;
-use crate::planner::{Horizon, Planner, Remit};
+use crate::planner::{Horizon, Planner, Shard};
 use crate::{JobId, NodeId, QueueId, Time};
 
 #[derive(Clone, Debug, Default)]
@@ -32,9 +32,9 @@ pub struct Scheduler {
     /// It holds only caches, which an explanation may fill without changing any state.
     planner: RefCell<Planner>,
     /// How many planners work on copies of the cell. With none, this one's own does it all.
-    crew_size: usize,
+    pool_size: usize,
     /// Of their transactions.
-    crew_conflicts: u64,
+    pool_conflicts: u64,
     market: Market,
     /// When to look for lost workers on nodes that are down.
     node_deadlines: BTreeSet<(Time, NodeId)>,
@@ -53,20 +53,20 @@ impl Scheduler {
     }
 
     pub fn conflicts(&self) -> u64 {
-        self.planner.borrow().conflicts() + self.crew_conflicts
+        self.planner.borrow().conflicts() + self.pool_conflicts
     }
 
-    /// Leaves planning to a [`Crew`](crate::planner::Crew) of this size, or with 0 takes it back.
+    /// Leaves planning to a [`PlannerPool`](crate::planner::Crew) of this size, or with 0 takes it back.
     pub fn leave_planning_to(&mut self, planners: usize) {
-        (self.crew_size, self.planner) = (planners, RefCell::default());
+        (self.pool_size, self.planner) = (planners, RefCell::default());
     }
 
     pub(crate) fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
-        self.cell.commit(now, transaction).inspect_err(|_| self.crew_conflicts += 1)
+        self.cell.commit(now, transaction).inspect_err(|_| self.pool_conflicts += 1)
     }
 
-    pub(crate) fn plan_for(&mut self, remit: Remit, now: Time) {
-        self.planner.get_mut().run_for(remit, &mut self.cell, now);
+    pub(crate) fn plan_for(&mut self, shard: Shard, now: Time) {
+        self.planner.get_mut().run_for(shard, &mut self.cell, now);
     }
 
     /// What is free in a queue, node by node.
@@ -79,11 +79,11 @@ impl Scheduler {
     }
 
     /// The orders that bring an executor in line with the cell, whatever it has missed.
-    pub fn standing_orders(&self) -> Vec<Order> {
+    pub fn standing_directives(&self) -> Vec<Directive> {
         let attempts = || self.cell.jobs().filter_map(|job| Some((job, job.attempt().filter(|a| a.stop.is_none())?)));
         let warned = attempts().filter(|(_, attempt)| attempt.warned).flat_map(|(job, _)| job.live_workers());
-        let warnings = warned.map(|(worker, _)| Order::Warn { worker });
-        let starts = attempts().map(|(job, attempt)| Order::Start { job: job.id, attempt: attempt.number });
+        let warnings = warned.map(|(worker, _)| Directive::Warn { worker });
+        let starts = attempts().map(|(job, attempt)| Directive::Start { job: job.id, attempt: attempt.number });
         let nodes = self.cell.layout().node_ids();
         nodes.flat_map(|node| self.cell.stops_due_on(node)).chain(starts).chain(warnings).collect()
     }
@@ -101,7 +101,7 @@ impl Scheduler {
                 true if self.cell[id].comes_of_age().is_some_and(|at| at <= now) => {
                     self.cell.change(now, id, JobChange::ComeOfAge)
                 }
-                true if self.cell[id].linger.is_some() => self.cell.change(now, id, JobChange::Linger(None)),
+                true if self.cell[id].delay_wait.is_some() => self.cell.change(now, id, JobChange::DelayWait(None)),
                 true => self.end_backoff(now, id),
                 // Once the limit itself has passed, as while no server ran, one signal is enough.
                 false if self.cell[id].warning_due().is_some() && !self.is_past_its_limit(id, now) => {
@@ -136,17 +136,17 @@ impl Scheduler {
     }
 
     fn run_planner(&mut self, now: Time) {
-        if self.crew_size == 0 {
+        if self.pool_size == 0 {
             return self.planner.get_mut().run(&mut self.cell, now);
         }
         // A last chance cannot wait for the crew.
         let mut planned = Vec::new();
         let due = |cell: &Cell| cell.first_expiry().filter(|&(at, _)| at <= now).map(|(_, id)| id);
-        while let Some(remit) = due(&self.cell).map(|id| Remit::of(&self.cell[id], self.crew_size))
-            && !planned.contains(&remit)
+        while let Some(shard) = due(&self.cell).map(|id| Shard::of(&self.cell[id], self.pool_size))
+            && !planned.contains(&shard)
         {
-            self.plan_for(remit, now);
-            planned.push(remit);
+            self.plan_for(shard, now);
+            planned.push(shard);
         }
     }
 
@@ -160,7 +160,7 @@ impl Scheduler {
     /// Why a job waits, or `None` if it does not. Worked out only when asked.
     pub fn explain(&self, id: JobId, now: Time) -> Option<Reason> {
         let job = self.cell.job(id).filter(|job| job.is_pending())?;
-        let (cell, planner, has_crew) = (&self.cell, &mut *self.planner.borrow_mut(), self.crew_size > 0);
-        Some(Explainer { cell, planner, job: job.own_bid(), now, has_crew }.reason())
+        let (cell, planner, has_pool) = (&self.cell, &mut *self.planner.borrow_mut(), self.pool_size > 0);
+        Some(Explainer { cell, planner, job: job.in_own_queue(), now, has_pool }.reason())
     }
 }

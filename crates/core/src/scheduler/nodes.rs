@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Scheduler;
-use crate::cell::{Change, Hold, NodeStatus, OutsideUse, Stray};
+use crate::cell::{Assignment, Change, LostWorker, NodeStatus, OutsideUse};
 use crate::explain::Reason;
 use crate::job::{Job, StopCause, WorkerEnd};
 use crate::network::Survey;
@@ -41,11 +41,12 @@ impl Scheduler {
 
     /// Records what others take of a node. Their GPUs are booked on devices that no job holds, the same as before if so.
     pub fn set_outside_use(&mut self, now: Time, node: NodeId, mut outside: OutsideUse) {
-        let (status, holds) = (self.cell.status(node), self.cell.holds(node));
+        let (status, holds) = (self.cell.status(node), self.cell.assignments(node));
         let mut devices: Vec<u16> = (0..self.cell.layout()[node].machine.gpus).rev().collect();
         devices.sort_by_cached_key(|device| {
             let is_held = |claim| holds.iter().any(|hold| hold.is_claim() == claim && hold.gpus.contains(device));
-            let is_in_use = is_held(false) || status.strays.iter().any(|stray| stray.gpus.contains(device));
+            let is_in_use =
+                is_held(false) || status.lost_workers.iter().any(|lost_worker| lost_worker.gpus.contains(device));
             (is_in_use, is_held(true), !status.outside.as_ref().is_some_and(|old| old.gpus.contains(device)))
         });
         outside.gpus = devices.into_iter().take((outside.size.gpu / WHOLE) as usize).collect();
@@ -68,7 +69,7 @@ impl Scheduler {
         else {
             return;
         };
-        self.update_node(now, attempt.workers[worker.worker as usize].spot.node, |status| {
+        self.update_node(now, attempt.workers[worker.worker as usize].placement.node, |status| {
             // Each change is stored, so one that is among the newer half keeps its place.
             if status.images.iter().rev().take(IMAGES_KEPT / 2).all(|known| *known != image) {
                 status.images.retain(|known| *known != image);
@@ -85,13 +86,13 @@ impl Scheduler {
 
     /// When the workers that a job has on a node that is down are given up. `None` for a job that may still be running
     /// unharmed, which would then run twice at once.
-    fn given_up_at(&self, node: NodeId, hold: &Hold) -> Option<Time> {
+    fn given_up_at(&self, node: NodeId, hold: &Assignment) -> Option<Time> {
         let (status, allocation) = (self.cell.status(node), &self.cell.layout()[hold.allocation]);
         let (since, attempt) = (status.down_since?, self.cell[hold.job].attempt()?);
         let is_cancelled = attempt.stop.as_ref().is_some_and(|stop| matches!(stop.cause, StopCause::Cancel(_)));
         let is_silent = |node| self.cell.status(node).down_since.is_some() && !self.cell.status(node).is_gone;
-        let is_broken = attempt.workers.iter().any(|worker| !is_silent(worker.spot.node));
-        match allocation.stated_node_timeout() {
+        let is_broken = attempt.workers.iter().any(|worker| !is_silent(worker.placement.node));
+        match allocation.given_node_timeout() {
             _ if status.is_gone => Some(since),
             None if !is_broken && !is_cancelled => None,
             _ => Some(since + allocation.node_timeout),
@@ -101,7 +102,7 @@ impl Scheduler {
     fn watch(&mut self, node: NodeId) {
         if self.cell.status(node).down_since.is_some() {
             let deadlines =
-                Vec::from_iter(self.cell.holds(node).iter().filter_map(|hold| self.given_up_at(node, hold)));
+                Vec::from_iter(self.cell.assignments(node).iter().filter_map(|hold| self.given_up_at(node, hold)));
             self.node_deadlines.extend(deadlines.into_iter().map(|at| (at, node)));
         }
     }
@@ -109,7 +110,7 @@ impl Scheduler {
     /// After anything that bears on when its workers are given up.
     pub(super) fn watch_nodes_of(&mut self, job: JobId) {
         let attempt = self.cell.job(job).and_then(|job| job.attempt());
-        let nodes = BTreeSet::from_iter(attempt.iter().flat_map(|it| &it.workers).map(|worker| worker.spot.node));
+        let nodes = BTreeSet::from_iter(attempt.iter().flat_map(|it| &it.workers).map(|worker| worker.placement.node));
         nodes.into_iter().for_each(|node| self.watch(node));
     }
 
@@ -125,23 +126,31 @@ impl Scheduler {
         });
     }
 
-    fn lose_workers(&mut self, now: Time, node: NodeId, cause: &str, is_lost: impl Fn(&Scheduler, &Hold) -> bool) {
-        let strays = self.cell.holds(node).iter().filter(|hold| is_lost(self, hold)).filter_map(|hold| {
+    fn lose_workers(
+        &mut self,
+        now: Time,
+        node: NodeId,
+        cause: &str,
+        is_lost: impl Fn(&Scheduler, &Assignment) -> bool,
+    ) {
+        let lost_workers = self.cell.assignments(node).iter().filter(|hold| is_lost(self, hold)).filter_map(|hold| {
             let (worker, _) = self.cell[hold.job].live_workers().find(|(id, _)| id.worker == hold.worker)?;
-            Some(Stray { worker, demand: hold.demand.clone(), gpus: hold.gpus.clone() })
+            Some(LostWorker { worker, demand: hold.demand.clone(), gpus: hold.gpus.clone() })
         });
-        let strays: Vec<Stray> = strays.collect();
-        if strays.is_empty() {
+        let lost_workers: Vec<LostWorker> = lost_workers.collect();
+        if lost_workers.is_empty() {
             return;
         }
         let mut status = self.cell.status(node).clone();
-        status.strays.extend(strays.iter().cloned());
+        status.lost_workers.extend(lost_workers.iter().cloned());
         self.cell.apply(now, Change::Node(node, status));
-        strays.into_iter().for_each(|stray| self.end_worker(now, stray.worker, now, WorkerEnd::Lost(cause.to_owned())));
+        lost_workers
+            .into_iter()
+            .for_each(|lost_worker| self.end_worker(now, lost_worker.worker, now, WorkerEnd::Lost(cause.to_owned())));
     }
 
     fn silent_nodes_of(&self, job: &Job) -> BTreeSet<NodeId> {
-        let nodes = job.live_workers().map(|(_, worker)| worker.spot.node);
+        let nodes = job.live_workers().map(|(_, worker)| worker.placement.node);
         nodes.filter(|&node| self.cell.status(node).down_since.is_some()).collect()
     }
 
@@ -163,12 +172,13 @@ impl Scheduler {
         let node = *self.silent_nodes_of(self.cell.job(id)?).first()?;
         let (name, since) = (&self.cell.layout()[node].machine.name, self.cell.status(node).down_since?);
         let whole = |span: Span| Span::secs(span.0.div_ceil(1000));
-        let outlook = match self.given_up_at(node, self.cell.holds(node).iter().find(|hold| hold.job == id)?) {
+        let shadow_time = match self.given_up_at(node, self.cell.assignments(node).iter().find(|hold| hold.job == id)?)
+        {
             Some(at) => format!("it is given up in {}", whole(at - now)),
             None => "it may still be running there, so it waits for the node to return".to_owned(),
         };
         let message = format!(
-            "node `{name}` has not answered for {}, and {outlook}; if you know that it no longer runs, \
+            "node `{name}` has not answered for {}, and {shadow_time}; if you know that it no longer runs, \
              `allot give-up {id}` has it start again",
             whole(now - since)
         );
@@ -176,11 +186,14 @@ impl Scheduler {
     }
 
     /// Frees the room of a lost worker that is now confirmed gone.
-    pub(super) fn clear_stray(&mut self, now: Time, worker: WorkerId) {
+    pub(super) fn clear_lost_worker(&mut self, now: Time, worker: WorkerId) {
         let mut nodes = self.cell.layout().node_ids();
-        if let Some(node) = nodes.find(|&node| self.cell.status(node).strays.iter().any(|stray| stray.worker == worker))
+        if let Some(node) = nodes
+            .find(|&node| self.cell.status(node).lost_workers.iter().any(|lost_worker| lost_worker.worker == worker))
         {
-            self.update_node(now, node, |status| status.strays.retain(|stray| stray.worker != worker));
+            self.update_node(now, node, |status| {
+                status.lost_workers.retain(|lost_worker| lost_worker.worker != worker)
+            });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use crate::cell::{Action, Change, Conflict, Offer, Transaction};
-use crate::job::{Spot, State};
+use crate::job::{State, WorkerPlacement};
 use crate::offers::{Answer, Market};
 use crate::resources::Resources;
 use crate::{JobId, NodeId, Time};
@@ -49,14 +49,14 @@ impl Scheduler {
     }
 
     fn launch(&mut self, now: Time, id: JobId, node: NodeId, offers: &[Offer]) -> Result<(), Conflict> {
-        let job = self.cell[id].own_bid();
+        let job = self.cell[id].in_own_queue();
         let free = self.cell.room(node, job.queue, &[], |_| false).and_then(|mut room| {
             let is_offered = |device: &u16| offers.iter().any(|offer| offer.gpus.contains(device));
             (0..).zip(&mut room.gpus).filter(|(device, _)| !is_offered(device)).for_each(|(_, free)| *free = 0);
-            room.seat(&job.spec.shape.groups[0].demand)
+            room.assign(&job.spec.shape.groups[0].demand)
         });
         let action = match free {
-            Some(gpus) => Action::Accept(vec![Spot { node, group: 0, gpus }]),
+            Some(gpus) => Action::Accept(vec![WorkerPlacement { node, group: 0, gpus }]),
             None => Action::Claim(
                 self.planner.get_mut().evict_on(&self.cell, job, node, now).ok_or(Conflict::NoRoom(node))?,
             ),

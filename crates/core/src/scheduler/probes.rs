@@ -7,13 +7,13 @@ use crate::job::{Rejection, State};
 use crate::{JobId, Span, Time};
 
 /// A probe that has had no answer by then, as after a restart, is sent again.
-const PROBE_PATIENCE: Span = Span::secs(30);
+const PROBE_TIMEOUT: Span = Span::secs(30);
 
 impl Scheduler {
     pub(super) fn end_backoff(&mut self, now: Time, id: JobId) {
         let job = &self.cell[id];
         let change = match job.was_refused() {
-            true => JobChange::BackOff { until: now + PROBE_PATIENCE, faults: job.strikes.faults, probe: true },
+            true => JobChange::BackOff { until: now + PROBE_TIMEOUT, faults: job.retry_counters.faults, probe: true },
             false => JobChange::EndBackoff,
         };
         self.cell.change(now, id, change);
@@ -21,7 +21,7 @@ impl Scheduler {
 
     pub(super) fn take_probe(&mut self, now: Time, id: JobId, result: Result<(), Rejection>) {
         let Some(job) = self.cell.job(id).filter(|job| job.not_before.is_some() && job.was_refused()) else { return };
-        let faults = job.strikes.faults.saturating_add(1);
+        let faults = job.retry_counters.faults.saturating_add(1);
         match result {
             Ok(()) => self.cell.change(now, id, JobChange::EndBackoff),
             Err(Rejection { cause, passing: false }) if faults >= REFUSALS => {

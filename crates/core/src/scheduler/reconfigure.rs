@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Scheduler;
-use crate::cell::{Change, Hold, HoldState, JobChange, exceeds};
+use crate::cell::{Assignment, AssignmentState, Change, JobChange, exceeds};
 use crate::edit::Edit;
 use crate::job::{Job, Kind, StopCause};
 use crate::layout::Layout;
@@ -15,7 +15,7 @@ use crate::{JobId, NodeId, Priority, Refusal, Time, refuse};
 
 /// What a new layout does to the jobs in hand.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Upset {
+pub struct Impact {
     /// Their queue, allocation or workspace is deleted.
     pub cancelled: Vec<JobId>,
     pub evicted: Vec<JobId>,
@@ -32,7 +32,7 @@ impl Scheduler {
         force: bool,
     ) -> Result<Layout, Refusal> {
         let tidy = edit.perform(&self.cell, discovered, user, now)?;
-        let victims = |layout: &Layout| self.foresee(layout, true).map_or(0, |upset| upset.evicted.len());
+        let victims = |layout: &Layout| self.foresee(layout, true).map_or(0, |impact| impact.evicted.len());
         if !force || victims(&tidy) == 0 {
             return Ok(tidy);
         }
@@ -41,7 +41,7 @@ impl Scheduler {
     }
 
     /// Without `force`, running jobs finish where they are, and a layout that leaves any job homeless is refused.
-    pub fn foresee(&self, layout: &Layout, force: bool) -> Result<Upset, Refusal> {
+    pub fn foresee(&self, layout: &Layout, force: bool) -> Result<Impact, Refusal> {
         let old = self.cell.layout();
         let lost_home = |job: &Job| {
             let (queue, workspace) = (job.spec.queue, &job.spec.workspace);
@@ -64,11 +64,13 @@ impl Scheduler {
 
         let mut evicted = BTreeSet::new();
         for node in old.node_ids() {
-            let stays = |hold: &&Hold| hold.state == HoldState::Running && cancelled.binary_search(&hold.job).is_err();
-            let mut holds: Vec<&Hold> = self.cell.holds(node).iter().filter(stays).collect();
+            let stays = |hold: &&Assignment| {
+                hold.state == AssignmentState::Running && cancelled.binary_search(&hold.job).is_err()
+            };
+            let mut holds: Vec<&Assignment> = self.cell.assignments(node).iter().filter(stays).collect();
             // The oldest keep their room.
             holds.sort_by_key(|hold| hold.stamp);
-            let mut kept: Vec<&Hold> = Vec::new();
+            let mut kept: Vec<&Assignment> = Vec::new();
             for hold in holds {
                 kept.push(hold);
                 let row = &layout[node];
@@ -88,22 +90,22 @@ impl Scheduler {
                 }
             }
         }
-        Ok(Upset { cancelled, evicted: evicted.into_iter().collect() })
+        Ok(Impact { cancelled, evicted: evicted.into_iter().collect() })
     }
 
-    pub fn reconfigure(&mut self, now: Time, layout: Layout, force: bool) -> Result<Upset, Refusal> {
-        let upset = self.foresee(&layout, force)?;
+    pub fn reconfigure(&mut self, now: Time, layout: Layout, force: bool) -> Result<Impact, Refusal> {
+        let impact = self.foresee(&layout, force)?;
         if layout != **self.cell.layout() {
             self.cell.apply(now, Change::Layout(Arc::new(layout)));
         }
-        for &id in &upset.cancelled {
+        for &id in &impact.cancelled {
             self.cancel(now, id, "its queue, allocation or workspace was deleted by force");
         }
-        upset.evicted.iter().for_each(|&id| self.cell.stop(now, id, StopCause::Evict(None)));
+        impact.evicted.iter().for_each(|&id| self.cell.stop(now, id, StopCause::Evict(None)));
         let adjustments: Vec<(JobId, JobChange)> = self.cell.jobs().flat_map(|job| self.adjustments(job)).collect();
         adjustments.into_iter().for_each(|(id, change)| self.cell.change(now, id, change));
         self.watch_down_nodes();
-        Ok(upset)
+        Ok(impact)
     }
 
     /// What a job must give up or take on, now that access or queues may have been switched.
@@ -117,11 +119,11 @@ impl Scheduler {
             (true, Kind::Job) => job.priority,
         };
         let in_line = self.cell.is_in_line(job);
-        let may_stand = !job.standing().is_guest() || self.cell.guest_bid(job).is_some();
+        let may_stand = !job.standing().is_guest() || self.cell.as_guest(job).is_some();
         let changes = [
             (job.claim.is_some() && !(in_line && has_queues && may_stand)).then_some(JobChange::Claim(None)),
             (job.reservation.is_some() && !in_line).then_some(JobChange::Reserve(None)),
-            job.linger.as_ref().map(|_| JobChange::Linger(None)),
+            job.delay_wait.as_ref().map(|_| JobChange::DelayWait(None)),
             (priority != job.priority).then_some(JobChange::Prioritise(priority)),
         ];
         changes.into_iter().flatten().map(|change| (job.id, change))
@@ -129,7 +131,7 @@ impl Scheduler {
 }
 
 /// Whether the last of the holds lies within its queue's capacity, beside the others of that queue.
-fn is_within_queue(layout: &Layout, node: NodeId, holds: &[&Hold]) -> bool {
+fn is_within_queue(layout: &Layout, node: NodeId, holds: &[&Assignment]) -> bool {
     let Some(last) = holds.last() else { return true };
     let slices = layout[node].slices.iter().filter(|slice| layout.reaches(last.queue, slice.queue));
     let size: Resources = slices.clone().map(|slice| slice.part.size()).sum();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Scheduler;
 use crate::cell::{Change, Feasibility, Submission};
 use crate::explain::never_fits;
-use crate::job::Work;
+use crate::job::PlacementHints;
 use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State, Warning};
 use crate::layout::{Defaults, InstanceType, Layout};
 use crate::level::Level;
@@ -49,7 +49,7 @@ pub struct Request {
     pub selector: std::collections::BTreeMap<String, String>,
     pub nodes: std::collections::BTreeSet<String>,
     pub within: Option<Level>,
-    pub work: Work,
+    pub work: PlacementHints,
     pub time_limit: Option<Span>,
     pub warning: Option<Warning>,
     pub max_requeues: Option<u32>,
@@ -183,7 +183,7 @@ impl Scheduler {
             is_master: request.is_master,
             scheduler: request.scheduler,
             asked: request.asked,
-            work: (request.work != Work::default()).then(|| request.work.into()),
+            work: (request.work != PlacementHints::default()).then(|| request.work.into()),
             queue,
             submitted: now,
             shape: self.cell.mix(queue).shared(shape),
@@ -200,7 +200,7 @@ impl Scheduler {
             restart_always: request.restart_always,
             array_limit: request.array.as_ref().and_then(|array| array.limit),
         };
-        spec.predicted = self.cell.predict(&spec).learned();
+        spec.predicted = self.cell.predict(&spec).changed_stats();
         let (id, indices) = (self.cell.next_id(), request.array.map(|array| array.indices));
         self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;
         let submission = Submission { id, spec: Arc::new(spec), priority, held: request.held, waits_for, indices };

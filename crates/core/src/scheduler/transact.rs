@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scheduler;
-use crate::cell::{Action, Bid, Cell, Conflict, Eviction, Outlooks, Touch, Transaction};
-use crate::job::{Job, Placement, Spot};
+use crate::cell::{Action, Cell, Conflict, Dirty, Eviction, QueuedJob, ShadowTimes, Transaction};
+use crate::job::{Job, Placement, WorkerPlacement};
 use crate::resources::{Devices, Resources};
 use crate::{JobId, NodeId, Time};
 
@@ -19,7 +19,7 @@ pub struct Proposal {
 }
 
 #[derive(Clone, Copy)]
-pub struct Terms<'a> {
+pub struct TransactionOptions<'a> {
     pub scheduler: &'a str,
     /// The most that its jobs may hold together.
     pub cap: Resources,
@@ -39,30 +39,30 @@ fn placement(cell: &Cell, job: &Job, proposal: &Proposal, now: Time) -> Result<P
     if proposal.workers.len() != job.spec.shape.workers() as usize {
         return Err(Conflict::Malformed);
     }
-    let (mut rooms, barred) = (BTreeMap::new(), cell.barred(job.own_bid(), now, now, &mut Outlooks::default()));
+    let (mut rooms, barred) = (BTreeMap::new(), cell.barred(job.in_own_queue(), now, now, &mut ShadowTimes::default()));
     let spots = job.spec.shape.each_worker().zip(&proposal.workers).map(|((group, demand), &(node, ref named))| {
-        let free = || cell.room_for(job.own_bid(), node, &barred, |hold| proposal.evict.contains(&hold.job));
+        let free = || cell.room_for(job.in_own_queue(), node, &barred, |hold| proposal.evict.contains(&hold.job));
         let room = rooms.entry(node).or_insert_with(free).as_mut().ok_or(Conflict::NoRoom(node))?;
         let gpus = named.clone().unwrap_or_else(|| room.fullest_devices(demand));
         let exist = gpus.iter().all(|&device| device < cell.layout()[node].machine.gpus);
         if named.is_some() && (gpus.len() != demand.device_count() || !gpus.is_sorted_by(|a, b| a < b) || !exist) {
             return Err(Conflict::Malformed);
         }
-        room.take(demand, &gpus).then_some(Spot { node, group, gpus }).ok_or(Conflict::NoRoom(node))
+        room.take(demand, &gpus).then_some(WorkerPlacement { node, group, gpus }).ok_or(Conflict::NoRoom(node))
     });
     spots.collect()
 }
 
-fn commit(cell: &mut Cell, now: Time, terms: Terms, proposal: &Proposal) -> Result<Accepted, Conflict> {
+fn commit(cell: &mut Cell, now: Time, terms: TransactionOptions, proposal: &Proposal) -> Result<Accepted, Conflict> {
     let is_theirs = |job: &&Job| job.spec.scheduler.as_deref() == Some(terms.scheduler);
     let job = cell.job(proposal.job).filter(is_theirs).filter(|job| cell.awaits_its_scheduler(job));
     let job = job.ok_or(Conflict::NotInLine)?;
-    if !(terms.cap - cell.docket(terms.scheduler).held).covers(job.held()) {
+    if !(terms.cap - cell.delegated_to(terms.scheduler).held).covers(job.held()) {
         return Err(Conflict::OverCap);
     }
     let (placement, leaving) = (placement(cell, job, proposal, now)?, Vec::from_iter(proposal.evict.iter().copied()));
     // To claim the room of a job that is stopping anyway would be to jump the line.
-    let may_evict = |other: Bid| cell.may_evict((job.spec.queue, job.priority), (other.queue, other.priority));
+    let may_evict = |other: QueuedJob| cell.may_evict((job.spec.queue, job.priority), (other.queue, other.priority));
     if let Some(&first) = leaving.first()
         && !leaving.iter().filter_map(|&id| cell.job(id)).any(|other| may_evict(other.standing()))
     {
@@ -81,11 +81,16 @@ fn commit(cell: &mut Cell, now: Time, terms: Terms, proposal: &Proposal) -> Resu
 
 impl Scheduler {
     /// Says what became of each proposal. Their nodes must be the cell's.
-    pub fn transact(&mut self, now: Time, terms: Terms, proposals: &[Proposal]) -> Vec<Result<Accepted, Conflict>> {
+    pub fn transact(
+        &mut self,
+        now: Time,
+        terms: TransactionOptions,
+        proposals: &[Proposal],
+    ) -> Vec<Result<Accepted, Conflict>> {
         // The jobs that stand in line have the first call on any room that has just come free.
         self.plan(now);
-        let touches = self.cell.touches_since(terms.unchanged_since.unwrap_or(self.cell.touch_count()));
-        let changed: Option<BTreeSet<NodeId>> = touches.map(|touches| touches.filter_map(Touch::node).collect());
+        let dirty = self.cell.dirty_since(terms.unchanged_since.unwrap_or(self.cell.dirty_count()));
+        let changed: Option<BTreeSet<NodeId>> = dirty.map(|dirty| dirty.filter_map(Dirty::node).collect());
         let has_changed = |node: &NodeId| changed.as_ref().is_none_or(|nodes| nodes.contains(node));
         let attempt = |cell: &mut Cell, proposal: &Proposal| {
             let stale = proposal.workers.iter().map(|&(node, _)| node).find(has_changed);
@@ -95,13 +100,13 @@ impl Scheduler {
         if !terms.all_or_nothing {
             return attempt_all(&mut self.cell);
         }
-        let touches = self.cell.touch_count();
+        let dirty = self.cell.dirty_count();
         let whole = self.cell.atomically(|cell| {
             let results = attempt_all(cell);
             if results.iter().all(Result::is_ok) { Ok(results) } else { Err(results) }
         });
         whole.unwrap_or_else(|results| {
-            self.cell.forget_touches_since(touches);
+            self.cell.forget_dirty_since(dirty);
             results.into_iter().map(|result| result.and(Err(Conflict::Aborted))).collect()
         })
     }

@@ -88,9 +88,9 @@ impl Journal {
     pub fn see_job(&mut self, layout: &Layout, ownership: &Ownership, job: &Job, (from, to): (Time, Time)) {
         let (spec, home) = (&*job.spec, &layout[job.spec.queue]);
         for attempt in &job.attempts {
-            let (from, to) = (attempt.started.max(from), attempt.verdict.as_ref().map_or(to, |it| it.at.min(to)));
+            let (from, to) = (attempt.started.max(from), attempt.result.as_ref().map_or(to, |it| it.at.min(to)));
             let is_guest = attempt.borrowed.is_some() || home.kind == QueueKind::Shared;
-            let is_lost = attempt.verdict.as_ref().is_some_and(|verdict| verdict.outcome == Outcome::Preempted);
+            let is_lost = attempt.result.as_ref().is_some_and(|result| result.outcome == Outcome::Preempted);
             self.book(layout, (spec.queue, &spec.workspace, &spec.user), (from, to), |length| {
                 let ResourceTime { gpu, cpu } = ResourceTime::of(spec.shape.total(), length);
                 Use {
@@ -101,7 +101,7 @@ impl Journal {
                     ..Use::default()
                 }
             });
-            for spot in attempt.workers.iter().map(|worker| &worker.spot) {
+            for spot in attempt.workers.iter().map(|worker| &worker.placement) {
                 let share = u64::from(spec.shape.groups[usize::from(spot.group)].demand.share());
                 for (Slice { queue, part }, period) in ownership.slices(spot.node, from, to) {
                     let gpu = share * spot.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).count() as u64;

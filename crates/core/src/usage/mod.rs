@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 pub use self::journal::{Account, DAY, Journal, Use};
 pub use self::ownership::Ownership;
-use crate::layout::{Allocation, Charge, Layout, ResourceTime, Term};
+use crate::layout::{Allocation, BillingTerm, Charge, Layout, ResourceTime};
 use crate::resources::Resources;
 use crate::{QueueId, Time};
 
@@ -48,7 +48,7 @@ pub struct Tally {
 pub type Heading = (String, Option<String>);
 
 /// Whether to count an allocation's capacity, or what a workspace and a user held in it, for as long as a term held.
-pub type Counts<'a> = &'a (dyn Fn(&Allocation, &Term, Option<(&str, &str)>) -> bool + Sync);
+pub type Counts<'a> = &'a (dyn Fn(&Allocation, &BillingTerm, Option<(&str, &str)>) -> bool + Sync);
 
 pub struct Usage<'a> {
     counts: Counts<'a>,
@@ -63,7 +63,7 @@ impl<'a> Usage<'a> {
         Usage { counts, layout, by, tallies: BTreeMap::new() }
     }
 
-    fn tally(&mut self, queue: QueueId, term: &Term, holder: Option<(&str, &str)>) -> Option<&mut Tally> {
+    fn tally(&mut self, queue: QueueId, term: &BillingTerm, holder: Option<(&str, &str)>) -> Option<&mut Tally> {
         let allocation = Some(self.layout.allocation_of(queue)).filter(|it| (self.counts)(it, term, holder))?;
         let name = match self.by {
             By::Project => term.project.clone(),

@@ -11,7 +11,7 @@ mod volumes;
 
 use std::fmt;
 
-use allot_core::job::PodRef;
+use allot_core::job::ExternalWorker;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 pub use self::constraints::Constraints;
@@ -39,8 +39,8 @@ impl Key {
     }
 }
 
-impl From<&PodRef> for Key {
-    fn from(pod: &PodRef) -> Key {
+impl From<&ExternalWorker> for Key {
+    fn from(pod: &ExternalWorker) -> Key {
         Key::new(&pod.namespace, &pod.name)
     }
 }

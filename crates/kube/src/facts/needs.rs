@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_api::{limits, quantity};
-use allot_core::resources::{Counters, POD_SLOTS, Resources};
+use allot_core::resources::{Counters, Resources, WORKER_SLOTS};
 use allot_core::units::WHOLE;
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -85,7 +85,7 @@ impl Amounts {
         let running = spec.containers.iter().fold(sidecars, |sum, container| sum.plus(&asked(container)));
         let of_the_pod = Amounts::of(spec.resources.as_ref().and_then(|it| it.requests.as_ref()));
         let needs = running.merge(&peak, u64::max).merge(&of_the_pod, |_, stated| stated);
-        needs.plus(&Amounts::of(spec.overhead.as_ref())).plus(&Amounts(vec![(POD_SLOTS.to_owned(), 1)]))
+        needs.plus(&Amounts::of(spec.overhead.as_ref())).plus(&Amounts(vec![(WORKER_SLOTS.to_owned(), 1)]))
     }
 }
 

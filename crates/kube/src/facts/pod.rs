@@ -1,6 +1,6 @@
 //! What we keep of a pod.
 
-use allot_core::job::PodRef;
+use allot_core::job::ExternalWorker;
 use allot_core::rules::Labels;
 use allot_core::{Span, Time, WorkerId};
 use k8s_openapi::api::core::v1 as core;
@@ -113,8 +113,8 @@ impl Pod {
         }
     }
 
-    pub fn reference(&self) -> PodRef {
-        PodRef { namespace: self.key.namespace.clone(), name: self.key.name.clone(), uid: self.uid.clone() }
+    pub fn reference(&self) -> ExternalWorker {
+        ExternalWorker { namespace: self.key.namespace.clone(), name: self.key.name.clone(), uid: self.uid.clone() }
     }
 
     pub fn peer(&self) -> Peer<'_> {

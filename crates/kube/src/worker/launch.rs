@@ -20,17 +20,17 @@ use super::Worker;
 use crate::client::{path, persist};
 use crate::facts::{Constraints, Key, Pod, Preparation};
 use crate::lock;
-use crate::notices::Gist;
+use crate::notices::EventReason;
 
 /// As long as kube-scheduler waits for a volume.
-const VOLUME_PATIENCE: Duration = Duration::from_secs(600);
+const VOLUME_TIMEOUT: Duration = Duration::from_secs(600);
 const VOLUME_POLL: Duration = Duration::from_millis(250);
 
 /// What the workers of one attempt tell each other.
 #[derive(Clone)]
-pub struct Gang(watch::Sender<Muster>);
+pub struct Gang(watch::Sender<GangBarrier>);
 
-struct Muster {
+struct GangBarrier {
     unready: usize,
     /// A pod has gone while some were not ready, so the rest must not wait for it or start without it.
     is_broken: bool,
@@ -40,7 +40,7 @@ struct Muster {
 impl Gang {
     /// Without worker 0, which has then ended, there is no address to wait for.
     pub fn new(workers: usize, has_master: bool) -> Gang {
-        Gang(watch::Sender::new(Muster {
+        Gang(watch::Sender::new(GangBarrier {
             unready: workers,
             is_broken: false,
             master: (!has_master).then(|| "0.0.0.0".to_owned()),
@@ -48,23 +48,24 @@ impl Gang {
     }
 
     pub fn set_master(&self, address: &str) {
-        self.0
-            .send_if_modified(|muster| muster.master.is_none() && muster.master.insert(address.to_owned()) == address);
+        self.0.send_if_modified(|barrier| {
+            barrier.master.is_none() && barrier.master.insert(address.to_owned()) == address
+        });
     }
 
     fn count_in(&self) {
-        self.0.send_if_modified(|muster| {
-            muster.unready -= 1;
-            muster.unready == 0
+        self.0.send_if_modified(|barrier| {
+            barrier.unready -= 1;
+            barrier.unready == 0
         });
     }
 
     fn count_out(&self) {
-        self.0.send_modify(|muster| muster.is_broken |= muster.unready > 0);
+        self.0.send_modify(|barrier| barrier.is_broken |= barrier.unready > 0);
     }
 
-    async fn until<T>(&self, found: impl Fn(&Muster) -> Option<T>) -> Option<T> {
-        found(&*self.0.subscribe().wait_for(|muster| found(muster).is_some()).await.ok()?)
+    async fn until<T>(&self, found: impl Fn(&GangBarrier) -> Option<T>) -> Option<T> {
+        found(&*self.0.subscribe().wait_for(|barrier| found(barrier).is_some()).await.ok()?)
     }
 }
 
@@ -100,7 +101,7 @@ impl Plan {
 impl Worker {
     /// Returns the pod to follow. One that was stopped or given up before it had a node is followed to its deletion.
     pub(super) async fn launch(&mut self, plan: Option<Plan>) -> Result<Arc<Pod>, WorkerEnd> {
-        let pod = match (self.sight(), plan.as_ref().and_then(|plan| plan.pod.as_ref())) {
+        let pod = match (self.observed(), plan.as_ref().and_then(|plan| plan.pod.as_ref())) {
             (Some(pod), _) => Some(pod),
             (None, Some(wanted)) => Box::pin(self.create(wanted)).await?,
             (None, None) => self.look_up().await,
@@ -127,7 +128,7 @@ impl Worker {
             Ok(false) if self.is_outside => Err(self.removal(None)),
             Err(end) if self.is_outside => Err(end),
             unplaced => {
-                self.doom = unplaced.err();
+                self.pending_end = unplaced.err();
                 Ok(pod)
             }
         }
@@ -159,15 +160,16 @@ impl Worker {
         if let Some(wanted) = plan.pod.take() {
             self.check_additions(*wanted, pod, &plan)?;
         }
-        let (mut wishes, mut sights) = (self.wishes.clone(), self.sights.clone());
+        let (mut desired, mut observations) = (self.desired.clone(), self.observations.clone());
         let has_left = async {
-            while sights.changed().await.is_ok()
-                && sights.borrow().as_ref().is_some_and(|it| it.uid == pod.uid && it.deletion.is_none())
-            {}
+            while observations.changed().await.is_ok()
+                && observations.borrow().as_ref().is_some_and(|it| it.uid == pod.uid && it.deletion.is_none())
+            {
+            }
         };
         let is_ready = tokio::select! {
             biased;
-            _ = wishes.wait_for(|wishes| wishes.kill_at.is_some()) => false,
+            _ = desired.wait_for(|desired| desired.kill_at.is_some()) => false,
             () = has_left => false,
             prepared = self.prepare(pod, &plan) => prepared.map(|()| true)?,
         };
@@ -179,7 +181,7 @@ impl Worker {
         let trouble = match persist(|| self.shared.client.bind(pod, &plan.node)).await {
             Ok(()) => {
                 let message = format!("Successfully assigned {} to {}, as job {}", self.key, plan.node, self.id.job);
-                self.shared.tell(pod, Gist::Scheduled, &message);
+                self.shared.tell(pod, EventReason::Scheduled, &message);
                 return Ok(true);
             }
             Err(trouble) => trouble,
@@ -199,8 +201,8 @@ impl Worker {
 
     /// The node as it is now, which may have changed since the job was placed.
     fn machine(&self, plan: &Plan) -> Result<Machine, WorkerEnd> {
-        let mirror = lock(&self.shared.mirror);
-        let node = mirror.nodes.get(&plan.node).filter(|node| node.is_ready && node.closed.is_none());
+        let cache = lock(&self.shared.cache);
+        let node = cache.nodes.get(&plan.node).filter(|node| node.is_ready && node.closed.is_none());
         let machine = node.map(|node| node.machine(&plan.node, ""));
         let machine = machine.filter(|machine| plan.rules.as_ref().is_none_or(|rules| rules.admit(machine)));
         machine.ok_or_else(|| WorkerEnd::LaunchFault(format!("node `{}` would no longer take it", plan.node)))
@@ -208,7 +210,7 @@ impl Worker {
 
     async fn prepare(&mut self, pod: &Pod, plan: &Plan) -> Result<(), WorkerEnd> {
         for claim in &pod.constraints.claims {
-            let prepared = tokio::time::timeout(VOLUME_PATIENCE, Box::pin(self.prepare_volume(claim, plan))).await;
+            let prepared = tokio::time::timeout(VOLUME_TIMEOUT, Box::pin(self.prepare_volume(claim, plan))).await;
             prepared.map_err(|_| {
                 WorkerEnd::LaunchFault(format!("persistentvolumeclaim `{claim}` was not bound in time"))
             })??;
@@ -219,7 +221,7 @@ impl Worker {
         }
         if let Some(mut variables) = plan.secret.clone() {
             if self.id.worker > 0 {
-                let address = plan.gang.until(|muster| muster.master.clone()).await.unwrap_or_default();
+                let address = plan.gang.until(|barrier| barrier.master.clone()).await.unwrap_or_default();
                 MASTER_ADDRESSES
                     .into_iter()
                     .for_each(|name| _ = variables.entry(name.to_owned()).or_insert(address.clone()));
@@ -234,7 +236,7 @@ impl Worker {
             }
         }
         self.machine(plan)?;
-        match lock(&self.shared.mirror).can_attach(&plan.node, pod.peer()) {
+        match lock(&self.shared.cache).can_attach(&plan.node, pod.peer()) {
             true => Ok(()),
             false => Err(WorkerEnd::LaunchFault(format!("node `{}` can attach no more volumes", plan.node))),
         }
@@ -257,7 +259,7 @@ impl Worker {
         let key = Key::new(&self.key.namespace, claim);
         loop {
             let machine = self.machine(plan)?;
-            let step = lock(&self.shared.mirror).storage.prepare(&key, &machine);
+            let step = lock(&self.shared.cache).storage.prepare(&key, &machine);
             let client = &self.shared.client;
             let patched = match step {
                 Preparation::Ready => return Ok(()),

@@ -15,14 +15,14 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::client::{RETRY_PAUSE, Trouble};
-use crate::executor::Shared;
+use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
 
 /// Output is gathered for this long, or up to this size, before it is stored.
 const GATHER: Duration = Duration::from_millis(200);
 const PIECE: usize = 256 << 10;
 /// A kubelet that is silent for this long about a pod that has ended is given up on.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const TRIES_AFTER_THE_END: u32 = 3;
 /// A stream that is silent for this long may have lost its connection, and is opened again before the log is rotated.
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
@@ -80,7 +80,7 @@ enum Fault {
 }
 
 pub struct Copier {
-    shared: Arc<Shared>,
+    shared: Arc<KubeState>,
     worker: WorkerId,
     key: Key,
     container: String,
@@ -101,7 +101,7 @@ impl Copying {
 }
 
 impl Copier {
-    pub fn new(shared: Arc<Shared>, worker: WorkerId, pod: &Pod) -> Copier {
+    pub fn new(shared: Arc<KubeState>, worker: WorkerId, pod: &Pod) -> Copier {
         Copier { shared, worker, key: pod.key.clone(), container: pod.container.clone() }
     }
 
@@ -116,7 +116,7 @@ impl Copier {
 
     /// Copies what there is so far.
     pub async fn catch_up(&self) {
-        _ = timeout(PATIENCE, self.copy(false, &watch::channel(true).1)).await;
+        _ = timeout(TIMEOUT, self.copy(false, &watch::channel(true).1)).await;
     }
 
     async fn keep_copying(&self, mut over: watch::Receiver<bool>) {
@@ -140,13 +140,13 @@ impl Copier {
                 _ => _ = timeout(2 * RETRY_PAUSE, over.changed()).await,
             }
         }
-        _ = timeout(PATIENCE, self.add_tail()).await;
+        _ = timeout(TIMEOUT, self.add_tail()).await;
     }
 
     async fn open(&self, options: LogParams) -> Result<impl AsyncRead + Unpin + use<>, Fault> {
         let pods = Api::<core::Pod>::namespaced(self.shared.client.inner.clone(), &self.key.namespace);
         let options = LogParams { container: Some(self.container.clone()), timestamps: true, ..options };
-        match timeout(PATIENCE, pods.log_stream(&self.key.name, &options)).await {
+        match timeout(TIMEOUT, pods.log_stream(&self.key.name, &options)).await {
             Ok(Ok(stream)) => Ok(Box::pin(stream)),
             Ok(Err(error)) => Err(Fault::Cluster(error.into())),
             Err(_) => Err(Fault::Cluster(Trouble::silence())),
@@ -178,7 +178,7 @@ impl Copier {
         let mut stream = self.open(LogParams { follow, since_time, ..LogParams::default() }).await?;
         let (mut buffer, mut due, mut heard) = (vec![0; 8 << 10], None, Instant::now());
         loop {
-            let read = timeout_at(due.unwrap_or_else(|| Instant::now() + PATIENCE), stream.read(&mut buffer)).await;
+            let read = timeout_at(due.unwrap_or_else(|| Instant::now() + TIMEOUT), stream.read(&mut buffer)).await;
             let outcome = match read {
                 Ok(Ok(0)) => Some(Ok(())),
                 Ok(Ok(count)) => {

@@ -18,16 +18,16 @@ use tokio::sync::watch;
 
 pub use self::launch::{Gang, Plan};
 pub use self::log::Copier;
+use crate::cache::ObservedPod;
 use crate::client::{path, persist};
-use crate::executor::Shared;
+use crate::executor::KubeState;
 use crate::facts::{Key, Pod, Progress};
-use crate::mirror::Sight;
 use crate::{DONE, lock};
 
 /// How long the kubelet may go on failing to pull an image or to make a container.
-const OBSTACLE_PATIENCE: Span = Span::secs(45);
+const OBSTACLE_TIMEOUT: Span = Span::secs(45);
 /// The same for a volume or a network, which can take minutes and still come right.
-const WARNING_PATIENCE: Span = Span::secs(300);
+const WARNING_TIMEOUT: Span = Span::secs(300);
 /// How often a pod that has not started is looked into.
 const LOOK_EVERY: Duration = Duration::from_secs(15);
 /// A pod that was force-deleted is killed within this long, if its node is up.
@@ -37,7 +37,7 @@ const SKEW: Span = Span::secs(5);
 
 /// What is wanted of a worker, after its launch.
 #[derive(Clone, Copy)]
-pub struct Wishes {
+pub struct Desired {
     pub kill_at: Option<Time>,
     pub must_not_save: bool,
     pub warning: bool,
@@ -45,17 +45,17 @@ pub struct Wishes {
 }
 
 pub struct Worker {
-    shared: Arc<Shared>,
+    shared: Arc<KubeState>,
     id: WorkerId,
     key: Key,
     /// Someone else made its pod.
     is_outside: bool,
     /// Once it has a pod.
     uid: Option<String>,
-    wishes: watch::Receiver<Wishes>,
-    sights: watch::Receiver<Sight>,
+    desired: watch::Receiver<Desired>,
+    observations: watch::Receiver<ObservedPod>,
     /// How it is to end once its pod has gone, where that is we who give it up.
-    doom: Option<WorkerEnd>,
+    pending_end: Option<WorkerEnd>,
     delay: Option<String>,
     /// As on its pod, which the mirror may be late to show.
     warned: Option<bool>,
@@ -63,22 +63,22 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(
-        shared: Arc<Shared>,
+        shared: Arc<KubeState>,
         id: WorkerId,
         key: Key,
         uid: Option<String>,
-        wishes: watch::Receiver<Wishes>,
+        desired: watch::Receiver<Desired>,
     ) -> Worker {
-        let sights = lock(&shared.mirror).follow(&key);
+        let observations = lock(&shared.cache).follow(&key);
         Worker {
             shared,
             id,
             key,
             is_outside: uid.is_some(),
             uid,
-            wishes,
-            sights,
-            doom: None,
+            desired,
+            observations,
+            pending_end: None,
             delay: None,
             warned: None,
         }
@@ -94,27 +94,27 @@ impl Worker {
         gang.iter()
             .filter(|_| matches!(end, WorkerEnd::Exited { code: 0, .. }))
             .for_each(|gang| gang.set_master("0.0.0.0"));
-        let Worker { shared, id, key, sights, .. } = self;
-        drop(sights);
-        lock(&shared.mirror).unfollow(&key);
+        let Worker { shared, id, key, observations, .. } = self;
+        drop(observations);
+        lock(&shared.cache).unfollow(&key);
         _ = shared.reports.send(Report::Ended { worker: id, at, end });
     }
 
     fn is_told_to_stop(&self) -> bool {
-        self.wishes.borrow().kill_at.is_some()
+        self.desired.borrow().kill_at.is_some()
     }
 
     fn is_its(&self, pod: &Pod) -> bool {
         self.uid.as_ref().map_or(pod.worker == Some(self.id), |uid| *uid == pod.uid)
     }
 
-    fn sight(&mut self) -> Sight {
-        let sight = self.sights.borrow_and_update().clone();
-        sight.filter(|pod| self.is_its(pod))
+    fn observed(&mut self) -> ObservedPod {
+        let observed = self.observations.borrow_and_update().clone();
+        observed.filter(|pod| self.is_its(pod))
     }
 
     /// Asks the API server, since the mirror may not have caught up with what we have just done.
-    async fn look_up(&self) -> Sight {
+    async fn look_up(&self) -> ObservedPod {
         let found = Box::pin(persist(|| self.shared.client.pod(&self.key))).await;
         found.ok().filter(|pod| self.is_its(pod)).map(Arc::new)
     }
@@ -128,7 +128,7 @@ impl Worker {
     /// The end of a worker whose pod was taken away.
     fn removal(&mut self, code: Option<i32>) -> WorkerEnd {
         let cause = format!("pod {} was deleted", self.key);
-        self.doom.take().unwrap_or(match code {
+        self.pending_end.take().unwrap_or(match code {
             Some(code) if self.is_told_to_stop() => WorkerEnd::Exited { code, signalled: true, note: None },
             None if self.is_told_to_stop() => WorkerEnd::NeverLaunched,
             _ if self.is_outside => WorkerEnd::Withdrawn(cause),
@@ -144,7 +144,7 @@ impl Worker {
             _ if was_cut_short => self.removal(None),
             // Its pod cannot be tried again, and its controller makes another.
             WorkerEnd::LaunchFault(cause) if self.is_outside => WorkerEnd::Lost(cause.clone()),
-            _ => self.doom.take().unwrap_or_else(|| self.own_end(end)),
+            _ => self.pending_end.take().unwrap_or_else(|| self.own_end(end)),
         }
     }
 
@@ -157,7 +157,7 @@ impl Worker {
     }
 
     async fn delete(&self, pod: &Pod) {
-        let (client, kill_at) = (&self.shared.client, self.wishes.borrow().kill_at.unwrap_or(Time(0)));
+        let (client, kill_at) = (&self.shared.client, self.desired.borrow().kill_at.unwrap_or(Time(0)));
         if self.is_outside && pod.deletion.is_none() && !lock(&self.shared.unwanted).contains(&self.id) {
             // So that a Job's `podFailurePolicy` can tell this from a failure. With no time, Kubernetes takes the
             // condition for a stale one and clears it, sometimes before the pod is deleted.
@@ -199,14 +199,14 @@ impl Worker {
             && pod.is_taken_up
             && let Some(warning) = self.recent_warning(pod).await
         {
-            self.weigh_delay(warning, WARNING_PATIENCE, since);
+            self.weigh_delay(warning, WARNING_TIMEOUT, since);
         }
     }
 
     /// Says what holds a pod up, and gives one of ours up if that lasts.
     fn weigh_delay(&mut self, cause: String, patience: Span, since: &mut Option<Time>) {
         if now() - *since.get_or_insert_with(now) > patience && !self.is_outside {
-            self.doom.get_or_insert_with(|| WorkerEnd::LaunchFault(cause.clone()));
+            self.pending_end.get_or_insert_with(|| WorkerEnd::LaunchFault(cause.clone()));
         }
         self.note_delay(cause);
     }
@@ -220,7 +220,7 @@ impl Worker {
             let is_waiting = matches!(pod.progress, Progress::Waiting(_));
             // Someone else's log is copied when it is asked for, and before it is lost.
             let wants_log =
-                self.wishes.borrow().log || self.is_told_to_stop() || pod.deletion.is_some() || pod.has_ended();
+                self.desired.borrow().log || self.is_told_to_stop() || pod.deletion.is_some() || pod.has_ended();
             if wants_log && !is_waiting && log.is_none() {
                 log = Some(Copier::new(self.shared.clone(), self.id, &pod).start());
             }
@@ -236,15 +236,15 @@ impl Worker {
                     }
                     let own_end =
                         own_end.as_ref().filter(|_| pod.interruption().is_none()).map(|end| self.own_end(end));
-                    self.doom = self.doom.take().or(own_end);
-                    let is_stopping = self.is_told_to_stop() || self.doom.is_some() || pod.deletion.is_some();
-                    if self.wishes.borrow().warning && self.warned.is_none() && !is_stopping {
+                    self.pending_end = self.pending_end.take().or(own_end);
+                    let is_stopping = self.is_told_to_stop() || self.pending_end.is_some() || pod.deletion.is_some();
+                    if self.desired.borrow().warning && self.warned.is_none() && !is_stopping {
                         Box::pin(self.warn(&pod)).await;
                     }
                 }
                 Progress::Waiting(Some(obstacle)) => {
-                    self.doom = self.doom.take().or(obstacle.for_good().filter(|_| !self.is_outside));
-                    self.weigh_delay(obstacle.words.clone(), OBSTACLE_PATIENCE, &mut blocked_since);
+                    self.pending_end = self.pending_end.take().or(obstacle.for_good().filter(|_| !self.is_outside));
+                    self.weigh_delay(obstacle.words.clone(), OBSTACLE_TIMEOUT, &mut blocked_since);
                 }
                 Progress::Waiting(None) => {}
             }
@@ -252,18 +252,18 @@ impl Worker {
             if is_final && (is_waiting || now() - *final_since.get_or_insert_with(now) >= FORCED_STOP) {
                 break (now(), self.removal(None));
             }
-            if self.wishes.borrow().must_not_save && !is_waiting && !std::mem::replace(&mut is_killed, true) {
+            if self.desired.borrow().must_not_save && !is_waiting && !std::mem::replace(&mut is_killed, true) {
                 Box::pin(self.kill(&pod)).await;
             }
-            if (self.is_told_to_stop() || self.doom.is_some()) && !std::mem::replace(&mut is_deleted, true) {
+            if (self.is_told_to_stop() || self.pending_end.is_some()) && !std::mem::replace(&mut is_deleted, true) {
                 Box::pin(self.delete(&pod)).await;
             }
             let pause = if is_final { Duration::from_secs(1) } else { LOOK_EVERY };
-            let needs_a_look = is_waiting || is_final || self.sights.borrow().is_none();
+            let needs_a_look = is_waiting || is_final || self.observations.borrow().is_none();
             let next = tokio::select! {
-                _ = self.sights.changed() => self.sight(),
-                Ok(()) = self.wishes.changed() => continue,
-                () = tokio::time::sleep(pause), if needs_a_look => match self.sight() {
+                _ = self.observations.changed() => self.observed(),
+                Ok(()) = self.desired.changed() => continue,
+                () = tokio::time::sleep(pause), if needs_a_look => match self.observed() {
                     Some(pod) => {
                         Box::pin(self.heed_warnings(&pod, &mut warned_since)).await;
                         Some(pod)

@@ -9,18 +9,18 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 
 use super::Worker;
-use crate::client::{PATIENCE, RETRY_PAUSE, path, persist};
+use crate::client::{RETRY_PAUSE, TIMEOUT, path, persist};
 use crate::facts::Pod;
 use crate::{WARNED, lock, stop};
 
 const KILL_TRIES: usize = 3;
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Worker {
     /// The pod is marked first, so that no later server warns it again, and so that its exit is seen to follow a signal.
     pub(super) async fn warn(&mut self, pod: &Pod) {
         self.mark(pod, true).await;
-        let sent = tokio::time::timeout(PATIENCE, self.run_hook(pod, "warn")).await;
+        let sent = tokio::time::timeout(TIMEOUT, self.run_hook(pod, "warn")).await;
         match sent.context("its node does not answer").flatten() {
             Ok(true) => return,
             Ok(false) => {}
@@ -33,11 +33,11 @@ impl Worker {
     pub(super) async fn kill(&self, pod: &Pod) {
         // A node that has just returned may take a moment to be reachable.
         for _ in 0..KILL_TRIES {
-            let is_ready = |node: &String| lock(&self.shared.mirror).nodes.get(node).is_some_and(|it| it.is_ready);
+            let is_ready = |node: &String| lock(&self.shared.cache).nodes.get(node).is_some_and(|it| it.is_ready);
             if self.is_outside || !pod.node.iter().any(is_ready) {
                 return;
             }
-            match tokio::time::timeout(KILL_PATIENCE, self.run_hook(pod, "kill")).await {
+            match tokio::time::timeout(KILL_TIMEOUT, self.run_hook(pod, "kill")).await {
                 Ok(Ok(_)) => return,
                 _ => tokio::time::sleep(RETRY_PAUSE).await,
             }

@@ -13,11 +13,11 @@ use allot_executor::{
 use super::LocalExecutor;
 use crate::account::{Account, look_as};
 use crate::container::{self, Container, Rootless};
-use crate::protocol::{Brief, Header, VERSION};
+use crate::protocol::{Header, LaunchSpec, VERSION};
 use crate::{program, variables};
 
 /// How long a job waits for a path or an account to come back, before it is taken to have gone for good.
-const MOUNT_PATIENCE: Span = Span::secs(3600);
+const MOUNT_TIMEOUT: Span = Span::secs(3600);
 
 impl LocalExecutor {
     pub(super) fn check_launchable(&self, job: Candidate) -> Result<Vec<String>, Refusal> {
@@ -77,13 +77,13 @@ impl LocalExecutor {
         MASTER_PORTS.cycle().skip(start).take(MASTER_PORTS.len()).find(is_free)
     }
 
-    fn brief(
+    fn spec(
         &self,
         launch: &Launch,
         worker: &LaunchWorker,
         account: Option<Account>,
         master_port: u16,
-    ) -> Result<Brief, Refusal> {
+    ) -> Result<LaunchSpec, Refusal> {
         let id = launch.id(worker);
         let settings = lock(&self.settings).clone();
         let (program, files, memory) = (launch.program, self.files(id), worker.demand.size.memory);
@@ -123,7 +123,7 @@ impl LocalExecutor {
         }
         let mut variables = variables::for_worker(launch, worker, &header, &devices, account.as_ref());
         variables.extend(storage.map(|folder| (STORAGE_VARIABLE.to_owned(), folder)));
-        Ok(Brief {
+        Ok(LaunchSpec {
             variables,
             account,
             workdir: program.workdir.clone(),
@@ -159,12 +159,12 @@ impl LocalExecutor {
                 (_, Err(Refusal { kind: RefusalKind::Invalid, message, .. })) => {
                     WorkerEnd::Refused(Rejection { cause: message, passing: true })
                 }
-                (Some(port), account) => match account.and_then(|account| self.brief(&launch, worker, account, port)) {
+                (Some(port), account) => match account.and_then(|account| self.spec(&launch, worker, account, port)) {
                     Err(refusal) => WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
-                    Ok(brief) => {
+                    Ok(spec) => {
                         // A database that was restored from a backup may have forgotten a run with the same id.
-                        _ = std::fs::remove_file(&brief.log);
-                        self.term.spawn(self.track(id, brief.header.clone()).launch(self.launcher.clone(), brief));
+                        _ = std::fs::remove_file(&spec.log);
+                        self.term.spawn(self.track(id, spec.header.clone()).launch(self.launcher.clone(), spec));
                         continue;
                     }
                 },
@@ -176,7 +176,7 @@ impl LocalExecutor {
     pub(super) fn probe_launch(&self, launch: Launch) {
         let (job, program, reports) = (launch.job.id, launch.program.clone(), self.reports.clone());
         let refused_at = launch.job.attempts.last().map_or(Time(0), |attempt| attempt.started);
-        let passing = allot_executor::now() - refused_at.max(self.opened) < MOUNT_PATIENCE;
+        let passing = allot_executor::now() - refused_at.max(self.opened) < MOUNT_TIMEOUT;
         if let Some(cause) = self.unwritable_folder() {
             _ = reports.send(Report::Probed(job, Err(Rejection { cause, passing: true })));
             return;

@@ -28,7 +28,7 @@ use self::log::Log;
 use self::stop::Stop;
 use crate::launcher::Channels;
 use crate::processes::{self, Process};
-use crate::protocol::{Brief, Control, Entry, Header, WorkerFiles};
+use crate::protocol::{Control, Entry, Header, LaunchSpec, WorkerFiles};
 use crate::{census, cgroup, container};
 
 /// What a command that ended by itself leaves behind gets this long, and not the job's whole grace.
@@ -40,7 +40,7 @@ const WORTH_SYNCING: Duration = Duration::from_secs(1);
 /// Typing beyond this, into a program that does not read, is dropped.
 const INPUT_KEPT: usize = 16 << 20;
 
-pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Result<()> {
+pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::process::set_child_subreaper(Some(getpid()))?;
     let (signals, waker) = UnixStream::pair()?;
@@ -51,29 +51,29 @@ pub fn supervise(Channels { control, brief, mut notice }: Channels) -> io::Resul
     for signal in quitting.into_iter().chain([SIGCHLD, SIGUSR1, SIGUSR2, SIGALRM, SIGXFSZ]) {
         signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
     }
-    let brief: Brief = serde_json::from_str(&io::read_to_string(brief)?)?;
+    let spec: LaunchSpec = serde_json::from_str(&io::read_to_string(spec)?)?;
 
-    if allot_executor::uptime() >= brief.not_after {
+    if allot_executor::uptime() >= spec.not_after {
         return Ok(());
     }
     let began = Instant::now();
-    brief.files.append(&Entry::Launching(Process::of(getpid().as_raw_pid())))?;
-    let end = match spawn::start(&brief) {
+    spec.files.append(&Entry::Launching(Process::of(getpid().as_raw_pid())))?;
+    let end = match spawn::start(&spec) {
         Err(end) => end,
         Ok((pid, output)) => {
             // From here on nothing may end the supervisor early, a full disk included.
-            _ = brief.files.append(&Entry::Started(Process::of(pid)));
+            _ = spec.files.append(&Entry::Started(Process::of(pid)));
             _ = notice.write_all(b"!");
-            Run::new(&brief, &control, pid, output).watch(&signals, &told_to_quit)
+            Run::new(&spec, &control, pid, output).watch(&signals, &told_to_quit)
         }
     };
-    brief.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
-    brief.header.container.iter().for_each(|container| _ = std::fs::remove_file(brief.files.env_file(container)));
+    spec.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
+    spec.header.container.iter().for_each(|container| _ = std::fs::remove_file(spec.files.env_file(container)));
     let ended = Entry::Ended { at: allot_executor::now(), end };
     // Leaving without this line would have a finished job run again, so a full disk is waited out.
     // The state folder may have been moved meanwhile, and the control pipe with it.
     let beside_control = census::record_beside(format!("/proc/self/fd/{}", control.as_raw_fd()).as_ref());
-    let files = beside_control.map_or_else(|| brief.files.clone(), WorkerFiles);
+    let files = beside_control.map_or_else(|| spec.files.clone(), WorkerFiles);
     let record = loop {
         match files.append(&ended) {
             Err(error) if error.kind() == io::ErrorKind::StorageFull => std::thread::sleep(Duration::from_secs(1)),
@@ -97,7 +97,7 @@ fn own_processes(header: &Header) -> Vec<Process> {
 }
 
 struct Run<'a> {
-    brief: &'a Brief,
+    spec: &'a LaunchSpec,
     control: &'a File,
     main: i32,
     /// A pipe or a terminal, until it closes.
@@ -121,13 +121,13 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(brief: &'a Brief, control: &'a File, main: i32, output: File) -> Run<'a> {
+    fn new(spec: &'a LaunchSpec, control: &'a File, main: i32, output: File) -> Run<'a> {
         Run {
-            brief,
+            spec,
             control,
             main,
             output: Some(output),
-            log: Log::new(&brief.log, brief.log_limit),
+            log: Log::new(&spec.log, spec.log_limit),
             partial_line: Vec::new(),
             typed: Vec::new(),
             exit_code: None,
@@ -154,7 +154,7 @@ impl<'a> Run<'a> {
             // A shutdown signals the job too, and its death of that is no failure of its own.
             if told_to_quit.swap(false, Ordering::Relaxed) && self.kill_at.is_none() {
                 self.abandoned = true;
-                self.terminate(self.brief.signalling, Duration::from_millis(self.brief.grace.0));
+                self.terminate(self.spec.signalling, Duration::from_millis(self.spec.grace.0));
             }
             if !self.reap() {
                 return self.conclude();
@@ -164,10 +164,10 @@ impl<'a> Run<'a> {
             }
             if self.exit_code.is_some() && self.kill_at.is_none() {
                 let everyone = Signalling { signal: StopSignal::Term, to: SignalTo::All, ends_at_warning: false };
-                self.terminate(everyone, LEFTOVER_GRACE.min(Duration::from_millis(self.brief.grace.0)));
+                self.terminate(everyone, LEFTOVER_GRACE.min(Duration::from_millis(self.spec.grace.0)));
             }
             if let Some(stop) = &mut self.stop {
-                stop.advance(|| own_processes(&self.brief.header));
+                stop.advance(|| own_processes(&self.spec.header));
             }
             if self.kill_at.is_some_and(|at| at <= Instant::now()) {
                 self.kill();
@@ -218,12 +218,12 @@ impl<'a> Run<'a> {
         self.partial_line.extend_from_slice(&buffer[..length]);
         while let Some(end) = self.partial_line.iter().position(|&byte| byte == b'\n') {
             let control = serde_json::from_slice(self.partial_line.drain(..=end).as_slice());
-            match (control, self.output.as_ref().filter(|_| self.brief.terminal.is_some())) {
+            match (control, self.output.as_ref().filter(|_| self.spec.terminal.is_some())) {
                 (Ok(Control::Stop { grace }), _) => {
-                    self.signalled |= self.terminate(self.brief.signalling, Duration::from_millis(grace.0));
+                    self.signalled |= self.terminate(self.spec.signalling, Duration::from_millis(grace.0));
                 }
                 (Ok(Control::Warn), _) if self.warned.is_none() && self.kill_at.is_none() => {
-                    let Brief { header, signalling, terminal, .. } = self.brief;
+                    let LaunchSpec { header, signalling, terminal, .. } = self.spec;
                     self.stop = Stop::warn(|| own_processes(header), *signalling, terminal.is_some());
                     self.warned = Some(self.stop.is_some());
                 }
@@ -251,12 +251,12 @@ impl<'a> Run<'a> {
 
     /// A second order may only hasten the kill. Returns whether the main process had yet to end.
     fn terminate(&mut self, signalling: Signalling, grace: Duration) -> bool {
-        let (deadline, header) = (Instant::now() + grace, &self.brief.header);
+        let (deadline, header) = (Instant::now() + grace, &self.spec.header);
         if let Some(earlier) = self.kill_at.replace(deadline) {
             self.kill_at = Some(earlier.min(deadline));
             return self.exit_code.is_none();
         }
-        let stop = Stop::begin(|| own_processes(header), signalling, self.brief.terminal.is_some(), grace);
+        let stop = Stop::begin(|| own_processes(header), signalling, self.spec.terminal.is_some(), grace);
         let seen = self.stop.insert(stop).seen();
         if header.container.is_none() {
             return seen.iter().any(|process| process.pid == self.main);
@@ -269,7 +269,7 @@ impl<'a> Run<'a> {
     }
 
     fn kill(&mut self) {
-        self.brief.header.container.iter().for_each(|container| container.remove());
+        self.spec.header.container.iter().for_each(|container| container.remove());
         processes::kill_all(processes::descendants);
         self.was_killed = true;
         self.kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
@@ -278,7 +278,7 @@ impl<'a> Run<'a> {
     fn conclude(mut self) -> WorkerEnd {
         // Bounded, since a process that is no descendant may have been handed the pipe.
         (0..256).take_while(|_| self.copy_output()).count();
-        let (header, code) = (&self.brief.header, self.exit_code.unwrap_or(KILLED));
+        let (header, code) = (&self.spec.header, self.exit_code.unwrap_or(KILLED));
         // A runtime that was itself killed leaves its container running.
         header.container.iter().filter(|_| code > 128).for_each(|container| container.remove());
         let last_words = self.log.last_line();
@@ -295,7 +295,7 @@ impl<'a> Run<'a> {
             };
         }
         let note = header.cgroup.as_deref().is_some_and(cgroup::ran_out_of_memory).then(|| {
-            format!("it ran out of the {} of memory that it asked for; ask for more", bytes(self.brief.memory))
+            format!("it ran out of the {} of memory that it asked for; ask for more", bytes(self.spec.memory))
         });
         let note =
             note.or_else(|| Some(format!("it died of {}", signal_hook::low_level::signal_name(self.fatal_signal?)?)));

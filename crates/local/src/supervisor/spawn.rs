@@ -18,7 +18,7 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
 use crate::account::look_as;
-use crate::protocol::Brief;
+use crate::protocol::LaunchSpec;
 use crate::{cgroup, program, variables};
 
 /// As a shell gives them.
@@ -26,26 +26,26 @@ const NOT_FOUND: i32 = 127;
 const NOT_RUNNABLE: i32 = 126;
 
 /// Returns the main process's pid, and where its output comes out.
-pub fn start(brief: &Brief) -> Result<(i32, File), WorkerEnd> {
-    let (name, account) = (&brief.argv[0], brief.account.as_ref());
-    let search_path = match brief.header.container {
+pub fn start(spec: &LaunchSpec) -> Result<(i32, File), WorkerEnd> {
+    let (name, account) = (&spec.argv[0], spec.account.as_ref());
+    let search_path = match spec.header.container {
         Some(_) => std::env::var("PATH").ok().filter(|_| account.is_none()),
-        None => brief.variables.get("PATH").cloned(),
+        None => spec.variables.get("PATH").cloned(),
     };
-    program::check_required(&brief.required_paths, account).map_err(WorkerEnd::Refused)?;
+    program::check_required(&spec.required_paths, account).map_err(WorkerEnd::Refused)?;
     let found = look_as(account, || {
-        let folder = brief.workdir.clone().unwrap_or_else(|| variables::usual_folder(account));
+        let folder = spec.workdir.clone().unwrap_or_else(|| variables::usual_folder(account));
         program::check_folder(&folder)?;
         Ok((program::locate(name, search_path.as_deref(), &folder)?, folder))
     });
     let (path, folder) =
         found.map_err(|refusal| WorkerEnd::Unlaunchable { code: NOT_FOUND, cause: refusal.message })?;
     let mut command = Command::new(path);
-    command.arg0(name).args(&brief.argv[1..]);
+    command.arg0(name).args(&spec.argv[1..]);
 
-    let output = prepare(&mut command, brief, folder)
+    let output = prepare(&mut command, spec, folder)
         .map_err(|error| WorkerEnd::LaunchFault(format!("it could not be set up: {error}")))?;
-    brief.umask.into_iter().for_each(|mask| _ = rustix::process::umask(Mode::from_raw_mode(mask)));
+    spec.umask.into_iter().for_each(|mask| _ = rustix::process::umask(Mode::from_raw_mode(mask)));
     let child = command.spawn().map_err(|error| {
         let cause = format!("program {} could not be started: {error}", quoted(name));
         match Errno::from_io_error(&error) {
@@ -61,39 +61,38 @@ pub fn start(brief: &Brief) -> Result<(i32, File), WorkerEnd> {
     Ok((child.id() as i32, output.into()))
 }
 
-fn prepare(command: &mut Command, brief: &Brief, folder: String) -> io::Result<OwnedFd> {
-    let account = brief.account.as_ref();
-    if let Some(container) = &brief.header.container {
-        let lines: String = brief.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
-        let mut file =
-            File::options().write(true).create_new(true).mode(0o600).open(brief.files.env_file(container))?;
+fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Result<OwnedFd> {
+    let account = spec.account.as_ref();
+    if let Some(container) = &spec.header.container {
+        let lines: String = spec.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(spec.files.env_file(container))?;
         file.write_all(lines.as_bytes())?;
         if let Some(account) = account {
             account.give(file)?;
             command.env_clear().envs(account.variables());
         }
     } else {
-        command.env_clear().envs(&brief.variables);
+        command.env_clear().envs(&spec.variables);
     }
-    let (ours, theirs) = match brief.terminal {
+    let (ours, theirs) = match spec.terminal {
         Some(size) => open_terminal(size)?,
         None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
     };
     rustix::io::ioctl_fionbio(&ours, true)?;
     // Or it could not open /dev/stdout.
     account.iter().try_for_each(|account| account.give(&theirs))?;
-    let has_terminal = brief.terminal.is_some();
+    let has_terminal = spec.terminal.is_some();
     command.stdin(if has_terminal { theirs.try_clone()?.into() } else { Stdio::null() });
     command.stdout(theirs.try_clone()?).stderr(theirs);
     if !has_terminal {
         // So that a job's `kill 0` does not reach its supervisor.
         command.process_group(0);
     }
-    let group = brief.header.cgroup.as_ref().map(|group| cgroup::create(group, brief.memory)).transpose()?;
+    let group = spec.header.cgroup.as_ref().map(|group| cgroup::create(group, spec.memory)).transpose()?;
     if account.is_none() {
         command.current_dir(&folder);
     }
-    let limits = changed_limits(brief.limits);
+    let limits = changed_limits(spec.limits);
     let may_raise = account.is_none();
     // A hook rules out the faster posix_spawn, so there is none unless it has work to do.
     if has_terminal || group.is_some() || account.is_some() || !limits.is_empty() {

@@ -122,7 +122,7 @@ impl Caller {
     }
 
     /// Whether an edit of theirs may evict or cancel a job of this queue.
-    pub fn may_upset(&self, old: &Layout, new: &Layout, queue: QueueId) -> bool {
+    pub fn may_disrupt(&self, old: &Layout, new: &Layout, queue: QueueId) -> bool {
         self.may(Right::ManageAllocation(old.allocation_of(queue))) || new.allocation_of(queue).retired
     }
 }

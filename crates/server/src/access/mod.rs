@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_core::job::{JobSpec, Kind};
-use allot_core::layout::{Allocation, Layout, Term, the_only_workspace};
+use allot_core::layout::{Allocation, BillingTerm, Layout, the_only_workspace};
 use allot_core::refusal::quoted;
 use allot_core::{QueueId, Refusal, Time, refuse};
 use allot_store::Scope;
@@ -54,7 +54,7 @@ pub enum Right<'a> {
     SeeAllocation(&'a Allocation),
     SeeBill(&'a Allocation),
     /// The bill for a time in which it may have been another project's.
-    SeeTerm(&'a Allocation, &'a Term),
+    SeeTerm(&'a Allocation, &'a BillingTerm),
     /// What they used there, by no more right than that of a team.
     SeeOwnUse {
         workspace: &'a str,

@@ -229,7 +229,7 @@ impl EngineState {
                 "the job needs {size}, which is past a cap of scheduler `{name}`; ask for less, or have the cap raised"
             );
         }
-        let (has, most) = (self.scheduler.cell().docket(name).jobs.len(), scheduler.max_jobs as usize);
+        let (has, most) = (self.scheduler.cell().delegated_to(name).jobs.len(), scheduler.max_jobs as usize);
         if has + request.array.as_ref().map_or(1, |array| array.indices.len()) > most {
             refuse!(
                 LimitReached,

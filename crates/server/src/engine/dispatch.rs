@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use allot_api::job::Environment;
-use allot_core::directive::{Order, Report};
+use allot_core::directive::{Directive, Report};
 use allot_core::job::{Job, Phase, StopCause, WorkerEnd};
 use allot_core::{JobId, Span, Time, WorkerId};
 use allot_executor::{Launch, LaunchWorker, Program, Reports, StopIntent};
@@ -37,18 +37,18 @@ impl Dispatcher {
         &mut self,
         state: &EngineState,
         reader: &Reader,
-        orders: &[Order],
+        directives: &[Directive],
     ) -> allot_store::Result<()> {
         let (cell, executor) = (state.scheduler.cell(), &state.executor);
         let mut outcome = Ok(());
-        for &order in orders {
+        for &order in directives {
             let mut to_launch = None;
             match order {
-                Order::Stop { worker, kill_at } => stop(state, worker, kill_at),
-                Order::Kill { worker } => executor.ensure_killed(worker),
-                Order::Warn { worker } => executor.ensure_warned(worker),
-                Order::Probe { job } => to_launch = cell.job(job).filter(|job| job.is_pending()),
-                Order::Start { job, attempt } => {
+                Directive::Stop { worker, kill_at } => stop(state, worker, kill_at),
+                Directive::Kill { worker } => executor.ensure_killed(worker),
+                Directive::Warn { worker } => executor.ensure_warned(worker),
+                Directive::Probe { job } => to_launch = cell.job(job).filter(|job| job.is_pending()),
+                Directive::Start { job, attempt } => {
                     // One that was evicted in the same batch is never launched, and its stop ends it.
                     let is_open =
                         |job: &Job| job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none());
@@ -99,9 +99,9 @@ impl Dispatcher {
         let workers = (0..).zip(&attempt.workers).filter(|(_, worker)| job.is_pending() || worker.end().is_none());
         let workers = workers.map(|(number, worker)| LaunchWorker {
             number,
-            machine: &cell.layout()[worker.spot.node].machine,
-            demand: &job.spec.shape.groups[usize::from(worker.spot.group)].demand,
-            gpus: &worker.spot.gpus,
+            machine: &cell.layout()[worker.placement.node].machine,
+            demand: &job.spec.shape.groups[usize::from(worker.placement.group)].demand,
+            gpus: &worker.placement.gpus,
             has_started: worker.phase != Phase::Starting,
         });
         let launch = Launch {

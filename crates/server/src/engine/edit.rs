@@ -78,33 +78,34 @@ impl EngineState {
         }
         drop(machines);
         let settings = kept.overridden(given, &layout).map_err(|refusal| caller.discreet(refusal))?;
-        let restated = settings.changes(&self.settings)?;
+        let overridden = settings.changes(&self.settings)?;
         let mut changes = differences(cell.layout(), &layout);
         if (&layout.links, &layout.registry) != (&cell.layout().links, &cell.layout().registry) {
             let note =
                 |site| format!("site {} has no nodes; unless only data lies there, check its name", quoted(site));
             notes.extend(Topology::of(&layout).nodeless(&layout).map(note));
         }
-        changes.extend(restated.iter().map(|(name, _)| settings.describe_change(name)).chain(notes));
+        changes.extend(overridden.iter().map(|(name, _)| settings.describe_change(name)).chain(notes));
         if !caller.may(Right::Administer) {
-            let upset = self.scheduler.foresee(&layout, options.force)?;
-            let mut victims = upset.cancelled.iter().chain(&upset.evicted);
-            if !restated.is_empty() || victims.any(|&id| !caller.may_upset(cell.layout(), &layout, cell[id].spec.queue))
+            let impact = self.scheduler.foresee(&layout, options.force)?;
+            let mut victims = impact.cancelled.iter().chain(&impact.evicted);
+            if !overridden.is_empty()
+                || victims.any(|&id| !caller.may_disrupt(cell.layout(), &layout, cell[id].spec.queue))
             {
                 caller.must(Right::Administer)?;
             }
         }
-        let upset = self.scheduler.reconfigure(self.now, layout, options.force)?;
+        let impact = self.scheduler.reconfigure(self.now, layout, options.force)?;
         let [cancelled, evicted]: [Vec<String>; 2] =
-            [upset.cancelled, upset.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
+            [impact.cancelled, impact.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
         self.forget_deleted_workspaces();
-        if !restated.is_empty() {
-            self.pending.settings.extend(restated);
+        if !overridden.is_empty() {
+            self.pending.settings.extend(overridden);
             self.settings = settings;
         }
-        let upsets = [("cancelled", &cancelled), ("evicted", &evicted)].into_iter().filter(|(_, ids)| !ids.is_empty());
-        let upsets = upsets.map(|(verb, ids)| format!("{verb} {} by force", jobs(ids)));
-        for what in changes.iter().cloned().chain(upsets) {
+        let forced = [("cancelled", &cancelled), ("evicted", &evicted)].into_iter().filter(|(_, ids)| !ids.is_empty());
+        let forced = forced.map(|(verb, ids)| format!("{verb} {} by force", jobs(ids)));
+        for what in changes.iter().cloned().chain(forced) {
             self.audit(&caller.name, what);
         }
         Ok(Applied { dry_run: false, changes, cancelled, evicted, effects: Effects::default() })

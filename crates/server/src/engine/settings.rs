@@ -82,7 +82,7 @@ impl ServerSettings {
             jobs: given.retention.jobs.or(self.retention.jobs.clone()),
             logs: given.retention.logs.or(self.retention.logs.clone()),
         };
-        let notebooks = self.notebooks.clone().restated(given.notebooks)?;
+        let notebooks = self.notebooks.clone().overridden(given.notebooks)?;
         Ok(ServerSettings { executors: executors.into(), retention, notebooks })
     }
 }

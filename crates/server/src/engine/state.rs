@@ -6,7 +6,7 @@ use std::sync::Arc;
 use allot_core::cell::Saved;
 use allot_core::{JobId, Refusal, Scheduler, Span, Time};
 use allot_executor::{Clock, Executor, ExecutorSettings};
-use allot_store::{Deed, Paperwork};
+use allot_store::{AuditEntry, PendingRecords};
 
 use super::clock::ClockBase;
 use super::{Loaded, ServerSettings};
@@ -38,7 +38,7 @@ pub struct EngineState {
     pub(super) check_settings: SettingsCheck,
     pub(super) clock: Arc<dyn Clock>,
     pub(super) clock_base: ClockBase,
-    pub(super) pending: Paperwork,
+    pub(super) pending: PendingRecords,
 }
 
 impl EngineState {
@@ -62,7 +62,7 @@ impl EngineState {
             check_settings,
             clock,
             clock_base: ClockBase::default(),
-            pending: Paperwork::default(),
+            pending: PendingRecords::default(),
         }
     }
 
@@ -106,7 +106,7 @@ impl EngineState {
 
     /// Adds an entry to the audit log, in the same commit as the change that it tells of.
     pub fn audit(&mut self, user: &str, what: String) {
-        self.pending.deeds.push(Deed { at: self.now, user: user.to_owned(), what });
+        self.pending.audit_entries.push(AuditEntry { at: self.now, user: user.to_owned(), what });
     }
 
     /// Returns a new view if this one is out of date.

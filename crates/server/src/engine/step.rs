@@ -44,7 +44,7 @@ pub struct Engine<D> {
     pub(super) waiters: Waiters,
     pub(super) last_offers: Time,
     /// After a start or a reload, the executor may have missed any directive.
-    pub(super) needs_standing_orders: bool,
+    pub(super) needs_standing_directives: bool,
     /// This is set while the database fails.
     pub(super) retry_at: Option<Time>,
     /// This is set while the state cannot even be loaded, so that what is in memory must not be shown.
@@ -206,7 +206,7 @@ impl<D: Database> Engine<D> {
         let pending = std::mem::take(&mut state.pending);
         if outbox.changes.iter().any(|(_, change)| change.is_stored()) || !pending.is_empty() {
             let began = Instant::now();
-            let batch = Batch { at: state.now, cell: state.scheduler.cell(), outbox: &outbox, paperwork: &pending };
+            let batch = Batch { at: state.now, cell: state.scheduler.cell(), outbox: &outbox, pending: &pending };
             self.store.commit_batch(batch).await?;
             self.metrics.commits.observe(began.elapsed().as_secs_f64());
             self.scrub.note_commit(&self.store, state.now);
@@ -225,7 +225,7 @@ impl<D: Database> Engine<D> {
             self.view.send_replace(view.into());
         }
         let cell = self.state.scheduler.cell();
-        let version = (self.state.epoch, cell.touch_count());
+        let version = (self.state.epoch, cell.dirty_count());
         self.version.send_if_modified(|known| std::mem::replace(known, version) != version);
         for observer in &self.observers {
             observer.observe(cell.layout(), &outbox.events);
@@ -237,13 +237,13 @@ impl<D: Database> Engine<D> {
 
     async fn carry_out(&mut self, mut outbox: Outbox) {
         let state = &self.state;
-        if std::mem::take(&mut self.needs_standing_orders) {
-            outbox.orders = state.scheduler.standing_orders();
+        if std::mem::take(&mut self.needs_standing_directives) {
+            outbox.directives = state.scheduler.standing_directives();
         }
         state.executor.configure(&state.settings.executors, state.scheduler.cell().layout());
-        if let Err(error) = self.dispatcher.dispatch(state, self.store.own_reader(), &outbox.orders).await {
+        if let Err(error) = self.dispatcher.dispatch(state, self.store.own_reader(), &outbox.directives).await {
             tracing::error!("a job's command could not be read, so its launch waits: {error}");
-            self.needs_standing_orders = true;
+            self.needs_standing_directives = true;
             self.retry_at = Some(state.clock.now() + RETRY_AFTER);
         }
         // The last comes first, so that a worker which has already ended is forgotten, and not told to stop.
@@ -264,7 +264,7 @@ impl<D: Database> Engine<D> {
     async fn reload(&mut self) {
         let was_away = self.outage.is_some();
         self.outage = self.load().await.err().map(Failure::from);
-        self.needs_standing_orders = true;
+        self.needs_standing_directives = true;
         self.retry_at = Some(self.state.clock.now() + RETRY_AFTER);
         match &self.outage {
             Some(Failure::Leaderless) => self.store.term().end(),

@@ -20,29 +20,29 @@ const LONG_POLLS: [&str; 2] = ["/wait", "/changes"];
 #[derive(Default)]
 pub struct ConcurrencyLimit(Mutex<BTreeMap<String, usize>>);
 
-struct Seat<'a>(&'a ConcurrencyLimit, String);
+struct Slot<'a>(&'a ConcurrencyLimit, String);
 
 impl ConcurrencyLimit {
-    fn seat(&self, name: &str) -> Result<Seat<'_>, Failure> {
+    fn slot(&self, name: &str) -> Result<Slot<'_>, Failure> {
         let mut all = lock(&self.0);
         if all.values().sum::<usize>() >= limits::REQUESTS_AT_ONCE || all.get(name) >= Some(&limits::REQUESTS_OF_A_USER)
         {
             return Err(Failure::Overloaded);
         }
         *all.entry(name.to_owned()).or_default() += 1;
-        Ok(Seat(self, name.to_owned()))
+        Ok(Slot(self, name.to_owned()))
     }
 
     pub async fn serve(&self, caller: Caller, mut request: Request, next: Next) -> Result<Response, ApiError> {
         let route = request.extensions().get().map_or("", MatchedPath::as_str);
-        let _seat =
-            if LONG_POLLS.iter().any(|end| route.ends_with(end)) { None } else { Some(self.seat(&caller.name)?) };
+        let _slot =
+            if LONG_POLLS.iter().any(|end| route.ends_with(end)) { None } else { Some(self.slot(&caller.name)?) };
         request.extensions_mut().insert(caller);
         Ok(next.run(request).await)
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Slot<'_> {
     fn drop(&mut self) {
         let mut all = lock(&self.0.0);
         match all.get_mut(&self.1) {

@@ -16,8 +16,8 @@ use super::REQUEST_TIMEOUT;
 use super::error::ApiError;
 
 const SLOWEST_BYTES_A_SECOND: u64 = 16 << 10;
-const USUAL_PAGE: usize = 100;
-const USUAL_WAIT_SECONDS: u64 = 30;
+const DEFAULT_PAGE: usize = 100;
+const DEFAULT_WAIT_SECONDS: u64 = 30;
 const LONGEST_WAIT_SECONDS: u64 = 300;
 
 /// A request's body, within the limit.
@@ -113,7 +113,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
 }
 
 pub fn page_size(stated: Option<usize>, items: &str) -> Result<usize, Refusal> {
-    match stated.unwrap_or(USUAL_PAGE) {
+    match stated.unwrap_or(DEFAULT_PAGE) {
         limit @ 1..=limits::PAGE => Ok(limit),
         limit => refuse!(Invalid, "a page cannot have {limit} {items}; give a `limit` from 1 to {}", limits::PAGE),
     }
@@ -121,5 +121,5 @@ pub fn page_size(stated: Option<usize>, items: &str) -> Result<usize, Refusal> {
 
 /// How long a request waits for a change.
 pub fn patience(seconds: Option<u64>) -> Duration {
-    Duration::from_secs(seconds.unwrap_or(USUAL_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS))
+    Duration::from_secs(seconds.unwrap_or(DEFAULT_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS))
 }

@@ -1,7 +1,7 @@
 //! Routes that list, show, wait for and control jobs.
 
 use allot_api::limits;
-use allot_api::query::{HasteQuery, JobFilter, PageQuery, WaitQuery};
+use allot_api::query::{FreshnessQuery, JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
 use allot_core::refuse;
 use allot_store::Filter;
@@ -17,7 +17,7 @@ use crate::access::{Caller, Right};
 use crate::engine::Until;
 use crate::services::forecasts::Freshness;
 
-fn freshness(query: HasteQuery) -> Freshness {
+fn freshness(query: FreshnessQuery) -> Freshness {
     if query.quick == Some(true) { Freshness::AtHand } else { Freshness::Patient }
 }
 
@@ -64,13 +64,13 @@ async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Fil
 }
 
 /// Lists jobs, oldest first. A `Link` header with `rel="next"` leads to the next page.
-#[utoipa::path(get, path = "/jobs", params(JobFilter, PageQuery, HasteQuery), responses((status = 200, body = Vec<JobStatus>)))]
+#[utoipa::path(get, path = "/jobs", params(JobFilter, PageQuery, FreshnessQuery), responses((status = 200, body = Vec<JobStatus>)))]
 pub async fn list(
     State(app): App,
     caller: Caller,
     Params(query): Params<JobFilter>,
     Params(page): Params<PageQuery>,
-    Params(quick): Params<HasteQuery>,
+    Params(quick): Params<FreshnessQuery>,
     RawQuery(raw): RawQuery,
 ) -> Result<impl IntoResponse, ApiError> {
     let limit = page_size(page.limit, "jobs")?;
@@ -97,8 +97,13 @@ pub async fn list(
 }
 
 /// Shows a job, or sums up an array.
-#[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path), HasteQuery), responses((status = 200, body = JobStatus)))]
-pub async fn show(State(app): App, caller: Caller, Id(id): Id, Params(quick): Params<HasteQuery>) -> Reply<JobStatus> {
+#[utoipa::path(get, path = "/jobs/{id}", params(("id" = String, Path), FreshnessQuery), responses((status = 200, body = JobStatus)))]
+pub async fn show(
+    State(app): App,
+    caller: Caller,
+    Id(id): Id,
+    Params(quick): Params<FreshnessQuery>,
+) -> Reply<JobStatus> {
     let mut status = app.jobs.status_for(&caller, id).await?;
     app.forecasts.add_to(&caller.name, std::slice::from_mut(&mut status), freshness(quick)).await?;
     Ok(Json(status))
@@ -138,14 +143,14 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
         Ok(())
     });
     updated.await?;
-    show(app, caller, Id(id), Params(HasteQuery::default())).await
+    show(app, caller, Id(id), Params(FreshnessQuery::default())).await
 }
 
 /// Cancels a job. One that runs is `stopping` until it has gone; one that has ended stays as it is.
 #[utoipa::path(post, path = "/jobs/{id}/cancel", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
 pub async fn cancel(app: App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
     app.jobs.cancel(&caller, id).await?;
-    show(app, caller, Id(id), Params(HasteQuery::default())).await
+    show(app, caller, Id(id), Params(FreshnessQuery::default())).await
 }
 
 /// Cancels every job that matches, of those that the caller may. To cancel them all, pass `live=true`.

@@ -155,8 +155,10 @@ pub async fn revoke_token(State(app): App, caller: Caller, Names(id): Names<Stri
 pub async fn audit(State(app): App, caller: Caller, Params(query): Params<AuditQuery>) -> Reply<Vec<AuditEntry>> {
     caller.must(Right::Administer)?;
     let limit = page_size(query.limit, "entries")?;
-    let deeds = app.engine.reader.deeds(query.user.as_deref(), query.before, limit).await?.into_iter();
+    let audit_entries = app.engine.reader.audit_entries(query.user.as_deref(), query.before, limit).await?.into_iter();
     Ok(Json(
-        deeds.map(|(number, it)| AuditEntry { number, at: timestamp(it.at), user: it.user, what: it.what }).collect(),
+        audit_entries
+            .map(|(number, it)| AuditEntry { number, at: timestamp(it.at), user: it.user, what: it.what })
+            .collect(),
     ))
 }

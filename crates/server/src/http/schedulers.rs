@@ -15,7 +15,7 @@ use super::extract::{Body, Names, Params, patience};
 use super::{App, AppState};
 use crate::access::secrets::hash;
 use crate::access::{Caller, Right};
-use crate::services::rate_limit::Place;
+use crate::services::rate_limit::Permit;
 use crate::services::schedulers::{self, shared_state};
 
 /// Lists outside schedulers and Mesos frameworks.
@@ -56,7 +56,7 @@ pub async fn delete_scheduler(
 }
 
 /// An outside scheduler's name. Its request counts as in hand before its body is read.
-pub struct Scheduler(String, Place);
+pub struct Scheduler(String, Permit);
 
 impl FromRequestParts<std::sync::Arc<AppState>> for Scheduler {
     type Rejection = ApiError;
@@ -75,15 +75,15 @@ fn too_old() -> ApiError {
 
 /// All that an outside scheduler may know of the cell.
 #[utoipa::path(get, path = "/cell", responses((status = 200, body = CellView)))]
-pub async fn snapshot(State(app): App, Scheduler(name, place): Scheduler) -> Reply<CellView> {
-    Ok(Json(app.engine.read(place.reading(move |state| shared_state::snapshot(state, &name)).await).await?))
+pub async fn snapshot(State(app): App, Scheduler(name, permit): Scheduler) -> Reply<CellView> {
+    Ok(Json(app.engine.read(permit.reading(move |state| shared_state::snapshot(state, &name)).await).await?))
 }
 
 /// What has changed since a version, once anything has or the time is up. For a version that is too old, 410.
 #[utoipa::path(get, path = "/cell/changes", params(ChangesQuery), responses((status = 200, body = CellView)))]
 pub async fn changes(
     State(app): App,
-    Scheduler(name, place): Scheduler,
+    Scheduler(name, permit): Scheduler,
     Params(query): Params<ChangesQuery>,
 ) -> Reply<CellView> {
     let (mut since, mut versions) = (query.since, app.engine.versions.clone());
@@ -93,7 +93,7 @@ pub async fn changes(
         let name = name.clone();
         let view = app
             .engine
-            .read(place.reading(move |state| shared_state::changes(state, &name, &since)).await)
+            .read(permit.reading(move |state| shared_state::changes(state, &name, &since)).await)
             .await?
             .ok_or_else(too_old)?;
         let is_news = !view.queues.is_empty() || !view.nodes.is_empty() || !view.jobs.is_empty();
@@ -108,11 +108,11 @@ pub async fn changes(
 #[utoipa::path(post, path = "/cell/transactions", request_body = TransactionRequest, responses((status = 200, body = TransactionReply)))]
 pub async fn transact(
     State(app): App,
-    Scheduler(name, place): Scheduler,
+    Scheduler(name, permit): Scheduler,
     Body(transaction): Body<TransactionRequest>,
 ) -> Reply<TransactionReply> {
     shared_state::check_size(&transaction)?;
     let reply =
-        app.engine.write(place.writing(move |state| shared_state::transact(state, &name, transaction)).await).await?;
+        app.engine.write(permit.writing(move |state| shared_state::transact(state, &name, transaction)).await).await?;
     Ok(Json(reply.ok_or_else(too_old)?))
 }

@@ -9,7 +9,7 @@ use allot_api::query::LogQuery;
 use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, WorkerId, refuse};
-use allot_store::{Relic, StoredJob};
+use allot_store::{RetentionKind, StoredJob};
 use axum::extract::State;
 use axum::http::{HeaderName, StatusCode, header};
 use axum::response::IntoResponse;
@@ -160,7 +160,7 @@ pub async fn logs(
         );
     }
     if let Some(ending) = &job.ending
-        && Some(ending.at) <= app.engine.reader.expired_until(Relic::Logs).await?
+        && Some(ending.at) <= app.engine.reader.expired_until(RetentionKind::Logs).await?
         && app.engine.executor.log_length(worker).await? == 0
     {
         refuse!(

@@ -3,7 +3,7 @@
 use allot_api::status::timestamp;
 use allot_api::usage::{UsageQuery, UsageRow, csv};
 use allot_api::value::{Grouping, Moment};
-use allot_core::layout::{Allocation, Term};
+use allot_core::layout::{Allocation, BillingTerm};
 use allot_core::usage::{By, Usage};
 use allot_core::{Refusal, Time, refuse};
 use axum::Json;
@@ -45,15 +45,15 @@ pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQ
         }
         by => by.map_or(if has_bills { By::Allocation } else { By::Workspace }, |by| by.0),
     };
-    let counts = |allocation: &Allocation, term: &Term, holder: Option<(&str, &str)>| {
+    let counts = |allocation: &Allocation, term: &BillingTerm, holder: Option<(&str, &str)>| {
         caller.may(Right::SeeTerm(allocation, term))
             || !by.holds_capacity()
                 && holder.is_some_and(|(workspace, user)| caller.may(Right::SeeOwnUse { workspace, user }))
     };
-    let books = app.billing.books((from, to), to == now).await?;
-    let mut usage = Usage::new(&books.layout, by, &counts);
-    books.accounts.iter().for_each(|(account, used)| usage.see_use(account, used));
-    usage.see_capacity(&books.ownership, (from, to));
+    let accounts_for = app.billing.accounts_for((from, to), to == now).await?;
+    let mut usage = Usage::new(&accounts_for.layout, by, &counts);
+    accounts_for.accounts.iter().for_each(|(account, used)| usage.see_use(account, used));
+    usage.see_capacity(&accounts_for.ownership, (from, to));
     let row = |(heading, tally)| UsageRow::new(by, [from, to].map(timestamp), heading, &tally);
     Ok(Json(usage.tallies.into_iter().map(row).collect()))
 }

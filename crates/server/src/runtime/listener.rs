@@ -23,7 +23,7 @@ use crate::runtime::tls::{Fingerprint, Tls};
 
 /// The first byte of TLS, which no HTTP request has.
 const TLS_HANDSHAKE: u8 = 22;
-const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub enum Role {
@@ -61,7 +61,7 @@ async fn pass_on(
     newcomer: &Newcomer,
 ) -> Option<TcpStream> {
     let Role::Following(address) = role.borrow().clone() else { return Some(stream) };
-    let Ok(Ok(mut leader)) = timeout(CONNECT_PATIENCE, reach_leader(&address, pin)).await else { return Some(stream) };
+    let Ok(Ok(mut leader)) = timeout(CONNECT_TIMEOUT, reach_leader(&address, pin)).await else { return Some(stream) };
     // The leader sees to its time-outs.
     newcomer.settle_in();
     tokio::select! {

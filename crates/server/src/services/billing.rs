@@ -9,7 +9,7 @@ use allot_core::job::Job;
 use allot_core::layout::Layout;
 use allot_core::usage::{Account, DAY, Journal, Ownership, Use};
 use allot_core::{JobId, Time, refuse};
-use allot_store::{Filter, Ledger, Relic};
+use allot_store::{Filter, Ledger, RetentionKind};
 use tokio::sync::Mutex;
 
 use crate::engine::{Failure, Handle};
@@ -31,7 +31,7 @@ pub struct Billing {
     past: Mutex<Past>,
 }
 
-pub struct Books {
+pub struct Accounts {
     pub layout: Arc<Layout>,
     pub ownership: Arc<Ownership>,
     pub accounts: Vec<(Account, Use)>,
@@ -101,7 +101,7 @@ impl Billing {
     }
 
     /// Whole days come from the ledger, and so does today in a period that is `open`. Other parts need every job read.
-    pub async fn books(&self, (from, to): (Time, Time), is_open: bool) -> Result<Books, Failure> {
+    pub async fn accounts_for(&self, (from, to): (Time, Time), is_open: bool) -> Result<Accounts, Failure> {
         let days = from.0.div_ceil(DAY.0)..if is_open { to.0.div_ceil(DAY.0) } else { to.0 / DAY.0 };
         let [start, end] = [days.start, days.end.max(days.start)].map(|day| Time(day * DAY.0).min(to));
 
@@ -134,7 +134,9 @@ impl Billing {
         for (from, to) in [(from, start), (end, to)].into_iter().filter(|(from, to)| from < to) {
             self.read(Filter { live_since: Some(from), ..Filter::default() }, to, |job| see(job, (from, to))).await?;
             // Asked afterwards, since jobs may have gone during the reading.
-            if let Some(until) = self.engine.reader.expired_until(Relic::Jobs).await?.filter(|&until| from < until) {
+            if let Some(until) =
+                self.engine.reader.expired_until(RetentionKind::Jobs).await?.filter(|&until| from < until)
+            {
                 refuse!(
                     Invalid,
                     "jobs that ended by {} have expired, and only their daily sums are left; give whole days in UTC",
@@ -143,6 +145,6 @@ impl Billing {
             }
         }
         accounts.extend(journal.accounts);
-        Ok(Books { layout, ownership, accounts })
+        Ok(Accounts { layout, ownership, accounts })
     }
 }

@@ -34,7 +34,7 @@ struct Load {
 impl Load {
     fn of(cell: &Cell, node: NodeId) -> Load {
         let (all, outside) = (cell.layout()[node].machine.cpu, cell.status(node).outside.as_ref());
-        let used = cell.holds(node).iter().map(|hold| hold.demand.size.cpu).chain(outside.map(|it| it.size.cpu));
+        let used = cell.assignments(node).iter().map(|hold| hold.demand.size.cpu).chain(outside.map(|it| it.size.cpu));
         Load {
             cpus: all.div_ceil(WHOLE) as u32,
             has_jobs: cell.has_work(node),
@@ -65,13 +65,13 @@ impl Probe {
 }
 
 #[derive(Default)]
-struct Books {
+struct Measurements {
     probes: BTreeMap<String, Probe>,
     /// For each node that an errand involves: whose errand it is, and since when. Two at once would spoil each other.
     busy: BTreeMap<String, (String, Instant)>,
 }
 
-impl Books {
+impl Measurements {
     fn rest(&self, every: f64) -> f64 {
         (every / 10.0).clamp(0.5, LONGEST_REST).max(self.probes.len() as f64 / REPORTS_A_SECOND)
     }
@@ -175,17 +175,17 @@ pub struct Probes {
     engine: Handle,
     /// That of probes, which serves for nothing else.
     pub token: Option<String>,
-    books: Mutex<Books>,
+    measurements: Mutex<Measurements>,
     news: Notify,
 }
 
 impl Probes {
     pub fn new(engine: Handle, token: Option<String>) -> Probes {
-        Probes { engine, token, books: Mutex::default(), news: Notify::new() }
+        Probes { engine, token, measurements: Mutex::default(), news: Notify::new() }
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
-        allot_executor::lock(&self.books)
+    fn measurements(&self) -> MutexGuard<'_, Measurements> {
+        allot_executor::lock(&self.measurements)
     }
 
     pub async fn take_report(&self, name: String, report: ProbeReport) -> Result<ProbeOrders, Failure> {
@@ -197,7 +197,7 @@ impl Probes {
             Ok(Load::of(cell, node))
         });
         let load = load.await?;
-        let orders = self.books().take_report(name, report, load);
+        let orders = self.measurements().take_report(name, report, load);
         self.news.notify_one();
         Ok(orders)
     }
@@ -205,9 +205,9 @@ impl Probes {
     async fn publish(&self) -> Result<(), Failure> {
         let network: Arc<Network> = self.engine.read(|state| Ok(state.scheduler.cell().network().clone())).await?;
         let survey = {
-            let mut books = self.books();
-            books.plan(&network.topology);
-            books.survey(&network.topology)
+            let mut measurements = self.measurements();
+            measurements.plan(&network.topology);
+            measurements.survey(&network.topology)
         };
         let set = self.engine.write(move |state| {
             // Otherwise the nodes have changed meanwhile, and the next round will do.
@@ -224,11 +224,11 @@ impl Probes {
         loop {
             self.news.notified().await;
             loop {
-                let had_probes = !self.books().probes.is_empty();
+                let had_probes = !self.measurements().probes.is_empty();
                 if self.publish().await.is_ok() && !had_probes {
                     break;
                 }
-                let pause = (self.books().probes.len() as f64 / NODES_PUBLISHED_A_SECOND).max(0.5);
+                let pause = (self.measurements().probes.len() as f64 / NODES_PUBLISHED_A_SECOND).max(0.5);
                 tokio::time::sleep(Duration::from_secs_f64(pause)).await;
             }
         }
@@ -257,12 +257,13 @@ mod tests {
 
     #[test]
     fn errands_keep_off_busy_nodes_and_one_that_fails_makes_way_for_the_rest() {
-        let mut books = Books::default();
+        let mut measurements = Measurements::default();
         for name in ["a", "b", "c"] {
-            assert_eq!(books.take_report(name.into(), report(None), BUSY).errand, None);
+            assert_eq!(measurements.take_report(name.into(), report(None), BUSY).errand, None);
         }
-        books.probes.get_mut("a").unwrap().peers = Some(vec!["b".into(), "c".into()]);
-        let mut next = |name: &str, load| match books.take_report(name.into(), report(Some(700.0)), load).errand {
+        measurements.probes.get_mut("a").unwrap().peers = Some(vec!["b".into(), "c".into()]);
+        let mut next = |name: &str, load| match measurements.take_report(name.into(), report(Some(700.0)), load).errand
+        {
             Some(Errand::Peer { node, .. }) => node,
             other => format!("{other:?}"),
         };

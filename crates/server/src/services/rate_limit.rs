@@ -15,35 +15,35 @@ const OVERHEAD: Duration = Duration::from_micros(100);
 /// What may be used in one go after a rest.
 const CREDIT: Duration = Duration::from_millis(50);
 
-struct Lane {
-    places: Arc<Semaphore>,
+struct Client {
+    permits: Arc<Semaphore>,
     /// When all that it has been charged is paid.
     paid_by: Arc<tokio::sync::Mutex<Instant>>,
 }
 
 /// A request in hand.
-pub struct Place {
+pub struct Permit {
     _permit: OwnedSemaphorePermit,
     paid_by: Arc<tokio::sync::Mutex<Instant>>,
 }
 
 #[derive(Default)]
-pub struct RateLimiter(Mutex<BTreeMap<String, Lane>>);
+pub struct RateLimiter(Mutex<BTreeMap<String, Client>>);
 
 impl RateLimiter {
     /// It may have so many `places` at once.
-    pub fn enter(&self, name: &str, places: usize) -> Result<Place, Failure> {
-        let mut lanes = allot_executor::lock(&self.0);
-        if !lanes.contains_key(name) {
-            let owes = |lane: &Lane| lane.paid_by.try_lock().map_or(true, |at| *at > Instant::now());
-            lanes.retain(|_, lane| Arc::strong_count(&lane.paid_by) > 1 || owes(lane));
+    pub fn enter(&self, name: &str, permits: usize) -> Result<Permit, Failure> {
+        let mut clients = allot_executor::lock(&self.0);
+        if !clients.contains_key(name) {
+            let owes = |client: &Client| client.paid_by.try_lock().map_or(true, |at| *at > Instant::now());
+            clients.retain(|_, client| Arc::strong_count(&client.paid_by) > 1 || owes(client));
         }
-        let lane = lanes.entry(name.to_owned()).or_insert_with(|| Lane {
-            places: Semaphore::new(places).into(),
+        let client = clients.entry(name.to_owned()).or_insert_with(|| Client {
+            permits: Semaphore::new(permits).into(),
             paid_by: Arc::new(Instant::now().into()),
         });
-        let permit = lane.places.clone().try_acquire_owned().map_err(|_| Failure::Flooding)?;
-        Ok(Place { _permit: permit, paid_by: lane.paid_by.clone() })
+        let permit = client.permits.clone().try_acquire_owned().map_err(|_| Failure::Flooding)?;
+        Ok(Permit { _permit: permit, paid_by: client.paid_by.clone() })
     }
 }
 
@@ -59,7 +59,7 @@ impl Turn {
     }
 }
 
-impl Place {
+impl Permit {
     async fn wait_for_turn(&self) -> Turn {
         let paid_by = self.paid_by.clone().lock_owned().await;
         if let Some(debt) = paid_by.checked_duration_since(Instant::now() + CREDIT) {

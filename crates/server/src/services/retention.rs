@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use allot_api::cluster::Retention;
 use allot_core::{JobId, Span, Time};
-use allot_store::{Expiry, Relic};
+use allot_store::{Expiry, RetentionKind};
 
 use crate::engine::{Failure, Handle};
 
@@ -38,8 +38,8 @@ impl Sweeper {
             let [jobs, logs] = [jobs, logs].map(|life| life.map_or(Span::FOREVER, |life| life.0));
             let sweep_and_rest = async {
                 let swept = async {
-                    self.sweep(Relic::Logs, logs).await?;
-                    self.sweep(Relic::Jobs, jobs).await
+                    self.sweep(RetentionKind::Logs, logs).await?;
+                    self.sweep(RetentionKind::Jobs, jobs).await
                 };
                 let complaint = swept.await.err().map(|failure| failure.to_string());
                 if let Some(news) = complaint.as_ref().filter(|_| complaint != last_complaint) {
@@ -57,36 +57,36 @@ impl Sweeper {
         }
     }
 
-    async fn sweep(&self, relic: Relic, life: Span) -> Result<(), Failure> {
+    async fn sweep(&self, kind: RetentionKind, life: Span) -> Result<(), Failure> {
         let Some(before) = allot_executor::cautious_now().0.checked_sub(life.0).map(Time) else { return Ok(()) };
         // A job that had to stay is looked at again each time, but its log has gone for good.
-        let done = if relic == Relic::Logs { self.engine.reader.expired_until(relic).await? } else { None };
+        let done = if kind == RetentionKind::Logs { self.engine.reader.expired_until(kind).await? } else { None };
         let mut place = (done.unwrap_or(Time(0)), JobId::default());
         let mut throttle = Throttle(Instant::now());
         loop {
             let ended = self.expiry.ended(place, before).await?;
             let Some(&last) = ended.last() else { break };
             let mut roots = BTreeSet::from_iter(ended.iter().map(|(_, id)| id.root()));
-            if relic == Relic::Jobs {
+            if kind == RetentionKind::Jobs {
                 // A paused notebook is described by its last run.
                 self.engine.view().registry.notebooks.values().for_each(|it| _ = roots.remove(&it.job));
             }
-            let mut due = self.expiry.due(relic, &roots, last.0).await?;
+            let mut due = self.expiry.due(kind, &roots, last.0).await?;
             for &root in &due {
                 self.remove_logs(root, &mut throttle).await?;
             }
-            if relic == Relic::Logs && Some(last.0) > done {
+            if kind == RetentionKind::Logs && Some(last.0) > done {
                 self.expiry.note_logs_removed(last.0).await?;
             }
-            while relic == Relic::Jobs && !due.is_empty() {
+            while kind == RetentionKind::Jobs && !due.is_empty() {
                 self.expiry.remove_some_jobs(&due, last.0).await?;
                 throttle.rest().await;
-                due = self.expiry.due(relic, &due.into_iter().collect(), last.0).await?;
+                due = self.expiry.due(kind, &due.into_iter().collect(), last.0).await?;
             }
             place = last;
             throttle.rest().await;
         }
-        while relic == Relic::Jobs && self.expiry.remove_some_events(before).await? {
+        while kind == RetentionKind::Jobs && self.expiry.remove_some_events(before).await? {
             throttle.rest().await;
         }
         Ok(())

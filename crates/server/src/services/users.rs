@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use allot_api::limits;
 use allot_api::people::{TokenRequest, UserPatch};
 use allot_core::edit::check_name;
-use allot_core::job::POD_USER;
+use allot_core::job::EXTERNAL_USER;
 use allot_core::refusal::quoted;
 use allot_core::units::listing;
 use allot_core::{Refusal, Span, refuse};
@@ -26,7 +26,7 @@ fn roles(User { admin, workspaces, projects, account }: &User) -> String {
 /// Creates the user if need be.
 pub fn set_user(state: &mut EngineState, caller: &Caller, name: &str, patch: UserPatch) -> Result<(), Refusal> {
     check_name("user", name)?;
-    if name == POD_USER || name == ADMIN && patch.admin == Some(false) {
+    if name == EXTERNAL_USER || name == ADMIN && patch.admin == Some(false) {
         refuse!(Invalid, "user `{name}` is the server's own and cannot be changed so; name another");
     }
     let (layout, old) = (state.scheduler.cell().layout(), state.registry.users.get(name));

@@ -9,7 +9,7 @@ use allot_core::edit::Edit;
 use allot_core::job::WorkerEnd;
 use allot_core::layout::{Defaults, InstanceType};
 use allot_core::resources::{Demand, Resources};
-use allot_core::scheduler::{ArraySpec, Proposal, Request, Terms};
+use allot_core::scheduler::{ArraySpec, Proposal, Request, TransactionOptions};
 use allot_core::{AllocationId, JobId, NodeId, QueueId, Refusal, Scheduler, Span, Time, WorkerId};
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
@@ -81,7 +81,7 @@ impl Cell {
             let tasks = cell.submit("prefill", queue, filler, count as u32, Span::FOREVER)?;
             let places = scatter(&tasks, &mut cell.vacancies(queue, filler), dice);
             cell.transact(
-                Terms { scheduler: "prefill", cap: NO_CAP, all_or_nothing: false, unchanged_since: None },
+                TransactionOptions { scheduler: "prefill", cap: NO_CAP, all_or_nothing: false, unchanged_since: None },
                 &places,
             );
         }
@@ -120,7 +120,7 @@ impl Cell {
     }
 
     /// Returns the tasks that it has started.
-    pub fn transact(&mut self, terms: Terms, places: &[(JobId, NodeId)]) -> Vec<JobId> {
+    pub fn transact(&mut self, terms: TransactionOptions, places: &[(JobId, NodeId)]) -> Vec<JobId> {
         let proposal = |&(job, node)| Proposal { job, workers: vec![(node, None)], evict: BTreeSet::new() };
         let results = self.scheduler.transact(self.now, terms, &Vec::from_iter(places.iter().map(proposal)));
         self.run(places.iter().zip(results).filter_map(|(&(task, _), result)| result.ok().map(|_| task)).collect())

@@ -6,7 +6,7 @@ use allot_api::limits;
 use allot_core::offers::{Answer, Framework, Notice};
 use allot_core::resources::{Demand, Resources};
 use allot_core::room::Room;
-use allot_core::scheduler::Terms;
+use allot_core::scheduler::TransactionOptions;
 use allot_core::{JobId, NodeId, QueueId, Refusal, Span, Time};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -197,7 +197,7 @@ impl<'a> Model<'a> {
             decisions.push(Decision { job, places: scatter(unplaced, &mut vacancies, &mut self.dice) });
         }
         agent.busy = agent.busy + (done.min(self.until) - self.cell.now);
-        (agent.deciding, agent.version) = (Some((done, decisions)), self.cell.scheduler.cell().touch_count());
+        (agent.deciding, agent.version) = (Some((done, decisions)), self.cell.scheduler.cell().dirty_count());
     }
 
     fn commit_if_due(&mut self, number: usize) {
@@ -209,7 +209,7 @@ impl<'a> Model<'a> {
                 let all_or_nothing = design == Design::SharedAllOrNothing;
                 let unchanged_since = (design == Design::SharedCoarse).then_some(agent.version);
                 self.cell.transact(
-                    Terms { scheduler: &agent.name, cap: NO_CAP, all_or_nothing, unchanged_since },
+                    TransactionOptions { scheduler: &agent.name, cap: NO_CAP, all_or_nothing, unchanged_since },
                     &decisions[0].places,
                 )
             }

@@ -69,7 +69,7 @@ struct Notes {
 
 fn ran(job: &Job) -> Option<Span> {
     let attempt = job.attempts.last()?;
-    Some(attempt.verdict.as_ref()?.at - attempt.started)
+    Some(attempt.result.as_ref()?.at - attempt.started)
 }
 
 impl Notes {

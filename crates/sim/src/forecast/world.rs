@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use allot_core::cell::{Change, JobChange, Outbox};
-use allot_core::directive::{Order, Report};
+use allot_core::directive::{Directive, Report};
 use allot_core::job::{Job, Placement, StopCause, WorkerEnd};
 use allot_core::runs::{Basis, Prediction, RANGE};
 use allot_core::{JobId, QueueId, Scheduler, Span, Time, WorkerId};
@@ -112,8 +112,8 @@ impl<'a> World<'a> {
                 world.note_eviction(job.id, *by);
             }
         }
-        for stray in cell.layout().node_ids().flat_map(|node| &cell.status(node).strays) {
-            world.set_end(stray.worker, now, true);
+        for lost_worker in cell.layout().node_ids().flat_map(|node| &cell.status(node).lost_workers) {
+            world.set_end(lost_worker.worker, now, true);
         }
         world
     }
@@ -185,7 +185,8 @@ impl<'a> World<'a> {
                 self.future.mark(last, || left.clone());
             }
             let gpu = &mut left[job.standing().queue.index()].gpu;
-            (*gpu, last) = (gpu.saturating_sub(job.spec.shape.groups[usize::from(it.spot.group)].demand.size.gpu), at);
+            (*gpu, last) =
+                (gpu.saturating_sub(job.spec.shape.groups[usize::from(it.placement.group)].demand.size.gpu), at);
         }
         self.future.course.push((last, left));
     }
@@ -228,12 +229,12 @@ impl<'a> World<'a> {
                 _ => {}
             }
         }
-        outbox.orders.into_iter().for_each(|order| self.obey(order));
+        outbox.directives.into_iter().for_each(|order| self.obey(order));
     }
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: Directive) {
         match order {
-            Order::Start { job, .. } => {
+            Directive::Start { job, .. } => {
                 let job = &self.scheduler.cell()[job];
                 let (ends, pulls_image) = (self.end_of(job), job.spec.work.is_some());
                 for worker in Vec::from_iter(job.live_workers().map(|(worker, _)| worker)) {
@@ -244,14 +245,14 @@ impl<'a> World<'a> {
                     }
                 }
             }
-            Order::Stop { worker, kill_at } => {
+            Directive::Stop { worker, kill_at } => {
                 if let Some(&(ends, false)) = self.workers.get(&worker).filter(|&&(ends, _)| ends > self.now) {
                     self.set_end(worker, self.stopped_by(kill_at).min(ends), true);
                 }
             }
-            Order::Kill { worker } => self.set_end(worker, self.now, true),
-            Order::Warn { .. } => {}
-            Order::Probe { job } => self.scheduler.report(self.now, Report::Probed(job, Ok(()))),
+            Directive::Kill { worker } => self.set_end(worker, self.now, true),
+            Directive::Warn { .. } => {}
+            Directive::Probe { job } => self.scheduler.report(self.now, Report::Probed(job, Ok(()))),
         }
     }
 
@@ -262,7 +263,7 @@ impl<'a> World<'a> {
             self.endings.pop_first();
             let (signalled, cell) = (self.workers.remove(&worker).is_some_and(|it| it.1), self.scheduler.cell());
             if let Some((job, attempt)) = cell.job(worker.job).and_then(|job| Some((job, job.attempt()?))) {
-                let spot = attempt.workers.get(worker.worker as usize).map(|it| &it.spot);
+                let spot = attempt.workers.get(worker.worker as usize).map(|it| &it.placement);
                 if spot.is_some_and(|spot| cell.status(spot.node).down_since.is_some()) {
                     continue;
                 }

@@ -73,7 +73,7 @@ impl Simulation {
             let time = attempt.started..end_of(attempt, self.now);
             spread(&mut held, time.clone(), end, amount(job.spec.shape.total()));
             for (worker, (_, demand)) in attempt.workers.iter().zip(job.spec.shape.each_worker()) {
-                let row = worker.spot.node.index() / per_row;
+                let row = worker.placement.node.index() / per_row;
                 spread(&mut shades[row], time.clone(), end, amount(demand.size) / sizes[row].max(f64::MIN_POSITIVE));
             }
         }
@@ -104,7 +104,8 @@ impl Simulation {
     fn bars(&self) -> Option<(Vec<(String, Range<usize>)>, Timeline)> {
         let nodes = &self.scheduler.cell().layout().nodes;
         let workers = || {
-            self.all_attempts().flat_map(|(job, attempt)| attempt.workers.iter().map(move |w| (job, attempt, &w.spot)))
+            self.all_attempts()
+                .flat_map(|(job, attempt)| attempt.workers.iter().map(move |w| (job, attempt, &w.placement)))
         };
         if workers().nth(MOST_BARS).is_some() {
             return None;
@@ -130,7 +131,7 @@ impl Simulation {
             devices.extend(spot.gpus.is_empty().then_some(rows.end - 1));
             devices.sort_unstable();
             let [from, to] = [time.start, time.end].map(|time| duration(Span(time.0).as_secs_f64()));
-            let outcome = attempt.verdict.as_ref().map_or("running", |verdict| verdict.outcome.name());
+            let outcome = attempt.result.as_ref().map_or("running", |result| result.outcome.name());
             let (spec, workers) = (&job.spec, count(attempt.workers.len(), "worker"));
             let title = format!("{} of {}, {workers}: {from} to {to}, {outcome}", spec.name, spec.workspace);
             bars.extend(devices.chunk_by(|a, b| a + 1 == *b).map(|run| Bar {

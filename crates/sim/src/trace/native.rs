@@ -5,7 +5,7 @@ use allot_api::value::Words;
 use allot_core::Refusal;
 use allot_core::refusal::keyword;
 
-use super::table::{Layout, Row};
+use super::table::{Columns, Row};
 use super::{Context, Entry};
 
 fn yes_or_no(cell: &str) -> Result<bool, Refusal> {
@@ -39,4 +39,4 @@ keys! {
     lists: gpu_model after after_any
 }
 
-pub(super) const NATIVE: Layout = Layout { name: "allot", marks: &["duration"], only: KEYS, read };
+pub(super) const NATIVE: Columns = Columns { name: "allot", marks: &["duration"], only: KEYS, read };

@@ -5,26 +5,30 @@ use allot_api::value::{Amount, Cpus, Duration, Gpus, Memory, WholeGpus, Words, W
 use allot_core::units::WHOLE;
 use allot_core::{Refusal, Span};
 
-use super::table::{Layout, Row};
+use super::table::{Columns, Row};
 use super::{Context, Entry};
 
-pub(super) const ALIBABA: Layout =
-    Layout { name: "Alibaba", marks: &["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], only: &[], read: alibaba };
-pub(super) const HELIOS: Layout =
-    Layout { name: "Helios", marks: &["vc", "gpu_num", "submit_time", "duration"], only: &[], read: helios };
-pub(super) const HELIOS_BY_TENANT: Layout = Layout {
+pub(super) const ALIBABA: Columns =
+    Columns { name: "Alibaba", marks: &["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], only: &[], read: alibaba };
+pub(super) const HELIOS: Columns =
+    Columns { name: "Helios", marks: &["vc", "gpu_num", "submit_time", "duration"], only: &[], read: helios };
+pub(super) const HELIOS_BY_TENANT: Columns = Columns {
     name: "Helios",
     marks: &["tenant", "num_chips", "submit_time", "duration_s"],
     only: &[],
     read: helios_by_tenant,
 };
-pub(super) const HELIOS_BRIEF: Layout =
-    Layout { name: "Helios", marks: &["arrival_s", "service_sec", "gpu_count"], only: &[], read: helios_brief };
-pub(super) const ITP: Layout =
-    Layout { name: "ITP", marks: &["submission_time", "duration", "num_gpu"], only: &[], read: itp };
+pub(super) const HELIOS_BRIEF: Columns =
+    Columns { name: "Helios", marks: &["arrival_s", "service_sec", "gpu_count"], only: &[], read: helios_brief };
+pub(super) const ITP: Columns =
+    Columns { name: "ITP", marks: &["submission_time", "duration", "num_gpu"], only: &[], read: itp };
 
-pub(super) const EAGLE: Layout =
-    Layout { name: "Eagle", marks: &["wallclock_req", "nodes_req", "submit_time", "run_time"], only: &[], read: eagle };
+pub(super) const EAGLE: Columns = Columns {
+    name: "Eagle",
+    marks: &["wallclock_req", "nodes_req", "submit_time", "run_time"],
+    only: &[],
+    read: eagle,
+};
 
 /// Its jobs had whole nodes, so each node becomes a worker of one CPU, as a processor does in SWF.
 fn eagle(row: &Row, _: Context) -> Result<Entry, Refusal> {

@@ -6,10 +6,10 @@ use allot_api::value::{Amount, Cpus, Duration, Gpus, Memory, Workers};
 use allot_core::units::WHOLE;
 use allot_core::{Refusal, Span};
 
-use super::table::{Layout, Row};
+use super::table::{Columns, Row};
 use super::{Context, Entry};
 
-pub(super) const SACCT: Layout = Layout { name: "sacct", marks: &["jobid", "submit"], only: &[], read };
+pub(super) const SACCT: Columns = Columns { name: "sacct", marks: &["jobid", "submit"], only: &[], read };
 
 pub(super) fn warning(columns: &[String]) -> Option<&'static str> {
     let tells_of_gpus = columns.iter().any(|name| ["alloctres", "reqtres", "allocgres", "reqgres"].contains(&&**name));

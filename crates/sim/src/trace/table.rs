@@ -14,7 +14,7 @@ use super::{Context, Entry, Trace, native, research, sacct};
 /// How far down a header may be, below titles and comments.
 const HEADER_LINES: usize = 50;
 
-pub(super) struct Layout {
+pub(super) struct Columns {
     pub name: &'static str,
     /// A header that has all of these, in lower case, is of this layout.
     pub marks: &'static [&'static str],
@@ -24,7 +24,7 @@ pub(super) struct Layout {
 }
 
 /// Ours comes last, since its one mark is in other layouts too.
-const LAYOUTS: [&Layout; 8] = [
+const LAYOUTS: [&Columns; 8] = [
     &sacct::SACCT,
     &research::ALIBABA,
     &research::HELIOS,
@@ -36,7 +36,7 @@ const LAYOUTS: [&Layout; 8] = [
 ];
 
 struct Header {
-    layout: &'static Layout,
+    layout: &'static Columns,
     columns: Vec<String>,
     delimiter: u8,
 }
@@ -107,7 +107,7 @@ fn column_name(cell: &str) -> String {
     cell.trim().to_lowercase().replace([' ', '-'], "_")
 }
 
-fn layout_of(columns: &[String]) -> Option<&'static Layout> {
+fn layout_of(columns: &[String]) -> Option<&'static Columns> {
     LAYOUTS.into_iter().find(|layout| layout.marks.iter().all(|mark| columns.iter().any(|name| name == mark)))
 }
 
@@ -229,12 +229,12 @@ impl Header {
         if row.is_last && cells.get(0).is_some_and(is_total) {
             return Ok(Entry::Skipped("totals"));
         }
-        let is_stray = |(at, cell): (usize, &str)| {
+        let is_lost_worker = |(at, cell): (usize, &str)| {
             !cell.trim().is_empty()
                 && columns.get(at).is_none_or(|name| name.is_empty() && !self.layout.only.is_empty())
         };
         let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        if cells.len() < named || cells.iter().enumerate().any(is_stray) {
+        if cells.len() < named || cells.iter().enumerate().any(is_lost_worker) {
             let (file, line, found, delimiter) = (row.file, row.line, cells.len(), char::from(self.delimiter));
             refuse!(
                 Invalid,

@@ -6,8 +6,8 @@ const STRICT: &str = "backfill: false, queues: []";
 
 fn reserved(run: &mut Run, name: &str) -> Vec<String> {
     let id = run.id(name);
-    let seats = run.0.scheduler().cell()[id].seats().iter();
-    seats.map(|seat| run.layout()[seat.node].machine.name.clone()).collect()
+    let reserved_nodes = run.0.scheduler().cell()[id].reserved_nodes().iter();
+    reserved_nodes.map(|reserved_node| run.layout()[reserved_node.node].machine.name.clone()).collect()
 }
 
 #[test]

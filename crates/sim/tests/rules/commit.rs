@@ -1,7 +1,7 @@
 //! The commit stands between any planner and the cell.
 
 use allot_core::cell::{Action, Cell, Conflict, Eviction, Transaction};
-use allot_core::job::{Placement, Spot};
+use allot_core::job::{Placement, WorkerPlacement};
 use allot_core::planner::{Committer, Planner};
 use allot_core::resources::{Demand, Group, Resources, Shape};
 use allot_core::scheduler::Request;
@@ -24,7 +24,7 @@ fn unplanned(lab: Lab) -> Cell {
 }
 
 fn on(node: u32, gpus: std::ops::Range<u16>) -> Placement {
-    vec![Spot { node: NodeId(node), group: 0, gpus: gpus.collect() }]
+    vec![WorkerPlacement { node: NodeId(node), group: 0, gpus: gpus.collect() }]
 }
 
 fn running(cell: &Cell) -> Vec<u64> {
@@ -33,8 +33,10 @@ fn running(cell: &Cell) -> Vec<u64> {
 
 /// Each job is planned by a planner of its own on the same state; then all are committed.
 fn race(cell: &mut Cell, serials: &[u64]) -> Vec<bool> {
-    let proposals: Vec<Transaction> =
-        serials.iter().map(|&n| Planner::default().propose(cell, cell[job(n)].own_bid(), &[], NOW).unwrap()).collect();
+    let proposals: Vec<Transaction> = serials
+        .iter()
+        .map(|&n| Planner::default().propose(cell, cell[job(n)].in_own_queue(), &[], NOW).unwrap())
+        .collect();
     proposals.into_iter().map(|transaction| cell.commit(NOW, transaction).is_ok()).collect()
 }
 
@@ -43,7 +45,7 @@ fn of_two_racing_gangs_one_runs_and_the_other_holds_nothing_and_runs_next() {
     let lab = |keys| Lab::new("n1:8 n2:8 n3:8").jobs("gang", 2, (0, 0), 10, keys);
     let mut cell = unplanned(lab("workers: 2, gpus: 8, hold: true"));
     assert_eq!(race(&mut cell, &[1, 2]), [true, false]);
-    assert_eq!([0, 1, 2].map(|node| cell.holds(NodeId(node)).len()), [1, 1, 0]);
+    assert_eq!([0, 1, 2].map(|node| cell.assignments(NodeId(node)).len()), [1, 1, 0]);
     assert_eq!(lab("workers: 2, gpus: 8").run().start("gang1"), 10);
 }
 
@@ -81,7 +83,7 @@ fn a_node_that_always_conflicts_is_avoided_with_bounded_retries_and_a_counter() 
     for (nodes, placed_on, conflicts) in [(1, Some(NodeId(1)), 1), (50, None, 8)] {
         let (mut committer, mut planner) = (Stubborn { cell: cell.clone(), nodes }, Planner::default());
         planner.run(&mut committer, NOW);
-        let node = committer.cell[job(1)].live_workers().next().map(|(_, worker)| worker.spot.node);
+        let node = committer.cell[job(1)].live_workers().next().map(|(_, worker)| worker.placement.node);
         assert_eq!((node, planner.conflicts()), (placed_on, conflicts));
     }
 }
@@ -147,8 +149,8 @@ fn a_gang_of_unequal_groups_is_placed_reserves_and_evicts_like_any_other() {
     let mut scheduler = Lab::new("n1:8 n2:8").job("busy", 0, LONG, "gpus: 1").run_to(5).0.scheduler().clone();
     let id = scheduler.submit_shaped(NOW, Request::default(), shape, |_| Vec::new()).unwrap();
     scheduler.plan(NOW);
-    let seats = &scheduler.cell()[id].reservation.as_ref().unwrap().seats;
-    assert_eq!(seats.iter().map(|seat| seat.workers.iter().sum::<u32>()).sum::<u32>(), 3);
+    let reserved_nodes = &scheduler.cell()[id].reservation.as_ref().unwrap().reserved_nodes;
+    assert_eq!(reserved_nodes.iter().map(|reserved_node| reserved_node.workers.iter().sum::<u32>()).sum::<u32>(), 3);
 
     scheduler.prioritise(NOW, id, Priority::High).unwrap();
     scheduler.plan(NOW);

@@ -1,6 +1,6 @@
 //! Endings and faults. Where workers must differ, the test reports for them itself.
 
-use allot_core::directive::{Order, Report};
+use allot_core::directive::{Directive, Report};
 use allot_core::job::{Job, Outcome, State, WorkerEnd};
 use allot_core::{JobId, Scheduler, Span, Time, WorkerId};
 
@@ -26,18 +26,18 @@ impl ByHand {
         ByHand { scheduler: run.0.scheduler().clone(), now: Time(0), finished: Vec::new() }
     }
 
-    fn end(&mut self, attempt: u32, worker: u32, end: WorkerEnd) -> Vec<Order> {
+    fn end(&mut self, attempt: u32, worker: u32, end: WorkerEnd) -> Vec<Directive> {
         self.scheduler
             .report(self.now, Report::Ended { worker: WorkerId { job: FIRST(), attempt, worker }, at: self.now, end });
         self.plan()
     }
 
-    fn plan(&mut self) -> Vec<Order> {
+    fn plan(&mut self) -> Vec<Directive> {
         self.scheduler.plan(self.now);
         self.scheduler.cell().audit().unwrap();
         let outbox = self.scheduler.take_outbox();
         self.finished.extend(outbox.finished.into_iter().map(std::sync::Arc::unwrap_or_clone));
-        outbox.orders
+        outbox.directives
     }
 
     fn first(&self) -> &Job {
@@ -45,7 +45,7 @@ impl ByHand {
     }
 
     fn outcomes(&self) -> Vec<Outcome> {
-        self.first().attempts.iter().filter_map(|attempt| Some(attempt.verdict.as_ref()?.outcome)).collect()
+        self.first().attempts.iter().filter_map(|attempt| Some(attempt.result.as_ref()?.outcome)).collect()
     }
 
     fn second(&self) -> State {
@@ -69,7 +69,7 @@ fn a_job_succeeds_when_all_its_workers_exit_0_and_holds_its_room_until_then() {
 fn one_failing_worker_stops_the_others_and_its_code_is_the_jobs() {
     let mut hand = ByHand::new("workers: 2, gpus: 4");
     let other = WorkerId { job: FIRST(), attempt: 1, worker: 0 };
-    assert_eq!(hand.end(1, 1, exit(3)), [Order::Stop { worker: other, kill_at: Time(30_000) }]);
+    assert_eq!(hand.end(1, 1, exit(3)), [Directive::Stop { worker: other, kill_at: Time(30_000) }]);
     assert_eq!((hand.first().state(), hand.second()), (State::Stopping, State::Pending));
     hand.end(1, 0, exit(143));
     assert_eq!((hand.first().state(), hand.first().exit_code()), (State::Failed, Some(3)));
@@ -212,7 +212,7 @@ fn a_launch_fault_frees_its_room_backs_off_and_spends_no_retry_but_not_for_ever(
         hand.end(pauses.len() as u32 + 1, 0, fault());
     }
     assert_eq!(pauses, [1, 2, 4, 8, 16, 32, 64].map(Span::secs));
-    assert_eq!((hand.first().state(), hand.first().strikes.failures), (State::Failed, 0));
+    assert_eq!((hand.first().state(), hand.first().retry_counters.failures), (State::Failed, 0));
     assert_says(hand.first().ending.as_ref().unwrap().cause.as_ref().unwrap(), &["no more processes"]);
 }
 

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_core::cell::{Barred, Bid, Cell, Change, JobChange, Outbox};
-use allot_core::job::{Claim, Job, POD_USER, Spot, StopCause};
+use allot_core::cell::{Cell, Change, JobChange, Outbox, QueuedJob, ReservedSlices};
+use allot_core::job::{Claim, EXTERNAL_USER, Job, StopCause, WorkerPlacement};
 use allot_core::level::Level;
 use allot_core::machine::Machine;
 use allot_core::planner::Planner;
@@ -19,7 +19,7 @@ pub fn observer() -> Observer {
 }
 
 /// For planners whose copies lag, and so may meet conflicts and miss the best place.
-pub fn observer_of_a_crew() -> Observer {
+pub fn observer_of_a_pool() -> Observer {
     let mut checker = Checker { allows_lag: true, ..Checker::default() };
     Box::new(move |simulation, outbox, _| checker.check(simulation, outbox, false))
 }
@@ -29,7 +29,7 @@ struct Checker {
     allows_lag: bool,
     /// Follows nothing but the change feed.
     shadow: Cell,
-    placed: BTreeMap<WorkerId, (Spot, Demand)>,
+    placed: BTreeMap<WorkerId, (WorkerPlacement, Demand)>,
 }
 
 impl Checker {
@@ -61,19 +61,20 @@ impl Checker {
     fn record_start(&mut self, id: JobId) {
         let (job, layout) = (&self.shadow[id], self.shadow.layout());
         check_gpu_limits(&self.shadow, job);
-        let machines = job.live_workers().map(|(_, worker)| &layout[worker.spot.node].machine);
+        let machines = job.live_workers().map(|(_, worker)| &layout[worker.placement.node].machine);
         let site = |machine: &Machine| match job.spec.shape.within? {
             Level::Node => Some(machine.name.clone()),
             level => Some(machine.labels[&level.to_string()].clone()),
         };
         assert_eq!(machines.map(site).collect::<BTreeSet<_>>().len(), 1, "{id:?} is scattered");
         for (worker, state) in job.live_workers() {
-            let Spot { node, group, gpus } = &state.spot;
+            let WorkerPlacement { node, group, gpus } = &state.placement;
             let slices = layout[*node].slices.iter().filter(|slice| layout.reaches(job.standing().queue, slice.queue));
             let own: Vec<u16> = slices.clone().flat_map(|slice| slice.part.gpus.clone()).collect();
             assert!(slices.count() > 0 && gpus.iter().all(|gpu| own.contains(gpu)), "{id:?} started outside its queue");
             assert!(self.shadow.status(*node).takes_work(), "{id:?} started on a node that takes no work");
-            self.placed.insert(worker, (state.spot.clone(), job.spec.shape.groups[usize::from(*group)].demand.clone()));
+            self.placed
+                .insert(worker, (state.placement.clone(), job.spec.shape.groups[usize::from(*group)].demand.clone()));
         }
     }
 
@@ -83,11 +84,11 @@ impl Checker {
         let StopCause::Evict(Some(by)) = stop.cause else { return };
         let Claim { placement, awaited, over_limit, borrowed, .. } = plain::claim_of(by, from_here);
         let cell = &self.shadow;
-        let (evictor, theirs) = (cell.bid(by, borrowed.unwrap_or(cell[by].spec.queue)), cell[*victim].standing());
+        let (evictor, theirs) = (cell.queued(by, borrowed.unwrap_or(cell[by].spec.queue)), cell[*victim].standing());
         assert!(evictor.priority > theirs.priority && (theirs.priority.is_shared() || evictor.queue == theirs.queue));
         assert!(awaited.contains(victim) && placement.len() as u32 == evictor.spec.shape.workers());
         let fits_sparing = |spared| {
-            cell.check_fit(evictor, placement, &Barred::default(), |h| {
+            cell.check_fit(evictor, placement, &ReservedSlices::default(), |h| {
                 Some(h.job) != spared && awaited.contains(&h.job)
             })
         };
@@ -139,7 +140,7 @@ fn check_gpu_limits(cell: &Cell, job: &Job) {
         };
         let team = gpus(&|other| in_scope(other) && other.spec.workspace == spec.workspace);
         let is_same_user = |other: &Job| {
-            other.spec.user == spec.user && (spec.user != POD_USER || other.spec.workspace == spec.workspace)
+            other.spec.user == spec.user && (spec.user != EXTERNAL_USER || other.spec.workspace == spec.workspace)
         };
         let user = gpus(&|other| in_scope(other) && is_same_user(other));
         for (has, limit) in [(team, limits.workspaces.on(&spec.workspace)), (user, limits.users.on(&spec.user))] {
@@ -173,11 +174,11 @@ pub fn check_rest(scheduler: &Scheduler, now: Time) {
             continue;
         }
         // The planner tries one job of each shape; asked about every job, it must find nothing more.
-        let may_start = |bid: &Bid| {
-            cell.is_in_line(job) && cell.limit_reached(*bid).is_none() && !cell.awaits_room_under_limit(job)
+        let may_start = |queued: &QueuedJob| {
+            cell.is_in_line(job) && cell.limit_reached(*queued).is_none() && !cell.awaits_room_under_limit(job)
         };
-        for bid in cell.bids(job).filter(may_start).filter(|bid| cell.layout().backfills(bid.queue)) {
-            assert_eq!(planner.propose(cell, bid, &[], now), None, "{:?} was passed over", job.id);
+        for queued in cell.queued_jobs(job).filter(may_start).filter(|queued| cell.layout().backfills(queued.queue)) {
+            assert_eq!(planner.propose(cell, queued, &[], now), None, "{:?} was passed over", job.id);
         }
         assert!(fresh.explain(job.id, now).is_some_and(|reason| !reason.message.is_empty()));
     }

@@ -32,7 +32,7 @@ fn a_child_keeps_to_its_masters_queue_and_priority() {
     let placed = child(&mut rig, master, "nodes: n3").unwrap();
     let (job, node) = (rig.job(placed), rig.node("n3"));
     assert_eq!((job.spec.queue, job.priority.name()), (rig.job(master).spec.queue, "low"));
-    assert_eq!(job.attempts[0].workers[0].spot.node, node);
+    assert_eq!(job.attempts[0].workers[0].placement.node, node);
     for (keys, words) in [
         ("queue: default", "leave `allocation` and `queue` out"),
         ("priority: medium", "cannot outrank"),

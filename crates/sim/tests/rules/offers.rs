@@ -194,7 +194,7 @@ fn reserved_nodes_are_not_offered_and_gpu_nodes_only_to_those_who_ask() {
     let gang = rig.submit("workspace: b, gpus: 8, workers: 2");
     (0..2).for_each(|_| _ = rig.launch("a", &[], 0));
     rig.wait(5);
-    assert_eq!((rig.job(gang).seats().len(), &*rig.on_offer()), (2, ""));
+    assert_eq!((rig.job(gang).reserved_nodes().len(), &*rig.on_offer()), (2, ""));
 }
 
 #[test]

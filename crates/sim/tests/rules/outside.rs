@@ -2,12 +2,12 @@
 
 use allot_core::JobId;
 use allot_core::resources::Resources;
-use allot_core::scheduler::{Proposal, Terms};
+use allot_core::scheduler::{Proposal, TransactionOptions};
 
 use crate::lab::Lab;
 use crate::rig::Rig;
 
-pub const TERMS: Terms = Terms {
+pub const TERMS: TransactionOptions = TransactionOptions {
     scheduler: "own",
     cap: Resources { gpu: u64::MAX, cpu: u64::MAX, memory: u64::MAX },
     all_or_nothing: false,
@@ -15,7 +15,7 @@ pub const TERMS: Terms = Terms {
 };
 
 /// Each is a job, its workers' nodes and its victims.
-pub fn transact(rig: &mut Rig, terms: Terms, wishes: &[(JobId, &str, &[JobId])]) -> String {
+pub fn transact(rig: &mut Rig, terms: TransactionOptions, wishes: &[(JobId, &str, &[JobId])]) -> String {
     let proposal = |&(job, nodes, evict): &(JobId, &str, &[JobId])| Proposal {
         job,
         workers: nodes.split(' ').map(|name| (rig.node(name), None)).collect(),
@@ -45,8 +45,11 @@ fn an_incremental_transaction_keeps_all_but_its_conflicts_and_the_other_kind_lea
     let [evictor, gang, lone] =
         ["", "workers: 2", ""].map(|keys| rig.submit(&format!("gpus: 8, scheduler: own, {keys}")));
     let (wishes, before) = ([(evictor, "n1", &[low][..]), (gang, "n2 n2", &[]), (lone, "n2", &[])], rig.cell().clone());
-    assert_eq!(transact(&mut rig, Terms { all_or_nothing: true, ..TERMS }, &wishes), "aborted no_room aborted");
-    assert!(rig.cell().jobs().eq(before.jobs()) && rig.cell().touch_count() == before.touch_count());
+    assert_eq!(
+        transact(&mut rig, TransactionOptions { all_or_nothing: true, ..TERMS }, &wishes),
+        "aborted no_room aborted"
+    );
+    assert!(rig.cell().jobs().eq(before.jobs()) && rig.cell().dirty_count() == before.dirty_count());
 
     assert_eq!(transact(&mut rig, TERMS, &wishes), "Claimed no_room Started");
     assert_eq!(rig.states([low, evictor, gang, lone]), ["stopping", "pending", "pending", "starting"]);
@@ -62,7 +65,7 @@ fn it_is_held_to_queues_priorities_reservations_limits_and_its_cap() {
     rig.submit("gpus: 8, nodes: n1");
     let [two, four, six] = [2, 4, 6].map(|gpus| rig.submit(&format!("gpus: {gpus}, scheduler: own")));
     assert_eq!(transact(&mut rig, TERMS, &[(two, "n3", &[]), (two, "n1", &[])]), "no_room no_room");
-    let capped = Terms { cap: Resources { gpu: 5000, ..TERMS.cap }, ..TERMS };
+    let capped = TransactionOptions { cap: Resources { gpu: 5000, ..TERMS.cap }, ..TERMS };
     assert_eq!(transact(&mut rig, capped, &[(two, "n2", &[]), (four, "n2", &[])]), "Started over_cap");
     let elsewhere = rig.submit("gpus: 1, queue: q");
     assert_eq!(transact(&mut rig, TERMS, &[(six, "n2", &[])]), "limit_reached");
@@ -86,7 +89,7 @@ fn without_backfill_it_cannot_pass_a_job_that_stands_in_line() {
 fn a_stale_view_is_a_conflict_only_if_it_no_longer_fits_or_the_scheduler_asks_for_that() {
     let mut rig = Rig::new(Lab::new("n1:8 n2:8"));
     let [first, second] = [(); 2].map(|()| rig.submit("gpus: 1, scheduler: own"));
-    let coarse = Terms { unchanged_since: Some(rig.cell().touch_count()), ..TERMS };
+    let coarse = TransactionOptions { unchanged_since: Some(rig.cell().dirty_count()), ..TERMS };
     rig.submit("gpus: 1");
     assert_eq!(transact(&mut rig, coarse, &[(first, "n1", &[]), (second, "n2", &[])]), "changed Started");
     assert_eq!(transact(&mut rig, TERMS, &[(first, "n1", &[])]), "Started");
@@ -100,5 +103,5 @@ fn an_evicted_job_goes_back_to_its_scheduler() {
     rig.submit("gpus: 8, nodes: n1");
     rig.exit(guest, 143);
     assert!(rig.cell().awaits_its_scheduler(rig.job(guest)));
-    assert_eq!(rig.cell().docket("own").held, Resources::default());
+    assert_eq!(rig.cell().delegated_to("own").held, Resources::default());
 }

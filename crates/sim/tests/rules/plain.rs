@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use allot_core::cell::{Action, Bid, Cell, Change, HoldState, JobChange, Outlooks};
+use allot_core::cell::{Action, AssignmentState, Cell, Change, JobChange, QueuedJob, ShadowTimes};
 use allot_core::delay::Predictor;
-use allot_core::job::{Claim, Placement, Seat, StopCause};
+use allot_core::job::{Claim, Placement, ReservedNode, StopCause};
 use allot_core::planner::Planner;
 use allot_core::{JobId, NodeId, Time};
 
@@ -12,13 +12,15 @@ use allot_core::{JobId, NodeId, Time};
 pub fn check(cell: &Cell, changes: &[(Time, Change)]) {
     let (now, Change::Job(id, change)) = &changes[0] else { return };
     match change {
-        JobChange::Start(placement) => check_start(cell, cell[*id].own_bid(), placement, *now),
-        JobChange::Borrow(shared, placement) => check_start(cell, cell.bid(*id, *shared), placement, *now),
-        JobChange::Reserve(Some(seats)) => check_seats(cell, cell[*id].own_bid(), seats, *now),
+        JobChange::Start(placement) => check_start(cell, cell[*id].in_own_queue(), placement, *now),
+        JobChange::Borrow(shared, placement) => check_start(cell, cell.queued(*id, *shared), placement, *now),
+        JobChange::Reserve(Some(reserved_nodes)) => {
+            check_reserved_nodes(cell, cell[*id].in_own_queue(), reserved_nodes, *now)
+        }
         JobChange::Stop(stop) => {
             let StopCause::Evict(Some(by)) = stop.cause else { return };
             let claim = claim_of(by, changes);
-            check_victims(cell, cell.bid(by, claim.borrowed.unwrap_or(cell[by].spec.queue)), claim, *now);
+            check_victims(cell, cell.queued(by, claim.borrowed.unwrap_or(cell[by].spec.queue)), claim, *now);
         }
         _ => {}
     }
@@ -32,64 +34,72 @@ pub fn claim_of(job: JobId, changes: &[(Time, Change)]) -> &Claim {
     claim.expect("an eviction comes with its claim")
 }
 
-fn check_start(cell: &Cell, bid: Bid, placement: &Placement, now: Time) {
-    if bid.claim.is_some() {
+fn check_start(cell: &Cell, queued: QueuedJob, placement: &Placement, now: Time) {
+    if queued.claim.is_some() {
         return;
     }
     // A planner with no past has no cache to be stale.
     let mut planner = Planner::default();
-    let mut action = |bid: Bid| planner.propose(cell, bid, &[], now).map(|transaction| transaction.action);
+    let mut action = |queued: QueuedJob| planner.propose(cell, queued, &[], now).map(|transaction| transaction.action);
     // A job of a batch goes where the batch was planned, before the others had started.
-    if cell.layout().placement(bid.queue) != "flow" {
-        assert_eq!(action(bid), Some(Action::Start(placement.clone())), "{:?} has the wrong place", bid.id);
+    if cell.layout().placement(queued.queue) != "flow" {
+        assert_eq!(action(queued), Some(Action::Start(placement.clone())), "{:?} has the wrong place", queued.id);
     }
 
-    check_least_delay(cell, bid, placement, now);
+    check_least_delay(cell, queued, placement, now);
 
     // Long lines of equal jobs would make this quadratic.
     let in_line = cell.jobs().take(200).filter(|job| cell.is_in_line(job) && job.claim.is_none());
-    let others = in_line.flat_map(|job| cell.bids(job)).filter(|other| cell.limit_reached(*other).is_none());
+    let others = in_line.flat_map(|job| cell.queued_jobs(job)).filter(|other| cell.limit_reached(*other).is_none());
     // A guest that could span its own queue and another is turned down while it would not, which any start can change.
-    let could_span = |other: &Bid| other.spec.shape.workers() > 1 || !cell.queue(other.spec.queue).divided.is_empty();
+    let could_span =
+        |other: &QueuedJob| other.spec.shape.workers() > 1 || !cell.queue(other.spec.queue).divided.is_empty();
     let others = others.filter(|other| !(other.is_guest() && could_span(other)));
-    for other in others.filter(|other| other.queue == bid.queue && cell.place(*other) < cell.place(bid)) {
-        assert!(!matches!(action(other), Some(Action::Start(_))), "{:?} started before {:?}", bid.id, other.id);
+    for other in others.filter(|other| other.queue == queued.queue && cell.place(*other) < cell.place(queued)) {
+        assert!(!matches!(action(other), Some(Action::Start(_))), "{:?} started before {:?}", queued.id, other.id);
     }
 }
 
 /// Under `delay` a lone worker has the best of all nodes, however few were predicted in full.
-fn check_least_delay(cell: &Cell, bid: Bid, placement: &Placement, now: Time) {
-    let ([spot], "delay", false) = (&placement[..], cell.layout().placement(bid.queue), bid.is_guest()) else { return };
-    let (predictor, barred) = (Predictor::new(cell, bid, now), cell.barred(bid, now, now, &mut Outlooks::default()));
+fn check_least_delay(cell: &Cell, queued: QueuedJob, placement: &Placement, now: Time) {
+    let ([spot], "delay", false) = (&placement[..], cell.layout().placement(queued.queue), queued.is_guest()) else {
+        return;
+    };
+    let (predictor, barred) =
+        (Predictor::new(cell, queued, now), cell.barred(queued, now, now, &mut ShadowTimes::default()));
     let has_room = |&node: &NodeId| {
-        cell.room(node, bid.queue, &barred.on(node), |_| false).is_some_and(|room| room.holds(&bid.spec.shape, &[1]))
-            && cell.layout()[node].machine.suits_seat(&bid.spec.shape, &[1])
+        cell.room(node, queued.queue, &barred.on(node), |_| false)
+            .is_some_and(|room| room.holds(&queued.spec.shape, &[1]))
+            && cell.layout()[node].machine.suits_reserved_node(&queued.spec.shape, &[1])
     };
     let cost = |node| predictor.delays(&[node], 0.0).total();
     assert!(
         cell.layout().node_ids().filter(has_room).all(|node| cost(node) >= cost(spot.node) * (1.0 - 1e-9)),
         "{:?} had a better node",
-        bid.id
+        queued.id
     );
 }
 
 /// A lone worker's first reservation is of the best of all nodes.
-fn check_seats(cell: &Cell, bid: Bid, seats: &[Seat], now: Time) {
-    let ([chosen], [], 1) = (seats, bid.seats(), bid.spec.shape.workers()) else { return };
-    let seats = cell.layout().node_ids().map(|node| Seat { node, ..chosen.clone() });
-    let best = seats.filter(|seat| cell.seat_is_usable(bid, seat)).min_by_key(|seat| {
-        let oldest = cell.holds(seat.node).iter().map(|hold| hold.since).min().unwrap_or(Time::NEVER);
-        (cell.seat_clears(bid, seat, now), Reverse(oldest))
-    });
-    assert_eq!(best.as_ref(), Some(chosen), "{:?} reserved the wrong node", bid.id);
+fn check_reserved_nodes(cell: &Cell, queued: QueuedJob, reserved_nodes: &[ReservedNode], now: Time) {
+    let ([chosen], [], 1) = (reserved_nodes, queued.reserved_nodes(), queued.spec.shape.workers()) else { return };
+    let reserved_nodes = cell.layout().node_ids().map(|node| ReservedNode { node, ..chosen.clone() });
+    let best = reserved_nodes.filter(|reserved_node| cell.reserved_node_is_usable(queued, reserved_node)).min_by_key(
+        |reserved_node| {
+            let oldest =
+                cell.assignments(reserved_node.node).iter().map(|hold| hold.since).min().unwrap_or(Time::NEVER);
+            (cell.reserved_node_clears(queued, reserved_node, now), Reverse(oldest))
+        },
+    );
+    assert_eq!(best.as_ref(), Some(chosen), "{:?} reserved the wrong node", queued.id);
 }
 
 /// A lone worker's victims are the cheapest of all sets on all nodes, where nothing else is going on.
-fn check_victims(cell: &Cell, bid: Bid, claim: &Claim, now: Time) {
-    let book = cell.queue(bid.queue);
-    let is_barred = !cell.barred(bid, now, Time::NEVER, &mut Outlooks::default()).is_empty();
+fn check_victims(cell: &Cell, queued: QueuedJob, claim: &Claim, now: Time) {
+    let book = cell.queue(queued.queue);
+    let is_barred = !cell.barred(queued, now, Time::NEVER, &mut ShadowTimes::default()).is_empty();
     let is_divided = cell.layout().nodes().any(|(_, node)| node.slices.len() > 1);
-    if bid.spec.shape.workers() > 1 || bid.is_guest() || book.is_in_flux() || is_barred || is_divided {
+    if queued.spec.shape.workers() > 1 || queued.is_guest() || book.is_in_flux() || is_barred || is_divided {
         return;
     }
     // Victims that bring a job within its limits must be of its own side, however cheap others would be.
@@ -104,8 +114,10 @@ fn check_victims(cell: &Cell, bid: Bid, claim: &Claim, now: Time) {
         (victims.iter().map(|&id| cell[id].standing().priority).max(), work.sum::<u64>(), victims.len())
     };
     let cheapest_on = |node: NodeId| {
-        let evictable =
-            cell.holds(node).iter().filter(|hold| hold.state == HoldState::Running && cell.yields_to(hold, bid));
+        let evictable = cell
+            .assignments(node)
+            .iter()
+            .filter(|hold| hold.state == AssignmentState::Running && cell.yields_to(hold, queued));
         let mut jobs: Vec<JobId> = evictable.map(|hold| hold.job).collect();
         jobs.dedup();
         let sets = (0..1u32 << jobs.len().min(8)).map(|bits| {
@@ -116,13 +128,13 @@ fn check_victims(cell: &Cell, bid: Bid, claim: &Claim, now: Time) {
                 .collect::<Vec<_>>()
         });
         let frees = |set: &Vec<JobId>| {
-            let room = cell.room(node, bid.queue, &[], |hold| set.contains(&hold.job));
-            room.is_some_and(|room| room.holds(&bid.spec.shape, &[1]))
+            let room = cell.room(node, queued.queue, &[], |hold| set.contains(&hold.job));
+            room.is_some_and(|room| room.holds(&queued.spec.shape, &[1]))
         };
         // The search is exhaustive only up to eight.
         sets.filter(frees).filter(|_| jobs.len() <= 8).map(|set| cost(&set)).min()
     };
-    let nodes = cell.layout().nodes().filter(|(_, node)| node.machine.suits_seat(&bid.spec.shape, &[1]));
+    let nodes = cell.layout().nodes().filter(|(_, node)| node.machine.suits_reserved_node(&queued.spec.shape, &[1]));
     let cheapest = nodes.filter_map(|(node, _)| cheapest_on(node)).min();
-    assert!(cheapest.is_none_or(|cheapest| cost(&claim.awaited) <= cheapest), "{:?} had cheaper victims", bid.id);
+    assert!(cheapest.is_none_or(|cheapest| cost(&claim.awaited) <= cheapest), "{:?} had cheaper victims", queued.id);
 }

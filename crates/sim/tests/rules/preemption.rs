@@ -329,7 +329,7 @@ fn a_victim_that_exits_0_after_our_signal_was_preempted_and_one_that_beat_it_suc
         );
         let finished = scheduler.take_outbox().finished;
         let victim = scheduler.cell().job(worker.job).or(finished.first().map(AsRef::as_ref)).unwrap();
-        assert_eq!(victim.attempts[0].verdict.as_ref().unwrap().outcome.name(), outcome);
+        assert_eq!(victim.attempts[0].result.as_ref().unwrap().outcome.name(), outcome);
         assert_eq!(victim.is_pending(), signalled);
     }
 }

@@ -18,15 +18,15 @@ record! {
         "parked" => parked: bool,
         "waits_for" => waits_for: Vec<Dependency>,
         "attempts" => attempts: Vec<Attempt>,
-        "strikes" => strikes: Strikes,
+        "strikes" => retry_counters: RetryCounters,
         "pending_since" => pending_since: Time,
         "waited" => waited: Span,
     }
     optional {
         "is_of_age" => is_of_age: bool,
         "not_before" => not_before: Option<Time>,
-        "linger" => linger: Option<Box<Linger>>,
-        "lingering_since" => lingering_since: Option<Time>,
+        "linger" => delay_wait: Option<Box<DelayWait>>,
+        "lingering_since" => delayed_since: Option<Time>,
         "claim" => claim: Option<Box<Claim>>,
         "reservation" => reservation: Option<Box<Reservation>>,
         "ending" => ending: Option<Box<Ending>>,
@@ -67,7 +67,7 @@ record! {
 }
 
 record! {
-    Linger as LingerRecord {
+    DelayWait as DelayWaitRecord {
         "nodes" => nodes: Vec<NodeId>,
         "ready" => ready: Time,
         "runs_for" => runs_for: Span,
@@ -92,7 +92,7 @@ record! {
 record! {
     Reservation as ReservationRecord {
         "stamp" => stamp: u64,
-        "seats" => seats: Vec<Seat>,
+        "seats" => reserved_nodes: Vec<ReservedNode>,
     }
     optional {
         "outranked" => outranked: Option<Time>,
@@ -100,14 +100,14 @@ record! {
 }
 
 record! {
-    Seat as SeatRecord {
+    ReservedNode as ReservedNodeRecord {
         "node" => node: NodeId,
         "workers" => workers: SmallVec<[u32; 2]>,
     }
 }
 
 record! {
-    Strikes as StrikesRecord {
+    RetryCounters as RetryCountersRecord {
         "failures" => failures: u32,
         "faults" => faults: u32,
         "restarts" => restarts: u32,
@@ -138,17 +138,17 @@ record! {
     }
     optional {
         "borrowed" => borrowed: Option<QueueId>,
-        "weighing" => weighing: Option<Box<Weighing>>,
+        "weighing" => decision: Option<Box<PlacementDecision>>,
         "measured" => measured: Option<Box<Measured>>,
         "warned" => warned: bool,
         "stop" => stop: Option<Stop>,
-        "verdict" => verdict: Option<Verdict>,
+        "verdict" => result: Option<AttemptResult>,
     }
 }
 
 record! {
     Worker as WorkerRecord {
-        "spot" => spot: Spot,
+        "spot" => placement: WorkerPlacement,
         "phase" => phase: Phase,
     }
     optional {
@@ -157,7 +157,7 @@ record! {
 }
 
 record! {
-    Spot as SpotRecord {
+    WorkerPlacement as WorkerPlacementRecord {
         "node" => node: NodeId,
         "group" => group: u16,
         "gpus" => gpus: Devices,
@@ -192,8 +192,8 @@ record! {
 }
 
 record! {
-    Weighing as WeighingRecord {
-        "places" => places: Vec<Weighed>,
+    PlacementDecision as PlacementDecisionRecord {
+        "places" => places: Vec<PlacementCandidate>,
         "pulls_image" => pulls_image: bool,
         "fetched_in" => fetched_in: Span,
         "done_in" => done_in: Span,
@@ -204,7 +204,7 @@ record! {
 }
 
 record! {
-    Weighed as WeighedRecord {
+    PlacementCandidate as PlacementCandidateRecord {
         "nodes" => nodes: Vec<NodeId>,
         "node_count" => node_count: u32,
         "processing" => processing: u64,
@@ -246,7 +246,7 @@ variants! {
 }
 
 record! {
-    Verdict as VerdictRecord {
+    AttemptResult as AttemptResultRecord {
         "at" => at: Time,
         "outcome" => outcome: Outcome,
     }

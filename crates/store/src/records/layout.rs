@@ -91,12 +91,12 @@ record! {
         "selector" => selector: Labels,
         "states_node_timeout" => states_node_timeout: bool,
         "shared_queue" => shared_queue: Option<QueueId>,
-        "terms" => terms: Vec<Term>,
+        "terms" => terms: Vec<BillingTerm>,
     }
 }
 
 record! {
-    Term as TermRecord {
+    BillingTerm as BillingTermRecord {
         "from" => from: Time,
         "project" => project: String,
         "size" => size: Resources,

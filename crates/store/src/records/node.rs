@@ -1,6 +1,6 @@
 //! The `status` column of `nodes`.
 
-use allot_core::cell::{ForeignUse, NodeStatus, OutsideUse, Stray};
+use allot_core::cell::{ForeignUse, LostWorker, NodeStatus, OutsideUse};
 use allot_core::resources::{Counters, Demand, Devices, Resources};
 use allot_core::rules::Marks;
 use allot_core::{JobId, Time, WorkerId};
@@ -16,7 +16,7 @@ record! {
         "down_since" => down_since: Option<Time>,
         "is_gone" => is_gone: bool,
         "foreign" => foreign: Vec<ForeignUse>,
-        "strays" => strays: Vec<Stray>,
+        "strays" => lost_workers: Vec<LostWorker>,
         "closed" => closed: Option<String>,
         "outside" => outside: Option<Box<OutsideUse>>,
         "images" => images: Vec<String>,
@@ -33,7 +33,7 @@ record! {
 }
 
 record! {
-    Stray as StrayRecord {
+    LostWorker as LostWorkerRecord {
         "worker" => worker: WorkerId,
         "demand" => demand: Demand,
         "gpus" => gpus: Devices,
@@ -53,7 +53,7 @@ record! {
         "size" => size: Resources,
         "counters" => counters: Counters,
         "marks" => marks: Marks,
-        "pods" => pods: u32,
+        "pods" => workers: u32,
         "gpus" => gpus: Devices,
     }
 }

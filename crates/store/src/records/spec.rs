@@ -27,7 +27,7 @@ record! {
         "is_master" => is_master: bool,
         "scheduler" => scheduler: Option<Arc<str>>,
         "asked" => asked: Option<Box<Demand>>,
-        "work" => work: Option<Box<Work>>,
+        "work" => work: Option<Box<PlacementHints>>,
         "copy_of" => copy_of: Option<JobId>,
         "command" => command: u32,
         "predicted" => predicted: Option<Span>,
@@ -52,13 +52,13 @@ variants! {
 variants! {
     Origin as OriginRecord {
         "submitted" => Submitted,
-        "pods" => Pods(workers: Arc<[PodRef]>),
+        "pods" => External(workers: Arc<[ExternalWorker]>),
         "task" => Task(id: String),
     }
 }
 
 record! {
-    PodRef as PodRefRecord {
+    ExternalWorker as ExternalWorkerRecord {
         "namespace" => namespace: String,
         "name" => name: String,
         "uid" => uid: String,
@@ -66,7 +66,7 @@ record! {
 }
 
 record! {
-    Work as WorkRecord {}
+    PlacementHints as PlacementHintsRecord {}
     optional {
         "expected" => expected: Option<Span>,
         "inputs" => inputs: Vec<(String, u64)>,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allot_core::cell::{Lesson, PastUse, Topic};
+use allot_core::cell::{PastUse, Stat, StatKey};
 use allot_core::mix::{Counts, Mix};
 use allot_core::runs::Run;
 use allot_core::{QueueId, Span, Time};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Stored, record, variants};
 
 variants! {
-    Topic as TopicRecord {
+    StatKey as StatKeyRecord {
         "mix" => Mix(queue: QueueId),
         "use" => Use(queue: QueueId, workspace: String, user: Option<String>),
         "runs" => Runs(user: String),
@@ -19,7 +19,7 @@ variants! {
 }
 
 variants! {
-    Lesson as LessonRecord {
+    Stat as StatRecord {
         "mix" => Mix(mix: Mix),
         "use" => Use(past: PastUse),
         "runs" => Runs(runs: Arc<Vec<Run>>),

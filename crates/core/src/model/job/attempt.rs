@@ -1,6 +1,6 @@
 //! One run of a job: where its workers are, why it was stopped, and how it ended.
 
-use super::{Silence, Weighing};
+use super::{PlacementDecision, Silence};
 use crate::resources::Devices;
 use crate::{JobId, NodeId, QueueId, Span, Time};
 
@@ -22,14 +22,14 @@ impl Outcome {
 
 /// Where one worker goes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Spot {
+pub struct WorkerPlacement {
     pub node: NodeId,
     pub group: u16,
     pub gpus: Devices,
 }
 
 /// A spot for each of a job's workers, in worker order.
-pub type Placement = Vec<Spot>;
+pub type Placement = Vec<WorkerPlacement>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum WorkerEnd {
@@ -72,7 +72,7 @@ pub enum Phase {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Worker {
-    pub spot: Spot,
+    pub placement: WorkerPlacement,
     pub phase: Phase,
     /// What holds up its start, in the executor's words.
     pub delay: Option<Box<str>>,
@@ -119,7 +119,7 @@ pub struct Measured {
 
 /// How an attempt ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Verdict {
+pub struct AttemptResult {
     pub at: Time,
     pub outcome: Outcome,
     pub exit_code: Option<i32>,
@@ -136,10 +136,10 @@ pub struct Attempt {
     pub workers: Vec<Worker>,
     /// The shared queue, where the job holds this room as its guest.
     pub borrowed: Option<QueueId>,
-    pub weighing: Option<Box<Weighing>>,
+    pub decision: Option<Box<PlacementDecision>>,
     pub measured: Option<Box<Measured>>,
     /// Whether its workers have been ordered to be warned of its time limit.
     pub warned: bool,
     pub stop: Option<Stop>,
-    pub verdict: Option<Verdict>,
+    pub result: Option<AttemptResult>,
 }

@@ -4,7 +4,7 @@ use crate::{NodeId, Span, Time};
 
 /// What a job states that bears on where it would finish soonest.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Work {
+pub struct PlacementHints {
     /// At speed 1.
     pub expected: Option<Span>,
     /// Sites by name, each with the bytes that lie there. Each worker fetches an equal part.
@@ -25,7 +25,7 @@ pub struct Sync {
 
 /// One place that was considered. Times are in microseconds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Weighed {
+pub struct PlacementCandidate {
     /// The first few, without repeats.
     pub nodes: Vec<NodeId>,
     pub node_count: u32,
@@ -38,11 +38,11 @@ pub struct Weighed {
 
 /// Why an attempt is where it is, and what was expected of it there.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Weighing {
+pub struct PlacementDecision {
     /// `None` where no policy that weighs delays chose the place.
     pub policy: Option<String>,
     /// The chosen one, and then the runners-up.
-    pub places: Vec<Weighed>,
+    pub places: Vec<PlacementCandidate>,
     pub pulls_image: bool,
     /// From its start.
     pub fetched_in: Span,
@@ -51,7 +51,7 @@ pub struct Weighing {
 
 /// A job has passed up a place, for a better one that is expected to come free.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Linger {
+pub struct DelayWait {
     pub nodes: Vec<NodeId>,
     /// When they are expected to have room, and how long it would run there.
     pub ready: Time,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Attempt, Dependency, JobSpec, Linger, OnPreempt, Origin, Phase, Placement, State, Worker, WorkerEnd};
+use super::{Attempt, DelayWait, Dependency, JobSpec, OnPreempt, Origin, Phase, Placement, State, Worker, WorkerEnd};
 use crate::resources::Resources;
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
 
@@ -26,7 +26,7 @@ pub struct Claim {
 
 /// A reserved node, and how many workers of each group it is meant for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct ReservedNode {
     pub node: NodeId,
     pub workers: SmallVec<[u32; 2]>,
 }
@@ -38,7 +38,7 @@ pub struct Reservation {
     /// When a job of its priority first took its room by outranking it.
     pub outranked: Option<Time>,
     /// Empty while no nodes could hold the job. The date is kept for when some can.
-    pub seats: Vec<Seat>,
+    pub reserved_nodes: Vec<ReservedNode>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +50,7 @@ pub struct Ending {
 
 /// What has gone wrong so far, for retries and backoff.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Strikes {
+pub struct RetryCounters {
     /// Failed attempts, which alone spend `retries`.
     pub failures: u32,
     /// Launch faults in a row.
@@ -67,7 +67,7 @@ pub struct Strikes {
 
 /// A job's place in a line whose order ranks no owners. The lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
+pub struct QueueKey {
     pub priority: Reverse<Priority>,
     /// The queue's order gives this.
     pub key: u64,
@@ -103,14 +103,14 @@ pub struct Job {
     pub parked: bool,
     pub waits_for: Vec<Dependency>,
     pub not_before: Option<Time>,
-    pub linger: Option<Box<Linger>>,
+    pub delay_wait: Option<Box<DelayWait>>,
     /// When it first passed up a place, since it last started.
-    pub lingering_since: Option<Time>,
+    pub delayed_since: Option<Time>,
     pub claim: Option<Box<Claim>>,
     pub reservation: Option<Box<Reservation>>,
     /// The latest [`Job::ATTEMPTS_KEPT`].
     pub attempts: Vec<Attempt>,
-    pub strikes: Strikes,
+    pub retry_counters: RetryCounters,
     pub pending_since: Time,
     /// Time spent pending before `pending_since`.
     pub waited: Span,
@@ -123,11 +123,11 @@ impl Job {
 
     /// The attempt that holds room now.
     pub fn attempt(&self) -> Option<&Attempt> {
-        self.attempts.last().filter(|attempt| attempt.verdict.is_none())
+        self.attempts.last().filter(|attempt| attempt.result.is_none())
     }
 
-    pub fn seats(&self) -> &[Seat] {
-        self.reservation.as_ref().map_or(&[], |reservation| &reservation.seats)
+    pub fn reserved_nodes(&self) -> &[ReservedNode] {
+        self.reservation.as_ref().map_or(&[], |reservation| &reservation.reserved_nodes)
     }
 
     pub fn is_pending(&self) -> bool {
@@ -153,7 +153,7 @@ impl Job {
     }
 
     pub fn is_outside(&self) -> bool {
-        matches!(self.spec.origin, Origin::Pods(_))
+        matches!(self.spec.origin, Origin::External(_))
     }
 
     pub fn is_task(&self) -> bool {
@@ -167,7 +167,7 @@ impl Job {
 
     /// What its attempt or its claim takes.
     pub fn held(&self) -> Resources {
-        let size = |worker: &Worker| self.spec.shape.groups[usize::from(worker.spot.group)].demand.size;
+        let size = |worker: &Worker| self.spec.shape.groups[usize::from(worker.placement.group)].demand.size;
         match self.is_outside() && self.attempt().is_some() {
             true => self.live_workers().map(|(_, worker)| size(worker)).sum(),
             false => self.spec.shape.total(),
@@ -182,7 +182,7 @@ impl Job {
 
     pub fn exit_code(&self) -> Option<i32> {
         self.ending.as_ref()?;
-        self.attempts.last()?.verdict.as_ref()?.exit_code
+        self.attempts.last()?.result.as_ref()?.exit_code
     }
 
     pub fn on_preempt(&self) -> OnPreempt {
@@ -213,12 +213,12 @@ impl Job {
     /// Moves all its moments but for its submission, which is in its spec.
     pub(crate) fn shift(&mut self, by: i64) {
         let mut moments = vec![&mut self.pending_since];
-        moments.extend(self.not_before.iter_mut().chain(&mut self.lingering_since));
-        moments.extend(self.linger.iter_mut().map(|it| &mut **it).flat_map(|it| [&mut it.until, &mut it.ready]));
+        moments.extend(self.not_before.iter_mut().chain(&mut self.delayed_since));
+        moments.extend(self.delay_wait.iter_mut().map(|it| &mut **it).flat_map(|it| [&mut it.until, &mut it.ready]));
         moments.extend(self.claim.iter_mut().map(|it| &mut **it).flat_map(|it| [&mut it.since, &mut it.due]));
         moments.extend(self.reservation.iter_mut().flat_map(|it| &mut it.outranked));
-        for Attempt { started, stop, verdict, .. } in &mut self.attempts {
-            let ends = stop.iter_mut().map(|it| &mut it.kill_at).chain(verdict.iter_mut().map(|it| &mut it.at));
+        for Attempt { started, stop, result, .. } in &mut self.attempts {
+            let ends = stop.iter_mut().map(|it| &mut it.kill_at).chain(result.iter_mut().map(|it| &mut it.at));
             moments.extend(ends.chain([started]));
         }
         moments.into_iter().for_each(|moment| *moment = moment.shifted(by));
@@ -234,7 +234,7 @@ impl Job {
     pub fn alarm(&self) -> Option<Time> {
         match self.attempt() {
             None => {
-                let rests_until = self.not_before.or(self.linger.as_ref().map(|linger| linger.until));
+                let rests_until = self.not_before.or(self.delay_wait.as_ref().map(|delay_wait| delay_wait.until));
                 rests_until.into_iter().chain(self.comes_of_age()).min()
             }
             Some(attempt) => {

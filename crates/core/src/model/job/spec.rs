@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Work;
+use super::PlacementHints;
 use crate::resources::{Demand, Shape};
 use crate::{JobId, QueueId, Span, Time};
 
@@ -19,22 +19,22 @@ pub enum Origin {
     #[default]
     Submitted,
     /// Workers that someone else has put on the cluster, in order. Each runs once, and their controller decides what follows.
-    Pods(Arc<[PodRef]>),
+    External(Arc<[ExternalWorker]>),
     /// Launched on an offer, under its framework's name for it. It runs there once, or not at all.
     Task(String),
 }
 
 /// The cluster's own name for such a worker.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PodRef {
+pub struct ExternalWorker {
     pub namespace: String,
     pub name: String,
     pub uid: String,
 }
 
 impl Origin {
-    pub fn pods(&self) -> &[PodRef] {
-        if let Origin::Pods(pods) = self { pods } else { &[] }
+    pub fn external_workers(&self) -> &[ExternalWorker] {
+        if let Origin::External(workers) = self { workers } else { &[] }
     }
 }
 
@@ -52,7 +52,7 @@ pub struct Silence {
 }
 
 /// The user of jobs that someone else has put on the cluster, which does not record who that was.
-pub const POD_USER: &str = "kubernetes";
+pub const EXTERNAL_USER: &str = "kubernetes";
 
 /// A signal that comes ahead of the time limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +81,7 @@ pub struct JobSpec {
     pub shape: Arc<Shape>,
     /// What each worker's own command gets, where the shape counts sidecars and the like as well.
     pub asked: Option<Box<Demand>>,
-    pub work: Option<Box<Work>>,
+    pub work: Option<Box<PlacementHints>>,
     /// The first job or array that it repeats, itself or through other copies.
     pub copy_of: Option<JobId>,
     /// A fingerprint, by which history knows it.

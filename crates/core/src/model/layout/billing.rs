@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Allocation, Charge, Layout, ResourceTime, Term};
+use super::{Allocation, BillingTerm, Charge, Layout, ResourceTime};
 use crate::{AllocationId, Time};
 
 impl Allocation {
@@ -17,13 +17,13 @@ impl Allocation {
     }
 
     /// Every term, each with the part of a period that it covers, which may end before it begins.
-    pub fn terms_within(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
+    pub fn terms_within(&self, from: Time, to: Time) -> impl Iterator<Item = (&BillingTerm, Time, Time)> {
         let ends = self.terms.iter().skip(1).map(|next| next.from).chain([Time::NEVER]);
         self.terms.iter().zip(ends).map(move |(term, end)| (term, term.from.max(from), end.min(to)))
     }
 
     /// Only those that cover some of it.
-    pub fn terms_between(&self, from: Time, to: Time) -> impl Iterator<Item = (&Term, Time, Time)> {
+    pub fn terms_between(&self, from: Time, to: Time) -> impl Iterator<Item = (&BillingTerm, Time, Time)> {
         self.terms_within(from, to).filter(|(_, start, end)| start <= end)
     }
 }
@@ -35,7 +35,7 @@ impl Layout {
             let size = self.allocation_size(id);
             let Allocation { terms, project, price, .. } = &mut self[id];
             if terms.last().is_none_or(|last| (last.size, &last.project, &last.price) != (size, project, price)) {
-                terms.push(Term { from: now, project: project.clone(), size, price: price.clone() });
+                terms.push(BillingTerm { from: now, project: project.clone(), size, price: price.clone() });
             }
         }
     }

@@ -104,7 +104,7 @@ impl fmt::Display for Limits {
 
 impl Policies {
     /// Takes over what is stated. `title` names the owner in errors.
-    pub(crate) fn restate(&mut self, stated: &Policies, title: &str) -> Result<(), Refusal> {
+    pub(crate) fn override_with(&mut self, stated: &Policies, title: &str) -> Result<(), Refusal> {
         let (old, stated) = (std::mem::take(self), stated.clone());
         *self = Policies {
             placement: stated.placement.or(old.placement),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
-use super::{Policies, Price, Term};
+use super::{BillingTerm, Policies, Price};
 use crate::job::{Job, Kind};
 use crate::machine::Machine;
 use crate::resources::{Demand, Devices, Resources, Shape};
@@ -70,12 +70,12 @@ pub struct Allocation {
     /// Present when queues are on.
     pub shared_queue: Option<QueueId>,
     /// Its size and price over time.
-    pub terms: Vec<Term>,
+    pub terms: Vec<BillingTerm>,
 }
 
 impl Allocation {
     /// Its own `node_timeout`, after which even a job that may still be running is started again.
-    pub fn stated_node_timeout(&self) -> Option<Span> {
+    pub fn given_node_timeout(&self) -> Option<Span> {
         Some(self.node_timeout).filter(|&timeout| self.states_node_timeout || timeout != DEFAULT_NODE_TIMEOUT)
     }
 
@@ -208,7 +208,8 @@ impl Layout {
     /// Whether it has a job's queue and nodes, as one that is older than the job may not.
     pub fn knows(&self, job: &Job) -> bool {
         let mut workers = job.attempts.iter().flat_map(|attempt| &attempt.workers);
-        job.spec.queue.index() < self.queues.len() && workers.all(|worker| worker.spot.node.index() < self.nodes.len())
+        job.spec.queue.index() < self.queues.len()
+            && workers.all(|worker| worker.placement.node.index() < self.nodes.len())
     }
 
     pub fn node_named(&self, name: &str) -> Result<NodeId, Refusal> {

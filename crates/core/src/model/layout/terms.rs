@@ -14,7 +14,7 @@ pub struct Price {
 
 /// What held from `from` until the next term.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Term {
+pub struct BillingTerm {
     pub from: Time,
     pub project: String,
     pub size: Resources,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::weigher::{Podium, choice};
-use super::{Alpha, Inquiry, Weigher};
+use super::scorer::{Podium, choice};
+use super::{Alpha, ScoreContext, Scorer};
 use crate::NodeId;
 use crate::delay::{Choice, Delays};
 use crate::index::Class;
@@ -15,7 +15,7 @@ use crate::units::WHOLE;
 /// Nodes whose score is within this part of the best are on the shortlist.
 const TOLERANCE: f64 = 0.05;
 /// Taken of a node whose contention is neither stated nor measured.
-const USUAL_CONTENTION: f64 = 0.25;
+const DEFAULT_CONTENTION: f64 = 0.25;
 /// How many others each node's links are sampled to, for `alpha: auto`.
 const LINKS_SAMPLED: usize = 4;
 
@@ -35,7 +35,7 @@ fn variation(values: &[f64]) -> f64 {
 }
 
 /// Gives more weight to whichever differs more: the time to compute, or the time to move a byte.
-fn derive_alpha(Inquiry { question, predictor, .. }: Inquiry) -> f64 {
+fn derive_alpha(ScoreContext { question, predictor, .. }: ScoreContext) -> f64 {
     let mut nodes: Vec<NodeId> = question.capacity.classes().flat_map(|(_, nodes)| nodes).copied().collect();
     nodes.sort_unstable();
     let (count, network) = (nodes.len(), predictor.demands.network);
@@ -47,17 +47,17 @@ fn derive_alpha(Inquiry { question, predictor, .. }: Inquiry) -> f64 {
     if speeds + links < 1e-6 { 0.5 } else { (speeds / (speeds + links)).clamp(0.1, 0.9) }
 }
 
-fn delays(inquiry: &Inquiry, node: NodeId, class: &Class, to_peers: f64) -> Delays {
-    let (predictor, demands) = (inquiry.predictor, &inquiry.predictor.demands);
+fn delays(context: &ScoreContext, node: NodeId, class: &Class, to_peers: f64) -> Delays {
+    let (predictor, demands) = (context.predictor, &context.predictor.demands);
     let alone = predictor.alone(node);
     let is_local = !demands.inputs.is_empty() && demands.inputs.iter().all(|&(site, _)| site == node.into());
     let network = to_peers + if is_local { 0.0 } else { alone.network };
 
-    let all = inquiry.question.capacity.room(node).unwrap_or(&class.room).cpu;
+    let all = context.question.capacity.room(node).unwrap_or(&class.room).cpu;
     let in_use = all.saturating_sub(class.room.cpu) as f64 / all.max(1) as f64;
     let contention = Some(predictor.contention(node)).filter(|&known| known > 0.0);
     // Halved, as the two delays are in their mean at the usual alpha.
-    let crowding = alone.processing * contention.unwrap_or(USUAL_CONTENTION) * in_use / 2.0;
+    let crowding = alone.processing * contention.unwrap_or(DEFAULT_CONTENTION) * in_use / 2.0;
     Delays { processing: alone.processing, network, crowding }
 }
 
@@ -66,7 +66,7 @@ impl Dacs {
         Dacs { alpha, derived: [None, None], farthest: FxHashMap::default() }
     }
 
-    fn longest_round_trip(&mut self, Inquiry { predictor, placed, .. }: Inquiry, node: NodeId) -> f64 {
+    fn longest_round_trip(&mut self, ScoreContext { predictor, placed, .. }: ScoreContext, node: NodeId) -> f64 {
         if placed.is_empty() {
             return 0.0;
         }
@@ -77,32 +77,32 @@ impl Dacs {
         *longest
     }
 
-    fn alpha(&mut self, inquiry: Inquiry) -> f64 {
+    fn alpha(&mut self, context: ScoreContext) -> f64 {
         if let Alpha::Fixed(thousandths) = self.alpha {
             return thousandths as f64 / WHOLE as f64;
         }
-        let network = inquiry.predictor.cell.network();
-        let derived = &mut self.derived[usize::from(inquiry.question.shape.total().gpu > 0)];
+        let network = context.predictor.cell.network();
+        let derived = &mut self.derived[usize::from(context.question.shape.total().gpu > 0)];
         derived.take_if(|(from, _)| !Arc::ptr_eq(from, network));
-        derived.get_or_insert_with(|| (network.clone(), derive_alpha(inquiry))).1
+        derived.get_or_insert_with(|| (network.clone(), derive_alpha(context))).1
     }
 }
 
-impl Weigher for Dacs {
-    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
-        let alpha = self.alpha(inquiry);
-        if inquiry.placed.is_empty() {
+impl Scorer for Dacs {
+    fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
+        let alpha = self.alpha(context);
+        if context.placed.is_empty() {
             self.farthest.clear();
         }
         let weigh = |(node, class)| {
-            let delays = delays(&inquiry, node, class, self.longest_round_trip(inquiry, node));
+            let delays = delays(&context, node, class, self.longest_round_trip(context, node));
             (alpha * delays.processing + (1.0 - alpha) * delays.network + delays.crowding, node, class, delays)
         };
-        let weighed: Vec<_> = inquiry.nodes().map(weigh).collect();
+        let weighed: Vec<_> = context.nodes().map(weigh).collect();
         let cutoff = weighed.iter().map(|&(score, ..)| score).fold(f64::MAX, f64::min) * (1.0 + TOLERANCE);
         let mut podium = Podium::new();
         for (score, node, class, delays) in weighed {
-            let key = if score <= cutoff { (false, inquiry.fullness(node, class)) } else { (true, 0.0) };
+            let key = if score <= cutoff { (false, context.fullness(node, class)) } else { (true, 0.0) };
             podium.offer((key, score, node), (node, delays, score));
         }
         podium.entries().map(|(node, delays, score)| choice(node, delays, Some(score))).collect()

@@ -32,17 +32,17 @@ const GPU: usize = WHOLE as usize;
 
 #[derive(Default)]
 pub struct Defrag {
-    learned: Option<(Arc<Counts>, Worth)>,
+    changed_stats: Option<(Arc<Counts>, Worth)>,
     shortlists: Shortlists,
 }
 
 impl Policy for Defrag {
     fn choose(&mut self, question: Question) -> Option<(NodeId, Devices)> {
         let Question { rooms, demand, mix, capacity, .. } = question;
-        if self.learned.take_if(|(from, _)| !Arc::ptr_eq(from, mix)).is_some() {
+        if self.changed_stats.take_if(|(from, _)| !Arc::ptr_eq(from, mix)).is_some() {
             self.shortlists = Shortlists::default();
         }
-        let (_, worth) = self.learned.get_or_insert_with(|| (mix.clone(), Worth::learn(mix, capacity)));
+        let (_, worth) = self.changed_stats.get_or_insert_with(|| (mix.clone(), Worth::learn(mix, capacity)));
         let node = self.shortlists.best(question, |class| worth.least_loss(class, demand).0)?;
         let (room, class) = (rooms.room(node)?, rooms.class_of(node)?);
         let (_, free) = worth.least_loss(class, demand);

@@ -3,27 +3,27 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Inquiry, Weigher};
+use super::{ScoreContext, Scorer};
 use crate::delay::Choice;
 use crate::network::Site;
 
 pub struct ElasticFog;
 
-impl Weigher for ElasticFog {
-    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
-        let (cell, demands) = (inquiry.predictor.cell, &inquiry.predictor.demands);
+impl Scorer for ElasticFog {
+    fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
+        let (cell, demands) = (context.predictor.cell, &context.predictor.demands);
         let locality = |site: Site| demands.network.topology.locality(site);
         let mut workers: FxHashMap<Site, usize> = FxHashMap::default();
-        let running = cell.layout().node_ids().map(|node| (node, cell.holds(node).len()));
-        for (node, count) in running.chain(inquiry.placed.iter().map(|spot| (spot.node, 1))) {
+        let running = cell.layout().node_ids().map(|node| (node, cell.assignments(node).len()));
+        for (node, count) in running.chain(context.placed.iter().map(|spot| (spot.node, 1))) {
             *workers.entry(locality(node.into())).or_default() += count;
         }
-        let gang = f64::from(inquiry.question.shape.workers());
-        inquiry.lowest(|node, class| {
+        let gang = f64::from(context.question.shape.workers());
+        context.lowest(|node, class| {
             let here = locality(node.into());
             let own: f64 = demands.inputs.iter().filter(|(at, _)| locality(*at) == here).map(|(_, bytes)| bytes).sum();
             let traffic = own * gang + cell.traffic().inputs_at(here);
-            (-traffic / (workers[&here] + 1) as f64, inquiry.fullness(node, class))
+            (-traffic / (workers[&here] + 1) as f64, context.fullness(node, class))
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Our reading of KCSS (Menouer, Journal of Supercomputing, 2020): TOPSIS with equal weights, favouring nodes that are
 //! well used, already at work, have few containers and get the image soonest. Its disk criterion is left out.
 
-use super::{Inquiry, Weigher};
+use super::{ScoreContext, Scorer};
 use crate::NodeId;
 use crate::delay::{Choice, Demands};
 use crate::index::Class;
@@ -9,28 +9,28 @@ use crate::index::Class;
 pub struct Kcss;
 
 /// Less is better in each: CPU left, memory left, whether it must be woken, its workers, and the time to pull.
-fn criteria(inquiry: &Inquiry, placed: &[(NodeId, usize)], node: NodeId, class: &Class) -> [f64; 5] {
-    let (predictor, demands) = (inquiry.predictor, &inquiry.predictor.demands);
-    let [cpu, memory] = inquiry.parts_left(node, class);
+fn criteria(context: &ScoreContext, placed: &[(NodeId, usize)], node: NodeId, class: &Class) -> [f64; 5] {
+    let (predictor, demands) = (context.predictor, &context.predictor.demands);
+    let [cpu, memory] = context.parts_left(node, class);
     let own = placed.binary_search_by_key(&node, |&(node, _)| node).map_or(0, |at| placed[at].1);
-    let workers = predictor.cell.holds(node).len() + own;
+    let workers = predictor.cell.assignments(node).len() + own;
     let image = demands.image.filter(|_| predictor.lacks_image(node));
     let pull = image.and_then(|(_, bytes)| demands.leg(demands.network.registry, node, bytes));
     [cpu, memory, f64::from(workers == 0), workers as f64, pull.map_or(0.0, |leg| leg.bytes / leg.route.bandwidth)]
 }
 
-impl Weigher for Kcss {
-    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
-        let placed = Demands::tally(&inquiry.placed.iter().map(|spot| spot.node).collect::<Vec<_>>());
+impl Scorer for Kcss {
+    fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
+        let placed = Demands::tally(&context.placed.iter().map(|spot| spot.node).collect::<Vec<_>>());
         let (mut best, mut worst, mut squares) = ([f64::MAX; 5], [0f64; 5], [0f64; 5]);
-        for (node, class) in inquiry.nodes() {
-            for (at, value) in criteria(&inquiry, &placed, node, class).into_iter().enumerate() {
+        for (node, class) in context.nodes() {
+            for (at, value) in criteria(&context, &placed, node, class).into_iter().enumerate() {
                 (best[at], worst[at]) = (best[at].min(value), worst[at].max(value));
                 squares[at] += value * value;
             }
         }
-        inquiry.lowest(|node, class| {
-            let values = criteria(&inquiry, &placed, node, class);
+        context.lowest(|node, class| {
+            let values = criteria(&context, &placed, node, class);
             let [from_best, from_worst] = [best, worst].map(|pole| {
                 let gaps = (0..5).map(|at| (values[at] - pole[at]) * (values[at] - pole[at]) / squares[at].max(1e-12));
                 gaps.sum::<f64>().sqrt()

@@ -9,19 +9,19 @@ mod kcss;
 mod least_allocated;
 mod nas;
 mod pack;
+mod scorer;
 mod shortlist;
 mod spread;
 #[cfg(test)]
 mod tests;
 mod tsra;
-mod weigher;
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
 pub use self::flow::Budget;
-pub use self::weigher::{Inquiry, Weigher};
+pub use self::scorer::{ScoreContext, Scorer};
 use crate::index::{Class, NodeFilter, RoomIndex, Serial};
 use crate::mix::Counts;
 use crate::refusal::{keyword, quoted};
@@ -35,7 +35,7 @@ const PARAMETERS: [(&str, &str); 2] = [("dacs", "alpha"), ("flow", "budget")];
 
 pub enum Placer {
     ByRoom(Box<dyn Policy>),
-    ByNode(Box<dyn Weigher>),
+    ByNode(Box<dyn Scorer>),
 }
 
 type Maker = fn(Option<&str>) -> Result<Placer, Refusal>;

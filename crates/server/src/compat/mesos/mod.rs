@@ -28,7 +28,7 @@ use self::tasks::Tasks;
 use crate::access::registry::{Enrolment, Registry};
 use crate::access::{Caller, Right, View};
 use crate::engine::{Controller, EngineState};
-use crate::services::schedulers::cancel_docket;
+use crate::services::schedulers::cancel_delegated_jobs;
 
 /// The kind of record that holds a task's end until it is acknowledged, with its framework's id, under its job's.
 const ENDINGS: &str = "task_endings";
@@ -61,10 +61,10 @@ impl Frameworks {
         let mut frameworks = BTreeMap::new();
         for (id, enrolment) in &registry.frameworks {
             let mut tasks = Tasks::default();
-            for job in cell.docket(id).jobs.iter().map(|&job| &cell[job]) {
+            for job in cell.delegated_to(id).jobs.iter().map(|&job| &cell[job]) {
                 let Origin::Task(task) = &job.spec.origin else { continue };
                 let claimed = job.claim.iter().flat_map(|claim| &claim.placement);
-                let spot = job.attempts.iter().map(|attempt| &attempt.workers[0].spot).chain(claimed).next();
+                let spot = job.attempts.iter().map(|attempt| &attempt.workers[0].placement).chain(claimed).next();
                 let node = spot.map(|spot| cell.layout()[spot.node].machine.name.clone()).unwrap_or_default();
                 tasks.note(Status::of(task, job, node, enrolment, now));
             }
@@ -187,7 +187,7 @@ impl Master<'_> {
         self.disconnect(id, Span::ZERO).into_iter().for_each(|stream| stream.end_with(cause));
         let Some(framework) = self.frameworks.0.remove(id) else { return };
         framework.tasks.all().filter(|it| it.phase.is_end()).for_each(|ending| self.forget_ending(ending));
-        cancel_docket(self.state, id, cause);
+        cancel_delegated_jobs(self.state, id, cause);
         self.state.put::<Enrolment>(id, None);
     }
 
@@ -212,7 +212,7 @@ impl Master<'_> {
                 continue;
             }
             // An administrator's edit lets running work finish.
-            if is_displaced && !self.state.scheduler.cell().docket(id).jobs.is_empty() {
+            if is_displaced && !self.state.scheduler.cell().delegated_to(id).jobs.is_empty() {
                 self.disconnect(id, OUR_FAULT_GRACE);
             } else {
                 self.remove_framework(id, "its framework did not come back within its `failover_timeout`");

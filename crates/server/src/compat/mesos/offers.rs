@@ -18,7 +18,7 @@ use super::status::{Phase, Status};
 use super::{Framework, Master};
 use crate::engine::Failure;
 
-const USUAL_REFUSAL: Span = Span::secs(5);
+const DEFAULT_REFUSAL: Span = Span::secs(5);
 const LONGEST_REFUSAL: Span = Span::secs(365 * 86_400);
 
 fn describe(offer: &Offer, id: Value, machine: &Machine, role: &str) -> Value {
@@ -151,7 +151,7 @@ impl Master<'_> {
             self.remark(id, &Status { node, ..Status::jobless(&task, phase, reason, message, now) });
         }
         let seconds = response.filters.and_then(|filters| filters.refuse_seconds).filter(|&seconds| seconds >= 0.0);
-        let refuse_for = seconds.map_or(USUAL_REFUSAL, Span::of_secs_f64).min(LONGEST_REFUSAL);
+        let refuse_for = seconds.map_or(DEFAULT_REFUSAL, Span::of_secs_f64).min(LONGEST_REFUSAL);
         for (node, (offers, _)) in by_node {
             let results = self.state.scheduler.answer_offers(
                 now,

@@ -25,7 +25,7 @@ use crate::http::auth::unauthorized;
 use crate::http::error::ApiError;
 use crate::http::extract::Raw;
 use crate::http::{App, AppState};
-use crate::services::rate_limit::Place;
+use crate::services::rate_limit::Permit;
 
 pub const ROUTES: [&str; 2] = ["/api/v1/scheduler", "/version"];
 /// Before a stream is closed or a subscription put off, since `pymesos` tries again at once.
@@ -130,17 +130,17 @@ struct Routes {
 
 impl Routes {
     /// A team gains no time by running more frameworks.
-    fn place_for(&self, workspace: &str) -> Result<Place, Failure> {
+    fn permit_for(&self, workspace: &str) -> Result<Permit, Failure> {
         self.app.rate_limiter.enter(&format!("mesos:{workspace}"), 2 * limits::FRAMEWORKS)
     }
 
     async fn write<T: Send + 'static>(
         &self,
-        place: &Place,
+        permit: &Permit,
         work: impl FnOnce(&mut Master) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let mesos = self.mesos.clone();
-        self.app.engine.write(place.writing(move |state: &mut EngineState| mesos.with_master(state, work)).await).await
+        self.app.engine.write(permit.writing(move |state: &mut EngineState| mesos.with_master(state, work)).await).await
     }
 
     async fn subscribe(&self, headers: &HeaderMap, call: Call) -> Result<Response, ApiError> {
@@ -157,11 +157,11 @@ impl Routes {
         if headers.contains_key(STREAM_ID) {
             refuse!(Invalid, "SUBSCRIBE opens a new stream; leave Mesos-Stream-Id out");
         }
-        let place = self.place_for(&caller.workspace(Some(principal.clone()))?)?;
+        let permit = self.permit_for(&caller.workspace(Some(principal.clone()))?)?;
         let subscription = Subscription::new(&caller, principal, call.framework_id.map(|id| id.value), subscribe)?;
         let nonce = crate::access::secrets::new_secret()?;
         let work = move |master: &mut Master| Ok(master.subscribe(subscription, &nonce)?);
-        let (id, events) = self.write(&place, work).await?;
+        let (id, events) = self.write(&permit, work).await?;
         let records =
             futures_util::stream::unfold(Subscriber { events, engine: self.app.engine.clone() }, Subscriber::next);
         Ok(([(header::CONTENT_TYPE.as_str(), JSON), (STREAM_ID, &id)], axum::body::Body::from_stream(records))
@@ -180,9 +180,9 @@ impl Routes {
         let framework = view.registry.frameworks.get(&id).filter(|_| is_its_own).ok_or_else(stale)?;
         let ended =
             || unauthorized("the framework's token, or its user's membership, has ended; subscribe with another");
-        let (caller, place) = (
+        let (caller, permit) = (
             framework.caller(view.clone(), allot_executor::now()).ok_or_else(ended)?,
-            self.place_for(&framework.workspace)?,
+            self.permit_for(&framework.workspace)?,
         );
 
         let operations = call.accept.iter_mut().flat_map(|accept| accept.operations.drain(..));
@@ -197,6 +197,6 @@ impl Routes {
             Some(_) => Err(stale().into()),
             None => refuse!(Forbidden, "the framework has no open stream; subscribe again"),
         };
-        Ok(self.write(&place, work).await?)
+        Ok(self.write(&permit, work).await?)
     }
 }

@@ -50,7 +50,7 @@ impl Status {
     }
 
     pub fn of(task: &str, job: &Job, node: String, framework: &Enrolment, at: Time) -> Status {
-        let outcome = job.attempts.last().and_then(|attempt| Some(attempt.verdict.as_ref()?.outcome));
+        let outcome = job.attempts.last().and_then(|attempt| Some(attempt.result.as_ref()?.outcome));
         let (phase, reason) = match (job.state(), outcome) {
             (State::Pending, _) => (Phase::Staging, None),
             (State::Starting, _) => (Phase::Starting, None),

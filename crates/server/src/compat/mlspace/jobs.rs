@@ -145,7 +145,7 @@ fn item(StoredJob { job, request, .. }: &StoredJob, layout: &Layout) -> Result<V
     let (file, spec, allocation) =
         (request.details().unwrap_or_default(), &job.spec, layout.allocation_of(job.spec.queue));
     let ran: u64 =
-        job.attempts.iter().map(|it| (it.verdict.as_ref().map_or_else(now, |end| end.at) - it.started).0).sum();
+        job.attempts.iter().map(|it| (it.result.as_ref().map_or_else(now, |end| end.at) - it.started).0).sum();
     let (ended, started) = (job.ending.as_ref().map(|ending| ending.at), job.attempts.last().map(|last| last.started));
     Ok(json!({
         "uid": uuid("job", &job.id.to_string()),
@@ -207,7 +207,7 @@ pub async fn in_queue(State(app): App, caller: Caller, Names(queue): Names<Strin
 /// The workers of its last attempt.
 fn pods_of(job: &Job, layout: &Layout) -> Vec<Value> {
     let Some(attempt) = job.attempts.last() else { return Vec::new() };
-    let ended = attempt.verdict.as_ref().map(|verdict| verdict.at);
+    let ended = attempt.result.as_ref().map(|result| result.at);
     let pods = attempt.workers.iter().enumerate().map(|(number, worker)| {
         let status = match &worker.phase {
             Phase::Starting => "Pending",
@@ -220,10 +220,10 @@ fn pods_of(job: &Job, layout: &Layout) -> Vec<Value> {
             "uid": uuid("pod", &format!("{}/{}/{number}", job.id, attempt.number)),
             "job_name": job.id.to_string(),
             "job_version": number.checked_sub(1).map_or("mpimaster-0".to_owned(), |number| format!("mpiworker-{number}")),
-            "node_name": layout[worker.spot.node].machine.name,
+            "node_name": layout[worker.placement.node].machine.name,
             "duration": (ended.unwrap_or_else(now) - attempt.started).0 / 1000,
             "status": status,
-            "reason": attempt.verdict.as_ref().and_then(|verdict| verdict.cause.as_ref()),
+            "reason": attempt.result.as_ref().and_then(|result| result.cause.as_ref()),
             "running_at": timestamp(attempt.started),
             "completed_at": ended.map(timestamp),
             "updated_at": timestamp(ended.unwrap_or(attempt.started)),

@@ -21,7 +21,7 @@ use crate::http::error::ApiError;
 const MPI_RANKS: &str = r#"export RANK=$OMPI_COMM_WORLD_RANK WORLD_SIZE=$OMPI_COMM_WORLD_SIZE NODE_RANK=0
 export LOCAL_RANK=$RANK LOCAL_WORLD_SIZE=$WORLD_SIZE; exec "$@""#;
 
-const USUAL_ELASTIC_RESTARTS: u32 = 5;
+const DEFAULT_ELASTIC_RESTARTS: u32 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Launcher {
@@ -268,10 +268,10 @@ impl AppState {
         let gpus = layout.instance_types.get(&job.instance_type).and_then(|size| size.gpu).unwrap_or(0);
         let command = job.command(launcher, job.processes(gpus)?, storage, &mut warnings)?;
         let (max_silence, on_silence) = job.silence(&mut warnings)?.unzip();
-        let restarts = (launcher == Launcher::Elastic).then_some(Retries(USUAL_ELASTIC_RESTARTS));
+        let restarts = (launcher == Launcher::Elastic).then_some(Retries(DEFAULT_ELASTIC_RESTARTS));
         let stated = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
         let file = JobFile {
-            name: Some(JobFile { command: Some(Words::One(job.script.clone())), ..JobFile::default() }.usual_name()),
+            name: Some(JobFile { command: Some(Words::One(job.script.clone())), ..JobFile::default() }.default_name()),
             description: stated(&job.job_desc),
             command: Some(Words::Many(command)),
             workspace: Some(workspace.clone()),

@@ -12,8 +12,10 @@ use super::trial::Trial;
 use super::world;
 use super::world::{Process, World};
 
-fn is_stray(cell: &Cell, worker: WorkerId) -> bool {
-    cell.layout().node_ids().any(|node| cell.status(node).strays.iter().any(|stray| stray.worker == worker))
+fn is_lost_worker(cell: &Cell, worker: WorkerId) -> bool {
+    cell.layout()
+        .node_ids()
+        .any(|node| cell.status(node).lost_workers.iter().any(|lost_worker| lost_worker.worker == worker))
 }
 
 impl World {
@@ -41,12 +43,12 @@ impl World {
     fn check_workers(&mut self, cell: &Cell, cancelled: &[JobId]) {
         for (worker, _) in self.running() {
             let is_live = cell.job(worker.job).is_some_and(|job| job.live_workers().any(|(id, _)| id == worker));
-            assert!(is_live || is_stray(cell, worker), "{worker} runs, and the engine does not know it");
+            assert!(is_live || is_lost_worker(cell, worker), "{worker} runs, and the engine does not know it");
         }
         for worker in std::mem::take(&mut self.launched) {
             assert!(!cancelled.contains(&worker.job.root()), "{worker} was launched after its job was cancelled");
             let mut earlier = self.running().filter(|(id, _)| id.job == worker.job && id.attempt < worker.attempt);
-            assert!(earlier.all(|(id, _)| is_stray(cell, id)), "{worker} runs beside an earlier attempt");
+            assert!(earlier.all(|(id, _)| is_lost_worker(cell, id)), "{worker} runs beside an earlier attempt");
         }
     }
 
@@ -64,12 +66,12 @@ impl World {
     fn check_record(&mut self, job: &Job) {
         let is_unrecorded = self.unrecorded.contains(&job.id);
         for attempt in job.attempts.iter().filter(|_| !is_unrecorded) {
-            let verdict = attempt.verdict.as_ref().expect("a job that has ended has no open attempt");
+            let result = attempt.result.as_ref().expect("a job that has ended has no open attempt");
             let has_finished = self.has_finished_its_work(job, attempt.number);
             let was_cut_off = attempt.workers.iter().any(|it| matches!(it.end(), Some(WorkerEnd::Lost(_))));
-            assert_eq!(verdict.outcome == Outcome::Succeeded, has_finished && !was_cut_off, "{job:?}");
+            assert_eq!(result.outcome == Outcome::Succeeded, has_finished && !was_cut_off, "{job:?}");
             assert!(!has_finished || was_cut_off || job.state() == State::Succeeded, "{job:?}");
-            match verdict.outcome {
+            match result.outcome {
                 Outcome::Preempted => self.count("attempts preempted"),
                 Outcome::Lost if was_cut_off => self.count("attempts lost with their nodes"),
                 Outcome::TimedOut => self.count("attempts timed out"),
@@ -122,7 +124,9 @@ impl Trial {
         }
         let cell = scheduler.cell();
         assert!(
-            cell.layout().node_ids().all(|node| cell.holds(node).is_empty() && cell.status(node).strays.is_empty())
+            cell.layout()
+                .node_ids()
+                .all(|node| cell.assignments(node).is_empty() && cell.status(node).lost_workers.is_empty())
         );
         world(|world| assert!(world.processes.values().all(|it| !it.is_known), "a worker was never let go"));
     }

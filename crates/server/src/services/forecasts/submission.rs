@@ -2,7 +2,7 @@
 
 use allot_api::forecast::{Alternative, RunTime};
 use allot_api::status::{DryRun, JobFacts, WorkerStatus, timestamp};
-use allot_core::cell::{Outlook, Outlooks};
+use allot_core::cell::{ShadowTime, ShadowTimes};
 use allot_core::job::{Job, State};
 use allot_core::layout::{Defaults, QueueKind};
 use allot_core::scheduler::Request;
@@ -33,9 +33,9 @@ fn submitted(
 
 /// Those with which it would pass each reservation in its queue, longest first.
 fn backfilling_limits(state: &EngineState, job: &Job) -> Vec<Span> {
-    let (cell, mut outlooks) = (state.scheduler.cell(), Outlooks::default());
+    let (cell, mut shadow_times) = (state.scheduler.cell(), ShadowTimes::default());
     let limits = cell.reservers(job.spec.queue).filter_map(|owner| {
-        let Outlook::At(start) = outlooks.of(cell, owner, state.now) else { return None };
+        let ShadowTime::At(start) = shadow_times.of(cell, owner, state.now) else { return None };
         let slack = start - state.now;
         let (left, step) =
             (slack.0 - TIME_TO_ACT.0.min(slack.0 / 4), if slack > Span::secs(600) { 60_000 } else { 1000 });
@@ -63,7 +63,7 @@ fn variants(state: &EngineState, request: &Request, job: &Job) -> Vec<(String, R
         let destination = Defaults { allocation: Some(allocation.name.clone()), queue };
         (flags.join(" "), Request { destination, priority, ..request.clone() })
     });
-    let may_begin_to_borrow = layout[home].kind != QueueKind::Shared && state.scheduler.cell().guest_bid(job).is_none();
+    let may_begin_to_borrow = layout[home].kind != QueueKind::Shared && state.scheduler.cell().as_guest(job).is_none();
     let borrowing =
         may_begin_to_borrow.then(|| ("--borrow".to_owned(), Request { borrow: Some(true), ..request.clone() }));
     let shorter = backfilling_limits(state, job).into_iter().take(2);

@@ -44,8 +44,8 @@ fn running_workers(cell: &Cell) -> Vec<RunningWorker> {
     let mut running = Vec::new();
     for job in cell.jobs() {
         for (id, worker) in job.live_workers().filter(|(_, worker)| worker.phase == Phase::Running) {
-            let has_whole_gpus = job.spec.shape.groups[usize::from(worker.spot.group)].demand.size.gpu >= WHOLE;
-            let whole_gpus = if has_whole_gpus { worker.spot.gpus.clone() } else { Default::default() };
+            let has_whole_gpus = job.spec.shape.groups[usize::from(worker.placement.group)].demand.size.gpu >= WHOLE;
+            let whole_gpus = if has_whole_gpus { worker.placement.gpus.clone() } else { Default::default() };
             running.push(RunningWorker { id, whole_gpus });
         }
     }

@@ -25,7 +25,7 @@ pub struct Uses {
 /// Takes each node's reading from a sample. A pretend node's is the sum of its workers'.
 pub fn node_readings(mut sample: Sample, cell: &Cell, uses: &Uses) -> BTreeMap<NodeId, NodeReading> {
     let pretend = |node: NodeId| {
-        let holds = cell.holds(node).iter().filter(|hold| !hold.is_claim());
+        let holds = cell.assignments(node).iter().filter(|hold| !hold.is_claim());
         let mut each = holds.map(|hold| uses.workers.get(&(hold.job, hold.worker))?.cpus_and_memory);
         let sums = each.try_fold((0.0, 0), |sums, it| it.map(|(cpus, memory)| (sums.0 + cpus, sums.1 + memory)));
         let (cpus, memory) = sums.map(|(cpus, memory)| (cpus as f32, memory as f32)).unzip();

@@ -49,7 +49,7 @@ fn gpus(thousandths: impl Into<u64>) -> f64 {
 
 /// `reserving` are the queues for whose jobs the node is kept.
 fn count_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeCount {
-    let (layout, status, holds) = (cell.layout(), cell.status(node), cell.holds(node));
+    let (layout, status, holds) = (cell.layout(), cell.status(node), cell.assignments(node));
     let mut devices = vec![Device::default(); layout[node].machine.gpus.into()];
     let mut mark = |gpus: &[u16], change: &dyn Fn(&mut Device)| {
         gpus.iter().for_each(|&gpu| devices.get_mut(usize::from(gpu)).into_iter().for_each(change));
@@ -67,8 +67,8 @@ fn count_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeCount {
         mark(&Vec::from_iter(0..layout[node].machine.gpus), &|it| it.state = GpuState::Closed);
     }
     let foreign = Vec::from_iter(status.blocking_processes().iter().map(|process| process.gpu));
-    let strays = status.strays.iter().map(|stray| &stray.gpus[..]);
-    for gpus in strays.chain(status.outside.iter().map(|outside| &outside.gpus[..])).chain([&foreign[..]]) {
+    let lost_workers = status.lost_workers.iter().map(|lost_worker| &lost_worker.gpus[..]);
+    for gpus in lost_workers.chain(status.outside.iter().map(|outside| &outside.gpus[..])).chain([&foreign[..]]) {
         mark(gpus, &|it| it.state = GpuState::Outside);
     }
     let (running, mut cpu_used) = (holds.iter().filter(|hold| !hold.is_claim()), 0);
@@ -134,7 +134,7 @@ impl ClusterSnapshot {
         let layout = cell.layout().clone();
         let mut reserving = vec![Vec::new(); layout.nodes.len()];
         for owner in layout.queues().flat_map(|(queue, _)| cell.reservers(queue)) {
-            owner.seats().iter().for_each(|seat| reserving[seat.node.index()].push(owner.queue));
+            owner.reserved_nodes().iter().for_each(|seat| reserving[seat.node.index()].push(owner.queue));
         }
         let nodes = Vec::from_iter(layout.node_ids().map(|node| count_node(cell, node, &reserving[node.index()])));
 

@@ -65,7 +65,7 @@ impl Notebooks {
         tokio::task::spawn_blocking(loads).await.ok()??.into_iter().max()
     }
 
-    async fn verdict(
+    async fn result(
         &self,
         notebook: &Notebook,
         rules: PauseRules,
@@ -106,11 +106,11 @@ impl Notebooks {
                 .job(job)
                 .filter(|job| job.state() == State::Running)
                 .and_then(|job| job.attempt());
-            Ok(attempt.map(|attempt| attempt.workers[0].spot.gpus.to_vec()))
+            Ok(attempt.map(|attempt| attempt.workers[0].placement.gpus.to_vec()))
         });
         let gpus = running.await.ok()??;
         let mut watch = known.unwrap_or(Watch { checked: now(), loaded: now() });
-        if let Some((by, cause)) = self.verdict(notebook, rules, gpus, &mut watch).await {
+        if let Some((by, cause)) = self.result(notebook, rules, gpus, &mut watch).await {
             let paused = self.engine.write(move |state| {
                 let same = state.registry.notebooks.get(&id).filter(|it| it.job == job).cloned();
                 same.into_iter().for_each(|it| super::pause_notebook(state, &id, it, by, ADMIN, &cause));

@@ -20,7 +20,7 @@ use allot_executor::Stream;
 use allot_executor::lock;
 
 /// For our own questions to Jupyter, whose answers its owner controls.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_ANSWER: usize = 1 << 20;
 /// How soon an open WebSocket notices that its token has expired.
 const RECHECK_EVERY: Duration = Duration::from_secs(5);
@@ -90,7 +90,7 @@ impl Notebooks {
             serde_json::from_slice(&axum::body::to_bytes(Body::new(response.into_body()), LONGEST_ANSWER).await.ok()?)
                 .ok()
         };
-        tokio::time::timeout(PATIENCE, answer).await.ok()?
+        tokio::time::timeout(TIMEOUT, answer).await.ok()?
     }
 
     pub(super) async fn answers(&self, notebook: &Notebook) -> bool {

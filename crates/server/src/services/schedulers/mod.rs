@@ -36,7 +36,7 @@ pub fn set_scheduler(
     };
     workspaces.iter().try_for_each(|name| layout.workspace_named(name).map(drop))?;
     let cell = state.scheduler.cell();
-    let mut jobs = cell.docket(name).jobs.iter().map(|&id| &cell[id]);
+    let mut jobs = cell.delegated_to(name).jobs.iter().map(|&id| &cell[id]);
     if let Some(job) = jobs.find(|job| !workspaces.contains(&job.spec.workspace)) {
         let (id, workspace) = (job.id, &job.spec.workspace);
         refuse!(
@@ -84,7 +84,7 @@ pub fn delete_scheduler(
         );
     }
     let cause = format!("{} deleted its scheduler", caller.name);
-    cancel_docket(state, name, &cause);
+    cancel_delegated_jobs(state, name, &cause);
     // A framework's stream is closed once its enrolment is seen to have gone.
     if was.framework.is_some() {
         state.put::<Enrolment>(name, None);
@@ -95,8 +95,8 @@ pub fn delete_scheduler(
     Ok(was)
 }
 
-pub fn cancel_docket(state: &mut EngineState, scheduler: &str, cause: &str) {
-    let jobs: Vec<JobId> = state.scheduler.cell().docket(scheduler).jobs.iter().rev().copied().collect();
+pub fn cancel_delegated_jobs(state: &mut EngineState, scheduler: &str, cause: &str) {
+    let jobs: Vec<JobId> = state.scheduler.cell().delegated_to(scheduler).jobs.iter().rev().copied().collect();
     jobs.into_iter().for_each(|id| state.scheduler.cancel(state.now, id, cause));
 }
 
@@ -106,9 +106,9 @@ pub fn schedulers(state: &EngineState, caller: &Caller) -> Vec<SchedulerStatus> 
         name: name.to_owned(),
         kind: kind.to_owned(),
         workspaces: workspaces.into_iter().filter(|name| caller.may(Right::SeeWorkspace(name))).collect(),
-        jobs: cell.docket(name).jobs.len(),
-        waiting: cell.docket(name).jobs.iter().filter(|&&id| cell.awaits_its_scheduler(&cell[id])).count(),
-        held: cell.docket(name).held.into(),
+        jobs: cell.delegated_to(name).jobs.len(),
+        waiting: cell.delegated_to(name).jobs.iter().filter(|&&id| cell.awaits_its_scheduler(&cell[id])).count(),
+        held: cell.delegated_to(name).held.into(),
         max_jobs: limits::DELEGATED_JOBS,
         ..SchedulerStatus::default()
     };

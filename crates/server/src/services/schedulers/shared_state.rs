@@ -7,10 +7,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use allot_api::cell::*;
 use allot_api::limits;
 use allot_api::value::{Words, check_entries};
-use allot_core::cell::{Cell, Conflict, Touch, tag_of};
+use allot_core::cell::{Cell, Conflict, Dirty, tag_of};
 use allot_core::refusal::quoted;
 use allot_core::resources::Devices;
-use allot_core::scheduler::{Accepted, Proposal, Terms};
+use allot_core::scheduler::{Accepted, Proposal, TransactionOptions};
 use allot_core::{JobId, NodeId, QueueId, Refusal, refuse};
 
 use crate::access::registry::OutsideScheduler;
@@ -36,7 +36,7 @@ impl SchedulerView<'_> {
     /// The touch count in a version, if all that has happened since is still known.
     fn count_in(&self, version: &str) -> Option<u64> {
         let count = version.strip_prefix(&self.series)?.parse().ok()?;
-        self.cell.touches_since(count).map(|_| count)
+        self.cell.dirty_since(count).map(|_| count)
     }
 
     fn view(
@@ -54,7 +54,7 @@ impl SchedulerView<'_> {
             job => Some((id.to_string(), job.map(|job| JobView::new(cell, job)))),
         };
         CellView {
-            version: format!("{}{}", self.series, cell.touch_count()),
+            version: format!("{}{}", self.series, cell.dirty_count()),
             queues: queues.into_iter().filter(|&id| self.sees(id)).map(queue).collect(),
             nodes: nodes.into_iter().filter(|&id| self.sees_node(id)).map(node).collect(),
             jobs: jobs.into_iter().filter_map(job).collect(),
@@ -93,7 +93,7 @@ impl SchedulerView<'_> {
                     (format!("the job needs {}; {advice}", job.spec.shape), None)
                 }
                 (Conflict::NoRoom(node), _, Some(job)) => {
-                    let lack = match self.cell.takes_a_worker(job.own_bid(), node) {
+                    let lack = match self.cell.takes_a_worker(job.in_own_queue(), node) {
                         true => "has too little that is free and not reserved",
                         false => "would take no such worker in its queue even if it were empty",
                     };
@@ -142,26 +142,26 @@ fn view_for<'a>(state: &'a EngineState, name: &'a str) -> Result<SchedulerView<'
 }
 
 pub fn snapshot(state: &EngineState, name: &str) -> Result<CellView, Failure> {
-    let (sight, layout) = (view_for(state, name)?, state.scheduler.cell().layout());
+    let (visible, layout) = (view_for(state, name)?, state.scheduler.cell().layout());
     let (queues, nodes) = (layout.queues().map(|(id, _)| id), layout.nodes().map(|(id, _)| id));
-    Ok(sight.view(queues, nodes, sight.cell.docket(name).jobs.iter().copied()))
+    Ok(visible.view(queues, nodes, visible.cell.delegated_to(name).jobs.iter().copied()))
 }
 
 pub fn changes(state: &EngineState, name: &str, since: &str) -> Result<Option<CellView>, Failure> {
-    let (sight, own_tag) = (view_for(state, name)?, tag_of(name));
-    let Some(touches) = sight.count_in(since).and_then(|count| sight.cell.touches_since(count)) else {
+    let (visible, own_tag) = (view_for(state, name)?, tag_of(name));
+    let Some(all_dirty) = visible.count_in(since).and_then(|count| visible.cell.dirty_since(count)) else {
         return Ok(None);
     };
     let (mut queues, mut nodes, mut jobs) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
-    for touch in touches {
-        match touch {
-            Touch::Line(queue) => queues.insert(queue),
-            Touch::Node(node) => nodes.insert(node),
-            Touch::Delegated(job, tag) => tag == own_tag && jobs.insert(job),
-            Touch::Limits(_) => false,
+    for dirty in all_dirty {
+        match dirty {
+            Dirty::Line(queue) => queues.insert(queue),
+            Dirty::Node(node) => nodes.insert(node),
+            Dirty::Delegated(job, tag) => tag == own_tag && jobs.insert(job),
+            Dirty::Limits(_) => false,
         };
     }
-    Ok(Some(sight.view(queues, nodes, jobs)))
+    Ok(Some(visible.view(queues, nodes, jobs)))
 }
 
 pub fn transact(
@@ -170,16 +170,21 @@ pub fn transact(
     request: TransactionRequest,
 ) -> Result<Option<TransactionReply>, Failure> {
     state.executor.unavailable().map_or(Ok(()), |cause| Err(Failure::Unavailable(cause)))?;
-    let sight = view_for(state, name)?;
-    let unchanged_since = match request.unchanged_since.map(|version| sight.count_in(&version)) {
+    let visible = view_for(state, name)?;
+    let unchanged_since = match request.unchanged_since.map(|version| visible.count_in(&version)) {
         Some(None) => return Ok(None),
         stated => stated.flatten(),
     };
-    let proposals: Vec<Proposal> = request.placements.iter().map(|it| sight.proposal(it)).collect::<Result<_, _>>()?;
-    let terms =
-        Terms { scheduler: name, cap: sight.scheduler.cap, all_or_nothing: request.all_or_nothing, unchanged_since };
-    let outcomes = state.scheduler.transact(state.now, terms, &proposals);
-    let sight = view_for(state, name)?;
-    let results = request.placements.into_iter().zip(outcomes).map(|(it, outcome)| sight.result(it, outcome));
+    let proposals: Vec<Proposal> =
+        request.placements.iter().map(|it| visible.proposal(it)).collect::<Result<_, _>>()?;
+    let options = TransactionOptions {
+        scheduler: name,
+        cap: visible.scheduler.cap,
+        all_or_nothing: request.all_or_nothing,
+        unchanged_since,
+    };
+    let outcomes = state.scheduler.transact(state.now, options, &proposals);
+    let visible = view_for(state, name)?;
+    let results = request.placements.into_iter().zip(outcomes).map(|(it, outcome)| visible.result(it, outcome));
     Ok(Some(TransactionReply { results: results.collect() }))
 }

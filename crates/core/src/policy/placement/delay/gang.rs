@@ -9,8 +9,8 @@ use crate::NodeId;
 use crate::delay::Choice;
 use crate::level::Level;
 use crate::network::Site;
-use crate::policy::placement::Inquiry;
-use crate::policy::placement::weigher::Podium;
+use crate::policy::placement::ScoreContext;
+use crate::policy::placement::scorer::Podium;
 
 /// How many racks, switches and so on are tried, for each level.
 const SITES_TRIED: usize = 8;
@@ -40,8 +40,8 @@ fn fill(openings: impl Iterator<Item = Opening>, workers: u32) -> Option<Vec<Ope
 }
 
 /// For the first sites of each level that the best nodes fill, those nodes. `rated` is best first.
-fn by_labels(inquiry: &Inquiry, rated: &[Rated], sets: &mut Vec<Vec<Opening>>) {
-    let (shape, topology) = (inquiry.question.shape, &inquiry.predictor.demands.network.topology);
+fn by_labels(context: &ScoreContext, rated: &[Rated], sets: &mut Vec<Vec<Opening>>) {
+    let (shape, topology) = (context.question.shape, &context.predictor.demands.network.topology);
     let workers = shape.workers();
     let levels = Level::NAMED.into_iter().map(|(_, level)| level).filter(|&level| Some(level) >= shape.within);
     for level in levels.rev().map(Some).chain(shape.within.is_none().then_some(None)) {
@@ -69,8 +69,8 @@ fn by_labels(inquiry: &Inquiry, rated: &[Rated], sets: &mut Vec<Vec<Opening>>) {
 }
 
 /// Starting from one node, keeps adding the one that leaves the slowest worker and the worst link least bad.
-fn grown(inquiry: &Inquiry, rated: &[Rated], seed: Rated) -> Option<Vec<Opening>> {
-    let (shape, demands) = (inquiry.question.shape, &inquiry.predictor.demands);
+fn grown(context: &ScoreContext, rated: &[Rated], seed: Rated) -> Option<Vec<Opening>> {
+    let (shape, demands) = (context.question.shape, &context.predictor.demands);
     let (network, sync) = (demands.network, demands.sync?);
     let steps = demands.seconds / sync.every.as_secs_f64();
     let link_time = |one: NodeId, other: NodeId| {
@@ -104,8 +104,8 @@ fn grown(inquiry: &Inquiry, rated: &[Rated], seed: Rated) -> Option<Vec<Opening>
 }
 
 /// The best places for a whole gang, each with when it is ready.
-pub(super) fn rank(inquiry: &Inquiry, openings: Vec<Opening>) -> Vec<(f64, Choice)> {
-    let (predictor, topology) = (inquiry.predictor, &inquiry.predictor.demands.network.topology);
+pub(super) fn rank(context: &ScoreContext, openings: Vec<Opening>) -> Vec<(f64, Choice)> {
+    let (predictor, topology) = (context.predictor, &context.predictor.demands.network.topology);
     let rate = |opening: Opening| Rated {
         opening,
         time: opening.ready + predictor.estimate(opening.node, opening.ready),
@@ -115,9 +115,9 @@ pub(super) fn rank(inquiry: &Inquiry, openings: Vec<Opening>) -> Vec<(f64, Choic
     // The bits of positive floats sort as the floats do.
     rated.sort_unstable_by_key(|it| (it.time.to_bits(), Reverse(it.opening.workers), it.locality, it.opening.node));
     let mut sets = Vec::new();
-    by_labels(inquiry, &rated, &mut sets);
+    by_labels(context, &rated, &mut sets);
     sets.extend(
-        rated.iter().take(SEEDS).filter_map(|&seed| grown(inquiry, &rated[..rated.len().min(GROWN_AMONG)], seed)),
+        rated.iter().take(SEEDS).filter_map(|&seed| grown(context, &rated[..rated.len().min(GROWN_AMONG)], seed)),
     );
 
     let (mut podium, mut tried) = (Podium::new(), Vec::new());
@@ -137,10 +137,10 @@ pub(super) fn rank(inquiry: &Inquiry, openings: Vec<Opening>) -> Vec<(f64, Choic
 }
 
 /// The nodes with room for the next worker. Once others have a place, only the allowed ones that are nearest to the last.
-pub(super) fn nearest_nodes<'a>(inquiry: &Inquiry<'a>) -> impl Iterator<Item = NodeId> + use<'a> {
-    let topology = &inquiry.predictor.demands.network.topology;
-    let last = inquiry.placed.last().map(|spot| topology.chain(spot.node));
+pub(super) fn nearest_nodes<'a>(context: &ScoreContext<'a>) -> impl Iterator<Item = NodeId> + use<'a> {
+    let topology = &context.predictor.demands.network.topology;
+    let last = context.placed.last().map(|spot| topology.chain(spot.node));
     let parting = move |node| last?.fork(topology.chain(node)).map_or(Some(Level::Node), |(level, _)| Some(level));
-    let nearest = last.and_then(|_| inquiry.nodes().filter_map(|(node, _)| parting(node)).max());
-    inquiry.roomy_nodes().map(|(node, _)| node).filter(move |&node| parting(node) == nearest)
+    let nearest = last.and_then(|_| context.nodes().filter_map(|(node, _)| parting(node)).max());
+    context.roomy_nodes().map(|(node, _)| node).filter(move |&node| parting(node) == nearest)
 }

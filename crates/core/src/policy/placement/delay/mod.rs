@@ -3,11 +3,11 @@
 mod gang;
 mod patience;
 
-use super::weigher::{Podium, choice};
-use super::{Inquiry, Weigher};
+use super::scorer::{Podium, choice};
+use super::{ScoreContext, Scorer};
 use crate::delay::Choice;
 use crate::index::Class;
-use crate::job::Linger;
+use crate::job::DelayWait;
 use crate::{NodeId, Span};
 
 /// Sums that differ by less than this part are equal, but for the order in which they were added.
@@ -24,12 +24,12 @@ struct Opening {
 }
 
 /// The best places for a lone worker, each with when it is ready. Equals go to the first, which is the tightest.
-fn rank_singly(inquiry: &Inquiry, openings: impl Iterator<Item = (NodeId, f64)>) -> Vec<(f64, Choice)> {
-    let (predictor, mut podium) = (inquiry.predictor, Podium::new());
+fn rank_singly(context: &ScoreContext, openings: impl Iterator<Item = (NodeId, f64)>) -> Vec<(f64, Choice)> {
+    let (predictor, mut podium) = (context.predictor, Podium::new());
     for (node, ready) in openings {
         let could_place =
             podium.bound().is_none_or(|bound| predictor.could_beat(node, ready, bound * (1.0 - ROUNDING) - ready));
-        if could_place && (inquiry.question.allowed)(node) {
+        if could_place && (context.question.allowed)(node) {
             let delays = predictor.delays(&[node], ready);
             podium.offer(ready + delays.total(), (ready, choice(node, delays, Some(ready + delays.total()))));
         }
@@ -37,26 +37,26 @@ fn rank_singly(inquiry: &Inquiry, openings: impl Iterator<Item = (NodeId, f64)>)
     podium.entries().collect()
 }
 
-impl Weigher for Delay {
-    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
-        let (demand, workers) = (inquiry.question.demand, inquiry.question.shape.workers());
+impl Scorer for Delay {
+    fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
+        let (demand, workers) = (context.question.demand, context.question.shape.workers());
         let mut places = Vec::new();
-        if workers > 1 && inquiry.placed.is_empty() {
+        if workers > 1 && context.placed.is_empty() {
             let opening = |(node, class): (_, &Class)| Opening {
                 node,
                 workers: class.room.slots(demand).min(workers),
                 ready: 0.0,
             };
-            places = gang::rank(&inquiry, inquiry.nodes().map(opening).collect());
+            places = gang::rank(&context, context.nodes().map(opening).collect());
         }
         // A gang of unequal workers may fit only one at a time.
         if places.is_empty() {
-            places = rank_singly(&inquiry, gang::nearest_nodes(&inquiry).map(|node| (node, 0.0)));
+            places = rank_singly(&context, gang::nearest_nodes(&context).map(|node| (node, 0.0)));
         }
         places.into_iter().map(|(_, choice)| choice).collect()
     }
 
-    fn better_later(&self, inquiry: Inquiry, best: &Choice, patience: Span) -> Option<Linger> {
-        patience::better_later(&inquiry, best, patience)
+    fn better_later(&self, context: ScoreContext, best: &Choice, patience: Span) -> Option<DelayWait> {
+        patience::better_later(&context, best, patience)
     }
 }

@@ -3,8 +3,8 @@
 use super::{Opening, gang, rank_singly};
 use crate::delay::Choice;
 use crate::index::Class;
-use crate::job::Linger;
-use crate::policy::placement::{Inquiry, Question};
+use crate::job::DelayWait;
+use crate::policy::placement::{Question, ScoreContext};
 use crate::resources::Resources;
 use crate::{NodeId, Span};
 
@@ -17,17 +17,17 @@ fn slots(free: Resources, need: Resources) -> u32 {
 }
 
 /// The most workers that a node is expected to have room for within so many seconds, and when.
-fn opening(inquiry: &Inquiry, node: NodeId, all: Resources, within: f64) -> Option<Opening> {
-    let (Question { rooms, shape, demand, .. }, predictor) = (inquiry.question, inquiry.predictor);
+fn opening(context: &ScoreContext, node: NodeId, all: Resources, within: f64) -> Option<Opening> {
+    let (Question { rooms, shape, demand, .. }, predictor) = (context.question, context.predictor);
     let (cell, room) = (predictor.cell, rooms.room(node)?);
-    let holds = cell.holds(node).iter().filter(|hold| hold.queue == predictor.job.queue && !hold.is_claim());
+    let holds = cell.assignments(node).iter().filter(|hold| hold.queue == predictor.job.queue && !hold.is_claim());
     let mut ends: Vec<(f64, Resources)> = holds.map(|hold| (predictor.time_left(hold), hold.demand.size)).collect();
     ends.sort_by(|a, b| a.0.total_cmp(&b.0));
     // Those that already wait for the node go first, each for as much of it as they take.
     let part = |size: Resources| crate::policy::order::dominant_share(size.amounts(), all);
-    let earlier = cell.lingering_for(node).filter(|(other, _)| other.turn() < predictor.job.turn());
+    let earlier = cell.delayed_for(node).filter(|(other, _)| other.queue_key() < predictor.job.queue_key());
     let queued: f64 = earlier
-        .map(|(other, linger)| linger.runs_for.as_secs_f64() * part(other.spec.shape.groups[0].demand.size))
+        .map(|(other, delay_wait)| delay_wait.runs_for.as_secs_f64() * part(other.spec.shape.groups[0].demand.size))
         .sum();
 
     let (mut free, mut best) = (room.size(), Opening { node, workers: room.slots(demand), ready: 0.0 });
@@ -41,27 +41,28 @@ fn opening(inquiry: &Inquiry, node: NodeId, all: Resources, within: f64) -> Opti
     (best.workers > 0).then_some(Opening { workers: best.workers.min(shape.workers()), ..best })
 }
 
-pub(super) fn better_later(inquiry: &Inquiry, best: &Choice, patience: Span) -> Option<Linger> {
-    let (Question { shape, demand, allowed, .. }, predictor) = (inquiry.question, inquiry.predictor);
+pub(super) fn better_later(context: &ScoreContext, best: &Choice, patience: Span) -> Option<DelayWait> {
+    let (Question { shape, demand, allowed, .. }, predictor) = (context.question, context.predictor);
     let to_beat = best.delays.total() * (1.0 - MARGIN);
     let nodes = || predictor.cell.queue(predictor.job.queue).available.fitting_nodes(shape, demand, &|_, _| true);
     let within = to_beat.min(patience.as_secs_f64());
     let opening = |(node, class): (NodeId, &Class)| {
         (predictor.could_beat(node, within, to_beat) && allowed(node))
-            .then(|| opening(inquiry, node, class.room.size(), within))?
+            .then(|| opening(context, node, class.room.size(), within))?
     };
-    let clears =
-        |(node, _): &(NodeId, _)| predictor.cell.holds(*node).iter().any(|hold| predictor.time_left(hold) <= within);
+    let clears = |(node, _): &(NodeId, _)| {
+        predictor.cell.assignments(*node).iter().any(|hold| predictor.time_left(hold) <= within)
+    };
     let mut later = nodes().filter(clears).filter_map(opening).filter(|opening| opening.ready > 0.0).peekable();
     later.peek()?;
     let places = match shape.workers() {
-        1 => rank_singly(inquiry, later.map(|opening| (opening.node, opening.ready))),
-        _ => gang::rank(inquiry, nodes().filter_map(opening).collect()),
+        1 => rank_singly(context, later.map(|opening| (opening.node, opening.ready))),
+        _ => gang::rank(context, nodes().filter_map(opening).collect()),
     };
     let (ready, Choice { mut nodes, delays, .. }) = places.into_iter().next()?;
     let gain = best.delays.total() - ready - delays.total();
     nodes.dedup();
-    (ready > 0.0 && ready + delays.total() < to_beat).then(|| Linger {
+    (ready > 0.0 && ready + delays.total() < to_beat).then(|| DelayWait {
         nodes,
         ready: predictor.now + Span::of_secs_f64(ready),
         runs_for: Span::of_secs_f64(delays.own()),

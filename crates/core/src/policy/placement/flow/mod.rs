@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 
 use self::solve::{Network, Steps};
 use super::delay::Delay;
-use super::weigher::choice;
-use super::{Inquiry, Weigher};
+use super::scorer::choice;
+use super::{ScoreContext, Scorer};
 use crate::delay::{Choice, Predictor};
 use crate::refusal::quoted;
 use crate::{JobId, NodeId, Refusal, refuse};
@@ -68,16 +68,17 @@ impl Flow {
     }
 
     /// For the job in hand and those behind it in its lane, as far as there is room. `None` if there is no batch to be had.
-    fn plan_batch(&mut self, inquiry: &Inquiry) -> Option<()> {
-        let (first, demand) = (inquiry.predictor, inquiry.question.demand);
+    fn plan_batch(&mut self, context: &ScoreContext) -> Option<()> {
+        let (first, demand) = (context.predictor, context.question.demand);
         let (cell, queue) = (first.cell, first.job.queue);
-        let others = cell.queue(queue).line.members(&first.job.into()).filter(|turn| turn.job != first.job.id);
-        let others: Vec<JobId> = others.map(|turn| turn.job).take(LARGEST_BATCH - 1).collect();
+        let others =
+            cell.queue(queue).line.members(&first.job.into()).filter(|queue_key| queue_key.job != first.job.id);
+        let others: Vec<JobId> = others.map(|queue_key| queue_key.job).take(LARGEST_BATCH - 1).collect();
         if others.is_empty() || self.left.0 == 0 {
             return None;
         }
         let nodes: Vec<(NodeId, usize)> =
-            inquiry.nodes().map(|(node, class)| (node, class.room.slots(demand) as usize)).collect();
+            context.nodes().map(|(node, class)| (node, class.room.slots(demand) as usize)).collect();
         // Half of what is left is kept for solving.
         let affordable = (self.left.0 / 2).checked_div(nodes.len() as u64 * STEPS_TO_WEIGH)? as usize;
         let size = (others.len() + 1).min(nodes.iter().map(|&(_, slots)| slots).sum()).min(affordable);
@@ -88,7 +89,7 @@ impl Flow {
         let batch: Vec<JobId> = [first.job.id].into_iter().chain(others).take(size).collect();
         let (mut costs, mut mean_work) = (Vec::new(), 0.0);
         for &id in &batch {
-            let predictor = Predictor::new(cell, cell.bid(id, queue), first.now);
+            let predictor = Predictor::new(cell, cell.queued(id, queue), first.now);
             costs.push(nodes.iter().map(|&(node, _)| predictor.estimate(node, 0.0)).collect::<Vec<f64>>());
             mean_work += predictor.demands.seconds / size as f64;
         }
@@ -105,15 +106,15 @@ impl Flow {
     }
 }
 
-impl Weigher for Flow {
-    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice> {
-        let (id, question) = (inquiry.predictor.job.id, inquiry.question);
+impl Scorer for Flow {
+    fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
+        let (id, question) = (context.predictor.job.id, context.question);
         // A flow cannot express that jobs share links, so the rest is planned again once the first have slowed them.
         let is_outdated = |it: &Intent| {
-            self.left.0 > self.budget.0 / 2 && inquiry.predictor.estimate(it.node, 0.0) > it.cost * TOLERANCE
+            self.left.0 > self.budget.0 / 2 && context.predictor.estimate(it.node, 0.0) > it.cost * TOLERANCE
         };
         if question.shape.workers() == 1 && self.intended.get(&id).is_none_or(is_outdated) {
-            self.plan_batch(&inquiry);
+            self.plan_batch(&context);
         }
         // A job of another lane may have taken its place meanwhile.
         let has_room = |node| question.rooms.class_of(node).is_some_and(|it| it.takes(question.shape, question.demand));
@@ -123,9 +124,9 @@ impl Weigher for Flow {
             .map(|it| [it.node, it.quickest])
             .filter(|&[node, _]| has_room(node) && (question.allowed)(node))
         else {
-            return Delay.rank(inquiry);
+            return Delay.rank(context);
         };
-        let weighed = nodes.chunk_by(|a, b| a == b).map(|same| (same[0], inquiry.predictor.delays(&same[..1], 0.0)));
+        let weighed = nodes.chunk_by(|a, b| a == b).map(|same| (same[0], context.predictor.delays(&same[..1], 0.0)));
         weighed.map(|(node, delays)| choice(node, delays, Some(delays.total()))).collect()
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Barred, Bid, Cell};
-use crate::job::{Job, Spot};
+use super::{Cell, QueuedJob, ReservedSlices};
+use crate::job::{Job, WorkerPlacement};
 use crate::layout::QueueKind;
 use crate::machine::Machine;
 use crate::resources::{Demand, Devices, Resources};
@@ -15,7 +15,7 @@ use crate::units::WHOLE;
 use crate::{AllocationId, JobId, NodeId, Priority, QueueId, Span, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HoldState {
+pub enum AssignmentState {
     Running,
     Stopping,
     /// With the jobs that it waits for, whose room it overlaps.
@@ -24,13 +24,13 @@ pub enum HoldState {
 
 /// One worker's share of a node, in use or claimed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Hold {
+pub struct Assignment {
     pub job: JobId,
     pub worker: u32,
     pub queue: QueueId,
     pub allocation: AllocationId,
     pub priority: Priority,
-    pub state: HoldState,
+    pub state: AssignmentState,
     pub demand: Demand,
     pub gpus: Devices,
     pub since: Time,
@@ -56,22 +56,22 @@ pub struct Offer {
     pub evicts: bool,
 }
 
-impl Hold {
+impl Assignment {
     pub fn is_claim(&self) -> bool {
-        matches!(self.state, HoldState::Claim(_))
+        matches!(self.state, AssignmentState::Claim(_))
     }
 }
 
-pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Hold)> {
-    let Bid { queue, priority, .. } = job.standing();
-    let weighing = job.attempt().and_then(|attempt| attempt.weighing.as_ref());
-    let lasts = job.spec.expected_work().map_or(Span::FOREVER, |work| weighing.map_or(work, |it| it.done_in));
-    let hold = move |worker, spot: &Spot, state, since, starts: Time, stamp| {
+pub(super) fn assignments_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Assignment)> {
+    let QueuedJob { queue, priority, .. } = job.standing();
+    let decision = job.attempt().and_then(|attempt| attempt.decision.as_ref());
+    let lasts = job.spec.expected_work().map_or(Span::FOREVER, |work| decision.map_or(work, |it| it.done_in));
+    let hold = move |worker, spot: &WorkerPlacement, state, since, starts: Time, stamp| {
         let demand = job.spec.shape.groups[usize::from(spot.group)].demand.clone();
         let (gpus, until, expected) = (spot.gpus.clone(), starts + job.limit(), starts + lasts);
         (
             spot.node,
-            Hold {
+            Assignment {
                 job: job.id,
                 worker,
                 queue,
@@ -88,14 +88,14 @@ pub(super) fn holds_of(job: &Job, allocation: AllocationId) -> impl Iterator<Ite
         )
     };
     let running = job.attempt().into_iter().flat_map(move |attempt| {
-        let state = if attempt.stop.is_some() { HoldState::Stopping } else { HoldState::Running };
+        let state = if attempt.stop.is_some() { AssignmentState::Stopping } else { AssignmentState::Running };
         (0..)
             .zip(&attempt.workers)
             .filter(move |(_, worker)| job.holds_room_for(worker))
-            .map(move |(n, w)| hold(n, &w.spot, state.clone(), attempt.started, attempt.started, attempt.stamp))
+            .map(move |(n, w)| hold(n, &w.placement, state.clone(), attempt.started, attempt.started, attempt.stamp))
     });
     let claimed = job.claim.iter().flat_map(move |claim| {
-        let state = HoldState::Claim(claim.awaited.clone());
+        let state = AssignmentState::Claim(claim.awaited.clone());
         (0..).zip(&claim.placement).map(move |(n, spot)| hold(n, spot, state.clone(), claim.since, claim.due, u64::MAX))
     });
     running.chain(claimed)
@@ -135,7 +135,7 @@ impl Load {
 }
 
 /// One queue's sight of one node.
-struct Sight<'a> {
+struct NodeView<'a> {
     cell: &'a Cell,
     node: NodeId,
     machine: &'a Machine,
@@ -145,7 +145,7 @@ struct Sight<'a> {
     off_limits: &'a [QueueId],
 }
 
-impl Sight<'_> {
+impl NodeView<'_> {
     fn bounds(&self, queue: QueueId, allocation: AllocationId) -> usize {
         match allocation == self.allocation {
             false => 1,
@@ -154,7 +154,7 @@ impl Sight<'_> {
         }
     }
 
-    fn load<'a>(&self, holds: impl Iterator<Item = &'a Hold>) -> Load {
+    fn load<'a>(&self, holds: impl Iterator<Item = &'a Assignment>) -> Load {
         let mut load = Load::zero(self.machine);
         holds.for_each(|hold| {
             load.add(self.machine, &hold.demand, &hold.gpus, self.bounds(hold.queue, hold.allocation))
@@ -164,10 +164,10 @@ impl Sight<'_> {
 
     /// A claim overlaps the jobs that it waits for, so the two must not be counted twice. Yet what each claim needs
     /// beyond those jobs must be free now, and all claims together must fit once those jobs are gone.
-    fn load_with_claims(&self, holds: &[&Hold]) -> Load {
-        let (claims, present): (Vec<&Hold>, Vec<&Hold>) = holds.iter().partition(|hold| hold.is_claim());
-        let awaits = |claim: &Hold, hold: &Hold| match &claim.state {
-            HoldState::Claim(awaited) => hold.state == HoldState::Stopping && awaited.contains(&hold.job),
+    fn load_with_claims(&self, holds: &[&Assignment]) -> Load {
+        let (claims, present): (Vec<&Assignment>, Vec<&Assignment>) = holds.iter().partition(|hold| hold.is_claim());
+        let awaits = |claim: &Assignment, hold: &Assignment| match &claim.state {
+            AssignmentState::Claim(awaited) => hold.state == AssignmentState::Stopping && awaited.contains(&hold.job),
             _ => false,
         };
         let mut meanwhile = self.load(present.iter().copied());
@@ -210,16 +210,16 @@ impl Sight<'_> {
 }
 
 impl Cell {
-    fn sight<'a>(&'a self, node: NodeId, queue: QueueId, off_limits: &'a [QueueId]) -> Sight<'a> {
+    fn node_view<'a>(&'a self, node: NodeId, queue: QueueId, off_limits: &'a [QueueId]) -> NodeView<'a> {
         let row = &self.layout[queue];
         let is_shared = row.kind == QueueKind::Shared && !row.retired;
         let machine = &self.layout[node].machine;
-        Sight { cell: self, node, machine, queue, allocation: row.allocation, is_shared, off_limits }
+        NodeView { cell: self, node, machine, queue, allocation: row.allocation, is_shared, off_limits }
     }
 
     pub(super) fn empty_room(&self, node: NodeId, queue: QueueId) -> Option<Room> {
-        let sight = self.sight(node, queue, &[]);
-        sight.room(&Load::zero(sight.machine), Marks::new())
+        let node_view = self.node_view(node, queue, &[]);
+        node_view.room(&Load::zero(node_view.machine), Marks::new())
     }
 
     /// What a job of `queue` could use on a node once the holds that are `gone` had left, keeping off the slices of
@@ -229,7 +229,7 @@ impl Cell {
         node: NodeId,
         queue: QueueId,
         off_limits: &[QueueId],
-        gone: impl Fn(&Hold) -> bool,
+        gone: impl Fn(&Assignment) -> bool,
     ) -> Option<Room> {
         self.room_beside(self.offers(node).iter(), node, queue, off_limits, gone)
     }
@@ -237,10 +237,10 @@ impl Cell {
     /// The same for one job. It takes what was offered at a lower priority as if free, and the offer is then rescinded.
     pub(crate) fn room_for(
         &self,
-        job: Bid,
+        job: QueuedJob,
         node: NodeId,
-        barred: &Barred,
-        gone: impl Fn(&Hold) -> bool,
+        barred: &ReservedSlices,
+        gone: impl Fn(&Assignment) -> bool,
     ) -> Option<Room> {
         let locks = self.offers(node).iter().filter(|offer| offer.priority >= job.priority);
         self.room_beside(locks, node, job.queue, &barred.on(node), gone)
@@ -253,35 +253,38 @@ impl Cell {
         node: NodeId,
         queue: QueueId,
         off_limits: &[QueueId],
-        gone: impl Fn(&Hold) -> bool,
+        gone: impl Fn(&Assignment) -> bool,
     ) -> Option<Room> {
         let status = self.status(node);
         if !status.takes_work() || off_limits.contains(&queue) {
             return None;
         }
-        let sight = self.sight(node, queue, off_limits);
-        let holds = self.holds(node).iter().filter(|hold| !gone(hold));
-        let mut load = match self.holds(node).iter().any(Hold::is_claim) {
-            true => sight.load_with_claims(&holds.collect::<Vec<_>>()),
-            false => sight.load(holds),
+        let node_view = self.node_view(node, queue, off_limits);
+        let holds = self.assignments(node).iter().filter(|hold| !gone(hold));
+        let mut load = match self.assignments(node).iter().any(Assignment::is_claim) {
+            true => node_view.load_with_claims(&holds.collect::<Vec<_>>()),
+            false => node_view.load(holds),
         };
-        status.strays.iter().for_each(|stray| load.add(sight.machine, &stray.demand, &stray.gpus, 1));
+        status
+            .lost_workers
+            .iter()
+            .for_each(|lost_worker| load.add(node_view.machine, &lost_worker.demand, &lost_worker.gpus, 1));
         // An offer locks only its own slices: an owner passes over one in `shared`, and a neighbour is not concerned.
-        for offer in offers.filter(|it| sight.bounds(it.queue, self.layout[it.queue].allocation) == BOUNDS) {
-            load.add(sight.machine, &Demand { size: offer.size, ..Demand::default() }, &offer.gpus, BOUNDS);
+        for offer in offers.filter(|it| node_view.bounds(it.queue, self.layout[it.queue].allocation) == BOUNDS) {
+            load.add(node_view.machine, &Demand { size: offer.size, ..Demand::default() }, &offer.gpus, BOUNDS);
         }
-        for process in status.blocking_processes().iter().filter(|process| process.gpu < sight.machine.gpus) {
+        for process in status.blocking_processes().iter().filter(|process| process.gpu < node_view.machine.gpus) {
             load.0[GPUS_AT + usize::from(process.gpu)] += WHOLE;
         }
         if let Some(outside) = &status.outside {
             let demand = Demand { size: outside.size, counters: outside.counters.clone(), rules: None };
-            load.add(sight.machine, &demand, &outside.gpus, 1);
+            load.add(node_view.machine, &demand, &outside.gpus, 1);
         }
-        sight.room(&load, self.marks_on(node, &gone))
+        node_view.room(&load, self.marks_on(node, &gone))
     }
 
     /// Whether a hold has any of the GPUs that a queue's jobs may use on a node.
-    pub fn is_on_gpus_of(&self, queue: QueueId, node: NodeId, hold: &Hold) -> bool {
+    pub fn is_on_gpus_of(&self, queue: QueueId, node: NodeId, hold: &Assignment) -> bool {
         let ours = self.queue(queue).capacity.room(node).map_or(&[][..], |room| &room.gpus);
         hold.gpus.iter().any(|&device| ours.get(usize::from(device)).is_some_and(|&share| share > 0))
     }
@@ -293,26 +296,27 @@ impl Cell {
     }
 
     /// Whether a hold need not keep a job waiting for long: it is leaving, or the job may evict it.
-    pub fn yields_to(&self, hold: &Hold, job: Bid) -> bool {
-        hold.state == HoldState::Stopping || self.may_evict((job.queue, job.priority), (hold.queue, hold.priority))
+    pub fn yields_to(&self, hold: &Assignment, job: QueuedJob) -> bool {
+        hold.state == AssignmentState::Stopping
+            || self.may_evict((job.queue, job.priority), (hold.queue, hold.priority))
     }
 
     /// Checks a placement against the room that each of its nodes would have. The error is a node that lacks it.
     pub fn check_fit<'a>(
         &self,
-        job: Bid,
-        spots: impl IntoIterator<Item = &'a Spot>,
-        barred: &Barred,
-        gone: impl Fn(&Hold) -> bool,
+        job: QueuedJob,
+        spots: impl IntoIterator<Item = &'a WorkerPlacement>,
+        barred: &ReservedSlices,
+        gone: impl Fn(&Assignment) -> bool,
     ) -> Result<(), NodeId> {
         let shape = &job.spec.shape;
-        let mut spots: SmallVec<[&Spot; 4]> = spots.into_iter().collect();
+        let mut spots: SmallVec<[&WorkerPlacement; 4]> = spots.into_iter().collect();
         spots.sort_by_key(|spot| spot.node);
         for together in spots.chunk_by(|a, b| a.node == b.node) {
             let node = together[0].node;
             let room = self.room_for(job, node, barred, |hold| hold.job == job.id || gone(hold));
             let mut room = room.ok_or(node)?;
-            let takes = |spot: &&Spot| {
+            let takes = |spot: &&WorkerPlacement| {
                 let demand = &shape.groups[usize::from(spot.group)].demand;
                 self.layout[node].machine.suits(shape, demand) && room.take(demand, &spot.gpus)
             };

@@ -4,22 +4,22 @@ use smallvec::SmallVec;
 
 use super::Horizon;
 use super::views::Views;
-use crate::cell::{Cell, LaneKey};
+use crate::cell::{Cell, ShapeGroupKey};
 use crate::index::Class;
-use crate::job::Turn;
+use crate::job::QueueKey;
 use crate::{Priority, QueueId};
 
 /// With no more lanes than this, trying them all is quicker.
-const FEW_LANES: usize = 4;
+const FEW_SHAPE_GROUPS: usize = 4;
 
 struct Reserved<'a> {
-    turn: Turn,
+    queue_key: QueueKey,
     bulk: u64,
     /// Its nodes, as they would be if empty.
     kinds: SmallVec<[&'a Class; 2]>,
 }
 
-pub(super) struct Sieve<'a> {
+pub(super) struct Prefilter<'a> {
     cell: &'a Cell,
     queue: QueueId,
     allows_outranking: bool,
@@ -28,40 +28,43 @@ pub(super) struct Sieve<'a> {
     horizon: Option<(Priority, Horizon)>,
 }
 
-impl<'a> Sieve<'a> {
-    pub fn new(cell: &'a Cell, queue: QueueId) -> Option<Sieve<'a>> {
+impl<'a> Prefilter<'a> {
+    pub fn new(cell: &'a Cell, queue: QueueId) -> Option<Prefilter<'a>> {
         let book = cell.queue(queue);
-        if book.line.front().len() <= FEW_LANES || !cell.layout().backfills(queue) {
+        if book.line.front().len() <= FEW_SHAPE_GROUPS || !cell.layout().backfills(queue) {
             return None;
         }
         let reserved = cell.reservers(queue).map(|owner| {
             let mut kinds: SmallVec<[&Class; 2]> = SmallVec::new();
-            for class in owner.seats().iter().filter_map(|seat| book.available.class_of(seat.node)) {
+            for class in
+                owner.reserved_nodes().iter().filter_map(|reserved_node| book.available.class_of(reserved_node.node))
+            {
                 if !kinds.iter().any(|&known| std::ptr::eq(known, class)) {
                     kinds.push(class);
                 }
             }
-            Reserved { turn: owner.turn(), bulk: cell.bulk(queue, &owner.spec.shape), kinds }
+            Reserved { queue_key: owner.queue_key(), bulk: cell.bulk(queue, &owner.spec.shape), kinds }
         });
         let allows_outranking = cell.allows_outranking(queue);
-        Some(Sieve { cell, queue, allows_outranking, reserved: reserved.collect(), horizon: None })
+        Some(Prefilter { cell, queue, allows_outranking, reserved: reserved.collect(), horizon: None })
     }
 
     /// Whether each of the lane's jobs is sure to find no room and to make no reservation.
-    pub fn drops(&mut self, views: &mut Views, earliest: Turn, lane: &LaneKey) -> bool {
-        let (cell, queue, shape) = (self.cell, self.queue, &*lane.shape);
-        let covers = |owner: &&Reserved| match self.allows_outranking && owner.turn.priority == earliest.priority {
+    pub fn drops(&mut self, views: &mut Views, earliest: QueueKey, shape_group: &ShapeGroupKey) -> bool {
+        let (cell, queue, shape) = (self.cell, self.queue, &*shape_group.shape);
+        let covers = |owner: &&Reserved| match self.allows_outranking && owner.queue_key.priority == earliest.priority {
             true => owner.bulk >= cell.bulk(queue, shape),
-            false => owner.turn < earliest,
+            false => owner.queue_key < earliest,
         };
         let takes_a_worker = |class: &&Class| shape.groups.iter().any(|group| class.takes(shape, &group.demand));
         let is_covered = || self.reserved.iter().filter(covers).any(|owner| owner.kinds.iter().any(takes_a_worker));
-        if lane.home == queue && (shape.is_picky() || !is_covered()) {
+        if shape_group.home == queue && (shape.is_picky() || !is_covered()) {
             return false;
         }
-        self.horizon.take_if(|(priority, _)| *priority != lane.priority);
-        let (_, horizon) =
-            *self.horizon.get_or_insert_with(|| (lane.priority, Horizon::furthest(cell, queue, lane.priority)));
+        self.horizon.take_if(|(priority, _)| *priority != shape_group.priority);
+        let (_, horizon) = *self
+            .horizon
+            .get_or_insert_with(|| (shape_group.priority, Horizon::furthest(cell, queue, shape_group.priority)));
         !views.takes_a_worker(cell, queue, horizon, earliest.job, shape)
     }
 }

@@ -13,10 +13,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::admission::Context;
 use super::reasons::Reasons;
-use crate::executor::Shared;
+use crate::cache::Cache;
+use crate::executor::KubeState;
 use crate::facts::{Key, Pod, Progress};
 use crate::lock;
-use crate::mirror::Mirror;
 
 /// A refusal may lapse with no change to the pod, as one for too many waiting jobs does.
 const RETRY_AFTER: Span = Span::secs(10);
@@ -48,8 +48,8 @@ impl Outsiders {
         self.admitted.get(&pod.key).filter(|(uid, ..)| *uid == pod.uid).map(|&(_, job, worker)| (job, worker))
     }
 
-    pub fn record(&mut self, shared: &Shared, job: &Job) {
-        for (number, pod) in (0..).zip(job.spec.origin.pods()) {
+    pub fn record(&mut self, shared: &KubeState, job: &Job) {
+        for (number, pod) in (0..).zip(job.spec.origin.external_workers()) {
             self.held_up.remove(&pod.into());
             self.admitted.insert(pod.into(), (pod.uid.clone(), job.id, number));
         }
@@ -58,23 +58,23 @@ impl Outsiders {
 
     /// For a job that has ended. Its pods that never had a node are deleted if it was they that were not wanted, and
     /// else looked at afresh.
-    pub fn release(&mut self, shared: &Arc<Shared>, mirror: &mut Mirror, job: &Job, now: Time) {
+    pub fn release(&mut self, shared: &Arc<KubeState>, cache: &mut Cache, job: &Job, now: Time) {
         lock(&shared.origins).remove(&job.id);
-        let members = job.spec.origin.pods();
+        let members = job.spec.origin.external_workers();
         for key in members.iter().map(Key::from) {
             if self.admitted.get(&key).is_some_and(|&(_, of, _)| of == job.id) {
                 self.admitted.remove(&key);
             }
         }
-        let pods: Vec<Arc<Pod>> = members.iter().filter_map(|pod| mirror.pod(&pod.into(), &pod.uid)).cloned().collect();
+        let pods: Vec<Arc<Pod>> = members.iter().filter_map(|pod| cache.pod(&pod.into(), &pod.uid)).cloned().collect();
         let is_whole = pods.iter().filter(|pod| pod.awaits_a_node()).count() == members.len();
         let is_unwanted = is_whole && job.state() == State::Cancelled;
         for pod in pods {
-            mirror.changes.nodes.extend(pod.place().map(str::to_owned));
+            cache.changes.nodes.extend(pod.place().map(str::to_owned));
             if pod.awaits_a_node() {
                 let not_before = if is_unwanted || job.state() == State::Failed { now + RETRY_AFTER } else { now };
                 self.held_up.insert(pod.key.clone(), Holdup { refusal: None, not_before });
-                mirror.changes.outsiders.push(pod.key.clone());
+                cache.changes.outsiders.push(pod.key.clone());
                 is_unwanted.then(|| shared.remove(pod));
             }
         }
@@ -89,20 +89,20 @@ impl Outsiders {
         retries_all: bool,
         reasons: &mut Reasons,
     ) -> Vec<(JobId, JobFile)> {
-        let (mirror, now) = (context.mirror, context.now);
+        let (cache, now) = (context.cache, context.now);
         if self.retry_at.take_if(|at| *at <= now).is_some() || retries_all {
             keys.extend(self.held_up.keys().cloned());
         }
         keys.extend(
             gangs
                 .iter()
-                .filter_map(|gang| mirror.gang(gang).iter().find(|pod| self.is_unadmitted(pod)))
+                .filter_map(|gang| cache.gang(gang).iter().find(|pod| self.is_unadmitted(pod)))
                 .map(|pod| pod.key.clone()),
         );
         let mut waiting = Vec::new();
         for key in keys {
             self.withdraw_if_gone(context, scheduler, &key);
-            let pod = mirror.pods.get(&key).filter(|pod| pod.is_outsider && pod.awaits_a_node());
+            let pod = cache.pods.get(&key).filter(|pod| pod.is_outsider && pod.awaits_a_node());
             pod.iter().for_each(|pod| reasons.watch(pod, now));
             match pod.filter(|pod| self.is_unadmitted(pod)) {
                 Some(pod) => waiting.push(pod),
@@ -119,7 +119,7 @@ impl Outsiders {
                 continue;
             }
             let batches = match &gang {
-                Some(gang) => self.muster(context, scheduler.cell(), gang),
+                Some(gang) => self.barrier(context, scheduler.cell(), gang),
                 None => vec![(vec![pod.clone()], Ok(()))],
             };
             for (pods, mustered) in batches {
@@ -150,7 +150,7 @@ impl Outsiders {
     /// A job that has started learns of this from its worker's task.
     fn withdraw_if_gone(&self, context: &Context, scheduler: &mut Scheduler, key: &Key) {
         let Some((uid, id, _)) = self.admitted.get(key) else { return };
-        let cause = match context.mirror.pod(key, uid) {
+        let cause = match context.cache.pod(key, uid) {
             Some(pod) if pod.awaits_a_node() => return,
             Some(pod) if pod.deletion.is_none() => format!("pod {key} was placed or ended by someone else"),
             _ => format!("pod {key} was deleted"),
@@ -162,8 +162,8 @@ impl Outsiders {
 
     /// Divides a gang's waiting pods into jobs. Those that it still needs to reach its size go together, and any beyond
     /// that one by one, once it has.
-    fn muster(&self, context: &Context, cell: &Cell, gang: &Key) -> Vec<Party> {
-        let members = context.mirror.gang(gang);
+    fn barrier(&self, context: &Context, cell: &Cell, gang: &Key) -> Vec<Party> {
+        let members = context.cache.gang(gang);
         let mut waiting: Vec<Arc<Pod>> = members.iter().filter(|pod| self.is_unadmitted(pod)).cloned().collect();
         waiting.sort_by(|a, b| (a.created, &a.key).cmp(&(b.created, &b.key)));
         let name = &gang.name;
@@ -171,7 +171,7 @@ impl Outsiders {
         let size =
             context.workspace(&gang.namespace).and_then(|_| match waiting.iter().find_map(|pod| pod.gang()?.size) {
                 Some(size) => quantity::whole(size, "a gang's size", 1, limits::WORKERS),
-                None => context.mirror.pod_groups.get(gang).map(|&size| size.into()).ok_or_else(|| {
+                None => context.cache.pod_groups.get(gang).map(|&size| size.into()).ok_or_else(|| {
                     Refusal::invalid(format!(
                         "gang `{name}` has no size; create PodGroup `{name}`, or label its pods with `allot/gang-size`"
                     ))

@@ -6,10 +6,10 @@ use allot_core::{Refusal, RefusalKind, Scheduler, Span, Time};
 use rustc_hash::FxHashMap;
 
 use super::outsiders::Outsiders;
-use crate::executor::Shared;
+use crate::cache::Cache;
+use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
-use crate::mirror::Mirror;
-use crate::notices::{self, Gist};
+use crate::notices::{self, EventReason};
 
 /// Most pods are placed sooner than this, and need no telling.
 const FIRST_AFTER: Span = Span(500);
@@ -39,7 +39,7 @@ impl Reasons {
         }
     }
 
-    pub fn tell(&mut self, shared: &Shared, mirror: &Mirror, scheduler: &Scheduler, outsiders: &Outsiders, now: Time) {
+    pub fn tell(&mut self, shared: &KubeState, cache: &Cache, scheduler: &Scheduler, outsiders: &Outsiders, now: Time) {
         if now < self.next_round {
             return;
         }
@@ -48,7 +48,7 @@ impl Reasons {
         let mut left = if is_backed_up || shared.client.is_busy() { 0 } else { PODS_PER_ROUND };
         while left > 0 && self.due.first().is_some_and(|(at, _)| *at <= now) {
             let Some((_, key)) = self.due.pop_first() else { break };
-            let (told, pod) = (self.told.remove(&key), mirror.pods.get(&key).filter(|pod| pod.awaits_a_node()));
+            let (told, pod) = (self.told.remove(&key), cache.pods.get(&key).filter(|pod| pod.awaits_a_node()));
             let Some((pod, mut told)) = pod.zip(told) else { continue };
             left -= 1;
             let in_line = outsiders.worker_of(pod).and_then(|(job, _)| Some((job, scheduler.explain(job, now)?)));
@@ -66,11 +66,11 @@ impl Reasons {
                 }
                 (None, None) => None,
             };
-            if let Some((gist, lacks_room, message)) = news
-                && ((&told.0, &told.1) != (&pod.uid, &gist) || now - told.2 >= REPEAT_AFTER)
+            if let Some((reason, lacks_room, message)) = news
+                && ((&told.0, &told.1) != (&pod.uid, &reason) || now - told.2 >= REPEAT_AFTER)
             {
-                shared.tell(pod, Gist::Waiting { lacks_room }, &message);
-                told = (pod.uid.clone(), gist, now);
+                shared.tell(pod, EventReason::Waiting { lacks_room }, &message);
+                told = (pod.uid.clone(), reason, now);
             }
             self.told.insert(key.clone(), told);
             self.due.insert((now + LOOK_EVERY, key));

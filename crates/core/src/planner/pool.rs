@@ -2,7 +2,7 @@
 //! Whoever drives it carries errands and proposals to and fro.
 
 use super::replica::Changes;
-use super::{Errand, Remit};
+use super::{PlannerUpdate, Shard};
 use crate::cell::{Cell, Conflict, Outbox, Transaction};
 use crate::{Scheduler, Time};
 
@@ -22,11 +22,11 @@ struct Member {
     setbacks: u32,
 }
 
-pub struct Crew(Vec<Member>);
+pub struct PlannerPool(Vec<Member>);
 
-impl Crew {
-    pub fn new(planners: usize) -> Crew {
-        Crew(vec![Member::default(); planners])
+impl PlannerPool {
+    pub fn new(planners: usize) -> PlannerPool {
+        PlannerPool(vec![Member::default(); planners])
     }
 
     pub fn size(&self) -> usize {
@@ -46,9 +46,9 @@ impl Crew {
     }
 
     /// Takes each outbox as it leaves the cell, and returns errands for the planners that are free and have news.
-    pub fn follow(&mut self, cell: &Cell, outbox: &Outbox, now: Time) -> Vec<(usize, Errand)> {
+    pub fn follow(&mut self, cell: &Cell, outbox: &Outbox, now: Time) -> Vec<(usize, PlannerUpdate)> {
         let news: Option<Changes> = (!outbox.changes.is_empty()).then(|| outbox.changes.as_slice().into());
-        let mut errands = Vec::new();
+        let mut updates = Vec::new();
         for (number, member) in self.0.iter_mut().enumerate() {
             member.unheard_count += outbox.changes.len();
             member.unheard.take_if(|_| member.unheard_count > CHANGES_KEPT);
@@ -57,15 +57,15 @@ impl Crew {
                 let changes = member.unheard.replace(Vec::new());
                 let snapshot = changes.is_none().then(|| Box::new(cell.save()));
                 (member.is_out, member.unheard_count) = (true, 0);
-                errands.push((number, Errand { snapshot, changes: changes.unwrap_or_default(), now }));
+                updates.push((number, PlannerUpdate { snapshot, changes: changes.unwrap_or_default(), now }));
             }
         }
-        errands
+        updates
     }
 
     /// Commits what a planner has brought back.
     pub fn take(&mut self, scheduler: &mut Scheduler, now: Time, planner: usize, proposals: Vec<Transaction>) {
-        let (remit, member) = (Remit { planner, planners: self.0.len() }, &mut self.0[planner]);
+        let (shard, member) = (Shard { planner, planners: self.0.len() }, &mut self.0[planner]);
         member.is_out = false;
         if std::mem::take(&mut member.is_misled) {
             return;
@@ -78,7 +78,7 @@ impl Crew {
         let has_news = member.unheard_count > 0 || !scheduler.cell().outbox().changes.is_empty();
         if member.setbacks == RETRIES || conflict_at.is_some() && !has_news {
             member.setbacks = 0;
-            scheduler.plan_for(remit, now);
+            scheduler.plan_for(shard, now);
         }
     }
 }

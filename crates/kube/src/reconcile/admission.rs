@@ -7,15 +7,15 @@ use std::sync::Arc;
 use allot_api::job::JobFile;
 use allot_api::limits;
 use allot_api::value::{OnPreemptName, Words};
-use allot_core::job::{OnPreempt, Origin, POD_USER};
+use allot_core::job::{EXTERNAL_USER, OnPreempt, Origin};
 use allot_core::refusal::{keyword, quoted};
 use allot_core::resources::{Demand, Group, Shape};
 use allot_core::{JobId, Refusal, Scheduler, Span, Time, refuse};
 
 use crate::Settings;
-use crate::executor::Shared;
+use crate::cache::Cache;
+use crate::executor::KubeState;
 use crate::facts::{Peers, Pod};
-use crate::mirror::Mirror;
 
 /// A job file could not be read back with a longer grace.
 const LONGEST: Span = Span::secs(limits::DAYS * 86_400);
@@ -38,8 +38,8 @@ const LABELS: [&str; 15] = [
 ];
 
 pub struct Context<'a> {
-    pub shared: &'a Arc<Shared>,
-    pub mirror: &'a Mirror,
+    pub shared: &'a Arc<KubeState>,
+    pub cache: &'a Cache,
     pub settings: &'a Settings,
     pub now: Time,
 }
@@ -112,10 +112,10 @@ impl Context<'_> {
 
     pub fn admit(&self, scheduler: &mut Scheduler, name: &str, pods: &[Arc<Pod>]) -> Result<(JobId, JobFile), Refusal> {
         let file = self.file(name, pods)?;
-        let mut request = file.request(POD_USER, str::parse)?;
+        let mut request = file.request(EXTERNAL_USER, str::parse)?;
         let demand = |pod: &Pod| {
             let (size, counters) = pod.needs.split(&self.settings.gpu_resource);
-            Demand { size, counters, rules: Some(self.mirror.rules(pod.peer()).into()) }
+            Demand { size, counters, rules: Some(self.cache.rules(pod.peer()).into()) }
         };
         let mut members: Vec<(Demand, &Pod)> = pods.iter().map(|pod| (demand(pod), &**pod)).collect();
         // The largest are the hardest to place.
@@ -131,7 +131,7 @@ impl Context<'_> {
         {
             return Err(Refusal::invalid(cause));
         }
-        request.origin = Origin::Pods(members.iter().map(|(_, pod)| pod.reference()).collect());
+        request.origin = Origin::External(members.iter().map(|(_, pod)| pod.reference()).collect());
         Ok((scheduler.submit_shaped(self.now, request, shape, |_| Vec::new())?, file))
     }
 }

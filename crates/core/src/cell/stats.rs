@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::accounts::{Team, amend};
-use super::{Cell, Touch};
+use super::{Cell, Dirty};
 use crate::job::{Job, JobSpec};
 use crate::layout::Layout;
 use crate::mix::Mix;
@@ -30,7 +30,7 @@ impl PastUse {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Lore {
+pub(super) struct QueueStats {
     mix: Mix,
     past: FxHashMap<String, Team<PastUse>>,
     /// The last change to any of the queue's jobs. Ranks are as of then, so that the order moves only with an event.
@@ -39,7 +39,7 @@ pub(super) struct Lore {
 
 /// Names one stored piece of lore.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Topic {
+pub enum StatKey {
     Mix(QueueId),
     /// By a workspace, or by one user in it.
     Use(QueueId, String, Option<String>),
@@ -48,7 +48,7 @@ pub enum Topic {
 }
 
 #[derive(Clone, Debug)]
-pub enum Lesson {
+pub enum Stat {
     Mix(Mix),
     Use(PastUse),
     Runs(Arc<Vec<Run>>),
@@ -60,16 +60,16 @@ fn remembers_use(layout: &Layout, queue: QueueId) -> bool {
 
 impl Cell {
     pub fn mix(&self, queue: QueueId) -> &Mix {
-        &self.lore[queue.index()].mix
+        &self.stats[queue.index()].mix
     }
 
     /// The moment that a queue's ranks are worked out for.
     pub fn ranked_as_of(&self, queue: QueueId) -> Time {
-        self.lore[queue.index()].as_of
+        self.stats[queue.index()].as_of
     }
 
     fn recorded_use(&self, queue: QueueId, workspace: &str, user: Option<&str>) -> Option<PastUse> {
-        self.lore[queue.index()].past.get(workspace)?.of(user).copied()
+        self.stats[queue.index()].past.get(workspace)?.of(user).copied()
     }
 
     /// The decayed mean of what a workspace, or one user in it, has held.
@@ -79,33 +79,33 @@ impl Cell {
         past.until(self.ranked_as_of(queue), held, self.layout.half_life(queue)).mean
     }
 
-    pub fn lesson(&self, topic: &Topic) -> Lesson {
-        match topic {
-            Topic::Runs(user) => Lesson::Runs(self.runs.get(user).cloned().unwrap_or_default()),
-            Topic::Mix(queue) => Lesson::Mix(self.mix(*queue).clone()),
-            Topic::Use(queue, workspace, user) => {
-                Lesson::Use(self.recorded_use(*queue, workspace, user.as_deref()).unwrap_or_default())
+    pub fn stat(&self, stat_key: &StatKey) -> Stat {
+        match stat_key {
+            StatKey::Runs(user) => Stat::Runs(self.runs.get(user).cloned().unwrap_or_default()),
+            StatKey::Mix(queue) => Stat::Mix(self.mix(*queue).clone()),
+            StatKey::Use(queue, workspace, user) => {
+                Stat::Use(self.recorded_use(*queue, workspace, user.as_deref()).unwrap_or_default())
             }
         }
     }
 
     /// Every topic that there is anything to say on.
-    pub(super) fn topics(&self) -> impl Iterator<Item = Topic> {
-        let of_queues = (0..).map(QueueId).zip(&self.lore).flat_map(|(queue, lore)| {
-            let uses = lore.past.iter().flat_map(move |(workspace, team)| topics_of(queue, workspace, team));
-            uses.chain([Topic::Mix(queue)])
+    pub(super) fn stat_keys(&self) -> impl Iterator<Item = StatKey> {
+        let of_queues = (0..).map(QueueId).zip(&self.stats).flat_map(|(queue, stats)| {
+            let uses = stats.past.iter().flat_map(move |(workspace, team)| stat_keys_of(queue, workspace, team));
+            uses.chain([StatKey::Mix(queue)])
         });
-        of_queues.chain(self.runs.keys().cloned().map(Topic::Runs))
+        of_queues.chain(self.runs.keys().cloned().map(StatKey::Runs))
     }
 
-    pub(super) fn learn(&mut self, topic: &Topic, lesson: Lesson) {
-        match (topic, lesson) {
-            (Topic::Runs(user), Lesson::Runs(runs)) => _ = self.runs.insert(user.clone(), runs),
-            (Topic::Mix(queue), Lesson::Mix(mix)) => self.lore[queue.index()].mix = mix,
-            (Topic::Use(queue, workspace, user), Lesson::Use(past)) => {
-                let lore = &mut self.lore[queue.index()];
-                lore.as_of = lore.as_of.max(past.at);
-                amend(&mut lore.past, workspace, |team| match user {
+    pub(super) fn learn(&mut self, stat_key: &StatKey, stat: Stat) {
+        match (stat_key, stat) {
+            (StatKey::Runs(user), Stat::Runs(runs)) => _ = self.runs.insert(user.clone(), runs),
+            (StatKey::Mix(queue), Stat::Mix(mix)) => self.stats[queue.index()].mix = mix,
+            (StatKey::Use(queue, workspace, user), Stat::Use(past)) => {
+                let stats = &mut self.stats[queue.index()];
+                stats.as_of = stats.as_of.max(past.at);
+                amend(&mut stats.past, workspace, |team| match user {
                     None => team.whole = past,
                     Some(user) => _ = team.members.insert(user.clone(), past),
                 });
@@ -115,21 +115,21 @@ impl Cell {
     }
 
     /// For a step of the clock, by so many milliseconds.
-    pub(crate) fn shift_lore(&mut self, by: i64) {
-        for lore in &mut self.lore {
-            lore.as_of = lore.as_of.shifted(by);
-            let uses = lore.past.values_mut().flat_map(|team| team.members.values_mut().chain([&mut team.whole]));
+    pub(crate) fn shift_stats(&mut self, by: i64) {
+        for stats in &mut self.stats {
+            stats.as_of = stats.as_of.shifted(by);
+            let uses = stats.past.values_mut().flat_map(|team| team.members.values_mut().chain([&mut team.whole]));
             uses.for_each(|past| past.at = past.at.shifted(by));
         }
-        let topics = Vec::from_iter(self.topics().filter(|topic| matches!(topic, Topic::Use(..))));
-        self.outbox.learned.extend(topics);
+        let stat_keys = Vec::from_iter(self.stat_keys().filter(|stat_key| matches!(stat_key, StatKey::Use(..))));
+        self.outbox.changed_stats.extend(stat_keys);
     }
 
     pub(super) fn see_shape(&mut self, job: &Job, members: usize) {
-        for queue in [Some(job.spec.queue), self.guest_bid(job).map(|bid| bid.queue)].into_iter().flatten() {
-            if self.lore[queue.index()].mix.see(&job.spec.shape, members) {
-                self.outbox.learned.insert(Topic::Mix(queue));
-                self.touch(Touch::Line(queue));
+        for queue in [Some(job.spec.queue), self.as_guest(job).map(|queued| queued.queue)].into_iter().flatten() {
+            if self.stats[queue.index()].mix.see(&job.spec.shape, members) {
+                self.outbox.changed_stats.insert(StatKey::Mix(queue));
+                self.mark_dirty(Dirty::Line(queue));
             }
         }
     }
@@ -145,24 +145,24 @@ impl Cell {
     pub(super) fn see_run(&mut self, job: &Job) {
         if let Some(run) = Run::of(job, &self.layout) {
             run.add_to(Arc::make_mut(self.runs.entry(job.spec.user.clone()).or_default()));
-            self.outbox.learned.insert(Topic::Runs(job.spec.user.clone()));
+            self.outbox.changed_stats.insert(StatKey::Runs(job.spec.user.clone()));
         }
     }
 
     /// Brings past use up to date before what a job holds can change.
     pub(super) fn settle_use(&mut self, now: Time, job: &Job) {
         let (own, standing) = (job.spec.queue, job.standing().queue);
-        let other = (standing != own).then_some(standing).or_else(|| self.guest_bid(job).map(|bid| bid.queue));
+        let other = (standing != own).then_some(standing).or_else(|| self.as_guest(job).map(|queued| queued.queue));
         for queue in [Some(own), other].into_iter().flatten() {
             if self.layout.owner_order(queue).is_some() {
                 for user in [None, Some(job.spec.user.clone())] {
                     self.settle(
                         now,
-                        Topic::Use(queue, job.spec.workspace.clone(), user),
+                        StatKey::Use(queue, job.spec.workspace.clone(), user),
                         remembers_use(&self.layout, queue),
                     );
                 }
-                self.touch(Touch::Line(queue));
+                self.mark_dirty(Dirty::Line(queue));
             }
         }
     }
@@ -173,22 +173,23 @@ impl Cell {
         let layout = self.layout.clone();
         for (queue, _) in layout.queues().filter(|&(queue, _)| remembers_use(&layout, queue) && is_new(queue)) {
             let teams = self.queue(queue).accounts.workspaces.iter();
-            let topics: Vec<Topic> = teams.flat_map(|(workspace, team)| topics_of(queue, workspace, team)).collect();
-            topics.into_iter().for_each(|topic| self.settle(now, topic, false));
+            let stat_keys: Vec<StatKey> =
+                teams.flat_map(|(workspace, team)| stat_keys_of(queue, workspace, team)).collect();
+            stat_keys.into_iter().for_each(|stat_key| self.settle(now, stat_key, false));
         }
     }
 
-    fn settle(&mut self, now: Time, topic: Topic, was_counted: bool) {
-        let Topic::Use(queue, workspace, user) = &topic else { return };
+    fn settle(&mut self, now: Time, stat_key: StatKey, was_counted: bool) {
+        let StatKey::Use(queue, workspace, user) = &stat_key else { return };
         let (queue, user) = (*queue, user.as_deref());
         let held = if was_counted { self.queue(queue).accounts.held(workspace, user) } else { Resources::default() };
         let past = self.recorded_use(queue, workspace, user).unwrap_or_default();
-        self.learn(&topic, Lesson::Use(past.until(now, held, self.layout.half_life(queue))));
-        self.outbox.learned.insert(topic);
+        self.learn(&stat_key, Stat::Use(past.until(now, held, self.layout.half_life(queue))));
+        self.outbox.changed_stats.insert(stat_key);
     }
 }
 
-fn topics_of<T>(queue: QueueId, workspace: &str, team: &Team<T>) -> impl Iterator<Item = Topic> {
+fn stat_keys_of<T>(queue: QueueId, workspace: &str, team: &Team<T>) -> impl Iterator<Item = StatKey> {
     let users = team.members.keys().cloned().map(Some).chain([None]);
-    users.map(move |user| Topic::Use(queue, workspace.to_owned(), user))
+    users.map(move |user| StatKey::Use(queue, workspace.to_owned(), user))
 }

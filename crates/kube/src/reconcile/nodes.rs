@@ -12,9 +12,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::outsiders::Outsiders;
 use crate::Settings;
-use crate::executor::Shared;
+use crate::cache::Cache;
+use crate::executor::KubeState;
 use crate::facts::Pod;
-use crate::mirror::Mirror;
 
 /// A new layout costs in proportion to the nodes, so changes that come close together are taken as one.
 const NODES_PER_MILLISECOND: usize = 5;
@@ -35,10 +35,11 @@ fn booked<'a>(cell: &'a Cell, node: NodeId, pod: &Pod, outsiders: &Outsiders) ->
     let (job, worker) = pod.worker.map(|id| (id.job, id.worker)).or_else(|| outsiders.worker_of(pod))?;
     let is_of = |attempt| pod.worker.is_none_or(|id| id.attempt == attempt);
     let is_current = cell.job(job).and_then(|job| job.attempt()).is_some_and(|attempt| is_of(attempt.number));
-    let hold = cell.holds(node).iter().find(|hold| is_current && (hold.job, hold.worker) == (job, worker));
-    let mut strays = cell.status(node).strays.iter();
-    let stray = strays.find(|it| (it.worker.job, it.worker.worker) == (job, worker) && is_of(it.worker.attempt));
-    hold.map(|hold| &hold.demand).or(stray.map(|stray| &stray.demand))
+    let hold = cell.assignments(node).iter().find(|hold| is_current && (hold.job, hold.worker) == (job, worker));
+    let mut lost_workers = cell.status(node).lost_workers.iter();
+    let lost_worker =
+        lost_workers.find(|it| (it.worker.job, it.worker.worker) == (job, worker) && is_of(it.worker.attempt));
+    hold.map(|hold| &hold.demand).or(lost_worker.map(|lost_worker| &lost_worker.demand))
 }
 
 impl Nodes {
@@ -49,7 +50,7 @@ impl Nodes {
     /// Returns whether the layout differs from the last time, by this or by an edit.
     pub fn stock(
         &mut self,
-        shared: &Shared,
+        shared: &KubeState,
         scheduler: &mut Scheduler,
         settings: &Settings,
         has_changed: bool,
@@ -79,7 +80,7 @@ impl Nodes {
     /// Sets the status of the named nodes, or of all.
     pub fn update(
         &mut self,
-        mirror: &Mirror,
+        cache: &Cache,
         scheduler: &mut Scheduler,
         settings: &Settings,
         outsiders: &Outsiders,
@@ -92,7 +93,7 @@ impl Nodes {
         };
         nodes.sort_unstable();
         for (id, name) in nodes {
-            let node = mirror.nodes.get(name);
+            let node = cache.nodes.get(name);
             if node.is_none() && !self.lingering.contains(&id) {
                 self.lingering.push(id);
             }
@@ -103,7 +104,7 @@ impl Nodes {
             });
 
             let (mut outside, mut marks) = (OutsideUse::default(), Rules::default());
-            for pod in mirror.pods_on(name) {
+            for pod in cache.pods_on(name) {
                 // A worker's pod may take more than was booked, as when a webhook has added a container.
                 let (booked, (size, counters)) =
                     (booked(scheduler.cell(), id, pod, outsiders), pod.needs.split(&settings.gpu_resource));
@@ -116,10 +117,10 @@ impl Nodes {
                     }
                 }
                 let mut own = Rules::default();
-                mirror.marks(pod.peer(), &mut own);
+                cache.marks(pod.peer(), &mut own);
                 let is_unbooked = |mark: &&_| booked.is_none_or(|demand| !demand.marks().contains(mark));
                 allot_core::rules::add_marks(&mut marks.bears, own.bears.iter().filter(is_unbooked));
-                outside.pods += u32::from(booked.is_none());
+                outside.workers += u32::from(booked.is_none());
             }
             scheduler.set_outside_use(now, id, OutsideUse { marks: marks.bears, ..outside });
         }

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Deref;
 
-use super::{Barred, Cell, Hold};
-use crate::job::{Job, JobSpec, Kind, OnPreempt, OrderKeys, Seat, Spot, Turn};
+use super::{Assignment, Cell, ReservedSlices};
+use crate::job::{Job, JobSpec, Kind, OnPreempt, OrderKeys, QueueKey, ReservedNode, WorkerPlacement};
 use crate::{JobId, Priority, QueueId};
 
 /// A job that has given up this many reservations to borrow, and been sent back each time, waits for its own queue.
@@ -12,20 +12,20 @@ const FORFEITS: u32 = 3;
 
 /// A job under the rules of one queue. Its `queue` and `priority` are those that count, whatever the job's own are.
 #[derive(Clone, Copy, Debug)]
-pub struct Bid<'a> {
+pub struct QueuedJob<'a> {
     pub job: &'a Job,
     pub queue: QueueId,
     pub priority: Priority,
 }
 
-impl Deref for Bid<'_> {
+impl Deref for QueuedJob<'_> {
     type Target = Job;
     fn deref(&self) -> &Job {
         self.job
     }
 }
 
-impl<'a> Bid<'a> {
+impl<'a> QueuedJob<'a> {
     pub fn is_guest(&self) -> bool {
         self.queue != self.job.spec.queue
     }
@@ -35,35 +35,35 @@ impl<'a> Bid<'a> {
         self.is_guest().then_some(self.queue)
     }
 
-    pub fn turn(&self) -> Turn {
+    pub fn queue_key(&self) -> QueueKey {
         let key = if self.is_guest() { self.job.order.as_guest } else { self.job.order.at_home };
-        Turn { priority: Reverse(self.priority), key, job: self.job.id }
+        QueueKey { priority: Reverse(self.priority), key, job: self.job.id }
     }
 
     /// A guest reserves nothing.
-    pub fn seats(&self) -> &'a [Seat] {
-        if self.is_guest() { &[] } else { self.job.seats() }
+    pub fn reserved_nodes(&self) -> &'a [ReservedNode] {
+        if self.is_guest() { &[] } else { self.job.reserved_nodes() }
     }
 }
 
 impl Job {
-    pub fn turn(&self) -> Turn {
-        self.own_bid().turn()
+    pub fn queue_key(&self) -> QueueKey {
+        self.in_own_queue().queue_key()
     }
 
-    pub fn bid_in(&self, queue: QueueId) -> Bid<'_> {
+    pub fn queued_in(&self, queue: QueueId) -> QueuedJob<'_> {
         let priority = if queue == self.spec.queue { self.priority } else { Priority::SharedMedium };
-        Bid { job: self, queue, priority }
+        QueuedJob { job: self, queue, priority }
     }
 
-    pub fn own_bid(&self) -> Bid<'_> {
-        self.bid_in(self.spec.queue)
+    pub fn in_own_queue(&self) -> QueuedJob<'_> {
+        self.queued_in(self.spec.queue)
     }
 
     /// The bid under which it holds room, by an attempt or a claim; else its own.
-    pub fn standing(&self) -> Bid<'_> {
+    pub fn standing(&self) -> QueuedJob<'_> {
         let borrowed = self.attempt().map_or_else(|| self.claim.as_ref()?.borrowed, |attempt| attempt.borrowed);
-        self.bid_in(borrowed.unwrap_or(self.spec.queue))
+        self.queued_in(borrowed.unwrap_or(self.spec.queue))
     }
 }
 
@@ -77,31 +77,36 @@ impl Cell {
         }
     }
 
-    pub fn bid(&self, id: JobId, queue: QueueId) -> Bid<'_> {
-        self[id].bid_in(queue)
+    pub fn queued(&self, id: JobId, queue: QueueId) -> QueuedJob<'_> {
+        self[id].queued_in(queue)
     }
 
     /// Its bid in `shared`, if it may borrow.
-    pub fn guest_bid<'a>(&self, job: &'a Job) -> Option<Bid<'a>> {
+    pub fn as_guest<'a>(&self, job: &'a Job) -> Option<QueuedJob<'a>> {
         let (spec, layout) = (&job.spec, &self.layout);
         // A job that an eviction would end takes that risk only on its own word.
         let usual = || layout.borrows(spec.queue) && spec.on_preempt != Some(OnPreempt::End);
         let may = spec.kind == Kind::Job && spec.scheduler.is_none();
-        let wants = may && job.strikes.forfeits < FORFEITS && spec.borrow.unwrap_or_else(usual);
+        let wants = may && job.retry_counters.forfeits < FORFEITS && spec.borrow.unwrap_or_else(usual);
         let shared = layout.allocation_of(spec.queue).shared_queue.filter(|&shared| wants && shared != spec.queue)?;
-        layout.max_time_limit(shared).is_none_or(|longest| job.limit() <= longest).then(|| job.bid_in(shared))
+        layout.max_time_limit(shared).is_none_or(|longest| job.limit() <= longest).then(|| job.queued_in(shared))
     }
 
     /// The bids of a job that is in line. A claimant has only the one that made its claim.
-    pub fn bids<'a>(&self, job: &'a Job) -> impl Iterator<Item = Bid<'a>> + use<'a> {
-        [Some(job.standing()), self.guest_bid(job).filter(|_| job.claim.is_none())].into_iter().flatten()
+    pub fn queued_jobs<'a>(&self, job: &'a Job) -> impl Iterator<Item = QueuedJob<'a>> + use<'a> {
+        [Some(job.standing()), self.as_guest(job).filter(|_| job.claim.is_none())].into_iter().flatten()
     }
 
     /// Whether a guest's placement lies wholly within its own queue. That is no borrowing, and would jump its own line.
-    pub fn is_at_home(&self, bid: Bid, placement: &[Spot], gone: impl Fn(&Hold) -> bool) -> bool {
+    pub fn is_at_home(
+        &self,
+        queued: QueuedJob,
+        placement: &[WorkerPlacement],
+        gone: impl Fn(&Assignment) -> bool,
+    ) -> bool {
         // CPUs on a divided node belong to nobody in particular, so the same placement may fit both ways.
-        bid.is_guest()
-            && self.check_fit(bid.own_bid(), placement, &Barred::default(), &gone).is_ok()
-            && self.check_fit(bid, placement, &Barred::home_of(&bid, placement), &gone).is_err()
+        queued.is_guest()
+            && self.check_fit(queued.in_own_queue(), placement, &ReservedSlices::default(), &gone).is_ok()
+            && self.check_fit(queued, placement, &ReservedSlices::home_of(&queued, placement), &gone).is_err()
     }
 }

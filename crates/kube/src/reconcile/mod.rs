@@ -23,10 +23,10 @@ use self::nodes::Nodes;
 use self::outsiders::Outsiders;
 use self::reasons::Reasons;
 use self::rules::Templates;
-use crate::notices::Gist;
+use crate::notices::EventReason;
 use crate::{KubeExecutor, Settings, lock};
 
-pub struct Intake {
+pub struct KubeReconciler {
     executor: Arc<KubeExecutor>,
     /// The settings that were last taken in, as they were given and as they were resolved.
     settings: Option<(Arc<ExecutorSettings>, Arc<Settings>)>,
@@ -38,9 +38,9 @@ pub struct Intake {
     unchecked: BTreeSet<WorkerId>,
 }
 
-impl Intake {
-    pub fn new(executor: Arc<KubeExecutor>) -> Intake {
-        Intake {
+impl KubeReconciler {
+    pub fn new(executor: Arc<KubeExecutor>) -> KubeReconciler {
+        KubeReconciler {
             executor,
             settings: None,
             nodes: Nodes::default(),
@@ -52,25 +52,25 @@ impl Intake {
     }
 }
 
-impl Reconciler for Intake {
+impl Reconciler for KubeReconciler {
     fn changed(&self) -> BoxFuture<'static, ()> {
         let shared = self.executor.0.clone();
-        Box::pin(async move { shared.stirred.notified().await })
+        Box::pin(async move { shared.changed.notified().await })
     }
 
     fn start_over(&mut self, cell: &Cell) {
-        let mut mirror = lock(&self.executor.0.mirror);
+        let mut cache = lock(&self.executor.0.cache);
         lock(&self.executor.0.origins).clear();
         (self.settings, self.nodes, self.outsiders) = (None, Nodes::default(), Outsiders::default());
         self.templates.review_at_once();
         let outside = || cell.jobs().filter(|job| job.is_outside());
         outside().for_each(|job| self.outsiders.record(&self.executor.0, job));
-        let admitted = outside().flat_map(|job| job.spec.origin.pods()).map(Into::into);
+        let admitted = outside().flat_map(|job| job.spec.origin.external_workers()).map(Into::into);
         let mut keys: Vec<_> =
-            mirror.pods.values().filter(|pod| pod.is_outsider).map(|pod| pod.key.clone()).chain(admitted).collect();
+            cache.pods.values().filter(|pod| pod.is_outsider).map(|pod| pod.key.clone()).chain(admitted).collect();
         keys.sort_unstable();
-        mirror.changes.outsiders = keys;
-        self.unchecked.extend(mirror.of_worker.keys());
+        cache.changes.outsiders = keys;
+        self.unchecked.extend(cache.of_worker.keys());
     }
 
     fn next_deadline(&self) -> Option<Time> {
@@ -89,24 +89,24 @@ impl Reconciler for Intake {
             self.settings = shared.resolve(given).ok().map(|resolved| (given.clone(), resolved));
         }
         let Some((_, settings)) = &self.settings else { return Vec::new() };
-        let has_new_inventory = std::mem::take(&mut lock(&shared.mirror).changes.inventory) || is_reconfigured;
+        let has_new_inventory = std::mem::take(&mut lock(&shared.cache).changes.inventory) || is_reconfigured;
         let has_new_layout = self.nodes.stock(&shared, scheduler, settings, has_new_inventory, now);
 
-        let mut mirror = lock(&shared.mirror);
+        let mut cache = lock(&shared.cache);
         if is_reconfigured {
-            self.templates.register(&mut mirror, settings);
+            self.templates.register(&mut cache, settings);
         }
-        let mut changes = std::mem::take(&mut mirror.changes);
-        mirror.changes.inventory = changes.inventory;
+        let mut changes = std::mem::take(&mut cache.changes);
+        cache.changes.inventory = changes.inventory;
         self.unchecked.append(&mut changes.workers);
         let has_new_rules = self.templates.is_time_to_review(changes.terms || is_reconfigured, changes.storage, now);
         if has_new_rules {
-            mirror.count_attachments();
-            rules::review(&mirror, scheduler, settings, now);
+            cache.count_attachments();
+            rules::review(&cache, scheduler, settings, now);
         }
         let names = (!has_new_layout && !has_new_rules).then_some(changes.nodes);
-        self.nodes.update(&mirror, scheduler, settings, &self.outsiders, names, now);
-        let context = admission::Context { shared: &shared, mirror: &mirror, settings, now };
+        self.nodes.update(&cache, scheduler, settings, &self.outsiders, names, now);
+        let context = admission::Context { shared: &shared, cache: &cache, settings, now };
         self.outsiders.take_in(
             &context,
             scheduler,
@@ -123,40 +123,43 @@ impl Reconciler for Intake {
         // killed without the signal that a deletion brings.
         for (_, change) in &outbox.changes {
             if let Change::Node(node, _) = change {
-                let strays = cell.status(*node).strays.iter().map(|stray| stray.worker);
-                let outside = Vec::from_iter(strays.filter(|worker| lock(&shared.origins).contains_key(&worker.job)));
+                let lost_workers = cell.status(*node).lost_workers.iter().map(|lost_worker| lost_worker.worker);
+                let outside =
+                    Vec::from_iter(lost_workers.filter(|worker| lock(&shared.origins).contains_key(&worker.job)));
                 outside.into_iter().for_each(|worker| self.executor.ensure_killed(worker));
             }
         }
-        let mut mirror = lock(&shared.mirror);
+        let mut cache = lock(&shared.cache);
         for (_, change) in &outbox.changes {
             let Change::Job(id, change) = change else { continue };
-            let pods = cell.job(*id).into_iter().flat_map(|job| job.spec.origin.pods());
+            let pods = cell.job(*id).into_iter().flat_map(|job| job.spec.origin.external_workers());
             match change {
-                JobChange::Requeue { .. } => mirror.changes.outsiders.extend(pods.map(Into::into)),
+                JobChange::Requeue { .. } => cache.changes.outsiders.extend(pods.map(Into::into)),
                 JobChange::Stop(stop) if let StopCause::Evict(by) = stop.cause => {
                     let message = by
                         .map_or("Preempted by a change of capacity".to_owned(), |by| format!("Preempted by job {by}"));
-                    pods.filter_map(|pod| mirror.pod(&pod.into(), &pod.uid))
-                        .for_each(|pod| shared.tell(pod, Gist::Preempted, &message));
+                    pods.filter_map(|pod| cache.pod(&pod.into(), &pod.uid))
+                        .for_each(|pod| shared.tell(pod, EventReason::Preempted, &message));
                 }
                 _ => {}
             }
         }
         for job in outbox.finished.iter().filter(|job| job.is_outside()) {
-            self.outsiders.release(shared, &mut mirror, job, now);
+            self.outsiders.release(shared, &mut cache, job, now);
         }
-        let is_stray =
-            |worker| cell.layout().node_ids().any(|node| cell.status(node).strays.iter().any(|it| it.worker == worker));
+        let is_lost_worker = |worker| {
+            cell.layout().node_ids().any(|node| cell.status(node).lost_workers.iter().any(|it| it.worker == worker))
+        };
         for worker in std::mem::take(&mut self.unchecked) {
             let is_live = cell.job(worker.job).is_some_and(|job| job.live_workers().any(|(live, _)| live == worker));
-            let pods = mirror.of_worker.get(&worker).filter(|_| !is_live && !shared.knows(worker) && !is_stray(worker));
+            let pods =
+                cache.of_worker.get(&worker).filter(|_| !is_live && !shared.knows(worker) && !is_lost_worker(worker));
             pods.into_iter().flatten().for_each(|pod| shared.remove(pod.clone()));
         }
-        self.reasons.tell(shared, &mirror, scheduler, &self.outsiders, now);
+        self.reasons.tell(shared, &cache, scheduler, &self.outsiders, now);
         // Changes are not taken in during a trouble, whose end wakes the engine.
-        if mirror.changes.any() && shared.unavailable().is_none() {
-            shared.stirred.notify_one();
+        if cache.changes.any() && shared.unavailable().is_none() {
+            shared.changed.notify_one();
         }
     }
 }

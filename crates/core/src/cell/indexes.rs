@@ -4,21 +4,21 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::accounts::Accounts;
-use super::hold::holds_of;
+use super::assignment::assignments_of;
 use super::line::Line;
-use super::{Bid, Books, Cell, Feasibility, HoldState, Touch};
+use super::{AssignmentState, Cell, Dirty, Feasibility, Indexes, QueuedJob};
 use crate::delay::Traffic;
 use crate::index::RoomIndex;
-use crate::job::{Job, Turn};
+use crate::job::{Job, QueueKey};
 use crate::layout::Layout;
 use crate::network::Network;
 use crate::resources::{Resources, Shape};
 use crate::{JobId, NodeId, Priority, QueueId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct QueueBook {
+pub struct QueueState {
     pub line: Line,
-    pub reservers: BTreeSet<Turn>,
+    pub reservers: BTreeSet<QueueKey>,
     /// The queue's room on each of its nodes, were they all empty and up.
     pub capacity: RoomIndex,
     /// The same for the nodes that take work.
@@ -36,7 +36,7 @@ pub struct QueueBook {
     in_flux: u32,
 }
 
-impl QueueBook {
+impl QueueState {
     pub fn has_running(&self, priority: Priority) -> bool {
         self.evictable[priority as usize] > 0
     }
@@ -48,7 +48,7 @@ impl QueueBook {
 
 /// For arrays with a limit.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct ArrayBook {
+pub(super) struct ArrayState {
     pub admitted: u32,
     /// Those that wait only for the limit.
     pub parked: BTreeSet<JobId>,
@@ -101,56 +101,58 @@ impl Cell {
     fn record(&mut self, job: &Job, present: bool) {
         let queue = job.spec.queue;
         if self.is_in_line(job) && !self.awaits_its_scheduler(job) {
-            self.record_bids(job, present);
+            self.record_queued_jobs(job, present);
         }
         self.record_delegated(job, present);
         self.record_accounts(job, present);
-        self.record_holds(job, present);
-        let books = &mut self.books;
-        books.traffic.record(&self.network, job, present);
-        for &node in job.linger.iter().flat_map(|linger| &linger.nodes) {
-            include(&mut books.lingerers, (node, job.id), present);
+        self.record_assignments(job, present);
+        let indexes = &mut self.indexes;
+        indexes.traffic.record(&self.network, job, present);
+        for &node in job.delay_wait.iter().flat_map(|delay_wait| &delay_wait.nodes) {
+            include(&mut indexes.lingerers, (node, job.id), present);
         }
-        if !job.seats().is_empty() {
-            include(&mut books.queues[queue.index()].reservers, job.turn(), present);
+        if !job.reserved_nodes().is_empty() {
+            include(&mut indexes.queues[queue.index()].reservers, job.queue_key(), present);
         }
-        job.alarm().into_iter().for_each(|at| include(&mut books.alarms, (at, job.id), present));
-        job.expiry().into_iter().for_each(|at| include(&mut books.expiries, (at, job.id), present));
-        job.waits_for.iter().for_each(|dependency| include(&mut books.dependents, (dependency.on, job.id), present));
-        job.spec.parent.into_iter().for_each(|parent| include(&mut books.children, (parent, job.id), present));
+        job.alarm().into_iter().for_each(|at| include(&mut indexes.alarms, (at, job.id), present));
+        job.expiry().into_iter().for_each(|at| include(&mut indexes.expiries, (at, job.id), present));
+        job.waits_for.iter().for_each(|dependency| include(&mut indexes.dependents, (dependency.on, job.id), present));
+        job.spec.parent.into_iter().for_each(|parent| include(&mut indexes.children, (parent, job.id), present));
         if job.spec.array_limit.is_some() && !job.held {
-            let array = books.arrays.entry(job.id.root()).or_default();
+            let array = indexes.arrays.entry(job.id.root()).or_default();
             match job.parked {
                 true => include(&mut array.parked, job.id, present),
                 false => tally(&mut array.admitted, present),
             }
-            if *array == ArrayBook::default() {
-                books.arrays.remove(&job.id.root());
+            if *array == ArrayState::default() {
+                indexes.arrays.remove(&job.id.root());
             }
         }
     }
 
-    fn record_bids(&mut self, job: &Job, present: bool) {
+    fn record_queued_jobs(&mut self, job: &Job, present: bool) {
         let (spec, layout) = (&job.spec, &self.layout);
-        self.books.queues[spec.queue.index()].line.enrol(layout, job.own_bid(), present);
-        for bid in self.bids(job) {
-            let QueueBook { line, capacity, available, .. } = &mut self.books.queues[bid.queue.index()];
-            line.include(layout, bid, present, || feasibility(layout, &self.network, capacity, available, &spec.shape));
+        self.indexes.queues[spec.queue.index()].line.enrol(layout, job.in_own_queue(), present);
+        for queued in self.queued_jobs(job) {
+            let QueueState { line, capacity, available, .. } = &mut self.indexes.queues[queued.queue.index()];
+            line.include(layout, queued, present, || {
+                feasibility(layout, &self.network, capacity, available, &spec.shape)
+            });
         }
         // This reaches `shared` as well.
-        self.touch(Touch::Line(spec.queue));
+        self.mark_dirty(Dirty::Line(spec.queue));
     }
 
-    fn record_holds(&mut self, job: &Job, present: bool) {
-        let Bid { queue: own, priority, .. } = job.standing();
+    fn record_assignments(&mut self, job: &Job, present: bool) {
+        let QueuedJob { queue: own, priority, .. } = job.standing();
         if job.attempt().is_some() {
-            let used = &mut self.books.queues[own.index()].used;
+            let used = &mut self.indexes.queues[own.index()].used;
             *used = if present { *used + job.held() } else { *used - job.held() };
         }
-        for (node, hold) in holds_of(job, self.layout[own].allocation) {
+        for (node, hold) in assignments_of(job, self.layout[own].allocation) {
             for queue in self.layout.queues_on(node) {
-                let book = &mut self.books.queues[queue.index()];
-                if hold.state != HoldState::Running {
+                let book = &mut self.indexes.queues[queue.index()];
+                if hold.state != AssignmentState::Running {
                     tally(&mut book.in_flux, present);
                 } else if queue == own || priority.is_shared() {
                     tally(&mut book.evictable[priority as usize], present);
@@ -158,12 +160,12 @@ impl Cell {
             }
             self.record_marks(node, hold.demand.marks().iter(), present);
             // Kept sorted, so that a restored cell decides just as the original would have.
-            let holds = &mut self.books.holds[node.index()];
+            let holds = &mut self.indexes.holds[node.index()];
             match holds.binary_search_by_key(&(hold.job, hold.worker), |other| (other.job, other.worker)) {
                 Ok(at) => drop(holds.remove(at)),
                 Err(at) => holds.insert(at, hold),
             }
-            self.touch(Touch::Node(node));
+            self.mark_dirty(Dirty::Node(node));
         }
     }
 
@@ -171,7 +173,7 @@ impl Cell {
         let model = &self.layout[node].machine.model;
         for queue in self.layout.queues_on(node) {
             let room = self.empty_room(node, queue);
-            let book = &mut self.books.queues[queue.index()];
+            let book = &mut self.indexes.queues[queue.index()];
             book.available.set(node, model, room.clone().filter(|_| self.statuses[node.index()].takes_work()));
             book.capacity.set(node, model, room);
         }
@@ -181,24 +183,24 @@ impl Cell {
     pub(super) fn record_availability(&mut self, node: NodeId) {
         self.index_capacity(node);
         for queue in self.layout.queues_on(node) {
-            let QueueBook { line, capacity, available, .. } = &mut self.books.queues[queue.index()];
+            let QueueState { line, capacity, available, .. } = &mut self.indexes.queues[queue.index()];
             line.reassess(|shape| feasibility(&self.layout, &self.network, capacity, available, shape));
         }
     }
 
     pub(super) fn rebuild_traffic(&mut self) {
         self.network = Arc::new(Network::new(&self.layout, &self.survey));
-        self.books.traffic = Traffic::default();
-        self.jobs.values().for_each(|job| self.books.traffic.record(&self.network, job, true));
+        self.indexes.traffic = Traffic::default();
+        self.jobs.values().for_each(|job| self.indexes.traffic.record(&self.network, job, true));
     }
 
-    pub(super) fn rebuild_books(&mut self) {
+    pub(super) fn rebuild_indexes(&mut self) {
         self.network = Arc::new(Network::new(&self.layout, &self.survey));
-        self.books = Books {
+        self.indexes = Indexes {
             holds: vec![Vec::new(); self.layout.nodes.len()],
-            queues: vec![QueueBook::default(); self.layout.queues.len()],
+            queues: vec![QueueState::default(); self.layout.queues.len()],
             allocations: vec![Accounts::default(); self.layout.allocations.len()],
-            ..Books::default()
+            ..Indexes::default()
         };
         self.layout.node_ids().for_each(|node| self.index_capacity(node));
         for (id, node) in self.layout.nodes() {
@@ -206,10 +208,10 @@ impl Cell {
                 for queue in
                     [Some(slice.queue), self.layout.allocation_of(slice.queue).shared_queue].into_iter().flatten()
                 {
-                    let size = &mut self.books.queues[queue.index()].size;
+                    let size = &mut self.indexes.queues[queue.index()].size;
                     *size = *size + slice.part.size();
                 }
-                self.books.queues[slice.queue.index()].divided.extend((node.slices.len() > 1).then_some(id));
+                self.indexes.queues[slice.queue.index()].divided.extend((node.slices.len() > 1).then_some(id));
             }
         }
         let statuses = std::mem::take(&mut self.statuses);
@@ -224,6 +226,6 @@ impl Cell {
         }
         self.ids.clone().iter().for_each(|id| self.enter(&jobs[id]));
         self.jobs = jobs;
-        self.touch_everything();
+        self.mark_all_dirty();
     }
 }

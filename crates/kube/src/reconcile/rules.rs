@@ -7,8 +7,8 @@ use allot_core::resources::Demand;
 use allot_core::rules::{Rules, add_marks};
 use allot_core::{JobId, Scheduler, Span, Time};
 
+use crate::cache::Cache;
 use crate::facts::{Constraints, Pod};
-use crate::mirror::Mirror;
 use crate::{Identity, Settings};
 
 /// A review looks at every job, so changes to storage, which come in bursts, wait this long for the next.
@@ -31,11 +31,11 @@ impl Templates {
         self.not_before = Time(0);
     }
 
-    pub fn register(&mut self, mirror: &mut Mirror, settings: &Settings) {
-        self.registered.drain(..).for_each(|constraints| mirror.peers.remove(&constraints));
+    pub fn register(&mut self, cache: &mut Cache, settings: &Settings) {
+        self.registered.drain(..).for_each(|constraints| cache.peers.remove(&constraints));
         for site in settings.sites.values() {
             let constraints = Pod::of(site.outline(JobId(0), &Demand::default(), ""), &Identity::default()).constraints;
-            mirror.peers.add(&constraints);
+            cache.peers.add(&constraints);
             self.registered.push(constraints);
         }
     }
@@ -51,8 +51,8 @@ impl Templates {
 }
 
 /// Pods that were alike when they were admitted stay one group, under the rules of them all.
-fn of_group<'a>(mirror: &Mirror, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Option<Rules> {
-    pods.map(|pod| mirror.rules(pod.peer())).reduce(|mut all, one| {
+fn of_group<'a>(cache: &Cache, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Option<Rules> {
+    pods.map(|pod| cache.rules(pod.peer())).reduce(|mut all, one| {
         add_marks(&mut all.bears, &one.bears);
         add_marks(&mut all.shuns, &one.shuns);
         all.tolerations.retain(|toleration| one.tolerations.contains(toleration));
@@ -62,14 +62,14 @@ fn of_group<'a>(mirror: &Mirror, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Op
     })
 }
 
-fn of_job(mirror: &Mirror, settings: &Settings, job: &Job) -> Vec<Arc<Rules>> {
-    let (spec, mut pods) = (&job.spec, job.spec.origin.pods());
+fn of_job(cache: &Cache, settings: &Settings, job: &Job) -> Vec<Arc<Rules>> {
+    let (spec, mut pods) = (&job.spec, job.spec.origin.external_workers());
     let rules = spec.shape.groups.iter().map(|group| {
         let rules = match pods.split_off(..group.workers as usize) {
-            Some(members) => of_group(mirror, members.iter().filter_map(|pod| mirror.pod(&pod.into(), &pod.uid))),
+            Some(members) => of_group(cache, members.iter().filter_map(|pod| cache.pod(&pod.into(), &pod.uid))),
             None => {
                 Some(match settings.outline(&spec.workspace, job.id, spec.asked.as_deref().unwrap_or(&group.demand)) {
-                    Ok(pod) => mirror.rules(pod.peer()),
+                    Ok(pod) => cache.rules(pod.peer()),
                     Err(refusal) => Rules { blocked: Some(refusal.message), ..Rules::default() },
                 })
             }
@@ -79,9 +79,9 @@ fn of_job(mirror: &Mirror, settings: &Settings, job: &Job) -> Vec<Arc<Rules>> {
     rules.collect()
 }
 
-pub fn review(mirror: &Mirror, scheduler: &mut Scheduler, settings: &Settings, now: Time) {
+pub fn review(cache: &Cache, scheduler: &mut Scheduler, settings: &Settings, now: Time) {
     let mut jobs: Vec<&Job> = scheduler.cell().jobs().collect();
     jobs.dedup_by_key(|job| job.id.root());
-    let fresh: Vec<_> = jobs.into_iter().map(|job| (job.id.root(), of_job(mirror, settings, job))).collect();
+    let fresh: Vec<_> = jobs.into_iter().map(|job| (job.id.root(), of_job(cache, settings, job))).collect();
     fresh.into_iter().for_each(|(root, rules)| scheduler.set_rules(now, root, rules));
 }

@@ -2,23 +2,23 @@
 
 use std::collections::VecDeque;
 
-use crate::cell::{Bid, Cell};
+use crate::cell::{Cell, QueuedJob};
 use crate::delay::{Choice, Predictor};
 use crate::index::{RoomIndex, WorkerFilter};
-use crate::job::Linger;
-use crate::job::{Placement, Spot};
-use crate::policy::placement::{Inquiry, Placer, Question};
+use crate::job::DelayWait;
+use crate::job::{Placement, WorkerPlacement};
+use crate::policy::placement::{Placer, Question, ScoreContext};
 use crate::{NodeId, Span, Time};
 
-pub(super) enum Seated {
+pub(super) enum Found {
     /// With the places that were weighed for its first worker, or for all.
     Now(Placement, Vec<Choice>),
-    Later(Linger),
+    Later(DelayWait),
 }
 
-pub(super) struct Seating<'a> {
+pub(super) struct PlacementSearch<'a> {
     pub cell: &'a Cell,
-    pub job: Bid<'a>,
+    pub job: QueuedJob<'a>,
     pub now: Time,
     pub rooms: &'a mut RoomIndex,
     pub allowed: WorkerFilter<'a>,
@@ -26,9 +26,9 @@ pub(super) struct Seating<'a> {
     pub altered: &'a mut Vec<NodeId>,
 }
 
-impl Seating<'_> {
-    pub fn seat(self, placer: &mut Placer) -> Option<Seated> {
-        let Seating { cell, job, now, rooms, allowed, altered } = self;
+impl PlacementSearch<'_> {
+    pub fn run(self, placer: &mut Placer) -> Option<Found> {
+        let PlacementSearch { cell, job, now, rooms, allowed, altered } = self;
         let (shape, network) = (&*job.spec.shape, cell.network());
         let (capacity, mix) = (&cell.queue(job.queue).capacity, cell.mix(job.queue).edition());
         let workers = shape.workers() as usize;
@@ -45,24 +45,24 @@ impl Seating<'_> {
             let question = Question { shape, demand, rooms, allowed: &is_open, capacity, mix };
             let (node, gpus) = match placer {
                 Placer::ByRoom(policy) => policy.choose(question)?,
-                Placer::ByNode(weigher) => {
+                Placer::ByNode(scorer) => {
                     let suits = |&node: &NodeId| {
                         is_open(node) && rooms.class_of(node).is_some_and(|class| class.takes(shape, demand))
                     };
                     if !intended.front().is_some_and(suits) {
                         let predictor = &*predictor.get_or_insert_with(|| Predictor::new(cell, job, now));
-                        let inquiry = Inquiry { question, predictor, placed: &placement };
-                        let ranked = weigher.rank(inquiry);
+                        let context = ScoreContext { question, predictor, placed: &placement };
+                        let ranked = scorer.rank(context);
                         intended = ranked.first()?.nodes.iter().copied().collect();
                         if placement.is_empty() {
                             let patience = Some(cell.patience(job, now)).filter(|&left| left > Span::ZERO);
                             // A rack with no room now may be the one to wait for.
                             let anywhere = Question { allowed: &|node| allowed(node, demand), ..question };
                             let later = |left| {
-                                weigher.better_later(Inquiry { question: anywhere, ..inquiry }, &ranked[0], left)
+                                scorer.better_later(ScoreContext { question: anywhere, ..context }, &ranked[0], left)
                             };
-                            if let Some(linger) = patience.and_then(later) {
-                                return Some(Seated::Later(linger));
+                            if let Some(delay_wait) = patience.and_then(later) {
+                                return Some(Found::Later(delay_wait));
                             }
                             choices = ranked;
                         }
@@ -77,8 +77,8 @@ impl Seating<'_> {
                 altered.push(node);
                 domains.retain(|&domain| Some(domain) == network.domain(shape, node));
             }
-            placement.push(Spot { node, group, gpus });
+            placement.push(WorkerPlacement { node, group, gpus });
         }
-        Some(Seated::Now(placement, choices))
+        Some(Found::Now(placement, choices))
     }
 }

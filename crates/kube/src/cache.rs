@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use crate::facts::{Key, Node, Peer, Peers, Pod, Storage, attachments};
 
-pub type Sight = Option<Arc<Pod>>;
+pub type ObservedPod = Option<Arc<Pod>>;
 
 #[derive(Default)]
 pub struct Changes {
@@ -37,7 +37,7 @@ impl Changes {
 }
 
 #[derive(Default)]
-pub struct Mirror {
+pub struct Cache {
     pub nodes: BTreeMap<String, Node>,
     pub pods: FxHashMap<Key, Arc<Pod>>,
     pub storage: Storage,
@@ -50,7 +50,7 @@ pub struct Mirror {
     pub of_worker: FxHashMap<WorkerId, Vec<Arc<Pod>>>,
     /// Nodes that limit their volumes, by how many more they can take.
     headrooms: Vec<(usize, String)>,
-    followers: FxHashMap<Key, watch::Sender<Sight>>,
+    followers: FxHashMap<Key, watch::Sender<ObservedPod>>,
 }
 
 fn index<K: Hash + Eq>(index: &mut FxHashMap<K, Vec<Arc<Pod>>>, key: K, pod: &Arc<Pod>, present: bool) {
@@ -60,7 +60,7 @@ fn index<K: Hash + Eq>(index: &mut FxHashMap<K, Vec<Arc<Pod>>>, key: K, pod: &Ar
     index.extend((!pods.is_empty()).then_some((key, pods)));
 }
 
-impl Mirror {
+impl Cache {
     pub fn pods_on(&self, node: &str) -> &[Arc<Pod>] {
         self.on_node.get(node).map_or(&[], Vec::as_slice)
     }
@@ -75,9 +75,9 @@ impl Mirror {
     }
 
     /// Tells of each change to the pod of this name, until it is [unfollowed](Self::unfollow).
-    pub fn follow(&mut self, key: &Key) -> watch::Receiver<Sight> {
-        let sight = self.pods.get(key).cloned();
-        self.followers.entry(key.clone()).or_insert_with(|| watch::Sender::new(sight)).subscribe()
+    pub fn follow(&mut self, key: &Key) -> watch::Receiver<ObservedPod> {
+        let observed = self.pods.get(key).cloned();
+        self.followers.entry(key.clone()).or_insert_with(|| watch::Sender::new(observed)).subscribe()
     }
 
     pub fn unfollow(&mut self, key: &Key) {

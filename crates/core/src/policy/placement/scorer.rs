@@ -3,28 +3,28 @@
 use super::Question;
 use crate::delay::{Choice, Delays, Predictor};
 use crate::index::Class;
-use crate::job::Linger;
-use crate::job::Spot;
+use crate::job::DelayWait;
+use crate::job::WorkerPlacement;
 use crate::{NodeId, Span};
 
 /// The winner and its runners-up.
 const PLACES_KEPT: usize = 4;
 
 #[derive(Clone, Copy)]
-pub struct Inquiry<'a> {
+pub struct ScoreContext<'a> {
     pub question: Question<'a>,
     pub predictor: &'a Predictor<'a>,
     /// The gang's earlier workers.
-    pub placed: &'a [Spot],
+    pub placed: &'a [WorkerPlacement],
 }
 
 /// A policy that looks at each node, and not only at the room on it. It may keep caches, which must change no choice.
-pub trait Weigher: Send + Sync {
+pub trait Scorer: Send + Sync {
     /// The best few places, best first. There must be one whenever an allowed node has room.
-    fn rank(&mut self, inquiry: Inquiry) -> Vec<Choice>;
+    fn rank(&mut self, context: ScoreContext) -> Vec<Choice>;
 
     /// A place that is worth waiting for, at most so long, in place of the best there is.
-    fn better_later(&self, _inquiry: Inquiry, _best: &Choice, _patience: Span) -> Option<Linger> {
+    fn better_later(&self, _context: ScoreContext, _best: &Choice, _patience: Span) -> Option<DelayWait> {
         None
     }
 
@@ -57,7 +57,7 @@ impl<K: PartialOrd + Copy, T> Podium<K, T> {
     }
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> ScoreContext<'a> {
     /// The nodes with room for the worker, tightest first, whether or not they are allowed.
     pub(super) fn roomy_nodes(&self) -> impl Iterator<Item = (NodeId, &'a Class)> + use<'a> {
         let Question { rooms, shape, demand, .. } = self.question;
