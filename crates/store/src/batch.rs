@@ -23,7 +23,7 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// Returns whether it erased any secret.
+    /// Writes the batch in the connection's open transaction. Returns whether it erased any secret.
     pub(crate) async fn write(&self, connection: &mut Connection, stored_layout: &Layout) -> Result<bool> {
         self.write_submissions(connection).await?;
         self.write_changes(connection, stored_layout).await?;
@@ -96,8 +96,8 @@ impl Batch<'_> {
     }
 
     async fn write_jobs(&self, connection: &mut Connection) -> Result<()> {
-        let touched = self.outbox.changes.iter().filter_map(|(_, change)| change.job()).collect::<BTreeSet<_>>();
-        let live = touched.into_iter().flat_map(|id| self.cell.members(id));
+        let changed = self.outbox.changes.iter().filter_map(|(_, change)| change.job()).collect::<BTreeSet<_>>();
+        let live = changed.into_iter().flat_map(|id| self.cell.members(id));
         let mut jobs: Vec<&Job> = live.chain(self.outbox.finished.iter().map(|job| &**job)).collect();
         jobs.sort_by_key(|job| job.id);
         jobs.dedup_by_key(|job| job.id);

@@ -1,7 +1,7 @@
 //! Which of the servers on a database leads.
 //!
-//! On PostgreSQL it is whoever holds the lease, which runs on the database's clock. On SQLite a file lock keeps a second
-//! server out, so whoever opens the database leads.
+//! On PostgreSQL the leader is whoever holds the lease, which runs on the database's clock. On SQLite a file lock keeps
+//! a second server out, so whoever opens the database leads.
 
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ const RENEW_EVERY: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
+/// A server that has opened the database and may stand for election.
 pub struct Candidate {
     location: Location,
     connection: Option<Connection>,
@@ -26,7 +27,7 @@ pub struct Candidate {
 
 pub enum Election {
     Won(Box<Store>),
-    /// With the address that the leader gave.
+    /// Another server leads, at this address.
     Lost(String),
 }
 
@@ -53,7 +54,7 @@ impl Candidate {
         Ok(rows)
     }
 
-    /// Has every leader accept a server's administrator token, in place of its last one.
+    /// Makes every leader accept this server's administrator token, in place of the server's previous one.
     pub async fn share_token(&mut self, server: &str, hash: &str) -> Result<()> {
         if let Location::Postgres(_) = self.location {
             let put = sql("INSERT INTO server_tokens VALUES ($1, $2) ON CONFLICT (server) DO UPDATE SET hash = $2");
@@ -62,7 +63,7 @@ impl Candidate {
         Ok(())
     }
 
-    /// The value that the first server to get here has given a setting.
+    /// Stores a setting unless another server already has, and returns the stored value.
     pub async fn first_setting(&mut self, name: &'static str, own: String) -> Result<String> {
         self.rows::<()>(sql("INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO NOTHING").bind(name).bind(own))
             .await?;
@@ -87,28 +88,29 @@ impl Candidate {
             sql(take).bind(LEASE.0).bind(address)
         };
         let asked = uptime();
-        let Some((epoch,)) = self.insist::<(i64,)>(take).await?.pop() else {
+        let Some((epoch,)) = self.rows_breaking_locks::<(i64,)>(take).await?.pop() else {
             let (address,) = self.rows(sql("SELECT address FROM lease")).await?.pop().unwrap_or_default();
             return Ok(Election::Lost(address));
         };
         let fence = || sql("UPDATE leader SET epoch = $1 WHERE epoch < $1 RETURNING epoch, instance").bind(epoch);
-        let lead = self.insist(fence).await?.pop().ok_or(Error::Deposed)?;
+        let lead = self.rows_breaking_locks(fence).await?.pop().ok_or(Error::Deposed)?;
         let term = Term::until(safe_until(asked));
         let keeper = Candidate { location: self.location.clone(), connection: self.connection.take() };
         term.spawn(keeper.keep_lease(epoch, term.clone()));
         won(Store::new(&self.location, None, lead, term)).await
     }
 
-    /// A leader that was paused in the middle of a commit still has its locks, so its connection is ended.
-    async fn insist<T: Row>(&mut self, statement: impl Fn() -> Statement) -> Result<Vec<T>> {
+    /// Runs a statement, and if it is blocked, ends the connections that hold the locks and tries again. A leader that
+    /// was paused in the middle of a commit still has its locks.
+    async fn rows_breaking_locks<T: Row>(&mut self, statement: impl Fn() -> Statement) -> Result<Vec<T>> {
         match self.rows(statement()).await {
             Err(Error::Database(sqlx::Error::Database(error)))
                 if error.code().as_deref() == Some(LOCK_NOT_AVAILABLE) =>
             {
-                let oust = "SELECT pg_terminate_backend(pid) FROM pg_locks \
+                let terminate = "SELECT pg_terminate_backend(pid) FROM pg_locks \
                     WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) \
                     AND relation IN ('leader'::regclass, 'lease'::regclass) AND mode = 'RowExclusiveLock'";
-                self.rows::<(bool,)>(sql(oust)).await?;
+                self.rows::<(bool,)>(sql(terminate)).await?;
                 self.rows(statement()).await
             }
             done => done,

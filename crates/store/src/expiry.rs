@@ -30,18 +30,19 @@ impl RetentionKind {
 }
 
 impl Reader {
-    /// Those of jobs that ended later are all there.
+    /// Returns the time up to which jobs or logs have been removed. Nothing is missing for jobs that ended later.
     pub async fn expired_until(&self, kind: RetentionKind) -> Result<Option<Time>> {
         let select = sql("SELECT CAST(value AS BIGINT) FROM settings WHERE name = $1").bind(kind.setting());
         Ok(self.lookups.rows::<(i64,)>(select).await?.pop().map(|(until,)| Time(until as u64)))
     }
 }
 
+/// The queries that find and remove what is past its retention period.
 #[derive(Clone)]
 pub struct Expiry(pub(crate) Pool);
 
 impl Expiry {
-    /// The next few jobs that ended before a moment, in the order of their ends.
+    /// Returns the next few jobs after `(at, id)` that ended before `before`, in the order in which they ended.
     pub async fn ended(&self, (at, id): (Time, JobId), before: Time) -> Result<Vec<(Time, JobId)>> {
         let select = "SELECT ended_at, id FROM jobs WHERE (ended_at, id) > ($1, $2) AND ended_at < $3 \
             ORDER BY ended_at, id LIMIT $4";
@@ -50,8 +51,8 @@ impl Expiry {
         Ok(rows.into_iter().map(|(at, id)| (Time(at as u64), JobId(id as u64))).collect())
     }
 
-    /// Those of these submissions whose jobs had all ended by then. A job also stays until it is in the ledger, and while
-    /// its application master may look for it.
+    /// Returns the submissions among `roots` whose jobs had all ended by `until`. A job is also kept until it is in the
+    /// ledger, and while its application master may look for it.
     pub async fn due(&self, kind: RetentionKind, roots: &BTreeSet<JobId>, until: Time) -> Result<Vec<JobId>> {
         let mut select = sql("SELECT serial FROM submissions s WHERE serial IN ");
         select.push_list(roots.iter().map(|root| root.serial()).chain([0]));
@@ -70,7 +71,8 @@ impl Expiry {
         self.0.execute(RetentionKind::Logs.note_expiry(until)).await.map(drop)
     }
 
-    /// They all ended no later than `until`. A submission goes with its last job, so a large array takes several calls.
+    /// Removes some jobs of `roots`, which all ended by `until`. A submission is removed with its last job, so a large
+    /// array takes several calls.
     pub async fn remove_some_jobs(&self, roots: &[JobId], until: Time) -> Result<()> {
         let serials = || roots.iter().map(|root| root.serial());
         let mut jobs = sql("DELETE FROM jobs WHERE id IN (SELECT id FROM submissions s CROSS JOIN jobs WHERE ");
@@ -90,7 +92,8 @@ impl Expiry {
         self.0.together(statements.collect(), None).await.map(drop)
     }
 
-    /// Returns whether more may be left. The newest event stays, or SQLite would give out its number again.
+    /// Removes some old events, and returns whether more may be left. The newest event stays, or SQLite would reuse its
+    /// number.
     pub async fn remove_some_events(&self, before: Time) -> Result<bool> {
         let delete = "DELETE FROM events WHERE at < $1 AND sequence < (SELECT max(sequence) FROM events) \
             AND sequence IN (SELECT sequence FROM events ORDER BY sequence LIMIT $2)";

@@ -9,8 +9,8 @@ use crate::records::encode_name;
 use crate::sql::{Statement, sql};
 
 /// A scope with more names is so wide that its jobs are soon found without an index.
-const MOST_PARTS: usize = 16;
-/// The jobs of a submission `s`, whose ids have 24 bits below its serial.
+const MAX_PARTS: usize = 16;
+/// The SQL condition for the jobs of a submission `s`. A job's id is its serial followed by 24 bits.
 pub(crate) const MEMBERS: &str = "jobs.id BETWEEN s.serial * 16777216 AND s.serial * 16777216 + 16777215";
 
 /// Jobs that are this user's, or in any of these workspaces or allocations.
@@ -28,11 +28,11 @@ pub struct Filter {
     pub id: Option<JobId>,
     pub among: Option<Vec<JobId>>,
     pub only_live: bool,
-    /// Only those that have ended, and are not yet in the ledger.
+    /// Whether to match only jobs that have ended and are not yet in the ledger.
     pub only_unsettled: bool,
     pub states: Vec<State>,
     pub name: Option<String>,
-    /// A part of its name or its user's, in any case.
+    /// Text that the job's name or its user's name must contain, in upper or lower case.
     pub search: Option<String>,
     pub user: Option<String>,
     pub workspace: Option<String>,
@@ -40,9 +40,9 @@ pub struct Filter {
     pub queue: Option<String>,
     pub parent: Option<JobId>,
     pub within: Option<Scope>,
-    /// Only those that had not ended before this.
+    /// A time before which the job must not have ended.
     pub live_since: Option<Time>,
-    /// Only those past this one, in the order listed.
+    /// The paging cursor. Only jobs that come after this one in the listing order match.
     pub after: Option<JobId>,
     pub newest_first: bool,
 }
@@ -57,13 +57,17 @@ pub(crate) enum OuterTable {
     Submissions,
 }
 
-/// SQLite's `lower` knows only ASCII, so the other letters of `text` are folded one by one.
+/// Adds a case-insensitive substring test. SQLite's `lower` knows only ASCII, so the other letters of `text` are folded
+/// one by one.
 fn push_contains(select: &mut Statement, column: &'static str, text: &str) {
-    const MOST_LETTERS: usize = 32;
-    let text = String::from_iter(text.chars().flat_map(char::to_lowercase));
-    let letters = BTreeSet::from_iter(text.chars().filter(|it| !it.is_ascii() && it.to_uppercase().len() == 1));
-    let letters = letters.iter().filter(|it| it.is_lowercase()).take(MOST_LETTERS);
-    letters.clone().for_each(|_| _ = select.push("replace("));
+    const MAX_LETTERS: usize = 32;
+    let text: String = text.chars().flat_map(char::to_lowercase).collect();
+    let letters: BTreeSet<_> =
+        text.chars().filter(|letter| !letter.is_ascii() && letter.to_uppercase().len() == 1).collect();
+    let letters = letters.iter().filter(|letter| letter.is_lowercase()).take(MAX_LETTERS);
+    for _ in letters.clone() {
+        select.push("replace(");
+    }
     select.push("lower(").push(column).push(")");
     for letter in letters {
         select.push(", ").push_bind(letter.to_uppercase().to_string());
@@ -86,12 +90,12 @@ impl Filter {
         self.only_live || !self.states.is_empty() && self.states.iter().all(|state| !state.has_ended())
     }
 
-    /// Whether it goes by ids, and so cannot take long.
+    /// Whether the filter selects by id, so that its query cannot take long.
     pub(crate) fn is_lookup(&self) -> bool {
         self.id.is_some() || self.among.is_some() || self.only_unsettled
     }
 
-    /// The most telling first.
+    /// Returns the column and the value of each name condition, the most selective first.
     fn names(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let all = [
             ("name", &self.name),
@@ -107,18 +111,22 @@ impl Filter {
         self.name.is_some() || self.user.is_some() || self.workspace.is_some()
     }
 
-    /// `None` where that depends on how many jobs are live: a few are soon gone through, and many are not.
+    /// Chooses the table to scan. Returns `None` if the choice depends on how many jobs are live, since scanning them
+    /// is quick only when they are few.
     pub(crate) fn outer_table(&self) -> Option<OuterTable> {
         let is_by_name = self.within.is_some() || self.search.is_some() || self.names().next().is_some();
-        match !is_by_name || self.is_lookup() || self.parent.is_some() {
-            true => Some(OuterTable::Jobs),
-            false => (!self.is_of_live_jobs()).then_some(OuterTable::Submissions),
+        if !is_by_name || self.is_lookup() || self.parent.is_some() {
+            Some(OuterTable::Jobs)
+        } else if self.is_of_live_jobs() {
+            None
+        } else {
+            Some(OuterTable::Submissions)
         }
     }
 
-    /// Searches that together find the same, and of which each can follow one index in its order.
+    /// Splits the filter into searches that together find the same jobs. Each can follow one index in order.
     fn parts(&self, outer_table: OuterTable) -> Vec<(Filter, Vec<Choice<'_>>)> {
-        let any_of = Vec::from_iter(self.within.iter().flat_map(Scope::choices));
+        let any_of = self.within.as_ref().map(Scope::choices).unwrap_or_default();
         let singles = any_of.iter().flat_map(|&(column, names)| names.chunks(1).map(move |name| vec![(column, name)]));
         let parts = match outer_table {
             OuterTable::Jobs if self.is_lookup() || self.parent.is_some() => Vec::new(),
@@ -127,16 +135,16 @@ impl Filter {
                 BTreeSet::from_iter(&self.states).into_iter().map(part).collect()
             }
             OuterTable::Submissions if self.has_indexed_name() => Vec::new(),
-            OuterTable::Submissions => singles.take(MOST_PARTS + 1).map(|single| (self.clone(), single)).collect(),
+            OuterTable::Submissions => singles.take(MAX_PARTS + 1).map(|single| (self.clone(), single)).collect(),
         };
-        if (1..=MOST_PARTS).contains(&parts.len()) { parts } else { vec![(self.clone(), any_of)] }
+        if (1..=MAX_PARTS).contains(&parts.len()) { parts } else { vec![(self.clone(), any_of)] }
     }
 
     fn direction(&self) -> &'static str {
         if self.newest_first { " DESC" } else { "" }
     }
 
-    /// From `FROM` on, in order.
+    /// Adds the query from `FROM` to its end, with the order and the limit.
     fn push_search(&self, select: &mut Statement, outer_table: OuterTable, any_of: &[Choice], limit: i64) {
         // In SQLite, CROSS makes the first table the outer one.
         if outer_table == OuterTable::Submissions {
@@ -182,17 +190,17 @@ impl Filter {
             select.push(" AND state IN ").push_list(self.states.iter().map(encode_name));
         }
         // SQLite cannot tell which index is best, so the others are hidden from it by an expression.
-        for (at, (column, value)) in self.names().enumerate() {
-            select.push(" AND s.").push(column).push(if at == 0 { " = " } else { " || '' = " }).push_bind(value);
+        for (index, (column, value)) in self.names().enumerate() {
+            select.push(" AND s.").push(column).push(if index == 0 { " = " } else { " || '' = " }).push_bind(value);
         }
         if let Some(parent) = self.parent {
             // Children are younger than their master, which spares a walk through the older jobs.
             select.push(" AND s.parent = ").push_bind(parent.0).push(" AND id > ").push_bind(parent.0);
         }
-        for (at, (column, names)) in any_of.iter().enumerate() {
-            select.push(if at == 0 { " AND (s." } else { " OR s." }).push(column);
+        for (index, (column, names)) in any_of.iter().enumerate() {
+            select.push(if index == 0 { " AND (s." } else { " OR s." }).push(column);
             select.push(if self.has_indexed_name() || any_of.len() > 1 { " || '' IN " } else { " IN " });
-            select.push_list(names.iter().map(String::as_str)).push(if at + 1 == any_of.len() { ")" } else { "" });
+            select.push_list(names.iter().map(String::as_str)).push(if index + 1 == any_of.len() { ")" } else { "" });
         }
         if let Some(since) = self.live_since {
             select.push(" AND (ended_at IS NULL OR ended_at >= ").push_bind(since.0).push(")");
@@ -205,7 +213,8 @@ impl Filter {
     }
 
     pub(crate) fn select(&self, outer_table: OuterTable, columns: &'static str, limit: i64) -> Statement {
-        let (mut select, parts) = (sql("SELECT "), self.parts(outer_table));
+        let mut select = sql("SELECT ");
+        let parts = self.parts(outer_table);
         select.push(columns);
         if let (OuterTable::Jobs, [(whole, any_of)]) = (outer_table, &parts[..]) {
             whole.push_search(&mut select, outer_table, any_of, limit);
@@ -213,8 +222,8 @@ impl Filter {
         }
         // Ids come first, since indexes alone give those.
         select.push(" FROM jobs CROSS JOIN submissions s WHERE s.serial = jobs.serial AND id IN (");
-        for (at, (part, any_of)) in parts.iter().enumerate() {
-            select.push(if at == 0 { "" } else { " UNION ALL " }).push("SELECT id FROM (SELECT id");
+        for (index, (part, any_of)) in parts.iter().enumerate() {
+            select.push(if index == 0 { "" } else { " UNION ALL " }).push("SELECT id FROM (SELECT id");
             part.push_search(&mut select, outer_table, any_of, limit);
             select.push(") AS part");
         }

@@ -11,7 +11,8 @@ use crate::{Error, Reader, Result};
 
 const NODE: &str = "node";
 const ALLOCATION: &str = "allocation";
-/// An allocation gains a term whenever its size changes, so each is a row. The key is the allocation's, and its own number.
+/// An allocation gains a billing term whenever its size changes, so each term is a row. Its key is the allocation's
+/// number and its own, as in `0/3`.
 const TERM: &str = "term";
 const QUEUE: &str = "queue";
 const WORKSPACE: &str = "workspace";
@@ -74,7 +75,7 @@ impl Difference {
     }
 }
 
-/// Makes the rows, which are those of `old`, those of `new`.
+/// Updates the stored rows from the layout `old` to the layout `new`.
 pub(crate) async fn write_layout(connection: &mut Connection, old: &Layout, new: &Layout) -> Result<()> {
     let mut changed = Vec::new();
     for (kind, key, record) in Difference::between(old, new).0 {
@@ -102,7 +103,8 @@ pub(crate) async fn write_ownership(connection: &mut Connection, old: &Layout, n
     connection.insert(("INSERT INTO ownership (node, since, slices) VALUES", ""), rows.into_iter()).await
 }
 
-/// Numbers are text in the table, and this order has the shorter first. Each allocation also comes before its terms.
+/// Selects the layout's rows. Numbers are text in the table, so shorter names sort first. Each allocation also comes
+/// before its terms.
 pub(crate) const LAYOUT_ROWS: &str = "SELECT kind, name, record FROM layout ORDER BY kind, length(name), name";
 
 pub(crate) fn read_layout(rows: Vec<(String, String, String)>) -> Result<Layout> {
@@ -116,7 +118,7 @@ pub(crate) fn read_layout(rows: Vec<(String, String, String)>) -> Result<Layout>
 }
 
 fn add_row(layout: &mut Layout, kind: &str, key: &str, record: &str) -> anyhow::Result<()> {
-    /// Ids are places in these lists, so a gap would give every later row another's id.
+    /// Ids are indexes into these lists, so a gap would give every later row another's id.
     fn push<T: Stored>(list: &mut Vec<T>, key: &str, record: &str) -> anyhow::Result<()> {
         anyhow::ensure!(key == list.len().to_string(), "the row before it is missing");
         list.push(decode(record)?);
@@ -151,7 +153,7 @@ pub struct OwnershipChange {
 }
 
 impl Reader {
-    /// Returns some of those that came after the one with this number, oldest first, and none only at the end.
+    /// Returns a page of the changes after number `sequence`, oldest first. It is empty only when there are no more.
     pub async fn ownership_after(&self, sequence: u64) -> Result<Vec<OwnershipChange>> {
         let select =
             "SELECT sequence, node, since, slices FROM ownership WHERE sequence > $1 ORDER BY sequence LIMIT 10000";

@@ -18,12 +18,26 @@ impl Ledger {
             cpu = ledger.cpu + excluded.cpu, borrowed = ledger.borrowed + excluded.borrowed, \
             lost = ledger.lost + excluded.lost, occupied = ledger.occupied + excluded.occupied, \
             lent = ledger.lent + excluded.lent";
-        let row = |(it, used): (&Account, &Use)| -> [Value; 11] {
-            // A day of the largest cluster that is allowed fits.
+        let row = |(account, used): (&Account, &Use)| -> [Value; 11] {
+            // One day's use of the largest allowed cluster fits in 64 bits.
             let amounts = [used.gpu, used.cpu, used.borrowed, used.lost, used.occupied, used.lent];
             let [gpu, cpu, borrowed, lost, occupied, lent] = amounts.map(|amount| (amount as u64).into());
-            let (day, queue, term) = (it.day.into(), it.queue.0.into(), (it.term as u64).into());
-            [day, queue, term, (*it.workspace).into(), (*it.user).into(), gpu, cpu, borrowed, lost, occupied, lent]
+            let day = account.day.into();
+            let queue = account.queue.0.into();
+            let term = (account.term as u64).into();
+            [
+                day,
+                queue,
+                term,
+                (*account.workspace).into(),
+                (*account.user).into(),
+                gpu,
+                cpu,
+                borrowed,
+                lost,
+                occupied,
+                lent,
+            ]
         };
         let additions = inserts(("INSERT INTO ledger VALUES", add), journal.accounts.iter().map(row));
         let statements = [take].into_iter().chain(additions).collect();
@@ -42,7 +56,7 @@ impl Reader {
         let select = sql("SELECT * FROM ledger WHERE day >= $1 AND day < $2").bind(days.start).bind(days.end);
         let entry = |(day, queue, term, workspace, user, gpu, cpu, borrowed, lost, occupied, lent): Row| {
             let [gpu, cpu, borrowed, lost, occupied, lent] =
-                [gpu, cpu, borrowed, lost, occupied, lent].map(|it| it as u128);
+                [gpu, cpu, borrowed, lost, occupied, lent].map(|amount| amount as u128);
             let account =
                 Account { day: day as u64, queue: QueueId(queue as u32), term: term as usize, workspace, user };
             (account, Use { gpu, cpu, borrowed, lost, occupied, lent })

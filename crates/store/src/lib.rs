@@ -56,8 +56,9 @@ pub enum Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Error {
-        // SQLite's codes, and then PostgreSQL's.
-        match error.as_database_error().and_then(|it| Some((it.code()?.into_owned(), it.message().to_owned()))) {
+        // Each list has SQLite's codes first, and then PostgreSQL's.
+        match error.as_database_error().and_then(|cause| Some((cause.code()?.into_owned(), cause.message().to_owned())))
+        {
             Some((code, _)) if ["13", "53100"].contains(&&*code) => Error::Full,
             Some((code, message)) if ["11", "26", "779", "XX001", "XX002"].contains(&&*code) => Error::Damaged(message),
             _ if matches!(error, sqlx::Error::PoolTimedOut) => Error::Silent,

@@ -30,20 +30,20 @@ pub enum Location {
 /// What a pool of connections is for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
-    /// With so many connections.
+    /// Reads, with this many connections.
     Reading(u32),
-    /// Not worth a sync for each write.
+    /// Writes that are not worth a sync each.
     Logging,
 }
 
-/// It shows no password.
+/// The text never includes the password.
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Location::Sqlite(path) => path.display().fmt(f),
-            Location::Postgres(it) => {
-                let name = it.get_database().unwrap_or(it.get_username());
-                write!(f, "`{name}` at {}:{}", it.get_host(), it.get_port())
+            Location::Postgres(options) => {
+                let name = options.get_database().unwrap_or(options.get_username());
+                write!(f, "`{name}` at {}:{}", options.get_host(), options.get_port())
             }
         }
     }
@@ -80,7 +80,7 @@ fn postgres(options: &PgConnectOptions) -> PgConnectOptions {
 }
 
 async fn set_up(connection: &mut PgConnection, syncs: bool) -> sqlx::Result<()> {
-    // The last frees the locks of a connection that we gave up on.
+    // The last setting frees the locks of a connection that we gave up on.
     let settings = format!(
         "SET synchronous_commit = {syncs}; SET lock_timeout = '1s'; SET client_min_messages = warning; \
          SET idle_in_transaction_session_timeout = '10s'"
@@ -88,7 +88,7 @@ async fn set_up(connection: &mut PgConnection, syncs: bool) -> sqlx::Result<()> 
     connection.execute(AssertSqlSafe(settings)).await.map(drop)
 }
 
-/// It has no timers, so that an idle server sleeps.
+/// Returns the options of a pool with no timers, so that an idle server sleeps.
 fn pool<DB: sqlx::Database>(connections: u32) -> PoolOptions<DB> {
     PoolOptions::new().max_connections(connections).idle_timeout(None).max_lifetime(None)
 }
@@ -99,14 +99,14 @@ fn has_several_hosts(url: &str) -> bool {
 }
 
 impl Location {
-    /// The error is a sentence with the remedy, and shows no password.
+    /// Parses a database URL. The error is a sentence with the remedy, and never includes the password.
     pub fn parse(url: &str) -> std::result::Result<Location, String> {
         let path = url.strip_prefix("sqlite://").or(url.strip_prefix("sqlite:")).unwrap_or(url);
         match path.split_once("://").map(|(scheme, _)| scheme) {
             Some("postgres" | "postgresql") if has_several_hosts(url) => {
                 Err("the database URL has several hosts; give one address that always leads to the primary".to_owned())
             }
-            Some("postgres" | "postgresql") => url.parse().map(|it| Location::Postgres(Box::new(it))).map_err(|error| {
+            Some("postgres" | "postgresql") => url.parse().map(|options| Location::Postgres(Box::new(options))).map_err(|error| {
                 format!("the database URL is not usable ({error}); write postgres://USER:PASSWORD@HOST/NAME, with the password percent-encoded")
             }),
             Some(scheme) => Err(format!("`{scheme}` databases are not supported; give sqlite://PATH or postgres://HOST/NAME")),
@@ -124,8 +124,8 @@ impl Location {
     pub(crate) async fn connect(&self) -> Result<Connection> {
         Ok(match self {
             Location::Sqlite(path) => Connection::Sqlite(sqlite(path).create_if_missing(true).connect().await?),
-            Location::Postgres(it) => {
-                let mut connection = within(CONNECT_TIMEOUT, postgres(it).connect()).await?;
+            Location::Postgres(options) => {
+                let mut connection = within(CONNECT_TIMEOUT, postgres(options).connect()).await?;
                 within(CONNECT_TIMEOUT, set_up(&mut connection, true)).await?;
                 Connection::Postgres(connection)
             }
@@ -152,10 +152,10 @@ impl Location {
             (Location::Sqlite(path), Purpose::Logging) => {
                 Pool::Sqlite(pool(1).connect_lazy_with(sqlite(path).synchronous(SqliteSynchronous::Normal)))
             }
-            (Location::Postgres(it), _) => {
+            (Location::Postgres(options), _) => {
                 let connections = if let Purpose::Reading(connections) = purpose { connections } else { 4 };
                 let pool = pool(connections).after_connect(|connection, _| Box::pin(set_up(connection, false)));
-                Pool::Postgres(pool.acquire_timeout(Duration::from_secs(3)).connect_lazy_with(postgres(it)))
+                Pool::Postgres(pool.acquire_timeout(Duration::from_secs(3)).connect_lazy_with(postgres(options)))
             }
         }
     }

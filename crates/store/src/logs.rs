@@ -14,7 +14,7 @@ const PIECES_PER_REMOVAL: u64 = 32;
 #[derive(Clone)]
 pub struct Logs(pub(crate) Pool);
 
-fn of(worker: WorkerId, text: &'static str) -> Statement {
+fn for_worker(worker: WorkerId, text: &'static str) -> Statement {
     sql(text).bind(worker.job.0).bind(worker.attempt).bind(worker.worker)
 }
 
@@ -23,7 +23,8 @@ impl LogStore for Logs {
         let last = "SELECT start + length(data), bookmark FROM logs WHERE job = $1 AND attempt = $2 AND worker = $3 \
             ORDER BY start DESC LIMIT 1";
         Box::pin(async move {
-            let (length, bookmark): (i64, String) = self.0.rows(of(worker, last)).await?.pop().unwrap_or_default();
+            let (length, bookmark): (i64, String) =
+                self.0.rows(for_worker(worker, last)).await?.pop().unwrap_or_default();
             Ok(LogEnd { length: length as u64, bookmark })
         })
     }
@@ -35,8 +36,10 @@ impl LogStore for Logs {
         data: Vec<u8>,
         bookmark: &'a str,
     ) -> BoxFuture<'a, Result<()>> {
-        let insert =
-            of(worker, "INSERT INTO logs VALUES ($1, $2, $3, $4, $5, $6)").bind(start).bind(bookmark).bind(data);
+        let insert = for_worker(worker, "INSERT INTO logs VALUES ($1, $2, $3, $4, $5, $6)")
+            .bind(start)
+            .bind(bookmark)
+            .bind(data);
         Box::pin(async move { Ok(self.0.execute(insert).await.map(drop)?) })
     }
 
@@ -48,7 +51,7 @@ impl LogStore for Logs {
         Box::pin(async move {
             let mut bytes = Vec::new();
             for (start, data) in
-                self.0.rows::<(i64, Vec<u8>)>(of(worker, select).bind(offset).bind(PIECES_PER_READ)).await?
+                self.0.rows::<(i64, Vec<u8>)>(for_worker(worker, select).bind(offset).bind(PIECES_PER_READ)).await?
             {
                 let skipped = (offset.saturating_sub(start as u64) as usize).min(data.len());
                 bytes.extend_from_slice(&data[skipped..]);

@@ -15,6 +15,7 @@ pub struct AuditEntry {
     pub what: String,
 }
 
+/// The parts of a submission that are stored but not kept in the cell.
 pub struct Submitted {
     pub request: StoredRequest,
     pub environment: Environment,
@@ -24,7 +25,7 @@ pub struct Submitted {
 /// What goes into the next commit, beside the cell's own changes.
 #[derive(Default)]
 pub struct PendingRecords {
-    /// By kind and name. `None` removes one.
+    /// Records by their kind and name. `None` removes a record.
     pub records: BTreeMap<(&'static str, String), Option<String>>,
     pub audit_entries: Vec<AuditEntry>,
     pub settings: BTreeMap<&'static str, String>,
@@ -52,8 +53,8 @@ impl PendingRecords {
             let put = sql("INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2");
             connection.execute(put.bind(name).bind(value.clone())).await?;
         }
-        let row = |at: usize| {
-            let AuditEntry { at, user, what } = &self.audit_entries[at];
+        let row = |index: usize| {
+            let AuditEntry { at, user, what } = &self.audit_entries[index];
             [at.0.into(), user.as_str().into(), what.as_str().into()]
         };
         connection
@@ -63,14 +64,14 @@ impl PendingRecords {
 }
 
 impl Store {
-    /// Each with its name.
+    /// Returns the name and the JSON of every record of one kind.
     pub async fn records(&mut self, kind: &str) -> Result<Vec<(String, String)>> {
         self.rows(sql("SELECT name, value FROM records WHERE kind = $1").bind(kind)).await
     }
 }
 
 impl Reader {
-    /// Newest first, each with its number.
+    /// Returns audit entries with their sequence numbers, newest first.
     pub async fn audit_entries(
         &self,
         user: Option<&str>,
@@ -79,7 +80,9 @@ impl Reader {
     ) -> Result<Vec<(u64, AuditEntry)>> {
         let mut select = sql("SELECT sequence, at, user_name, deed FROM audit WHERE sequence < $1")
             .bind(before.unwrap_or(u64::MAX).min(i64::MAX as u64));
-        user.into_iter().for_each(|user| _ = select.push(" AND user_name = ").push_bind(user));
+        if let Some(user) = user {
+            select.push(" AND user_name = ").push_bind(user);
+        }
         select.push(" ORDER BY sequence DESC LIMIT ").push_bind(limit as u64);
         let rows: Vec<(i64, i64, String, String)> = self.searches.rows(select).await?;
         Ok(rows

@@ -18,7 +18,7 @@ const LARGE_BYTES_IN_A_PAGE: usize = 4 << 20;
 pub struct StoredJob {
     pub job: Job,
     pub request: StoredRequest,
-    /// Why its row cannot be read. It then stands as a job that has failed.
+    /// Why the job's row cannot be read. Such a job is shown as failed.
     pub flaw: Option<String>,
 }
 
@@ -33,7 +33,7 @@ impl StoredJob {
 #[derive(Clone)]
 pub struct Reader {
     pub(crate) lookups: Pool,
-    /// Apart, so that no lookup waits behind a search through all jobs.
+    /// A separate pool, so that no lookup waits behind a search through all jobs.
     pub(crate) searches: Pool,
 }
 
@@ -53,19 +53,21 @@ impl Reader {
         pool.rows(filter.select(outer_table, columns, limit)).await
     }
 
-    /// Up to `limit` jobs, and fewer where they are large, so only an empty list shows that no more match.
+    /// Returns up to `limit` jobs. It returns fewer if they are large, so only an empty list shows that no more match.
     pub async fn jobs(&self, filter: &Filter, limit: usize) -> Result<Vec<StoredJob>> {
         Ok(self.page(filter, limit).await?.0)
     }
 
-    /// The same, with whether it was cut short for its size.
+    /// Returns the same jobs as [`Reader::jobs`], and whether the page was cut short because of its size.
     pub async fn page(&self, filter: &Filter, limit: usize) -> Result<(Vec<StoredJob>, bool)> {
-        // What is large is read apart, so that an array's members share one copy and the page can end in time.
+        // Large values are read separately, so that an array's members share one copy and the page can stop at its size
+        // limit.
         let columns = "id, CASE WHEN octet_length(job) < 8192 THEN job END, \
             CASE WHEN octet_length(spec) + octet_length(request) < 8192 THEN spec END, \
             CASE WHEN octet_length(spec) + octet_length(request) < 8192 THEN request END, user_name, workspace";
         type Found = (i64, Option<String>, Option<String>, Option<String>, String, String);
-        let (mut page, mut large_bytes) = (Vec::<StoredJob>::new(), 0);
+        let mut page: Vec<StoredJob> = Vec::new();
+        let mut large_bytes = 0;
         for (id, job, spec, request, user, workspace) in self.find::<Found>(filter, columns, limit as i64).await? {
             if large_bytes > LARGE_BYTES_IN_A_PAGE {
                 return Ok((page, true));
@@ -77,7 +79,7 @@ impl Reader {
                 (None, Some((spec, request))) => (decode(&spec), StoredRequest(request.into())),
                 (None, None) => {
                     let select = sql("SELECT spec, request FROM submissions WHERE serial = $1").bind(id.serial());
-                    // It may have expired since.
+                    // The submission may have expired since the first query.
                     let Some((spec, request)) = self.lookups.rows::<(String, String)>(select).await?.pop() else {
                         continue;
                     };
@@ -110,21 +112,21 @@ impl Reader {
         Ok(ids.into_iter().map(|(id,)| JobId(id as u64)).collect())
     }
 
-    /// How many of the jobs that an id stands for are in each state. Empty for an unknown id.
+    /// Counts the jobs that an id stands for, by state. The map is empty for an unknown id.
     pub async fn states(&self, id: JobId) -> Result<BTreeMap<State, u64>> {
         let select = members(id, "SELECT state, count(*) FROM jobs WHERE id BETWEEN $1 AND $2 GROUP BY state");
         let rows: Vec<(String, i64)> = self.lookups.rows(select).await?;
         rows.into_iter().map(|(state, count)| Ok((decode_name(state)?, count as u64))).collect()
     }
 
-    /// When the last of an array's members ended.
+    /// Returns when the last of an array's members ended.
     pub async fn last_ending(&self, id: JobId) -> Result<Option<Time>> {
         let select = members(id, "SELECT max(ended_at) FROM jobs WHERE id BETWEEN $1 AND $2");
         let (at,): (Option<i64>,) = self.lookups.row(select).await?;
         Ok(at.map(|at| Time(at as u64)))
     }
 
-    /// A submission's request, with the environment that was taken out of it.
+    /// Returns a submission's request, and the environment that was taken out of it.
     pub async fn submission(&self, id: JobId) -> Result<(StoredRequest, Environment)> {
         let select =
             sql("SELECT request, stated, inherited FROM submissions JOIN secrets USING (serial) WHERE serial = $1");
@@ -135,7 +137,7 @@ impl Reader {
         Ok((StoredRequest(request.into()), environment))
     }
 
-    /// The resubmissions of a job or an array, newest first.
+    /// Returns the resubmissions of a job or an array, newest first.
     pub async fn copies(&self, original: JobId) -> Result<Vec<JobId>> {
         let select = sql("SELECT serial FROM submissions WHERE copy_of = $1 ORDER BY serial DESC");
         let serials: Vec<(i64,)> = self.lookups.rows(select.bind(original.serial())).await?;

@@ -5,11 +5,12 @@ use allot_core::{Span, Time};
 use crate::Result;
 use crate::sql::{Pool, Statement, Value, inserts, sql};
 
+/// The mean values of one subject's figures over one step of time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Means {
     pub subject: String,
     pub start: Time,
-    /// How much of the step they cover.
+    /// How much of the step the means cover.
     pub covered: Span,
     pub figures: String,
 }
@@ -18,19 +19,20 @@ pub struct Means {
 pub struct Series(pub(crate) Pool);
 
 impl Series {
-    /// In place of any with the same subject, step and start. Those of this step that began before `since` go.
+    /// Stores means, replacing any with the same subject, step and start. It also deletes the means of this step that
+    /// began before `since`.
     pub async fn store(&self, step: Span, all: Vec<Means>, since: Time) -> Result<()> {
         let replace =
             "ON CONFLICT (subject, step, start) DO UPDATE SET covered = excluded.covered, figures = excluded.figures";
-        let row = |it: Means| -> [Value; 5] {
-            [it.subject.into(), step.0.into(), it.start.0.into(), it.covered.0.into(), it.figures.into()]
+        let row = |means: Means| -> [Value; 5] {
+            [means.subject.into(), step.0.into(), means.start.0.into(), means.covered.0.into(), means.figures.into()]
         };
         let forget = sql("DELETE FROM series WHERE step = $1 AND start < $2").bind(step.0).bind(since.0);
         let statements = inserts(("INSERT INTO series VALUES", replace), all.into_iter().map(row)).chain([forget]);
         self.0.together(statements.collect(), None).await.map(drop)
     }
 
-    /// Of one subject, or of all. Oldest first.
+    /// Returns the means of one subject, or of all subjects, oldest first.
     pub async fn since(&self, step: Span, since: Time, subject: Option<&str>) -> Result<Vec<Means>> {
         let mut select: Statement =
             sql("SELECT subject, start, covered, figures FROM series WHERE step = $1 AND start >= $2")

@@ -42,7 +42,7 @@ values! {
     Vec<u8>: Value::Bytes,
 }
 
-/// Its text is ours alone. Whatever comes from outside goes in as a parameter.
+/// An SQL statement with its parameters. The text comes only from our code, and outside input goes in as a parameter.
 pub struct Statement {
     text: String,
     values: Vec<Value>,
@@ -53,7 +53,7 @@ pub fn sql(text: &'static str) -> Statement {
 }
 
 impl Statement {
-    /// Gives the next of the parameters that the text has already.
+    /// Binds a value to the next placeholder that is already in the text.
     pub fn bind(mut self, value: impl Into<Value>) -> Statement {
         self.values.push(value.into());
         self
@@ -64,7 +64,7 @@ impl Statement {
         self
     }
 
-    /// Adds a parameter to the text, and gives it.
+    /// Adds a placeholder to the text, and binds a value to it.
     pub fn push_bind(&mut self, value: impl Into<Value>) -> &mut Statement {
         self.values.push(value.into());
         _ = write!(self.text, "${}", self.values.len());
@@ -72,8 +72,8 @@ impl Statement {
     }
 
     pub fn push_list(&mut self, values: impl IntoIterator<Item = impl Into<Value>>) -> &mut Statement {
-        for (at, value) in values.into_iter().enumerate() {
-            self.push(if at == 0 { "(" } else { ", " }).push_bind(value);
+        for (index, value) in values.into_iter().enumerate() {
+            self.push(if index == 0 { "(" } else { ", " }).push_bind(value);
         }
         self.push(")")
     }
@@ -82,8 +82,8 @@ impl Statement {
 pub trait Row: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin {}
 impl<T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin> Row for T {}
 
-pub async fn within<T>(patience: Duration, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-    Ok(tokio::time::timeout(patience, work).await.map_err(|_| Error::Silent)??)
+pub async fn within<T>(timeout: Duration, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    Ok(tokio::time::timeout(timeout, work).await.map_err(|_| Error::Silent)??)
 }
 
 macro_rules! bound {
@@ -135,7 +135,8 @@ pub enum Pool {
 runner!(Connection, &mut);
 runner!(Pool, &);
 
-/// Statements that insert rows, a few in each. The text that they go between ends in `VALUES`.
+/// Returns statements that insert the rows, several in each. The rows go between `before`, which ends in `VALUES`, and
+/// `after`.
 pub fn inserts<const N: usize>(
     (before, after): (&'static str, &'static str),
     rows: impl Iterator<Item = [Value; N]>,
@@ -166,12 +167,14 @@ impl Connection {
 }
 
 impl Pool {
-    /// Runs them in one transaction, unless the first does not change just `expected` rows. Returns whether it did.
+    /// Runs statements in one transaction, and returns whether it committed. It rolls back if `expected` is set and the
+    /// first statement changes another number of rows.
     pub async fn together(&self, statements: Vec<Statement>, expected: Option<u64>) -> Result<bool> {
         macro_rules! on {
             ($pool:expr) => {
                 within(TIMEOUT, async {
-                    let (mut transaction, mut expected) = ($pool.begin().await?, expected);
+                    let mut transaction = $pool.begin().await?;
+                    let mut expected = expected;
                     for statement in statements {
                         let changed = bound!(sqlx::query, statement).execute(&mut *transaction).await?.rows_affected();
                         if expected.take().is_some_and(|rows| rows != changed) {

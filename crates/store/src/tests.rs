@@ -19,7 +19,7 @@ use crate::*;
 
 const SECRET: &str = "correct-horse-battery-staple";
 
-/// Makes each story a test on SQLite and another on PostgreSQL.
+/// Makes each function a test on SQLite and another on PostgreSQL.
 macro_rules! on_both {
     ($($story:ident,)*) => {
         $(mod $story {
@@ -62,7 +62,7 @@ struct Bench {
     folder: tempfile::TempDir,
     scheduler: Scheduler,
     pending: PendingRecords,
-    /// All that have been committed.
+    /// All the events that have been committed.
     events: Vec<JobEvent>,
 }
 
@@ -91,7 +91,7 @@ impl Drop for Bench {
 }
 
 impl Bench {
-    /// One node with one CPU.
+    /// Sets up a new database, and a cluster of one node with one CPU.
     async fn on(is_postgres: bool) -> Bench {
         let folder = tempfile::tempdir().unwrap();
         let url = if is_postgres { postgres("up", &folder) } else { folder.path().join("db").display().to_string() };
@@ -147,9 +147,10 @@ fn array_of(members: u32) -> Request {
 
 /// `kill -9` cannot show this: only a loss of power tells FULL from NORMAL.
 async fn commits_are_synced(mut bench: Bench) {
-    let (question, answer) = match bench.store.is_shared() {
-        true => ("SELECT current_setting('fsync') || current_setting('synchronous_commit')", "onon"),
-        false => ("SELECT journal_mode || synchronous FROM pragma_journal_mode, pragma_synchronous", "wal2"),
+    let (question, answer) = if bench.store.is_shared() {
+        ("SELECT current_setting('fsync') || current_setting('synchronous_commit')", "onon")
+    } else {
+        ("SELECT journal_mode || synchronous FROM pragma_journal_mode, pragma_synchronous", "wal2")
     };
     assert_eq!(bench.store.rows::<(String,)>(sql(question)).await.unwrap()[0].0, answer);
 }
@@ -164,13 +165,15 @@ async fn what_is_loaded_is_what_was_committed_and_so_are_the_events(mut bench: B
     bench.scheduler.update_node(Time(3), NodeId(0), |status| status.ignore_foreign = true);
     bench.commit().await.unwrap();
 
-    let (expected, cell) = (bench.scheduler.cell(), Cell::restore(bench.store.load().await.unwrap()));
+    let expected = bench.scheduler.cell();
+    let cell = Cell::restore(bench.store.load().await.unwrap());
     assert!(expected.jobs().any(|job| job.claim.is_some()));
     assert!(cell.jobs().eq(expected.jobs()));
     assert_eq!((cell.layout(), cell.next_id()), (expected.layout(), expected.next_id()));
     assert!(cell.status(NodeId(0)).ignore_foreign);
 
-    let events: Vec<_> = bench.store.reader().events_after(0, 999).await.unwrap().into_iter().map(|it| it.1).collect();
+    let events: Vec<_> =
+        bench.store.reader().events_after(0, 999).await.unwrap().into_iter().map(|(_, event)| event).collect();
     assert_eq!(events, bench.events);
     let states: Vec<State> = events.iter().filter(|event| event.job == first).map(|event| event.state).collect();
     assert_eq!((&states[..2], states.last()), (&[State::Pending, State::Starting][..], Some(&State::Succeeded)));
@@ -242,7 +245,7 @@ async fn the_whole_layouts_of_format_1_become_the_same_rows_as_edits_do(mut benc
 }
 
 async fn a_deposed_server_commits_nothing(mut bench: Bench) {
-    // As when it is paused: nothing renews its lease.
+    // Nothing renews the leader's lease any more, as if it were paused.
     bench.store.term().end();
     let mut successor = lead(&bench.location).await;
     bench.submit(Request::default());
@@ -305,9 +308,10 @@ async fn a_scope_is_paged_through_in_order_whichever_of_its_names_a_job_has(mut 
     ] {
         for newest_first in [false, true] {
             let within = Some(Scope { user: "x".into(), workspaces: workspaces.clone(), allocations: vec![] });
-            let (mut filter, mut found) = (Filter { within, newest_first, ..Filter::default() }, Vec::new());
+            let mut filter = Filter { within, newest_first, ..Filter::default() };
+            let mut found = Vec::new();
             while let page @ [.., last] = &bench.store.reader().jobs(&filter, 3).await.unwrap()[..] {
-                found.extend(page.iter().map(|it| it.job.id));
+                found.extend(page.iter().map(|stored| stored.job.id));
                 filter.after = Some(last.job.id);
             }
             if newest_first {
@@ -335,12 +339,14 @@ async fn live_jobs_are_found_alike_among_few_and_among_many(mut bench: Bench) {
 }
 
 async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Bench) {
-    let (plain, array) = (bench.submit(Request::default()), bench.submit(array_of(2)));
+    let plain = bench.submit(Request::default());
+    let array = bench.submit(array_of(2));
     bench.exit(plain);
     bench.exit(array.member(0));
     bench.commit().await.unwrap();
-    let (expiry, reader, worker) =
-        (bench.store.expiry(), bench.store.reader(), WorkerId { job: plain, attempt: 1, worker: 0 });
+    let expiry = bench.store.expiry();
+    let reader = bench.store.reader();
+    let worker = WorkerId { job: plain, attempt: 1, worker: 0 };
     bench.store.logs().append(worker, 0, b"old".into(), "").await.unwrap();
     assert_eq!(expiry.ended((Time(0), JobId(0)), Time(2)).await.unwrap(), []);
     assert_eq!(expiry.ended((Time(2), plain), Time(3)).await.unwrap(), [(Time(2), array.member(0))]);
@@ -373,7 +379,9 @@ async fn an_ended_job_enters_the_ledger_once(mut bench: Bench) {
     bench.commit().await.unwrap();
     assert_eq!(bench.unsettled().await, [early, late]);
 
-    let (reader, ledger, mut journal) = (bench.store.reader(), bench.store.ledger(), Journal::by_day());
+    let reader = bench.store.reader();
+    let ledger = bench.store.ledger();
+    let mut journal = Journal::by_day();
     let job = &reader.jobs(&Filter::default(), 1).await.unwrap()[0].job;
     journal.see_job(bench.scheduler.cell().layout(), &Ownership::default(), job, (Time(0), Time::NEVER));
     let once = Vec::from_iter(journal.accounts.clone());
@@ -387,7 +395,8 @@ async fn an_ended_job_enters_the_ledger_once(mut bench: Bench) {
 }
 
 async fn a_log_is_read_from_any_offset_and_takes_each_piece_once(bench: Bench) {
-    let (logs, worker) = (bench.store.logs(), WorkerId { job: JobId::from_serial(1), attempt: 1, worker: 0 });
+    let logs = bench.store.logs();
+    let worker = WorkerId { job: JobId::from_serial(1), attempt: 1, worker: 0 };
     assert_eq!(logs.end(worker).await.unwrap(), LogEnd::default());
     logs.append(worker, 0, b"a\0c".into(), "first").await.unwrap();
     logs.append(worker, 3, b"\xffe".into(), "second").await.unwrap();
@@ -401,7 +410,8 @@ async fn a_log_is_read_from_any_offset_and_takes_each_piece_once(bench: Bench) {
 }
 
 async fn means_replace_their_forerunners_and_old_ones_of_their_step_go(bench: Bench) {
-    let (series, [short, long]) = (bench.store.series(), [10, 100].map(Span));
+    let series = bench.store.series();
+    let [short, long] = [10, 100].map(Span);
     let means = |subject: &str, start, covered| Means {
         subject: subject.to_owned(),
         start: Time(start),
@@ -461,14 +471,16 @@ async fn a_database_from_a_newer_release_is_refused(mut bench: Bench) {
 }
 
 async fn the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server(mut bench: Bench) {
-    let (mut layout, queue) = (Layout::clone(bench.scheduler.cell().layout()), QueueId(0));
+    let mut layout = Layout::clone(bench.scheduler.cell().layout());
+    let queue = QueueId(0);
     layout[queue].policies.order = Some("fair".to_owned());
     bench.scheduler.reconfigure(Time(0), layout, false).unwrap();
     let job = bench.submit(Request { user: "x".to_owned(), ..Request::default() });
     bench.exit(job);
     bench.commit().await.unwrap();
 
-    let (before, after) = (bench.scheduler.cell(), Cell::restore(bench.store.load().await.unwrap()));
+    let before = bench.scheduler.cell();
+    let after = Cell::restore(bench.store.load().await.unwrap());
     assert_eq!((after.mix(queue), after.mix(queue).edition().len()), (before.mix(queue), 1));
     for user in [None, Some("x")] {
         let [was, is] = [before, &after].map(|cell| cell.past_use(queue, "default", user)[1]);

@@ -45,11 +45,11 @@ impl Store {
     }
 }
 
-/// Returns the last of them.
+/// Turns the layouts in `history` into ownership rows, and returns the last layout.
 async fn move_past_layouts(connection: &mut Connection) -> Result<Layout> {
     let all = r#"SELECT sequence, at FROM history WHERE substr(change, 1, 10) = '{"layout":' ORDER BY sequence"#;
     let mut last = Layout::default();
-    // They are read one at a time, since that of a large cluster is megabytes long.
+    // Layouts are read one at a time, since a large cluster's is megabytes long.
     for (sequence, at) in connection.rows::<(i64, i64)>(sql(all)).await? {
         let (change,): (String,) =
             connection.row(sql("SELECT change FROM history WHERE sequence = $1").bind(sequence)).await?;

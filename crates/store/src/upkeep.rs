@@ -16,7 +16,7 @@ async fn read_only(path: &Path) -> Result<Connection> {
 }
 
 impl Location {
-    /// Says what it is. All of an SQLite file is read, and nothing is changed.
+    /// Checks the database, and returns the name of its kind. It reads all of an SQLite file, and changes nothing.
     pub async fn examine(&self) -> Result<String> {
         let Location::Sqlite(path) = self else {
             let version = sql("SELECT current_setting('server_version'), current_setting('fsync')");
@@ -39,13 +39,13 @@ pub async fn copy(from: &Path, to: &Path) -> Result<()> {
     read_only(from).await?.execute(sql("VACUUM INTO $1").bind(&*to.to_string_lossy())).await.map(drop)
 }
 
-/// That of the last job that an SQLite database was given.
+/// Returns the serial of the last job that was submitted to an SQLite database.
 pub async fn last_serial(path: &Path) -> Result<u64> {
     let (serial,): (i64,) = read_only(path).await?.row(sql("SELECT last_serial FROM leader")).await?;
     Ok(serial as u64)
 }
 
-/// Has an SQLite database that no server uses give out only later serials than this.
+/// Makes an SQLite database give out only serials after `last`. No server may be using it.
 pub async fn skip_serials(path: &Path, last: u64) -> Result<()> {
     let mut connection = sqlite(path).connect().await?;
     sqlx::query("UPDATE leader SET last_serial = max(last_serial, $1)")

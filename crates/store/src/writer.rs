@@ -17,18 +17,19 @@ use crate::records::decode;
 use crate::sql::{Connection, Row, Statement, sql};
 use crate::{Batch, Error, Ledger, Location, Logs, Reader, Result};
 
+/// The database, as the leader holds it for one term.
 pub struct Store {
     location: Location,
-    /// Dropped at any error, which ends its transaction, and made again when next needed.
+    /// The connection is dropped at any error, which ends its transaction, and is opened again when next needed.
     connection: Option<Connection>,
     reader: Reader,
-    /// The leader's own, so that scheduling waits for no client's read.
+    /// The engine's own reader, so that scheduling never waits for a client's read.
     own_reader: Reader,
     logs: Logs,
     epoch: i64,
     instance: String,
     term: Term,
-    /// Erased secrets may still stand in SQLite's write-ahead log.
+    /// Whether erased secrets may still be in SQLite's write-ahead log.
     needs_scrub: bool,
     unreadable: Vec<String>,
     /// The layout that the rows hold. A commit writes only what differs from it.
@@ -91,7 +92,7 @@ impl Store {
         crate::Expiry(self.logs.0.clone())
     }
 
-    /// It ends when another server takes over, or the store is dropped.
+    /// Returns the leader's term, which ends when another server takes over or the store is dropped.
     pub fn term(&self) -> &Term {
         &self.term
     }
@@ -123,19 +124,22 @@ impl Store {
         Ok(Time(at as u64))
     }
 
-    /// One row that cannot be read must not keep the rest from being loaded. It is left in the database as it is.
+    /// Returns a decoded row, or notes why it cannot be read, so that one bad row does not keep the rest from loading.
+    /// The row is left in the database as it is.
     pub fn readable<T>(
         &mut self,
         row: std::result::Result<T, impl std::fmt::Display>,
         name: impl FnOnce() -> String,
     ) -> Option<T> {
-        let complaint = |error| format!("{} cannot be read, and is left out ({error})", name());
-        row.map_err(|error| self.unreadable.push(complaint(error))).ok()
+        let describe = |error| format!("{} cannot be read, and is left out ({error})", name());
+        row.map_err(|error| self.unreadable.push(describe(error))).ok()
     }
 
-    /// Of the rows that have been left out since the last call, in words.
+    /// Logs and returns a sentence for each row that has been left out since the last call.
     pub fn take_unreadable(&mut self) -> Vec<String> {
-        self.unreadable.iter().for_each(|complaint| tracing::error!("{complaint}"));
+        for message in &self.unreadable {
+            tracing::error!("{message}");
+        }
         std::mem::take(&mut self.unreadable)
     }
 
@@ -163,8 +167,8 @@ impl Store {
         for (id, text) in self.rows::<(i64, String)>(sql("SELECT id, job FROM jobs WHERE ended_at IS NULL")).await? {
             let id = JobId(id as u64);
             let spec = specs.get(&id.serial()).ok_or("its submission is damaged".to_owned());
-            let job =
-                spec.and_then(|spec| Ok(Job { spec: spec.clone(), ..decode(&text).map_err(|it| it.to_string())? }));
+            let job = spec
+                .and_then(|spec| Ok(Job { spec: spec.clone(), ..decode(&text).map_err(|error| error.to_string())? }));
             saved.jobs.extend(self.readable(job, || format!("job {id}")).map(Arc::new));
         }
         // A successor may have changed the tables between these reads.
@@ -172,12 +176,16 @@ impl Store {
         self.rows::<(i64,)>(still_leads).await?.pop().map(|_| saved).ok_or(Error::Deposed)
     }
 
-    /// The batch is on disk when this returns. After an error it may or may not be, so the caller must load the state again.
+    /// The batch is on disk when this returns. After an error it may or may not be, so the caller must load the state
+    /// again.
     pub async fn commit(&mut self, batch: Batch<'_>) -> Result<()> {
         let mut connection = self.begin().await?;
         let update = sql("UPDATE leader SET last_serial = $1, last_commit = $2");
         self.pass_fence(&mut connection, update.bind(batch.cell.next_id().serial() - 1).bind(batch.at.0)).await?;
-        self.needs_scrub |= batch.write(&mut connection, &self.layout).await?;
+        let has_erased_secrets = batch.write(&mut connection, &self.layout).await?;
+        if has_erased_secrets {
+            self.needs_scrub = true;
+        }
         self.finish(connection).await?;
         self.layout = batch.cell.layout().clone();
         Ok(())
@@ -220,7 +228,8 @@ impl Store {
             query_as::<_, (bool, i64, i64)>("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(&mut *connection).await;
         let restore = format!("PRAGMA busy_timeout = {}", BUSY_TIMEOUT.as_millis());
         query(AssertSqlSafe(restore)).execute(connection).await?;
-        (self.needs_scrub, ..) = checkpoint?;
+        let (was_blocked, ..) = checkpoint?;
+        self.needs_scrub = was_blocked;
         Ok(())
     }
 

@@ -21,7 +21,7 @@ const MASTER_ROUTES: [(&str, &str); 7] = [
 const SCHEDULER_ROUTES: [(&str, &str); 3] =
     [("GET", "/api/v1/cell"), ("GET", "/api/v1/cell/changes"), ("POST", "/api/v1/cell/transactions")];
 
-/// What these give would outlast a browser's session.
+/// These routes make credentials that would outlast a browser's session.
 const MINTING_ROUTES: [(&str, &str); 4] = [
     ("POST", "/api/v1/tokens"),
     ("POST", "/api/v1/tickets"),
@@ -29,16 +29,18 @@ const MINTING_ROUTES: [(&str, &str); 4] = [
     ("PUT", "/api/v1/schedulers/{scheduler}"),
 ];
 
+/// A caller whose credential is limited to one purpose.
 #[derive(Clone)]
 pub enum Delegate {
-    /// With its session's name.
+    /// A signed-in browser, with the id of its session.
     Browser(String),
     Master(JobId),
     Scheduler(String),
 }
 
 impl Caller {
-    /// A job's user, with no role but that of a member of its workspace, and that only while they have it.
+    /// Returns the caller for an application master. It is the job's user with one role only, member of the job's
+    /// workspace, and it keeps that role only while the user has it.
     pub fn for_master(view: Arc<View>, id: JobId, spec: &JobSpec, now: Time) -> Option<Caller> {
         let owner = Caller::new(view, &spec.user, None, now)?;
         let workspaces =
@@ -63,7 +65,7 @@ impl Caller {
         Ok(name)
     }
 
-    /// Whether a job exists, as far as they can tell. To an application master, only itself and its children do.
+    /// Whether the caller may know that a job exists. An application master knows only of itself and its children.
     pub fn knows_of(&self, job: &Job) -> bool {
         self.may(Right::SeeOutline(&job.spec))
             && self.master().is_none_or(|master| job.id == master || job.spec.parent == Some(master))
@@ -73,7 +75,7 @@ impl Caller {
         self.may(Right::Administer) || scheduler.workspaces.iter().any(|name| self.may(Right::SeeWorkspace(name)))
     }
 
-    /// `route` is as it was declared.
+    /// Refuses a route that a delegate may not use. `route` is the declared pattern, such as `/api/v1/jobs/{id}`.
     pub fn must_reach(&self, method: &str, route: &str) -> Result<(), Refusal> {
         match self.delegate {
             Some(_) if route.is_empty() => refuse!(NotFound, "there is no such route; /openapi.json lists them"),

@@ -18,17 +18,18 @@ fn differs(old: &Layout, new: &Layout, id: AllocationId) -> bool {
     holdings(old) != holdings(new)
 }
 
-/// Jobs go on where they are after a resize, and a bill follows only the size.
+/// Refuses to shrink an allocation below what runs in it. Jobs keep running after a resize, but the bill follows only
+/// the size.
 pub fn must_pay_for_what_runs(cell: &Cell, new: &Layout) -> Result<(), Refusal> {
     let old = cell.layout();
-    for (id, it) in old.allocations().filter(|&(id, _)| !new[id].retired) {
+    for (id, allocation) in old.allocations().filter(|&(id, _)| !new[id].retired) {
         let used = cell.used_in(id);
         let (was, now) = (old.allocation_size(id), new.allocation_size(id));
         if now.gpu < was.gpu.min(used.gpu) || now.cpu < was.cpu.min(used.cpu) {
             refuse!(
                 Conflict,
                 "allocation `{}` would be smaller than what runs in it; wait, or evict those jobs with --force",
-                it.name
+                allocation.name
             );
         }
     }
@@ -36,22 +37,25 @@ pub fn must_pay_for_what_runs(cell: &Cell, new: &Layout) -> Result<(), Refusal> 
 }
 
 impl Caller {
-    /// Before an edit is even tried, since its errors would tell of what others have.
+    /// Refuses a caller who neither owns nor manages any allocation. This is checked before an edit is tried, since the
+    /// edit's errors would reveal what others have.
     pub fn must_have_a_say(&self, layout: &Layout) -> Result<(), Refusal> {
-        if !self.user.admin && !layout.allocations().any(|(_, it)| self.may(Right::SeeBill(it))) {
+        if !self.user.admin && !layout.allocations().any(|(_, allocation)| self.may(Right::SeeBill(allocation))) {
             refuse!(Forbidden, "user `{}` may not change the configuration; only administrators may", self.name);
         }
         Ok(())
     }
 
-    /// An allocation that an edit names must be one that they see.
+    /// Refuses an edit that names an allocation which the caller cannot see.
     pub fn must_see_target(&self, edit: &Edit) -> Result<(), Refusal> {
         match edit {
             Edit::Dissolve { allocation }
             | Edit::QueuesOff { allocation }
             | Edit::DeleteQueue { allocation, .. }
             | Edit::Access { allocation, .. } => self.must_see_allocation(allocation),
-            Edit::Apply { spec, .. } => spec.allocations.iter().try_for_each(|it| self.must_see_allocation(&it.name)),
+            Edit::Apply { spec, .. } => {
+                spec.allocations.iter().try_for_each(|entry| self.must_see_allocation(&entry.name))
+            }
             Edit::DeleteWorkspace { .. } => self.must(Right::Administer),
             Edit::MoveNodes { .. } => Ok(()),
         }
@@ -69,7 +73,7 @@ impl Caller {
         Ok(())
     }
 
-    /// For a caller who is not a server administrator.
+    /// Checks that a caller who is not a server administrator may make every change from `old` to `new`.
     pub fn must_be_allowed(&self, old: &Layout, new: &Layout) -> Result<(), Refusal> {
         let only_admin = |what: &str| -> Result<(), Refusal> {
             refuse!(Forbidden, "user `{}` may not {what}; only a server administrator may", self.name)
@@ -79,18 +83,26 @@ impl Caller {
         if (machines(old), &old.instance_types) != (machines(new), &new.instance_types) || is_rewired {
             only_admin("change nodes, links, the registry or instance types")?;
         }
-        if new.allocations().any(|(id, _)| old.allocations.get(id.index()).is_none_or(|it| it.retired)) {
+        if new.allocations().any(|(id, _)| old.allocations.get(id.index()).is_none_or(|allocation| allocation.retired))
+        {
             only_admin("create an allocation")?;
         }
-        // The core sees to it that only its owner dissolves one.
+        // The core checks that only an allocation's owner dissolves it.
         let kept = old.allocations().filter(|&(id, _)| !new[id].retired && differs(old, new, id));
         for (before, after) in kept.map(|(id, before)| (before, &new[id])) {
             self.must(Right::ManageAllocation(before))?;
-            let terms = |it: &Allocation| (it.project.clone(), it.owner.clone(), it.price.clone(), it.region.clone());
+            let terms = |allocation: &Allocation| {
+                (
+                    allocation.project.clone(),
+                    allocation.owner.clone(),
+                    allocation.price.clone(),
+                    allocation.region.clone(),
+                )
+            };
             if terms(before) != terms(after) {
                 only_admin("change an allocation's project, owner, price or region")?;
             }
-            // Or they could draw another project's work to themselves.
+            // Otherwise the caller could draw another project's work to their own allocation.
             for name in
                 after.workspaces.difference(&before.workspaces).filter(|name| old.bindings(name).next().is_some())
             {
@@ -104,15 +116,15 @@ impl Caller {
         }
         for (name, row) in new.workspaces.iter().filter(|(name, row)| old.workspaces.get(*name) != Some(row)) {
             let is_new_and_bare = !old.workspaces.contains_key(name) && *row == Default::default();
-            let loses_own = old.bindings(name).any(|(id, it)| new[id].retired && it.owner == self.name);
+            let loses_own = old.bindings(name).any(|(id, allocation)| new[id].retired && allocation.owner == self.name);
             let was = old.workspaces.get(name).cloned().unwrap_or_default();
             let is_theirs =
                 |name: &String| new.allocation_named(name).is_ok_and(|id| self.may(Right::ManageAllocation(&new[id])));
-            // What goes to another project's allocation is not theirs to redirect, and nor is it theirs to send work there.
+            // The caller may not point a default at another project's allocation, or away from one.
             let stays_theirs = |(was, now): (&Defaults, &Defaults)| {
                 was == now || was.allocation.iter().chain(&now.allocation).all(is_theirs)
             };
-            let is_managed = new.bindings(name).any(|(_, it)| self.may(Right::ManageAllocation(it)))
+            let is_managed = new.bindings(name).any(|(_, allocation)| self.may(Right::ManageAllocation(allocation)))
                 && [(&was.jobs, &row.jobs), (&was.notebooks, &row.notebooks)].into_iter().all(stays_theirs);
             if !(is_managed || loses_own || is_new_and_bare && !self.user.projects.is_empty()) {
                 only_admin(&format!("set those defaults for workspace `{name}`"))?;
@@ -121,7 +133,7 @@ impl Caller {
         Ok(())
     }
 
-    /// Whether an edit of theirs may evict or cancel a job of this queue.
+    /// Whether an edit by this caller may evict or cancel a job of this queue.
     pub fn may_disrupt(&self, old: &Layout, new: &Layout, queue: QueueId) -> bool {
         self.may(Right::ManageAllocation(old.allocation_of(queue))) || new.allocation_of(queue).retired
     }

@@ -22,22 +22,24 @@ pub use self::registry::ADMIN;
 use self::registry::{Notebook, User};
 pub use self::view::View;
 
-/// No user can have these names.
+/// The caller names of a network probe and a metrics scraper. No user can have these names.
 pub const PROBE: &str = "a probe";
 pub const SCRAPER: &str = "a scraper";
 
+/// The authenticated sender of a request.
 #[derive(Clone)]
 pub struct Caller {
     pub name: String,
     pub user: User,
-    /// The id of the token that they came with, unless it was the server's own or none was needed.
+    /// The id of the request's token. It is `None` if that was the server's own token, or if none was needed.
     pub token: Option<String>,
-    /// As of their request.
+    /// The server's state at the time of the request.
     pub view: Arc<View>,
-    /// Set for a program whose token serves one purpose.
+    /// This is set if the caller's credential is limited to one purpose.
     pub delegate: Option<Delegate>,
 }
 
+/// A permission, together with the object that it applies to.
 #[derive(Clone, Copy)]
 pub enum Right<'a> {
     Administer,
@@ -45,40 +47,44 @@ pub enum Right<'a> {
     Measure,
     /// Reading the metrics of the whole server.
     Scrape,
-    /// Over this user's tokens.
+    /// Managing this user's tokens.
     SpeakFor(&'a str),
     WorkIn(&'a str),
     SeeWorkspace(&'a str),
-    /// In what reaches all its allocations.
+    /// Changing a workspace in a way that affects all its allocations.
     ManageWorkspace(&'a str),
     SeeAllocation(&'a Allocation),
     SeeBill(&'a Allocation),
-    /// The bill for a time in which it may have been another project's.
+    /// Seeing the bill for one billing term, during which the allocation may have been another project's.
     SeeTerm(&'a Allocation, &'a BillingTerm),
-    /// What they used there, by no more right than that of a team.
+    /// Seeing what a user has used in a workspace. That user and the workspace's members may.
     SeeOwnUse {
         workspace: &'a str,
         user: &'a str,
     },
     ManageAllocation(&'a Allocation),
     SeeJob(&'a JobSpec),
-    /// Its state, size and priority.
+    /// Seeing only a job's state, size and priority.
     SeeOutline(&'a JobSpec),
-    /// With whether the job has a terminal.
+    /// Reading a job's log. The flag says whether the job has a terminal.
     ReadLog(&'a JobSpec, bool),
     ControlJob(&'a JobSpec),
-    /// Releasing it, or anything else that has it take room.
+    /// Releasing a job, or any other change that lets it take resources.
     AdvanceJob(&'a JobSpec),
-    /// Typing into it, or running it again with its secrets.
+    /// Typing into a job's terminal, or running the job again with its secrets.
     ActAsJob(&'a JobSpec),
     SeeNotebook(&'a Notebook),
     ControlNotebook(&'a Notebook),
     EnterNotebook(&'a Notebook),
 }
 
-fn among<'a>(noun: &str, name: Option<&str>, known: impl Iterator<Item = &'a str> + Clone) -> Result<(), Refusal> {
+fn must_be_among<'a>(
+    noun: &str,
+    name: Option<&str>,
+    known: impl Iterator<Item = &'a str> + Clone,
+) -> Result<(), Refusal> {
     match name {
-        Some(name) if known.clone().all(|it| it != name) => {
+        Some(name) if known.clone().all(|other| other != name) => {
             Err(Refusal::unknown(noun, name, known.collect::<BTreeSet<_>>()))
         }
         _ => Ok(()),
@@ -86,20 +92,20 @@ fn among<'a>(noun: &str, name: Option<&str>, known: impl Iterator<Item = &'a str
 }
 
 impl Caller {
-    /// `None` once the user has gone, or the token is no longer valid.
+    /// Returns `None` if the user has been deleted or the token is no longer valid.
     pub fn new(view: Arc<View>, name: &str, token: Option<&str>, now: Time) -> Option<Caller> {
         let is_valid = |id| view.registry.tokens.get(id).is_some_and(|token| token.user == name && token.is_valid(now));
         let user = view.registry.users.get(name).filter(|_| token.is_none_or(is_valid))?.clone();
         Some(Caller { name: name.to_owned(), user, token: token.map(str::to_owned), view, delegate: None })
     }
 
-    /// The same caller with the rights that they have now, for a request that lasts.
+    /// Returns this caller with their current rights, for a long-running request.
     pub fn as_of(&self, view: Arc<View>) -> Result<Caller, Refusal> {
         let now = allot_executor::now();
-        let is_signed_in = |session| view.registry.sessions.get(session).is_some_and(|it| now < it.expires);
+        let is_signed_in = |session| view.registry.sessions.get(session).is_some_and(|session| now < session.expires);
         let fresh = Caller::new(view.clone(), &self.name, self.token.as_deref(), now);
         let Some(mut fresh) =
-            fresh.filter(|_| !matches!(&self.delegate, Some(Delegate::Browser(it)) if !is_signed_in(it)))
+            fresh.filter(|_| !matches!(&self.delegate, Some(Delegate::Browser(id)) if !is_signed_in(id)))
         else {
             refuse!(Forbidden, "the token or the session of this request has ended; use another");
         };
@@ -110,7 +116,7 @@ impl Caller {
         Ok(Caller { delegate: self.delegate.clone(), ..fresh })
     }
 
-    /// For what the server does by itself.
+    /// Returns the caller for actions that the server takes by itself.
     pub fn server() -> Caller {
         Caller {
             name: ADMIN.to_owned(),
@@ -121,7 +127,7 @@ impl Caller {
         }
     }
 
-    /// The probe or the scraper.
+    /// Returns the caller for a probe or a metrics scraper, which has no user's rights.
     pub fn instrument(name: &str) -> Caller {
         Caller { name: name.to_owned(), user: User::default(), token: None, view: Arc::default(), delegate: None }
     }
@@ -130,28 +136,33 @@ impl Caller {
         &self.view.layout
     }
 
-    /// A queue may be newer than the request.
+    /// Whether the caller has a right over a queue's allocation. It is false for a queue newer than the request.
     fn in_allocation_of(&self, queue: QueueId, right: impl Fn(&Allocation) -> Right) -> bool {
         queue.index() < self.layout().queues.len() && self.may(right(self.layout().allocation_of(queue)))
     }
 
+    /// Yields, for each allocation that the workspace is bound to, whether the caller manages it.
     fn manages_bindings<'a>(&'a self, workspace: &'a str) -> impl Iterator<Item = bool> {
-        self.layout().bindings(workspace).map(|(_, it)| self.may(Right::ManageAllocation(it)))
+        self.layout().bindings(workspace).map(|(_, allocation)| self.may(Right::ManageAllocation(allocation)))
     }
 
-    /// Refuses a name that they cannot see just as one that does not exist, and offers only those that they can.
+    /// Refuses a name that the caller cannot see as if it did not exist, and suggests only names that they can see.
     pub fn must_know(&self, allocation: Option<&str>, queue: Option<&str>) -> Result<(), Refusal> {
-        let (layout, is_seen) = (self.layout(), |it: &Allocation| self.may(Right::SeeAllocation(it)));
-        let allocations = layout.allocations.iter().filter(|it| is_seen(it)).map(|it| &*it.name);
-        let queues = layout.queues.iter().filter(|it| is_seen(&layout[it.allocation])).map(|it| &*it.name);
-        among("allocation", allocation, allocations).and_then(|()| among("queue", queue, queues))
+        let layout = self.layout();
+        let is_seen = |allocation: &Allocation| self.may(Right::SeeAllocation(allocation));
+        let allocations =
+            layout.allocations.iter().filter(|allocation| is_seen(allocation)).map(|allocation| &*allocation.name);
+        let queues = layout.queues.iter().filter(|queue| is_seen(&layout[queue.allocation])).map(|queue| &*queue.name);
+        must_be_among("allocation", allocation, allocations).and_then(|()| must_be_among("queue", queue, queues))
     }
 
     pub fn may(&self, right: Right) -> bool {
         let User { admin, workspaces, projects, .. } = &self.user;
         match right {
             Right::ActAsJob(job) => job.user == self.name && self.may(Right::WorkIn(&job.workspace)),
-            Right::EnterNotebook(it) => it.owner == self.name && self.may(Right::WorkIn(&it.workspace)),
+            Right::EnterNotebook(notebook) => {
+                notebook.owner == self.name && self.may(Right::WorkIn(&notebook.workspace))
+            }
             _ if *admin => true,
             Right::Administer => false,
             Right::Measure => self.name == PROBE,
@@ -162,36 +173,42 @@ impl Caller {
                 workspaces.contains(name) || self.manages_bindings(name).any(|is_theirs| is_theirs)
             }
             Right::ManageWorkspace(name) => self.manages_bindings(name).min() == Some(true),
-            Right::SeeTerm(it, term) => {
-                projects.contains(&term.project) || it.owner == self.name && it.project == term.project
+            Right::SeeTerm(allocation, term) => {
+                projects.contains(&term.project) || allocation.owner == self.name && allocation.project == term.project
             }
             Right::SeeOwnUse { workspace, user } => workspaces.contains(workspace) || user == self.name,
-            Right::SeeAllocation(it) => self.may(Right::SeeBill(it)) || !it.workspaces.is_disjoint(workspaces),
-            Right::SeeBill(it) => projects.contains(&it.project) || it.owner == self.name,
-            Right::ManageAllocation(it) => projects.contains(&it.project),
+            Right::SeeAllocation(allocation) => {
+                self.may(Right::SeeBill(allocation)) || !allocation.workspaces.is_disjoint(workspaces)
+            }
+            Right::SeeBill(allocation) => projects.contains(&allocation.project) || allocation.owner == self.name,
+            Right::ManageAllocation(allocation) => projects.contains(&allocation.project),
             Right::SeeJob(job) => workspaces.contains(&job.workspace) || self.may(Right::ControlJob(job)),
             Right::SeeOutline(job) => {
-                self.may(Right::SeeJob(job)) || self.in_allocation_of(job.queue, |it| Right::SeeAllocation(it))
+                self.may(Right::SeeJob(job))
+                    || self.in_allocation_of(job.queue, |allocation| Right::SeeAllocation(allocation))
             }
             Right::ReadLog(job, has_terminal) => {
                 job.user == self.name || workspaces.contains(&job.workspace) && job.kind == Kind::Job && !has_terminal
             }
             Right::ControlJob(job) => {
-                job.user == self.name || self.in_allocation_of(job.queue, |it| Right::ManageAllocation(it))
+                job.user == self.name
+                    || self.in_allocation_of(job.queue, |allocation| Right::ManageAllocation(allocation))
             }
             Right::AdvanceJob(job) => {
-                self.may(Right::ActAsJob(job)) || self.in_allocation_of(job.queue, |it| Right::ManageAllocation(it))
+                self.may(Right::ActAsJob(job))
+                    || self.in_allocation_of(job.queue, |allocation| Right::ManageAllocation(allocation))
             }
-            Right::SeeNotebook(it) => it.owner == self.name || workspaces.contains(&it.workspace),
-            Right::ControlNotebook(it) => it.owner == self.name,
+            Right::SeeNotebook(notebook) => notebook.owner == self.name || workspaces.contains(&notebook.workspace),
+            Right::ControlNotebook(notebook) => notebook.owner == self.name,
         }
     }
 
+    /// Refuses a caller who lacks the right, and says who has it.
     pub fn must(&self, right: Right) -> Result<(), Refusal> {
         if self.may(right) {
             return Ok(());
         }
-        let (deed, who) = match right {
+        let (action, who) = match right {
             Right::Administer => ("do that".to_owned(), "a server administrator"),
             Right::Measure => ("report measurements".to_owned(), "a probe or a server administrator"),
             Right::Scrape => {
@@ -205,11 +222,11 @@ impl Caller {
                 format!("change workspace {}", quoted(name)),
                 "an administrator of all the projects that it is bound to",
             ),
-            Right::SeeAllocation(it) | Right::SeeBill(it) | Right::SeeTerm(it, _) => {
-                (format!("see allocation `{}`", it.name), "those who use or manage it")
+            Right::SeeAllocation(allocation) | Right::SeeBill(allocation) | Right::SeeTerm(allocation, _) => {
+                (format!("see allocation `{}`", allocation.name), "those who use or manage it")
             }
-            Right::ManageAllocation(it) => {
-                (format!("change allocation `{}`", it.name), "an administrator of its project")
+            Right::ManageAllocation(allocation) => {
+                (format!("change allocation `{}`", allocation.name), "an administrator of its project")
             }
             Right::SeeJob(_) | Right::SeeOutline(_) | Right::SeeOwnUse { .. } => {
                 ("see that job".to_owned(), "members of its workspace")
@@ -227,20 +244,22 @@ impl Caller {
                 ("enter that notebook".to_owned(), "its owner, while a member of its workspace,")
             }
         };
-        refuse!(Forbidden, "user `{}` may not {deed}; only {who} may", self.name)
+        refuse!(Forbidden, "user `{}` may not {action}; only {who} may", self.name)
     }
 
-    /// The jobs that they may change, or with `to_see` see. `None` is all.
+    /// Returns the jobs that the caller may change or, if `to_see` is set, may see. `None` means all jobs.
     pub fn scope(&self, to_see: bool) -> Option<Scope> {
-        let managed = self.layout().allocations.iter().filter(|it| self.may(Right::ManageAllocation(it)));
+        let managed =
+            self.layout().allocations.iter().filter(|allocation| self.may(Right::ManageAllocation(allocation)));
         (!self.user.admin).then(|| Scope {
             user: self.name.clone(),
             workspaces: self.user.workspaces.iter().filter(|_| to_see).cloned().collect(),
-            allocations: managed.map(|it| it.name.clone()).collect(),
+            allocations: managed.map(|allocation| allocation.name.clone()).collect(),
         })
     }
 
-    /// The workspace that their work goes to. An administrator's is left to the layout, where it is the only one.
+    /// Returns the workspace that the caller's work goes to. An administrator who names none, and is not in exactly
+    /// one, gets the layout's only workspace.
     pub fn workspace(&self, named: Option<String>) -> Result<String, Refusal> {
         let own = &self.user.workspaces;
         match named {

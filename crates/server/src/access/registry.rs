@@ -1,4 +1,5 @@
-//! What the server keeps beside the cell. The store has these types as JSON: add fields with defaults, and never rename one.
+//! What the server keeps beside the cell. The store has these types as JSON: add fields with defaults, and never rename
+//! one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +24,7 @@ pub struct User {
     pub account: Option<String>,
 }
 
-/// Kept under its id, which is the start of its hash.
+/// An API token. Its key is its id, which is the start of its hash.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Token {
     pub hash: String,
@@ -31,7 +32,7 @@ pub struct Token {
     pub name: Option<String>,
     pub created: Time,
     pub expires: Option<Time>,
-    /// The id of the token that it was made with, and that it is revoked with.
+    /// The id of the token that made this one. Revoking that token revokes this one too.
     #[serde(default)]
     pub parent: Option<String>,
 }
@@ -55,22 +56,23 @@ pub enum PauseCause {
     LowGpu,
 }
 
-/// Each run of a notebook is a job of its own.
+/// A Jupyter server. Each of its runs is a separate job.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Notebook {
     pub name: String,
     pub owner: String,
     pub workspace: String,
     pub created: Time,
-    /// The keys of the job file that each run starts from. They are checked only then, so a new limit spoils no record.
+    /// The job file that each run starts from. It is checked only when a run starts, so that a new limit cannot make
+    /// this record unreadable.
     pub file: serde_json::Value,
     pub rules: PauseRules,
-    /// Its present or last run.
+    /// The job of the current or last run.
     pub job: JobId,
     pub paused: Option<PauseCause>,
-    /// What Jupyter wants of its callers in this run.
+    /// The token that Jupyter requires of its callers in this run.
     pub token: String,
-    /// Signs its browsers' cookies.
+    /// The key that signs the cookies of this notebook's browsers.
     pub key: String,
 }
 
@@ -80,53 +82,53 @@ impl Notebook {
     }
 }
 
-/// What a browser signed in with. Its session ends when that no longer holds.
+/// The credential that a browser signed in with. The session ends when the credential is no longer valid.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Credential {
-    /// Its id.
+    /// The id of a user's token.
     Token(String),
-    /// Its hash.
+    /// The hash of the server's own token.
     ServerToken(String),
     Account(Option<String>),
 }
 
-/// Under the hash of its cookie.
+/// A browser's session. Its key is the hash of its cookie.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Session {
     pub user: String,
     #[serde(rename = "ground")]
     pub credential: Credential,
-    /// Its hash.
+    /// The hash of the secret that the page sends in the `Allot-Proof` header.
     pub proof: String,
     pub expires: Time,
 }
 
-/// A queue's, under its number.
+/// The description of a queue. Its key is the queue's number.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Description(pub String);
 
-/// Under its name.
+/// An outside scheduler. Its key is its name.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct OutsideScheduler {
-    /// Of its token.
+    /// The hash of the scheduler's token.
     pub hash: String,
-    /// The id of the token that its own was made with, and is revoked with.
+    /// The id of the token that made the scheduler's token. Revoking the first revokes both.
     #[serde(default)]
     pub parent: Option<String>,
     pub workspaces: BTreeSet<String>,
-    /// `u64::MAX` where there is none.
+    /// The most that the scheduler's jobs may use. A resource with no cap is `u64::MAX`.
     #[serde(with = "allot_store::records")]
     pub cap: Resources,
     pub max_jobs: u64,
 }
 
-/// What a Mesos framework last subscribed with, under its id.
+/// The last subscription of a Mesos framework. Its key is the framework's id.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Enrolment {
     pub name: String,
     pub user: String,
-    /// The id of its token, unless that is the server's own.
+    /// The id of the framework's token, or `None` for the server's own token.
     pub token: Option<String>,
     pub workspace: String,
     pub role: String,
@@ -137,10 +139,11 @@ pub struct Enrolment {
     pub capabilities: BTreeSet<String>,
 }
 
-/// A risk that an administrator has accepted, under its name. It holds who did.
+/// The name of the administrator who accepted a risk. Its key is the name of the risk.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Consent(pub String);
 
+/// A type that has a table in the registry. `KIND` names that table in the store.
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
     fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self>;

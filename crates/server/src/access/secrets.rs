@@ -16,17 +16,18 @@ pub fn hash(token: &str) -> String {
     hex::encode(Sha256::digest(token))
 }
 
+/// Compares two secrets in constant time.
 pub fn is_same(one: &str, other: &str) -> bool {
     one.as_bytes().ct_eq(other.as_bytes()).into()
 }
 
-/// A credential that carries its own claim, so that nothing need be stored to check it.
+/// Returns a claim with its signature, so that nothing need be stored to check it.
 pub fn signed(key: &str, claim: &str) -> String {
     let mac = Hmac::<Sha256>::new_from_slice(key.as_bytes()).expect("it takes a key of any length");
     format!("{claim}.{}", hex::encode(mac.chain_update(claim).finalize().into_bytes()))
 }
 
-/// The claim, if it was signed with this key.
+/// Returns the credential's claim if it was signed with this key.
 pub fn verified<'a>(key: &str, credential: &'a str) -> Option<&'a str> {
     credential.rsplit_once('.').map(|(claim, _)| claim).filter(|claim| is_same(&signed(key, claim), credential))
 }

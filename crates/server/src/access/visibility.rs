@@ -20,7 +20,7 @@ fn named<'a, Id>(noun: &str, name: &str, seen: impl Iterator<Item = (Id, &'a str
 }
 
 impl Caller {
-    /// Leaves out of a refusal the names that they may not see.
+    /// Removes from a refusal the names that the caller may not see.
     pub fn discreet(&self, refusal: Refusal) -> Refusal {
         let layout = self.layout();
         refusal.as_seen(|noun, name| match noun {
@@ -28,12 +28,13 @@ impl Caller {
             "allocation" => self.must_know(Some(name), None).is_ok(),
             "queue" => self.must_know(None, Some(name)).is_ok(),
             "workspace" => self.may(Right::SeeWorkspace(name)),
-            "node" => layout.nodes().any(|(id, it)| it.machine.name == name && self.sees_node(layout, id)),
+            "node" => layout.nodes().any(|(id, node)| node.machine.name == name && self.sees_node(layout, id)),
             "user" | "project" | "site" => false,
             _ => true,
         })
     }
 
+    /// Removes the limits of other users, and the workspaces that the caller may not see.
     fn keep_own(&self, workspaces: &mut Vec<String>, limits: &mut Option<LimitsEntry>) {
         workspaces.retain(|name| self.may(Right::SeeWorkspace(name)));
         if let Some(limits) = limits {
@@ -53,7 +54,8 @@ impl Caller {
     }
 
     pub fn queue(&self, cell: &Cell, id: QueueId) -> Option<QueueStatus> {
-        let allocation = Some(cell.layout().allocation_of(id)).filter(|it| self.may(Right::SeeAllocation(it)))?;
+        let allocation =
+            Some(cell.layout().allocation_of(id)).filter(|allocation| self.may(Right::SeeAllocation(allocation)))?;
         let mut status = QueueStatus::new(cell, id);
         if !self.may(Right::SeeBill(allocation)) {
             status.shares.0.retain(|name, _| self.may(Right::SeeWorkspace(name)));
@@ -74,7 +76,8 @@ impl Caller {
         ];
         for (allocation, queue) in defaults {
             if self.must_know(allocation.as_deref(), queue.as_deref()).is_err() {
-                (*allocation, *queue) = (None, None);
+                *allocation = None;
+                *queue = None;
             }
         }
         Some(status)
@@ -85,25 +88,26 @@ impl Caller {
             || layout[id].slices.iter().any(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))))
     }
 
-    /// One that they cannot see is refused just as one that does not exist.
+    /// Finds an allocation. One that the caller cannot see is refused as if it did not exist.
     pub fn allocation_named(&self, layout: &Layout, name: &str) -> Result<AllocationId, Refusal> {
-        let seen = layout.allocations().filter(|(_, it)| self.may(Right::SeeAllocation(it)));
-        named("allocation", name, seen.map(|(id, it)| (id, &*it.name)))
+        let seen = layout.allocations().filter(|(_, allocation)| self.may(Right::SeeAllocation(allocation)));
+        named("allocation", name, seen.map(|(id, allocation)| (id, &*allocation.name)))
     }
 
-    /// The same for a node.
+    /// Finds a node. One that the caller cannot see is refused as if it did not exist.
     pub fn node_named(&self, layout: &Layout, name: &str) -> Result<NodeId, Refusal> {
         let seen = layout.nodes().filter(|&(id, _)| self.sees_node(layout, id));
-        named("node", name, seen.map(|(id, it)| (id, &*it.machine.name)))
+        named("node", name, seen.map(|(id, node)| (id, &*node.machine.name)))
     }
 
-    /// On a node that they see, some GPUs may be another allocation's.
+    /// Whether the caller may see a GPU. Some GPUs of a visible node may belong to another allocation.
     pub fn sees_gpu(&self, layout: &Layout, node: NodeId, gpu: u16) -> bool {
         let mut owners = layout[node].slices.iter().filter(|slice| slice.part.gpus.contains(&gpu));
-        self.may(Right::Administer) || owners.any(|it| self.may(Right::SeeAllocation(layout.allocation_of(it.queue))))
+        self.may(Right::Administer)
+            || owners.any(|slice| self.may(Right::SeeAllocation(layout.allocation_of(slice.queue))))
     }
 
-    /// One that they see.
+    /// Returns a node's status with only the slices that the caller may see. The node itself must be visible to them.
     pub fn node(&self, cell: &Cell, id: NodeId) -> NodeStatus {
         let layout = cell.layout();
         let mut status = NodeStatus::new(cell, id);

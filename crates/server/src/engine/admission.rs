@@ -20,19 +20,19 @@ use allot_store::{Filter, Reader, StoredRequest, Submitted};
 use super::{EngineState, Failure, Handle};
 use crate::access::Caller;
 
-/// How a job has come.
+/// The way in which a job was submitted.
 pub enum Source {
     Api,
-    /// It was made of a request to another product's API.
+    /// The job was translated from a request to another product's API.
     Translated(Translation),
-    /// It is one run of a notebook.
+    /// The job is one run of a notebook.
     Notebook,
-    /// A framework has launched it on an offer.
+    /// A Mesos framework launched the job on an offer.
     Task {
         framework: String,
         task: String,
     },
-    /// It repeats a job. The id is that of the first in the line of copies.
+    /// The job is a resubmission. `of` is the first job in the chain of copies.
     Copy {
         of: JobId,
         translation: Option<Translation>,
@@ -60,7 +60,7 @@ impl NewJob {
         NewJob { request, ..self }
     }
 
-    /// Looks up the final states among the jobs that it is to wait for, since the engine no longer has those jobs.
+    /// Reads the final states of this job's dependencies from the database, since the engine drops ended jobs.
     pub async fn ended_dependencies(&self, reader: &Reader) -> Result<impl Fn(JobId) -> Vec<State> + use<>, Failure> {
         let mut ended: BTreeMap<JobId, Vec<State>> = BTreeMap::new();
         for dependency in &self.request.after {
@@ -72,6 +72,7 @@ impl NewJob {
 }
 
 impl Handle {
+    /// Runs the first half of admission, in the caller's task.
     pub async fn prepare(&self, caller: &Caller, mut file: JobFile, source: Source) -> Result<NewJob, Failure> {
         // Who may submit it, and where.
         let workspace = caller.workspace(file.workspace.clone())?;
@@ -82,8 +83,8 @@ impl Handle {
             file.drop_inheritance();
         }
         if let Some(master) = caller.master() {
-            let (its_request, its_environment) = self.reader.submission(master).await?;
-            file.take_after(its_request.details()?, its_environment);
+            let (master_request, master_environment) = self.reader.submission(master).await?;
+            file.take_after(master_request.details()?, master_environment);
         }
 
         // Whether it is well formed, and within the limits on any job.
@@ -130,7 +131,8 @@ impl Handle {
         })
     }
 
-    /// Waiting for a job would show whether it exists, and how it ends.
+    /// Refuses a dependency that the caller cannot see, since waiting for it would reveal that it exists and how it
+    /// ends.
     async fn check_dependencies_are_visible(&self, caller: &Caller, request: &Request) -> Result<(), Failure> {
         if caller.user.admin {
             return Ok(());
@@ -144,7 +146,7 @@ impl Handle {
         Ok(())
     }
 
-    /// Returns the paths that the job needs and that are there now.
+    /// Has the executor check the job. Returns the paths that the job needs and that exist now.
     async fn ask_executor(
         &self,
         request: &Request,
@@ -205,15 +207,16 @@ impl EngineState {
         self.pending.submitted.insert(id, submitted);
     }
 
-    /// Refuses a job that its `scheduler` may not have.
+    /// Refuses a job whose outside scheduler does not serve its workspace, or would exceed a limit with it.
     fn check_scheduler(&self, request: &Request, size: Resources) -> Result<(), Refusal> {
         let Some(name) = request.scheduler.as_deref().filter(|_| request.origin == Origin::Submitted) else {
             return Ok(());
         };
         let workspace = request.workspace.as_deref().unwrap_or_default();
-        let open = self.registry.schedulers.iter().filter(|(_, it)| it.workspaces.contains(workspace));
-        let Some((_, scheduler)) = open.clone().find(|(known, _)| *known == name) else {
-            if open.clone().next().is_none() {
+        let available =
+            self.registry.schedulers.iter().filter(|(_, scheduler)| scheduler.workspaces.contains(workspace));
+        let Some((_, scheduler)) = available.clone().find(|(known, _)| *known == name) else {
+            if available.clone().next().is_none() {
                 refuse!(
                     Invalid,
                     "workspace `{workspace}` has no scheduler {}; leave `scheduler` out, or have an administrator run \
@@ -221,7 +224,7 @@ impl EngineState {
                     quoted(name)
                 );
             }
-            return Err(Refusal::unknown("scheduler", name, open.map(|(name, _)| &**name)));
+            return Err(Refusal::unknown("scheduler", name, available.map(|(name, _)| &**name)));
         };
         if !scheduler.cap.covers(size) {
             refuse!(
@@ -229,12 +232,13 @@ impl EngineState {
                 "the job needs {size}, which is past a cap of scheduler `{name}`; ask for less, or have the cap raised"
             );
         }
-        let (has, most) = (self.scheduler.cell().delegated_to(name).jobs.len(), scheduler.max_jobs as usize);
-        if has + request.array.as_ref().map_or(1, |array| array.indices.len()) > most {
+        let job_count = self.scheduler.cell().delegated_to(name).jobs.len();
+        let max_jobs = scheduler.max_jobs as usize;
+        if job_count + request.array.as_ref().map_or(1, |array| array.indices.len()) > max_jobs {
             refuse!(
                 LimitReached,
-                "scheduler `{name}` has {} and may have {most}; wait for some to end, or have its `max_jobs` raised",
-                count(has, "job")
+                "scheduler `{name}` has {} and may have {max_jobs}; wait for some to end, or have its `max_jobs` raised",
+                count(job_count, "job")
             );
         }
         Ok(())
@@ -246,14 +250,14 @@ impl EngineState {
         let is_same = |request: &StoredRequest, environment: &Environment| -> Result<bool, Failure> {
             Ok(request.file()?.states_the_same_as(&job.stored.file()?) && environment.stated == job.environment.stated)
         };
-        let is_theirs = |id: JobId| {
+        let is_same_user = |id: JobId| {
             let cell = self.scheduler.cell();
             let ended = cell.outbox().finished.iter().map(|job| &**job).filter(|job| job.id.root() == id);
             cell.members(id).chain(ended).next().is_some_and(|first| first.spec.user == job.request.user)
         };
         let mut in_batch = self.pending.submitted.iter();
         let (id, is_same) =
-            match in_batch.find(|(id, other)| other.idempotency_key.as_ref() == Some(key) && is_theirs(**id)) {
+            match in_batch.find(|(id, other)| other.idempotency_key.as_ref() == Some(key) && is_same_user(**id)) {
                 Some((&id, other)) => (id, is_same(&other.request, &other.environment)?),
                 None => {
                     let Some(id) = reader.submitted_with_key(&job.request.user, key).await? else { return Ok(None) };

@@ -1,4 +1,5 @@
-//! Squaring the workers that earlier servers left with a database that may be older than they are, as after a restore.
+//! Reconciles the workers that earlier servers left with the database, which may be older than they are after a
+//! restore.
 
 use std::time::Duration;
 
@@ -12,19 +13,22 @@ use super::EngineState;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Returns the reports to begin with.
+/// Stops the workers that the database does not know, and marks vanished ones as lost. Returns the first reports for
+/// the engine to apply.
 pub async fn adopt(state: &EngineState, reports: &mut UnboundedReceiver<Report>, last_commit: Time) -> Vec<Report> {
-    let (cell, executor) = (state.scheduler.cell(), &state.executor);
+    let cell = state.scheduler.cell();
+    let executor = &state.executor;
     let Some(mut unwanted) = executor.adopted_workers() else { return Vec::new() };
 
-    // An unwanted worker must be gone before its job is placed, or it would be taken for the new attempt, on other GPUs.
+    // An unwanted worker must be gone before its job is placed, or it would be mistaken for the new attempt, on other
+    // GPUs.
     let is_wanted =
         |id: &WorkerId| cell.job(id.job).and_then(Job::attempt).is_some_and(|open| open.number == id.attempt);
     unwanted.retain(|id| !is_wanted(id));
     for &worker in &unwanted {
         executor.ensure_stopped(worker, Span::ZERO, StopIntent::Disruption);
     }
-    let mut heard = Vec::new();
+    let mut received = Vec::new();
     while !unwanted.is_empty() {
         let report = tokio::select! {
             biased;
@@ -35,15 +39,15 @@ pub async fn adopt(state: &EngineState, reports: &mut UnboundedReceiver<Report>,
         if let Report::Ended { worker, .. } = report {
             unwanted.retain(|&id| id != worker);
         }
-        heard.push(report);
+        received.push(report);
     }
 
     // A worker that has vanished ended at a time that nobody knows any more, and the days since must not be billed.
     for (id, worker) in cell.jobs().flat_map(Job::live_workers) {
         if worker.phase == Phase::Running && !executor.knows(id) {
             let end = WorkerEnd::Lost("no trace of its process is left".to_owned());
-            heard.push(Report::Ended { worker: id, at: last_commit, end });
+            received.push(Report::Ended { worker: id, at: last_commit, end });
         }
     }
-    heard
+    received
 }

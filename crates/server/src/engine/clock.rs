@@ -9,16 +9,16 @@ use super::EngineState;
 use crate::access::registry::{SESSION_LIFE, Session, Token};
 
 const SETTING: &str = "clock";
-/// In milliseconds. A smaller step is waited out.
+/// The smallest clock step that is corrected for, in milliseconds. A smaller step is waited out.
 const SMALLEST_STEP: u64 = 500;
 /// The clocks of two machines may differ by so much without either being wrong.
 const SKEW: Span = Span::secs(60);
 
-/// The setting of the wall clock that the moments in the live state go by.
+/// The setting of the wall clock that the timestamps in the live state are based on.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClockBase {
     boot_id: String,
-    /// When that boot began, by that setting.
+    /// The wall-clock time at which that boot began, under this setting.
     boot_time: i64,
     #[serde(skip)]
     is_stored: bool,
@@ -29,7 +29,7 @@ impl ClockBase {
         Ok(store.setting(SETTING).await?.and_then(|text| serde_json::from_str(&text).ok()))
     }
 
-    /// The stored one still holds if this machine has not started again since.
+    /// Returns the stored base if this machine has not rebooted since, and otherwise a new one.
     pub fn resume(stored: Option<ClockBase>, last_commit: Time, clock: &dyn Clock) -> ClockBase {
         let boot_id = allot_executor::boot_id().unwrap_or_default();
         if let Some(stored) = stored.filter(|stored| stored.boot_id == boot_id) {
@@ -50,8 +50,9 @@ impl EngineState {
         self.now = if step.is_some() { now } else { self.now.max(now) };
         if let Some(step) = step {
             tracing::warn!("the clock was {}; running jobs keep their time", stepped(step));
-            (self.clock_base.boot_time, self.clock_base.is_stored, self.last_clock_step) =
-                (boot_time, false, Some(step));
+            self.clock_base.boot_time = boot_time;
+            self.clock_base.is_stored = false;
+            self.last_clock_step = Some(step);
             self.scheduler.follow_clock(now, step);
             self.correct_credentials(now, step);
         }
@@ -61,11 +62,12 @@ impl EngineState {
         step.is_some()
     }
 
-    /// Those made while the clock was ahead would outlast their time.
+    /// Corrects the tokens and sessions that were made while the clock was ahead, which would otherwise last too long.
     fn correct_credentials(&mut self, now: Time, step: i64) {
         let registry = self.registry.clone();
         for (id, token) in registry.tokens.iter().filter(|(_, token)| token.created > now) {
-            let (created, expires) = (token.created.shifted(step), token.expires.map(|at| at.shifted(step)));
+            let created = token.created.shifted(step);
+            let expires = token.expires.map(|at| at.shifted(step));
             self.put(id, Some(Token { created, expires, ..token.clone() }));
         }
         let latest = now + SESSION_LIFE;
@@ -75,7 +77,7 @@ impl EngineState {
     }
 }
 
-/// `stepped back by 5m`
+/// Describes a clock step, such as `stepped back by 5m`.
 pub fn stepped(step: i64) -> String {
     let length = allot_core::units::duration(Span(step.unsigned_abs()).as_secs_f64().ceil());
     format!("stepped {} by {length}", if step < 0 { "back" } else { "forward" })

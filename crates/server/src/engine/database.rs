@@ -34,7 +34,8 @@ impl Loaded {
     }
 }
 
-/// A server has the store itself. The fault simulation wraps it, to make these calls fail.
+/// The engine's access to the store. A server uses the store directly, and the fault simulation wraps it to make these
+/// calls fail.
 pub trait Database: DerefMut<Target = Store> {
     async fn load_state(&mut self) -> Result<Loaded>;
 

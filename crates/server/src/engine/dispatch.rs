@@ -13,8 +13,8 @@ use allot_store::{Reader, StoredRequest, Submitted};
 use super::EngineState;
 use super::masters::ServerAddress;
 
-/// Commands and environments stay on disk, since those of a hundred thousand waiting jobs would not fit in memory. A few
-/// are kept at hand, for arrays and for jobs that start at once.
+/// How many commands are cached, for arrays and for jobs that start at once. The rest stay on disk, since the commands
+/// and environments of a hundred thousand waiting jobs would not fit in memory.
 const COMMANDS_KEPT: usize = 64;
 
 pub struct Dispatcher {
@@ -32,34 +32,36 @@ impl Dispatcher {
         self.commands.extend(submitted.into_iter().map(|(id, job)| (id, (job.request, job.environment))));
     }
 
-    /// After an error some jobs have not been launched, and the standing directives must be given later.
+    /// Passes directives to the executor. After an error some jobs have not been launched, so the standing directives
+    /// must be dispatched later.
     pub async fn dispatch(
         &mut self,
         state: &EngineState,
         reader: &Reader,
         directives: &[Directive],
     ) -> allot_store::Result<()> {
-        let (cell, executor) = (state.scheduler.cell(), &state.executor);
+        let cell = state.scheduler.cell();
+        let executor = &state.executor;
         let mut outcome = Ok(());
-        for &order in directives {
+        for &directive in directives {
             let mut to_launch = None;
-            match order {
+            match directive {
                 Directive::Stop { worker, kill_at } => stop(state, worker, kill_at),
                 Directive::Kill { worker } => executor.ensure_killed(worker),
                 Directive::Warn { worker } => executor.ensure_warned(worker),
                 Directive::Probe { job } => to_launch = cell.job(job).filter(|job| job.is_pending()),
                 Directive::Start { job, attempt } => {
-                    // One that was evicted in the same batch is never launched, and its stop ends it.
+                    // An attempt that was evicted in the same batch is never launched. Its stop directive ends it.
                     let is_open =
                         |job: &Job| job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none());
                     let lacks_workers = |job: &Job| job.live_workers().any(|(worker, _)| !executor.knows(worker));
                     to_launch = cell.job(job).filter(|job| is_open(job) && lacks_workers(job));
                 }
             }
-            // One unreadable record must not hold up the rest, but a database that is away would make each of them wait.
-            let is_database_away = matches!(outcome, Err(allot_store::Error::Silent));
+            // One unreadable record must not block the rest, but if the database is down each launch would wait for it.
+            let is_database_down = matches!(outcome, Err(allot_store::Error::Silent));
             if let Some(job) = to_launch
-                && !is_database_away
+                && !is_database_down
             {
                 outcome = self.launch(state, reader, job).await.and(outcome);
             }
@@ -81,7 +83,7 @@ impl Dispatcher {
         if !job.is_outside() {
             let (request, stored_environment) = match self.commands.entry(job.id.root()) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => place.insert(reader.submission(job.id.root()).await?),
+                Entry::Vacant(entry) => entry.insert(reader.submission(job.id.root()).await?),
             };
             match request.details() {
                 Ok(details) => program = Program::new(&details, state.registry.run_as(&job.spec.user)),
@@ -130,7 +132,8 @@ fn stop(state: &EngineState, worker: WorkerId, kill_at: Time) {
     state.executor.ensure_stopped(worker, kill_at - state.clock.now(), intent);
 }
 
-/// A database that was restored from a backup may know nothing of a worker that runs, and would give its room away.
+/// Stops a worker that belongs to no open attempt. A database that was restored from a backup may not know of the
+/// worker, and would give its resources away.
 pub fn stop_if_unwanted(state: &EngineState, worker: WorkerId) {
     let open = state.scheduler.cell().job(worker.job).and_then(Job::attempt);
     if open.is_none_or(|attempt| attempt.number != worker.attempt) && state.executor.knows(worker) {

@@ -40,13 +40,15 @@ impl EngineState {
         given: ServerSettings,
         options: EditOptions,
     ) -> Result<Applied, Failure> {
-        let (cell, mut notes) = (self.scheduler.cell(), Vec::new());
+        let cell = self.scheduler.cell();
+        let mut notes = Vec::new();
         caller.must_have_a_say(cell.layout())?;
         caller.must_see_target(&edit)?;
         let mut kept = self.settings.clone();
         if let Edit::Apply { spec, prune } = &mut edit {
-            let is_blank =
-                |settings: &ServerSettings| settings.changes(&ServerSettings::default()).map(|it| it.is_empty());
+            let is_blank = |settings: &ServerSettings| {
+                settings.changes(&ServerSettings::default()).map(|changes| changes.is_empty())
+            };
             let is_configured = !is_blank(&self.settings)? || cell.layout().nodes().any(|(_, node)| node.declared);
             if *prune && spec.is_empty() && is_blank(&given)? && is_configured {
                 refuse!(
@@ -70,7 +72,7 @@ impl EngineState {
             .layout_after(&edit, &machines, &caller.name, self.now, options.force)
             .map_err(|refusal| caller.discreet(refusal))?;
         if !caller.may(Right::Administer) {
-            // What discovery has found meanwhile is not their doing.
+            // Changes that node discovery has made meanwhile do not count against the caller.
             caller.must_be_allowed(&Edit::refresh().perform(cell, &machines, &caller.name, self.now)?, &layout)?;
             if !options.force {
                 must_pay_for_what_runs(cell, &layout)?;
@@ -121,15 +123,18 @@ impl EngineState {
 
     /// A workspace that is made again under an old name must not inherit its members.
     fn forget_deleted_workspaces(&mut self) {
-        let (layout, registry) = (self.scheduler.cell().layout().clone(), self.registry.clone());
+        let layout = self.scheduler.cell().layout().clone();
+        let registry = self.registry.clone();
         let is_gone = |name: &String| !layout.workspaces.contains_key(name);
         for (name, user) in registry.users.iter().filter(|(_, user)| user.workspaces.iter().any(is_gone)) {
             let workspaces = user.workspaces.iter().filter(|name| !is_gone(name)).cloned().collect();
             self.put(name, Some(User { workspaces, ..user.clone() }));
         }
-        for (name, it) in registry.schedulers.iter().filter(|(_, it)| it.workspaces.iter().any(is_gone)) {
-            let workspaces = it.workspaces.iter().filter(|name| !is_gone(name)).cloned().collect();
-            self.put(name, Some(OutsideScheduler { workspaces, ..it.clone() }));
+        for (name, scheduler) in
+            registry.schedulers.iter().filter(|(_, scheduler)| scheduler.workspaces.iter().any(is_gone))
+        {
+            let workspaces = scheduler.workspaces.iter().filter(|name| !is_gone(name)).cloned().collect();
+            self.put(name, Some(OutsideScheduler { workspaces, ..scheduler.clone() }));
         }
         for name in registry.workspace_pause_rules.keys().filter(|name| is_gone(name)) {
             self.put::<PauseRules>(name, None);

@@ -48,7 +48,7 @@ impl From<serde_json::Error> for Failure {
     }
 }
 
-/// An executor gives these for its logs, which may be in the database.
+/// An executor returns these errors for its logs, which may be stored in the database.
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Failure {
         match error.downcast::<allot_store::Error>() {

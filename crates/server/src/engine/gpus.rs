@@ -1,4 +1,4 @@
-//! Keeps the scheduler told of other people's processes on this machine's GPUs.
+//! Tells the scheduler about other people's processes on this machine's GPUs.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(3);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl EngineState {
-    /// Pretend nodes have no real GPUs for anyone to hold.
+    /// Records the processes on this machine's node. A pretend node has no real GPUs, so it is skipped.
     pub(super) fn record_foreign_use(&mut self, foreign: Vec<ForeignUse>) {
         let first = self.scheduler.cell().layout().nodes().next();
         if let Some(node) = first.filter(|(_, node)| !node.declared).map(|(id, _)| id) {

@@ -17,17 +17,17 @@ type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 /// Replies to a write, given how its batch's commit went.
 pub(super) type Answer = Box<dyn FnOnce(Result<(), Failure>) + Send>;
 
-/// A read and a write are given a failure in place of the state while the database is away.
+/// While the database is down, a read or a write is given a failure in place of the state.
 type Read = Box<dyn FnOnce(Result<&EngineState, Failure>) + Send>;
 type Write = Box<dyn FnOnce(Result<&mut EngineState, Failure>) -> Answer + Send>;
 
 pub(super) enum Message {
-    /// It runs after its batch's commit, so it never sees what might yet be lost.
+    /// A read runs after its batch's commit, so it never sees state that might yet be lost.
     Read(Read),
-    /// It too is taken up after the commit.
+    /// A wait is also registered after the commit.
     Wait(JobId, Until, Reply<()>),
     Write(Write),
-    /// This is a write that must first look things up in the database.
+    /// A submission is a write that must first look things up in the database.
     Submit(Box<NewJob>, Reply<JobId>),
 }
 
@@ -36,7 +36,7 @@ impl Message {
         matches!(self, Message::Write(_) | Message::Submit(..))
     }
 
-    pub fn turn_away(self, failure: Failure) {
+    pub fn reject(self, failure: Failure) {
         match self {
             Message::Read(read) => read(Err(failure)),
             Message::Wait(_, _, reply) => _ = reply.send(Err(failure)),
@@ -50,15 +50,16 @@ pub(super) fn answer<T: Send + 'static>(result: Result<T, Failure>, reply: Reply
     Box::new(move |stored| _ = reply.send(result.and_then(|value| stored.map(|()| value))))
 }
 
+/// A handle through which any task reads or changes the engine's state.
 #[derive(Clone)]
 pub struct Handle {
     pub(super) messages: mpsc::Sender<Message>,
-    /// It is held during a look at the GPUs, so that an older one cannot overtake a newer.
+    /// This lock is held during a GPU check, so that an older result cannot overwrite a newer one.
     pub(super) gpu_check: Arc<Mutex<()>>,
     pub reader: Reader,
     pub executor: Arc<dyn Executor>,
     pub views: watch::Receiver<Arc<View>>,
-    /// This changes whenever the cell has.
+    /// The cell's epoch and its count of changes. It changes whenever the cell does.
     pub versions: watch::Receiver<(u64, u64)>,
     pub metrics: Arc<EngineMetrics>,
     /// The key that signs credentials.
@@ -94,7 +95,7 @@ impl Handle {
         self.ask(|reply| Message::Write(Box::new(move |state| answer(state.and_then(write), reply)))).await
     }
 
-    /// Has the engine take a step, unless it has steps enough ahead of it.
+    /// Makes the engine take a step. It does nothing if the inbox is full, since a step is then due anyway.
     pub fn wake(&self) {
         _ = self.messages.try_send(Message::Read(Box::new(|_| {})));
     }
@@ -104,7 +105,7 @@ impl Handle {
         self.ask(|reply| Message::Submit(Box::new(job), reply)).await
     }
 
-    /// Returns at once for a job that has ended or does not exist.
+    /// Waits for a job to change or to end. Returns at once if the job has ended or does not exist.
     pub async fn wait(&self, id: JobId, until: Until) -> Result<(), Failure> {
         self.ask(|reply| Message::Wait(id, until, reply)).await
     }

@@ -1,4 +1,4 @@
-//! The tokens of application masters. Each names an attempt, and is good for as long as that is open.
+//! The tokens of application masters. Each token names an attempt, and is valid while that attempt is open.
 
 use std::sync::Arc;
 
@@ -23,9 +23,11 @@ pub struct ServerAddress {
 }
 
 impl ServerAddress {
-    /// Returns `None` for a job that is no application master.
+    /// Returns the environment with the job's token and the server's address added, or `None` if the job is not an
+    /// application master.
     pub(super) fn with_token(&self, key: &str, job: &Job, environment: &Environment) -> Option<Environment> {
-        let (token, mut environment) = (signed(key, &claim(job)?), environment.clone());
+        let token = signed(key, &claim(job)?);
+        let mut environment = environment.clone();
         let variables = [("ALLOT_URL", self.url.clone()), ("ALLOT_TOKEN", token)];
         environment.stated.extend(variables.map(|(name, value)| (name.to_owned(), value)));
         environment.stated.extend(self.fingerprint.clone().map(|pin| ("ALLOT_FINGERPRINT".to_owned(), pin)));
@@ -34,6 +36,7 @@ impl ServerAddress {
 }
 
 impl EngineState {
+    /// Returns the job that a verified token claim names, if the claimed attempt is still open.
     pub fn master_of(&self, claimed: &str) -> Option<(JobId, Arc<JobSpec>)> {
         let (id, _) = claimed.strip_prefix(MASTER_TOKEN)?.split_once('.')?;
         let job = self.scheduler.cell().job(id.parse().ok()?)?;

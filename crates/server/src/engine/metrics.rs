@@ -3,7 +3,7 @@
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
-/// These count from when this server took the lead. Times are in seconds.
+/// The engine's metrics since this server became the leader. Times are in seconds.
 pub struct EngineMetrics {
     pub planning: Histogram,
     pub commits: Histogram,

@@ -12,14 +12,14 @@ use futures_util::future::BoxFuture;
 use super::EngineState;
 use crate::access::View;
 
-/// An observer hears of what has been stored, and changes nothing. It is called from the loop, so it must be quick.
+/// An observer is told of stored events, and changes nothing. The engine's loop calls it, so it must be quick.
 pub trait Observer: Send + Sync {
     fn observe(&self, layout: &Layout, events: &[JobEvent]);
 }
 
 /// A controller keeps state of its own in line with the engine's, and may change both.
 pub trait Controller: Send {
-    /// The engine's state has just been loaded, at a start or after a failed commit.
+    /// Loads the controller's state. It is called after the engine loads its own, at a start or after a failed commit.
     fn load<'a>(&'a mut self, store: &'a mut Store, state: &'a EngineState) -> BoxFuture<'a, allot_store::Result<()>>;
 
     /// When the engine must next take a step, if nothing else wakes it.
@@ -30,7 +30,7 @@ pub trait Controller: Send {
 
     fn before_planning(&mut self, state: &mut EngineState, view: &Arc<View>);
 
-    /// The records that it stores now go into the same commit as the outbox.
+    /// Records that the controller stores here go into the same commit as the outbox.
     fn before_commit(&mut self, state: &mut EngineState, outbox: &Outbox);
 
     fn after_commit(&mut self, state: &mut EngineState);

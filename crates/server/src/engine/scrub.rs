@@ -1,15 +1,16 @@
-//! When to empty the database's log of erased secrets: at the first pause, since it costs a few syncs.
+//! Decides when to clear erased secrets from the write-ahead log. That costs a few syncs, so it waits for a pause
+//! between commits.
 
 use allot_core::{Span, Time};
 use allot_store::Store;
 
 const PAUSE: Span = Span(50);
-/// For a server that never pauses.
+/// The longest that a scrub is put off on a server that never pauses.
 const DEADLINE: Span = Span::secs(10);
 const RETRY_AFTER: Span = Span::secs(1);
 
 pub struct Scrub {
-    /// The next pause, and the latest that it may be left.
+    /// When the scrub is due if no commit comes first, and its deadline if commits keep coming.
     pending: Option<(Time, Time)>,
 }
 

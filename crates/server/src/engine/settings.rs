@@ -44,7 +44,7 @@ impl ServerSettings {
         })
     }
 
-    /// The parts that differ from `before`, by name, as they are stored.
+    /// Returns the name and the stored JSON of each part that differs from `before`.
     pub(super) fn changes(&self, before: &ServerSettings) -> serde_json::Result<Vec<(&'static str, String)>> {
         let ExecutorSettings { local, kubernetes } = &*self.executors;
         let parts = [
@@ -57,20 +57,21 @@ impl ServerSettings {
     }
 
     pub(super) fn describe_change(&self, name: &str) -> String {
-        let fate = |life: &Option<Lifetime>| match life.as_ref().filter(|life| life.0 != Span::FOREVER) {
-            Some(life) => format!("after {life}"),
+        let when = |lifetime: &Option<Lifetime>| match lifetime.as_ref().filter(|lifetime| lifetime.0 != Span::FOREVER)
+        {
+            Some(lifetime) => format!("after {lifetime}"),
             None => "never".to_owned(),
         };
         let Retention { jobs, logs } = &self.retention;
         match name {
             RETENTION => {
-                format!("retention: ended jobs are removed {}, and logs by themselves {}", fate(jobs), fate(logs))
+                format!("retention: ended jobs are removed {}, and logs by themselves {}", when(jobs), when(logs))
             }
             _ => format!("{name} settings: changed"),
         }
     }
 
-    /// Returns these settings with what is given in place of their own, for the workspaces of a layout.
+    /// Returns these settings overridden by `given`, and limited to the workspaces of `layout`.
     pub(super) fn overridden(&self, given: ServerSettings, layout: &Layout) -> Result<ServerSettings, Refusal> {
         for name in given.executors.workspaces() {
             layout.workspace_named(name)?;

@@ -20,10 +20,11 @@ use super::step::Engine;
 use super::{Config, Controller, EditOptions, EngineState, Handle, Loaded, Observer, ServerAddress, ServerSettings};
 use crate::access::{Caller, secrets};
 
-/// Past this many requests in hand, new ones are told to come back later.
+/// The capacity of the engine's inbox. Further requests are told to come back later.
 const INBOX: usize = 4096;
 const SIGNING_KEY: &str = "signing_key";
 
+/// Everything that is needed to start an engine.
 pub struct Start {
     pub loaded: Loaded,
     pub executor: Arc<dyn Executor>,
@@ -52,7 +53,8 @@ pub struct Started<D> {
 }
 
 pub async fn start<D: Database>(mut store: D, mut start: Start) -> Result<Started<D>> {
-    let (executor, last_commit) = (start.executor, start.loaded.last_commit);
+    let executor = start.executor;
+    let last_commit = start.loaded.last_commit;
     let mut state = EngineState::new(executor.clone(), start.check_settings, start.clock);
     state.restore(start.loaded);
     if let Some((order, timeout)) = start.offers {
@@ -124,7 +126,7 @@ pub async fn start<D: Database>(mut store: D, mut start: Start) -> Result<Starte
     Ok(Started { engine, handle, config_digest })
 }
 
-/// Returns the digest of the file, if it applied one.
+/// Refreshes the nodes and applies the cluster file. Returns the file's digest if it was applied.
 fn configure(state: &mut EngineState, config: Option<Config>, tolerates_failure: bool) -> Result<Option<String>> {
     let is_first_start = state.scheduler.cell().layout().allocations.is_empty();
     // A first start with a file must not make the default allocation beforehand.

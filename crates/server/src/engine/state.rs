@@ -18,13 +18,13 @@ pub type SettingsCheck = fn(&ExecutorSettings) -> Result<(), Refusal>;
 
 pub struct EngineState {
     pub scheduler: Scheduler,
-    /// This is the same for a whole batch. It goes back only when the clock is stepped.
+    /// The time of the current batch. It goes back only when the clock is stepped.
     pub now: Time,
     pub settings: ServerSettings,
     pub registry: Arc<Registry>,
     /// The live jobs and arrays that have a `max_silence`.
     pub silence_watched: Arc<BTreeSet<JobId>>,
-    /// This differs after each load, since the cell then counts its changes and its offers afresh.
+    /// A number that changes at each load, since the cell then counts its changes and its offers afresh.
     pub epoch: u64,
     /// The key that signs credentials.
     pub key: Arc<str>,
@@ -66,7 +66,7 @@ impl EngineState {
         }
     }
 
-    /// This is called at a start, and again after a failed commit.
+    /// Replaces the state with what was loaded, at a start or after a failed commit.
     pub(super) fn restore(&mut self, loaded: Loaded) {
         let Loaded { cell, settings, registry, clock_base, last_commit, unreadable } = loaded;
         let watched = cell.jobs.iter().filter(|job| job.spec.silence.is_some());
@@ -83,12 +83,12 @@ impl EngineState {
         self.now = now.max(self.now.min(now + Span::secs(1)));
     }
 
-    /// The value goes into the batch's commit.
+    /// Adds a setting to the batch's commit.
     pub fn store_setting(&mut self, name: &'static str, value: String) {
         self.pending.settings.insert(name, value);
     }
 
-    /// The record goes into the batch's commit. `None` removes it.
+    /// Adds a record to the batch's commit. `None` removes the record.
     pub fn store_record(&mut self, kind: &'static str, name: &str, value: Option<&impl serde::Serialize>) {
         let text = value.map(|value| serde_json::to_string(value).expect("records always serialise"));
         self.pending.records.insert((kind, name.to_owned()), text);
@@ -109,7 +109,7 @@ impl EngineState {
         self.pending.audit_entries.push(AuditEntry { at: self.now, user: user.to_owned(), what });
     }
 
-    /// Returns a new view if this one is out of date.
+    /// Returns a new view if `old` is out of date.
     pub(super) fn view_after(&self, old: &View) -> Option<View> {
         let layout = self.scheduler.cell().layout();
         let ServerSettings { notebooks, retention, .. } = &self.settings;
@@ -146,7 +146,7 @@ impl EngineState {
         move || EngineState { scheduler: Scheduler::restore(saved), ..rest }
     }
 
-    /// Copies a copy. It takes too long to be done to the engine's own state.
+    /// Clones a state that `copier` made. This is too slow to call on the engine's own state.
     pub fn trial(&self) -> EngineState {
         self.copy_with(self.scheduler.clone())
     }

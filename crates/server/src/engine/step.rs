@@ -26,7 +26,7 @@ const BATCH_SIZE: usize = 256;
 /// Timers run on the monotonic clock, and deadlines on the wall clock, which may jump.
 const LONGEST_SLEEP: Span = Span::secs(60);
 const RETRY_AFTER: Span = Span::secs(1);
-/// Offers wait for the planners to come to rest, but no longer than this.
+/// The longest that offers wait for the planners to become idle.
 const OFFERS_WAIT: Span = Span::secs(1);
 
 pub struct Engine<D> {
@@ -34,7 +34,7 @@ pub struct Engine<D> {
     pub(super) store: D,
     pub(super) messages: Receiver<Message>,
     pub(super) reports: UnboundedReceiver<Report>,
-    /// These have been received, and are not yet safely stored.
+    /// Reports that have been received but not yet stored.
     pub(super) unstored_reports: Vec<Report>,
     pub(super) reconciler: Option<Box<dyn Reconciler>>,
     pub(super) controllers: Vec<Box<dyn Controller>>,
@@ -45,9 +45,9 @@ pub struct Engine<D> {
     pub(super) last_offers: Time,
     /// After a start or a reload, the executor may have missed any directive.
     pub(super) needs_standing_directives: bool,
-    /// This is set while the database fails.
+    /// When to try the database again. It is set while the database fails.
     pub(super) retry_at: Option<Time>,
-    /// This is set while the state cannot even be loaded, so that what is in memory must not be shown.
+    /// Why the state cannot be loaded. While it is set, what is in memory must not be shown.
     pub(super) outage: Option<Failure>,
     pub(super) scrub: Scrub,
     pub(super) metrics: Arc<EngineMetrics>,
@@ -61,7 +61,7 @@ impl<D: Database> Engine<D> {
         &self.store
     }
 
-    /// Fails with `Deposed` once another server has taken over.
+    /// Runs the loop until `stop` completes. Fails with `Deposed` once another server has taken over.
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> allot_store::Result<()> {
         let mut stop = std::pin::pin!(stop);
         let mut messages = Vec::new();
@@ -69,7 +69,7 @@ impl<D: Database> Engine<D> {
         let term = self.store.term().clone();
         loop {
             self.step(&mut messages).await;
-            let alarm = self.longest_sleep().map(|span| self.state.clock.sleep(Duration::from_millis(span.0)));
+            let timer = self.longest_sleep().map(|span| self.state.clock.sleep(Duration::from_millis(span.0)));
             let cluster_change = self.reconciler.as_ref().map(|reconciler| reconciler.changed());
             let watches_view = self.controllers.iter().any(|controller| controller.depends_on_view());
             tokio::select! {
@@ -81,7 +81,7 @@ impl<D: Database> Engine<D> {
                 () = self.planners.listen() => {}
                 _ = views.changed(), if watches_view => {}
                 Some(()) = OptionFuture::from(cluster_change) => {}
-                Some(()) = OptionFuture::from(alarm) => {}
+                Some(()) = OptionFuture::from(timer) => {}
             }
         }
         _ = self.store.scrub().await;
@@ -96,7 +96,7 @@ impl<D: Database> Engine<D> {
         }
         if let Some(outage) = &self.outage {
             for message in messages.drain(..) {
-                message.turn_away(outage.clone());
+                message.reject(outage.clone());
             }
             return;
         }
@@ -112,7 +112,7 @@ impl<D: Database> Engine<D> {
         }
         for message in messages.drain(..) {
             match (message, &self.outage) {
-                (message, Some(outage)) => message.turn_away(outage.clone()),
+                (message, Some(outage)) => message.reject(outage.clone()),
                 (Message::Read(read), None) => read(Ok(&self.state)),
                 (Message::Wait(id, until, reply), None) => {
                     self.waiters.add(self.state.scheduler.cell(), id, until, reply)
@@ -124,7 +124,8 @@ impl<D: Database> Engine<D> {
     }
 
     async fn change_state(&mut self, writes: Vec<Message>) {
-        // 1. Take in the executor's news. It comes before any timer, so that a job which ended in time has not timed out.
+        // 1. Apply the executor's reports. They come before any timer, so that a job which ended in time does not time
+        // out.
         for report in &self.unstored_reports {
             self.state.scheduler.report(self.state.now, report.clone());
         }
@@ -151,7 +152,7 @@ impl<D: Database> Engine<D> {
             self.plan();
         }
 
-        // 4. Store it all and have it carried out. Only then do clients hear.
+        // 4. Commit, and carry out the directives. Only then are the clients answered.
         let stored = self.commit().await.map_err(Failure::from);
         for answer in answers {
             answer(stored.clone());
@@ -180,7 +181,8 @@ impl<D: Database> Engine<D> {
     }
 
     fn plan(&mut self) {
-        let (began, now) = (Instant::now(), self.state.now);
+        let began = Instant::now();
+        let now = self.state.now;
         let view = self.view.borrow().clone();
         for controller in &mut self.controllers {
             controller.before_planning(&mut self.state, &view);
@@ -188,7 +190,7 @@ impl<D: Database> Engine<D> {
         let scheduler = &mut self.state.scheduler;
         self.planners.commit_proposals(scheduler, now);
         scheduler.plan(now);
-        if self.planners.have_had_their_say(scheduler) || self.last_offers + OFFERS_WAIT <= now {
+        if self.planners.are_caught_up(scheduler) || self.last_offers + OFFERS_WAIT <= now {
             scheduler.make_offers(now);
             self.last_offers = now;
         }
@@ -246,7 +248,7 @@ impl<D: Database> Engine<D> {
             self.needs_standing_directives = true;
             self.retry_at = Some(state.clock.now() + RETRY_AFTER);
         }
-        // The last comes first, so that a worker which has already ended is forgotten, and not told to stop.
+        // Reports are taken newest first, so that a worker which has already ended is forgotten, not told to stop.
         for report in self.unstored_reports.drain(..).rev() {
             match report {
                 Report::Ended { worker, .. } => state.executor.forget(worker),
@@ -260,15 +262,16 @@ impl<D: Database> Engine<D> {
         self.waiters.wake(state.scheduler.cell(), outbox.changes.iter().filter_map(|(_, change)| change.job()));
     }
 
-    /// Memory has run ahead of the database, so it is thrown away. The batch's reports are kept, to be applied again.
+    /// Reloads the state, since memory has run ahead of the database. The batch's reports are kept, to be applied
+    /// again.
     async fn reload(&mut self) {
-        let was_away = self.outage.is_some();
+        let was_down = self.outage.is_some();
         self.outage = self.load().await.err().map(Failure::from);
         self.needs_standing_directives = true;
         self.retry_at = Some(self.state.clock.now() + RETRY_AFTER);
         match &self.outage {
             Some(Failure::Leaderless) => self.store.term().end(),
-            Some(failure) if !was_away => tracing::error!("the state cannot be loaded: {failure}"),
+            Some(failure) if !was_down => tracing::error!("the state cannot be loaded: {failure}"),
             Some(_) => {}
             None => {
                 tracing::info!("the state is loaded");
@@ -306,18 +309,20 @@ impl<D: Database> Engine<D> {
     }
 
     pub(super) fn longest_sleep(&self) -> Option<Span> {
-        let mut alarms = Vec::new();
+        let mut deadlines = Vec::new();
         if self.retry_at.is_some() {
-            alarms.push(self.retry_at);
+            deadlines.push(self.retry_at);
         } else if self.can_see_nodes() {
-            alarms.push(self.state.scheduler.next_deadline());
-            alarms.extend(self.reconciler.iter().map(|reconciler| reconciler.next_deadline()));
-            alarms.extend(self.controllers.iter().map(|controller| controller.next_deadline()));
+            deadlines.push(self.state.scheduler.next_deadline());
+            if let Some(reconciler) = &self.reconciler {
+                deadlines.push(reconciler.next_deadline());
+            }
+            deadlines.extend(self.controllers.iter().map(|controller| controller.next_deadline()));
         }
         if self.outage.is_none() {
-            alarms.push(self.scrub.due());
+            deadlines.push(self.scrub.due());
         }
-        let first = alarms.into_iter().flatten().min()?;
+        let first = deadlines.into_iter().flatten().min()?;
         Some((first - self.state.clock.now()).min(LONGEST_SLEEP))
     }
 }

@@ -11,7 +11,7 @@ use super::Failure;
 #[derive(Clone, Copy)]
 pub enum Until {
     Ended,
-    /// It is at another revision than this. A whole array has none, so for that this means its end.
+    /// The job's revision differs from this one. A whole array has no revision, so it is waited for until it ends.
     ChangedFrom(u32),
 }
 
@@ -31,7 +31,7 @@ impl Waiter {
     }
 }
 
-/// The keys are the ids that were returned at submission, so an array's members share one.
+/// Waiters by the id that was returned at submission, so an array's members share one key.
 #[derive(Default)]
 pub struct Waiters(BTreeMap<JobId, Vec<Waiter>>);
 

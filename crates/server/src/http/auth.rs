@@ -1,4 +1,4 @@
-//! Finding out who calls. On loopback too, since whoever may submit may run commands.
+//! Authentication. It is required on loopback too, since whoever may submit a job may run commands.
 
 use allot_core::refusal::quoted;
 use allot_executor::now;
@@ -20,7 +20,7 @@ use crate::access::secrets::{hash, is_same, verified};
 use crate::access::{Caller, PROBE, SCRAPER};
 use crate::engine::MASTER_TOKEN;
 
-/// How the token of an outside scheduler begins.
+/// The prefix of an outside scheduler's token.
 pub const SCHEDULER_TOKEN: &str = "allot_scheduler_";
 
 pub fn unauthorized(message: impl ToString) -> ApiError {
@@ -28,32 +28,37 @@ pub fn unauthorized(message: impl ToString) -> ApiError {
 }
 
 impl AppState {
+    /// Authenticates a user's token, or the administrator token of any server on the database.
     pub async fn bearer(&self, token: &str) -> Result<Caller, ApiError> {
-        let (view, hash) = (self.engine.view(), hash(token));
-        let caller = match view.registry.tokens.get(Token::id(&hash)).filter(|it| is_same(&it.hash, &hash)).cloned() {
-            Some(known) if !known.is_valid(now()) => {
-                return Err(unauthorized("the token has expired; ask a server administrator for another"));
-            }
-            Some(known) => Caller::new(view, &known.user, Some(Token::id(&hash)), now()),
-            None if is_same(token, &self.server.info.token)
-                || !token.is_empty() && self.engine.reader.is_shared_token(&hash).await? =>
-            {
-                Caller::new(view, ADMIN, None, now())
-            }
-            None => None,
-        };
+        let view = self.engine.view();
+        let hash = hash(token);
+        let caller =
+            match view.registry.tokens.get(Token::id(&hash)).filter(|stored| is_same(&stored.hash, &hash)).cloned() {
+                Some(known) if !known.is_valid(now()) => {
+                    return Err(unauthorized("the token has expired; ask a server administrator for another"));
+                }
+                Some(known) => Caller::new(view, &known.user, Some(Token::id(&hash)), now()),
+                None if is_same(token, &self.server.info.token)
+                    || !token.is_empty() && self.engine.reader.is_shared_token(&hash).await? =>
+                {
+                    Caller::new(view, ADMIN, None, now())
+                }
+                None => None,
+            };
         caller.ok_or_else(|| unauthorized("the token is missing, wrong or revoked; send `Authorization: Bearer` with one from `allot token create`, or that in the server's server.json"))
     }
 
-    /// `None` unless the token is a delegate's, and good.
+    /// Authenticates the token of an outside scheduler or an application master. Returns `None` for any other token.
     async fn delegate(&self, token: &str) -> Result<Option<Caller>, ApiError> {
         let view = self.engine.view();
         if token.starts_with(SCHEDULER_TOKEN) {
             let hash = hash(token);
-            let known = view.registry.schedulers.iter().find(|(_, it)| is_same(&it.hash, &hash));
+            let known = view.registry.schedulers.iter().find(|(_, scheduler)| is_same(&scheduler.hash, &hash));
             return Ok(known.map(|(name, _)| Caller::for_scheduler(view.clone(), name)));
         }
-        let claim = Some(token).filter(|it| it.starts_with(MASTER_TOKEN)).and_then(|it| verified(&self.engine.key, it));
+        let claim = Some(token)
+            .filter(|token| token.starts_with(MASTER_TOKEN))
+            .and_then(|token| verified(&self.engine.key, token));
         let Some(claim) = claim.map(str::to_owned) else { return Ok(None) };
         let Some((id, spec)) = self.engine.read(move |state| Ok(state.master_of(&claim))).await? else {
             return Err(unauthorized(
@@ -63,19 +68,17 @@ impl AppState {
         Ok(Caller::for_master(view, id, &spec, now()))
     }
 
-    /// Root and the server's own account could read the administrator's token anyway.
+    /// Authenticates a caller on the Unix socket. Root and the server's own account count as the administrator, since
+    /// they could read that token anyway.
     fn peer(&self, uid: u32) -> Result<Caller, ApiError> {
         let view = self.engine.view();
         let account = tokio::task::block_in_place(|| allot_executor::host::account_name(uid))
             .unwrap_or_else(|| format!("#{uid}"));
-        let user = match uid == 0 || uid == rustix::process::geteuid().as_raw() {
-            true => Some(ADMIN.to_owned()),
-            false => view
-                .registry
-                .users
-                .iter()
-                .find(|(_, it)| it.account.as_ref() == Some(&account))
-                .map(|(name, _)| name.clone()),
+        let user = if uid == 0 || uid == rustix::process::geteuid().as_raw() {
+            Some(ADMIN.to_owned())
+        } else {
+            let mut users = view.registry.users.iter();
+            users.find(|(_, user)| user.account.as_ref() == Some(&account)).map(|(name, _)| name.clone())
         };
         user.and_then(|name| Caller::new(view, &name, None, now())).ok_or_else(|| {
             unauthorized(format!(
@@ -86,6 +89,7 @@ impl AppState {
     }
 }
 
+/// The middleware that authenticates a request, and then serves it within the concurrency limit.
 pub async fn require_caller(
     State(app): App,
     ConnectInfo(Peer(uid)): ConnectInfo<Peer>,
@@ -97,14 +101,15 @@ pub async fn require_caller(
     let token = credentials
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         .map(|(_, token)| token.trim().to_owned());
-    let (path, proof) = (request.uri().path(), request.headers().get(PROOF).map(|it| it.to_str().unwrap_or_default()));
+    let path = request.uri().path();
+    let proof = request.headers().get(PROOF).map(|value| value.to_str().unwrap_or_default());
     let bears = |known: &Option<String>| token.iter().zip(known).any(|(given, known)| is_same(given, known));
     let caller = match (token.as_deref(), proof, uid) {
         _ if bears(&app.probes.token) && path.starts_with(PROBE_ROUTES) => Caller::instrument(PROBE),
         _ if bears(&app.server.metrics_token) && path == METRICS => Caller::instrument(SCRAPER),
         (Some(ticket), ..) if ticket.starts_with(TICKET) && path == "/api/v1/session" => {
-            let present = app.browser(request.headers(), proof.unwrap_or_default()).await;
-            app.ticket_holder(ticket, present.ok()).await?
+            let signed_in = app.browser(request.headers(), proof.unwrap_or_default()).await;
+            app.ticket_holder(ticket, signed_in.ok()).await?
         }
         (None, Some(proof), _) => app.browser(request.headers(), proof).await?,
         (None, None, Some(uid)) => app.peer(uid)?,

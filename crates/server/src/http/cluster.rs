@@ -58,8 +58,8 @@ pub async fn apply(
 #[utoipa::path(get, path = "/export", params(ExportQuery), responses((status = 200, body = ClusterFile)))]
 pub async fn export(State(app): App, caller: Caller, Params(query): Params<ExportQuery>) -> Reply<ClusterFile> {
     caller.must(Right::Administer)?;
-    let now = app.engine.read(|state| Ok((state.scheduler.cell().layout().clone(), state.settings.clone())));
-    let (layout, ServerSettings { executors, notebooks, retention }) = now.await?;
+    let current = app.engine.read(|state| Ok((state.scheduler.cell().layout().clone(), state.settings.clone())));
+    let (layout, ServerSettings { executors, notebooks, retention }) = current.await?;
     let allot_executor::ExecutorSettings { local, kubernetes } = (*executors).clone();
     if query.for_simulation == Some(true) {
         return Ok(Json(ClusterFile::for_simulation(&layout)));
@@ -106,7 +106,8 @@ pub async fn queues_off(
 #[utoipa::path(get, path = "/queues", responses((status = 200, body = Vec<QueueStatus>)))]
 pub async fn queues(State(app): App, caller: Caller) -> Reply<Vec<QueueStatus>> {
     let list = app.engine.read(move |state| {
-        let (cell, layout) = (state.scheduler.cell(), state.scheduler.cell().layout());
+        let cell = state.scheduler.cell();
+        let layout = cell.layout();
         let mut queues: Vec<_> = layout.queues().filter(|&(id, _)| layout.allocation_of(id).has_queues()).collect();
         queues.sort_by_key(|(_, queue)| (queue.allocation, queue.kind as u8));
         Ok(queues.into_iter().filter_map(|(id, _)| caller.queue(cell, id)).collect())
@@ -211,9 +212,11 @@ pub async fn update_node(
     caller.must(Right::Administer)?;
     let updated = app.engine.write(move |state| {
         let node = state.scheduler.cell().layout().node_named(&name)?;
-        let stated = [("drained", patch.drained), ("ignore_foreign", patch.ignore_foreign)];
-        let stated = stated.into_iter().filter_map(|(key, value)| Some(format!("node {name}: {key}={}", value?)));
-        stated.for_each(|what| state.audit(&caller.name, what));
+        for (key, value) in [("drained", patch.drained), ("ignore_foreign", patch.ignore_foreign)] {
+            if let Some(value) = value {
+                state.audit(&caller.name, format!("node {name}: {key}={value}"));
+            }
+        }
         state.scheduler.update_node(state.now, node, |status| {
             status.drained = patch.drained.unwrap_or(status.drained);
             status.ignore_foreign = patch.ignore_foreign.unwrap_or(status.ignore_foreign);

@@ -1,4 +1,4 @@
-//! Bounds the requests in hand, so that overload is answered at once and builds no queue.
+//! Limits the requests in flight, so that overload is refused at once and builds no queue.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -13,10 +13,11 @@ use crate::access::Caller;
 use crate::engine::Failure;
 use allot_executor::lock;
 
-/// These wait for a change, which costs next to nothing. So does a stream, which leaves once its headers are sent.
+/// Routes with these endings are not counted, since waiting for a change costs next to nothing. A stream stops counting
+/// once its headers are sent.
 const LONG_POLLS: [&str; 2] = ["/wait", "/changes"];
 
-/// By caller.
+/// The number of requests in flight for each caller.
 #[derive(Default)]
 pub struct ConcurrencyLimit(Mutex<BTreeMap<String, usize>>);
 
@@ -46,7 +47,7 @@ impl Drop for Slot<'_> {
     fn drop(&mut self) {
         let mut all = lock(&self.0.0);
         match all.get_mut(&self.1) {
-            Some(seats @ 2..) => *seats -= 1,
+            Some(count @ 2..) => *count -= 1,
             _ => _ = all.remove(&self.1),
         }
     }

@@ -30,9 +30,10 @@ fn file(path: &str, text: &'static str, request: &HeaderMap) -> Response {
         (header::CACHE_CONTROL, "no-cache"),
         (header::ETAG, &tag),
     ];
-    match request.get(header::IF_NONE_MATCH).is_some_and(|known| *known == tag) {
-        true => (StatusCode::NOT_MODIFIED, headers).into_response(),
-        false => (headers, text).into_response(),
+    if request.get(header::IF_NONE_MATCH).is_some_and(|known| *known == tag) {
+        (StatusCode::NOT_MODIFIED, headers).into_response()
+    } else {
+        (headers, text).into_response()
     }
 }
 

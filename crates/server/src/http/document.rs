@@ -1,4 +1,4 @@
-//! The parts of the OpenAPI document that all routes share, and holding requests to it.
+//! The parts of the OpenAPI document that all routes share, and the check of query keys against it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -69,7 +69,8 @@ impl QueryKeys {
     }
 }
 
-/// A misspelt `dry_run` or filter that was passed over would do more than was meant.
+/// Refuses query keys that the route does not declare. Ignoring a misspelt `dry_run` or filter would do more than the
+/// caller meant.
 pub async fn refuse_unknown_keys(
     State(routes): State<Arc<QueryKeys>>,
     path: MatchedPath,

@@ -54,7 +54,7 @@ impl<T: Into<Failure>> From<T> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(ErrorBody { error: self.detail.clone() })).into_response();
-        // For an API that words its errors in another way.
+        // A compatibility API reads this extension to put the error in its own format.
         response.extensions_mut().insert(self.detail);
         if self.status == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

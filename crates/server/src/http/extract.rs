@@ -32,18 +32,19 @@ impl<S: Send + Sync> FromRequest<S> for Raw {
                 format!("the request is larger than the limit of {}; send less", bytes(limits::REQUEST_BYTES as u64));
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
         };
-        let stated =
+        let given =
             request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
         // A client that is still sending sees a reset and not our answer, so a body that is only a little over is read.
-        if stated.is_some_and(|length| length > 4 * limits::REQUEST_BYTES as u64) {
+        if given.is_some_and(|length| length > 4 * limits::REQUEST_BYTES as u64) {
             return Err(too_large());
         }
         let mut body = Vec::new();
         let mut chunks = request.into_body().into_data_stream();
         let mut length = 0;
-        let (began, too_slow) = (Instant::now(), |_| {
+        let began = Instant::now();
+        let too_slow = |_| {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "too_slow", "the request's body stopped coming; send it again")
-        });
+        };
         let deadline =
             |length: usize| began + REQUEST_TIMEOUT + Duration::from_secs(length as u64 / SLOWEST_BYTES_A_SECOND);
         while let Some(chunk) =
@@ -75,6 +76,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     }
 }
 
+/// The parameters in a request's query string.
 pub struct Params<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Params<T> {
@@ -87,6 +89,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Params<T> {
     }
 }
 
+/// The parameters in a route's path.
 pub struct Names<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Names<T> {
@@ -112,14 +115,14 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
     }
 }
 
-pub fn page_size(stated: Option<usize>, items: &str) -> Result<usize, Refusal> {
-    match stated.unwrap_or(DEFAULT_PAGE) {
+pub fn page_size(given: Option<usize>, items: &str) -> Result<usize, Refusal> {
+    match given.unwrap_or(DEFAULT_PAGE) {
         limit @ 1..=limits::PAGE => Ok(limit),
         limit => refuse!(Invalid, "a page cannot have {limit} {items}; give a `limit` from 1 to {}", limits::PAGE),
     }
 }
 
-/// How long a request waits for a change.
-pub fn patience(seconds: Option<u64>) -> Duration {
+/// Returns how long a long poll waits for a change.
+pub fn wait_timeout(seconds: Option<u64>) -> Duration {
     Duration::from_secs(seconds.unwrap_or(DEFAULT_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS))
 }

@@ -28,21 +28,26 @@ pub async fn history(
     Params(query): Params<HistoryQuery>,
 ) -> Result<impl IntoResponse, ApiError> {
     caller.must(Right::Administer)?;
-    let (Duration(last), now, layout) =
-        (query.last.as_deref().unwrap_or("30d").parse()?, allot_executor::now(), caller.layout());
+    let Duration(last) = query.last.as_deref().unwrap_or("30d").parse()?;
+    let now = allot_executor::now();
+    let layout = caller.layout();
     let since = Time(now.0.saturating_sub(last.0));
-    let (mut filter, mut trace) =
-        (Filter { live_since: Some(since), ..Filter::default() }, Trace::new().map_err(io::Error::from)?);
-    let (mut seen, mut read) = (0, (None, JobDetails::default()));
+    let mut filter = Filter { live_since: Some(since), ..Filter::default() };
+    let mut trace = Trace::new().map_err(io::Error::from)?;
+    let mut seen = 0;
+    // The members of an array share their details, which are parsed once.
+    let mut details_root = None;
+    let mut details = JobDetails::default();
     while seen < MOST_JOBS {
         let page = app.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
         seen += page.len();
-        // What is newer than the request has no place in its layout.
-        for stored in page.iter().filter(|it| it.job.spec.submitted >= since && layout.knows(&it.job)) {
-            if read.0 != Some(stored.job.id.root()) {
-                read = (Some(stored.job.id.root()), stored.request.details().unwrap_or_default());
+        // A job that is newer than the request may name a queue or a node that this layout lacks.
+        for stored in page.iter().filter(|stored| stored.job.spec.submitted >= since && layout.knows(&stored.job)) {
+            if details_root != Some(stored.job.id.root()) {
+                details_root = Some(stored.job.id.root());
+                details = stored.request.details().unwrap_or_default();
             }
-            trace.add(&stored.job, &read.1, layout, now).map_err(io::Error::from)?;
+            trace.add(&stored.job, &details, layout, now).map_err(io::Error::from)?;
         }
         filter.after = page.last().map(|last| last.job.id);
         if page.is_empty() {

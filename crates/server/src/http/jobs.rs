@@ -11,7 +11,7 @@ use axum::http::header;
 use axum::response::{AppendHeaders, IntoResponse};
 
 use super::error::{ApiError, Reply};
-use super::extract::{Body, Id, Params, page_size, patience};
+use super::extract::{Body, Id, Params, page_size, wait_timeout};
 use super::{App, AppState};
 use crate::access::{Caller, Right};
 use crate::engine::Until;
@@ -21,10 +21,13 @@ fn freshness(query: FreshnessQuery) -> Freshness {
     if query.quick == Some(true) { Freshness::AtHand } else { Freshness::Patient }
 }
 
-/// A name that never existed is a slip, and an empty list would hide it.
+/// Builds the store's filter. A name that never existed is refused, since an empty list would hide the typo.
 async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Filter, ApiError> {
-    let (engine, layout) = (&app.engine, caller.layout());
-    query.workspace.iter().try_for_each(|name| caller.must(Right::SeeWorkspace(name)))?;
+    let engine = &app.engine;
+    let layout = caller.layout();
+    if let Some(name) = &query.workspace {
+        caller.must(Right::SeeWorkspace(name))?;
+    }
     caller.must_know(query.allocation.as_deref(), query.queue.as_deref())?;
     if let Some(Err(unknown)) = query.workspace.as_ref().map(|name| layout.workspace_named(name)) {
         // A deleted workspace's jobs can still be listed.
@@ -117,7 +120,7 @@ pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<Wa
     }
 
     let until = query.revision.map_or(Until::Ended, Until::ChangedFrom);
-    tokio::time::timeout(patience(query.timeout), app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
+    tokio::time::timeout(wait_timeout(query.timeout), app.engine.wait(id, until)).await.unwrap_or(Ok(()))?;
     Ok(Json(app.jobs.status_for(&caller.as_of(app.engine.view())?, id).await?))
 }
 

@@ -69,7 +69,7 @@ pub struct AppState {
     tickets: Tickets<Credential>,
     pub concurrency: ConcurrencyLimit,
     started_at: jiff::Timestamp,
-    /// This wakes those who follow logs, since typing is echoed at once.
+    /// This wakes log followers on terminal input, so that typing is echoed at once.
     typing: Notify,
 }
 
@@ -174,7 +174,7 @@ fn api() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(server::stop_server))
 }
 
-/// `other_apis` check their callers themselves.
+/// Builds the leader's router. The routes in `other_apis` authenticate their callers themselves.
 pub fn router(app: Arc<AppState>, other_apis: Router<Arc<AppState>>) -> Router {
     let (guarded, mut document) = OpenApiRouter::with_openapi(document::preamble())
         .nest("/api/v1", api())
@@ -212,9 +212,9 @@ pub fn router(app: Arc<AppState>, other_apis: Router<Arc<AppState>>) -> Router {
 
 /// What a server answers while it neither leads nor can reach a leader.
 pub fn leaderless() -> Router {
-    // Closing has the client's next try passed on, once there is a leader.
-    let away = || async { ([(header::CONNECTION, "close")], ApiError::from(Failure::Leaderless)) };
-    Router::new().route("/healthz", get(health)).fallback(away)
+    // Closing the connection lets the client's next try be proxied, once there is a leader.
+    let unavailable = || async { ([(header::CONNECTION, "close")], ApiError::from(Failure::Leaderless)) };
+    Router::new().route("/healthz", get(health)).fallback(unavailable)
 }
 
 /// What a listener that speaks only TLS answers to plain HTTP.
@@ -230,10 +230,10 @@ pub fn tls_only() -> Router {
 pub fn cut_off() -> Router {
     let message =
         "the server's database failed (it has not answered for some seconds); check that it is up, then try again";
-    let away = move || async move {
+    let unavailable = move || async move {
         ([(header::CONNECTION, "close")], ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cut_off", message))
     };
-    Router::new().fallback(away)
+    Router::new().fallback(unavailable)
 }
 
 /// Answers while the server is up. Needs no token.

@@ -1,4 +1,4 @@
-//! Routes that say how the cluster stands and moves.
+//! Routes for the cluster's current state and its history.
 
 use allot_api::map::{ClusterMap, MapQuery, NodeLoad};
 use allot_api::overview::{Overview, RangeQuery, Series, SubjectQuery, Timeline};
@@ -51,10 +51,11 @@ pub async fn timeline(State(app): App, caller: Caller, Params(query): Params<Sub
     let first = app.engine.read(move |state| Ok(state.scheduler.cell().first_in_line(queue, LINE_SHOWN))).await?;
     let mut stored =
         app.engine.reader.jobs(&Filter { among: Some(first.clone()), ..Filter::default() }, LINE_SHOWN).await?;
-    stored.sort_by_key(|it| first.iter().position(|&id| id == it.job.id));
-    let open = Vec::from_iter(stored.iter().map(|it| caller.may(Right::SeeJob(&it.job.spec))));
-    let statuses = app.jobs.describe(stored).await?.into_iter().zip(open);
-    let mut line = Vec::from_iter(statuses.map(|(status, is_open)| if is_open { status } else { status.outline() }));
+    stored.sort_by_key(|row| first.iter().position(|&id| id == row.job.id));
+    let visible: Vec<_> = stored.iter().map(|row| caller.may(Right::SeeJob(&row.job.spec))).collect();
+    let statuses = app.jobs.describe(stored).await?.into_iter().zip(visible);
+    let mut line: Vec<_> =
+        statuses.map(|(status, is_visible)| if is_visible { status } else { status.outline() }).collect();
     let (forecast, horizon) = app.forecasts.course_of(&caller.name, queue).await?;
     app.forecasts.add_to(&caller.name, &mut line, Freshness::AtHand).await?;
     Ok(Json(Timeline { line, forecast, horizon }))
@@ -71,8 +72,11 @@ pub async fn map(State(app): App, caller: Caller, Params(query): Params<MapQuery
 pub async fn node_load(State(app): App, caller: Caller, Names(name): Names<String>) -> Reply<NodeLoad> {
     let node = caller.node_named(caller.layout(), &name)?;
     let mut load = app.monitor.load_of(node).await;
-    let hidden = (0..).zip(&mut load.devices).filter(|&(gpu, _)| !caller.sees_gpu(caller.layout(), node, gpu));
-    hidden.for_each(|(_, device)| *device = Default::default());
+    for (gpu, device) in (0..).zip(&mut load.devices) {
+        if !caller.sees_gpu(caller.layout(), node, gpu) {
+            *device = Default::default();
+        }
+    }
     Ok(Json(load))
 }
 

@@ -17,10 +17,10 @@ pub const PROBE_ROUTES: &str = "/api/v1/probes/";
 /// Lists round-trip times and bandwidths, as placement takes them to be.
 #[utoipa::path(get, path = "/links", params(LinkQuery), responses((status = 200, body = Vec<LinkStatus>)))]
 pub async fn links(State(app): App, caller: Caller, Params(query): Params<LinkQuery>) -> Reply<Vec<LinkStatus>> {
-    let now = app
+    let current = app
         .engine
         .read(|state| Ok((state.scheduler.cell().layout().clone(), state.scheduler.cell().network().clone())));
-    let (layout, network) = now.await?;
+    let (layout, network) = current.await?;
     let nodes: Vec<NodeId> = layout.nodes().map(|(id, _)| id).filter(|&id| caller.sees_node(&layout, id)).collect();
     let from = query.from.map(|name| caller.node_named(&layout, &name)).transpose()?;
     Ok(Json(LinkStatus::list(&layout, &network, &nodes, from)))

@@ -1,4 +1,4 @@
-//! Routes for Jupyter Servers. One is named by its id, or by its name if it is the caller's own.
+//! Routes for notebooks. A path names a notebook by its id, or by its name if it is the caller's own.
 
 use allot_api::notebook::*;
 use axum::Json;
@@ -15,9 +15,9 @@ impl AppState {
     pub fn ticket(&self, caller: &Caller, name: &str, headers: &HeaderMap) -> Result<Ticket, Failure> {
         // Behind a tunnel the caller's port is not the server's. On the Unix socket they have none.
         let port = |address: &str| address.parse::<Uri>().ok()?.port_u16();
-        let callers = headers.get(header::HOST).and_then(|host| port(host.to_str().ok()?));
+        let callers_port = headers.get(header::HOST).and_then(|host| port(host.to_str().ok()?));
         let scheme = if self.server.info.url.starts_with("https") { "https" } else { "http" };
-        self.notebooks.ticket(caller, name, (scheme, callers.or(port(&self.server.info.url)).unwrap_or_default()))
+        self.notebooks.ticket(caller, name, (scheme, callers_port.or(port(&self.server.info.url)).unwrap_or_default()))
     }
 }
 

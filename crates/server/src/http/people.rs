@@ -1,4 +1,4 @@
-//! Routes for users, tokens and the record of changes.
+//! Routes for users, tokens and the audit log.
 
 use allot_api::people::*;
 use allot_api::status::timestamp;
@@ -37,8 +37,8 @@ impl AppState {
             projects: projects.into_iter().collect(),
             allocations: layout
                 .allocations()
-                .filter(|(_, it)| it.owner == name)
-                .map(|(_, it)| it.name.clone())
+                .filter(|(_, allocation)| allocation.owner == name)
+                .map(|(_, allocation)| allocation.name.clone())
                 .collect(),
             warnings: warning.into_iter().collect(),
             admin,
@@ -97,7 +97,8 @@ pub async fn set_user(
     }
     let shared_account = app.executor_status().shared_account;
     let set = app.engine.write(move |state| {
-        let (users, consents) = (&state.registry.users, patch.shared_account);
+        let users = &state.registry.users;
+        let consents = patch.shared_account;
         let is_first = users.len() == 1 && !users.contains_key(&name) && !state.registry.consents.contains_key(SHARED_ACCOUNT);
         if let Some(account) = shared_account.filter(|_| is_first && !consents) {
             refuse!(
@@ -158,7 +159,7 @@ pub async fn audit(State(app): App, caller: Caller, Params(query): Params<AuditQ
     let audit_entries = app.engine.reader.audit_entries(query.user.as_deref(), query.before, limit).await?.into_iter();
     Ok(Json(
         audit_entries
-            .map(|(number, it)| AuditEntry { number, at: timestamp(it.at), user: it.user, what: it.what })
+            .map(|(number, entry)| AuditEntry { number, at: timestamp(entry.at), user: entry.user, what: entry.what })
             .collect(),
     ))
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::auth::SCHEDULER_TOKEN;
 use super::error::{ApiError, Reply};
-use super::extract::{Body, Names, Params, patience};
+use super::extract::{Body, Names, Params, wait_timeout};
 use super::{App, AppState};
 use crate::access::secrets::hash;
 use crate::access::{Caller, Right};
@@ -36,7 +36,7 @@ pub async fn set_scheduler(
     let secret = format!("{SCHEDULER_TOKEN}{}", crate::access::secrets::new_secret()?);
     let set = app.engine.write(move |state| {
         let token = schedulers::set_scheduler(state, &caller, &name, patch, hash(&secret))?.then_some(secret);
-        let status = schedulers::schedulers(state, &caller).into_iter().find(|it| it.name == name);
+        let status = schedulers::schedulers(state, &caller).into_iter().find(|status| status.name == name);
         Ok(SchedulerStatus { token, ..status.unwrap_or_default() })
     });
     Ok(Json(set.await?))
@@ -55,7 +55,7 @@ pub async fn delete_scheduler(
     Ok(Json(app.engine.write(move |state| Ok(schedulers::delete_scheduler(state, &caller, &name, force)?)).await?))
 }
 
-/// An outside scheduler's name. Its request counts as in hand before its body is read.
+/// The calling outside scheduler's name and its permit. The request counts as in flight before its body is read.
 pub struct Scheduler(String, Permit);
 
 impl FromRequestParts<std::sync::Arc<AppState>> for Scheduler {
@@ -86,8 +86,9 @@ pub async fn changes(
     Scheduler(name, permit): Scheduler,
     Params(query): Params<ChangesQuery>,
 ) -> Reply<CellView> {
-    let (mut since, mut versions) = (query.since, app.engine.versions.clone());
-    let deadline = Instant::now() + patience(query.timeout);
+    let mut since = query.since;
+    let mut versions = app.engine.versions.clone();
+    let deadline = Instant::now() + wait_timeout(query.timeout);
     loop {
         versions.mark_unchanged();
         let name = name.clone();
@@ -96,8 +97,8 @@ pub async fn changes(
             .read(permit.reading(move |state| shared_state::changes(state, &name, &since)).await)
             .await?
             .ok_or_else(too_old)?;
-        let is_news = !view.queues.is_empty() || !view.nodes.is_empty() || !view.jobs.is_empty();
-        if is_news || Instant::now() >= deadline || timeout_at(deadline, versions.changed()).await.is_err() {
+        let has_changes = !view.queues.is_empty() || !view.nodes.is_empty() || !view.jobs.is_empty();
+        if has_changes || Instant::now() >= deadline || timeout_at(deadline, versions.changed()).await.is_err() {
             return Ok(Json(view));
         }
         since = view.version;

@@ -19,7 +19,7 @@ impl AppState {
         tokio::task::block_in_place(|| self.engine.executor.status())
     }
 
-    /// For what must work even while the disk is full.
+    /// Adds an audit entry and ignores a failure, for actions that must work even while the disk is full.
     async fn try_to_record(&self, caller: &Caller, what: &'static str) {
         let user = caller.name.clone();
         let noted = self.engine.write(move |state| {

@@ -29,20 +29,21 @@ pub const TICKET: &str = "allot_ticket_";
 pub const TICKETS_EACH: usize = 20;
 
 impl AppState {
-    /// Servers on other ports of the host have other names for theirs.
+    /// Returns a cookie name that differs from those of servers on the host's other ports.
     fn cookie_name(&self) -> String {
         format!("allot-{}=", &hash(&self.engine.key)[..8])
     }
 
-    /// With no `Path`, it goes to the API alone.
+    /// Builds the `Set-Cookie` header. The cookie has no `Path`, so the browser sends it only to the API.
     fn cookie(&self, headers: &HeaderMap, value: &str, life: Span) -> [(header::HeaderName, String); 1] {
         let is_behind_tls = headers.get(header::ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
         let secure = if is_behind_tls || self.server.info.url.starts_with("https") { "; Secure" } else { "" };
-        let (name, seconds) = (self.cookie_name(), life.0 / 1000);
+        let name = self.cookie_name();
+        let seconds = life.0 / 1000;
         [(header::SET_COOKIE, format!("{name}{value}; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"))]
     }
 
-    fn ground_of(&self, caller: &Caller) -> Credential {
+    fn credential_of(&self, caller: &Caller) -> Credential {
         match &caller.token {
             Some(id) => Credential::Token(id.clone()),
             None if caller.name == ADMIN => Credential::ServerToken(hash(&self.server.info.token)),
@@ -50,41 +51,46 @@ impl AppState {
         }
     }
 
-    /// `None` once what they first came with no longer lets them in.
-    async fn caller_on(&self, user: &str, credential: &Credential) -> Result<Option<Caller>, ApiError> {
+    /// Returns the caller, or `None` if the credential that they signed in with is no longer valid.
+    async fn caller_with(&self, user: &str, credential: &Credential) -> Result<Option<Caller>, ApiError> {
         let caller = |token| Caller::new(self.engine.view(), user, token, now());
         Ok(match credential {
             Credential::Token(id) => caller(Some(id)),
-            Credential::Account(account) => caller(None).filter(|it| it.user.account == *account),
+            Credential::Account(account) => caller(None).filter(|caller| caller.user.account == *account),
             Credential::ServerToken(known) => {
-                let holds =
+                let is_valid =
                     *known == hash(&self.server.info.token) || self.engine.reader.is_shared_token(known).await?;
-                caller(None).filter(|_| holds)
+                caller(None).filter(|_| is_valid)
             }
         })
     }
 
-    /// `present` is whoever the browser is signed in as, whom a link from someone else must not silently replace.
-    pub async fn ticket_holder(&self, ticket: &str, present: Option<Caller>) -> Result<Caller, ApiError> {
+    /// Redeems a sign-in ticket. `signed_in` is the browser's current user, whom a link from someone else must not
+    /// silently replace.
+    pub async fn ticket_holder(&self, ticket: &str, signed_in: Option<Caller>) -> Result<Caller, ApiError> {
         let spent = || unauthorized("that link has been used or is over a minute old; run `allot dashboard` again");
         let (user, credential) =
-            ticket.strip_prefix(TICKET).and_then(|it| self.tickets.redeem(it)).ok_or_else(spent)?;
-        if let Some(Caller { name, .. }) = present.filter(|it| it.name != user) {
+            ticket.strip_prefix(TICKET).and_then(|secret| self.tickets.redeem(secret)).ok_or_else(spent)?;
+        if let Some(Caller { name, .. }) = signed_in.filter(|caller| caller.name != user) {
             refuse!(
                 Forbidden,
                 "that link is for {user}, and you are signed in as {name}; sign out, then get a new one"
             );
         }
-        self.caller_on(&user, &credential).await?.ok_or_else(spent)
+        self.caller_with(&user, &credential).await?.ok_or_else(spent)
     }
 
+    /// Authenticates a browser by its session cookie and its proof.
     pub async fn browser(&self, headers: &HeaderMap, proof: &str) -> Result<Caller, ApiError> {
-        let (view, name, proof) = (self.engine.view(), self.cookie_name(), hash(proof));
-        let mut known =
-            cookies(headers).filter_map(|it| view.registry.sessions.get_key_value(&hash(it.strip_prefix(&name)?)));
+        let view = self.engine.view();
+        let name = self.cookie_name();
+        let proof = hash(proof);
+        let mut known = cookies(headers)
+            .filter_map(|cookie| view.registry.sessions.get_key_value(&hash(cookie.strip_prefix(&name)?)));
         let ended = || unauthorized("your session has ended; sign in again");
-        let (id, session) = known.find(|(_, it)| is_same(&it.proof, &proof) && now() < it.expires).ok_or_else(ended)?;
-        let caller = self.caller_on(&session.user, &session.credential).await?.ok_or_else(ended)?;
+        let (id, session) =
+            known.find(|(_, session)| is_same(&session.proof, &proof) && now() < session.expires).ok_or_else(ended)?;
+        let caller = self.caller_with(&session.user, &session.credential).await?.ok_or_else(ended)?;
         Ok(Caller { delegate: Some(Delegate::Browser(id.clone())), ..caller })
     }
 }
@@ -92,16 +98,18 @@ impl AppState {
 /// Gives a link that signs one browser in to the dashboard, once and within a minute.
 #[utoipa::path(post, path = "/tickets", responses((status = 200, body = Ticket)))]
 pub async fn create_ticket(State(app): App, caller: Caller) -> Reply<Ticket> {
-    let (ticket, end) = app.tickets.issue(&caller.name, app.ground_of(&caller))?;
+    let (ticket, end) = app.tickets.issue(&caller.name, app.credential_of(&caller))?;
     Ok(Json(Ticket { url: format!("{}/#/enter/{TICKET}{ticket}", app.server.info.url), expires_at: timestamp(end) }))
 }
 
 /// Signs a browser in, for a token or a ticket. Its requests then bear the cookie, and the proof in `Allot-Proof`.
 #[utoipa::path(post, path = "/session", responses((status = 200, body = SessionStatus)))]
 pub async fn sign_in(State(app): App, caller: Caller, headers: HeaderMap) -> Result<impl IntoResponse, ApiError> {
-    let (cookie, proof, expires) = (new_secret()?, new_secret()?, now() + SESSION_LIFE);
+    let cookie = new_secret()?;
+    let proof = new_secret()?;
+    let expires = now() + SESSION_LIFE;
     let session =
-        Session { user: caller.name.clone(), credential: app.ground_of(&caller), proof: hash(&proof), expires };
+        Session { user: caller.name.clone(), credential: app.credential_of(&caller), proof: hash(&proof), expires };
     let id = hash(&cookie);
     app.engine.write(move |state| Ok(users::open_session(state, &id, session)?)).await?;
     let status = SessionStatus { user: caller.name, proof, expires_at: timestamp(expires) };

@@ -22,10 +22,10 @@ use super::{App, AppState};
 use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle, Until};
 
-/// So that no browser takes a log for a page.
+/// Headers that keep a browser from treating a log as a web page.
 pub const AS_TEXT: [(HeaderName, &str); 2] =
     [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-/// A followed log is looked at again after a pause that doubles between these, for as long as it stays silent.
+/// A followed log is polled after a pause that doubles from the first value to the second while the log stays silent.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
 
 /// Returns once a worker will write no more.
@@ -59,7 +59,8 @@ impl Reading {
     }
 }
 
-/// A job whose file cannot be read counts as having one, since a terminal's log is the more private.
+/// Whether a job has a terminal. One whose file cannot be read counts as having one, since a terminal's log is more
+/// private.
 fn has_terminal(stored: &StoredJob) -> bool {
     stored.request.details().map_or(true, |details| details.terminal.is_some())
 }
@@ -69,7 +70,7 @@ struct Tail {
     reading: Reading,
     worker: WorkerId,
     offset: u64,
-    /// While more may come.
+    /// A future that completes when the worker ends. It is `None` once no more output is awaited.
     ends: Option<BoxFuture<'static, Result<(), Failure>>>,
 }
 
@@ -138,7 +139,8 @@ pub async fn logs(
 ) -> Result<impl IntoResponse, ApiError> {
     let reading = app.job_to_read(&caller, id).await?;
     let job = &reading.job;
-    let (latest, workers) = (job.attempts.last().map_or(0, |attempt| attempt.number), job.spec.shape.workers());
+    let latest = job.attempts.last().map_or(0, |attempt| attempt.number);
+    let workers = job.spec.shape.workers();
     let worker = WorkerId { job: id, attempt: query.attempt.unwrap_or(latest), worker: query.worker.unwrap_or(0) };
     if job.id != id {
         refuse!(Invalid, "{id} is an array; ask for the log of a member, such as {}", job.id);

@@ -16,7 +16,7 @@ use super::error::{ApiError, Reply};
 use super::extract::Params;
 use crate::access::{Caller, Right};
 
-/// No later than now, since what the future costs is not known.
+/// Returns the query's period. It ends no later than now, since future costs are not known.
 fn period(query: &UsageQuery, now: Time) -> Result<(Time, Time), Refusal> {
     let to = query.to.as_deref().map(str::parse::<Moment>).transpose()?.map_or(now, |to| to.0.min(now));
     let month = timestamp(Time(to.0.saturating_sub(1))).strftime("%Y-%m-01").to_string();
@@ -35,9 +35,11 @@ fn period(query: &UsageQuery, now: Time) -> Result<(Time, Time), Refusal> {
 /// Sums up what was billed and used in a period, of all that the caller may see.
 #[utoipa::path(get, path = "/usage", params(UsageQuery), responses((status = 200, body = Vec<UsageRow>)))]
 pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQuery>) -> Reply<Vec<UsageRow>> {
-    let (layout, now) = (caller.layout(), allot_executor::now());
+    let layout = caller.layout();
+    let now = allot_executor::now();
     let (from, to) = period(&query, now)?;
-    let has_bill = |it: &Allocation| it.terms.iter().any(|term| caller.may(Right::SeeTerm(it, term)));
+    let has_bill =
+        |allocation: &Allocation| allocation.terms.iter().any(|term| caller.may(Right::SeeTerm(allocation, term)));
     let has_bills = layout.allocations.iter().any(has_bill) || caller.may(Right::Administer);
     let by = match query.by.as_deref().map(str::parse::<Grouping>).transpose()? {
         Some(by) if by.0.holds_capacity() && !has_bills => {
@@ -50,10 +52,12 @@ pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQ
             || !by.holds_capacity()
                 && holder.is_some_and(|(workspace, user)| caller.may(Right::SeeOwnUse { workspace, user }))
     };
-    let accounts_for = app.billing.accounts_for((from, to), to == now).await?;
-    let mut usage = Usage::new(&accounts_for.layout, by, &counts);
-    accounts_for.accounts.iter().for_each(|(account, used)| usage.see_use(account, used));
-    usage.see_capacity(&accounts_for.ownership, (from, to));
+    let billed = app.billing.accounts_for((from, to), to == now).await?;
+    let mut usage = Usage::new(&billed.layout, by, &counts);
+    for (account, used) in &billed.accounts {
+        usage.see_use(account, used);
+    }
+    usage.see_capacity(&billed.ownership, (from, to));
     let row = |(heading, tally)| UsageRow::new(by, [from, to].map(timestamp), heading, &tally);
     Ok(Json(usage.tallies.into_iter().map(row).collect()))
 }

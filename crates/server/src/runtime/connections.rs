@@ -1,4 +1,4 @@
-//! Serving HTTP on a connection, and keeping those that say nothing from using up the server's descriptors.
+//! Serves HTTP on a connection, and keeps silent connections from using up the server's file descriptors.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -21,57 +21,60 @@ use allot_executor::lock;
 
 const KEEPALIVE: Duration = Duration::from_secs(20);
 
-/// The connections that have yet to send a request, by their age.
+/// The connections that have not sent a request yet, oldest first.
 #[derive(Default)]
-pub struct Newcomers(Mutex<BTreeMap<u64, CancellationToken>>);
+pub struct PendingConnections(Mutex<BTreeMap<u64, CancellationToken>>);
 
-pub struct Newcomer {
-    among: Arc<Newcomers>,
+/// A connection that may be evicted until it sends its first request.
+pub struct PendingConnection {
+    pending: Arc<PendingConnections>,
     number: u64,
-    turned_out: CancellationToken,
+    evicted: CancellationToken,
 }
 
-impl Newcomers {
-    /// They may have half of the descriptors, and then the oldest makes way.
-    pub fn admit(self: &Arc<Self>) -> Newcomer {
+impl PendingConnections {
+    /// Registers a connection. Once pending connections hold half of the descriptors, the oldest is evicted.
+    pub fn admit(self: &Arc<Self>) -> PendingConnection {
         static NUMBERS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-        let (number, turned_out) =
-            (NUMBERS.fetch_add(1, std::sync::atomic::Ordering::Relaxed), CancellationToken::new());
+        let number = NUMBERS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        let evicted = CancellationToken::new();
         let mut all = lock(&self.0);
-        if all.len() as u64 >= getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2 {
-            all.pop_first().into_iter().for_each(|(_, oldest)| oldest.cancel());
+        if all.len() as u64 >= getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2
+            && let Some((_, oldest)) = all.pop_first()
+        {
+            oldest.cancel();
         }
-        all.insert(number, turned_out.clone());
-        Newcomer { among: self.clone(), number, turned_out }
+        all.insert(number, evicted.clone());
+        PendingConnection { pending: self.clone(), number, evicted }
     }
 }
 
-impl Newcomer {
-    pub fn settle_in(&self) {
-        lock(&self.among.0).remove(&self.number);
+impl PendingConnection {
+    pub fn mark_active(&self) {
+        lock(&self.pending.0).remove(&self.number);
     }
 
-    /// `None` if it has had to make way first.
-    pub async fn unless_turned_out<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.turned_out.run_until_cancelled(work).await
+    /// Runs `work`, or returns `None` if the connection is evicted first.
+    pub async fn unless_evicted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.evicted.run_until_cancelled(work).await
     }
 
     pub async fn serve(&self, stream: Box<dyn Stream>, peer: Peer, routes: Router) {
         let answer = hyper::service::service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
-            self.settle_in();
+            self.mark_active();
             request.extensions_mut().insert(ConnectInfo(peer));
             routes.clone().oneshot(request)
         });
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
         let connection = http.serve_connection(TokioIo::new(stream), answer).with_upgrades();
-        self.unless_turned_out(connection.map(drop).boxed()).await;
+        self.unless_evicted(connection.map(drop).boxed()).await;
     }
 }
 
-impl Drop for Newcomer {
+impl Drop for PendingConnection {
     fn drop(&mut self) {
-        self.settle_in();
+        self.mark_active();
     }
 }
 

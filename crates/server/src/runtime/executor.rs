@@ -20,12 +20,13 @@ const IDENTITY: &str = "workplace";
 
 pub struct Opened {
     pub executor: Arc<dyn Executor>,
-    /// These must be stored before it starts anything.
+    /// Settings that must be stored before the executor starts anything.
     pub settings: Vec<(&'static str, String)>,
 }
 
 pub async fn open(
-    (options, installation): (&Options, &Installation),
+    options: &Options,
+    installation: &Installation,
     prometheus: Option<Prometheus>,
     store: &mut Store,
     cell: &Saved,
@@ -72,11 +73,13 @@ pub fn check_settings(settings: &ExecutorSettings) -> Result<(), Refusal> {
     allot_kube::Settings::new(&settings.kubernetes).map(drop)
 }
 
-/// Where a database's workers are. A server that looked for them elsewhere would take them for lost, and run them twice.
+/// Where a database's workers run. A server that looked for them elsewhere would count them as lost, and run them
+/// twice.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum ExecutorIdentity {
-    /// Processes. Servers that share a database keep their records and logs in the first one's home.
+    /// Workers are local processes. Servers that share a database keep their records and logs in the first server's
+    /// home.
     Local(Option<SharedHome>),
     Kubernetes,
 }
@@ -89,15 +92,14 @@ struct SharedHome {
 
 impl ExecutorIdentity {
     pub fn new(on_kubernetes: bool, shared_home: Option<&Path>) -> ExecutorIdentity {
-        match on_kubernetes {
-            true => ExecutorIdentity::Kubernetes,
-            false => ExecutorIdentity::Local(
-                shared_home.map(|path| SharedHome { host: host::name(), path: path.to_owned() }),
-            ),
+        if on_kubernetes {
+            ExecutorIdentity::Kubernetes
+        } else {
+            ExecutorIdentity::Local(shared_home.map(|path| SharedHome { host: host::name(), path: path.to_owned() }))
         }
     }
 
-    /// The one to use, given the one that the database has.
+    /// Returns the identity to use, given the one that is stored in the database.
     pub fn reconcile(self, stored: Option<ExecutorIdentity>, has_workers: bool) -> Result<ExecutorIdentity> {
         match (&self, stored) {
             (ExecutorIdentity::Kubernetes, Some(ExecutorIdentity::Local(_)))
@@ -108,14 +110,17 @@ impl ExecutorIdentity {
                 )
             }
             (ExecutorIdentity::Local(Some(own)), Some(ExecutorIdentity::Local(Some(first)))) => {
-                match first.host == own.host {
-                    true if first.path.is_dir() => Ok(ExecutorIdentity::Local(Some(first))),
-                    false if has_workers => bail!(
+                let is_same_host = first.host == own.host;
+                if is_same_host && first.path.is_dir() {
+                    Ok(ExecutorIdentity::Local(Some(first)))
+                } else if !is_same_host && has_workers {
+                    bail!(
                         "this database's jobs run as processes on `{}`, where this server cannot follow them; run it there, or use \
                      --executor kubernetes for several machines",
                         first.host
-                    ),
-                    _ => Ok(self),
+                    )
+                } else {
+                    Ok(self)
                 }
             }
             _ => Ok(self),

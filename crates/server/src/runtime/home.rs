@@ -22,7 +22,7 @@ pub struct Home(PathBuf);
 pub(crate) struct HomeLock {
     home: Home,
     _home_lock: File,
-    /// It is empty until its database has been in use.
+    /// The lock file of an SQLite database. It stays empty until the database has been used.
     database_lock: Option<File>,
 }
 
@@ -31,7 +31,7 @@ fn open_privately(path: &Path) -> Result<File> {
     file.with_context(|| format!("cannot write {}; check that its folder exists and is yours", path.display()))
 }
 
-/// POSIX locks, since a client can test one without taking it, and no child inherits one.
+/// Takes a POSIX lock, since a client can test one without taking it, and no child process inherits one.
 fn lock(path: &Path, what: &str) -> Result<File> {
     let file = open_privately(path)?;
     match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
@@ -57,7 +57,7 @@ impl Home {
         Ok(Home(std::path::absolute(path)?))
     }
 
-    /// `ALLOT_HOME`, or else the user's XDG state folder.
+    /// Returns `ALLOT_HOME`, or else `allot` in the user's XDG state folder.
     pub fn from_environment() -> Result<Home> {
         let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let state = || {
@@ -96,7 +96,7 @@ impl Home {
         })
     }
 
-    /// Where a server in the background writes.
+    /// Opens the log that a background server writes to.
     pub fn open_log(&self) -> Result<File> {
         self.create()?;
         open_privately(&self.log_path())
@@ -111,14 +111,15 @@ impl Home {
         self.lock_holder().is_some()
     }
 
-    /// What `server.json` says, if the server that wrote it still holds the lock. Its port may be a stranger's by now.
+    /// Returns the contents of `server.json` if the server that wrote it still holds the lock. Otherwise its port may
+    /// be another program's by now.
     pub fn running_server(&self) -> Option<ServerInfo> {
         let info: ServerInfo = serde_json::from_slice(&fs::read(self.info_path()).ok()?).ok()?;
         // From another pid namespace the holder has no pid.
         self.lock_holder()?.pid.is_none_or(|pid| pid.as_raw_pid() as u32 == info.pid).then_some(info)
     }
 
-    /// `database` is an SQLite file, which no other server may have.
+    /// Locks the home, and the SQLite file `database` if there is one, against other servers.
     pub(crate) fn occupy(&self, database: Option<&Path>) -> Result<HomeLock> {
         self.create()?;
         let _home_lock = lock(&self.lock_path(), &self.0.display().to_string())?;
@@ -137,7 +138,8 @@ impl Home {
         Ok(HomeLock { home: self.clone(), _home_lock, database_lock: database.map(lock_database).transpose()? })
     }
 
-    /// The same after a restart, so that clients which were given it ride through.
+    /// Returns the administrator's token. It stays the same across restarts, so that clients which have it keep
+    /// working.
     pub(crate) fn admin_token(&self, given: Option<&Path>) -> Result<String> {
         if let Some(path) = given {
             return read_token(path);
@@ -155,7 +157,7 @@ impl Home {
         Ok(token)
     }
 
-    /// For clients that take an authority's file and no fingerprint.
+    /// Writes `server.crt`, for clients that accept a CA file but not a fingerprint.
     pub(crate) fn publish_certificate(&self, pem: &[u8]) -> Result<()> {
         self.write_atomically(&self.0.join("server.crt"), pem)
     }
@@ -168,7 +170,7 @@ impl Home {
         self.write_atomically(&self.0.join(format!("{name}.port")), port.to_string().as_bytes())
     }
 
-    /// With mode 0600.
+    /// Replaces a file atomically, with mode 0600.
     fn write_atomically(&self, path: &Path, content: &[u8]) -> Result<()> {
         let write = || -> Result<()> {
             let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
@@ -181,7 +183,9 @@ impl Home {
 
 impl HomeLock {
     pub fn publish(&self, info: &ServerInfo) -> Result<()> {
-        self.database_lock.iter().try_for_each(|lock| lock.set_len(1))?;
+        if let Some(lock) = &self.database_lock {
+            lock.set_len(1)?;
+        }
         self.home.write_atomically(&self.home.info_path(), &serde_json::to_vec_pretty(info)?)
     }
 }
@@ -207,7 +211,7 @@ pub(crate) fn was_used(database: &Path) -> bool {
     fs::metadata(database.with_added_extension("lock")).is_ok_and(|lock| lock.len() > 0)
 }
 
-/// SQLite takes an empty file for a new database.
+/// Refuses a database file that was used and is now empty, since SQLite would treat it as a new database.
 pub(crate) fn refuse_emptied(database: &Path) -> Result<()> {
     match fs::canonicalize(database) {
         Ok(path) if was_used(&path) && fs::metadata(&path)?.len() == 0 => bail!(

@@ -14,14 +14,14 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// Finds the one that `allot serve` would have with the same flags.
+    /// Finds the installation that `allot serve` would use with the same flags.
     pub async fn find(home: Home, database: Option<&str>, on_kubernetes: bool) -> Result<Installation> {
         let database = database.map(Location::parse).transpose().map_err(anyhow::Error::msg)?;
         let cluster = if on_kubernetes { Some(allot_kube::Connection::find().await?) } else { None };
         Ok(Installation { database: database.unwrap_or_else(|| Location::Sqlite(home.database())), home, cluster })
     }
 
-    /// Runs the checks of `allot doctor` with no server, as one that was started from this process would find things.
+    /// Runs the checks of `allot doctor` without a server, as they would go for a server started from this process.
     pub async fn examine(&self) -> Result<Vec<Check>> {
         let mut checks = match &self.cluster {
             Some(cluster) => cluster.check_rights(&allot_kube::Settings::new(&Default::default())?).await,

@@ -27,9 +27,9 @@ use crate::services::probes::Probes;
 use crate::services::retention::Sweeper;
 use crate::services::silence;
 
-const STAND_EVERY: Duration = Duration::from_millis(250);
-/// After failing to take up the lead. It gives another standby its chance.
-const BENCHED_FOR: Duration = Duration::from_secs(3);
+const ELECTION_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a server waits after it fails to start leading, so that another standby gets a chance.
+const FAILED_LEAD_BACKOFF: Duration = Duration::from_secs(3);
 
 pub struct Server<'a> {
     pub options: &'a Options,
@@ -47,7 +47,7 @@ pub struct Server<'a> {
 }
 
 impl Server<'_> {
-    fn trouble(&self, error: allot_store::Error) -> Error {
+    fn database_error(&self, error: allot_store::Error) -> Error {
         anyhow!(
             "cannot use the database {}: {error}; it has been left as it is; {}",
             self.installation.database,
@@ -55,17 +55,20 @@ impl Server<'_> {
         )
     }
 
-    /// Until it has announced that it is ready, any fault ends the server. After that it waits faults out.
+    /// Leads or stands by until told to quit. Any fault ends the server until it has announced that it is ready. After
+    /// that, a server on PostgreSQL retries.
     pub async fn run(
         &self,
         mut config: Option<Config>,
         announce: impl FnOnce() -> Result<()>,
         quit: impl Future<Output = ()>,
     ) -> Result<()> {
-        let (stop, mut announce) = (Arc::new(Notify::new()), Some(announce));
+        let stop = Arc::new(Notify::new());
+        let mut announce = Some(announce);
         let mut quit = pin!(async { tokio::select!(() = quit => (), () = stop.notified() => ()) });
-        let mut candidate = Candidate::open(&self.installation.database).await.map_err(|error| self.trouble(error))?;
-        // A token that is given is the same for all servers, wherever they run.
+        let mut candidate =
+            Candidate::open(&self.installation.database).await.map_err(|error| self.database_error(error))?;
+        // A token from a file is the same for all servers, wherever they run.
         let holder = match &self.options.token_file {
             Some(_) => String::new(),
             None => format!("{}:{}", host::name(), self.options.home.path().display()),
@@ -73,8 +76,8 @@ impl Server<'_> {
         candidate
             .share_token(&holder, &crate::access::secrets::hash(&self.info.token))
             .await
-            .map_err(|error| self.trouble(error))?;
-        let mut last_complaint = String::new();
+            .map_err(|error| self.database_error(error))?;
+        let mut last_message = String::new();
         loop {
             let (outcome, pause) = match candidate.stand(&self.address).await {
                 Ok(Election::Won(store)) => {
@@ -83,23 +86,23 @@ impl Server<'_> {
                     match self.lead(store, config.take().filter(|_| is_first), ready, stop.clone(), quit.as_mut()).await
                     {
                         Ok(true) => return Ok(()),
-                        Ok(false) => (Ok(()), STAND_EVERY),
-                        Err(error) => (Err(error), BENCHED_FOR),
+                        Ok(false) => (Ok(()), ELECTION_INTERVAL),
+                        Err(error) => (Err(error), FAILED_LEAD_BACKOFF),
                     }
                 }
                 Ok(Election::Lost(leader)) => {
                     self.follow(leader);
-                    (announce.take().map_or(Ok(()), |announce| announce()), STAND_EVERY)
+                    (announce.take().map_or(Ok(()), |announce| announce()), ELECTION_INTERVAL)
                 }
-                Err(error) => (Err(self.trouble(error)), STAND_EVERY),
+                Err(error) => (Err(self.database_error(error)), ELECTION_INTERVAL),
             };
             match outcome.map_err(|error| (format!("{error:#}"), error)) {
                 Err((_, error)) if announce.is_some() || self.installation.database.sqlite_file().is_some() => {
                     return Err(error);
                 }
-                Err((complaint, _)) if complaint != last_complaint => {
-                    tracing::error!("{complaint}");
-                    last_complaint = complaint;
+                Err((message, _)) if message != last_message => {
+                    tracing::error!("{message}");
+                    last_message = message;
                 }
                 _ => {}
             }
@@ -129,9 +132,16 @@ impl Server<'_> {
     ) -> Result<Started<Box<Store>>> {
         let loaded = Loaded::from(&mut store).await?;
         let reports = mpsc::unbounded_channel();
-        let place = (self.options, &self.installation);
-        let opened =
-            executor::open(place, self.prometheus.clone(), &mut store, &loaded.cell, reports.0.clone()).await?;
+
+        let opened = executor::open(
+            self.options,
+            &self.installation,
+            self.prometheus.clone(),
+            &mut store,
+            &loaded.cell,
+            reports.0.clone(),
+        )
+        .await?;
         let start = Start {
             loaded,
             executor: opened.executor,
@@ -142,7 +152,7 @@ impl Server<'_> {
             controllers: vec![Box::new(mesos.clone())],
             observers: vec![job_metrics.clone()],
             config,
-            // Nobody watches a pod restart, and the work that is in the file's way can end only while a server runs.
+            // Nobody watches a pod restart, and jobs that block the file can end only while a server runs.
             tolerates_config_failure: self.options.on_kubernetes,
             planners: self.options.planners,
             offers: self.options.offers.as_ref().map(|offers| (offers.order, offers.timeout)),
@@ -154,9 +164,10 @@ impl Server<'_> {
         engine::start(store, start).await
     }
 
-    /// Their work in the background ends with this server's term as the leader.
+    /// Starts the services. Their background tasks end with this server's term as the leader.
     fn start_services(&self, started: &Started<Box<Store>>, job_metrics: Arc<JobMetrics>) -> Services {
-        let (engine, store) = (&started.handle, started.engine.store());
+        let engine = &started.handle;
+        let store = started.engine.store();
         let term = store.term();
         let services = Services {
             monitor: Monitor::new(engine.clone(), store.series(), job_metrics).into(),
@@ -192,7 +203,7 @@ impl Server<'_> {
         http::router(app.clone(), mesos.nest("/public/v2", mlspace::router(app)))
     }
 
-    /// Returns whether it was told to quit, as opposed to deposed.
+    /// Runs one term as the leader. Returns true if the server was told to quit, and false if it was deposed.
     async fn lead(
         &self,
         store: Box<Store>,
@@ -202,11 +213,13 @@ impl Server<'_> {
         quit: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<bool> {
         self.role.send_replace(Role::Leaderless);
-        let (term, is_shared) = (store.term().clone(), store.is_shared());
-        let (mesos, job_metrics) = (Mesos::default(), Arc::new(JobMetrics::default()));
+        let term = store.term().clone();
+        let is_shared = store.is_shared();
+        let mesos = Mesos::default();
+        let job_metrics = Arc::new(JobMetrics::default());
         let started = self.start_engine(store, config, &mesos, &job_metrics).await;
         let started = started.map_err(|error| match error.downcast() {
-            Ok(error) => self.trouble(error),
+            Ok(error) => self.database_error(error),
             Err(other) => other,
         })?;
         let services = self.start_services(&started, job_metrics);
@@ -223,7 +236,7 @@ impl Server<'_> {
                 tracing::warn!("another server has taken over, so this one stands by");
                 Ok(false)
             }
-            outcome => outcome.map(|()| true).map_err(|error| self.trouble(error)),
+            outcome => outcome.map(|()| true).map_err(|error| self.database_error(error)),
         }
     }
 }

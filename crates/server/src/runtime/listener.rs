@@ -1,5 +1,5 @@
-//! Takes connections. A leader answers them, and a standby passes them on to the leader, byte for byte, so that TLS and
-//! tokens are the leader's business alone.
+//! Accepts connections. A leader answers them. A standby proxies them to the leader byte for byte, so that only the
+//! leader deals with TLS and tokens.
 
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
@@ -18,7 +18,7 @@ use tower::ServiceExt;
 
 use crate::compat::mesos;
 use crate::http::{self, Peer, REQUEST_TIMEOUT};
-use crate::runtime::connections::{self, Newcomer, Newcomers};
+use crate::runtime::connections::{self, PendingConnection, PendingConnections};
 use crate::runtime::tls::{Fingerprint, Tls};
 
 /// The first byte of TLS, which no HTTP request has.
@@ -28,18 +28,20 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub enum Role {
     Leading(Router, Term),
-    /// The leader's address.
+    /// This server stands by for the leader at this address.
     Following(String),
     Leaderless,
 }
 
-/// What a listener speaks.
+/// The TLS settings of a listener.
 #[derive(Clone, Default)]
 pub struct Security {
     pub tls: Option<Arc<Tls>>,
-    /// Without this, a listener that has a certificate takes both, since a standby may pass either on to it.
+    /// If this is false, a listener with a certificate accepts both TLS and plain HTTP, since a standby may proxy
+    /// either to it.
     pub is_tls_only: bool,
-    /// By which the leader is known, where plain requests must not cross the network to it.
+    /// The fingerprint of the leader's certificate. It is set if plain requests must be encrypted on their way to the
+    /// leader.
     pub leaders_pin: Option<Fingerprint>,
 }
 
@@ -53,17 +55,17 @@ async fn reach_leader(address: &str, pin: Option<Fingerprint>) -> std::io::Resul
     })
 }
 
-/// Returns the stream if there is no leader elsewhere to take it.
-async fn pass_on(
+/// Proxies a connection to the leader. Returns the stream if there is no other leader to take it.
+async fn proxy_to_leader(
     mut stream: TcpStream,
     mut role: watch::Receiver<Role>,
     pin: Option<Fingerprint>,
-    newcomer: &Newcomer,
+    connection: &PendingConnection,
 ) -> Option<TcpStream> {
     let Role::Following(address) = role.borrow().clone() else { return Some(stream) };
     let Ok(Ok(mut leader)) = timeout(CONNECT_TIMEOUT, reach_leader(&address, pin)).await else { return Some(stream) };
-    // The leader sees to its time-outs.
-    newcomer.settle_in();
+    // From here on the leader enforces the timeouts.
+    connection.mark_active();
     tokio::select! {
         _ = tokio::io::copy_bidirectional(&mut stream, &mut leader) => {}
         // A leader that is paused would keep its clients waiting for ever.
@@ -72,41 +74,42 @@ async fn pass_on(
     None
 }
 
-async fn take(
+async fn handle_connection(
     stream: TcpStream,
     security: Security,
     role: watch::Receiver<Role>,
-    newcomer: Newcomer,
-    answer: Router,
+    connection: PendingConnection,
+    app: Router,
 ) -> Option<()> {
     connections::tune(&stream);
     let mut first = [0];
-    newcomer.unless_turned_out(timeout(REQUEST_TIMEOUT, stream.peek(&mut first))).await?.ok()?.ok()?;
+    connection.unless_evicted(timeout(REQUEST_TIMEOUT, stream.peek(&mut first))).await?.ok()?.ok()?;
     let tls = security.tls.filter(|_| first == [TLS_HANDSHAKE]);
     if tls.is_none() && security.is_tls_only {
-        newcomer.serve(Box::new(stream), Peer(None), http::tls_only()).await;
+        connection.serve(Box::new(stream), Peer(None), http::tls_only()).await;
         return None;
     }
-    let stream = pass_on(stream, role, security.leaders_pin.filter(|_| tls.is_none()), &newcomer).await?;
+    let stream = proxy_to_leader(stream, role, security.leaders_pin.filter(|_| tls.is_none()), &connection).await?;
     let stream: Box<dyn Stream> = match tls {
         Some(tls) => {
             let handshake = timeout(REQUEST_TIMEOUT, tls.acceptor().accept(stream));
-            Box::new(newcomer.unless_turned_out(handshake).await?.ok()?.ok()?)
+            Box::new(connection.unless_evicted(handshake).await?.ok()?.ok()?)
         }
         None => Box::new(stream),
     };
-    newcomer.serve(stream, Peer(None), answer).await;
+    connection.serve(stream, Peer(None), app).await;
     Some(())
 }
 
-/// Anyone on the machine may connect. The file stays when the server stops, so that clients start no server of their own.
+/// Binds a Unix socket that anyone on the machine may connect to. The file stays when the server stops, so that clients
+/// start no server of their own.
 pub fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
     let bind = || {
         if let Some(folder) = path.parent().filter(|folder| !folder.exists() && *folder != Path::new("")) {
             std::fs::create_dir_all(folder)?;
             std::fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
         }
-        let is_socket = std::fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket());
+        let is_socket = std::fs::symlink_metadata(path).is_ok_and(|metadata| metadata.file_type().is_socket());
         if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
             std::fs::remove_file(path)?;
         }
@@ -124,6 +127,7 @@ pub enum Routes {
     Mesos,
 }
 
+/// Starts the tasks that accept connections on a TCP listener and an optional Unix socket.
 pub fn open(
     mut listener: TcpListener,
     socket: Option<UnixListener>,
@@ -131,38 +135,42 @@ pub fn open(
     role: watch::Receiver<Role>,
     routes: Routes,
 ) {
-    let (current, leaderless, cut_off) = (role.clone(), http::leaderless(), http::cut_off());
-    let answer = Router::new().fallback(move |request: Request| {
+    let current = role.clone();
+    let leaderless = http::leaderless();
+    let cut_off = http::cut_off();
+    let app = Router::new().fallback(move |request: Request| {
         let is_for_mesos = mesos::ROUTES.contains(&request.uri().path());
-        let (router, is_away) = match &*current.borrow() {
+        let (router, is_unavailable) = match &*current.borrow() {
             _ if routes == Routes::Mesos && !is_for_mesos => (Router::new(), false),
             Role::Leading(_, term) if term.has_lapsed() => (cut_off.clone(), true),
             Role::Leading(router, _) => (router.clone(), false),
             _ => (leaderless.clone(), true),
         };
         async move {
-            if is_away && is_for_mesos {
+            if is_unavailable && is_for_mesos {
                 tokio::time::sleep(mesos::PAUSE).await;
             }
             router.oneshot(request).await
         }
     });
-    let newcomers = Arc::new(Newcomers::default());
+    let pending = Arc::new(PendingConnections::default());
     if let Some(mut socket) = socket {
-        let (newcomers, answer) = (newcomers.clone(), answer.clone());
+        let pending = pending.clone();
+        let app = app.clone();
         tokio::spawn(async move {
             loop {
                 let (stream, _) = axum::serve::Listener::accept(&mut socket).await;
                 let peer = Peer(stream.peer_cred().ok().map(|credentials| credentials.uid()));
-                let (newcomer, answer) = (newcomers.admit(), answer.clone());
-                tokio::spawn(async move { newcomer.serve(Box::new(stream), peer, answer).await });
+                let connection = pending.admit();
+                let app = app.clone();
+                tokio::spawn(async move { connection.serve(Box::new(stream), peer, app).await });
             }
         });
     }
     tokio::spawn(async move {
         loop {
             let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
-            tokio::spawn(take(stream, security.clone(), role.clone(), newcomers.admit(), answer.clone()));
+            tokio::spawn(handle_connection(stream, security.clone(), role.clone(), pending.admit(), app.clone()));
         }
     });
 }

@@ -46,24 +46,24 @@ pub struct Options {
     pub on_kubernetes: bool,
     /// A certificate and its key.
     pub tls: Option<(PathBuf, PathBuf)>,
-    /// Application masters are to know that certificate by its fingerprint.
+    /// Whether application masters recognise that certificate by its fingerprint.
     pub tls_pin: bool,
-    /// Serve plain HTTP beyond loopback too.
+    /// Whether to serve plain HTTP on addresses other than loopback too.
     pub plain_http: bool,
-    /// Holds the administrator's token, in place of one that the server makes.
+    /// A file with the administrator's token, in place of one that the server makes.
     pub token_file: Option<PathBuf>,
-    /// Holds the token of probes.
+    /// A file with the token that probes use.
     pub probe_token_file: Option<PathBuf>,
-    /// Holds a token that opens `/metrics` alone.
+    /// A file with a token that opens only `/metrics`.
     pub metrics_token_file: Option<PathBuf>,
     /// The URL of the Prometheus that has the figures of a Kubernetes cluster's nodes.
     pub prometheus: Option<String>,
     pub config: Option<PathBuf>,
-    /// Remove what `config` leaves out, and GPUs that can no longer be found.
+    /// Whether to remove what `config` leaves out, and GPUs that can no longer be found.
     pub prune: bool,
     pub force: bool,
     pub planners: usize,
-    /// Set where Mesos frameworks may subscribe.
+    /// This is set if Mesos frameworks may subscribe.
     pub offers: Option<Offers>,
     /// How application masters reach the server.
     pub job_url: Option<String>,
@@ -76,7 +76,7 @@ pub struct Offers {
 }
 
 impl Options {
-    /// For a server on this machine alone, with its state in its home.
+    /// Returns the options of a server that only this machine can reach, with its state in its home.
     pub fn local(home: Home) -> Options {
         Options {
             home,
@@ -113,7 +113,8 @@ fn local_address(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-/// For port 0, the port that was picked last time if that is free, since running jobs may have been told of it.
+/// Binds a listener. For port 0 it first tries the port that was picked last time, since running jobs may have been
+/// told of it.
 async fn listen_on(address: &str, flag: &str, home: &Home) -> Result<TcpListener> {
     let host = address.strip_suffix(":0");
     if let Some((host, port)) = host.zip(home.picked_port(flag))
@@ -130,17 +131,18 @@ async fn listen_on(address: &str, flag: &str, home: &Home) -> Result<TcpListener
     Ok(listener)
 }
 
-/// `addresses` are those by which others reach this server, with or without a scheme.
+/// Loads or makes the self-signed certificate. `addresses` are those by which others reach this server, with or without
+/// a scheme.
 async fn own_certificate(installation: &Installation, addresses: impl Iterator<Item = &String>) -> Result<Tls> {
     let hosts =
         addresses.flat_map(|list| list.split(',')).filter_map(|address| address.trim().parse::<axum::http::Uri>().ok());
     let hosts = hosts.filter_map(|uri| Some(uri.host()?.trim_matches(['[', ']']).to_owned()));
-    let usual = ["localhost", "*.localhost", "127.0.0.1", "::1", &host::name()].map(str::to_owned);
-    let names = BTreeSet::from_iter(hosts.chain(usual).filter(|name| name.is_ascii()));
-    let trouble = |error: allot_store::Error| {
+    let default_names = ["localhost", "*.localhost", "127.0.0.1", "::1", &host::name()].map(str::to_owned);
+    let names: BTreeSet<_> = hosts.chain(default_names).filter(|name| name.is_ascii()).collect();
+    let database_error = |error: allot_store::Error| {
         anyhow!("cannot use the database {}: {error}; {}", installation.database, error.remedy())
     };
-    let mut candidate = allot_store::Candidate::open(&installation.database).await.map_err(trouble)?;
+    let mut candidate = allot_store::Candidate::open(&installation.database).await.map_err(database_error)?;
     Tls::own(&mut candidate, names.into_iter().collect()).await
 }
 
@@ -160,7 +162,9 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let metrics_token = options.metrics_token_file.as_deref().map(home::read_token).transpose()?;
     let prometheus = options.prometheus.as_deref().map(allot_kube::Prometheus::at).transpose()?;
     let installation = Installation::find(home.clone(), options.database.as_deref(), options.on_kubernetes).await?;
-    installation.database.sqlite_file().into_iter().try_for_each(home::refuse_emptied)?;
+    if let Some(file) = installation.database.sqlite_file() {
+        home::refuse_emptied(file)?;
+    }
     let home_lock = home.occupy(installation.database.sqlite_file())?;
     let storage = Storage::new(home.path(), &installation.database);
     let listener = listen_on(listen, "listen", home).await?;
@@ -172,8 +176,8 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     raise_file_limit();
     allot_executor::cautious_now();
 
-    let (bound, mesos_bound) =
-        (listener.local_addr()?, mesos_listener.as_ref().map(TcpListener::local_addr).transpose()?);
+    let bound = listener.local_addr()?;
+    let mesos_bound = mesos_listener.as_ref().map(TcpListener::local_addr).transpose()?;
     let by_name = || format!("{}:{}", host::name(), bound.port());
     let address = options
         .advertise
@@ -181,7 +185,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         .unwrap_or_else(|| if bound.ip().is_unspecified() { by_name() } else { bound.to_string() });
     let is_exposed = |bound: SocketAddr| !bound.ip().to_canonical().is_loopback();
     let is_tls_only = |bound| options.tls.is_some() || !options.plain_http && is_exposed(bound);
-    // A standby needs it too, to know its leader by.
+    // A standby needs the certificate too, to recognise its leader.
     let needs_own = tls.is_none()
         && !options.plain_http
         && (is_exposed(bound) || mesos_bound.is_some_and(is_exposed) || installation.database.sqlite_file().is_none());
@@ -193,14 +197,15 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let pin = tls.as_ref().filter(|_| needs_own || options.tls_pin).map(|tls| tls.fingerprint()).transpose()?;
     let scheme = |bound| if is_tls_only(bound) { "https" } else { "http" };
     let url_of = |bound| format!("{}://{}", scheme(bound), local_address(bound));
-    let (url, mesos_url) = (url_of(bound), mesos_bound.map(url_of));
+    let url = url_of(bound);
+    let mesos_url = mesos_bound.map(url_of);
     let fingerprint =
         pin.filter(|_| [bound].into_iter().chain(mesos_bound).any(is_tls_only)).map(|pin| pin.to_string());
     let token = home.admin_token(options.token_file.as_deref())?;
     let info = ServerInfo { url, token, pid: std::process::id(), fingerprint };
-    let usual_job_url =
+    let default_job_url =
         || if options.on_kubernetes { format!("{}://{address}", scheme(bound)) } else { info.url.clone() };
-    let job_url = options.job_url.clone().unwrap_or_else(usual_job_url);
+    let job_url = options.job_url.clone().unwrap_or_else(default_job_url);
     let role = watch::Sender::new(Role::Leaderless);
     let security = |bound| Security { tls: tls.clone(), is_tls_only: is_tls_only(bound), leaders_pin: pin };
     listener::open(listener, socket, security(bound), role.subscribe(), Routes::All);
@@ -212,7 +217,9 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         home_lock.publish(&info)?;
         ready(&info);
         tracing::info!("listening on {}, with its state in {}", info.url, home.path().display());
-        info.fingerprint.iter().for_each(|pin| tracing::info!("clients log in with --fingerprint {pin}"));
+        if let Some(pin) = &info.fingerprint {
+            tracing::info!("clients log in with --fingerprint {pin}");
+        }
         Ok(())
     };
     let server = Server {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::Installation;
 use crate::services::health::scratch_file_beside;
 
-/// SQLite's files for one database.
+/// The suffixes of the files that make up one SQLite database.
 const SUFFIXES: [&str; 3] = ["", "-wal", "-shm"];
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
@@ -19,7 +19,7 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 }
 
 impl Installation {
-    /// Returns where the database that was there has been put.
+    /// Replaces the database with a backup. Returns the path that the old database was moved to, if there was one.
     pub async fn restore(&self, backup: &Path) -> Result<Option<PathBuf>> {
         let Some(database) = self.database.sqlite_file() else {
             bail!("this database is PostgreSQL; stop its servers, and restore it with `pg_restore`");
@@ -37,7 +37,7 @@ impl Installation {
         Location::Sqlite(copy.path().into()).examine().await.map_err(|error| {
             anyhow!("{} is no usable backup ({error}); give a file from `allot server backup`", backup.display())
         })?;
-        // Later jobs have left their logs and their workers, which new jobs must not take for their own.
+        // Jobs newer than the backup have left logs and workers behind, so new jobs must not reuse their ids.
         let last = upkeep::last_serial(database).await.unwrap_or(0).max(allot_local::last_serial(self.home.path()));
         upkeep::skip_serials(copy.path(), last).await?;
         copy.as_file().sync_all()?;

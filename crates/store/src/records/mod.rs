@@ -1,7 +1,7 @@
 //! The stored forms of the core's types, which are JSON.
 //!
-//! Each key and each variant is spelled out here, so renaming a field elsewhere cannot change what is on disk, and a new
-//! field does not compile until it has been given a key. A released key is never changed, and a new one must be
+//! Each key and each variant is spelled out here, so renaming a field elsewhere cannot change what is on disk, and a
+//! new field does not compile until it has been given a key. A released key is never changed, and a new one must be
 //! `optional`, since older rows lack it. Reading checks no limits, so tightening one leaves old rows readable.
 
 mod job;
@@ -48,7 +48,7 @@ pub fn deserialize<'de, T: Stored, D: Deserializer<'de>>(deserializer: D) -> Res
     T::Record::deserialize(deserializer).map(T::from_record)
 }
 
-/// The name of a variant that has no fields, for a column of its own.
+/// Returns the stored name of a variant that has no fields, for a column of its own.
 pub(crate) fn encode_name(value: &impl Stored) -> String {
     encode(value).trim_matches('"').to_owned()
 }

@@ -11,7 +11,8 @@ use serde_json::{Map, Value};
 
 use crate::Result;
 
-/// It stays text until it is needed, since most readers of a job do not look at it. It holds no secrets.
+/// A stored job file, without its secrets. It stays text until it is needed, since most readers of a job do not look at
+/// it.
 #[derive(Clone)]
 pub struct StoredRequest(pub(crate) Arc<str>);
 
@@ -88,7 +89,7 @@ impl StoredRequest {
         StoredRequest(serde_json::to_string(&written).expect("a job file has only text for keys").into())
     }
 
-    /// What is needed to run the job and to show it. No limit is checked.
+    /// Returns what is needed to run the job and to show it. No limit is checked.
     pub fn details(&self) -> Result<JobDetails> {
         let record: DetailsRecord = serde_json::from_str(&self.0)?;
         let command = record.command.map(|command| match command {
@@ -126,7 +127,8 @@ impl StoredRequest {
         })
     }
 
-    /// The file, for submitting again. It is read as any submission is, so it must be within today's limits.
+    /// Returns the job file, to be submitted again. It is parsed like any submission, so it must be within today's
+    /// limits.
     pub fn file(&self) -> Result<JobFile> {
         let mut keys: Map<String, Value> = serde_json::from_str(&self.0)?;
         keys.remove("required_paths");

@@ -1,4 +1,4 @@
-//! What must hold after every turn, and at the end.
+//! The invariants that must hold after every step, and at the end.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,7 @@ fn is_lost_worker(cell: &Cell, worker: WorkerId) -> bool {
 
 impl World {
     fn running(&self) -> impl Iterator<Item = (WorkerId, &Process)> + Clone {
-        self.processes.iter().filter(|(_, it)| !it.has_ended).map(|(&id, it)| (id, it))
+        self.processes.iter().filter(|(_, process)| !process.has_ended).map(|(&id, process)| (id, process))
     }
 
     fn has_finished_its_work(&self, job: &Job, attempt: u32) -> bool {
@@ -32,9 +32,14 @@ impl World {
 
     fn check_room(&self, cell: &Cell) {
         for (_, node) in cell.layout().nodes() {
-            let here = self.running().map(|(_, it)| it).filter(|it| it.node == node.machine.name);
-            let used: Resources = here.clone().map(|it| it.demand.size).sum();
-            let share = |gpu| here.clone().filter(|it| it.gpus.contains(&gpu)).map(|it| it.demand.share()).sum::<u16>();
+            let here = self.running().map(|(_, process)| process).filter(|process| process.node == node.machine.name);
+            let used: Resources = here.clone().map(|process| process.demand.size).sum();
+            let share = |gpu| {
+                here.clone()
+                    .filter(|process| process.gpus.contains(&gpu))
+                    .map(|process| process.demand.share())
+                    .sum::<u16>()
+            };
             assert!(node.machine.size().covers(used), "{} is overfull", node.machine.name);
             assert!((0..node.machine.gpus).all(|gpu| share(gpu) <= 1000), "a GPU of {} is overfull", node.machine.name);
         }
@@ -68,7 +73,7 @@ impl World {
         for attempt in job.attempts.iter().filter(|_| !is_unrecorded) {
             let result = attempt.result.as_ref().expect("a job that has ended has no open attempt");
             let has_finished = self.has_finished_its_work(job, attempt.number);
-            let was_cut_off = attempt.workers.iter().any(|it| matches!(it.end(), Some(WorkerEnd::Lost(_))));
+            let was_cut_off = attempt.workers.iter().any(|worker| matches!(worker.end(), Some(WorkerEnd::Lost(_))));
             assert_eq!(result.outcome == Outcome::Succeeded, has_finished && !was_cut_off, "{job:?}");
             assert!(!has_finished || was_cut_off || job.state() == State::Succeeded, "{job:?}");
             match result.outcome {
@@ -84,7 +89,7 @@ impl World {
 
 impl Trial {
     pub async fn check(&mut self) {
-        // What is in memory then is shown to nobody.
+        // During an outage, what is in memory is shown to nobody.
         if self.engine.outage.is_some() {
             return;
         }
@@ -97,7 +102,7 @@ impl Trial {
             }
             world.check_workers(cell, &self.cancelled);
         });
-        // Loading takes longer than a turn, and a difference lasts.
+        // Loading takes longer than a step, and a difference persists, so only some steps check for one.
         if world(|world| world.below(8) == 0) {
             let stored = Cell::restore(self.engine.store.load().await.unwrap());
             assert!(stored.jobs().eq(cell.jobs()), "the database has other jobs than the engine");
@@ -108,14 +113,15 @@ impl Trial {
 
     pub async fn check_ending(&mut self) {
         let stored = self.engine.store.reader().jobs(&Filter::default(), 1000).await.unwrap();
-        let roots = BTreeSet::from_iter(stored.iter().map(|it| (it.job.spec.name.clone(), it.job.id.root())));
-        let accepted = BTreeSet::from_iter(self.accepted.iter().map(|(number, &id)| (format!("j{number}"), id)));
+        let roots: BTreeSet<_> = stored.iter().map(|row| (row.job.spec.name.clone(), row.job.id.root())).collect();
+        let accepted: BTreeSet<_> = self.accepted.iter().map(|(number, &id)| (format!("j{number}"), id)).collect();
         assert_eq!(roots, accepted, "a job was lost, or made without being acknowledged");
 
-        let (scheduler, now) = (&mut self.engine.state.scheduler, self.engine.state.now);
-        for job in stored.into_iter().map(|it| it.job) {
+        let scheduler = &mut self.engine.state.scheduler;
+        let now = self.engine.state.now;
+        for job in stored.into_iter().map(|row| row.job) {
             match scheduler.explain(job.id, now).map(|reason| reason.code) {
-                // It was taken while its queue was larger, or waits for one that was.
+                // The job was accepted while its queue was larger, or waits for one that was.
                 Some("never_fits" | "dependency") => {}
                 Some("limit_reached") if job.id.array_index().is_some() => {}
                 Some(code) => panic!("{:?} is stuck: {code}", job.id),
@@ -128,6 +134,6 @@ impl Trial {
                 .node_ids()
                 .all(|node| cell.assignments(node).is_empty() && cell.status(node).lost_workers.is_empty())
         );
-        world(|world| assert!(world.processes.values().all(|it| !it.is_known), "a worker was never let go"));
+        world(|world| assert!(world.processes.values().all(|process| !process.is_known), "a worker was never let go"));
     }
 }

@@ -1,4 +1,4 @@
-//! The engine's way into the simulated world, which is one more executor.
+//! The executor that connects the engine to the simulated world.
 
 use std::sync::Arc;
 
@@ -54,13 +54,21 @@ impl Executor for SimulatedExecutor {
     }
 
     fn ensure_stopped(&self, worker: WorkerId, grace: Span, _: StopIntent) {
-        world(|world| world.hears_order().then(|| world.stop(worker, grace)));
+        world(|world| {
+            if world.accepts_directive() {
+                world.stop(worker, grace);
+            }
+        });
     }
 
     fn ensure_warned(&self, _: WorkerId) {}
 
     fn forget(&self, worker: WorkerId) {
-        world(|world| world.hears_order().then(|| world.forget(worker)));
+        world(|world| {
+            if world.accepts_directive() {
+                world.forget(worker);
+            }
+        });
     }
 
     // Its workers print nothing, and listen on no port.

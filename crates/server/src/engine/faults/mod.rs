@@ -50,31 +50,32 @@ impl Clock for SimulatedClock {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Mishap {
-    NotDone,
-    /// It took effect, and its caller is told that it failed.
-    DoneUnheard,
+enum StoreFault {
+    /// The call fails and has no effect.
+    NotApplied,
+    /// The call takes effect, but its caller is told that it failed.
+    AppliedButFailed,
 }
 
 /// The real store, whose commits and loads fail when the seed says so.
 struct FaultyStore(Box<Store>);
 
-async fn disturb<T>(work: impl Future<Output = allot_store::Result<T>>) -> allot_store::Result<T> {
-    let mishap = world(World::next_mishap);
-    if mishap == Some(Mishap::NotDone) {
+async fn with_faults<T>(work: impl Future<Output = allot_store::Result<T>>) -> allot_store::Result<T> {
+    let store_fault = world(World::next_store_fault);
+    if store_fault == Some(StoreFault::NotApplied) {
         return Err(allot_store::Error::Silent);
     }
     let done = work.await.expect("the real database does not fail");
-    if mishap.is_some() { Err(allot_store::Error::Silent) } else { Ok(done) }
+    if store_fault.is_some() { Err(allot_store::Error::Silent) } else { Ok(done) }
 }
 
 impl Database for FaultyStore {
     async fn load_state(&mut self) -> allot_store::Result<Loaded> {
-        disturb(self.0.load_state()).await
+        with_faults(self.0.load_state()).await
     }
 
     async fn commit_batch(&mut self, batch: Batch<'_>) -> allot_store::Result<()> {
-        disturb(self.0.commit_batch(batch)).await
+        with_faults(self.0.commit_batch(batch)).await
     }
 }
 
@@ -102,8 +103,10 @@ fn no_fault_loses_a_job_runs_one_twice_or_keeps_it_from_finishing() {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runtime.block_on(Trial::run())));
         let world = WORLD.take().unwrap();
-        assert!(outcome.is_ok(), "seed {seed} failed after:\n{}", world.diary.join("\n"));
-        world.tally.into_iter().for_each(|(what, times)| *tally.entry(what).or_insert(0) += times);
+        assert!(outcome.is_ok(), "seed {seed} failed after:\n{}", world.log.join("\n"));
+        for (what, times) in world.tally {
+            *tally.entry(what).or_insert(0) += times;
+        }
     }
     println!("{tally:#?}");
     let is_short = end.parse::<u64>().unwrap() - first.parse::<u64>().unwrap() < 20;

@@ -23,12 +23,12 @@ allocations:
 
 #[derive(Clone, Debug)]
 pub enum Request {
-    /// With a number that is its name and its idempotency key.
+    /// Submits a job file. The number gives the job's name and its idempotency key.
     Submit(u64, String),
     Cancel(JobId),
     Hold(JobId, bool),
-    /// Says whether a node answers, as that is when the engine gets to it.
-    TellOf(u64),
+    /// Tells the engine whether a node is reachable, as of the moment when the engine handles the request.
+    ReportNode(u64),
     Apply(String, bool),
 }
 
@@ -38,7 +38,8 @@ pub fn node_name(number: u64) -> String {
 
 impl World {
     pub fn any_job(&mut self, number: u64, earlier: Option<JobId>) -> Request {
-        let (seconds, code) = (self.pick(&[0, 1, 20, 100, 400]), self.pick(&[0, 0, 0, 0, 3]));
+        let seconds = self.pick(&[0, 1, 20, 100, 400]);
+        let code = self.pick(&[0, 0, 0, 0, 3]);
         let mut keys = format!("name: j{number}, command: ['{seconds}', '{code}']");
         let after = earlier.map_or(String::new(), |id| format!("{}: {id}", self.pick(&["after", "after_any"])));
         let options: [&[&str]; 7] = [
@@ -84,7 +85,7 @@ impl Request {
             Request::Submit(..) => unreachable!("it has a message of its own"),
             Request::Cancel(id) => state.scheduler.cancel(state.now, id, "a client cancelled it"),
             Request::Hold(id, holds) => state.scheduler.hold(state.now, id, holds)?,
-            Request::TellOf(node) => {
+            Request::ReportNode(node) => {
                 let is_down = super::world(|world| world.silent.contains(&node_name(node)));
                 state.scheduler.set_node_down(state.now, NodeId(node as u32), is_down);
             }
@@ -96,7 +97,7 @@ impl Request {
         Ok(())
     }
 
-    /// The answer to a submission is its job.
+    /// Sends the request. The answer to a submission is the job's id.
     pub fn ask(self, engine: Handle) -> LocalBoxFuture<'static, Result<Option<JobId>, Failure>> {
         match self {
             Request::Submit(number, text) => submit(engine, number, text).boxed_local(),

@@ -1,4 +1,4 @@
-//! One seed's story: a storm of work and faults, and then calm until nothing more happens.
+//! The run of one seed: a burst of requests and faults, and then no faults until nothing more happens.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,27 +13,27 @@ use tokio::task::coop::unconstrained;
 
 use super::executor::SimulatedExecutor;
 use super::requests::{CLUSTER, NODES, Request, node_name};
-use super::{FaultyStore, Mishap, SimulatedClock, world};
+use super::{FaultyStore, SimulatedClock, StoreFault, world};
 use crate::engine::database::Database;
 use crate::engine::step::Engine;
 use crate::engine::{Config, Failure, Handle, Start};
 
 const YEAR: i64 = 365 * 86_400_000;
-const BLOWS: u64 = 70;
-/// No seed needs a tenth of them, unless the engine spins.
-const MOST_TURNS: u64 = 20_000;
+const ROUNDS: u64 = 70;
+/// No seed needs a tenth of this many steps, unless the engine spins.
+const MAX_STEPS: u64 = 20_000;
 
 pub struct Trial {
     folder: tempfile::TempDir,
     pub engine: Engine<FaultyStore>,
     handle: Handle,
     /// When the engine would wake by itself. Sleep does not follow the wall clock.
-    alarm: Option<Time>,
+    wake_at: Option<Time>,
     unanswered: Vec<Request>,
-    /// By their numbers.
+    /// The accepted jobs, by the numbers of their submissions.
     pub accepted: BTreeMap<u64, JobId>,
     pub cancelled: Vec<JobId>,
-    turns: u64,
+    steps: u64,
 }
 
 async fn start(folder: &tempfile::TempDir) -> (Engine<FaultyStore>, Handle) {
@@ -76,31 +76,42 @@ async fn start(folder: &tempfile::TempDir) -> (Engine<FaultyStore>, Handle) {
 
 impl Trial {
     pub async fn run() {
-        // In memory where it can be, since a simulated crash needs no real sync.
+        // The database is in memory if possible, since a simulated crash needs no real sync.
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let (engine, handle) = start(&folder).await;
-        let (unanswered, accepted, cancelled) = Default::default();
-        let mut trial = Trial { folder, engine, handle, alarm: None, unanswered, accepted, cancelled, turns: 0 };
-        for number in 0..BLOWS {
-            trial.strike(number).await;
+        let mut trial = Trial {
+            folder,
+            engine,
+            handle,
+            wake_at: None,
+            unanswered: Vec::new(),
+            accepted: BTreeMap::new(),
+            cancelled: Vec::new(),
+            steps: 0,
+        };
+        for number in 0..ROUNDS {
+            trial.start_round(number).await;
             let until = world(|world| world.now + Span(world.pick(&[0, 0, 10, 700, 5000, 30_000, 90_000])));
-            trial.live_until(until).await;
+            trial.run_until(until).await;
         }
         world(|world| {
-            (world.is_calm, world.silent, world.mishaps) = (true, Default::default(), Default::default());
+            world.is_calm = true;
+            world.silent.clear();
+            world.store_faults.clear();
             world.note("the storm is over".to_owned());
         });
-        trial.unanswered.extend((0..NODES).map(Request::TellOf));
-        trial.live_until(world(|world| world.now + Span::secs(5))).await;
+        trial.unanswered.extend((0..NODES).map(Request::ReportNode));
+        trial.run_until(world(|world| world.now + Span::secs(5))).await;
         trial.unanswered.extend(trial.accepted.values().map(|&id| Request::Hold(id, false)));
         trial.unanswered.push(Request::Apply(CLUSTER.to_owned(), true));
-        trial.live_until(Time::NEVER).await;
+        trial.run_until(Time::NEVER).await;
         trial.check_ending().await;
     }
 
-    async fn strike(&mut self, number: u64) {
-        let known = Vec::from_iter(self.accepted.values().rev().take(8).copied());
-        let (kind, job) = world(|world| (world.below(100), (!known.is_empty()).then(|| world.pick(&known))));
+    async fn start_round(&mut self, number: u64) {
+        let known: Vec<_> = self.accepted.values().rev().take(8).copied().collect();
+        let kind = world(|world| world.below(100));
+        let job = (!known.is_empty()).then(|| world(|world| world.pick(&known)));
         let request = world(|world| match (kind, job) {
             (..6, Some(job)) => Request::Cancel(job),
             (..10, Some(job)) => Request::Hold(job, kind < 8),
@@ -112,62 +123,70 @@ impl Trial {
                     world.count("nodes cut off");
                 }
                 world.note(format!("the silent nodes are {:?}", world.silent));
-                Request::TellOf(node)
+                Request::ReportNode(node)
             }
             _ => world.any_job(number, job),
         });
         self.unanswered.push(request);
-        let (mishap, fault) = world(|world| (world.pick(&[Mishap::NotDone, Mishap::DoneUnheard]), world.below(40)));
+        let store_fault = world(|world| world.pick(&[StoreFault::NotApplied, StoreFault::AppliedButFailed]));
+        let fault = world(|world| world.below(40));
         match fault {
-            // It strikes a later commit if this turn has none.
-            0..4 => world(|world| world.mishaps.push_back(mishap)),
-            4 => world(|world| world.mishaps.extend([mishap, Mishap::NotDone, mishap, Mishap::NotDone])),
+            // The fault hits a later commit if this step has none.
+            0..4 => world(|world| world.store_faults.push_back(store_fault)),
+            4 => world(|world| {
+                world.store_faults.extend([store_fault, StoreFault::NotApplied, store_fault, StoreFault::NotApplied])
+            }),
             5..7 => world(|world| {
                 world.skew += world.pick(&[-YEAR, -3_600_000, -40_000, -900, 900, 40_000, 3_600_000, YEAR]);
                 world.note(format!("the clock is now off by {} ms", world.skew));
                 world.count("clock jumps");
             }),
-            7..11 => self.crash_in_a_turn(fault < 9, mishap).await,
+            7..11 => self.crash_in_a_step(fault < 9, store_fault).await,
             _ => {}
         }
     }
 
-    /// Just before its commit, just after it, or amid the orders that follow. No answer gets out.
-    async fn crash_in_a_turn(&mut self, at_commit: bool, mishap: Mishap) {
+    /// Crashes the server just before a step's commit, just after it, or amid the directives that follow. No client
+    /// gets an answer.
+    async fn crash_in_a_step(&mut self, at_commit: bool, store_fault: StoreFault) {
         world(|world| {
             world.deliver();
-            world.orders_left = Some(if at_commit { 0 } else { world.below(4) });
-            world.mishaps = Vec::from_iter(at_commit.then_some(mishap)).into();
+            world.directives_left = Some(if at_commit { 0 } else { world.below(4) });
+            world.store_faults = if at_commit { [store_fault].into() } else { Default::default() };
         });
         let requests = self.unanswered.clone();
-        let mut asked = Vec::from_iter(requests.into_iter().map(|request| request.ask(self.handle.clone())));
-        asked.iter_mut().for_each(|answer| _ = unconstrained(answer).now_or_never());
+        let mut asked: Vec<_> = requests.into_iter().map(|request| request.ask(self.handle.clone())).collect();
+        for answer in &mut asked {
+            _ = unconstrained(answer).now_or_never();
+        }
         self.engine.step(&mut Vec::new()).await;
         world(|world| {
             world.note(format!("the server crashes with {:?} in hand", self.unanswered));
             world.count(if at_commit { "crashes around a commit" } else { "crashes amid orders" });
             world.now = world.now + Span(world.pick(&[50, 3000, 120_000]));
-            world.orders_left = None;
+            world.directives_left = None;
             if world.below(3) == 0 {
                 world.deliver();
                 world.lose_records();
             }
             if world.below(5) == 0 {
-                world.mishaps.push_back(mishap);
+                world.store_faults.push_back(store_fault);
             }
         });
         (self.engine, self.handle) = start(&self.folder).await;
         self.check().await;
-        self.turn().await;
+        self.step().await;
     }
 
-    async fn turn(&mut self) {
-        self.turns += 1;
-        assert!(self.turns < MOST_TURNS, "the engine never comes to rest");
+    async fn step(&mut self) {
+        self.steps += 1;
+        assert!(self.steps < MAX_STEPS, "the engine never comes to rest");
         let requests = std::mem::take(&mut self.unanswered);
-        let mut asked =
-            Vec::from_iter(requests.into_iter().map(|request| (request.clone().ask(self.handle.clone()), request)));
-        asked.iter_mut().for_each(|(answer, _)| assert!(unconstrained(answer).now_or_never().is_none()));
+        let mut asked: Vec<_> =
+            requests.into_iter().map(|request| (request.clone().ask(self.handle.clone()), request)).collect();
+        for (answer, _) in &mut asked {
+            assert!(unconstrained(answer).now_or_never().is_none());
+        }
         self.engine.step(&mut Vec::new()).await;
         self.check().await;
         for (answer, request) in asked {
@@ -187,22 +206,22 @@ impl Trial {
         }
         let retry = (!self.unanswered.is_empty()).then_some(Span::secs(2));
         let sleep = self.engine.longest_sleep().into_iter().chain(retry).min();
-        self.alarm = sleep.map(|span| world(|world| world.now + span));
+        self.wake_at = sleep.map(|span| world(|world| world.now + span));
     }
 
-    /// The engine has a turn only when something would wake it, so that a missing alarm shows.
-    async fn live_until(&mut self, end: Time) {
+    /// Advances time to `end`. The engine steps only when something would wake it, so that a missing timer shows.
+    async fn run_until(&mut self, end: Time) {
         world(|world| world.deliver());
-        self.turn().await;
+        self.step().await;
         while let Some(next) =
-            world(|world| world.next_event()).into_iter().chain(self.alarm).min().filter(|&at| at <= end)
+            world(|world| world.next_event()).into_iter().chain(self.wake_at).min().filter(|&at| at <= end)
         {
             let has_news = world(|world| {
                 world.now = world.now.max(next);
                 world.deliver()
             });
-            if has_news || self.alarm.is_some_and(|at| at <= next) {
-                self.turn().await;
+            if has_news || self.wake_at.is_some_and(|at| at <= next) {
+                self.step().await;
             }
         }
         world(|world| world.now = if end == Time::NEVER { world.now } else { world.now.max(end) });

@@ -1,4 +1,4 @@
-//! The server's certificate: one that it is given, which is taken up again when its files are renewed, or its own.
+//! The server's certificate. It is either self-signed, or given in files that are reloaded when they change.
 
 mod pin;
 
@@ -26,9 +26,9 @@ const OWN: &str = "certificate";
 type Pems = [Vec<u8>; 2];
 
 pub struct Tls {
-    /// `None` for its own.
+    /// The files of the certificate and its key, or `None` for a self-signed certificate.
     paths: Option<[PathBuf; 2]>,
-    /// What the files last held, and the last of their contents that worked.
+    /// The last contents of the files, and the acceptor for the last contents that were valid.
     loaded: Mutex<(Pems, TlsAcceptor)>,
 }
 
@@ -56,8 +56,8 @@ impl Tls {
         Ok(Tls { paths: Some(paths), loaded: Mutex::new((pems, acceptor)) })
     }
 
-    /// The one that all servers on a database share, so that a client's pin holds for whichever leads. The first makes it,
-    /// for these host names.
+    /// Returns the self-signed certificate that all servers on a database share, so that a client's pin works whichever
+    /// leads. The first server makes it, for these host names.
     pub async fn own(candidate: &mut Candidate, names: Vec<String>) -> Result<Tls> {
         let made =
             rcgen::generate_simple_self_signed(names).context("no certificate can be made for this host's name")?;
@@ -67,7 +67,7 @@ impl Tls {
         Ok(Tls { paths: None, loaded: Mutex::new((pems.clone(), build(&pems)?)) })
     }
 
-    /// In PEM.
+    /// Returns the certificate in PEM.
     pub fn certificate(&self) -> Vec<u8> {
         allot_executor::lock(&self.loaded).0[0].clone()
     }

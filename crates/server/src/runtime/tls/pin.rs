@@ -21,7 +21,7 @@ impl fmt::Display for Fingerprint {
     }
 }
 
-/// Also as OpenSSL and browsers show it.
+/// Accepts plain hex, and the forms that OpenSSL and browsers show.
 impl FromStr for Fingerprint {
     type Err = Refusal;
 
@@ -68,9 +68,10 @@ impl ServerCertVerifier for Fingerprint {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match Fingerprint::of(certificate) == *self {
-            true => Ok(ServerCertVerified::assertion()),
-            false => Err(Error::General("its certificate has another fingerprint".to_owned())),
+        if Fingerprint::of(certificate) == *self {
+            Ok(ServerCertVerified::assertion())
+        } else {
+            Err(Error::General("its certificate has another fingerprint".to_owned()))
         }
     }
 
