@@ -1,4 +1,4 @@
-//! What each workspace and user has in hand. It is kept only where an order or a limit needs it.
+//! What each workspace and user holds and has waiting. It is tracked only where a queue order or a limit needs it.
 
 use rustc_hash::FxHashMap;
 
@@ -8,14 +8,16 @@ use crate::layout::Layout;
 use crate::resources::Resources;
 use crate::{Priority, QueueId};
 
+/// The totals of one workspace or user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub waiting: u64,
-    /// What counts against limits: a queue's own jobs wherever they run, and in `shared` its guests too.
+    /// The GPUs that count against limits: those of a queue's own jobs wherever they run, and in `shared` those of its
+    /// guests too.
     pub gpus: u64,
-    /// The part of those that jobs hold at `low`, and at `medium`.
+    /// The part of `gpus` that jobs hold at priority `low`, and the part at `medium`.
     pub evictable_gpus: [u64; 2],
-    /// What is held under this queue's rules. Both count claims as well as attempts.
+    /// What is held under this queue's rules. Both this and `gpus` count claims as well as attempts.
     pub held: Resources,
 }
 
@@ -31,7 +33,7 @@ impl Tally {
     }
 }
 
-/// Changes the entry for a name, which is there only while it differs from the default.
+/// Changes the entry for a name. The map keeps an entry only while it differs from the default.
 pub(super) fn amend<T: Default + PartialEq>(map: &mut FxHashMap<String, T>, name: &str, change: impl FnOnce(&mut T)) {
     let (name, mut value) = map.remove_entry(name).unwrap_or_else(|| (name.to_owned(), T::default()));
     change(&mut value);
@@ -40,54 +42,55 @@ pub(super) fn amend<T: Default + PartialEq>(map: &mut FxHashMap<String, T>, name
     }
 }
 
-/// Something about a workspace, and about each of its users.
+/// One value for a workspace as a whole, and one for each of its users.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Team<T> {
+pub struct PerWorkspace<T> {
     pub whole: T,
     pub members: FxHashMap<String, T>,
 }
 
-impl<T> Team<T> {
+impl<T> PerWorkspace<T> {
     pub fn of(&self, user: Option<&str>) -> Option<&T> {
         user.map_or(Some(&self.whole), |user| self.members.get(user))
     }
 }
 
+/// The tallies of the workspaces and users of one queue or allocation.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Accounts {
-    pub(super) workspaces: FxHashMap<String, Team<Tally>>,
-    /// Across workspaces.
+    pub(super) workspaces: FxHashMap<String, PerWorkspace<Tally>>,
+    /// Each user's total across workspaces.
     users: FxHashMap<String, Tally>,
 }
 
 impl Accounts {
     pub fn workspace(&self, name: &str) -> Tally {
-        self.workspaces.get(name).map(|team| team.whole).unwrap_or_default()
+        self.workspaces.get(name).map(|entry| entry.whole).unwrap_or_default()
     }
 
-    /// Across workspaces, but each workspace's pods count as a user of their own.
+    /// Returns a user's total across workspaces. Each workspace's external workers count as a separate user.
     pub fn user(&self, name: &str, workspace: &str) -> Tally {
         let in_workspace = || self.workspaces.get(workspace)?.members.get(name);
         if name == EXTERNAL_USER { in_workspace() } else { self.users.get(name) }.copied().unwrap_or_default()
     }
 
-    /// By a workspace, or by one user in it.
+    /// Returns what a workspace holds, or what one user holds in it.
     pub fn held(&self, workspace: &str, user: Option<&str>) -> Resources {
-        self.workspaces.get(workspace).and_then(|team| team.of(user)).map(|tally| tally.held).unwrap_or_default()
+        self.workspaces.get(workspace).and_then(|entry| entry.of(user)).map(|tally| tally.held).unwrap_or_default()
     }
 
     fn record(&mut self, job: &Job, by: Tally, present: bool) {
-        amend(&mut self.workspaces, &job.spec.workspace, |team| {
-            team.whole.shift(by, present);
-            amend(&mut team.members, &job.spec.user, |tally| tally.shift(by, present));
+        amend(&mut self.workspaces, &job.spec.workspace, |entry| {
+            entry.whole.shift(by, present);
+            amend(&mut entry.members, &job.spec.user, |tally| tally.shift(by, present));
         });
         amend(&mut self.users, &job.spec.user, |tally| tally.shift(by, present));
     }
 }
 
 impl Layout {
-    /// Whether it matters in a queue whose a job is.
-    pub fn tells_owners_apart(&self, queue: QueueId) -> bool {
+    /// Whether this queue has an order or a limit that depends on a job's owner.
+    pub fn tracks_owners(&self, queue: QueueId) -> bool {
         let row = &self[queue];
         self.owner_order(queue).is_some()
             || row.policies.limits.is_some()
@@ -97,23 +100,26 @@ impl Layout {
 
 impl Cell {
     pub(super) fn record_accounts(&mut self, job: &Job, present: bool) {
-        let (own, standing) = (job.spec.queue, job.standing().queue);
-        if !self.layout.tells_owners_apart(own) && !self.layout.tells_owners_apart(standing) {
+        let own = job.spec.queue;
+        let standing = job.standing().queue;
+        if !self.layout.tracks_owners(own) && !self.layout.tracks_owners(standing) {
             return;
         }
         let holds_room = job.attempt().is_some() || job.claim.is_some();
         let held = if holds_room { job.held() } else { Resources::default() };
-        let evictable_gpus = [Priority::Low, Priority::Medium].map(|it| if job.priority == it { held.gpu } else { 0 });
+        let evictable_gpus =
+            [Priority::Low, Priority::Medium].map(|priority| if job.priority == priority { held.gpu } else { 0 });
         let whole = Tally { waiting: job.is_pending().into(), gpus: held.gpu, evictable_gpus, held };
-        let parts = match own == standing {
-            true => [Some((own, whole)), None],
-            false => [
+        let parts = if own == standing {
+            [Some((own, whole)), None]
+        } else {
+            [
                 Some((own, Tally { held: Resources::default(), ..whole })),
                 Some((standing, Tally { waiting: 0, ..whole })),
-            ],
+            ]
         };
         for (queue, part) in parts.into_iter().flatten() {
-            if self.layout.tells_owners_apart(queue) {
+            if self.layout.tracks_owners(queue) {
                 self.indexes.queues[queue.index()].accounts.record(job, part, present);
                 self.mark_dirty(Dirty::Line(queue));
             }

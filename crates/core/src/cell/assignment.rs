@@ -1,4 +1,4 @@
-//! Holds on a node, and the room that they leave.
+//! The assignments of workers to nodes, and the room that they leave.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::{AllocationId, JobId, NodeId, Priority, QueueId, Span, Time};
 pub enum AssignmentState {
     Running,
     Stopping,
-    /// With the jobs that it waits for, whose room it overlaps.
+    /// The room is claimed for a job that has yet to start. It overlaps the room of these jobs, which it waits for.
     Claim(Arc<[JobId]>),
 }
 
@@ -34,11 +34,11 @@ pub struct Assignment {
     pub demand: Demand,
     pub gpus: Devices,
     pub since: Time,
-    /// The attempt's; a claim's is later than any.
+    /// The attempt's stamp, which orders starts and reservations. A claim has the greatest possible stamp.
     pub stamp: u64,
-    /// When its time limit ends it.
+    /// When the job's time limit ends it.
     pub until: Time,
-    /// When it is expected to end, if anything is known of how long it runs.
+    /// When the job is expected to end, if anything is known of how long it runs.
     pub expected: Time,
 }
 
@@ -49,10 +49,10 @@ pub struct Offer {
     pub framework: Arc<str>,
     pub queue: QueueId,
     pub priority: Priority,
-    /// Its GPUs are whole.
+    /// The amount on offer, which has only whole GPUs.
     pub size: Resources,
     pub gpus: Devices,
-    /// Some of it is in use by jobs that a task would evict.
+    /// Whether some of the room is in use by jobs that a task would evict.
     pub evicts: bool,
 }
 
@@ -62,15 +62,19 @@ impl Assignment {
     }
 }
 
+/// Returns the assignments of a job's open attempt and of its claim, each with its node.
 pub(super) fn assignments_of(job: &Job, allocation: AllocationId) -> impl Iterator<Item = (NodeId, Assignment)> {
     let QueuedJob { queue, priority, .. } = job.standing();
     let decision = job.attempt().and_then(|attempt| attempt.decision.as_ref());
-    let lasts = job.spec.expected_work().map_or(Span::FOREVER, |work| decision.map_or(work, |it| it.done_in));
-    let hold = move |worker, spot: &WorkerPlacement, state, since, starts: Time, stamp| {
-        let demand = job.spec.shape.groups[usize::from(spot.group)].demand.clone();
-        let (gpus, until, expected) = (spot.gpus.clone(), starts + job.limit(), starts + lasts);
+    let lasts =
+        job.spec.expected_work().map_or(Span::FOREVER, |work| decision.map_or(work, |decision| decision.done_in));
+    let assign = move |worker, placed: &WorkerPlacement, state, since, starts: Time, stamp| {
+        let demand = job.spec.shape.groups[usize::from(placed.group)].demand.clone();
+        let gpus = placed.gpus.clone();
+        let until = starts + job.limit();
+        let expected = starts + lasts;
         (
-            spot.node,
+            placed.node,
             Assignment {
                 job: job.id,
                 worker,
@@ -92,11 +96,13 @@ pub(super) fn assignments_of(job: &Job, allocation: AllocationId) -> impl Iterat
         (0..)
             .zip(&attempt.workers)
             .filter(move |(_, worker)| job.holds_room_for(worker))
-            .map(move |(n, w)| hold(n, &w.placement, state.clone(), attempt.started, attempt.started, attempt.stamp))
+            .map(move |(n, w)| assign(n, &w.placement, state.clone(), attempt.started, attempt.started, attempt.stamp))
     });
     let claimed = job.claim.iter().flat_map(move |claim| {
         let state = AssignmentState::Claim(claim.awaited.clone());
-        (0..).zip(&claim.placement).map(move |(n, spot)| hold(n, spot, state.clone(), claim.since, claim.due, u64::MAX))
+        (0..)
+            .zip(&claim.placement)
+            .map(move |(n, placed)| assign(n, placed, state.clone(), claim.since, claim.due, u64::MAX))
     });
     running.chain(claimed)
 }
@@ -114,7 +120,7 @@ impl Load {
         Load(smallvec![0; GPUS_AT + usize::from(machine.gpus) + machine.counters.len()])
     }
 
-    /// `bounds` is how many of the three, from the outside in, the use counts against.
+    /// Adds one worker's use. `bounds` is how many of the three bounds it counts against, from the outside in.
     fn add(&mut self, machine: &Machine, demand: &Demand, gpus: &[u16], bounds: usize) {
         for bound in 0..bounds {
             self.0[2 * bound] += demand.size.cpu;
@@ -129,12 +135,14 @@ impl Load {
     }
 
     fn merge(mut self, other: &Load, f: impl Fn(u64, u64) -> u64) -> Load {
-        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = f(*own, other));
+        for (own, &other) in self.0.iter_mut().zip(&other.0) {
+            *own = f(*own, other);
+        }
         self
     }
 }
 
-/// One queue's sight of one node.
+/// One node as one queue sees it.
 struct NodeView<'a> {
     cell: &'a Cell,
     node: NodeId,
@@ -146,37 +154,48 @@ struct NodeView<'a> {
 }
 
 impl NodeView<'_> {
+    /// Returns how many of this view's bounds, from the outside in, a use by `queue` counts against.
     fn bounds(&self, queue: QueueId, allocation: AllocationId) -> usize {
-        match allocation == self.allocation {
-            false => 1,
-            true if (self.is_shared || queue == self.queue) && !self.off_limits.contains(&queue) => 3,
-            true => 2,
+        if allocation != self.allocation {
+            1
+        } else if (self.is_shared || queue == self.queue) && !self.off_limits.contains(&queue) {
+            3
+        } else {
+            2
         }
     }
 
-    fn load<'a>(&self, holds: impl Iterator<Item = &'a Assignment>) -> Load {
+    fn load<'a>(&self, assignments: impl Iterator<Item = &'a Assignment>) -> Load {
         let mut load = Load::zero(self.machine);
-        holds.for_each(|hold| {
-            load.add(self.machine, &hold.demand, &hold.gpus, self.bounds(hold.queue, hold.allocation))
-        });
+        for assignment in assignments {
+            load.add(
+                self.machine,
+                &assignment.demand,
+                &assignment.gpus,
+                self.bounds(assignment.queue, assignment.allocation),
+            );
+        }
         load
     }
 
     /// A claim overlaps the jobs that it waits for, so the two must not be counted twice. Yet what each claim needs
     /// beyond those jobs must be free now, and all claims together must fit once those jobs are gone.
-    fn load_with_claims(&self, holds: &[&Assignment]) -> Load {
-        let (claims, present): (Vec<&Assignment>, Vec<&Assignment>) = holds.iter().partition(|hold| hold.is_claim());
-        let awaits = |claim: &Assignment, hold: &Assignment| match &claim.state {
-            AssignmentState::Claim(awaited) => hold.state == AssignmentState::Stopping && awaited.contains(&hold.job),
+    fn load_with_claims(&self, assignments: &[&Assignment]) -> Load {
+        let (claims, present): (Vec<&Assignment>, Vec<&Assignment>) =
+            assignments.iter().partition(|assignment| assignment.is_claim());
+        let awaits = |claim: &Assignment, assignment: &Assignment| match &claim.state {
+            AssignmentState::Claim(awaited) => {
+                assignment.state == AssignmentState::Stopping && awaited.contains(&assignment.job)
+            }
             _ => false,
         };
         let mut meanwhile = self.load(present.iter().copied());
         for claim in claims.chunk_by(|a, b| a.job == b.job) {
-            let awaited = self.load(present.iter().copied().filter(|hold| awaits(claim[0], hold)));
+            let awaited = self.load(present.iter().copied().filter(|assignment| awaits(claim[0], assignment)));
             let beyond = self.load(claim.iter().copied()).merge(&awaited, u64::saturating_sub);
             meanwhile = meanwhile.merge(&beyond, u64::saturating_add);
         }
-        let staying = present.iter().filter(|hold| !claims.iter().any(|claim| awaits(claim, hold)));
+        let staying = present.iter().filter(|assignment| !claims.iter().any(|claim| awaits(claim, assignment)));
         meanwhile.merge(&self.load(staying.chain(&claims).copied()), u64::max)
     }
 
@@ -187,7 +206,9 @@ impl NodeView<'_> {
         let mut has_slice = false;
         for slice in &layout[self.node].slices {
             let bounds = self.bounds(slice.queue, layout[slice.queue].allocation);
-            limits[1..bounds].iter_mut().for_each(|limit| *limit = *limit + slice.part.size());
+            for limit in &mut limits[1..bounds] {
+                *limit = *limit + slice.part.size();
+            }
             if bounds == BOUNDS {
                 has_slice = true;
                 for device in slice.part.gpus.iter().map(|&device| usize::from(device)) {
@@ -222,8 +243,8 @@ impl Cell {
         node_view.room(&Load::zero(node_view.machine), Marks::new())
     }
 
-    /// What a job of `queue` could use on a node once the holds that are `gone` had left, keeping off the slices of
-    /// the queues that are `off_limits`. `None` where the queue has no part of the node, or the node takes no work.
+    /// Returns what a job of `queue` could use on a node once the `gone` assignments had left, keeping off the slices
+    /// of the `off_limits` queues. Returns `None` if the queue has no part of the node, or the node takes no work.
     pub fn room(
         &self,
         node: NodeId,
@@ -234,19 +255,20 @@ impl Cell {
         self.room_beside(self.offers(node).iter(), node, queue, off_limits, gone)
     }
 
-    /// The same for one job. It takes what was offered at a lower priority as if free, and the offer is then rescinded.
+    /// Like [`room`](Self::room), but for one job. Room on offer at a lower priority counts as free, and the offer is
+    /// rescinded if the job takes it.
     pub(crate) fn room_for(
         &self,
         job: QueuedJob,
         node: NodeId,
-        barred: &ReservedSlices,
+        reserved_slices: &ReservedSlices,
         gone: impl Fn(&Assignment) -> bool,
     ) -> Option<Room> {
         let locks = self.offers(node).iter().filter(|offer| offer.priority >= job.priority);
-        self.room_beside(locks, node, job.queue, &barred.on(node), gone)
+        self.room_beside(locks, node, job.queue, &reserved_slices.on(node), gone)
     }
 
-    /// The same, counting these offers in place of those that are out.
+    /// Like [`room`](Self::room), but counts these offers in place of the outstanding ones.
     pub(crate) fn room_beside<'a>(
         &self,
         offers: impl Iterator<Item = &'a Offer>,
@@ -260,17 +282,18 @@ impl Cell {
             return None;
         }
         let node_view = self.node_view(node, queue, off_limits);
-        let holds = self.assignments(node).iter().filter(|hold| !gone(hold));
-        let mut load = match self.assignments(node).iter().any(Assignment::is_claim) {
-            true => node_view.load_with_claims(&holds.collect::<Vec<_>>()),
-            false => node_view.load(holds),
+        let assignments = self.assignments(node).iter().filter(|assignment| !gone(assignment));
+        let mut load = if self.assignments(node).iter().any(Assignment::is_claim) {
+            node_view.load_with_claims(&assignments.collect::<Vec<_>>())
+        } else {
+            node_view.load(assignments)
         };
-        status
-            .lost_workers
-            .iter()
-            .for_each(|lost_worker| load.add(node_view.machine, &lost_worker.demand, &lost_worker.gpus, 1));
-        // An offer locks only its own slices: an owner passes over one in `shared`, and a neighbour is not concerned.
-        for offer in offers.filter(|it| node_view.bounds(it.queue, self.layout[it.queue].allocation) == BOUNDS) {
+        for lost in &status.lost_workers {
+            load.add(node_view.machine, &lost.demand, &lost.gpus, 1);
+        }
+        // An offer locks only its own slices. An owner ignores an offer in `shared`, and other queues are not affected.
+        for offer in offers.filter(|offer| node_view.bounds(offer.queue, self.layout[offer.queue].allocation) == BOUNDS)
+        {
             load.add(node_view.machine, &Demand { size: offer.size, ..Demand::default() }, &offer.gpus, BOUNDS);
         }
         for process in status.blocking_processes().iter().filter(|process| process.gpu < node_view.machine.gpus) {
@@ -283,10 +306,10 @@ impl Cell {
         node_view.room(&load, self.marks_on(node, &gone))
     }
 
-    /// Whether a hold has any of the GPUs that a queue's jobs may use on a node.
-    pub fn is_on_gpus_of(&self, queue: QueueId, node: NodeId, hold: &Assignment) -> bool {
+    /// Whether an assignment has any of the GPUs that a queue's jobs may use on a node.
+    pub fn is_on_gpus_of(&self, queue: QueueId, node: NodeId, assignment: &Assignment) -> bool {
         let ours = self.queue(queue).capacity.room(node).map_or(&[][..], |room| &room.gpus);
-        hold.gpus.iter().any(|&device| ours.get(usize::from(device)).is_some_and(|&share| share > 0))
+        assignment.gpus.iter().any(|&device| ours.get(usize::from(device)).is_some_and(|&share| share > 0))
     }
 
     /// Whether work of `priority` in `queue` may evict work of `victim` priority in `from`.
@@ -295,30 +318,31 @@ impl Cell {
         priority > victim && (queue == from || victim.is_shared() && same_allocation())
     }
 
-    /// Whether a hold need not keep a job waiting for long: it is leaving, or the job may evict it.
-    pub fn yields_to(&self, hold: &Assignment, job: QueuedJob) -> bool {
-        hold.state == AssignmentState::Stopping
-            || self.may_evict((job.queue, job.priority), (hold.queue, hold.priority))
+    /// Whether an assignment need not keep a job waiting for long: it is stopping, or the job may evict it.
+    pub fn yields_to(&self, assignment: &Assignment, job: QueuedJob) -> bool {
+        assignment.state == AssignmentState::Stopping
+            || self.may_evict((job.queue, job.priority), (assignment.queue, assignment.priority))
     }
 
     /// Checks a placement against the room that each of its nodes would have. The error is a node that lacks it.
     pub fn check_fit<'a>(
         &self,
         job: QueuedJob,
-        spots: impl IntoIterator<Item = &'a WorkerPlacement>,
-        barred: &ReservedSlices,
+        workers: impl IntoIterator<Item = &'a WorkerPlacement>,
+        reserved_slices: &ReservedSlices,
         gone: impl Fn(&Assignment) -> bool,
     ) -> Result<(), NodeId> {
         let shape = &job.spec.shape;
-        let mut spots: SmallVec<[&WorkerPlacement; 4]> = spots.into_iter().collect();
-        spots.sort_by_key(|spot| spot.node);
-        for together in spots.chunk_by(|a, b| a.node == b.node) {
+        let mut workers: SmallVec<[&WorkerPlacement; 4]> = workers.into_iter().collect();
+        workers.sort_by_key(|placed| placed.node);
+        for together in workers.chunk_by(|a, b| a.node == b.node) {
             let node = together[0].node;
-            let room = self.room_for(job, node, barred, |hold| hold.job == job.id || gone(hold));
+            let room =
+                self.room_for(job, node, reserved_slices, |assignment| assignment.job == job.id || gone(assignment));
             let mut room = room.ok_or(node)?;
-            let takes = |spot: &&WorkerPlacement| {
-                let demand = &shape.groups[usize::from(spot.group)].demand;
-                self.layout[node].machine.suits(shape, demand) && room.take(demand, &spot.gpus)
+            let takes = |placed: &&WorkerPlacement| {
+                let demand = &shape.groups[usize::from(placed.group)].demand;
+                self.layout[node].machine.suits(shape, demand) && room.take(demand, &placed.gpus)
             };
             if !together.iter().all(takes) {
                 return Err(node);

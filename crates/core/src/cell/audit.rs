@@ -19,8 +19,10 @@ impl Cell {
                 return Err(format!("the slices of {name} overlap"));
             }
             // A node that shrank under a forced edit may be overfull with jobs that are stopping.
-            if exceeds(&node.machine, self.assignments(id).iter().filter(|hold| hold.state == AssignmentState::Running))
-            {
+            if exceeds(
+                &node.machine,
+                self.assignments(id).iter().filter(|assignment| assignment.state == AssignmentState::Running),
+            ) {
                 return Err(format!("running work exceeds {name}"));
             }
         }
@@ -28,19 +30,25 @@ impl Cell {
     }
 }
 
-/// Whether holds exceed a machine, any of its GPUs or any of its counters.
+/// Whether the assignments exceed a machine, any of its GPUs or any of its counters.
 pub(crate) fn exceeds<'a>(
     machine: &crate::machine::Machine,
-    holds: impl Iterator<Item = &'a Assignment> + Clone,
+    assignments: impl Iterator<Item = &'a Assignment> + Clone,
 ) -> bool {
     let on_device = |device: u16| -> u64 {
-        holds.clone().filter(|hold| hold.gpus.contains(&device)).map(|hold| u64::from(hold.demand.share())).sum()
+        assignments
+            .clone()
+            .filter(|assignment| assignment.gpus.contains(&device))
+            .map(|assignment| u64::from(assignment.demand.share()))
+            .sum()
     };
-    let of_counter = |name: &String| -> u64 { holds.clone().filter_map(|hold| hold.demand.counters.get(name)).sum() };
-    !machine.size().covers(holds.clone().map(|hold| hold.demand.size).sum())
-        || holds.clone().any(|hold| {
-            hold.gpus.iter().any(|&device| device >= machine.gpus || on_device(device) > WHOLE)
-                || hold
+    let of_counter = |name: &String| -> u64 {
+        assignments.clone().filter_map(|assignment| assignment.demand.counters.get(name)).sum()
+    };
+    !machine.size().covers(assignments.clone().map(|assignment| assignment.demand.size).sum())
+        || assignments.clone().any(|assignment| {
+            assignment.gpus.iter().any(|&device| device >= machine.gpus || on_device(device) > WHOLE)
+                || assignment
                     .demand
                     .counters
                     .keys()

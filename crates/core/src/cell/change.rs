@@ -12,6 +12,7 @@ use crate::layout::Layout;
 use crate::network::Survey;
 use crate::{JobId, NodeId, Priority, QueueId, Time, WorkerId};
 
+/// A job or an array that has been accepted.
 #[derive(Clone, Debug)]
 pub struct Submission {
     pub id: JobId,
@@ -23,6 +24,7 @@ pub struct Submission {
     pub indices: Option<Vec<u32>>,
 }
 
+/// One change to the cell. A copy of the cell stays equal to it by applying the same changes in order.
 #[derive(Clone, Debug)]
 pub enum Change {
     Submit(Submission),
@@ -31,45 +33,50 @@ pub enum Change {
     Layout(Arc<Layout>),
     /// Gives a job or a whole array other rules. Its groups and their sizes stay.
     Reshape(JobId, Arc<JobSpec>),
-    /// In place of all that was measured before.
+    /// Replaces all earlier measurements of the network.
     Survey(Arc<Survey>),
-    /// In place of those that were out on the node.
+    /// Replaces the outstanding offers on the node.
     Offers(NodeId, Vec<Offer>),
 }
 
+/// One change to one job.
 #[derive(Clone, Debug)]
 pub enum JobChange {
     Hold(bool),
+    /// Lets an array's member into line, now that the array's limit allows it.
     Admit,
     Prioritise(Priority),
-    /// This dependency is met.
+    /// Marks the dependency on this job as met.
     Satisfy(JobId),
     EndBackoff,
+    /// Records that the job has waited long enough to reserve nodes.
     ComeOfAge,
-    /// Stays out of line until then. With `probe`, the executor is asked whether it could launch by now.
+    /// Keeps the job out of line until then. With `probe`, the executor is asked whether it could launch by now.
     BackOff {
         until: Time,
         faults: u32,
         probe: bool,
     },
+    /// Records why this worker is slow to start.
     Delay(u32, Box<str>),
     Claim(Option<Claim>),
-    /// Keeps the date of a reservation that the job already has.
+    /// Sets or removes the reservation. If the job has one already, the new one keeps its stamp.
     Reserve(Option<Vec<ReservedNode>>),
-    /// A job that outranks it has started on its reserved room.
+    /// Records that a higher-ranked job has started on this job's reserved room.
     Outrank,
     Start(Placement),
-    /// Starts as a guest of this shared queue.
+    /// Starts the job as a guest of this shared queue.
     Borrow(QueueId, Placement),
-    /// Follows a start.
+    /// Records how the placement was chosen. It follows a start.
     Weigh(Box<PlacementDecision>),
-    /// Leaves the line to wait for a better place, or comes back.
+    /// Takes the job out of line to wait for a better place, or with `None` puts it back.
     DelayWait(Option<Box<DelayWait>>),
     Worker(u32, Phase),
-    /// Nobody who waits for the job is woken by this.
+    /// Records the attempt's measured use. It wakes nobody who waits for the job.
     Measure(Box<Measured>),
+    /// Warns the workers that the time limit is near.
     Warn,
-    /// The clock was stepped by so many milliseconds, and all the job's moments move with it.
+    /// Moves all the job's timestamps by this many milliseconds, after the clock was stepped.
     Shift(i64),
     Stop(Stop),
     Requeue {
@@ -77,7 +84,7 @@ pub enum JobChange {
         retry_counters: RetryCounters,
         not_before: Option<Time>,
     },
-    /// The verdict is that of the open attempt, if there is one.
+    /// Ends the job. `result` is that of the open attempt, if there is one.
     Finish {
         result: Option<AttemptResult>,
         ending: Ending,
@@ -95,7 +102,8 @@ pub struct Outbox {
 }
 
 impl Cell {
-    /// Checks nothing: the change comes from the scheduler, or from the feed of the cell that this one copies.
+    /// Applies a change without checking it. It comes from the scheduler, or from the feed of the cell that this one
+    /// copies.
     pub fn apply(&mut self, now: Time, change: Change) {
         match &change {
             Change::Submit(submission) => self.add_jobs(now, submission),
@@ -107,10 +115,11 @@ impl Cell {
                 self.rebuild_traffic();
             }
             Change::Offers(node, offers) => {
-                match offers.is_empty() {
-                    true => self.offers.remove(node),
-                    false => self.offers.insert(*node, offers.clone()),
-                };
+                if offers.is_empty() {
+                    self.offers.remove(node);
+                } else {
+                    self.offers.insert(*node, offers.clone());
+                }
                 self.mark_dirty(Dirty::Node(*node));
             }
             Change::Layout(layout) => {
@@ -132,7 +141,8 @@ impl Cell {
         let Submission { id, spec, priority, held, waits_for, indices } = submission;
         self.last_serial = id.serial();
         let order = self.order_keys(spec);
-        let (queue, state) = (spec.queue, State::Pending);
+        let queue = spec.queue;
+        let state = State::Pending;
         self.outbox.events.push(JobEvent { at: now, job: *id, queue, state, attempt: 0, outcome: None, waited: None });
         let members = indices.iter().flatten().map(|&index| id.member(index));
         for (place, id) in (0..).zip(members.chain(indices.is_none().then_some(*id))) {
@@ -158,7 +168,7 @@ impl Cell {
                 ending: None,
             };
             if place == 0 {
-                self.see_shape(&job, indices.as_ref().map_or(1, Vec::len));
+                self.record_shape(&job, indices.as_ref().map_or(1, Vec::len));
                 self.settle_use(now, &job);
             }
             self.enter(&job);
@@ -182,8 +192,10 @@ impl Cell {
 
     fn change_job(&mut self, now: Time, id: JobId, change: &JobChange) {
         let job = Arc::make_mut(self.jobs.get_mut(&id).expect("changes are made to live jobs"));
-        self.undo.iter_mut().for_each(|undo| undo.push(Job::clone(job)));
-        // These come often and leave the books all but alone.
+        if let Some(undo) = &mut self.undo {
+            undo.push(Job::clone(job));
+        }
+        // These changes are frequent and hardly affect the indexes, so the job is not withdrawn and entered again.
         match change {
             JobChange::Delay(worker, cause) => {
                 job.revision = job.revision.wrapping_add(1);
@@ -209,7 +221,8 @@ impl Cell {
                 job.reservation = reserved_nodes
                     .clone()
                     .map(|reserved_nodes| Box::new(Reservation { stamp, outranked, reserved_nodes }));
-                let (queue, queue_key) = (job.spec.queue, job.queue_key());
+                let queue = job.spec.queue;
+                let queue_key = job.queue_key();
                 super::indexes::include(
                     &mut self.indexes.queues[queue.index()].reservers,
                     queue_key,
@@ -232,7 +245,7 @@ impl Cell {
         }
         if job.ending.is_some() {
             self.ids.remove(&id);
-            self.see_run(&job);
+            self.record_run(&job);
             self.outbox.finished.push(job);
         } else {
             self.enter(&job);
@@ -244,17 +257,24 @@ impl Cell {
         match change {
             JobChange::Hold(held) => {
                 job.held = *held;
-                // A held member gives up its turn under the array's limit.
+                // A held member gives up its slot under the array's limit.
                 job.parked = job.spec.array_limit.is_some();
-                (job.claim, job.reservation, job.delay_wait) = (None, None, None);
+                job.claim = None;
+                job.reservation = None;
+                job.delay_wait = None;
             }
             JobChange::Admit => job.parked = false,
             JobChange::Prioritise(priority) => {
                 job.priority = *priority;
-                (job.claim, job.reservation) = (None, None);
+                job.claim = None;
+                job.reservation = None;
             }
             JobChange::Satisfy(on) => job.waits_for.retain(|dependency| dependency.on != *on),
-            JobChange::Outrank => job.reservation.iter_mut().for_each(|reservation| reservation.outranked = Some(now)),
+            JobChange::Outrank => {
+                if let Some(reservation) = &mut job.reservation {
+                    reservation.outranked = Some(now);
+                }
+            }
             JobChange::ComeOfAge => job.is_of_age = true,
             JobChange::EndBackoff => job.not_before = None,
             JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
@@ -265,11 +285,13 @@ impl Cell {
                     JobChange::Borrow(..) => job.retry_counters.forfeits + u32::from(!job.reserved_nodes().is_empty()),
                     _ => 0,
                 };
-                (job.claim, job.reservation, job.delayed_since) = (None, None, None);
+                job.claim = None;
+                job.reservation = None;
+                job.delayed_since = None;
                 let number = job.attempts.last().map_or(1, |last| last.number + 1);
                 let workers = placement
                     .iter()
-                    .map(|spot| Worker { placement: spot.clone(), phase: Phase::Starting, delay: None })
+                    .map(|placed| Worker { placement: placed.clone(), phase: Phase::Starting, delay: None })
                     .collect();
                 if job.attempts.len() == Job::ATTEMPTS_KEPT {
                     job.attempts.remove(0);
@@ -308,19 +330,26 @@ impl Cell {
             }
             JobChange::Requeue { result, retry_counters, not_before } => {
                 open_attempt(job).result = Some(result.clone());
-                (job.retry_counters, job.not_before, job.pending_since) = (*retry_counters, *not_before, now);
+                job.retry_counters = *retry_counters;
+                job.not_before = *not_before;
+                job.pending_since = now;
             }
             JobChange::Finish { result, ending } => {
                 job.waited = job.wait(now);
                 if let Some(result) = result {
                     open_attempt(job).result = Some(result.clone());
                 }
-                (job.claim, job.reservation, job.delay_wait) = (None, None, None);
+                job.claim = None;
+                job.reservation = None;
+                job.delay_wait = None;
                 job.ending = Some(Box::new(ending.clone()));
             }
             JobChange::BackOff { until, faults, probe } => {
-                (job.not_before, job.retry_counters.faults) = (Some(*until), *faults);
-                self.outbox.directives.extend(probe.then_some(Directive::Probe { job: job.id }));
+                job.not_before = Some(*until);
+                job.retry_counters.faults = *faults;
+                if *probe {
+                    self.outbox.directives.push(Directive::Probe { job: job.id });
+                }
             }
             JobChange::Worker(worker, phase) => open_attempt(job).workers[*worker as usize].phase = phase.clone(),
             JobChange::Delay(..) | JobChange::Measure(_) | JobChange::Reserve(_) => {
@@ -342,23 +371,28 @@ impl Cell {
         self.mark_dirty(Dirty::Node(node));
     }
 
-    /// The stop orders that a node may have missed.
+    /// Returns the stop and kill directives that a node may have missed.
     pub(crate) fn stops_due_on(&self, node: NodeId) -> Vec<Directive> {
         let status = self.status(node);
         let lost_workers = status.lost_workers.iter().filter(|_| status.down_since.is_none() || status.is_gone);
-        let stopping = self.assignments(node).iter().filter_map(|hold| {
-            let attempt = self[hold.job].attempt()?;
-            let worker = WorkerId { job: hold.job, attempt: attempt.number, worker: hold.worker };
-            attempt.workers[hold.worker as usize].end().is_none().then_some((worker, attempt.stop.as_ref()?.kill_at))
+        let stopping = self.assignments(node).iter().filter_map(|assignment| {
+            let attempt = self[assignment.job].attempt()?;
+            let worker = WorkerId { job: assignment.job, attempt: attempt.number, worker: assignment.worker };
+            attempt.workers[assignment.worker as usize]
+                .end()
+                .is_none()
+                .then_some((worker, attempt.stop.as_ref()?.kill_at))
         });
         let stopping = stopping.map(|(worker, kill_at)| Directive::Stop { worker, kill_at });
         lost_workers.map(|lost_worker| Directive::Kill { worker: lost_worker.worker }).chain(stopping).collect()
     }
 }
 
-/// Describes the state that a job has just entered. One whose launch has failed has not run, though no worker is starting.
+/// Describes the state that a job has just entered. A job whose launch failed gets no `Running` event, even though none
+/// of its workers is starting any more.
 fn event(at: Time, job: &Job) -> Option<JobEvent> {
-    let (state, last) = (job.state(), job.attempts.last());
+    let state = job.state();
+    let last = job.attempts.last();
     let never_ran = |worker: &Worker| worker.end().is_some_and(|end| !matches!(end, WorkerEnd::Exited { .. }));
     if state == State::Running && last?.workers.iter().any(never_ran) {
         return None;
@@ -373,8 +407,8 @@ fn event(at: Time, job: &Job) -> Option<JobEvent> {
         },
         _ => None,
     };
-    let (attempt, waited) =
-        (last.map_or(0, |last| last.number), (state == State::Starting).then(|| at - job.pending_since));
+    let attempt = last.map_or(0, |last| last.number);
+    let waited = (state == State::Starting).then(|| at - job.pending_since);
     Some(JobEvent { at, job: job.id, queue: job.spec.queue, state, attempt, outcome, waited })
 }
 
@@ -383,7 +417,7 @@ fn open_attempt(job: &mut Job) -> &mut Attempt {
 }
 
 impl Change {
-    /// The job or array that it is about.
+    /// Returns the job or array that the change is about.
     pub fn job(&self) -> Option<JobId> {
         match self {
             Change::Submit(submission) => Some(submission.id),
@@ -392,7 +426,7 @@ impl Change {
         }
     }
 
-    /// The others are of no use after a restart.
+    /// Whether the store keeps this change. Surveys and offers are of no use after a restart.
     pub fn is_stored(&self) -> bool {
         !matches!(self, Change::Survey(_) | Change::Offers(..))
     }

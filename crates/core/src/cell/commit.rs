@@ -7,18 +7,19 @@ use crate::job::{Claim, Job, Placement, ReservedNode, Stop, StopCause};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time};
 
+/// One proposed action for one waiting job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transaction {
     pub job: JobId,
     /// Whether the job acts as a guest of `shared`, and not in its own queue.
     pub borrows: bool,
     pub action: Action,
-    /// For the record of a start: the places that were weighed, best first.
+    /// The placements that were scored, best first. They are recorded with a start.
     pub choices: Vec<Choice>,
 }
 
 impl Transaction {
-    /// In the job's own queue.
+    /// Makes a transaction in which the job acts in its own queue.
     pub fn own(job: JobId, action: Action) -> Transaction {
         Transaction { job, borrows: false, action, choices: Vec::new() }
     }
@@ -27,23 +28,26 @@ impl Transaction {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Start(Placement),
-    /// Starts on room that was offered when the job's turn had come, whoever has arrived since.
+    /// Starts the job on room that was offered to it earlier, whoever has joined the line since.
     Accept(Placement),
     /// Stops the victims and holds the whole placement until they are gone.
     Claim(Eviction),
     DropClaim,
+    /// Reserves these nodes, so that jobs behind cannot keep this one waiting for ever.
     Reserve(Vec<ReservedNode>),
-    /// Gives up the reserved nodes, and keeps the date.
+    /// Gives up the reserved nodes, but keeps the reservation's stamp.
     DropReservation,
+    /// Takes the job out of line for a while, to wait for a better place.
     DelayWait(DelayWait),
 }
 
+/// A placement, and the jobs that must make way for it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Eviction {
     pub placement: Placement,
     /// The jobs that must leave it: running ones to evict, stopping ones to wait for, and claimants to displace.
     pub leaving: Vec<JobId>,
-    /// Those among `leaving` that must go for the job to be within its limits, whether or not they are in its way.
+    /// The jobs in `leaving` that must go for this job to be within its limits, whether or not they are in its way.
     pub over_limit: Vec<JobId>,
 }
 
@@ -99,6 +103,7 @@ impl Conflict {
 }
 
 impl Cell {
+    /// Checks a transaction against the cell as it is now, and applies it if it keeps every rule.
     pub fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
         let Transaction { job: id, borrows, action, choices } = transaction;
         let job = self.job(id).filter(|job| job.is_pending()).ok_or(Conflict::NotInLine)?;
@@ -106,7 +111,8 @@ impl Cell {
             Action::DropClaim | Action::DropReservation => job.standing(),
             _ => self.queued_jobs(job).find(|queued| queued.is_guest() == borrows).ok_or(Conflict::NotInLine)?,
         };
-        let (mut outranked, mut decision) = (Vec::new(), None);
+        let mut outranked = Vec::new();
+        let mut decision = None;
         let on_offer = matches!(action, Action::Accept(_));
         let change = match action {
             Action::Start(placement) | Action::Accept(placement) => {
@@ -116,18 +122,18 @@ impl Cell {
                 if self.limit_reached(job).is_some() || self.awaits_room_under_limit(&job) {
                     return Err(Conflict::LimitReached);
                 }
-                let barred = if on_claim {
+                let reserved_slices = if on_claim {
                     ReservedSlices::default()
                 } else {
                     self.barred(job, now, now, &mut ShadowTimes::default())
                 };
-                self.check_fit(job, &placement, &barred, |_| false).map_err(Conflict::NoRoom)?;
+                self.check_fit(job, &placement, &reserved_slices, |_| false).map_err(Conflict::NoRoom)?;
                 if !on_claim && self.is_at_home(job, &placement, |_| false) {
                     return Err(Conflict::NotBorrowing);
                 }
                 outranked = self.outranked_by(job, &placement);
                 if !choices.is_empty() || job.spec.work.is_some() {
-                    let nodes: Vec<NodeId> = placement.iter().map(|spot| spot.node).collect();
+                    let nodes: Vec<NodeId> = placement.iter().map(|placed| placed.node).collect();
                     decision = Some(Predictor::new(self, job, now).decision(&nodes, &choices));
                 }
                 match job.borrowed() {
@@ -151,8 +157,12 @@ impl Cell {
             Action::DropReservation => JobChange::Reserve(Some(Vec::new())),
         };
         self.change(now, id, change);
-        decision.into_iter().for_each(|decision| self.change(now, id, JobChange::Weigh(decision.into())));
-        outranked.into_iter().for_each(|other| self.change(now, other, JobChange::Outrank));
+        if let Some(decision) = decision {
+            self.change(now, id, JobChange::Weigh(decision.into()));
+        }
+        for other in outranked {
+            self.change(now, other, JobChange::Outrank);
+        }
         Ok(())
     }
 
@@ -162,11 +172,11 @@ impl Cell {
             return Err(Conflict::NotInLine);
         }
         let expected = job.spec.shape.each_worker().map(|(group, _)| group);
-        let known = placement.iter().all(|spot| spot.node.index() < self.layout.nodes.len());
-        if !known || !placement.iter().map(|spot| spot.group).eq(expected) {
+        let known = placement.iter().all(|placed| placed.node.index() < self.layout.nodes.len());
+        if !known || !placement.iter().map(|placed| placed.group).eq(expected) {
             return Err(Conflict::Malformed);
         }
-        if !self.network.is_one_domain(&job.spec.shape, placement.iter().map(|spot| spot.node)) {
+        if !self.network.is_one_domain(&job.spec.shape, placement.iter().map(|placed| placed.node)) {
             return Err(Conflict::Scattered);
         }
         if !on_claim && !self.layout.backfills(job.queue) && self.blocker(job).is_some() {
@@ -175,6 +185,7 @@ impl Cell {
         Ok(())
     }
 
+    /// Checks that the `over_limit` victims may be evicted, that each is needed, and that together they are enough.
     fn check_relief(&self, job: QueuedJob, Eviction { leaving, over_limit, .. }: &Eviction) -> Result<(), Conflict> {
         if over_limit.is_empty() {
             return self.limit_reached(job).map_or(Ok(()), |_| Err(Conflict::LimitReached));
@@ -182,12 +193,12 @@ impl Cell {
         for &id in over_limit {
             if job.is_guest()
                 || !leaving.contains(&id)
-                || !self.job(id).is_some_and(|it| self.yields_under_limit(it, job))
+                || !self.job(id).is_some_and(|victim| self.yields_under_limit(victim, job))
             {
                 return Err(Conflict::NotEvictable(id));
             }
         }
-        let without = |spared: JobId| Vec::from_iter(over_limit.iter().copied().filter(|&id| id != spared));
+        let without = |spared: JobId| over_limit.iter().copied().filter(|&id| id != spared).collect::<Vec<_>>();
         if let Some(&id) = over_limit.iter().find(|&&id| self.is_within_limits_without(job, &without(id))) {
             return Err(Conflict::NeedlessVictim(id));
         }
@@ -204,21 +215,29 @@ impl Cell {
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);
         }
-        let barred = self.barred(job, now, self.gone_by(leaving, now), &mut ShadowTimes::default());
-        let is_leaving = |hold: &Assignment| leaving.binary_search(&hold.job).is_ok();
-        self.check_fit(job, placement, &barred, is_leaving).map_err(Conflict::NoRoom)?;
+        let reserved_slices = self.barred(job, now, self.gone_by(leaving, now), &mut ShadowTimes::default());
+        let is_leaving = |assignment: &Assignment| leaving.binary_search(&assignment.job).is_ok();
+        self.check_fit(job, placement, &reserved_slices, is_leaving).map_err(Conflict::NoRoom)?;
         if self.is_at_home(job, placement, is_leaving) {
             return Err(Conflict::NotBorrowing);
         }
         for &id in leaving.iter().filter(|id| !over_limit.contains(id)) {
-            let spots = placement.iter().filter(|spot| self.assignments(spot.node).iter().any(|hold| hold.job == id));
-            let spots: Vec<_> = spots.collect();
-            if self.check_fit(job, spots.iter().copied(), &barred, |hold| hold.job != id && is_leaving(hold)).is_ok() {
+            let workers = placement
+                .iter()
+                .filter(|placed| self.assignments(placed.node).iter().any(|assignment| assignment.job == id));
+            let workers: Vec<_> = workers.collect();
+            if self
+                .check_fit(job, workers.iter().copied(), &reserved_slices, |assignment| {
+                    assignment.job != id && is_leaving(assignment)
+                })
+                .is_ok()
+            {
                 return Err(Conflict::NeedlessVictim(id));
             }
-            let mut its_assignments = self.assignments(spots[0].node).iter().filter(|hold| hold.job == id);
+            let mut victim_assignments =
+                self.assignments(workers[0].node).iter().filter(|assignment| assignment.job == id);
             if !self.layout.allocation_of(job.queue).has_queues()
-                || !its_assignments.all(|hold| self.yields_to(hold, job))
+                || !victim_assignments.all(|assignment| self.yields_to(assignment, job))
             {
                 return Err(Conflict::NotEvictable(id));
             }
@@ -226,7 +245,7 @@ impl Cell {
         Ok(())
     }
 
-    /// Stops or displaces those that must leave, and returns the claim to record.
+    /// Stops or displaces the jobs that must leave, and returns the claim to record.
     fn evict_for(
         &mut self,
         id: JobId,
@@ -237,8 +256,12 @@ impl Cell {
         let due = self.gone_by(&leaving, now);
         let (displaced, awaited): (Vec<JobId>, Vec<JobId>) =
             leaving.iter().partition(|&&other| self[other].is_pending());
-        displaced.into_iter().for_each(|other| self.change(now, other, JobChange::Claim(None)));
-        awaited.iter().for_each(|&victim| self.stop(now, victim, StopCause::Evict(Some(id))));
+        for other in displaced {
+            self.change(now, other, JobChange::Claim(None));
+        }
+        for &victim in &awaited {
+            self.stop(now, victim, StopCause::Evict(Some(id)));
+        }
         JobChange::Claim(Some(Claim { since: now, placement, awaited: awaited.into(), over_limit, due, borrowed }))
     }
 
@@ -246,7 +269,7 @@ impl Cell {
         if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
         }
-        if delay_wait.until <= now || delay_wait.until > now + self.patience(job, now) {
+        if delay_wait.until <= now || delay_wait.until > now + self.delay_left(job, now) {
             return Err(Conflict::OutOfPatience);
         }
         let known = delay_wait.nodes.iter().all(|node| node.index() < self.layout.nodes.len());
@@ -261,10 +284,10 @@ impl Cell {
             return Err(Conflict::NotBorrowing);
         }
         let shape = &job.spec.shape;
-        let seated = |group: usize| {
+        let reserved_workers = |group: usize| {
             reserved_nodes.iter().map(|reserved_node| reserved_node.workers.get(group).copied()).sum::<Option<u32>>()
         };
-        if !shape.groups.iter().enumerate().all(|(number, group)| seated(number) == Some(group.workers)) {
+        if !shape.groups.iter().enumerate().all(|(number, group)| reserved_workers(number) == Some(group.workers)) {
             return Err(Conflict::Malformed);
         }
         if let Some(reserved_node) =
@@ -290,7 +313,7 @@ impl Cell {
         shape.groups.iter().any(|group| takes(&group.demand))
     }
 
-    /// Whether a seat's node takes work, and would hold its workers if it were empty.
+    /// Whether a reserved node takes work, and would hold the workers meant for it if it were empty.
     pub fn reserved_node_is_usable(&self, job: QueuedJob, reserved_node: &ReservedNode) -> bool {
         let room = self.queue(job.queue).available.room(reserved_node.node);
         let shape = &job.spec.shape;
@@ -302,13 +325,13 @@ impl Cell {
 
     /// Whether a claim will have its room once the jobs that are stopping have gone.
     pub fn claim_stands(&self, job: &Job, claim: &Claim) -> bool {
-        let is_stopping = |hold: &Assignment| hold.state == AssignmentState::Stopping;
+        let is_stopping = |assignment: &Assignment| assignment.state == AssignmentState::Stopping;
         self.is_in_line(job)
-            && self.network.is_one_domain(&job.spec.shape, claim.placement.iter().map(|spot| spot.node))
+            && self.network.is_one_domain(&job.spec.shape, claim.placement.iter().map(|placed| placed.node))
             && self.check_fit(job.standing(), &claim.placement, &ReservedSlices::default(), is_stopping).is_ok()
     }
 
-    /// The time between its stop signal and SIGKILL.
+    /// Returns the time between a job's stop signal and SIGKILL.
     pub fn grace(&self, job: &Job) -> Span {
         job.spec.grace.min(self.layout.max_grace(job.standing().queue))
     }
@@ -317,7 +340,7 @@ impl Cell {
         if job.priority == Priority::SharedLow { Span::ZERO } else { self.grace(job) }
     }
 
-    /// When these jobs would all be killed, were those that run evicted now.
+    /// Returns when the last of these jobs would be killed, if the running ones were evicted now.
     pub fn gone_by(&self, leaving: &[JobId], now: Time) -> Time {
         let running = leaving.iter().filter_map(|&id| self.job(id)).filter_map(|job| Some((job, job.attempt()?)));
         let kills = running
@@ -325,7 +348,8 @@ impl Cell {
         kills.fold(now, Time::max)
     }
 
-    /// Starts to stop a job's attempt. One that is stopping already keeps its deadline, and only a cancel changes its cause.
+    /// Begins to stop a job's attempt. An attempt that is already stopping keeps its deadline, and only a cancel
+    /// changes its cause.
     pub(crate) fn stop(&mut self, now: Time, id: JobId, cause: StopCause) {
         let job = &self[id];
         let kill_at = match (job.attempt().and_then(|attempt| attempt.stop.as_ref()), &cause) {

@@ -1,4 +1,4 @@
-//! Jobs that stand out of line for a while, to wait for a better place than the one they could have.
+//! Delay scheduling: a job may leave the line for a while, to wait for a better place than the one it could have now.
 
 use std::collections::BTreeSet;
 
@@ -9,18 +9,19 @@ use crate::job::Job;
 use crate::{JobId, NodeId, Span, Time};
 
 impl Cell {
-    /// How much longer a job may pass up places.
-    pub fn patience(&self, job: QueuedJob, now: Time) -> Span {
+    /// Returns how much longer a job may wait for a better place.
+    pub fn delay_left(&self, job: QueuedJob, now: Time) -> Span {
         let own = job.spec.work.as_ref().and_then(|work| work.patience);
         let left = (job.delayed_since.unwrap_or(now) + own.unwrap_or_else(|| self.layout.patience(job.queue))) - now;
-        // One with a reservation or a claim has cost others room, and one that can expire may get no second chance.
+        // A job with a reservation or a claim has cost others room, and one that can expire may get no second chance.
         let must_take_any =
             job.is_guest() || job.claim.is_some() || !job.reserved_nodes().is_empty() || job.expiry().is_some();
-        if left == Span::ZERO || must_take_any || self.has_lesser_in_line(job) { Span::ZERO } else { left }
+        if left == Span::ZERO || must_take_any || self.has_evictable_in_line(job) { Span::ZERO } else { left }
     }
 
-    /// Such a job would take the place that was passed up, only to be evicted if the better one fell through.
-    fn has_lesser_in_line(&self, job: QueuedJob) -> bool {
+    /// Whether a job that this one may evict is in line. It would take the place that was passed up, only to be evicted
+    /// if the better one fell through.
+    fn has_evictable_in_line(&self, job: QueuedJob) -> bool {
         let mut queues = [job.queue].into_iter().chain(self.layout.allocation_of(job.queue).shared_queue);
         queues.any(|queue| {
             let mut lowest_first = self.queue(queue).line.front().values().rev();
@@ -29,26 +30,30 @@ impl Cell {
         })
     }
 
+    /// Returns the jobs that wait for this node as a better place.
     pub fn delayed_for(&self, node: NodeId) -> impl Iterator<Item = (&Job, &DelayWait)> {
-        let waiting = self.indexes.lingerers.range((node, JobId(0))..=(node, JobId(u64::MAX)));
+        let waiting = self.indexes.delayed_jobs.range((node, JobId(0))..=(node, JobId(u64::MAX)));
         waiting.filter_map(|&(_, id)| Some((&self[id], self[id].delay_wait.as_deref()?)))
     }
 
-    pub(crate) fn has_lingerers(&self) -> bool {
-        !self.indexes.lingerers.is_empty()
+    pub(crate) fn has_delayed_jobs(&self) -> bool {
+        !self.indexes.delayed_jobs.is_empty()
     }
 
-    /// Puts back in line those that wait for any of these nodes, or that might now do better on one.
-    pub(crate) fn wake_lingerers(&mut self, now: Time, nodes: &[NodeId]) {
-        let mut woken: BTreeSet<JobId> = self.indexes.lingerers.iter().map(|&(_, id)| id).collect();
+    /// Puts back in line the delayed jobs that wait for any of these nodes, or that might now do better on one.
+    pub(crate) fn wake_delayed_jobs(&mut self, now: Time, nodes: &[NodeId]) {
+        let mut woken: BTreeSet<JobId> = self.indexes.delayed_jobs.iter().map(|&(_, id)| id).collect();
         woken.retain(|&id| {
             let job = self[id].in_own_queue();
             let Some(delay_wait) = &job.delay_wait else { return false };
-            let (predictor, to_beat) = (Predictor::new(self, job, now), (delay_wait.ready - now) + delay_wait.runs_for);
+            let predictor = Predictor::new(self, job, now);
+            let to_beat = (delay_wait.ready - now) + delay_wait.runs_for;
             let is_better =
                 |node| self.takes_a_worker(job, node) && predictor.alone(node).own() < to_beat.as_secs_f64();
             nodes.iter().any(|&node| delay_wait.nodes.contains(&node) || is_better(node))
         });
-        woken.into_iter().for_each(|id| self.change(now, id, JobChange::DelayWait(None)));
+        for id in woken {
+            self.change(now, id, JobChange::DelayWait(None));
+        }
     }
 }

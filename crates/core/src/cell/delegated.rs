@@ -1,4 +1,5 @@
-//! The books of jobs that are left to other schedulers. They stand in no lane, so one whose scheduler stalls blocks nobody.
+//! The index of jobs that are left to other schedulers. They are in no shape group, so a job whose scheduler stalls
+//! blocks nobody.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
@@ -11,16 +12,16 @@ use crate::JobId;
 use crate::job::Job;
 use crate::resources::Resources;
 
-/// What one scheduler has in hand.
+/// The jobs that are left to one scheduler.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DelegatedJobs {
-    /// Those that have not ended.
+    /// The jobs that have not ended.
     pub jobs: BTreeSet<JobId>,
-    /// By attempts and claims.
+    /// What their attempts and claims hold.
     pub held: Resources,
 }
 
-/// Tells a scheduler's touches from most others'.
+/// Returns a short hash of a scheduler's name, which tells its [`Dirty`] entries from those of most others.
 pub fn tag_of(scheduler: &str) -> u32 {
     FxBuildHasher.hash_one(scheduler) as u32
 }

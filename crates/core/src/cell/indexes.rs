@@ -1,4 +1,4 @@
-//! Keeping the derived books: each job is withdrawn from them before it changes, and entered again after.
+//! Maintains the derived indexes. Each job is withdrawn from them before it changes, and entered again after.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,45 +15,50 @@ use crate::network::Network;
 use crate::resources::{Resources, Shape};
 use crate::{JobId, NodeId, Priority, QueueId};
 
+/// The indexes of one queue.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueueState {
     pub line: Line,
+    /// The queue's jobs that have reserved nodes.
     pub reservers: BTreeSet<QueueKey>,
-    /// The queue's room on each of its nodes, were they all empty and up.
+    /// The room that the queue would have on each of its nodes, if they were all empty and up.
     pub capacity: RoomIndex,
-    /// The same for the nodes that take work.
+    /// The part of `capacity` that is on nodes which take work.
     pub available: RoomIndex,
-    /// All of `capacity`.
+    /// The sum of `capacity`.
     pub size: Resources,
-    /// The nodes that it has only a part of, beside other queues.
+    /// The nodes that the queue shares with other queues.
     pub divided: Vec<NodeId>,
     pub accounts: Accounts,
     /// What attempts hold under this queue's rules.
     pub used: Resources,
-    /// Running workers that a job of this queue might evict, by priority.
+    /// The number of running workers that a job of this queue might evict, by priority.
     evictable: [u32; Priority::ALL.len()],
-    /// Stopping workers and claims on the queue's nodes.
+    /// The number of stopping workers and claims on the queue's nodes.
     in_flux: u32,
 }
 
 impl QueueState {
+    /// Whether the queue's nodes run a worker of this priority that one of its jobs might evict.
     pub fn has_running(&self, priority: Priority) -> bool {
         self.evictable[priority as usize] > 0
     }
 
+    /// Whether any of the queue's nodes has a stopping worker or a claim.
     pub fn is_in_flux(&self) -> bool {
         self.in_flux > 0
     }
 }
 
-/// For arrays with a limit.
+/// The state of an array that limits how many of its members run at once.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct ArrayState {
     pub admitted: u32,
-    /// Those that wait only for the limit.
+    /// The members that wait only for the limit.
     pub parked: BTreeSet<JobId>,
 }
 
+/// Inserts the item if `present`, and otherwise removes it.
 pub(super) fn include<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
     if present {
         set.insert(item);
@@ -86,8 +91,8 @@ fn feasibility(
 impl Cell {
     /// Whether a shape would fit a queue that had nothing running.
     pub fn feasibility(&self, queue: QueueId, shape: &Shape) -> Feasibility {
-        let book = self.queue(queue);
-        feasibility(&self.layout, &self.network, &book.capacity, &book.available, shape)
+        let queue_state = self.queue(queue);
+        feasibility(&self.layout, &self.network, &queue_state.capacity, &queue_state.available, shape)
     }
 
     pub(super) fn enter(&mut self, job: &Job) {
@@ -109,20 +114,29 @@ impl Cell {
         let indexes = &mut self.indexes;
         indexes.traffic.record(&self.network, job, present);
         for &node in job.delay_wait.iter().flat_map(|delay_wait| &delay_wait.nodes) {
-            include(&mut indexes.lingerers, (node, job.id), present);
+            include(&mut indexes.delayed_jobs, (node, job.id), present);
         }
         if !job.reserved_nodes().is_empty() {
             include(&mut indexes.queues[queue.index()].reservers, job.queue_key(), present);
         }
-        job.alarm().into_iter().for_each(|at| include(&mut indexes.alarms, (at, job.id), present));
-        job.expiry().into_iter().for_each(|at| include(&mut indexes.expiries, (at, job.id), present));
-        job.waits_for.iter().for_each(|dependency| include(&mut indexes.dependents, (dependency.on, job.id), present));
-        job.spec.parent.into_iter().for_each(|parent| include(&mut indexes.children, (parent, job.id), present));
+        if let Some(at) = job.alarm() {
+            include(&mut indexes.alarms, (at, job.id), present);
+        }
+        if let Some(at) = job.expiry() {
+            include(&mut indexes.expiries, (at, job.id), present);
+        }
+        for dependency in &job.waits_for {
+            include(&mut indexes.dependents, (dependency.on, job.id), present);
+        }
+        if let Some(parent) = job.spec.parent {
+            include(&mut indexes.children, (parent, job.id), present);
+        }
         if job.spec.array_limit.is_some() && !job.held {
             let array = indexes.arrays.entry(job.id.root()).or_default();
-            match job.parked {
-                true => include(&mut array.parked, job.id, present),
-                false => tally(&mut array.admitted, present),
+            if job.parked {
+                include(&mut array.parked, job.id, present);
+            } else {
+                tally(&mut array.admitted, present);
             }
             if *array == ArrayState::default() {
                 indexes.arrays.remove(&job.id.root());
@@ -131,15 +145,16 @@ impl Cell {
     }
 
     fn record_queued_jobs(&mut self, job: &Job, present: bool) {
-        let (spec, layout) = (&job.spec, &self.layout);
-        self.indexes.queues[spec.queue.index()].line.enrol(layout, job.in_own_queue(), present);
+        let spec = &job.spec;
+        let layout = &self.layout;
+        self.indexes.queues[spec.queue.index()].line.include_own(layout, job.in_own_queue(), present);
         for queued in self.queued_jobs(job) {
             let QueueState { line, capacity, available, .. } = &mut self.indexes.queues[queued.queue.index()];
             line.include(layout, queued, present, || {
                 feasibility(layout, &self.network, capacity, available, &spec.shape)
             });
         }
-        // This reaches `shared` as well.
+        // The planner takes this to cover the allocation's `shared` queue as well.
         self.mark_dirty(Dirty::Line(spec.queue));
     }
 
@@ -149,21 +164,23 @@ impl Cell {
             let used = &mut self.indexes.queues[own.index()].used;
             *used = if present { *used + job.held() } else { *used - job.held() };
         }
-        for (node, hold) in assignments_of(job, self.layout[own].allocation) {
+        for (node, assignment) in assignments_of(job, self.layout[own].allocation) {
             for queue in self.layout.queues_on(node) {
-                let book = &mut self.indexes.queues[queue.index()];
-                if hold.state != AssignmentState::Running {
-                    tally(&mut book.in_flux, present);
+                let queue_state = &mut self.indexes.queues[queue.index()];
+                if assignment.state != AssignmentState::Running {
+                    tally(&mut queue_state.in_flux, present);
                 } else if queue == own || priority.is_shared() {
-                    tally(&mut book.evictable[priority as usize], present);
+                    tally(&mut queue_state.evictable[priority as usize], present);
                 }
             }
-            self.record_marks(node, hold.demand.marks().iter(), present);
+            self.record_marks(node, assignment.demand.marks().iter(), present);
             // Kept sorted, so that a restored cell decides just as the original would have.
-            let holds = &mut self.indexes.holds[node.index()];
-            match holds.binary_search_by_key(&(hold.job, hold.worker), |other| (other.job, other.worker)) {
-                Ok(at) => drop(holds.remove(at)),
-                Err(at) => holds.insert(at, hold),
+            let assignments = &mut self.indexes.assignments[node.index()];
+            match assignments
+                .binary_search_by_key(&(assignment.job, assignment.worker), |other| (other.job, other.worker))
+            {
+                Ok(at) => drop(assignments.remove(at)),
+                Err(at) => assignments.insert(at, assignment),
             }
             self.mark_dirty(Dirty::Node(node));
         }
@@ -173,13 +190,13 @@ impl Cell {
         let model = &self.layout[node].machine.model;
         for queue in self.layout.queues_on(node) {
             let room = self.empty_room(node, queue);
-            let book = &mut self.indexes.queues[queue.index()];
-            book.available.set(node, model, room.clone().filter(|_| self.statuses[node.index()].takes_work()));
-            book.capacity.set(node, model, room);
+            let queue_state = &mut self.indexes.queues[queue.index()];
+            queue_state.available.set(node, model, room.clone().filter(|_| self.statuses[node.index()].takes_work()));
+            queue_state.capacity.set(node, model, room);
         }
     }
 
-    /// After a node has come or gone, which can make a whole shape possible or impossible.
+    /// Updates the indexes after a node has come or gone, which can make a whole shape possible or impossible.
     pub(super) fn record_availability(&mut self, node: NodeId) {
         self.index_capacity(node);
         for queue in self.layout.queues_on(node) {
@@ -191,18 +208,22 @@ impl Cell {
     pub(super) fn rebuild_traffic(&mut self) {
         self.network = Arc::new(Network::new(&self.layout, &self.survey));
         self.indexes.traffic = Traffic::default();
-        self.jobs.values().for_each(|job| self.indexes.traffic.record(&self.network, job, true));
+        for job in self.jobs.values() {
+            self.indexes.traffic.record(&self.network, job, true);
+        }
     }
 
     pub(super) fn rebuild_indexes(&mut self) {
         self.network = Arc::new(Network::new(&self.layout, &self.survey));
         self.indexes = Indexes {
-            holds: vec![Vec::new(); self.layout.nodes.len()],
+            assignments: vec![Vec::new(); self.layout.nodes.len()],
             queues: vec![QueueState::default(); self.layout.queues.len()],
             allocations: vec![Accounts::default(); self.layout.allocations.len()],
             ..Indexes::default()
         };
-        self.layout.node_ids().for_each(|node| self.index_capacity(node));
+        for node in self.layout.node_ids() {
+            self.index_capacity(node);
+        }
         for (id, node) in self.layout.nodes() {
             for slice in &node.slices {
                 for queue in
@@ -211,11 +232,15 @@ impl Cell {
                     let size = &mut self.indexes.queues[queue.index()].size;
                     *size = *size + slice.part.size();
                 }
-                self.indexes.queues[slice.queue.index()].divided.extend((node.slices.len() > 1).then_some(id));
+                if node.slices.len() > 1 {
+                    self.indexes.queues[slice.queue.index()].divided.push(id);
+                }
             }
         }
         let statuses = std::mem::take(&mut self.statuses);
-        (0..).zip(&statuses).for_each(|(node, status)| self.record_marks(NodeId(node), status.marks(), true));
+        for (node, status) in (0..).zip(&statuses) {
+            self.record_marks(NodeId(node), status.marks(), true);
+        }
         self.statuses = statuses;
         let mut jobs = std::mem::take(&mut self.jobs);
         for job in jobs.values_mut() {
@@ -224,7 +249,9 @@ impl Cell {
                 Arc::make_mut(job).order = order;
             }
         }
-        self.ids.clone().iter().for_each(|id| self.enter(&jobs[id]));
+        for id in &self.ids.clone() {
+            self.enter(&jobs[id]);
+        }
         self.jobs = jobs;
         self.mark_all_dirty();
     }

@@ -1,4 +1,4 @@
-//! A queue's waiting jobs, grouped by shape so that planning costs shapes and not jobs.
+//! A queue's line: its waiting jobs, grouped by shape so that the cost of planning grows with shapes and not with jobs.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,18 +15,20 @@ use crate::layout::Layout;
 use crate::resources::Shape;
 use crate::{Priority, QueueId, Span};
 
+/// Whether a shape would fit a queue that had nothing running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feasibility {
     Possible,
-    /// It would fit but for nodes that are down or drained.
+    /// The shape would fit if no nodes were down or drained.
     NodesDown,
     NeverFits,
 }
 
+/// A set of waiting jobs, sorted by [`QueueKey`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobSet {
     pub(super) all: Ranked,
-    /// The same jobs by workspace and user, where an order or a limit tells owners apart.
+    /// The same jobs by workspace and user. It is filled only if an order or a limit depends on the owner.
     pub(super) by_owner: FxHashMap<String, FxHashMap<String, Ranked>>,
 }
 
@@ -34,15 +36,14 @@ impl JobSet {
     fn include(&mut self, layout: &Layout, queued: QueuedJob, present: bool) {
         let change = |jobs: &mut Ranked| jobs.include(queued.queue_key(), queued.limit(), present);
         change(&mut self.all);
-        if layout.tells_owners_apart(queued.queue) || queued.is_guest() && layout.tells_owners_apart(queued.spec.queue)
-        {
+        if layout.tracks_owners(queued.queue) || queued.is_guest() && layout.tracks_owners(queued.spec.queue) {
             amend(&mut self.by_owner, &queued.spec.workspace, |users| amend(users, &queued.spec.user, change));
         }
     }
 }
 
-/// What the jobs of a lane have in common. If the one that goes first cannot start, only one with a shorter time limit
-/// might.
+/// What the jobs of a shape group have in common. If the group's first job cannot start, only one with a shorter time
+/// limit might.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ShapeGroupKey {
     pub priority: Priority,
@@ -64,12 +65,12 @@ struct ShapeGroup {
 }
 
 impl ShapeGroup {
-    /// Its earliest job, unless it can start nothing and so blocks nobody.
+    /// Returns the group's earliest job, unless its shape cannot start at all and so blocks nobody.
     fn earliest(&self) -> Option<QueueKey> {
         self.job_set.all.first(None).filter(|_| self.feasibility == Feasibility::Possible)
     }
 
-    /// Keeps `front` true across a change.
+    /// Applies `change` to the group, and keeps its entry in `front` up to date.
     fn alter(
         &mut self,
         key: &ShapeGroupKey,
@@ -79,26 +80,31 @@ impl ShapeGroup {
         let before = self.earliest();
         change(self);
         if self.earliest() != before {
-            before.into_iter().for_each(|queue_key| _ = front.remove(&queue_key));
-            front.extend(self.earliest().map(|queue_key| (queue_key, key.clone())));
+            if let Some(queue_key) = before {
+                front.remove(&queue_key);
+            }
+            if let Some(queue_key) = self.earliest() {
+                front.insert(queue_key, key.clone());
+            }
         }
     }
 }
 
+/// The jobs that wait in one queue for nothing but room and their turn.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Line {
     shape_groups: FxHashMap<ShapeGroupKey, ShapeGroup>,
     front: BTreeMap<QueueKey, ShapeGroupKey>,
-    /// These stand in no lane.
+    /// The jobs that have claimed room. They are in no shape group.
     claimants: BTreeSet<QueueKey>,
     /// The queue's own jobs, without its guests.
     pub(super) own: JobSet,
-    /// Guests from queues that tell owners apart.
+    /// The number of guests whose own queue tracks owners.
     owned_guests: usize,
 }
 
 impl Line {
-    pub(super) fn enrol(&mut self, layout: &Layout, queued: QueuedJob, present: bool) {
+    pub(super) fn include_own(&mut self, layout: &Layout, queued: QueuedJob, present: bool) {
         self.own.include(layout, queued, present);
     }
 
@@ -112,13 +118,15 @@ impl Line {
         if queued.claim.is_some() {
             return include(&mut self.claimants, queued.queue_key(), present);
         }
-        if queued.is_guest() && layout.tells_owners_apart(queued.spec.queue) {
+        if queued.is_guest() && layout.tracks_owners(queued.spec.queue) {
             self.owned_guests = if present { self.owned_guests + 1 } else { self.owned_guests - 1 };
         }
         let key = ShapeGroupKey::from(queued);
         let mut shape_group = match self.shape_groups.entry(key.clone()) {
             Entry::Occupied(shape_group) => shape_group,
-            Entry::Vacant(none) => none.insert_entry(ShapeGroup { job_set: JobSet::default(), feasibility: assess() }),
+            Entry::Vacant(vacant) => {
+                vacant.insert_entry(ShapeGroup { job_set: JobSet::default(), feasibility: assess() })
+            }
         };
         shape_group
             .get_mut()
@@ -128,14 +136,14 @@ impl Line {
         }
     }
 
-    /// The result is the same in whatever order the lanes come.
+    /// Works out each group's feasibility again. The result does not depend on the order of the groups.
     pub(super) fn reassess(&mut self, assess: impl Fn(&Shape) -> Feasibility) {
         for (key, shape_group) in &mut self.shape_groups {
             shape_group.alter(key, &mut self.front, |shape_group| shape_group.feasibility = assess(&key.shape));
         }
     }
 
-    /// The lanes whose jobs could start, by their earliest job.
+    /// Returns the shape groups whose jobs could start, keyed by their earliest job.
     pub fn front(&self) -> &BTreeMap<QueueKey, ShapeGroupKey> {
         &self.front
     }
@@ -148,11 +156,12 @@ impl Line {
         self.shape_groups.get(key).map(|shape_group| &shape_group.job_set)
     }
 
-    /// A lane's jobs, by turn.
+    /// Returns a shape group's jobs in key order.
     pub fn members<'a>(&'a self, shape_group: &ShapeGroupKey) -> impl Iterator<Item = QueueKey> + use<'a> {
-        self.shape_group(shape_group).into_iter().flat_map(|job_set| job_set.all.turns())
+        self.shape_group(shape_group).into_iter().flat_map(|job_set| job_set.all.keys())
     }
 
+    /// Whether a shape group has a job whose time limit is below `bound`.
     pub fn has_limit_below(&self, shape_group: &ShapeGroupKey, bound: Span) -> bool {
         self.shape_group(shape_group).is_some_and(|job_set| job_set.all.first(Some(bound)).is_some())
     }
@@ -161,6 +170,7 @@ impl Line {
         self.owned_guests > 0
     }
 
+    /// Returns the number of the queue's own jobs in line, without guests.
     pub fn length(&self) -> usize {
         self.own.all.count()
     }

@@ -1,4 +1,4 @@
-//! The marks that lie on a node: those of what stands on it, and those that reach it from its zone or rack.
+//! The marks on a node: those of the workers on it, and those that reach it from its zone or rack.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,15 +7,19 @@ use super::{Assignment, Cell, Dirty};
 use crate::NodeId;
 use crate::rules::{Mark, Marks, add_marks};
 
-/// For each mark with a scope and each domain that it is in, how many bear it on each node.
+/// For each scoped mark and each domain that it is in, the number of workers that bear it on each node.
 pub(super) type Spread = BTreeMap<(Arc<Mark>, String), BTreeMap<NodeId, u32>>;
 
 impl Cell {
-    /// Holds on other nodes are never taken to be `gone`, so nothing is evicted to clear a whole domain.
+    /// Returns a node's marks. Assignments on other nodes never count as `gone`, so nothing is evicted to clear a whole
+    /// domain.
     pub(super) fn marks_on(&self, node: NodeId, gone: impl Fn(&Assignment) -> bool) -> Marks {
         let machine = &self.layout[node].machine;
-        let held = self.assignments(node).iter().filter(|hold| !hold.demand.marks().is_empty() && !gone(hold));
-        let own = held.flat_map(|hold| hold.demand.marks()).chain(self.status(node).marks());
+        let held = self
+            .assignments(node)
+            .iter()
+            .filter(|assignment| !assignment.demand.marks().is_empty() && !gone(assignment));
+        let own = held.flat_map(|assignment| assignment.demand.marks()).chain(self.status(node).marks());
         let mut marks = Marks::new();
         add_marks(&mut marks, own.filter(|mark| mark.scope.is_none() || mark.domain(machine).is_some()));
         for ((mark, domain), bearers) in &self.indexes.spread {
@@ -38,7 +42,9 @@ impl Cell {
                 self.indexes.spread.remove(&key);
             }
             let reached = layout.nodes().filter(|(_, other)| mark.domain(&other.machine) == Some(domain));
-            reached.for_each(|(other, _)| self.mark_dirty(Dirty::Node(other)));
+            for (other, _) in reached {
+                self.mark_dirty(Dirty::Node(other));
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The cell: the master copy of who holds what.
 //!
-//! It changes only by applying a [`Change`]. Layout, jobs, node statuses and lore are the state that is stored; holds,
-//! lines, accounts and timers are books derived from them, which [`Cell::audit`] checks.
+//! It changes only by applying a [`Change`]. Layout, jobs, node statuses and statistics are the state that is stored.
+//! Assignments, lines, accounts and timers are indexes derived from them, which [`Cell::audit`] checks.
 
 mod accounts;
 mod assignment;
@@ -55,9 +55,9 @@ use crate::{AllocationId, JobId, NodeId, QueueId, Time};
 pub enum Dirty {
     Node(NodeId),
     Line(QueueId),
-    /// What counts against the limits that hold across its queues.
+    /// What counts against the allocation-wide limits has changed.
     Limits(AllocationId),
-    /// A job that is left to the scheduler whose name has this [tag](tag_of).
+    /// A job has changed that is left to the scheduler whose name has this [tag](tag_of).
     Delegated(JobId, u32),
 }
 
@@ -70,34 +70,36 @@ impl Dirty {
 /// A planner that falls further behind than this starts afresh.
 const DIRTY_KEPT: usize = 1 << 16;
 
+/// The state of the cluster: its layout, its nodes and every job that has not ended.
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
     layout: Arc<Layout>,
-    /// Shared with copies of the cell until they change, so that making one holds the engine up only briefly.
+    /// Jobs are shared with copies of the cell until they change, so that making a copy stalls the engine only briefly.
     jobs: FxHashMap<JobId, Arc<Job>>,
     ids: BTreeSet<JobId>,
     statuses: Vec<NodeStatus>,
     last_serial: u64,
     last_stamp: u64,
-    /// By queue.
+    /// Each queue's statistics, indexed by queue id.
     stats: Vec<QueueStats>,
-    /// By user.
+    /// Each user's finished runs.
     runs: FxHashMap<String, Arc<Vec<Run>>>,
     survey: Arc<Survey>,
     offers: BTreeMap<NodeId, Vec<Offer>>,
-    /// Derived from layout and survey.
+    /// The network is derived from `layout` and `survey`.
     network: Arc<Network>,
     indexes: Indexes,
     dirty: VecDeque<Dirty>,
     dirty_dropped: u64,
     outbox: Outbox,
-    /// While changes are on trial: each job as it was before each of them.
+    /// Inside [`Cell::atomically`], this logs each job as it was before each change.
     undo: Option<Vec<Job>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Indexes {
-    holds: Vec<Vec<Assignment>>,
+    /// Each node's assignments, indexed by node id and sorted by job and worker.
+    assignments: Vec<Vec<Assignment>>,
     queues: Vec<QueueState>,
     allocations: Vec<Accounts>,
     alarms: BTreeSet<(Time, JobId)>,
@@ -108,7 +110,7 @@ struct Indexes {
     spread: marks::Spread,
     traffic: Traffic,
     /// Pairs of a node and a job that waits for it as a better place.
-    lingerers: BTreeSet<(NodeId, JobId)>,
+    delayed_jobs: BTreeSet<(NodeId, JobId)>,
     /// Pairs of an application master and one of its children.
     children: BTreeSet<(JobId, JobId)>,
     delegated_jobs: BTreeMap<Arc<str>, DelegatedJobs>,
@@ -121,13 +123,13 @@ struct Indexes {
 pub struct Saved {
     pub layout: Arc<Layout>,
     pub statuses: Vec<(NodeId, NodeStatus)>,
-    /// Those that have not ended.
+    /// The jobs that have not ended.
     pub jobs: Vec<Arc<Job>>,
     pub stats: Vec<(StatKey, Stat)>,
     pub last_serial: u64,
-    /// Only in a copy: the store leaves it to probes to send their figures again.
+    /// This is set only for a copy of the cell. The store leaves it to probes to send their figures again.
     pub survey: Arc<Survey>,
-    /// Only in a copy: offers end with the server that made them.
+    /// This is set only for a copy of the cell. Offers end with the server that made them.
     pub offers: BTreeMap<NodeId, Vec<Offer>>,
 }
 
@@ -140,7 +142,9 @@ impl Cell {
             cell.statuses[node.index()] = status;
         }
         cell.stats.resize(cell.layout.queues.len(), QueueStats::default());
-        saved.stats.into_iter().for_each(|(stat_key, stat)| cell.learn(&stat_key, stat));
+        for (stat_key, stat) in saved.stats {
+            cell.set_stat(&stat_key, stat);
+        }
         for job in saved.jobs {
             let stamps = job.attempt().map(|attempt| attempt.stamp).max(job.reservation.as_ref().map(|r| r.stamp));
             cell.last_stamp = cell.last_stamp.max(stamps.unwrap_or(0));
@@ -171,7 +175,7 @@ impl Cell {
         &self.network
     }
 
-    /// Without the search that the layout would need.
+    /// Looks a node up by name, without the search that the layout would need.
     pub fn node_named(&self, name: &str) -> Option<NodeId> {
         self.network.topology.node_named(name)
     }
@@ -184,7 +188,7 @@ impl Cell {
         &self.survey
     }
 
-    /// A job that has not ended. Finished jobs leave memory.
+    /// Returns a job that has not ended. Finished jobs leave memory.
     pub fn job(&self, id: JobId) -> Option<&Job> {
         self.jobs.get(&id).map(|job| &**job)
     }
@@ -203,20 +207,24 @@ impl Cell {
     }
 
     pub fn assignments(&self, node: NodeId) -> &[Assignment] {
-        self.indexes.holds.get(node.index()).map_or(&[], Vec::as_slice)
+        self.indexes.assignments.get(node.index()).map_or(&[], Vec::as_slice)
     }
 
-    /// Those that have workers there, without those that only claim room.
+    /// Returns the jobs that have workers on a node, without those that only claim room there.
     pub fn jobs_on(&self, node: NodeId) -> BTreeSet<JobId> {
-        self.assignments(node).iter().filter(|hold| !hold.is_claim()).map(|hold| hold.job).collect()
+        self.assignments(node)
+            .iter()
+            .filter(|assignment| !assignment.is_claim())
+            .map(|assignment| assignment.job)
+            .collect()
     }
 
-    /// In the order in which they were made.
+    /// Returns a node's outstanding offers, oldest first.
     pub fn offers(&self, node: NodeId) -> &[Offer] {
         self.offers.get(&node).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether anything of ours holds or may still run on a node.
+    /// Whether a node has any assignment, or a lost worker that may still run.
     pub fn has_work(&self, node: NodeId) -> bool {
         !self.assignments(node).is_empty() || !self.status(node).lost_workers.is_empty()
     }
@@ -258,12 +266,12 @@ impl Cell {
 
     /// The member that an array's limit lets into line next, if it has room for one.
     pub fn next_to_admit(&self, array: JobId) -> Option<JobId> {
-        let book = self.indexes.arrays.get(&array)?;
-        let next = *book.parked.first()?;
-        self.jobs[&next].spec.array_limit.is_some_and(|limit| book.admitted < limit).then_some(next)
+        let state = self.indexes.arrays.get(&array)?;
+        let next = *state.parked.first()?;
+        self.jobs[&next].spec.array_limit.is_some_and(|limit| state.admitted < limit).then_some(next)
     }
 
-    /// The changes, endings and orders since the outbox was last taken.
+    /// Returns the changes, finished jobs and directives since the outbox was last taken.
     pub fn outbox(&self) -> &Outbox {
         &self.outbox
     }
@@ -272,11 +280,12 @@ impl Cell {
         std::mem::take(&mut self.outbox)
     }
 
+    /// Returns how many [`Dirty`] entries there have ever been, which serves as the cell's version.
     pub fn dirty_count(&self) -> u64 {
         self.dirty_dropped + self.dirty.len() as u64
     }
 
-    /// What was touched after `seen` touches, or `None` if that may be anything.
+    /// Returns the entries after the first `seen`, or `None` if they are no longer known and anything may have changed.
     pub fn dirty_since(&self, seen: u64) -> Option<impl Iterator<Item = Dirty>> {
         let skip = seen.checked_sub(self.dirty_dropped)?;
         (seen <= self.dirty_count()).then(|| self.dirty.range(skip as usize..).copied())
@@ -296,7 +305,7 @@ impl Cell {
     }
 }
 
-/// For ids taken from the cell's own books.
+/// Panics if the job has ended, so it is for ids taken from the cell's own indexes.
 impl std::ops::Index<JobId> for Cell {
     type Output = Job;
     fn index(&self, id: JobId) -> &Job {

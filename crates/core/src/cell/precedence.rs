@@ -4,22 +4,22 @@ use std::cmp::{Ordering, Reverse};
 
 use rustc_hash::FxHashMap;
 
-use super::limits::Asker;
+use super::limits::LimitQuery;
 use super::{Cell, QueuedJob, ShapeGroupKey};
 use crate::job::{Job, QueueKey, WorkerPlacement};
 use crate::policy::order::{dominant_share, rank_of};
 use crate::resources::Shape;
 use crate::{JobId, Priority, QueueId, Span};
 
-/// This long after another job first took its reserved room by outranking it, a job goes first in its priority.
-/// Otherwise its owner's other jobs could keep it behind for ever.
-const TIMEOUT: Span = Span::secs(86_400);
+/// A reserver is overdue, and goes first in its priority, this long after a higher-ranked job first took its reserved
+/// room. Otherwise its owner's other jobs could keep it behind for ever.
+const OVERDUE_AFTER: Span = Span::secs(86_400);
 
-/// A place in line. Under `fifo` it sorts as the turn does.
+/// A job's position in line: its [`QueueKey`] plus its owner's rank. Under `fifo` it sorts as the key does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueuePosition {
     priority: Reverse<Priority>,
-    /// The workspace's and the user's. `None` goes first.
+    /// The ranks of the job's workspace and user. `None` goes first.
     rank: Option<[u64; 2]>,
     key: u64,
     pub job: JobId,
@@ -37,7 +37,7 @@ impl QueuePosition {
     }
 }
 
-/// Finds the jobs that go first in a queue's lanes, working out each rank once.
+/// Finds the job that goes first in each of a queue's shape groups, working out each owner's rank only once.
 pub struct Heads<'a> {
     cell: &'a Cell,
     queue: QueueId,
@@ -46,29 +46,33 @@ pub struct Heads<'a> {
 
 impl<'a> Heads<'a> {
     fn rank(&mut self, workspace: &'a str, user: Option<&'a str>) -> u64 {
-        let (cell, queue) = (self.cell, self.queue);
+        let cell = self.cell;
+        let queue = self.queue;
         let Some(order) = cell.layout.owner_order(queue) else { return 0 };
         *self.ranks.entry((workspace, user)).or_insert_with(|| order.rank(cell, queue, workspace, user))
     }
 
-    /// Of a lane's jobs that no limit holds back, the one that goes first; or the first with a time limit below a bound.
+    /// Returns a shape group's first job that no limit holds back. With `below`, only jobs with a shorter time limit
+    /// than that count.
     pub fn of(&mut self, shape_group: &ShapeGroupKey, below: Option<Span>) -> Option<QueuePosition> {
-        let (cell, queue) = (self.cell, self.queue);
+        let cell = self.cell;
+        let queue = self.queue;
         let job_set = cell.queue(queue).line.shape_group(shape_group)?;
         if job_set.by_owner.is_empty() {
             return job_set.all.first(below).map(QueuePosition::from);
         }
-        let (needs, mut best) = (shape_group.shape.total(), None);
+        let needs = shape_group.shape.total();
+        let mut best = None;
         for (workspace, users) in &job_set.by_owner {
-            let team = self.rank(workspace, None);
+            let workspace_rank = self.rank(workspace, None);
             for (user, jobs) in users {
-                if best.is_some_and(|(best_team, _, _)| best_team < team) {
+                if best.is_some_and(|(best_rank, _, _)| best_rank < workspace_rank) {
                     break;
                 }
                 let Some(queue_key) = jobs.first(below) else { continue };
-                let key = (team, self.rank(workspace, Some(user)), queue_key);
-                let asker = Asker { workspace, user, home: shape_group.home, queue, needs };
-                if best.is_none_or(|best| key < best) && cell.excess(asker, false).is_none() {
+                let key = (workspace_rank, self.rank(workspace, Some(user)), queue_key);
+                let query = LimitQuery { workspace, user, home: shape_group.home, queue, needs };
+                if best.is_none_or(|best| key < best) && cell.excess(query, false).is_none() {
                     best = Some(key);
                 }
             }
@@ -82,35 +86,35 @@ impl Cell {
         Heads { cell: self, queue, ranks: FxHashMap::default() }
     }
 
-    /// The first job of each owner in each lane that a limit holds back, where evicting that owner's lower jobs might
-    /// bring it within. The first in line comes first.
-    pub(crate) fn held_back_by_own_side(&self, queue: QueueId) -> Vec<JobId> {
-        let (line, mut places) = (&self.queue(queue).line, Vec::new());
+    /// Returns the jobs that a limit holds back, but that might come within it by evicting their owner's lower-priority
+    /// jobs. It lists only each owner's first job in each shape group, in the order of the line.
+    pub(crate) fn held_back_by_own_jobs(&self, queue: QueueId) -> Vec<JobId> {
+        let line = &self.queue(queue).line;
+        let mut positions = Vec::new();
         for shape_group in line
             .front()
             .values()
             .filter(|shape_group| shape_group.home == queue && shape_group.priority > Priority::Low)
         {
-            let (needs, owners) = (
-                shape_group.shape.total(),
-                line.shape_group(shape_group).into_iter().flat_map(|job_set| &job_set.by_owner),
-            );
+            let needs = shape_group.shape.total();
+            let owners = line.shape_group(shape_group).into_iter().flat_map(|job_set| &job_set.by_owner);
             for (workspace, users) in owners.filter(|_| needs.gpu > 0) {
                 for (user, jobs) in users {
-                    let asker = Asker { workspace, user, home: queue, queue, needs };
-                    if self.excess(asker, false).is_some() && self.may_be_relieved(asker, shape_group.priority) {
-                        places.extend(jobs.first(None).map(|queue_key| self.place(self[queue_key.job].in_own_queue())));
+                    let query = LimitQuery { workspace, user, home: queue, queue, needs };
+                    if self.excess(query, false).is_some() && self.may_be_relieved(query, shape_group.priority) {
+                        positions
+                            .extend(jobs.first(None).map(|queue_key| self.place(self[queue_key.job].in_own_queue())));
                     }
                 }
             }
         }
-        places.sort_unstable();
-        places.into_iter().map(|place| place.job).collect()
+        positions.sort_unstable();
+        positions.into_iter().map(|position| position.job).collect()
     }
 
-    /// Whether the earliest job of each of a queue's lanes is also the one that goes first.
+    /// Whether the job with the lowest key in each of a queue's shape groups is also the one that goes first.
     pub fn goes_by_queue_key(&self, queue: QueueId) -> bool {
-        !self.layout.tells_owners_apart(queue) && !self.queue(queue).line.has_owned_guests()
+        !self.layout.tracks_owners(queue) && !self.queue(queue).line.has_owned_guests()
     }
 
     /// Whether jobs can pass a reserver of their priority, as they can where ranks move and there is backfill.
@@ -118,11 +122,12 @@ impl Cell {
         self.layout.owner_order(queue).is_some() && self.layout.backfills(queue)
     }
 
+    /// Returns a job's position in the line of the queue that it acts in.
     pub fn place(&self, queued: QueuedJob) -> QueuePosition {
         let Some(order) = self.layout.owner_order(queued.queue) else { return queued.queue_key().into() };
         let reservation = queued.reservation.as_ref().filter(|_| !queued.reserved_nodes().is_empty());
         let outranked = reservation.and_then(|reservation| reservation.outranked);
-        let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(queued.queue) - since >= TIMEOUT);
+        let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(queued.queue) - since >= OVERDUE_AFTER);
         let rank = |user| order.rank(self, queued.queue, &queued.spec.workspace, user);
         QueuePosition {
             rank: (!is_overdue).then(|| [None, Some(&*queued.spec.user)].map(rank)),
@@ -130,16 +135,17 @@ impl Cell {
         }
     }
 
-    /// The first job that `bid` must not pass where there is no backfill. Guests and jobs at a limit block nobody.
+    /// Returns the first job that `queued` must not pass in a queue without backfill. Guests and jobs at a limit block
+    /// nobody.
     pub fn blocker(&self, queued: QueuedJob) -> Option<JobId> {
-        let (queue, line) = (queued.queue, &self.queue(queued.queue).line);
+        let queue = queued.queue;
+        let line = &self.queue(queued.queue).line;
         let mut shape_groups = line.front().iter().filter(|(_, shape_group)| shape_group.home == queue);
-        let first = match self.goes_by_queue_key(queue) {
-            true => shape_groups.next().map(|(&queue_key, _)| queue_key.into()),
-            false => {
-                let mut heads = self.heads(queue);
-                shape_groups.filter_map(|(_, shape_group)| heads.of(shape_group, None)).min()
-            }
+        let first = if self.goes_by_queue_key(queue) {
+            shape_groups.next().map(|(&queue_key, _)| queue_key.into())
+        } else {
+            let mut heads = self.heads(queue);
+            shape_groups.filter_map(|(_, shape_group)| heads.of(shape_group, None)).min()
         };
         let claimants = line
             .claimants()
@@ -151,7 +157,7 @@ impl Cell {
         first.filter(|&first| first < self.place(queued)).map(|first| first.job)
     }
 
-    /// Whether a reservation is in force. That of a claimant, or of a job at a limit, lies dormant.
+    /// Whether a job's reservation is in force. It is dormant while the job has a claim or is at a limit.
     pub fn is_reserving(&self, job: &Job) -> bool {
         job.claim.is_none() && self.limit_reached(job.in_own_queue()).is_none()
     }
@@ -165,29 +171,33 @@ impl Cell {
             .filter(|owner| self.is_reserving(owner))
     }
 
-    /// How large a shape is, for a queue.
-    pub fn bulk(&self, queue: QueueId, shape: &Shape) -> u64 {
+    /// Returns a shape's dominant share of a queue, as an integer that can be compared.
+    pub fn relative_size(&self, queue: QueueId, shape: &Shape) -> u64 {
         rank_of(dominant_share(shape.total().amounts(), self.queue(queue).size))
     }
 
-    /// Whether a reservation keeps `bid` off its room: if its owner is ahead, and where ranks move also if it is larger.
-    /// Ranks swing as small jobs come and go, and a large job would lose its room to each swing.
+    /// Whether `owner`'s reservation keeps `queued` off its room. It does if `owner` is ahead, and under an order that
+    /// ranks owners also if `owner` is larger. Ranks swing as small jobs come and go, and a large job would lose its
+    /// room to each swing.
     pub fn binds(&self, owner: QueuedJob, queued: QueuedJob) -> bool {
         // Where later jobs may go first, the older reservation holds against all, or none would ever be met.
         let goes_by_age =
             || self.layout.order(queued.queue).reserves_after().is_some() && self.layout.backfills(queued.queue);
         if owner.priority == queued.priority && goes_by_age() {
-            let date = |job: QueuedJob| {
-                job.reservation.as_ref().filter(|_| !job.reserved_nodes().is_empty()).map_or(u64::MAX, |it| it.stamp)
+            let stamp = |job: QueuedJob| {
+                job.reservation
+                    .as_ref()
+                    .filter(|_| !job.reserved_nodes().is_empty())
+                    .map_or(u64::MAX, |reservation| reservation.stamp)
             };
-            return date(owner) < date(queued);
+            return stamp(owner) < stamp(queued);
         }
         if owner.priority != queued.priority || self.layout.owner_order(queued.queue).is_none() {
             return owner.queue_key() < queued.queue_key();
         }
         let [theirs, ours] = [owner, queued].map(|job| {
-            let place = self.place(job);
-            (place.rank.is_some(), Reverse(self.bulk(job.queue, &job.spec.shape)), place)
+            let position = self.place(job);
+            (position.rank.is_some(), Reverse(self.relative_size(job.queue, &job.spec.shape)), position)
         });
         match (self.allows_outranking(queued.queue), queued.reserved_nodes().is_empty()) {
             (false, _) => theirs.2 < ours.2,
@@ -197,47 +207,51 @@ impl Cell {
         }
     }
 
-    /// Whether a reservation makes one of `bid`'s own needless, if it is of nodes that `bid` could use.
+    /// Whether `owner`'s reservation makes it needless for `queued` to reserve, provided that `queued` could use its
+    /// nodes.
     pub fn covers(&self, owner: QueuedJob, queued: QueuedJob) -> bool {
-        let [theirs, ours] = [owner, queued].map(|job| move || self.bulk(job.queue, &job.spec.shape));
+        let [theirs, ours] = [owner, queued].map(|job| move || self.relative_size(job.queue, &job.spec.shape));
         self.binds(owner, queued)
             || owner.priority == queued.priority && self.allows_outranking(queued.queue) && theirs() == ours()
     }
 
-    /// The reservers whose room a start would be the first to take by rank alone.
+    /// Returns the reservers whose room this start would be the first to take by rank alone.
     pub(super) fn outranked_by(&self, queued: QueuedJob, placement: &[WorkerPlacement]) -> Vec<JobId> {
         if self.layout.owner_order(queued.queue).is_none() {
             return Vec::new();
         }
         let is_outranked = |other: &QueuedJob| {
-            (other.priority, other.id != queued.id) == (queued.priority, true)
+            other.priority == queued.priority
+                && other.id != queued.id
                 && other.reservation.as_ref().is_some_and(|reservation| reservation.outranked.is_none())
                 && other
                     .reserved_nodes()
                     .iter()
-                    .any(|reserved_node| placement.iter().any(|spot| spot.node == reserved_node.node))
+                    .any(|reserved_node| placement.iter().any(|placed| placed.node == reserved_node.node))
                 && !self.binds(*other, queued)
         };
         self.reservers(queued.queue).filter(is_outranked).map(|other| other.id).collect()
     }
 
-    /// The first of a queue's own jobs, in the order of their [positions](Self::position).
+    /// Returns the first `count` of a queue's own jobs, in the order of their [positions](Self::position).
     pub fn first_in_line(&self, queue: QueueId, count: usize) -> Vec<JobId> {
-        let book = self.queue(queue);
-        let rosters = book.line.own.by_owner.values().flat_map(|users| users.values()).chain([&book.line.own.all]);
-        let turns = rosters.flat_map(|jobs| jobs.turns().take(count)).chain(book.reservers.iter().copied());
-        let mut places = Vec::from_iter(turns.map(|queue_key| self.place(self[queue_key.job].in_own_queue())));
-        places.sort_unstable();
-        places.dedup();
-        places.into_iter().take(count).map(|place| place.job).collect()
+        let queue_state = self.queue(queue);
+        let job_sets =
+            queue_state.line.own.by_owner.values().flat_map(|users| users.values()).chain([&queue_state.line.own.all]);
+        let keys = job_sets.flat_map(|jobs| jobs.keys().take(count)).chain(queue_state.reservers.iter().copied());
+        let mut positions: Vec<_> = keys.map(|queue_key| self.place(self[queue_key.job].in_own_queue())).collect();
+        positions.sort_unstable();
+        positions.dedup();
+        positions.into_iter().take(count).map(|position| position.job).collect()
     }
 
-    /// A job's number in its own line, from 1, were the ranks to stay as they are.
+    /// Returns a job's number in its own line, counted from 1, if the ranks stay as they are.
     pub fn position(&self, job: &Job) -> usize {
-        let (queue, own) = (job.spec.queue, self.place(job.in_own_queue()));
-        let book = self.queue(queue);
+        let queue = job.spec.queue;
+        let own = self.place(job.in_own_queue());
+        let queue_state = self.queue(queue);
         if self.layout.owner_order(queue).is_none() {
-            return book.line.own.all.count_before(own.queue_key()) + 1;
+            return queue_state.line.own.all.count_before(own.queue_key()) + 1;
         }
         let mut heads = self.heads(queue);
         let mut cut =
@@ -246,15 +260,15 @@ impl Cell {
                 Ordering::Equal => own.queue_key(),
                 Ordering::Greater => QueueKey { priority: own.priority, key: 0, job: JobId(0) },
             };
-        let rosters = book
+        let job_sets = queue_state
             .line
             .own
             .by_owner
             .iter()
             .flat_map(|(workspace, users)| users.iter().map(move |user| (workspace, user)));
-        let ahead: usize = rosters.map(|(workspace, (user, jobs))| jobs.count_before(cut(workspace, user))).sum();
+        let ahead: usize = job_sets.map(|(workspace, (user, jobs))| jobs.count_before(cut(workspace, user))).sum();
         // An overdue reserver stands before the rest of its owner's jobs.
-        let reservers = book
+        let reservers = queue_state
             .reservers
             .iter()
             .map(|queue_key| &self[queue_key.job])

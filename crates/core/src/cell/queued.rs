@@ -1,4 +1,5 @@
-//! The lines that a job stands in. One that borrows stands in two: its own queue's, and that of `shared` as a guest.
+//! The lines that a job waits in. A job that may borrow is in two: that of its own (home) queue, and that of `shared`
+//! as a guest.
 
 use std::cmp::Reverse;
 use std::ops::Deref;
@@ -10,7 +11,8 @@ use crate::{JobId, Priority, QueueId};
 /// A job that has given up this many reservations to borrow, and been sent back each time, waits for its own queue.
 const FORFEITS: u32 = 3;
 
-/// A job under the rules of one queue. Its `queue` and `priority` are those that count, whatever the job's own are.
+/// A job under the rules of one queue. For a guest, `queue` and `priority` differ from the job's own, and these are the
+/// ones that count.
 #[derive(Clone, Copy, Debug)]
 pub struct QueuedJob<'a> {
     pub job: &'a Job,
@@ -26,6 +28,7 @@ impl Deref for QueuedJob<'_> {
 }
 
 impl<'a> QueuedJob<'a> {
+    /// Whether the job is acting in `shared` to borrow room, and not in its own queue.
     pub fn is_guest(&self) -> bool {
         self.queue != self.job.spec.queue
     }
@@ -35,12 +38,13 @@ impl<'a> QueuedJob<'a> {
         self.is_guest().then_some(self.queue)
     }
 
+    /// Returns the key that orders the job in this queue's line.
     pub fn queue_key(&self) -> QueueKey {
         let key = if self.is_guest() { self.job.order.as_guest } else { self.job.order.at_home };
         QueueKey { priority: Reverse(self.priority), key, job: self.job.id }
     }
 
-    /// A guest reserves nothing.
+    /// Returns the job's reserved nodes. A guest has none.
     pub fn reserved_nodes(&self) -> &'a [ReservedNode] {
         if self.is_guest() { &[] } else { self.job.reserved_nodes() }
     }
@@ -60,7 +64,7 @@ impl Job {
         self.queued_in(self.spec.queue)
     }
 
-    /// The bid under which it holds room, by an attempt or a claim; else its own.
+    /// Returns the job in the queue where its attempt or claim holds room, or in its own queue if it holds none.
     pub fn standing(&self) -> QueuedJob<'_> {
         let borrowed = self.attempt().map_or_else(|| self.claim.as_ref()?.borrowed, |attempt| attempt.borrowed);
         self.queued_in(borrowed.unwrap_or(self.spec.queue))
@@ -69,7 +73,8 @@ impl Job {
 
 impl Cell {
     pub(crate) fn order_keys(&self, job: &JobSpec) -> OrderKeys {
-        let (order, shared) = (self.layout.order(job.queue), self.layout.allocation_of(job.queue).shared_queue);
+        let order = self.layout.order(job.queue);
+        let shared = self.layout.allocation_of(job.queue).shared_queue;
         OrderKeys {
             at_home: order.job_key(job),
             as_guest: shared.map_or(0, |shared| self.layout.order(shared).job_key(job)),
@@ -77,22 +82,24 @@ impl Cell {
         }
     }
 
+    /// Returns a live job under the rules of `queue`, which is its own or `shared`.
     pub fn queued(&self, id: JobId, queue: QueueId) -> QueuedJob<'_> {
         self[id].queued_in(queue)
     }
 
-    /// Its bid in `shared`, if it may borrow.
+    /// Returns the job as a guest of `shared`, if it may borrow.
     pub fn as_guest<'a>(&self, job: &'a Job) -> Option<QueuedJob<'a>> {
-        let (spec, layout) = (&job.spec, &self.layout);
-        // A job that an eviction would end takes that risk only on its own word.
-        let usual = || layout.borrows(spec.queue) && spec.on_preempt != Some(OnPreempt::End);
+        let spec = &job.spec;
+        let layout = &self.layout;
+        // A job that an eviction would end borrows only if it sets `borrow` itself.
+        let by_default = || layout.borrows(spec.queue) && spec.on_preempt != Some(OnPreempt::End);
         let may = spec.kind == Kind::Job && spec.scheduler.is_none();
-        let wants = may && job.retry_counters.forfeits < FORFEITS && spec.borrow.unwrap_or_else(usual);
+        let wants = may && job.retry_counters.forfeits < FORFEITS && spec.borrow.unwrap_or_else(by_default);
         let shared = layout.allocation_of(spec.queue).shared_queue.filter(|&shared| wants && shared != spec.queue)?;
         layout.max_time_limit(shared).is_none_or(|longest| job.limit() <= longest).then(|| job.queued_in(shared))
     }
 
-    /// The bids of a job that is in line. A claimant has only the one that made its claim.
+    /// Returns a waiting job once for each line that it is in. A claimant is only in the line where it made its claim.
     pub fn queued_jobs<'a>(&self, job: &'a Job) -> impl Iterator<Item = QueuedJob<'a>> + use<'a> {
         [Some(job.standing()), self.as_guest(job).filter(|_| job.claim.is_none())].into_iter().flatten()
     }

@@ -1,4 +1,4 @@
-//! Waiting jobs in order of turn. It can say quickly how many come before one, and which is the first with a short
+//! Waiting jobs in key order. The set can say quickly how many come before a job, and which is the first with a short
 //! enough time limit.
 
 use std::collections::VecDeque;
@@ -10,7 +10,7 @@ const CHUNK: usize = 256;
 
 #[derive(Clone, Debug)]
 struct Chunk {
-    /// Sorted, and never empty. Each has its time limit.
+    /// Each job's key and time limit. The list is sorted, and never empty.
     jobs: VecDeque<(QueueKey, Span)>,
     shortest: Span,
 }
@@ -39,7 +39,7 @@ impl PartialEq for Ranked {
 }
 
 impl Ranked {
-    /// The chunk where a turn is or belongs, and its place there.
+    /// Returns the chunk where a key is or belongs, and its index there.
     fn locate(&self, queue_key: QueueKey) -> Option<(usize, Result<usize, usize>)> {
         // Jobs mostly join at the back and leave from the front.
         let chunk = match self.chunks.len() {
@@ -86,7 +86,7 @@ impl Ranked {
         chunk.jobs.iter().find(|job| is_short(job.1)).map(|job| job.0)
     }
 
-    pub fn turns(&self) -> impl Iterator<Item = QueueKey> {
+    pub fn keys(&self) -> impl Iterator<Item = QueueKey> {
         self.chunks.iter().flat_map(|chunk| &chunk.jobs).map(|job| job.0)
     }
 
@@ -113,16 +113,23 @@ mod tests {
 
     #[test]
     fn it_answers_as_a_plain_scan_does() {
-        let (mut dice, mut set, mut plain) = (ChaCha8Rng::seed_from_u64(1), Ranked::default(), BTreeMap::new());
+        let mut rng = ChaCha8Rng::seed_from_u64(1);
+        let mut set = Ranked::default();
+        let mut plain = BTreeMap::new();
         for step in 0..12_000 {
-            let [id, other] = [(); 2].map(|()| dice.random_range(0..2000));
+            let [id, other] = [(); 2].map(|()| rng.random_range(0..2000));
             let [queue_key, asked] =
                 [id, other].map(|id| QueueKey { priority: Reverse(Priority::Medium), key: 0, job: JobId(id) });
-            let (limit, present) = (Span(id * 7919 % 1000), dice.random_range(0..12_000) > step);
+            let limit = Span(id * 7919 % 1000);
+            let present = rng.random_range(0..12_000) > step;
             set.include(queue_key, limit, present);
-            _ = if present { plain.insert(queue_key, limit) } else { plain.remove(&queue_key) };
+            if present {
+                plain.insert(queue_key, limit);
+            } else {
+                plain.remove(&queue_key);
+            }
 
-            let bound = Span(dice.random_range(0..30));
+            let bound = Span(rng.random_range(0..30));
             assert_eq!(set.first(Some(bound)), plain.iter().find(|job| *job.1 < bound).map(|job| *job.0));
             assert_eq!(set.first(None), plain.keys().next().copied());
             assert_eq!((set.count_before(asked), set.count()), (plain.range(..asked).count(), plain.len()));

@@ -6,7 +6,7 @@ use super::{Assignment, Cell, QueuedJob};
 use crate::job::{Job, ReservedNode, WorkerPlacement};
 use crate::{JobId, NodeId, Priority, QueueId, Time};
 
-/// When a reservation's job will have its room.
+/// When a job with a reservation will have its room. Other jobs may backfill on that room if they end by then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ShadowTime {
     /// Every job in the way has a time limit.
@@ -18,7 +18,7 @@ pub enum ShadowTime {
     Draining,
 }
 
-/// Remembers outlooks for as long as the cell stays the same.
+/// A cache of shadow times, valid for as long as the cell stays the same.
 #[derive(Clone, Debug, Default)]
 pub struct ShadowTimes(Vec<(JobId, ShadowTime)>);
 
@@ -42,9 +42,9 @@ impl ShadowTimes {
 pub struct ReservedSlices(Vec<(NodeId, QueueId, JobId)>);
 
 impl ReservedSlices {
-    /// A job's own queue, on the nodes of a placement.
+    /// Returns the slices of a job's own queue on the nodes of a placement.
     pub(super) fn home_of(job: &Job, placement: &[WorkerPlacement]) -> ReservedSlices {
-        let mut slices: Vec<_> = placement.iter().map(|spot| (spot.node, job.spec.queue, job.id)).collect();
+        let mut slices: Vec<_> = placement.iter().map(|placed| (placed.node, job.spec.queue, job.id)).collect();
         slices.sort_unstable();
         ReservedSlices(slices)
     }
@@ -57,10 +57,12 @@ impl ReservedSlices {
         self.0[self.0.partition_point(|entry| entry.0 < node)..].iter().take_while(move |entry| entry.0 == node)
     }
 
-    pub fn dirty(&self, node: NodeId) -> bool {
+    /// Whether any slice of this node is reserved.
+    pub fn has_any_on(&self, node: NodeId) -> bool {
         self.entries(node).next().is_some()
     }
 
+    /// Returns the queues whose slices of this node are reserved.
     pub fn on(&self, node: NodeId) -> SmallVec<[QueueId; 2]> {
         self.entries(node).map(|entry| entry.1).collect()
     }
@@ -71,38 +73,41 @@ impl ReservedSlices {
 }
 
 impl Cell {
-    /// Whether a seat has room for its workers once the holds that are `gone` have left, and its offers have ended.
+    /// Whether a reserved node has room for its workers once the `gone` assignments have left and its offers have
+    /// ended.
     pub fn reserved_node_has_room(
         &self,
         job: QueuedJob,
         reserved_node: &ReservedNode,
         gone: impl Fn(&Assignment) -> bool,
     ) -> bool {
-        let gone = |hold: &Assignment| self.yields_to(hold, job) || gone(hold);
+        let gone = |assignment: &Assignment| self.yields_to(assignment, job) || gone(assignment);
         let room = self.room_beside(std::iter::empty(), reserved_node.node, job.queue, &[], gone);
         room.is_some_and(|room| room.holds(&job.spec.shape, &reserved_node.workers))
     }
 
-    /// When time limits alone make room in a seat.
+    /// Returns when time limits alone make room on a reserved node.
     pub fn reserved_node_clears(&self, job: QueuedJob, reserved_node: &ReservedNode, now: Time) -> Time {
         let mut moments: SmallVec<[Time; 16]> =
-            self.assignments(reserved_node.node).iter().map(|hold| hold.until.max(now)).collect();
+            self.assignments(reserved_node.node).iter().map(|assignment| assignment.until.max(now)).collect();
         moments.push(now);
         moments.retain(|moment| *moment != Time::NEVER);
         moments.sort_unstable();
         moments.dedup();
-        let first = moments
-            .partition_point(|&moment| !self.reserved_node_has_room(job, reserved_node, |hold| hold.until <= moment));
+        let first = moments.partition_point(|&moment| {
+            !self.reserved_node_has_room(job, reserved_node, |assignment| assignment.until <= moment)
+        });
         moments.get(first).copied().unwrap_or(Time::NEVER)
     }
 
-    /// Whether a job with no time limit, which ran before `owner` first reserved, is in the way of these seats.
+    /// Whether a job with no time limit, which ran before `owner` first reserved, is in the way on these nodes.
     pub fn is_start_unknown(&self, owner: QueuedJob, reserved_nodes: &[ReservedNode]) -> bool {
         let reserved = owner.reservation.as_ref().map_or(u64::MAX, |reservation| reservation.stamp);
-        let is_old_and_endless = |hold: &Assignment| hold.until == Time::NEVER && hold.stamp < reserved;
-        reserved_nodes
-            .iter()
-            .any(|reserved_node| !self.reserved_node_has_room(owner, reserved_node, |hold| !is_old_and_endless(hold)))
+        let is_old_and_endless =
+            |assignment: &Assignment| assignment.until == Time::NEVER && assignment.stamp < reserved;
+        reserved_nodes.iter().any(|reserved_node| {
+            !self.reserved_node_has_room(owner, reserved_node, |assignment| !is_old_and_endless(assignment))
+        })
     }
 
     fn shadow_time(&self, owner: QueuedJob, now: Time) -> ShadowTime {
@@ -119,12 +124,12 @@ impl Cell {
         ShadowTime::At(start)
     }
 
-    /// The room that `job` may not use if it starts at `starts`.
+    /// Returns the reserved slices that `job` may not use if it starts at `starts`.
     pub fn barred(&self, job: QueuedJob, now: Time, starts: Time, shadow_times: &mut ShadowTimes) -> ReservedSlices {
         let queue = job.queue;
-        let mut barred = Vec::new();
+        let mut reserved_slices = Vec::new();
         let mut bar = |owner: QueuedJob| {
-            barred
+            reserved_slices
                 .extend(owner.reserved_nodes().iter().map(|reserved_node| (reserved_node.node, owner.queue, owner.id)));
         };
         for owner in self.reservers(queue).filter(|&owner| self.binds(owner, job)) {
@@ -138,12 +143,14 @@ impl Cell {
                 bar(owner);
             }
         }
-        // Any base job may evict a shared one, so only `shared-low` minds their reservations.
+        // Any job of a base queue may evict a shared one, so only `shared-low` must respect those queues' reservations.
         if job.priority == Priority::SharedLow {
             let others = self.layout.queues_of(self.layout[queue].allocation).filter(|&(other, _)| other != queue);
-            others.flat_map(|(other, _)| self.reservers(other)).for_each(bar);
+            for owner in others.flat_map(|(other, _)| self.reservers(other)) {
+                bar(owner);
+            }
         }
-        barred.sort_unstable();
-        ReservedSlices(barred)
+        reserved_slices.sort_unstable();
+        ReservedSlices(reserved_slices)
     }
 }

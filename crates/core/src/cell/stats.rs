@@ -1,10 +1,10 @@
-//! What is remembered of jobs after they have gone: the mix of their shapes, who has used how much, and how long they ran.
+//! What is remembered of jobs after they end: the mix of their shapes, who has used how much, and how long they ran.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::accounts::{Team, amend};
+use super::accounts::{PerWorkspace, amend};
 use super::{Cell, Dirty};
 use crate::job::{Job, JobSpec};
 use crate::layout::Layout;
@@ -21,7 +21,7 @@ pub struct PastUse {
 }
 
 impl PastUse {
-    /// After holding the same until `now`.
+    /// Returns the mean as of `now`, given that `held` was held throughout since `at`.
     fn until(self, now: Time, held: Resources, half_life: Span) -> PastUse {
         let kept = (-((now - self.at).0 as f64) / half_life.0 as f64).exp2();
         let held = held.amounts();
@@ -32,18 +32,19 @@ impl PastUse {
 #[derive(Clone, Debug, Default)]
 pub(super) struct QueueStats {
     mix: Mix,
-    past: FxHashMap<String, Team<PastUse>>,
-    /// The last change to any of the queue's jobs. Ranks are as of then, so that the order moves only with an event.
+    past: FxHashMap<String, PerWorkspace<PastUse>>,
+    /// When any of the queue's jobs last changed. Ranks are as of then, so that the order moves only with an event.
     as_of: Time,
 }
 
-/// Names one stored piece of lore.
+/// The key of one stored [`Stat`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum StatKey {
+    /// The shapes that have been submitted to a queue.
     Mix(QueueId),
-    /// By a workspace, or by one user in it.
+    /// The past use of a queue by a workspace, or by one user in it.
     Use(QueueId, String, Option<String>),
-    /// A user's, in all queues.
+    /// A user's finished runs, in all queues.
     Runs(String),
 }
 
@@ -89,43 +90,45 @@ impl Cell {
         }
     }
 
-    /// Every topic that there is anything to say on.
+    /// Returns the key of every statistic that exists.
     pub(super) fn stat_keys(&self) -> impl Iterator<Item = StatKey> {
         let of_queues = (0..).map(QueueId).zip(&self.stats).flat_map(|(queue, stats)| {
-            let uses = stats.past.iter().flat_map(move |(workspace, team)| stat_keys_of(queue, workspace, team));
+            let uses = stats.past.iter().flat_map(move |(workspace, entry)| stat_keys_of(queue, workspace, entry));
             uses.chain([StatKey::Mix(queue)])
         });
         of_queues.chain(self.runs.keys().cloned().map(StatKey::Runs))
     }
 
-    pub(super) fn learn(&mut self, stat_key: &StatKey, stat: Stat) {
+    pub(super) fn set_stat(&mut self, stat_key: &StatKey, stat: Stat) {
         match (stat_key, stat) {
             (StatKey::Runs(user), Stat::Runs(runs)) => _ = self.runs.insert(user.clone(), runs),
             (StatKey::Mix(queue), Stat::Mix(mix)) => self.stats[queue.index()].mix = mix,
             (StatKey::Use(queue, workspace, user), Stat::Use(past)) => {
                 let stats = &mut self.stats[queue.index()];
                 stats.as_of = stats.as_of.max(past.at);
-                amend(&mut stats.past, workspace, |team| match user {
-                    None => team.whole = past,
-                    Some(user) => _ = team.members.insert(user.clone(), past),
+                amend(&mut stats.past, workspace, |entry| match user {
+                    None => entry.whole = past,
+                    Some(user) => _ = entry.members.insert(user.clone(), past),
                 });
             }
             _ => {}
         }
     }
 
-    /// For a step of the clock, by so many milliseconds.
+    /// Moves the timestamps by `by` milliseconds, after the clock was stepped.
     pub(crate) fn shift_stats(&mut self, by: i64) {
         for stats in &mut self.stats {
             stats.as_of = stats.as_of.shifted(by);
-            let uses = stats.past.values_mut().flat_map(|team| team.members.values_mut().chain([&mut team.whole]));
-            uses.for_each(|past| past.at = past.at.shifted(by));
+            let uses = stats.past.values_mut().flat_map(|entry| entry.members.values_mut().chain([&mut entry.whole]));
+            for past in uses {
+                past.at = past.at.shifted(by);
+            }
         }
-        let stat_keys = Vec::from_iter(self.stat_keys().filter(|stat_key| matches!(stat_key, StatKey::Use(..))));
+        let stat_keys: Vec<_> = self.stat_keys().filter(|stat_key| matches!(stat_key, StatKey::Use(..))).collect();
         self.outbox.changed_stats.extend(stat_keys);
     }
 
-    pub(super) fn see_shape(&mut self, job: &Job, members: usize) {
+    pub(super) fn record_shape(&mut self, job: &Job, members: usize) {
         for queue in [Some(job.spec.queue), self.as_guest(job).map(|queued| queued.queue)].into_iter().flatten() {
             if self.stats[queue.index()].mix.see(&job.spec.shape, members) {
                 self.outbox.changed_stats.insert(StatKey::Mix(queue));
@@ -142,7 +145,7 @@ impl Cell {
         Prediction::new(spec, self.runs_of(&spec.user))
     }
 
-    pub(super) fn see_run(&mut self, job: &Job) {
+    pub(super) fn record_run(&mut self, job: &Job) {
         if let Some(run) = Run::of(job, &self.layout) {
             run.add_to(Arc::make_mut(self.runs.entry(job.spec.user.clone()).or_default()));
             self.outbox.changed_stats.insert(StatKey::Runs(job.spec.user.clone()));
@@ -151,7 +154,8 @@ impl Cell {
 
     /// Brings past use up to date before what a job holds can change.
     pub(super) fn settle_use(&mut self, now: Time, job: &Job) {
-        let (own, standing) = (job.spec.queue, job.standing().queue);
+        let own = job.spec.queue;
+        let standing = job.standing().queue;
         let other = (standing != own).then_some(standing).or_else(|| self.as_guest(job).map(|queued| queued.queue));
         for queue in [Some(own), other].into_iter().flatten() {
             if self.layout.owner_order(queue).is_some() {
@@ -167,29 +171,32 @@ impl Cell {
         }
     }
 
-    /// After a change of layout. Where use was not being counted, it is counted from now.
+    /// Starts counting use from now in each queue that did not count it under the layout `before`.
     pub(super) fn settle_all_use(&mut self, now: Time, before: &Layout) {
         let is_new = |queue: QueueId| queue.index() >= before.queues.len() || !remembers_use(before, queue);
         let layout = self.layout.clone();
         for (queue, _) in layout.queues().filter(|&(queue, _)| remembers_use(&layout, queue) && is_new(queue)) {
-            let teams = self.queue(queue).accounts.workspaces.iter();
+            let workspaces = self.queue(queue).accounts.workspaces.iter();
             let stat_keys: Vec<StatKey> =
-                teams.flat_map(|(workspace, team)| stat_keys_of(queue, workspace, team)).collect();
-            stat_keys.into_iter().for_each(|stat_key| self.settle(now, stat_key, false));
+                workspaces.flat_map(|(workspace, entry)| stat_keys_of(queue, workspace, entry)).collect();
+            for stat_key in stat_keys {
+                self.settle(now, stat_key, false);
+            }
         }
     }
 
     fn settle(&mut self, now: Time, stat_key: StatKey, was_counted: bool) {
         let StatKey::Use(queue, workspace, user) = &stat_key else { return };
-        let (queue, user) = (*queue, user.as_deref());
+        let queue = *queue;
+        let user = user.as_deref();
         let held = if was_counted { self.queue(queue).accounts.held(workspace, user) } else { Resources::default() };
         let past = self.recorded_use(queue, workspace, user).unwrap_or_default();
-        self.learn(&stat_key, Stat::Use(past.until(now, held, self.layout.half_life(queue))));
+        self.set_stat(&stat_key, Stat::Use(past.until(now, held, self.layout.half_life(queue))));
         self.outbox.changed_stats.insert(stat_key);
     }
 }
 
-fn stat_keys_of<T>(queue: QueueId, workspace: &str, team: &Team<T>) -> impl Iterator<Item = StatKey> {
-    let users = team.members.keys().cloned().map(Some).chain([None]);
+fn stat_keys_of<T>(queue: QueueId, workspace: &str, entry: &PerWorkspace<T>) -> impl Iterator<Item = StatKey> {
+    let users = entry.members.keys().cloned().map(Some).chain([None]);
     users.map(move |user| StatKey::Use(queue, workspace.to_owned(), user))
 }

@@ -1,4 +1,4 @@
-//! What is true of a node beside its size and its holds. The store keeps these types as JSON.
+//! A node's state apart from its size and its assignments. The store keeps these types as JSON.
 
 use std::sync::Arc;
 
@@ -23,21 +23,21 @@ pub struct LostWorker {
     pub gpus: Devices,
 }
 
-/// What pods that no job accounts for take of a node.
+/// What external workers that no job accounts for take of a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OutsideUse {
     pub size: Resources,
     pub counters: Counters,
     pub marks: Marks,
     pub workers: u32,
-    /// The devices that stand for its GPUs in our books.
+    /// The devices that its GPUs are counted against.
     pub gpus: Devices,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeStatus {
     pub down_since: Option<Time>,
-    /// It is down, and nothing runs on it any more: it has been deleted, or marked out of service.
+    /// Whether the node is down and nothing runs on it any more: it has been deleted, or marked out of service.
     pub is_gone: bool,
     pub drained: bool,
     /// An administrator's override: hand out GPUs that foreign processes hold.
@@ -47,7 +47,7 @@ pub struct NodeStatus {
     /// Why the cluster wants no new work here, in one word such as `cordoned`.
     pub closed: Option<String>,
     pub outside: Option<Box<OutsideUse>>,
-    /// Those of stated size that have lately run here, the newest last.
+    /// The images of known size that have lately run here, the newest last.
     pub images: Vec<String>,
 }
 

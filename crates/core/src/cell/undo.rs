@@ -3,9 +3,11 @@
 use super::Cell;
 
 impl Cell {
-    /// Keeps what `commits` does if that returns `Ok`, and else leaves no trace of it. It may only commit transactions.
+    /// Runs `commits`, and undoes all that it did if it returns an error. It may only commit transactions.
     pub(crate) fn atomically<T, E>(&mut self, commits: impl FnOnce(&mut Cell) -> Result<T, E>) -> Result<T, E> {
-        let (changes, directives, stamp) = (self.outbox.changes.len(), self.outbox.directives.len(), self.last_stamp);
+        let changes = self.outbox.changes.len();
+        let directives = self.outbox.directives.len();
+        let stamp = self.last_stamp;
         let events = self.outbox.events.len();
         self.undo = Some(Vec::new());
         let result = commits(self);
@@ -24,7 +26,7 @@ impl Cell {
         result
     }
 
-    /// For changes that were taken back before anyone saw them, so that they are no news to those who follow the cell.
+    /// Drops the dirty entries of changes that were undone before anyone saw them, so that followers see no change.
     pub(crate) fn forget_dirty_since(&mut self, seen: u64) {
         if let Some(kept) = seen.checked_sub(self.dirty_dropped) {
             self.dirty.truncate(kept as usize);

@@ -17,11 +17,12 @@ use crate::{JobId, NodeId, Span, Time};
 const NODES_SAMPLED: usize = 8;
 const BLOCKERS_LISTED: usize = 32;
 
+/// Why a job waits.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reason {
     pub code: &'static str,
     pub message: String,
-    /// From 1; `None` for a job that is out of line.
+    /// The job's number in line, counted from 1, or `None` if it is out of line.
     pub position: Option<usize>,
     pub blockers: Vec<JobId>,
 }
@@ -31,7 +32,7 @@ pub(crate) struct Explainer<'a> {
     pub planner: &'a mut Planner,
     pub job: QueuedJob<'a>,
     pub now: Time,
-    /// Planners work on copies of the cell, so a job that fits may not have been looked at yet.
+    /// Whether planners work on copies of the cell, so that a job that fits may not have been looked at yet.
     pub has_pool: bool,
 }
 
@@ -44,8 +45,11 @@ impl Explainer<'_> {
         if let Some(reason) = self.out_of_line() {
             return reason;
         }
-        let (cell, job) = (self.cell, self.job);
-        let (queue, layout, position) = (job.queue, cell.layout(), cell.position(&job));
+        let cell = self.cell;
+        let job = self.job;
+        let queue = job.queue;
+        let layout = cell.layout();
+        let position = cell.position(&job);
         let mut reason = self.in_line();
         reason.message += &self.why_not_borrowing().unwrap_or_default();
         reason.message +=
@@ -64,17 +68,23 @@ impl Explainer<'_> {
         })
     }
 
+    /// Returns the reason if something other than room and order keeps the job waiting.
     fn out_of_line(&self) -> Option<Reason> {
-        let (job, layout) = (self.job, self.cell.layout());
-        let (id, workspace, queue) = (job.id, &job.spec.workspace, job.spec.queue);
+        let job = self.job;
+        let layout = self.cell.layout();
+        let id = job.id;
+        let workspace = &job.spec.workspace;
+        let queue = job.spec.queue;
         let waits_for: Vec<JobId> = job.waits_for.iter().map(|dependency| dependency.on).collect();
         Some(if job.held {
             reason("held", format!("it is on hold; `allot release {id}` puts it back in line"), Vec::new())
         } else if !layout.may_use(workspace, queue) {
-            let (title, allocation) = (layout.title(queue), layout.allocation_of(queue));
-            let lost = match allocation.workspaces.contains(workspace) {
-                true => format!("is no longer granted {title}"),
-                false => format!("is no longer bound to allocation `{}`", allocation.name),
+            let title = layout.title(queue);
+            let allocation = layout.allocation_of(queue);
+            let lost = if allocation.workspaces.contains(workspace) {
+                format!("is no longer granted {title}")
+            } else {
+                format!("is no longer bound to allocation `{}`", allocation.name)
             };
             reason("held", format!("workspace `{workspace}` {lost}; it is held until access returns"), Vec::new())
         } else if !waits_for.is_empty() {
@@ -112,8 +122,10 @@ impl Explainer<'_> {
     }
 
     fn in_line(&mut self) -> Reason {
-        let (cell, job) = (self.cell, self.job);
-        let (queue, shape) = (job.spec.queue, &job.spec.shape);
+        let cell = self.cell;
+        let job = self.job;
+        let queue = job.spec.queue;
+        let shape = &job.spec.shape;
         if let Some(claim) = &job.claim {
             let stop = |id: JobId| cell.job(id)?.attempt()?.stop.as_ref();
             let stopping: Vec<JobId> = claim.awaited.iter().copied().filter(|&id| stop(id).is_some()).collect();
@@ -168,11 +180,13 @@ impl Explainer<'_> {
         reason("nodes_down", message, Vec::new())
     }
 
+    /// Returns the reason if the job would fit on room that is reserved for others.
     fn reserved(&self) -> Option<Reason> {
         let mut shadow_times = ShadowTimes::default();
-        let barred = self.cell.barred(self.job, self.now, self.now, &mut shadow_times);
-        let barred = barred.iter().filter(|&(node, ..)| self.cell.takes_a_worker(self.job, node));
-        let owners: Vec<JobId> = barred.map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();
+        let reserved_slices = self.cell.barred(self.job, self.now, self.now, &mut shadow_times);
+        let reserved_slices = reserved_slices.iter().filter(|&(node, ..)| self.cell.takes_a_worker(self.job, node));
+        let owners: Vec<JobId> =
+            reserved_slices.map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();
         let owner = self.cell[*owners.first()?].in_own_queue();
         let hint = match shadow_times.of(self.cell, owner, self.now) {
             ShadowTime::At(start) if owner.spec.queue == self.job.spec.queue && start - self.now >= Span::secs(1) => {
@@ -191,8 +205,10 @@ impl Explainer<'_> {
     }
 
     fn no_room(&mut self) -> Reason {
-        let (cell, job) = (self.cell, self.job);
-        let (queue, shape) = (job.spec.queue, &job.spec.shape);
+        let cell = self.cell;
+        let job = self.job;
+        let queue = job.spec.queue;
+        let shape = &job.spec.shape;
         let nodes: Vec<NodeId> = match job.reserved_nodes() {
             [] => self.suitable_nodes(&cell.queue(queue).available).take(NODES_SAMPLED).collect(),
             reserved_nodes => {
@@ -205,15 +221,17 @@ impl Explainer<'_> {
         let need = shape.total();
 
         // On a node that is divided between queues, only the jobs on this queue's part are in the way.
-        let on_our_part = |node: NodeId, hold: &Assignment| {
-            cell.layout().reaches(queue, hold.queue)
-                || cell.is_on_gpus_of(queue, node, hold)
+        let on_our_part = |node: NodeId, assignment: &Assignment| {
+            cell.layout().reaches(queue, assignment.queue)
+                || cell.is_on_gpus_of(queue, node, assignment)
                 || cell.layout()[node].slices.len() == 1
         };
-        let holds =
-            nodes.iter().flat_map(|&node| cell.assignments(node).iter().filter(move |hold| on_our_part(node, hold)));
-        let blocking = holds.filter(|hold| hold.state == AssignmentState::Stopping || !cell.yields_to(hold, job));
-        let blockers = blocking.map(|hold| hold.job).collect::<BTreeSet<_>>();
+        let assignments = nodes
+            .iter()
+            .flat_map(|&node| cell.assignments(node).iter().filter(move |assignment| on_our_part(node, assignment)));
+        let blocking = assignments
+            .filter(|assignment| assignment.state == AssignmentState::Stopping || !cell.yields_to(assignment, job));
+        let blockers = blocking.map(|assignment| assignment.job).collect::<BTreeSet<_>>();
         let mut blockers: Vec<JobId> = blockers.into_iter().collect();
         if !blockers.is_empty() {
             message += &format!("; in its way: {}", jobs(&blockers));
@@ -222,12 +240,17 @@ impl Explainer<'_> {
             message += &format!("; job {master} is its master, and keeps its room for as long as it has children");
         }
         blockers.truncate(BLOCKERS_LISTED);
-        let most_taken =
-            nodes.iter().max_by_key(|&&node| cell.status(node).outside.as_ref().map(|it| (it.size, it.workers)));
+        let most_taken = nodes
+            .iter()
+            .max_by_key(|&&node| cell.status(node).outside.as_ref().map(|outside| (outside.size, outside.workers)));
         for &node in &nodes {
-            let (name, status) = (&cell.layout()[node].machine.name, cell.status(node));
+            let name = &cell.layout()[node].machine.name;
+            let status = cell.status(node);
             for process in status.blocking_processes().iter().filter(|_| need.gpu > 0) {
-                let (gpu, pid, program, memory) = (process.gpu, process.pid, &process.name, bytes(process.memory));
+                let gpu = process.gpu;
+                let pid = process.pid;
+                let program = &process.name;
+                let memory = bytes(process.memory);
                 message += &match pid {
                     0 => format!("; GPU {gpu} of `{name}` cannot be used, since {program}"),
                     _ => format!(
@@ -243,8 +266,9 @@ impl Explainer<'_> {
                     format!(" with {} on `{name}`", outside.size)
                 };
             }
-            let locks =
-                |it: &&Offer| it.priority >= job.priority && (it.queue == job.queue || job.priority.is_shared());
+            let locks = |offer: &&Offer| {
+                offer.priority >= job.priority && (offer.queue == job.queue || job.priority.is_shared())
+            };
             for offer in cell.offers(node).iter().filter(locks) {
                 message += &format!("; {} on `{name}` are on offer to a framework", offer.size);
             }

@@ -8,7 +8,7 @@ use crate::resources::{Resources, Shape, counted};
 use crate::units::{bytes, count, decimal, listing, milli};
 use crate::{NodeId, QueueId};
 
-/// Only the kinds of resource that the job asks for, but those even where there are none.
+/// Describes an amount in only the kinds of resource that the job needs, naming those even if the amount is zero.
 fn in_terms_of(amount: Resources, need: Resources) -> String {
     let parts = [
         (need.gpu > 0).then(|| milli(amount.gpu, "GPU")),
@@ -18,7 +18,7 @@ fn in_terms_of(amount: Resources, need: Resources) -> String {
     listing(parts.into_iter().flatten(), "and")
 }
 
-/// The suitable node with most room, GPUs first, in words.
+/// Describes the room on the suitable node that has most, comparing GPUs first.
 fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     let suits =
         |node: &&NodeId| shape.groups.iter().any(|group| cell.layout()[**node].machine.suits(shape, &group.demand));
@@ -31,7 +31,7 @@ fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     Some(in_terms_of(class.room.size(), shape.total()) + &counters.collect::<String>())
 }
 
-/// For a gang that fits, but not as close together as it must be.
+/// Describes the shortage of a gang that fits, but not as close together as it must be.
 fn most_in_one_domain(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     let allowed = cell.layout().selected_by(shape);
     let level = shape.within.filter(|_| rooms.has_room(shape, &allowed))?;
@@ -46,7 +46,8 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
     if let Some(cause) = shape.groups.iter().find_map(|group| group.demand.rules.as_ref()?.blocked.clone()) {
         return cause;
     }
-    let (capacity, title) = (&cell.queue(queue).capacity, cell.layout().title(queue));
+    let capacity = &cell.queue(queue).capacity;
+    let title = cell.layout().title(queue);
     let has = match roomiest(cell, capacity, shape) {
         None if capacity.classes().next().is_none() => "has no capacity".to_owned(),
         None if shape.models.is_empty() && shape.selector.is_empty() => "has no node that it may use".to_owned(),
@@ -64,9 +65,10 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
     format!("the job needs {shape}, but {title} {has}{}", objections(cell, queue, shape))
 }
 
-/// What a shape lacks in the room that is free.
+/// Returns a reason code, and a sentence on what a shape lacks in the room that is free.
 pub(super) fn shortage(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> (&'static str, String) {
-    let (free, need) = (rooms.total(shape, &cell.layout().selected_by(shape)), shape.total());
+    let free = rooms.total(shape, &cell.layout().selected_by(shape));
+    let need = shape.total();
     let has = in_terms_of(free, need);
     for (name, each, workers) in
         shape.groups.iter().flat_map(|g| g.demand.counters.iter().map(|(name, &n)| (name, n, g.workers)))
@@ -87,14 +89,15 @@ pub(super) fn shortage(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> (&'stat
     }
     let freest_gpu =
         rooms.classes().filter_map(|(class, _)| class.room.gpus.last()).max().map_or(0, |&share| u64::from(share));
-    let most = match shape.groups.iter().any(|group| u64::from(group.demand.share()) > freest_gpu) {
-        true => format!("the most on one GPU is {}", decimal(freest_gpu.into(), 3)),
-        false => format!("the most on one node is {most}"),
+    let most = if shape.groups.iter().any(|group| u64::from(group.demand.share()) > freest_gpu) {
+        format!("the most on one GPU is {}", decimal(freest_gpu.into(), 3))
+    } else {
+        format!("the most on one node is {most}")
     };
     ("fragmented", format!("it needs {shape}; the queue has {has} free in all, but not in that shape: {most}"))
 }
 
-/// The rules that keep a shape's workers off a queue's nodes, with how many each rules out.
+/// Describes the rules that keep a shape's workers off a queue's nodes, with how many nodes each rules out.
 pub(super) fn objections(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
     let mut found: BTreeMap<String, BTreeSet<NodeId>> = BTreeMap::new();
     for rules in shape.groups.iter().filter_map(|group| group.demand.rules.as_ref()) {
@@ -108,10 +111,11 @@ pub(super) fn objections(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
     if found.is_empty() { String::new() } else { format!("; that leaves out {}", listing(parts, "and")) }
 }
 
-/// A mark that keeps a worker off a node that suits it.
+/// Describes a mark that keeps a worker off a node that suits it.
 fn clash(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     shape.groups.iter().find_map(|group| {
-        let (rules, suits) = (group.demand.rules.as_ref()?, cell.layout().selected_by(shape));
+        let rules = group.demand.rules.as_ref()?;
+        let suits = cell.layout().selected_by(shape);
         rooms.classes().find_map(|(class, nodes)| {
             let mark = rules.clash(&class.room.marks)?;
             let node = *nodes.iter().find(|&&node| suits(node, &group.demand))?;

@@ -16,7 +16,7 @@ pub const DEFAULT_TIMEOUT: Span = Span::secs(30);
 /// A framework that takes nothing is passed over for this long, whatever it asks, so that the next one gets its turn.
 const SHORTEST_REFUSAL: Span = Span::secs(1);
 
-/// Who goes first among frameworks of one priority.
+/// Which framework goes first among those of one priority.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum OfferOrder {
     /// The workspace with the least dominant share for its weight, and in it the framework with the least.
@@ -33,33 +33,34 @@ pub struct Framework {
     pub user: String,
     pub queue: QueueId,
     pub priority: Priority,
-    /// Without this it is offered nothing on a node that has GPUs.
+    /// Whether the framework is offered room on nodes that have GPUs.
     pub takes_gpus: bool,
-    /// The only nodes that it wants, by name; empty for any.
+    /// The names of the only nodes that the framework wants, or empty for any.
     pub nodes: BTreeSet<String>,
-    /// Those that its tasks would have.
+    /// The placement rules that its tasks would have.
     pub rules: Option<Arc<Rules>>,
 }
 
+/// A framework that has joined, and its state.
 #[derive(Clone, Debug)]
-struct Bidder {
+struct Subscriber {
     framework: Framework,
-    /// Its place in the order of joining.
+    /// The framework's place in the order of joining. Only offers with a greater id were made since it joined.
     seniority: u64,
     is_suppressed: bool,
-    /// What it has turned down on each node, and until when.
+    /// What the framework has declined on each node, and until when.
     filters: BTreeMap<NodeId, (Resources, Time)>,
     offered: Resources,
     gate: Gate,
 }
 
-/// A framework's word on its offers of one node.
+/// A framework's answer to its offers on one node.
 #[derive(Clone, Copy)]
 pub struct Answer<'a> {
     pub framework: &'a str,
     pub node: NodeId,
     pub offers: &'a [u64],
-    /// How long it wants no new offer of what it leaves.
+    /// How long the framework wants no new offer of what it leaves.
     pub refuse_for: Span,
 }
 
@@ -76,21 +77,24 @@ pub enum Notice {
     Rescinded(Offer),
 }
 
+/// The frameworks that have joined, and their outstanding offers.
 #[derive(Clone, Debug)]
 pub struct Market {
     pub order: OfferOrder,
     /// An offer that has had no answer for so long is rescinded, and its framework passed over there for as long again.
     pub timeout: Span,
-    bidders: BTreeMap<Arc<str>, Bidder>,
+    subscribers: BTreeMap<Arc<str>, Subscriber>,
     /// Each offer's node, and when it was made. Ids rise with time.
-    out: BTreeMap<u64, (NodeId, Time)>,
+    outstanding: BTreeMap<u64, (NodeId, Time)>,
     last_id: u64,
     filter_ends: BTreeSet<(Time, NodeId)>,
     dirty_seen: u64,
-    /// Nodes whose offers may no longer stand, and those that may have room to offer.
+    /// The nodes whose offers may no longer stand.
     unchecked: BTreeSet<NodeId>,
+    /// The nodes that may have room to offer.
     unoffered: BTreeSet<NodeId>,
-    looks_everywhere: bool,
+    /// Whether every node must be checked again.
+    must_check_all: bool,
     notices: Vec<Notice>,
 }
 
@@ -99,57 +103,71 @@ impl Default for Market {
         Market {
             order: OfferOrder::default(),
             timeout: DEFAULT_TIMEOUT,
-            bidders: BTreeMap::new(),
-            out: BTreeMap::new(),
+            subscribers: BTreeMap::new(),
+            outstanding: BTreeMap::new(),
             last_id: 0,
             filter_ends: BTreeSet::new(),
             dirty_seen: 0,
             unchecked: BTreeSet::new(),
             unoffered: BTreeSet::new(),
-            looks_everywhere: false,
+            must_check_all: false,
             notices: Vec::new(),
         }
     }
 }
 
 impl Market {
-    /// In place of any of that name, whose offers are withdrawn.
+    /// Adds a framework. It replaces any other of that name, whose offers are withdrawn.
     pub fn join(&mut self, name: Arc<str>, framework: Framework) {
         self.last_id += 1;
-        let (seniority, filters, offered, gate) =
-            (self.last_id, BTreeMap::new(), Resources::default(), Gate::default());
-        self.bidders.insert(name, Bidder { framework, seniority, is_suppressed: false, filters, offered, gate });
-        self.looks_everywhere = true;
+        let seniority = self.last_id;
+        let filters = BTreeMap::new();
+        let offered = Resources::default();
+        let gate = Gate::default();
+        self.subscribers
+            .insert(name, Subscriber { framework, seniority, is_suppressed: false, filters, offered, gate });
+        self.must_check_all = true;
     }
 
-    /// Its offers are withdrawn without a word. Its jobs go on.
+    /// Removes a framework. Its offers are withdrawn without a notice, and its jobs go on.
     pub fn leave(&mut self, name: &str) {
-        self.looks_everywhere |= self.bidders.remove(name).is_some();
+        if self.subscribers.remove(name).is_some() {
+            self.must_check_all = true;
+        }
     }
 
     pub fn has_joined(&self, name: &str) -> bool {
-        self.bidders.contains_key(name)
+        self.subscribers.contains_key(name)
     }
 
+    /// Stops making offers to a framework until it is revived.
     pub fn suppress(&mut self, name: &str) {
-        self.bidders.get_mut(name).into_iter().for_each(|bidder| bidder.is_suppressed = true);
+        if let Some(subscriber) = self.subscribers.get_mut(name) {
+            subscriber.is_suppressed = true;
+        }
     }
 
-    /// Ends its suppression and its filters.
+    /// Ends a framework's suppression and its filters.
     pub fn revive(&mut self, name: &str) {
-        let Some(bidder) = self.bidders.get_mut(name) else { return };
-        self.unoffered.extend(std::mem::take(&mut bidder.filters).into_keys());
-        self.looks_everywhere |= std::mem::take(&mut bidder.is_suppressed);
+        let Some(subscriber) = self.subscribers.get_mut(name) else { return };
+        self.unoffered.extend(std::mem::take(&mut subscriber.filters).into_keys());
+        if subscriber.is_suppressed {
+            subscriber.is_suppressed = false;
+            self.must_check_all = true;
+        }
     }
 
     /// What a framework has been offered and has not answered.
     pub fn offered(&self, name: &str) -> Resources {
-        self.bidders.get(name).map(|bidder| bidder.offered).unwrap_or_default()
+        self.subscribers.get(name).map(|subscriber| subscriber.offered).unwrap_or_default()
     }
 
     /// One of a framework's offers that still stands, with its node.
     pub fn offer<'a>(&self, cell: &'a Cell, name: &str, id: u64) -> Option<(NodeId, &'a Offer)> {
-        let (node, _) = *self.out.get(&id).filter(|_| self.bidders.get(name).is_some_and(|it| it.seniority < id))?;
+        let (node, _) = *self
+            .outstanding
+            .get(&id)
+            .filter(|_| self.subscribers.get(name).is_some_and(|subscriber| subscriber.seniority < id))?;
         Some((node, cell.offers(node).iter().find(|offer| offer.id == id && *offer.framework == *name)?))
     }
 
@@ -158,23 +176,26 @@ impl Market {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {
-        let timeout = self.out.first_key_value().map(|(_, &(_, made))| made + self.timeout);
+        let timeout = self.outstanding.first_key_value().map(|(_, &(_, made))| made + self.timeout);
         timeout.into_iter().chain(self.filter_ends.first().map(|&(at, _)| at)).min()
     }
 
-    /// Returns its framework, unless that has left or joined anew since.
-    fn close(&mut self, offer: &Offer) -> Option<&mut Bidder> {
-        self.out.remove(&offer.id);
-        let bidder = self.bidders.get_mut(&offer.framework).filter(|bidder| bidder.seniority < offer.id)?;
-        bidder.offered = bidder.offered - offer.size;
-        Some(bidder)
+    /// Closes an offer. Returns its framework, unless that has left or joined again since.
+    fn close(&mut self, offer: &Offer) -> Option<&mut Subscriber> {
+        self.outstanding.remove(&offer.id);
+        let subscriber =
+            self.subscribers.get_mut(&offer.framework).filter(|subscriber| subscriber.seniority < offer.id)?;
+        subscriber.offered = subscriber.offered - offer.size;
+        Some(subscriber)
     }
 
+    /// Makes a framework no offer of `size` or less on a node until `until`.
     fn filter(&mut self, name: &str, node: NodeId, size: Resources, until: Time) {
-        let Some(bidder) = self.bidders.get_mut(name) else { return };
-        let earlier = bidder.filters.insert(node, (size, until)).map(|(_, end)| end);
-        let is_needed =
-            |end: &Time| self.bidders.values().any(|it| it.filters.get(&node).is_some_and(|it| it.1 == *end));
+        let Some(subscriber) = self.subscribers.get_mut(name) else { return };
+        let earlier = subscriber.filters.insert(node, (size, until)).map(|(_, end)| end);
+        let is_needed = |end: &Time| {
+            self.subscribers.values().any(|other| other.filters.get(&node).is_some_and(|filter| filter.1 == *end))
+        };
         if let Some(end) = earlier.filter(|end| !is_needed(end)) {
             self.filter_ends.remove(&(end, node));
         }
@@ -182,7 +203,9 @@ impl Market {
     }
 
     pub(crate) fn note_answer(&mut self, now: Time, answer: &Answer, used: &[Offer], left: Resources, took_any: bool) {
-        used.iter().for_each(|offer| _ = self.close(offer));
+        for offer in used {
+            self.close(offer);
+        }
         let refuse_for = if took_any { answer.refuse_for } else { answer.refuse_for.max(SHORTEST_REFUSAL) };
         if refuse_for > Span::ZERO {
             self.filter(answer.framework, answer.node, left, now + refuse_for);
@@ -194,18 +217,20 @@ impl Market {
         let mut nodes: Vec<NodeId> = Vec::new();
         match cell.dirty_since(std::mem::replace(&mut self.dirty_seen, cell.dirty_count())) {
             Some(dirty) => nodes.extend(dirty.filter_map(Dirty::node)),
-            None => self.looks_everywhere = true,
+            None => self.must_check_all = true,
         }
         while let Some(&(at, node)) = self.filter_ends.first().filter(|&&(at, _)| at <= now) {
             self.filter_ends.remove(&(at, node));
             self.unoffered.insert(node);
         }
-        for bidder in self.bidders.values_mut() {
-            let gate = Gate::of(cell, &bidder.framework, now);
-            self.looks_everywhere |= gate != bidder.gate;
-            bidder.gate = gate;
+        for subscriber in self.subscribers.values_mut() {
+            let gate = Gate::of(cell, &subscriber.framework, now);
+            if gate != subscriber.gate {
+                self.must_check_all = true;
+            }
+            subscriber.gate = gate;
         }
-        if std::mem::take(&mut self.looks_everywhere) {
+        if std::mem::take(&mut self.must_check_all) {
             nodes = cell.layout().node_ids().collect();
         }
         self.unchecked.extend(nodes.iter().filter(|&&node| !cell.offers(node).is_empty()));
@@ -215,20 +240,24 @@ impl Market {
     /// Takes back the offers that have timed out, or whose room has been taken or is needed by a higher priority.
     /// Returns whether there were any.
     pub(crate) fn revoke(&mut self, cell: &mut Cell, now: Time) -> bool {
-        let were_out = self.out.len();
-        if self.bidders.is_empty() && were_out == 0 {
+        let were_out = self.outstanding.len();
+        if self.subscribers.is_empty() && were_out == 0 {
             self.filter_ends.clear();
             return false;
         }
         self.follow(cell, now);
-        let overdue: Vec<_> = self.out.iter().take_while(|(_, (_, made))| *made + self.timeout <= now).collect();
+        let overdue: Vec<_> =
+            self.outstanding.iter().take_while(|(_, (_, made))| *made + self.timeout <= now).collect();
         let last_overdue = overdue.last().map_or(0, |(id, _)| **id);
         self.unchecked.extend(overdue.into_iter().map(|(_, &(node, _))| node));
         for node in std::mem::take(&mut self.unchecked) {
             let mut kept: Vec<Offer> = Vec::new();
             for offer in cell.offers(node) {
-                let bidder = self.bidders.get(&offer.framework).filter(|bidder| bidder.seniority < offer.id);
-                if offer.id > last_overdue && bidder.is_some_and(|bidder| bidder.can_keep(cell, node, offer, &kept)) {
+                let subscriber =
+                    self.subscribers.get(&offer.framework).filter(|subscriber| subscriber.seniority < offer.id);
+                if offer.id > last_overdue
+                    && subscriber.is_some_and(|subscriber| subscriber.can_keep(cell, node, offer, &kept))
+                {
                     kept.push(offer.clone());
                 } else if self.close(offer).is_some() {
                     self.notices.push(Notice::Rescinded(offer.clone()));
@@ -243,6 +272,6 @@ impl Market {
                 self.unoffered.insert(node);
             }
         }
-        self.out.len() < were_out
+        self.outstanding.len() < were_out
     }
 }

@@ -4,19 +4,22 @@ use super::{Committer, Horizon, Planner};
 use crate::cell::{Action, Cell, Conflict, QueuedJob, ReservedSlices, Transaction};
 use crate::{JobId, NodeId, QueueId, Time};
 
-/// How often a job is planned again, away from the nodes that refused it, before it waits for the next event.
+/// How many times a job is planned, avoiding the nodes that refused it, before it waits for the next event.
 const RETRIES: usize = 8;
 
+/// What came of trying to start one job.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Progress {
-    /// It has started on free room.
+    /// The job has started on free room.
     Started,
+    /// The job can neither start nor make a claim now.
     Blocked,
-    /// It has made a claim, or has started and so given one up. That can help any job, even one already passed over.
+    /// The job has made a claim, or has started and so given one up. That can help any job, even one already passed
+    /// over.
     ClaimsChanged,
-    /// It has taken another job's claim over. If that job was borrowing, it is back in its own line, perhaps ahead.
+    /// The job has taken over another's claim. If the other was borrowing, it is back in its own line, perhaps ahead.
     TookOverClaim,
-    /// It has left the line to wait for a better place, and the next job of its shape may be anywhere.
+    /// The job has left the line to wait for a better place, and the next job of its shape may be anywhere in line.
     LeftLine,
 }
 
@@ -48,7 +51,8 @@ impl Planner {
         }
         let mut avoid: Vec<NodeId> = Vec::new();
         for _ in 0..RETRIES {
-            let (cell, job) = (committer.cell(), committer.cell().queued(id, queue));
+            let cell = committer.cell();
+            let job = committer.cell().queued(id, queue);
             let Some(transaction) = self.next_try(cell, job, &avoid, line_is_blocked, now) else { break };
             let progress = Progress::of(cell, job, &transaction.action);
             match self.commit(committer, transaction, now) {
@@ -67,6 +71,7 @@ impl Planner {
             || is_settled && !self.views.takes_a_worker(cell, job.queue, Horizon::Now, job.id, &job.spec.shape)
     }
 
+    /// Returns the transaction to try next: a start on the job's claim if that room is free, or else a new proposal.
     fn next_try(
         &mut self,
         cell: &Cell,
@@ -89,7 +94,7 @@ impl Planner {
         let proposal = self.propose(cell, job, avoid, now);
         // Only a change on its nodes, or room elsewhere, can help a claimant that no reservation keeps off its nodes.
         if proposal.is_none()
-            && claimed.is_some_and(|spots| !spots.iter().any(|spot| is_reserved(cell, job, spot.node)))
+            && claimed.is_some_and(|placement| !placement.iter().any(|placed| is_reserved(cell, job, placed.node)))
         {
             self.views.settled_claims(cell, job.queue).insert(job.id);
         }

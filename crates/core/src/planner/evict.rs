@@ -10,25 +10,29 @@ use crate::network::Site;
 use crate::resources::Demand;
 use crate::{NodeId, Time};
 
-/// Beyond the job's own worker count, for each horizon. It bounds the search's cost, never its success.
+/// How many nodes to search at each horizon beyond the job's worker count. It bounds the search's cost, never its
+/// success.
 const SPARE_CANDIDATES: usize = 64;
 
 impl Planner {
+    /// Finds the cheapest eviction that makes room for a job and keeps off the slices that are reserved against it.
     pub(super) fn evict(
         &mut self,
         cell: &Cell,
         job: QueuedJob,
-        mut barred: ReservedSlices,
+        mut reserved_slices: ReservedSlices,
         suitable: WorkerFilter,
         now: Time,
     ) -> Option<Eviction> {
-        let (queue, shape, by) = (job.queue, &job.spec.shape, job.priority);
+        let queue = job.queue;
+        let shape = &job.spec.shape;
+        let by = job.priority;
         let mut starts = now;
         loop {
-            let allowed = |node, demand: &Demand| suitable(node, demand) && !barred.dirty(node);
+            let allowed = |node, demand: &Demand| suitable(node, demand) && !reserved_slices.has_any_on(node);
             let eviction = self.cheapest_eviction(cell, job, &allowed, now)?;
-            // A job that counts on others' stopping instead of evicting is an evicting job. One that has no such choice
-            // just waits its turn.
+            // A job may claim the room of jobs that are stopping anyway only if it could have made room by evicting.
+            // Otherwise it just waits its turn.
             let evicts = eviction
                 .leaving
                 .iter()
@@ -39,19 +43,22 @@ impl Planner {
             {
                 return None;
             }
-            // Waiting for the victims may make it too late to backfill. Each round bars more, so this ends.
+            // Waiting for the victims may make it too late to backfill. Each round rules out more nodes, so the loop
+            // ends.
             starts = starts.max(cell.gone_by(&eviction.leaving, now));
-            barred = cell.barred(job, now, starts, &mut self.shadow_times);
-            if !eviction.placement.iter().any(|spot| barred.dirty(spot.node)) {
+            reserved_slices = cell.barred(job, now, starts, &mut self.shadow_times);
+            if !eviction.placement.iter().any(|placed| reserved_slices.has_any_on(placed.node)) {
                 return Some(eviction);
             }
         }
     }
 
-    /// The nearest horizon at which the job fits gives the victims whose highest priority is lowest.
+    /// Searches at the nearest horizon where the job fits, which gives the victims whose highest priority is lowest.
     fn cheapest_eviction(&mut self, cell: &Cell, job: QueuedJob, allowed: WorkerFilter, now: Time) -> Option<Eviction> {
-        let (queue, shape) = (job.queue, &job.spec.shape);
-        let (mut ladder, network) = (Horizon::ladder(cell, queue, job.priority).skip(1), cell.network());
+        let queue = job.queue;
+        let shape = &job.spec.shape;
+        let mut ladder = Horizon::ladder(cell, queue, job.priority).skip(1);
+        let network = cell.network();
         let reach = ladder.find(|&horizon| network.has_room(self.views.rooms(cell, queue, horizon), shape, allowed))?;
         let evictions = self.likeliest_domains(cell, job, reach, allowed).into_iter().filter_map(|domain| {
             let inside = |node, demand: &Demand| network.domain(shape, node) == Some(domain) && allowed(node, demand);
@@ -60,8 +67,11 @@ impl Planner {
         evictions.min_by_key(|&(cost, _)| cost).map(|(_, eviction)| eviction)
     }
 
+    /// Returns the few network domains that are worth searching: those with the most free room among those where the
+    /// job fits at `reach`.
     fn likeliest_domains(&mut self, cell: &Cell, job: QueuedJob, reach: Horizon, allowed: WorkerFilter) -> Vec<Site> {
-        let (network, shape) = (cell.network(), &job.spec.shape);
+        let network = cell.network();
+        let shape = &job.spec.shape;
         let mut domains = network.domains_with_room(self.views.rooms(cell, job.queue, reach), shape, allowed);
         network.keep_roomiest(&mut domains, self.views.rooms(cell, job.queue, Horizon::Now), shape, allowed);
         domains
@@ -75,8 +85,11 @@ impl Planner {
         allowed: WorkerFilter,
         now: Time,
     ) -> Option<(Cost, Eviction)> {
-        let (queue, shape, ladder) = (job.queue, &job.spec.shape, Horizon::ladder(cell, job.queue, job.priority));
-        let (mut nodes, mut seen): (Vec<NodeId>, _) = (Vec::new(), FxHashSet::default());
+        let queue = job.queue;
+        let shape = &job.spec.shape;
+        let ladder = Horizon::ladder(cell, job.queue, job.priority);
+        let mut nodes: Vec<NodeId> = Vec::new();
+        let mut seen = FxHashSet::default();
         for horizon in ladder.take_while(|&horizon| horizon <= reach) {
             let rooms = self.views.rooms(cell, queue, horizon);
             for group in &shape.groups {

@@ -1,4 +1,5 @@
-//! The planner walks each line and proposes transactions. It changes the cell only through a [`Committer`].
+//! The planner walks each queue's line and proposes transactions. It changes the cell only through a [`Committer`].
+//! Start reading at `pass.rs`, which has the main loop and explains the terms.
 
 mod advance;
 mod evict;
@@ -33,7 +34,7 @@ pub trait Committer {
     fn cell(&self) -> &Cell;
     fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict>;
 
-    /// Planning stops once this is true, and its next run goes on from there.
+    /// Whether planning should stop for now. The next run goes on from there.
     fn has_enough(&self) -> bool {
         false
     }
@@ -49,15 +50,18 @@ impl Committer for Cell {
     }
 }
 
-/// Holds only caches, so a new planner decides just as an old one would.
+/// Decides which waiting jobs start, and where. It holds only caches, so a new planner decides just as an old one
+/// would.
 #[derive(Clone, Debug, Default)]
 pub struct Planner {
     shard: Shard,
+    /// The cell's [`dirty_count`](Cell::dirty_count) when the planner last caught up with it.
     dirty_seen: u64,
     views: Views,
     shadow_times: ShadowTimes,
     shadow_times_at: Time,
-    /// Queues where something may now start. Shared ones sort last, so that owners take their room before borrowers.
+    /// The queues where something may now start, each with whether it is a `shared` queue. Those sort last, so that
+    /// owners take their room before borrowers.
     dirty_queues: BTreeSet<(bool, QueueId)>,
     conflicts: u64,
 }
@@ -67,7 +71,7 @@ impl Planner {
     pub fn run(&mut self, committer: &mut impl Committer, now: Time) {
         self.follow(committer.cell(), now);
         while let Some(next) = self.dirty_queues.pop_first() {
-            // Plain starts only take room, so they give those already passed over no new chance.
+            // Plain starts only take room, so they give the jobs already passed over no new chance.
             if self.pass(committer, next.1, now) {
                 self.dirty_queues.insert(next);
             } else {
@@ -77,17 +81,17 @@ impl Planner {
                 break;
             }
         }
-        self.views.forget_intentions();
+        self.views.reset_scorers();
     }
 
-    /// Plans one remit's jobs in every queue, whatever has been looked at before.
+    /// Plans one shard's jobs in every queue, whatever has been looked at before.
     pub fn run_for(&mut self, shard: Shard, cell: &mut Cell, now: Time) {
         self.dirty_queues.extend(cell.layout().queues().map(|(queue, row)| (row.kind == QueueKind::Shared, queue)));
         self.shard = shard;
         self.run(cell, now);
     }
 
-    /// How many of its transactions have been turned down.
+    /// Returns how many of this planner's transactions have been turned down.
     pub fn conflicts(&self) -> u64 {
         self.conflicts
     }
@@ -100,7 +104,9 @@ impl Planner {
 
     fn commit(&mut self, committer: &mut impl Committer, transaction: Transaction, now: Time) -> Result<(), Conflict> {
         let result = committer.commit(now, transaction);
-        self.conflicts += u64::from(result.is_err());
+        if result.is_err() {
+            self.conflicts += 1;
+        }
         self.follow(committer.cell(), now);
         result
     }
@@ -113,32 +119,49 @@ impl Planner {
         self.shadow_times.clear();
         let layout = cell.layout();
         let mut mark_queue_dirty = |queue: QueueId| {
-            let book = cell.queue(queue);
-            if !book.line.front().is_empty() || !book.line.claimants().is_empty() || !book.reservers.is_empty() {
+            let queue_state = cell.queue(queue);
+            if !queue_state.line.front().is_empty()
+                || !queue_state.line.claimants().is_empty()
+                || !queue_state.reservers.is_empty()
+            {
                 self.dirty_queues.insert((layout[queue].kind == QueueKind::Shared, queue));
             }
         };
         match cell.dirty_since(self.dirty_seen) {
             None => {
                 self.views = Views::default();
-                layout.queues().for_each(|(queue, _)| mark_queue_dirty(queue));
-            }
-            Some(dirty) => dirty.for_each(|dirty| match dirty {
-                Dirty::Node(node) => layout.queues_on(node).for_each(|queue| {
-                    self.views.mark(queue, node);
-                    self.views.unsettle_claims(cell, queue, node);
+                for (queue, _) in layout.queues() {
                     mark_queue_dirty(queue);
-                }),
-                Dirty::Delegated(..) => {}
-                Dirty::Limits(allocation) => {
-                    layout.queues_of(allocation).for_each(|(queue, _)| mark_queue_dirty(queue))
                 }
-                // What a base queue waits for bears on `shared-low`, and some of it may stand in `shared`.
-                Dirty::Line(queue) => {
-                    [queue].into_iter().chain(layout.allocation_of(queue).shared_queue).for_each(&mut mark_queue_dirty)
+            }
+            Some(entries) => {
+                for dirty in entries {
+                    match dirty {
+                        Dirty::Node(node) => {
+                            for queue in layout.queues_on(node) {
+                                self.views.mark(queue, node);
+                                self.views.unsettle_claims(cell, queue, node);
+                                mark_queue_dirty(queue);
+                            }
+                        }
+                        Dirty::Delegated(..) => {}
+                        Dirty::Limits(allocation) => {
+                            for (queue, _) in layout.queues_of(allocation) {
+                                mark_queue_dirty(queue);
+                            }
+                        }
+                        // A base queue's waiting jobs affect `shared-low`, and some of them may be guests in `shared`.
+                        Dirty::Line(queue) => {
+                            mark_queue_dirty(queue);
+                            if let Some(shared) = layout.allocation_of(queue).shared_queue {
+                                mark_queue_dirty(shared);
+                            }
+                        }
+                    }
                 }
-            }),
+            }
         }
-        (self.dirty_seen, self.shadow_times_at) = (cell.dirty_count(), now);
+        self.dirty_seen = cell.dirty_count();
+        self.shadow_times_at = now;
     }
 }

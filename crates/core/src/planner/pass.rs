@@ -1,4 +1,13 @@
 //! One pass along one queue's line. This is the planner's main loop.
+//!
+//! - A queue's *line* is its waiting jobs, in order. Jobs of one priority that ask for the same workers form a *shape
+//!   group*, and a pass tries only the first of each group unless a later one might backfill.
+//! - A *claim* holds room for a job while the jobs that it has evicted stop. Such a job is a *claimant*.
+//! - A *reservation* keeps nodes for a job that cannot start yet, its *reserver*. Other jobs may *backfill* there if
+//!   they end by the *shadow time*, when the reserver is due to have its room.
+//! - A *guest* is a job that also waits in the `shared` queue, to borrow idle room. Its own queue is its *home*.
+//! - A *limit* caps what a workspace or user may hold. `Job::limit` is something else: the job's *time limit*.
+//! - A *rank* is the standing of a job's owner under an order such as fair share. It moves as jobs start and end.
 
 use std::ops::ControlFlow;
 
@@ -11,21 +20,22 @@ use crate::{QueueId, Span, Time};
 /// What a pass has found out so far.
 struct Pass {
     queue: QueueId,
+    /// Whether jobs may start ahead of one that cannot.
     backfills: bool,
     walk: Walk,
-    /// The queue has no backfill, and a job has been left waiting. Only claimants behind it may still start.
+    /// Whether the queue has no backfill and a job has been left waiting. Only claimants behind it may still start.
     line_is_blocked: bool,
-    /// A job from another queue, which borrows here, has been visited.
+    /// Whether the pass has visited a guest.
     has_visited_guest: bool,
-    /// Something has happened that may help a job which was already passed over.
-    needs_another: bool,
+    /// Whether something has happened that may help a job which was already passed over.
+    needs_another_pass: bool,
 }
 
 /// The line has changed under the walk, which must begin again from its front.
 struct Restart;
 
 impl Pass {
-    /// Guests block nobody.
+    /// Notes that a job stays in line. Without backfill it blocks those behind it, unless it is a guest.
     fn leave_waiting(&mut self, job: QueuedJob) {
         if !self.backfills && !job.is_guest() {
             self.line_is_blocked = true;
@@ -34,10 +44,10 @@ impl Pass {
 }
 
 impl Planner {
-    /// Returns whether the line needs another pass.
+    /// Tries to start each job in a queue's line. Returns whether the line needs another pass.
     pub(super) fn pass(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) -> bool {
         // 1. Give up the claims and reservations that can no longer come true.
-        self.drop_broken_promises(committer, queue, now);
+        self.drop_broken_claims_and_reservations(committer, queue, now);
 
         // 2. Visit the jobs in order.
         let mut pass = Pass {
@@ -46,7 +56,7 @@ impl Planner {
             walk: Walk::new(committer.cell(), &mut self.views, queue),
             line_is_blocked: false,
             has_visited_guest: false,
-            needs_another: false,
+            needs_another_pass: false,
         };
         while let Some(visit) = pass.walk.next(committer.cell(), &mut self.views, pass.line_is_blocked) {
             if self.visit(committer, &mut pass, visit, now).is_break() {
@@ -54,10 +64,11 @@ impl Planner {
             }
         }
 
-        // 3. Once nothing else can move, let a job that is over a limit evict its owner's lower jobs.
-        pass.needs_another || self.relieve_limits(committer, queue, now)
+        // 3. Once nothing else can move, let a job that is over a limit evict its owner's lower-priority jobs.
+        pass.needs_another_pass || self.relieve_limits(committer, queue, now)
     }
 
+    /// Does what can be done for one job, and decides how the pass goes on.
     fn visit(
         &mut self,
         committer: &mut impl Committer,
@@ -65,12 +76,13 @@ impl Planner {
         visit: Visit,
         now: Time,
     ) -> ControlFlow<Restart> {
-        let (id, queue) = (visit.job, pass.queue);
+        let id = visit.job;
+        let queue = pass.queue;
         let cell = committer.cell();
         let job = cell.queued(id, queue);
 
         // a. Pass over a job that is not to be planned here and now.
-        let home_queue_goes_first = job.is_guest() && self.dirty_queues.contains(&(false, job.spec.queue));
+        let home_queue_goes_first = job.is_guest() && self.is_due_a_pass(job.spec.queue);
         if home_queue_goes_first {
             return ControlFlow::Break(Restart);
         }
@@ -85,6 +97,7 @@ impl Planner {
 
         // b. Start it or have it claim room, and failing that have it reserve.
         let is_guest = job.is_guest();
+        // Under an order that lets later jobs go first, a reservation also holds against the jobs ahead.
         let reservation_binds_those_ahead =
             !job.reserved_nodes().is_empty() && cell.layout().order(queue).reserves_after().is_some();
         let dirty_before = cell.dirty_count();
@@ -98,7 +111,7 @@ impl Planner {
         let job = cell.queued(id, queue);
         let has_changed_cell = cell.dirty_count() != dirty_before;
         let has_moved_a_job = matches!(progress, Progress::TookOverClaim | Progress::LeftLine);
-        let may_have_moved_ranks = has_changed_cell && pass.walk.is_listed();
+        let may_have_moved_ranks = has_changed_cell && pass.walk.is_snapshot();
         let has_left_home_line = has_changed_cell && is_guest;
         if has_moved_a_job || may_have_moved_ranks || has_left_home_line || committer.has_enough() {
             return ControlFlow::Break(Restart);
@@ -108,38 +121,47 @@ impl Planner {
         if is_guest {
             pass.has_visited_guest = true;
         }
-        // After a start, a job that counted only on others' stopping may have a victim, and so a claim to make. A guest's
-        // place may no longer lie wholly in its own queue, and so may be borrowed.
+        // After a start, a job that counted only on others' stopping may have a victim, and so a claim to make. Also, a
+        // guest's placement may no longer lie wholly in its home queue, and so may now count as borrowing.
         let start_may_help =
             progress == Progress::Started && (cell.queue(queue).is_in_flux() || pass.has_visited_guest);
         let has_freed_reserved_room = reservation_binds_those_ahead && has_changed_cell;
         if progress == Progress::ClaimsChanged || start_may_help || has_freed_reserved_room {
-            pass.needs_another = true;
+            pass.needs_another_pass = true;
         }
         if job.is_pending() {
             pass.leave_waiting(job);
         }
 
         // e. A later job of the same shape may backfill where this one could not, if its time limit is shorter.
-        let limit_to_beat = if progress == Progress::Blocked && visit.leads { Some(job.limit()) } else { visit.bound };
+        let time_limit_to_beat =
+            if progress == Progress::Blocked && visit.is_group_head { Some(job.limit()) } else { visit.bound };
         if pass.backfills
-            && let Some(limit) = limit_to_beat
-            && let Some((place, bound)) = self.next_shorter(cell, job, limit, now)
+            && let Some(limit) = time_limit_to_beat
+            && let Some((position, bound)) = self.next_shorter(cell, job, limit, now)
         {
-            pass.walk.add_shorter(place, bound);
+            pass.walk.add_shorter(position, bound);
         }
         ControlFlow::Continue(())
     }
 
+    /// Whether a queue other than `shared` has changed since its last pass.
+    fn is_due_a_pass(&self, queue: QueueId) -> bool {
+        self.dirty_queues.contains(&(false, queue))
+    }
+
     /// Finds the next job of the same shape whose time limit is below `bound`, and is short enough to backfill.
+    /// Returns its position and the bound that it met.
     fn next_shorter(&mut self, cell: &Cell, job: QueuedJob, bound: Span, now: Time) -> Option<(QueuePosition, Span)> {
-        let (queue, shape_group) = (job.queue, job.into());
+        let queue = job.queue;
+        let shape_group = job.into();
         if cell.queue(queue).reservers.is_empty() || !cell.queue(queue).line.has_limit_below(&shape_group, bound) {
             return None;
         }
         if !self.views.has_room(cell, job, Horizon::furthest(cell, queue, job.priority)) {
             return None;
         }
+        // A reserver's slack is the time left until its shadow time. A job must end within some slack to backfill.
         let slacks = cell.reservers(queue).filter_map(|owner| match self.shadow_times.of(cell, owner, now) {
             ShadowTime::At(start) => Some(start - now),
             _ => None,
@@ -148,17 +170,24 @@ impl Planner {
         Some((cell.heads(queue).of(&shape_group, Some(bound))?, bound))
     }
 
-    /// Has one job that a limit holds back evict its own side's lower jobs. Returns whether any did.
+    /// Has one job that a limit holds back evict its owner's lower-priority jobs. Returns whether any did.
     fn relieve_limits(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) -> bool {
-        if !committer.cell().layout().tells_owners_apart(queue) {
+        if !committer.cell().layout().tracks_owners(queue) {
             return false;
         }
-        committer.cell().held_back_by_own_side(queue).into_iter().any(|id| {
-            let (cell, job) = (committer.cell(), committer.cell()[id].in_own_queue());
+        for id in committer.cell().held_back_by_own_jobs(queue) {
+            let cell = committer.cell();
+            let job = cell[id].in_own_queue();
             let is_its_turn = cell.layout().backfills(queue) || cell.blocker(job).is_none();
             let is_ours = self.shard.covers(&job) && job.spec.scheduler.is_none();
-            let eviction = (is_ours && is_its_turn).then(|| self.relief(cell, job, now)).flatten();
-            eviction.is_some_and(|it| self.commit(committer, Transaction::own(id, Action::Claim(it)), now).is_ok())
-        })
+            if is_ours
+                && is_its_turn
+                && let Some(eviction) = self.relief(cell, job, now)
+                && self.commit(committer, Transaction::own(id, Action::Claim(eviction)), now).is_ok()
+            {
+                return true;
+            }
+        }
+        false
     }
 }

@@ -10,9 +10,11 @@ use crate::job::{Placement, WorkerPlacement};
 use crate::policy::placement::{Placer, Question, ScoreContext};
 use crate::{NodeId, Span, Time};
 
+/// The result of a [`PlacementSearch`].
 pub(super) enum Found {
-    /// With the places that were weighed for its first worker, or for all.
+    /// The job can start here. The choices are those that were scored for its first worker, or for all its workers.
     Now(Placement, Vec<Choice>),
+    /// The job should wait for a better place.
     Later(DelayWait),
 }
 
@@ -22,25 +24,29 @@ pub(super) struct PlacementSearch<'a> {
     pub now: Time,
     pub rooms: &'a mut RoomIndex,
     pub allowed: WorkerFilter<'a>,
-    /// Gets the nodes whose room in `rooms` was tried on.
+    /// The search adds each node whose entry in `rooms` it changes, so that the caller can have it refreshed.
     pub altered: &'a mut Vec<NodeId>,
 }
 
 impl PlacementSearch<'_> {
     pub fn run(self, placer: &mut Placer) -> Option<Found> {
         let PlacementSearch { cell, job, now, rooms, allowed, altered } = self;
-        let (shape, network) = (&*job.spec.shape, cell.network());
-        let (capacity, mix) = (&cell.queue(job.queue).capacity, cell.mix(job.queue).edition());
+        let shape = &*job.spec.shape;
+        let network = cell.network();
+        let capacity = &cell.queue(job.queue).capacity;
+        let mix = cell.mix(job.queue).edition();
         let workers = shape.workers() as usize;
         let mut domains = if workers > 1 { network.domains_with_room(rooms, shape, allowed) } else { Vec::new() };
         if workers > 1 && domains.is_empty() {
             return None;
         }
-        let (mut placement, mut choices) = (Vec::with_capacity(workers), Vec::new());
-        let (mut predictor, mut intended) = (None, VecDeque::new());
+        let mut placement = Vec::with_capacity(workers);
+        let mut choices = Vec::new();
+        let mut predictor = None;
+        let mut intended = VecDeque::new();
         for (group, demand) in shape.each_worker() {
             let has_room_for_all =
-                |node| network.domain(shape, node).is_some_and(|it| domains.binary_search(&it).is_ok());
+                |node| network.domain(shape, node).is_some_and(|domain| domains.binary_search(&domain).is_ok());
             let is_open = |node| (shape.within.is_none() || has_room_for_all(node)) && allowed(node, demand);
             let question = Question { shape, demand, rooms, allowed: &is_open, capacity, mix };
             let (node, gpus) = match placer {
@@ -55,13 +61,13 @@ impl PlacementSearch<'_> {
                         let ranked = scorer.rank(context);
                         intended = ranked.first()?.nodes.iter().copied().collect();
                         if placement.is_empty() {
-                            let patience = Some(cell.patience(job, now)).filter(|&left| left > Span::ZERO);
+                            let delay_left = Some(cell.delay_left(job, now)).filter(|&left| left > Span::ZERO);
                             // A rack with no room now may be the one to wait for.
                             let anywhere = Question { allowed: &|node| allowed(node, demand), ..question };
                             let later = |left| {
                                 scorer.better_later(ScoreContext { question: anywhere, ..context }, &ranked[0], left)
                             };
-                            if let Some(delay_wait) = patience.and_then(later) {
+                            if let Some(delay_wait) = delay_left.and_then(later) {
                                 return Some(Found::Later(delay_wait));
                             }
                             choices = ranked;

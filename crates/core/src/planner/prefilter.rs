@@ -1,4 +1,4 @@
-//! Passing quickly over the lanes that can do nothing: their jobs fit nowhere, and have no call to reserve.
+//! Skips the shape groups that can do nothing: their jobs fit nowhere, and have no reason to reserve.
 
 use smallvec::SmallVec;
 
@@ -9,13 +9,14 @@ use crate::index::Class;
 use crate::job::QueueKey;
 use crate::{Priority, QueueId};
 
-/// With no more lanes than this, trying them all is quicker.
+/// With no more shape groups than this, trying them all is quicker.
 const FEW_SHAPE_GROUPS: usize = 4;
 
+/// What the prefilter needs to know of one reservation.
 struct Reserved<'a> {
     queue_key: QueueKey,
-    bulk: u64,
-    /// Its nodes, as they would be if empty.
+    relative_size: u64,
+    /// The classes of the reserved nodes, as they would be if empty.
     kinds: SmallVec<[&'a Class; 2]>,
 }
 
@@ -24,37 +25,48 @@ pub(super) struct Prefilter<'a> {
     queue: QueueId,
     allows_outranking: bool,
     reserved: Vec<Reserved<'a>>,
-    /// For the priority last asked about.
+    /// The furthest horizon for the priority that was last asked about.
     horizon: Option<(Priority, Horizon)>,
 }
 
 impl<'a> Prefilter<'a> {
     pub fn new(cell: &'a Cell, queue: QueueId) -> Option<Prefilter<'a>> {
-        let book = cell.queue(queue);
-        if book.line.front().len() <= FEW_SHAPE_GROUPS || !cell.layout().backfills(queue) {
+        let queue_state = cell.queue(queue);
+        if queue_state.line.front().len() <= FEW_SHAPE_GROUPS || !cell.layout().backfills(queue) {
             return None;
         }
         let reserved = cell.reservers(queue).map(|owner| {
             let mut kinds: SmallVec<[&Class; 2]> = SmallVec::new();
-            for class in
-                owner.reserved_nodes().iter().filter_map(|reserved_node| book.available.class_of(reserved_node.node))
+            for class in owner
+                .reserved_nodes()
+                .iter()
+                .filter_map(|reserved_node| queue_state.available.class_of(reserved_node.node))
             {
                 if !kinds.iter().any(|&known| std::ptr::eq(known, class)) {
                     kinds.push(class);
                 }
             }
-            Reserved { queue_key: owner.queue_key(), bulk: cell.bulk(queue, &owner.spec.shape), kinds }
+            Reserved {
+                queue_key: owner.queue_key(),
+                relative_size: cell.relative_size(queue, &owner.spec.shape),
+                kinds,
+            }
         });
         let allows_outranking = cell.allows_outranking(queue);
         Some(Prefilter { cell, queue, allows_outranking, reserved: reserved.collect(), horizon: None })
     }
 
-    /// Whether each of the lane's jobs is sure to find no room and to make no reservation.
+    /// Whether each of the shape group's jobs is sure to find no room and to make no reservation.
     pub fn drops(&mut self, views: &mut Views, earliest: QueueKey, shape_group: &ShapeGroupKey) -> bool {
-        let (cell, queue, shape) = (self.cell, self.queue, &*shape_group.shape);
-        let covers = |owner: &&Reserved| match self.allows_outranking && owner.queue_key.priority == earliest.priority {
-            true => owner.bulk >= cell.bulk(queue, shape),
-            false => owner.queue_key < earliest,
+        let cell = self.cell;
+        let queue = self.queue;
+        let shape = &*shape_group.shape;
+        let covers = |owner: &&Reserved| {
+            if self.allows_outranking && owner.queue_key.priority == earliest.priority {
+                owner.relative_size >= cell.relative_size(queue, shape)
+            } else {
+                owner.queue_key < earliest
+            }
         };
         let takes_a_worker = |class: &&Class| shape.groups.iter().any(|group| class.takes(shape, &group.demand));
         let is_covered = || self.reserved.iter().filter(covers).any(|owner| owner.kinds.iter().any(takes_a_worker));

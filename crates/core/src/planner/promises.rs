@@ -1,4 +1,4 @@
-//! Keeping up the claims and reservations of the jobs that wait.
+//! Maintains what has been promised to waiting jobs: their claims and reservations.
 
 use super::{Committer, Planner};
 use crate::cell::{Action, Cell, Feasibility, QueuedJob, Transaction};
@@ -12,13 +12,22 @@ impl Planner {
     }
 
     /// Gives up the claims and reservations that can no longer come true.
-    pub(super) fn drop_broken_promises(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) {
-        let (cell, book) = (committer.cell(), committer.cell().queue(queue));
+    pub(super) fn drop_broken_claims_and_reservations(
+        &mut self,
+        committer: &mut impl Committer,
+        queue: QueueId,
+        now: Time,
+    ) {
+        let cell = committer.cell();
+        let queue_state = committer.cell().queue(queue);
         let settled = self.views.settled_claims(cell, queue);
-        let promised =
-            book.line.claimants().union(&book.reservers).filter(|queue_key| self.shard.covers(&cell[queue_key.job]));
+        let promised = queue_state
+            .line
+            .claimants()
+            .union(&queue_state.reservers)
+            .filter(|queue_key| self.shard.covers(&cell[queue_key.job]));
         let promised: Vec<QueueKey> = promised
-            .filter(|queue_key| book.reservers.contains(queue_key) || !settled.contains(&queue_key.job))
+            .filter(|queue_key| queue_state.reservers.contains(queue_key) || !settled.contains(&queue_key.job))
             .copied()
             .collect();
         // The last in line gives way first, where two claims no longer fit together.
@@ -27,7 +36,8 @@ impl Planner {
             if cell[id].claim.as_ref().is_some_and(|claim| !cell.claim_stands(&cell[id], claim)) {
                 self.amend(committer, id, Action::DropClaim, now);
             }
-            let (cell, job) = (committer.cell(), committer.cell().queued(id, queue));
+            let cell = committer.cell();
+            let job = committer.cell().queued(id, queue);
             let are_sound =
                 job.reserved_nodes().iter().all(|reserved_node| cell.reserved_node_is_usable(job, reserved_node))
                     && cell.network().is_one_domain(
@@ -48,7 +58,8 @@ impl Planner {
         line_is_blocked: bool,
         now: Time,
     ) {
-        let (cell, job) = (committer.cell(), committer.cell()[id].in_own_queue());
+        let cell = committer.cell();
+        let job = committer.cell()[id].in_own_queue();
         if job.reserved_nodes().is_empty() && !should_reserve(cell, job, line_is_blocked, now) {
             return;
         }
@@ -63,7 +74,8 @@ fn should_reserve(cell: &Cell, job: QueuedJob, line_is_blocked: bool, now: Time)
     let has_use = if layout.backfills(job.queue) {
         job.comes_of_age().is_none()
     } else {
-        // Without backfill the first job reserves only to keep `shared-low` off its room, or to be noticed if outranked.
+        // Without backfill the first job reserves only to keep `shared-low` off its room, or so that it is recorded
+        // when it is outranked.
         let has_borrowers = !job.priority.is_shared() && layout.allocation_of(job.queue).has_queues();
         !line_is_blocked && (has_borrowers || layout.owner_order(job.queue).is_some())
     };

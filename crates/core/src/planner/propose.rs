@@ -8,7 +8,7 @@ use crate::resources::Demand;
 use crate::{NodeId, QueueId, Time};
 
 impl Planner {
-    /// What would start a waiting job, keeping off the nodes to `avoid`. It does not consider whose turn it is.
+    /// Returns what would start a waiting job, keeping off the nodes to `avoid`. It does not consider whose turn it is.
     pub fn propose(&mut self, cell: &Cell, job: QueuedJob, avoid: &[NodeId], now: Time) -> Option<Transaction> {
         self.follow(cell, now);
         let shape = &job.spec.shape;
@@ -22,11 +22,14 @@ impl Planner {
         if !(may_start || may_claim && fits_at(furthest)) {
             return None;
         }
-        let barred = cell.barred(job, now, now, &mut self.shadow_times);
-        let (action, choices) = match may_start.then(|| self.start(cell, job, &barred, &suitable, now)).flatten() {
+        let reserved_slices = cell.barred(job, now, now, &mut self.shadow_times);
+        let (action, choices) = match may_start
+            .then(|| self.start(cell, job, &reserved_slices, &suitable, now))
+            .flatten()
+        {
             Some(Found::Now(placement, choices)) => (Action::Start(placement), choices),
             Some(Found::Later(delay_wait)) => (Action::DelayWait(delay_wait), Vec::new()),
-            None if may_claim => (Action::Claim(self.claim(cell, job, barred, &suitable, now)?), Vec::new()),
+            None if may_claim => (Action::Claim(self.claim(cell, job, reserved_slices, &suitable, now)?), Vec::new()),
             None => return None,
         };
         Some(Transaction { job: job.id, borrows: job.is_guest(), action, choices })
@@ -35,80 +38,88 @@ impl Planner {
     /// The cheapest way to make room for a job on one node.
     pub(crate) fn evict_on(&mut self, cell: &Cell, job: QueuedJob, node: NodeId, now: Time) -> Option<Eviction> {
         self.follow(cell, now);
-        let (barred, suits) =
-            (cell.barred(job, now, now, &mut self.shadow_times), cell.layout().selected_by(&job.spec.shape));
-        self.evict(cell, job, barred, &|other, demand| other == node && suits(node, demand), now)
+        let reserved_slices = cell.barred(job, now, now, &mut self.shadow_times);
+        let suits = cell.layout().selected_by(&job.spec.shape);
+        self.evict(cell, job, reserved_slices, &|other, demand| other == node && suits(node, demand), now)
     }
 
-    /// A guest keeps to other queues' capacity, unless it fits only by adding what is idle in its own and no other job
-    /// waits there, which would evict it at once.
+    /// Places a job on free room. A guest keeps to other queues' capacity, unless it fits only by adding what is idle
+    /// in its home queue and no other job waits there, which would evict it at once.
     fn start(
         &mut self,
         cell: &Cell,
         job: QueuedJob,
-        barred: &ReservedSlices,
+        reserved_slices: &ReservedSlices,
         suitable: WorkerFilter,
         now: Time,
     ) -> Option<Found> {
         let home = job.is_guest().then_some(job.spec.queue);
-        self.place(cell, job, barred, home, suitable, now).or_else(|| {
+        self.place(cell, job, reserved_slices, home, suitable, now).or_else(|| {
             let is_alone = |&home: &QueueId| cell.queue(home).line.length() == 1;
-            let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, barred, None, suitable, now));
-            mixed.filter(|found| matches!(found, Found::Now(spots, _) if !cell.is_at_home(job, spots, |_| false)))
+            let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, reserved_slices, None, suitable, now));
+            mixed.filter(
+                |found| matches!(found, Found::Now(placement, _) if !cell.is_at_home(job, placement, |_| false)),
+            )
         })
     }
 
+    /// Finds an eviction for a job. A guest may not claim room that lies wholly in its home queue.
     fn claim(
         &mut self,
         cell: &Cell,
         job: QueuedJob,
-        barred: ReservedSlices,
+        reserved_slices: ReservedSlices,
         suitable: WorkerFilter,
         now: Time,
     ) -> Option<Eviction> {
         let is_elsewhere = |node: NodeId| !job.is_guest() || !is_all_of(cell, job.spec.queue, node);
         let eviction =
-            self.evict(cell, job, barred, &|node, demand| suitable(node, demand) && is_elsewhere(node), now)?;
-        (!cell.is_at_home(job, &eviction.placement, |hold| eviction.leaving.contains(&hold.job))).then_some(eviction)
+            self.evict(cell, job, reserved_slices, &|node, demand| suitable(node, demand) && is_elsewhere(node), now)?;
+        (!cell.is_at_home(job, &eviction.placement, |assignment| eviction.leaving.contains(&assignment.job)))
+            .then_some(eviction)
     }
 
-    /// Tries the whole gang on the index itself, which is then marked to be put right.
+    /// Tries the whole gang on the room index itself, and then marks the nodes that it changed as stale.
     fn place(
         &mut self,
         cell: &Cell,
         job: QueuedJob,
-        barred: &ReservedSlices,
+        reserved_slices: &ReservedSlices,
         keep_off: Option<QueueId>,
         suitable: WorkerFilter,
         now: Time,
     ) -> Option<Found> {
-        let (layout, queue) = (cell.layout(), job.queue);
+        let layout = cell.layout();
+        let queue = job.queue;
         let (rooms, placer) = self.views.free_rooms(cell, queue);
 
-        // This job sees more room where it has a claim, and less where only some of a node's slices are barred.
+        // This job sees more room where it has a claim, and less where only some of a node's slices are reserved.
         let is_sliced = |node: NodeId| job.priority.is_shared() && layout[node].slices.len() > 1;
-        let partly_reserved = barred.iter().map(|(node, ..)| node).filter(|&node| is_sliced(node));
+        let partly_reserved = reserved_slices.iter().map(|(node, ..)| node).filter(|&node| is_sliced(node));
         let partly_kept_off = keep_off.iter().flat_map(|&other| cell.queue(other).divided.iter().copied());
-        let claimed = job.claim.iter().flat_map(|claim| &claim.placement).map(|spot| spot.node);
+        let claimed = job.claim.iter().flat_map(|claim| &claim.placement).map(|placed| placed.node);
         let mut altered: Vec<NodeId> = partly_reserved.chain(partly_kept_off).chain(claimed).collect();
         for &node in &altered {
-            let mut off_limits = barred.on(node);
+            let mut off_limits = reserved_slices.on(node);
             off_limits.extend(keep_off);
-            let room = cell.room(node, queue, &off_limits, |hold| hold.job == job.id);
+            let room = cell.room(node, queue, &off_limits, |assignment| assignment.job == job.id);
             rooms.set(node, &layout[node].machine.model, room);
         }
         let allowed = |node: NodeId, demand: &Demand| {
             suitable(node, demand)
-                && (!barred.dirty(node) || is_sliced(node))
+                && (!reserved_slices.has_any_on(node) || is_sliced(node))
                 && !keep_off.is_some_and(|other| is_all_of(cell, other, node))
         };
 
         let found = PlacementSearch { cell, job, now, rooms, allowed: &allowed, altered: &mut altered }.run(placer);
-        altered.into_iter().for_each(|node| self.views.mark(queue, node));
+        for node in altered {
+            self.views.mark(queue, node);
+        }
         found
     }
 }
 
+/// Whether the whole of a node belongs to one queue.
 fn is_all_of(cell: &Cell, queue: QueueId, node: NodeId) -> bool {
     cell.layout()[node].slices.iter().all(|slice| slice.queue == queue)
 }

@@ -6,19 +6,21 @@ use super::{Committer, Planner, Shard};
 use crate::Time;
 use crate::cell::{Action, Cell, Change, Conflict, Saved, Transaction};
 
-/// Proposals go stale while they wait to be sent, and a gang's take long to find. So a gang's is sent alone.
+/// Proposals go stale while they wait to be sent, so batches are bounded. A gang's proposal takes long to find, so it
+/// ends its batch.
 const PROPOSALS_AT_ONCE: usize = 256;
 
 pub(super) type Changes = Arc<[(Time, Change)]>;
 
 /// What a planner must know to catch up.
 pub struct PlannerUpdate {
-    /// In place of its copy.
+    /// A new copy of the cell, which replaces the planner's.
     pub(super) snapshot: Option<Box<Saved>>,
     pub(super) changes: Vec<Changes>,
     pub(super) now: Time,
 }
 
+/// A planner and its private copy of the cell.
 pub struct Replica {
     cell: Cell,
     planner: Planner,
@@ -39,8 +41,10 @@ impl Committer for Draft<'_> {
 
     fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
         self.cell.commit(now, transaction.clone())?;
-        self.has_placed_a_gang |= matches!(transaction.action, Action::Start(_) | Action::Claim(_))
-            && self.cell[transaction.job].spec.shape.workers() > 1;
+        let is_placement = matches!(transaction.action, Action::Start(_) | Action::Claim(_));
+        if is_placement && self.cell[transaction.job].spec.shape.workers() > 1 {
+            self.has_placed_a_gang = true;
+        }
         self.proposals.push(transaction);
         Ok(())
     }
@@ -59,16 +63,19 @@ impl Replica {
         &self.cell
     }
 
-    /// Catches up, and returns what it would do next, in order.
+    /// Catches up with the master, and returns the planner's proposals in order.
     pub fn work(&mut self, PlannerUpdate { snapshot, changes, now }: PlannerUpdate) -> Vec<Transaction> {
         if let Some(saved) = snapshot {
-            (self.cell, self.planner) = (Cell::restore(*saved), Planner { shard: self.shard, ..Planner::default() });
+            self.cell = Cell::restore(*saved);
+            self.planner = Planner { shard: self.shard, ..Planner::default() };
         }
-        changes.iter().flat_map(|batch| batch.iter()).for_each(|(at, change)| self.cell.apply(*at, change.clone()));
+        for (at, change) in changes.iter().flat_map(|batch| batch.iter()) {
+            self.cell.apply(*at, change.clone());
+        }
         let drafted: Result<Vec<Transaction>, _> = self.cell.atomically(|cell| {
             let mut draft = Draft { cell, proposals: Vec::new(), has_placed_a_gang: false };
             self.planner.run(&mut draft, now);
-            // Those that the master accepts come back through its feed.
+            // The error undoes every proposal. Those that the master accepts come back through its feed.
             Err(draft.proposals)
         });
         self.cell.take_outbox();

@@ -15,7 +15,7 @@ use crate::resources::Demand;
 use crate::room::Room;
 use crate::{NodeId, QueueId, Time};
 
-/// How many nodes of a kind to weigh beyond those needed. Up to this many nodes, the choice is exact.
+/// How many nodes of a kind to rank beyond those needed. Up to this many nodes, the choice is exact.
 const SPARE_CANDIDATES: usize = 256;
 
 /// Best first: the node that clears earliest, then the one whose oldest job started most recently.
@@ -32,13 +32,16 @@ pub struct ClearOrder {
 }
 
 fn rank(cell: &Cell, node: NodeId, clears: Time) -> Rank {
-    let oldest = cell.assignments(node).iter().map(|hold| hold.since).min();
+    let oldest = cell.assignments(node).iter().map(|assignment| assignment.since).min();
     (clears, Reverse(oldest.unwrap_or(Time::NEVER)), node)
 }
 
 impl ClearOrder {
     pub fn update(&mut self, cell: &Cell, queue: QueueId, node: NodeId) {
-        let known = self.places.remove(&node).inspect(|(kind, old)| _ = self.kinds[*kind].1.remove(old));
+        let known = self.places.remove(&node);
+        if let Some((kind, old)) = &known {
+            self.kinds[*kind].1.remove(old);
+        }
         let Some(room) = cell.queue(queue).available.room(node) else { return };
         let kind = known.map(|(kind, _)| kind).unwrap_or_else(|| {
             let kind = (cell.layout()[node].machine.model.clone(), room.clone());
@@ -50,7 +53,7 @@ impl ClearOrder {
         let ends = cell
             .assignments(node)
             .iter()
-            .map(|hold| if hold.state == AssignmentState::Stopping { Time(0) } else { hold.until });
+            .map(|assignment| if assignment.state == AssignmentState::Stopping { Time(0) } else { assignment.until });
         let rank = rank(cell, node, ends.min().unwrap_or(Time(0)));
         self.kinds[kind].1.insert(rank);
         self.places.insert(node, (kind, rank));
@@ -58,9 +61,11 @@ impl ClearOrder {
 }
 
 impl Planner {
-    /// The seats that a blocked job should have, if they differ from those that it has.
+    /// Returns the nodes that a blocked job should reserve, if they differ from those that it has.
     pub(super) fn better_reservation(&mut self, cell: &Cell, job: QueuedJob, now: Time) -> Option<Vec<ReservedNode>> {
-        let (old, network, shape) = (job.reserved_nodes(), cell.network(), &job.spec.shape);
+        let old = job.reserved_nodes();
+        let network = cell.network();
+        let shape = &job.spec.shape;
         let mut kept: Vec<ReservedNode> =
             old.iter().filter(|reserved_node| cell.reserved_node_is_usable(job, reserved_node)).cloned().collect();
         let own = match shape.within {
@@ -70,7 +75,7 @@ impl Planner {
         kept.retain(|reserved_node| network.domain(shape, reserved_node.node) == own);
         let mut reserved_nodes = own.and_then(|domain| self.complete_reservation(cell, job, domain, kept, now));
         if shape.within.is_some() {
-            reserved_nodes = self.seats_in_best_domain(cell, job, reserved_nodes, now);
+            reserved_nodes = self.reserve_in_best_domain(cell, job, reserved_nodes, now);
         }
         let mut reserved_nodes = reserved_nodes?;
         self.exchange(cell, job, &mut reserved_nodes, now);
@@ -92,16 +97,17 @@ impl Planner {
         Some(reserved_nodes)
     }
 
-    /// Seats that it has already give way only to a domain that has some room now and a start that is surer or sooner,
-    /// so it cannot go round for ever.
-    fn seats_in_best_domain(
+    /// Picks the best domain to reserve in. The job's `own` nodes give way only to a domain that has some room now and
+    /// a start that is surer or sooner, so the reservation cannot move for ever.
+    fn reserve_in_best_domain(
         &mut self,
         cell: &Cell,
         job: QueuedJob,
         own: Option<Vec<ReservedNode>>,
         now: Time,
     ) -> Option<Vec<ReservedNode>> {
-        let (network, shape) = (cell.network(), &job.spec.shape);
+        let network = cell.network();
+        let shape = &job.spec.shape;
         let allowed = cell.layout().selected_by(shape);
         let soon = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
         let mut domains = match own {
@@ -125,7 +131,7 @@ impl Planner {
         own.into_iter().chain(best).min_by_key(prospect)
     }
 
-    /// Seats the workers of one group that have no seat yet.
+    /// Reserves nodes for the workers of one group that have none yet.
     fn add_reserved_nodes(
         &mut self,
         cell: &Cell,
@@ -154,12 +160,14 @@ impl Planner {
         let slots = |node: NodeId, date: Time| {
             let room = match date {
                 Time::NEVER => cell.queue(job.queue).available.room(node).cloned(),
-                _ => cell.room(node, job.queue, &[], |hold| cell.yields_to(hold, job) || hold.until <= date),
+                _ => cell.room(node, job.queue, &[], |assignment| {
+                    cell.yields_to(assignment, job) || assignment.until <= date
+                }),
             };
             let left = room.and_then(|room| room.after(shape, &with_more(&taken, node, 0).workers));
             left.map_or(0, |room| room.slots(&shape.groups[group].demand))
         };
-        let ends = ranks.iter().flat_map(|rank| cell.assignments(rank.2)).map(|hold| hold.until.max(now));
+        let ends = ranks.iter().flat_map(|rank| cell.assignments(rank.2)).map(|assignment| assignment.until.max(now));
         let dates: Vec<Time> = ends.chain([now, Time::NEVER]).collect::<BTreeSet<_>>().into_iter().collect();
         let too_early =
             |&date: &Time| ranks.iter().map(|rank| u64::from(slots(rank.2, date))).sum::<u64>() < missing.into();
@@ -169,7 +177,9 @@ impl Planner {
         for node in ranks.iter().map(|rank| rank.2) {
             let workers = slots(node, date).min(missing);
             missing -= workers;
-            added.extend((workers > 0).then(|| with_more(&taken, node, workers)));
+            if workers > 0 {
+                added.push(with_more(&taken, node, workers));
+            }
         }
         taken.extend(added.into_iter().map(|reserved_node| (reserved_node.node, reserved_node)));
         *reserved_nodes = taken.into_values().collect();
@@ -186,7 +196,9 @@ impl Planner {
         now: Time,
         reserved_node: impl Fn(NodeId) -> ReservedNode,
     ) -> Vec<Rank> {
-        let (queue, shape, wanted) = (job.queue, &job.spec.shape, wanted as usize);
+        let queue = job.queue;
+        let shape = &job.spec.shape;
+        let wanted = wanted as usize;
         let demand = &shape.groups[group].demand;
         let usable = |node: NodeId| {
             cell.network().domain(shape, node) == Some(domain)
@@ -194,7 +206,7 @@ impl Planner {
         };
         let is_usable_for = |node: NodeId, _: &Demand| usable(node);
         let mut best: BTreeSet<Rank> = BTreeSet::new();
-        let weigh = |best: &mut BTreeSet<Rank>, node: NodeId| {
+        let consider = |best: &mut BTreeSet<Rank>, node: NodeId| {
             best.insert(rank(cell, node, cell.reserved_node_clears(job, &reserved_node(node), now)));
             if best.len() > wanted {
                 best.pop_last();
@@ -205,7 +217,9 @@ impl Planner {
             demand,
             &is_usable_for,
         );
-        ready.take(wanted + SPARE_CANDIDATES).for_each(|(node, _)| weigh(&mut best, node));
+        for (node, _) in ready.take(wanted + SPARE_CANDIDATES) {
+            consider(&mut best, node);
+        }
         for ((model, room), nodes) in &self.views.clear_order(cell, queue).kinds {
             if !shape.accepts_model(model.as_deref().unwrap_or_default()) || !room.fits(demand) {
                 continue;
@@ -214,13 +228,13 @@ impl Planner {
                 if best.len() == wanted && best.last().is_some_and(|worst| worst <= soonest) {
                     break;
                 }
-                weigh(&mut best, soonest.2);
+                consider(&mut best, soonest.2);
             }
         }
         best.into_iter().collect()
     }
 
-    /// Exchanges seats that must still clear, the worst first, for nodes that have their room now.
+    /// Exchanges reserved nodes that must still clear, the worst first, for nodes that have the room now.
     fn exchange(&mut self, cell: &Cell, job: QueuedJob, reserved_nodes: &mut [ReservedNode], now: Time) {
         let shape = &job.spec.shape;
         // A lone worker that had room anywhere would have started.
@@ -240,8 +254,8 @@ impl Planner {
         if ready.is_empty() {
             return;
         }
-        let barred = cell.barred(job, now, now, &mut self.shadow_times);
-        ready.retain(|&node| !barred.dirty(node));
+        let reserved_slices = cell.barred(job, now, now, &mut self.shadow_times);
+        ready.retain(|&node| !reserved_slices.has_any_on(node));
         let ranks = reserved_nodes.iter().enumerate().map(|(at, reserved_node)| {
             (rank(cell, reserved_node.node, cell.reserved_node_clears(job, reserved_node, now)), at)
         });

@@ -1,6 +1,6 @@
 //! The search for the cheapest set of victims on a few candidate nodes.
 //!
-//! It seats workers greedily, tries a bounded number of other sets, and ends by sparing everyone that it can.
+//! It places workers greedily, tries a bounded number of other sets, and ends by sparing every victim that it can.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ use crate::{JobId, NodeId, Time};
 const NODE_BUDGET: u32 = 256;
 const GANG_BUDGET: u32 = 2048;
 
-/// Compared field by field.
+/// The harm that an eviction does. Costs are compared field by field, from the top.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
     /// Victims whose GPUs are all on other queues' parts of the node, and which only hold CPU or memory that is needed.
@@ -47,18 +47,20 @@ impl Add for Cost {
 struct Obstacle {
     job: JobId,
     cost: Cost,
-    sites: Vec<usize>,
+    /// The candidate nodes that the job is on, by index.
+    candidates: Vec<usize>,
     gone: bool,
 }
 
-/// A candidate node.
-struct Site {
+/// A node that the job might use.
+struct Candidate {
     node: NodeId,
     obstacles: Vec<usize>,
-    /// With the obstacles that are gone taken off.
+    /// The node's room, without the obstacles that are gone.
     room: Room,
 }
 
+/// A set of obstacles, and its cost.
 type Choice = (Cost, Vec<usize>);
 
 pub(super) struct Search<'a> {
@@ -66,66 +68,75 @@ pub(super) struct Search<'a> {
     job: QueuedJob<'a>,
     obstacles: Vec<Obstacle>,
     numbers: BTreeMap<JobId, usize>,
-    sites: Vec<Site>,
+    candidates: Vec<Candidate>,
 }
 
 impl<'a> Search<'a> {
     pub fn new(cell: &'a Cell, job: QueuedJob<'a>, reach: Horizon, nodes: &[NodeId], now: Time) -> Search<'a> {
         let queue = job.queue;
         let mut found: BTreeMap<JobId, Obstacle> = BTreeMap::new();
-        for (site, &node) in nodes.iter().enumerate() {
-            for hold in cell.assignments(node).iter().filter(|hold| reach.clears(cell, queue, hold)) {
-                let cost = || match hold.state {
+        for (candidate, &node) in nodes.iter().enumerate() {
+            for assignment in cell.assignments(node).iter().filter(|assignment| reach.clears(cell, queue, assignment)) {
+                let cost = || match assignment.state {
                     AssignmentState::Stopping => Cost { awaited: 1, ..Cost::default() },
                     AssignmentState::Claim(_) => Cost { claims_taken: 1, ..Cost::default() },
                     AssignmentState::Running => {
-                        let size = cell[hold.job].spec.shape.total();
+                        let size = cell[assignment.job].spec.shape.total();
                         let rate = if size.gpu > 0 { size.gpu } else { size.cpu };
-                        let work_lost = u128::from(rate) * u128::from((now - hold.since).0);
-                        let bystanders = u32::from(!hold.gpus.is_empty() && !cell.is_on_gpus_of(queue, node, hold));
-                        Cost { bystanders, work_lost, victims: 1, priorities: hold.priority as u32, ..Cost::default() }
+                        let work_lost = u128::from(rate) * u128::from((now - assignment.since).0);
+                        let bystanders =
+                            u32::from(!assignment.gpus.is_empty() && !cell.is_on_gpus_of(queue, node, assignment));
+                        Cost {
+                            bystanders,
+                            work_lost,
+                            victims: 1,
+                            priorities: assignment.priority as u32,
+                            ..Cost::default()
+                        }
                     }
                 };
-                let fresh = || Obstacle { job: hold.job, cost: cost(), sites: Vec::new(), gone: false };
-                let sites = &mut found.entry(hold.job).or_insert_with(fresh).sites;
-                if sites.last() != Some(&site) {
-                    sites.push(site);
+                let fresh = || Obstacle { job: assignment.job, cost: cost(), candidates: Vec::new(), gone: false };
+                let candidates = &mut found.entry(assignment.job).or_insert_with(fresh).candidates;
+                if candidates.last() != Some(&candidate) {
+                    candidates.push(candidate);
                 }
             }
         }
         let mut obstacles: Vec<Obstacle> = found.into_values().collect();
         // Among equals the latest arrival goes first.
         obstacles.sort_by_key(|obstacle| (obstacle.cost, Reverse(obstacle.job)));
-        let site = |&node| Site {
+        let candidate = |&node| Candidate {
             node,
             obstacles: Vec::new(),
             room: cell.room(node, queue, &[], |_| false).unwrap_or_default(),
         };
-        let mut sites: Vec<Site> = nodes.iter().map(site).collect();
+        let mut candidates: Vec<Candidate> = nodes.iter().map(candidate).collect();
         for (number, obstacle) in obstacles.iter().enumerate() {
-            obstacle.sites.iter().for_each(|&site| sites[site].obstacles.push(number));
+            for &candidate in &obstacle.candidates {
+                candidates[candidate].obstacles.push(number);
+            }
         }
         let numbers = obstacles.iter().enumerate().map(|(number, obstacle)| (obstacle.job, number)).collect();
-        Search { cell, job, obstacles, numbers, sites }
+        Search { cell, job, obstacles, numbers, candidates }
     }
 
-    /// Takes the room of these jobs as free, since they are to leave anyway.
-    pub fn place_without(mut self, doomed: &[JobId]) -> Option<Placement> {
-        let numbers = Vec::from_iter(doomed.iter().filter_map(|job| self.numbers.get(job)).copied());
+    /// Places the job with the room of these jobs taken as free, since they are to leave anyway.
+    pub fn place_without(mut self, leaving: &[JobId]) -> Option<Placement> {
+        let numbers: Vec<usize> = leaving.iter().filter_map(|job| self.numbers.get(job)).copied().collect();
         self.set_gone(&numbers, true);
         self.placement()
     }
 
     pub fn run(mut self) -> Option<(Cost, Eviction)> {
         let everyone: Vec<usize> = (0..self.obstacles.len()).collect();
-        let mut chosen = self.seat_greedily().unwrap_or_else(|| {
+        let mut chosen = self.place_greedily().unwrap_or_else(|| {
             self.set_gone(&everyone, true);
             everyone.clone()
         });
         chosen.sort_unstable();
         self.spare(&mut chosen, &Search::job_fits);
         if self.job.spec.shape.workers() > 1 {
-            // PlacementSearch one worker at a time misses a victim that clears several nodes at once.
+            // Placing one worker at a time misses a victim that clears several nodes at once.
             self.set_gone(&chosen, false);
             let mut best = (self.cost(&chosen), chosen);
             self.explore(
@@ -140,12 +151,14 @@ impl<'a> Search<'a> {
             self.spare(&mut chosen, &Search::job_fits);
         }
         let placement = self.placement()?;
-        // Unequal workers are found greedily, so this placement may need fewer victims than the search did.
+        // Unequal workers are placed greedily, so this placement may need fewer victims than the search did.
         if self.job.spec.shape.groups.len() > 1 {
             let fits = |search: &Self| {
                 search
                     .cell
-                    .check_fit(search.job, &placement, &ReservedSlices::default(), |hold| search.is_gone(hold.job))
+                    .check_fit(search.job, &placement, &ReservedSlices::default(), |assignment| {
+                        search.is_gone(assignment.job)
+                    })
                     .is_ok()
             };
             self.spare(&mut chosen, &fits);
@@ -160,13 +173,18 @@ impl<'a> Search<'a> {
     }
 
     fn set_gone(&mut self, numbers: &[usize], gone: bool) {
-        numbers.iter().for_each(|&number| self.obstacles[number].gone = gone);
-        let mut sites: Vec<usize> = numbers.iter().flat_map(|&number| &self.obstacles[number].sites).copied().collect();
-        sites.sort_unstable();
-        sites.dedup();
-        for site in sites {
-            let room = self.cell.room(self.sites[site].node, self.job.queue, &[], |hold| self.is_gone(hold.job));
-            self.sites[site].room = room.unwrap_or_default();
+        for &number in numbers {
+            self.obstacles[number].gone = gone;
+        }
+        let mut candidates: Vec<usize> =
+            numbers.iter().flat_map(|&number| &self.obstacles[number].candidates).copied().collect();
+        candidates.sort_unstable();
+        candidates.dedup();
+        for candidate in candidates {
+            let room = self
+                .cell
+                .room(self.candidates[candidate].node, self.job.queue, &[], |assignment| self.is_gone(assignment.job));
+            self.candidates[candidate].room = room.unwrap_or_default();
         }
     }
 
@@ -174,7 +192,7 @@ impl<'a> Search<'a> {
         numbers.iter().map(|&number| self.obstacles[number].cost).fold(Cost::default(), Add::add)
     }
 
-    /// Each site suits some of the job's workers, and need not suit all.
+    /// Whether a node suits one kind of worker. Each candidate suits some of the job's workers, but need not suit all.
     fn suits(&self, node: NodeId, demand: &Demand) -> bool {
         self.cell.layout()[node].machine.suits(&self.job.spec.shape, demand)
     }
@@ -182,26 +200,28 @@ impl<'a> Search<'a> {
     fn job_fits(&self) -> bool {
         match &self.job.spec.shape.groups[..] {
             [group] => {
-                let slots = self.sites.iter().map(|site| u64::from(site.room.slots(&group.demand)));
+                let slots = self.candidates.iter().map(|candidate| u64::from(candidate.room.slots(&group.demand)));
                 slots.sum::<u64>() >= group.workers.into()
             }
             _ => self.placement().is_some(),
         }
     }
 
-    /// Sites come in order of the harm that it takes to use them, so first fit uses free room first.
+    /// Places the workers by first fit. Candidates come in order of the harm that it takes to use them, so free room
+    /// goes first.
     fn placement(&self) -> Option<Placement> {
-        let mut rooms: Vec<(NodeId, Room)> = self.sites.iter().map(|site| (site.node, site.room.clone())).collect();
+        let mut rooms: Vec<(NodeId, Room)> =
+            self.candidates.iter().map(|candidate| (candidate.node, candidate.room.clone())).collect();
         let mut placement = Vec::new();
         for (number, group) in (0u16..).zip(&self.job.spec.shape.groups) {
             let suitable = rooms.iter_mut().filter(|(node, _)| self.suits(*node, &group.demand));
-            let spots = suitable.flat_map(|(node, room)| {
+            let workers = suitable.flat_map(|(node, room)| {
                 std::iter::from_fn(move || {
                     room.assign(&group.demand).map(|gpus| WorkerPlacement { node: *node, group: number, gpus })
                 })
             });
             let expected = placement.len() + group.workers as usize;
-            placement.extend(spots.take(group.workers as usize));
+            placement.extend(workers.take(group.workers as usize));
             if placement.len() < expected {
                 return None;
             }
@@ -209,44 +229,46 @@ impl<'a> Search<'a> {
         Some(placement)
     }
 
-    /// Seats each worker where it adds least cost, and leaves the chosen obstacles gone.
-    fn seat_greedily(&mut self) -> Option<Vec<usize>> {
+    /// Places each worker where it adds least cost, and leaves the chosen obstacles gone.
+    fn place_greedily(&mut self) -> Option<Vec<usize>> {
         let shape = &*self.job.job.spec.shape;
-        let mut found = vec![vec![0; shape.groups.len()]; self.sites.len()];
+        let mut found = vec![vec![0; shape.groups.len()]; self.candidates.len()];
         let mut chosen = Vec::new();
         for (number, group) in shape.groups.iter().enumerate() {
-            // For each site, once worked out: what one more worker would cost there, if it can be found at all.
-            let mut quotes: Vec<Option<Option<Choice>>> = vec![None; self.sites.len()];
+            // For each candidate, once worked out: what one more worker would cost there, if it can be placed at all.
+            let mut quotes: Vec<Option<Option<Choice>>> = vec![None; self.candidates.len()];
             for _ in 0..group.workers {
                 let mut best: Option<(Cost, usize)> = None;
-                for site in 0..self.sites.len() {
-                    if quotes[site].is_none() && self.suits(self.sites[site].node, &group.demand) {
-                        let mut workers = found[site].clone();
+                for candidate in 0..self.candidates.len() {
+                    if quotes[candidate].is_none() && self.suits(self.candidates[candidate].node, &group.demand) {
+                        let mut workers = found[candidate].clone();
                         workers[number] += 1;
-                        let fits = |search: &Self| search.sites[site].room.holds(shape, &workers);
-                        let mut present = self.sites[site].obstacles.clone();
+                        let fits = |search: &Self| search.candidates[candidate].room.holds(shape, &workers);
+                        let mut present = self.candidates[candidate].obstacles.clone();
                         present.retain(|&obstacle| !self.obstacles[obstacle].gone);
                         let floor = present.first().map(|&cheapest| self.obstacles[cheapest].cost);
                         if !fits(self) && best.zip(floor).is_some_and(|((cost, _), floor)| cost <= floor) {
                             continue;
                         }
-                        quotes[site] = Some(self.cheapest(&present, &fits));
+                        quotes[candidate] = Some(self.cheapest(&present, &fits));
                     }
-                    let quote = quotes[site].iter().flatten().map(|(cost, _)| (*cost, site));
+                    let quote = quotes[candidate].iter().flatten().map(|(cost, _)| (*cost, candidate));
                     best = best.into_iter().chain(quote).min();
                 }
-                let (_, site) = best?;
-                let (_, victims) = quotes[site].take()??;
-                found[site][number] += 1;
+                let (_, candidate) = best?;
+                let (_, victims) = quotes[candidate].take()??;
+                found[candidate][number] += 1;
                 self.set_gone(&victims, true);
-                victims.iter().flat_map(|&victim| &self.obstacles[victim].sites).for_each(|&site| quotes[site] = None);
+                for &candidate in victims.iter().flat_map(|&victim| &self.obstacles[victim].candidates) {
+                    quotes[candidate] = None;
+                }
                 chosen.extend(victims);
             }
         }
         Some(chosen)
     }
 
-    /// The cheapest of `present` whose leaving makes `fits` true. Leaves them all present.
+    /// Returns the cheapest subset of `present` whose leaving makes `fits` true. It leaves them all present.
     fn cheapest(&mut self, present: &[usize], fits: &dyn Fn(&Self) -> bool) -> Option<Choice> {
         let mut chosen = Vec::new();
         while !fits(self) {

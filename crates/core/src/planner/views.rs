@@ -12,58 +12,59 @@ use crate::policy::placement::{self, Placer};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId};
 
-/// Which holds a view takes to be gone.
+/// Which assignments a view of a queue's room counts as gone. The further the horizon, the more a job must evict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Horizon {
+    /// Nothing is gone, so only free room counts.
     Now,
-    /// Those that are stopping, the claims that a job of priority `by` may take over, and the running jobs that it
-    /// may evict up to priority `up_to`.
-    Soon {
-        by: Priority,
-        up_to: Option<Priority>,
-    },
-    /// All that a job of priority `by` may evict, and no others, even if they are stopping.
-    Evicted {
-        by: Priority,
-    },
+    /// Gone are the workers that are stopping, the claims that a job of priority `by` may take over, and the running
+    /// jobs that it may evict up to priority `up_to`.
+    Soon { by: Priority, up_to: Option<Priority> },
+    /// Gone is all that a job of priority `by` may evict, and nothing else, even if it is stopping.
+    Evicted { by: Priority },
 }
 
 impl Horizon {
-    pub fn clears(self, cell: &Cell, queue: QueueId, hold: &Assignment) -> bool {
-        let may_evict = |by| cell.may_evict((queue, by), (hold.queue, hold.priority));
+    /// Whether this horizon counts an assignment as gone.
+    pub fn clears(self, cell: &Cell, queue: QueueId, assignment: &Assignment) -> bool {
+        let may_evict = |by| cell.may_evict((queue, by), (assignment.queue, assignment.priority));
         match self {
             Horizon::Now => false,
-            Horizon::Soon { .. } if hold.state == AssignmentState::Stopping => true,
-            Horizon::Soon { by, up_to } => (hold.is_claim() || Some(hold.priority) <= up_to) && may_evict(by),
+            Horizon::Soon { .. } if assignment.state == AssignmentState::Stopping => true,
+            Horizon::Soon { by, up_to } => {
+                (assignment.is_claim() || Some(assignment.priority) <= up_to) && may_evict(by)
+            }
             Horizon::Evicted { by } => may_evict(by),
         }
     }
 
-    /// The horizons that could differ for a job, from doing no harm to doing the most.
+    /// Returns the horizons that could differ for a job of priority `by`, from doing no harm to doing the most.
     pub fn ladder(cell: &Cell, queue: QueueId, by: Priority) -> impl DoubleEndedIterator<Item = Horizon> + Clone {
-        let book = cell.queue(queue);
+        let queue_state = cell.queue(queue);
         let preempts = cell.layout().allocation_of(queue).has_queues();
-        let lower = Priority::ALL.into_iter().filter(move |&priority| priority < by && book.has_running(priority));
-        let steps = book.is_in_flux().then_some(None).into_iter().chain(lower.map(Some));
+        let lower =
+            Priority::ALL.into_iter().filter(move |&priority| priority < by && queue_state.has_running(priority));
+        let steps = queue_state.is_in_flux().then_some(None).into_iter().chain(lower.map(Some));
         [Horizon::Now].into_iter().chain(steps.filter(move |_| preempts).map(move |up_to| Horizon::Soon { by, up_to }))
     }
 
+    /// Returns the horizon at which a job of priority `by` has the most room.
     pub fn furthest(cell: &Cell, queue: QueueId, by: Priority) -> Horizon {
         Horizon::ladder(cell, queue, by).next_back().unwrap_or(Horizon::Now)
     }
 }
 
-/// Something kept about each node of a queue, with the nodes for which it is out of date.
+/// An index over a queue's nodes, with the nodes for which it is out of date.
 #[derive(Clone, Debug)]
-struct Followed<T> {
+struct NodeIndex<T> {
     index: T,
     stale: Vec<NodeId>,
 }
 
-impl<T: Default> Followed<T> {
+impl<T: Default> NodeIndex<T> {
     fn new(cell: &Cell, queue: QueueId) -> Self {
         let nodes = cell.queue(queue).capacity.classes().flat_map(|(_, nodes)| nodes);
-        Followed { index: T::default(), stale: nodes.copied().collect() }
+        NodeIndex { index: T::default(), stale: nodes.copied().collect() }
     }
 
     fn mark(&mut self, node: NodeId) {
@@ -81,7 +82,9 @@ impl<T: Default> Followed<T> {
     fn refresh(&mut self, update: impl Fn(&mut T, NodeId)) -> &mut T {
         self.stale.sort_unstable();
         self.stale.dedup();
-        self.stale.drain(..).for_each(|node| update(&mut self.index, node));
+        for node in self.stale.drain(..) {
+            update(&mut self.index, node);
+        }
         &mut self.index
     }
 }
@@ -91,15 +94,16 @@ const MISSES_KEPT: usize = 1 << 16;
 #[derive(Clone, Debug, Default)]
 struct Rooms {
     index: RoomIndex,
-    /// Jobs that no class before this serial takes. Only classes that have appeared since need be asked again.
+    /// For a job that fitted nowhere, the serial of the first class that has not been checked. Only classes that have
+    /// appeared since need be checked again.
     misses: FxHashMap<JobId, Serial>,
 }
 
 #[derive(Clone, Debug, Default)]
 struct QueueViews {
     settled_claims: FxHashSet<JobId>,
-    rooms: BTreeMap<Horizon, Followed<Rooms>>,
-    clear_order: Option<Followed<ClearOrder>>,
+    rooms: BTreeMap<Horizon, NodeIndex<Rooms>>,
+    clear_order: Option<NodeIndex<ClearOrder>>,
     placer: OwnPlacer,
 }
 
@@ -119,22 +123,29 @@ impl fmt::Debug for OwnPlacer {
     }
 }
 
+/// A planner's cached indexes of each queue's room.
 #[derive(Clone, Debug, Default)]
 pub struct Views {
     queues: FxHashMap<QueueId, QueueViews>,
-    /// Those whose placers have been asked in this run.
+    /// The queues whose placers have been asked in this run.
     asked: Vec<QueueId>,
 }
 
 impl Views {
+    /// Marks a node as stale in each of a queue's indexes.
     pub fn mark(&mut self, queue: QueueId, node: NodeId) {
         if let Some(views) = self.queues.get_mut(&queue) {
-            views.rooms.values_mut().for_each(|view| view.mark(node));
-            views.clear_order.iter_mut().for_each(|order| order.mark(node));
+            for view in views.rooms.values_mut() {
+                view.mark(node);
+            }
+            if let Some(order) = &mut views.clear_order {
+                order.mark(node);
+            }
         }
     }
 
-    /// Whoever alters the index for a trial must [`mark`](Self::mark) those nodes afterwards.
+    /// Returns a queue's room at a horizon. A caller that alters it for a trial must [`mark`](Self::mark) those nodes
+    /// afterwards.
     pub fn rooms(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon) -> &mut RoomIndex {
         &mut refreshed(&mut self.queues.entry(queue).or_default().rooms, cell, queue, horizon).index
     }
@@ -161,7 +172,7 @@ impl Views {
         takes
     }
 
-    /// Whether all of a job's workers fit at once, were no room reserved.
+    /// Whether all of a job's workers fit at once, ignoring reservations.
     pub fn has_room(&mut self, cell: &Cell, job: QueuedJob, horizon: Horizon) -> bool {
         let shape = &job.spec.shape;
         let needs_no_more = || shape.workers() == 1 && !shape.is_picky();
@@ -174,7 +185,8 @@ impl Views {
                 ))
     }
 
-    /// The claimants that were found to have no room yet, and whose nodes have not changed since.
+    /// Returns the settled claimants: those that were found to have no room yet, and whose nodes have not changed
+    /// since.
     pub fn settled_claims(&mut self, cell: &Cell, queue: QueueId) -> &mut FxHashSet<JobId> {
         let settled = &mut self.queues.entry(queue).or_default().settled_claims;
         if !settled.is_empty() && settled.len() > 2 * cell.queue(queue).line.claimants().len() {
@@ -185,10 +197,9 @@ impl Views {
 
     pub fn unsettle_claims(&mut self, cell: &Cell, queue: QueueId, node: NodeId) {
         if let Some(views) = self.queues.get_mut(&queue).filter(|views| !views.settled_claims.is_empty()) {
-            cell.assignments(node)
-                .iter()
-                .filter(|hold| hold.is_claim())
-                .for_each(|hold| _ = views.settled_claims.remove(&hold.job));
+            for claim in cell.assignments(node).iter().filter(|assignment| assignment.is_claim()) {
+                views.settled_claims.remove(&claim.job);
+            }
         }
     }
 
@@ -202,7 +213,8 @@ impl Views {
         (&mut refreshed(rooms, cell, queue, Horizon::Now).index, placer.0.get_or_insert_with(make))
     }
 
-    pub fn forget_intentions(&mut self) {
+    /// Has each scorer that was asked in this run forget the places that it meant for jobs in the run.
+    pub fn reset_scorers(&mut self) {
         for queue in self.asked.drain(..) {
             if let Some(Placer::ByNode(scorer)) = self.queues.get_mut(&queue).and_then(|views| views.placer.0.as_mut())
             {
@@ -212,19 +224,20 @@ impl Views {
     }
 
     pub fn clear_order(&mut self, cell: &Cell, queue: QueueId) -> &ClearOrder {
-        let order = self.queues.entry(queue).or_default().clear_order.get_or_insert_with(|| Followed::new(cell, queue));
+        let order =
+            self.queues.entry(queue).or_default().clear_order.get_or_insert_with(|| NodeIndex::new(cell, queue));
         order.refresh(|order, node| order.update(cell, queue, node))
     }
 }
 
 fn refreshed<'a>(
-    views: &'a mut BTreeMap<Horizon, Followed<Rooms>>,
+    views: &'a mut BTreeMap<Horizon, NodeIndex<Rooms>>,
     cell: &Cell,
     queue: QueueId,
     horizon: Horizon,
 ) -> &'a mut Rooms {
-    views.entry(horizon).or_insert_with(|| Followed::new(cell, queue)).refresh(|rooms, node| {
-        let room = cell.room(node, queue, &[], |hold| horizon.clears(cell, queue, hold));
+    views.entry(horizon).or_insert_with(|| NodeIndex::new(cell, queue)).refresh(|rooms, node| {
+        let room = cell.room(node, queue, &[], |assignment| horizon.clears(cell, queue, assignment));
         rooms.index.set(node, &cell.layout()[node].machine.model, room);
     })
 }

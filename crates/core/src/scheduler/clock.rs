@@ -9,11 +9,11 @@ use crate::job::JobSpec;
 use crate::layout::Layout;
 
 impl Scheduler {
-    /// Moves every moment of the live state by as many milliseconds as the clock was. `now` is by the new clock.
+    /// Moves every timestamp of the live state by `by` milliseconds, as the clock was moved. `now` is by the new clock.
     pub fn follow_clock(&mut self, now: Time, by: i64) {
         self.cell.shift_stats(by);
         let mut last_root = None;
-        for id in Vec::from_iter(self.cell.jobs().map(|job| job.id)) {
+        for id in self.cell.jobs().map(|job| job.id).collect::<Vec<_>>() {
             if last_root.replace(id.root()) != Some(id.root()) {
                 let spec = &self.cell[id].spec;
                 let spec = JobSpec { submitted: spec.submitted.shifted(by), ..JobSpec::clone(spec) };
@@ -24,7 +24,8 @@ impl Scheduler {
         for node in self.cell.layout().node_ids() {
             self.update_node(now, node, |status| status.down_since = status.down_since.map(|at| at.shifted(by)));
         }
-        // Terms that began by a clock that was ahead would otherwise not be billed until it is caught up with.
+        // A billing term that began by a clock that was ahead would otherwise not be billed until the new clock catches
+        // up.
         let mut layout = Layout::clone(self.cell.layout());
         for term in layout.allocations.iter_mut().flat_map(|allocation| &mut allocation.terms) {
             term.from = term.from.min(now);

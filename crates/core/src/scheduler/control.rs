@@ -10,22 +10,24 @@ impl Scheduler {
         self.cell.members(id).filter(|job| wanted(job)).map(|job| job.id).collect()
     }
 
-    /// Does nothing to a job that has ended.
+    /// Cancels a job or an array. It does nothing to a job that has ended.
     pub fn cancel(&mut self, now: Time, id: JobId, cause: &str) {
-        // From the back, so that an array's limit does not admit each member just before it goes.
+        // Go from the back, so that an array's limit does not admit each member just before it is cancelled.
         for member in self.members(id, |_| true).into_iter().rev() {
-            match self.cell[member].is_pending() {
-                true => self.finish(now, member, None, State::Cancelled, Some(cause.to_owned())),
-                false => self.cell.stop(now, member, StopCause::Cancel(cause.to_owned())),
+            if self.cell[member].is_pending() {
+                self.finish(now, member, None, State::Cancelled, Some(cause.to_owned()));
+            } else {
+                self.cell.stop(now, member, StopCause::Cancel(cause.to_owned()));
             }
             self.watch_nodes_of(member);
         }
     }
 
-    /// For an attempt that has printed nothing for as long as its job allows.
+    /// Stops an attempt that has printed nothing for as long as its job allows.
     pub fn stop_silent(&mut self, now: Time, id: JobId, attempt: u32) {
-        let is_it = |job: &&Job| job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none());
-        if let Some(silence) = self.cell.job(id).filter(is_it).and_then(|job| job.spec.silence) {
+        let is_that_attempt =
+            |job: &&Job| job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none());
+        if let Some(silence) = self.cell.job(id).filter(is_that_attempt).and_then(|job| job.spec.silence) {
             self.cell.stop(now, id, StopCause::Silent(silence));
         }
     }
@@ -48,8 +50,11 @@ impl Scheduler {
             refuse!(Conflict, "job {id} has ended, so its priority no longer matters; resubmit it to run it again");
         };
         self.cell.layout().priority_in(job.spec.queue, job.spec.kind, Some(priority))?;
-        if let Some(master) = job.spec.parent.and_then(|id| self.cell.job(id)).filter(|it| it.priority < priority) {
-            let (id, most) = (master.id, master.priority);
+        if let Some(master) =
+            job.spec.parent.and_then(|id| self.cell.job(id)).filter(|master| master.priority < priority)
+        {
+            let id = master.id;
+            let most = master.priority;
             refuse!(
                 Forbidden,
                 "the children of job {id} cannot outrank it; use `{most}` or lower, or raise job {id} first"
@@ -57,7 +62,7 @@ impl Scheduler {
         }
         // A master takes its children down with it, or they would evict it.
         let children = self.cell.members(id).flat_map(|master| self.cell.children(master.id));
-        let children = Vec::from_iter(children.filter(|&child| self.cell[child].priority > priority));
+        let children: Vec<JobId> = children.filter(|&child| self.cell[child].priority > priority).collect();
         for member in children.into_iter().chain(self.members(id, |job| job.priority != priority)) {
             self.cell.change(now, member, JobChange::Prioritise(priority));
         }

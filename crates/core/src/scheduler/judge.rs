@@ -9,33 +9,35 @@ use crate::{Span, Time};
 
 /// A job whose launch meets this many faults in a row is taken never to launch.
 const LAUNCH_TRIES: u32 = 8;
-/// The same for one that the cluster refuses outright.
+/// A job fails once the cluster has refused its launch outright this many times in a row.
 pub(super) const REFUSALS: u32 = 5;
 const LONGEST_BACKOFF: Span = Span::secs(300);
 /// A service that stayed up this long starts its backoff afresh.
 const STEADY_RUN: Span = Span::secs(600);
+/// An attempt that is lost sooner than this after its start counts towards a backoff.
 const QUICK_LOSS: Span = Span::secs(30);
 const KILLED: i32 = 128 + 9;
-/// A kubelet's times are cut to whole seconds.
+/// An executor may report times cut to whole seconds.
 const CLOCK_STEP: Span = Span::secs(1);
 /// A job that is requeued at its time limit stays out of line for so long, so that those who wait get its room first.
 const GIVE_WAY: Span = Span::secs(1);
 
+/// What becomes of a job after an attempt.
 pub(super) enum Fate {
     Requeue { retry_counters: RetryCounters, not_before: Option<Time> },
     End(State, Option<String>),
 }
 
-/// 1 s, doubling each time.
-pub(super) fn backoff(now: Time, retry_counters: u32) -> Time {
-    now + Span::secs(1 << (retry_counters - 1).min(16)).min(LONGEST_BACKOFF)
+/// Returns when to try again after this many failures: in 1 s after the first, doubling each time.
+pub(super) fn backoff(now: Time, failures: u32) -> Time {
+    now + Span::secs(1 << (failures - 1).min(16)).min(LONGEST_BACKOFF)
 }
 
 pub(super) fn refused_for_good(times: u32, cause: &str) -> String {
     format!("its launch was refused {times} times in a row: {cause}")
 }
 
-/// The ends of an attempt's workers, with that of the one that stopped the others first.
+/// Returns how an attempt's workers ended. The worker that caused the others to be stopped comes first.
 fn ends(attempt: &Attempt) -> impl Iterator<Item = (usize, &WorkerEnd)> + Clone {
     let culprit = attempt.stop.as_ref().and_then(|stop| match stop.cause {
         StopCause::Worker(worker) => Some(worker as usize),
@@ -62,14 +64,15 @@ fn failure(attempt: &Attempt) -> Option<String> {
     })
 }
 
-/// A sentence for an attempt that was told to stop and had not gone in time, so that it may not have saved its work.
+/// Returns a note for an attempt that was told to stop and was killed, so that it may not have saved its work.
 fn kill_note(cell: &Cell, job: &Job, attempt: &Attempt, at: Time) -> Option<String> {
     let stop = attempt.stop.as_ref().filter(|stop| at + CLOCK_STEP >= stop.kill_at)?;
     let was_killed =
         |(_, end): &(usize, &WorkerEnd)| matches!(end, WorkerEnd::Exited { code: KILLED, signalled: true, .. });
     let (worker, _) = ends(attempt).find(was_killed)?;
     let who = if attempt.workers.len() > 1 { format!("worker {worker}") } else { "it".to_owned() };
-    Some(match if matches!(stop.cause, StopCause::Evict(_)) { cell.eviction_grace(job) } else { cell.grace(job) } {
+    let grace = if matches!(stop.cause, StopCause::Evict(_)) { cell.eviction_grace(job) } else { cell.grace(job) };
+    Some(match grace {
         Span::ZERO => format!("{who} was killed at once, with no grace"),
         grace => format!("{who} was killed at the end of its grace of {grace}"),
     })
@@ -84,6 +87,7 @@ fn left_at_warning(job: &Job, attempt: &Attempt) -> bool {
     )
 }
 
+/// Decides the result of an attempt that ended `at`, and whether its job ends or is requeued.
 pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResult, Fate) {
     let attempt = job.attempt().expect("only an open attempt is judged");
     let ends = ends(attempt).map(|(_, end)| end);
@@ -149,7 +153,7 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
         let withdrawn =
             ends.clone().find_map(|end| if let WorkerEnd::Withdrawn(cause) = end { Some(cause) } else { None });
         match (&lost, withdrawn) {
-            // A pod runs once. Its controller makes the next.
+            // An external worker runs once. Its controller makes the next.
             (Some(_), _) => return end(Outcome::Lost, State::Failed, lost),
             (None, Some(cause)) if failure(attempt).is_none() => {
                 return end(Outcome::Cancelled, State::Cancelled, Some(cause.clone()));

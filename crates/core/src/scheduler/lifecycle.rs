@@ -13,7 +13,7 @@ pub(super) fn broken_dependency(on: JobId, state: State) -> String {
 }
 
 impl Scheduler {
-    /// A report that is late or repeated changes nothing.
+    /// Takes an executor's report. A report that is late or repeated changes nothing.
     pub fn report(&mut self, now: Time, report: Report) {
         match report {
             Report::Started(worker) if self.phase(worker) == Some(&Phase::Starting) => {
@@ -32,7 +32,7 @@ impl Scheduler {
         }
     }
 
-    /// For an attempt that has ended, it is too late.
+    /// Records an attempt's measured use, unless the attempt has ended.
     pub fn record_use(&mut self, now: Time, id: JobId, attempt: u32, measured: Measured) {
         if self.cell.job(id).and_then(|job| job.attempt()).is_some_and(|open| open.number == attempt) {
             self.cell.change(now, id, JobChange::Measure(measured.into()));
@@ -51,18 +51,20 @@ impl Scheduler {
 
     pub(super) fn end_worker(&mut self, now: Time, worker: WorkerId, at: Time, end: WorkerEnd) {
         let id = worker.job;
-        // Once outside pods are placed, it is for their controller to say what the end of one means for the rest.
-        let stops_the_rest = match self.cell[id].is_outside() {
-            true => matches!(end, WorkerEnd::LaunchFault(_) | WorkerEnd::Unlaunchable { .. }),
+        // Once external workers are placed, their controller decides what the end of one means for the rest.
+        let stops_the_rest = if self.cell[id].is_outside() {
+            matches!(end, WorkerEnd::LaunchFault(_) | WorkerEnd::Unlaunchable { .. })
+        } else {
             // After a warning the others are saving too, and a second signal would cut that short.
-            false => !matches!(end, WorkerEnd::Exited { code: 0, .. }) && !self.heeds_warning(id, &end),
+            !matches!(end, WorkerEnd::Exited { code: 0, .. }) && !self.heeds_warning(id, &end)
         };
         self.cell.change(now, id, JobChange::Worker(worker.worker, Phase::Ended(end)));
-        let (job, is_last) = (&self.cell[id], self.cell[id].live_workers().next().is_none());
-        if self.cell.has_lingerers() && (is_last || job.is_outside()) {
+        let job = &self.cell[id];
+        let is_last = self.cell[id].live_workers().next().is_none();
+        if self.cell.has_delayed_jobs() && (is_last || job.is_outside()) {
             let workers = job.attempt().into_iter().flat_map(|attempt| &attempt.workers);
             let nodes: Vec<_> = workers.map(|worker| worker.placement.node).collect();
-            self.cell.wake_lingerers(now, &nodes);
+            self.cell.wake_delayed_jobs(now, &nodes);
         }
         if !is_last {
             if stops_the_rest {
@@ -93,7 +95,7 @@ impl Scheduler {
         cause: Option<String>,
     ) {
         let at = result.as_ref().map_or(now, |result| result.at);
-        // A list and not recursion, since a chain of dependencies can be very long.
+        // Use a list and not recursion, since a chain of dependencies can be very long.
         let mut endings = vec![(id, result, Ending { at, state, cause })];
         while let Some((id, result, ending)) = endings.pop() {
             if self.cell.job(id).is_none() {
@@ -104,11 +106,10 @@ impl Scheduler {
             self.fill_array(now, id.root());
             for child in self.cell.children(id).collect::<Vec<_>>() {
                 let cause = format!("its application master, job {id}, ended as {state}");
-                match self.cell[child].is_pending() {
-                    true => {
-                        endings.push((child, None, Ending { at: now, state: State::Cancelled, cause: Some(cause) }))
-                    }
-                    false => self.cell.stop(now, child, StopCause::Cancel(cause)),
+                if self.cell[child].is_pending() {
+                    endings.push((child, None, Ending { at: now, state: State::Cancelled, cause: Some(cause) }));
+                } else {
+                    self.cell.stop(now, child, StopCause::Cancel(cause));
                 }
                 self.watch_nodes_of(child);
             }
@@ -133,6 +134,7 @@ impl Scheduler {
         }
     }
 
+    /// Lets as many of an array's members into line as its limit allows.
     pub(super) fn fill_array(&mut self, now: Time, array: JobId) {
         while let Some(next) = self.cell.next_to_admit(array) {
             self.cell.change(now, next, JobChange::Admit);

@@ -1,4 +1,5 @@
-//! The core's front door. A driver feeds it events, calls [`Scheduler::plan`], stores the outbox and obeys its orders.
+//! The core's entry point. A driver feeds it events, calls [`Scheduler::plan`], stores the outbox and carries out its
+//! directives.
 
 mod clock;
 mod control;
@@ -26,14 +27,15 @@ use crate::offers::Market;
 use crate::planner::{Horizon, Planner, Shard};
 use crate::{JobId, NodeId, QueueId, Time};
 
+/// A cell, with the planner and the timers that act on it.
 #[derive(Clone, Debug, Default)]
 pub struct Scheduler {
     cell: Cell,
-    /// It holds only caches, which an explanation may fill without changing any state.
+    /// The planner holds only caches, which an explanation may fill without changing any state.
     planner: RefCell<Planner>,
-    /// How many planners work on copies of the cell. With none, this one's own does it all.
+    /// How many planners work on copies of the cell. With none, `planner` does all the planning.
     pool_size: usize,
-    /// Of their transactions.
+    /// How many of the pool's transactions have been turned down.
     pool_conflicts: u64,
     market: Market,
     /// When to look for lost workers on nodes that are down.
@@ -56,9 +58,10 @@ impl Scheduler {
         self.planner.borrow().conflicts() + self.pool_conflicts
     }
 
-    /// Leaves planning to a [`PlannerPool`](crate::planner::Crew) of this size, or with 0 takes it back.
+    /// Leaves planning to a [`PlannerPool`](crate::planner::PlannerPool) of this size, or with 0 takes it back.
     pub fn leave_planning_to(&mut self, planners: usize) {
-        (self.pool_size, self.planner) = (planners, RefCell::default());
+        self.pool_size = planners;
+        self.planner = RefCell::default();
     }
 
     pub(crate) fn commit(&mut self, now: Time, transaction: Transaction) -> Result<(), Conflict> {
@@ -78,7 +81,7 @@ impl Scheduler {
         self.cell.take_outbox()
     }
 
-    /// The orders that bring an executor in line with the cell, whatever it has missed.
+    /// Returns the directives that bring an executor in line with the cell, whatever it has missed.
     pub fn standing_directives(&self) -> Vec<Directive> {
         let attempts = || self.cell.jobs().filter_map(|job| Some((job, job.attempt().filter(|a| a.stop.is_none())?)));
         let warned = attempts().filter(|(_, attempt)| attempt.warned).flat_map(|(job, _)| job.live_workers());
@@ -97,17 +100,20 @@ impl Scheduler {
     /// Acts on time limits, backoffs and silent nodes that are due.
     pub fn fire_timers(&mut self, now: Time) {
         while let Some((_, id)) = self.cell.first_alarm().filter(|&(at, _)| at <= now) {
-            match self.cell[id].is_pending() {
-                true if self.cell[id].comes_of_age().is_some_and(|at| at <= now) => {
-                    self.cell.change(now, id, JobChange::ComeOfAge)
+            let job = &self.cell[id];
+            if job.is_pending() {
+                if job.comes_of_age().is_some_and(|at| at <= now) {
+                    self.cell.change(now, id, JobChange::ComeOfAge);
+                } else if job.delay_wait.is_some() {
+                    self.cell.change(now, id, JobChange::DelayWait(None));
+                } else {
+                    self.end_backoff(now, id);
                 }
-                true if self.cell[id].delay_wait.is_some() => self.cell.change(now, id, JobChange::DelayWait(None)),
-                true => self.end_backoff(now, id),
-                // Once the limit itself has passed, as while no server ran, one signal is enough.
-                false if self.cell[id].warning_due().is_some() && !self.is_past_its_limit(id, now) => {
-                    self.cell.change(now, id, JobChange::Warn)
-                }
-                false => self.cell.stop(now, id, StopCause::TimeLimit),
+            } else if job.warning_due().is_some() && !self.is_past_its_limit(id, now) {
+                self.cell.change(now, id, JobChange::Warn);
+            } else {
+                // If the limit itself passed before the warning was sent, as while no server ran, one signal is enough.
+                self.cell.stop(now, id, StopCause::TimeLimit);
             }
         }
         while let Some(&(at, node)) = self.node_deadlines.first().filter(|&&(at, _)| at <= now) {
@@ -125,7 +131,7 @@ impl Scheduler {
         self.fire_timers(now);
         while self.expire_one(now, |expiry| expiry < now) {}
         self.market.revoke(&mut self.cell, now);
-        // A job whose wait runs out at this very moment has one last chance, and its going may give others theirs.
+        // A job whose `max_wait` runs out at this very moment has one last chance, and its expiry may let others start.
         self.run_planner(now);
         while self.market.revoke(&mut self.cell, now)
             || self.expire_one(now, |expiry| expiry <= now)
@@ -139,7 +145,7 @@ impl Scheduler {
         if self.pool_size == 0 {
             return self.planner.get_mut().run(&mut self.cell, now);
         }
-        // A last chance cannot wait for the crew.
+        // A job that is about to expire cannot wait for the pool, so its shard is planned here.
         let mut planned = Vec::new();
         let due = |cell: &Cell| cell.first_expiry().filter(|&(at, _)| at <= now).map(|(_, id)| id);
         while let Some(shard) = due(&self.cell).map(|id| Shard::of(&self.cell[id], self.pool_size))
@@ -157,10 +163,12 @@ impl Scheduler {
         true
     }
 
-    /// Why a job waits, or `None` if it does not. Worked out only when asked.
+    /// Returns why a job waits, or `None` if it does not. The reason is worked out only when asked for.
     pub fn explain(&self, id: JobId, now: Time) -> Option<Reason> {
         let job = self.cell.job(id).filter(|job| job.is_pending())?;
-        let (cell, planner, has_pool) = (&self.cell, &mut *self.planner.borrow_mut(), self.pool_size > 0);
+        let cell = &self.cell;
+        let planner = &mut *self.planner.borrow_mut();
+        let has_pool = self.pool_size > 0;
         Some(Explainer { cell, planner, job: job.in_own_queue(), now, has_pool }.reason())
     }
 }

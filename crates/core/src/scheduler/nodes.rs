@@ -27,10 +27,12 @@ impl Scheduler {
             let bears_on_gangs = (old.down_since, old.is_gone) != (status.down_since, status.is_gone);
             self.cell.apply(now, Change::Node(node, status));
             if bears_on_gangs {
-                self.cell.jobs_on(node).into_iter().for_each(|job| self.watch_nodes_of(job));
+                for job in self.cell.jobs_on(node) {
+                    self.watch_nodes_of(job);
+                }
             }
             if has_come_or_gone {
-                self.cell.wake_lingerers(now, &[node]);
+                self.cell.wake_delayed_jobs(now, &[node]);
             }
         }
     }
@@ -39,12 +41,16 @@ impl Scheduler {
         self.update_node(now, node, |status| status.down_since = down.then(|| status.down_since.unwrap_or(now)));
     }
 
-    /// Records what others take of a node. Their GPUs are booked on devices that no job holds, the same as before if so.
+    /// Records what external workers take of a node. Their GPUs are counted against devices that no job holds, and
+    /// where possible against the same ones as before.
     pub fn set_outside_use(&mut self, now: Time, node: NodeId, mut outside: OutsideUse) {
-        let (status, holds) = (self.cell.status(node), self.cell.assignments(node));
+        let status = self.cell.status(node);
+        let assignments = self.cell.assignments(node);
         let mut devices: Vec<u16> = (0..self.cell.layout()[node].machine.gpus).rev().collect();
         devices.sort_by_cached_key(|device| {
-            let is_held = |claim| holds.iter().any(|hold| hold.is_claim() == claim && hold.gpus.contains(device));
+            let is_held = |claim| {
+                assignments.iter().any(|assignment| assignment.is_claim() == claim && assignment.gpus.contains(device))
+            };
             let is_in_use =
                 is_held(false) || status.lost_workers.iter().any(|lost_worker| lost_worker.gpus.contains(device));
             (is_in_use, is_held(true), !status.outside.as_ref().is_some_and(|old| old.gpus.contains(device)))
@@ -62,7 +68,7 @@ impl Scheduler {
         }
     }
 
-    /// A node on which a worker has started has its image.
+    /// Records that a worker's node has its image, now that the worker has started.
     pub(super) fn note_image(&mut self, now: Time, worker: WorkerId) {
         let job = &self.cell[worker.job];
         let Some(((image, _), attempt)) = job.spec.work.as_ref().and_then(|work| work.image.clone()).zip(job.attempt())
@@ -70,7 +76,7 @@ impl Scheduler {
             return;
         };
         self.update_node(now, attempt.workers[worker.worker as usize].placement.node, |status| {
-            // Each change is stored, so one that is among the newer half keeps its place.
+            // Each change is stored, so an image that is already among the newer half keeps its place.
             if status.images.iter().rev().take(IMAGES_KEPT / 2).all(|known| *known != image) {
                 status.images.retain(|known| *known != image);
                 status.images.drain(..status.images.len().saturating_sub(IMAGES_KEPT - 1));
@@ -81,14 +87,18 @@ impl Scheduler {
 
     pub(super) fn watch_down_nodes(&mut self) {
         self.node_deadlines.clear();
-        self.cell.layout().node_ids().for_each(|node| self.watch(node));
+        for node in self.cell.layout().node_ids() {
+            self.watch(node);
+        }
     }
 
-    /// When the workers that a job has on a node that is down are given up. `None` for a job that may still be running
-    /// unharmed, which would then run twice at once.
-    fn given_up_at(&self, node: NodeId, hold: &Assignment) -> Option<Time> {
-        let (status, allocation) = (self.cell.status(node), &self.cell.layout()[hold.allocation]);
-        let (since, attempt) = (status.down_since?, self.cell[hold.job].attempt()?);
+    /// Returns when a job's workers on a node that is down are given up. Returns `None` if the job may still be running
+    /// unharmed, since it would then run twice at once.
+    fn given_up_at(&self, node: NodeId, assignment: &Assignment) -> Option<Time> {
+        let status = self.cell.status(node);
+        let allocation = &self.cell.layout()[assignment.allocation];
+        let since = status.down_since?;
+        let attempt = self.cell[assignment.job].attempt()?;
         let is_cancelled = attempt.stop.as_ref().is_some_and(|stop| matches!(stop.cause, StopCause::Cancel(_)));
         let is_silent = |node| self.cell.status(node).down_since.is_some() && !self.cell.status(node).is_gone;
         let is_broken = attempt.workers.iter().any(|worker| !is_silent(worker.placement.node));
@@ -99,30 +109,39 @@ impl Scheduler {
         }
     }
 
+    /// Sets the deadlines for giving up a node's workers, if the node is down.
     fn watch(&mut self, node: NodeId) {
         if self.cell.status(node).down_since.is_some() {
-            let deadlines =
-                Vec::from_iter(self.cell.assignments(node).iter().filter_map(|hold| self.given_up_at(node, hold)));
+            let deadlines: Vec<Time> = self
+                .cell
+                .assignments(node)
+                .iter()
+                .filter_map(|assignment| self.given_up_at(node, assignment))
+                .collect();
             self.node_deadlines.extend(deadlines.into_iter().map(|at| (at, node)));
         }
     }
 
-    /// After anything that bears on when its workers are given up.
+    /// Sets the deadlines on a job's nodes. Call it after anything that affects when its workers are given up.
     pub(super) fn watch_nodes_of(&mut self, job: JobId) {
         let attempt = self.cell.job(job).and_then(|job| job.attempt());
-        let nodes = BTreeSet::from_iter(attempt.iter().flat_map(|it| &it.workers).map(|worker| worker.placement.node));
-        nodes.into_iter().for_each(|node| self.watch(node));
+        let nodes: BTreeSet<NodeId> =
+            attempt.iter().flat_map(|attempt| &attempt.workers).map(|worker| worker.placement.node).collect();
+        for node in nodes {
+            self.watch(node);
+        }
     }
 
     pub(super) fn lose_overdue_workers(&mut self, now: Time, node: NodeId) {
-        let (status, name) = (self.cell.status(node), &self.cell.layout()[node].machine.name);
+        let status = self.cell.status(node);
+        let name = &self.cell.layout()[node].machine.name;
         let cause = match status.down_since {
             None => return,
             Some(_) if status.is_gone => format!("node `{name}` has gone"),
             Some(since) => format!("node `{name}` did not answer for {}", now - since),
         };
-        self.lose_workers(now, node, &cause, |scheduler, hold| {
-            scheduler.given_up_at(node, hold).is_some_and(|at| at <= now)
+        self.lose_workers(now, node, &cause, |scheduler, assignment| {
+            scheduler.given_up_at(node, assignment).is_some_and(|at| at <= now)
         });
     }
 
@@ -133,10 +152,14 @@ impl Scheduler {
         cause: &str,
         is_lost: impl Fn(&Scheduler, &Assignment) -> bool,
     ) {
-        let lost_workers = self.cell.assignments(node).iter().filter(|hold| is_lost(self, hold)).filter_map(|hold| {
-            let (worker, _) = self.cell[hold.job].live_workers().find(|(id, _)| id.worker == hold.worker)?;
-            Some(LostWorker { worker, demand: hold.demand.clone(), gpus: hold.gpus.clone() })
-        });
+        let lost_workers =
+            self.cell.assignments(node).iter().filter(|assignment| is_lost(self, assignment)).filter_map(
+                |assignment| {
+                    let (worker, _) =
+                        self.cell[assignment.job].live_workers().find(|(id, _)| id.worker == assignment.worker)?;
+                    Some(LostWorker { worker, demand: assignment.demand.clone(), gpus: assignment.gpus.clone() })
+                },
+            );
         let lost_workers: Vec<LostWorker> = lost_workers.collect();
         if lost_workers.is_empty() {
             return;
@@ -144,9 +167,9 @@ impl Scheduler {
         let mut status = self.cell.status(node).clone();
         status.lost_workers.extend(lost_workers.iter().cloned());
         self.cell.apply(now, Change::Node(node, status));
-        lost_workers
-            .into_iter()
-            .for_each(|lost_worker| self.end_worker(now, lost_worker.worker, now, WorkerEnd::Lost(cause.to_owned())));
+        for lost in lost_workers {
+            self.end_worker(now, lost.worker, now, WorkerEnd::Lost(cause.to_owned()));
+        }
     }
 
     fn silent_nodes_of(&self, job: &Job) -> BTreeSet<NodeId> {
@@ -154,31 +177,32 @@ impl Scheduler {
         nodes.filter(|&node| self.cell.status(node).down_since.is_some()).collect()
     }
 
-    /// Takes someone's word that what a job or an array had on silent nodes no longer runs.
+    /// Gives up a job's or an array's workers on silent nodes, because a user says that they no longer run.
     pub fn give_up(&mut self, now: Time, id: JobId, user: &str) -> Result<(), Refusal> {
-        let nodes = BTreeSet::from_iter(self.cell.members(id).flat_map(|job| self.silent_nodes_of(job)));
+        let nodes: BTreeSet<NodeId> = self.cell.members(id).flat_map(|job| self.silent_nodes_of(job)).collect();
         if nodes.is_empty() {
             refuse!(Conflict, "job {id} has no worker on a node that is silent; to stop it, use `allot cancel {id}`");
         }
         for node in nodes {
             let cause = format!("{user} gave it up while node `{}` was silent", self.cell.layout()[node].machine.name);
-            self.lose_workers(now, node, &cause, |_, hold| id.span().contains(&hold.job));
+            self.lose_workers(now, node, &cause, |_, assignment| id.span().contains(&assignment.job));
         }
         Ok(())
     }
 
-    /// For a job that has workers on silent nodes.
+    /// Explains what will happen to a job that has workers on silent nodes.
     pub fn explain_silence(&self, id: JobId, now: Time) -> Option<Reason> {
         let node = *self.silent_nodes_of(self.cell.job(id)?).first()?;
-        let (name, since) = (&self.cell.layout()[node].machine.name, self.cell.status(node).down_since?);
+        let name = &self.cell.layout()[node].machine.name;
+        let since = self.cell.status(node).down_since?;
         let whole = |span: Span| Span::secs(span.0.div_ceil(1000));
-        let shadow_time = match self.given_up_at(node, self.cell.assignments(node).iter().find(|hold| hold.job == id)?)
-        {
-            Some(at) => format!("it is given up in {}", whole(at - now)),
-            None => "it may still be running there, so it waits for the node to return".to_owned(),
-        };
+        let what_follows =
+            match self.given_up_at(node, self.cell.assignments(node).iter().find(|assignment| assignment.job == id)?) {
+                Some(at) => format!("it is given up in {}", whole(at - now)),
+                None => "it may still be running there, so it waits for the node to return".to_owned(),
+            };
         let message = format!(
-            "node `{name}` has not answered for {}, and {shadow_time}; if you know that it no longer runs, \
+            "node `{name}` has not answered for {}, and {what_follows}; if you know that it no longer runs, \
              `allot give-up {id}` has it start again",
             whole(now - since)
         );

@@ -12,9 +12,10 @@ const PROBE_TIMEOUT: Span = Span::secs(30);
 impl Scheduler {
     pub(super) fn end_backoff(&mut self, now: Time, id: JobId) {
         let job = &self.cell[id];
-        let change = match job.was_refused() {
-            true => JobChange::BackOff { until: now + PROBE_TIMEOUT, faults: job.retry_counters.faults, probe: true },
-            false => JobChange::EndBackoff,
+        let change = if job.was_refused() {
+            JobChange::BackOff { until: now + PROBE_TIMEOUT, faults: job.retry_counters.faults, probe: true }
+        } else {
+            JobChange::EndBackoff
         };
         self.cell.change(now, id, change);
     }

@@ -1,4 +1,4 @@
-//! Putting a new layout in force, and what that means for the work in hand.
+//! Putting a new layout in force, and what that means for existing jobs.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,10 +13,10 @@ use crate::resources::Resources;
 use crate::units::jobs;
 use crate::{JobId, NodeId, Priority, Refusal, Time, refuse};
 
-/// What a new layout does to the jobs in hand.
+/// What a new layout does to existing jobs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Impact {
-    /// Their queue, allocation or workspace is deleted.
+    /// The jobs whose queue, allocation or workspace is deleted.
     pub cancelled: Vec<JobId>,
     pub evicted: Vec<JobId>,
 }
@@ -40,11 +40,13 @@ impl Scheduler {
         Ok(sparing.filter(|sparing| victims(sparing) < victims(&tidy)).unwrap_or(tidy))
     }
 
-    /// Without `force`, running jobs finish where they are, and a layout that leaves any job homeless is refused.
+    /// Returns what a layout would do to existing jobs. Without `force`, running jobs finish where they are, and a
+    /// layout that deletes a job's queue, allocation or workspace, or no longer holds a running job, is refused.
     pub fn foresee(&self, layout: &Layout, force: bool) -> Result<Impact, Refusal> {
         let old = self.cell.layout();
         let lost_home = |job: &Job| {
-            let (queue, workspace) = (job.spec.queue, &job.spec.workspace);
+            let queue = job.spec.queue;
+            let workspace = &job.spec.workspace;
             if layout.allocation_of(queue).retired && !old.allocation_of(queue).retired {
                 Some(format!("allocation `{}`", layout.allocation_of(queue).name))
             } else if layout[queue].retired && !old[queue].retired {
@@ -64,28 +66,29 @@ impl Scheduler {
 
         let mut evicted = BTreeSet::new();
         for node in old.node_ids() {
-            let stays = |hold: &&Assignment| {
-                hold.state == AssignmentState::Running && cancelled.binary_search(&hold.job).is_err()
+            let stays = |assignment: &&Assignment| {
+                assignment.state == AssignmentState::Running && cancelled.binary_search(&assignment.job).is_err()
             };
-            let mut holds: Vec<&Assignment> = self.cell.assignments(node).iter().filter(stays).collect();
+            let mut assignments: Vec<&Assignment> = self.cell.assignments(node).iter().filter(stays).collect();
             // The oldest keep their room.
-            holds.sort_by_key(|hold| hold.stamp);
+            assignments.sort_by_key(|assignment| assignment.stamp);
             let mut kept: Vec<&Assignment> = Vec::new();
-            for hold in holds {
-                kept.push(hold);
+            for assignment in assignments {
+                kept.push(assignment);
                 let row = &layout[node];
                 // A real machine that is found smaller than before is no reason to stop what runs on it.
                 let was_edited = row.declared && row.machine != old[node].machine;
                 let node_holds_it = !(row.retired || was_edited && exceeds(&row.machine, kept.iter().copied()));
                 if !node_holds_it && !force {
-                    let (node, job) = (&row.machine.name, hold.job);
+                    let node = &row.machine.name;
+                    let job = assignment.job;
                     refuse!(
                         Conflict,
                         "node `{node}` would no longer hold job {job}; let it finish, or pass --force to evict it"
                     );
                 }
                 if !node_holds_it || force && !is_within_queue(layout, node, &kept) {
-                    evicted.insert(hold.job);
+                    evicted.insert(assignment.job);
                     kept.pop();
                 }
             }
@@ -101,16 +104,21 @@ impl Scheduler {
         for &id in &impact.cancelled {
             self.cancel(now, id, "its queue, allocation or workspace was deleted by force");
         }
-        impact.evicted.iter().for_each(|&id| self.cell.stop(now, id, StopCause::Evict(None)));
+        for &id in &impact.evicted {
+            self.cell.stop(now, id, StopCause::Evict(None));
+        }
         let adjustments: Vec<(JobId, JobChange)> = self.cell.jobs().flat_map(|job| self.adjustments(job)).collect();
-        adjustments.into_iter().for_each(|(id, change)| self.cell.change(now, id, change));
+        for (id, change) in adjustments {
+            self.cell.change(now, id, change);
+        }
         self.watch_down_nodes();
         Ok(impact)
     }
 
-    /// What a job must give up or take on, now that access or queues may have been switched.
+    /// Returns the changes that a job needs, now that its access may have changed or queues been switched on or off.
     fn adjustments(&self, job: &Job) -> impl Iterator<Item = (JobId, JobChange)> {
-        let (layout, queue) = (self.cell.layout(), job.spec.queue);
+        let layout = self.cell.layout();
+        let queue = job.spec.queue;
         let has_queues = layout.allocation_of(queue).has_queues();
         let priority = match (has_queues, job.spec.kind) {
             _ if layout[queue].retired => job.priority,
@@ -130,11 +138,15 @@ impl Scheduler {
     }
 }
 
-/// Whether the last of the holds lies within its queue's capacity, beside the others of that queue.
-fn is_within_queue(layout: &Layout, node: NodeId, holds: &[&Assignment]) -> bool {
-    let Some(last) = holds.last() else { return true };
+/// Whether the last of the assignments lies within its queue's capacity, beside the others of that queue.
+fn is_within_queue(layout: &Layout, node: NodeId, assignments: &[&Assignment]) -> bool {
+    let Some(last) = assignments.last() else { return true };
     let slices = layout[node].slices.iter().filter(|slice| layout.reaches(last.queue, slice.queue));
     let size: Resources = slices.clone().map(|slice| slice.part.size()).sum();
-    let used = holds.iter().filter(|hold| hold.queue == last.queue).map(|hold| hold.demand.size).sum();
+    let used = assignments
+        .iter()
+        .filter(|assignment| assignment.queue == last.queue)
+        .map(|assignment| assignment.demand.size)
+        .sum();
     size.covers(used) && last.gpus.iter().all(|device| slices.clone().any(|slice| slice.part.gpus.contains(device)))
 }

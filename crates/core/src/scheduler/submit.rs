@@ -19,7 +19,7 @@ pub const DEFAULT_GRACE: Span = Span::secs(30);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ArraySpec {
-    /// In rising order, without repeats.
+    /// The indices are in rising order, without repeats.
     pub indices: Vec<u32>,
     pub limit: Option<u32>,
 }
@@ -28,7 +28,7 @@ pub struct ArraySpec {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub name: String,
-    /// A [fingerprint](crate::runs::fingerprint).
+    /// The [fingerprint](crate::runs::fingerprint) of the job's command.
     pub command: u32,
     pub user: String,
     pub kind: Kind,
@@ -41,10 +41,10 @@ pub struct Request {
     pub priority: Option<Priority>,
     pub workers: Option<u32>,
     pub instance_type: Option<String>,
-    /// Overrides the instance type, field by field.
+    /// Each field that is set here overrides that of the instance type.
     pub size: InstanceType,
     pub counters: Counters,
-    /// Set by a caller that adds to the shape.
+    /// The demand as it was asked for. It is set by a caller that adds to the shape.
     pub asked: Option<Box<Demand>>,
     pub selector: std::collections::BTreeMap<String, String>,
     pub nodes: std::collections::BTreeSet<String>,
@@ -67,18 +67,19 @@ pub struct Request {
 }
 
 impl Request {
-    /// The shape that it asks for, before any executor has added to that.
+    /// Returns the shape that the request asks for, before any executor has added to it.
     pub fn shape(&self, layout: &Layout) -> Result<Shape, Refusal> {
         let types = &layout.instance_types;
         let unknown = |name| Refusal::unknown("instance type", name, types.keys().map(String::as_str));
         let named =
             self.instance_type.as_deref().map(|name| types.get(name).ok_or_else(|| unknown(name))).transpose()?;
-        let (stated, none) = (&self.size, InstanceType::default());
-        let usual = named.unwrap_or(&none);
+        let given = &self.size;
+        let none = InstanceType::default();
+        let defaults = named.unwrap_or(&none);
         let size = Resources {
-            gpu: stated.gpu.or(usual.gpu).unwrap_or(0),
-            cpu: stated.cpu.or(usual.cpu).unwrap_or(WHOLE),
-            memory: stated.memory.or(usual.memory).unwrap_or(0),
+            gpu: given.gpu.or(defaults.gpu).unwrap_or(0),
+            cpu: given.cpu.or(defaults.cpu).unwrap_or(WHOLE),
+            memory: given.memory.or(defaults.memory).unwrap_or(0),
         };
         if size.cpu == 0 && size.gpu == 0 {
             refuse!(
@@ -89,7 +90,7 @@ impl Request {
         let demand = Demand { size, counters: self.counters.clone(), rules: None };
         Ok(Shape {
             groups: vec![Group { workers: self.workers.unwrap_or(1), demand }],
-            models: if stated.models.is_empty() { &usual.models } else { &stated.models }.clone(),
+            models: if given.models.is_empty() { &defaults.models } else { &given.models }.clone(),
             selector: self.selector.clone(),
             nodes: self.nodes.iter().cloned().collect(),
             within: None,
@@ -98,7 +99,8 @@ impl Request {
 }
 
 impl Scheduler {
-    /// `ended` gives the final states among the jobs that an id stands for, other than those still in the outbox.
+    /// Accepts or refuses a job. `ended` gives the final states of the jobs that an id stands for, other than those
+    /// still in the outbox.
     pub fn submit(
         &mut self,
         now: Time,
@@ -109,7 +111,7 @@ impl Scheduler {
         self.submit_shaped(now, request, shape, ended)
     }
 
-    /// The same for a caller that has worked out the shape, which may then have unequal groups.
+    /// Like [`submit`](Self::submit), for a caller that has worked out the shape, which may then have unequal groups.
     pub fn submit_shaped(
         &mut self,
         now: Time,
@@ -121,8 +123,8 @@ impl Scheduler {
         self.follow_parent(&mut request)?;
         let layout = self.cell.layout();
         let workspace = request.workspace.as_deref().map_or_else(|| layout.only_workspace(), Ok)?;
-        let usual = layout.workspace_named(workspace)?.defaults(request.kind);
-        let queue = layout.destination(workspace, &request.destination, usual)?;
+        let defaults = layout.workspace_named(workspace)?.defaults(request.kind);
+        let queue = layout.destination(workspace, &request.destination, defaults)?;
         let priority = layout.priority_in(queue, request.kind, request.priority)?;
         if request.kind == Kind::Notebook && (shape.workers() > 1 || request.array.is_some()) {
             refuse!(Invalid, "a notebook is one worker; leave `workers` and `array` out");
@@ -138,20 +140,19 @@ impl Scheduler {
                 refuse!(Invalid, "`nodes` must be those of {}: {unknown}", layout.title(queue));
             }
         }
-        // Elsewhere they only describe the job, and may name anything.
+        // In a queue that does not score nodes, inputs only describe the job and may name anything.
         for (at, _) in request.work.inputs.iter().filter(|_| layout.weighs_nodes(queue)) {
             let known = self.cell.network().topology.check(layout, at, layout.parts(queue).map(|(node, _)| node));
             known.map_err(|refusal| Refusal::invalid(format!("`inputs`: {refusal}")))?;
         }
         if self.cell.feasibility(queue, &shape) == Feasibility::NeverFits {
-            let remedy = match shape.total().gpu > 0 && layout.nodes().all(|(_, node)| node.machine.gpus == 0) {
-                true if shape.groups[0].demand.rules.is_some() => {
-                    "no node has a GPU, so check the cluster's device plugin"
-                }
-                true => {
-                    "no node has a GPU, so check that `nvidia-smi` works for the server, or declare pretend `nodes`"
-                }
-                false => "ask for less or for what it has, or use another queue",
+            let lacks_gpus = shape.total().gpu > 0 && layout.nodes().all(|(_, node)| node.machine.gpus == 0);
+            let remedy = if !lacks_gpus {
+                "ask for less or for what it has, or use another queue"
+            } else if shape.groups[0].demand.rules.is_some() {
+                "no node has a GPU, so check the cluster's device plugin"
+            } else {
+                "no node has a GPU, so check that `nvidia-smi` works for the server, or declare pretend `nodes`"
             };
             refuse!(NeverFits, "{}; {remedy}", never_fits(&self.cell, queue, &shape));
         }
@@ -201,7 +202,8 @@ impl Scheduler {
             array_limit: request.array.as_ref().and_then(|array| array.limit),
         };
         spec.predicted = self.cell.predict(&spec).changed_stats();
-        let (id, indices) = (self.cell.next_id(), request.array.map(|array| array.indices));
+        let id = self.cell.next_id();
+        let indices = request.array.map(|array| array.indices);
         self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;
         let submission = Submission { id, spec: Arc::new(spec), priority, held: request.held, waits_for, indices };
         self.cell.apply(now, Change::Submit(submission));
@@ -217,8 +219,10 @@ impl Scheduler {
         let Some(parent) = self.cell.job(id) else {
             refuse!(Conflict, "job {id} has ended, so it can start no more children; submit a new application master");
         };
-        let (layout, queue) = (self.cell.layout(), parent.spec.queue);
-        let (allocation, has_queues) = (&layout.allocation_of(queue).name, layout.allocation_of(queue).has_queues());
+        let layout = self.cell.layout();
+        let queue = parent.spec.queue;
+        let allocation = &layout.allocation_of(queue).name;
+        let has_queues = layout.allocation_of(queue).has_queues();
         let Defaults { allocation: named_allocation, queue: named_queue } = &mut request.destination;
         if named_allocation.get_or_insert_with(|| allocation.clone()) != allocation
             || has_queues && *named_queue.get_or_insert_with(|| layout[queue].name.clone()) != layout[queue].name
@@ -240,19 +244,22 @@ impl Scheduler {
         let Some(job) = self.cell.members(root).next() else { return };
         if job.spec.shape.groups.iter().map(|group| group.demand.rules.as_ref()).ne(rules.iter().map(Some)) {
             let mut shape = Shape::clone(&job.spec.shape);
-            shape.groups.iter_mut().zip(rules).for_each(|(group, rules)| group.demand.rules = Some(rules));
+            for (group, rules) in shape.groups.iter_mut().zip(rules) {
+                group.demand.rules = Some(rules);
+            }
             let spec = JobSpec { shape: self.cell.mix(job.spec.queue).shared(shape), ..JobSpec::clone(&job.spec) };
             self.cell.apply(now, Change::Reshape(root, Arc::new(spec)));
         }
     }
 
-    /// The dependencies still to wait for, and one that is already broken.
+    /// Returns the dependencies still to wait for, and the first that is already broken.
     fn resolve_dependencies(
         &self,
         after: &[Dependency],
         ended: impl Fn(JobId) -> Vec<State>,
     ) -> Result<(Vec<Dependency>, Option<Broken>), Refusal> {
-        let (mut waits_for, mut broken) = (Vec::new(), None);
+        let mut waits_for = Vec::new();
+        let mut broken = None;
         for &dependency in after {
             let on = dependency.on;
             let mut states = ended(on);
@@ -264,10 +271,13 @@ impl Scheduler {
             }
             let failure = states.into_iter().find(|&state| dependency.must_succeed && state != State::Succeeded);
             broken = broken.or(failure.map(|state| (on, state)));
-            waits_for.extend(is_live.then_some(dependency));
+            if is_live {
+                waits_for.push(dependency);
+            }
         }
         Ok((waits_for, broken))
     }
 }
 
+/// A job that had to succeed, and the state that it ended in instead.
 type Broken = (JobId, State);
