@@ -1,12 +1,14 @@
-//! A scenario's events.
+//! The timed events of a scenario: node failures, drains, cancels, holds and changes to the cluster.
 
 use allot_api::cluster::EventEntry;
 use allot_core::edit::Edit;
 use allot_core::refusal::quoted;
 use allot_core::{JobId, Refusal, Scheduler, Time, refuse};
 
+/// The user who makes the events, and who owns the jobs that name no user.
 pub const USER: &str = "admin";
 
+/// An event that names a node or a job. A `false` flag undoes the action: node up, undrain or release.
 pub enum Event {
     Down(String, bool),
     Drain(String, bool),
@@ -24,7 +26,7 @@ impl Event {
                 force: entry.force,
             })
         });
-        let stated = [
+        let given = [
             entry.node_down.clone().map(|node| Event::Down(node, true)),
             entry.node_up.clone().map(|node| Event::Down(node, false)),
             entry.drain.clone().map(|node| Event::Drain(node, true)),
@@ -34,8 +36,8 @@ impl Event {
             entry.release.clone().map(|job| Event::Hold(job, false)),
             apply.transpose()?,
         ];
-        let mut stated = stated.into_iter().flatten();
-        match (stated.next(), stated.next()) {
+        let mut given = given.into_iter().flatten();
+        match (given.next(), given.next()) {
             (Some(event), None) => Ok(event),
             _ => refuse!(
                 Invalid,
@@ -44,7 +46,7 @@ impl Event {
         }
     }
 
-    /// The job that it names.
+    /// Returns the name of the job that this event acts on, if any.
     pub fn job(&self) -> Option<&str> {
         match self {
             Event::Cancel(name) | Event::Hold(name, _) => Some(name),
@@ -52,7 +54,7 @@ impl Event {
         }
     }
 
-    /// `job` is the one that it names, if that has been submitted and was not refused.
+    /// Applies the event. `job` is the id of the job that it names, if that job has been submitted and accepted.
     pub fn happen(&self, scheduler: &mut Scheduler, now: Time, job: Option<JobId>) -> Result<(), Refusal> {
         let layout = scheduler.cell().layout().clone();
         match (self, job) {

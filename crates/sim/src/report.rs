@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::trace::TraceSummary;
 use crate::{Simulation, Summary};
 
+/// One attempt of a simulated job.
 #[derive(Clone, Debug, Serialize)]
 pub struct SimAttempt {
     #[serde(flatten)]
@@ -17,27 +18,30 @@ pub struct SimAttempt {
     pub end: Option<f64>,
 }
 
+/// What happened to one simulated job.
 #[derive(Clone, Debug, Serialize)]
 pub struct SimJob {
     #[serde(flatten)]
     pub facts: JobFacts,
     pub at: f64,
-    /// All the time that it spent pending.
+    /// The total time that the job spent pending.
     pub wait: f64,
     pub end: Option<f64>,
-    /// The time that it ran, divided into computing, and fetching and syncing.
+    /// The part of the job's run time that it spent computing.
     pub processing_delay: f64,
+    /// The part of the job's run time that it spent fetching and syncing.
     pub network_delay: f64,
     pub attempts: Vec<SimAttempt>,
 }
 
+/// The result of one simulation.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
     pub summary: Summary,
-    /// Events that the rules turned down.
+    /// Warnings about events and jobs that the scheduler refused.
     pub warnings: Vec<String>,
     pub traces: Vec<TraceSummary>,
-    /// In file order.
+    /// Every job in file order, if the list was requested.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub jobs: Option<Vec<SimJob>>,
 }
@@ -49,11 +53,12 @@ fn seconds(time: Time) -> f64 {
 impl Simulation {
     pub fn report(&mut self, with_jobs: bool) -> Report {
         let mut warnings = self.warnings.clone();
-        // Without the list, nothing else would say why.
-        warnings.extend(self.refusals.first_key_value().filter(|_| !with_jobs).map(|(&number, why)| {
-            let (jobs, first) = (count(self.refusals.len(), "job"), quoted(&self.workload.name(number)));
-            format!("the rules refused {jobs}, starting with {first}: {why}")
-        }));
+        // Without the list of jobs, nothing else would say why they were refused.
+        if !with_jobs && let Some((&number, why)) = self.refusals.first_key_value() {
+            let jobs = count(self.refusals.len(), "job");
+            let first = quoted(&self.workload.name(number));
+            warnings.push(format!("the rules refused {jobs}, starting with {first}: {why}"));
+        }
         Report { summary: self.summary(), warnings, traces: Vec::new(), jobs: with_jobs.then(|| self.jobs()) }
     }
 

@@ -16,7 +16,7 @@ pub struct Template {
     pub simulation: SimulationKeys,
 }
 
-/// One job of a workload. A trace has millions, and few kinds, so they share all that is not stated here.
+/// One job of a workload. A trace has millions of jobs but few kinds, so all other keys are in a shared template.
 #[derive(Clone, PartialEq)]
 pub struct Listed {
     pub name: Option<Box<str>>,
@@ -26,7 +26,7 @@ pub struct Listed {
     pub template: Arc<Template>,
 }
 
-/// In file order.
+/// The jobs of a scenario, in file order.
 #[derive(Clone, Default)]
 pub struct Workload {
     pub jobs: Vec<Listed>,
@@ -48,35 +48,39 @@ impl Workload {
         self.jobs.push(Listed { name, at: Time(at.unwrap_or_default().0), duration, time_limit, template });
     }
 
-    /// The file of each distinct template, in no order.
+    /// Returns the job file of each distinct template, in no particular order.
     pub fn files(&self) -> impl Iterator<Item = &JobFile> {
         self.templates.iter().map(|template| &template.file)
     }
 
+    /// Returns the name of the job at this index, or a generated name if it has none.
     pub fn name(&self, number: usize) -> String {
         self.jobs[number].name.as_deref().map_or_else(|| format!("job-{}", number + 1), str::to_owned)
     }
 }
 
+/// The input of a simulation.
 #[derive(Clone)]
 pub struct Scenario {
-    /// Without its `jobs`.
+    /// The cluster file, with its `jobs` moved to `workload`.
     pub cluster: ClusterFile,
     pub workload: Arc<Workload>,
-    /// For the jobs that name none, where the cluster's workspaces were made up for a trace.
-    pub usual_workspace: Option<String>,
+    /// The workspace of jobs that name none. It is set when the cluster's workspaces were generated for a trace.
+    pub default_workspace: Option<String>,
 }
 
 impl From<ClusterFile> for Scenario {
     fn from(mut cluster: ClusterFile) -> Scenario {
         let mut workload = Workload::default();
-        std::mem::take(&mut cluster.jobs).into_iter().for_each(|job| workload.push(job));
-        Scenario { cluster, workload: Arc::new(workload), usual_workspace: None }
+        for job in std::mem::take(&mut cluster.jobs) {
+            workload.push(job);
+        }
+        Scenario { cluster, workload: Arc::new(workload), default_workspace: None }
     }
 }
 
 impl Scenario {
-    /// The allocations, with the one that a file with none would get.
+    /// Returns the allocations, after adding the default one if the file has none.
     pub(crate) fn allocations(&mut self) -> &mut Vec<AllocationEntry> {
         let allocations = &mut self.cluster.allocations;
         if allocations.is_empty() {
@@ -89,11 +93,13 @@ impl Scenario {
         allocations
     }
 
-    /// With these settings in every allocation and queue, whatever the file says.
+    /// Applies these settings to every allocation and queue, overriding the file.
     pub fn with(mut self, settings: &Settings) -> Scenario {
         for allocation in self.allocations() {
             *allocation = std::mem::take(allocation).with(settings);
-            allocation.queues.iter_mut().flatten().for_each(|queue| *queue = std::mem::take(queue).without(settings));
+            for queue in allocation.queues.iter_mut().flatten() {
+                *queue = std::mem::take(queue).without(settings);
+            }
         }
         self
     }

@@ -1,4 +1,4 @@
-//! The virtual clock. Starting and deciding take no simulated time.
+//! The simulation's event loop and virtual clock. Starting a job and planning take no simulated time.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -19,37 +19,38 @@ use crate::scenario::{Listed, Scenario, Workload};
 use crate::summary::History;
 use crate::workers::{Behaviour, Workers};
 
-/// Sees the simulation after each round of changes, and whether planning has come to rest.
+/// A callback that runs after each round of changes. Its flag says whether planning has come to rest.
 pub type Observer = Box<dyn FnMut(&Simulation, &Outbox, bool)>;
 
+/// Runs a [`Scenario`] through the real scheduler, with simulated workers.
 #[derive(Default)]
 pub struct Simulation {
     pub(crate) scheduler: Scheduler,
     pub(crate) now: Time,
     until: Option<Time>,
     pub(crate) workload: Arc<Workload>,
-    pub(crate) usual_workspace: Option<String>,
-    /// Jobs go by their number in the workload here and in the next two.
-    to_come: VecDeque<usize>,
+    pub(crate) default_workspace: Option<String>,
+    /// The jobs yet to arrive. This field and the next two identify a job by its index in the workload.
+    arrivals: VecDeque<usize>,
     pub(crate) accepted: Vec<Option<JobId>>,
     pub(crate) refusals: BTreeMap<usize, Refusal>,
     events: VecDeque<(Time, Event)>,
-    /// The names that other jobs or events refer to, each with its latest job.
+    /// The latest job submitted under each name that other jobs or events refer to.
     ids: BTreeMap<String, Option<JobId>>,
     pub(crate) workers: Workers,
     pub(crate) finished: BTreeMap<JobId, Arc<Job>>,
-    /// Of the jobs that have been evicted or have gone back in line.
+    /// The history of each job that has been evicted or requeued.
     pub(crate) histories: BTreeMap<JobId, History>,
-    /// Events that the rules turned down.
+    /// One warning for each event that the scheduler refused.
     pub(crate) warnings: Vec<String>,
-    /// The allocations' GPU thousandths times milliseconds.
+    /// The GPU time that the allocations have had, in GPU thousandths times milliseconds.
     pub(crate) gpu_time: u128,
     gpus_allocated: u64,
     observer: Option<Observer>,
 }
 
 impl Simulation {
-    pub fn new(Scenario { cluster: file, workload, usual_workspace }: &Scenario) -> Result<Simulation, Refusal> {
+    pub fn new(Scenario { cluster: file, workload, default_workspace }: &Scenario) -> Result<Simulation, Refusal> {
         if file.nodes.is_empty() {
             refuse!(Invalid, "the simulation has no nodes; list some under `nodes`");
         }
@@ -58,15 +59,17 @@ impl Simulation {
         let mut simulation = Simulation {
             until: file.until.as_ref().map(|until| Time(until.0.0)),
             workload: workload.clone(),
-            usual_workspace: usual_workspace.clone(),
+            default_workspace: default_workspace.clone(),
             accepted: vec![None; order.len()],
-            to_come: order.into(),
+            arrivals: order.into(),
             ..Simulation::default()
         };
         let first = Event::Apply { edit: Edit::Apply { spec: file.spec()?, prune: false }, force: false };
         first.happen(&mut simulation.scheduler, Time(0), None)?;
         simulation.load_events(file)?;
-        (0..workload.jobs.len()).try_for_each(|number| simulation.check_job(number))?;
+        for number in 0..workload.jobs.len() {
+            simulation.check_job(number)?;
+        }
 
         let awaited = workload.files().flat_map(|job| [&job.after, &job.after_any]).flat_map(Words::of);
         let named = simulation.events.iter().filter_map(|(_, event)| event.job()).chain(awaited.map(String::as_str));
@@ -80,7 +83,7 @@ impl Simulation {
         }
         let jobs: BTreeSet<&str> = self.workload.jobs.iter().filter_map(|job| job.name.as_deref()).collect();
         let mut nodes: BTreeSet<String> =
-            self.scheduler.cell().layout().nodes().map(|(_, n)| n.machine.name.clone()).collect();
+            self.scheduler.cell().layout().nodes().map(|(_, node)| node.machine.name.clone()).collect();
         for later in file.events.iter().filter_map(|entry| entry.apply.as_ref()) {
             nodes.extend(later.spec()?.nodes.into_iter().map(|machine| machine.name));
         }
@@ -101,8 +104,10 @@ impl Simulation {
         Ok(())
     }
 
+    /// Refuses a job that has no duration, or that would keep the simulation running for ever.
     fn check_job(&self, number: usize) -> Result<(), Refusal> {
-        let (job, name) = (&self.workload.jobs[number], || self.workload.name(number));
+        let job = &self.workload.jobs[number];
+        let name = || self.workload.name(number);
         let Some(duration) = job.duration else {
             refuse!(Invalid, "job {} has no `duration`; say how long it runs, such as 10m", quoted(&name()));
         };
@@ -137,12 +142,12 @@ impl Simulation {
         &self.scheduler
     }
 
-    /// The workers that really run, including those that the scheduler has given up for lost.
+    /// Returns the workers that are really running, including those that the scheduler considers lost.
     pub fn running_workers(&self) -> impl Iterator<Item = WorkerId> {
         self.workers.running()
     }
 
-    /// Does something to the scheduler between steps, and lets the consequences play out.
+    /// Calls `act` on the scheduler between steps, and lets the consequences play out.
     pub fn intervene<T>(&mut self, act: impl FnOnce(&mut Scheduler, Time) -> T) -> T {
         let result = act(&mut self.scheduler, self.now);
         self.settle();
@@ -150,7 +155,7 @@ impl Simulation {
     }
 
     /// Runs until nothing more can happen, or until the scenario's `until`.
-    /// `progress` is told now and then how many jobs have arrived, and how many have ended.
+    /// `progress` is called regularly with the numbers of jobs that have arrived and that have ended.
     pub fn run(&mut self, mut progress: impl FnMut(usize, usize)) {
         self.settle();
         while self.step(self.until.unwrap_or(Time::NEVER), &mut progress) {}
@@ -162,14 +167,14 @@ impl Simulation {
         while self.step(end, &mut |_, _| {}) {}
     }
 
-    /// When anything next happens.
+    /// Returns the time of the next arrival, event, worker ending or scheduler deadline.
     pub fn next_moment(&mut self) -> Option<Time> {
-        let arrival = self.to_come.front().map(|&number| self.workload.jobs[number].at);
+        let arrival = self.arrivals.front().map(|&number| self.workload.jobs[number].at);
         let event = self.events.front().map(|&(at, _)| at);
         [arrival, event, self.workers.next_event(), self.scheduler.next_deadline()].into_iter().flatten().min()
     }
 
-    /// Plays out that moment, unless there is none by `end`.
+    /// Plays out the next moment. Returns false if there is none by `end`.
     fn step(&mut self, end: Time, progress: &mut impl FnMut(usize, usize)) -> bool {
         let Some(next) = self.next_moment() else { return false };
         self.advance_clock(next.min(end));
@@ -183,17 +188,18 @@ impl Simulation {
                 self.warnings.push(format!("the event at {} did nothing: {refusal}", Span(next.0)));
             }
         }
-        while let Some(number) = self.to_come.pop_front_if(|number| self.workload.jobs[*number].at <= next) {
+        while let Some(number) = self.arrivals.pop_front_if(|number| self.workload.jobs[*number].at <= next) {
             self.arrive(number);
             self.settle();
-            progress(self.accepted.len() - self.to_come.len(), self.finished.len());
+            progress(self.accepted.len() - self.arrivals.len(), self.finished.len());
         }
-        progress(self.accepted.len() - self.to_come.len(), self.finished.len());
+        progress(self.accepted.len() - self.arrivals.len(), self.finished.len());
         true
     }
 
     fn advance_clock(&mut self, to: Time) {
-        let (cell, elapsed) = (self.scheduler.cell(), u128::from((to - self.now).0));
+        let cell = self.scheduler.cell();
+        let elapsed = u128::from((to - self.now).0);
         let used: u64 =
             (0..cell.layout().queues.len() as u32).map(|queue| cell.queue(allot_core::QueueId(queue)).used.gpu).sum();
         // Jobs that outlast a shrink still occupy their GPUs.
@@ -202,15 +208,22 @@ impl Simulation {
     }
 
     fn arrive(&mut self, number: usize) {
-        let (listed, name) = (&self.workload.jobs[number], self.workload.name(number));
+        let listed = &self.workload.jobs[number];
+        let name = self.workload.name(number);
         let ended = |id: JobId| self.finished.range(id.span()).map(|(_, job)| job.state()).collect();
         match self.request(listed, name.clone()).and_then(|request| self.scheduler.submit(self.now, request, ended)) {
             Ok(id) => {
-                self.ids.get_mut(&name).into_iter().for_each(|latest| *latest = Some(id));
-                Behaviour::of(listed).into_iter().for_each(|behaviour| self.workers.add(behaviour));
+                if let Some(latest) = self.ids.get_mut(&name) {
+                    *latest = Some(id);
+                }
+                if let Some(behaviour) = Behaviour::of(listed) {
+                    self.workers.add(behaviour);
+                }
                 self.accepted[number] = Some(id);
             }
-            Err(refusal) => _ = self.refusals.insert(number, refusal),
+            Err(refusal) => {
+                self.refusals.insert(number, refusal);
+            }
         }
     }
 
@@ -224,37 +237,39 @@ impl Simulation {
             refuse!(Invalid, "no outside scheduler runs in a simulation; leave `scheduler` out");
         }
         let request = template.file.request(template.simulation.user.as_deref().unwrap_or(USER), find)?;
-        let workspace = request.workspace.or_else(|| self.usual_workspace.clone());
+        let workspace = request.workspace.or_else(|| self.default_workspace.clone());
         let kind = template.simulation.kind.as_ref().map(|kind| kind.0).unwrap_or_default();
         Ok(Request { name, kind, time_limit: *time_limit, workspace, ..request })
     }
 
-    /// Those that have ended, and then the rest.
+    /// Returns the jobs that have ended, followed by the live ones.
     pub(crate) fn all_jobs(&self) -> impl Iterator<Item = &Job> {
         self.finished.values().map(|job| &**job).chain(self.scheduler.cell().jobs())
     }
 
-    /// All endings that are due apply together, those that timers and evictions cause included; only then is there
-    /// planning. That repeats until nothing changes.
+    /// Applies all endings that are due, including those that timers and evictions cause, and only then plans.
+    /// Repeats this until nothing changes.
     fn settle(&mut self) {
         let mut planned = false;
         loop {
             let mut reports = Vec::new();
             let outbox = self.scheduler.take_outbox();
-            self.note(&outbox);
-            outbox
-                .directives
-                .iter()
-                .for_each(|&order| self.workers.obey(self.scheduler.cell(), self.now, order, &mut reports));
+            self.record_changes(&outbox);
+            for &directive in &outbox.directives {
+                self.workers.execute(self.scheduler.cell(), self.now, directive, &mut reports);
+            }
             let started = reports.len();
-            self.workers.due(self.scheduler.cell(), self.now, &mut reports);
-            let (any_ended, at_rest) = (reports.len() > started, planned && reports.is_empty());
+            self.workers.report_ended(self.scheduler.cell(), self.now, &mut reports);
+            let any_ended = reports.len() > started;
+            let at_rest = planned && reports.is_empty();
             if let Some(mut observer) = self.observer.take() {
                 observer(self, &outbox, at_rest);
                 self.observer = Some(observer);
             }
             self.finished.extend(outbox.finished.into_iter().map(|job| (job.id, job)));
-            reports.into_iter().for_each(|report| self.scheduler.report(self.now, report));
+            for report in reports {
+                self.scheduler.report(self.now, report);
+            }
             if at_rest {
                 return;
             } else if any_ended {
@@ -269,8 +284,8 @@ impl Simulation {
         }
     }
 
-    /// Follows the changes that bear on checkpoints and on the summary.
-    fn note(&mut self, outbox: &Outbox) {
+    /// Records the changes that affect checkpoints and the summary.
+    fn record_changes(&mut self, outbox: &Outbox) {
         let cell = self.scheduler.cell();
         let mut interrupted = BTreeMap::new();
         for (at, change) in &outbox.changes {
@@ -284,8 +299,8 @@ impl Simulation {
                 Change::Job(job, JobChange::Worker(worker, Phase::Ended(WorkerEnd::Lost(_)))) => {
                     // An attempt that was stopping already has had its checkpoint counted.
                     let attempt = cell.job(*job).and_then(|job| job.attempts.last());
-                    let is_first = |a: &&allot_core::job::Attempt| {
-                        a.stop.as_ref().is_none_or(|s| s.cause == StopCause::Worker(*worker))
+                    let is_first = |attempt: &&allot_core::job::Attempt| {
+                        attempt.stop.as_ref().is_none_or(|stop| stop.cause == StopCause::Worker(*worker))
                     };
                     if let Some(attempt) = attempt.filter(is_first) {
                         let silent_since = cell.status(attempt.workers[*worker as usize].placement.node).down_since;

@@ -11,7 +11,7 @@ use crate::Simulation;
 
 const NODES_LISTED: usize = 16;
 
-/// Classes of job by all their GPUs together, each with the most thousandths that it takes.
+/// The size classes of jobs, each with its upper bound on a job's total GPUs, in thousandths.
 const SIZES: [(&str, u64); 7] = [
     ("no GPU", 0),
     ("part of a GPU", WHOLE - 1),
@@ -22,22 +22,24 @@ const SIZES: [(&str, u64); 7] = [
     ("over 32 GPUs", u64::MAX),
 ];
 
+/// Statistics over a set of jobs.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Figures {
-    /// Refused ones are counted only in `refused`.
+    /// The number of accepted jobs. Refused jobs are counted only in `refused`.
     pub jobs: usize,
     pub refused: usize,
-    /// Still waiting or running at the end.
+    /// The number of jobs still waiting or running at the end.
     pub unfinished: usize,
     pub expired: usize,
     pub timed_out: usize,
     pub mean_wait: f64,
     pub p99_wait: f64,
     pub max_wait: f64,
-    /// From arrival to ending, over the jobs that ended.
+    /// The mean time from arrival to end, over the jobs that ended.
     pub mean_completion: f64,
-    /// Over the same jobs: the time that they ran, divided into computing, and fetching and syncing.
+    /// The mean time spent computing, over the jobs that ended.
     pub mean_processing_delay: f64,
+    /// The mean time spent fetching and syncing, over the jobs that ended.
     pub mean_network_delay: f64,
     pub preemptions: usize,
     /// GPU seconds that evicted attempts had run and no checkpoint kept.
@@ -46,6 +48,7 @@ pub struct Figures {
     pub gpu_allocation: f64,
 }
 
+/// The figures of one workspace or size class.
 #[derive(Clone, Debug, Serialize)]
 pub struct Part {
     pub name: String,
@@ -53,6 +56,7 @@ pub struct Part {
     pub figures: Figures,
 }
 
+/// The figures of a whole run, with breakdowns by workspace and by job size.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Summary {
     #[serde(flatten)]
@@ -60,7 +64,7 @@ pub struct Summary {
     pub end: f64,
     pub by_workspace: Vec<Part>,
     pub by_size: Vec<Part>,
-    /// In a small cluster: how many workers each node had, counting each job's latest attempt.
+    /// How many workers each node had, counting each job's latest attempt. It is empty for a large cluster.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub workers_by_node: BTreeMap<String, usize>,
 }
@@ -81,7 +85,7 @@ struct Sums {
     expired: usize,
     timed_out: usize,
     completion: u128,
-    /// In seconds.
+    /// The processing delay and the network delay, in seconds.
     delays: [f64; 2],
     preemptions: usize,
     held: u128,
@@ -98,7 +102,8 @@ pub(crate) fn was_preempted(attempt: &Attempt) -> bool {
 
 impl Sums {
     fn add(&mut self, job: &Job, simulation: &Simulation) {
-        let (now, gpus) = (simulation.now, u128::from(job.spec.shape.total().gpu));
+        let now = simulation.now;
+        let gpus = u128::from(job.spec.shape.total().gpu);
         let history = simulation.history(job);
         self.waits.push(job.wait(now));
         self.expired += usize::from(job.state() == State::Expired);
@@ -138,20 +143,22 @@ impl Sums {
     }
 }
 
-/// Sums over a job's first attempts.
+/// Totals over the first `attempts` attempts of a job.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct History {
     attempts: u32,
     preemptions: u32,
     ran: Span,
     ran_until_evicted: Span,
-    /// The part of that which checkpoints kept.
+    /// The part of `ran_until_evicted` that checkpoints kept.
     pub checkpointed: Span,
 }
 
 impl History {
+    /// Returns this history with one more attempt added.
     pub fn after(self, attempt: &Attempt, now: Time) -> History {
-        let (ran, was_preempted) = (end_of(attempt, now) - attempt.started, was_preempted(attempt));
+        let ran = end_of(attempt, now) - attempt.started;
+        let was_preempted = was_preempted(attempt);
         History {
             attempts: attempt.number,
             preemptions: self.preemptions + u32::from(was_preempted),
@@ -165,12 +172,12 @@ impl History {
 impl Simulation {
     fn history(&self, job: &Job) -> History {
         let history = self.histories.get(&job.id).copied().unwrap_or_default();
-        // The attempts that it went back in line after are in its history, since a job keeps only so many.
+        // A job keeps only its latest attempts, so each attempt is added to the history when the job is requeued.
         let last = job.attempts.last().filter(|attempt| attempt.number > history.attempts);
         last.map_or(history, |attempt| history.after(attempt, self.now))
     }
 
-    /// The seconds that a job has run, as processing and network delay.
+    /// Returns the seconds that a job has run, split into processing delay and network delay.
     pub(crate) fn delays(&self, job: &Job) -> [f64; 2] {
         let ran = self.history(job).ran;
         let network =
@@ -185,31 +192,34 @@ impl Simulation {
         }
         let mut counts = vec![0; layout.nodes.len()];
         let workers = self.all_jobs().filter_map(|job| job.attempts.last()).flat_map(|attempt| &attempt.workers);
-        workers.for_each(|worker| counts[worker.placement.node.index()] += 1);
+        for worker in workers {
+            counts[worker.placement.node.index()] += 1;
+        }
         layout.nodes.iter().map(|node| node.machine.name.clone()).zip(counts).collect()
     }
 
     pub fn summary(&self) -> Summary {
         let mut whole = Sums::default();
-        let (mut workspaces, mut sizes): (BTreeMap<&str, Sums>, BTreeMap<usize, Sums>) = Default::default();
+        let mut workspaces: BTreeMap<&str, Sums> = BTreeMap::new();
+        let mut sizes: BTreeMap<usize, Sums> = BTreeMap::new();
         let size_of = |gpus: u64| SIZES.partition_point(|&(_, most)| most < gpus);
         for job in self.all_jobs() {
             let size = sizes.entry(size_of(job.spec.shape.total().gpu)).or_default();
-            [&mut whole, workspaces.entry(&job.spec.workspace).or_default(), size]
-                .into_iter()
-                .for_each(|sums| sums.add(job, self));
+            for sums in [&mut whole, workspaces.entry(&job.spec.workspace).or_default(), size] {
+                sums.add(job, self);
+            }
         }
         let layout = self.scheduler.cell().layout();
         for job in self.refusals.keys().map(|&number| &self.workload.jobs[number].template.file) {
-            let of_its_type = || layout.instance_types.get(job.instance_type.as_ref()?)?.gpu;
-            let each = job.gpus.as_ref().map(|gpus| gpus.0).or_else(of_its_type).unwrap_or(0);
+            let instance_type_gpus = || layout.instance_types.get(job.instance_type.as_ref()?)?.gpu;
+            let per_worker = job.gpus.as_ref().map(|gpus| gpus.0).or_else(instance_type_gpus).unwrap_or(0);
             whole.refused += 1;
             sizes
-                .entry(size_of(each.saturating_mul(job.workers.as_ref().map_or(1, |all| all.0.into()))))
+                .entry(size_of(per_worker.saturating_mul(job.workers.as_ref().map_or(1, |workers| workers.0.into()))))
                 .or_default()
                 .refused += 1;
             if let Some(name) =
-                job.workspace.as_deref().or(self.usual_workspace.as_deref()).or(layout.only_workspace().ok())
+                job.workspace.as_deref().or(self.default_workspace.as_deref()).or(layout.only_workspace().ok())
             {
                 workspaces.entry(name).or_default().refused += 1;
             }

@@ -22,6 +22,7 @@ pub const HEADINGS: [&str; 11] = [
 
 pub type Row = [String; HEADINGS.len()];
 
+/// The figures of several runs, broken down by workspace or by job size.
 pub struct Table {
     pub title: &'static str,
     /// For each workspace or size, a row for each run that had such jobs.
@@ -44,11 +45,12 @@ fn row(run: &str, figures: &Figures) -> Row {
     ]
 }
 
+/// Returns one row for each run.
 pub fn overall(runs: &[(&str, &Summary)]) -> Vec<Row> {
     runs.iter().map(|(run, summary)| row(run, summary)).collect()
 }
 
-/// By workspace and by size, leaving out a division that has only one part.
+/// Returns a table by workspace and a table by job size, leaving out any that would have only one group.
 pub fn divided(runs: &[(&str, &Summary)]) -> Vec<Table> {
     let table = |title, names: Vec<&str>, parts: fn(&Summary) -> &[Part]| {
         let rows = |name: &str| {
@@ -72,7 +74,7 @@ pub fn divided(runs: &[(&str, &Summary)]) -> Vec<Table> {
 pub const DELAY_HEADINGS: [&str; 5] =
     ["run", "processing delay", "network delay", "mean completion", "workers by node"];
 
-/// Empty unless some job used the network.
+/// Returns one row of delays for each run, or no rows if no job used the network.
 pub fn delays(runs: &[(&str, &Summary)]) -> Vec<[String; DELAY_HEADINGS.len()]> {
     let row = |(run, summary): &(&str, &Summary)| {
         let [processing, network, completion] =
@@ -82,5 +84,5 @@ pub fn delays(runs: &[(&str, &Summary)]) -> Vec<[String; DELAY_HEADINGS.len()]> 
         [(*run).to_owned(), processing, network, completion, nodes.join(", ")]
     };
     let has_any = runs.iter().any(|(_, summary)| summary.mean_network_delay > 0.0);
-    runs.iter().filter(|_| has_any).map(row).collect()
+    if has_any { runs.iter().map(row).collect() } else { Vec::new() }
 }

@@ -1,4 +1,4 @@
-//! The simulated executor: workers that run for a stated time, on nodes that may fall silent.
+//! The simulated executor: workers that run for a given time, on nodes that may fall silent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,27 +38,28 @@ impl Behaviour {
 
 struct Worker {
     node: NodeId,
-    /// When it began to compute.
+    /// When the worker began to compute.
     started: Time,
     speed: u64,
-    /// `NEVER` while its attempt's pace may change.
+    /// When the worker ends. This is `NEVER` while [`Pace`] tracks its attempt.
     ends: Time,
     code: i32,
     signalled: bool,
 }
 
+/// All simulated workers. They carry out the scheduler's directives and report back.
 #[derive(Default)]
 pub struct Workers {
-    /// By serial number, from 1.
+    /// Each job's behaviour, indexed by its serial number minus one.
     behaviours: Vec<Behaviour>,
     running: FxHashMap<WorkerId, Worker>,
     endings: BTreeSet<(Time, WorkerId)>,
-    /// Workers that ended on a node that is down, whose reports wait for it.
+    /// Workers that ended on a node that is down. They are reported when the node comes back.
     unreported: BTreeSet<(NodeId, WorkerId)>,
-    /// Work that each job's checkpoint holds.
+    /// The amount of work that each job's checkpoint holds.
     saved: BTreeMap<JobId, Span>,
     pace: Pace,
-    /// Seconds that each job's attempts have spent fetching and syncing, once they are over.
+    /// The seconds that each job's finished attempts spent fetching and syncing.
     pub on_network: BTreeMap<JobId, f64>,
 }
 
@@ -80,7 +81,7 @@ impl Workers {
         ending.into_iter().chain(self.pace.next_event()).min().filter(|&at| at != Time::NEVER)
     }
 
-    /// Gives the workers of an attempt that has left [`Pace`] their end, and the mean speed that they had.
+    /// Sets the end time and mean speed of an attempt's workers, once [`Pace`] no longer tracks it.
     fn fix_end(&mut self, (job, attempt): Key, progress: Progress, now: Time, ends: Time) {
         if progress.on_network > 0.0 {
             *self.on_network.entry(job).or_default() += progress.on_network;
@@ -88,18 +89,20 @@ impl Workers {
         for id in (0..).map(|worker| WorkerId { job, attempt, worker }) {
             let Some(worker) = self.running.get_mut(&id) else { break };
             self.endings.remove(&(worker.ends, id));
-            (worker.started, worker.speed, worker.ends) = (progress.began, mean_speed(progress, now), ends);
+            worker.started = progress.began;
+            worker.speed = mean_speed(progress, now);
+            worker.ends = ends;
             self.endings.insert((ends, id));
         }
     }
 
-    /// The workers that really run, including those that the scheduler has given up for lost.
+    /// Returns the workers that are really running, including those that the scheduler considers lost.
     pub fn running(&self) -> impl Iterator<Item = WorkerId> {
         self.endings.iter().map(|&(_, worker)| worker)
     }
 
-    pub fn obey(&mut self, cell: &Cell, now: Time, order: Directive, reports: &mut Vec<Report>) {
-        match order {
+    pub fn execute(&mut self, cell: &Cell, now: Time, directive: Directive, reports: &mut Vec<Report>) {
+        match directive {
             Directive::Start { job, .. } => self.start(cell, now, job, reports),
             Directive::Stop { worker, kill_at } => self.stop(cell, now, worker, kill_at),
             Directive::Kill { worker } => self.stop(cell, now, worker, now),
@@ -118,7 +121,8 @@ impl Workers {
         let is_paced = self.pace.start(cell, job, Span(left), now);
         let ends = if is_paced { Time::NEVER } else { now + Span((left * WHOLE).div_ceil(speed)) };
         for (id, worker) in cell[job].live_workers() {
-            let (node, code) = (worker.placement.node, behaviour.exit_code);
+            let node = worker.placement.node;
+            let code = behaviour.exit_code;
             self.running.insert(id, Worker { node, started: now, speed, ends, code, signalled: false });
             self.endings.insert((ends, id));
             reports.push(Report::Started(id));
@@ -127,8 +131,9 @@ impl Workers {
 
     fn stop(&mut self, cell: &Cell, now: Time, id: WorkerId, kill_at: Time) {
         let stops_in = self.behaviour(id.job).stops_in;
-        let hears = |it: &Worker| !it.signalled && it.ends > now && cell.status(it.node).down_since.is_none();
-        if !self.running.get(&id).is_some_and(hears) {
+        let gets_signal =
+            |worker: &Worker| !worker.signalled && worker.ends > now && cell.status(worker.node).down_since.is_none();
+        if !self.running.get(&id).is_some_and(gets_signal) {
             return;
         }
         if let Some((progress, left)) = self.pace.interrupt((id.job, id.attempt), now) {
@@ -146,9 +151,11 @@ impl Workers {
     /// Keeps what an interrupted attempt had checkpointed by the time that `worker` was cut off, and returns how long
     /// that work took.
     pub fn checkpoint(&mut self, worker: WorkerId, cut_off: Time, now: Time) -> Option<Span> {
-        let (every, state) = (self.behaviour(worker.job).checkpoint_every?, self.running.get(&worker)?);
+        let every = self.behaviour(worker.job).checkpoint_every?;
+        let state = self.running.get(&worker)?;
         let paced = self.pace.progress((worker.job, worker.attempt), now);
-        let (started, speed) = paced.map_or((state.started, state.speed), |it| (it.began, mean_speed(it, now)));
+        let (started, speed) =
+            paced.map_or((state.started, state.speed), |progress| (progress.began, mean_speed(progress, now)));
         let done = (cut_off - started).0.saturating_mul(speed) / WHOLE;
         let kept = done - done.checked_rem(every.0).unwrap_or(0);
         let saved = self.saved.entry(worker.job).or_default();
@@ -156,17 +163,21 @@ impl Workers {
         Some(Span(kept * WHOLE / speed))
     }
 
-    /// The reports of workers that have ended by now, from nodes that answer.
-    pub fn due(&mut self, cell: &Cell, now: Time, reports: &mut Vec<Report>) {
-        self.pace.finish(now).into_iter().for_each(|(key, progress)| self.fix_end(key, progress, now, now));
-        let answers = |node: NodeId| cell.status(node).down_since.is_none();
+    /// Adds a report for each worker that has ended by `now` on a node that is up.
+    pub fn report_ended(&mut self, cell: &Cell, now: Time, reports: &mut Vec<Report>) {
+        for (key, progress) in self.pace.finish(now) {
+            self.fix_end(key, progress, now, now);
+        }
+        let is_up = |node: NodeId| cell.status(node).down_since.is_none();
         let mut ended: Vec<WorkerId> =
-            self.unreported.extract_if(.., |&(node, _)| answers(node)).map(|(_, id)| id).collect();
+            self.unreported.extract_if(.., |&(node, _)| is_up(node)).map(|(_, id)| id).collect();
         while let Some(&(at, id)) = self.endings.first().filter(|&&(at, _)| at <= now) {
             self.endings.remove(&(at, id));
-            match self.running[&id].node {
-                node if answers(node) => ended.push(id),
-                node => _ = self.unreported.insert((node, id)),
+            let node = self.running[&id].node;
+            if is_up(node) {
+                ended.push(id);
+            } else {
+                self.unreported.insert((node, id));
             }
         }
         for id in ended {

@@ -17,24 +17,25 @@ pub use self::demand::Demand;
 use crate::{Scenario, Simulation};
 
 const BILLED_FOR: Span = Span::secs(30 * 86_400);
-const MOST_CHANGES: usize = 5;
-/// A mean wait has moved once it differs by this part and by this many seconds.
+const MAX_CHANGES: usize = 5;
+/// Two mean waits count as different once they differ by both this fraction and this many seconds.
 const NOTICEABLE: (f64, f64) = (0.05, 1.0);
 
-/// Waits are in seconds.
+/// The results of simulating the cluster with one change, or with none. Waits are in seconds.
 #[derive(Clone, Serialize)]
 pub struct Effect {
     pub mean_wait: f64,
     pub p99_wait: f64,
     pub preemptions: usize,
-    /// Jobs that are refused, expire or never end.
+    /// The number of jobs that are refused, expire or never end.
     pub unserved: usize,
-    /// For 30 days, by currency.
+    /// The cost of 30 days, by currency.
     pub bill: BTreeMap<String, f64>,
-    /// By workspace.
+    /// The mean wait of each workspace.
     pub mean_waits: BTreeMap<String, f64>,
 }
 
+/// A recommended change and its simulated effect.
 #[derive(Serialize)]
 pub struct Suggestion {
     pub change: String,
@@ -44,15 +45,17 @@ pub struct Suggestion {
     pub effect: Effect,
 }
 
+/// The projected demand, and the changes that would serve it best.
 #[derive(Serialize)]
 pub struct Advice {
     pub demand: Vec<Demand>,
     pub unchanged: Effect,
     pub tried: usize,
-    /// Each was simulated alone.
+    /// The suggestions, best first. Each was simulated without the others.
     pub changes: Vec<Suggestion>,
 }
 
+/// Holds the projected workload and the candidate changes to simulate on it.
 pub struct Adviser {
     scenario: Scenario,
     demand: Vec<Demand>,
@@ -73,7 +76,7 @@ impl Effect {
         self.mean_wait - other.mean_wait >= (NOTICEABLE.0 * self.mean_wait).max(NOTICEABLE.1)
     }
 
-    /// The part of the mean wait or of the bill that it saves, if it is worth having.
+    /// Returns the fraction of the mean wait, or else of the bill, that this saves over `old`, if it is an improvement.
     fn gain_over(&self, old: &Effect) -> Option<f64> {
         let [ours, theirs] = [self, old].map(|effect| effect.bill.values().sum::<f64>());
         let saving = (ours < theirs && !self.waits_longer_than(old)).then(|| 1.0 - ours / theirs);
@@ -83,7 +86,7 @@ impl Effect {
 }
 
 impl Adviser {
-    /// The jobs must name their allocations.
+    /// Projects the demand of `past`, whose jobs must name their allocations, and lists the candidate changes.
     pub fn new(past: Scenario) -> Result<Adviser, Refusal> {
         let layout = Simulation::new(&past)?.scheduler().cell().layout().clone();
         let demand = Demand::of(&past.workload, &layout);
@@ -95,7 +98,7 @@ impl Adviser {
         })
     }
 
-    /// `None` for a change that the rules refuse.
+    /// Simulates the projected workload with `change`, if any. Returns `None` if the scheduler refuses the change.
     pub fn simulate(&self, change: Option<&Change>) -> Result<Option<Effect>, Refusal> {
         let mut scenario = self.scenario.clone();
         if let Some(change) = change {
@@ -119,17 +122,21 @@ impl Adviser {
         }))
     }
 
-    /// `effects` are those of its `changes`, in order.
+    /// Picks the best changes. `effects` holds the result of each of `self.changes`, in order.
     pub fn conclude(self, unchanged: Effect, effects: Vec<Option<Effect>>) -> Advice {
-        let tried = Vec::from_iter(
-            self.changes.into_iter().zip(effects).filter_map(|(change, effect)| Some((change, effect?))),
-        );
-        let (count, mut subjects) = (tried.len(), BTreeSet::new());
-        let mut gains = Vec::from_iter(tried.into_iter().filter_map(|it| Some((it.1.gain_over(&unchanged)?, it))));
+        let tried: Vec<_> =
+            self.changes.into_iter().zip(effects).filter_map(|(change, effect)| Some((change, effect?))).collect();
+        let count = tried.len();
+        let mut gains: Vec<_> = tried
+            .into_iter()
+            .filter_map(|(change, effect)| Some((effect.gain_over(&unchanged)?, (change, effect))))
+            .collect();
         gains.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let best = gains.into_iter().map(|(_, it)| it).filter(|(change, _)| subjects.insert(change.subject.clone()));
+        let mut subjects = BTreeSet::new();
+        let best =
+            gains.into_iter().map(|(_, trial)| trial).filter(|(change, _)| subjects.insert(change.subject.clone()));
         let suggest =
             |(change, effect): (Change, Effect)| Suggestion { change: change.description, file: change.file, effect };
-        Advice { changes: best.take(MOST_CHANGES).map(suggest).collect(), demand: self.demand, unchanged, tried: count }
+        Advice { changes: best.take(MAX_CHANGES).map(suggest).collect(), demand: self.demand, unchanged, tried: count }
     }
 }

@@ -1,4 +1,4 @@
-//! The real core with tasks that only take time, and the one way of placing them that all designs share.
+//! Wraps the real scheduling core with tasks that only take time, and the random placement that all designs share.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,37 +20,42 @@ use crate::events::USER;
 pub const WORKSPACE: &str = "default";
 pub const NO_CAP: Resources = Resources { gpu: u64::MAX, cpu: u64::MAX, memory: u64::MAX };
 
-/// Nodes, each with how many more tasks it takes.
+/// A list of nodes, each with the number of further tasks that fit on it.
 pub type Vacancies = Vec<(NodeId, u32)>;
 
-/// Each task on a machine drawn from those with room, as far as there is any.
-pub fn scatter(tasks: &[JobId], vacancies: &mut Vacancies, dice: &mut ChaCha8Rng) -> Vec<(JobId, NodeId)> {
+/// Places each task on a random machine that has room, until the room runs out.
+pub fn scatter(tasks: &[JobId], vacancies: &mut Vacancies, rng: &mut ChaCha8Rng) -> Vec<(JobId, NodeId)> {
     vacancies.retain(|&(_, slots)| slots > 0);
     let place = |&task| {
-        let at = (!vacancies.is_empty()).then(|| dice.random_range(0..vacancies.len()))?;
+        if vacancies.is_empty() {
+            return None;
+        }
+        let at = rng.random_range(0..vacancies.len());
         let (node, slots) = vacancies[at];
-        match slots {
-            1 => _ = vacancies.swap_remove(at),
-            _ => vacancies[at].1 -= 1,
+        if slots == 1 {
+            vacancies.swap_remove(at);
+        } else {
+            vacancies[at].1 -= 1;
         }
         Some((task, node))
     };
     tasks.iter().map_while(place).collect()
 }
 
+/// The cluster that the modelled schedulers compete for.
 pub struct Cell {
     pub scheduler: Scheduler,
     pub now: Time,
-    /// `default`, and then the partitions.
+    /// The queue `default`, followed by one queue for each partition.
     pub queues: Vec<QueueId>,
     endings: BTreeSet<(Time, JobId)>,
-    /// By array.
+    /// The task duration of each array.
     durations: BTreeMap<JobId, Span>,
 }
 
 impl Cell {
-    /// With so many partitions for batch jobs, each a queue. `default` has the rest.
-    pub fn new(study: &Study, partitions: u32, filler: Resources, dice: &mut ChaCha8Rng) -> Result<Cell, Refusal> {
+    /// Builds a prefilled cell with `partitions` queues for batch jobs. The queue `default` has the other machines.
+    pub fn new(study: &Study, partitions: u32, filler: Resources, rng: &mut ChaCha8Rng) -> Result<Cell, Refusal> {
         let Study { machines, cpus, memory, .. } = study;
         let partition = |number: u32| {
             let own = (1..=study.batch_machines()).filter(|node| node % partitions == number);
@@ -64,7 +69,8 @@ impl Cell {
              allocations: [{{name: main, workspaces: [{WORKSPACE}], queues: [{}]}}]}}",
             String::from_iter((0..partitions).map(partition))
         );
-        let (spec, mut scheduler) = (parse::yaml::<ClusterFile>(&text, "the cell")?.spec()?, Scheduler::default());
+        let spec = parse::yaml::<ClusterFile>(&text, "the cell")?.spec()?;
+        let mut scheduler = Scheduler::default();
         let layout = Edit::Apply { spec, prune: false }.perform(scheduler.cell(), &[], USER, Time(0))?;
         let names = ["default".to_owned()].into_iter().chain((0..partitions).map(|number| format!("batch{number}")));
         let queues = names.map(|name| layout.queue_named(AllocationId(0), &name)).collect::<Result<Vec<_>, _>>()?;
@@ -79,7 +85,7 @@ impl Cell {
         for queue in queues {
             let count = cell.scheduler.cell().queue(queue).size.part(study.prefill.0, 1_000_000).cpu / filler.cpu;
             let tasks = cell.submit("prefill", queue, filler, count as u32, Span::FOREVER)?;
-            let places = scatter(&tasks, &mut cell.vacancies(queue, filler), dice);
+            let places = scatter(&tasks, &mut cell.vacancies(queue, filler), rng);
             cell.transact(
                 TransactionOptions { scheduler: "prefill", cap: NO_CAP, all_or_nothing: false, unchanged_since: None },
                 &places,
@@ -88,6 +94,7 @@ impl Cell {
         Ok(cell)
     }
 
+    /// Submits an array of `tasks` tasks for the named scheduler to place, and returns their ids.
     pub fn submit(
         &mut self,
         scheduler: &str,
@@ -113,20 +120,22 @@ impl Cell {
     }
 
     pub fn vacancies(&mut self, queue: QueueId, size: Resources) -> Vacancies {
-        let (demand, rooms) = (Demand { size, ..Demand::default() }, self.scheduler.free_rooms(queue, self.now));
+        let demand = Demand { size, ..Demand::default() };
+        let rooms = self.scheduler.free_rooms(queue, self.now);
         let classes =
             rooms.classes().map(|(class, nodes)| (class.room.slots(&demand), nodes)).filter(|&(slots, _)| slots > 0);
         classes.flat_map(|(slots, nodes)| nodes.iter().map(move |&node| (node, slots))).collect()
     }
 
-    /// Returns the tasks that it has started.
-    pub fn transact(&mut self, terms: TransactionOptions, places: &[(JobId, NodeId)]) -> Vec<JobId> {
+    /// Commits the placements as one transaction, and returns the tasks that started.
+    pub fn transact(&mut self, options: TransactionOptions, places: &[(JobId, NodeId)]) -> Vec<JobId> {
         let proposal = |&(job, node)| Proposal { job, workers: vec![(node, None)], evict: BTreeSet::new() };
-        let results = self.scheduler.transact(self.now, terms, &Vec::from_iter(places.iter().map(proposal)));
+        let proposals: Vec<_> = places.iter().map(proposal).collect();
+        let results = self.scheduler.transact(self.now, options, &proposals);
         self.run(places.iter().zip(results).filter_map(|(&(task, _), result)| result.ok().map(|_| task)).collect())
     }
 
-    /// For tasks that have just started, which it returns.
+    /// Schedules the endings of tasks that have just started, and returns the same tasks.
     pub fn run(&mut self, tasks: Vec<JobId>) -> Vec<JobId> {
         self.endings.extend(tasks.iter().map(|task| (self.now + self.durations[&task.root()], *task)));
         tasks
@@ -136,6 +145,7 @@ impl Cell {
         self.endings.first().map(|&(at, _)| at)
     }
 
+    /// Moves the clock to `to`, and ends the tasks that are due.
     pub fn advance(&mut self, to: Time) {
         self.now = to;
         self.scheduler.take_outbox();

@@ -1,5 +1,5 @@
-//! One workload under four designs of scheduler, after the Omega paper. Every placement goes through the real commit, and
-//! every offer through the real market; only the time that a decision takes is modelled.
+//! Compares four scheduler designs on one workload, after the Omega paper. Every placement goes through the real
+//! commit, and every offer through the real market; only the time that a decision takes is modelled.
 
 mod cell;
 mod model;
@@ -12,6 +12,7 @@ use serde::Serialize;
 pub use self::study::Study;
 use self::study::Workload;
 
+/// A scheduler architecture, or a variant of one.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(into = "&str")]
 pub enum Design {
@@ -40,38 +41,40 @@ impl From<Design> for &str {
     }
 }
 
-/// One run.
+/// The parameters of one run.
 #[derive(Clone, Serialize)]
 pub struct Setting {
     pub sweep: &'static str,
-    /// In seconds, times the usual load, or schedulers.
+    /// The swept value: seconds, a multiple of the base load, or a number of schedulers.
     pub value: f64,
     #[serde(skip)]
     pub label: String,
     pub design: Design,
     #[serde(skip)]
     workloads: [Workload; 2],
-    /// For batch jobs. Services have one.
+    /// The number of batch schedulers. Services have one scheduler.
     #[serde(skip)]
     schedulers: u32,
 }
 
-/// Of one workload. Times are means in seconds, and count to the end of the run for a job that never got so far.
+/// The results of one workload. Times are means in seconds. A job that never reached a stage counts until the end of
+/// the run.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Figures {
     pub jobs: usize,
-    /// Until its scheduler first looked at it.
+    /// The time until a job's scheduler first looked at it.
     pub wait: f64,
-    /// Until its last task was placed.
+    /// The time until a job's last task was placed.
     pub placed_in: f64,
-    /// The part of their time that its schedulers spent deciding.
+    /// The fraction of their time that the workload's schedulers spent deciding.
     pub busyness: f64,
-    /// Transactions that met a conflict, for each that met none.
+    /// The ratio of transactions that met a conflict to those that met none.
     pub conflict_fraction: f64,
     pub abandoned: usize,
     pub unplaced: usize,
 }
 
+/// The parameters and results of one run.
 #[derive(Serialize)]
 pub struct Finding {
     #[serde(flatten)]
@@ -104,12 +107,12 @@ pub const HEADINGS: [&str; 11] = [
 
 impl Finding {
     pub fn row(&self) -> [String; HEADINGS.len()] {
-        let cells = |it: &Figures| {
+        let cells = |figures: &Figures| {
             [
-                fine_duration(it.wait),
-                fine_duration(it.placed_in),
-                format!("{:.2}", it.busyness),
-                format!("{:.2}", it.conflict_fraction),
+                fine_duration(figures.wait),
+                fine_duration(figures.placed_in),
+                format!("{:.2}", figures.busyness),
+                format!("{:.2}", figures.conflict_fraction),
             ]
         };
         let names = [self.setting.label.clone(), <&str>::from(self.setting.design).to_owned()];
@@ -120,11 +123,12 @@ impl Finding {
 }
 
 impl Study {
-    /// By sweep, then value, then design.
+    /// Checks the study and lists its runs, ordered by sweep, then value, then design.
     pub fn settings(&self) -> Result<Vec<Setting>, Refusal> {
         use Design::*;
         self.check()?;
-        let ([batch, service], mut settings) = (self.workloads(), Vec::new());
+        let [batch, service] = self.workloads();
+        let mut settings = Vec::new();
         let mut add =
             |sweep, (value, label): (f64, String), workloads: [Workload; 2], schedulers, designs: &[Design]| {
                 let one_path =
@@ -137,16 +141,16 @@ impl Study {
         let all = [SinglePath, Monolithic, Partitioned, Offers, Shared, SharedCoarse, SharedAllOrNothing];
         let time = |span: Span| (span.as_secs_f64(), span.to_string());
         let loaded = |load: u64| [Workload { every: batch.every * WHOLE as f64 / load as f64, ..batch }, service];
-        for t_job in self.sweeps.t_job.iter().map(|it| it.0) {
+        for t_job in self.sweeps.t_job.iter().map(|time| time.0) {
             add("t_job", time(t_job), [batch, Workload { t_job, ..service }], 1, &all);
         }
-        for t_task in self.sweeps.t_task.iter().map(|it| it.0) {
+        for t_task in self.sweeps.t_task.iter().map(|time| time.0) {
             add("t_task", time(t_task), [batch, Workload { t_task, ..service }], 1, &all);
         }
-        for load in self.sweeps.load.iter().map(|it| it.0) {
+        for load in self.sweeps.load.iter().map(|load| load.0) {
             add("load", (load as f64 / WHOLE as f64, decimal(load.into(), 3) + "x"), loaded(load), 1, &all[1..5]);
         }
-        for count in self.sweeps.schedulers.iter().map(|it| it.0) {
+        for count in self.sweeps.schedulers.iter().map(|count| count.0) {
             add(
                 "schedulers",
                 (count.into(), count.to_string()),

@@ -1,4 +1,4 @@
-//! Schedulers that take time to decide. Each works from what it saw when it began, and commits when it has done.
+//! Models schedulers that take time to decide. Each works from the state it saw at the start, and commits at the end.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -16,8 +16,10 @@ use super::{Design, Figures, Setting, Study};
 
 const BATCH: usize = 0;
 const SERVICE: usize = 1;
-/// A job is abandoned after so many tries, or after the second number with no task placed. These are Omega's.
-const TRIES: (u32, u32) = (1000, 100);
+/// A job is abandoned after this many tries. Both limits are Omega's.
+const MAX_TRIES: u32 = 1000;
+/// A job with no task placed is abandoned after this many tries.
+const MAX_TRIES_WITH_NONE_PLACED: u32 = 100;
 
 struct Job {
     workload: usize,
@@ -26,6 +28,7 @@ struct Job {
     unplaced: Vec<JobId>,
     tries: u32,
     first_look: Option<Time>,
+    /// When the job's last task was placed, or the job was abandoned.
     settled: Option<Time>,
 }
 
@@ -34,59 +37,63 @@ struct Decision {
     places: Vec<(JobId, NodeId)>,
 }
 
+/// One modelled scheduler.
 struct Agent {
     name: String,
     queue: QueueId,
-    line: VecDeque<usize>,
-    /// While it decides: until when, and what it will then commit.
+    backlog: VecDeque<usize>,
+    /// The decision in progress: when it ends, and what will be committed then.
     deciding: Option<(Time, Vec<Decision>)>,
-    /// The cell's touch count when it began.
+    /// The cell's dirty count when the decision began.
     version: u64,
     offers: BTreeMap<NodeId, (Vec<u64>, Resources)>,
     wants_offers: bool,
     busy: Span,
 }
 
+/// One run of one design.
 pub struct Model<'a> {
     setting: &'a Setting,
     until: Time,
     cell: Cell,
-    /// The batch schedulers, and then that of services unless there is only one.
+    /// The batch schedulers followed by the service scheduler, or a single scheduler for both.
     agents: Vec<Agent>,
     jobs: Vec<Job>,
-    /// By workload: its next arrival in seconds, and dice of its own, so that every design meets the same jobs.
+    /// Each workload's next arrival in seconds, and its own random stream, so that every design gets the same jobs.
     arrivals: [(f64, ChaCha8Rng); 2],
-    dice: ChaCha8Rng,
-    /// By workload: those that met no conflict, and those that met one.
+    rng: ChaCha8Rng,
+    /// For each workload, the number of transactions without a conflict and the number with one.
     transactions: [[u32; 2]; 2],
 }
 
-fn exponential(mean: f64, dice: &mut ChaCha8Rng) -> f64 {
-    -mean * (1.0 - dice.random::<f64>()).ln()
+fn exponential(mean: f64, rng: &mut ChaCha8Rng) -> f64 {
+    -mean * (1.0 - rng.random::<f64>()).ln()
 }
 
 impl<'a> Model<'a> {
     pub fn new(study: &Study, setting: &'a Setting) -> Result<Model<'a>, Refusal> {
-        let dice_of = |stream: usize| {
-            let mut dice = ChaCha8Rng::seed_from_u64(study.seed);
-            dice.set_stream(stream as u64);
-            dice
+        let rng_of = |stream: usize| {
+            let mut rng = ChaCha8Rng::seed_from_u64(study.seed);
+            rng.set_stream(stream as u64);
+            rng
         };
-        let (mut dice, design) = (dice_of(2), setting.design);
+        let mut rng = rng_of(2);
+        let design = setting.design;
         let partitions = if design == Design::Partitioned { setting.schedulers } else { 0 };
-        let mut cell = Cell::new(study, partitions, setting.workloads[SERVICE].size, &mut dice)?;
+        let mut cell = Cell::new(study, partitions, setting.workloads[SERVICE].size, &mut rng)?;
         let count = if matches!(design, Design::SinglePath | Design::Monolithic) { 1 } else { setting.schedulers + 1 };
         let agent = |number: u32| Agent {
             name: number.to_string(),
             queue: *cell.queues.get(number as usize + 1).unwrap_or(&cell.queues[0]),
-            line: VecDeque::new(),
+            backlog: VecDeque::new(),
             deciding: None,
             version: 0,
             offers: BTreeMap::new(),
             wants_offers: false,
             busy: Span::ZERO,
         };
-        let (agents, market) = (Vec::from_iter((0..count).map(agent)), cell.scheduler.market_mut());
+        let agents: Vec<_> = (0..count).map(agent).collect();
+        let market = cell.scheduler.market_mut();
         market.timeout = Span::FOREVER;
         for Agent { name, queue, .. } in agents.iter().filter(|_| design == Design::Offers) {
             market.join(
@@ -96,11 +103,11 @@ impl<'a> Model<'a> {
             market.suppress(name);
         }
         let arrivals = [BATCH, SERVICE].map(|workload| {
-            let mut dice = dice_of(workload);
-            (exponential(setting.workloads[workload].every, &mut dice), dice)
+            let mut rng = rng_of(workload);
+            (exponential(setting.workloads[workload].every, &mut rng), rng)
         });
         let until = Time(study.until.0.0);
-        Ok(Model { setting, until, cell, agents, jobs: Vec::new(), arrivals, dice, transactions: [[0; 2]; 2] })
+        Ok(Model { setting, until, cell, agents, jobs: Vec::new(), arrivals, rng, transactions: [[0; 2]; 2] })
     }
 
     fn next_arrival(&self, workload: usize) -> Time {
@@ -121,11 +128,15 @@ impl<'a> Model<'a> {
                     self.arrive(workload)?;
                 }
             }
-            (0..self.agents.len()).for_each(|agent| self.commit_if_due(agent));
+            for agent in 0..self.agents.len() {
+                self.commit_if_due(agent);
+            }
             if self.setting.design == Design::Offers {
                 self.hand_out_offers();
             }
-            (0..self.agents.len()).for_each(|agent| self.begin_if_able(agent));
+            for agent in 0..self.agents.len() {
+                self.begin_if_able(agent);
+            }
         }
     }
 
@@ -134,14 +145,15 @@ impl<'a> Model<'a> {
     }
 
     fn arrive(&mut self, workload: usize) -> Result<(), Refusal> {
-        let (usual, agents) = (self.setting.workloads[workload], self.agents_of(workload));
-        let (next, dice) = &mut self.arrivals[workload];
-        let size = (exponential(usual.tasks, dice).round() as usize).clamp(1, limits::ARRAY_LENGTH);
-        let duration = Span::of_secs_f64(exponential(usual.duration, dice));
-        let agent = &mut self.agents[agents.start + (dice.random::<f64>() * agents.len() as f64) as usize];
-        *next += exponential(usual.every, dice);
-        let unplaced = self.cell.submit(&agent.name, agent.queue, usual.size, size as u32, duration)?;
-        agent.line.push_back(self.jobs.len());
+        let params = self.setting.workloads[workload];
+        let agents = self.agents_of(workload);
+        let (next, rng) = &mut self.arrivals[workload];
+        let size = (exponential(params.tasks, rng).round() as usize).clamp(1, limits::ARRAY_LENGTH);
+        let duration = Span::of_secs_f64(exponential(params.duration, rng));
+        let agent = &mut self.agents[agents.start + (rng.random::<f64>() * agents.len() as f64) as usize];
+        *next += exponential(params.every, rng);
+        let unplaced = self.cell.submit(&agent.name, agent.queue, params.size, size as u32, duration)?;
+        agent.backlog.push_back(self.jobs.len());
         self.jobs.push(Job {
             workload,
             submitted: self.cell.now,
@@ -157,8 +169,10 @@ impl<'a> Model<'a> {
     /// A framework asks for offers only while it is idle and has work.
     fn hand_out_offers(&mut self) {
         let scheduler = &mut self.cell.scheduler;
-        for agent in
-            self.agents.iter_mut().filter(|it| it.deciding.is_none() && !it.line.is_empty() && !it.wants_offers)
+        for agent in self
+            .agents
+            .iter_mut()
+            .filter(|agent| agent.deciding.is_none() && !agent.backlog.is_empty() && !agent.wants_offers)
         {
             scheduler.market_mut().revive(&agent.name);
             agent.wants_offers = true;
@@ -175,33 +189,41 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// A framework goes on through its line for as long as its offers last. The others take one job at a time.
+    /// Begins a decision if the agent can. A framework works through its backlog for as long as its offers last; other
+    /// schedulers take one job at a time.
     fn begin_if_able(&mut self, number: usize) {
-        let (agent, takes_offers) = (&mut self.agents[number], self.setting.design == Design::Offers);
+        let agent = &mut self.agents[number];
+        let takes_offers = self.setting.design == Design::Offers;
         let is_able = agent.deciding.is_none() && !(takes_offers && agent.offers.is_empty());
-        let Some(&first) = agent.line.front().filter(|_| is_able) else { return };
-        let usual = self.setting.workloads[self.jobs[first].workload];
+        let Some(&first) = agent.backlog.front().filter(|_| is_able) else { return };
+        let params = self.setting.workloads[self.jobs[first].workload];
         let slots = |Resources { cpu, memory, .. }| {
-            Room { cpu, memory, ..Room::default() }.slots(&Demand { size: usual.size, ..Demand::default() })
+            Room { cpu, memory, ..Room::default() }.slots(&Demand { size: params.size, ..Demand::default() })
         };
-        let mut vacancies: Vacancies = match takes_offers {
-            true => agent.offers.iter().map(|(&node, &(_, size))| (node, slots(size))).collect(),
-            false => self.cell.vacancies(agent.queue, usual.size),
+        let mut vacancies: Vacancies = if takes_offers {
+            agent.offers.iter().map(|(&node, &(_, size))| (node, slots(size))).collect()
+        } else {
+            self.cell.vacancies(agent.queue, params.size)
         };
-        let (mut done, mut decisions) = (self.cell.now, Vec::new());
-        while let Some(job) = agent.line.pop_front_if(|_| decisions.is_empty() || takes_offers && !vacancies.is_empty())
+        let mut done = self.cell.now;
+        let mut decisions = Vec::new();
+        while let Some(job) =
+            agent.backlog.pop_front_if(|_| decisions.is_empty() || takes_offers && !vacancies.is_empty())
         {
             let Job { unplaced, first_look, .. } = &mut self.jobs[job];
             first_look.get_or_insert(done);
-            done = done + (usual.t_job + Span(usual.t_task.0.saturating_mul(unplaced.len() as u64))).max(Span(1));
-            decisions.push(Decision { job, places: scatter(unplaced, &mut vacancies, &mut self.dice) });
+            done = done + (params.t_job + Span(params.t_task.0.saturating_mul(unplaced.len() as u64))).max(Span(1));
+            decisions.push(Decision { job, places: scatter(unplaced, &mut vacancies, &mut self.rng) });
         }
         agent.busy = agent.busy + (done.min(self.until) - self.cell.now);
-        (agent.deciding, agent.version) = (Some((done, decisions)), self.cell.scheduler.cell().dirty_count());
+        agent.deciding = Some((done, decisions));
+        agent.version = self.cell.scheduler.cell().dirty_count();
     }
 
     fn commit_if_due(&mut self, number: usize) {
-        let (agent, now, design) = (&mut self.agents[number], self.cell.now, self.setting.design);
+        let agent = &mut self.agents[number];
+        let now = self.cell.now;
+        let design = self.setting.design;
         let Some((_, decisions)) = agent.deciding.take_if(|(done, _)| *done <= now) else { return };
         let mut started = match design {
             Design::Offers => answer_offers(&mut self.cell, agent, &decisions),
@@ -216,25 +238,30 @@ impl<'a> Model<'a> {
         };
         started.sort_unstable();
         for Decision { job: number, places } in decisions {
-            let (job, has_started) = (&mut self.jobs[number], |task: &JobId| started.binary_search(task).is_ok());
+            let job = &mut self.jobs[number];
+            let has_started = |task: &JobId| started.binary_search(task).is_ok();
             if !places.is_empty() {
                 self.transactions[job.workload][usize::from(!places.iter().all(|(task, _)| has_started(task)))] += 1;
             }
             job.unplaced.retain(|task| !has_started(task));
             job.tries += 1;
-            if job.unplaced.is_empty() || job.tries >= if job.unplaced.len() == job.size { TRIES.1 } else { TRIES.0 } {
-                job.unplaced.iter().for_each(|&task| self.cell.scheduler.cancel(now, task, "it was abandoned"));
+            let max_tries = if job.unplaced.len() == job.size { MAX_TRIES_WITH_NONE_PLACED } else { MAX_TRIES };
+            if job.unplaced.is_empty() || job.tries >= max_tries {
+                for &task in &job.unplaced {
+                    self.cell.scheduler.cancel(now, task, "it was abandoned");
+                }
                 job.settled = Some(now);
             } else {
-                agent.line.push_back(number);
+                agent.backlog.push_back(number);
             }
         }
     }
 
     fn figures(&self, workload: usize) -> Figures {
-        let (jobs, agents) =
-            (self.jobs.iter().filter(|job| job.workload == workload), &self.agents[self.agents_of(workload)]);
-        let (count, [clean, conflicted]) = (jobs.clone().count(), self.transactions[workload]);
+        let jobs = self.jobs.iter().filter(|job| job.workload == workload);
+        let agents = &self.agents[self.agents_of(workload)];
+        let count = jobs.clone().count();
+        let [clean, conflicted] = self.transactions[workload];
         let mean = |moment: fn(&Job) -> Option<Time>| {
             let times = jobs
                 .clone()
@@ -254,10 +281,13 @@ impl<'a> Model<'a> {
     }
 }
 
-/// Returns the tasks that have started.
+/// Answers all of an agent's offers with its decisions, and returns the tasks that started.
 fn answer_offers(cell: &mut Cell, agent: &mut Agent, decisions: &[Decision]) -> Vec<JobId> {
-    let (mut by_node, mut started) = (BTreeMap::<NodeId, Vec<JobId>>::new(), Vec::new());
-    decisions.iter().flat_map(|it| &it.places).for_each(|&(task, node)| by_node.entry(node).or_default().push(task));
+    let mut by_node = BTreeMap::<NodeId, Vec<JobId>>::new();
+    for &(task, node) in decisions.iter().flat_map(|decision| &decision.places) {
+        by_node.entry(node).or_default().push(task);
+    }
+    let mut started = Vec::new();
     for (node, (offers, _)) in std::mem::take(&mut agent.offers) {
         let answer = Answer { framework: &agent.name, node, offers: &offers, refuse_for: Span::ZERO };
         let tasks = by_node.remove(&node).unwrap_or_default();

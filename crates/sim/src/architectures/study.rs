@@ -7,22 +7,24 @@ use allot_core::units::WHOLE;
 use allot_core::{Refusal, Span, refuse};
 use serde::Deserialize;
 
-/// Of one run, as expected from its rates.
+/// The most tasks of one workload that a run may be expected to have, given its rates.
 const MOST_TASKS: f64 = 2e7;
 const MOST_VALUES: usize = 16;
 const MOST_SCHEDULERS: u32 = 64;
 const GI: u64 = 1 << 30;
 
+/// A study file, which describes the comparison to run.
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Study {
     pub machines: NodeCount,
-    /// Of each machine, as is `memory`.
+    /// The CPUs of each machine.
     pub cpus: Cpus,
+    /// The memory of each machine.
     pub memory: Memory,
-    /// Of the CPUs, by tasks that never end.
+    /// The share of the CPUs that is filled beforehand with tasks that never end.
     pub prefill: Percent,
-    /// The part of the machines that batch jobs get, where they are partitioned.
+    /// The share of the machines that batch jobs get in the partitioned design.
     pub batch_partition: Percent,
     pub until: Duration,
     pub seed: u64,
@@ -31,6 +33,7 @@ pub struct Study {
     pub sweeps: Sweeps,
 }
 
+/// A workload as written in a study file, where every key is optional.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct WorkloadEntry {
@@ -43,19 +46,20 @@ pub struct WorkloadEntry {
     t_task: Option<Duration>,
 }
 
+/// The values to try for each swept parameter.
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sweeps {
     pub t_job: Vec<Duration>,
     pub t_task: Vec<Duration>,
-    /// Times the usual rate of batch jobs.
+    /// Multiples of the base arrival rate of batch jobs.
     pub load: Vec<Speed>,
     pub schedulers: Vec<NodeCount>,
-    /// The load at which those are tried.
+    /// The load at which `schedulers` is swept.
     pub schedulers_load: Speed,
 }
 
-/// The first three are the means of exponential draws.
+/// A workload with its defaults filled in. `every`, `tasks` and `duration` are the means of exponential draws.
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub every: f64,
@@ -97,16 +101,16 @@ impl Default for Sweeps {
 }
 
 impl WorkloadEntry {
-    fn or(&self, every: u64, duration: u64) -> Workload {
-        let span = |stated: &Option<Duration>, usual| stated.as_ref().map_or(usual, |it| it.0);
+    fn with_defaults(&self, every: u64, duration: u64) -> Workload {
+        let span = |given: &Option<Duration>, default| given.as_ref().map_or(default, |time| time.0);
         Workload {
             every: span(&self.every, Span::secs(every)).as_secs_f64(),
-            tasks: self.tasks.as_ref().map_or(10, |it| it.0).into(),
+            tasks: self.tasks.as_ref().map_or(10, |tasks| tasks.0).into(),
             duration: span(&self.duration, Span::secs(duration)).as_secs_f64(),
             size: Resources {
                 gpu: 0,
-                cpu: self.cpus.as_ref().map_or(WHOLE, |it| it.0),
-                memory: self.memory.as_ref().map_or(2 * GI, |it| it.0),
+                cpu: self.cpus.as_ref().map_or(WHOLE, |cpus| cpus.0),
+                memory: self.memory.as_ref().map_or(2 * GI, |memory| memory.0),
             },
             t_job: span(&self.t_job, Span(100)),
             t_task: span(&self.t_task, Span(5)),
@@ -115,9 +119,9 @@ impl WorkloadEntry {
 }
 
 impl Study {
-    /// Batch, and then service.
+    /// Returns the batch workload and the service workload.
     pub(super) fn workloads(&self) -> [Workload; 2] {
-        [self.batch.or(2, 5), self.service.or(20, 300)]
+        [self.batch.with_defaults(2, 5), self.service.with_defaults(20, 300)]
     }
 
     pub(super) fn batch_machines(&self) -> u32 {
@@ -131,11 +135,11 @@ impl Study {
             Some(..=MOST_VALUES) => {}
             _ => refuse!(Invalid, "a sweep may have {MOST_VALUES} values; give fewer"),
         }
-        let most_schedulers = schedulers.iter().map(|count| count.0).max().unwrap_or(1);
-        if most_schedulers > MOST_SCHEDULERS {
-            refuse!(Invalid, "{most_schedulers} `schedulers` are too many; give at most {MOST_SCHEDULERS}");
+        let largest_count = schedulers.iter().map(|count| count.0).max().unwrap_or(1);
+        if largest_count > MOST_SCHEDULERS {
+            refuse!(Invalid, "{largest_count} `schedulers` are too many; give at most {MOST_SCHEDULERS}");
         }
-        if !(most_schedulers..self.machines.0).contains(&self.batch_machines()) {
+        if !(largest_count..self.machines.0).contains(&self.batch_machines()) {
             refuse!(
                 Invalid,
                 "some partition would have no machine; give more `machines`, fewer `schedulers` or another `batch_partition`"

@@ -13,10 +13,11 @@ use serde::Serialize;
 use super::Forecaster;
 use crate::{Scenario, Simulation};
 
-/// Of a longer workload, only every so-manyth job's start is forecast.
-const MOST_FORECASTS: usize = 5000;
+/// The most starts to forecast. In a longer workload, only every nth job's start is forecast.
+const MAX_FORECASTS: usize = 5000;
 
-/// Mean absolute errors of the natural logarithm, over the jobs for which a baseline says anything.
+/// Compares our run time estimates with a baseline's, by the mean absolute error of their natural logarithms. It covers
+/// the jobs for which the baseline has an estimate.
 #[derive(Default, Serialize)]
 pub struct Contest {
     pub jobs: usize,
@@ -24,85 +25,94 @@ pub struct Contest {
     pub baseline: f64,
 }
 
-/// Ranges that are meant to hold four cases in five. Times are in seconds.
+/// How well the predicted ranges, which should hold four cases in five, matched the truth. Times are in seconds.
 #[derive(Default, Serialize)]
 pub struct Ranges {
     pub jobs: usize,
-    /// Those for which there was no estimate. The other figures leave them out.
+    /// The number of jobs that had no estimate. The figures below leave them out.
     pub unknown: usize,
-    /// The parts of them whose truth lay inside, below and above.
+    /// The fraction of jobs whose true value lay inside the range. `below` and `above` are the rest.
     pub held: f64,
     pub below: f64,
     pub above: f64,
-    /// `None` where most ranges have no far end.
+    /// The median width of the ranges, or `None` if most have no upper end.
     pub median_width: Option<f64>,
     pub median_error: f64,
     pub median_truth: f64,
 }
 
+/// How accurate the predictions were over one workload.
 #[derive(Serialize)]
 pub struct Backtest {
     pub against_time_limit: Contest,
     pub against_last_two: Contest,
     pub run_times: Ranges,
-    /// Of the jobs that waited.
+    /// The accuracy of the predicted waits, over the jobs that waited.
     pub waits: Ranges,
 }
 
 /// The low end, the estimate and the high end.
 type Range = [Span; 3];
 
-struct Guess {
+/// What was predicted for a job when it was submitted.
+struct Estimate {
     run_time: Option<Range>,
+    /// The mean run time of the user's last two jobs, capped at this job's time limit.
     last_two: Option<Span>,
-    /// Set where its start was forecast.
+    /// The predicted wait. The outer `Option` says whether the job's start was forecast at all.
     wait: Option<Option<Range>>,
 }
 
 #[derive(Default)]
-struct Notes {
-    /// Those submitted since planning last came to rest.
+struct Recorder {
+    /// The jobs to forecast that were submitted since planning last came to rest.
     fresh: Vec<JobId>,
-    guesses: BTreeMap<JobId, Guess>,
+    estimates: BTreeMap<JobId, Estimate>,
+    /// The run times of each user's last two jobs.
     last_two: BTreeMap<String, [Span; 2]>,
 }
 
-fn ran(job: &Job) -> Option<Span> {
+fn last_run_time(job: &Job) -> Option<Span> {
     let attempt = job.attempts.last()?;
     Some(attempt.result.as_ref()?.at - attempt.started)
 }
 
-impl Notes {
-    fn see(&mut self, simulation: &Simulation, outbox: &Outbox, is_at_rest: bool, stride: u64) {
-        let (scheduler, now) = (simulation.scheduler(), simulation.now());
-        for (job, ran) in outbox.finished.iter().filter_map(|job| Some((job, ran(job)?))) {
+impl Recorder {
+    fn observe(&mut self, simulation: &Simulation, outbox: &Outbox, is_at_rest: bool, stride: u64) {
+        let scheduler = simulation.scheduler();
+        let now = simulation.now();
+        for (job, ran) in outbox.finished.iter().filter_map(|job| Some((job, last_run_time(job)?))) {
             self.last_two.entry(job.spec.user.clone()).and_modify(|two| *two = [two[1], ran]).or_insert([ran; 2]);
         }
-        let submitted =
-            outbox.changes.iter().filter_map(|(_, it)| matches!(it, Change::Submit(_)).then(|| it.job())?);
+        let submitted = outbox
+            .changes
+            .iter()
+            .filter_map(|(_, change)| if matches!(change, Change::Submit(_)) { change.job() } else { None });
         for job in submitted.filter_map(|id| scheduler.cell().members(id).next()) {
             let prediction = scheduler.cell().predict(&job.spec);
             let run_time = Some(RANGE.map(|part| prediction.length_of(job, scheduler.cell().layout(), part, now)))
-                .filter(|it| it[1] != Span::FOREVER);
+                .filter(|range| range[1] != Span::FOREVER);
             let last_two = self.last_two.get(&job.spec.user).map(|[a, b]| Span(a.0.midpoint(b.0)).min(job.limit()));
-            self.guesses.insert(job.id, Guess { run_time, last_two, wait: None });
-            self.fresh.extend(job.id.serial().is_multiple_of(stride).then_some(job.id));
+            self.estimates.insert(job.id, Estimate { run_time, last_two, wait: None });
+            if job.id.serial().is_multiple_of(stride) {
+                self.fresh.push(job.id);
+            }
         }
         for id in self.fresh.extract_if(.., |_| is_at_rest) {
             if scheduler.cell().job(id).is_some_and(Job::is_pending) {
                 let forecast = Forecaster::new(scheduler, now).forecast(&[id], None);
                 let wait = |at: Time| if at == Time::NEVER { Span::FOREVER } else { at - now };
                 let range = forecast.range(id).map(|[low, high]| [low, forecast.likely.starts[&id].at, high].map(wait));
-                self.guesses.entry(id).and_modify(|guess| guess.wait = Some(range));
+                self.estimates.entry(id).and_modify(|estimate| estimate.wait = Some(range));
             }
         }
     }
 }
 
 impl Contest {
-    /// Each is ours, the baseline's and the truth. Anything under a second counts as one.
+    /// Scores cases of our estimate, the baseline's and the truth. A time under a second counts as one second.
     fn of(cases: impl Iterator<Item = [Span; 3]>) -> Contest {
-        let logs = Vec::from_iter(cases.map(|case| case.map(|time| time.as_secs_f64().max(1.0).ln())));
+        let logs: Vec<_> = cases.map(|case| case.map(|time| time.as_secs_f64().max(1.0).ln())).collect();
         let error =
             |of: usize| logs.iter().fold(0.0, |sum, case| sum + (case[of] - case[2]).abs()) / logs.len().max(1) as f64;
         Contest { jobs: logs.len(), ours: error(0), baseline: error(1) }
@@ -111,12 +121,12 @@ impl Contest {
 
 impl Ranges {
     fn of(cases: Vec<(Option<Range>, Span)>) -> Ranges {
-        let known = Vec::from_iter(cases.iter().filter_map(|&(range, truth)| Some((range?, truth))));
+        let known: Vec<_> = cases.iter().filter_map(|&(range, truth)| Some((range?, truth))).collect();
         let part = |is: fn(Range, Span) -> bool| {
-            known.iter().filter(|it| is(it.0, it.1)).count() as f64 / known.len().max(1) as f64
+            known.iter().filter(|&&(range, truth)| is(range, truth)).count() as f64 / known.len().max(1) as f64
         };
         let median = |of: fn(Range, Span) -> u64| {
-            let mut all = Vec::from_iter(known.iter().map(|it| of(it.0, it.1)));
+            let mut all: Vec<_> = known.iter().map(|&(range, truth)| of(range, truth)).collect();
             all.sort_unstable();
             Span(all.get(all.len() / 2).copied().unwrap_or(0)).as_secs_f64()
         };
@@ -135,27 +145,33 @@ impl Ranges {
 }
 
 impl Backtest {
-    pub fn run(scenario: &Scenario, follow: impl FnOnce(&mut Simulation)) -> Result<Backtest, Refusal> {
-        let (mut simulation, notes) = (Simulation::new(scenario)?, Rc::new(RefCell::new(Notes::default())));
-        let (stride, seen) = (scenario.workload.jobs.len().div_ceil(MOST_FORECASTS) as u64, notes.clone());
+    /// Builds a simulation of `scenario`, lets `drive` run it, and scores the predictions made on the way.
+    pub fn run(scenario: &Scenario, drive: impl FnOnce(&mut Simulation)) -> Result<Backtest, Refusal> {
+        let mut simulation = Simulation::new(scenario)?;
+        let recorder = Rc::new(RefCell::new(Recorder::default()));
+        let stride = scenario.workload.jobs.len().div_ceil(MAX_FORECASTS) as u64;
+        let observer = recorder.clone();
         simulation.observe(Box::new(move |simulation, outbox, is_at_rest| {
-            seen.borrow_mut().see(simulation, outbox, is_at_rest, stride)
+            observer.borrow_mut().observe(simulation, outbox, is_at_rest, stride)
         }));
-        follow(&mut simulation);
-        let notes = notes.borrow();
-        let guessed = || simulation.all_jobs().filter_map(|job| Some((job, notes.guesses.get(&job.id)?)));
-        let contest = |baseline: fn(&Job, &Guess) -> Option<Span>| {
-            Contest::of(
-                guessed().filter_map(|(job, guess)| Some([guess.run_time?[1], baseline(job, guess)?, ran(job)?])),
-            )
+        drive(&mut simulation);
+        let recorder = recorder.borrow();
+        let estimated = || simulation.all_jobs().filter_map(|job| Some((job, recorder.estimates.get(&job.id)?)));
+        let contest = |baseline: fn(&Job, &Estimate) -> Option<Span>| {
+            Contest::of(estimated().filter_map(|(job, estimate)| {
+                Some([estimate.run_time?[1], baseline(job, estimate)?, last_run_time(job)?])
+            }))
         };
-        let wait =
-            |(job, guess): (&Job, &Guess)| Some((guess.wait?, job.attempts.first()?.started - job.spec.submitted));
+        let wait = |(job, estimate): (&Job, &Estimate)| {
+            Some((estimate.wait?, job.attempts.first()?.started - job.spec.submitted))
+        };
         Ok(Backtest {
             against_time_limit: contest(|job, _| job.spec.time_limit),
-            against_last_two: contest(|_, guess| guess.last_two),
-            run_times: Ranges::of(guessed().filter_map(|(job, guess)| Some((guess.run_time, ran(job)?))).collect()),
-            waits: Ranges::of(guessed().filter_map(wait).filter(|&(_, wait)| wait > Span::ZERO).collect()),
+            against_last_two: contest(|_, estimate| estimate.last_two),
+            run_times: Ranges::of(
+                estimated().filter_map(|(job, estimate)| Some((estimate.run_time, last_run_time(job)?))).collect(),
+            ),
+            waits: Ranges::of(estimated().filter_map(wait).filter(|&(_, wait)| wait > Span::ZERO).collect()),
         })
     }
 }

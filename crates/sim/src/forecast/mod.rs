@@ -1,4 +1,5 @@
-//! When waiting jobs will start: the real scheduler is run forward with jobs that run as predicted, short, and long.
+//! Forecasts when waiting jobs will start. The real scheduler is run forward three times: with likely, short and long
+//! run times.
 
 mod backtest;
 mod world;
@@ -13,35 +14,42 @@ pub use self::backtest::Backtest;
 use self::world::World;
 pub use self::world::{Future, Start};
 
-/// How long jobs run in the short and the long future, as parts of their distributions.
+/// The quantiles of predicted run time that the short and the long future use.
 const SHORT: f64 = 0.25;
 const LONG: f64 = 0.8;
-const ANY_MOMENT: Span = Span::secs(10);
+/// A start within this time counts as imminent.
+const IMMINENT: Span = Span::secs(10);
 
+/// Makes forecasts from a scheduler's current state, which it does not change.
 pub struct Forecaster<'a> {
     scheduler: &'a Scheduler,
     now: Time,
-    /// By array or job. What ends in an imagined future teaches nothing.
+    /// The predicted run time of each array or job. Jobs that end in a simulated future do not update these.
     predictions: FxHashMap<JobId, Prediction>,
 }
 
+/// The likely future, and the short and long futures that bound it.
 pub struct Forecast {
     pub made_at: Time,
     pub likely: Future,
     others: [Future; 2],
-    /// Those that wait for just one job to end, while their user has one running. People often cancel it at once.
+    /// The jobs that wait for just one job to end, while their user has a job running in the same queue. Users often
+    /// cancel that job at once.
     may_start_at_once: FxHashSet<JobId>,
 }
 
 impl<'a> Forecaster<'a> {
-    /// The scheduler must do its own planning.
+    /// Predicts every job's run time. The scheduler must do its own planning, rather than leave it to a pool.
     pub fn new(scheduler: &'a Scheduler, now: Time) -> Forecaster<'a> {
-        let (cell, mut predictions) = (scheduler.cell(), FxHashMap::default());
-        cell.jobs().for_each(|job| _ = predictions.entry(job.id.root()).or_insert_with(|| cell.predict(&job.spec)));
+        let cell = scheduler.cell();
+        let mut predictions = FxHashMap::default();
+        for job in cell.jobs() {
+            predictions.entry(job.id.root()).or_insert_with(|| cell.predict(&job.spec));
+        }
         Forecaster { scheduler, now, predictions }
     }
 
-    /// Those for which it is worth running on.
+    /// Returns the pending jobs whose start is worth forecasting.
     pub fn waiting(&self) -> Vec<JobId> {
         let cell = self.scheduler.cell();
         cell.jobs()
@@ -50,21 +58,23 @@ impl<'a> Forecaster<'a> {
             .collect()
     }
 
-    fn future(&self, part: f64, awaited: &[JobId], deadline: Option<Instant>) -> Future {
-        World::new(self.scheduler, self.now, &self.predictions, part, awaited).run(deadline)
+    fn future(&self, quantile: f64, awaited: &[JobId], deadline: Option<Instant>) -> Future {
+        World::new(self.scheduler, self.now, &self.predictions, quantile, awaited).run(deadline)
     }
 
+    /// Simulates only the likely future, until the `awaited` jobs start or `budget` of real time has passed.
     pub fn likely(&self, awaited: &[JobId], budget: Option<Duration>) -> Future {
         self.future(RANGE[1], awaited, budget.map(|budget| Instant::now() + budget))
     }
 
-    /// The likely future may take half the budget, and the others share what it leaves.
+    /// Simulates all three futures. The likely one may take half the budget, and the others share what it leaves.
     pub fn forecast(&self, awaited: &[JobId], budget: Option<Duration>) -> Forecast {
-        let (end, likely) =
-            (budget.map(|budget| Instant::now() + budget), self.likely(awaited, budget.map(|it| it / 2)));
-        let awaited = Vec::from_iter(awaited.iter().copied().filter(|id| likely.starts.contains_key(id)));
+        let end = budget.map(|budget| Instant::now() + budget);
+        let likely = self.likely(awaited, budget.map(|budget| budget / 2));
+        let awaited: Vec<_> = awaited.iter().copied().filter(|id| likely.starts.contains_key(id)).collect();
         let halfway = end.map(|end| end - end.saturating_duration_since(Instant::now()) / 2);
-        let others = [(SHORT, halfway), (LONG, end)].map(|(part, deadline)| self.future(part, &awaited, deadline));
+        let others =
+            [(SHORT, halfway), (LONG, end)].map(|(quantile, deadline)| self.future(quantile, &awaited, deadline));
         let cell = self.scheduler.cell();
         let running = cell.jobs().filter(|job| job.attempt().is_some());
         let busy: FxHashSet<_> = running.map(|job| (&job.spec.user, job.spec.queue)).collect();
@@ -78,12 +88,12 @@ impl<'a> Forecaster<'a> {
 }
 
 impl Forecast {
-    /// The earliest and the latest start. The latest is `NEVER` where a future did not get so far.
+    /// Returns a job's earliest and latest start. The latest is `NEVER` if the long future did not reach its start.
     pub fn range(&self, id: JobId) -> Option<[Time; 2]> {
         let Start { at: likely, rests_on: [by_history, ..], .. } = *self.likely.starts.get(&id)?;
         let [short, long] = self.others.each_ref().map(|future| future.starts.get(&id).map(|start| start.at));
         // Jobs that should end at any moment, and may run for ever, say nothing of when their room will be free.
-        if long.is_none() && self.others[1].horizon.is_none() && by_history > 0 && likely < self.made_at + ANY_MOMENT {
+        if long.is_none() && self.others[1].horizon.is_none() && by_history > 0 && likely < self.made_at + IMMINENT {
             return None;
         }
         let all = [short.or(self.others[0].horizon).unwrap_or(likely), long.unwrap_or(Time::NEVER)];

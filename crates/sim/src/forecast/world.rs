@@ -10,12 +10,13 @@ use allot_core::runs::{Basis, Prediction, RANGE};
 use allot_core::{JobId, QueueId, Scheduler, Span, Time, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// Services that restart would otherwise keep a world going for ever.
-const MOST_MOMENTS: usize = 200_000;
+/// The most steps that a world runs for. Services that restart would otherwise keep it going for ever.
+const MAX_MOMENTS: usize = 200_000;
 /// A worker that has been stopping for this long is taken to need all its grace.
 const PROMPT_STOP: Span = Span::secs(1);
 
-const MARKS_IN_DOUBLING: u64 = 40;
+/// About how many samples of the queues are kept each time the distance into the future doubles.
+const SAMPLES_PER_DOUBLING: u64 = 40;
 
 /// A job's next start.
 #[derive(Clone, Debug)]
@@ -24,59 +25,64 @@ pub struct Start {
     pub placement: Placement,
     pub is_borrowed: bool,
     pub victims: Vec<JobId>,
-    /// How many jobs of its allocation end before then, by the [`Basis`] of their run times.
+    /// How many jobs of the same allocation end before this start, counted by the [`Basis`] of their run times.
     pub rests_on: [usize; 3],
 }
 
+/// What happened in one simulated future.
 #[derive(Default)]
 pub struct Future {
     pub starts: FxHashMap<JobId, Start>,
-    /// When each job that is evicted first is.
+    /// The time of each evicted job's first eviction.
     pub evictions: BTreeMap<JobId, Time>,
     /// The awaited jobs that end without having started.
     pub ended: FxHashSet<JobId>,
-    /// Where it was cut short, the moment that it had reached.
+    /// The moment that the simulation had reached, if it was cut short.
     pub horizon: Option<Time>,
-    /// Of the likely future: how each queue stands, at moments that lie further apart the further off they are.
+    /// Samples of every queue's load, which grow sparser with time. Only the likely future has them.
     pub course: Vec<(Time, Vec<Standing>)>,
 }
 
+/// A queue's load at one moment.
 #[derive(Clone, Copy)]
 pub struct Standing {
-    /// In thousandths.
+    /// The GPUs in use, in thousandths.
     pub gpu: u64,
     pub waiting: usize,
 }
 
 impl Future {
-    fn mark(&mut self, now: Time, standings: impl FnOnce() -> Vec<Standing>) {
-        let (first, last) = (self.course.first().map(|it| it.0), self.course.last().map(|it| it.0));
-        if first.zip(last).is_none_or(|(first, last)| (now - last).0 > (last - first).0 / MARKS_IN_DOUBLING) {
+    /// Adds a sample to `course`, unless the previous one is too recent.
+    fn sample(&mut self, now: Time, standings: impl FnOnce() -> Vec<Standing>) {
+        let first = self.course.first().map(|&(at, _)| at);
+        let last = self.course.last().map(|&(at, _)| at);
+        if first.zip(last).is_none_or(|(first, last)| (now - last).0 > (last - first).0 / SAMPLES_PER_DOUBLING) {
             self.course.push((now, standings()));
         }
     }
 }
 
+/// The state of a future while it is being simulated.
 pub(super) struct World<'a> {
     scheduler: Scheduler,
     now: Time,
-    /// By array or job.
+    /// The predicted run time of each array or job.
     predictions: &'a FxHashMap<JobId, Prediction>,
-    /// Each job runs for the time that this part of such jobs end within.
-    part: f64,
-    /// Each with whether it has been told to stop.
+    /// The quantile of its predicted run time that each job runs for.
+    quantile: f64,
+    /// When each worker ends, and whether it has been told to stop.
     workers: FxHashMap<WorkerId, (Time, bool)>,
     endings: BTreeSet<(Time, WorkerId)>,
     awaited: FxHashSet<JobId>,
     victims: FxHashMap<JobId, Vec<JobId>>,
-    /// By allocation.
+    /// For each allocation, how many jobs have ended, counted by the [`Basis`] of their run times.
     ended: Vec<[usize; 3]>,
     future: Future,
 }
 
 fn standings(scheduler: &Scheduler) -> Vec<Standing> {
-    let books = (0..scheduler.cell().layout().queues.len() as u32).map(|id| scheduler.cell().queue(QueueId(id)));
-    books.map(|book| Standing { gpu: book.used.gpu, waiting: book.line.length() }).collect()
+    let queues = (0..scheduler.cell().layout().queues.len() as u32).map(|id| scheduler.cell().queue(QueueId(id)));
+    queues.map(|queue| Standing { gpu: queue.used.gpu, waiting: queue.line.length() }).collect()
 }
 
 impl<'a> World<'a> {
@@ -84,7 +90,7 @@ impl<'a> World<'a> {
         scheduler: &Scheduler,
         now: Time,
         predictions: &'a FxHashMap<JobId, Prediction>,
-        part: f64,
+        quantile: f64,
         awaited: &[JobId],
     ) -> World<'a> {
         let cell = scheduler.cell();
@@ -92,7 +98,7 @@ impl<'a> World<'a> {
             scheduler: scheduler.clone(),
             now,
             predictions,
-            part,
+            quantile,
             workers: FxHashMap::default(),
             endings: BTreeSet::new(),
             awaited: awaited.iter().copied().collect(),
@@ -107,7 +113,9 @@ impl<'a> World<'a> {
                 Some(stop) if stop.kill_at + PROMPT_STOP <= now + cell.grace(job) => stop.kill_at,
                 Some(stop) => world.stopped_by(stop.kill_at),
             };
-            job.live_workers().for_each(|(worker, _)| world.set_end(worker, ends, attempt.stop.is_some()));
+            for (worker, _) in job.live_workers() {
+                world.set_end(worker, ends, attempt.stop.is_some());
+            }
             if let Some(StopCause::Evict(by)) = attempt.stop.as_ref().map(|stop| &stop.cause) {
                 world.note_eviction(job.id, *by);
             }
@@ -123,80 +131,83 @@ impl<'a> World<'a> {
         if job.spec.restart_always {
             return Time::NEVER;
         }
-        let (started, layout) = (job.attempt().map_or(self.now, |it| it.started), self.scheduler.cell().layout());
-        started + self.predictions[&job.id.root()].length_of(job, layout, self.part, self.now)
+        let started = job.attempt().map_or(self.now, |attempt| attempt.started);
+        let layout = self.scheduler.cell().layout();
+        started + self.predictions[&job.id.root()].length_of(job, layout, self.quantile, self.now)
     }
 
-    /// Most jobs stop at once, so only the slower futures allow for the grace.
+    /// Returns when a stopping worker ends. Most jobs stop at once, so only the long future allows for the grace
+    /// period.
     fn stopped_by(&self, kill_at: Time) -> Time {
-        if self.part > 0.5 { kill_at } else { self.now }
+        if self.quantile > 0.5 { kill_at } else { self.now }
     }
 
     fn set_end(&mut self, worker: WorkerId, at: Time, is_stopping: bool) {
         let at = at.max(self.now);
-        self.workers
-            .insert(worker, (at, is_stopping))
-            .into_iter()
-            .for_each(|(was, _)| _ = self.endings.remove(&(was, worker)));
+        if let Some((previous, _)) = self.workers.insert(worker, (at, is_stopping)) {
+            self.endings.remove(&(previous, worker));
+        }
         self.endings.insert((at, worker));
     }
 
     fn note_eviction(&mut self, victim: JobId, by: Option<JobId>) {
         self.future.evictions.entry(victim).or_insert(self.now);
-        by.filter(|by| self.awaited.contains(by))
-            .into_iter()
-            .for_each(|by| self.victims.entry(by).or_default().push(victim));
+        if let Some(by) = by.filter(|by| self.awaited.contains(by)) {
+            self.victims.entry(by).or_default().push(victim);
+        }
     }
 
-    /// Until the awaited jobs have started, nothing more can happen, or the real clock reaches `deadline`.
+    /// Runs until the awaited jobs have started, nothing more can happen, or the real clock reaches `deadline`.
     pub fn run(mut self, deadline: Option<Instant>) -> Future {
-        let is_likely = self.part == RANGE[1];
+        let is_likely = self.quantile == RANGE[1];
         for moment in 0.. {
             self.settle();
             if is_likely {
-                self.future.mark(self.now, || standings(&self.scheduler));
+                self.future.sample(self.now, || standings(&self.scheduler));
             }
             let next = self.endings.first().map(|&(at, _)| at).into_iter().chain(self.scheduler.next_deadline()).min();
             let Some(next) = next.filter(|&at| at != Time::NEVER && !self.awaited.is_empty()) else { break };
-            if moment == MOST_MOMENTS || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if moment == MAX_MOMENTS || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 self.future.horizon = Some(self.now);
                 break;
             }
             self.now = self.now.max(next);
         }
         if is_likely && self.future.horizon.is_none() {
-            self.run_down();
+            self.sample_remaining_endings();
         }
         self.future
     }
 
-    /// With nothing left to start, the rest of the course needs no scheduler.
-    fn run_down(&mut self) {
-        let (cell, mut left, mut last) = (self.scheduler.cell(), standings(&self.scheduler), self.now);
-        for &(at, worker) in self.endings.iter().filter(|it| it.0 != Time::NEVER) {
+    /// Samples the queues as the remaining workers end. With nothing left to start, this needs no scheduler.
+    fn sample_remaining_endings(&mut self) {
+        let cell = self.scheduler.cell();
+        let mut left = standings(&self.scheduler);
+        let mut last = self.now;
+        for &(at, worker) in self.endings.iter().filter(|&&(at, _)| at != Time::NEVER) {
             let Some((job, attempt)) = cell.job(worker.job).and_then(|job| Some((job, job.attempt()?))) else {
                 continue;
             };
-            let Some(it) = attempt.workers.get(worker.worker as usize).filter(|_| attempt.number == worker.attempt)
+            let Some(state) = attempt.workers.get(worker.worker as usize).filter(|_| attempt.number == worker.attempt)
             else {
                 continue;
             };
             if at > last {
-                self.future.mark(last, || left.clone());
+                self.future.sample(last, || left.clone());
             }
             let gpu = &mut left[job.standing().queue.index()].gpu;
-            (*gpu, last) =
-                (gpu.saturating_sub(job.spec.shape.groups[usize::from(it.placement.group)].demand.size.gpu), at);
+            *gpu = gpu.saturating_sub(job.spec.shape.groups[usize::from(state.placement.group)].demand.size.gpu);
+            last = at;
         }
         self.future.course.push((last, left));
     }
 
-    /// In the same order as a simulation: endings, then timers, then planning, until nothing changes.
+    /// Applies endings, then timers, then planning, until nothing changes. A simulation uses the same order.
     fn settle(&mut self) {
         let mut has_planned = false;
         loop {
             let outbox = self.scheduler.take_outbox();
-            self.follow(outbox);
+            self.handle_outbox(outbox);
             if self.end_workers() {
                 has_planned = false;
             } else if has_planned {
@@ -212,7 +223,7 @@ impl<'a> World<'a> {
         }
     }
 
-    fn follow(&mut self, outbox: Outbox) {
+    fn handle_outbox(&mut self, outbox: Outbox) {
         for (_, change) in outbox.changes {
             let Change::Job(id, change) = change else { continue };
             let is_borrowed = matches!(change, JobChange::Borrow(..));
@@ -229,15 +240,19 @@ impl<'a> World<'a> {
                 _ => {}
             }
         }
-        outbox.directives.into_iter().for_each(|order| self.obey(order));
+        for directive in outbox.directives {
+            self.execute(directive);
+        }
     }
 
-    fn obey(&mut self, order: Directive) {
-        match order {
+    fn execute(&mut self, directive: Directive) {
+        match directive {
             Directive::Start { job, .. } => {
                 let job = &self.scheduler.cell()[job];
-                let (ends, pulls_image) = (self.end_of(job), job.spec.work.is_some());
-                for worker in Vec::from_iter(job.live_workers().map(|(worker, _)| worker)) {
+                let ends = self.end_of(job);
+                let pulls_image = job.spec.work.is_some();
+                let workers: Vec<_> = job.live_workers().map(|(worker, _)| worker).collect();
+                for worker in workers {
                     self.set_end(worker, ends, false);
                     // Only a node's images depend on this report.
                     if pulls_image {
@@ -256,15 +271,17 @@ impl<'a> World<'a> {
         }
     }
 
-    /// Returns whether any were due. A node that is down is taken to stay so, and says nothing.
+    /// Ends the workers that are due, and returns whether any was reported. A node that is down is assumed to stay
+    /// down, and reports nothing.
     fn end_workers(&mut self) -> bool {
         let mut any = false;
         while let Some((_, worker)) = self.endings.first().copied().filter(|&(at, _)| at <= self.now) {
             self.endings.pop_first();
-            let (signalled, cell) = (self.workers.remove(&worker).is_some_and(|it| it.1), self.scheduler.cell());
+            let signalled = self.workers.remove(&worker).is_some_and(|(_, is_stopping)| is_stopping);
+            let cell = self.scheduler.cell();
             if let Some((job, attempt)) = cell.job(worker.job).and_then(|job| Some((job, job.attempt()?))) {
-                let spot = attempt.workers.get(worker.worker as usize).map(|it| &it.placement);
-                if spot.is_some_and(|spot| cell.status(spot.node).down_since.is_some()) {
+                let placement = attempt.workers.get(worker.worker as usize).map(|state| &state.placement);
+                if placement.is_some_and(|placement| cell.status(placement.node).down_since.is_some()) {
                     continue;
                 }
                 let basis = self.predictions[&job.id.root()].basis;

@@ -9,20 +9,20 @@ use crate::architectures::{Figures, Finding, HEADINGS, SWEEPS};
 struct Measure {
     name: &'static str,
     of: fn(&Figures) -> f64,
-    /// The scale is of logarithms above this, and all but even below.
+    /// The scale is logarithmic above this value, and nearly linear below it.
     knee: f64,
     label: fn(f64) -> String,
 }
 
 const MEASURES: [Measure; 3] = [
-    Measure { name: "wait", of: |it| it.wait, knee: 0.001, label: fine_duration },
-    Measure { name: "busyness", of: |it| it.busyness, knee: 1e6, label: three_figures },
-    Measure { name: "conflict fraction", of: |it| it.conflict_fraction, knee: 0.1, label: three_figures },
+    Measure { name: "wait", of: |figures| figures.wait, knee: 0.001, label: fine_duration },
+    Measure { name: "busyness", of: |figures| figures.busyness, knee: 1e6, label: three_figures },
+    Measure { name: "conflict fraction", of: |figures| figures.conflict_fraction, knee: 0.1, label: three_figures },
 ];
 
 struct Sweep {
     title: &'static str,
-    /// Each with its colour.
+    /// The colour index and name of each design.
     designs: Vec<(usize, &'static str)>,
     charts: Vec<(String, Chart)>,
     rows: Vec<[String; HEADINGS.len()]>,
@@ -34,13 +34,13 @@ struct Page {
     sweeps: Vec<Sweep>,
 }
 
-/// `steps` has the findings for each value, by design.
+/// Charts one measure of one workload. `steps` holds, for each swept value, the findings of every design.
 fn chart(steps: &[&[&Finding]], measure: &Measure, workload: fn(&Finding) -> &Figures) -> Chart {
     let value = |finding: &Finding| (measure.of)(workload(finding));
     let top = (steps.concat().into_iter().map(value).fold(1.0, f64::max) / measure.knee).ln_1p();
     let x = |step: usize| (step as f64 + 0.5) / steps.len() as f64 * WIDTH;
     let marks = steps[0].iter().enumerate().map(|(number, first)| {
-        // Each value is a short level, so that a sweep of one still shows.
+        // Each value is drawn as a short flat segment, so that a sweep of one value still shows.
         let points = steps.iter().enumerate().flat_map(|(step, findings)| {
             [-4.0, 4.0].map(|side| (x(step) + side, (value(findings[number]) / measure.knee).ln_1p() / top))
         });
@@ -53,18 +53,27 @@ fn chart(steps: &[&[&Finding]], measure: &Measure, workload: fn(&Finding) -> &Fi
 
 pub fn render(findings: &[Finding]) -> askama::Result<String> {
     let sweep = |(key, title): (&str, &'static str)| {
-        let own: Vec<&Finding> = findings.iter().filter(|it| it.setting.sweep == key).collect();
+        let own: Vec<&Finding> = findings.iter().filter(|finding| finding.setting.sweep == key).collect();
         let steps: Vec<&[&Finding]> =
             own.chunk_by(|a, b| (a.setting.design as usize) < b.setting.design as usize).collect();
-        let designs = steps.first()?.iter().map(|it| (it.setting.design as usize, it.setting.design.into())).collect();
+        let designs = steps
+            .first()?
+            .iter()
+            .map(|finding| (finding.setting.design as usize, finding.setting.design.into()))
+            .collect();
         let charts = MEASURES.iter().flat_map(|measure| {
             let both = [
-                ("Batch", chart(&steps, measure, |it| &it.batch)),
-                ("Service", chart(&steps, measure, |it| &it.service)),
+                ("Batch", chart(&steps, measure, |finding| &finding.batch)),
+                ("Service", chart(&steps, measure, |finding| &finding.service)),
             ];
             both.map(|(workload, chart)| (format!("{workload} {}", measure.name), chart))
         });
-        Some(Sweep { title, designs, charts: charts.collect(), rows: own.iter().map(|it| it.row()).collect() })
+        Some(Sweep {
+            title,
+            designs,
+            charts: charts.collect(),
+            rows: own.iter().map(|finding| finding.row()).collect(),
+        })
     };
     Page { sweeps: SWEEPS.into_iter().filter_map(sweep).collect() }.render()
 }

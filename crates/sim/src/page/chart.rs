@@ -10,7 +10,7 @@ use super::picture::{Picture, STEPS, Timeline};
 
 pub const WIDTH: f64 = 900.0;
 const HEIGHT: f64 = 220.0;
-/// The template has this many classes of each.
+/// The template has CSS classes for this many colours and shades.
 pub const COLOURS: usize = 8;
 const SHADES: usize = 5;
 
@@ -23,6 +23,7 @@ pub struct Tick {
     pub label: String,
 }
 
+/// An SVG path with its CSS classes and tooltip.
 pub struct Mark {
     pub path: String,
     pub class: String,
@@ -31,9 +32,11 @@ pub struct Mark {
 
 pub struct Chart {
     pub height: f64,
+    /// The ticks of the horizontal axis.
     pub across: Vec<Tick>,
-    /// Each has a label. Grid lines go at `rules`.
+    /// The labelled ticks of the vertical axis.
     pub down: Vec<Tick>,
+    /// The heights at which grid lines are drawn.
     pub rules: Vec<f64>,
     pub marks: Vec<Mark>,
 }
@@ -49,6 +52,7 @@ fn time_ticks(end: Time) -> Vec<Tick> {
     (0..=end.0 / step.0).map(|n| Tick { at: x(Time(n * step.0), end), label: Span(n * step.0).to_string() }).collect()
 }
 
+/// Draws a line in the colour of `run`. Each point is an x coordinate and a fraction of the chart's height.
 pub fn line(run: usize, name: &str, points: impl Iterator<Item = (f64, f64)>) -> Mark {
     let mut path = String::new();
     for (x, part) in points {
@@ -57,12 +61,14 @@ pub fn line(run: usize, name: &str, points: impl Iterator<Item = (f64, f64)>) ->
     Mark { path, class: format!("line c{}", run % COLOURS), title: name.to_owned() }
 }
 
+/// Builds a line chart. `label` gives the text for a fraction of the chart's height.
 pub fn lines(across: Vec<Tick>, label: impl Fn(f64) -> String, marks: Vec<Mark>) -> Chart {
     let down: Vec<Tick> =
         [0.0, 0.25, 0.5, 0.75, 1.0].map(|part| Tick { at: HEIGHT * (1.0 - part), label: label(part) }).into();
     Chart { height: HEIGHT, across, rules: down.iter().map(|tick| tick.at).collect(), down, marks }
 }
 
+/// Charts the GPUs or CPUs that each run held over time.
 pub fn allocation(runs: &[(&str, &Picture)], end: Time) -> Chart {
     let most =
         runs.iter().flat_map(|(_, picture)| picture.held.iter().chain([&picture.capacity])).fold(1.0, |a, &b| b.max(a));
@@ -78,7 +84,7 @@ pub fn allocation(runs: &[(&str, &Picture)], end: Time) -> Chart {
     lines(time_ticks(end), |part| format!("{}", (part * most * 100.0).round() / 100.0), marks.collect())
 }
 
-/// The part of the jobs that waited no longer than each time, on a scale of logarithms.
+/// Charts the fraction of jobs that waited no longer than each time, on a logarithmic scale.
 pub fn waits(runs: &[(&str, &Picture)]) -> Chart {
     let longest =
         runs.iter().filter_map(|(_, picture)| picture.waits.last().copied()).fold(Span::secs(MINUTE), Span::max);
@@ -97,7 +103,7 @@ pub fn waits(runs: &[(&str, &Picture)]) -> Chart {
     lines(across.collect(), |part| format!("{}%", part * 100.0), marks.collect())
 }
 
-/// The workspaces that any run's timeline has bars of, in the order of their colours.
+/// Returns the workspaces that have bars in any run's timeline, in the order of their colours.
 pub fn workspaces<'a>(runs: &[(&str, &'a Picture)]) -> Vec<&'a str> {
     let bars = runs.iter().flat_map(|(_, picture)| match &picture.timeline {
         Timeline::Bars(bars) => &bars[..],
@@ -117,15 +123,16 @@ pub fn timeline(picture: &Picture, end: Time, workspaces: &[&str]) -> Chart {
         Timeline::Bars(bars) => {
             let mark = |bar: &super::picture::Bar| {
                 let colour = workspaces.binary_search(&&*bar.workspace).unwrap_or(0) % COLOURS;
-                let [lent, evicted] = [(bar.is_borrowed, " lent"), (bar.was_preempted, " evicted")]
-                    .map(|(is, class)| if is { class } else { "" });
+                let lent = if bar.is_borrowed { " lent" } else { "" };
+                let evicted = if bar.was_preempted { " evicted" } else { "" };
                 let path = rectangle(x(bar.time.start, end), x(bar.time.end, end), bar.rows.start, bar.rows.len());
                 Mark { path, class: format!("bar c{colour}{lent}{evicted}"), title: bar.title.clone() }
             };
             bars.iter().map(mark).collect()
         }
         Timeline::Shades(rows) => {
-            let (step, mut paths) = (x(picture.end, end) / STEPS as f64, vec![String::new(); SHADES + 1]);
+            let step = x(picture.end, end) / STEPS as f64;
+            let mut paths = vec![String::new(); SHADES + 1];
             for (row, parts) in rows.iter().enumerate() {
                 let mut left = 0.0;
                 for run in parts

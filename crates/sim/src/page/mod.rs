@@ -12,6 +12,7 @@ pub use self::picture::Picture;
 use crate::Summary;
 use crate::table::{self, HEADINGS, Row, Table};
 
+/// One finished simulation to show in the report.
 pub struct Run<'a> {
     pub name: &'a str,
     pub summary: &'a Summary,
@@ -31,7 +32,7 @@ struct Page<'a> {
     timelines: Vec<(&'a str, Chart)>,
 }
 
-/// `notes` say what was replayed, and what went wrong.
+/// Renders the report. `notes` say what was replayed, and what went wrong.
 pub fn render(runs: &[Run], notes: &[String]) -> askama::Result<String> {
     let summaries: Vec<_> = runs.iter().map(|run| (run.name, run.summary)).collect();
     let pictures: Vec<_> = runs.iter().map(|run| (run.name, run.picture)).collect();

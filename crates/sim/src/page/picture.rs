@@ -9,15 +9,15 @@ use allot_core::{Span, Time};
 use crate::Simulation;
 use crate::summary::{end_of, was_preempted};
 
-/// Steps of time across a run.
+/// The number of time steps that a run is divided into.
 pub(super) const STEPS: usize = 300;
-const MOST_ROWS: usize = 100;
+const MAX_ROWS: usize = 100;
 /// Up to this many devices and bars, the timeline shows each attempt.
-const MOST_DEVICES: usize = 160;
-const MOST_BARS: usize = 3000;
+const MAX_DEVICES: usize = 160;
+const MAX_BARS: usize = 3000;
 const WAIT_POINTS: usize = 1000;
 
-/// One worker on some neighbouring GPUs, or on a node's row for work without any.
+/// One worker on a range of adjacent GPUs, or on its node's CPU row if it has no GPU.
 pub(super) struct Bar {
     pub rows: Range<usize>,
     pub time: Range<Time>,
@@ -29,19 +29,20 @@ pub(super) struct Bar {
 
 pub(super) enum Timeline {
     Bars(Vec<Bar>),
-    /// For each row and step, the part that was held.
+    /// The fraction of each row that was held in each step.
     Shades(Vec<[f64; STEPS]>),
 }
 
+/// The data behind one run's charts.
 pub struct Picture {
     pub(super) end: Time,
-    /// For each step, the mean GPUs that were held; or CPUs, where no job has a GPU.
+    /// The mean number of GPUs held in each step, or of CPUs if no job has a GPU.
     pub(super) held: [f64; STEPS],
     pub(super) capacity: f64,
     pub(super) unit: &'static str,
-    /// Evenly spaced among all the waits, from the shortest to the longest.
+    /// Evenly spaced quantiles of the jobs' waits, from the shortest to the longest.
     pub(super) waits: Vec<Span>,
-    /// Nodes or runs of nodes, each with its rows.
+    /// The label of each node or group of nodes, with the rows that it covers.
     pub(super) labels: Vec<(String, Range<usize>)>,
     pub(super) timeline: Timeline,
 }
@@ -60,15 +61,17 @@ impl Simulation {
     }
 
     pub fn picture(&self) -> Picture {
-        let (nodes, end) = (&self.scheduler.cell().layout().nodes, self.now.max(Time(1)));
+        let nodes = &self.scheduler.cell().layout().nodes;
+        let end = self.now.max(Time(1));
         let has_gpus = self.all_jobs().any(|job| job.spec.shape.total().gpu > 0);
         let amount =
             |size: allot_core::resources::Resources| if has_gpus { size.gpu } else { size.cpu } as f64 / WHOLE as f64;
-        let per_row = nodes.len().div_ceil(MOST_ROWS).max(1);
+        let per_row = nodes.len().div_ceil(MAX_ROWS).max(1);
         let sizes: Vec<f64> =
             nodes.chunks(per_row).map(|row| row.iter().map(|node| amount(node.machine.size())).sum()).collect();
 
-        let (mut held, mut shades) = ([0.0; STEPS], vec![[0.0; STEPS]; sizes.len()]);
+        let mut held = [0.0; STEPS];
+        let mut shades = vec![[0.0; STEPS]; sizes.len()];
         for (job, attempt) in self.all_attempts() {
             let time = attempt.started..end_of(attempt, self.now);
             spread(&mut held, time.clone(), end, amount(job.spec.shape.total()));
@@ -99,40 +102,46 @@ impl Simulation {
         }
     }
 
-    /// A row for each GPU, if the run is small enough for that.
+    /// Returns row labels and a timeline with a row for each GPU, if the run is small enough for that.
     #[expect(clippy::type_complexity)]
     fn bars(&self) -> Option<(Vec<(String, Range<usize>)>, Timeline)> {
         let nodes = &self.scheduler.cell().layout().nodes;
         let workers = || {
             self.all_attempts()
-                .flat_map(|(job, attempt)| attempt.workers.iter().map(move |w| (job, attempt, &w.placement)))
+                .flat_map(|(job, attempt)| attempt.workers.iter().map(move |worker| (job, attempt, &worker.placement)))
         };
-        if workers().nth(MOST_BARS).is_some() {
+        if workers().nth(MAX_BARS).is_some() {
             return None;
         }
         // A node may have had more GPUs than it has now.
         let mut rows: Vec<(usize, bool)> =
             nodes.iter().map(|node| (node.machine.gpus.into(), node.machine.gpus == 0)).collect();
-        for (.., spot) in workers() {
-            let (gpus, has_cpu_row) = &mut rows[spot.node.index()];
-            *gpus = spot.gpus.iter().map(|&device| usize::from(device) + 1).fold(*gpus, usize::max);
-            *has_cpu_row |= spot.gpus.is_empty();
+        for (.., placement) in workers() {
+            let (gpus, has_cpu_row) = &mut rows[placement.node.index()];
+            *gpus = placement.gpus.iter().map(|&device| usize::from(device) + 1).fold(*gpus, usize::max);
+            if placement.gpus.is_empty() {
+                *has_cpu_row = true;
+            }
         }
-        let (mut labels, mut next) = (Vec::new(), 0);
+        let mut labels = Vec::new();
+        let mut next = 0;
         for (node, (gpus, has_cpu_row)) in nodes.iter().zip(rows) {
             let first = next;
             next += gpus + usize::from(has_cpu_row);
             labels.push((node.machine.name.clone(), first..next));
         }
         let mut bars = Vec::new();
-        for (job, attempt, spot) in workers() {
-            let (rows, time) = (&labels[spot.node.index()].1, attempt.started..end_of(attempt, self.now));
-            let mut devices: Vec<usize> = spot.gpus.iter().map(|&device| rows.start + usize::from(device)).collect();
-            devices.extend(spot.gpus.is_empty().then_some(rows.end - 1));
+        for (job, attempt, placement) in workers() {
+            let rows = &labels[placement.node.index()].1;
+            let time = attempt.started..end_of(attempt, self.now);
+            let mut devices: Vec<usize> =
+                placement.gpus.iter().map(|&device| rows.start + usize::from(device)).collect();
+            devices.extend(placement.gpus.is_empty().then_some(rows.end - 1));
             devices.sort_unstable();
             let [from, to] = [time.start, time.end].map(|time| duration(Span(time.0).as_secs_f64()));
             let outcome = attempt.result.as_ref().map_or("running", |result| result.outcome.name());
-            let (spec, workers) = (&job.spec, count(attempt.workers.len(), "worker"));
+            let spec = &job.spec;
+            let workers = count(attempt.workers.len(), "worker");
             let title = format!("{} of {}, {workers}: {from} to {to}, {outcome}", spec.name, spec.workspace);
             bars.extend(devices.chunk_by(|a, b| a + 1 == *b).map(|run| Bar {
                 rows: run[0]..run[0] + run.len(),
@@ -143,6 +152,6 @@ impl Simulation {
                 title: title.clone(),
             }));
         }
-        (next <= MOST_DEVICES).then_some((labels, Timeline::Bars(bars)))
+        (next <= MAX_DEVICES).then_some((labels, Timeline::Bars(bars)))
     }
 }

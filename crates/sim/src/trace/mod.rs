@@ -21,44 +21,46 @@ use serde::Serialize;
 
 use crate::scenario::{Scenario, Workload};
 
-/// After any decompression.
+/// The largest size of a trace, after any decompression.
 const TRACE_BYTES: u64 = 1 << 30;
 const UNREADABLE: &str = "unreadable";
-const FLAWS_NAMED: usize = 3;
+const MAX_FLAWS_LISTED: usize = 3;
 const TRACE_JOBS: usize = 5_000_000;
 
+/// One trace to read.
 pub struct Source {
     pub path: PathBuf,
-    /// For the jobs that name none.
+    /// The workspace of jobs that name none.
     pub workspace: Option<String>,
-    /// Where it is not to be read from a file.
+    /// The trace's text. If it is given, `path` is not read.
     pub text: Option<String>,
 }
 
 #[derive(Default)]
 pub struct Options {
-    /// Stands in for the header of files that have none.
+    /// The column names to use for files that have no header.
     pub columns: Vec<String>,
     pub ignore_time_limits: bool,
 }
 
+/// What was read from one trace, and what was skipped.
 #[derive(Clone, Debug, Serialize)]
 pub struct TraceSummary {
     pub file: String,
     pub layout: &'static str,
     pub jobs: usize,
-    /// Rows that hold no runnable job, by cause.
+    /// The number of rows that hold no runnable job, by cause.
     pub skipped: BTreeMap<&'static str, usize>,
-    /// What is wrong with the first few of those that are unreadable.
+    /// The errors of the first few unreadable rows.
     pub flaws: Vec<String>,
     pub warning: Option<&'static str>,
 }
 
 /// What one row holds.
 enum Entry {
-    /// With `at` counted from the trace's own start.
+    /// A job whose `at` counts from the trace's own start.
     Job(Box<SimulatedJob>),
-    /// With `at` counted from 1970.
+    /// A job whose `at` counts from 1970.
     DatedJob(Box<SimulatedJob>),
     Skipped(&'static str),
 }
@@ -66,10 +68,11 @@ enum Entry {
 /// What a reader knows beyond the row.
 #[derive(Clone, Copy)]
 struct Context {
-    /// Those of the cluster's largest node, at which a job that states only its total is split into workers.
+    /// The GPUs of the cluster's largest node. A job that gives only its total is split into workers of this size.
     node_gpus: u64,
 }
 
+/// A trace that is being read into a workload.
 struct Trace<'a> {
     summary: TraceSummary,
     is_dated: bool,
@@ -81,14 +84,20 @@ struct Trace<'a> {
 impl Trace<'_> {
     fn push(&mut self, entry: Result<Entry, Refusal>) -> Result<(), Refusal> {
         let entry = entry.unwrap_or_else(|flaw| {
-            self.summary.flaws.extend((self.summary.flaws.len() < FLAWS_NAMED).then_some(flaw.message));
+            if self.summary.flaws.len() < MAX_FLAWS_LISTED {
+                self.summary.flaws.push(flaw.message);
+            }
             Entry::Skipped(UNREADABLE)
         });
-        self.is_dated |= matches!(entry, Entry::DatedJob(_));
+        if matches!(entry, Entry::DatedJob(_)) {
+            self.is_dated = true;
+        }
         match entry {
             Entry::Job(mut job) | Entry::DatedJob(mut job) => {
                 job.workspace = job.workspace.or_else(|| self.source.workspace.clone());
-                job.time_limit.take_if(|_| self.options.ignore_time_limits);
+                if self.options.ignore_time_limits {
+                    job.time_limit = None;
+                }
                 self.workload.push(*job);
                 self.summary.jobs += 1;
             }
@@ -130,9 +139,10 @@ impl Trace<'_> {
         if text.bytes().take(64).any(|byte| byte == 0) {
             refuse!(Invalid, "{} is not plain text, and may be UTF-16; save it as UTF-8", self.summary.file);
         }
-        match swf::recognises(text) && !table::has_header(text) {
-            true => swf::read(text, self),
-            false => table::read(text, &self.options.columns, context, self),
+        if swf::recognises(text) && !table::has_header(text) {
+            swf::read(text, self)
+        } else {
+            table::read(text, &self.options.columns, context, self)
         }
     }
 }
@@ -145,14 +155,16 @@ pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) ->
     let gpus = scenario.cluster.nodes.iter().filter_map(|node| node.gpus.as_ref()).map(|gpus| u64::from(gpus.0));
     let context = Context { node_gpus: gpus.max().unwrap_or(0).max(1) };
     let workload = Arc::make_mut(&mut scenario.workload);
-    let (mut summaries, mut dated) = (Vec::new(), Vec::new());
+    let mut summaries = Vec::new();
+    let mut dated = Vec::new();
     for source in sources {
-        let (file, first) = (source.path.display().to_string(), workload.jobs.len());
+        let file = source.path.display().to_string();
+        let first = workload.jobs.len();
         let summary =
             TraceSummary { file, layout: "", jobs: 0, skipped: BTreeMap::new(), flaws: Vec::new(), warning: None };
         let mut trace = Trace { summary, is_dated: false, source, options, workload };
         trace.read(context)?;
-        // The few rows that could be read would then be misread too, or no sample of the whole.
+        // If most rows are unreadable, the rest are probably misread too, or not a fair sample.
         if trace.summary.skipped.get(UNREADABLE).is_some_and(|&rows| rows > trace.summary.jobs) {
             return Err(Refusal::invalid(trace.summary.flaws.swap_remove(0)));
         }
@@ -166,25 +178,29 @@ pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) ->
                 count(*rows, "row")
             );
         }
-        dated.extend(trace.is_dated.then_some(first..first + trace.summary.jobs));
+        if trace.is_dated {
+            dated.push(first..first + trace.summary.jobs);
+        }
         summaries.push(trace.summary);
     }
     let start = dated.iter().cloned().flatten().map(|number| workload.jobs[number].at).min().unwrap_or_default();
-    dated.into_iter().flatten().for_each(|number| workload.jobs[number].at.0 -= start.0);
-    admit_teams(scenario);
+    for number in dated.into_iter().flatten() {
+        workload.jobs[number].at.0 -= start.0;
+    }
+    add_trace_workspaces(scenario);
     Ok(summaries)
 }
 
-/// A scenario that says nothing of workspaces lets all of the traces' teams share its one allocation.
-fn admit_teams(scenario: &mut Scenario) {
-    let mut teams: BTreeSet<String> = scenario.workload.files().filter_map(|job| job.workspace.clone()).collect();
-    let names_teams = |allocation: &AllocationEntry| {
+/// Lets all of the traces' workspaces share the scenario's one allocation, if the scenario names no workspaces.
+fn add_trace_workspaces(scenario: &mut Scenario) {
+    let mut workspaces: BTreeSet<String> = scenario.workload.files().filter_map(|job| job.workspace.clone()).collect();
+    let names_workspaces = |allocation: &AllocationEntry| {
         allocation.workspaces.is_some() || allocation.queues.iter().flatten().any(|queue| queue.workspaces.is_some())
     };
     let allocations = &scenario.cluster.allocations;
-    if teams.is_empty() || allocations.len() > 1 || allocations.iter().any(names_teams) {
+    if workspaces.is_empty() || allocations.len() > 1 || allocations.iter().any(names_workspaces) {
         return;
     }
-    teams.insert(scenario.usual_workspace.insert("default".to_owned()).clone());
-    scenario.allocations()[0].workspaces = Some(Words::Many(teams.into_iter().collect()));
+    workspaces.insert(scenario.default_workspace.insert("default".to_owned()).clone());
+    scenario.allocations()[0].workspaces = Some(Words::Many(workspaces.into_iter().collect()));
 }

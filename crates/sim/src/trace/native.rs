@@ -39,4 +39,4 @@ keys! {
     lists: gpu_model after after_any
 }
 
-pub(super) const NATIVE: Columns = Columns { name: "allot", marks: &["duration"], only: KEYS, read };
+pub(super) const NATIVE: Columns = Columns { name: "allot", required: &["duration"], allowed: KEYS, read };

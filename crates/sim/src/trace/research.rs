@@ -8,29 +8,33 @@ use allot_core::{Refusal, Span};
 use super::table::{Columns, Row};
 use super::{Context, Entry};
 
-pub(super) const ALIBABA: Columns =
-    Columns { name: "Alibaba", marks: &["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], only: &[], read: alibaba };
+pub(super) const ALIBABA: Columns = Columns {
+    name: "Alibaba",
+    required: &["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"],
+    allowed: &[],
+    read: alibaba,
+};
 pub(super) const HELIOS: Columns =
-    Columns { name: "Helios", marks: &["vc", "gpu_num", "submit_time", "duration"], only: &[], read: helios };
+    Columns { name: "Helios", required: &["vc", "gpu_num", "submit_time", "duration"], allowed: &[], read: helios };
 pub(super) const HELIOS_BY_TENANT: Columns = Columns {
     name: "Helios",
-    marks: &["tenant", "num_chips", "submit_time", "duration_s"],
-    only: &[],
+    required: &["tenant", "num_chips", "submit_time", "duration_s"],
+    allowed: &[],
     read: helios_by_tenant,
 };
-pub(super) const HELIOS_BRIEF: Columns =
-    Columns { name: "Helios", marks: &["arrival_s", "service_sec", "gpu_count"], only: &[], read: helios_brief };
+pub(super) const HELIOS_SHORT: Columns =
+    Columns { name: "Helios", required: &["arrival_s", "service_sec", "gpu_count"], allowed: &[], read: helios_short };
 pub(super) const ITP: Columns =
-    Columns { name: "ITP", marks: &["submission_time", "duration", "num_gpu"], only: &[], read: itp };
+    Columns { name: "ITP", required: &["submission_time", "duration", "num_gpu"], allowed: &[], read: itp };
 
 pub(super) const EAGLE: Columns = Columns {
     name: "Eagle",
-    marks: &["wallclock_req", "nodes_req", "submit_time", "run_time"],
-    only: &[],
+    required: &["wallclock_req", "nodes_req", "submit_time", "run_time"],
+    allowed: &[],
     read: eagle,
 };
 
-/// Its jobs had whole nodes, so each node becomes a worker of one CPU, as a processor does in SWF.
+/// Reads a row of Eagle. Its jobs had whole nodes, so each node becomes a one-CPU worker, like a processor in SWF.
 fn eagle(row: &Row, _: Context) -> Result<Entry, Refusal> {
     let Duration(seconds) = row.required("wallclock_req")?;
     Ok(Entry::DatedJob(Box::new(SimulatedJob {
@@ -45,8 +49,14 @@ fn eagle(row: &Row, _: Context) -> Result<Entry, Refusal> {
     })))
 }
 
-/// A job that states only its total of GPUs. Past one node it becomes a gang, rounded up to whole nodes.
-fn sized(row: &Row, context: Context, at: Duration, duration: &str, gpus: &str) -> Result<Box<SimulatedJob>, Refusal> {
+/// Reads a job that gives only its total GPUs. If it exceeds one node, it becomes a gang of whole nodes.
+fn job_from_gpu_total(
+    row: &Row,
+    context: Context,
+    at: Duration,
+    duration: &str,
+    gpus: &str,
+) -> Result<Box<SimulatedJob>, Refusal> {
     let WholeGpus(total) = row.required(gpus)?;
     Ok(Box::new(SimulatedJob {
         name: row.optional("job_id")?,
@@ -60,25 +70,25 @@ fn sized(row: &Row, context: Context, at: Duration, duration: &str, gpus: &str) 
 }
 
 fn itp(row: &Row, context: Context) -> Result<Entry, Refusal> {
-    sized(row, context, row.required("submission_time")?, "duration", "num_gpu").map(Entry::Job)
+    job_from_gpu_total(row, context, row.required("submission_time")?, "duration", "num_gpu").map(Entry::Job)
 }
 
-fn helios_brief(row: &Row, context: Context) -> Result<Entry, Refusal> {
-    sized(row, context, row.required("arrival_s")?, "service_sec", "gpu_count").map(Entry::Job)
+fn helios_short(row: &Row, context: Context) -> Result<Entry, Refusal> {
+    job_from_gpu_total(row, context, row.required("arrival_s")?, "service_sec", "gpu_count").map(Entry::Job)
 }
 
-/// Its `walltime_limit_s` is a copy of the true duration and nobody's estimate, so it is not taken for a time limit.
+/// This layout's `walltime_limit_s` is a copy of the true duration, not an estimate, so it is not used as a time limit.
 fn helios_by_tenant(row: &Row, context: Context) -> Result<Entry, Refusal> {
     let cell: String = row.required("submit_time")?;
     let micros = allot_api::quantity::whole(&cell, "a time in microseconds", 0, 1 << 62)
         .map_err(|cause| row.flaw("submit_time", cause))?;
-    let mut job = sized(row, context, Duration(Span(micros / 1000)), "duration_s", "num_chips")?;
+    let mut job = job_from_gpu_total(row, context, Duration(Span(micros / 1000)), "duration_s", "num_chips")?;
     job.workspace = row.workspace("tenant")?;
     Ok(Entry::Job(job))
 }
 
 fn helios(row: &Row, context: Context) -> Result<Entry, Refusal> {
-    let mut job = sized(row, context, row.date("submit_time")?, "duration", "gpu_num")?;
+    let mut job = job_from_gpu_total(row, context, row.date("submit_time")?, "duration", "gpu_num")?;
     let workers = job.workers.as_ref().map_or(1, |workers| u64::from(workers.0));
     job.cpus =
         row.optional("cpu_num")?.filter(|Cpus(total)| *total > 0).map(|Cpus(total)| Cpus(total.div_ceil(workers)));

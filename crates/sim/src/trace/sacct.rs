@@ -9,14 +9,14 @@ use allot_core::{Refusal, Span};
 use super::table::{Columns, Row};
 use super::{Context, Entry};
 
-pub(super) const SACCT: Columns = Columns { name: "sacct", marks: &["jobid", "submit"], only: &[], read };
+pub(super) const SACCT: Columns = Columns { name: "sacct", required: &["jobid", "submit"], allowed: &[], read };
 
 pub(super) fn warning(columns: &[String]) -> Option<&'static str> {
-    let tells_of_gpus = columns.iter().any(|name| ["alloctres", "reqtres", "allocgres", "reqgres"].contains(&&**name));
-    (!tells_of_gpus).then_some("it has no AllocTRES column, so its jobs have no GPUs")
+    let has_gpu_column = columns.iter().any(|name| ["alloctres", "reqtres", "allocgres", "reqgres"].contains(&&**name));
+    (!has_gpu_column).then_some("it has no AllocTRES column, so its jobs have no GPUs")
 }
 
-/// One item of a list such as `cpu=8,gres/gpu=2,mem=4G`: of what was allocated, or else of what was asked for.
+/// Reads one item of a list such as `cpu=8,gres/gpu=2,mem=4G`, from what was allocated or else what was requested.
 fn tres(row: &Row, name: &str, parse: impl Fn(&str) -> Result<u64, Refusal>) -> Result<Option<u64>, Refusal> {
     for column in ["alloctres", "reqtres"] {
         let items =
@@ -32,7 +32,7 @@ fn tres(row: &Row, name: &str, parse: impl Fn(&str) -> Result<u64, Refusal>) -> 
     Ok(None)
 }
 
-/// The GPUs in a list such as `gpu:a100:4`, which Slurm gave before 20.11.
+/// Reads the GPU count from a list such as `gpu:a100:4`, which Slurm gave before 20.11.
 fn gres(row: &Row) -> Result<Option<u64>, Refusal> {
     let Some(column) = ["allocgres", "reqgres"].into_iter().find(|column| row.text(column).is_some()) else {
         return Ok(None);
@@ -52,7 +52,7 @@ fn memory(text: &str) -> Result<u64, Refusal> {
     quantity::bytes(&if text.ends_with(char::is_alphabetic) { format!("{text}i") } else { format!("{text}Mi") })
 }
 
-/// `[D-]HH:MM:SS` or `MM:SS`.
+/// Reads a duration written as `[D-]HH:MM:SS` or `MM:SS`.
 fn length(row: &Row, column: &str) -> Result<Option<Duration>, Refusal> {
     match row.text(column) {
         Some(short) if short.matches(':').count() == 1 => {

@@ -8,7 +8,7 @@ use super::{Entry, Trace};
 
 const FIELDS: usize = 18;
 
-/// How far down the first job may be, below a title and a row of headings.
+/// The first job must be within this many rows, which allows for a title and a row of headings.
 const HEADER_ROWS: usize = 3;
 
 fn rows(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
@@ -17,7 +17,7 @@ fn rows(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
     lines.map(|(number, line)| (number, line.split_whitespace().collect()))
 }
 
-/// A row with a flaw still counts, so that the flaw can be named.
+/// Whether a row is mostly numbers. A row with a bad field still counts, so that its error can be reported.
 fn is_a_job(fields: &[&str]) -> bool {
     2 * fields.iter().filter(|field| field.parse::<f64>().is_ok()).count() > FIELDS
 }
@@ -39,7 +39,7 @@ pub(super) fn read(text: &str, trace: &mut Trace) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Fields count from 1, as in the format's definition, and -1 means unknown.
+/// Reads one job. Fields count from 1, as in the format's definition, and -1 means unknown.
 fn entry(fields: &[&str]) -> Result<Entry, String> {
     let known =
         |field: usize| Some(fields[field - 1]).filter(|text| !text.starts_with("-1") || text.parse() != Ok(-1.0));

@@ -11,25 +11,26 @@ use csv::StringRecord;
 
 use super::{Context, Entry, Trace, native, research, sacct};
 
-/// How far down a header may be, below titles and comments.
+/// The header must be within this many lines, which allows for titles and comments.
 const HEADER_LINES: usize = 50;
 
+/// One known layout of table: how to recognise its header and read its rows.
 pub(super) struct Columns {
     pub name: &'static str,
-    /// A header that has all of these, in lower case, is of this layout.
-    pub marks: &'static [&'static str],
-    /// Every column that it allows; empty where others are passed over.
-    pub only: &'static [&'static str],
+    /// The columns, in lower case, that identify this layout. A header must have all of them.
+    pub required: &'static [&'static str],
+    /// Every column that the layout allows. If this is empty, unknown columns are ignored.
+    pub allowed: &'static [&'static str],
     pub read: fn(&Row, Context) -> Result<Entry, Refusal>,
 }
 
-/// Ours comes last, since its one mark is in other layouts too.
+/// The known layouts. Ours comes last, since its one required column is in other layouts too.
 const LAYOUTS: [&Columns; 8] = [
     &sacct::SACCT,
     &research::ALIBABA,
     &research::HELIOS,
     &research::HELIOS_BY_TENANT,
-    &research::HELIOS_BRIEF,
+    &research::HELIOS_SHORT,
     &research::ITP,
     &research::EAGLE,
     &native::NATIVE,
@@ -50,6 +51,7 @@ pub(super) struct Row<'a> {
 }
 
 impl Row<'_> {
+    /// Builds an error that names the file, line and column.
     pub fn flaw(&self, column: &str, cause: impl std::fmt::Display) -> Refusal {
         Refusal::invalid(format!("{}, line {}, column `{column}`: {cause}", self.file, self.line))
     }
@@ -58,7 +60,7 @@ impl Row<'_> {
         self.columns.iter().any(|name| name == column)
     }
 
-    /// `None` for an empty cell, or a column that is not there.
+    /// Returns a cell's trimmed text, or `None` if the cell is empty or the column is missing.
     pub fn text(&self, column: &str) -> Option<&str> {
         let at = self.columns.iter().position(|name| name == column)?;
         self.cells.get(at).map(str::trim).filter(|cell| !cell.is_empty())
@@ -74,11 +76,13 @@ impl Row<'_> {
 
     pub fn workspace(&self, column: &str) -> Result<Option<String>, Refusal> {
         let name = self.text(column);
-        name.iter().try_for_each(|name| check_name("workspace", name)).map_err(|cause| self.flaw(column, cause))?;
+        if let Some(name) = name {
+            check_name("workspace", name).map_err(|cause| self.flaw(column, cause))?;
+        }
         Ok(name.map(str::to_owned))
     }
 
-    /// A date and time, as the time since 1970. One that names no zone is read as UTC.
+    /// Reads a date and time as the time since 1970. One that names no zone is read as UTC.
     pub fn date(&self, column: &str) -> Result<Duration, Refusal> {
         let cell: String = self.required(column)?;
         let without_zone = || jiff::tz::TimeZone::UTC.to_timestamp(cell.parse().ok()?).ok();
@@ -108,16 +112,17 @@ fn column_name(cell: &str) -> String {
 }
 
 fn layout_of(columns: &[String]) -> Option<&'static Columns> {
-    LAYOUTS.into_iter().find(|layout| layout.marks.iter().all(|mark| columns.iter().any(|name| name == mark)))
+    LAYOUTS.into_iter().find(|layout| layout.required.iter().all(|column| columns.iter().any(|name| name == column)))
 }
 
+/// Splits a line into column names, once for each possible delimiter.
 fn cells_of(line: &str) -> impl Iterator<Item = (u8, Vec<String>)> {
     b",;|\t".iter().filter_map(move |&delimiter| {
         Some((delimiter, records(line, delimiter).records().next()?.ok()?.iter().map(column_name).collect()))
     })
 }
 
-/// The header, and how many lines come before the first row.
+/// Returns the header and the number of lines before the first row. `named` stands in for a missing header.
 fn find_header(text: &str, named: &[String]) -> Option<(Header, usize)> {
     let mut lines = text.lines().take(HEADER_LINES).enumerate();
     let found = lines.clone().find_map(|(number, line)| {
@@ -133,16 +138,16 @@ fn find_header(text: &str, named: &[String]) -> Option<(Header, usize)> {
     })
 }
 
-/// For a header that is nearly one of another system's: its line, and what it lacks.
+/// Returns an error message if some line lacks just one column to be another system's header.
 fn near_miss(text: &str) -> Option<String> {
     let headers = (1..)
         .zip(text.lines().take(HEADER_LINES))
         .flat_map(|(line, text)| cells_of(text).map(move |(_, columns)| (line, columns)));
     headers.into_iter().find_map(|(line, columns)| {
-        LAYOUTS.into_iter().filter(|layout| layout.only.is_empty()).find_map(|layout| {
+        LAYOUTS.into_iter().filter(|layout| layout.allowed.is_empty()).find_map(|layout| {
             let missing: Vec<_> =
-                layout.marks.iter().filter(|mark| !columns.iter().any(|name| name == *mark)).collect();
-            let names = listing(missing.iter().map(|mark| format!("`{mark}`")), "and");
+                layout.required.iter().filter(|column| !columns.iter().any(|name| name == *column)).collect();
+            let names = listing(missing.iter().map(|column| format!("`{column}`")), "and");
             (missing.len() == 1).then(|| {
                 format!("line {line}: the header is like that of {}, but lacks {names}; add that column", layout.name)
             })
@@ -154,7 +159,7 @@ fn is_label(column: &str) -> bool {
     ["name", "job_id", "jobid", "jobname", "user"].contains(&column)
 }
 
-/// `0,5` or `1,5Gi`, where `1,500` could be either a fraction or thousands.
+/// Whether a cell is like `0,5` or `1,5Gi`. `1,500` is not, since it could be either a fraction or thousands.
 fn has_decimal_comma(cell: &str) -> bool {
     let is_a_number = |(whole, rest): (&str, &str)| {
         whole.parse::<u64>().is_ok()
@@ -167,9 +172,9 @@ pub(super) fn has_header(text: &str) -> bool {
     find_header(text, &[]).is_some()
 }
 
-/// sacct's usual output, whose columns are cut to fit and underlined with dashes.
+/// Whether the text is sacct's default output, whose columns are cut to fit and underlined with dashes.
 fn is_aligned_sacct(text: &str) -> bool {
-    let lines = Vec::from_iter(text.lines().take(HEADER_LINES));
+    let lines: Vec<_> = text.lines().take(HEADER_LINES).collect();
     lines
         .windows(2)
         .any(|pair| pair[0].to_lowercase().contains("jobid") && pair[1].starts_with("---") && pair[1].contains("- -"))
@@ -188,38 +193,39 @@ impl Header {
             if self.columns[..at].contains(name) {
                 refuse!(Invalid, "column {} is there twice; remove one", quoted(name));
             }
-            if !self.layout.only.is_empty() && !self.layout.only.contains(&&**name) {
-                return Err(Refusal::unknown("column", name, self.layout.only.iter().copied()));
+            if !self.layout.allowed.is_empty() && !self.layout.allowed.contains(&&**name) {
+                return Err(Refusal::unknown("column", name, self.layout.allowed.iter().copied()));
             }
         }
         Ok(())
     }
 
-    /// The cells as they were meant, where the delimiter is in a job's name or has made way for a decimal comma.
-    fn mend(&self, cells: &mut StringRecord) {
+    /// Rejoins a free-text cell that contained the delimiter, and turns decimal commas into points.
+    fn repair(&self, cells: &mut StringRecord) {
         let surplus = cells.len().saturating_sub(self.columns.len());
         let free_text = ["jobname", "comment", "workdir", "submitline", "constraints"];
         let overflowing = free_text.iter().find_map(|name| self.columns.iter().position(|column| column == name));
         if let Some(at) = overflowing.filter(|_| surplus > 0) {
-            let mut all = Vec::from_iter(cells.iter().map(str::to_owned));
-            let whole = Vec::from_iter(all.drain(at..=at + surplus)).join(&char::from(self.delimiter).to_string());
+            let mut all: Vec<_> = cells.iter().map(str::to_owned).collect();
+            let whole = all.drain(at..=at + surplus).collect::<Vec<_>>().join(&char::from(self.delimiter).to_string());
             all.insert(at, whole);
             *cells = all.into();
         }
         if b";\t".contains(&self.delimiter) {
             let is_number = |at: usize, cell: &str| {
-                self.columns.get(at).is_some_and(|it| !is_label(it)) && has_decimal_comma(cell.trim())
+                self.columns.get(at).is_some_and(|column| !is_label(column)) && has_decimal_comma(cell.trim())
             };
-            let mended = cells
+            let repaired = cells
                 .iter()
                 .enumerate()
                 .map(|(at, cell)| if is_number(at, cell) { cell.replace(',', ".") } else { cell.to_owned() });
-            *cells = mended.collect();
+            *cells = repaired.collect();
         }
     }
 
     fn entry(&self, row: &Row, context: Context) -> Result<Entry, Refusal> {
-        let (cells, columns) = (row.cells, &self.columns);
+        let cells = row.cells;
+        let columns = &self.columns;
         if cells.iter().zip(columns).all(|(cell, name)| cell.trim().eq_ignore_ascii_case(name)) {
             return Ok(Entry::Skipped("repeated header"));
         }
@@ -229,24 +235,26 @@ impl Header {
         if row.is_last && cells.get(0).is_some_and(is_total) {
             return Ok(Entry::Skipped("totals"));
         }
-        let is_lost_worker = |(at, cell): (usize, &str)| {
+        let is_extra_cell = |(at, cell): (usize, &str)| {
             !cell.trim().is_empty()
-                && columns.get(at).is_none_or(|name| name.is_empty() && !self.layout.only.is_empty())
+                && columns.get(at).is_none_or(|name| name.is_empty() && !self.layout.allowed.is_empty())
         };
         let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        if cells.len() < named || cells.iter().enumerate().any(is_lost_worker) {
-            let (file, line, found, delimiter) = (row.file, row.line, cells.len(), char::from(self.delimiter));
+        if cells.len() < named || cells.iter().enumerate().any(is_extra_cell) {
+            let Row { file, line, .. } = row;
+            let found = cells.len();
+            let delimiter = char::from(self.delimiter);
             refuse!(
                 Invalid,
                 "{file}, line {line}: the row has {found} cells under {named} headings; look for a missing or stray `{delimiter}`"
             );
         }
         // Where cells end in semicolons, a point often separates thousands.
-        let doubtful = cells
+        let ambiguous = cells
             .iter()
             .zip(columns)
             .find(|(cell, name)| self.delimiter == b';' && !is_label(name) && may_be_thousands(cell.trim()));
-        if let Some((cell, name)) = doubtful {
+        if let Some((cell, name)) = ambiguous {
             return Err(row.flaw(
                 name,
                 format!("{} could be thousands or a fraction; drop the point, or add a 0 at the end", quoted(cell)),
@@ -262,12 +270,9 @@ pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut T
         refuse!(Invalid, "{file} has sacct's aligned columns, which cut values short; run sacct with --parsable2");
     }
     let found = find_header(text, named);
-    if let Some(flaw) = found
-        .as_ref()
-        .is_none_or(|(header, _)| header.check().is_err() && !header.layout.only.is_empty())
-        .then(|| near_miss(text))
-        .flatten()
-    {
+    let lacks_valid_header =
+        found.as_ref().is_none_or(|(header, _)| header.check().is_err() && !header.layout.allowed.is_empty());
+    if lacks_valid_header && let Some(flaw) = near_miss(text) {
         refuse!(Invalid, "{file}, {flaw}");
     }
     let Some((header, skipped)) = found else {
@@ -280,10 +285,12 @@ pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut T
     header.check().map_err(|refusal| Refusal::invalid(format!("{file}, line {skipped}: {refusal}")))?;
     trace.summary.layout = header.layout.name;
     trace.summary.warning =
-        (header.layout.name == sacct::SACCT.name).then(|| sacct::warning(&header.columns)).flatten();
+        if header.layout.name == sacct::SACCT.name { sacct::warning(&header.columns) } else { None };
     let body = &text[text.split_inclusive('\n').take(skipped).map(str::len).sum()..];
-    let (mut reader, mut cells) = (records(body, header.delimiter), StringRecord::new());
-    let (mut line, mut counted) = (skipped + 1, 0);
+    let mut reader = records(body, header.delimiter);
+    let mut cells = StringRecord::new();
+    let mut line = skipped + 1;
+    let mut counted = 0;
     while reader.read_record(&mut cells).map_err(|error| Refusal::invalid(format!("{file}: {error}")))? {
         // A record's position lies before any blank lines that precede it.
         let from = cells.position().map_or(counted, |position| position.byte() as usize);
@@ -294,7 +301,7 @@ pub(super) fn read(text: &str, named: &[String], context: Context, trace: &mut T
             let is_last = body[reader.position().byte() as usize..]
                 .trim_start_matches([',', ';', '|', '\t', ' ', '\r', '\n'])
                 .is_empty();
-            header.mend(&mut cells);
+            header.repair(&mut cells);
             trace.push(
                 header.entry(&Row { file: &file, line, is_last, columns: &header.columns, cells: &cells }, context),
             )?;

@@ -156,7 +156,7 @@ fn a_gang_of_unequal_groups_is_placed_reserves_and_evicts_like_any_other() {
     scheduler.plan(NOW);
     let claim = scheduler.cell()[id].claim.as_ref().unwrap();
     assert_eq!(
-        (&claim.awaited[..], claim.placement.iter().map(|spot| spot.group).collect()),
+        (&claim.awaited[..], claim.placement.iter().map(|worker| worker.group).collect()),
         (&[job(1)][..], vec![0, 0, 1])
     );
     assert_eq!(scheduler.conflicts(), 0);

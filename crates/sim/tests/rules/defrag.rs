@@ -30,8 +30,8 @@ fn it_leaves_slivers_that_the_usual_fractions_fit() {
 fn it_keeps_cpu_and_memory_beside_free_gpus() {
     for (key, few, many) in [("cpus", "16", "64"), ("memory", "16Gi", "64Gi")] {
         let nodes = format!("{{name: lean, gpus: 2, {key}: {few}}}, {{name: rich, gpus: 4, {key}: {many}}}");
-        let (usual, plain) = (format!("gpus: 1, {key}: {}", few.replace("16", "8")), format!("{key}: {few}"));
-        assert_eq!(both(&nodes, &[&usual], &[&plain]).map(|mut run| run.node("j0")), ["rich", "lean"], "{key}");
+        let (typical, plain) = (format!("gpus: 1, {key}: {}", few.replace("16", "8")), format!("{key}: {few}"));
+        assert_eq!(both(&nodes, &[&typical], &[&plain]).map(|mut run| run.node("j0")), ["rich", "lean"], "{key}");
     }
 }
 

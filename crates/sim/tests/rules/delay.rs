@@ -23,7 +23,7 @@ fn node_of(cluster: &str, placement: &str, keys: &str) -> String {
     lab(cluster, placement).job("it", 0, 1, keys).run().node("it")
 }
 
-/// Each place that was weighed, with its processing, network and crowding delays in whole seconds.
+/// Each place that was scored, with its processing, network and crowding delays in whole seconds.
 fn weighed(run: &mut Run, name: &str) -> Vec<(String, [u64; 3])> {
     let places = run.job(name).attempts.pop().unwrap().facts.placement.unwrap().places.into_iter();
     places

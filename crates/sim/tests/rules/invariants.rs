@@ -88,8 +88,8 @@ impl Checker {
         assert!(evictor.priority > theirs.priority && (theirs.priority.is_shared() || evictor.queue == theirs.queue));
         assert!(awaited.contains(victim) && placement.len() as u32 == evictor.spec.shape.workers());
         let fits_sparing = |spared| {
-            cell.check_fit(evictor, placement, &ReservedSlices::default(), |h| {
-                Some(h.job) != spared && awaited.contains(&h.job)
+            cell.check_fit(evictor, placement, &ReservedSlices::default(), |assignment| {
+                Some(assignment.job) != spared && awaited.contains(&assignment.job)
             })
         };
         assert!(fits_sparing(None).is_ok(), "{by:?} evicts without a complete placement");
@@ -106,11 +106,12 @@ impl Checker {
         let mut used: BTreeMap<NodeId, Resources> = BTreeMap::new();
         let mut devices: BTreeMap<(NodeId, u16), u32> = BTreeMap::new();
         for worker in simulation.running_workers() {
-            let (spot, demand) = &self.placed[&worker];
-            used.entry(spot.node).and_modify(|sum| *sum = *sum + demand.size).or_insert(demand.size);
-            spot.gpus
+            let (placement, demand) = &self.placed[&worker];
+            used.entry(placement.node).and_modify(|sum| *sum = *sum + demand.size).or_insert(demand.size);
+            placement
+                .gpus
                 .iter()
-                .for_each(|&gpu| *devices.entry((spot.node, gpu)).or_default() += u32::from(demand.share()));
+                .for_each(|&gpu| *devices.entry((placement.node, gpu)).or_default() += u32::from(demand.share()));
         }
         let layout = self.shadow.layout();
         assert!(

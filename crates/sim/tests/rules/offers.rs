@@ -187,8 +187,8 @@ fn filters_suppression_and_lists_of_nodes_hold_offers_back() {
 fn reserved_nodes_are_not_offered_and_gpu_nodes_only_to_those_who_ask() {
     let mut rig = rig("name: n, count: 2, gpus: 8, cpus: 8, memory: 8Gi", "");
     rig.submit("workspace: b, gpus: 0.5, time_limit: 1h");
-    let blind = Framework { takes_gpus: false, ..framework(&rig, "b", Priority::High) };
-    rig.scheduler.market_mut().join("b".into(), blind);
+    let without_gpus = Framework { takes_gpus: false, ..framework(&rig, "b", Priority::High) };
+    rig.scheduler.market_mut().join("b".into(), without_gpus);
     rig.join("a", Priority::Medium);
     assert_eq!(rig.on_offer(), "a: 7 GPUs, 7 CPUs and 8Gi of memory; a: 8 GPUs, 8 CPUs and 8Gi of memory");
     let gang = rig.submit("workspace: b, gpus: 8, workers: 2");

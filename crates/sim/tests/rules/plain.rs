@@ -62,19 +62,19 @@ fn check_start(cell: &Cell, queued: QueuedJob, placement: &Placement, now: Time)
 
 /// Under `delay` a lone worker has the best of all nodes, however few were predicted in full.
 fn check_least_delay(cell: &Cell, queued: QueuedJob, placement: &Placement, now: Time) {
-    let ([spot], "delay", false) = (&placement[..], cell.layout().placement(queued.queue), queued.is_guest()) else {
+    let ([worker], "delay", false) = (&placement[..], cell.layout().placement(queued.queue), queued.is_guest()) else {
         return;
     };
-    let (predictor, barred) =
+    let (predictor, reserved) =
         (Predictor::new(cell, queued, now), cell.barred(queued, now, now, &mut ShadowTimes::default()));
     let has_room = |&node: &NodeId| {
-        cell.room(node, queued.queue, &barred.on(node), |_| false)
+        cell.room(node, queued.queue, &reserved.on(node), |_| false)
             .is_some_and(|room| room.holds(&queued.spec.shape, &[1]))
             && cell.layout()[node].machine.suits_reserved_node(&queued.spec.shape, &[1])
     };
     let cost = |node| predictor.delays(&[node], 0.0).total();
     assert!(
-        cell.layout().node_ids().filter(has_room).all(|node| cost(node) >= cost(spot.node) * (1.0 - 1e-9)),
+        cell.layout().node_ids().filter(has_room).all(|node| cost(node) >= cost(worker.node) * (1.0 - 1e-9)),
         "{:?} had a better node",
         queued.id
     );
@@ -86,8 +86,12 @@ fn check_reserved_nodes(cell: &Cell, queued: QueuedJob, reserved_nodes: &[Reserv
     let reserved_nodes = cell.layout().node_ids().map(|node| ReservedNode { node, ..chosen.clone() });
     let best = reserved_nodes.filter(|reserved_node| cell.reserved_node_is_usable(queued, reserved_node)).min_by_key(
         |reserved_node| {
-            let oldest =
-                cell.assignments(reserved_node.node).iter().map(|hold| hold.since).min().unwrap_or(Time::NEVER);
+            let oldest = cell
+                .assignments(reserved_node.node)
+                .iter()
+                .map(|assignment| assignment.since)
+                .min()
+                .unwrap_or(Time::NEVER);
             (cell.reserved_node_clears(queued, reserved_node, now), Reverse(oldest))
         },
     );
@@ -96,10 +100,10 @@ fn check_reserved_nodes(cell: &Cell, queued: QueuedJob, reserved_nodes: &[Reserv
 
 /// A lone worker's victims are the cheapest of all sets on all nodes, where nothing else is going on.
 fn check_victims(cell: &Cell, queued: QueuedJob, claim: &Claim, now: Time) {
-    let book = cell.queue(queued.queue);
-    let is_barred = !cell.barred(queued, now, Time::NEVER, &mut ShadowTimes::default()).is_empty();
+    let queue = cell.queue(queued.queue);
+    let meets_reservation = !cell.barred(queued, now, Time::NEVER, &mut ShadowTimes::default()).is_empty();
     let is_divided = cell.layout().nodes().any(|(_, node)| node.slices.len() > 1);
-    if queued.spec.shape.workers() > 1 || queued.is_guest() || book.is_in_flux() || is_barred || is_divided {
+    if queued.spec.shape.workers() > 1 || queued.is_guest() || queue.is_in_flux() || meets_reservation || is_divided {
         return;
     }
     // Victims that bring a job within its limits must be of its own side, however cheap others would be.
@@ -117,8 +121,8 @@ fn check_victims(cell: &Cell, queued: QueuedJob, claim: &Claim, now: Time) {
         let evictable = cell
             .assignments(node)
             .iter()
-            .filter(|hold| hold.state == AssignmentState::Running && cell.yields_to(hold, queued));
-        let mut jobs: Vec<JobId> = evictable.map(|hold| hold.job).collect();
+            .filter(|assignment| assignment.state == AssignmentState::Running && cell.yields_to(assignment, queued));
+        let mut jobs: Vec<JobId> = evictable.map(|assignment| assignment.job).collect();
         jobs.dedup();
         let sets = (0..1u32 << jobs.len().min(8)).map(|bits| {
             (0..)
@@ -128,7 +132,7 @@ fn check_victims(cell: &Cell, queued: QueuedJob, claim: &Claim, now: Time) {
                 .collect::<Vec<_>>()
         });
         let frees = |set: &Vec<JobId>| {
-            let room = cell.room(node, queued.queue, &[], |hold| set.contains(&hold.job));
+            let room = cell.room(node, queued.queue, &[], |assignment| set.contains(&assignment.job));
             room.is_some_and(|room| room.holds(&queued.spec.shape, &[1]))
         };
         // The search is exhaustive only up to eight.

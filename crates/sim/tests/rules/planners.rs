@@ -10,52 +10,52 @@ use crate::invariants;
 use crate::lab::{LONG, Lab, Run};
 use crate::property::{CALM, Dice, check_ending, for_each_scenario};
 
-struct Desk {
+struct PoolState {
     pool: PlannerPool,
     updates: Vec<Option<PlannerUpdate>>,
 }
 
 struct Team {
     run: Run,
-    desk: Rc<RefCell<Desk>>,
+    state: Rc<RefCell<PoolState>>,
     replicas: Vec<Replica>,
 }
 
 impl Team {
     fn new(lab: &Lab, planners: usize) -> Team {
-        let desk = Desk { pool: PlannerPool::new(planners), updates: (0..planners).map(|_| None).collect() };
-        let (desk, mut simulation, mut check) =
-            (Rc::new(RefCell::new(desk)), lab.load().unwrap(), invariants::observer_of_a_pool());
-        let own = desk.clone();
+        let state = PoolState { pool: PlannerPool::new(planners), updates: (0..planners).map(|_| None).collect() };
+        let (state, mut simulation, mut check) =
+            (Rc::new(RefCell::new(state)), lab.load().unwrap(), invariants::observer_of_a_pool());
+        let own = state.clone();
         simulation.observe(Box::new(move |simulation, outbox, at_rest| {
             check(simulation, outbox, at_rest);
-            let Desk { pool, updates } = &mut *own.borrow_mut();
+            let PoolState { pool, updates } = &mut *own.borrow_mut();
             for (planner, update) in pool.follow(simulation.scheduler().cell(), outbox, simulation.now()) {
                 updates[planner] = Some(update);
             }
         }));
         simulation.intervene(|scheduler, _| scheduler.leave_planning_to(planners));
         let replicas = (0..planners).map(|planner| Replica::new(Shard { planner, planners })).collect();
-        Team { run: Run(simulation), desk, replicas }
+        Team { run: Run(simulation), state, replicas }
     }
 
-    /// Lets a planner finish its errand, if it has one.
+    /// Lets a planner work through its pending update, if it has one.
     fn hear(&mut self, planner: usize) -> bool {
-        let Some(update) = self.desk.borrow_mut().updates[planner].take() else { return false };
+        let Some(update) = self.state.borrow_mut().updates[planner].take() else { return false };
         let proposals = self.replicas[planner].work(update);
-        self.run.0.intervene(|scheduler, now| self.desk.borrow_mut().pool.take(scheduler, now, planner, proposals));
+        self.run.0.intervene(|scheduler, now| self.state.borrow_mut().pool.take(scheduler, now, planner, proposals));
         true
     }
 
     fn rest(&mut self) {
         let rounds =
             (0..10_000).position(|_| (0..self.replicas.len()).filter(|&planner| self.hear(planner)).count() == 0);
-        assert!(rounds.is_some() && self.desk.borrow().pool.is_at_rest(), "the planners never rest");
+        assert!(rounds.is_some() && self.state.borrow().pool.is_at_rest(), "the planners never rest");
     }
 
     /// As a server does after a failed commit.
     fn reload(&mut self) {
-        self.desk.borrow_mut().pool.start_over();
+        self.state.borrow_mut().pool.start_over();
         self.run.0.intervene(|scheduler, _| {
             *scheduler = Scheduler::restore(scheduler.cell().save());
             scheduler.leave_planning_to(self.replicas.len());

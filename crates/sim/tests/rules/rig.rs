@@ -36,7 +36,7 @@ impl Rig {
         self.cell().node_named(name).unwrap()
     }
 
-    /// As a turn of the server does.
+    /// Does what one step of the server's engine does.
     pub fn settle(&mut self) {
         self.scheduler.plan(self.now);
         self.scheduler.make_offers(self.now);

@@ -28,7 +28,7 @@ fn load(traces: &[(&str, &[u8])], options: &Options) -> Result<(Scenario, Vec<Tr
     Ok((file, summaries))
 }
 
-/// Each job's stated keys, as `key=value`.
+/// Returns the keys that each job sets, as `key=value`.
 fn outline(file: &Scenario) -> Vec<String> {
     let keys =
         ["name", "workspace", "user", "at", "duration", "time_limit", "workers", "gpus", "gpu_model", "cpus", "memory"];
