@@ -3,7 +3,8 @@
 use crate::job::{Rejection, WorkerEnd};
 use crate::{JobId, Time, WorkerId};
 
-/// To be carried out only once the changes that caused it are stored.
+/// An instruction from the core to the executor. It must be carried out only after the changes that caused it are
+/// stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Directive {
     Start {
@@ -14,7 +15,8 @@ pub enum Directive {
         worker: WorkerId,
         kill_at: Time,
     },
-    /// For a worker that was given up. It must not save, since a later attempt's checkpoint may be there by now.
+    /// Kill a worker that was given up as lost. It must not save, since a later attempt may have written a checkpoint
+    /// by now.
     Kill {
         worker: WorkerId,
     },
@@ -28,10 +30,11 @@ pub enum Directive {
     },
 }
 
+/// What the executor tells the core about a worker or a probe.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Report {
     Started(WorkerId),
-    /// It has not started yet, for this cause.
+    /// The worker has not started yet, for the given reason.
     Delayed(WorkerId, String),
     Probed(JobId, Result<(), Rejection>),
     /// The worker and all its descendants are gone.

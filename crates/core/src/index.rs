@@ -1,4 +1,4 @@
-//! Nodes indexed by the room that they have, so that a search costs classes and not nodes.
+//! Nodes indexed by their free room, so that a search costs time in the number of classes and not of nodes.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,13 +12,13 @@ use crate::resources::{Demand, Resources, Shape};
 use crate::room::Room;
 use crate::units::WHOLE;
 
-/// Nodes that are interchangeable but for their labels. Classes sort by reach, then free GPU, CPU and memory.
+/// A set of nodes that differ only in their labels. Classes sort by reach, then by free GPU, CPU and memory.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Class {
     /// The most GPU that one worker could have. A busy cluster has many classes with only slivers, which this skips.
     pub reach: u64,
     pub gpu: u64,
-    /// With its devices sorted and the full ones left out.
+    /// The free room on each node, with the devices sorted and the full ones left out.
     pub room: Room,
     pub model: Option<Arc<str>>,
 }
@@ -45,18 +45,18 @@ impl Class {
         self.reach >= demand.size.gpu && self.suits(shape) && self.room.fits(demand)
     }
 
-    /// Free GPU, CPU and memory, to compare in that order.
+    /// Returns the free GPU, CPU and memory, to be compared in that order.
     pub fn free(&self) -> (u64, u64, u64) {
         (self.gpu, self.room.cpu, self.room.memory)
     }
 }
 
-/// Decides which single nodes a job may use, for what a class does not show.
+/// Decides which nodes a job may use, by properties that a class does not show.
 pub type NodeFilter<'a> = &'a dyn Fn(NodeId) -> bool;
-/// The same for a job whose workers may differ.
+/// A [`NodeFilter`] for a job whose workers may have different demands.
 pub type WorkerFilter<'a> = &'a dyn Fn(NodeId, &Demand) -> bool;
 
-/// Counts classes as they appear in one index. A class that empties and comes back gets a new one.
+/// A class's number in one index, in order of appearance. A class that empties and comes back gets a new number.
 pub type Serial = u64;
 
 #[derive(Clone, Debug)]
@@ -65,6 +65,7 @@ struct Members {
     nodes: BTreeSet<NodeId>,
 }
 
+/// The free room on each node, with the nodes grouped into classes.
 #[derive(Clone, Debug, Default)]
 pub struct RoomIndex {
     sorted: BTreeMap<Arc<Class>, Serial>,
@@ -102,12 +103,15 @@ impl RoomIndex {
         let Some(room) = room else { return };
         let class = Class::of(&room, model);
         let serial = self.sorted.get(&class).copied().unwrap_or_else(|| self.add_class(class));
-        self.members.entry(serial).and_modify(|members| _ = members.nodes.insert(node));
+        if let Some(members) = self.members.get_mut(&serial) {
+            members.nodes.insert(node);
+        }
         self.nodes.insert(node, (room, serial));
     }
 
     fn add_class(&mut self, class: Class) -> Serial {
-        let (class, serial) = (Arc::new(class), self.next_serial);
+        let class = Arc::new(class);
+        let serial = self.next_serial;
         self.next_serial += 1;
         self.sorted.insert(class.clone(), serial);
         self.serials.insert(serial);
@@ -127,7 +131,7 @@ impl RoomIndex {
         self.nodes.get(&node).map(|(_, serial)| &*self.members[serial].class)
     }
 
-    /// A class that still has nodes.
+    /// Returns a class and its nodes, or `None` if it has emptied.
     pub fn class(&self, serial: Serial) -> Option<(&Class, &BTreeSet<NodeId>)> {
         self.members.get(&serial).map(|members| (&*members.class, &members.nodes))
     }
@@ -136,7 +140,7 @@ impl RoomIndex {
         self.next_serial
     }
 
-    /// The classes that have appeared from `first` on, and still have nodes.
+    /// Returns the classes with a serial of `first` or later that still have nodes.
     pub fn classes_since(&self, first: Serial) -> impl Iterator<Item = (Serial, &Class)> {
         self.serials.range(first..).map(|serial| (*serial, &*self.members[serial].class))
     }
@@ -145,7 +149,7 @@ impl RoomIndex {
         self.sorted.last_key_value().map(|(class, _)| class.reach)
     }
 
-    /// The reaches that classes have, from the least that could hold a worker.
+    /// Returns the distinct reaches of the classes in rising order, from the least that could hold the worker.
     pub fn reaches(&self, demand: &Demand) -> impl Iterator<Item = u64> {
         let first_from =
             |least| self.sorted.range(Class::first_with(least, 0, 0)..).next().map(|(class, _)| class.reach);
@@ -153,7 +157,7 @@ impl RoomIndex {
         std::iter::from_fn(move || first_from(least).inspect(|reach| least = reach + 1))
     }
 
-    /// The classes within these reaches that have room for a worker, tightest first.
+    /// Returns the classes within these reaches that have room for a worker, tightest first.
     pub fn fitting_within<'a>(
         &'a self,
         reaches: RangeInclusive<u64>,
@@ -174,7 +178,7 @@ impl RoomIndex {
         })
     }
 
-    /// Those of one reach, roomiest first.
+    /// Returns the classes of one reach that have room for a worker, roomiest first.
     pub fn fitting_from_roomiest<'a>(
         &'a self,
         reach: u64,
@@ -185,17 +189,17 @@ impl RoomIndex {
         classes.rev().map(|(class, &serial)| (serial, &**class)).filter(|(_, class)| class.takes(shape, demand))
     }
 
-    /// All the classes with room for a worker, tightest first.
+    /// Returns all the classes with room for a worker, tightest first.
     pub fn fitting<'a>(&'a self, shape: &'a Shape, demand: &'a Demand) -> impl Iterator<Item = (Serial, &'a Class)> {
         self.fitting_within(demand.size.gpu..=u64::MAX, shape, demand)
     }
 
-    /// A class's nodes that are allowed, in file order.
+    /// Returns a class's allowed nodes, in the order of the cluster file.
     pub fn nodes_of<'a>(&'a self, serial: Serial, allowed: NodeFilter<'a>) -> impl Iterator<Item = NodeId> {
         self.members[&serial].nodes.iter().copied().filter(move |&node| allowed(node))
     }
 
-    /// The allowed nodes with room for a worker, tightest first.
+    /// Returns the allowed nodes with room for a worker, tightest first.
     pub fn fitting_nodes<'a>(
         &'a self,
         shape: &'a Shape,
@@ -208,7 +212,7 @@ impl RoomIndex {
         nodes.filter(move |&(node, _)| allowed(node, demand))
     }
 
-    /// Whether all of a job's workers fit at once. Exact for one group; several are seated greedily, in order.
+    /// Whether all of a job's workers fit at once. This is exact for one group. Several are placed greedily, in order.
     pub fn has_room(&self, shape: &Shape, allowed: WorkerFilter) -> bool {
         let mut used: BTreeMap<NodeId, Room> = BTreeMap::new();
         shape.groups.iter().enumerate().all(|(number, group)| {
@@ -228,12 +232,15 @@ impl RoomIndex {
         })
     }
 
-    /// All room on allowed nodes of a model that the shape accepts.
+    /// Returns the total room on the allowed nodes whose GPU model the shape accepts.
     pub fn total(&self, shape: &Shape, allowed: WorkerFilter) -> Resources {
         let suitable = self.classes().filter(|(class, _)| class.suits(shape));
-        let count = |nodes: &BTreeSet<NodeId>| match shape.is_picky() {
-            true => nodes.iter().filter(|&&node| shape.groups.iter().any(|group| allowed(node, &group.demand))).count(),
-            false => nodes.len(),
+        let count = |nodes: &BTreeSet<NodeId>| {
+            if shape.is_picky() {
+                nodes.iter().filter(|&&node| shape.groups.iter().any(|group| allowed(node, &group.demand))).count()
+            } else {
+                nodes.len()
+            }
         };
         suitable.map(|(class, nodes)| class.room.size().times(count(nodes) as u32)).sum()
     }

@@ -1,14 +1,15 @@
-//! The smaller request that would have done for a job, going by what it has really used.
+//! Suggests a smaller request for a job, based on what it has really used.
 
 use crate::Span;
 use crate::job::{Job, State};
 use crate::runs::ends_by_itself;
 use crate::units::{WHOLE, bytes, count, decimal};
 
-/// Before this, a job may only be warming up: one that has succeeded, and one that still runs.
-const SEEN_ENOUGH: Span = Span::secs(10);
-const SETTLES_IN: Span = Span::secs(600);
-/// What is suggested leaves this much above the peak, and is at most half of what was asked for.
+/// How long a job that has succeeded must have been watched. A shorter sample may show only its warm-up.
+const MIN_WATCHED_SUCCEEDED: Span = Span::secs(10);
+/// How long a job that still runs must have been watched.
+const MIN_WATCHED_RUNNING: Span = Span::secs(600);
+/// A suggestion is this multiple of the peak. It is made only if it is at most half of the request.
 const HEADROOM: f64 = 1.3;
 const MEMORY_STEP: u64 = 128 << 20;
 
@@ -16,8 +17,8 @@ const MEMORY_STEP: u64 = 128 << 20;
 pub fn smaller_request(job: &Job) -> Vec<String> {
     let Some(used) = job.attempts.last().and_then(|attempt| attempt.measured.as_deref()) else { return Vec::new() };
     let is_known = match job.state() {
-        State::Succeeded => used.watched >= SEEN_ENOUGH,
-        state => state == State::Running && used.watched >= SETTLES_IN,
+        State::Succeeded => used.watched >= MIN_WATCHED_SUCCEEDED,
+        state => state == State::Running && used.watched >= MIN_WATCHED_RUNNING,
     };
     if !is_known || !ends_by_itself(&job.spec) {
         return Vec::new();

@@ -13,7 +13,7 @@ pub struct Room {
     /// Free thousandths of each device, by device index.
     pub gpus: SmallVec<[u16; 8]>,
     pub counters: Counters,
-    /// Those that are there already.
+    /// The marks that are on the node already.
     pub marks: Marks,
 }
 
@@ -22,7 +22,7 @@ impl Room {
         Resources { gpu: self.gpus.iter().map(|&free| u64::from(free)).sum(), cpu: self.cpu, memory: self.memory }
     }
 
-    /// How many such workers fit at once. Leftovers of different GPUs never add up.
+    /// Returns how many workers with this demand fit at once. Leftovers of different GPUs never add up.
     pub fn slots(&self, demand: &Demand) -> u32 {
         let times = |free: u64, need: u64| free.checked_div(need).unwrap_or(u64::MAX);
         let mut slots = times(self.cpu, demand.size.cpu).min(times(self.memory, demand.size.memory));
@@ -44,7 +44,7 @@ impl Room {
         self.slots(demand) > 0
     }
 
-    /// The fullest devices that take the worker, lowest index first. The worker must fit.
+    /// Returns the fullest devices that can take the worker, lowest index first. The worker must fit.
     pub fn fullest_devices(&self, demand: &Demand) -> Devices {
         let fitting = (0u16..).zip(&self.gpus).filter(|&(_, &free)| free >= demand.share());
         match demand.device_count() {
@@ -53,7 +53,8 @@ impl Room {
         }
     }
 
-    /// Puts a worker on exactly these devices. After `false` the room is of no further use.
+    /// Puts a worker on exactly these devices. If it returns `false`, the room may be half updated and must be
+    /// discarded.
     #[must_use]
     pub fn take(&mut self, demand: &Demand, devices: &[u16]) -> bool {
         if !self.fits(demand) || devices.len() != demand.device_count() {
@@ -80,7 +81,7 @@ impl Room {
         self.take(demand, &devices).then_some(devices)
     }
 
-    /// What is left after seating so many workers of each of the shape's groups, if they fit.
+    /// Returns the room left after placing `workers[i]` workers of each group `i`, or `None` if they do not fit.
     pub fn after(&self, shape: &Shape, workers: &[u32]) -> Option<Room> {
         let mut room = self.clone();
         for (group, &count) in shape.groups.iter().zip(workers) {
@@ -91,7 +92,7 @@ impl Room {
         Some(room)
     }
 
-    /// Whether so many workers of each of the shape's groups fit together.
+    /// Whether `workers[i]` workers of each group `i` all fit together.
     pub fn holds(&self, shape: &Shape, workers: &[u32]) -> bool {
         match (&shape.groups[..], workers) {
             ([group], &[count]) => self.slots(&group.demand) >= count,

@@ -1,4 +1,4 @@
-//! What a place costs a job in time.
+//! Predicts the time that a placement costs a job.
 
 mod predict;
 mod traffic;

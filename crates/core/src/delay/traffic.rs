@@ -1,4 +1,4 @@
-//! The transfers that a placement brings, and the book of those that running jobs are thought to have in hand.
+//! The transfers that a placement causes, and an index of those that running jobs are thought to be making.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,12 @@ use crate::job::{Job, JobSpec, Sync};
 use crate::network::{Network, Route, Site, Wire};
 use crate::{JobId, NodeId, Span, Time};
 
-/// Taken of a job that states neither an expected duration nor a time limit.
+/// The run time assumed for a job that sets neither an expected duration nor a time limit.
 const DEFAULT_WORK: Span = Span::secs(600);
-/// Taken of a gang that does not say, so that it is placed close together.
+/// The synchronization assumed for a gang that declares none, so that it is placed close together.
 const DEFAULT_SYNC: Sync = Sync { bytes: 100_000_000, every: Span::secs(1) };
 
-/// Bytes on their way.
+/// One transfer between two sites.
 #[derive(Clone, Copy, Debug)]
 pub struct Leg {
     pub from: Site,
@@ -22,12 +22,12 @@ pub struct Leg {
     pub route: Route,
 }
 
-/// A job's work in seconds and bytes, with its sites found.
+/// A job's work in seconds and bytes, with its site names resolved.
 pub struct Demands<'a> {
     pub network: &'a Network,
-    /// At speed 1.
+    /// The run time at speed 1.
     pub seconds: f64,
-    /// For each worker, the largest first.
+    /// The bytes that each worker fetches from each site, largest first.
     pub inputs: Vec<(Site, f64)>,
     pub image: Option<(&'a str, f64)>,
     pub sync: Option<Sync>,
@@ -35,7 +35,8 @@ pub struct Demands<'a> {
 
 impl<'a> Demands<'a> {
     pub fn of(network: &'a Network, spec: &'a JobSpec) -> Demands<'a> {
-        let (work, workers) = (spec.work.as_deref(), f64::from(spec.shape.workers()));
+        let work = spec.work.as_deref();
+        let workers = f64::from(spec.shape.workers());
         let mut inputs: BTreeMap<Site, f64> = BTreeMap::new();
         for (at, bytes) in work.iter().flat_map(|work| &work.inputs).filter(|(_, bytes)| *bytes > 0) {
             *inputs.entry(network.site(at)).or_default() += *bytes as f64 / workers;
@@ -56,7 +57,7 @@ impl<'a> Demands<'a> {
         Some(Leg { from, to, bytes, route: self.network.route(from, to)? })
     }
 
-    /// What so many workers on one node fetch before they compute.
+    /// Returns the transfers that `workers` workers on one node make before they compute.
     pub fn fetches(
         &self,
         node: impl Into<Site> + Copy,
@@ -68,7 +69,8 @@ impl<'a> Demands<'a> {
         inputs.chain(image).filter_map(move |(site, bytes)| self.leg(site, node, bytes))
     }
 
-    /// All that goes round a gang's ring while it runs, and the time that round trips add. `nodes` are in worker order.
+    /// Returns the transfers around a gang's ring over its whole run, and the time that round trips add. `nodes` are in
+    /// worker order.
     pub fn ring(&self, nodes: &[NodeId]) -> (Vec<Leg>, f64) {
         let Some(sync) = self.sync.filter(|sync| sync.bytes > 0 && nodes.len() > 1) else { return (Vec::new(), 0.0) };
         let edges = nodes.iter().zip(nodes.iter().cycle().skip(1));
@@ -76,12 +78,14 @@ impl<'a> Demands<'a> {
         // An all-reduce over n hops passes an nth of the bytes along each, 2(n - 1) times.
         let hops = legs.len() as f64;
         let passes = 2.0 * (hops - 1.0) * self.seconds / sync.every.as_secs_f64();
-        legs.iter_mut().for_each(|leg| leg.bytes = passes * sync.bytes as f64 / hops);
+        for leg in &mut legs {
+            leg.bytes = passes * sync.bytes as f64 / hops;
+        }
         let longest_rtt = legs.iter().map(|leg| leg.route.rtt).fold(0.0, f64::max);
         (legs, passes.max(0.0) * longest_rtt / 2.0)
     }
 
-    /// Each node of a placement, with its number of workers.
+    /// Returns each node of a placement with its number of workers, sorted by node.
     pub fn tally(nodes: &[NodeId]) -> Vec<(NodeId, usize)> {
         let mut nodes = nodes.to_vec();
         nodes.sort_unstable();
@@ -95,24 +99,29 @@ struct Flow {
     bytes: u64,
 }
 
-/// No worker reports its transfers, so this goes by what was expected of each when it started.
+/// The transfers of running jobs. No worker reports its transfers, so these are the predictions from each job's start.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Traffic {
-    /// By when each ends, its job, and whether it is a ring's.
+    /// The flows on each wire, keyed by end time, job, and whether the flow belongs to a ring.
     flows: FxHashMap<Wire, BTreeMap<(Time, JobId, bool), Flow>>,
-    /// By locality: the bytes that running jobs have there.
+    /// The bytes of input that running jobs have in each locality.
     inputs: FxHashMap<Site, u128>,
 }
 
 impl Traffic {
+    /// Adds the transfers of a job's open attempt, or removes them if `present` is false.
     pub(crate) fn record(&mut self, network: &Network, job: &Job, present: bool) {
-        let Some((attempt, decision)) = job.attempt().and_then(|it| Some((it, it.decision.as_ref()?))) else { return };
+        let Some(attempt) = job.attempt() else { return };
+        let Some(decision) = &attempt.decision else { return };
         let demands = Demands::of(network, &job.spec);
         for (at, bytes) in job.spec.work.iter().flat_map(|work| &work.inputs) {
             let locality = network.topology.locality(network.site(at));
-            let (before, bytes) = (self.inputs.remove(&locality).unwrap_or(0), u128::from(*bytes));
+            let before = self.inputs.remove(&locality).unwrap_or(0);
+            let bytes = u128::from(*bytes);
             let after = if present { before + bytes } else { before - bytes };
-            self.inputs.extend((after > 0).then_some((locality, after)));
+            if after > 0 {
+                self.inputs.insert(locality, after);
+            }
         }
         let nodes: Vec<NodeId> = attempt.workers.iter().map(|worker| worker.placement.node).collect();
         let tally = Demands::tally(&nodes);
@@ -127,7 +136,9 @@ impl Traffic {
                     flow.bytes = flow.bytes.saturating_add(leg.bytes as u64);
                 } else {
                     flows.remove(&key);
-                    flows.is_empty().then(|| self.flows.remove(&wire));
+                    if flows.is_empty() {
+                        self.flows.remove(&wire);
+                    }
                 }
             }
         }
@@ -141,15 +152,15 @@ impl Traffic {
         self.flows.get(&wire).map_or(0, BTreeMap::len)
     }
 
-    /// The bytes of others that would cross a wire while so many of a newcomer's did, all taking equal turns. Those that
-    /// it waits for also wait for as many of its.
+    /// Returns how many bytes of other flows would cross a wire while a new flow sent `bytes`, with all sharing it
+    /// equally. The flows that delay the new one are delayed by as many of its bytes.
     pub fn overlap(&self, (wire, capacity): (Wire, f64), bytes: f64, now: Time) -> f64 {
         let Some(flows) = self.flows.get(&wire) else { return 0.0 };
         let overlap = |(&(until, _, is_ring), flow): (&(Time, JobId, bool), &Flow)| {
             let rate = flow.bytes as f64 / (until - flow.since).as_secs_f64().max(1e-3);
             // A ring is silent while its workers compute.
-            let turns = if is_ring { (rate / capacity).min(1.0) } else { 1.0 };
-            (rate * (until - now).as_secs_f64()).min(bytes * turns)
+            let duty_cycle = if is_ring { (rate / capacity).min(1.0) } else { 1.0 };
+            (rate * (until - now).as_secs_f64()).min(bytes * duty_cycle)
         };
         flows.range((now + Span(1), JobId(0), false)..).map(overlap).sum()
     }

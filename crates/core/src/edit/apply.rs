@@ -13,10 +13,11 @@ use crate::rules::Labels;
 use crate::{AllocationId, NodeId, QueueId, Refusal};
 use crate::{RefusalKind, refuse};
 
-/// A statement that an allocation or a custom queue should have some capacity.
-struct Want<'a> {
+/// The capacity that the spec gives an allocation or a custom queue.
+struct CapacityRequest<'a> {
     /// The queue itself, or the allocation's `default`.
     receiver: QueueId,
+    /// The owner that capacity is taken from and returned to.
     counterpart: Owner,
     capacity: &'a Capacity,
     nodes: BTreeSet<NodeId>,
@@ -34,63 +35,74 @@ impl Editor<'_> {
         }
         let node_ids: BTreeMap<String, NodeId> =
             self.layout.nodes().map(|(id, node)| (node.machine.name.clone(), id)).collect();
-        let (mut allocations, mut queues, everything) = (Vec::new(), Vec::new(), Capacity::ALL);
+        let mut allocations = Vec::new();
+        let mut queues = Vec::new();
+        let everything = Capacity::ALL;
         for allocation in &spec.allocations {
-            let (id, is_new) = self.describe_allocation(allocation)?;
+            let (id, is_new) = self.apply_allocation(allocation)?;
             if let Some(capacity) = allocation.capacity.as_ref().or(is_new.then_some(&everything)) {
                 let selector = if let Capacity::Labelled(labels) = capacity { Some(labels.clone()) } else { None };
-                (self.layout[id].takes_new_nodes, self.layout[id].selector) =
-                    (selector.is_some(), selector.unwrap_or_default());
-                allocations.push(self.want(self.layout[id].default_queue, None, capacity, &node_ids)?);
+                self.layout[id].takes_new_nodes = selector.is_some();
+                self.layout[id].selector = selector.unwrap_or_default();
+                allocations.push(self.capacity_request(self.layout[id].default_queue, None, capacity, &node_ids)?);
             }
-            let stated = allocation.queues.as_deref().unwrap_or_default();
-            let ids: Vec<QueueId> =
-                stated.iter().map(|queue| self.describe_queue(id, queue)).collect::<Result<_, _>>()?;
-            for (queue, id) in stated.iter().zip(ids) {
+            let given = allocation.queues.as_deref().unwrap_or_default();
+            let ids: Vec<QueueId> = given.iter().map(|queue| self.apply_queue(id, queue)).collect::<Result<_, _>>()?;
+            for (queue, id) in given.iter().zip(ids) {
                 let Some(capacity) = &queue.capacity else { continue };
-                queues.push(self.want(id, Some(self.counterpart(id, queue.from.as_deref())?), capacity, &node_ids)?);
+                queues.push(self.capacity_request(
+                    id,
+                    Some(self.counterpart(id, queue.from.as_deref())?),
+                    capacity,
+                    &node_ids,
+                )?);
             }
         }
-        queues.iter().chain(&allocations).try_for_each(|want| self.release(want))?;
+        queues.iter().chain(&allocations).try_for_each(|request| self.release(request))?;
         self.take(&allocations)?;
-        self.settle_regions();
+        self.infer_regions();
         self.take_new_nodes();
         self.take(&queues)?;
-        // A stated size is final, even for a queue that another has just taken from.
-        queues.iter().try_for_each(|want| self.resize(want, true))?;
+        // A size in the spec is final, even for a queue that another has just taken from.
+        queues.iter().try_for_each(|request| self.resize(request, true))?;
         if prune {
             self.prune_workspaces(spec);
         }
-        self.describe_the_rest(spec)?;
+        self.apply_other_settings(spec)?;
         // A misspelt name would silently leave a team without its share or its limit.
-        let stated = spec.allocations.iter().flat_map(|allocation| {
+        let given = spec.allocations.iter().flat_map(|allocation| {
             allocation.queues.iter().flatten().map(|queue| &queue.policies).chain([&allocation.policies])
         });
-        stated.flat_map(Policies::workspaces).try_for_each(|name| self.layout.workspace_named(name).map(drop))
+        given.flat_map(Policies::workspaces).try_for_each(|name| self.layout.workspace_named(name).map(drop))
     }
 
     fn prune(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
         let present: Vec<AllocationId> = self.layout.allocations().map(|(id, _)| id).collect();
         for id in present {
-            match spec.allocations.iter().find(|stated| stated.name == self.layout[id].name).map(|a| &a.queues) {
+            match spec.allocations.iter().find(|given| given.name == self.layout[id].name).map(|a| &a.queues) {
                 None => self.dissolve(id)?,
                 Some(None) => self.switch_queues_off(id),
                 Some(Some(kept)) => {
                     let custom = self.layout.queues_of(id).filter(|(_, queue)| queue.kind == QueueKind::Custom);
-                    let left_out = custom.filter(|(_, queue)| !kept.iter().any(|stated| stated.name == queue.name));
+                    let left_out = custom.filter(|(_, queue)| !kept.iter().any(|given| given.name == queue.name));
                     for queue in left_out.map(|(id, _)| id).collect::<Vec<_>>() {
                         self.retire_queue(queue, Some(self.layout[id].default_queue));
                     }
                 }
             }
         }
-        // What is left is stated afresh by the rest of the file.
+        // Reset the remaining settings, since the rest of the file sets them again.
         for row in &mut self.layout.allocations {
-            (row.policies, row.node_timeout, row.states_node_timeout) =
-                (Policies::default(), DEFAULT_NODE_TIMEOUT, false);
+            row.policies = Policies::default();
+            row.node_timeout = DEFAULT_NODE_TIMEOUT;
+            row.states_node_timeout = false;
         }
-        self.layout.queues.iter_mut().for_each(|row| row.policies = Policies::default());
-        self.layout.workspaces.values_mut().for_each(|row| *row = Workspace::default());
+        for row in &mut self.layout.queues {
+            row.policies = Policies::default();
+        }
+        for row in self.layout.workspaces.values_mut() {
+            *row = Workspace::default();
+        }
         self.layout.instance_types.clear();
         self.layout.links.clear();
         self.layout.registry = None;
@@ -107,11 +119,14 @@ impl Editor<'_> {
             .retain(|name, _| in_use.contains(name) || spec.workspaces.iter().any(|w| w.name == *name));
     }
 
-    fn describe_allocation(&mut self, spec: &AllocationSpec) -> Result<(AllocationId, bool), Refusal> {
+    /// Creates or updates an allocation, except for its capacity. Returns its id, and whether it is new.
+    fn apply_allocation(&mut self, spec: &AllocationSpec) -> Result<(AllocationId, bool), Refusal> {
         check_name("allocation", &spec.name)?;
         check_unique("queue", spec.queues.iter().flatten().map(|queue| &queue.name))?;
         for (noun, name) in [("project", &spec.project), ("user", &spec.owner), ("region", &spec.region)] {
-            name.iter().try_for_each(|name| check_name(noun, name))?;
+            if let Some(name) = name {
+                check_name(noun, name)?;
+            }
         }
         let at = self.layout.allocations.iter().position(|row| row.name == spec.name).unwrap_or_else(|| {
             self.layout.allocations.push(Allocation { retired: true, ..Allocation::default() });
@@ -133,19 +148,24 @@ impl Editor<'_> {
         if spec.queues.is_some() {
             self.layout[id].shared_queue = Some(self.ensure_queue(id, SHARED_QUEUE, QueueKind::Shared));
         }
-        // Unless the bindings are stated, a grant brings one, since it would be of no use without.
+        // Unless the spec lists the bindings, granting a queue also binds the workspace. A grant is useless without
+        // that.
         let mut bound: Vec<String> =
             spec.queues.iter().flatten().flat_map(|queue| queue.workspaces.iter().flatten()).cloned().collect();
         bound.extend(self.layout[id].workspaces.iter().cloned());
-        bound.extend((is_new && bound.is_empty()).then(|| "default".to_owned()));
-        self.layout[id].workspaces = self.name_workspaces(spec.workspaces.as_ref().unwrap_or(&bound))?;
+        if is_new && bound.is_empty() {
+            bound.push("default".to_owned());
+        }
+        self.layout[id].workspaces = self.ensure_workspaces(spec.workspaces.as_ref().unwrap_or(&bound))?;
         let row = &mut self.layout[id];
         row.project = spec.project.as_ref().unwrap_or(&row.project).clone();
         row.owner = spec.owner.as_ref().unwrap_or(&row.owner).clone();
         row.region = spec.region.clone().or(row.region.take());
         row.price = spec.price.clone().or(row.price.take());
         row.node_timeout = spec.node_timeout.unwrap_or(row.node_timeout);
-        row.states_node_timeout |= spec.node_timeout.is_some();
+        if spec.node_timeout.is_some() {
+            row.states_node_timeout = true;
+        }
         crate::policy::check_names(&spec.policies)?;
         row.policies.override_with(&spec.policies, &format!("allocation `{}`", spec.name))?;
         Ok((id, is_new))
@@ -163,7 +183,8 @@ impl Editor<'_> {
         QueueId(at as u32)
     }
 
-    fn describe_queue(&mut self, allocation: AllocationId, spec: &QueueSpec) -> Result<QueueId, Refusal> {
+    /// Creates or updates a queue, except for its capacity.
+    fn apply_queue(&mut self, allocation: AllocationId, spec: &QueueSpec) -> Result<QueueId, Refusal> {
         let name = &spec.name;
         check_name("queue", name)?;
         if spec.capacity.is_none() && self.layout.queue_named(allocation, name).is_err() {
@@ -190,7 +211,7 @@ impl Editor<'_> {
             _ => {}
         }
         if let Some(names) = &spec.workspaces {
-            self.layout[id].workspaces = self.name_workspaces(names)?;
+            self.layout[id].workspaces = self.ensure_workspaces(names)?;
         }
         for &priority in spec.policies.priorities.iter().flatten() {
             self.layout.check_priority_kind(id, priority)?;
@@ -200,13 +221,13 @@ impl Editor<'_> {
         Ok(id)
     }
 
-    fn want<'a>(
+    fn capacity_request<'a>(
         &self,
         receiver: QueueId,
         counterpart: Owner,
         capacity: &'a Capacity,
         node_ids: &BTreeMap<String, NodeId>,
-    ) -> Result<Want<'a>, Refusal> {
+    ) -> Result<CapacityRequest<'a>, Refusal> {
         let allocation = self.layout.allocation_of(receiver);
         let title = match counterpart {
             Some(_) => format!("queue `{}`", self.layout[receiver].name),
@@ -220,51 +241,55 @@ impl Editor<'_> {
             }
             Capacity::Size(_) => BTreeSet::new(),
         };
-        Ok(Want { receiver, counterpart, capacity, nodes, title })
+        Ok(CapacityRequest { receiver, counterpart, capacity, nodes, title })
     }
 
-    fn release(&mut self, want: &Want) -> Result<(), Refusal> {
-        // What is stated now is the whole of it, whatever nodes come back.
+    /// Gives back whatever the receiver holds beyond the request.
+    fn release(&mut self, request: &CapacityRequest) -> Result<(), Refusal> {
+        // The request is the receiver's whole capacity, so nodes that come back later must not add to it.
         for node in &mut self.layout.nodes {
-            node.former_slices.retain(|slice| slice.queue != want.receiver);
+            node.former_slices.retain(|slice| slice.queue != request.receiver);
         }
-        if let Capacity::Size(_) = want.capacity {
-            return self.resize(want, false);
+        if let Capacity::Size(_) = request.capacity {
+            return self.resize(request, false);
         }
-        let allocation = self.layout[want.receiver].allocation;
-        for node in self.layout.node_ids().filter(|node| !want.nodes.contains(node)) {
-            self.layout.hand_over_all(node, Some(want.receiver), want.counterpart);
+        let allocation = self.layout[request.receiver].allocation;
+        for node in self.layout.node_ids().filter(|node| !request.nodes.contains(node)) {
+            self.layout.hand_over_all(node, Some(request.receiver), request.counterpart);
             let mut owners = self.layout[node].slices.iter().map(|slice| &self.layout[slice.queue]);
-            if let Some(queue) = owners.find(|queue| want.counterpart.is_none() && queue.allocation == allocation) {
-                let (node, queue) = (&self.layout[node].machine.name, &queue.name);
+            if let Some(queue) = owners.find(|queue| request.counterpart.is_none() && queue.allocation == allocation) {
+                let node = &self.layout[node].machine.name;
+                let queue = &queue.name;
                 refuse!(
                     Conflict,
                     "node `{node}` cannot leave {} while queue `{queue}` holds it; resize that queue",
-                    want.title
+                    request.title
                 );
             }
         }
         Ok(())
     }
 
-    /// Named nodes go first, so that sizes are made up from the rest.
-    fn take(&mut self, wants: &[Want]) -> Result<(), Refusal> {
-        for want in wants {
-            want.nodes.iter().try_for_each(|&node| self.take_node(want, node))?;
+    /// Takes the requested capacity. Named nodes go first, so that sizes are made up from the rest.
+    fn take(&mut self, requests: &[CapacityRequest]) -> Result<(), Refusal> {
+        for request in requests {
+            request.nodes.iter().try_for_each(|&node| self.take_node(request, node))?;
         }
-        wants.iter().try_for_each(|want| self.resize(want, true))
+        requests.iter().try_for_each(|request| self.resize(request, true))
     }
 
-    fn take_node(&mut self, want: &Want, node: NodeId) -> Result<(), Refusal> {
+    fn take_node(&mut self, request: &CapacityRequest, node: NodeId) -> Result<(), Refusal> {
         let layout = &mut self.layout;
-        let default_queue = layout.allocation_of(want.receiver).default_queue;
-        layout.hand_over_all(node, want.counterpart, Some(want.receiver));
-        layout.hand_over_all(node, Some(default_queue), Some(want.receiver));
+        let default_queue = layout.allocation_of(request.receiver).default_queue;
+        layout.hand_over_all(node, request.counterpart, Some(request.receiver));
+        layout.hand_over_all(node, Some(default_queue), Some(request.receiver));
 
-        let (name, title, allocation) = (&layout[node].machine.name, &want.title, layout[want.receiver].allocation);
+        let name = &layout[node].machine.name;
+        let title = &request.title;
+        let allocation = layout[request.receiver].allocation;
         let owners = layout[node].slices.iter().map(|slice| slice.queue);
         let (inside, outside): (Vec<QueueId>, Vec<QueueId>) = owners.partition(|&q| layout[q].allocation == allocation);
-        match (want.counterpart, inside.iter().find(|&&queue| queue != want.receiver), outside.first()) {
+        match (request.counterpart, inside.iter().find(|&&queue| queue != request.receiver), outside.first()) {
             (None, _, Some(&other)) => {
                 let other = &layout.allocation_of(other).name;
                 let message = format!(
@@ -282,7 +307,7 @@ impl Editor<'_> {
                     "{title} cannot have node `{name}`, which queue `{other}` holds; take it `from` that queue"
                 )
             }
-            (Some(_), ..) if inside.is_empty() && !matches!(want.capacity, Capacity::Labelled(_)) => {
+            (Some(_), ..) if inside.is_empty() && !matches!(request.capacity, Capacity::Labelled(_)) => {
                 let allocation = &layout[allocation].name;
                 refuse!(
                     Invalid,
@@ -293,20 +318,21 @@ impl Editor<'_> {
         }
     }
 
-    /// Brings a size about: by giving back only, or with `grow` by taking as well.
-    fn resize(&mut self, want: &Want, grow: bool) -> Result<(), Refusal> {
-        let Capacity::Size(size) = want.capacity else { return Ok(()) };
-        let region = self.layout.allocation_of(want.receiver).region.clone();
+    /// Shrinks the receiver to the requested size. With `grow`, it also grows a receiver that is too small.
+    fn resize(&mut self, request: &CapacityRequest, grow: bool) -> Result<(), Refusal> {
+        let Capacity::Size(size) = request.capacity else { return Ok(()) };
+        let region = self.layout.allocation_of(request.receiver).region.clone();
         let of_model = |machine: &Machine| size.model.is_none() || machine.model.as_deref() == size.model.as_deref();
-        let (receiver, title) = (Some(want.receiver), &want.title);
+        let receiver = Some(request.receiver);
+        let title = &request.title;
         for dimension in Dimension::ALL {
             let Some(wanted) = dimension.wanted(size) else { continue };
-            let has = dimension.of(match want.counterpart {
-                Some(_) => self.layout.queue_size(want.receiver),
-                None => self.layout.allocation_size(self.layout[want.receiver].allocation),
+            let has = dimension.of(match request.counterpart {
+                Some(_) => self.layout.queue_size(request.receiver),
+                None => self.layout.allocation_size(self.layout[request.receiver].allocation),
             });
             if has > wanted {
-                if let Err(free) = self.transfer((receiver, want.counterpart), dimension, has - wanted, |_| true) {
+                if let Err(free) = self.transfer((receiver, request.counterpart), dimension, has - wanted, |_| true) {
                     let (wanted, held) = (dimension.words(wanted), dimension.words(has - free));
                     refuse!(
                         Conflict,
@@ -315,11 +341,11 @@ impl Editor<'_> {
                 }
             } else if grow && has < wanted {
                 let eligible = |machine: &Machine| machine.belongs(&region, &Labels::new()) && of_model(machine);
-                if let Err(free) = self.transfer((want.counterpart, receiver), dimension, wanted - has, eligible) {
-                    let source = want.counterpart.map_or("that no allocation holds".to_owned(), |queue| {
+                if let Err(free) = self.transfer((request.counterpart, receiver), dimension, wanted - has, eligible) {
+                    let source = request.counterpart.map_or("that no allocation holds".to_owned(), |queue| {
                         format!("of queue `{}`", self.layout[queue].name)
                     });
-                    let other = if want.counterpart.is_some() { "queue" } else { "allocation" };
+                    let other = if request.counterpart.is_some() { "queue" } else { "allocation" };
                     let model = size.model.as_ref().map(|model| format!(" of model {model}")).unwrap_or_default();
                     refuse!(
                         Conflict,
@@ -333,8 +359,8 @@ impl Editor<'_> {
         Ok(())
     }
 
-    /// An allocation that names no region is in that of its nodes.
-    fn settle_regions(&mut self) {
+    /// Gives each allocation that names no region the region of its nodes.
+    fn infer_regions(&mut self) {
         let Layout { nodes, allocations, queues, .. } = &mut self.layout;
         for node in nodes.iter().filter(|node| node.machine.region.is_some()) {
             for slice in &node.slices {
@@ -344,38 +370,40 @@ impl Editor<'_> {
         }
     }
 
-    fn describe_the_network(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
+    fn apply_network(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
         if spec.links.is_none() && spec.registry.is_none() {
             return Ok(());
         }
-        spec.links.iter().for_each(|links| self.layout.links.clone_from(links));
+        if let Some(links) = &spec.links {
+            self.layout.links.clone_from(links);
+        }
         self.layout.registry = spec.registry.clone().or(self.layout.registry.take());
         let topology = Topology::of(&self.layout);
         let mut named = spec.links.iter().flatten().flat_map(|link| [&link.from, &link.to]).chain(&spec.registry);
         named.try_for_each(|name| topology.check(&self.layout, name, self.layout.nodes().map(|(id, _)| id)))
     }
 
-    fn describe_the_rest(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
+    fn apply_other_settings(&mut self, spec: &ClusterSpec) -> Result<(), Refusal> {
         spec.instance_types.keys().try_for_each(|name| check_name("instance type", name))?;
         self.layout.instance_types.extend(spec.instance_types.clone());
-        self.describe_the_network(spec)?;
-        for stated in &spec.workspaces {
-            self.name_workspaces(std::slice::from_ref(&stated.name))?;
-            let old = &self.layout.workspaces[&stated.name];
-            let jobs = self.defaults(&stated.name, &old.jobs, &stated.jobs, Kind::Job)?;
-            let notebooks = self.defaults(&stated.name, &old.notebooks, &stated.notebooks, Kind::Notebook)?;
-            self.layout.workspaces.insert(stated.name.clone(), Workspace { jobs, notebooks });
+        self.apply_network(spec)?;
+        for given in &spec.workspaces {
+            self.ensure_workspaces(std::slice::from_ref(&given.name))?;
+            let old = &self.layout.workspaces[&given.name];
+            let jobs = self.defaults(&given.name, &old.jobs, &given.jobs, Kind::Job)?;
+            let notebooks = self.defaults(&given.name, &old.notebooks, &given.notebooks, Kind::Notebook)?;
+            self.layout.workspaces.insert(given.name.clone(), Workspace { jobs, notebooks });
         }
         Ok(())
     }
 
-    fn defaults(&self, workspace: &str, old: &Defaults, stated: &Defaults, kind: Kind) -> Result<Defaults, Refusal> {
+    fn defaults(&self, workspace: &str, old: &Defaults, given: &Defaults, kind: Kind) -> Result<Defaults, Refusal> {
         let merge = |old: &Option<String>, new: &Option<String>| new.clone().or(old.clone()).filter(|n| !n.is_empty());
-        let allocation = merge(&old.allocation, &stated.allocation);
+        let allocation = merge(&old.allocation, &given.allocation);
         // A queue of the same name in another allocation is another queue.
         let has_moved = old.allocation.is_some() && allocation.is_some() && allocation != old.allocation;
-        let merged = Defaults { allocation, queue: merge(if has_moved { &None } else { &old.queue }, &stated.queue) };
-        if *stated != Defaults::default() && merged != Defaults::default() {
+        let merged = Defaults { allocation, queue: merge(if has_moved { &None } else { &old.queue }, &given.queue) };
+        if *given != Defaults::default() && merged != Defaults::default() {
             let queue = self.layout.destination(workspace, &merged, &Defaults::default())?;
             self.layout.priority_in(queue, kind, None)?;
         }

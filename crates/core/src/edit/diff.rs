@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::layout::Layout;
 use crate::units::listing;
 
-/// Lines for things that come and go under a title, and for those that stay but differ.
+/// Returns a line for each thing that was added or removed, and for each change to one that stayed. Keys are titles.
 fn compare<T>(
     old: BTreeMap<String, T>,
     new: BTreeMap<String, T>,
@@ -98,9 +98,10 @@ fn workspaces(layout: &Layout) -> BTreeMap<String, Facts> {
 }
 
 fn changed<T: PartialEq>(old: &T, new: &T) -> Vec<String> {
-    (old != new).then(|| "changed".to_owned()).into_iter().collect()
+    if old != new { vec!["changed".to_owned()] } else { Vec::new() }
 }
 
+/// Returns one line for each difference between two layouts.
 pub fn differences<'a>(old: &'a Layout, new: &'a Layout) -> Vec<String> {
     let nodes = |layout: &'a Layout| {
         layout.nodes().map(|(_, node)| (format!("node `{}`", node.machine.name), &node.machine)).collect()

@@ -10,7 +10,7 @@ use crate::rules::Labels;
 use crate::{NodeId, Refusal};
 
 impl Machine {
-    /// Whether an allocation in this region, which selects these labels, may have it.
+    /// Whether an allocation with this region and selector may have this machine.
     pub(super) fn belongs(&self, region: &Option<String>, selector: &Labels) -> bool {
         (region.is_none() || self.region.is_none() || self.region == *region)
             && selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
@@ -18,25 +18,25 @@ impl Machine {
 }
 
 impl Editor<'_> {
-    /// Brings in a cluster file's pretend nodes. While there are any, they stand in for the discovered ones.
+    /// Adds the nodes that a cluster file declares. While there are any, they replace the discovered ones.
     pub(super) fn declare_nodes(&mut self, machines: &[Machine], prune: bool) -> Result<(), Refusal> {
         check_unique("node", machines.iter().map(|machine| &machine.name))?;
         machines.iter().try_for_each(|machine| check_name("node", &machine.name))?;
         if !machines.is_empty() || prune {
-            self.stock(machines, true, |node| prune || !node.declared);
+            self.sync_nodes(machines, true, |node| prune || !node.declared);
         }
         Ok(())
     }
 
     pub(super) fn adopt_discovered(&mut self) {
         if !self.layout.nodes().any(|(_, node)| node.declared) {
-            self.stock(self.discovered, false, |_| true);
-            self.release_misfits();
+            self.sync_nodes(self.discovered, false, |_| true);
+            self.release_mismatched_nodes();
         }
     }
 
-    /// A node whose labels or region have changed leaves its allocation. What runs on it finishes.
-    fn release_misfits(&mut self) {
+    /// Removes a node from its allocation if its labels or region no longer match. Jobs that run on it may finish.
+    fn release_mismatched_nodes(&mut self) {
         let Layout { nodes, allocations, queues, .. } = &mut self.layout;
         for Node { machine, slices, .. } in nodes {
             slices.retain(|slice| {
@@ -46,11 +46,14 @@ impl Editor<'_> {
         }
     }
 
+    /// Gives each free node to the first allocation that takes new nodes and matches it.
     pub(super) fn take_new_nodes(&mut self) {
         for node in self.layout.node_ids() {
             let row = &self.layout[node];
             let mut takers = self.layout.allocations().filter(|_| !row.retired && row.slices.is_empty());
-            let taker = takers.find(|(_, it)| it.takes_new_nodes && row.machine.belongs(&it.region, &it.selector));
+            let taker = takers.find(|(_, allocation)| {
+                allocation.takes_new_nodes && row.machine.belongs(&allocation.region, &allocation.selector)
+            });
             drop(takers);
             if let Some((id, _)) = taker {
                 let region = self.layout[id].region.clone().or(row.machine.region.clone());
@@ -60,7 +63,8 @@ impl Editor<'_> {
         }
     }
 
-    fn stock(&mut self, machines: &[Machine], declared: bool, goes_if_unnamed: impl Fn(&Node) -> bool) {
+    /// Adds or updates `machines`, and retires each other node for which `retires_if_unlisted` is true.
+    fn sync_nodes(&mut self, machines: &[Machine], declared: bool, retires_if_unlisted: impl Fn(&Node) -> bool) {
         let known = self.layout.nodes.iter().map(|node| node.machine.name.clone());
         let known: BTreeMap<String, NodeId> = known.zip((0..).map(NodeId)).collect();
         for machine in machines {
@@ -70,11 +74,11 @@ impl Editor<'_> {
                 None => self.layout.nodes.push(fresh),
             }
         }
-        let named: BTreeSet<&str> = machines.iter().map(|machine| &*machine.name).collect();
+        let listed: BTreeSet<&str> = machines.iter().map(|machine| &*machine.name).collect();
         for node in &mut self.layout.nodes {
-            // Pruning with no pretend nodes named must leave the discovered ones be.
+            // Pruning with a file that declares no nodes must leave the discovered ones alone.
             let spared = declared && machines.is_empty() && !node.declared;
-            if !node.retired && !named.contains(&*node.machine.name) && goes_if_unnamed(node) && !spared {
+            if !node.retired && !listed.contains(&*node.machine.name) && retires_if_unlisted(node) && !spared {
                 node.retired = true;
                 let slices = std::mem::take(&mut node.slices);
                 node.former_slices = if declared { Vec::new() } else { slices };
@@ -82,7 +86,7 @@ impl Editor<'_> {
         }
     }
 
-    /// Owners keep their proportions of a node that changes. If it was all owned, it stays so.
+    /// Updates a node. Its owners keep their proportions, and a node that was fully owned stays so.
     fn replace(&mut self, id: NodeId, mut fresh: Node) {
         let mut former = std::mem::take(&mut self.layout[id].former_slices);
         former.retain(|slice| !self.layout[slice.queue].retired);
@@ -102,12 +106,11 @@ impl Editor<'_> {
         missing.retain(|(_, queue)| fresh.slices.iter().any(|slice| slice.queue == *queue));
         self.layout[id] = fresh;
         for (device, queue) in missing {
-            match device < self.layout[id].machine.gpus {
-                true => {
-                    let part = Part { gpus: [device].into_iter().collect(), ..Part::default() };
-                    self.layout.hand_over(id, None, Some(queue), &part);
-                }
-                false => self.layout[id].missing_gpus.push((device, queue)),
+            if device < self.layout[id].machine.gpus {
+                let part = Part { gpus: [device].into_iter().collect(), ..Part::default() };
+                self.layout.hand_over(id, None, Some(queue), &part);
+            } else {
+                self.layout[id].missing_gpus.push((device, queue));
             }
         }
         self.layout.hand_over_all(id, None, heir);

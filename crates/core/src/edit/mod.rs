@@ -14,6 +14,7 @@ use crate::machine::Machine;
 use crate::refusal::quoted;
 use crate::{AllocationId, QueueId, Refusal, Time, refuse};
 
+/// A requested change to the layout.
 #[derive(Clone, Debug)]
 pub enum Edit {
     /// Creates or updates what the spec names. With `prune`, removes what it leaves out.
@@ -27,7 +28,7 @@ pub enum Edit {
     QueuesOff {
         allocation: String,
     },
-    /// Its capacity goes to `heir`, or to `default`.
+    /// Deletes a custom queue. Its capacity goes to `heir`, or else to `default`.
     DeleteQueue {
         allocation: String,
         queue: String,
@@ -38,7 +39,7 @@ pub enum Edit {
         queue: QueueId,
         nodes: Vec<String>,
     },
-    /// Binds a workspace to an allocation or grants it a queue; or takes that back.
+    /// Binds a workspace to an allocation or grants it a queue. With `granted` false, revokes that access.
     Access {
         workspace: String,
         allocation: String,
@@ -51,12 +52,12 @@ pub enum Edit {
 }
 
 impl Edit {
-    /// Changes nothing but what discovery shows.
+    /// Returns an edit that only brings in the nodes as they were last discovered.
     pub fn refresh() -> Edit {
         Edit::Apply { spec: ClusterSpec::default(), prune: false }
     }
 
-    /// The layout that this edit by `user` makes of the cell's.
+    /// Returns the layout that results when `user` makes this edit to the cell's layout.
     pub fn perform(&self, cell: &Cell, discovered: &[Machine], user: &str, now: Time) -> Result<Layout, Refusal> {
         self.perform_with(
             Editor { layout: Layout::clone(cell.layout()), cell, discovered, user, takes_idle_first: false },
@@ -64,7 +65,7 @@ impl Edit {
         )
     }
 
-    /// The same, but it splits nodes if that moves less of what is in use.
+    /// Works like [`Edit::perform`], but splits nodes if that moves less of the capacity that is in use.
     pub(crate) fn perform_sparingly(
         &self,
         cell: &Cell,
@@ -81,16 +82,17 @@ impl Edit {
     fn perform_with(&self, mut editor: Editor, now: Time) -> Result<Layout, Refusal> {
         editor.perform(self)?;
         editor.drop_unbound_grants();
-        editor.settle_defaults(matches!(self, Edit::Apply { prune: true, .. }));
+        editor.update_defaults(matches!(self, Edit::Apply { prune: true, .. }));
         editor.check_regions()?;
         editor.layout.record_terms(now);
         Ok(editor.layout)
     }
 }
 
+/// A copy of the layout that is being edited, with what the edit needs to know.
 pub(super) struct Editor<'a> {
     pub layout: Layout,
-    /// Shows which capacity is in use, so that idle capacity moves first.
+    /// The cell shows which capacity is in use, so that idle capacity can move first.
     pub cell: &'a Cell,
     pub discovered: &'a [Machine],
     pub user: &'a str,
@@ -104,9 +106,9 @@ impl Editor<'_> {
                 if spec.allocations.is_empty() && (*prune || self.layout.allocations.is_empty()) =>
             {
                 // An export that was cut short must not take everything with it.
-                let is_own =
+                let is_user_made =
                     |queue: &Queue| queue.kind == QueueKind::Custom || self.layout[queue.allocation].name != "main";
-                if self.layout.queues().any(|(_, queue)| is_own(queue))
+                if self.layout.queues().any(|(_, queue)| is_user_made(queue))
                     || self.layout.workspaces.keys().any(|name| name != "default")
                 {
                     refuse!(
@@ -146,15 +148,20 @@ impl Editor<'_> {
             Edit::DeleteWorkspace { workspace } => {
                 self.layout.workspace_named(workspace)?;
                 self.layout.workspaces.remove(workspace);
-                self.layout.allocations.iter_mut().for_each(|row| _ = row.workspaces.remove(workspace));
-                self.layout.queues.iter_mut().for_each(|row| _ = row.workspaces.remove(workspace));
+                for row in &mut self.layout.allocations {
+                    row.workspaces.remove(workspace);
+                }
+                for row in &mut self.layout.queues {
+                    row.workspaces.remove(workspace);
+                }
                 Ok(())
             }
         }
     }
 
     fn move_node(&mut self, name: &str, to: QueueId) -> Result<(), Refusal> {
-        let (node, layout) = (self.layout.node_named(name)?, &self.layout);
+        let node = self.layout.node_named(name)?;
+        let layout = &self.layout;
         if layout[to].retired || layout[to].kind == QueueKind::Shared {
             refuse!(Invalid, "{} cannot hold nodes; name `default` or a custom queue", layout.title(to));
         }
@@ -163,12 +170,15 @@ impl Editor<'_> {
         if owners.is_empty() {
             refuse!(Invalid, "node `{name}` is not in allocation `{}`; add it there", layout.allocation_of(to).name);
         }
-        owners.into_iter().for_each(|owner| self.layout.hand_over_all(node, Some(owner), Some(to)));
+        for owner in owners {
+            self.layout.hand_over_all(node, Some(owner), Some(to));
+        }
         Ok(())
     }
 
     pub(super) fn dissolve(&mut self, id: AllocationId) -> Result<(), Refusal> {
-        let (name, owner) = (&self.layout[id].name, &self.layout[id].owner);
+        let name = &self.layout[id].name;
+        let owner = &self.layout[id].owner;
         if owner != self.user {
             refuse!(
                 Forbidden,
@@ -185,7 +195,9 @@ impl Editor<'_> {
         let heir = self.layout[allocation].default_queue;
         let others: Vec<QueueId> =
             self.layout.queues_of(allocation).map(|(id, _)| id).filter(|&id| id != heir).collect();
-        others.into_iter().for_each(|queue| self.retire_queue(queue, Some(heir)));
+        for queue in others {
+            self.retire_queue(queue, Some(heir));
+        }
         self.layout[allocation].shared_queue = None;
         self.layout[heir].policies = Default::default();
     }
@@ -197,7 +209,7 @@ impl Editor<'_> {
         self.layout[queue].retired = true;
     }
 
-    /// The queue that `queue` trades capacity with.
+    /// Returns the queue that `queue` trades capacity with: the named one, or else `default`.
     pub(super) fn counterpart(&self, queue: QueueId, named: Option<&str>) -> Result<QueueId, Refusal> {
         let Some(name) = named else { return Ok(self.layout.allocation_of(queue).default_queue) };
         let other = self.layout.queue_named(self.layout[queue].allocation, name)?;
@@ -223,9 +235,11 @@ impl Editor<'_> {
             refuse!(Invalid, "queue `{}` is open to every bound workspace; leave the queue out", open.name);
         }
         if granted {
-            let names = self.name_workspaces(&[workspace.to_owned()])?;
+            let names = self.ensure_workspaces(&[workspace.to_owned()])?;
             self.layout[id].workspaces.extend(names.clone());
-            queue.into_iter().for_each(|queue| self.layout[queue].workspaces.extend(names.clone()));
+            if let Some(queue) = queue {
+                self.layout[queue].workspaces.extend(names.clone());
+            }
         } else {
             self.layout.workspace_named(workspace)?;
             match queue {
@@ -236,8 +250,8 @@ impl Editor<'_> {
         Ok(())
     }
 
-    /// Naming a workspace creates it.
-    pub(super) fn name_workspaces(&mut self, names: &[String]) -> Result<BTreeSet<String>, Refusal> {
+    /// Creates each named workspace that does not exist yet, and returns the names as a set.
+    pub(super) fn ensure_workspaces(&mut self, names: &[String]) -> Result<BTreeSet<String>, Refusal> {
         for name in names {
             check_name("workspace", name)?;
             self.layout.workspaces.entry(name.clone()).or_default();
@@ -245,7 +259,7 @@ impl Editor<'_> {
         Ok(names.iter().cloned().collect())
     }
 
-    /// Or binding a workspace again would bring them back.
+    /// Drops the queue grants of workspaces that are no longer bound. Otherwise binding one again would restore them.
     fn drop_unbound_grants(&mut self) {
         let Layout { queues, allocations, .. } = &mut self.layout;
         for queue in queues {
@@ -253,14 +267,14 @@ impl Editor<'_> {
         }
     }
 
-    /// Keeps each workspace's work going where it went, and clears defaults that point at something deleted. Those that
-    /// merely lost access stay, and give an error.
-    fn settle_defaults(&mut self, has_pruned: bool) {
+    /// Keeps each workspace's work going where it went before, and clears defaults that point at something deleted. A
+    /// default to which the workspace merely lost access stays, and gives an error at submission.
+    fn update_defaults(&mut self, has_pruned: bool) {
         let mut workspaces = std::mem::take(&mut self.layout.workspaces);
         let (old, new) = (self.cell.layout(), &self.layout);
         for (name, row) in &mut workspaces {
-            let [was_bound, bound] =
-                [&**old, new].map(|layout| Vec::from_iter(layout.bindings(name).map(|(_, it)| &it.name)));
+            let [was_bound, bound] = [&**old, new]
+                .map(|layout| layout.bindings(name).map(|(_, allocation)| &allocation.name).collect::<Vec<_>>());
             let first = was_bound.first().copied().filter(|_| was_bound.len() == 1);
             let before = old.workspaces.get(name).cloned().unwrap_or_default();
             for (Defaults { allocation, queue }, before) in
@@ -270,8 +284,9 @@ impl Editor<'_> {
                 if allocation.is_none() && bound.len() > 1 {
                     *allocation = former.filter(|former| bound.contains(former)).cloned();
                 }
-                let has_left =
-                    allocation.is_none() && *queue == before.queue && first.is_some_and(|it| !bound.contains(&it));
+                let has_left = allocation.is_none()
+                    && *queue == before.queue
+                    && first.is_some_and(|first| !bound.contains(&first));
                 let is_dissolved = allocation.take_if(|name| new.allocation_named(name).is_err()).is_some();
                 let homes = allocation.as_ref().map_or(bound.clone(), |only| vec![only]);
                 let is_there = |name: &String| {
@@ -283,6 +298,7 @@ impl Editor<'_> {
         self.layout.workspaces = workspaces;
     }
 
+    /// Refuses a layout in which an allocation or a workspace spans regions.
     fn check_regions(&self) -> Result<(), Refusal> {
         for (_, node) in self.layout.nodes() {
             for allocation in node.slices.iter().map(|slice| self.layout.allocation_of(slice.queue)) {

@@ -8,7 +8,7 @@ use crate::resources::Resources;
 use crate::units::{WHOLE, bytes, milli};
 use crate::{NodeId, QueueId};
 
-/// A queue, or `None` for what no allocation holds.
+/// The owner of capacity: a queue, or `None` for capacity that no allocation holds.
 pub(super) type Owner = Option<QueueId>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub(super) enum Dimension {
 }
 
 impl Dimension {
-    /// Each brings the later ones along in proportion, so they are settled in this order.
+    /// Moving one dimension moves the later ones in proportion, so they are handled in this order.
     pub const ALL: [Dimension; 3] = [Dimension::Gpu, Dimension::Cpu, Dimension::Memory];
 
     pub fn of(self, amount: Resources) -> u64 {
@@ -52,14 +52,17 @@ impl Part {
 }
 
 impl Layout {
-    /// What an owner has of a node.
+    /// Returns the part of a node that an owner has.
     pub(super) fn part(&self, node: NodeId, owner: Owner) -> Part {
-        let (machine, slices) = (&self[node].machine, &self[node].slices);
+        let machine = &self[node].machine;
+        let slices = &self[node].slices;
         match owner {
             Some(queue) => slices.iter().find(|slice| slice.queue == queue).map(|s| s.part.clone()).unwrap_or_default(),
             None => {
                 let mut rest = Part { gpus: (0..machine.gpus).collect(), cpu: machine.cpu, memory: machine.memory };
-                slices.iter().for_each(|slice| rest.remove(&slice.part));
+                for slice in slices {
+                    rest.remove(&slice.part);
+                }
                 rest
             }
         }
@@ -90,19 +93,19 @@ impl Layout {
 }
 
 /// One owner's part of one node, as a candidate to move.
-struct Offer {
+struct Candidate {
     node: NodeId,
-    /// With its idle GPUs first.
+    /// The owner's part, with its idle GPUs listed first.
     part: Part,
     idle_gpus: usize,
     is_whole: bool,
-    /// The receiver has some of this node already, so moving this mends a split.
-    mends: bool,
+    /// Whether the receiver has some of this node already, so that moving this part undoes a split.
+    joins_split: bool,
     is_busy: bool,
 }
 
-impl Offer {
-    /// `amount` of it, with the later dimensions in proportion.
+impl Candidate {
+    /// Returns `amount` of this candidate in one dimension, with the later dimensions in proportion.
     fn cut(&self, dimension: Dimension, amount: u64) -> Part {
         let share = |whole| scale(whole, amount, dimension.of(self.part.size()));
         let gpus = if dimension == Dimension::Gpu { (amount / WHOLE) as usize } else { 0 };
@@ -112,41 +115,42 @@ impl Offer {
 }
 
 impl Editor<'_> {
-    /// Moves up to `amount` of what `from`'s own jobs leave idle, the largest pieces first. Returns how much.
+    /// Moves up to `amount` of what `from`'s own jobs leave idle, the largest pieces first. Returns the amount moved.
     fn transfer_idle(
         &mut self,
         (from, to): (Owner, Owner),
         dimension: Dimension,
         amount: u64,
-        offers: &[Offer],
+        candidates: &[Candidate],
     ) -> u64 {
-        let idle_part = |offer: &Offer| {
-            let (mut idle, holds) = (offer.part.clone(), self.cell.assignments(offer.node));
+        let idle_part = |candidate: &Candidate| {
+            let mut idle = candidate.part.clone();
+            let assignments = self.cell.assignments(candidate.node);
             // Borrowers are disturbed only by what leaves their allocation.
-            for hold in holds.iter().filter(|hold| Some(hold.queue) == from || to.is_none()) {
+            for assignment in assignments.iter().filter(|assignment| Some(assignment.queue) == from || to.is_none()) {
                 idle.remove(&Part {
-                    gpus: hold.gpus.clone(),
-                    cpu: hold.demand.size.cpu,
-                    memory: hold.demand.size.memory,
+                    gpus: assignment.gpus.clone(),
+                    cpu: assignment.demand.size.cpu,
+                    memory: assignment.demand.size.memory,
                 });
             }
             idle
         };
-        let mut idle = Vec::from_iter(offers.iter().map(|offer| (offer, idle_part(offer))));
+        let mut idle: Vec<_> = candidates.iter().map(|candidate| (candidate, idle_part(candidate))).collect();
         idle.sort_by_key(|(_, part)| Reverse(dimension.of(part.size())));
         let mut missing = amount;
-        for (offer, idle) in idle {
+        for (candidate, idle) in idle {
             let taken = missing.min(dimension.of(idle.size()));
-            let Part { gpus, cpu, memory } = offer.cut(dimension, taken);
+            let Part { gpus, cpu, memory } = candidate.cut(dimension, taken);
             let part =
                 Part { gpus: idle.gpus[..gpus.len()].into(), cpu: cpu.min(idle.cpu), memory: memory.min(idle.memory) };
-            self.layout.hand_over(offer.node, from, to, &part);
+            self.layout.hand_over(candidate.node, from, to, &part);
             missing -= taken;
         }
         amount - missing
     }
 
-    /// Moves `amount` of one dimension. If `from` lacks it, nothing moves and the error is what it has.
+    /// Moves `amount` of one dimension. If `from` has too little, nothing moves and the error is the amount it has.
     pub(super) fn transfer(
         &mut self,
         (from, to): (Owner, Owner),
@@ -154,60 +158,68 @@ impl Editor<'_> {
         amount: u64,
         eligible: impl Fn(&super::Machine) -> bool,
     ) -> Result<(), u64> {
-        let offer = |node| {
-            let (mut part, holds) = (self.layout.part(node, from), self.cell.assignments(node));
-            let is_busy = |device: &u16| holds.iter().any(|hold| hold.gpus.contains(device));
+        let candidate = |node| {
+            let mut part = self.layout.part(node, from);
+            let assignments = self.cell.assignments(node);
+            let is_busy = |device: &u16| assignments.iter().any(|assignment| assignment.gpus.contains(device));
             part.gpus.sort_by_key(is_busy);
-            Offer {
+            Candidate {
                 node,
                 idle_gpus: part.gpus.partition_point(|device| !is_busy(device)),
                 is_whole: dimension.of(part.size()) == dimension.of(self.layout[node].machine.size()),
-                mends: self.layout.part(node, to) != Part::default(),
-                is_busy: !holds.is_empty(),
+                joins_split: self.layout.part(node, to) != Part::default(),
+                is_busy: !assignments.is_empty(),
                 part,
             }
         };
         let nodes = self.layout.nodes().filter(|(_, node)| eligible(&node.machine));
-        let mut offers: Vec<Offer> = nodes.map(|(node, _)| offer(node)).collect();
-        let measure = |offer: &Offer| dimension.of(offer.part.size());
-        offers.retain(|offer| measure(offer) > 0);
-        let available = offers.iter().map(measure).fold(0, u64::saturating_add);
+        let mut candidates: Vec<Candidate> = nodes.map(|(node, _)| candidate(node)).collect();
+        let measure = |candidate: &Candidate| dimension.of(candidate.part.size());
+        candidates.retain(|candidate| measure(candidate) > 0);
+        let available = candidates.iter().map(measure).fold(0, u64::saturating_add);
         if available < amount {
             return Err(available);
         }
         if self.takes_idle_first {
-            let taken = self.transfer_idle((from, to), dimension, amount, &offers);
+            let taken = self.transfer_idle((from, to), dimension, amount, &candidates);
             self.takes_idle_first = false;
             let rest = self.transfer((from, to), dimension, amount - taken, eligible);
             self.takes_idle_first = true;
             return rest;
         }
         // GPUs that stay behind are useless without CPU and memory, so those come from CPU nodes first.
-        let strands_gpus = |offer: &Offer| dimension != Dimension::Gpu && !offer.part.gpus.is_empty();
-        offers.sort_by_key(|offer| (strands_gpus(offer), !offer.mends, Reverse(measure(offer)), offer.is_busy));
+        let strands_gpus = |candidate: &Candidate| dimension != Dimension::Gpu && !candidate.part.gpus.is_empty();
+        candidates.sort_by_key(|candidate| {
+            (strands_gpus(candidate), !candidate.joins_split, Reverse(measure(candidate)), candidate.is_busy)
+        });
 
         let mut missing = amount;
-        for round in offers.chunk_by(|a, b| strands_gpus(a) == strands_gpus(b)) {
+        for round in candidates.chunk_by(|a, b| strands_gpus(a) == strands_gpus(b)) {
             let mut rest = Vec::new();
-            for offer in round {
-                if (offer.is_whole || offer.mends) && measure(offer) <= missing {
-                    missing -= measure(offer);
-                    self.layout.hand_over(offer.node, from, to, &offer.cut(dimension, measure(offer)));
+            for candidate in round {
+                if (candidate.is_whole || candidate.joins_split) && measure(candidate) <= missing {
+                    missing -= measure(candidate);
+                    self.layout.hand_over(candidate.node, from, to, &candidate.cut(dimension, measure(candidate)));
                 } else {
-                    rest.push(offer);
+                    rest.push(candidate);
                 }
             }
             // The remainder comes from one node if any has enough, and else from the largest leftovers.
             while missing > 0 && !rest.is_empty() {
-                let rank = |offer: &Offer| {
-                    let busy_gpus_taken = missing.saturating_sub(offer.idle_gpus as u64 * WHOLE);
+                let rank = |candidate: &Candidate| {
+                    let busy_gpus_taken = missing.saturating_sub(candidate.idle_gpus as u64 * WHOLE);
                     let disturbance = if dimension == Dimension::Gpu { busy_gpus_taken } else { 0 };
-                    (missing.saturating_sub(measure(offer)), !offer.mends, disturbance, measure(offer))
+                    (
+                        missing.saturating_sub(measure(candidate)),
+                        !candidate.joins_split,
+                        disturbance,
+                        measure(candidate),
+                    )
                 };
-                let offer = rest.remove((0..rest.len()).min_by_key(|&at| rank(rest[at])).unwrap_or(0));
-                let taken = missing.min(measure(offer));
+                let candidate = rest.remove((0..rest.len()).min_by_key(|&at| rank(rest[at])).unwrap_or(0));
+                let taken = missing.min(measure(candidate));
                 missing -= taken;
-                self.layout.hand_over(offer.node, from, to, &offer.cut(dimension, taken));
+                self.layout.hand_over(candidate.node, from, to, &candidate.cut(dimension, taken));
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The names of GPU models.
 
-/// `NVIDIA A100-SXM4-80GB` is `a100`, and `NVIDIA GeForce RTX 4090` is `rtx4090`.
+/// Shortens a product name: `NVIDIA A100-SXM4-80GB` becomes `a100`, and `NVIDIA GeForce RTX 4090` becomes `rtx4090`.
 pub fn short_name(product: &str) -> String {
     let product = product.to_lowercase();
     let words = product.split([' ', '-']).filter(|word| !["nvidia", "tesla", "geforce", "quadro"].contains(word));

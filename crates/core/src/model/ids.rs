@@ -23,19 +23,20 @@ macro_rules! table_id {
 }
 
 table_id!(
-    /// A node's place in the layout, which is its order in the cluster file.
+    /// A node's index in the layout, which follows its order in the cluster file.
     NodeId
 );
 table_id!(
-    /// An allocation's place in the layout.
+    /// An allocation's index in the layout.
     AllocationId
 );
 table_id!(
-    /// A queue's place in the layout.
+    /// A queue's index in the layout.
     QueueId
 );
 
-/// A submission's serial number above an array index, so that ids sort by arrival and an array is a range of them.
+/// A job's id: the submission's serial number in the high bits, and the array index in the low bits. Ids therefore sort
+/// by arrival, and an array is a range of ids.
 ///
 /// `12` is a plain job or a whole array; `12_3` is member 3.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ const INDEX_MASK: u64 = (1 << INDEX_BITS) - 1;
 
 impl JobId {
     pub const MAX_INDEX: u32 = INDEX_MASK as u32 - 1;
-    /// Keeps every id within a database's signed integers.
+    /// This bound keeps every id within a database's signed integers.
     const MAX_SERIAL: u64 = i64::MAX as u64 >> INDEX_BITS;
 
     pub fn from_serial(serial: u64) -> JobId {
@@ -57,7 +58,7 @@ impl JobId {
         self.0 >> INDEX_BITS
     }
 
-    /// The id that was returned at submission: the array's for a member, else this one.
+    /// Returns the id that the submission was given: the array's id for a member, and otherwise this id.
     pub fn root(self) -> JobId {
         JobId(self.0 & !INDEX_MASK)
     }
@@ -70,7 +71,7 @@ impl JobId {
         ((self.0 & INDEX_MASK) as u32).checked_sub(1)
     }
 
-    /// Every job that this id stands for.
+    /// Returns the range of jobs that this id stands for: one member, or a whole submission.
     pub fn span(self) -> RangeInclusive<JobId> {
         self..=if self.array_index().is_some() { self } else { JobId(self.0 | INDEX_MASK) }
     }
@@ -122,7 +123,7 @@ impl fmt::Display for WorkerId {
 }
 
 impl WorkerId {
-    /// The inverse of `Display`.
+    /// Parses the form that `Display` writes: `job.attempt.worker`.
     pub fn parse(text: &str) -> Option<WorkerId> {
         let (job, rest) = text.split_once('.')?;
         let (attempt, worker) = rest.split_once('.')?;

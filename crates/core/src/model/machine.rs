@@ -12,16 +12,16 @@ use crate::units::WHOLE;
 pub struct Machine {
     pub name: String,
     pub gpus: u16,
-    /// In lower case.
+    /// The GPU model, in lower case.
     pub model: Option<Arc<str>>,
     pub cpu: u64,
     pub memory: u64,
     pub counters: Counters,
     pub labels: BTreeMap<String, String>,
     pub region: Option<String>,
-    /// In thousandths of the reference speed.
+    /// The machine's speed, in thousandths of the reference speed.
     pub speed: u64,
-    /// In thousandths: how much longer a worker takes for all of its CPUs being in others' use.
+    /// How much longer a worker takes when others use all of the machine's CPUs, in thousandths of its time alone.
     pub contention: u64,
     pub taints: Vec<Taint>,
     /// The node picks each worker's GPUs itself, so our device indices are only bookkeeping.
@@ -33,16 +33,17 @@ impl Machine {
         Resources { gpu: u64::from(self.gpus) * WHOLE, cpu: self.cpu, memory: self.memory }
     }
 
+    /// Whether this machine's name, labels and taints admit a worker.
     pub(crate) fn is_selected(&self, shape: &Shape, demand: &Demand) -> bool {
         shape.accepts_node(&self.name, &self.labels) && demand.rules.as_ref().is_none_or(|rules| rules.admit(self))
     }
 
-    /// Whether one of a shape's workers may stand here, room apart.
+    /// Whether one of a shape's workers may run here, regardless of free room.
     pub fn suits(&self, shape: &Shape, demand: &Demand) -> bool {
         shape.accepts_model(self.model.as_deref().unwrap_or_default()) && self.is_selected(shape, demand)
     }
 
-    /// The same for so many workers of each group.
+    /// Whether this machine suits every group that has a nonzero count in `workers`.
     pub fn suits_reserved_node(&self, shape: &Shape, workers: &[u32]) -> bool {
         shape.groups.iter().zip(workers).all(|(group, &count)| count == 0 || self.suits(shape, &group.demand))
     }
@@ -50,13 +51,15 @@ impl Machine {
 
 impl Affinity {
     pub fn admits(&self, Machine { name, labels, .. }: &Machine) -> bool {
-        let holds = |it: &Requirement| if it.key == NODE_NAME { it.passes(Some(name)) } else { it.holds_for(labels) };
+        let holds = |requirement: &Requirement| {
+            if requirement.key == NODE_NAME { requirement.passes(Some(name)) } else { requirement.holds_for(labels) }
+        };
         self.alternatives.iter().any(|requirements| requirements.iter().all(holds))
     }
 }
 
 impl Mark {
-    /// Names the nodes that a mark with a scope reaches from this one.
+    /// Returns the machine's value for this mark's scope. The mark reaches all nodes that share that value.
     pub fn domain<'a>(&self, machine: &'a Machine) -> Option<&'a str> {
         match self.scope.as_deref()? {
             EVERYWHERE => Some(EVERYWHERE),
@@ -76,7 +79,7 @@ impl Rules {
             && self.affinities.iter().all(|affinity| affinity.admits(machine))
     }
 
-    /// Why a node is not admitted, in words that follow a number of nodes.
+    /// Returns why a node is not admitted, as a phrase that can follow "3 nodes".
     pub fn objection(&self, machine: &Machine) -> Option<String> {
         match self.affinities.iter().find(|affinity| !affinity.admits(machine)) {
             Some(affinity) => Some(format!("outside {affinity}")),

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::refusal::{Refusal, keyword};
 
-/// Lowest first. Every base priority outranks both shared ones.
+/// A job's priority, listed lowest first. Every base priority outranks both shared ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Priority {
     SharedLow,

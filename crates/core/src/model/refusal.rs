@@ -31,21 +31,22 @@ impl RefusalKind {
     }
 }
 
-/// One sentence that names the value and the remedy.
+/// A refused request. Its message is one sentence that names the offending value and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
     pub kind: RefusalKind,
     pub message: String,
-    /// What the message tells that not every caller may know.
+    /// The part of the message that some callers may not be allowed to see.
     pub mention: Option<Box<Mention>>,
 }
 
+/// Names in a refusal's message that [`Refusal::as_seen`] may have to hide.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mention {
-    /// The names that it offers in place of an unknown one.
+    /// The message offers the `known` names in place of an unknown one.
     Choices { noun: String, name: String, known: Vec<String> },
-    /// An allocation that stands in the way, and the message without it.
+    /// The message names an allocation that is in the way. `otherwise` is the same message without that name.
     Allocation { name: String, otherwise: String },
 }
 
@@ -70,11 +71,11 @@ impl Refusal {
         Refusal { mention: Some(mention.into()), ..self }
     }
 
-    /// As it reads to someone who knows only of the things for which `sees` holds, given their noun and their name.
+    /// Rewrites the message to name only what the caller may see. `sees` is given each thing's noun and name.
     pub fn as_seen(self, sees: impl Fn(&str, &str) -> bool) -> Refusal {
         let message = match self.mention.as_deref() {
-            Some(Mention::Choices { noun, name, known }) if known.iter().any(|it| !sees(noun, it)) => {
-                match Vec::from_iter(known.iter().map(String::as_str).filter(|it| sees(noun, it))) {
+            Some(Mention::Choices { noun, name, known }) if known.iter().any(|choice| !sees(noun, choice)) => {
+                match known.iter().map(String::as_str).filter(|choice| sees(noun, choice)).collect::<Vec<_>>() {
                     seen if seen.is_empty() => format!("unknown {noun} {}; check its name", quoted(name)),
                     seen => Refusal::unknown(noun, name, seen).message,
                 }
@@ -90,7 +91,7 @@ impl Refusal {
         Refusal::new(RefusalKind::NotFound, message)
     }
 
-    /// For a name that is none of `known`: offers the nearest, or else all of them.
+    /// Refuses a name that is not in `known`. The message suggests the nearest known name, or else lists them all.
     pub fn unknown<'a>(noun: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Refusal {
         let known: Vec<&str> = known.into_iter().collect();
         let remedy = match nearest(name, &known) {
@@ -108,14 +109,14 @@ impl Refusal {
     }
 }
 
-/// The candidate that `word` is most likely a misspelling of.
+/// Returns the candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
     let word: String = word.chars().take(64).collect::<String>().to_lowercase();
     let scored = candidates.iter().map(|&candidate| (strsim::jaro_winkler(&word, candidate), candidate));
     scored.filter(|(score, _)| *score >= 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
 }
 
-/// A user's value, made short and safe to print inside a message.
+/// Quotes a user's value for a message, truncating it and replacing control characters.
 pub fn quoted(value: &str) -> String {
     const SHOWN: usize = 200;
     let shown: String = value.chars().take(SHOWN).map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect();

@@ -15,18 +15,18 @@ use crate::units::{WHOLE, bytes, count, listing, milli};
 /// GPU device indices on one node.
 pub type Devices = SmallVec<[u16; 8]>;
 
-/// Amounts of named things that a node has a fixed number of.
+/// Amounts of named resources, of which a node has a fixed number.
 pub type Counters = BTreeMap<String, u64>;
 
-/// The counter of which each pod takes one.
+/// The counter that limits the number of workers on a node. Each worker takes one.
 pub const WORKER_SLOTS: &str = "pods";
 
-/// An amount of a counter, in words.
+/// Formats an amount of a counter for a message.
 pub fn counted(name: &str, amount: u64) -> String {
     if name == WORKER_SLOTS { count(amount as usize, "pod slot") } else { format!("{amount} of `{name}`") }
 }
 
-/// GPUs and CPUs in thousandths, memory in bytes. Arithmetic saturates.
+/// An amount of resources: GPUs and CPUs in thousandths, and memory in bytes. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Resources {
     pub gpu: u64,
@@ -47,7 +47,7 @@ impl Resources {
         self.combine(self, |amount, _| (u128::from(amount) * u128::from(numerator) / u128::from(denominator)) as u64)
     }
 
-    /// GPU, CPU and memory.
+    /// Returns the amounts of GPU, CPU and memory, in that order.
     pub fn amounts(self) -> [f64; 3] {
         [self.gpu, self.cpu, self.memory].map(|amount| amount as f64)
     }
@@ -93,7 +93,7 @@ impl fmt::Display for Resources {
 pub struct Demand {
     pub size: Resources,
     pub counters: Counters,
-    /// Set wherever nodes can have taints.
+    /// The worker's constraints. They are always set on clusters whose nodes can have taints.
     pub rules: Option<Arc<Rules>>,
 }
 
@@ -106,7 +106,7 @@ impl Demand {
         self.size.gpu.div_ceil(WHOLE) as usize
     }
 
-    /// The thousandths that it takes of each of its GPUs.
+    /// Returns the thousandths that the worker takes of each of its GPUs.
     pub fn share(&self) -> u16 {
         self.size.gpu.min(WHOLE) as u16
     }
@@ -119,24 +119,24 @@ impl fmt::Display for Demand {
     }
 }
 
-/// Equal workers.
+/// A number of identical workers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Group {
     pub workers: u32,
     pub demand: Demand,
 }
 
-/// Everything that decides where a job fits. Waiting jobs of one shape stand or fall together.
+/// Everything that decides where a job fits. If one waiting job of a shape does not fit, none of them does.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Shape {
-    /// Placed in this order, so the hardest to place should come first.
+    /// The groups are placed in this order, so the hardest to place should come first.
     pub groups: Vec<Group>,
-    /// Acceptable GPU models in lower case; empty for any.
+    /// The acceptable GPU models, in lower case. An empty list accepts any.
     pub models: Vec<String>,
     pub selector: BTreeMap<String, String>,
-    /// The only nodes that it may use, by name and sorted; empty for any.
+    /// The sorted names of the only nodes that the job may use. An empty list accepts any.
     pub nodes: Vec<String>,
-    /// All its workers must be in one site of this level.
+    /// All of the job's workers must be in one site of this level.
     pub within: Option<Level>,
 }
 
@@ -145,7 +145,7 @@ impl Shape {
         self.groups.iter().map(|group| group.workers).sum()
     }
 
-    /// Each worker's group and needs, in worker order.
+    /// Returns each worker's group number and demand, in worker order.
     pub fn each_worker(&self) -> impl Iterator<Item = (u16, &Demand)> {
         (0..)
             .zip(&self.groups)
@@ -160,7 +160,7 @@ impl Shape {
         self.models.is_empty() || self.models.iter().any(|accepted| accepted == model)
     }
 
-    /// Whether anything but a node's room and GPU model can rule it out.
+    /// Whether this shape can rule a node out for anything other than its room and GPU model.
     pub fn is_picky(&self) -> bool {
         !self.selector.is_empty()
             || !self.nodes.is_empty()
@@ -191,6 +191,9 @@ impl fmt::Display for Shape {
         if !self.nodes.is_empty() {
             write!(f, " on {}", listing(self.nodes.iter().map(|name| format!("`{name}`")), "or"))?;
         }
-        self.within.iter().try_for_each(|level| write!(f, " within one {level}"))
+        if let Some(level) = &self.within {
+            write!(f, " within one {level}")?;
+        }
+        Ok(())
     }
 }

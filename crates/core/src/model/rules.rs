@@ -1,4 +1,4 @@
-//! Hard constraints beyond size: which nodes a worker may use, and what it may not stand beside.
+//! Hard constraints beyond size: which nodes a worker may use, and which workers it may not run beside.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,6 +13,7 @@ pub const NODE_NAME: &str = "node name";
 /// As the scope of a mark, this stands for all nodes.
 pub const EVERYWHERE: &str = "";
 
+/// A test of a label's value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Test {
     In(Vec<String>),
@@ -23,6 +24,7 @@ pub enum Test {
     Below(i64),
 }
 
+/// A test that the label named `key` must pass.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Requirement {
     pub key: String,
@@ -68,7 +70,7 @@ impl fmt::Display for Requirement {
 /// A node must meet all the requirements of any one alternative.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Affinity {
-    /// What asks for it, in words.
+    /// A description of what imposes this affinity, for messages.
     pub source: String,
     pub alternatives: Vec<Vec<Requirement>>,
 }
@@ -80,7 +82,7 @@ impl fmt::Display for Affinity {
     }
 }
 
-/// Keeps workers that do not tolerate it off a node.
+/// A taint keeps workers that do not tolerate it off a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Taint {
     pub key: String,
@@ -95,7 +97,7 @@ impl fmt::Display for Taint {
     }
 }
 
-/// `None` matches anything.
+/// A pattern for the taints that a worker tolerates. A field that is `None` matches anything.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Toleration {
     pub key: Option<String>,
@@ -114,9 +116,10 @@ impl Toleration {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mark {
     pub name: String,
-    /// A label. The mark reaches every node that has the same value for it, and with `None` only its own.
+    /// A label key. The mark reaches every node with the same value for that label. With `None` it reaches only the
+    /// worker's own node.
     pub scope: Option<String>,
-    /// Its name is another team's business, and a reason says this instead.
+    /// The name to show in a waiting reason, where the real name is private to another team.
     pub public_name: Option<String>,
 }
 
@@ -126,22 +129,25 @@ impl Mark {
     }
 }
 
-/// Sorted, without repeats.
+/// A sorted list of marks without duplicates.
 pub type Marks = Vec<Arc<Mark>>;
 
+/// A worker's placement constraints.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rules {
     pub affinities: Vec<Affinity>,
     pub tolerations: Vec<Toleration>,
+    /// The marks that the worker brings to its node.
     pub bears: Marks,
-    /// If one worker shuns a mark of another, that one must shun a mark of the first.
+    /// The marks that the worker cannot run beside. This must be symmetric: if one worker shuns a mark of another, the
+    /// other must shun a mark of the first.
     pub shuns: Marks,
-    /// What keeps it off every node for now, in words.
+    /// A description of what keeps the worker off every node for now.
     pub blocked: Option<String>,
 }
 
 impl Rules {
-    /// The first of these marks that it shuns.
+    /// Returns the first shunned mark that is among `marks`.
     pub fn clash<'a>(&self, marks: &'a Marks) -> Option<&'a Arc<Mark>> {
         self.shuns.iter().find_map(|shunned| Some(&marks[marks.binary_search(shunned).ok()?]))
     }

@@ -17,10 +17,10 @@ pub struct Time(pub u64);
 pub struct Span(pub u64);
 
 impl Time {
-    /// Later than any real moment: when a job with no time limit must end.
+    /// A time later than any real one. It is the deadline of a job with no time limit.
     pub const NEVER: Time = Time(u64::MAX);
 
-    /// By milliseconds, in either direction.
+    /// Moves this time by `by` milliseconds, in either direction. `NEVER` does not move.
     pub fn shifted(self, by: i64) -> Time {
         if self == Time::NEVER { self } else { Time(self.0.saturating_add_signed(by)) }
     }
@@ -34,7 +34,7 @@ impl Span {
         Span(seconds * 1000)
     }
 
-    /// Rounded up.
+    /// Converts seconds to a span, rounding up to the millisecond.
     pub fn of_secs_f64(seconds: f64) -> Span {
         Span((seconds * 1000.0).ceil() as u64)
     }
@@ -81,13 +81,13 @@ impl fmt::Display for Span {
     }
 }
 
-/// To the second, and past an hour to the minute.
+/// Formats a duration to the second, or to the minute from an hour up.
 pub fn duration(seconds: f64) -> String {
     let seconds = seconds.round() as u64;
     Span::secs(if seconds < 3600 { seconds } else { seconds / 60 * 60 }).to_string()
 }
 
-/// The same, with three figures below 100 seconds.
+/// Formats a duration like [`duration`], but with three significant figures below 100 seconds.
 pub fn fine_duration(seconds: f64) -> String {
     match seconds {
         ..1e-6 => "0s".to_owned(),
@@ -97,30 +97,30 @@ pub fn fine_duration(seconds: f64) -> String {
     }
 }
 
-/// For a number below 1,000.
+/// Formats a number below 1,000 with three significant figures.
 pub fn three_figures(value: f64) -> String {
     let places = [100.0, 10.0, 1.0].iter().take_while(|&&bound| value < bound).count() as u32;
     decimal((value * f64::from(10u32.pow(places))).round() as u128, places)
 }
 
-/// `value / 10^places` with no trailing zeros.
+/// Formats `value / 10^places` with no trailing zeros.
 pub fn decimal(value: u128, places: u32) -> String {
     let scale = 10u128.pow(places);
     let text = format!("{}.{:0width$}", value / scale, value % scale, width = places as usize);
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
-/// Thousandths with their noun: `1 GPU`, `0.5 CPUs`.
+/// Formats thousandths with their noun: `1 GPU`, `0.5 CPUs`.
 pub fn milli(amount: u64, noun: &str) -> String {
     format!("{} {noun}{}", decimal(amount.into(), 3), if amount == WHOLE { "" } else { "s" })
 }
 
-/// A count with its noun: `1 job`, `2 jobs`.
+/// Formats a count with its noun: `1 job`, `2 jobs`.
 pub fn count(amount: usize, noun: &str) -> String {
     milli(amount as u64 * WHOLE, noun)
 }
 
-/// Bytes in the largest binary unit that they fill, to one decimal place.
+/// Formats bytes in the largest binary unit that they fill, to one decimal place.
 pub fn bytes(amount: u64) -> String {
     let units = [(50, "Pi"), (40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
     match units.into_iter().find(|(shift, _)| amount >> shift > 0) {
@@ -129,7 +129,7 @@ pub fn bytes(amount: u64) -> String {
     }
 }
 
-/// `a, b and c`, cut short where the list is long.
+/// Formats items as `a, b and c`. A long list is cut short.
 pub fn listing<T: fmt::Display>(items: impl IntoIterator<Item = T>, conjunction: &str) -> String {
     const SHOWN: usize = 8;
     let mut items = items.into_iter();
@@ -145,7 +145,7 @@ pub fn listing<T: fmt::Display>(items: impl IntoIterator<Item = T>, conjunction:
     }
 }
 
-/// `job 1`, or `jobs 1 and 2`.
+/// Formats ids as `job 1` or `jobs 1 and 2`.
 pub fn jobs(ids: &[impl fmt::Display]) -> String {
     format!("{} {}", if ids.len() == 1 { "job" } else { "jobs" }, listing(ids, "and"))
 }

@@ -10,7 +10,8 @@ use crate::resources::Shape;
 const DOMAINS_SEARCHED: usize = 16;
 
 impl Network {
-    /// `None` for a node that lacks the label. A shape that may lie anywhere has one domain.
+    /// Returns a node's domain for a shape, or `None` if the node lacks the label. For a shape without `within`, all
+    /// nodes are in one domain.
     pub fn domain(&self, shape: &Shape, node: NodeId) -> Option<Site> {
         shape.within.map_or(Some(self.topology.outside()), |level| self.topology.chain(node).at(level))
     }
@@ -20,9 +21,10 @@ impl Network {
         first.is_some() && nodes.all(|node| self.domain(shape, node) == first)
     }
 
-    /// How many of the first group's workers each domain has room for.
+    /// Returns how many of the first group's workers each domain has room for.
     pub fn slots_by_domain(&self, rooms: &RoomIndex, shape: &Shape, allowed: WorkerFilter) -> BTreeMap<Site, u64> {
-        let (demand, mut slots) = (&shape.groups[0].demand, BTreeMap::new());
+        let demand = &shape.groups[0].demand;
+        let mut slots = BTreeMap::new();
         for (node, class) in rooms.fitting_nodes(shape, demand, allowed) {
             if let Some(domain) = self.domain(shape, node) {
                 *slots.entry(domain).or_default() += u64::from(class.room.slots(demand));
@@ -31,10 +33,10 @@ impl Network {
         slots
     }
 
-    /// Those in which all of a job's workers fit at once, in rising order.
+    /// Returns the domains in which all of a job's workers fit at once, in rising order.
     pub fn domains_with_room(&self, rooms: &RoomIndex, shape: &Shape, allowed: WorkerFilter) -> Vec<Site> {
         if shape.within.is_none() {
-            return rooms.has_room(shape, allowed).then(|| self.topology.outside()).into_iter().collect();
+            return if rooms.has_room(shape, allowed) { vec![self.topology.outside()] } else { Vec::new() };
         }
         let takes_the_rest = |&domain: &Site| {
             shape.groups.len() == 1
@@ -46,7 +48,7 @@ impl Network {
         roomy.map(|(domain, _)| domain).filter(takes_the_rest).collect()
     }
 
-    /// Bounds a search for victims or seats to the domains that have most room in `rooms` already.
+    /// Bounds a search for victims or nodes to reserve, by keeping only the domains with the most room in `rooms`.
     pub fn keep_roomiest(&self, domains: &mut Vec<Site>, rooms: &RoomIndex, shape: &Shape, allowed: WorkerFilter) {
         if domains.len() > DOMAINS_SEARCHED {
             let slots = self.slots_by_domain(rooms, shape, allowed);

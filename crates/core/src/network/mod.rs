@@ -1,4 +1,4 @@
-//! How fast nodes are, and how far apart: as measured, else as the cluster file's `links` say, else as guessed.
+//! How fast nodes are, and how far apart. A measurement comes first, then the cluster file's `links`, then a guess.
 //!
 //! Nothing is kept for each pair of nodes. Times are in seconds, and bandwidths in bytes a second.
 
@@ -18,11 +18,11 @@ use crate::level::Level;
 use crate::units::WHOLE;
 
 const GBIT: f64 = 1e9 / 8.0;
-/// Round trip and bandwidth between sites of which only the level that they part at is known.
+/// The assumed round trip and bandwidth between two sites, by the level at which they diverge.
 const DEFAULT: [(f64, f64); 5] =
     [(0.08, GBIT), (0.002, 5.0 * GBIT), (0.0003, 10.0 * GBIT), (0.0002, 20.0 * GBIT), (0.0001, 25.0 * GBIT)];
 
-/// Something that transfers share. Each direction is apart.
+/// A node's port or a link, whose bandwidth transfers share. Each direction is a separate wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Wire {
     Out(NodeId),
@@ -30,34 +30,37 @@ pub enum Wire {
     In(NodeId),
 }
 
+/// Where a route's figures come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
     Measured,
-    /// From what was measured between each end and others.
+    /// The figures are inferred from measurements between each end and other sites.
     Inferred,
     Declared,
     Labels,
 }
 
+/// The round trip and bandwidth from one site to another.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Route {
     pub rtt: f64,
-    /// For one transfer, with nothing else going on.
+    /// The bandwidth of one transfer, with nothing else going on.
     pub bandwidth: f64,
     pub basis: Basis,
     /// The link between the ports, where one is known, and its capacity.
     link: Option<(Site, Site, f64)>,
 }
 
+/// A node's declared and measured speed and contention.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Speeds {
     pub stated: f64,
-    /// Of its CPUs, against the median node's.
+    /// The measured speed of the node's CPUs, relative to the median node's.
     pub measured: Option<f64>,
-    /// How much longer a worker takes, as a part of its time alone, for all of the node's CPUs being in others' use.
+    /// How much longer a worker takes when others use all of the node's CPUs, as a fraction of its time alone.
     pub contention: f64,
     pub measured_contention: Option<f64>,
-    /// In thousandths.
+    /// The node's CPUs, in thousandths.
     pub cpu: f64,
 }
 
@@ -67,7 +70,7 @@ struct Declared {
     bandwidth: Option<f64>,
 }
 
-/// The best seen: load and slow ends only ever make a reading worse than the link.
+/// The best readings seen. Load and slow ends only ever make a reading worse than the link is.
 #[derive(Clone, Copy, Debug, Default)]
 struct Best {
     rtt: Option<f64>,
@@ -81,20 +84,21 @@ impl Best {
     }
 }
 
+/// A model of the cluster's network and node speeds, built from a layout and a survey.
 #[derive(Clone, Debug, Default)]
 pub struct Network {
     pub topology: Topology,
     pub registry: Site,
     speeds: Vec<Speeds>,
-    /// Out and in, by node.
+    /// Each node's outgoing and incoming bandwidth.
     ports: Vec<[f64; 2]>,
     stand_ins: Vec<Option<Site>>,
-    /// In both orders.
+    /// The declared links, each entered in both directions.
     declared: FxHashMap<(Site, Site), Declared>,
-    /// By site: the fastest declared link to another.
+    /// The bandwidth of each site's fastest declared link to another site.
     fastest_links: Vec<Option<f64>>,
     measured: FxHashMap<(Site, Site), Best>,
-    /// By site: out to those beside it, and in from them.
+    /// Each site's best readings to its siblings and from them.
     uplinks: Vec<[Best; 2]>,
 }
 
@@ -122,7 +126,8 @@ impl Network {
                 *fastest = fastest.max(bandwidth.filter(|_| one != other).unwrap_or(0.0));
             }
         }
-        // A port is as fast as the inside of the smallest site that states that, or as any link from within it.
+        // A port is as fast as the inside of the smallest site that declares an inner bandwidth, or as any faster link
+        // from within that site.
         let port = |node: NodeId| {
             let mut fastest = 0f64;
             for site in self.topology.chain(node).sites().rev() {
@@ -157,7 +162,7 @@ impl Network {
                 ports[node.index()][side] = ports[node.index()][side].max(reading.bytes_per_second);
             }
         }
-        // Only a reading with the node next door shows a port; from further off it shows the link between.
+        // Only a reading with a sibling node measures a port. One from further away measures the link in between.
         for ((known, seen), uplinks) in self.ports.iter_mut().zip(ports).zip(&self.uplinks) {
             for side in 0..2 {
                 known[side] = if uplinks[side].rtt.is_some() { seen[side] } else { known[side].max(seen[side]) };
@@ -166,14 +171,14 @@ impl Network {
     }
 
     fn take_speeds(&mut self, layout: &Layout, processors: &[Processor]) {
-        let stated = layout.nodes.iter().map(|node| &node.machine).map(|machine| Speeds {
+        let declared = layout.nodes.iter().map(|node| &node.machine).map(|machine| Speeds {
             stated: machine.speed.max(1) as f64 / WHOLE as f64,
             measured: None,
             measured_contention: None,
             contention: machine.contention as f64 / WHOLE as f64,
             cpu: machine.cpu.max(1) as f64,
         });
-        self.speeds = stated.collect();
+        self.speeds = declared.collect();
         let mut paces: Vec<f64> = processors.iter().map(|processor| processor.pace).collect();
         paces.sort_unstable_by(f64::total_cmp);
         for Processor { node, pace, contention } in processors {
@@ -187,7 +192,8 @@ impl Network {
         &self.speeds[node.index()]
     }
 
-    /// A name that leads nowhere, as when its node has left, is taken to be far away.
+    /// Resolves a site's name. An unknown name, such as that of a node that has left, is taken to be outside the
+    /// cluster.
     pub fn site(&self, name: &str) -> Site {
         self.topology.find(name).unwrap_or(self.topology.outside())
     }
@@ -196,7 +202,8 @@ impl Network {
         self.topology.chain(from).fork(self.topology.chain(to))
     }
 
-    /// A site that is not a node stands for somewhere in it. `None` from a node to itself.
+    /// Returns the route between two sites, or `None` from a node to itself. A site that is not a node stands for some
+    /// point within it.
     pub fn route(&self, from: Site, to: Site) -> Option<Route> {
         let (source, target) = (self.topology.node(from), self.topology.node(to));
         let (level, branches) = self.fork(from, to).or(source.is_none().then_some((Level::Node, [None; 2])))?;
@@ -226,13 +233,14 @@ impl Network {
         Some((out.rtt?.max(into.rtt?), out.bandwidth.min(into.bandwidth)))
     }
 
-    /// Each figure comes from the link between the smallest sites that states it.
+    /// Overrides `guess` with declared links. Each figure comes from the link between the smallest sites that gives it.
     fn declared_route(&self, from: Site, to: Site, guess: Route) -> Route {
         let linked = |site| {
             let inside_out = (0..).zip(self.topology.chain(site).sites().rev());
             inside_out.filter(|(_, site)| self.fastest_links[site.index()].is_some())
         };
-        let (mut rtt, mut bandwidth) = ((u32::MAX, None), (u32::MAX, None));
+        let mut rtt = (u32::MAX, None);
+        let mut bandwidth = (u32::MAX, None);
         for (rise, one) in linked(from) {
             for (other_rise, other) in linked(to) {
                 let Some(link) = self.declared.get(&(one, other)) else { continue };
@@ -240,12 +248,13 @@ impl Network {
                 if link.rtt.is_some() && rise < rtt.0 {
                     rtt = (rise, link.rtt);
                 }
-                if let Some(stated) = link.bandwidth.filter(|_| rise < bandwidth.0) {
-                    bandwidth = (rise, Some((one, other, stated)));
+                if let Some(capacity) = link.bandwidth.filter(|_| rise < bandwidth.0) {
+                    bandwidth = (rise, Some((one, other, capacity)));
                 }
             }
         }
-        let (rtt, link) = (rtt.1, bandwidth.1);
+        let (_, rtt) = rtt;
+        let (_, link) = bandwidth;
         Route {
             rtt: rtt.unwrap_or(guess.rtt),
             bandwidth: link.map_or(guess.bandwidth, |(.., bandwidth)| bandwidth),
@@ -255,12 +264,12 @@ impl Network {
         }
     }
 
-    /// The site that can stand for a node in all routes from outside it, but for the node's own port.
+    /// Returns the site that can represent a node in all routes from outside that site, apart from the node's own port.
     pub fn stand_in(&self, node: NodeId) -> Option<Site> {
         self.stand_ins[node.index()]
     }
 
-    /// What a transfer takes a share of, each with its capacity.
+    /// Returns the wires that a transfer uses, each with its capacity.
     pub fn wires(&self, from: Site, to: Site, route: &Route) -> impl Iterator<Item = (Wire, f64)> + use<> {
         let out = self.topology.node(from).map(|node| (Wire::Out(node), self.ports[node.index()][0]));
         let into = self.topology.node(to).map(|node| (Wire::In(node), self.ports[node.index()][1]));

@@ -5,31 +5,33 @@ use std::collections::BTreeMap;
 use super::{Level, Site, Topology};
 use crate::NodeId;
 
-/// Fresh figures only. They are not stored, since probes send theirs again.
+/// The fresh measurements from probes. They are not stored, since probes send them again.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Survey {
     pub readings: Vec<Reading>,
     pub processors: Vec<Processor>,
 }
 
+/// One measurement of the route between two nodes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reading {
     pub from: NodeId,
     pub to: NodeId,
-    /// In seconds.
+    /// The round-trip time in seconds.
     pub rtt: f64,
     pub bytes_per_second: f64,
 }
 
+/// One measurement of a node's CPUs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Processor {
     pub node: NodeId,
-    /// Of one thread, in any unit that all nodes share.
+    /// The speed of one thread, in any unit that all nodes share.
     pub pace: f64,
     pub contention: Option<f64>,
 }
 
-/// Two sites side by side, and a node in each that stands for it.
+/// Two sibling sites to measure between, and the node that represents each.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sample {
     pub sites: [Site; 2],
@@ -37,7 +39,8 @@ pub struct Sample {
 }
 
 impl Topology {
-    /// Pairs each site with the next few beside it, so that the samples grow only as the nodes do. Its nodes take turns.
+    /// Pairs each site with its next few siblings, so that the number of samples is linear in the number of nodes. A
+    /// site's nodes take turns to represent it.
     pub fn samples(&self, nodes: impl Iterator<Item = NodeId>) -> Vec<Sample> {
         let mut families: BTreeMap<Option<Site>, BTreeMap<Site, Vec<NodeId>>> = BTreeMap::new();
         for node in nodes {

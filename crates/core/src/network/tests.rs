@@ -29,8 +29,8 @@ fn reading(from: u32, to: u32, ms: f64, gbit: f64) -> Reading {
     Reading { from: NodeId(from), to: NodeId(to), rtt: ms / 1e3, bytes_per_second: gbit * GBIT }
 }
 
-/// In milliseconds and gigabits.
-fn way(network: &Network, from: &str, to: &str) -> (f64, f64, Basis) {
+/// Returns a route's round trip in milliseconds, its bandwidth in gigabits a second, and its basis.
+fn route_figures(network: &Network, from: &str, to: &str) -> (f64, f64, Basis) {
     let route = network.route(network.site(from), network.site(to)).unwrap();
     ((route.rtt * 1e6).round() / 1e3, route.bandwidth / GBIT, route.basis)
 }
@@ -47,13 +47,13 @@ fn each_figure_comes_from_the_narrowest_link_that_states_it_and_else_from_labels
         ("region=bucket", "zone=x", Some(9), Some(4)),
     ];
     let network = Network::new(&layout(NODES, &links), &Survey::default());
-    assert_eq!(way(&network, "d", "b"), (40.0, 2.0, Basis::Declared));
-    assert_eq!(way(&network, "a", "d"), (40.0, 1.0, Basis::Declared));
-    assert_eq!(way(&network, "a", "b"), (0.1, 100.0, Basis::Declared));
-    assert_eq!(way(&network, "a", "c"), (0.2, 3.0, Basis::Labels));
-    assert_eq!(way(&network, "a", "e"), (2.0, 5.0, Basis::Labels));
-    assert_eq!(way(&network, "region=bucket", "a"), (9.0, 4.0, Basis::Declared));
-    assert_eq!(way(&network, "nowhere", "a"), (80.0, 1.0, Basis::Labels));
+    assert_eq!(route_figures(&network, "d", "b"), (40.0, 2.0, Basis::Declared));
+    assert_eq!(route_figures(&network, "a", "d"), (40.0, 1.0, Basis::Declared));
+    assert_eq!(route_figures(&network, "a", "b"), (0.1, 100.0, Basis::Declared));
+    assert_eq!(route_figures(&network, "a", "c"), (0.2, 3.0, Basis::Labels));
+    assert_eq!(route_figures(&network, "a", "e"), (2.0, 5.0, Basis::Labels));
+    assert_eq!(route_figures(&network, "region=bucket", "a"), (9.0, 4.0, Basis::Declared));
+    assert_eq!(route_figures(&network, "nowhere", "a"), (80.0, 1.0, Basis::Labels));
     assert_eq!(network.route(network.site("a"), network.site("a")), None);
 }
 
@@ -71,10 +71,10 @@ fn a_reading_overrides_links_and_stands_for_the_sites_that_it_joins() {
     let readings = vec![reading(0, 3, 30.0, 0.5), reading(3, 4, 50.0, 0.25), reading(1, 0, 0.3, 0.125)];
     let layout = layout(NODES, &[("zone=x", "zone=y", Some(40), Some(2))]);
     let network = Network::new(&layout, &Survey { readings, ..Survey::default() });
-    assert_eq!(way(&network, "c", "d"), (30.0, 0.5, Basis::Measured));
-    assert_eq!(way(&network, "b", "d"), (30.0, 0.125, Basis::Measured), "b's own port is slower");
-    assert_eq!(way(&network, "c", "e"), (50.0, 0.25, Basis::Inferred));
-    assert_eq!(way(&network, "d", "c"), (40.0, 2.0, Basis::Declared));
+    assert_eq!(route_figures(&network, "c", "d"), (30.0, 0.5, Basis::Measured));
+    assert_eq!(route_figures(&network, "b", "d"), (30.0, 0.125, Basis::Measured), "b's own port is slower");
+    assert_eq!(route_figures(&network, "c", "e"), (50.0, 0.25, Basis::Inferred));
+    assert_eq!(route_figures(&network, "d", "c"), (40.0, 2.0, Basis::Declared));
 }
 
 #[test]
@@ -83,15 +83,17 @@ fn samples_and_memory_grow_only_as_the_nodes_do() {
     for name in [labelled, |n| format!("n{n}")] {
         let layout = layout((0..10_000).map(name), &[]);
         let samples = Topology::of(&layout).samples(layout.node_ids());
-        let mut updates = vec![0; 10_000];
-        samples.iter().for_each(|sample| updates[sample.nodes[1].index()] += 1);
-        assert!(updates.iter().all(|count| (3..=12).contains(count)) && samples.len() < 35_000);
+        let mut counts = vec![0; 10_000];
+        for sample in &samples {
+            counts[sample.nodes[1].index()] += 1;
+        }
+        assert!(counts.iter().all(|count| (3..=12).contains(count)) && samples.len() < 35_000);
 
-        let readings = samples.iter().map(|it| reading(it.nodes[0].0, it.nodes[1].0, 1.0, 7.0)).collect();
+        let readings = samples.iter().map(|sample| reading(sample.nodes[0].0, sample.nodes[1].0, 1.0, 7.0)).collect();
         let network = Network::new(&layout, &Survey { readings, ..Survey::default() });
         assert_eq!(network.measured.len(), samples.len());
         for other in (1..10_000).step_by(37) {
-            assert_eq!(way(&network, "n0", &format!("n{other}")).1, 7.0, "every pair has a figure");
+            assert_eq!(route_figures(&network, "n0", &format!("n{other}")).1, 7.0, "every pair has a figure");
         }
     }
 }

@@ -10,8 +10,8 @@ use crate::machine::Machine;
 use crate::refusal::quoted;
 use crate::{NodeId, Refusal, refuse};
 
-/// The labels that give each level, the first found counting. The long ones are set by Kubernetes, Google, AWS and
-/// NVIDIA's Topograph.
+/// The labels that give each level. The first one that a node has is used. The long ones are set by Kubernetes, Google,
+/// AWS and NVIDIA's Topograph.
 const LABELS: [&[&str]; 4] = [
     &["region"],
     &["zone", "topology.kubernetes.io/zone"],
@@ -37,7 +37,7 @@ impl Level {
     }
 }
 
-/// A node's site has the node's number.
+/// A region, zone, switch, rack or node. A node's site has the same number as the node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Site(u32);
 
@@ -55,7 +55,7 @@ impl From<NodeId> for Site {
     }
 }
 
-/// A site and those around it, by level. Sorting by it puts neighbours together.
+/// A site and the sites that contain it, by level. Sorting by chain puts neighbours together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Chain([Site; 5]);
 
@@ -66,12 +66,12 @@ impl Chain {
         Some(self.0[level as usize]).filter(|&site| site != Site::NONE)
     }
 
-    /// From the outside in.
+    /// Returns the chain's sites, widest first.
     pub fn sites(&self) -> impl DoubleEndedIterator<Item = Site> + Clone {
         self.0.into_iter().filter(|&site| site != Site::NONE)
     }
 
-    /// The level at which two chains part, and the largest site of each that the other is not in.
+    /// Returns the level at which two chains diverge, and the largest site of each that the other is not in.
     pub fn fork(&self, other: &Chain) -> Option<(Level, [Option<Site>; 2])> {
         let at = (0..5).find(|&at| self.0[at] != other.0[at])?;
         let branch = |chain: &Chain| chain.0[at..].iter().copied().find(|&site| site != Site::NONE);
@@ -84,16 +84,17 @@ impl Chain {
     }
 }
 
+/// The tree of a cluster's sites.
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
     chains: Vec<Chain>,
-    /// Of the sites that are not nodes, which follow those that are.
+    /// The names of the sites that are not nodes. Those sites are numbered after the nodes.
     names: Vec<String>,
-    /// A name that several sites have leads to them all.
+    /// The sites that have each name. Several may share one.
     named: FxHashMap<String, Vec<Site>>,
 }
 
-/// `zone=a`, as opposed to a node's name.
+/// Parses a name such as `zone=a` into its level and label. Returns `None` for a node's name.
 fn group_name(name: &str) -> Option<(Level, &str)> {
     let (level, label) = name.split_once('=')?;
     Some((level.parse().ok().filter(|&level| level != Level::Node)?, label.trim())).filter(|_| !label.trim().is_empty())
@@ -106,19 +107,24 @@ impl Topology {
         let mut known: FxHashMap<(Option<Site>, Level, &str), Site> = FxHashMap::default();
         let mut paths = Vec::new();
         for (id, node) in layout.node_ids().zip(&layout.nodes) {
-            let (mut chain, machine) = (Chain::EMPTY, &node.machine);
+            let mut chain = Chain::EMPTY;
+            let machine = &node.machine;
             let labels = || Level::NAMED[..4].iter().filter_map(|&(_, level)| Some((level, level.label(machine)?)));
             for (depth, (level, label)) in labels().enumerate().filter(|_| !node.retired) {
                 let site = *known.entry((chain.sites().next_back(), level, label)).or_insert_with(|| {
                     let site = topology.add(chain, level, format!("{level}={label}"));
                     let path: Vec<&str> = labels().take(depth + 1).map(|(_, label)| label).collect();
-                    paths.extend((depth > 0).then(|| (site, format!("{level}={}", path.join("/")))));
+                    if depth > 0 {
+                        paths.push((site, format!("{level}={}", path.join("/"))));
+                    }
                     site
                 });
                 chain = chain.with(level, site);
             }
             topology.chains[id.index()] = chain.with(Level::Node, id.into());
-            topology.named.extend((!node.retired).then(|| (machine.name.clone(), vec![id.into()])));
+            if !node.retired {
+                topology.named.insert(machine.name.clone(), vec![id.into()]);
+            }
         }
         for (site, path) in paths {
             let name = &mut topology.names[site.index() - layout.nodes.len()];
@@ -150,19 +156,20 @@ impl Topology {
         self.chains.len()
     }
 
-    /// Of the sites that are not nodes. `outside` is the first.
+    /// Returns the number of sites that are not nodes. `outside` is the first of them.
     pub fn group_count(&self) -> usize {
         self.names.len()
     }
 
-    /// The sites that only a link or the registry names. Each may be a bucket's, or a slip of the pen.
+    /// Returns the names of the sites that only a link or the registry mentions. Each may be a bucket's site, or a
+    /// typo.
     pub fn nodeless<'a>(&'a self, layout: &'a Layout) -> impl Iterator<Item = &'a str> {
         let held: BTreeSet<Site> = layout.node_ids().flat_map(|node| self.chain(node).sites()).collect();
         let groups = (self.outside().0 + 1..self.chains.len() as u32).map(Site);
         groups.filter(move |site| !held.contains(site)).map(|site| self.name(layout, site))
     }
 
-    /// Far from everything.
+    /// Returns the site that stands for anywhere outside the cluster. It is far from every other site.
     pub fn outside(&self) -> Site {
         Site((self.chains.len() - self.names.len()) as u32)
     }
@@ -175,7 +182,7 @@ impl Topology {
         (site < self.outside()).then_some(NodeId(site.0))
     }
 
-    /// The smallest labelled site that a site is or is in; else itself.
+    /// Returns the smallest labelled site that is or contains `site`. If there is none, it returns `site`.
     pub fn locality(&self, site: Site) -> Site {
         self.chain(site).sites().rfind(|&other| self.node(other).is_none()).unwrap_or(site)
     }
@@ -200,7 +207,7 @@ impl Topology {
         self.node(self.find(name)?)
     }
 
-    /// Why a name leads to no one site. It offers only the sites that hold one of the `known` nodes.
+    /// Refuses a name unless it matches exactly one site. The message suggests only sites that hold a `known` node.
     pub fn check(&self, layout: &Layout, name: &str, known: impl Iterator<Item = NodeId>) -> Result<(), Refusal> {
         let found = self.lookup(name);
         if found.len() == 1 {

@@ -37,7 +37,8 @@ impl Layout {
         order::by_name(name).expect("it was checked when the layout was made")
     }
 
-    /// Returns a queue's order only if that ranks workspaces and users, so that their jobs can change places as they wait.
+    /// Returns a queue's order only if it ranks workspaces and users, so that their jobs can change places as they
+    /// wait.
     pub fn owner_order(&self, queue: QueueId) -> Option<&'static dyn QueueOrder> {
         Some(self.order(queue)).filter(|order| order.ranks_owners())
     }

@@ -10,14 +10,15 @@ use crate::{QueueId, Span, Time};
 
 pub const DAY: Span = Span::secs(86_400);
 
+/// The key under which use is summed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Account {
-    /// Since the epoch, in UTC. It is 0 in a journal that does not tell days apart.
+    /// Days since the epoch, in UTC. It is 0 in a journal that does not tell days apart.
     pub day: u64,
     pub queue: QueueId,
-    /// Among those of the queue's allocation.
+    /// The index of the billing term in the queue's allocation.
     pub term: usize,
-    /// Both are empty in the account of what was done with the queue's own GPUs.
+    /// `workspace` and `user` are both empty in the account that records how the queue's own GPUs were used.
     pub workspace: String,
     pub user: String,
 }
@@ -28,18 +29,18 @@ impl Account {
     }
 }
 
-/// In the units of [`ResourceTime`]. All but `cpu` are of GPUs.
+/// Use over time, in the units of [`ResourceTime`]. Every field but `cpu` counts GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Use {
     pub gpu: u128,
     pub cpu: u128,
-    /// The part of `gpu` that was taken as a guest.
+    /// The part of `gpu` that was borrowed.
     pub borrowed: u128,
     /// The part of `gpu` whose attempts were evicted.
     pub lost: u128,
-    /// What any job held of the queue's own. After a resize that may be another queue's job.
+    /// How much of the queue's own capacity was held by any job. After a resize, that may be another queue's job.
     pub occupied: u128,
-    /// The part of that which guests held.
+    /// The part of `occupied` that borrowers held.
     pub lent: u128,
 }
 
@@ -54,6 +55,7 @@ impl Use {
     }
 }
 
+/// Use summed by account.
 #[derive(Default)]
 pub struct Journal {
     by_day: bool,
@@ -65,8 +67,8 @@ impl Journal {
         Journal { by_day: true, ..Journal::default() }
     }
 
-    /// Splits a stretch of time wherever the day, or the terms of the queue's allocation, changed.
-    fn book(
+    /// Records use over a period, split wherever the day or the allocation's billing term changes.
+    fn record(
         &mut self,
         layout: &Layout,
         (queue, workspace, user): (QueueId, &str, &str),
@@ -84,14 +86,16 @@ impl Journal {
         }
     }
 
-    /// `layout` must be no older than the job and the ownership.
+    /// Records what a job held during a period. `layout` must be no older than the job and the ownership.
     pub fn see_job(&mut self, layout: &Layout, ownership: &Ownership, job: &Job, (from, to): (Time, Time)) {
-        let (spec, home) = (&*job.spec, &layout[job.spec.queue]);
+        let spec = &*job.spec;
+        let home = &layout[job.spec.queue];
         for attempt in &job.attempts {
-            let (from, to) = (attempt.started.max(from), attempt.result.as_ref().map_or(to, |it| it.at.min(to)));
+            let from = attempt.started.max(from);
+            let to = attempt.result.as_ref().map_or(to, |result| result.at.min(to));
             let is_guest = attempt.borrowed.is_some() || home.kind == QueueKind::Shared;
             let is_lost = attempt.result.as_ref().is_some_and(|result| result.outcome == Outcome::Preempted);
-            self.book(layout, (spec.queue, &spec.workspace, &spec.user), (from, to), |length| {
+            self.record(layout, (spec.queue, &spec.workspace, &spec.user), (from, to), |length| {
                 let ResourceTime { gpu, cpu } = ResourceTime::of(spec.shape.total(), length);
                 Use {
                     gpu,
@@ -101,13 +105,13 @@ impl Journal {
                     ..Use::default()
                 }
             });
-            for spot in attempt.workers.iter().map(|worker| &worker.placement) {
-                let share = u64::from(spec.shape.groups[usize::from(spot.group)].demand.share());
-                for (Slice { queue, part }, period) in ownership.slices(spot.node, from, to) {
-                    let gpu = share * spot.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).count() as u64;
+            for placement in attempt.workers.iter().map(|worker| &worker.placement) {
+                let share = u64::from(spec.shape.groups[usize::from(placement.group)].demand.share());
+                for (Slice { queue, part }, period) in ownership.slices(placement.node, from, to) {
+                    let gpu = share * placement.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).count() as u64;
                     let is_loan = is_guest && layout[*queue].allocation == home.allocation;
                     if gpu > 0 {
-                        self.book(layout, (*queue, "", ""), period, |length| {
+                        self.record(layout, (*queue, "", ""), period, |length| {
                             let occupied = ResourceTime::of(Resources { gpu, ..Resources::default() }, length).gpu;
                             Use { occupied, lent: occupied * u128::from(is_loan), ..Use::default() }
                         });

@@ -11,6 +11,7 @@ use crate::layout::{Allocation, BillingTerm, Charge, Layout, ResourceTime};
 use crate::resources::Resources;
 use crate::{QueueId, Time};
 
+/// What the rows of a usage report are grouped by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum By {
     Project,
@@ -29,16 +30,17 @@ impl By {
         ("user", By::User),
     ];
 
-    /// Whether its rows hold capacity, and so have a size and a bill.
+    /// Whether rows of this kind hold capacity, and so have a size and a bill.
     pub fn holds_capacity(self) -> bool {
         matches!(self, By::Project | By::Allocation | By::Queue)
     }
 }
 
+/// The totals in one row of a usage report.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     pub bill: Charge,
-    /// What was used, at its allocation's price.
+    /// The value of what was used, at its allocation's price.
     pub worth: Charge,
     pub size: ResourceTime,
     pub used: Use,
@@ -47,9 +49,11 @@ pub struct Tally {
 /// A row's name, and the currency of its money.
 pub type Heading = (String, Option<String>);
 
-/// Whether to count an allocation's capacity, or what a workspace and a user held in it, for as long as a term held.
+/// A filter that decides what counts during one billing term. Given a workspace and a user, it decides on their use of
+/// the allocation. Given `None`, it decides on the allocation's capacity.
 pub type Counts<'a> = &'a (dyn Fn(&Allocation, &BillingTerm, Option<(&str, &str)>) -> bool + Sync);
 
+/// A usage report that is being summed.
 pub struct Usage<'a> {
     counts: Counts<'a>,
     layout: &'a Layout,
@@ -58,13 +62,14 @@ pub struct Usage<'a> {
 }
 
 impl<'a> Usage<'a> {
-    /// `layout` must be no older than anything that it is shown.
+    /// Starts an empty report. `layout` must be no older than anything that is added to it.
     pub fn new(layout: &'a Layout, by: By, counts: Counts<'a>) -> Usage<'a> {
         Usage { counts, layout, by, tallies: BTreeMap::new() }
     }
 
     fn tally(&mut self, queue: QueueId, term: &BillingTerm, holder: Option<(&str, &str)>) -> Option<&mut Tally> {
-        let allocation = Some(self.layout.allocation_of(queue)).filter(|it| (self.counts)(it, term, holder))?;
+        let allocation =
+            Some(self.layout.allocation_of(queue)).filter(|allocation| (self.counts)(allocation, term, holder))?;
         let name = match self.by {
             By::Project => term.project.clone(),
             By::Allocation => allocation.name.clone(),
@@ -79,9 +84,9 @@ impl<'a> Usage<'a> {
         let term = &self.layout.allocation_of(account.queue).terms[account.term];
         if let Some(tally) = self.tally(account.queue, term, account.holder()) {
             tally.used.add(used);
-            term.price
-                .iter()
-                .for_each(|price| tally.worth.add_work(price, ResourceTime { gpu: used.gpu, cpu: used.cpu }));
+            if let Some(price) = &term.price {
+                tally.worth.add_work(price, ResourceTime { gpu: used.gpu, cpu: used.cpu });
+            }
         }
     }
 
@@ -91,14 +96,19 @@ impl<'a> Usage<'a> {
             if let Some(tally) = self.tally(queue, term, None) {
                 let work = ResourceTime::of(size, end - start);
                 tally.size = ResourceTime { gpu: tally.size.gpu + work.gpu, cpu: tally.size.cpu + work.cpu };
-                term.price.iter().for_each(|price| tally.bill.add_work(price, work));
+                if let Some(price) = &term.price {
+                    tally.bill.add_work(price, work);
+                }
             }
         }
     }
 
     pub fn see_capacity(&mut self, ownership: &Ownership, (from, to): (Time, Time)) {
         if self.by == By::Queue {
-            return ownership.sizes(from, to).for_each(|(queue, size, period)| self.see_size(queue, size, period));
+            for (queue, size, period) in ownership.sizes(from, to) {
+                self.see_size(queue, size, period);
+            }
+            return;
         }
         for allocation in &self.layout.allocations {
             for (term, start, end) in allocation.terms_between(from, to) {

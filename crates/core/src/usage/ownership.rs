@@ -4,7 +4,7 @@ use crate::layout::Slice;
 use crate::resources::Resources;
 use crate::{NodeId, QueueId, Time};
 
-/// Values, each with the moment from which it held.
+/// A series of values, each with the time from which it applied.
 #[derive(Clone)]
 struct Timeline<T>(Vec<(Time, T)>);
 
@@ -16,7 +16,8 @@ fn timeline<T>(all: &mut Vec<Timeline<T>>, index: usize) -> &mut Timeline<T> {
 }
 
 impl<T> Timeline<T> {
-    /// A value that is dated no earlier gives way, since it lasted no time or was dated by a clock that ran ahead.
+    /// Sets the value from `from` on. Values dated at or after `from` are dropped, since they lasted no time or were
+    /// dated by a clock that ran ahead.
     fn set(&mut self, from: Time, value: T) {
         while self.0.pop_if(|(since, _)| *since >= from).is_some() {}
         self.0.push((from, value));
@@ -34,16 +35,17 @@ impl<T> Timeline<T> {
     }
 }
 
+/// The history of how nodes were divided among queues.
 #[derive(Clone, Default)]
 pub struct Ownership {
-    /// By queue.
+    /// Each queue's size over time, indexed by queue.
     sizes: Vec<Timeline<Resources>>,
-    /// By node.
+    /// Each node's slices over time, indexed by node.
     owners: Vec<Timeline<Vec<Slice>>>,
 }
 
 impl Ownership {
-    /// Notes that a node has been divided in this way from a moment on. The oldest must come first.
+    /// Records that a node has had these slices from `since` on. Calls must come oldest first.
     pub fn assign(&mut self, node: NodeId, since: Time, slices: Vec<Slice>) {
         let owners = timeline(&mut self.owners, node.index());
         for slice in owners.latest().into_iter().flatten() {

@@ -28,38 +28,40 @@ pub struct WorkerPlacement {
     pub gpus: Devices,
 }
 
-/// A spot for each of a job's workers, in worker order.
+/// The placement of each of a job's workers, in worker order.
 pub type Placement = Vec<WorkerPlacement>;
 
+/// How a worker ended, as the executor reports it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum WorkerEnd {
     Exited {
         code: i32,
-        /// Whether our stop signal reached it first, as an order to stop or as a warning.
+        /// Whether our stop signal reached the worker before it exited, either to stop it or as a warning.
         signalled: bool,
         /// What the executor knows of the cause, such as a memory limit.
         note: Option<String>,
     },
-    /// Told to stop before it was launched.
+    /// The worker was told to stop before it was launched.
     NeverLaunched,
     Lost(String),
-    /// A fault of ours or of the cluster, which may pass.
+    /// The launch failed through a fault of ours or of the cluster, which may be temporary.
     LaunchFault(String),
-    /// The cluster would not take it. The job stays out of line, where it evicts nobody, until a probe passes.
+    /// The cluster would not accept the worker. The job stays out of line, and so evicts nobody, until a probe passes.
     Refused(Rejection),
-    /// Its owner took it away.
+    /// The worker's owner removed it.
     Withdrawn(String),
-    /// The job's own fault, such as a missing program.
+    /// The launch failed through the job's own fault, such as a missing program.
     Unlaunchable {
         code: i32,
         cause: String,
     },
 }
 
+/// The cluster's reason for not accepting a worker.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rejection {
     pub cause: String,
-    /// It is likely to be lifted, as a full quota is, so it never fails the job.
+    /// Whether the rejection is likely to be temporary, as a full quota is. Such a rejection never fails the job.
     pub passing: bool,
 }
 
@@ -74,7 +76,7 @@ pub enum Phase {
 pub struct Worker {
     pub placement: WorkerPlacement,
     pub phase: Phase,
-    /// What holds up its start, in the executor's words.
+    /// What delays the worker's start, in the executor's words.
     pub delay: Option<Box<str>>,
 }
 
@@ -90,7 +92,7 @@ impl Worker {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StopCause {
     Cancel(String),
-    /// For the named job, or for a forced change of capacity.
+    /// The attempt is evicted for the named job, or with `None` for a forced change of capacity.
     Evict(Option<JobId>),
     TimeLimit,
     Silent(Silence),
@@ -104,16 +106,17 @@ pub struct Stop {
     pub kill_at: Time,
 }
 
-/// What an attempt has really used. Each figure is that of the worker for which it is highest.
+/// What an attempt has really used. Each figure is the highest among its workers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Measured {
     pub watched: Span,
-    /// In thousandths.
+    /// The mean CPU use, in thousandths of a CPU.
     pub cpu_mean: u64,
     pub cpu_peak: u64,
     pub memory_peak: u64,
-    /// Where it has whole GPUs that say: their mean load in percent, and how many were ever at work.
+    /// The mean GPU load in percent. It is known only for whole GPUs that report their load.
     pub gpu_load: Option<u32>,
+    /// How many of those GPUs were ever busy.
     pub gpus_at_work: Option<u32>,
 }
 
@@ -126,19 +129,20 @@ pub struct AttemptResult {
     pub cause: Option<String>,
 }
 
+/// One run of a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
-    /// From 1.
+    /// Attempts are numbered from 1.
     pub number: u32,
-    /// Orders starts and reservations that fall in one millisecond.
+    /// A sequence number that orders starts and reservations within one millisecond.
     pub stamp: u64,
     pub started: Time,
     pub workers: Vec<Worker>,
-    /// The shared queue, where the job holds this room as its guest.
+    /// The shared queue, if the job has borrowed this room through it.
     pub borrowed: Option<QueueId>,
     pub decision: Option<Box<PlacementDecision>>,
     pub measured: Option<Box<Measured>>,
-    /// Whether its workers have been ordered to be warned of its time limit.
+    /// Whether the directive to warn the workers of the time limit has been issued.
     pub warned: bool,
     pub stop: Option<Stop>,
     pub result: Option<AttemptResult>,

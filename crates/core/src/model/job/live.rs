@@ -14,13 +14,13 @@ use crate::{JobId, NodeId, Priority, QueueId, Span, Time, WorkerId};
 pub struct Claim {
     pub since: Time,
     pub placement: Placement,
-    /// Its victims, and the jobs already stopping that it counts on.
+    /// The claim's victims, and the jobs already stopping whose room it counts on.
     pub awaited: Arc<[JobId]>,
-    /// Those of them that must go before it is within its limits, wherever they run.
+    /// The awaited jobs that must end, wherever they run, before the claimant is within its limits.
     pub over_limit: Vec<JobId>,
-    /// When the last of them is killed, if it has not gone by then.
+    /// When the last awaited job is killed, if it has not exited by then.
     pub due: Time,
-    /// The shared queue, where the job holds this room as its guest.
+    /// The shared queue, if the job has borrowed this room through it.
     pub borrowed: Option<QueueId>,
 }
 
@@ -31,13 +31,14 @@ pub struct ReservedNode {
     pub workers: SmallVec<[u32; 2]>,
 }
 
+/// Nodes that are set aside for a waiting job, so that later jobs cannot starve it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reservation {
-    /// The reservation's date. Attempts with a lower stamp were already running when it was first made.
+    /// The sequence number from when the reservation was first made. Attempts with a lower stamp were running already.
     pub stamp: u64,
-    /// When a job of its priority first took its room by outranking it.
+    /// When a job of the same priority first took the reserved room by outranking this job.
     pub outranked: Option<Time>,
-    /// Empty while no nodes could hold the job. The date is kept for when some can.
+    /// The list is empty while no nodes could hold the job. The stamp is kept for when some can.
     pub reserved_nodes: Vec<ReservedNode>,
 }
 
@@ -51,64 +52,65 @@ pub struct Ending {
 /// What has gone wrong so far, for retries and backoff.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RetryCounters {
-    /// Failed attempts, which alone spend `retries`.
+    /// The number of failed attempts. Only these count against `retries`.
     pub failures: u32,
-    /// Launch faults in a row.
+    /// The number of consecutive launch faults.
     pub faults: u32,
-    /// Quick exits of a service in a row.
+    /// The number of consecutive quick exits of a service.
     pub restarts: u32,
-    /// Attempts in a row that were lost soon after they started.
+    /// The number of consecutive attempts that were lost soon after they started.
     pub losses: u32,
-    /// Reservations at home that it gave up in order to borrow, since it last started there.
+    /// The number of reservations in its own queue that the job gave up to borrow, since it last started there.
     pub forfeits: u32,
-    /// Times that it went back in line at its time limit.
+    /// The number of times that the job was requeued at its time limit.
     pub requeues: u32,
 }
 
-/// A job's place in a line whose order ranks no owners. The lowest goes first.
+/// A job's sort key in a queue whose order does not rank owners. The lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
     pub priority: Reverse<Priority>,
-    /// The queue's order gives this.
+    /// The key that the queue's order gives the job.
     pub key: u64,
     /// Ids sort by arrival.
     pub job: JobId,
 }
 
-/// What the orders of a job's queues make of it. The cell works this out from the layout, so it is not stored.
+/// The keys that the orders of a job's queues give it. The cell derives them from the layout, so they are not stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OrderKeys {
-    /// Its key in its own queue.
+    /// The job's key in its own queue.
     pub at_home: u64,
-    /// Its key in `shared`, when it borrows.
+    /// The job's key in `shared`, when it borrows.
     pub as_guest: u64,
-    /// It may reserve no nodes before this.
+    /// The job may not reserve nodes before this time.
     pub reserves_from: Option<Time>,
 }
 
+/// A job's spec, together with all of its changing state.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
     pub id: JobId,
-    /// Stored once for a whole array.
+    /// The spec is stored once for a whole array.
     pub spec: Arc<JobSpec>,
-    /// Counts its changes, so that a client can wait for the next.
+    /// The number of changes to the job, so that a client can wait for the next.
     pub revision: u32,
-    /// Always `medium` in an allocation without queues.
+    /// The priority is always `medium` in an allocation without queues.
     pub priority: Priority,
     pub order: OrderKeys,
-    /// It has waited for as long as its queue's order asks before it may reserve nodes.
+    /// Whether the job has waited as long as its queue's order requires before it may reserve nodes.
     pub is_of_age: bool,
     pub held: bool,
-    /// An array member kept out of line by the array's limit.
+    /// Whether this is an array member that the array's limit keeps out of line.
     pub parked: bool,
     pub waits_for: Vec<Dependency>,
     pub not_before: Option<Time>,
     pub delay_wait: Option<Box<DelayWait>>,
-    /// When it first passed up a place, since it last started.
+    /// When the job first passed up a place, since it last started.
     pub delayed_since: Option<Time>,
     pub claim: Option<Box<Claim>>,
     pub reservation: Option<Box<Reservation>>,
-    /// The latest [`Job::ATTEMPTS_KEPT`].
+    /// The latest attempts, up to [`Job::ATTEMPTS_KEPT`] of them.
     pub attempts: Vec<Attempt>,
     pub retry_counters: RetryCounters,
     pub pending_since: Time,
@@ -121,7 +123,7 @@ impl Job {
     /// Bounds the size of a service that restarts for months.
     pub const ATTEMPTS_KEPT: usize = 1000;
 
-    /// The attempt that holds room now.
+    /// Returns the open attempt, which is the one that holds room now.
     pub fn attempt(&self) -> Option<&Attempt> {
         self.attempts.last().filter(|attempt| attempt.result.is_none())
     }
@@ -144,7 +146,7 @@ impl Job {
         }
     }
 
-    /// The workers of the present attempt that have not ended.
+    /// Returns the workers of the open attempt that have not ended.
     pub fn live_workers(&self) -> impl Iterator<Item = (WorkerId, &Worker)> {
         self.attempt().into_iter().flat_map(move |attempt| {
             let live = (0..).zip(&attempt.workers).filter(|(_, worker)| worker.end().is_none());
@@ -152,6 +154,7 @@ impl Job {
         })
     }
 
+    /// Whether the job consists of external workers.
     pub fn is_outside(&self) -> bool {
         matches!(self.spec.origin, Origin::External(_))
     }
@@ -160,21 +163,23 @@ impl Job {
         matches!(self.spec.origin, Origin::Task(_))
     }
 
-    /// Our gangs keep all their room until the last worker ends. That of an outside worker is needed by its replacement.
+    /// Whether the job still holds a worker's room. Our gangs keep all their room until the last worker ends. An
+    /// external worker frees its room when it ends, because its replacement needs it.
     pub fn holds_room_for(&self, worker: &Worker) -> bool {
         !self.is_outside() || worker.end().is_none()
     }
 
-    /// What its attempt or its claim takes.
+    /// Returns the resources that the job's attempt or claim takes.
     pub fn held(&self) -> Resources {
         let size = |worker: &Worker| self.spec.shape.groups[usize::from(worker.placement.group)].demand.size;
-        match self.is_outside() && self.attempt().is_some() {
-            true => self.live_workers().map(|(_, worker)| size(worker)).sum(),
-            false => self.spec.shape.total(),
+        if self.is_outside() && self.attempt().is_some() {
+            self.live_workers().map(|(_, worker)| size(worker)).sum()
+        } else {
+            self.spec.shape.total()
         }
     }
 
-    /// Whether its last attempt was turned away by the cluster.
+    /// Whether the cluster refused the job's last attempt.
     pub fn was_refused(&self) -> bool {
         let mut workers = self.attempts.last().into_iter().flat_map(|attempt| &attempt.workers);
         workers.any(|worker| matches!(worker.end(), Some(WorkerEnd::Refused(_))))
@@ -186,56 +191,66 @@ impl Job {
     }
 
     pub fn on_preempt(&self) -> OnPreempt {
-        let usual = if self.priority == Priority::SharedLow { OnPreempt::End } else { OnPreempt::Requeue };
-        self.spec.on_preempt.unwrap_or(usual)
+        let default = if self.priority == Priority::SharedLow { OnPreempt::End } else { OnPreempt::Requeue };
+        self.spec.on_preempt.unwrap_or(default)
     }
 
     pub fn limit(&self) -> Span {
         self.spec.time_limit.unwrap_or(Span::FOREVER)
     }
 
-    /// All the time that it has spent pending.
+    /// Returns the total time that the job has spent pending.
     pub fn wait(&self, now: Time) -> Span {
         if self.is_pending() { self.waited + (now - self.pending_since) } else { self.waited }
     }
 
-    /// When `max_wait` ends it, if nothing changes.
+    /// Returns when `max_wait` will end the job, if nothing changes.
     pub fn expiry(&self) -> Option<Time> {
         let at_risk = self.attempts.is_empty() && self.claim.is_none();
         self.spec.max_wait.filter(|_| at_risk).map(|wait| self.spec.submitted + wait)
     }
 
-    /// Returns when it may begin to reserve nodes, if it may not yet.
+    /// Returns when the job may begin to reserve nodes, if it may not yet.
     pub fn comes_of_age(&self) -> Option<Time> {
         self.order.reserves_from.filter(|_| !self.is_of_age)
     }
 
-    /// Moves all its moments but for its submission, which is in its spec.
+    /// Moves all of the job's timestamps by `by` milliseconds, except the submission time, which is in its spec.
     pub(crate) fn shift(&mut self, by: i64) {
         let mut moments = vec![&mut self.pending_since];
         moments.extend(self.not_before.iter_mut().chain(&mut self.delayed_since));
-        moments.extend(self.delay_wait.iter_mut().map(|it| &mut **it).flat_map(|it| [&mut it.until, &mut it.ready]));
-        moments.extend(self.claim.iter_mut().map(|it| &mut **it).flat_map(|it| [&mut it.since, &mut it.due]));
-        moments.extend(self.reservation.iter_mut().flat_map(|it| &mut it.outranked));
-        for Attempt { started, stop, result, .. } in &mut self.attempts {
-            let ends = stop.iter_mut().map(|it| &mut it.kill_at).chain(result.iter_mut().map(|it| &mut it.at));
-            moments.extend(ends.chain([started]));
+        if let Some(wait) = self.delay_wait.as_deref_mut() {
+            moments.extend([&mut wait.until, &mut wait.ready]);
         }
-        moments.into_iter().for_each(|moment| *moment = moment.shifted(by));
+        if let Some(claim) = self.claim.as_deref_mut() {
+            moments.extend([&mut claim.since, &mut claim.due]);
+        }
+        if let Some(reservation) = &mut self.reservation {
+            moments.extend(&mut reservation.outranked);
+        }
+        for Attempt { started, stop, result, .. } in &mut self.attempts {
+            moments.extend(stop.as_mut().map(|stop| &mut stop.kill_at));
+            moments.extend(result.as_mut().map(|result| &mut result.at));
+            moments.push(started);
+        }
+        for moment in moments {
+            *moment = moment.shifted(by);
+        }
     }
 
-    /// When its open attempt is to be warned of its time limit, if that is still to come.
+    /// Returns when the open attempt must be warned of its time limit, if that is still to come.
     pub fn warning_due(&self) -> Option<Time> {
         let attempt = self.attempt().filter(|attempt| !attempt.warned && attempt.stop.is_none())?;
         Some(attempt.started + Span(self.spec.time_limit?.0.saturating_sub(self.spec.warning?.before.0)))
     }
 
-    /// When it comes of age, its warning is due, or its backoff, its wait for a better place or its time limit runs out.
+    /// Returns the job's next deadline. For a pending job, that is the end of its backoff or of its wait for a better
+    /// place, or when it may begin to reserve nodes. For an open attempt, it is the warning or the time limit.
     pub fn alarm(&self) -> Option<Time> {
         match self.attempt() {
             None => {
-                let rests_until = self.not_before.or(self.delay_wait.as_ref().map(|delay_wait| delay_wait.until));
-                rests_until.into_iter().chain(self.comes_of_age()).min()
+                let waits_until = self.not_before.or(self.delay_wait.as_ref().map(|delay_wait| delay_wait.until));
+                waits_until.into_iter().chain(self.comes_of_age()).min()
             }
             Some(attempt) => {
                 let limit = self.spec.time_limit.filter(|_| attempt.stop.is_none());

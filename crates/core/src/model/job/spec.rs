@@ -18,13 +18,14 @@ pub enum Kind {
 pub enum Origin {
     #[default]
     Submitted,
-    /// Workers that someone else has put on the cluster, in order. Each runs once, and their controller decides what follows.
+    /// The job consists of these external workers, which someone else has put on the cluster, in worker order. Each
+    /// runs once, and their controller decides what follows.
     External(Arc<[ExternalWorker]>),
-    /// Launched on an offer, under its framework's name for it. It runs there once, or not at all.
+    /// The job was launched on an offer, and this is its framework's name for it. It runs there once, or not at all.
     Task(String),
 }
 
-/// The cluster's own name for such a worker.
+/// The cluster's own name for an external worker.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExternalWorker {
     pub namespace: String,
@@ -44,14 +45,14 @@ pub enum OnPreempt {
     End,
 }
 
-/// What becomes of a job whose workers have all printed nothing for so long.
+/// What happens to a job whose workers have all printed nothing for `limit`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Silence {
     pub limit: Span,
     pub then: OnPreempt,
 }
 
-/// The user of jobs that someone else has put on the cluster, which does not record who that was.
+/// The user of jobs made of external workers. The cluster does not record who created them.
 pub const EXTERNAL_USER: &str = "kubernetes";
 
 /// A signal that comes ahead of the time limit.
@@ -70,34 +71,34 @@ pub struct JobSpec {
     pub workspace: String,
     pub kind: Kind,
     pub origin: Origin,
-    /// The application master that started it, and with which it ends.
+    /// The application master that started this job. The job ends when its master does.
     pub parent: Option<JobId>,
-    /// It gets a token with which to start children.
+    /// Whether the job gets a token with which to start child jobs.
     pub is_master: bool,
-    /// Who places it, if the planner does not.
+    /// The scheduler that places the job, if the built-in planner does not.
     pub scheduler: Option<Arc<str>>,
     pub queue: QueueId,
     pub submitted: Time,
     pub shape: Arc<Shape>,
-    /// What each worker's own command gets, where the shape counts sidecars and the like as well.
+    /// What each worker's own command gets, if the shape also counts overhead such as sidecars.
     pub asked: Option<Box<Demand>>,
     pub work: Option<Box<PlacementHints>>,
-    /// The first job or array that it repeats, itself or through other copies.
+    /// The original job or array that this one repeats, directly or through other copies.
     pub copy_of: Option<JobId>,
-    /// A fingerprint, by which history knows it.
+    /// A fingerprint of the command, used to find similar jobs in the run history.
     pub command: u32,
-    /// How long history said, at its submission, that it would run at speed 1.
+    /// The run time at speed 1 that history predicted when the job was submitted.
     pub predicted: Option<Span>,
     pub time_limit: Option<Span>,
     pub warning: Option<Warning>,
-    /// How many times it may go back in line at its time limit. `None` ends it there.
+    /// How many times the job may be requeued at its time limit. With `None` it ends there.
     pub max_requeues: Option<u32>,
     pub max_wait: Option<Span>,
     pub silence: Option<Silence>,
     pub grace: Span,
-    /// `None` goes by the priority.
+    /// What happens when the job is preempted. `None` uses the default for its priority.
     pub on_preempt: Option<OnPreempt>,
-    /// `None` goes by the queue.
+    /// Whether the job may borrow. `None` uses the queue's setting.
     pub borrow: Option<bool>,
     pub retries: u32,
     pub restart_always: bool,
@@ -108,12 +109,12 @@ pub struct JobSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dependency {
     pub on: JobId,
-    /// `after`, as opposed to `after_any`.
+    /// This is true for `after` and false for `after_any`.
     pub must_succeed: bool,
 }
 
 impl JobSpec {
-    /// How long it runs at speed 1, as it says itself or as its history suggests.
+    /// Returns the run time at speed 1: the job's own estimate, or else the prediction, or else its time limit.
     pub fn expected_work(&self) -> Option<Span> {
         self.work.as_ref().and_then(|work| work.expected).or(self.predicted).or(self.time_limit)
     }

@@ -1,4 +1,4 @@
-//! The states of a job, and the event of its entering one.
+//! The states of a job, and the event that records a change of state.
 
 use std::fmt;
 use std::str::FromStr;
@@ -57,7 +57,7 @@ impl FromStr for State {
     }
 }
 
-/// A job has entered a state. These are stored with the commit that makes them so, and then given to observers.
+/// A record that a job has entered a state. It is stored with the commit that caused it, and then given to observers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JobEvent {
     pub at: Time,
@@ -65,7 +65,7 @@ pub struct JobEvent {
     pub job: JobId,
     pub queue: QueueId,
     pub state: State,
-    /// The number of its latest attempt, or 0 before the first.
+    /// The number of the job's latest attempt, or 0 before the first.
     pub attempt: u32,
     /// How that attempt has ended, if it has. For a job that is stopping, this is how it is meant to end.
     pub outcome: Option<Outcome>,

@@ -1,4 +1,4 @@
-//! Keeping an allocation's terms, and billing by them.
+//! Records an allocation's billing terms, and computes bills from them.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use super::{Allocation, BillingTerm, Charge, Layout, ResourceTime};
 use crate::{AllocationId, Time};
 
 impl Allocation {
-    /// What a project owes for this allocation over a period: millionths, by currency.
+    /// Returns what a project owes for this allocation over a period, in millionths of each currency.
     pub fn bill(&self, project: &str, from: Time, to: Time) -> BTreeMap<&str, u128> {
         let mut owed: BTreeMap<&str, Charge> = BTreeMap::new();
         for (term, start, end) in self.terms_between(from, to).filter(|(term, ..)| term.project == project) {
@@ -16,13 +16,13 @@ impl Allocation {
         owed.into_iter().map(|(currency, charge)| (currency, charge.millionths())).collect()
     }
 
-    /// Every term, each with the part of a period that it covers, which may end before it begins.
+    /// Returns every term, clipped to a period. A term outside the period comes back with its end before its start.
     pub fn terms_within(&self, from: Time, to: Time) -> impl Iterator<Item = (&BillingTerm, Time, Time)> {
         let ends = self.terms.iter().skip(1).map(|next| next.from).chain([Time::NEVER]);
         self.terms.iter().zip(ends).map(move |(term, end)| (term, term.from.max(from), end.min(to)))
     }
 
-    /// Only those that cover some of it.
+    /// Returns only the terms that overlap a period, clipped to it.
     pub fn terms_between(&self, from: Time, to: Time) -> impl Iterator<Item = (&BillingTerm, Time, Time)> {
         self.terms_within(from, to).filter(|(_, start, end)| start <= end)
     }

@@ -13,7 +13,7 @@ impl Layout {
         field(&self[queue].policies).or_else(|| field(&self.allocation_of(queue).policies))
     }
 
-    /// That of a job that states none.
+    /// Returns how long a job may wait for a better place, if it sets no `patience` itself.
     pub fn patience(&self, queue: QueueId) -> Span {
         self.policy(queue, |policies| policies.patience).unwrap_or(Span::ZERO)
     }
@@ -48,19 +48,21 @@ impl Layout {
         self.policy(queue, |policies| policies.max_time_limit).filter(|&limit| limit != Span::FOREVER)
     }
 
-    /// The time limit of a job that states none.
+    /// Returns the time limit of a job that sets none.
     pub fn default_time_limit(&self, queue: QueueId) -> Option<Span> {
-        let usual = self.policy(queue, |policies| policies.default_time_limit).filter(|&limit| limit != Span::FOREVER);
-        usual.into_iter().chain(self.max_time_limit(queue)).min()
+        let default =
+            self.policy(queue, |policies| policies.default_time_limit).filter(|&limit| limit != Span::FOREVER);
+        default.into_iter().chain(self.max_time_limit(queue)).min()
     }
 
-    /// Those that a queue's jobs may have, highest first. A list that has none of its kind leaves them all open.
+    /// Returns the priorities that a queue's jobs may have, highest first. If the configured list has none of the
+    /// queue's kind (base or shared), all of that kind are allowed.
     pub fn priorities(&self, queue: QueueId) -> impl Iterator<Item = Priority> + Clone {
         let is_shared = self[queue].kind == QueueKind::Shared;
-        let of_its_kind = move |priority: &Priority| priority.is_shared() == is_shared;
+        let matches_kind = move |priority: &Priority| priority.is_shared() == is_shared;
         let listed =
-            self.policy(queue, |policies| policies.priorities.as_ref()).filter(|list| list.iter().any(of_its_kind));
-        let all = Priority::ALL.into_iter().rev().filter(of_its_kind);
+            self.policy(queue, |policies| policies.priorities.as_ref()).filter(|list| list.iter().any(matches_kind));
+        let all = Priority::ALL.into_iter().rev().filter(matches_kind);
         all.filter(move |priority| listed.is_none_or(|list| list.contains(priority)))
     }
 }

@@ -10,9 +10,10 @@ use crate::{Priority, Refusal, Span, refuse};
 /// A whole queue, in the millionths that guarantees and ceilings are counted in.
 pub const WHOLE_QUEUE: u64 = 1_000_000;
 
+/// The settings of an allocation or a queue. A field that is `None` is inherited or takes its default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policies {
-    /// Such as `pack`, or `dacs:0.25`.
+    /// The placement policy, such as `pack` or `dacs:0.25`.
     pub placement: Option<String>,
     pub patience: Option<Span>,
     pub order: Option<String>,
@@ -20,20 +21,20 @@ pub struct Policies {
     pub borrow: Option<bool>,
     pub max_grace: Option<Span>,
     pub half_life: Option<Span>,
-    /// By workspace.
+    /// Each workspace's share, by name.
     pub shares: Option<BTreeMap<String, Share>>,
-    /// `FOREVER` stands for none, in both.
+    /// Here and in `max_time_limit`, `Span::FOREVER` means no limit.
     pub default_time_limit: Option<Span>,
     pub max_time_limit: Option<Span>,
     pub priorities: Option<Vec<Priority>>,
-    /// Not handed down: an allocation's count across all its queues, and a queue's hold as well.
+    /// Limits are not inherited. An allocation's limits count across all its queues, and a queue's own apply as well.
     pub limits: Option<Limits>,
 }
 
-/// A workspace's standing in a queue's order.
+/// A workspace's weight, guarantee and ceiling in a queue's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
-    /// In thousandths.
+    /// The weight, in thousandths.
     pub weight: u64,
     pub guarantee: u64,
     pub ceiling: u64,
@@ -58,7 +59,7 @@ pub fn percent(millionths: u64) -> String {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limit {
-    /// In thousandths.
+    /// The most GPUs in use at once, in thousandths.
     pub running_gpus: Option<u64>,
     pub waiting_jobs: Option<u64>,
 }
@@ -103,34 +104,35 @@ impl fmt::Display for Limits {
 }
 
 impl Policies {
-    /// Takes over what is stated. `title` names the owner in errors.
-    pub(crate) fn override_with(&mut self, stated: &Policies, title: &str) -> Result<(), Refusal> {
-        let (old, stated) = (std::mem::take(self), stated.clone());
+    /// Overrides each setting that is set in `given`. `title` names the allocation or queue in errors.
+    pub(crate) fn override_with(&mut self, given: &Policies, title: &str) -> Result<(), Refusal> {
+        let old = std::mem::take(self);
+        let given = given.clone();
         *self = Policies {
-            placement: stated.placement.or(old.placement),
-            patience: stated.patience.or(old.patience),
-            order: stated.order.or(old.order),
-            backfill: stated.backfill.or(old.backfill),
-            borrow: stated.borrow.or(old.borrow),
-            max_grace: stated.max_grace.or(old.max_grace),
-            half_life: stated.half_life.or(old.half_life),
-            shares: stated.shares.or(old.shares),
-            default_time_limit: stated.default_time_limit.or(old.default_time_limit),
-            max_time_limit: stated.max_time_limit.or(old.max_time_limit),
-            priorities: stated.priorities.or(old.priorities),
-            limits: stated.limits.or(old.limits).filter(|limits| *limits != Limits::default()),
+            placement: given.placement.or(old.placement),
+            patience: given.patience.or(old.patience),
+            order: given.order.or(old.order),
+            backfill: given.backfill.or(old.backfill),
+            borrow: given.borrow.or(old.borrow),
+            max_grace: given.max_grace.or(old.max_grace),
+            half_life: given.half_life.or(old.half_life),
+            shares: given.shares.or(old.shares),
+            default_time_limit: given.default_time_limit.or(old.default_time_limit),
+            max_time_limit: given.max_time_limit.or(old.max_time_limit),
+            priorities: given.priorities.or(old.priorities),
+            limits: given.limits.or(old.limits).filter(|limits| *limits != Limits::default()),
         };
         self.check(title)
     }
 
     fn check(&self, title: &str) -> Result<(), Refusal> {
-        if let Some((usual, longest)) = self.default_time_limit.zip(self.max_time_limit)
-            && usual > longest
-            && usual != Span::FOREVER
+        if let Some((default, longest)) = self.default_time_limit.zip(self.max_time_limit)
+            && default > longest
+            && default != Span::FOREVER
         {
             refuse!(
                 Invalid,
-                "{title} has a `default_time_limit` of {usual}, above its `max_time_limit` of {longest}; lower the first"
+                "{title} has a `default_time_limit` of {default}, above its `max_time_limit` of {longest}; lower the first"
             );
         }
         let mut shares = self.shares.iter().flatten();
@@ -144,7 +146,7 @@ impl Policies {
         Ok(())
     }
 
-    /// The workspaces that its shares and limits name.
+    /// Returns the workspaces that the shares and limits name.
     pub(crate) fn workspaces(&self) -> impl Iterator<Item = &String> {
         let limited = self.limits.iter().flat_map(|limits| limits.workspaces.named.keys());
         self.shares.iter().flat_map(BTreeMap::keys).chain(limited)

@@ -9,7 +9,7 @@ fn choices(names: impl Iterator<Item = impl std::fmt::Display>) -> String {
     listing(names.map(|name| format!("`{name}`")), "or")
 }
 
-/// Refuses to choose between several.
+/// Returns the one workspace in `open`, if there is one. Several are refused as ambiguous.
 pub fn the_only_workspace(open: Vec<&String>) -> Result<Option<&str>, Refusal> {
     if open.len() > 1 {
         refuse!(
@@ -22,7 +22,7 @@ pub fn the_only_workspace(open: Vec<&String>) -> Result<Option<&str>, Refusal> {
 }
 
 impl Layout {
-    /// The workspace of a submission that names none: the only one that is bound to anything.
+    /// Returns the workspace for a submission that names none: the only one that is bound to an allocation.
     pub fn only_workspace(&self) -> Result<&str, Refusal> {
         let bound = self.workspaces.keys().filter(|name| self.bindings(name).next().is_some());
         match the_only_workspace(bound.collect())? {
@@ -31,9 +31,9 @@ impl Layout {
         }
     }
 
-    /// The queue for work that names `named`, in a workspace whose defaults for it are `usual`.
-    pub fn destination(&self, workspace: &str, named: &Defaults, usual: &Defaults) -> Result<QueueId, Refusal> {
-        let allocation = match named.allocation.as_ref().or(usual.allocation.as_ref()) {
+    /// Returns the queue for a submission. What `named` leaves out comes from the workspace's `defaults`.
+    pub fn destination(&self, workspace: &str, named: &Defaults, defaults: &Defaults) -> Result<QueueId, Refusal> {
+        let allocation = match named.allocation.as_ref().or(defaults.allocation.as_ref()) {
             Some(name) => self.allocation_named(name)?,
             None => match self.bindings(workspace).collect::<Vec<_>>()[..] {
                 [(only, _)] => only,
@@ -57,8 +57,12 @@ impl Layout {
                  `allot workspace bind {workspace} --allocation {name}`"
             );
         }
-        let is_usual = usual.allocation.as_ref().is_none_or(|usual| *usual == row.name);
-        let queue = match named.queue.as_ref().or(usual.queue.as_ref().filter(|_| is_usual && row.has_queues())) {
+        let is_default_allocation = defaults.allocation.as_ref().is_none_or(|default| *default == row.name);
+        let queue = match named
+            .queue
+            .as_ref()
+            .or(defaults.queue.as_ref().filter(|_| is_default_allocation && row.has_queues()))
+        {
             Some(name) => self.queue_named(allocation, name)?,
             None => row.default_queue,
         };
@@ -74,7 +78,7 @@ impl Layout {
         Ok(queue)
     }
 
-    /// Checks a named priority, or supplies the queue's usual one.
+    /// Checks a named priority, or supplies the queue's default.
     pub fn priority_in(&self, queue: QueueId, kind: Kind, named: Option<Priority>) -> Result<Priority, Refusal> {
         let title = || self.title(queue);
         let is_shared = self[queue].kind == QueueKind::Shared;
@@ -124,16 +128,16 @@ impl Layout {
         }
     }
 
-    /// Checks a job's stated time limit, or supplies the queue's usual one. A notebook has only what it states.
-    pub fn time_limit_in(&self, queue: QueueId, kind: Kind, stated: Option<Span>) -> Result<Option<Span>, Refusal> {
-        match (kind, stated, self.max_time_limit(queue)) {
+    /// Checks a job's time limit, or supplies the queue's default. A notebook has only the limit that it sets itself.
+    pub fn time_limit_in(&self, queue: QueueId, kind: Kind, given: Option<Span>) -> Result<Option<Span>, Refusal> {
+        match (kind, given, self.max_time_limit(queue)) {
             (Kind::Job, None, _) => Ok(self.default_time_limit(queue)),
-            (Kind::Job, Some(stated), Some(longest)) if stated > longest => refuse!(
+            (Kind::Job, Some(given), Some(longest)) if given > longest => refuse!(
                 Forbidden,
-                "{} allows a time limit of at most {longest}, not {stated}; ask for less, or use another queue",
+                "{} allows a time limit of at most {longest}, not {given}; ask for less, or use another queue",
                 self.title(queue)
             ),
-            _ => Ok(stated),
+            _ => Ok(given),
         }
     }
 }

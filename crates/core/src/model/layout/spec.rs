@@ -26,6 +26,7 @@ impl ClusterSpec {
     }
 }
 
+/// The ways to give the capacity of an allocation or a queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Capacity {
     /// Every node that has these labels, now or later.
@@ -38,7 +39,7 @@ impl Capacity {
     pub const ALL: Capacity = Capacity::Labelled(Labels::new());
 }
 
-/// CPU and memory that are not stated come in proportion.
+/// Capacity as an amount. CPU and memory that are left out come in proportion.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Size {
     pub gpu: Option<u64>,
@@ -58,7 +59,7 @@ pub struct AllocationSpec {
     pub workspaces: Option<Vec<String>>,
     pub policies: Policies,
     pub node_timeout: Option<Span>,
-    /// `Some` switches queues on.
+    /// Any `Some`, even of an empty list, switches queues on.
     pub queues: Option<Vec<QueueSpec>>,
 }
 
@@ -66,13 +67,13 @@ pub struct AllocationSpec {
 pub struct QueueSpec {
     pub name: String,
     pub capacity: Option<Capacity>,
-    /// The queue that it trades capacity with, if not `default`.
+    /// The queue that this one trades capacity with, if that is not `default`.
     pub from: Option<String>,
     pub workspaces: Option<Vec<String>>,
     pub policies: Policies,
 }
 
-/// An empty name clears a default.
+/// A workspace's defaults. An empty allocation or queue name clears that default.
 #[derive(Clone, Debug, Default)]
 pub struct WorkspaceSpec {
     pub name: String,

@@ -39,17 +39,19 @@ pub struct Slice {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub machine: Machine,
-    /// Declared in a cluster file, as opposed to discovered.
+    /// Whether the node was declared in a cluster file, as opposed to discovered.
     pub declared: bool,
     pub retired: bool,
-    /// At most one for each queue.
+    /// The node's slices, at most one for each queue.
     pub slices: Vec<Slice>,
-    /// What it was cut into when it left the cluster, for when it comes back.
+    /// The slices that the node had when it left the cluster. They are restored if it comes back.
     pub former_slices: Vec<Slice>,
-    /// Who had the GPUs that it has stopped showing, as it does whenever its device plugin restarts.
+    /// The GPUs that the node has stopped reporting, each with its queue. This happens whenever its device plugin
+    /// restarts.
     pub missing_gpus: Vec<(u16, QueueId)>,
 }
 
+/// Capacity that is billed to a project and divided among queues.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allocation {
     pub name: String,
@@ -58,23 +60,25 @@ pub struct Allocation {
     pub owner: String,
     pub region: Option<String>,
     pub price: Option<Price>,
-    /// It takes each free node that has the labels of its `selector`. `nodes: all` is this with no labels.
+    /// Whether the allocation takes every free node that matches `selector`. `nodes: all` sets this with no labels.
     pub takes_new_nodes: bool,
     pub selector: Labels,
     pub workspaces: BTreeSet<String>,
     pub policies: Policies,
     pub node_timeout: Span,
+    /// Whether `node_timeout` was set explicitly.
     pub states_node_timeout: bool,
-    /// Holds all that no custom queue does. Without queues it is the allocation's one, nameless line.
+    /// The queue that holds whatever no custom queue does. With queues off, it is the allocation's only, unnamed queue.
     pub default_queue: QueueId,
-    /// Present when queues are on.
+    /// The `shared` queue, which exists only while queues are on.
     pub shared_queue: Option<QueueId>,
-    /// Its size and price over time.
+    /// The allocation's size and price over time.
     pub terms: Vec<BillingTerm>,
 }
 
 impl Allocation {
-    /// Its own `node_timeout`, after which even a job that may still be running is started again.
+    /// Returns `node_timeout` if it was set explicitly. After it, even a job that may still be running is started
+    /// again.
     pub fn given_node_timeout(&self) -> Option<Span> {
         Some(self.node_timeout).filter(|&timeout| self.states_node_timeout || timeout != DEFAULT_NODE_TIMEOUT)
     }
@@ -106,7 +110,7 @@ pub struct Queue {
     pub kind: QueueKind,
     /// The workspaces granted a custom queue.
     pub workspaces: BTreeSet<String>,
-    /// Overrides of the allocation's.
+    /// The queue's overrides of its allocation's policies.
     pub policies: Policies,
 }
 
@@ -132,6 +136,7 @@ impl Workspace {
     }
 }
 
+/// A link between two sites, as the cluster file declares it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
     pub from: String,
@@ -149,6 +154,7 @@ pub struct InstanceType {
     pub models: Vec<String>,
 }
 
+/// The cluster's configuration: its nodes, and how they are divided among allocations and queues.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layout {
     pub nodes: Vec<Node>,
@@ -177,7 +183,7 @@ macro_rules! table {
         }
 
         impl Layout {
-            /// Those that are not retired.
+            /// Returns the rows that are not retired, each with its id.
             pub fn $field(&self) -> impl Iterator<Item = ($id, &$row)> + Clone {
                 (0..).map($id).zip(&self.$field).filter(|(_, row)| !row.retired)
             }
@@ -195,17 +201,18 @@ fn find<'a, T>(noun: &str, name: &str, rows: impl Iterator<Item = (T, &'a str)> 
 }
 
 impl Layout {
-    /// Retired nodes too, since jobs may still be stopping on them. It borrows nothing, so the layout may change meanwhile.
+    /// Returns the ids of all nodes, including retired ones, on which jobs may still be stopping. The iterator borrows
+    /// nothing, so the layout may change while it is in use.
     pub fn node_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
         (0..self.nodes.len() as u32).map(NodeId)
     }
 
-    /// Whether a node's labels and taints admit a worker, which is the part of fit that a class of nodes does not show.
+    /// Returns a filter for whether a node's labels and taints admit a worker. A class of nodes does not show those.
     pub fn selected_by<'a>(&'a self, shape: &'a Shape) -> impl Fn(NodeId, &Demand) -> bool {
         |node, demand| self[node].machine.is_selected(shape, demand)
     }
 
-    /// Whether it has a job's queue and nodes, as one that is older than the job may not.
+    /// Whether this layout has a job's queue and nodes. A layout that is older than the job may not.
     pub fn knows(&self, job: &Job) -> bool {
         let mut workers = job.attempts.iter().flat_map(|attempt| &attempt.workers);
         job.spec.queue.index() < self.queues.len()
@@ -222,7 +229,8 @@ impl Layout {
 
     pub fn queue_named(&self, allocation: AllocationId, name: &str) -> Result<QueueId, Refusal> {
         if !self[allocation].has_queues() {
-            let (allocation, name) = (&self[allocation].name, crate::refusal::quoted(name));
+            let allocation = &self[allocation].name;
+            let name = crate::refusal::quoted(name);
             crate::refuse!(
                 Invalid,
                 "allocation `{allocation}` has no queues, so there is no queue {name}; leave the queue out, or \
@@ -245,7 +253,7 @@ impl Layout {
         &self[self[queue].allocation]
     }
 
-    /// The allocations that a workspace is bound to.
+    /// Returns the allocations that a workspace is bound to.
     pub fn bindings<'a>(&'a self, workspace: &'a str) -> impl Iterator<Item = (AllocationId, &'a Allocation)> {
         self.allocations().filter(move |(_, allocation)| allocation.workspaces.contains(workspace))
     }
@@ -263,13 +271,13 @@ impl Layout {
         queue == owner || (row.kind == QueueKind::Shared && !row.retired && row.allocation == self[owner].allocation)
     }
 
-    /// The queues whose jobs may run on a node. `shared` may come up more than once.
+    /// Returns the queues whose jobs may run on a node. `shared` may appear more than once.
     pub fn queues_on(&self, node: NodeId) -> impl Iterator<Item = QueueId> {
         let owners = self[node].slices.iter().map(|slice| slice.queue);
         owners.flat_map(|owner| [Some(owner), self.allocation_of(owner).shared_queue]).flatten()
     }
 
-    /// The capacity that a queue's jobs may run on, node by node.
+    /// Returns the capacity that a queue's jobs may run on, node by node.
     pub fn parts(&self, queue: QueueId) -> impl Iterator<Item = (NodeId, &Part)> {
         self.nodes().flat_map(move |(id, node)| {
             node.slices.iter().filter(move |slice| self.reaches(queue, slice.queue)).map(move |slice| (id, &slice.part))
@@ -285,7 +293,7 @@ impl Layout {
         slices.filter(|slice| self[slice.queue].allocation == allocation).map(|slice| slice.part.size()).sum()
     }
 
-    /// How a sentence names a queue.
+    /// Returns a queue's name for a message. With queues off, it names the allocation.
     pub fn title(&self, queue: QueueId) -> String {
         match self.allocation_of(queue) {
             allocation if allocation.has_queues() => format!("queue `{}`", self[queue].name),

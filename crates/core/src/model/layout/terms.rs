@@ -4,7 +4,7 @@ use crate::resources::Resources;
 use crate::units::WHOLE;
 use crate::{Span, Time};
 
-/// Amounts are in millionths of the currency.
+/// Hourly prices, in millionths of the currency.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Price {
     pub currency: String,
@@ -12,7 +12,7 @@ pub struct Price {
     pub cpu_hour: u64,
 }
 
-/// What held from `from` until the next term.
+/// An allocation's project, size and price from `from` until the next term begins.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BillingTerm {
     pub from: Time,
@@ -46,7 +46,7 @@ impl Charge {
         self.0 = self.0.saturating_add(gpu).saturating_add(cpu);
     }
 
-    /// Rounded down.
+    /// Returns the amount in millionths of the currency, rounded down.
     pub fn millionths(self) -> u128 {
         self.0 / (u128::from(WHOLE) * 3_600_000)
     }

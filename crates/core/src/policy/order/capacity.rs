@@ -1,5 +1,5 @@
-//! A guaranteed share and a ceiling for each workspace. First come those furthest below their guarantee, in proportion
-//! to it, and then those least above it.
+//! Gives each workspace a guaranteed share and a ceiling. Workspaces furthest below their guarantee, in proportion to
+//! it, go first. Then come those that are least above it.
 
 use super::{QueueOrder, dominant_share, fraction, rank_of};
 use crate::QueueId;
@@ -9,9 +9,10 @@ use crate::layout::percent;
 
 pub struct Capacity;
 
+/// Returns the dominant share of the queue that a workspace holds now.
 fn held(cell: &Cell, queue: QueueId, workspace: &str) -> f64 {
-    let book = cell.queue(queue);
-    dominant_share(book.accounts.held(workspace, None).amounts(), book.size)
+    let state = cell.queue(queue);
+    dominant_share(state.accounts.held(workspace, None).amounts(), state.size)
 }
 
 impl QueueOrder for Capacity {
@@ -23,15 +24,15 @@ impl QueueOrder for Capacity {
         if user.is_some() {
             return 0;
         }
-        let (held, guarantee) =
-            (held(cell, queue, workspace), fraction(cell.layout().share(queue, workspace).guarantee));
+        let held = held(cell, queue, workspace);
+        let guarantee = fraction(cell.layout().share(queue, workspace).guarantee);
         rank_of(if held < guarantee { held / guarantee } else { 1.0 + held - guarantee })
     }
 
     fn describe(&self, cell: &Cell, queue: QueueId, job: &JobSpec) -> Option<String> {
         let workspace = &*job.workspace;
-        let (held, guarantee) =
-            (100.0 * held(cell, queue, workspace), percent(cell.layout().share(queue, workspace).guarantee));
+        let held = 100.0 * held(cell, queue, workspace);
+        let guarantee = percent(cell.layout().share(queue, workspace).guarantee);
         Some(format!("by capacity, where workspace `{workspace}` holds {held:.0}% and is guaranteed {guarantee}"))
     }
 

@@ -9,7 +9,7 @@ use crate::units::{WHOLE, decimal};
 
 pub struct Fair;
 
-/// Of a workspace, or of one user in it: what it holds, and what it has held.
+/// Returns the present use and the decayed past use of a workspace, or of one user in it.
 fn usage(cell: &Cell, queue: QueueId, workspace: &str, user: Option<&str>) -> [[f64; 3]; 2] {
     [cell.queue(queue).accounts.held(workspace, user).amounts(), cell.past_use(queue, workspace, user)]
 }

@@ -24,12 +24,13 @@ pub trait QueueOrder: Sync {
     /// Says why a job stands where it does. This ends the sentence "it is number 3 of 9 in its queue, ...".
     fn describe(&self, cell: &Cell, queue: QueueId, job: &JobSpec) -> Option<String>;
 
-    /// A job's key is worked out once, so the line needs no sorting as time passes.
+    /// Returns a job's sort key. It is computed once, so waiting jobs need no sorting as time passes.
     fn job_key(&self, _job: &JobSpec) -> u64 {
         0
     }
 
-    /// An order that implements [`rank`](Self::rank) must say so here. Planning then costs more with each owner who waits.
+    /// Whether this order implements [`rank`](Self::rank). If so, planning costs more with each owner who has waiting
+    /// jobs.
     fn ranks_owners(&self) -> bool {
         false
     }
@@ -39,7 +40,7 @@ pub trait QueueOrder: Sync {
         0
     }
 
-    /// Whether the cell must keep each owner's decayed past use for it.
+    /// Whether this order needs the cell to keep each owner's decayed past use.
     fn remembers(&self) -> bool {
         false
     }
@@ -49,8 +50,8 @@ pub trait QueueOrder: Sync {
         false
     }
 
-    /// Under an order whose keys let later jobs go first, a large job could be passed for ever. With this set, a job may
-    /// reserve nodes once it has waited so long, and its reservation then holds against the jobs ahead of it too.
+    /// Returns how long a job must wait before it may reserve nodes. Its reservation then also holds against the jobs
+    /// ahead of it. Without this, an order that lets later jobs go first could starve a large job.
     fn reserves_after(&self) -> Option<Span> {
         None
     }
@@ -60,13 +61,14 @@ pub fn by_name(name: &str) -> Result<&'static dyn QueueOrder, Refusal> {
     crate::refusal::keyword("queue order", name, ORDERS)
 }
 
-/// The largest part of a queue that some use takes of any one resource, from 0 to 1.
+/// Returns the largest fraction of `size` that `used` takes of any one resource, from 0 to 1.
 pub fn dominant_share(used: [f64; 3], size: Resources) -> f64 {
     let parts = used.into_iter().zip(size.amounts()).filter(|&(_, size)| size > 0.0);
     parts.map(|(used, size)| used / size).fold(0.0, f64::max)
 }
 
-/// Fine enough to tell a second of one GPU in a week on thousands, and coarse enough to hide rounding.
+/// Converts a share to an integer rank. The scale is fine enough to show one GPU-second in a week on thousands of GPUs,
+/// and coarse enough to hide rounding errors.
 pub fn rank_of(share: f64) -> u64 {
     (share * 1e13).round() as u64
 }

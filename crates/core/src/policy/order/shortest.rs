@@ -6,7 +6,7 @@ use crate::job::JobSpec;
 use crate::units::WHOLE;
 use crate::{QueueId, Span};
 
-/// A job with twice the GPU time stands as if it had arrived this much later.
+/// A job with twice the GPU time sorts as if it had arrived this much later.
 const FOR_EACH_DOUBLING: Span = Span::secs(2 * 3600);
 /// A reservation holds against shorter jobs too, so one that was made at once would undo the order.
 const RESERVES_AFTER: Span = Span::secs(3600);

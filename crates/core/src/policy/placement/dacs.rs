@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::scorer::{Podium, choice};
+use super::scorer::{TopK, choice};
 use super::{Alpha, ScoreContext, Scorer};
 use crate::NodeId;
 use crate::delay::{Choice, Delays};
@@ -12,24 +12,25 @@ use crate::index::Class;
 use crate::network::Network;
 use crate::units::WHOLE;
 
-/// Nodes whose score is within this part of the best are on the shortlist.
+/// Nodes whose score is within this fraction of the best are on the shortlist.
 const TOLERANCE: f64 = 0.05;
-/// Taken of a node whose contention is neither stated nor measured.
+/// The contention assumed for a node where it is neither declared nor measured.
 const DEFAULT_CONTENTION: f64 = 0.25;
 /// How many others each node's links are sampled to, for `alpha: auto`.
 const LINKS_SAMPLED: usize = 4;
 
 pub struct Dacs {
     alpha: Alpha,
-    /// For `auto`, by whether the job has GPUs.
+    /// The cached alphas for `auto`, indexed by whether the job has GPUs.
     derived: [Option<(Arc<Network>, f64)>; 2],
-    /// For the gang in hand, by node: how many of its workers have been counted, and the longest round trip to them.
+    /// For each node, how many of the current gang's workers have been counted, and the longest round trip to them.
     farthest: FxHashMap<NodeId, (usize, f64)>,
 }
 
-/// The standard deviation over the mean.
+/// Returns the coefficient of variation: the standard deviation over the mean.
 fn variation(values: &[f64]) -> f64 {
-    let mean = |of: &dyn Fn(f64) -> f64| values.iter().map(|&it| of(it)).sum::<f64>() / values.len().max(1) as f64;
+    let mean =
+        |of: &dyn Fn(f64) -> f64| values.iter().map(|&value| of(value)).sum::<f64>() / values.len().max(1) as f64;
     let middle = mean(&|value| value);
     if middle > 0.0 { mean(&|value| (value - middle) * (value - middle)).sqrt() / middle } else { 0.0 }
 }
@@ -38,7 +39,8 @@ fn variation(values: &[f64]) -> f64 {
 fn derive_alpha(ScoreContext { question, predictor, .. }: ScoreContext) -> f64 {
     let mut nodes: Vec<NodeId> = question.capacity.classes().flat_map(|(_, nodes)| nodes).copied().collect();
     nodes.sort_unstable();
-    let (count, network) = (nodes.len(), predictor.demands.network);
+    let count = nodes.len();
+    let network = predictor.demands.network;
     let others = count.saturating_sub(1).min(LINKS_SAMPLED);
     let pairs = (0..count).flat_map(|at| (1..=others).map(move |nth| (at, (at + nth * count / (others + 1)) % count)));
     let routes = pairs.filter_map(|(from, to)| network.route(nodes[from].into(), nodes[to].into()));
@@ -48,7 +50,8 @@ fn derive_alpha(ScoreContext { question, predictor, .. }: ScoreContext) -> f64 {
 }
 
 fn delays(context: &ScoreContext, node: NodeId, class: &Class, to_peers: f64) -> Delays {
-    let (predictor, demands) = (context.predictor, &context.predictor.demands);
+    let predictor = context.predictor;
+    let demands = &predictor.demands;
     let alone = predictor.alone(node);
     let is_local = !demands.inputs.is_empty() && demands.inputs.iter().all(|&(site, _)| site == node.into());
     let network = to_peers + if is_local { 0.0 } else { alone.network };
@@ -56,7 +59,7 @@ fn delays(context: &ScoreContext, node: NodeId, class: &Class, to_peers: f64) ->
     let all = context.question.capacity.room(node).unwrap_or(&class.room).cpu;
     let in_use = all.saturating_sub(class.room.cpu) as f64 / all.max(1) as f64;
     let contention = Some(predictor.contention(node)).filter(|&known| known > 0.0);
-    // Halved, as the two delays are in their mean at the usual alpha.
+    // Crowding is halved, as the other two delays are at the default alpha.
     let crowding = alone.processing * contention.unwrap_or(DEFAULT_CONTENTION) * in_use / 2.0;
     Delays { processing: alone.processing, network, crowding }
 }
@@ -73,7 +76,8 @@ impl Dacs {
         let (counted, longest) = self.farthest.entry(node).or_default();
         let routes =
             placed[*counted..].iter().filter_map(|peer| predictor.demands.network.route(peer.node.into(), node.into()));
-        (*longest, *counted) = (routes.map(|route| route.rtt).fold(*longest, f64::max), placed.len());
+        *longest = routes.map(|route| route.rtt).fold(*longest, f64::max);
+        *counted = placed.len();
         *longest
     }
 
@@ -94,17 +98,17 @@ impl Scorer for Dacs {
         if context.placed.is_empty() {
             self.farthest.clear();
         }
-        let weigh = |(node, class)| {
+        let score_node = |(node, class)| {
             let delays = delays(&context, node, class, self.longest_round_trip(context, node));
             (alpha * delays.processing + (1.0 - alpha) * delays.network + delays.crowding, node, class, delays)
         };
-        let weighed: Vec<_> = context.nodes().map(weigh).collect();
-        let cutoff = weighed.iter().map(|&(score, ..)| score).fold(f64::MAX, f64::min) * (1.0 + TOLERANCE);
-        let mut podium = Podium::new();
-        for (score, node, class, delays) in weighed {
+        let scored: Vec<_> = context.nodes().map(score_node).collect();
+        let cutoff = scored.iter().map(|&(score, ..)| score).fold(f64::MAX, f64::min) * (1.0 + TOLERANCE);
+        let mut top = TopK::new();
+        for (score, node, class, delays) in scored {
             let key = if score <= cutoff { (false, context.fullness(node, class)) } else { (true, 0.0) };
-            podium.offer((key, score, node), (node, delays, score));
+            top.offer((key, score, node), (node, delays, score));
         }
-        podium.entries().map(|(node, delays, score)| choice(node, delays, Some(score))).collect()
+        top.entries().map(|(node, delays, score)| choice(node, delays, Some(score))).collect()
     }
 }

@@ -11,11 +11,12 @@ pub struct ElasticFog;
 
 impl Scorer for ElasticFog {
     fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
-        let (cell, demands) = (context.predictor.cell, &context.predictor.demands);
+        let cell = context.predictor.cell;
+        let demands = &context.predictor.demands;
         let locality = |site: Site| demands.network.topology.locality(site);
         let mut workers: FxHashMap<Site, usize> = FxHashMap::default();
         let running = cell.layout().node_ids().map(|node| (node, cell.assignments(node).len()));
-        for (node, count) in running.chain(context.placed.iter().map(|spot| (spot.node, 1))) {
+        for (node, count) in running.chain(context.placed.iter().map(|placement| (placement.node, 1))) {
             *workers.entry(locality(node.into())).or_default() += count;
         }
         let gang = f64::from(context.question.shape.workers());

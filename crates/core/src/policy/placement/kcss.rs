@@ -8,9 +8,11 @@ use crate::index::Class;
 
 pub struct Kcss;
 
-/// Less is better in each: CPU left, memory left, whether it must be woken, its workers, and the time to pull.
+/// Returns a node's criteria, where less is better: CPU left, memory left, whether it is idle, its number of workers,
+/// and the time to pull the image.
 fn criteria(context: &ScoreContext, placed: &[(NodeId, usize)], node: NodeId, class: &Class) -> [f64; 5] {
-    let (predictor, demands) = (context.predictor, &context.predictor.demands);
+    let predictor = context.predictor;
+    let demands = &predictor.demands;
     let [cpu, memory] = context.parts_left(node, class);
     let own = placed.binary_search_by_key(&node, |&(node, _)| node).map_or(0, |at| placed[at].1);
     let workers = predictor.cell.assignments(node).len() + own;
@@ -21,18 +23,22 @@ fn criteria(context: &ScoreContext, placed: &[(NodeId, usize)], node: NodeId, cl
 
 impl Scorer for Kcss {
     fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
-        let placed = Demands::tally(&context.placed.iter().map(|spot| spot.node).collect::<Vec<_>>());
-        let (mut best, mut worst, mut squares) = ([f64::MAX; 5], [0f64; 5], [0f64; 5]);
+        let placed = Demands::tally(&context.placed.iter().map(|placement| placement.node).collect::<Vec<_>>());
+        let mut best = [f64::MAX; 5];
+        let mut worst = [0f64; 5];
+        let mut squares = [0f64; 5];
         for (node, class) in context.nodes() {
             for (at, value) in criteria(&context, &placed, node, class).into_iter().enumerate() {
-                (best[at], worst[at]) = (best[at].min(value), worst[at].max(value));
+                best[at] = best[at].min(value);
+                worst[at] = worst[at].max(value);
                 squares[at] += value * value;
             }
         }
         context.lowest(|node, class| {
             let values = criteria(&context, &placed, node, class);
-            let [from_best, from_worst] = [best, worst].map(|pole| {
-                let gaps = (0..5).map(|at| (values[at] - pole[at]) * (values[at] - pole[at]) / squares[at].max(1e-12));
+            let [from_best, from_worst] = [best, worst].map(|ideal| {
+                let gaps =
+                    (0..5).map(|at| (values[at] - ideal[at]) * (values[at] - ideal[at]) / squares[at].max(1e-12));
                 gaps.sum::<f64>().sqrt()
             });
             from_best / (from_best + from_worst).max(1e-12)

@@ -30,9 +30,10 @@ use crate::units::{WHOLE, decimal};
 use crate::{NodeId, Refusal, refuse};
 
 pub const DEFAULT: &str = "defrag";
-/// The policies that take a parameter, each with its name.
+/// The policies that take a parameter, each with the parameter's name.
 const PARAMETERS: [(&str, &str); 2] = [("dacs", "alpha"), ("flow", "budget")];
 
+/// A placement policy, which looks either at free room alone or at each node.
 pub enum Placer {
     ByRoom(Box<dyn Policy>),
     ByNode(Box<dyn Scorer>),
@@ -57,7 +58,7 @@ const POLICIES: &[(&str, Maker)] = &[
 /// The weight of processing delay against network delay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Alpha {
-    /// In thousandths.
+    /// A fixed weight, in thousandths.
     Fixed(u64),
     Auto,
 }
@@ -88,17 +89,17 @@ impl fmt::Display for Alpha {
     }
 }
 
-/// The policy and its parameter in a setting such as `pack` or `dacs:0.25`.
+/// Splits a setting such as `pack` or `dacs:0.25` into the policy and its parameter.
 pub fn parts(setting: &str) -> (&str, Option<&str>) {
     setting.split_once(':').map_or((setting, None), |(name, parameter)| (name.trim(), Some(parameter)))
 }
 
-/// The name of a policy's parameter.
+/// Returns the name of a policy's parameter.
 pub fn parameter_of(policy: &str) -> Option<&'static str> {
     PARAMETERS.iter().find(|(name, _)| name.eq_ignore_ascii_case(policy)).map(|&(_, parameter)| parameter)
 }
 
-/// For a parameter of another policy.
+/// Returns the refusal for a parameter that belongs to another policy.
 pub fn not_taken(policy: &str, parameter: &str) -> Refusal {
     let taker = PARAMETERS.iter().find(|(_, name)| *name == parameter).map_or("", |(taker, _)| taker);
     Refusal::invalid(format!("placement {} has no {parameter}; leave that out, or use `{taker}`", quoted(policy)))
@@ -111,7 +112,7 @@ pub struct Question<'a> {
     pub demand: &'a Demand,
     pub rooms: &'a RoomIndex,
     pub allowed: NodeFilter<'a>,
-    /// The queue's nodes, were they empty.
+    /// The room that the queue's nodes would have if they were empty.
     pub capacity: &'a RoomIndex,
     pub mix: &'a Arc<Counts>,
 }
@@ -120,7 +121,7 @@ pub struct Question<'a> {
 ///
 /// An instance serves one index of rooms under one layout. It may keep caches, which must change no choice.
 pub trait Policy: Send + Sync {
-    /// Must choose a place whenever an allowed node has room.
+    /// Returns a node and its devices. It must choose a place whenever an allowed node has room.
     fn choose(&mut self, question: Question) -> Option<(NodeId, Devices)>;
 }
 
@@ -128,13 +129,13 @@ pub fn by_name(setting: &str) -> Result<Placer, Refusal> {
     let (name, parameter) = parts(setting);
     let make = keyword("placement policy", name, POLICIES)?;
     match parameter.filter(|_| parameter_of(name).is_none()) {
-        Some(stated) => Err(not_taken(name, if stated.ends_with('s') { "budget" } else { "alpha" })),
+        Some(given) => Err(not_taken(name, if given.ends_with('s') { "budget" } else { "alpha" })),
         None => make(parameter),
     }
 }
 
 impl Question<'_> {
-    /// The first allowed node among the classes that tie with the first to have one. They must come best first.
+    /// Returns the first allowed node among the classes with the best key that has any. `classes` must come best first.
     fn first_of_the_best<K: Ord + Copy>(&self, classes: impl Iterator<Item = (K, Serial)>) -> Option<(K, NodeId)> {
         let mut best = None;
         for (key, serial) in classes {

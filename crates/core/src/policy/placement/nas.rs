@@ -8,7 +8,8 @@ pub struct Nas;
 
 impl Scorer for Nas {
     fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
-        let (predictor, demands) = (context.predictor, &context.predictor.demands);
+        let predictor = context.predictor;
+        let demands = &predictor.demands;
         context.lowest(|node, class| {
             let leg = demands.inputs.first().and_then(|&(site, bytes)| demands.leg(site, node, bytes));
             // Other transfers would at least halve its rate.

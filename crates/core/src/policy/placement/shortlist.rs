@@ -1,5 +1,5 @@
-//! For policies that score each class by itself: the best few classes for each kind of worker, kept up to date by
-//! scoring only the classes that have appeared since. A choice then costs the same on a cluster of any size.
+//! A cache for policies that score each class by itself. It keeps the best few classes for each kind of worker, and
+//! scores only the classes that have appeared since. A choice then costs the same on a cluster of any size.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +10,12 @@ use crate::NodeId;
 use crate::index::{Class, Serial};
 use crate::resources::Demand;
 
-/// Lowest is best. Equal scores go to the node that `pack` would take.
+/// A class's score and free room. The lowest is best, so equal scores go to the node that `pack` would take.
 type Key = (i64, (u64, u64, u64));
 
 /// With no more classes than this, scoring them all is quicker.
 const FEW_CLASSES: usize = 16;
-/// A list holds this part of the classes, so that refilling it costs a constant for each that it gives out.
+/// A list holds one in this many classes, so that refilling it costs amortized constant time for each class it yields.
 const ONE_IN: usize = 32;
 const LISTS_KEPT: usize = 1024;
 
@@ -34,28 +34,29 @@ impl Shortlist {
     }
 }
 
-/// To be dropped when the scores change.
+/// One shortlist for each demand and set of GPU models. It must be dropped when the scores change.
 #[derive(Default)]
 pub(super) struct Shortlists(FxHashMap<(Demand, Vec<String>), Shortlist>);
 
 impl Shortlists {
-    /// The allowed node with the lowest score. Only classes that fit are scored.
+    /// Returns the allowed node with the lowest score. Only classes that fit are scored.
     pub fn best(&mut self, question: Question, score: impl Fn(&Class) -> i64) -> Option<NodeId> {
         let Question { rooms, shape, demand, .. } = question;
         let scored = |(serial, class): (Serial, &Class)| ((score(class), class.free()), serial);
-        let everyone = || rooms.fitting(shape, demand).map(scored);
-        let plainly = || {
+        let score_all = || rooms.fitting(shape, demand).map(scored);
+        let full_scan = || {
             let first = |(key, serial)| Some((key, rooms.nodes_of(serial, question.allowed).next()?));
-            everyone().filter_map(first).min().map(|(_, node)| node)
+            score_all().filter_map(first).min().map(|(_, node)| node)
         };
         if rooms.class_count() <= FEW_CLASSES {
-            return plainly();
+            return full_scan();
         }
         if self.0.len() == LISTS_KEPT {
             self.0.clear();
         }
-        let (length, next) = (rooms.class_count() / ONE_IN + 2, rooms.next_serial());
-        let fresh = || Shortlist::of(everyone().collect(), length, next);
+        let length = rooms.class_count() / ONE_IN + 2;
+        let next = rooms.next_serial();
+        let fresh = || Shortlist::of(score_all().collect(), length, next);
         let list = self.0.entry((demand.clone(), shape.models.clone())).or_insert_with(fresh);
 
         let newcomers = rooms.classes_since(list.next).filter(|(_, class)| class.takes(shape, demand)).map(scored);
@@ -72,6 +73,6 @@ impl Shortlists {
             *list = Shortlist { cutoff: shorter.cutoff.or(list.cutoff), ..shorter };
         }
         let best = question.first_of_the_best(list.best.iter().copied().filter(has_nodes));
-        best.map(|(_, node)| node).or_else(|| list.cutoff.and_then(|_| plainly()))
+        best.map(|(_, node)| node).or_else(|| list.cutoff.and_then(|_| full_scan()))
     }
 }

@@ -1,4 +1,4 @@
-//! Each policy that goes by room, through its index and its caches, against a plain scan of every node.
+//! Checks each policy that goes by room, with its index and caches, against a plain scan of every node.
 
 use std::cmp::Reverse;
 
@@ -18,14 +18,18 @@ fn model(node: NodeId) -> Option<Arc<str>> {
 }
 
 fn check(seed: u64, node_count: u32) -> usize {
-    let mut dice = ChaCha8Rng::seed_from_u64(seed);
-    let mut pick = |choices: &[u64]| choices[dice.random_range(0..choices.len())];
-    let (mut index, mut capacity, mut mix) = (RoomIndex::default(), RoomIndex::default(), Mix::default());
+    let mut rng = ChaCha8Rng::seed_from_u64(seed);
+    let mut pick = |choices: &[u64]| choices[rng.random_range(0..choices.len())];
+    let mut index = RoomIndex::default();
+    let mut capacity = RoomIndex::default();
+    let mut mix = Mix::default();
     let empty = Room { cpu: 8, memory: 8, gpus: [1000; 4].into_iter().collect(), ..Room::default() };
-    (0..node_count).map(NodeId).for_each(|node| capacity.set(node, &model(node), Some(empty.clone())));
+    for node in (0..node_count).map(NodeId) {
+        capacity.set(node, &model(node), Some(empty.clone()));
+    }
     let mut nodes = vec![None; node_count as usize];
     let by_room =
-        |&(name, _): &(_, _)| if let Ok(Placer::ByRoom(it)) = by_name(name) { Some((name, it)) } else { None };
+        |&(name, _): &(_, _)| if let Ok(Placer::ByRoom(policy)) = by_name(name) { Some((name, policy)) } else { None };
     let mut policies: Vec<_> = POLICIES.iter().filter_map(by_room).collect();
     let mut placed = 0;
     for step in 0..4000 {
@@ -42,7 +46,8 @@ fn check(seed: u64, node_count: u32) -> usize {
         let shape =
             Arc::new(Shape { groups, models: vec!["b".to_owned(); pick(&[0, 0, 1]) as usize], ..Shape::default() });
         mix.see(&shape, 1);
-        let (every, only) = (pick(&[2, 5, 1000, 1000]) as u32, pick(&[0, 0, 0, 1]) == 1);
+        let every = pick(&[2, 5, 1000, 1000]) as u32;
+        let only = pick(&[0, 0, 0, 1]) == 1;
         let allowed = |node: NodeId| (node.0 % every == 1) == only;
 
         let rooms = (0..).map(NodeId).zip(&nodes).filter_map(|(node, room)| Some((node, room.as_ref()?)));

@@ -1,4 +1,4 @@
-//! Finding a close set of nodes. A few sets are drawn up, by labels and by links, and each is then predicted in full.
+//! Finds a close set of nodes for a gang. A few sets are built, by labels and by links, and each is predicted in full.
 
 use std::cmp::Reverse;
 
@@ -10,16 +10,18 @@ use crate::delay::Choice;
 use crate::level::Level;
 use crate::network::Site;
 use crate::policy::placement::ScoreContext;
-use crate::policy::placement::scorer::Podium;
+use crate::policy::placement::scorer::TopK;
 
 /// How many racks, switches and so on are tried, for each level.
 const SITES_TRIED: usize = 8;
-/// How many sets are grown along links, among how many of the best nodes, and of those how many nearest to the first.
+/// How many sets are grown along links, each from one of the best nodes.
 const SEEDS: usize = 4;
+/// A set is grown among this many of the best nodes.
 const GROWN_AMONG: usize = 256;
+/// Of those nodes, only this many that are nearest to the seed are considered.
 const POOL: usize = 48;
 
-/// An opening, and what one worker would take there.
+/// An opening, and the time that one worker would take there.
 #[derive(Clone, Copy)]
 struct Rated {
     opening: Opening,
@@ -27,7 +29,7 @@ struct Rated {
     locality: Site,
 }
 
-/// Takes from each in turn until there is room for all.
+/// Takes room from each opening in turn until all workers fit. Returns `None` if they do not.
 fn fill(openings: impl Iterator<Item = Opening>, workers: u32) -> Option<Vec<Opening>> {
     let mut missing = workers;
     let taken = openings.map_while(|opening| {
@@ -39,9 +41,11 @@ fn fill(openings: impl Iterator<Item = Opening>, workers: u32) -> Option<Vec<Ope
     (missing == 0).then_some(taken)
 }
 
-/// For the first sites of each level that the best nodes fill, those nodes. `rated` is best first.
+/// Adds a set for each of the first few sites, at each level, whose best nodes can hold the gang. `rated` is sorted
+/// best first.
 fn by_labels(context: &ScoreContext, rated: &[Rated], sets: &mut Vec<Vec<Opening>>) {
-    let (shape, topology) = (context.question.shape, &context.predictor.demands.network.topology);
+    let shape = context.question.shape;
+    let topology = &context.predictor.demands.network.topology;
     let workers = shape.workers();
     let levels = Level::NAMED.into_iter().map(|(_, level)| level).filter(|&level| Some(level) >= shape.within);
     for level in levels.rev().map(Some).chain(shape.within.is_none().then_some(None)) {
@@ -57,7 +61,7 @@ fn by_labels(context: &ScoreContext, rated: &[Rated], sets: &mut Vec<Vec<Opening
             }
             *room += opening.workers;
             openings.push(opening);
-            // The roomiest first, so that it spans few nodes.
+            // The roomiest go first, so that the gang spans few nodes.
             (*room >= workers).then(|| {
                 openings.sort_by_key(|opening| Reverse(opening.workers));
                 std::mem::take(openings)
@@ -68,20 +72,24 @@ fn by_labels(context: &ScoreContext, rated: &[Rated], sets: &mut Vec<Vec<Opening
     }
 }
 
-/// Starting from one node, keeps adding the one that leaves the slowest worker and the worst link least bad.
+/// Grows a set from one node. Each step adds the node that minimizes the slowest worker's time plus the worst link's.
 fn grown(context: &ScoreContext, rated: &[Rated], seed: Rated) -> Option<Vec<Opening>> {
-    let (shape, demands) = (context.question.shape, &context.predictor.demands);
-    let (network, sync) = (demands.network, demands.sync?);
+    let shape = context.question.shape;
+    let demands = &context.predictor.demands;
+    let network = demands.network;
+    let sync = demands.sync?;
     let steps = demands.seconds / sync.every.as_secs_f64();
     let link_time = |one: NodeId, other: NodeId| {
         let route = network.route(one.into(), other.into());
         route.map_or(0.0, |route| steps * (route.rtt + 2.0 * sync.bytes as f64 / route.bandwidth))
     };
     let domain = network.domain(shape, seed.opening.node)?;
-    let others = rated.iter().filter(|it| it.opening.node != seed.opening.node);
-    let others = others.filter(|it| network.domain(shape, it.opening.node) == Some(domain));
-    let mut pool: Vec<(f64, usize, Rated)> =
-        (0..).zip(others).map(|(rank, it)| (link_time(seed.opening.node, it.opening.node), rank, *it)).collect();
+    let others = rated.iter().filter(|other| other.opening.node != seed.opening.node);
+    let others = others.filter(|other| network.domain(shape, other.opening.node) == Some(domain));
+    let mut pool: Vec<(f64, usize, Rated)> = (0..)
+        .zip(others)
+        .map(|(rank, other)| (link_time(seed.opening.node, other.opening.node), rank, *other))
+        .collect();
     let order = |pace: f64| {
         move |a: &(f64, usize, Rated), b: &(f64, usize, Rated)| {
             (a.0 + a.2.time.max(pace)).total_cmp(&(b.0 + b.2.time.max(pace))).then(a.1.cmp(&b.1))
@@ -91,11 +99,14 @@ fn grown(context: &ScoreContext, rated: &[Rated], seed: Rated) -> Option<Vec<Ope
         pool.select_nth_unstable_by(POOL, order(seed.time));
         pool.truncate(POOL);
     }
-    let (mut next, mut pace) = (Some(seed), seed.time);
+    let mut next = Some(seed);
+    let mut pace = seed.time;
     let nodes = std::iter::from_fn(|| {
         let last = next.take()?;
         pace = pace.max(last.time);
-        pool.iter_mut().for_each(|(worst, _, it)| *worst = worst.max(link_time(it.opening.node, last.opening.node)));
+        for (worst, _, other) in &mut pool {
+            *worst = worst.max(link_time(other.opening.node, last.opening.node));
+        }
         let best = (0..pool.len()).min_by(|&a, &b| order(pace)(&pool[a], &pool[b]));
         next = best.map(|at| pool.swap_remove(at).2);
         Some(last.opening)
@@ -103,9 +114,10 @@ fn grown(context: &ScoreContext, rated: &[Rated], seed: Rated) -> Option<Vec<Ope
     fill(nodes, shape.workers())
 }
 
-/// The best places for a whole gang, each with when it is ready.
+/// Returns the best places for a whole gang, each with the seconds until it is ready.
 pub(super) fn rank(context: &ScoreContext, openings: Vec<Opening>) -> Vec<(f64, Choice)> {
-    let (predictor, topology) = (context.predictor, &context.predictor.demands.network.topology);
+    let predictor = context.predictor;
+    let topology = &predictor.demands.network.topology;
     let rate = |opening: Opening| Rated {
         opening,
         time: opening.ready + predictor.estimate(opening.node, opening.ready),
@@ -113,34 +125,39 @@ pub(super) fn rank(context: &ScoreContext, openings: Vec<Opening>) -> Vec<(f64, 
     };
     let mut rated: Vec<Rated> = openings.into_iter().map(rate).collect();
     // The bits of positive floats sort as the floats do.
-    rated.sort_unstable_by_key(|it| (it.time.to_bits(), Reverse(it.opening.workers), it.locality, it.opening.node));
+    rated.sort_unstable_by_key(|rated| {
+        (rated.time.to_bits(), Reverse(rated.opening.workers), rated.locality, rated.opening.node)
+    });
     let mut sets = Vec::new();
     by_labels(context, &rated, &mut sets);
     sets.extend(
         rated.iter().take(SEEDS).filter_map(|&seed| grown(context, &rated[..rated.len().min(GROWN_AMONG)], seed)),
     );
 
-    let (mut podium, mut tried) = (Podium::new(), Vec::new());
+    let mut top = TopK::new();
+    let mut tried = Vec::new();
     for mut set in sets {
         // Neighbours get neighbouring ranks, so that the ring crosses each link once.
         set.sort_by_key(|opening| topology.chain(opening.node));
-        let nodes: Vec<NodeId> = set.iter().flat_map(|it| std::iter::repeat_n(it.node, it.workers as usize)).collect();
+        let nodes: Vec<NodeId> =
+            set.iter().flat_map(|opening| std::iter::repeat_n(opening.node, opening.workers as usize)).collect();
         if !tried.contains(&nodes) {
             let ready = set.iter().map(|opening| opening.ready).fold(0.0, f64::max);
             let delays = predictor.delays(&nodes, ready);
             let score = ready + delays.total();
-            podium.offer(score, (ready, Choice { nodes: nodes.clone(), delays, score: Some(score) }));
+            top.offer(score, (ready, Choice { nodes: nodes.clone(), delays, score: Some(score) }));
             tried.push(nodes);
         }
     }
-    podium.entries().collect()
+    top.entries().collect()
 }
 
-/// The nodes with room for the next worker. Once others have a place, only the allowed ones that are nearest to the last.
+/// Returns the nodes with room for the next worker. Once other workers are placed, it returns only the nodes that are
+/// as close to the last one as the nearest allowed node is.
 pub(super) fn nearest_nodes<'a>(context: &ScoreContext<'a>) -> impl Iterator<Item = NodeId> + use<'a> {
     let topology = &context.predictor.demands.network.topology;
-    let last = context.placed.last().map(|spot| topology.chain(spot.node));
-    let parting = move |node| last?.fork(topology.chain(node)).map_or(Some(Level::Node), |(level, _)| Some(level));
-    let nearest = last.and_then(|_| context.nodes().filter_map(|(node, _)| parting(node)).max());
-    context.roomy_nodes().map(|(node, _)| node).filter(move |&node| parting(node) == nearest)
+    let last = context.placed.last().map(|placement| topology.chain(placement.node));
+    let fork_level = move |node| last?.fork(topology.chain(node)).map_or(Some(Level::Node), |(level, _)| Some(level));
+    let nearest = last.and_then(|_| context.nodes().filter_map(|(node, _)| fork_level(node)).max());
+    context.fitting_nodes().map(|(node, _)| node).filter(move |&node| fork_level(node) == nearest)
 }

@@ -3,19 +3,19 @@
 mod gang;
 mod patience;
 
-use super::scorer::{Podium, choice};
+use super::scorer::{TopK, choice};
 use super::{ScoreContext, Scorer};
 use crate::delay::Choice;
 use crate::index::Class;
 use crate::job::DelayWait;
 use crate::{NodeId, Span};
 
-/// Sums that differ by less than this part are equal, but for the order in which they were added.
+/// Sums that differ by less than this fraction count as equal, since the order of addition can cause that much.
 const ROUNDING: f64 = 1e-12;
 
 pub struct Delay;
 
-/// Room for some of a job's workers on one node, now or after so many seconds.
+/// Room for some of a job's workers on one node, now or in `ready` seconds.
 #[derive(Clone, Copy)]
 struct Opening {
     node: NodeId,
@@ -23,23 +23,26 @@ struct Opening {
     ready: f64,
 }
 
-/// The best places for a lone worker, each with when it is ready. Equals go to the first, which is the tightest.
+/// Returns the best places for one worker, each with the seconds until it is ready. Ties go to the first, which is the
+/// tightest.
 fn rank_singly(context: &ScoreContext, openings: impl Iterator<Item = (NodeId, f64)>) -> Vec<(f64, Choice)> {
-    let (predictor, mut podium) = (context.predictor, Podium::new());
+    let predictor = context.predictor;
+    let mut top = TopK::new();
     for (node, ready) in openings {
         let could_place =
-            podium.bound().is_none_or(|bound| predictor.could_beat(node, ready, bound * (1.0 - ROUNDING) - ready));
+            top.bound().is_none_or(|bound| predictor.could_beat(node, ready, bound * (1.0 - ROUNDING) - ready));
         if could_place && (context.question.allowed)(node) {
             let delays = predictor.delays(&[node], ready);
-            podium.offer(ready + delays.total(), (ready, choice(node, delays, Some(ready + delays.total()))));
+            top.offer(ready + delays.total(), (ready, choice(node, delays, Some(ready + delays.total()))));
         }
     }
-    podium.entries().collect()
+    top.entries().collect()
 }
 
 impl Scorer for Delay {
     fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
-        let (demand, workers) = (context.question.demand, context.question.shape.workers());
+        let demand = context.question.demand;
+        let workers = context.question.shape.workers();
         let mut places = Vec::new();
         if workers > 1 && context.placed.is_empty() {
             let opening = |(node, class): (_, &Class)| Opening {

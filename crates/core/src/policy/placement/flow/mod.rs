@@ -1,7 +1,8 @@
-//! Places the waiting jobs of a lane together, as a min-cost flow over the costs of `delay`. After Firmament.
+//! Places the waiting jobs of a shape group together, as a min-cost flow over the costs of `delay`. The idea comes from
+//! Firmament.
 //!
 //! One unit flows from each job to a node, at the job's predicted time there, and on to the sink by one arc for each
-//! worker that the node has room for. Those arcs cost more and more, for what jobs of the batch do to each other.
+//! worker that the node has room for. Each such arc costs more than the last, since jobs of the batch slow each other.
 
 mod solve;
 
@@ -21,13 +22,13 @@ use crate::{JobId, NodeId, Refusal, refuse};
 /// The core reads no clock, so a budget is counted in steps that take about this long on the machine of
 /// docs/background/performance.md. A step looks at one arc.
 const STEPS_A_MILLISECOND: u64 = 400_000;
-/// For predicting one job on one node.
-const STEPS_TO_WEIGH: u64 = 25;
+/// The steps that it costs to predict one job on one node.
+const STEPS_PER_PREDICTION: u64 = 25;
 const TOLERANCE: f64 = 1.01;
 const LARGEST_BATCH: usize = 256;
 const LONGEST_BUDGET: u64 = 10_000;
 
-/// In milliseconds, for one run of planning in one queue.
+/// The time that one planning pass may spend on one queue, in milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget(u64);
 
@@ -48,29 +49,33 @@ impl fmt::Display for Budget {
     }
 }
 
-struct Intent {
+/// The node that the solver chose for a job, and the job's predicted cost there.
+struct PlannedNode {
     node: NodeId,
     cost: f64,
-    /// Where it would be quickest if it were alone.
+    /// The node where the job would be quickest if it were alone.
     quickest: NodeId,
 }
 
 pub struct Flow {
     budget: Steps,
     left: Steps,
-    intended: FxHashMap<JobId, Intent>,
+    planned: FxHashMap<JobId, PlannedNode>,
 }
 
 impl Flow {
     pub fn new(budget: Option<Budget>) -> Flow {
         let budget = Steps(budget.unwrap_or(Budget(50)).0 * STEPS_A_MILLISECOND);
-        Flow { budget, left: budget, intended: FxHashMap::default() }
+        Flow { budget, left: budget, planned: FxHashMap::default() }
     }
 
-    /// For the job in hand and those behind it in its lane, as far as there is room. `None` if there is no batch to be had.
+    /// Plans the current job and those behind it in its shape group, as far as there is room. Returns `None` if no
+    /// batch could be planned.
     fn plan_batch(&mut self, context: &ScoreContext) -> Option<()> {
-        let (first, demand) = (context.predictor, context.question.demand);
-        let (cell, queue) = (first.cell, first.job.queue);
+        let first = context.predictor;
+        let demand = context.question.demand;
+        let cell = first.cell;
+        let queue = first.job.queue;
         let others =
             cell.queue(queue).line.members(&first.job.into()).filter(|queue_key| queue_key.job != first.job.id);
         let others: Vec<JobId> = others.map(|queue_key| queue_key.job).take(LARGEST_BATCH - 1).collect();
@@ -80,14 +85,15 @@ impl Flow {
         let nodes: Vec<(NodeId, usize)> =
             context.nodes().map(|(node, class)| (node, class.room.slots(demand) as usize)).collect();
         // Half of what is left is kept for solving.
-        let affordable = (self.left.0 / 2).checked_div(nodes.len() as u64 * STEPS_TO_WEIGH)? as usize;
+        let affordable = (self.left.0 / 2).checked_div(nodes.len() as u64 * STEPS_PER_PREDICTION)? as usize;
         let size = (others.len() + 1).min(nodes.iter().map(|&(_, slots)| slots).sum()).min(affordable);
         if size < 2 {
             return None;
         }
-        self.left.spend((size * nodes.len()) as u64 * STEPS_TO_WEIGH)?;
+        self.left.spend((size * nodes.len()) as u64 * STEPS_PER_PREDICTION)?;
         let batch: Vec<JobId> = [first.job.id].into_iter().chain(others).take(size).collect();
-        let (mut costs, mut mean_work) = (Vec::new(), 0.0);
+        let mut costs = Vec::new();
+        let mut mean_work = 0.0;
         for &id in &batch {
             let predictor = Predictor::new(cell, cell.queued(id, queue), first.now);
             costs.push(nodes.iter().map(|&(node, _)| predictor.estimate(node, 0.0)).collect::<Vec<f64>>());
@@ -100,7 +106,7 @@ impl Flow {
         for ((id, at), costs) in batch.into_iter().zip(assigned).zip(&network.costs) {
             let quickest = (0..nodes.len()).min_by(|&a, &b| costs[a].total_cmp(&costs[b]))?;
             let quickest = nodes[if costs[quickest] < costs[at] { quickest } else { at }].0;
-            self.intended.insert(id, Intent { node: nodes[at].0, cost: costs[at], quickest });
+            self.planned.insert(id, PlannedNode { node: nodes[at].0, cost: costs[at], quickest });
         }
         Some(())
     }
@@ -108,30 +114,32 @@ impl Flow {
 
 impl Scorer for Flow {
     fn rank(&mut self, context: ScoreContext) -> Vec<Choice> {
-        let (id, question) = (context.predictor.job.id, context.question);
+        let id = context.predictor.job.id;
+        let question = context.question;
         // A flow cannot express that jobs share links, so the rest is planned again once the first have slowed them.
-        let is_outdated = |it: &Intent| {
-            self.left.0 > self.budget.0 / 2 && context.predictor.estimate(it.node, 0.0) > it.cost * TOLERANCE
+        let is_outdated = |planned: &PlannedNode| {
+            self.left.0 > self.budget.0 / 2 && context.predictor.estimate(planned.node, 0.0) > planned.cost * TOLERANCE
         };
-        if question.shape.workers() == 1 && self.intended.get(&id).is_none_or(is_outdated) {
+        if question.shape.workers() == 1 && self.planned.get(&id).is_none_or(is_outdated) {
             self.plan_batch(&context);
         }
-        // A job of another lane may have taken its place meanwhile.
-        let has_room = |node| question.rooms.class_of(node).is_some_and(|it| it.takes(question.shape, question.demand));
+        // A job of another shape group may have taken the planned place meanwhile.
+        let has_room =
+            |node| question.rooms.class_of(node).is_some_and(|class| class.takes(question.shape, question.demand));
         let Some(nodes) = self
-            .intended
+            .planned
             .remove(&id)
-            .map(|it| [it.node, it.quickest])
+            .map(|planned| [planned.node, planned.quickest])
             .filter(|&[node, _]| has_room(node) && (question.allowed)(node))
         else {
             return Delay.rank(context);
         };
-        let weighed = nodes.chunk_by(|a, b| a == b).map(|same| (same[0], context.predictor.delays(&same[..1], 0.0)));
-        weighed.map(|(node, delays)| choice(node, delays, Some(delays.total()))).collect()
+        let scored = nodes.chunk_by(|a, b| a == b).map(|same| (same[0], context.predictor.delays(&same[..1], 0.0)));
+        scored.map(|(node, delays)| choice(node, delays, Some(delays.total()))).collect()
     }
 
     fn forget(&mut self) {
         self.left = self.budget;
-        self.intended.clear();
+        self.planned.clear();
     }
 }
