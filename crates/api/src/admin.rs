@@ -1,4 +1,4 @@
-//! What is said of allocations, queues, workspaces, nodes and the server.
+//! API types that describe allocations, queues, workspaces, nodes and the server.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,6 +19,7 @@ fn node_names(layout: &Layout, nodes: impl Iterator<Item = NodeId>) -> Vec<Strin
     nodes.collect::<BTreeSet<_>>().into_iter().map(|node| layout[node].machine.name.clone()).collect()
 }
 
+/// An allocation, which is capacity reserved for a project, and its current use.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct AllocationStatus {
     pub name: String,
@@ -29,19 +30,20 @@ pub struct AllocationStatus {
     pub used: Amounts,
     pub nodes: Vec<String>,
     pub workspaces: Vec<String>,
-    /// Null when queues are off.
+    /// The names of its queues, or null when queues are off.
     pub queues: Option<Vec<String>>,
-    /// Those that count across all its queues.
+    /// The limits that apply across all the allocation's queues.
     pub limits: Option<LimitsEntry>,
     pub price: Option<String>,
-    /// All that its project has owed for it so far: decimal amounts, by currency.
+    /// The total billed to the project for this allocation so far, as a decimal amount for each currency.
     pub billed: BTreeMap<String, String>,
 }
 
 impl AllocationStatus {
     pub fn new(cell: &Cell, id: AllocationId, now: Time) -> AllocationStatus {
         let layout = cell.layout();
-        let (row, queues) = (&layout[id], layout.queues_of(id));
+        let row = &layout[id];
+        let queues = layout.queues_of(id);
         let billed = row.bill(&row.project, Time(0), now);
         AllocationStatus {
             name: row.name.clone(),
@@ -60,76 +62,89 @@ impl AllocationStatus {
     }
 }
 
+/// A queue's capacity, current use and scheduling settings.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct QueueStatus {
     pub name: String,
     pub allocation: String,
     /// `default`, `custom` or `shared`.
     pub kind: String,
-    /// For `shared`, what the other queues are not using just now.
+    /// The queue's capacity. For `shared`, this is what the other queues are not using now.
     pub size: Amounts,
     pub used: Amounts,
     /// This queue's GPUs that shared and borrowing jobs hold.
     pub gpus_lent: f64,
-    /// Jobs in line.
+    /// The number of jobs waiting in the queue.
     pub waiting: usize,
     pub nodes: Vec<String>,
     /// The workspaces that may use it.
     pub workspaces: Vec<String>,
     pub backfill: bool,
     pub placement: String,
-    /// Where `dacs` has been given one: a number, or `auto`.
+    /// The `alpha` of placement `dacs`, if one is set: a number, or `auto`.
     #[serde(default)]
     pub alpha: Option<String>,
-    /// Where `flow` has been given one.
+    /// The `budget` of placement `flow`, if one is set.
     #[serde(default)]
     pub budget: Option<String>,
-    /// In seconds.
+    /// How long a job may wait for a better place under placement `delay`, in seconds.
     #[serde(default)]
     pub patience: f64,
     pub order: String,
-    /// The stated ones, by workspace.
+    /// The shares that are set explicitly, by workspace.
     pub shares: Shares,
-    /// Its own. Those of its allocation hold as well.
+    /// The queue's own limits. The allocation's limits also apply.
     pub limits: Option<LimitsEntry>,
     pub borrow: bool,
-    /// Those that its jobs may have.
+    /// The priorities that jobs in this queue may have.
     pub priorities: Vec<String>,
-    /// In seconds, as are the three below.
+    /// The longest grace period that a job gets, in seconds.
     pub max_grace: f64,
+    /// The half-life of past use under order `fair`, in seconds.
     pub half_life: f64,
+    /// The time limit for jobs that set none, in seconds.
     pub default_time_limit: Option<f64>,
+    /// The longest time limit that a job may set, in seconds.
     pub max_time_limit: Option<f64>,
 }
 
 impl QueueStatus {
     pub fn new(cell: &Cell, id: QueueId) -> QueueStatus {
-        let (layout, book) = (cell.layout(), cell.queue(id));
-        let (row, allocation) = (&layout[id], layout.allocation_of(id));
+        let layout = cell.layout();
+        let state = cell.queue(id);
+        let row = &layout[id];
+        let allocation = layout.allocation_of(id);
         let others =
             layout.queues_of(row.allocation).filter(|&(other, _)| other != id && row.kind == QueueKind::Shared);
         let lent = layout.parts(id).filter(|_| row.kind != QueueKind::Shared).flat_map(|(node, part)| {
-            let borrowers = cell.assignments(node).iter().filter(|hold| hold.priority.is_shared() && !hold.is_claim());
-            borrowers.flat_map(|hold| {
-                hold.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).map(|_| f64::from(hold.demand.share()))
+            let borrowers = cell
+                .assignments(node)
+                .iter()
+                .filter(|assignment| assignment.priority.is_shared() && !assignment.is_claim());
+            borrowers.flat_map(|assignment| {
+                assignment
+                    .gpus
+                    .iter()
+                    .filter(|gpu| part.gpus.contains(gpu))
+                    .map(|_| f64::from(assignment.demand.share()))
             })
         });
         let (placement, parameter) = placement::parts(layout.placement(id));
-        let stated = |name| parameter.filter(|_| placement::parameter_of(placement) == Some(name)).map(str::to_owned);
+        let given = |name| parameter.filter(|_| placement::parameter_of(placement) == Some(name)).map(str::to_owned);
         QueueStatus {
             name: row.name.clone(),
             allocation: allocation.name.clone(),
             kind: row.kind.name().to_owned(),
             size: (layout.queue_size(id) - others.map(|(other, _)| cell.queue(other).used).sum()).into(),
-            used: book.used.into(),
+            used: state.used.into(),
             gpus_lent: lent.fold(0.0, |sum, share| sum + share) / WHOLE as f64,
-            waiting: book.line.length(),
+            waiting: state.line.length(),
             nodes: node_names(layout, layout.parts(id).map(|(node, _)| node)),
             workspaces: allocation.workspaces.iter().filter(|name| layout.may_use(name, id)).cloned().collect(),
             backfill: layout.backfills(id),
             placement: placement.to_owned(),
-            alpha: stated("alpha"),
-            budget: stated("budget"),
+            alpha: given("alpha"),
+            budget: given("budget"),
             patience: layout.patience(id).as_secs_f64(),
             order: layout.order_name(id).to_owned(),
             shares: layout.shares(id).map(Shares::of).unwrap_or_default(),
@@ -148,13 +163,14 @@ impl QueueStatus {
     }
 }
 
+/// A workspace, the capacity that it may use, and where its jobs and notebooks go by default.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct WorkspaceStatus {
     pub name: String,
     pub allocations: Vec<String>,
-    /// The custom queues that it is granted.
+    /// The custom queues that the workspace may use.
     pub queues: Vec<String>,
-    /// The same, each with its allocation, since two allocations may have queues of one name.
+    /// The entries of `queues` with their allocations, since queue names are unique only within an allocation.
     #[serde(default)]
     pub grants: Vec<Grant>,
     pub default_allocation: Option<String>,
@@ -163,6 +179,7 @@ pub struct WorkspaceStatus {
     pub notebook_queue: Option<String>,
 }
 
+/// A custom queue that a workspace may use.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Grant {
     pub allocation: String,
@@ -199,27 +216,29 @@ pub struct SliceStatus {
     pub size: Amounts,
 }
 
+/// A process that holds a GPU and does not belong to a job.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ForeignProcess {
     pub gpu: u16,
-    /// 0 stands for a fault of the GPU, which `name` describes.
+    /// The process id. 0 means that the GPU has a fault, which `name` describes.
     pub pid: u32,
     pub name: String,
     pub memory: u64,
 }
 
+/// A node's state, capacity and current use.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct NodeStatus {
     pub name: String,
     /// `ready`, `draining`, `drained` or `down`. On Kubernetes also `cordoned`, or a condition such as `disk-pressure`.
     pub state: String,
-    /// Declared in a cluster file, as opposed to discovered.
+    /// Whether the node is declared in a cluster file rather than discovered.
     pub pretend: bool,
     #[serde(flatten)]
     pub size: Amounts,
     pub gpu_model: Option<String>,
     pub used: Amounts,
-    /// What pods that are no part of any job take.
+    /// The resources used by pods that do not belong to any job.
     #[serde(default)]
     pub used_by_others: Amounts,
     #[serde(default)]
@@ -228,13 +247,13 @@ pub struct NodeStatus {
     pub region: Option<String>,
     pub slices: Vec<SliceStatus>,
     pub jobs: Vec<String>,
-    /// Processes that are not ours and hold a GPU.
+    /// Processes that hold a GPU and do not belong to a job.
     pub foreign: Vec<ForeignProcess>,
     pub ignore_foreign: bool,
-    /// As stated.
+    /// The node's configured speed, relative to 1.
     #[serde(default)]
     pub speed: f64,
-    /// Of its CPUs against the median node's, where a probe has lately measured it.
+    /// The speed of the node's CPUs relative to the median node, if a probe has measured it recently.
     #[serde(default)]
     pub measured_speed: Option<f64>,
     #[serde(default)]
@@ -247,7 +266,7 @@ pub fn node_state(cell: &Cell, id: NodeId) -> &str {
     let status = cell.status(id);
     match (status.down_since, status.drained) {
         (Some(_), _) => "down",
-        (None, true) if cell.assignments(id).iter().all(|hold| hold.is_claim()) => "drained",
+        (None, true) if cell.assignments(id).iter().all(|assignment| assignment.is_claim()) => "drained",
         (None, true) => "draining",
         (None, false) => status.closed.as_deref().unwrap_or("ready"),
     }
@@ -255,8 +274,10 @@ pub fn node_state(cell: &Cell, id: NodeId) -> &str {
 
 impl NodeStatus {
     pub fn new(cell: &Cell, id: NodeId) -> NodeStatus {
-        let (layout, status) = (cell.layout(), cell.status(id));
-        let (row, holds) = (&layout[id], cell.assignments(id).iter().filter(|hold| !hold.is_claim()));
+        let layout = cell.layout();
+        let status = cell.status(id);
+        let row = &layout[id];
+        let assignments = cell.assignments(id).iter().filter(|assignment| !assignment.is_claim());
         let slices = row.slices.iter().map(|slice| {
             let allocation = layout.allocation_of(slice.queue);
             let queue = allocation.has_queues().then(|| layout[slice.queue].name.clone());
@@ -267,11 +288,11 @@ impl NodeStatus {
                 size: slice.part.size().into(),
             }
         });
-        let foreign = status.foreign.iter().map(|p| ForeignProcess {
-            gpu: p.gpu,
-            pid: p.pid,
-            name: p.name.clone(),
-            memory: p.memory,
+        let foreign = status.foreign.iter().map(|process| ForeignProcess {
+            gpu: process.gpu,
+            pid: process.pid,
+            name: process.name.clone(),
+            memory: process.memory,
         });
         let speeds = cell.network().speeds(id);
         NodeStatus {
@@ -280,7 +301,7 @@ impl NodeStatus {
             pretend: row.declared,
             size: row.machine.size().into(),
             gpu_model: row.machine.model.as_deref().map(str::to_owned),
-            used: holds.map(|hold| hold.demand.size).sum::<Resources>().into(),
+            used: assignments.map(|assignment| assignment.demand.size).sum::<Resources>().into(),
             used_by_others: status.outside.as_ref().map(|outside| outside.size.into()).unwrap_or_default(),
             taints: row.machine.taints.iter().map(ToString::to_string).collect(),
             labels: row.machine.labels.clone(),
@@ -297,6 +318,7 @@ impl NodeStatus {
     }
 }
 
+/// Changes to a node. Omitted fields keep their values.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NodePatch {
@@ -311,38 +333,39 @@ pub struct Applied {
     pub dry_run: bool,
     pub changes: Vec<String>,
     pub cancelled: Vec<String>,
-    /// By force. A dry run adds those that waiting jobs would then evict at once.
+    /// The jobs evicted by `force`. A dry run also lists the jobs that waiting jobs would then evict at once.
     pub evicted: Vec<String>,
     #[serde(flatten)]
     pub effects: crate::forecast::Effects,
 }
 
+/// The server's version, configuration and current problems.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ServerStatus {
     pub version: String,
     pub url: String,
-    /// The SHA-256 of its certificate, where clients are to know it by that.
+    /// The SHA-256 fingerprint of the server's certificate, if clients should pin it.
     #[serde(default)]
     pub fingerprint: Option<String>,
     pub pid: u32,
     pub started_at: Timestamp,
     pub executor: String,
     pub container_runtime: Option<String>,
-    /// Whether stated memory requests are enforced.
+    /// Whether jobs' memory requests are enforced.
     pub enforces_memory: bool,
-    /// Jobs that have not ended.
+    /// The number of jobs that have not ended.
     pub jobs: usize,
-    /// Placements that the commit has turned down since the server started.
+    /// The number of placements rejected at commit since the server started.
     pub conflicts: u64,
     #[serde(default)]
     pub planners: usize,
-    /// Where frameworks subscribe, if they can.
+    /// The URL at which Mesos frameworks subscribe, if that API is enabled.
     #[serde(default)]
     pub mesos_url: Option<String>,
-    /// Where the server is not root: the one Unix account that all its users' jobs share.
+    /// The Unix account that all users' jobs share when the server does not run as root.
     #[serde(default)]
     pub shared_account: Option<String>,
-    /// What is wrong just now, such as a cluster file that cannot be applied.
+    /// Current problems, such as a cluster file that cannot be applied.
     #[serde(default)]
     pub troubles: Vec<String>,
 }
@@ -356,6 +379,7 @@ pub enum Health {
     Failed,
 }
 
+/// The result of one health check, as shown by `allot doctor`.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Check {
     /// `gpus`, `cgroups`, `database`, `disk`, `kubernetes` or `server`.
@@ -385,7 +409,7 @@ pub struct ServerInfo {
     pub url: String,
     pub token: String,
     pub pid: u32,
-    /// The fingerprint of its certificate, if clients are to know it by that.
+    /// The fingerprint of the server's certificate, if clients should pin it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fingerprint: Option<String>,
 }

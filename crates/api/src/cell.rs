@@ -1,4 +1,4 @@
-//! The cell as an outside scheduler sees it, and its transactions. Queues go by the key `allocation/queue`.
+//! The view of the cell and the transactions for outside schedulers. Queues are keyed by `allocation/queue`.
 
 use std::collections::BTreeMap;
 
@@ -19,38 +19,39 @@ pub fn queue_key(layout: &Layout, queue: QueueId) -> String {
     format!("{}/{}", layout.allocation_of(queue).name, layout[queue].name)
 }
 
-/// All of it, or what has changed. Each entry replaces any of that key.
+/// The state of the cell, either in full or as changes. Each entry replaces any earlier entry with the same key.
 #[derive(Default, Serialize, ToSchema)]
 pub struct CellView {
-    /// Opaque.
+    /// An opaque version to pass as `since` or `unchanged_since`.
     pub version: String,
     pub queues: BTreeMap<String, QueueView>,
-    /// By name.
+    /// The nodes, by name.
     pub nodes: BTreeMap<String, NodeView>,
-    /// Those that are left to this scheduler, by id. Null for one that has ended.
+    /// The jobs delegated to this scheduler, by id. A job that has ended is null.
     #[schema(value_type = BTreeMap<String, JobView>)]
     pub jobs: BTreeMap<String, Option<JobView>>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct QueueView {
-    /// Without it, a job that stands in line keeps out every job behind it.
+    /// Whether backfill is on. Without backfill, a waiting job blocks every job behind it.
     pub backfill: bool,
-    /// Jobs in line for allot's own planner.
+    /// The number of jobs waiting for allot's own planner.
     pub waiting: usize,
-    /// Nodes that are kept for one of those, each with that job's priority.
+    /// The nodes reserved for those waiting jobs, each with the priority of the job that reserved it.
     pub reserved: BTreeMap<String, String>,
 }
 
 impl QueueView {
     pub fn new(cell: &Cell, queue: QueueId) -> QueueView {
-        let (layout, book) = (cell.layout(), cell.queue(queue));
-        let reservers = book.reservers.iter().rev().map(|turn| &cell[turn.job]);
+        let layout = cell.layout();
+        let state = cell.queue(queue);
+        let reservers = state.reservers.iter().rev().map(|key| &cell[key.job]);
         let reserved_nodes = reservers
             .flat_map(|job| job.reserved_nodes().iter().map(|reserved_node| (reserved_node.node, job.priority)));
         QueueView {
             backfill: layout.backfills(queue),
-            waiting: book.line.length(),
+            waiting: state.line.length(),
             reserved: reserved_nodes
                 .map(|(node, priority)| (layout[node].machine.name.clone(), priority.to_string()))
                 .collect(),
@@ -63,35 +64,38 @@ pub struct NodeView {
     pub labels: BTreeMap<String, String>,
     pub gpu_model: Option<String>,
     pub speed: f64,
-    /// What each queue could use here now. Empty while the node takes no work.
+    /// The resources that each queue could use on this node now. Empty while the node accepts no work.
     pub free: BTreeMap<String, RoomView>,
     pub workers: Vec<HoldView>,
-    /// What is on offer to frameworks. It is not `free`, but a job of a higher priority may be placed on it.
+    /// The resources offered to frameworks. They are not in `free`, but a job of a higher priority may be placed on
+    /// them.
     pub offers: Vec<OfferView>,
 }
 
 impl NodeView {
-    /// As far as it concerns these queues.
+    /// Describes the node, limited to the queues for which `is_seen` is true.
     pub fn new(cell: &Cell, node: NodeId, is_seen: impl Fn(QueueId) -> bool) -> NodeView {
-        let (layout, machine) = (cell.layout(), &cell.layout()[node].machine);
+        let layout = cell.layout();
+        let machine = &layout[node].machine;
         let free = |queue| Some((queue_key(layout, queue), cell.room(node, queue, &[], |_| false)?.into()));
-        let holds = cell.assignments(node).iter().filter(|hold| is_seen(hold.queue));
-        let offer = |it: &Offer| OfferView {
-            queue: queue_key(layout, it.queue),
-            priority: it.priority.to_string(),
-            size: it.size.into(),
+        let assignments = cell.assignments(node).iter().filter(|assignment| is_seen(assignment.queue));
+        let offer = |offer: &Offer| OfferView {
+            queue: queue_key(layout, offer.queue),
+            priority: offer.priority.to_string(),
+            size: offer.size.into(),
         };
         NodeView {
             labels: machine.labels.clone(),
             gpu_model: machine.model.as_deref().map(str::to_owned),
             speed: cell.network().speeds(node).stated,
             free: layout.queues_on(node).filter(|&queue| is_seen(queue)).filter_map(free).collect(),
-            workers: holds.map(|hold| HoldView::new(layout, hold)).collect(),
+            workers: assignments.map(|assignment| HoldView::new(layout, assignment)).collect(),
             offers: cell.offers(node).iter().filter(|offer| is_seen(offer.queue)).map(offer).collect(),
         }
     }
 }
 
+/// Resources on a node that are offered to a Mesos framework.
 #[derive(Serialize, ToSchema)]
 pub struct OfferView {
     pub queue: String,
@@ -100,6 +104,7 @@ pub struct OfferView {
     pub size: Amounts,
 }
 
+/// The free resources of a node that one queue could use.
 #[derive(Serialize, ToSchema)]
 pub struct RoomView {
     pub cpus: f64,
@@ -117,7 +122,7 @@ impl From<Room> for RoomView {
     }
 }
 
-/// One worker of any job, with no more said than other teams may know.
+/// A worker on a node. It shows only the details that other teams may see.
 #[derive(Serialize, ToSchema)]
 pub struct HoldView {
     pub job: String,
@@ -131,22 +136,23 @@ pub struct HoldView {
 }
 
 impl HoldView {
-    fn new(layout: &Layout, hold: &Assignment) -> HoldView {
+    fn new(layout: &Layout, assignment: &Assignment) -> HoldView {
         HoldView {
-            job: hold.job.to_string(),
-            queue: queue_key(layout, hold.queue),
-            priority: hold.priority.to_string(),
-            state: match hold.state {
+            job: assignment.job.to_string(),
+            queue: queue_key(layout, assignment.queue),
+            priority: assignment.priority.to_string(),
+            state: match assignment.state {
                 AssignmentState::Running => "running",
                 AssignmentState::Stopping => "stopping",
                 AssignmentState::Claim(_) => "claimed",
             },
-            size: hold.demand.size.into(),
-            devices: hold.gpus.to_vec(),
+            size: assignment.demand.size.into(),
+            devices: assignment.gpus.to_vec(),
         }
     }
 }
 
+/// A job that is delegated to the outside scheduler.
 #[derive(Serialize, ToSchema)]
 pub struct JobView {
     pub name: String,
@@ -155,30 +161,34 @@ pub struct JobView {
     pub queue: String,
     pub priority: String,
     pub state: &'static str,
-    /// Whether all that it lacks is a placement.
+    /// Whether the job is ready to run and needs only a placement.
     pub waiting: bool,
     pub submitted_at: Timestamp,
     pub workers: u32,
-    /// For each worker, as are `resources`.
+    /// The size of each worker.
     #[serde(flatten)]
     pub size: Amounts,
+    /// The named resources that each worker needs.
     pub resources: BTreeMap<String, u64>,
     pub gpu_model: Vec<String>,
     pub node_selector: BTreeMap<String, String>,
     pub nodes: Vec<String>,
     pub within: Option<String>,
-    /// In seconds, as is the next.
+    /// The time limit, in seconds.
     pub time_limit: Option<f64>,
+    /// The expected run time at speed 1, in seconds.
     pub expected_duration: Option<f64>,
-    /// Bytes, by where they lie.
+    /// The size of the job's input data in bytes, by the node or site that stores it.
     pub inputs: BTreeMap<String, u64>,
-    /// Where it runs.
+    /// The nodes and devices on which the job's workers run.
     pub placed: Vec<WorkerStatus>,
 }
 
 impl JobView {
     pub fn new(cell: &Cell, job: &Job) -> JobView {
-        let (layout, spec, shape) = (cell.layout(), &job.spec, &job.spec.shape);
+        let layout = cell.layout();
+        let spec = &job.spec;
+        let shape = &job.spec.shape;
         let mut inputs = BTreeMap::new();
         for (at, size) in spec.work.iter().flat_map(|work| &work.inputs) {
             *inputs.entry(at.clone()).or_default() += size;
@@ -207,15 +217,17 @@ impl JobView {
     }
 }
 
+/// A batch of placements that an outside scheduler asks to commit.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TransactionRequest {
-    /// Tried in order.
+    /// The placements, which are tried in order.
     pub placements: Vec<PlacementRequest>,
-    /// Keep none of them unless all are accepted. A gang is whole or absent either way.
+    /// Commit no placement unless all are accepted. A gang is never placed in part, whatever this setting.
     #[serde(default)]
     pub all_or_nothing: bool,
-    /// A `version`. Any change to a node since then is a conflict, and not only one that leaves too little room.
+    /// A `version` of the cell. If set, any change to a node since that version is a conflict, even if the job still
+    /// fits.
     pub unchanged_since: Option<String>,
 }
 
@@ -223,9 +235,9 @@ pub struct TransactionRequest {
 #[serde(deny_unknown_fields)]
 pub struct PlacementRequest {
     pub job: String,
-    /// One for each of its workers.
+    /// One entry for each of the job's workers.
     pub workers: Vec<WorkerRequest>,
-    /// Jobs that must leave first. Each must be in its way, and of a priority that it may evict.
+    /// The jobs to evict first. Each must be in this job's way, and have a priority that this job may evict.
     pub evict: Option<Words>,
 }
 
@@ -233,13 +245,13 @@ pub struct PlacementRequest {
 #[serde(deny_unknown_fields)]
 pub struct WorkerRequest {
     pub node: String,
-    /// Device indices. The default is the fullest that fit.
+    /// The device indices. The default is the fullest devices that fit.
     pub gpus: Option<Vec<u16>>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct TransactionReply {
-    /// One for each placement, in order.
+    /// One result for each placement, in request order.
     pub results: Vec<PlacementResult>,
 }
 
@@ -251,10 +263,11 @@ pub struct PlacementResult {
     pub conflict: Option<ConflictView>,
 }
 
+/// The reason that a placement was rejected.
 #[derive(Serialize, ToSchema)]
 pub struct ConflictView {
     pub code: &'static str,
     pub message: String,
-    /// The node at fault, where there is one.
+    /// The node that caused the conflict, if any.
     pub node: Option<String>,
 }

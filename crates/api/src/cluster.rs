@@ -17,6 +17,7 @@ use crate::notebook::NotebookSettings;
 use crate::settings::with_settings;
 use crate::value::*;
 
+/// The configuration of a cluster: its nodes, allocations, workspaces and executor settings.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClusterFile {
@@ -53,11 +54,11 @@ fn is_unset<T: Default + PartialEq>(settings: &T) -> bool {
     *settings == T::default()
 }
 
-/// How long things are kept once their job has ended. The default is forever.
+/// How long jobs and logs are kept after a job ends. The default is forever.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
-    /// A job goes with its logs, and stays in the bills.
+    /// How long jobs are kept. Removing a job also removes its logs, but its use stays in the bills.
     pub jobs: Option<Lifetime>,
     pub logs: Option<Lifetime>,
 }
@@ -66,20 +67,21 @@ pub struct Retention {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LocalSettings {
-    /// What runs jobs that have an `image`.
+    /// The container runtime for jobs that have an `image`.
     pub container_runtime: Option<Runtime>,
-    /// For each worker of each attempt.
+    /// The log size limit for each worker of each attempt.
     pub log_limit: Option<Bytes>,
-    /// By workspace: the folder that its jobs and notebooks share. An empty path clears one.
+    /// The folder that each workspace's jobs and notebooks share, by workspace. An empty path clears the entry.
     #[serde(skip_serializing_if = "is_unset")]
     pub storage: BTreeMap<String, String>,
 }
 
+/// A pretend node, or several identical ones.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NodeEntry {
     pub name: String,
-    /// Makes `NAME-1` to `NAME-count`.
+    /// The number of nodes to create, named `NAME-1` to `NAME-count`.
     pub count: Option<NodeCount>,
     pub gpus: Option<NodeGpus>,
     pub gpu_model: Option<String>,
@@ -91,11 +93,12 @@ pub struct NodeEntry {
     pub labels: BTreeMap<String, String>,
     pub region: Option<String>,
     pub speed: Option<Speed>,
-    /// How much longer a worker takes for all of its CPUs being in others' use: 0.3 is 30%.
+    /// How much longer a worker takes when other workers use all the node's CPUs: 0.3 means 30% longer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub contention: Option<Contention>,
 }
 
+/// The round-trip time and bandwidth between two nodes or sites.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LinkEntry {
@@ -106,6 +109,7 @@ pub struct LinkEntry {
     pub bandwidth: Option<Bandwidth>,
 }
 
+/// A named worker size that jobs can request with `instance_type`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct InstanceTypeEntry {
@@ -115,7 +119,7 @@ pub struct InstanceTypeEntry {
     pub memory: Option<Memory>,
 }
 
-/// CPUs and memory that are not stated come in proportion.
+/// An amount of capacity. Omitted CPUs and memory are assigned in proportion to the rest.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SizeEntry {
@@ -138,7 +142,7 @@ with_settings! {
         pub name: String,
         /// `all`, or a list of names.
         pub nodes: Option<Words>,
-        /// Every node that has these labels, now or later.
+        /// Selects every node that has these labels, including nodes that join later.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub node_selector: Option<BTreeMap<String, String>>,
         pub size: Option<SizeEntry>,
@@ -149,7 +153,7 @@ with_settings! {
         pub workspaces: Option<Words>,
         /// How long a node may be silent before its workers are lost.
         pub node_timeout: Option<Duration>,
-        /// Present, even if empty, switches queues on.
+        /// The allocation's queues. Setting this key, even to an empty list, switches queues on.
         pub queues: Option<Vec<QueueEntry>>,
     }
 }
@@ -159,13 +163,13 @@ with_settings! {
         pub name: String,
         pub nodes: Option<Words>,
         pub size: Option<SizeEntry>,
-        /// The queue that it trades capacity with, if not `default`.
+        /// The queue that gives or receives capacity when this queue is created or resized. The default is `default`.
         pub from: Option<String>,
         pub workspaces: Option<Words>,
     }
 }
 
-/// An empty string clears a default.
+/// A workspace, and where its jobs and notebooks go by default. An empty string clears a default.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WorkspaceEntry {
@@ -193,7 +197,7 @@ pub struct EventEntry {
     pub force: bool,
 }
 
-/// A pretend node that states no CPUs or memory has plenty, so that GPUs alone decide.
+/// A pretend node that sets no CPUs or memory gets these large amounts, so that only GPUs limit placement.
 const AMPLE_CPU: u64 = 1024 * WHOLE;
 const AMPLE_MEMORY: u64 = 16 << 40;
 

@@ -1,4 +1,4 @@
-//! Writing a layout out as the cluster file that would bring it about.
+//! Exports a layout as the cluster file that would recreate it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +18,8 @@ fn words<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<Words> {
     Some(Words::Many(names.into_iter().cloned().collect()))
 }
 
-/// Whole nodes are named. Anything else is a size, which may resolve to other nodes when it is applied afresh.
+/// Returns the queues' capacity as node names if they own only whole nodes, and otherwise as a size. A size may resolve
+/// to other nodes when the file is applied to a fresh cluster.
 fn capacity(layout: &Layout, queues: impl Iterator<Item = QueueId>) -> (Option<Words>, Option<SizeEntry>) {
     let mut held: BTreeMap<NodeId, Resources> = BTreeMap::new();
     for (node, part) in queues.flat_map(|queue| layout.parts(queue)) {
@@ -59,9 +60,10 @@ fn queue(layout: &Layout, id: QueueId) -> Option<QueueEntry> {
 
 fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> AllocationEntry {
     let queues = layout.queues_of(id).map(|(queue, _)| queue);
-    let (nodes, size) = match row.takes_new_nodes {
-        true => (row.selector.is_empty().then(|| Words::One("all".to_owned())), None),
-        false => capacity(layout, queues.clone().filter(|&queue| layout[queue].kind != QueueKind::Shared)),
+    let (nodes, size) = if row.takes_new_nodes {
+        (row.selector.is_empty().then(|| Words::One("all".to_owned())), None)
+    } else {
+        capacity(layout, queues.clone().filter(|&queue| layout[queue].kind != QueueKind::Shared))
     };
     let price = row.price.as_ref().map(|price| PriceEntry {
         currency: price.currency.clone(),
@@ -102,7 +104,7 @@ fn node(machine: &Machine) -> NodeEntry {
 }
 
 impl ClusterFile {
-    /// Without the executors' settings. Of the nodes it has only the pretend ones.
+    /// Exports the layout. The result omits real nodes and the executors' settings.
     pub fn of(layout: &Layout) -> ClusterFile {
         let topology = Topology::of(layout);
         let is_live = |name: &String| topology.find(name).is_some();
@@ -114,7 +116,9 @@ impl ClusterFile {
         });
         let instance_types = layout.instance_types.iter().map(|(name, row)| {
             let gpu_model = words(&row.models).filter(|_| !row.models.is_empty());
-            let (gpus, cpus, memory) = (row.gpu.map(Gpus), row.cpu.map(Cpus), row.memory.map(Memory));
+            let gpus = row.gpu.map(Gpus);
+            let cpus = row.cpu.map(Cpus);
+            let memory = row.memory.map(Memory);
             (name.clone(), InstanceTypeEntry { gpus, gpu_model, cpus, memory })
         });
         let workspaces = layout.workspaces.iter().map(|(name, row)| WorkspaceEntry {
@@ -135,31 +139,40 @@ impl ClusterFile {
         }
     }
 
-    /// With real nodes as pretend ones.
+    /// Exports the layout with its real nodes turned into pretend ones.
     pub fn for_simulation(layout: &Layout) -> ClusterFile {
-        let mut nodes = Vec::from_iter(layout.nodes().map(|(_, row)| node(&row.machine)));
-        nodes.iter_mut().for_each(|node| _ = node.resources.remove(WORKER_SLOTS));
+        let mut nodes: Vec<_> = layout.nodes().map(|(_, row)| node(&row.machine)).collect();
+        for node in &mut nodes {
+            node.resources.remove(WORKER_SLOTS);
+        }
         ClusterFile { nodes, ..ClusterFile::of(layout) }
     }
 
-    /// As a person would write it: without the keys that are unset, and with names first.
+    /// Renders the file as a person would write it: without unset keys, and with names first.
     pub fn to_yaml(&self) -> Result<String, String> {
         let mut file = serde_json::to_value(self).map_err(|error| error.to_string())?;
         tidy(&mut file);
-        file.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| *value != Value::Array(Vec::new())));
+        if let Some(keys) = file.as_object_mut() {
+            keys.retain(|_, value| *value != Value::Array(Vec::new()));
+        }
         serde_saphyr::to_string(&NamesFirst(&file)).map_err(|error| error.to_string())
     }
 }
 
-/// These hold the user's own keys and text, in which an empty map or a number in quotes has a meaning.
+/// Keys whose values are the user's own data, in which an empty map or a quoted number has a meaning.
 const VERBATIM: [&str; 3] = ["pod_template", "labels", "node_selector"];
-/// Under these, an empty map says the same as nothing.
+/// Keys for which an empty map means the same as no value.
 const SAME_IF_EMPTY: [&str; 8] =
     ["instance_types", "local", "labels", "resources", "each_workspace", "each_user", "users", "workspaces"];
 
+/// Removes unset keys, and rewrites sizes and numbers in their readable forms.
 fn tidy(value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(tidy),
+        Value::Array(items) => {
+            for item in items {
+                tidy(item);
+            }
+        }
         Value::Object(keys) => keys.retain(|key, value| {
             match (&**key, value.as_str().and_then(|text| text.parse::<u64>().ok())) {
                 ("memory" | "log_limit", Some(bytes)) if bytes > 0 => *value = exact_size(bytes).into(),

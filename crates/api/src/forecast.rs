@@ -1,4 +1,4 @@
-//! What is foreseen of jobs: how long they run, when they start, and what they need.
+//! Predictions about jobs: how long they run, when they start, and what they need.
 
 use allot_core::cell::Cell;
 use allot_core::job::Job;
@@ -10,7 +10,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// In seconds, from an attempt's start. Four such jobs in five should end between `low` and `high`.
+/// A predicted run time, in seconds from an attempt's start. Four in five similar jobs should end between `low` and
+/// `high`.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RunTime {
     pub low: f64,
@@ -18,22 +19,24 @@ pub struct RunTime {
     pub high: f64,
     /// `history`, `expected_duration` or `time_limit`.
     pub basis: String,
-    /// How many of its user's jobs it goes by, and how many of those had its name, command and size.
+    /// The number of the user's past jobs that the prediction is based on.
     pub runs: usize,
+    /// How many of those jobs had the same name, command and size as this one.
     pub alike_runs: usize,
 }
 
 impl RunTime {
-    /// `None` where the far end of the range is unknown.
+    /// Returns `None` if the upper end of the range is unknown.
     pub fn new(cell: &Cell, job: &Job, now: Time) -> Option<RunTime> {
         let prediction = cell.predict(&job.spec);
         let lengths = Some(RANGE.map(|part| prediction.length_of(job, cell.layout(), part, now)))
             .filter(|all| all[2] != Span::FOREVER)?;
-        let ([low, median, high], [runs, alike_runs]) = (lengths.map(Span::as_secs_f64), prediction.runs);
+        let [low, median, high] = lengths.map(Span::as_secs_f64);
+        let [runs, alike_runs] = prediction.runs;
         Some(RunTime { low, median, high, basis: prediction.basis.name().to_owned(), runs, alike_runs })
     }
 
-    /// Why a job that has some history to go by has no prediction all the same.
+    /// Explains why a job has no prediction even though its user has past jobs.
     pub fn why_unknown(cell: &Cell, job: &Job) -> Option<String> {
         let prediction = cell.predict(&job.spec);
         let runs = count(prediction.runs[0], "past job");
@@ -43,73 +46,76 @@ impl RunTime {
     }
 }
 
-/// It should hold four starts in five.
+/// The range of likely start times. Four in five jobs should start within their range.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 pub struct StartRange {
     pub earliest: Timestamp,
-    /// Null where no end is in sight if jobs run long.
+    /// The latest likely start, or null if no start can be predicted when other jobs run long.
     pub latest: Option<Timestamp>,
 }
 
-/// Of a waiting job, if nothing new arrives.
+/// The estimated start of a waiting job, assuming that no new jobs arrive.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct StartEstimate {
-    /// Null where it is unknown.
+    /// The most likely start time, or null if it is unknown.
     pub estimated_start: Option<Timestamp>,
     pub estimated_start_range: Option<StartRange>,
-    /// What the estimate rests on, or why there is none.
+    /// What the estimate is based on, or why there is none.
     pub estimated_start_basis: Option<String>,
 }
 
 /// A way to submit a job that would start it sooner.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Alternative {
-    /// The flags that differ.
+    /// The command-line flags that differ from the original submission.
     pub change: String,
     pub allocation: String,
     pub queue: Option<String>,
     pub priority: Option<String>,
-    /// In seconds.
+    /// The time limit, in seconds.
     pub time_limit: Option<f64>,
     pub estimated_start: Timestamp,
+    /// The jobs that would be evicted.
     pub victims: Vec<String>,
 }
 
-/// What a change of configuration would do to the jobs in hand. Only a dry run fills these.
+/// How a configuration change would affect current jobs. Only a dry run fills these fields.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Effects {
     /// Waiting jobs that would start at once, or as soon as their victims have gone.
     pub started: Vec<String>,
-    /// Those that would no longer fit, be allowed in, or have a start in sight.
+    /// Jobs that would no longer fit, no longer be admitted, or no longer have an estimated start.
     pub stalled: Vec<String>,
+    /// Jobs that would start sooner.
     pub sooner: Vec<String>,
+    /// Jobs that would start later.
     pub later: Vec<String>,
 }
 
-/// What an attempt has really used. Each figure is that of the worker for which it is highest.
+/// The resources that an attempt actually used. Each figure is the highest among its workers.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct MeasuredUse {
-    /// The seconds from its start that these cover.
+    /// The period that the figures cover, in seconds from the attempt's start.
     pub watched: f64,
     pub mean_cpus: f64,
     pub peak_cpus: f64,
-    /// In bytes.
+    /// The peak memory use, in bytes.
     pub peak_memory: u64,
-    /// The mean of its GPUs, in percent.
+    /// The mean load of the worker's GPUs, in percent.
     pub gpu_load: Option<u32>,
 }
 
 impl From<&Measured> for MeasuredUse {
-    fn from(it: &Measured) -> MeasuredUse {
-        let [mean_cpus, peak_cpus] = [it.cpu_mean, it.cpu_peak].map(|cpu| cpu as f64 / WHOLE as f64);
+    fn from(measured: &Measured) -> MeasuredUse {
+        let [mean_cpus, peak_cpus] = [measured.cpu_mean, measured.cpu_peak].map(|cpu| cpu as f64 / WHOLE as f64);
         MeasuredUse {
-            watched: it.watched.as_secs_f64(),
+            watched: measured.watched.as_secs_f64(),
             mean_cpus,
             peak_cpus,
-            peak_memory: it.memory_peak,
-            gpu_load: it.gpu_load,
+            peak_memory: measured.memory_peak,
+            gpu_load: measured.gpu_load,
         }
     }
 }

@@ -33,16 +33,16 @@ const COLUMNS: [&str; 21] = [
     "expected_duration",
 ];
 
-/// A spreadsheet would run one that begins with a sign.
+/// Escapes a name that begins with a symbol, which a spreadsheet would run as a formula.
 fn as_text(name: &str) -> String {
     if name.starts_with(char::is_alphanumeric) { name.to_owned() } else { format!("'{name}") }
 }
 
-/// At speed 1. What an attempt that was cut off had done counts only if nothing ran longer.
+/// Returns the job's run time at speed 1. A preempted or lost attempt counts only if nothing ran longer.
 fn duration(job: &Job, layout: &Layout, now: Time) -> Option<Span> {
-    let ran = |attempt: &Attempt| (attempt.result.as_ref().map_or(now, |it| it.at) - attempt.started).0;
+    let ran = |attempt: &Attempt| (attempt.result.as_ref().map_or(now, |result| result.at) - attempt.started).0;
     let is_whole = |attempt: &&Attempt| {
-        !attempt.result.as_ref().is_some_and(|it| matches!(it.outcome, Outcome::Preempted | Outcome::Lost))
+        !attempt.result.as_ref().is_some_and(|result| matches!(result.outcome, Outcome::Preempted | Outcome::Lost))
     };
     let longest = job.attempts.iter().map(ran).max();
     let ran = longest.map(|longest| longest.max(job.attempts.iter().filter(is_whole).map(ran).sum()));
@@ -50,6 +50,7 @@ fn duration(job: &Job, layout: &Layout, now: Time) -> Option<Span> {
     work.max(job.spec.expected_work().filter(|_| job.ending.is_none()))
 }
 
+/// Writes jobs as a CSV trace.
 pub struct Trace {
     writer: csv::Writer<Vec<u8>>,
     /// The first job's arrival.
@@ -63,15 +64,18 @@ impl Trace {
         Ok(Trace { writer, start: None })
     }
 
-    /// Oldest first. One that has never run is left out, unless it still waits and its run time can be guessed.
+    /// Adds a job. Call it for the oldest job first. A job that never ran is skipped, unless it is still waiting and
+    /// its run time can be estimated.
     pub fn add(&mut self, job: &Job, details: &JobDetails, layout: &Layout, now: Time) -> csv::Result<()> {
-        let (spec, facts) = (&job.spec, JobFacts::new(job, layout, None));
-        // When such a job came into line is not stored, so it arrives when it started.
+        let spec = &job.spec;
+        let facts = JobFacts::new(job, layout, None);
+        // The time at which a gated or held job became eligible is not stored, so its start is used as its arrival.
         let was_gated = details.was_gated || spec.array_limit.is_some();
         let arrival =
-            if was_gated || job.held { job.attempts.first().map(|it| it.started) } else { Some(spec.submitted) };
+            if was_gated || job.held { job.attempts.first().map(|first| first.started) } else { Some(spec.submitted) };
         let Some((arrival, duration)) = arrival.zip(duration(job, layout, now)) else { return Ok(()) };
-        let (at, size) = (arrival - *self.start.get_or_insert(spec.submitted), spec.shape.groups[0].demand.size);
+        let at = arrival - *self.start.get_or_insert(spec.submitted);
+        let size = spec.shape.groups[0].demand.size;
         let seconds = |span: Option<Span>| span.map(|span| span.as_secs_f64().to_string()).unwrap_or_default();
         let cells: [String; COLUMNS.len()] = [
             as_text(&facts.name),
@@ -91,9 +95,9 @@ impl Trace {
             seconds(spec.time_limit),
             seconds(spec.max_wait),
             seconds(Some(spec.grace)),
-            spec.on_preempt.map(|it| OnPreemptName(it).to_string()).unwrap_or_default(),
-            spec.borrow.map(|it| it.to_string()).unwrap_or_default(),
-            spec.shape.within.map(|it| it.to_string()).unwrap_or_default(),
+            spec.on_preempt.map(|choice| OnPreemptName(choice).to_string()).unwrap_or_default(),
+            spec.borrow.map(|borrow| borrow.to_string()).unwrap_or_default(),
+            spec.shape.within.map(|level| level.to_string()).unwrap_or_default(),
             seconds(spec.work.as_ref().and_then(|work| work.expected)),
         ];
         self.writer.write_record(cells)

@@ -9,11 +9,12 @@ use crate::network::LinkStatus;
 #[derive(Clone, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct MapQuery {
-    /// `rack`, `switch`, `zone` or `region`. The default is the first of them that nodes are labelled with.
+    /// The label to group nodes by: `rack`, `switch`, `zone` or `region`. The default is the first of these that nodes
+    /// have.
     pub by: Option<String>,
-    /// Only the nodes that it has a part of.
+    /// Only the nodes on which this allocation has capacity.
     pub allocation: Option<String>,
-    /// Only this one.
+    /// Only this node.
     pub node: Option<String>,
 }
 
@@ -26,28 +27,28 @@ pub enum GpuState {
     Own,
     /// Held by a shared or borrowing job.
     Borrowed,
-    /// Idle, and kept for a waiting job or offered to a framework.
+    /// Idle, and reserved for a waiting job or offered to a framework.
     Reserved,
     /// Idle, on a node that takes no work.
     Closed,
-    /// Held by work from outside.
+    /// Held by work that allot does not manage.
     Outside,
     /// In an allocation that the caller may not see.
     Hidden,
 }
 
-/// Neighbouring devices that are alike.
+/// A run of consecutive GPUs that have the same state, owner, borrower and share.
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
 pub struct GpuRun {
     pub count: u16,
     pub state: GpuState,
-    /// The queue that owns them, as an index into `queues`.
+    /// The queue that owns these GPUs, as an index into `queues`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<usize>,
-    /// The same for the queue of the job that borrows them.
+    /// The queue of the job that borrows these GPUs, as an index into `queues`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub borrower: Option<usize>,
-    /// The part of each that is held, where that is not all of it.
+    /// The fraction of each GPU that is held, if it is not held in full.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share: Option<f64>,
 }
@@ -58,14 +59,14 @@ pub struct MapNode {
     pub state: String,
     pub cpus: f64,
     pub cpus_used: f64,
-    /// The first queue that has a part of it.
+    /// The first queue that has capacity on this node, as an index into `queues`.
     pub queue: Option<usize>,
     pub gpus: Vec<GpuRun>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct MapGroup {
-    /// Such as `rack=r1`. Null for the nodes that lack the label.
+    /// The group's label, such as `rack=r1`. Null for the nodes that lack the label.
     pub name: Option<String>,
     pub nodes: Vec<MapNode>,
 }
@@ -76,39 +77,43 @@ pub struct MapQueue {
     pub name: Option<String>,
 }
 
+/// The cluster's nodes, grouped by a topology label, with the state of each GPU.
 #[derive(Serialize, ToSchema)]
 pub struct ClusterMap {
     pub by: Option<String>,
-    /// Those that any node is labelled with.
+    /// The topology labels that at least one node has.
     pub levels: Vec<String>,
     pub queues: Vec<MapQueue>,
     pub groups: Vec<MapGroup>,
-    /// Between the first 16 groups.
+    /// The links between the first 16 groups.
     pub links: Vec<LinkStatus>,
 }
 
-/// What is not measured is null. On a pretend node only its workers are counted.
+/// A node's measured load. A figure that is not measured is null. On a pretend node only its workers are counted.
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
 pub struct MachineLoad {
     pub cpus: Option<f32>,
-    /// In bytes, as are the next two.
+    /// The memory in use, in bytes.
     pub memory: Option<f32>,
-    /// Of the disk with the server's state, or on Kubernetes of the root file system.
+    /// The bytes used on the disk that holds the server's state, or on Kubernetes on the root file system.
     pub disk_used: Option<f32>,
+    /// The size of that disk, in bytes.
     pub disk_size: Option<f32>,
-    /// In bytes a second, as is the next.
+    /// The network traffic received, in bytes a second.
     pub received: Option<f32>,
+    /// The network traffic sent, in bytes a second.
     pub sent: Option<f32>,
-    /// The mean of its GPUs, in percent.
+    /// The mean load of the node's GPUs, in percent.
     pub gpu_load: Option<f32>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
 pub struct DeviceLoad {
-    /// In percent.
+    /// The GPU's load, in percent.
     pub load: Option<u32>,
-    /// In bytes, as is the next.
+    /// The GPU memory in use, in bytes.
     pub memory_used: Option<u64>,
+    /// The total GPU memory, in bytes.
     pub memory_size: Option<u64>,
 }
 
@@ -119,14 +124,15 @@ pub struct LoadPoint {
     pub load: MachineLoad,
 }
 
+/// A node's current load and its recent history.
 #[derive(Serialize, ToSchema)]
 pub struct NodeLoad {
     pub now: MachineLoad,
-    /// By the driver's index. Those of an allocation that the caller may not see have no figures.
+    /// The load of each GPU, by the driver's index. GPUs of an allocation that the caller may not see have no figures.
     pub devices: Vec<DeviceLoad>,
-    /// The seconds between points. Where more lie between two, nothing was measured.
+    /// The seconds between points. A longer gap means that nothing was measured during it.
     pub step: f64,
-    /// Of the last hour.
+    /// The measurements of the last hour.
     pub points: Vec<LoadPoint>,
     /// Why some figures are not measured.
     pub unmeasured: Vec<String>,

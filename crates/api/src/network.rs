@@ -1,4 +1,4 @@
-//! The network and the delays of places, as the API gives them, and what passes between probes and the server.
+//! API types for network links, predicted placement delays, and the messages between probes and the server.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -14,63 +14,65 @@ use utoipa::ToSchema;
 use crate::limits;
 use crate::value::check_entries;
 
-/// The seconds that a probe may leave between measurements.
+/// The allowed range of a probe's measurement interval, in seconds.
 pub const EVERY: RangeInclusive<f64> = 1.0..=30.0 * 86_400.0;
-/// A figure is stale when it is so many times as old as that.
+/// A measurement is stale after this many measurement intervals.
 pub const STALE_AFTER: f64 = 3.0;
 
-/// Times are in seconds, as predicted at the start.
+/// A candidate placement and its delays, in seconds, as predicted when the attempt started.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct PlaceStatus {
-    /// At most 8 of them.
+    /// The names of at most 8 of the placement's nodes.
     pub nodes: Vec<String>,
     pub node_count: u32,
     pub processing_delay: f64,
     pub network_delay: f64,
-    /// Under `dacs` its penalty for work already there. Otherwise the time that it would cost other jobs.
+    /// Under `dacs`, the penalty for work already on the nodes. Otherwise, the time that the job would cost other jobs.
     pub crowding_delay: f64,
-    /// What the policy went by, if that is a time.
+    /// The score by which the policy ranked this candidate, if that score is a time.
     pub score: Option<f64>,
 }
 
+/// The candidate placements that were compared for an attempt.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct PlacementStatus {
-    /// Null where no policy that looks at single nodes chose the place.
+    /// The policy that chose the placement. Null unless that policy looks at individual nodes.
     pub policy: Option<String>,
-    /// The chosen one, and then the runners-up.
+    /// The chosen placement, followed by the runners-up.
     pub places: Vec<PlaceStatus>,
 }
 
 impl PlacementStatus {
     pub fn new(decision: &PlacementDecision, layout: &Layout) -> PlacementStatus {
         let seconds = |micros: u64| micros as f64 / 1e6;
-        let place = |it: &PlacementCandidate| PlaceStatus {
-            nodes: it.nodes.iter().map(|&node| layout[node].machine.name.clone()).collect(),
-            node_count: it.node_count,
-            processing_delay: seconds(it.processing),
-            network_delay: seconds(it.network),
-            crowding_delay: seconds(it.crowding),
-            score: it.score.map(seconds),
+        let place = |candidate: &PlacementCandidate| PlaceStatus {
+            nodes: candidate.nodes.iter().map(|&node| layout[node].machine.name.clone()).collect(),
+            node_count: candidate.node_count,
+            processing_delay: seconds(candidate.processing),
+            network_delay: seconds(candidate.network),
+            crowding_delay: seconds(candidate.crowding),
+            score: candidate.score.map(seconds),
         };
         PlacementStatus { policy: decision.policy.clone(), places: decision.places.iter().map(place).collect() }
     }
 }
 
-/// One direction between two sites, as placement takes it to be.
+/// The network link from one site to another, with the figures that placement uses.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct LinkStatus {
     pub from: String,
     pub to: String,
-    /// In seconds.
+    /// The round-trip time, in seconds.
     pub rtt: f64,
-    /// In bits a second.
+    /// The bandwidth, in bits a second.
     pub bandwidth: f64,
     /// `measured`, `inferred` from other measurements, `declared` in `links`, or guessed from `labels`.
     pub source: String,
 }
 
 impl LinkStatus {
-    /// From one of `nodes` to each of the others. With none named, the declared links and a sample of the rest.
+    /// Lists the links from `from` to each of `nodes`. Without `from`, lists the declared links and a sample of the
+    /// rest.
     pub fn list(layout: &Layout, network: &Network, nodes: &[NodeId], from: Option<NodeId>) -> Vec<LinkStatus> {
         let topology = &network.topology;
         let mut pairs: BTreeSet<[Site; 2]> = BTreeSet::new();
@@ -80,7 +82,8 @@ impl LinkStatus {
             pairs.extend(topology.samples(nodes.iter().copied()).into_iter().map(|sample| sample.sites));
             let seen: BTreeSet<Site> = nodes.iter().flat_map(|&node| topology.chain(node).sites()).collect();
             let is_open = |site: &Site| seen.contains(site) || topology.node(*site).is_none();
-            let ends = layout.links.iter().filter_map(|it| Some([topology.find(&it.from)?, topology.find(&it.to)?]));
+            let ends =
+                layout.links.iter().filter_map(|link| Some([topology.find(&link.from)?, topology.find(&link.to)?]));
             let ends = ends.filter(|ends| ends.iter().all(is_open) && ends.iter().any(|site| seen.contains(site)));
             pairs.extend(ends.flat_map(|[from, to]| [[from, to], [to, from]]));
         }
@@ -107,26 +110,27 @@ pub struct Aged {
     pub age: f64,
 }
 
-/// From a peer to the probe that reports it.
+/// A measurement of the link from a peer to the reporting probe.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct PeerReport {
     pub node: String,
-    /// In seconds, as is the age.
+    /// The round-trip time, in seconds.
     pub rtt: f64,
-    /// In bits a second.
+    /// The bandwidth, in bits a second.
     pub bandwidth: f64,
+    /// The seconds since the measurement.
     pub age: f64,
 }
 
-/// All that a probe knows, so that a server which has just started needs nothing measured again.
+/// All of a probe's current measurements, so that a server that has just started need not have them repeated.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ProbeReport {
-    /// Where other probes reach it.
+    /// The address at which other probes reach this one.
     #[schema(value_type = String)]
     pub address: SocketAddr,
-    /// Seconds after which each figure is to be measured again.
+    /// The interval at which each figure should be measured, in seconds.
     pub every: f64,
-    /// Rounds of a fixed calculation in a second, on one thread.
+    /// The CPU speed, as rounds of a fixed calculation per second on one thread.
     pub pace: Option<Aged>,
     pub contention: Option<Aged>,
     pub peers: Vec<PeerReport>,
@@ -135,20 +139,30 @@ pub struct ProbeReport {
 impl ProbeReport {
     pub fn check(&self) -> Result<(), Refusal> {
         check_entries("peers", self.peers.len(), limits::PROBED_PEERS)?;
-        let ranged = |key, value: f64, range: RangeInclusive<f64>| match range.contains(&value) {
-            true => Ok(()),
-            false => refuse!(Invalid, "`{key}` is {value}; give {} to {}", range.start(), range.end()),
+        let check_range = |key, value: f64, range: RangeInclusive<f64>| {
+            if range.contains(&value) {
+                Ok(())
+            } else {
+                refuse!(Invalid, "`{key}` is {value}; give {} to {}", range.start(), range.end())
+            }
         };
-        ranged("every", self.every, EVERY)?;
-        self.pace.iter().try_for_each(|pace| ranged("pace", pace.value, 0.001..=1e12))?;
-        self.contention.iter().try_for_each(|contention| ranged("contention", contention.value, 0.0..=1e6))?;
-        self.peers.iter().try_for_each(|peer| {
-            ranged("age", peer.age, 0.0..=1e9)?;
-            ranged("rtt", peer.rtt, 0.0..=60.0).and(ranged("bandwidth", peer.bandwidth, 1.0..=1e15))
-        })
+        check_range("every", self.every, EVERY)?;
+        if let Some(pace) = &self.pace {
+            check_range("pace", pace.value, 0.001..=1e12)?;
+        }
+        if let Some(contention) = &self.contention {
+            check_range("contention", contention.value, 0.0..=1e6)?;
+        }
+        for peer in &self.peers {
+            check_range("age", peer.age, 0.0..=1e9)?;
+            check_range("rtt", peer.rtt, 0.0..=60.0)?;
+            check_range("bandwidth", peer.bandwidth, 1.0..=1e15)?;
+        }
+        Ok(())
     }
 }
 
+/// A measurement that the server asks a probe to make.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "measure", rename_all = "snake_case")]
 pub enum Errand {
@@ -158,19 +172,20 @@ pub enum Errand {
         address: SocketAddr,
     },
     Pace,
-    /// By loading this many threads.
+    /// Measure CPU contention by loading this many threads.
     Contention {
         threads: u32,
     },
-    /// One that a later server knows of.
+    /// A measurement that only a newer version knows.
     #[serde(other)]
     Unknown,
 }
 
+/// The server's reply to a probe's report.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ProbeOrders {
-    /// To do at once, and then report again.
+    /// A measurement to make at once, before reporting again.
     pub errand: Option<Errand>,
-    /// Otherwise, seconds until the next report.
+    /// The seconds to wait before the next report, if there is no `errand`.
     pub rest: f64,
 }

@@ -1,4 +1,4 @@
-//! Jupyter Servers: asking for one, what is said of one, and the cluster file's settings for them.
+//! Notebooks (Jupyter Servers): requests, status, and their settings in the cluster file.
 
 use std::collections::BTreeMap;
 
@@ -11,17 +11,17 @@ use utoipa::ToSchema;
 use crate::status::{Amounts, Reason};
 use crate::value::*;
 
-/// When a notebook is paused by itself.
+/// The rules by which a notebook is paused automatically.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct PauseRules {
-    /// After so long with no busy kernel, no output in a terminal and nothing saved.
+    /// Pause after this long with no busy kernel, no output in a terminal and nothing saved.
     pub idle: Option<Duration>,
     pub schedule: Option<Cron>,
     pub low_gpu: Option<LowGpu>,
 }
 
-/// Each of its GPUs has stayed below this load, in percent, for so long.
+/// Pauses a notebook when the load of each of its GPUs has stayed under `below` percent for `period`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LowGpu {
@@ -29,7 +29,7 @@ pub struct LowGpu {
     pub period: Duration,
 }
 
-/// `after 1h idle, or at ...`
+/// Formats the rules as `after 1h idle, or at ...`.
 impl std::fmt::Display for PauseRules {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let rules = [
@@ -43,14 +43,14 @@ impl std::fmt::Display for PauseRules {
 }
 
 impl PauseRules {
-    /// With `usual` for those that it leaves out.
-    pub fn or(self, usual: PauseRules) -> PauseRules {
-        let PauseRules { idle, schedule, low_gpu } = usual;
+    /// Fills each unset rule from `defaults`.
+    pub fn or(self, defaults: PauseRules) -> PauseRules {
+        let PauseRules { idle, schedule, low_gpu } = defaults;
         PauseRules { idle: self.idle.or(idle), schedule: self.schedule.or(schedule), low_gpu: self.low_gpu.or(low_gpu) }
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
-        match self.idle.iter().chain(self.low_gpu.iter().map(|it| &it.period)).find(|it| it.0 < Span::secs(1)) {
+        match self.idle.iter().chain(self.low_gpu.iter().map(|rule| &rule.period)).find(|time| time.0 < Span::secs(1)) {
             Some(short) => {
                 refuse!(Invalid, "{short} would pause a notebook at once; give a longer time, or leave it out")
             }
@@ -59,10 +59,11 @@ impl PauseRules {
     }
 }
 
+/// A request to create and start a notebook.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NotebookRequest {
-    /// No other notebook of the same owner may have it. The default is its id.
+    /// A name that is unique among the owner's notebooks. The default is the notebook's id.
     pub name: Option<String>,
     pub description: Option<String>,
     pub workspace: Option<String>,
@@ -79,10 +80,11 @@ pub struct NotebookRequest {
     pub inherited_env: Option<BTreeMap<String, String>>,
 }
 
+/// The options for resuming a paused notebook.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Resumption {
-    /// In place of the size that it had.
+    /// An instance type that replaces the notebook's previous size.
     pub instance_type: Option<String>,
     pub inherited_env: Option<BTreeMap<String, String>>,
 }
@@ -91,7 +93,7 @@ pub struct Resumption {
 #[serde(default, deny_unknown_fields)]
 pub struct NotebookPatch {
     pub description: Option<String>,
-    /// In place of all its own.
+    /// Rules that replace all the notebook's own pause rules.
     pub pause: Option<PauseRules>,
 }
 
@@ -104,9 +106,10 @@ pub struct NotebookStatus {
     pub workspace: String,
     /// `pending`, `starting`, `running`, `pausing`, `paused` or `failed`.
     pub state: String,
-    /// Why it waits or failed. For one that is paused, the code is `user`, `idle`, `schedule` or `low_gpu`.
+    /// Why the notebook waits, failed or is paused. When it is paused, the code is `user`, `idle`, `schedule` or
+    /// `low_gpu`.
     pub reason: Option<Reason>,
-    /// Its present or last run.
+    /// The job of the notebook's current or last run.
     pub job: String,
     pub allocation: String,
     pub queue: Option<String>,
@@ -114,14 +117,14 @@ pub struct NotebookStatus {
     pub size: Amounts,
     pub instance_type: Option<String>,
     pub image: Option<String>,
-    /// Its own, with its workspace's for those that it lacks.
+    /// The pause rules in effect: the notebook's own, and its workspace's for any that it does not set.
     pub pause: PauseRules,
     pub created_at: Timestamp,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Ticket {
-    /// Lets one browser in, once.
+    /// A single-use link that signs one browser in.
     pub url: String,
     pub expires_at: Timestamp,
 }
@@ -129,21 +132,23 @@ pub struct Ticket {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NotebookSettings {
-    /// What starts JupyterLab. The default is `jupyter-lab`.
+    /// The command that starts JupyterLab. The default is `jupyter-lab`.
     pub command: Option<Words>,
-    /// For notebooks that name none.
+    /// The image for notebooks that name none.
     pub image: Option<String>,
-    /// Where browsers reach them, with `*` for a notebook's id. The default is `*.localhost`, on the server's port.
+    /// The URL at which browsers reach notebooks, with `*` for a notebook's id. The default is `*.localhost`, on the
+    /// server's port.
     pub url: Option<String>,
 }
 
 impl NotebookSettings {
-    /// With what is stated in place of its own. An empty text clears a setting.
-    pub fn overridden(self, stated: NotebookSettings) -> Result<NotebookSettings, Refusal> {
-        let text = |stated: Option<String>, own| stated.or(own).filter(|text| !text.is_empty());
-        let command = stated.command.or(self.command).filter(|it| it.as_slice().iter().any(|word| !word.is_empty()));
+    /// Returns these settings with every value that `given` sets replaced. An empty string clears a setting.
+    pub fn overridden(self, given: NotebookSettings) -> Result<NotebookSettings, Refusal> {
+        let text = |given: Option<String>, own| given.or(own).filter(|text| !text.is_empty());
+        let command =
+            given.command.or(self.command).filter(|words| words.as_slice().iter().any(|word| !word.is_empty()));
         let settings =
-            NotebookSettings { command, image: text(stated.image, self.image), url: text(stated.url, self.url) };
+            NotebookSettings { command, image: text(given.image, self.image), url: text(given.url, self.url) };
         if let Some(url) = settings.url.as_ref().filter(|_| settings.origin().is_none()) {
             refuse!(
                 Invalid,
@@ -154,7 +159,7 @@ impl NotebookSettings {
         Ok(settings)
     }
 
-    /// The scheme of `url`, and what follows its `*.`.
+    /// Returns the scheme of `url` and the part after its `*.`.
     pub fn origin(&self) -> Option<(&str, &str)> {
         let (scheme, rest) = self.url.as_ref()?.trim_end_matches('/').split_once("://*.")?;
         let is_plain =

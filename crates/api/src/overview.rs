@@ -1,4 +1,4 @@
-//! How allocations and queues stand, how they have moved, and where a queue is heading.
+//! The current figures of allocations and queues, their history, and a queue's forecast.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use crate::status::JobStatus;
 
 macro_rules! figures {
     (counted { $($(#[doc = $about:literal])+ $count:ident,)* } measured { $($(#[doc = $meaning:literal])+ $measure:ident,)* }) => {
-        /// Of a queue or an allocation. What is not measured is null.
+        /// The capacity, use and backlog of a queue or an allocation. A figure that is not measured is null.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
         pub struct Figures {
             $($(#[doc = $about])+ pub $count: f64,)*
@@ -16,7 +16,7 @@ macro_rules! figures {
         }
 
         impl Figures {
-            /// Each with its name and its meaning.
+            /// Returns the name, description and value of each figure.
             pub fn each(&self) -> impl Iterator<Item = (&'static str, &'static str, Option<f64>)> + use<> {
                 [
                     $((stringify!($count), concat!($($about),+), Some(self.$count)),)*
@@ -35,7 +35,8 @@ macro_rules! figures {
     };
 }
 
-// History keeps these by name, and /metrics gives them under it: never rename one.
+// History stores these figures by name, and /metrics exports them by name, so never rename one. The doc comments are
+// the metrics' help text.
 figures! {
     counted {
         /// GPUs that it owns
@@ -97,10 +98,10 @@ pub struct QueueOverview {
 pub struct AllocationOverview {
     pub name: String,
     pub project: String,
-    /// Whether the caller may change it.
+    /// Whether the caller may change the allocation.
     pub manageable: bool,
     pub figures: Figures,
-    /// Empty when queues are off.
+    /// The allocation's queues. Empty when queues are off.
     pub queues: Vec<QueueOverview>,
 }
 
@@ -126,24 +127,25 @@ pub struct RangeQuery {
     pub range: Option<String>,
 }
 
-/// The means over one step.
+/// The mean of each figure over one step.
 #[derive(Serialize, ToSchema)]
 pub struct Point {
     pub start: Timestamp,
     pub figures: Figures,
 }
 
+/// The history of a queue's or an allocation's figures.
 #[derive(Serialize, ToSchema)]
 pub struct Series {
     pub from: Timestamp,
     pub to: Timestamp,
-    /// In seconds.
+    /// The length of a step, in seconds.
     pub step: f64,
-    /// A step in which no server ran has none.
+    /// One point for each step, except for steps in which no server was running.
     pub points: Vec<Point>,
 }
 
-/// A queue at a moment of the forecast.
+/// The predicted state of a queue at one moment.
 #[derive(Serialize, ToSchema)]
 pub struct Prospect {
     pub at: Timestamp,
@@ -151,12 +153,14 @@ pub struct Prospect {
     pub jobs_waiting: usize,
 }
 
+/// A queue's waiting jobs and its forecast.
 #[derive(Serialize, ToSchema)]
 pub struct Timeline {
-    /// The first 50, in order.
+    /// The first 50 waiting jobs, in queue order.
     pub line: Vec<JobStatus>,
-    /// If nothing new arrives. Each holds until the next. Empty while the first forecast is being made.
+    /// The predicted states, assuming that no new jobs arrive. Each lasts until the next. Empty until the first
+    /// forecast is ready.
     pub forecast: Vec<Prospect>,
-    /// Where the forecast was cut short, the moment that it had reached.
+    /// The time that the forecast had reached, if it was cut short.
     pub horizon: Option<Timestamp>,
 }

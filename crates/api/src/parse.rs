@@ -20,9 +20,10 @@ fn unknown_key(key: &str, known: &[&str]) -> String {
 
 /// Reads a text file, or standard input for `-`.
 pub fn read_text(path: &Path) -> Result<String, Refusal> {
-    match path == "-" {
-        true => read_within(Ok(io::stdin()), path, limits::FILE_BYTES as u64),
-        false => read_within(std::fs::File::open(path), path, limits::FILE_BYTES as u64),
+    if path == "-" {
+        read_within(Ok(io::stdin()), path, limits::FILE_BYTES as u64)
+    } else {
+        read_within(std::fs::File::open(path), path, limits::FILE_BYTES as u64)
     }
 }
 
@@ -39,7 +40,7 @@ pub fn yaml_file<T: DeserializeOwned>(path: &Path) -> Result<T, Refusal> {
     yaml(&read_text(path)?, &path.display().to_string())
 }
 
-/// `source` names the text in errors. They quote no lines, since those may hold secrets.
+/// Parses YAML. `source` names the text in errors, which quote no lines because those may hold secrets.
 pub fn yaml<T: DeserializeOwned>(text: &str, source: &str) -> Result<T, Refusal> {
     let options = serde_saphyr::options! {
         with_snippet: false,
@@ -53,7 +54,7 @@ pub fn yaml<T: DeserializeOwned>(text: &str, source: &str) -> Result<T, Refusal>
             max_merge_keys: 1_000_000,
             enforce_alias_anchor_ratio: false,
         },
-        // In proportion to the text, so that a small file cannot make much work.
+        // The limit grows with the text, so that a small file cannot cause much work.
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 10_000 + 10 * text.len().min(1 << 20) },
     };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
@@ -69,11 +70,12 @@ pub fn yaml<T: DeserializeOwned>(text: &str, source: &str) -> Result<T, Refusal>
                 serde_saphyr::MessageFormatter::format_message(&serde_saphyr::UserMessageFormatter, other).into_owned()
             }
         };
-        // Text pasted from a web page has these, and nobody can see them.
+        // Text pasted from a web page often has no-break spaces, which are invisible.
         let line = error.location().and_then(|at| text.lines().nth((at.line() as usize).checked_sub(1)?));
-        let what = match line.is_some_and(|line| line.contains('\u{a0}')) {
-            true => format!("{what}; this line has a no-break space, so type its spaces again"),
-            false => what,
+        let what = if line.is_some_and(|line| line.contains('\u{a0}')) {
+            format!("{what}; this line has a no-break space, so type its spaces again")
+        } else {
+            what
         };
         Refusal::invalid(match error.location() {
             Some(at) => format!("{source}, line {}, column {}: {what}", at.line(), at.column()),

@@ -6,17 +6,17 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::value::Duration;
 
-/// What is left out stays as it is, and a list that is given replaces the present one.
+/// Changes to a user. Omitted fields keep their values, and a given list replaces the current one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct UserPatch {
-    /// Whether they administer the server.
+    /// Whether the user administers the server.
     pub admin: Option<bool>,
-    /// Those that they are a member of.
+    /// The workspaces that the user is a member of.
     pub workspaces: Option<Vec<String>>,
-    /// Those that they administer.
+    /// The projects that the user administers.
     pub projects: Option<Vec<String>>,
-    /// Their Unix account. An empty name clears it.
+    /// The user's Unix account. An empty name clears it.
     pub account: Option<String>,
     /// Accepts that all users' jobs share one Unix account. A local server that is not root needs this once.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -29,7 +29,7 @@ pub struct UserStatus {
     pub admin: bool,
     pub workspaces: Vec<String>,
     pub projects: Vec<String>,
-    /// Those that they own.
+    /// The allocations that the user owns.
     pub allocations: Vec<String>,
     pub account: Option<String>,
     pub warnings: Vec<String>,
@@ -38,11 +38,11 @@ pub struct UserStatus {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TokenRequest {
-    /// The default is the caller.
+    /// The user that the token is for. The default is the caller.
     pub user: Option<String>,
-    /// What it is for.
+    /// A label that says what the token is for.
     pub name: Option<String>,
-    /// The default is never. It cannot outlast the token that asks for it.
+    /// The token's lifetime. By default it never expires, but it cannot outlast the token that requests it.
     pub expires_in: Option<Duration>,
 }
 
@@ -53,9 +53,9 @@ pub struct TokenStatus {
     pub name: Option<String>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
-    /// Given only once, when it is made.
+    /// The secret token. It is returned only once, when it is created.
     pub token: Option<String>,
-    /// In the reply to a revocation: how many tokens had been made with it.
+    /// In the reply to a revocation, the number of tokens that were created with this one and are revoked with it.
     #[serde(default)]
     pub revoked_with_it: usize,
 }
@@ -63,11 +63,12 @@ pub struct TokenStatus {
 #[derive(Serialize, ToSchema)]
 pub struct SessionStatus {
     pub user: String,
-    /// Each request must bear it in the header `Allot-Proof`.
+    /// A value that each request must send in the `Allot-Proof` header.
     pub proof: String,
     pub expires_at: Timestamp,
 }
 
+/// A record of one change and who made it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct AuditEntry {
     pub number: u64,
@@ -82,6 +83,6 @@ pub struct AuditQuery {
     pub user: Option<String>,
     /// Only entries with a lower number.
     pub before: Option<u64>,
-    /// 100 unless given, and at most 1000.
+    /// The number of entries to return. The default is 100, and the maximum is 1000.
     pub limit: Option<usize>,
 }

@@ -13,7 +13,7 @@ use utoipa::openapi::{RefOr, Schema};
 
 use crate::value::{Parsed, schema};
 
-/// In its short form, tidied.
+/// A placement policy in its normalised short form, such as `dacs:0.25`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PolicyName(pub String);
 
@@ -21,8 +21,8 @@ impl FromStr for PolicyName {
     type Err = Refusal;
     fn from_str(text: &str) -> Result<Self, Refusal> {
         placement::by_name(text)?;
-        let (name, stated) = placement::parts(text);
-        let parameter = match (placement::parameter_of(name), stated) {
+        let (name, given) = placement::parts(text);
+        let parameter = match (placement::parameter_of(name), given) {
             (_, None) => String::new(),
             (Some("alpha"), Some(alpha)) => format!(":{}", alpha.parse::<Alpha>()?),
             (_, Some(budget)) => format!(":{}", budget.parse::<Budget>()?),
@@ -31,6 +31,7 @@ impl FromStr for PolicyName {
     }
 }
 
+/// The map form of the setting, such as `{policy: dacs, alpha: 0.25}`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Long {
@@ -49,9 +50,9 @@ impl<'de> Deserialize<'de> for GivenAlpha {
 
 impl Long {
     fn short(self) -> Result<PolicyName, Refusal> {
-        let stated = [("alpha", self.alpha.map(|alpha| alpha.0.to_string())), ("budget", self.budget)];
-        let mut stated = stated.into_iter().filter_map(|(key, value)| Some((key, value?)));
-        stated.try_fold(self.policy, |PolicyName(setting), (key, value)| match placement::parts(&setting) {
+        let given = [("alpha", self.alpha.map(|alpha| alpha.0.to_string())), ("budget", self.budget)];
+        let mut given = given.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        given.try_fold(self.policy, |PolicyName(setting), (key, value)| match placement::parts(&setting) {
             (policy, _) if placement::parameter_of(policy) != Some(key) => Err(placement::not_taken(policy, key)),
             (_, Some(_)) => refuse!(Invalid, "`placement` has two {key}s; keep one"),
             (policy, None) => format!("{policy}:{value}").parse(),

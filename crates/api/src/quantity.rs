@@ -16,7 +16,7 @@ enum Flaw {
     TooFine,
 }
 
-/// A decimal number times `unit`, and whether that came out whole. What did not is rounded up.
+/// Returns a decimal number times `unit`, rounded up, and whether the product was exact.
 fn scaled(number: &str, unit: u64) -> Result<(u64, bool), Flaw> {
     if number.starts_with('-') {
         return Err(Flaw::Negative);
@@ -35,9 +35,10 @@ fn scaled(number: &str, unit: u64) -> Result<(u64, bool), Flaw> {
     let product = digits.checked_mul(unit.into()).ok_or(Flaw::TooLarge)?;
     let shift = exponent.saturating_sub(fraction.len() as i32);
     let power = 10u128.checked_pow(shift.unsigned_abs());
-    let (value, exact) = match shift >= 0 {
-        true => (power.and_then(|power| product.checked_mul(power)).ok_or(Flaw::TooLarge)?, true),
-        false => power.map(|power| (product.div_ceil(power), product % power == 0)).ok_or(Flaw::TooFine)?,
+    let (value, exact) = if shift >= 0 {
+        (power.and_then(|power| product.checked_mul(power)).ok_or(Flaw::TooLarge)?, true)
+    } else {
+        power.map(|power| (product.div_ceil(power), product % power == 0)).ok_or(Flaw::TooFine)?
     };
     Ok((value.try_into().map_err(|_| Flaw::TooLarge)?, exact))
 }
@@ -58,7 +59,7 @@ fn exact((value, is_exact): (u64, bool)) -> Result<u64, Flaw> {
     if is_exact { Ok(value) } else { Err(Flaw::TooFine) }
 }
 
-/// One kind of amount, and the words to refuse it with.
+/// One kind of amount, with its limit and the words for its error messages.
 struct Kind<'a> {
     noun: &'a str,
     examples: &'a str,
@@ -90,7 +91,7 @@ pub fn whole(text: &str, noun: &str, least: u64, most: u64) -> Result<u64, Refus
         .read(text, |text| scaled(text, 1).and_then(exact).and_then(at_least))
 }
 
-/// In thousandths: whole GPUs, or a fraction of one.
+/// Parses whole GPUs, or a fraction of one, into thousandths.
 pub fn gpus(text: &str) -> Result<u64, Refusal> {
     let examples = "a whole number such as 2, or a fraction of one GPU in thousandths such as 0.25";
     let kind = Kind { noun: "a number of GPUs", examples, most: limits::GPUS * WHOLE, most_in_words: &limits::GPUS };
@@ -99,7 +100,7 @@ pub fn gpus(text: &str) -> Result<u64, Refusal> {
     kind.read(text, |text| with_unit(text, &[("", WHOLE), ("m", 1)]).and_then(exact).and_then(one_or_whole))
 }
 
-/// In thousandths.
+/// Parses a number of CPUs into thousandths.
 pub fn cpus(text: &str) -> Result<u64, Refusal> {
     let kind = Kind {
         noun: "a number of CPUs",
@@ -131,7 +132,7 @@ pub fn bytes(text: &str) -> Result<u64, Refusal> {
     )
 }
 
-/// A quantity as the API server gives it, in parts of which `parts` make one. It is rounded up, as Kubernetes does.
+/// Parses a Kubernetes quantity into units of 1/`parts`. It rounds up, as Kubernetes does.
 pub fn kubernetes(text: &str, parts: u64) -> Option<u64> {
     let (number, unit) = split_unit(text.strip_prefix('+').unwrap_or(text));
     let amount = match ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|known| *known == unit) {
@@ -145,7 +146,7 @@ pub fn kubernetes(text: &str, parts: u64) -> Option<u64> {
     amount.ok().map(|(amount, _)| amount)
 }
 
-/// A size that is not so small that its unit was surely forgotten.
+/// Parses a memory size, and refuses one so small that its unit must have been forgotten.
 pub fn memory(text: &str) -> Result<u64, Refusal> {
     match bytes(text)? {
         amount @ 1..1_000_000 => {
@@ -158,7 +159,7 @@ pub fn memory(text: &str) -> Result<u64, Refusal> {
 const SECOND: u64 = 1_000_000;
 const DAY: u64 = 86_400 * SECOND;
 
-/// `[D-]H:MM:SS`, as Slurm writes it. `10:00` could be hours or minutes, so all three parts are needed.
+/// Parses Slurm's `[D-]H:MM:SS`. `10:00` could be hours or minutes, so all three parts are required.
 fn clock_time(text: &str) -> Result<u64, Flaw> {
     let (days, clock) = text.split_once('-').filter(|(days, _)| !days.is_empty()).unwrap_or(("0", text));
     let &[hours, minutes, seconds] = &clock.split(':').collect::<Vec<_>>()[..] else { return Err(Flaw::Malformed) };
@@ -168,9 +169,10 @@ fn clock_time(text: &str) -> Result<u64, Flaw> {
         .try_fold(0u64, |sum, (number, unit)| sum.checked_add(scaled(number, unit)?.0).ok_or(Flaw::TooLarge))
 }
 
-/// In microseconds. A bare number is seconds.
+/// Parses a length of time into microseconds. A bare number is seconds.
 pub fn micros(text: &str) -> Result<u64, Refusal> {
-    let (minute, hour) = (60 * SECOND, 3600 * SECOND);
+    let minute = 60 * SECOND;
+    let hour = 3600 * SECOND;
     let units = [
         ("us", 1),
         ("ms", 1000),
@@ -190,7 +192,8 @@ pub fn micros(text: &str) -> Result<u64, Refusal> {
         if !text.ends_with(char::is_alphabetic) {
             return Ok(scaled(text, SECOND)?.0);
         }
-        let (mut rest, mut sum) = (text, 0u64);
+        let mut rest = text;
+        let mut sum = 0u64;
         while let Some(unit_starts) = rest.find(char::is_alphabetic) {
             let length =
                 rest[unit_starts..].find(|c: char| !c.is_alphabetic()).map_or(rest.len(), |end| unit_starts + end);
@@ -201,7 +204,7 @@ pub fn micros(text: &str) -> Result<u64, Refusal> {
     })
 }
 
-/// In microseconds. Elsewhere a bare number is seconds, which is hardly what is meant here.
+/// Parses a round-trip time into microseconds. A bare number is refused, since seconds are unlikely to be meant.
 pub fn round_trip(text: &str) -> Result<u64, Refusal> {
     match (micros(text)?, text.trim().parse::<f64>()) {
         (1.., Ok(number)) => refuse!(Invalid, "a round-trip time needs a unit; write {number}ms if that is meant"),
@@ -219,7 +222,7 @@ pub fn bits_per_second(text: &str) -> Result<u64, Refusal> {
     })
 }
 
-/// In millionths.
+/// Parses a percentage or a fraction into millionths.
 pub fn percent(text: &str) -> Result<u64, Refusal> {
     let examples = "a percentage such as 25%, or a fraction such as 0.25";
     let kind =
@@ -230,26 +233,26 @@ pub fn percent(text: &str) -> Result<u64, Refusal> {
     })
 }
 
-/// A positive factor, in thousandths.
+/// Parses a positive factor into thousandths.
 pub fn factor(text: &str, noun: &str) -> Result<u64, Refusal> {
     let kind = Kind { noun, examples: "a positive number such as 1.5", most: 1000 * WHOLE, most_in_words: &1000 };
     kind.read(text, |text| Some(scaled(text, WHOLE)?.0).filter(|&factor| factor > 0).ok_or(Flaw::Malformed))
 }
 
-/// In thousandths.
+/// Parses a slowdown into thousandths.
 pub fn contention(text: &str) -> Result<u64, Refusal> {
     let kind = Kind { noun: "a slowdown", examples: "a number such as 0.3", most: 1000 * WHOLE, most_in_words: &1000 };
     kind.read(text, |text| Ok(scaled(text, WHOLE)?.0))
 }
 
-/// In millionths.
+/// Parses a price into millionths.
 pub fn money(text: &str) -> Result<u64, Refusal> {
     let kind =
         Kind { noun: "a price", examples: "a number such as 2.5", most: 10u64.pow(15), most_in_words: &"a billion" };
     kind.read(text, |text| scaled(text, 1_000_000).and_then(exact))
 }
 
-/// `0-99`, `1,3,5-7` or `0-98:2`, with `%8` to run at most 8 at once.
+/// Parses array indices such as `0-99`, `1,3,5-7` or `0-98:2`. A suffix of `%8` runs at most 8 at once.
 pub fn array(text: &str) -> Result<ArraySpec, Refusal> {
     let malformed =
         || Refusal::invalid(format!("{} is not an array; write 0-99, 1,3,5-7, 0-98:2 or 0-99%8", quoted(text)));

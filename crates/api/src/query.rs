@@ -8,7 +8,7 @@ use utoipa::IntoParams;
 pub struct JobFilter {
     /// Only jobs that have not ended.
     pub live: Option<bool>,
-    /// States, separated by commas.
+    /// Only jobs in these states, separated by commas.
     pub state: Option<String>,
     pub name: Option<String>,
     pub user: Option<String>,
@@ -19,25 +19,25 @@ pub struct JobFilter {
     pub array: Option<String>,
     /// Only the children of this application master.
     pub parent: Option<String>,
-    /// Only jobs whose name or user has this text, in any case.
+    /// Only jobs whose name or user contains this text, ignoring case.
     pub search: Option<String>,
-    /// Only jobs that hold room on this node.
+    /// Only jobs that hold resources on this node.
     pub node: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct FreshnessQuery {
-    /// Give the last forecast's estimates where a new one would take over a tenth of a second.
+    /// Return the previous forecast's estimates if a new forecast would take over a tenth of a second.
     pub quick: Option<bool>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct PageQuery {
-    /// Jobs on a page: 100 unless given, and at most 1000.
+    /// The number of jobs on a page. The default is 100, and the maximum is 1000.
     pub limit: Option<usize>,
-    /// Continue past this job.
+    /// Start the page after this job.
     pub after: Option<String>,
     pub newest_first: Option<bool>,
 }
@@ -45,22 +45,22 @@ pub struct PageQuery {
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct WaitQuery {
-    /// Answer as soon as the job's revision is another, and not only at its end.
+    /// Reply as soon as the job's revision differs from this one, rather than only when the job ends.
     pub revision: Option<u32>,
-    /// In seconds: 30 unless given, and at most 300.
+    /// How long to wait, in seconds. The default is 30, and the maximum is 300.
     pub timeout: Option<u64>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
-    /// From 1; the latest unless given.
+    /// The attempt, counted from 1. The default is the latest.
     pub attempt: Option<u32>,
-    /// From 0.
+    /// The worker, counted from 0.
     pub worker: Option<u32>,
     /// Bytes to skip.
     pub offset: Option<u64>,
-    /// Skip more where over so many bytes are left. The header `Allot-Offset` says how many were skipped.
+    /// Skip ahead so that at most this many bytes remain. The `Allot-Offset` header says how many were skipped.
     pub tail: Option<u64>,
     /// Keep sending until the worker has ended.
     pub follow: Option<bool>,
@@ -85,7 +85,7 @@ pub struct PruneQuery {
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct HeirQuery {
-    /// The queue that gets its capacity, if not `default`.
+    /// The queue that receives the deleted queue's capacity. The default is `default`.
     pub to: Option<String>,
 }
 
@@ -99,7 +99,7 @@ pub struct AccessQuery {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct LinkQuery {
-    /// List the way from this node to each other one.
+    /// List the links from this node to every other node.
     pub from: Option<String>,
 }
 
@@ -108,27 +108,27 @@ pub struct LinkQuery {
 pub struct ChangesQuery {
     /// The `version` of the last answer.
     pub since: String,
-    /// How long to wait for a change, in seconds: 30 unless given, and at most 300.
+    /// How long to wait for a change, in seconds. The default is 30, and the maximum is 300.
     pub timeout: Option<u64>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct ForceQuery {
-    /// Cancel its jobs.
+    /// Cancel the scheduler's jobs.
     pub force: Option<bool>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct HistoryQuery {
-    /// How far back, such as `7d`. The default is 30 days.
+    /// How far back the history goes, such as `7d`. The default is 30 days.
     pub last: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct ExportQuery {
-    /// Give real nodes too, as pretend ones, and none of the executors' settings.
+    /// Also export real nodes, as pretend ones, and omit the executors' settings.
     pub for_simulation: Option<bool>,
 }

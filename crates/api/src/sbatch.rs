@@ -13,11 +13,11 @@ use crate::value::*;
 use crate::{limits, quantity};
 
 const DIRECTIVE: &str = "#SBATCH";
-/// It runs a copy of the script, which comes in a variable. As in Slurm, editing the file afterwards changes nothing.
+/// A wrapper that runs a copy of the script, passed in a variable. As in Slurm, later edits to the file have no effect.
 const STARTER: &str = include_str!("sbatch.sh");
 const TEXT_VARIABLE: &str = "SBATCH_SCRIPT";
 const COPY: &str = "/dev/fd/9";
-/// Slurm's variables that a script gets, less their prefix.
+/// The Slurm variables that a script gets, without their `SLURM_` prefix.
 const VARIABLES: &str =
     "JOB_ID JOB_NAME SUBMIT_DIR ARRAY_JOB_ID ARRAY_TASK_ID CPUS_PER_TASK NODEID NNODES JOB_NUM_NODES";
 /// The options that are read, each with its letter if it has one.
@@ -26,18 +26,19 @@ const OPTIONS: &str = "job-name:J partition:p account:A time:t nodes:N ntasks:n 
     mem-per-gpu comment requeue no-requeue";
 const SWITCHES: [&str; 3] = ["hold", "requeue", "no-requeue"];
 
-/// An option's line, and its value.
-type Stated = (usize, String);
+/// An option's line number and value.
+type GivenOption = (usize, String);
 
+/// A batch script with its `#SBATCH` options parsed.
 pub struct Script {
     path: String,
     text: String,
-    options: BTreeMap<&'static str, Stated>,
+    options: BTreeMap<&'static str, GivenOption>,
     ignored: Vec<String>,
 }
 
-/// For `--time` or `-t`.
-fn known(flag: &str) -> Option<&'static str> {
+/// Returns the long name of a supported option, given a flag such as `--time` or `-t`.
+fn long_name(flag: &str) -> Option<&'static str> {
     let mut all = OPTIONS.split_whitespace().map(|entry| entry.split_once(':').unwrap_or((entry, "")));
     all.find(|(name, letter)| match flag.strip_prefix("--") {
         Some("tasks-per-node") => *name == "ntasks-per-node",
@@ -47,12 +48,12 @@ fn known(flag: &str) -> Option<&'static str> {
     .map(|(name, _)| name)
 }
 
-/// A bare number is minutes, `1:30` is minutes and seconds, and `1-12` is days and hours.
+/// Parses `--time`. A bare number is minutes, `1:30` is minutes and seconds, and `1-12` is days and hours.
 fn time_limit(text: &str) -> Result<Option<Duration>, Refusal> {
     if ["infinite", "unlimited", "-1"].contains(&&*text.to_lowercase()) {
         return Ok(None);
     }
-    let parts = Vec::from_iter(text.split(['-', ':']));
+    let parts: Vec<_> = text.split(['-', ':']).collect();
     let units = match (text.split(':').next().is_some_and(|first| first.contains('-')), parts.len()) {
         (true, 2..=4) => &["d", "h", "m", "s"][..],
         (false, 1 | 2) => &["m", "s"],
@@ -66,7 +67,7 @@ fn time_limit(text: &str) -> Result<Option<Duration>, Refusal> {
     Ok(Some(limit).filter(|limit| limit.0 != Span::ZERO))
 }
 
-/// A bare number is mebibytes, and every unit is binary.
+/// Parses a memory size. A bare number is mebibytes, and every unit is binary.
 fn memory(text: &str) -> Result<u64, Refusal> {
     let digits = text.trim_end_matches(char::is_alphabetic);
     let unit = text[digits.len()..].trim_end_matches(['b', 'B', 'i']);
@@ -78,7 +79,7 @@ fn count(text: &str) -> Result<u64, Refusal> {
     quantity::whole(text, "a count", 1, 1 << 20)
 }
 
-/// `2`, `a100:2` or `a100`.
+/// Parses `2`, `a100:2` or `a100` into a model and a count.
 fn gpus(text: &str) -> Result<(Option<String>, u64), Refusal> {
     let amount = |text| quantity::whole(text, "a number of GPUs", 0, 1 << 20);
     match text.rsplit_once(':') {
@@ -89,7 +90,8 @@ fn gpus(text: &str) -> Result<(Option<String>, u64), Refusal> {
     }
 }
 
-/// The jobs that must succeed, and those that need only end. To ignore any other kind would start the job too soon.
+/// Returns the jobs that must succeed and the jobs that need only end. Other kinds of dependency are refused, since
+/// ignoring them would start the job too soon.
 fn dependencies(text: &str) -> Result<[Option<Words>; 2], Refusal> {
     let mut lists = [Vec::new(), Vec::new()];
     for part in text.split(',') {
@@ -106,9 +108,14 @@ impl Script {
     pub fn read(path: &str, text: &str) -> Result<Script, Refusal> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
-        let (mut options, mut ignored, mut is_past_header) = (BTreeMap::new(), Vec::new(), false);
+        let mut options = BTreeMap::new();
+        let mut ignored = Vec::new();
+        let mut is_past_header = false;
         for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-            is_past_header |= !line.is_empty() && !line.starts_with('#');
+            let is_command = !line.is_empty() && !line.starts_with('#');
+            if is_command {
+                is_past_header = true;
+            }
             let Some(rest) = line.strip_prefix(DIRECTIVE).filter(|rest| rest.starts_with(char::is_whitespace)) else {
                 continue;
             };
@@ -135,34 +142,38 @@ impl Script {
                         .split_at_checked(2)
                         .map_or((&*word, None), |(flag, rest)| (flag, Some(rest).filter(|rest| !rest.is_empty()))),
                 };
-                let name = known(flag);
+                let name = long_name(flag);
                 let value = joined.map(str::to_owned).or_else(|| words.next_if(|next| !next.starts_with('-')));
                 match (name, value) {
                     (None, _) => ignored.push(quoted(flag)),
                     (Some(name), None) if !SWITCHES.contains(&name) => {
                         refuse!(Invalid, "{path}, line {number}: --{name} has no value; give it one")
                     }
-                    (Some(name), value) => _ = options.insert(name, (number, value.unwrap_or_default())),
+                    (Some(name), value) => {
+                        options.insert(name, (number, value.unwrap_or_default()));
+                    }
                 }
             }
         }
         Ok(Script { path: path.to_owned(), text, options, ignored })
     }
 
-    /// `#SBATCH` lines that come only after a command are some other script's, which this one writes.
+    /// Whether the header has any `#SBATCH` option. Lines after the first command do not count, since they belong to
+    /// another script that this one writes.
     pub fn has_options(&self) -> bool {
         !self.options.is_empty() || self.ignored.iter().any(|what| what.starts_with('`'))
     }
 
-    /// The value of `partition` or `account`, say.
+    /// Returns the value of an option, such as `partition` or `account`.
     pub fn option(&self, name: &str) -> Option<&str> {
         self.options.get(name).map(|(_, value)| &**value)
     }
 
+    /// Drops an option, and records the reason for the remarks.
     pub fn ignore(&mut self, name: &str, reason: &str) {
-        self.ignored.extend(
-            self.options.remove(name).map(|(_, value)| format!("{} ({reason})", quoted(&format!("--{name}={value}")))),
-        );
+        if let Some((_, value)) = self.options.remove(name) {
+            self.ignored.push(format!("{} ({reason})", quoted(&format!("--{name}={value}"))));
+        }
     }
 
     fn get<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, Refusal>) -> Result<Option<T>, Refusal> {
@@ -170,7 +181,7 @@ impl Script {
         self.options.get(name).map(|(line, value)| parse(value).map_err(|refusal| placed(line, refusal))).transpose()
     }
 
-    /// Each of Slurm's nodes is a worker. Returns the CPUs of each task.
+    /// Fills in the job's size, with one worker for each Slurm node. Returns the CPUs of each task.
     fn fill_size(&mut self, job: &mut JobFile) -> Result<u64, Refusal> {
         let nodes = self.get("nodes", |text| Workers::from_str(text.split('-').next().unwrap_or(text)))?;
         job.workers = job.workers.take().or(nodes);
@@ -180,16 +191,16 @@ impl Script {
 
         let gres = self.option("gres").unwrap_or_default().to_owned();
         let (ours, others): (Vec<_>, Vec<_>) =
-            gres.split_terminator(',').partition(|it| it.split(':').next() == Some("gpu"));
+            gres.split_terminator(',').partition(|resource| resource.split(':').next() == Some("gpu"));
         self.ignored.extend(others.iter().map(|other| quoted(&format!("--gres={other}"))));
         let of_gres = |_: &str| ours.first().map(|gpu| gpus(gpu.strip_prefix("gpu:").unwrap_or("1"))).transpose();
-        let stated = [
+        let given = [
             self.get("gres", of_gres)?.flatten(),
             self.get("gpus-per-node", gpus)?,
             self.get("gpus-per-task", gpus)?.map(|(model, each)| (model, each * tasks)),
             self.get("gpus", gpus)?.map(|(model, all)| (model, all.div_ceil(workers))),
         ];
-        let (model, gpus) = stated.into_iter().flatten().next().unwrap_or_default();
+        let (model, gpus) = given.into_iter().flatten().next().unwrap_or_default();
         let gpus = job.gpus.as_ref().map_or(gpus, |own| own.0.div_ceil(WHOLE));
 
         let for_gpus = self.get("cpus-per-gpu", count)?.map(|each| each.saturating_mul(gpus));
@@ -198,46 +209,52 @@ impl Script {
         if self.get("mem", memory)? == Some(0) {
             self.ignore("mem", "no memory is reserved");
         }
-        let stated = [("mem", 1), ("mem-per-cpu", cpus), ("mem-per-gpu", gpus)]
+        let given = [("mem", 1), ("mem-per-cpu", cpus), ("mem-per-gpu", gpus)]
             .map(|(name, times)| Ok(self.get(name, memory)?.map(|each| each.saturating_mul(times))));
-        let memory = stated.into_iter().find_map(Result::<_, Refusal>::transpose).transpose()?;
+        let memory = given.into_iter().find_map(Result::<_, Refusal>::transpose).transpose()?;
 
         job.gpu_model = job.gpu_model.take().or(model.map(Words::One));
         if job.instance_type.is_none() {
             job.gpus = job.gpus.take().or((gpus > 0).then_some(Gpus(gpus.saturating_mul(WHOLE))));
-            let states_cpus = cpus > 1 || self.option("cpus-per-task").is_some();
-            job.cpus = job.cpus.take().or(states_cpus.then_some(Cpus(cpus.saturating_mul(WHOLE))));
+            let sets_cpus = cpus > 1 || self.option("cpus-per-task").is_some();
+            job.cpus = job.cpus.take().or(sets_cpus.then_some(Cpus(cpus.saturating_mul(WHOLE))));
             job.memory = job.memory.take().or(memory.filter(|&bytes| bytes > 0).map(Memory));
         }
         Ok((cpus / tasks).max(1))
     }
 
-    /// What differs from Slurm, in sentences.
+    /// Returns a sentence for each way in which the script will behave differently than under Slurm.
     fn remarks(&self, job: &JobFile) -> Vec<String> {
         let code = self.text.lines().filter(|line| !line.trim_start().starts_with('#'));
-        let mut words = Vec::from_iter(code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_')));
+        let mut words: Vec<_> = code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_')).collect();
         words.sort_unstable();
         words.dedup();
         let is_set = |name: &str| VARIABLES.split(' ').any(|known| known == name);
-        let unset = Vec::from_iter(words.iter().filter(|it| it.strip_prefix("SLURM_").is_some_and(|it| !is_set(it))));
+        let unset: Vec<_> =
+            words.iter().filter(|word| word.strip_prefix("SLURM_").is_some_and(|name| !is_set(name))).collect();
         let loads_modules = self.text.lines().any(|line| line.trim_start().starts_with("module "));
         let tools = ["srun", "scontrol", "sbatch", "squeue"].into_iter().filter(|tool| words.contains(tool));
-        let tools = Vec::from_iter(tools.chain(loads_modules.then_some("module")));
+        let tools: Vec<_> = tools.chain(loads_modules.then_some("module")).collect();
         let remarks = [
             (!self.ignored.is_empty(), format!("these #SBATCH options are ignored: {}", self.ignored.join(", "))),
             (!unset.is_empty(), format!("it uses {}, which will not be set", listing(&unset, "and"))),
             (!tools.is_empty(), format!("it calls {}, which allot does not provide", listing(&tools, "and"))),
             (
-                job.workers.as_ref().is_some_and(|it| it.0 > 1),
+                job.workers.as_ref().is_some_and(|workers| workers.0 > 1),
                 "it will run on every worker, not only the first".to_owned(),
             ),
         ];
-        remarks.into_iter().filter(|(holds, _)| *holds).map(|(_, remark)| format!("{}: {remark}", self.path)).collect()
+        remarks
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, remark)| format!("{}: {remark}", self.path))
+            .collect()
     }
 
-    /// Gives a job what it does not state itself. Its command is the script and its arguments. Returns remarks for the user.
+    /// Fills the job's unset keys from the script. The job's command must be the script and its arguments. Returns
+    /// remarks for the user.
     pub fn fill(mut self, job: &mut JobFile, present_folder: &str) -> Result<Vec<String>, Refusal> {
-        // On one line, as a container needs it.
+        // A container needs the variable's value on one line.
         let escaped = self.text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
         if escaped.len() + TEXT_VARIABLE.len() >= limits::ARGUMENT_BYTES {
             refuse!(Invalid, "{} is over about 128Ki long; have it call another script for the bulk", self.path);
@@ -252,8 +269,11 @@ impl Script {
         job.workdir = job.workdir.take().or(text("chdir"));
         job.time_limit = job.time_limit.take().or(self.get("time", time_limit)?.flatten());
         job.array = job.array.take().or(self.get("array", str::parse)?);
-        (job.after, job.after_any) = (job.after.take().or(after), job.after_any.take().or(after_any));
-        job.hold |= text("hold").is_some();
+        job.after = job.after.take().or(after);
+        job.after_any = job.after_any.take().or(after_any);
+        if text("hold").is_some() {
+            job.hold = true;
+        }
         let requeues = text("no-requeue").map(|_| OnPreempt::End).or(text("requeue").map(|_| OnPreempt::Requeue));
         job.on_preempt = job.on_preempt.take().or(requeues.map(OnPreemptName));
 
@@ -266,18 +286,19 @@ impl Script {
         for (variable, value) in variables.into_iter().filter_map(|(variable, value)| Some((variable, value?))) {
             job.env.entry(variable.to_owned()).or_insert(value);
         }
-        // As the kernel reads it: a program, and at most one argument.
+        // Split the `#!` line as the kernel does: a program, and at most one argument.
         let first = self.text.lines().next().and_then(|line| line.strip_prefix("#!")).map(str::trim);
         let interpreter =
             first.filter(|line| !line.is_empty()).unwrap_or("/bin/sh").splitn(2, [' ', '\t']).map(str::trim);
         let arguments = Words::of(&job.command).iter().skip(1).map(String::as_str);
         let command = ["sh", "-c", STARTER, &self.path].into_iter().chain(interpreter).chain([COPY]).chain(arguments);
-        (job.name, job.command) = (Some(name), Some(Words::Many(command.map(str::to_owned).collect())));
+        job.name = Some(name);
+        job.command = Some(Words::Many(command.map(str::to_owned).collect()));
         Ok(self.remarks(job))
     }
 }
 
-/// The script and its arguments, for a command that [`Script::fill`] has made.
+/// Recovers the script and its arguments from a command that [`Script::fill`] made.
 pub fn as_typed(command: &[String]) -> Option<Vec<String>> {
     let ([_, _, starter, path], rest) = command.split_first_chunk()?;
     let arguments = rest.iter().skip_while(|word| *word != COPY).skip(1);
@@ -347,6 +368,6 @@ mod tests {
         for (lines, word) in table {
             assert!(job(lines).unwrap_err().message.contains(word), "{lines}");
         }
-        assert!(Script::read("s.sh", "cat <<END\n#SBATCH -t 5\nEND").is_ok_and(|it| !it.has_options()));
+        assert!(Script::read("s.sh", "cat <<END\n#SBATCH -t 5\nEND").is_ok_and(|script| !script.has_options()));
     }
 }

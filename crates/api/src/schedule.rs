@@ -49,7 +49,7 @@ fn in_utc(time: Time) -> DateTime {
 }
 
 impl Schedule {
-    /// Whether it comes due after one moment, and no later than another.
+    /// Whether the schedule fires after `after` and no later than `until`.
     pub fn is_due(&self, after: Time, until: Time) -> bool {
         self.cron.find_next_occurrence(&in_utc(after), false).is_ok_and(|next| next <= in_utc(until))
     }

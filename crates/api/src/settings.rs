@@ -19,16 +19,16 @@ macro_rules! with_settings {
             /// Under placement `delay`, how long a job may wait for a better place.
             patience: Duration,
             order: Order,
-            /// Under order `fair`, the time in which past use comes to count half.
+            /// Under order `fair`, the time after which past use counts half as much.
             half_life: Duration,
-            /// By workspace, in place of the present ones.
+            /// The share of each workspace. These replace all current shares.
             shares: $crate::settings::Shares,
-            /// In place of the present ones. An allocation's count across all its queues.
+            /// Limits that replace the current ones. An allocation's limits apply across all its queues.
             limits: $crate::settings::LimitsEntry,
             backfill: bool,
             /// Whether jobs that cannot start may run on other queues' idle capacity.
             borrow: bool,
-            /// Those that jobs may have.
+            /// The priorities that jobs may have.
             priorities: Words,
             default_time_limit: TimeLimit,
             max_time_limit: TimeLimit,
@@ -49,15 +49,15 @@ macro_rules! with_settings {
                 $crate::settings::Settings { $($key: self.$key.clone(),)* }
             }
 
-            /// With those of `stated` that are set in place of its own.
-            pub fn with(mut self, stated: &$crate::settings::Settings) -> Self {
-                $(self.$key = stated.$key.clone().or(self.$key);)*
+            /// Replaces each setting that `given` sets.
+            pub fn with(mut self, given: &$crate::settings::Settings) -> Self {
+                $(self.$key = given.$key.clone().or(self.$key);)*
                 self
             }
 
-            /// Less those that `stated` sets.
-            pub fn without(mut self, stated: &$crate::settings::Settings) -> Self {
-                $(self.$key.take_if(|_| stated.$key.is_some());)*
+            /// Clears each setting that `given` sets.
+            pub fn without(mut self, given: &$crate::settings::Settings) -> Self {
+                $(self.$key.take_if(|_| given.$key.is_some());)*
                 self
             }
         }
@@ -76,20 +76,23 @@ pub struct Shares(pub BTreeMap<String, ShareEntry>);
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ShareEntry {
-    /// For order `fair`. The default is 1.
+    /// The workspace's weight under order `fair`. The default is 1.
     pub weight: Option<Weight>,
-    /// For order `capacity`, as is the ceiling.
+    /// The part of the queue that the workspace is guaranteed under order `capacity`.
     pub guarantee: Option<Percent>,
+    /// The largest part of the queue that the workspace may use under order `capacity`.
     pub ceiling: Option<Percent>,
 }
 
+/// Limits on the running GPUs and waiting jobs of each workspace and user.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LimitsEntry {
     pub each_workspace: LimitEntry,
     pub each_user: LimitEntry,
-    /// Exceptions, by name.
+    /// Exceptions to `each_workspace`, by workspace name.
     pub workspaces: BTreeMap<String, LimitEntry>,
+    /// Exceptions to `each_user`, by user name.
     pub users: BTreeMap<String, LimitEntry>,
 }
 
@@ -115,11 +118,11 @@ impl Shares {
 
     pub fn spec(&self) -> Result<BTreeMap<String, Share>, Refusal> {
         check_entries("shares", self.0.len(), limits::NAMED_SETTINGS)?;
-        let usual = Share::default();
+        let default = Share::default();
         Ok(convert(&self.0, |entry| Share {
-            weight: entry.weight.as_ref().map_or(usual.weight, |weight| weight.0),
-            guarantee: entry.guarantee.as_ref().map_or(usual.guarantee, |part| part.0),
-            ceiling: entry.ceiling.as_ref().map_or(usual.ceiling, |part| part.0),
+            weight: entry.weight.as_ref().map_or(default.weight, |weight| weight.0),
+            guarantee: entry.guarantee.as_ref().map_or(default.guarantee, |part| part.0),
+            ceiling: entry.ceiling.as_ref().map_or(default.ceiling, |part| part.0),
         }))
     }
 }

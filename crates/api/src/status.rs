@@ -1,4 +1,4 @@
-//! What is said of a job. Codes and states are strings, so that older clients tolerate new ones.
+//! API types that describe a job. Codes and states are strings, so that older clients tolerate new ones.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ pub fn timestamp(time: Time) -> Timestamp {
 pub struct Amounts {
     pub gpus: f64,
     pub cpus: f64,
-    /// In bytes.
+    /// Memory, in bytes.
     pub memory: u64,
 }
 
@@ -39,9 +39,9 @@ impl From<Resources> for Amounts {
 pub struct Reason {
     pub code: String,
     pub message: String,
-    /// Its place in line, from 1.
+    /// The job's position in its queue, counted from 1.
     pub position: Option<usize>,
-    /// Jobs in its way.
+    /// The jobs that block this one.
     pub blockers: Vec<String>,
 }
 
@@ -50,7 +50,7 @@ impl Reason {
         Reason { code: code.to_owned(), message, position: None, blockers: Vec::new() }
     }
 
-    /// For a job that is not waiting.
+    /// Returns why a job is slow to start, is stopping, or ended. It does not cover waiting jobs.
     fn of_stop_or_ending(job: &Job) -> Option<Reason> {
         if let Some(ending) = &job.ending {
             return Some(Reason::new(ending.state.name(), ending.cause.clone()?));
@@ -80,7 +80,7 @@ impl From<explain::Reason> for Reason {
     }
 }
 
-/// What real and simulated jobs have in common.
+/// The fields that real and simulated jobs have in common.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct JobFacts {
     pub id: String,
@@ -92,16 +92,16 @@ pub struct JobFacts {
     pub user: String,
     pub workspace: String,
     pub allocation: String,
-    /// Null in an allocation without queues, and so is the priority.
+    /// The job's queue. This and `priority` are null in an allocation without queues.
     pub queue: Option<String>,
     pub priority: Option<String>,
     pub workers: u32,
-    /// For each worker.
+    /// The size of each worker.
     #[serde(flatten)]
     pub size: Amounts,
-    /// In seconds.
+    /// The time limit, in seconds.
     pub time_limit: Option<f64>,
-    /// Null until the job ends. Death by signal n is 128 + n.
+    /// The exit code, which is null until the job ends. A job killed by signal n has 128 + n.
     pub exit_code: Option<i32>,
     pub reason: Option<Reason>,
     pub array_index: Option<u32>,
@@ -109,7 +109,8 @@ pub struct JobFacts {
 
 impl JobFacts {
     pub fn new(job: &Job, layout: &Layout, waiting: Option<explain::Reason>) -> JobFacts {
-        let (spec, allocation) = (&job.spec, layout.allocation_of(job.spec.queue));
+        let spec = &job.spec;
+        let allocation = layout.allocation_of(job.spec.queue);
         let has_queues = allocation.has_queues() || layout[spec.queue].retired;
         JobFacts {
             id: job.id.to_string(),
@@ -139,6 +140,7 @@ impl JobFacts {
     }
 }
 
+/// The node and devices of one worker.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct WorkerStatus {
     pub node: String,
@@ -147,27 +149,29 @@ pub struct WorkerStatus {
 }
 
 impl WorkerStatus {
-    pub fn at(spot: &allot_core::job::WorkerPlacement, layout: &Layout) -> WorkerStatus {
-        let machine = &layout[spot.node].machine;
-        WorkerStatus { node: machine.name.clone(), gpus: (!machine.picks_devices).then(|| spot.gpus.to_vec()) }
+    pub fn at(placement: &allot_core::job::WorkerPlacement, layout: &Layout) -> WorkerStatus {
+        let machine = &layout[placement.node].machine;
+        WorkerStatus { node: machine.name.clone(), gpus: (!machine.picks_devices).then(|| placement.gpus.to_vec()) }
     }
 }
 
+/// The fields that real and simulated attempts have in common. An attempt is one run of a job.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct AttemptFacts {
-    /// From 1.
+    /// The attempt's number, counted from 1.
     pub number: u32,
-    /// One of a job's endings, or `lost`.
+    /// How the attempt ended: one of a job's final states, or `lost`.
     pub outcome: Option<String>,
     pub exit_code: Option<i32>,
     pub cause: Option<String>,
-    /// Whether it ran on other queues' idle capacity, under the rules of `shared-medium`.
+    /// Whether the attempt ran on other queues' idle capacity, under the rules of `shared-medium`.
     #[serde(default)]
     pub borrowed: bool,
-    /// The job that evicted it.
+    /// The job that evicted this attempt.
     pub evicted_by: Option<String>,
     pub workers: Vec<WorkerStatus>,
-    /// The delays that were predicted for it, where its policy weighs them or it states what they depend on.
+    /// The delays predicted for the attempt. Present if the placement policy scores delays, or the job sets the keys
+    /// that they depend on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<PlacementStatus>,
 }
@@ -206,11 +210,12 @@ pub struct ArrayStatus {
     pub states: BTreeMap<String, u64>,
 }
 
+/// A job's request, state, attempts and estimates.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct JobStatus {
     #[serde(flatten)]
     pub facts: JobFacts,
-    /// It is another team's, so only its state, size and priority are given.
+    /// Whether the job belongs to another team. If so, only its id, state, allocation, size and priority are given.
     #[serde(default)]
     pub hidden: bool,
     #[serde(default)]
@@ -218,73 +223,75 @@ pub struct JobStatus {
     #[serde(default)]
     pub instance_type: Option<String>,
     pub command: Vec<String>,
-    /// In a list, only the start of a long command is given.
+    /// Whether `command` is cut short. Lists show only the start of a long command.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub command_truncated: bool,
     pub workdir: Option<String>,
     pub image: Option<String>,
-    /// The seconds between its stop signal and SIGKILL, once its queue has capped them.
+    /// The seconds between the stop signal and SIGKILL, after the queue's `max_grace` is applied.
     #[serde(default)]
     pub grace: Option<f64>,
     #[serde(default)]
     pub stop_signal: Option<String>,
     #[serde(default)]
     pub signal_to: Option<String>,
-    /// In seconds before its time limit.
+    /// How long before the time limit the job is warned, in seconds.
     #[serde(default)]
     pub warn_before: Option<f64>,
-    /// Set for a job that is requeued at its time limit.
+    /// How many times the job may be requeued at its time limit. Null if it ends there instead.
     #[serde(default)]
     pub max_requeues: Option<u32>,
-    /// The first job or array that it repeats, itself or through other copies.
+    /// The original job or array that this one is a copy of, directly or through other copies.
     #[serde(default)]
     pub copy_of: Option<String>,
-    /// The names in its `env`. Values are never shown.
+    /// The names of the variables in the job's `env`. Values are never shown.
     pub env_names: Vec<String>,
-    /// For a job made of someone else's pods: each as `namespace/name`, in worker order.
+    /// The job's pods, if they were created outside allot. Each is `namespace/name`, in worker order.
     #[serde(default)]
     pub pods: Vec<String>,
-    /// The outside scheduler or the Mesos framework that places it.
+    /// The outside scheduler or Mesos framework that places the job.
     #[serde(default)]
     pub scheduler: Option<String>,
-    /// Whether it is an application master.
+    /// Whether the job is an application master.
     #[serde(default)]
     pub master: bool,
-    /// The application master that started it.
+    /// The application master that started the job.
     #[serde(default)]
     pub parent: Option<String>,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
-    /// The replies to a submission and to a wait leave these null.
+    /// The estimated start. Its fields are null in the replies to a submission and to a wait.
     #[serde(flatten)]
     pub start: StartEstimate,
-    /// The jobs that it is expected to evict in order to start.
+    /// The jobs that this one is expected to evict in order to start.
     #[serde(default)]
     pub estimated_victims: Vec<String>,
-    /// Null once it has ended, or where nothing bounds it.
+    /// The predicted run time. Null if the job has ended, or its run time has no known upper bound.
     #[serde(default)]
     pub predicted_run_time: Option<RunTime>,
-    /// Why its user's past jobs give no prediction.
+    /// Why the user's past jobs give no run time prediction.
     #[serde(default)]
     pub run_time_unknown: Option<String>,
-    /// Of its latest attempt, where that has been sampled.
+    /// The measured resource use of the latest attempt, if it has been sampled.
     #[serde(default)]
     pub measured_use: Option<MeasuredUse>,
-    /// Smaller requests that would have done.
+    /// Smaller resource requests that would have been enough.
     #[serde(default)]
     pub suggestions: Vec<String>,
     pub attempts: Vec<AttemptStatus>,
-    /// Differs after each change to the job.
+    /// A number that changes whenever the job changes.
     pub revision: u32,
-    /// Set where the id is a whole array's. State, reason and exit code are then those of its most telling member.
+    /// Set if the id names a whole array. The state, reason and exit code are then those of its most informative
+    /// member.
     pub array: Option<ArrayStatus>,
-    /// What was asked for and is not honoured.
+    /// A warning for each part of the request that is not honoured.
     pub warnings: Vec<String>,
 }
 
-/// What a job states that its queue's placement does not look at.
-fn unheeded(job: &Job, layout: &Layout) -> Option<String> {
-    let (work, policy) = (job.spec.work.as_ref().filter(|_| job.ending.is_none())?, layout.placement(job.spec.queue));
+/// Returns a warning if the job sets a key that its queue's placement policy ignores.
+fn ignored_key_warning(job: &Job, layout: &Layout) -> Option<String> {
+    let work = job.spec.work.as_ref().filter(|_| job.ending.is_none())?;
+    let policy = layout.placement(job.spec.queue);
     let key = match work.patience {
         _ if job.spec.scheduler.is_some() => return None,
         Some(patience) if patience > Span::ZERO && policy != "delay" => "patience",
@@ -294,22 +301,24 @@ fn unheeded(job: &Job, layout: &Layout) -> Option<String> {
     Some(format!("placement `{policy}` does not look at `{key}`; placement `delay` does"))
 }
 
-/// A sentence for each queue that a job may run under, and whose `max_grace` is less than the job's grace.
+/// Returns a warning for each queue that the job may run under whose `max_grace` is less than the job's grace.
 fn capped_graces(job: &Job, layout: &Layout) -> impl Iterator<Item = String> {
-    let (home, grace) = (job.spec.queue, job.spec.grace);
+    let home = job.spec.queue;
+    let grace = job.spec.grace;
     let may_borrow = job.spec.borrow.unwrap_or_else(|| layout.borrows(home)) && job.spec.kind == Kind::Job;
     let shared = layout.allocation_of(home).shared_queue;
     let borrowed = shared.filter(|&shared| may_borrow && layout.max_grace(shared) != layout.max_grace(home));
     let queues = [(home, "")].into_iter().chain(borrowed.map(|shared| (shared, "while it borrows, ")));
     queues.filter(move |&(queue, _)| layout.max_grace(queue) < grace).map(move |(queue, when)| {
-        let (most, title) = (layout.max_grace(queue), layout.title(queue));
+        let most = layout.max_grace(queue);
+        let title = layout.title(queue);
         format!("{when}its grace of {grace} is capped at {most} by the `max_grace` of {title}")
     })
 }
 
-/// What a job asks for and does not get.
+/// Returns a warning for each thing that the job asks for and does not get.
 pub fn warnings(job: &Job, layout: &Layout) -> Vec<String> {
-    unheeded(job, layout).into_iter().chain(capped_graces(job, layout)).collect()
+    ignored_key_warning(job, layout).into_iter().chain(capped_graces(job, layout)).collect()
 }
 
 impl JobStatus {
@@ -320,7 +329,7 @@ impl JobStatus {
             ended_at: attempt.result.as_ref().map(|result| timestamp(result.at)),
         };
         let mut command = crate::sbatch::as_typed(&details.argv).unwrap_or_else(|| details.argv.clone());
-        // These are started by a script of ours, whose arguments end with `--`.
+        // These jobs are started by a wrapper script, whose arguments end with `--`.
         if details.translation.is_some() || job.spec.kind == Kind::Notebook {
             command.drain(..command.iter().position(|word| word == "--").map_or(0, |at| at + 1));
         }
@@ -364,13 +373,13 @@ impl JobStatus {
             warnings: details
                 .translation
                 .iter()
-                .flat_map(|it| it.warnings.clone())
+                .flat_map(|translation| translation.warnings.clone())
                 .chain(warnings(job, layout))
                 .collect(),
         }
     }
 
-    /// What other teams may know of it.
+    /// Reduces the status to the fields that other teams may see.
     pub fn outline(self) -> JobStatus {
         let JobFacts { id, state, allocation, priority, workers, size, .. } = self.facts;
         let facts = JobFacts { id, state, allocation, priority, workers, size, ..JobFacts::default() };
@@ -386,43 +395,46 @@ pub struct DryRun {
     pub queue: Option<String>,
     pub priority: Option<String>,
     pub starts_now: bool,
-    /// Whether it would start on other queues' idle capacity.
+    /// Whether the job would start on other queues' idle capacity.
     #[serde(default)]
     pub borrowed: bool,
-    /// Where it is expected to start, and whom it would evict for that.
+    /// Where the job's workers are expected to start.
     pub workers: Vec<WorkerStatus>,
+    /// The jobs that it would evict in order to start.
     pub victims: Vec<String>,
-    /// Why it would not start at once.
+    /// Why the job would not start at once.
     pub reason: Option<Reason>,
     #[serde(flatten)]
     pub start: StartEstimate,
     #[serde(default)]
     pub predicted_run_time: Option<RunTime>,
-    /// Why its user's past jobs give no prediction.
+    /// Why the user's past jobs give no run time prediction.
     #[serde(default)]
     pub run_time_unknown: Option<String>,
-    /// What would not be honoured.
+    /// A warning for each part of the request that would not be honoured.
     #[serde(default)]
     pub warnings: Vec<String>,
-    /// Soonest first.
+    /// Other ways to submit the job that would start it sooner, soonest first.
     #[serde(default)]
     pub alternatives: Vec<Alternative>,
 }
 
+/// Changes to a job. Omitted fields keep their values.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobPatch {
     pub hold: Option<bool>,
     pub priority: Option<PriorityName>,
-    /// Says that its workers on silent nodes no longer run, so that it may start again.
+    /// Declares that the job's workers on silent nodes are no longer running, so that the job may start again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub give_up: bool,
 }
 
+/// The options for submitting a copy of a job.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Resubmission {
-    /// The submitter's environment as it is now. A job that inherited one needs it, once that job has ended.
+    /// The submitter's current environment. It is needed if the original job inherited one and has ended.
     pub inherited_env: Option<BTreeMap<String, String>>,
     /// Repeat all of an array's members, not only those that ended without succeeding.
     pub all: bool,

@@ -9,35 +9,38 @@ use utoipa::{IntoParams, ToSchema};
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct UsageQuery {
-    /// A date in UTC, or a time in RFC 3339. The default is the start of this month.
+    /// The start of the period: a date in UTC, or a time in RFC 3339. The default is the start of this month.
     pub from: Option<String>,
-    /// The same, and not included. The default is now.
+    /// The exclusive end of the period, in the same format as `from`. The default is now.
     pub to: Option<String>,
-    /// `project`, `allocation`, `queue`, `workspace` or `user`.
+    /// What to group by: `project`, `allocation`, `queue`, `workspace` or `user`.
     pub by: Option<String>,
 }
 
-/// Money is decimal text, exact to a millionth. What only a holder of capacity has is null for workspaces and users.
+/// The bill and use of one project, allocation, queue, workspace or user. Money is a decimal string, exact to a
+/// millionth. Workspaces and users own no capacity, so the fields about owned capacity are null for them.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct UsageRow {
     pub name: String,
     pub from: Timestamp,
     pub to: Timestamp,
-    /// A name has a row for each currency that it was priced in, and one for the time that it had no price.
+    /// The row's currency. A name has one row for each currency that it was priced in, and one for any time without a
+    /// price.
     pub currency: Option<String>,
-    /// For its size around the clock, whatever was used.
+    /// The charge for the owned capacity around the clock, whether or not it was used.
     pub bill: Option<String>,
-    /// What its jobs held, at the same prices.
+    /// The value of the resources that its jobs held, at the same prices.
     pub worth_used: Option<String>,
+    /// The GPU hours of owned capacity.
     pub gpu_hours: Option<f64>,
-    /// By its jobs, wherever they ran.
+    /// The GPU hours that its jobs used, wherever they ran.
     pub gpu_hours_used: f64,
     pub gpu_hours_idle: Option<f64>,
-    /// What shared and borrowing jobs held of its GPUs.
+    /// The GPU hours of owned capacity that shared and borrowing jobs held.
     pub gpu_hours_lent: Option<f64>,
-    /// The part of its use that was in `shared` or borrowed.
+    /// The part of `gpu_hours_used` that was in `shared` or borrowed.
     pub gpu_hours_borrowed: f64,
-    /// The part of its use whose attempts were evicted, whatever their checkpoints saved.
+    /// The part of `gpu_hours_used` spent on attempts that were evicted, including any work that checkpoints saved.
     pub gpu_hours_lost: f64,
     pub cpu_hours: Option<f64>,
     pub cpu_hours_used: f64,
@@ -48,7 +51,7 @@ impl UsageRow {
         let hours = |work: u128| (work as f64 / (WHOLE as f64 * 3.6)).round() / 1e6;
         let held = |work| by.holds_capacity().then(|| hours(work));
         let [bill, worth_used] =
-            [tally.bill, tally.worth].map(|it| currency.as_ref().map(|_| decimal(it.millionths(), 6)));
+            [tally.bill, tally.worth].map(|money| currency.as_ref().map(|_| decimal(money.millionths(), 6)));
         UsageRow {
             bill: bill.filter(|_| by.holds_capacity()),
             gpu_hours: held(tally.size.gpu),
@@ -72,7 +75,8 @@ impl UsageRow {
 fn looks_like_a_value(name: &str) -> bool {
     const WORDS: [&str; 14] =
         ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec", "true", "false"];
-    let (name, has_digit) = (name.to_lowercase(), name.contains(|c: char| c.is_ascii_digit()));
+    let has_digit = name.contains(|c: char| c.is_ascii_digit());
+    let name = name.to_lowercase();
     !name.starts_with(char::is_alphabetic)
         || WORDS.iter().any(|word| name.starts_with(word) && (has_digit || word.len() > 3))
 }

@@ -24,7 +24,7 @@ use crate::schedule::Schedule;
 use crate::status::timestamp;
 use crate::{limits, quantity};
 
-/// Visits any scalar as the text that was written, and leaves the rest of a `Visitor` to its user.
+/// Implements the scalar methods of a `Visitor` by passing the value's text to `visit_str`.
 macro_rules! scalars_as_text {
     () => {
         fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
@@ -42,6 +42,7 @@ macro_rules! scalars_as_text {
     };
 }
 
+/// A visitor that parses any scalar with `FromStr`. The string describes the expected value in errors.
 pub(crate) struct Parsed<T>(pub &'static str, pub PhantomData<T>);
 
 impl<T: FromStr<Err = Refusal>> Visitor<'_> for Parsed<T> {
@@ -58,7 +59,7 @@ impl<T: FromStr<Err = Refusal>> Visitor<'_> for Parsed<T> {
     scalars_as_text!();
 }
 
-/// In the largest of the units that loses nothing. Each is a thousand of the one before.
+/// Formats an amount in the largest unit that keeps it whole. Each unit is a thousand times the one before.
 fn in_largest(amount: u64, units: &[&str]) -> String {
     let power = (1..units.len() as u32).take_while(|&power| amount.is_multiple_of(1000u64.pow(power))).count();
     format!("{}{}", amount / 1000u64.pow(power as u32), units[power])
@@ -138,7 +139,8 @@ fn span(text: &str) -> Result<Span, Refusal> {
     Ok(Span(quantity::micros(text)?.div_ceil(1000)))
 }
 
-/// Whoever writes `365` or `6m` here hardly means seconds or minutes, and what is removed does not come back.
+/// Parses a retention time. `365` and `6m` are refused, since they are unlikely to mean seconds or minutes and removal
+/// is permanent.
 fn lifetime(text: &str) -> Result<Span, Refusal> {
     let text = text.trim();
     match if text.eq_ignore_ascii_case("forever") { Span::FOREVER } else { span(text)? } {
@@ -152,16 +154,17 @@ fn lifetime(text: &str) -> Result<Span, Refusal> {
     }
 }
 
-/// One that states no offset is in UTC.
+/// Parses a date or a time. A value with no offset is in UTC.
 fn moment(text: &str) -> Result<Time, Refusal> {
-    let in_utc = || text.trim().parse::<jiff::civil::DateTime>().and_then(|it| jiff::tz::Offset::UTC.to_timestamp(it));
+    let in_utc =
+        || text.trim().parse::<jiff::civil::DateTime>().and_then(|civil| jiff::tz::Offset::UTC.to_timestamp(civil));
     match text.trim().parse::<jiff::Timestamp>().or_else(|_| in_utc()) {
         Ok(at) => Ok(Time(at.as_millisecond().try_into().unwrap_or(0))),
         Err(_) => refuse!(Invalid, "{} is not a moment; write 2026-03-01, or 2026-03-01T09:00:00+01:00", quoted(text)),
     }
 }
 
-/// `USR1`, `SIGUSR1` or `10`.
+/// Parses a signal such as `USR1`, `SIGUSR1` or `10`.
 fn stop_signal(text: &str) -> Result<StopSignal, Refusal> {
     let name = text.trim().to_uppercase();
     match StopSignal::NAMED.into_iter().find(|&(_, signal)| name.parse() == Ok(signal as u8)) {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::connect::variable;
 use crate::output;
 
-/// Through a private file, since other accounts can read a browser's arguments, and would be quicker.
+/// Opens the URL through a private file. Other accounts can read a browser's arguments, and could use the link first.
 fn start(url: &str) -> Result<()> {
     let folder = variable("XDG_RUNTIME_DIR").map_or_else(std::env::temp_dir, Into::into);
     let (mut file, path) = tempfile::Builder::new().prefix("allot-").suffix(".html").tempfile_in(folder)?.keep()?;
@@ -18,7 +18,7 @@ fn start(url: &str) -> Result<()> {
     Ok(())
 }
 
-/// Prints it, and on a desktop opens it too.
+/// Prints the URL, and on a desktop also opens it.
 pub fn offer(url: &str, only_print: bool) -> Result<()> {
     if !only_print && output::has_colour() && variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some() {
         _ = start(url);

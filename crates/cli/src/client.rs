@@ -18,32 +18,32 @@ use crate::output;
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long a submission whose answer was lost is tried again.
 const SUBMIT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The same for one that the database failed on, which may have been stored all the same.
+/// How long a submission is retried after a database error, since it may have been stored anyway.
 const DATABASE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long to wait for a standby to take over.
 const FAILOVER_TIMEOUT: Duration = Duration::from_secs(20);
-/// Of several servers, one that leaves a request and then a health check unanswered for this long is passed over.
-const SILENCE: Duration = Duration::from_secs(2);
-const SILENCE_OF_THE_ONLY_ONE: Duration = Duration::from_secs(6);
+/// One of several servers is skipped when it leaves a request, and then a health check, unanswered for this long.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(2);
+const SINGLE_SERVER_SILENCE_TIMEOUT: Duration = Duration::from_secs(6);
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
     #[error("{message}")]
     Refused { code: String, message: String },
-    /// It may be back soon. The request reached it, or may have, only if `sent`.
+    /// The server is unavailable, and may be back soon. The request can have reached it only if `sent` is true.
     #[error("{message}")]
     Away { sent: bool, message: String },
     #[error("{0}")]
     Leaderless(String),
 }
 
-/// Whether the server could not deal with a request, as opposed to turning it down.
+/// Whether the server was unable to handle a request, as opposed to refusing it.
 pub fn is_outage(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Away { .. } | Error::Leaderless(_)))
         || refusal_code(error) == Some("database")
 }
 
-/// The API's code for a request that it turned down.
+/// Returns the API's error code if the server refused the request.
 pub fn refusal_code(error: &anyhow::Error) -> Option<&str> {
     match error.downcast_ref() {
         Some(Error::Refused { code, .. }) => Some(code),
@@ -56,7 +56,8 @@ fn lost_contact(error: reqwest::Error) -> Error {
         Some(url) if url.host_str() == Some(SOCKET_HOST) => " at its Unix socket".to_owned(),
         url => url.map(|url| format!(" at {}", url.origin().ascii_serialization())).unwrap_or_default(),
     };
-    let (sent, error) = (!error.is_connect(), anyhow!(error));
+    let sent = !error.is_connect();
+    let error = anyhow!(error);
     let cause = error.root_cause().to_string();
     let remedy = if cause.contains("fingerprint") {
         "ask its administrator whether that has changed"
@@ -70,31 +71,33 @@ fn lost_contact(error: reqwest::Error) -> Error {
     Error::Away { sent, message: format!("cannot reach the server{place} ({cause}); {remedy}") }
 }
 
+/// An API client that fails over between servers and retries where that is safe.
 pub struct Client {
     http: reqwest::Client,
     source: Source,
-    /// So that an outage is mentioned once.
+    /// Whether an outage has been reported to the user, so that it is reported only once.
     is_waiting: Cell<bool>,
     /// Which of several servers to ask.
-    turn: Cell<usize>,
+    server_index: Cell<usize>,
 }
 
 impl Client {
     pub fn new(source: Source) -> Result<Client> {
-        Ok(Client { http: source.http_client()?, source, is_waiting: Cell::new(false), turn: Cell::new(0) })
+        Ok(Client { http: source.http_client()?, source, is_waiting: Cell::new(false), server_index: Cell::new(0) })
     }
 
     /// Waits for an answer. If none comes from one of several servers, the next request goes to the next.
-    async fn hear<T>(&self, url: Url, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T, Error> {
-        let (turn, origin) = (self.turn.get(), url.origin().ascii_serialization());
-        let silence = if self.source.servers() > 1 { SILENCE } else { SILENCE_OF_THE_ONLY_ONE };
+    async fn await_answer<T>(&self, url: Url, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T, Error> {
+        let server_index = self.server_index.get();
+        let origin = url.origin().ascii_serialization();
+        let silence = if self.source.servers() > 1 { SILENCE_TIMEOUT } else { SINGLE_SERVER_SILENCE_TIMEOUT };
         let falls_silent = async {
             tokio::time::sleep(silence).await;
             while self.http.get(format!("{origin}/healthz")).timeout(silence).send().await.is_ok() {
                 tokio::time::sleep(silence).await;
             }
         };
-        let heard = tokio::select! {
+        let result = tokio::select! {
             answer = answer => match answer {
                 // A standby that takes over drops its connections, and is the one to ask again.
                 Err(error) if !error.is_connect() => return Err(lost_contact(error)),
@@ -105,10 +108,10 @@ impl Client {
                 Err(Error::Away { sent: true, message })
             }
         };
-        heard.inspect_err(|_| self.turn.set(turn + 1))
+        result.inspect_err(|_| self.server_index.set(server_index + 1))
     }
 
-    /// `path` is below `/api/v1`; each part is escaped.
+    /// Sends one request. `path` is below `/api/v1`, and each part is escaped.
     pub async fn send(
         &self,
         method: Method,
@@ -117,26 +120,28 @@ impl Client {
     ) -> Result<Response> {
         let (base, token) = self
             .source
-            .locate(self.turn.get())
+            .locate(self.server_index.get())
             .map_err(|error| Error::Away { sent: false, message: error.to_string() })?;
         let mut url = Url::parse(&base).with_context(|| format!("`{base}` is not a URL; correct ALLOT_URL"))?;
         if let Some(name) = path.iter().find(|name| ["", ".", ".."].contains(name)) {
             anyhow::bail!("`{name}` is not a name; use one that starts with a letter or digit");
         }
-        url.path_segments_mut()
-            .into_iter()
-            .for_each(|mut parts| _ = parts.pop_if_empty().extend(["api", "v1"]).extend(path));
-        let request = fill(token.iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth))
-            .build()
-            .ok()
-            .context("the token has characters that no token has; copy it again")?;
+        if let Ok(mut parts) = url.path_segments_mut() {
+            parts.pop_if_empty().extend(["api", "v1"]).extend(path);
+        }
+        let mut request = self.http.request(method, url);
+        if let Some(token) = &token {
+            request = request.bearer_auth(token);
+        }
+        let request =
+            fill(request).build().ok().context("the token has characters that no token has; copy it again")?;
         if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > limits::REQUEST_BYTES) {
             anyhow::bail!(
                 "the request is larger than the limit of {}; send less",
                 allot_core::units::bytes(limits::REQUEST_BYTES as u64)
             );
         }
-        let response = self.hear(request.url().clone(), self.http.execute(request)).await?;
+        let response = self.await_answer(request.url().clone(), self.http.execute(request)).await?;
         let status = response.status();
         if status.is_success() {
             self.is_waiting.set(false);
@@ -147,7 +152,7 @@ impl Client {
                 Error::Away { sent: true, message: error.message }
             }
             Ok(ErrorBody { error }) if error.code == "cut_off" => {
-                self.turn.set(self.turn.get() + 1);
+                self.server_index.set(self.server_index.get() + 1);
                 Error::Away { sent: false, message: error.message }
             }
             Ok(ErrorBody { error }) if error.code == "no_leader" => Error::Leaderless(error.message),
@@ -168,11 +173,12 @@ impl Client {
     ) -> Result<(T, bool)> {
         let response = self.send(method, path, fill).await?;
         let has_more = response.headers().contains_key(reqwest::header::LINK);
-        let answer = serde_json::from_slice(&self.hear(response.url().clone(), response.bytes()).await?);
+        let answer = serde_json::from_slice(&self.await_answer(response.url().clone(), response.bytes()).await?);
         Ok((answer.context("the server's answer cannot be read; check that it is an allot server")?, has_more))
     }
 
-    /// Rides through a change of leader. A write that may have been made is not repeated.
+    /// Sends a request and parses the reply, retrying through a change of leader. A write that may have been applied is
+    /// not repeated.
     pub async fn call<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -182,14 +188,15 @@ impl Client {
         Ok(self.call_for_page(method, path, fill).await?.0)
     }
 
-    /// The same, with whether a further page follows.
+    /// Like `call`, but also returns whether another page follows.
     async fn call_for_page<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &[&str],
         fill: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<(T, bool)> {
-        let (mut failing_since, mut unreachable) = (None, 0);
+        let mut failing_since = None;
+        let mut unreachable = 0;
         loop {
             let result = self.call_once(method.clone(), path, &fill).await;
             let may_repeat = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
@@ -211,6 +218,7 @@ impl Client {
         }
     }
 
+    /// Sends a GET request with no retries.
     pub async fn once<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
         Ok(self.call_once(Method::GET, path, |request| request).await?.0)
     }
@@ -220,12 +228,12 @@ impl Client {
     }
 
     pub async fn next_chunk(&self, response: &mut Response) -> Result<Option<impl AsRef<[u8]> + use<>>> {
-        Ok(self.hear(response.url().clone(), response.chunk()).await?)
+        Ok(self.await_answer(response.url().clone(), response.chunk()).await?)
     }
 
-    /// `None` on a Unix socket.
+    /// Returns the server's URL, or `None` if the client uses a Unix socket.
     pub fn url(&self) -> Result<Option<String>> {
-        Ok(Some(self.source.locate(self.turn.get())?.0).filter(|_| !matches!(self.source, Source::Socket(_))))
+        Ok(Some(self.source.locate(self.server_index.get())?.0).filter(|_| !matches!(self.source, Source::Socket(_))))
     }
 
     pub fn is_away(&self) -> bool {
@@ -254,15 +262,18 @@ impl Client {
         loop {
             let result =
                 self.call(Method::POST, path, |request| request.header("Idempotency-Key", &key).json(body)).await;
-            let patience = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
+            let timeout = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
                 Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => SUBMIT_TIMEOUT,
                 Some(Error::Refused { code, .. }) if code == "database" => DATABASE_TIMEOUT,
                 _ => {
-                    return result
-                        .inspect(|job: &JobStatus| job.warnings.iter().for_each(|warning| output::note(warning)));
+                    return result.inspect(|job: &JobStatus| {
+                        for warning in &job.warnings {
+                            output::note(warning);
+                        }
+                    });
                 }
             };
-            if in_doubt_since.get_or_insert_with(Instant::now).elapsed() > patience {
+            if in_doubt_since.get_or_insert_with(Instant::now).elapsed() > timeout {
                 return result.context("the job may or may not have been accepted, which `allot jobs --all` will show");
             }
             tokio::time::sleep(RETRY_PAUSE).await;
@@ -273,7 +284,7 @@ impl Client {
         self.get(&["jobs", &id.parse::<JobId>()?.to_string()]).await
     }
 
-    /// The job once it has ended, or with a `revision` changed; or as it is after `timeout` seconds.
+    /// Returns the job when it ends, when its revision differs from `revision`, or after `timeout` seconds.
     pub async fn wait(&self, id: &str, revision: Option<u32>, timeout: Option<u64>) -> Result<JobStatus> {
         let query = WaitQuery { revision, timeout };
         self.persist(async || self.call(Method::GET, &["jobs", id, "wait"], |request| request.query(&query)).await)
@@ -287,7 +298,7 @@ impl Client {
         Ok(job)
     }
 
-    /// Oldest first. With `latest`, only so many of the newest.
+    /// Lists the matching jobs, oldest first. `latest` limits the list to that many of the newest.
     pub async fn jobs(&self, filter: &JobFilter, latest: Option<usize>) -> Result<Vec<JobStatus>> {
         let mut jobs: Vec<JobStatus> = Vec::new();
         while let limit @ 1.. = latest.map_or(limits::PAGE, |latest| limits::PAGE.min(latest - jobs.len())) {

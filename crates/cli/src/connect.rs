@@ -29,18 +29,15 @@ const PASSED_ON: &str = "PATH HOME USER LOGNAME LANG TZ TMPDIR LD_LIBRARY_PATH A
 /// Where the server is looked for, again at each try, since a restarted one may have another port.
 #[derive(Clone)]
 pub enum Source {
-    /// Servers on one database, any of which will do.
-    Fixed {
-        urls: Vec<String>,
-        token: String,
-        ca_file: Option<String>,
-        fingerprint: Option<Fingerprint>,
-    },
+    /// Servers that share one database, any of which can answer.
+    Fixed { urls: Vec<String>, token: String, ca_file: Option<String>, fingerprint: Option<Fingerprint> },
+    /// The server that runs in a local home folder.
     Home(Home),
-    /// Where a caller with no token is known by their Unix account.
+    /// A Unix socket, on which a caller with no token is identified by their Unix account.
     Socket(PathBuf),
 }
 
+/// Returns an environment variable, trimmed, or `None` if it is unset or empty.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
@@ -65,7 +62,8 @@ impl Source {
     }
 
     pub fn from_environment() -> Result<Source> {
-        let (token, ca_file) = (variable("ALLOT_TOKEN"), variable("ALLOT_CA_FILE"));
+        let token = variable("ALLOT_TOKEN");
+        let ca_file = variable("ALLOT_CA_FILE");
         let fingerprint = variable("ALLOT_FINGERPRINT");
         if let Some(url) = variable("ALLOT_URL") {
             if let Some(path) = url.strip_prefix("unix://") {
@@ -91,10 +89,10 @@ impl Source {
         Ok(Source::Home(Home::from_environment()?))
     }
 
-    /// Its URL and token. Each `turn` gives the next of several.
-    pub fn locate(&self, turn: usize) -> Result<(String, Option<String>)> {
+    /// Returns a server's URL and token. `server_index` selects one of several servers, and wraps around.
+    pub fn locate(&self, server_index: usize) -> Result<(String, Option<String>)> {
         match self {
-            Source::Fixed { urls, token, .. } => Ok((urls[turn % urls.len()].clone(), Some(token.clone()))),
+            Source::Fixed { urls, token, .. } => Ok((urls[server_index % urls.len()].clone(), Some(token.clone()))),
             Source::Socket(_) => Ok((format!("http://{SOCKET_HOST}"), variable("ALLOT_TOKEN"))),
             Source::Home(home) => match home.running_server() {
                 Some(info) => Ok((info.url, variable("ALLOT_TOKEN").or(Some(info.token)))),
@@ -110,11 +108,11 @@ impl Source {
     pub fn http_client(&self) -> Result<reqwest::Client> {
         // A site's web proxy must not see the token.
         let builder = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
-        // Well before the server would drop it, so that no request meets that.
+        // Close an idle connection well before the server would, so that no request races with that.
         let builder = builder.pool_idle_timeout(Duration::from_secs(5));
         let builder = match self {
             Source::Socket(path) => builder.unix_socket(path.as_path()).tls_certs_only([]),
-            // It is known by its lock on the home, and its certificate is seldom for the address that it has there.
+            // The lock on the home identifies this server, and its certificate seldom matches its local address.
             Source::Home(_) => builder.tls_danger_accept_invalid_certs(true),
             Source::Fixed { fingerprint: Some(pin), .. } => builder.tls_backend_preconfigured(pin.client_config()),
             Source::Fixed { ca_file: Some(path), .. } => {
@@ -132,7 +130,7 @@ impl Source {
     }
 }
 
-/// For commands that need a server to be there already. One that is just starting is waited for.
+/// Connects to a server that must already exist. Waits for one that is still starting.
 pub async fn existing() -> Result<Client> {
     existing_at(Source::from_environment()?).await
 }
@@ -144,6 +142,7 @@ pub async fn existing_at(source: Source) -> Result<Client> {
     Client::new(source)
 }
 
+/// Connects to the server, and starts a local one in the background if the home has none.
 pub async fn existing_or_new() -> Result<Client> {
     let source = Source::from_environment()?;
     if let Source::Home(home) = &source
@@ -195,7 +194,9 @@ pub async fn start(home: &Home, arguments: &[std::ffi::OsString]) -> Result<(Ser
             said.lines().last().unwrap_or("it said nothing").trim_start_matches("allot: ")
         );
     };
-    said.lines().filter_map(|line| line.split_once(" WARN ")).for_each(|(_, warning)| output::note(warning));
+    for (_, warning) in said.lines().filter_map(|line| line.split_once(" WARN ")) {
+        output::note(warning);
+    }
     let is_ours = info.pid == server.id();
     Ok((info, is_ours))
 }

@@ -16,7 +16,7 @@ use crate::output;
 
 /// A waiting job's reason can change while the job does not.
 const RECHECK_SECONDS: u64 = 2;
-/// A line that has had no end for so long is printed as far as it goes.
+/// An unfinished line is printed as it stands after this long.
 const LINE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Follower<'a> {
@@ -69,9 +69,9 @@ impl Follower<'_> {
             } else if job.facts.has_ended() || !self.follow || self.attempt.is_some_and(|only| next > only) {
                 return Ok(job);
             } else {
-                let gist = |reason: &Reason| (reason.code.clone(), reason.position);
+                let key = |reason: &Reason| (reason.code.clone(), reason.position);
                 let reason = job.facts.reason.as_ref().filter(|_| job.facts.is(State::Pending));
-                if let Some(reason) = reason.filter(|&reason| told.as_ref().map(gist) != Some(gist(reason))) {
+                if let Some(reason) = reason.filter(|&reason| told.as_ref().map(key) != Some(key(reason))) {
                     output::note(&format!("job {id} is waiting ({}): {}", reason.code, reason.message));
                     told = Some(reason.clone());
                     self.mention_start(&id).await;
@@ -81,14 +81,16 @@ impl Follower<'_> {
         }
     }
 
-    /// It is asked for afresh, since the replies to a submission and to a wait have no estimate.
+    /// Prints the estimated start. It fetches the job again, since the replies to a submission and to a wait have no
+    /// estimate.
     async fn mention_start(&self, id: &str) {
         if let Some(job) = self.client.status(id).await.ok().filter(|job| job.start.estimated_start_basis.is_some()) {
             output::note(&format!("estimated start: {}", crate::commands::estimates::start(&job.start)));
         }
     }
 
-    /// An image or a volume can hold a start up for minutes, with nothing in the log. It never returns.
+    /// Prints why a start is slow, and never returns. An image or a volume can delay a start for minutes with no log
+    /// output.
     async fn mention_delays(&self, id: &str) {
         let mut told = None;
         loop {
@@ -139,11 +141,12 @@ impl Follower<'_> {
     }
 
     async fn print_worker(&self, id: &str, attempt: u32, worker: u32, label: String) -> Result<()> {
-        let mut lines = match self.json {
-            true => Some(Form::Json(serde_json::json!({"id": id, "attempt": attempt, "worker": worker}))),
-            false => (!label.is_empty()).then_some(Form::Labelled(label)),
-        }
-        .map(LogLines::new);
+        let form = if self.json {
+            Some(Form::Json(serde_json::json!({"id": id, "attempt": attempt, "worker": worker})))
+        } else {
+            (!label.is_empty()).then_some(Form::Labelled(label))
+        };
+        let mut lines = form.map(LogLines::new);
         let mut offset = 0;
         let stream = async || {
             let query = LogQuery {
@@ -179,7 +182,7 @@ impl Follower<'_> {
     }
 }
 
-/// On a thread of its own, so that Ctrl-C is heard even while a reader such as `less` takes nothing.
+/// Prints on another thread, so that Ctrl-C is handled even while a reader such as `less` blocks the output.
 async fn print(bytes: Vec<u8>) -> Result<()> {
     tokio::task::spawn_blocking(move || output::bytes(&bytes)).await?
 }

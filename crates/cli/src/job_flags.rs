@@ -173,7 +173,7 @@ pub fn pair<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String
     Ok((name.to_owned(), value.parse().map_err(|error: T::Err| error.to_string())?))
 }
 
-/// This process's environment, less our own settings.
+/// Returns this process's environment without the `ALLOT_` variables.
 pub fn inherited_environment() -> BTreeMap<String, String> {
     let variables = std::env::vars_os().filter_map(|(name, value)| match (name.to_str(), value.into_string()) {
         (Some(name), Ok(value)) => Some((name.to_owned(), value)),
@@ -189,7 +189,7 @@ pub fn inherited_environment() -> BTreeMap<String, String> {
 }
 
 fn umask() -> u16 {
-    // It can be read only by setting it.
+    // The mask can be read only by setting it.
     let mask = rustix::process::umask(rustix::fs::Mode::RWXO);
     rustix::process::umask(mask);
     mask.as_raw_mode() as u16
@@ -200,7 +200,7 @@ fn ulimits() -> Ulimits {
     Ulimits { nofile: soft(Resource::Nofile), stack: soft(Resource::Stack), memlock: soft(Resource::Memlock) }
 }
 
-/// Without `--`, a size that follows the program is probably meant for us.
+/// Warns of an allot flag that follows the program. Without `--`, it was probably meant for allot.
 fn warn_of_late_flags(command: &[String]) {
     let ours = ["--gpus", "--cpus", "--memory", "--workers", "--queue", "--priority", "--time-limit"];
     let late = command.iter().filter_map(|word| word.split('=').next()).find(|flag| ours.contains(flag));
@@ -215,14 +215,19 @@ fn words(flag: Vec<String>, file: Option<Words>) -> Option<Words> {
     if flag.is_empty() { file } else { Some(Words::Many(flag)) }
 }
 
-fn add_surroundings(job: &mut JobFile) -> Result<()> {
+fn add_inherited_settings(job: &mut JobFile) -> Result<()> {
     let workdir = std::path::absolute(job.workdir.as_deref().unwrap_or("."));
     let workdir = workdir.context("the job's folder cannot be found; name one with --workdir")?;
     let workdir = workdir.to_str().context("the folder's name is not UTF-8; name another with --workdir")?.to_owned();
-    (job.workdir, job.inherited_workdir) =
-        if job.workdir.is_some() { (Some(workdir), None) } else { (None, Some(workdir)) };
+    if job.workdir.is_some() {
+        job.workdir = Some(workdir);
+        job.inherited_workdir = None;
+    } else {
+        job.inherited_workdir = Some(workdir);
+    }
     job.workspace = job.workspace.take().or_else(|| crate::connect::variable("ALLOT_WORKSPACE"));
-    (job.inherited_env, job.inherited_umask) = (job.image.is_none().then(inherited_environment), Some(umask()));
+    job.inherited_env = job.image.is_none().then(inherited_environment);
+    job.inherited_umask = Some(umask());
     job.inherited_ulimits = Some(ulimits());
     Ok(())
 }
@@ -304,8 +309,8 @@ impl JobFlags {
         if may_be_script {
             crate::batch_script::fill(&mut job).await?;
         }
-        add_surroundings(&mut job)?;
-        // What is wrong on its face should not cost a server's start.
+        add_inherited_settings(&mut job)?;
+        // Validate the job here, so that an invalid one does not cause a server to be started.
         job.clone().take_environment()?;
         Ok(job)
     }

@@ -6,15 +6,15 @@ use serde_json::json;
 const LONGEST_LINE: usize = 64 << 10;
 
 pub enum Form {
-    /// Each line, and each redrawing of one, starts with this.
+    /// Each line, and each redrawing of a line, starts with this label.
     Labelled(String),
-    /// Each is this object with a `text`.
+    /// Each line is printed as this object with a `text` field added.
     Json(serde_json::Value),
 }
 
 pub struct LogLines {
     form: Form,
-    /// What has come of the present line and has not been printed.
+    /// The part of the current line that has been received and not yet printed.
     pending: Vec<u8>,
     /// Whether some of the present line has been printed.
     is_begun: bool,
@@ -29,7 +29,7 @@ impl LogLines {
         !self.pending.is_empty()
     }
 
-    /// Returns what is to be printed now.
+    /// Consumes a chunk of the log, and returns the bytes to print now.
     pub fn take(&mut self, chunk: &[u8]) -> Vec<u8> {
         let mut printed = Vec::new();
         for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
@@ -43,23 +43,27 @@ impl LogLines {
         printed
     }
 
-    /// The line so far, up to its last whole character.
+    /// Renders the unfinished line up to its last whole character.
     pub fn flush(&mut self) -> Vec<u8> {
         let last = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let is_cut_short = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
         let whole = self.pending.len() - if is_cut_short { last.len() } else { 0 };
-        let piece = Vec::from_iter(self.pending.drain(..whole));
-        self.is_begun |= !piece.is_empty();
-        if piece.is_empty() { Vec::new() } else { self.render(&piece, true) }
+        let piece: Vec<u8> = self.pending.drain(..whole).collect();
+        if piece.is_empty() {
+            return Vec::new();
+        }
+        self.is_begun = true;
+        self.render(&piece, true)
     }
 
-    /// At the end of the log.
+    /// Renders whatever is still pending at the end of the log.
     pub fn finish(&mut self) -> Vec<u8> {
         if self.has_pending() { self.end_line() } else { Vec::new() }
     }
 
     fn end_line(&mut self) -> Vec<u8> {
-        let (rest, was_begun) = (std::mem::take(&mut self.pending), std::mem::take(&mut self.is_begun));
+        let rest = std::mem::take(&mut self.pending);
+        let was_begun = std::mem::take(&mut self.is_begun);
         // A labelled piece has had a newline already.
         let is_needless = was_begun && rest.is_empty() && matches!(self.form, Form::Labelled(_));
         if is_needless { Vec::new() } else { self.render(&rest, false) }
@@ -70,7 +74,7 @@ impl LogLines {
         match &self.form {
             Form::Labelled(label) => {
                 let drawings = text.split(|&byte| byte == b'\r').filter(|drawing| !drawing.is_empty());
-                let drawings = Vec::from_iter(drawings).join(format!("\r{label}").as_bytes());
+                let drawings = drawings.collect::<Vec<_>>().join(format!("\r{label}").as_bytes());
                 [label.as_bytes(), &drawings, b"\n"].concat()
             }
             Form::Json(object) => {
@@ -100,7 +104,7 @@ mod tests {
                 printed.extend(if at % 100 == 1 { lines.flush() } else { Vec::new() });
             }
             let pieces = serde_json::Deserializer::from_slice(&printed).into_iter::<serde_json::Value>();
-            let pieces = Vec::from_iter(pieces.map(Result::unwrap));
+            let pieces: Vec<_> = pieces.map(Result::unwrap).collect();
             assert_eq!(String::from_iter(pieces.iter().map(|piece| piece["text"].as_str().unwrap())), line);
             assert_eq!(pieces.iter().position(|piece| piece["partial"].is_null()), Some(pieces.len() - 1));
         }

@@ -19,8 +19,8 @@ pub struct Login {
 }
 
 fn folder() -> Option<PathBuf> {
-    let stated = variable("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(stated.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("allot"))
+    let configured = variable("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(configured.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("allot"))
 }
 
 fn saved_file() -> Option<PathBuf> {
@@ -47,7 +47,7 @@ impl Login {
         write().with_context(|| format!("cannot save the login in {}", folder.display()))
     }
 
-    /// Returns whether there was one.
+    /// Deletes the saved login, and returns whether there was one.
     pub fn forget() -> Result<bool> {
         Ok(saved_file().map(std::fs::remove_file).transpose()?.is_some())
     }

@@ -184,7 +184,8 @@ impl Command {
     }
 }
 
-/// The engine's task moves between threads, and glibc would keep what it frees in a heap for each.
+/// Limits glibc to one heap. The engine's task moves between threads, and glibc would keep freed memory in a heap for
+/// each.
 #[allow(unsafe_code)]
 fn use_one_heap() {
     // SAFETY: it sets a number, before there is a second thread.
@@ -195,7 +196,7 @@ fn use_one_heap() {
 }
 
 fn start() -> Result<ExitCode> {
-    // It forks, so it must come before any thread.
+    // The launcher forks, so it must run before any thread starts.
     if std::env::args_os().nth(1).is_some_and(|first| first == allot_local::SUPERVISE) {
         let is_apart = std::env::args_os().nth(2).is_some_and(|second| second == allot_local::APART);
         return Ok(allot_local::run_launcher(is_apart).map(|()| ExitCode::SUCCESS)?);

@@ -19,19 +19,19 @@ pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// Users' text must not steer the terminal.
-fn tame(text: &str) -> String {
+/// Replaces control characters with spaces, so that users' text cannot control the terminal.
+fn sanitise(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 pub fn line(text: &str) -> Result<()> {
-    bytes(format!("{}\n", tame(text)).as_bytes())
+    bytes(format!("{}\n", sanitise(text)).as_bytes())
 }
 
 pub fn note(text: &str) {
     // A terminal may be in raw mode, where a newline does not return the cursor.
     let end = if crate::terminal::is_raw() { "\r\n" } else { "\n" };
-    _ = io::stderr().write_all(format!("allot: {}{end}", tame(text)).as_bytes());
+    _ = io::stderr().write_all(format!("allot: {}{end}", sanitise(text)).as_bytes());
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
@@ -56,7 +56,9 @@ fn colour_of(state: &str) -> Option<Color> {
 fn print(rows: impl IntoIterator<Item = Vec<Cell>>) -> Result<()> {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     if !has_colour() {
         table.force_no_tty();
     }
@@ -64,7 +66,7 @@ fn print(rows: impl IntoIterator<Item = Vec<Cell>>) -> Result<()> {
 }
 
 fn cell(heading: &str, text: &str) -> Cell {
-    let cell = Cell::new(if text.is_empty() { "-".to_owned() } else { tame(text) });
+    let cell = Cell::new(if text.is_empty() { "-".to_owned() } else { sanitise(text) });
     match colour_of(text).filter(|_| ["STATE", "OUTCOME", "state"].contains(&heading)) {
         Some(colour) => cell.fg(colour),
         None => cell,
@@ -78,17 +80,17 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
     print(std::iter::once(top).chain(rows))
 }
 
-/// Labelled values, leaving out the empty ones.
+/// Prints labelled values, leaving out the empty ones.
 pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> Result<()> {
-    let stated = fields.into_iter().filter(|(_, value)| !value.is_empty());
-    print(stated.map(|(label, value)| vec![Cell::new(label).add_attribute(Attribute::Bold), cell(label, &value)]))
+    let filled = fields.into_iter().filter(|(_, value)| !value.is_empty());
+    print(filled.map(|(label, value)| vec![Cell::new(label).add_attribute(Attribute::Bold), cell(label, &value)]))
 }
 
 pub fn text(value: &Option<impl ToString>) -> String {
     value.as_ref().map(ToString::to_string).unwrap_or_default()
 }
 
-/// A list that fits in a table's cell.
+/// Joins names into a list that is short enough for a table cell.
 pub fn some_of(names: &[String]) -> String {
     const SHOWN: usize = 4;
     match names.len().checked_sub(SHOWN) {
@@ -97,7 +99,7 @@ pub fn some_of(names: &[String]) -> String {
     }
 }
 
-/// GPUs, CPUs and memory, each as `used/size`.
+/// Formats GPUs, CPUs and memory, each as `used/size`.
 pub fn shares(used: Amounts, of: Amounts) -> [String; 3] {
     [
         format!("{}/{}", used.gpus, of.gpus),

@@ -1,10 +1,10 @@
-//! Being asked to quit.
+//! Catching the signals that ask this process to quit.
 
 use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Ctrl-C and SIGTERM. From its making, neither ends the process by itself.
+/// Catches Ctrl-C and SIGTERM. Once this is created, neither signal ends the process by itself.
 pub struct Interrupts(Vec<Signal>);
 
 impl Interrupts {

@@ -30,17 +30,17 @@ pub fn size() -> Option<WindowSize> {
     Some(WindowSize { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// While it lives every key goes to the job, Ctrl-C included.
+/// A guard that keeps the terminal in raw mode, so that every key goes to the job, Ctrl-C included.
 struct RawMode(Termios);
 
 impl RawMode {
     fn enter() -> Option<RawMode> {
-        let usual = tcgetattr(io::stdin()).ok()?;
-        let mut raw = usual.clone();
+        let original = tcgetattr(io::stdin()).ok()?;
+        let mut raw = original.clone();
         raw.make_raw();
         tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok()?;
         IS_RAW.store(true, Ordering::Relaxed);
-        Some(RawMode(usual))
+        Some(RawMode(original))
     }
 }
 
@@ -76,9 +76,12 @@ async fn wait_while(client: &Client, job: &mut JobStatus, running: bool) -> Resu
     Ok(())
 }
 
-/// Returns when the job ends. While it waits in line the terminal is as usual, so that Ctrl-C cancels it.
+/// Forwards input to the job until it ends. While the job is pending the terminal stays in normal mode, so that Ctrl-C
+/// cancels it.
 pub async fn attach(client: &Client, mut job: JobStatus) -> Result<()> {
-    let (id, mut keys, mut resized) = (job.facts.id.clone(), keys(), signal(SignalKind::window_change())?);
+    let id = job.facts.id.clone();
+    let mut keys = keys();
+    let mut resized = signal(SignalKind::window_change())?;
     let send = async |method: Method, route: &str, fill: &dyn Fn(RequestBuilder) -> RequestBuilder| {
         match client.persist(async || client.send(method.clone(), &["jobs", &id, route], fill).await).await {
             // The attempt has just ended.
@@ -122,12 +125,14 @@ pub async fn attach(client: &Client, mut job: JobStatus) -> Result<()> {
 /// Reads a line without showing it.
 pub fn ask_secret(prompt: &str) -> std::io::Result<String> {
     use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
-    let (input, mut line) = (std::io::stdin(), String::new());
-    let (usual, mut quiet) = (tcgetattr(&input)?, tcgetattr(&input)?);
+    let input = std::io::stdin();
+    let mut line = String::new();
+    let original = tcgetattr(&input)?;
+    let mut quiet = tcgetattr(&input)?;
     quiet.local_modes = (quiet.local_modes - LocalModes::ECHO) | LocalModes::ECHONL;
     tcsetattr(&input, OptionalActions::Now, &quiet)?;
     eprint!("{prompt}");
     let read = input.read_line(&mut line);
-    tcsetattr(&input, OptionalActions::Now, &usual)?;
+    tcsetattr(&input, OptionalActions::Now, &original)?;
     read.map(|_| line)
 }

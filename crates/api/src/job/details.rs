@@ -3,16 +3,16 @@
 use super::{JobFile, SignalTo, StopSignal, Ulimits, WindowSize};
 use crate::value::Words;
 
-/// What is kept of a request that came through another product's API.
+/// The record of a request that came through another product's API.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Translation {
-    /// The request as it came, in JSON, less its secrets.
+    /// The original request as JSON, without its secrets.
     pub source: String,
     /// A sentence for each part of it that is not honoured.
     pub warnings: Vec<String>,
 }
 
-/// These stay in the database while a job waits. They hold no secrets.
+/// The details of a job that scheduling does not need. They stay in the database while it waits, and hold no secrets.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct JobDetails {
     /// The program and its arguments.
@@ -27,7 +27,7 @@ pub struct JobDetails {
     pub inherits_env: bool,
     pub umask: Option<u16>,
     pub ulimits: Option<Ulimits>,
-    /// The first size of its terminal, if it has one.
+    /// The initial size of the job's terminal, if it has one.
     pub terminal: Option<WindowSize>,
     pub stop_signal: StopSignal,
     pub signal_to: SignalTo,
@@ -36,9 +36,9 @@ pub struct JobDetails {
     pub sets_cpus: bool,
     /// Whether it was submitted on hold, or to wait for other jobs.
     pub was_gated: bool,
-    /// The paths that it needs, and that were there when it was submitted. Admission sets this.
+    /// The paths that the job needs and that existed at submission. Admission sets this.
     pub required_paths: Vec<String>,
-    /// Admission sets this too.
+    /// The original request, if it came through another product's API. Admission sets this.
     pub translation: Option<Translation>,
 }
 

@@ -74,48 +74,56 @@ job_keys! {
     resources: BTreeMap<String, Amount>,
     instance_type: Option<String>,
     node_selector: BTreeMap<String, String>,
-    /// The only nodes that it may use, by name.
+    /// The names of the only nodes that the job may use.
     #[serde(skip_serializing_if = "Option::is_none")]
     nodes: Option<Words>,
-    /// The outside scheduler that is to place it.
+    /// The outside scheduler that places the job.
     #[serde(skip_serializing_if = "Option::is_none")]
     scheduler: Option<String>,
-    /// Give it a token with which to start children, as an application master.
+    /// Make the job an application master, which gets a token for starting child jobs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     master: bool,
     time_limit: Option<Duration>,
-    /// Also send `stop_signal` this long before the time limit, without stopping it.
+    /// Also send `stop_signal` this long before the time limit, without stopping the job.
     #[serde(skip_serializing_if = "Option::is_none")]
     warn_before: Option<Duration>,
-    /// The default is `end`. A requeue spends no retry.
+    /// Whether to `requeue` or `end` the job at its time limit. The default is `end`. A requeue does not use up a
+    /// retry.
     #[serde(skip_serializing_if = "Option::is_none")]
     on_time_limit: Option<OnPreemptName>,
-    /// How many times it may be requeued at its time limit. The default is 20.
+    /// How many times the job may be requeued at its time limit. The default is 20.
     #[serde(skip_serializing_if = "Option::is_none")]
     max_requeues: Option<Requeues>,
+    /// The job expires if it has not started within this time. `0s` means now or never.
     max_wait: Option<Duration>,
-    /// Stop it once all its workers have printed nothing for so long.
+    /// Stop the job when none of its workers has printed anything for this long.
     #[serde(skip_serializing_if = "Option::is_none")]
     max_silence: Option<Duration>,
-    /// What follows that. The default is `end`.
+    /// Whether to `requeue` or `end` a job that reaches `max_silence`. The default is `end`.
     #[serde(skip_serializing_if = "Option::is_none")]
     on_silence: Option<OnPreemptName>,
-    /// The signal that asks it to stop. The default is `TERM`.
+    /// The signal that asks the job to stop. The default is `TERM`.
     #[serde(skip_serializing_if = "Option::is_none")]
     stop_signal: Option<SignalName>,
-    /// Which of its processes get that. The default is `auto`.
+    /// Which of the job's processes receive `stop_signal`. The default is `auto`.
     #[serde(skip_serializing_if = "Option::is_none")]
     signal_to: Option<SignalToName>,
+    /// The time between `stop_signal` and SIGKILL.
     grace: Option<Duration>,
+    /// Whether to `requeue` or `end` the job when it is evicted.
     on_preempt: Option<OnPreemptName>,
-    /// Whether it may run on other queues' idle capacity when it cannot start in its own. The default is its queue's.
+    /// Whether the job may run on other queues' idle capacity when it cannot start in its own. The default is the
+    /// queue's setting.
     borrow: Option<bool>,
+    /// The number of further attempts after a failure.
     retries: Option<Retries>,
     restart: Option<Restart>,
+    /// The jobs that must succeed before this one starts.
     after: Option<Words>,
+    /// The jobs that must end, in any way, before this one starts.
     after_any: Option<Words>,
     array: Option<Array>,
-    /// Submit it on hold.
+    /// Submit the job on hold.
     hold: bool,
     env: BTreeMap<String, String>,
     /// The submitter's environment. It is erased when the job ends.
@@ -125,38 +133,38 @@ job_keys! {
     /// The submitter's resource limits.
     #[serde(skip_serializing_if = "Option::is_none")]
     inherited_ulimits: Option<Ulimits>,
-    /// The submitter's folder, where a job with no `workdir` runs if it runs on the same machine.
+    /// The submitter's working directory. A job with no `workdir` uses it when it runs on the same machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     inherited_workdir: Option<String>,
     image: Option<String>,
     workdir: Option<String>,
     /// Give the job a terminal.
     pty: bool,
-    /// Its first size. The usual one is 24 by 80.
+    /// The terminal's initial size. The default is 24 rows by 80 columns.
     terminal_size: Option<WindowSize>,
-    /// Its workers fetch an equal part of each.
+    /// The job's input data. Each worker fetches an equal part of each input.
     inputs: Vec<Input>,
-    /// How long it computes at speed 1. It only guides placement.
+    /// How long the job computes on a node of speed 1. This only guides placement.
     #[serde(skip_serializing_if = "Option::is_none")]
     expected_duration: Option<Duration>,
-    /// What a node that has not run its image must pull.
+    /// The amount of data that a node must pull if it has not run the job's image before.
     #[serde(skip_serializing_if = "Option::is_none")]
     image_size: Option<Bytes>,
-    /// What a gang's workers combine after each `sync_every` of work.
+    /// The amount of data that a gang's workers combine after each `sync_every` of work.
     #[serde(skip_serializing_if = "Option::is_none")]
     sync_size: Option<Bytes>,
-    /// The default is 1s.
+    /// How long the workers compute between synchronisations. The default is 1s.
     #[serde(skip_serializing_if = "Option::is_none")]
     sync_every: Option<Duration>,
-    /// All its workers must be in one of these.
+    /// Keep all the job's workers in one `node`, `rack`, `switch`, `zone` or `region`.
     #[serde(skip_serializing_if = "Option::is_none")]
     within: Option<Within>,
-    /// Under placement `delay`, how long it may wait for a better place. The default is its queue's.
+    /// How long the job may wait for a better place under placement `delay`. The default is the queue's setting.
     #[serde(skip_serializing_if = "Option::is_none")]
     patience: Option<Duration>,
 }
 
-/// A job file is read through this, so that a simulated job's key gets a better error than an unknown one.
+/// A job file is parsed as a simulated job first, so that a simulation-only key gets a better error than "unknown key".
 impl TryFrom<SimulatedJob> for JobFile {
     type Error = Refusal;
 

@@ -24,7 +24,7 @@ pub use self::signal::{SignalTo, StopSignal};
 use crate::limits;
 use crate::value::*;
 
-/// Where some of a job's data lies.
+/// The location and size of some of a job's input data.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Input {
@@ -33,7 +33,7 @@ pub struct Input {
     pub size: Bytes,
 }
 
-/// `n1=10Gi`, or `zone=a=10Gi`.
+/// Parses `n1=10Gi` or `zone=a=10Gi`.
 impl FromStr for Input {
     type Err = Refusal;
     fn from_str(text: &str) -> Result<Input, Refusal> {
@@ -51,14 +51,14 @@ pub struct WindowSize {
     pub columns: u16,
 }
 
-/// Soft limits, as `getrlimit` gives them. A negative one is no limit.
+/// Soft resource limits, as `getrlimit` returns them. A negative value means unlimited.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Ulimits {
     pub nofile: Option<i64>,
-    /// In bytes.
+    /// The stack size limit, in bytes.
     pub stack: Option<i64>,
-    /// In bytes.
+    /// The locked memory limit, in bytes.
     pub memlock: Option<i64>,
 }
 
@@ -102,7 +102,7 @@ impl JobFile {
         self.on_time_limit == Some(OnPreemptName(OnPreempt::Requeue))
     }
 
-    /// The name of a job that gives none, which is that of its program.
+    /// Returns the name for a job that sets none, which is the name of its program.
     pub fn default_name(&self) -> String {
         let program = Words::of(&self.command).first().and_then(|first| first.split_whitespace().next());
         let name = program.and_then(|path| path.rsplit('/').next()).filter(|name| !name.is_empty()).unwrap_or("job");
@@ -154,18 +154,21 @@ impl JobFile {
         let stated = self.env.iter_mut().map(|(name, value)| (name.clone(), std::mem::take(value))).collect();
         // A container gets only its own `env`, and no job gets our settings, which include a token.
         let mut inherited = self.inherited_env.take().filter(|_| self.image.is_none());
-        inherited.iter_mut().for_each(|variables| variables.retain(|name, _| !name.starts_with("ALLOT_")));
+        if let Some(variables) = &mut inherited {
+            variables.retain(|name, _| !name.starts_with("ALLOT_"));
+        }
         self.inherited_env = inherited.as_ref().map(|_| BTreeMap::new());
         Ok(Environment { stated, inherited })
     }
 
-    /// Whether two accepted files are the same in all that their submitter wrote.
+    /// Whether two accepted files are equal, ignoring the inherited environment.
     pub fn states_the_same_as(&self, other: &JobFile) -> bool {
         let written = |file: &JobFile| JobFile { inherited_env: None, ..file.clone() };
         written(self) == written(other)
     }
 
-    /// A child runs as its application master does, in all that it does not state. One with another image starts afresh.
+    /// Fills a child job's unset process settings from its application master. A child with another image inherits
+    /// nothing.
     pub fn take_after(&mut self, master: JobDetails, Environment { mut stated, inherited }: Environment) {
         if self.image.is_none() || self.image == master.image {
             self.image = master.image;
@@ -178,9 +181,11 @@ impl JobFile {
         }
     }
 
-    /// For an executor whose jobs run elsewhere, where the submitter's surroundings mean nothing.
+    /// Drops everything inherited from the submitter, for an executor whose jobs run on other machines.
     pub fn drop_inheritance(&mut self) {
-        (self.inherited_env, self.inherited_workdir, self.inherited_umask) = (None, None, None);
+        self.inherited_env = None;
+        self.inherited_workdir = None;
+        self.inherited_umask = None;
         self.inherited_ulimits = None;
     }
 

@@ -17,7 +17,8 @@ fn span(duration: &Option<Duration>) -> Option<Span> {
 }
 
 impl JobFile {
-    /// Checks the file, and makes the scheduler's request of it. `find` turns each name in `after` into a job.
+    /// Validates the file and builds the scheduler's request. `find` resolves each name in `after` and `after_any` to a
+    /// job.
     pub fn request(&self, user: &str, find: impl Fn(&str) -> Result<JobId, Refusal>) -> Result<Request, Refusal> {
         self.check()?;
         let JobFile {
@@ -115,7 +116,7 @@ impl JobFile {
             max_requeues: self.requeues_at_limit().then_some(max_requeues),
             max_wait: span(max_wait),
             silence: span(max_silence)
-                .map(|limit| Silence { limit, then: on_silence.as_ref().map_or(OnPreempt::End, |it| it.0) }),
+                .map(|limit| Silence { limit, then: on_silence.as_ref().map_or(OnPreempt::End, |choice| choice.0) }),
             grace: span(grace),
             on_preempt: on_preempt.as_ref().map(|choice| choice.0),
             borrow: *borrow,

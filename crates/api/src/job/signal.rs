@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Each of these ends a process that does not catch it. The values are Linux's.
+/// A signal that can ask a job to stop. Each ends a process that does not catch it. The numbers are Linux's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum StopSignal {
@@ -33,7 +33,7 @@ impl StopSignal {
         StopSignal::NAMED.iter().find(|(_, signal)| *signal == self).expect("every signal is named").0
     }
 
-    /// Whether programs take it as an order to exit. They take the others as an order to save and go on.
+    /// Whether programs take this signal as a request to exit. They take the others as a request to save and continue.
     pub fn means_exit(self) -> bool {
         matches!(self, StopSignal::Term | StopSignal::Int | StopSignal::Hup | StopSignal::Quit)
     }
@@ -43,7 +43,7 @@ impl StopSignal {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SignalTo {
-    /// The topmost that catch it, below any shells and launchers.
+    /// The topmost processes that catch the signal, below any shells and launchers.
     #[default]
     Auto,
     Main,

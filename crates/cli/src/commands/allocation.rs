@@ -161,17 +161,17 @@ fn list(allocations: Vec<AllocationStatus>, json: bool) -> Result<()> {
     if json {
         return output::json(&allocations);
     }
-    let row = |it: AllocationStatus| {
-        let [gpus, cpus, memory] = output::shares(it.used, it.size);
+    let row = |allocation: AllocationStatus| {
+        let [gpus, cpus, memory] = output::shares(allocation.used, allocation.size);
         [
-            it.name,
-            it.project,
+            allocation.name,
+            allocation.project,
             gpus,
             cpus,
             memory,
-            some_of(&it.nodes),
-            some_of(&it.queues.unwrap_or_default()),
-            some_of(&it.workspaces),
+            some_of(&allocation.nodes),
+            some_of(&allocation.queues.unwrap_or_default()),
+            some_of(&allocation.workspaces),
         ]
     };
     output::table(
@@ -180,22 +180,23 @@ fn list(allocations: Vec<AllocationStatus>, json: bool) -> Result<()> {
     )
 }
 
-fn show(it: AllocationStatus, json: bool) -> Result<()> {
+fn show(allocation: AllocationStatus, json: bool) -> Result<()> {
     if json {
-        return output::json(&it);
+        return output::json(&allocation);
     }
-    let billed: Vec<String> = it.billed.iter().map(|(currency, amount)| format!("{amount} {currency}")).collect();
+    let billed: Vec<String> =
+        allocation.billed.iter().map(|(currency, amount)| format!("{amount} {currency}")).collect();
     let facts = [
-        ("name", it.name),
-        ("project", it.project),
-        ("owner", it.owner),
-        ("region", text(&it.region)),
-        ("nodes", it.nodes.join(", ")),
-        ("queues", it.queues.map_or("off".to_owned(), |queues| queues.join(", "))),
-        ("workspaces", it.workspaces.join(", ")),
-        ("limits", limits_text(&it.limits)?),
-        ("price", text(&it.price)),
+        ("name", allocation.name),
+        ("project", allocation.project),
+        ("owner", allocation.owner),
+        ("region", text(&allocation.region)),
+        ("nodes", allocation.nodes.join(", ")),
+        ("queues", allocation.queues.map_or("off".to_owned(), |queues| queues.join(", "))),
+        ("workspaces", allocation.workspaces.join(", ")),
+        ("limits", limits_text(&allocation.limits)?),
+        ("price", text(&allocation.price)),
         ("billed so far", billed.join(", ")),
     ];
-    output::fields(facts.into_iter().chain(output::share_fields(it.used, it.size)))
+    output::fields(facts.into_iter().chain(output::share_fields(allocation.used, allocation.size)))
 }

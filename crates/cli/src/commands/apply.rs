@@ -104,7 +104,7 @@ pub fn print(applied: &Applied, json: bool) -> Result<()> {
         return output::json(applied);
     }
     let Effects { started, stalled, sooner, later } = &applied.effects;
-    let upsets = [
+    let impacts = [
         ("cancel", &applied.cancelled),
         ("evict", &applied.evicted),
         ("start", started),
@@ -112,9 +112,9 @@ pub fn print(applied: &Applied, json: bool) -> Result<()> {
         ("bring forward", sooner),
         ("put off", later),
     ];
-    let upsets = upsets.into_iter().filter(|(_, jobs)| !jobs.is_empty());
+    let impacts = impacts.into_iter().filter(|(_, jobs)| !jobs.is_empty());
     let mut lines = applied.changes.clone();
-    lines.extend(upsets.map(|(verb, jobs)| format!("{verb} {}", allot_core::units::jobs(jobs))));
+    lines.extend(impacts.map(|(verb, jobs)| format!("{verb} {}", allot_core::units::jobs(jobs))));
     match (lines.is_empty(), applied.dry_run) {
         (true, _) => lines.push("nothing to change".to_owned()),
         (false, true) => lines.push("this was a dry run, and nothing has changed".to_owned()),
@@ -123,7 +123,7 @@ pub fn print(applied: &Applied, json: bool) -> Result<()> {
     lines.iter().try_for_each(|line| output::line(line))
 }
 
-/// The one item with this name.
+/// Returns the item with this name, or an error if there is none.
 pub fn named<T>(noun: &str, name: &str, mut items: Vec<T>, name_of: impl Fn(&T) -> &str) -> Result<T> {
     match items.iter().position(|item| name_of(item) == name) {
         Some(at) => Ok(items.swap_remove(at)),
@@ -131,7 +131,7 @@ pub fn named<T>(noun: &str, name: &str, mut items: Vec<T>, name_of: impl Fn(&T) 
     }
 }
 
-/// The allocation that is named, or else the only one.
+/// Returns the named allocation, or the only allocation if no name is given.
 pub async fn choose_allocation(client: &Client, name: Option<&str>) -> Result<AllocationStatus> {
     let mut allocations: Vec<AllocationStatus> = client.get(&["allocations"]).await?;
     match (name, allocations.len()) {

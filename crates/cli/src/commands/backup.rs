@@ -13,7 +13,7 @@ use crate::{connect, output};
 
 pub async fn make(file: &Path, json: bool) -> Result<()> {
     let unwritable = || format!("cannot write {}; name a file in a folder that is yours and has room", file.display());
-    // It might be the only other backup, or the database itself.
+    // Never overwrite a file, since it might be the only other backup or the database itself.
     if file.exists() {
         bail!("{} exists already; name a new file", file.display());
     }
@@ -26,9 +26,10 @@ pub async fn make(file: &Path, json: bool) -> Result<()> {
     }
     copy.as_file().sync_all().with_context(unwritable)?;
     let size = copy.persist_noclobber(file).with_context(unwritable)?.metadata()?.len();
-    match json {
-        true => output::json(&json!({"file": file.to_string_lossy(), "bytes": size})),
-        false => output::line(&format!("wrote {} to {}", bytes(size), file.display())),
+    if json {
+        output::json(&json!({"file": file.to_string_lossy(), "bytes": size}))
+    } else {
+        output::line(&format!("wrote {} to {}", bytes(size), file.display()))
     }
 }
 

@@ -10,7 +10,7 @@ use allot_core::units::count;
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
 
-use super::jobs::{FilterFlags, verdict};
+use super::jobs::{FilterFlags, state_line};
 use crate::client::Client;
 use crate::{connect, output};
 
@@ -48,7 +48,7 @@ pub struct PriorityArgs {
     priority: PriorityName,
 }
 
-/// Looks every id up first, so that one slip among them changes nothing.
+/// Looks up every id first, so that a command with one mistyped id changes nothing.
 async fn look_up(ids: &[String]) -> Result<(Client, Vec<JobStatus>)> {
     let client = connect::existing().await?;
     let mut jobs = Vec::new();
@@ -59,7 +59,7 @@ async fn look_up(ids: &[String]) -> Result<(Client, Vec<JobStatus>)> {
 }
 
 fn report(jobs: &[JobStatus], json: bool) -> Result<()> {
-    if json { output::json(&jobs) } else { jobs.iter().try_for_each(|job| output::line(&verdict(job))) }
+    if json { output::json(&jobs) } else { jobs.iter().try_for_each(|job| output::line(&state_line(job))) }
 }
 
 pub async fn wait(args: WaitArgs, json: bool) -> Result<ExitCode> {
@@ -98,7 +98,7 @@ pub async fn cancel(args: CancelArgs, json: bool) -> Result<()> {
         }
         (false, false) => {
             let (client, mut jobs) = look_up(&args.ids).await?;
-            // The latest first, so that one which waits does not start in the room of one just cancelled.
+            // Cancel the latest first, so that a waiting job does not start on the resources of one just cancelled.
             for job in jobs.iter_mut().rev() {
                 *job = client.call(Method::POST, &["jobs", &job.facts.id, "cancel"], |request| request).await?;
             }

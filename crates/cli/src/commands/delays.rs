@@ -14,12 +14,12 @@ pub fn print_places(PlacementStatus { policy, places }: &PlacementStatus) -> Res
         Some(policy) => format!("placement `{policy}` predicted these delays, and took the first place:"),
         None => "its place was not chosen by delay; these delays were predicted for it:".to_owned(),
     })?;
-    let row = |it: &PlaceStatus| {
-        let unnamed = (it.node_count as usize).saturating_sub(it.nodes.len());
-        let nodes = it.nodes.join(", ") + &if unnamed > 0 { format!(" and {unnamed} more") } else { String::new() };
+    let row = |place: &PlaceStatus| {
+        let unnamed = (place.node_count as usize).saturating_sub(place.nodes.len());
+        let nodes = place.nodes.join(", ") + &if unnamed > 0 { format!(" and {unnamed} more") } else { String::new() };
         let [processing, network, crowding] =
-            [it.processing_delay, it.network_delay, it.crowding_delay].map(fine_duration);
-        [nodes, processing, network, crowding, text(&it.score.map(fine_duration))]
+            [place.processing_delay, place.network_delay, place.crowding_delay].map(fine_duration);
+        [nodes, processing, network, crowding, text(&place.score.map(fine_duration))]
     };
     output::table(["NODES", "PROCESSING", "NETWORK", "CROWDING", "SCORE"], places.iter().map(row))
 }
@@ -38,6 +38,6 @@ pub fn print_links(links: Vec<LinkStatus>, json: bool) -> Result<()> {
         output::note("there are no links, since there is only one node");
         return Ok(());
     }
-    let row = |it: LinkStatus| [it.from, it.to, fine_duration(it.rtt), bandwidth(it.bandwidth), it.source];
+    let row = |link: LinkStatus| [link.from, link.to, fine_duration(link.rtt), bandwidth(link.bandwidth), link.source];
     output::table(["FROM", "TO", "RTT", "BANDWIDTH", "SOURCE"], links.into_iter().map(row))
 }

@@ -17,27 +17,29 @@ pub struct Args {
     executor: Option<String>,
 }
 
-/// A running server is asked, since its account, its cgroup and its machine may not be ours.
+/// Runs the checks. A running server makes them itself, since its account, cgroup and machine may differ from ours.
 async fn checks(Args { state, executor }: Args) -> Result<Vec<Check>> {
-    let mut absence = None;
+    let mut outage = None;
     if executor.is_none() {
         let source = connect::Source::from_environment()?;
         let is_expected = !matches!(source, connect::Source::Home(_));
         match connect::existing_at(source).await?.once(&["server", "checks"]).await {
-            Err(error) if client::is_outage(&error) => absence = Some((is_expected, format!("{error:#}"))),
+            Err(error) if client::is_outage(&error) => outage = Some((is_expected, format!("{error:#}"))),
             answer => return answer,
         }
     }
     let mut checks = state.installation(executor.as_deref() == Some("kubernetes")).await?.examine().await?;
-    checks.extend(absence.map(|(is_expected, cause)| Check {
-        subject: "server".to_owned(),
-        state: if is_expected { Health::Failed } else { Health::Ok },
-        finding: format!(
-            "{}, so these checks were made from here",
-            if is_expected { &cause } else { "none is running" }
-        ),
-        remedy: is_expected.then(|| "start it, and see what it says".to_owned()),
-    }));
+    if let Some((is_expected, cause)) = outage {
+        checks.push(Check {
+            subject: "server".to_owned(),
+            state: if is_expected { Health::Failed } else { Health::Ok },
+            finding: format!(
+                "{}, so these checks were made from here",
+                if is_expected { &cause } else { "none is running" }
+            ),
+            remedy: is_expected.then(|| "start it, and see what it says".to_owned()),
+        });
+    }
     Ok(checks)
 }
 

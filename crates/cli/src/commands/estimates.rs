@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use crate::output::{duration, text};
 
-/// `now`, or `in 5m`.
+/// Formats a moment as `now` or `in 5m`.
 pub fn from_now(moment: Timestamp) -> String {
     match moment.duration_since(Timestamp::now()).as_secs_f64().round() {
         ..1.0 => "now".to_owned(),
@@ -14,7 +14,7 @@ pub fn from_now(moment: Timestamp) -> String {
     }
 }
 
-/// `in 5m (between in 2m and in 9m); based on ...`. Empty for a job that does not wait.
+/// Formats an estimate as `in 5m (earliest in 2m, latest in 9m); based on ...`. Empty for a job that is not waiting.
 pub fn start(estimate: &StartEstimate) -> String {
     let Some(basis) = &estimate.estimated_start_basis else { return String::new() };
     let Some((start, range)) = estimate.estimated_start.zip(estimate.estimated_start_range) else {
@@ -28,7 +28,7 @@ pub fn start(estimate: &StartEstimate) -> String {
     }
 }
 
-/// `starts in 5m`, for a table.
+/// Formats an estimate for a table, as `starts in 5m`.
 pub fn short_start(estimate: &StartEstimate) -> String {
     match (estimate.estimated_start, estimate.estimated_start_range.and_then(|range| range.latest)) {
         (None, _) => "start unknown".to_owned(),

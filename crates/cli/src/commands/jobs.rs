@@ -82,7 +82,7 @@ pub struct LogArgs {
     worker: Option<u32>,
 }
 
-/// `n1:0,1 n2:0,1`
+/// Formats the workers' nodes and devices, as `n1:0,1 n2:0,1`.
 pub fn places(workers: &[WorkerStatus]) -> String {
     let place = |worker: &WorkerStatus| match worker.gpus.as_deref().unwrap_or_default() {
         [] => worker.node.clone(),
@@ -92,11 +92,13 @@ pub fn places(workers: &[WorkerStatus]) -> String {
         gpus => format!("{}:{}", worker.node, gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",")),
     };
     let mut places: Vec<String> = workers.iter().take(4).map(place).collect();
-    places.extend((workers.len() > 4).then(|| format!("+{}", workers.len() - 4)));
+    if workers.len() > 4 {
+        places.push(format!("+{}", workers.len() - 4));
+    }
     places.join(" ")
 }
 
-/// Where an attempt runs, and whether on borrowed capacity.
+/// Describes where an attempt runs, and whether that capacity is borrowed.
 pub fn site(attempt: &AttemptFacts) -> String {
     places(&attempt.workers) + if attempt.borrowed { " (borrowed)" } else { "" }
 }
@@ -116,10 +118,11 @@ fn size(job: &JobStatus) -> String {
 fn time_limit(job: &JobStatus) -> String {
     let warning = job.warn_before.map(|before| format!("warned {} before", output::duration(before)));
     let requeues = job.max_requeues.map(|most| format!("requeued up to {}", count(most as usize, "time")));
-    Vec::from_iter(job.facts.time_limit.map(output::duration).into_iter().chain(warning).chain(requeues)).join(", ")
+    let parts: Vec<_> = [job.facts.time_limit.map(output::duration), warning, requeues].into_iter().flatten().collect();
+    parts.join(", ")
 }
 
-/// `SIGTERM, and SIGKILL 30s later`
+/// Describes how the job is stopped, as `SIGTERM, and SIGKILL 30s later`.
 fn stopping(job: &JobStatus) -> String {
     let Some((signal, grace)) = job.stop_signal.as_ref().zip(job.grace) else { return String::new() };
     let to = match job.signal_to.as_deref() {
@@ -130,16 +133,17 @@ fn stopping(job: &JobStatus) -> String {
     format!("SIG{signal}{to}, and SIGKILL {} later", output::duration(grace))
 }
 
-/// All that may be said of another team's job.
+/// Describes a job using only the details that other teams may see.
 fn outline(job: &JobStatus) -> String {
     let JobFacts { id, state, priority, user, .. } = &job.facts;
     let priority = text(&priority.as_ref().map(|priority| format!(" at priority {priority}")));
     format!("job {id} of {} is {state}{priority}: {}", if job.hidden { "another team" } else { user }, size(job))
 }
 
-/// `job 7 ended as failed: it exited with code 3`
-pub fn verdict(job: &JobStatus) -> String {
-    let (id, state) = (&job.facts.id, &job.facts.state);
+/// Describes the job's state in one line, as `job 7 ended as failed: it exited with code 3`.
+pub fn state_line(job: &JobStatus) -> String {
+    let id = &job.facts.id;
+    let state = &job.facts.state;
     let cause = job.facts.reason.as_ref().map(|reason| format!(": {}", reason.message)).unwrap_or_default();
     match &job.array {
         _ if job.hidden => outline(job),
@@ -174,7 +178,8 @@ pub async fn list(args: ListArgs, json: bool) -> Result<()> {
         return Ok(());
     }
     let row = |job: &JobStatus| {
-        let (facts, last) = (&job.facts, job.attempts.last());
+        let facts = &job.facts;
+        let last = job.attempts.last();
         let each = |amount: f64| {
             if facts.workers > 1 && amount > 0.0 { format!("{}x{amount}", facts.workers) } else { amount.to_string() }
         };
@@ -268,9 +273,11 @@ pub async fn why(id: &str, json: bool) -> Result<()> {
     if json {
         return output::json(&job);
     }
-    output::line(&verdict(&job))?;
+    output::line(&state_line(&job))?;
     let placed = job.attempts.last().filter(|_| !job.facts.is(State::Pending));
-    placed.iter().flat_map(|last| &last.facts.placement).try_for_each(super::delays::print_places)?;
+    if let Some(placement) = placed.and_then(|last| last.facts.placement.as_ref()) {
+        super::delays::print_places(placement)?;
+    }
     for id in job.facts.reason.iter().flat_map(|reason| &reason.blockers).take(BLOCKERS_SHOWN) {
         // It may be in an allocation that the caller does not see.
         if let Ok(blocker) = client.status(id).await {
@@ -301,7 +308,7 @@ pub async fn logs(LogArgs { id, follow, attempt, worker }: LogArgs, json: bool) 
         bail!("job {id} has no attempt {attempt}; it has had {}, counted from 1", count(latest as usize, "attempt"));
     }
     if latest == 0 && job.array.is_none() && !follow {
-        output::note(&format!("there is no log yet; {}", verdict(&job)));
+        output::note(&format!("there is no log yet; {}", state_line(&job)));
     }
     Follower { client: &client, follow, attempt, worker, json }.print(job).await.map(drop)
 }

@@ -62,33 +62,33 @@ fn list(nodes: Vec<NodeStatus>, json: bool) -> Result<()> {
     if json {
         return output::json(&nodes);
     }
-    let row = |it: NodeStatus| {
-        let [gpus, cpus, memory] = output::shares(it.used, it.size);
+    let row = |node: NodeStatus| {
+        let [gpus, cpus, memory] = output::shares(node.used, node.size);
         let owners: Vec<String> =
-            it.slices.iter().map(|slice| slice.queue.clone().unwrap_or(slice.allocation.clone())).collect();
-        [it.name, it.state, text(&it.gpu_model), gpus, cpus, memory, some_of(&owners), some_of(&it.jobs)]
+            node.slices.iter().map(|slice| slice.queue.clone().unwrap_or(slice.allocation.clone())).collect();
+        [node.name, node.state, text(&node.gpu_model), gpus, cpus, memory, some_of(&owners), some_of(&node.jobs)]
     };
     output::table(["NAME", "STATE", "MODEL", "GPUS", "CPUS", "MEMORY", "QUEUES", "JOBS"], nodes.into_iter().map(row))
 }
 
-fn show(it: NodeStatus, json: bool) -> Result<()> {
+fn show(node: NodeStatus, json: bool) -> Result<()> {
     if json {
-        return output::json(&it);
+        return output::json(&node);
     }
-    let labels: Vec<String> = it.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let others = it.used_by_others;
+    let labels: Vec<String> = node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let others = node.used_by_others;
     let facts = [
-        ("name", it.name),
-        ("state", it.state),
-        ("GPU model", text(&it.gpu_model)),
-        ("region", text(&it.region)),
-        ("speed", if it.speed == 1.0 { String::new() } else { three_figures(it.speed) }),
-        ("measured CPU speed", text(&it.measured_speed.map(three_figures))),
-        ("contention", if it.contention == 0.0 { String::new() } else { three_figures(it.contention) }),
-        ("measured contention", text(&it.measured_contention.map(three_figures))),
+        ("name", node.name),
+        ("state", node.state),
+        ("GPU model", text(&node.gpu_model)),
+        ("region", text(&node.region)),
+        ("speed", if node.speed == 1.0 { String::new() } else { three_figures(node.speed) }),
+        ("measured CPU speed", text(&node.measured_speed.map(three_figures))),
+        ("contention", if node.contention == 0.0 { String::new() } else { three_figures(node.contention) }),
+        ("measured contention", text(&node.measured_contention.map(three_figures))),
         ("labels", labels.join(", ")),
-        ("taints", it.taints.join(", ")),
-        ("jobs", it.jobs.join(", ")),
+        ("taints", node.taints.join(", ")),
+        ("jobs", node.jobs.join(", ")),
         (
             "other pods",
             if others == Default::default() {
@@ -98,7 +98,7 @@ fn show(it: NodeStatus, json: bool) -> Result<()> {
             },
         ),
     ];
-    let slices = it.slices.iter().map(|slice| {
+    let slices = node.slices.iter().map(|slice| {
         let owner =
             slice.queue.as_ref().map_or(slice.allocation.clone(), |queue| format!("{}/{queue}", slice.allocation));
         (
@@ -106,10 +106,13 @@ fn show(it: NodeStatus, json: bool) -> Result<()> {
             format!("{owner}: GPUs {:?}, CPUs {}, memory {}", slice.devices, slice.size.cpus, bytes(slice.size.memory)),
         )
     });
-    let heeded = if it.ignore_foreign { ", ignored" } else { "" };
-    let foreign = it.foreign.iter().map(|p| match p.pid {
-        0 => ("unusable", format!("GPU {}, since {}{heeded}", p.gpu, p.name)),
-        pid => ("not ours", format!("process {pid} ({}) holds {} of GPU {}{heeded}", p.name, bytes(p.memory), p.gpu)),
+    let ignored = if node.ignore_foreign { ", ignored" } else { "" };
+    let foreign = node.foreign.iter().map(|process| match process.pid {
+        0 => ("unusable", format!("GPU {}, since {}{ignored}", process.gpu, process.name)),
+        pid => (
+            "not ours",
+            format!("process {pid} ({}) holds {} of GPU {}{ignored}", process.name, bytes(process.memory), process.gpu),
+        ),
     });
-    output::fields(facts.into_iter().chain(output::share_fields(it.used, it.size)).chain(slices).chain(foreign))
+    output::fields(facts.into_iter().chain(output::share_fields(node.used, node.size)).chain(slices).chain(foreign))
 }

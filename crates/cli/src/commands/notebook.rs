@@ -140,7 +140,7 @@ async fn start(args: StartArgs, json: bool) -> Result<()> {
     if json {
         return output::json(&made);
     }
-    output::note(&format!("{}; `allot notebook open {}` gives its link", verdict(&made), made.name));
+    output::note(&format!("{}; `allot notebook open {}` gives its link", state_line(&made), made.name));
     output::line(&made.id)
 }
 
@@ -161,25 +161,25 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
             client.call(Method::POST, &["notebooks", &notebook, "resume"], |request| request.json(&changes)).await?
         }
         Verb::Rules { notebook, workspace, clear, pause } => {
-            let stated = Some(PauseRules::from(pause)).filter(|rules| clear || *rules != PauseRules::default());
-            return rules(&client, text(&notebook), workspace, stated, json).await;
+            let given = Some(PauseRules::from(pause)).filter(|rules| clear || *rules != PauseRules::default());
+            return rules(&client, text(&notebook), workspace, given, json).await;
         }
         Verb::Delete { notebook } => {
             let was: NotebookStatus = client.call(Method::DELETE, &["notebooks", &notebook], |request| request).await?;
             return if json { output::json(&was) } else { output::line(&format!("deleted notebook {}", was.name)) };
         }
     };
-    if json { output::json(&changed) } else { output::line(&verdict(&changed)) }
+    if json { output::json(&changed) } else { output::line(&state_line(&changed)) }
 }
 
 async fn rules(
     client: &Client,
     notebook: String,
     workspace: Option<String>,
-    stated: Option<PauseRules>,
+    given: Option<PauseRules>,
     json: bool,
 ) -> Result<()> {
-    let rules: PauseRules = match (workspace, stated) {
+    let rules: PauseRules = match (workspace, given) {
         (Some(name), None) => client.get(&["workspaces", &name, "pause-rules"]).await?,
         (Some(name), Some(rules)) => {
             client.call(Method::PUT, &["workspaces", &name, "pause-rules"], |request| request.json(&rules)).await?
@@ -196,30 +196,32 @@ async fn rules(
     if json { output::json(&rules) } else { output::line(&format!("pauses {rules}")) }
 }
 
-fn verdict(it: &NotebookStatus) -> String {
+fn state_line(notebook: &NotebookStatus) -> String {
     format!(
         "notebook {} is {}{}",
-        it.name,
-        it.state,
-        text(&it.reason.as_ref().map(|reason| format!(": {}", reason.message)))
+        notebook.name,
+        notebook.state,
+        text(&notebook.reason.as_ref().map(|reason| format!(": {}", reason.message)))
     )
 }
 
 async fn open(client: &Client, name: &str, no_browser: bool, json: bool) -> Result<()> {
     let ticket = async || client.call::<Ticket>(Method::POST, &["notebooks", name, "ticket"], |request| request).await;
-    // Whoever may not enter should not wait to hear so.
+    // Check access first, so that a user without it does not wait for the notebook only to be refused.
     ticket().await?;
     let mut said = String::new();
     loop {
-        let it: NotebookStatus = client.get(&["notebooks", name]).await?;
-        match &*it.state {
+        let notebook: NotebookStatus = client.get(&["notebooks", name]).await?;
+        match &*notebook.state {
             "running" => break,
-            "failed" => bail!("{}; `allot logs {}` has its output", verdict(&it), it.job),
-            "paused" | "pausing" => bail!("{}; `allot notebook resume {}` starts it again", verdict(&it), it.name),
-            _ if said != it.state => output::note(&verdict(&it)),
+            "failed" => bail!("{}; `allot logs {}` has its output", state_line(&notebook), notebook.job),
+            "paused" | "pausing" => {
+                bail!("{}; `allot notebook resume {}` starts it again", state_line(&notebook), notebook.name)
+            }
+            _ if said != notebook.state => output::note(&state_line(&notebook)),
             _ => {}
         }
-        said = it.state;
+        said = notebook.state;
         tokio::time::sleep(3 * RETRY_PAUSE).await;
     }
     let ticket = ticket().await?;
@@ -233,9 +235,19 @@ fn list(notebooks: Vec<NotebookStatus>, json: bool) -> Result<()> {
     if json {
         return output::json(&notebooks);
     }
-    let row = |it: NotebookStatus| {
-        let detail = text(&it.reason.map(|reason| reason.message));
-        [it.id, it.name, it.state, it.owner, it.workspace, text(&it.queue), it.size.gpus.to_string(), it.job, detail]
+    let row = |notebook: NotebookStatus| {
+        let detail = text(&notebook.reason.map(|reason| reason.message));
+        [
+            notebook.id,
+            notebook.name,
+            notebook.state,
+            notebook.owner,
+            notebook.workspace,
+            text(&notebook.queue),
+            notebook.size.gpus.to_string(),
+            notebook.job,
+            detail,
+        ]
     };
     output::table(
         ["ID", "NAME", "STATE", "OWNER", "WORKSPACE", "QUEUE", "GPUS", "JOB", "DETAIL"],
@@ -243,24 +255,24 @@ fn list(notebooks: Vec<NotebookStatus>, json: bool) -> Result<()> {
     )
 }
 
-fn show(it: NotebookStatus, json: bool) -> Result<()> {
+fn show(notebook: NotebookStatus, json: bool) -> Result<()> {
     if json {
-        return output::json(&it);
+        return output::json(&notebook);
     }
     output::fields([
-        ("id", it.id),
-        ("name", it.name),
-        ("description", text(&it.description)),
-        ("state", it.state),
-        ("reason", text(&it.reason.map(|reason| reason.message))),
-        ("owner", it.owner),
-        ("workspace", it.workspace),
-        ("allocation", it.allocation),
-        ("queue", text(&it.queue)),
-        ("size", output::size_of(it.size)),
-        ("image", text(&it.image)),
-        ("pauses", it.pause.to_string()),
-        ("job", it.job),
-        ("created", moment(it.created_at)),
+        ("id", notebook.id),
+        ("name", notebook.name),
+        ("description", text(&notebook.description)),
+        ("state", notebook.state),
+        ("reason", text(&notebook.reason.map(|reason| reason.message))),
+        ("owner", notebook.owner),
+        ("workspace", notebook.workspace),
+        ("allocation", notebook.allocation),
+        ("queue", text(&notebook.queue)),
+        ("size", output::size_of(notebook.size)),
+        ("image", text(&notebook.image)),
+        ("pauses", notebook.pause.to_string()),
+        ("job", notebook.job),
+        ("created", moment(notebook.created_at)),
     ])
 }

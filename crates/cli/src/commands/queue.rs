@@ -149,17 +149,17 @@ fn list(queues: Vec<QueueStatus>, json: bool) -> Result<()> {
     if json {
         return output::json(&queues);
     }
-    let row = |it: QueueStatus| {
-        let [gpus, cpus, _] = output::shares(it.used, it.size);
+    let row = |queue: QueueStatus| {
+        let [gpus, cpus, _] = output::shares(queue.used, queue.size);
         [
-            it.name,
-            it.allocation,
+            queue.name,
+            queue.allocation,
             gpus,
-            it.gpus_lent.to_string(),
+            queue.gpus_lent.to_string(),
             cpus,
-            it.waiting.to_string(),
-            some_of(&it.nodes),
-            some_of(&it.workspaces),
+            queue.waiting.to_string(),
+            some_of(&queue.nodes),
+            some_of(&queue.workspaces),
         ]
     };
     output::table(
@@ -168,33 +168,33 @@ fn list(queues: Vec<QueueStatus>, json: bool) -> Result<()> {
     )
 }
 
-fn show(it: QueueStatus, json: bool) -> Result<()> {
+fn show(queue: QueueStatus, json: bool) -> Result<()> {
     if json {
-        return output::json(&it);
+        return output::json(&queue);
     }
-    let is_fair = it.order == "fair";
-    let shares = it.shares.spec()?.into_iter().map(|(name, share)| format!("{name} {share}"));
+    let is_fair = queue.order == "fair";
+    let shares = queue.shares.spec()?.into_iter().map(|(name, share)| format!("{name} {share}"));
     let facts = [
-        ("name", it.name),
-        ("allocation", it.allocation),
-        ("nodes", it.nodes.join(", ")),
-        ("workspaces", it.workspaces.join(", ")),
-        ("backfill", it.backfill.to_string()),
-        ("placement", it.placement),
-        ("alpha", text(&it.alpha)),
-        ("budget", text(&it.budget)),
-        ("patience", if it.patience > 0.0 { output::duration(it.patience) } else { String::new() }),
-        ("order", it.order),
-        ("half-life", if is_fair { output::duration(it.half_life) } else { String::new() }),
+        ("name", queue.name),
+        ("allocation", queue.allocation),
+        ("nodes", queue.nodes.join(", ")),
+        ("workspaces", queue.workspaces.join(", ")),
+        ("backfill", queue.backfill.to_string()),
+        ("placement", queue.placement),
+        ("alpha", text(&queue.alpha)),
+        ("budget", text(&queue.budget)),
+        ("patience", if queue.patience > 0.0 { output::duration(queue.patience) } else { String::new() }),
+        ("order", queue.order),
+        ("half-life", if is_fair { output::duration(queue.half_life) } else { String::new() }),
         ("shares", shares.collect::<Vec<_>>().join(", ")),
-        ("limits", limits_text(&it.limits)?),
-        ("borrow", it.borrow.to_string()),
-        ("priorities", it.priorities.join(", ")),
-        ("default time limit", text(&it.default_time_limit.map(output::duration))),
-        ("max time limit", text(&it.max_time_limit.map(output::duration))),
-        ("max grace", output::duration(it.max_grace)),
-        ("waiting", it.waiting.to_string()),
-        ("GPUs lent", it.gpus_lent.to_string()),
+        ("limits", limits_text(&queue.limits)?),
+        ("borrow", queue.borrow.to_string()),
+        ("priorities", queue.priorities.join(", ")),
+        ("default time limit", text(&queue.default_time_limit.map(output::duration))),
+        ("max time limit", text(&queue.max_time_limit.map(output::duration))),
+        ("max grace", output::duration(queue.max_grace)),
+        ("waiting", queue.waiting.to_string()),
+        ("GPUs lent", queue.gpus_lent.to_string()),
     ];
-    output::fields(facts.into_iter().chain(output::share_fields(it.used, it.size)))
+    output::fields(facts.into_iter().chain(output::share_fields(queue.used, queue.size)))
 }

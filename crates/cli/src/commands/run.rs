@@ -70,7 +70,7 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         ended = async { tokio::try_join!(follower.print(job.clone()), typing) } => ended,
         left = cancelling => return left.map(|()| ExitCode::from(INTERRUPTED)),
     };
-    // As for any command whose output has nowhere to go.
+    // Like any command, the job ends when its output has nowhere to go.
     if ended.as_ref().is_err_and(|error| error.is::<std::io::Error>()) {
         output::note(&format!("cancelling job {id}, since its output has nowhere to go"));
         cancel(&client, &id, &mut interrupts).await?;
@@ -88,11 +88,12 @@ async fn cancel(client: &Client, id: &str, interrupts: &mut Interrupts) -> Resul
     bail!("the server has not answered, so job {id} may go on; `allot cancel {id}` ends it")
 }
 
-/// A job that did not succeed never gives 0, even if it exited 0 when it was stopped.
+/// Reports a failure and returns the exit code. A job that did not succeed never gives 0, even if it exited 0 when
+/// stopped.
 fn conclude(job: &JobStatus) -> u8 {
     if job.facts.is(State::Succeeded) {
         return 0;
     }
-    output::note(&super::jobs::verdict(job));
+    output::note(&super::jobs::state_line(job));
     job.facts.exit_code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1).max(1)
 }

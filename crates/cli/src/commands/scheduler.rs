@@ -71,7 +71,7 @@ async fn set(client: &Client, terms: Terms, new_token: bool, json: bool) -> Resu
 pub async fn run(verb: Verb, json: bool) -> Result<()> {
     let client = connect::existing().await?;
     let all: Vec<SchedulerStatus> = client.get(&["schedulers"]).await?;
-    let exists = |name: &str| all.iter().any(|it| it.name == name);
+    let exists = |name: &str| all.iter().any(|scheduler| scheduler.name == name);
     match verb {
         Verb::List if json => output::json(&all),
         Verb::List => list(all),
@@ -84,7 +84,8 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
         }
         Verb::Set { terms, new_token } => set(&client, terms, new_token, json).await,
         Verb::Delete { name, force } => {
-            let (path, query) = (["schedulers", &name], ForceQuery { force: Some(force) });
+            let path = ["schedulers", &name];
+            let query = ForceQuery { force: Some(force) };
             let was: SchedulerStatus = client.call(Method::DELETE, &path, |request| request.query(&query)).await?;
             if json { output::json(&was) } else { output::line(&format!("deleted scheduler {name}")) }
         }
@@ -93,20 +94,20 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
 
 fn list(schedulers: Vec<SchedulerStatus>) -> Result<()> {
     let capped = |held: String, cap: Option<String>| held + &text(&cap.map(|cap| format!("/{cap}")));
-    let row = |it: SchedulerStatus| {
-        let detail = it.framework.map(|framework| {
+    let row = |scheduler: SchedulerStatus| {
+        let detail = scheduler.framework.map(|framework| {
             let link = if framework.connected { "connected" } else { "away" };
             format!("{} of {} in {}, {link}", framework.name, framework.user, framework.queue)
         });
         [
-            it.name,
-            it.kind,
-            some_of(&it.workspaces),
-            format!("{}/{}", it.jobs, it.max_jobs),
-            it.waiting.to_string(),
-            capped(it.held.gpus.to_string(), it.max_gpus.map(|cap| cap.to_string())),
-            capped(it.held.cpus.to_string(), it.max_cpus.map(|cap| cap.to_string())),
-            capped(bytes(it.held.memory), it.max_memory.map(bytes)),
+            scheduler.name,
+            scheduler.kind,
+            some_of(&scheduler.workspaces),
+            format!("{}/{}", scheduler.jobs, scheduler.max_jobs),
+            scheduler.waiting.to_string(),
+            capped(scheduler.held.gpus.to_string(), scheduler.max_gpus.map(|cap| cap.to_string())),
+            capped(scheduler.held.cpus.to_string(), scheduler.max_cpus.map(|cap| cap.to_string())),
+            capped(bytes(scheduler.held.memory), scheduler.max_memory.map(bytes)),
             text(&detail),
         ]
     };

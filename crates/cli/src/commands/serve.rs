@@ -173,7 +173,9 @@ pub async fn run(args: Args) -> Result<()> {
         bail!("--prometheus is for --executor kubernetes, and this machine is measured without it; leave it out");
     }
     let SchedulingFlags { planners, mesos_listen, mesos_order, mesos_offer_timeout } = args.scheduling;
-    args.job_url.iter().try_for_each(|urls| connect::split_urls(urls).map(drop)).context("--job-url is not usable")?;
+    if let Some(urls) = &args.job_url {
+        connect::split_urls(urls).context("--job-url is not usable")?;
+    }
     let options = Options {
         planners: planners.map_or(1, |count| count.0),
         offers: mesos_listen.map(|listen| Offers {
@@ -203,9 +205,13 @@ pub async fn run(args: Args) -> Result<()> {
     let mut interrupts = Interrupts::catch()?;
     let ready = |_: &_| {
         // Once relative paths have been read, a background server lets go of its client's folder.
-        _ = args.detach.then(|| std::env::set_current_dir("/"));
-        // So that `systemctl start` returns only when clients can connect.
-        _ = std::env::var_os("NOTIFY_SOCKET").map(|systemd| UnixDatagram::unbound()?.send_to(b"READY=1", systemd));
+        if args.detach {
+            _ = std::env::set_current_dir("/");
+        }
+        // Notify systemd, so that `systemctl start` returns only when clients can connect.
+        if let Some(systemd) = std::env::var_os("NOTIFY_SOCKET") {
+            _ = UnixDatagram::unbound().and_then(|socket| socket.send_to(b"READY=1", systemd));
+        }
     };
     allot_server::serve(options, ready, interrupts.next()).await
 }

@@ -81,7 +81,7 @@ async fn start(arguments: Vec<OsString>, json: bool) -> Result<()> {
 }
 
 async fn stop(json: bool) -> Result<()> {
-    // What `start` started comes before a server that is shared, unless that is named.
+    // Prefer the server that `allot server start` started to a shared one, unless ALLOT_URL is set.
     let own =
         Home::from_environment().ok().filter(|home| home.is_occupied() && connect::variable("ALLOT_URL").is_none());
     let source = own.map_or_else(Source::from_environment, |home| Ok(Source::Home(home)))?;
@@ -96,7 +96,7 @@ async fn stop(json: bool) -> Result<()> {
         && client
             .once::<ServerStatus>(&["server"])
             .await
-            .map_or_else(|error| client::is_outage(&error), |it| it.pid != info.pid)
+            .map_or_else(|error| client::is_outage(&error), |status| status.pid != info.pid)
     {
         kill_process(Pid::from_raw(info.pid as i32).context("server.json names no process")?, Signal::TERM)?;
         until(async || !home.is_occupied(), info.pid).await?;
@@ -107,7 +107,7 @@ async fn stop(json: bool) -> Result<()> {
         };
     }
     let status: ServerStatus = client.call(Method::POST, &["server", "stop"], |request| request).await?;
-    // So that the next command may start another at once.
+    // Wait until the server is gone, so that the next command can start another at once.
     let is_gone = async || match &source {
         Source::Home(home) => !home.is_occupied() || home.running_server().is_some_and(|info| info.pid != status.pid),
         Source::Fixed { .. } | Source::Socket(_) => {

@@ -16,9 +16,10 @@ pub async fn log_in(url: String, fingerprint: Option<String>, json: bool) -> Res
         variable("ALLOT_CA_FILE").map(std::path::absolute).transpose()?.map(|path| path.display().to_string());
     let mut login = Login { url, token: String::new(), ca_file, fingerprint };
     Source::at(&login)?;
-    login.token = match std::io::stdin().is_terminal() {
-        true => terminal::ask_secret("Token: ")?,
-        false => std::io::stdin().lines().next().transpose()?.unwrap_or_default(),
+    login.token = if std::io::stdin().is_terminal() {
+        terminal::ask_secret("Token: ")?
+    } else {
+        std::io::stdin().lines().next().transpose()?.unwrap_or_default()
     };
     login.token = login.token.trim().to_owned();
     if login.token.is_empty() {
@@ -33,9 +34,10 @@ pub async fn log_in(url: String, fingerprint: Option<String>, json: bool) -> Res
 }
 
 pub fn log_out() -> Result<()> {
-    output::note(match Login::forget()? {
-        true => "forgot the login; its token stays valid until `allot token revoke`",
-        false => "no login is saved",
+    output::note(if Login::forget()? {
+        "forgot the login; its token stays valid until `allot token revoke`"
+    } else {
+        "no login is saved"
     });
     Ok(())
 }

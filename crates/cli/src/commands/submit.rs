@@ -59,8 +59,13 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
     if trial.alternatives.is_empty() {
         return Ok(());
     }
-    let rows = trial.alternatives.into_iter().map(|it| {
-        [it.change, estimates::from_now(it.estimated_start), output::text(&it.priority), evicts(&it.victims)]
+    let rows = trial.alternatives.into_iter().map(|option| {
+        [
+            option.change,
+            estimates::from_now(option.estimated_start),
+            output::text(&option.priority),
+            evicts(&option.victims),
+        ]
     });
     output::line("")?;
     output::table(["SOONER WITH", "STARTS", "PRIORITY", "EVICTS"], rows)

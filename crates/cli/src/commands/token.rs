@@ -41,7 +41,9 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     match verb {
         Verb::Create { user, name, expires_in } => {
             let made = create(&client, &TokenRequest { user, name, expires_in }).await?;
-            made.expires_at.into_iter().for_each(|at| output::note(&format!("it expires at {}", moment(at))));
+            if let Some(at) = made.expires_at {
+                output::note(&format!("it expires at {}", moment(at)));
+            }
             if json { output::json(&made) } else { output::line(&text(&made.token)) }
         }
         Verb::Revoke { id } => {
@@ -59,13 +61,13 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
             if json {
                 return output::json(&tokens);
             }
-            let row = |it: TokenStatus| {
+            let row = |token: TokenStatus| {
                 [
-                    it.id,
-                    it.user,
-                    text(&it.name),
-                    moment(it.created_at),
-                    it.expires_at.map_or("never".to_owned(), moment),
+                    token.id,
+                    token.user,
+                    text(&token.name),
+                    moment(token.created_at),
+                    token.expires_at.map_or("never".to_owned(), moment),
                 ]
             };
             output::table(["ID", "USER", "NAME", "CREATED", "EXPIRES"], tokens.into_iter().map(row))

@@ -26,7 +26,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, json: bool) -> Result<()> {
-    let [from, to] = [args.from, args.to].map(|moment| moment.map(|it| it.to_string()));
+    let [from, to] = [args.from, args.to].map(|moment| moment.map(|moment| moment.to_string()));
     let query = UsageQuery { from, to, by: args.by.map(|by| by.to_string()) };
     let rows: Vec<UsageRow> =
         connect::existing().await?.call(Method::GET, &["usage"], |request| request.query(&query)).await?;
@@ -43,21 +43,21 @@ pub async fn run(args: Args, json: bool) -> Result<()> {
             return Ok(());
         }
     }
-    let row = |it: &UsageRow| {
+    let row = |row: &UsageRow| {
         let money =
-            |amount: &Option<String>| text(&amount.as_ref().map(|amount| format!("{amount} {}", text(&it.currency))));
+            |amount: &Option<String>| text(&amount.as_ref().map(|amount| format!("{amount} {}", text(&row.currency))));
         let hours = |hours: Option<f64>| text(&hours.map(|hours| format!("{hours:.2}")));
         [
-            it.name.clone(),
-            money(&it.bill),
-            money(&it.worth_used),
-            hours(it.gpu_hours),
-            hours(Some(it.gpu_hours_used)),
-            hours(it.gpu_hours_idle),
-            hours(it.gpu_hours_lent),
-            hours(Some(it.gpu_hours_borrowed)),
-            hours(Some(it.gpu_hours_lost)),
-            hours(Some(it.cpu_hours_used)),
+            row.name.clone(),
+            money(&row.bill),
+            money(&row.worth_used),
+            hours(row.gpu_hours),
+            hours(Some(row.gpu_hours_used)),
+            hours(row.gpu_hours_idle),
+            hours(row.gpu_hours_lent),
+            hours(Some(row.gpu_hours_borrowed)),
+            hours(Some(row.gpu_hours_lost)),
+            hours(Some(row.cpu_hours_used)),
         ]
     };
     output::table(

@@ -72,7 +72,9 @@ pub struct AuditArgs {
 }
 
 pub fn print(user: &UserStatus, json: bool) -> Result<()> {
-    user.warnings.iter().for_each(|warning| output::note(warning));
+    for warning in &user.warnings {
+        output::note(warning);
+    }
     if json {
         return output::json(user);
     }
@@ -86,7 +88,7 @@ pub fn print(user: &UserStatus, json: bool) -> Result<()> {
     ])
 }
 
-async fn one(client: &Client, name: &str) -> Result<UserStatus> {
+async fn find_user(client: &Client, name: &str) -> Result<UserStatus> {
     named("user", name, client.get(&["users"]).await?, |user: &UserStatus| &user.name)
 }
 
@@ -106,13 +108,13 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     let client = connect::existing().await?;
     match verb {
         Verb::List => list(client.get(&["users"]).await?, json),
-        Verb::Show { name } => print(&one(&client, &name).await?, json),
-        Verb::Create(Roles { ref name, .. }) if one(&client, name).await.is_ok() => {
+        Verb::Show { name } => print(&find_user(&client, &name).await?, json),
+        Verb::Create(Roles { ref name, .. }) if find_user(&client, name).await.is_ok() => {
             bail!("user `{name}` exists already; change them with `allot user set`")
         }
         Verb::Create(roles) => set(&client, roles, json).await,
         Verb::Set(roles) => {
-            one(&client, &roles.name).await?;
+            find_user(&client, &roles.name).await?;
             set(&client, roles, json).await
         }
         Verb::Delete { name } => {
@@ -129,15 +131,15 @@ fn list(users: Vec<UserStatus>, json: bool) -> Result<()> {
     if json {
         return output::json(&users);
     }
-    let row = |it: &UserStatus| {
-        let admin = if it.admin { "yes" } else { "" }.to_owned();
+    let row = |user: &UserStatus| {
+        let admin = if user.admin { "yes" } else { "" }.to_owned();
         [
-            it.name.clone(),
+            user.name.clone(),
             admin,
-            some_of(&it.workspaces),
-            some_of(&it.projects),
-            some_of(&it.allocations),
-            text(&it.account),
+            some_of(&user.workspaces),
+            some_of(&user.projects),
+            some_of(&user.allocations),
+            text(&user.account),
         ]
     };
     output::table(["NAME", "ADMIN", "WORKSPACES", "PROJECTS", "OWNS", "ACCOUNT"], users.iter().map(row))
@@ -152,12 +154,16 @@ async fn mls_profile(
 ) -> Result<()> {
     let me: UserStatus = client.get(&["me"]).await?;
     let mut user = match name.filter(|name| *name != me.name) {
-        Some(name) => one(client, &name).await?,
+        Some(name) => find_user(client, &name).await?,
         None => me,
     };
     if user.admin && (user.workspaces.is_empty() || workspace.is_some()) {
-        user.workspaces =
-            client.get::<Vec<WorkspaceStatus>>(&["workspaces"]).await?.into_iter().map(|it| it.name).collect();
+        user.workspaces = client
+            .get::<Vec<WorkspaceStatus>>(&["workspaces"])
+            .await?
+            .into_iter()
+            .map(|workspace| workspace.name)
+            .collect();
     }
     let workspace = match (workspace, &user.workspaces[..]) {
         (_, []) => bail!("user `{}` is in no workspace; add them with `allot user set --workspaces`", user.name),
@@ -166,7 +172,10 @@ async fn mls_profile(
         (None, several) => bail!("there are several workspaces; name one of {} with -w", several.join(", ")),
     };
     let allocations: Vec<AllocationStatus> = client.get(&["allocations"]).await?;
-    let region = allocations.into_iter().filter(|it| it.workspaces.contains(&workspace)).find_map(|it| it.region);
+    let region = allocations
+        .into_iter()
+        .filter(|allocation| allocation.workspaces.contains(&workspace))
+        .find_map(|allocation| allocation.region);
     let url = match client.url()? {
         Some(url) => url,
         None => client.get::<ServerStatus>(&["server"]).await?.url,
@@ -191,7 +200,8 @@ async fn mls_profile(
 }
 
 pub async fn audit(AuditArgs { user, limit }: AuditArgs, json: bool) -> Result<()> {
-    let (client, mut entries) = (connect::existing().await?, Vec::<AuditEntry>::new());
+    let client = connect::existing().await?;
+    let mut entries = Vec::<AuditEntry>::new();
     while let wanted @ 1.. = allot_api::limits::PAGE.min(limit - entries.len()) {
         let query =
             AuditQuery { user: user.clone(), before: entries.last().map(|last| last.number), limit: Some(wanted) };
@@ -207,7 +217,7 @@ pub async fn audit(AuditArgs { user, limit }: AuditArgs, json: bool) -> Result<(
         return output::json(&entries);
     }
     if let Some(name) = user.filter(|_| entries.is_empty()) {
-        one(&client, &name).await?;
+        find_user(&client, &name).await?;
     }
-    output::table(["WHEN", "USER", "WHAT"], entries.into_iter().map(|it| [moment(it.at), it.user, it.what]))
+    output::table(["WHEN", "USER", "WHAT"], entries.into_iter().map(|entry| [moment(entry.at), entry.user, entry.what]))
 }

@@ -63,7 +63,8 @@ pub struct Access {
 impl Access {
     async fn send(self, client: &Client, method: Method, json: bool) -> Result<()> {
         let allocation = choose_allocation(client, self.allocation.as_deref()).await?.name;
-        let (path, query) = (["allocations", &allocation, "workspaces", &self.name], AccessQuery { queue: self.queue });
+        let path = ["allocations", &allocation, "workspaces", &self.name];
+        let query = AccessQuery { queue: self.queue };
         apply::print(&client.call(method, &path, |request| request.query(&query)).await?, json)
     }
 }
@@ -112,12 +113,12 @@ fn list(workspaces: Vec<WorkspaceStatus>, json: bool) -> Result<()> {
         (Some(allocation), Some(queue)) => format!("{allocation}/{queue}"),
         _ => text(allocation) + &text(queue),
     };
-    let row = |it: &WorkspaceStatus| {
-        let (jobs, notebooks) =
-            (goes_to(&it.default_allocation, &it.default_queue), goes_to(&it.notebook_allocation, &it.notebook_queue));
-        let in_full = it.grants.iter().map(|grant| format!("{}/{}", grant.allocation, grant.queue));
-        let grants = if it.allocations.len() > 1 { in_full.collect() } else { it.queues.clone() };
-        [it.name.clone(), some_of(&it.allocations), some_of(&grants), jobs, notebooks]
+    let row = |workspace: &WorkspaceStatus| {
+        let jobs = goes_to(&workspace.default_allocation, &workspace.default_queue);
+        let notebooks = goes_to(&workspace.notebook_allocation, &workspace.notebook_queue);
+        let in_full = workspace.grants.iter().map(|grant| format!("{}/{}", grant.allocation, grant.queue));
+        let grants = if workspace.allocations.len() > 1 { in_full.collect() } else { workspace.queues.clone() };
+        [workspace.name.clone(), some_of(&workspace.allocations), some_of(&grants), jobs, notebooks]
     };
     output::table(["NAME", "ALLOCATIONS", "GRANTED", "JOBS GO TO", "NOTEBOOKS GO TO"], workspaces.iter().map(row))
 }

@@ -11,15 +11,15 @@ use crate::output;
 pub const CLUSTER: &str = include_str!("live.yaml");
 pub const WORKER: &str = include_str!("live.sh");
 
-const TURN: Duration = Duration::from_secs(1);
-/// So many come at once, so that there is something to see from the start.
-const OPENING: usize = 26;
-const LONGEST_LINE: usize = 4;
-/// Each team in turn rests for so many turns.
-const REST: usize = 90;
+const TICK: Duration = Duration::from_secs(1);
+/// This many jobs are submitted at once, so that there is something to see from the start.
+const INITIAL_JOBS: usize = 26;
+const MAX_PENDING: usize = 4;
+/// The teams take turns to be idle, each for this many ticks.
+const IDLE_TICKS: usize = 90;
 const TEAMS: [&str; 3] = ["speech", "vision", "language"];
 
-/// A name, a team, whether it goes to the shared queue, its workers, the GPUs of each, and about how many seconds.
+/// The jobs to submit: name, team, whether it uses the shared queue, workers, GPUs per worker, and typical seconds.
 const WORK: [(&str, &str, bool, u32, u32, usize); 11] = [
     ("pretrain", "language", false, 4, 8, 120),
     ("vit-finetune", "vision", false, 1, 4, 50),
@@ -37,16 +37,21 @@ const WORK: [(&str, &str, bool, u32, u32, usize); 11] = [
 /// Returns only if the server fails.
 pub async fn keep_busy(stage: &Stage<'_>) -> Result<()> {
     output::line("Three teams keep its 24 pretend nodes busy until you press Ctrl-C.")?;
-    for (turn, &(name, team, is_shared, workers, gpus, usual)) in WORK.iter().cycle().enumerate() {
-        if turn >= OPENING {
-            tokio::time::sleep(TURN).await;
+    for (tick, &(name, team, is_shared, workers, gpus, typical_seconds)) in WORK.iter().cycle().enumerate() {
+        if tick >= INITIAL_JOBS {
+            tokio::time::sleep(TICK).await;
         }
         let queue = if is_shared { "shared" } else { team };
-        let line = JobFilter { state: Some("pending".into()), queue: Some(queue.into()), ..JobFilter::default() };
-        if team == TEAMS[turn / REST % TEAMS.len()] || stage.client.jobs(&line, None).await?.len() >= LONGEST_LINE {
+        let pending = JobFilter { state: Some("pending".into()), queue: Some(queue.into()), ..JobFilter::default() };
+        if team == TEAMS[tick / IDLE_TICKS % TEAMS.len()]
+            || stage.client.jobs(&pending, None).await?.len() >= MAX_PENDING
+        {
             continue;
         }
-        let (seconds, limit, cpus, memory) = (usual * (80 + turn * 7 % 41) / 100, 2 * usual, 4 * gpus, 32 * gpus);
+        let seconds = typical_seconds * (80 + tick * 7 % 41) / 100;
+        let limit = 2 * typical_seconds;
+        let cpus = 4 * gpus;
+        let memory = 32 * gpus;
         let job = format!(
             "{{name: {name}, workspace: {team}, queue: {queue}, workers: {workers}, gpus: {gpus}, cpus: {cpus}, \
               memory: {memory}Gi, time_limit: {limit}s, command: [sh, worker.sh, '{seconds}']}}"

@@ -43,10 +43,11 @@ pub async fn run(args: Args) -> Result<()> {
     std::fs::write(folder.path().join("worker.sh"), worker)?;
     let home = Home::at(&folder.path().join("home"))?;
     let options = Options { config: Some(config), ..Options::local(home) };
-    let usual_pause = if std::io::stdout().is_terminal() { 3000 } else { 0 };
-    let pause = std::time::Duration::from_millis(args.pause.map_or(usual_pause, |pause| pause.0.0));
+    let default_pause = if std::io::stdout().is_terminal() { 3000 } else { 0 };
+    let pause = std::time::Duration::from_millis(args.pause.map_or(default_pause, |pause| pause.0.0));
 
-    let ((ready, is_ready), (quit, must_quit)) = (oneshot::channel::<ServerInfo>(), oneshot::channel::<()>());
+    let (ready, is_ready) = oneshot::channel::<ServerInfo>();
+    let (quit, must_quit) = oneshot::channel::<()>();
     let server = allot_server::serve(options, |info| _ = ready.send(info.clone()), async { _ = must_quit.await });
     let show = async {
         // Dropping this stops the server, however the show ends.
@@ -82,14 +83,14 @@ pub async fn run(args: Args) -> Result<()> {
 struct Stage<'a> {
     client: Client,
     workdir: &'a str,
-    /// An interrupt waits for it, since a job that came in after the clearing would be left running.
+    /// An interrupt waits for this lock, since a job submitted after the cleanup would be left running.
     submitting: Mutex<()>,
 }
 
 impl Stage<'_> {
     async fn submit(&self, job: &str) -> Result<JobStatus> {
         let job = JobFile { workdir: Some(self.workdir.to_owned()), ..parse::yaml(job, "the demo's job")? };
-        let _turn = self.submitting.lock().await;
+        let _guard = self.submitting.lock().await;
         self.client.create_job(&["jobs"], &job).await
     }
 }

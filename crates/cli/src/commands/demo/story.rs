@@ -9,7 +9,7 @@ use reqwest::Method;
 
 use super::Stage;
 use crate::client::RETRY_PAUSE;
-use crate::commands::jobs::verdict;
+use crate::commands::jobs::state_line;
 use crate::output;
 
 pub const CLUSTER: &str = include_str!("story.yaml");
@@ -38,12 +38,12 @@ impl Story<'_> {
         self.step("Reclaim. Speech wants both its nodes, for a gang of two workers that start together or not at all.")
             .await?;
         let gang = self.submit("asr", "speech", "speech", 2).await?;
-        self.indented(&verdict(&gang))?;
+        self.indented(&state_line(&gang))?;
 
         self.step("Checkpoint. The borrower gets SIGTERM, saves its work, and goes back in line.").await?;
         self.show_log(&sweep, 1, 0, "checkpoint").await?;
         self.until(&gang, State::Running).await?;
-        self.indented(&verdict(&self.stage.client.status(&sweep.facts.id).await?))?;
+        self.indented(&state_line(&self.stage.client.status(&sweep.facts.id).await?))?;
 
         self.step("The gang runs, and its workers find each other.").await?;
         self.show_log(&gang, 1, 0, "met").await?;
@@ -99,7 +99,7 @@ impl Story<'_> {
     async fn until(&self, job: &JobStatus, state: State) -> Result<()> {
         let mut job = self.stage.client.status(&job.facts.id).await?;
         while !job.facts.is(state) {
-            ensure!(!job.facts.has_ended(), "{}", verdict(&job));
+            ensure!(!job.facts.has_ended(), "{}", state_line(&job));
             job = self.stage.client.wait(&job.facts.id, Some(job.revision), None).await?;
         }
         Ok(())
@@ -110,7 +110,7 @@ impl Story<'_> {
         self.until(job, State::Succeeded).await
     }
 
-    /// The first line with `word` that a worker writes.
+    /// Waits for a worker to write a line that contains `word`, and returns that line.
     async fn await_log(&self, job: &JobStatus, attempt: usize, worker: u32, word: &str) -> Result<String> {
         loop {
             let job = self.stage.client.status(&job.facts.id).await?;
@@ -128,7 +128,7 @@ impl Story<'_> {
                 }
             }
             if job.facts.has_ended() {
-                bail!("{}", verdict(&job));
+                bail!("{}", state_line(&job));
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }

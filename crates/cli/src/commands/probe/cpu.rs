@@ -3,17 +3,19 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-/// A whole number of the kernel's quota periods.
+/// The length of one measurement, which is a whole number of the kernel's CPU quota periods.
 const WINDOW: Duration = Duration::from_millis(500);
 const WINDOWS: usize = 3;
-/// Uses up a quota that was saved while the probe slept.
+/// The warm-up uses up any CPU quota that was saved while the probe slept.
 const WARM_UP: Duration = Duration::from_millis(150);
-/// Less than this is noise.
+/// Contention below this is treated as noise.
 const LEAST_CONTENTION: f64 = 0.05;
 
 /// Counts the rounds that end in each window. A round is arithmetic on a table that outgrows the nearest cache.
 fn spin(began: Instant) -> [u64; WINDOWS] {
-    let (mut table, mut state, mut rounds) = (vec![0u64; 1 << 14], 1u64, [0; WINDOWS]);
+    let mut table = vec![0u64; 1 << 14];
+    let mut state = 1u64;
+    let mut rounds = [0; WINDOWS];
     loop {
         for _ in 0..4096 {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -27,7 +29,7 @@ fn spin(began: Instant) -> [u64; WINDOWS] {
     }
 }
 
-/// The rounds a second of each of so many threads, in the window that others disturbed least.
+/// Returns the rounds per second of each of `threads` threads, in the window that other work disturbed least.
 pub fn pace(threads: usize) -> f64 {
     let began = Instant::now();
     let all: Vec<[u64; WINDOWS]> = std::thread::scope(|scope| {
@@ -38,7 +40,7 @@ pub fn pace(threads: usize) -> f64 {
     best as f64 / threads as f64 / WINDOW.as_secs_f64()
 }
 
-/// How much longer a thread takes for all the other CPUs being busy.
+/// Measures how much longer a thread takes when all the other CPUs are busy.
 pub fn contention(cpus: usize) -> f64 {
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(cpus);
     if threads < 2 {

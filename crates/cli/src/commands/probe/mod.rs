@@ -1,4 +1,4 @@
-//! `allot probe`: measures what the server asks it to, and keeps telling it all that it knows.
+//! `allot probe`: makes the measurements that the server asks for, and keeps reporting all its results.
 
 mod cpu;
 mod wire;
@@ -52,14 +52,14 @@ struct Peer {
 }
 
 #[derive(Default)]
-struct Notes {
+struct Measurements {
     pace: Option<(f64, Instant)>,
     contention: Option<(f64, Instant)>,
     peers: BTreeMap<String, Peer>,
 }
 
-impl Notes {
-    /// Of a link's last two readings the better counts, since jobs' traffic may have spoilt one.
+impl Measurements {
+    /// Builds a report. It uses the better of a link's last two readings, since jobs' traffic may have spoilt one.
     fn report(&mut self, address: SocketAddr, every: f64) -> ProbeReport {
         self.peers.retain(|_, peer| peer.at.elapsed().as_secs_f64() < every * network::STALE_AFTER);
         let aged = |(value, at): (f64, Instant)| Aged { value, age: at.elapsed().as_secs_f64() };
@@ -95,18 +95,18 @@ impl Notes {
 }
 
 async fn keep_reporting(client: Client, args: &Args, address: SocketAddr, token: &str) -> Result<()> {
-    let (mut notes, mut last_complaint) = (Notes::default(), String::new());
+    let mut measurements = Measurements::default();
+    let mut last_error = String::new();
     loop {
-        let report = notes.report(address, args.every.0.as_secs_f64());
+        let report = measurements.report(address, args.every.0.as_secs_f64());
         match client.call(Method::PUT, &["probes", &args.node], |request| request.json(&report)).await {
             Ok(ProbeOrders { errand: Some(errand), .. }) => {
-                notes
-                    .run(errand, token, args.most_bytes.0 as u32)
-                    .await
-                    .unwrap_or_else(|it| output::note(&format!("{it:#}")));
+                if let Err(error) = measurements.run(errand, token, args.most_bytes.0 as u32).await {
+                    output::note(&format!("{error:#}"));
+                }
             }
             Ok(ProbeOrders { rest, .. }) => {
-                last_complaint.clear();
+                last_error.clear();
                 tokio::time::sleep(Duration::try_from_secs_f64(rest).unwrap_or(RETRY_AFTER)).await;
             }
             Err(error) if matches!(client::refusal_code(&error), Some("unauthorized" | "forbidden")) => {
@@ -115,8 +115,8 @@ async fn keep_reporting(client: Client, args: &Args, address: SocketAddr, token:
             }
             // The server may be away, or may not yet have heard of this node.
             Err(error) => {
-                if std::mem::replace(&mut last_complaint, format!("{error:#}")) != last_complaint {
-                    output::note(&format!("{last_complaint} (trying again)"));
+                if std::mem::replace(&mut last_error, format!("{error:#}")) != last_error {
+                    output::note(&format!("{last_error} (trying again)"));
                 }
                 tokio::time::sleep(RETRY_AFTER).await;
             }
@@ -138,7 +138,8 @@ pub async fn run(args: Args) -> Result<()> {
     let token: Arc<str> = source.locate(0)?.1.context("a probe needs a token; set ALLOT_TOKEN")?.into();
     let listener = TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("cannot listen on `{listen}`; choose another --listen address"))?;
-    let (address, mut interrupts) = (SocketAddr::new(ip, listener.local_addr()?.port()), Interrupts::catch()?);
+    let address = SocketAddr::new(ip, listener.local_addr()?.port());
+    let mut interrupts = Interrupts::catch()?;
     output::note(&format!("probing for node `{}`, at {address}", args.node));
     tokio::spawn(wire::keep_answering(listener, token.clone()));
     tokio::select! {

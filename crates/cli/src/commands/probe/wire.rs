@@ -24,16 +24,19 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy)]
 pub struct Link {
-    /// In seconds.
+    /// The round-trip time, in seconds.
     pub rtt: f64,
-    /// In bits a second.
+    /// The bandwidth, in bits a second.
     pub bandwidth: f64,
 }
 
-/// The roles keep one side's proof from being sent back as the other's.
+/// Proves to each side that the other has the token. The roles keep one side's proof from being replayed as the
+/// other's.
 async fn greet(stream: &mut TcpStream, token: &str, [own_role, their_role]: [&[u8]; 2]) -> Result<()> {
     stream.set_nodelay(true)?;
-    let (mut ours, mut theirs, mut their_proof) = ([0; 16], [0; 16], [0; 32]);
+    let mut ours = [0; 16];
+    let mut theirs = [0; 16];
+    let mut their_proof = [0; 32];
     getrandom::fill(&mut ours)?;
     stream.write_all(&ours).await?;
     stream.read_exact(&mut theirs).await?;
@@ -67,14 +70,14 @@ async fn answer(mut stream: TcpStream, token: &str) -> Result<()> {
 }
 
 pub async fn keep_answering(listener: TcpListener, token: Arc<str>) {
-    let places = Arc::new(Semaphore::new(CALLERS_AT_ONCE));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(CALLERS_AT_ONCE));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
         let token = token.clone();
-        tokio::spawn(async move { (timeout(CALL_TIMEOUT, answer(stream, &token)).await, drop(place)) });
+        tokio::spawn(async move { (timeout(CALL_TIMEOUT, answer(stream, &token)).await, drop(permit)) });
     }
 }
 
@@ -89,8 +92,11 @@ async fn call(address: SocketAddr, token: &str, most_bytes: u32) -> Result<Link>
         rtt = rtt.min(sent.elapsed());
     }
     stream.write_u32(most_bytes).await?;
-    let (began, lasts) = (Instant::now(), (20 * rtt).clamp(Duration::from_millis(1500), Duration::from_secs(4)));
-    let (mut buffer, mut marks, mut received) = (vec![0; CHUNK], vec![(Duration::ZERO, 0)], 0);
+    let began = Instant::now();
+    let lasts = (20 * rtt).clamp(Duration::from_millis(1500), Duration::from_secs(4));
+    let mut buffer = vec![0; CHUNK];
+    let mut marks = vec![(Duration::ZERO, 0)];
+    let mut received = 0;
     while let Ok(read) = timeout_at((began + lasts).into(), stream.read(&mut buffer)).await {
         match read? {
             0 => break,
@@ -99,13 +105,13 @@ async fn call(address: SocketAddr, token: &str, most_bytes: u32) -> Result<Link>
         marks.push((began.elapsed(), received));
     }
     ensure!(received > 0, "it sent nothing in time");
-    // The first third is TCP finding its pace, and any burst that a shaper allows.
+    // Skip the first third, which covers TCP slow start and any burst that a traffic shaper allows.
     let (end, _) = marks[marks.len() - 1];
     let (from, before) = marks[marks.partition_point(|&(at, _)| at <= end / 3) - 1];
     Ok(Link { rtt: rtt.as_secs_f64(), bandwidth: 8.0 * (received - before) as f64 / (end - from).as_secs_f64() })
 }
 
-/// From the probe at `address` to this one.
+/// Measures the link from the probe at `address` to this one.
 pub async fn measure(address: SocketAddr, token: &str, most_bytes: u32) -> Result<Link> {
     timeout(CALL_TIMEOUT, call(address, token, most_bytes)).await.ok().context("it did not answer in time")?
 }

@@ -32,9 +32,11 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     if json {
         return output::json(&serde_json::json!({"runs": findings}));
     }
-    for (key, title) in SWEEPS.into_iter().filter(|(key, _)| findings.iter().any(|it| it.setting.sweep == *key)) {
+    for (key, title) in
+        SWEEPS.into_iter().filter(|(key, _)| findings.iter().any(|finding| finding.setting.sweep == *key))
+    {
         output::line(&format!("{title} ({key})"))?;
-        let rows = findings.iter().filter(|it| it.setting.sweep == key).map(Finding::row);
+        let rows = findings.iter().filter(|finding| finding.setting.sweep == key).map(Finding::row);
         output::table(HEADINGS.map(str::to_uppercase).each_ref().map(String::as_str), rows)?;
         output::line("")?;
     }

@@ -14,17 +14,18 @@ pub fn run(scenario: &Scenario, json: bool) -> Result<()> {
     if json {
         return output::json(&found);
     }
-    let contests = [("the time limit", &found.against_time_limit), ("the user's last two", &found.against_last_two)];
-    let rows = contests.into_iter().filter(|(_, it)| it.jobs > 0).map(|(name, it)| {
-        [name.to_owned(), it.jobs.to_string(), format!("{:.2}", it.ours), format!("{:.2}", it.baseline)]
+    let baselines = [("the time limit", &found.against_time_limit), ("the user's last two", &found.against_last_two)];
+    let rows = baselines.into_iter().filter(|(_, errors)| errors.jobs > 0).map(|(name, errors)| {
+        [name.to_owned(), errors.jobs.to_string(), format!("{:.2}", errors.ours), format!("{:.2}", errors.baseline)]
     });
     output::table(["RUN TIME AGAINST", "JOBS", "OUR LOG ERROR", "ITS LOG ERROR"], rows)?;
     output::line("")?;
-    let rows = [("run time", &found.run_times), ("wait", &found.waits)].map(|(name, it)| {
-        let [held, below, above] = [it.held, it.below, it.above].map(|part| format!("{:.0}%", part * 100.0));
-        let width = it.median_width.map_or("no far end".to_owned(), fine_duration);
-        let [error, truth] = [it.median_error, it.median_truth].map(fine_duration);
-        [name.to_owned(), it.jobs.to_string(), it.unknown.to_string(), held, below, above, width, error, truth]
+    let rows = [("run time", &found.run_times), ("wait", &found.waits)].map(|(name, ranges)| {
+        let [held, below, above] =
+            [ranges.held, ranges.below, ranges.above].map(|part| format!("{:.0}%", part * 100.0));
+        let width = ranges.median_width.map_or("no far end".to_owned(), fine_duration);
+        let [error, truth] = [ranges.median_error, ranges.median_truth].map(fine_duration);
+        [name.to_owned(), ranges.jobs.to_string(), ranges.unknown.to_string(), held, below, above, width, error, truth]
     });
     output::table(["RANGE OF", "JOBS", "UNKNOWN", "HELD", "BELOW", "ABOVE", "MEDIAN WIDTH", "ERROR", "TRUTH"], rows)
 }

@@ -66,12 +66,13 @@ struct Comparison<'a> {
 }
 
 impl Args {
-    /// With `--history` the first is the server as it is now, which has no file.
+    /// Returns the cluster files to compare. With `--history` the first is `None`, for the server's current
+    /// configuration.
     fn clusters(&self) -> Vec<Option<&Path>> {
         self.traces.history.iter().map(|_| None).chain(self.files.iter().map(|path| Some(&**path))).collect()
     }
 
-    /// One scenario for each file, all with the same jobs.
+    /// Builds one scenario for each file, all with the same jobs.
     fn scenarios(&self) -> Result<(Vec<Scenario>, Vec<TraceSummary>)> {
         let mut scenarios: Vec<Scenario> = Vec::new();
         for path in self.clusters() {
@@ -138,11 +139,18 @@ pub async fn run(mut args: Args, json: bool) -> Result<()> {
     let outcomes =
         in_parallel(&runs, args.parallel, |(name, scenario)| simulate(name, scenario, false, &args.report, &progress))?;
 
-    let warnings =
-        outcomes.iter().flat_map(|it| it.report.warnings.iter().map(|warning| format!("{}: {warning}", it.name)));
-    let warnings: Vec<String> = warnings.inspect(|warning| output::note(warning)).collect();
-    let runs =
-        outcomes.iter().map(|it| Run { name: &it.name, summary: &it.report.summary, warnings: &it.report.warnings });
+    let warnings = outcomes
+        .iter()
+        .flat_map(|outcome| outcome.report.warnings.iter().map(|warning| format!("{}: {warning}", outcome.name)));
+    let warnings: Vec<String> = warnings.collect();
+    for warning in &warnings {
+        output::note(warning);
+    }
+    let runs = outcomes.iter().map(|outcome| Run {
+        name: &outcome.name,
+        summary: &outcome.report.summary,
+        warnings: &outcome.report.warnings,
+    });
     let comparison = Comparison { runs: runs.collect(), traces: &traces };
     args.report.write(&outcomes, &[notes, warnings].concat())?;
     if json { output::json(&comparison) } else { print(&comparison.runs) }

@@ -89,10 +89,14 @@ impl TraceFlags {
         Ok(())
     }
 
-    /// Without its traces. With no file, it is the server as it is now.
+    /// Loads a scenario without its traces. With no file, it uses the server's current configuration.
     fn scenario(&self, file: Option<&Path>) -> Result<Scenario> {
         let file: ClusterFile = file.map(parse::yaml_file).transpose()?.unwrap_or_default();
-        Ok(self.past.iter().fold(file, |file, past| past.complete(file)).into())
+        let file = match &self.past {
+            Some(past) => past.complete(file),
+            None => file,
+        };
+        Ok(file.into())
     }
 
     fn add_to(&self, scenario: &mut Scenario) -> Result<Vec<TraceSummary>> {
@@ -101,15 +105,12 @@ impl TraceFlags {
             None => Source { path: argument.into(), workspace: None, text: None },
         };
         let options = Options { columns: self.trace_columns.clone(), ignore_time_limits: self.ignore_time_limits };
-        Ok(trace::add_to(
-            scenario,
-            &Vec::from_iter(self.trace.iter().map(source).chain(self.past.iter().map(Past::source))),
-            &options,
-        )?)
+        let sources: Vec<_> = self.trace.iter().map(source).chain(self.past.as_ref().map(Past::source)).collect();
+        Ok(trace::add_to(scenario, &sources, &options)?)
     }
 }
 
-/// Says what each trace held, and returns the same for the report.
+/// Prints a summary of each trace, and returns the summaries for the report.
 fn note_traces(traces: &[TraceSummary]) -> Vec<String> {
     let note = |TraceSummary { file, layout, jobs, skipped, flaws, warning }: &TraceSummary| {
         let skipped = skipped.iter().map(|(cause, rows)| format!("; skipped {} ({cause})", count(*rows, "row")));
@@ -126,7 +127,7 @@ fn note_traces(traces: &[TraceSummary]) -> Vec<String> {
 }
 
 impl ReportFlag {
-    /// Before a long run, and so that a slip cannot overwrite a trace or a cluster file.
+    /// Checks the report's path before a long run, and keeps a typo from overwriting a trace or a cluster file.
     fn check(&self) -> Result<()> {
         let Some(path) = &self.report else { return Ok(()) };
         let is_page =
@@ -153,10 +154,10 @@ impl ReportFlag {
     }
 }
 
-/// Counts over all the runs of one command.
+/// Tracks progress across all the runs of one command.
 struct Progress {
     listed: usize,
-    /// Jobs arrived and ended, and when that was last told.
+    /// The counts of arrived and ended jobs, and when they were last printed.
     state: Mutex<([usize; 2], Instant)>,
 }
 
@@ -166,10 +167,14 @@ impl Progress {
     }
 
     fn follow(&self, simulation: &mut Simulation) {
-        let (mut steps, mut counted) = (0, [0; 2]);
+        let mut steps = 0;
+        let mut counted = [0; 2];
         simulation.run(|arrived, ended| {
             steps = (steps + 1) % STEPS_BETWEEN_LOOKS;
-            let Some(mut state) = (steps == 0).then(|| self.state.lock().ok()).flatten() else { return };
+            if steps != 0 {
+                return;
+            }
+            let Ok(mut state) = self.state.lock() else { return };
             let (totals, last_told) = &mut *state;
             *totals = [totals[0] + arrived - counted[0], totals[1] + ended - counted[1]];
             counted = [arrived, ended];
@@ -228,7 +233,9 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     let notes = note_traces(&traces);
     let progress = Progress::new(scenario.workload.jobs.len());
     let outcome = simulate(&name_of(file.as_deref()), &scenario, !no_jobs, &page, &progress)?;
-    outcome.report.warnings.iter().for_each(|warning| output::note(warning));
+    for warning in &outcome.report.warnings {
+        output::note(warning);
+    }
     page.write(std::slice::from_ref(&outcome), &[notes, outcome.report.warnings.clone()].concat())?;
     let report = Report { traces, ..outcome.report };
     if json { output::json(&report) } else { print(report) }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Result, anyhow};
 
-/// The outcomes are in order. With no number of `threads`, there is one for each CPU.
+/// Calls `run` on each item in parallel, and returns the results in order. `threads` defaults to one for each CPU.
 pub fn in_parallel<T: Sync, U: Send>(
     runs: &[T],
     threads: Option<NonZeroUsize>,
@@ -14,10 +14,10 @@ pub fn in_parallel<T: Sync, U: Send>(
     let next = AtomicUsize::new(0);
     let work = || {
         let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&number| number < runs.len());
-        // One mistake in a file is likely to be in the other runs too.
-        Vec::from_iter(
-            numbers.map(|number| (number, run(&runs[number]).inspect_err(|_| next.store(runs.len(), Relaxed)))),
-        )
+        // Stop at the first error, since a mistake in a file is likely to affect the other runs too.
+        numbers
+            .map(|number| (number, run(&runs[number]).inspect_err(|_| next.store(runs.len(), Relaxed))))
+            .collect::<Vec<_>>()
     };
     let threads = threads.map_or_else(std::thread::available_parallelism, Ok)?.get().min(runs.len());
     let done = std::thread::scope(|scope| {

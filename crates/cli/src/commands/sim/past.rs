@@ -29,15 +29,17 @@ pub async fn print(Args { last }: Args, json: bool) -> Result<()> {
     output::bytes(trace(&connect::existing().await?, &last).await?.as_bytes())
 }
 
+/// The server's configuration and job history, fetched for a simulation.
 pub struct Past {
-    /// As it is now, with all its nodes.
+    /// The server's current configuration, with all its nodes.
     pub cluster: ClusterFile,
     trace: String,
 }
 
 impl Past {
     pub async fn fetch(last: &Duration) -> Result<Past> {
-        let (client, query) = (connect::existing().await?, ExportQuery { for_simulation: Some(true) });
+        let client = connect::existing().await?;
+        let query = ExportQuery { for_simulation: Some(true) };
         let trace = trace(&client, last).await?;
         if trace.lines().nth(1).is_none() {
             bail!("no job has been submitted and run in the last {last}; go further back with --history");
@@ -49,13 +51,14 @@ impl Past {
         Source { path: "the server's history".into(), workspace: None, text: Some(self.trace.clone()) }
     }
 
-    /// With the server's nodes and allocations, where it lists none.
+    /// Fills in the server's nodes and allocations if the file lists none.
     pub fn complete(&self, mut file: ClusterFile) -> ClusterFile {
         if file.nodes.is_empty() {
             file.nodes.clone_from(&self.cluster.nodes);
         }
         if file.allocations.is_empty() {
-            (file.allocations, file.workspaces) = (self.cluster.allocations.clone(), self.cluster.workspaces.clone());
+            file.allocations = self.cluster.allocations.clone();
+            file.workspaces = self.cluster.workspaces.clone();
         }
         file
     }
