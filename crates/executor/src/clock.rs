@@ -1,4 +1,4 @@
-//! The wall clock, and the clocks by which a step of it is noticed.
+//! The wall clock, and the clocks that detect when it is stepped.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -19,6 +19,7 @@ pub trait Clock: Send + Sync {
     }
 }
 
+/// The machine's real clock.
 pub struct SystemClock;
 
 impl Clock for SystemClock {
@@ -31,17 +32,19 @@ impl Clock for SystemClock {
     }
 }
 
+/// Returns the wall-clock time.
 pub fn now() -> Time {
     Time(std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64))
 }
 
-/// The time since this machine started. Nobody can set it, and it goes on while the machine is suspended.
+/// Returns the time since this machine booted. Nobody can set it, and it advances while the machine is suspended.
 pub fn uptime() -> Time {
     let elapsed = ClockId::CLOCK_BOOTTIME.now().expect("Linux has this clock");
     Time(Duration::from(elapsed).as_millis() as u64)
 }
 
-/// The wall clock, and when by it this machine started. The second changes only when the clock is stepped.
+/// Returns the wall-clock time, and the machine's boot time by that clock. The boot time changes only when the clock is
+/// stepped.
 pub fn now_and_boot_time() -> (Time, i64) {
     loop {
         let (before, wall, after) = (uptime(), now(), uptime());
@@ -51,14 +54,14 @@ pub fn now_and_boot_time() -> (Time, i64) {
     }
 }
 
-/// The wall clock, less any steps forward since the first call. What is deleted for its age goes by this.
+/// Returns the wall-clock time, less any forward steps since the first call. Deletion by age uses this clock.
 pub fn cautious_now() -> Time {
     static FIRST_BOOT_TIME: OnceLock<i64> = OnceLock::new();
     let (wall, boot_time) = now_and_boot_time();
     wall.shifted((FIRST_BOOT_TIME.get_or_init(|| boot_time) - boot_time).min(0))
 }
 
-/// This differs after each start of this machine.
+/// Returns an id that changes each time this machine boots.
 pub fn boot_id() -> std::io::Result<String> {
     Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }

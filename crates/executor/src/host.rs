@@ -22,7 +22,7 @@ pub fn no_such_account(name: &str) -> Refusal {
     Refusal::invalid(format!("the server's machine has no Unix account {}; create it, or name another", quoted(name)))
 }
 
-/// Finds a Unix account that a user may be mapped to, which root is not.
+/// Finds a Unix account that a user may be mapped to. Root is refused.
 pub fn account(name: &str) -> Result<User, Refusal> {
     let user = User::from_name(name).ok().flatten().ok_or_else(|| no_such_account(name))?;
     if user.uid.is_root() {
@@ -31,9 +31,9 @@ pub fn account(name: &str) -> Result<User, Refusal> {
     Ok(user)
 }
 
-/// Returns a disk's free bytes and its size, both less those that are kept for root.
-pub fn disk_room(place: &Path) -> std::io::Result<(u64, u64)> {
-    let disk = rustix::fs::statvfs(place)?;
+/// Returns the free bytes and the size of the disk that holds a path. Both exclude the blocks reserved for root.
+pub fn disk_room(path: &Path) -> std::io::Result<(u64, u64)> {
+    let disk = rustix::fs::statvfs(path)?;
     let used = disk.f_blocks.saturating_sub(disk.f_bfree);
     Ok((disk.f_bavail * disk.f_frsize, (used + disk.f_bavail) * disk.f_frsize))
 }

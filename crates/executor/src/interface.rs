@@ -20,13 +20,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{ExecutorSettings, Launch, Program, RunAs, Sampler, TerminalSize};
 
-/// An executor is given this when it is opened, and says through it what becomes of its workers.
+/// The channel on which an executor reports what happens to its workers. It is given to the executor when that opens.
 pub type Reports = tokio::sync::mpsc::UnboundedSender<Report>;
 
-/// What the server may ask of an executor. These do not change while it is open.
+/// The features that an executor supports. They do not change while it is open.
 #[derive(Clone, Copy, Default)]
 pub struct Capabilities {
-    /// The value of `--executor` that chooses it.
+    /// The value of `--executor` that selects this executor.
     pub name: &'static str,
     /// Jobs are processes on the server's machine. They have Unix accounts, and can get their submitter's environment and
     /// folder.
@@ -35,13 +35,13 @@ pub struct Capabilities {
     pub allows_pretend_nodes: bool,
     /// Each worker has a network namespace of its own, in which every port is free.
     pub has_private_ports: bool,
-    /// [`Executor::foreign_use`] and [`Executor::gpu_load`] have something to say.
+    /// Whether [`Executor::foreign_use`] and [`Executor::gpu_load`] return real data.
     pub sees_gpus: bool,
-    /// A log that is followed is worth reading again no sooner than this.
+    /// The shortest useful pause between two reads of a log that is being followed.
     pub log_poll_interval: Duration,
 }
 
-/// How an executor is set up just now, as `allot server status` shows it.
+/// An executor's current setup, as `allot server status` shows it.
 #[derive(Default)]
 pub struct ExecutorStatus {
     pub runs_images: bool,
@@ -57,15 +57,16 @@ pub struct Candidate<'a> {
     pub workspace: &'a str,
     pub program: &'a Program,
     pub environment: &'a Environment,
-    /// This is given for a job with several workers.
+    /// The job's shape, if it has several workers.
     pub gang: Option<&'a Shape>,
-    /// It will not start at once, so files that are missing now may yet appear.
+    /// Whether the job starts later, in which case files that are missing now may still appear.
     pub starts_later: bool,
 }
 
+/// Why [`Executor::check`] did not accept a job.
 pub enum CheckError {
     Refused(Refusal),
-    /// The executor cannot tell just now, for this cause.
+    /// The executor cannot check the job at the moment. The string gives the cause.
     Unavailable(String),
 }
 
@@ -75,33 +76,36 @@ impl From<Refusal> for CheckError {
     }
 }
 
+/// Why a worker is being stopped.
 #[derive(Clone, Copy, PartialEq)]
 pub enum StopIntent {
-    /// The worker is in the way, or its gang has broken. Whoever made it may want to make it again.
+    /// The worker is preempted, or its gang has broken. Whoever created it may want to create it again.
     Disruption,
-    /// Its job was cancelled, or has reached its time limit.
+    /// The worker's job was cancelled, or has reached its time limit.
     Final,
 }
 
+/// A connection to a worker's port.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// Whatever runs workers. An executor converges: repeating a call is harmless, and no call waits for a worker.
+/// A backend that runs workers. Its calls are idempotent, and none of them waits for a worker.
 ///
-/// The engine calls most of the methods that return no future from its own loop, so those must be quick, unless they say
-/// that they block. A method with a default is one that an executor can do without.
+/// The engine calls most of the methods that return no future from its own loop, so those must be quick, unless they
+/// say that they block. Methods with a default are optional.
 pub trait Executor: Send + Sync {
     // Settings and health.
 
     fn capabilities(&self) -> Capabilities;
 
-    /// This may block.
+    /// Returns the executor's current setup. This may block.
     fn status(&self) -> ExecutorStatus;
 
-    /// The engine calls this after each commit, before it has anything started or stopped.
+    /// Applies the current settings. The engine calls this after each commit, before it starts or stops anything.
     fn configure(&self, settings: &Arc<ExecutorSettings>, layout: &Layout);
 
-    /// Says why the nodes cannot be seen just now. Meanwhile nothing is placed, and no node is given up.
+    /// Returns why the nodes cannot be observed at the moment. Meanwhile nothing is placed, and no node is declared
+    /// lost.
     fn unavailable(&self) -> Option<String> {
         None
     }
@@ -119,14 +123,14 @@ pub trait Executor: Send + Sync {
         Vec::new()
     }
 
-    /// An executor has one if nodes and work can come and go without the server's doing.
+    /// Returns a reconciler, if nodes and work can come and go independently of the server.
     fn reconciler(self: Arc<Self>) -> Option<Box<dyn Reconciler>> {
         None
     }
 
     // Admission.
 
-    /// Refuses a job that could not be launched. Otherwise it returns the paths that the job needs and that are there now.
+    /// Refuses a job that could not be launched. Otherwise returns the paths that the job needs and that exist now.
     fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>>;
 
     /// Adds to a job's shape whatever its workers will bring with them, such as sidecars and constraints.
@@ -146,7 +150,7 @@ pub trait Executor: Send + Sync {
         Ok(None)
     }
 
-    /// Says what the submitter of a job that has just been accepted should know.
+    /// Returns a warning for the submitter of a job that has just been accepted.
     fn warning_for(&self, _job: &JobStatus) -> Option<String> {
         None
     }
@@ -156,16 +160,16 @@ pub trait Executor: Send + Sync {
         None
     }
 
-    // Launching, adopting and stopping. The outcome of each comes as a report.
+    // Launching, adopting and stopping. Each outcome arrives as a report.
 
-    /// Launches those of an attempt's workers that it does not know, unless it finds them running already.
+    /// Launches the attempt's workers that the executor does not know, unless it finds them running already.
     fn ensure_running(&self, launch: Launch);
 
-    /// Finds out, without starting anything, whether a launch that was refused would pass by now.
+    /// Checks, without starting anything, whether a launch that was refused would succeed now.
     fn probe(&self, launch: Launch);
 
-    /// Lists all the workers that earlier servers left. It is `None` from an executor that finds each one only when it
-    /// is asked to run or stop it, and whose reconciler removes the rest.
+    /// Lists all the workers that earlier servers left. An executor returns `None` if it finds each worker only when
+    /// asked to run or stop it. Its reconciler then removes the rest.
     fn adopted_workers(&self) -> Option<Vec<WorkerId>>;
 
     /// Whether a worker has been launched or adopted, and has not been forgotten since.
@@ -182,20 +186,21 @@ pub trait Executor: Send + Sync {
     /// Sends a worker its stop signal and lets it run on, unless that has been done already.
     fn ensure_warned(&self, worker: WorkerId);
 
-    /// Drops all that is kept of a worker but its log. The engine calls this once the worker's end is stored.
+    /// Drops all of a worker's state except its log. The engine calls this once the worker's end is stored.
     fn forget(&self, worker: WorkerId);
 
     // Logs.
 
-    /// The size past which a worker's log stops growing.
+    /// Returns the size at which a worker's log stops growing.
     fn log_limit(&self) -> u64;
 
     fn log_length(&self, worker: WorkerId) -> BoxFuture<'_, anyhow::Result<u64>>;
 
-    /// Returns some of a log's bytes from `offset` on, and none only at its present end.
+    /// Returns some of a log's bytes from `offset` on. The result is empty only at the log's current end.
     fn read_log(&self, worker: WorkerId, offset: u64) -> BoxFuture<'_, anyhow::Result<Vec<u8>>>;
 
-    /// The server calls this before a log is read, for an executor that collects some logs only on demand.
+    /// Brings a log up to date, if the executor collects it only on demand. The server calls this before it reads a
+    /// log.
     fn fetch_log<'a>(&'a self, _job: &'a Job, _worker: WorkerId) -> BoxFuture<'a, ()> {
         Box::pin(async {})
     }
@@ -205,12 +210,12 @@ pub trait Executor: Send + Sync {
 
     // Terminals and ports.
 
-    /// An executor that has no terminals refuses such jobs in [`check`](Self::check).
+    /// Writes input to a worker's terminal. An executor without terminals refuses such jobs in [`check`](Self::check).
     fn type_into(&self, _worker: WorkerId, _input: &[u8]) {}
 
     fn resize_terminal(&self, _worker: WorkerId, _size: TerminalSize) {}
 
-    /// Connects to a port on a worker's loopback. With no port given, it is the worker's `MASTER_PORT`.
+    /// Connects to a port on a worker's loopback. The default port is the worker's `MASTER_PORT`.
     fn connect(
         &self,
         worker: WorkerId,
@@ -235,13 +240,14 @@ pub trait Reconciler: Send {
     /// Returns once the cluster has changed.
     fn changed(&self) -> BoxFuture<'static, ()>;
 
-    /// When [`reconcile`](Self::reconcile) must next be called, if the cluster does not change before.
+    /// Returns when [`reconcile`](Self::reconcile) must next be called, if the cluster does not change first.
     fn next_deadline(&self) -> Option<Time>;
 
-    /// Forgets what it knew of the cell, which has just been loaded.
+    /// Discards the reconciler's view of the cell. The engine calls this when it has just loaded the cell.
     fn start_over(&mut self, cell: &Cell);
 
-    /// This comes before planning. It returns the jobs that it has made of work which others put on the cluster.
+    /// Applies the cluster's changes to the scheduler, before planning. Returns the jobs that it has created for work
+    /// which others put on the cluster.
     fn reconcile(
         &mut self,
         scheduler: &mut Scheduler,
@@ -249,6 +255,6 @@ pub trait Reconciler: Send {
         now: Time,
     ) -> Vec<(JobId, JobFile)>;
 
-    /// This comes after a commit, once its directives have been given.
+    /// Reacts to a commit, once its directives have been passed to the executor.
     fn after_commit(&mut self, scheduler: &Scheduler, outbox: &Outbox, now: Time);
 }

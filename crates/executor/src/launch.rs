@@ -18,11 +18,12 @@ pub struct Program {
     pub umask: Option<u32>,
     pub limits: ProcessLimits,
     pub signalling: Signalling,
-    /// Whether it gave `cpus` itself.
+    /// Whether the job set `cpus` explicitly.
     pub states_cpus: bool,
-    /// The paths that [`Executor::check`](crate::Executor::check) found when it was submitted. It is not launched while one is missing.
+    /// The paths that [`Executor::check`](crate::Executor::check) found at submission. The job is not launched while
+    /// one is missing.
     pub required_paths: Vec<String>,
-    /// This is set for a job that has a terminal.
+    /// The size of the job's terminal, if it has one.
     pub terminal: Option<TerminalSize>,
     pub run_as: RunAs,
 }
@@ -60,7 +61,7 @@ impl From<Ulimits> for ProcessLimits {
     }
 }
 
-/// Whose Unix account a job gets, from an executor that has the choice.
+/// The Unix account that a job runs as, on an executor that can choose.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum RunAs {
     #[default]
@@ -70,7 +71,7 @@ pub enum RunAs {
     Unmapped(String),
 }
 
-/// Where a workspace's storage is in a container. The name is ML Space's.
+/// The mount point of a workspace's storage in a container. The path is the one that ML Space uses.
 pub const STORAGE_IN_CONTAINER: &str = "/home/jovyan";
 pub const STORAGE_VARIABLE: &str = "ALLOT_STORAGE";
 
@@ -97,12 +98,13 @@ pub struct Launch<'a> {
     pub workers: Vec<LaunchWorker<'a>>,
 }
 
+/// One worker of a [`Launch`], with its node and resources.
 pub struct LaunchWorker<'a> {
     pub number: u32,
     pub machine: &'a Machine,
     pub demand: &'a Demand,
     pub gpus: &'a Devices,
-    /// It has been reported as started, so it must never be launched again.
+    /// Whether the worker has been reported as started. If so, it must never be launched again.
     pub has_started: bool,
 }
 

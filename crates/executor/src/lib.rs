@@ -26,6 +26,7 @@ pub use self::signals::*;
 pub use self::term::Term;
 pub use self::variables::*;
 
+/// Locks a mutex, and panics if it is poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("nothing panics while it holds this lock")
 }

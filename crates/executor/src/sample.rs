@@ -9,10 +9,11 @@ use allot_core::layout::Layout;
 use allot_core::resources::Devices;
 use futures_util::future::BoxFuture;
 
+/// Measures the load of workers and nodes periodically.
 pub trait Sampler: Send {
     fn sample<'a>(&'a mut self, layout: &'a Layout, workers: &'a [RunningWorker]) -> BoxFuture<'a, Sample>;
 
-    /// How long to wait before the next sample, given how long the last one took.
+    /// Returns how long to wait before the next sample, given how long the last one took.
     fn rest_after(&self, took: Duration) -> Duration;
 
     /// Whether sampling may stop until a job starts, or until someone asks for a node's load.
@@ -21,18 +22,20 @@ pub trait Sampler: Send {
 
 pub struct RunningWorker {
     pub id: WorkerId,
-    /// This is empty for a worker with a fraction, since the load of a shared GPU is no one worker's.
+    /// The GPUs that the worker has to itself. A shared GPU's load cannot be attributed to one worker.
     pub whole_gpus: Devices,
 }
 
+/// A worker's CPU use, in the form that its source gives.
 #[derive(Clone, Copy)]
 pub enum Cpu {
     /// The CPU time that the worker has used since its start.
     Seconds(f64),
-    /// The CPUs that it has lately kept busy.
+    /// The number of CPUs that the worker has recently kept busy.
     Rate(f64),
 }
 
+/// The measured use of one worker.
 #[derive(Default)]
 pub struct Reading {
     pub cpu_and_memory: Option<(Cpu, u64)>,
@@ -40,16 +43,18 @@ pub struct Reading {
     pub gpu_loads: Vec<(u16, u32)>,
 }
 
+/// The measured load of one node and its GPUs.
 #[derive(Clone, Default)]
 pub struct NodeReading {
     pub load: MachineLoad,
     pub devices: Vec<DeviceLoad>,
 }
 
+/// The readings of all workers and nodes at one moment.
 pub struct Sample {
     pub at: Instant,
     pub workers: BTreeMap<WorkerId, Reading>,
-    /// The keys are the nodes' names.
+    /// Each node's reading, by the node's name.
     pub nodes: BTreeMap<String, NodeReading>,
     /// Each sentence says why some figures are missing.
     pub unmeasured: Vec<String>,

@@ -1,4 +1,4 @@
-//! What the cluster file says to executors.
+//! The cluster file's settings for executors.
 
 use allot_api::cluster::LocalSettings;
 use allot_api::kubernetes::KubernetesSettings;
@@ -14,9 +14,10 @@ pub struct ExecutorSettings {
 }
 
 impl ExecutorSettings {
-    /// Returns these settings with what is given in place of their own.
+    /// Returns these settings, with each value that `given` sets in place of their own.
     pub fn overridden(&self, given: &ExecutorSettings) -> ExecutorSettings {
-        let (ExecutorSettings { mut local, kubernetes }, given) = (self.clone(), given.clone());
+        let ExecutorSettings { mut local, kubernetes } = self.clone();
+        let given = given.clone();
         local.storage.extend(given.local.storage);
         local.storage.retain(|_, folder| !folder.is_empty());
         let local = LocalSettings {
@@ -27,11 +28,12 @@ impl ExecutorSettings {
         ExecutorSettings { local, kubernetes: kubernetes.overridden(given.kubernetes) }
     }
 
-    /// The workspaces that have settings of their own.
+    /// Lists the workspaces that have settings of their own.
     pub fn workspaces(&self) -> impl Iterator<Item = &String> {
         self.kubernetes.workspaces.keys().chain(self.local.storage.keys())
     }
 
+    /// Drops the settings of workspaces that are not in the layout.
     pub fn keep_workspaces_of(&mut self, layout: &Layout) {
         self.kubernetes.workspaces.retain(|name, _| layout.workspaces.contains_key(name));
         self.local.storage.retain(|name, _| layout.workspaces.contains_key(name));

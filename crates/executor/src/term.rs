@@ -6,9 +6,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::uptime;
 
+/// A shared handle to one term of leadership.
 #[derive(Clone)]
 pub struct Term {
-    /// When its lease runs out, by [`uptime`].
+    /// The [`uptime`] at which the leader's lease expires.
     until: watch::Sender<Time>,
     over: CancellationToken,
 }
@@ -22,6 +23,7 @@ impl Term {
         self.until.send_replace(moment);
     }
 
+    /// Whether the lease has expired although the term has not been ended.
     pub fn has_lapsed(&self) -> bool {
         *self.until.borrow() <= uptime() && !self.over.is_cancelled()
     }

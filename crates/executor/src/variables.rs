@@ -6,18 +6,19 @@ use crate::{Launch, LaunchWorker};
 
 /// The variables that hold worker 0's address.
 pub const MASTER_ADDRESSES: [&str; 2] = ["MASTER_ADDR", "PET_MASTER_ADDR"];
-/// Below the kernel's ephemeral range, so that no outgoing connection takes the port before the job binds it.
+/// The range of `MASTER_PORT`. It is below the kernel's ephemeral range, so that no outgoing connection takes the port
+/// before the job binds it.
 pub const MASTER_PORTS: std::ops::Range<u16> = 20_000..29_400;
 
-/// What torchrun tells each process, with the name by which Lightning also knows its node. A submitter's own values of
-/// these describe another job, so they are never inherited.
+/// The variables that torchrun gives each process, plus the one by which Lightning knows its node. A submitter's own
+/// values of these describe another job, so they are never inherited.
 pub const RANK_VARIABLES: [&str; 7] =
     ["RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"];
 
 type Variables = Vec<(&'static str, String)>;
 
 impl Launch<'_> {
-    /// Who a worker is. No job can override these.
+    /// Returns the variables that identify a worker. No job can override them.
     pub fn identity(&self, worker: &LaunchWorker) -> Variables {
         let mut variables = vec![
             ("ALLOT_JOB_ID", self.job.id.to_string()),
@@ -30,9 +31,11 @@ impl Launch<'_> {
         variables
     }
 
-    /// What PyTorch and a bare `torchrun` need beside [`MASTER_ADDRESSES`]. A job's own `env` may override these.
+    /// Returns the variables that PyTorch and a bare `torchrun` need beside [`MASTER_ADDRESSES`]. A job's own `env` may
+    /// override them.
     pub fn torch_variables(&self, worker: &LaunchWorker, master_port: u16) -> Variables {
-        let (rank, workers) = (worker.number.to_string(), self.job.spec.shape.workers());
+        let rank = worker.number.to_string();
+        let workers = self.job.spec.shape.workers();
         let mut variables = vec![
             ("MASTER_PORT", master_port.to_string()),
             ("PET_MASTER_PORT", master_port.to_string()),
@@ -52,11 +55,11 @@ impl Launch<'_> {
         variables
     }
 
-    /// These hold only where the submitter, the job and its pod template all leave them unset.
+    /// Returns the variables that apply only if the submitter, the job and its pod template all leave them unset.
     pub fn default_variables(&self, worker: &LaunchWorker, in_container: bool) -> Variables {
         let asked = self.job.spec.asked.as_deref().unwrap_or(worker.demand);
         let mut variables = vec![("PYTHONUNBUFFERED", "1".to_owned())];
-        // An instance type may have stated them.
+        // The CPUs may also come from an instance type.
         if self.program.states_cpus || asked.size.cpu != WHOLE {
             variables.push(("OMP_NUM_THREADS", asked.size.cpu.div_ceil(WHOLE).max(1).to_string()));
         }

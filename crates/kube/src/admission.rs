@@ -1,4 +1,4 @@
-//! The executor's part in admitting a job that is submitted to us. Other people's pods come through the `intake`.
+//! The executor's part in admitting a submitted job. External pods are admitted in [`crate::reconcile`].
 
 use allot_core::resources::{Demand, Shape};
 use allot_core::units::WHOLE;
@@ -26,7 +26,12 @@ impl KubeState {
         let settings = self.settings();
         let Ok(site) = settings.site(workspace) else { return Ok(()) };
         let pod = site.outline(JobId(0), &shape.groups[0].demand, &settings.gpu_resource);
-        match self.client.shortfall(&site.namespace, &pod, shape.workers(), false).await.filter(|it| it.is_lasting) {
+        match self
+            .client
+            .shortfall(&site.namespace, &pod, shape.workers(), false)
+            .await
+            .filter(|shortfall| shortfall.is_permanent)
+        {
             Some(shortfall) => refuse!(NeverFits, "{}; ask for less, or have the quota raised", shortfall.cause),
             None => Ok(()),
         }

@@ -20,12 +20,12 @@ use crate::facts::{Key, Pod};
 
 const NOT_FOUND: &str = "cannot find a Kubernetes cluster; set KUBECONFIG, or run the server in a pod";
 const IN_FLIGHT: usize = 32;
-/// Longer than an admission webhook may take.
+/// The timeout of one request. It is longer than an admission webhook may take.
 pub const TIMEOUT: Duration = Duration::from_secs(40);
 pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
-/// A way to the API server, found as `kubectl` finds it.
+/// A connection to the API server, configured as `kubectl` would be.
 #[derive(Clone)]
 pub struct Connection {
     pub(crate) client: kube::Client,
@@ -45,64 +45,70 @@ impl Connection {
     fn with(mut config: kube::Config) -> anyhow::Result<Connection> {
         let url = config.cluster_url.to_string();
         // Retries are ours, so that each is made under the lease.
-        (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(5));
         // The library would take HTTPS_PROXY, which is meant for the web, and overlook NO_PROXY.
         config.proxy_url = None;
         Ok(Connection { client: config.try_into().context(NOT_FOUND)?, url })
     }
 }
 
-/// A request that failed, in the cluster's own words. It may have taken effect only if it [`may_pass`](Self::may_pass).
+/// A failed request, with the cluster's own message. The request may have taken effect only if the error
+/// [`is_transient`](Self::is_transient).
 #[derive(Debug)]
-pub struct Trouble {
-    /// 0 where no answer came.
+pub struct ApiError {
+    /// The HTTP status, or 0 if no answer came.
     pub code: u16,
     pub message: String,
-    /// How long the API server asked to be left alone.
+    /// How long the API server asked us to wait before a retry.
     pub retry_after: Duration,
 }
 
-impl fmt::Display for Trouble {
+impl fmt::Display for ApiError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl From<kube::Error> for Trouble {
-    fn from(error: kube::Error) -> Trouble {
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> ApiError {
         match error {
             kube::Error::Api(status) => {
                 let seconds = status.details.map_or(0, |details| details.retry_after_seconds);
-                Trouble { code: status.code, message: status.message, retry_after: Duration::from_secs(seconds.into()) }
+                ApiError {
+                    code: status.code,
+                    message: status.message,
+                    retry_after: Duration::from_secs(seconds.into()),
+                }
             }
-            other => Trouble::new(0, anyhow::Error::from(other).root_cause()),
+            other => ApiError::new(0, anyhow::Error::from(other).root_cause()),
         }
     }
 }
 
-impl Trouble {
-    pub fn new(code: u16, message: impl ToString) -> Trouble {
-        Trouble { code, message: message.to_string(), retry_after: Duration::ZERO }
+impl ApiError {
+    pub fn new(code: u16, message: impl ToString) -> ApiError {
+        ApiError { code, message: message.to_string(), retry_after: Duration::ZERO }
     }
 
-    pub fn silence() -> Trouble {
-        Trouble::new(0, "the API server does not answer")
+    pub fn no_answer() -> ApiError {
+        ApiError::new(0, "the API server does not answer")
     }
 
-    /// Whether it says nothing about the request, which is then worth repeating.
-    pub fn may_pass(&self) -> bool {
+    /// Whether the error is not about the request itself, which is then worth repeating.
+    pub fn is_transient(&self) -> bool {
         let lost_race_for_quota = self.code == 409 && self.message.contains("on resourcequotas");
         matches!(self.code, 0 | 401 | 408 | 429 | 500..) && !self.message.contains("failed calling webhook")
             || lost_race_for_quota
     }
 
-    /// Before the next try, given the pause before this one. It grows only while the API server is overloaded.
+    /// Returns the pause before the next try, given the last pause. It grows only while the API server is overloaded.
     pub fn pause_after(&self, last: Duration) -> Duration {
         let grown = if self.code == 429 { 2 * last } else { Duration::ZERO };
         grown.clamp(RETRY_PAUSE, LONGEST_PAUSE).max(self.retry_after)
     }
 
-    /// The object is not there, or another has taken its name.
+    /// Whether the object does not exist, or another object has taken its name.
     pub fn is_gone(&self) -> bool {
         matches!(self.code, 404 | 409)
     }
@@ -113,8 +119,9 @@ impl Trouble {
     }
 }
 
-pub type Answer<T> = Result<T, Trouble>;
+pub type ApiResult<T> = Result<T, ApiError>;
 
+/// Makes requests to the API server, a limited number at a time and only while this server holds its lease.
 pub struct Client {
     pub inner: kube::Client,
     pub term: Term,
@@ -130,12 +137,12 @@ fn body(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("Kubernetes objects always serialise")
 }
 
-/// Repeats a request until there is an answer that is about it.
-pub async fn persist<T, F: Future<Output = Answer<T>>>(mut request: impl FnMut() -> F) -> Answer<T> {
+/// Repeats a request until it succeeds or fails with an error that is not transient.
+pub async fn retry<T, F: Future<Output = ApiResult<T>>>(mut request: impl FnMut() -> F) -> ApiResult<T> {
     let mut pause = Duration::ZERO;
     loop {
         match request().await {
-            Err(trouble) if trouble.may_pass() => pause = trouble.pause_after(pause),
+            Err(error) if error.is_transient() => pause = error.pause_after(pause),
             answer => return answer,
         }
         tokio::time::sleep(pause).await;
@@ -153,34 +160,34 @@ impl Client {
         self.slots.available_permits() < IN_FLIGHT / 2
     }
 
-    /// The request is built once it has a slot, so that thousands that wait cost little.
-    pub async fn call<T: DeserializeOwned>(&self, build: impl FnOnce() -> Built) -> Answer<T> {
+    /// Sends a request. It is built only once it has a slot, so that thousands of waiting calls cost little.
+    pub async fn call<T: DeserializeOwned>(&self, build: impl FnOnce() -> Built) -> ApiResult<T> {
         let _slot = self.slots.acquire().await;
         self.term.in_force().await;
-        let request = build().map_err(|error| Trouble::new(400, error))?;
+        let request = build().map_err(|error| ApiError::new(400, error))?;
         let answer = Box::pin(tokio::time::timeout(TIMEOUT, self.inner.request(request))).await;
-        Ok(answer.map_err(|_| Trouble::silence())??)
+        Ok(answer.map_err(|_| ApiError::no_answer())??)
     }
 
-    async fn call_for_pod(&self, build: impl FnOnce() -> Built) -> Answer<Pod> {
+    async fn call_for_pod(&self, build: impl FnOnce() -> Built) -> ApiResult<Pod> {
         Ok(Pod::of(*self.call::<Box<core::Pod>>(build).await?, &self.identity))
     }
 
-    pub async fn create(&self, kind: &str, namespace: &str, object: &Value, dry_run: bool) -> Answer<()> {
+    pub async fn create(&self, kind: &str, namespace: &str, object: &Value, dry_run: bool) -> ApiResult<()> {
         let options = PostParams { dry_run, ..PostParams::default() };
         self.call::<IgnoredAny>(|| path(kind, namespace).create(&options, body(object))).await.map(drop)
     }
 
-    pub async fn create_pod(&self, namespace: &str, pod: &core::Pod, dry_run: bool) -> Answer<Pod> {
+    pub async fn create_pod(&self, namespace: &str, pod: &core::Pod, dry_run: bool) -> ApiResult<Pod> {
         let options = PostParams { dry_run, ..PostParams::default() };
         self.call_for_pod(|| path("pods", namespace).create(&options, body(pod))).await
     }
 
-    pub async fn pod(&self, key: &Key) -> Answer<Pod> {
+    pub async fn pod(&self, key: &Key) -> ApiResult<Pod> {
         self.call_for_pod(|| path("pods", &key.namespace).get(&key.name, &GetParams::default())).await
     }
 
-    pub async fn bind(&self, pod: &Pod, node: &str) -> Answer<()> {
+    pub async fn bind(&self, pod: &Pod, node: &str) -> ApiResult<()> {
         let Key { namespace, name } = &pod.key;
         let build = || {
             let binding = json!({"metadata": {"name": name, "uid": pod.uid}, "target": {"kind": "Node", "name": node}});
@@ -189,8 +196,9 @@ impl Client {
         self.call::<IgnoredAny>(build).await.map(drop)
     }
 
-    /// A grace of 0 would be a force delete, which gives the pod's room away while it still runs.
-    pub async fn delete_pod(&self, pod: &Pod, kill_at: Time) -> Answer<()> {
+    /// Deletes a pod with at least a second of grace. A grace of 0 would be a force delete, which frees the pod's
+    /// resources while it still runs.
+    pub async fn delete_pod(&self, pod: &Pod, kill_at: Time) -> ApiResult<()> {
         let build = || {
             let grace = (kill_at - allot_executor::now()).max(Span::secs(1)).0.div_ceil(1000);
             let options = DeleteParams {
@@ -203,15 +211,15 @@ impl Client {
         self.call::<IgnoredAny>(build).await.map(drop)
     }
 
-    /// `guard` is what its metadata must still have.
-    pub async fn set_condition(&self, key: &Key, guard: Value, condition: Value) -> Answer<()> {
+    /// Sets a condition on a pod, provided that its metadata still has the values in `guard`.
+    pub async fn set_condition(&self, key: &Key, guard: Value, condition: Value) -> ApiResult<()> {
         let patch = Patch::Strategic(json!({"metadata": guard, "status": {"conditions": [condition]}}));
         let build =
             || path("pods", &key.namespace).patch_subresource("status", &key.name, &PatchParams::default(), &patch);
         self.call::<IgnoredAny>(build).await.map(drop)
     }
 
-    pub async fn patch(&self, of: Request, name: &str, patch: Value) -> Answer<()> {
+    pub async fn patch(&self, of: Request, name: &str, patch: Value) -> ApiResult<()> {
         self.call::<IgnoredAny>(|| of.patch(name, &PatchParams::default(), &Patch::Strategic(patch))).await.map(drop)
     }
 }
@@ -220,7 +228,7 @@ impl Client {
 mod tests {
     use super::*;
 
-    fn refusal(status: Value) -> Trouble {
+    fn refusal(status: Value) -> ApiError {
         kube::Error::Api(serde_json::from_value(status).unwrap()).into()
     }
 
@@ -228,13 +236,13 @@ mod tests {
     fn an_overloaded_api_server_gets_the_rest_that_it_asks_for_and_then_more() {
         let busy = refusal(json!({"code": 429, "details": {"retryAfterSeconds": 3}}));
         let pauses = std::iter::successors(Some(Duration::ZERO), |&last| Some(busy.pause_after(last)));
-        assert_eq!(Vec::from_iter(pauses.map(|pause| pause.as_secs()).take(6)), [0, 3, 6, 12, 16, 16]);
-        assert_eq!(Trouble::silence().pause_after(LONGEST_PAUSE), RETRY_PAUSE);
+        assert_eq!(pauses.map(|pause| pause.as_secs()).take(6).collect::<Vec<_>>(), [0, 3, 6, 12, 16, 16]);
+        assert_eq!(ApiError::no_answer().pause_after(LONGEST_PAUSE), RETRY_PAUSE);
     }
 
     #[test]
     fn a_race_for_a_quota_is_not_taken_for_an_object_that_exists() {
-        let conflict = |message| refusal(json!({"code": 409, "message": message})).may_pass();
+        let conflict = |message| refusal(json!({"code": 409, "message": message})).is_transient();
         assert!(conflict(r#"Operation cannot be fulfilled on resourcequotas "gpus": the object has been modified"#));
         assert!(!conflict(r#"secrets "allot-1" already exists"#));
     }

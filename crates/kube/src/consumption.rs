@@ -14,7 +14,7 @@ use crate::executor::KubeState;
 use crate::facts::Key;
 use crate::lock;
 
-/// metrics-server itself sends everything at once.
+/// The page size of a list. metrics-server itself ignores it, and sends everything at once.
 const PAGE: u32 = 2000;
 
 #[derive(Deserialize)]
@@ -25,7 +25,7 @@ struct Container {
 #[derive(Deserialize)]
 struct Metrics {
     metadata: ObjectMeta,
-    /// A node has the first, and a pod the second.
+    /// A node has `usage`, and a pod has `containers`.
     usage: Option<BTreeMap<String, String>>,
     containers: Option<Vec<Container>>,
 }
@@ -36,7 +36,7 @@ struct Page {
     items: Option<Vec<Metrics>>,
 }
 
-/// Of a pod, or with an empty namespace of a node.
+/// The CPU and memory use of a pod or a node. A node's namespace is empty.
 pub struct Consumption {
     pub namespace: String,
     pub name: String,
@@ -46,7 +46,8 @@ pub struct Consumption {
 
 impl Consumption {
     fn of(Metrics { metadata, usage, containers }: Metrics) -> Option<Consumption> {
-        let parts = Vec::from_iter(usage.into_iter().chain(containers.into_iter().flatten().map(|it| it.usage)));
+        let parts: Vec<_> =
+            usage.into_iter().chain(containers.into_iter().flatten().map(|container| container.usage)).collect();
         let sum = |name: &str, unit| {
             let amounts = parts.iter().map(|usage| quantity::kubernetes(usage.get(name)?, unit));
             amounts.reduce(|a, b| Some(a?.saturating_add(b?)))?
@@ -57,15 +58,16 @@ impl Consumption {
 }
 
 impl KubeState {
-    /// `kind` is `pods` or `nodes`. The error names the cause and the remedy.
+    /// Lists the use of all `pods` or all `nodes`, as `kind` says. The error names the cause and the remedy.
     pub async fn consumption(&self, kind: &str) -> Result<Vec<Consumption>, String> {
-        let (mut all, mut options) = (Vec::new(), ListParams::default().limit(PAGE));
+        let mut all = Vec::new();
+        let mut options = ListParams::default().limit(PAGE);
         loop {
             let list = || Request::new(format!("/apis/metrics.k8s.io/v1beta1/{kind}")).list(&options);
-            let page: Page = self.client.call(list).await.map_err(|trouble| match trouble.code {
+            let page: Page = self.client.call(list).await.map_err(|error| match error.code {
                 404 => "the cluster has no Metrics API; install metrics-server".to_owned(),
                 403 => "the server may not list `pods` and `nodes` in metrics.k8s.io; grant it that".to_owned(),
-                _ => format!("the Metrics API failed ({trouble}); check metrics-server"),
+                _ => format!("the Metrics API failed ({error}); check metrics-server"),
             })?;
             all.extend(page.items.into_iter().flatten().filter_map(Consumption::of));
             options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -75,8 +77,8 @@ impl KubeState {
         }
     }
 
-    /// A pod's node, and its worker if it is one of ours.
-    pub fn whereabouts(&self, namespace: &str, name: &str) -> (Option<String>, Option<WorkerId>) {
+    /// Returns a pod's node, and its worker if the pod is one of ours.
+    pub fn node_and_worker(&self, namespace: &str, name: &str) -> (Option<String>, Option<WorkerId>) {
         let cache = lock(&self.cache);
         cache.pods.get(&Key::new(namespace, name)).map_or((None, None), |pod| (pod.node.clone(), pod.worker))
     }

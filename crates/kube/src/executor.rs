@@ -1,4 +1,4 @@
-//! The executor's front: which workers exist, each with a task of its own.
+//! The Kubernetes [`Executor`]: it knows which workers exist, and runs a task for each.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -24,7 +24,7 @@ use tokio::sync::mpsc;
 use tokio::sync::{Notify, watch};
 
 use crate::cache::Cache;
-use crate::client::{Answer, Client, Connection, Trouble, path, persist};
+use crate::client::{ApiError, ApiResult, Client, Connection, path, retry};
 use crate::facts::{Key, Pod};
 use crate::notices::{self, Notice};
 use crate::reconcile::KubeReconciler;
@@ -34,8 +34,8 @@ use crate::{FINALIZER, Identity, Prometheus, Settings};
 
 const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
-/// What the executor's tasks and the intake have in common. No two of its locks are held at once, but for `mirror`
-/// and then any other.
+/// The state that the executor's tasks and the reconciler share. No two of its locks are held at once, except that any
+/// other may be taken while `cache` is held.
 pub struct KubeState {
     pub client: Client,
     pub cache: Mutex<Cache>,
@@ -46,17 +46,17 @@ pub struct KubeState {
     pub logs: Arc<dyn LogStore>,
     pub prometheus: Option<Prometheus>,
     connection: Connection,
-    /// That of each live job made of other people's pods.
+    /// The origin of each live job that consists of external pods.
     pub origins: Mutex<FxHashMap<JobId, Origin>>,
     /// The settings in force, as they were given and as they were resolved.
     settings: Mutex<Option<(Arc<ExecutorSettings>, Arc<Settings>)>>,
-    /// Why the mirror cannot be trusted just now, by who says so.
-    troubles: Mutex<BTreeMap<&'static str, String>>,
+    /// The reasons why the cache cannot be trusted at the moment, by the watch or ping that reported each.
+    outages: Mutex<BTreeMap<&'static str, String>>,
     /// Every worker from its launch until its end is stored.
     workers: Mutex<FxHashMap<WorkerId, watch::Sender<Desired>>>,
-    /// Workers that are stopped for good, and not merely disturbed.
+    /// The workers that are stopped with [`StopIntent::Final`].
     pub unwanted: Mutex<FxHashSet<WorkerId>>,
-    /// The UIDs of pods that are being taken away.
+    /// The UIDs of the pods that are being removed.
     removing: Mutex<FxHashSet<String>>,
 }
 
@@ -65,7 +65,7 @@ impl KubeState {
         lock(&self.settings).as_ref().map(|(_, resolved)| resolved.clone()).unwrap_or_default()
     }
 
-    /// Resolving reads every pod template, so it is spared for the settings in force.
+    /// Resolves settings. That reads every pod template, so the result for the settings in force is reused.
     pub fn resolve(&self, given: &Arc<ExecutorSettings>) -> Result<Arc<Settings>, Refusal> {
         let in_force = lock(&self.settings).clone();
         match in_force {
@@ -74,17 +74,17 @@ impl KubeState {
         }
     }
 
-    /// Says why nothing can be placed just now.
+    /// Returns why nothing can be placed at the moment.
     pub fn unavailable(&self) -> Option<String> {
-        self.unreachable().or_else(|| lock(&self.troubles).values().next().cloned())
+        self.unreachable().or_else(|| lock(&self.outages).values().next().cloned())
     }
 
-    /// Says the same, but only if the cause is that the API server does not answer.
+    /// Returns the error if the API server does not answer.
     pub fn unreachable(&self) -> Option<String> {
-        lock(&self.troubles).get(crate::watch::PING).cloned()
+        lock(&self.outages).get(crate::watch::PING).cloned()
     }
 
-    /// The cluster's nodes. One that has left stays for as long as work may still be on it.
+    /// Returns the cluster's nodes. A node that has left stays listed for as long as work may still be on it.
     pub fn machines(&self, settings: &Settings, cell: &Cell) -> Vec<Machine> {
         let cache = lock(&self.cache);
         let present = cache.nodes.iter().map(|(name, node)| node.machine(name, &settings.gpu_resource));
@@ -95,55 +95,61 @@ impl KubeState {
         present.chain(gone.map(|(_, node)| node.machine.clone())).collect()
     }
 
-    pub fn set_trouble(&self, source: &'static str, trouble: Option<String>) {
-        let mut troubles = lock(&self.troubles);
-        match (troubles.remove(source), &trouble) {
-            (None, Some(trouble)) => tracing::warn!("nothing is placed on the cluster for now: {trouble}"),
-            (Some(_), None) if troubles.is_empty() => {
+    /// Records or clears one source's reason to distrust the cache. The engine is woken when the last reason is
+    /// cleared.
+    pub fn set_outage(&self, source: &'static str, cause: Option<String>) {
+        let mut outages = lock(&self.outages);
+        match (outages.remove(source), &cause) {
+            (None, Some(cause)) => tracing::warn!("nothing is placed on the cluster for now: {cause}"),
+            (Some(_), None) if outages.is_empty() => {
                 tracing::info!("the cluster can be used again");
                 self.changed.notify_one();
             }
             _ => {}
         }
-        troubles.extend(trouble.map(|trouble| (source, trouble)));
+        if let Some(cause) = cause {
+            outages.insert(source, cause);
+        }
     }
 
     pub fn knows(&self, worker: WorkerId) -> bool {
         lock(&self.workers).contains_key(&worker)
     }
 
-    /// Deletes a pod that no worker needs, and lets its record go.
+    /// Deletes a pod that no worker needs, and removes our finalizer from it.
     pub fn remove(self: &Arc<KubeState>, pod: Arc<Pod>) {
         if pod.deletion.is_some() && !pod.has_finalizer || !lock(&self.removing).insert(pod.uid.clone()) {
             return;
         }
         let shared = self.clone();
         self.client.term.spawn(async move {
-            while let Some(trouble) = shared.try_to_remove(&pod).await.err().filter(|trouble| !trouble.is_gone()) {
-                tracing::warn!("pod {} could not be removed, which will be tried again: {trouble}", pod.key);
+            while let Some(error) = shared.try_to_remove(&pod).await.err().filter(|error| !error.is_gone()) {
+                tracing::warn!("pod {} could not be removed, which will be tried again: {error}", pod.key);
                 tokio::time::sleep(REMOVE_AGAIN_AFTER).await;
             }
             lock(&shared.removing).remove(&pod.uid);
         });
     }
 
-    async fn try_to_remove(&self, pod: &Pod) -> Answer<()> {
-        let (client, Key { namespace, name }) = (&self.client, &pod.key);
+    async fn try_to_remove(&self, pod: &Pod) -> ApiResult<()> {
+        let client = &self.client;
+        let Key { namespace, name } = &pod.key;
         if pod.deletion.is_none() {
-            persist(|| client.delete_pod(pod, Time(0))).await?;
+            retry(|| client.delete_pod(pod, Time(0))).await?;
         }
         if pod.has_finalizer {
             let patch = json!({"metadata": {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
-            persist(|| client.patch(path("pods", namespace), name, patch.clone())).await?;
+            retry(|| client.patch(path("pods", namespace), name, patch.clone())).await?;
         }
         Ok(())
     }
 }
 
+/// The arguments of [`KubeExecutor::open`].
 pub struct KubeOptions {
     pub connection: Connection,
     pub identity: Identity,
-    /// Where the database is, unless servers share it. This tells the original from a copy.
+    /// The database's location, unless several servers share it. It tells the original from a copy.
     pub holder: Option<String>,
     pub prometheus: Option<Prometheus>,
     pub logs: Arc<dyn LogStore>,
@@ -151,20 +157,21 @@ pub struct KubeOptions {
     pub term: Term,
 }
 
+/// The executor that runs workers as pods.
 pub struct KubeExecutor(pub(crate) Arc<KubeState>);
 
 impl KubeExecutor {
-    /// Returns once it has seen the whole cluster.
+    /// Starts the watches, and returns once they have listed the whole cluster.
     pub async fn open(options: KubeOptions) -> anyhow::Result<KubeExecutor> {
         let KubeOptions { connection, identity, holder, prometheus, logs, reports, term } = options;
-        let (notices, to_post) = mpsc::channel(notices::KEPT);
+        let (notices, to_post) = mpsc::channel(notices::QUEUE_CAPACITY);
         let shared = Arc::new(KubeState {
             client: Client::new(&connection, term.clone(), identity),
             cache: Mutex::default(),
             changed: Notify::new(),
             origins: Mutex::default(),
             settings: Mutex::default(),
-            troubles: Mutex::default(),
+            outages: Mutex::default(),
             workers: Mutex::default(),
             unwanted: Mutex::default(),
             removing: Mutex::default(),
@@ -182,37 +189,39 @@ impl KubeExecutor {
         Ok(KubeExecutor(shared))
     }
 
-    /// Brings the stored log of someone else's pod up to date, and keeps it so. Our own pods' always are.
+    /// Brings the stored log of an external pod up to date, and keeps it so. Our own pods' logs are always copied.
     async fn copy_log(&self, job: &Job, worker: WorkerId) {
         let Some(pod) = job.spec.origin.external_workers().get(worker.worker as usize) else { return };
         let desired = lock(&self.0.workers).get(&worker).cloned();
         if desired.as_ref().is_none_or(|desired| !desired.borrow().log) {
             let Some(pod) = lock(&self.0.cache).pod(&pod.into(), &pod.uid).cloned() else { return };
             Copier::new(self.0.clone(), worker, &pod).catch_up().await;
-            desired.iter().for_each(|desired| desired.send_modify(|desired| desired.log = true));
+            if let Some(desired) = &desired {
+                desired.send_modify(|desired| desired.log = true);
+            }
         }
     }
 
-    /// This goes through the API server, so it works from outside the cluster too.
+    /// Forwards a pod's port through the API server, so it works from outside the cluster too.
     async fn forward_port(&self, worker: WorkerId, port: Option<u16>) -> anyhow::Result<Box<dyn Stream>> {
         let port = port.unwrap_or_else(|| crate::template::master_port(worker));
         let (Key { namespace, name }, _) = self.find(worker).context("it has no pod")?;
         let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.0.client.inner.clone(), &namespace);
         let mut tunnel = pods.portforward(&name, &[port]).await?;
-        let (stream, fault) =
-            (tunnel.take_stream(port).context("its port was not forwarded")?, tunnel.take_error(port));
+        let stream = tunnel.take_stream(port).context("its port was not forwarded")?;
+        let fault = tunnel.take_error(port);
         self.0.client.term.spawn(async move {
             _ = tokio::join!(OptionFuture::from(fault), tunnel.join());
         });
         Ok(Box::new(stream))
     }
 
-    /// The key and, if it is someone else's, the UID of a worker's pod, where one is known.
+    /// Returns the key of a worker's pod if one is known, with the pod's UID if it is external.
     fn find(&self, worker: WorkerId) -> Option<(Key, Option<String>)> {
-        let outside = lock(&self.0.origins)
+        let external = lock(&self.0.origins)
             .get(&worker.job)
-            .and_then(|it| it.external_workers().get(worker.worker as usize).cloned());
-        match outside {
+            .and_then(|origin| origin.external_workers().get(worker.worker as usize).cloned());
+        match external {
             Some(pod) => Some((Key::from(&pod), Some(pod.uid))),
             None => Some((lock(&self.0.cache).of_worker.get(&worker)?.first()?.key.clone(), None)),
         }
@@ -237,7 +246,9 @@ impl KubeExecutor {
         match known {
             Some(desired) => desired.send_modify(|desired| {
                 desired.kill_at.get_or_insert(kill_at);
-                desired.must_not_save |= must_not_save;
+                if must_not_save {
+                    desired.must_not_save = true;
+                }
             }),
             None => match self.find(worker) {
                 Some(found) => self.track(worker, found, None, Some(kill_at), must_not_save),
@@ -310,7 +321,8 @@ impl Executor for KubeExecutor {
         request: &mut Request,
         shape: &mut Shape,
     ) -> Result<(), Refusal> {
-        let (workspace, group) = (request.workspace.as_deref().unwrap_or_default(), &mut shape.groups[0]);
+        let workspace = request.workspace.as_deref().unwrap_or_default();
+        let group = &mut shape.groups[0];
         let settings = self.0.resolve(settings)?;
         let demand = self.0.pod_demand(&settings, workspace, id, program, (group.workers, &group.demand))?;
         request.asked = Some(std::mem::replace(&mut group.demand, demand).into());
@@ -324,14 +336,15 @@ impl Executor for KubeExecutor {
     }
 
     fn ensure_running(&self, launch: Launch) {
-        let (settings, identity) = (self.0.settings(), &self.0.client.identity);
+        let settings = self.0.settings();
+        let identity = &self.0.client.identity;
         let workers: Vec<_> = launch.workers.iter().filter(|worker| !self.knows(launch.id(worker))).collect();
         let gang = Gang::new(workers.len(), workers.first().is_some_and(|first| first.number == 0));
         for worker in workers {
             let id = launch.id(worker);
             let mut plan = Plan::new(worker, gang.clone());
             let found = match (self.find(id), settings.site(&launch.job.spec.workspace)) {
-                (Some(outside @ (_, Some(_))), _) => outside,
+                (Some(external @ (_, Some(_))), _) => external,
                 (found, Ok(site)) => {
                     plan.make(&launch, worker, |has_secret| {
                         site.pod(&launch, worker, identity, &settings.gpu_resource, has_secret)
@@ -349,24 +362,29 @@ impl Executor for KubeExecutor {
     }
 
     fn probe(&self, launch: Launch) {
-        let (shared, settings, job) = (self.0.clone(), self.0.settings(), launch.job.id);
+        let shared = self.0.clone();
+        let settings = self.0.settings();
+        let job = launch.job.id;
         let has_secret = !launch.environment.stated.is_empty() || launch.workers.len() > 1;
         let workers = launch.job.spec.shape.workers();
-        let nobody = Identity { instance: "probe".to_owned(), ..Identity::default() };
+        let probe_identity = Identity { instance: "probe".to_owned(), ..Identity::default() };
         let trial = settings.site(&launch.job.spec.workspace).map(|site| {
-            (site.namespace.clone(), site.pod(&launch, &launch.workers[0], &nobody, &settings.gpu_resource, has_secret))
+            (
+                site.namespace.clone(),
+                site.pod(&launch, &launch.workers[0], &probe_identity, &settings.gpu_resource, has_secret),
+            )
         });
         self.0.client.term.spawn(async move {
             let tried = async {
-                let (namespace, pod) = trial.map_err(|refusal| Trouble::new(0, refusal.message))?;
+                let (namespace, pod) = trial.map_err(|refusal| ApiError::new(0, refusal.message))?;
                 shared.client.create_pod(&namespace, &pod, true).await?;
                 if let Some(shortfall) = shared.client.shortfall(&namespace, &pod, workers, has_secret).await {
-                    return Err(Trouble::new(0, shortfall.cause));
+                    return Err(ApiError::new(0, shortfall.cause));
                 }
                 let secret = json!({"metadata": {"name": pod.metadata.name}});
                 if has_secret { shared.client.create("secrets", &namespace, &secret, true).await } else { Ok(()) }
             };
-            _ = shared.reports.send(Report::Probed(job, tried.await.map_err(Trouble::rejection)));
+            _ = shared.reports.send(Report::Probed(job, tried.await.map_err(ApiError::rejection)));
         });
     }
 
@@ -391,14 +409,18 @@ impl Executor for KubeExecutor {
 
     fn ensure_warned(&self, worker: WorkerId) {
         let known = lock(&self.0.workers).get(&worker).cloned();
-        known.iter().for_each(|desired| desired.send_modify(|desired| desired.warning = true));
+        if let Some(desired) = known {
+            desired.send_modify(|desired| desired.warning = true);
+        }
     }
 
     fn forget(&self, worker: WorkerId) {
         lock(&self.0.workers).remove(&worker);
         lock(&self.0.unwanted).remove(&worker);
         let pods = lock(&self.0.cache).of_worker.get(&worker).cloned();
-        pods.into_iter().flatten().for_each(|pod| self.0.remove(pod));
+        for pod in pods.unwrap_or_default() {
+            self.0.remove(pod);
+        }
     }
 
     fn log_limit(&self) -> u64 {

@@ -29,7 +29,7 @@ impl Client {
         self.call::<Lease>(|| path.get(&name, &GetParams::default())).await.ok()?.spec
     }
 
-    /// A failure is left for `doctor` to name, since jobs can run without the Lease.
+    /// Renews the Lease. A failure is left for `doctor` to report, since jobs can run without the Lease.
     async fn renew_lease(&self, holder: &str) {
         let (path, name) = self.lease();
         let now = k8s_openapi::jiff::Timestamp::from_millisecond(allot_executor::now().0 as i64).unwrap_or_default();

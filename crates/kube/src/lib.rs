@@ -1,7 +1,8 @@
-//! Runs workers as pods, and schedules other people's pods under the same rules.
+//! Runs workers as pods, and schedules external pods under the same rules. An external pod is one that someone else
+//! created, with allot as its `schedulerName`.
 //!
-//! Watches keep a [`mirror`] of the cluster. In each turn of the engine the [`intake`] brings the scheduler in line with
-//! it, and after the commit the [`KubeExecutor`] gives each worker a task that sees its pod through.
+//! Watches keep a `cache` of the cluster. In each step of the engine, `reconcile` brings the scheduler in line with it.
+//! After the commit, the [`KubeExecutor`] gives each worker a task that follows its pod to the end.
 
 mod admission;
 mod cache;
@@ -33,14 +34,15 @@ pub use self::settings::Settings;
 
 /// The `schedulerName` of the pods that we place.
 const SCHEDULER: &str = "allot";
-/// Labels of a worker's pod: which database it belongs to, and its job.
+/// These labels name the database, the job and the worker that a pod belongs to.
 const INSTANCE_LABEL: &str = "allot/instance";
 const JOB_LABEL: &str = "allot/job";
 const WORKER_LABEL: &str = "allot/worker";
+/// The annotation that holds a pod's [`Identity::seal`].
 const SEAL: &str = "allot/seal";
 /// Marks a pod that we delete only because its other containers outlive the job's.
 const DONE: &str = "allot/done";
-/// Set on a pod when it is warned of its time limit: whether any process took the signal.
+/// Marks a pod that has been warned of its time limit. The value says whether any process received the signal.
 const WARNED: &str = "allot/warned";
 /// Keeps a worker's pod until its result is committed.
 const FINALIZER: &str = "allot/result";

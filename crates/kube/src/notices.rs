@@ -11,20 +11,21 @@ use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
 use crate::{SCHEDULER, lock};
 
-/// Past this many in hand, new ones are dropped.
-pub const KEPT: usize = 20_000;
-const AT_ONCE: usize = 4;
+/// The capacity of the queue of notices. New notices are dropped while it is full.
+pub const QUEUE_CAPACITY: usize = 20_000;
+const CONCURRENCY: usize = 4;
 const LONGEST_MESSAGE: usize = 1000;
 
 pub enum EventReason {
     Scheduled,
-    /// With whether more nodes would help, which has a cluster autoscaler add some.
+    /// The pod waits. `lacks_room` says that more nodes would help, which makes a cluster autoscaler add some.
     Waiting {
         lacks_room: bool,
     },
     Preempted,
 }
 
+/// An event that waits to be written for a pod.
 pub struct Notice {
     key: Key,
     uid: String,
@@ -34,7 +35,8 @@ pub struct Notice {
 }
 
 impl KubeState {
-    pub fn tell(&self, pod: &Pod, reason: EventReason, message: &str) {
+    /// Queues an event for a pod.
+    pub fn post_event(&self, pod: &Pod, reason: EventReason, message: &str) {
         let message = message.chars().take(LONGEST_MESSAGE).collect();
         _ = self.notices.try_send(Notice {
             key: pod.key.clone(),
@@ -72,13 +74,13 @@ impl KubeState {
             "type": kind, "reason": reason, "message": message, "source": {"component": SCHEDULER},
             "firstTimestamp": at, "lastTimestamp": at, "count": 1,
         });
-        if let Err(trouble) = self.client.create("events", &key.namespace, &event, false).await {
-            tracing::debug!("an event for pod {key} was not written: {trouble}");
+        if let Err(error) = self.client.create("events", &key.namespace, &event, false).await {
+            tracing::debug!("an event for pod {key} was not written: {error}");
         }
     }
 }
 
 pub async fn keep_posting(shared: Arc<KubeState>, mut notices: mpsc::Receiver<Notice>) {
     let notices = futures_util::stream::poll_fn(|context| notices.poll_recv(context));
-    notices.for_each_concurrent(AT_ONCE, |notice| shared.post(notice)).await;
+    notices.for_each_concurrent(CONCURRENCY, |notice| shared.post(notice)).await;
 }

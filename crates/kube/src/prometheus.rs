@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A client of Prometheus's query API.
 #[derive(Clone)]
 pub struct Prometheus {
     http: reqwest::Client,
@@ -25,6 +26,7 @@ struct Data {
     result: Vec<Value>,
 }
 
+/// One series of a query's result.
 #[derive(Deserialize)]
 pub struct Value {
     metric: BTreeMap<String, String>,

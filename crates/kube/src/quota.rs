@@ -7,13 +7,15 @@ use kube::api::{ListParams, ObjectList};
 
 use crate::client::{Client, path};
 
+/// A ResourceQuota's lack of room for a gang.
 pub struct Shortfall {
     pub cause: String,
-    /// The quota would be too small even if nothing else used it.
-    pub is_lasting: bool,
+    /// Whether the quota would be too small even if nothing else used it.
+    pub is_permanent: bool,
 }
 
-/// In thousandths: what one pod and its Secret count against a key of a quota, leaving out its init containers.
+/// Returns, in thousandths, what one pod and its Secret count against a key of a quota. Init containers count only if
+/// they are sidecars.
 fn charge(pod: &Pod, key: &str, has_secret: bool) -> u64 {
     let (is_limit, resource) = match key.split_once('.') {
         _ if ["pods", "count/pods"].contains(&key) => return WHOLE,
@@ -23,7 +25,7 @@ fn charge(pod: &Pod, key: &str, has_secret: bool) -> u64 {
         _ => (false, key),
     };
     let amounts = pod.spec.iter().flat_map(|spec| {
-        let sidecars = spec.init_containers.iter().flatten().filter(|it| it.restart_policy.is_some());
+        let sidecars = spec.init_containers.iter().flatten().filter(|container| container.restart_policy.is_some());
         spec.containers.iter().chain(sidecars).filter_map(|container| {
             let resources = container.resources.as_ref()?;
             let request = resources.requests.as_ref().and_then(|all| all.get(resource)).filter(|_| !is_limit);
@@ -34,13 +36,15 @@ fn charge(pod: &Pod, key: &str, has_secret: bool) -> u64 {
 }
 
 impl Client {
-    /// `None` also where the quotas cannot be read, and for those with scopes. The API server still enforces them.
+    /// Returns a quota's lack of room for `workers` such pods. Quotas that have scopes or cannot be read are skipped,
+    /// and the API server still enforces them.
     pub async fn shortfall(&self, namespace: &str, pod: &Pod, workers: u32, has_secret: bool) -> Option<Shortfall> {
         let list =
             self.call::<ObjectList<ResourceQuota>>(|| path("resourcequotas", namespace).list(&ListParams::default()));
         let mut shortfalls = Vec::new();
         for quota in list.await.ok()? {
-            let (spec, name) = (quota.spec.unwrap_or_default(), quota.metadata.name.unwrap_or_default());
+            let spec = quota.spec.unwrap_or_default();
+            let name = quota.metadata.name.unwrap_or_default();
             let used = quota.status.and_then(|status| status.used).unwrap_or_default();
             for (key, hard) in
                 spec.hard.iter().flatten().filter(|_| spec.scopes.is_none() && spec.scope_selector.is_none())
@@ -54,10 +58,10 @@ impl Client {
                         "its pods need {needs} of `{key}`, and ResourceQuota `{name}` allows {}, with {taken} in use",
                         hard.0
                     );
-                    shortfalls.push(Shortfall { cause, is_lasting: needed > most });
+                    shortfalls.push(Shortfall { cause, is_permanent: needed > most });
                 }
             }
         }
-        shortfalls.into_iter().max_by_key(|it| it.is_lasting)
+        shortfalls.into_iter().max_by_key(|shortfall| shortfall.is_permanent)
     }
 }

@@ -7,7 +7,7 @@ use kube::Api;
 use kube::api::PostParams;
 use serde_json::json;
 
-use crate::client::{Answer, Trouble};
+use crate::client::{ApiError, ApiResult};
 use crate::{Connection, Settings};
 
 /// A group, its resources and the verbs on each.
@@ -30,8 +30,8 @@ const IN_WORKSPACES: [Rule; 6] = [
 ];
 
 impl Connection {
-    /// Returns the right in words if it is lacking.
-    async fn lacks(&self, namespace: Option<&str>, group: &str, path: &str, verb: &str) -> Answer<Option<String>> {
+    /// Checks one permission, and returns it in words if the account lacks it.
+    async fn lacks(&self, namespace: Option<&str>, group: &str, path: &str, verb: &str) -> ApiResult<Option<String>> {
         let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
         let right = json!({
             "namespace": namespace, "group": group, "resource": resource, "subresource": subresource, "verb": verb,
@@ -42,7 +42,7 @@ impl Connection {
         Ok((!answer.status.is_some_and(|status| status.allowed)).then(|| format!("{verb} {path}")))
     }
 
-    /// This is the executor's part of `allot doctor`.
+    /// Checks the account's permissions, as the executor's part of `allot doctor`.
     pub async fn check_rights(&self, settings: &Settings) -> Vec<Check> {
         let failed = |finding, remedy: &str| Check::failed("kubernetes", finding, remedy);
         let lack = |(namespace, rights): (Option<String>, Vec<String>)| match namespace {
@@ -69,7 +69,8 @@ impl Connection {
         }
     }
 
-    /// Lists them for the whole cluster, and then by namespace. An error is in the cluster's words.
+    /// Lists the missing permissions, first for the whole cluster and then by namespace. An error is the cluster's own
+    /// message.
     async fn missing_rights(&self, settings: &Settings) -> Result<Vec<(Option<String>, Vec<String>)>, String> {
         let namespaces = settings.workspaces.keys().map(|namespace| (Some(namespace.clone()), &IN_WORKSPACES[..]));
         let mut missing = Vec::new();
@@ -82,9 +83,11 @@ impl Connection {
                 }
             }
             let answers = tokio::time::timeout(crate::client::TIMEOUT, try_join_all(reviews)).await;
-            let answers = answers.unwrap_or(Err(Trouble::silence())).map_err(|trouble| trouble.message)?;
-            let lacking = Vec::from_iter(answers.into_iter().flatten());
-            missing.extend((!lacking.is_empty()).then_some((namespace, lacking)));
+            let answers = answers.unwrap_or(Err(ApiError::no_answer())).map_err(|error| error.message)?;
+            let lacking: Vec<_> = answers.into_iter().flatten().collect();
+            if !lacking.is_empty() {
+                missing.push((namespace, lacking));
+            }
         }
         Ok(missing)
     }

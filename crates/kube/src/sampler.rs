@@ -35,35 +35,37 @@ const MACHINE_FIGURES: [(&str, Field); 4] = [
 /// A sample that is being taken.
 struct Collector<'a> {
     cluster: &'a KubeState,
-    /// The workers that are other people's pods, by namespace and name.
-    outsiders: BTreeMap<(String, String), WorkerId>,
+    /// The workers that are external pods, by namespace and name.
+    external_pods: BTreeMap<(String, String), WorkerId>,
     sample: Sample,
 }
 
 impl Collector<'_> {
     fn worker(&self, namespace: &str, pod: &str) -> Option<WorkerId> {
-        let outsider = || self.outsiders.get(&(namespace.to_owned(), pod.to_owned())).copied();
-        self.cluster.whereabouts(namespace, pod).1.or_else(outsider)
+        let external = || self.external_pods.get(&(namespace.to_owned(), pod.to_owned())).copied();
+        self.cluster.node_and_worker(namespace, pod).1.or_else(external)
     }
 
-    /// Failing a label, it is the node of the pod that the series is from or about.
+    /// Returns the reading of a series' node. If no label names the node, it is that of the pod that the series is from
+    /// or about.
     fn node(&mut self, series: &Value) -> Option<&mut NodeReading> {
         // `instance` ends in a port.
         let mut named = NODE_LABELS.into_iter().filter_map(|label| series.label(label)?.split(':').next());
-        let of_pod = || self.cluster.whereabouts(series.label("namespace")?, series.label("pod")?).0;
+        let of_pod = || self.cluster.node_and_worker(series.label("namespace")?, series.label("pod")?).0;
         let name = named.find(|name| self.sample.nodes.contains_key(*name)).map(str::to_owned).or_else(of_pod)?;
         self.sample.nodes.get_mut(&name)
     }
 
     async fn ask_metrics_api(&mut self) -> Result<(), String> {
-        for it in self.cluster.consumption("nodes").await? {
-            if let Some(NodeReading { load, .. }) = self.sample.nodes.get_mut(&it.name) {
-                (load.cpus, load.memory) = (Some(it.cpus as f32), Some(it.memory as f32));
+        for node in self.cluster.consumption("nodes").await? {
+            if let Some(NodeReading { load, .. }) = self.sample.nodes.get_mut(&node.name) {
+                load.cpus = Some(node.cpus as f32);
+                load.memory = Some(node.memory as f32);
             }
         }
-        for it in self.cluster.consumption("pods").await? {
-            if let Some(worker) = self.worker(&it.namespace, &it.name) {
-                self.sample.workers.entry(worker).or_default().cpu_and_memory = Some((Cpu::Rate(it.cpus), it.memory));
+        for pod in self.cluster.consumption("pods").await? {
+            if let Some(worker) = self.worker(&pod.namespace, &pod.name) {
+                self.sample.workers.entry(worker).or_default().cpu_and_memory = Some((Cpu::Rate(pod.cpus), pod.memory));
             }
         }
         Ok(())
@@ -71,9 +73,11 @@ impl Collector<'_> {
 
     fn note_gpu(&mut self, series: &Value) -> Option<()> {
         let gpu = series.label("gpu")?.parse().ok().filter(|&gpu: &u16| u64::from(gpu) < limits::GPUS_PER_NODE)?;
-        let (number, devices) = (series.number()?, &mut self.node(series)?.devices);
+        let number = series.number()?;
+        let devices = &mut self.node(series)?.devices;
         devices.resize(devices.len().max(usize::from(gpu) + 1), DeviceLoad::default());
-        let (device, bytes) = (&mut devices[usize::from(gpu)], (number as u64).min(limits::BYTES >> 20) << 20);
+        let device = &mut devices[usize::from(gpu)];
+        let bytes = (number as u64).min(limits::BYTES >> 20) << 20;
         match series.label("__name__")? {
             "DCGM_FI_DEV_FB_USED" => device.memory_used = Some(bytes),
             // What is used is added once both are known.
@@ -90,7 +94,9 @@ impl Collector<'_> {
     }
 
     async fn ask_prometheus(&mut self, prometheus: &Prometheus, has_gpus: bool) -> Result<(), String> {
-        prometheus.ask(GPU_FIGURES).await?.iter().for_each(|series| _ = self.note_gpu(series));
+        for series in prometheus.ask(GPU_FIGURES).await? {
+            self.note_gpu(&series);
+        }
         for device in self.sample.nodes.values_mut().flat_map(|node| &mut node.devices) {
             device.memory_size = device.memory_size.zip(device.memory_used).map(|(free, used)| free + used);
         }
@@ -118,19 +124,19 @@ impl Collector<'_> {
 pub struct KubeSampler(pub Arc<KubeState>);
 
 impl KubeSampler {
-    fn outsiders(&self, workers: &[RunningWorker]) -> BTreeMap<(String, String), WorkerId> {
+    fn external_pods(&self, workers: &[RunningWorker]) -> BTreeMap<(String, String), WorkerId> {
         let origins = lock(&self.0.origins);
-        let outsiders = workers.iter().filter_map(|worker| {
+        let external_pods = workers.iter().filter_map(|worker| {
             let pod = origins.get(&worker.id.job)?.external_workers().get(worker.id.worker as usize)?;
             Some(((pod.namespace.clone(), pod.name.clone()), worker.id))
         });
-        outsiders.collect()
+        external_pods.collect()
     }
 
     async fn take(&self, layout: &Layout, workers: &[RunningWorker]) -> Sample {
         let nodes = layout.nodes().map(|(_, node)| (node.machine.name.clone(), NodeReading::default())).collect();
         let sample = Sample { nodes, ..Sample::default() };
-        let mut collector = Collector { cluster: &self.0, outsiders: self.outsiders(workers), sample };
+        let mut collector = Collector { cluster: &self.0, external_pods: self.external_pods(workers), sample };
         let from_api = collector.ask_metrics_api().await;
         let has_gpus = layout.nodes().any(|(_, node)| node.machine.gpus > 0);
         let from_prometheus = match &self.0.prometheus {

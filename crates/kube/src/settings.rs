@@ -22,18 +22,19 @@ pub struct Site {
     pub template: PodTemplateSpec,
 }
 
+/// The checked `kubernetes` section of the cluster file.
 #[derive(Default)]
 pub struct Settings {
     pub(crate) gpu_resource: String,
     pub(crate) log_limit: u64,
     pub(crate) sites: BTreeMap<String, Site>,
-    /// By namespace.
+    /// The workspace that each namespace belongs to.
     pub(crate) workspaces: BTreeMap<String, String>,
 }
 
-/// The path of a key that reading a template would drop.
-fn unknown_key(stated: &Value, kept: &Value) -> Option<String> {
-    match stated {
+/// Returns the path of a key that reading a template would drop.
+fn unknown_key(given: &Value, kept: &Value) -> Option<String> {
+    match given {
         Value::Object(keys) => {
             keys.iter().filter(|(_, value)| !value.is_null()).find_map(|(key, value)| match kept.get(key) {
                 None => Some(format!(".{key}")),
@@ -47,24 +48,33 @@ fn unknown_key(stated: &Value, kept: &Value) -> Option<String> {
     }
 }
 
-/// The API server takes a bare number for a quantity, and people write them so.
+/// Turns quantities that are bare numbers into strings. The API server accepts bare numbers, and people write them so.
 fn quote_quantities(value: &mut Value, is_quantity: bool) {
     match value {
         Value::Number(number) if is_quantity => *value = number.to_string().into(),
-        Value::Array(items) => items.iter_mut().for_each(|item| quote_quantities(item, false)),
-        Value::Object(keys) => keys.iter_mut().for_each(|(key, value)| {
-            quote_quantities(value, is_quantity || ["requests", "limits", "overhead", "sizeLimit"].contains(&&**key));
-        }),
+        Value::Array(items) => {
+            for item in items {
+                quote_quantities(item, false);
+            }
+        }
+        Value::Object(keys) => {
+            for (key, value) in keys {
+                quote_quantities(
+                    value,
+                    is_quantity || ["requests", "limits", "overhead", "sizeLimit"].contains(&&**key),
+                );
+            }
+        }
         _ => {}
     }
 }
 
-fn template(mut stated: Value, title: &str) -> Result<PodTemplateSpec, Refusal> {
-    quote_quantities(&mut stated, false);
-    let template: PodTemplateSpec = serde_path_to_error::deserialize(&stated).map_err(|error| {
+fn template(mut given: Value, title: &str) -> Result<PodTemplateSpec, Refusal> {
+    quote_quantities(&mut given, false);
+    let template: PodTemplateSpec = serde_path_to_error::deserialize(&given).map_err(|error| {
         Refusal::invalid(format!("{title}, key `{}`: {}; write it as in a pod's manifest", error.path(), error.inner()))
     })?;
-    if let Some(path) = unknown_key(&stated, &json!(template)) {
+    if let Some(path) = unknown_key(&given, &json!(template)) {
         refuse!(
             Invalid,
             "{title} has the unknown key {}; write it as in a pod's manifest, under `metadata` or `spec`",
@@ -79,10 +89,10 @@ fn template(mut stated: Value, title: &str) -> Result<PodTemplateSpec, Refusal> 
 }
 
 impl Settings {
-    pub fn new(stated: &KubernetesSettings) -> Result<Settings, Refusal> {
+    pub fn new(given: &KubernetesSettings) -> Result<Settings, Refusal> {
         let mut settings = Settings {
-            gpu_resource: stated.gpu_resource.clone().unwrap_or_else(|| "nvidia.com/gpu".to_owned()),
-            log_limit: stated.log_limit.as_ref().map_or(limits::DEFAULT_POD_LOG_BYTES, |limit| limit.0),
+            gpu_resource: given.gpu_resource.clone().unwrap_or_else(|| "nvidia.com/gpu".to_owned()),
+            log_limit: given.log_limit.as_ref().map_or(limits::DEFAULT_POD_LOG_BYTES, |limit| limit.0),
             ..Settings::default()
         };
         if !settings.gpu_resource.contains('/') {
@@ -92,9 +102,9 @@ impl Settings {
                 quoted(&settings.gpu_resource)
             );
         }
-        let common = stated.pod_template.clone().unwrap_or_else(|| json!({}));
+        let common = given.pod_template.clone().unwrap_or_else(|| json!({}));
         template(common.clone(), "the `pod_template`")?;
-        let mut all = stated.workspaces.clone();
+        let mut all = given.workspaces.clone();
         if all.values().all(|pods| pods.namespace != DEFAULT) {
             all.entry(DEFAULT.to_owned()).or_insert(WorkspacePods {
                 namespace: DEFAULT.to_owned(),
@@ -121,18 +131,22 @@ impl Settings {
                 );
             }
             let mut merged = common.clone();
-            pod_template.iter().for_each(|own| json_patch::merge(&mut merged, own));
+            if let Some(own) = &pod_template {
+                json_patch::merge(&mut merged, own);
+            }
             let template = template(merged, &format!("the `pod_template` of workspace {}", quoted(&name)))?;
-            settings.sites.insert(name, Site { namespace, image: image.or(stated.image.clone()), template });
+            settings.sites.insert(name, Site { namespace, image: image.or(given.image.clone()), template });
         }
         Ok(settings)
     }
 
-    /// What bears on where a worker's pod would fit, were it made now.
+    /// Returns the parts of a worker's pod that decide where it would fit, if it were created now.
     pub(crate) fn outline(&self, workspace: &str, job: JobId, asked: &Demand) -> Result<Pod, Refusal> {
         let mut pod = self.site(workspace)?.outline(job, asked, &self.gpu_resource);
-        // The claims of these are made with the pod.
-        pod.spec.iter_mut().flat_map(|spec| &mut spec.volumes).for_each(|all| all.retain(|it| it.ephemeral.is_none()));
+        // The claims of ephemeral volumes are created with the pod, so they do not exist yet.
+        if let Some(volumes) = pod.spec.as_mut().and_then(|spec| spec.volumes.as_mut()) {
+            volumes.retain(|volume| volume.ephemeral.is_none());
+        }
         Ok(Pod::of(pod, &Identity::default()))
     }
 

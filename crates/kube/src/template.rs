@@ -22,12 +22,13 @@ use crate::{FINALIZER, INSTANCE_LABEL, Identity, JOB_LABEL, MAIN_CONTAINER, SCHE
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 const SHARED_MEMORY: &str = "/dev/shm";
 
-/// It differs from job to job, since pods on the host's network share its ports.
+/// Returns an attempt's `MASTER_PORT`. It differs from job to job, since pods on the host's network share its ports.
 pub fn master_port(id: allot_core::WorkerId) -> u16 {
     let mixed = id.job.serial() * 31 + u64::from(id.job.array_index().unwrap_or(0)) + u64::from(id.attempt);
     MASTER_PORTS.start + (mixed % MASTER_PORTS.len() as u64) as u16
 }
 
+/// Refuses a job that a pod could not run as it is written.
 pub fn check(program: &Program, environment: &Environment) -> Result<(), Refusal> {
     if program.terminal.is_some() {
         refuse!(
@@ -57,8 +58,8 @@ fn variable(name: &str, value: String) -> EnvVar {
     EnvVar { name: name.to_owned(), value: Some(value), value_from: None }
 }
 
-/// In place of any that has the same name.
-fn set(container: &mut Container, variable: EnvVar) {
+/// Sets a container's variable, replacing any that has the same name.
+fn set_variable(container: &mut Container, variable: EnvVar) {
     let all = container.env.get_or_insert_default();
     all.retain(|other| other.name != variable.name);
     all.push(variable);
@@ -75,10 +76,11 @@ impl Site {
         program.image.clone().or_else(|| self.image.clone()).or_else(in_template)
     }
 
-    /// As much of a worker's pod as bears on where it fits.
+    /// Builds the parts of a worker's pod that decide where it fits.
     pub fn outline(&self, job: JobId, asked: &Demand, gpu_resource: &str) -> Pod {
         let PodTemplateSpec { metadata, spec } = self.template.clone();
-        let (metadata, mut spec) = (metadata.unwrap_or_default(), spec.unwrap_or_default());
+        let metadata = metadata.unwrap_or_default();
+        let mut spec = spec.unwrap_or_default();
         let mut labels = metadata.labels.unwrap_or_default();
         labels.insert(JOB_LABEL.to_owned(), job.root().to_string());
         if spec.containers.is_empty() {
@@ -91,7 +93,8 @@ impl Site {
             .map(|(name, amount)| (name, Quantity(amount.to_string())))
             .collect();
         let resources = spec.containers[0].resources.get_or_insert_default();
-        let (requests, limits) = (resources.requests.get_or_insert_default(), resources.limits.get_or_insert_default());
+        let requests = resources.requests.get_or_insert_default();
+        let limits = resources.limits.get_or_insert_default();
         // CPUs are a share and not a cap, as on one machine. Whatever else the job does not state is the template's.
         requests.insert("cpu".to_owned(), Quantity(format!("{}m", asked.size.cpu)));
         limits.remove(gpu_resource);
@@ -107,7 +110,8 @@ impl Site {
         if asked.size.gpu > 0 {
             tolerate(&mut spec, gpu_resource, "NoSchedule");
         }
-        let (namespace, annotations) = (Some(self.namespace.clone()), metadata.annotations);
+        let namespace = Some(self.namespace.clone());
+        let annotations = metadata.annotations;
         Pod {
             metadata: ObjectMeta { namespace, labels: Some(labels), annotations, ..ObjectMeta::default() },
             spec: Some(spec),
@@ -115,7 +119,7 @@ impl Site {
         }
     }
 
-    /// With `has_secret`, it takes its variables from a Secret of its own name.
+    /// Builds a worker's pod. With `has_secret`, the pod takes its variables from a Secret that has the pod's name.
     pub fn pod(
         &self,
         launch: &Launch,
@@ -124,7 +128,9 @@ impl Site {
         gpu_resource: &str,
         has_secret: bool,
     ) -> Pod {
-        let (id, program, stated) = (launch.id(worker), launch.program, &launch.environment.stated);
+        let id = launch.id(worker);
+        let program = launch.program;
+        let job_variables = &launch.environment.stated;
         let name = identity.pod_name(id);
         let asked = launch.job.spec.asked.as_deref().unwrap_or(worker.demand);
         let Pod { mut metadata, spec, .. } = self.outline(id.job, asked, gpu_resource);
@@ -140,9 +146,12 @@ impl Site {
         tolerate(&mut spec, "node.kubernetes.io/unreachable", "NoExecute");
         for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
             let limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
-            match limits.map(|(name, _)| name).any(|name| name == gpu_resource || name.starts_with("nvidia.com/")) {
-                true => container.env.iter_mut().for_each(|all| all.retain(|it| it.name != VISIBLE_DEVICES)),
-                false => set(container, variable(VISIBLE_DEVICES, "void".to_owned())),
+            let has_gpus =
+                limits.map(|(name, _)| name).any(|name| name == gpu_resource || name.starts_with("nvidia.com/"));
+            if !has_gpus {
+                set_variable(container, variable(VISIBLE_DEVICES, "void".to_owned()));
+            } else if let Some(env) = &mut container.env {
+                env.retain(|variable| variable.name != VISIBLE_DEVICES);
             }
         }
 
@@ -152,16 +161,17 @@ impl Site {
         }
         main.image = self.image_for(program);
         // Kubernetes would expand `$(NAME)`, and make `$$` one `$`.
-        (main.command, main.args) = (Some(program.argv.iter().map(|word| word.replace('$', "$$")).collect()), None);
+        main.command = Some(program.argv.iter().map(|word| word.replace('$', "$$")).collect());
+        main.args = None;
         main.working_dir = program.workdir.clone().or(main.working_dir.take());
         if main.volume_mounts.iter().flatten().any(|mount| mount.mount_path == STORAGE_IN_CONTAINER) {
-            set(main, variable(STORAGE_VARIABLE, STORAGE_IN_CONTAINER.to_owned()));
+            set_variable(main, variable(STORAGE_VARIABLE, STORAGE_IN_CONTAINER.to_owned()));
         }
         let mounts = main.volume_mounts.get_or_insert_default();
         if mounts.iter().all(|mount| mount.mount_path != SHARED_MEMORY) {
             // A container's own is 64 MiB, which PyTorch's data loaders soon fill. This is bounded by the pod's memory.
-            let (name, in_memory) =
-                ("allot-shm".to_owned(), EmptyDirVolumeSource { medium: Some("Memory".to_owned()), size_limit: None });
+            let name = "allot-shm".to_owned();
+            let in_memory = EmptyDirVolumeSource { medium: Some("Memory".to_owned()), size_limit: None };
             mounts.push(VolumeMount {
                 name: name.clone(),
                 mount_path: SHARED_MEMORY.to_owned(),
@@ -171,11 +181,11 @@ impl Site {
         }
 
         for (name, value) in launch.torch_variables(worker, master_port(id)) {
-            set(main, variable(name, value));
+            set_variable(main, variable(name, value));
         }
         for name in MASTER_ADDRESSES.into_iter().filter(|_| worker.number == 0) {
             let field_ref = Some(ObjectFieldSelector { field_path: "status.podIP".to_owned(), api_version: None });
-            set(
+            set_variable(
                 main,
                 EnvVar {
                     name: name.to_owned(),
@@ -185,13 +195,17 @@ impl Site {
             );
         }
         for (name, value) in launch.default_variables(worker, true) {
-            if main.env.iter().flatten().all(|templates| templates.name != name) {
-                set(main, variable(name, value));
+            if main.env.iter().flatten().all(|existing| existing.name != name) {
+                set_variable(main, variable(name, value));
             }
         }
         // What is in `env` would win over the Secret.
-        main.env.iter_mut().for_each(|all| all.retain(|it| !stated.contains_key(&it.name)));
-        launch.identity(worker).into_iter().for_each(|(name, value)| set(main, variable(name, value)));
+        if let Some(env) = &mut main.env {
+            env.retain(|variable| !job_variables.contains_key(&variable.name));
+        }
+        for (name, value) in launch.identity(worker) {
+            set_variable(main, variable(name, value));
+        }
         if has_secret {
             let secret_ref = Some(SecretEnvSource { name: name.clone(), optional: None });
             main.env_from.get_or_insert_default().push(EnvFromSource { secret_ref, ..EnvFromSource::default() });
@@ -203,8 +217,9 @@ impl Site {
         let annotations =
             [(SEAL, seal), (MAIN_CONTAINER, main.name.clone()), ("allot/name", launch.job.spec.name.clone())];
         metadata.annotations.get_or_insert_default().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
-        stop::equip(&mut spec, program.signalling, launch.grace);
-        (metadata.name, metadata.finalizers) = (Some(name), Some(vec![FINALIZER.to_owned()]));
+        stop::add_stop_hook(&mut spec, program.signalling, launch.grace);
+        metadata.name = Some(name);
+        metadata.finalizers = Some(vec![FINALIZER.to_owned()]);
         Pod { metadata, spec: Some(spec), status: None }
     }
 }

@@ -1,4 +1,4 @@
-//! Keeping the mirror fresh, and noticing when the API server is away.
+//! Keeping the cache fresh, and noticing when the API server is unreachable.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use crate::cache::Cache;
-use crate::client::Trouble;
+use crate::client::ApiError;
 use crate::executor::KubeState;
 use crate::facts::{Claim, Class, Key, Node, Pod, Pool, Volume, attachments};
 use crate::{Identity, lock};
@@ -25,10 +25,10 @@ use crate::{Identity, lock};
 /// A watch whose connection died in silence is noticed within about this long.
 const WATCH_SECONDS: u32 = 60;
 const PAGE: u32 = 250;
-/// For each page of a list. The API server gives up on one after a minute.
+/// The timeout for each page of a list. The API server gives up on one after a minute.
 const LIST_TIMEOUT: Duration = Duration::from_secs(90);
-/// After so many failures in a row the mirror is taken to be stale.
-const FAILURES_BORNE: u32 = 5;
+/// After this many failures in a row, the cache is taken to be stale.
+const MAX_FAILURES: u32 = 5;
 /// A watch that has lasted this long since its last failure has worked, even if it had nothing to tell.
 const STEADY: Duration = Duration::from_secs(10);
 /// How often to look again for the PodGroup resource, in a cluster that lacks it.
@@ -37,7 +37,7 @@ pub const PING: &str = "ping";
 const PING_EVERY: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// One kind of object, and its place in the mirror.
+/// One kind of object, with the functions that list and update it in the cache.
 struct Kind<K> {
     name: &'static str,
     api: Api<K>,
@@ -45,11 +45,13 @@ struct Kind<K> {
     set: fn(&mut Cache, &Identity, Key, Option<K>),
 }
 
-/// Returns whether the entry changed.
-fn put<K: Ord, T: PartialEq>(map: &mut BTreeMap<K, T>, key: K, value: Option<T>) -> bool {
+/// Sets or removes an entry, and returns whether it changed.
+fn update_entry<K: Ord, T: PartialEq>(map: &mut BTreeMap<K, T>, key: K, value: Option<T>) -> bool {
     let old = map.remove(&key);
     let has_changed = old != value;
-    map.extend(value.map(|value| (key, value)));
+    if let Some(value) = value {
+        map.insert(key, value);
+    }
     has_changed
 }
 
@@ -61,69 +63,83 @@ fn names<T>(map: &BTreeMap<String, T>) -> Vec<Key> {
     map.keys().map(|name| Key::new("", name)).collect()
 }
 
-fn trouble(error: watcher::Error) -> Trouble {
+fn to_api_error(error: watcher::Error) -> ApiError {
     match error {
         watcher::Error::InitialListFailed(error)
         | watcher::Error::WatchStartFailed(error)
         | watcher::Error::WatchFailed(error) => error.into(),
         watcher::Error::WatchError(status) => kube::Error::Api(status).into(),
-        other => Trouble::new(0, other),
+        other => ApiError::new(0, other),
     }
 }
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
-    /// `first` is told how the first list went.
+    /// Keeps this kind up to date in the cache. The outcome of the first list is sent to `first`.
     async fn follow(self, shared: Arc<KubeState>, first: mpsc::Sender<Result<(), String>>) {
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
         let watch = || watcher::watcher(self.api.clone(), config.clone()).boxed();
-        let (mut events, mut first) = (watch(), Some(first));
-        let (mut is_listing, mut failures, mut pause) = (true, 0, Duration::ZERO);
+        let mut events = watch();
+        let mut first = Some(first);
+        let mut is_listing = true;
+        let mut failures = 0;
+        let mut pause = Duration::ZERO;
         let mut listed: FxHashSet<Key> = FxHashSet::default();
         let set = |key, object| (self.set)(&mut lock(&shared.cache), &shared.client.identity, key, object);
         loop {
-            let (asked, mut outcome) = (Instant::now(), None);
+            let asked = Instant::now();
+            let mut outcome = None;
             let event = tokio::select! {
-                Some(event) = events.next() => event.map_err(trouble),
+                Some(event) = events.next() => event.map_err(to_api_error),
                 () = tokio::time::sleep(LIST_TIMEOUT), if is_listing => {
                     events = watch();
-                    Err(Trouble::silence())
+                    Err(ApiError::no_answer())
                 }
             };
             if !is_listing && (event.is_ok() || asked.elapsed() > STEADY) {
-                (failures, pause) = (0, Duration::ZERO);
+                failures = 0;
+                pause = Duration::ZERO;
             }
             match event {
                 Ok(Event::Apply(object)) => set(Key::of(object.meta()), Some(object)),
                 Ok(Event::Delete(object)) => set(Key::of(object.meta()), None),
-                Ok(Event::Init) => (listed, is_listing) = (FxHashSet::default(), true),
+                Ok(Event::Init) => {
+                    listed = FxHashSet::default();
+                    is_listing = true;
+                }
                 Ok(Event::InitApply(object)) => {
                     listed.insert(Key::of(object.meta()));
                     set(Key::of(object.meta()), Some(object));
                 }
                 // What a new list lacks was deleted while we were not watching.
                 Ok(Event::InitDone) => {
-                    let (known, listed) = ((self.known)(&lock(&shared.cache)), std::mem::take(&mut listed));
-                    known.into_iter().filter(|key| !listed.contains(key)).for_each(|key| set(key, None));
-                    shared.set_trouble(self.name, None);
-                    (outcome, is_listing, failures) = (Some(Ok(())), false, 0);
+                    let known = (self.known)(&lock(&shared.cache));
+                    let listed = std::mem::take(&mut listed);
+                    for key in known.into_iter().filter(|key| !listed.contains(key)) {
+                        set(key, None);
+                    }
+                    shared.set_outage(self.name, None);
+                    outcome = Some(Ok(()));
+                    is_listing = false;
+                    failures = 0;
                 }
-                Err(Trouble { code: 403 | 404, .. }) if self.name == "podgroups" => {
+                Err(ApiError { code: 403 | 404, .. }) if self.name == "podgroups" => {
                     first.take();
-                    shared.set_trouble(self.name, None);
+                    shared.set_outage(self.name, None);
                     tokio::time::sleep(ABSENT_PAUSE).await;
                 }
-                // The watch fell too far behind. Until the new list is whole, the mirror cannot be trusted.
-                Err(Trouble { code: 410, .. }) => {
-                    shared.set_trouble(self.name, Some(format!("its {} are being listed again", self.name)))
+                // The watch fell too far behind. Until the new list is complete, the cache cannot be trusted.
+                Err(ApiError { code: 410, .. }) => {
+                    shared.set_outage(self.name, Some(format!("its {} are being listed again", self.name)))
                 }
-                Err(trouble) => {
-                    (failures, pause) = (failures + 1, trouble.pause_after(pause));
-                    let cause = format!("its {} cannot be followed: {trouble}", self.name);
-                    if first.is_none() && failures >= FAILURES_BORNE {
-                        shared.set_trouble(self.name, Some(cause));
-                        // A watch that is taken up again says nothing of it, but a new list does.
+                Err(error) => {
+                    failures += 1;
+                    pause = error.pause_after(pause);
+                    let cause = format!("its {} cannot be followed: {error}", self.name);
+                    if first.is_none() && failures >= MAX_FAILURES {
+                        shared.set_outage(self.name, Some(cause));
+                        // A resumed watch gives no sign of its recovery, but a new list does.
                         events = watch();
-                    } else if trouble.code != 429 || failures >= FAILURES_BORNE {
+                    } else if error.code != 429 || failures >= MAX_FAILURES {
                         outcome = Some(Err(cause));
                     }
                     tokio::time::sleep(pause).await;
@@ -143,71 +159,91 @@ async fn keep_pinging(shared: Arc<KubeState>) {
     loop {
         tokio::time::sleep(PING_EVERY).await;
         let answer = tokio::time::timeout(PING_TIMEOUT, shared.client.inner.apiserver_version()).await;
-        let trouble = answer.map_or(Some(Trouble::silence()), |answer| answer.err().map(Trouble::from));
-        let trouble = trouble.filter(|trouble| trouble.may_pass() && trouble.code != 429);
-        shared.set_trouble(PING, trouble.map(|trouble| format!("its API server is away ({trouble})")));
+        let error = answer.map_or(Some(ApiError::no_answer()), |answer| answer.err().map(ApiError::from));
+        let error = error.filter(|error| error.is_transient() && error.code != 429);
+        shared.set_outage(PING, error.map(|error| format!("its API server is away ({error})")));
     }
 }
 
-/// Returns once the mirror is whole.
+/// Starts all the watches, and returns once the cache is complete.
 pub async fn start(shared: &Arc<KubeState>, url: &str) -> anyhow::Result<()> {
     let (first, mut firsts) = mpsc::channel(1);
-    let (client, term) = (|| shared.client.inner.clone(), &shared.client.term);
+    let client = || shared.client.inner.clone();
+    let term = &shared.client.term;
     macro_rules! follow {
         ($name:literal, $api:expr, $known:expr, $set:expr) => {
             term.spawn(Kind { name: $name, api: $api, known: $known, set: $set }.follow(shared.clone(), first.clone()))
         };
     }
-    follow!("nodes", Api::<core::Node>::all(client()), |it| names(&it.nodes), |it, _, key, node| {
-        it.set_node(key.name, node.map(Node::of));
+    follow!("nodes", Api::<core::Node>::all(client()), |cache| names(&cache.nodes), |cache, _, key, node| {
+        cache.set_node(key.name, node.map(Node::of));
     });
     follow!(
         "pods",
         Api::<core::Pod>::all(client()),
-        |it| it.pods.keys().cloned().collect(),
-        |it, identity, key, pod| {
-            it.set_pod(key, pod.map(|pod| Pod::of(pod, identity)));
+        |cache| cache.pods.keys().cloned().collect(),
+        |cache, identity, key, pod| {
+            cache.set_pod(key, pod.map(|pod| Pod::of(pod, identity)));
         }
     );
     follow!(
         "namespaces",
         Api::<core::Namespace>::all(client()),
-        |it| names(&it.peers.namespaces),
-        |it, _, key, found| {
+        |cache| names(&cache.peers.namespaces),
+        |cache, _, key, found| {
             let labels = found.map(|namespace| namespace.metadata.labels.unwrap_or_default());
-            let is_relabelled = it.peers.namespaces.contains_key(&key.name) && labels.is_some();
-            it.changes.terms |= put(&mut it.peers.namespaces, key.name, labels) && is_relabelled;
+            let is_relabelled = cache.peers.namespaces.contains_key(&key.name) && labels.is_some();
+            if update_entry(&mut cache.peers.namespaces, key.name, labels) && is_relabelled {
+                cache.changes.terms = true;
+            }
         }
     );
-    follow!("persistentvolumeclaims", Api::all(client()), |it| keys(&it.storage.claims), |it, _, key, claim| {
-        it.changes.storage |= put(&mut it.storage.claims, key, claim.map(Claim::of));
-    });
-    follow!("persistentvolumes", Api::all(client()), |it| keys(&it.storage.volumes), |it, _, key, volume| {
-        it.changes.storage |= put(&mut it.storage.volumes, key, volume.map(Volume::of));
+    follow!(
+        "persistentvolumeclaims",
+        Api::all(client()),
+        |cache| keys(&cache.storage.claims),
+        |cache, _, key, claim| {
+            if update_entry(&mut cache.storage.claims, key, claim.map(Claim::of)) {
+                cache.changes.storage = true;
+            }
+        }
+    );
+    follow!("persistentvolumes", Api::all(client()), |cache| keys(&cache.storage.volumes), |cache, _, key, volume| {
+        if update_entry(&mut cache.storage.volumes, key, volume.map(Volume::of)) {
+            cache.changes.storage = true;
+        }
     });
     follow!(
         "storageclasses",
         Api::<StorageClass>::all(client()),
-        |it| keys(&it.storage.classes),
-        |it, _, key, class| {
-            it.changes.storage |= put(&mut it.storage.classes, key, class.map(Class::of));
+        |cache| keys(&cache.storage.classes),
+        |cache, _, key, class| {
+            if update_entry(&mut cache.storage.classes, key, class.map(Class::of)) {
+                cache.changes.storage = true;
+            }
         }
     );
-    follow!("csistoragecapacities", Api::all(client()), |it| keys(&it.storage.pools), |it, _, key, pool| {
-        it.changes.storage |= put(&mut it.storage.pools, key, pool.map(Pool::of));
+    follow!("csistoragecapacities", Api::all(client()), |cache| keys(&cache.storage.pools), |cache, _, key, pool| {
+        if update_entry(&mut cache.storage.pools, key, pool.map(Pool::of)) {
+            cache.changes.storage = true;
+        }
     });
-    follow!("csinodes", Api::all(client()), |it| names(&it.storage.attach_limits), |it, _, key, node| {
-        it.changes.storage |= put(&mut it.storage.attach_limits, key.name, node.and_then(attachments::limits));
+    follow!("csinodes", Api::all(client()), |cache| names(&cache.storage.attach_limits), |cache, _, key, node| {
+        if update_entry(&mut cache.storage.attach_limits, key.name, node.and_then(attachments::limits)) {
+            cache.changes.storage = true;
+        }
     });
     let pod_groups = ApiResource::from_gvk(&GroupVersionKind::gvk("scheduling.x-k8s.io", "v1alpha1", "PodGroup"));
     follow!(
         "podgroups",
         Api::<DynamicObject>::all_with(client(), &pod_groups),
-        |it| keys(&it.pod_groups),
-        |it, _, key, group| {
+        |cache| keys(&cache.pod_groups),
+        |cache, _, key, group| {
             let size =
                 group.map(|group| group.data["spec"]["minMember"].as_u64().unwrap_or(1).try_into().unwrap_or(u32::MAX));
-            it.changes.gangs.extend(put(&mut it.pod_groups, key.clone(), size).then_some(key));
+            if update_entry(&mut cache.pod_groups, key.clone(), size) {
+                cache.changes.gangs.insert(key);
+            }
         }
     );
     drop(first);

@@ -1,4 +1,5 @@
-//! Unix accounts. A server that is root runs each job as its user's, and touches no path of a job's before it is that user.
+//! Unix accounts. A server that is root runs each job as its user's account, and switches to that account before it
+//! touches any of the job's paths.
 
 use std::ffi::CString;
 use std::io;
@@ -16,6 +17,7 @@ use crate::variables::Variables;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
+/// A Unix account that jobs run as.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Account {
     name: String,
@@ -34,7 +36,7 @@ impl Account {
         Ok(Account { uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups, home: home.to_owned(), name: user.name })
     }
 
-    /// `None` is the server's own.
+    /// Returns the account to run a job as, or `None` for the server's own account.
     pub(crate) fn of(run_as: &RunAs) -> Result<Option<Account>, Refusal> {
         match run_as {
             RunAs::Account(name) if is_root() => Account::named(name).map(Some),
@@ -47,7 +49,7 @@ impl Account {
         }
     }
 
-    /// What a login would set.
+    /// Returns the variables that a login would set.
     pub(crate) fn variables(&self) -> Variables {
         let runtime = Some(format!("/run/user/{}", self.uid)).filter(|folder| Path::new(folder).exists());
         let all = [("PATH", DEFAULT_PATH), ("HOME", &self.home), ("USER", &self.name), ("LOGNAME", &self.name)];
@@ -63,16 +65,18 @@ impl Account {
         &self.home
     }
 
-    pub(crate) fn give(&self, file: impl std::os::fd::AsFd) -> io::Result<()> {
+    /// Makes this account the owner of a file.
+    pub(crate) fn chown(&self, file: impl std::os::fd::AsFd) -> io::Result<()> {
         std::os::unix::fs::fchown(file, Some(self.uid), None)
     }
 
-    /// Makes the calling thread this user: `for_good`, or else only in what it may open. It makes only system calls.
-    pub(crate) fn switcher(&self, for_good: bool) -> impl Fn() -> io::Result<()> + use<> {
+    /// Returns a function that switches the calling thread to this account, either permanently or only for file access.
+    /// The function makes only system calls.
+    pub(crate) fn switcher(&self, permanently: bool) -> impl Fn() -> io::Result<()> + use<> {
         let groups: Vec<Gid> = self.groups.iter().copied().map(Gid::from_raw).collect();
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
         // A thread whose real uid was the user's could be sent SIGKILL by them, which would end its whole process.
-        let real = if for_good { uid } else { Uid::ROOT };
+        let real = if permanently { uid } else { Uid::ROOT };
         move || {
             set_thread_groups(&groups)?;
             set_thread_res_gid(gid, gid, gid)?;
@@ -81,8 +85,8 @@ impl Account {
     }
 }
 
-/// Looks at files with no more rights than an account has, on a thread that ends with it.
-pub(crate) fn look_as<T: Send>(
+/// Runs `look` with only an account's file permissions, on a thread that ends when `look` returns.
+pub(crate) fn with_file_access_of<T: Send>(
     account: Option<&Account>,
     look: impl FnOnce() -> Result<T, Refusal> + Send,
 ) -> Result<T, Refusal> {

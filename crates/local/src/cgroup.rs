@@ -44,14 +44,14 @@ impl OwnCgroup {
         })
     }
 
-    /// The tightest limit on it or above it.
+    /// Returns the tightest memory limit on this cgroup or its ancestors.
     pub fn memory_limit(&self) -> Option<u64> {
         let file = if self.is_v2 { "memory.max" } else { "memory.limit_in_bytes" };
         let groups = self.path.ancestors().take_while(|group| group.starts_with(&self.mount));
         groups.filter_map(|group| fs::read_to_string(group.join(file)).ok()?.trim().parse().ok()).min()
     }
 
-    /// Readies it to hold workers' groups, and returns it.
+    /// Prepares this cgroup to hold workers' groups, and returns its path.
     fn delegate(self) -> io::Result<PathBuf> {
         const SERVER_LEAF: &str = "allot-server";
         // A restarted server may find itself in the leaf that an earlier one made.
@@ -62,7 +62,7 @@ impl OwnCgroup {
             if !fs::read_to_string(parent.join("cgroup.controllers"))?.split_whitespace().any(|name| name == "memory") {
                 return Err(io::Error::other("the server's cgroup has been given no memory controller"));
             }
-            // A v2 group cannot both hold processes and limit its children. We may step down only if we are alone.
+            // A v2 group cannot both hold processes and limit its children. We move into a leaf only if we are alone.
             if fs::read_to_string(parent.join("cgroup.procs"))?.trim() != std::process::id().to_string() {
                 return Err(io::Error::other("other processes share the server's cgroup"));
             }
@@ -80,12 +80,13 @@ impl OwnCgroup {
 /// Makes a worker's group, and returns the file by which a process joins it.
 pub fn create(group: &Path, memory: u64) -> io::Result<File> {
     fs::create_dir_all(group)?;
-    let (limit, swap, swap_limit) = match group.join("memory.max").exists() {
-        true => ("memory.max", "memory.swap.max", 0),
-        false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory),
+    let (limit, swap, swap_limit) = if group.join("memory.max").exists() {
+        ("memory.max", "memory.swap.max", 0)
+    } else {
+        ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory)
     };
     fs::write(group.join(limit), memory.to_string())?;
-    // Absent where the kernel does not account for swap.
+    // This file is absent if the kernel does not account for swap.
     _ = fs::write(group.join(swap), swap_limit.to_string());
     File::options().write(true).open(group.join("cgroup.procs"))
 }
@@ -98,7 +99,7 @@ pub fn members(group: &Path) -> Vec<i32> {
         .collect()
 }
 
-/// Whether the group's own limit has cost it a process.
+/// Whether a process was killed for exceeding the group's own limit.
 pub fn ran_out_of_memory(group: &Path) -> bool {
     let has_counted = |file: &str, event: &str| {
         let counts = fs::read_to_string(group.join(file)).unwrap_or_default();

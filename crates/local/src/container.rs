@@ -19,6 +19,7 @@ pub const RUNTIME_FAILED: i32 = 125;
 /// A user can make their own Podman hang, and that must not keep their job from being killed.
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A worker's container, and the runtime that runs it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Container {
     pub runtime: String,
@@ -27,11 +28,11 @@ pub struct Container {
     pub rootless: Option<Box<Rootless>>,
 }
 
-/// For a runtime that runs as a user's account.
+/// The settings of a runtime that runs as a user's account.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Rootless {
     pub account: Account,
-    /// Outside the state folder, which the account cannot enter.
+    /// The container's environment file. It is outside the state folder, which the account cannot enter.
     pub env_file: PathBuf,
 }
 
@@ -80,7 +81,8 @@ pub fn check(
 }
 
 impl Container {
-    /// The job's variables go by file, so that they neither show in `ps` nor steer the runtime itself.
+    /// Returns the command that runs the container. The job's variables are passed in a file, so that they neither show
+    /// in `ps` nor affect the runtime itself.
     pub fn argv(
         &self,
         image: &str,
@@ -101,23 +103,30 @@ impl Container {
         let storage = storage.filter(|_| program.workdir.as_deref() != Some(STORAGE_IN_CONTAINER));
         argv.extend(storage.map(|folder| format!("--volume={folder}:{STORAGE_IN_CONTAINER}")));
         match self.rootless {
-            // It stays in the job's cgroup, and keeps the groups by which a team shares its storage.
+            // The container stays in the job's cgroup, and keeps the groups by which a team shares its storage.
             Some(_) => argv.extend(["--cgroups=disabled", "--group-add=keep-groups"].map(str::to_owned)),
             None => argv.extend((memory > 0).then(|| format!("--memory={memory}"))),
         }
-        argv.extend(program.terminal.map(|_| "-it".to_owned()));
+        if program.terminal.is_some() {
+            argv.push("-it".to_owned());
+        }
         // CUDA images ask for every GPU unless told otherwise.
-        argv.extend(gpus.is_empty().then(|| "--env=NVIDIA_VISIBLE_DEVICES=void".to_owned()));
+        if gpus.is_empty() {
+            argv.push("--env=NVIDIA_VISIBLE_DEVICES=void".to_owned());
+        }
         if self.runtime == "docker" {
             // Rootless Podman maps users itself; Docker would leave root's files in the job's folder.
             argv.push(format!("--user={}:{}", rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw()));
             let devices = gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
-            argv.extend((!gpus.is_empty()).then(|| format!("--gpus=\"device={devices}\"")));
+            if !gpus.is_empty() {
+                argv.push(format!("--gpus=\"device={devices}\""));
+            }
         } else {
-            // Podman's root is whoever runs it, who must own a user's files and a notebook's port, whatever the image says.
-            argv.extend(
-                (self.rootless.is_some() || launch.job.spec.kind == Kind::Notebook).then(|| "--user=0".to_owned()),
-            );
+            // Podman maps root to the account that runs it. That account must own a user's files and a notebook's port,
+            // whatever user the image names.
+            if self.rootless.is_some() || launch.job.spec.kind == Kind::Notebook {
+                argv.push("--user=0".to_owned());
+            }
             argv.push("--http-proxy=false".to_owned());
             argv.extend(gpus.iter().map(|gpu| format!("--device=nvidia.com/gpu={gpu}")));
         }
@@ -126,7 +135,7 @@ impl Container {
         argv
     }
 
-    /// Kills and removes it, if it is there. Docker's containers are not our descendants.
+    /// Kills and removes the container, if it exists. Docker's containers are not our descendants.
     pub fn remove(&self) {
         for verb in [&["kill"][..], &["rm", "--force"]] {
             let mut command = Command::new(&self.runtime);
@@ -144,7 +153,8 @@ impl Container {
                 .stdout(Stdio::null())
                 .stderr(Stdio::null())
                 .spawn();
-            let (Ok(mut runtime), deadline) = (started, Instant::now() + RUNTIME_TIMEOUT) else { continue };
+            let Ok(mut runtime) = started else { continue };
+            let deadline = Instant::now() + RUNTIME_TIMEOUT;
             while matches!(runtime.try_wait(), Ok(None)) {
                 if Instant::now() > deadline {
                     _ = runtime.kill();

@@ -31,9 +31,9 @@ fn gpus() -> Vec<Check> {
     [Check::ok("gpus", found)].into_iter().chain(faults.map(|fault| Check::failed("gpus", fault, remedy))).collect()
 }
 
-fn cgroups(obstacle: Option<String>) -> Check {
-    let Some(obstacle) = obstacle else { return Check::ok("cgroups", "memory requests are enforced") };
-    let finding = format!("memory requests are counted but not enforced, since no cgroup can be made ({obstacle})");
+fn cgroups(error: Option<String>) -> Check {
+    let Some(error) = error else { return Check::ok("cgroups", "memory requests are enforced") };
+    let finding = format!("memory requests are counted but not enforced, since no cgroup can be made ({error})");
     Check::warning("cgroups", finding, CGROUP_REMEDY)
 }
 
@@ -53,7 +53,8 @@ fn shared_memory() -> Check {
 
 fn workers(executor: &LocalExecutor) -> Vec<Check> {
     let unrecorded = Some(executor.unrecorded_workers()).filter(|all| !all.is_empty()).map(|all| {
-        let ids = Vec::from_iter(BTreeSet::from_iter(all.iter().map(|worker| worker.job)));
+        let ids: BTreeSet<_> = all.iter().map(|worker| worker.job).collect();
+        let ids: Vec<_> = ids.into_iter().collect();
         let finding = format!("the records of running {} have been deleted from `workers`", jobs(&ids));
         Check::warning("workers", finding, "they run on; keep cleaners such as tmpfiles out of ALLOT_HOME")
     });
@@ -63,15 +64,15 @@ fn workers(executor: &LocalExecutor) -> Vec<Check> {
     unrecorded.into_iter().chain(unwritable).collect()
 }
 
-fn machine(cgroup_obstacle: Option<String>) -> Vec<Check> {
-    gpus().into_iter().chain([cgroups(cgroup_obstacle), shared_memory()]).collect()
+fn machine(cgroup_error: Option<String>) -> Vec<Check> {
+    gpus().into_iter().chain([cgroups(cgroup_error), shared_memory()]).collect()
 }
 
-/// Checks what a server would find that was started from this process. This blocks.
+/// Runs the checks without a server, as a server started from this process would see the machine. This blocks.
 pub fn diagnose_alone() -> Vec<Check> {
     machine(divide_own_cgroup().err().map(|error| error.to_string()))
 }
 
 pub(crate) fn diagnose(executor: &LocalExecutor) -> Vec<Check> {
-    machine(executor.cgroup_obstacle()).into_iter().chain(workers(executor)).collect()
+    machine(executor.cgroup_error()).into_iter().chain(workers(executor)).collect()
 }

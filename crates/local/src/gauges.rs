@@ -7,36 +7,39 @@ use allot_api::map::MachineLoad;
 use allot_executor::host::disk_room;
 use sysinfo::{Networks, System};
 
+/// Reads this machine's CPU, memory, disk and network load.
 pub struct Gauges {
     system: System,
     networks: Networks,
     folder: PathBuf,
-    last_look: Option<Instant>,
+    last_reading: Option<Instant>,
 }
 
-/// In seconds.
+/// The longest gap between two readings, in seconds, over which rates are still computed.
 const LONGEST_GAP: f32 = 30.0;
-/// Their traffic stays on the machine, or is counted again on the wire that it leaves by.
-const INNER_INTERFACES: [&str; 7] = ["lo", "veth", "docker", "podman", "br-", "virbr", "bond"];
+/// The name prefixes of virtual interfaces. Their traffic stays on the machine, or is counted again on a physical one.
+const VIRTUAL_INTERFACES: [&str; 7] = ["lo", "veth", "docker", "podman", "br-", "virbr", "bond"];
 
 impl Gauges {
-    /// The disk is the one that `folder` is on.
+    /// Creates gauges that measure the disk that `folder` is on.
     pub fn new(folder: PathBuf) -> Result<Gauges, sysinfo::Error> {
-        Ok(Gauges { system: System::new()?, networks: Networks::new()?, folder, last_look: None })
+        Ok(Gauges { system: System::new()?, networks: Networks::new()?, folder, last_reading: None })
     }
 
-    /// Rates are those since the last look, so the first has none, nor has one after a long gap.
-    pub fn look(&mut self) -> MachineLoad {
+    /// Takes a reading. Rates cover the time since the last reading, so they are missing at first and after a long gap.
+    pub fn read(&mut self) -> MachineLoad {
         self.system.refresh_cpu_usage();
         self.system.refresh_memory();
         self.networks.refresh(true);
-        let seconds = self.last_look.replace(Instant::now()).map(|then| then.elapsed().as_secs_f32());
+        let seconds = self.last_reading.replace(Instant::now()).map(|then| then.elapsed().as_secs_f32());
         let seconds = seconds.filter(|&seconds| seconds < LONGEST_GAP);
-        let wires = self
+        let physical = self
             .networks
             .iter()
-            .filter(|(name, _)| !INNER_INTERFACES.iter().any(|it| name.to_string_lossy().starts_with(it)));
-        let moved = wires.fold([0; 2], |[received, sent], (_, it)| [received + it.received(), sent + it.transmitted()]);
+            .filter(|(name, _)| !VIRTUAL_INTERFACES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)));
+        let moved = physical.fold([0; 2], |[received, sent], (_, network)| {
+            [received + network.received(), sent + network.transmitted()]
+        });
         let disk = disk_room(&self.folder).ok();
         let [received, sent] = moved.map(|bytes| seconds.map(|seconds| bytes as f32 / seconds));
         MachineLoad {

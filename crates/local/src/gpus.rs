@@ -13,7 +13,7 @@ use nvml_wrapper::error::NvmlError;
 use crate::LocalExecutor;
 use crate::processes::Process;
 
-/// More than a desktop holds, and less than any training run.
+/// The GPU memory at which foreign processes count. It is more than a desktop uses, and less than any training run.
 const SUBSTANTIAL_MEMORY: u64 = 1 << 30;
 
 pub struct Gpus {
@@ -27,7 +27,7 @@ impl Gpus {
         let nvml = Nvml::init()?;
         let count = nvml.device_count()?;
         // The count includes GPUs that are lost or closed to us, and those must not cost us the others.
-        let names = (0..count).filter_map(|index| nvml.device_by_index(index).and_then(|it| it.name()).ok());
+        let names = (0..count).filter_map(|index| nvml.device_by_index(index).and_then(|device| device.name()).ok());
         let models: BTreeSet<String> = names.map(|name| short_name(&name)).collect();
         if models.len() > 1 {
             tracing::warn!("this machine mixes GPU models {models:?}; jobs see them all as model `mixed`");
@@ -36,12 +36,12 @@ impl Gpus {
         Ok(Gpus { nvml, count: count as u16, model })
     }
 
-    /// Whether it means only that the machine has no NVML.
+    /// Whether an error means only that the machine has no NVML.
     pub fn is_absence(error: &NvmlError) -> bool {
         matches!(error, NvmlError::LibloadingError(_))
     }
 
-    /// In percent, over the driver's last sample.
+    /// Returns a GPU's load in percent, over the driver's last sample.
     pub fn load(&self, gpu: u16) -> Option<u32> {
         Some(self.nvml.device_by_index(gpu.into()).ok()?.utilization_rates().ok()?.gpu)
     }
@@ -52,7 +52,7 @@ impl Gpus {
         DeviceLoad { load: self.load(gpu), memory_used, memory_size }
     }
 
-    /// Why no job could use a GPU.
+    /// Returns why no job could use a GPU, or `None` if it is healthy.
     pub fn fault(&self, gpu: u16) -> Option<String> {
         use NvmlError::{GpuLost, InsufficientPower, IrqIssue, Unknown};
         let device = match self.nvml.device_by_index(gpu.into()) {
@@ -68,7 +68,7 @@ impl Gpus {
         }
     }
 
-    /// The processes and the faults that keep a GPU from being handed out.
+    /// Returns the processes and the faults that keep GPUs from being handed out.
     pub fn foreign_use(&self, executor: &LocalExecutor) -> Vec<ForeignUse> {
         let mut found = Vec::new();
         for gpu in 0..self.count {
@@ -76,28 +76,27 @@ impl Gpus {
                 found.push(ForeignUse { gpu, pid: 0, name: fault, memory: 0 });
                 continue;
             }
-            // Asked on both sides of NVML, so that a worker which starts or ends meanwhile is not taken for a stranger.
+            // Records are read before and after NVML is asked, so that a worker which starts or ends meanwhile is not
+            // taken for a foreign process.
             let mut ours = executor.records_on(gpu);
             let running = self.nvml.device_by_index(gpu.into()).and_then(|device| device.running_compute_processes());
             ours.extend(executor.records_on(gpu));
-            let mut strangers = Vec::new();
+            let mut foreign = Vec::new();
             for info in running.unwrap_or_default() {
                 let UsedGpuMemory::Used(memory) = info.used_gpu_memory else { continue };
-                // Inside a container NVML gives the host's pids, which mean nothing here. Beside our own workers those
-                // get the benefit of the doubt.
+                // Inside a container NVML gives the host's pids, which mean nothing here. On a GPU that has our own
+                // workers, such a pid is assumed to be ours.
                 let process = Process::of(info.pid as i32);
                 let is_ours = |process: Process| ours.iter().any(|record| record.owns(process));
                 if ours.is_empty() || process.is_some_and(|process| !is_ours(process)) {
                     let name = process.and_then(Process::name).unwrap_or_else(|| "name unknown".to_owned());
-                    strangers.push(ForeignUse { gpu, pid: info.pid, name, memory });
+                    foreign.push(ForeignUse { gpu, pid: info.pid, name, memory });
                 }
             }
-            if strangers.iter().map(|stranger| stranger.memory).sum::<u64>() >= SUBSTANTIAL_MEMORY {
-                // Coarsely, so that a busy stranger does not cause a commit at every look.
+            if foreign.iter().map(|usage| usage.memory).sum::<u64>() >= SUBSTANTIAL_MEMORY {
+                // Memory is rounded up, so that a busy foreign process does not cause a commit at every poll.
                 let coarse = |memory: u64| memory.next_multiple_of(SUBSTANTIAL_MEMORY / 4);
-                found.extend(
-                    strangers.into_iter().map(|stranger| ForeignUse { memory: coarse(stranger.memory), ..stranger }),
-                );
+                found.extend(foreign.into_iter().map(|usage| ForeignUse { memory: coarse(usage.memory), ..usage }));
             }
         }
         found.sort_by_key(|process| (process.gpu, process.pid));

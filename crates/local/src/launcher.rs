@@ -1,8 +1,9 @@
 //! The launcher: a small process that forks a supervisor for each worker, which costs far less than starting this
-//! binary afresh. It lives as long as its server, and never reads a brief, so it holds no secrets.
+//! binary afresh. It lives as long as its server, and never reads a launch spec, so it holds no secrets.
 //!
-//! Its server starts it, or else connects to a socket on which a service manager starts one for each connection. That one
-//! is *apart*: it and its workers are in a unit of their own, which the server's restart does not touch.
+//! The server either starts the launcher itself, or connects to a socket on which a service manager starts one for each
+//! connection. Such a launcher is *apart*: it and its workers are in a unit of their own, which the server's restart
+//! does not touch.
 
 use std::fs::File;
 use std::io::{self, BufRead, IoSlice, IoSliceMut};
@@ -24,8 +25,9 @@ use tokio::task::block_in_place;
 
 /// The hidden first argument that makes the binary a launcher.
 pub const SUPERVISE: &str = "supervise";
-/// The second, for one that is apart. It first sends a socket of its own, with a line that says where its workers'
-/// cgroups go. The service manager keeps the first socket open, so on that the launcher's death would not show.
+/// The second argument, for a launcher that is apart. Such a launcher first sends a socket of its own, and a line that
+/// says where its workers' cgroups go. The service manager keeps the original socket open, so the launcher's death
+/// would not show on that one.
 pub const APART: &str = "apart";
 const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -36,21 +38,22 @@ fn own_cgroups() -> Cgroups {
     crate::cgroup::divide_own_cgroup().map_err(|error| error.to_string())
 }
 
-/// What a supervisor starts with.
+/// The file descriptors that a supervisor starts with.
 pub struct Channels {
-    /// Open from before it is sent, so that there is no moment at which a supervisor is on its way and cannot be seen.
+    /// The control pipe. It is opened before it is sent, so that a supervisor that is still starting can always be
+    /// seen.
     pub control: File,
     pub spec: File,
-    /// A byte here says that the command has started.
+    /// The pipe to which the supervisor writes a byte once the command has started.
     pub notice: File,
 }
 
 /// Where a server gets its launcher from.
 #[derive(Clone)]
 pub enum LauncherSource {
-    /// It starts this program, which must be allot.
+    /// The server starts this program, which must be allot.
     Program(PathBuf),
-    /// It connects to this socket of a service manager.
+    /// The server connects to this socket of a service manager.
     Service(PathBuf),
 }
 
@@ -61,7 +64,7 @@ impl Default for LauncherSource {
     }
 }
 
-/// The server's end.
+/// The server's connection to its launcher.
 pub struct Launcher {
     source: LauncherSource,
     socket: Mutex<Option<UnixStream>>,
@@ -71,7 +74,9 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(source: LauncherSource) -> io::Result<Launcher> {
         let (socket, cgroups) = match &source {
-            LauncherSource::Service(path) => call(path).map(|(socket, cgroups)| (Some(socket), cgroups))?,
+            LauncherSource::Service(path) => {
+                connect_to_service(path).map(|(socket, cgroups)| (Some(socket), cgroups))?
+            }
             LauncherSource::Program(_) => (None, own_cgroups()),
         };
         Ok(Launcher { source, socket: socket.into(), cgroups: cgroups.into() })
@@ -81,7 +86,7 @@ impl Launcher {
         lock(&self.cgroups).clone()
     }
 
-    /// `cgroup` is the worker's.
+    /// Has the launcher fork a supervisor, replacing a launcher that has gone. `cgroup` is the worker's cgroup.
     pub(crate) async fn launch(&self, channels: Channels, cgroup: Option<&Path>) -> io::Result<()> {
         let mut socket = self.socket.lock().await;
         let is_stale = || cgroup.is_some_and(|group| group.parent() != self.cgroups().as_deref().ok());
@@ -94,7 +99,9 @@ impl Launcher {
         match &self.source {
             _ if is_stale() => {}
             LauncherSource::Service(path) => {
-                (*socket, *lock(&self.cgroups)) = block_in_place(|| call(path)).map(|(a, b)| (Some(a), b))?
+                let (connection, cgroups) = block_in_place(|| connect_to_service(path))?;
+                *socket = Some(connection);
+                *lock(&self.cgroups) = cgroups;
             }
             LauncherSource::Program(path) => *socket = Some(start(path)?),
         }
@@ -105,17 +112,18 @@ impl Launcher {
     }
 }
 
-fn call(service: &Path) -> io::Result<(UnixStream, Cgroups)> {
-    let call = || {
-        let (first, mut greeting) = (std::os::unix::net::UnixStream::connect(service)?, String::new());
+fn connect_to_service(service: &Path) -> io::Result<(UnixStream, Cgroups)> {
+    let handshake = || {
+        let first = std::os::unix::net::UnixStream::connect(service)?;
+        let mut greeting = String::new();
         first.set_read_timeout(Some(GREETING_TIMEOUT))?;
-        let [socket] = receive(&first)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let [socket] = receive_descriptors(&first)?.ok_or(io::ErrorKind::UnexpectedEof)?;
         io::BufReader::new(&first).read_line(&mut greeting)?;
         let socket = std::os::unix::net::UnixStream::from(socket);
         socket.set_nonblocking(true)?;
         Ok((UnixStream::from_std(socket)?, serde_json::from_str(&greeting)?))
     };
-    call().map_err(|error: io::Error| {
+    handshake().map_err(|error: io::Error| {
         let remedy = "start allot-jobs.socket, or leave --launcher out";
         io::Error::other(format!("no launcher answers at {} ({error}); {remedy}", service.display()))
     })
@@ -131,31 +139,33 @@ fn start(program: &Path) -> io::Result<UnixStream> {
 }
 
 async fn send(socket: &UnixStream, Channels { control, spec, notice }: &Channels) -> io::Result<()> {
-    socket.async_io(Interest::WRITABLE, || pass(socket, &[control.as_fd(), spec.as_fd(), notice.as_fd()])).await
+    socket
+        .async_io(Interest::WRITABLE, || send_descriptors(socket, &[control.as_fd(), spec.as_fd(), notice.as_fd()]))
+        .await
 }
 
-/// Up to three.
-fn pass(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
+/// Sends up to three file descriptors over a socket.
+fn send_descriptors(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
     let mut rights = SendAncillaryBuffer::new(&mut space);
     rights.push(SendAncillaryMessage::ScmRights(descriptors));
     Ok(rustix::net::sendmsg(socket, &[IoSlice::new(b"!")], &mut rights, SendFlags::NOSIGNAL).map(drop)?)
 }
 
-/// `None` once the other end has gone.
-fn receive<const N: usize>(socket: impl AsFd) -> io::Result<Option<[OwnedFd; N]>> {
+/// Receives `N` file descriptors, or returns `None` once the other end has closed.
+fn receive_descriptors<const N: usize>(socket: impl AsFd) -> io::Result<Option<[OwnedFd; N]>> {
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
     rustix::io::retry_on_intr(|| {
         rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC)
     })?;
     let Some(RecvAncillaryMessage::ScmRights(descriptors)) = rights.drain().next() else { return Ok(None) };
-    Ok(Vec::from_iter(descriptors).try_into().ok())
+    Ok(descriptors.collect::<Vec<_>>().try_into().ok())
 }
 
 fn greet() -> io::Result<()> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-    pass(io::stdin(), &[theirs.as_fd()])?;
+    send_descriptors(io::stdin(), &[theirs.as_fd()])?;
     rustix::io::write(io::stdin(), &crate::protocol::line(&own_cgroups()))?;
     Ok(rustix::stdio::dup2_stdin(ours)?)
 }
@@ -168,12 +178,12 @@ pub fn run_launcher(is_apart: bool) -> io::Result<()> {
     } else {
         rustix::process::setsid()?;
     }
-    // So that `pkill allot` leaves jobs running.
-    rustix::thread::set_name(crate::census::SUPERVISOR_NAME)?;
+    // A different name means that `pkill allot` leaves jobs running.
+    rustix::thread::set_name(crate::discovery::SUPERVISOR_NAME)?;
     let nothing = File::open("/dev/null")?;
     // SAFETY: this installs no handler. It has the kernel collect the supervisors that end.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-    while let Some([control, spec, notice]) = receive(io::stdin())?.map(|all| all.map(File::from)) {
+    while let Some([control, spec, notice]) = receive_descriptors(io::stdin())?.map(|all| all.map(File::from)) {
         // SAFETY: this process has one thread. If the fork fails the channels just close, which the server sees.
         if unsafe { libc::fork() } == 0 {
             // Were the socket kept open here, the server would not notice a launcher that has died.
@@ -182,7 +192,8 @@ pub fn run_launcher(is_apart: bool) -> io::Result<()> {
         }
     }
     if is_apart {
-        // Its unit would end with it. With SIGCHLD ignored, this returns once no child is left.
+        // The launcher must stay, since its unit would end with it. With SIGCHLD ignored, this returns once no child is
+        // left.
         _ = rustix::io::retry_on_intr(|| rustix::process::wait(rustix::process::WaitOptions::empty()));
     }
     Ok(())

@@ -1,9 +1,9 @@
 //! Runs workers as processes on this machine, each under a small supervisor that outlives the server.
 
 mod account;
-mod census;
 mod cgroup;
 mod container;
+mod discovery;
 mod doctor;
 mod executor;
 mod gauges;

@@ -1,4 +1,4 @@
-//! Reaching a port that a worker listens on. Any account could have taken it first, to hear what is meant for the worker.
+//! Connecting to a port that a worker listens on. Another account could have bound it first, to intercept the traffic.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -10,7 +10,7 @@ use crate::account::Account;
 
 const LISTENING: &str = "0A";
 
-/// The uid and inode of the socket that listens on a port of 127.0.0.1.
+/// Returns the uid and inode of the socket that listens on a port of 127.0.0.1.
 fn listener(port: u16) -> io::Result<(String, String)> {
     let address = format!("{:08X}:{port:04X}", u32::from_ne_bytes([127, 0, 0, 1]));
     // Listeners come first, and the rest of the table is slow to read.
@@ -26,7 +26,7 @@ fn listener(port: u16) -> io::Result<(String, String)> {
     Err(io::ErrorKind::ConnectionRefused.into())
 }
 
-/// Succeeds only if one socket of the worker's account listened both before and after.
+/// Connects to a port, and succeeds only if the same socket of the worker's account listened both before and after.
 pub async fn connect(port: u16, run_as: RunAs) -> io::Result<TcpStream> {
     let look = move || Ok::<_, io::Error>((Account::of(&run_as).map_err(io::Error::other)?, listener(port)?));
     let (account, before) = tokio::task::spawn_blocking(look).await??;

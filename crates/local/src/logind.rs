@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-/// From the weakest.
+/// logind's configuration folders, from the lowest precedence to the highest.
 const FOLDERS: [&str; 4] = ["usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd"];
 
 /// Whether logind runs below this root, and removes a user's files in /dev/shm at their last logout.
@@ -12,9 +12,9 @@ pub fn removes_ipc(root: &Path) -> bool {
     let main = folders.iter().map(|folder| folder.join("logind.conf")).rfind(|file| file.exists());
     let drop_ins =
         folders.iter().flat_map(|folder| std::fs::read_dir(folder.join("logind.conf.d"))).flatten().flatten();
-    let drop_ins = BTreeMap::from_iter(drop_ins.map(|file| (file.file_name(), file.path())));
+    let drop_ins: BTreeMap<_, _> = drop_ins.map(|file| (file.file_name(), file.path())).collect();
     let drop_ins = drop_ins.into_values().filter(|file| file.extension().is_some_and(|end| end == "conf"));
-    let texts = Vec::from_iter(main.into_iter().chain(drop_ins).filter_map(|file| std::fs::read(file).ok()));
+    let texts: Vec<_> = main.into_iter().chain(drop_ins).filter_map(|file| std::fs::read(file).ok()).collect();
     let text = String::from_utf8_lossy(&texts.join(&b'\n')).into_owned();
     let last = text.lines().filter_map(|line| line.split_once('=')).rfind(|(key, _)| key.trim() == "RemoveIPC");
     let is_off = |value: &str| ["no", "n", "false", "f", "off", "0"].contains(&&*value.trim().to_lowercase());

@@ -6,7 +6,8 @@ use allot_core::units::WHOLE;
 use crate::cgroup::OwnCgroup;
 use crate::gpus::Gpus;
 
-/// `known` is what an earlier server found here. The node keeps that name, and with it its place in queues.
+/// Finds this machine's CPUs, memory and GPUs. `known` is what an earlier server found here. The node keeps that name,
+/// and with it its place in queues.
 pub fn discover(known: Option<&Machine>, forget_gpus: bool) -> (Machine, Option<Gpus>) {
     let system = rustix::system::sysinfo();
     let installed = (system.totalram as u64).saturating_mul(system.mem_unit.into());

@@ -12,23 +12,24 @@ use crate::protocol::TAG_VARIABLE;
 /// A pid and a start time name one process for the length of a boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Process {
-    /// First, so that processes sort from the oldest.
+    /// This field is first, so that processes sort from the oldest.
     start_ticks: u64,
     pub pid: i32,
 }
 
+/// The fields of `/proc/PID/stat` that we use.
 pub struct Stat {
     pub process: Process,
     pub parent: i32,
     pub session: i32,
     is_dead: bool,
-    /// The kernel is taking it apart, which takes a while for a large one.
+    /// Whether the kernel is tearing the process down, which takes a while for a large one.
     pub is_exiting: bool,
-    /// A bit for each signal, from signal 1.
+    /// This mask and the next two have a bit for each signal, starting at signal 1.
     pub blocked: u64,
     pub ignored: u64,
     pub caught: u64,
-    /// With those of the children that it has reaped.
+    /// The CPU time of the process and of the children that it has reaped.
     cpu_ticks: u64,
     resident_pages: u64,
 }
@@ -68,12 +69,13 @@ impl Process {
         stat(pid).map(|stat| stat.process)
     }
 
-    /// `None` once it has exited.
+    /// Returns the process's state, or `None` once it has exited.
     pub fn stat(self) -> Option<Stat> {
         stat(self.pid).filter(|stat| stat.process == self && !stat.is_dead)
     }
 
-    /// The pidfd pins whoever has the pid, and the start time then shows whether that is still this process.
+    /// Opens a pidfd for this process. The pidfd pins whoever has the pid, and the start time then shows whether that
+    /// is still this process.
     pub fn pidfd(self) -> Option<OwnedFd> {
         let pinned = pidfd_open(Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok();
         pinned.filter(|_| Process::of(self.pid) == Some(self))
@@ -89,7 +91,7 @@ impl Process {
         self.variable(TAG_VARIABLE)
     }
 
-    /// As it was when the process started.
+    /// Returns an environment variable as it was when the process started.
     pub fn variable(self, name: &str) -> Option<String> {
         let environment = std::fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
         let mut variables = environment.split(|&byte| byte == 0);
@@ -97,7 +99,7 @@ impl Process {
         Some(String::from_utf8_lossy(value).into_owned())
     }
 
-    /// Starting with itself.
+    /// Returns this process and then its ancestors.
     pub fn ancestors(self) -> impl Iterator<Item = Process> {
         std::iter::successors(stat(self.pid), |child| stat(child.parent)).map(|ancestor| ancestor.process)
     }
@@ -108,11 +110,13 @@ impl Process {
     }
 }
 
-/// The living processes that are roots or descend from one, parents first.
+/// Returns the living processes that are roots or descend from one, parents first.
 pub fn family(is_root: impl Fn(&Stat) -> bool) -> Vec<Process> {
     let (mut found, rest): (Vec<Stat>, Vec<Stat>) = table().into_iter().partition(is_root);
     let mut children: BTreeMap<i32, Vec<Stat>> = BTreeMap::new();
-    rest.into_iter().for_each(|stat| children.entry(stat.parent).or_default().push(stat));
+    for stat in rest {
+        children.entry(stat.parent).or_default().push(stat);
+    }
     let mut next = 0;
     while let Some(stat) = found.get(next) {
         found.extend(children.remove(&stat.process.pid).unwrap_or_default());
@@ -124,10 +128,10 @@ pub fn family(is_root: impl Fn(&Stat) -> bool) -> Vec<Process> {
 fn children(pid: i32) -> Vec<i32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
-    lists.flat_map(|list| Vec::from_iter(list.split(' ').filter_map(|pid| pid.parse::<i32>().ok()))).collect()
+    lists.flat_map(|list| list.split(' ').filter_map(|pid| pid.parse().ok()).collect::<Vec<i32>>()).collect()
 }
 
-/// The living descendants of this process, which is a subreaper. Parents come first.
+/// Returns the living descendants of this process, which is a subreaper. Parents come first.
 ///
 /// It follows the kernel's lists of children where there are any. If each supervisor read the whole table, stopping
 /// many workers at once would cost the square of their number.
@@ -136,31 +140,39 @@ pub fn descendants() -> Vec<Process> {
     if !Path::new("/proc/thread-self/children").exists() {
         return family(|stat| stat.parent == own);
     }
-    let (mut seen, mut found) = (BTreeSet::from([own]), Vec::new());
+    let mut seen = BTreeSet::from([own]);
+    let mut found = Vec::new();
     // The second walk finds those who were orphaned during the first.
     let mut parents = vec![own, own];
     while let Some(parent) = parents.pop() {
         for child in children(parent).into_iter().filter_map(stat) {
             if seen.contains(&child.parent) && seen.insert(child.process.pid) {
                 parents.push(child.process.pid);
-                found.extend((!child.is_dead).then_some(child.process));
+                if !child.is_dead {
+                    found.push(child.process);
+                }
             }
         }
     }
     found
 }
 
-/// For each root: the seconds of CPU that it and its descendants have had, and the bytes that the descendants hold.
+/// Returns for each root the CPU seconds that it and its descendants have used, and the descendants' resident bytes.
 pub fn consumption(roots: &[Process]) -> Vec<Option<(f64, u64)>> {
-    let (table, mut children) = (table(), BTreeMap::<i32, Vec<&Stat>>::new());
-    table.iter().for_each(|stat| children.entry(stat.parent).or_default().push(stat));
-    let by_pid = BTreeMap::from_iter(table.iter().map(|stat| (stat.process.pid, stat)));
+    let table = table();
+    let mut children: BTreeMap<i32, Vec<&Stat>> = BTreeMap::new();
+    for stat in &table {
+        children.entry(stat.parent).or_default().push(stat);
+    }
+    let by_pid: BTreeMap<_, _> = table.iter().map(|stat| (stat.process.pid, stat)).collect();
     let of_tree = |root: &Process| {
         let root = by_pid.get(&root.pid).filter(|stat| stat.process == *root)?;
-        let (mut ticks, mut pages, mut unseen) =
-            (root.cpu_ticks, 0, children.remove(&root.process.pid).unwrap_or_default());
+        let mut ticks = root.cpu_ticks;
+        let mut pages = 0;
+        let mut unseen = children.remove(&root.process.pid).unwrap_or_default();
         while let Some(stat) = unseen.pop() {
-            (ticks, pages) = (ticks + stat.cpu_ticks, pages + stat.resident_pages);
+            ticks += stat.cpu_ticks;
+            pages += stat.resident_pages;
             unseen.extend(children.remove(&stat.process.pid).unwrap_or_default());
         }
         Some((ticks as f64 / rustix::param::clock_ticks_per_second() as f64, pages * rustix::param::page_size() as u64))
@@ -180,16 +192,20 @@ pub fn freeze(find: impl Fn() -> Vec<Process>) -> BTreeSet<Process> {
         if fresh.is_empty() {
             break;
         }
-        fresh.iter().for_each(|process| process.signal(Signal::STOP));
+        for process in &fresh {
+            process.signal(Signal::STOP);
+        }
         frozen.extend(fresh);
     }
     frozen
 }
 
-/// Returns whether it found any.
+/// Kills everything that `find` finds, and returns whether there was anything.
 pub fn kill_all(find: impl Fn() -> Vec<Process>) -> bool {
     let frozen = freeze(find);
-    frozen.iter().for_each(|process| process.signal(Signal::KILL));
+    for process in &frozen {
+        process.signal(Signal::KILL);
+    }
     !frozen.is_empty()
 }
 

@@ -8,7 +8,7 @@ use allot_core::{Refusal, refuse};
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
-use crate::account::{Account, DEFAULT_PATH, look_as};
+use crate::account::{Account, DEFAULT_PATH, with_file_access_of};
 
 pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
     if !Path::new(workdir).join(".").is_dir() {
@@ -21,22 +21,24 @@ pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The script that a command hands to its interpreter or launcher. Later arguments may be outputs, so they do not count.
+/// Returns the script that a command passes to its interpreter or launcher. Later arguments may be outputs, so they do
+/// not count.
 pub fn script(argv: &[String], workdir: &str) -> Option<PathBuf> {
     let named = argv.iter().skip(1).find(|word| word.ends_with(".py") || word.ends_with(".sh"))?;
     Some(Path::new(workdir).join(named)).filter(|path| path.is_file())
 }
 
-/// Refuses a launch for now, since a file system that is mounted late is no fault of the job's.
+/// Checks that the required paths exist. The rejection is temporary, since a file system that is mounted late is not
+/// the job's fault.
 pub fn check_required(paths: &[String], account: Option<&Account>) -> Result<(), Rejection> {
-    let checked = look_as(account, || match paths.iter().find(|path| !Path::new(path).exists()) {
+    let checked = with_file_access_of(account, || match paths.iter().find(|path| !Path::new(path).exists()) {
         Some(path) => refuse!(Invalid, "{} was there when the job was submitted, and is missing now", quoted(path)),
         None => Ok(()),
     });
     checked.map_err(|refusal| Rejection { cause: refusal.message, passing: true })
 }
 
-/// Looks as a shell in `workdir` would.
+/// Finds a program as a shell in `workdir` would.
 pub fn locate(program: &str, search_path: Option<&str>, workdir: &str) -> Result<PathBuf, Refusal> {
     let is_path = program.contains('/');
     let folders = if is_path { "" } else { search_path.unwrap_or(DEFAULT_PATH) };

@@ -20,7 +20,7 @@ use crate::processes::Process;
 
 pub const VERSION: u32 = 1;
 
-/// Set in every worker's environment, to find its processes where parentage cannot.
+/// A variable that is set in every worker's environment, to find its processes where parentage cannot.
 pub const TAG_VARIABLE: &str = "ALLOT_WORKER_TAG";
 
 /// All that a supervisor needs. It is handed over in memory, since it holds secrets.
@@ -28,7 +28,7 @@ pub const TAG_VARIABLE: &str = "ALLOT_WORKER_TAG";
 pub struct LaunchSpec {
     pub files: WorkerFiles,
     pub header: Header,
-    /// `None` is the server's own.
+    /// The account to run as, or `None` for the server's own.
     pub account: Option<Account>,
     pub argv: Vec<String>,
     pub workdir: Option<String>,
@@ -42,7 +42,8 @@ pub struct LaunchSpec {
     pub grace: Span,
     pub log: PathBuf,
     pub log_limit: u64,
-    /// The machine's uptime at which the server's lease runs out. After that a successor may have launched the worker itself.
+    /// The machine's uptime at which the server's lease expires. After that a successor may have launched the worker
+    /// itself.
     pub not_after: Time,
 }
 
@@ -54,7 +55,7 @@ pub struct Header {
     pub boot_id: String,
     pub tag: String,
     pub master_port: u16,
-    /// For what is run in a notebook, whose Jupyter has `master_port`.
+    /// The torchrun port for programs that are started in a notebook, where Jupyter itself has `master_port`.
     pub spare_port: Option<u16>,
     pub gpus: Vec<u16>,
     pub cgroup: Option<PathBuf>,
@@ -66,10 +67,10 @@ pub struct Header {
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
     Header(Header),
-    /// Written before the command is started, so a record without it is of a command that never ran. It names the
-    /// supervisor.
+    /// Names the supervisor. It is written before the command is started, so a record without it means that the command
+    /// never ran.
     Launching(Option<Process>),
-    /// With the main process.
+    /// Names the main process, once the command has started.
     Started(Option<Process>),
     Ended {
         at: Time,
@@ -108,12 +109,14 @@ pub enum Control {
     Resize(TerminalSize),
 }
 
+/// Serialises a value as one line of JSON.
 pub fn line(value: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(value).expect("these types always serialise");
     line.push(b'\n');
     line
 }
 
+/// The state that a record's entries add up to.
 #[derive(Default)]
 pub struct Record {
     pub header: Header,
@@ -125,7 +128,8 @@ pub struct Record {
 }
 
 impl Record {
-    /// Parentage holds even for a program that rewrites its environment; the tag, for a container that is not our child.
+    /// Whether a process belongs to this worker. Parentage covers a program that rewrites its environment, and the tag
+    /// covers a container that is not our child.
     pub fn owns(&self, process: Process) -> bool {
         process.ancestors().any(|ancestor| Some(ancestor) == self.supervisor)
             || process.tag().is_some_and(|tag| tag == self.header.tag)
@@ -137,19 +141,23 @@ impl Record {
 pub struct WorkerFiles(pub PathBuf);
 
 impl WorkerFiles {
-    /// A named pipe that the supervisor holds open for as long as it lives. No pid is needed to find or to stop it.
+    /// Returns the path of the control pipe, which the supervisor holds open for as long as it lives. No pid is needed
+    /// to find or to stop the supervisor.
     pub fn control(&self) -> PathBuf {
         self.0.with_added_extension("control")
     }
 
-    /// Opens only while the supervisor lives.
+    /// Opens the control pipe for writing. This fails once the supervisor has gone.
     pub fn open_control(&self) -> io::Result<tokio::net::unix::pipe::Sender> {
         open_sender(&self.control())
     }
 
-    /// A container's environment, for as long as it runs.
+    /// Returns the path of a container's environment file, which exists while the container runs.
     pub fn env_file(&self, container: &Container) -> PathBuf {
-        container.rootless.as_ref().map_or_else(|| self.0.with_added_extension("env"), |it| it.env_file.clone())
+        container
+            .rootless
+            .as_ref()
+            .map_or_else(|| self.0.with_added_extension("env"), |rootless| rootless.env_file.clone())
     }
 
     pub fn append(&self, entry: &Entry) -> io::Result<File> {
@@ -158,7 +166,7 @@ impl WorkerFiles {
         Ok(record)
     }
 
-    /// A line cut short by a loss of power counts as not written.
+    /// Reads the record. A line that was cut short by a loss of power counts as not written.
     pub fn read(&self) -> io::Result<Record> {
         let mut record = Record::default();
         for entry in
@@ -166,8 +174,14 @@ impl WorkerFiles {
         {
             match entry {
                 Entry::Header(header) => record.header = header,
-                Entry::Launching(supervisor) => (record.launching, record.supervisor) = (true, supervisor),
-                Entry::Started(main) => (record.started, record.main) = (true, main),
+                Entry::Launching(supervisor) => {
+                    record.launching = true;
+                    record.supervisor = supervisor;
+                }
+                Entry::Started(main) => {
+                    record.started = true;
+                    record.main = main;
+                }
                 Entry::Ended { at, end } => record.ended = Some((at, end)),
             }
         }
@@ -185,7 +199,7 @@ pub fn open_sender(pipe: &Path) -> io::Result<tokio::net::unix::pipe::Sender> {
     tokio::net::unix::pipe::OpenOptions::new().open_sender(pipe)
 }
 
-/// Makes its folder too, which may have been deleted.
+/// Opens a file for appending, with access for its owner only. It also creates the folder, which may have been deleted.
 pub fn append_privately(path: &Path) -> io::Result<File> {
     let open = || File::options().create(true).append(true).mode(0o600).open(path);
     match open() {

@@ -51,7 +51,7 @@ impl LocalSampler {
             sample.unmeasured.push("NVML gives no load for these GPUs; check `nvidia-smi`".into());
         }
         let load = match &mut self.gauges {
-            Ok(gauges) => block_in_place(|| gauges.look()),
+            Ok(gauges) => block_in_place(|| gauges.read()),
             Err(error) => {
                 sample.unmeasured.push(format!("this machine's own figures cannot be read ({error}); mount /proc"));
                 MachineLoad::default()
@@ -67,7 +67,7 @@ impl Sampler for LocalSampler {
         Box::pin(self.take(layout, workers))
     }
 
-    /// With thousands of processes, a sample takes long.
+    /// The pause grows with the cost of a sample, which is slow with thousands of processes.
     fn rest_after(&self, took: Duration) -> Duration {
         (took * 50).clamp(Duration::from_secs(2), Duration::from_secs(20))
     }

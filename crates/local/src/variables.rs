@@ -10,7 +10,7 @@ use crate::protocol::{Header, TAG_VARIABLE};
 
 pub type Variables = BTreeMap<String, String>;
 
-/// What a job that brought no environment gets of the server's, if it runs as the server's account.
+/// The server's variables that a job inherits if it has no environment of its own and runs as the server's account.
 const BASICS: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
 
 fn inherited(program: &Program, environment: &Environment, account: Option<&Account>) -> Variables {
@@ -23,8 +23,8 @@ pub fn search_path(program: &Program, environment: &Environment, account: Option
     environment.stated.get("PATH").cloned().or_else(|| inherited(program, environment, account).remove("PATH"))
 }
 
-/// Where a job with no `workdir` runs.
-pub fn usual_folder(account: Option<&Account>) -> String {
+/// Returns the folder in which a job with no `workdir` runs.
+pub fn default_folder(account: Option<&Account>) -> String {
     let home = account.map_or_else(|| std::env::var("HOME").ok(), |account| Some(account.home().to_owned()));
     home.filter(|home| crate::program::check_folder(home).is_ok()).unwrap_or_else(|| "/".to_owned())
 }
@@ -40,8 +40,8 @@ pub fn for_worker(
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
 
     // Later ones win: a job's own `env` may override what we set for torch, and what it merely inherited may not.
-    let mut variables =
-        Variables::from_iter(launch.default_variables(worker, header.container.is_some()).into_iter().map(owned));
+    let mut variables: Variables =
+        launch.default_variables(worker, header.container.is_some()).into_iter().map(owned).collect();
     variables.extend(inherited(launch.program, launch.environment, account));
     variables.retain(|name, _| !RANK_VARIABLES.contains(&&**name));
     variables.extend(launch.program.workdir.clone().map(|folder| ("PWD".to_owned(), folder)));

@@ -15,16 +15,17 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
-use crate::census::Supervisor;
+use crate::discovery::Supervisor;
 use crate::launcher::{Channels, Launcher};
 use crate::processes::Stat;
 use crate::protocol::{Control, Entry, LaunchSpec, Record, WorkerFiles, line, open_sender};
 use crate::{cgroup, processes};
 
-/// For the waits that no file descriptor can signal, all brief and rare.
+/// The polling interval of the waits that no file descriptor can signal. They are all short and rare.
 const POLL: Duration = Duration::from_millis(20);
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 
+/// The server's side of one worker's supervisor.
 pub struct Watch {
     pub id: WorkerId,
     pub files: WorkerFiles,
@@ -35,7 +36,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Returns our ends of the control pipe and of the notice.
+    /// Starts the supervisor, and returns our ends of its control pipe and its notice pipe.
     async fn spawn(&self, launcher: &Launcher, spec: &LaunchSpec) -> io::Result<(pipe::Sender, pipe::Receiver)> {
         self.files.append(&Entry::Header(spec.header.clone()))?;
         rustix::fs::mkfifoat(CWD, self.files.control(), Mode::RUSR | Mode::WUSR)?;
@@ -54,7 +55,7 @@ impl Watch {
         let spawned = loop {
             spec.not_after = self.term.in_force().await;
             match self.spawn(&launcher, &spec).await {
-                // It is no fault of the job's, which would be given up after a few such launches.
+                // A full disk is not the job's fault, and a few failed launches would end the job.
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => self.files.remove(),
                 spawned => break spawned,
             }
@@ -65,7 +66,7 @@ impl Watch {
         };
         drop(spec);
         match spawned {
-            Ok((control, mut notice)) => self.attend(control, async move { notice.read_u8().await.is_ok() }).await,
+            Ok((control, mut notice)) => self.follow(control, async move { notice.read_u8().await.is_ok() }).await,
             Err(error) => self.report(
                 allot_executor::now(),
                 WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}")),
@@ -73,11 +74,13 @@ impl Watch {
         }
     }
 
-    /// Returns whether the worker's command was or may yet be started. If not, it is safe to launch it afresh.
+    /// Adopts a worker, and returns whether its command was or may yet be started. If not, it is safe to launch it
+    /// again.
     pub fn adopt(self, supervisor: Option<&Supervisor>) -> bool {
-        // In this order: a record read after the supervisor is seen to be gone is complete.
+        // The order matters: a record that is read after the supervisor is seen to be gone is complete.
         let control = supervisor.map_or_else(|| self.files.open_control(), |found| open_sender(&found.control));
-        let (record, files) = (self.files.read().unwrap_or_default(), self.files.clone());
+        let record = self.files.read().unwrap_or_default();
+        let files = self.files.clone();
         let started = async move {
             while !files.read().is_ok_and(|record| record.started) {
                 tokio::time::sleep(POLL).await;
@@ -88,21 +91,21 @@ impl Watch {
             (_, Some((at, end))) => self.report(at, end),
             (Err(_), None) if !record.launching => return false,
             (Err(_), None) => self.term.clone().spawn(self.conclude(false)),
-            (Ok(control), None) => self.term.clone().spawn(self.attend(control, started)),
+            (Ok(control), None) => self.term.clone().spawn(self.follow(control, started)),
         }
         true
     }
 
     /// Follows a living supervisor to its end.
-    async fn attend(mut self, control: pipe::Sender, started: impl Future<Output = bool>) {
+    async fn follow(mut self, control: pipe::Sender, started: impl Future<Output = bool>) {
         let announce = async {
             if started.await {
                 _ = self.reports.send(Report::Started(self.id));
             }
         };
         let relay = async {
-            while let Some(order) = self.controls.recv().await {
-                let line = line(&order);
+            while let Some(message) = self.controls.recv().await {
+                let line = line(&message);
                 while control.writable().await.is_ok()
                     && control.try_write(&line).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
                 {
@@ -117,7 +120,7 @@ impl Watch {
         self.conclude(true).await;
     }
 
-    /// For when the supervisor has gone, and `just_now` if we saw it go.
+    /// Reports the worker's end once its supervisor has gone. `just_now` says that we saw the supervisor exit.
     async fn conclude(self, just_now: bool) {
         let record = loop {
             match self.files.read() {
@@ -126,7 +129,9 @@ impl Watch {
                 Ok(record) => break record,
             }
         };
-        record.header.container.iter().for_each(|container| _ = std::fs::remove_file(self.files.env_file(container)));
+        if let Some(container) = &record.header.container {
+            _ = std::fs::remove_file(self.files.env_file(container));
+        }
         let end = match record.ended {
             Some((at, end)) => return self.report(at, end),
             None if !record.launching => WorkerEnd::LaunchFault("its supervisor ended before starting it".to_owned()),
@@ -144,9 +149,9 @@ impl Watch {
     }
 }
 
-/// Ends what a killed supervisor left, so that its room is really free and its job does not run twice at once.
+/// Kills what a killed supervisor left, so that its resources are really free and its job does not run twice at once.
 fn kill_orphans(Record { header, supervisor, main, .. }: &Record, just_now: bool) {
-    // Its session's number may be another's by now, unless it has only just died.
+    // The session id may have been reused by now, unless the supervisor has only just died.
     let session = supervisor.filter(|_| just_now).map(|supervisor| supervisor.pid);
     let of_session = processes::family(|stat| Some(stat.session) == session);
     let find = || {
@@ -161,6 +166,10 @@ fn kill_orphans(Record { header, supervisor, main, .. }: &Record, just_now: bool
     while processes::kill_all(find) {
         std::thread::sleep(POLL);
     }
-    header.container.iter().for_each(|container| container.remove());
-    header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
+    if let Some(container) = &header.container {
+        container.remove();
+    }
+    if let Some(group) = &header.cgroup {
+        _ = std::fs::remove_dir(group);
+    }
 }

@@ -1,4 +1,4 @@
-//! A pod's hard constraints. One that we do not implement is named, and keeps the pod waiting.
+//! A pod's hard constraints. A pod with a constraint that we do not implement waits, with a message that names it.
 
 use std::sync::Arc;
 
@@ -8,20 +8,21 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::Key;
 use super::needs::is_sidecar;
-use super::peers::{Port, Repulsion};
+use super::peers::{AntiAffinityTerm, Port};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Constraints {
     pub affinities: Vec<Affinity>,
     pub tolerations: Vec<Toleration>,
     pub ports: Vec<Port>,
-    pub repulsions: Vec<Arc<Repulsion>>,
-    /// The names of its PersistentVolumeClaims.
+    pub anti_affinity_terms: Vec<Arc<AntiAffinityTerm>>,
+    /// The names of the pod's PersistentVolumeClaims.
     pub claims: Vec<String>,
+    /// A message that names a constraint which we do not implement.
     pub unsupported: Option<String>,
 }
 
-/// An operator that we do not know matches nothing.
+/// Converts a selector's expression. An operator that we do not know matches nothing.
 fn requirement(key: &str, operator: &str, values: &Option<Vec<String>>) -> Requirement {
     let values = values.clone().unwrap_or_default();
     let test = match (operator, values.first().and_then(|bound| bound.parse().ok())) {
@@ -43,15 +44,17 @@ fn all_equal(labels: &Option<Labels>) -> impl Iterator<Item = Requirement> {
 pub fn requirements(selector: &LabelSelector) -> Vec<Requirement> {
     let expressions = selector.match_expressions.iter().flatten();
     all_equal(&selector.match_labels)
-        .chain(expressions.map(|it| requirement(&it.key, &it.operator, &it.values)))
+        .chain(expressions.map(|expression| requirement(&expression.key, &expression.operator, &expression.values)))
         .collect()
 }
 
-/// An empty term matches no node.
+/// Converts a node selector's terms. An empty term matches no node, so it is dropped.
 pub fn alternatives(selector: &NodeSelector) -> Vec<Vec<Requirement>> {
     let terms = selector.node_selector_terms.iter().map(|term| {
-        let on_label = |it: &NodeSelectorRequirement| requirement(&it.key, &it.operator, &it.values);
-        let on_name = |it: &NodeSelectorRequirement| requirement(NODE_NAME, &it.operator, &it.values);
+        let on_label = |expression: &NodeSelectorRequirement| {
+            requirement(&expression.key, &expression.operator, &expression.values)
+        };
+        let on_name = |field: &NodeSelectorRequirement| requirement(NODE_NAME, &field.operator, &field.values);
         let labels = term.match_expressions.iter().flatten().map(on_label);
         labels.chain(term.match_fields.iter().flatten().map(on_name)).collect::<Vec<_>>()
     });
@@ -60,22 +63,23 @@ pub fn alternatives(selector: &NodeSelector) -> Vec<Vec<Requirement>> {
 
 fn unsupported(spec: &PodSpec) -> Option<String> {
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_affinity.as_ref());
-    let mut attracted =
-        affinity.into_iter().flat_map(|it| it.required_during_scheduling_ignored_during_execution.iter().flatten());
+    let mut affinity_terms = affinity
+        .into_iter()
+        .flat_map(|affinity| affinity.required_during_scheduling_ignored_during_execution.iter().flatten());
     let mut spread = spec.topology_spread_constraints.iter().flatten();
-    let mut disks = spec.volumes.iter().flatten().filter(|it| {
-        it.gce_persistent_disk.is_some()
-            || it.aws_elastic_block_store.is_some()
-            || it.rbd.is_some()
-            || it.iscsi.is_some()
+    let mut disks = spec.volumes.iter().flatten().filter(|volume| {
+        volume.gce_persistent_disk.is_some()
+            || volume.aws_elastic_block_store.is_some()
+            || volume.rbd.is_some()
+            || volume.iscsi.is_some()
     });
     let claim = spec.resource_claims.iter().flatten().next();
     let found = [
         claim.map(|claim| format!("the DRA claim `{}` in `resourceClaims`", claim.name)),
-        attracted.next().map(|term| format!("a required `podAffinity` over `{}`", term.topology_key)),
-        spread
-            .find(|it| it.when_unsatisfiable != "ScheduleAnyway")
-            .map(|it| format!("a `topologySpreadConstraints` entry over `{}` with DoNotSchedule", it.topology_key)),
+        affinity_terms.next().map(|term| format!("a required `podAffinity` over `{}`", term.topology_key)),
+        spread.find(|entry| entry.when_unsatisfiable != "ScheduleAnyway").map(|entry| {
+            format!("a `topologySpreadConstraints` entry over `{}` with DoNotSchedule", entry.topology_key)
+        }),
         disks.next().map(|volume| format!("the disk `{}` that is not behind a PersistentVolumeClaim", volume.name)),
     ];
     let what = found.into_iter().flatten().next()?;
@@ -86,28 +90,35 @@ impl Constraints {
     pub fn of(key: &Key, spec: &PodSpec) -> Constraints {
         let affinity = spec.affinity.as_ref();
         let selected: Vec<Requirement> = all_equal(&spec.node_selector).collect();
-        let required = affinity
-            .and_then(|it| it.node_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref());
+        let required = affinity.and_then(|affinity| {
+            affinity.node_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref()
+        });
         let affinities = [
             (!selected.is_empty())
                 .then(|| Affinity { source: "its nodeSelector".to_owned(), alternatives: vec![selected] }),
-            required.map(|it| Affinity { source: "its node affinity".to_owned(), alternatives: alternatives(it) }),
+            required.map(|selector| Affinity {
+                source: "its node affinity".to_owned(),
+                alternatives: alternatives(selector),
+            }),
         ];
-        let stated = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+        let non_empty = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         // Every pod has these, and a node with such a taint takes no work anyway.
-        let tolerations = spec.tolerations.iter().flatten().filter(|it| {
-            !it.key.as_ref().is_some_and(|key| key.starts_with("node.kubernetes.io/"))
-                && matches!(it.operator.as_deref(), None | Some("" | "Equal" | "Exists"))
+        let tolerations = spec.tolerations.iter().flatten().filter(|toleration| {
+            !toleration.key.as_ref().is_some_and(|key| key.starts_with("node.kubernetes.io/"))
+                && matches!(toleration.operator.as_deref(), None | Some("" | "Equal" | "Exists"))
         });
-        let tolerations = tolerations.map(|it| Toleration {
-            key: stated(&it.key),
-            value: (it.operator.as_deref() != Some("Exists")).then(|| it.value.clone().unwrap_or_default()),
-            effect: stated(&it.effect),
+        let tolerations = tolerations.map(|toleration| Toleration {
+            key: non_empty(&toleration.key),
+            value: (toleration.operator.as_deref() != Some("Exists"))
+                .then(|| toleration.value.clone().unwrap_or_default()),
+            effect: non_empty(&toleration.effect),
         });
-        let lasting = spec.init_containers.iter().flatten().filter(|it| is_sidecar(it)).chain(&spec.containers);
-        let ports = lasting.flat_map(|container| container.ports.iter().flatten());
-        let repelled = affinity
-            .and_then(|it| it.pod_anti_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref());
+        let long_running =
+            spec.init_containers.iter().flatten().filter(|container| is_sidecar(container)).chain(&spec.containers);
+        let ports = long_running.flat_map(|container| container.ports.iter().flatten());
+        let anti_affinity = affinity.and_then(|affinity| {
+            affinity.pod_anti_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref()
+        });
         let claims = spec.volumes.iter().flatten().filter_map(|volume| match &volume.persistent_volume_claim {
             Some(claim) => Some(claim.claim_name.clone()),
             None => volume.ephemeral.as_ref().map(|_| format!("{}-{}", key.name, volume.name)),
@@ -116,10 +127,10 @@ impl Constraints {
             affinities: affinities.into_iter().flatten().collect(),
             tolerations: tolerations.collect(),
             ports: ports.filter_map(|port| Port::of(port, spec.host_network == Some(true))).collect(),
-            repulsions: repelled
+            anti_affinity_terms: anti_affinity
                 .into_iter()
                 .flatten()
-                .filter_map(|term| Repulsion::of(&key.namespace, term))
+                .filter_map(|term| AntiAffinityTerm::of(&key.namespace, term))
                 .map(Arc::new)
                 .collect(),
             claims: claims.collect(),

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 type Quantities = BTreeMap<String, Quantity>;
 
-/// Amounts by Kubernetes' names for them, with CPUs in thousandths. None is 0.
+/// Resource amounts by their Kubernetes names, with CPUs in thousandths. Amounts of 0 are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Amounts(Vec<(String, u64)>);
 
@@ -38,9 +38,10 @@ impl Amounts {
         self.merge(other, u64::saturating_add)
     }
 
-    /// In the core's terms.
+    /// Converts the amounts to the core's resources and counters.
     pub fn split(&self, gpu_resource: &str) -> (Resources, Counters) {
-        let (mut size, mut counters) = (Resources::default(), Counters::new());
+        let mut size = Resources::default();
+        let mut counters = Counters::new();
         for (name, amount) in &self.0 {
             match &**name {
                 "cpu" => size.cpu = *amount,
@@ -52,29 +53,34 @@ impl Amounts {
         (size, counters)
     }
 
-    /// The most that the pod needs at any point of its life, with its overhead and its slot.
+    /// Returns the most that a pod needs at any point of its life, with its overhead and its slot.
     pub fn needed_by(spec: &PodSpec, status: Option<&PodStatus>) -> Amounts {
-        let statuses =
-            status.into_iter().flat_map(|it| it.container_statuses.iter().chain(&it.init_container_statuses));
+        let statuses = status
+            .into_iter()
+            .flat_map(|status| status.container_statuses.iter().chain(&status.init_container_statuses));
         let statuses = statuses.flatten();
         let mut conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
-        let cannot_grow =
-            conditions.any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"));
+        let cannot_grow = conditions.any(|condition| {
+            condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible")
+        });
         let asked = |container: &Container| {
-            let stated = container.resources.as_ref();
+            let given = container.resources.as_ref();
             // The API server fills a request in from its limit, which a template has not been through.
-            let [limits, requests] =
-                [stated.and_then(|it| it.limits.clone()), stated.and_then(|it| it.requests.clone())];
+            let [limits, requests] = [
+                given.and_then(|resources| resources.limits.clone()),
+                given.and_then(|resources| resources.requests.clone()),
+            ];
             let wanted = Amounts::of(Some(&limits.into_iter().chain(requests).flatten().collect()));
             // While a container is resized in place, it holds the larger of its two sizes.
             let Some(status) = statuses.clone().find(|status| status.name == container.name) else { return wanted };
-            let held = Amounts::of(status.resources.as_ref().and_then(|it| it.requests.as_ref()));
+            let held = Amounts::of(status.resources.as_ref().and_then(|resources| resources.requests.as_ref()));
             let held = held.merge(&Amounts::of(status.allocated_resources.as_ref()), u64::max);
             wanted.merge(&held, |wanted, held| if cannot_grow { held } else { wanted.max(held) })
         };
 
         // Each init container runs beside the sidecars that are listed before it.
-        let (mut sidecars, mut peak) = (Amounts::default(), Amounts::default());
+        let mut sidecars = Amounts::default();
+        let mut peak = Amounts::default();
         for container in spec.init_containers.iter().flatten() {
             let together = sidecars.clone().plus(&asked(container));
             peak = peak.merge(&together, u64::max);
@@ -83,8 +89,8 @@ impl Amounts {
             }
         }
         let running = spec.containers.iter().fold(sidecars, |sum, container| sum.plus(&asked(container)));
-        let of_the_pod = Amounts::of(spec.resources.as_ref().and_then(|it| it.requests.as_ref()));
-        let needs = running.merge(&peak, u64::max).merge(&of_the_pod, |_, stated| stated);
+        let of_the_pod = Amounts::of(spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()));
+        let needs = running.merge(&peak, u64::max).merge(&of_the_pod, |_, given| given);
         needs.plus(&Amounts::of(spec.overhead.as_ref())).plus(&Amounts(vec![(WORKER_SLOTS.to_owned(), 1)]))
     }
 }
@@ -108,7 +114,8 @@ mod tests {
     }
 
     fn milli_cpus(spec: Value, status: Value) -> u64 {
-        let (spec, status) = (serde_json::from_value(spec).unwrap(), serde_json::from_value(status).unwrap());
+        let spec = serde_json::from_value(spec).unwrap();
+        let status = serde_json::from_value(status).unwrap();
         Amounts::needed_by(&spec, Some(&status)).split("gpu").0.cpu
     }
 

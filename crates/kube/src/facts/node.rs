@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1 as core;
 
 use super::Amounts;
 
-/// From GPU Feature Discovery, GKE, Karpenter, EKS and AMD's labeller.
+/// The labels that name a GPU model, from GPU Feature Discovery, GKE, Karpenter, EKS and AMD's labeller.
 const MODEL_LABELS: [&str; 5] = [
     "nvidia.com/gpu.product",
     "cloud.google.com/gke-accelerator",
@@ -21,7 +21,8 @@ const MODEL_LABELS: [&str; 5] = [
 const SPEED_LABEL: &str = "allot/speed";
 const CONTENTION_LABEL: &str = "allot/contention";
 const REGION_LABEL: &str = "topology.kubernetes.io/region";
-/// Taints with these keys say how a node is just now. As taints they would have jobs refused that need only wait.
+/// Taints with these keys describe a node's current condition. Treated as taints, they would refuse jobs that only need
+/// to wait.
 const CONDITIONS: [&str; 4] = [
     "node.kubernetes.io/",
     "node.cloudprovider.kubernetes.io/",
@@ -31,16 +32,17 @@ const CONDITIONS: [&str; 4] = [
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
-    pub build: Build,
+    pub inventory: Inventory,
     pub is_ready: bool,
-    /// An administrator has said that it is switched off.
+    /// Whether an administrator has declared that the node is switched off.
     pub is_out_of_service: bool,
+    /// Why the node takes no new pods, such as `cordoned`.
     pub closed: Option<String>,
 }
 
 /// The part of a node that goes into the layout.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Build {
+pub struct Inventory {
     allocatable: Amounts,
     labels: Vec<(String, String)>,
     taints: Vec<Taint>,
@@ -48,18 +50,24 @@ pub struct Build {
 
 impl Node {
     pub fn of(node: core::Node) -> Node {
-        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let spec = node.spec.unwrap_or_default();
+        let status = node.status.unwrap_or_default();
         let hard = spec.taints.into_iter().flatten().filter(|taint| taint.effect != "PreferNoSchedule");
-        let hard = hard.map(|it| Taint { key: it.key, value: it.value.unwrap_or_default(), effect: it.effect });
+        let hard =
+            hard.map(|taint| Taint { key: taint.key, value: taint.value.unwrap_or_default(), effect: taint.effect });
         let (conditions, taints): (Vec<Taint>, _) =
             hard.partition(|taint| CONDITIONS.iter().any(|prefix| taint.key.starts_with(prefix)));
         let condition = conditions.first().and_then(|taint| taint.key.rsplit('/').next());
         let closed = if spec.unschedulable == Some(true) { Some("cordoned") } else { condition };
         Node {
-            is_ready: status.conditions.iter().flatten().all(|it| it.type_ != "Ready" || it.status == "True"),
+            is_ready: status
+                .conditions
+                .iter()
+                .flatten()
+                .all(|condition| condition.type_ != "Ready" || condition.status == "True"),
             is_out_of_service: conditions.iter().any(|taint| taint.key == "node.kubernetes.io/out-of-service"),
             closed: closed.or(node.metadata.deletion_timestamp.map(|_| "leaving")).map(str::to_owned),
-            build: Build {
+            inventory: Inventory {
                 allocatable: Amounts::of(status.allocatable.as_ref().or(status.capacity.as_ref())),
                 labels: node.metadata.labels.into_iter().flatten().collect(),
                 taints,
@@ -68,9 +76,9 @@ impl Node {
     }
 
     pub fn machine(&self, name: &str, gpu_resource: &str) -> Machine {
-        let (size, counters) = self.build.allocatable.split(gpu_resource);
-        let labels: Labels = self.build.labels.iter().cloned().collect();
-        let stated = |key: &str, read: fn(&str) -> Result<u64, Refusal>| {
+        let (size, counters) = self.inventory.allocatable.split(gpu_resource);
+        let labels: Labels = self.inventory.labels.iter().cloned().collect();
+        let from_label = |key: &str, read: fn(&str) -> Result<u64, Refusal>| {
             read(labels.get(key)?)
                 .inspect_err(|cause| tracing::warn!("label `{key}` of node `{name}` is ignored: {cause}"))
                 .ok()
@@ -82,9 +90,9 @@ impl Node {
             cpu: size.cpu,
             memory: size.memory,
             region: labels.get(REGION_LABEL).cloned(),
-            speed: stated(SPEED_LABEL, |text| quantity::factor(text, "a speed")).unwrap_or(WHOLE),
-            contention: stated(CONTENTION_LABEL, quantity::contention).unwrap_or(0),
-            taints: self.build.taints.clone(),
+            speed: from_label(SPEED_LABEL, |text| quantity::factor(text, "a speed")).unwrap_or(WHOLE),
+            contention: from_label(CONTENTION_LABEL, quantity::contention).unwrap_or(0),
+            taints: self.inventory.taints.clone(),
             picks_devices: true,
             counters,
             labels,

@@ -12,9 +12,10 @@ use super::constraints::requirements;
 
 const HOST_LABEL: &str = "kubernetes.io/hostname";
 
+/// A host port that a pod binds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Port {
-    /// As in `8080/TCP`.
+    /// The port and its protocol, as in `8080/TCP`.
     number: String,
     address: Option<String>,
 }
@@ -28,7 +29,8 @@ impl Port {
 
     fn mark(&self, rules: &mut Rules) {
         let mark = |place: &str| Arc::new(Mark::new(format!("host port {}{place}", self.number), None));
-        let (somewhere, everywhere) = (mark(""), mark(" on all addresses"));
+        let somewhere = mark("");
+        let everywhere = mark(" on all addresses");
         match self.address.as_ref().map(|address| mark(&format!(" on {address}"))) {
             Some(here) => {
                 add_marks(&mut rules.bears, [&somewhere, &here]);
@@ -44,19 +46,22 @@ impl Port {
 
 /// One term of required pod anti-affinity. It binds both the pods that have it and those that it matches.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Repulsion {
+pub struct AntiAffinityTerm {
     labels: Vec<Requirement>,
     namespaces: Vec<String>,
     namespace_labels: Option<Vec<Requirement>>,
     scope: Option<String>,
 }
 
-impl Repulsion {
-    /// `None` for a term with no selector, which matches no pod. The API server has merged `matchLabelKeys` in.
-    pub fn of(namespace: &str, term: &PodAffinityTerm) -> Option<Repulsion> {
+impl AntiAffinityTerm {
+    /// Returns `None` for a term with no selector, which matches no pod. The API server has already merged
+    /// `matchLabelKeys` into the selector.
+    pub fn of(namespace: &str, term: &PodAffinityTerm) -> Option<AntiAffinityTerm> {
         let mut namespaces = term.namespaces.clone().unwrap_or_default();
-        namespaces.extend((namespaces.is_empty() && term.namespace_selector.is_none()).then(|| namespace.to_owned()));
-        Some(Repulsion {
+        if namespaces.is_empty() && term.namespace_selector.is_none() {
+            namespaces.push(namespace.to_owned());
+        }
+        Some(AntiAffinityTerm {
             labels: requirements(term.label_selector.as_ref()?),
             namespace_labels: term.namespace_selector.as_ref().map(requirements),
             scope: Some(term.topology_key.clone()).filter(|key| key != HOST_LABEL),
@@ -65,24 +70,28 @@ impl Repulsion {
     }
 
     fn matches(&self, peer: Peer, namespace_labels: &Labels) -> bool {
-        let all_hold = |wanted: &Vec<Requirement>, labels| wanted.iter().all(|it| it.holds_for(labels));
+        let all_hold =
+            |wanted: &Vec<Requirement>, labels| wanted.iter().all(|requirement| requirement.holds_for(labels));
         let is_selected = self.namespace_labels.as_ref().is_some_and(|wanted| all_hold(wanted, namespace_labels));
         (is_selected || self.namespaces.iter().any(|name| name == peer.namespace))
             && all_hold(&self.labels, peer.labels)
     }
 
-    /// That of the pods that have it, and that of the pods that it matches. Different terms get different names.
+    /// Returns the mark of the pods that have this term, and the mark of the pods that it matches. Different terms get
+    /// different names.
     fn marks(&self) -> [Arc<Mark>; 2] {
         let joined = |all: &Vec<Requirement>| all.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
         let selected = self.namespace_labels.iter().map(|labels| format!("namespaces with {{{}}}", joined(labels)));
         let places = self.namespaces.iter().cloned().chain(selected).collect::<Vec<_>>().join(" or ");
         let pods = format!("pods with {{{}}} in {places}", joined(&self.labels));
-        let (theirs, mark) = ("another pod's anti-affinity", |name| Mark::new(name, self.scope.clone()));
+        let theirs = "another pod's anti-affinity";
+        let mark = |name| Mark::new(name, self.scope.clone());
         let of_owners = Mark { public_name: Some(theirs.to_owned()), ..mark(format!("{theirs} to {pods}")) };
         [of_owners, mark(format!("its anti-affinity to {pods}"))].map(Arc::new)
     }
 }
 
+/// The parts of a pod that decide which other pods it conflicts with.
 #[derive(Clone, Copy)]
 pub struct Peer<'a> {
     pub namespace: &'a str,
@@ -90,25 +99,26 @@ pub struct Peer<'a> {
     pub constraints: &'a Constraints,
 }
 
-/// Every term that any pod has. A pod is marked only by these, so pods that differ in other labels keep one shape.
+/// The anti-affinity terms of all pods. Only these give a pod marks, so pods that differ in other labels keep one
+/// shape.
 #[derive(Default)]
 pub struct Peers {
-    terms: BTreeMap<Arc<Repulsion>, (u32, [Arc<Mark>; 2])>,
+    terms: BTreeMap<Arc<AntiAffinityTerm>, (u32, [Arc<Mark>; 2])>,
     pub namespaces: BTreeMap<String, Labels>,
 }
 
 impl Peers {
-    /// Returns whether any term is new.
+    /// Registers a pod's terms, and returns whether any of them is new.
     pub fn add(&mut self, constraints: &Constraints) -> bool {
         let before = self.terms.len();
-        for term in &constraints.repulsions {
+        for term in &constraints.anti_affinity_terms {
             self.terms.entry(term.clone()).or_insert_with(|| (0, term.marks())).0 += 1;
         }
         self.terms.len() > before
     }
 
     pub fn remove(&mut self, constraints: &Constraints) {
-        for term in &constraints.repulsions {
+        for term in &constraints.anti_affinity_terms {
             if self.terms.get_mut(term).is_some_and(|(pods, _)| std::mem::replace(pods, *pods - 1) == 1) {
                 self.terms.remove(term);
             }
@@ -116,11 +126,13 @@ impl Peers {
     }
 
     pub fn mark(&self, peer: Peer, rules: &mut Rules) {
-        peer.constraints.ports.iter().for_each(|port| port.mark(rules));
+        for port in &peer.constraints.ports {
+            port.mark(rules);
+        }
         let no_labels = Labels::new();
         let namespace_labels = self.namespaces.get(peer.namespace).unwrap_or(&no_labels);
         for (term, (_, [of_owners, of_matches])) in &self.terms {
-            if peer.constraints.repulsions.contains(term) {
+            if peer.constraints.anti_affinity_terms.contains(term) {
                 add_marks(&mut rules.bears, [of_owners]);
                 add_marks(&mut rules.shuns, [of_matches]);
             }
@@ -131,7 +143,8 @@ impl Peers {
         }
     }
 
-    /// The core keeps a gang's members off each other's nodes, and not out of each other's zones.
+    /// Returns why a gang's members conflict in a way that the core cannot resolve. The core keeps them off each
+    /// other's nodes, but not out of each other's zones.
     pub fn gang_conflict<'a>(workers: impl Iterator<Item = (&'a Rules, u32)> + Clone) -> Option<String> {
         let members = workers.enumerate();
         let mut pairs = members.clone().flat_map(|one| members.clone().map(move |other| (one, other)));

@@ -21,10 +21,11 @@ pub struct GangName<'a> {
     pub size: Option<&'a str>,
 }
 
+/// A request to delete a pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Deletion {
     pub asked: Time,
-    /// With no grace left, Kubernetes takes the pod to be gone. Only a finalizer keeps its record.
+    /// Whether no grace is left. Kubernetes then takes the pod to be gone, and only a finalizer keeps its record.
     pub is_final: bool,
 }
 
@@ -34,17 +35,17 @@ pub struct Pod {
     pub uid: String,
     pub version: String,
     pub created: Time,
-    /// The UID of its controller.
+    /// The UID of the pod's controller.
     pub owner: Option<String>,
     pub labels: Labels,
-    /// Only those that are meant for us.
+    /// The pod's `allot/` annotations.
     annotations: Labels,
-    /// Someone else made it, for us to place.
-    pub is_outsider: bool,
-    /// Set for a pod that this database's servers made.
+    /// Whether the pod is external: someone else created it, and named us as its scheduler.
+    pub is_external: bool,
+    /// The pod's worker, if a server of this database created the pod.
     pub worker: Option<WorkerId>,
     pub has_finalizer: bool,
-    /// Its scheduling gates are closed.
+    /// Whether the pod still has scheduling gates.
     pub is_gated: bool,
     pub node: Option<String>,
     nominated: Option<String>,
@@ -56,8 +57,8 @@ pub struct Pod {
     pub grace: Option<Span>,
     pub deletion: Option<Deletion>,
     pub progress: Progress,
-    /// By a kubelet.
-    pub is_taken_up: bool,
+    /// Whether a kubelet has accepted the pod.
+    pub is_accepted: bool,
     pub address: Option<String>,
 }
 
@@ -68,17 +69,22 @@ pub fn time(time: &meta::Time) -> Time {
 impl Pod {
     pub fn of(pod: core::Pod, identity: &Identity) -> Pod {
         let key = Key::of(&pod.metadata);
-        let (metadata, spec, status) = (pod.metadata, pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
-        let (labels, annotations) = (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        let metadata = pod.metadata;
+        let spec = pod.spec.unwrap_or_default();
+        let status = pod.status.unwrap_or_default();
+        let labels = metadata.labels.unwrap_or_default();
+        let annotations = metadata.annotations.unwrap_or_default();
         let worker = labels.get(WORKER_LABEL).and_then(|id| WorkerId::parse(id));
         let worker = worker
             .filter(|&id| key.name == identity.pod_name(id) && annotations.get(SEAL) == Some(&identity.seal(&key)));
-        let named = annotations.get(MAIN_CONTAINER).and_then(|name| spec.containers.iter().find(|it| it.name == *name));
+        let named = annotations
+            .get(MAIN_CONTAINER)
+            .and_then(|name| spec.containers.iter().find(|container| container.name == *name));
         let main = named.or(spec.containers.first());
         let container = main.map(|main| main.name.clone()).unwrap_or_default();
         let seconds = |seconds: i64| Span::secs(seconds.clamp(0, u32::MAX.into()) as u64);
         let grace_left = metadata.deletion_grace_period_seconds.map_or(Span::ZERO, seconds);
-        let stated = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+        let non_empty = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         Pod {
             uid: metadata.uid.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
@@ -87,14 +93,14 @@ impl Pod {
                 .owner_references
                 .into_iter()
                 .flatten()
-                .find(|it| it.controller == Some(true))
-                .map(|it| it.uid),
+                .find(|owner| owner.controller == Some(true))
+                .map(|owner| owner.uid),
             annotations: annotations.into_iter().filter(|(key, _)| key.starts_with("allot/") && key != SEAL).collect(),
-            is_outsider: spec.scheduler_name.as_deref() == Some(SCHEDULER) && !labels.contains_key(INSTANCE_LABEL),
+            is_external: spec.scheduler_name.as_deref() == Some(SCHEDULER) && !labels.contains_key(INSTANCE_LABEL),
             has_finalizer: metadata.finalizers.iter().flatten().any(|name| name == FINALIZER),
             is_gated: spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()),
-            node: stated(&spec.node_name),
-            nominated: stated(&status.nominated_node_name),
+            node: non_empty(&spec.node_name),
+            nominated: non_empty(&status.nominated_node_name),
             needs: Amounts::needed_by(&spec, Some(&status)),
             constraints: Constraints::of(&key, &spec),
             image: main.and_then(|main| main.image.clone()),
@@ -104,8 +110,8 @@ impl Pod {
                 is_final: grace_left == Span::ZERO,
             }),
             progress: Progress::of(&status, worker.map(|_| &*container)),
-            is_taken_up: status.start_time.is_some(),
-            address: stated(&status.pod_ip),
+            is_accepted: status.start_time.is_some(),
+            address: non_empty(&status.pod_ip),
             key,
             labels,
             worker,
@@ -121,28 +127,30 @@ impl Pod {
         Peer { namespace: &self.key.namespace, labels: &self.labels, constraints: &self.constraints }
     }
 
-    /// A label, or else an annotation.
+    /// Returns the value of a label, or else of an annotation with that key.
     pub fn setting(&self, key: &str) -> Option<&str> {
         self.labels.get(key).or(self.annotations.get(key)).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// The keys of its labels and annotations that are meant for us.
+    /// Returns the keys of the pod's `allot/` labels and annotations.
     pub fn setting_keys(&self) -> impl Iterator<Item = &str> {
         self.labels.keys().chain(self.annotations.keys()).map(String::as_str).filter(|key| key.starts_with("allot/"))
     }
 
     pub fn gang(&self) -> Option<GangName<'_>> {
-        GANG_LABELS.iter().filter(|_| self.is_outsider).find_map(|(name, size)| {
+        GANG_LABELS.iter().filter(|_| self.is_external).find_map(|(name, size)| {
             Some(GangName { key: Key::new(&self.key.namespace, self.setting(name)?), size: self.setting(size) })
         })
     }
 
-    /// When it was told to go, unless its work was done by then.
+    /// Returns when the pod's deletion was requested, unless its work was done by then.
     pub fn interruption(&self) -> Option<Time> {
-        self.deletion.filter(|_| self.worker.is_none() || !self.annotations.contains_key(DONE)).map(|it| it.asked)
+        self.deletion
+            .filter(|_| self.worker.is_none() || !self.annotations.contains_key(DONE))
+            .map(|deletion| deletion.asked)
     }
 
-    /// Once it has been warned of its time limit: whether any process took the signal.
+    /// Returns whether any process received the time-limit warning, or `None` if the pod has not been warned.
     pub fn warned(&self) -> Option<bool> {
         self.annotations.get(WARNED).map(|took_it| took_it == "true")
     }
@@ -155,10 +163,10 @@ impl Pod {
         self.node.is_none() && self.deletion.is_none() && !self.has_ended()
     }
 
-    /// Where it takes room. A terminating pod does until it has gone, and so does one that another scheduler has
-    /// nominated while its victims leave.
-    pub fn place(&self) -> Option<&str> {
-        let nominated = self.nominated.as_ref().filter(|_| self.awaits_a_node() && !self.is_outsider);
+    /// Returns the node whose resources the pod occupies. A terminating pod occupies them until it has gone, and so
+    /// does a pod that another scheduler has nominated while its victims leave.
+    pub fn occupied_node(&self) -> Option<&str> {
+        let nominated = self.nominated.as_ref().filter(|_| self.awaits_a_node() && !self.is_external);
         self.node.as_ref().or(nominated).filter(|_| !self.has_ended()).map(String::as_str)
     }
 }

@@ -6,16 +6,17 @@ use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, PodS
 
 use super::pod::time;
 
-/// As `docker run` exits when it cannot run a container at all.
+/// The exit code of `docker run` when it cannot run a container at all.
 const NO_CONTAINER: i32 = 125;
-/// A registry that says any of these will say so again.
-const LASTING_PULL_FAULTS: [&str; 5] =
+/// A pull error that contains any of these words is permanent.
+const PERMANENT_PULL_ERRORS: [&str; 5] =
     ["not found", "denied", "unauthorized", "manifest unknown", "no match for platform"];
 
+/// A pod's phase, with what we need to know about each.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Progress {
-    Waiting(Option<Obstacle>),
-    /// With the end of a worker's own container, where others that were added to its pod run on.
+    Waiting(Option<StartError>),
+    /// The pod runs. The value is the end of the worker's own container, if only containers added to its pod still run.
     Running(Option<WorkerEnd>),
     Ended {
         at: Option<Time>,
@@ -23,21 +24,21 @@ pub enum Progress {
     },
 }
 
-/// What the kubelet keeps trying to get past.
+/// An error in starting a container, which the kubelet keeps retrying.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Obstacle {
-    pub words: String,
-    is_lasting: bool,
+pub struct StartError {
+    pub message: String,
+    is_permanent: bool,
 }
 
-impl Obstacle {
-    /// How the worker ends, if trying again is of no use.
-    pub fn for_good(&self) -> Option<WorkerEnd> {
-        self.is_lasting.then(|| WorkerEnd::Unlaunchable { code: NO_CONTAINER, cause: self.words.clone() })
+impl StartError {
+    /// Returns how the worker ends, if the error is permanent.
+    pub fn permanent_end(&self) -> Option<WorkerEnd> {
+        self.is_permanent.then(|| WorkerEnd::Unlaunchable { code: NO_CONTAINER, cause: self.message.clone() })
     }
 }
 
-fn words(reason: &Option<String>, message: &Option<String>) -> String {
+fn describe(reason: &Option<String>, message: &Option<String>) -> String {
     let parts = [reason, message].into_iter().flatten().map(|part| part.trim()).filter(|part| !part.is_empty());
     parts.collect::<Vec<_>>().join(": ").chars().map(|c| if c.is_control() { ' ' } else { c }).take(1000).collect()
 }
@@ -46,54 +47,54 @@ fn termination(status: &ContainerStatus) -> Option<(&str, &ContainerStateTermina
     Some((&status.name, status.state.as_ref()?.terminated.as_ref()?))
 }
 
-fn obstacle(status: &ContainerStatus) -> Option<Obstacle> {
+fn start_error(status: &ContainerStatus) -> Option<StartError> {
     let waiting = status.state.as_ref()?.waiting.as_ref()?;
-    let words = words(&waiting.reason, &waiting.message);
-    let is_lasting = match waiting.reason.as_deref()? {
+    let message = describe(&waiting.reason, &waiting.message);
+    let is_permanent = match waiting.reason.as_deref()? {
         "ContainerCreating" | "PodInitializing" => return None,
         "InvalidImageName" | "ErrImageNeverPull" => true,
         "ErrImagePull" | "ImagePullBackOff" => {
-            LASTING_PULL_FAULTS.iter().any(|fault| words.to_lowercase().contains(fault))
+            PERMANENT_PULL_ERRORS.iter().any(|fault| message.to_lowercase().contains(fault))
         }
         _ => false,
     };
-    Some(Obstacle { words, is_lasting })
+    Some(StartError { message, is_permanent })
 }
 
 fn exit((name, exit): (&str, &ContainerStateTerminated), is_main: bool) -> WorkerEnd {
-    let said = words(&exit.reason, &exit.message);
+    let message = describe(&exit.reason, &exit.message);
     let note = match exit.reason.as_deref() {
-        Some("ContainerStatusUnknown" | "Unknown") => return WorkerEnd::Lost(said),
+        Some("ContainerStatusUnknown" | "Unknown") => return WorkerEnd::Lost(message),
         Some("StartError" | "ContainerCannotRun") => {
-            let is_missing = said.contains("not found") || said.contains("no such file");
-            return WorkerEnd::Unlaunchable { code: if is_missing { 127 } else { 126 }, cause: said };
+            let is_missing = message.contains("not found") || message.contains("no such file");
+            return WorkerEnd::Unlaunchable { code: if is_missing { 127 } else { 126 }, cause: message };
         }
-        Some("OOMKilled") => Some(format!("container `{name}` ran out of memory ({said})")),
-        _ => (!is_main && exit.exit_code != 0).then(|| format!("container `{name}` failed ({said})")),
+        Some("OOMKilled") => Some(format!("container `{name}` ran out of memory ({message})")),
+        _ => (!is_main && exit.exit_code != 0).then(|| format!("container `{name}` failed ({message})")),
     };
     WorkerEnd::Exited { code: exit.exit_code, signalled: false, note }
 }
 
-/// The amount that follows some words in a kubelet's message.
-fn amount_after(said: &str, words: &str) -> Option<u64> {
-    let amount = said.split_once(words)?.1.split([',', ' ']).next()?;
+/// Returns the amount that follows `prefix` in a kubelet's message.
+fn amount_after(message: &str, prefix: &str) -> Option<u64> {
+    let amount = message.split_once(prefix)?.1.split([',', ' ']).next()?;
     allot_api::quantity::kubernetes(amount.trim_end_matches('.'), 1)
 }
 
 /// Whether an eviction for a node's shortage says that the pod's own use, beyond its request, accounts for it. A kubelet
 /// names every container that is above its request, and any is above a request of 0.
-fn is_the_culprit(said: &str) -> bool {
-    let shortage = amount_after(said, "Threshold quantity: ").zip(amount_after(said, "available: "));
-    let telling = shortage.map_or(u64::MAX, |(needed, left)| needed.saturating_sub(left)).clamp(1 << 20, 1 << 30);
-    let excesses = said.split("Container ").skip(1).filter_map(|part| {
+fn is_the_culprit(message: &str) -> bool {
+    let shortage = amount_after(message, "Threshold quantity: ").zip(amount_after(message, "available: "));
+    let threshold = shortage.map_or(u64::MAX, |(needed, left)| needed.saturating_sub(left)).clamp(1 << 20, 1 << 30);
+    let excesses = message.split("Container ").skip(1).filter_map(|part| {
         let request = amount_after(part, "request is ").or_else(|| amount_after(part, "request of "))?;
         Some(amount_after(part, " was using ")?.saturating_sub(request))
     });
-    excesses.sum::<u64>() >= telling
+    excesses.sum::<u64>() >= threshold
 }
 
 impl Progress {
-    /// `main` names the container whose exit alone decides, if there is one.
+    /// Reads a pod's status. `main` names the container whose exit alone decides the result, if there is one.
     pub fn of(status: &PodStatus, main: Option<&str>) -> Progress {
         let [init, containers] =
             [&status.init_container_statuses, &status.container_statuses].map(|all| all.iter().flatten());
@@ -101,33 +102,35 @@ impl Progress {
         match status.phase.as_deref() {
             Some("Succeeded" | "Failed") => {}
             Some("Running") => return Progress::Running(own.map(|own| exit(own, true))),
-            _ => return Progress::Waiting(init.chain(containers).find_map(obstacle)),
+            _ => return Progress::Waiting(init.chain(containers).find_map(start_error)),
         }
         let exits = containers.chain(init).filter_map(termination);
         let has_run =
             |(_, exit): &(&str, &ContainerStateTerminated)| exit.reason.as_deref() != Some("ContainerStatusUnknown");
         let failed = exits.clone().filter(has_run).find(|(_, exit)| exit.exit_code != 0);
-        let said = words(&status.reason, &status.message);
+        let message = describe(&status.reason, &status.message);
         let plain = |code, note| WorkerEnd::Exited { code, signalled: false, note };
         let end = match (status.reason.as_deref().filter(|reason| !reason.is_empty()), own.filter(has_run).or(failed)) {
             (None, Some(found)) => exit(found, main.is_none_or(|main| main == found.0)),
-            _ if status.phase.as_deref() == Some("Succeeded") && said.is_empty() => plain(0, None),
+            _ if status.phase.as_deref() == Some("Succeeded") && message.is_empty() => plain(0, None),
             (None, None) => WorkerEnd::Lost("its pod failed, and its kubelet does not know how".to_owned()),
             // The pod passed a limit of its own.
             (Some(reason), _)
                 if reason == "DeadlineExceeded"
-                    || said.contains(" exceeds the ")
-                    || said.contains("exceeded its local") =>
+                    || message.contains(" exceeds the ")
+                    || message.contains("exceeded its local") =>
             {
-                plain(137, Some(said))
+                plain(137, Some(message))
             }
-            (Some("Evicted"), _) if is_the_culprit(&said) => plain(137, Some(said)),
+            (Some("Evicted"), _) if is_the_culprit(&message) => plain(137, Some(message)),
             // It may be a bystander, or use a resource that the kubelet does not account for. So it is tried again, but
             // with a backoff and not for ever.
-            (Some("Evicted"), _) if said.contains("The node was low on") => WorkerEnd::LaunchFault(said),
-            (Some(_), _) if exits.clone().any(|exit| has_run(&exit)) => WorkerEnd::Lost(said),
-            (Some("Evicted" | "Terminated" | "Preempting"), _) if !said.contains("rejected") => WorkerEnd::Lost(said),
-            (Some(_), _) => WorkerEnd::LaunchFault(format!("the kubelet rejected its pod: {said}")),
+            (Some("Evicted"), _) if message.contains("The node was low on") => WorkerEnd::LaunchFault(message),
+            (Some(_), _) if exits.clone().any(|exit| has_run(&exit)) => WorkerEnd::Lost(message),
+            (Some("Evicted" | "Terminated" | "Preempting"), _) if !message.contains("rejected") => {
+                WorkerEnd::Lost(message)
+            }
+            (Some(_), _) => WorkerEnd::LaunchFault(format!("the kubelet rejected its pod: {message}")),
         };
         let at = own
             .into_iter()
@@ -154,7 +157,8 @@ mod tests {
 
     #[test]
     fn only_a_jobs_own_faults_count_against_it() {
-        let (killed, unknown) = ([ended("main", 137, "Error")], [ended("main", 137, "ContainerStatusUnknown")]);
+        let killed = [ended("main", 137, "Error")];
+        let unknown = [ended("main", 137, "ContainerStatusUnknown")];
         let short_of = |resource: &str, used: &str| {
             let message = format!(
                 "The node was low on resource: {resource}. Threshold quantity: 1Gi, available: 524288Ki. Container \
@@ -198,9 +202,11 @@ mod tests {
 
     #[test]
     fn an_image_that_does_not_exist_is_told_from_a_registry_that_is_away() {
-        for (message, is_lasting) in [("a/b:c: not found", true), ("dial tcp: i/o timeout", false)] {
+        for (message, is_permanent) in [("a/b:c: not found", true), ("dial tcp: i/o timeout", false)] {
             let waiting = json!({"name": "main", "state": {"waiting": {"reason": "ErrImagePull", "message": message}}});
-            assert!(read(json!({"containerStatuses": [waiting]}), None).contains(&format!("is_lasting: {is_lasting}")));
+            assert!(
+                read(json!({"containerStatuses": [waiting]}), None).contains(&format!("is_permanent: {is_permanent}"))
+            );
         }
     }
 }

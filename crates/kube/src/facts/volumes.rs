@@ -24,12 +24,13 @@ fn storage(amounts: &Amounts) -> u64 {
     amounts.split("").1.get("storage").copied().unwrap_or(0)
 }
 
+/// What we keep of a PersistentVolumeClaim.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
     uid: String,
     version: String,
-    is_leaving: bool,
-    /// The volume that it names, and whether the two are bound.
+    is_terminating: bool,
+    /// The volume that the claim names, and whether the two are bound.
     volume: Option<(String, bool)>,
     selected_node: Option<String>,
     class: String,
@@ -41,16 +42,17 @@ pub struct Claim {
 
 impl Claim {
     pub fn of(claim: PersistentVolumeClaim) -> Claim {
-        let (metadata, spec) = (claim.metadata, claim.spec.unwrap_or_default());
+        let metadata = claim.metadata;
+        let spec = claim.spec.unwrap_or_default();
         let is_bound = claim.status.is_some_and(|status| status.phase.as_deref() == Some("Bound"));
         Claim {
             uid: metadata.uid.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
-            is_leaving: metadata.deletion_timestamp.is_some(),
+            is_terminating: metadata.deletion_timestamp.is_some(),
             volume: spec.volume_name.filter(|name| !name.is_empty()).map(|name| (name, is_bound)),
             selected_node: metadata.annotations.and_then(|mut all| all.remove(SELECTED_NODE)),
             class: spec.storage_class_name.unwrap_or_default(),
-            size: storage(&Amounts::of(spec.resources.as_ref().and_then(|it| it.requests.as_ref()))),
+            size: storage(&Amounts::of(spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()))),
             access: spec.access_modes.unwrap_or_default(),
             mode: spec.volume_mode,
             selector: spec.selector.as_ref().map(requirements).unwrap_or_default(),
@@ -58,11 +60,12 @@ impl Claim {
     }
 }
 
+/// What we keep of a PersistentVolume.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Volume {
     version: String,
     nodes: Alternatives,
-    /// The claim that it is promised to.
+    /// The claim that the volume is reserved for.
     claim: Option<Key>,
     is_available: bool,
     class: String,
@@ -75,7 +78,8 @@ pub struct Volume {
 
 impl Volume {
     pub fn of(volume: PersistentVolume) -> Volume {
-        let (spec, labels) = (volume.spec.unwrap_or_default(), volume.metadata.labels.unwrap_or_default());
+        let spec = volume.spec.unwrap_or_default();
+        let labels = volume.metadata.labels.unwrap_or_default();
         let required = spec.node_affinity.and_then(|affinity| affinity.required);
         let places = PLACE_LABELS.iter().filter_map(|&key| {
             Some(Requirement {
@@ -86,7 +90,9 @@ impl Volume {
         Volume {
             version: volume.metadata.resource_version.unwrap_or_default(),
             nodes: required.as_ref().map_or_else(|| vec![places.collect()], alternatives),
-            claim: spec.claim_ref.map(|it| Key::new(&it.namespace.unwrap_or_default(), &it.name.unwrap_or_default())),
+            claim: spec
+                .claim_ref
+                .map(|claim| Key::new(&claim.namespace.unwrap_or_default(), &claim.name.unwrap_or_default())),
             is_available: volume.metadata.deletion_timestamp.is_none()
                 && volume.status.is_some_and(|status| matches!(status.phase.as_deref(), Some("Available" | "Pending"))),
             class: spec.storage_class_name.unwrap_or_default(),
@@ -102,15 +108,16 @@ impl Volume {
         (self.is_available && self.claim.is_none() && self.size >= claim.size)
             && (&self.class, &self.mode) == (&claim.class, &claim.mode)
             && claim.access.iter().all(|mode| self.access.contains(mode))
-            && claim.selector.iter().all(|it| it.holds_for(&self.labels))
+            && claim.selector.iter().all(|requirement| requirement.holds_for(&self.labels))
     }
 }
 
+/// What we keep of a StorageClass.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Class {
-    waits_for_a_pod: bool,
+    waits_for_first_consumer: bool,
     provisioner: String,
-    /// Where it can make volumes.
+    /// The nodes on which the class can provision volumes.
     provisions_on: Alternatives,
 }
 
@@ -118,15 +125,19 @@ impl Class {
     pub fn of(class: StorageClass) -> Class {
         let term = |term: k8s_openapi::api::core::v1::TopologySelectorTerm| {
             let expressions = term.match_label_expressions.into_iter().flatten();
-            expressions.map(|it| Requirement { key: it.key, test: Test::In(it.values) }).collect()
+            expressions
+                .map(|expression| Requirement { key: expression.key, test: Test::In(expression.values) })
+                .collect()
         };
         let allowed: Alternatives = class.allowed_topologies.into_iter().flatten().map(term).collect();
         Class {
-            waits_for_a_pod: class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"),
-            provisions_on: match allowed.is_empty() {
-                _ if class.provisioner == "kubernetes.io/no-provisioner" => Vec::new(),
-                true => vec![Vec::new()],
-                false => allowed,
+            waits_for_first_consumer: class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"),
+            provisions_on: if class.provisioner == "kubernetes.io/no-provisioner" {
+                Vec::new()
+            } else if allowed.is_empty() {
+                vec![Vec::new()]
+            } else {
+                allowed
             },
             provisioner: class.provisioner,
         }
@@ -143,7 +154,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn of(pool: CSIStorageCapacity) -> Pool {
-        let largest = pool.maximum_volume_size.or(pool.capacity).and_then(|it| quantity::kubernetes(&it.0, 1));
+        let largest = pool.maximum_volume_size.or(pool.capacity).and_then(|size| quantity::kubernetes(&size.0, 1));
         Pool {
             class: pool.storage_class_name,
             nodes: pool.node_topology.as_ref().map(requirements),
@@ -155,22 +166,24 @@ impl Pool {
 /// The next step towards having a claim's volume on a node.
 pub enum Preparation {
     Ready,
-    /// For the cluster to make or to bind the volume.
+    /// The cluster has yet to provision or to bind the volume.
     Wait,
-    /// It can be had only elsewhere, or not at all.
+    /// The volume is available only on other nodes, or not at all.
     Impossible(String),
-    /// Patches that fail if the object has changed meanwhile.
+    /// The claim needs this patch, which fails if the claim has changed meanwhile.
     PatchClaim(Value),
+    /// The named volume needs this patch, which fails if the volume has changed meanwhile.
     PatchVolume(String, Value),
 }
 
+/// The cluster's storage objects.
 #[derive(Default)]
 pub struct Storage {
     pub claims: BTreeMap<Key, Claim>,
     pub volumes: BTreeMap<Key, Volume>,
     pub classes: BTreeMap<Key, Class>,
     pub pools: BTreeMap<Key, Pool>,
-    /// By node.
+    /// The limits on attached volumes, by the node's name.
     pub attach_limits: BTreeMap<String, Limits>,
 }
 
@@ -183,8 +196,8 @@ impl Storage {
         }
     }
 
-    /// Where a new volume could be made. A class with no pools does not say what it has left.
-    fn places_to_make(&self, claim: &Claim, class: &Class) -> Alternatives {
+    /// Returns the nodes where a new volume could be provisioned. A class with no pools does not report its capacity.
+    fn provisionable_nodes(&self, claim: &Claim, class: &Class) -> Alternatives {
         let mut pools = self.pools.values().filter(|pool| pool.class == claim.class).peekable();
         if pools.peek().is_none() {
             return class.provisions_on.clone();
@@ -193,23 +206,23 @@ impl Storage {
         roomy.flat_map(|nodes| class.provisions_on.iter().map(move |allowed| [&nodes[..], allowed].concat())).collect()
     }
 
-    fn promised_to(&self, key: &Key) -> Option<&Volume> {
+    fn reserved_for(&self, key: &Key) -> Option<&Volume> {
         self.volumes.values().find(|volume| volume.claim.as_ref() == Some(key) && volume.is_available)
     }
 
-    /// The nodes where a claim's volume is or could be. The error says why there are none for now.
+    /// Returns the nodes where a claim's volume is or could be. The error says why there are none for now.
     fn nodes_for(&self, key: &Key) -> Result<(&Claim, Affinity), String> {
         let name = &key.name;
-        let claim = self.claims.get(key).filter(|claim| !claim.is_leaving);
+        let claim = self.claims.get(key).filter(|claim| !claim.is_terminating);
         let claim = claim.ok_or_else(|| {
             format!("persistentvolumeclaim `{name}` is not in namespace `{}`; create it", key.namespace)
         })?;
-        let class = self.classes.get(&Key::new("", &claim.class)).filter(|class| class.waits_for_a_pod);
+        let class = self.classes.get(&Key::new("", &claim.class)).filter(|class| class.waits_for_first_consumer);
         let volume = match &claim.volume {
             Some((volume, is_bound)) => {
                 self.volumes.get(&Key::new("", volume)).filter(|_| *is_bound || class.is_some())
             }
-            None => class.and_then(|_| self.promised_to(key)),
+            None => class.and_then(|_| self.reserved_for(key)),
         };
         let alternatives = match (volume, class.filter(|_| claim.volume.is_none()), &claim.selected_node) {
             (Some(volume), ..) => volume.nodes.clone(),
@@ -217,8 +230,11 @@ impl Storage {
             (None, Some(_), Some(node)) => vec![vec![Requirement::equal(allot_core::rules::NODE_NAME, node)]],
             (None, Some(class), None) => {
                 let spare = self.volumes.values().filter(|volume| volume.could_serve(claim));
-                let mut all: Alternatives =
-                    spare.flat_map(|it| &it.nodes).cloned().chain(self.places_to_make(claim, class)).collect();
+                let mut all: Alternatives = spare
+                    .flat_map(|volume| &volume.nodes)
+                    .cloned()
+                    .chain(self.provisionable_nodes(claim, class))
+                    .collect();
                 all.sort_unstable();
                 all.dedup();
                 all
@@ -266,7 +282,7 @@ impl Storage {
                 return Preparation::Impossible(format!("node `{}` is outside {affinity}", machine.name));
             }
             Some((_, true)) => return Preparation::Ready,
-            _ if claim.volume.is_some() || self.promised_to(key).is_some() => return Preparation::Wait,
+            _ if claim.volume.is_some() || self.reserved_for(key).is_some() => return Preparation::Wait,
             _ => {}
         }
         let spare = self.volumes.iter().filter(|(_, volume)| volume.could_serve(claim) && is_here(&volume.nodes));

@@ -1,4 +1,4 @@
-//! Making one job of other people's pods. Their labels are checked as any submission is, and read only this once.
+//! Making one job of external pods. Their labels are checked as any submission is, and are read only at admission.
 
 use std::cmp::Reverse;
 use std::str::FromStr;
@@ -17,8 +17,8 @@ use crate::cache::Cache;
 use crate::executor::KubeState;
 use crate::facts::{Peers, Pod};
 
-/// A job file could not be read back with a longer grace.
-const LONGEST: Span = Span::secs(limits::DAYS * 86_400);
+/// The longest grace that a job file can hold and still be read back.
+const LONGEST_GRACE: Span = Span::secs(limits::DAYS * 86_400);
 const LABELS: [&str; 15] = [
     "allot/allocation",
     "allot/queue",
@@ -37,6 +37,7 @@ const LABELS: [&str; 15] = [
     "allot/gang-size",
 ];
 
+/// What the admission of external pods needs during one reconciliation.
 pub struct Context<'a> {
     pub shared: &'a Arc<KubeState>,
     pub cache: &'a Cache,
@@ -44,7 +45,7 @@ pub struct Context<'a> {
     pub now: Time,
 }
 
-/// A setting that all the pods which state it must agree on.
+/// Returns the value of a setting. All the pods that give it must agree.
 fn setting<'a>(pods: &'a [Arc<Pod>], key: &str) -> Result<Option<&'a str>, Refusal> {
     let mut values = pods.iter().filter_map(|pod| pod.setting(key));
     let first = values.next();
@@ -103,7 +104,7 @@ impl Context<'_> {
                 .iter()
                 .filter_map(|pod| pod.grace)
                 .max()
-                .map(|grace| allot_api::value::Duration(grace.min(LONGEST))),
+                .map(|grace| allot_api::value::Duration(grace.min(LONGEST_GRACE))),
             on_preempt: Some(OnPreemptName(OnPreempt::End)),
             image: pods[0].image.clone(),
             ..JobFile::default()

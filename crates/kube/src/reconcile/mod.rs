@@ -1,11 +1,11 @@
-//! Bringing the scheduler in line with the mirror, inside the engine's turn.
+//! Bringing the scheduler in line with the cache, inside the engine's step.
 //!
 //! Every step compares what is with what should be, so after a restart or a failed commit it is enough to look at
 //! everything again.
 
 mod admission;
+mod external;
 mod nodes;
-mod outsiders;
 mod reasons;
 mod rules;
 
@@ -19,22 +19,23 @@ use allot_core::{JobId, Scheduler, Time, WorkerId};
 use allot_executor::{Executor, ExecutorSettings, Reconciler};
 use futures_util::future::BoxFuture;
 
+use self::external::ExternalPods;
 use self::nodes::Nodes;
-use self::outsiders::Outsiders;
 use self::reasons::Reasons;
 use self::rules::Templates;
 use crate::notices::EventReason;
 use crate::{KubeExecutor, Settings, lock};
 
+/// Applies changes of the cluster's nodes, pods and storage to the scheduler.
 pub struct KubeReconciler {
     executor: Arc<KubeExecutor>,
-    /// The settings that were last taken in, as they were given and as they were resolved.
+    /// The settings that were last applied, as they were given and as they were resolved.
     settings: Option<(Arc<ExecutorSettings>, Arc<Settings>)>,
     nodes: Nodes,
-    outsiders: Outsiders,
+    external_pods: ExternalPods,
     reasons: Reasons,
     templates: Templates,
-    /// Those whose pods have changed, and may be orphans.
+    /// The workers whose pods have changed, and may be orphans.
     unchecked: BTreeSet<WorkerId>,
 }
 
@@ -44,7 +45,7 @@ impl KubeReconciler {
             executor,
             settings: None,
             nodes: Nodes::default(),
-            outsiders: Outsiders::default(),
+            external_pods: ExternalPods::default(),
             reasons: Reasons::default(),
             templates: Templates::default(),
             unchecked: BTreeSet::new(),
@@ -61,20 +62,27 @@ impl Reconciler for KubeReconciler {
     fn start_over(&mut self, cell: &Cell) {
         let mut cache = lock(&self.executor.0.cache);
         lock(&self.executor.0.origins).clear();
-        (self.settings, self.nodes, self.outsiders) = (None, Nodes::default(), Outsiders::default());
+        self.settings = None;
+        self.nodes = Nodes::default();
+        self.external_pods = ExternalPods::default();
         self.templates.review_at_once();
-        let outside = || cell.jobs().filter(|job| job.is_outside());
-        outside().for_each(|job| self.outsiders.record(&self.executor.0, job));
-        let admitted = outside().flat_map(|job| job.spec.origin.external_workers()).map(Into::into);
+        let external_jobs = || cell.jobs().filter(|job| job.is_outside());
+        for job in external_jobs() {
+            self.external_pods.record(&self.executor.0, job);
+        }
+        let admitted = external_jobs().flat_map(|job| job.spec.origin.external_workers()).map(Into::into);
         let mut keys: Vec<_> =
-            cache.pods.values().filter(|pod| pod.is_outsider).map(|pod| pod.key.clone()).chain(admitted).collect();
+            cache.pods.values().filter(|pod| pod.is_external).map(|pod| pod.key.clone()).chain(admitted).collect();
         keys.sort_unstable();
-        cache.changes.outsiders = keys;
+        cache.changes.external_pods = keys;
         self.unchecked.extend(cache.of_worker.keys());
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        [self.nodes.due(), self.outsiders.due(), self.templates.due(), self.reasons.due()].into_iter().flatten().min()
+        [self.nodes.due(), self.external_pods.due(), self.templates.due(), self.reasons.due()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn reconcile(
@@ -90,7 +98,7 @@ impl Reconciler for KubeReconciler {
         }
         let Some((_, settings)) = &self.settings else { return Vec::new() };
         let has_new_inventory = std::mem::take(&mut lock(&shared.cache).changes.inventory) || is_reconfigured;
-        let has_new_layout = self.nodes.stock(&shared, scheduler, settings, has_new_inventory, now);
+        let has_new_layout = self.nodes.refresh_layout(&shared, scheduler, settings, has_new_inventory, now);
 
         let mut cache = lock(&shared.cache);
         if is_reconfigured {
@@ -105,12 +113,12 @@ impl Reconciler for KubeReconciler {
             rules::review(&cache, scheduler, settings, now);
         }
         let names = (!has_new_layout && !has_new_rules).then_some(changes.nodes);
-        self.nodes.update(&cache, scheduler, settings, &self.outsiders, names, now);
+        self.nodes.update(&cache, scheduler, settings, &self.external_pods, names, now);
         let context = admission::Context { shared: &shared, cache: &cache, settings, now };
-        self.outsiders.take_in(
+        self.external_pods.admit_changed(
             &context,
             scheduler,
-            changes.outsiders,
+            changes.external_pods,
             changes.gangs,
             has_new_layout || has_new_rules,
             &mut self.reasons,
@@ -118,15 +126,18 @@ impl Reconciler for KubeReconciler {
     }
 
     fn after_commit(&mut self, scheduler: &Scheduler, outbox: &Outbox, now: Time) {
-        let (shared, cell) = (&self.executor.0, scheduler.cell());
-        // Someone else's lost pod is deleted at once, so that its controller replaces it. Ours wait for their node, to be
-        // killed without the signal that a deletion brings.
+        let shared = &self.executor.0;
+        let cell = scheduler.cell();
+        // A lost external pod is deleted at once, so that its controller replaces it. Our own pods wait for their node
+        // to return, so that they can be killed without the signal that a deletion brings.
         for (_, change) in &outbox.changes {
             if let Change::Node(node, _) = change {
                 let lost_workers = cell.status(*node).lost_workers.iter().map(|lost_worker| lost_worker.worker);
-                let outside =
-                    Vec::from_iter(lost_workers.filter(|worker| lock(&shared.origins).contains_key(&worker.job)));
-                outside.into_iter().for_each(|worker| self.executor.ensure_killed(worker));
+                let external: Vec<_> =
+                    lost_workers.filter(|worker| lock(&shared.origins).contains_key(&worker.job)).collect();
+                for worker in external {
+                    self.executor.ensure_killed(worker);
+                }
             }
         }
         let mut cache = lock(&shared.cache);
@@ -134,30 +145,33 @@ impl Reconciler for KubeReconciler {
             let Change::Job(id, change) = change else { continue };
             let pods = cell.job(*id).into_iter().flat_map(|job| job.spec.origin.external_workers());
             match change {
-                JobChange::Requeue { .. } => cache.changes.outsiders.extend(pods.map(Into::into)),
+                JobChange::Requeue { .. } => cache.changes.external_pods.extend(pods.map(Into::into)),
                 JobChange::Stop(stop) if let StopCause::Evict(by) = stop.cause => {
                     let message = by
                         .map_or("Preempted by a change of capacity".to_owned(), |by| format!("Preempted by job {by}"));
-                    pods.filter_map(|pod| cache.pod(&pod.into(), &pod.uid))
-                        .for_each(|pod| shared.tell(pod, EventReason::Preempted, &message));
+                    for pod in pods.filter_map(|pod| cache.pod(&pod.into(), &pod.uid)) {
+                        shared.post_event(pod, EventReason::Preempted, &message);
+                    }
                 }
                 _ => {}
             }
         }
         for job in outbox.finished.iter().filter(|job| job.is_outside()) {
-            self.outsiders.release(shared, &mut cache, job, now);
+            self.external_pods.release(shared, &mut cache, job, now);
         }
         let is_lost_worker = |worker| {
-            cell.layout().node_ids().any(|node| cell.status(node).lost_workers.iter().any(|it| it.worker == worker))
+            cell.layout().node_ids().any(|node| cell.status(node).lost_workers.iter().any(|lost| lost.worker == worker))
         };
         for worker in std::mem::take(&mut self.unchecked) {
             let is_live = cell.job(worker.job).is_some_and(|job| job.live_workers().any(|(live, _)| live == worker));
             let pods =
                 cache.of_worker.get(&worker).filter(|_| !is_live && !shared.knows(worker) && !is_lost_worker(worker));
-            pods.into_iter().flatten().for_each(|pod| shared.remove(pod.clone()));
+            for pod in pods.into_iter().flatten() {
+                shared.remove(pod.clone());
+            }
         }
-        self.reasons.tell(shared, &cache, scheduler, &self.outsiders, now);
-        // Changes are not taken in during a trouble, whose end wakes the engine.
+        self.reasons.publish(shared, &cache, scheduler, &self.external_pods, now);
+        // Changes are not applied during an outage. The end of the outage wakes the engine.
         if cache.changes.any() && shared.unavailable().is_none() {
             shared.changed.notify_one();
         }

@@ -1,4 +1,4 @@
-//! The cluster's nodes in the layout, and what pods that are not in our books take of them.
+//! Keeping the layout's nodes in line with the cluster, and counting what pods use of them beyond our assignments.
 
 use std::sync::{Arc, Weak};
 
@@ -10,7 +10,7 @@ use allot_core::rules::Rules;
 use allot_core::{NodeId, Scheduler, Span, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::outsiders::Outsiders;
+use super::external::ExternalPods;
 use crate::Settings;
 use crate::cache::Cache;
 use crate::executor::KubeState;
@@ -21,25 +21,28 @@ const NODES_PER_MILLISECOND: usize = 5;
 
 #[derive(Default)]
 pub struct Nodes {
-    /// The one that `ids` is of.
+    /// The layout that `ids` was built from.
     layout: Weak<Layout>,
     ids: FxHashMap<String, NodeId>,
     is_stale: bool,
     not_before: Time,
-    /// Those that have left the cluster, and are in the layout for the work that may still be on them.
-    lingering: Vec<NodeId>,
+    /// The nodes that have left the cluster, and stay in the layout for the work that may still be on them.
+    departed: Vec<NodeId>,
 }
 
-/// What the books have for a pod on a node, if it is a worker's.
-fn booked<'a>(cell: &'a Cell, node: NodeId, pod: &Pod, outsiders: &Outsiders) -> Option<&'a Demand> {
-    let (job, worker) = pod.worker.map(|id| (id.job, id.worker)).or_else(|| outsiders.worker_of(pod))?;
+/// Returns the demand that the cell has assigned to a pod on a node, if the pod is a worker's.
+fn assigned_demand<'a>(cell: &'a Cell, node: NodeId, pod: &Pod, external_pods: &ExternalPods) -> Option<&'a Demand> {
+    let (job, worker) = pod.worker.map(|id| (id.job, id.worker)).or_else(|| external_pods.worker_of(pod))?;
     let is_of = |attempt| pod.worker.is_none_or(|id| id.attempt == attempt);
     let is_current = cell.job(job).and_then(|job| job.attempt()).is_some_and(|attempt| is_of(attempt.number));
-    let hold = cell.assignments(node).iter().find(|hold| is_current && (hold.job, hold.worker) == (job, worker));
+    let assignment = cell
+        .assignments(node)
+        .iter()
+        .find(|assignment| is_current && (assignment.job, assignment.worker) == (job, worker));
     let mut lost_workers = cell.status(node).lost_workers.iter();
     let lost_worker =
-        lost_workers.find(|it| (it.worker.job, it.worker.worker) == (job, worker) && is_of(it.worker.attempt));
-    hold.map(|hold| &hold.demand).or(lost_worker.map(|lost_worker| &lost_worker.demand))
+        lost_workers.find(|lost| (lost.worker.job, lost.worker.worker) == (job, worker) && is_of(lost.worker.attempt));
+    assignment.map(|assignment| &assignment.demand).or(lost_worker.map(|lost_worker| &lost_worker.demand))
 }
 
 impl Nodes {
@@ -47,8 +50,9 @@ impl Nodes {
         self.is_stale.then_some(self.not_before)
     }
 
-    /// Returns whether the layout differs from the last time, by this or by an edit.
-    pub fn stock(
+    /// Rebuilds the layout if that is due. Returns whether the layout has changed since the last call, here or by an
+    /// edit.
+    pub fn refresh_layout(
         &mut self,
         shared: &KubeState,
         scheduler: &mut Scheduler,
@@ -57,11 +61,14 @@ impl Nodes {
         now: Time,
     ) -> bool {
         let cell = scheduler.cell();
-        self.is_stale |= has_changed || self.lingering.iter().any(|&node| !cell.has_work(node));
+        if has_changed || self.departed.iter().any(|&node| !cell.has_work(node)) {
+            self.is_stale = true;
+        }
         if self.is_stale && self.not_before <= now {
-            self.lingering.clear();
+            self.departed.clear();
             let machines = shared.machines(settings, cell);
-            (self.is_stale, self.not_before) = (false, now + Span((machines.len() / NODES_PER_MILLISECOND) as u64));
+            self.is_stale = false;
+            self.not_before = now + Span((machines.len() / NODES_PER_MILLISECOND) as u64);
             let layout = Edit::refresh().perform(cell, &machines, "admin", now);
             drop(machines);
             if let Err(refusal) = layout.and_then(|layout| scheduler.reconfigure(now, layout, false)) {
@@ -83,7 +90,7 @@ impl Nodes {
         cache: &Cache,
         scheduler: &mut Scheduler,
         settings: &Settings,
-        outsiders: &Outsiders,
+        external_pods: &ExternalPods,
         names: Option<FxHashSet<String>>,
         now: Time,
     ) {
@@ -94,8 +101,8 @@ impl Nodes {
         nodes.sort_unstable();
         for (id, name) in nodes {
             let node = cache.nodes.get(name);
-            if node.is_none() && !self.lingering.contains(&id) {
-                self.lingering.push(id);
+            if node.is_none() && !self.departed.contains(&id) {
+                self.departed.push(id);
             }
             scheduler.set_node_down(now, id, node.is_none_or(|node| !node.is_ready));
             scheduler.update_node(now, id, |status| {
@@ -103,24 +110,25 @@ impl Nodes {
                 status.is_gone = node.is_none_or(|node| !node.is_ready && node.is_out_of_service);
             });
 
-            let (mut outside, mut marks) = (OutsideUse::default(), Rules::default());
+            let mut outside = OutsideUse::default();
+            let mut marks = Rules::default();
             for pod in cache.pods_on(name) {
-                // A worker's pod may take more than was booked, as when a webhook has added a container.
-                let (booked, (size, counters)) =
-                    (booked(scheduler.cell(), id, pod, outsiders), pod.needs.split(&settings.gpu_resource));
-                outside.size = outside.size + (size - booked.map(|demand| demand.size).unwrap_or_default());
+                // A worker's pod may take more than was assigned, as when a webhook has added a container.
+                let assigned = assigned_demand(scheduler.cell(), id, pod, external_pods);
+                let (size, counters) = pod.needs.split(&settings.gpu_resource);
+                outside.size = outside.size + (size - assigned.map(|demand| demand.size).unwrap_or_default());
                 for (name, amount) in counters {
                     let more = amount
-                        .saturating_sub(booked.and_then(|demand| demand.counters.get(&name)).copied().unwrap_or(0));
+                        .saturating_sub(assigned.and_then(|demand| demand.counters.get(&name)).copied().unwrap_or(0));
                     if more > 0 {
                         *outside.counters.entry(name).or_default() += more;
                     }
                 }
                 let mut own = Rules::default();
                 cache.marks(pod.peer(), &mut own);
-                let is_unbooked = |mark: &&_| booked.is_none_or(|demand| !demand.marks().contains(mark));
-                allot_core::rules::add_marks(&mut marks.bears, own.bears.iter().filter(is_unbooked));
-                outside.workers += u32::from(booked.is_none());
+                let is_unassigned = |mark: &&_| assigned.is_none_or(|demand| !demand.marks().contains(mark));
+                allot_core::rules::add_marks(&mut marks.bears, own.bears.iter().filter(is_unassigned));
+                outside.workers += u32::from(assigned.is_none());
             }
             scheduler.set_outside_use(now, id, OutsideUse { marks: marks.bears, ..outside });
         }

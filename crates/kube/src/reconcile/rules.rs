@@ -14,9 +14,10 @@ use crate::{Identity, Settings};
 /// A review looks at every job, so changes to storage, which come in bursts, wait this long for the next.
 const BETWEEN_REVIEWS: Span = Span(500);
 
+/// Registers the pod templates' constraints, and times the reviews of jobs' rules.
 #[derive(Default)]
 pub struct Templates {
-    /// Those of the workspaces' templates, whose anti-affinity counts before any pod has it.
+    /// The constraints of the workspaces' templates, whose anti-affinity counts before any pod has it.
     registered: Vec<Constraints>,
     is_stale: bool,
     not_before: Time,
@@ -32,7 +33,9 @@ impl Templates {
     }
 
     pub fn register(&mut self, cache: &mut Cache, settings: &Settings) {
-        self.registered.drain(..).for_each(|constraints| cache.peers.remove(&constraints));
+        for constraints in self.registered.drain(..) {
+            cache.peers.remove(&constraints);
+        }
         for site in settings.sites.values() {
             let constraints = Pod::of(site.outline(JobId(0), &Demand::default(), ""), &Identity::default()).constraints;
             cache.peers.add(&constraints);
@@ -41,16 +44,19 @@ impl Templates {
     }
 
     pub fn is_time_to_review(&mut self, is_urgent: bool, has_changed: bool, now: Time) -> bool {
-        self.is_stale |= has_changed;
+        if has_changed {
+            self.is_stale = true;
+        }
         let is_time = is_urgent || self.is_stale && self.not_before <= now;
         if is_time {
-            (self.is_stale, self.not_before) = (false, now + BETWEEN_REVIEWS);
+            self.is_stale = false;
+            self.not_before = now + BETWEEN_REVIEWS;
         }
         is_time
     }
 }
 
-/// Pods that were alike when they were admitted stay one group, under the rules of them all.
+/// Returns the combined rules of a group's pods. Pods that were alike when they were admitted stay one group.
 fn of_group<'a>(cache: &Cache, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Option<Rules> {
     pods.map(|pod| cache.rules(pod.peer())).reduce(|mut all, one| {
         add_marks(&mut all.bears, &one.bears);
@@ -63,7 +69,8 @@ fn of_group<'a>(cache: &Cache, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Opti
 }
 
 fn of_job(cache: &Cache, settings: &Settings, job: &Job) -> Vec<Arc<Rules>> {
-    let (spec, mut pods) = (&job.spec, job.spec.origin.external_workers());
+    let spec = &job.spec;
+    let mut pods = spec.origin.external_workers();
     let rules = spec.shape.groups.iter().map(|group| {
         let rules = match pods.split_off(..group.workers as usize) {
             Some(members) => of_group(cache, members.iter().filter_map(|pod| cache.pod(&pod.into(), &pod.uid))),
@@ -79,9 +86,12 @@ fn of_job(cache: &Cache, settings: &Settings, job: &Job) -> Vec<Arc<Rules>> {
     rules.collect()
 }
 
+/// Recomputes the rules of every job.
 pub fn review(cache: &Cache, scheduler: &mut Scheduler, settings: &Settings, now: Time) {
     let mut jobs: Vec<&Job> = scheduler.cell().jobs().collect();
     jobs.dedup_by_key(|job| job.id.root());
     let fresh: Vec<_> = jobs.into_iter().map(|job| (job.id.root(), of_job(cache, settings, job))).collect();
-    fresh.into_iter().for_each(|(root, rules)| scheduler.set_rules(now, root, rules));
+    for (root, rules) in fresh {
+        scheduler.set_rules(now, root, rules);
+    }
 }

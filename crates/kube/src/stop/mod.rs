@@ -12,26 +12,27 @@ use k8s_openapi::api::core::v1::{ExecAction, LifecycleHandler, PodSpec};
 
 /// What a warning prints if no process took it.
 pub const NOBODY: &str = "nobody";
-/// Where the hook's arguments have the word that says what it is to do.
+/// The index of the hook's argument that selects its mode: `stop`, `warn` or `kill`.
 const MODE: usize = 4;
 
-/// Every pod holds a copy, so it has no comments or indents.
+/// The hook's script. Every pod holds a copy, so comments and indents are stripped.
 static SCRIPT: LazyLock<String> = LazyLock::new(|| {
     let lines = include_str!("stop.sh").lines().map(str::trim);
-    Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#'))).join("\n")
+    lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect::<Vec<_>>().join("\n")
 });
 
 fn hook(Signalling { signal, to, ends_at_warning }: Signalling, grace: Span) -> Vec<String> {
-    let (number, hundredths) = ((signal as u8).to_string(), grace.0.div_ceil(10).to_string());
-    let stated = ["sh", "-c", &SCRIPT, "allot-stop", "stop", signal.name(), &number, to.name(), &hundredths];
-    stated
+    let number = (signal as u8).to_string();
+    let hundredths = grace.0.div_ceil(10).to_string();
+    let command = ["sh", "-c", &SCRIPT, "allot-stop", "stop", signal.name(), &number, to.name(), &hundredths];
+    command
         .into_iter()
         .chain([SHELLS, LAUNCHERS, TASK_RUNNERS, HELPERS, RANK_THREADS, &ends_at_warning.to_string()])
         .map(str::to_owned)
         .collect()
 }
 
-/// A pod's hook as the command to `warn` or to `kill` it. `None` for a pod that has no hook of ours.
+/// Returns a pod's hook as the command to `warn` or to `kill` the pod, or `None` if it has no hook of ours.
 pub fn hook_in_mode(spec: &PodSpec, mode: &str) -> Option<Vec<String>> {
     let hook = spec.containers.first()?.lifecycle.as_ref()?.pre_stop.as_ref()?.exec.as_ref()?.command.as_ref()?;
     let start = hook.iter().rposition(|word| word == "allot-stop")?.checked_sub(MODE - 1)?;
@@ -40,19 +41,20 @@ pub fn hook_in_mode(spec: &PodSpec, mode: &str) -> Option<Vec<String>> {
     Some(command)
 }
 
-/// The words that run a template's own hook, and then the words that follow them.
+/// Returns a command prefix that runs a template's own hook, and then the command that follows the prefix.
 fn template_first(theirs: LifecycleHandler) -> Vec<String> {
     let sleep = theirs.sleep.map(|sleep| vec!["sleep".to_owned(), sleep.seconds.to_string()]);
     let Some(command) = theirs.exec.and_then(|exec| exec.command).or(sleep) else { return Vec::new() };
-    let words = Vec::from_iter((1..=command.len()).map(|at| format!("\"${{{at}}}\"")));
+    let words: Vec<_> = (1..=command.len()).map(|at| format!("\"${{{at}}}\"")).collect();
     let script = format!("{}; shift {}; exec \"$@\"", words.join(" "), command.len());
     ["sh".to_owned(), "-c".to_owned(), script, "sh".to_owned()].into_iter().chain(command).collect()
 }
 
-pub fn equip(spec: &mut PodSpec, signalling: Signalling, grace: Span) {
+/// Adds our `preStop` hook to a pod, and keeps its program from being process 1.
+pub fn add_stop_hook(spec: &mut PodSpec, signalling: Signalling, grace: Span) {
     // Process 1 can be neither paused nor ended from inside its container, so the program must not be that. Shared
     // processes would show a job its sidecars' secrets, so beside those a shell takes the place.
-    let sidecars = spec.init_containers.iter().flatten().filter(|it| it.restart_policy.is_some()).count();
+    let sidecars = spec.init_containers.iter().flatten().filter(|container| container.restart_policy.is_some()).count();
     let is_alone = spec.containers.len() + sidecars == 1;
     let has_other_init = spec.host_pid == Some(true) || *spec.share_process_namespace.get_or_insert(is_alone);
     let main = &mut spec.containers[0];

@@ -17,28 +17,28 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::Worker;
-use crate::client::{path, persist};
+use crate::client::{path, retry};
 use crate::facts::{Constraints, Key, Pod, Preparation};
 use crate::lock;
 use crate::notices::EventReason;
 
-/// As long as kube-scheduler waits for a volume.
+/// How long to wait for a volume. kube-scheduler waits just as long.
 const VOLUME_TIMEOUT: Duration = Duration::from_secs(600);
 const VOLUME_POLL: Duration = Duration::from_millis(250);
 
-/// What the workers of one attempt tell each other.
+/// A handle to the barrier that the workers of one attempt share.
 #[derive(Clone)]
 pub struct Gang(watch::Sender<GangBarrier>);
 
 struct GangBarrier {
     unready: usize,
-    /// A pod has gone while some were not ready, so the rest must not wait for it or start without it.
+    /// Whether a pod has gone while some were not ready. The rest must then neither wait for it nor start without it.
     is_broken: bool,
     master: Option<String>,
 }
 
 impl Gang {
-    /// Without worker 0, which has then ended, there is no address to wait for.
+    /// Creates the barrier. Without worker 0, which has then ended, there is no address to wait for.
     pub fn new(workers: usize, has_master: bool) -> Gang {
         Gang(watch::Sender::new(GangBarrier {
             unready: workers,
@@ -53,15 +53,19 @@ impl Gang {
         });
     }
 
-    fn count_in(&self) {
+    fn mark_ready(&self) {
         self.0.send_if_modified(|barrier| {
             barrier.unready -= 1;
             barrier.unready == 0
         });
     }
 
-    fn count_out(&self) {
-        self.0.send_modify(|barrier| barrier.is_broken |= barrier.unready > 0);
+    fn mark_gone(&self) {
+        self.0.send_modify(|barrier| {
+            if barrier.unready > 0 {
+                barrier.is_broken = true;
+            }
+        });
     }
 
     async fn until<T>(&self, found: impl Fn(&GangBarrier) -> Option<T>) -> Option<T> {
@@ -69,23 +73,26 @@ impl Gang {
     }
 }
 
+/// What a worker's task needs in order to launch it.
 pub struct Plan {
     node: String,
     rules: Option<Arc<Rules>>,
     has_started: bool,
     gang: Gang,
-    /// For a pod of ours, as is what goes into its Secret.
+    /// The pod to create, if it is one of ours.
     pod: Option<Box<core::Pod>>,
+    /// The variables that go into that pod's Secret.
     secret: Option<BTreeMap<String, String>>,
 }
 
 impl Plan {
     pub fn new(worker: &LaunchWorker, gang: Gang) -> Plan {
-        let (node, rules) = (worker.machine.name.clone(), worker.demand.rules.clone());
+        let node = worker.machine.name.clone();
+        let rules = worker.demand.rules.clone();
         Plan { node, rules, has_started: worker.has_started, gang, pod: None, secret: None }
     }
 
-    /// `pod` is told whether there is a Secret.
+    /// Adds the pod and the Secret to create, unless the worker has started. `pod` is told whether there is a Secret.
     pub fn make(&mut self, launch: &Launch, worker: &LaunchWorker, pod: impl FnOnce(bool) -> core::Pod) {
         if !worker.has_started {
             self.secret = Some(launch.environment.stated.clone()).filter(|all| !all.is_empty() || worker.number > 0);
@@ -99,7 +106,8 @@ impl Plan {
 }
 
 impl Worker {
-    /// Returns the pod to follow. One that was stopped or given up before it had a node is followed to its deletion.
+    /// Launches the worker, and returns the pod to follow. A pod that was stopped or given up before it had a node is
+    /// followed to its deletion.
     pub(super) async fn launch(&mut self, plan: Option<Plan>) -> Result<Arc<Pod>, WorkerEnd> {
         let pod = match (self.observed(), plan.as_ref().and_then(|plan| plan.pod.as_ref())) {
             (Some(pod), _) => Some(pod),
@@ -108,8 +116,8 @@ impl Worker {
         };
         let Some(pod) = pod else {
             match &plan {
-                Some(plan) if plan.has_started => plan.gang.count_in(),
-                Some(plan) if self.is_outside => plan.gang.count_out(),
+                Some(plan) if plan.has_started => plan.gang.mark_ready(),
+                Some(plan) if self.is_external => plan.gang.mark_gone(),
                 _ => {}
             }
             return Err(self.removal(None));
@@ -118,15 +126,17 @@ impl Worker {
         let placed = match plan {
             Some(plan) if pod.awaits_a_node() => self.place(&pod, plan).await,
             _ => {
-                plan.iter().for_each(|plan| plan.gang.count_in());
+                if let Some(plan) = &plan {
+                    plan.gang.mark_ready();
+                }
                 Ok(pod.node.is_some())
             }
         };
         match placed {
             Ok(true) => Ok(pod),
-            // Someone else's pod is left as it is, to be tried again.
-            Ok(false) if self.is_outside => Err(self.removal(None)),
-            Err(end) if self.is_outside => Err(end),
+            // An external pod is left as it is, to be tried again.
+            Ok(false) if self.is_external => Err(self.removal(None)),
+            Err(end) if self.is_external => Err(end),
             unplaced => {
                 self.pending_end = unplaced.err();
                 Ok(pod)
@@ -134,20 +144,20 @@ impl Worker {
         }
     }
 
-    /// `None` if it was stopped first.
+    /// Creates the pod, or returns `None` if the worker was stopped first.
     async fn create(&mut self, wanted: &core::Pod) -> Result<Option<Arc<Pod>>, WorkerEnd> {
         let mut pause = Duration::ZERO;
         // A pod that is made after all, once we have given up, has no node and is removed when it is seen.
         while !self.is_told_to_stop() {
             match self.shared.client.create_pod(&self.key.namespace, wanted, false).await {
                 Ok(pod) => return Ok(Some(pod.into())),
-                Err(trouble) if trouble.may_pass() => {
-                    pause = trouble.pause_after(pause);
-                    self.note_delay(format!("its pod cannot be made yet: {trouble}"));
+                Err(error) if error.is_transient() => {
+                    pause = error.pause_after(pause);
+                    self.note_delay(format!("its pod cannot be made yet: {error}"));
                 }
-                Err(trouble) => {
-                    let made_before = if trouble.code == 409 { self.look_up().await } else { None };
-                    return made_before.map(Some).ok_or_else(|| WorkerEnd::Refused(trouble.rejection()));
+                Err(error) => {
+                    let made_before = if error.code == 409 { self.look_up().await } else { None };
+                    return made_before.map(Some).ok_or_else(|| WorkerEnd::Refused(error.rejection()));
                 }
             }
             tokio::time::sleep(pause).await;
@@ -155,15 +165,16 @@ impl Worker {
         Ok(None)
     }
 
-    /// Returns whether the pod has its node, which it has not if it was stopped or deleted first.
+    /// Prepares and binds the pod. Returns false if it was stopped or deleted before it was bound.
     async fn place(&mut self, pod: &Pod, mut plan: Plan) -> Result<bool, WorkerEnd> {
         if let Some(wanted) = plan.pod.take() {
             self.check_additions(*wanted, pod, &plan)?;
         }
-        let (mut desired, mut observations) = (self.desired.clone(), self.observations.clone());
+        let mut desired = self.desired.clone();
+        let mut observations = self.observations.clone();
         let has_left = async {
             while observations.changed().await.is_ok()
-                && observations.borrow().as_ref().is_some_and(|it| it.uid == pod.uid && it.deletion.is_none())
+                && observations.borrow().as_ref().is_some_and(|seen| seen.uid == pod.uid && seen.deletion.is_none())
             {
             }
         };
@@ -174,32 +185,34 @@ impl Worker {
             prepared = self.prepare(pod, &plan) => prepared.map(|()| true)?,
         };
         if !is_ready {
-            self.is_outside.then(|| plan.gang.count_out());
+            if self.is_external {
+                plan.gang.mark_gone();
+            }
             return Ok(false);
         }
         // A binding is never abandoned halfway, since then we would not know whether the pod runs.
-        let trouble = match persist(|| self.shared.client.bind(pod, &plan.node)).await {
+        let error = match retry(|| self.shared.client.bind(pod, &plan.node)).await {
             Ok(()) => {
                 let message = format!("Successfully assigned {} to {}, as job {}", self.key, plan.node, self.id.job);
-                self.shared.tell(pod, EventReason::Scheduled, &message);
+                self.shared.post_event(pod, EventReason::Scheduled, &message);
                 return Ok(true);
             }
-            Err(trouble) => trouble,
+            Err(error) => error,
         };
         match self.look_up().await {
             Some(found) if found.node.as_ref() == Some(&plan.node) => Ok(true),
             Some(found) if found.awaits_a_node() => {
-                Err(WorkerEnd::LaunchFault(format!("its pod could not be bound: {trouble}")))
+                Err(WorkerEnd::LaunchFault(format!("its pod could not be bound: {error}")))
             }
             Some(found) if found.node.is_some() => {
                 let cause = format!("pod {} was bound to another node by someone else", self.key);
-                Err(if self.is_outside { WorkerEnd::Withdrawn(cause) } else { WorkerEnd::Lost(cause) })
+                Err(if self.is_external { WorkerEnd::Withdrawn(cause) } else { WorkerEnd::Lost(cause) })
             }
             _ => Ok(false),
         }
     }
 
-    /// The node as it is now, which may have changed since the job was placed.
+    /// Returns the node as it is now, or an error if it has changed since placement and no longer takes the pod.
     fn machine(&self, plan: &Plan) -> Result<Machine, WorkerEnd> {
         let cache = lock(&self.shared.cache);
         let node = cache.nodes.get(&plan.node).filter(|node| node.is_ready && node.closed.is_none());
@@ -208,6 +221,7 @@ impl Worker {
         machine.ok_or_else(|| WorkerEnd::LaunchFault(format!("node `{}` would no longer take it", plan.node)))
     }
 
+    /// Does all that must precede the binding: it waits for the volumes and the gang, and creates the Secret.
     async fn prepare(&mut self, pod: &Pod, plan: &Plan) -> Result<(), WorkerEnd> {
         for claim in &pod.constraints.claims {
             let prepared = tokio::time::timeout(VOLUME_TIMEOUT, Box::pin(self.prepare_volume(claim, plan))).await;
@@ -215,39 +229,43 @@ impl Worker {
                 WorkerEnd::LaunchFault(format!("persistentvolumeclaim `{claim}` was not bound in time"))
             })??;
         }
-        plan.gang.count_in();
-        if plan.gang.until(|it| (it.is_broken || it.unready == 0).then_some(it.is_broken)).await == Some(true) {
+        plan.gang.mark_ready();
+        if plan.gang.until(|barrier| (barrier.is_broken || barrier.unready == 0).then_some(barrier.is_broken)).await
+            == Some(true)
+        {
             return Err(WorkerEnd::LaunchFault("another pod of its gang has gone".to_owned()));
         }
         if let Some(mut variables) = plan.secret.clone() {
             if self.id.worker > 0 {
                 let address = plan.gang.until(|barrier| barrier.master.clone()).await.unwrap_or_default();
-                MASTER_ADDRESSES
-                    .into_iter()
-                    .for_each(|name| _ = variables.entry(name.to_owned()).or_insert(address.clone()));
+                for name in MASTER_ADDRESSES {
+                    variables.entry(name.to_owned()).or_insert(address.clone());
+                }
             }
             // Kubernetes deletes it with its pod.
             let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": self.key.name, "uid": pod.uid});
             let secret = json!({"metadata": {"name": self.key.name, "ownerReferences": [owner]}, "immutable": true, "stringData": variables});
-            match Box::pin(persist(|| self.shared.client.create("secrets", &self.key.namespace, &secret, false))).await
-            {
-                Err(trouble) if trouble.code != 409 => return Err(WorkerEnd::Refused(trouble.rejection())),
+            match Box::pin(retry(|| self.shared.client.create("secrets", &self.key.namespace, &secret, false))).await {
+                Err(error) if error.code != 409 => return Err(WorkerEnd::Refused(error.rejection())),
                 _ => {}
             }
         }
         self.machine(plan)?;
-        match lock(&self.shared.cache).can_attach(&plan.node, pod.peer()) {
-            true => Ok(()),
-            false => Err(WorkerEnd::LaunchFault(format!("node `{}` can attach no more volumes", plan.node))),
+        if lock(&self.shared.cache).can_attach(&plan.node, pod.peer()) {
+            Ok(())
+        } else {
+            Err(WorkerEnd::LaunchFault(format!("node `{}` can attach no more volumes", plan.node)))
         }
     }
 
-    /// A webhook or a RuntimeClass may have given our pod constraints that it was not placed by.
+    /// Refuses our pod if a webhook or a RuntimeClass has added constraints that its placement did not allow for.
     fn check_additions(&self, wanted: core::Pod, made: &Pod, plan: &Plan) -> Result<(), WorkerEnd> {
-        let (planned, found) = (Constraints::of(&self.key, &wanted.spec.unwrap_or_default()), &made.constraints);
+        let planned = Constraints::of(&self.key, &wanted.spec.unwrap_or_default());
+        let found = &made.constraints;
         let machine = self.machine(plan)?;
         let unmet = found.affinities.iter().find(|affinity| !affinity.admits(&machine));
-        let has_more = found.repulsions.len() > planned.repulsions.len() || found.ports.len() > planned.ports.len();
+        let has_more = found.anti_affinity_terms.len() > planned.anti_affinity_terms.len()
+            || found.ports.len() > planned.ports.len();
         let added = unmet.map(ToString::to_string).or(has_more.then(|| "anti-affinity or a host port".to_owned()));
         let added = added.map(|what| format!("it has {what}; put the same in the workspace's `pod_template`"));
         let refusal =
@@ -273,8 +291,8 @@ impl Worker {
                 }
             };
             match patched {
-                Err(trouble) if !trouble.may_pass() && !trouble.is_gone() => {
-                    return Err(WorkerEnd::LaunchFault(trouble.message));
+                Err(error) if !error.is_transient() && !error.is_gone() => {
+                    return Err(WorkerEnd::LaunchFault(error.message));
                 }
                 _ => self.note_delay(format!("it waits for the volume of persistentvolumeclaim `{claim}`")),
             }

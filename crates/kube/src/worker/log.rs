@@ -1,4 +1,4 @@
-//! Copying a pod's log into the database as it is written, since the kubelet drops it with the pod and rotates it before.
+//! Copying a pod's log into the database as it is written, since the kubelet rotates it and drops it with the pod.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use kube::api::LogParams;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::client::{RETRY_PAUSE, Trouble};
+use crate::client::{ApiError, RETRY_PAUSE};
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
 
@@ -32,14 +32,14 @@ const TAIL_LINES: i64 = 500;
 const FULL: &str = "full";
 const CLOSED: &str = "closed";
 
-/// Takes the kubelet's stamps off a log's lines, and drops the lines up to a bookmark.
+/// Strips the kubelet's timestamps from a log's lines, and drops the lines up to a bookmark.
 #[derive(Default)]
 struct Lines {
     /// The bookmark, until it has been passed.
     skip_to: Option<Timestamp>,
     /// The start of a stamp whose end has not been read.
     stamp: Vec<u8>,
-    /// Inside a line: whether it is kept.
+    /// Whether the current line is kept, or `None` while its timestamp is being read.
     keeps: Option<bool>,
     last: Option<Timestamp>,
     text: Vec<u8>,
@@ -62,7 +62,7 @@ impl Lines {
         }
     }
 
-    /// A line with no stamp is the kubelet's own complaint.
+    /// Reads a line's timestamp, and returns whether to keep the line. A line without one is the kubelet's own error.
     fn begin_line(&mut self) -> bool {
         let stamp = String::from_utf8_lossy(&std::mem::take(&mut self.stamp)).trim_end().parse::<Timestamp>();
         let Ok(stamp) = stamp else { return false };
@@ -75,10 +75,11 @@ impl Lines {
 }
 
 enum Fault {
-    Cluster(Trouble),
+    Cluster(ApiError),
     Database,
 }
 
+/// Copies one pod's log to the log store.
 pub struct Copier {
     shared: Arc<KubeState>,
     worker: WorkerId,
@@ -93,7 +94,7 @@ pub struct Copying {
 }
 
 impl Copying {
-    /// For when the pod has ended. Returns once its log is whole, or cannot be had.
+    /// Finishes the copy after the pod has ended. Returns once the log is complete, or cannot be fetched.
     pub async fn finish(self) {
         self.is_over.send_replace(true);
         _ = self.done.await;
@@ -106,7 +107,8 @@ impl Copier {
     }
 
     pub fn start(self) -> Copying {
-        let ((is_over, over), (finished, done)) = (watch::channel(false), oneshot::channel());
+        let (is_over, over) = watch::channel(false);
+        let (finished, done) = oneshot::channel();
         self.shared.client.term.clone().spawn(async move {
             self.keep_copying(over).await;
             _ = finished.send(());
@@ -128,11 +130,11 @@ impl Copier {
                 // The pod's end could not be stored now either.
                 Err(Fault::Database) => tokio::time::sleep(RETRY_PAUSE).await,
                 // The pod has gone, or its container never ran.
-                Err(Fault::Cluster(Trouble { code: 400 | 404, .. })) if was_over => return,
-                Err(Fault::Cluster(trouble)) if was_over => {
+                Err(Fault::Cluster(ApiError { code: 400 | 404, .. })) if was_over => return,
+                Err(Fault::Cluster(error)) if was_over => {
                     failures += 1;
-                    if failures == TRIES_AFTER_THE_END || !trouble.may_pass() {
-                        _ = self.note_loss(trouble).await;
+                    if failures == TRIES_AFTER_THE_END || !error.is_transient() {
+                        _ = self.note_loss(error).await;
                         return;
                     }
                     tokio::time::sleep(failures * RETRY_PAUSE).await;
@@ -149,13 +151,13 @@ impl Copier {
         match timeout(TIMEOUT, pods.log_stream(&self.key.name, &options)).await {
             Ok(Ok(stream)) => Ok(Box::pin(stream)),
             Ok(Err(error)) => Err(Fault::Cluster(error.into())),
-            Err(_) => Err(Fault::Cluster(Trouble::silence())),
+            Err(_) => Err(Fault::Cluster(ApiError::no_answer())),
         }
     }
 
-    async fn note_loss(&self, trouble: Trouble) -> Result<u64, Fault> {
+    async fn note_loss(&self, error: ApiError) -> Result<u64, Fault> {
         let end = self.shared.logs.end(self.worker).await.map_err(|_| Fault::Database)?;
-        let notice = format!("\nallot: this log may lack its end, which the cluster did not give: {trouble}\n");
+        let notice = format!("\nallot: this log may lack its end, which the cluster did not give: {error}\n");
         self.store(end.length, notice.into(), CLOSED).await
     }
 
@@ -165,34 +167,36 @@ impl Copier {
         Ok(end)
     }
 
-    /// Goes on from the stored end, until the kubelet has no more or the log is full.
+    /// Copies from the stored end on, until the kubelet has no more or the log is full.
     async fn copy(&self, follow: bool, over: &watch::Receiver<bool>) -> Result<(), Fault> {
         let LogEnd { mut length, bookmark } = self.shared.logs.end(self.worker).await.map_err(|_| Fault::Database)?;
         if [FULL, CLOSED].contains(&&*bookmark) {
             return Ok(());
         }
-        let (mut lines, limit) =
-            (Lines { skip_to: bookmark.parse().ok(), ..Lines::default() }, self.shared.settings().log_limit);
+        let mut lines = Lines { skip_to: bookmark.parse().ok(), ..Lines::default() };
+        let limit = self.shared.settings().log_limit;
         // The request has whole seconds only.
         let since_time = lines.skip_to.and_then(|at| Timestamp::from_second(at.as_second() - 1).ok());
         let mut stream = self.open(LogParams { follow, since_time, ..LogParams::default() }).await?;
-        let (mut buffer, mut due, mut heard) = (vec![0; 8 << 10], None, Instant::now());
+        let mut buffer = vec![0; 8 << 10];
+        let mut due = None;
+        let mut last_read = Instant::now();
         loop {
             let read = timeout_at(due.unwrap_or_else(|| Instant::now() + TIMEOUT), stream.read(&mut buffer)).await;
             let outcome = match read {
                 Ok(Ok(0)) => Some(Ok(())),
                 Ok(Ok(count)) => {
                     lines.take(&buffer[..count]);
-                    heard = Instant::now();
+                    last_read = Instant::now();
                     None
                 }
-                Ok(Err(error)) => Some(Err(Fault::Cluster(Trouble::new(0, error)))),
-                // Only a whole line can be gone on from.
-                Err(_) if due.is_none() && lines.keeps.is_none() && heard.elapsed() > LONGEST_SILENCE => {
-                    Some(Err(Fault::Cluster(Trouble::silence())))
+                Ok(Err(error)) => Some(Err(Fault::Cluster(ApiError::new(0, error)))),
+                // A copy can be resumed only after a whole line.
+                Err(_) if due.is_none() && lines.keeps.is_none() && last_read.elapsed() > LONGEST_SILENCE => {
+                    Some(Err(Fault::Cluster(ApiError::no_answer())))
                 }
                 Err(_) if due.is_some() || !*over.borrow() => None,
-                Err(_) => Some(Err(Fault::Cluster(Trouble::silence()))),
+                Err(_) => Some(Err(Fault::Cluster(ApiError::no_answer()))),
             };
             let is_due = *due.get_or_insert_with(|| Instant::now() + GATHER) <= Instant::now();
             if length + lines.text.len() as u64 > limit {
@@ -219,12 +223,13 @@ impl Copier {
         if end.bookmark == FULL {
             let options =
                 LogParams { tail_lines: Some(TAIL_LINES), limit_bytes: Some(4 * PIECE as i64), ..LogParams::default() };
-            let (mut tail, mut lines) = (Vec::new(), Lines::default());
+            let mut tail = Vec::new();
+            let mut lines = Lines::default();
             self.open(options)
                 .await?
                 .read_to_end(&mut tail)
                 .await
-                .map_err(|error| Fault::Cluster(Trouble::new(0, error)))?;
+                .map_err(|error| Fault::Cluster(ApiError::new(0, error)))?;
             lines.take(&tail);
             self.store(end.length, lines.text, CLOSED).await?;
         }
@@ -246,7 +251,9 @@ mod tests {
                 [("", &b"one two\n\xff\nlate\nno newline"[..]), ("2026-01-01T00:00:03.5Z", b"late\nno newline")]
             {
                 let mut lines = Lines { skip_to: bookmark.parse().ok(), ..Lines::default() };
-                LOG.chunks(size).for_each(|chunk| lines.take(chunk));
+                for chunk in LOG.chunks(size) {
+                    lines.take(chunk);
+                }
                 assert_eq!((&lines.text[..], lines.last), (expected, "2026-01-01T00:00:04Z".parse().ok()));
             }
         }

@@ -19,17 +19,17 @@ use tokio::sync::watch;
 pub use self::launch::{Gang, Plan};
 pub use self::log::Copier;
 use crate::cache::ObservedPod;
-use crate::client::{path, persist};
+use crate::client::{path, retry};
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod, Progress};
 use crate::{DONE, lock};
 
 /// How long the kubelet may go on failing to pull an image or to make a container.
-const OBSTACLE_TIMEOUT: Span = Span::secs(45);
-/// The same for a volume or a network, which can take minutes and still come right.
+const START_ERROR_TIMEOUT: Span = Span::secs(45);
+/// How long the kubelet may go on failing to set up a volume or a network, which can take minutes and still succeed.
 const WARNING_TIMEOUT: Span = Span::secs(300);
-/// How often a pod that has not started is looked into.
-const LOOK_EVERY: Duration = Duration::from_secs(15);
+/// How often a pod that has not started is checked.
+const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 /// A pod that was force-deleted is killed within this long, if its node is up.
 const FORCED_STOP: Span = Span::secs(5);
 /// How far a kubelet's clock may be behind the API server's.
@@ -44,20 +44,21 @@ pub struct Desired {
     pub log: bool,
 }
 
+/// The state of one worker's task.
 pub struct Worker {
     shared: Arc<KubeState>,
     id: WorkerId,
     key: Key,
-    /// Someone else made its pod.
-    is_outside: bool,
-    /// Once it has a pod.
+    /// Whether someone else created the worker's pod.
+    is_external: bool,
+    /// The pod's UID, once the worker has a pod.
     uid: Option<String>,
     desired: watch::Receiver<Desired>,
     observations: watch::Receiver<ObservedPod>,
-    /// How it is to end once its pod has gone, where that is we who give it up.
+    /// The end to report once the pod has gone, if we are the ones who give the pod up.
     pending_end: Option<WorkerEnd>,
     delay: Option<String>,
-    /// As on its pod, which the mirror may be late to show.
+    /// A copy of the pod's `allot/warned` annotation, which the cache may be late to show.
     warned: Option<bool>,
 }
 
@@ -74,7 +75,7 @@ impl Worker {
             shared,
             id,
             key,
-            is_outside: uid.is_some(),
+            is_external: uid.is_some(),
             uid,
             desired,
             observations,
@@ -90,10 +91,12 @@ impl Worker {
             Ok(pod) => self.follow(pod, gang.as_ref()).await,
             Err(end) => (now(), end),
         };
-        // Where it ended before its address was seen, the others start without.
-        gang.iter()
-            .filter(|_| matches!(end, WorkerEnd::Exited { code: 0, .. }))
-            .for_each(|gang| gang.set_master("0.0.0.0"));
+        // If worker 0 succeeded before its address was seen, the others start without that address.
+        if let Some(gang) = &gang
+            && matches!(end, WorkerEnd::Exited { code: 0, .. })
+        {
+            gang.set_master("0.0.0.0");
+        }
         let Worker { shared, id, key, observations, .. } = self;
         drop(observations);
         lock(&shared.cache).unfollow(&key);
@@ -104,19 +107,19 @@ impl Worker {
         self.desired.borrow().kill_at.is_some()
     }
 
-    fn is_its(&self, pod: &Pod) -> bool {
+    fn owns(&self, pod: &Pod) -> bool {
         self.uid.as_ref().map_or(pod.worker == Some(self.id), |uid| *uid == pod.uid)
     }
 
     fn observed(&mut self) -> ObservedPod {
         let observed = self.observations.borrow_and_update().clone();
-        observed.filter(|pod| self.is_its(pod))
+        observed.filter(|pod| self.owns(pod))
     }
 
-    /// Asks the API server, since the mirror may not have caught up with what we have just done.
+    /// Fetches the pod from the API server, since the cache may not have caught up with what we have just done.
     async fn look_up(&self) -> ObservedPod {
-        let found = Box::pin(persist(|| self.shared.client.pod(&self.key))).await;
-        found.ok().filter(|pod| self.is_its(pod)).map(Arc::new)
+        let found = Box::pin(retry(|| self.shared.client.pod(&self.key))).await;
+        found.ok().filter(|pod| self.owns(pod)).map(Arc::new)
     }
 
     fn note_delay(&mut self, cause: String) {
@@ -125,13 +128,13 @@ impl Worker {
         }
     }
 
-    /// The end of a worker whose pod was taken away.
+    /// Returns the end of a worker whose pod was deleted.
     fn removal(&mut self, code: Option<i32>) -> WorkerEnd {
         let cause = format!("pod {} was deleted", self.key);
         self.pending_end.take().unwrap_or(match code {
             Some(code) if self.is_told_to_stop() => WorkerEnd::Exited { code, signalled: true, note: None },
             None if self.is_told_to_stop() => WorkerEnd::NeverLaunched,
-            _ if self.is_outside => WorkerEnd::Withdrawn(cause),
+            _ if self.is_external => WorkerEnd::Withdrawn(cause),
             _ => WorkerEnd::Lost(format!("{cause} by someone else")),
         })
     }
@@ -143,7 +146,7 @@ impl Worker {
             WorkerEnd::Exited { code, .. } if was_cut_short => self.removal(Some(*code)),
             _ if was_cut_short => self.removal(None),
             // Its pod cannot be tried again, and its controller makes another.
-            WorkerEnd::LaunchFault(cause) if self.is_outside => WorkerEnd::Lost(cause.clone()),
+            WorkerEnd::LaunchFault(cause) if self.is_external => WorkerEnd::Lost(cause.clone()),
             _ => self.pending_end.take().unwrap_or_else(|| self.own_end(end)),
         }
     }
@@ -157,10 +160,11 @@ impl Worker {
     }
 
     async fn delete(&self, pod: &Pod) {
-        let (client, kill_at) = (&self.shared.client, self.desired.borrow().kill_at.unwrap_or(Time(0)));
-        if self.is_outside && pod.deletion.is_none() && !lock(&self.shared.unwanted).contains(&self.id) {
-            // So that a Job's `podFailurePolicy` can tell this from a failure. With no time, Kubernetes takes the
-            // condition for a stale one and clears it, sometimes before the pod is deleted.
+        let client = &self.shared.client;
+        let kill_at = self.desired.borrow().kill_at.unwrap_or(Time(0));
+        if self.is_external && pod.deletion.is_none() && !lock(&self.shared.unwanted).contains(&self.id) {
+            // The condition lets a Job's `podFailurePolicy` tell this from a failure. Without a time, Kubernetes takes
+            // the condition for a stale one and clears it, sometimes before the pod is deleted.
             let condition = json!({
                 "type": "DisruptionTarget",
                 "status": "True",
@@ -168,21 +172,22 @@ impl Worker {
                 "message": "allot stopped this pod",
                 "lastTransitionTime": allot_api::status::timestamp(now()),
             });
-            _ = persist(|| client.set_condition(&self.key, json!({"uid": pod.uid}), condition.clone())).await;
+            _ = retry(|| client.set_condition(&self.key, json!({"uid": pod.uid}), condition.clone())).await;
         }
         if matches!(pod.progress, Progress::Running(Some(_))) && pod.deletion.is_none() {
-            // Else the next server would take the job for interrupted, and run it again.
+            // Without this mark the next server would take the job for interrupted, and run it again.
             let mark = json!({"metadata": {"uid": pod.uid, "annotations": {DONE: "true"}}});
-            _ = persist(|| client.patch(path("pods", &self.key.namespace), &self.key.name, mark.clone())).await;
+            _ = retry(|| client.patch(path("pods", &self.key.namespace), &self.key.name, mark.clone())).await;
         }
-        // Its room is not free until it has gone, so a refusal is met with another try.
-        while let Some(trouble) = persist(|| client.delete_pod(pod, kill_at)).await.err().filter(|it| !it.is_gone()) {
-            tracing::warn!("pod {} could not be deleted: {trouble}", self.key);
-            tokio::time::sleep(LOOK_EVERY).await;
+        // The pod's resources are not free until it has gone, so a refused deletion is tried again.
+        while let Some(error) = retry(|| client.delete_pod(pod, kill_at)).await.err().filter(|error| !error.is_gone()) {
+            tracing::warn!("pod {} could not be deleted: {error}", self.key);
+            tokio::time::sleep(CHECK_INTERVAL).await;
         }
     }
 
-    /// The kubelet tells of a volume or a network that it cannot set up only in events.
+    /// Returns the pod's latest warning event, if it is recent. The kubelet reports a volume or a network that it
+    /// cannot set up only in events.
     async fn recent_warning(&self, pod: &Pod) -> Option<String> {
         let filter = ListParams::default().fields(&format!("involvedObject.uid={},type=Warning", pod.uid));
         let list = self.shared.client.call::<ObjectList<Event>>(|| path("events", &self.key.namespace).list(&filter));
@@ -194,31 +199,38 @@ impl Worker {
         (age.as_secs() < 150).then_some(format!("{}: {}", latest.reason?, latest.message?))
     }
 
-    async fn heed_warnings(&mut self, pod: &Pod, since: &mut Option<Time>) {
+    async fn check_warnings(&mut self, pod: &Pod, since: &mut Option<Time>) {
         if pod.progress == Progress::Waiting(None)
-            && pod.is_taken_up
+            && pod.is_accepted
             && let Some(warning) = self.recent_warning(pod).await
         {
-            self.weigh_delay(warning, WARNING_TIMEOUT, since);
+            self.track_delay(warning, WARNING_TIMEOUT, since);
         }
     }
 
-    /// Says what holds a pod up, and gives one of ours up if that lasts.
-    fn weigh_delay(&mut self, cause: String, patience: Span, since: &mut Option<Time>) {
-        if now() - *since.get_or_insert_with(now) > patience && !self.is_outside {
+    /// Reports what delays a pod, and gives up a pod of ours if the delay outlasts `timeout`.
+    fn track_delay(&mut self, cause: String, timeout: Span, since: &mut Option<Time>) {
+        if now() - *since.get_or_insert_with(now) > timeout && !self.is_external {
             self.pending_end.get_or_insert_with(|| WorkerEnd::LaunchFault(cause.clone()));
         }
         self.note_delay(cause);
     }
 
     async fn follow(&mut self, mut pod: Arc<Pod>, gang: Option<&Gang>) -> (Time, WorkerEnd) {
-        let (mut has_started, mut is_killed, mut is_deleted, mut log) = (false, false, false, None);
-        let (mut blocked_since, mut warned_since, mut final_since) = (None, None, None);
+        let mut has_started = false;
+        let mut is_killed = false;
+        let mut is_deleted = false;
+        let mut log = None;
+        let mut blocked_since = None;
+        let mut warned_since = None;
+        let mut final_since = None;
         let ending = loop {
-            pod.address.iter().zip(gang).for_each(|(address, gang)| gang.set_master(address));
+            if let (Some(address), Some(gang)) = (&pod.address, gang) {
+                gang.set_master(address);
+            }
             self.warned = self.warned.or(pod.warned());
             let is_waiting = matches!(pod.progress, Progress::Waiting(_));
-            // Someone else's log is copied when it is asked for, and before it is lost.
+            // An external pod's log is copied when it is asked for, and before it is lost.
             let wants_log =
                 self.desired.borrow().log || self.is_told_to_stop() || pod.deletion.is_some() || pod.has_ended();
             if wants_log && !is_waiting && log.is_none() {
@@ -242,9 +254,10 @@ impl Worker {
                         Box::pin(self.warn(&pod)).await;
                     }
                 }
-                Progress::Waiting(Some(obstacle)) => {
-                    self.pending_end = self.pending_end.take().or(obstacle.for_good().filter(|_| !self.is_outside));
-                    self.weigh_delay(obstacle.words.clone(), OBSTACLE_TIMEOUT, &mut blocked_since);
+                Progress::Waiting(Some(start_error)) => {
+                    self.pending_end =
+                        self.pending_end.take().or(start_error.permanent_end().filter(|_| !self.is_external));
+                    self.track_delay(start_error.message.clone(), START_ERROR_TIMEOUT, &mut blocked_since);
                 }
                 Progress::Waiting(None) => {}
             }
@@ -258,14 +271,14 @@ impl Worker {
             if (self.is_told_to_stop() || self.pending_end.is_some()) && !std::mem::replace(&mut is_deleted, true) {
                 Box::pin(self.delete(&pod)).await;
             }
-            let pause = if is_final { Duration::from_secs(1) } else { LOOK_EVERY };
-            let needs_a_look = is_waiting || is_final || self.observations.borrow().is_none();
+            let pause = if is_final { Duration::from_secs(1) } else { CHECK_INTERVAL };
+            let needs_polling = is_waiting || is_final || self.observations.borrow().is_none();
             let next = tokio::select! {
                 _ = self.observations.changed() => self.observed(),
                 Ok(()) = self.desired.changed() => continue,
-                () = tokio::time::sleep(pause), if needs_a_look => match self.observed() {
+                () = tokio::time::sleep(pause), if needs_polling => match self.observed() {
                     Some(pod) => {
-                        Box::pin(self.heed_warnings(&pod, &mut warned_since)).await;
+                        Box::pin(self.check_warnings(&pod, &mut warned_since)).await;
                         Some(pod)
                     }
                     None => self.look_up().await,

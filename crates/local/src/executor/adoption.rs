@@ -7,19 +7,20 @@ use allot_core::WorkerId;
 use allot_executor::Executor;
 
 use super::LocalExecutor;
-use crate::census::{self, Supervisor};
+use crate::discovery::{self, Supervisor};
 use crate::protocol::{Entry, Header, VERSION};
 
 impl LocalExecutor {
     pub(super) fn adopt_all(&self) -> io::Result<()> {
-        let (own, mut found) = (std::fs::canonicalize(&self.records)?, BTreeMap::new());
-        for supervisor in census::supervisors() {
+        let own = std::fs::canonicalize(&self.records)?;
+        let mut found = BTreeMap::new();
+        for supervisor in discovery::supervisors() {
             let id = supervisor.record.file_name().and_then(|name| WorkerId::parse(name.to_str()?));
             let (Some(id), Some(folder)) = (id, supervisor.record.parent()) else { continue };
             if folder == own {
                 found.insert(id, supervisor);
             } else if folder.parent() == own.parent() {
-                // This server could not see them, and would give their room away.
+                // This server could not see those workers, and would give their resources away.
                 return Err(io::Error::other(
                     "some still run for another database; start with that --database, or let them end",
                 ));
@@ -32,7 +33,9 @@ impl LocalExecutor {
                 )));
             }
         }
-        found.iter().try_for_each(|(&id, supervisor)| self.restore_record(id, supervisor))?;
+        for (&id, supervisor) in &found {
+            self.restore_record(id, supervisor)?;
+        }
         for entry in std::fs::read_dir(&self.records)? {
             if let Some(id) = entry?.file_name().to_str().and_then(WorkerId::parse) {
                 self.adopt(id, found.get(&id))?;
@@ -57,7 +60,10 @@ impl LocalExecutor {
             ..Header::default()
         };
         let entries = [Entry::Header(header), Entry::Launching(Some(supervisor.process)), Entry::Started(main)];
-        entries.iter().try_for_each(|entry| self.files(id).append(entry).map(drop))
+        for entry in &entries {
+            self.files(id).append(entry)?;
+        }
+        Ok(())
     }
 
     fn adopt(&self, id: WorkerId, supervisor: Option<&Supervisor>) -> io::Result<()> {
@@ -71,10 +77,12 @@ impl LocalExecutor {
         Ok(())
     }
 
-    /// The running workers whose records have been deleted.
+    /// Returns the running workers whose records have been deleted.
     pub(crate) fn unrecorded_workers(&self) -> Vec<WorkerId> {
         let own = std::fs::canonicalize(self.records.ancestors().nth(2).unwrap_or(&self.records)).unwrap_or_default();
-        let gone = census::supervisors().into_iter().filter(|it| it.record.starts_with(&own) && !it.record.exists());
-        gone.filter_map(|it| WorkerId::parse(it.record.file_name()?.to_str()?)).collect()
+        let gone = discovery::supervisors()
+            .into_iter()
+            .filter(|supervisor| supervisor.record.starts_with(&own) && !supervisor.record.exists());
+        gone.filter_map(|supervisor| WorkerId::parse(supervisor.record.file_name()?.to_str()?)).collect()
     }
 }

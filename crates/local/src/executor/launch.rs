@@ -1,4 +1,4 @@
-//! Checking that a job can be launched, and turning each of its workers into a brief for a supervisor.
+//! Checking that a job can be launched, and building a [`LaunchSpec`] for each worker's supervisor.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use allot_executor::{
 };
 
 use super::LocalExecutor;
-use crate::account::{Account, look_as};
+use crate::account::{Account, with_file_access_of};
 use crate::container::{self, Container, Rootless};
 use crate::protocol::{Header, LaunchSpec, VERSION};
 use crate::{program, variables};
@@ -39,8 +39,8 @@ impl LocalExecutor {
         }
         let search_path = variables::search_path(program, environment, account.as_ref());
         let storage = lock(&self.settings).storage.get(workspace).cloned();
-        look_as(account.as_ref(), || {
-            let folder = program.workdir.clone().unwrap_or_else(|| variables::usual_folder(account.as_ref()));
+        with_file_access_of(account.as_ref(), || {
+            let folder = program.workdir.clone().unwrap_or_else(|| variables::default_folder(account.as_ref()));
             let located = program::check_folder(&folder).and_then(|()| match program.image {
                 Some(_) => Ok(None),
                 None => program::locate(&program.argv[0], search_path.as_deref(), &folder).map(Some),
@@ -53,7 +53,7 @@ impl LocalExecutor {
         })
     }
 
-    /// The attempt's port if one of its workers is known, else one that no other attempt has and nothing listens on.
+    /// Returns the attempt's port if one of its workers is known, and otherwise a free port.
     fn master_port(&self, launch: &Launch) -> Option<u16> {
         let workers = lock(&self.workers);
         let [first, last] =
@@ -65,19 +65,22 @@ impl LocalExecutor {
         self.free_port(None)
     }
 
+    /// Returns a port that no other attempt has and nothing listens on.
     fn free_port(&self, other_than: Option<u16>) -> Option<u16> {
         let workers = lock(&self.workers);
         // A random start keeps two servers on one host apart.
         let start = getrandom::u32().ok()? as usize % MASTER_PORTS.len();
         let is_free = |&port: &u16| {
             other_than != Some(port)
-                && workers.values().all(|it| it.header.master_port != port && it.header.spare_port != Some(port))
+                && workers
+                    .values()
+                    .all(|handle| handle.header.master_port != port && handle.header.spare_port != Some(port))
                 && std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()
         };
         MASTER_PORTS.cycle().skip(start).take(MASTER_PORTS.len()).find(is_free)
     }
 
-    fn spec(
+    fn launch_spec(
         &self,
         launch: &Launch,
         worker: &LaunchWorker,
@@ -86,7 +89,9 @@ impl LocalExecutor {
     ) -> Result<LaunchSpec, Refusal> {
         let id = launch.id(worker);
         let settings = lock(&self.settings).clone();
-        let (program, files, memory) = (launch.program, self.files(id), worker.demand.size.memory);
+        let program = launch.program;
+        let files = self.files(id);
+        let memory = worker.demand.size.memory;
         let name = format!("allot-{}-{id}", self.instance);
         let gpus = worker.gpus.to_vec();
         let mut header = Header {
@@ -98,7 +103,8 @@ impl LocalExecutor {
             gpus,
             ..Header::default()
         };
-        let (mut argv, mut devices) = (program.argv.clone(), header.gpus.clone());
+        let mut argv = program.argv.clone();
+        let mut devices = header.gpus.clone();
         let mut storage = self.storage(&launch.job.spec.workspace, &program.run_as);
         if memory > 0 && (program.image.is_none() || account.is_some()) {
             header.cgroup = self.launcher.cgroups().ok().map(|parent| parent.join(&name));
@@ -117,7 +123,8 @@ impl LocalExecutor {
             let container = Container { runtime: settings.container_runtime.unwrap_or_default(), name, rootless };
             let gpus = if settings.pretend { &[] } else { &*devices };
             argv = container.argv(image, launch, &files.env_file(&container), gpus, memory, storage.as_deref());
-            (header.container, storage) = (Some(container), storage.map(|_| STORAGE_IN_CONTAINER.to_owned()));
+            header.container = Some(container);
+            storage = storage.map(|_| STORAGE_IN_CONTAINER.to_owned());
             // A container sees only its own GPUs, numbered from 0.
             devices = (0..devices.len() as u16).collect();
         }
@@ -144,7 +151,8 @@ impl LocalExecutor {
     }
 
     pub(super) fn launch(&self, launch: Launch) {
-        let (port, account) = (self.master_port(&launch), Account::of(&launch.program.run_as));
+        let port = self.master_port(&launch);
+        let account = Account::of(&launch.program.run_as);
         let unwritable = self.unwritable_folder();
         for worker in &launch.workers {
             let id = launch.id(worker);
@@ -159,7 +167,9 @@ impl LocalExecutor {
                 (_, Err(Refusal { kind: RefusalKind::Invalid, message, .. })) => {
                     WorkerEnd::Refused(Rejection { cause: message, passing: true })
                 }
-                (Some(port), account) => match account.and_then(|account| self.spec(&launch, worker, account, port)) {
+                (Some(port), account) => match account
+                    .and_then(|account| self.launch_spec(&launch, worker, account, port))
+                {
                     Err(refusal) => WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
                     Ok(spec) => {
                         // A database that was restored from a backup may have forgotten a run with the same id.
@@ -174,14 +184,16 @@ impl LocalExecutor {
     }
 
     pub(super) fn probe_launch(&self, launch: Launch) {
-        let (job, program, reports) = (launch.job.id, launch.program.clone(), self.reports.clone());
+        let job = launch.job.id;
+        let program = launch.program.clone();
+        let reports = self.reports.clone();
         let refused_at = launch.job.attempts.last().map_or(Time(0), |attempt| attempt.started);
         let passing = allot_executor::now() - refused_at.max(self.opened) < MOUNT_TIMEOUT;
         if let Some(cause) = self.unwritable_folder() {
             _ = reports.send(Report::Probed(job, Err(Rejection { cause, passing: true })));
             return;
         }
-        // A file system that is away may not answer at all.
+        // A file system that is unavailable may block for ever.
         tokio::task::spawn_blocking(move || {
             let account = Account::of(&program.run_as).map_err(|refusal| refusal.message);
             let found = account.and_then(|account| {

@@ -35,9 +35,10 @@ use crate::sampler::LocalSampler;
 use crate::watch::Watch;
 
 const LOG_BYTES_PER_READ: u64 = 64 << 10;
-/// Small enough that a line of them is written to the control pipe in one piece.
+/// The most terminal input in one control line. It is small enough for the line to be written to the pipe atomically.
 const INPUT_BYTES_PER_LINE: usize = 512;
 
+/// The arguments of [`LocalExecutor::open`].
 pub struct LocalOptions<'a> {
     /// The folder that holds workers' records and logs.
     pub home: &'a Path,
@@ -46,7 +47,7 @@ pub struct LocalOptions<'a> {
     pub launcher: LauncherSource,
     /// What an earlier server found on this machine.
     pub known: Option<&'a Machine>,
-    /// Whether the GPUs that it found are dropped if they cannot be found again.
+    /// Whether the GPUs in `known` are dropped if they cannot be found again.
     pub forget_gpus: bool,
     pub reports: Reports,
     pub term: Term,
@@ -58,7 +59,7 @@ struct Settings {
     log_limit: u64,
     /// Each workspace's folder.
     storage: BTreeMap<String, String>,
-    /// The nodes are pretend ones, so there are no devices to give to containers.
+    /// Whether the nodes are pretend ones, in which case containers get no devices.
     pretend: bool,
 }
 
@@ -67,6 +68,7 @@ struct Handle {
     controls: UnboundedSender<Control>,
 }
 
+/// The executor that runs workers as processes on the server's machine.
 pub struct LocalExecutor {
     machine: Machine,
     pub(crate) gpus: Option<Gpus>,
@@ -89,9 +91,11 @@ pub struct LocalExecutor {
 /// Returns the serial of the last job that has left a log or a worker in a home, under any database.
 pub fn last_serial(home: &Path) -> u64 {
     let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let traces =
-        ["logs", "workers"].into_iter().flat_map(|name| entries(home.join(name))).flat_map(|it| entries(it.path()));
-    traces.filter_map(|it| it.file_name().to_str()?.split(['.', '_']).next()?.parse().ok()).max().unwrap_or(0)
+    let traces = ["logs", "workers"]
+        .into_iter()
+        .flat_map(|name| entries(home.join(name)))
+        .flat_map(|entry| entries(entry.path()));
+    traces.filter_map(|entry| entry.file_name().to_str()?.split(['.', '_']).next()?.parse().ok()).max().unwrap_or(0)
 }
 
 fn unwritable<'a>(folders: impl IntoIterator<Item = &'a PathBuf>) -> Option<String> {
@@ -141,7 +145,7 @@ impl LocalExecutor {
         Ok(executor)
     }
 
-    /// Why no log or no record could be written just now. A full disk is dealt with elsewhere.
+    /// Returns why logs or records cannot be written at the moment. A full disk is handled elsewhere.
     pub(crate) fn unwritable_folder(&self) -> Option<String> {
         unwritable([&self.logs, &self.records])
     }
@@ -164,42 +168,45 @@ impl LocalExecutor {
         }
     }
 
-    /// Why memory requests are not enforced.
-    pub(crate) fn cgroup_obstacle(&self) -> Option<String> {
+    /// Returns why memory requests are not enforced, or `None` if they are.
+    pub(crate) fn cgroup_error(&self) -> Option<String> {
         self.launcher.cgroups().err()
     }
 
-    /// The file appears with the worker's first output.
+    /// Returns the path of a worker's log. The file is created at the worker's first output.
     fn log_path(&self, worker: WorkerId) -> PathBuf {
         self.logs.join(worker.job.serial().to_string()).join(format!("{worker}.log"))
     }
 
-    /// The records of our workers on a GPU.
+    /// Returns the records of our workers that use a GPU.
     pub(crate) fn records_on(&self, gpu: u16) -> Vec<Record> {
-        let on_it: Vec<WorkerId> = lock(&self.workers)
+        let ids: Vec<WorkerId> = lock(&self.workers)
             .iter()
             .filter(|(_, handle)| handle.header.gpus.contains(&gpu))
             .map(|(&id, _)| id)
             .collect();
-        on_it.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
+        ids.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
     }
 
     pub(crate) fn has_workers(&self) -> bool {
         !lock(&self.workers).is_empty()
     }
 
-    /// Returns each worker's CPU seconds and memory. Containers are left out, since their processes may be a daemon's children.
+    /// Returns each worker's CPU seconds and memory. Containers are left out, since their processes may be a daemon's
+    /// children.
     pub(crate) fn consumption(&self) -> Vec<(WorkerId, (f64, u64))> {
-        let plain = Vec::from_iter(
-            lock(&self.workers).iter().filter(|(_, it)| it.header.container.is_none()).map(|(&id, _)| id),
-        );
+        let plain: Vec<_> = lock(&self.workers)
+            .iter()
+            .filter(|(_, handle)| handle.header.container.is_none())
+            .map(|(&id, _)| id)
+            .collect();
         let (workers, roots): (Vec<WorkerId>, Vec<_>) =
             plain.into_iter().filter_map(|id| Some((id, self.files(id).read().ok()?.supervisor?))).unzip();
         let found = workers.into_iter().zip(crate::processes::consumption(&roots));
-        found.filter_map(|(worker, it)| Some((worker, it?))).collect()
+        found.filter_map(|(worker, usage)| Some((worker, usage?))).collect()
     }
 
-    /// Returns whether the worker is known. One that has ended takes no notice.
+    /// Sends a control line, and returns whether the worker is known. A worker that has ended ignores the line.
     fn send(&self, worker: WorkerId, control: Control) -> bool {
         lock(&self.workers).get(&worker).map(|handle| _ = handle.controls.send(control)).is_some()
     }
@@ -227,7 +234,7 @@ impl Executor for LocalExecutor {
         ExecutorStatus {
             runs_images: container_runtime.is_some(),
             container_runtime,
-            enforces_memory: self.cgroup_obstacle().is_none(),
+            enforces_memory: self.cgroup_error().is_none(),
             shared_account: (!host::is_root()).then(|| host::account_name(uid).unwrap_or(format!("#{uid}"))),
         }
     }
@@ -260,7 +267,7 @@ impl Executor for LocalExecutor {
 
     /// Only the first job whose memory request cannot be enforced is told so.
     fn warning_for(&self, job: &JobStatus) -> Option<String> {
-        let error = self.cgroup_obstacle().filter(|_| job.facts.size.memory > 0 && job.image.is_none())?;
+        let error = self.cgroup_error().filter(|_| job.facts.size.memory > 0 && job.image.is_none())?;
         if self.warned_of_cgroups.swap(true, Ordering::Relaxed) {
             return None;
         }
@@ -270,12 +277,17 @@ impl Executor for LocalExecutor {
         ))
     }
 
-    /// The default one is in the state folder, which other accounts cannot enter.
+    /// The default folder is in the state folder, which other accounts cannot enter.
     fn storage(&self, workspace: &str, run_as: &RunAs) -> Option<String> {
-        let stated = lock(&self.settings).storage.get(workspace).cloned();
-        stated.or_else(|| {
-            let usual = Some(self.storage.join(workspace)).filter(|_| *run_as == RunAs::Server || !host::is_root())?;
-            (usual.is_dir() || create_privately(&usual).is_ok()).then_some(usual)?.into_os_string().into_string().ok()
+        let configured = lock(&self.settings).storage.get(workspace).cloned();
+        configured.or_else(|| {
+            let default =
+                Some(self.storage.join(workspace)).filter(|_| *run_as == RunAs::Server || !host::is_root())?;
+            (default.is_dir() || create_privately(&default).is_ok())
+                .then_some(default)?
+                .into_os_string()
+                .into_string()
+                .ok()
         })
     }
 

@@ -10,17 +10,17 @@ use allot_core::units::bytes;
 use crate::protocol::append_privately;
 
 const TAIL: usize = 64 << 10;
-/// The disk is looked at each time that a log has grown by this much.
-const STRIDE: u64 = 1 << 20;
+/// The disk's free space is checked each time a log has grown by this much.
+const DISK_CHECK_BYTES: u64 = 1 << 20;
 /// Long logs leave this much of the disk to the database and to other jobs, or a quarter of a small one.
 const RESERVE: u64 = 1 << 30;
 
 pub struct Log<'a> {
     path: &'a Path,
-    /// Made at the first output, so a silent job costs no file.
+    /// The log file. It is created at the first output, so a silent job has none.
     file: Option<File>,
     limit: u64,
-    /// Set once the disk, and not the limit, has ended it.
+    /// Whether the log was cut short by a nearly full disk, and not by its limit.
     is_cut: bool,
     seen: u64,
     tail: VecDeque<u8>,
@@ -32,7 +32,8 @@ impl Log<'_> {
     }
 
     pub fn write(&mut self, output: &[u8]) {
-        let (before, limit) = (self.seen, self.limit);
+        let before = self.seen;
+        let limit = self.limit;
         self.seen += output.len() as u64;
         if before <= limit && !self.is_cut {
             self.append(&output[..(self.seen.min(limit) - before) as usize]);
@@ -42,8 +43,9 @@ impl Log<'_> {
                     bytes(limit)
                 );
                 self.append(notice.as_bytes());
-            } else if self.seen / STRIDE > before / STRIDE && self.is_short_of_room() {
-                (self.limit, self.is_cut) = (self.seen, true);
+            } else if self.seen / DISK_CHECK_BYTES > before / DISK_CHECK_BYTES && self.is_short_of_room() {
+                self.limit = self.seen;
+                self.is_cut = true;
                 self.append(
                     b"\nallot: the server's disk is nearly full; this log's end will follow when the job ends\n",
                 );
@@ -63,6 +65,7 @@ impl Log<'_> {
         line.chars().filter(|c| !c.is_control()).take(500).collect()
     }
 
+    /// Appends the tail of a log that has passed its limit.
     pub fn finish(mut self) {
         let over = self.seen.saturating_sub(self.limit);
         if over > 0 {
@@ -73,9 +76,11 @@ impl Log<'_> {
         }
     }
 
-    /// A full disk costs the job some of its log, and never its life.
+    /// Writes to the file and ignores errors, so that a full disk loses output but never ends the job.
     fn append(&mut self, output: &[u8]) {
         self.file = self.file.take().or_else(|| append_privately(self.path).ok());
-        self.file.iter_mut().for_each(|file| _ = file.write_all(output));
+        if let Some(file) = &mut self.file {
+            _ = file.write_all(output);
+        }
     }
 }

@@ -29,17 +29,18 @@ use self::stop::Stop;
 use crate::launcher::Channels;
 use crate::processes::{self, Process};
 use crate::protocol::{Control, Entry, Header, LaunchSpec, WorkerFiles};
-use crate::{census, cgroup, container};
+use crate::{cgroup, container, discovery};
 
-/// What a command that ended by itself leaves behind gets this long, and not the job's whole grace.
+/// Processes that are left when a command exits by itself get this long to stop, and not the job's whole grace.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 const KILLED: i32 = 128 + Signal::KILL.as_raw();
 const KILL_AGAIN_AFTER: Duration = Duration::from_millis(100);
-/// A shorter run is cheaper to repeat after a power cut than to sync.
+/// The record is synced only after a run this long. A shorter one is cheaper to repeat after a power cut.
 const WORTH_SYNCING: Duration = Duration::from_secs(1);
-/// Typing beyond this, into a program that does not read, is dropped.
+/// The most terminal input that is buffered for a program that does not read. Further input is dropped.
 const INPUT_KEPT: usize = 16 << 20;
 
+/// The supervisor's main function.
 pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::process::set_child_subreaper(Some(getpid()))?;
@@ -47,7 +48,9 @@ pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result
     let told_to_quit = Arc::new(AtomicBool::new(false));
     // Handling a signal also undoes an inherited "ignore", which would otherwise pass on to the job.
     let quitting = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
-    quitting.iter().try_for_each(|&signal| signal_hook::flag::register(signal, told_to_quit.clone()).map(drop))?;
+    for signal in quitting {
+        signal_hook::flag::register(signal, told_to_quit.clone())?;
+    }
     for signal in quitting.into_iter().chain([SIGCHLD, SIGUSR1, SIGUSR2, SIGALRM, SIGXFSZ]) {
         signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
     }
@@ -67,12 +70,16 @@ pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result
             Run::new(&spec, &control, pid, output).watch(&signals, &told_to_quit)
         }
     };
-    spec.header.cgroup.iter().for_each(|group| _ = std::fs::remove_dir(group));
-    spec.header.container.iter().for_each(|container| _ = std::fs::remove_file(spec.files.env_file(container)));
+    if let Some(group) = &spec.header.cgroup {
+        _ = std::fs::remove_dir(group);
+    }
+    if let Some(container) = &spec.header.container {
+        _ = std::fs::remove_file(spec.files.env_file(container));
+    }
     let ended = Entry::Ended { at: allot_executor::now(), end };
     // Leaving without this line would have a finished job run again, so a full disk is waited out.
     // The state folder may have been moved meanwhile, and the control pipe with it.
-    let beside_control = census::record_beside(format!("/proc/self/fd/{}", control.as_raw_fd()).as_ref());
+    let beside_control = discovery::record_beside(format!("/proc/self/fd/{}", control.as_raw_fd()).as_ref());
     let files = beside_control.map_or_else(|| spec.files.clone(), WorkerFiles);
     let record = loop {
         match files.append(&ended) {
@@ -86,7 +93,8 @@ pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result
     Ok(())
 }
 
-/// Those that a stop signal is for. A container runtime's own processes must stay to report the exit code.
+/// Returns the processes that a stop signal is for. A container runtime's own processes must stay to report the exit
+/// code.
 fn own_processes(header: &Header) -> Vec<Process> {
     if header.container.is_none() {
         return processes::descendants();
@@ -96,25 +104,26 @@ fn own_processes(header: &Header) -> Vec<Process> {
     inside
 }
 
+/// The state of a command from its start until its last descendant has gone.
 struct Run<'a> {
     spec: &'a LaunchSpec,
     control: &'a File,
     main: i32,
-    /// A pipe or a terminal, until it closes.
+    /// The pipe or terminal that carries the command's output, until it closes.
     output: Option<File>,
     log: Log<'a>,
     /// The start of a control line whose end has not been read.
     partial_line: Vec<u8>,
-    typed: Vec<u8>,
+    pending_input: Vec<u8>,
     exit_code: Option<i32>,
     fatal_signal: Option<i32>,
-    /// Set by a warning too.
+    /// The stop in progress. A warning sets it too.
     stop: Option<Stop>,
-    /// Set once it has been told to stop.
+    /// When the processes are to be killed. It is set once they have been told to stop.
     kill_at: Option<Instant>,
-    /// Whether a stop order came while the main process still ran.
+    /// Whether a stop request came while the main process still ran.
     signalled: bool,
-    /// Once a warning has been ordered: whether any process took it.
+    /// Whether any process received the warning, or `None` if no warning has been requested.
     warned: Option<bool>,
     was_killed: bool,
     abandoned: bool,
@@ -129,7 +138,7 @@ impl<'a> Run<'a> {
             output: Some(output),
             log: Log::new(&spec.log, spec.log_limit),
             partial_line: Vec::new(),
-            typed: Vec::new(),
+            pending_input: Vec::new(),
             exit_code: None,
             fatal_signal: None,
             stop: None,
@@ -149,7 +158,7 @@ impl<'a> Run<'a> {
             }
             if has_output {
                 self.copy_output();
-                self.pass_on_typing();
+                self.forward_input();
             }
             // A shutdown signals the job too, and its death of that is no failure of its own.
             if told_to_quit.swap(false, Ordering::Relaxed) && self.kill_at.is_none() {
@@ -175,10 +184,12 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Waits for an event or a deadline. Returns whether the signal, control and output streams are ready, in that
+    /// order.
     fn wait(&self, signals: &UnixStream) -> [bool; 3] {
         let (due, exits) = self.stop.as_ref().map(Stop::wakers).unwrap_or_default();
         let mut watched = vec![PollFd::new(signals, PollFlags::IN), PollFd::new(self.control, PollFlags::IN)];
-        let writing = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+        let writing = if self.pending_input.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         watched.extend(self.output.as_ref().map(|output| PollFd::new(output, PollFlags::IN | writing)));
         let streams = watched.len();
         watched.extend(exits.iter().map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
@@ -189,7 +200,7 @@ impl<'a> Run<'a> {
         [0, 1, 2].map(|at| watched[..streams].get(at).is_some_and(|entry| !entry.revents().is_empty()))
     }
 
-    /// Returns whether there was any.
+    /// Copies some output to the log, and returns whether there was any.
     fn copy_output(&mut self) -> bool {
         let mut buffer = [0; 16 << 10];
         match self.output.as_mut().map(|output| output.read(&mut buffer)) {
@@ -204,11 +215,14 @@ impl<'a> Run<'a> {
         false
     }
 
-    fn pass_on_typing(&mut self) {
-        if let Some(Ok(written)) =
-            self.output.as_mut().filter(|_| !self.typed.is_empty()).map(|terminal| terminal.write(&self.typed))
+    fn forward_input(&mut self) {
+        if let Some(Ok(written)) = self
+            .output
+            .as_mut()
+            .filter(|_| !self.pending_input.is_empty())
+            .map(|terminal| terminal.write(&self.pending_input))
         {
-            self.typed.drain(..written);
+            self.pending_input.drain(..written);
         }
     }
 
@@ -220,14 +234,19 @@ impl<'a> Run<'a> {
             let control = serde_json::from_slice(self.partial_line.drain(..=end).as_slice());
             match (control, self.output.as_ref().filter(|_| self.spec.terminal.is_some())) {
                 (Ok(Control::Stop { grace }), _) => {
-                    self.signalled |= self.terminate(self.spec.signalling, Duration::from_millis(grace.0));
+                    let was_running = self.terminate(self.spec.signalling, Duration::from_millis(grace.0));
+                    if was_running {
+                        self.signalled = true;
+                    }
                 }
                 (Ok(Control::Warn), _) if self.warned.is_none() && self.kill_at.is_none() => {
                     let LaunchSpec { header, signalling, terminal, .. } = self.spec;
                     self.stop = Stop::warn(|| own_processes(header), *signalling, terminal.is_some());
                     self.warned = Some(self.stop.is_some());
                 }
-                (Ok(Control::Input(input)), Some(_)) if self.typed.len() < INPUT_KEPT => self.typed.extend(input),
+                (Ok(Control::Input(input)), Some(_)) if self.pending_input.len() < INPUT_KEPT => {
+                    self.pending_input.extend(input)
+                }
                 (Ok(Control::Resize(size)), Some(terminal)) => _ = spawn::resize(terminal, size),
                 _ => {}
             }
@@ -249,9 +268,11 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// A second order may only hasten the kill. Returns whether the main process had yet to end.
+    /// Begins to stop the worker, and returns whether its main process was still running. A second call can only bring
+    /// the kill forward.
     fn terminate(&mut self, signalling: Signalling, grace: Duration) -> bool {
-        let (deadline, header) = (Instant::now() + grace, &self.spec.header);
+        let deadline = Instant::now() + grace;
+        let header = &self.spec.header;
         if let Some(earlier) = self.kill_at.replace(deadline) {
             self.kill_at = Some(earlier.min(deadline));
             return self.exit_code.is_none();
@@ -261,27 +282,41 @@ impl<'a> Run<'a> {
         if header.container.is_none() {
             return seen.iter().any(|process| process.pid == self.main);
         }
-        // Where we may not see inside, the runtime passes the signal on.
-        if seen.is_empty() && self.exit_code.is_none() {
-            Process::of(self.main).into_iter().for_each(|runtime| runtime.signal(stop::raw(signalling.signal)));
+        // If we cannot see the container's processes, the runtime passes the signal on.
+        if seen.is_empty()
+            && self.exit_code.is_none()
+            && let Some(runtime) = Process::of(self.main)
+        {
+            runtime.signal(stop::raw(signalling.signal));
         }
         self.exit_code.is_none()
     }
 
     fn kill(&mut self) {
-        self.spec.header.container.iter().for_each(|container| container.remove());
+        if let Some(container) = &self.spec.header.container {
+            container.remove();
+        }
         processes::kill_all(processes::descendants);
         self.was_killed = true;
         self.kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
     }
 
     fn conclude(mut self) -> WorkerEnd {
-        // Bounded, since a process that is no descendant may have been handed the pipe.
-        (0..256).take_while(|_| self.copy_output()).count();
-        let (header, code) = (&self.spec.header, self.exit_code.unwrap_or(KILLED));
+        // The last reads are bounded, since a process that is no descendant may have been handed the pipe.
+        for _ in 0..256 {
+            if !self.copy_output() {
+                break;
+            }
+        }
+        let header = &self.spec.header;
+        let code = self.exit_code.unwrap_or(KILLED);
         // A runtime that was itself killed leaves its container running.
-        header.container.iter().filter(|_| code > 128).for_each(|container| container.remove());
-        let last_words = self.log.last_line();
+        if code > 128
+            && let Some(container) = &header.container
+        {
+            container.remove();
+        }
+        let last_line = self.log.last_line();
         self.log.finish();
         if self.abandoned && !self.signalled {
             return WorkerEnd::Lost("its supervisor was told to quit, as at a shutdown".to_owned());
@@ -291,7 +326,7 @@ impl<'a> Run<'a> {
         {
             return WorkerEnd::Unlaunchable {
                 code,
-                cause: format!("{} could not run the image: {last_words}", container.runtime),
+                cause: format!("{} could not run the image: {last_line}", container.runtime),
             };
         }
         let note = header.cgroup.as_deref().is_some_and(cgroup::ran_out_of_memory).then(|| {

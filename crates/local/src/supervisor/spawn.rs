@@ -17,24 +17,25 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
-use crate::account::look_as;
+use crate::account::with_file_access_of;
 use crate::protocol::LaunchSpec;
 use crate::{cgroup, program, variables};
 
-/// As a shell gives them.
+/// The exit codes that a shell gives for a command that it cannot find or cannot run.
 const NOT_FOUND: i32 = 127;
 const NOT_RUNNABLE: i32 = 126;
 
-/// Returns the main process's pid, and where its output comes out.
+/// Starts the command. Returns the main process's pid, and the pipe or terminal that carries its output.
 pub fn start(spec: &LaunchSpec) -> Result<(i32, File), WorkerEnd> {
-    let (name, account) = (&spec.argv[0], spec.account.as_ref());
+    let name = &spec.argv[0];
+    let account = spec.account.as_ref();
     let search_path = match spec.header.container {
         Some(_) => std::env::var("PATH").ok().filter(|_| account.is_none()),
         None => spec.variables.get("PATH").cloned(),
     };
     program::check_required(&spec.required_paths, account).map_err(WorkerEnd::Refused)?;
-    let found = look_as(account, || {
-        let folder = spec.workdir.clone().unwrap_or_else(|| variables::usual_folder(account));
+    let found = with_file_access_of(account, || {
+        let folder = spec.workdir.clone().unwrap_or_else(|| variables::default_folder(account));
         program::check_folder(&folder)?;
         Ok((program::locate(name, search_path.as_deref(), &folder)?, folder))
     });
@@ -45,7 +46,9 @@ pub fn start(spec: &LaunchSpec) -> Result<(i32, File), WorkerEnd> {
 
     let output = prepare(&mut command, spec, folder)
         .map_err(|error| WorkerEnd::LaunchFault(format!("it could not be set up: {error}")))?;
-    spec.umask.into_iter().for_each(|mask| _ = rustix::process::umask(Mode::from_raw_mode(mask)));
+    if let Some(mask) = spec.umask {
+        rustix::process::umask(Mode::from_raw_mode(mask));
+    }
     let child = command.spawn().map_err(|error| {
         let cause = format!("program {} could not be started: {error}", quoted(name));
         match Errno::from_io_error(&error) {
@@ -68,7 +71,7 @@ fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Resu
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(spec.files.env_file(container))?;
         file.write_all(lines.as_bytes())?;
         if let Some(account) = account {
-            account.give(file)?;
+            account.chown(file)?;
             command.env_clear().envs(account.variables());
         }
     } else {
@@ -79,13 +82,15 @@ fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Resu
         None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
     };
     rustix::io::ioctl_fionbio(&ours, true)?;
-    // Or it could not open /dev/stdout.
-    account.iter().try_for_each(|account| account.give(&theirs))?;
+    // The account must own the stream, or the job could not open /dev/stdout.
+    if let Some(account) = account {
+        account.chown(&theirs)?;
+    }
     let has_terminal = spec.terminal.is_some();
     command.stdin(if has_terminal { theirs.try_clone()?.into() } else { Stdio::null() });
     command.stdout(theirs.try_clone()?).stderr(theirs);
     if !has_terminal {
-        // So that a job's `kill 0` does not reach its supervisor.
+        // With a process group of its own, a job's `kill 0` does not reach its supervisor.
         command.process_group(0);
     }
     let group = spec.header.cgroup.as_ref().map(|group| cgroup::create(group, spec.memory)).transpose()?;
@@ -96,14 +101,19 @@ fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Resu
     let may_raise = account.is_none();
     // A hook rules out the faster posix_spawn, so there is none unless it has work to do.
     if has_terminal || group.is_some() || account.is_some() || !limits.is_empty() {
-        let (switch, folder) = (account.map(|account| account.switcher(true)), CString::new(folder)?);
+        let switch = account.map(|account| account.switcher(true));
+        let folder = CString::new(folder)?;
         let hook = move || {
-            group.iter().try_for_each(|members| rustix::io::write(members, b"0").map(drop))?;
+            if let Some(members) = &group {
+                rustix::io::write(members, b"0")?;
+            }
             if has_terminal {
                 rustix::process::setsid()?;
                 rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
             }
-            limits.iter().for_each(|&(resource, wanted)| set_limit(resource, wanted, may_raise));
+            for &(resource, wanted) in &limits {
+                set_limit(resource, wanted, may_raise);
+            }
             if let Some(switch) = &switch {
                 switch()?;
                 rustix::process::chdir(&*folder)?;
@@ -119,14 +129,15 @@ fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Resu
     Ok(ours)
 }
 
-/// The soft limits that differ from this process's own.
+/// Returns the soft limits that differ from this process's own.
 fn changed_limits(ProcessLimits { open_files, stack, locked_memory }: ProcessLimits) -> Vec<(Resource, u64)> {
     let all = [(Resource::Nofile, open_files), (Resource::Stack, stack), (Resource::Memlock, locked_memory)];
-    let stated = all.into_iter().filter_map(|(resource, wanted)| Some((resource, wanted?)));
-    stated.filter(|&(resource, wanted)| getrlimit(resource).current.unwrap_or(u64::MAX) != wanted).collect()
+    let given = all.into_iter().filter_map(|(resource, wanted)| Some((resource, wanted?)));
+    given.filter(|&(resource, wanted)| getrlimit(resource).current.unwrap_or(u64::MAX) != wanted).collect()
 }
 
-/// As near as the hard limit allows. Root's right to raise that is not lent to another account.
+/// Sets a soft limit as near to `wanted` as the hard limit allows. Root's right to raise the hard limit is not used for
+/// another account.
 fn set_limit(resource: Resource, wanted: u64, may_raise: bool) {
     let hard = getrlimit(resource).maximum.unwrap_or(u64::MAX);
     let finite = |limit: u64| Some(limit).filter(|&limit| limit != u64::MAX);

@@ -19,10 +19,10 @@ use crate::processes::{Process, freeze};
 const TIME_TO_FINISH: Duration = Duration::from_secs(2);
 /// Paused shells get their signal this long before the kill at the latest, or a tenth of the grace if that is less.
 const TIME_FOR_TRAPS: Duration = Duration::from_secs(2);
-/// For an exit that has begun, which shows sooner than its parent can learn of it.
-const LOOK_EVERY: Duration = Duration::from_millis(10);
-/// All must go before the next round, so it is enough to watch a few at a time.
-const MOST_WATCHED: usize = 64;
+/// How often to poll for an exit that has begun, which shows in `/proc` before the parent can learn of it.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The most pidfds that are watched at once. All targets must exit before the next round, so a few are enough.
+const MAX_WATCHED: usize = 64;
 
 pub fn raw(signal: StopSignal) -> Signal {
     Signal::from_named_raw(signal as i32).expect("every stop signal has a name")
@@ -30,17 +30,19 @@ pub fn raw(signal: StopSignal) -> Signal {
 
 fn first_targets(tree: &Tree, Signalling { signal, to, .. }: Signalling) -> Processes {
     match to {
-        SignalTo::Auto => tree.targets(&tree.those(|member| member.catches(signal)), &Processes::new()),
+        SignalTo::Auto => tree.targets(&tree.select(|member| member.catches(signal)), &Processes::new()),
         SignalTo::Main => tree.main().into_iter().collect(),
-        SignalTo::All => tree.those(|_| true),
+        SignalTo::All => tree.select(|_| true),
     }
 }
 
+/// The state of a stop or a warning that is in progress.
 #[derive(Default)]
 pub struct Stop {
     signalling: Signalling,
     has_terminal: bool,
-    /// Those that are still to be signalled. What a signalled process starts is part of its save, and is never here.
+    /// The processes that are still to be signalled. A process that a signalled one starts is part of its save, and is
+    /// never here.
     unsignalled: Processes,
     /// Paused shells, and the ancestors of earlier targets.
     wrappers: Processes,
@@ -50,8 +52,9 @@ pub struct Stop {
     /// The pipes that lead away from earlier targets.
     pipes: BTreeSet<u64>,
     had_time_to_finish: Processes,
-    /// Those that the first round found or a later one added.
+    /// The processes that the first round found or a later one added.
     seen: Processes,
+    /// The processes that must exit before the next round.
     awaited: Processes,
     next_round: Option<Instant>,
     traps_due: Option<Instant>,
@@ -63,65 +66,81 @@ impl Stop {
         let mut stop = Stop { signalling, has_terminal, traps_due, ..Stop::default() };
         let frozen = freeze(find);
         let tree = Tree::of(&frozen);
-        (stop.seen, stop.unsignalled) = (tree.those(|_| true), tree.those(|_| true));
+        stop.seen = tree.select(|_| true);
+        stop.unsignalled = tree.select(|_| true);
         let targets = first_targets(&tree, signalling);
         if signalling.to == SignalTo::Auto {
             stop.signal_round(&tree, targets);
         } else {
-            targets.iter().for_each(|&target| stop.signal(&tree[target]));
+            for &target in &targets {
+                stop.signal(&tree[target]);
+            }
             stop.awaited = targets;
         }
         stop.thaw(&frozen);
         stop
     }
 
-    /// Signals those that a stop would begin with, and nothing else. `None` if there are none. Where their exit ends the
-    /// attempt, their wrappers are held, and the rest of the stop follows that exit.
+    /// Signals only the processes that a stop would begin with, and returns `None` if there are none. If their exit
+    /// ends the attempt, their wrappers are paused, and the rest of the stop follows that exit.
     pub fn warn(find: impl Fn() -> Vec<Process>, signalling: Signalling, has_terminal: bool) -> Option<Stop> {
-        let (mut stop, frozen) = (Stop { signalling, has_terminal, ..Stop::default() }, freeze(find));
+        let mut stop = Stop { signalling, has_terminal, ..Stop::default() };
+        let frozen = freeze(find);
         let tree = Tree::of(&frozen);
         let targets = first_targets(&tree, signalling);
         if signalling.ends_at_warning && signalling.to == SignalTo::Auto && !targets.is_empty() {
-            (stop.seen, stop.unsignalled) = (tree.those(|_| true), tree.those(|it| !targets.contains(&it.process)));
-            stop.hold_wrappers(&tree, &targets, Processes::new());
+            stop.seen = tree.select(|_| true);
+            stop.unsignalled = tree.select(|member| !targets.contains(&member.process));
+            stop.pause_wrappers(&tree, &targets, Processes::new());
             stop.awaited = targets.clone();
         }
-        targets.iter().for_each(|target| target.signal(raw(signalling.signal)));
+        for target in &targets {
+            target.signal(raw(signalling.signal));
+        }
         stop.thaw(&frozen);
         (!targets.is_empty()).then_some(stop)
     }
 
-    /// The processes that lived when it began, and those that it has found since.
+    /// Returns the processes that were alive when the stop began, and those that it has found since.
     pub fn seen(&self) -> &Processes {
         &self.seen
     }
 
-    /// When [`advance`](Self::advance) is next due, unless one of these becomes readable first.
+    /// Returns when [`advance`](Self::advance) is next due, and the pidfds that make it due sooner by becoming
+    /// readable.
     pub fn wakers(&self) -> (Option<Instant>, Vec<OwnedFd>) {
-        let watched = Vec::from_iter(self.awaited.iter().take(MOST_WATCHED).filter_map(|process| process.pidfd()));
-        let has_missed_an_exit = watched.len() < self.awaited.len().min(MOST_WATCHED);
+        let watched: Vec<_> = self.awaited.iter().take(MAX_WATCHED).filter_map(|process| process.pidfd()).collect();
+        let has_missed_an_exit = watched.len() < self.awaited.len().min(MAX_WATCHED);
         let is_racing_a_launcher = !self.serving.is_empty() && self.awaited.len() > 1;
-        let soon = (has_missed_an_exit || is_racing_a_launcher).then(|| Instant::now() + LOOK_EVERY);
+        let soon = (has_missed_an_exit || is_racing_a_launcher).then(|| Instant::now() + POLL_INTERVAL);
         ([soon, self.next_round, self.traps_due].into_iter().flatten().min(), watched)
     }
 
+    /// Takes note of exits, and begins the next round if it is due.
     pub fn advance(&mut self, find: impl Fn() -> Vec<Process>) {
-        let (now, mut is_one_leaving) = (Instant::now(), false);
+        let now = Instant::now();
+        let mut is_one_leaving = false;
         self.awaited.retain(|process| {
             let stat = process.stat();
-            is_one_leaving |= stat.as_ref().is_none_or(|stat| stat.is_exiting);
+            if stat.as_ref().is_none_or(|stat| stat.is_exiting) {
+                is_one_leaving = true;
+            }
             stat.is_some()
         });
         // A launcher that saw one rank exit would kill the others.
         if is_one_leaving {
-            self.serving.iter().for_each(|process| process.signal(Signal::STOP));
+            for process in &self.serving {
+                process.signal(Signal::STOP);
+            }
             self.paused.append(&mut self.serving);
         }
         if self.traps_due.take_if(|due| *due <= now).is_some() {
             let tree = Tree::of(&(&self.paused & &self.unsignalled));
             let signal = self.signalling.signal;
-            let trapping = tree.those(|member| member.role == Role::Shell && member.catches(signal));
-            trapping.iter().for_each(|&shell| self.signal(&tree[shell]));
+            let trapping = tree.select(|member| member.role == Role::Shell && member.catches(signal));
+            for &shell in &trapping {
+                self.signal(&tree[shell]);
+            }
             self.thaw(&trapping);
         }
         let is_overdue = self.next_round.take_if(|due| *due <= now).is_some();
@@ -140,22 +159,22 @@ impl Stop {
                 self.unsignalled.insert(member.process);
             }
         }
-        self.unsignalled = tree.those(|member| self.unsignalled.contains(&member.process));
+        self.unsignalled = tree.select(|member| self.unsignalled.contains(&member.process));
         // A handler has left these behind to finish its save.
-        self.awaited = tree.those(|member| member.parent.is_none() && !self.seen.contains(&member.process));
+        self.awaited = tree.select(|member| member.parent.is_none() && !self.seen.contains(&member.process));
         if !self.awaited.is_empty() {
             return;
         }
         let is_due =
             |member: &Member| member.catches(self.signalling.signal) || self.wrappers.contains(&member.process);
-        let mut targets = tree.targets(&(&tree.those(is_due) & &self.unsignalled), &self.wrappers);
+        let mut targets = tree.targets(&(&tree.select(is_due) & &self.unsignalled), &self.wrappers);
         // A container ends with its main process.
         if let Some(main) = tree.main().filter(|main| targets.len() > 1 && self.wrappers.contains(main)) {
             targets.remove(&main);
         }
-        let written = BTreeSet::from_iter(tree.members().flat_map(Member::outputs));
+        let written: BTreeSet<_> = tree.members().flat_map(Member::outputs).collect();
         let is_draining = |pipe| self.pipes.contains(&pipe) && !written.contains(&pipe);
-        let finishing = tree.those(|member| {
+        let finishing = tree.select(|member| {
             member.input().is_some_and(is_draining)
                 || member.role == Role::Launcher && targets.contains(&member.process)
         });
@@ -168,10 +187,11 @@ impl Stop {
         self.next_round = Some(Instant::now() + TIME_TO_FINISH);
     }
 
-    /// Pauses the targets' ancestors, but for those that they may need, and these other shells.
-    fn hold_wrappers(&mut self, tree: &Tree, targets: &Processes, shells: Processes) {
+    /// Pauses `shells` and the targets' ancestors, except for the ancestors that the targets may still need.
+    fn pause_wrappers(&mut self, tree: &Tree, targets: &Processes, shells: Processes) {
         let ancestors = &tree.ancestors(targets) & &self.unsignalled;
-        self.serving = tree.those(|it| ancestors.contains(&it.process) && it.role != Role::Shell && it.may_serve());
+        self.serving = tree
+            .select(|member| ancestors.contains(&member.process) && member.role != Role::Shell && member.may_serve());
         self.wrappers.extend(&ancestors | &shells);
         self.paused = &(&self.paused | &(&ancestors | &shells)) - &self.serving;
         self.pipes.extend(tree.filters(targets).iter().filter_map(|&filter| tree[filter].input()));
@@ -179,11 +199,14 @@ impl Stop {
 
     fn signal_round(&mut self, tree: &Tree, targets: Processes) {
         if targets.is_empty() {
-            return self.unsignalled.clone().into_iter().for_each(|process| self.signal(&tree[process]));
+            for process in self.unsignalled.clone() {
+                self.signal(&tree[process]);
+            }
+            return;
         }
         let filters = tree.filters(&targets);
-        let shells = &tree.those(|member| member.role == Role::Shell) & &self.unsignalled;
-        self.hold_wrappers(tree, &targets, &shells - &(&tree.subtrees(&targets) | &filters));
+        let shells = &tree.select(|member| member.role == Role::Shell) & &self.unsignalled;
+        self.pause_wrappers(tree, &targets, &shells - &(&tree.subtrees(&targets) | &filters));
 
         // A shell runs its trap only once its foreground command has ended, and a target with no handler leaves its
         // children no reason to stay.
@@ -193,7 +216,7 @@ impl Stop {
                 !parent.catches(self.signalling.signal) || parent.role == Role::Shell && !child.is_in_background()
             })
         };
-        let along = &tree.subtrees(&tree.those(goes_with_its_parent)) - &filters;
+        let along = &tree.subtrees(&tree.select(goes_with_its_parent)) - &filters;
         for process in &(&targets | &along) & &self.unsignalled {
             self.signal(&tree[process]);
         }
@@ -201,7 +224,8 @@ impl Stop {
     }
 
     fn signal(&mut self, member: &Member) {
-        let (signal, is_shell) = (self.signalling.signal, member.role == Role::Shell);
+        let signal = self.signalling.signal;
+        let is_shell = member.role == Role::Shell;
         // A shell takes SIGINT as dealt with if its command has not died of it, and goes on.
         let would_go_on = signal == StopSignal::Int && is_shell && self.paused.contains(&member.process);
         member.process.signal(if would_go_on || member.ignores(signal) { Signal::TERM } else { raw(signal) });
@@ -213,8 +237,10 @@ impl Stop {
         self.paused.remove(&member.process);
     }
 
-    /// Children wake before their parents, so that no shell sees a stopped job.
+    /// Resumes the frozen processes that need not stay paused. Children go first, so that no shell sees a stopped job.
     fn thaw(&self, frozen: &Processes) {
-        (frozen - &self.paused).iter().rev().for_each(|process| process.signal(Signal::CONT));
+        for process in (frozen - &self.paused).iter().rev() {
+            process.signal(Signal::CONT);
+        }
     }
 }

@@ -13,6 +13,7 @@ use crate::processes::{Process, Stat};
 
 pub type Processes = BTreeSet<Process>;
 
+/// What a process does in a worker, judged by its name and command line.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Shell,
@@ -22,18 +23,19 @@ pub enum Role {
     Other,
 }
 
+/// One process of a [`Tree`].
 pub struct Member {
     pub process: Process,
     pub parent: Option<Process>,
     pub role: Role,
     stat: Stat,
-    /// The words of its command line, each less its folder.
+    /// The words of the command line, each without its folder.
     words: Vec<String>,
-    /// The inodes of those of its three standard streams that are pipes.
+    /// The inode of each standard stream that is a pipe.
     pipes: [Option<u64>; 3],
 }
 
-/// The script or module that an interpreter runs, or else the command itself. Code given with `-c` has no name.
+/// Returns the script or module that an interpreter runs, or else the command itself. Code given with `-c` has no name.
 fn program(words: &[String]) -> Option<&str> {
     let mut words = words.iter().map(String::as_str);
     while let Some(word) = words.next() {
@@ -65,18 +67,22 @@ fn has(mask: u64, signal: StopSignal) -> bool {
 
 impl Member {
     fn of(process: Process, by_pid: &BTreeMap<i32, Process>) -> Option<Member> {
-        let (stat, pid) = (process.stat()?, process.pid);
+        let stat = process.stat()?;
+        let pid = process.pid;
         let line = String::from_utf8_lossy(&read(format!("/proc/{pid}/cmdline")).unwrap_or_default()).into_owned();
         let words = line.split(['\0', ' ', '\t', '\n']).filter_map(|word| word.rsplit('/').next());
-        let words = Vec::from_iter(words.filter(|word| !word.is_empty()).map(str::to_owned));
+        let words: Vec<_> = words.filter(|word| !word.is_empty()).map(str::to_owned).collect();
         let pipes = [0, 1, 2].map(|stream| {
-            metadata(format!("/proc/{pid}/fd/{stream}")).ok().filter(|it| it.file_type().is_fifo()).map(|it| it.ino())
+            metadata(format!("/proc/{pid}/fd/{stream}"))
+                .ok()
+                .filter(|file| file.file_type().is_fifo())
+                .map(|file| file.ino())
         });
         let parent = by_pid.get(&stat.parent).copied();
         Some(Member { process, parent, role: role(process, &words), stat, words, pipes })
     }
 
-    /// Whether it does something of its own at a signal. One that blocks a signal may be waiting for it, but a shell
+    /// Whether the process handles a signal itself. A process that blocks a signal may be waiting for it, but a shell
     /// blocks them all while it forks.
     pub fn catches(&self, signal: StopSignal) -> bool {
         match self.role {
@@ -90,17 +96,18 @@ impl Member {
         has(self.stat.ignored, signal)
     }
 
-    /// A script makes the commands that it starts with `&` ignore both of these. BusyBox always ignores SIGQUIT.
+    /// Whether a script started the process with `&`, which makes it ignore both SIGINT and SIGQUIT. SIGQUIT alone is
+    /// no proof, since BusyBox always ignores it.
     pub fn is_in_background(&self) -> bool {
         self.ignores(StopSignal::Int) && self.ignores(StopSignal::Quit)
     }
 
-    /// A shell with job control ignores SIGTSTP.
+    /// Whether the process ignores SIGTSTP, as a shell with job control does.
     pub fn is_interactive(&self) -> bool {
         self.stat.ignored >> (libc::SIGTSTP - 1) & 1 == 1
     }
 
-    /// Whether its children may need it to go on running, as a store or to pass on their output.
+    /// Whether the process's children may need it to keep running, as a store or to pass on their output.
     pub fn may_serve(&self) -> bool {
         let files = read_dir(format!("/proc/{}/fd", self.process.pid)).into_iter().flatten().flatten();
         let files = files.filter(|file| !matches!(file.file_name().to_str(), Some("0" | "1" | "2")));
@@ -116,7 +123,7 @@ impl Member {
         names.any(|name| is_among(RANK_THREADS, name.trim_end()))
     }
 
-    /// Whether it is only there to run a process below it, as `wrapper.py train.py` is.
+    /// Whether this process exists only to run a descendant, as `wrapper.py train.py` does.
     fn launches(&self, below: &Member) -> bool {
         let theirs = program(&below.words);
         let names = |word: &String| Some(word) == below.words.first() || Some(&**word) == theirs;
@@ -132,6 +139,7 @@ impl Member {
     }
 }
 
+/// A snapshot of a worker's processes.
 pub struct Tree(BTreeMap<Process, Member>);
 
 impl std::ops::Index<Process> for Tree {
@@ -148,21 +156,21 @@ impl Tree {
         Tree(processes.iter().filter_map(|&process| Some((process, Member::of(process, &by_pid)?))).collect())
     }
 
-    /// From the oldest, so parents come first.
+    /// Returns the members from the oldest, so parents come first.
     pub fn members(&self) -> impl Iterator<Item = &Member> {
         self.0.values()
     }
 
-    pub fn those(&self, is_wanted: impl Fn(&Member) -> bool) -> Processes {
+    pub fn select(&self, is_wanted: impl Fn(&Member) -> bool) -> Processes {
         self.members().filter(|member| is_wanted(member)).map(|member| member.process).collect()
     }
 
-    /// The one that the executor started, while it lives.
+    /// Returns the oldest process. That is the one that the executor started, for as long as it lives.
     pub fn main(&self) -> Option<Process> {
         self.0.keys().next().copied()
     }
 
-    /// Starting with itself.
+    /// Returns a process and then its ancestors.
     pub fn lineage(&self, process: Process) -> impl Iterator<Item = &Member> {
         std::iter::successors(self.0.get(&process), |member| self.0.get(&member.parent?)).take(self.0.len())
     }
@@ -171,30 +179,31 @@ impl Tree {
         of.iter().flat_map(|&process| self.lineage(process).skip(1)).map(|member| member.process).collect()
     }
 
-    /// With the roots themselves.
+    /// Returns the roots and all their descendants.
     pub fn subtrees(&self, roots: &Processes) -> Processes {
-        self.those(|member| self.lineage(member.process).any(|above| roots.contains(&above.process)))
+        self.select(|member| self.lineage(member.process).any(|above| roots.contains(&above.process)))
     }
 
-    /// Those that read what some processes or their ancestors print, as `tee` does.
+    /// Returns the processes that read the output of the given ones or of their ancestors, as `tee` does.
     pub fn filters(&self, of: &Processes) -> Processes {
-        let (mut pipes, mut filters) = (BTreeSet::new(), Processes::new());
+        let mut pipes = BTreeSet::new();
+        let mut filters = Processes::new();
         let mut writers = of | &self.ancestors(of);
         while !writers.is_empty() {
             pipes.extend(writers.iter().flat_map(|&writer| self[writer].outputs()));
-            writers = &self.those(|member| member.input().is_some_and(|pipe| pipes.contains(&pipe))) - &filters;
+            writers = &self.select(|member| member.input().is_some_and(|pipe| pipes.contains(&pipe))) - &filters;
             filters.extend(&writers);
         }
         filters
     }
 
-    /// Which of those that are due a signal get it first: the topmost that are neither filters nor above another as its
-    /// shell, launcher or known wrapper.
+    /// Chooses the processes in `due` that are signalled first. They are the topmost ones that are neither filters nor
+    /// the shell, launcher or known wrapper of another.
     pub fn targets(&self, due: &Processes, wrappers: &Processes) -> Processes {
         let due = due - &self.filters(due);
         let mut programs = due.clone();
         for &process in &due {
-            let lineage = Vec::from_iter(self.lineage(process));
+            let lineage: Vec<_> = self.lineage(process).collect();
             for (depth, above) in lineage.iter().enumerate().skip(1) {
                 let is_wrapper = above.role == Role::Shell || wrappers.contains(&above.process);
                 if programs.contains(&above.process)
@@ -204,7 +213,8 @@ impl Tree {
                 }
             }
         }
-        let is_topmost = |&process: &Process| !self.lineage(process).skip(1).any(|it| programs.contains(&it.process));
+        let is_topmost =
+            |&process: &Process| !self.lineage(process).skip(1).any(|above| programs.contains(&above.process));
         programs.iter().copied().filter(is_topmost).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Other people's pods that ask for us: which are jobs, which still wait to be, and which have been taken back.
+//! External pods: which of them are jobs, which still wait for admission, and which have been withdrawn.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,25 +21,25 @@ use crate::lock;
 /// A refusal may lapse with no change to the pod, as one for too many waiting jobs does.
 const RETRY_AFTER: Span = Span::secs(10);
 
-/// Pods that would make one job, and whether they may yet.
-type Party = (Vec<Arc<Pod>>, Result<(), Refusal>);
+/// The pods that would make one job, and whether they may be admitted yet.
+type Batch = (Vec<Arc<Pod>>, Result<(), Refusal>);
 
 /// Why a pod is not a job yet.
-pub struct Holdup {
+pub struct Blocked {
     pub refusal: Option<Refusal>,
-    /// Set after a job of it has ended, so that the next does not follow at once.
+    /// The earliest time of the next admission. It keeps a new job from following the pod's last one at once.
     not_before: Time,
 }
 
 #[derive(Default)]
-pub struct Outsiders {
-    /// With the pod's UID, its job and its number there.
+pub struct ExternalPods {
+    /// Each admitted pod's UID, job and worker number.
     admitted: FxHashMap<Key, (String, JobId, u32)>,
-    pub held_up: BTreeMap<Key, Holdup>,
+    pub blocked: BTreeMap<Key, Blocked>,
     retry_at: Option<Time>,
 }
 
-impl Outsiders {
+impl ExternalPods {
     pub fn due(&self) -> Option<Time> {
         self.retry_at
     }
@@ -50,14 +50,14 @@ impl Outsiders {
 
     pub fn record(&mut self, shared: &KubeState, job: &Job) {
         for (number, pod) in (0..).zip(job.spec.origin.external_workers()) {
-            self.held_up.remove(&pod.into());
+            self.blocked.remove(&pod.into());
             self.admitted.insert(pod.into(), (pod.uid.clone(), job.id, number));
         }
         lock(&shared.origins).insert(job.id, job.spec.origin.clone());
     }
 
-    /// For a job that has ended. Its pods that never had a node are deleted if it was they that were not wanted, and
-    /// else looked at afresh.
+    /// Releases the pods of a job that has ended. If the job was cancelled while all its pods still waited for a node,
+    /// they are deleted. Otherwise the pods that never had a node are considered for admission again.
     pub fn release(&mut self, shared: &Arc<KubeState>, cache: &mut Cache, job: &Job, now: Time) {
         lock(&shared.origins).remove(&job.id);
         let members = job.spec.origin.external_workers();
@@ -70,17 +70,21 @@ impl Outsiders {
         let is_whole = pods.iter().filter(|pod| pod.awaits_a_node()).count() == members.len();
         let is_unwanted = is_whole && job.state() == State::Cancelled;
         for pod in pods {
-            cache.changes.nodes.extend(pod.place().map(str::to_owned));
+            cache.changes.nodes.extend(pod.occupied_node().map(str::to_owned));
             if pod.awaits_a_node() {
                 let not_before = if is_unwanted || job.state() == State::Failed { now + RETRY_AFTER } else { now };
-                self.held_up.insert(pod.key.clone(), Holdup { refusal: None, not_before });
-                cache.changes.outsiders.push(pod.key.clone());
-                is_unwanted.then(|| shared.remove(pod));
+                self.blocked.insert(pod.key.clone(), Blocked { refusal: None, not_before });
+                cache.changes.external_pods.push(pod.key.clone());
+                if is_unwanted {
+                    shared.remove(pod);
+                }
             }
         }
     }
 
-    pub fn take_in(
+    /// Admits the changed pods and gangs that are ready, retries blocked pods when that is due, and returns the new
+    /// jobs.
+    pub fn admit_changed(
         &mut self,
         context: &Context,
         scheduler: &mut Scheduler,
@@ -89,9 +93,10 @@ impl Outsiders {
         retries_all: bool,
         reasons: &mut Reasons,
     ) -> Vec<(JobId, JobFile)> {
-        let (cache, now) = (context.cache, context.now);
+        let cache = context.cache;
+        let now = context.now;
         if self.retry_at.take_if(|at| *at <= now).is_some() || retries_all {
-            keys.extend(self.held_up.keys().cloned());
+            keys.extend(self.blocked.keys().cloned());
         }
         keys.extend(
             gangs
@@ -102,44 +107,47 @@ impl Outsiders {
         let mut waiting = Vec::new();
         for key in keys {
             self.withdraw_if_gone(context, scheduler, &key);
-            let pod = cache.pods.get(&key).filter(|pod| pod.is_outsider && pod.awaits_a_node());
-            pod.iter().for_each(|pod| reasons.watch(pod, now));
+            let pod = cache.pods.get(&key).filter(|pod| pod.is_external && pod.awaits_a_node());
+            if let Some(pod) = pod {
+                reasons.watch(pod, now);
+            }
             match pod.filter(|pod| self.is_unadmitted(pod)) {
                 Some(pod) => waiting.push(pod),
-                None => _ = self.held_up.remove(&key),
+                None => _ = self.blocked.remove(&key),
             }
         }
         // Creation times are in whole seconds, and within one the order seen is kept.
         waiting.sort_by_key(|pod| pod.created);
 
-        let (mut jobs, mut seen) = (Vec::new(), FxHashSet::default());
+        let mut jobs = Vec::new();
+        let mut seen = FxHashSet::default();
         for pod in waiting {
             let gang = pod.gang().map(|gang| gang.key);
             if !seen.insert((gang.is_some(), gang.clone().unwrap_or_else(|| pod.key.clone()))) {
                 continue;
             }
             let batches = match &gang {
-                Some(gang) => self.barrier(context, scheduler.cell(), gang),
+                Some(gang) => self.split_gang(context, scheduler.cell(), gang),
                 None => vec![(vec![pod.clone()], Ok(()))],
             };
-            for (pods, mustered) in batches {
-                if pods.iter().any(|pod| self.held_up.get(&pod.key).is_some_and(|holdup| holdup.not_before > now)) {
+            for (pods, readiness) in batches {
+                if pods.iter().any(|pod| self.blocked.get(&pod.key).is_some_and(|blocked| blocked.not_before > now)) {
                     continue;
                 }
                 let name = gang.as_ref().filter(|_| pods.len() > 1).map_or(&pods[0].key.name, |gang| &gang.name);
-                match mustered.and_then(|()| context.admit(scheduler, name, &pods)) {
+                match readiness.and_then(|()| context.admit(scheduler, name, &pods)) {
                     Ok((id, file)) => {
                         self.record(context.shared, &scheduler.cell()[id]);
                         jobs.push((id, file));
                     }
                     Err(refusal) => {
-                        let holdup = || Holdup { refusal: Some(refusal.clone()), not_before: now };
-                        self.held_up.extend(pods.iter().map(|pod| (pod.key.clone(), holdup())));
+                        let blocked = || Blocked { refusal: Some(refusal.clone()), not_before: now };
+                        self.blocked.extend(pods.iter().map(|pod| (pod.key.clone(), blocked())));
                     }
                 }
             }
         }
-        self.retry_at = self.retry_at.or(Some(now + RETRY_AFTER)).filter(|_| !self.held_up.is_empty());
+        self.retry_at = self.retry_at.or(Some(now + RETRY_AFTER)).filter(|_| !self.blocked.is_empty());
         jobs
     }
 
@@ -147,7 +155,8 @@ impl Outsiders {
         pod.awaits_a_node() && !pod.is_gated && self.worker_of(pod).is_none()
     }
 
-    /// A job that has started learns of this from its worker's task.
+    /// Cancels a pending job whose pod no longer waits for a node. A job that has started learns of this from its
+    /// worker's task.
     fn withdraw_if_gone(&self, context: &Context, scheduler: &mut Scheduler, key: &Key) {
         let Some((uid, id, _)) = self.admitted.get(key) else { return };
         let cause = match context.cache.pod(key, uid) {
@@ -160,14 +169,14 @@ impl Outsiders {
         }
     }
 
-    /// Divides a gang's waiting pods into jobs. Those that it still needs to reach its size go together, and any beyond
-    /// that one by one, once it has.
-    fn barrier(&self, context: &Context, cell: &Cell, gang: &Key) -> Vec<Party> {
+    /// Divides a gang's waiting pods into jobs. The pods that the gang needs to reach its size make one job. Once it
+    /// has that size, each further pod is a job of its own.
+    fn split_gang(&self, context: &Context, cell: &Cell, gang: &Key) -> Vec<Batch> {
         let members = context.cache.gang(gang);
         let mut waiting: Vec<Arc<Pod>> = members.iter().filter(|pod| self.is_unadmitted(pod)).cloned().collect();
         waiting.sort_by(|a, b| (a.created, &a.key).cmp(&(b.created, &b.key)));
         let name = &gang.name;
-        let holdup = |message: String| Err(Refusal::new(RefusalKind::Conflict, message));
+        let must_wait = |message: String| Err(Refusal::new(RefusalKind::Conflict, message));
         let size =
             context.workspace(&gang.namespace).and_then(|_| match waiting.iter().find_map(|pod| pod.gang()?.size) {
                 Some(size) => quantity::whole(size, "a gang's size", 1, limits::WORKERS),
@@ -181,7 +190,7 @@ impl Outsiders {
             Ok(size) if size > limits::WORKERS => {
                 return vec![(
                     waiting,
-                    holdup(format!("a gang has at most {} pods; make PodGroup `{name}` smaller", limits::WORKERS)),
+                    must_wait(format!("a gang has at most {} pods; make PodGroup `{name}` smaller", limits::WORKERS)),
                 )];
             }
             Ok(size) => size as usize,
@@ -203,12 +212,12 @@ impl Outsiders {
             }
         };
         let missing = size.saturating_sub(members.iter().filter(is_placed).count());
-        let in_line = members.iter().filter(|pod| pod.awaits_a_node()).find_map(|pod| job_of(pod));
-        match in_line {
+        let queued_job = members.iter().filter(|pod| pod.awaits_a_node()).find_map(|pod| job_of(pod));
+        match queued_job {
             _ if missing == 0 => waiting.into_iter().map(|pod| (vec![pod], Ok(()))).collect(),
             Some(job) => vec![(
                 waiting,
-                holdup(format!("it follows once the rest of gang `{name}`, which is job {}, has started", job.id)),
+                must_wait(format!("it follows once the rest of gang `{name}`, which is job {}, has started", job.id)),
             )],
             None if waiting.len() < missing => {
                 let message = format!(
@@ -216,11 +225,11 @@ impl Outsiders {
                     count(missing, "pod"),
                     waiting.len()
                 );
-                vec![(waiting, holdup(message))]
+                vec![(waiting, must_wait(message))]
             }
             None => {
                 let rest = waiting.split_off(missing);
-                let follows = holdup(format!(
+                let follows = must_wait(format!(
                     "it follows once the first {} of gang `{name}` have started",
                     count(missing, "pod")
                 ));
