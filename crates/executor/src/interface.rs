@@ -28,8 +28,8 @@ pub type Reports = tokio::sync::mpsc::UnboundedSender<Report>;
 pub struct Capabilities {
     /// The value of `--executor` that selects this executor.
     pub name: &'static str,
-    /// Jobs are processes on the server's machine. They have Unix accounts, and can get their submitter's environment and
-    /// folder.
+    /// Whether jobs are processes on the server's machine. Such jobs have Unix accounts, and can get their submitter's
+    /// environment and folder.
     pub runs_on_host: bool,
     /// A cluster file may declare pretend nodes in place of the real ones.
     pub allows_pretend_nodes: bool,

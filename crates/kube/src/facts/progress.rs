@@ -81,8 +81,8 @@ fn amount_after(message: &str, prefix: &str) -> Option<u64> {
     allot_api::quantity::kubernetes(amount.trim_end_matches('.'), 1)
 }
 
-/// Whether an eviction for a node's shortage says that the pod's own use, beyond its request, accounts for it. A kubelet
-/// names every container that is above its request, and any is above a request of 0.
+/// Whether a node-pressure eviction's message shows that the pod's own use, beyond its request, caused the shortage. A
+/// kubelet names every container that is above its request, and any is above a request of 0.
 fn is_the_culprit(message: &str) -> bool {
     let shortage = amount_after(message, "Threshold quantity: ").zip(amount_after(message, "available: "));
     let threshold = shortage.map_or(u64::MAX, |(needed, left)| needed.saturating_sub(left)).clamp(1 << 20, 1 << 30);
