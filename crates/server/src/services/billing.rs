@@ -19,25 +19,27 @@ const SETTLE_EVERY: Duration = Duration::from_secs(5);
 
 /// Which queues have had each node, as far as that has been read.
 #[derive(Default)]
-struct Past {
+struct OwnershipHistory {
     ownership: Arc<Ownership>,
     last_read: u64,
 }
 
+/// The service that moves ended jobs into the ledger and adds up usage.
 pub struct Billing {
     engine: Handle,
     ledger: Ledger,
-    /// Whoever holds it is sure that no job moves into the ledger.
-    past: Mutex<Past>,
+    /// While this lock is held, no job moves into the ledger.
+    history: Mutex<OwnershipHistory>,
 }
 
+/// The usage of each account in a period, with the layout and ownership that it was computed from.
 pub struct Accounts {
     pub layout: Arc<Layout>,
     pub ownership: Arc<Ownership>,
     pub accounts: Vec<(Account, Use)>,
 }
 
-impl Past {
+impl OwnershipHistory {
     /// Returns the ownership up to now, and a layout that is no older than that, or than any job read before.
     async fn catch_up(&mut self, engine: &Handle) -> Result<(Arc<Ownership>, Arc<Layout>), Failure> {
         loop {
@@ -54,21 +56,24 @@ impl Past {
 
 impl Billing {
     pub fn new(engine: Handle, ledger: Ledger) -> Billing {
-        Billing { engine, ledger, past: Mutex::default() }
+        Billing { engine, ledger, history: Mutex::default() }
     }
 
-    /// Returns whether more may be left.
+    /// Moves a batch of ended jobs into the ledger, and returns whether more may be left.
     async fn settle_some(&self) -> Result<bool, Failure> {
-        let mut past = self.past.lock().await;
+        let mut history = self.history.lock().await;
         let (ended, is_cut_short) =
             self.engine.reader.page(&Filter { only_unsettled: true, ..Filter::default() }, JOBS_AT_ONCE).await?;
         if ended.is_empty() {
             return Ok(false);
         }
-        let (ownership, layout) = past.catch_up(&self.engine).await?;
+        let (ownership, layout) = history.catch_up(&self.engine).await?;
         let mut journal = Journal::by_day();
-        ended.iter().for_each(|it| journal.see_job(&layout, &ownership, &it.job, (Time(0), Time::NEVER)));
-        self.ledger.settle(&Vec::from_iter(ended.iter().map(|it| it.job.id)), &journal).await?;
+        for stored in &ended {
+            journal.see_job(&layout, &ownership, &stored.job, (Time(0), Time::NEVER));
+        }
+        let ids: Vec<_> = ended.iter().map(|stored| stored.job.id).collect();
+        self.ledger.settle(&ids, &journal).await?;
         Ok(is_cut_short || ended.len() == JOBS_AT_ONCE)
     }
 
@@ -80,7 +85,7 @@ impl Billing {
             while let Ok(true) = outcome {
                 outcome = self.settle_some().await;
             }
-            // The engine tells of a database that fails, and bills stay right meanwhile.
+            // The engine reports a database that fails, and bills stay right meanwhile.
             if outcome.is_ok() && versions.changed().await.is_err() {
                 return;
             }
@@ -88,11 +93,13 @@ impl Billing {
         }
     }
 
-    /// Shows each job that matches, until one that was submitted after `until`.
-    async fn read(&self, mut filter: Filter, until: Time, mut see: impl FnMut(&Job)) -> Result<(), Failure> {
+    /// Calls `visit` for each job that matches. It stops after the page that reaches jobs submitted at `until`.
+    async fn each_job(&self, mut filter: Filter, until: Time, mut visit: impl FnMut(&Job)) -> Result<(), Failure> {
         loop {
             let page = self.engine.reader.jobs(&filter, JOBS_AT_ONCE).await?;
-            page.iter().for_each(|stored| see(&stored.job));
+            for stored in &page {
+                visit(&stored.job);
+            }
             filter.after = page.last().filter(|last| last.job.spec.submitted < until).map(|last| last.job.id);
             if filter.after.is_none() {
                 return Ok(());
@@ -100,40 +107,43 @@ impl Billing {
         }
     }
 
-    /// Whole days come from the ledger, and so does today in a period that is `open`. Other parts need every job read.
+    /// Returns the usage in a period. Whole days come from the ledger, and so does today if the period `is_open`. For
+    /// the other parts, every job has to be read.
     pub async fn accounts_for(&self, (from, to): (Time, Time), is_open: bool) -> Result<Accounts, Failure> {
         let days = from.0.div_ceil(DAY.0)..if is_open { to.0.div_ceil(DAY.0) } else { to.0 / DAY.0 };
         let [start, end] = [days.start, days.end.max(days.start)].map(|day| Time(day * DAY.0).min(to));
 
-        let mut past = self.past.lock().await;
-        let (ownership, _) = past.catch_up(&self.engine).await?;
+        let mut history = self.history.lock().await;
+        let (ownership, _) = history.catch_up(&self.engine).await?;
         let owners = ownership.clone();
         let live = self.engine.read(move |state| {
-            let (cell, mut journal) = (state.scheduler.cell(), Journal::default());
+            let cell = state.scheduler.cell();
+            let mut journal = Journal::default();
             let started = cell.jobs().filter(|job| !job.attempts.is_empty());
             let seen = started.inspect(|job| journal.see_job(cell.layout(), &owners, job, (start, end)));
             let ids: BTreeSet<JobId> = seen.map(|job| job.id).collect();
             Ok((cell.layout().clone(), ids, journal))
         });
         let (layout, live, mut journal) = live.await?;
-        let mut see = |job: &Job, period| {
+        let mut visit = |job: &Job, period| {
             if layout.knows(job) {
                 journal.see_job(&layout, &ownership, job, period);
             }
         };
         let unsettled = Filter { only_unsettled: true, ..Filter::default() };
-        let see_unless_counted = |job: &Job| {
+        let visit_unless_counted = |job: &Job| {
             if !live.contains(&job.id) {
-                see(job, (start, end));
+                visit(job, (start, end));
             }
         };
-        self.read(unsettled, end, see_unless_counted).await?;
+        self.each_job(unsettled, end, visit_unless_counted).await?;
         let mut accounts = self.engine.reader.ledger(days).await?;
-        drop(past);
+        drop(history);
 
         for (from, to) in [(from, start), (end, to)].into_iter().filter(|(from, to)| from < to) {
-            self.read(Filter { live_since: Some(from), ..Filter::default() }, to, |job| see(job, (from, to))).await?;
-            // Asked afterwards, since jobs may have gone during the reading.
+            self.each_job(Filter { live_since: Some(from), ..Filter::default() }, to, |job| visit(job, (from, to)))
+                .await?;
+            // This is checked afterwards, since jobs may have expired during the read.
             if let Some(until) =
                 self.engine.reader.expired_until(RetentionKind::Jobs).await?.filter(|&until| from < until)
             {

@@ -11,9 +11,10 @@ use sha2::{Digest, Sha256};
 
 use crate::engine::{Config, Handle, ServerSettings};
 
-/// Kubernetes swaps a link to change a mounted file, which a watch on the file would miss.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// The file is polled, since Kubernetes changes a mounted file by swapping a link, which a watch would miss.
+const POLL_EVERY: Duration = Duration::from_secs(1);
 
+/// A cluster file's path, and the options with which it is applied.
 #[derive(Clone)]
 pub struct ConfigFile {
     path: PathBuf,
@@ -48,14 +49,16 @@ impl ConfigFile {
         Ok(Config { name, digest, edit: Edit::Apply { spec, prune }, settings: ServerSettings::of(file), force })
     }
 
-    /// A change that cannot be applied leaves all as it was, shows in the server's status, and is tried again.
+    /// Applies the file whenever it changes. A change that cannot be applied leaves everything as it was, shows in the
+    /// server's status, and is tried again.
     pub async fn keep_applying(self, engine: Handle, mut applied: Option<String>) {
-        let (mut last_text, mut trouble) = (None, None);
+        let mut last_text = None;
+        let mut last_error = None;
         // A pipe can be read only once.
         while self.path.is_file() || last_text.is_some() {
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_EVERY).await;
             let text = parse::read_text(&self.path).ok().filter(|text| !text.trim().is_empty());
-            // One that is being written must stand still first.
+            // The file may be half written, so it must read the same twice in a row.
             let Some(text) = text.filter(|text| last_text.replace(text.clone()).as_ref() == Some(text)) else {
                 continue;
             };
@@ -68,13 +71,14 @@ impl ConfigFile {
                 }
                 anyhow::Ok(())
             };
-            let news = outcome.await.err().map(|error| format!("the changed cluster file is not applied: {error:#}"));
-            if news != trouble {
-                if let Some(news) = &news {
-                    tracing::error!("{news}");
+            let new_error =
+                outcome.await.err().map(|error| format!("the changed cluster file is not applied: {error:#}"));
+            if new_error != last_error {
+                if let Some(new_error) = &new_error {
+                    tracing::error!("{new_error}");
                 }
-                trouble = news.clone();
-                _ = engine.write(move |state| Ok(std::mem::replace(&mut state.config_trouble, news))).await;
+                last_error = new_error.clone();
+                _ = engine.write(move |state| Ok(std::mem::replace(&mut state.config_trouble, new_error))).await;
             }
         }
     }

@@ -14,17 +14,17 @@ use tempfile::NamedTempFile;
 
 use crate::engine::{Failure, Handle, stepped};
 
-/// Under this, or a twentieth of the disk if that is more, room is running low.
-const ROOMY: u64 = 1 << 30;
+/// Free space is low under this many bytes, or under a twentieth of the disk if that is more.
+const LOW_DISK_BYTES: u64 = 1 << 30;
 const PAGES_EXAMINED: usize = 20;
-const ROWS_NAMED: usize = 20;
+const MAX_ROWS_REPORTED: usize = 20;
 
 /// Where a server keeps its state.
 #[derive(Clone)]
 pub struct Storage {
     home: PathBuf,
     database: Location,
-    /// That of the SQLite file, when this was made.
+    /// The inode that the SQLite file had when this value was made.
     inode: Option<u64>,
 }
 
@@ -36,9 +36,10 @@ pub fn scratch_file_beside(database: &Path) -> std::io::Result<NamedTempFile> {
     tempfile::Builder::new().prefix("backup-").suffix(".part").tempfile_in(database.parent().unwrap_or(database))
 }
 
-fn check_disk(place: &Path) -> Check {
-    let existing = place.ancestors().find(|folder| folder.is_dir()).unwrap_or(place);
-    let (shown, remedy) = (place.display(), "free some room, and set `retention` in the cluster file");
+fn check_disk(path: &Path) -> Check {
+    let existing = path.ancestors().find(|folder| folder.is_dir()).unwrap_or(path);
+    let shown = path.display();
+    let remedy = "free some room, and set `retention` in the cluster file";
     let written = tempfile::tempfile_in(existing).and_then(|mut file| std::io::Write::write_all(&mut file, b"?"));
     match written.and_then(|()| host::disk_room(existing)) {
         Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
@@ -49,7 +50,9 @@ fn check_disk(place: &Path) -> Check {
             Check::failed("disk", format!("{shown} cannot be written: {error}"), remedy)
         }
         Ok((free, size)) => match format!("{} of {} is free for {shown}", bytes(free), bytes(size)) {
-            finding if free < ROOMY.max(size / 20) => Check::warning("disk", format!("only {finding}"), remedy),
+            finding if free < LOW_DISK_BYTES.max(size / 20) => {
+                Check::warning("disk", format!("only {finding}"), remedy)
+            }
             finding => Check::ok("disk", finding),
         },
     }
@@ -95,7 +98,7 @@ impl Storage {
     }
 }
 
-/// Only the newest jobs are looked through.
+/// Describes the stored jobs that cannot be read. Only the newest jobs are examined.
 async fn unreadable_jobs(engine: &Handle) -> Result<Vec<String>, Failure> {
     let mut filter = Filter { newest_first: true, ..Filter::default() };
     let mut found = Vec::new();
@@ -113,8 +116,9 @@ async fn unreadable_jobs(engine: &Handle) -> Result<Vec<String>, Failure> {
     Ok(found)
 }
 
+/// Runs every check of the executor, the database, the disks, the cluster file and the clock.
 pub async fn examine(engine: &Handle, storage: &Storage) -> Vec<Check> {
-    // This read fails with the database, which is one of the things that the checks are for.
+    // This read fails if the database does. The checks must still run then, since they report that failure.
     let known =
         engine.read(|state| Ok((state.config_trouble.clone(), state.last_clock_step, state.unreadable.clone())));
     let (config_trouble, clock_step, mut unreadable) = known.await.unwrap_or_default();
@@ -135,6 +139,6 @@ pub async fn examine(engine: &Handle, storage: &Storage) -> Vec<Check> {
     }
     unreadable.extend(unreadable_jobs(engine).await.unwrap_or_default());
     let remedy = "the rest is unharmed; submit or make that afresh, or restore a backup";
-    checks.extend(unreadable.iter().take(ROWS_NAMED).map(|row| Check::warning("database", row, remedy)));
+    checks.extend(unreadable.iter().take(MAX_ROWS_REPORTED).map(|row| Check::warning("database", row, remedy)));
     checks
 }

@@ -1,4 +1,4 @@
-//! Keeps each outside scheduler, and each workspace's frameworks, to a small part of the engine's time, whatever it sends.
+//! Limits each outside scheduler, and each workspace's frameworks, to a small part of the engine's time.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -8,30 +8,31 @@ use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 
 use crate::engine::{EngineState, Failure};
 
-/// A request is charged this many times what it took.
-const CHARGE: u32 = 10;
-/// For the engine's turn, which is not timed.
+/// A request is charged this many times the time that it took.
+const CHARGE_FACTOR: u32 = 10;
+/// The time added to each request for the engine's step, which is not measured.
 const OVERHEAD: Duration = Duration::from_micros(100);
-/// What may be used in one go after a rest.
+/// The charge that an idle client may run up before it has to wait.
 const CREDIT: Duration = Duration::from_millis(50);
 
 struct Client {
     permits: Arc<Semaphore>,
-    /// When all that it has been charged is paid.
+    /// When the client will have paid off all its charges.
     paid_by: Arc<tokio::sync::Mutex<Instant>>,
 }
 
-/// A request in hand.
+/// A client's admission for one request that is in progress.
 pub struct Permit {
     _permit: OwnedSemaphorePermit,
     paid_by: Arc<tokio::sync::Mutex<Instant>>,
 }
 
+/// The concurrency limit and the time charged for each client, by its name.
 #[derive(Default)]
 pub struct RateLimiter(Mutex<BTreeMap<String, Client>>);
 
 impl RateLimiter {
-    /// It may have so many `places` at once.
+    /// Admits a request, unless the client already has `permits` requests in progress.
     pub fn enter(&self, name: &str, permits: usize) -> Result<Permit, Failure> {
         let mut clients = allot_executor::lock(&self.0);
         if !clients.contains_key(name) {
@@ -48,41 +49,42 @@ impl RateLimiter {
 }
 
 /// The right to give the engine one piece of work.
-struct Turn(OwnedMutexGuard<Instant>);
+struct Slot(OwnedMutexGuard<Instant>);
 
-impl Turn {
+impl Slot {
     fn charge_for<T>(mut self, work: impl FnOnce() -> T) -> T {
         let began = Instant::now();
         let result = work();
-        *self.0 = began.max(*self.0) + (began.elapsed() + OVERHEAD) * CHARGE;
+        *self.0 = began.max(*self.0) + (began.elapsed() + OVERHEAD) * CHARGE_FACTOR;
         result
     }
 }
 
 impl Permit {
-    async fn wait_for_turn(&self) -> Turn {
+    async fn wait_for_slot(&self) -> Slot {
         let paid_by = self.paid_by.clone().lock_owned().await;
         if let Some(debt) = paid_by.checked_duration_since(Instant::now() + CREDIT) {
             tokio::time::sleep(debt).await;
         }
-        Turn(paid_by)
+        Slot(paid_by)
     }
 
-    /// Waits for its turn, and returns the read to give the engine. That is charged even if its caller has gone by then.
+    /// Waits until the client may use the engine, and returns the read to give it. The read is charged even if its
+    /// caller has gone by then.
     pub async fn reading<T, F: FnOnce(&EngineState) -> T>(
         &self,
         work: F,
     ) -> impl FnOnce(&EngineState) -> T + use<T, F> {
-        let turn = self.wait_for_turn().await;
-        move |state: &EngineState| turn.charge_for(|| work(state))
+        let slot = self.wait_for_slot().await;
+        move |state: &EngineState| slot.charge_for(|| work(state))
     }
 
-    /// Does the same for a write.
+    /// Does the same as `reading`, for a write.
     pub async fn writing<T, F: FnOnce(&mut EngineState) -> T>(
         &self,
         work: F,
     ) -> impl FnOnce(&mut EngineState) -> T + use<T, F> {
-        let turn = self.wait_for_turn().await;
-        move |state: &mut EngineState| turn.charge_for(|| work(state))
+        let slot = self.wait_for_slot().await;
+        move |state: &mut EngineState| slot.charge_for(|| work(state))
     }
 }

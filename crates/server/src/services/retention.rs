@@ -9,21 +9,22 @@ use allot_store::{Expiry, RetentionKind};
 
 use crate::engine::{Failure, Handle};
 
-/// Between sweeps, unless things are kept for a shorter time.
-const LONGEST_REST: Span = Span::secs(60);
-/// Each removal is followed by a rest this many times as long, so that most commits find the database free.
-const REST: u32 = 3;
+/// The time between sweeps, unless the retention period is shorter.
+const SWEEP_EVERY: Span = Span::secs(60);
+/// Each removal is followed by a pause this many times as long, so that most commits find the database free.
+const PAUSE_FACTOR: u32 = 3;
 
-/// Since when the sweep has worked without a rest.
+/// Slows a sweep down. It holds the time at which the last pause ended.
 struct Throttle(Instant);
 
 impl Throttle {
-    async fn rest(&mut self) {
-        tokio::time::sleep(self.0.elapsed() * REST).await;
+    async fn pause(&mut self) {
+        tokio::time::sleep(self.0.elapsed() * PAUSE_FACTOR).await;
         self.0 = Instant::now();
     }
 }
 
+/// The background task that removes expired jobs and logs.
 pub struct Sweeper {
     pub engine: Handle,
     pub expiry: Expiry,
@@ -31,45 +32,48 @@ pub struct Sweeper {
 
 impl Sweeper {
     pub async fn keep_sweeping(self) {
-        let (mut views, mut last_complaint) = (self.engine.views.clone(), None);
+        let mut views = self.engine.views.clone();
+        let mut last_error = None;
         loop {
             let retention = views.borrow().retention.clone();
             let Retention { jobs, logs } = retention.clone();
-            let [jobs, logs] = [jobs, logs].map(|life| life.map_or(Span::FOREVER, |life| life.0));
-            let sweep_and_rest = async {
+            let [jobs, logs] = [jobs, logs].map(|period| period.map_or(Span::FOREVER, |period| period.0));
+            let sweep_and_sleep = async {
                 let swept = async {
                     self.sweep(RetentionKind::Logs, logs).await?;
                     self.sweep(RetentionKind::Jobs, jobs).await
                 };
-                let complaint = swept.await.err().map(|failure| failure.to_string());
-                if let Some(news) = complaint.as_ref().filter(|_| complaint != last_complaint) {
-                    tracing::warn!("old jobs and logs cannot be removed just now: {news}");
+                let error = swept.await.err().map(|failure| failure.to_string());
+                if let Some(message) = error.as_ref().filter(|_| error != last_error) {
+                    tracing::warn!("old jobs and logs cannot be removed just now: {message}");
                 }
-                last_complaint = complaint;
-                tokio::time::sleep(Duration::from_millis(jobs.min(logs).min(LONGEST_REST).0)).await;
+                last_error = error;
+                tokio::time::sleep(Duration::from_millis(jobs.min(logs).min(SWEEP_EVERY).0)).await;
             };
             tokio::select! {
-                // It breaks a sweep off, since the setting may have been a slip.
+                // A changed setting interrupts the sweep, since the old one may have been a mistake.
                 Ok(()) = async { views.wait_for(|view| view.retention != retention).await.map(drop) } => {}
-                () = sweep_and_rest, if jobs.min(logs) != Span::FOREVER => {}
+                () = sweep_and_sleep, if jobs.min(logs) != Span::FOREVER => {}
                 else => return,
             }
         }
     }
 
-    async fn sweep(&self, kind: RetentionKind, life: Span) -> Result<(), Failure> {
-        let Some(before) = allot_executor::cautious_now().0.checked_sub(life.0).map(Time) else { return Ok(()) };
-        // A job that had to stay is looked at again each time, but its log has gone for good.
+    async fn sweep(&self, kind: RetentionKind, period: Span) -> Result<(), Failure> {
+        let Some(before) = allot_executor::cautious_now().0.checked_sub(period.0).map(Time) else { return Ok(()) };
+        // A job that had to stay is examined again in each sweep, but logs resume from where the last sweep ended.
         let done = if kind == RetentionKind::Logs { self.engine.reader.expired_until(kind).await? } else { None };
-        let mut place = (done.unwrap_or(Time(0)), JobId::default());
+        let mut cursor = (done.unwrap_or(Time(0)), JobId::default());
         let mut throttle = Throttle(Instant::now());
         loop {
-            let ended = self.expiry.ended(place, before).await?;
+            let ended = self.expiry.ended(cursor, before).await?;
             let Some(&last) = ended.last() else { break };
-            let mut roots = BTreeSet::from_iter(ended.iter().map(|(_, id)| id.root()));
+            let mut roots: BTreeSet<_> = ended.iter().map(|(_, id)| id.root()).collect();
             if kind == RetentionKind::Jobs {
                 // A paused notebook is described by its last run.
-                self.engine.view().registry.notebooks.values().for_each(|it| _ = roots.remove(&it.job));
+                for notebook in self.engine.view().registry.notebooks.values() {
+                    roots.remove(&notebook.job);
+                }
             }
             let mut due = self.expiry.due(kind, &roots, last.0).await?;
             for &root in &due {
@@ -80,21 +84,21 @@ impl Sweeper {
             }
             while kind == RetentionKind::Jobs && !due.is_empty() {
                 self.expiry.remove_some_jobs(&due, last.0).await?;
-                throttle.rest().await;
+                throttle.pause().await;
                 due = self.expiry.due(kind, &due.into_iter().collect(), last.0).await?;
             }
-            place = last;
-            throttle.rest().await;
+            cursor = last;
+            throttle.pause().await;
         }
         while kind == RetentionKind::Jobs && self.expiry.remove_some_events(before).await? {
-            throttle.rest().await;
+            throttle.pause().await;
         }
         Ok(())
     }
 
     async fn remove_logs(&self, root: JobId, throttle: &mut Throttle) -> Result<(), Failure> {
         while self.engine.executor.remove_some_logs(root).await? {
-            throttle.rest().await;
+            throttle.pause().await;
         }
         Ok(())
     }

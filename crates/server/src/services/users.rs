@@ -16,22 +16,26 @@ use crate::access::{Caller, Right};
 use crate::engine::EngineState;
 
 fn roles(User { admin, workspaces, projects, account }: &User) -> String {
-    let [workspaces, projects] = [workspaces, projects].map(|names| Vec::from_iter(names.iter().cloned()).join(","));
+    let [workspaces, projects] =
+        [workspaces, projects].map(|names| names.iter().cloned().collect::<Vec<_>>().join(","));
     format!(
         "admin={admin} workspaces={workspaces} projects={projects} account={}",
         account.as_deref().unwrap_or_default()
     )
 }
 
-/// Creates the user if need be.
+/// Updates a user, or creates one that does not exist.
 pub fn set_user(state: &mut EngineState, caller: &Caller, name: &str, patch: UserPatch) -> Result<(), Refusal> {
     check_name("user", name)?;
     if name == EXTERNAL_USER || name == ADMIN && patch.admin == Some(false) {
         refuse!(Invalid, "user `{name}` is the server's own and cannot be changed so; name another");
     }
-    let (layout, old) = (state.scheduler.cell().layout(), state.registry.users.get(name));
-    patch.workspaces.iter().flatten().try_for_each(|name| layout.workspace_named(name).map(drop))?;
-    let projects: BTreeSet<&str> = layout.allocations.iter().map(|it| &*it.project).collect();
+    let layout = state.scheduler.cell().layout();
+    let old = state.registry.users.get(name);
+    for workspace in patch.workspaces.iter().flatten() {
+        layout.workspace_named(workspace)?;
+    }
+    let projects: BTreeSet<&str> = layout.allocations.iter().map(|allocation| &*allocation.project).collect();
     if let Some(unknown) = patch.projects.iter().flatten().find(|name| !projects.contains(name.as_str())) {
         return Err(Refusal::unknown("project", unknown, projects));
     }
@@ -62,8 +66,8 @@ pub fn delete_user(state: &mut EngineState, caller: &Caller, name: &str) -> Resu
     let has = [
         (name == ADMIN, "the server itself"),
         (cell.jobs().any(|job| job.spec.user == name), "jobs that have not ended"),
-        (state.registry.notebooks.values().any(|it| it.owner == name), "notebooks"),
-        (cell.layout().allocations().any(|(_, it)| it.owner == name), "an allocation"),
+        (state.registry.notebooks.values().any(|notebook| notebook.owner == name), "notebooks"),
+        (cell.layout().allocations().any(|(_, allocation)| allocation.owner == name), "an allocation"),
     ];
     if has.iter().any(|(has, _)| *has) {
         let what = listing(has.iter().filter(|(has, _)| *has).map(|(_, what)| what), "and");
@@ -76,28 +80,35 @@ pub fn delete_user(state: &mut EngineState, caller: &Caller, name: &str) -> Resu
     Ok(())
 }
 
-/// With those that were made with them, for whichever user. Returns how many went.
-fn drop_tokens(state: &mut EngineState, goes: impl Fn(&Token) -> bool) -> usize {
+/// Deletes the matching tokens and every token that was made with them, for whichever user. Returns how many were
+/// deleted.
+fn drop_tokens(state: &mut EngineState, matches: impl Fn(&Token) -> bool) -> usize {
     let registry = state.registry.clone();
-    let mut doomed = Vec::from_iter(registry.tokens.iter().filter(|(_, it)| goes(it)).map(|(id, _)| id));
+    let mut to_delete: Vec<_> = registry.tokens.iter().filter(|(_, token)| matches(token)).map(|(id, _)| id).collect();
     let before = registry.tokens.len();
-    while let Some(id) = doomed.pop() {
+    while let Some(id) = to_delete.pop() {
         state.put::<Token>(id, None);
-        doomed.extend(registry.tokens.iter().filter(|(_, it)| it.parent.as_ref() == Some(id)).map(|(id, _)| id));
-        for (name, scheduler) in registry.schedulers.iter().filter(|(_, it)| it.parent.as_ref() == Some(id)) {
+        to_delete
+            .extend(registry.tokens.iter().filter(|(_, token)| token.parent.as_ref() == Some(id)).map(|(id, _)| id));
+        for (name, scheduler) in
+            registry.schedulers.iter().filter(|(_, scheduler)| scheduler.parent.as_ref() == Some(id))
+        {
             state.put(name, Some(OutsideScheduler { hash: String::new(), parent: None, ..scheduler.clone() }));
         }
     }
     before - state.registry.tokens.len()
 }
 
-/// All of a user's but the newest few, and anyone's that have ended.
+/// Deletes all of a user's sessions but the newest `kept`, and anyone's sessions that have expired.
 fn drop_sessions(state: &mut EngineState, user: &str, kept: usize) {
-    let (registry, now) = (state.registry.clone(), state.now);
-    let mut theirs = Vec::from_iter(registry.sessions.iter().filter(|(_, it)| it.user == user));
-    theirs.sort_by_key(|(_, it)| std::cmp::Reverse(it.expires));
-    let ended = registry.sessions.iter().filter(|(_, it)| it.expires <= now);
-    theirs.into_iter().skip(kept).chain(ended).for_each(|(name, _)| state.put::<Session>(name, None));
+    let registry = state.registry.clone();
+    let now = state.now;
+    let mut user_sessions: Vec<_> = registry.sessions.iter().filter(|(_, session)| session.user == user).collect();
+    user_sessions.sort_by_key(|(_, session)| std::cmp::Reverse(session.expires));
+    let ended = registry.sessions.iter().filter(|(_, session)| session.expires <= now);
+    for (name, _) in user_sessions.into_iter().skip(kept).chain(ended) {
+        state.put::<Session>(name, None);
+    }
 }
 
 pub fn open_session(state: &mut EngineState, name: &str, session: Session) -> Result<(), Refusal> {
@@ -113,22 +124,27 @@ pub fn create_token(
     request: TokenRequest,
     hash: String,
 ) -> Result<Token, Refusal> {
-    let (user, now) = (request.user.unwrap_or_else(|| caller.name.clone()), state.now);
+    let user = request.user.unwrap_or_else(|| caller.name.clone());
+    let now = state.now;
     caller.must(Right::SpeakFor(&user))?;
     state.registry.user(&user)?;
-    // Or a request that was under way would outlast its token's revocation.
+    // Without this check, a request that was under way would outlast its token's revocation.
     if caller.token.as_ref().is_some_and(|id| !state.registry.tokens.contains_key(id)) {
         refuse!(Forbidden, "the token has just been revoked; ask a server administrator for another");
     }
     if request.expires_in.as_ref().is_some_and(|length| length.0 == Span::ZERO) {
         refuse!(Invalid, "a token that expires in 0s is of no use; leave `expires_in` out for one that never does");
     }
-    request.name.iter().try_for_each(|name| check_name("token", name))?;
-    if state.registry.tokens.values().filter(|it| it.user == user && it.is_valid(now)).count() >= limits::TOKENS {
+    if let Some(name) = &request.name {
+        check_name("token", name)?;
+    }
+    if state.registry.tokens.values().filter(|token| token.user == user && token.is_valid(now)).count()
+        >= limits::TOKENS
+    {
         refuse!(LimitReached, "user `{user}` has {} tokens, which is the limit; revoke one", limits::TOKENS);
     }
-    let parents_end = caller.token.as_ref().and_then(|id| caller.view.registry.tokens.get(id)?.expires);
-    let expires = request.expires_in.map(|length| now + length.0).into_iter().chain(parents_end).min();
+    let parent_expires = caller.token.as_ref().and_then(|id| caller.view.registry.tokens.get(id)?.expires);
+    let expires = request.expires_in.map(|length| now + length.0).into_iter().chain(parent_expires).min();
     drop_tokens(state, |token| token.user == user && !token.is_valid(now));
     state.audit(&caller.name, format!("created token {} for {user}", Token::id(&hash)));
     let token = Token { hash, user, name: request.name, created: now, expires, parent: caller.token.clone() };
@@ -136,16 +152,17 @@ pub fn create_token(
     Ok(token)
 }
 
-/// Returns it, and how many that were made with it have gone too.
+/// Revokes a token. Returns it, and how many tokens that were made with it were revoked too.
 pub fn revoke_token(state: &mut EngineState, caller: &Caller, id: &str) -> Result<(Token, usize), Refusal> {
-    let Some(token) = state.registry.tokens.get(id).filter(|it| caller.may(Right::SpeakFor(&it.user))).cloned() else {
+    let Some(token) = state.registry.tokens.get(id).filter(|token| caller.may(Right::SpeakFor(&token.user))).cloned()
+    else {
         refuse!(
             NotFound,
             "there is no token {}; `allot token list` gives the ids",
             quoted(&id.chars().take(12).collect::<String>())
         );
     };
-    let others = drop_tokens(state, |it| it.hash == token.hash) - 1;
+    let others = drop_tokens(state, |other| other.hash == token.hash) - 1;
     let with_it = if others > 0 { format!(", and {others} made with it") } else { String::new() };
     state.audit(&caller.name, format!("revoked token {id} of {}{with_it}", token.user));
     Ok((token, others))

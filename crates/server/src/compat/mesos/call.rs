@@ -1,4 +1,4 @@
-//! What frameworks send. Fields that are not listed are passed over, since clients add their own.
+//! The calls that frameworks send. Fields that are not listed are ignored, since clients add their own.
 
 use serde::Deserialize;
 
@@ -19,7 +19,7 @@ pub enum Kind {
     Suppress,
     Revive,
     Teardown,
-    /// Any reply but 202 may end a client, and its tasks with it.
+    /// The calls that are accepted and ignored, since any reply but 202 may end a client, and its tasks with it.
     #[serde(
         rename = "MESSAGE",
         alias = "REQUEST",
@@ -69,7 +69,7 @@ pub struct FrameworkInfo {
     pub role: Option<String>,
     #[serde(default)]
     pub roles: Vec<String>,
-    /// In seconds.
+    /// How many seconds the framework has to subscribe again after its stream breaks.
     pub failover_timeout: Option<f64>,
     #[serde(default)]
     pub capabilities: Vec<Capability>,
@@ -94,7 +94,7 @@ pub struct Label {
     pub value: Option<String>,
 }
 
-/// To offers.
+/// A framework's answer to offers: the body of an ACCEPT or a DECLINE.
 #[derive(Deserialize)]
 pub struct Response {
     #[serde(default)]

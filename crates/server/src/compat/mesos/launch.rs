@@ -1,4 +1,4 @@
-//! A task as a job.
+//! Translating a Mesos task into a job.
 
 use allot_api::job::{JobFile, check_name_and_limit};
 use allot_api::limits;
@@ -59,12 +59,13 @@ fn file(task: TaskInfo, size: Resources, framework: &Enrolment, layout: &Layout)
     if !command.uris.is_empty() {
         refuse!(Invalid, "`uris` are not fetched here; have the command fetch them");
     }
-    let variables = command.environment.into_iter().flat_map(|it| it.variables);
+    let variables = command.environment.into_iter().flat_map(|environment| environment.variables);
     let span = |length: Length| Duration(Span::of_secs_f64(length.nanoseconds / 1e9));
     let image = ["/docker/image", "/mesos/image/docker/name"]
         .iter()
         .find_map(|at| task.container.as_ref()?.pointer(at)?.as_str());
-    let (allocation, queue) = (layout.allocation_of(framework.queue), &layout[framework.queue]);
+    let allocation = layout.allocation_of(framework.queue);
+    let queue = &layout[framework.queue];
     Ok(JobFile {
         name: task.name.filter(|name| check_name_and_limit(Some(name), None).is_ok()),
         description: Some(format!("task {} of framework {}", quoted(&task.task_id.value), quoted(&framework.name))),
@@ -99,7 +100,7 @@ pub async fn candidate(
     let node = info.agent_id.take().or(info.slave_id.take()).map(|agent| agent.value);
     let job = async {
         let size = size(&info.resources)?;
-        // Reading it back holds each value to the limits of a job that is submitted.
+        // Parsing the file again holds each value to the limits of a submitted job.
         let file = serde_json::to_vec(&file(info, size, framework, caller.layout())?)?;
         let source = Source::Task { framework: id.to_owned(), task: task.clone() };
         Ok((size, engine.prepare(caller, allot_api::parse::json(&file)?, source).await?))

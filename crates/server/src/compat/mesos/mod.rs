@@ -1,4 +1,5 @@
-//! Mesos frameworks: their streams and tasks, kept in step with the cell. The core's market decides what they are offered.
+//! Mesos frameworks: their streams and tasks, kept in step with the cell. The core's market decides what they are
+//! offered.
 
 mod call;
 mod launch;
@@ -30,14 +31,15 @@ use crate::access::{Caller, Right, View};
 use crate::engine::{Controller, EngineState};
 use crate::services::schedulers::cancel_delegated_jobs;
 
-/// The kind of record that holds a task's end until it is acknowledged, with its framework's id, under its job's.
+/// The kind of record that holds a task's end until it is acknowledged. The key is the job's id, and the value includes
+/// the framework's id.
 const ENDINGS: &str = "task_endings";
-/// A framework that lost its stream through our doing has at least this long to come back.
-const OUR_FAULT_GRACE: Span = Span::secs(120);
+/// A framework that lost its stream because of the server has at least this long to come back.
+const SERVER_FAULT_GRACE: Span = Span::secs(120);
 
 enum Link {
     Open(Stream),
-    /// It is removed then.
+    /// The framework has no stream, and is removed at this time unless it subscribes again.
     Broken(Time),
 }
 
@@ -52,7 +54,7 @@ impl Framework {
     }
 }
 
-/// One for each enrolment in the registry, by id. That is also the `scheduler` of its jobs.
+/// The state of each enrolment in the registry, by its id. That id is also the `scheduler` of the framework's jobs.
 #[derive(Default)]
 struct Frameworks(BTreeMap<String, Framework>);
 
@@ -64,11 +66,12 @@ impl Frameworks {
             for job in cell.delegated_to(id).jobs.iter().map(|&job| &cell[job]) {
                 let Origin::Task(task) = &job.spec.origin else { continue };
                 let claimed = job.claim.iter().flat_map(|claim| &claim.placement);
-                let spot = job.attempts.iter().map(|attempt| &attempt.workers[0].placement).chain(claimed).next();
-                let node = spot.map(|spot| cell.layout()[spot.node].machine.name.clone()).unwrap_or_default();
-                tasks.note(Status::of(task, job, node, enrolment, now));
+                let placement = job.attempts.iter().map(|attempt| &attempt.workers[0].placement).chain(claimed).next();
+                let node =
+                    placement.map(|placement| cell.layout()[placement.node].machine.name.clone()).unwrap_or_default();
+                tasks.record(Status::of(task, job, node, enrolment, now));
             }
-            let link = Link::Broken(now + enrolment.failover.max(OUR_FAULT_GRACE));
+            let link = Link::Broken(now + enrolment.failover.max(SERVER_FAULT_GRACE));
             frameworks.insert(id.clone(), Framework { link, tasks });
         }
         Frameworks(frameworks)
@@ -80,14 +83,15 @@ impl Frameworks {
 
     pub fn next_deadline(&self) -> Option<Time> {
         let deadline = |framework: &Framework| match framework.link {
-            Link::Open(_) => framework.tasks.next_sending(),
+            Link::Open(_) => framework.tasks.next_send_time(),
             Link::Broken(removal) => Some(removal),
         };
         self.0.values().filter_map(deadline).min()
     }
 }
 
-/// What the engine's loop and the routes share. Both use it only from inside the engine, so its lock is never waited for.
+/// The state that the engine's loop and the routes share. Both use it only from inside the engine, so its lock is never
+/// contended.
 #[derive(Clone, Default)]
 pub struct Mesos(Arc<Mutex<Frameworks>>);
 
@@ -112,7 +116,7 @@ impl Controller for Mesos {
             for (_, text) in store.records(ENDINGS).await? {
                 let (id, ending): (String, Status) = serde_json::from_str(&text)?;
                 if let Some(framework) = frameworks.0.get_mut(&id) {
-                    framework.tasks.note(ending);
+                    framework.tasks.record(ending);
                 }
             }
             *lock(&self.0) = frameworks;
@@ -124,13 +128,13 @@ impl Controller for Mesos {
         lock(&self.0).next_deadline()
     }
 
-    /// A framework may have lost its right to work.
+    /// A new view may end a framework's right to work.
     fn depends_on_view(&self) -> bool {
         !lock(&self.0).0.is_empty()
     }
 
     fn before_planning(&mut self, state: &mut EngineState, view: &Arc<View>) {
-        self.with_master(state, |master| master.tend_frameworks(view));
+        self.with_master(state, |master| master.check_frameworks(view));
     }
 
     fn before_commit(&mut self, state: &mut EngineState, outbox: &Outbox) {
@@ -138,17 +142,18 @@ impl Controller for Mesos {
     }
 
     fn after_commit(&mut self, state: &mut EngineState) {
-        self.with_master(state, |master| master.tell_frameworks());
+        self.with_master(state, |master| master.notify_frameworks());
     }
 }
 
 impl Enrolment {
-    /// `None` once its token or its user's membership has ended.
+    /// Returns the caller that the framework acts as, or `None` once its token or its user's membership has ended.
     pub fn caller(&self, view: Arc<View>, now: Time) -> Option<Caller> {
-        Caller::new(view, &self.user, self.token.as_deref(), now).filter(|it| it.may(Right::WorkIn(&self.workspace)))
+        Caller::new(view, &self.user, self.token.as_deref(), now)
+            .filter(|caller| caller.may(Right::WorkIn(&self.workspace)))
     }
 
-    /// Whether it could no longer subscribe to its queue at its priority.
+    /// Whether the framework could no longer subscribe to its queue at its priority.
     fn is_displaced(&self, layout: &Layout) -> bool {
         let named = layout.allocation_of(self.queue).has_queues().then_some(self.priority);
         !layout.may_use(&self.workspace, self.queue)
@@ -157,7 +162,8 @@ impl Enrolment {
 }
 
 impl Master<'_> {
-    /// Its offers are withdrawn, and its tasks run on for as long as it asked, or at least for `grace`.
+    /// Withdraws a framework's offers, and returns its stream if it had one. Its tasks run on for its failover timeout,
+    /// or for `grace` if that is longer.
     fn disconnect(&mut self, id: &str, grace: Span) -> Option<Stream> {
         let removal = self.state.now + self.state.registry.frameworks.get(id)?.failover.max(grace);
         self.state.scheduler.market_mut().leave(id);
@@ -182,50 +188,60 @@ impl Master<'_> {
         }
     }
 
-    /// Cancels its tasks too.
+    /// Removes a framework and cancels its tasks.
     pub fn remove_framework(&mut self, id: &str, cause: &str) {
-        self.disconnect(id, Span::ZERO).into_iter().for_each(|stream| stream.end_with(cause));
+        if let Some(stream) = self.disconnect(id, Span::ZERO) {
+            stream.end_with(cause);
+        }
         let Some(framework) = self.frameworks.0.remove(id) else { return };
-        framework.tasks.all().filter(|it| it.phase.is_end()).for_each(|ending| self.forget_ending(ending));
+        for ending in framework.tasks.all().filter(|status| status.phase.is_end()) {
+            self.forget_ending(ending);
+        }
         cancel_delegated_jobs(self.state, id, cause);
         self.state.put::<Enrolment>(id, None);
     }
 
     pub fn tear_down(&mut self, id: &str) {
-        // It has asked for this, so its stream ends with no error.
+        // The framework asked for this, so its stream ends with no error.
         self.disconnect(id, Span::ZERO);
         self.remove_framework(id, "its framework was torn down");
     }
 
-    /// Sees to the frameworks whose stream, right to work or time to come back has ended.
-    pub fn tend_frameworks(&mut self, view: &Arc<View>) {
+    /// Disconnects the frameworks whose stream or right to work has ended, and removes those whose failover timeout has
+    /// passed.
+    pub fn check_frameworks(&mut self, view: &Arc<View>) {
         for (id, enrolment) in &self.state.registry.clone().frameworks {
-            let is_barred = || enrolment.caller(view.clone(), self.state.now).is_none();
+            let has_lost_access = || enrolment.caller(view.clone(), self.state.now).is_none();
             let is_displaced = enrolment.is_displaced(self.state.scheduler.cell().layout());
             if let Link::Open(stream) = &self.frameworks.0[id].link
-                && (stream.is_closed() || is_displaced || is_barred())
+                && (stream.is_closed() || is_displaced || has_lost_access())
             {
                 let message = "its token, its user's membership or its use of the queue or priority has ended";
-                self.disconnect(id, Span::ZERO).into_iter().for_each(|stream| stream.end_with(message));
+                if let Some(stream) = self.disconnect(id, Span::ZERO) {
+                    stream.end_with(message);
+                }
             }
             if !matches!(self.frameworks.0[id].link, Link::Broken(removal) if removal <= self.state.now) {
                 continue;
             }
             // An administrator's edit lets running work finish.
             if is_displaced && !self.state.scheduler.cell().delegated_to(id).jobs.is_empty() {
-                self.disconnect(id, OUR_FAULT_GRACE);
+                self.disconnect(id, SERVER_FAULT_GRACE);
             } else {
                 self.remove_framework(id, "its framework did not come back within its `failover_timeout`");
             }
         }
     }
 
-    /// Before the commit, so that a task's end is stored with the news of it.
+    /// Updates tasks from the changes to their jobs. It runs before the commit, so that a task's end is stored together
+    /// with its job's.
     pub fn follow_tasks(&mut self, outbox: &Outbox) {
         if self.frameworks.0.is_empty() {
             return;
         }
-        let (cell, now, mut endings) = (self.state.scheduler.cell(), self.state.now, Vec::new());
+        let cell = self.state.scheduler.cell();
+        let now = self.state.now;
+        let mut endings = Vec::new();
         let live = outbox.changes.iter().filter_map(|(_, change)| cell.job(change.job()?));
         let mut follow = |job: &Job| {
             let (Origin::Task(task), Some(id)) = (&job.spec.origin, job.spec.scheduler.as_deref()) else { return None };
@@ -234,51 +250,61 @@ impl Master<'_> {
                 Status::of(task, job, tasks.latest(task)?.node.clone()?, &self.state.registry.frameworks[id], now);
             if status.phase.is_end() {
                 if job.exit_code().is_some() {
-                    tasks.note(Status { phase: Phase::Running, reason: None, message: None, ..status.clone() });
+                    tasks.record(Status { phase: Phase::Running, reason: None, message: None, ..status.clone() });
                 }
                 endings.push((job.id, (id.to_owned(), status.clone())));
             }
-            tasks.note(status);
+            tasks.record(status);
             Some(())
         };
-        live.chain(outbox.finished.iter().map(|job| &**job)).for_each(|job| _ = follow(job));
-        endings.iter().for_each(|(job, ending)| self.state.store_record(ENDINGS, &job.to_string(), Some(ending)));
+        for job in live.chain(outbox.finished.iter().map(|job| &**job)) {
+            follow(job);
+        }
+        for (job, ending) in &endings {
+            self.state.store_record(ENDINGS, &job.to_string(), Some(ending));
+        }
     }
 
     fn forget_ending(&mut self, ending: &Status) {
-        ending.job.iter().for_each(|job| self.state.store_record(ENDINGS, &job.to_string(), None::<&()>));
+        if let Some(job) = ending.job {
+            self.state.store_record(ENDINGS, &job.to_string(), None::<&()>);
+        }
     }
 
-    /// After the commit.
-    pub fn tell_frameworks(&mut self) {
-        self.pass_on_notices();
+    /// Sends frameworks their offers and the updates that are due. It runs after the commit.
+    pub fn notify_frameworks(&mut self) {
+        self.forward_notices();
         for (id, enrolment) in &self.state.registry.clone().frameworks {
             let Some(Framework { link: Link::Open(stream), tasks }) = self.frameworks.0.get_mut(id) else { continue };
             while let Some(status) = tasks.next_due(self.state.now) {
                 stream.push("UPDATE", status.update(enrolment, true));
             }
             if !stream.flush() {
-                let grace = if stream.is_closed() { Span::ZERO } else { OUR_FAULT_GRACE };
+                let grace = if stream.is_closed() { Span::ZERO } else { SERVER_FAULT_GRACE };
                 self.disconnect(id, grace);
             }
         }
     }
 
-    /// With an update that is sent once.
-    fn remark(&mut self, id: &str, status: &Status) {
+    /// Sends an update that needs no acknowledgement and is not repeated.
+    fn send_once(&mut self, id: &str, status: &Status) {
         if let Some(stream) = self.frameworks.0.get_mut(id).and_then(Framework::stream) {
             stream.push("UPDATE", status.update(&self.state.registry.frameworks[id], false));
         }
     }
 
     pub fn acknowledge(&mut self, id: &str, Acknowledge { task_id, uuid }: Acknowledge) {
-        let ending = self.frameworks.0.get_mut(id).and_then(|it| it.tasks.acknowledge(&task_id.value, &uuid));
-        ending.iter().for_each(|ending| self.forget_ending(ending));
+        let ending =
+            self.frameworks.0.get_mut(id).and_then(|framework| framework.tasks.acknowledge(&task_id.value, &uuid));
+        if let Some(ending) = &ending {
+            self.forget_ending(ending);
+        }
     }
 
-    /// With no task named, all that it has.
+    /// Sends the latest status of the named tasks, or of all the framework's tasks if none is named.
     pub fn reconcile(&mut self, id: &str, named: &[TaskRef]) {
-        let (tasks, reason) = (&self.frameworks.0[id].tasks, "RECONCILIATION");
+        let tasks = &self.frameworks.0[id].tasks;
+        let reason = "RECONCILIATION";
         let status = |TaskRef { task_id }: &TaskRef| {
             let unknown =
                 || Status::jobless(&task_id.value, Phase::Unknown, reason, "there is no such task", self.state.now);
@@ -286,7 +312,9 @@ impl Master<'_> {
         };
         let statuses: Vec<Status> =
             if named.is_empty() { tasks.all().cloned().collect() } else { named.iter().map(status).collect() };
-        statuses.into_iter().for_each(|it| self.remark(id, &Status { reason: Some(reason.to_owned()), ..it }));
+        for status in statuses {
+            self.send_once(id, &Status { reason: Some(reason.to_owned()), ..status });
+        }
     }
 
     pub fn kill(&mut self, id: &str, task: TaskRef) {

@@ -29,14 +29,15 @@ fn describe(offer: &Offer, id: Value, machine: &Machine, role: &str) -> Value {
         json!({"name": name, "type": "SCALAR", "scalar": {"value": value}, "role": "*", "allocation_info": {"role": role}})
     });
     let labels = machine.labels.iter().map(|(name, value)| (&**name, &**value));
-    let ours = machine
+    let own_attributes = machine
         .model
         .as_deref()
         .map(|model| ("gpu_model", model))
         .into_iter()
         .chain(offer.evicts.then_some(("evicts", "true")));
-    let attributes =
-        labels.chain(ours).map(|(name, value)| json!({"name": name, "type": "TEXT", "text": {"value": value}}));
+    let attributes = labels
+        .chain(own_attributes)
+        .map(|(name, value)| json!({"name": name, "type": "TEXT", "text": {"value": value}}));
     json!({
         "id": id,
         "framework_id": {"value": offer.framework},
@@ -49,21 +50,25 @@ fn describe(offer: &Offer, id: Value, machine: &Machine, role: &str) -> Value {
 }
 
 impl Master<'_> {
-    /// An earlier server's offers may have had the same numbers.
+    /// Returns the prefix of this server's offer ids, since an earlier server's offers may have had the same numbers.
     fn offer_prefix(&self) -> String {
         format!("{:x}-", self.state.epoch)
     }
 
-    pub(super) fn pass_on_notices(&mut self) {
+    /// Queues the market's new and rescinded offers on their frameworks' streams.
+    pub(super) fn forward_notices(&mut self) {
         let mut made: BTreeMap<_, Vec<(NodeId, Offer)>> = BTreeMap::new();
-        let (notices, prefix) = (self.state.scheduler.market_mut().take_notices(), self.offer_prefix());
+        let notices = self.state.scheduler.market_mut().take_notices();
+        let prefix = self.offer_prefix();
         let id_of = |offer: &Offer| json!({"value": format!("{prefix}{}", offer.id)});
         for notice in notices {
             match notice {
                 Notice::Offered(node, offer) => made.entry(offer.framework.clone()).or_default().push((node, offer)),
                 Notice::Rescinded(offer) => {
                     let stream = self.frameworks.0.get_mut(&*offer.framework).and_then(Framework::stream);
-                    stream.into_iter().for_each(|stream| stream.push("RESCIND", json!({"offer_id": id_of(&offer)})));
+                    if let Some(stream) = stream {
+                        stream.push("RESCIND", json!({"offer_id": id_of(&offer)}));
+                    }
                 }
             }
         }
@@ -71,15 +76,23 @@ impl Master<'_> {
             let Some(stream) = self.frameworks.0.get_mut(&*id).and_then(Framework::stream) else { continue };
             // Most frameworks take the first that fits, which should then evict nobody.
             offers.sort_by_key(|(_, offer)| offer.evicts);
-            let (layout, role) = (self.state.scheduler.cell().layout(), &self.state.registry.frameworks[&*id].role);
+            let layout = self.state.scheduler.cell().layout();
+            let role = &self.state.registry.frameworks[&*id].role;
             let offers = offers.iter().map(|(node, offer)| describe(offer, id_of(offer), &layout[*node].machine, role));
             stream.push("OFFERS", json!({"offers": Value::from_iter(offers)}));
         }
     }
 
-    /// Makes a waiting job of a task, out of what is `left` of its offers.
-    fn enlist(&mut self, id: &str, candidate: Candidate, node: &str, left: &mut Resources) -> Result<JobId, Failure> {
-        let ((size, job), tasks) = (candidate.job?, &self.frameworks.0[id].tasks);
+    /// Admits a task as a pending job, and subtracts its size from what is `left` of its offers.
+    fn admit_task(
+        &mut self,
+        id: &str,
+        candidate: Candidate,
+        node: &str,
+        left: &mut Resources,
+    ) -> Result<JobId, Failure> {
+        let (size, job) = candidate.job?;
+        let tasks = &self.frameworks.0[id].tasks;
         if tasks.latest(&candidate.task).is_some() {
             refuse!(Invalid, "its id is that of another task; use a new one");
         }
@@ -105,14 +118,18 @@ impl Master<'_> {
             &self.state.registry.frameworks[id],
             self.state.now,
         );
-        self.frameworks.0.get_mut(id).into_iter().zip([status]).for_each(|(it, status)| it.tasks.note(status));
+        if let Some(framework) = self.frameworks.0.get_mut(id) {
+            framework.tasks.record(status);
+        }
         Ok(job)
     }
 
-    /// ACCEPT, or with no tasks DECLINE. Those of the offers that stand are used up, whatever becomes of the tasks.
+    /// Handles an ACCEPT, or with no tasks a DECLINE. The offers that are still valid are used up, whatever becomes of
+    /// the tasks.
     pub fn respond(&mut self, id: &str, response: Response, candidates: Vec<Candidate>) {
-        let (prefix, now, mut is_stale) =
-            (self.offer_prefix(), self.state.now, self.state.executor.unavailable().is_some());
+        let prefix = self.offer_prefix();
+        let now = self.state.now;
+        let mut is_stale = self.state.executor.unavailable().is_some();
         let mut by_node: BTreeMap<NodeId, (Vec<u64>, Resources)> = BTreeMap::new();
         let numbers = response.offer_ids.iter().map(|offer| offer.value.strip_prefix(&prefix)?.parse().ok());
         for number in numbers.collect::<BTreeSet<Option<u64>>>() {
@@ -131,10 +148,11 @@ impl Master<'_> {
             only.map(|(&node, &(_, size))| (self.state.scheduler.cell().layout()[node].machine.name.clone(), size));
         let mut jobs = Vec::new();
         for candidate in candidates {
-            let (task, node) = (candidate.task.clone(), candidate.node.clone());
+            let task = candidate.task.clone();
+            let node = candidate.node.clone();
             let (phase, reason, message) = match usable
                 .as_mut()
-                .map(|(node, left)| self.enlist(id, candidate, node, left))
+                .map(|(node, left)| self.admit_task(id, candidate, node, left))
             {
                 Some(Ok(job)) => {
                     jobs.push(job);
@@ -143,12 +161,12 @@ impl Master<'_> {
                 Some(Err(Failure::Refused(Refusal { kind, message, .. }))) if kind != RefusalKind::LimitReached => {
                     (Phase::Error, "TASK_INVALID", message)
                 }
-                Some(Err(passing)) => (Phase::Dropped, "INVALID_OFFERS", passing.to_string()),
+                Some(Err(transient)) => (Phase::Dropped, "INVALID_OFFERS", transient.to_string()),
                 None => {
                     (Phase::Dropped, "INVALID_OFFERS", "its offers are used, rescinded or of several agents".to_owned())
                 }
             };
-            self.remark(id, &Status { node, ..Status::jobless(&task, phase, reason, message, now) });
+            self.send_once(id, &Status { node, ..Status::jobless(&task, phase, reason, message, now) });
         }
         let seconds = response.filters.and_then(|filters| filters.refuse_seconds).filter(|&seconds| seconds >= 0.0);
         let refuse_for = seconds.map_or(DEFAULT_REFUSAL, Span::of_secs_f64).min(LONGEST_REFUSAL);
@@ -159,7 +177,9 @@ impl Master<'_> {
                 &jobs,
             );
             let conflicts = jobs.iter().zip(results).filter_map(|(&job, result)| Some((job, result.err()?)));
-            conflicts.for_each(|(job, conflict)| self.state.scheduler.drop_task(now, job, conflict));
+            for (job, conflict) in conflicts {
+                self.state.scheduler.drop_task(now, job, conflict);
+            }
         }
     }
 }

@@ -28,7 +28,7 @@ use crate::http::{App, AppState};
 use crate::services::rate_limit::Permit;
 
 pub const ROUTES: [&str; 2] = ["/api/v1/scheduler", "/version"];
-/// Before a stream is closed or a subscription put off, since `pymesos` tries again at once.
+/// The delay before a stream is closed or a subscription fails with a 5xx, since `pymesos` tries again at once.
 pub const PAUSE: Duration = Duration::from_secs(1);
 const STREAM_ID: &str = "mesos-stream-id";
 const JSON: &str = "application/json";
@@ -49,15 +49,16 @@ fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-fn basic(headers: &HeaderMap) -> Option<Credential> {
-    let (_, encoded) =
-        header_text(headers, "authorization")?.split_once(' ').filter(|it| it.0.eq_ignore_ascii_case("basic"))?;
+fn basic_credential(headers: &HeaderMap) -> Option<Credential> {
+    let (_, encoded) = header_text(headers, "authorization")?
+        .split_once(' ')
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
     let pair = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
     pair.split_once(':')
         .map(|(principal, secret)| Credential { principal: principal.to_owned(), secret: secret.to_owned() })
 }
 
-fn needed<T>(field: Option<T>, name: &str) -> Result<T, Refusal> {
+fn required<T>(field: Option<T>, name: &str) -> Result<T, Refusal> {
     field.ok_or_else(|| Refusal::invalid(format!("the call has no `{name}`; add it")))
 }
 
@@ -72,7 +73,7 @@ async fn answer(routes: Routes, headers: HeaderMap, Raw(body): Raw) -> Result<Re
     }
     let call: Call = parse::json(&body)?;
     if call.kind != Kind::Subscribe {
-        return routes.carry_out(&headers, call).await.map(|()| StatusCode::ACCEPTED.into_response());
+        return routes.handle_call(&headers, call).await.map(|()| StatusCode::ACCEPTED.into_response());
     }
     let subscribed = routes.subscribe(&headers, call).await;
     if subscribed.as_ref().is_err_and(|error| error.status().is_server_error()) {
@@ -99,7 +100,7 @@ impl Subscriber {
     }
 }
 
-/// Gives the engine a turn, in which it finds the stream closed.
+/// Wakes the engine, which then finds the stream closed.
 impl Drop for Subscriber {
     fn drop(&mut self) {
         self.events.close();
@@ -107,14 +108,14 @@ impl Drop for Subscriber {
     }
 }
 
-/// Fails only before it has changed anything.
+/// Carries out a call. If it fails, it has changed nothing.
 fn perform(master: &mut Master, id: &str, call: Call, candidates: Vec<Candidate>) -> Result<(), Refusal> {
     match call.kind {
-        Kind::Accept => master.respond(id, needed(call.accept, "accept")?, candidates),
-        Kind::Decline => master.respond(id, needed(call.decline, "decline")?, Vec::new()),
-        Kind::Acknowledge => master.acknowledge(id, needed(call.acknowledge, "acknowledge")?),
-        Kind::Kill => master.kill(id, needed(call.kill, "kill")?),
-        Kind::Reconcile => master.reconcile(id, &call.reconcile.map(|it| it.tasks).unwrap_or_default()),
+        Kind::Accept => master.respond(id, required(call.accept, "accept")?, candidates),
+        Kind::Decline => master.respond(id, required(call.decline, "decline")?, Vec::new()),
+        Kind::Acknowledge => master.acknowledge(id, required(call.acknowledge, "acknowledge")?),
+        Kind::Kill => master.kill(id, required(call.kill, "kill")?),
+        Kind::Reconcile => master.reconcile(id, &call.reconcile.map(|reconcile| reconcile.tasks).unwrap_or_default()),
         Kind::Suppress => master.state.scheduler.market_mut().suppress(id),
         Kind::Revive => master.state.scheduler.market_mut().revive(id),
         Kind::Teardown => master.tear_down(id),
@@ -129,7 +130,7 @@ struct Routes {
 }
 
 impl Routes {
-    /// A team gains no time by running more frameworks.
+    /// Admits a call under its workspace's rate limit, so that a team gains no time by running more frameworks.
     fn permit_for(&self, workspace: &str) -> Result<Permit, Failure> {
         self.app.rate_limiter.enter(&format!("mesos:{workspace}"), 2 * limits::FRAMEWORKS)
     }
@@ -144,8 +145,10 @@ impl Routes {
     }
 
     async fn subscribe(&self, headers: &HeaderMap, call: Call) -> Result<Response, ApiError> {
-        let subscribe = needed(call.subscribe, "subscribe")?;
-        let Some(Credential { principal, secret }) = basic(headers).or(subscribe.credentials.first().cloned()) else {
+        let subscribe = required(call.subscribe, "subscribe")?;
+        let Some(Credential { principal, secret }) =
+            basic_credential(headers).or(subscribe.credentials.first().cloned())
+        else {
             return Err(unauthorized("sign in with a workspace's name as the principal, and a token as the secret"));
         };
         let caller = self.app.bearer(secret.trim()).await.map_err(|error| match error.status() {
@@ -168,25 +171,24 @@ impl Routes {
             .into_response())
     }
 
-    /// The stream's id is the credential, since `mesoshttp` sends no other.
-    async fn carry_out(&self, headers: &HeaderMap, mut call: Call) -> Result<(), ApiError> {
+    /// Handles any call but SUBSCRIBE. The stream's id is the credential, since `mesoshttp` sends no other.
+    async fn handle_call(&self, headers: &HeaderMap, mut call: Call) -> Result<(), ApiError> {
         let stale = || Refusal::invalid("the framework has no stream with that Mesos-Stream-Id; subscribe again");
-        let id = needed(call.framework_id.take(), "framework_id")?.value;
-        let stream = needed(header_text(headers, STREAM_ID), "Mesos-Stream-Id")?.to_owned();
-        let is_its_own = verified(&self.app.engine.key, &stream)
+        let id = required(call.framework_id.take(), "framework_id")?.value;
+        let stream = required(header_text(headers, STREAM_ID), "Mesos-Stream-Id")?.to_owned();
+        let owns_stream = verified(&self.app.engine.key, &stream)
             .and_then(|claim| claim.rsplit_once('.'))
-            .is_some_and(|it| it.0 == id);
+            .is_some_and(|(owner, _)| owner == id);
         let view = self.app.engine.view();
-        let framework = view.registry.frameworks.get(&id).filter(|_| is_its_own).ok_or_else(stale)?;
+        let framework = view.registry.frameworks.get(&id).filter(|_| owns_stream).ok_or_else(stale)?;
         let ended =
             || unauthorized("the framework's token, or its user's membership, has ended; subscribe with another");
-        let (caller, permit) = (
-            framework.caller(view.clone(), allot_executor::now()).ok_or_else(ended)?,
-            self.permit_for(&framework.workspace)?,
-        );
+        let caller = framework.caller(view.clone(), allot_executor::now()).ok_or_else(ended)?;
+        let permit = self.permit_for(&framework.workspace)?;
 
         let operations = call.accept.iter_mut().flat_map(|accept| accept.operations.drain(..));
-        let tasks: Vec<_> = operations.filter_map(|it| it.launch).flat_map(|launch| launch.task_infos).collect();
+        let tasks: Vec<_> =
+            operations.filter_map(|operation| operation.launch).flat_map(|launch| launch.task_infos).collect();
         check_entries("task_infos", tasks.len(), limits::DELEGATED_JOBS as usize)?;
         let mut candidates = Vec::new();
         for task in tasks {

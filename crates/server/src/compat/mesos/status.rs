@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::access::registry::Enrolment;
 
-/// In the order in which a task passes through them.
+/// A task's state. The variants are in the order in which a task passes through them.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Phase {
@@ -34,7 +34,7 @@ impl Phase {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Status {
     pub task: String,
-    /// `None` for a task that never became one.
+    /// The task's job, or `None` if the task never became a job.
     pub job: Option<JobId>,
     pub node: Option<String>,
     pub phase: Phase,
@@ -45,7 +45,8 @@ pub struct Status {
 
 impl Status {
     pub fn jobless(task: &str, phase: Phase, reason: &str, message: impl ToString, at: Time) -> Status {
-        let (reason, message) = (Some(reason.to_owned()), Some(message.to_string()));
+        let reason = Some(reason.to_owned());
+        let message = Some(message.to_string());
         Status { task: task.to_owned(), job: None, node: None, phase, reason, message, at }
     }
 
@@ -64,18 +65,18 @@ impl Status {
             (_, Some(Outcome::Lost)) => (Phase::Gone, Some("AGENT_REMOVED")),
             _ => (Phase::Failed, None),
         };
-        let (reason, message) =
-            (reason.map(str::to_owned), job.ending.as_ref().and_then(|ending| ending.cause.clone()));
+        let reason = reason.map(str::to_owned);
+        let message = job.ending.as_ref().and_then(|ending| ending.cause.clone());
         Status { task: task.to_owned(), job: Some(job.id), node: Some(node), phase, reason, message, at }
     }
 
-    /// The same from any server, so that an acknowledgement holds across a restart.
+    /// Returns the update's id. Every server computes the same one, so that an acknowledgement holds across a restart.
     pub fn uuid(&self) -> String {
         let number = u128::from(self.job.unwrap_or_default().0) << 64 | (self.phase as u128 + 1);
         BASE64_STANDARD.encode(number.to_be_bytes())
     }
 
-    /// The payload of an UPDATE. One that must be acknowledged has a `uuid`.
+    /// Returns the payload of an UPDATE. A reliable update must be acknowledged, and so has a `uuid`.
     pub fn update(&self, framework: &Enrolment, is_reliable: bool) -> Value {
         let is_lost = self.phase >= Phase::Dropped && !framework.capabilities.contains("PARTITION_AWARE");
         let state = if is_lost { json!("LOST") } else { json!(self.phase) };

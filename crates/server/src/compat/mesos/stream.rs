@@ -11,7 +11,8 @@ pub const HEARTBEAT_EVERY: Duration = Duration::from_secs(15);
 /// A framework that leaves more than this unread loses its stream.
 const BACKLOG_BYTES: usize = 32 << 20;
 
-/// Its length, a line break, and JSON in ASCII, since `mesoshttp` counts characters for bytes.
+/// Appends a RecordIO record: its length, a line break, and JSON. The JSON is ASCII, since `mesoshttp` counts
+/// characters instead of bytes.
 fn write_record(records: &mut String, event: &Value) {
     let mut text = String::new();
     for unit in event.to_string().encode_utf16() {
@@ -29,12 +30,12 @@ pub fn heartbeat() -> String {
     record
 }
 
-/// Records, and their part of the backlog.
+/// The receiving end of a stream. Each batch of records comes with a permit for its part of the backlog.
 pub type Events = mpsc::UnboundedReceiver<(String, OwnedSemaphorePermit)>;
 
 pub struct Stream {
     pub id: String,
-    /// They wait for the commit of what they tell.
+    /// The records that wait for the changes that they report to be committed.
     unsent: String,
     sender: mpsc::UnboundedSender<(String, OwnedSemaphorePermit)>,
     backlog: Arc<Semaphore>,
@@ -54,7 +55,7 @@ impl Stream {
         write_record(&mut self.unsent, &json!({"type": kind, kind.to_lowercase(): payload}));
     }
 
-    /// Returns whether the framework is keeping up.
+    /// Sends the queued records, and returns whether the framework is keeping up.
     #[must_use]
     pub fn flush(&mut self) -> bool {
         if self.unsent.is_empty() {

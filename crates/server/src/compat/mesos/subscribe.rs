@@ -1,4 +1,4 @@
-//! A framework's signing in, for the first time or again.
+//! Subscribing a framework, for the first time or again.
 
 use std::collections::BTreeSet;
 
@@ -20,23 +20,25 @@ use crate::access::secrets::signed;
 const ANY_ROLE: &str = "*";
 const CAPABILITIES: [&str; 3] = ["GPU_RESOURCES", "PARTITION_AWARE", "TASK_KILLING_STATE"];
 
+/// A SUBSCRIBE call that has been checked against its caller's rights.
 pub struct Subscription {
-    /// Given by a framework that is coming back.
+    /// The framework's id, if it is subscribing again.
     id: Option<String>,
     enrolment: Enrolment,
     nodes: BTreeSet<String>,
     is_suppressed: bool,
 }
 
-/// A role is `queue` or `allocation/queue`.
+/// Returns the queue that a role names. A role is `queue` or `allocation/queue`.
 fn queue_of(caller: &Caller, workspace: &str, role: &str) -> Result<QueueId, Refusal> {
     let (allocation, queue) =
         role.split_once('/').map_or((None, role), |(allocation, queue)| (Some(allocation), queue));
-    let (layout, queue) = (caller.layout(), Some(queue).filter(|&queue| queue != ANY_ROLE));
+    let layout = caller.layout();
+    let queue = Some(queue).filter(|&queue| queue != ANY_ROLE);
     caller.must_know(allocation, queue)?;
-    let usual = Defaults { queue: Some("shared".to_owned()), ..layout.workspace_named(workspace)?.jobs.clone() };
+    let defaults = Defaults { queue: Some("shared".to_owned()), ..layout.workspace_named(workspace)?.jobs.clone() };
     let named = Defaults { allocation: allocation.map(str::to_owned), queue: queue.map(str::to_owned) };
-    layout.destination(workspace, &named, &usual)
+    layout.destination(workspace, &named, &defaults)
 }
 
 fn nodes_of(layout: &Layout, queue: QueueId, list: &str) -> Result<BTreeSet<String>, Refusal> {
@@ -55,13 +57,13 @@ impl Subscription {
         call: Subscribe,
     ) -> Result<Subscription, Refusal> {
         let FrameworkInfo { name, role, mut roles, failover_timeout, capabilities, labels, .. } = call.framework_info;
-        let (layout, workspace) = (caller.layout(), caller.workspace(Some(principal))?);
-        if let Some(stated) = call.framework_info.principal.filter(|stated| !stated.is_empty() && *stated != workspace)
-        {
+        let layout = caller.layout();
+        let workspace = caller.workspace(Some(principal))?;
+        if let Some(given) = call.framework_info.principal.filter(|given| !given.is_empty() && *given != workspace) {
             refuse!(
                 Invalid,
                 "the framework's principal {} is not that of its credentials; make both `{workspace}`",
-                quoted(&stated)
+                quoted(&given)
             );
         }
         if roles.len() > 1 {
@@ -69,7 +71,7 @@ impl Subscription {
         }
         let role = roles.pop().or(role).filter(|role| !role.is_empty()).unwrap_or(ANY_ROLE.to_owned());
         let queue = queue_of(caller, &workspace, &role)?;
-        let label = |key| labels.iter().flat_map(|it| &it.labels).find(|it| it.key == key)?.value.as_deref();
+        let label = |key| labels.iter().flat_map(|list| &list.labels).find(|label| label.key == key)?.value.as_deref();
         let enrolment = Enrolment {
             name: name.chars().take(limits::NAME_CHARS).collect(),
             user: caller.name.clone(),
@@ -78,8 +80,8 @@ impl Subscription {
             failover: Span::of_secs_f64(failover_timeout.unwrap_or(0.0)),
             capabilities: capabilities
                 .into_iter()
-                .map(|it| it.kind)
-                .filter(|it| CAPABILITIES.contains(&&**it))
+                .map(|capability| capability.kind)
+                .filter(|kind| CAPABILITIES.contains(&&**kind))
                 .collect(),
             workspace,
             role,
@@ -95,12 +97,12 @@ impl Subscription {
 }
 
 impl Master<'_> {
-    /// Returns the id of its stream, which later calls are known by, and its events.
+    /// Opens a stream for a framework. Returns the stream's id, which identifies later calls, and its events.
     pub fn subscribe(&mut self, subscription: Subscription, nonce: &str) -> Result<(String, Events), Refusal> {
         let Subscription { id, enrolment, nodes, is_suppressed } = subscription;
         let Enrolment { user, workspace, queue, priority, .. } = enrolment.clone();
-        let (rules, known) =
-            (self.state.executor.rules(&self.state.settings.executors, &workspace)?, &self.state.registry.frameworks);
+        let rules = self.state.executor.rules(&self.state.settings.executors, &workspace)?;
+        let known = &self.state.registry.frameworks;
         let id = match id.map(|id| known.get_key_value(&id)) {
             Some(Some((id, was))) if (&was.user, &was.workspace) == (&user, &workspace) => id.clone(),
             Some(Some(_)) => {
@@ -111,11 +113,13 @@ impl Master<'_> {
                 stream.end_with("Framework has been removed; subscribe with no id");
                 return Ok((nonce.to_owned(), events));
             }
-            None if known.values().filter(|it| it.workspace == workspace).count() >= limits::FRAMEWORKS => refuse!(
-                LimitReached,
-                "workspace `{workspace}` has {} frameworks, which is the limit; tear one down",
-                limits::FRAMEWORKS
-            ),
+            None if known.values().filter(|other| other.workspace == workspace).count() >= limits::FRAMEWORKS => {
+                refuse!(
+                    LimitReached,
+                    "workspace `{workspace}` has {} frameworks, which is the limit; tear one down",
+                    limits::FRAMEWORKS
+                )
+            }
             // No outside scheduler can have a `:` in its name.
             None => format!("mesos:{}", &nonce[..12]),
         };
@@ -125,13 +129,15 @@ impl Master<'_> {
             "SUBSCRIBED",
             json!({"framework_id": {"value": id}, "heartbeat_interval_seconds": HEARTBEAT_EVERY.as_secs()}),
         );
-        self.disconnect(&id, Span::ZERO).into_iter().for_each(|old| old.end_with("Framework failed over"));
+        if let Some(old) = self.disconnect(&id, Span::ZERO) {
+            old.end_with("Framework failed over");
+        }
         let mut tasks = self.frameworks.0.remove(&id).map_or_else(Tasks::default, |was| was.tasks);
         tasks.send_all_again();
         self.frameworks.0.insert(id.clone(), Framework { link: Link::Open(stream), tasks });
 
-        let (market, takes_gpus) =
-            (self.state.scheduler.market_mut(), enrolment.capabilities.contains("GPU_RESOURCES"));
+        let market = self.state.scheduler.market_mut();
+        let takes_gpus = enrolment.capabilities.contains("GPU_RESOURCES");
         market
             .join(id.as_str().into(), offers::Framework { workspace, user, queue, priority, takes_gpus, nodes, rules });
         if is_suppressed {

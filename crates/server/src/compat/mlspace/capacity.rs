@@ -13,7 +13,7 @@ use axum::extract::State;
 use serde_json::{Value, json};
 
 use super::names::{self, uuid};
-use super::{Asked, Member};
+use super::{Member, Query};
 use crate::access::{Caller, Right};
 use crate::engine::Failure;
 use crate::http::error::Reply;
@@ -22,36 +22,46 @@ use crate::http::{App, AppState};
 
 pub const KINDS: [(&str, Kind); 2] = [("job", Kind::Job), ("notebook", Kind::Notebook)];
 
-/// Where a workspace's work goes when it names no more than this allocation.
-pub fn usual_queue(layout: &Layout, workspace: &str, allocation: Option<AllocationId>, kind: Kind) -> Option<QueueId> {
+/// Returns the queue that a workspace's work goes to when it names no queue, and at most this allocation.
+pub fn default_queue(
+    layout: &Layout,
+    workspace: &str,
+    allocation: Option<AllocationId>,
+    kind: Kind,
+) -> Option<QueueId> {
     let named = Defaults { allocation: allocation.map(|id| layout[id].name.clone()), queue: None };
     layout.destination(workspace, &named, layout.workspaces.get(workspace)?.defaults(kind)).ok()
 }
 
-fn usual_allocation(layout: &Layout, workspace: &str, kind: Kind) -> Option<AllocationId> {
-    usual_queue(layout, workspace, None, kind).map(|queue| layout[queue].allocation)
+fn default_allocation(layout: &Layout, workspace: &str, kind: Kind) -> Option<AllocationId> {
+    default_queue(layout, workspace, None, kind).map(|queue| layout[queue].allocation)
 }
 
 fn workspace_entry(caller: &Caller, name: &str) -> Value {
-    let bound = || names::allocations(caller).filter(|(_, it)| it.workspaces.contains(name));
-    let first = bound().next().map(|(_, it)| it);
-    let allocations = bound().map(|(_, it)| {
-        json!({"id": uuid("allocation", &it.name), "name": it.name, "cluster_key": names::region(it), "cluster_name": names::region(it)})
+    let bound = || names::allocations(caller).filter(|(_, allocation)| allocation.workspaces.contains(name));
+    let first = bound().next().map(|(_, allocation)| allocation);
+    let allocations = bound().map(|(_, allocation)| {
+        json!({
+            "id": uuid("allocation", &allocation.name),
+            "name": allocation.name,
+            "cluster_key": names::region(allocation),
+            "cluster_name": names::region(allocation),
+        })
     });
     json!({
         "id": uuid("workspace", name),
         "name": name,
         "namespace": name,
-        "project_id": first.map(|it| uuid("project", &it.project)),
-        "project_name": first.map(|it| &it.project),
-        "owner_email": first.map(|it| &it.owner),
+        "project_id": first.map(|allocation| uuid("project", &allocation.project)),
+        "project_name": first.map(|allocation| &allocation.project),
+        "owner_email": first.map(|allocation| &allocation.owner),
         "allocations": allocations.collect::<Value>(),
     })
 }
 
 pub async fn workspaces(caller: Caller) -> Json<Value> {
-    let seen = caller.layout().workspaces.keys().filter(|name| caller.may(Right::SeeWorkspace(name)));
-    Json(json!({"workspaces": seen.map(|name| workspace_entry(&caller, name)).collect::<Value>()}))
+    let visible = caller.layout().workspaces.keys().filter(|name| caller.may(Right::SeeWorkspace(name)));
+    Json(json!({"workspaces": visible.map(|name| workspace_entry(&caller, name)).collect::<Value>()}))
 }
 
 pub async fn workspace(caller: Caller, Names(id): Names<String>) -> Reply<Value> {
@@ -59,42 +69,54 @@ pub async fn workspace(caller: Caller, Names(id): Names<String>) -> Reply<Value>
 }
 
 pub async fn bindings(caller: Caller, Names(id): Names<String>) -> Reply<Value> {
-    let (layout, workspace) = (caller.layout(), names::workspace(&caller, &id)?);
-    let entries = names::allocations(&caller).filter(|(_, it)| it.workspaces.contains(&workspace)).map(|(id, it)| {
-        let [for_job, for_notebook] = KINDS.map(|(_, kind)| usual_allocation(layout, &workspace, kind) == Some(id));
-        json!({
-            "id": uuid("allocation", &it.name),
-            "name": it.name,
-            "description": null,
-            "node_type": if layout.allocation_size(id).gpu > 0 { "gpu" } else { "cpu" },
-            "region_key": names::region(it),
-            "org_structure_type": "workspace",
-            "default_for_job": for_job,
-            "default_for_notebook": for_notebook,
-        })
-    });
+    let layout = caller.layout();
+    let workspace = names::workspace(&caller, &id)?;
+    let entries = names::allocations(&caller).filter(|(_, allocation)| allocation.workspaces.contains(&workspace)).map(
+        |(id, allocation)| {
+            let [for_job, for_notebook] =
+                KINDS.map(|(_, kind)| default_allocation(layout, &workspace, kind) == Some(id));
+            json!({
+                "id": uuid("allocation", &allocation.name),
+                "name": allocation.name,
+                "description": null,
+                "node_type": if layout.allocation_size(id).gpu > 0 { "gpu" } else { "cpu" },
+                "region_key": names::region(allocation),
+                "org_structure_type": "workspace",
+                "default_for_job": for_job,
+                "default_for_notebook": for_notebook,
+            })
+        },
+    );
     Ok(Json(entries.collect()))
 }
 
-pub async fn default_allocations(Member(caller, workspace): Member, asked: Asked) -> Json<Value> {
+pub async fn default_allocations(Member(caller, workspace): Member, query: Query) -> Json<Value> {
     let entries = KINDS.into_iter().filter_map(|(name, kind)| {
-        let it = &caller.layout()[usual_allocation(caller.layout(), &workspace, kind)?];
-        let allocation = json!({"id": uuid("allocation", &it.name), "name": it.name});
-        names::is_in(it, asked.one("region")).then(|| json!({"default_for": name, "allocation": allocation}))
+        let allocation = &caller.layout()[default_allocation(caller.layout(), &workspace, kind)?];
+        let entry = json!({"id": uuid("allocation", &allocation.name), "name": allocation.name});
+        names::is_in(allocation, query.one("region")).then(|| json!({"default_for": name, "allocation": entry}))
     });
     Json(entries.collect())
 }
 
-/// The bound workspaces that the caller may know of.
+/// Returns the workspaces that are bound to an allocation and that the caller may know of.
 fn bound(caller: &Caller, id: AllocationId) -> impl Iterator<Item = &String> {
-    let it = &caller.layout()[id];
-    it.workspaces.iter().filter(move |name| caller.may(Right::SeeBill(it)) || caller.may(Right::SeeWorkspace(name)))
+    let allocation = &caller.layout()[id];
+    allocation
+        .workspaces
+        .iter()
+        .filter(move |name| caller.may(Right::SeeBill(allocation)) || caller.may(Right::SeeWorkspace(name)))
 }
 
 fn allocation_entry(caller: &Caller, id: AllocationId) -> Value {
-    let it = &caller.layout()[id];
+    let allocation = &caller.layout()[id];
     let access: Value = bound(caller, id).map(|name| json!({"id": uuid("workspace", name), "name": name})).collect();
-    json!({"id": uuid("allocation", &it.name), "name": it.name, "region_key": names::region(it), "workspace_access": access})
+    json!({
+        "id": uuid("allocation", &allocation.name),
+        "name": allocation.name,
+        "region_key": names::region(allocation),
+        "workspace_access": access,
+    })
 }
 
 pub async fn allocations(caller: Caller) -> Json<Value> {
@@ -110,7 +132,7 @@ pub async fn assignments(caller: Caller, Names(id): Names<String>) -> Reply<Valu
     Ok(Json(entries.collect()))
 }
 
-/// CPUs, memory in GB and GPUs.
+/// Returns the CPUs, the memory in GB and the GPUs, under ML Space's names.
 fn figures(amounts: Amounts) -> [(&'static str, f64); 3] {
     [("cpu", amounts.cpus), ("ram", amounts.memory as f64 / 1e9), ("gpu", amounts.gpus)]
 }
@@ -126,23 +148,32 @@ fn owning_queues(layout: &Layout, id: AllocationId) -> Vec<QueueId> {
 pub async fn allocation(State(app): App, caller: Caller, Names(name): Names<String>) -> Reply<Value> {
     let id = names::allocation(&caller, &name)?;
     let described = app.engine.read(move |state| {
-        let (cell, mut entry) = (state.scheduler.cell(), allocation_entry(&caller, id));
-        let status = caller.allocation(cell, id, state.now).ok_or_else(|| names::not_found("allocation", &name, "allocation"))?;
+        let cell = state.scheduler.cell();
+        let mut entry = allocation_entry(&caller, id);
+        let not_found = || names::not_found("allocation", &name, "allocation");
+        let status = caller.allocation(cell, id, state.now).ok_or_else(not_found)?;
         for ((name, all), (_, used)) in figures(status.size).into_iter().zip(figures(status.used)) {
-            entry["resources"][name] = json!({"current": used, "available": (all - used).max(0.0), "all": all, "timestamp": timestamp(state.now)});
+            entry["resources"][name] = json!({
+                "current": used,
+                "available": (all - used).max(0.0),
+                "all": all,
+                "timestamp": timestamp(state.now),
+            });
         }
         let nodes = nodes_of(cell.layout(), &owning_queues(cell.layout(), id));
         let ready = nodes.iter().filter(|&&node| cell.status(node).takes_work()).count();
         entry["resources"]["nodes_status"] = json!({"all": nodes.len(), "available": ready});
-        (entry["status"], entry["nodes"]) = ("active".into(), status.nodes.into());
+        entry["status"] = "active".into();
+        entry["nodes"] = status.nodes.into();
         Ok(entry)
     });
     Ok(Json(described.await?))
 }
 
-/// The instance types that some of these nodes are large enough for, each with how many workers of it could start now.
+/// Returns the instance types that fit on some of these nodes, each with how many of its workers could start now.
 fn types_on(scheduler: &Scheduler, queues: &[QueueId], nodes: &BTreeSet<NodeId>) -> Vec<(String, u64)> {
-    let (cell, layout) = (scheduler.cell(), scheduler.cell().layout());
+    let cell = scheduler.cell();
+    let layout = scheduler.cell().layout();
     let counted = layout.instance_types.keys().filter_map(|name| {
         let shape = Request { instance_type: Some(name.clone()), ..Request::default() }.shape(layout).ok()?;
         let demand = &shape.groups[0].demand;
@@ -161,10 +192,12 @@ fn types_on(scheduler: &Scheduler, queues: &[QueueId], nodes: &BTreeSet<NodeId>)
 pub async fn nodes(State(app): App, caller: Caller, Names(id): Names<String>) -> Reply<Value> {
     let id = names::allocation(&caller, &id)?;
     let described = app.engine.read(move |state| {
-        let (cell, layout) = (state.scheduler.cell(), state.scheduler.cell().layout());
+        let cell = state.scheduler.cell();
+        let layout = state.scheduler.cell().layout();
         let queues = owning_queues(layout, id);
         let nodes = nodes_of(layout, &queues).into_iter().map(|node| {
-            let (status, mut usage) = (NodeStatus::new(cell, node), json!({}));
+            let status = NodeStatus::new(cell, node);
+            let mut usage = json!({});
             for ((name, all), (_, used)) in figures(status.size).into_iter().zip(figures(status.used)) {
                 for (key, figure) in [("total", all), ("allocated", used), ("available", (all - used).max(0.0))] {
                     usage[key][name] = figure.into();
@@ -173,7 +206,7 @@ pub async fn nodes(State(app): App, caller: Caller, Names(id): Names<String>) ->
             let owner = layout[node].slices.iter().map(|slice| slice.queue).find(|queue| queues.contains(queue));
             let queue = owner
                 .filter(|_| layout[id].has_queues())
-                .map(|it| json!({"id": names::queue_uuid(layout, it), "name": layout[it].name}));
+                .map(|queue| json!({"id": names::queue_uuid(layout, queue), "name": layout[queue].name}));
             let types: Value =
                 types_on(&state.scheduler, &queues, &[node].into()).into_iter().map(|(name, _)| name).collect();
             json!({
@@ -216,11 +249,11 @@ pub async fn available_types(
     State(app): App,
     Member(caller, workspace): Member,
     Names(region): Names<String>,
-    asked: Asked,
+    query: Query,
 ) -> Reply<Value> {
     let layout = caller.layout();
     names::check_region(layout, &workspace, Some(&region))?;
-    let [allocation, queue] = ["allocation_name", "queue_name"].map(|key| asked.one(key).map(str::to_owned));
+    let [allocation, queue] = ["allocation_name", "queue_name"].map(|key| query.one(key).map(str::to_owned));
     caller.must_know(allocation.as_deref(), None)?;
     let queue =
         layout.destination(&workspace, &Defaults { allocation, queue }, &layout.workspace_named(&workspace)?.jobs)?;
@@ -232,14 +265,15 @@ pub async fn configs(Member(caller, workspace): Member) -> Json<Value> {
     let layout = caller.layout();
     let images: Vec<&String> = caller.view.notebooks.image.iter().collect();
     let types = layout.instance_types.iter().map(|(name, size)| {
-        let [gpus, cpus] =
-            [size.gpu.unwrap_or(0), size.cpu.unwrap_or(1000)].map(|it| allot_core::units::decimal(it.into(), 3));
+        let [gpus, cpus] = [size.gpu.unwrap_or(0), size.cpu.unwrap_or(1000)]
+            .map(|amount| allot_core::units::decimal(amount.into(), 3));
         let amounts =
             json!({"nvidia.com/gpu": gpus, "cpu": cpus, "memory": allot_core::units::bytes(size.memory.unwrap_or(0))});
         json!({"key": name, "name": name, "images": images, "resource": {"limits": amounts, "requests": amounts}})
     });
-    let (types, regions): (Value, BTreeSet<&str>) =
-        (types.collect(), layout.bindings(&workspace).map(|(_, it)| names::region(it)).collect());
+    let types: Value = types.collect();
+    let regions: BTreeSet<&str> =
+        layout.bindings(&workspace).map(|(_, allocation)| names::region(allocation)).collect();
     let regions = regions
         .into_iter()
         .map(|key| json!({"key": key, "name": key, "description": "", "nfsName": "", "instances_types": types}));

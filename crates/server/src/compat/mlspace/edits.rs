@@ -1,4 +1,4 @@
-//! Routes that administer queues and defaults. Each change is an edit of the layout, and is judged as any other.
+//! Routes that administer queues and defaults. Each change is an edit of the layout, and is checked like any other.
 
 use allot_api::job::check_description;
 use allot_api::value::KindName;
@@ -37,12 +37,12 @@ fn with_queue(allocation: &str, workspaces: Option<Vec<String>>, queue: QueueSpe
 fn describe_queue(state: &mut EngineState, caller: &Caller, queue: QueueId, text: Option<String>) {
     if let Some(text) = text {
         state.audit(&caller.name, format!("{}: changed its description", state.scheduler.cell().layout().title(queue)));
-        state.put(&queue.index().to_string(), Some(Description(text)).filter(|it| !it.0.is_empty()));
+        state.put(&queue.index().to_string(), Some(Description(text)).filter(|description| !description.0.is_empty()));
     }
 }
 
 impl AppState {
-    /// The edit is worked out from the layout that it is made on.
+    /// Applies an edit. The edit is built inside the engine, from the layout that it is applied to.
     async fn change(
         &self,
         caller: Caller,
@@ -77,7 +77,7 @@ pub async fn create(
     let created = app.engine.write(move |state| {
         let layout = state.scheduler.cell().layout().clone();
         let allocation = layout.allocation_named(&layout[allocation].name)?;
-        if layout.queues_of(allocation).any(|(_, it)| it.name == name) {
+        if layout.queues_of(allocation).any(|(_, queue)| queue.name == name) {
             refuse!(
                 Conflict,
                 "allocation `{}` has a queue `{name}` already; choose another name",
@@ -110,7 +110,8 @@ pub async fn describe(
     Names(id): Names<String>,
     Body(label): Body<Label>,
 ) -> Reply<Value> {
-    let (layout, queue) = (caller.layout(), names::queue(&caller, &id)?);
+    let layout = caller.layout();
+    let queue = names::queue(&caller, &id)?;
     caller.must(Right::ManageAllocation(layout.allocation_of(queue)))?;
     check_description(label.description.as_deref())?;
     if label.name.is_some_and(|name| name != layout[queue].name) {
@@ -188,7 +189,8 @@ pub async fn assign(
 ) -> Reply<Value> {
     let queue = names::queue(&caller, &id)?;
     let edit = move |layout: &Layout| {
-        let (allocation, queue) = (layout.allocation_of(queue).name.clone(), Some(layout[queue].name.clone()));
+        let allocation = layout.allocation_of(queue).name.clone();
+        let queue = Some(layout[queue].name.clone());
         Ok(Edit::Access {
             workspace: to.org_structure.workspace(layout)?,
             allocation,
@@ -216,7 +218,8 @@ pub async fn assign_several(
     let edit = move |layout: &Layout| {
         let new: Vec<String> =
             to.workspace_ids.iter().map(|id| names::existing_workspace(layout, id)).collect::<Result<_, _>>()?;
-        let (allocation, row) = (layout.allocation_of(queue), &layout[queue]);
+        let allocation = layout.allocation_of(queue);
+        let row = &layout[queue];
         layout.queue_named(row.allocation, &row.name)?;
         let [bound, granted] =
             [&allocation.workspaces, &row.workspaces].map(|old| Some(old.iter().chain(&new).cloned().collect()));
@@ -229,6 +232,7 @@ pub async fn assign_several(
     app.change(caller, false, edit).await
 }
 
+/// A request to set or clear a workspace's default queue or allocation.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Usual {
@@ -237,24 +241,29 @@ pub struct Usual {
 }
 
 impl Usual {
-    /// Sets what is stated, or with `DELETE` clears it where it is what is set.
-    fn edit(self, layout: &Layout, method: Method, stated: Defaults) -> Result<Edit, Refusal> {
-        let (name, kind) = (self.org_structure.workspace(layout)?, self.default_for.0);
-        let present = layout.workspace_named(&name)?.defaults(kind);
-        let cleared = |stated: Option<String>, present: &Option<String>| {
-            stated.filter(|it| Some(it) == present.as_ref()).map(|_| String::new())
+    /// Returns the edit that sets the given default. With `DELETE`, it clears the default if that has the given value.
+    fn edit(self, layout: &Layout, method: Method, given: Defaults) -> Result<Edit, Refusal> {
+        let name = self.org_structure.workspace(layout)?;
+        let kind = self.default_for.0;
+        let current = layout.workspace_named(&name)?.defaults(kind);
+        let cleared = |given: Option<String>, current: &Option<String>| {
+            given.filter(|name| Some(name) == current.as_ref()).map(|_| String::new())
         };
-        let defaults = match (method, stated) {
-            (Method::POST, stated) => stated,
+        let defaults = match (method, given) {
+            (Method::POST, given) => given,
             (_, Defaults { queue: queue @ Some(_), .. }) => {
-                Defaults { allocation: None, queue: cleared(queue, &present.queue) }
+                Defaults { allocation: None, queue: cleared(queue, &current.queue) }
             }
             (_, Defaults { allocation, .. }) => {
-                Defaults { allocation: cleared(allocation, &present.allocation), queue: None }
+                Defaults { allocation: cleared(allocation, &current.allocation), queue: None }
             }
         };
         let mut workspace = WorkspaceSpec { name, ..WorkspaceSpec::default() };
-        *if kind == Kind::Job { &mut workspace.jobs } else { &mut workspace.notebooks } = defaults;
+        if kind == Kind::Job {
+            workspace.jobs = defaults;
+        } else {
+            workspace.notebooks = defaults;
+        }
         Ok(apply(ClusterSpec { workspaces: vec![workspace], ..ClusterSpec::default() }))
     }
 }
@@ -264,14 +273,15 @@ pub async fn usual_queue(
     caller: Caller,
     method: Method,
     Names(id): Names<String>,
-    Body(usual): Body<Usual>,
+    Body(request): Body<Usual>,
 ) -> Reply<Value> {
-    let (layout, queue) = (caller.layout(), names::queue(&caller, &id)?);
-    let stated = Defaults {
+    let layout = caller.layout();
+    let queue = names::queue(&caller, &id)?;
+    let given = Defaults {
         allocation: Some(layout.allocation_of(queue).name.clone()),
         queue: Some(layout[queue].name.clone()),
     };
-    app.change(caller, false, move |layout| usual.edit(layout, method, stated)).await
+    app.change(caller, false, move |layout| request.edit(layout, method, given)).await
 }
 
 pub async fn usual_allocation(
@@ -279,9 +289,9 @@ pub async fn usual_allocation(
     caller: Caller,
     method: Method,
     Names(id): Names<String>,
-    Body(usual): Body<Usual>,
+    Body(request): Body<Usual>,
 ) -> Reply<Value> {
-    let stated =
+    let given =
         Defaults { allocation: Some(caller.layout()[names::allocation(&caller, &id)?].name.clone()), queue: None };
-    app.change(caller, false, move |layout| usual.edit(layout, method, stated)).await
+    app.change(caller, false, move |layout| request.edit(layout, method, given)).await
 }

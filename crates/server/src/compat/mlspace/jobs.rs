@@ -15,21 +15,22 @@ use serde_json::{Value, json};
 
 use super::launch::Submission;
 use super::names::{self, uuid};
-use super::{Asked, Member};
+use super::{Member, Query};
 use crate::access::{Caller, Right};
 use crate::engine::{Failure, NewJob, Source};
 use crate::http::error::{ApiError, Reply};
 use crate::http::extract::{Body, Id, Names};
 use crate::http::{App, AppState};
 
-/// What the client asks for unless told otherwise.
+/// The most entries in a list. It is also what the client asks for by default.
 pub const LONGEST_LIST: usize = 6000;
 const FILTERS: &str = "region limit offset status allocation_name queue_id start_date end_date job_author";
-/// All of ML Space's, though no job of ours has some of them.
+/// All of ML Space's statuses, including some that allot never reports.
 const STATUSES: &str =
     "Pending Running Completing Completed Succeeded Failed Stopped Deleted Terminated Terminating Restarting";
 
-/// A job that is being stopped still prints, and the client follows a log only while its job is running.
+/// Returns ML Space's name for a state. A stopping job counts as running, because it still prints and the client
+/// follows a log only while its job is running.
 pub fn status_name(state: JobState) -> &'static str {
     match state {
         JobState::Pending | JobState::Starting => "Pending",
@@ -51,7 +52,7 @@ pub fn gpu_count(job: &Job) -> u64 {
 
 impl AppState {
     async fn accept(&self, job: NewJob) -> Reply<Value> {
-        let warnings = job.details.translation.clone().map(|it| it.warnings).unwrap_or_default();
+        let warnings = job.details.translation.clone().map(|translation| translation.warnings).unwrap_or_default();
         // Over TLS the client repeats a request that gets a 5xx, and nothing tells a repeat from another job.
         let id = self.engine.submit(job).await.map_err(|failure| match failure {
             Failure::Store(_) => ApiError::new(
@@ -66,28 +67,30 @@ impl AppState {
         ))
     }
 
-    async fn open_job(&self, caller: &Caller, id: JobId) -> Result<StoredJob, ApiError> {
+    async fn visible_job(&self, caller: &Caller, id: JobId) -> Result<StoredJob, ApiError> {
         let stored = self.jobs.job_for(caller, id).await?;
         caller.must(Right::SeeJob(&stored.job.spec))?;
         Ok(stored)
     }
 
-    async fn open_status(&self, caller: &Caller, id: JobId) -> Result<JobStatus, ApiError> {
-        Ok(self.jobs.status_from(self.open_job(caller, id).await?, id).await?)
+    async fn visible_status(&self, caller: &Caller, id: JobId) -> Result<JobStatus, ApiError> {
+        Ok(self.jobs.status_from(self.visible_job(caller, id).await?, id).await?)
     }
 
-    /// Shows those that the caller may see, newest first, and no runs of notebooks.
+    /// Calls `visit` for each matching job that the caller may see, newest first. Runs of notebooks are left out.
     async fn each_job(
         &self,
         caller: &Caller,
         filter: Filter,
-        mut see: impl FnMut(&StoredJob, &Layout) -> Result<(), Failure>,
+        mut visit: impl FnMut(&StoredJob, &Layout) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let mut filter = Filter { within: caller.scope(true), newest_first: true, ..filter };
         loop {
             let page = self.engine.reader.jobs(&filter, LONGEST_LIST).await?;
             let layout = self.engine.read(|state| Ok(state.scheduler.cell().layout().clone())).await?;
-            page.iter().filter(|it| it.job.spec.kind == Kind::Job).try_for_each(|it| see(it, &layout))?;
+            for stored in page.iter().filter(|stored| stored.job.spec.kind == Kind::Job) {
+                visit(stored, &layout)?;
+            }
             let Some(last) = page.last() else { return Ok(()) };
             filter.after = Some(last.job.id);
         }
@@ -97,11 +100,13 @@ impl AppState {
         &self,
         caller: &Caller,
         queue: &str,
-        see: impl FnMut(&StoredJob, &Layout) -> Result<(), Failure>,
+        visit: impl FnMut(&StoredJob, &Layout) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let (layout, queue) = (caller.layout(), names::queue(caller, queue)?);
-        let (allocation, queue) = (Some(layout.allocation_of(queue).name.clone()), Some(layout[queue].name.clone()));
-        self.each_job(caller, Filter { only_live: true, allocation, queue, ..Filter::default() }, see).await
+        let layout = caller.layout();
+        let queue = names::queue(caller, queue)?;
+        let allocation = Some(layout.allocation_of(queue).name.clone());
+        let queue = Some(layout[queue].name.clone());
+        self.each_job(caller, Filter { only_live: true, allocation, queue, ..Filter::default() }, visit).await
     }
 }
 
@@ -121,7 +126,7 @@ pub async fn restart(State(app): App, caller: Caller, Body(Named { job_name }): 
 }
 
 pub async fn status(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
-    let job = app.open_status(&caller, id).await?;
+    let job = app.visible_status(&caller, id).await?;
     let second = |at: Option<jiff::Timestamp>| at.map_or(0, |at| at.as_second());
     Ok(Json(json!({
         "uid": uuid("job", &job.facts.id),
@@ -142,11 +147,16 @@ pub async fn kill(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
 }
 
 fn item(StoredJob { job, request, .. }: &StoredJob, layout: &Layout) -> Result<Value, Failure> {
-    let (file, spec, allocation) =
-        (request.details().unwrap_or_default(), &job.spec, layout.allocation_of(job.spec.queue));
-    let ran: u64 =
-        job.attempts.iter().map(|it| (it.result.as_ref().map_or_else(now, |end| end.at) - it.started).0).sum();
-    let (ended, started) = (job.ending.as_ref().map(|ending| ending.at), job.attempts.last().map(|last| last.started));
+    let file = request.details().unwrap_or_default();
+    let spec = &job.spec;
+    let allocation = layout.allocation_of(job.spec.queue);
+    let ran: u64 = job
+        .attempts
+        .iter()
+        .map(|attempt| (attempt.result.as_ref().map_or_else(now, |end| end.at) - attempt.started).0)
+        .sum();
+    let ended = job.ending.as_ref().map(|ending| ending.at);
+    let started = job.attempts.last().map(|last| last.started);
     Ok(json!({
         "uid": uuid("job", &job.id.to_string()),
         "job_name": job.id.to_string(),
@@ -170,31 +180,41 @@ fn item(StoredJob { job, request, .. }: &StoredJob, layout: &Layout) -> Result<V
     }))
 }
 
-pub async fn list(State(app): App, Member(caller, workspace): Member, asked: Asked) -> Reply<Value> {
-    asked.0.iter().try_for_each(|(key, _)| Asked::check_among("filter", key, FILTERS))?;
-    asked.all("status").try_for_each(|status| Asked::check_among("status", status, STATUSES))?;
-    caller.must_know(asked.one("allocation_name"), None)?;
-    let moment = |key| Ok::<_, Refusal>(asked.one(key).map(str::parse::<Moment>).transpose()?.map(|moment| moment.0));
-    let (from, to, page) = (moment("start_date")?, moment("end_date")?, asked.page()?);
-    let queue = asked.one("queue_id").map(|id| names::queue(&caller, id)).transpose()?;
-    let (mut count, mut jobs) = (0, Vec::new());
+pub async fn list(State(app): App, Member(caller, workspace): Member, query: Query) -> Reply<Value> {
+    for (key, _) in &query.0 {
+        Query::check_among("filter", key, FILTERS)?;
+    }
+    for status in query.all("status") {
+        Query::check_among("status", status, STATUSES)?;
+    }
+    caller.must_know(query.one("allocation_name"), None)?;
+    let moment = |key| Ok::<_, Refusal>(query.one(key).map(str::parse::<Moment>).transpose()?.map(|moment| moment.0));
+    let from = moment("start_date")?;
+    let to = moment("end_date")?;
+    let page = query.page()?;
+    let queue = query.one("queue_id").map(|id| names::queue(&caller, id)).transpose()?;
+    let mut count = 0;
+    let mut jobs = Vec::new();
     let filter = Filter { workspace: Some(workspace), live_since: from, ..Filter::default() };
-    let see = |stored: &StoredJob, layout: &Layout| {
-        let (spec, allocation) = (&stored.job.spec, layout.allocation_of(stored.job.spec.queue));
-        if asked.admits("status", status_name(stored.job.state()))
-            && asked.admits("job_author", &spec.user)
-            && asked.admits("allocation_name", &allocation.name)
-            && names::is_in(allocation, asked.one("region"))
+    let visit = |stored: &StoredJob, layout: &Layout| {
+        let spec = &stored.job.spec;
+        let allocation = layout.allocation_of(stored.job.spec.queue);
+        if query.matches("status", status_name(stored.job.state()))
+            && query.matches("job_author", &spec.user)
+            && query.matches("allocation_name", &allocation.name)
+            && names::is_in(allocation, query.one("region"))
             && queue.is_none_or(|queue| queue == spec.queue)
             && from.is_none_or(|from| from <= spec.submitted)
             && to.is_none_or(|to| spec.submitted <= to)
         {
-            jobs.extend(page.contains(&count).then(|| item(stored, layout)).transpose()?);
+            if page.contains(&count) {
+                jobs.push(item(stored, layout)?);
+            }
             count += 1;
         }
         Ok(())
     };
-    app.each_job(&caller, filter, see).await?;
+    app.each_job(&caller, filter, visit).await?;
     Ok(Json(json!({"count": count, "jobs": jobs})))
 }
 
@@ -204,7 +224,7 @@ pub async fn in_queue(State(app): App, caller: Caller, Names(queue): Names<Strin
     Ok(Json(json!({"jobs": jobs})))
 }
 
-/// The workers of its last attempt.
+/// Describes the workers of a job's last attempt as pods.
 fn pods_of(job: &Job, layout: &Layout) -> Vec<Value> {
     let Some(attempt) = job.attempts.last() else { return Vec::new() };
     let ended = attempt.result.as_ref().map(|result| result.at);
@@ -233,28 +253,31 @@ fn pods_of(job: &Job, layout: &Layout) -> Vec<Value> {
 }
 
 pub async fn pods(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
-    let job = app.open_job(&caller, id).await?.job;
+    let job = app.visible_job(&caller, id).await?.job;
     Ok(Json(json!({"pods": app.engine.read(move |state| Ok(pods_of(&job, state.scheduler.cell().layout()))).await?})))
 }
 
 pub async fn pods_in_queue(State(app): App, caller: Caller, Names(queue): Names<String>) -> Reply<Value> {
     let mut pods = Vec::new();
-    let see = |StoredJob { job, .. }: &StoredJob, layout: &Layout| {
-        pods.extend(job.attempt().into_iter().flat_map(|_| pods_of(job, layout)));
+    let visit = |StoredJob { job, .. }: &StoredJob, layout: &Layout| {
+        if job.attempt().is_some() {
+            pods.extend(pods_of(job, layout));
+        }
         Ok(())
     };
-    app.live_in_queue(&caller, &queue, see).await?;
+    app.live_in_queue(&caller, &queue, visit).await?;
     Ok(Json(json!({"pods": pods})))
 }
 
 pub async fn nodes(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
-    let workers = app.open_status(&caller, id).await?.attempts.pop().into_iter().flat_map(|last| last.facts.workers);
+    let workers = app.visible_status(&caller, id).await?.attempts.pop().into_iter().flat_map(|last| last.facts.workers);
     Ok(Json(json!({"node_names": workers.map(|worker| worker.node).collect::<std::collections::BTreeSet<_>>()})))
 }
 
 pub async fn params(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
-    let StoredJob { job, request, .. } = app.open_job(&caller, id).await?;
-    let (file, details) = (request.file().unwrap_or_default(), request.details()?);
+    let StoredJob { job, request, .. } = app.visible_job(&caller, id).await?;
+    let file = request.file().unwrap_or_default();
+    let details = request.details()?;
     Ok(Json(match &details.translation {
         Some(translation) => serde_json::from_str(&translation.source)?,
         None => json!({
@@ -274,9 +297,10 @@ pub async fn params(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value>
 
 pub async fn preemptors(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
     let mut preemptors = Vec::new();
-    for by in app.open_status(&caller, id).await?.attempts.into_iter().filter_map(|attempt| attempt.facts.evicted_by) {
+    for by in app.visible_status(&caller, id).await?.attempts.into_iter().filter_map(|attempt| attempt.facts.evicted_by)
+    {
         let job = match app.jobs.status_for(&caller, by.parse()?).await {
-            // It has expired.
+            // The preemptor's record has expired.
             Err(Failure::Refused(_)) => continue,
             status => status?.facts,
         };

@@ -1,4 +1,4 @@
-//! Making a job of ML Space's request for one.
+//! Translating an ML Space job request into a job file.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use allot_executor::STORAGE_IN_CONTAINER;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Member, is_set, names, unheeded};
+use super::{Member, ignored_field_warnings, is_set, names};
 use crate::http::AppState;
 use crate::http::error::ApiError;
 
@@ -23,13 +23,14 @@ export LOCAL_RANK=$RANK LOCAL_WORLD_SIZE=$WORLD_SIZE; exec "$@""#;
 
 const DEFAULT_ELASTIC_RESTARTS: u32 = 5;
 
+/// How a job type's script is started.
 #[derive(Clone, Copy, PartialEq)]
 enum Launcher {
     /// A command line, once for each process.
     Shell,
     /// A Python script that takes `--local_rank`.
     LocalRank,
-    /// One that reads its rank from the environment.
+    /// A Python script that reads its rank from the environment.
     Python,
     Mpi,
     Torchrun,
@@ -49,7 +50,7 @@ const TYPES: [(&str, Launcher); 8] = [
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Health {
-    /// In minutes.
+    /// How many minutes the job may go without printing.
     log_period: Option<f64>,
     action: Option<String>,
     #[serde(flatten)]
@@ -76,13 +77,13 @@ pub struct Submission {
     pytorch_use_env: Option<bool>,
     elastic_max_restarts: Option<Retries>,
     health_params: Option<Health>,
-    /// In minutes.
+    /// The time limit in minutes.
     stop_timer: Option<f64>,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
-/// As Python, in which the scripts are written, would spell it.
+/// Formats a value as Python would, since the scripts are written in Python.
 fn text(key: &str, value: &Value) -> Result<String, Refusal> {
     match value {
         Value::String(text) => Ok(text.clone()),
@@ -100,12 +101,12 @@ fn minutes(key: &str, minutes: Option<f64>) -> Result<Option<Duration>, Refusal>
     let too_much = |_| Refusal::invalid(format!("`{key}` is out of range; give a number of minutes"));
     minutes
         .filter(|&minutes| minutes != 0.0)
-        .map(|it| format!("{:.3}", it * 60.0).parse().map_err(too_much))
+        .map(|minutes| format!("{:.3}", minutes * 60.0).parse().map_err(too_much))
         .transpose()
 }
 
-/// Puts a host's folder in place of ML Space's.
-fn rehome(text: &str, storage: &str) -> String {
+/// Replaces ML Space's storage folder in `text` with `storage`.
+fn replace_storage_path(text: &str, storage: &str) -> String {
     let mut parts = text.split(STORAGE_IN_CONTAINER);
     let first = parts.next().unwrap_or_default().to_owned();
     parts.fold(first, |done, rest| {
@@ -118,15 +119,13 @@ fn rehome(text: &str, storage: &str) -> String {
 impl Submission {
     fn processes(&self, gpus: u64) -> Result<u64, Refusal> {
         match Words::of(&self.processes_per_worker) {
-            [stated] if stated != "default" => {
-                quantity::whole(stated, "a number of processes", 1, limits::GPUS_PER_NODE)
-            }
+            [given] if given != "default" => quantity::whole(given, "a number of processes", 1, limits::GPUS_PER_NODE),
             [] | [_] => Ok((gpus / WHOLE).max(1)),
             _ => refuse!(Invalid, "`processes_per_worker` is a list; give a number, or `default`"),
         }
     }
 
-    /// `storage` stands for ML Space's folder where the job runs.
+    /// Builds the job's command line. `storage` is the path of ML Space's storage folder where the job runs.
     fn command(
         &self,
         launcher: Launcher,
@@ -136,12 +135,12 @@ impl Submission {
     ) -> Result<Vec<String>, Refusal> {
         let flags = texts(&self.flags)?
             .into_iter()
-            .map(|(key, value)| format!("--{}={}", key.trim_start_matches('-'), rehome(&value, storage)));
+            .map(|(key, value)| format!("--{}={}", key.trim_start_matches('-'), replace_storage_path(&value, storage)));
         let words = |words: &[&str]| words.iter().map(|&word| word.to_owned()).collect::<Vec<_>>();
         let script = match launcher {
             _ if self.script.trim().is_empty() => refuse!(Invalid, "the `script` is empty; give what to run"),
             Launcher::Shell => {
-                let line = rehome(self.script.trim(), storage);
+                let line = replace_storage_path(self.script.trim(), storage);
                 if line != self.script.trim() && !shlex::try_quote(storage).is_ok_and(|quoted| quoted == storage) {
                     refuse!(
                         Invalid,
@@ -152,10 +151,15 @@ impl Submission {
             }
             _ => {
                 let unclosed = || Refusal::invalid("the `script` has a quote that is not closed; close it");
-                shlex::split(&self.script).ok_or_else(unclosed)?.iter().map(|word| rehome(word, storage)).collect()
+                shlex::split(&self.script)
+                    .ok_or_else(unclosed)?
+                    .iter()
+                    .map(|word| replace_storage_path(word, storage))
+                    .collect()
             }
         };
-        let (count, is_gang) = (processes.to_string(), self.n_workers.as_ref().is_some_and(|workers| workers.0 > 1));
+        let count = processes.to_string();
+        let is_gang = self.n_workers.as_ref().is_some_and(|workers| workers.0 > 1);
         let (times, flag, program) = match launcher {
             Launcher::Shell => (&*count, "", words(&[])),
             Launcher::LocalRank if self.pytorch_use_env != Some(true) => {
@@ -195,7 +199,7 @@ impl Submission {
                 "run",
                 "--no-capture-output",
                 if name.contains('/') { "--prefix" } else { "--name" },
-                &rehome(name, storage),
+                &replace_storage_path(name, storage),
             ])
         });
         let spawner = words(&["sh", "-c", include_str!("spawn.sh"), "job", times, flag, "--"]);
@@ -204,7 +208,7 @@ impl Submission {
 
     fn silence(&self, warnings: &mut Vec<String>) -> Result<Option<(Duration, OnPreemptName)>, Refusal> {
         let Some(health) = &self.health_params else { return Ok(None) };
-        warnings.extend(unheeded(&health.rest));
+        warnings.extend(ignored_field_warnings(&health.rest));
         let Some((limit, action)) = minutes("log_period", health.log_period)?.zip(health.action.as_ref()) else {
             warnings.push("`health_params` has no effect without both a `log_period` and an `action`".to_owned());
             return Ok(None);
@@ -213,9 +217,13 @@ impl Submission {
         Ok(Some((Duration(limit.0.max(Span::secs(1))), OnPreemptName(then))))
     }
 
-    /// As JSON, without what is unset, and with no variable's value.
+    /// Returns the request as JSON, without unset fields and with the values of variables masked.
     fn source(mut self) -> serde_json::Result<String> {
-        self.env_variables.iter_mut().flatten().for_each(|(_, value)| *value = "***".into());
+        if let Some(variables) = &mut self.env_variables {
+            for value in variables.values_mut() {
+                *value = "***".into();
+            }
+        }
         self.rest.clear();
         let mut fields: Map<String, Value> = serde_json::from_value(serde_json::to_value(&self)?)?;
         fields.retain(|_, value| !value.is_null());
@@ -234,7 +242,8 @@ impl AppState {
         Member(caller, workspace): &Member,
         mut job: Submission,
     ) -> Result<(JobFile, Translation), ApiError> {
-        let (layout, mut warnings) = (caller.layout(), Vec::new());
+        let layout = caller.layout();
+        let mut warnings = Vec::new();
         names::check_region(layout, workspace, job.region.as_deref())?;
         check_entries("the request", job.rest.len(), limits::ENTRIES)?;
         let launcher = keyword("job type", job.r#type.as_deref().unwrap_or("horovod"), &TYPES)?;
@@ -252,7 +261,7 @@ impl AppState {
                 allot_core::units::count(workers as usize, "worker")
             ));
         }
-        warnings.extend(unheeded(&job.rest));
+        warnings.extend(ignored_field_warnings(&job.rest));
         if job.rest.get("internet") == Some(&Value::Bool(false)) {
             warnings
                 .push("`internet: false` has no effect in allot, which does not restrict a job's network".to_owned());
@@ -269,20 +278,23 @@ impl AppState {
         let command = job.command(launcher, job.processes(gpus)?, storage, &mut warnings)?;
         let (max_silence, on_silence) = job.silence(&mut warnings)?.unzip();
         let restarts = (launcher == Launcher::Elastic).then_some(Retries(DEFAULT_ELASTIC_RESTARTS));
-        let stated = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
+        let non_empty = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
         let file = JobFile {
             name: Some(JobFile { command: Some(Words::One(job.script.clone())), ..JobFile::default() }.default_name()),
-            description: stated(&job.job_desc),
+            description: non_empty(&job.job_desc),
             command: Some(Words::Many(command)),
             workspace: Some(workspace.clone()),
-            allocation: stated(&job.allocation_name),
-            queue: stated(&job.queue_name),
+            allocation: non_empty(&job.allocation_name),
+            queue: non_empty(&job.queue_name),
             priority: job.priority_class.clone(),
             workers: job.n_workers.clone(),
             instance_type: Some(job.instance_type.clone()),
             time_limit: minutes("stop_timer", job.stop_timer)?,
             retries: job.max_retry.clone().or(job.elastic_max_restarts.clone()).or(restarts),
-            env: texts(&job.env_variables)?.into_iter().map(|(name, value)| (name, rehome(&value, storage))).collect(),
+            env: texts(&job.env_variables)?
+                .into_iter()
+                .map(|(name, value)| (name, replace_storage_path(&value, storage)))
+                .collect(),
             max_silence,
             on_silence,
             image,
@@ -297,6 +309,6 @@ mod tests {
     #[test]
     fn only_the_folder_itself_is_replaced() {
         let line = "/home/jovyan/a --out=/home/jovyan /home/jovyan2 /mnt/home/jovyan/b ${A:-/home/jovyan}";
-        assert_eq!(super::rehome(line, "/s"), "/s/a --out=/s /home/jovyan2 /mnt/home/jovyan/b ${A:-/s}");
+        assert_eq!(super::replace_storage_path(line, "/s"), "/s/a --out=/s /home/jovyan2 /mnt/home/jovyan/b ${A:-/s}");
     }
 }

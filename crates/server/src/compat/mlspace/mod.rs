@@ -1,4 +1,5 @@
-//! The API of Cloud.ru's ML Space, in terms of our own. It decides nothing: rights and rules are asked as elsewhere.
+//! The API of Cloud.ru's ML Space, translated to allot's own. It decides nothing: the same rights and rules apply as
+//! elsewhere.
 
 mod capacity;
 mod edits;
@@ -29,14 +30,14 @@ use crate::http::error::{ApiError, Reply};
 use crate::http::extract::{Body, Params};
 use crate::http::{App, AppState};
 
-/// What a token with no end is said to last.
+/// The lifetime in seconds that is reported for a token that never expires.
 const A_YEAR: u64 = 365 * 86_400;
 
 pub fn router(shared: Arc<AppState>) -> Router<Arc<AppState>> {
     let no_route = || async {
         ApiError::new(StatusCode::NOT_FOUND, "not_found", "allot does not offer this part of the ML Space API")
     };
-    let usual_rules = get(notebooks::usual_rules).post(notebooks::set_usual_rules);
+    let default_rules = get(notebooks::usual_rules).post(notebooks::set_usual_rules);
     Router::new()
         .route("/jobs", get(jobs::list).post(jobs::submit))
         .route("/jobs/restart", post(jobs::restart))
@@ -80,7 +81,7 @@ pub fn router(shared: Arc<AppState>) -> Router<Arc<AppState>> {
         .route("/notebooks/v2/notebook/{notebook}/pause", post(notebooks::pause))
         .route("/notebooks/v2/notebook/{notebook}/modify", post(notebooks::modify))
         .route("/notebooks/v1/{namespace}/notebook/{notebook}/resume", post(notebooks::resume))
-        .route("/notebooks/v2/autoshutdown-rules/workspace/{workspace}", usual_rules)
+        .route("/notebooks/v2/autoshutdown-rules/workspace/{workspace}", default_rules)
         .route("/notebooks/v1/autoshutdown-rules/workspace/{workspace}", delete(notebooks::clear_usual_rules))
         .method_not_allowed_fallback(no_route)
         .fallback(no_route)
@@ -89,6 +90,7 @@ pub fn router(shared: Arc<AppState>) -> Router<Arc<AppState>> {
         .layer(map_response(reword_errors))
 }
 
+/// Rewrites an error's body in ML Space's format.
 async fn reword_errors(mut response: Response) -> Response {
     let Some(ErrorDetail { message, .. }) = response.extensions_mut().remove() else { return response };
     let status = response.status();
@@ -99,10 +101,10 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     Some(headers.get(name)?.to_str().ok()?.trim()).filter(|value| !value.is_empty())
 }
 
-/// With or without `Bearer`.
+/// Returns the token from `Authorization`, with or without `Bearer`, or else from `x-api-key`.
 fn token(headers: &HeaderMap) -> &str {
-    let stated = header(headers, header::AUTHORIZATION.as_str()).and_then(|value| value.rsplit(' ').next());
-    stated.or(header(headers, "x-api-key")).unwrap_or_default()
+    let given = header(headers, header::AUTHORIZATION.as_str()).and_then(|value| value.rsplit(' ').next());
+    given.or(header(headers, "x-api-key")).unwrap_or_default()
 }
 
 async fn require_caller(State(app): App, request: Request, next: Next) -> Result<Response, ApiError> {
@@ -143,17 +145,17 @@ impl<S: Send + Sync> FromRequestParts<S> for Member {
 }
 
 /// A query whose keys may be repeated.
-struct Asked(Vec<(String, String)>);
+struct Query(Vec<(String, String)>);
 
-impl<S: Send + Sync> FromRequestParts<S> for Asked {
+impl<S: Send + Sync> FromRequestParts<S> for Query {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Asked, ApiError> {
-        Ok(Asked(Params::from_request_parts(parts, state).await?.0))
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Query, ApiError> {
+        Ok(Query(Params::from_request_parts(parts, state).await?.0))
     }
 }
 
-impl Asked {
+impl Query {
     fn all(&self, key: &'static str) -> impl Iterator<Item = &str> + Clone {
         let values = self.0.iter().filter(move |(name, _)| name == key).flat_map(|(_, value)| value.split(','));
         values.filter(|value| !value.is_empty())
@@ -163,12 +165,12 @@ impl Asked {
         self.all(key).next()
     }
 
-    fn needed(&self, key: &'static str) -> Result<&str, Refusal> {
+    fn required(&self, key: &'static str) -> Result<&str, Refusal> {
         self.one(key).ok_or_else(|| Refusal::invalid(format!("the query has no `{key}`; give one")))
     }
 
     /// Whether a value is among those given for a key, if any are.
-    fn admits(&self, key: &'static str, value: &str) -> bool {
+    fn matches(&self, key: &'static str, value: &str) -> bool {
         self.one(key).is_none() || self.all(key).any(|given| given.eq_ignore_ascii_case(value))
     }
 
@@ -186,7 +188,7 @@ impl Asked {
         self.one(key).map(|text| text.parse().map_err(|_| bad(text))).transpose()
     }
 
-    /// The places in a list that `offset` and `limit` ask for.
+    /// Returns the range of list positions that `offset` and `limit` ask for.
     fn page(&self) -> Result<std::ops::Range<usize>, Refusal> {
         let offset = self.number("offset")?.unwrap_or(0);
         Ok(offset..offset.saturating_add(self.number("limit")?.unwrap_or(jobs::LONGEST_LIST).min(jobs::LONGEST_LIST)))
@@ -197,13 +199,13 @@ fn is_set(value: &Value) -> bool {
     ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value)
 }
 
-/// A warning for each field that is set.
-fn unheeded(fields: &serde_json::Map<String, Value>) -> impl Iterator<Item = String> {
+/// Returns a warning for each of these unsupported fields that is set.
+fn ignored_field_warnings(fields: &serde_json::Map<String, Value>) -> impl Iterator<Item = String> {
     fields.iter().filter(|(_, value)| is_set(value)).map(|(key, _)| format!("{} has no effect in allot", quoted(key)))
 }
 
 impl AppState {
-    /// The image to use, and otherwise why not.
+    /// Returns the image to use. If the server cannot run images, it adds a warning and returns `None`.
     fn usable_image(&self, image: Option<String>, warnings: &mut Vec<String>) -> Option<String> {
         let image = image.filter(|image| !image.is_empty())?;
         if !self.executor_status().runs_images {

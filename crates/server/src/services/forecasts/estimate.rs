@@ -14,16 +14,18 @@ pub fn victims(start: Option<&Start>) -> Vec<String> {
     start.iter().flat_map(|start| &start.victims).map(ToString::to_string).collect()
 }
 
+/// Says in words what an estimated start is based on.
 fn basis(start: &Start) -> String {
     let sources = ["how long similar jobs took", "the stated duration", "the time limit"];
     let parts = start.rests_on.iter().zip(sources).filter(|(jobs, _)| **jobs > 0);
-    let parts = Vec::from_iter(parts.map(|(&jobs, source)| format!("{source}, for {} ahead", count(jobs, "job"))));
+    let parts: Vec<_> = parts.map(|(&jobs, source)| format!("{source}, for {} ahead", count(jobs, "job"))).collect();
     match start.rests_on {
         [0, 0, 0] => "no job has to finish first".to_owned(),
         _ => format!("based on {}", parts.join(", and on ")),
     }
 }
 
+/// Returns a job's estimated start, or the reason why it has none.
 pub fn of(forecast: &Forecast, id: JobId, reason: Option<&Reason>, now: Time) -> StartEstimate {
     let Some((start, [earliest, latest])) = forecast.likely.starts.get(&id).zip(forecast.range(id)) else {
         return unknown(match reason.map(|reason| &*reason.code) {
@@ -34,7 +36,7 @@ pub fn of(forecast: &Forecast, id: JobId, reason: Option<&Reason>, now: Time) ->
             _ if forecast.likely.horizon.is_some() => "it lies beyond what a forecast has time to work out",
             Some("dependency") => "a job that it waits for has no end in sight",
             Some("backing_off") => "its next try may fare no better than its last",
-            _ if reason.is_some_and(|it| !it.blockers.is_empty()) => {
+            _ if reason.is_some_and(|reason| !reason.blockers.is_empty()) => {
                 "it waits for jobs that have no time limit, and no history of their like to go by"
             }
             _ => "what holds it up has no end in sight",

@@ -1,4 +1,4 @@
-//! Forecasts, which run on a copy of the cell and are kept to a small part of the machine's time.
+//! Forecasts, which run on a copy of the cell and are limited to a small part of the machine's time.
 
 mod edits;
 mod estimate;
@@ -19,42 +19,46 @@ use tokio::sync::{Mutex, watch};
 
 use crate::engine::{EngineState, Failure, Handle};
 
-/// For the futures of one forecast. Making the copy comes on top.
+/// The time allowed for the simulations of one forecast. Copying the cell comes on top.
 const BUDGET: Duration = Duration::from_millis(800);
-/// Work is followed by a rest that makes it one part in so many of the time.
-const CHARGE: u32 = 25;
-/// The charge that may be run up before any rest is due: for estimates, and for dry runs.
-const CREDIT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
-/// A request waits this long for a rest to end, and otherwise gets the last forecast.
-const SHORT_REST: Duration = Duration::from_millis(100);
-/// A user gets that no more often than this, since a client that asks in a loop costs the engine an explanation each time.
-const PAUSE: Duration = Duration::from_millis(40);
-/// A request waits this long for a forecast that another has asked for.
-const BRIEFLY: Duration = Duration::from_millis(15);
-/// A dry run that has not had its turn by then is told to come back.
-const LONGEST_WAIT: Duration = Duration::from_secs(25);
-/// Jobs that run on change a forecast even while the cell stays the same.
-const FRESH: Duration = Duration::from_secs(1);
+/// Work is followed by a pause, so that it takes only one part in this many of the time.
+const CHARGE_FACTOR: u32 = 25;
+/// The charge that estimates may run up before they have to pause.
+const ESTIMATE_CREDIT: Duration = Duration::from_secs(2);
+/// The charge that dry runs may run up before they have to pause.
+const DRY_RUN_CREDIT: Duration = Duration::from_secs(20);
+/// A request waits this long for a pause to end, and otherwise gets the last forecast.
+const SHORT_DELAY: Duration = Duration::from_millis(100);
+/// A user gets an old forecast no more often than this, since a client that asks in a loop costs the engine an
+/// explanation each time.
+const STALE_REPLY_INTERVAL: Duration = Duration::from_millis(40);
+/// A request waits this long for a forecast that another request has started.
+const IN_FLIGHT_WAIT: Duration = Duration::from_millis(15);
+/// A dry run that has not started within this time is told to try again.
+const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(25);
+/// A forecast is reused for this long at most, since running jobs change it even while the cell stays the same.
+const MAX_FORECAST_AGE: Duration = Duration::from_secs(1);
 
-/// When all that has been charged is paid.
-struct Ration(Instant);
+/// Limits the time spent on forecasts. It holds the moment at which all charges so far are paid off.
+struct Throttle(Instant);
 
-impl Default for Ration {
-    fn default() -> Ration {
-        Ration(Instant::now())
+impl Default for Throttle {
+    fn default() -> Throttle {
+        Throttle(Instant::now())
     }
 }
 
-impl Ration {
-    fn rest(&self, credit: Duration) -> Duration {
+impl Throttle {
+    /// Returns how long to wait before more work may start.
+    fn delay(&self, credit: Duration) -> Duration {
         self.0.saturating_duration_since(Instant::now() + credit)
     }
 
-    /// Once begun, work is charged even if its caller has gone.
+    /// Runs `work` on a copy of the engine's state. Once begun, the work is charged even if its caller has gone.
     async fn spend<T>(&mut self, engine: &Handle, work: impl FnOnce(EngineState) -> T) -> Result<T, Failure> {
         let (copier, copying) = engine.read(|state| Ok(timed(|| state.copier()))).await?;
         let (result, working) = timed(|| tokio::task::block_in_place(|| work(copier())));
-        self.0 = self.0.max(Instant::now()) + (copying + working) * CHARGE;
+        self.0 = self.0.max(Instant::now()) + (copying + working) * CHARGE_FACTOR;
         Ok(result)
     }
 }
@@ -65,127 +69,151 @@ fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
 }
 
 #[derive(Clone)]
-struct Kept {
+struct CachedForecast {
     forecast: Arc<Forecast>,
-    /// It knows nothing of this job and later ones.
+    /// The forecast knows nothing of this job and later ones.
     next_id: JobId,
     version: (u64, u64),
     at: Instant,
 }
 
+/// How long a request waits for an up-to-date forecast.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Freshness {
+    /// Waits for a new forecast if one is due.
     Patient,
-    /// Makes do with the last forecast where the next is slow to come.
+    /// Uses the last forecast if the next is slow to come.
     AtHand,
 }
 
 #[derive(Default)]
 struct Estimates {
-    ration: Arc<Mutex<Ration>>,
-    kept: watch::Sender<Option<Kept>>,
+    throttle: Arc<Mutex<Throttle>>,
+    cached: watch::Sender<Option<CachedForecast>>,
 }
 
+/// The service that estimates start times, and does dry runs of submissions and edits.
 pub struct Forecasts {
     engine: Handle,
     estimates: Arc<Estimates>,
     /// When each user who has just had an old forecast may have it again.
-    next_turns: std::sync::Mutex<BTreeMap<String, Instant>>,
-    submissions: Mutex<Ration>,
-    edits: Mutex<Ration>,
+    next_allowed: std::sync::Mutex<BTreeMap<String, Instant>>,
+    submissions: Mutex<Throttle>,
+    edits: Mutex<Throttle>,
 }
 
 impl Estimates {
-    /// `ration` is its own.
-    async fn renew(&self, ration: &mut Ration, engine: &Handle) -> Result<Kept, Failure> {
+    /// Makes a new forecast and caches it. `throttle` is `self.throttle`, which the caller has locked.
+    async fn renew(&self, throttle: &mut Throttle, engine: &Handle) -> Result<CachedForecast, Failure> {
         let version = *engine.versions.borrow();
-        let rest = ration.rest(CREDIT[0]);
-        if !rest.is_zero() {
-            tokio::time::sleep(rest).await;
+        let delay = throttle.delay(ESTIMATE_CREDIT);
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
         }
-        let made = ration.spend(engine, |state| {
+        let made = throttle.spend(engine, |state| {
             let forecaster = Forecaster::new(&state.scheduler, state.now);
             let forecast = forecaster.forecast(&forecaster.waiting(), Some(BUDGET)).into();
-            Kept { forecast, next_id: state.scheduler.cell().next_id(), version, at: Instant::now() }
+            CachedForecast { forecast, next_id: state.scheduler.cell().next_id(), version, at: Instant::now() }
         });
-        made.await.inspect(|kept| _ = self.kept.send_replace(Some(kept.clone())))
+        made.await.inspect(|cached| _ = self.cached.send_replace(Some(cached.clone())))
     }
 }
 
 impl Forecasts {
     pub fn new(engine: Handle) -> Forecasts {
-        let (estimates, next_turns, submissions, edits) = Default::default();
-        Forecasts { engine, estimates, next_turns, submissions, edits }
+        let (estimates, next_allowed, submissions, edits) = Default::default();
+        Forecasts { engine, estimates, next_allowed, submissions, edits }
     }
 
+    /// Delays a user who asks for an old forecast too often.
     async fn pace(&self, user: &str) {
-        let turn = {
-            let (mut turns, now) = (allot_executor::lock(&self.next_turns), Instant::now());
-            turns.retain(|_, at| *at > now);
-            let turn = turns.get(user).map(|&at| at.min(now + PAUSE));
-            turns.insert(user.to_owned(), turn.unwrap_or(now) + PAUSE);
-            turn
+        let wait_until = {
+            let mut next_allowed = allot_executor::lock(&self.next_allowed);
+            let now = Instant::now();
+            next_allowed.retain(|_, at| *at > now);
+            let wait_until = next_allowed.get(user).map(|&at| at.min(now + STALE_REPLY_INTERVAL));
+            next_allowed.insert(user.to_owned(), wait_until.unwrap_or(now) + STALE_REPLY_INTERVAL);
+            wait_until
         };
-        if let Some(turn) = turn {
-            tokio::time::sleep_until(turn.into()).await;
+        if let Some(wait_until) = wait_until {
+            tokio::time::sleep_until(wait_until.into()).await;
         }
     }
 
-    async fn latest(&self, user: &str) -> Result<Kept, Failure> {
-        let last = self.estimates.kept.borrow().clone();
-        let mut ration = tokio::select! {
-            ration = self.estimates.ration.clone().lock_owned() => ration,
-            Some(last) = async { tokio::time::sleep(BRIEFLY).await; last } => return Ok(last),
+    async fn latest(&self, user: &str) -> Result<CachedForecast, Failure> {
+        let last = self.estimates.cached.borrow().clone();
+        let mut throttle = tokio::select! {
+            throttle = self.estimates.throttle.clone().lock_owned() => throttle,
+            Some(last) = async { tokio::time::sleep(IN_FLIGHT_WAIT).await; last } => return Ok(last),
         };
-        let (rest, version) = (ration.rest(CREDIT[0]), *self.engine.versions.borrow());
-        let kept = self.estimates.kept.borrow().clone();
-        if let Some(kept) = kept.filter(|it| rest > SHORT_REST || it.version == version && it.at.elapsed() < FRESH) {
-            drop(ration);
-            if rest > SHORT_REST {
+        let delay = throttle.delay(ESTIMATE_CREDIT);
+        let version = *self.engine.versions.borrow();
+        let cached = self.estimates.cached.borrow().clone();
+        if let Some(cached) = cached
+            .filter(|cached| delay > SHORT_DELAY || cached.version == version && cached.at.elapsed() < MAX_FORECAST_AGE)
+        {
+            drop(throttle);
+            if delay > SHORT_DELAY {
                 self.pace(user).await;
             }
-            return Ok(kept);
+            return Ok(cached);
         }
-        // On a task of its own, so that it is kept even if its caller has not waited.
-        let (estimates, engine) = (self.estimates.clone(), self.engine.clone());
-        tokio::spawn(async move { estimates.renew(&mut ration, &engine).await }).await.map_err(|_| Failure::Stopping)?
+        // The forecast runs on a task of its own, so that it is cached even if its caller stops waiting.
+        let estimates = self.estimates.clone();
+        let engine = self.engine.clone();
+        tokio::spawn(async move { estimates.renew(&mut throttle, &engine).await })
+            .await
+            .map_err(|_| Failure::Stopping)?
     }
 
-    async fn kept(&self, user: &str, freshness: Freshness) -> Result<Option<Kept>, Failure> {
+    async fn forecast_for(&self, user: &str, freshness: Freshness) -> Result<Option<CachedForecast>, Failure> {
         if freshness == Freshness::Patient {
             return self.latest(user).await.map(Some);
         }
-        let fresh = tokio::time::timeout(SHORT_REST, self.latest(user)).await.ok().transpose()?;
-        Ok(fresh.or_else(|| self.estimates.kept.borrow().clone()))
+        let fresh = tokio::time::timeout(SHORT_DELAY, self.latest(user)).await.ok().transpose()?;
+        Ok(fresh.or_else(|| self.estimates.cached.borrow().clone()))
     }
 
-    /// With the moment at which it was cut short, if it was.
+    /// Returns a queue's forecast usage over time, and the moment at which the forecast was cut short, if it was.
     pub async fn course_of(&self, user: &str, queue: QueueId) -> Result<(Vec<Prospect>, Option<Timestamp>), Failure> {
-        let Some(Kept { forecast, .. }) = self.kept(user, Freshness::AtHand).await? else {
+        let Some(CachedForecast { forecast, .. }) = self.forecast_for(user, Freshness::AtHand).await? else {
             return Ok((Vec::new(), None));
         };
-        let mut course = Vec::from_iter(forecast.likely.course.iter().filter_map(|(at, queues)| {
-            let it = queues.get(queue.index())?;
-            Some(Prospect { at: timestamp(*at), gpus_used: it.gpu as f64 / WHOLE as f64, jobs_waiting: it.waiting })
-        }));
-        course.dedup_by_key(|it| (it.gpus_used, it.jobs_waiting));
+        let mut course: Vec<_> = forecast
+            .likely
+            .course
+            .iter()
+            .filter_map(|(at, queues)| {
+                let usage = queues.get(queue.index())?;
+                Some(Prospect {
+                    at: timestamp(*at),
+                    gpus_used: usage.gpu as f64 / WHOLE as f64,
+                    jobs_waiting: usage.waiting,
+                })
+            })
+            .collect();
+        course.dedup_by_key(|point| (point.gpus_used, point.jobs_waiting));
         Ok((course, forecast.likely.horizon.map(timestamp)))
     }
 
-    /// Adds when those that wait should start.
+    /// Adds an estimated start to the statuses of pending jobs.
     pub async fn add_to(&self, user: &str, statuses: &mut [JobStatus], freshness: Freshness) -> Result<(), Failure> {
         let waits = |status: &JobStatus| status.facts.is(State::Pending) && !status.hidden;
         if !statuses.iter().any(waits) {
             return Ok(());
         }
-        let is_blind = self.engine.executor.unavailable().is_some();
-        let Some(Kept { forecast, next_id, .. }) = (if is_blind { None } else { self.kept(user, freshness).await? })
+        let is_unavailable = self.engine.executor.unavailable().is_some();
+        let Some(CachedForecast { forecast, next_id, .. }) =
+            (if is_unavailable { None } else { self.forecast_for(user, freshness).await? })
         else {
-            let unknown = estimate::unknown(match is_blind {
-                true => "nothing is placed while the cluster cannot be seen",
-                false => "the first forecast is being made",
+            let unknown = estimate::unknown(if is_unavailable {
+                "nothing is placed while the cluster cannot be seen"
+            } else {
+                "the first forecast is being made"
             });
-            statuses.iter_mut().filter(|status| waits(status)).for_each(|status| status.start = unknown.clone());
+            for status in statuses.iter_mut().filter(|status| waits(status)) {
+                status.start = unknown.clone();
+            }
             return Ok(());
         };
         let now = allot_executor::now();
@@ -209,18 +237,18 @@ impl Forecasts {
         Ok(())
     }
 
-    /// Dry runs take turns.
-    async fn try_out<T>(
+    /// Runs a dry run on a copy of the state. Dry runs that share a throttle run one at a time.
+    async fn run_on_copy<T>(
         &self,
-        ration: &Mutex<Ration>,
+        throttle: &Mutex<Throttle>,
         work: impl FnOnce(EngineState) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let rested = async {
-            let ration = ration.lock().await;
-            tokio::time::sleep(ration.rest(CREDIT[1])).await;
-            ration
+        let ready = async {
+            let throttle = throttle.lock().await;
+            tokio::time::sleep(throttle.delay(DRY_RUN_CREDIT)).await;
+            throttle
         };
-        let mut ration = tokio::time::timeout(LONGEST_WAIT, rested).await.map_err(|_| Failure::Overloaded)?;
-        ration.spend(&self.engine, work).await?
+        let mut throttle = tokio::time::timeout(DRY_RUN_TIMEOUT, ready).await.map_err(|_| Failure::Overloaded)?;
+        throttle.spend(&self.engine, work).await?
     }
 }

@@ -12,11 +12,11 @@ use allot_sim::forecast::Forecaster;
 use super::{BUDGET, Forecasts, estimate};
 use crate::engine::{EngineState, Failure, NewJob};
 
-const MOST_QUEUES: usize = 8;
+const MAX_QUEUES: usize = 8;
 /// A time limit that is suggested still backfills if the job is submitted this much later.
 const TIME_TO_ACT: Span = Span::secs(60);
 
-/// A copy with the job submitted and planned for, and the job or its first member.
+/// Submits the job to a copy of the state. Returns the copy, and the job or its first member.
 fn submitted(
     state: &EngineState,
     new: NewJob,
@@ -24,40 +24,44 @@ fn submitted(
 ) -> Result<(EngineState, Job), Failure> {
     let mut trial = state.trial();
     let id = trial.admit(new, ended)?;
-    let (cell, finished) = (trial.scheduler.cell(), &trial.scheduler.cell().outbox().finished);
+    let cell = trial.scheduler.cell();
+    let finished = &trial.scheduler.cell().outbox().finished;
     let first =
         cell.members(id).next().into_iter().chain(finished.iter().map(|job| &**job).filter(|job| job.id.root() == id));
     let job = first.min_by_key(|job| job.id).cloned().ok_or_else(|| Refusal::no_such_job(id))?;
     Ok((trial, job))
 }
 
-/// Those with which it would pass each reservation in its queue, longest first.
+/// Returns the time limits with which the job could backfill ahead of each reservation in its queue, longest first.
 fn backfilling_limits(state: &EngineState, job: &Job) -> Vec<Span> {
-    let (cell, mut shadow_times) = (state.scheduler.cell(), ShadowTimes::default());
+    let cell = state.scheduler.cell();
+    let mut shadow_times = ShadowTimes::default();
     let limits = cell.reservers(job.spec.queue).filter_map(|owner| {
         let ShadowTime::At(start) = shadow_times.of(cell, owner, state.now) else { return None };
         let slack = start - state.now;
-        let (left, step) =
-            (slack.0 - TIME_TO_ACT.0.min(slack.0 / 4), if slack > Span::secs(600) { 60_000 } else { 1000 });
+        let left = slack.0 - TIME_TO_ACT.0.min(slack.0 / 4);
+        let step = if slack > Span::secs(600) { 60_000 } else { 1000 };
         Some(Span(left - left % step)).filter(|&limit| Span::ZERO < limit && limit < job.limit())
     });
-    let mut limits = Vec::from_iter(limits);
+    let mut limits: Vec<_> = limits.collect();
     limits.sort_unstable_by(|a, b| b.cmp(a));
     limits.dedup();
     limits
 }
 
-/// Each with the flags that differ. The rules refuse some of them later.
+/// Returns variants of the request that might start sooner, each with the flags that differ. Admission refuses some of
+/// them later.
 fn variants(state: &EngineState, request: &Request, job: &Job) -> Vec<(String, Request)> {
-    let (layout, home) = (state.scheduler.cell().layout(), job.spec.queue);
-    let mut others =
-        Vec::from_iter(layout.queues().filter(|&(id, _)| id != home && layout.may_use(&job.spec.workspace, id)));
+    let layout = state.scheduler.cell().layout();
+    let home = job.spec.queue;
+    let mut others: Vec<_> =
+        layout.queues().filter(|&(id, _)| id != home && layout.may_use(&job.spec.workspace, id)).collect();
     others.sort_by_key(|(_, queue)| (queue.allocation != layout[home].allocation, queue.kind != QueueKind::Shared));
-    let elsewhere = others.into_iter().take(MOST_QUEUES).map(|(id, row)| {
+    let elsewhere = others.into_iter().take(MAX_QUEUES).map(|(id, row)| {
         let allocation = layout.allocation_of(id);
         let queue = allocation.has_queues().then(|| row.name.clone());
         let moved = (row.allocation != layout[home].allocation).then(|| format!("--allocation {}", allocation.name));
-        let mut flags = Vec::from_iter(moved.into_iter().chain(queue.iter().map(|name| format!("--queue {name}"))));
+        let mut flags: Vec<_> = moved.into_iter().chain(queue.iter().map(|name| format!("--queue {name}"))).collect();
         let priority = request.priority.filter(|&named| layout.priority_in(id, request.kind, Some(named)).is_ok());
         flags.extend((priority != request.priority).then(|| "without --priority".to_owned()));
         let destination = Defaults { allocation: Some(allocation.name.clone()), queue };
@@ -72,6 +76,7 @@ fn variants(state: &EngineState, request: &Request, job: &Job) -> Vec<(String, R
     shorter.chain(borrowing).chain(elsewhere).collect()
 }
 
+/// Returns the variants that are forecast to start before `to_beat`, soonest first.
 fn alternatives(
     state: &EngineState,
     new: &NewJob,
@@ -87,11 +92,12 @@ fn alternatives(
         let start = future.starts.get(&job.id).filter(|start| start.at + Span::secs(1) <= to_beat)?;
         let JobFacts { allocation, queue, priority, time_limit, .. } =
             JobFacts::new(&job, trial.scheduler.cell().layout(), None);
-        let (estimated_start, victims) = (timestamp(start.at), estimate::victims(Some(start)));
+        let estimated_start = timestamp(start.at);
+        let victims = estimate::victims(Some(start));
         Some(Alternative { change, allocation, queue, priority, time_limit, estimated_start, victims })
     });
-    let mut sooner = Vec::from_iter(sooner);
-    sooner.sort_by_key(|it| it.estimated_start);
+    let mut sooner: Vec<_> = sooner.collect();
+    sooner.sort_by_key(|alternative| alternative.estimated_start);
     sooner
 }
 
@@ -100,22 +106,27 @@ fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<Sta
     state.scheduler.plan(now);
     let (mut trial, job) = submitted(&state, new.clone(), &ended)?;
     let forecaster = Forecaster::new(&trial.scheduler, now);
-    let awaited = Vec::from_iter(forecaster.waiting().into_iter().filter(|&id| id == job.id));
+    let awaited: Vec<_> = forecaster.waiting().into_iter().filter(|&id| id == job.id).collect();
     let forecast = forecaster.forecast(&awaited, Some(BUDGET * 4 / 5));
-    let (start, predicted_run_time) =
-        (forecast.likely.starts.get(&job.id), RunTime::new(trial.scheduler.cell(), &job, now));
+    let start = forecast.likely.starts.get(&job.id);
+    let predicted_run_time = RunTime::new(trial.scheduler.cell(), &job, now);
 
     trial.scheduler.plan(now);
     let waiting = trial.scheduler.explain(job.id, now);
-    let (cell, layout) = (trial.scheduler.cell(), trial.scheduler.cell().layout());
-    let finished = cell.outbox().finished.iter().map(|it| &**it).find(|it| it.id == job.id);
+    let cell = trial.scheduler.cell();
+    let layout = trial.scheduler.cell().layout();
+    let finished = cell.outbox().finished.iter().map(|ended_job| &**ended_job).find(|ended_job| ended_job.id == job.id);
     let planned = cell.job(job.id).or(finished).unwrap_or(&job);
     let JobFacts { workspace, allocation, queue, priority, reason, .. } = JobFacts::new(planned, layout, waiting);
     let to_beat = start.map_or(Time::NEVER, |start| start.at);
     Ok(DryRun {
         starts_now: planned.attempt().is_some(),
         borrowed: start.is_some_and(|start| start.is_borrowed),
-        workers: start.iter().flat_map(|start| &start.placement).map(|spot| WorkerStatus::at(spot, layout)).collect(),
+        workers: start
+            .iter()
+            .flat_map(|start| &start.placement)
+            .map(|placement| WorkerStatus::at(placement, layout))
+            .collect(),
         victims: estimate::victims(start),
         start: estimate::of(&forecast, job.id, reason.as_ref(), now),
         alternatives: if to_beat > now && !awaited.is_empty() {
@@ -137,6 +148,6 @@ fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<Sta
 impl Forecasts {
     pub async fn try_submission(&self, new: NewJob) -> Result<DryRun, Failure> {
         let ended = new.ended_dependencies(&self.engine.reader).await?;
-        self.try_out(&self.submissions, |state| dry_run(state, new, ended)).await
+        self.run_on_copy(&self.submissions, |state| dry_run(state, new, ended)).await
     }
 }

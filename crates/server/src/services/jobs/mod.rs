@@ -10,6 +10,7 @@ use allot_store::{Filter, StoredJob};
 use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle};
 
+/// The service that reads and controls existing jobs.
 #[derive(Clone)]
 pub struct Jobs {
     engine: Handle,
@@ -26,7 +27,7 @@ impl Jobs {
         Ok(found.pop().ok_or_else(|| Refusal::no_such_job(id))?)
     }
 
-    /// To a caller who may not even see its outline, a job does not exist.
+    /// Returns a job for a caller. A job whose outline the caller may not see is reported as not found.
     pub async fn job_for(&self, caller: &Caller, id: JobId) -> Result<StoredJob, Failure> {
         let stored = self.job(id).await?;
         if caller.knows_of(&stored.job) { Ok(stored) } else { Err(Refusal::no_such_job(id).into()) }
@@ -37,12 +38,12 @@ impl Jobs {
         self.cancel_all(caller, vec![id]).await
     }
 
-    /// The caller's right to these jobs must have been checked.
+    /// Cancels several jobs. The caller's right to control them must have been checked already.
     pub async fn cancel_all(&self, caller: &Caller, mut ids: Vec<JobId>) -> Result<(), Failure> {
         let user = caller.name.clone();
         let cancelled = self.engine.write(move |state| {
             ids.retain(|&id| state.scheduler.cell().members(id).next().is_some());
-            // The newest goes first, so that none is released by the end of one that it waits for.
+            // Cancel the newest first, so that no job is released by the end of one that it waits for.
             for &id in ids.iter().rev() {
                 state.scheduler.cancel(state.now, id, &format!("{user} cancelled it"));
             }

@@ -1,4 +1,4 @@
-//! Making a copy of a job that is the same job, and that keeps its place after others.
+//! Resubmitting a job: the copy has the same request, and waits for the current runs of the same dependencies.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,23 +18,25 @@ type Variables = BTreeMap<String, String>;
 const UNSUCCESSFUL: [State; 5] = [State::Failed, State::Cancelled, State::Preempted, State::TimedOut, State::Expired];
 const LIVE: [State; 4] = [State::Pending, State::Starting, State::Running, State::Stopping];
 
+/// A copy of a job that is ready to submit.
 pub struct Copy {
     pub job: NewJob,
-    /// How it differs from the original.
+    /// How the copy differs from the original.
     pub warnings: Vec<String>,
 }
 
 impl Jobs {
-    /// The inherited environment for another run of a job: the caller's own, or else the job's, which is erased when
-    /// that ends. With neither, the copy would run under another Python.
+    /// Returns the inherited environment for another run of a job: the caller's own, or else the job's, which is erased
+    /// when the job ends. If the job needs one and there is neither, it fails, since the copy could run under another
+    /// Python.
     pub async fn environment_for_copy(
         &self,
         of: JobId,
-        callers: Option<Variables>,
+        caller_env: Option<Variables>,
         remedy: &str,
     ) -> Result<Option<Variables>, Failure> {
-        if callers.is_some() {
-            return Ok(callers);
+        if caller_env.is_some() {
+            return Ok(caller_env);
         }
         let (request, environment) = self.engine.reader.submission(of.root()).await?;
         if environment.inherited.is_none() && request.details()?.inherits_env {
@@ -51,9 +53,10 @@ impl Jobs {
         Ok(self.engine.reader.ids(&Filter { id: Some(id), states: states.into(), ..Filter::default() }).await?)
     }
 
-    /// What a copy of `old` waits for in place of `parent`: for each of its members, the newest run that has not failed.
+    /// Returns the jobs that a copy of `old` waits for in place of `parent`: for each member of `parent`, the newest
+    /// run that has not failed.
     async fn successors(&self, old: &Job, parent: JobId, must_succeed: bool) -> Result<Vec<JobId>, Failure> {
-        let mut unmatched = BTreeSet::from_iter(self.members(parent, &[]).await?.into_iter().map(JobId::array_index));
+        let mut unmatched: BTreeSet<_> = self.members(parent, &[]).await?.into_iter().map(JobId::array_index).collect();
         if unmatched.is_empty() && must_succeed && old.attempts.is_empty() {
             let id = old.id;
             refuse!(Conflict, "job {id} waited for job {parent}, whose record has expired; submit it afresh");
@@ -65,13 +68,15 @@ impl Jobs {
         let mut successors = Vec::new();
         for run in copies.chain([parent.root()]) {
             let mut take = |members: Vec<JobId>| {
-                Vec::from_iter(members.into_iter().filter(|member| unmatched.remove(&member.array_index())))
+                members.into_iter().filter(|member| unmatched.remove(&member.array_index())).collect::<Vec<_>>()
             };
             let live = take(self.members(run, &LIVE).await?);
             let succeeded = take(self.members(run, &[State::Succeeded]).await?);
-            match (live.len() + succeeded.len()) as u64 == self.engine.reader.states(run).await?.values().sum::<u64>() {
-                true => successors.push(run),
-                false => successors.extend(live),
+            let matched = (live.len() + succeeded.len()) as u64;
+            if matched == self.engine.reader.states(run).await?.values().sum::<u64>() {
+                successors.push(run);
+            } else {
+                successors.extend(live);
             }
         }
         if must_succeed && !unmatched.is_empty() {
@@ -84,7 +89,13 @@ impl Jobs {
         Ok(successors)
     }
 
-    async fn follow(&self, old: &Job, parents: &Option<Words>, must_succeed: bool) -> Result<Option<Words>, Failure> {
+    /// Replaces each dependency in `parents` with its successors.
+    async fn remap_dependencies(
+        &self,
+        old: &Job,
+        parents: &Option<Words>,
+        must_succeed: bool,
+    ) -> Result<Option<Words>, Failure> {
         let mut successors = Vec::new();
         for parent in Words::of(parents) {
             let found = self.successors(old, parent.parse()?, must_succeed).await?;
@@ -93,6 +104,7 @@ impl Jobs {
         Ok((!successors.is_empty()).then_some(Words::Many(successors)))
     }
 
+    /// Prepares a copy of a job without submitting it.
     pub async fn copy(&self, caller: &Caller, id: JobId, options: Resubmission) -> Result<Copy, Failure> {
         let old = self.job_for(caller, id).await?.job;
         caller.must(Right::SeeJob(&old.spec))?;
@@ -118,12 +130,12 @@ impl Jobs {
             workspace: Some(old.spec.workspace.clone()),
             env: environment.stated,
             inherited_env: match caller.master() {
-                // A child gets its application master's.
+                // A child job inherits the environment of its application master.
                 Some(_) => options.inherited_env,
                 None => self.environment_for_copy(id, options.inherited_env, &format!("allot resubmit {id}")).await?,
             },
-            after: self.follow(&old, &file.after, true).await?,
-            after_any: self.follow(&old, &file.after_any, false).await?,
+            after: self.remap_dependencies(&old, &file.after, true).await?,
+            after_any: self.remap_dependencies(&old, &file.after_any, false).await?,
             hold: false,
             ..file
         };
@@ -139,7 +151,8 @@ impl Jobs {
         }
         let source = Source::Copy { of: old.spec.copy_of.unwrap_or(id.root()), translation: details.translation };
         let job = self.engine.prepare(caller, file, source).await?;
-        let (used, found) = (&details.required_paths, &job.details.required_paths);
+        let used = &details.required_paths;
+        let found = &job.details.required_paths;
         let moved = used.iter().find(|path| !found.contains(path)).zip(found.iter().find(|path| !used.contains(path)));
         let warning = moved.map(|(was, is)| format!("job {id} ran {was}, and in this environment its copy runs {is}"));
         Ok(Copy { job, warnings: warning.into_iter().collect() })

@@ -12,8 +12,8 @@ use super::Jobs;
 use crate::access::{Caller, Right};
 use crate::engine::Failure;
 
-/// Which of an array's members speaks for it: one that is active, else one that went wrong.
-const MOST_TELLING: [State; 10] = [
+/// The order in which states represent an array: an active member comes first, then one that went wrong.
+const STATE_PRECEDENCE: [State; 10] = [
     State::Running,
     State::Starting,
     State::Stopping,
@@ -26,9 +26,9 @@ const MOST_TELLING: [State; 10] = [
     State::Succeeded,
 ];
 
-/// Returns whether anything was dropped.
-fn cut_short(argv: &mut Vec<String>, most_bytes: usize) -> bool {
-    let mut left = most_bytes;
+/// Truncates a command to `max_bytes`, and returns whether anything was dropped.
+fn truncate_command(argv: &mut Vec<String>, max_bytes: usize) -> bool {
+    let mut left = max_bytes;
     for (index, word) in argv.iter_mut().enumerate() {
         if word.len() > left {
             word.truncate(word.floor_char_boundary(left));
@@ -41,14 +41,15 @@ fn cut_short(argv: &mut Vec<String>, most_bytes: usize) -> bool {
 }
 
 impl Jobs {
+    /// Returns a job's status, or only its outline if the caller may not see the whole job.
     pub async fn status_for(&self, caller: &Caller, id: JobId) -> Result<JobStatus, Failure> {
         let first = self.job_for(caller, id).await?;
-        let is_open = caller.may(Right::SeeJob(&first.job.spec));
+        let may_see = caller.may(Right::SeeJob(&first.job.spec));
         let status = self.status_from(first, id).await?;
-        Ok(if is_open { status } else { status.outline() })
+        Ok(if may_see { status } else { status.outline() })
     }
 
-    /// For a list, in which long commands are cut short.
+    /// Returns statuses for a list, in which long commands are truncated.
     pub async fn describe(&self, stored: Vec<StoredJob>) -> Result<Vec<JobStatus>, Failure> {
         self.describe_within(stored, limits::LISTED_COMMAND_BYTES).await
     }
@@ -80,20 +81,24 @@ impl Jobs {
                 Ok((state.scheduler.cell().layout().clone(), fresh))
             })
             .await?;
-        let (mut statuses, mut read) = (Vec::new(), (None, JobDetails::default(), false));
+        let mut statuses = Vec::new();
+        // The members of an array share their details, so these are parsed once for each root.
+        let mut parsed_root = None;
+        let mut details = JobDetails::default();
+        let mut command_truncated = false;
         for (row, fresh) in stored.into_iter().zip(fresh) {
             let (job, reason, run_time) = match fresh {
                 Some(fresh) => fresh,
-                // It has ended since it was read.
+                // The job has ended since its row was read.
                 None if row.job.ending.is_none() => (self.job(row.job.id).await?.job, None, Err(None)),
                 None => (row.job, None, Err(None)),
             };
-            if read.0 != Some(job.id.root()) {
-                let mut details = row.request.details().unwrap_or_default();
-                let is_cut = cut_short(&mut details.argv, command_bytes);
-                read = (Some(job.id.root()), details, is_cut);
+            if parsed_root != Some(job.id.root()) {
+                details = row.request.details().unwrap_or_default();
+                command_truncated = truncate_command(&mut details.argv, command_bytes);
+                parsed_root = Some(job.id.root());
             }
-            let status = JobStatus { command_truncated: read.2, ..JobStatus::new(&job, &read.1, &layout, reason) };
+            let status = JobStatus { command_truncated, ..JobStatus::new(&job, &details, &layout, reason) };
             statuses.push(match run_time {
                 Ok(run_time) => JobStatus { predicted_run_time: Some(run_time), ..status },
                 Err(run_time_unknown) => JobStatus { run_time_unknown, ..status },
@@ -106,14 +111,15 @@ impl Jobs {
         self.status_from(self.job(id).await?, id).await
     }
 
+    /// Returns the status of `id`, given its stored job or first member. An array's status summarises its members.
     pub async fn status_from(&self, first: StoredJob, id: JobId) -> Result<JobStatus, Failure> {
         if first.job.id == id {
             return self.describe_one(first).await;
         }
-        // Members move on between the two reads, but only towards their ends, so this settles.
+        // Members may change state between the two reads, but only towards their ends, so the loop terminates.
         loop {
             let states = self.engine.reader.states(id).await?;
-            let state = MOST_TELLING
+            let state = STATE_PRECEDENCE
                 .into_iter()
                 .find(|state| states.contains_key(state))
                 .ok_or_else(|| Refusal::no_such_job(id))?;
@@ -130,12 +136,14 @@ impl Jobs {
             if status.facts.has_ended() != state.has_ended() {
                 status.facts.reason = None;
             }
-            (status.facts.id, status.facts.state, status.facts.array_index) =
-                (id.to_string(), state.name().to_owned(), None);
+            status.facts.id = id.to_string();
+            status.facts.state = state.name().to_owned();
+            status.facts.array_index = None;
             status.facts.exit_code = status.facts.exit_code.filter(|_| state.has_ended());
-            status.ended_at = match state.has_ended() {
-                true => self.engine.reader.last_ending(id).await?.map(allot_api::status::timestamp),
-                false => None,
+            status.ended_at = if state.has_ended() {
+                self.engine.reader.last_ending(id).await?.map(allot_api::status::timestamp)
+            } else {
+                None
             };
             status.attempts.clear();
             let size = states.values().sum();

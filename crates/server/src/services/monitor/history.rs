@@ -1,4 +1,5 @@
-//! How the figures have moved. Each snapshot holds until the next, and is averaged into steps of three lengths.
+//! The history of each allocation's and queue's figures. Each snapshot holds until the next, and is averaged into steps
+//! of three lengths.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -12,10 +13,11 @@ use allot_store::Means;
 use super::ClusterSnapshot;
 use crate::engine::Failure;
 
-/// A longer silence means that the server was stopped or the machine asleep, and what happened in it is not known.
-const LONGEST_HOLD: Span = Span::secs(360);
+/// A longer gap between snapshots means that the server was stopped or the machine asleep, so the gap is left empty.
+const MAX_GAP: Span = Span::secs(360);
 const MEASURED: [&str; 2] = ["cpus_measured", "memory_measured_bytes"];
 
+/// A resolution of the history: how long each step is, and how long steps are kept.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tier {
     step: Span,
@@ -45,6 +47,7 @@ impl Tier {
     }
 }
 
+/// What a series describes.
 #[derive(Clone, Copy)]
 pub enum Subject {
     Allocation(AllocationId),
@@ -63,14 +66,14 @@ impl Subject {
 type Stored = BTreeMap<String, f64>;
 
 fn parse(means: &Means) -> serde_json::Result<Figures> {
-    serde_json::from_str::<Stored>(&means.figures).map(|it| Figures::by_name(|name| it.get(name).copied()))
+    serde_json::from_str::<Stored>(&means.figures).map(|stored| Figures::by_name(|name| stored.get(name).copied()))
 }
 
-/// One subject in one step.
+/// The running means of one subject during one step.
 #[derive(Default)]
 struct Bucket {
     covered: Span,
-    /// By figure: its mean, and for how long it was known.
+    /// Each figure's mean, and for how long the figure was known.
     means: BTreeMap<&'static str, (f64, Span)>,
 }
 
@@ -85,10 +88,10 @@ impl Bucket {
     }
 
     fn stored(&self, subject: &str, start: Time) -> Means {
-        // All that is known of such a step is the nothing that was used while no job ran.
-        let was_any = |name| self.means.get(name).is_some_and(|it| it.0 > 0.0);
-        let is_blind = was_any("workers") && !was_any("workers_measured");
-        let known = self.means.iter().filter(|(name, _)| !(is_blind && MEASURED.contains(name)));
+        // If jobs ran and none was measured, the only readings are the zeros from idle time, which would mislead.
+        let was_any = |name| self.means.get(name).is_some_and(|(mean, _)| *mean > 0.0);
+        let is_unmeasured = was_any("workers") && !was_any("workers_measured");
+        let known = self.means.iter().filter(|(name, _)| !(is_unmeasured && MEASURED.contains(name)));
         let rounded = known.map(|(&name, (mean, _))| (name.to_owned(), (mean * 1e3).round() / 1e3));
         let figures = serde_json::to_string(&Stored::from_iter(rounded)).expect("numbers always serialise");
         Means { subject: subject.to_owned(), start, covered: self.covered, figures }
@@ -107,7 +110,7 @@ impl History {
         History { store, last: None, open: BTreeMap::new() }
     }
 
-    /// Takes up the steps that an earlier server began.
+    /// Loads the steps that an earlier server began.
     async fn resume(&mut self, now: Time) -> Result<(), Failure> {
         for (_, tier) in TIERS {
             let open = self.open.entry(tier).insert_entry(BTreeMap::new()).into_mut();
@@ -119,10 +122,12 @@ impl History {
         Ok(())
     }
 
-    pub async fn note(&mut self, snapshot: &ClusterSnapshot) -> Result<(), Failure> {
-        let (now, layout) = (snapshot.at, &snapshot.layout);
+    /// Credits the previous snapshot with the time since it was taken, and stores the steps that are due.
+    pub async fn record(&mut self, snapshot: &ClusterSnapshot) -> Result<(), Failure> {
+        let now = snapshot.at;
+        let layout = &snapshot.layout;
         match &self.last {
-            Some((then, _)) if now < *then && *then - now <= LONGEST_HOLD => return Ok(()),
+            Some((then, _)) if now < *then && *then - now <= MAX_GAP => return Ok(()),
             Some(_) => {}
             None => self.resume(now).await?,
         }
@@ -130,17 +135,21 @@ impl History {
             layout.allocations().map(|(id, _)| (Subject::Allocation(id), snapshot.allocations[id.index()]));
         let queues = layout.queues().map(|(id, _)| (Subject::Queue(id), snapshot.queues[id.index()]));
         let present = allocations.chain(queues).map(|(subject, figures)| (subject.key(), figures)).collect();
-        let Some((then, held)) = self.last.replace((now, present)).filter(|it| it.0 < now) else { return Ok(()) };
-        for (tier, open) in self.open.iter_mut().filter(|_| now - then <= LONGEST_HOLD) {
+        let Some((then, previous)) = self.last.replace((now, present)).filter(|(then, _)| *then < now) else {
+            return Ok(());
+        };
+        for (tier, open) in self.open.iter_mut().filter(|_| now - then <= MAX_GAP) {
             for start in (tier.start_of(then).0..now.0).step_by(tier.step.0 as usize).map(Time) {
                 let time = now.min(start + tier.step) - then.max(start);
-                held.iter().for_each(|(subject, it)| open.entry((start, subject.clone())).or_default().add(it, time));
+                for (subject, figures) in &previous {
+                    open.entry((start, subject.clone())).or_default().add(figures, time);
+                }
             }
         }
         // A long step is stored as it ends and at each end of the next shorter one, which bounds what a crash loses.
         let shorter = [TIERS[0].1, TIERS[0].1, TIERS[1].1];
-        for ((tier, open), pace) in self.open.iter_mut().zip(shorter) {
-            if pace.start_of(then) != pace.start_of(now) {
+        for ((tier, open), flush_tier) in self.open.iter_mut().zip(shorter) {
+            if flush_tier.start_of(then) != flush_tier.start_of(now) {
                 open.retain(|(start, _), _| *start >= tier.oldest(now));
                 let all = open.iter().map(|((start, subject), bucket)| bucket.stored(subject, *start)).collect();
                 self.store.store(tier.step, all, tier.oldest(now.min(allot_executor::cautious_now()))).await?;
@@ -151,12 +160,13 @@ impl History {
     }
 
     pub async fn series(&self, subject: Subject, tier: Tier) -> Result<Series, Failure> {
-        let (key, to) = (subject.key(), allot_executor::now());
+        let key = subject.key();
+        let to = allot_executor::now();
         let stored = self.store.since(tier.step, tier.oldest(to), Some(&key)).await?;
         let open = self.open.get(&tier).into_iter().flatten().filter(|((_, subject), _)| *subject == key);
         let all = stored.into_iter().chain(open.map(|((start, _), bucket)| bucket.stored(&key, *start)));
-        let point = |it: Means| Ok(Point { start: timestamp(it.start), figures: parse(&it)? });
-        let points = BTreeMap::from_iter(all.map(|it| (it.start, it))).into_values().map(point);
+        let point = |means: Means| Ok(Point { start: timestamp(means.start), figures: parse(&means)? });
+        let points = BTreeMap::from_iter(all.map(|means| (means.start, means))).into_values().map(point);
         Ok(Series {
             from: timestamp(Time(to.0.saturating_sub(tier.length.0))),
             to: timestamp(to),

@@ -16,26 +16,27 @@ const LEVELS: [Level; 4] = [Level::Rack, Level::Switch, Level::Zone, Level::Regi
 const LINKED_GROUPS: usize = 16;
 
 impl ClusterSnapshot {
-    /// `index` gives the place of a queue that the caller may see.
+    /// Describes one node. `index` gives a queue's position in the map's list of queues, if the caller may see it.
     fn map_node(&self, id: NodeId, index: &impl Fn(QueueId) -> Option<usize>, sees_all: bool) -> MapNode {
-        let (row, count, mut gpus) = (&self.layout[id], &self.nodes[id.index()], Vec::<GpuRun>::new());
-        for device in &count.devices {
+        let node = &self.layout[id];
+        let snapshot = &self.nodes[id.index()];
+        let mut gpus = Vec::<GpuRun>::new();
+        for device in &snapshot.devices {
             let owner = device.owner.and_then(index);
             let share = Some(f64::from(device.held) / WHOLE as f64).filter(|&share| 0.0 < share && share < 1.0);
-            let run = match owner.is_some() || sees_all {
-                true => {
-                    GpuRun { count: 1, state: device.state, owner, borrower: device.borrower.and_then(index), share }
-                }
-                false => GpuRun { count: 1, state: GpuState::Hidden, owner, borrower: None, share: None },
+            let run = if owner.is_some() || sees_all {
+                GpuRun { count: 1, state: device.state, owner, borrower: device.borrower.and_then(index), share }
+            } else {
+                GpuRun { count: 1, state: GpuState::Hidden, owner, borrower: None, share: None }
             };
             match gpus.last_mut().filter(|last| GpuRun { count: 1, ..**last } == run) {
                 Some(last) => last.count += 1,
                 None => gpus.push(run),
             }
         }
-        let [cpus, cpus_used] = [row.machine.cpu, count.cpu_used].map(|cpu| cpu as f64 / WHOLE as f64);
-        let queue = row.slices.iter().find_map(|slice| index(slice.queue));
-        MapNode { name: row.machine.name.clone(), state: count.state.clone(), cpus, cpus_used, queue, gpus }
+        let [cpus, cpus_used] = [node.machine.cpu, snapshot.cpu_used].map(|cpu| cpu as f64 / WHOLE as f64);
+        let queue = node.slices.iter().find_map(|slice| index(slice.queue));
+        MapNode { name: node.machine.name.clone(), state: snapshot.state.clone(), cpus, cpus_used, queue, gpus }
     }
 
     fn nodes_for(&self, caller: &Caller, query: &MapQuery) -> Result<Vec<NodeId>, Refusal> {
@@ -45,20 +46,24 @@ impl ClusterSnapshot {
         }
         let allocation = query.allocation.as_deref().map(|name| caller.allocation_named(layout, name)).transpose()?;
         let is_wanted = |node: NodeId| {
-            allocation.is_none_or(|wanted| layout[node].slices.iter().any(|it| layout[it.queue].allocation == wanted))
+            allocation
+                .is_none_or(|wanted| layout[node].slices.iter().any(|slice| layout[slice.queue].allocation == wanted))
         };
         Ok(layout.nodes().map(|(id, _)| id).filter(|&id| is_wanted(id) && caller.sees_node(layout, id)).collect())
     }
 
     pub fn map(&self, caller: &Caller, query: &MapQuery) -> Result<ClusterMap, Refusal> {
-        let (layout, topology, nodes) = (&self.layout, &self.network.topology, self.nodes_for(caller, query)?);
+        let layout = &self.layout;
+        let topology = &self.network.topology;
+        let nodes = self.nodes_for(caller, query)?;
         let is_used = |level: &Level| nodes.iter().any(|&node| topology.chain(node).at(*level).is_some());
-        let levels = Vec::from_iter(LEVELS.into_iter().filter(is_used));
+        let levels: Vec<_> = LEVELS.into_iter().filter(is_used).collect();
         let by = query.by.as_deref().map(str::parse).transpose()?.or(levels.first().copied());
 
-        let seen = layout.queues().filter(|&(id, _)| caller.may(Right::SeeAllocation(layout.allocation_of(id))));
-        let seen = Vec::from_iter(seen.map(|(id, _)| id));
-        let (index, sees_all) = (|queue| seen.binary_search(&queue).ok(), caller.may(Right::Administer));
+        let visible = layout.queues().filter(|&(id, _)| caller.may(Right::SeeAllocation(layout.allocation_of(id))));
+        let visible: Vec<_> = visible.map(|(id, _)| id).collect();
+        let index = |queue| visible.binary_search(&queue).ok();
+        let sees_all = caller.may(Right::Administer);
         let mut groups: BTreeMap<Option<Site>, Vec<MapNode>> = BTreeMap::new();
         for node in nodes {
             let site = by.and_then(|level| topology.chain(node).at(level));
@@ -81,7 +86,7 @@ impl ClusterSnapshot {
         Ok(ClusterMap {
             by: by.map(|level| level.to_string()),
             levels: levels.iter().map(Level::to_string).collect(),
-            queues: seen.iter().map(queue).collect(),
+            queues: visible.iter().map(queue).collect(),
             groups: groups.into_iter().map(group).collect(),
             links,
         })

@@ -14,13 +14,14 @@ use super::sample::{Use, Uses};
 
 /// Figures are stored when a peak has risen by a tenth, or the time watched has doubled or grown by this.
 const STORE_EVERY: Span = Span::secs(600);
-/// In percent.
-const AT_WORK: u32 = 5;
+/// A GPU counts as busy from this load, in percent.
+const BUSY_GPU_LOAD: u32 = 5;
 
+/// The running means and peaks of one worker.
 struct Meter {
-    /// The last reading's moment and seconds of CPU.
+    /// The time of the last reading, and the CPU seconds used by then.
     last: Option<(Instant, f64)>,
-    /// Its means, unrounded.
+    /// The unrounded mean of CPU use. `gpu_load` is the same for GPUs.
     cpus: f64,
     gpu_load: Option<f64>,
     gpus_at_work: BTreeSet<u16>,
@@ -28,20 +29,21 @@ struct Meter {
 }
 
 impl Meter {
-    /// Goes on from what was stored before a restart of the server, or before a sample that failed.
-    fn after(stored: Option<&Measured>) -> Meter {
+    /// Continues from what was stored before a restart of the server, or before a sample that failed.
+    fn resume(stored: Option<&Measured>) -> Meter {
         let measured = stored.cloned().unwrap_or_default();
-        let (cpus, gpu_load) = (measured.cpu_mean as f64 / WHOLE as f64, measured.gpu_load.map(f64::from));
+        let cpus = measured.cpu_mean as f64 / WHOLE as f64;
+        let gpu_load = measured.gpu_load.map(f64::from);
         Meter { last: None, cpus, gpu_load, gpus_at_work: BTreeSet::new(), measured }
     }
 
-    /// Returns the CPUs that it has lately kept busy. `loads` are by GPU.
-    fn note(&mut self, (cpu, memory): (Cpu, u64), at: Instant, ran: Span, loads: &[(u16, u32)]) -> f64 {
-        let it = &mut self.measured;
+    /// Records a reading, and returns how many CPUs were busy since the last one. `loads` pairs each GPU with its load.
+    fn record(&mut self, (cpu, memory): (Cpu, u64), at: Instant, ran: Span, loads: &[(u16, u32)]) -> f64 {
+        let measured = &mut self.measured;
         // A reading stands for the time since the last.
-        let weight = (1.0 - it.watched.as_secs_f64() / ran.as_secs_f64()).max(0.0);
+        let weight = (1.0 - measured.watched.as_secs_f64() / ran.as_secs_f64()).max(0.0);
         let blend = |mean: f64, reading: f64| mean + (reading - mean) * weight;
-        let lately = match cpu {
+        let recent = match cpu {
             Cpu::Seconds(seconds) => {
                 self.cpus = seconds / ran.as_secs_f64();
                 let last = self.last.replace((at, seconds));
@@ -52,17 +54,19 @@ impl Meter {
                 rate
             }
         };
-        let [peak, mean] = [lately, self.cpus].map(|cpus| (cpus * WHOLE as f64) as u64);
-        (it.watched, it.memory_peak) = (ran, it.memory_peak.max(memory));
-        (it.cpu_mean, it.cpu_peak) = (mean, it.cpu_peak.max(mean).max(peak));
+        let [peak, mean] = [recent, self.cpus].map(|cpus| (cpus * WHOLE as f64) as u64);
+        measured.watched = ran;
+        measured.memory_peak = measured.memory_peak.max(memory);
+        measured.cpu_mean = mean;
+        measured.cpu_peak = measured.cpu_peak.max(mean).max(peak);
         if !loads.is_empty() {
-            let load = f64::from(loads.iter().map(|it| it.1).sum::<u32>()) / loads.len() as f64;
+            let load = f64::from(loads.iter().map(|(_, load)| load).sum::<u32>()) / loads.len() as f64;
             self.gpu_load = Some(blend(self.gpu_load.unwrap_or(load), load));
-            self.gpus_at_work.extend(loads.iter().filter(|it| it.1 >= AT_WORK).map(|it| it.0));
-            it.gpu_load = self.gpu_load.map(|mean| mean.round() as u32);
-            it.gpus_at_work = it.gpus_at_work.max(Some(self.gpus_at_work.len() as u32));
+            self.gpus_at_work.extend(loads.iter().filter(|(_, load)| *load >= BUSY_GPU_LOAD).map(|&(gpu, _)| gpu));
+            measured.gpu_load = self.gpu_load.map(|mean| mean.round() as u32);
+            measured.gpus_at_work = measured.gpus_at_work.max(Some(self.gpus_at_work.len() as u32));
         }
-        lately
+        recent
     }
 }
 
@@ -77,7 +81,8 @@ fn highest(a: &Measured, b: &Measured) -> Measured {
     }
 }
 
-fn is_news(new: &Measured, old: &Measured) -> bool {
+/// Whether the figures have changed enough to be stored again.
+fn is_worth_storing(new: &Measured, old: &Measured) -> bool {
     let has_risen = |new: u64, old: u64| new > old + old / 10;
     has_risen(new.cpu_peak, old.cpu_peak)
         || has_risen(new.memory_peak, old.memory_peak)
@@ -85,37 +90,39 @@ fn is_news(new: &Measured, old: &Measured) -> bool {
         || new.watched >= old.watched + old.watched.min(STORE_EVERY)
 }
 
-/// What is to be stored, by job and attempt.
-type News = BTreeMap<(JobId, u32), Measured>;
+/// The figures to store, by job and attempt.
+type ToStore = BTreeMap<(JobId, u32), Measured>;
 
 #[derive(Default)]
 pub struct Meters(BTreeMap<WorkerId, Meter>);
 
 impl Meters {
-    pub fn note(&mut self, cell: &Cell, now: Time, sample: &Sample) -> (Uses, News) {
-        let (mut before, mut news) = (std::mem::take(&mut self.0), News::new());
+    pub fn record(&mut self, cell: &Cell, now: Time, sample: &Sample) -> (Uses, ToStore) {
+        let mut before = std::mem::take(&mut self.0);
+        let mut to_store = ToStore::new();
         let mut uses = Uses { unmeasured: sample.unmeasured.clone(), ..Uses::default() };
         for (&id, reading) in &sample.workers {
             let Some(attempt) = cell.job(id.job).and_then(|job| job.attempt()) else { continue };
-            // Over less, a tick of the clock would count for too much.
+            // In under a second, one tick of the clock would count for too much.
             if attempt.number != id.attempt || now - attempt.started < Span::secs(1) {
                 continue;
             }
-            let mut meter = before.remove(&id).unwrap_or_else(|| Meter::after(attempt.measured.as_deref()));
+            let mut meter = before.remove(&id).unwrap_or_else(|| Meter::resume(attempt.measured.as_deref()));
             let loads = &reading.gpu_loads;
-            let cpus_and_memory =
-                reading.cpu_and_memory.map(|it| (meter.note(it, sample.at, now - attempt.started, loads), it.1));
-            let gpu_loads = (loads.iter().map(|it| it.1).sum(), loads.len() as u32);
+            let cpus_and_memory = reading
+                .cpu_and_memory
+                .map(|usage| (meter.record(usage, sample.at, now - attempt.started, loads), usage.1));
+            let gpu_loads = (loads.iter().map(|(_, load)| load).sum(), loads.len() as u32);
             uses.workers.insert((id.job, id.worker), Use { cpus_and_memory, gpu_loads });
             if cpus_and_memory.is_some() {
-                let all = news.entry((id.job, id.attempt)).or_default();
+                let all = to_store.entry((id.job, id.attempt)).or_default();
                 *all = highest(all, &meter.measured);
             }
             self.0.insert(id, meter);
         }
         let stored = |id: JobId| cell[id].attempt().and_then(|attempt| attempt.measured.as_deref());
-        news.retain(|&(id, _), new| stored(id).is_none_or(|old| is_news(new, old)));
-        (uses, news)
+        to_store.retain(|&(id, _), new| stored(id).is_none_or(|old| is_worth_storing(new, old)));
+        (uses, to_store)
     }
 }
 
@@ -125,10 +132,10 @@ mod tests {
 
     #[test]
     fn means_and_peaks_go_on_from_what_was_stored() {
-        let mut meter = Meter::after(None);
-        meter.note((Cpu::Rate(4.0), 900), Instant::now(), Span::secs(300), &[(0, 80), (1, 80)]);
-        let mut meter = Meter::after(Some(&meter.measured));
-        meter.note((Cpu::Rate(0.0), 100), Instant::now(), Span::secs(400), &[(0, 0), (1, 0)]);
+        let mut meter = Meter::resume(None);
+        meter.record((Cpu::Rate(4.0), 900), Instant::now(), Span::secs(300), &[(0, 80), (1, 80)]);
+        let mut meter = Meter::resume(Some(&meter.measured));
+        meter.record((Cpu::Rate(0.0), 100), Instant::now(), Span::secs(400), &[(0, 0), (1, 0)]);
         let Measured { cpu_mean, cpu_peak, memory_peak, gpu_load, gpus_at_work, .. } = meter.measured;
         assert_eq!((cpu_mean, cpu_peak, memory_peak, gpu_load, gpus_at_work), (3000, 4000, 900, Some(60), Some(2)));
     }

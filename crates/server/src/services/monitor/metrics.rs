@@ -21,17 +21,17 @@ type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 const ENDINGS: [State; 6] =
     [State::Succeeded, State::Failed, State::Cancelled, State::Preempted, State::TimedOut, State::Expired];
 const NODE_STATES: [&str; 4] = ["ready", "draining", "drained", "down"];
-/// In seconds.
-const WAITS: [f64; 10] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 43_200.0, 86_400.0, 259_200.0];
+/// The buckets of the histogram of waits, in seconds.
+const WAIT_BUCKETS: [f64; 10] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 43_200.0, 86_400.0, 259_200.0];
 
-/// These count from when this server took the lead.
+/// The counters of job events. They count from when this server became the leader.
 pub struct JobMetrics {
     ended: Family<Labels, Counter>,
     evictions: Family<Labels, Counter>,
     waits: Family<Labels, Histogram>,
 }
 
-/// Names hold nothing that the format would need escaped.
+/// Returns a queue's labels. Names contain nothing that the format would need escaped.
 fn labels(layout: &Layout, queue: QueueId, state: Option<State>) -> Labels {
     let names = [("allocation", layout.allocation_of(queue).name.clone()), ("queue", layout[queue].name.clone())];
     names.into_iter().chain(state.map(|state| ("state", state.to_string()))).collect()
@@ -39,7 +39,7 @@ fn labels(layout: &Layout, queue: QueueId, state: Option<State>) -> Labels {
 
 impl Default for JobMetrics {
     fn default() -> JobMetrics {
-        let waits = Family::new_with_constructor((|| Histogram::new(WAITS)) as fn() -> Histogram);
+        let waits = Family::new_with_constructor((|| Histogram::new(WAIT_BUCKETS)) as fn() -> Histogram);
         JobMetrics { ended: Family::default(), evictions: Family::default(), waits }
     }
 }
@@ -62,9 +62,11 @@ impl Observer for JobMetrics {
 
 impl JobMetrics {
     fn register(&self, registry: &mut Registry, layout: &Layout) {
-        // A series that is born at 1 shows no increase.
+        // Create every series at 0, since one that first appears at 1 shows no increase.
         for (queue, _) in layout.queues() {
-            ENDINGS.into_iter().for_each(|state| _ = self.ended.get_or_create(&labels(layout, queue, Some(state))));
+            for state in ENDINGS {
+                _ = self.ended.get_or_create(&labels(layout, queue, Some(state)));
+            }
             _ = self.evictions.get_or_create(&labels(layout, queue, None));
             _ = self.waits.get_or_create(&labels(layout, queue, None));
         }
@@ -86,7 +88,9 @@ impl ClusterSnapshot {
         for (queue, _) in self.layout.queues() {
             for (name, help, value) in self.queues[queue.index()].each() {
                 let family = families.entry((name, help)).or_default();
-                value.into_iter().for_each(|it| _ = family.get_or_create(&labels(&self.layout, queue, None)).set(it));
+                if let Some(value) = value {
+                    _ = family.get_or_create(&labels(&self.layout, queue, None)).set(value);
+                }
             }
         }
         for ((name, help), family) in families {
@@ -94,7 +98,9 @@ impl ClusterSnapshot {
         }
         let nodes = Gauges::default();
         let count = |state: &str, more| _ = nodes.get_or_create(&vec![("state", state.to_owned())]).inc_by(more);
-        NODE_STATES.into_iter().chain(["closed"]).for_each(|state| count(state, 0.0));
+        for state in NODE_STATES.into_iter().chain(["closed"]) {
+            count(state, 0.0);
+        }
         for state in self.layout.nodes().map(|(id, _)| &*self.nodes[id.index()].state) {
             count(if NODE_STATES.contains(&state) { state } else { "closed" }, 1.0);
         }
@@ -103,19 +109,21 @@ impl ClusterSnapshot {
 }
 
 impl Monitor {
-    /// What needs no engine is given while the engine is away too.
+    /// Returns all metrics as text. Those that do not need the engine are given even while it is down.
     pub async fn metrics(&self) -> String {
         let mut registry = Registry::with_prefix("allot");
         let snapshot = self.snapshot().await;
         let is_applied = self.engine.read(|state| Ok(state.config_trouble.is_none())).await.ok();
-        let is_blind = self.engine.executor.unavailable().is_some();
-        let signs = [
+        let is_unavailable = self.engine.executor.unavailable().is_some();
+        let flags = [
             ("engine_up", "1 while the engine can read its state and takes requests", Some(is_applied.is_some())),
-            ("executor_up", "1 while the nodes can be seen, so that jobs are placed", Some(!is_blind)),
+            ("executor_up", "1 while the nodes can be seen, so that jobs are placed", Some(!is_unavailable)),
             ("config_applied", "0 while the cluster file cannot be applied", is_applied),
         ];
-        for (name, help, is) in signs {
-            is.into_iter().for_each(|is| registry.register(name, help, gauge(is.into())));
+        for (name, help, value) in flags {
+            if let Some(value) = value {
+                registry.register(name, help, gauge(value.into()));
+            }
         }
         self.job_metrics.register(&mut registry, &self.engine.view().layout);
         registry.register(
@@ -133,7 +141,9 @@ impl Monitor {
             "Commits that the database failed",
             self.engine.metrics.failed_commits.clone(),
         );
-        snapshot.iter().for_each(|snapshot| snapshot.register(&mut registry));
+        if let Ok(snapshot) = &snapshot {
+            snapshot.register(&mut registry);
+        }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
         text

@@ -29,15 +29,15 @@ use self::sample::{Uses, node_readings};
 pub use self::snapshot::ClusterSnapshot;
 use crate::engine::{Failure, Handle};
 
-/// A snapshot is good for this many times what it took, up to the next.
-const CHARGE: u32 = 50;
+/// A snapshot is reused for this many times as long as it took to make, up to `SNAPSHOT_LIFE`.
+const SNAPSHOT_LIFE_FACTOR: u32 = 50;
 const SNAPSHOT_LIFE: Duration = Duration::from_secs(5);
 const RECORD_EVERY: Duration = Duration::from_secs(5);
-/// While nothing runs, history is brought up to date this seldom.
+/// While nothing runs, history is brought up to date only this often.
 const IDLE_RECORD_EVERY: Duration = Duration::from_secs(300);
-/// An idle machine is measured for so long after someone has asked.
-const INTEREST: Duration = Duration::from_secs(60);
-/// Past this, a source has hung.
+/// An idle machine is measured for this long after someone has asked for its load.
+const MEASURE_AFTER_REQUEST: Duration = Duration::from_secs(60);
+/// A sample that is older than this is ignored, since its source has hung.
 const SAMPLE_LIFE: Duration = Duration::from_secs(300);
 
 fn running_workers(cell: &Cell) -> Vec<RunningWorker> {
@@ -52,12 +52,13 @@ fn running_workers(cell: &Cell) -> Vec<RunningWorker> {
     running
 }
 
+/// The service behind the overview, the cluster map, load history and metrics.
 pub struct Monitor {
     engine: Handle,
     job_metrics: Arc<JobMetrics>,
     uses: watch::Sender<Option<(Instant, Arc<Uses>)>>,
     node_history: Mutex<NodeHistory>,
-    /// With when it goes stale.
+    /// The cached snapshot, and when it goes stale.
     snapshot: Mutex<Option<(Instant, Arc<ClusterSnapshot>)>>,
     history: Mutex<History>,
     last_asked: watch::Sender<Option<Instant>>,
@@ -79,29 +80,31 @@ impl Monitor {
     fn uses(&self) -> Arc<Uses> {
         let uses = self.uses.borrow().clone();
         uses.filter(|(at, uses)| uses.workers.is_empty() || at.elapsed() < SAMPLE_LIFE)
-            .map(|it| it.1)
+            .map(|(_, uses)| uses)
             .unwrap_or_default()
     }
 
     pub async fn snapshot(&self) -> Result<Arc<ClusterSnapshot>, Failure> {
-        let (mut kept, layout) = (self.snapshot.lock().await, self.engine.view().layout.clone());
+        let mut cached = self.snapshot.lock().await;
+        let layout = self.engine.view().layout.clone();
         if let Some((_, snapshot)) =
-            kept.as_ref().filter(|(end, it)| Instant::now() < *end && Arc::ptr_eq(&it.layout, &layout))
+            cached.as_ref().filter(|(end, snapshot)| Instant::now() < *end && Arc::ptr_eq(&snapshot.layout, &layout))
         {
             return Ok(snapshot.clone());
         }
         let uses = self.uses();
         let taken = self.engine.read(move |state| {
-            let (began, snapshot) = (Instant::now(), ClusterSnapshot::take(state.scheduler.cell(), state.now, &uses));
-            Ok((began + SNAPSHOT_LIFE.min(began.elapsed() * CHARGE), snapshot.into()))
+            let began = Instant::now();
+            let snapshot = ClusterSnapshot::take(state.scheduler.cell(), state.now, &uses);
+            Ok((began + SNAPSHOT_LIFE.min(began.elapsed() * SNAPSHOT_LIFE_FACTOR), snapshot.into()))
         });
-        Ok(kept.insert(taken.await?).1.clone())
+        Ok(cached.insert(taken.await?).1.clone())
     }
 
     pub async fn series(&self, subject: Subject, tier: Tier) -> Result<Series, Failure> {
         let snapshot = self.snapshot().await?;
         let mut history = self.history.lock().await;
-        history.note(&snapshot).await?;
+        history.record(&snapshot).await?;
         history.series(subject, tier).await
     }
 
@@ -114,13 +117,14 @@ impl Monitor {
         let mut versions = self.engine.versions.clone();
         loop {
             versions.mark_unchanged();
-            let (began, snapshot) = (now(), self.snapshot().await);
+            let began = now();
+            let snapshot = self.snapshot().await;
             if let Ok(snapshot) = &snapshot {
-                // The engine tells of a database that fails, and the next try stores what this one could not.
-                _ = self.history.lock().await.note(snapshot).await;
+                // The engine reports a database that fails, and the next try stores what this one could not.
+                _ = self.history.lock().await.record(snapshot).await;
             }
             tokio::time::sleep(RECORD_EVERY).await;
-            // One that was kept from before may have missed a change.
+            // A snapshot that was cached before this round may have missed a change.
             if snapshot.is_ok_and(|snapshot| snapshot.is_idle() && began <= snapshot.at) {
                 _ = tokio::time::timeout(IDLE_RECORD_EVERY, versions.changed()).await;
             }
@@ -128,32 +132,33 @@ impl Monitor {
     }
 
     fn is_idle(&self) -> bool {
-        self.uses().workers.is_empty() && self.last_asked.borrow().is_none_or(|at| at.elapsed() > INTEREST)
+        self.uses().workers.is_empty() && self.last_asked.borrow().is_none_or(|at| at.elapsed() > MEASURE_AFTER_REQUEST)
     }
 
     pub async fn keep_measuring(self: Arc<Self>) {
         let Some(mut sampler) = self.engine.executor.clone().sampler() else { return };
-        let (mut meters, mut versions, mut asked) =
-            (Meters::default(), self.engine.versions.clone(), self.last_asked.subscribe());
+        let mut meters = Meters::default();
+        let mut versions = self.engine.versions.clone();
+        let mut asked = self.last_asked.subscribe();
         loop {
             let began = Instant::now();
             let running =
                 self.engine.read(|state| Ok(running_workers(state.scheduler.cell()))).await.unwrap_or_default();
             let sample = sampler.sample(&self.engine.view().layout, &running).await;
-            let rest = sampler.rest_after(began.elapsed());
-            let noted = self.engine.write(move |state| {
-                let (uses, news) = meters.note(state.scheduler.cell(), state.now, &sample);
-                for ((job, attempt), measured) in news {
+            let pause = sampler.rest_after(began.elapsed());
+            let recorded = self.engine.write(move |state| {
+                let (uses, to_store) = meters.record(state.scheduler.cell(), state.now, &sample);
+                for ((job, attempt), measured) in to_store {
                     state.scheduler.record_use(state.now, job, attempt, measured);
                 }
                 let nodes = node_readings(sample, state.scheduler.cell(), &uses);
                 Ok((meters, uses, nodes))
             });
             let (uses, nodes);
-            (meters, uses, nodes) = noted.await.unwrap_or_default();
+            (meters, uses, nodes) = recorded.await.unwrap_or_default();
             self.uses.send_replace(Some((Instant::now(), uses.into())));
-            self.node_history.lock().await.note(now(), nodes);
-            tokio::time::sleep(rest).await;
+            self.node_history.lock().await.record(now(), nodes);
+            tokio::time::sleep(pause).await;
             if sampler.is_idle() && self.is_idle() {
                 tokio::select!(Ok(()) = versions.changed() => {}, _ = asked.changed() => {});
             }

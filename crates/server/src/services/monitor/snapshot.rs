@@ -1,4 +1,4 @@
-//! One count of the whole cell, from which every caller's overview, map and metrics are cut.
+//! One snapshot of the whole cell, from which every caller's overview, map and metrics are derived.
 
 use std::sync::Arc;
 
@@ -16,28 +16,31 @@ use allot_core::{AllocationId, NodeId, QueueId, Time};
 use super::sample::Uses;
 use crate::access::{Caller, Right};
 
+/// The state of one GPU.
 #[derive(Clone, Copy, Default)]
 pub struct Device {
     pub state: GpuState,
     pub owner: Option<QueueId>,
     pub borrower: Option<QueueId>,
-    /// In thousandths.
+    /// The share of the GPU that is in use, in thousandths.
     pub held: u16,
     lent: u16,
 }
 
-pub struct NodeCount {
+/// The state and usage of one node.
+pub struct NodeSnapshot {
     pub state: String,
     pub cpu_used: u64,
     pub devices: Vec<Device>,
 }
 
+/// The state of every node, and the figures of every queue and allocation, at one moment.
 pub struct ClusterSnapshot {
     pub at: Time,
     pub layout: Arc<Layout>,
     pub network: Arc<Network>,
-    /// By id, as are the next two.
-    pub nodes: Vec<NodeCount>,
+    /// The nodes, indexed by id, as are `queues` and `allocations`.
+    pub nodes: Vec<NodeSnapshot>,
     pub queues: Vec<Figures>,
     pub allocations: Vec<Figures>,
     unmeasured: Vec<String>,
@@ -47,86 +50,108 @@ fn gpus(thousandths: impl Into<u64>) -> f64 {
     thousandths.into() as f64 / WHOLE as f64
 }
 
-/// `reserving` are the queues for whose jobs the node is kept.
-fn count_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeCount {
-    let (layout, status, holds) = (cell.layout(), cell.status(node), cell.assignments(node));
+/// Works out the state of a node and its GPUs. `reserving` lists the queues whose jobs have reserved the node.
+fn snapshot_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeSnapshot {
+    let layout = cell.layout();
+    let status = cell.status(node);
+    let assignments = cell.assignments(node);
     let mut devices = vec![Device::default(); layout[node].machine.gpus.into()];
     let mut mark = |gpus: &[u16], change: &dyn Fn(&mut Device)| {
-        gpus.iter().for_each(|&gpu| devices.get_mut(usize::from(gpu)).into_iter().for_each(change));
+        for &gpu in gpus {
+            if let Some(device) = devices.get_mut(usize::from(gpu)) {
+                change(device);
+            }
+        }
     };
     for slice in &layout[node].slices {
-        let is_kept = reserving.iter().any(|&queue| layout.reaches(queue, slice.queue));
-        let state = if is_kept { GpuState::Reserved } else { GpuState::Free };
-        mark(&slice.part.gpus, &|it| (it.owner, it.state) = (Some(slice.queue), state));
-    }
-    let claimed = holds.iter().filter(|hold| hold.is_claim()).map(|hold| &hold.gpus);
-    for gpus in claimed.chain(cell.offers(node).iter().map(|offer| &offer.gpus)) {
-        mark(gpus, &|it| it.state = GpuState::Reserved);
-    }
-    if !status.takes_work() {
-        mark(&Vec::from_iter(0..layout[node].machine.gpus), &|it| it.state = GpuState::Closed);
-    }
-    let foreign = Vec::from_iter(status.blocking_processes().iter().map(|process| process.gpu));
-    let lost_workers = status.lost_workers.iter().map(|lost_worker| &lost_worker.gpus[..]);
-    for gpus in lost_workers.chain(status.outside.iter().map(|outside| &outside.gpus[..])).chain([&foreign[..]]) {
-        mark(gpus, &|it| it.state = GpuState::Outside);
-    }
-    let (running, mut cpu_used) = (holds.iter().filter(|hold| !hold.is_claim()), 0);
-    for hold in running {
-        let (share, borrower) = (hold.demand.share(), hold.priority.is_shared().then(|| cell[hold.job].spec.queue));
-        cpu_used += hold.demand.size.cpu;
-        mark(&hold.gpus, &|it| {
-            (it.held, it.lent) = (it.held + share, it.lent + borrower.map_or(0, |_| share));
-            it.borrower = it.borrower.or(borrower).filter(|_| it.lent == it.held);
-            it.state = if it.borrower.is_some() { GpuState::Borrowed } else { GpuState::Own };
+        let is_reserved = reserving.iter().any(|&queue| layout.reaches(queue, slice.queue));
+        let state = if is_reserved { GpuState::Reserved } else { GpuState::Free };
+        mark(&slice.part.gpus, &|device| {
+            device.owner = Some(slice.queue);
+            device.state = state;
         });
     }
-    NodeCount { state: node_state(cell, node).to_owned(), cpu_used, devices }
+    let claimed = assignments.iter().filter(|assignment| assignment.is_claim()).map(|assignment| &assignment.gpus);
+    for gpus in claimed.chain(cell.offers(node).iter().map(|offer| &offer.gpus)) {
+        mark(gpus, &|device| device.state = GpuState::Reserved);
+    }
+    if !status.takes_work() {
+        mark(&Vec::from_iter(0..layout[node].machine.gpus), &|device| device.state = GpuState::Closed);
+    }
+    let foreign: Vec<_> = status.blocking_processes().iter().map(|process| process.gpu).collect();
+    let lost_workers = status.lost_workers.iter().map(|lost_worker| &lost_worker.gpus[..]);
+    for gpus in lost_workers.chain(status.outside.iter().map(|outside| &outside.gpus[..])).chain([&foreign[..]]) {
+        mark(gpus, &|device| device.state = GpuState::Outside);
+    }
+    let running = assignments.iter().filter(|assignment| !assignment.is_claim());
+    let mut cpu_used = 0;
+    for assignment in running {
+        let share = assignment.demand.share();
+        let borrower = assignment.priority.is_shared().then(|| cell[assignment.job].spec.queue);
+        cpu_used += assignment.demand.size.cpu;
+        mark(&assignment.gpus, &|device| {
+            device.held += share;
+            device.lent += borrower.map_or(0, |_| share);
+            device.borrower = device.borrower.or(borrower).filter(|_| device.lent == device.held);
+            device.state = if device.borrower.is_some() { GpuState::Borrowed } else { GpuState::Own };
+        });
+    }
+    NodeSnapshot { state: node_state(cell, node).to_owned(), cpu_used, devices }
 }
 
-/// Here `gpu_load_percent` is still a sum.
+/// Adds the waiting and running jobs to their queues' figures. It leaves `gpu_load_percent` as a sum.
 fn count_jobs(cell: &Cell, now: Time, uses: &Uses, queues: &mut [Figures]) {
     for job in cell.jobs() {
         let Some(attempt) = job.attempt() else {
             if cell.is_in_line(job) {
-                let it = &mut queues[job.spec.queue.index()];
-                it.jobs_waiting += 1.0;
-                it.gpus_waiting += gpus(job.spec.shape.total().gpu);
-                it.longest_wait_seconds = it.longest_wait_seconds.max((now - job.pending_since).as_secs_f64());
+                let figures = &mut queues[job.spec.queue.index()];
+                figures.jobs_waiting += 1.0;
+                figures.gpus_waiting += gpus(job.spec.shape.total().gpu);
+                figures.longest_wait_seconds =
+                    figures.longest_wait_seconds.max((now - job.pending_since).as_secs_f64());
             }
             continue;
         };
         queues[job.spec.queue.index()].gpus_borrowed += attempt.borrowed.map_or(0.0, |_| gpus(job.held().gpu));
-        let it = &mut queues[attempt.borrowed.unwrap_or(job.spec.queue).index()];
-        *if job.spec.kind == Kind::Notebook { &mut it.notebooks_running } else { &mut it.jobs_running } += 1.0;
+        let figures = &mut queues[attempt.borrowed.unwrap_or(job.spec.queue).index()];
+        if job.spec.kind == Kind::Notebook {
+            figures.notebooks_running += 1.0;
+        } else {
+            figures.jobs_running += 1.0;
+        }
         for (worker, _) in job.live_workers() {
             let used = uses.workers.get(&(worker.job, worker.worker)).copied().unwrap_or_default();
-            it.workers += 1.0;
-            it.gpus_measured += f64::from(used.gpu_loads.1);
-            *it.gpu_load_percent.get_or_insert(0.0) += f64::from(used.gpu_loads.0);
+            figures.workers += 1.0;
+            figures.gpus_measured += f64::from(used.gpu_loads.1);
+            *figures.gpu_load_percent.get_or_insert(0.0) += f64::from(used.gpu_loads.0);
             if let Some((cpus, memory)) = used.cpus_and_memory {
-                it.workers_measured += 1.0;
-                *it.cpus_measured.get_or_insert(0.0) += cpus;
-                *it.memory_measured_bytes.get_or_insert(0.0) += memory as f64;
+                figures.workers_measured += 1.0;
+                *figures.cpus_measured.get_or_insert(0.0) += cpus;
+                *figures.memory_measured_bytes.get_or_insert(0.0) += memory as f64;
             }
         }
     }
 }
 
-fn together(a: Figures, b: &Figures) -> Figures {
-    let value = |of: &Figures, name: &str| of.each().find(|it| it.0 == name)?.2;
+/// Adds two sets of figures, except that the longest wait is the greater of the two.
+fn add_figures(a: Figures, b: &Figures) -> Figures {
+    let value = |of: &Figures, name: &str| of.each().find(|entry| entry.0 == name)?.2;
     let sum = Figures::by_name(|name| [&a, b].into_iter().filter_map(|of| value(of, name)).reduce(|a, b| a + b));
     Figures { longest_wait_seconds: a.longest_wait_seconds.max(b.longest_wait_seconds), ..sum }
 }
 
-fn finish(it: &mut Figures) {
-    it.gpu_load_percent = it.gpu_load_percent.filter(|_| it.gpus_measured > 0.0).map(|sum| sum / it.gpus_measured);
-    if it.workers == 0.0 {
-        (it.cpus_measured, it.memory_measured_bytes) = (Some(0.0), Some(0.0));
+/// Turns the summed GPU load into a mean, and rounds every figure.
+fn finish(figures: &mut Figures) {
+    figures.gpu_load_percent =
+        figures.gpu_load_percent.filter(|_| figures.gpus_measured > 0.0).map(|sum| sum / figures.gpus_measured);
+    if figures.workers == 0.0 {
+        figures.cpus_measured = Some(0.0);
+        figures.memory_measured_bytes = Some(0.0);
     }
-    // Fractions of GPUs leave crumbs in a sum.
-    let exact = *it;
-    *it = Figures::by_name(|name| exact.each().find(|it| it.0 == name)?.2.map(|value| (value * 1e3).round() / 1e3));
+    // Fractions of GPUs leave floating-point errors in a sum.
+    let exact = *figures;
+    *figures =
+        Figures::by_name(|name| exact.each().find(|entry| entry.0 == name)?.2.map(|value| (value * 1e3).round() / 1e3));
 }
 
 impl ClusterSnapshot {
@@ -134,61 +159,77 @@ impl ClusterSnapshot {
         let layout = cell.layout().clone();
         let mut reserving = vec![Vec::new(); layout.nodes.len()];
         for owner in layout.queues().flat_map(|(queue, _)| cell.reservers(queue)) {
-            owner.reserved_nodes().iter().for_each(|seat| reserving[seat.node.index()].push(owner.queue));
+            for reserved in owner.reserved_nodes().iter() {
+                reserving[reserved.node.index()].push(owner.queue);
+            }
         }
-        let nodes = Vec::from_iter(layout.node_ids().map(|node| count_node(cell, node, &reserving[node.index()])));
+        let nodes: Vec<_> = layout.node_ids().map(|node| snapshot_node(cell, node, &reserving[node.index()])).collect();
 
         let mut queues = vec![Figures::default(); layout.queues.len()];
-        for (id, it) in (0..).map(QueueId).zip(&mut queues) {
+        for (id, figures) in (0..).map(QueueId).zip(&mut queues) {
             let Amounts { gpus, cpus, memory } = cell.queue(id).used.into();
-            (it.gpus_used, it.cpus_used, it.memory_used_bytes) = (gpus, cpus, memory as f64);
+            figures.gpus_used = gpus;
+            figures.cpus_used = cpus;
+            figures.memory_used_bytes = memory as f64;
         }
         for (id, node) in layout.nodes() {
             for slice in &node.slices {
-                let (it, Amounts { gpus, cpus, memory }) = (&mut queues[slice.queue.index()], slice.part.size().into());
-                (it.gpus, it.cpus, it.memory_bytes) = (it.gpus + gpus, it.cpus + cpus, it.memory_bytes + memory as f64);
+                let figures = &mut queues[slice.queue.index()];
+                let Amounts { gpus, cpus, memory } = slice.part.size().into();
+                figures.gpus += gpus;
+                figures.cpus += cpus;
+                figures.memory_bytes += memory as f64;
             }
-            for (device, owner) in nodes[id.index()].devices.iter().filter_map(|it| Some((it, it.owner?))) {
-                let (it, idle) = (&mut queues[owner.index()], gpus(WHOLE.saturating_sub(device.held.into())));
+            for (device, owner) in nodes[id.index()].devices.iter().filter_map(|device| Some((device, device.owner?))) {
+                let figures = &mut queues[owner.index()];
+                let idle = gpus(WHOLE.saturating_sub(device.held.into()));
                 let is_open = cell.status(id).takes_work() && device.state != GpuState::Outside;
-                *if is_open { &mut it.gpus_free } else { &mut it.gpus_closed } += idle;
-                it.gpus_lent += gpus(device.lent);
+                if is_open {
+                    figures.gpus_free += idle;
+                } else {
+                    figures.gpus_closed += idle;
+                }
+                figures.gpus_lent += gpus(device.lent);
             }
         }
         count_jobs(cell, now, uses, &mut queues);
 
         let mut allocations = vec![Figures::default(); layout.allocations.len()];
-        for (queue, figures) in layout.queues.iter().zip(&queues).filter(|(_, it)| **it != Figures::default()) {
-            allocations[queue.allocation.index()] = together(allocations[queue.allocation.index()], figures);
+        for (queue, figures) in layout.queues.iter().zip(&queues).filter(|(_, figures)| **figures != Figures::default())
+        {
+            allocations[queue.allocation.index()] = add_figures(allocations[queue.allocation.index()], figures);
         }
-        queues.iter_mut().chain(&mut allocations).for_each(finish);
-        let (network, unmeasured) = (cell.network().clone(), uses.unmeasured.clone());
+        for figures in queues.iter_mut().chain(&mut allocations) {
+            finish(figures);
+        }
+        let network = cell.network().clone();
+        let unmeasured = uses.unmeasured.clone();
         ClusterSnapshot { at: now, layout, network, nodes, queues, allocations, unmeasured }
     }
 
-    /// Whether its figures stay as they are until the cell changes.
+    /// Whether no job runs or waits, so that the figures stay as they are until the cell changes.
     pub fn is_idle(&self) -> bool {
-        self.allocations.iter().all(|it| it.workers + it.jobs_waiting == 0.0)
+        self.allocations.iter().all(|figures| figures.workers + figures.jobs_waiting == 0.0)
     }
 
     fn queues_of(&self, allocation: AllocationId) -> Vec<QueueOverview> {
-        let mut queues = Vec::from_iter(self.layout.queues_of(allocation));
+        let mut queues: Vec<_> = self.layout.queues_of(allocation).collect();
         queues.sort_by_key(|(_, queue)| queue.kind as u8);
         let named = queues.into_iter().filter(|_| self.layout[allocation].has_queues());
-        let overview = named.map(|(id, it)| QueueOverview {
-            name: it.name.clone(),
-            kind: it.kind.name(),
+        let overview = named.map(|(id, queue)| QueueOverview {
+            name: queue.name.clone(),
+            kind: queue.kind.name(),
             figures: self.queues[id.index()],
         });
         overview.collect()
     }
 
     pub fn overview(&self, caller: &Caller) -> Overview {
-        let seen = self.layout.allocations().filter(|(_, it)| caller.may(Right::SeeAllocation(it)));
-        let allocations = seen.map(|(id, it)| AllocationOverview {
-            name: it.name.clone(),
-            project: it.project.clone(),
-            manageable: caller.may(Right::ManageAllocation(it)),
+        let visible = self.layout.allocations().filter(|(_, allocation)| caller.may(Right::SeeAllocation(allocation)));
+        let allocations = visible.map(|(id, allocation)| AllocationOverview {
+            name: allocation.name.clone(),
+            project: allocation.project.clone(),
+            manageable: caller.may(Right::ManageAllocation(allocation)),
             figures: self.allocations[id.index()],
             queues: self.queues_of(id),
         });

@@ -1,4 +1,4 @@
-//! Jupyter Servers: a record for each, a job for each run, and a proxy before them.
+//! Jupyter Servers: a record for each, a job for each run, and a proxy in front of them.
 
 mod gate;
 mod pausing;
@@ -33,13 +33,14 @@ const ID_PREFIX: &str = "nb-";
 const PRIVATE_PORT: u16 = 8888;
 const GRACE: Span = Span::secs(10);
 
+/// The service that starts, pauses and proxies notebooks.
 pub struct Notebooks {
     engine: Handle,
     jobs: Jobs,
     term: Term,
-    /// Each with its notebook, and the cookie that it is good for.
+    /// The unused tickets. Each holds a notebook's id and the cookie that it is exchanged for.
     tickets: Tickets<(String, String)>,
-    /// For each run that has been seen to answer: when it was last in use.
+    /// When each run was last in use, for the runs that have been seen to answer.
     active: Mutex<BTreeMap<JobId, Time>>,
 }
 
@@ -51,12 +52,15 @@ fn no_such_notebook(name: &str) -> Refusal {
 }
 
 impl Registry {
-    /// By its id, or by its name among the caller's own.
+    /// Finds a notebook by its id, or by its name among the caller's own.
     pub fn notebook(&self, caller: &Caller, name: &str) -> Result<(String, Notebook), Refusal> {
-        let own = || self.notebooks.iter().find(|(_, it)| it.owner == caller.name && it.name == name);
-        let found =
-            self.notebooks.get_key_value(name).or_else(own).filter(|(_, it)| caller.may(Right::SeeNotebook(it)));
-        found.map(|(id, it)| (id.clone(), it.clone())).ok_or_else(|| no_such_notebook(name))
+        let own = || self.notebooks.iter().find(|(_, notebook)| notebook.owner == caller.name && notebook.name == name);
+        let found = self
+            .notebooks
+            .get_key_value(name)
+            .or_else(own)
+            .filter(|(_, notebook)| caller.may(Right::SeeNotebook(notebook)));
+        found.map(|(id, notebook)| (id.clone(), notebook.clone())).ok_or_else(|| no_such_notebook(name))
     }
 }
 
@@ -66,7 +70,7 @@ impl PauseCause {
     }
 }
 
-/// Does nothing to one that is not running or waiting.
+/// Cancels a notebook's job and records why. It does nothing unless the notebook is running or waiting.
 fn pause_notebook(state: &mut EngineState, id: &str, notebook: Notebook, by: PauseCause, user: &str, cause: &str) {
     if state.scheduler.cell().job(notebook.job).is_some() && notebook.paused.is_none() {
         state.scheduler.cancel(state.now, notebook.job, cause);
@@ -77,7 +81,8 @@ fn pause_notebook(state: &mut EngineState, id: &str, notebook: Notebook, by: Pau
 
 impl Notebooks {
     pub fn new(engine: Handle, term: Term) -> Notebooks {
-        // The ML Space API gives a ticket with every look at a notebook, and polling must not spoil an earlier one.
+        // There is no limit per user: the ML Space API issues a ticket with every read of a notebook, and polling must
+        // not invalidate an earlier one.
         Notebooks {
             jobs: Jobs::new(engine.clone()),
             engine,
@@ -109,7 +114,7 @@ impl Notebooks {
         inherited_env: Option<BTreeMap<String, String>>,
     ) -> Result<NewJob, Failure> {
         let settings = &caller.view.notebooks;
-        let asked: JobFile = serde_json::from_value(notebook.file.clone())?;
+        let requested: JobFile = serde_json::from_value(notebook.file.clone())?;
         let jupyter =
             settings.command.as_ref().map_or(vec!["jupyter-lab".to_owned()], |words| words.as_slice().to_vec());
         let port = self.port().map(|port| port.to_string()).unwrap_or_default();
@@ -118,16 +123,17 @@ impl Notebooks {
         let file = JobFile {
             name: Some(notebook.name.clone()),
             command: Some(Words::Many([&wrapper[..], &jupyter].concat())),
-            image: asked.image.clone().or(settings.image.clone()),
+            image: requested.image.clone().or(settings.image.clone()),
             env: [("JUPYTER_TOKEN".to_owned(), notebook.token.clone())].into(),
             grace: Some(Duration(GRACE)),
             inherited_env,
-            ..asked
+            ..requested
         };
         let job = self.engine.prepare(caller, file, Source::Notebook).await?;
         // Admission has seen only the wrapper, and a missing Jupyter deserves a better message than the shell's.
         let bare = Program { argv: jupyter, ..Program::new(&job.details, caller.view.registry.run_as(&caller.name)) };
-        let (workspace, environment) = (&notebook.workspace, &job.environment);
+        let workspace = &notebook.workspace;
+        let environment = &job.environment;
         let candidate = Candidate { workspace, program: &bare, environment, gang: None, starts_later: false };
         match self.engine.executor.check(candidate).await {
             Err(CheckError::Refused(Refusal { kind: RefusalKind::MissingProgram, .. })) => refuse!(
@@ -156,7 +162,8 @@ impl Notebooks {
             pause,
             inherited_env,
         } = request;
-        let (id, workspace) = (format!("{ID_PREFIX}{}", &new_secret()?[..10]), caller.workspace(workspace)?);
+        let id = format!("{ID_PREFIX}{}", &new_secret()?[..10]);
+        let workspace = caller.workspace(workspace)?;
         let name = name.unwrap_or_else(|| id.clone());
         check_name("notebook", &name)?;
         self.check_rules(&pause)?;
@@ -185,11 +192,12 @@ impl Notebooks {
             workspace,
             file: serde_json::to_value(file)?,
         };
-        let (job, key) = (self.prepare_run(caller, &mut notebook, inherited_env).await?, id.clone());
+        let job = self.prepare_run(caller, &mut notebook, inherited_env).await?;
+        let key = id.clone();
         let started = self.engine.write(move |state| {
             let Notebook { name, owner, .. } = &notebook;
-            let own: Vec<&Notebook> = state.registry.notebooks.values().filter(|it| it.owner == *owner).collect();
-            if own.iter().any(|it| it.name == *name) {
+            let own: Vec<&Notebook> = state.registry.notebooks.values().filter(|other| other.owner == *owner).collect();
+            if own.iter().any(|other| other.name == *name) {
                 refuse!(
                     Conflict,
                     "user `{owner}` has a notebook `{name}` already; resume or delete it, or choose another name"
@@ -216,8 +224,9 @@ impl Notebooks {
         }
         let remedy = format!("allot notebook resume {}", notebook.name);
         let inherited_env = self.jobs.environment_for_copy(notebook.job, changes.inherited_env, &remedy).await?;
-        let (job, key) = (self.prepare_run(caller, &mut notebook, inherited_env).await?, id.clone());
-        // So that a resume may follow a pause at once.
+        let job = self.prepare_run(caller, &mut notebook, inherited_env).await?;
+        let key = id.clone();
+        // Wait for the last run to end, so that a resume may follow a pause at once.
         if notebook.paused.is_some() {
             let gone = self.engine.wait(notebook.job, crate::engine::Until::Ended);
             _ = tokio::time::timeout(std::time::Duration::from_millis(2 * GRACE.0), gone).await;
@@ -248,7 +257,8 @@ impl Notebooks {
         name: &str,
         change: impl FnOnce(&mut EngineState, &str, &str, Notebook) -> Result<(), Refusal> + Send + 'static,
     ) -> Result<String, Failure> {
-        let (caller, name) = (caller.clone(), name.to_owned());
+        let caller = caller.clone();
+        let name = name.to_owned();
         let changed = self.engine.write(move |state| {
             let (id, notebook) = state.registry.notebook(&caller, &name)?;
             caller.must(Right::ControlNotebook(&notebook))?;
@@ -268,7 +278,9 @@ impl Notebooks {
 
     pub async fn update(&self, caller: &Caller, name: &str, patch: NotebookPatch) -> Result<NotebookStatus, Failure> {
         check_description(patch.description.as_deref())?;
-        patch.pause.iter().try_for_each(|rules| self.check_rules(rules))?;
+        if let Some(rules) = &patch.pause {
+            self.check_rules(rules)?;
+        }
         let updated = self.change(caller, name, |state, user, id, mut notebook| {
             if let (Some(description), Some(keys)) = (patch.description, notebook.file.as_object_mut()) {
                 keys.insert("description".to_owned(), description.into());
@@ -281,7 +293,7 @@ impl Notebooks {
         self.show(caller, &updated.await?).await
     }
 
-    /// Returns it as it was. No file is touched.
+    /// Deletes a notebook and returns its last status. No file is touched.
     pub async fn delete(&self, caller: &Caller, name: &str) -> Result<NotebookStatus, Failure> {
         let status = self.show(caller, name).await?;
         let deleted = self.change(caller, &status.id, |state, user, id, notebook| {
@@ -293,7 +305,7 @@ impl Notebooks {
         deleted.await.map(|_| status)
     }
 
-    /// For those of a workspace's notebooks that have no rule of the same kind.
+    /// Sets a workspace's default pause rules. Each applies to the notebooks that have no rule of the same kind.
     pub async fn set_usual_rules(&self, caller: &Caller, workspace: String, rules: PauseRules) -> Result<(), Failure> {
         caller.must(Right::ManageWorkspace(&workspace))?;
         self.check_rules(&rules)?;
@@ -309,9 +321,11 @@ impl Notebooks {
 
     pub async fn list(&self, caller: &Caller) -> Result<Vec<NotebookStatus>, Failure> {
         let registry = &caller.view.registry;
-        let seen = registry.notebooks.iter().filter(|(_, it)| caller.may(Right::SeeNotebook(it)));
-        let mut all = futures_util::future::try_join_all(seen.map(|(id, it)| self.describe(registry, id, it))).await?;
-        all.sort_by_key(|it| it.created_at);
+        let seen = registry.notebooks.iter().filter(|(_, notebook)| caller.may(Right::SeeNotebook(notebook)));
+        let mut all =
+            futures_util::future::try_join_all(seen.map(|(id, notebook)| self.describe(registry, id, notebook)))
+                .await?;
+        all.sort_by_key(|status| status.created_at);
         Ok(all)
     }
 
@@ -331,10 +345,10 @@ impl Notebooks {
             State::Failed => "failed",
             _ => "paused",
         };
-        let reason = job
-            .facts
-            .reason
-            .map(|it| Reason { code: notebook.paused.map_or(it.code.clone(), |by| by.name().to_owned()), ..it });
+        let reason = job.facts.reason.map(|reason| Reason {
+            code: notebook.paused.map_or(reason.code.clone(), |by| by.name().to_owned()),
+            ..reason
+        });
         Ok(NotebookStatus {
             id: id.to_owned(),
             name: notebook.name.clone(),

@@ -19,7 +19,7 @@ use crate::engine::EngineState;
 
 const NO_CAP: u64 = u64::MAX;
 
-/// Creates it if need be. Returns whether it took the token that has this hash.
+/// Creates or updates an outside scheduler. Returns whether its token is now the new one, whose hash is `hash`.
 pub fn set_scheduler(
     state: &mut EngineState,
     caller: &Caller,
@@ -28,17 +28,21 @@ pub fn set_scheduler(
     hash: String,
 ) -> Result<bool, Refusal> {
     check_name("scheduler", name)?;
-    let (layout, old) = (state.scheduler.cell().layout(), state.registry.schedulers.get(name));
+    let layout = state.scheduler.cell().layout();
+    let old = state.registry.schedulers.get(name);
     let workspaces = match (patch.workspaces, old) {
         (Some(named), _) => BTreeSet::from_iter(named),
         (None, Some(old)) => old.workspaces.clone(),
         (None, None) => [layout.only_workspace()?.to_owned()].into(),
     };
-    workspaces.iter().try_for_each(|name| layout.workspace_named(name).map(drop))?;
+    for workspace in &workspaces {
+        layout.workspace_named(workspace)?;
+    }
     let cell = state.scheduler.cell();
     let mut jobs = cell.delegated_to(name).jobs.iter().map(|&id| &cell[id]);
     if let Some(job) = jobs.find(|job| !workspaces.contains(&job.spec.workspace)) {
-        let (id, workspace) = (job.id, &job.spec.workspace);
+        let id = job.id;
+        let workspace = &job.spec.workspace;
         refuse!(
             Conflict,
             "job {id} of workspace `{workspace}` is left to scheduler `{name}`; let it end, or cancel it"
@@ -52,7 +56,8 @@ pub fn set_scheduler(
     };
     let max_jobs = patch.max_jobs.map(|most| most.0).or(old.map(|old| old.max_jobs)).unwrap_or(limits::DELEGATED_JOBS);
     let kept = old.filter(|_| !patch.new_token).map(|old| old.hash.clone());
-    let (takes_token, verb) = (kept.is_none(), if old.is_some() { "set" } else { "created" });
+    let takes_token = kept.is_none();
+    let verb = if old.is_some() { "set" } else { "created" };
     let parent = if takes_token { caller.token.clone() } else { old.and_then(|old| old.parent.clone()) };
     let scheduler = OutsideScheduler { hash: kept.unwrap_or(hash), parent, workspaces, cap, max_jobs };
     if old != Some(&scheduler) {
@@ -66,14 +71,14 @@ pub fn set_scheduler(
     Ok(takes_token)
 }
 
-/// Of either kind.
+/// Deletes an outside scheduler or a Mesos framework, and returns its last status.
 pub fn delete_scheduler(
     state: &mut EngineState,
     caller: &Caller,
     name: &str,
     force: bool,
 ) -> Result<SchedulerStatus, Refusal> {
-    let Some(was) = schedulers(state, caller).into_iter().find(|it| it.name == name) else {
+    let Some(was) = schedulers(state, caller).into_iter().find(|status| status.name == name) else {
         refuse!(NotFound, "there is no scheduler {}; `allot scheduler list` names them", quoted(name));
     };
     if was.jobs > 0 && !force {
@@ -97,9 +102,12 @@ pub fn delete_scheduler(
 
 pub fn cancel_delegated_jobs(state: &mut EngineState, scheduler: &str, cause: &str) {
     let jobs: Vec<JobId> = state.scheduler.cell().delegated_to(scheduler).jobs.iter().rev().copied().collect();
-    jobs.into_iter().for_each(|id| state.scheduler.cancel(state.now, id, cause));
+    for id in jobs {
+        state.scheduler.cancel(state.now, id, cause);
+    }
 }
 
+/// Lists the outside schedulers and Mesos frameworks that the caller may see.
 pub fn schedulers(state: &EngineState, caller: &Caller) -> Vec<SchedulerStatus> {
     let cell = state.scheduler.cell();
     let status = |name: &str, kind: &str, workspaces: Vec<String>| SchedulerStatus {
@@ -112,25 +120,26 @@ pub fn schedulers(state: &EngineState, caller: &Caller) -> Vec<SchedulerStatus> 
         max_jobs: limits::DELEGATED_JOBS,
         ..SchedulerStatus::default()
     };
-    let stated = |cap: u64| (cap != NO_CAP).then_some(cap);
-    let outside = state.registry.schedulers.iter().filter(|(_, it)| caller.sees_scheduler(it));
-    let outside = outside.map(|(name, it)| SchedulerStatus {
-        max_gpus: stated(it.cap.gpu).map(|cap| cap as f64 / WHOLE as f64),
-        max_cpus: stated(it.cap.cpu).map(|cap| cap as f64 / WHOLE as f64),
-        max_memory: stated(it.cap.memory),
-        max_jobs: it.max_jobs,
-        ..status(name, "outside", it.workspaces.iter().cloned().collect())
+    let if_capped = |cap: u64| (cap != NO_CAP).then_some(cap);
+    let outside = state.registry.schedulers.iter().filter(|(_, scheduler)| caller.sees_scheduler(scheduler));
+    let outside = outside.map(|(name, scheduler)| SchedulerStatus {
+        max_gpus: if_capped(scheduler.cap.gpu).map(|cap| cap as f64 / WHOLE as f64),
+        max_cpus: if_capped(scheduler.cap.cpu).map(|cap| cap as f64 / WHOLE as f64),
+        max_memory: if_capped(scheduler.cap.memory),
+        max_jobs: scheduler.max_jobs,
+        ..status(name, "outside", scheduler.workspaces.iter().cloned().collect())
     });
-    let frameworks = state.registry.frameworks.iter().filter(|(_, it)| caller.may(Right::SeeWorkspace(&it.workspace)));
-    let frameworks = frameworks.map(|(id, it)| SchedulerStatus {
+    let frameworks =
+        state.registry.frameworks.iter().filter(|(_, enrolment)| caller.may(Right::SeeWorkspace(&enrolment.workspace)));
+    let frameworks = frameworks.map(|(id, enrolment)| SchedulerStatus {
         framework: Some(FrameworkStatus {
-            name: it.name.clone(),
-            user: it.user.clone(),
-            queue: queue_key(cell.layout(), it.queue),
+            name: enrolment.name.clone(),
+            user: enrolment.user.clone(),
+            queue: queue_key(cell.layout(), enrolment.queue),
             connected: state.scheduler.market().has_joined(id),
             offered: state.scheduler.market().offered(id).into(),
         }),
-        ..status(id, "mesos", vec![it.workspace.clone()])
+        ..status(id, "mesos", vec![enrolment.workspace.clone()])
     });
     outside.chain(frameworks).collect()
 }

@@ -1,5 +1,5 @@
-//! What an outside scheduler reads of the cell, and its commits. Nothing is kept for it: a version is a place in the
-//! cell's own bounded log of touches.
+//! What an outside scheduler reads of the cell, and its commits. No state is kept for a scheduler: a version is a
+//! position in the cell's own bounded log of `Dirty` entries.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -16,12 +16,13 @@ use allot_core::{JobId, NodeId, QueueId, Refusal, refuse};
 use crate::access::registry::OutsideScheduler;
 use crate::engine::{EngineState, Failure};
 
+/// The part of the cell that one outside scheduler may see.
 struct SchedulerView<'a> {
     cell: &'a Cell,
     name: &'a str,
     scheduler: &'a OutsideScheduler,
-    /// Versions with another are of another load of the cell, or were seen with other rights.
-    series: String,
+    /// The prefix of every valid version. It changes when the cell is loaded again or the scheduler's rights change.
+    version_prefix: String,
 }
 
 impl SchedulerView<'_> {
@@ -33,9 +34,9 @@ impl SchedulerView<'_> {
         self.cell.layout().queues_on(node).any(|queue| self.sees(queue))
     }
 
-    /// The touch count in a version, if all that has happened since is still known.
+    /// Returns the dirty count in a version, if every change since then is still in the log.
     fn count_in(&self, version: &str) -> Option<u64> {
-        let count = version.strip_prefix(&self.series)?.parse().ok()?;
+        let count = version.strip_prefix(&self.version_prefix)?.parse().ok()?;
         self.cell.dirty_since(count).map(|_| count)
     }
 
@@ -45,7 +46,8 @@ impl SchedulerView<'_> {
         nodes: impl IntoIterator<Item = NodeId>,
         jobs: impl IntoIterator<Item = JobId>,
     ) -> CellView {
-        let (cell, layout) = (self.cell, self.cell.layout());
+        let cell = self.cell;
+        let layout = self.cell.layout();
         let queue = |id| (queue_key(layout, id), QueueView::new(cell, id));
         let node = |id: NodeId| (layout[id].machine.name.clone(), NodeView::new(cell, id, |queue| self.sees(queue)));
         // Another scheduler may have the same tag.
@@ -54,7 +56,7 @@ impl SchedulerView<'_> {
             job => Some((id.to_string(), job.map(|job| JobView::new(cell, job)))),
         };
         CellView {
-            version: format!("{}{}", self.series, cell.dirty_count()),
+            version: format!("{}{}", self.version_prefix, cell.dirty_count()),
             queues: queues.into_iter().filter(|&id| self.sees(id)).map(queue).collect(),
             nodes: nodes.into_iter().filter(|&id| self.sees_node(id)).map(node).collect(),
             jobs: jobs.into_iter().filter_map(job).collect(),
@@ -65,14 +67,17 @@ impl SchedulerView<'_> {
         self.cell.node_named(name).filter(|&node| self.sees_node(node))
     }
 
-    /// One that names an unknown node gets no workers, so that it fails as any other conflict would.
+    /// Converts a placement to a proposal. One that names an unknown node gets no workers, so that it fails like any
+    /// other conflict.
     fn proposal(&self, placement: &PlacementRequest) -> Result<Proposal, Refusal> {
         let id =
             |text: &String| text.parse().map_err(|_| Refusal::invalid(format!("{} is not a job's id", quoted(text))));
-        let worker = |it: &WorkerRequest| {
-            let mut gpus = it.gpus.as_deref().map(Devices::from_slice);
-            gpus.iter_mut().for_each(|gpus| gpus.sort_unstable());
-            Some((self.node(&it.node)?, gpus))
+        let worker = |worker: &WorkerRequest| {
+            let mut gpus = worker.gpus.as_deref().map(Devices::from_slice);
+            if let Some(gpus) = &mut gpus {
+                gpus.sort_unstable();
+            }
+            Some((self.node(&worker.node)?, gpus))
         };
         Ok(Proposal {
             job: id(&placement.job)?,
@@ -84,7 +89,7 @@ impl SchedulerView<'_> {
     fn result(&self, placement: PlacementRequest, outcome: Result<Accepted, Conflict>) -> PlacementResult {
         let name_of = |node: NodeId| Some(&self.cell.layout()[node].machine.name);
         let conflict = outcome.err().map(|conflict| {
-            let unknown = || placement.workers.iter().map(|it| &it.node).find(|name| self.node(name).is_none());
+            let unknown = || placement.workers.iter().map(|worker| &worker.node).find(|name| self.node(name).is_none());
             let job = placement.job.parse().ok().and_then(|id| self.cell.job(id));
             let (message, node) = match (conflict, unknown(), job) {
                 (Conflict::Malformed, Some(name), _) => (format!("there is no node {}", quoted(name)), Some(name)),
@@ -93,9 +98,10 @@ impl SchedulerView<'_> {
                     (format!("the job needs {}; {advice}", job.spec.shape), None)
                 }
                 (Conflict::NoRoom(node), _, Some(job)) => {
-                    let lack = match self.cell.takes_a_worker(job.in_own_queue(), node) {
-                        true => "has too little that is free and not reserved",
-                        false => "would take no such worker in its queue even if it were empty",
+                    let lack = if self.cell.takes_a_worker(job.in_own_queue(), node) {
+                        "has too little that is free and not reserved"
+                    } else {
+                        "would take no such worker in its queue even if it were empty"
                     };
                     (format!("the job needs {}, and the node {lack}", job.spec.shape), name_of(node))
                 }
@@ -115,7 +121,11 @@ impl SchedulerView<'_> {
 
 pub fn check_size(transaction: &TransactionRequest) -> Result<(), Refusal> {
     check_entries("placements", transaction.placements.len(), limits::PLACEMENTS)?;
-    let size: usize = transaction.placements.iter().map(|it| it.workers.len() + Words::of(&it.evict).len()).sum();
+    let size: usize = transaction
+        .placements
+        .iter()
+        .map(|placement| placement.workers.len() + Words::of(&placement.evict).len())
+        .sum();
     if size > limits::PLACED_WORKERS {
         refuse!(
             Invalid,
@@ -126,33 +136,38 @@ pub fn check_size(transaction: &TransactionRequest) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Those that return `None` were given a version that is too old.
 fn view_for<'a>(state: &'a EngineState, name: &'a str) -> Result<SchedulerView<'a>, Refusal> {
     let Some(scheduler) = state.registry.schedulers.get(name) else {
         refuse!(Forbidden, "scheduler `{name}` has been deleted; have an administrator create it again");
     };
-    let mut series = DefaultHasher::new();
-    (state.epoch, &scheduler.hash, &scheduler.workspaces).hash(&mut series);
+    let mut hasher = DefaultHasher::new();
+    (state.epoch, &scheduler.hash, &scheduler.workspaces).hash(&mut hasher);
     Ok(SchedulerView {
         cell: state.scheduler.cell(),
         name,
         scheduler,
-        series: format!("{:08x}.", series.finish() as u32),
+        version_prefix: format!("{:08x}.", hasher.finish() as u32),
     })
 }
 
 pub fn snapshot(state: &EngineState, name: &str) -> Result<CellView, Failure> {
-    let (visible, layout) = (view_for(state, name)?, state.scheduler.cell().layout());
-    let (queues, nodes) = (layout.queues().map(|(id, _)| id), layout.nodes().map(|(id, _)| id));
+    let visible = view_for(state, name)?;
+    let layout = state.scheduler.cell().layout();
+    let queues = layout.queues().map(|(id, _)| id);
+    let nodes = layout.nodes().map(|(id, _)| id);
     Ok(visible.view(queues, nodes, visible.cell.delegated_to(name).jobs.iter().copied()))
 }
 
+/// Returns what has changed since a version, or `None` if that version is too old.
 pub fn changes(state: &EngineState, name: &str, since: &str) -> Result<Option<CellView>, Failure> {
-    let (visible, own_tag) = (view_for(state, name)?, tag_of(name));
+    let visible = view_for(state, name)?;
+    let own_tag = tag_of(name);
     let Some(all_dirty) = visible.count_in(since).and_then(|count| visible.cell.dirty_since(count)) else {
         return Ok(None);
     };
-    let (mut queues, mut nodes, mut jobs) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    let mut queues = BTreeSet::new();
+    let mut nodes = BTreeSet::new();
+    let mut jobs = BTreeSet::new();
     for dirty in all_dirty {
         match dirty {
             Dirty::Line(queue) => queues.insert(queue),
@@ -164,19 +179,22 @@ pub fn changes(state: &EngineState, name: &str, since: &str) -> Result<Option<Ce
     Ok(Some(visible.view(queues, nodes, jobs)))
 }
 
+/// Commits a scheduler's placements. Returns `None` if the version in `unchanged_since` is too old.
 pub fn transact(
     state: &mut EngineState,
     name: &str,
     request: TransactionRequest,
 ) -> Result<Option<TransactionReply>, Failure> {
-    state.executor.unavailable().map_or(Ok(()), |cause| Err(Failure::Unavailable(cause)))?;
+    if let Some(cause) = state.executor.unavailable() {
+        return Err(Failure::Unavailable(cause));
+    }
     let visible = view_for(state, name)?;
     let unchanged_since = match request.unchanged_since.map(|version| visible.count_in(&version)) {
         Some(None) => return Ok(None),
-        stated => stated.flatten(),
+        given => given.flatten(),
     };
     let proposals: Vec<Proposal> =
-        request.placements.iter().map(|it| visible.proposal(it)).collect::<Result<_, _>>()?;
+        request.placements.iter().map(|placement| visible.proposal(placement)).collect::<Result<_, _>>()?;
     let options = TransactionOptions {
         scheduler: name,
         cap: visible.scheduler.cap,
@@ -185,6 +203,7 @@ pub fn transact(
     };
     let outcomes = state.scheduler.transact(state.now, options, &proposals);
     let visible = view_for(state, name)?;
-    let results = request.placements.into_iter().zip(outcomes).map(|(it, outcome)| visible.result(it, outcome));
+    let results =
+        request.placements.into_iter().zip(outcomes).map(|(placement, outcome)| visible.result(placement, outcome));
     Ok(Some(TransactionReply { results: results.collect() }))
 }
