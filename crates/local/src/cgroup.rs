@@ -5,6 +5,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use procfs::ProcessCGroups;
+use procfs::process::{MountInfos, Process};
+
 pub const CGROUP_REMEDY: &str = "run the packaged service, or `systemd-run --user --scope -p Delegate=yes allot serve`";
 
 /// Returns the group below which workers' groups can be made.
@@ -21,26 +24,24 @@ pub struct OwnCgroup {
 
 impl OwnCgroup {
     pub fn find() -> Option<OwnCgroup> {
-        OwnCgroup::parse(
-            &fs::read_to_string("/proc/self/cgroup").ok()?,
-            &fs::read_to_string("/proc/self/mountinfo").ok()?,
-        )
+        let process = Process::myself().ok()?;
+        OwnCgroup::locate(&process.cgroups().ok()?, &process.mountinfo().ok()?)
     }
 
     /// Where both versions are mounted, the memory controller is in v1 if v1 lists it.
-    fn parse(memberships: &str, mounts: &str) -> Option<OwnCgroup> {
-        let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
-        let groups = || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-        let (controllers, group) =
-            groups().find(|(list, _)| has_memory(list)).or_else(|| groups().find(|(list, _)| list.is_empty()))?;
-        let is_v2 = controllers.is_empty();
-        mounts.lines().find_map(|line| {
-            let (place, kind) = line.split_once(" - ")?;
-            let (place, kind): (Vec<&str>, Vec<&str>) = (place.split(' ').collect(), kind.split(' ').collect());
-            let matches = if is_v2 { kind[0] == "cgroup2" } else { kind[0] == "cgroup" && has_memory(kind.last()?) };
-            let (below_root, mount) =
-                (Path::new(group).strip_prefix(place.get(3)?).ok()?, PathBuf::from(place.get(4)?));
-            matches.then(|| OwnCgroup { path: mount.join(below_root), mount, is_v2 })
+    fn locate(groups: &ProcessCGroups, mounts: &MountInfos) -> Option<OwnCgroup> {
+        let v1 = groups.0.iter().find(|group| group.controllers.iter().any(|name| name == "memory"));
+        let group = v1.or_else(|| groups.0.iter().find(|group| group.controllers.is_empty()))?;
+        let is_v2 = v1.is_none();
+        mounts.0.iter().find_map(|mount| {
+            let matches = if is_v2 {
+                mount.fs_type == "cgroup2"
+            } else {
+                mount.fs_type == "cgroup" && mount.super_options.contains_key("memory")
+            };
+            let below_root = Path::new(&group.pathname).strip_prefix(&mount.root).ok()?;
+            let mount = &mount.mount_point;
+            matches.then(|| OwnCgroup { path: mount.join(below_root), mount: mount.clone(), is_v2 })
         })
     }
 
@@ -112,16 +113,23 @@ pub fn ran_out_of_memory(group: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use procfs::FromRead;
+
     use super::*;
+
+    fn locate(groups: &str, mounts: &str) -> Option<OwnCgroup> {
+        let groups = ProcessCGroups::from_read(groups.as_bytes()).unwrap();
+        OwnCgroup::locate(&groups, &MountInfos::from_read(mounts.as_bytes()).unwrap())
+    }
 
     #[test]
     fn the_memory_controller_is_found_in_either_version() {
         let v2 = "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n";
-        let own = OwnCgroup::parse("0::/system.slice/allot.service\n", v2).unwrap();
+        let own = locate("0::/system.slice/allot.service\n", v2).unwrap();
         assert_eq!((own.path.to_str(), own.is_v2), (Some("/sys/fs/cgroup/system.slice/allot.service"), true));
 
         let hybrid = format!("{v2}31 24 0:27 /docker/a /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n");
-        let own = OwnCgroup::parse("4:memory:/docker/a/b\n0::/\n", &hybrid).unwrap();
+        let own = locate("4:memory:/docker/a/b\n0::/\n", &hybrid).unwrap();
         assert_eq!((own.path.to_str(), own.is_v2), (Some("/sys/fs/cgroup/memory/b"), false));
     }
 

@@ -27,6 +27,7 @@ pub fn record_beside(descriptor: &Path) -> Option<PathBuf> {
 pub fn supervisors() -> Vec<Supervisor> {
     let named = processes::all().filter(|process| process.name().as_deref() == SUPERVISOR_NAME.to_str().ok());
     let found = named.filter_map(|process| {
+        // procfs would mangle a link's target that is not UTF-8.
         let mut descriptors =
             std::fs::read_dir(format!("/proc/{}/fd", process.pid)).ok()?.flatten().map(|entry| entry.path());
         descriptors.find_map(|control| Some(Supervisor { process, record: record_beside(&control)?, control }))

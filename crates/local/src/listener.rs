@@ -13,7 +13,7 @@ const LISTENING: &str = "0A";
 /// Returns the uid and inode of the socket that listens on a port of 127.0.0.1.
 fn listener(port: u16) -> io::Result<(String, String)> {
     let address = format!("{:08X}:{port:04X}", u32::from_ne_bytes([127, 0, 0, 1]));
-    // Listeners come first, and the rest of the table is slow to read.
+    // Listeners come first, so we stop early. procfs would read the rest of the table too, which is slow.
     for line in BufReader::new(File::open("/proc/net/tcp")?).lines().skip(1) {
         match line?.split_whitespace().collect::<Vec<_>>()[..] {
             [_, local, _, LISTENING, _, _, _, uid, _, inode, ..] if local == address => {

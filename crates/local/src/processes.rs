@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
+use procfs::FromRead;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
@@ -35,27 +36,24 @@ pub struct Stat {
 }
 
 fn stat(pid: i32) -> Option<Stat> {
-    let bytes = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name before these fields may hold any byte, brackets and spaces included.
-    let text = String::from_utf8_lossy(&bytes);
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
-    let process = Process { pid, start_ticks: fields.get(19)?.parse().ok()? };
-    // A process whose first thread has exited looks like a zombie while its others still run.
+    let stat = procfs::process::Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
     Some(Stat {
-        process,
-        parent: fields[1].parse().ok()?,
-        session: fields[3].parse().ok()?,
-        is_dead: fields[0] == "Z" && fields[17] == "1",
-        is_exiting: fields[6].parse::<u32>().ok()? & libc::PF_EXITING as u32 != 0,
-        cpu_ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
-        resident_pages: fields.get(21)?.parse().ok()?,
-        blocked: fields.get(29)?.parse().ok()?,
-        ignored: fields.get(30)?.parse().ok()?,
-        caught: fields.get(31)?.parse().ok()?,
+        process: Process { pid, start_ticks: stat.starttime },
+        parent: stat.ppid,
+        session: stat.session,
+        // A process whose first thread has exited looks like a zombie while its others still run.
+        is_dead: stat.state == 'Z' && stat.num_threads == 1,
+        is_exiting: stat.flags & libc::PF_EXITING as u32 != 0,
+        cpu_ticks: stat.utime + stat.stime + u64::try_from(stat.cutime + stat.cstime).unwrap_or(0),
+        resident_pages: stat.rss,
+        blocked: stat.blocked,
+        ignored: stat.sigignore,
+        caught: stat.sigcatch,
     })
 }
 
 fn table() -> Vec<Stat> {
+    // `procfs::process::all_processes` would open each process's folder as well as its `stat`.
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).collect()
 }
@@ -93,6 +91,7 @@ impl Process {
 
     /// Returns an environment variable as it was when the process started.
     pub fn variable(self, name: &str) -> Option<String> {
+        // procfs would copy every variable into a map, and some scans call this for every process.
         let environment = std::fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
         let mut variables = environment.split(|&byte| byte == 0);
         let value = variables.find_map(|variable| variable.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
@@ -126,9 +125,9 @@ pub fn family(is_root: impl Fn(&Stat) -> bool) -> Vec<Process> {
 }
 
 fn children(pid: i32) -> Vec<i32> {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
-    lists.flat_map(|list| list.split(' ').filter_map(|pid| pid.parse().ok()).collect::<Vec<i32>>()).collect()
+    let threads = procfs::process::Process::new(pid).and_then(|process| process.tasks());
+    let lists = threads.into_iter().flatten().flatten().filter_map(|thread| thread.children().ok());
+    lists.flatten().map(|child| child as i32).collect()
 }
 
 /// Returns the living descendants of this process, which is a subreaper. Parents come first.
@@ -211,9 +210,30 @@ pub fn kill_all(find: impl Fn() -> Vec<Process>) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::process::ExitStatusExt;
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
+    use std::process::Stdio;
 
     use super::*;
+
+    #[test]
+    fn a_process_with_an_odd_name_is_found_until_it_has_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        // The kernel names a process after the link by which it was started.
+        let link = folder.path().join(OsStr::from_bytes(b"a) Z (\xff) 1"));
+        std::os::unix::fs::symlink("/bin/sh", &link).unwrap();
+        let mut child = std::process::Command::new(link).arg0("sh").stdin(Stdio::piped()).spawn().unwrap();
+        let pid = child.id() as i32;
+        let process = Process::of(pid).unwrap();
+        assert_eq!(process.stat().unwrap().parent, std::process::id() as i32);
+        assert!(descendants().contains(&process));
+
+        // This closes the shell's input, at which it exits.
+        child.wait().unwrap();
+        assert!(process.stat().is_none());
+        assert!(children(pid).is_empty());
+    }
 
     #[test]
     fn a_reused_pid_is_never_signalled() {

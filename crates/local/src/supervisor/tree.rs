@@ -3,11 +3,12 @@
 //! `stop.sh` in the Kubernetes executor makes the same choices inside a pod.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{metadata, read, read_dir, read_link, read_to_string};
+use std::fs::{metadata, read, read_dir, read_to_string};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use allot_api::job::StopSignal;
 use allot_executor::{HELPERS, LAUNCHERS, RANK_THREADS, SHELLS, TASK_RUNNERS, is_among};
+use procfs::process::FDTarget;
 
 use crate::processes::{Process, Stat};
 
@@ -69,6 +70,7 @@ impl Member {
     fn of(process: Process, by_pid: &BTreeMap<i32, Process>) -> Option<Member> {
         let stat = process.stat()?;
         let pid = process.pid;
+        // procfs fails on a command line that is not UTF-8.
         let line = String::from_utf8_lossy(&read(format!("/proc/{pid}/cmdline")).unwrap_or_default()).into_owned();
         let words = line.split(['\0', ' ', '\t', '\n']).filter_map(|word| word.rsplit('/').next());
         let words: Vec<_> = words.filter(|word| !word.is_empty()).map(str::to_owned).collect();
@@ -109,15 +111,16 @@ impl Member {
 
     /// Whether the process's children may need it to keep running, as a store or to pass on their output.
     pub fn may_serve(&self) -> bool {
-        let files = read_dir(format!("/proc/{}/fd", self.process.pid)).into_iter().flatten().flatten();
-        let files = files.filter(|file| !matches!(file.file_name().to_str(), Some("0" | "1" | "2")));
-        files.filter_map(|file| read_link(file.path()).ok()).any(|target| {
-            let target = target.to_string_lossy();
-            target.starts_with("pipe:") || target.starts_with("socket:") || target.ends_with("/ptmx")
+        let files = procfs::process::Process::new(self.process.pid).and_then(|process| process.fd());
+        files.into_iter().flatten().flatten().filter(|file| file.fd > 2).any(|file| match file.target {
+            FDTarget::Pipe(_) | FDTarget::Socket(_) => true,
+            FDTarget::Path(path) => path.ends_with("ptmx"),
+            _ => false,
         })
     }
 
     fn is_a_rank(&self) -> bool {
+        // procfs gives a thread's name only with its whole `stat`, which costs more.
         let threads = read_dir(format!("/proc/{}/task", self.process.pid)).into_iter().flatten().flatten();
         let mut names = threads.filter_map(|thread| read_to_string(thread.path().join("comm")).ok());
         names.any(|name| is_among(RANK_THREADS, name.trim_end()))
