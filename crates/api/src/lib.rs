@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod cell;
 pub mod cluster;
+pub mod error;
 pub mod export;
 pub mod forecast;
 pub mod history;

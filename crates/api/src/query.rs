@@ -84,7 +84,7 @@ pub struct PruneQuery {
 
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct HeirQuery {
+pub struct DeleteQueueQuery {
     /// The queue that receives the deleted queue's capacity. The default is `default`.
     pub to: Option<String>,
 }

@@ -295,7 +295,7 @@ fn ignored_key_warning(job: &Job, layout: &Layout) -> Option<String> {
     let key = match work.patience {
         _ if job.spec.scheduler.is_some() => return None,
         Some(patience) if patience > Span::ZERO && policy != "delay" => "patience",
-        _ if !work.inputs.is_empty() && !layout.weighs_nodes(job.spec.queue) => "inputs",
+        _ if !work.inputs.is_empty() && !layout.scores_nodes(job.spec.queue) => "inputs",
         _ => return None,
     };
     Some(format!("placement `{policy}` does not look at `{key}`; placement `delay` does"))

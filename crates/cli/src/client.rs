@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use allot_api::error::ErrorCode;
 use allot_api::limits;
 use allot_api::query::{JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{ErrorBody, JobStatus};
@@ -40,15 +41,12 @@ enum Error {
 /// Whether the server was unable to handle a request, as opposed to refusing it.
 pub fn is_outage(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Away { .. } | Error::Leaderless(_)))
-        || refusal_code(error) == Some("database")
+        || has_code(error, ErrorCode::Database)
 }
 
-/// Returns the API's error code if the server refused the request.
-pub fn refusal_code(error: &anyhow::Error) -> Option<&str> {
-    match error.downcast_ref() {
-        Some(Error::Refused { code, .. }) => Some(code),
-        _ => None,
-    }
+/// Whether the server answered with an error that has this code.
+pub fn has_code(error: &anyhow::Error, wanted: impl Into<ErrorCode>) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Refused { code, .. }) if *code == wanted.into())
 }
 
 fn lost_contact(error: reqwest::Error) -> Error {
@@ -148,14 +146,14 @@ impl Client {
             return Ok(response);
         }
         Err(match serde_json::from_slice::<ErrorBody>(&response.bytes().await.map_err(lost_contact)?) {
-            Ok(ErrorBody { error }) if ["stopping", "overloaded"].contains(&&*error.code) => {
+            Ok(ErrorBody { error }) if error.code == ErrorCode::Stopping || error.code == ErrorCode::Overloaded => {
                 Error::Away { sent: true, message: error.message }
             }
-            Ok(ErrorBody { error }) if error.code == "cut_off" => {
+            Ok(ErrorBody { error }) if error.code == ErrorCode::CutOff => {
                 self.server_index.set(self.server_index.get() + 1);
                 Error::Away { sent: false, message: error.message }
             }
-            Ok(ErrorBody { error }) if error.code == "no_leader" => Error::Leaderless(error.message),
+            Ok(ErrorBody { error }) if error.code == ErrorCode::NoLeader => Error::Leaderless(error.message),
             Ok(ErrorBody { error }) => Error::Refused { code: error.code, message: error.message },
             Err(_) => Error::Refused {
                 code: String::new(),
@@ -264,7 +262,7 @@ impl Client {
                 self.call(Method::POST, path, |request| request.header("Idempotency-Key", &key).json(body)).await;
             let timeout = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
                 Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => SUBMIT_TIMEOUT,
-                Some(Error::Refused { code, .. }) if code == "database" => DATABASE_TIMEOUT,
+                Some(Error::Refused { code, .. }) if *code == ErrorCode::Database => DATABASE_TIMEOUT,
                 _ => {
                     return result.inspect(|job: &JobStatus| {
                         for warning in &job.warnings {

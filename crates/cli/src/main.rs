@@ -225,7 +225,7 @@ fn main() -> ExitCode {
             return ExitCode::from(128 + 13);
         }
         output::note(&format!("{error:#}"));
-        let is_missing_program = client::refusal_code(&error) == Some(RefusalKind::MissingProgram.code());
+        let is_missing_program = client::has_code(&error, RefusalKind::MissingProgram);
         ExitCode::from(if is_missing_program { 127 } else { 1 })
     })
 }

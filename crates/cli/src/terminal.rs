@@ -13,7 +13,7 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::client::{Client, RETRY_PAUSE, refusal_code};
+use crate::client::{Client, RETRY_PAUSE, has_code};
 
 /// A shell that is still setting up its terminal loses an end-of-file, so it is repeated.
 const REPEAT_EOF: Duration = Duration::from_millis(250);
@@ -85,7 +85,7 @@ pub async fn attach(client: &Client, mut job: JobStatus) -> Result<()> {
     let send = async |method: Method, route: &str, fill: &dyn Fn(RequestBuilder) -> RequestBuilder| {
         match client.persist(async || client.send(method.clone(), &["jobs", &id, route], fill).await).await {
             // The attempt has just ended.
-            Err(error) if refusal_code(&error) == Some(RefusalKind::Conflict.code()) => Ok(()),
+            Err(error) if has_code(&error, RefusalKind::Conflict) => Ok(()),
             result => result.map(drop),
         }
     };

@@ -236,7 +236,7 @@ impl RoomIndex {
     pub fn total(&self, shape: &Shape, allowed: WorkerFilter) -> Resources {
         let suitable = self.classes().filter(|(class, _)| class.suits(shape));
         let count = |nodes: &BTreeSet<NodeId>| {
-            if shape.is_picky() {
+            if shape.has_node_constraints() {
                 nodes.iter().filter(|&&node| shape.groups.iter().any(|group| allowed(node, &group.demand))).count()
             } else {
                 nodes.len()

@@ -91,7 +91,7 @@ impl Run {
     }
 
     /// Appends this run to `runs`, which are oldest first, and drops an old one if too many are kept.
-    pub fn add_to(self, runs: &mut Vec<Run>) {
+    pub fn add_estimates(self, runs: &mut Vec<Run>) {
         let mut alike = (0..runs.len()).filter(|&at| runs[at].traits == self.traits);
         let oldest_alike = alike.next().filter(|_| alike.count() + 1 >= ALIKE_KEPT);
         if let Some(at) = oldest_alike {
@@ -232,7 +232,7 @@ impl Prediction {
     }
 
     /// Returns the median run time at speed 1, if it is based on history and is below the time limit.
-    pub fn changed_stats(&self) -> Option<Span> {
+    pub fn median_from_history(&self) -> Option<Span> {
         Some(self.length(RANGE[1])).filter(|&work| self.basis == Basis::History && work < self.limit)
     }
 }

@@ -19,7 +19,7 @@ pub struct Program {
     pub limits: ProcessLimits,
     pub signalling: Signalling,
     /// Whether the job set `cpus` explicitly.
-    pub states_cpus: bool,
+    pub sets_cpus: bool,
     /// The paths that [`Executor::check`](crate::Executor::check) found at submission. The job is not launched while
     /// one is missing.
     pub required_paths: Vec<String>,
@@ -38,7 +38,7 @@ impl Program {
             umask: details.umask.map(|mask| u32::from(mask & 0o777)),
             limits: details.ulimits.unwrap_or_default().into(),
             signalling: Signalling { signal: details.stop_signal, to: details.signal_to, ends_at_warning },
-            states_cpus: details.sets_cpus,
+            sets_cpus: details.sets_cpus,
             required_paths: details.required_paths.clone(),
             terminal: details.terminal.map(TerminalSize::from),
             run_as,

@@ -60,7 +60,7 @@ impl Launch<'_> {
         let asked = self.job.spec.asked.as_deref().unwrap_or(worker.demand);
         let mut variables = vec![("PYTHONUNBUFFERED", "1".to_owned())];
         // The CPUs may also come from an instance type.
-        if self.program.states_cpus || asked.size.cpu != WHOLE {
+        if self.program.sets_cpus || asked.size.cpu != WHOLE {
             variables.push(("OMP_NUM_THREADS", asked.size.cpu.div_ceil(WHOLE).max(1).to_string()));
         }
         // Accelerate joins processes that have no device only if it is told to.

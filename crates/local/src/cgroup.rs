@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use procfs::ProcessCGroups;
 use procfs::process::{MountInfos, Process};
+use procfs::{FromRead, ProcessCGroups};
 
 pub const CGROUP_REMEDY: &str = "run the packaged service, or `systemd-run --user --scope -p Delegate=yes allot serve`";
 
@@ -24,8 +24,10 @@ pub struct OwnCgroup {
 
 impl OwnCgroup {
     pub fn find() -> Option<OwnCgroup> {
-        let process = Process::myself().ok()?;
-        OwnCgroup::locate(&process.cgroups().ok()?, &process.mountinfo().ok()?)
+        // Some other mount's path may not be UTF-8.
+        let mounts = fs::read("/proc/self/mountinfo").ok()?;
+        let mounts = MountInfos::from_read(String::from_utf8_lossy(&mounts).as_bytes()).ok()?;
+        OwnCgroup::locate(&Process::myself().ok()?.cgroups().ok()?, &mounts)
     }
 
     /// Where both versions are mounted, the memory controller is in v1 if v1 lists it.
@@ -113,8 +115,6 @@ pub fn ran_out_of_memory(group: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use procfs::FromRead;
-
     use super::*;
 
     fn locate(groups: &str, mounts: &str) -> Option<OwnCgroup> {

@@ -104,8 +104,8 @@ impl Process {
     }
 
     pub fn name(self) -> Option<String> {
-        let name = std::fs::read_to_string(format!("/proc/{}/comm", self.pid)).ok()?;
-        Some(name.chars().filter(|c| !c.is_control()).collect())
+        let name = std::fs::read(format!("/proc/{}/comm", self.pid)).ok()?;
+        Some(String::from_utf8_lossy(&name).chars().filter(|c| !c.is_control()).collect())
     }
 }
 

@@ -49,7 +49,7 @@ impl Candidate {
 
     async fn rows<T: Row>(&mut self, statement: Statement) -> Result<Vec<T>> {
         let mut connection = self.location.reuse(self.connection.take()).await?;
-        let rows = tokio::time::timeout(TIMEOUT, connection.rows(statement)).await.map_err(|_| Error::Silent)??;
+        let rows = tokio::time::timeout(TIMEOUT, connection.rows(statement)).await.map_err(|_| Error::Timeout)??;
         self.connection = Some(connection);
         Ok(rows)
     }
@@ -71,12 +71,12 @@ impl Candidate {
             .rows(sql("SELECT value FROM settings WHERE name = $1").bind(name))
             .await?
             .pop()
-            .ok_or(Error::Silent)?;
+            .ok_or(Error::Timeout)?;
         Ok(value)
     }
 
     /// Takes the lead if nobody has it. From then on an earlier leader's commits fail.
-    pub async fn stand(&mut self, address: &str) -> Result<Election> {
+    pub async fn try_to_lead(&mut self, address: &str) -> Result<Election> {
         if let Location::Sqlite(_) = self.location {
             let mut connection = self.location.connect().await?;
             let lead = connection.row(sql("UPDATE leader SET epoch = epoch + 1 RETURNING epoch, instance")).await?;

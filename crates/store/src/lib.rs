@@ -39,7 +39,7 @@ pub enum Error {
     #[error("another server has taken over this database")]
     Deposed,
     #[error("it does not answer")]
-    Silent,
+    Timeout,
     #[error("its disk is full")]
     Full,
     #[error("it does not sync its commits, so a loss of power can lose jobs")]
@@ -61,7 +61,7 @@ impl From<sqlx::Error> for Error {
         {
             Some((code, _)) if ["13", "53100"].contains(&&*code) => Error::Full,
             Some((code, message)) if ["11", "26", "779", "XX001", "XX002"].contains(&&*code) => Error::Damaged(message),
-            _ if matches!(error, sqlx::Error::PoolTimedOut) => Error::Silent,
+            _ if matches!(error, sqlx::Error::PoolTimedOut) => Error::Timeout,
             _ => Error::Database(error),
         }
     }

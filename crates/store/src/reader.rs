@@ -19,14 +19,14 @@ pub struct StoredJob {
     pub job: Job,
     pub request: StoredRequest,
     /// Why the job's row cannot be read. Such a job is shown as failed.
-    pub flaw: Option<String>,
+    pub read_error: Option<String>,
 }
 
 impl StoredJob {
     fn unreadable(id: JobId, spec: Arc<JobSpec>, request: StoredRequest, error: serde_json::Error) -> StoredJob {
-        let flaw = Some(format!("its stored record cannot be read ({error})"));
-        let ending = Some(Ending { at: spec.submitted, state: State::Failed, cause: flaw.clone() }.into());
-        StoredJob { job: Job { id, spec, ending, ..Job::default() }, request, flaw }
+        let read_error = Some(format!("its stored record cannot be read ({error})"));
+        let ending = Some(Ending { at: spec.submitted, state: State::Failed, cause: read_error.clone() }.into());
+        StoredJob { job: Job { id, spec, ending, ..Job::default() }, request, read_error }
     }
 }
 
@@ -73,7 +73,7 @@ impl Reader {
                 return Ok((page, true));
             }
             let id = JobId(id as u64);
-            let sibling = page.last().filter(|last| last.job.id.root() == id.root() && last.flaw.is_none());
+            let sibling = page.last().filter(|last| last.job.id.root() == id.root() && last.read_error.is_none());
             let (spec, request) = match (sibling, spec.zip(request)) {
                 (Some(last), _) => (Ok(last.job.spec.clone()), last.request.clone()),
                 (None, Some((spec, request))) => (decode(&spec), StoredRequest(request.into())),
@@ -97,7 +97,7 @@ impl Reader {
                 }
             };
             page.push(match (spec, decode(&job)) {
-                (Ok(spec), Ok(job)) => StoredJob { job: Job { spec, ..job }, request, flaw: None },
+                (Ok(spec), Ok(job)) => StoredJob { job: Job { spec, ..job }, request, read_error: None },
                 (Ok(spec), Err(error)) => StoredJob::unreadable(id, spec, request, error),
                 (Err(error), _) => {
                     StoredJob::unreadable(id, JobSpec { user, workspace, ..JobSpec::default() }.into(), request, error)

@@ -83,7 +83,7 @@ pub trait Row: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Sen
 impl<T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin> Row for T {}
 
 pub async fn within<T>(timeout: Duration, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-    Ok(tokio::time::timeout(timeout, work).await.map_err(|_| Error::Silent)??)
+    Ok(tokio::time::timeout(timeout, work).await.map_err(|_| Error::Timeout)??)
 }
 
 macro_rules! bound {

@@ -77,7 +77,7 @@ fn postgres(verb: &str, folder: &tempfile::TempDir) -> String {
 async fn lead(location: &Location) -> Box<Store> {
     let mut candidate = Candidate::open(location).await.unwrap();
     loop {
-        if let Election::Won(store) = candidate.stand("here").await.unwrap() {
+        if let Election::Won(store) = candidate.try_to_lead("here").await.unwrap() {
             return store;
         }
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
@@ -432,7 +432,7 @@ async fn means_replace_their_forerunners_and_old_ones_of_their_step_go(bench: Be
 async fn postgres_leader_paused_inside_a_commit_blocks_nobody_and_cannot_finish_it() {
     let mut bench = Bench::on(true).await;
     let mut standby = Candidate::open(&bench.location).await.unwrap();
-    assert!(matches!(standby.stand("there").await.unwrap(), Election::Lost(leader) if leader == "here"));
+    assert!(matches!(standby.try_to_lead("there").await.unwrap(), Election::Lost(leader) if leader == "here"));
 
     let mut half_done = bench.store.begin().await.unwrap();
     bench.store.pass_fence(&mut half_done, sql("UPDATE leader SET last_serial = 7")).await.unwrap();
@@ -443,7 +443,7 @@ async fn postgres_leader_paused_inside_a_commit_blocks_nobody_and_cannot_finish_
 
     successor.close().await.unwrap();
     assert!(
-        matches!(standby.stand("there").await.unwrap(), Election::Won(_)),
+        matches!(standby.try_to_lead("there").await.unwrap(), Election::Won(_)),
         "a leader that stops gives up its lease"
     );
 }

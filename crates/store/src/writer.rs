@@ -199,7 +199,7 @@ impl Store {
         } else if let Err(Error::Database(_)) = self.rows::<()>(sql("BEGIN")).await {
             self.rows::<()>(sql("BEGIN")).await?;
         }
-        self.connection.take().ok_or(Error::Silent)
+        self.connection.take().ok_or(Error::Timeout)
     }
 
     /// Every transaction first updates `leader` through this. It fails once another server leads, and it holds a lock

@@ -162,14 +162,14 @@ impl JobFile {
     }
 
     /// Whether two accepted files are equal, ignoring the inherited environment.
-    pub fn states_the_same_as(&self, other: &JobFile) -> bool {
+    pub fn same_request_as(&self, other: &JobFile) -> bool {
         let written = |file: &JobFile| JobFile { inherited_env: None, ..file.clone() };
         written(self) == written(other)
     }
 
     /// Fills a child job's unset process settings from its application master. A child with another image inherits
     /// nothing.
-    pub fn take_after(&mut self, master: JobDetails, Environment { mut stated, inherited }: Environment) {
+    pub fn inherit_from(&mut self, master: JobDetails, Environment { mut stated, inherited }: Environment) {
         if self.image.is_none() || self.image == master.image {
             self.image = master.image;
             self.inherited_workdir = self.inherited_workdir.take().or(master.workdir);

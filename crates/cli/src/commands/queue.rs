@@ -2,7 +2,7 @@
 
 use allot_api::admin::QueueStatus;
 use allot_api::cluster::{AllocationEntry, QueueEntry};
-use allot_api::query::HeirQuery;
+use allot_api::query::DeleteQueueQuery;
 use anyhow::{Result, bail};
 use reqwest::Method;
 
@@ -105,7 +105,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
             let path = ["allocations", &allocation, "queues", &which.name];
             return apply::print(
                 &client
-                    .call(Method::DELETE, &path, |r| r.query(&edit.query()).query(&HeirQuery { to: to.clone() }))
+                    .call(Method::DELETE, &path, |r| r.query(&edit.query()).query(&DeleteQueueQuery { to: to.clone() }))
                     .await?,
                 json,
             );

@@ -53,7 +53,7 @@ struct Worker {
 impl Backend {
     async fn open(&self, home: &Path) -> Server {
         let mut candidate = allot_store::Candidate::open(&Location::Sqlite(home.join("db"))).await.unwrap();
-        let Election::Won(store) = candidate.stand("").await.unwrap() else { panic!("SQLite has no rivals") };
+        let Election::Won(store) = candidate.try_to_lead("").await.unwrap() else { panic!("SQLite has no rivals") };
         let (sender, reports) = unbounded_channel();
         let (instance, term) = (store.instance(), store.term().clone());
         let mut settings = ExecutorSettings::default();

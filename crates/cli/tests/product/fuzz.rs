@@ -136,7 +136,7 @@ fn traces_are_read_and_run() {
     fuzz(&samples, "0..3000", |text| {
         let mut scenario = parse::yaml::<ClusterFile>(ONE_NODE, "it")?.into();
         let source = trace::Source { path: "it".into(), workspace: None, text: Some(text.to_owned()) };
-        trace::add_to(&mut scenario, &[source], &trace::Options::default())?;
+        trace::add_estimates(&mut scenario, &[source], &trace::Options::default())?;
         simulate(&scenario)
     });
 }

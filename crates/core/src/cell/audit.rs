@@ -8,7 +8,7 @@ impl Cell {
     /// Returns the first invariant that does not hold.
     pub fn audit(&self) -> Result<(), String> {
         if Cell::restore(self.save()).indexes != self.indexes {
-            return Err("the books differ from those recomputed from the jobs".to_owned());
+            return Err("the indexes differ from those recomputed from the jobs".to_owned());
         }
         for (id, node) in self.layout.nodes() {
             let name = &node.machine.name;

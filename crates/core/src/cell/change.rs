@@ -50,7 +50,7 @@ pub enum JobChange {
     Satisfy(JobId),
     EndBackoff,
     /// Records that the job has waited long enough to reserve nodes.
-    ComeOfAge,
+    AllowReserving,
     /// Keeps the job out of line until then. With `probe`, the executor is asked whether it could launch by now.
     BackOff {
         until: Time,
@@ -68,7 +68,7 @@ pub enum JobChange {
     /// Starts the job as a guest of this shared queue.
     Borrow(QueueId, Placement),
     /// Records how the placement was chosen. It follows a start.
-    Weigh(Box<PlacementDecision>),
+    RecordDecision(Box<PlacementDecision>),
     /// Takes the job out of line to wait for a better place, or with `None` puts it back.
     DelayWait(Option<Box<DelayWait>>),
     Worker(u32, Phase),
@@ -152,7 +152,7 @@ impl Cell {
                 revision: 0,
                 priority: *priority,
                 order,
-                is_of_age: false,
+                may_reserve: false,
                 held: *held,
                 parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
                 waits_for: waits_for.clone(),
@@ -202,7 +202,7 @@ impl Cell {
                 open_attempt(job).workers[*worker as usize].delay = Some(cause.clone());
                 return;
             }
-            JobChange::Worker(worker, phase) if !job.is_outside() || *phase == Phase::Running => {
+            JobChange::Worker(worker, phase) if !job.is_external() || *phase == Phase::Running => {
                 job.revision = job.revision.wrapping_add(1);
                 let old = std::mem::replace(&mut open_attempt(job).workers[*worker as usize].phase, phase.clone());
                 if old == Phase::Starting && job.state() == State::Running {
@@ -275,7 +275,7 @@ impl Cell {
                     reservation.outranked = Some(now);
                 }
             }
-            JobChange::ComeOfAge => job.is_of_age = true,
+            JobChange::AllowReserving => job.may_reserve = true,
             JobChange::EndBackoff => job.not_before = None,
             JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
             JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
@@ -311,7 +311,7 @@ impl Cell {
                 });
                 self.outbox.directives.push(Directive::Start { job: job.id, attempt: number });
             }
-            JobChange::Weigh(decision) => open_attempt(job).decision = Some(decision.clone()),
+            JobChange::RecordDecision(decision) => open_attempt(job).decision = Some(decision.clone()),
             JobChange::DelayWait(delay_wait) => {
                 job.delay_wait = delay_wait.clone();
                 job.delayed_since.get_or_insert(now);
@@ -353,7 +353,7 @@ impl Cell {
             }
             JobChange::Worker(worker, phase) => open_attempt(job).workers[*worker as usize].phase = phase.clone(),
             JobChange::Delay(..) | JobChange::Measure(_) | JobChange::Reserve(_) => {
-                unreachable!("handled without the books")
+                unreachable!("handled without the indexes")
             }
         }
     }

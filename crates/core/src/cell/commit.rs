@@ -75,7 +75,7 @@ pub enum Conflict {
     #[error("the job's workers must be closer together")]
     Scattered,
     #[error("the job may not wait so long for a better place")]
-    OutOfPatience,
+    DelayTooLong,
     #[error("the job would take its scheduler past its cap")]
     OverCap,
     #[error("a node has changed since the version that the transaction names")]
@@ -88,7 +88,7 @@ impl Conflict {
     pub fn code(self) -> &'static str {
         match self {
             Conflict::NotInLine | Conflict::AlreadyClaimed => "not_waiting",
-            Conflict::Malformed | Conflict::NotBorrowing | Conflict::OutOfPatience => "malformed",
+            Conflict::Malformed | Conflict::NotBorrowing | Conflict::DelayTooLong => "malformed",
             Conflict::OutOfTurn => "out_of_turn",
             Conflict::LimitReached => "limit_reached",
             Conflict::NoRoom(_) => "no_room",
@@ -125,7 +125,7 @@ impl Cell {
                 let reserved_slices = if on_claim {
                     ReservedSlices::default()
                 } else {
-                    self.barred(job, now, now, &mut ShadowTimes::default())
+                    self.reserved_against(job, now, now, &mut ShadowTimes::default())
                 };
                 self.check_fit(job, &placement, &reserved_slices, |_| false).map_err(Conflict::NoRoom)?;
                 if !on_claim && self.is_at_home(job, &placement, |_| false) {
@@ -158,7 +158,7 @@ impl Cell {
         };
         self.change(now, id, change);
         if let Some(decision) = decision {
-            self.change(now, id, JobChange::Weigh(decision.into()));
+            self.change(now, id, JobChange::RecordDecision(decision.into()));
         }
         for other in outranked {
             self.change(now, other, JobChange::Outrank);
@@ -215,7 +215,7 @@ impl Cell {
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);
         }
-        let reserved_slices = self.barred(job, now, self.gone_by(leaving, now), &mut ShadowTimes::default());
+        let reserved_slices = self.reserved_against(job, now, self.gone_by(leaving, now), &mut ShadowTimes::default());
         let is_leaving = |assignment: &Assignment| leaving.binary_search(&assignment.job).is_ok();
         self.check_fit(job, placement, &reserved_slices, is_leaving).map_err(Conflict::NoRoom)?;
         if self.is_at_home(job, placement, is_leaving) {
@@ -270,7 +270,7 @@ impl Cell {
             return Err(Conflict::NotInLine);
         }
         if delay_wait.until <= now || delay_wait.until > now + self.delay_left(job, now) {
-            return Err(Conflict::OutOfPatience);
+            return Err(Conflict::DelayTooLong);
         }
         let known = delay_wait.nodes.iter().all(|node| node.index() < self.layout.nodes.len());
         known.then_some(()).ok_or(Conflict::Malformed)

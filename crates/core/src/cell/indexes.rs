@@ -119,7 +119,7 @@ impl Cell {
         if !job.reserved_nodes().is_empty() {
             include(&mut indexes.queues[queue.index()].reservers, job.queue_key(), present);
         }
-        if let Some(at) = job.alarm() {
+        if let Some(at) = job.next_deadline() {
             include(&mut indexes.alarms, (at, job.id), present);
         }
         if let Some(at) = job.expiry() {

@@ -125,7 +125,13 @@ impl Cell {
     }
 
     /// Returns the reserved slices that `job` may not use if it starts at `starts`.
-    pub fn barred(&self, job: QueuedJob, now: Time, starts: Time, shadow_times: &mut ShadowTimes) -> ReservedSlices {
+    pub fn reserved_against(
+        &self,
+        job: QueuedJob,
+        now: Time,
+        starts: Time,
+        shadow_times: &mut ShadowTimes,
+    ) -> ReservedSlices {
         let queue = job.queue;
         let mut reserved_slices = Vec::new();
         let mut bar = |owner: QueuedJob| {

@@ -147,7 +147,7 @@ impl Cell {
 
     pub(super) fn record_run(&mut self, job: &Job) {
         if let Some(run) = Run::of(job, &self.layout) {
-            run.add_to(Arc::make_mut(self.runs.entry(job.spec.user.clone()).or_default()));
+            run.add_estimates(Arc::make_mut(self.runs.entry(job.spec.user.clone()).or_default()));
             self.outbox.changed_stats.insert(StatKey::Runs(job.spec.user.clone()));
         }
     }

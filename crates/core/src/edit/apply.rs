@@ -95,7 +95,7 @@ impl Editor<'_> {
         for row in &mut self.layout.allocations {
             row.policies = Policies::default();
             row.node_timeout = DEFAULT_NODE_TIMEOUT;
-            row.states_node_timeout = false;
+            row.node_timeout_given = false;
         }
         for row in &mut self.layout.queues {
             row.policies = Policies::default();
@@ -164,7 +164,7 @@ impl Editor<'_> {
         row.price = spec.price.clone().or(row.price.take());
         row.node_timeout = spec.node_timeout.unwrap_or(row.node_timeout);
         if spec.node_timeout.is_some() {
-            row.states_node_timeout = true;
+            row.node_timeout_given = true;
         }
         crate::policy::check_names(&spec.policies)?;
         row.policies.override_with(&spec.policies, &format!("allocation `{}`", spec.name))?;

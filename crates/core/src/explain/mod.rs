@@ -183,7 +183,7 @@ impl Explainer<'_> {
     /// Returns the reason if the job would fit on room that is reserved for others.
     fn reserved(&self) -> Option<Reason> {
         let mut shadow_times = ShadowTimes::default();
-        let reserved_slices = self.cell.barred(self.job, self.now, self.now, &mut shadow_times);
+        let reserved_slices = self.cell.reserved_against(self.job, self.now, self.now, &mut shadow_times);
         let reserved_slices = reserved_slices.iter().filter(|&(node, ..)| self.cell.takes_a_worker(self.job, node));
         let owners: Vec<JobId> =
             reserved_slices.map(|(.., owner)| owner).collect::<BTreeSet<_>>().into_iter().collect();

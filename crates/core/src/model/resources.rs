@@ -161,7 +161,7 @@ impl Shape {
     }
 
     /// Whether this shape can rule a node out for anything other than its room and GPU model.
-    pub fn is_picky(&self) -> bool {
+    pub fn has_node_constraints(&self) -> bool {
         !self.selector.is_empty()
             || !self.nodes.is_empty()
             || self.within.is_some()

@@ -43,7 +43,7 @@ impl Gate {
         Gate {
             has_access: true,
             is_blocked: !layout.backfills(queue) && cell.blocker(queued).is_some(),
-            reserved_slices: cell.barred(queued, now, now, &mut ShadowTimes::default()),
+            reserved_slices: cell.reserved_against(queued, now, now, &mut ShadowTimes::default()),
             higher_priority_shapes,
         }
     }

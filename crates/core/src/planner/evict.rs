@@ -46,7 +46,7 @@ impl Planner {
             // Waiting for the victims may make it too late to backfill. Each round rules out more nodes, so the loop
             // ends.
             starts = starts.max(cell.gone_by(&eviction.leaving, now));
-            reserved_slices = cell.barred(job, now, starts, &mut self.shadow_times);
+            reserved_slices = cell.reserved_against(job, now, starts, &mut self.shadow_times);
             if !eviction.placement.iter().any(|placed| reserved_slices.has_any_on(placed.node)) {
                 return Some(eviction);
             }

@@ -38,7 +38,7 @@ impl PlannerPool {
     }
 
     /// Whether every planner is idle and has been sent every change.
-    pub fn is_at_rest(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.0.iter().all(|member| !member.is_busy && member.unsent.as_ref().is_some_and(Vec::is_empty))
     }
 

@@ -70,7 +70,7 @@ impl<'a> Prefilter<'a> {
         };
         let takes_a_worker = |class: &&Class| shape.groups.iter().any(|group| class.takes(shape, &group.demand));
         let is_covered = || self.reserved.iter().filter(covers).any(|owner| owner.kinds.iter().any(takes_a_worker));
-        if shape_group.home == queue && (shape.is_picky() || !is_covered()) {
+        if shape_group.home == queue && (shape.has_node_constraints() || !is_covered()) {
             return false;
         }
         self.horizon.take_if(|(priority, _)| *priority != shape_group.priority);

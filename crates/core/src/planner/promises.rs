@@ -72,7 +72,7 @@ impl Planner {
 fn should_reserve(cell: &Cell, job: QueuedJob, line_is_blocked: bool, now: Time) -> bool {
     let layout = cell.layout();
     let has_use = if layout.backfills(job.queue) {
-        job.comes_of_age().is_none()
+        job.may_reserve_at().is_none()
     } else {
         // Without backfill the first job reserves only to keep `shared-low` off its room, or so that it is recorded
         // when it is outranked.

@@ -22,7 +22,7 @@ impl Planner {
         if !(may_start || may_claim && fits_at(furthest)) {
             return None;
         }
-        let reserved_slices = cell.barred(job, now, now, &mut self.shadow_times);
+        let reserved_slices = cell.reserved_against(job, now, now, &mut self.shadow_times);
         let (action, choices) = match may_start
             .then(|| self.start(cell, job, &reserved_slices, &suitable, now))
             .flatten()
@@ -38,7 +38,7 @@ impl Planner {
     /// The cheapest way to make room for a job on one node.
     pub(crate) fn evict_on(&mut self, cell: &Cell, job: QueuedJob, node: NodeId, now: Time) -> Option<Eviction> {
         self.follow(cell, now);
-        let reserved_slices = cell.barred(job, now, now, &mut self.shadow_times);
+        let reserved_slices = cell.reserved_against(job, now, now, &mut self.shadow_times);
         let suits = cell.layout().selected_by(&job.spec.shape);
         self.evict(cell, job, reserved_slices, &|other, demand| other == node && suits(node, demand), now)
     }

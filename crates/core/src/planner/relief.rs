@@ -46,7 +46,7 @@ impl Planner {
     pub(super) fn relief(&mut self, cell: &Cell, job: QueuedJob, now: Time) -> Option<Eviction> {
         let over_limit = over_limit(cell, job, now)?;
         let shape = &job.spec.shape;
-        let reserved_slices = cell.barred(job, now, cell.gone_by(&over_limit, now), &mut self.shadow_times);
+        let reserved_slices = cell.reserved_against(job, now, cell.gone_by(&over_limit, now), &mut self.shadow_times);
         let workers = over_limit.iter().filter_map(|&id| cell[id].attempt()).flat_map(|attempt| &attempt.workers);
         let nodes = BTreeSet::from_iter(workers.map(|worker| worker.placement.node));
         let nodes: Vec<NodeId> = nodes

@@ -254,7 +254,7 @@ impl Planner {
         if ready.is_empty() {
             return;
         }
-        let reserved_slices = cell.barred(job, now, now, &mut self.shadow_times);
+        let reserved_slices = cell.reserved_against(job, now, now, &mut self.shadow_times);
         ready.retain(|&node| !reserved_slices.has_any_on(node));
         let ranks = reserved_nodes.iter().enumerate().map(|(at, reserved_node)| {
             (rank(cell, reserved_node.node, cell.reserved_node_clears(job, reserved_node, now)), at)

@@ -175,7 +175,7 @@ impl Views {
     /// Whether all of a job's workers fit at once, ignoring reservations.
     pub fn has_room(&mut self, cell: &Cell, job: QueuedJob, horizon: Horizon) -> bool {
         let shape = &job.spec.shape;
-        let needs_no_more = || shape.workers() == 1 && !shape.is_picky();
+        let needs_no_more = || shape.workers() == 1 && !shape.has_node_constraints();
         self.takes_a_worker(cell, job.queue, horizon, job.id, shape)
             && (needs_no_more()
                 || cell.network().has_room(

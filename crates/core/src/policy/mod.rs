@@ -24,7 +24,7 @@ impl Layout {
     }
 
     /// Whether a queue's placement looks at single nodes, and so at where a job's inputs lie.
-    pub fn weighs_nodes(&self, queue: QueueId) -> bool {
+    pub fn scores_nodes(&self, queue: QueueId) -> bool {
         matches!(placement::by_name(self.placement(queue)), Ok(placement::Placer::ByNode(_)))
     }
 

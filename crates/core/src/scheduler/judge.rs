@@ -149,7 +149,7 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
         }
         _ => {}
     }
-    if job.is_outside() {
+    if job.is_external() {
         let withdrawn =
             ends.clone().find_map(|end| if let WorkerEnd::Withdrawn(cause) = end { Some(cause) } else { None });
         match (&lost, withdrawn) {

@@ -52,7 +52,7 @@ impl Scheduler {
     pub(super) fn end_worker(&mut self, now: Time, worker: WorkerId, at: Time, end: WorkerEnd) {
         let id = worker.job;
         // Once external workers are placed, their controller decides what the end of one means for the rest.
-        let stops_the_rest = if self.cell[id].is_outside() {
+        let stops_the_rest = if self.cell[id].is_external() {
             matches!(end, WorkerEnd::LaunchFault(_) | WorkerEnd::Unlaunchable { .. })
         } else {
             // After a warning the others are saving too, and a second signal would cut that short.
@@ -61,7 +61,7 @@ impl Scheduler {
         self.cell.change(now, id, JobChange::Worker(worker.worker, Phase::Ended(end)));
         let job = &self.cell[id];
         let is_last = self.cell[id].live_workers().next().is_none();
-        if self.cell.has_delayed_jobs() && (is_last || job.is_outside()) {
+        if self.cell.has_delayed_jobs() && (is_last || job.is_external()) {
             let workers = job.attempt().into_iter().flat_map(|attempt| &attempt.workers);
             let nodes: Vec<_> = workers.map(|worker| worker.placement.node).collect();
             self.cell.wake_delayed_jobs(now, &nodes);

@@ -102,8 +102,8 @@ impl Scheduler {
         while let Some((_, id)) = self.cell.first_alarm().filter(|&(at, _)| at <= now) {
             let job = &self.cell[id];
             if job.is_pending() {
-                if job.comes_of_age().is_some_and(|at| at <= now) {
-                    self.cell.change(now, id, JobChange::ComeOfAge);
+                if job.may_reserve_at().is_some_and(|at| at <= now) {
+                    self.cell.change(now, id, JobChange::AllowReserving);
                 } else if job.delay_wait.is_some() {
                     self.cell.change(now, id, JobChange::DelayWait(None));
                 } else {

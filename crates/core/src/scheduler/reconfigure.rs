@@ -32,7 +32,7 @@ impl Scheduler {
         force: bool,
     ) -> Result<Layout, Refusal> {
         let tidy = edit.perform(&self.cell, discovered, user, now)?;
-        let victims = |layout: &Layout| self.foresee(layout, true).map_or(0, |impact| impact.evicted.len());
+        let victims = |layout: &Layout| self.impact_of(layout, true).map_or(0, |impact| impact.evicted.len());
         if !force || victims(&tidy) == 0 {
             return Ok(tidy);
         }
@@ -42,7 +42,7 @@ impl Scheduler {
 
     /// Returns what a layout would do to existing jobs. Without `force`, running jobs finish where they are, and a
     /// layout that deletes a job's queue, allocation or workspace, or no longer holds a running job, is refused.
-    pub fn foresee(&self, layout: &Layout, force: bool) -> Result<Impact, Refusal> {
+    pub fn impact_of(&self, layout: &Layout, force: bool) -> Result<Impact, Refusal> {
         let old = self.cell.layout();
         let lost_home = |job: &Job| {
             let queue = job.spec.queue;
@@ -97,7 +97,7 @@ impl Scheduler {
     }
 
     pub fn reconfigure(&mut self, now: Time, layout: Layout, force: bool) -> Result<Impact, Refusal> {
-        let impact = self.foresee(&layout, force)?;
+        let impact = self.impact_of(&layout, force)?;
         if layout != **self.cell.layout() {
             self.cell.apply(now, Change::Layout(Arc::new(layout)));
         }

@@ -141,7 +141,7 @@ impl Scheduler {
             }
         }
         // In a queue that does not score nodes, inputs only describe the job and may name anything.
-        for (at, _) in request.work.inputs.iter().filter(|_| layout.weighs_nodes(queue)) {
+        for (at, _) in request.work.inputs.iter().filter(|_| layout.scores_nodes(queue)) {
             let known = self.cell.network().topology.check(layout, at, layout.parts(queue).map(|(node, _)| node));
             known.map_err(|refusal| Refusal::invalid(format!("`inputs`: {refusal}")))?;
         }
@@ -201,7 +201,7 @@ impl Scheduler {
             restart_always: request.restart_always,
             array_limit: request.array.as_ref().and_then(|array| array.limit),
         };
-        spec.predicted = self.cell.predict(&spec).changed_stats();
+        spec.predicted = self.cell.predict(&spec).median_from_history();
         let id = self.cell.next_id();
         let indices = request.array.map(|array| array.indices);
         self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;

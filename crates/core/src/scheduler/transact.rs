@@ -42,7 +42,7 @@ fn placement(cell: &Cell, job: &Job, proposal: &Proposal, now: Time) -> Result<P
         return Err(Conflict::Malformed);
     }
     let mut rooms = BTreeMap::new();
-    let reserved_slices = cell.barred(job.in_own_queue(), now, now, &mut ShadowTimes::default());
+    let reserved_slices = cell.reserved_against(job.in_own_queue(), now, now, &mut ShadowTimes::default());
     let workers = job.spec.shape.each_worker().zip(&proposal.workers).map(|((group, demand), &(node, ref named))| {
         let free = || {
             cell.room_for(job.in_own_queue(), node, &reserved_slices, |assignment| {

@@ -66,7 +66,7 @@ impl Reconciler for KubeReconciler {
         self.nodes = Nodes::default();
         self.external_pods = ExternalPods::default();
         self.templates.review_at_once();
-        let external_jobs = || cell.jobs().filter(|job| job.is_outside());
+        let external_jobs = || cell.jobs().filter(|job| job.is_external());
         for job in external_jobs() {
             self.external_pods.record(&self.executor.0, job);
         }
@@ -156,7 +156,7 @@ impl Reconciler for KubeReconciler {
                 _ => {}
             }
         }
-        for job in outbox.finished.iter().filter(|job| job.is_outside()) {
+        for job in outbox.finished.iter().filter(|job| job.is_external()) {
             self.external_pods.release(shared, &mut cache, job, now);
         }
         let is_lost_worker = |worker| {

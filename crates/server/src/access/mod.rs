@@ -128,7 +128,7 @@ impl Caller {
     }
 
     /// Returns the caller for a probe or a metrics scraper, which has no user's rights.
-    pub fn instrument(name: &str) -> Caller {
+    pub fn for_monitoring(name: &str) -> Caller {
         Caller { name: name.to_owned(), user: User::default(), token: None, view: Arc::default(), delegate: None }
     }
 

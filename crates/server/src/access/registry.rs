@@ -125,7 +125,7 @@ pub struct OutsideScheduler {
 
 /// The last subscription of a Mesos framework. Its key is the framework's id.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Enrolment {
+pub struct FrameworkRegistration {
     pub name: String,
     pub user: String,
     /// The id of the framework's token, or `None` for the server's own token.
@@ -185,7 +185,7 @@ registry! {
     workspace_pause_rules: PauseRules,
     queue_descriptions: Description,
     schedulers: OutsideScheduler,
-    frameworks: Enrolment,
+    frameworks: FrameworkRegistration,
     consents: Consent,
 }
 

@@ -21,7 +21,7 @@ fn named<'a, Id>(noun: &str, name: &str, seen: impl Iterator<Item = (Id, &'a str
 
 impl Caller {
     /// Removes from a refusal the names that the caller may not see.
-    pub fn discreet(&self, refusal: Refusal) -> Refusal {
+    pub fn redact(&self, refusal: Refusal) -> Refusal {
         let layout = self.layout();
         refusal.as_seen(|noun, name| match noun {
             _ if self.may(Right::Administer) => true,

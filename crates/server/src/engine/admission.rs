@@ -84,7 +84,7 @@ impl Handle {
         }
         if let Some(master) = caller.master() {
             let (master_request, master_environment) = self.reader.submission(master).await?;
-            file.take_after(master_request.details()?, master_environment);
+            file.inherit_from(master_request.details()?, master_environment);
         }
 
         // Whether it is well formed, and within the limits on any job.
@@ -248,7 +248,7 @@ impl EngineState {
     async fn submitted_before(&self, reader: &Reader, job: &NewJob) -> Result<Option<JobId>, Failure> {
         let Some(key) = &job.idempotency_key else { return Ok(None) };
         let is_same = |request: &StoredRequest, environment: &Environment| -> Result<bool, Failure> {
-            Ok(request.file()?.states_the_same_as(&job.stored.file()?) && environment.stated == job.environment.stated)
+            Ok(request.file()?.same_request_as(&job.stored.file()?) && environment.stated == job.environment.stated)
         };
         let is_same_user = |id: JobId| {
             let cell = self.scheduler.cell();

@@ -59,7 +59,7 @@ impl Dispatcher {
                 }
             }
             // One unreadable record must not block the rest, but if the database is down each launch would wait for it.
-            let is_database_down = matches!(outcome, Err(allot_store::Error::Silent));
+            let is_database_down = matches!(outcome, Err(allot_store::Error::Timeout));
             if let Some(job) = to_launch
                 && !is_database_down
             {
@@ -80,7 +80,7 @@ impl Dispatcher {
         let Some(attempt) = job.attempts.last() else { return Ok(()) };
         let mut program = Program::default();
         let mut environment = &Environment::default();
-        if !job.is_outside() {
+        if !job.is_external() {
             let (request, stored_environment) = match self.commands.entry(job.id.root()) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(entry) => entry.insert(reader.submission(job.id.root()).await?),

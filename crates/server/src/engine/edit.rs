@@ -70,7 +70,7 @@ impl EngineState {
         let layout = self
             .scheduler
             .layout_after(&edit, &machines, &caller.name, self.now, options.force)
-            .map_err(|refusal| caller.discreet(refusal))?;
+            .map_err(|refusal| caller.redact(refusal))?;
         if !caller.may(Right::Administer) {
             // Changes that node discovery has made meanwhile do not count against the caller.
             caller.must_be_allowed(&Edit::refresh().perform(cell, &machines, &caller.name, self.now)?, &layout)?;
@@ -79,7 +79,7 @@ impl EngineState {
             }
         }
         drop(machines);
-        let settings = kept.overridden(given, &layout).map_err(|refusal| caller.discreet(refusal))?;
+        let settings = kept.overridden(given, &layout).map_err(|refusal| caller.redact(refusal))?;
         let overridden = settings.changes(&self.settings)?;
         let mut changes = differences(cell.layout(), &layout);
         if (&layout.links, &layout.registry) != (&cell.layout().links, &cell.layout().registry) {
@@ -89,7 +89,7 @@ impl EngineState {
         }
         changes.extend(overridden.iter().map(|(name, _)| settings.describe_change(name)).chain(notes));
         if !caller.may(Right::Administer) {
-            let impact = self.scheduler.foresee(&layout, options.force)?;
+            let impact = self.scheduler.impact_of(&layout, options.force)?;
             let mut victims = impact.cancelled.iter().chain(&impact.evicted);
             if !overridden.is_empty()
                 || victims.any(|&id| !caller.may_disrupt(cell.layout(), &layout, cell[id].spec.queue))

@@ -19,7 +19,7 @@ pub enum Failure {
     #[error("the server has too many requests in hand; try again in a moment")]
     Overloaded,
     #[error("this scheduler has too many requests in hand; wait for their answers")]
-    Flooding,
+    SchedulerOverloaded,
     #[error("the server is stopping; try again once it is back")]
     Stopping,
 }

@@ -59,7 +59,7 @@ impl Planners {
 
     /// Whether every waiting job has had its chance at the room that there is.
     pub fn are_caught_up(&self, scheduler: &Scheduler) -> bool {
-        self.updates.is_empty() || self.pool.is_at_rest() && scheduler.cell().outbox().changes.is_empty()
+        self.updates.is_empty() || self.pool.is_idle() && scheduler.cell().outbox().changes.is_empty()
     }
 
     /// Sends the outbox's changes to the planners, which work while the outbox is being stored.

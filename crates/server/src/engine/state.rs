@@ -34,7 +34,7 @@ pub struct EngineState {
     /// A sentence for each stored row that was left out at the last load.
     pub unreadable: Vec<String>,
     /// Why the cluster file, as it is now, has not been applied.
-    pub config_trouble: Option<String>,
+    pub config_error: Option<String>,
     pub(super) check_settings: SettingsCheck,
     pub(super) clock: Arc<dyn Clock>,
     pub(super) clock_base: ClockBase,
@@ -58,7 +58,7 @@ impl EngineState {
             executor,
             last_clock_step: None,
             unreadable: Vec::new(),
-            config_trouble: None,
+            config_error: None,
             check_settings,
             clock,
             clock_base: ClockBase::default(),

@@ -1,5 +1,6 @@
 //! Authentication. It is required on loopback too, since whoever may submit a job may run commands.
 
+use allot_api::error::ErrorCode;
 use allot_core::refusal::quoted;
 use allot_executor::now;
 use axum::extract::{ConnectInfo, FromRequestParts, MatchedPath, Request, State};
@@ -24,7 +25,7 @@ use crate::engine::MASTER_TOKEN;
 pub const SCHEDULER_TOKEN: &str = "allot_scheduler_";
 
 pub fn unauthorized(message: impl ToString) -> ApiError {
-    ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+    ApiError::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message)
 }
 
 impl AppState {
@@ -105,8 +106,8 @@ pub async fn require_caller(
     let proof = request.headers().get(PROOF).map(|value| value.to_str().unwrap_or_default());
     let bears = |known: &Option<String>| token.iter().zip(known).any(|(given, known)| is_same(given, known));
     let caller = match (token.as_deref(), proof, uid) {
-        _ if bears(&app.probes.token) && path.starts_with(PROBE_ROUTES) => Caller::instrument(PROBE),
-        _ if bears(&app.server.metrics_token) && path == METRICS => Caller::instrument(SCRAPER),
+        _ if bears(&app.probes.token) && path.starts_with(PROBE_ROUTES) => Caller::for_monitoring(PROBE),
+        _ if bears(&app.server.metrics_token) && path == METRICS => Caller::for_monitoring(SCRAPER),
         (Some(ticket), ..) if ticket.starts_with(TICKET) && path == "/api/v1/session" => {
             let signed_in = app.browser(request.headers(), proof.unwrap_or_default()).await;
             app.ticket_holder(ticket, signed_in.ok()).await?

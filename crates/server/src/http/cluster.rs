@@ -2,7 +2,7 @@
 
 use allot_api::admin::*;
 use allot_api::cluster::ClusterFile;
-use allot_api::query::{AccessQuery, EditQuery, ExportQuery, HeirQuery, PruneQuery};
+use allot_api::query::{AccessQuery, DeleteQueueQuery, EditQuery, ExportQuery, PruneQuery};
 use allot_core::edit::Edit;
 use axum::Json;
 use axum::extract::State;
@@ -118,14 +118,14 @@ pub async fn queues(State(app): App, caller: Caller) -> Reply<Vec<QueueStatus>> 
 /// Deletes a custom queue.
 #[utoipa::path(
     delete, path = "/allocations/{allocation}/queues/{queue}",
-    params(("allocation" = String, Path), ("queue" = String, Path), EditQuery, HeirQuery), responses((status = 200, body = Applied))
+    params(("allocation" = String, Path), ("queue" = String, Path), EditQuery, DeleteQueueQuery), responses((status = 200, body = Applied))
 )]
 pub async fn delete_queue(
     State(app): App,
     caller: Caller,
     Names((allocation, queue)): Names<(String, String)>,
     Params(query): Params<EditQuery>,
-    Params(HeirQuery { to }): Params<HeirQuery>,
+    Params(DeleteQueueQuery { to }): Params<DeleteQueueQuery>,
 ) -> Reply<Applied> {
     app.edit(caller, Edit::DeleteQueue { allocation, queue, heir: to }, query).await
 }

@@ -1,5 +1,6 @@
 //! Errors as the API gives them.
 
+use allot_api::error::ErrorCode;
 use allot_api::status::{ErrorBody, ErrorDetail};
 use allot_core::{Refusal, RefusalKind};
 use axum::Json;
@@ -16,8 +17,8 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub fn new(status: StatusCode, code: &str, message: impl ToString) -> ApiError {
-        ApiError { status, detail: ErrorDetail { code: code.to_owned(), message: message.to_string() } }
+    pub fn new(status: StatusCode, code: impl Into<ErrorCode>, message: impl ToString) -> ApiError {
+        ApiError { status, detail: ErrorDetail { code: code.into().name().to_owned(), message: message.to_string() } }
     }
 
     pub fn status(&self) -> StatusCode {
@@ -37,16 +38,22 @@ impl<T: Into<Failure>> From<T> for ApiError {
                     RefusalKind::Forbidden => StatusCode::FORBIDDEN,
                     RefusalKind::Conflict | RefusalKind::LimitReached => StatusCode::CONFLICT,
                 };
-                ApiError::new(status, kind.code(), message)
+                ApiError::new(status, kind, message)
             }
-            overloaded @ (Failure::Overloaded | Failure::Flooding) => {
-                ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", overloaded)
+            overloaded @ (Failure::Overloaded | Failure::SchedulerOverloaded) => {
+                ApiError::new(StatusCode::TOO_MANY_REQUESTS, ErrorCode::Overloaded, overloaded)
             }
-            stopping @ Failure::Stopping => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", stopping),
-            cluster @ Failure::Unavailable(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster", cluster),
-            leaderless @ Failure::Leaderless => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_leader", leaderless),
-            system @ Failure::System(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "system", system),
-            store @ Failure::Store(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "database", store),
+            stopping @ Failure::Stopping => {
+                ApiError::new(StatusCode::SERVICE_UNAVAILABLE, ErrorCode::Stopping, stopping)
+            }
+            cluster @ Failure::Unavailable(_) => {
+                ApiError::new(StatusCode::SERVICE_UNAVAILABLE, ErrorCode::Cluster, cluster)
+            }
+            leaderless @ Failure::Leaderless => {
+                ApiError::new(StatusCode::SERVICE_UNAVAILABLE, ErrorCode::NoLeader, leaderless)
+            }
+            system @ Failure::System(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, ErrorCode::System, system),
+            store @ Failure::Store(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, ErrorCode::Database, store),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use allot_api::error::ErrorCode;
 use allot_api::{limits, parse};
 use allot_core::units::bytes;
 use allot_core::{JobId, Refusal, refuse};
@@ -30,7 +31,7 @@ impl<S: Send + Sync> FromRequest<S> for Raw {
         let too_large = || {
             let message =
                 format!("the request is larger than the limit of {}; send less", bytes(limits::REQUEST_BYTES as u64));
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, ErrorCode::TooLarge, message)
         };
         let given =
             request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
@@ -43,7 +44,11 @@ impl<S: Send + Sync> FromRequest<S> for Raw {
         let mut length = 0;
         let began = Instant::now();
         let too_slow = |_| {
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, "too_slow", "the request's body stopped coming; send it again")
+            ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                ErrorCode::TooSlow,
+                "the request's body stopped coming; send it again",
+            )
         };
         let deadline =
             |length: usize| began + REQUEST_TIMEOUT + Duration::from_secs(length as u64 / SLOWEST_BYTES_A_SECOND);

@@ -18,7 +18,7 @@ use crate::engine::Until;
 use crate::services::forecasts::Freshness;
 
 fn freshness(query: FreshnessQuery) -> Freshness {
-    if query.quick == Some(true) { Freshness::AtHand } else { Freshness::Patient }
+    if query.quick == Some(true) { Freshness::Cached } else { Freshness::Fresh }
 }
 
 /// Builds the store's filter. A name that never existed is refused, since an empty list would hide the typo.
@@ -95,7 +95,7 @@ pub async fn list(
         let query: String = kept.map(|pair| format!("{pair}&")).collect();
         (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", last.facts.id))
     });
-    app.forecasts.add_to(&caller.name, &mut statuses, freshness(quick)).await?;
+    app.forecasts.add_estimates(&caller.name, &mut statuses, freshness(quick)).await?;
     Ok((AppendHeaders(next), Json(statuses)))
 }
 
@@ -108,7 +108,7 @@ pub async fn show(
     Params(quick): Params<FreshnessQuery>,
 ) -> Reply<JobStatus> {
     let mut status = app.jobs.status_for(&caller, id).await?;
-    app.forecasts.add_to(&caller.name, std::slice::from_mut(&mut status), freshness(quick)).await?;
+    app.forecasts.add_estimates(&caller.name, std::slice::from_mut(&mut status), freshness(quick)).await?;
     Ok(Json(status))
 }
 

@@ -24,6 +24,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::admin::ServerInfo;
+use allot_api::error::ErrorCode;
+use allot_core::RefusalKind;
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -187,12 +189,12 @@ pub fn router(app: Arc<AppState>, other_apis: Router<Arc<AppState>>) -> Router {
     let document = serde_json::to_string(&document).expect("the document always serialises");
 
     let no_route = || async {
-        ApiError::new(StatusCode::NOT_FOUND, "not_found", "there is no such route; /openapi.json lists them")
+        ApiError::new(StatusCode::NOT_FOUND, RefusalKind::NotFound, "there is no such route; /openapi.json lists them")
     };
     let no_method = || async {
         ApiError::new(
             StatusCode::METHOD_NOT_ALLOWED,
-            "not_allowed",
+            ErrorCode::MethodNotAllowed,
             "this route has no such method; /openapi.json lists them",
         )
     };
@@ -221,7 +223,7 @@ pub fn leaderless() -> Router {
 pub fn tls_only() -> Router {
     let message = "this server speaks only TLS; use https://, and have any token that was sent here revoked";
     let refuse = move || async move {
-        ([(header::CONNECTION, "close")], ApiError::new(StatusCode::BAD_REQUEST, "tls_only", message))
+        ([(header::CONNECTION, "close")], ApiError::new(StatusCode::BAD_REQUEST, ErrorCode::TlsOnly, message))
     };
     Router::new().fallback(refuse)
 }
@@ -231,7 +233,7 @@ pub fn cut_off() -> Router {
     let message =
         "the server's database failed (it has not answered for some seconds); check that it is up, then try again";
     let unavailable = move || async move {
-        ([(header::CONNECTION, "close")], ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cut_off", message))
+        ([(header::CONNECTION, "close")], ApiError::new(StatusCode::SERVICE_UNAVAILABLE, ErrorCode::CutOff, message))
     };
     Router::new().fallback(unavailable)
 }

@@ -56,8 +56,8 @@ pub async fn timeline(State(app): App, caller: Caller, Params(query): Params<Sub
     let statuses = app.jobs.describe(stored).await?.into_iter().zip(visible);
     let mut line: Vec<_> =
         statuses.map(|(status, is_visible)| if is_visible { status } else { status.outline() }).collect();
-    let (forecast, horizon) = app.forecasts.course_of(&caller.name, queue).await?;
-    app.forecasts.add_to(&caller.name, &mut line, Freshness::AtHand).await?;
+    let (forecast, horizon) = app.forecasts.queue_forecast(&caller.name, queue).await?;
+    app.forecasts.add_estimates(&caller.name, &mut line, Freshness::Cached).await?;
     Ok(Json(Timeline { line, forecast, horizon }))
 }
 

@@ -91,7 +91,7 @@ pub async fn usual_rules(caller: Caller, Names(name): Names<String>) -> Reply<Pa
     Ok(Json(caller.view.registry.workspace_pause_rules.get(&name).cloned().unwrap_or_default()))
 }
 
-/// Sets the same.
+/// Sets the rules by which a workspace's notebooks pause, where they have none of their own.
 #[utoipa::path(put, path = "/workspaces/{workspace}/pause-rules", params(("workspace" = String, Path)), request_body = PauseRules, responses((status = 200, body = PauseRules)))]
 pub async fn set_usual_rules(
     State(app): App,

@@ -1,6 +1,7 @@
 //! Routes that enrol outside schedulers, and those that they call.
 
 use allot_api::cell::{CellView, TransactionReply, TransactionRequest};
+use allot_api::error::ErrorCode;
 use allot_api::query::{ChangesQuery, ForceQuery};
 use allot_api::schedulers::{SchedulerPatch, SchedulerStatus};
 use axum::Json;
@@ -70,7 +71,7 @@ impl FromRequestParts<std::sync::Arc<AppState>> for Scheduler {
 
 fn too_old() -> ApiError {
     let message = "what has changed since that version is no longer known; read /api/v1/cell again";
-    ApiError::new(StatusCode::GONE, "resynchronise", message)
+    ApiError::new(StatusCode::GONE, ErrorCode::Resynchronise, message)
 }
 
 /// All that an outside scheduler may know of the cell.

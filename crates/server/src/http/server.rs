@@ -35,9 +35,9 @@ impl AppState {
 pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatus> {
     let facts = app.engine.read(|state| {
         let scheduler = &state.scheduler;
-        Ok((scheduler.cell().jobs().len(), scheduler.conflicts(), state.config_trouble.clone()))
+        Ok((scheduler.cell().jobs().len(), scheduler.conflicts(), state.config_error.clone()))
     });
-    let (jobs, conflicts, config_trouble) = facts.await?;
+    let (jobs, conflicts, config_error) = facts.await?;
     let executor = app.executor_status();
     let cluster_trouble = app.engine.executor.unavailable();
     Ok(Json(ServerStatus {
@@ -52,7 +52,7 @@ pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatu
         troubles: cluster_trouble
             .map(|cause| format!("nothing is placed on the cluster: {cause}"))
             .into_iter()
-            .chain(config_trouble.filter(|_| caller.may(Right::Administer)))
+            .chain(config_error.filter(|_| caller.may(Right::Administer)))
             .collect(),
         shared_account: executor.shared_account,
         jobs,

@@ -62,7 +62,7 @@ pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQ
     Ok(Json(usage.tallies.into_iter().map(row).collect()))
 }
 
-/// The same as CSV.
+/// Gives what was billed and used, as CSV.
 #[utoipa::path(get, path = "/usage.csv", params(UsageQuery), responses((status = 200, body = String, content_type = "text/csv")))]
 pub async fn usage_csv(app: App, caller: Caller, query: Params<UsageQuery>) -> Result<impl IntoResponse, ApiError> {
     let text = csv(&usage(app, caller, query).await?).map_err(std::io::Error::from)?;

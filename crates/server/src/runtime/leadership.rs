@@ -79,7 +79,7 @@ impl Server<'_> {
             .map_err(|error| self.database_error(error))?;
         let mut last_message = String::new();
         loop {
-            let (outcome, pause) = match candidate.stand(&self.address).await {
+            let (outcome, pause) = match candidate.try_to_lead(&self.address).await {
                 Ok(Election::Won(store)) => {
                     let is_first = announce.is_some();
                     let ready = || announce.take().map_or(Ok(()), |announce| announce());
@@ -184,7 +184,7 @@ impl Server<'_> {
         term.spawn(services.notebooks.clone().keep_pausing());
         term.spawn(services.probes.clone().keep_publishing());
         term.spawn(services.billing.clone().keep_settling());
-        term.spawn(silence::keep_listening(engine.clone()));
+        term.spawn(silence::keep_watching(engine.clone()));
         term.spawn(Sweeper { engine: engine.clone(), expiry: store.expiry() }.keep_sweeping());
         services
     }

@@ -78,7 +78,7 @@ impl ConfigFile {
                     tracing::error!("{new_error}");
                 }
                 last_error = new_error.clone();
-                _ = engine.write(move |state| Ok(std::mem::replace(&mut state.config_trouble, new_error))).await;
+                _ = engine.write(move |state| Ok(std::mem::replace(&mut state.config_error, new_error))).await;
             }
         }
     }

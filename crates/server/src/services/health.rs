@@ -106,10 +106,12 @@ async fn unreadable_jobs(engine: &Handle) -> Result<Vec<String>, Failure> {
         let mut page = engine.reader.jobs(&filter, limits::PAGE).await?;
         let Some(last) = page.last() else { break };
         filter.after = Some(last.job.id);
-        page.dedup_by(|next, last| next.job.id.root() == last.job.id.root() && next.flaw.is_none());
+        page.dedup_by(|next, last| next.job.id.root() == last.job.id.root() && next.read_error.is_none());
         for stored in page {
-            if let Some(flaw) = stored.flaw.or_else(|| stored.request.details().err().map(|error| error.to_string())) {
-                found.push(format!("job {}: {flaw}", stored.job.id));
+            if let Some(read_error) =
+                stored.read_error.or_else(|| stored.request.details().err().map(|error| error.to_string()))
+            {
+                found.push(format!("job {}: {read_error}", stored.job.id));
             }
         }
     }
@@ -119,13 +121,12 @@ async fn unreadable_jobs(engine: &Handle) -> Result<Vec<String>, Failure> {
 /// Runs every check of the executor, the database, the disks, the cluster file and the clock.
 pub async fn examine(engine: &Handle, storage: &Storage) -> Vec<Check> {
     // This read fails if the database does. The checks must still run then, since they report that failure.
-    let known =
-        engine.read(|state| Ok((state.config_trouble.clone(), state.last_clock_step, state.unreadable.clone())));
-    let (config_trouble, clock_step, mut unreadable) = known.await.unwrap_or_default();
+    let known = engine.read(|state| Ok((state.config_error.clone(), state.last_clock_step, state.unreadable.clone())));
+    let (config_error, clock_step, mut unreadable) = known.await.unwrap_or_default();
     let mut checks = engine.executor.clone().diagnose().await;
     checks.push(storage.check_database().await);
     checks.extend(storage.check_disks());
-    if let Some(trouble) = config_trouble {
+    if let Some(trouble) = config_error {
         checks.push(Check::warning("server", trouble, "correct the cluster file"));
     }
     if let Some(step) = clock_step {

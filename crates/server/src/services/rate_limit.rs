@@ -43,7 +43,7 @@ impl RateLimiter {
             permits: Semaphore::new(permits).into(),
             paid_by: Arc::new(Instant::now().into()),
         });
-        let permit = client.permits.clone().try_acquire_owned().map_err(|_| Failure::Flooding)?;
+        let permit = client.permits.clone().try_acquire_owned().map_err(|_| Failure::SchedulerOverloaded)?;
         Ok(Permit { _permit: permit, paid_by: client.paid_by.clone() })
     }
 }

@@ -39,7 +39,7 @@ async fn printed_bytes(engine: &Handle, (job, attempt): Run, workers: u32) -> Op
 }
 
 /// Polls the log lengths of watched jobs, and stops those whose logs have not grown within their limit.
-pub async fn keep_listening(mut engine: Handle) {
+pub async fn keep_watching(mut engine: Handle) {
     let mut last_output: BTreeMap<Run, (u64, Instant)> = BTreeMap::new();
     while engine.views.wait_for(|view| !view.silence_watched.is_empty()).await.is_ok() {
         tokio::time::sleep(POLL_EVERY).await;

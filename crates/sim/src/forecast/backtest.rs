@@ -78,7 +78,7 @@ fn last_run_time(job: &Job) -> Option<Span> {
 }
 
 impl Recorder {
-    fn observe(&mut self, simulation: &Simulation, outbox: &Outbox, is_at_rest: bool, stride: u64) {
+    fn observe(&mut self, simulation: &Simulation, outbox: &Outbox, is_idle: bool, stride: u64) {
         let scheduler = simulation.scheduler();
         let now = simulation.now();
         for (job, ran) in outbox.finished.iter().filter_map(|job| Some((job, last_run_time(job)?))) {
@@ -98,7 +98,7 @@ impl Recorder {
                 self.fresh.push(job.id);
             }
         }
-        for id in self.fresh.extract_if(.., |_| is_at_rest) {
+        for id in self.fresh.extract_if(.., |_| is_idle) {
             if scheduler.cell().job(id).is_some_and(Job::is_pending) {
                 let forecast = Forecaster::new(scheduler, now).forecast(&[id], None);
                 let wait = |at: Time| if at == Time::NEVER { Span::FOREVER } else { at - now };
@@ -151,8 +151,8 @@ impl Backtest {
         let recorder = Rc::new(RefCell::new(Recorder::default()));
         let stride = scenario.workload.jobs.len().div_ceil(MAX_FORECASTS) as u64;
         let observer = recorder.clone();
-        simulation.observe(Box::new(move |simulation, outbox, is_at_rest| {
-            observer.borrow_mut().observe(simulation, outbox, is_at_rest, stride)
+        simulation.observe(Box::new(move |simulation, outbox, is_idle| {
+            observer.borrow_mut().observe(simulation, outbox, is_idle, stride)
         }));
         drive(&mut simulation);
         let recorder = recorder.borrow();

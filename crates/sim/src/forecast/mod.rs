@@ -79,7 +79,7 @@ impl<'a> Forecaster<'a> {
         let running = cell.jobs().filter(|job| job.attempt().is_some());
         let busy: FxHashSet<_> = running.map(|job| (&job.spec.user, job.spec.queue)).collect();
         let may_start_at_once = |id: &JobId| {
-            likely.starts[id].rests_on.iter().sum::<usize>() == 1
+            likely.starts[id].endings_by_basis.iter().sum::<usize>() == 1
                 && busy.contains(&(&cell[*id].spec.user, cell[*id].spec.queue))
         };
         let may_start_at_once = awaited.into_iter().filter(may_start_at_once).collect();
@@ -90,7 +90,7 @@ impl<'a> Forecaster<'a> {
 impl Forecast {
     /// Returns a job's earliest and latest start. The latest is `NEVER` if the long future did not reach its start.
     pub fn range(&self, id: JobId) -> Option<[Time; 2]> {
-        let Start { at: likely, rests_on: [by_history, ..], .. } = *self.likely.starts.get(&id)?;
+        let Start { at: likely, endings_by_basis: [by_history, ..], .. } = *self.likely.starts.get(&id)?;
         let [short, long] = self.others.each_ref().map(|future| future.starts.get(&id).map(|start| start.at));
         // Jobs that should end at any moment, and may run for ever, say nothing of when their room will be free.
         if long.is_none() && self.others[1].horizon.is_none() && by_history > 0 && likely < self.made_at + IMMINENT {

@@ -26,7 +26,7 @@ pub struct Start {
     pub is_borrowed: bool,
     pub victims: Vec<JobId>,
     /// How many jobs of the same allocation end before this start, counted by the [`Basis`] of their run times.
-    pub rests_on: [usize; 3],
+    pub endings_by_basis: [usize; 3],
 }
 
 /// What happened in one simulated future.
@@ -230,10 +230,12 @@ impl<'a> World<'a> {
             match change {
                 JobChange::Start(placement) | JobChange::Borrow(_, placement) if self.awaited.remove(&id) => {
                     let cell = self.scheduler.cell();
-                    let rests_on =
+                    let endings_by_basis =
                         cell.job(id).map_or([0; 3], |job| self.ended[cell.layout()[job.spec.queue].allocation.index()]);
                     let victims = self.victims.remove(&id).unwrap_or_default();
-                    self.future.starts.insert(id, Start { at: self.now, placement, is_borrowed, victims, rests_on });
+                    self.future
+                        .starts
+                        .insert(id, Start { at: self.now, placement, is_borrowed, victims, endings_by_basis });
                 }
                 JobChange::Stop(stop) if let StopCause::Evict(by) = stop.cause => self.note_eviction(id, by),
                 JobChange::Finish { .. } => self.future.ended.extend(self.awaited.take(&id)),

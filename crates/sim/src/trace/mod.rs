@@ -148,7 +148,11 @@ impl Trace<'_> {
 }
 
 /// Adds the traces' jobs to a scenario, after its own. Dated traces share one clock, which starts with their first job.
-pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) -> Result<Vec<TraceSummary>, Refusal> {
+pub fn add_estimates(
+    scenario: &mut Scenario,
+    sources: &[Source],
+    options: &Options,
+) -> Result<Vec<TraceSummary>, Refusal> {
     if sources.is_empty() {
         return Ok(Vec::new());
     }

@@ -85,7 +85,7 @@ fn a_job_that_has_run_past_the_short_ones_is_taken_for_a_long_one_and_at_last_is
     assert_eq!(predicted(run.to(10_100), "long").1, [833, 1000, 1200]);
     let (next, (_, forecast_then)) = (run.id("next"), forecast(&run));
     assert_eq!(
-        (forecast_then.likely.starts[&next].at, forecast_then.likely.starts[&next].rests_on),
+        (forecast_then.likely.starts[&next].at, forecast_then.likely.starts[&next].endings_by_basis),
         (Time(11_000_000), [1, 0, 0])
     );
     assert!(predicted(run.to(12_000), "long").1[1] > 2000);

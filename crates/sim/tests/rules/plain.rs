@@ -66,7 +66,7 @@ fn check_least_delay(cell: &Cell, queued: QueuedJob, placement: &Placement, now:
         return;
     };
     let (predictor, reserved) =
-        (Predictor::new(cell, queued, now), cell.barred(queued, now, now, &mut ShadowTimes::default()));
+        (Predictor::new(cell, queued, now), cell.reserved_against(queued, now, now, &mut ShadowTimes::default()));
     let has_room = |&node: &NodeId| {
         cell.room(node, queued.queue, &reserved.on(node), |_| false)
             .is_some_and(|room| room.holds(&queued.spec.shape, &[1]))
@@ -101,7 +101,7 @@ fn check_reserved_nodes(cell: &Cell, queued: QueuedJob, reserved_nodes: &[Reserv
 /// A lone worker's victims are the cheapest of all sets on all nodes, where nothing else is going on.
 fn check_victims(cell: &Cell, queued: QueuedJob, claim: &Claim, now: Time) {
     let queue = cell.queue(queued.queue);
-    let meets_reservation = !cell.barred(queued, now, Time::NEVER, &mut ShadowTimes::default()).is_empty();
+    let meets_reservation = !cell.reserved_against(queued, now, Time::NEVER, &mut ShadowTimes::default()).is_empty();
     let is_divided = cell.layout().nodes().any(|(_, node)| node.slices.len() > 1);
     if queued.spec.shape.workers() > 1 || queued.is_guest() || queue.is_in_flux() || meets_reservation || is_divided {
         return;

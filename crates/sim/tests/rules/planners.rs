@@ -50,7 +50,7 @@ impl Team {
     fn rest(&mut self) {
         let rounds =
             (0..10_000).position(|_| (0..self.replicas.len()).filter(|&planner| self.hear(planner)).count() == 0);
-        assert!(rounds.is_some() && self.state.borrow().pool.is_at_rest(), "the planners never rest");
+        assert!(rounds.is_some() && self.state.borrow().pool.is_idle(), "the planners never rest");
     }
 
     /// As a server does after a failed commit.

@@ -23,7 +23,7 @@ record! {
         "waited" => waited: Span,
     }
     optional {
-        "is_of_age" => is_of_age: bool,
+        "is_of_age" => may_reserve: bool,
         "not_before" => not_before: Option<Time>,
         "linger" => delay_wait: Option<Box<DelayWait>>,
         "lingering_since" => delayed_since: Option<Time>,

@@ -89,7 +89,7 @@ record! {
         "region" => region: Option<String>,
         "price" => price: Option<Price>,
         "selector" => selector: Labels,
-        "states_node_timeout" => states_node_timeout: bool,
+        "states_node_timeout" => node_timeout_given: bool,
         "shared_queue" => shared_queue: Option<QueueId>,
         "terms" => terms: Vec<BillingTerm>,
     }

@@ -8,9 +8,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use allot_api::error::ErrorCode;
 use allot_api::network::{Aged, Errand, PeerReport, ProbeOrders, ProbeReport};
 use allot_api::value::{self, Bytes};
 use allot_api::{limits, network};
+use allot_core::RefusalKind;
 use allot_core::units::bytes;
 use anyhow::{Context, Result, ensure};
 use reqwest::Method;
@@ -109,7 +111,10 @@ async fn keep_reporting(client: Client, args: &Args, address: SocketAddr, token:
                 last_error.clear();
                 tokio::time::sleep(Duration::try_from_secs_f64(rest).unwrap_or(RETRY_AFTER)).await;
             }
-            Err(error) if matches!(client::refusal_code(&error), Some("unauthorized" | "forbidden")) => {
+            Err(error)
+                if client::has_code(&error, ErrorCode::Unauthorized)
+                    || client::has_code(&error, RefusalKind::Forbidden) =>
+            {
                 return Err(error
                     .context("the server refuses this probe; give it the token in the server's --probe-token-file"));
             }

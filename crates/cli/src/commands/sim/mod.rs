@@ -99,14 +99,14 @@ impl TraceFlags {
         Ok(file.into())
     }
 
-    fn add_to(&self, scenario: &mut Scenario) -> Result<Vec<TraceSummary>> {
+    fn add_estimates(&self, scenario: &mut Scenario) -> Result<Vec<TraceSummary>> {
         let source = |argument: &String| match argument.split_once('=').filter(|_| !Path::new(argument).exists()) {
             Some((workspace, path)) => Source { path: path.into(), workspace: Some(workspace.to_owned()), text: None },
             None => Source { path: argument.into(), workspace: None, text: None },
         };
         let options = Options { columns: self.trace_columns.clone(), ignore_time_limits: self.ignore_time_limits };
         let sources: Vec<_> = self.trace.iter().map(source).chain(self.past.as_ref().map(Past::source)).collect();
-        Ok(trace::add_to(scenario, &sources, &options)?)
+        Ok(trace::add_estimates(scenario, &sources, &options)?)
     }
 }
 
@@ -221,7 +221,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
         Verb::Backtest { file, mut traces } => {
             traces.fetch_history().await?;
             let mut scenario = traces.scenario(file.as_deref())?;
-            note_traces(&traces.add_to(&mut scenario)?);
+            note_traces(&traces.add_estimates(&mut scenario)?);
             return backtest::run(&scenario, json);
         }
         Verb::Run { file, no_jobs, report, traces } => (file, no_jobs, report, traces),
@@ -229,7 +229,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     page.check()?;
     traces.fetch_history().await?;
     let mut scenario = traces.scenario(file.as_deref())?;
-    let traces = traces.add_to(&mut scenario)?;
+    let traces = traces.add_estimates(&mut scenario)?;
     let notes = note_traces(&traces);
     let progress = Progress::new(scenario.workload.jobs.len());
     let outcome = simulate(&name_of(file.as_deref()), &scenario, !no_jobs, &page, &progress)?;

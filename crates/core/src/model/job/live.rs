@@ -99,7 +99,7 @@ pub struct Job {
     pub priority: Priority,
     pub order: OrderKeys,
     /// Whether the job has waited as long as its queue's order requires before it may reserve nodes.
-    pub is_of_age: bool,
+    pub may_reserve: bool,
     pub held: bool,
     /// Whether this is an array member that the array's limit keeps out of line.
     pub parked: bool,
@@ -155,7 +155,7 @@ impl Job {
     }
 
     /// Whether the job consists of external workers.
-    pub fn is_outside(&self) -> bool {
+    pub fn is_external(&self) -> bool {
         matches!(self.spec.origin, Origin::External(_))
     }
 
@@ -166,13 +166,13 @@ impl Job {
     /// Whether the job still holds a worker's room. Our gangs keep all their room until the last worker ends. An
     /// external worker frees its room when it ends, because its replacement needs it.
     pub fn holds_room_for(&self, worker: &Worker) -> bool {
-        !self.is_outside() || worker.end().is_none()
+        !self.is_external() || worker.end().is_none()
     }
 
     /// Returns the resources that the job's attempt or claim takes.
     pub fn held(&self) -> Resources {
         let size = |worker: &Worker| self.spec.shape.groups[usize::from(worker.placement.group)].demand.size;
-        if self.is_outside() && self.attempt().is_some() {
+        if self.is_external() && self.attempt().is_some() {
             self.live_workers().map(|(_, worker)| size(worker)).sum()
         } else {
             self.spec.shape.total()
@@ -211,8 +211,8 @@ impl Job {
     }
 
     /// Returns when the job may begin to reserve nodes, if it may not yet.
-    pub fn comes_of_age(&self) -> Option<Time> {
-        self.order.reserves_from.filter(|_| !self.is_of_age)
+    pub fn may_reserve_at(&self) -> Option<Time> {
+        self.order.reserves_from.filter(|_| !self.may_reserve)
     }
 
     /// Moves all of the job's timestamps by `by` milliseconds, except the submission time, which is in its spec.
@@ -246,11 +246,11 @@ impl Job {
 
     /// Returns the job's next deadline. For a pending job, that is the end of its backoff or of its wait for a better
     /// place, or when it may begin to reserve nodes. For an open attempt, it is the warning or the time limit.
-    pub fn alarm(&self) -> Option<Time> {
+    pub fn next_deadline(&self) -> Option<Time> {
         match self.attempt() {
             None => {
                 let waits_until = self.not_before.or(self.delay_wait.as_ref().map(|delay_wait| delay_wait.until));
-                waits_until.into_iter().chain(self.comes_of_age()).min()
+                waits_until.into_iter().chain(self.may_reserve_at()).min()
             }
             Some(attempt) => {
                 let limit = self.spec.time_limit.filter(|_| attempt.stop.is_none());

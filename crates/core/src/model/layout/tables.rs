@@ -67,7 +67,7 @@ pub struct Allocation {
     pub policies: Policies,
     pub node_timeout: Span,
     /// Whether `node_timeout` was set explicitly.
-    pub states_node_timeout: bool,
+    pub node_timeout_given: bool,
     /// The queue that holds whatever no custom queue does. With queues off, it is the allocation's only, unnamed queue.
     pub default_queue: QueueId,
     /// The `shared` queue, which exists only while queues are on.
@@ -80,7 +80,7 @@ impl Allocation {
     /// Returns `node_timeout` if it was set explicitly. After it, even a job that may still be running is started
     /// again.
     pub fn given_node_timeout(&self) -> Option<Span> {
-        Some(self.node_timeout).filter(|&timeout| self.states_node_timeout || timeout != DEFAULT_NODE_TIMEOUT)
+        Some(self.node_timeout).filter(|&timeout| self.node_timeout_given || timeout != DEFAULT_NODE_TIMEOUT)
     }
 
     pub fn has_queues(&self) -> bool {

@@ -12,7 +12,7 @@ use allot_core::{Refusal, Span, refuse};
 
 use super::call::{Length, Resource, TaskInfo};
 use crate::access::Caller;
-use crate::access::registry::Enrolment;
+use crate::access::registry::FrameworkRegistration;
 use crate::engine::{Failure, Handle, NewJob, Source};
 
 /// Mesos's megabyte.
@@ -48,7 +48,12 @@ fn size(resources: &[Resource]) -> Result<Resources, Refusal> {
     Ok(size)
 }
 
-fn file(task: TaskInfo, size: Resources, framework: &Enrolment, layout: &Layout) -> Result<JobFile, Refusal> {
+fn file(
+    task: TaskInfo,
+    size: Resources,
+    framework: &FrameworkRegistration,
+    layout: &Layout,
+) -> Result<JobFile, Refusal> {
     if task.task_id.value.is_empty() || task.task_id.value.chars().count() > limits::NAME_CHARS {
         refuse!(Invalid, "its id is not usable; give 1 to {} characters", limits::NAME_CHARS);
     }
@@ -93,7 +98,7 @@ pub async fn candidate(
     engine: &Handle,
     caller: &Caller,
     id: &str,
-    framework: &Enrolment,
+    framework: &FrameworkRegistration,
     mut info: TaskInfo,
 ) -> Candidate {
     let task = info.task_id.value.clone();

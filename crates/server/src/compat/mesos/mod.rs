@@ -26,7 +26,7 @@ pub use self::routes::{PAUSE, ROUTES, router, switched_off};
 use self::status::{Phase, Status};
 use self::stream::Stream;
 use self::tasks::Tasks;
-use crate::access::registry::{Enrolment, Registry};
+use crate::access::registry::{FrameworkRegistration, Registry};
 use crate::access::{Caller, Right, View};
 use crate::engine::{Controller, EngineState};
 use crate::services::schedulers::cancel_delegated_jobs;
@@ -61,7 +61,7 @@ struct Frameworks(BTreeMap<String, Framework>);
 impl Frameworks {
     fn of(registry: &Registry, cell: &Cell, now: Time) -> Frameworks {
         let mut frameworks = BTreeMap::new();
-        for (id, enrolment) in &registry.frameworks {
+        for (id, registration) in &registry.frameworks {
             let mut tasks = Tasks::default();
             for job in cell.delegated_to(id).jobs.iter().map(|&job| &cell[job]) {
                 let Origin::Task(task) = &job.spec.origin else { continue };
@@ -69,9 +69,9 @@ impl Frameworks {
                 let placement = job.attempts.iter().map(|attempt| &attempt.workers[0].placement).chain(claimed).next();
                 let node =
                     placement.map(|placement| cell.layout()[placement.node].machine.name.clone()).unwrap_or_default();
-                tasks.record(Status::of(task, job, node, enrolment, now));
+                tasks.record(Status::of(task, job, node, registration, now));
             }
-            let link = Link::Broken(now + enrolment.failover.max(SERVER_FAULT_GRACE));
+            let link = Link::Broken(now + registration.failover.max(SERVER_FAULT_GRACE));
             frameworks.insert(id.clone(), Framework { link, tasks });
         }
         Frameworks(frameworks)
@@ -146,7 +146,7 @@ impl Controller for Mesos {
     }
 }
 
-impl Enrolment {
+impl FrameworkRegistration {
     /// Returns the caller that the framework acts as, or `None` once its token or its user's membership has ended.
     pub fn caller(&self, view: Arc<View>, now: Time) -> Option<Caller> {
         Caller::new(view, &self.user, self.token.as_deref(), now)
@@ -198,7 +198,7 @@ impl Master<'_> {
             self.forget_ending(ending);
         }
         cancel_delegated_jobs(self.state, id, cause);
-        self.state.put::<Enrolment>(id, None);
+        self.state.put::<FrameworkRegistration>(id, None);
     }
 
     pub fn tear_down(&mut self, id: &str) {
@@ -210,9 +210,9 @@ impl Master<'_> {
     /// Disconnects the frameworks whose stream or right to work has ended, and removes those whose failover timeout has
     /// passed.
     pub fn check_frameworks(&mut self, view: &Arc<View>) {
-        for (id, enrolment) in &self.state.registry.clone().frameworks {
-            let has_lost_access = || enrolment.caller(view.clone(), self.state.now).is_none();
-            let is_displaced = enrolment.is_displaced(self.state.scheduler.cell().layout());
+        for (id, registration) in &self.state.registry.clone().frameworks {
+            let has_lost_access = || registration.caller(view.clone(), self.state.now).is_none();
+            let is_displaced = registration.is_displaced(self.state.scheduler.cell().layout());
             if let Link::Open(stream) = &self.frameworks.0[id].link
                 && (stream.is_closed() || is_displaced || has_lost_access())
             {
@@ -274,10 +274,10 @@ impl Master<'_> {
     /// Sends frameworks their offers and the updates that are due. It runs after the commit.
     pub fn notify_frameworks(&mut self) {
         self.forward_notices();
-        for (id, enrolment) in &self.state.registry.clone().frameworks {
+        for (id, registration) in &self.state.registry.clone().frameworks {
             let Some(Framework { link: Link::Open(stream), tasks }) = self.frameworks.0.get_mut(id) else { continue };
             while let Some(status) = tasks.next_due(self.state.now) {
-                stream.push("UPDATE", status.update(enrolment, true));
+                stream.push("UPDATE", status.update(registration, true));
             }
             if !stream.flush() {
                 let grace = if stream.is_closed() { Span::ZERO } else { SERVER_FAULT_GRACE };

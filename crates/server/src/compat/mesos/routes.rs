@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allot_api::value::check_entries;
 use allot_api::{limits, parse};
-use allot_core::{Refusal, refuse};
+use allot_core::{Refusal, RefusalKind, refuse};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -41,8 +41,10 @@ pub fn router(mesos: Mesos) -> Router<Arc<AppState>> {
 
 pub fn switched_off() -> Router<Arc<AppState>> {
     let message = "the Mesos API is off; start the server with --mesos-listen";
-    Router::new()
-        .route(ROUTES[0], post(move || async move { ApiError::new(StatusCode::NOT_FOUND, "not_found", message) }))
+    Router::new().route(
+        ROUTES[0],
+        post(move || async move { ApiError::new(StatusCode::NOT_FOUND, RefusalKind::NotFound, message) }),
+    )
 }
 
 fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
@@ -63,8 +65,9 @@ fn required<T>(field: Option<T>, name: &str) -> Result<T, Refusal> {
 }
 
 async fn answer(routes: Routes, headers: HeaderMap, Raw(body): Raw) -> Result<Response, ApiError> {
-    let only_json =
-        |status, name| ApiError::new(status, "invalid", format!("only JSON is spoken here; set {name} to {JSON}"));
+    let only_json = |status, name| {
+        ApiError::new(status, RefusalKind::Invalid, format!("only JSON is spoken here; set {name} to {JSON}"))
+    };
     if !header_text(&headers, "content-type").is_some_and(|kind| kind.starts_with(JSON)) {
         return Err(only_json(StatusCode::UNSUPPORTED_MEDIA_TYPE, "Content-Type"));
     }

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::access::registry::Enrolment;
+use crate::access::registry::FrameworkRegistration;
 
 /// A task's state. The variants are in the order in which a task passes through them.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ impl Status {
         Status { task: task.to_owned(), job: None, node: None, phase, reason, message, at }
     }
 
-    pub fn of(task: &str, job: &Job, node: String, framework: &Enrolment, at: Time) -> Status {
+    pub fn of(task: &str, job: &Job, node: String, framework: &FrameworkRegistration, at: Time) -> Status {
         let outcome = job.attempts.last().and_then(|attempt| Some(attempt.result.as_ref()?.outcome));
         let (phase, reason) = match (job.state(), outcome) {
             (State::Pending, _) => (Phase::Staging, None),
@@ -77,7 +77,7 @@ impl Status {
     }
 
     /// Returns the payload of an UPDATE. A reliable update must be acknowledged, and so has a `uuid`.
-    pub fn update(&self, framework: &Enrolment, is_reliable: bool) -> Value {
+    pub fn update(&self, framework: &FrameworkRegistration, is_reliable: bool) -> Value {
         let is_lost = self.phase >= Phase::Dropped && !framework.capabilities.contains("PARTITION_AWARE");
         let state = if is_lost { json!("LOST") } else { json!(self.phase) };
         let fields = [

@@ -14,7 +14,7 @@ use super::stream::{Events, HEARTBEAT_EVERY, Stream};
 use super::tasks::Tasks;
 use super::{Framework, Link, Master};
 use crate::access::Caller;
-use crate::access::registry::Enrolment;
+use crate::access::registry::FrameworkRegistration;
 use crate::access::secrets::signed;
 
 const ANY_ROLE: &str = "*";
@@ -24,7 +24,7 @@ const CAPABILITIES: [&str; 3] = ["GPU_RESOURCES", "PARTITION_AWARE", "TASK_KILLI
 pub struct Subscription {
     /// The framework's id, if it is subscribing again.
     id: Option<String>,
-    enrolment: Enrolment,
+    registration: FrameworkRegistration,
     nodes: BTreeSet<String>,
     is_suppressed: bool,
 }
@@ -72,7 +72,7 @@ impl Subscription {
         let role = roles.pop().or(role).filter(|role| !role.is_empty()).unwrap_or(ANY_ROLE.to_owned());
         let queue = queue_of(caller, &workspace, &role)?;
         let label = |key| labels.iter().flat_map(|list| &list.labels).find(|label| label.key == key)?.value.as_deref();
-        let enrolment = Enrolment {
+        let registration = FrameworkRegistration {
             name: name.chars().take(limits::NAME_CHARS).collect(),
             user: caller.name.clone(),
             token: caller.token.clone(),
@@ -90,8 +90,8 @@ impl Subscription {
         Ok(Subscription {
             id: id.or(call.framework_info.id.map(|id| id.value)).filter(|id| !id.is_empty()),
             nodes: nodes_of(layout, queue, label("nodes").unwrap_or_default())?,
-            is_suppressed: call.suppressed_roles.contains(&enrolment.role),
-            enrolment,
+            is_suppressed: call.suppressed_roles.contains(&registration.role),
+            registration,
         })
     }
 }
@@ -99,8 +99,8 @@ impl Subscription {
 impl Master<'_> {
     /// Opens a stream for a framework. Returns the stream's id, which identifies later calls, and its events.
     pub fn subscribe(&mut self, subscription: Subscription, nonce: &str) -> Result<(String, Events), Refusal> {
-        let Subscription { id, enrolment, nodes, is_suppressed } = subscription;
-        let Enrolment { user, workspace, queue, priority, .. } = enrolment.clone();
+        let Subscription { id, registration, nodes, is_suppressed } = subscription;
+        let FrameworkRegistration { user, workspace, queue, priority, .. } = registration.clone();
         let rules = self.state.executor.rules(&self.state.settings.executors, &workspace)?;
         let known = &self.state.registry.frameworks;
         let id = match id.map(|id| known.get_key_value(&id)) {
@@ -137,14 +137,14 @@ impl Master<'_> {
         self.frameworks.0.insert(id.clone(), Framework { link: Link::Open(stream), tasks });
 
         let market = self.state.scheduler.market_mut();
-        let takes_gpus = enrolment.capabilities.contains("GPU_RESOURCES");
+        let takes_gpus = registration.capabilities.contains("GPU_RESOURCES");
         market
             .join(id.as_str().into(), offers::Framework { workspace, user, queue, priority, takes_gpus, nodes, rules });
         if is_suppressed {
             market.suppress(&id);
         }
-        if self.state.registry.frameworks.get(&id) != Some(&enrolment) {
-            self.state.put(&id, Some(enrolment));
+        if self.state.registry.frameworks.get(&id) != Some(&registration) {
+            self.state.put(&id, Some(registration));
         }
         Ok((stream_id, events))
     }

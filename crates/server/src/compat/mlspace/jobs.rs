@@ -1,5 +1,6 @@
 //! Routes for jobs. A job's name is our id for it.
 
+use allot_api::error::ErrorCode;
 use allot_api::status::{Amounts, JobStatus, Resubmission, timestamp};
 use allot_api::value::Moment;
 use allot_core::job::{Job, Kind, Phase, State as JobState, WorkerEnd};
@@ -57,7 +58,7 @@ impl AppState {
         let id = self.engine.submit(job).await.map_err(|failure| match failure {
             Failure::Store(_) => ApiError::new(
                 StatusCode::CONFLICT,
-                "database",
+                ErrorCode::Database,
                 format!("{failure}; first see whether the job is listed"),
             ),
             other => other.into(),

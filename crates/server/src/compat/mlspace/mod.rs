@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use allot_api::status::ErrorDetail;
 use allot_core::Refusal;
+use allot_core::RefusalKind;
 use allot_core::refusal::quoted;
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
@@ -35,7 +36,11 @@ const A_YEAR: u64 = 365 * 86_400;
 
 pub fn router(shared: Arc<AppState>) -> Router<Arc<AppState>> {
     let no_route = || async {
-        ApiError::new(StatusCode::NOT_FOUND, "not_found", "allot does not offer this part of the ML Space API")
+        ApiError::new(
+            StatusCode::NOT_FOUND,
+            RefusalKind::NotFound,
+            "allot does not offer this part of the ML Space API",
+        )
     };
     let default_rules = get(notebooks::usual_rules).post(notebooks::set_usual_rules);
     Router::new()

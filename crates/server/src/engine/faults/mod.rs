@@ -63,10 +63,10 @@ struct FaultyStore(Box<Store>);
 async fn with_faults<T>(work: impl Future<Output = allot_store::Result<T>>) -> allot_store::Result<T> {
     let store_fault = world(World::next_store_fault);
     if store_fault == Some(StoreFault::NotApplied) {
-        return Err(allot_store::Error::Silent);
+        return Err(allot_store::Error::Timeout);
     }
     let done = work.await.expect("the real database does not fail");
-    if store_fault.is_some() { Err(allot_store::Error::Silent) } else { Ok(done) }
+    if store_fault.is_some() { Err(allot_store::Error::Timeout) } else { Ok(done) }
 }
 
 impl Database for FaultyStore {

@@ -39,7 +39,7 @@ pub struct Trial {
 async fn start(folder: &tempfile::TempDir) -> (Engine<FaultyStore>, Handle) {
     loop {
         let mut candidate = Candidate::open(&Location::Sqlite(folder.path().join("db"))).await.unwrap();
-        let Election::Won(store) = candidate.stand("").await.unwrap() else { panic!("SQLite has no rivals") };
+        let Election::Won(store) = candidate.try_to_lead("").await.unwrap() else { panic!("SQLite has no rivals") };
         let mut store = FaultyStore(store);
         let Ok(loaded) = store.load_state().await else { continue };
         let reports = tokio::sync::mpsc::unbounded_channel();

@@ -17,9 +17,9 @@ pub fn victims(start: Option<&Start>) -> Vec<String> {
 /// Says in words what an estimated start is based on.
 fn basis(start: &Start) -> String {
     let sources = ["how long similar jobs took", "the stated duration", "the time limit"];
-    let parts = start.rests_on.iter().zip(sources).filter(|(jobs, _)| **jobs > 0);
+    let parts = start.endings_by_basis.iter().zip(sources).filter(|(jobs, _)| **jobs > 0);
     let parts: Vec<_> = parts.map(|(&jobs, source)| format!("{source}, for {} ahead", count(jobs, "job"))).collect();
-    match start.rests_on {
+    match start.endings_by_basis {
         [0, 0, 0] => "no job has to finish first".to_owned(),
         _ => format!("based on {}", parts.join(", and on ")),
     }

@@ -81,9 +81,9 @@ struct CachedForecast {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Freshness {
     /// Waits for a new forecast if one is due.
-    Patient,
+    Fresh,
     /// Uses the last forecast if the next is slow to come.
-    AtHand,
+    Cached,
 }
 
 #[derive(Default)]
@@ -167,7 +167,7 @@ impl Forecasts {
     }
 
     async fn forecast_for(&self, user: &str, freshness: Freshness) -> Result<Option<CachedForecast>, Failure> {
-        if freshness == Freshness::Patient {
+        if freshness == Freshness::Fresh {
             return self.latest(user).await.map(Some);
         }
         let fresh = tokio::time::timeout(SHORT_DELAY, self.latest(user)).await.ok().transpose()?;
@@ -175,8 +175,12 @@ impl Forecasts {
     }
 
     /// Returns a queue's forecast usage over time, and the moment at which the forecast was cut short, if it was.
-    pub async fn course_of(&self, user: &str, queue: QueueId) -> Result<(Vec<Prospect>, Option<Timestamp>), Failure> {
-        let Some(CachedForecast { forecast, .. }) = self.forecast_for(user, Freshness::AtHand).await? else {
+    pub async fn queue_forecast(
+        &self,
+        user: &str,
+        queue: QueueId,
+    ) -> Result<(Vec<Prospect>, Option<Timestamp>), Failure> {
+        let Some(CachedForecast { forecast, .. }) = self.forecast_for(user, Freshness::Cached).await? else {
             return Ok((Vec::new(), None));
         };
         let mut course: Vec<_> = forecast
@@ -197,7 +201,12 @@ impl Forecasts {
     }
 
     /// Adds an estimated start to the statuses of pending jobs.
-    pub async fn add_to(&self, user: &str, statuses: &mut [JobStatus], freshness: Freshness) -> Result<(), Failure> {
+    pub async fn add_estimates(
+        &self,
+        user: &str,
+        statuses: &mut [JobStatus],
+        freshness: Freshness,
+    ) -> Result<(), Failure> {
         let waits = |status: &JobStatus| status.facts.is(State::Pending) && !status.hidden;
         if !statuses.iter().any(waits) {
             return Ok(());

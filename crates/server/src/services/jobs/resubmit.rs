@@ -108,7 +108,7 @@ impl Jobs {
     pub async fn copy(&self, caller: &Caller, id: JobId, options: Resubmission) -> Result<Copy, Failure> {
         let old = self.job_for(caller, id).await?.job;
         caller.must(Right::SeeJob(&old.spec))?;
-        if old.is_outside() {
+        if old.is_external() {
             refuse!(
                 Conflict,
                 "job {id} was made of pods that are not allot's own; have their controller make new ones"

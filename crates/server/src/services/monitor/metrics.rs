@@ -113,7 +113,7 @@ impl Monitor {
     pub async fn metrics(&self) -> String {
         let mut registry = Registry::with_prefix("allot");
         let snapshot = self.snapshot().await;
-        let is_applied = self.engine.read(|state| Ok(state.config_trouble.is_none())).await.ok();
+        let is_applied = self.engine.read(|state| Ok(state.config_error.is_none())).await.ok();
         let is_unavailable = self.engine.executor.unavailable().is_some();
         let flags = [
             ("engine_up", "1 while the engine can read its state and takes requests", Some(is_applied.is_some())),

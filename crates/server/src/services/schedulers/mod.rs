@@ -13,7 +13,7 @@ use allot_core::resources::Resources;
 use allot_core::units::{WHOLE, count, listing};
 use allot_core::{JobId, Refusal, refuse};
 
-use crate::access::registry::{Enrolment, OutsideScheduler};
+use crate::access::registry::{FrameworkRegistration, OutsideScheduler};
 use crate::access::{Caller, Right};
 use crate::engine::EngineState;
 
@@ -92,7 +92,7 @@ pub fn delete_scheduler(
     cancel_delegated_jobs(state, name, &cause);
     // A framework's stream is closed once its enrolment is seen to have gone.
     if was.framework.is_some() {
-        state.put::<Enrolment>(name, None);
+        state.put::<FrameworkRegistration>(name, None);
     } else {
         state.put::<OutsideScheduler>(name, None);
     }
@@ -129,17 +129,20 @@ pub fn schedulers(state: &EngineState, caller: &Caller) -> Vec<SchedulerStatus> 
         max_jobs: scheduler.max_jobs,
         ..status(name, "outside", scheduler.workspaces.iter().cloned().collect())
     });
-    let frameworks =
-        state.registry.frameworks.iter().filter(|(_, enrolment)| caller.may(Right::SeeWorkspace(&enrolment.workspace)));
-    let frameworks = frameworks.map(|(id, enrolment)| SchedulerStatus {
+    let frameworks = state
+        .registry
+        .frameworks
+        .iter()
+        .filter(|(_, registration)| caller.may(Right::SeeWorkspace(&registration.workspace)));
+    let frameworks = frameworks.map(|(id, registration)| SchedulerStatus {
         framework: Some(FrameworkStatus {
-            name: enrolment.name.clone(),
-            user: enrolment.user.clone(),
-            queue: queue_key(cell.layout(), enrolment.queue),
+            name: registration.name.clone(),
+            user: registration.user.clone(),
+            queue: queue_key(cell.layout(), registration.queue),
             connected: state.scheduler.market().has_joined(id),
             offered: state.scheduler.market().offered(id).into(),
         }),
-        ..status(id, "mesos", vec![enrolment.workspace.clone()])
+        ..status(id, "mesos", vec![registration.workspace.clone()])
     });
     outside.chain(frameworks).collect()
 }
