@@ -12,7 +12,7 @@ use crate::access::secrets::hash;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/dashboard");
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/dashboard/src");
 
 fn file(path: &str, text: &'static str, request: &HeaderMap) -> Response {
     let kind = match path.rsplit('.').next() {
