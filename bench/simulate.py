@@ -25,7 +25,9 @@ class Result:
 def arguments(about: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("allot", type=Path, help="the release binary")
-    parser.add_argument("data", type=Path, help="the traces; docs/background/performance.md lists them")
+    parser.add_argument(
+        "data", type=Path, help="the traces; docs/background/performance.md lists them"
+    )
     return parser
 
 

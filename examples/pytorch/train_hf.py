@@ -19,11 +19,15 @@ class Texts:
 
 
 class Report(transformers.TrainerCallback):
-    def on_train_begin(self, _: object, state: transformers.TrainerState, *__: object, **___: object) -> None:
+    def on_train_begin(
+        self, _: object, state: transformers.TrainerState, *__: object, **___: object
+    ) -> None:
         if state.global_step > 0:
             print(f"resumed at step {state.global_step}")
 
-    def on_step_end(self, _: object, state: transformers.TrainerState, *__: object, **___: object) -> None:
+    def on_step_end(
+        self, _: object, state: transformers.TrainerState, *__: object, **___: object
+    ) -> None:
         if state.global_step % 10 == 0:
             print(f"step {state.global_step} loss")
 

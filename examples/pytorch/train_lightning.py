@@ -55,7 +55,7 @@ def main() -> None:
     trainer = lightning.Trainer(
         callbacks=[SaveAtSigterm(checkpoint)],
         max_steps=args.steps,
-        num_nodes=int(os.environ.get("ALLOT_WORKERS", 1)),
+        num_nodes=int(os.environ.get("ALLOT_WORKERS", "1")),
         use_distributed_sampler=False,
         strategy="ddp",
         logger=False,

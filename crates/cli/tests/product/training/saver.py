@@ -34,7 +34,9 @@ def train(rank: int, ranks: int) -> None:
             for _ in range(10):
                 next(batches)
             checkpoint.write_text(str(batch.item()))
-            print(f"saved a checkpoint at step {batch.item()}\nrank {rank} had {len(received)} signal")
+            print(
+                f"saved a checkpoint at step {batch.item()}\nrank {rank} had {len(received)} signal"
+            )
             sys.exit(143)
         time.sleep(0.02)
 
@@ -43,4 +45,4 @@ if __name__ == "__main__":
     if "--spawn" in sys.argv:
         torch.multiprocessing.spawn(train, (2,), nprocs=2)
     else:
-        train(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        train(int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))

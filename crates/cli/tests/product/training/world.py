@@ -31,7 +31,9 @@ def with_lightning(nodes: int, devices: int) -> None:
 
     lightning.pytorch.utilities.rank_zero_only(print)("only once")
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-    trainer = lightning.Trainer(num_nodes=nodes, devices=devices, strategy="ddp", max_steps=1, **quiet)
+    trainer = lightning.Trainer(
+        num_nodes=nodes, devices=devices, strategy="ddp", max_steps=1, **quiet
+    )
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 1)))
 
 
