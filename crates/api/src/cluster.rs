@@ -14,6 +14,7 @@ use crate::job::{SimulatedJob, models};
 use crate::kubernetes::KubernetesSettings;
 use crate::limits;
 use crate::notebook::NotebookSettings;
+use crate::notify::NotifySettings;
 use crate::settings::with_settings;
 use crate::value::*;
 
@@ -37,6 +38,8 @@ pub struct ClusterFile {
     pub notebooks: NotebookSettings,
     #[serde(skip_serializing_if = "is_unset")]
     pub retention: Retention,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub notify: NotifySettings,
 
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore, value_type = Object)]

@@ -7,6 +7,10 @@ pub const ARRAY_LENGTH: usize = 100_000;
 pub const DEPENDENCIES: usize = 1000;
 /// The limit on dependencies multiplied by array length, since each member keeps its own list.
 pub const DEPENDENCIES_IN_ARRAY: usize = 1_000_000;
+/// The length of one value in a sweep.
+pub const PARAMETER_BYTES: usize = 4 << 10;
+/// The number of places that one job may notify.
+pub const NOTIFIED: usize = 10;
 pub const RETRIES: u64 = 1000;
 pub const DEFAULT_MAX_REQUEUES: u32 = 20;
 pub const NAME_CHARS: usize = 200;

@@ -10,6 +10,7 @@ pub struct JobFilter {
     pub live: Option<bool>,
     /// Only jobs in these states, separated by commas.
     pub state: Option<String>,
+    /// Only jobs with this name, in which `*` stands for any text and `?` for any character.
     pub name: Option<String>,
     pub user: Option<String>,
     pub workspace: Option<String>,
@@ -19,7 +20,7 @@ pub struct JobFilter {
     pub array: Option<String>,
     /// Only the children of this application master.
     pub parent: Option<String>,
-    /// Only jobs whose name or user contains this text, ignoring case.
+    /// Only jobs whose name, user or command contains this text, ignoring case.
     pub search: Option<String>,
     /// Only jobs that hold resources on this node.
     pub node: Option<String>,
@@ -62,6 +63,8 @@ pub struct LogQuery {
     pub offset: Option<u64>,
     /// Skip ahead so that at most this many bytes remain. The `Allot-Offset` header says how many were skipped.
     pub tail: Option<u64>,
+    /// Skip ahead to the start of the last so many lines.
+    pub lines: Option<u64>,
     /// Keep sending until the worker has ended.
     pub follow: Option<bool>,
 }
@@ -131,4 +134,11 @@ pub struct HistoryQuery {
 pub struct ExportQuery {
     /// Also export real nodes, as pretend ones, and omit the executors' settings.
     pub for_simulation: Option<bool>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct WorkerQuery {
+    /// The worker, counted from 0.
+    pub worker: Option<u32>,
 }

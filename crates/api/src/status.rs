@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::forecast::{Alternative, MeasuredUse, RunTime, StartEstimate};
-use crate::job::JobDetails;
+use crate::job::{JobDetails, JobFile, sweep};
 use crate::network::PlacementStatus;
-use crate::value::{KindName, PriorityName};
+use crate::value::{Cpus, Duration, Gpus, KindName, Memory, PriorityName, Words, Workers};
 
 pub fn timestamp(time: Time) -> Timestamp {
     Timestamp::from_millisecond(time.0.try_into().unwrap_or(i64::MAX)).unwrap_or(Timestamp::MAX)
@@ -65,7 +65,7 @@ impl Reason {
             StopCause::Cancel(cause) => cause.clone(),
             StopCause::Evict(Some(by)) => format!("job {by} is evicting it"),
             StopCause::Evict(None) => "a forced change of capacity is evicting it".to_owned(),
-            StopCause::TimeLimit => format!("it reached its time limit of {}", job.limit()),
+            StopCause::TimeLimit => format!("it reached its time limit of {}", job.time_limit()),
             StopCause::Silent(silence) => format!("it printed nothing for {}", silence.limit),
             StopCause::Worker(worker) => format!("worker {worker} failed or was lost"),
         };
@@ -223,6 +223,9 @@ pub struct JobStatus {
     #[serde(default)]
     pub instance_type: Option<String>,
     pub command: Vec<String>,
+    /// The value of each parameter, for a member of a sweep.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub params: BTreeMap<String, String>,
     /// Whether `command` is cut short. Lists show only the start of a long command.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub command_truncated: bool,
@@ -333,8 +336,15 @@ impl JobStatus {
         if details.translation.is_some() || job.spec.kind == Kind::Notebook {
             command.drain(..command.iter().position(|word| word == "--").map_or(0, |at| at + 1));
         }
+        let mut facts = JobFacts::new(job, layout, waiting);
+        let point = job.id.array_index().map(|index| details.sweep.point(index)).unwrap_or_default();
+        if !point.is_empty() {
+            facts.name = sweep::member_name(&facts.name, &point);
+            command = command.iter().map(|word| sweep::substitute(word, &point)).collect();
+        }
         JobStatus {
-            facts: JobFacts::new(job, layout, waiting),
+            facts,
+            params: point.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
             hidden: false,
             description: details.description.clone(),
             instance_type: details.instance_type.clone(),
@@ -395,6 +405,15 @@ pub struct DryRun {
     pub queue: Option<String>,
     pub priority: Option<String>,
     pub starts_now: bool,
+    /// The number of its workers.
+    #[serde(default)]
+    pub worker_count: u32,
+    /// What each worker would have.
+    #[serde(default)]
+    pub size: Amounts,
+    /// Its time limit in seconds, which may be its queue's.
+    #[serde(default)]
+    pub time_limit: Option<f64>,
     /// Whether the job would start on other queues' idle capacity.
     #[serde(default)]
     pub borrowed: bool,
@@ -420,7 +439,7 @@ pub struct DryRun {
 }
 
 /// Changes to a job. Omitted fields keep their values.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobPatch {
     pub hold: Option<bool>,
@@ -428,6 +447,57 @@ pub struct JobPatch {
     /// Declares that the job's workers on silent nodes are no longer running, so that the job may start again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub give_up: bool,
+    /// A job's time limit can be changed while it runs.
+    pub time_limit: Option<Duration>,
+    /// This and the fields after it can be changed until the job first starts.
+    pub workers: Option<Workers>,
+    pub gpus: Option<Gpus>,
+    pub gpu_model: Option<Words>,
+    pub cpus: Option<Cpus>,
+    pub memory: Option<Memory>,
+    pub instance_type: Option<String>,
+    pub allocation: Option<String>,
+    pub queue: Option<String>,
+    /// An empty list removes the job's dependencies of this kind.
+    pub after: Option<Words>,
+    pub after_any: Option<Words>,
+}
+
+impl JobPatch {
+    /// Returns the job keys that it changes. A priority is among them only beside another.
+    pub fn changes(&self) -> Option<JobFile> {
+        let JobPatch {
+            hold: _,
+            give_up: _,
+            priority,
+            time_limit,
+            workers,
+            gpus,
+            gpu_model,
+            cpus,
+            memory,
+            instance_type,
+            allocation,
+            queue,
+            after,
+            after_any,
+        } = self.clone();
+        let file = JobFile {
+            time_limit,
+            workers,
+            gpus,
+            gpu_model,
+            cpus,
+            memory,
+            instance_type,
+            allocation,
+            queue,
+            after,
+            after_any,
+            ..JobFile::default()
+        };
+        (file != JobFile::default()).then_some(JobFile { priority, ..file })
+    }
 }
 
 /// The options for submitting a copy of a job.
@@ -438,6 +508,8 @@ pub struct Resubmission {
     pub inherited_env: Option<BTreeMap<String, String>>,
     /// Repeat all of an array's members, not only those that ended without succeeding.
     pub all: bool,
+    /// The keys in which the copy differs from the original.
+    pub changes: Option<JobFile>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -257,11 +257,16 @@ value!(
 );
 value!(
     Order(String),
-    "fifo, fair, capacity or shortest",
+    "a queue order, such as fifo or fair",
     |name| allot_core::policy::order::by_name(name).map(|_| name.trim().to_lowercase()),
     String::clone
 );
-value!(Cron(Schedule), "a cron schedule in UTC, such as `0 19 * * 1-5`", str::parse, Schedule::to_string);
+value!(
+    Cron(Schedule),
+    "a cron schedule, such as `0 19 * * 1-5` in UTC or `0 19 * * 1-5 Europe/Berlin`",
+    str::parse,
+    Schedule::to_string
+);
 value!(
     Grouping(By),
     "project, allocation, queue, workspace or user",

@@ -141,7 +141,7 @@ impl Client {
         }
         let response = self.await_answer(request.url().clone(), self.http.execute(request)).await?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == reqwest::StatusCode::SWITCHING_PROTOCOLS {
             self.is_waiting.set(false);
             return Ok(response);
         }
@@ -232,6 +232,11 @@ impl Client {
     /// Returns the server's URL, or `None` if the client uses a Unix socket.
     pub fn url(&self) -> Result<Option<String>> {
         Ok(Some(self.source.locate(self.server_index.get())?.0).filter(|_| !matches!(self.source, Source::Socket(_))))
+    }
+
+    pub fn is_on_this_machine(&self) -> bool {
+        let is_loopback = |url: Url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        self.url().is_ok_and(|url| url.is_none_or(|url| url.parse().is_ok_and(is_loopback)))
     }
 
     pub fn is_away(&self) -> bool {

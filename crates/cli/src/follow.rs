@@ -23,6 +23,8 @@ pub struct Follower<'a> {
     pub client: &'a Client,
     /// Go on until the job ends, as opposed to printing what there is.
     pub follow: bool,
+    /// Begin with so many lines from the end of the latest attempt.
+    pub tail: Option<u64>,
     pub attempt: Option<u32>,
     pub worker: Option<u32>,
     /// Print each line as a JSON object.
@@ -47,18 +49,21 @@ impl Follower<'_> {
 
     async fn print_job(&self, mut job: JobStatus, is_member: bool) -> Result<JobStatus> {
         let id = job.facts.id.clone();
-        let mut next = self.attempt.unwrap_or(1);
+        // Attempts that begin later are printed whole.
+        let latest = job.attempts.last().map_or(0, |last| last.facts.number);
+        let mut next = self.attempt.or(self.tail.and(Some(latest))).unwrap_or(1);
+        let first = next;
         let mut told: Option<Reason> = None;
         loop {
             let wanted = |attempt: &&AttemptFacts| {
                 attempt.number >= next && self.attempt.is_none_or(|only| only == attempt.number)
             };
             if let Some(attempt) = job.attempts.iter().map(|attempt| &attempt.facts).find(wanted).cloned() {
-                if told.take().is_some() || attempt.number > 1 && self.attempt.is_none() {
+                if told.take().is_some() || attempt.number > first.max(1) && self.attempt.is_none() {
                     output::note(&format!("job {id} started, as attempt {}", attempt.number));
                 }
                 tokio::select! {
-                    printed = self.print_attempt(&job, &attempt, is_member) => printed?,
+                    printed = self.print_attempt(&job, &attempt, is_member, self.tail.filter(|_| attempt.number <= latest)) => printed?,
                     () = self.mention_delays(&id), if self.follow => {}
                 }
                 next = attempt.number + 1;
@@ -119,7 +124,13 @@ impl Follower<'_> {
         }
     }
 
-    async fn print_attempt(&self, job: &JobStatus, attempt: &AttemptFacts, is_member: bool) -> Result<()> {
+    async fn print_attempt(
+        &self,
+        job: &JobStatus,
+        attempt: &AttemptFacts,
+        is_member: bool,
+        tail: Option<u64>,
+    ) -> Result<()> {
         let workers = self.worker.map_or(0..attempt.workers.len() as u32, |only| only..only.saturating_add(1));
         let is_gang = workers.len() > 1;
         let streams = workers.map(|worker| {
@@ -129,7 +140,7 @@ impl Follower<'_> {
                 (true, false) => format!("[{}] ", job.facts.id),
                 (true, true) => format!("[{} {worker}] ", job.facts.id),
             };
-            self.print_worker(&job.facts.id, attempt.number, worker, label)
+            self.print_worker(&job.facts.id, attempt.number, worker, label, tail)
         });
         if self.follow && attempt.outcome.is_none() {
             return try_join_all(streams).await.map(drop);
@@ -140,7 +151,14 @@ impl Follower<'_> {
         Ok(())
     }
 
-    async fn print_worker(&self, id: &str, attempt: u32, worker: u32, label: String) -> Result<()> {
+    async fn print_worker(
+        &self,
+        id: &str,
+        attempt: u32,
+        worker: u32,
+        label: String,
+        mut tail: Option<u64>,
+    ) -> Result<()> {
         let form = if self.json {
             Some(Form::Json(serde_json::json!({"id": id, "attempt": attempt, "worker": worker})))
         } else {
@@ -151,6 +169,7 @@ impl Follower<'_> {
         let stream = async || {
             let query = LogQuery {
                 tail: None,
+                lines: tail,
                 attempt: Some(attempt),
                 worker: Some(worker),
                 offset: Some(offset),
@@ -158,6 +177,10 @@ impl Follower<'_> {
             };
             let mut response =
                 self.client.send(Method::GET, &["jobs", id, "logs"], |request| request.query(&query)).await?;
+            if tail.take().is_some() {
+                let start = response.headers().get("allot-offset").and_then(|value| value.to_str().ok()?.parse().ok());
+                offset = start.unwrap_or(0);
+            }
             let mut flush_at = None;
             loop {
                 let chunk = tokio::select! {

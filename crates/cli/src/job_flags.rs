@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use allot_api::job::{Input, JobFile, Ulimits};
+use allot_api::job::{Input, JobFile, Ulimits, sweep};
 use allot_api::parse;
 use allot_api::value::*;
 use allot_core::refusal::quoted;
@@ -18,7 +18,7 @@ pub struct JobFlags {
     /// A job file, or - for standard input
     #[arg(short, long)]
     file: Option<PathBuf>,
-    /// [default: the program's name]
+    /// [default: that of its script or its program]
     #[arg(long)]
     name: Option<String>,
     /// A note for people
@@ -148,6 +148,16 @@ pub struct JobFlags {
     /// Keep it out of line until it is released
     #[arg(long, help_heading = LIFE)]
     hold: bool,
+    /// Tell a webhook's URL or a mail address of its end; or give `start`, `evict`, `fail` or `end` to say when
+    #[arg(long, value_name = "WHERE|WHEN", help_heading = LIFE)]
+    notify: Vec<String>,
+
+    /// One job for each line of a CSV file, whose first line names the parameters. Write {NAME} in the command
+    #[arg(long, value_name = "FILE", help_heading = SWEEP)]
+    params: Option<PathBuf>,
+    /// One job for each combination, as in --grid lr=0.1,0.01 --grid seed=1,2,3
+    #[arg(long, value_name = "NAME=VALUES", value_parser = pair::<String>, help_heading = SWEEP)]
+    grid: Vec<(String, String)>,
 
     /// Set a variable; NAME alone takes its present value
     #[arg(short, long, value_name = "NAME=VALUE", help_heading = PROCESS)]
@@ -158,6 +168,12 @@ pub struct JobFlags {
     /// Run in this container image
     #[arg(long, help_heading = PROCESS)]
     image: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct NewJobFlags {
+    #[command(flatten)]
+    flags: JobFlags,
     /// The program and its arguments. A script's #SBATCH lines are read unless it follows `--`; flags override them
     #[arg(trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<String>,
@@ -166,6 +182,7 @@ pub struct JobFlags {
 const SIZE: &str = "Size and place";
 const DELAY: &str = "Placement by delay";
 const LIFE: &str = "Starting and ending";
+const SWEEP: &str = "Sweeps";
 const PROCESS: &str = "Process";
 
 pub fn pair<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
@@ -211,8 +228,8 @@ fn warn_of_late_flags(command: &[String]) {
     }
 }
 
-fn words(flag: Vec<String>, file: Option<Words>) -> Option<Words> {
-    if flag.is_empty() { file } else { Some(Words::Many(flag)) }
+fn words(flag: Vec<String>) -> Option<Words> {
+    (!flag.is_empty()).then_some(Words::Many(flag))
 }
 
 fn add_inherited_settings(job: &mut JobFile) -> Result<()> {
@@ -233,11 +250,10 @@ fn add_inherited_settings(job: &mut JobFile) -> Result<()> {
 }
 
 impl JobFlags {
-    pub async fn into_job(self) -> Result<JobFile> {
-        warn_of_late_flags(&self.command);
-        let before_command = std::env::args_os().rev().nth(self.command.len());
-        let may_be_script = !self.command.is_empty() && before_command.is_some_and(|word| word != "--");
-        let mut file: JobFile = self.file.as_deref().map(parse::yaml_file).transpose()?.unwrap_or_default();
+    /// Returns the keys that the file and the flags set, and no others.
+    pub fn into_keys(self) -> Result<JobFile> {
+        let file: JobFile = self.file.as_deref().map(parse::yaml_file).transpose()?.unwrap_or_default();
+        let mut env = BTreeMap::new();
         for setting in self.env {
             let (name, value) = match setting.split_once('=') {
                 Some((name, value)) => (name.to_owned(), value.to_owned()),
@@ -246,66 +262,87 @@ impl JobFlags {
                     (setting.clone(), std::env::var(&setting).ok().with_context(unset)?)
                 }
             };
-            file.env.insert(name, value);
+            env.insert(name, value);
         }
-        file.resources.extend(self.resources);
-        file.node_selector.extend(self.node_selector);
-        file.inputs.extend(self.inputs);
-        let mut job = JobFile {
-            name: self.name.or(file.name),
-            command: words(self.command, file.command),
-            workspace: self.workspace.or(file.workspace),
-            allocation: self.allocation.or(file.allocation),
-            queue: self.queue.or(file.queue),
-            priority: self.priority.or(file.priority),
-            borrow: self.borrow.or(file.borrow),
-            scheduler: self.scheduler.or(file.scheduler),
-            master: self.master || file.master,
-            nodes: words(self.nodes, file.nodes),
-            workers: self.workers.or(file.workers),
-            gpus: self.gpus.or(file.gpus),
-            gpu_model: words(self.gpu_model, file.gpu_model),
-            cpus: self.cpus.or(file.cpus),
-            memory: self.memory.or(file.memory),
-            instance_type: self.instance_type.or(file.instance_type),
-            time_limit: self.time_limit.or(file.time_limit),
-            warn_before: self.warn_before.or(file.warn_before),
-            on_time_limit: self.on_time_limit.or(file.on_time_limit),
-            max_requeues: self.max_requeues.or(file.max_requeues),
-            stop_signal: self.stop_signal.or(file.stop_signal),
-            signal_to: self.signal_to.or(file.signal_to),
-            max_wait: self.max_wait.or(file.max_wait),
-            within: self.within.or(file.within),
-            expected_duration: self.expected_duration.or(file.expected_duration),
-            image_size: self.image_size.or(file.image_size),
-            sync_size: self.sync_size.or(file.sync_size),
-            sync_every: self.sync_every.or(file.sync_every),
-            patience: self.patience.or(file.patience),
-            description: self.description.or(file.description),
-            max_silence: self.max_silence.or(file.max_silence),
-            on_silence: self.on_silence.or(file.on_silence),
-            grace: self.grace.or(file.grace),
-            on_preempt: self.on_preempt.or(file.on_preempt),
-            retries: self.retries.or(file.retries),
-            restart: self.restart.or(file.restart),
-            after: words(self.after, file.after),
-            after_any: words(self.after_any, file.after_any),
-            array: self.array.or(file.array),
-            hold: self.hold || file.hold,
-            workdir: self.workdir.or(file.workdir),
-            image: self.image.or(file.image),
-            env: file.env,
-            resources: file.resources,
-            node_selector: file.node_selector,
-            inputs: file.inputs,
-            // These have no flag here.
-            pty: file.pty,
-            terminal_size: file.terminal_size,
-            inherited_env: file.inherited_env,
-            inherited_umask: file.inherited_umask,
-            inherited_ulimits: file.inherited_ulimits,
-            inherited_workdir: file.inherited_workdir,
+        let mut grid = BTreeMap::new();
+        for (name, values) in self.grid {
+            let values = values.split(',').map(str::to_owned).collect();
+            anyhow::ensure!(
+                grid.insert(name.clone(), values).is_none(),
+                "--grid names `{name}` twice; give all its values at once"
+            );
+        }
+        let params = match &self.params {
+            Some(path) => sweep::read_params(&parse::read_text(path)?, &path.display().to_string())?,
+            None => Vec::new(),
         };
+        Ok(file.overlaid(JobFile {
+            name: self.name,
+            workspace: self.workspace,
+            allocation: self.allocation,
+            queue: self.queue,
+            priority: self.priority,
+            borrow: self.borrow,
+            scheduler: self.scheduler,
+            workers: self.workers,
+            gpus: self.gpus,
+            cpus: self.cpus,
+            memory: self.memory,
+            instance_type: self.instance_type,
+            time_limit: self.time_limit,
+            warn_before: self.warn_before,
+            on_time_limit: self.on_time_limit,
+            max_requeues: self.max_requeues,
+            stop_signal: self.stop_signal,
+            signal_to: self.signal_to,
+            max_wait: self.max_wait,
+            within: self.within,
+            expected_duration: self.expected_duration,
+            image_size: self.image_size,
+            sync_size: self.sync_size,
+            sync_every: self.sync_every,
+            patience: self.patience,
+            description: self.description,
+            max_silence: self.max_silence,
+            on_silence: self.on_silence,
+            grace: self.grace,
+            on_preempt: self.on_preempt,
+            retries: self.retries,
+            restart: self.restart,
+            array: self.array,
+            workdir: self.workdir,
+            image: self.image,
+            master: self.master,
+            hold: self.hold,
+            inputs: self.inputs,
+            nodes: words(self.nodes),
+            gpu_model: words(self.gpu_model),
+            after: words(self.after),
+            after_any: words(self.after_any),
+            notify: words(self.notify),
+            resources: self.resources.into_iter().collect(),
+            node_selector: self.node_selector.into_iter().collect(),
+            env,
+            params,
+            grid,
+            // These have no flag here.
+            command: None,
+            pty: false,
+            terminal_size: None,
+            inherited_env: None,
+            inherited_umask: None,
+            inherited_ulimits: None,
+            inherited_workdir: None,
+        }))
+    }
+}
+
+impl NewJobFlags {
+    pub async fn into_job(self) -> Result<JobFile> {
+        warn_of_late_flags(&self.command);
+        let before_command = std::env::args_os().rev().nth(self.command.len());
+        let may_be_script = !self.command.is_empty() && before_command.is_some_and(|word| word != "--");
+        let mut job = self.flags.into_keys()?.overlaid(JobFile { command: words(self.command), ..JobFile::default() });
         if may_be_script {
             crate::batch_script::fill(&mut job).await?;
         }

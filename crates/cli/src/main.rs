@@ -39,6 +39,7 @@ enum Command {
     /// Submit a job and print its id
     Submit(Box<submit::Args>),
     /// List jobs that have not ended
+    #[command(aliases = ["list", "ls", "ps"])]
     Jobs(jobs::ListArgs),
     /// Show a job and its attempts
     Status { id: String },
@@ -46,10 +47,17 @@ enum Command {
     Why { id: String },
     /// Print a job's output
     Logs(jobs::LogArgs),
+    /// Print the states that jobs enter
+    Events(events::Args),
+    /// Reach a port of a running job, such as TensorBoard's
+    PortForward(port_forward::Args),
     /// Wait for jobs to end; exit 0 only if all succeeded
     Wait(control::WaitArgs),
     /// Cancel jobs, by id or by filter
+    #[command(aliases = ["stop", "kill"])]
     Cancel(control::CancelArgs),
+    /// Change a job's time limit, or the size, queue or dependencies of one that has not started
+    Update(Box<control::UpdateArgs>),
     /// Take waiting jobs out of line
     Hold(control::Ids),
     /// Put held jobs back in their place in line
@@ -60,7 +68,8 @@ enum Command {
     /// Say that jobs on a silent node no longer run, so that they start again
     GiveUp(control::Ids),
     /// Submit a job again, or the members of an array that did not succeed
-    Resubmit(submit::ResubmitArgs),
+    #[command(alias = "retry")]
+    Resubmit(Box<submit::ResubmitArgs>),
     /// Run JupyterLab on the cluster
     #[command(subcommand, alias = "notebooks")]
     Notebook(notebook::Verb),
@@ -78,7 +87,11 @@ enum Command {
     /// Forget the saved login
     Logout,
     /// Show who you are to the server
-    Whoami,
+    Whoami {
+        /// Print the secret that signs your jobs' webhooks
+        #[arg(long)]
+        webhook_secret: bool,
+    },
     /// Manage users and their roles
     #[command(subcommand, alias = "users")]
     User(user::Verb),
@@ -117,7 +130,7 @@ enum Command {
     Probe(probe::Args),
     /// Simulate a cluster and its jobs
     #[command(subcommand)]
-    Sim(sim::Verb),
+    Sim(Box<sim::Verb>),
     /// Print the server's past jobs as a trace for the simulator
     History(sim::past::Args),
     /// Try changes to queues and policies on the server's history, and print the best
@@ -138,12 +151,15 @@ impl Command {
             Command::Wait(args) => return control::wait(args, json).await,
             Command::Doctor(args) => return doctor::run(args, json).await,
             Command::Submit(args) => submit::submit(*args, json).await,
-            Command::Resubmit(args) => submit::resubmit(args, json).await,
+            Command::Resubmit(args) => submit::resubmit(*args, json).await,
             Command::Jobs(args) => jobs::list(args, json).await,
             Command::Status { id } => jobs::status(&id, json).await,
             Command::Why { id } => jobs::why(&id, json).await,
             Command::Logs(args) => jobs::logs(args, json).await,
             Command::Cancel(args) => control::cancel(args, json).await,
+            Command::Update(args) => control::update(*args, json).await,
+            Command::Events(args) => events::run(args, json).await,
+            Command::PortForward(args) => port_forward::run(args, json).await,
             Command::Hold(ids) => control::hold(ids, true, json).await,
             Command::Release(ids) => control::hold(ids, false, json).await,
             Command::Reprioritise(args) => control::reprioritise(args, json).await,
@@ -154,7 +170,8 @@ impl Command {
             Command::Usage(args) => usage::run(args, json).await,
             Command::Login { url, fingerprint } => session::log_in(url, fingerprint, json).await,
             Command::Logout => session::log_out(),
-            Command::Whoami => session::who(json).await,
+            Command::Whoami { webhook_secret: false } => session::who(json).await,
+            Command::Whoami { webhook_secret: true } => session::webhook_secret(json).await,
             Command::User(verb) => user::run(verb, json).await,
             Command::Token(verb) => token::run(verb, json).await,
             Command::Audit(args) => user::audit(args, json).await,
@@ -167,7 +184,7 @@ impl Command {
             Command::Server(verb) => server::run(verb, json).await,
             Command::Serve(args) => serve::run(args).await,
             Command::Probe(args) => probe::run(args).await,
-            Command::Sim(verb) => sim::run(verb, json).await,
+            Command::Sim(verb) => sim::run(*verb, json).await,
             Command::History(args) => sim::past::print(args, json).await,
             Command::Advise(args) => sim::advise::run(args, json).await,
             Command::Demo(args) => demo::run(args).await,

@@ -85,7 +85,7 @@ impl Run {
         }
         let ran = last.result.as_ref()?.at - last.started;
         let left_at_warning = last.warned && last.result.as_ref()?.outcome == Outcome::TimedOut;
-        let work = (ran < job.limit() && !left_at_warning)
+        let work = (ran < job.time_limit() && !left_at_warning)
             .then(|| Span::of_secs_f64(ran.0.saturating_sub(fetching(last).0) as f64 / 1000.0 * speed_of(job, layout)));
         Some(Run { traits: traits(&job.spec), limit: job.spec.time_limit, work })
     }

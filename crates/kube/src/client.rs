@@ -115,7 +115,10 @@ impl ApiError {
 
     pub fn rejection(self) -> Rejection {
         let is_of_quota = self.message.contains("exceeded quota") || self.message.contains("status unknown for quota");
-        Rejection { passing: is_of_quota || !matches!(self.code, 400 | 403 | 404 | 413 | 422), cause: self.message }
+        Rejection {
+            is_temporary: is_of_quota || !matches!(self.code, 400 | 403 | 404 | 413 | 422),
+            cause: self.message,
+        }
     }
 }
 

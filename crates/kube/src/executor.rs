@@ -353,7 +353,7 @@ impl Executor for KubeExecutor {
                 }
                 (Some(found), Err(_)) => found,
                 (None, Err(refusal)) => {
-                    self.end(id, WorkerEnd::Refused(Rejection { cause: refusal.message, passing: true }));
+                    self.end(id, WorkerEnd::Refused(Rejection { cause: refusal.message, is_temporary: true }));
                     continue;
                 }
             };

@@ -35,7 +35,7 @@ pub fn check_required(paths: &[String], account: Option<&Account>) -> Result<(),
         Some(path) => refuse!(Invalid, "{} was there when the job was submitted, and is missing now", quoted(path)),
         None => Ok(()),
     });
-    checked.map_err(|refusal| Rejection { cause: refusal.message, passing: true })
+    checked.map_err(|refusal| Rejection { cause: refusal.message, is_temporary: true })
 }
 
 /// Finds a program as a shell in `workdir` would.
@@ -59,6 +59,11 @@ pub fn locate(program: &str, search_path: Option<&str>, workdir: &str) -> Result
         None if files.next().is_some() => {
             refuse!(MissingProgram, "program {name} is not executable; `chmod +x` it, or name its interpreter first")
         }
+        None if !is_path && Path::new(workdir).join(program).is_file() => refuse!(
+            MissingProgram,
+            "there is no program {name} on the job's PATH; for the file in its folder, write {} or name its interpreter first",
+            quoted(&format!("./{program}"))
+        ),
         None if program.contains(' ') => refuse!(
             MissingProgram,
             "there is no program {name}; give its words as separate arguments, or put `sh -c` before it"

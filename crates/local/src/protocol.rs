@@ -96,7 +96,8 @@ enum EndRecord {
 #[serde(remote = "Rejection")]
 struct RejectionRecord {
     cause: String,
-    passing: bool,
+    #[serde(rename = "passing")]
+    is_temporary: bool,
 }
 
 /// One line to a supervisor's control pipe. Each is short enough to be written whole or not at all.

@@ -30,6 +30,7 @@ impl Batch<'_> {
         self.write_jobs(connection).await?;
         write_events(connection, &self.outbox.events).await?;
         self.pending.write(connection).await?;
+        // The table `lore` holds the queues' statistics, each with its key in `topic`.
         let put = ("INSERT INTO lore VALUES", "ON CONFLICT (topic) DO UPDATE SET lesson = excluded.lesson");
         let row = |stat_key| [encode(stat_key).into(), encode(&self.cell.stat(stat_key)).into()];
         connection.insert(put, self.outbox.changed_stats.iter().map(row)).await?;
@@ -44,7 +45,7 @@ impl Batch<'_> {
             }
         }
         let layout = self.cell.layout();
-        let row = |index: usize| -> [Value; 11] {
+        let row = |index: usize| -> [Value; 13] {
             let Submission { id, spec, .. } = submissions[index];
             let submitted = &self.pending.submitted[id];
             [
@@ -59,6 +60,8 @@ impl Batch<'_> {
                 submitted.idempotency_key.clone().into(),
                 spec.parent.map(|parent| parent.0).into(),
                 spec.copy_of.map(|original| original.serial()).into(),
+                submitted.command.as_str().into(),
+                submitted.notifies.then_some(1).into(),
             ]
         };
         connection.insert(("INSERT INTO submissions VALUES", ""), (0..submissions.len()).map(row)).await?;
@@ -81,8 +84,12 @@ impl Batch<'_> {
                 }
                 Change::Node(node, _) => _ = nodes.insert(*node),
                 Change::Reshape(root, spec) => {
-                    let update = sql("UPDATE submissions SET spec = $1 WHERE serial = $2");
-                    connection.execute(update.bind(encode(spec)).bind(root.serial())).await?;
+                    let layout = self.cell.layout();
+                    let update = sql("UPDATE submissions SET spec = $1, allocation = $2, queue = $3 WHERE serial = $4")
+                        .bind(encode(spec))
+                        .bind(&*layout.allocation_of(spec.queue).name)
+                        .bind(&*layout[spec.queue].name);
+                    connection.execute(update.bind(root.serial())).await?;
                 }
                 Change::Submit(_) | Change::Job(..) | Change::Survey(_) | Change::Offers(..) => {}
             }

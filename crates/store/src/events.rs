@@ -1,11 +1,11 @@
 //! The events of jobs, which are stored in the same commit as the changes that they tell of.
 
-use allot_core::job::JobEvent;
+use allot_core::job::{JobEvent, Outcome, State};
 use allot_core::{JobId, QueueId, Span, Time};
 
 use crate::records::{decode_name, encode_name};
 use crate::sql::{Connection, sql};
-use crate::{Reader, Result};
+use crate::{Reader, Result, Scope};
 
 pub(crate) async fn write_events(connection: &mut Connection, events: &[JobEvent]) -> Result<()> {
     let row = |index: usize| {
@@ -24,15 +24,83 @@ pub(crate) async fn write_events(connection: &mut Connection, events: &[JobEvent
     connection.insert((insert, ""), (0..events.len()).map(row)).await
 }
 
+pub struct StoredEvent {
+    /// Later events have higher ones.
+    pub id: u64,
+    pub event: JobEvent,
+    /// The name of its job, and of that job's user.
+    pub name: String,
+    pub user: String,
+}
+
+/// Events that meet every condition that is set.
+#[derive(Clone, Default)]
+pub struct EventFilter {
+    /// A job, or an array with its members.
+    pub job: Option<JobId>,
+    pub within: Option<Scope>,
+    pub only_notifying: bool,
+    pub state: Option<State>,
+    pub outcome: Option<Outcome>,
+    pub newest_first: bool,
+}
+
 impl Reader {
-    /// Returns the events after the one with this number, oldest first, each with its own number.
-    pub async fn events_after(&self, sequence: u64, limit: usize) -> Result<Vec<(u64, JobEvent)>> {
-        type Row = (i64, i64, i64, i64, String, i64, Option<String>, Option<i64>);
-        let select = "SELECT sequence, at, job, queue, state, attempt, outcome, waited FROM events WHERE sequence > $1 \
-            ORDER BY sequence LIMIT $2";
+    /// Returns the ids of the first event that is kept and of the last, or zeros if there is none.
+    pub async fn event_ids(&self) -> Result<(u64, u64)> {
+        let select =
+            "SELECT coalesce((SELECT min(sequence) FROM events), 0), coalesce((SELECT max(sequence) FROM events), 0)";
+        let (first, last): (i64, i64) = self.lookups.row(sql(select)).await?;
+        Ok((first as u64, last as u64))
+    }
+
+    /// Returns the events that match, among those whose ids are above `after` and at most `until`.
+    pub async fn events(
+        &self,
+        filter: &EventFilter,
+        (after, until): (u64, u64),
+        limit: usize,
+    ) -> Result<Vec<StoredEvent>> {
+        type Row = (i64, i64, i64, i64, String, i64, Option<String>, Option<i64>, String, String);
+        let mut select =
+            sql("SELECT sequence, at, job, e.queue, state, attempt, outcome, waited, s.name, s.user_name \
+            FROM events e CROSS JOIN submissions s WHERE s.serial = e.job / 16777216");
+        // For one job, the sums keep the database from going through all the events in order.
+        let sequence = if filter.job.is_some() { " sequence + 0" } else { " sequence" };
+        select
+            .push(" AND")
+            .push(sequence)
+            .push(" > ")
+            .push_bind(after)
+            .push(" AND")
+            .push(sequence)
+            .push(" <= ")
+            .push_bind(until);
+        if let Some(job) = filter.job {
+            select
+                .push(" AND (job BETWEEN ")
+                .push_bind(job.span().start().0)
+                .push(" AND ")
+                .push_bind(job.span().end().0);
+            select.push(" OR job = ").push_bind(job.root().0).push(")");
+        }
+        if let Some(scope) = &filter.within {
+            scope.push_condition(&mut select);
+        }
+        if filter.only_notifying {
+            select.push(" AND s.notifies IS NOT NULL");
+        }
+        if let Some(state) = &filter.state {
+            select.push(" AND state = ").push_bind(encode_name(state));
+        }
+        if let Some(outcome) = &filter.outcome {
+            select.push(" AND outcome = ").push_bind(encode_name(outcome));
+        }
+        select.push(" ORDER BY").push(sequence).push(if filter.newest_first { " DESC LIMIT " } else { " LIMIT " });
+        select.push_bind(limit as u64);
         let mut events = Vec::new();
-        for row in self.lookups.rows::<Row>(sql(select).bind(sequence).bind(limit as u64)).await? {
-            let (sequence, at, job, queue, state, attempt, outcome, waited) = row;
+        for row in self.searches.rows::<Row>(select).await? {
+            let (sequence, at, job, queue, state, attempt, outcome, waited, name, user) = row;
             let event = JobEvent {
                 at: Time(at as u64),
                 job: JobId(job as u64),
@@ -42,7 +110,7 @@ impl Reader {
                 outcome: outcome.map(decode_name).transpose()?,
                 waited: waited.map(|waited| Span(waited as u64)),
             };
-            events.push((sequence as u64, event));
+            events.push(StoredEvent { id: sequence as u64, event, name, user });
         }
         Ok(events)
     }

@@ -32,7 +32,9 @@ pub struct Filter {
     pub only_unsettled: bool,
     pub states: Vec<State>,
     pub name: Option<String>,
-    /// Text that the job's name or its user's name must contain, in upper or lower case.
+    /// A pattern that its name must match, in which `*` stands for any text and `?` for any character.
+    pub name_like: Option<String>,
+    /// Text that the job's name, its user's name or the start of its command must contain, in upper or lower case.
     pub search: Option<String>,
     pub user: Option<String>,
     pub workspace: Option<String>,
@@ -73,11 +75,24 @@ fn push_contains(select: &mut Statement, column: &'static str, text: &str) {
         select.push(", ").push_bind(letter.to_uppercase().to_string());
         select.push(", ").push_bind(letter.to_string()).push(")");
     }
-    let escaped = text.replace('!', "!!").replace('%', "!%").replace('_', "!_");
+    let escaped = escape_for_like(&text);
     select.push(" LIKE ").push_bind(&*format!("%{escaped}%")).push(" ESCAPE '!'");
 }
 
+fn escape_for_like(text: &str) -> String {
+    text.replace('!', "!!").replace('%', "!%").replace('_', "!_")
+}
+
 impl Scope {
+    /// Adds the condition that a submission `s` is within it.
+    pub(crate) fn push_condition(&self, select: &mut Statement) {
+        for (index, (column, names)) in self.choices().into_iter().enumerate() {
+            select.push(if index == 0 { " AND (s." } else { " OR s." }).push(column).push(" || '' IN ");
+            select.push_list(names.iter().map(String::as_str));
+        }
+        select.push(")");
+    }
+
     fn choices(&self) -> Vec<Choice<'_>> {
         let user = std::slice::from_ref(&self.user);
         let all = [("user_name", user), ("workspace", &self.workspaces), ("allocation", &self.allocations)];
@@ -114,7 +129,8 @@ impl Filter {
     /// Chooses the table to scan. Returns `None` if the choice depends on how many jobs are live, since scanning them
     /// is quick only when they are few.
     pub(crate) fn outer_table(&self) -> Option<OuterTable> {
-        let is_by_name = self.within.is_some() || self.search.is_some() || self.names().next().is_some();
+        let is_by_name =
+            self.within.is_some() || self.search.is_some() || self.name_like.is_some() || self.names().next().is_some();
         if !is_by_name || self.is_lookup() || self.parent.is_some() {
             Some(OuterTable::Jobs)
         } else if self.is_of_live_jobs() {
@@ -175,9 +191,14 @@ impl Filter {
             // No job has id 0, and PostgreSQL takes no empty list.
             select.push(" AND id IN ").push_list(ids.iter().map(|id| id.0).chain([0]));
         }
+        if let Some(pattern) = &self.name_like {
+            let pattern = escape_for_like(pattern).replace('*', "%").replace('?', "_");
+            select.push(" AND s.name LIKE ").push_bind(&*pattern).push(" ESCAPE '!'");
+        }
         if let Some(text) = &self.search {
             push_contains(select.push(" AND ("), "s.name", text);
             push_contains(select.push(" OR "), "s.user_name", text);
+            push_contains(select.push(" OR "), "s.command", text);
             select.push(")");
         }
         if self.only_unsettled {

@@ -22,6 +22,7 @@ mod writer;
 
 pub use self::batch::Batch;
 pub use self::election::{Candidate, Election};
+pub use self::events::{EventFilter, StoredEvent};
 pub use self::expiry::{Expiry, RetentionKind};
 pub use self::filter::{Filter, Scope};
 pub use self::layout::OwnershipChange;

@@ -66,6 +66,8 @@ pub(crate) fn sqlite(path: &Path) -> SqliteConnectOptions {
         .synchronous(SqliteSynchronous::Full)
         // Erased secrets must not linger in free pages.
         .pragma("secure_delete", "ON")
+        // A pattern must match the same names here as on PostgreSQL.
+        .pragma("case_sensitive_like", "ON")
         // A long read, such as a backup, lets the log grow.
         .pragma("journal_size_limit", "16777216")
         // In KiB, for each connection. The kernel caches the file for them all.

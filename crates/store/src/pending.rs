@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_api::job::Environment;
+use allot_api::job::{Environment, JobDetails};
 use allot_core::{JobId, Time};
 
 use crate::sql::{Connection, sql};
@@ -20,6 +20,23 @@ pub struct Submitted {
     pub request: StoredRequest,
     pub environment: Environment,
     pub idempotency_key: Option<String>,
+    pub(crate) command: String,
+    pub(crate) notifies: bool,
+}
+
+impl Submitted {
+    pub fn new(
+        request: StoredRequest,
+        details: &JobDetails,
+        environment: Environment,
+        idempotency_key: Option<String>,
+    ) -> Submitted {
+        const SEARCHED_CHARS: usize = 200;
+        let typed = allot_api::sbatch::as_typed(&details.argv);
+        let words = typed.as_ref().unwrap_or(&details.argv);
+        let command = words.iter().flat_map(|word| word.chars().chain([' '])).take(SEARCHED_CHARS).collect();
+        Submitted { request, environment, idempotency_key, command, notifies: !details.notify.is_empty() }
+    }
 }
 
 /// What goes into the next commit, beside the cell's own changes.
@@ -31,6 +48,8 @@ pub struct PendingRecords {
     pub settings: BTreeMap<&'static str, String>,
     /// What the cell does not keep of the jobs that it has accepted.
     pub submitted: BTreeMap<JobId, Submitted>,
+    /// The new requests of jobs that have been updated.
+    pub updated: BTreeMap<JobId, StoredRequest>,
 }
 
 impl PendingRecords {
@@ -48,6 +67,10 @@ impl PendingRecords {
                 None => sql("DELETE FROM records WHERE kind = $1 AND name = $2"),
             };
             connection.execute(statement.bind(*kind).bind(&**name)).await?;
+        }
+        for (id, request) in &self.updated {
+            let update = sql("UPDATE submissions SET request = $1 WHERE serial = $2");
+            connection.execute(update.bind(request.0.to_string()).bind(id.serial())).await?;
         }
         for (&name, value) in &self.settings {
             let put = sql("INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2");

@@ -111,7 +111,7 @@ impl Bench {
         let request = StoredRequest::new(&JobFile::default(), &Default::default());
         self.pending
             .submitted
-            .insert(id, Submitted { request, environment, idempotency_key: Some(format!("key-{id}")) });
+            .insert(id, Submitted::new(request, &Default::default(), environment, Some(format!("key-{id}"))));
         self.scheduler.plan(Time(1));
         id
     }
@@ -172,8 +172,15 @@ async fn what_is_loaded_is_what_was_committed_and_so_are_the_events(mut bench: B
     assert_eq!((cell.layout(), cell.next_id()), (expected.layout(), expected.next_id()));
     assert!(cell.status(NodeId(0)).ignore_foreign);
 
-    let events: Vec<_> =
-        bench.store.reader().events_after(0, 999).await.unwrap().into_iter().map(|(_, event)| event).collect();
+    let events: Vec<_> = bench
+        .store
+        .reader()
+        .events(&EventFilter::default(), (0, 999), 999)
+        .await
+        .unwrap()
+        .into_iter()
+        .map(|stored| stored.event)
+        .collect();
     assert_eq!(events, bench.events);
     let states: Vec<State> = events.iter().filter(|event| event.job == first).map(|event| event.state).collect();
     assert_eq!((&states[..2], states.last()), (&[State::Pending, State::Starting][..], Some(&State::Succeeded)));
@@ -365,7 +372,7 @@ async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Ben
     assert_eq!(bench.store.logs().end(worker).await.unwrap().length, 0);
     assert_eq!(reader.expired_until(RetentionKind::Jobs).await.unwrap(), Some(Time(10)));
     assert_eq!(reader.ownership_after(0).await.unwrap().len(), 1);
-    assert_eq!(reader.events_after(0, 99).await.unwrap().len(), 1, "the newest stays");
+    assert_eq!(reader.events(&EventFilter::default(), (0, 99), 99).await.unwrap().len(), 1, "the newest stays");
 }
 
 async fn an_ended_job_enters_the_ledger_once(mut bench: Bench) {

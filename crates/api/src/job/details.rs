@@ -1,5 +1,6 @@
 //! The part of a job file that the scheduler does not keep: what to run, and what to show.
 
+use super::sweep::Sweep;
 use super::{JobFile, SignalTo, StopSignal, Ulimits, WindowSize};
 use crate::value::Words;
 
@@ -36,6 +37,11 @@ pub struct JobDetails {
     pub sets_cpus: bool,
     /// Whether it was submitted on hold, or to wait for other jobs.
     pub was_gated: bool,
+    /// The ids of the jobs whose ends it is told of.
+    pub after_any: Vec<String>,
+    pub sweep: Sweep,
+    /// The words of its `notify`. A webhook's URL is its owner's secret, so these are never shown.
+    pub notify: Vec<String>,
     /// The paths that the job needs and that existed at submission. Admission sets this.
     pub required_paths: Vec<String>,
     /// The original request, if it came through another product's API. Admission sets this.
@@ -75,6 +81,9 @@ impl JobFile {
             image,
             workdir,
             pty,
+            notify,
+            params: _,
+            grid: _,
             terminal_size,
             name: _,
             workspace: _,
@@ -128,6 +137,9 @@ impl JobFile {
             requeues_at_limit: self.requeues_at_limit(),
             sets_cpus: cpus.is_some(),
             was_gated: *hold || after.is_some() || after_any.is_some(),
+            after_any: Words::of(after_any).to_vec(),
+            sweep: self.sweep(),
+            notify: Words::of(notify).to_vec(),
             required_paths: Vec::new(),
             translation: None,
         }

@@ -21,6 +21,36 @@ pub struct SimulationKeys {
     pub user: Option<String>,
 }
 
+trait Overlay {
+    fn overlaid(self, change: Self) -> Self;
+}
+
+impl<T> Overlay for Option<T> {
+    fn overlaid(self, change: Self) -> Self {
+        change.or(self)
+    }
+}
+
+impl Overlay for bool {
+    fn overlaid(self, change: Self) -> Self {
+        self || change
+    }
+}
+
+impl<T> Overlay for Vec<T> {
+    fn overlaid(mut self, change: Self) -> Self {
+        self.extend(change);
+        self
+    }
+}
+
+impl<T> Overlay for BTreeMap<String, T> {
+    fn overlaid(mut self, change: Self) -> Self {
+        self.extend(change);
+        self
+    }
+}
+
 // Serde's `flatten` would share the keys too, but errors would then lose their lines, and misspelt keys would pass.
 macro_rules! job_keys {
     ($($(#[$attribute:meta])* $key:ident: $type:ty,)*) => {
@@ -44,6 +74,13 @@ macro_rules! job_keys {
             pub exit_code: Option<ExitCode>,
             pub kind: Option<KindName>,
             pub user: Option<String>,
+        }
+
+        impl JobFile {
+            /// Returns this file with each key that `changes` sets. Maps and lists of inputs are added to.
+            pub fn overlaid(self, changes: JobFile) -> JobFile {
+                JobFile { $($key: self.$key.overlaid(changes.$key),)* }
+            }
         }
 
         impl SimulatedJob {
@@ -123,6 +160,15 @@ job_keys! {
     /// The jobs that must end, in any way, before this one starts.
     after_any: Option<Words>,
     array: Option<Array>,
+    /// One job is made for each of these, and `{NAME}` in its command or `env` stands for its value of a parameter.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    params: Vec<BTreeMap<String, String>>,
+    /// One job is made for each combination of these parameters' values, and for each entry of `params` if there are any.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    grid: BTreeMap<String, Vec<String>>,
+    /// Webhook URLs and mail addresses to tell, and when: `end`, which is the default, `fail`, `evict` or `start`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notify: Option<Words>,
     /// Submit the job on hold.
     hold: bool,
     env: BTreeMap<String, String>,

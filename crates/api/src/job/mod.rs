@@ -5,8 +5,10 @@
 
 mod details;
 mod keys;
+mod name;
 mod request;
 mod signal;
+pub mod sweep;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -102,11 +104,37 @@ impl JobFile {
         self.on_time_limit == Some(OnPreemptName(OnPreempt::Requeue))
     }
 
-    /// Returns the name for a job that sets none, which is the name of its program.
-    pub fn default_name(&self) -> String {
-        let program = Words::of(&self.command).first().and_then(|first| first.split_whitespace().next());
-        let name = program.and_then(|path| path.rsplit('/').next()).filter(|name| !name.is_empty()).unwrap_or("job");
-        name.chars().filter(|c| !c.is_control()).take(limits::NAME_CHARS).collect()
+    /// Returns the file of a job that was accepted before, with some keys changed. A new instance type takes the place of
+    /// the old sizes, and a new sweep that of the old one.
+    pub fn changed(mut self, changes: JobFile) -> JobFile {
+        if changes.instance_type.is_some() {
+            self = JobFile { gpus: None, gpu_model: None, cpus: None, memory: None, ..self };
+        }
+        if !changes.params.is_empty() || !changes.grid.is_empty() {
+            self = JobFile { params: Vec::new(), grid: BTreeMap::new(), array: None, ..self };
+        }
+        let mut file = self.overlaid(changes);
+        // An empty id is how a command line says that there are none.
+        for parents in [&mut file.after, &mut file.after_any] {
+            parents.take_if(|parents| parents.as_slice().iter().all(String::is_empty));
+        }
+        file
+    }
+
+    /// Returns the keys that it sets, with their values.
+    pub fn keys(&self) -> serde_json::Map<String, serde_json::Value> {
+        let as_map = |file: &JobFile| {
+            serde_json::to_value(file).ok().and_then(|value| value.as_object().cloned()).unwrap_or_default()
+        };
+        let (mut keys, defaults) = (as_map(self), as_map(&JobFile::default()));
+        keys.retain(|key, value| defaults.get(key) != Some(value));
+        keys
+    }
+
+    /// Lists the keys that it sets, as in `gpus=2 time_limit=2h`.
+    pub fn describe(&self) -> String {
+        let keys = self.keys().into_iter().map(|(key, value)| format!("{key}={}", value.to_string().replace('"', "")));
+        keys.collect::<Vec<_>>().join(" ")
     }
 
     fn check(&self) -> Result<(), Refusal> {
@@ -150,7 +178,9 @@ impl JobFile {
     /// empty `inherited_env` stands for the one that was taken.
     pub fn take_environment(&mut self) -> Result<Environment, Refusal> {
         self.workdir = self.workdir.take().or(self.inherited_workdir.take());
+        self.expand_sweep()?;
         self.check_runnable()?;
+        crate::notify::Notify::parse(Words::of(&self.notify))?;
         let stated = self.env.iter_mut().map(|(name, value)| (name.clone(), std::mem::take(value))).collect();
         // A container gets only its own `env`, and no job gets our settings, which include a token.
         let mut inherited = self.inherited_env.take().filter(|_| self.image.is_none());
@@ -189,7 +219,7 @@ impl JobFile {
         self.inherited_ulimits = None;
     }
 
-    fn check_runnable(&self) -> Result<(), Refusal> {
+    pub fn check_runnable(&self) -> Result<(), Refusal> {
         let command = Words::of(&self.command);
         if command.first().is_none_or(|program| program.trim().is_empty()) {
             refuse!(Invalid, "the job has no command; give one after `--`, or as `command` in the job");

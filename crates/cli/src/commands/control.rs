@@ -1,17 +1,20 @@
 //! Commands that wait for jobs or steer them.
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use allot_api::query::JobFilter;
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
-use allot_api::value::{Duration, PriorityName};
+use allot_api::value::{Array, Duration, PriorityName};
 use allot_core::job::State;
+use allot_core::refusal::quoted;
 use allot_core::units::count;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
 
 use super::jobs::{FilterFlags, state_line};
 use crate::client::Client;
+use crate::job_flags::JobFlags;
 use crate::{connect, output};
 
 #[derive(clap::Args)]
@@ -41,6 +44,14 @@ pub struct CancelArgs {
 }
 
 #[derive(clap::Args)]
+pub struct UpdateArgs {
+    #[command(flatten)]
+    jobs: Ids,
+    #[command(flatten)]
+    changes: JobFlags,
+}
+
+#[derive(clap::Args)]
 pub struct PriorityArgs {
     #[arg(required = true, value_name = "ID")]
     ids: Vec<String>,
@@ -48,13 +59,40 @@ pub struct PriorityArgs {
     priority: PriorityName,
 }
 
-/// Looks up every id first, so that a command with one mistyped id changes nothing.
-async fn look_up(ids: &[String]) -> Result<(Client, Vec<JobStatus>)> {
-    let client = connect::existing().await?;
-    let mut jobs = Vec::new();
-    for id in ids {
-        jobs.push(client.status(id).await?);
+/// Returns the ids that a word stands for. In `47_5-9` or `47_[1,5-9]`, the members are given as an array's indices are.
+fn expand(word: &str) -> Result<Vec<String>> {
+    match word.split_once('_').filter(|(_, members)| members.contains(['-', ',', '['])) {
+        Some((array, members)) => {
+            let members: Array = members.trim_matches(['[', ']']).parse()?;
+            Ok(members.0.indices.iter().map(|index| format!("{array}_{index}")).collect())
+        }
+        None => Ok(vec![word.to_owned()]),
     }
+}
+
+/// Looks up every id first, so that a command with one mistyped id changes nothing.
+pub async fn look_up(client: &Client, words: &[String]) -> Result<Vec<JobStatus>> {
+    let mut jobs = Vec::new();
+    for word in words {
+        let ids = expand(word)?;
+        if let [id] = &ids[..] {
+            jobs.push(client.status(id).await?);
+            continue;
+        }
+        // A range stands for the members that the array has within it.
+        let ids = BTreeSet::from_iter(ids);
+        let array = word.split('_').next().map(str::to_owned);
+        let mut members = client.jobs(&JobFilter { array, ..JobFilter::default() }, None).await?;
+        members.retain(|member| ids.contains(&member.facts.id));
+        ensure!(!members.is_empty(), "there is no job within {}; `allot jobs --all` lists them", quoted(word));
+        jobs.extend(members);
+    }
+    Ok(jobs)
+}
+
+async fn connect_and_look_up(words: &[String]) -> Result<(Client, Vec<JobStatus>)> {
+    let client = connect::existing().await?;
+    let jobs = look_up(&client, words).await?;
     Ok((client, jobs))
 }
 
@@ -63,7 +101,7 @@ fn report(jobs: &[JobStatus], json: bool) -> Result<()> {
 }
 
 pub async fn wait(args: WaitArgs, json: bool) -> Result<ExitCode> {
-    let (client, mut jobs) = look_up(&args.jobs.ids).await?;
+    let (client, mut jobs) = connect_and_look_up(&args.jobs.ids).await?;
     let all_end = async {
         for job in &mut jobs {
             *job = client.wait_for_end(job.clone()).await?;
@@ -90,6 +128,9 @@ pub async fn cancel(args: CancelArgs, json: bool) -> Result<()> {
             let filter = JobFilter { live: Some(true), ..filter };
             let cancelled: Cancelled =
                 connect::existing().await?.call(Method::POST, &["jobs", "cancel"], |r| r.query(&filter)).await?;
+            if cancelled.ids.is_empty() && !args.all {
+                output::note("no waiting or running job matches; `allot jobs` lists them");
+            }
             if json {
                 output::json(&cancelled.ids)
             } else {
@@ -97,22 +138,40 @@ pub async fn cancel(args: CancelArgs, json: bool) -> Result<()> {
             }
         }
         (false, false) => {
-            let (client, mut jobs) = look_up(&args.ids).await?;
+            let (client, mut jobs) = connect_and_look_up(&args.ids).await?;
             // Cancel the latest first, so that a waiting job does not start on the resources of one just cancelled.
             for job in jobs.iter_mut().rev() {
                 *job = client.call(Method::POST, &["jobs", &job.facts.id, "cancel"], |request| request).await?;
             }
-            if json { output::json(&args.ids) } else { report(&jobs, false) }
+            if json {
+                output::json(&jobs.iter().map(|job| &job.facts.id).collect::<Vec<_>>())
+            } else {
+                report(&jobs, false)
+            }
         }
     }
 }
 
 async fn patch(ids: &[String], patch: JobPatch, json: bool) -> Result<()> {
-    let (client, mut jobs) = look_up(ids).await?;
+    let (client, mut jobs) = connect_and_look_up(ids).await?;
     for job in &mut jobs {
         *job = client.call(Method::PATCH, &["jobs", &job.facts.id], |request| request.json(&patch)).await?;
+        if !job.estimated_victims.is_empty() {
+            let victims = allot_core::units::jobs(&job.estimated_victims);
+            output::note(&format!("to start, job {} is expected to evict {victims}", job.facts.id));
+        }
     }
     report(&jobs, json)
+}
+
+pub async fn update(args: UpdateArgs, json: bool) -> Result<()> {
+    let keys = args.changes.into_keys()?.keys();
+    ensure!(!keys.is_empty(), "nothing is named to change; give a flag such as --time-limit, --gpus or --queue");
+    let can_change = serde_json::to_value(JobPatch::default())?;
+    if let Some(key) = keys.keys().find(|key| can_change.get(key).is_none()) {
+        bail!("a job's `{key}` cannot be changed; cancel it, and give that flag to `allot resubmit`");
+    }
+    patch(&args.jobs.ids, serde_json::from_value(keys.into())?, json).await
 }
 
 pub async fn hold(jobs: Ids, held: bool, json: bool) -> Result<()> {

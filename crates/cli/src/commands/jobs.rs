@@ -20,7 +20,7 @@ pub struct FilterFlags {
     /// Only jobs in these states
     #[arg(long, value_name = "STATES")]
     state: Option<String>,
-    /// Only jobs with this name
+    /// Only jobs with this name, in which * stands for any text
     #[arg(long)]
     name: Option<String>,
     /// Only this user's jobs
@@ -41,7 +41,7 @@ pub struct FilterFlags {
     /// Only the children of this application master
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
-    /// Only jobs whose name or user has this text, in any case
+    /// Only jobs whose name, user or command has this text, in any case
     #[arg(long, value_name = "TEXT")]
     search: Option<String>,
     /// Only jobs that hold room on this node
@@ -74,6 +74,9 @@ pub struct LogArgs {
     /// Keep printing until the job ends
     #[arg(short, long)]
     follow: bool,
+    /// Only the last N lines of each worker, from the latest attempt
+    #[arg(short = 'n', long, value_name = "N")]
+    tail: Option<u64>,
     /// Only this attempt, from 1
     #[arg(long, value_name = "N")]
     attempt: Option<u32>,
@@ -164,13 +167,16 @@ fn members(job: &JobStatus) -> String {
 
 pub async fn list(args: ListArgs, json: bool) -> Result<()> {
     let filter = JobFilter::from(args.filter);
+    let is_filtered = filter != JobFilter::default();
     let filter = JobFilter { live: (!args.all && filter.state.is_none()).then_some(true), ..filter };
     let jobs = connect::existing().await?.jobs(&filter, args.limit).await?;
     if json {
         return output::json(&jobs);
     }
     if jobs.is_empty() {
-        output::note(if filter.live.is_some() {
+        output::note(if filter.live.is_some() && is_filtered {
+            "no waiting or running job matches; --all shows those that ended"
+        } else if filter.live.is_some() {
             "no job is waiting or running; --all shows those that ended"
         } else {
             "no job matches"
@@ -296,7 +302,7 @@ pub async fn why(id: &str, json: bool) -> Result<()> {
     Ok(())
 }
 
-pub async fn logs(LogArgs { id, follow, attempt, worker }: LogArgs, json: bool) -> Result<()> {
+pub async fn logs(LogArgs { id, follow, tail, attempt, worker }: LogArgs, json: bool) -> Result<()> {
     let client = connect::existing().await?;
     let job = client.status(&id).await?;
     if job.hidden {
@@ -310,5 +316,5 @@ pub async fn logs(LogArgs { id, follow, attempt, worker }: LogArgs, json: bool) 
     if latest == 0 && job.array.is_none() && !follow {
         output::note(&format!("there is no log yet; {}", state_line(&job)));
     }
-    Follower { client: &client, follow, attempt, worker, json }.print(job).await.map(drop)
+    Follower { client: &client, follow, tail, attempt, worker, json }.print(job).await.map(drop)
 }

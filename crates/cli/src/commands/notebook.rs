@@ -17,7 +17,7 @@ pub struct PauseFlags {
     /// After so long with no busy kernel, no output in a terminal and nothing saved, such as 1h
     #[arg(long, value_name = "TIME")]
     pause_idle: Option<Duration>,
-    /// On a cron schedule in UTC, such as '0 19 * * 1-5'
+    /// On a cron schedule, such as '0 19 * * 1-5 Europe/Berlin'; with no time zone it is in UTC
     #[arg(long, value_name = "CRON")]
     pause_at: Option<Cron>,
     /// Once its GPUs have stayed below this load, in percent, for --pause-below-for

@@ -12,7 +12,7 @@ use reqwest::Method;
 
 use crate::client::Client;
 use crate::follow::Follower;
-use crate::job_flags::JobFlags;
+use crate::job_flags::NewJobFlags;
 use crate::signals::Interrupts;
 use crate::{connect, output, terminal};
 
@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long)]
     pty: bool,
     #[command(flatten)]
-    job: JobFlags,
+    job: NewJobFlags,
 }
 
 pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
@@ -54,7 +54,7 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         output::note("the job does not read this standard input; redirect a file inside its command, or use --pty");
     }
 
-    let follower = Follower { client: &client, follow: true, attempt: None, worker: None, json };
+    let follower = Follower { client: &client, follow: true, tail: None, attempt: None, worker: None, json };
     let typing = async { if pty { terminal::attach(&client, job.clone()).await } else { Ok(()) } };
     let cancelling = async {
         if !was_interrupted {

@@ -45,3 +45,8 @@ pub fn log_out() -> Result<()> {
 pub async fn who(json: bool) -> Result<()> {
     user::print(&connect::existing().await?.get(&["me"]).await?, json)
 }
+
+pub async fn webhook_secret(json: bool) -> Result<()> {
+    let answer: allot_api::notify::WebhookSecret = connect::existing().await?.get(&["me", "webhook-secret"]).await?;
+    if json { output::json(&answer) } else { output::line(&answer.secret) }
+}

@@ -4,6 +4,8 @@ use allot_api::parse;
 use allot_api::settings::{LimitsEntry, Settings, Shares};
 use allot_api::value::*;
 use allot_core::Refusal;
+use allot_core::policy::order::ORDERS;
+use allot_core::units::listing;
 use clap::builder::BoolishValueParser;
 use serde::de::DeserializeOwned;
 
@@ -19,8 +21,7 @@ pub struct SettingFlags {
     /// Under `delay`, how long a job may wait for a better place
     #[arg(long, value_name = "TIME")]
     patience: Option<Duration>,
-    /// Inside a priority: fifo, fair, capacity or shortest
-    #[arg(long)]
+    #[arg(long, help = format!("Inside a priority: {}", listing(ORDERS.iter().map(|(name, _)| name), "or")))]
     order: Option<Order>,
     /// Under `fair`, the time in which past use comes to count half
     #[arg(long, value_name = "TIME")]

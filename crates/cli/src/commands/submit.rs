@@ -1,13 +1,14 @@
 //! `allot submit` and `allot resubmit`.
 
 use allot_api::status::{DryRun, JobStatus, Resubmission};
-use allot_core::JobId;
+use allot_core::units::count;
 use anyhow::Result;
 use reqwest::Method;
 
+use super::control::look_up;
 use super::estimates;
 use super::jobs::places;
-use crate::job_flags::{JobFlags, inherited_environment};
+use crate::job_flags::{JobFlags, NewJobFlags, inherited_environment};
 use crate::{connect, output};
 
 #[derive(clap::Args)]
@@ -16,15 +17,18 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    job: JobFlags,
+    job: NewJobFlags,
 }
 
 #[derive(clap::Args)]
 pub struct ResubmitArgs {
-    id: String,
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
     /// Repeat all of an array's members
     #[arg(long)]
     all: bool,
+    #[command(flatten)]
+    changes: JobFlags,
 }
 
 fn print_id(job: &JobStatus, json: bool) -> Result<()> {
@@ -49,6 +53,8 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
         ("allocation", trial.allocation),
         ("queue", output::text(&trial.queue)),
         ("priority", output::text(&trial.priority)),
+        ("size", format!("{}; {}", count(trial.worker_count as usize, "worker"), output::size_of(trial.size))),
+        ("time limit", trial.time_limit.map_or("none".to_owned(), output::duration)),
         ("starts", starts + borrowing),
         ("not now", output::text(&trial.reason.map(|reason| reason.message))),
         ("on", places(&trial.workers)),
@@ -72,7 +78,18 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
 }
 
 pub async fn resubmit(args: ResubmitArgs, json: bool) -> Result<()> {
-    let id = args.id.parse::<JobId>()?.to_string();
-    let options = Resubmission { inherited_env: Some(inherited_environment()), all: args.all };
-    print_id(&connect::existing_or_new().await?.create_job(&["jobs", &id, "resubmit"], &options).await?, json)
+    let mut changes = args.changes.into_keys()?;
+    if let Some(workdir) = &mut changes.workdir {
+        *workdir = std::path::absolute(&*workdir)?.to_string_lossy().into_owned();
+    }
+    let changes = Some(changes).filter(|changes| *changes != Default::default());
+    let options = Resubmission { inherited_env: Some(inherited_environment()), all: args.all, changes };
+    let client = connect::existing_or_new().await?;
+    let mut originals = look_up(&client, &args.ids).await?;
+    // A job is copied after those that it waited for, so that its copy waits for theirs.
+    originals.sort_by_key(|job| job.facts.id.parse::<allot_core::JobId>().ok());
+    for original in originals {
+        print_id(&client.create_job(&["jobs", &original.facts.id, "resubmit"], &options).await?, json)?;
+    }
+    Ok(())
 }

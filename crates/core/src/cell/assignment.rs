@@ -71,7 +71,7 @@ pub(super) fn assignments_of(job: &Job, allocation: AllocationId) -> impl Iterat
     let assign = move |worker, placed: &WorkerPlacement, state, since, starts: Time, stamp| {
         let demand = job.spec.shape.groups[usize::from(placed.group)].demand.clone();
         let gpus = placed.gpus.clone();
-        let until = starts + job.limit();
+        let until = starts + job.time_limit();
         let expected = starts + lasts;
         (
             placed.node,

@@ -31,7 +31,7 @@ pub enum Change {
     Job(JobId, JobChange),
     Node(NodeId, NodeStatus),
     Layout(Arc<Layout>),
-    /// Gives a job or a whole array other rules. Its groups and their sizes stay.
+    /// Gives a job or a whole array another spec. Its queue, groups and sizes may change only if it has never started.
     Reshape(JobId, Arc<JobSpec>),
     /// Replaces all earlier measurements of the network.
     Survey(Arc<Survey>),
@@ -48,6 +48,8 @@ pub enum JobChange {
     Prioritise(Priority),
     /// Marks the dependency on this job as met.
     Satisfy(JobId),
+    /// Replaces the dependencies that the job still waits for.
+    Depend(Vec<Dependency>),
     EndBackoff,
     /// Records that the job has waited long enough to reserve nodes.
     AllowReserving,
@@ -269,6 +271,7 @@ impl Cell {
                 job.claim = None;
                 job.reservation = None;
             }
+            JobChange::Depend(waits_for) => job.waits_for = waits_for.clone(),
             JobChange::Satisfy(on) => job.waits_for.retain(|dependency| dependency.on != *on),
             JobChange::Outrank => {
                 if let Some(reservation) = &mut job.reservation {

@@ -118,7 +118,7 @@ impl Cell {
             Action::Start(placement) | Action::Accept(placement) => {
                 // A claimant starts on its claim whoever is ahead.
                 let on_claim = on_offer || job.claim.as_ref().is_some_and(|claim| claim.placement == placement);
-                self.admit(job, &placement, on_claim)?;
+                self.check_order_and_shape(job, &placement, on_claim)?;
                 if self.limit_reached(job).is_some() || self.awaits_room_under_limit(&job) {
                     return Err(Conflict::LimitReached);
                 }
@@ -167,7 +167,7 @@ impl Cell {
     }
 
     /// Checks that the placement is of this job, and that it is the job's turn.
-    fn admit(&self, job: QueuedJob, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
+    fn check_order_and_shape(&self, job: QueuedJob, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
         if !self.is_in_line(&job) {
             return Err(Conflict::NotInLine);
         }
@@ -210,7 +210,7 @@ impl Cell {
         if job.claim.is_some() {
             return Err(Conflict::AlreadyClaimed);
         }
-        self.admit(job, placement, false)?;
+        self.check_order_and_shape(job, placement, false)?;
         self.check_relief(job, eviction)?;
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);

@@ -34,7 +34,7 @@ pub struct JobSet {
 
 impl JobSet {
     fn include(&mut self, layout: &Layout, queued: QueuedJob, present: bool) {
-        let change = |jobs: &mut Ranked| jobs.include(queued.queue_key(), queued.limit(), present);
+        let change = |jobs: &mut Ranked| jobs.include(queued.queue_key(), queued.time_limit(), present);
         change(&mut self.all);
         if layout.tracks_owners(queued.queue) || queued.is_guest() && layout.tracks_owners(queued.spec.queue) {
             amend(&mut self.by_owner, &queued.spec.workspace, |users| amend(users, &queued.spec.user, change));

@@ -77,7 +77,7 @@ impl<'a> Heads<'a> {
                 }
             }
         }
-        best.map(|(.., queue_key)| cell.place(cell.queued(queue_key.job, queue)))
+        best.map(|(.., queue_key)| cell.queue_position(cell.queued(queue_key.job, queue)))
     }
 }
 
@@ -102,8 +102,9 @@ impl Cell {
                 for (user, jobs) in users {
                     let query = LimitQuery { workspace, user, home: queue, queue, needs };
                     if self.excess(query, false).is_some() && self.may_be_relieved(query, shape_group.priority) {
-                        positions
-                            .extend(jobs.first(None).map(|queue_key| self.place(self[queue_key.job].in_own_queue())));
+                        positions.extend(
+                            jobs.first(None).map(|queue_key| self.queue_position(self[queue_key.job].in_own_queue())),
+                        );
                     }
                 }
             }
@@ -123,7 +124,7 @@ impl Cell {
     }
 
     /// Returns a job's position in the line of the queue that it acts in.
-    pub fn place(&self, queued: QueuedJob) -> QueuePosition {
+    pub fn queue_position(&self, queued: QueuedJob) -> QueuePosition {
         let Some(order) = self.layout.owner_order(queued.queue) else { return queued.queue_key().into() };
         let reservation = queued.reservation.as_ref().filter(|_| !queued.reserved_nodes().is_empty());
         let outranked = reservation.and_then(|reservation| reservation.outranked);
@@ -153,8 +154,8 @@ impl Cell {
             .map(|queue_key| self.queued(queue_key.job, queue))
             .filter(|other| !other.is_guest());
         let overdue = self.reservers(queue).filter(|_| self.layout.owner_order(queue).is_some());
-        let first = claimants.chain(overdue).map(|other| self.place(other)).chain(first).min();
-        first.filter(|&first| first < self.place(queued)).map(|first| first.job)
+        let first = claimants.chain(overdue).map(|other| self.queue_position(other)).chain(first).min();
+        first.filter(|&first| first < self.queue_position(queued)).map(|first| first.job)
     }
 
     /// Whether a job's reservation is in force. It is dormant while the job has a claim or is at a limit.
@@ -196,7 +197,7 @@ impl Cell {
             return owner.queue_key() < queued.queue_key();
         }
         let [theirs, ours] = [owner, queued].map(|job| {
-            let position = self.place(job);
+            let position = self.queue_position(job);
             (position.rank.is_some(), Reverse(self.relative_size(job.queue, &job.spec.shape)), position)
         });
         match (self.allows_outranking(queued.queue), queued.reserved_nodes().is_empty()) {
@@ -239,7 +240,8 @@ impl Cell {
         let job_sets =
             queue_state.line.own.by_owner.values().flat_map(|users| users.values()).chain([&queue_state.line.own.all]);
         let keys = job_sets.flat_map(|jobs| jobs.keys().take(count)).chain(queue_state.reservers.iter().copied());
-        let mut positions: Vec<_> = keys.map(|queue_key| self.place(self[queue_key.job].in_own_queue())).collect();
+        let mut positions: Vec<_> =
+            keys.map(|queue_key| self.queue_position(self[queue_key.job].in_own_queue())).collect();
         positions.sort_unstable();
         positions.dedup();
         positions.into_iter().take(count).map(|position| position.job).collect()
@@ -248,7 +250,7 @@ impl Cell {
     /// Returns a job's number in its own line, counted from 1, if the ranks stay as they are.
     pub fn position(&self, job: &Job) -> usize {
         let queue = job.spec.queue;
-        let own = self.place(job.in_own_queue());
+        let own = self.queue_position(job.in_own_queue());
         let queue_state = self.queue(queue);
         if self.layout.owner_order(queue).is_none() {
             return queue_state.line.own.all.count_before(own.queue_key()) + 1;
@@ -272,7 +274,7 @@ impl Cell {
             .reservers
             .iter()
             .map(|queue_key| &self[queue_key.job])
-            .filter(|other| self.place(other.in_own_queue()) < own);
+            .filter(|other| self.queue_position(other.in_own_queue()) < own);
         ahead + reservers.filter(|other| other.queue_key() >= cut(&other.spec.workspace, &other.spec.user)).count() + 1
     }
 }

@@ -96,7 +96,7 @@ impl Cell {
         let may = spec.kind == Kind::Job && spec.scheduler.is_none();
         let wants = may && job.retry_counters.forfeits < FORFEITS && spec.borrow.unwrap_or_else(by_default);
         let shared = layout.allocation_of(spec.queue).shared_queue.filter(|&shared| wants && shared != spec.queue)?;
-        layout.max_time_limit(shared).is_none_or(|longest| job.limit() <= longest).then(|| job.queued_in(shared))
+        layout.max_time_limit(shared).is_none_or(|longest| job.time_limit() <= longest).then(|| job.queued_in(shared))
     }
 
     /// Returns a waiting job once for each line that it is in. A claimant is only in the line where it made its claim.

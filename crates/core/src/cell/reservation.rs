@@ -141,7 +141,7 @@ impl Cell {
         for owner in self.reservers(queue).filter(|&owner| self.binds(owner, job)) {
             let permitted = self.may_evict((queue, owner.priority), (queue, job.priority))
                 || match shadow_times.of(self, owner, now) {
-                    ShadowTime::At(start) => starts + job.limit() <= start,
+                    ShadowTime::At(start) => starts + job.time_limit() <= start,
                     ShadowTime::Unknown => true,
                     ShadowTime::Draining => false,
                 };

@@ -6,7 +6,7 @@
 //! - A *reservation* keeps nodes for a job that cannot start yet, its *reserver*. Other jobs may *backfill* there if
 //!   they end by the *shadow time*, when the reserver is due to have its room.
 //! - A *guest* is a job that also waits in the `shared` queue, to borrow idle room. Its own queue is its *home*.
-//! - A *limit* caps what a workspace or user may hold. `Job::limit` is something else: the job's *time limit*.
+//! - A *limit* caps what a workspace or user may hold.
 //! - A *rank* is the standing of a job's owner under an order such as fair share. It moves as jobs start and end.
 
 use std::ops::ControlFlow;
@@ -135,7 +135,7 @@ impl Planner {
 
         // e. A later job of the same shape may backfill where this one could not, if its time limit is shorter.
         let time_limit_to_beat =
-            if progress == Progress::Blocked && visit.is_group_head { Some(job.limit()) } else { visit.bound };
+            if progress == Progress::Blocked && visit.is_group_head { Some(job.time_limit()) } else { visit.bound };
         if pass.backfills
             && let Some(limit) = time_limit_to_beat
             && let Some((position, bound)) = self.next_shorter(cell, job, limit, now)

@@ -55,7 +55,7 @@ impl Walk {
                 .line
                 .claimants()
                 .union(&queue_state.reservers)
-                .map(|queue_key| (cell.place(cell.queued(queue_key.job, queue)), false));
+                .map(|queue_key| (cell.queue_position(cell.queued(queue_key.job, queue)), false));
             let mut snapshot: Vec<(QueuePosition, bool)> = leaders.chain(promised).collect();
             snapshot.sort_unstable_by_key(|&entry| Reverse(entry));
             snapshot.dedup_by_key(|&mut (position, _)| position);

@@ -126,10 +126,10 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
         }
         // A worker on a silent node may have been cut off long before its limit.
         Some(StopCause::TimeLimit) if !beat_our_signal && lost.is_none() => {
-            return time_out(format!("it reached its time limit of {}", job.limit()));
+            return time_out(format!("it reached its time limit of {}", job.time_limit()));
         }
         None if lost.is_none() && left_at_warning(job, attempt) => {
-            return time_out(format!("it exited when it was warned of its time limit of {}", job.limit()));
+            return time_out(format!("it exited when it was warned of its time limit of {}", job.time_limit()));
         }
         Some(StopCause::Silent(silence)) if !beat_our_signal && lost.is_none() => {
             let cause = Some(format!("it printed nothing for {}", silence.limit));
@@ -179,7 +179,7 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
         let faults = job.retry_counters.faults + 1;
         match launch {
             WorkerEnd::Unlaunchable { cause, .. } => return end(Outcome::Failed, State::Failed, Some(cause.clone())),
-            WorkerEnd::Refused(Rejection { cause, passing: false }) if faults >= REFUSALS => {
+            WorkerEnd::Refused(Rejection { cause, is_temporary: false }) if faults >= REFUSALS => {
                 return end(Outcome::Failed, State::Failed, Some(refused_for_good(faults, cause)));
             }
             WorkerEnd::Refused(Rejection { cause, .. }) => return try_again(cause, faults.min(REFUSALS)),

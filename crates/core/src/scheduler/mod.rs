@@ -11,6 +11,7 @@ mod probes;
 mod reconfigure;
 mod submit;
 mod transact;
+mod update;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -123,7 +124,7 @@ impl Scheduler {
     }
 
     fn is_past_its_limit(&self, id: JobId, now: Time) -> bool {
-        self.cell[id].attempt().is_some_and(|attempt| attempt.started + self.cell[id].limit() <= now)
+        self.cell[id].attempt().is_some_and(|attempt| attempt.started + self.cell[id].time_limit() <= now)
     }
 
     /// Fires timers, then plans until nothing changes.

@@ -25,7 +25,7 @@ impl Scheduler {
         let faults = job.retry_counters.faults.saturating_add(1);
         match result {
             Ok(()) => self.cell.change(now, id, JobChange::EndBackoff),
-            Err(Rejection { cause, passing: false }) if faults >= REFUSALS => {
+            Err(Rejection { cause, is_temporary: false }) if faults >= REFUSALS => {
                 self.finish(now, id, None, State::Failed, Some(refused_for_good(faults, &cause)));
             }
             Err(_) => {

@@ -98,6 +98,14 @@ impl Request {
     }
 }
 
+/// What a request would become.
+pub(super) struct Checked {
+    pub spec: JobSpec,
+    pub priority: Priority,
+    pub waits_for: Vec<Dependency>,
+    pub broken: Option<Broken>,
+}
+
 impl Scheduler {
     /// Accepts or refuses a job. `ended` gives the final states of the jobs that an id stands for, other than those
     /// still in the outbox.
@@ -116,9 +124,30 @@ impl Scheduler {
         &mut self,
         now: Time,
         mut request: Request,
-        mut shape: Shape,
+        shape: Shape,
         ended: impl Fn(JobId) -> Vec<State>,
     ) -> Result<JobId, Refusal> {
+        let held = request.held;
+        let indices = request.array.as_mut().map(|array| std::mem::take(&mut array.indices));
+        let Checked { spec, priority, waits_for, broken } = self.check_request(now, request, shape, ended)?;
+        self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;
+        let id = self.cell.next_id();
+        self.cell
+            .apply(now, Change::Submit(Submission { id, spec: Arc::new(spec), priority, held, waits_for, indices }));
+        if let Some((on, state)) = broken {
+            self.cancel(now, id, &super::lifecycle::broken_dependency(on, state));
+        }
+        Ok(id)
+    }
+
+    /// Finds a request's queue, and checks it against that queue's size and rules.
+    pub(super) fn check_request(
+        &self,
+        now: Time,
+        mut request: Request,
+        mut shape: Shape,
+        ended: impl Fn(JobId) -> Vec<State>,
+    ) -> Result<Checked, Refusal> {
         shape.within = request.within.filter(|_| shape.workers() > 1);
         self.follow_parent(&mut request)?;
         let layout = self.cell.layout();
@@ -202,15 +231,7 @@ impl Scheduler {
             array_limit: request.array.as_ref().and_then(|array| array.limit),
         };
         spec.predicted = self.cell.predict(&spec).median_from_history();
-        let id = self.cell.next_id();
-        let indices = request.array.map(|array| array.indices);
-        self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;
-        let submission = Submission { id, spec: Arc::new(spec), priority, held: request.held, waits_for, indices };
-        self.cell.apply(now, Change::Submit(submission));
-        if let Some((on, state)) = broken {
-            self.cancel(now, id, &super::lifecycle::broken_dependency(on, state));
-        }
-        Ok(id)
+        Ok(Checked { spec, priority, waits_for, broken })
     }
 
     /// A child goes where its application master is, and never outranks it.
@@ -280,4 +301,4 @@ impl Scheduler {
 }
 
 /// A job that had to succeed, and the state that it ended in instead.
-type Broken = (JobId, State);
+pub(super) type Broken = (JobId, State);

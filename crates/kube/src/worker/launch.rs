@@ -269,7 +269,7 @@ impl Worker {
         let added = unmet.map(ToString::to_string).or(has_more.then(|| "anti-affinity or a host port".to_owned()));
         let added = added.map(|what| format!("it has {what}; put the same in the workspace's `pod_template`"));
         let refusal =
-            |cause| Rejection { cause: format!("its pod was changed on admission, and {cause}"), passing: false };
+            |cause| Rejection { cause: format!("its pod was changed on admission, and {cause}"), is_temporary: false };
         found.unsupported.clone().or(added).map_or(Ok(()), |cause| Err(WorkerEnd::Refused(refusal(cause))))
     }
 

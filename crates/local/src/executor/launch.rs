@@ -161,11 +161,13 @@ impl LocalExecutor {
             }
             let end = match (port, account.clone()) {
                 _ if worker.has_started => WorkerEnd::Lost("no trace of its process is left".to_owned()),
-                _ if let Some(cause) = unwritable.clone() => WorkerEnd::Refused(Rejection { cause, passing: true }),
+                _ if let Some(cause) = unwritable.clone() => {
+                    WorkerEnd::Refused(Rejection { cause, is_temporary: true })
+                }
                 (None, _) => WorkerEnd::LaunchFault("no port is free for MASTER_PORT".to_owned()),
                 // The directory of users may be slow to come up.
                 (_, Err(Refusal { kind: RefusalKind::Invalid, message, .. })) => {
-                    WorkerEnd::Refused(Rejection { cause: message, passing: true })
+                    WorkerEnd::Refused(Rejection { cause: message, is_temporary: true })
                 }
                 (Some(port), account) => match account
                     .and_then(|account| self.launch_spec(&launch, worker, account, port))
@@ -188,9 +190,9 @@ impl LocalExecutor {
         let program = launch.program.clone();
         let reports = self.reports.clone();
         let refused_at = launch.job.attempts.last().map_or(Time(0), |attempt| attempt.started);
-        let passing = allot_executor::now() - refused_at.max(self.opened) < MOUNT_TIMEOUT;
+        let is_temporary = allot_executor::now() - refused_at.max(self.opened) < MOUNT_TIMEOUT;
         if let Some(cause) = self.unwritable_folder() {
-            _ = reports.send(Report::Probed(job, Err(Rejection { cause, passing: true })));
+            _ = reports.send(Report::Probed(job, Err(Rejection { cause, is_temporary: true })));
             return;
         }
         // A file system that is unavailable may block for ever.
@@ -199,7 +201,7 @@ impl LocalExecutor {
             let found = account.and_then(|account| {
                 program::check_required(&program.required_paths, account.as_ref()).map_err(|rejection| rejection.cause)
             });
-            _ = reports.send(Report::Probed(job, found.map_err(|cause| Rejection { cause, passing })));
+            _ = reports.send(Report::Probed(job, found.map_err(|cause| Rejection { cause, is_temporary })));
         });
     }
 }

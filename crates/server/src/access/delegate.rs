@@ -22,7 +22,8 @@ const SCHEDULER_ROUTES: [(&str, &str); 3] =
     [("GET", "/api/v1/cell"), ("GET", "/api/v1/cell/changes"), ("POST", "/api/v1/cell/transactions")];
 
 /// These routes make credentials that would outlast a browser's session.
-const MINTING_ROUTES: [(&str, &str); 4] = [
+const MINTING_ROUTES: [(&str, &str); 5] = [
+    ("GET", "/api/v1/me/webhook-secret"),
     ("POST", "/api/v1/tokens"),
     ("POST", "/api/v1/tickets"),
     ("POST", "/api/v1/session"),

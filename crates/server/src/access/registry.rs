@@ -144,6 +144,24 @@ pub struct FrameworkRegistration {
 pub struct Consent(pub String);
 
 /// A type that has a table in the registry. `KIND` names that table in the store.
+/// A notification that has yet to reach one destination. Its name is its id, which is the same at each try.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Delivery {
+    pub job: JobId,
+    pub user: String,
+    /// A webhook's URL or a mail address.
+    pub to: String,
+    pub created: Time,
+    /// The message as a sentence.
+    pub text: String,
+    /// The message as a webhook's body.
+    pub body: String,
+}
+
+/// The id of the last job event that a service has dealt with, under that service's name.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cursor(pub u64);
+
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
     fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self>;
@@ -187,6 +205,8 @@ registry! {
     schedulers: OutsideScheduler,
     frameworks: FrameworkRegistration,
     consents: Consent,
+    deliveries: Delivery,
+    cursors: Cursor,
 }
 
 impl Registry {

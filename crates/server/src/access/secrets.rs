@@ -23,8 +23,12 @@ pub fn is_same(one: &str, other: &str) -> bool {
 
 /// Returns a claim with its signature, so that nothing need be stored to check it.
 pub fn signed(key: &str, claim: &str) -> String {
-    let mac = Hmac::<Sha256>::new_from_slice(key.as_bytes()).expect("it takes a key of any length");
-    format!("{claim}.{}", hex::encode(mac.chain_update(claim).finalize().into_bytes()))
+    format!("{claim}.{}", hex::encode(hmac(key.as_bytes(), claim)))
+}
+
+pub fn hmac(key: &[u8], message: &str) -> Vec<u8> {
+    let mac = Hmac::<Sha256>::new_from_slice(key).expect("it takes a key of any length");
+    mac.chain_update(message).finalize().into_bytes().to_vec()
 }
 
 /// Returns the credential's claim if it was signed with this key.

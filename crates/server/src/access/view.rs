@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use allot_api::cluster::Retention;
 use allot_api::notebook::NotebookSettings;
+use allot_api::notify::NotifySettings;
 use allot_core::JobId;
 use allot_core::layout::Layout;
 
@@ -16,6 +17,7 @@ pub struct View {
     pub registry: Arc<Registry>,
     pub notebooks: NotebookSettings,
     pub retention: Retention,
+    pub notify: NotifySettings,
     /// The live jobs and arrays that have a `max_silence`.
     pub silence_watched: Arc<BTreeSet<JobId>>,
 }

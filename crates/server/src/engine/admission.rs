@@ -7,18 +7,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_api::job::{Environment, JobDetails, JobFile, Translation};
-use allot_core::job::{Kind, Origin, State};
+use allot_api::notify::Notify;
+use allot_api::value::PriorityName;
+use allot_core::job::{JobSpec, Kind, Origin, State};
 use allot_core::refusal::quoted;
-use allot_core::resources::Resources;
+use allot_core::resources::{Resources, Shape};
 use allot_core::runs::fingerprint;
 use allot_core::scheduler::Request;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, refuse};
 use allot_executor::{Candidate, CheckError, Program, RunAs};
-use allot_store::{Filter, Reader, StoredRequest, Submitted};
+use allot_store::{Filter, Reader, StoredJob, StoredRequest, Submitted};
 
 use super::{EngineState, Failure, Handle};
-use crate::access::Caller;
+use crate::access::{Caller, Right};
 
 /// The way in which a job was submitted.
 pub enum Source {
@@ -62,13 +64,20 @@ impl NewJob {
 
     /// Reads the final states of this job's dependencies from the database, since the engine drops ended jobs.
     pub async fn ended_dependencies(&self, reader: &Reader) -> Result<impl Fn(JobId) -> Vec<State> + use<>, Failure> {
-        let mut ended: BTreeMap<JobId, Vec<State>> = BTreeMap::new();
-        for dependency in &self.request.after {
-            let states = reader.states(dependency.on).await?;
-            ended.insert(dependency.on, states.into_keys().filter(|state| state.has_ended()).collect());
-        }
-        Ok(move |id| ended.get(&id).cloned().unwrap_or_default())
+        ended_dependencies(&self.request, reader).await
     }
+}
+
+async fn ended_dependencies(
+    request: &Request,
+    reader: &Reader,
+) -> Result<impl Fn(JobId) -> Vec<State> + use<>, Failure> {
+    let mut ended: BTreeMap<JobId, Vec<State>> = BTreeMap::new();
+    for dependency in &request.after {
+        let states = reader.states(dependency.on).await?;
+        ended.insert(dependency.on, states.into_keys().filter(|state| state.has_ended()).collect());
+    }
+    Ok(move |id| ended.get(&id).cloned().unwrap_or_default())
 }
 
 impl Handle {
@@ -90,6 +99,9 @@ impl Handle {
         // Whether it is well formed, and within the limits on any job.
         let environment = file.take_environment()?;
         let mut details = file.details();
+        for (_, destination) in Notify::parse(&details.notify)?.destinations {
+            caller.view.notify.check(&destination)?;
+        }
         let mut request =
             file.request(&caller.name, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
         request.workspace = Some(workspace);
@@ -105,7 +117,7 @@ impl Handle {
         // A task has been offered its GPUs already.
         let may_use_gpus = request.size.gpu.is_some() || request.instance_type.is_some();
         if may_use_gpus && !matches!(source, Source::Task { .. }) {
-            self.check_gpus().await;
+            self.refresh_foreign_use().await;
         }
         match source {
             Source::Api => {}
@@ -169,7 +181,108 @@ impl Handle {
     }
 }
 
+impl Handle {
+    /// Checks a job with some keys changed just as a new one is checked, and has it changed. The caller's right to change
+    /// it must have been checked.
+    pub async fn update(&self, caller: &Caller, job: &StoredJob, id: JobId, changes: JobFile) -> Result<(), Failure> {
+        let old = job.job.spec.clone();
+        if old.origin != Origin::Submitted || old.kind == Kind::Notebook {
+            refuse!(
+                Conflict,
+                "job {id} was not submitted as a job, so its keys cannot be changed; change what made it"
+            );
+        }
+        let is_limit_alone = changes == JobFile { time_limit: changes.time_limit.clone(), ..JobFile::default() };
+        let sets_dependencies = changes.after.is_some() || changes.after_any.is_some();
+        let keeps_priority = changes.priority.is_none();
+        let what = format!("updated job {id}: {}", changes.describe());
+        caller.must_know(changes.allocation.as_deref(), None)?;
+        let layout = caller.layout();
+        let (allocation, queue) = (layout.allocation_of(old.queue), &layout[old.queue]);
+        let moves_allocation = changes.allocation.as_ref().is_some_and(|name| *name != allocation.name);
+        if moves_allocation {
+            caller.must(Right::WorkIn(&old.workspace))?;
+        }
+
+        // The workspace's defaults may have changed since, and the job must stay where it is.
+        let mut file = job.request.file()?;
+        file.allocation = Some(allocation.name.clone());
+        file.queue = (allocation.has_queues() && !moves_allocation).then(|| queue.name.clone());
+        let mut file = file.changed(changes);
+        let old_details = job.request.details()?;
+        let details = JobDetails {
+            required_paths: old_details.required_paths,
+            translation: old_details.translation,
+            ..file.details()
+        };
+        file.inherited_env = old_details.inherits_env.then(BTreeMap::new);
+        file.check_runnable()?;
+        let mut request =
+            file.request(&old.user, |id| id.parse().map_err(|unknown: Refusal| Refusal::invalid(unknown.message)))?;
+        let JobSpec { name, workspace, parent, command, copy_of, .. } = JobSpec::clone(&old);
+        request = Request { name, workspace: Some(workspace), parent, command, copy_of, ..request };
+        if sets_dependencies {
+            self.check_dependencies_are_visible(caller, &request).await?;
+        }
+        let ended = ended_dependencies(&request, &self.reader).await?;
+        let size: u64 = self.reader.states(id).await?.values().sum();
+        let user = caller.name.clone();
+
+        self.write(move |state| {
+            let cell = state.scheduler.cell();
+            // Its new request was worked out from the old, so an update that came between would be undone.
+            if cell.members(id).next().is_some_and(|job| job.spec != old) || state.pending.updated.contains_key(&id) {
+                refuse!(Conflict, "job {id} has just been changed; try again");
+            }
+            if let Some(limit) = request.time_limit.filter(|_| is_limit_alone) {
+                state.scheduler.set_time_limit(state.now, id, limit)?;
+            } else {
+                if id.array_index().is_none() && (1..size).contains(&(cell.members(id).count() as u64)) {
+                    refuse!(
+                        Conflict,
+                        "some members of array {id} have ended, so only its time limit and priority can change"
+                    );
+                }
+                if keeps_priority {
+                    // It keeps its priority wherever the queue has it.
+                    let layout = cell.layout();
+                    let defaults = layout.workspace_named(&old.workspace)?.defaults(old.kind);
+                    let queue = layout.destination(&old.workspace, &request.destination, defaults)?;
+                    let present = cell.members(id).next().map(|job| job.priority);
+                    request.priority =
+                        present.filter(|&priority| layout.priority_in(queue, old.kind, Some(priority)).is_ok());
+                    if queue != old.queue {
+                        file.priority = request.priority.map(PriorityName);
+                    }
+                }
+                let shape = state.shape_for(id, &mut request, &details)?;
+                state.scheduler.update_waiting(state.now, id, (request, shape), sets_dependencies, ended)?;
+            }
+            state.pending.updated.insert(id, StoredRequest::new(&file, &details));
+            state.audit(&user, what);
+            Ok(())
+        })
+        .await
+    }
+}
+
 impl EngineState {
+    /// Works out what the executor would really need for a request, and checks that against its scheduler's caps.
+    fn shape_for(&self, id: JobId, request: &mut Request, details: &JobDetails) -> Result<Shape, Refusal> {
+        let layout = self.scheduler.cell().layout();
+        let mut shape = request.shape(layout)?;
+        layout.workspace_named(request.workspace.as_deref().unwrap_or_default())?;
+        self.executor.adapt(
+            &self.settings.executors,
+            id,
+            &Program::new(details, RunAs::Server),
+            request,
+            &mut shape,
+        )?;
+        self.check_scheduler(request, shape.total())?;
+        Ok(shape)
+    }
+
     /// Admits a job, unless a request with the same idempotency key has made it already.
     pub(super) async fn admit_once(&mut self, reader: &Reader, job: NewJob) -> Result<JobId, Failure> {
         if let Some(earlier) = self.submitted_before(reader, &job).await? {
@@ -184,26 +297,21 @@ impl EngineState {
     pub fn admit(&mut self, job: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> Result<JobId, Failure> {
         let NewJob { mut request, details, environment, idempotency_key, stored, executor_check } = job;
         executor_check?;
-        let cell = self.scheduler.cell();
-        let mut shape = request.shape(cell.layout())?;
-        cell.layout().workspace_named(request.workspace.as_deref().unwrap_or_default())?;
-        let program = Program::new(&details, RunAs::Server);
-        self.executor.adapt(&self.settings.executors, cell.next_id(), &program, &mut request, &mut shape)?;
-        self.check_scheduler(&request, shape.total())?;
+        let shape = self.shape_for(self.scheduler.cell().next_id(), &mut request, &details)?;
         let has_max_silence = request.silence.is_some();
         let id = self.scheduler.submit_shaped(self.now, request, shape, ended)?;
         if has_max_silence {
             Arc::make_mut(&mut self.silence_watched).insert(id);
         }
-        self.pending.submitted.insert(id, Submitted { request: stored, environment, idempotency_key });
+        self.pending.submitted.insert(id, Submitted::new(stored, &details, environment, idempotency_key));
         Ok(id)
     }
 
     /// Records a job that the executor's reconciler has given the scheduler. Others made its workers, so it has no
     /// command of ours to check.
     pub(super) fn record_found(&mut self, id: JobId, file: &JobFile) {
-        let request = StoredRequest::new(file, &file.details());
-        let submitted = Submitted { request, environment: Environment::default(), idempotency_key: None };
+        let details = file.details();
+        let submitted = Submitted::new(StoredRequest::new(file, &details), &details, Environment::default(), None);
         self.pending.submitted.insert(id, submitted);
     }
 

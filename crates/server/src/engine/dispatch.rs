@@ -1,14 +1,16 @@
 //! Passing the core's directives to the executor.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use allot_api::job::Environment;
+use allot_api::job::sweep::{PARAMETER_PREFIX, Point, substitute};
+use allot_api::job::{Environment, JobDetails};
 use allot_core::directive::{Directive, Report};
-use allot_core::job::{Job, Phase, StopCause, WorkerEnd};
+use allot_core::job::{Job, Phase, State, StopCause, WorkerEnd};
 use allot_core::{JobId, Span, Time, WorkerId};
 use allot_executor::{Launch, LaunchWorker, Program, Reports, StopIntent};
-use allot_store::{Reader, StoredRequest, Submitted};
+use allot_store::{PendingRecords, Reader, Submitted};
 
 use super::EngineState;
 use super::masters::ServerAddress;
@@ -20,7 +22,42 @@ const COMMANDS_KEPT: usize = 64;
 pub struct Dispatcher {
     reports: Reports,
     address: ServerAddress,
-    commands: BTreeMap<JobId, (StoredRequest, Environment)>,
+    commands: BTreeMap<JobId, Command>,
+}
+
+/// What the launches of a job or an array have in common.
+struct Command {
+    /// The error says why the stored request cannot be read.
+    details: Result<JobDetails, String>,
+    environment: Environment,
+}
+
+impl Command {
+    async fn load(reader: &Reader, root: JobId) -> allot_store::Result<Command> {
+        let (request, mut environment) = reader.submission(root).await?;
+        let details = request.details().map_err(|error| error.to_string());
+        let mut endings = Vec::new();
+        for parent in details.iter().flat_map(|details| &details.after_any).filter_map(|id| id.parse::<JobId>().ok()) {
+            // An array has succeeded only if all its members have, and a job that has expired has no state.
+            let states = reader.states(parent).await?;
+            let state = states.keys().find(|&&state| state != State::Succeeded).or(states.keys().next());
+            endings.push(format!("{parent}={}", state.map_or("unknown", |state| state.name())));
+        }
+        if !endings.is_empty() {
+            environment.stated.insert("ALLOT_AFTER_ANY".to_owned(), endings.join(","));
+        }
+        Ok(Command { details, environment })
+    }
+}
+
+/// Puts the parameters of a member of a sweep in its command and its environment.
+fn apply_parameters(point: &Point, program: &mut Program, environment: &mut Environment) {
+    for text in program.argv.iter_mut().chain(environment.stated.values_mut()) {
+        *text = substitute(text, point);
+    }
+    environment
+        .stated
+        .extend(point.iter().map(|(name, value)| (format!("{PARAMETER_PREFIX}{name}"), (*value).to_owned())));
 }
 
 impl Dispatcher {
@@ -28,8 +65,16 @@ impl Dispatcher {
         Dispatcher { reports, address, commands: BTreeMap::new() }
     }
 
-    pub fn remember(&mut self, submitted: BTreeMap<JobId, Submitted>) {
-        self.commands.extend(submitted.into_iter().map(|(id, job)| (id, (job.request, job.environment))));
+    pub fn remember(&mut self, stored: PendingRecords) {
+        for (id, Submitted { request, environment, .. }) in stored.submitted {
+            // How its parents end is looked up when it starts.
+            if let Some(details) = request.details().ok().filter(|details| details.after_any.is_empty()) {
+                self.commands.insert(id, Command { details: Ok(details), environment });
+            }
+        }
+        for id in stored.updated.keys() {
+            self.commands.remove(id);
+        }
     }
 
     /// Passes directives to the executor. After an error some jobs have not been launched, so the standing directives
@@ -79,14 +124,20 @@ impl Dispatcher {
         let cell = state.scheduler.cell();
         let Some(attempt) = job.attempts.last() else { return Ok(()) };
         let mut program = Program::default();
-        let mut environment = &Environment::default();
+        let mut environment = Cow::Owned(Environment::default());
         if !job.is_external() {
-            let (request, stored_environment) = match self.commands.entry(job.id.root()) {
+            let command = match self.commands.entry(job.id.root()) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(entry) => entry.insert(reader.submission(job.id.root()).await?),
+                Entry::Vacant(entry) => entry.insert(Command::load(reader, job.id.root()).await?),
             };
-            match request.details() {
-                Ok(details) => program = Program::new(&details, state.registry.run_as(&job.spec.user)),
+            environment = Cow::Borrowed(&command.environment);
+            match &command.details {
+                Ok(details) => {
+                    program = Program::new(details, state.registry.run_as(&job.spec.user));
+                    if let Some(index) = job.id.array_index().filter(|_| !details.sweep.is_empty()) {
+                        apply_parameters(&details.sweep.point(index), &mut program, environment.to_mut());
+                    }
+                }
                 Err(error) => {
                     let end = WorkerEnd::Unlaunchable { code: 125, cause: format!("{error}; submit it afresh") };
                     for (worker, _) in job.live_workers() {
@@ -95,9 +146,8 @@ impl Dispatcher {
                     return Ok(());
                 }
             }
-            environment = stored_environment;
         }
-        let with_token = self.address.with_token(&state.key, job, environment);
+        let with_token = self.address.with_token(&state.key, job, &environment);
         let workers = (0..).zip(&attempt.workers).filter(|(_, worker)| job.is_pending() || worker.end().is_none());
         let workers = workers.map(|(number, worker)| LaunchWorker {
             number,
@@ -110,7 +160,7 @@ impl Dispatcher {
             job,
             attempt: attempt.number,
             program: &program,
-            environment: with_token.as_ref().unwrap_or(environment),
+            environment: with_token.as_ref().unwrap_or(&environment),
             grace: cell.grace(job),
             workers: workers.collect(),
         };

@@ -22,7 +22,7 @@ impl EngineState {
 }
 
 impl Handle {
-    pub(super) async fn check_gpus(&self) {
+    pub(super) async fn refresh_foreign_use(&self) {
         if !self.executor.capabilities().sees_gpus {
             return;
         }
@@ -40,12 +40,12 @@ impl Handle {
         _ = tokio::time::timeout(CHECK_TIMEOUT, check).await;
     }
 
-    pub async fn keep_checking_gpus(self) {
+    pub async fn keep_refreshing_foreign_use(self) {
         while self.executor.capabilities().sees_gpus {
             tokio::time::sleep(CHECK_EVERY).await;
             // Behind a driver that hangs, checks must not pile up.
             drop(self.gpu_check.lock().await);
-            self.check_gpus().await;
+            self.refresh_foreign_use().await;
         }
     }
 }

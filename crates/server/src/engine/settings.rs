@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use allot_api::cluster::{ClusterFile, Retention};
 use allot_api::notebook::NotebookSettings;
+use allot_api::notify::NotifySettings;
 use allot_api::value::Lifetime;
 use allot_core::layout::Layout;
 use allot_core::{Refusal, Span};
@@ -15,18 +16,20 @@ const LOCAL: &str = "local";
 const KUBERNETES: &str = "kubernetes";
 const NOTEBOOKS: &str = "notebooks";
 const RETENTION: &str = "retention";
+const NOTIFY: &str = "notify";
 
 #[derive(Clone, Default, PartialEq)]
 pub struct ServerSettings {
     pub executors: Arc<ExecutorSettings>,
     pub notebooks: NotebookSettings,
     pub retention: Retention,
+    pub notify: NotifySettings,
 }
 
 impl ServerSettings {
     pub fn of(file: ClusterFile) -> ServerSettings {
-        let ClusterFile { local, kubernetes, notebooks, retention, .. } = file;
-        ServerSettings { executors: ExecutorSettings { local, kubernetes }.into(), notebooks, retention }
+        let ClusterFile { local, kubernetes, notebooks, retention, notify, .. } = file;
+        ServerSettings { executors: ExecutorSettings { local, kubernetes }.into(), notebooks, retention, notify }
     }
 
     pub(super) async fn load(store: &mut Store) -> allot_store::Result<ServerSettings> {
@@ -41,6 +44,7 @@ impl ServerSettings {
             .into(),
             notebooks: part(store, NOTEBOOKS).await?,
             retention: part(store, RETENTION).await?,
+            notify: part(store, NOTIFY).await?,
         })
     }
 
@@ -52,6 +56,7 @@ impl ServerSettings {
             (*kubernetes != before.executors.kubernetes, KUBERNETES, serde_json::to_string(kubernetes)?),
             (self.notebooks != before.notebooks, NOTEBOOKS, serde_json::to_string(&self.notebooks)?),
             (self.retention != before.retention, RETENTION, serde_json::to_string(&self.retention)?),
+            (self.notify != before.notify, NOTIFY, serde_json::to_string(&self.notify)?),
         ];
         Ok(parts.into_iter().filter_map(|(differs, name, text)| differs.then_some((name, text))).collect())
     }
@@ -84,6 +89,11 @@ impl ServerSettings {
             logs: given.retention.logs.or(self.retention.logs.clone()),
         };
         let notebooks = self.notebooks.clone().overridden(given.notebooks)?;
-        Ok(ServerSettings { executors: executors.into(), retention, notebooks })
+        Ok(ServerSettings {
+            executors: executors.into(),
+            retention,
+            notebooks,
+            notify: self.notify.overridden(given.notify)?,
+        })
     }
 }

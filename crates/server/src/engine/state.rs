@@ -112,17 +112,19 @@ impl EngineState {
     /// Returns a new view if `old` is out of date.
     pub(super) fn view_after(&self, old: &View) -> Option<View> {
         let layout = self.scheduler.cell().layout();
-        let ServerSettings { notebooks, retention, .. } = &self.settings;
+        let ServerSettings { notebooks, retention, notify, .. } = &self.settings;
         let is_same = Arc::ptr_eq(&old.layout, layout)
             && Arc::ptr_eq(&old.registry, &self.registry)
             && Arc::ptr_eq(&old.silence_watched, &self.silence_watched)
             && old.notebooks == *notebooks
-            && old.retention == *retention;
+            && old.retention == *retention
+            && old.notify == *notify;
         (!is_same).then(|| View {
             layout: layout.clone(),
             registry: self.registry.clone(),
             notebooks: notebooks.clone(),
             retention: retention.clone(),
+            notify: notify.clone(),
             silence_watched: self.silence_watched.clone(),
         })
     }

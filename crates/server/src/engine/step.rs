@@ -214,7 +214,7 @@ impl<D: Database> Engine<D> {
             self.scrub.note_commit(&self.store, state.now);
         }
         self.retry_at = None;
-        self.dispatcher.remember(pending.submitted);
+        self.dispatcher.remember(pending);
         self.publish(&outbox);
         self.carry_out(outbox).await;
         Ok(())

@@ -59,12 +59,12 @@ pub async fn apply(
 pub async fn export(State(app): App, caller: Caller, Params(query): Params<ExportQuery>) -> Reply<ClusterFile> {
     caller.must(Right::Administer)?;
     let current = app.engine.read(|state| Ok((state.scheduler.cell().layout().clone(), state.settings.clone())));
-    let (layout, ServerSettings { executors, notebooks, retention }) = current.await?;
+    let (layout, ServerSettings { executors, notebooks, retention, notify }) = current.await?;
     let allot_executor::ExecutorSettings { local, kubernetes } = (*executors).clone();
     if query.for_simulation == Some(true) {
         return Ok(Json(ClusterFile::for_simulation(&layout)));
     }
-    Ok(Json(ClusterFile { local, kubernetes, notebooks, retention, ..ClusterFile::of(&layout) }))
+    Ok(Json(ClusterFile { local, kubernetes, notebooks, retention, notify, ..ClusterFile::of(&layout) }))
 }
 
 /// Lists allocations.

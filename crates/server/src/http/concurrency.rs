@@ -15,7 +15,7 @@ use allot_executor::lock;
 
 /// Routes with these endings are not counted, since waiting for a change costs next to nothing. A stream stops counting
 /// once its headers are sent.
-const LONG_POLLS: [&str; 2] = ["/wait", "/changes"];
+const LONG_POLLS: [&str; 3] = ["/wait", "/changes", "/events"];
 
 /// The number of requests in flight for each caller.
 #[derive(Default)]

@@ -43,6 +43,9 @@ async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Fil
     if query.search.as_ref().is_some_and(|text| text.is_empty() || text.chars().count() > limits::NAME_CHARS) {
         refuse!(Invalid, "`search` takes 1 to {} characters; give a part of a name", limits::NAME_CHARS);
     }
+    if query.name.as_ref().is_some_and(|name| name.chars().count() > limits::NAME_CHARS) {
+        refuse!(Invalid, "no job's name has more than {} characters; give a shorter one", limits::NAME_CHARS);
+    }
     let among = match query.node.map(|name| caller.node_named(layout, &name)).transpose()? {
         Some(node) => {
             Some(engine.read(move |state| Ok(state.scheduler.cell().jobs_on(node).into_iter().collect())).await?)
@@ -55,7 +58,8 @@ async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Fil
         parent: caller.master().or(parent),
         id: query.array.as_deref().map(str::parse).transpose()?,
         only_live: query.live.unwrap_or(false),
-        name: query.name,
+        name: query.name.clone().filter(|name| !name.contains(['*', '?'])),
+        name_like: query.name.filter(|name| name.contains(['*', '?'])),
         user: query.user,
         workspace: query.workspace,
         allocation: query.allocation,
@@ -124,11 +128,19 @@ pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<Wa
     Ok(Json(app.jobs.status_for(&caller.as_of(app.engine.view())?, id).await?))
 }
 
-/// Holds, releases, reprioritises or gives up a job.
+/// Holds, releases, reprioritises or gives up a job, or changes its time limit, size, queue or dependencies.
 #[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path)), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
 pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobPatch>) -> Reply<JobStatus> {
-    let spec = app.jobs.job_for(&caller, id).await?.job.spec;
+    let stored = app.jobs.job_for(&caller, id).await?;
+    let spec = stored.job.spec.clone();
     caller.must(if patch.hold == Some(true) { Right::ControlJob(&spec) } else { Right::AdvanceJob(&spec) })?;
+    if let Some(changes) = patch.changes() {
+        if patch.hold.is_some() || patch.give_up {
+            refuse!(Invalid, "`hold` and `give_up` go alone; change the other keys in a request of their own");
+        }
+        app.engine.update(&caller, &stored, id, changes).await?;
+        return show(app, caller, Id(id), Params(FreshnessQuery::default())).await;
+    }
     let user = caller.name.clone();
     let updated = app.engine.write(move |state| {
         let what = match (patch.hold, patch.priority, patch.give_up) {
@@ -140,7 +152,7 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
             (None, Some(to), false) => {
                 state.scheduler.prioritise(state.now, id, to.0).map(|()| format!("made job {id} {to}"))
             }
-            _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`"),
+            _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`, or keys to change"),
         };
         state.audit(&user, what?);
         Ok(())

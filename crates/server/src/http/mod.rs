@@ -6,6 +6,7 @@ mod concurrency;
 mod dashboard;
 mod document;
 pub mod error;
+mod events;
 pub mod extract;
 mod history;
 mod jobs;
@@ -13,6 +14,7 @@ mod monitoring;
 mod network;
 mod notebooks;
 mod people;
+mod ports;
 mod schedulers;
 mod server;
 mod sessions;
@@ -20,12 +22,14 @@ pub mod streams;
 mod submit;
 mod usage;
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use allot_api::admin::ServerInfo;
 use allot_api::error::ErrorCode;
 use allot_core::RefusalKind;
+use allot_core::WorkerId;
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -73,6 +77,10 @@ pub struct AppState {
     started_at: jiff::Timestamp,
     /// This wakes log followers on terminal input, so that typing is echoed at once.
     typing: Notify,
+    /// The ports whose use is in the audit list already.
+    audited_ports: Mutex<BTreeSet<(WorkerId, u16)>>,
+    /// The users who are known to have submitted a job before.
+    experienced_users: Mutex<BTreeSet<String>>,
 }
 
 /// The services that have work of their own in the background.
@@ -111,6 +119,8 @@ impl AppState {
             concurrency: ConcurrencyLimit::default(),
             started_at: jiff::Timestamp::now(),
             typing: Notify::new(),
+            audited_ports: Mutex::default(),
+            experienced_users: Mutex::default(),
         }
     }
 }
@@ -128,6 +138,9 @@ fn api() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(jobs::cancel_matching))
         .routes(routes!(streams::logs))
         .routes(routes!(streams::input))
+        .routes(routes!(ports::connect))
+        .routes(routes!(events::events))
+        .routes(routes!(events::webhook_secret))
         .routes(routes!(streams::resize))
         .routes(routes!(cluster::apply))
         .routes(routes!(cluster::export))

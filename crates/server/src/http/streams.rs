@@ -29,7 +29,7 @@ pub const AS_TEXT: [(HeaderName, &str); 2] =
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
 
 /// Returns once a worker will write no more.
-async fn worker_ends(engine: Handle, worker: WorkerId) -> Result<(), Failure> {
+pub(super) async fn worker_ends(engine: Handle, worker: WorkerId) -> Result<(), Failure> {
     loop {
         let revision = engine.read(move |state| {
             let job = state.scheduler.cell().job(worker.job);
@@ -113,16 +113,19 @@ impl AppState {
         offset: u64,
         follow: bool,
     ) -> BoxStream<'static, io::Result<Vec<u8>>> {
-        let job = &reading.job;
-        let is_latest = job.attempts.last().is_some_and(|attempt| attempt.number == worker.attempt);
-        if is_latest {
-            self.engine.executor.fetch_log(job, worker).await;
-        }
+        self.fetch_log(&reading.job, worker).await;
         let ends = follow.then(|| worker_ends(self.engine.clone(), worker).boxed());
         Box::pin(futures_util::stream::try_unfold(
             Tail { app: self, reading: reading.clone(), worker, offset, ends },
             Tail::next,
         ))
+    }
+
+    async fn fetch_log(&self, job: &Job, worker: WorkerId) {
+        let is_latest = job.attempts.last().is_some_and(|attempt| attempt.number == worker.attempt);
+        if is_latest {
+            self.engine.executor.fetch_log(job, worker).await;
+        }
     }
 }
 
@@ -171,6 +174,12 @@ pub async fn logs(
         );
     }
     let mut offset = query.offset.unwrap_or(0);
+    if query.tail.is_some() || query.lines.is_some() {
+        app.fetch_log(job, worker).await;
+    }
+    if let Some(lines) = query.lines {
+        offset = offset.max(app.jobs.start_of_last_lines(worker, lines).await?);
+    }
     if let Some(tail) = query.tail {
         offset = offset.max(app.engine.executor.log_length(worker).await?.saturating_sub(tail));
     }

@@ -2,7 +2,9 @@
 
 use allot_api::job::JobFile;
 use allot_api::status::{DryRun, JobStatus, Resubmission};
-use allot_core::{Refusal, refuse};
+use allot_core::{JobId, Refusal, refuse};
+use allot_executor::lock;
+use allot_store::Filter;
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
@@ -33,7 +35,21 @@ impl AppState {
         if let Some(warning) = self.engine.executor.warning_for(&status) {
             status.warnings.push(warning);
         }
+        if status.facts.size.gpus == 0.0 && self.is_first_job_beside_gpus(caller, id).await {
+            status.warnings.push("this job sees no GPU, since it asks for none; `--gpus 1` gives it one".to_owned());
+        }
         Ok(Json(status))
+    }
+
+    /// Whether a job is its user's first, on a server that has real GPUs. That is when to say that they must be asked for.
+    async fn is_first_job_beside_gpus(&self, caller: &Caller, id: JobId) -> bool {
+        if !lock(&self.experienced_users).insert(caller.name.clone()) {
+            return false;
+        }
+        let earlier =
+            Filter { user: Some(caller.name.clone()), after: Some(id), newest_first: true, ..Filter::default() };
+        caller.layout().nodes().any(|(_, node)| !node.declared && node.machine.gpus > 0)
+            && self.engine.reader.jobs(&earlier, 1).await.is_ok_and(|jobs| jobs.is_empty())
     }
 }
 

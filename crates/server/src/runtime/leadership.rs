@@ -25,7 +25,7 @@ use crate::services::monitor::{JobMetrics, Monitor};
 use crate::services::notebooks::Notebooks;
 use crate::services::probes::Probes;
 use crate::services::retention::Sweeper;
-use crate::services::silence;
+use crate::services::{notifications, silence};
 
 const ELECTION_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a server waits after it fails to start leading, so that another standby gets a chance.
@@ -175,7 +175,7 @@ impl Server<'_> {
             probes: Probes::new(engine.clone(), self.probe_token.clone()).into(),
             billing: Billing::new(engine.clone(), store.ledger()).into(),
         };
-        term.spawn(engine.clone().keep_checking_gpus());
+        term.spawn(engine.clone().keep_refreshing_foreign_use());
         if let Some(file) = self.config_file.clone() {
             term.spawn(file.keep_applying(engine.clone(), started.config_digest.clone()));
         }
@@ -184,6 +184,8 @@ impl Server<'_> {
         term.spawn(services.notebooks.clone().keep_pausing());
         term.spawn(services.probes.clone().keep_publishing());
         term.spawn(services.billing.clone().keep_settling());
+        term.spawn(notifications::keep_collecting(engine.clone()));
+        term.spawn(notifications::keep_sending(engine.clone()));
         term.spawn(silence::keep_watching(engine.clone()));
         term.spawn(Sweeper { engine: engine.clone(), expiry: store.expiry() }.keep_sweeping());
         services

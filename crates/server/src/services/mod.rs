@@ -7,6 +7,7 @@ pub mod health;
 pub mod jobs;
 pub mod monitor;
 pub mod notebooks;
+pub mod notifications;
 pub mod probes;
 pub mod rate_limit;
 pub mod retention;

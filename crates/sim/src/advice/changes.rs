@@ -1,6 +1,7 @@
 //! The changes that are worth trying.
 
 use allot_core::layout::{Allocation, Layout, QueueKind};
+use allot_core::policy::order::ORDERS;
 use allot_core::resources::Resources;
 use allot_core::units::WHOLE;
 
@@ -68,10 +69,11 @@ pub fn worth_trying(layout: &Layout, demands: &[Demand]) -> Vec<Change> {
         let row = &layout[id];
         let allocation = layout.allocation_of(id);
         let mut settings: Vec<(&str, String, String)> = Vec::new();
-        let choices = [
-            ("order", layout.order_name(id), &["fifo", "fair", "shortest"][..]),
-            ("placement", layout.placement(id), &["defrag", "pack"]),
-        ];
+        // An order with ceilings does nothing until someone has set them.
+        let orders: Vec<&str> =
+            ORDERS.iter().filter(|(_, order)| !order.has_ceilings()).map(|&(name, _)| name).collect();
+        let choices =
+            [("order", layout.order_name(id), &orders[..]), ("placement", layout.placement(id), &["defrag", "pack"])];
         for (key, present, values) in choices.into_iter().filter(|_| demand.jobs > 0) {
             let others = values.iter().filter(|value| **value != present);
             settings.extend(others.map(|value| (key, format!("{key} {value}"), format!("{key}: {value}"))));

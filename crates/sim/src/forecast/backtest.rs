@@ -92,7 +92,8 @@ impl Recorder {
             let prediction = scheduler.cell().predict(&job.spec);
             let run_time = Some(RANGE.map(|part| prediction.length_of(job, scheduler.cell().layout(), part, now)))
                 .filter(|range| range[1] != Span::FOREVER);
-            let last_two = self.last_two.get(&job.spec.user).map(|[a, b]| Span(a.0.midpoint(b.0)).min(job.limit()));
+            let last_two =
+                self.last_two.get(&job.spec.user).map(|[a, b]| Span(a.0.midpoint(b.0)).min(job.time_limit()));
             self.estimates.insert(job.id, Estimate { run_time, last_two, wait: None });
             if job.id.serial().is_multiple_of(stride) {
                 self.fresh.push(job.id);

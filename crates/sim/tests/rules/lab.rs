@@ -41,6 +41,7 @@ impl Lab {
         Lab { cluster: cluster.to_owned(), jobs: Vec::new(), events: Vec::new() }
     }
 
+    /// Adds a job that arrives `at` seconds from the start, and runs for `duration` seconds.
     pub fn job(mut self, name: &str, at: u64, duration: u64, keys: &str) -> Lab {
         self.jobs.push(format!("{{name: {name}, at: {at}, duration: {duration}, {keys}}}"));
         self

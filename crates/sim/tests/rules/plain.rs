@@ -55,7 +55,9 @@ fn check_start(cell: &Cell, queued: QueuedJob, placement: &Placement, now: Time)
     let could_span =
         |other: &QueuedJob| other.spec.shape.workers() > 1 || !cell.queue(other.spec.queue).divided.is_empty();
     let others = others.filter(|other| !(other.is_guest() && could_span(other)));
-    for other in others.filter(|other| other.queue == queued.queue && cell.place(*other) < cell.place(queued)) {
+    for other in
+        others.filter(|other| other.queue == queued.queue && cell.queue_position(*other) < cell.queue_position(queued))
+    {
         assert!(!matches!(action(other), Some(Action::Start(_))), "{:?} started before {:?}", queued.id, other.id);
     }
 }

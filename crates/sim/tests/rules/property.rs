@@ -1,6 +1,7 @@
 //! Random clusters, jobs and events, under the invariants. Set `ALLOT_TEST_SEEDS=FIRST..END` to try other seeds.
 
 use allot_core::Priority;
+use allot_core::policy::order::ORDERS;
 use rand::RngExt;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
@@ -44,9 +45,12 @@ struct Cluster {
 /// Orders, limits and borrowing, for an allocation or a queue.
 fn settings(dice: &mut Dice, rarity: u64) -> String {
     let limits = ["{each_user: {running_gpus: 4}}", "{each_workspace: {running_gpus: 8, waiting_jobs: 15}}"];
+    // `fair` has the most state, so it is drawn twice as often.
+    let mut orders: Vec<&str> = ORDERS.iter().map(|&(name, _)| name).collect();
+    orders.insert(1, "fair");
     let options: [(u64, &str, &[&str]); 6] = [
         (2, "placement", &["pack", "spread"]),
-        (2, "order", &["fifo", "fair", "fair", "capacity", "shortest"]),
+        (2, "order", &orders),
         (2, "half_life", &["100"]),
         (2, "shares", &["{a: {weight: 3, guarantee: 50%}, b: {guarantee: 25%, ceiling: 75%}}"]),
         (4, "limits", &limits),

@@ -187,7 +187,7 @@ variants! {
 record! {
     Rejection as RejectionRecord {
         "cause" => cause: String,
-        "passing" => passing: bool,
+        "passing" => is_temporary: bool,
     }
 }
 

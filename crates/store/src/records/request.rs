@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use allot_api::job::sweep::Sweep;
 use allot_api::job::{JobDetails, JobFile, SignalTo, StopSignal, Translation, Ulimits, WindowSize};
 use allot_api::value::Words;
 use serde::de::IgnoredAny;
@@ -28,7 +29,7 @@ struct Written<'a> {
 /// The keys that a job needs once it has been accepted. The others are passed over unread.
 #[derive(Deserialize)]
 struct DetailsRecord {
-    command: Option<CommandRecord>,
+    command: Option<WordsRecord>,
     description: Option<String>,
     instance_type: Option<String>,
     image: Option<String>,
@@ -48,7 +49,12 @@ struct DetailsRecord {
     #[serde(default)]
     hold: bool,
     after: Option<IgnoredAny>,
-    after_any: Option<IgnoredAny>,
+    after_any: Option<WordsRecord>,
+    #[serde(default)]
+    params: Vec<BTreeMap<String, String>>,
+    #[serde(default)]
+    grid: BTreeMap<String, Vec<String>>,
+    notify: Option<WordsRecord>,
     /// Requests of format 1 lack this.
     required_paths: Option<Vec<String>>,
     translation: Option<TranslationRecord>,
@@ -56,9 +62,18 @@ struct DetailsRecord {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum CommandRecord {
-    Script(String),
-    Words(Vec<String>),
+enum WordsRecord {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl WordsRecord {
+    fn into_list(self) -> Vec<String> {
+        match self {
+            WordsRecord::One(word) => vec![word],
+            WordsRecord::Many(words) => words,
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -93,8 +108,8 @@ impl StoredRequest {
     pub fn details(&self) -> Result<JobDetails> {
         let record: DetailsRecord = serde_json::from_str(&self.0)?;
         let command = record.command.map(|command| match command {
-            CommandRecord::Script(script) => Words::One(script),
-            CommandRecord::Words(words) => Words::Many(words),
+            WordsRecord::One(script) => Words::One(script),
+            WordsRecord::Many(words) => Words::Many(words),
         });
         let size = record.terminal_size.map(|SizeRecord { rows, columns }| WindowSize { rows, columns });
         // Format 1 shows an inherited environment only by the umask, which the command line sent with it.
@@ -121,6 +136,9 @@ impl StoredRequest {
             was_gated: record.hold || record.after.is_some() || record.after_any.is_some(),
             required_paths: record.required_paths.unwrap_or_else(|| record.workdir.iter().cloned().collect()),
             workdir: record.workdir,
+            after_any: record.after_any.map(WordsRecord::into_list).unwrap_or_default(),
+            sweep: Sweep { rows: record.params, grid: record.grid },
+            notify: record.notify.map(WordsRecord::into_list).unwrap_or_default(),
             translation: record
                 .translation
                 .map(|TranslationRecord { source, warnings }| Translation { source, warnings }),
@@ -146,7 +164,7 @@ mod tests {
         let full = "{command: 'a b', description: d, instance_type: t, image: i, workdir: /w, env: {A: ''}, \
             inherited_env: {}, inherited_umask: 18, inherited_ulimits: {nofile: 7, stack: -1}, pty: true, \
             terminal_size: {rows: 3, columns: 4}, stop_signal: SIGUSR1, signal_to: all, on_time_limit: requeue, \
-            cpus: 2, after_any: [7]}";
+            cpus: 2, after_any: [7], params: [{a: 1}], grid: {b: [1, 2]}, notify: [a@b.c, fail]}";
         for text in [full, "{command: [a, 1], pty: true, hold: true}", "{}"] {
             let file: JobFile = allot_api::parse::yaml(text, "a job").unwrap();
             let translation = Some(Translation { source: "{}".to_owned(), warnings: vec!["w".to_owned()] });

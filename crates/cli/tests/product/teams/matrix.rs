@@ -19,6 +19,11 @@ GET /jobs/{id} | | | alice amir bob pat olga admin
 GET /jobs/{id}/wait | ?timeout=0 | | alice amir bob pat olga admin
 GET /jobs/{id}/logs | | | alice amir admin
 PATCH /jobs/{id} | | {"priority": "low"} | alice pat admin
+PATCH /jobs/{id} | | {"time_limit": "1h"} | alice pat admin
+GET /jobs/{id}/ports/{port} | | | alice
+GET /events | | | everyone
+GET /events | ?job=1 | | alice amir pat admin
+GET /me/webhook-secret | | | everyone
 POST /jobs/{id}/resubmit | | | alice
 POST /jobs/{id}/input | | x | alice
 PUT /jobs/{id}/terminal-size | | {"rows": 1, "columns": 1} | alice
@@ -179,6 +184,7 @@ fn ask_all(teams: &Teams, prefix: &str, table: &str) -> BTreeSet<String> {
                 ("{workspace}", "vision"),
                 ("{namespace}", "vision"),
                 ("{node}", "n-1"),
+                ("{port}", "1"),
                 ("{region}", "local"),
                 ("{user}", "newcomer"),
                 ("{scheduler}", "own"),

@@ -62,7 +62,7 @@ pub enum WorkerEnd {
 pub struct Rejection {
     pub cause: String,
     /// Whether the rejection is likely to be temporary, as a full quota is. Such a rejection never fails the job.
-    pub passing: bool,
+    pub is_temporary: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -195,7 +195,7 @@ impl Job {
         self.spec.on_preempt.unwrap_or(default)
     }
 
-    pub fn limit(&self) -> Span {
+    pub fn time_limit(&self) -> Span {
         self.spec.time_limit.unwrap_or(Span::FOREVER)
     }
 

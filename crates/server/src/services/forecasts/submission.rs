@@ -41,7 +41,7 @@ fn backfilling_limits(state: &EngineState, job: &Job) -> Vec<Span> {
         let slack = start - state.now;
         let left = slack.0 - TIME_TO_ACT.0.min(slack.0 / 4);
         let step = if slack > Span::secs(600) { 60_000 } else { 1000 };
-        Some(Span(left - left % step)).filter(|&limit| Span::ZERO < limit && limit < job.limit())
+        Some(Span(left - left % step)).filter(|&limit| Span::ZERO < limit && limit < job.time_limit())
     });
     let mut limits: Vec<_> = limits.collect();
     limits.sort_unstable_by(|a, b| b.cmp(a));
@@ -117,9 +117,13 @@ fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<Sta
     let layout = trial.scheduler.cell().layout();
     let finished = cell.outbox().finished.iter().map(|ended_job| &**ended_job).find(|ended_job| ended_job.id == job.id);
     let planned = cell.job(job.id).or(finished).unwrap_or(&job);
-    let JobFacts { workspace, allocation, queue, priority, reason, .. } = JobFacts::new(planned, layout, waiting);
+    let JobFacts { workspace, allocation, queue, priority, reason, workers: worker_count, size, time_limit, .. } =
+        JobFacts::new(planned, layout, waiting);
     let to_beat = start.map_or(Time::NEVER, |start| start.at);
     Ok(DryRun {
+        worker_count,
+        size,
+        time_limit,
         starts_now: planned.attempt().is_some(),
         borrowed: start.is_some_and(|start| start.is_borrowed),
         workers: start

@@ -1,5 +1,7 @@
 //! Finding, describing, cancelling and repeating jobs. New ones are admitted by the engine.
 
+mod events;
+mod logs;
 mod resubmit;
 mod status;
 

@@ -126,6 +126,15 @@ impl Jobs {
         if file.pty {
             refuse!(Conflict, "job {id} had a terminal, which a copy would lack; use `allot run --pty` again");
         }
+        let mut changes = options.changes.unwrap_or_default();
+        changes.inherited_env = None;
+        if changes.pty {
+            refuse!(Invalid, "a copy cannot have a terminal; use `allot run --pty`");
+        }
+        let has_new_members = changes.array.is_some() || !changes.sweep().is_empty();
+        // Dependencies that are being replaced need no successors.
+        let after = file.after.clone().filter(|_| changes.after.is_none());
+        let after_any = file.after_any.clone().filter(|_| changes.after_any.is_none());
         let mut file = JobFile {
             workspace: Some(old.spec.workspace.clone()),
             env: environment.stated,
@@ -134,12 +143,12 @@ impl Jobs {
                 Some(_) => options.inherited_env,
                 None => self.environment_for_copy(id, options.inherited_env, &format!("allot resubmit {id}")).await?,
             },
-            after: self.remap_dependencies(&old, &file.after, true).await?,
-            after_any: self.remap_dependencies(&old, &file.after_any, false).await?,
+            after: self.remap_dependencies(&old, &after, true).await?,
+            after_any: self.remap_dependencies(&old, &after_any, false).await?,
             hold: false,
             ..file
         };
-        if let Some(Array(array)) = &mut file.array {
+        if let Some(Array(array)) = file.array.as_mut().filter(|_| !has_new_members) {
             let states = if options.all || id == old.id { &[][..] } else { &UNSUCCESSFUL };
             array.indices = self.members(id, states).await?.into_iter().filter_map(JobId::array_index).collect();
             if array.indices.is_empty() {
@@ -150,7 +159,7 @@ impl Jobs {
             }
         }
         let source = Source::Copy { of: old.spec.copy_of.unwrap_or(id.root()), translation: details.translation };
-        let job = self.engine.prepare(caller, file, source).await?;
+        let job = self.engine.prepare(caller, file.changed(changes), source).await?;
         let used = &details.required_paths;
         let found = &job.details.required_paths;
         let moved = used.iter().find(|path| !found.contains(path)).zip(found.iter().find(|path| !used.contains(path)));

@@ -146,6 +146,10 @@ impl Jobs {
                 None
             };
             status.attempts.clear();
+            if !std::mem::take(&mut status.params).is_empty() {
+                status.facts.name = first.job.spec.name.clone();
+                status.command = first.request.details()?.argv;
+            }
             let size = states.values().sum();
             status.array = Some(ArrayStatus {
                 size,

@@ -167,3 +167,17 @@ fn python_notebook_runs_in_a_pod_that_only_the_proxy_reaches_and_its_files_outla
     real.space.await_none("pods,secrets");
     assert!(storage.path().join("kept").exists());
 }
+
+#[test]
+#[ignore = "needs kubelets"]
+fn a_sweeps_gang_is_extended_tailed_and_reached_on_a_port() {
+    let real = Real::with("", "");
+    let script = "seq 5; echo $ALLOT_PARAM_a; exec nc -ll -p 6006 -e cat";
+    let id = real.submit("--workers 2 --time-limit 10m --grid a=x", script);
+    let member = format!("{id}_0");
+    real.site.await_state(&member, "running");
+    real.site.allot(&format!("update {id} --time-limit 1h"));
+    real.site.await_log(&member, "[1] x");
+    assert_eq!(real.site.allot(&format!("logs {member} --worker 1 --tail 2")), "5\nx\n");
+    crate::ports::check_echo(&real.site, &member, "--worker 1 :6006");
+}

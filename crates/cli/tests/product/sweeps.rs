@@ -1,0 +1,40 @@
+//! Sweeps, and naming some of their members.
+
+use crate::site::{Site, assert_says};
+
+#[test]
+fn each_member_gets_its_values_as_they_were_written_and_no_shell_reads_them() {
+    let site = Site::new();
+    site.write("runs.csv", "\u{feff}model,note\r\nsmall,\"$(touch ran); a, b\"\r\nlarge,{lr}\r\n");
+    site.write("show.sh", r#"printf '%s|' "$@" "$OUT" "$ALLOT_PARAM_lr"; [ "$ALLOT_PARAM_model" = small ]"#);
+    let id =
+        site.allot("submit --params runs.csv --grid lr=0.10,1e-3 --env OUT=out/{model} -- sh show.sh --lr={lr} {note}");
+    assert_eq!(site.try_allot(&format!("wait {id}")).code, 1);
+    assert_eq!(site.logs("1_1"), "--lr=1e-3|$(touch ran); a, b|out/small|1e-3|");
+    assert_eq!(site.logs("1_2"), "--lr=0.10|{lr}|out/large|0.10|");
+    assert!(!site.path("ran").exists());
+    assert_eq!(site.status("1_2")["name"], "show.sh lr=0.10 model=large note={lr}");
+    assert_eq!(site.status("1")["name"], "show.sh");
+
+    assert_eq!(site.allot("resubmit 1 --hold"), "2\n");
+    assert_eq!(site.column("jobs --array 2", "id"), ["2_2", "2_3"]);
+    assert_eq!(site.status("2_3")["params"]["lr"], "1e-3");
+    assert_says(&site.refusal("submit --grid a=1,2 -- sh -c 'echo {a}'"), &["shell", "ALLOT_PARAM_"]);
+    assert_says(&site.refusal("submit --grid a=1,2 --array 0-2 -- echo {a}"), &["no member 2"]);
+}
+
+#[test]
+fn jobs_are_cancelled_by_a_range_or_a_pattern_and_found_by_their_commands() {
+    let site = Site::new();
+    site.submit("--hold --array 0-9 --name fit_a", "true");
+    site.submit("--hold --name fitXb", "echo needle");
+    site.submit("--hold --name Fit_c", "true");
+    site.allot("cancel 1_5-99 1_[0,2]");
+    assert_eq!(site.column("jobs --array 1", "id"), ["1_1", "1_3", "1_4"]);
+    assert_says(&site.refusal("cancel 1_50-99"), &["no job within"]);
+    assert_eq!(site.column("jobs --search NEEDLE", "id"), ["2"]);
+    assert_eq!(site.column("jobs --name 'fit?b'", "id"), ["2"]);
+    site.allot("kill --name 'fit_*'");
+    assert_eq!(site.column("ps", "id"), ["2", "3"]);
+    assert_says(&site.try_allot("cancel --name 'nothing*'").err, &["no waiting or running job matches"]);
+}
