@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import http.client
+import io
 import json
 import os
 import socket
@@ -116,9 +117,17 @@ class Transport:
     def __init__(self, server: Server | None, patience: float) -> None:
         self._server, self._patience, self._turn = server, patience, 0
 
-    def _send(
+    def is_local(self) -> bool:
+        """Whether the server is on this machine. One that is restarting in its home is."""
+        try:
+            url = urlsplit((self._server or find()).urls.split(",")[0].strip())
+        except OSError:
+            return True
+        return url.scheme == "unix" or url.hostname in ("localhost", "127.0.0.1", "::1")
+
+    def _request(
         self, method: str, target: str, body: bytes | None, headers: dict[str, str]
-    ) -> http.client.HTTPResponse:
+    ) -> http.client.HTTPConnection:
         # Again at each try, since a restarted server may have another port.
         server = self._server or find()
         urls = server.urls.split(",")
@@ -128,13 +137,45 @@ class Transport:
         if server.token:
             headers = headers | {"Authorization": f"Bearer {server.token.strip()}"}
         try:
-            # So that closing the response closes the socket.
-            headers = headers | {"Connection": "close"}
             connection.request(method, f"{base}/api/v1/{target}", body, headers)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _send(
+        self, method: str, target: str, body: bytes | None, headers: dict[str, str]
+    ) -> http.client.HTTPResponse:
+        # So that closing the response closes the socket.
+        connection = self._request(method, target, body, headers | {"Connection": "close"})
+        try:
             return connection.getresponse()
         except BaseException:
             connection.close()
             raise
+
+    def upgrade(self, target: str) -> socket.socket:
+        """Returns the connection once the server has made it a plain stream of bytes."""
+        try:
+            connection = self._request(
+                "GET", target, None, {"Connection": "upgrade", "Upgrade": "tcp"}
+            )
+        except OSError as error:
+            raise Unavailable("unreachable", f"cannot reach the server ({error})") from error
+        stream: socket.socket = connection.sock
+        try:
+            with http.client.HTTPResponse(stream) as response:
+                # A buffer would swallow what the worker sends straight after the headers.
+                response.fp.close()
+                response.fp = io.BufferedReader(stream.makefile("rb", buffering=0), 1)
+                response.begin()
+                if response.status != http.HTTPStatus.SWITCHING_PROTOCOLS:
+                    raise _failure(response)
+        except BaseException:
+            stream.close()
+            raise
+        stream.settimeout(None)
+        return stream
 
     def open(
         self,
@@ -157,7 +198,9 @@ class Transport:
                 with response:
                     failure = _failure(response)
             except ssl.SSLCertVerificationError as error:
-                raise Error("certificate", f"{error}; set ALLOT_FINGERPRINT or ALLOT_CA_FILE") from error
+                raise Error(
+                    "certificate", f"{error}; set ALLOT_FINGERPRINT or ALLOT_CA_FILE"
+                ) from error
             except (OSError, http.client.HTTPException) as error:
                 message = f"cannot reach the server ({error}); check that it is running"
                 failure = Unavailable("unreachable", message)

@@ -1,8 +1,10 @@
 """Runs the installed client against real servers. ALLOT names the binary."""
 
+import contextlib
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -34,6 +36,40 @@ class ClientTest(unittest.TestCase):
         run("server", "start")
         for job in list(self.client.jobs()):
             self.client.wait(self.client.cancel(job))
+
+    def test_a_job_runs_in_the_callers_folder_with_its_environment(self) -> None:
+        self.enterContext(contextlib.chdir(self.folder))
+        self.enterContext(mock.patch.dict(os.environ, {"KEY": "own", "CUDA_VISIBLE_DEVICES": "7"}))
+        script = "echo first; pwd -P; echo $KEY$MORE$CUDA_VISIBLE_DEVICES"
+        job = self.client.wait(self.client.submit(script, env=os.environ))
+        self.assertEqual(list(self.client.logs(job, tail=2)), [f"{os.getcwd()}\n", "own\n"])
+        copy = self.client.wait(self.client.resubmit(job, env={**os.environ, "MORE": "!"}))
+        self.assertEqual(list(self.client.logs(copy, tail=1)), ["own!\n"])
+        self.assertEqual(copy.raw["env_names"], ["MORE"])
+
+    def test_a_sweep_takes_numbers(self) -> None:
+        sweep = self.client.submit(
+            ["echo", "{lr}", "{n}"], grid={"n": range(2)}, params=[{"lr": 0.1}]
+        )
+        self.client.wait(sweep)
+        self.assertEqual(list(self.client.logs(f"{sweep.id}_1")), ["0.1 1\n"])
+
+    def test_a_job_is_changed_reached_and_followed_by_its_events(self) -> None:
+        greeter = (
+            "import os, socket; s = socket.create_server(('127.0.0.1', 0)); "
+            "print(s.getsockname()[1]); c, _ = s.accept(); c.sendall(b'hello'); c.recv(1)"
+        )
+        job = self.client.submit([sys.executable, "-c", greeter], time_limit="1m")
+        port = int(next(self.client.logs(job, follow=True)))
+        self.assertEqual(self.client.update(job, time_limit="1h").raw["time_limit"], 3600)
+        with self.assertRaises(allot.Error):
+            self.client.connect(job, port, worker=1)
+        with self.client.connect(job, port) as stream:
+            self.assertEqual(stream.recv(5), b"hello")
+        events = list(self.client.events(job, follow=True))
+        states = [event["state"] for event in events]
+        self.assertEqual(states, ["pending", "starting", "running", "succeeded"])
+        self.assertEqual(list(self.client.events(after=events[1]["id"])), events[2:])
 
     def test_a_job_is_followed_through_an_eviction_and_a_restart(self) -> None:
         script = f"echo é $ALLOT_ATTEMPT; {AWAIT_GO}; printf end; exit 3"
