@@ -7,6 +7,7 @@ use futures_util::StreamExt;
 use serde_json::json;
 use tokio::sync::mpsc;
 
+use crate::client::retry;
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
 use crate::{SCHEDULER, lock};
@@ -74,7 +75,8 @@ impl KubeState {
             "type": kind, "reason": reason, "message": message, "source": {"component": SCHEDULER},
             "firstTimestamp": at, "lastTimestamp": at, "count": 1,
         });
-        if let Err(error) = self.client.create("events", &key.namespace, &event, false).await {
+        // The same news is not posted again for minutes, so a lost event would leave the pod with no explanation.
+        if let Err(error) = retry(|| self.client.create("events", &key.namespace, &event, false)).await {
             tracing::debug!("an event for pod {key} was not written: {error}");
         }
     }

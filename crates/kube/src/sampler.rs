@@ -155,9 +155,12 @@ impl Sampler for KubeSampler {
         Box::pin(self.take(layout, workers))
     }
 
-    /// The sources renew their figures a few times a minute, and a large cluster's lists are long.
-    fn rest_after(&self, took: Duration) -> Duration {
-        (took * 20).clamp(Duration::from_secs(10), Duration::from_secs(120))
+    /// The sources renew their figures a few times a minute, and a large cluster's lists are long. The time taken does
+    /// not count, since one slow answer would then stop all measuring for minutes.
+    fn rest_after(&self, _: Duration) -> Duration {
+        let cache = lock(&self.0.cache);
+        let listed = (cache.nodes.len() + cache.pods.len()) as u32;
+        (Duration::from_millis(5) * listed).clamp(Duration::from_secs(10), Duration::from_secs(120))
     }
 
     /// Other schedulers' pods load the nodes too.

@@ -19,8 +19,9 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::timeout;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-/// It ends by itself after a minute, in case its test has failed.
-const AWAIT_SIGNAL: &str = "echo ready; n=0; while [ $((n += 1)) -lt 600 ]; do sleep 0.1; done";
+/// It ends by itself after a minute, in case its test has failed. A shell reports a child's death on standard error,
+/// which a container runtime puts anywhere among the lines of standard output.
+const AWAIT_SIGNAL: &str = "exec 2>/dev/null; echo ready; n=0; while [ $((n += 1)) -lt 600 ]; do sleep 0.1; done";
 
 pub enum Backend {
     Local,

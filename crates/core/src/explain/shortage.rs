@@ -117,7 +117,9 @@ fn clash(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
         let rules = group.demand.rules.as_ref()?;
         let suits = cell.layout().selected_by(shape);
         rooms.classes().find_map(|(class, nodes)| {
-            let mark = rules.clash(&class.room.marks)?;
+            // A mark that can be named in full says more than another team's.
+            let clashes = rules.shuns.iter().filter(|mark| class.room.marks.contains(mark));
+            let mark = clashes.min_by_key(|mark| mark.public_name.is_some())?;
             let node = *nodes.iter().find(|&&node| suits(node, &group.demand))?;
             Some(format!(
                 "{} keeps it off `{}`",

@@ -64,6 +64,8 @@ fn prometheus_and_the_metrics_api_give_the_use_of_pods_and_nodes() {
         lab.global("metrics.k8s.io/v1beta1", "NodeMetrics", "a", json!({"usage": {"cpu": "2500m", "memory": "4194304Ki"}})),
         json!({"apiVersion": "metrics.k8s.io/v1beta1", "kind": "PodMetrics", "metadata": {"name": "train"}, "containers": containers}),
     ]);
+    lab.await_binding("train");
+    lab.space.patch("pod train --subresource status", json!({"status": {"phase": "Running"}}));
     let job = job_of(&lab.site, "train");
     let used =
         eventually("its use", || Some(lab.site.status(&job)["measured_use"].take()).filter(|it| it["gpu_load"] == 70));
