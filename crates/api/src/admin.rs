@@ -365,6 +365,9 @@ pub struct ServerStatus {
     /// The Unix account that all users' jobs share when the server does not run as root.
     #[serde(default)]
     pub shared_account: Option<String>,
+    /// The folders that every node of a Kubernetes cluster has.
+    #[serde(default)]
+    pub shared_folders: Vec<String>,
     /// Current problems, such as a cluster file that cannot be applied.
     #[serde(default)]
     pub troubles: Vec<String>,

@@ -15,6 +15,10 @@ pub struct KubernetesSettings {
     pub gpu_resource: Option<String>,
     /// The log size limit for each worker of each attempt.
     pub log_limit: Option<Bytes>,
+    /// The most that is kept of the files which a worker makes in its snapshot's folder, outside `shared_folders`.
+    pub output_limit: Option<Bytes>,
+    /// The folders that every node has at the same path. A job from inside one runs there, as its user's account.
+    pub shared_folders: Option<Vec<String>>,
     /// The image for jobs that name none.
     pub image: Option<String>,
     /// The `metadata` and `spec` that every worker's pod starts from. Its first container runs the job.
@@ -49,6 +53,8 @@ impl KubernetesSettings {
         KubernetesSettings {
             gpu_resource: given.gpu_resource.or(self.gpu_resource),
             log_limit: given.log_limit.or(self.log_limit),
+            output_limit: given.output_limit.or(self.output_limit),
+            shared_folders: given.shared_folders.or(self.shared_folders),
             image: given.image.or(self.image),
             pod_template: given.pod_template.or(self.pod_template),
             workspaces: self.workspaces,

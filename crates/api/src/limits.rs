@@ -36,6 +36,11 @@ pub const LISTED_COMMAND_BYTES: usize = 4 << 10;
 pub const DEFAULT_LOG_BYTES: u64 = 1 << 30;
 /// Pods' logs have a smaller limit, since they are kept in the database.
 pub const DEFAULT_POD_LOG_BYTES: u64 = 64 << 20;
+/// The total size of a snapshot's files.
+pub const SNAPSHOT_BYTES: u64 = 256 << 20;
+pub const SNAPSHOT_FILES: u64 = 50_000;
+/// The size of the files that are kept from a snapshot's folder in a pod.
+pub const DEFAULT_POD_OUTPUT_BYTES: u64 = 1 << 30;
 pub const DESCRIPTION_CHARS: usize = 2000;
 /// This limit and the next two apply to each user.
 pub const TOKENS: usize = 100;

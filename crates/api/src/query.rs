@@ -67,6 +67,27 @@ pub struct LogQuery {
     pub lines: Option<u64>,
     /// Keep sending until the worker has ended.
     pub follow: Option<bool>,
+    /// Send frames, which say when each part was written and to which stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub frames: Option<bool>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct InputQuery {
+    /// Refuse the input unless this attempt is the one that runs.
+    pub attempt: Option<u32>,
+    /// End the standard input of a job with `stdin` after these bytes.
+    pub last: Option<bool>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct FilesQuery {
+    /// A file or a folder. A relative path starts at the job's folder.
+    pub path: String,
+    /// The worker, counted from 0.
+    pub worker: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]

@@ -229,7 +229,22 @@ pub struct JobStatus {
     /// Whether `command` is cut short. Lists show only the start of a long command.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub command_truncated: bool,
+    /// The folder that it runs in. For a snapshot, that is its copy.
     pub workdir: Option<String>,
+    /// The id of the snapshot that it runs.
+    #[serde(default)]
+    pub snapshot_id: Option<String>,
+    #[serde(default)]
+    pub git: Option<crate::job::Git>,
+    /// The file that its log is also written to.
+    #[serde(default)]
+    pub output: Option<String>,
+    /// Whether it has a terminal.
+    #[serde(default)]
+    pub pty: bool,
+    /// The seconds for which it runs with no client attached. Null if it needs none.
+    #[serde(default)]
+    pub detach_timeout: Option<f64>,
     pub image: Option<String>,
     /// The seconds between the stop signal and SIGKILL, after the queue's `max_grace` is applied.
     #[serde(default)]
@@ -350,7 +365,12 @@ impl JobStatus {
             instance_type: details.instance_type.clone(),
             command,
             command_truncated: false,
-            workdir: details.workdir.clone(),
+            workdir: details.folder(job.id),
+            snapshot_id: details.snapshot.clone(),
+            git: details.git.clone(),
+            output: details.output_file(job.id),
+            pty: details.terminal.is_some(),
+            detach_timeout: details.longest_detachment().map(|timeout| timeout.as_secs_f64()),
             image: details.image.clone(),
             grace: Some(job.spec.grace.min(layout.max_grace(job.standing().queue)).as_secs_f64()),
             stop_signal: Some(details.stop_signal.name().to_owned()),
@@ -438,6 +458,18 @@ pub struct DryRun {
     pub alternatives: Vec<Alternative>,
 }
 
+/// A command to run beside a worker.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ExecRequest {
+    /// The program and its arguments.
+    pub command: Vec<String>,
+    /// The worker, counted from 0.
+    pub worker: Option<u32>,
+    /// Give the command a terminal of this size.
+    pub terminal_size: Option<crate::job::WindowSize>,
+}
+
 /// Changes to a job. Omitted fields keep their values.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -447,6 +479,9 @@ pub struct JobPatch {
     /// Declares that the job's workers on silent nodes are no longer running, so that the job may start again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub give_up: bool,
+    /// Moves a waiting job ahead of its user's other jobs of the same queue and priority.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub top: bool,
     /// A job's time limit can be changed while it runs.
     pub time_limit: Option<Duration>,
     /// This and the fields after it can be changed until the job first starts.
@@ -469,6 +504,7 @@ impl JobPatch {
         let JobPatch {
             hold: _,
             give_up: _,
+            top: _,
             priority,
             time_limit,
             workers,

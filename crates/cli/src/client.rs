@@ -9,6 +9,7 @@ use allot_api::query::{JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{ErrorBody, JobStatus};
 use allot_core::JobId;
 use anyhow::{Context, Result, anyhow};
+use reqwest::header::{CONNECTION, UPGRADE};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -163,6 +164,17 @@ impl Client {
         .into())
     }
 
+    /// Sends a request whose connection then carries a stream of its own.
+    pub async fn upgrade(
+        &self,
+        method: Method,
+        path: &[&str],
+        fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<reqwest::Upgraded> {
+        let ask = |request| fill(request).header(CONNECTION, "upgrade").header(UPGRADE, "tcp");
+        Ok(self.send(method, path, ask).await?.upgrade().await?)
+    }
+
     async fn call_once<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -273,6 +285,7 @@ impl Client {
                         for warning in &job.warnings {
                             output::note(warning);
                         }
+                        crate::snapshot::mention_folder(job);
                     });
                 }
             };

@@ -1,10 +1,12 @@
 //! Printing a job's output, across workers, attempts and restarts of the server.
 
+use std::io::{self, Write};
 use std::time::Duration;
 
 use allot_api::query::{JobFilter, LogQuery};
 use allot_api::status::{AttemptFacts, JobStatus, Reason};
 use allot_core::job::State;
+use allot_executor::frames::Frame;
 use anyhow::Result;
 use futures_util::future::{OptionFuture, try_join_all};
 use reqwest::Method;
@@ -29,9 +31,26 @@ pub struct Follower<'a> {
     pub worker: Option<u32>,
     /// Print each line as a JSON object.
     pub json: bool,
+    pub timestamps: bool,
+    /// Print to standard error what the job wrote there.
+    pub separates_stderr: bool,
 }
 
 impl Follower<'_> {
+    pub fn new(client: &Client) -> Follower<'_> {
+        let (tail, attempt, worker) = (None, None, None);
+        Follower {
+            client,
+            follow: false,
+            tail,
+            attempt,
+            worker,
+            json: false,
+            timestamps: false,
+            separates_stderr: false,
+        }
+    }
+
     /// Returns the job as it was last seen. An array's members are printed one after another.
     pub async fn print(&self, job: JobStatus) -> Result<JobStatus> {
         if job.array.is_none() {
@@ -162,9 +181,11 @@ impl Follower<'_> {
         let form = if self.json {
             Some(Form::Json(serde_json::json!({"id": id, "attempt": attempt, "worker": worker})))
         } else {
-            (!label.is_empty()).then_some(Form::Labelled(label))
+            (!label.is_empty() || self.timestamps).then_some(Form::Labelled(label))
         };
-        let mut lines = form.map(LogLines::new);
+        // The first is for standard output, and the second for standard error.
+        let mut lines = [form.clone(), form].map(|form| form.map(LogLines::new));
+        let in_frames = self.timestamps || self.separates_stderr;
         let mut offset = 0;
         let stream = async || {
             let query = LogQuery {
@@ -174,6 +195,7 @@ impl Follower<'_> {
                 worker: Some(worker),
                 offset: Some(offset),
                 follow: Some(self.follow),
+                frames: in_frames.then_some(true),
             };
             let mut response =
                 self.client.send(Method::GET, &["jobs", id, "logs"], |request| request.query(&query)).await?;
@@ -182,30 +204,70 @@ impl Follower<'_> {
                 offset = start.unwrap_or(0);
             }
             let mut flush_at = None;
+            let mut buffer = Vec::new();
             loop {
                 let chunk = tokio::select! {
                     biased;
                     Some(()) = OptionFuture::from(flush_at.map(tokio::time::sleep_until)) => {
                         flush_at = None;
-                        print(lines.as_mut().map(LogLines::flush).unwrap_or_default()).await?;
+                        print(each(&mut lines, LogLines::flush)).await?;
                         continue;
                     }
                     chunk = self.client.next_chunk(&mut response) => chunk?,
                 };
                 let Some(chunk) = chunk.as_ref().map(AsRef::as_ref) else { return Ok(()) };
-                offset += chunk.len() as u64;
-                print(lines.as_mut().map_or_else(|| chunk.to_vec(), |lines| lines.take(chunk))).await?;
-                let waiting_since_before = flush_at.filter(|_| !chunk.contains(&b'\n'));
+                let mut frames = Vec::new();
+                if in_frames {
+                    buffer.extend_from_slice(chunk);
+                    frames = std::iter::from_fn(|| Frame::take(&mut buffer).transpose()).collect::<Result<_, _>>()?;
+                } else {
+                    frames.push(Frame::Stdout(chunk.to_vec()));
+                }
+                let mut parts = Vec::new();
+                let mut has_newline = false;
+                for frame in frames {
+                    let (is_stderr, data) = match frame {
+                        Frame::Stdout(data) => (false, data),
+                        Frame::Stderr(data) => (self.separates_stderr, data),
+                        Frame::Time(at) if self.timestamps => {
+                            lines.iter_mut().flatten().for_each(|lines| lines.set_time(at));
+                            continue;
+                        }
+                        _ => continue,
+                    };
+                    offset += data.len() as u64;
+                    has_newline |= data.contains(&b'\n');
+                    parts.push((
+                        is_stderr,
+                        lines[usize::from(is_stderr)].as_mut().map(|lines| lines.take(&data)).unwrap_or(data),
+                    ));
+                }
+                print(parts).await?;
+                let waiting_since_before = flush_at.filter(|_| !has_newline);
                 flush_at = waiting_since_before.or_else(|| Some(Instant::now() + LINE_TIMEOUT));
-                flush_at = flush_at.filter(|_| self.follow && lines.as_ref().is_some_and(LogLines::has_pending));
+                flush_at = flush_at.filter(|_| self.follow && lines.iter().flatten().any(LogLines::has_pending));
             }
         };
         self.client.persist(stream).await?;
-        print(lines.as_mut().map(LogLines::finish).unwrap_or_default()).await
+        print(each(&mut lines, LogLines::finish)).await
     }
 }
 
+/// Bytes to print, each with whether they go to standard error.
+type Parts = Vec<(bool, Vec<u8>)>;
+
+fn each(streams: &mut [Option<LogLines>; 2], render: fn(&mut LogLines) -> Vec<u8>) -> Parts {
+    [false, true]
+        .into_iter()
+        .zip(streams)
+        .filter_map(|(is_stderr, lines)| Some((is_stderr, render(lines.as_mut()?))))
+        .collect()
+}
+
 /// Prints on another thread, so that Ctrl-C is handled even while a reader such as `less` blocks the output.
-async fn print(bytes: Vec<u8>) -> Result<()> {
-    tokio::task::spawn_blocking(move || output::bytes(&bytes)).await?
+async fn print(parts: Parts) -> Result<()> {
+    let print = |(is_stderr, bytes): (bool, Vec<u8>)| {
+        if is_stderr { Ok(io::stderr().write_all(&bytes)?) } else { output::bytes(&bytes) }
+    };
+    tokio::task::spawn_blocking(move || parts.into_iter().try_for_each(print)).await?
 }

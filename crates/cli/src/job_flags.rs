@@ -165,6 +165,13 @@ pub struct JobFlags {
     /// [default: the present folder]
     #[arg(long, value_name = "FOLDER", help_heading = PROCESS)]
     workdir: Option<String>,
+    /// Run a copy of the folder as it is now, less what .gitignore and .allotignore name
+    #[arg(long, value_name = "true|false", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true, help_heading = PROCESS)]
+    snapshot: Option<bool>,
+    /// Also append its log to this file, in which %j is its id
+    #[arg(short, long, value_name = "FILE", help_heading = PROCESS)]
+    output: Option<String>,
     /// Run in this container image
     #[arg(long, help_heading = PROCESS)]
     image: Option<String>,
@@ -243,7 +250,7 @@ fn add_inherited_settings(job: &mut JobFile) -> Result<()> {
         job.inherited_workdir = Some(workdir);
     }
     job.workspace = job.workspace.take().or_else(|| crate::connect::variable("ALLOT_WORKSPACE"));
-    job.inherited_env = job.image.is_none().then(inherited_environment);
+    job.inherited_env = Some(inherited_environment());
     job.inherited_umask = Some(umask());
     job.inherited_ulimits = Some(ulimits());
     Ok(())
@@ -325,7 +332,14 @@ impl JobFlags {
             env,
             params,
             grid,
+            snapshot: self.snapshot,
+            output: self.output,
             // These have no flag here.
+            snapshot_id: None,
+            git: None,
+            separate_stderr: false,
+            stdin: false,
+            detach_timeout: None,
             command: None,
             pty: false,
             terminal_size: None,
@@ -347,6 +361,9 @@ impl NewJobFlags {
             crate::batch_script::fill(&mut job).await?;
         }
         add_inherited_settings(&mut job)?;
+        job.git =
+            crate::git::state_of(job.workdir.as_ref().or(job.inherited_workdir.as_ref()).map_or("", |folder| folder))
+                .await;
         // Validate the job here, so that an invalid one does not cause a server to be started.
         job.clone().take_environment()?;
         Ok(job)

@@ -1,10 +1,12 @@
 //! Turning one worker's log into labelled lines or JSON, without waiting for a progress bar's newline.
 
+use allot_core::Time;
 use serde_json::json;
 
 /// A line that grows past this is printed in pieces.
 const LONGEST_LINE: usize = 64 << 10;
 
+#[derive(Clone)]
 pub enum Form {
     /// Each line, and each redrawing of a line, starts with this label.
     Labelled(String),
@@ -18,11 +20,19 @@ pub struct LogLines {
     pending: Vec<u8>,
     /// Whether some of the present line has been printed.
     is_begun: bool,
+    /// When the latest bytes were written, and when the first of `pending` were. They are set only if lines show it.
+    time: Option<Time>,
+    pending_since: Option<Time>,
 }
 
 impl LogLines {
     pub fn new(form: Form) -> LogLines {
-        LogLines { form, pending: Vec::new(), is_begun: false }
+        LogLines { form, pending: Vec::new(), is_begun: false, time: None, pending_since: None }
+    }
+
+    /// Gives the time of the chunks that follow.
+    pub fn set_time(&mut self, at: Time) {
+        self.time = Some(at);
     }
 
     pub fn has_pending(&self) -> bool {
@@ -33,6 +43,9 @@ impl LogLines {
     pub fn take(&mut self, chunk: &[u8]) -> Vec<u8> {
         let mut printed = Vec::new();
         for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+            if self.pending.is_empty() {
+                self.pending_since = self.time;
+            }
             self.pending.extend_from_slice(piece.strip_suffix(b"\n").unwrap_or(piece));
             if piece.ends_with(b"\n") {
                 printed.extend(self.end_line());
@@ -71,8 +84,10 @@ impl LogLines {
 
     /// Other workers print in between, so every piece gets a line to itself.
     fn render(&self, text: &[u8], is_partial: bool) -> Vec<u8> {
+        let time = self.pending_since.map(|at| format!("{:.3}", allot_api::status::timestamp(at)));
         match &self.form {
             Form::Labelled(label) => {
+                let label = time.map_or_else(|| label.clone(), |time| format!("{time} {label}"));
                 let drawings = text.split(|&byte| byte == b'\r').filter(|drawing| !drawing.is_empty());
                 let drawings = drawings.collect::<Vec<_>>().join(format!("\r{label}").as_bytes());
                 [label.as_bytes(), &drawings, b"\n"].concat()
@@ -80,6 +95,9 @@ impl LogLines {
             Form::Json(object) => {
                 let mut object = object.clone();
                 object["text"] = String::from_utf8_lossy(text).into();
+                if let Some(time) = time {
+                    object["at"] = time.into();
+                }
                 if is_partial {
                     object["partial"] = json!(true);
                 }

@@ -6,11 +6,14 @@ mod client;
 mod commands;
 mod connect;
 mod follow;
+mod git;
+mod input;
 mod job_flags;
 mod log_lines;
 mod login;
 mod output;
 mod signals;
+mod snapshot;
 mod terminal;
 
 use std::process::ExitCode;
@@ -49,6 +52,12 @@ enum Command {
     Logs(jobs::LogArgs),
     /// Print the states that jobs enter
     Events(events::Args),
+    /// Run a command beside a running job, or open a shell there
+    Exec(exec::Args),
+    /// Return to the terminal of a job that has --pty
+    Attach { id: String },
+    /// Copy files from a job, or to one that runs
+    Cp(cp::Args),
     /// Reach a port of a running job, such as TensorBoard's
     PortForward(port_forward::Args),
     /// Wait for jobs to end; exit 0 only if all succeeded
@@ -148,6 +157,8 @@ impl Command {
     async fn run(self, json: bool) -> Result<ExitCode> {
         match self {
             Command::Run(args) => return run::run(*args, json).await,
+            Command::Exec(args) => return exec::exec(args).await,
+            Command::Attach { id } => return exec::attach(&id).await,
             Command::Wait(args) => return control::wait(args, json).await,
             Command::Doctor(args) => return doctor::run(args, json).await,
             Command::Submit(args) => submit::submit(*args, json).await,
@@ -159,6 +170,7 @@ impl Command {
             Command::Cancel(args) => control::cancel(args, json).await,
             Command::Update(args) => control::update(*args, json).await,
             Command::Events(args) => events::run(args, json).await,
+            Command::Cp(args) => cp::run(args).await,
             Command::PortForward(args) => port_forward::run(args, json).await,
             Command::Hold(ids) => control::hold(ids, true, json).await,
             Command::Release(ids) => control::hold(ids, false, json).await,
@@ -215,6 +227,9 @@ fn use_one_heap() {
 fn start() -> Result<ExitCode> {
     // The launcher forks, so it must run before any thread starts.
     if std::env::args_os().nth(1).is_some_and(|first| first == allot_local::SUPERVISE) {
+        if std::env::args_os().nth(2).is_some_and(|second| second == allot_local::SESSION) {
+            return Ok(allot_local::run_session().map(|()| ExitCode::SUCCESS)?);
+        }
         let is_apart = std::env::args_os().nth(2).is_some_and(|second| second == allot_local::APART);
         return Ok(allot_local::run_launcher(is_apart).map(|()| ExitCode::SUCCESS)?);
     }

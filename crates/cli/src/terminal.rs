@@ -1,6 +1,6 @@
 //! Joining this terminal to a job's. Its output arrives as its log; this file sends the keys and the window's size.
 
-use std::io::{self, Read};
+use std::io::{self, IsTerminal};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -31,10 +31,10 @@ pub fn size() -> Option<WindowSize> {
 }
 
 /// A guard that keeps the terminal in raw mode, so that every key goes to the job, Ctrl-C included.
-struct RawMode(Termios);
+pub struct RawMode(Termios);
 
 impl RawMode {
-    fn enter() -> Option<RawMode> {
+    pub fn enter() -> Option<RawMode> {
         let original = tcgetattr(io::stdin()).ok()?;
         let mut raw = original.clone();
         raw.make_raw();
@@ -51,15 +51,16 @@ impl Drop for RawMode {
     }
 }
 
-fn keys() -> mpsc::Receiver<Vec<u8>> {
+pub fn keys() -> mpsc::Receiver<Vec<u8>> {
     let (sender, keys) = mpsc::channel(16);
-    std::thread::spawn(move || {
-        let mut buffer = [0; 4096];
-        while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
-            _ = sender.blocking_send(buffer[..length].to_vec());
+    let (mut chunks, is_terminal) = (crate::input::chunks(), io::stdin().is_terminal());
+    tokio::spawn(async move {
+        while let Some(typed) = chunks.recv().await.filter(|typed| !typed.is_empty()) {
+            _ = sender.send(typed).await;
         }
-        while sender.blocking_send(vec![EOF]).is_ok() {
-            std::thread::sleep(REPEAT_EOF);
+        // A terminal's input ends only when it hangs up, and that must not log the job's shell out.
+        while !is_terminal && sender.send(vec![EOF]).await.is_ok() {
+            tokio::time::sleep(REPEAT_EOF).await;
         }
     });
     keys

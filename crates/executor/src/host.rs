@@ -1,10 +1,11 @@
 //! Facts about the machine that the server itself runs on, wherever its workers run.
 
+use std::ffi::CString;
 use std::path::Path;
 
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
-use nix::unistd::User;
+use nix::unistd::{User, getgrouplist};
 
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -29,6 +30,37 @@ pub fn account(name: &str) -> Result<User, Refusal> {
         refuse!(Forbidden, "account {} is root, and only `admin` may be; name another", quoted(name));
     }
     Ok(user)
+}
+
+/// The numbers by which a shared file system knows an account.
+#[derive(Debug, PartialEq)]
+pub struct Ids {
+    pub uid: u32,
+    /// Its primary group comes first.
+    pub groups: Vec<u32>,
+}
+
+impl Ids {
+    pub fn own() -> Ids {
+        let others = rustix::process::getgroups().unwrap_or_default();
+        let groups = [rustix::process::getegid()].into_iter().chain(others).map(|group| group.as_raw()).collect();
+        Ids { uid: rustix::process::geteuid().as_raw(), groups }
+    }
+
+    /// Looks up an account by name, or reads `UID:GID[:GID...]`. A server in a pod knows no names.
+    pub fn of(name: &str) -> Result<Ids, Refusal> {
+        if !name.contains(':') {
+            let user = account(name)?;
+            let groups = CString::new(name).ok().and_then(|name| getgrouplist(&name, user.gid).ok());
+            let groups = [user.gid].into_iter().chain(groups.ok_or_else(|| no_such_account(name))?);
+            return Ok(Ids { uid: user.uid.as_raw(), groups: groups.map(|group| group.as_raw()).collect() });
+        }
+        let numbers = name.split(':').map(|word| word.parse().ok().filter(|&id| id <= i32::MAX as u32));
+        match numbers.collect::<Option<Vec<u32>>>().as_deref() {
+            Some([uid, groups @ ..]) if *uid > 0 => Ok(Ids { uid: *uid, groups: groups.to_vec() }),
+            _ => refuse!(Invalid, "{} is no account; write a name, or UID:GID with a UID above 0", quoted(name)),
+        }
+    }
 }
 
 /// Returns the free bytes and the size of the disk that holds a path. Both exclude the blocks reserved for root.

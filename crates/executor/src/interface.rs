@@ -1,5 +1,6 @@
 //! The [`Executor`] trait, with the types that only it uses.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use allot_core::{JobId, Refusal, Scheduler, Span, Time, WorkerId};
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{ExecutorSettings, Launch, Program, RunAs, Sampler, TerminalSize};
+use crate::{Chunks, Exec, ExecutorSettings, Launch, LogMark, Program, RunAs, Sampler, TerminalSize};
 
 /// The channel on which an executor reports what happens to its workers. It is given to the executor when that opens.
 pub type Reports = tokio::sync::mpsc::UnboundedSender<Report>;
@@ -49,6 +50,8 @@ pub struct ExecutorStatus {
     pub enforces_memory: bool,
     /// The Unix account that all users' jobs run as, where they cannot each have their own.
     pub shared_account: Option<String>,
+    /// The folders that workers on other machines share with their submitters.
+    pub shared_folders: Vec<String>,
 }
 
 /// A job that has been submitted, and not yet accepted.
@@ -61,6 +64,15 @@ pub struct Candidate<'a> {
     pub gang: Option<&'a Shape>,
     /// Whether the job starts later, in which case files that are missing now may still appear.
     pub starts_later: bool,
+}
+
+/// What [`Executor::check`] has found out about a job.
+#[derive(Clone, Default)]
+pub struct Checked {
+    /// The paths that the job needs and that exist now.
+    pub required_paths: Vec<String>,
+    /// The folder below which its snapshot is to run, or `None` for one that lasts only as long as the worker.
+    pub snapshot_base: Option<String>,
 }
 
 /// Why [`Executor::check`] did not accept a job.
@@ -85,7 +97,7 @@ pub enum StopIntent {
     Final,
 }
 
-/// A connection to a worker's port.
+/// A connection to a worker's port, or to a command beside it.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
@@ -130,8 +142,13 @@ pub trait Executor: Send + Sync {
 
     // Admission.
 
-    /// Refuses a job that could not be launched. Otherwise returns the paths that the job needs and that exist now.
-    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>>;
+    /// Whether a job that is submitted from this folder runs in it, with its submitter's environment.
+    fn shares_folder(&self, _folder: Option<&str>) -> bool {
+        true
+    }
+
+    /// Refuses a job that could not be launched.
+    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Checked, CheckError>>;
 
     /// Adds to a job's shape whatever its workers will bring with them, such as sidecars and constraints.
     fn adapt(
@@ -199,6 +216,11 @@ pub trait Executor: Send + Sync {
     /// Returns some of a log's bytes from `offset` on. The result is empty only at the log's current end.
     fn read_log(&self, worker: WorkerId, offset: u64) -> BoxFuture<'_, anyhow::Result<Vec<u8>>>;
 
+    /// Returns at least the marks that apply to these bytes of a log, in order.
+    fn log_marks(&self, _worker: WorkerId, _bytes: Range<u64>) -> BoxFuture<'_, anyhow::Result<Vec<LogMark>>> {
+        Box::pin(async { Ok(Vec::new()) })
+    }
+
     /// Brings a log up to date, if the executor collects it only on demand. The server calls this before it reads a
     /// log.
     fn fetch_log<'a>(&'a self, _job: &'a Job, _worker: WorkerId) -> BoxFuture<'a, ()> {
@@ -208,9 +230,31 @@ pub trait Executor: Send + Sync {
     /// Removes some of the logs of a job or an array, and returns whether more may be left.
     fn remove_some_logs(&self, root: JobId) -> BoxFuture<'_, anyhow::Result<bool>>;
 
-    // Terminals and ports.
+    // Getting in.
 
-    /// Writes input to a worker's terminal. An executor without terminals refuses such jobs in [`check`](Self::check).
+    /// Starts a command beside a running worker, with its account, environment and limits. The connection carries
+    /// [frames](crate::frames). The command ends with the worker.
+    fn exec(&self, _worker: WorkerId, _command: Exec) -> BoxFuture<'_, anyhow::Result<Box<dyn Stream>>> {
+        Box::pin(async { anyhow::bail!("its executor runs no commands") })
+    }
+
+    /// Returns a path of a worker that no longer runs, as [`pack_path`](crate::archives::pack_path) would.
+    fn read_files<'a>(
+        &'a self,
+        _worker: WorkerId,
+        _program: &'a Program,
+        _path: &'a str,
+    ) -> BoxFuture<'a, anyhow::Result<Chunks>> {
+        Box::pin(async { anyhow::bail!("its executor keeps no files") })
+    }
+
+    /// Writes to the standard input of a worker with no terminal, and returns once the worker has taken it. With
+    /// `is_last`, the input then ends. Nothing else ends it, so a worker never takes a part for the whole.
+    fn send_input(&self, _worker: WorkerId, _input: Vec<u8>, _is_last: bool) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async { anyhow::bail!("its executor passes on no input") })
+    }
+
+    /// Writes input to a worker's terminal.
     fn type_into(&self, _worker: WorkerId, _input: &[u8]) {}
 
     fn resize_terminal(&self, _worker: WorkerId, _size: TerminalSize) {}

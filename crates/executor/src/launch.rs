@@ -4,7 +4,7 @@ use allot_api::job::{Environment, JobDetails, Ulimits, WindowSize};
 use allot_core::job::Job;
 use allot_core::machine::Machine;
 use allot_core::resources::{Demand, Devices};
-use allot_core::{Span, WorkerId};
+use allot_core::{JobId, Span, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use crate::Signalling;
@@ -26,9 +26,17 @@ pub struct Program {
     /// The size of the job's terminal, if it has one.
     pub terminal: Option<TerminalSize>,
     pub run_as: RunAs,
+    /// The id of the snapshot that it runs.
+    pub snapshot: Option<String>,
+    /// The file that its log is also written to.
+    pub output: Option<String>,
+    /// Whether worker 0 has a standard input that a client writes.
+    pub reads_input: bool,
+    pub separate_stderr: bool,
 }
 
 impl Program {
+    /// Returns the program of a job that has no id yet. Its folder is the one that it was submitted from.
     pub fn new(details: &JobDetails, run_as: RunAs) -> Program {
         let ends_at_warning = details.stop_signal.means_exit() || details.requeues_at_limit;
         Program {
@@ -42,7 +50,15 @@ impl Program {
             required_paths: details.required_paths.clone(),
             terminal: details.terminal.map(TerminalSize::from),
             run_as,
+            snapshot: details.snapshot.clone(),
+            output: details.output_file(JobId(0)),
+            reads_input: details.reads_input,
+            separate_stderr: details.separate_stderr,
         }
+    }
+
+    pub fn of_job(id: JobId, details: &JobDetails, run_as: RunAs) -> Program {
+        Program { workdir: details.folder(id), output: details.output_file(id), ..Program::new(details, run_as) }
     }
 }
 
@@ -84,6 +100,19 @@ pub struct TerminalSize {
 impl From<WindowSize> for TerminalSize {
     fn from(WindowSize { rows, columns }: WindowSize) -> TerminalSize {
         TerminalSize { rows, columns }
+    }
+}
+
+/// A command to run beside a worker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exec {
+    pub argv: Vec<String>,
+    pub terminal: Option<TerminalSize>,
+}
+
+impl From<Vec<String>> for Exec {
+    fn from(argv: Vec<String>) -> Exec {
+        Exec { argv, terminal: None }
     }
 }
 

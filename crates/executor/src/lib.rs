@@ -3,7 +3,10 @@
 //! Start with the [`Executor`] trait. `allot-local` and `allot-kube` implement it, and so does the server's fault
 //! simulation.
 
+pub mod archives;
+mod chunks;
 mod clock;
+pub mod frames;
 pub mod host;
 mod interface;
 mod launch;
@@ -16,6 +19,8 @@ mod variables;
 
 use std::sync::{Mutex, MutexGuard};
 
+pub use self::archives::ArchiveStore;
+pub use self::chunks::*;
 pub use self::clock::*;
 pub use self::interface::*;
 pub use self::launch::*;

@@ -1,7 +1,38 @@
 //! Where an executor keeps logs, if its workers cannot write them on the server's own disk.
 
-use allot_core::{JobId, WorkerId};
+use std::ops::Range;
+
+use allot_core::{JobId, Time, WorkerId};
 use futures_util::future::BoxFuture;
+
+/// Says when a log's bytes were written, and to which stream, from an offset up to the next mark.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogMark {
+    pub offset: u64,
+    pub at: Time,
+    pub is_stderr: bool,
+}
+
+impl LogMark {
+    pub const BYTES: usize = 16;
+    /// Output that follows a mark within this many milliseconds needs no mark of its own.
+    const PRECISION: u64 = 10;
+
+    /// Whether this mark would say anything that the last one does not.
+    pub fn is_news_after(&self, last: Option<&LogMark>) -> bool {
+        last.is_none_or(|last| last.is_stderr != self.is_stderr || last.at.0.abs_diff(self.at.0) >= Self::PRECISION)
+    }
+
+    /// This form is stored, so it must not change.
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        (u128::from(self.offset) << 64 | u128::from(self.at.0 << 1) | u128::from(self.is_stderr)).to_be_bytes()
+    }
+
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> LogMark {
+        let number = u128::from_be_bytes(*bytes);
+        LogMark { offset: (number >> 64) as u64, at: Time(number as u64 >> 1), is_stderr: number & 1 == 1 }
+    }
+}
 
 /// The current end of a stored log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,11 +52,15 @@ pub trait LogStore: Send + Sync {
         worker: WorkerId,
         start: u64,
         data: Vec<u8>,
+        marks: Vec<LogMark>,
         bookmark: &'a str,
     ) -> BoxFuture<'a, anyhow::Result<()>>;
 
     /// Returns some of the bytes from `offset` on. The result is empty only at the log's end.
     fn read(&self, worker: WorkerId, offset: u64) -> BoxFuture<'_, anyhow::Result<Vec<u8>>>;
+
+    /// Returns at least the marks that apply to these bytes, in order.
+    fn marks(&self, worker: WorkerId, bytes: Range<u64>) -> BoxFuture<'_, anyhow::Result<Vec<LogMark>>>;
 
     /// Removes some of the logs of a job or an array, and returns whether more may be left.
     fn remove_some(&self, root: JobId) -> BoxFuture<'_, anyhow::Result<bool>>;

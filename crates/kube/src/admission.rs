@@ -3,22 +3,30 @@
 use allot_core::resources::{Demand, Shape};
 use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, refuse};
-use allot_executor::{Candidate, CheckError, Program};
+use allot_executor::{Candidate, CheckError, Checked, Program};
 
 use crate::executor::KubeState;
 use crate::facts::Peers;
-use crate::{Settings, lock, template};
+use crate::{Settings, lock, setup, template};
 
 impl KubeState {
-    pub async fn check(&self, job: Candidate<'_>) -> Result<(), CheckError> {
+    pub async fn check(&self, job: Candidate<'_>) -> Result<Checked, CheckError> {
         if let Some(cause) = self.unreachable() {
             return Err(CheckError::Unavailable(cause));
         }
-        template::check(job.program, job.environment)?;
+        template::check(job.environment)?;
+        let settings = self.settings();
+        let shared_folder = job.program.workdir.clone().filter(|folder| settings.is_shared(Some(folder)));
+        if shared_folder.is_some() {
+            tokio::task::block_in_place(|| setup::account(&job.program.run_as))?;
+        }
+        if let Ok(site) = settings.site(job.workspace) {
+            setup::check_output(&settings, site, job.program)?;
+        }
         if let Some(gang) = job.gang {
             self.check_quota(job.workspace, gang).await?;
         }
-        Ok(())
+        Ok(Checked { required_paths: Vec::new(), snapshot_base: shared_folder })
     }
 
     /// Refuses a gang that its namespace's quotas could never hold. It would otherwise evict others before that showed.

@@ -15,8 +15,10 @@ use allot_core::rules::Rules;
 use allot_core::scheduler::Request;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, Span, Time, WorkerId};
+use allot_executor::frames::Frame;
 use allot_executor::*;
 use anyhow::Context;
+use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
@@ -29,8 +31,9 @@ use crate::facts::{Key, Pod};
 use crate::notices::{self, Notice};
 use crate::reconcile::KubeReconciler;
 use crate::sampler::KubeSampler;
-use crate::worker::{Copier, Desired, Gang, Plan, Worker};
-use crate::{FINALIZER, Identity, Prometheus, Settings};
+use crate::setup::{CONTROL_FOLDER, Setup};
+use crate::worker::{Copier, Desired, Gang, Keyboard, Plan, Worker};
+use crate::{FINALIZER, Identity, Prometheus, Settings, outputs};
 
 const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
@@ -44,6 +47,9 @@ pub struct KubeState {
     pub notices: mpsc::Sender<Notice>,
     pub reports: Reports,
     pub logs: Arc<dyn LogStore>,
+    pub archives: Arc<dyn ArchiveStore>,
+    pub keyboards: Mutex<FxHashMap<WorkerId, Keyboard>>,
+    pub images_without_shell: Mutex<FxHashSet<String>>,
     pub prometheus: Option<Prometheus>,
     connection: Connection,
     /// The origin of each live job that consists of external pods.
@@ -153,6 +159,7 @@ pub struct KubeOptions {
     pub holder: Option<String>,
     pub prometheus: Option<Prometheus>,
     pub logs: Arc<dyn LogStore>,
+    pub archives: Arc<dyn ArchiveStore>,
     pub reports: Reports,
     pub term: Term,
 }
@@ -163,7 +170,7 @@ pub struct KubeExecutor(pub(crate) Arc<KubeState>);
 impl KubeExecutor {
     /// Starts the watches, and returns once they have listed the whole cluster.
     pub async fn open(options: KubeOptions) -> anyhow::Result<KubeExecutor> {
-        let KubeOptions { connection, identity, holder, prometheus, logs, reports, term } = options;
+        let KubeOptions { connection, identity, holder, prometheus, logs, archives, reports, term } = options;
         let (notices, to_post) = mpsc::channel(notices::QUEUE_CAPACITY);
         let shared = Arc::new(KubeState {
             client: Client::new(&connection, term.clone(), identity),
@@ -175,6 +182,9 @@ impl KubeExecutor {
             workers: Mutex::default(),
             unwanted: Mutex::default(),
             removing: Mutex::default(),
+            keyboards: Mutex::default(),
+            images_without_shell: Mutex::default(),
+            archives,
             notices,
             reports,
             logs,
@@ -214,6 +224,26 @@ impl KubeExecutor {
             _ = tokio::join!(OptionFuture::from(fault), tunnel.join());
         });
         Ok(Box::new(stream))
+    }
+
+    fn own_pod(&self, worker: WorkerId) -> anyhow::Result<Arc<Pod>> {
+        lock(&self.0.cache).of_worker.get(&worker).and_then(|pods| pods.first().cloned()).context("it has no pod")
+    }
+
+    fn setup<'a>(
+        &self,
+        settings: &'a Settings,
+        launch: &Launch,
+    ) -> Result<(&'a crate::settings::Site, Setup), Refusal> {
+        let site = settings.site(&launch.job.spec.workspace)?;
+        let lacks_shell = |image| lock(&self.0.images_without_shell).contains(&image);
+        Ok((site, Setup::new(settings, launch, !site.image_for(launch.program).is_some_and(lacks_shell))?))
+    }
+
+    fn send_to_terminal(&self, worker: WorkerId, frame: Frame) {
+        if self.knows(worker) {
+            _ = lock(&self.0.keyboards).entry(worker).or_default().sender.try_send(frame);
+        }
     }
 
     /// Returns the key of a worker's pod if one is known, with the pod's UID if it is external.
@@ -276,7 +306,8 @@ impl Executor for KubeExecutor {
     }
 
     fn status(&self) -> ExecutorStatus {
-        ExecutorStatus { runs_images: true, container_runtime: None, enforces_memory: true, shared_account: None }
+        let shared_folders = self.0.settings().shared_folders.clone();
+        ExecutorStatus { runs_images: true, enforces_memory: true, shared_folders, ..ExecutorStatus::default() }
     }
 
     fn configure(&self, settings: &Arc<ExecutorSettings>, _: &Layout) {
@@ -309,8 +340,12 @@ impl Executor for KubeExecutor {
         Some(Box::new(KubeReconciler::new(self)))
     }
 
-    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>> {
-        Box::pin(async move { self.0.check(job).await.map(|()| Vec::new()) })
+    fn shares_folder(&self, folder: Option<&str>) -> bool {
+        self.0.settings().is_shared(folder)
+    }
+
+    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Checked, CheckError>> {
+        Box::pin(self.0.check(job))
     }
 
     fn adapt(
@@ -340,20 +375,21 @@ impl Executor for KubeExecutor {
         let identity = &self.0.client.identity;
         let workers: Vec<_> = launch.workers.iter().filter(|worker| !self.knows(launch.id(worker))).collect();
         let gang = Gang::new(workers.len(), workers.first().is_some_and(|first| first.number == 0));
+        let setup = self.setup(&settings, &launch);
         for worker in workers {
             let id = launch.id(worker);
             let mut plan = Plan::new(worker, gang.clone());
-            let found = match (self.find(id), settings.site(&launch.job.spec.workspace)) {
+            let found = match (self.find(id), &setup) {
                 (Some(external @ (_, Some(_))), _) => external,
-                (found, Ok(site)) => {
-                    plan.make(&launch, worker, |has_secret| {
-                        site.pod(&launch, worker, identity, &settings.gpu_resource, has_secret)
+                (found, Ok((site, setup))) => {
+                    plan.make(setup, worker, |has_secret| {
+                        site.pod(&launch, worker, setup, identity, &settings.gpu_resource, has_secret)
                     });
                     found.unwrap_or_else(|| (Key::new(&site.namespace, &identity.pod_name(id)), None))
                 }
                 (Some(found), Err(_)) => found,
                 (None, Err(refusal)) => {
-                    self.end(id, WorkerEnd::Refused(Rejection { cause: refusal.message, is_temporary: true }));
+                    self.end(id, WorkerEnd::Refused(Rejection { cause: refusal.message.clone(), is_temporary: true }));
                     continue;
                 }
             };
@@ -365,13 +401,14 @@ impl Executor for KubeExecutor {
         let shared = self.0.clone();
         let settings = self.0.settings();
         let job = launch.job.id;
-        let has_secret = !launch.environment.stated.is_empty() || launch.workers.len() > 1;
+        let setup = self.setup(&settings, &launch);
+        let has_secret = setup.as_ref().is_ok_and(|(_, setup)| !setup.variables.is_empty()) || launch.workers.len() > 1;
         let workers = launch.job.spec.shape.workers();
         let probe_identity = Identity { instance: "probe".to_owned(), ..Identity::default() };
-        let trial = settings.site(&launch.job.spec.workspace).map(|site| {
+        let trial = setup.map(|(site, setup)| {
             (
                 site.namespace.clone(),
-                site.pod(&launch, &launch.workers[0], &probe_identity, &settings.gpu_resource, has_secret),
+                site.pod(&launch, &launch.workers[0], &setup, &probe_identity, &settings.gpu_resource, has_secret),
             )
         });
         self.0.client.term.spawn(async move {
@@ -417,6 +454,7 @@ impl Executor for KubeExecutor {
     fn forget(&self, worker: WorkerId) {
         lock(&self.0.workers).remove(&worker);
         lock(&self.0.unwanted).remove(&worker);
+        lock(&self.0.keyboards).remove(&worker);
         let pods = lock(&self.0.cache).of_worker.get(&worker).cloned();
         for pod in pods.unwrap_or_default() {
             self.0.remove(pod);
@@ -435,12 +473,67 @@ impl Executor for KubeExecutor {
         self.0.logs.read(worker, offset)
     }
 
+    fn log_marks(&self, worker: WorkerId, bytes: std::ops::Range<u64>) -> BoxFuture<'_, anyhow::Result<Vec<LogMark>>> {
+        self.0.logs.marks(worker, bytes)
+    }
+
     fn fetch_log<'a>(&'a self, job: &'a Job, worker: WorkerId) -> BoxFuture<'a, ()> {
         Box::pin(self.copy_log(job, worker))
     }
 
     fn remove_some_logs(&self, root: JobId) -> BoxFuture<'_, anyhow::Result<bool>> {
         self.0.logs.remove_some(root)
+    }
+
+    fn exec(&self, worker: WorkerId, command: Exec) -> BoxFuture<'_, anyhow::Result<Box<dyn Stream>>> {
+        Box::pin(async move {
+            let pod = self.own_pod(worker)?;
+            self.0.exec(&pod.key, &pod.container, command).await
+        })
+    }
+
+    fn read_files<'a>(
+        &'a self,
+        worker: WorkerId,
+        program: &'a Program,
+        path: &'a str,
+    ) -> BoxFuture<'a, anyhow::Result<Chunks>> {
+        Box::pin(async move {
+            if let Some(folder) = program.workdir.as_deref().filter(|&folder| self.shares_folder(Some(folder))) {
+                anyhow::bail!("its pod has gone, and its files are in the shared folder {folder}");
+            }
+            let kept = self.0.archives.read(&outputs::archive_name(worker)).await?;
+            let kept = kept.context("its pod has gone, and only the files in a snapshot's folder are kept")?;
+            let path = path.to_owned();
+            Ok(produce_blocking(move |to| outputs::pack_path(blocking_reader(kept), &path, to)))
+        })
+    }
+
+    fn send_input(&self, worker: WorkerId, input: Vec<u8>, is_last: bool) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async move {
+            let pod = self.own_pod(worker)?;
+            // A connection that breaks looks like the input's end, so the end is a command of its own.
+            let steps =
+                [(!input.is_empty()).then_some(("cat >input", input)), is_last.then_some((": >end", Vec::new()))];
+            for (step, input) in steps.into_iter().flatten() {
+                let script = format!("cd {CONTROL_FOLDER} && until [ -p input ]; do sleep 0.1; done && {step}");
+                let input = futures_util::stream::iter([Ok(input)]).boxed();
+                match drain(self.0.run_script(&pod.key, &pod.container, &script, input).await?).await {
+                    // A program need not read all of its input, so the writer may die of SIGPIPE.
+                    Err(error) if frames::CommandFailed::of(&error).is_some_and(|failed| failed.code == 141) => {}
+                    written => written?,
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn type_into(&self, worker: WorkerId, input: &[u8]) {
+        self.send_to_terminal(worker, Frame::Input(input.to_vec()));
+    }
+
+    fn resize_terminal(&self, worker: WorkerId, size: TerminalSize) {
+        self.send_to_terminal(worker, Frame::Resize(size));
     }
 
     fn connect(&self, worker: WorkerId, port: Option<u16>, _: RunAs) -> BoxFuture<'_, anyhow::Result<Box<dyn Stream>>> {

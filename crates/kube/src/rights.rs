@@ -25,7 +25,7 @@ const IN_WORKSPACES: [Rule; 6] = [
     ("", "pods/binding secrets", "create"),
     ("", "pods/status persistentvolumeclaims", "patch"),
     ("", "pods/log", "get"),
-    ("", "pods/portforward pods/exec", "get create"),
+    ("", "pods/portforward pods/exec pods/attach", "get create"),
     ("", "events resourcequotas", "list"),
 ];
 

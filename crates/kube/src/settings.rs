@@ -1,6 +1,7 @@
 //! The cluster file's `kubernetes` section, checked and resolved for each workspace.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use allot_api::kubernetes::{KubernetesSettings, WorkspacePods};
 use allot_api::limits;
@@ -27,6 +28,8 @@ pub struct Site {
 pub struct Settings {
     pub(crate) gpu_resource: String,
     pub(crate) log_limit: u64,
+    pub(crate) output_limit: u64,
+    pub(crate) shared_folders: Vec<String>,
     pub(crate) sites: BTreeMap<String, Site>,
     /// The workspace that each namespace belongs to.
     pub(crate) workspaces: BTreeMap<String, String>,
@@ -93,8 +96,19 @@ impl Settings {
         let mut settings = Settings {
             gpu_resource: given.gpu_resource.clone().unwrap_or_else(|| "nvidia.com/gpu".to_owned()),
             log_limit: given.log_limit.as_ref().map_or(limits::DEFAULT_POD_LOG_BYTES, |limit| limit.0),
+            output_limit: given.output_limit.as_ref().map_or(limits::DEFAULT_POD_OUTPUT_BYTES, |limit| limit.0),
+            shared_folders: given.shared_folders.clone().unwrap_or_default(),
             ..Settings::default()
         };
+        for folder in &mut settings.shared_folders {
+            if !folder.starts_with('/')
+                || folder.split('/').any(|part| part == "..")
+                || Path::new(folder).parent().is_none()
+            {
+                refuse!(Invalid, "{} cannot be in `shared_folders`; give a full path such as /home", quoted(folder));
+            }
+            folder.truncate(folder.trim_end_matches('/').len());
+        }
         if !settings.gpu_resource.contains('/') {
             refuse!(
                 Invalid,
@@ -148,6 +162,10 @@ impl Settings {
             volumes.retain(|volume| volume.ephemeral.is_none());
         }
         Ok(Pod::of(pod, &Identity::default()))
+    }
+
+    pub(crate) fn is_shared(&self, path: Option<&str>) -> bool {
+        path.is_some_and(|path| self.shared_folders.iter().any(|folder| Path::new(path).starts_with(folder)))
     }
 
     pub(crate) fn site(&self, workspace: &str) -> Result<&Site, Refusal> {

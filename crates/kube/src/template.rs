@@ -16,6 +16,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::facts::Key;
 use crate::settings::Site;
+use crate::setup::Setup;
 use crate::{FINALIZER, INSTANCE_LABEL, Identity, JOB_LABEL, MAIN_CONTAINER, SCHEDULER, SEAL, WORKER_LABEL, stop};
 
 /// NVIDIA's images set this to `all`, which shows a pod with no GPU every GPU of its node.
@@ -29,22 +30,11 @@ pub fn master_port(id: allot_core::WorkerId) -> u16 {
 }
 
 /// Refuses a job that a pod could not run as it is written.
-pub fn check(program: &Program, environment: &Environment) -> Result<(), Refusal> {
-    if program.terminal.is_some() {
-        refuse!(
-            Invalid,
-            "a job on Kubernetes cannot have a terminal; leave `pty` out, and use `kubectl exec -it` on its pod"
-        );
-    }
+pub fn check(environment: &Environment) -> Result<(), Refusal> {
     if environment.stated.contains_key(VISIBLE_DEVICES) {
         refuse!(Invalid, "allot sets `{VISIBLE_DEVICES}` itself; leave it out of `env`, and ask for `gpus`");
     }
-    let is_key = |name: &String| {
-        name.len() <= 253
-            && !name.starts_with('.')
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
-    };
-    if let Some(name) = environment.stated.keys().find(|name| !is_key(name)) {
+    if let Some(name) = environment.stated.keys().find(|name| !is_variable_name(name)) {
         refuse!(
             Invalid,
             "{} cannot name a variable on Kubernetes; use letters, digits, `_`, `-` and `.`",
@@ -52,6 +42,13 @@ pub fn check(program: &Program, environment: &Environment) -> Result<(), Refusal
         );
     }
     Ok(())
+}
+
+/// Whether a Secret can hold a variable of this name.
+pub fn is_variable_name(name: &str) -> bool {
+    name.len() <= 253
+        && !name.starts_with('.')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
 }
 
 fn variable(name: &str, value: String) -> EnvVar {
@@ -124,13 +121,14 @@ impl Site {
         &self,
         launch: &Launch,
         worker: &LaunchWorker,
+        setup: &Setup,
         identity: &Identity,
         gpu_resource: &str,
         has_secret: bool,
     ) -> Pod {
         let id = launch.id(worker);
         let program = launch.program;
-        let job_variables = &launch.environment.stated;
+        let job_variables = &setup.variables;
         let name = identity.pod_name(id);
         let asked = launch.job.spec.asked.as_deref().unwrap_or(worker.demand);
         let Pod { mut metadata, spec, .. } = self.outline(id.job, asked, gpu_resource);
@@ -160,8 +158,6 @@ impl Site {
             main.name = "main".to_owned();
         }
         main.image = self.image_for(program);
-        // Kubernetes would expand `$(NAME)`, and make `$$` one `$`.
-        main.command = Some(program.argv.iter().map(|word| word.replace('$', "$$")).collect());
         main.args = None;
         main.working_dir = program.workdir.clone().or(main.working_dir.take());
         if main.volume_mounts.iter().flatten().any(|mount| mount.mount_path == STORAGE_IN_CONTAINER) {
@@ -217,7 +213,10 @@ impl Site {
         let annotations =
             [(SEAL, seal), (MAIN_CONTAINER, main.name.clone()), ("allot/name", launch.job.spec.name.clone())];
         metadata.annotations.get_or_insert_default().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
+        let annotations = setup.add_to(&mut spec, launch, worker.number).into_iter();
+        metadata.annotations.get_or_insert_default().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
         stop::add_stop_hook(&mut spec, program.signalling, launch.grace);
+        Setup::add_helpers(&mut spec, program);
         metadata.name = Some(name);
         metadata.finalizers = Some(vec![FINALIZER.to_owned()]);
         Pod { metadata, spec: Some(spec), status: None }

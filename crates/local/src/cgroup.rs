@@ -91,6 +91,11 @@ pub fn create(group: &Path, memory: u64) -> io::Result<File> {
     fs::write(group.join(limit), memory.to_string())?;
     // This file is absent if the kernel does not account for swap.
     _ = fs::write(group.join(swap), swap_limit.to_string());
+    entrance(group)
+}
+
+/// Returns the file by which a process joins a group.
+pub fn entrance(group: &Path) -> io::Result<File> {
     File::options().write(true).open(group.join("cgroup.procs"))
 }
 

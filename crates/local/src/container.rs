@@ -109,6 +109,8 @@ impl Container {
         }
         if program.terminal.is_some() {
             argv.push("-it".to_owned());
+        } else if program.reads_input {
+            argv.push("-i".to_owned());
         }
         // CUDA images ask for every GPU unless told otherwise.
         if gpus.is_empty() {

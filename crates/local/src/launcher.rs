@@ -145,7 +145,7 @@ async fn send(socket: &UnixStream, Channels { control, spec, notice }: &Channels
 }
 
 /// Sends up to three file descriptors over a socket.
-fn send_descriptors(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
+pub(crate) fn send_descriptors(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
     let mut rights = SendAncillaryBuffer::new(&mut space);
     rights.push(SendAncillaryMessage::ScmRights(descriptors));
@@ -153,7 +153,7 @@ fn send_descriptors(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result
 }
 
 /// Receives `N` file descriptors, or returns `None` once the other end has closed.
-fn receive_descriptors<const N: usize>(socket: impl AsFd) -> io::Result<Option<[OwnedFd; N]>> {
+pub(crate) fn receive_descriptors<const N: usize>(socket: impl AsFd) -> io::Result<Option<[OwnedFd; N]>> {
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
     rustix::io::retry_on_intr(|| {

@@ -21,6 +21,17 @@ pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Returns the folder below which a snapshot runs: the one that it was taken of, or else the account's home. A client
+/// on another machine has folders that this one lacks.
+pub fn snapshot_base(folder: String, account: Option<&Account>) -> Result<String, Refusal> {
+    let is_writable = |folder: &String| {
+        Path::new(folder).is_dir() && rustix::fs::accessat(CWD, folder, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+    };
+    [folder, crate::variables::default_folder(account)].into_iter().find(is_writable).ok_or_else(|| {
+        Refusal::invalid("the job may write neither in its folder nor in its home, so its snapshot has nowhere to run; submit it from a folder of yours")
+    })
+}
+
 /// Returns the script that a command passes to its interpreter or launcher. Later arguments may be outputs, so they do
 /// not count.
 pub fn script(argv: &[String], workdir: &str) -> Option<PathBuf> {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use allot_core::job::{Rejection, WorkerEnd};
 use allot_core::{Span, Time};
-use allot_executor::{ProcessLimits, Signalling, TerminalSize};
+use allot_executor::{Exec, ProcessLimits, Signalling, TerminalSize};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
@@ -34,6 +34,11 @@ pub struct LaunchSpec {
     pub workdir: Option<String>,
     pub variables: BTreeMap<String, String>,
     pub terminal: Option<TerminalSize>,
+    pub reads_input: bool,
+    pub separate_stderr: bool,
+    pub output: Option<String>,
+    /// Whether the command joins a worker that runs already.
+    pub is_exec: bool,
     pub umask: Option<u32>,
     pub limits: ProcessLimits,
     pub signalling: Signalling,
@@ -45,6 +50,21 @@ pub struct LaunchSpec {
     /// The machine's uptime at which the server's lease expires. After that a successor may have launched the worker
     /// itself.
     pub not_after: Time,
+}
+
+impl LaunchSpec {
+    /// Returns the spec of a command that runs beside this worker.
+    pub fn beside(mut self, Exec { mut argv, terminal }: Exec) -> LaunchSpec {
+        if let Some(Container { runtime, name, .. }) = &self.header.container {
+            let prefix = [runtime.as_str(), "exec", if terminal.is_some() { "-it" } else { "-i" }, name];
+            argv.splice(..0, prefix.map(str::to_owned));
+        }
+        if terminal.is_some() {
+            self.variables.entry("TERM".to_owned()).or_insert("xterm".to_owned());
+        }
+        let required_paths = Vec::new();
+        LaunchSpec { argv, terminal, reads_input: true, separate_stderr: true, is_exec: true, required_paths, ..self }
+    }
 }
 
 /// A record's first line, written by the server before the supervisor exists.
@@ -60,6 +80,8 @@ pub struct Header {
     pub gpus: Vec<u16>,
     pub cgroup: Option<PathBuf>,
     pub container: Option<Container>,
+    /// Whether the supervisor knows the control lines that name a socket.
+    pub calls_back: bool,
 }
 
 /// One line of a record.
@@ -104,10 +126,16 @@ struct RejectionRecord {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Control {
-    Stop { grace: Span },
+    Stop {
+        grace: Span,
+    },
     Warn,
     Input(Vec<u8>),
     Resize(TerminalSize),
+    /// This and the next two name a socket on which to [call back](crate::handover).
+    Exec(String),
+    LendInput(String),
+    EndInput(String),
 }
 
 /// Serialises a value as one line of JSON.

@@ -51,7 +51,20 @@ impl Watch {
         Ok(ours)
     }
 
-    pub async fn launch(mut self, launcher: Arc<Launcher>, mut spec: LaunchSpec) {
+    pub async fn launch(
+        mut self,
+        launcher: Arc<Launcher>,
+        mut spec: LaunchSpec,
+        preparation: Option<impl Future<Output = Result<(), WorkerEnd>>>,
+    ) {
+        if let Some(preparation) = preparation {
+            let stopped = async { while !matches!(self.controls.recv().await, Some(Control::Stop { .. }) | None) {} };
+            let prepared =
+                tokio::select!(result = preparation => result, () = stopped => Err(WorkerEnd::NeverLaunched));
+            if let Err(end) = prepared {
+                return self.report(allot_executor::now(), end);
+            }
+        }
         let spawned = loop {
             spec.not_after = self.term.in_force().await;
             match self.spawn(&launcher, &spec).await {

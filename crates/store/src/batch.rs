@@ -45,7 +45,14 @@ impl Batch<'_> {
             }
         }
         let layout = self.cell.layout();
-        let row = |index: usize| -> [Value; 13] {
+        let snapshot = |Submission { id, spec, .. }: &Submission| {
+            Some(allot_executor::archives::snapshot_name(&spec.user, self.pending.submitted[id].snapshot.as_ref()?))
+        };
+        // From here on its job keeps the snapshot, which expires with it.
+        for name in submissions.iter().filter_map(|submission| snapshot(submission)).collect::<BTreeSet<_>>() {
+            connection.execute(sql("UPDATE archives SET touched = 0 WHERE name = $1").bind(name)).await?;
+        }
+        let row = |index: usize| -> [Value; 15] {
             let Submission { id, spec, .. } = submissions[index];
             let submitted = &self.pending.submitted[id];
             [
@@ -62,6 +69,8 @@ impl Batch<'_> {
                 spec.copy_of.map(|original| original.serial()).into(),
                 submitted.command.as_str().into(),
                 submitted.notifies.then_some(1).into(),
+                snapshot(submissions[index]).into(),
+                submitted.detach_timeout.map(|timeout| timeout.0).into(),
             ]
         };
         connection.insert(("INSERT INTO submissions VALUES", ""), (0..submissions.len()).map(row)).await?;

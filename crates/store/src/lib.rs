@@ -1,5 +1,6 @@
 //! The database: the current state and the events that led to it, written in one synced transaction for each batch.
 
+mod archives;
 mod batch;
 mod election;
 mod events;
@@ -20,6 +21,7 @@ mod upgrade;
 pub mod upkeep;
 mod writer;
 
+pub use self::archives::Archives;
 pub use self::batch::Batch;
 pub use self::election::{Candidate, Election};
 pub use self::events::{EventFilter, StoredEvent};
@@ -29,7 +31,7 @@ pub use self::layout::OwnershipChange;
 pub use self::ledger::Ledger;
 pub use self::location::Location;
 pub use self::logs::Logs;
-pub use self::pending::{AuditEntry, PendingRecords, Submitted};
+pub use self::pending::{AuditEntry, ENDED_INPUT, PendingRecords, Submitted};
 pub use self::reader::{Reader, StoredJob};
 pub use self::records::StoredRequest;
 pub use self::series::{Means, Series};

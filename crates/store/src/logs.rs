@@ -1,7 +1,9 @@
 //! Logs that are kept in the database, so that they outlive their pods and the server that read them.
 
+use std::ops::Range;
+
 use allot_core::{JobId, WorkerId};
-use allot_executor::{LogEnd, LogStore};
+use allot_executor::{LogEnd, LogMark, LogStore};
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 
@@ -34,12 +36,14 @@ impl LogStore for Logs {
         worker: WorkerId,
         start: u64,
         data: Vec<u8>,
+        marks: Vec<LogMark>,
         bookmark: &'a str,
     ) -> BoxFuture<'a, Result<()>> {
-        let insert = for_worker(worker, "INSERT INTO logs VALUES ($1, $2, $3, $4, $5, $6)")
+        let insert = for_worker(worker, "INSERT INTO logs VALUES ($1, $2, $3, $4, $5, $6, $7)")
             .bind(start)
             .bind(bookmark)
-            .bind(data);
+            .bind(data)
+            .bind(marks.iter().flat_map(LogMark::encode).collect::<Vec<u8>>());
         Box::pin(async move { Ok(self.0.execute(insert).await.map(drop)?) })
     }
 
@@ -57,6 +61,16 @@ impl LogStore for Logs {
                 bytes.extend_from_slice(&data[skipped..]);
             }
             Ok(bytes)
+        })
+    }
+
+    fn marks(&self, worker: WorkerId, bytes: Range<u64>) -> BoxFuture<'_, Result<Vec<LogMark>>> {
+        let select = "SELECT marks FROM logs WHERE job = $1 AND attempt = $2 AND worker = $3 AND start < $5 AND start >= \
+            (SELECT max(start) FROM logs WHERE job = $1 AND attempt = $2 AND worker = $3 AND start <= $4) \
+            AND marks IS NOT NULL ORDER BY start";
+        Box::pin(async move {
+            let rows = self.0.rows::<(Vec<u8>,)>(for_worker(worker, select).bind(bytes.start).bind(bytes.end)).await?;
+            Ok(rows.iter().flat_map(|(marks,)| marks.as_chunks().0).map(LogMark::decode).collect())
         })
     }
 

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use allot_api::job::{Environment, JobDetails};
-use allot_core::{JobId, Time};
+use allot_core::{JobId, Span, Time};
 
 use crate::sql::{Connection, sql};
 use crate::{Reader, Result, Store, StoredRequest};
+
+/// The kind of record that gives, for a job's id, the attempt whose standard input has ended.
+pub const ENDED_INPUT: &str = "ended_input";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AuditEntry {
@@ -22,6 +25,8 @@ pub struct Submitted {
     pub idempotency_key: Option<String>,
     pub(crate) command: String,
     pub(crate) notifies: bool,
+    pub(crate) snapshot: Option<String>,
+    pub(crate) detach_timeout: Option<Span>,
 }
 
 impl Submitted {
@@ -35,7 +40,15 @@ impl Submitted {
         let typed = allot_api::sbatch::as_typed(&details.argv);
         let words = typed.as_ref().unwrap_or(&details.argv);
         let command = words.iter().flat_map(|word| word.chars().chain([' '])).take(SEARCHED_CHARS).collect();
-        Submitted { request, environment, idempotency_key, command, notifies: !details.notify.is_empty() }
+        Submitted {
+            request,
+            environment,
+            idempotency_key,
+            command,
+            notifies: !details.notify.is_empty(),
+            snapshot: details.snapshot.clone(),
+            detach_timeout: details.longest_detachment(),
+        }
     }
 }
 
@@ -94,6 +107,23 @@ impl Store {
 }
 
 impl Reader {
+    /// Returns the jobs that need a client attached and have not ended, each with how long it may be without one, and its
+    /// record of [`ENDED_INPUT`].
+    pub async fn jobs_with_clients(&self) -> Result<Vec<(JobId, Span, Option<u32>)>> {
+        let mut select = sql("SELECT serial, detach_timeout, (SELECT value FROM records WHERE kind = $1 AND \
+            name = CAST(s.serial AS TEXT)) FROM submissions s WHERE detach_timeout IS NOT NULL")
+        .bind(ENDED_INPUT);
+        select
+            .push(" AND EXISTS (SELECT 1 FROM jobs WHERE ended_at IS NULL AND ")
+            .push(crate::filter::MEMBERS)
+            .push(")");
+        let rows: Vec<(i64, i64, Option<String>)> = self.searches.rows(select).await?;
+        let jobs = rows.into_iter().map(|(serial, span, attempt)| {
+            (JobId::from_serial(serial as u64), Span(span as u64), attempt.and_then(|attempt| attempt.parse().ok()))
+        });
+        Ok(jobs.collect())
+    }
+
     /// Returns audit entries with their sequence numbers, newest first.
     pub async fn audit_entries(
         &self,

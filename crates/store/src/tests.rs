@@ -354,7 +354,7 @@ async fn a_job_expires_once_it_is_settled_and_its_array_has_ended(mut bench: Ben
     let expiry = bench.store.expiry();
     let reader = bench.store.reader();
     let worker = WorkerId { job: plain, attempt: 1, worker: 0 };
-    bench.store.logs().append(worker, 0, b"old".into(), "").await.unwrap();
+    bench.store.logs().append(worker, 0, b"old".into(), vec![], "").await.unwrap();
     assert_eq!(expiry.ended((Time(0), JobId(0)), Time(2)).await.unwrap(), []);
     assert_eq!(expiry.ended((Time(2), plain), Time(3)).await.unwrap(), [(Time(2), array.member(0))]);
 
@@ -405,9 +405,9 @@ async fn a_log_is_read_from_any_offset_and_takes_each_piece_once(bench: Bench) {
     let logs = bench.store.logs();
     let worker = WorkerId { job: JobId::from_serial(1), attempt: 1, worker: 0 };
     assert_eq!(logs.end(worker).await.unwrap(), LogEnd::default());
-    logs.append(worker, 0, b"a\0c".into(), "first").await.unwrap();
-    logs.append(worker, 3, b"\xffe".into(), "second").await.unwrap();
-    assert!(logs.append(worker, 3, b"again".into(), "third").await.is_err());
+    logs.append(worker, 0, b"a\0c".into(), vec![], "first").await.unwrap();
+    logs.append(worker, 3, b"\xffe".into(), vec![], "second").await.unwrap();
+    assert!(logs.append(worker, 3, b"again".into(), vec![], "third").await.is_err());
 
     assert_eq!(logs.end(worker).await.unwrap(), LogEnd { length: 5, bookmark: "second".to_owned() });
     for offset in 0..7 {

@@ -76,6 +76,10 @@ impl Store {
         &self.own_reader
     }
 
+    pub fn archives(&self) -> crate::Archives {
+        crate::Archives(self.logs.0.clone())
+    }
+
     pub fn logs(&self) -> &Logs {
         &self.logs
     }

@@ -1,7 +1,9 @@
 //! The part of a job file that the scheduler does not keep: what to run, and what to show.
 
+use allot_core::Span;
+
 use super::sweep::Sweep;
-use super::{JobFile, SignalTo, StopSignal, Ulimits, WindowSize};
+use super::{Git, JobFile, SignalTo, StopSignal, Ulimits, WindowSize};
 use crate::value::Words;
 
 /// The record of a request that came through another product's API.
@@ -30,6 +32,15 @@ pub struct JobDetails {
     pub ulimits: Option<Ulimits>,
     /// The initial size of the job's terminal, if it has one.
     pub terminal: Option<WindowSize>,
+    /// The id of the snapshot that it runs.
+    pub snapshot: Option<String>,
+    pub git: Option<Git>,
+    /// Its `output`, with `%j` still in it.
+    pub output: Option<String>,
+    pub separate_stderr: bool,
+    /// Whether it has a standard input and no terminal.
+    pub reads_input: bool,
+    pub detach_timeout: Option<Span>,
     pub stop_signal: StopSignal,
     pub signal_to: SignalTo,
     pub requeues_at_limit: bool,
@@ -46,6 +57,13 @@ pub struct JobDetails {
     pub required_paths: Vec<String>,
     /// The original request, if it came through another product's API. Admission sets this.
     pub translation: Option<Translation>,
+}
+
+impl JobDetails {
+    /// Returns how long the job may run with no client attached, if it needs one.
+    pub fn longest_detachment(&self) -> Option<Span> {
+        (self.terminal.is_some() || self.reads_input).then(|| self.detach_timeout.unwrap_or(Span::secs(900)))
+    }
 }
 
 impl WindowSize {
@@ -81,6 +99,13 @@ impl JobFile {
             image,
             workdir,
             pty,
+            snapshot,
+            snapshot_id,
+            git,
+            output,
+            separate_stderr,
+            stdin,
+            detach_timeout,
             notify,
             params: _,
             grid: _,
@@ -132,6 +157,12 @@ impl JobFile {
             umask: *inherited_umask,
             ulimits: *inherited_ulimits,
             terminal: pty.then(|| terminal_size.unwrap_or(WindowSize::DEFAULT)),
+            snapshot: snapshot_id.clone().filter(|_| *snapshot != Some(false)),
+            git: git.clone(),
+            output: output.clone(),
+            separate_stderr: *separate_stderr,
+            reads_input: *stdin && !pty,
+            detach_timeout: detach_timeout.as_ref().map(|timeout| timeout.0),
             stop_signal: stop_signal.as_ref().map(|name| name.0).unwrap_or_default(),
             signal_to: signal_to.as_ref().map(|name| name.0).unwrap_or_default(),
             requeues_at_limit: self.requeues_at_limit(),

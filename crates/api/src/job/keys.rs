@@ -6,7 +6,7 @@ use allot_core::{Refusal, refuse};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Input, Ulimits, WindowSize};
+use super::{Git, Input, Ulimits, WindowSize};
 use crate::value::*;
 
 /// The keys that only a simulated job has.
@@ -184,6 +184,27 @@ job_keys! {
     inherited_workdir: Option<String>,
     image: Option<String>,
     workdir: Option<String>,
+    /// Run a copy of the job's folder as it was at submission. A client uploads the copy, and sets `snapshot_id`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    snapshot: Option<bool>,
+    /// The id under which the snapshot was uploaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    snapshot_id: Option<String>,
+    /// The commit that the job was submitted from. Clients set this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    git: Option<Git>,
+    /// Also append the log to this file, in which `%j` is the job's id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<String>,
+    /// Record which of the log's bytes went to standard error. The order between the two streams is then not exact.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    separate_stderr: bool,
+    /// Give worker 0 a standard input, which a client writes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    stdin: bool,
+    /// How long a job with `pty` or `stdin` runs with no client attached, before it is cancelled. The default is 15m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detach_timeout: Option<Duration>,
     /// Give the job a terminal.
     pty: bool,
     /// The terminal's initial size. The default is 24 rows by 80 columns.

@@ -4,6 +4,7 @@
 //! key, so a new key does not compile until each has taken it or passed it over.
 
 mod details;
+mod files;
 mod keys;
 mod name;
 mod request;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::details::{JobDetails, Translation};
+pub use self::files::{Git, POD_FOLDER, RUNS_FOLDER, check_snapshot_id};
 pub use self::keys::{JobFile, SimulatedJob, SimulationKeys};
 pub use self::signal::{SignalTo, StopSignal};
 use crate::limits;
@@ -182,8 +184,8 @@ impl JobFile {
         self.check_runnable()?;
         crate::notify::Notify::parse(Words::of(&self.notify))?;
         let stated = self.env.iter_mut().map(|(name, value)| (name.clone(), std::mem::take(value))).collect();
-        // A container gets only its own `env`, and no job gets our settings, which include a token.
-        let mut inherited = self.inherited_env.take().filter(|_| self.image.is_none());
+        // No job gets our settings, which include a token.
+        let mut inherited = self.inherited_env.take();
         if let Some(variables) = &mut inherited {
             variables.retain(|name, _| !name.starts_with("ALLOT_"));
         }
@@ -202,6 +204,9 @@ impl JobFile {
     pub fn inherit_from(&mut self, master: JobDetails, Environment { mut stated, inherited }: Environment) {
         if self.image.is_none() || self.image == master.image {
             self.image = master.image;
+            if self.snapshot_id.is_none() && self.inherited_workdir.is_none() && self.workdir.is_none() {
+                self.snapshot_id = master.snapshot;
+            }
             self.inherited_workdir = self.inherited_workdir.take().or(master.workdir);
             self.inherited_env = self.inherited_env.take().or(inherited);
             self.inherited_umask = self.inherited_umask.or(master.umask);
@@ -211,7 +216,7 @@ impl JobFile {
         }
     }
 
-    /// Drops everything inherited from the submitter, for an executor whose jobs run on other machines.
+    /// Drops everything inherited from the submitter, for a job that will not run in their folder.
     pub fn drop_inheritance(&mut self) {
         self.inherited_env = None;
         self.inherited_workdir = None;
@@ -227,6 +232,19 @@ impl JobFile {
         if self.pty && (self.array.is_some() || self.workers.as_ref().is_some_and(|workers| workers.0 > 1)) {
             refuse!(Invalid, "a terminal serves one worker; leave `workers` and `array` out of a `pty` job");
         }
+        if self.stdin && self.array.is_some() {
+            refuse!(Invalid, "one standard input cannot serve an array; have each member read a file");
+        }
+        match &self.detach_timeout {
+            Some(_) if !self.pty && !self.stdin => {
+                refuse!(Invalid, "`detach_timeout` has no effect alone; give `pty` or `stdin` too")
+            }
+            Some(timeout) if timeout.0 < Span::secs(1) => {
+                refuse!(Invalid, "a `detach_timeout` of {timeout} is too short; give 1s or more")
+            }
+            _ => {}
+        }
+        self.check_files()?;
         let is_ours =
             |name: &str| name.starts_with("ALLOT_") && name != "ALLOT_CA_FILE" || name == "CUDA_VISIBLE_DEVICES";
         if let Some(name) = self.env.keys().find(|name| is_ours(name)) {

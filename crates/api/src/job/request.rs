@@ -76,6 +76,13 @@ impl JobFile {
             inherited_workdir: _,
             workdir: _,
             pty: _,
+            snapshot: _,
+            snapshot_id: _,
+            git: _,
+            output: _,
+            separate_stderr: _,
+            stdin: _,
+            detach_timeout: _,
             terminal_size: _,
         } = self;
         let mut dependencies = Vec::new();

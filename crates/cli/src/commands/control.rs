@@ -47,6 +47,9 @@ pub struct CancelArgs {
 pub struct UpdateArgs {
     #[command(flatten)]
     jobs: Ids,
+    /// Move it ahead of your other waiting jobs of the same queue and priority
+    #[arg(long)]
+    top: bool,
     #[command(flatten)]
     changes: JobFlags,
 }
@@ -166,6 +169,12 @@ async fn patch(ids: &[String], patch: JobPatch, json: bool) -> Result<()> {
 
 pub async fn update(args: UpdateArgs, json: bool) -> Result<()> {
     let keys = args.changes.into_keys()?.keys();
+    if args.top {
+        ensure!(keys.is_empty(), "--top goes alone; change the other keys in a command of their own");
+        // The job that is moved last ends up first.
+        let ids: Vec<_> = args.jobs.ids.into_iter().rev().collect();
+        return patch(&ids, JobPatch { top: true, ..JobPatch::default() }, json).await;
+    }
     ensure!(!keys.is_empty(), "nothing is named to change; give a flag such as --time-limit, --gpus or --queue");
     let can_change = serde_json::to_value(JobPatch::default())?;
     if let Some(key) = keys.keys().find(|key| can_change.get(key).is_none()) {

@@ -77,6 +77,9 @@ pub struct LogArgs {
     /// Only the last N lines of each worker, from the latest attempt
     #[arg(short = 'n', long, value_name = "N")]
     tail: Option<u64>,
+    /// Start each line with the time at which it was written
+    #[arg(short, long)]
+    timestamps: bool,
     /// Only this attempt, from 1
     #[arg(long, value_name = "N")]
     attempt: Option<u32>,
@@ -123,6 +126,11 @@ fn time_limit(job: &JobStatus) -> String {
     let requeues = job.max_requeues.map(|most| format!("requeued up to {}", count(most as usize, "time")));
     let parts: Vec<_> = [job.facts.time_limit.map(output::duration), warning, requeues].into_iter().flatten().collect();
     parts.join(", ")
+}
+
+fn commit(git: &allot_api::job::Git) -> String {
+    let state = git.dirty.map_or("perhaps dirty", |dirty| if dirty { "dirty" } else { "clean" });
+    format!("{} ({state})", git.commit)
 }
 
 /// Describes how the job is stopped, as `SIGTERM, and SIGKILL 30s later`.
@@ -256,6 +264,13 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("stopped with", stopping(&job)),
         ("command", shlex::try_join(job.command.iter().map(String::as_str))?),
         ("folder", text(&job.workdir)),
+        ("snapshot", text(&job.snapshot_id.as_ref().and_then(|id| id.get(..12)))),
+        ("git commit", job.git.as_ref().map(commit).unwrap_or_default()),
+        ("output", text(&job.output)),
+        (
+            "with no client",
+            text(&job.detach_timeout.map(|timeout| format!("cancelled after {}", output::duration(timeout)))),
+        ),
         ("image", text(&job.image)),
         ("pods", job.pods.join(", ")),
         ("env", job.env_names.join(", ")),
@@ -302,7 +317,7 @@ pub async fn why(id: &str, json: bool) -> Result<()> {
     Ok(())
 }
 
-pub async fn logs(LogArgs { id, follow, tail, attempt, worker }: LogArgs, json: bool) -> Result<()> {
+pub async fn logs(LogArgs { id, follow, tail, timestamps, attempt, worker }: LogArgs, json: bool) -> Result<()> {
     let client = connect::existing().await?;
     let job = client.status(&id).await?;
     if job.hidden {
@@ -316,5 +331,5 @@ pub async fn logs(LogArgs { id, follow, tail, attempt, worker }: LogArgs, json: 
     if latest == 0 && job.array.is_none() && !follow {
         output::note(&format!("there is no log yet; {}", state_line(&job)));
     }
-    Follower { client: &client, follow, tail, attempt, worker, json }.print(job).await.map(drop)
+    Follower { follow, tail, timestamps, attempt, worker, json, ..Follower::new(&client) }.print(job).await.map(drop)
 }

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use reqwest::Method;
-use reqwest::header::{CONNECTION, UPGRADE};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::jobs::state_line;
@@ -37,9 +36,7 @@ fn ports(text: &str) -> Result<(Option<u16>, u16), &'static str> {
 }
 
 async fn forward(client: &Client, path: &[&str], query: WorkerQuery, mut local: TcpStream) -> Result<()> {
-    let upgrade =
-        |request: reqwest::RequestBuilder| request.query(&query).header(CONNECTION, "upgrade").header(UPGRADE, "tcp");
-    let mut remote = client.send(Method::GET, path, upgrade).await?.upgrade().await?;
+    let mut remote = client.upgrade(Method::GET, path, |request| request.query(&query)).await?;
     local.set_nodelay(true)?;
     // Either side may hang up at any moment, which is no fault.
     _ = tokio::io::copy_bidirectional(&mut local, &mut remote).await;
@@ -48,15 +45,8 @@ async fn forward(client: &Client, path: &[&str], query: WorkerQuery, mut local: 
 
 pub async fn run(Args { id, ports: (local, remote), worker }: Args, json: bool) -> Result<()> {
     let client = connect::existing().await?;
-    let mut job = client.status(&id).await?;
+    let job = super::exec::await_start(&client, &id).await?;
     let id = job.facts.id.clone();
-    let is_waiting = |job: &allot_api::status::JobStatus| job.facts.is(State::Pending) || job.facts.is(State::Starting);
-    if job.facts.is(State::Pending) && job.array.is_none() && !job.hidden {
-        output::note(&state_line(&job));
-    }
-    while is_waiting(&job) && job.array.is_none() && !job.hidden {
-        job = client.wait(&id, Some(job.revision), None).await?;
-    }
     let (remote_text, query) = (remote.to_string(), WorkerQuery { worker });
     let path = ["jobs", &id, "ports", &remote_text];
     client.send(Method::GET, &path, |request| request.query(&query)).await?;

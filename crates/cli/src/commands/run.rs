@@ -1,6 +1,7 @@
 //! `allot run`.
 
 use std::io::{IsTerminal, stdin};
+use std::os::fd::BorrowedFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::client::Client;
 use crate::follow::Follower;
 use crate::job_flags::NewJobFlags;
 use crate::signals::Interrupts;
-use crate::{connect, output, terminal};
+use crate::{connect, input, output, snapshot, terminal};
 
 const INTERRUPTED: u8 = 128 + 2;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,21 +25,37 @@ pub struct Args {
     /// Give the job this terminal, as in `allot run --pty -- bash`
     #[arg(long)]
     pty: bool,
+    /// Pass this standard input on to the job
+    #[arg(long, conflicts_with = "pty")]
+    stdin: bool,
+    /// How long a job with --pty runs on after its connection is lost, for `allot attach` [default: 15m]
+    #[arg(long, value_name = "TIME")]
+    detach_timeout: Option<allot_api::value::Duration>,
     #[command(flatten)]
     job: NewJobFlags,
+}
+
+/// Whether standard output and standard error lead to different places. If not, one stream keeps their exact order.
+fn has_separate_streams() -> bool {
+    let place = |stream: BorrowedFd| rustix::fs::fstat(stream).ok().map(|file| (file.st_dev, file.st_ino));
+    place(rustix::stdio::stdout()) != place(rustix::stdio::stderr())
 }
 
 pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
     let file = args.job.into_job().await?;
     let pty = args.pty || file.pty;
-    let file = JobFile { pty, terminal_size: pty.then(terminal::size).flatten(), ..file };
+    let mut file = JobFile {
+        pty,
+        terminal_size: pty.then(terminal::size).flatten(),
+        stdin: !pty && (args.stdin || file.stdin),
+        detach_timeout: args.detach_timeout.or(file.detach_timeout),
+        separate_stderr: file.separate_stderr || !pty && !json && has_separate_streams(),
+        ..file
+    };
     let client = connect::existing_or_new().await?;
-    // Caught before submitting, so that there is no moment at which Ctrl-C would leave the job behind. A lost
-    // connection leaves a training run going, but not a shell that nobody could reach again.
+    snapshot::add_to(&client, &mut file).await?;
+    // Caught before submitting, so that there is no moment at which Ctrl-C would leave the job behind.
     let mut interrupts = Interrupts::catch()?;
-    if pty {
-        interrupts.catch_hangup_too()?;
-    }
     let mut was_interrupted = false;
     let interrupted_twice = async {
         interrupts.next().await;
@@ -50,12 +67,25 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         () = interrupted_twice => bail!("the server has not answered; `allot jobs` will show whether it took the job"),
     };
     let id = job.facts.id.clone();
-    if !pty && !stdin().is_terminal() && rustix::io::ioctl_fionread(stdin()).is_ok_and(|waiting| waiting > 0) {
-        output::note("the job does not read this standard input; redirect a file inside its command, or use --pty");
+    if !pty
+        && !file.stdin
+        && !stdin().is_terminal()
+        && rustix::io::ioctl_fionread(stdin()).is_ok_and(|waiting| waiting > 0)
+    {
+        output::note("the job does not read this standard input; give --stdin to pass it on");
     }
 
-    let follower = Follower { client: &client, follow: true, tail: None, attempt: None, worker: None, json };
-    let typing = async { if pty { terminal::attach(&client, job.clone()).await } else { Ok(()) } };
+    let follower = Follower { follow: true, json, separates_stderr: true, ..Follower::new(&client) };
+    let mut has_lost_input = false;
+    let typing = async {
+        if pty {
+            terminal::attach(&client, job.clone()).await
+        } else if file.stdin {
+            input::pass_on(&client, job.clone()).await.inspect_err(|_| has_lost_input = true)
+        } else {
+            Ok(())
+        }
+    };
     let cancelling = async {
         if !was_interrupted {
             interrupts.next().await;
@@ -70,8 +100,13 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         ended = async { tokio::try_join!(follower.print(job.clone()), typing) } => ended,
         left = cancelling => return left.map(|()| ExitCode::from(INTERRUPTED)),
     };
-    // Like any command, the job ends when its output has nowhere to go.
-    if ended.as_ref().is_err_and(|error| error.is::<std::io::Error>()) {
+    if has_lost_input {
+        cancel(&client, &id, &mut interrupts).await?;
+        return ended.map(|_| ExitCode::FAILURE).with_context(|| format!("job {id} was cancelled"));
+    }
+    // Like any command, the job ends when its output has nowhere to go. A terminal that has hung up is no such case.
+    let is_output_closed = |error: &std::io::Error| error.raw_os_error() != Some(libc::EIO);
+    if ended.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(is_output_closed)) {
         output::note(&format!("cancelling job {id}, since its output has nowhere to go"));
         cancel(&client, &id, &mut interrupts).await?;
     }
@@ -90,7 +125,7 @@ async fn cancel(client: &Client, id: &str, interrupts: &mut Interrupts) -> Resul
 
 /// Reports a failure and returns the exit code. A job that did not succeed never gives 0, even if it exited 0 when
 /// stopped.
-fn conclude(job: &JobStatus) -> u8 {
+pub fn conclude(job: &JobStatus) -> u8 {
     if job.facts.is(State::Succeeded) {
         return 0;
     }

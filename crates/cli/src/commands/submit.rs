@@ -9,7 +9,7 @@ use super::control::look_up;
 use super::estimates;
 use super::jobs::places;
 use crate::job_flags::{JobFlags, NewJobFlags, inherited_environment};
-use crate::{connect, output};
+use crate::{connect, git, output, snapshot};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,11 +36,13 @@ fn print_id(job: &JobStatus, json: bool) -> Result<()> {
 }
 
 pub async fn submit(args: Args, json: bool) -> Result<()> {
-    let job = args.job.into_job().await?;
+    let mut job = args.job.into_job().await?;
     let client = connect::existing_or_new().await?;
     if !args.dry_run {
+        snapshot::add_to(&client, &mut job).await?;
         return print_id(&client.create_job(&["jobs"], &job).await?, json);
     }
+    job.snapshot = None;
     let trial: DryRun = client.call(Method::POST, &["jobs", "dry-run"], |request| request.json(&job)).await?;
     if json {
         return output::json(&trial);
@@ -82,13 +84,25 @@ pub async fn resubmit(args: ResubmitArgs, json: bool) -> Result<()> {
     if let Some(workdir) = &mut changes.workdir {
         *workdir = std::path::absolute(&*workdir)?.to_string_lossy().into_owned();
     }
-    let changes = Some(changes).filter(|changes| *changes != Default::default());
-    let options = Resubmission { inherited_env: Some(inherited_environment()), all: args.all, changes };
     let client = connect::existing_or_new().await?;
+    if changes.snapshot == Some(true) {
+        let here = std::env::current_dir()?.to_string_lossy().into_owned();
+        changes.git = git::state_of(changes.workdir.get_or_insert(here)).await;
+        snapshot::add_to(&client, &mut changes).await?;
+        changes.workdir = changes.inherited_workdir.take();
+    }
     let mut originals = look_up(&client, &args.ids).await?;
     // A job is copied after those that it waited for, so that its copy waits for theirs.
     originals.sort_by_key(|job| job.facts.id.parse::<allot_core::JobId>().ok());
     for original in originals {
+        let mut changes = changes.clone();
+        if let Some(folder) = changes.workdir.as_ref().or(original.workdir.as_ref())
+            && original.snapshot_id.is_none()
+        {
+            changes.git = git::state_of(folder).await;
+        }
+        let changes = Some(changes).filter(|changes| *changes != Default::default());
+        let options = Resubmission { inherited_env: Some(inherited_environment()), all: args.all, changes };
         print_id(&client.create_job(&["jobs", &original.facts.id, "resubmit"], &options).await?, json)?;
     }
     Ok(())

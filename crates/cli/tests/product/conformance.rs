@@ -61,8 +61,16 @@ impl Backend {
         let executor: Arc<dyn Executor> = match self {
             Backend::Local => {
                 let launcher = LauncherSource::Program(env!("CARGO_BIN_EXE_allot").into());
-                let options =
-                    LocalOptions { home, instance, launcher, known: None, forget_gpus: false, reports: sender, term };
+                let options = LocalOptions {
+                    home,
+                    instance,
+                    launcher,
+                    known: None,
+                    forget_gpus: false,
+                    archives: Arc::new(store.archives()),
+                    reports: sender,
+                    term,
+                };
                 Arc::new(LocalExecutor::open(options).unwrap())
             }
             Backend::Kubernetes(kubeconfig, section) => {
@@ -74,6 +82,7 @@ impl Backend {
                     holder: None,
                     prometheus: None,
                     logs: Arc::new(store.logs().clone()),
+                    archives: Arc::new(store.archives()),
                     reports: sender,
                     term,
                 };

@@ -12,21 +12,21 @@ use crate::site::{Site, assert_says, eventually};
 
 const WAIT: &str = "until [ -e go ]; do sleep 0.02; done";
 
-struct Receiver(TcpListener);
+pub struct Receiver(TcpListener);
 
-struct Webhook {
+pub struct Webhook {
     headers: BTreeMap<String, String>,
     body: String,
 }
 
 impl Receiver {
-    fn new() -> Receiver {
+    pub fn new() -> Receiver {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         Receiver(listener)
     }
 
-    fn url(&self, scheme: &str) -> String {
+    pub fn url(&self, scheme: &str) -> String {
         format!("{scheme}://{}", self.0.local_addr().unwrap())
     }
 
@@ -36,7 +36,7 @@ impl Receiver {
         BufReader::new(stream)
     }
 
-    fn webhook(&self, answer: u16) -> Webhook {
+    pub fn webhook(&self, answer: u16) -> Webhook {
         let mut stream = self.accept();
         let head = (&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
         let headers: BTreeMap<String, String> =
@@ -71,7 +71,7 @@ impl Receiver {
 }
 
 impl Webhook {
-    fn field(&self, name: &str) -> Value {
+    pub fn field(&self, name: &str) -> Value {
         serde_json::from_str::<Value>(&self.body).unwrap()[name].clone()
     }
 }

@@ -1,15 +1,14 @@
 //! `allot run`, and the server that it starts.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use rustix::process::Signal;
-use rustix::pty::OpenptFlags;
-use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
-use crate::site::{AWAIT_GO, Guard, Site, assert_says, eventually, signal};
+use crate::site::{AWAIT_GO, Guard, Site, assert_says, signal};
+use crate::terminal::Terminal;
 
 #[test]
 fn with_no_server_run_starts_one_says_so_and_returns_the_jobs_exit_code() {
@@ -115,71 +114,6 @@ fn slips_that_would_pass_silently_are_pointed_out() {
         env!("CARGO_BIN_EXE_allot")
     );
     assert_says(&site.try_allot(&nested).out, &["inside a job would end with it"]);
-}
-
-struct Terminal {
-    keyboard: File,
-    device: File,
-    screen: String,
-}
-
-impl Terminal {
-    fn open(rows: u16) -> Terminal {
-        let keyboard = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
-        rustix::pty::unlockpt(&keyboard).unwrap();
-        rustix::io::ioctl_fionbio(&keyboard, true).unwrap();
-        let device =
-            rustix::pty::ioctl_tiocgptpeer(&keyboard, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)
-                .unwrap();
-        let terminal = Terminal { keyboard: keyboard.into(), device: device.into(), screen: String::new() };
-        terminal.resize(rows);
-        terminal
-    }
-
-    fn resize(&self, rows: u16) {
-        tcsetwinsize(&self.keyboard, Winsize { ws_row: rows, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
-    }
-
-    fn run(&self, site: &Site, words: &str) -> Guard {
-        let [input, output, errors] = [(); 3].map(|()| self.device.try_clone().unwrap());
-        Guard(site.command(words).env_remove("NO_COLOR").stdin(input).stdout(output).stderr(errors).spawn().unwrap())
-    }
-
-    fn is_raw(&self) -> bool {
-        !tcgetattr(&self.device).unwrap().local_modes.contains(LocalModes::ICANON)
-    }
-
-    #[track_caller]
-    fn type_and_expect(&mut self, keys: &str, text: &str) {
-        self.keyboard.write_all(keys.as_bytes()).unwrap();
-        eventually(&format!("{text:?} on the terminal"), || {
-            let mut bytes = Vec::new();
-            _ = self.keyboard.read_to_end(&mut bytes);
-            self.screen += &String::from_utf8_lossy(&bytes);
-            self.screen.contains(text).then_some(())
-        });
-    }
-}
-
-#[test]
-fn pty_gives_an_interactive_terminal_that_outlives_a_restart() {
-    let (mut site, mut terminal) = (Site::new(), Terminal::open(33));
-    let mut run = terminal.run(&site, "run --pty -- bash --norc");
-    eventually("raw mode", || terminal.is_raw().then_some(()));
-    terminal.type_and_expect("stty size; tty\r", "33 100\r\n/dev/pts/");
-    terminal.resize(44);
-    signal(run.0.id(), Signal::WINCH);
-    terminal.type_and_expect("until [ \"$(stty size)\" = '44 100' ]; do sleep 0.02; done; echo $((6 * 7))\r", "42\r\n");
-    terminal.type_and_expect("sh -c 'echo $((7 * 8)); exec sleep 600'\r", "56\r\n");
-    terminal.type_and_expect("\x03", "^C");
-    terminal.type_and_expect("echo status $?\r", "status 130");
-
-    site.crash();
-    eventually("Ctrl-C to be the client's again", || (!terminal.is_raw()).then_some(()));
-    site.start();
-    eventually("raw mode", || terminal.is_raw().then_some(()));
-    terminal.type_and_expect("exit 9\r", "exit");
-    assert_eq!((run.exit_code(), terminal.is_raw()), (Some(9), false));
 }
 
 #[test]

@@ -46,6 +46,8 @@ pub enum JobChange {
     /// Lets an array's member into line, now that the array's limit allows it.
     Admit,
     Prioritise(Priority),
+    /// Gives the job this job's place by arrival.
+    TakePlace(JobId),
     /// Marks the dependency on this job as met.
     Satisfy(JobId),
     /// Replaces the dependencies that the job still waits for.
@@ -154,6 +156,7 @@ impl Cell {
                 revision: 0,
                 priority: *priority,
                 order,
+                place: None,
                 may_reserve: false,
                 held: *held,
                 parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
@@ -266,6 +269,10 @@ impl Cell {
                 job.delay_wait = None;
             }
             JobChange::Admit => job.parked = false,
+            JobChange::TakePlace(place) => {
+                job.place = Some(*place).filter(|&place| place != job.id);
+                job.reservation = None;
+            }
             JobChange::Prioritise(priority) => {
                 job.priority = *priority;
                 job.claim = None;

@@ -22,18 +22,19 @@ pub struct QueuePosition {
     /// The ranks of the job's workspace and user. `None` goes first.
     rank: Option<[u64; 2]>,
     key: u64,
+    place: JobId,
     pub job: JobId,
 }
 
 impl From<QueueKey> for QueuePosition {
-    fn from(QueueKey { priority, key, job }: QueueKey) -> QueuePosition {
-        QueuePosition { priority, rank: None, key, job }
+    fn from(QueueKey { priority, key, place, job }: QueueKey) -> QueuePosition {
+        QueuePosition { priority, rank: None, key, place, job }
     }
 }
 
 impl QueuePosition {
     pub fn queue_key(self) -> QueueKey {
-        QueueKey { priority: self.priority, key: self.key, job: self.job }
+        QueueKey { priority: self.priority, key: self.key, place: self.place, job: self.job }
     }
 }
 
@@ -258,9 +259,9 @@ impl Cell {
         let mut heads = self.heads(queue);
         let mut cut =
             |workspace, user| match Some([None, Some(user)].map(|user| heads.rank(workspace, user))).cmp(&own.rank) {
-                Ordering::Less => QueueKey { priority: own.priority, key: u64::MAX, job: JobId(u64::MAX) },
+                Ordering::Less => QueueKey { key: u64::MAX, place: JobId(u64::MAX), ..own.queue_key() },
                 Ordering::Equal => own.queue_key(),
-                Ordering::Greater => QueueKey { priority: own.priority, key: 0, job: JobId(0) },
+                Ordering::Greater => QueueKey { key: 0, place: JobId(0), job: JobId(0), ..own.queue_key() },
             };
         let job_sets = queue_state
             .line

@@ -41,7 +41,12 @@ impl<'a> QueuedJob<'a> {
     /// Returns the key that orders the job in this queue's line.
     pub fn queue_key(&self) -> QueueKey {
         let key = if self.is_guest() { self.job.order.as_guest } else { self.job.order.at_home };
-        QueueKey { priority: Reverse(self.priority), key, job: self.job.id }
+        QueueKey {
+            priority: Reverse(self.priority),
+            key,
+            place: self.job.place.unwrap_or(self.job.id),
+            job: self.job.id,
+        }
     }
 
     /// Returns the job's reserved nodes. A guest has none.

@@ -118,8 +118,12 @@ mod tests {
         let mut plain = BTreeMap::new();
         for step in 0..12_000 {
             let [id, other] = [(); 2].map(|()| rng.random_range(0..2000));
-            let [queue_key, asked] =
-                [id, other].map(|id| QueueKey { priority: Reverse(Priority::Medium), key: 0, job: JobId(id) });
+            let [queue_key, asked] = [id, other].map(|id| QueueKey {
+                priority: Reverse(Priority::Medium),
+                key: 0,
+                place: JobId(id),
+                job: JobId(id),
+            });
             let limit = Span(id * 7919 % 1000);
             let present = rng.random_range(0..12_000) > step;
             set.include(queue_key, limit, present);

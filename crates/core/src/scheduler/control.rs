@@ -45,6 +45,33 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Moves a job or an array ahead of its user's other waiting jobs of that queue and priority. They trade places
+    /// among themselves, so nobody else's job moves.
+    pub fn move_to_top(&mut self, now: Time, id: JobId) -> Result<(), Refusal> {
+        let Some(first) = self.cell.members(id).find(|job| job.is_pending()) else {
+            refuse!(Conflict, "job {id} is not waiting, so it has no place in line");
+        };
+        let is_peer = |job: &&Job| {
+            job.is_pending()
+                && job.claim.is_none()
+                && (job.priority, job.spec.queue) == (first.priority, first.spec.queue)
+                && (&job.spec.user, &job.spec.workspace) == (&first.spec.user, &first.spec.workspace)
+        };
+        let mut keys: Vec<_> = self.cell.jobs().filter(is_peer).map(Job::queue_key).collect();
+        if let Some(ahead) = keys.iter().find(|other| other.key < first.order.at_home) {
+            let order = self.cell.layout().order_name(first.spec.queue);
+            refuse!(Conflict, "its queue's order, `{order}`, puts job {} first; hold that job instead", ahead.job);
+        }
+        keys.sort_unstable_by_key(|key| key.place);
+        let (moved, others): (Vec<_>, Vec<_>) = keys.iter().copied().partition(|key| id.span().contains(&key.job));
+        for (job, taken) in moved.into_iter().chain(others).zip(keys) {
+            if job.place != taken.place {
+                self.cell.change(now, job.job, JobChange::TakePlace(taken.place));
+            }
+        }
+        Ok(())
+    }
+
     pub fn prioritise(&mut self, now: Time, id: JobId, priority: Priority) -> Result<(), Refusal> {
         let Some(job) = self.cell.members(id).next() else {
             refuse!(Conflict, "job {id} has ended, so its priority no longer matters; resubmit it to run it again");

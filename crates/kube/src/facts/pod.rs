@@ -59,6 +59,8 @@ pub struct Pod {
     pub progress: Progress,
     /// Whether a kubelet has accepted the pod.
     pub is_accepted: bool,
+    /// Whether the container that a snapshot is unpacked in runs.
+    pub awaits_snapshot: bool,
     pub address: Option<String>,
 }
 
@@ -111,6 +113,11 @@ impl Pod {
             }),
             progress: Progress::of(&status, worker.map(|_| &*container)),
             is_accepted: status.start_time.is_some(),
+            awaits_snapshot: worker.is_some()
+                && status.init_container_statuses.iter().flatten().any(|init| {
+                    init.name == crate::setup::UNPACKER
+                        && init.state.as_ref().is_some_and(|state| state.running.is_some())
+                }),
             address: non_empty(&status.pod_ip),
             key,
             labels,

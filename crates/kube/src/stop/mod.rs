@@ -15,11 +15,13 @@ pub const NOBODY: &str = "nobody";
 /// The index of the hook's argument that selects its mode: `stop`, `warn` or `kill`.
 const MODE: usize = 4;
 
-/// The hook's script. Every pod holds a copy, so comments and indents are stripped.
-static SCRIPT: LazyLock<String> = LazyLock::new(|| {
-    let lines = include_str!("stop.sh").lines().map(str::trim);
+static SCRIPT: LazyLock<String> = LazyLock::new(|| compact(include_str!("stop.sh")));
+
+/// Strips a script's comments and indents, since every pod holds a copy.
+pub fn compact(script: &str) -> String {
+    let lines = script.lines().map(str::trim);
     lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect::<Vec<_>>().join("\n")
-});
+}
 
 fn hook(Signalling { signal, to, ends_at_warning }: Signalling, grace: Span) -> Vec<String> {
     let number = (signal as u8).to_string();

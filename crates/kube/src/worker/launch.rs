@@ -10,7 +10,7 @@ use std::time::Duration;
 use allot_core::job::{Rejection, WorkerEnd};
 use allot_core::machine::Machine;
 use allot_core::rules::Rules;
-use allot_executor::{Launch, LaunchWorker, MASTER_ADDRESSES};
+use allot_executor::{LaunchWorker, MASTER_ADDRESSES};
 use k8s_openapi::api::core::v1 as core;
 use kube::core::Request;
 use serde_json::json;
@@ -21,6 +21,7 @@ use crate::client::{path, retry};
 use crate::facts::{Constraints, Key, Pod, Preparation};
 use crate::lock;
 use crate::notices::EventReason;
+use crate::setup::Setup;
 
 /// How long to wait for a volume. kube-scheduler waits just as long.
 const VOLUME_TIMEOUT: Duration = Duration::from_secs(600);
@@ -93,9 +94,9 @@ impl Plan {
     }
 
     /// Adds the pod and the Secret to create, unless the worker has started. `pod` is told whether there is a Secret.
-    pub fn make(&mut self, launch: &Launch, worker: &LaunchWorker, pod: impl FnOnce(bool) -> core::Pod) {
+    pub fn make(&mut self, setup: &Setup, worker: &LaunchWorker, pod: impl FnOnce(bool) -> core::Pod) {
         if !worker.has_started {
-            self.secret = Some(launch.environment.stated.clone()).filter(|all| !all.is_empty() || worker.number > 0);
+            self.secret = Some(setup.variables.clone()).filter(|all| !all.is_empty() || worker.number > 0);
             self.pod = Some(pod(self.secret.is_some()).into());
         }
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::WorkerId;
 use allot_core::units::bytes;
-use allot_executor::LogEnd;
+use allot_core::{Time, WorkerId};
+use allot_executor::{LogEnd, LogMark, now};
 use futures_util::{AsyncRead, AsyncReadExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::client::{ApiError, RETRY_PAUSE};
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
+use crate::setup::STDERR_TAG;
 
 /// Output is gathered for this long, or up to this size, before it is stored.
 const GATHER: Duration = Duration::from_millis(200);
@@ -43,6 +44,11 @@ struct Lines {
     keeps: Option<bool>,
     last: Option<Timestamp>,
     text: Vec<u8>,
+    /// The marks of `text`, with offsets into it.
+    marks: Vec<LogMark>,
+    /// The mark of the current line, and the line's first bytes for as long as they may be the tag of standard error.
+    line: Option<LogMark>,
+    head: Option<Vec<u8>>,
 }
 
 impl Lines {
@@ -52,7 +58,7 @@ impl Lines {
             let end = input.iter().position(|&byte| byte == delimiter);
             let part = input.split_off(..end.map_or(input.len(), |end| end + 1)).unwrap_or_default();
             match self.keeps {
-                Some(true) => self.text.extend_from_slice(part),
+                Some(true) => self.keep(part),
                 Some(false) => {}
                 None => self.stamp.extend(part.iter().take(64usize.saturating_sub(self.stamp.len()))),
             }
@@ -62,10 +68,38 @@ impl Lines {
         }
     }
 
+    fn keep(&mut self, part: &[u8]) {
+        let Some(mut mark) = self.line else { return };
+        let whole;
+        let mut part = part;
+        if let Some(head) = self.head.take() {
+            whole = [&head, part].concat();
+            if whole.len() < STDERR_TAG.len() && STDERR_TAG.as_bytes().starts_with(&whole) {
+                self.head = Some(whole);
+                return;
+            }
+            mark.is_stderr = whole.starts_with(STDERR_TAG.as_bytes());
+            part = whole.strip_prefix(STDERR_TAG.as_bytes()).unwrap_or(&whole);
+            self.line = Some(mark);
+        }
+        if mark.is_news_after(self.marks.last()) {
+            self.marks.push(LogMark { offset: self.text.len() as u64, ..mark });
+        }
+        self.text.extend_from_slice(part);
+    }
+
+    fn add_notice(&mut self, notice: &str) {
+        self.marks.retain(|mark| mark.offset < self.text.len() as u64);
+        self.marks.push(LogMark { offset: self.text.len() as u64, at: now(), is_stderr: true });
+        self.text.extend(format!("\nallot: {notice}\n").bytes());
+    }
+
     /// Reads a line's timestamp, and returns whether to keep the line. A line without one is the kubelet's own error.
     fn begin_line(&mut self) -> bool {
         let stamp = String::from_utf8_lossy(&std::mem::take(&mut self.stamp)).trim_end().parse::<Timestamp>();
         let Ok(stamp) = stamp else { return false };
+        let at = Time(stamp.as_millisecond().try_into().unwrap_or(0));
+        (self.line, self.head) = (Some(LogMark { offset: 0, at, is_stderr: false }), Some(Vec::new()));
         // Standard output and standard error are stamped apart, so after the bookmark stamps may go back a little.
         let keeps = self.skip_to.is_none_or(|bookmark| stamp > bookmark);
         self.skip_to.take_if(|bookmark| stamp >= *bookmark);
@@ -94,6 +128,21 @@ pub struct Copying {
 }
 
 impl Copying {
+    /// Starts a task that copies a log, and that is told when the pod has ended.
+    pub fn start<F>(shared: &KubeState, copy: impl FnOnce(watch::Receiver<bool>) -> F) -> Copying
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (is_over, over) = watch::channel(false);
+        let (finished, done) = oneshot::channel();
+        let copy = copy(over);
+        shared.client.term.spawn(async move {
+            copy.await;
+            _ = finished.send(());
+        });
+        Copying { is_over, done }
+    }
+
     /// Finishes the copy after the pod has ended. Returns once the log is complete, or cannot be fetched.
     pub async fn finish(self) {
         self.is_over.send_replace(true);
@@ -106,22 +155,12 @@ impl Copier {
         Copier { shared, worker, key: pod.key.clone(), container: pod.container.clone() }
     }
 
-    pub fn start(self) -> Copying {
-        let (is_over, over) = watch::channel(false);
-        let (finished, done) = oneshot::channel();
-        self.shared.client.term.clone().spawn(async move {
-            self.keep_copying(over).await;
-            _ = finished.send(());
-        });
-        Copying { is_over, done }
-    }
-
     /// Copies what there is so far.
     pub async fn catch_up(&self) {
         _ = timeout(TIMEOUT, self.copy(false, &watch::channel(true).1)).await;
     }
 
-    async fn keep_copying(&self, mut over: watch::Receiver<bool>) {
+    pub async fn keep_copying(self, mut over: watch::Receiver<bool>) {
         let mut failures = 0;
         loop {
             let was_over = *over.borrow_and_update();
@@ -134,8 +173,9 @@ impl Copier {
                 Err(Fault::Cluster(error)) if was_over => {
                     failures += 1;
                     if failures == TRIES_AFTER_THE_END || !error.is_transient() {
-                        _ = self.note_loss(error).await;
-                        return;
+                        return self
+                            .close_with(&format!("this log may lack its end, which the cluster did not give: {error}"))
+                            .await;
                     }
                     tokio::time::sleep(failures * RETRY_PAUSE).await;
                 }
@@ -155,15 +195,19 @@ impl Copier {
         }
     }
 
-    async fn note_loss(&self, error: ApiError) -> Result<u64, Fault> {
-        let end = self.shared.logs.end(self.worker).await.map_err(|_| Fault::Database)?;
-        let notice = format!("\nallot: this log may lack its end, which the cluster did not give: {error}\n");
-        self.store(end.length, notice.into(), CLOSED).await
+    /// Ends the log with a line of ours.
+    pub async fn close_with(&self, notice: &str) {
+        let Ok(end) = self.shared.logs.end(self.worker).await else { return };
+        let mut lines = Lines::default();
+        lines.add_notice(notice);
+        _ = self.store(end.length, &mut lines, CLOSED).await;
     }
 
-    async fn store(&self, start: u64, text: Vec<u8>, bookmark: &str) -> Result<u64, Fault> {
+    async fn store(&self, start: u64, lines: &mut Lines, bookmark: &str) -> Result<u64, Fault> {
+        let text = std::mem::take(&mut lines.text);
+        let marks = lines.marks.drain(..).map(|mark| LogMark { offset: start + mark.offset, ..mark }).collect();
         let end = start + text.len() as u64;
-        self.shared.logs.append(self.worker, start, text, bookmark).await.map_err(|_| Fault::Database)?;
+        self.shared.logs.append(self.worker, start, text, marks, bookmark).await.map_err(|_| Fault::Database)?;
         Ok(end)
     }
 
@@ -201,15 +245,15 @@ impl Copier {
             let is_due = *due.get_or_insert_with(|| Instant::now() + GATHER) <= Instant::now();
             if length + lines.text.len() as u64 > limit {
                 lines.text.truncate(limit.saturating_sub(length) as usize);
-                let notice = format!(
-                    "\nallot: this log has reached its limit of {}; its last lines will follow when the job ends\n",
+                lines.add_notice(&format!(
+                    "this log has reached its limit of {}; its last lines will follow when the job ends",
                     bytes(limit)
-                );
-                return self.store(length, [lines.text, notice.into()].concat(), FULL).await.map(drop);
+                ));
+                return self.store(length, &mut lines, FULL).await.map(drop);
             }
             if !lines.text.is_empty() && (is_due || outcome.is_some() || lines.text.len() >= PIECE) {
                 let bookmark = lines.last.map(|stamp| stamp.to_string()).unwrap_or_default();
-                length = self.store(length, std::mem::take(&mut lines.text), &bookmark).await?;
+                length = self.store(length, &mut lines, &bookmark).await?;
             }
             due.take_if(|_| lines.text.is_empty());
             if let Some(outcome) = outcome {
@@ -231,7 +275,7 @@ impl Copier {
                 .await
                 .map_err(|error| Fault::Cluster(ApiError::new(0, error)))?;
             lines.take(&tail);
-            self.store(end.length, lines.text, CLOSED).await?;
+            self.store(end.length, &mut lines, CLOSED).await?;
         }
         Ok(())
     }
@@ -241,7 +285,8 @@ impl Copier {
 mod tests {
     use super::*;
 
-    const LOG: &[u8] = b"2026-01-01T00:00:01Z one two\n2026-01-01T00:00:03.5Z \xff\n2026-01-01T00:00:03.4Z late\n\
+    const LOG: &[u8] =
+        b"2026-01-01T00:00:01Z one two\n2026-01-01T00:00:03.5Z \xff\n2026-01-01T00:00:03.4Z \x1f\x02late\n\
         unable to retrieve container logs\n2026-01-01T00:00:04Z no newline";
 
     #[test]
@@ -254,6 +299,8 @@ mod tests {
                 for chunk in LOG.chunks(size) {
                     lines.take(chunk);
                 }
+                let late = lines.marks.iter().find(|mark| mark.is_stderr).unwrap();
+                assert!(lines.text[late.offset as usize..].starts_with(b"late") && late.at.0 % 10_000 == 3400);
                 assert_eq!((&lines.text[..], lines.last), (expected, "2026-01-01T00:00:04Z".parse().ok()));
             }
         }

@@ -1,8 +1,10 @@
 //! One worker's task: it gets a pod onto its node, follows it to its end, and reports that.
 
+mod files;
 mod launch;
 mod log;
 mod signals;
+mod terminal;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +20,14 @@ use tokio::sync::watch;
 
 pub use self::launch::{Gang, Plan};
 pub use self::log::Copier;
+use self::log::Copying;
+pub use self::terminal::Keyboard;
+use self::terminal::Terminal;
 use crate::cache::ObservedPod;
 use crate::client::{path, retry};
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod, Progress};
+use crate::setup::{KEEPER_SECONDS, OPTIONAL_SHELL, SHELL};
 use crate::{DONE, lock};
 
 /// How long the kubelet may go on failing to pull an image or to make a container.
@@ -145,9 +151,27 @@ impl Worker {
         match end {
             WorkerEnd::Exited { code, .. } if was_cut_short => self.removal(Some(*code)),
             _ if was_cut_short => self.removal(None),
+            _ if let Some(fault) = self.missing_shell(pod, end) => fault,
             // Its pod cannot be tried again, and its controller makes another.
             WorkerEnd::LaunchFault(cause) if self.is_external => WorkerEnd::Lost(cause.clone()),
             _ => self.pending_end.take().unwrap_or_else(|| self.own_end(end)),
+        }
+    }
+
+    /// Notes an image that has no shell, so that the job is launched again without one.
+    fn missing_shell(&self, pod: &Pod, end: &WorkerEnd) -> Option<WorkerEnd> {
+        let WorkerEnd::Unlaunchable { code: 127, cause } = end else { return None };
+        pod.setting(OPTIONAL_SHELL).filter(|_| cause.contains(SHELL))?;
+        let is_news = lock(&self.shared.images_without_shell).insert(pod.image.clone()?);
+        is_news.then(|| WorkerEnd::LaunchFault("its image has no sh to keep standard error apart with".to_owned()))
+    }
+
+    fn start_log(&self, pod: &Pod) -> Copying {
+        match Terminal::of(&self.shared, self.id, pod) {
+            Some(terminal) => Copying::start(&self.shared, |over| terminal.keep_attached(over)),
+            None => {
+                Copying::start(&self.shared, |over| Copier::new(self.shared.clone(), self.id, pod).keep_copying(over))
+            }
         }
     }
 
@@ -161,7 +185,10 @@ impl Worker {
 
     async fn delete(&self, pod: &Pod) {
         let client = &self.shared.client;
-        let kill_at = self.desired.borrow().kill_at.unwrap_or(Time(0));
+        let mut kill_at = self.desired.borrow().kill_at.unwrap_or(Time(0));
+        if files::has_keeper(pod) && pod.progress == Progress::Running(None) {
+            kill_at = kill_at.max(now()) + Span::secs(KEEPER_SECONDS as u64);
+        }
         if self.is_external && pod.deletion.is_none() && !lock(&self.shared.unwanted).contains(&self.id) {
             // The condition lets a Job's `podFailurePolicy` tell this from a failure. Without a time, Kubernetes takes
             // the condition for a stale one and clears it, sometimes before the pod is deleted.
@@ -220,6 +247,8 @@ impl Worker {
         let mut has_started = false;
         let mut is_killed = false;
         let mut is_deleted = false;
+        let mut is_unpacked = false;
+        let mut collected = None;
         let mut log = None;
         let mut blocked_since = None;
         let mut warned_since = None;
@@ -234,7 +263,7 @@ impl Worker {
             let wants_log =
                 self.desired.borrow().log || self.is_told_to_stop() || pod.deletion.is_some() || pod.has_ended();
             if wants_log && !is_waiting && log.is_none() {
-                log = Some(Copier::new(self.shared.clone(), self.id, &pod).start());
+                log = Some(self.start_log(&pod));
             }
             match &pod.progress {
                 Progress::Ended { at, end } => {
@@ -259,6 +288,15 @@ impl Worker {
                         self.pending_end.take().or(start_error.permanent_end().filter(|_| !self.is_external));
                     self.track_delay(start_error.message.clone(), START_ERROR_TIMEOUT, &mut blocked_since);
                 }
+                Progress::Waiting(None) if pod.awaits_snapshot && !std::mem::replace(&mut is_unpacked, true) => {
+                    let mut desired = self.desired.clone();
+                    let failure = tokio::select! {
+                        biased;
+                        _ = desired.wait_for(|desired| desired.kill_at.is_some()) => None,
+                        unpacked = Box::pin(self.unpack(&pod)) => unpacked.err(),
+                    };
+                    self.pending_end = self.pending_end.take().or(failure);
+                }
                 Progress::Waiting(None) => {}
             }
             let is_final = pod.deletion.is_some_and(|deletion| deletion.is_final);
@@ -267,6 +305,13 @@ impl Worker {
             }
             if self.desired.borrow().must_not_save && !is_waiting && !std::mem::replace(&mut is_killed, true) {
                 Box::pin(self.kill(&pod)).await;
+            }
+            let is_ending = match &pod.progress {
+                Progress::Running(own_end) => own_end.is_some() || pod.deletion.is_some(),
+                _ => false,
+            };
+            if is_ending && !is_final && files::has_keeper(&pod) && collected.is_none() {
+                collected = Some(Box::pin(self.collect(&pod)).await);
             }
             if (self.is_told_to_stop() || self.pending_end.is_some()) && !std::mem::replace(&mut is_deleted, true) {
                 Box::pin(self.delete(&pod)).await;
@@ -291,6 +336,11 @@ impl Worker {
         };
         if let Some(log) = log {
             log.finish().await;
+        }
+        let was_lost = has_started && files::has_keeper(&pod);
+        let lost = || was_lost.then(|| "its pod went before the files in its folder could be kept".to_owned());
+        if let Some(notice) = collected.unwrap_or_else(lost) {
+            Copier::new(self.shared.clone(), self.id, &pod).close_with(&notice).await;
         }
         ending
     }

@@ -1,26 +1,26 @@
 //! Checking that a job can be launched, and building a [`LaunchSpec`] for each worker's supervisor.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use allot_core::directive::Report;
 use allot_core::job::{Kind, Rejection, WorkerEnd};
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, RefusalKind, Span, Time, WorkerId, refuse};
 use allot_executor::{
-    Candidate, Executor, Launch, LaunchWorker, MASTER_PORTS, STORAGE_IN_CONTAINER, STORAGE_VARIABLE, lock,
+    Candidate, Checked, Executor, Launch, LaunchWorker, MASTER_PORTS, STORAGE_IN_CONTAINER, STORAGE_VARIABLE, lock,
 };
 
 use super::LocalExecutor;
 use crate::account::{Account, with_file_access_of};
 use crate::container::{self, Container, Rootless};
 use crate::protocol::{Header, LaunchSpec, VERSION};
-use crate::{program, variables};
+use crate::{log_files, output_file, program, variables};
 
 /// How long a job waits for a path or an account to come back, before it is taken to have gone for good.
 const MOUNT_TIMEOUT: Span = Span::secs(3600);
 
 impl LocalExecutor {
-    pub(super) fn check_launchable(&self, job: Candidate) -> Result<Vec<String>, Refusal> {
+    pub(super) fn check_launchable(&self, job: Candidate) -> Result<Checked, Refusal> {
         let Candidate { workspace, program, environment, starts_later, gang: _ } = job;
         if let Some(folder) = program.workdir.as_ref().filter(|folder| !folder.starts_with('/')) {
             refuse!(
@@ -41,15 +41,27 @@ impl LocalExecutor {
         let storage = lock(&self.settings).storage.get(workspace).cloned();
         with_file_access_of(account.as_ref(), || {
             let folder = program.workdir.clone().unwrap_or_else(|| variables::default_folder(account.as_ref()));
+            let is_snapshot = program.snapshot.is_some();
+            let folder = if is_snapshot { program::snapshot_base(folder, account.as_ref())? } else { folder };
+            // A job from another machine has its output beside its snapshot.
+            let has_moved = is_snapshot && program.workdir.as_ref() != Some(&folder);
+            if let Some(output) = program.output.as_ref().filter(|_| !has_moved && !starts_later) {
+                output_file::check(&Path::new(&folder).join(output).to_string_lossy())?;
+            }
+            let is_in_snapshot = is_snapshot && program.argv[0].contains('/') && !program.argv[0].starts_with('/');
             let located = program::check_folder(&folder).and_then(|()| match program.image {
+                None if is_in_snapshot => Ok(None),
                 Some(_) => Ok(None),
                 None => program::locate(&program.argv[0], search_path.as_deref(), &folder).map(Some),
             });
             let located = if starts_later { located.unwrap_or_default() } else { located? };
-            let script = program::script(&program.argv, &folder).filter(|_| program.image.is_none());
-            let folders = [program.workdir.clone(), storage].map(|folder| folder.map(PathBuf::from));
+            let script = program::script(&program.argv, &folder).filter(|_| program.image.is_none() && !is_snapshot);
+            let snapshot_base = is_snapshot.then_some(folder);
+            let folders =
+                [snapshot_base.clone().or(program.workdir.clone()), storage].map(|folder| folder.map(PathBuf::from));
             let paths = folders.into_iter().chain([located, script]).flatten().filter(|path| path.exists());
-            Ok(paths.filter_map(|path| path.into_os_string().into_string().ok()).collect())
+            let required_paths = paths.filter_map(|path| path.into_os_string().into_string().ok()).collect();
+            Ok(Checked { required_paths, snapshot_base })
         })
     }
 
@@ -101,6 +113,7 @@ impl LocalExecutor {
             master_port,
             spare_port: (launch.job.spec.kind == Kind::Notebook).then(|| self.free_port(Some(master_port))).flatten(),
             gpus,
+            calls_back: true,
             ..Header::default()
         };
         let mut argv = program.argv.clone();
@@ -130,7 +143,15 @@ impl LocalExecutor {
         }
         let mut variables = variables::for_worker(launch, worker, &header, &devices, account.as_ref());
         variables.extend(storage.map(|folder| (STORAGE_VARIABLE.to_owned(), folder)));
+        let in_folder = |path: &String| {
+            let base = program.workdir.clone().unwrap_or_else(|| variables::default_folder(account.as_ref()));
+            Path::new(&base).join(path).to_string_lossy().into_owned()
+        };
         Ok(LaunchSpec {
+            output: program.output.as_ref().map(in_folder),
+            reads_input: program.reads_input && worker.number == 0,
+            separate_stderr: program.separate_stderr,
+            is_exec: false,
             variables,
             account,
             workdir: program.workdir.clone(),
@@ -175,8 +196,12 @@ impl LocalExecutor {
                     Err(refusal) => WorkerEnd::Unlaunchable { code: container::RUNTIME_FAILED, cause: refusal.message },
                     Ok(spec) => {
                         // A database that was restored from a backup may have forgotten a run with the same id.
-                        _ = std::fs::remove_file(&spec.log);
-                        self.term.spawn(self.track(id, spec.header.clone()).launch(self.launcher.clone(), spec));
+                        if std::fs::remove_file(&spec.log).is_ok() {
+                            _ = std::fs::remove_file(log_files::marks_path(&spec.log));
+                        }
+                        let preparation = self.preparation(&launch.job.spec.user, launch.program, spec.account.clone());
+                        let watch = self.track(id, spec.header.clone());
+                        self.term.spawn(watch.launch(self.launcher.clone(), spec, preparation));
                         continue;
                     }
                 },

@@ -1,11 +1,11 @@
 //! The local [`Executor`]: it knows which workers exist, and passes the server's calls on to their supervisors.
 
 mod adoption;
+mod inside;
 mod launch;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -30,11 +30,11 @@ use tokio::task::{block_in_place, spawn_blocking};
 use crate::cgroup::CGROUP_REMEDY;
 use crate::gpus::Gpus;
 use crate::launcher::{Launcher, LauncherSource};
+use crate::log_files;
 use crate::protocol::{Control, Header, Record, WorkerFiles, create_privately};
 use crate::sampler::LocalSampler;
 use crate::watch::Watch;
 
-const LOG_BYTES_PER_READ: u64 = 64 << 10;
 /// The most terminal input in one control line. It is small enough for the line to be written to the pipe atomically.
 const INPUT_BYTES_PER_LINE: usize = 512;
 
@@ -49,6 +49,7 @@ pub struct LocalOptions<'a> {
     pub known: Option<&'a Machine>,
     /// Whether the GPUs in `known` are dropped if they cannot be found again.
     pub forget_gpus: bool,
+    pub archives: Arc<dyn ArchiveStore>,
     pub reports: Reports,
     pub term: Term,
 }
@@ -84,6 +85,9 @@ pub struct LocalExecutor {
     /// Every worker from its launch until its end is stored.
     workers: Mutex<BTreeMap<WorkerId, Handle>>,
     launcher: Arc<Launcher>,
+    archives: Arc<dyn ArchiveStore>,
+    /// A lock for each folder into which a snapshot is being unpacked.
+    unpacking: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>>,
     reports: Reports,
     term: Term,
 }
@@ -106,22 +110,10 @@ fn unwritable<'a>(folders: impl IntoIterator<Item = &'a PathBuf>) -> Option<Stri
     })
 }
 
-fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
-    let file = match std::fs::File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        file => file?,
-    };
-    let mut chunk = vec![0; file.metadata()?.len().saturating_sub(offset).min(LOG_BYTES_PER_READ) as usize];
-    if !chunk.is_empty() {
-        file.read_exact_at(&mut chunk, offset)?;
-    }
-    Ok(chunk)
-}
-
 impl LocalExecutor {
     /// Adopts the workers that an earlier server left. Those that ended meanwhile are reported before this returns.
     pub fn open(options: LocalOptions) -> io::Result<LocalExecutor> {
-        let LocalOptions { home, instance, launcher, known, forget_gpus, reports, term } = options;
+        let LocalOptions { home, instance, launcher, known, forget_gpus, archives, reports, term } = options;
         let (machine, gpus) = crate::machine::discover(known, forget_gpus);
         let executor = LocalExecutor {
             machine,
@@ -137,6 +129,8 @@ impl LocalExecutor {
             settings: Mutex::default(),
             workers: Mutex::default(),
             launcher: Launcher::new(launcher)?.into(),
+            archives,
+            unpacking: Mutex::default(),
             reports,
             term,
         };
@@ -235,6 +229,7 @@ impl Executor for LocalExecutor {
             runs_images: container_runtime.is_some(),
             container_runtime,
             enforces_memory: self.cgroup_error().is_none(),
+            shared_folders: Vec::new(),
             shared_account: (!host::is_root()).then(|| host::account_name(uid).unwrap_or(format!("#{uid}"))),
         }
     }
@@ -261,7 +256,7 @@ impl Executor for LocalExecutor {
         self.gpus.as_ref().map(|gpus| gpus.foreign_use(self)).unwrap_or_default()
     }
 
-    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>> {
+    fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Checked, CheckError>> {
         Box::pin(async move { Ok(block_in_place(|| self.check_launchable(job))?) })
     }
 
@@ -333,7 +328,12 @@ impl Executor for LocalExecutor {
 
     fn read_log(&self, worker: WorkerId, offset: u64) -> BoxFuture<'_, anyhow::Result<Vec<u8>>> {
         let path = self.log_path(worker);
-        Box::pin(async move { Ok(spawn_blocking(move || read_chunk(&path, offset)).await??) })
+        Box::pin(async move { Ok(spawn_blocking(move || log_files::read_chunk(&path, offset)).await??) })
+    }
+
+    fn log_marks(&self, worker: WorkerId, bytes: std::ops::Range<u64>) -> BoxFuture<'_, anyhow::Result<Vec<LogMark>>> {
+        let path = self.log_path(worker);
+        Box::pin(async move { Ok(spawn_blocking(move || log_files::read_marks(&path, bytes)).await??) })
     }
 
     fn remove_some_logs(&self, root: JobId) -> BoxFuture<'_, anyhow::Result<bool>> {
@@ -343,6 +343,23 @@ impl Executor for LocalExecutor {
                 _ => Ok(false),
             }
         })
+    }
+
+    fn exec(&self, worker: WorkerId, command: Exec) -> BoxFuture<'_, anyhow::Result<Box<dyn Stream>>> {
+        Box::pin(self.start_session(worker, command))
+    }
+
+    fn read_files<'a>(
+        &'a self,
+        _: WorkerId,
+        program: &'a Program,
+        path: &'a str,
+    ) -> BoxFuture<'a, anyhow::Result<Chunks>> {
+        Box::pin(async move { block_in_place(|| self.pack_files(program, path)) })
+    }
+
+    fn send_input(&self, worker: WorkerId, input: Vec<u8>, is_last: bool) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(self.write_input(worker, input, is_last))
     }
 
     fn type_into(&self, worker: WorkerId, input: &[u8]) {

@@ -7,6 +7,9 @@ use std::path::Path;
 
 use allot_core::units::bytes;
 
+use allot_executor::LogMark;
+
+use crate::log_files::marks_path;
 use crate::protocol::append_privately;
 
 const TAIL: usize = 64 << 10;
@@ -19,6 +22,10 @@ pub struct Log<'a> {
     path: &'a Path,
     /// The log file. It is created at the first output, so a silent job has none.
     file: Option<File>,
+    marks: Option<File>,
+    last_mark: Option<LogMark>,
+    /// The user's own file, which gets everything, however long.
+    copy: Option<File>,
     limit: u64,
     /// Whether the log was cut short by a nearly full disk, and not by its limit.
     is_cut: bool,
@@ -27,27 +34,50 @@ pub struct Log<'a> {
 }
 
 impl Log<'_> {
-    pub fn new(path: &Path, limit: u64) -> Log<'_> {
-        Log { path, file: None, limit, is_cut: false, seen: 0, tail: VecDeque::new() }
+    pub fn new(path: &Path, limit: u64, copy: Option<File>) -> Log<'_> {
+        Log {
+            path,
+            file: None,
+            marks: None,
+            last_mark: None,
+            copy,
+            limit,
+            is_cut: false,
+            seen: 0,
+            tail: VecDeque::new(),
+        }
     }
 
-    pub fn write(&mut self, output: &[u8]) {
+    pub fn write(&mut self, output: &[u8], is_stderr: bool) {
+        let error = self.copy.as_mut().and_then(|copy| copy.write_all(output).err());
+        self.keep(output, is_stderr);
+        if let Some(error) = error {
+            self.copy = None;
+            self.keep(
+                format!("\nallot: the `output` file ends here, since it cannot be written: {error}\n").as_bytes(),
+                true,
+            );
+        }
+    }
+
+    fn keep(&mut self, output: &[u8], is_stderr: bool) {
         let before = self.seen;
         let limit = self.limit;
         self.seen += output.len() as u64;
         if before <= limit && !self.is_cut {
-            self.append(&output[..(self.seen.min(limit) - before) as usize]);
+            self.append(&output[..(self.seen.min(limit) - before) as usize], is_stderr);
             if self.seen > limit {
                 let notice = format!(
                     "\nallot: this log has reached its limit of {}; its end will follow when the job ends\n",
                     bytes(limit)
                 );
-                self.append(notice.as_bytes());
+                self.append(notice.as_bytes(), true);
             } else if self.seen / DISK_CHECK_BYTES > before / DISK_CHECK_BYTES && self.is_short_of_room() {
                 self.limit = self.seen;
                 self.is_cut = true;
                 self.append(
                     b"\nallot: the server's disk is nearly full; this log's end will follow when the job ends\n",
+                    true,
                 );
             }
         }
@@ -71,16 +101,23 @@ impl Log<'_> {
         if over > 0 {
             let tail = Vec::from(std::mem::take(&mut self.tail));
             let kept = over.min(tail.len() as u64);
-            self.append(format!("allot: {} bytes are left out here\n", over - kept).as_bytes());
-            self.append(&tail[tail.len() - kept as usize..]);
+            self.append(format!("allot: {} bytes are left out here\n", over - kept).as_bytes(), true);
+            self.append(&tail[tail.len() - kept as usize..], false);
         }
     }
 
     /// Writes to the file and ignores errors, so that a full disk loses output but never ends the job.
-    fn append(&mut self, output: &[u8]) {
+    fn append(&mut self, output: &[u8], is_stderr: bool) {
         self.file = self.file.take().or_else(|| append_privately(self.path).ok());
-        if let Some(file) = &mut self.file {
-            _ = file.write_all(output);
+        let Some(file) = &mut self.file else { return };
+        let mut mark = LogMark { offset: 0, at: allot_executor::now(), is_stderr };
+        // The mark goes first, so that no reader sees the bytes without it.
+        if mark.is_news_after(self.last_mark.as_ref()) {
+            mark.offset = file.metadata().map_or(self.seen, |metadata| metadata.len());
+            self.marks = self.marks.take().or_else(|| append_privately(&marks_path(self.path)).ok());
+            _ = self.marks.as_mut().map(|marks| marks.write_all(&mark.encode()));
+            self.last_mark = Some(mark);
         }
+        _ = file.write_all(output);
     }
 }

@@ -4,13 +4,15 @@
 //! As a subreaper it inherits every orphan, so `setsid` and double forks escape nothing.
 
 mod log;
+pub mod session;
 mod spawn;
 mod stop;
 mod tree;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,11 +27,13 @@ use rustix::process::{Signal, WaitOptions, getpid};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 
 use self::log::Log;
+use self::spawn::Started;
 use self::stop::Stop;
-use crate::launcher::Channels;
+use crate::account::with_file_access_of;
+use crate::launcher::{Channels, send_descriptors};
 use crate::processes::{self, Process};
 use crate::protocol::{Control, Entry, Header, LaunchSpec, WorkerFiles};
-use crate::{cgroup, container, discovery};
+use crate::{cgroup, container, discovery, handover, output_file};
 
 /// Processes that are left when a command exits by itself get this long to stop, and not the job's whole grace.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
@@ -61,13 +65,13 @@ pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result
     }
     let began = Instant::now();
     spec.files.append(&Entry::Launching(Process::of(getpid().as_raw_pid())))?;
-    let end = match spawn::start(&spec) {
+    let end = match open_output(&spec).and_then(|copy| Ok((spawn::start(&spec)?, copy))) {
         Err(end) => end,
-        Ok((pid, output)) => {
+        Ok((started, copy)) => {
             // From here on nothing may end the supervisor early, a full disk included.
-            _ = spec.files.append(&Entry::Started(Process::of(pid)));
+            _ = spec.files.append(&Entry::Started(Process::of(started.pid)));
             _ = notice.write_all(b"!");
-            Run::new(&spec, &control, pid, output).watch(&signals, &told_to_quit)
+            Run::new(&spec, &control, started, copy).watch(&signals, &told_to_quit)
         }
     };
     if let Some(group) = &spec.header.cgroup {
@@ -93,15 +97,36 @@ pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result
     Ok(())
 }
 
+fn open_output(spec: &LaunchSpec) -> Result<Option<File>, WorkerEnd> {
+    let Some(path) = &spec.output else { return Ok(None) };
+    // The file's folders must not be made where a file system is yet to be mounted.
+    crate::program::check_required(&spec.required_paths, spec.account.as_ref()).map_err(WorkerEnd::Refused)?;
+    if let Some(mask) = spec.umask {
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(mask));
+    }
+    let opened = with_file_access_of(spec.account.as_ref(), || output_file::open(path));
+    opened.map(Some).map_err(|refusal| WorkerEnd::LaunchFault(refusal.message))
+}
+
+/// The pids of the sessions that run commands beside the worker.
+type Sessions = BTreeSet<i32>;
+
+fn outside(sessions: &Sessions, mut processes: Vec<Process>) -> Vec<Process> {
+    if !sessions.is_empty() {
+        processes.retain(|process| !process.ancestors().any(|above| sessions.contains(&above.pid)));
+    }
+    processes
+}
+
 /// Returns the processes that a stop signal is for. A container runtime's own processes must stay to report the exit
 /// code.
-fn own_processes(header: &Header) -> Vec<Process> {
+fn own_processes(header: &Header, sessions: &Sessions) -> Vec<Process> {
     if header.container.is_none() {
-        return processes::descendants();
+        return outside(sessions, processes::descendants());
     }
     let mut inside = processes::family(|stat| stat.process.tag().is_some_and(|tag| tag == header.tag));
     inside.retain(|process| !matches!(process.name().as_deref(), Some("podman-init" | "docker-init")));
-    inside
+    outside(sessions, inside)
 }
 
 /// The state of a command from its start until its last descendant has gone.
@@ -111,6 +136,10 @@ struct Run<'a> {
     main: i32,
     /// The pipe or terminal that carries the command's output, until it closes.
     output: Option<File>,
+    errors: Option<File>,
+    /// The pipe of standard input, until the client has ended that.
+    input: Option<File>,
+    sessions: Sessions,
     log: Log<'a>,
     /// The start of a control line whose end has not been read.
     partial_line: Vec<u8>,
@@ -130,13 +159,21 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(spec: &'a LaunchSpec, control: &'a File, main: i32, output: File) -> Run<'a> {
+    fn new(
+        spec: &'a LaunchSpec,
+        control: &'a File,
+        Started { pid: main, output, errors, input }: Started,
+        copy: Option<File>,
+    ) -> Run<'a> {
         Run {
             spec,
             control,
             main,
             output: Some(output),
-            log: Log::new(&spec.log, spec.log_limit),
+            errors,
+            input,
+            sessions: Sessions::new(),
+            log: Log::new(&spec.log, spec.log_limit, copy),
             partial_line: Vec::new(),
             pending_input: Vec::new(),
             exit_code: None,
@@ -176,7 +213,11 @@ impl<'a> Run<'a> {
                 self.terminate(everyone, LEFTOVER_GRACE.min(Duration::from_millis(self.spec.grace.0)));
             }
             if let Some(stop) = &mut self.stop {
-                stop.advance(|| own_processes(&self.spec.header));
+                stop.advance(|| own_processes(&self.spec.header, &self.sessions));
+            }
+            let has_only_sessions = || outside(&self.sessions, processes::descendants()).is_empty();
+            if self.exit_code.is_some() && !self.sessions.is_empty() && has_only_sessions() {
+                processes::kill_all(processes::descendants);
             }
             if self.kill_at.is_some_and(|at| at <= Instant::now()) {
                 self.kill();
@@ -191,28 +232,32 @@ impl<'a> Run<'a> {
         let mut watched = vec![PollFd::new(signals, PollFlags::IN), PollFd::new(self.control, PollFlags::IN)];
         let writing = if self.pending_input.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         watched.extend(self.output.as_ref().map(|output| PollFd::new(output, PollFlags::IN | writing)));
+        watched.extend(self.errors.as_ref().map(|errors| PollFd::new(errors, PollFlags::IN)));
         let streams = watched.len();
         watched.extend(exits.iter().map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
         let due = due.into_iter().chain(self.kill_at).min();
         let timeout = due.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
         // An interrupted wait finds nothing ready, and the signal's own byte ends the next.
         _ = poll(&mut watched, timeout.as_ref());
-        [0, 1, 2].map(|at| watched[..streams].get(at).is_some_and(|entry| !entry.revents().is_empty()))
+        [0..1, 1..2, 2..streams].map(|range| watched[range].iter().any(|entry| !entry.revents().is_empty()))
     }
 
     /// Copies some output to the log, and returns whether there was any.
     fn copy_output(&mut self) -> bool {
         let mut buffer = [0; 16 << 10];
-        match self.output.as_mut().map(|output| output.read(&mut buffer)) {
-            Some(Ok(length @ 1..)) => {
-                self.log.write(&buffer[..length]);
-                return true;
+        let mut was_any = false;
+        for (stream, is_stderr) in [(&mut self.output, false), (&mut self.errors, true)] {
+            match stream.as_mut().map(|stream| stream.read(&mut buffer)) {
+                Some(Ok(length @ 1..)) => {
+                    self.log.write(&buffer[..length], is_stderr);
+                    was_any = true;
+                }
+                Some(Err(error)) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+                // Closing a terminal would hang up on a job that has merely redirected its streams.
+                _ => std::mem::forget(stream.take()),
             }
-            Some(Err(error)) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
-            // Closing a terminal would hang up on a job that has merely redirected its streams.
-            _ => std::mem::forget(self.output.take()),
         }
-        false
+        was_any
     }
 
     fn forward_input(&mut self) {
@@ -241,11 +286,21 @@ impl<'a> Run<'a> {
                 }
                 (Ok(Control::Warn), _) if self.warned.is_none() && self.kill_at.is_none() => {
                     let LaunchSpec { header, signalling, terminal, .. } = self.spec;
-                    self.stop = Stop::warn(|| own_processes(header), *signalling, terminal.is_some());
+                    self.stop = Stop::warn(|| own_processes(header, &self.sessions), *signalling, terminal.is_some());
                     self.warned = Some(self.stop.is_some());
                 }
                 (Ok(Control::Input(input)), Some(_)) if self.pending_input.len() < INPUT_KEPT => {
                     self.pending_input.extend(input)
+                }
+                (Ok(Control::Exec(socket)), _) => self.sessions.extend(session::start(self.spec, &socket)),
+                (Ok(Control::LendInput(socket)), _) => {
+                    if let Some((server, input)) = handover::call_back(&socket).ok().zip(self.input.as_ref()) {
+                        _ = send_descriptors(server, &[input.as_fd()]);
+                    }
+                }
+                (Ok(Control::EndInput(socket)), _) => {
+                    self.input = None;
+                    _ = handover::call_back(&socket);
                 }
                 (Ok(Control::Resize(size)), Some(terminal)) => _ = spawn::resize(terminal, size),
                 _ => {}
@@ -261,7 +316,7 @@ impl<'a> Run<'a> {
                     self.fatal_signal = status.terminating_signal();
                     self.exit_code = status.exit_status().or(self.fatal_signal.map(|signal| 128 + signal));
                 }
-                Ok(Some(_)) => {}
+                Ok(Some((pid, _))) => _ = self.sessions.remove(&pid.as_raw_pid()),
                 Ok(None) => return true,
                 Err(_) => return false,
             }
@@ -277,7 +332,8 @@ impl<'a> Run<'a> {
             self.kill_at = Some(earlier.min(deadline));
             return self.exit_code.is_none();
         }
-        let stop = Stop::begin(|| own_processes(header), signalling, self.spec.terminal.is_some(), grace);
+        let stop =
+            Stop::begin(|| own_processes(header, &self.sessions), signalling, self.spec.terminal.is_some(), grace);
         let seen = self.stop.insert(stop).seen();
         if header.container.is_none() {
             return seen.iter().any(|process| process.pid == self.main);

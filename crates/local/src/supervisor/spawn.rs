@@ -25,8 +25,17 @@ use crate::{cgroup, program, variables};
 const NOT_FOUND: i32 = 127;
 const NOT_RUNNABLE: i32 = 126;
 
-/// Starts the command. Returns the main process's pid, and the pipe or terminal that carries its output.
-pub fn start(spec: &LaunchSpec) -> Result<(i32, File), WorkerEnd> {
+/// A command's main process, and our ends of its streams. None of them blocks.
+pub struct Started {
+    pub pid: i32,
+    /// A pipe or the terminal. It carries standard error too, unless `errors` does.
+    pub output: File,
+    pub errors: Option<File>,
+    /// The pipe of standard input, for a command that has one and no terminal.
+    pub input: Option<File>,
+}
+
+pub fn start(spec: &LaunchSpec) -> Result<Started, WorkerEnd> {
     let name = &spec.argv[0];
     let account = spec.account.as_ref();
     let search_path = match spec.header.container {
@@ -44,7 +53,7 @@ pub fn start(spec: &LaunchSpec) -> Result<(i32, File), WorkerEnd> {
     let mut command = Command::new(path);
     command.arg0(name).args(&spec.argv[1..]);
 
-    let output = prepare(&mut command, spec, folder)
+    let streams = prepare(&mut command, spec, folder)
         .map_err(|error| WorkerEnd::LaunchFault(format!("it could not be set up: {error}")))?;
     if let Some(mask) = spec.umask {
         rustix::process::umask(Mode::from_raw_mode(mask));
@@ -61,39 +70,57 @@ pub fn start(spec: &LaunchSpec) -> Result<(i32, File), WorkerEnd> {
             _ => WorkerEnd::LaunchFault(cause),
         }
     })?;
-    Ok((child.id() as i32, output.into()))
+    Ok(Started { pid: child.id() as i32, ..streams })
 }
 
-fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Result<OwnedFd> {
+fn connect_streams(command: &mut Command, spec: &LaunchSpec) -> io::Result<Started> {
+    let share = |ours: OwnedFd, theirs: OwnedFd| -> io::Result<(File, OwnedFd)> {
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        // The account must own the stream, or the job could not open /dev/stdout.
+        if let Some(account) = &spec.account {
+            account.chown(&theirs)?;
+        }
+        Ok((ours.into(), theirs))
+    };
+    if let Some(size) = spec.terminal {
+        let (output, theirs) = open_terminal(size).and_then(|(ours, theirs)| share(ours, theirs))?;
+        command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+        return Ok(Started { pid: 0, output, errors: None, input: None });
+    }
+    let from_command = || io::pipe().and_then(|(reader, writer)| share(reader.into(), writer.into()));
+    let to_command = || io::pipe().and_then(|(reader, writer)| share(writer.into(), reader.into()));
+    let (output, stdout) = from_command()?;
+    let (errors, stderr) = spec.separate_stderr.then(from_command).transpose()?.unzip();
+    let (input, stdin) = spec.reads_input.then(to_command).transpose()?.unzip();
+    command.stdin(stdin.map_or_else(Stdio::null, Stdio::from));
+    command.stderr(stderr.map_or_else(|| stdout.try_clone(), Ok)?).stdout(stdout);
+    Ok(Started { pid: 0, output, errors, input })
+}
+
+fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Result<Started> {
     let account = spec.account.as_ref();
     if let Some(container) = &spec.header.container {
-        let lines: String = spec.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(spec.files.env_file(container))?;
-        file.write_all(lines.as_bytes())?;
+        if !spec.is_exec {
+            let lines: String = spec.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+            let mut file =
+                File::options().write(true).create_new(true).mode(0o600).open(spec.files.env_file(container))?;
+            file.write_all(lines.as_bytes())?;
+            account.map_or(Ok(()), |account| account.chown(file))?;
+        }
         if let Some(account) = account {
-            account.chown(file)?;
             command.env_clear().envs(account.variables());
         }
     } else {
         command.env_clear().envs(&spec.variables);
     }
-    let (ours, theirs) = match spec.terminal {
-        Some(size) => open_terminal(size)?,
-        None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
-    };
-    rustix::io::ioctl_fionbio(&ours, true)?;
-    // The account must own the stream, or the job could not open /dev/stdout.
-    if let Some(account) = account {
-        account.chown(&theirs)?;
-    }
+    let ours = connect_streams(command, spec)?;
     let has_terminal = spec.terminal.is_some();
-    command.stdin(if has_terminal { theirs.try_clone()?.into() } else { Stdio::null() });
-    command.stdout(theirs.try_clone()?).stderr(theirs);
     if !has_terminal {
         // With a process group of its own, a job's `kill 0` does not reach its supervisor.
         command.process_group(0);
     }
-    let group = spec.header.cgroup.as_ref().map(|group| cgroup::create(group, spec.memory)).transpose()?;
+    let enter = |group| if spec.is_exec { cgroup::entrance(group) } else { cgroup::create(group, spec.memory) };
+    let group = spec.header.cgroup.as_deref().map(enter).transpose()?;
     if account.is_none() {
         command.current_dir(&folder);
     }

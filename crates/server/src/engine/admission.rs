@@ -16,7 +16,8 @@ use allot_core::runs::fingerprint;
 use allot_core::scheduler::Request;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, refuse};
-use allot_executor::{Candidate, CheckError, Program, RunAs};
+use allot_executor::archives::snapshot_name;
+use allot_executor::{Candidate, CheckError, Checked, Program, RunAs};
 use allot_store::{Filter, Reader, StoredJob, StoredRequest, Submitted};
 
 use super::{EngineState, Failure, Handle};
@@ -88,12 +89,18 @@ impl Handle {
         caller.must_know(file.allocation.as_deref(), None)?;
 
         // What it inherits.
-        if !self.executor.capabilities().runs_on_host {
+        if !self.executor.shares_folder(file.workdir.as_deref().or(file.inherited_workdir.as_deref())) {
             file.drop_inheritance();
         }
         if let Some(master) = caller.master() {
             let (master_request, master_environment) = self.reader.submission(master).await?;
             file.inherit_from(master_request.details()?, master_environment);
+        }
+
+        // An image has an environment of its own, which a submitter's would break. On a cluster every job has an image,
+        // and a shared folder is what brings the submitter's programs.
+        if file.image.is_some() && self.executor.capabilities().runs_on_host {
+            file.inherited_env = None;
         }
 
         // Whether it is well formed, and within the limits on any job.
@@ -111,8 +118,15 @@ impl Handle {
 
         // Whether the executor could launch it.
         let program = Program::new(&details, caller.view.registry.run_as(&caller.name));
-        let found_paths = self.ask_executor(&request, &program, &environment).await;
-        details.required_paths = found_paths.clone().unwrap_or_default();
+        self.check_snapshot(caller, &file, &details).await?;
+        let checked = self.ask_executor(&request, &program, &environment).await;
+        if let Ok(Checked { required_paths, snapshot_base }) = checked.clone() {
+            details.required_paths = required_paths;
+            if details.snapshot.is_some() {
+                file.workdir.clone_from(&snapshot_base);
+                details.workdir = snapshot_base;
+            }
+        }
 
         // A task has been offered its GPUs already.
         let may_use_gpus = request.size.gpu.is_some() || request.instance_type.is_some();
@@ -133,14 +147,19 @@ impl Handle {
             }
         }
         let stored = StoredRequest::new(&file, &details);
-        Ok(NewJob {
-            request,
-            details,
-            environment,
-            idempotency_key: None,
-            stored,
-            executor_check: found_paths.map(drop),
-        })
+        Ok(NewJob { request, details, environment, idempotency_key: None, stored, executor_check: checked.map(drop) })
+    }
+
+    async fn check_snapshot(&self, caller: &Caller, file: &JobFile, details: &JobDetails) -> Result<(), Failure> {
+        let remedy =
+            "upload the folder with `PUT /snapshots/{id}` and give that as `snapshot_id`, as `allot submit` does";
+        match &details.snapshot {
+            Some(id) if !self.archives.touch(&snapshot_name(&caller.name, id)).await? => {
+                refuse!(Invalid, "you have no snapshot {id}; {remedy}")
+            }
+            None if file.snapshot == Some(true) => refuse!(Invalid, "`snapshot` is set and none was sent; {remedy}"),
+            _ => Ok(()),
+        }
     }
 
     /// Refuses a dependency that the caller cannot see, since waiting for it would reveal that it exists and how it
@@ -158,13 +177,12 @@ impl Handle {
         Ok(())
     }
 
-    /// Has the executor check the job. Returns the paths that the job needs and that exist now.
     async fn ask_executor(
         &self,
         request: &Request,
         program: &Program,
         environment: &Environment,
-    ) -> Result<Vec<String>, Failure> {
+    ) -> Result<Checked, Failure> {
         let gang = if request.workers > Some(1) { Some(request.shape(&self.view().layout)?) } else { None };
         let candidate = Candidate {
             workspace: request.workspace.as_deref().unwrap_or_default(),
@@ -313,6 +331,12 @@ impl EngineState {
         let details = file.details();
         let submitted = Submitted::new(StoredRequest::new(file, &details), &details, Environment::default(), None);
         self.pending.submitted.insert(id, submitted);
+    }
+
+    /// Records the attempt that has had all its input, or removes that record.
+    pub fn note_ended_input(&mut self, job: JobId, attempt: Option<u32>) {
+        let value = attempt.map(|attempt| attempt.to_string());
+        self.pending.records.insert((allot_store::ENDED_INPUT, job.to_string()), value);
     }
 
     /// Refuses a job whose outside scheduler does not serve its workspace, or would exceed a limit with it.

@@ -133,7 +133,7 @@ impl Dispatcher {
             environment = Cow::Borrowed(&command.environment);
             match &command.details {
                 Ok(details) => {
-                    program = Program::new(details, state.registry.run_as(&job.spec.user));
+                    program = Program::of_job(job.id, details, state.registry.run_as(&job.spec.user));
                     if let Some(index) = job.id.array_index().filter(|_| !details.sweep.is_empty()) {
                         apply_parameters(&details.sweep.point(index), &mut program, environment.to_mut());
                     }

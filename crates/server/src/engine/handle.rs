@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allot_core::JobId;
 use allot_executor::Executor;
-use allot_store::Reader;
+use allot_store::{Archives, Reader};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
@@ -57,6 +57,7 @@ pub struct Handle {
     /// This lock is held during a GPU check, so that an older result cannot overwrite a newer one.
     pub(super) gpu_check: Arc<Mutex<()>>,
     pub reader: Reader,
+    pub archives: Archives,
     pub executor: Arc<dyn Executor>,
     pub views: watch::Receiver<Arc<View>>,
     /// The cell's epoch and its count of changes. It changes whenever the cell does.

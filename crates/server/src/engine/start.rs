@@ -95,6 +95,7 @@ pub async fn start<D: Database>(mut store: D, mut start: Start) -> Result<Starte
         messages: sender,
         gpu_check: Arc::default(),
         reader: store.reader().clone(),
+        archives: store.archives(),
         executor,
         views,
         versions,

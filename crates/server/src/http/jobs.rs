@@ -135,8 +135,8 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
     let spec = stored.job.spec.clone();
     caller.must(if patch.hold == Some(true) { Right::ControlJob(&spec) } else { Right::AdvanceJob(&spec) })?;
     if let Some(changes) = patch.changes() {
-        if patch.hold.is_some() || patch.give_up {
-            refuse!(Invalid, "`hold` and `give_up` go alone; change the other keys in a request of their own");
+        if patch.hold.is_some() || patch.give_up || patch.top {
+            refuse!(Invalid, "`hold`, `top` and `give_up` go alone; change the other keys in a request of their own");
         }
         app.engine.update(&caller, &stored, id, changes).await?;
         return show(app, caller, Id(id), Params(FreshnessQuery::default())).await;
@@ -144,6 +144,10 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
     let user = caller.name.clone();
     let updated = app.engine.write(move |state| {
         let what = match (patch.hold, patch.priority, patch.give_up) {
+            (None, None, false) if patch.top => {
+                state.scheduler.move_to_top(state.now, id).map(|()| format!("moved job {id} to the top"))
+            }
+            _ if patch.top => refuse!(Invalid, "`top` goes alone; change the other keys in a request of their own"),
             (None, None, true) => state.scheduler.give_up(state.now, id, &user).map(|()| format!("gave up job {id}")),
             (Some(true), None, false) => state.scheduler.hold(state.now, id, true).map(|()| format!("held job {id}")),
             (Some(false), None, false) => {

@@ -9,6 +9,7 @@ pub mod error;
 mod events;
 pub mod extract;
 mod history;
+mod inside;
 mod jobs;
 mod monitoring;
 mod network;
@@ -20,6 +21,7 @@ mod server;
 mod sessions;
 pub mod streams;
 mod submit;
+mod target;
 mod usage;
 
 use std::collections::BTreeSet;
@@ -44,6 +46,7 @@ use self::error::ApiError;
 use crate::access::registry::Credential;
 use crate::engine::{Failure, Handle};
 use crate::services::billing::Billing;
+use crate::services::clients::Clients;
 use crate::services::forecasts::Forecasts;
 use crate::services::health::Storage;
 use crate::services::jobs::Jobs;
@@ -68,6 +71,7 @@ pub struct AppState {
     pub forecasts: Forecasts,
     pub rate_limiter: RateLimiter,
     probes: Arc<Probes>,
+    clients: Arc<Clients>,
     billing: Arc<Billing>,
     monitor: Arc<Monitor>,
     storage: Storage,
@@ -88,6 +92,7 @@ pub struct Services {
     pub notebooks: Arc<Notebooks>,
     pub probes: Arc<Probes>,
     pub billing: Arc<Billing>,
+    pub clients: Arc<Clients>,
     pub monitor: Arc<Monitor>,
 }
 
@@ -103,7 +108,7 @@ pub struct Server {
 
 impl AppState {
     pub fn new(engine: Handle, services: Services, storage: Storage, server: Server) -> AppState {
-        let Services { notebooks, probes, billing, monitor } = services;
+        let Services { notebooks, probes, billing, clients, monitor } = services;
         AppState {
             jobs: Jobs::new(engine.clone()),
             forecasts: Forecasts::new(engine.clone()),
@@ -112,6 +117,7 @@ impl AppState {
             rate_limiter: RateLimiter::default(),
             probes,
             billing,
+            clients,
             monitor,
             storage,
             server,
@@ -139,6 +145,9 @@ fn api() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(streams::logs))
         .routes(routes!(streams::input))
         .routes(routes!(ports::connect))
+        .routes(routes!(inside::exec))
+        .routes(routes!(inside::read_files, inside::write_files))
+        .routes(routes!(inside::find_snapshot, inside::put_snapshot))
         .routes(routes!(events::events))
         .routes(routes!(events::webhook_secret))
         .routes(routes!(streams::resize))

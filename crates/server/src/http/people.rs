@@ -93,7 +93,11 @@ pub async fn set_user(
         );
     }
     if let Some(account) = patch.account.as_mut().filter(|account| !account.is_empty()) {
-        *account = tokio::task::block_in_place(|| allot_executor::host::account(account))?.name;
+        if account.contains(':') && !app.engine.executor.capabilities().runs_on_host {
+            allot_executor::host::Ids::of(account)?;
+        } else {
+            *account = tokio::task::block_in_place(|| allot_executor::host::account(account))?.name;
+        }
     }
     let shared_account = app.executor_status().shared_account;
     let set = app.engine.write(move |state| {

@@ -55,6 +55,7 @@ pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatu
             .chain(config_error.filter(|_| caller.may(Right::Administer)))
             .collect(),
         shared_account: executor.shared_account,
+        shared_folders: executor.shared_folders,
         jobs,
         conflicts,
         planners: app.server.planners,

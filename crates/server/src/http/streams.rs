@@ -5,22 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::job::WindowSize;
-use allot_api::query::LogQuery;
+use allot_api::query::{InputQuery, LogQuery};
 use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, WorkerId, refuse};
+use allot_executor::frames::Frame;
+use allot_executor::{Chunks, LogMark};
 use allot_store::{RetentionKind, StoredJob};
 use axum::extract::State;
 use axum::http::{HeaderName, StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::future::{BoxFuture, FutureExt};
-use futures_util::stream::BoxStream;
 
 use super::error::ApiError;
 use super::extract::{Body, Id, Params, Raw};
 use super::{App, AppState};
 use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle, Until};
+use crate::services::clients::Attachment;
 
 /// Headers that keep a browser from treating a log as a web page.
 pub const AS_TEXT: [(HeaderName, &str); 2] =
@@ -45,6 +47,10 @@ pub(super) async fn worker_ends(engine: Handle, worker: WorkerId) -> Result<(), 
 pub struct Reading {
     pub job: Arc<Job>,
     has_terminal: bool,
+    /// Whether the log is sent as frames.
+    in_frames: bool,
+    /// A job's own user attends it by reading its log.
+    _attachment: Option<Attachment>,
     caller: Caller,
 }
 
@@ -65,6 +71,26 @@ fn has_terminal(stored: &StoredJob) -> bool {
     stored.request.details().map_or(true, |details| details.terminal.is_some())
 }
 
+/// Cuts a part of a log at its marks. A log from before there were marks is all standard output, with no times.
+fn into_frames(chunk: &[u8], offset: u64, marks: &[LogMark]) -> Vec<u8> {
+    let position = |mark: &LogMark| (mark.offset.saturating_sub(offset) as usize).min(chunk.len());
+    let mut frames = Vec::new();
+    let mut start = 0;
+    let marked = [None].into_iter().chain(marks.iter().map(Some));
+    for (mark, end) in marked.zip(marks.iter().map(position).chain([chunk.len()])) {
+        if end > start {
+            let data = chunk[start..end].to_vec();
+            frames.extend(mark.map(|mark| Frame::Time(mark.at).encode()).unwrap_or_default());
+            frames.extend(
+                if mark.is_some_and(|mark| mark.is_stderr) { Frame::Stderr(data) } else { Frame::Stdout(data) }
+                    .encode(),
+            );
+            start = end;
+        }
+    }
+    frames
+}
+
 struct Tail {
     app: Arc<AppState>,
     reading: Reading,
@@ -81,10 +107,18 @@ impl Tail {
         loop {
             self.reading.check(&self.app.engine).map_err(io::Error::other)?;
             let executor = &self.app.engine.executor;
-            let chunk = executor.read_log(self.worker, self.offset).await.map_err(io::Error::other)?;
-            pause = pause.max(executor.capabilities().log_poll_interval);
+            let mut chunk = executor.read_log(self.worker, self.offset).await.map_err(io::Error::other)?;
+            // Somebody who types is waiting for the echo.
+            if !self.reading.has_terminal {
+                pause = pause.max(executor.capabilities().log_poll_interval);
+            }
             if !chunk.is_empty() {
+                let start = self.offset;
                 self.offset += chunk.len() as u64;
+                if self.reading.in_frames {
+                    let marks = executor.log_marks(self.worker, start..self.offset).await.map_err(io::Error::other)?;
+                    chunk = into_frames(&chunk, start, &marks);
+                }
                 return Ok(Some((chunk, self)));
             }
             let Some(ends) = &mut self.ends else { return Ok(None) };
@@ -98,21 +132,26 @@ impl Tail {
 }
 
 impl AppState {
+    fn attend(&self, caller: &Caller, stored: &StoredJob) -> Option<Attachment> {
+        let is_own = stored.job.ending.is_none() && caller.may(Right::ActAsJob(&stored.job.spec));
+        let timeout = stored.request.details().ok()?.longest_detachment().filter(|_| is_own)?;
+        Some(self.clients.watch(stored.job.id, timeout))
+    }
+
     pub async fn job_to_read(&self, caller: &Caller, id: JobId) -> Result<Reading, ApiError> {
         let stored = self.jobs.job_for(caller, id).await?;
-        let mut reading =
-            Reading { has_terminal: has_terminal(&stored), job: stored.job.into(), caller: caller.clone() };
+        let mut reading = Reading {
+            has_terminal: has_terminal(&stored),
+            in_frames: false,
+            _attachment: self.attend(caller, &stored),
+            job: stored.job.into(),
+            caller: caller.clone(),
+        };
         reading.check(&self.engine)?;
         Ok(reading)
     }
 
-    pub async fn log(
-        self: Arc<Self>,
-        reading: &Reading,
-        worker: WorkerId,
-        offset: u64,
-        follow: bool,
-    ) -> BoxStream<'static, io::Result<Vec<u8>>> {
+    pub async fn log(self: Arc<Self>, reading: &Reading, worker: WorkerId, offset: u64, follow: bool) -> Chunks {
         self.fetch_log(&reading.job, worker).await;
         let ends = follow.then(|| worker_ends(self.engine.clone(), worker).boxed());
         Box::pin(futures_util::stream::try_unfold(
@@ -140,7 +179,7 @@ pub async fn logs(
     Id(id): Id,
     Params(query): Params<LogQuery>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let reading = app.job_to_read(&caller, id).await?;
+    let reading = Reading { in_frames: query.frames == Some(true), ..app.job_to_read(&caller, id).await? };
     let job = &reading.job;
     let latest = job.attempts.last().map_or(0, |attempt| attempt.number);
     let workers = job.spec.shape.workers();
@@ -197,14 +236,40 @@ async fn terminal_of(app: &AppState, caller: &Caller, id: JobId) -> Result<Worke
     }
 }
 
-/// Types into a running job's terminal.
+/// Types into a running job's terminal, or writes to the standard input of one with `stdin`. That answers once the job has
+/// taken the bytes.
 #[utoipa::path(
-    post, path = "/jobs/{id}/input", params(("id" = String, Path)),
+    post, path = "/jobs/{id}/input", params(("id" = String, Path), InputQuery),
     request_body(content = String, content_type = "application/octet-stream"), responses((status = 204))
 )]
-pub async fn input(State(app): App, caller: Caller, Id(id): Id, Raw(input): Raw) -> Result<StatusCode, ApiError> {
-    let worker = terminal_of(&app, &caller, id).await?;
-    app.engine.executor.type_into(worker, &input);
+pub async fn input(
+    State(app): App,
+    caller: Caller,
+    Id(id): Id,
+    Params(query): Params<InputQuery>,
+    Raw(input): Raw,
+) -> Result<StatusCode, ApiError> {
+    let stored = app.jobs.job_for(&caller, id).await?;
+    caller.must(Right::ActAsJob(&stored.job.spec))?;
+    let details = stored.request.details()?;
+    let _attachment = app.attend(&caller, &stored);
+    let is_meant =
+        |worker: &WorkerId| worker.worker == 0 && query.attempt.is_none_or(|number| number == worker.attempt);
+    match stored.job.live_workers().map(|(worker, _)| worker).find(is_meant) {
+        Some(worker) if details.terminal.is_some() => app.engine.executor.type_into(worker, &input),
+        Some(worker) if details.reads_input => {
+            let is_last = query.last == Some(true);
+            if let Err(error) = app.engine.executor.send_input(worker, input.into(), is_last).await {
+                refuse!(Conflict, "job {id} may not have had this input ({error:#}); cancel it, if it has not ended");
+            } else if is_last {
+                app.clients.note_end_of_input(worker).await?;
+            }
+        }
+        _ => refuse!(
+            Conflict,
+            "job {id} has no terminal or input open; it must be running, and submitted with `pty` or `stdin`"
+        ),
+    }
     app.typing.notify_waiters();
     Ok(StatusCode::NO_CONTENT)
 }

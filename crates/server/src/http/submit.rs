@@ -13,7 +13,7 @@ use super::error::Reply;
 use super::extract::{Body, Id};
 use super::{App, AppState};
 use crate::access::Caller;
-use crate::engine::{NewJob, Source};
+use crate::engine::{Failure, NewJob, Source};
 
 const LONGEST_KEY: usize = 255;
 
@@ -30,7 +30,18 @@ impl AppState {
         // Each application master has keys of its own. No header can hold a line break.
         let prefix = caller.master().map(|master| format!("{master}\n")).unwrap_or_default();
         let idempotency_key = idempotency_key(headers)?.map(|key| prefix + &key);
-        let id = self.engine.submit(job.with_key(idempotency_key)).await?;
+        let longest_detachment = job.details.longest_detachment();
+        // A client that goes before the answer drops this future, and its job is the very kind that must be watched.
+        let (engine, clients) = (self.engine.clone(), self.clients.clone());
+        let submit = async move {
+            let id = engine.submit(job.with_key(idempotency_key)).await?;
+            _ = longest_detachment.map(|timeout| clients.watch(id, timeout));
+            Ok::<_, Failure>(id)
+        };
+        let id = match longest_detachment {
+            Some(_) => tokio::spawn(submit).await.map_err(|_| Failure::Stopping)??,
+            None => submit.await?,
+        };
         let mut status = self.jobs.status(id).await?;
         if let Some(warning) = self.engine.executor.warning_for(&status) {
             status.warnings.push(warning);

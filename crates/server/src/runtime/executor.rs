@@ -49,6 +49,7 @@ pub async fn open(
             holder: (!store.is_shared()).then(|| format!("{}:{}", host::name(), home.display())),
             prometheus,
             logs: Arc::new(store.logs().clone()),
+            archives: Arc::new(store.archives()),
             reports,
             term,
         });
@@ -62,6 +63,7 @@ pub async fn open(
         launcher: options.launcher.clone().map(LauncherSource::Service).unwrap_or_default(),
         known: cell.layout.nodes.iter().find(|node| !node.declared).map(|node| &node.machine),
         forget_gpus: options.prune,
+        archives: Arc::new(store.archives()),
         reports,
         term,
     });

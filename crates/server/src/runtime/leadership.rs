@@ -19,12 +19,13 @@ use crate::compat::mlspace;
 use crate::engine::{self, Config, Handle, Loaded, ServerAddress, Start, Started};
 use crate::http::{self, AppState, Services};
 use crate::services::billing::Billing;
+use crate::services::clients::Clients;
 use crate::services::config::ConfigFile;
 use crate::services::health::Storage;
 use crate::services::monitor::{JobMetrics, Monitor};
 use crate::services::notebooks::Notebooks;
 use crate::services::probes::Probes;
-use crate::services::retention::Sweeper;
+use crate::services::retention::{self, Sweeper};
 use crate::services::{notifications, silence};
 
 const ELECTION_INTERVAL: Duration = Duration::from_millis(250);
@@ -174,6 +175,7 @@ impl Server<'_> {
             notebooks: Notebooks::new(engine.clone(), term.clone()).into(),
             probes: Probes::new(engine.clone(), self.probe_token.clone()).into(),
             billing: Billing::new(engine.clone(), store.ledger()).into(),
+            clients: Clients::new(engine.clone()).into(),
         };
         term.spawn(engine.clone().keep_refreshing_foreign_use());
         if let Some(file) = self.config_file.clone() {
@@ -186,6 +188,8 @@ impl Server<'_> {
         term.spawn(services.billing.clone().keep_settling());
         term.spawn(notifications::keep_collecting(engine.clone()));
         term.spawn(notifications::keep_sending(engine.clone()));
+        term.spawn(services.clients.clone().keep_watching());
+        term.spawn(retention::keep_removing_archives(engine.clone()));
         term.spawn(silence::keep_watching(engine.clone()));
         term.spawn(Sweeper { engine: engine.clone(), expiry: store.expiry() }.keep_sweeping());
         services

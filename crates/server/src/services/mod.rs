@@ -1,6 +1,7 @@
 //! The features that work beside the engine, or through it. None of them knows which executor runs.
 
 pub mod billing;
+pub mod clients;
 pub mod config;
 pub mod forecasts;
 pub mod health;
@@ -13,5 +14,6 @@ pub mod rate_limit;
 pub mod retention;
 pub mod schedulers;
 pub mod silence;
+pub mod snapshots;
 pub mod tickets;
 pub mod users;

@@ -11,6 +11,7 @@ use crate::engine::{Failure, Handle};
 
 /// The time between sweeps, unless the retention period is shorter.
 const SWEEP_EVERY: Span = Span::secs(60);
+const UNUSED_ARCHIVE_LIFE: Span = Span::secs(3600);
 /// Each removal is followed by a pause this many times as long, so that most commits find the database free.
 const PAUSE_FACTOR: u32 = 3;
 
@@ -21,6 +22,24 @@ impl Throttle {
     async fn pause(&mut self) {
         tokio::time::sleep(self.0.elapsed() * PAUSE_FACTOR).await;
         self.0 = Instant::now();
+    }
+}
+
+async fn remove_unused_archives(engine: &Handle) -> Result<(), Failure> {
+    let before = Time(allot_executor::cautious_now().0.saturating_sub(UNUSED_ARCHIVE_LIFE.0));
+    let mut throttle = Throttle(Instant::now());
+    while engine.archives.remove_some(before).await? {
+        throttle.pause().await;
+    }
+    Ok(())
+}
+
+/// Removes the uploads that no job came to use, and the outputs that later attempts have replaced, whatever `retention`
+/// says.
+pub async fn keep_removing_archives(engine: Handle) {
+    loop {
+        tokio::time::sleep(Duration::from_millis(UNUSED_ARCHIVE_LIFE.0 / 4)).await;
+        _ = remove_unused_archives(&engine).await;
     }
 }
 
@@ -92,6 +111,9 @@ impl Sweeper {
         }
         while kind == RetentionKind::Jobs && self.expiry.remove_some_events(before).await? {
             throttle.pause().await;
+        }
+        if kind == RetentionKind::Jobs {
+            remove_unused_archives(&self.engine).await?;
         }
         Ok(())
     }

@@ -24,6 +24,7 @@ record! {
     }
     optional {
         "is_of_age" => may_reserve: bool,
+        "place" => place: Option<JobId>,
         "not_before" => not_before: Option<Time>,
         "linger" => delay_wait: Option<Box<DelayWait>>,
         "lingering_since" => delayed_since: Option<Time>,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_api::job::sweep::Sweep;
-use allot_api::job::{JobDetails, JobFile, SignalTo, StopSignal, Translation, Ulimits, WindowSize};
-use allot_api::value::Words;
+use allot_api::job::{Git, JobDetails, JobFile, SignalTo, StopSignal, Translation, Ulimits, WindowSize};
+use allot_api::value::{Duration, Words};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -42,6 +42,15 @@ struct DetailsRecord {
     #[serde(default)]
     pty: bool,
     terminal_size: Option<SizeRecord>,
+    snapshot: Option<bool>,
+    snapshot_id: Option<String>,
+    git: Option<GitRecord>,
+    output: Option<String>,
+    #[serde(default)]
+    separate_stderr: bool,
+    #[serde(default)]
+    stdin: bool,
+    detach_timeout: Option<Duration>,
     stop_signal: Option<StopSignal>,
     signal_to: Option<SignalTo>,
     on_time_limit: Option<String>,
@@ -81,6 +90,12 @@ struct UlimitsRecord {
     nofile: Option<i64>,
     stack: Option<i64>,
     memlock: Option<i64>,
+}
+
+#[derive(Deserialize)]
+struct GitRecord {
+    commit: String,
+    dirty: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -129,6 +144,12 @@ impl StoredRequest {
                 memlock,
             }),
             terminal: record.pty.then(|| size.unwrap_or(WindowSize::DEFAULT)),
+            snapshot: record.snapshot_id.filter(|_| record.snapshot != Some(false)),
+            git: record.git.map(|GitRecord { commit, dirty }| Git { commit, dirty }),
+            output: record.output,
+            separate_stderr: record.separate_stderr,
+            reads_input: record.stdin && !record.pty,
+            detach_timeout: record.detach_timeout.map(|timeout| timeout.0),
             stop_signal: record.stop_signal.unwrap_or_default(),
             signal_to: record.signal_to.unwrap_or_default(),
             requeues_at_limit: record.on_time_limit.as_deref() == Some("requeue"),
@@ -165,7 +186,9 @@ mod tests {
             inherited_env: {}, inherited_umask: 18, inherited_ulimits: {nofile: 7, stack: -1}, pty: true, \
             terminal_size: {rows: 3, columns: 4}, stop_signal: SIGUSR1, signal_to: all, on_time_limit: requeue, \
             cpus: 2, after_any: [7], params: [{a: 1}], grid: {b: [1, 2]}, notify: [a@b.c, fail]}";
-        for text in [full, "{command: [a, 1], pty: true, hold: true}", "{}"] {
+        let files =
+            "{snapshot_id: s, git: {commit: c}, output: o, separate_stderr: true, stdin: true, detach_timeout: 9s}";
+        for text in [full, files, "{command: [a, 1], pty: true, hold: true}", "{}"] {
             let file: JobFile = allot_api::parse::yaml(text, "a job").unwrap();
             let translation = Some(Translation { source: "{}".to_owned(), warnings: vec!["w".to_owned()] });
             let details = JobDetails { required_paths: vec!["/p".to_owned()], translation, ..file.details() };

@@ -59,7 +59,7 @@ rules:
   - {apiGroups: [""], resources: [pods/status, persistentvolumeclaims], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   # To reach notebooks, and to warn a job of its time limit.
-  - {apiGroups: [""], resources: [pods/portforward, pods/exec], verbs: [get, create]}
+  - {apiGroups: [""], resources: [pods/portforward, pods/exec, pods/attach], verbs: [get, create]}
   - {apiGroups: [""], resources: [events, resourcequotas], verbs: [list]}
 {{- $workspaces := dig "kubernetes" "workspaces" dict .Values.cluster }}
 {{- $namespaces := .Values.extraNamespaces }}

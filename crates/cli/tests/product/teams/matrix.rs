@@ -21,6 +21,9 @@ GET /jobs/{id}/logs | | | alice amir admin
 PATCH /jobs/{id} | | {"priority": "low"} | alice pat admin
 PATCH /jobs/{id} | | {"time_limit": "1h"} | alice pat admin
 GET /jobs/{id}/ports/{port} | | | alice
+POST /jobs/{id}/exec | | {"command": ["true"]} | alice
+GET /jobs/{id}/files | ?path=absent | | alice
+PUT /jobs/{id}/files | ?path=. | | alice
 GET /events | | | everyone
 GET /events | ?job=1 | | alice amir pat admin
 GET /me/webhook-secret | | | everyone

@@ -72,7 +72,8 @@ pub struct QueueKey {
     pub priority: Reverse<Priority>,
     /// The key that the queue's order gives the job.
     pub key: u64,
-    /// Ids sort by arrival.
+    /// The job's place by arrival, in which order ids sort.
+    pub place: JobId,
     pub job: JobId,
 }
 
@@ -98,6 +99,8 @@ pub struct Job {
     /// The priority is always `medium` in an allocation without queues.
     pub priority: Priority,
     pub order: OrderKeys,
+    /// The job whose place by arrival this one has taken, if its user has reordered their jobs.
+    pub place: Option<JobId>,
     /// Whether the job has waited as long as its queue's order requires before it may reserve nodes.
     pub may_reserve: bool,
     pub held: bool,

@@ -33,8 +33,8 @@ impl Executor for SimulatedExecutor {
         Ok(Vec::new())
     }
 
-    fn check<'a>(&'a self, _: Candidate<'a>) -> BoxFuture<'a, Result<Vec<String>, CheckError>> {
-        Box::pin(async { Ok(Vec::new()) })
+    fn check<'a>(&'a self, _: Candidate<'a>) -> BoxFuture<'a, Result<allot_executor::Checked, CheckError>> {
+        Box::pin(async { Ok(Default::default()) })
     }
 
     fn ensure_running(&self, launch: Launch) {

@@ -126,10 +126,16 @@ impl Jobs {
         if file.pty {
             refuse!(Conflict, "job {id} had a terminal, which a copy would lack; use `allot run --pty` again");
         }
+        if file.stdin {
+            refuse!(
+                Conflict,
+                "job {id} read its submitter's input, which a copy would lack; use `allot run --stdin` again"
+            );
+        }
         let mut changes = options.changes.unwrap_or_default();
         changes.inherited_env = None;
-        if changes.pty {
-            refuse!(Invalid, "a copy cannot have a terminal; use `allot run --pty`");
+        if changes.pty || changes.stdin {
+            refuse!(Invalid, "a copy cannot have a terminal or an input; use `allot run`");
         }
         let has_new_members = changes.array.is_some() || !changes.sweep().is_empty();
         // Dependencies that are being replaced need no successors.
@@ -146,6 +152,8 @@ impl Jobs {
             after: self.remap_dependencies(&old, &after, true).await?,
             after_any: self.remap_dependencies(&old, &after_any, false).await?,
             hold: false,
+            // Without its snapshot a copy runs whatever is in the folder by then.
+            git: file.git.filter(|_| details.snapshot.is_some() && changes.snapshot.is_none()),
             ..file
         };
         if let Some(Array(array)) = file.array.as_mut().filter(|_| !has_new_members) {

@@ -2,6 +2,7 @@
 
 mod chart;
 mod conformance;
+mod day;
 mod faults;
 mod jobs;
 mod schedulers;

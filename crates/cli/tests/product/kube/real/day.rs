@@ -1,0 +1,97 @@
+//! A researcher's day on kubelets.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use super::Real;
+use crate::day;
+use crate::site::{Said, assert_says};
+
+#[test]
+#[ignore = "needs kubelets"]
+fn code_is_submitted_entered_reached_extended_evicted_told_of_and_fetched() {
+    let mut real = Real::with("", "");
+    day::code_is_submitted_entered_reached_extended_evicted_told_of_and_fetched(&mut real.site, "--workers 3 --gpus 8");
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn files_and_streams_go_in_and_come_out_whole() {
+    let mut real = Real::with("", "");
+    day::files_and_streams_go_in_and_come_out_whole(&mut real.site);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn input_outlasts_a_server_and_never_ends_when_its_client_is_lost() {
+    let mut real = Real::with("", "");
+    day::input_outlasts_a_server_and_never_ends_when_its_client_is_lost(&mut real.site);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn a_terminal_outlives_a_restart_and_a_lost_client_until_its_timeout() {
+    let mut real = Real::with("", "");
+    day::a_terminal_outlives_a_restart_and_a_lost_client_until_its_timeout(&mut real.site);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn a_local_script_brings_its_folder_and_its_outputs_outlive_a_drain_and_a_server() {
+    let mut real = Real::with("", "output_limit: 1Mi");
+    let script = "#!/bin/sh\n[ ! -e saved ] || { head -c 2000000 /dev/zero >large; cat saved; echo late >&2; sleep 1; exit; }\n\
+        trap 'sleep 1; echo kept >saved; exit 0' TERM; echo ready; while :; do sleep 0.1; done";
+    real.site.write("train.sh", script);
+    fs::set_permissions(real.site.path("train.sh"), PermissionsExt::from_mode(0o755)).unwrap();
+    assert_says(&real.site.refusal("submit --output log -- true"), &["would be lost with the pod"]);
+    let mut run = real.site.spawn("run --cpus 0.1 --output logs/%j -- ./train.sh", "run");
+    real.site.await_text("run.out", "ready");
+    let pod = real.pod("1");
+    real.site.crash();
+    real.space.kubectl(&format!("delete pod {pod} --wait=false"));
+    real.site.start();
+    assert_eq!(run.exit_code(), Some(0));
+    assert_eq!(real.site.read("run.out"), "ready\nkept\n");
+    assert_says(&real.site.read("run.err"), &["late\n", "1 file did not fit", "`large`"]);
+    real.site.allot("cp 1:logs/1 log");
+    assert_says(&real.site.read("log"), &["ready\n", "kept\n", "late\n"]);
+    real.space.await_none("pods");
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn a_job_from_a_shared_folder_runs_there_with_its_users_account_and_environment() {
+    let mut real = Real::without_server("", "");
+    let shared = real.site.path("shared");
+    fs::create_dir_all(shared.join("bin")).unwrap();
+    fs::write(shared.join("bin/tool"), "#!/bin/sh\necho $(id -u) $(id -G) $COLOUR $PWD; touch made; sleep 1").unwrap();
+    for path in [&shared, &shared.join("bin"), &shared.join("bin/tool")] {
+        fs::set_permissions(path, PermissionsExt::from_mode(0o777)).unwrap();
+    }
+    real.site.start();
+    let site = &real.site;
+    site.write("shared.yaml", &format!("kubernetes: {{shared_folders: ['{}/']}}", shared.display()));
+    site.allot("apply -f shared.yaml");
+    site.allot("user create alice -w default");
+    let token = site.json("token create --user alice")["token"].as_str().unwrap().to_owned();
+    let as_alice = |words: &str| -> Said {
+        let mut command = site.command(words);
+        command.current_dir(&shared).env("ALLOT_TOKEN", &token).env("COLOUR", "teal");
+        command.env("PATH", format!("{}/bin:/bin", shared.display())).output().unwrap().into()
+    };
+    assert_says(&as_alice("run -- tool").err, &["--account UID:GID"]);
+    assert_says(&site.refusal("user set alice --account 0:0"), &["UID above 0"]);
+    site.allot("user set alice --account 4321:4000:4001");
+
+    let said = as_alice("run --cpus 0.1 --output out/%j -- tool");
+    assert_eq!(said.out, format!("4321 4000 4001 teal {}\n", shared.display()), "{}", said.err);
+    assert_eq!((site.read("shared/out/1"), shared.join("made").metadata().unwrap().uid()), (said.out, 4321));
+
+    let said = as_alice("run --cpus 0.1 --snapshot -- bin/tool");
+    let copy = site.status("2")["workdir"].as_str().unwrap().to_owned();
+    assert_says(&said.out, &[&format!("teal {}/.allot/runs/2-", shared.display())]);
+    assert_eq!(fs::metadata(format!("{copy}/bin/tool")).unwrap().uid(), 4321);
+
+    // Any other job may be root in its container, and so must not see the folder.
+    assert_eq!(site.try_allot(&format!("run --cpus 0.1 -- test -e {}/made", shared.display())).code, 1);
+}
