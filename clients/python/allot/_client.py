@@ -1,18 +1,24 @@
 """Jobs, and what can be done with them."""
 
-import codecs
+import hashlib
 import http.client
 import json
 import math
 import os
 import socket
+import subprocess
+import tarfile
+import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import quote
 
+from . import _snapshot, _streams
 from ._transport import Error, Server, Transport
 
 Priority = Literal["high", "medium", "low", "shared-medium", "shared-low"]
@@ -20,6 +26,7 @@ Priority = Literal["high", "medium", "low", "shared-medium", "shared-low"]
 LIVE = ("pending", "starting", "running", "stopping")
 LONGEST_WAIT = 30
 PAGE = 1000
+INPUT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -109,9 +116,37 @@ class Client:
             "priority": priority,
             **keys,
         }
-        if self._transport.is_local():
-            job.setdefault("inherited_workdir", os.getcwd())
+        self._add_code(job, command)
         return self._submit(job, uuid.uuid4().hex)
+
+    def _add_code(self, job: dict[str, object], command: str | Sequence[str]) -> None:
+        """Gives the job the caller's folder if its workers have that, and else a copy if needed."""
+        folder = Path(str(job.get("workdir") or job.get("inherited_workdir") or ".")).absolute()
+        job.setdefault("git", _snapshot.git_state(folder))
+        server: Mapping[str, Any] = {}
+        # An application master may not ask, and its children get its own snapshot.
+        try:
+            with self._transport.open("GET", "server") as response:
+                server = json.load(response)
+        except Error as error:
+            if error.code != "forbidden":
+                raise
+        is_shared = any(folder.is_relative_to(it) for it in server.get("shared_folders", ()))
+        is_elsewhere = server.get("executor") == "kubernetes" and not is_shared
+        needs_copy = is_elsewhere and not job.get("workdir")
+        if job.get("snapshot") is None and needs_copy and _snapshot.names_a_file(command, folder):
+            job["snapshot"] = True
+        if job.get("snapshot") and not job.get("snapshot_id"):
+            archive = _snapshot.pack(folder)
+            job["snapshot_id"], job["workdir"] = hashlib.sha256(archive).hexdigest(), None
+            path = f"snapshots/{job['snapshot_id']}"
+            try:
+                self._transport.open("GET", path).close()
+            except Error:
+                self._transport.open("PUT", path, body=archive).close()
+            job["inherited_workdir"] = str(folder)
+        elif is_shared or self._transport.is_local():
+            job.setdefault("inherited_workdir", os.getcwd())
 
     def _submit(self, job: dict[str, object], once: str) -> Job:
         return self._send("POST", "jobs", _as_sent(job), once)
@@ -155,6 +190,64 @@ class Client:
         """Returns a connection to a port on a running worker's loopback."""
         return self._transport.upgrade(f"{_path(job, 'ports', str(port))}?worker={worker}")
 
+    def exec(
+        self,
+        job: Job | str | int,
+        command: str | Sequence[str],
+        *,
+        worker: int = 0,
+        input: bytes = b"",
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Runs a command beside a worker, once that has started. A string runs in a shell."""
+        argv = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+        self._await_start(job)
+        body = {"command": argv, "worker": worker}
+        with self._transport.upgrade(_path(job, "exec"), body) as stream:
+            return subprocess.CompletedProcess(argv, *_streams.converse(stream, input))
+
+    def download(
+        self, job: Job | str | int, path: str, to: str | os.PathLike[str] = ".", *, worker: int = 0
+    ) -> Path:
+        """Copies a worker's file or folder as `cp -R` would, and returns where it now is."""
+        target = Path(to)
+        if target.is_dir() and path.rstrip("/").rpartition("/")[2] not in (".", ".."):
+            target /= PurePosixPath(path).name
+        query = {"path": path, "worker": worker}
+        with self._transport.open("GET", _path(job, "files"), query) as response:
+            _streams.unpack(response, target)
+        return target
+
+    def upload(
+        self, job: Job | str | int, path: str | os.PathLike[str], to: str = ".", *, worker: int = 0
+    ) -> None:
+        """Copies a file or folder to a worker as `cp -R` would, once that has started."""
+        self._await_start(job)
+        with tempfile.TemporaryFile() as file:
+            with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
+                archive.add(Path(path).resolve(), os.path.basename(os.path.abspath(path)))
+            file.seek(0)
+            query = {"path": to, "worker": worker}
+            self._transport.send_once("PUT", _path(job, "files"), query, file)
+
+    def send_input(self, job: Job | str | int, data: bytes, *, last: bool = False) -> None:
+        """Writes to a job that has `stdin` or `pty`. With `last`, its standard input then ends."""
+        attempts = self._await_start(job).raw["attempts"]
+        for start in range(0, max(len(data), 1), INPUT_BYTES):
+            is_last = last and start + INPUT_BYTES >= len(data)
+            query = {
+                "attempt": attempts[-1]["number"] if attempts else 0,
+                "last": str(is_last).lower(),
+            }
+            part = data[start : start + INPUT_BYTES]
+            self._transport.send_once("POST", _path(job, "input"), query, part)
+
+    def _await_start(self, job: Job | str | int) -> Job:
+        now = self.status(job)
+        while now.state in ("pending", "starting") and not now.raw["array"]:
+            path, revision = _path(job, "wait"), now.raw["revision"]
+            now = self._get_job("GET", path, revision=revision, timeout=LONGEST_WAIT)
+        return now
+
     def status(self, job: Job | str | int) -> Job:
         return self._get_job("GET", _path(job))
 
@@ -192,6 +285,7 @@ class Client:
         follow: bool = False,
         worker: int = 0,
         tail: int | None = None,
+        timestamps: bool = False,
     ) -> Iterator[str]:
         """With `follow`, until the job ends. `tail` begins so many lines from the present end."""
         now, printed = self.status(job), 0
@@ -205,7 +299,12 @@ class Client:
         while True:
             for number in (attempt["number"] for attempt in now.raw["attempts"]):
                 if number > printed:
-                    query = {"attempt": number, "worker": worker, "follow": follow}
+                    query = {
+                        "attempt": number,
+                        "worker": worker,
+                        "follow": follow,
+                        "frames": timestamps or None,
+                    }
                     yield from self._lines(now, **query, lines=tail if number == latest else None)
                     printed = number
             if now.has_ended or not follow:
@@ -213,25 +312,34 @@ class Client:
             path, revision = _path(job, "wait"), now.raw["revision"]
             now = self._get_job("GET", path, revision=revision, timeout=LONGEST_WAIT)
 
-    def _chunks(self, job: Job, query: dict[str, object]) -> Iterator[bytes]:
-        offset = 0
+    def _chunks(self, job: Job, query: dict[str, object]) -> Iterator[tuple[str, bytes]]:
+        """Each comes with the text that gives its time, which may be empty."""
+        offset, stamp = 0, ""
         while True:
             path = _path(job, "logs")
             with self._transport.open("GET", path, query | {"offset": offset}) as response:
                 if query.pop("lines", None) is not None:
                     offset = int(response.getheader("Allot-Offset", "0"))
                 try:
-                    while chunk := response.read1():
-                        offset += len(chunk)
-                        yield chunk
+                    plain = ((_streams.STDOUT, chunk) for chunk in iter(response.read1, b""))
+                    for kind, chunk in _streams.frames(response) if query["frames"] else plain:
+                        if kind == _streams.TIME:
+                            at = datetime.fromtimestamp(int.from_bytes(chunk) / 1000, UTC)
+                            stamp = at.isoformat(timespec="milliseconds").replace("+00:00", "Z ")
+                        else:
+                            offset += len(chunk)
+                            yield stamp, chunk
                     return
                 except (OSError, http.client.HTTPException):
                     continue  # The server went away, or the job has long been silent.
 
     def _lines(self, job: Job, **query: object) -> Iterator[str]:
-        rest = ""
-        for text in codecs.iterdecode(self._chunks(job, query), "utf-8", "replace"):
-            *lines, rest = (rest + text).split("\n")
-            yield from (line + "\n" for line in lines)
+        began, rest = "", b""
+        for stamp, chunk in self._chunks(job, query):
+            began = began if rest else stamp
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                yield f"{began}{line.decode(errors='replace')}\n"
+                began = stamp
         if rest:
-            yield rest
+            yield began + rest.decode(errors="replace")

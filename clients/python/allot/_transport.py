@@ -12,12 +12,15 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, cast
 from urllib.parse import urlencode, urlsplit
 
 SYSTEM_SOCKET = Path("/run/allot/allot.sock")
 RETRY_PAUSE = 0.1
 # Longer than any wait that the server is asked for.
 READ_TIMEOUT = 60
+
+Body = bytes | IO[bytes] | None
 
 
 class Error(Exception):
@@ -126,7 +129,7 @@ class Transport:
         return url.scheme == "unix" or url.hostname in ("localhost", "127.0.0.1", "::1")
 
     def _request(
-        self, method: str, target: str, body: bytes | None, headers: dict[str, str]
+        self, method: str, target: str, body: Body, headers: dict[str, str]
     ) -> http.client.HTTPConnection:
         # Again at each try, since a restarted server may have another port.
         server = self._server or find()
@@ -144,7 +147,7 @@ class Transport:
         return connection
 
     def _send(
-        self, method: str, target: str, body: bytes | None, headers: dict[str, str]
+        self, method: str, target: str, body: Body, headers: dict[str, str]
     ) -> http.client.HTTPResponse:
         # So that closing the response closes the socket.
         connection = self._request(method, target, body, headers | {"Connection": "close"})
@@ -154,12 +157,12 @@ class Transport:
             connection.close()
             raise
 
-    def upgrade(self, target: str) -> socket.socket:
+    def upgrade(self, target: str, body: object = None) -> socket.socket:
         """Returns the connection once the server has made it a plain stream of bytes."""
         try:
-            connection = self._request(
-                "GET", target, None, {"Connection": "upgrade", "Upgrade": "tcp"}
-            )
+            content = None if body is None else json.dumps(body, default=os.fspath).encode()
+            headers = {"Connection": "upgrade", "Upgrade": "tcp"}
+            connection = self._request("POST" if content else "GET", target, content, headers)
         except OSError as error:
             raise Unavailable("unreachable", f"cannot reach the server ({error})") from error
         stream: socket.socket = connection.sock
@@ -177,6 +180,18 @@ class Transport:
         stream.settimeout(None)
         return stream
 
+    def send_once(
+        self, method: str, path: str, query: Mapping[str, object], data: bytes | IO[bytes]
+    ) -> None:
+        """For bytes that must not be sent twice."""
+        try:
+            response = self._send(method, f"{path}?{urlencode(query)}", data, {})
+        except (OSError, http.client.HTTPException) as error:
+            raise Unavailable("unreachable", f"the request was cut off ({error})") from error
+        with response:
+            if response.status >= 300:
+                raise _failure(response)
+
     def open(
         self,
         method: str,
@@ -188,7 +203,8 @@ class Transport:
         """Only for requests that are safe to repeat."""
         stated = {key: value for key, value in (query or {}).items() if value is not None}
         words = {key: str(it).lower() if isinstance(it, bool) else it for key, it in stated.items()}
-        content = None if body is None else json.dumps(body, default=os.fspath).encode()
+        is_raw = body is None or isinstance(body, bytes)
+        content = cast(Body, body) if is_raw else json.dumps(body, default=os.fspath).encode()
         deadline = time.monotonic() + self._patience
         while True:
             try:

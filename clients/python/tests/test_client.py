@@ -47,6 +47,44 @@ class ClientTest(unittest.TestCase):
         self.assertEqual(list(self.client.logs(copy, tail=1)), ["own!\n"])
         self.assertEqual(copy.raw["env_names"], ["MORE"])
 
+    def test_a_snapshot_has_the_same_files_as_the_command_lines(self) -> None:
+        project = self.folder / "project"
+        names = "a.log keep.log top sub/top sub/cache/x a/b/c.tmp a/c.tmp d/f #x [y] é.py build"
+        for name in names.split():
+            (project / name).parent.mkdir(parents=True, exist_ok=True)
+            (project / name).write_text(name)
+        rules = "\ufeff*.log \r\n!keep.log\n/top\na/**/c.tmp\nd/**\n\\#x\n\\[y]\n#é.py\nbuild/\n"
+        (project / ".gitignore").write_text(rules)
+        (project / "sub/.allotignore").write_text("cache/")
+        (project / "link").symlink_to("../c.yaml")
+        self.enterContext(contextlib.chdir(project))
+        script = "find . | sort; readlink link"
+        job = self.client.submit(script, snapshot=True, hold=True)
+        expected = run("run", "--snapshot", "--", "sh", "-c", script)
+        (project / "late").touch()
+        run("release", job.id)
+        self.assertEqual("".join(self.client.logs(job, follow=True)), expected)
+        self.assertIn("./keep.log\n", expected)
+        self.assertNotIn("a.log", expected)
+
+    def test_a_job_is_entered_fed_and_copied_from(self) -> None:
+        data = bytes(range(256)) * 10_000
+        (self.folder / "sent").write_bytes(data)
+        job = self.client.submit(
+            "mkdir out; cat >out/fed; echo done", stdin=True, workdir=self.folder
+        )
+        ran = self.client.exec(job, "cat; echo $ALLOT_JOB_ID >&2; exit 3", input=data)
+        self.assertEqual((ran.returncode, ran.stdout == data, ran.stderr), (3, True, b"1\n"))
+        self.client.send_input(job, data)
+        self.client.upload(job, self.folder / "sent", "out")
+        self.client.send_input(job, b"end", last=True)
+        self.assertEqual(self.client.wait(job).state, "succeeded")
+        copy = self.client.download(job, "out", self.folder / "copy")
+        self.assertTrue((copy / "sent").read_bytes() == data)
+        self.assertTrue(self.client.download(job, "out/fed", copy).read_bytes() == data + b"end")
+        stamped = "".join(self.client.logs(job, timestamps=True))
+        self.assertEqual(stamped, run("logs", job.id, "--timestamps"))
+
     def test_a_sweep_takes_numbers(self) -> None:
         sweep = self.client.submit(
             ["echo", "{lr}", "{n}"], grid={"n": range(2)}, params=[{"lr": 0.1}]

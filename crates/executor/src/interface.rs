@@ -88,6 +88,14 @@ impl From<Refusal> for CheckError {
     }
 }
 
+/// A worker that no longer runs.
+pub struct EndedWorker<'a> {
+    pub id: WorkerId,
+    pub workspace: &'a str,
+    pub node: &'a str,
+    pub program: &'a Program,
+}
+
 /// Why a worker is being stopped.
 #[derive(Clone, Copy, PartialEq)]
 pub enum StopIntent {
@@ -239,12 +247,7 @@ pub trait Executor: Send + Sync {
     }
 
     /// Returns a path of a worker that no longer runs, as [`pack_path`](crate::archives::pack_path) would.
-    fn read_files<'a>(
-        &'a self,
-        _worker: WorkerId,
-        _program: &'a Program,
-        _path: &'a str,
-    ) -> BoxFuture<'a, anyhow::Result<Chunks>> {
+    fn read_files<'a>(&'a self, _worker: EndedWorker<'a>, _path: &'a str) -> BoxFuture<'a, anyhow::Result<Chunks>> {
         Box::pin(async { anyhow::bail!("its executor keeps no files") })
     }
 

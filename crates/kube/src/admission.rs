@@ -20,13 +20,14 @@ impl KubeState {
         if shared_folder.is_some() {
             tokio::task::block_in_place(|| setup::account(&job.program.run_as))?;
         }
+        let snapshot_base = shared_folder.or_else(|| settings.site(job.workspace).ok()?.lasting_folder());
         if let Ok(site) = settings.site(job.workspace) {
             setup::check_output(&settings, site, job.program)?;
         }
         if let Some(gang) = job.gang {
             self.check_quota(job.workspace, gang).await?;
         }
-        Ok(Checked { required_paths: Vec::new(), snapshot_base: shared_folder })
+        Ok(Checked { required_paths: Vec::new(), snapshot_base })
     }
 
     /// Refuses a gang that its namespace's quotas could never hold. It would otherwise evict others before that showed.

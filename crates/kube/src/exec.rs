@@ -3,7 +3,7 @@
 use std::future::pending;
 
 use allot_executor::frames::{Frame, FrameReader, converse, read_into_frames};
-use allot_executor::{Chunks, Exec, Stream, TerminalSize};
+use allot_executor::{Chunks, Exec, Stream, TerminalSize, drain, no_chunks};
 use anyhow::{Context, Result};
 use futures_util::future::OptionFuture;
 use k8s_openapi::api::core::v1 as core;
@@ -14,7 +14,8 @@ use tokio::sync::mpsc;
 
 use crate::client::TIMEOUT;
 use crate::executor::KubeState;
-use crate::facts::Key;
+use crate::facts::{Key, Pod};
+use crate::setup::SHELL;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -102,6 +103,23 @@ impl KubeState {
             .await
     }
 
+    /// containerd cuts a command's input off when its output closes, as it does for `cat >file`. So a shell holds that
+    /// open, if the image has one.
+    pub async fn exec_for_user(&self, pod: &Pod, mut command: Exec) -> Result<Box<dyn Stream>> {
+        if command.terminal.is_none() && self.has_shell(pod).await {
+            command.argv.splice(..0, [SHELL, "-c", r#""$@"; exit $?"#, "allot"].map(str::to_owned));
+        }
+        self.exec(&pod.key, &pod.container, command).await
+    }
+
+    /// Whether a shell runs in the job's container. That also shows that the container itself still runs.
+    pub async fn has_shell(&self, pod: &Pod) -> bool {
+        match self.run_script(&pod.key, &pod.container, ":", no_chunks()).await {
+            Ok(output) => drain(output).await.is_ok(),
+            Err(_) => false,
+        }
+    }
+
     /// Connects to the terminal of a container's own command.
     pub async fn attach(&self, key: &Key, container: &str, size: Option<TerminalSize>) -> Result<Box<dyn Stream>> {
         self.open(Box::pin(self.pods(key).attach(&key.name, &options(container, true))), size).await
@@ -109,7 +127,7 @@ impl KubeState {
 
     /// Runs a script of ours, and returns its output.
     pub async fn run_script(&self, key: &Key, container: &str, script: &str, input: Chunks) -> Result<Chunks> {
-        let argv = Vec::from(["/bin/sh", "-c", script].map(str::to_owned));
+        let argv = Vec::from([SHELL, "-c", script].map(str::to_owned));
         Ok(converse(self.exec(key, container, argv.into()).await?, input))
     }
 }

@@ -33,7 +33,7 @@ use crate::reconcile::KubeReconciler;
 use crate::sampler::KubeSampler;
 use crate::setup::{CONTROL_FOLDER, Setup};
 use crate::worker::{Copier, Desired, Gang, Keyboard, Plan, Worker};
-use crate::{FINALIZER, Identity, Prometheus, Settings, outputs};
+use crate::{FINALIZER, Identity, Prometheus, Settings};
 
 const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
@@ -488,41 +488,26 @@ impl Executor for KubeExecutor {
     fn exec(&self, worker: WorkerId, command: Exec) -> BoxFuture<'_, anyhow::Result<Box<dyn Stream>>> {
         Box::pin(async move {
             let pod = self.own_pod(worker)?;
-            self.0.exec(&pod.key, &pod.container, command).await
+            self.0.exec_for_user(&pod, command).await
         })
     }
 
-    fn read_files<'a>(
-        &'a self,
-        worker: WorkerId,
-        program: &'a Program,
-        path: &'a str,
-    ) -> BoxFuture<'a, anyhow::Result<Chunks>> {
-        Box::pin(async move {
-            if let Some(folder) = program.workdir.as_deref().filter(|&folder| self.shares_folder(Some(folder))) {
-                anyhow::bail!("its pod has gone, and its files are in the shared folder {folder}");
-            }
-            let kept = self.0.archives.read(&outputs::archive_name(worker)).await?;
-            let kept = kept.context("its pod has gone, and only the files in a snapshot's folder are kept")?;
-            let path = path.to_owned();
-            Ok(produce_blocking(move |to| outputs::pack_path(blocking_reader(kept), &path, to)))
-        })
+    fn read_files<'a>(&'a self, worker: EndedWorker<'a>, path: &'a str) -> BoxFuture<'a, anyhow::Result<Chunks>> {
+        Box::pin(self.0.read_files(worker, path))
     }
 
     fn send_input(&self, worker: WorkerId, input: Vec<u8>, is_last: bool) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async move {
             let pod = self.own_pod(worker)?;
-            // A connection that breaks looks like the input's end, so the end is a command of its own.
-            let steps =
-                [(!input.is_empty()).then_some(("cat >input", input)), is_last.then_some((": >end", Vec::new()))];
+            // A connection that breaks looks like the input's end, so each write is counted, and the end is a command of
+            // its own. A program need not read all of its input.
+            let write =
+                format!(r#"[ "$({{ tee input || : >closed; }} | wc -c)" -eq {} ] || [ -e closed ]"#, input.len());
+            let steps = [(!input.is_empty()).then_some((&*write, input)), is_last.then_some((": >end", Vec::new()))];
             for (step, input) in steps.into_iter().flatten() {
                 let script = format!("cd {CONTROL_FOLDER} && until [ -p input ]; do sleep 0.1; done && {step}");
                 let input = futures_util::stream::iter([Ok(input)]).boxed();
-                match drain(self.0.run_script(&pod.key, &pod.container, &script, input).await?).await {
-                    // A program need not read all of its input, so the writer may die of SIGPIPE.
-                    Err(error) if frames::CommandFailed::of(&error).is_some_and(|failed| failed.code == 141) => {}
-                    written => written?,
-                }
+                drain(self.0.run_script(&pod.key, &pod.container, &script, input).await?).await?;
             }
             Ok(())
         })

@@ -17,6 +17,7 @@ mod notices;
 mod outputs;
 mod prometheus;
 mod quota;
+mod reader;
 mod reconcile;
 mod rights;
 mod sampler;

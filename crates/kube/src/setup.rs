@@ -8,7 +8,7 @@ use allot_api::job::{POD_FOLDER, SignalTo};
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
 use allot_executor::host::Ids;
-use allot_executor::{Launch, MASTER_ADDRESSES, Program, RANK_VARIABLES, RunAs, archives};
+use allot_executor::{Launch, MASTER_ADDRESSES, Program, RANK_VARIABLES, RunAs, STORAGE_IN_CONTAINER, archives};
 use k8s_openapi::api::core::v1::*;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -35,6 +35,8 @@ pub const FOLDER: &str = "allot/folder";
 pub const TERMINAL: &str = "allot/terminal";
 /// The submitter's umask, if it is not the usual one.
 pub const UMASK: &str = "allot/umask";
+/// The label of a pod that reads the files of a worker which has ended.
+pub const READER: &str = "allot/reader";
 /// Marks a pod that could do without its shell.
 pub const OPTIONAL_SHELL: &str = "allot/optional-shell";
 
@@ -73,22 +75,80 @@ pub fn account(run_as: &RunAs) -> Result<Ids, Refusal> {
     }
 }
 
+impl Site {
+    fn main_container(&self) -> Option<&Container> {
+        self.template.spec.as_ref()?.containers.first()
+    }
+
+    pub fn path_in_container(&self, program: &Program, path: &str) -> String {
+        let folder = program.workdir.as_deref().or(self.main_container().and_then(|main| main.working_dir.as_deref()));
+        Path::new(folder.unwrap_or("/")).join(path).to_string_lossy().into_owned()
+    }
+
+    /// Whether a path is on a volume of the template's that can be written, and that does not go with the pod.
+    fn is_on_lasting_volume(&self, path: &str) -> bool {
+        let mounts = self.main_container().and_then(|main| main.volume_mounts.as_ref()).into_iter().flatten();
+        let mounts = mounts.filter(|mount| Path::new(path).starts_with(&mount.mount_path));
+        let Some(mount) = mounts.max_by_key(|mount| mount.mount_path.len()) else { return false };
+        let mut volumes = self.template.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+        let lasts = |volume: &Volume| {
+            volume.persistent_volume_claim.is_some()
+                || volume.nfs.is_some()
+                || volume.host_path.is_some()
+                || volume.csi.is_some()
+        };
+        mount.read_only != Some(true) && volumes.any(|volume| volume.name == mount.name && lasts(volume))
+    }
+
+    /// Returns the folder on a volume in which snapshots run, so that no output is too large to be kept.
+    pub fn lasting_folder(&self) -> Option<String> {
+        let folders = self.main_container()?.working_dir.as_deref().into_iter().chain([STORAGE_IN_CONTAINER]);
+        folders.into_iter().find(|folder| self.is_on_lasting_volume(folder)).map(str::to_owned)
+    }
+}
+
+pub fn outlasts_pod(settings: &Settings, site: &Site, program: &Program, path: &str) -> bool {
+    site.is_on_lasting_volume(path) || settings.is_shared(program.workdir.as_deref()) && settings.is_shared(Some(path))
+}
+
+/// Returns a pod that only waits, with the account and the volumes that a job had.
+pub fn reader_pod(settings: &Settings, site: &Site, program: &Program, node: String) -> Result<Pod, Refusal> {
+    let mut spec = site.template.spec.clone().unwrap_or_default();
+    spec.containers.resize(1, Container::default());
+    spec.containers[0].image = site.image_for(program);
+    if settings.is_shared(program.workdir.as_deref()) {
+        share_folders(&mut spec, &account(&program.run_as)?, &settings.shared_folders);
+    }
+    let spec = PodSpec {
+        containers: vec![helper(&spec.containers[0], "main", "exit", "never")],
+        node_name: Some(node),
+        restart_policy: Some("Never".to_owned()),
+        // A server that dies cannot delete it.
+        active_deadline_seconds: Some(6 * 3600),
+        automount_service_account_token: Some(false),
+        tolerations: spec.tolerations,
+        volumes: spec.volumes,
+        security_context: spec.security_context,
+        image_pull_secrets: spec.image_pull_secrets,
+        service_account_name: spec.service_account_name,
+        ..PodSpec::default()
+    };
+    let mut pod = Pod { spec: Some(spec), ..Pod::default() };
+    pod.metadata.generate_name = Some("allot-reader-".to_owned());
+    pod.metadata.labels = Some([(READER.to_owned(), "true".to_owned())].into());
+    Ok(pod)
+}
+
 /// Refuses an `output` that could not be written, or would go with the pod.
 pub fn check_output(settings: &Settings, site: &Site, program: &Program) -> Result<(), Refusal> {
     let Some(output) = &program.output else { return Ok(()) };
     if program.terminal.is_some() || program.signalling.to == SignalTo::Main {
         refuse!(Invalid, "on Kubernetes `output` goes with neither `pty` nor `signal_to: main`; leave one out");
     }
-    let main = site.template.spec.as_ref().and_then(|spec| spec.containers.first());
-    let path = Path::new(main.and_then(|main| main.working_dir.as_deref()).unwrap_or("/")).join(output);
-    let is_mounted = main
-        .and_then(|main| main.volume_mounts.as_ref())
-        .into_iter()
-        .flatten()
-        .any(|mount| path.starts_with(&mount.mount_path));
-    let is_shared = settings.is_shared(program.workdir.as_deref()) && settings.is_shared(Some(output));
+    // A snapshot's folder is kept, wherever it is.
     let is_in_snapshot = program.snapshot.is_some() && program.workdir.is_none() && !output.starts_with('/');
-    if !is_mounted && !is_shared && !is_in_snapshot && output != "/dev/null" {
+    let is_kept = is_in_snapshot || outlasts_pod(settings, site, program, &site.path_in_container(program, output));
+    if !is_kept && output != "/dev/null" {
         refuse!(
             Invalid,
             "`output` {} would be lost with the pod; submit from a shared folder, give --snapshot, or name a file on a volume",

@@ -91,12 +91,7 @@ impl Worker {
 
     /// A kubelet does not update a pod's status while it stops the pod, so the container itself is asked.
     async fn still_runs(&self, pod: &Pod) -> bool {
-        let answer = async {
-            Ok::<_, anyhow::Error>(
-                drain(self.shared.run_script(&self.key, &pod.container, ":", no_chunks()).await?).await?,
-            )
-        };
-        pod.progress == Progress::Running(None) && answer.await.is_ok()
+        pod.progress == Progress::Running(None) && self.shared.has_shell(pod).await
     }
 
     /// Waits for the job's container to exit, stores its outputs, and lets the keeper go. Returns a line for the log if

@@ -349,13 +349,8 @@ impl Executor for LocalExecutor {
         Box::pin(self.start_session(worker, command))
     }
 
-    fn read_files<'a>(
-        &'a self,
-        _: WorkerId,
-        program: &'a Program,
-        path: &'a str,
-    ) -> BoxFuture<'a, anyhow::Result<Chunks>> {
-        Box::pin(async move { block_in_place(|| self.pack_files(program, path)) })
+    fn read_files<'a>(&'a self, worker: EndedWorker<'a>, path: &'a str) -> BoxFuture<'a, anyhow::Result<Chunks>> {
+        Box::pin(async move { block_in_place(|| self.pack_files(worker.program, path)) })
     }
 
     fn send_input(&self, worker: WorkerId, input: Vec<u8>, is_last: bool) -> BoxFuture<'_, anyhow::Result<()>> {

@@ -9,9 +9,9 @@ use allot_api::status::ExecRequest;
 use allot_api::value::Words;
 use allot_core::job::Phase;
 use allot_core::refusal::quoted;
-use allot_core::{Refusal, RefusalKind, refuse};
+use allot_core::{Refusal, RefusalKind, WorkerId, refuse};
 use allot_executor::frames::converse;
-use allot_executor::{Chunks, Exec, Program, Stream, archives, drain, no_chunks, produce};
+use allot_executor::{Chunks, EndedWorker, Exec, Program, Stream, archives, drain, no_chunks, produce};
 use axum::extract::{FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
@@ -102,7 +102,9 @@ pub async fn read_files(
 ) -> Result<impl IntoResponse, ApiError> {
     let target = Target::find(&app, caller, id, worker).await?;
     check_path(&path)?;
-    let Some(attempt) = target.stored.job.attempts.last().map(|last| last.number) else {
+    let job = &target.stored.job;
+    let latest = job.attempts.last().and_then(|last| Some((last.number, last.workers.get(target.number as usize)?)));
+    let Some((attempt, placed)) = latest else {
         refuse!(Conflict, "job {id} has not started, so it has no files; try once it has");
     };
     target.audit(&app, &format!("copied {} from", quoted(&path))).await?;
@@ -110,8 +112,14 @@ pub async fn read_files(
         converse(target.start(&app, archives::pack_path(&path).into()).await?, no_chunks())
     } else {
         let program = Program::of_job(id, &target.stored.request.details()?, target.run_as());
-        let worker = allot_core::WorkerId { job: id, attempt, worker: target.number };
-        app.engine.executor.read_files(worker, &program, &path).await.map_err(|error| cannot_copy(&target, error))?
+        let layout = app.engine.view().layout.clone();
+        let worker = EndedWorker {
+            id: WorkerId { job: id, attempt, worker: target.number },
+            workspace: &job.spec.workspace,
+            node: layout.nodes.get(placed.placement.node.index()).map_or("", |node| &node.machine.name),
+            program: &program,
+        };
+        app.engine.executor.read_files(worker, &path).await.map_err(|error| cannot_copy(&target, error))?
     };
     // A missing path shows at once. A later error breaks the response off.
     let first = archive.next().await.transpose().map_err(|error| cannot_copy(&target, error))?;

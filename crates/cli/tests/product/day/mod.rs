@@ -111,6 +111,8 @@ pub fn files_and_streams_go_in_and_come_out_whole(site: &mut Site) {
 
     let with_input = |words: &str| site.command(words).stdin(File::open(site.path("one")).unwrap()).output().unwrap();
     assert!(with_input(&format!("exec {id} -- cat")).stdout == data);
+    with_input(&format!("exec {id} -- sh -c 'exec cat >{inside}/saved'"));
+    assert_eq!(site.allot(&format!("exec {id} -- cmp {inside}/saved {inside}/new/name")), "");
 
     let stamped = site.allot(&format!("logs {id} --timestamps"));
     let lines: Vec<_> = stamped.lines().map(|line| line.split_once(' ').unwrap()).collect();

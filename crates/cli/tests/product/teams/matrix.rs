@@ -24,6 +24,8 @@ GET /jobs/{id}/ports/{port} | | | alice
 POST /jobs/{id}/exec | | {"command": ["true"]} | alice
 GET /jobs/{id}/files | ?path=absent | | alice
 PUT /jobs/{id}/files | ?path=. | | alice
+PUT /snapshots/{snapshot} | | | alice amir bob carol admin
+GET /snapshots/{snapshot} | | | alice amir bob carol admin
 GET /events | | | everyone
 GET /events | ?job=1 | | alice amir pat admin
 GET /me/webhook-secret | | | everyone
@@ -157,6 +159,12 @@ GET /notebooks/v2/autoshutdown-rules/workspace/{workspace} | | | alice amir pat 
 DELETE /notebooks/v1/autoshutdown-rules/workspace/{workspace} | | | pat admin
 "#;
 
+fn snapshot() -> Vec<u8> {
+    let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
+    archive.append_dir("folder", ".").unwrap();
+    archive.into_inner().unwrap().finish().unwrap()
+}
+
 /// Returns the routes that it has asked.
 fn ask_all(teams: &Teams, prefix: &str, table: &str) -> BTreeSet<String> {
     let job = teams.submit("alice", "", "true");
@@ -188,6 +196,7 @@ fn ask_all(teams: &Teams, prefix: &str, table: &str) -> BTreeSet<String> {
                 ("{namespace}", "vision"),
                 ("{node}", "n-1"),
                 ("{port}", "1"),
+                ("{snapshot}", &"0".repeat(64)),
                 ("{region}", "local"),
                 ("{user}", "newcomer"),
                 ("{scheduler}", "own"),
@@ -195,6 +204,7 @@ fn ask_all(teams: &Teams, prefix: &str, table: &str) -> BTreeSet<String> {
             ];
             let line = names.iter().fold(route.to_owned(), |line, (gap, name)| line.replace(gap, name)) + query;
             let request = teams.anonymous(&line).header("x-workspace-id", "vision").body(body.to_owned());
+            let request = if route.starts_with("PUT /snapshots") { request.body(snapshot()) } else { request };
             let (status, reply) = answer(request.bearer_auth(teams.tokens.get(user).map_or("none", |token| token)));
             // A conflict is met only past the guard, and what one may not see is not found.
             let expected: &[u16] = match user {

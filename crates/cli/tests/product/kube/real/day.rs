@@ -92,6 +92,24 @@ fn a_job_from_a_shared_folder_runs_there_with_its_users_account_and_environment(
     assert_says(&said.out, &[&format!("teal {}/.allot/runs/2-", shared.display())]);
     assert_eq!(fs::metadata(format!("{copy}/bin/tool")).unwrap().uid(), 4321);
 
+    let fetched = site.path("fetched");
+    assert_eq!(as_alice(&format!("cp 2:made {}", fetched.display())).err, "");
+    assert!(fetched.is_file());
+    assert_says(&as_alice("cp 1:/tmp .").err, &["went with its pod"]);
+    real.space.await_none("pods");
+
     // Any other job may be root in its container, and so must not see the folder.
     assert_eq!(site.try_allot(&format!("run --cpus 0.1 -- test -e {}/made", shared.display())).code, 1);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn a_snapshot_runs_on_its_workspaces_storage_where_no_output_is_too_large() {
+    let storage = tempfile::tempdir().unwrap();
+    let template = super::mounting(&[(storage.path().to_str().unwrap(), "/home/jovyan")]);
+    let real = Real::with("", &format!("output_limit: 1Ki, pod_template: {template}"));
+    real.site.write("train.sh", "head -c 100000 /dev/zero >large");
+    assert_says(&real.site.try_allot("run --cpus 0.1 -- sh train.sh").err, &["runs in /home/jovyan/.allot/runs/1-"]);
+    real.site.allot("cp 1:large .");
+    assert_eq!(real.site.read("large").len(), 100_000);
 }
