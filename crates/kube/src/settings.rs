@@ -165,7 +165,10 @@ impl Settings {
     }
 
     pub(crate) fn is_shared(&self, path: Option<&str>) -> bool {
-        path.is_some_and(|path| self.shared_folders.iter().any(|folder| Path::new(path).starts_with(folder)))
+        // A workspace's storage is the template's own volume, although its path is below /home.
+        let is_storage = |path: &str| Path::new(path).starts_with(allot_executor::STORAGE_IN_CONTAINER);
+        let holds = |folder: &str, path| Path::new(path).starts_with(folder) && is_storage(folder) == is_storage(path);
+        path.is_some_and(|path| self.shared_folders.iter().any(|folder| holds(folder, path)))
     }
 
     pub(crate) fn site(&self, workspace: &str) -> Result<&Site, Refusal> {

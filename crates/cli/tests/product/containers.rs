@@ -56,7 +56,12 @@ fn podman_runs_an_image_in_the_jobs_folder_with_only_its_env() {
     assert!(!said.out.contains("INHERITED"));
 
     let failed = site.try_allot("run --image localhost/busybox -- no-such-program");
-    assert!(failed.code > 0 && failed.out.contains("No such file"), "{}", failed.out);
+    assert!(failed.code > 0 && failed.err.contains("No such file"), "{}", failed.err);
+
+    let id = site.submit("--image localhost/busybox --grace 1s --env STATED=x", "echo ready; sleep 600");
+    site.await_log(&id, "ready");
+    let beside = site.try_allot(&format!("exec {id} -- sh -c 'cat input; echo $STATED; [ -e /usr/bin ] || exit 3'"));
+    assert_eq!((beside.code, &*beside.out), (3, "from the host\nx\n"), "{}", beside.err);
     assert_says(&site.refusal("submit --image=--privileged -- true"), &["not an image"]);
 }
 

@@ -125,7 +125,7 @@ fn postgres_away_fails_writes_clearly_while_jobs_go_on_and_then_all_recovers() {
     client.write("go", "");
     client.await_text("ended", "done");
     eventually("the leader to know that it is cut off", || {
-        client.refusal("server status").contains("has not answered for some seconds").then_some(())
+        client.try_allot("server status").err.contains("has not answered for some seconds").then_some(())
     });
 
     pair.postgres.run("start");

@@ -16,8 +16,8 @@ fn with_no_server_run_starts_one_says_so_and_returns_the_jobs_exit_code() {
     site.env = vec![("LANGCHAIN_API_KEY", "hunter2".into())];
     assert_says(&site.refusal("jobs"), &["no server is running", "allot server start"]);
     let said = site.try_allot("run -- sh -c 'echo out; echo err >&2; exit 7'");
-    assert_eq!((said.code, &*said.out), (7, "out\nerr\n"));
-    assert_says(&said.err, &["started a server in the background", "allot server stop"]);
+    assert_eq!((said.code, &*said.out), (7, "out\n"));
+    assert_says(&said.err, &["\nerr\n", "started a server in the background", "allot server stop"]);
     assert_eq!(site.try_allot("run -- true").err, "");
     let killed = site.try_allot("run -- sh -c 'kill -9 $$'");
     assert!(killed.code == 137 && killed.err.contains("SIGKILL"), "{}", killed.err);
@@ -28,6 +28,15 @@ fn with_no_server_run_starts_one_says_so_and_returns_the_jobs_exit_code() {
     assert!(!environment.contains("hunter2"));
     site.allot("server stop");
     assert!(site.info().is_none() && !site.home().join("server.json").exists());
+}
+
+#[test]
+fn streams_that_lead_to_one_place_keep_their_order() {
+    let site = Site::new();
+    let both = File::create(site.path("both")).unwrap();
+    let mut run = site.command("run -- sh -c 'for n in $(seq 500); do echo $n >&$((n % 2 + 1)); done'");
+    assert!(run.stdout(both.try_clone().unwrap()).stderr(both).status().unwrap().success());
+    assert_eq!(site.read("both"), (1..=500).map(|n| format!("{n}\n")).collect::<String>());
 }
 
 #[test]
@@ -113,7 +122,7 @@ fn slips_that_would_pass_silently_are_pointed_out() {
         site.path("").display(),
         env!("CARGO_BIN_EXE_allot")
     );
-    assert_says(&site.try_allot(&nested).out, &["inside a job would end with it"]);
+    assert_says(&site.try_allot(&nested).err, &["inside a job would end with it"]);
 }
 
 #[test]

@@ -95,8 +95,8 @@ fn python_client_pins_the_certificate_too() {
     let python = crate::teams::python_folder().join("bin/python");
     let run = |first: &str| {
         site.write("list.py", &format!("import os, allot\n{first}\nprint(len(list(allot.Client().jobs())))"));
-        site.try_allot(&format!("run --master -- {} list.py", python.display())).out
+        site.try_allot(&format!("run --master -- {} list.py", python.display()))
     };
-    assert_eq!(run(""), "0\n");
-    assert_says(&run("os.environ['ALLOT_FINGERPRINT'] = '00'"), &["another fingerprint"]);
+    assert_eq!(run("").out, "0\n");
+    assert_says(&run("os.environ['ALLOT_FINGERPRINT'] = '00'").err, &["another fingerprint"]);
 }

@@ -138,7 +138,7 @@ pub async fn read_files(
 /// Copies the one file or folder in a tar archive to a path of a running worker, as `cp -R` would.
 #[utoipa::path(
     put, path = "/jobs/{id}/files", params(("id" = String, Path), FilesQuery),
-    request_body(content = String, content_type = "application/x-tar"), responses((status = 204))
+    request_body(content = String, content_type = "application/octet-stream"), responses((status = 204))
 )]
 pub async fn write_files(
     State(app): App,
@@ -170,7 +170,7 @@ pub async fn find_snapshot(State(app): App, caller: Caller, Names(id): Names<Str
 /// that uses it, or after an hour if none does.
 #[utoipa::path(
     put, path = "/snapshots/{snapshot}", params(("snapshot" = String, Path)),
-    request_body(content = String, content_type = "application/gzip"), responses((status = 204))
+    request_body(content = String, content_type = "application/octet-stream"), responses((status = 204))
 )]
 pub async fn put_snapshot(
     State(app): App,

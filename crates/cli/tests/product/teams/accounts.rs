@@ -160,7 +160,7 @@ fn podman_runs_a_users_image_with_no_more_rights_than_their_account() {
     let mut run =
         site.command("run --image localhost/busybox -e A=b -- sh -c 'touch /home/jovyan/made; echo $A; cat private'");
     let said = Said::from(run.env("ALLOT_TOKEN", site.allot("token create --user bob")).output().unwrap());
-    assert_says(&said.out, &["b\n", "'private': Permission denied"]);
+    assert_says(&(said.out + &said.err), &["b\n", "'private': Permission denied"]);
     assert_eq!(site.path("team/made").metadata().unwrap().uid(), 5);
     // It closes the script's input.
     server.wait().unwrap();

@@ -27,5 +27,5 @@ fn pytorch_in_a_gang_forms_one_world_or_fails() {
     }
     let mismatched = site.try_allot("run --workers 2 --time-limit 5m -- python world.py lightning 1 1");
     assert_eq!(mismatched.code, 1, "{}", mismatched.out);
-    assert_says(&mismatched.out, &["num_nodes"]);
+    assert_says(&mismatched.err, &["num_nodes"]);
 }

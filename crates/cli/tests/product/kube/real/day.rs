@@ -85,9 +85,11 @@ fn a_job_from_a_shared_folder_runs_there_with_its_users_account_and_environment(
 
     let said = as_alice("run --cpus 0.1 --output out/%j -- tool");
     assert_eq!(said.out, format!("4321 4000 4001 teal {}\n", shared.display()), "{}", said.err);
+    assert_says(&said.err, &["this job sees no GPU"]);
     assert_eq!((site.read("shared/out/1"), shared.join("made").metadata().unwrap().uid()), (said.out, 4321));
 
     let said = as_alice("run --cpus 0.1 --snapshot -- bin/tool");
+    assert!(!said.err.contains("no GPU"), "{}", said.err);
     let copy = site.status("2")["workdir"].as_str().unwrap().to_owned();
     assert_says(&said.out, &[&format!("teal {}/.allot/runs/2-", shared.display())]);
     assert_eq!(fs::metadata(format!("{copy}/bin/tool")).unwrap().uid(), 4321);

@@ -22,6 +22,12 @@ fn under(shell: &str, change: impl FnOnce(&mut Value), test: impl FnOnce(&Bench)
     real.space.await_none("pods");
 }
 
+/// Runs a test with the script that stands around a job whose standard error is kept apart.
+fn relayed(bench: &Bench, test: impl FnOnce(&Bench)) {
+    bench.site.write("relayed.yaml", "separate_stderr: true");
+    test(&Bench { flags: &format!("{} -f relayed.yaml", bench.flags), ..*bench });
+}
+
 #[test]
 #[ignore = "needs kubelets"]
 fn every_shape_saves_once_under_dash_as_a_user() {
@@ -31,8 +37,8 @@ fn every_shape_saves_once_under_dash_as_a_user() {
 
 #[test]
 #[ignore = "needs kubelets"]
-fn every_shape_saves_once_under_bash() {
-    under("/usr/bin/bash", |_| {}, |bench| bench.stop_every_shape());
+fn every_shape_saves_once_under_bash_and_the_relay() {
+    under("/usr/bin/bash", |_| {}, |bench| relayed(bench, |bench| bench.stop_every_shape()));
 }
 
 #[test]
@@ -51,7 +57,7 @@ fn a_pod_is_warned_of_its_time_limit_and_killed_after_its_grace_and_its_template
         "/bin/sh",
         |template| template["spec"]["containers"][0]["lifecycle"] = hook,
         |bench| {
-            bench.warn_before_the_time_limit();
+            relayed(bench, |bench| bench.warn_before_the_time_limit());
             bench.kill_one_that_outstays_its_grace();
             assert!(bench.folder.join("stubborn/the template's $hook").exists());
         },
