@@ -1,5 +1,6 @@
 //! Printing a job's output, across workers, attempts and restarts of the server.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -34,6 +35,8 @@ pub struct Follower<'a> {
     pub timestamps: bool,
     /// Print to standard error what the job wrote there.
     pub separates_stderr: bool,
+    /// Whether a log that was read as frames has lacked some of its output.
+    pub has_gap: Cell<bool>,
 }
 
 impl Follower<'_> {
@@ -48,6 +51,7 @@ impl Follower<'_> {
             json: false,
             timestamps: false,
             separates_stderr: false,
+            has_gap: Cell::new(false),
         }
     }
 
@@ -229,6 +233,10 @@ impl Follower<'_> {
                     let (is_stderr, data) = match frame {
                         Frame::Stdout(data) => (false, data),
                         Frame::Stderr(data) => (self.separates_stderr, data),
+                        Frame::Gap(notice) => {
+                            self.has_gap.set(true);
+                            (self.separates_stderr, notice)
+                        }
                         Frame::Time(at) if self.timestamps => {
                             lines.iter_mut().flatten().for_each(|lines| lines.set_time(at));
                             continue;

@@ -16,6 +16,10 @@ pub fn no_chunks() -> Chunks {
     futures_util::stream::empty().boxed()
 }
 
+pub fn one_chunk(data: Vec<u8>) -> Chunks {
+    futures_util::stream::iter([Ok(data)]).boxed()
+}
+
 /// Returns what a task sends, and then its error if it fails. The task ends when the stream is dropped.
 pub fn produce<F>(task: impl FnOnce(ChunkSender) -> F) -> Chunks
 where

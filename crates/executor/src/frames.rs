@@ -24,6 +24,8 @@ pub enum Frame {
     Resize(TerminalSize),
     /// When the output that follows was written.
     Time(Time),
+    /// A notice that some of a log is missing here.
+    Gap(Vec<u8>),
 }
 
 impl Frame {
@@ -34,6 +36,7 @@ impl Frame {
             Frame::Stderr(data) => (2, data),
             Frame::Exit(code) => (3, &[*code]),
             Frame::Resize(size) => (4, &[size.rows.to_be_bytes(), size.columns.to_be_bytes()].concat()),
+            Frame::Gap(data) => (6, data),
             Frame::Time(at) => (5, &at.0.to_be_bytes()),
         };
         [&[kind][..], &(data.len() as u32).to_be_bytes(), data].concat()
@@ -57,6 +60,7 @@ impl Frame {
                 Frame::Resize(TerminalSize { rows: u16::from_be_bytes([a, b]), columns: u16::from_be_bytes([c, d]) })
             }
             (5, _) => Frame::Time(Time(u64::from_be_bytes(data.try_into().map_err(|_| malformed())?))),
+            (6, _) => Frame::Gap(data.to_vec()),
             _ => return Err(malformed()),
         };
         buffer.drain(..5 + length);

@@ -5,12 +5,20 @@ use std::ops::Range;
 use allot_core::{JobId, Time, WorkerId};
 use futures_util::future::BoxFuture;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogKind {
+    Stdout = 0,
+    Stderr = 1,
+    /// A notice of ours that some output is missing.
+    Gap = 2,
+}
+
 /// Says when a log's bytes were written, and to which stream, from an offset up to the next mark.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LogMark {
     pub offset: u64,
     pub at: Time,
-    pub is_stderr: bool,
+    pub kind: LogKind,
 }
 
 impl LogMark {
@@ -20,17 +28,18 @@ impl LogMark {
 
     /// Whether this mark would say anything that the last one does not.
     pub fn is_news_after(&self, last: Option<&LogMark>) -> bool {
-        last.is_none_or(|last| last.is_stderr != self.is_stderr || last.at.0.abs_diff(self.at.0) >= Self::PRECISION)
+        last.is_none_or(|last| last.kind != self.kind || last.at.0.abs_diff(self.at.0) >= Self::PRECISION)
     }
 
     /// This form is stored, so it must not change.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        (u128::from(self.offset) << 64 | u128::from(self.at.0 << 1) | u128::from(self.is_stderr)).to_be_bytes()
+        (u128::from(self.offset) << 64 | u128::from(self.at.0 << 2) | self.kind as u128).to_be_bytes()
     }
 
     pub fn decode(bytes: &[u8; Self::BYTES]) -> LogMark {
         let number = u128::from_be_bytes(*bytes);
-        LogMark { offset: (number >> 64) as u64, at: Time(number as u64 >> 1), is_stderr: number & 1 == 1 }
+        let kind = [LogKind::Stdout, LogKind::Stderr, LogKind::Gap][(number as usize & 3).min(2)];
+        LogMark { offset: (number >> 64) as u64, at: Time(number as u64 >> 2), kind }
     }
 }
 

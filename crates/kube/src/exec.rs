@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use crate::client::TIMEOUT;
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
-use crate::setup::SHELL;
+use crate::setup::{SHELL, UMASK, WORKDIR};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -108,6 +108,11 @@ impl KubeState {
     pub async fn exec_for_user(&self, pod: &Pod, mut command: Exec) -> Result<Box<dyn Stream>> {
         if command.terminal.is_none() && self.has_shell(pod).await {
             command.argv.splice(..0, [SHELL, "-c", r#""$@"; exit $?"#, "allot"].map(str::to_owned));
+        }
+        if let Some(folder) = pod.setting(WORKDIR) {
+            let mask = pod.setting(UMASK).unwrap_or("022");
+            let enter = [SHELL, "-c", r#"cd -- "$0" && umask "$1" && shift && exec "$@""#, folder, mask];
+            command.argv.splice(..0, enter.map(str::to_owned));
         }
         self.exec(&pod.key, &pod.container, command).await
     }

@@ -18,7 +18,6 @@ use allot_core::{JobId, Refusal, Span, Time, WorkerId};
 use allot_executor::frames::Frame;
 use allot_executor::*;
 use anyhow::Context;
-use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
@@ -506,7 +505,7 @@ impl Executor for KubeExecutor {
             let steps = [(!input.is_empty()).then_some((&*write, input)), is_last.then_some((": >end", Vec::new()))];
             for (step, input) in steps.into_iter().flatten() {
                 let script = format!("cd {CONTROL_FOLDER} && until [ -p input ]; do sleep 0.1; done && {step}");
-                let input = futures_util::stream::iter([Ok(input)]).boxed();
+                let input = one_chunk(input);
                 drain(self.0.run_script(&pod.key, &pod.container, &script, input).await?).await?;
             }
             Ok(())

@@ -1,101 +1,226 @@
 //! Keeping the files that a worker makes in its snapshot's folder, which goes with its pod.
 
-use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Component, Path, PathBuf};
 
 use allot_api::job::POD_FOLDER;
 use allot_core::WorkerId;
 use allot_core::refusal::quoted;
+use allot_executor::archives::{for_each_entry, visit_entries};
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use tar::{Archive, Builder, Entry, EntryType, Header};
+use tar::{Builder, Entry, EntryType, Header};
+
+const MOST_FILES: usize = 100_000;
+const LONGEST_LINE: u64 = 8 << 10;
+const MOST_LINKS_FOLLOWED: usize = 40;
+
+/// Prints the modification time, the size and the path of each file below the present folder.
+pub const LIST_FILES: &str = "find . \\( -type f -o -type l \\) -exec stat -c '%Y %s %n' {} +";
+/// Packs the files that standard input names, in one archive or several. GNU tar would otherwise read a backslash as an escape.
+pub const PACK_FILES: &str = "tar --version 2>&- | grep -q GNU && set -- --no-unquote; xargs -0 tar \"$@\" -cf -";
 
 /// Returns the name of a worker's archive. Each attempt replaces the last one's.
 pub fn archive_name(worker: WorkerId) -> String {
     format!("outputs/{}/{}", worker.job, worker.worker)
 }
 
-fn plain(path: &Path) -> PathBuf {
-    path.components().filter(|part| *part != Component::CurDir).collect()
+/// The files to keep, each name ending in a NUL, and those that do not fit.
+#[derive(Default)]
+pub struct Choice {
+    pub names: Vec<u8>,
+    pub left_out: usize,
+    pub largest_left_out: (u64, String),
 }
 
-fn copy_entry(mut entry: Entry<impl Read>, path: &Path, to: &mut Builder<impl Write>) -> io::Result<()> {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(entry.header().entry_type());
-    header.set_mode(entry.header().mode()? & 0o777);
-    header.set_mtime(entry.header().mtime()?);
-    header.set_size(entry.size());
-    match entry.link_name()?.map(|target| target.into_owned()) {
-        Some(target) => to.append_link(&mut header, path, target),
-        None => to.append_data(&mut header, path, &mut entry),
-    }
-}
-
-/// Writes what is new or changed in a folder's archive, compared with its snapshot. Returns the files that were left
-/// out to stay within `limit`.
-pub fn keep_changes(snapshot: impl Read, folder: impl Read, limit: u64, to: &mut dyn Write) -> io::Result<Vec<String>> {
-    let mut originals = BTreeMap::new();
-    for entry in Archive::new(GzDecoder::new(snapshot)).entries()? {
-        let entry = entry?;
-        originals.insert(plain(&entry.path()?), (entry.size(), entry.header().mtime()?));
-    }
-    // Checkpoints hardly shrink, and the pod holds its GPUs meanwhile.
-    let mut kept = Builder::new(GzEncoder::new(to, Compression::none()));
-    let (mut room, mut left_out) = (limit, Vec::new());
-    let mut folder = Archive::new(folder);
-    for entry in folder.entries()? {
-        let entry = entry?;
-        let path = plain(&entry.path()?);
-        let is_wanted = match entry.header().entry_type() {
-            EntryType::Regular => originals.get(&path) != Some(&(entry.size(), entry.header().mtime()?)),
-            EntryType::Directory => !originals.contains_key(&path) && path != Path::new(""),
-            kind => kind.is_symlink() || kind.is_hard_link(),
-        };
-        // Its header takes room too.
-        match room.checked_sub(entry.size().saturating_add(512)) {
-            _ if !is_wanted => {}
-            Some(rest) => {
-                room = rest;
-                copy_entry(entry, &path, &mut kept)?;
-            }
-            None => left_out.push(path.to_string_lossy().into_owned()),
+impl Choice {
+    fn leave_out(&mut self, size: u64, name: &[u8]) {
+        self.left_out += 1;
+        if size >= self.largest_left_out.0 {
+            self.largest_left_out =
+                (size, String::from_utf8_lossy(name).trim_start_matches("./").trim_end().to_owned());
         }
     }
-    let mut rest = folder.into_inner();
-    // An archive ends in two empty blocks, of which the first has been read.
-    rest.read_exact(&mut [0; 512])?;
-    io::copy(&mut rest, &mut io::sink())?;
-    kept.into_inner()?.finish()?;
-    Ok(left_out)
+}
+
+fn parse_line(line: &[u8]) -> Option<(i64, u64, &[u8])> {
+    let mut fields = line.splitn(3, |&byte| byte == b' ');
+    let mut text = || str::from_utf8(fields.next()?).ok();
+    let (time, size) = (text()?.parse().ok()?, text()?.parse().ok()?);
+    Some((time, size, fields.next().filter(|name| name.starts_with(b"./"))?))
+}
+
+/// Chooses among the files that have changed, given two lists from [`LIST_FILES`] with an empty line between them. The
+/// newest go first, since a checkpoint is newer than the data that was fetched for it.
+pub fn choose(lists: impl Read, limit: u64) -> io::Result<Choice> {
+    let mut lists = BufReader::new(lists);
+    let mut lines = std::iter::from_fn(|| {
+        let mut line = Vec::new();
+        let read = (&mut lists).take(LONGEST_LINE).read_until(b'\n', &mut line);
+        read.map(|length| (length > 0).then_some(line)).transpose()
+    })
+    .peekable();
+    let digest = |line: &[u8]| <sha2::Sha256 as sha2::Digest>::digest(line);
+    let mut unchanged = BTreeSet::new();
+    while let Some(line) = lines.next().transpose()?.filter(|line| line != b"\n") {
+        if unchanged.len() < 2 * MOST_FILES {
+            unchanged.insert(digest(&line));
+        }
+    }
+    let (mut choice, mut newest) = (Choice::default(), BinaryHeap::new());
+    while let Some(line) = lines.next().transpose()? {
+        let Some((time, size, name)) = parse_line(&line).filter(|_| !unchanged.contains(&digest(&line))) else {
+            continue;
+        };
+        // A name with a newline goes on in the next line, so it is not known.
+        if size > limit || lines.peek().is_some_and(|next| next.as_ref().is_ok_and(|next| parse_line(next).is_none())) {
+            choice.leave_out(size, name);
+        } else {
+            newest.push((Reverse(time), size, name.to_vec()));
+        }
+        if newest.len() > MOST_FILES
+            && let Some((_, size, name)) = newest.pop()
+        {
+            choice.leave_out(size, &name);
+        }
+    }
+    let mut room = limit;
+    for (_, size, name) in newest.into_sorted_vec() {
+        match room.checked_sub(size) {
+            Some(rest) => {
+                room = rest;
+                choice.names.extend(name.strip_suffix(b"\n").unwrap_or(&name).iter().chain(b"\0"));
+            }
+            None => choice.leave_out(size, &name),
+        }
+    }
+    Ok(choice)
+}
+
+fn plain(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.strip_prefix(POD_FOLDER).unwrap_or(path).components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir if plain.file_name().is_some() => _ = plain.pop(),
+            _ => plain.push(part),
+        }
+    }
+    plain
+}
+
+fn header_like(entry: &Entry<impl Read>, kind: EntryType) -> io::Result<Header> {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(entry.header().mode()? & 0o777);
+    header.set_mtime(entry.header().mtime()?);
+    header.set_size(if kind.is_file() { entry.size() } else { 0 });
+    Ok(header)
+}
+
+/// Writes a pod's archive afresh, within the limits. The `tar` that made it is the image's, and so may be anything.
+pub fn rewrite(packed: impl Read, files: usize, limit: u64, to: &mut dyn Write) -> io::Result<()> {
+    // Checkpoints hardly shrink, and the pod holds its GPUs meanwhile.
+    let mut kept = Builder::new(GzEncoder::new(to, Compression::none()));
+    let (mut size, mut count) = (0_u64, 0);
+    visit_entries(packed, true, |entry| {
+        (size, count) = (size.saturating_add(entry.size()), count + 1);
+        if size > limit || count > files {
+            return Err(io::Error::other("they have grown while they were read"));
+        }
+        let (kind, path) = (entry.header().entry_type(), plain(&entry.path()?));
+        let mut header = header_like(entry, kind)?;
+        match (kind, entry.link_name()?.map(|target| target.into_owned())) {
+            (EntryType::Regular, _) => kept.append_data(&mut header, path, entry),
+            (EntryType::Link, Some(target)) => kept.append_link(&mut header, path, plain(&target)),
+            (EntryType::Symlink, Some(target)) => kept.append_link(&mut header, path, target),
+            _ => Ok(()),
+        }
+    })?;
+    if count < files {
+        return Err(io::Error::other("their archive was cut short"));
+    }
+    kept.into_inner()?.finish().map(drop)
+}
+
+/// The links in an archive.
+#[derive(Default)]
+pub struct Links {
+    symbolic: BTreeMap<PathBuf, PathBuf>,
+    /// Each file's further names.
+    hard: BTreeMap<PathBuf, Vec<PathBuf>>,
+}
+
+impl Links {
+    pub fn of(outputs: impl Read) -> io::Result<Links> {
+        let mut links = Links::default();
+        for_each_entry(GzDecoder::new(outputs), |entry| {
+            match (entry.path()?.into_owned(), entry.link_name()?.map(|target| target.into_owned())) {
+                (path, Some(target)) if entry.header().entry_type().is_symlink() => {
+                    _ = links.symbolic.insert(path, target)
+                }
+                (path, Some(target)) => links.hard.entry(target).or_default().push(path),
+                (_, None) => {}
+            }
+            Ok(())
+        })?;
+        Ok(links)
+    }
+
+    fn resolve(&self, path: &Path) -> PathBuf {
+        let follow = |path: &PathBuf| {
+            let (link, target) = path.ancestors().find_map(|above| self.symbolic.get_key_value(above))?;
+            Some(plain(&link.with_file_name("").join(target).join(path.strip_prefix(link).ok()?)))
+        };
+        std::iter::successors(Some(plain(path)), follow).take(MOST_LINKS_FOLLOWED).last().unwrap_or_default()
+    }
 }
 
 /// Writes one path of the kept outputs, as a running worker would pack it.
-pub fn pack_path(outputs: impl Read, given: &str, to: &mut dyn Write) -> io::Result<()> {
-    let wanted = plain(Path::new(given).strip_prefix(POD_FOLDER).unwrap_or(Path::new(given)));
-    let mut packed = None;
-    let mut to = Some(to);
-    for entry in Archive::new(GzDecoder::new(outputs)).entries()? {
-        let entry = entry?;
-        let path = plain(&entry.path()?);
-        let Ok(below) = path.strip_prefix(&wanted) else { continue };
-        let is_alone = below == Path::new("") && !entry.header().entry_type().is_dir();
+pub fn pack_path(outputs: impl Read, links: &Links, given: &str, to: &mut dyn Write) -> io::Result<()> {
+    let wanted = links.resolve(Path::new(given));
+    // Nothing is written before something is found, so that a missing path is a plain refusal.
+    let (mut to, mut packed) = (Some(to), None);
+    for_each_entry(GzDecoder::new(outputs), |entry| {
+        let (kind, path) = (entry.header().entry_type(), entry.path()?.into_owned());
+        let all = [&path].into_iter().chain(links.hard.get(&path).into_iter().flatten());
+        let mut names = all.filter_map(|name| name.strip_prefix(&wanted).ok());
+        let Some(first) = names.next().filter(|_| !kind.is_hard_link()) else { return Ok(()) };
+        let is_alone = first == Path::new("");
         if let Some(to) = to.take() {
             let packed = packed.insert(Builder::new(to));
             if !is_alone {
-                let mut folder = Header::new_gnu();
-                folder.set_entry_type(EntryType::Directory);
+                let mut folder = header_like(entry, EntryType::Directory)?;
                 folder.set_mode(0o755);
-                folder.set_size(0);
                 packed.append_data(&mut folder, "./", io::empty())?;
             }
         }
-        let name = if is_alone { path.file_name().map(Path::new) } else { Some(below) };
-        if let Some((name, packed)) = name.filter(|name| *name != Path::new("")).zip(packed.as_mut()) {
-            copy_entry(entry, name, packed)?;
+        let Some(packed) = &mut packed else { return Ok(()) };
+        let first = if is_alone { Path::new(wanted.file_name().unwrap_or_default()) } else { first };
+        let (mut header, link) = (header_like(entry, kind)?, header_like(entry, EntryType::Link)?);
+        match entry.link_name()?.map(|target| target.into_owned()) {
+            Some(target) => packed.append_link(&mut header, first, target)?,
+            None => packed.append_data(&mut header, first, entry)?,
         }
-    }
+        names.try_for_each(|name| packed.append_link(&mut link.clone(), name, first))
+    })?;
     let missing = || io::Error::other(format!("{} is not among the files that it made or changed", quoted(given)));
     packed.ok_or_else(missing)?.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_changes_are_kept_and_the_rest_are_counted() {
+        let before = "1 5 ./code\n1 5 ./edited\n";
+        let after = "1 5 ./code\n2 5 ./edited\n3 60 ./data\n9 60 ./check point\n9 999 ./huge\n4 1 ./two\nlines\n";
+        let choice = choose(format!("{before}\n{after}").as_bytes(), 100).unwrap();
+        assert_eq!(String::from_utf8(choice.names).unwrap(), "./check point\0./edited\0");
+        assert_eq!((choice.left_out, choice.largest_left_out), (3, (999, "huge".to_owned())));
+    }
 }

@@ -36,9 +36,12 @@ impl KubeState {
         let site = settings.site(worker.workspace)?;
         let path = site.path_in_container(worker.program, path);
         if worker.program.snapshot.is_some() && Path::new(&path).starts_with(POD_FOLDER) {
-            let kept =
-                self.archives.read(&outputs::archive_name(worker.id)).await?.context("none of them were kept")?;
-            return Ok(produce_blocking(move |to| outputs::pack_path(blocking_reader(kept), &path, to)));
+            let name = outputs::archive_name(worker.id);
+            let read = async || self.archives.read(&name).await?.context("none of them were kept");
+            let (first, second) = (read().await?, read().await?);
+            return Ok(produce_blocking(move |to| {
+                outputs::pack_path(blocking_reader(second), &outputs::Links::of(blocking_reader(first))?, &path, to)
+            }));
         } else if !setup::outlasts_pod(&settings, site, worker.program, &path) {
             bail!("{path} went with its pod; have the job write to a shared folder or a volume, or give it --snapshot");
         }

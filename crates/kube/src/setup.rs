@@ -25,14 +25,16 @@ pub const UNPACKER: &str = "allot-unpack";
 pub const KEEPER: &str = "allot-outputs";
 /// How long a pod with a keeper outlasts its job's grace period, at most.
 pub const KEEPER_SECONDS: i64 = 300;
-/// Starts each line of standard error in a pod's log.
-pub const STDERR_TAG: &str = "\x1f\x02";
+/// Starts each line of standard error in a pod's log. No byte is in it twice.
+pub const STDERR_TAG: &str = "\x1f\x02\x1e\x03";
 
 /// These annotations let any server see a pod through. They give the name of its snapshot, the folder that this is
 /// unpacked in, and the size of its terminal.
 pub const SNAPSHOT: &str = "allot/snapshot";
 pub const FOLDER: &str = "allot/folder";
 pub const TERMINAL: &str = "allot/terminal";
+/// The shared folder that each command enters by itself.
+pub const WORKDIR: &str = "allot/workdir";
 /// The submitter's umask, if it is not the usual one.
 pub const UMASK: &str = "allot/umask";
 /// The label of a pod that reads the files of a worker which has ended.
@@ -242,6 +244,12 @@ impl Setup {
         let main = &mut spec.containers[0];
         let mut prefix: Vec<String> = Vec::new();
         let mut first_steps = String::new();
+        if let Some(folder) = main.working_dir.take_if(|_| self.shared.is_some()) {
+            // A container runtime would enter it, or make it, as root.
+            first_steps += r#"cd -- "$0" || exit 127; "#;
+            main.working_dir = Some("/".to_owned());
+            annotations.push((WORKDIR, folder));
+        }
         if let Some(mask) = program.umask.filter(|&mask| mask != 0o022) {
             first_steps += &format!("umask {mask:03o}; ");
             annotations.push((UMASK, format!("{mask:03o}")));
@@ -253,7 +261,10 @@ impl Setup {
             annotations.push((TERMINAL, format!("{}x{}", size.rows, size.columns)));
         }
         if !first_steps.is_empty() {
-            prefix.extend([SHELL, "-c", &format!("{first_steps}exec \"$@\""), "allot"].map(str::to_owned));
+            prefix.extend(
+                [SHELL, "-c", &format!("{first_steps}exec \"$@\""), program.workdir.as_deref().unwrap_or("allot")]
+                    .map(str::to_owned),
+            );
         }
         let needs_relay = reads_input || program.output.is_some();
         if needs_relay || program.separate_stderr && program.terminal.is_none() && self.may_use_shell {

@@ -25,7 +25,9 @@ pub fn check_folder(workdir: &str) -> Result<(), Refusal> {
 /// on another machine has folders that this one lacks.
 pub fn snapshot_base(folder: String, account: Option<&Account>) -> Result<String, Refusal> {
     let is_writable = |folder: &String| {
-        Path::new(folder).is_dir() && rustix::fs::accessat(CWD, folder, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+        let runs = Path::new(folder).join(allot_api::job::RUNS_FOLDER);
+        let deepest = runs.ancestors().take(3).find(|path| path.is_dir());
+        deepest.is_some_and(|path| rustix::fs::accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS).is_ok())
     };
     [folder, crate::variables::default_folder(account)].into_iter().find(is_writable).ok_or_else(|| {
         Refusal::invalid("the job may write neither in its folder nor in its home, so its snapshot has nowhere to run; submit it from a folder of yours")

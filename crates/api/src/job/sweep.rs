@@ -106,6 +106,14 @@ impl JobFile {
                  \"${PARAMETER_PREFIX}NAME\" in the script"
             );
         }
+        // Every member would otherwise run with the same text in place of its value.
+        for word in argv.iter().chain(self.env.values()) {
+            let left = substitute(word, &marked).to_lowercase();
+            let is_meant = |name: &&&str| left.replace("${", "").contains(&format!("{{{}}}", name.to_lowercase()));
+            if let Some(name) = marked.keys().find(is_meant) {
+                refuse!(Invalid, "{} spells a parameter in another case; write {{{name}}}", quoted(word));
+            }
+        }
         if argv.first().is_some_and(has_placeholder) {
             refuse!(Invalid, "the program cannot be a parameter; put `env` or its interpreter before it");
         }
@@ -150,6 +158,8 @@ fn check_parameters(sweep: &Sweep) -> Result<(), Refusal> {
 
 /// Reads a table in CSV or with tabs, whose first line names the parameters.
 pub fn read_params(text: &str, file: &str) -> Result<Vec<BTreeMap<String, String>>, Refusal> {
+    // Excel reads such a first line, so some programs write one. Its newline stays, and so do the lines' numbers.
+    let text = text.strip_prefix("sep=").and_then(|rest| rest.get(1..)).unwrap_or(text);
     let heading = text.lines().find(|line| !line.trim().is_empty() && !line.starts_with('#')).unwrap_or_default();
     // No parameter's name has any of these, so the first line shows which divides the columns.
     let delimiter = heading.bytes().find(|byte| b",\t;".contains(byte)).unwrap_or(b'\0');
@@ -158,8 +168,13 @@ pub fn read_params(text: &str, file: &str) -> Result<Vec<BTreeMap<String, String
     let mut names: Option<Vec<String>> = None;
     let mut rows = Vec::new();
     for record in builder.from_reader(text.as_bytes()).into_records() {
-        let record = record.map_err(|error| Refusal::invalid(format!("{file} cannot be read as CSV: {error}")))?;
+        let mut record = record.map_err(|error| Refusal::invalid(format!("{file} cannot be read as CSV: {error}")))?;
         let line = record.position().map_or(0, csv::Position::line);
+        // A separator at the end of a line begins no column.
+        let columns = names.as_ref().map_or(0, Vec::len);
+        while record.len() > columns && record.iter().next_back() == Some("") {
+            record.truncate(record.len() - 1);
+        }
         match &names {
             _ if record.iter().all(str::is_empty) => {}
             None => names = Some(record.iter().map(str::to_owned).collect()),
@@ -229,6 +244,11 @@ mod tests {
         for text in ["a, b\r\n1, x y\r\n\r\n2, z", "# note\na\tb\n1\tx y\n2\tz\n\t\n", "a;b\n\"1\";x y\n2;z\n;\n"] {
             assert_eq!(read(text).unwrap(), clean, "{text:?}");
         }
+        for text in ["a,b,\n1,x y,\n2,z\n", "sep=;\r\na;b\r\n1;x y\r\n2;z"] {
+            assert_eq!(read(text).unwrap(), clean, "{text:?}");
+        }
+        assert!(expanded("{command: [x, '--lr={lr}'], params: [{LR: 1}]}").is_err());
+        assert!(expanded("{command: [x, '{lr}', '{LR}', '${Lr}'], params: [{LR: 1, lr: 2}]}").is_ok());
         assert_eq!(read("a\n1,5\n").unwrap()[0]["a"], "1,5");
         for text in ["", "a,b\n", "1,2\n3,4\n", "a,a\n1,2\n", "a,b\n1\n"] {
             assert!(read(text).is_err(), "{text:?}");

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use allot_api::query::FilesQuery;
 use allot_core::JobId;
+use allot_executor::archives::for_each_entry;
 use allot_executor::{blocking_reader, produce_blocking};
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt};
@@ -64,24 +65,22 @@ fn unpack(archive: impl Read, remote: &str, local: &str) -> Result<()> {
     let beside = if target.is_dir() { target.clone() } else { std::path::absolute(&target)?.with_file_name("") };
     fs::create_dir_all(&beside)?;
     let apart = tempfile::Builder::new().prefix(".allot").tempdir_in(beside)?;
-    let mut archive = tar::Archive::new(archive);
-    let mut file = None;
-    for (number, entry) in archive.entries()?.enumerate() {
-        let mut entry = entry?;
+    let (mut file, mut is_first) = (None, true);
+    for_each_entry(archive, |entry| {
         let path = entry.path()?.into_owned();
-        let is_folder = entry.header().entry_type().is_dir();
-        ensure!(path.is_relative() && entry.unpack_in(apart.path())?, "it has {}, which is outside it", path.display());
+        if path.is_absolute() || !entry.unpack_in(apart.path())? {
+            return Err(io::Error::other(format!("it has {}, which is outside it", path.display())));
+        }
         let unpacked = apart.path().join(path);
-        if is_folder && !unpacked.is_symlink() {
+        if entry.header().entry_type().is_dir() && !unpacked.is_symlink() {
             // What is in a read-only folder must still be written.
             fs::set_permissions(&unpacked, Permissions::from_mode(unpacked.metadata()?.mode() | 0o700))?;
-        } else if number == 0 {
+        } else if is_first {
             file = Some(unpacked);
         }
-    }
-    // An archive ends in two empty blocks, of which the first has been read.
-    let mut rest = archive.into_inner();
-    rest.read_exact(&mut [0; 512]).and_then(|()| io::copy(&mut rest, &mut io::sink())).context("it was cut short")?;
+        is_first = false;
+        Ok(())
+    })?;
     match file {
         Some(file) => fs::rename(file, target)?,
         None => fs::create_dir_all(&target).and_then(|()| merge(apart.path(), &target))?,

@@ -75,7 +75,8 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         output::note("the job does not read this standard input; give --stdin to pass it on");
     }
 
-    let follower = Follower { follow: true, json, separates_stderr: true, ..Follower::new(&client) };
+    let follower =
+        Follower { follow: true, json, separates_stderr: file.separate_stderr && !json, ..Follower::new(&client) };
     let mut has_lost_input = false;
     let typing = async {
         if pty {
@@ -111,6 +112,10 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         cancel(&client, &id, &mut interrupts).await?;
     }
     let code = conclude(&ended.with_context(|| format!("job {id} can no longer be followed"))?.0);
+    // The notice went to standard error, so nothing in a file would show that it is not whole.
+    if code == 0 && file.separate_stderr && follower.has_gap.get() && !std::io::stdout().is_terminal() {
+        bail!("job {id} succeeded, but its output here lacks a part; have it write a file, or give --output");
+    }
     Ok(ExitCode::from(if was_interrupted { INTERRUPTED } else { code }))
 }
 

@@ -177,7 +177,9 @@ fn a_dry_run_names_the_place_and_the_victims_and_changes_nothing() {
 #[test]
 fn a_log_past_its_limit_keeps_its_start_and_its_end() {
     let site = Site::with(&format!("{ONE_NODE}local: {{log_limit: 10Ki}}"));
-    assert_says(&site.try_allot("run -- seq 300000").err, &["reached its limit"]);
+    let said = site.try_allot("run -- seq 300000");
+    assert_says(&said.err, &["reached its limit", "succeeded, but its output here lacks a part"]);
+    assert_eq!(said.code, 1);
     let log = site.logs("1");
     assert!(
         log.starts_with("1\n2\n") && log.ends_with("299999\n300000\n") && log.len() < 80 << 10,

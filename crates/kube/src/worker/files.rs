@@ -1,25 +1,25 @@
 //! Getting a snapshot into a pod, and its outputs out again.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use allot_api::job::POD_FOLDER;
 use allot_core::job::WorkerEnd;
 use allot_core::units::{bytes, count};
 use allot_core::{Span, WorkerId};
 use allot_executor::frames::{CommandFailed, converse};
-use allot_executor::{archives, blocking_reader, drain, no_chunks, now, produce_blocking};
+use allot_executor::{Chunks, archives, blocking_reader, drain, no_chunks, now, one_chunk, produce_blocking};
 use anyhow::{Context, Result};
-use tokio::sync::oneshot;
 
 use super::Worker;
 use crate::client::RETRY_PAUSE;
 use crate::facts::{Pod, Progress};
-use crate::outputs;
-use crate::setup::{CONTROL_FOLDER, FOLDER, KEEPER, KEEPER_SECONDS, SHELL, SNAPSHOT, UMASK, UNPACKER};
+use crate::outputs::{self, Choice, LIST_FILES, PACK_FILES};
+use crate::setup::{CONTROL_FOLDER, FOLDER, KEEPER, SHELL, SNAPSHOT, UMASK, UNPACKER};
 
 const TRIES: usize = 5;
 const EXIT_POLL: Duration = Duration::from_millis(300);
-const COLLECT_TIMEOUT: Duration = Duration::from_secs(KEEPER_SECONDS as u64 * 2);
+const COLLECT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 pub fn has_keeper(pod: &Pod) -> bool {
     pod.worker.is_some() && pod.setting(FOLDER) == Some(POD_FOLDER)
@@ -38,19 +38,27 @@ impl Worker {
         let (name, folder) = pod.setting(SNAPSHOT).zip(pod.setting(FOLDER)).context("its pod names no snapshot")?;
         let archives = &self.shared.archives;
         let snapshot = archives.read(name).await?.context("it is no longer stored")?;
-        let mut layers = vec![snapshot];
-        let mut command = archives::unpack_snapshot(folder);
-        if has_keeper(pod) {
-            command = ["tar", "-xzof", "-", "-C", POD_FOLDER].map(str::to_owned).into();
-            // Every worker of a gang resumes from the checkpoint that worker 0 has saved.
-            for worker in [0].into_iter().chain(Some(self.id.worker).filter(|&own| own > 0)) {
-                layers.extend(archives.read(&outputs::archive_name(WorkerId { worker, ..self.id })).await?);
-            }
-        }
         let mask = pod.setting(UMASK).unwrap_or("022");
-        command.splice(..0, [SHELL, "-c", r#"umask "$0" && exec "$@""#, mask].map(str::to_owned));
-        for layer in layers {
-            drain(converse(self.shared.exec(&self.key, UNPACKER, command.clone().into()).await?, layer)).await?;
+        let unpack = async |mut command: Vec<String>, layer: Option<Chunks>| {
+            let Some(layer) = layer else { return anyhow::Ok(()) };
+            command.splice(..0, [SHELL, "-c", r#"umask "$0" && exec "$@""#, mask].map(str::to_owned));
+            Ok(drain(converse(self.shared.exec(&self.key, UNPACKER, command.into()).await?, layer)).await?)
+        };
+        if has_keeper(pod) {
+            let command = || ["tar", "-xzof", "-", "-C", POD_FOLDER].map(str::to_owned).into();
+            let [first, own] = [0, self.id.worker].map(|worker| outputs::archive_name(WorkerId { worker, ..self.id }));
+            unpack(command(), Some(snapshot)).await?;
+            // Every worker of a gang resumes from worker 0's checkpoint. It must not keep that as its own, or a later
+            // attempt would get the stale copy.
+            if first != own {
+                unpack(command(), archives.read(&first).await?).await?;
+            }
+            let list = format!("cd {POD_FOLDER} && {LIST_FILES} >{CONTROL_FOLDER}/given");
+            let once = format!("[ -e {CONTROL_FOLDER}/listed ] || {{ {list} && : >{CONTROL_FOLDER}/listed; }}");
+            drain(self.shared.run_script(&self.key, UNPACKER, &once, no_chunks()).await?).await?;
+            unpack(command(), archives.read(&own).await?).await?;
+        } else {
+            unpack(archives::unpack_snapshot(folder), Some(snapshot)).await?;
         }
         self.touch(UNPACKER, "unpacked").await
     }
@@ -63,7 +71,7 @@ impl Worker {
             let cause = format!("its snapshot could not be unpacked: {error:#}");
             match error.downcast_ref().and_then(CommandFailed::of) {
                 Some(CommandFailed { code: 127, .. }) => {
-                    let cause = format!("{cause}; use an image that has sh, tar and gzip");
+                    let cause = format!("{cause}; use an image that has sh, tar, gzip, find, stat and xargs");
                     return Err(WorkerEnd::Unlaunchable { code: 127, cause });
                 }
                 _ if tries.next().is_none() => return Err(WorkerEnd::LaunchFault(cause)),
@@ -72,21 +80,25 @@ impl Worker {
         }
     }
 
-    /// Stores what has changed in the folder, and returns the names of the files that were too large.
-    async fn store_outputs(&self, pod: &Pod) -> Result<Vec<String>> {
-        let archives = &self.shared.archives;
-        let snapshot =
-            archives.read(pod.setting(SNAPSHOT).unwrap_or_default()).await?.context("its snapshot has gone")?;
-        let folder =
-            converse(self.shared.exec(&self.key, KEEPER, archives::pack_path(POD_FOLDER).into()).await?, no_chunks());
+    /// Stores what has changed in the folder. Only that leaves the pod, however large the rest is.
+    async fn store_outputs(&self) -> Result<Choice> {
+        let run = async |script: &str, input| {
+            self.shared.run_script(&self.key, KEEPER, &format!("cd {POD_FOLDER} || exit; {script}"), input).await
+        };
         let limit = self.shared.settings().output_limit;
-        let (tell, left_out) = oneshot::channel();
-        let changes = produce_blocking(move |to| {
-            _ = tell.send(outputs::keep_changes(blocking_reader(snapshot), blocking_reader(folder), limit, to)?);
-            Ok(())
-        });
-        archives.write(&outputs::archive_name(self.id), Some(self.id.job), changes).await?;
-        Ok(left_out.await?)
+        let lists = run(&format!("grep . {CONTROL_FOLDER}/given; echo; {LIST_FILES}"), no_chunks()).await?;
+        let mut choice = tokio::task::spawn_blocking(move || outputs::choose(blocking_reader(lists), limit)).await??;
+        let names = std::mem::take(&mut choice.names);
+        let files = names.iter().filter(|&&byte| byte == 0).count();
+        let packed = if names.is_empty() { no_chunks() } else { run(PACK_FILES, one_chunk(names)).await? };
+        let kept = produce_blocking(move |to| outputs::rewrite(blocking_reader(packed), files, limit, to));
+        self.shared.archives.write(&outputs::archive_name(self.id), Some(self.id.job), kept).await?;
+        Ok(choice)
+    }
+
+    fn is_reachable_later(&self) -> bool {
+        let is_there = |pod: &Arc<Pod>| !pod.has_ended() && pod.deletion.is_none_or(|deletion| !deletion.is_final);
+        self.observations.borrow().as_ref().is_some_and(is_there)
     }
 
     /// A kubelet does not update a pod's status while it stops the pod, so the container itself is asked.
@@ -97,7 +109,7 @@ impl Worker {
     /// Waits for the job's container to exit, stores its outputs, and lets the keeper go. Returns a line for the log if
     /// something was not kept.
     pub(super) async fn collect(&self, pod: &Pod) -> Option<String> {
-        let mut tries = 1..TRIES;
+        let (mut tries, mut failing_since) = (1..TRIES, None);
         let stored = loop {
             while self.still_runs(pod).await {
                 // The hook keeps to the job's own grace period, and a stop may give less.
@@ -108,24 +120,35 @@ impl Worker {
             }
             // A later attempt may have saved by now.
             if self.desired.borrow().must_not_save {
-                break Ok(Vec::new());
+                break Ok(Choice::default());
             }
-            match tokio::time::timeout(COLLECT_TIMEOUT, self.store_outputs(pod)).await.context("it took too long") {
-                // The node was only out of reach for a moment, and the job may yet save.
-                Ok(Ok(_)) if self.still_runs(pod).await => {}
-                Ok(Err(_)) if tries.next().is_some() => tokio::time::sleep(RETRY_PAUSE).await,
-                stored => break stored.flatten(),
+            let stored = tokio::time::timeout(COLLECT_TIMEOUT, self.store_outputs()).await.context("it took too long");
+            // The node may only have been out of reach for a moment, and the job may yet save.
+            if self.still_runs(pod).await {
+                failing_since = None;
+                continue;
             }
+            let error = match stored.flatten() {
+                Ok(choice) => break Ok(choice),
+                Err(error) => error,
+            };
+            // An outage of the cluster or the database is waited out, since these files exist nowhere else.
+            let has_tries = error.downcast_ref().and_then(CommandFailed::of).is_none() || tries.next().is_some();
+            let is_in_time = failing_since.get_or_insert_with(Instant::now).elapsed() < COLLECT_TIMEOUT;
+            if !has_tries || !is_in_time || !self.is_reachable_later() {
+                break Err(error);
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
         };
         _ = self.touch(KEEPER, "collected").await;
         match stored {
-            Ok(left_out) if left_out.is_empty() => None,
-            Ok(left_out) => Some(format!(
+            Ok(Choice { left_out: 0, .. }) => None,
+            Ok(Choice { left_out, largest_left_out: (_, name), .. }) => Some(format!(
                 "{} did not fit in the {} that is kept of this folder, such as {}; write large files to a volume or a \
                  shared folder, or have `output_limit` raised",
-                count(left_out.len(), "file"),
+                count(left_out, "file"),
                 bytes(self.shared.settings().output_limit),
-                allot_core::refusal::quoted(&left_out[0]),
+                allot_core::refusal::quoted(&name),
             )),
             Err(error) => Some(format!("the files that this attempt made in its folder could not be kept: {error:#}")),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_core::units::bytes;
 use allot_core::{Time, WorkerId};
-use allot_executor::{LogEnd, LogMark, now};
+use allot_executor::{LogEnd, LogKind, LogMark, now};
 use futures_util::{AsyncRead, AsyncReadExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
@@ -46,9 +46,10 @@ struct Lines {
     text: Vec<u8>,
     /// The marks of `text`, with offsets into it.
     marks: Vec<LogMark>,
-    /// The mark of the current line, and the line's first bytes for as long as they may be the tag of standard error.
+    /// The mark of the current line.
     line: Option<LogMark>,
-    head: Option<Vec<u8>>,
+    /// How many bytes have been held back, since they may be the start of the tag of standard error.
+    held: usize,
 }
 
 impl Lines {
@@ -68,29 +69,30 @@ impl Lines {
         }
     }
 
-    fn keep(&mut self, part: &[u8]) {
-        let Some(mut mark) = self.line else { return };
-        let whole;
-        let mut part = part;
-        if let Some(head) = self.head.take() {
-            whole = [&head, part].concat();
-            if whole.len() < STDERR_TAG.len() && STDERR_TAG.as_bytes().starts_with(&whole) {
-                self.head = Some(whole);
-                return;
+    /// The tag may be anywhere, since a kubelet gives a long line in pieces and puts the other stream's lines between them.
+    fn keep(&mut self, mut part: &[u8]) {
+        let tag = STDERR_TAG.as_bytes();
+        while let Some(&byte) = part.first() {
+            if byte == tag[self.held] {
+                part = &part[1..];
+                self.held = (self.held + 1) % tag.len();
+                if let Some(line) = self.line.as_mut().filter(|_| self.held == 0) {
+                    line.kind = LogKind::Stderr;
+                }
+                continue;
             }
-            mark.is_stderr = whole.starts_with(STDERR_TAG.as_bytes());
-            part = whole.strip_prefix(STDERR_TAG.as_bytes()).unwrap_or(&whole);
-            self.line = Some(mark);
+            if let Some(mark) = self.line.filter(|mark| mark.is_news_after(self.marks.last())) {
+                self.marks.push(LogMark { offset: self.text.len() as u64, ..mark });
+            }
+            self.text.extend_from_slice(&tag[..std::mem::take(&mut self.held)]);
+            let plain = part.iter().position(|&byte| byte == tag[0]).unwrap_or(part.len());
+            self.text.extend_from_slice(part.split_off(..plain).unwrap_or_default());
         }
-        if mark.is_news_after(self.marks.last()) {
-            self.marks.push(LogMark { offset: self.text.len() as u64, ..mark });
-        }
-        self.text.extend_from_slice(part);
     }
 
-    fn add_notice(&mut self, notice: &str) {
+    fn add_notice(&mut self, kind: LogKind, notice: &str) {
         self.marks.retain(|mark| mark.offset < self.text.len() as u64);
-        self.marks.push(LogMark { offset: self.text.len() as u64, at: now(), is_stderr: true });
+        self.marks.push(LogMark { offset: self.text.len() as u64, at: now(), kind });
         self.text.extend(format!("\nallot: {notice}\n").bytes());
     }
 
@@ -99,7 +101,7 @@ impl Lines {
         let stamp = String::from_utf8_lossy(&std::mem::take(&mut self.stamp)).trim_end().parse::<Timestamp>();
         let Ok(stamp) = stamp else { return false };
         let at = Time(stamp.as_millisecond().try_into().unwrap_or(0));
-        (self.line, self.head) = (Some(LogMark { offset: 0, at, is_stderr: false }), Some(Vec::new()));
+        self.line = Some(LogMark { offset: 0, at, kind: LogKind::Stdout });
         // Standard output and standard error are stamped apart, so after the bookmark stamps may go back a little.
         let keeps = self.skip_to.is_none_or(|bookmark| stamp > bookmark);
         self.skip_to.take_if(|bookmark| stamp >= *bookmark);
@@ -174,7 +176,10 @@ impl Copier {
                     failures += 1;
                     if failures == TRIES_AFTER_THE_END || !error.is_transient() {
                         return self
-                            .close_with(&format!("this log may lack its end, which the cluster did not give: {error}"))
+                            .close_with(
+                                LogKind::Gap,
+                                &format!("this log may lack its end, which the cluster did not give: {error}"),
+                            )
                             .await;
                     }
                     tokio::time::sleep(failures * RETRY_PAUSE).await;
@@ -196,10 +201,10 @@ impl Copier {
     }
 
     /// Ends the log with a line of ours.
-    pub async fn close_with(&self, notice: &str) {
+    pub async fn close_with(&self, kind: LogKind, notice: &str) {
         let Ok(end) = self.shared.logs.end(self.worker).await else { return };
         let mut lines = Lines::default();
-        lines.add_notice(notice);
+        lines.add_notice(kind, notice);
         _ = self.store(end.length, &mut lines, CLOSED).await;
     }
 
@@ -245,10 +250,13 @@ impl Copier {
             let is_due = *due.get_or_insert_with(|| Instant::now() + GATHER) <= Instant::now();
             if length + lines.text.len() as u64 > limit {
                 lines.text.truncate(limit.saturating_sub(length) as usize);
-                lines.add_notice(&format!(
-                    "this log has reached its limit of {}; its last lines will follow when the job ends",
-                    bytes(limit)
-                ));
+                lines.add_notice(
+                    LogKind::Gap,
+                    &format!(
+                        "this log has reached its limit of {}; its last lines will follow when the job ends",
+                        bytes(limit)
+                    ),
+                );
                 return self.store(length, &mut lines, FULL).await.map(drop);
             }
             if !lines.text.is_empty() && (is_due || outcome.is_some() || lines.text.len() >= PIECE) {
@@ -286,20 +294,21 @@ mod tests {
     use super::*;
 
     const LOG: &[u8] =
-        b"2026-01-01T00:00:01Z one two\n2026-01-01T00:00:03.5Z \xff\n2026-01-01T00:00:03.4Z \x1f\x02late\n\
+        b"2026-01-01T00:00:01Z one two\n2026-01-01T00:00:03.5Z \xff\n2026-01-01T00:00:03.4Z so\x1f\x1f\x02\x1e\x03late\n\
         unable to retrieve container logs\n2026-01-01T00:00:04Z no newline";
 
     #[test]
     fn lines_lose_their_stamps_however_they_are_cut_and_go_on_after_a_bookmark() {
         for size in 1..LOG.len() {
-            for (bookmark, expected) in
-                [("", &b"one two\n\xff\nlate\nno newline"[..]), ("2026-01-01T00:00:03.5Z", b"late\nno newline")]
-            {
+            for (bookmark, expected) in [
+                ("", &b"one two\n\xff\nso\x1flate\nno newline"[..]),
+                ("2026-01-01T00:00:03.5Z", b"so\x1flate\nno newline"),
+            ] {
                 let mut lines = Lines { skip_to: bookmark.parse().ok(), ..Lines::default() };
                 for chunk in LOG.chunks(size) {
                     lines.take(chunk);
                 }
-                let late = lines.marks.iter().find(|mark| mark.is_stderr).unwrap();
+                let late = lines.marks.iter().find(|mark| mark.kind == LogKind::Stderr).unwrap();
                 assert!(lines.text[late.offset as usize..].starts_with(b"late") && late.at.0 % 10_000 == 3400);
                 assert_eq!((&lines.text[..], lines.last), (expected, "2026-01-01T00:00:04Z".parse().ok()));
             }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use allot_core::directive::Report;
 use allot_core::job::WorkerEnd;
 use allot_core::{Span, Time, WorkerId};
-use allot_executor::now;
+use allot_executor::{LogKind, now};
 use k8s_openapi::api::core::v1::Event;
 use kube::api::{ListParams, ObjectList};
 use serde_json::json;
@@ -162,8 +162,8 @@ impl Worker {
     fn missing_shell(&self, pod: &Pod, end: &WorkerEnd) -> Option<WorkerEnd> {
         let WorkerEnd::Unlaunchable { code: 127, cause } = end else { return None };
         pod.setting(OPTIONAL_SHELL).filter(|_| cause.contains(SHELL))?;
-        let is_news = lock(&self.shared.images_without_shell).insert(pod.image.clone()?);
-        is_news.then(|| WorkerEnd::LaunchFault("its image has no sh to keep standard error apart with".to_owned()))
+        lock(&self.shared.images_without_shell).insert(pod.image.clone()?);
+        Some(WorkerEnd::LaunchFault("its image has no sh to keep standard error apart with".to_owned()))
     }
 
     fn start_log(&self, pod: &Pod) -> Copying {
@@ -340,7 +340,7 @@ impl Worker {
         let was_lost = has_started && files::has_keeper(&pod);
         let lost = || was_lost.then(|| "its pod went before the files in its folder could be kept".to_owned());
         if let Some(notice) = collected.unwrap_or_else(lost) {
-            Copier::new(self.shared.clone(), self.id, &pod).close_with(&notice).await;
+            Copier::new(self.shared.clone(), self.id, &pod).close_with(LogKind::Stderr, &notice).await;
         }
         ending
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allot_core::WorkerId;
 use allot_core::units::bytes;
 use allot_executor::frames::{Frame, FrameReader};
-use allot_executor::{LogMark, TerminalSize, now};
+use allot_executor::{LogKind, LogMark, TerminalSize, now};
 use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 
@@ -95,7 +95,7 @@ impl Terminal {
                     }
                     let start = length;
                     length += data.len() as u64;
-                    let marks = vec![LogMark { offset: start, at: now(), is_stderr: false }];
+                    let marks = vec![LogMark { offset: start, at: now(), kind: LogKind::Stdout }];
                     shared.logs.append(*worker, start, data, marks, "").await?;
                 }
             }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use allot_api::job::{SignalTo, StopSignal};
 use allot_core::job::WorkerEnd;
 use allot_core::units::bytes;
-use allot_executor::Signalling;
+use allot_executor::{LogKind, Signalling};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, WaitOptions, getpid};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
@@ -173,7 +173,11 @@ impl<'a> Run<'a> {
             errors,
             input,
             sessions: Sessions::new(),
-            log: Log::new(&spec.log, spec.log_limit, copy),
+            log: Log::new(
+                &spec.log,
+                spec.log_limit,
+                copy.map(|file| output_file::OutputFile::new(file, spec.account.as_ref())),
+            ),
             partial_line: Vec::new(),
             pending_input: Vec::new(),
             exit_code: None,
@@ -246,10 +250,10 @@ impl<'a> Run<'a> {
     fn copy_output(&mut self) -> bool {
         let mut buffer = [0; 16 << 10];
         let mut was_any = false;
-        for (stream, is_stderr) in [(&mut self.output, false), (&mut self.errors, true)] {
+        for (stream, kind) in [(&mut self.output, LogKind::Stdout), (&mut self.errors, LogKind::Stderr)] {
             match stream.as_mut().map(|stream| stream.read(&mut buffer)) {
                 Some(Ok(length @ 1..)) => {
-                    self.log.write(&buffer[..length], is_stderr);
+                    self.log.write(&buffer[..length], kind);
                     was_any = true;
                 }
                 Some(Err(error)) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}

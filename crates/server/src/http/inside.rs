@@ -11,10 +11,14 @@ use allot_core::job::Phase;
 use allot_core::refusal::quoted;
 use allot_core::{Refusal, RefusalKind, WorkerId, refuse};
 use allot_executor::frames::converse;
-use allot_executor::{Chunks, EndedWorker, Exec, Program, Stream, archives, drain, no_chunks, produce};
+use allot_executor::{
+    Chunks, EndedWorker, Exec, Program, Stream, archives, blocking_reader, drain, no_chunks, produce, produce_blocking,
+};
 use axum::extract::{FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use flate2::Compression;
+use flate2::read::GzEncoder;
 use futures_util::StreamExt;
 
 use super::error::ApiError;
@@ -152,7 +156,11 @@ pub async fn write_files(
     target.live_worker()?;
     target.audit(&app, &format!("copied to {} of", quoted(&path))).await?;
     let command = target.start(&app, archives::unpack_to_path(&path).into()).await?;
-    drain(converse(command, upload(request))).await.map_err(|error| cannot_copy(&target, error))?;
+    let archive = upload(request);
+    let zipped = produce_blocking(|to| {
+        io::copy(&mut GzEncoder::new(blocking_reader(archive), Compression::none()), to).map(drop)
+    });
+    drain(converse(command, zipped)).await.map_err(|error| cannot_copy(&target, error))?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -10,7 +10,7 @@ use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, WorkerId, refuse};
 use allot_executor::frames::Frame;
-use allot_executor::{Chunks, LogMark};
+use allot_executor::{Chunks, LogKind, LogMark};
 use allot_store::{RetentionKind, StoredJob};
 use axum::extract::State;
 use axum::http::{HeaderName, StatusCode, header};
@@ -81,10 +81,12 @@ fn into_frames(chunk: &[u8], offset: u64, marks: &[LogMark]) -> Vec<u8> {
         if end > start {
             let data = chunk[start..end].to_vec();
             frames.extend(mark.map(|mark| Frame::Time(mark.at).encode()).unwrap_or_default());
-            frames.extend(
-                if mark.is_some_and(|mark| mark.is_stderr) { Frame::Stderr(data) } else { Frame::Stdout(data) }
-                    .encode(),
-            );
+            let frame = match mark.map_or(LogKind::Stdout, |mark| mark.kind) {
+                LogKind::Stdout => Frame::Stdout(data),
+                LogKind::Stderr => Frame::Stderr(data),
+                LogKind::Gap => Frame::Gap(data),
+            };
+            frames.extend(frame.encode());
             start = end;
         }
     }

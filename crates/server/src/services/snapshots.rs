@@ -12,32 +12,35 @@ use allot_executor::{ArchiveStore, Chunks, archives, blocking_reader, produce_bl
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use tar::{Archive, Builder, EntryType, Header};
+use tar::{Builder, EntryType, Header};
 
 use crate::engine::{Failure, Handle};
 
+const LONGEST_PATH: usize = 1000;
 /// Bounds the names and headers too, which the limits on files do not.
 const ARCHIVE_BYTES: u64 = SNAPSHOT_BYTES + SNAPSHOT_FILES * 4096;
 
 fn rewrite(upload: impl Read, to: &mut dyn Write) -> io::Result<()> {
-    let mut given = Archive::new(GzDecoder::new(upload).take(ARCHIVE_BYTES));
     let mut clean = Builder::new(GzEncoder::new(to, Compression::fast()));
     let mut is_folder = BTreeMap::<PathBuf, bool>::new();
     let mut size = 0_u64;
-    for (count, entry) in (1..).zip(given.entries()?) {
-        let mut entry = entry?;
+    let mut count = 0;
+    let rest = archives::for_each_entry(GzDecoder::new(upload).take(ARCHIVE_BYTES), |entry| {
+        count += 1;
         let path: PathBuf = entry.path()?.components().filter(|part| *part != Component::CurDir).collect();
         let fault = |what: &str| Err(io::Error::other(format!("{} {what}", quoted(&path.to_string_lossy()))));
         let kind = entry.header().entry_type();
         size = size.saturating_add(entry.size());
-        if size > SNAPSHOT_BYTES || count > SNAPSHOT_FILES {
+        if size > SNAPSHOT_BYTES || count.max(is_folder.len() as u64) > SNAPSHOT_FILES {
             return fault(&format!("takes it past the limit of {} or {SNAPSHOT_FILES} files", bytes(SNAPSHOT_BYTES)));
         } else if !matches!(kind, EntryType::Regular | EntryType::Directory | EntryType::Symlink) {
             return fault("is no file, folder or symbolic link");
         } else if path.components().any(|part| !matches!(part, Component::Normal(_))) {
             return fault("is outside its folder");
+        } else if path.as_os_str().len() > LONGEST_PATH {
+            return fault("has too long a path");
         } else if path.as_os_str().is_empty() {
-            continue;
+            return Ok(());
         } else if path.ancestors().skip(1).any(|above| !*is_folder.entry(above.to_owned()).or_insert(true)) {
             return fault("is below a link or a file");
         } else if is_folder.insert(path.clone(), kind.is_dir()).is_some_and(|was_folder| !was_folder || !kind.is_dir())
@@ -51,13 +54,11 @@ fn rewrite(upload: impl Read, to: &mut dyn Write) -> io::Result<()> {
         header.set_size(if kind.is_file() { entry.size() } else { 0 });
         match entry.link_name()?.filter(|_| kind.is_symlink()).map(|target| target.into_owned()) {
             Some(target) => clean.append_link(&mut header, path, target)?,
-            None if kind.is_file() => clean.append_data(&mut header, path, &mut entry)?,
+            None if kind.is_file() => clean.append_data(&mut header, path, entry)?,
             None => clean.append_data(&mut header, path, io::empty())?,
         }
-    }
-    // The checksum is at the very end.
-    let mut rest = given.into_inner();
-    io::copy(&mut rest, &mut io::sink())?;
+        Ok(())
+    })?;
     if rest.limit() == 0 || is_folder.is_empty() {
         return Err(io::Error::other("it is empty, or far too large"));
     }
@@ -113,6 +114,9 @@ mod tests {
         ] {
             assert!(outcome(&upload(entries)).contains(expected), "{entries:?}: {}", outcome(&upload(entries)));
         }
+        let mut deep = Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
+        deep.append_dir("a/".repeat(500_000), ".").unwrap();
+        assert!(outcome(&deep.into_inner().unwrap().finish().unwrap()).contains("too long"));
         let whole = upload(&[("a", Regular)]);
         assert_ne!(outcome(&whole[..whole.len() - 3]), "ok");
     }

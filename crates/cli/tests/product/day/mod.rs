@@ -67,7 +67,7 @@ pub fn code_is_submitted_entered_reached_extended_evicted_told_of_and_fetched(si
 
     site.allot("update 1 --time-limit 2h");
     assert_eq!(site.status("1")["time_limit"], 7200.0);
-    site.await_state(&site.submit(&format!("{rival} --cpus 0.1 -p high"), "true"), "succeeded");
+    site.submit(&format!("{rival} --cpus 0.1 -p high"), "true");
     assert_eq!(receiver.webhook(200).field("event"), "evict");
     site.await_state("1", "succeeded");
     assert_eq!(receiver.webhook(200).field("event"), "end");
@@ -101,6 +101,20 @@ pub fn files_and_streams_go_in_and_come_out_whole(site: &mut Site) {
         assert!(fs::read(site.path(copy)).unwrap() == data, "{copy}");
     }
     assert_eq!(fs::read_link(site.path("back/tree/link")).unwrap().to_str(), Some("/etc"));
+
+    // An upload that ends between two files, as if it were whole, replaces nothing.
+    let allot_api::admin::ServerInfo { url, token, .. } = site.info().unwrap();
+    let mut part = tar::Builder::new(Vec::new());
+    part.append_dir("part", site.path("tree")).unwrap();
+    let mut broken = std::net::TcpStream::connect(url.trim_start_matches("http://")).unwrap();
+    let head = format!(
+        "PUT /api/v1/jobs/{id}/files?path={inside} HTTP/1.1\r\nauthorization: Bearer {token}\r\ncontent-length: 9999999\r\n\r\n"
+    );
+    broken.write_all(&[head.as_bytes(), &part.get_ref().repeat(1000)].concat()).unwrap();
+    let listing = || site.allot(&format!("exec {id} -- ls -A {inside}"));
+    eventually("the upload to begin", || listing().contains(".allot.").then_some(()));
+    drop(broken);
+    eventually("the upload to be dropped", || (listing() == "new\ntree\n").then_some(()));
 
     // A link that an earlier copy left must not lead a later one out of its target.
     fs::create_dir_all(site.path("outside")).unwrap();

@@ -39,7 +39,7 @@ fn a_terminal_outlives_a_restart_and_a_lost_client_until_its_timeout() {
 #[ignore = "needs kubelets"]
 fn a_local_script_brings_its_folder_and_its_outputs_outlive_a_drain_and_a_server() {
     let mut real = Real::with("", "output_limit: 1Mi");
-    let script = "#!/bin/sh\n[ ! -e saved ] || { head -c 2000000 /dev/zero >large; cat saved; echo late >&2; sleep 1; exit; }\n\
+    let script = "#!/bin/sh\n[ ! -e saved ] || { head -c 2000000 /dev/zero >large; mkdir d; ln saved 'd/a\\b'; ln -s d/* last; cat saved; echo late >&2; sleep 1; exit; }\n\
         trap 'sleep 1; echo kept >saved; exit 0' TERM; echo ready; while :; do sleep 0.1; done";
     real.site.write("train.sh", script);
     fs::set_permissions(real.site.path("train.sh"), PermissionsExt::from_mode(0o755)).unwrap();
@@ -54,6 +54,9 @@ fn a_local_script_brings_its_folder_and_its_outputs_outlive_a_drain_and_a_server
     assert_eq!(real.site.read("run.out"), "ready\nkept\n");
     assert_says(&real.site.read("run.err"), &["late\n", "1 file did not fit", "`large`"]);
     real.site.allot("cp 1:logs/1 log");
+    real.site.allot("cp 1:last .");
+    real.site.allot("cp 1:d .");
+    assert_eq!([real.site.read("last"), real.site.read("d/a\\b")], ["kept\n"; 2]);
     assert_says(&real.site.read("log"), &["ready\n", "kept\n", "late\n"]);
     real.space.await_none("pods");
 }
@@ -94,6 +97,11 @@ fn a_job_from_a_shared_folder_runs_there_with_its_users_account_and_environment(
     assert_says(&said.out, &[&format!("teal {}/.allot/runs/2-", shared.display())]);
     assert_eq!(fs::metadata(format!("{copy}/bin/tool")).unwrap().uid(), 4321);
 
+    // A folder below one that the account may not enter stays out of its reach.
+    fs::create_dir_all(shared.join("private/open")).unwrap();
+    fs::set_permissions(shared.join("private"), PermissionsExt::from_mode(0o700)).unwrap();
+    assert_eq!(as_alice("run --cpus 0.1 --workdir private/open -- true").code, 127);
+
     let fetched = site.path("fetched");
     assert_eq!(as_alice(&format!("cp 2:made {}", fetched.display())).err, "");
     assert!(fetched.is_file());
@@ -114,4 +122,15 @@ fn a_snapshot_runs_on_its_workspaces_storage_where_no_output_is_too_large() {
     assert_says(&real.site.try_allot("run --cpus 0.1 -- sh train.sh").err, &["runs in /home/jovyan/.allot/runs/1-"]);
     real.site.allot("cp 1:large .");
     assert_eq!(real.site.read("large").len(), 100_000);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn every_attempt_of_a_gang_resumes_from_worker_0s_latest_checkpoint_and_its_own_files() {
+    let real = Real::with("", "");
+    let script = "echo $RANK from $(cat checkpoint own); [ $RANK = 1 ] || echo step$ALLOT_ATTEMPT >checkpoint\n\
+        echo own$RANK >own; sleep 3; [ $ALLOT_ATTEMPT = 3 ]";
+    real.site.write("train.sh", script);
+    let log = real.site.allot("run --workers 2 --retries 2 --cpus 0.1 -- sh train.sh");
+    assert_says(&log, &["1 from step1 own1", "1 from step2 own1", "0 from step2 own0"]);
 }
