@@ -63,7 +63,13 @@ def main() -> None:
         folder = Path(name)
         os.environ["ALLOT_HOME"] = str(folder / "allot")
         (folder / "cluster.yaml").write_text("local: {log_limit: 10Gi}\n")
-        serve: list[str | Path] = ["serve", "--listen", "127.0.0.1:0", "--config", folder / "cluster.yaml"]
+        serve: list[str | Path] = [
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--config",
+            folder / "cluster.yaml",
+        ]
         with daemon([allot, *serve]):
             wait_until((folder / "allot/server.json").exists, "allot")
             shell = ["env", f"PS1={PROMPT.decode()}", "sh", "-i"]

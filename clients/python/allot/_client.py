@@ -196,14 +196,15 @@ class Client:
         command: str | Sequence[str],
         *,
         worker: int = 0,
-        input: bytes = b"",
+        input: bytes | str = b"",
     ) -> subprocess.CompletedProcess[bytes]:
         """Runs a command beside a worker, once that has started. A string runs in a shell."""
         argv = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+        data = input.encode() if isinstance(input, str) else bytes(input)
         self._await_start(job)
         body = {"command": argv, "worker": worker}
         with self._transport.upgrade(_path(job, "exec"), body) as stream:
-            return subprocess.CompletedProcess(argv, *_streams.converse(stream, input))
+            return subprocess.CompletedProcess(argv, *_streams.converse(stream, data))
 
     def download(
         self, job: Job | str | int, path: str, to: str | os.PathLike[str] = ".", *, worker: int = 0

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from ._transport import Error
@@ -28,23 +28,37 @@ def _repository(folder: Path) -> Path | None:
     return next((it for it in (folder, *folder.parents) if (it / ".git").exists()), None)
 
 
-def git_state(folder: Path) -> dict[str, object] | None:
-    def git(*words: str) -> str | None:
-        try:
-            return subprocess.run(
-                ["git", "--no-optional-locks", *words],
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                check=True,
-                timeout=GIT_SECONDS,
-            ).stdout.decode(errors="replace")
-        except (OSError, subprocess.SubprocessError):
-            return None
-
-    if not _repository(folder) or not (commit := git("rev-parse", "HEAD")):
+def _git(folder: Path, *words: str) -> str | None:
+    try:
+        ran = subprocess.run(
+            ["git", "--no-optional-locks", *words],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=True,
+            timeout=GIT_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError):
         return None
-    changes = git("status", "--porcelain")
+    return os.fsdecode(ran.stdout)
+
+
+def _tracked_though_ignored(folder: Path) -> Iterator[Path]:
+    words = ("ls-files", "-z", "--cached", "--ignored", "--exclude-per-directory")
+    of_git, ours = (
+        set((_git(folder, *words, file) or "").split("\0"))
+        for file in (".gitignore", ".allotignore")
+    )
+    for path in map(Path, sorted(of_git - ours - {""})):
+        is_outside = any((folder / above).is_symlink() for above in path.parents[:-1])
+        if os.path.lexists(folder / path) and not is_outside:
+            yield folder / path
+
+
+def git_state(folder: Path) -> dict[str, object] | None:
+    if not _repository(folder) or not (commit := _git(folder, "rev-parse", "HEAD")):
+        return None
+    changes = _git(folder, "status", "--porcelain")
     return {"commit": commit.strip(), "dirty": None if changes is None else bool(changes)}
 
 
@@ -59,6 +73,7 @@ def names_a_file(command: str | Sequence[str], folder: Path) -> bool:
             continue
     modules = [b.replace(".", "/") for a, b in pairwise(words) if a == "-m"]
     words += [module + end for module in modules for end in (".py", "/__main__.py")]
+    words += ["Makefile"] if "make" in argv + words else []
     paths = (Path(word.rstrip(";").rpartition("=")[2]) for word in words)
     inside = (path for path in paths if not path.is_absolute() and ".." not in path.parts)
     return any(os.path.isfile(folder / path) for path in inside)
@@ -116,7 +131,7 @@ def _list(folder: Path) -> list[Path]:
         for name in (".gitignore", ".allotignore")
     )
     paths, parts, size, deadline = [], Counter[str](), 0, None
-    for path in _walk(folder, of_git, ours):
+    for path in chain(_walk(folder, of_git, ours), _tracked_though_ignored(folder)):
         found = path.lstat()
         length = found.st_size if stat.S_ISREG(found.st_mode) else 0
         paths.append(path)
@@ -133,7 +148,7 @@ def _list(folder: Path) -> list[Path]:
             f"{folder} is too large for a snapshot, which may have 256Mi and {MOST_FILES} files; "
             f"its largest parts are {largest}; name what the job does not need in .allotignore",
         )
-    return paths
+    return sorted(set(paths))
 
 
 def pack(folder: Path) -> bytes:

@@ -357,6 +357,7 @@ impl JobStatus {
             facts.name = sweep::member_name(&facts.name, &point);
             command = command.iter().map(|word| sweep::substitute(word, &point)).collect();
         }
+        let output = details.output_file(job.id).map(|path| sweep::substitute(&path, &point));
         JobStatus {
             facts,
             params: point.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
@@ -368,7 +369,7 @@ impl JobStatus {
             workdir: details.folder(job.id),
             snapshot_id: details.snapshot.clone(),
             git: details.git.clone(),
-            output: details.output_file(job.id),
+            output,
             pty: details.terminal.is_some(),
             detach_timeout: details.longest_detachment().map(|timeout| timeout.as_secs_f64()),
             image: details.image.clone(),

@@ -37,6 +37,7 @@ fn named_files(argv: &[String], folder: &Path) -> Vec<PathBuf> {
     words.extend_from_slice(argv);
     let modules = words.windows(2).filter(|pair| pair[0] == "-m").map(|pair| pair[1].replace('.', "/"));
     let modules = modules.flat_map(|module| [format!("{module}.py"), format!("{module}/__main__.py")]);
+    let modules = modules.chain(words.iter().any(|word| word == "make").then(|| "Makefile".to_owned()));
     // A bare program is looked for on the PATH.
     let plain = words.iter().filter(|word| Some(*word) != argv.first() || word.contains(['/', '.']));
     let plain = plain.filter_map(|word| word.trim_end_matches(';').rsplit('=').next()).map(str::to_owned);
@@ -58,7 +59,7 @@ async fn needs_one(client: &Client, job: &JobFile, folder: &Path) -> bool {
 }
 
 /// Lists what goes into the snapshot, in an order that does not change.
-fn list(folder: &Path) -> Result<BTreeMap<PathBuf, Metadata>> {
+fn list(folder: &Path, tracked: Vec<PathBuf>) -> Result<BTreeMap<PathBuf, Metadata>> {
     let mut walk = ignore::WalkBuilder::new(folder);
     walk.hidden(false).ignore(false).git_global(false).git_exclude(false).add_custom_ignore_filename(".allotignore");
     // As in git, the files of the folders above count only within a repository.
@@ -67,9 +68,10 @@ fn list(folder: &Path) -> Result<BTreeMap<PathBuf, Metadata>> {
     walk.filter_entry(|entry| entry.file_name() != ".git" && entry.file_name() != ".allot");
     let (mut files, mut parts) = (BTreeMap::new(), BTreeMap::<PathBuf, (u64, usize)>::new());
     let (mut size, mut entries, mut too_large_since) = (0, 0, None);
-    for entry in walk.build().skip(1) {
-        let entry = entry.context("the folder cannot be copied; name what cannot be read in .allotignore")?;
-        let (path, metadata) = (entry.path().strip_prefix(folder)?, entry.metadata()?);
+    let walked = walk.build().skip(1).map(|entry| entry.map(ignore::DirEntry::into_path));
+    for path in walked.chain(tracked.into_iter().map(Ok)) {
+        let path = path.context("the folder cannot be copied; name what cannot be read in .allotignore")?;
+        let (metadata, path) = (path.symlink_metadata()?, path.strip_prefix(folder)?);
         let length = if metadata.is_file() { metadata.len() } else { 0 };
         let part = parts.entry(path.iter().take(1).collect()).or_default();
         *part = (part.0 + length, part.1 + 1);
@@ -160,7 +162,7 @@ fn pack(folder: &Path, files: &BTreeMap<PathBuf, Metadata>) -> Result<(File, Str
         "taking a snapshot of {}: {}, {}",
         folder.display(),
         count(files.len(), "file"),
-        bytes(total)
+        if total < 1024 { count(total as usize, "byte") } else { bytes(total) }
     ));
     let mut progress = Progress::new("packing", total);
     let mut archive = Builder::new(GzEncoder::new(BufWriter::new(tempfile::tempfile()?), Compression::fast()));
@@ -201,7 +203,7 @@ pub async fn add_to(client: &Client, job: &mut JobFile) -> Result<()> {
         return Ok(());
     }
     ensure!(folder.is_dir(), "there is no folder {} to take a snapshot of; name another `workdir`", folder.display());
-    let files = list(&folder)?;
+    let files = list(&folder, crate::git::tracked_though_ignored(&folder).await)?;
     let is_copied = |path: &PathBuf| path.ancestors().any(|part| files.get(part).is_some_and(|found| !found.is_dir()));
     if let Some(missing) = named_files(Words::of(&job.command), &folder).into_iter().find(|path| !is_copied(path)) {
         let name = quoted(&missing.to_string_lossy());

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 
 use crate::Chunks;
 
-/// Storage for gzipped tar archives, by name.
+/// Storage for jobs' files, by name. Most are gzipped tar archives.
 pub trait ArchiveStore: Send + Sync {
     fn read<'a>(&'a self, name: &'a str) -> BoxFuture<'a, anyhow::Result<Option<Chunks>>>;
 

@@ -9,13 +9,13 @@ use futures_util::future::OptionFuture;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use kube::api::{AttachParams, AttachedProcess};
-use tokio::io::{AsyncRead, AsyncWriteExt, DuplexStream};
-use tokio::sync::mpsc;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::sync::{Notify, mpsc};
 
 use crate::client::TIMEOUT;
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
-use crate::setup::{SHELL, UMASK, WORKDIR};
+use crate::setup::{SHELL, STDERR_TAG, UMASK, WORKDIR};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -39,17 +39,31 @@ fn ending(status: Status) -> Vec<Frame> {
     }
 }
 
+/// Passes standard error on, less the tag by which our shell says that its command has exited.
+async fn copy_errors(mut stderr: impl AsyncRead + Unpin, frames: &mpsc::Sender<Frame>, has_exited: &Notify) {
+    let tag = STDERR_TAG.as_bytes();
+    let mut data = Vec::with_capacity(BUFFER_BYTES);
+    while let Ok(1..) = stderr.read_buf(&mut data).await {
+        if let Some(at) = data.windows(tag.len()).position(|window| window == tag) {
+            data.drain(at..at + tag.len());
+            has_exited.notify_one();
+        }
+        let held = (1..tag.len()).rfind(|&length| data.ends_with(&tag[..length])).unwrap_or(0);
+        _ = frames.send(Frame::Stderr(data.drain(..data.len() - held).collect())).await;
+    }
+}
+
 /// Passes frames between a connection and a process, until either has ended.
 async fn bridge(mut process: AttachedProcess, connection: DuplexStream) {
     let (from, mut to) = tokio::io::split(connection);
     let (mut stdin, mut sizes, status) = (process.stdin(), process.terminal_size(), process.take_status());
     let (stdout, stderr) = (process.stdout(), process.stderr());
     let (frames, mut outgoing) = mpsc::channel(4);
+    let has_exited = &Notify::new();
     let read = async move {
-        async fn copy(stream: Option<impl AsyncRead + Unpin>, kind: fn(Vec<u8>) -> Frame, to: &mpsc::Sender<Frame>) {
-            OptionFuture::from(stream.map(|stream| read_into_frames(stream, kind, to, pending()))).await;
-        }
-        tokio::join!(copy(stdout, Frame::Stdout, &frames), copy(stderr, Frame::Stderr, &frames));
+        let stdout = stdout.map(|stdout| read_into_frames(stdout, Frame::Stdout, &frames, pending()));
+        let stderr = stderr.map(|stderr| copy_errors(stderr, &frames, has_exited));
+        tokio::join!(OptionFuture::from(stdout), OptionFuture::from(stderr));
         for frame in OptionFuture::from(status).await.flatten().map(ending).unwrap_or_default() {
             _ = frames.send(frame).await;
         }
@@ -61,7 +75,11 @@ async fn bridge(mut process: AttachedProcess, connection: DuplexStream) {
     };
     let take_input = async {
         let mut from = FrameReader::new(from);
-        while let Ok(Some(frame)) = from.next().await {
+        loop {
+            let frame = tokio::select! {
+                () = has_exited.notified() => Frame::Input(Vec::new()),
+                frame = from.next() => if let Ok(Some(frame)) = frame { frame } else { return },
+            };
             match (frame, &mut stdin, &mut sizes) {
                 (Frame::Input(data), Some(stdin), None) if data.is_empty() => _ = stdin.shutdown().await,
                 (Frame::Input(data), Some(stdin), _) => _ = stdin.write_all(&data).await,
@@ -104,10 +122,12 @@ impl KubeState {
     }
 
     /// containerd cuts a command's input off when its output closes, as it does for `cat >file`. So a shell holds that
-    /// open, if the image has one.
+    /// open, if the image has one. The shell also reads what input is left, since a stream that nobody reads would block
+    /// the exit code.
     pub async fn exec_for_user(&self, pod: &Pod, mut command: Exec) -> Result<Box<dyn Stream>> {
         if command.terminal.is_none() && self.has_shell(pod).await {
-            command.argv.splice(..0, [SHELL, "-c", r#""$@"; exit $?"#, "allot"].map(str::to_owned));
+            let script = format!(r#""$@"; set -- $?; printf '{STDERR_TAG}' >&2; cat >/dev/null 2>&1; exit $1"#);
+            command.argv.splice(..0, [SHELL, "-c", &script, "allot"].map(str::to_owned));
         }
         if let Some(folder) = pod.setting(WORKDIR) {
             let mask = pod.setting(UMASK).unwrap_or("022");

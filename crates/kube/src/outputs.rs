@@ -2,7 +2,9 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use allot_api::job::POD_FOLDER;
@@ -16,6 +18,8 @@ use tar::{Builder, Entry, EntryType, Header};
 
 const MOST_FILES: usize = 100_000;
 const LONGEST_LINE: u64 = 8 << 10;
+const LIST_BYTES: usize = 32 << 20;
+const LEFT_OUT_NAMED: usize = 1000;
 const MOST_LINKS_FOLLOWED: usize = 40;
 
 /// Prints the modification time, the size and the path of each file below the present folder.
@@ -28,17 +32,29 @@ pub fn archive_name(worker: WorkerId) -> String {
     format!("outputs/{}/{}", worker.job, worker.worker)
 }
 
+/// Returns the name under which the list of the files that a worker has deleted is stored.
+pub fn deletions_name(worker: WorkerId) -> String {
+    format!("{}/deleted", archive_name(worker))
+}
+
 /// The files to keep, each name ending in a NUL, and those that do not fit.
 #[derive(Default)]
 pub struct Choice {
     pub names: Vec<u8>,
+    /// The files that it was given and has deleted, in the same form.
+    pub deleted: Vec<u8>,
     pub left_out: usize,
+    /// Some of those, whose versions from an earlier attempt are kept in their place.
+    pub outgrown: BTreeSet<PathBuf>,
     pub largest_left_out: (u64, String),
 }
 
 impl Choice {
     fn leave_out(&mut self, size: u64, name: &[u8]) {
         self.left_out += 1;
+        if self.outgrown.len() < LEFT_OUT_NAMED {
+            self.outgrown.insert(plain(Path::new(OsStr::from_bytes(name.strip_suffix(b"\n").unwrap_or(name)))));
+        }
         if size >= self.largest_left_out.0 {
             self.largest_left_out =
                 (size, String::from_utf8_lossy(name).trim_start_matches("./").trim_end().to_owned());
@@ -63,18 +79,17 @@ pub fn choose(lists: impl Read, limit: u64) -> io::Result<Choice> {
         read.map(|length| (length > 0).then_some(line)).transpose()
     })
     .peekable();
-    let digest = |line: &[u8]| <sha2::Sha256 as sha2::Digest>::digest(line);
-    let mut unchanged = BTreeSet::new();
+    let (mut given, mut given_bytes) = (BTreeMap::new(), 0);
     while let Some(line) = lines.next().transpose()?.filter(|line| line != b"\n") {
-        if unchanged.len() < 2 * MOST_FILES {
-            unchanged.insert(digest(&line));
+        given_bytes += line.len();
+        if let Some((time, size, name)) = parse_line(&line).filter(|_| given_bytes < LIST_BYTES) {
+            given.insert(name.to_vec(), (time, size));
         }
     }
     let (mut choice, mut newest) = (Choice::default(), BinaryHeap::new());
     while let Some(line) = lines.next().transpose()? {
-        let Some((time, size, name)) = parse_line(&line).filter(|_| !unchanged.contains(&digest(&line))) else {
-            continue;
-        };
+        let is_changed = |&(time, size, name): &(_, _, &[u8])| given.remove(name) != Some((time, size));
+        let Some((time, size, name)) = parse_line(&line).filter(is_changed) else { continue };
         // A name with a newline goes on in the next line, so it is not known.
         if size > limit || lines.peek().is_some_and(|next| next.as_ref().is_ok_and(|next| parse_line(next).is_none())) {
             choice.leave_out(size, name);
@@ -92,12 +107,17 @@ pub fn choose(lists: impl Read, limit: u64) -> io::Result<Choice> {
         match room.checked_sub(size) {
             Some(rest) => {
                 room = rest;
-                choice.names.extend(name.strip_suffix(b"\n").unwrap_or(&name).iter().chain(b"\0"));
+                choice.names.extend(with_nul(&name));
             }
             None => choice.leave_out(size, &name),
         }
     }
+    choice.deleted = given.keys().flat_map(|name| with_nul(name)).collect();
     Ok(choice)
+}
+
+fn with_nul(name: &[u8]) -> Vec<u8> {
+    [name.strip_suffix(b"\n").unwrap_or(name), b"\0"].concat()
 }
 
 fn plain(path: &Path) -> PathBuf {
@@ -122,7 +142,13 @@ fn header_like(entry: &Entry<impl Read>, kind: EntryType) -> io::Result<Header> 
 }
 
 /// Writes a pod's archive afresh, within the limits. The `tar` that made it is the image's, and so may be anything.
-pub fn rewrite(packed: impl Read, files: usize, limit: u64, to: &mut dyn Write) -> io::Result<()> {
+pub fn rewrite(
+    packed: impl Read,
+    files: usize,
+    limit: u64,
+    earlier: Option<(impl Read, BTreeSet<PathBuf>)>,
+    to: &mut dyn Write,
+) -> io::Result<()> {
     // Checkpoints hardly shrink, and the pod holds its GPUs meanwhile.
     let mut kept = Builder::new(GzEncoder::new(to, Compression::none()));
     let (mut size, mut count) = (0_u64, 0);
@@ -142,6 +168,18 @@ pub fn rewrite(packed: impl Read, files: usize, limit: u64, to: &mut dyn Write) 
     })?;
     if count < files {
         return Err(io::Error::other("their archive was cut short"));
+    }
+    // An old checkpoint is better than none.
+    if let Some((earlier, outgrown)) = earlier {
+        let mut room = limit;
+        for_each_entry(GzDecoder::new(earlier), |entry| {
+            let path = entry.path()?.into_owned();
+            if entry.header().entry_type().is_file() && outgrown.contains(&path) && entry.size() <= room {
+                room -= entry.size();
+                kept.append_data(&mut header_like(entry, EntryType::Regular)?, path, entry)?;
+            }
+            Ok(())
+        })?;
     }
     kept.into_inner()?.finish().map(drop)
 }
@@ -207,7 +245,12 @@ pub fn pack_path(outputs: impl Read, links: &Links, given: &str, to: &mut dyn Wr
         }
         names.try_for_each(|name| packed.append_link(&mut link.clone(), name, first))
     })?;
-    let missing = || io::Error::other(format!("{} is not among the files that it made or changed", quoted(given)));
+    let missing = || {
+        io::Error::other(format!(
+            "{} is not among the new and changed files that were kept from its pod",
+            quoted(given)
+        ))
+    };
     packed.ok_or_else(missing)?.finish()
 }
 
@@ -217,10 +260,11 @@ mod tests {
 
     #[test]
     fn the_newest_changes_are_kept_and_the_rest_are_counted() {
-        let before = "1 5 ./code\n1 5 ./edited\n";
+        let before = "1 5 ./code\n1 5 ./edited\n1 5 ./gone\n";
         let after = "1 5 ./code\n2 5 ./edited\n3 60 ./data\n9 60 ./check point\n9 999 ./huge\n4 1 ./two\nlines\n";
         let choice = choose(format!("{before}\n{after}").as_bytes(), 100).unwrap();
         assert_eq!(String::from_utf8(choice.names).unwrap(), "./check point\0./edited\0");
+        assert_eq!(choice.deleted, b"./gone\0");
         assert_eq!((choice.left_out, choice.largest_left_out), (3, (999, "huge".to_owned())));
     }
 }

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use allot_api::job::{POD_FOLDER, SignalTo};
-use allot_core::refusal::quoted;
 use allot_core::{Refusal, refuse};
 use allot_executor::host::Ids;
 use allot_executor::{Launch, MASTER_ADDRESSES, Program, RANK_VARIABLES, RunAs, STORAGE_IN_CONTAINER, archives};
@@ -153,8 +152,7 @@ pub fn check_output(settings: &Settings, site: &Site, program: &Program) -> Resu
     if !is_kept && output != "/dev/null" {
         refuse!(
             Invalid,
-            "`output` {} would be lost with the pod; submit from a shared folder, give --snapshot, or name a file on a volume",
-            quoted(output)
+            "the `output` file would be lost with the pod; submit from a shared folder, give --snapshot, or name a file on a volume"
         );
     }
     Ok(())
@@ -220,7 +218,8 @@ impl Setup {
         // A shell would drop a variable with such a name, and would be the process that `main` means.
         let is_plain = |name: &String| !name.contains(['.', '-']);
         let may_use_shell = has_shell && variables.keys().all(is_plain) && program.signalling.to != SignalTo::Main;
-        Ok(Setup { variables, shared, may_use_shell })
+        // It would also hold a progress bar back, which `max_silence` would take for silence.
+        Ok(Setup { variables, shared, may_use_shell: may_use_shell && launch.job.spec.silence.is_none() })
     }
 
     /// Gives the job's container its folders, its account and its streams. Returns the pod's annotations for them.
@@ -271,8 +270,10 @@ impl Setup {
             let script = crate::stop::compact(include_str!("relay.sh"));
             let (file, pipes) =
                 (program.output.as_deref().unwrap_or(""), if reads_input { CONTROL_FOLDER } else { "" });
+            let report = main.termination_message_path.as_deref().unwrap_or("/dev/termination-log");
             let signals = format!("TERM {}", program.signalling.signal.name());
-            prefix.extend([SHELL, "-c", &script, "allot", STDERR_TAG, file, pipes, &signals].map(str::to_owned));
+            prefix
+                .extend([SHELL, "-c", &script, "allot", STDERR_TAG, file, pipes, &signals, report].map(str::to_owned));
             annotations.extend((!needs_relay).then(|| (OPTIONAL_SHELL, "true".to_owned())));
         }
         // Kubernetes would expand `$(NAME)`, and make `$$` one `$`.

@@ -26,6 +26,9 @@ pub struct Args {
     /// Which worker, from 0 [default: 0]
     #[arg(long, value_name = "N")]
     worker: Option<u32>,
+    /// Folders are always copied whole
+    #[arg(short = 'r', short_alias = 'R', long = "recursive", hide = true)]
+    _recursive: bool,
 }
 
 fn in_job(word: &str) -> Option<(&str, &str)> {
@@ -126,7 +129,8 @@ async fn upload(client: &Client, id: &str, query: FilesQuery, local: String) -> 
     }
 }
 
-pub async fn run(Args { from, to, worker }: Args) -> Result<()> {
+pub async fn run(Args { from, to, worker, .. }: Args) -> Result<()> {
+    ensure!(from != "-" && to != "-", "`cp` takes files and not `-`; for a stream, use `allot exec ID -- cat PATH`");
     let (id, path) = match (in_job(&from), in_job(&to)) {
         (Some(remote), None) | (None, Some(remote)) => remote,
         _ => bail!("one side must be in a job and the other here, as in `allot cp 12:result.json .`"),

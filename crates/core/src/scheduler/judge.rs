@@ -94,8 +94,14 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
     let codes = ends.clone().filter_map(exit_code);
     let exit_code = codes.clone().find(|&code| code != 0).or(codes.min());
     let kill_note = kill_note(cell, job, attempt, at);
-    let with_note =
-        |cause: Option<String>| cause.into_iter().chain(kill_note.clone()).reduce(|a, b| format!("{a}; {b}"));
+    // An exit code of 0 must not hide what the executor knows to have gone wrong.
+    let remark = ends.clone().find_map(|end| match end {
+        WorkerEnd::Exited { code: 0, note, .. } => note.clone(),
+        _ => None,
+    });
+    let with_note = |cause: Option<String>| {
+        cause.into_iter().chain(kill_note.clone()).chain(remark.clone()).reduce(|a, b| format!("{a}; {b}"))
+    };
     let result =
         |outcome, cause| AttemptResult { at: at.max(attempt.started), outcome, exit_code, cause: with_note(cause) };
     let end =

@@ -61,11 +61,20 @@ pub struct Pod {
     pub is_accepted: bool,
     /// Whether the container that a snapshot is unpacked in runs.
     pub awaits_snapshot: bool,
+    /// How many lines the job's command has printed, if `relay.sh` has counted them.
+    pub lines_printed: u64,
     pub address: Option<String>,
 }
 
 pub fn time(time: &meta::Time) -> Time {
     Time(time.0.as_millisecond().try_into().unwrap_or(0))
+}
+
+fn lines_printed(status: &core::PodStatus) -> u64 {
+    let ends =
+        status.container_statuses.iter().flatten().filter_map(|status| status.state.as_ref()?.terminated.as_ref());
+    let reports = ends.filter_map(|end| end.message.as_deref()).flat_map(str::lines);
+    reports.filter_map(|line| line.strip_prefix("allot-lines ")?.parse().ok()).fold(0, u64::saturating_add)
 }
 
 impl Pod {
@@ -113,6 +122,7 @@ impl Pod {
             }),
             progress: Progress::of(&status, worker.map(|_| &*container)),
             is_accepted: status.start_time.is_some(),
+            lines_printed: lines_printed(&status),
             awaits_snapshot: worker.is_some()
                 && status.init_container_statuses.iter().flatten().any(|init| {
                     init.name == crate::setup::UNPACKER

@@ -56,6 +56,8 @@ impl Worker {
             let list = format!("cd {POD_FOLDER} && {LIST_FILES} >{CONTROL_FOLDER}/given");
             let once = format!("[ -e {CONTROL_FOLDER}/listed ] || {{ {list} && : >{CONTROL_FOLDER}/listed; }}");
             drain(self.shared.run_script(&self.key, UNPACKER, &once, no_chunks()).await?).await?;
+            let delete = [SHELL, "-c", &format!("cd {POD_FOLDER} && xargs -0 rm -f --; exit $?")].map(str::to_owned);
+            unpack(delete.into(), archives.read(&outputs::deletions_name(self.id)).await?).await?;
             unpack(command(), archives.read(&own).await?).await?;
         } else {
             unpack(archives::unpack_snapshot(folder), Some(snapshot)).await?;
@@ -91,8 +93,15 @@ impl Worker {
         let names = std::mem::take(&mut choice.names);
         let files = names.iter().filter(|&&byte| byte == 0).count();
         let packed = if names.is_empty() { no_chunks() } else { run(PACK_FILES, one_chunk(names)).await? };
-        let kept = produce_blocking(move |to| outputs::rewrite(blocking_reader(packed), files, limit, to));
-        self.shared.archives.write(&outputs::archive_name(self.id), Some(self.id.job), kept).await?;
+        let (archives, name, job) = (&self.shared.archives, outputs::archive_name(self.id), Some(self.id.job));
+        let outgrown = std::mem::take(&mut choice.outgrown);
+        let earlier = if outgrown.is_empty() { None } else { archives.read(&name).await? };
+        let kept = produce_blocking(move |to| {
+            let earlier = earlier.map(|earlier| (blocking_reader(earlier), outgrown));
+            outputs::rewrite(blocking_reader(packed), files, limit, earlier, to)
+        });
+        archives.write(&name, job, kept).await?;
+        archives.write(&outputs::deletions_name(self.id), job, one_chunk(std::mem::take(&mut choice.deleted))).await?;
         Ok(choice)
     }
 

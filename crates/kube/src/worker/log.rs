@@ -200,6 +200,25 @@ impl Copier {
         }
     }
 
+    /// Says so in the log if it has fewer lines than the job has printed, and does not say so already.
+    pub async fn check_whole(&self, printed: u64) -> anyhow::Result<()> {
+        if printed == 0 || self.shared.logs.end(self.worker).await?.bookmark == CLOSED {
+            return Ok(());
+        }
+        let (mut offset, mut lines) = (0, 0);
+        while let chunk @ [_, ..] = &self.shared.logs.read(self.worker, offset).await?[..] {
+            offset += chunk.len() as u64;
+            lines += chunk.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        }
+        if lines < printed {
+            let notice = format!(
+                "this log has {lines} of the {printed} lines that were printed; the cluster has dropped the rest"
+            );
+            self.close_with(LogKind::Gap, &notice).await;
+        }
+        Ok(())
+    }
+
     /// Ends the log with a line of ours.
     pub async fn close_with(&self, kind: LogKind, notice: &str) {
         let Ok(end) = self.shared.logs.end(self.worker).await else { return };

@@ -253,7 +253,7 @@ impl Worker {
         let mut blocked_since = None;
         let mut warned_since = None;
         let mut final_since = None;
-        let ending = loop {
+        let mut ending = loop {
             if let (Some(address), Some(gang)) = (&pod.address, gang) {
                 gang.set_master(address);
             }
@@ -337,10 +337,15 @@ impl Worker {
         if let Some(log) = log {
             log.finish().await;
         }
+        let copier = Copier::new(self.shared.clone(), self.id, &pod);
+        _ = Box::pin(copier.check_whole(pod.lines_printed)).await;
         let was_lost = has_started && files::has_keeper(&pod);
         let lost = || was_lost.then(|| "its pod went before the files in its folder could be kept".to_owned());
         if let Some(notice) = collected.unwrap_or_else(lost) {
-            Copier::new(self.shared.clone(), self.id, &pod).close_with(LogKind::Stderr, &notice).await;
+            copier.close_with(LogKind::Stderr, &notice).await;
+            if let WorkerEnd::Exited { code: 0, note, .. } = &mut ending.1 {
+                note.get_or_insert(notice);
+            }
         }
         ending
     }

@@ -52,7 +52,7 @@ impl Command {
 
 /// Puts the parameters of a member of a sweep in its command and its environment.
 fn apply_parameters(point: &Point, program: &mut Program, environment: &mut Environment) {
-    for text in program.argv.iter_mut().chain(environment.stated.values_mut()) {
+    for text in program.argv.iter_mut().chain(environment.stated.values_mut()).chain(&mut program.output) {
         *text = substitute(text, point);
     }
     environment

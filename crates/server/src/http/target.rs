@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 
 use super::AppState;
 use super::streams::worker_ends;
@@ -79,22 +80,27 @@ impl Target {
     }
 
     /// Answers 101, and joins the caller's connection to one into the worker.
-    pub fn tunnel(
-        self,
-        app: Arc<AppState>,
-        worker: WorkerId,
-        upgrade: OnUpgrade,
-        mut inside: Box<dyn Stream>,
-    ) -> Response {
+    pub fn tunnel(self, app: Arc<AppState>, worker: WorkerId, upgrade: OnUpgrade, inside: Box<dyn Stream>) -> Response {
         tokio::spawn(async move {
             let Ok(outside) = upgrade.await else { return };
             let ends = async {
                 _ = worker_ends(app.engine.clone(), worker).await;
                 tokio::time::sleep(LINGER).await;
             };
-            let mut outside = TokioIo::new(outside);
+            let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(outside));
+            let (mut from_worker, mut to_worker) = tokio::io::split(inside);
+            let inward = async {
+                _ = tokio::io::copy(&mut from_client, &mut to_worker).await;
+                _ = to_worker.shutdown().await;
+                // A worker need not read everything, and closing on unread bytes would cut its answer off.
+                tokio::io::copy(&mut from_client, &mut tokio::io::sink()).await
+            };
+            let outward = async {
+                _ = tokio::io::copy(&mut from_worker, &mut to_client).await;
+                to_client.shutdown().await
+            };
             tokio::select! {
-                _ = tokio::io::copy_bidirectional(&mut outside, &mut inside) => {}
+                _ = async { tokio::try_join!(inward, outward) } => {}
                 () = self.loses_right(&app) => {}
                 () = ends => {}
             }

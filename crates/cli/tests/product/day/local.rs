@@ -89,11 +89,13 @@ fn every_job_has_its_commit_and_a_copy_has_that_of_the_code_that_it_runs() {
     git("init");
     assert!(state("submit -- true").is_null());
     site.write("project/code", "1");
-    git("add code");
+    site.write("project/.gitignore", "code\n");
+    git("add -f code .gitignore");
     git("commit -m first");
     let clean = serde_json::json!({"commit": git("rev-parse HEAD"), "dirty": false});
-    assert_eq!(state("submit --snapshot -- true"), clean);
+    assert_eq!(state("submit --snapshot -- cat code"), clean);
     site.allot("wait 2");
+    assert_eq!(site.logs("2"), "1", "git does not ignore what it tracks");
     assert_eq!(state("submit -- true"), clean, "a snapshot's copy leaves the tree clean");
     site.write("project/code", "2");
     assert_eq!((state("resubmit 2"), state("resubmit 3")["dirty"].as_bool()), (clean, Some(true)));
@@ -104,10 +106,10 @@ fn output_has_every_attempt_and_is_refused_where_it_cannot_be_written() {
     let site = Site::new();
     site.try_allot("run --retries 1 --output 'logs/100%%/%j.out' -- sh -c 'echo try $ALLOT_ATTEMPT; exit 1'");
     assert_eq!(site.read("logs/100%/1.out"), "try 1\ntry 2\n");
-    site.allot("run --array 4-5 --output %j -- echo member");
-    assert_eq!(site.read("2_5"), "member\n");
+    site.allot("run --grid n=4,5 --output %j.{n} -- echo member");
+    assert_eq!(site.read("2_1.5"), "member\n");
     assert_says(&site.refusal("submit --output logs -- true"), &["cannot write its `output`"]);
-    assert_says(&site.refusal("submit --output 2_5/below -- true"), &["cannot write its `output`"]);
+    assert_says(&site.refusal("submit --output 2_1.5/below -- true"), &["cannot write its `output`"]);
     assert_says(&site.refusal("submit --output %x -- true"), &["unknown `%`"]);
 }
 

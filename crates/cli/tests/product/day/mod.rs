@@ -35,12 +35,10 @@ pub fn code_is_submitted_entered_reached_extended_evicted_told_of_and_fetched(si
     fs::create_dir_all(site.path("project/data")).unwrap();
     site.write("project/.gitignore", "data/\n");
     site.write("project/data/large", "ignored");
-    let train = format!(
-        "trap 'sleep 0.5; echo saved $ALLOT_ATTEMPT >checkpoint$RANK; exit 0' TERM\n\
+    let train = "trap 'sleep 0.5; echo saved $ALLOT_ATTEMPT >checkpoint$RANK; exit 0' TERM\n\
          if [ -e checkpoint0 ]; then mkdir -p out; echo old $(cat checkpoint0) $(ls data 2>&- || echo no data) >out/result$RANK; exit; fi\n\
-         echo ready; while :; do sleep 0.1; done"
-    );
-    site.write("project/train.sh", &train);
+         echo ready; while :; do sleep 0.1; done";
+    site.write("project/train.sh", train);
     let flags = format!(
         "--snapshot --hold --workers 2 --gpus 4 --cpus 0.1 -p low --time-limit 1h --notify {hook} --notify evict,end"
     );
@@ -127,6 +125,9 @@ pub fn files_and_streams_go_in_and_come_out_whole(site: &mut Site) {
     assert!(with_input(&format!("exec {id} -- cat")).stdout == data);
     with_input(&format!("exec {id} -- sh -c 'exec cat >{inside}/saved'"));
     assert_eq!(site.allot(&format!("exec {id} -- cmp {inside}/saved {inside}/new/name")), "");
+
+    let unread = with_input(&format!("exec {id} -- head -c 3"));
+    assert_eq!((unread.status.code(), &unread.stdout[..], &unread.stderr[..]), (Some(0), &data[..3], &b""[..]));
 
     let stamped = site.allot(&format!("logs {id} --timestamps"));
     let lines: Vec<_> = stamped.lines().map(|line| line.split_once(' ').unwrap()).collect();

@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
+use serde_json::json;
+
 use super::Real;
 use crate::day;
 use crate::site::{Said, assert_says};
@@ -127,10 +129,46 @@ fn a_snapshot_runs_on_its_workspaces_storage_where_no_output_is_too_large() {
 #[test]
 #[ignore = "needs kubelets"]
 fn every_attempt_of_a_gang_resumes_from_worker_0s_latest_checkpoint_and_its_own_files() {
-    let real = Real::with("", "");
-    let script = "echo $RANK from $(cat checkpoint own); [ $RANK = 1 ] || echo step$ALLOT_ATTEMPT >checkpoint\n\
-        echo own$RANK >own; sleep 3; [ $ALLOT_ATTEMPT = 3 ]";
+    let real = Real::with("", "output_limit: 10Ki");
+    real.site.write("shard", "");
+    let script = "echo $RANK from $(cat checkpoint own) $(wc -c <grows) $(rm shard && echo shard) end\n\
+        head -c $((ALLOT_ATTEMPT * 6000)) /dev/zero >grows; echo own$RANK >own\n\
+        [ $RANK = 1 ] || echo step$ALLOT_ATTEMPT >checkpoint; echo ready $ALLOT_ATTEMPT\n\
+        [ $ALLOT_ATTEMPT = 3 ] && sleep 1 || { until [ -e /tmp/fail ]; do sleep 0.1; done; exit 1; }";
     real.site.write("train.sh", script);
-    let log = real.site.allot("run --workers 2 --retries 2 --cpus 0.1 -- sh train.sh");
-    assert_says(&log, &["1 from step1 own1", "1 from step2 own1", "0 from step2 own0"]);
+    real.site.allot("submit --workers 2 --retries 2 --cpus 0.1 -- sh train.sh");
+    for attempt in [1, 2] {
+        real.site.await_log("1", &format!("[0] ready {attempt}"));
+        real.site.await_log("1", &format!("[1] ready {attempt}"));
+        // The worker may exit before the command is seen to.
+        real.site.try_allot("exec 1 -- touch /tmp/fail");
+    }
+    real.site.await_state("1", "succeeded");
+    let resumed =
+        ["0 from shard end", "1 from step1 own1 6000 end", "1 from step2 own1 6000 end", "0 from step2 own0 6000 end"];
+    assert_says(&real.site.logs("1"), &resumed);
+    assert_says(&real.site.allot("why 1"), &["succeeded", "did not fit", "`grows`"]);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn output_that_the_cluster_has_dropped_is_not_taken_for_a_whole_result() {
+    let real = Real::with("", "");
+    // As at a rotation, some of the lines that were counted never reach the log.
+    let said =
+        real.site.try_allot("run --cpus 0.1 -- sh -c 'seq 3; echo allot-lines 5 >/dev/termination-log; sleep 1'");
+    assert_eq!((said.code, &*said.out), (1, "1\n2\n3\n"));
+    assert_says(&said.err, &["has 3 of the 8 lines", "lacks a part"]);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn an_image_with_no_shell_still_runs_where_its_streams_would_be_kept_apart() {
+    let mut template = super::mounting(&[]);
+    template["spec"]["volumes"].as_array_mut().unwrap().push(json!({"name": "empty", "emptyDir": {}}));
+    let mounts = template["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap();
+    mounts.push(json!({"name": "empty", "mountPath": "/bin"}));
+    let real = Real::with("", &format!("pod_template: {template}"));
+    let said = real.site.try_allot("run --cpus 0.1 -- /usr/bin/dash -c 'exit 5'");
+    assert_eq!(said.code, 5, "{}", said.err);
 }
