@@ -27,6 +27,9 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const TRIES_AFTER_THE_END: u32 = 3;
 /// A stream that is silent for this long may have lost its connection, and is opened again before the log is rotated.
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
+/// A kubelet may miss a rotation, and go on following the old file. After this much output, a short silence may mean that.
+const MAY_ROTATE_AFTER: usize = 1 << 20;
+const SILENCE_AFTER_A_BURST: Duration = Duration::from_secs(1);
 /// Past its limit only the end of a log is kept, since that is where a failure shows.
 const TAIL_LINES: i64 = 500;
 /// The bookmarks of a log that has reached its limit, and of one that has had its tail added since.
@@ -249,18 +252,23 @@ impl Copier {
         let mut buffer = vec![0; 8 << 10];
         let mut due = None;
         let mut last_read = Instant::now();
+        let mut received = 0;
         loop {
-            let read = timeout_at(due.unwrap_or_else(|| Instant::now() + TIMEOUT), stream.read(&mut buffer)).await;
+            let longest_silence =
+                if follow && received > MAY_ROTATE_AFTER { SILENCE_AFTER_A_BURST } else { LONGEST_SILENCE };
+            let wake_at = due.unwrap_or_else(|| Instant::now() + TIMEOUT.min(longest_silence));
+            let read = timeout_at(wake_at, stream.read(&mut buffer)).await;
             let outcome = match read {
                 Ok(Ok(0)) => Some(Ok(())),
                 Ok(Ok(count)) => {
                     lines.take(&buffer[..count]);
+                    received += count;
                     last_read = Instant::now();
                     None
                 }
                 Ok(Err(error)) => Some(Err(Fault::Cluster(ApiError::new(0, error)))),
                 // A copy can be resumed only after a whole line.
-                Err(_) if due.is_none() && lines.keeps.is_none() && last_read.elapsed() > LONGEST_SILENCE => {
+                Err(_) if due.is_none() && lines.keeps.is_none() && last_read.elapsed() > longest_silence => {
                     Some(Err(Fault::Cluster(ApiError::no_answer())))
                 }
                 Err(_) if due.is_some() || !*over.borrow() => None,
