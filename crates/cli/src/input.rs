@@ -59,7 +59,7 @@ pub async fn pass_on(client: &Client, mut job: JobStatus) -> Result<()> {
     let send = async {
         let failure = send.await;
         // A job that ends without reading all its input has lost nothing.
-        let job = client.wait(&id, None, Some(10)).await?;
+        let job = client.wait(&id, None, Some(30)).await?;
         if job.facts.has_ended() { Ok(()) } else { failure.context("some of its input may have been lost") }
     };
     let watch = async {

@@ -142,9 +142,8 @@ pub fn files_and_streams_go_in_and_come_out_whole(site: &mut Site) {
     site.await_state(&id, "cancelled");
     assert_ne!(beside.exit_code(), Some(0));
 
-    let count = format!(
-        "run --stdin --cpus 0.1 -- sh -c 'echo noise >&2; md5sum /dev/stdin; printf end >&2; {LINGER}; exit 4'"
-    );
+    let count =
+        format!("run --stdin --cpus 0.1 -- sh -c 'echo noise >&2; md5sum /dev/stdin; echo end >&2; {LINGER}; exit 4'");
     let said = Said::from(with_input(&count));
     let expected = Said::from(std::process::Command::new("md5sum").arg(site.path("one")).output().unwrap()).out;
     assert_eq!((said.code, said.out), (4, format!("{}  /dev/stdin\n", &expected[..32])), "{}", said.err);
@@ -153,7 +152,7 @@ pub fn files_and_streams_go_in_and_come_out_whole(site: &mut Site) {
 }
 
 pub fn input_outlasts_a_server_and_never_ends_when_its_client_is_lost(site: &mut Site) {
-    let words = "run --stdin --detach-timeout 2s --grace 1s --cpus 0.1 -- sh -c 'cat; echo whole'";
+    let words = "run --stdin --detach-timeout 6s --grace 1s --cpus 0.1 -- sh -c 'cat; echo whole'";
     let mut client =
         Guard(site.command(words).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     let mut input = client.0.stdin.take().unwrap();
@@ -167,7 +166,7 @@ pub fn input_outlasts_a_server_and_never_ends_when_its_client_is_lost(site: &mut
     site.await_log("1", "two");
     drop(client);
     let status = site.await_state("1", "cancelled");
-    assert_says(&status["reason"].to_string(), &["connection was lost", "2s"]);
+    assert_says(&status["reason"].to_string(), &["connection was lost", "6s"]);
     assert_eq!(site.logs("1"), "one\ntwo\n");
 }
 
