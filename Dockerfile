@@ -1,15 +1,23 @@
+ARG BASE=debian:bookworm-slim
+
 FROM rust:1.95-slim-bookworm AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY crates crates
-RUN cargo build --release --locked && strip target/release/allot
+RUN cargo build --profile dist --locked && strip target/dist/allot
+# The certificates are for a PostgreSQL server or a webhook whose own comes from a public authority.
+RUN mkdir /files && cp target/dist/allot /etc/ssl/certs/ca-certificates.crt /files/
 
-FROM debian:bookworm-slim
-# For a PostgreSQL server whose certificate comes from a public authority.
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /src/target/release/allot /usr/local/bin/
-RUN install -d -o 7700 -g 7700 /var/lib/allot
+# scripts/image gives this stage's files from the machine, so that nothing is compiled.
+FROM scratch AS files
+COPY --from=build /files /
+
+FROM $BASE
+COPY --from=files ca-certificates.crt /etc/ssl/certs/
+COPY --from=files allot /usr/local/bin/
 USER 7700:7700
+# This makes the folder, and makes it the user's.
+WORKDIR /var/lib/allot
 ENV ALLOT_HOME=/var/lib/allot/home
 EXPOSE 7700
 ENTRYPOINT ["allot"]

@@ -1,6 +1,6 @@
 """Sets `flow` beside `delay`: what placing a batch together saves, and what it costs.
 
-python bench/batches.py target/release/allot DATA
+python bench/batches.py target/dist/allot DATA
 """
 
 import random

@@ -1,6 +1,6 @@
 """Binds a backlog of pods with allot, with kube-scheduler and with a bare client, on one control plane.
 
-python bench/binding.py target/release/allot
+python bench/binding.py target/dist/allot
 """
 
 import argparse

@@ -2,12 +2,13 @@
 
 With --peer it starts a control plane through scripts/test-cluster, to time kube-scheduler on.
 
-    python bench/decisions.py target/release/allot DATA [--peer]
+    python bench/decisions.py target/dist/allot DATA [--peer]
 """
 
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -43,7 +44,7 @@ def alibaba_jobs(data: Path, milli_gpus: int) -> Iterator[Row]:
 
 def typical(run: Callable[[], Result]) -> Result:
     results = [run() for _ in range(ROUNDS)]
-    return Result(results[0].report, median(it.seconds for it in results), results[0].peak_bytes)
+    return replace(results[0], seconds=median(it.seconds for it in results))
 
 
 def fill(allot: Path, nodes: list[Row], jobs: Callable[[], Iterable[Row]]) -> float:

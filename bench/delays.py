@@ -1,6 +1,6 @@
 """Simulates placement by delay: against its baselines, against the optimum, and for its own time.
 
-python bench/delays.py target/release/allot DATA
+python bench/delays.py target/dist/allot DATA
 """
 
 import itertools

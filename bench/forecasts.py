@@ -1,6 +1,6 @@
 """Times a forecast on a live server, and what a client that asks in a loop does to job starts.
 
-python bench/forecasts.py target/release/allot
+python bench/forecasts.py target/dist/allot
 """
 
 import argparse

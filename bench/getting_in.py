@@ -1,6 +1,6 @@
 """Times `allot exec` to a shell's prompt, and `logs --tail` on a long log beside a short one.
 
-python bench/getting_in.py target/release/allot
+python bench/getting_in.py target/dist/allot
 """
 
 import argparse

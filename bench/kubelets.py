@@ -3,7 +3,7 @@
 It needs root. The server and its probes are installed from the chart, and are told nothing of the
 nodes' limits or links.
 
-    python bench/kubelets.py target/release/allot
+    python bench/kubelets.py target/dist/allot
 """
 
 import argparse

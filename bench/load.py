@@ -41,7 +41,8 @@ LISTS = {
 # Each doubles the jobs, or nearly. An id has 24 bits below its serial.
 COPIES = """
     INSERT INTO submissions SELECT serial + :n, name || '-' || :n, user_name, workspace, allocation,
-        queue, json_set(spec, '$.name', name || '-' || :n), request, idempotency_key || :n, parent
+        queue, json_set(spec, '$.name', name || '-' || :n), request, idempotency_key || :n, parent,
+        copy_of, command, notifies, snapshot, detach_timeout
         FROM submissions WHERE serial <= :more;
     INSERT INTO secrets SELECT serial + :n, stated, inherited FROM secrets WHERE serial <= :more;
     INSERT INTO jobs SELECT id + (:n << 24), serial + :n, state, ended_at,
@@ -64,8 +65,13 @@ class Client:
     def __init__(self, number: int, token: str) -> None:
         self.user, self.token, self.dice = f"user{number}", token, random.Random(number)
         self.streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self.last_asked = 0.0
 
     async def ask(self, line: str, body: str = "", header: str = "") -> int:
+        # The server closes a connection that has been idle for 10 s.
+        if time.monotonic() - self.last_asked > 8:
+            self.close()
+        self.last_asked = time.monotonic()
         if not self.streams:
             url = urlsplit(json.loads((home() / "server.json").read_text())["url"])
             self.streams = await asyncio.open_connection(url.hostname, url.port)
@@ -186,7 +192,8 @@ def restart(allot: Path) -> None:
 def measure(allot: Path, minutes: int) -> None:
     api, tokens = Api(), []
     for number in range(USERS):
-        api.call("PUT", f"/users/user{number}", {"workspaces": [f"team{number % TEAMS}"]})
+        user = {"workspaces": [f"team{number % TEAMS}"], "shared_account": True}
+        api.call("PUT", f"/users/user{number}", user)
         tokens.append(api.call("POST", "/tokens", {"user": f"user{number}"})["token"])
     clients = [Client(number, token) for number, token in enumerate(tokens)]
     asyncio.run(flat_out("the sample", clients, SAMPLE // USERS))

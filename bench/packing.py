@@ -1,6 +1,6 @@
 """Runs the packing protocol of FGD (Weng et al., USENIX ATC 2023) beside its published results.
 
-python bench/packing.py target/release/allot DATA
+python bench/packing.py target/dist/allot DATA
 """
 
 import random

@@ -1,6 +1,6 @@
 """Times each page of the dashboard in Chromium, on a large and busy server.
 
-python bench/pages.py target/release/allot    # needs Playwright
+python bench/pages.py target/dist/allot    # needs Playwright
 """
 
 import argparse
@@ -14,7 +14,7 @@ from api import Api, scratch_server
 from playwright.sync_api import sync_playwright
 from processes import run, wait_until
 
-RACKS, RACK_NODES, ENDED, WAITING, ROUNDS = 125, 40, 50_000, 45_000, 7
+RACKS, RACK_NODES, ENDED, WAITING, ROUNDS = 125, 40, 50_000, 45_000, 5
 NODES, TEAMS = RACKS * RACK_NODES, [f"team{number}" for number in range(10)]
 CLUSTER = {
     "nodes": [

@@ -1,6 +1,6 @@
 """Scores forecasts on the traces that name users, and sets `shortest` beside `fifo` on them.
 
-python bench/predictions.py target/release/allot DATA
+python bench/predictions.py target/dist/allot DATA
 """
 
 import json

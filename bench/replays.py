@@ -1,6 +1,6 @@
 """Replays SenseTime's Venus cluster with and without backfill, and Microsoft's ITP with borrowing.
 
-python bench/replays.py target/release/allot DATA
+python bench/replays.py target/dist/allot DATA
 """
 
 import math

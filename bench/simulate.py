@@ -20,6 +20,7 @@ class Result:
     report: dict[str, Any]
     seconds: float
     peak_bytes: int
+    cpu_seconds: float
 
 
 def arguments(about: str | None) -> argparse.ArgumentParser:
@@ -64,4 +65,4 @@ def simulate(
             errors.seek(0)
             raise RuntimeError(errors.read().decode())
         found = json.loads((folder / "report.json").read_text())
-        return Result(found, seconds, usage.ru_maxrss * 1024)
+        return Result(found, seconds, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)

@@ -4,7 +4,7 @@ Needs root, Debian's slurmctld, slurmd, slurm-client, munge and iproute2, and
 PyPI's hyperqueue. It moves itself into a network namespace that has only
 loopback, since HyperQueue listens on every address.
 
-    python bench/single_machine.py target/release/allot
+    python bench/single_machine.py target/dist/allot
 """
 
 import argparse

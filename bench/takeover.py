@@ -1,6 +1,6 @@
 """Times how long submissions wait when the leader of two servers on PostgreSQL is killed or frozen.
 
-python bench/takeover.py target/release/allot
+python bench/takeover.py target/dist/allot
 """
 
 import argparse

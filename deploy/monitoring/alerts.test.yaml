@@ -10,6 +10,8 @@ tests:
       - {series: allot_config_applied, values: 1x90}
       - {series: allot_failed_commits_total, values: 3x90}
       - {series: 'allot_nodes{state="down"}', values: 0x90}
+      - {series: 'allot_nodes{state="quarantined"}', values: 0x90}
+      - {series: 'allot_queue_gpus_quarantined{allocation="main", queue="lab"}', values: 0x90}
       - {series: 'allot_queue_longest_wait_seconds{allocation="main", queue="lab"}', values: 0x90}
       - {series: 'allot_queue_gpu_load_percent{allocation="main", queue="lab"}', values: 2x90}
       - {series: 'allot_queue_gpus_waiting{allocation="main", queue="lab"}', values: 0x90}
@@ -23,6 +25,7 @@ tests:
       - {series: allot_config_applied, values: 0x90}
       - {series: allot_failed_commits_total, values: 0+1x90}
       - {series: 'allot_nodes{state="down"}', values: 2x90}
+      - {series: 'allot_queue_gpus_quarantined{allocation="main", queue="lab"}', values: 1x90}
       - {series: 'allot_queue_longest_wait_seconds{allocation="main", queue="prod"}', values: 90000x90}
       - {series: 'allot_queue_gpu_load_percent{allocation="main", queue="lab"}', values: 2x90}
       - {series: 'allot_queue_gpus_waiting{allocation="main", queue="prod"}', values: 8x90}
@@ -35,5 +38,6 @@ tests:
           - {labels: '{alertname="AllotCannotSeeNodes"}', value: 1}
           - {labels: '{alertname="AllotClusterFileRefused"}', value: 1}
           - {labels: '{alertname="AllotNodesDown"}', value: 1}
+          - {labels: '{alertname="AllotHardwareQuarantined"}', value: 1}
           - {labels: '{alertname="AllotLongWait", queue="prod"}', value: 1}
           - {labels: '{alertname="AllotHeldGpusIdle", queue="lab"}', value: 1}

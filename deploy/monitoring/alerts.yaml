@@ -32,6 +32,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Nodes that are down: {{ $value }}. See `allot node list`."
+      - alert: AllotHardwareQuarantined
+        expr: sum(max by (allocation, queue) (allot_queue_gpus_quarantined)) > 0 or max(allot_nodes{state="quarantined"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU or a node is quarantined. `allot node list` says which, and `allot node show` why.
       - alert: AllotLongWait
         expr: max by (allocation, queue) (allot_queue_longest_wait_seconds) > 86400
         labels: {severity: warning}

@@ -4,14 +4,17 @@ import hashlib
 import http.client
 import json
 import math
+import numbers
 import os
 import socket
+import struct
 import subprocess
 import tarfile
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
@@ -19,14 +22,18 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from . import _snapshot, _streams
+from ._terminal import USUAL_SIZE, Line, Size, Terminal, own_size
 from ._transport import Error, Server, Transport
 
 Priority = Literal["high", "medium", "low", "shared-medium", "shared-low"]
+Command = str | Sequence[str | float | os.PathLike[str]]
 
 LIVE = ("pending", "starting", "running", "stopping")
 LONGEST_WAIT = 30
 PAGE = 1000
 INPUT_BYTES = 1 << 20
+LINES_REPLAYED = 20
+SHELL = "command -v bash >/dev/null && exec bash; exec sh"
 
 
 @dataclass(frozen=True)
@@ -64,9 +71,36 @@ def _texts(values: object) -> list[str]:
     return [str(value) for value in values]
 
 
+def _word(value: object, place: str) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    # A program may spell truth in any way, so that is left to the caller.
+    if isinstance(value, numbers.Number) and not isinstance(value, bool):
+        return str(value)
+    raise TypeError(f"{place} has {value!r}; give text, a number or a path")
+
+
+def _argv(command: Command) -> list[str]:
+    if isinstance(command, str):
+        return ["/bin/sh", "-c", command]
+    return [_word(word, "the command") for word in command]
+
+
+@contextmanager
+def _unless_ended() -> Iterator[None]:
+    """A terminal that has just closed refuses keys, and its output says why."""
+    try:
+        yield
+    except Error as error:
+        if error.code != "conflict":
+            raise
+
+
 def _as_sent(keys: Mapping[str, object]) -> dict[str, object]:
     job = dict(keys)
-    for key in ("after", "after_any"):
+    if isinstance(command := job.get("command"), list | tuple):
+        job["command"] = _argv(command)
+    for key in ("after", "after_any", "after_failure", "after_each"):
         if isinstance(others := job.get(key), list | tuple):
             job[key] = [_id(other) for other in others]
         elif others is not None:
@@ -75,14 +109,13 @@ def _as_sent(keys: Mapping[str, object]) -> dict[str, object]:
         job["grid"] = {name: _texts(values) for name, values in grid.items()}
     if isinstance(rows := job.get("params"), Iterable):
         job["params"] = [{name: str(value) for name, value in row.items()} for row in rows]
-    env = job.get("env")
+    if isinstance(env := job.get("env"), Mapping):
+        env = job["env"] = {name: _word(it, f"env[{name!r}]") for name, it in env.items()}
     # The caller's whole environment is inherited, as from the command line, so it is erased later.
     if isinstance(env, Mapping) and os.environ and os.environ.keys() <= env.keys():
         same = {name: value for name, value in env.items() if os.environ.get(name) == value}
         job["env"] = {name: value for name, value in env.items() if name not in same}
         job["inherited_env"] = {k: v for k, v in same.items() if not k.startswith("ALLOT_")}
-    elif isinstance(env, Mapping):
-        job["env"] = dict(env)
     return job
 
 
@@ -102,7 +135,7 @@ class Client:
 
     def submit(
         self,
-        command: str | Sequence[str],
+        command: Command,
         *,
         queue: str | None = None,
         priority: Priority | None = None,
@@ -119,7 +152,7 @@ class Client:
         self._add_code(job, command)
         return self._submit(job, uuid.uuid4().hex)
 
-    def _add_code(self, job: dict[str, object], command: str | Sequence[str]) -> None:
+    def _add_code(self, job: dict[str, object], command: Command) -> None:
         """Gives the job the caller's folder if its workers have that, and else a copy if needed."""
         folder = Path(str(job.get("workdir") or job.get("inherited_workdir") or ".")).absolute()
         job.setdefault("git", _snapshot.git_state(folder))
@@ -170,7 +203,7 @@ class Client:
     def events(
         self, job: Job | str | int | None = None, *, after: int = 0, follow: bool = False
     ) -> Iterator[Mapping[str, Any]]:
-        """Yields the states that jobs have entered. With `follow`, until `job` ends, or for ever."""
+        """Yields what happens to jobs and hardware. With `follow`, until `job` ends, or for ever."""
         query: dict[str, object] = {"job": None if job is None else _id(job), "limit": PAGE}
         timeout = 0
         while True:
@@ -193,18 +226,75 @@ class Client:
     def exec(
         self,
         job: Job | str | int,
-        command: str | Sequence[str],
+        command: Command,
         *,
         worker: int = 0,
         input: bytes | str = b"",
     ) -> subprocess.CompletedProcess[bytes]:
         """Runs a command beside a worker, once that has started. A string runs in a shell."""
-        argv = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+        argv = _argv(command)
         data = input.encode() if isinstance(input, str) else bytes(input)
         self._await_start(job)
         body = {"command": argv, "worker": worker}
         with self._transport.upgrade(_path(job, "exec"), body) as stream:
             return subprocess.CompletedProcess(argv, *_streams.converse(stream, data))
+
+    def exec_terminal(
+        self,
+        job: Job | str | int,
+        command: Command = SHELL,
+        *,
+        worker: int = 0,
+        size: Size | None = None,
+    ) -> Terminal:
+        """Like `exec`, on a terminal with so many rows and columns. The default is a shell."""
+        rows, columns = size or own_size() or USUAL_SIZE
+        window = {"rows": rows, "columns": columns}
+        body = {"command": _argv(command), "worker": worker, "terminal_size": window}
+        self._await_start(job)
+        stream, line = self._transport.upgrade(_path(job, "exec"), body), Line()
+        line.use(stream.fileno())
+
+        def output() -> Iterator[bytes | int]:
+            with stream:
+                for kind, part in _streams.until_exit(stream):
+                    yield part[0] if kind == _streams.EXIT else part
+
+        def write(keys: bytes) -> None:
+            # An empty frame would end the input.
+            if keys:
+                _streams.send(stream, _streams.INPUT, keys)
+
+        def resize(rows: int, columns: int) -> None:
+            _streams.send(stream, _streams.RESIZE, struct.pack(">HH", rows, columns))
+
+        return Terminal(line, output(), write, resize)
+
+    def attach(self, job: Job | str | int) -> Terminal:
+        """Returns the terminal of a job with `pty`, from its last lines on, for one attempt."""
+        if not self.status(job).raw["pty"]:
+            raise Error("conflict", f"job {_id(job)} has no terminal of yours; use `exec_terminal`")
+        now, line = self._await_start(job), Line()
+        if now.has_ended:
+            raise Error("conflict", f"job {now.id} has ended, so it has no terminal any more")
+        attempt = now.raw["attempts"][-1]["number"]
+
+        def output() -> Iterator[bytes | int | None]:
+            query = {"attempt": attempt, "follow": True, "frames": None, "lines": LINES_REPLAYED}
+            yield from (chunk for _, chunk in self._chunks(now, query, line.use))
+            last = self.status(now)
+            yield last.exit_code if last.has_ended else None
+
+        def write(keys: bytes) -> None:
+            with _unless_ended():
+                self._transport.send_once("POST", _path(now, "input"), {"attempt": attempt}, keys)
+
+        def resize(rows: int, columns: int) -> None:
+            with _unless_ended():
+                window = {"rows": rows, "columns": columns}
+                self._transport.open("PUT", _path(now, "terminal-size"), body=window).close()
+
+        return Terminal(line, output(), write, resize)
 
     def download(
         self, job: Job | str | int, path: str, to: str | os.PathLike[str] = ".", *, worker: int = 0
@@ -255,6 +345,10 @@ class Client:
     def cancel(self, job: Job | str | int) -> Job:
         """One that runs is `stopping` until it has gone."""
         return self._get_job("POST", _path(job, "cancel"))
+
+    def requeue(self, job: Job | str | int) -> Job:
+        """Stops a running job and puts it back in line, without using up a retry."""
+        return self._get_job("POST", _path(job, "requeue"))
 
     def wait(self, job: Job | str | int, timeout: float | None = None) -> Job:
         """`timeout` is rounded up to whole seconds."""
@@ -313,12 +407,16 @@ class Client:
             path, revision = _path(job, "wait"), now.raw["revision"]
             now = self._get_job("GET", path, revision=revision, timeout=LONGEST_WAIT)
 
-    def _chunks(self, job: Job, query: dict[str, object]) -> Iterator[tuple[str, bytes]]:
+    def _chunks(
+        self, job: Job, query: dict[str, object], opened: Callable[[int], None] | None = None
+    ) -> Iterator[tuple[str, bytes]]:
         """Each comes with the text that gives its time, which may be empty."""
         offset, stamp = 0, ""
         while True:
             path = _path(job, "logs")
             with self._transport.open("GET", path, query | {"offset": offset}) as response:
+                if opened:
+                    opened(response.fileno())
                 if query.pop("lines", None) is not None:
                     offset = int(response.getheader("Allot-Offset", "0"))
                 try:

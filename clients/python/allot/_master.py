@@ -3,11 +3,11 @@
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from urllib.parse import quote
 
-from ._client import Client, Job
+from ._client import Client, Command, Job
 from ._transport import Error
 
 
@@ -20,7 +20,7 @@ class Master(Client):
         super().__init__(patience=patience)
         self.id = os.environ["ALLOT_JOB_ID"]
 
-    def start(self, command: str | Sequence[str], *, key: object = None, **keys: object) -> Job:
+    def start(self, command: Command, *, key: object = None, **keys: object) -> Job:
         """With a `key`, a master that has been restarted gets the child that it started before."""
         words = command if isinstance(command, str) else list(command)
         name = None if key is None else str(key)

@@ -44,6 +44,8 @@ def _git(folder: Path, *words: str) -> str | None:
 
 
 def _tracked_though_ignored(folder: Path) -> Iterator[Path]:
+    if not _repository(folder):
+        return
     words = ("ls-files", "-z", "--cached", "--ignored", "--exclude-per-directory")
     of_git, ours = (
         set((_git(folder, *words, file) or "").split("\0"))
@@ -62,7 +64,7 @@ def git_state(folder: Path) -> dict[str, object] | None:
     return {"commit": commit.strip(), "dirty": None if changes is None else bool(changes)}
 
 
-def names_a_file(command: str | Sequence[str], folder: Path) -> bool:
+def names_a_file(command: str | Sequence[object], folder: Path) -> bool:
     """Also as an option's value, a module, or a word of a script."""
     argv = ["sh", command] if isinstance(command, str) else [str(word) for word in command]
     words = [word for word in argv[:1] if "/" in word or "." in word] + argv[1:]

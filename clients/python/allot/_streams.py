@@ -15,7 +15,7 @@ from typing import IO
 
 from ._transport import Error
 
-INPUT, STDOUT, STDERR, EXIT, TIME = 0, 1, 2, 3, 5
+INPUT, STDOUT, STDERR, EXIT, RESIZE, TIME = range(6)
 HEAD = struct.Struct(">BI")
 CHUNK = 64 << 10
 
@@ -28,23 +28,37 @@ def frames(source: io.BufferedIOBase) -> Iterator[tuple[int, bytes]]:
         yield kind, data
 
 
+def send(stream: socket.socket, kind: int, data: bytes) -> None:
+    """A command that has ended is no error here, since its output says how it did."""
+    with suppress(OSError):
+        for at in range(0, max(len(data), 1), CHUNK):
+            part = data[at : at + CHUNK]
+            stream.sendall(HEAD.pack(kind, len(part)) + part)
+
+
+def until_exit(stream: socket.socket) -> Iterator[tuple[int, bytes]]:
+    """The last frame has the exit code."""
+    with stream.makefile("rb") as source, suppress(OSError):
+        for kind, part in frames(source):
+            yield kind, part
+            if kind == EXIT:
+                return
+    raise Error("conflict", "the command ended with its worker, or the connection was lost")
+
+
 def converse(stream: socket.socket, data: bytes) -> tuple[int, bytes, bytes]:
     """Gives a command its input, and returns its exit code, output and errors."""
 
     def feed() -> None:
-        with suppress(OSError):
-            for part in [*(data[at : at + CHUNK] for at in range(0, len(data), CHUNK)), b""]:
-                stream.sendall(HEAD.pack(INPUT, len(part)) + part)
+        for part in (data, b"") if data else (b"",):
+            send(stream, INPUT, part)
 
     # A command may write much before it has read all, so neither may wait for the other.
     threading.Thread(target=feed, daemon=True).start()
-    written = {STDOUT: bytearray(), STDERR: bytearray()}
-    with stream.makefile("rb") as source, suppress(OSError):
-        for kind, part in frames(source):
-            if kind == EXIT:
-                return part[0], bytes(written[STDOUT]), bytes(written[STDERR])
-            written[kind] += part
-    raise Error("conflict", "the command ended with its worker, or the connection was lost")
+    written = {STDOUT: bytearray(), STDERR: bytearray(), EXIT: bytearray()}
+    for kind, part in until_exit(stream):
+        written[kind] += part
+    return written[EXIT][0], bytes(written[STDOUT]), bytes(written[STDERR])
 
 
 def _merge(source: Path, target: Path) -> None:

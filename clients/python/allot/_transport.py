@@ -11,6 +11,7 @@ import ssl
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import IO, cast
 from urllib.parse import urlencode, urlsplit
@@ -41,6 +42,14 @@ class Server:
     token: str | None
     ca_file: str | None = None
     fingerprint: str | None = None
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, timedelta):
+        return f"{round(value / timedelta(milliseconds=1))}ms"
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise TypeError(f"{value!r} cannot be sent; give text, a number, a path or a timedelta")
 
 
 def _folder(variable: str, usual: str) -> Path:
@@ -160,7 +169,7 @@ class Transport:
     def upgrade(self, target: str, body: object = None) -> socket.socket:
         """Returns the connection once the server has made it a plain stream of bytes."""
         try:
-            content = None if body is None else json.dumps(body, default=os.fspath).encode()
+            content = None if body is None else json.dumps(body, default=_plain).encode()
             headers = {"Connection": "upgrade", "Upgrade": "tcp"}
             connection = self._request("POST" if content else "GET", target, content, headers)
         except OSError as error:
@@ -204,7 +213,7 @@ class Transport:
         stated = {key: value for key, value in (query or {}).items() if value is not None}
         words = {key: str(it).lower() if isinstance(it, bool) else it for key, it in stated.items()}
         is_raw = body is None or isinstance(body, bytes)
-        content = cast(Body, body) if is_raw else json.dumps(body, default=os.fspath).encode()
+        content = cast(Body, body) if is_raw else json.dumps(body, default=_plain).encode()
         deadline = time.monotonic() + self._patience
         while True:
             try:

@@ -1,12 +1,17 @@
-"""Runs the installed client against real servers. ALLOT names the binary."""
+"""Runs the installed client against real servers. ALLOT names the binary.
+
+`InsideTest` uses the server of ALLOT_HOME, so that it can be run on each executor.
+"""
 
 import contextlib
 import json
 import os
+import pty
 import subprocess
 import sys
 import tempfile
 import unittest
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -85,6 +90,16 @@ class ClientTest(unittest.TestCase):
         stamped = "".join(self.client.logs(job, timestamps=True))
         self.assertEqual(stamped, run("logs", job.id, "--timestamps"))
 
+    def test_a_job_takes_numbers_and_a_timedelta_and_names_what_it_cannot_take(self) -> None:
+        argv = ("sh", "-c", "echo $SEED $0 $1", 0.5, Path("a/b"))
+        job = self.client.submit(argv, env={"SEED": 7}, time_limit=timedelta(days=1, seconds=1.5))
+        self.assertEqual(list(self.client.logs(job, follow=True)), ["7 0.5 a/b\n"])
+        self.assertEqual(job.raw["time_limit"], 86401.5)
+        with self.assertRaisesRegex(TypeError, r"env\['KEY'\] has None"):
+            self.client.submit("true", env={"KEY": None})
+        with self.assertRaisesRegex(TypeError, "cannot be sent; give text"):
+            self.client.submit("true", gpus={1})
+
     def test_a_sweep_takes_numbers(self) -> None:
         sweep = self.client.submit(
             ["echo", "{lr}", "{n}"], grid={"n": range(2)}, params=[{"lr": 0.1}]
@@ -149,6 +164,85 @@ class ClientTest(unittest.TestCase):
         run("server", "stop")
         with self.assertRaisesRegex(allot.Unavailable, "no server is running"):
             allot.Client(patience=0).status("1")
+
+
+class InsideTest(unittest.TestCase):
+    """It uses only what BusyBox has."""
+
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.enterContext(contextlib.chdir(self.folder))
+        self.client = allot.Client()
+
+    def expect(self, terminal: allot.Terminal, keys: str, wanted: bytes) -> None:
+        terminal.write(keys)
+        shown = b""
+        while wanted not in shown:
+            self.assertTrue(more := terminal.read(60), shown)
+            shown += more
+
+    def exit_code(self, terminal: allot.Terminal, keys: str) -> int | None:
+        terminal.write(keys)
+        while terminal.read(60):
+            pass
+        return terminal.returncode
+
+    def test_a_snapshot_is_entered_and_files_go_in_and_come_out(self) -> None:
+        data = bytes(range(256)) * 10_000
+        Path("train.sh").write_text(f"mkdir out; echo old >out/code; {AWAIT_GO}")
+        job = self.client.submit(["sh", "train.sh"], snapshot=True, hold=True, cpus=0.1)
+        Path("train.sh").write_text("exit 1")
+        run("release", job.id)
+        script = "until [ -d out ]; do sleep 0.02; done; cat; echo bad >&2; exit 3"
+        ran = self.client.exec(job, script, input=data)
+        self.assertEqual((ran.returncode, ran.stdout == data, ran.stderr), (3, True, b"bad\n"))
+        Path("sent").write_bytes(data)
+        self.client.upload(job, "sent", "out")
+        self.assertTrue(self.client.download(job, "out/sent", "early").read_bytes() == data)
+        # The worker may exit before the command is seen to.
+        with contextlib.suppress(allot.Error):
+            self.client.exec(job, ["touch", "go"])
+        self.assertEqual(self.client.wait(job).state, "succeeded")
+        copy = self.client.download(job, "out")
+        self.assertEqual((copy / "code").read_text(), "old\n")
+        self.assertTrue((copy / "sent").read_bytes() == data)
+        with self.assertRaisesRegex(allot.Error, "no terminal"):
+            self.client.attach(job)
+
+    def test_a_terminal_is_left_returned_to_and_opened_beside_a_job(self) -> None:
+        job = self.client.submit(["sh"], pty=True, cpus=0.1, env={"PS1": "prompt> "})
+        is_resized = "until [ \"$(stty size)\" = '44 99' ]; do sleep 0.02; done; echo $((6 * 7))\r"
+        with self.client.attach(job) as terminal:
+            self.expect(terminal, "", b"prompt> ")
+            terminal.resize(44, 99)
+            self.expect(terminal, f"kept=memory; {is_resized}", b"42\r\n")
+
+        with self.client.exec_terminal(job, ["sh"], size=(20, 77)) as beside:
+            self.expect(beside, "", b"prompt> ")
+            self.expect(beside, is_resized.replace("44 99", "20 77"), b"42\r\n")
+            beside.resize(44, 99)
+            self.expect(beside, is_resized, b"42\r\n")
+            self.assertEqual(self.exit_code(beside, "exit 3\r"), 3)
+
+        ours, theirs = pty.openpty()
+        self.addCleanup(os.close, ours)
+        self.addCleanup(os.close, theirs)
+        os.write(ours, b"echo $kept kept; sleep 1; exit 9\n")
+        script = f"import allot, sys; sys.exit(allot.Client().attach({job.id}).interact())"
+        ran = subprocess.run(
+            [sys.executable, "-c", script], stdin=theirs, stdout=subprocess.PIPE, check=False
+        )
+        self.assertEqual((ran.returncode, b"memory kept" in ran.stdout), (9, True), ran.stdout)
+
+    def test_a_closed_terminal_no_longer_keeps_its_job(self) -> None:
+        script = "echo here; sleep 600"
+        job = self.client.submit(script, pty=True, cpus=0.1, grace="1s", detach_timeout="3s")
+        with self.client.attach(job) as terminal:
+            self.expect(terminal, "", b"here")
+            with self.assertRaises(TimeoutError):
+                while terminal.read(0):
+                    pass
+        self.assertIn("nobody attached", self.client.wait(job, 60).reason or "")
 
 
 if __name__ == "__main__":

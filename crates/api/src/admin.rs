@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_core::cell::Cell;
 use allot_core::layout::{Layout, QueueKind, Workspace};
 use allot_core::policy::placement;
-use allot_core::resources::Resources;
 use allot_core::units::{WHOLE, decimal};
 use allot_core::{AllocationId, NodeId, QueueId, Span, Time};
 use jiff::Timestamp;
@@ -27,6 +26,9 @@ pub struct AllocationStatus {
     pub owner: String,
     pub region: Option<String>,
     pub size: Amounts,
+    /// What it lacks of its stated size, while there are too few nodes.
+    #[serde(default)]
+    pub shortfall: Option<Amounts>,
     pub used: Amounts,
     pub nodes: Vec<String>,
     pub workspaces: Vec<String>,
@@ -51,6 +53,11 @@ impl AllocationStatus {
             owner: row.owner.clone(),
             region: row.region.clone(),
             size: layout.allocation_size(id).into(),
+            shortfall: row
+                .size
+                .as_ref()
+                .and_then(|size| size.shortfall(layout.allocation_size(id)))
+                .map(|it| it.amounts().into()),
             used: cell.used_in(id).into(),
             nodes: node_names(layout, queues.clone().flat_map(|(queue, _)| layout.parts(queue)).map(|(node, _)| node)),
             workspaces: row.workspaces.iter().cloned().collect(),
@@ -71,6 +78,9 @@ pub struct QueueStatus {
     pub kind: String,
     /// The queue's capacity. For `shared`, this is what the other queues are not using now.
     pub size: Amounts,
+    /// What it lacks of its stated size, while there are too few nodes.
+    #[serde(default)]
+    pub shortfall: Option<Amounts>,
     pub used: Amounts,
     /// This queue's GPUs that shared and borrowing jobs hold.
     pub gpus_lent: f64,
@@ -100,6 +110,9 @@ pub struct QueueStatus {
     pub priorities: Vec<String>,
     /// The longest grace period that a job gets, in seconds.
     pub max_grace: f64,
+    /// For how many seconds a job's GPUs may do nothing.
+    #[serde(default)]
+    pub max_idle: Option<f64>,
     /// The half-life of past use under order `fair`, in seconds.
     pub half_life: f64,
     /// The time limit for jobs that set none, in seconds.
@@ -136,6 +149,7 @@ impl QueueStatus {
             allocation: allocation.name.clone(),
             kind: row.kind.name().to_owned(),
             size: (layout.queue_size(id) - others.map(|(other, _)| cell.queue(other).used).sum()).into(),
+            shortfall: layout.shortfall(id).map(|it| it.amounts().into()),
             used: state.used.into(),
             gpus_lent: lent.fold(0.0, |sum, share| sum + share) / WHOLE as f64,
             waiting: state.line.length(),
@@ -159,6 +173,7 @@ impl QueueStatus {
             default_time_limit: layout.default_time_limit(id).map(Span::as_secs_f64),
             max_time_limit: layout.max_time_limit(id).map(Span::as_secs_f64),
             max_grace: layout.max_grace(id).as_secs_f64(),
+            max_idle: layout.max_idle(id).map(Span::as_secs_f64),
         }
     }
 }
@@ -207,126 +222,6 @@ impl WorkspaceStatus {
     }
 }
 
-/// A queue's part of a node.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct SliceStatus {
-    pub allocation: String,
-    pub queue: Option<String>,
-    pub devices: Vec<u16>,
-    pub size: Amounts,
-}
-
-/// A process that holds a GPU and does not belong to a job.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct ForeignProcess {
-    pub gpu: u16,
-    /// The process id. 0 means that the GPU has a fault, which `name` describes.
-    pub pid: u32,
-    pub name: String,
-    pub memory: u64,
-}
-
-/// A node's state, capacity and current use.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct NodeStatus {
-    pub name: String,
-    /// `ready`, `draining`, `drained` or `down`. On Kubernetes also `cordoned`, or a condition such as `disk-pressure`.
-    pub state: String,
-    /// Whether the node is declared in a cluster file rather than discovered.
-    pub pretend: bool,
-    #[serde(flatten)]
-    pub size: Amounts,
-    pub gpu_model: Option<String>,
-    pub used: Amounts,
-    /// The resources used by pods that do not belong to any job.
-    #[serde(default)]
-    pub used_by_others: Amounts,
-    #[serde(default)]
-    pub taints: Vec<String>,
-    pub labels: BTreeMap<String, String>,
-    pub region: Option<String>,
-    pub slices: Vec<SliceStatus>,
-    pub jobs: Vec<String>,
-    /// Processes that hold a GPU and do not belong to a job.
-    pub foreign: Vec<ForeignProcess>,
-    pub ignore_foreign: bool,
-    /// The node's configured speed, relative to 1.
-    #[serde(default)]
-    pub speed: f64,
-    /// The speed of the node's CPUs relative to the median node, if a probe has measured it recently.
-    #[serde(default)]
-    pub measured_speed: Option<f64>,
-    #[serde(default)]
-    pub contention: f64,
-    #[serde(default)]
-    pub measured_contention: Option<f64>,
-}
-
-pub fn node_state(cell: &Cell, id: NodeId) -> &str {
-    let status = cell.status(id);
-    match (status.down_since, status.drained) {
-        (Some(_), _) => "down",
-        (None, true) if cell.assignments(id).iter().all(|assignment| assignment.is_claim()) => "drained",
-        (None, true) => "draining",
-        (None, false) => status.closed.as_deref().unwrap_or("ready"),
-    }
-}
-
-impl NodeStatus {
-    pub fn new(cell: &Cell, id: NodeId) -> NodeStatus {
-        let layout = cell.layout();
-        let status = cell.status(id);
-        let row = &layout[id];
-        let assignments = cell.assignments(id).iter().filter(|assignment| !assignment.is_claim());
-        let slices = row.slices.iter().map(|slice| {
-            let allocation = layout.allocation_of(slice.queue);
-            let queue = allocation.has_queues().then(|| layout[slice.queue].name.clone());
-            SliceStatus {
-                allocation: allocation.name.clone(),
-                queue,
-                devices: slice.part.gpus.to_vec(),
-                size: slice.part.size().into(),
-            }
-        });
-        let foreign = status.foreign.iter().map(|process| ForeignProcess {
-            gpu: process.gpu,
-            pid: process.pid,
-            name: process.name.clone(),
-            memory: process.memory,
-        });
-        let speeds = cell.network().speeds(id);
-        NodeStatus {
-            name: row.machine.name.clone(),
-            state: node_state(cell, id).to_owned(),
-            pretend: row.declared,
-            size: row.machine.size().into(),
-            gpu_model: row.machine.model.as_deref().map(str::to_owned),
-            used: assignments.map(|assignment| assignment.demand.size).sum::<Resources>().into(),
-            used_by_others: status.outside.as_ref().map(|outside| outside.size.into()).unwrap_or_default(),
-            taints: row.machine.taints.iter().map(ToString::to_string).collect(),
-            labels: row.machine.labels.clone(),
-            region: row.machine.region.clone(),
-            slices: slices.collect(),
-            jobs: cell.jobs_on(id).iter().map(ToString::to_string).collect(),
-            foreign: foreign.collect(),
-            ignore_foreign: status.ignore_foreign,
-            speed: speeds.stated,
-            measured_speed: speeds.measured,
-            contention: speeds.contention,
-            measured_contention: speeds.measured_contention,
-        }
-    }
-}
-
-/// Changes to a node. Omitted fields keep their values.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct NodePatch {
-    pub drained: Option<bool>,
-    /// Hand out GPUs even where a foreign process holds them.
-    pub ignore_foreign: Option<bool>,
-}
-
 /// What a change of configuration did, or with `dry_run` would do.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Applied {
@@ -337,6 +232,9 @@ pub struct Applied {
     pub evicted: Vec<String>,
     #[serde(flatten)]
     pub effects: crate::forecast::Effects,
+    /// A number that differs if the changes do, or the jobs that they harm. Only a dry run has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<u32>,
 }
 
 /// The server's version, configuration and current problems.
@@ -368,6 +266,9 @@ pub struct ServerStatus {
     /// The folders that every node of a Kubernetes cluster has.
     #[serde(default)]
     pub shared_folders: Vec<String>,
+    /// Whether jobs can notify by mail.
+    #[serde(default)]
+    pub sends_mail: bool,
     /// Current problems, such as a cluster file that cannot be applied.
     #[serde(default)]
     pub troubles: Vec<String>,

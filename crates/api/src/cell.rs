@@ -63,6 +63,9 @@ impl QueueView {
 pub struct NodeView {
     pub labels: BTreeMap<String, String>,
     pub gpu_model: Option<String>,
+    /// The model of each device by its index, if they differ.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_models: Option<Vec<String>>,
     pub speed: f64,
     /// The resources that each queue could use on this node now. Empty while the node accepts no work.
     pub free: BTreeMap<String, RoomView>,
@@ -86,7 +89,8 @@ impl NodeView {
         };
         NodeView {
             labels: machine.labels.clone(),
-            gpu_model: machine.model.as_deref().map(str::to_owned),
+            gpu_model: crate::node::gpu_model(machine),
+            gpu_models: machine.mixed_devices().map(|all| all.iter().map(|device| device.model.clone()).collect()),
             speed: cell.network().speeds(node).stated,
             free: layout.queues_on(node).filter(|&queue| is_seen(queue)).filter_map(free).collect(),
             workers: assignments.map(|assignment| HoldView::new(layout, assignment)).collect(),
@@ -205,7 +209,7 @@ impl JobView {
             workers: shape.workers(),
             size: shape.groups[0].demand.size.into(),
             resources: shape.groups[0].demand.counters.clone(),
-            gpu_model: shape.models.clone(),
+            gpu_model: shape.models().to_vec(),
             node_selector: shape.selector.clone(),
             nodes: shape.nodes.clone(),
             within: shape.within.map(|level| level.to_string()),

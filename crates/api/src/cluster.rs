@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_core::layout::*;
-use allot_core::machine::Machine;
+use allot_core::machine::{Device, Machine};
 use allot_core::refusal::quoted;
 use allot_core::units::WHOLE;
 use allot_core::{Refusal, refuse};
@@ -40,6 +40,11 @@ pub struct ClusterFile {
     pub retention: Retention,
     #[serde(skip_serializing_if = "is_unset")]
     pub notify: NotifySettings,
+    /// A list replaces all budgets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budgets: Option<Vec<crate::budget::Budget>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sso: Option<crate::sso::SsoSettings>,
 
     // The rest belongs to simulations, and a server refuses it.
     #[schema(ignore, value_type = Object)]
@@ -77,6 +82,9 @@ pub struct LocalSettings {
     /// The folder that each workspace's jobs and notebooks share, by workspace. An empty path clears the entry.
     #[serde(skip_serializing_if = "is_unset")]
     pub storage: BTreeMap<String, String>,
+    /// The GPUs that are never handed out, by number or UUID. The default is the display cards.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hide_gpus: Option<Words>,
 }
 
 /// A pretend node, or several identical ones.
@@ -88,6 +96,9 @@ pub struct NodeEntry {
     pub count: Option<NodeCount>,
     pub gpus: Option<NodeGpus>,
     pub gpu_model: Option<String>,
+    /// The model of each GPU, if they differ.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu_models: Vec<String>,
     pub cpus: Option<Cpus>,
     pub memory: Option<Memory>,
     #[serde(default)]
@@ -140,6 +151,22 @@ pub struct PriceEntry {
     pub cpu_hour: Option<Money>,
 }
 
+/// A kind of node that an autoscaler can add. Its amounts are what each node has for jobs.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NodePoolEntry {
+    pub name: String,
+    pub max_nodes: NodeCount,
+    /// The labels that its nodes have, and others do not.
+    pub labels: BTreeMap<String, String>,
+    pub gpus: Option<NodeGpus>,
+    pub gpu_model: Option<String>,
+    pub cpus: Cpus,
+    pub memory: Memory,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resources: BTreeMap<String, Amount>,
+}
+
 with_settings! {
     pub struct AllocationEntry {
         pub name: String,
@@ -156,6 +183,9 @@ with_settings! {
         pub workspaces: Option<Words>,
         /// How long a node may be silent before its workers are lost.
         pub node_timeout: Option<Duration>,
+        /// The kinds of node by which an autoscaler may grow it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub node_pools: Option<Vec<NodePoolEntry>>,
         /// The allocation's queues. Setting this key, even to an empty list, switches queues on.
         pub queues: Option<Vec<QueueEntry>>,
     }
@@ -192,6 +222,16 @@ pub struct EventEntry {
     pub node_up: Option<String>,
     pub drain: Option<String>,
     pub undrain: Option<String>,
+    /// Jobs fail on the node from now on, and nothing says why.
+    pub node_bad: Option<String>,
+    /// The node reports a fault, which ends what runs there.
+    pub fault: Option<String>,
+    /// This ends both.
+    pub repair: Option<String>,
+    /// These three are then about one of the node's GPUs.
+    pub gpu: Option<u16>,
+    /// How long a job runs on what is bad before it fails.
+    pub fails_after: Option<Duration>,
     pub cancel: Option<String>,
     pub hold: Option<String>,
     pub release: Option<String>,
@@ -227,7 +267,7 @@ impl ClusterFile {
             notebooks: Defaults { allocation: entry.notebook_allocation.clone(), queue: entry.notebook_queue.clone() },
         };
         Ok(ClusterSpec {
-            nodes: self.nodes.iter().flat_map(NodeEntry::machines).collect(),
+            nodes: self.nodes.iter().map(NodeEntry::machines).collect::<Result<Vec<_>, _>>()?.concat(),
             links: self.links.as_ref().map(|links| links.iter().map(link).collect()),
             registry: self.registry.clone(),
             instance_types: self
@@ -253,11 +293,15 @@ impl ClusterFile {
 }
 
 impl NodeEntry {
-    fn machines(&self) -> Vec<Machine> {
-        let machine = Machine {
+    fn machines(&self) -> Result<Vec<Machine>, Refusal> {
+        if self.gpu_model.is_some() && !self.gpu_models.is_empty() {
+            refuse!(Invalid, "node {} has both `gpu_model` and `gpu_models`; give one of them", quoted(&self.name));
+        }
+        let models = Vec::from_iter(self.gpu_model.iter().chain(&self.gpu_models).map(|it| it.trim().to_lowercase()));
+        let mut machine = Machine {
             name: self.name.clone(),
             gpus: self.gpus.as_ref().map_or(0, |gpus| gpus.0),
-            model: self.gpu_model.as_ref().map(|model| model.trim().to_lowercase().into()),
+            model: models.first().map(|model| model.as_str().into()),
             cpu: self.cpus.as_ref().map_or(AMPLE_CPU, |cpus| cpus.0),
             memory: self.memory.as_ref().map_or(AMPLE_MEMORY, |memory| memory.0),
             counters: self.resources.iter().map(|(name, amount)| (name.clone(), amount.0)).collect(),
@@ -267,12 +311,20 @@ impl NodeEntry {
             contention: self.contention.as_ref().map_or(0, |contention| contention.0),
             ..Machine::default()
         };
-        match &self.count {
+        if !self.gpu_models.is_empty() {
+            if models.len() != usize::from(machine.gpus) {
+                let (name, listed, gpus) = (quoted(&self.name), models.len(), machine.gpus);
+                refuse!(Invalid, "node {name} has {gpus} `gpus` and {listed} `gpu_models`; list one for each GPU");
+            }
+            machine =
+                machine.with_devices(models.into_iter().map(|model| Device { model, ..Device::default() }).collect());
+        }
+        Ok(match &self.count {
             None => vec![machine],
             Some(count) => {
                 (1..=count.0).map(|n| Machine { name: format!("{}-{n}", self.name), ..machine.clone() }).collect()
             }
-        }
+        })
     }
 }
 
@@ -294,6 +346,17 @@ fn capacity(name: &str, nodes: &Option<Words>, size: &Option<SizeEntry>) -> Resu
     })
 }
 
+impl From<&Size> for SizeEntry {
+    fn from(size: &Size) -> SizeEntry {
+        SizeEntry {
+            gpus: size.gpu.map(|gpu| WholeGpus(gpu / WHOLE)),
+            gpu_model: size.model.clone(),
+            cpus: size.cpu.map(Cpus),
+            memory: size.memory.map(Memory),
+        }
+    }
+}
+
 impl AllocationEntry {
     pub fn spec(&self) -> Result<AllocationSpec, Refusal> {
         check_entries("queues", self.queues.as_ref().map_or(0, Vec::len), limits::ENTRIES)?;
@@ -311,7 +374,29 @@ impl AllocationEntry {
             }
             (capacity, labels) => capacity.or(labels.clone().map(Capacity::Labelled)),
         };
+        check_entries("node_pools", self.node_pools.as_ref().map_or(0, Vec::len), limits::ENTRIES)?;
+        let node_pool = |entry: &NodePoolEntry| NodePool {
+            machine: Machine {
+                name: entry.name.clone(),
+                gpus: entry.gpus.as_ref().map_or(0, |gpus| gpus.0),
+                model: entry.gpu_model.as_ref().map(|model| model.trim().to_lowercase().into()),
+                cpu: entry.cpus.0,
+                memory: entry.memory.0,
+                counters: entry.resources.iter().map(|(name, amount)| (name.clone(), amount.0)).collect(),
+                // A node without the allocation's own labels would never join it.
+                labels: self
+                    .node_selector
+                    .iter()
+                    .flatten()
+                    .chain(&entry.labels)
+                    .map(|(k, v)| (k.clone(), v.clone()))
+                    .collect(),
+                ..Machine::default()
+            },
+            max_nodes: entry.max_nodes.0,
+        };
         Ok(AllocationSpec {
+            node_pools: self.node_pools.as_ref().map(|pools| pools.iter().map(node_pool).collect()),
             name: self.name.clone(),
             capacity,
             project: self.project.clone(),

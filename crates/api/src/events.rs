@@ -1,6 +1,8 @@
-//! The stream of events: each state that a job enters.
+//! The stream of events: each state that a job enters, each note on an attempt, and each change of a quarantine.
 
+use allot_core::cell::NodeEvent;
 use allot_core::job::JobEvent;
+use allot_core::layout::Layout;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -12,16 +14,25 @@ pub struct Event {
     /// Later events have higher ids, and no id is given twice.
     pub id: u64,
     pub at: Timestamp,
-    /// The job's id. The submission of an array is one event, which has the array's id.
-    pub job: String,
+    /// The job's id. The submission of an array is one event, which has the array's id. Null in a node's event.
+    pub job: Option<String>,
+    /// The name of the job, or of the node.
     pub name: String,
-    pub user: String,
-    /// The state that the job has entered.
+    pub user: Option<String>,
+    /// The state that the job has entered, or is in when it is given a note. For a node or a GPU it is `quarantined`,
+    /// `probation` or `ready`.
     pub state: String,
     /// The number of the job's latest attempt, or 0 before the first.
     pub attempt: u32,
     /// How that attempt has ended. For a job that is stopping, this is how it is meant to end.
     pub outcome: Option<String>,
+    /// The note on the attempt, or the cause of the quarantine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<u16>,
 }
 
 impl Event {
@@ -29,12 +40,32 @@ impl Event {
         Event {
             id,
             at: timestamp(event.at),
-            job: event.job.to_string(),
+            job: Some(event.job.to_string()),
             name,
-            user,
+            user: Some(user),
             state: event.state.name().to_owned(),
             attempt: event.attempt,
             outcome: event.outcome.map(|outcome| outcome.name().to_owned()),
+            message: event.note.as_deref().map(str::to_owned),
+            node: None,
+            gpu: None,
+        }
+    }
+
+    pub fn of_node(id: u64, event: NodeEvent, layout: &Layout) -> Event {
+        let name = &layout[event.hardware.node].machine.name;
+        Event {
+            id,
+            at: timestamp(event.at),
+            job: None,
+            name: name.clone(),
+            user: None,
+            state: event.state,
+            attempt: 0,
+            outcome: None,
+            message: Some(event.cause),
+            node: Some(name.clone()),
+            gpu: event.hardware.gpu,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_core::layout::{Allocation, Layout, Policies, QueueKind};
+use allot_core::layout::{Allocation, Layout, NodePool, Policies, QueueKind, Size};
 use allot_core::machine::Machine;
 use allot_core::network::Topology;
 use allot_core::resources::{Resources, WORKER_SLOTS};
@@ -18,9 +18,16 @@ fn words<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<Words> {
     Some(Words::Many(names.into_iter().cloned().collect()))
 }
 
-/// Returns the queues' capacity as node names if they own only whole nodes, and otherwise as a size. A size may resolve
-/// to other nodes when the file is applied to a fresh cluster.
-fn capacity(layout: &Layout, queues: impl Iterator<Item = QueueId>) -> (Option<Words>, Option<SizeEntry>) {
+/// Returns the stated size, or else the queues' nodes if they own only whole ones, or else the size of what they own. A
+/// size may resolve to other nodes when the file is applied to a fresh cluster.
+fn capacity(
+    layout: &Layout,
+    stated: &Option<Size>,
+    queues: impl Iterator<Item = QueueId>,
+) -> (Option<Words>, Option<SizeEntry>) {
+    if let Some(size) = stated {
+        return (None, Some(size.into()));
+    }
     let mut held: BTreeMap<NodeId, Resources> = BTreeMap::new();
     for (node, part) in queues.flat_map(|queue| layout.parts(queue)) {
         let sum = held.entry(node).or_default();
@@ -54,8 +61,14 @@ fn queue(layout: &Layout, id: QueueId) -> Option<QueueEntry> {
     if row.kind != QueueKind::Custom {
         return (row.policies != Policies::default()).then_some(entry);
     }
-    let (nodes, size) = capacity(layout, [id].into_iter());
+    let (nodes, size) = capacity(layout, &row.size, [id].into_iter());
     Some(QueueEntry { nodes, size, workspaces: words(&row.workspaces), ..entry })
+}
+
+fn node_pool(NodePool { machine, max_nodes }: &NodePool) -> NodePoolEntry {
+    let NodeEntry { name, labels, gpus, gpu_model, resources, .. } = node(machine);
+    let (cpus, memory) = (Cpus(machine.cpu), Memory(machine.memory));
+    NodePoolEntry { name, max_nodes: NodeCount(*max_nodes), labels, gpus, gpu_model, cpus, memory, resources }
 }
 
 fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> AllocationEntry {
@@ -63,7 +76,7 @@ fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> Allocation
     let (nodes, size) = if row.takes_new_nodes {
         (row.selector.is_empty().then(|| Words::One("all".to_owned())), None)
     } else {
-        capacity(layout, queues.clone().filter(|&queue| layout[queue].kind != QueueKind::Shared))
+        capacity(layout, &row.size, queues.clone().filter(|&queue| layout[queue].kind != QueueKind::Shared))
     };
     let price = row.price.as_ref().map(|price| PriceEntry {
         currency: price.currency.clone(),
@@ -81,6 +94,7 @@ fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> Allocation
         price,
         workspaces: words(&row.workspaces),
         node_timeout: row.given_node_timeout().map(Duration),
+        node_pools: (!row.node_pools.is_empty()).then(|| row.node_pools.iter().map(node_pool).collect()),
         queues: row.has_queues().then(|| queues.filter_map(|id| queue(layout, id)).collect()),
         ..AllocationEntry::default()
     };
@@ -88,11 +102,13 @@ fn allocation(layout: &Layout, id: AllocationId, row: &Allocation) -> Allocation
 }
 
 fn node(machine: &Machine) -> NodeEntry {
+    let is_mixed = machine.mixed_devices().is_some();
     NodeEntry {
         name: machine.name.clone(),
         count: None,
-        gpus: Some(NodeGpus(machine.gpus)),
-        gpu_model: machine.model.as_deref().map(str::to_owned),
+        gpus: Some(NodeGpus(machine.offered().count() as u16)),
+        gpu_model: machine.model.as_deref().filter(|_| !is_mixed).map(str::to_owned),
+        gpu_models: machine.offered().filter(|_| is_mixed).map(|gpu| machine.model_of(gpu).to_owned()).collect(),
         cpus: Some(Cpus(machine.cpu)),
         memory: Some(Memory(machine.memory)),
         resources: machine.counters.iter().map(|(name, &amount)| (name.clone(), Amount(amount))).collect(),

@@ -80,7 +80,7 @@ pub struct Alternative {
     pub victims: Vec<String>,
 }
 
-/// How a configuration change would affect current jobs. Only a dry run fills these fields.
+/// How a configuration change would affect current jobs. Only a dry run, or a change that expects one, fills these fields.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Effects {
@@ -92,6 +92,12 @@ pub struct Effects {
     pub sooner: Vec<String>,
     /// Jobs that would start later.
     pub later: Vec<String>,
+    /// Running jobs that could never start again, should they be evicted or fail.
+    pub stranded: Vec<String>,
+    /// Running jobs that would keep capacity that is no longer their queue's, until they end.
+    pub overstaying: Vec<String>,
+    /// What else would stop working, such as a workspace's default.
+    pub warnings: Vec<String>,
 }
 
 /// The resources that an attempt actually used. Each figure is the highest among its workers.

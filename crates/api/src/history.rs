@@ -91,7 +91,7 @@ impl Trace {
             Gpus(size.gpu).to_string(),
             Cpus(size.cpu).to_string(),
             if size.memory > 0 { size.memory.to_string() } else { String::new() },
-            spec.shape.models.join("|"),
+            spec.shape.models().join("|"),
             seconds(spec.time_limit),
             seconds(spec.max_wait),
             seconds(Some(spec.grace)),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::value::Bytes;
+use crate::value::{Bytes, PriorityName};
 
 /// Settings of the Kubernetes executor.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -15,10 +15,14 @@ pub struct KubernetesSettings {
     pub gpu_resource: Option<String>,
     /// The log size limit for each worker of each attempt.
     pub log_limit: Option<Bytes>,
-    /// The most that is kept of the files which a worker makes in its snapshot's folder, outside `shared_folders`.
+    /// The most that is kept of the files which a worker makes in its snapshot's folder, outside `shared_folders`. By
+    /// default all are kept.
     pub output_limit: Option<Bytes>,
     /// The folders that every node has at the same path. A job from inside one runs there, as its user's account.
     pub shared_folders: Option<Vec<String>>,
+    /// The priority that each PriorityClass stands for, in other people's pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority_classes: Option<BTreeMap<String, PriorityName>>,
     /// The image for jobs that name none.
     pub image: Option<String>,
     /// The `metadata` and `spec` that every worker's pod starts from. Its first container runs the job.
@@ -55,6 +59,7 @@ impl KubernetesSettings {
             log_limit: given.log_limit.or(self.log_limit),
             output_limit: given.output_limit.or(self.output_limit),
             shared_folders: given.shared_folders.or(self.shared_folders),
+            priority_classes: given.priority_classes.or(self.priority_classes),
             image: given.image.or(self.image),
             pod_template: given.pod_template.or(self.pod_template),
             workspaces: self.workspaces,

@@ -1,6 +1,7 @@
 //! File and wire types: the job file, the cluster file and the API's replies.
 
 pub mod admin;
+pub mod budget;
 pub mod cell;
 pub mod cluster;
 pub mod error;
@@ -13,6 +14,7 @@ pub mod kubernetes;
 pub mod limits;
 pub mod map;
 pub mod network;
+pub mod node;
 pub mod notebook;
 pub mod notify;
 pub mod overview;
@@ -21,10 +23,10 @@ pub mod people;
 mod placement;
 pub mod quantity;
 pub mod query;
-pub mod sbatch;
 pub mod schedule;
 pub mod schedulers;
 pub mod settings;
+pub mod sso;
 pub mod status;
 pub mod usage;
 pub mod value;

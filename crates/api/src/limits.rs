@@ -20,6 +20,12 @@ pub const COMMAND_BYTES: usize = 1 << 20;
 pub const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 /// Entries in each of a job's other lists and maps.
 pub const ENTRIES: usize = 256;
+/// The names in a job's `nodes`, and in its `exclude_nodes`.
+pub const NAMED_NODES: usize = 4096;
+/// The tasks of a batch job, and of each of its steps.
+pub const TASKS: u64 = 1 << 16;
+/// A batch script travels in its job's environment, which has a limit of its own.
+pub const SCRIPT_BYTES: usize = 512 << 10;
 /// Names in one `shares` or `limits`.
 pub const NAMED_SETTINGS: usize = 10_000;
 pub const NODES: u64 = 100_000;
@@ -39,8 +45,6 @@ pub const DEFAULT_POD_LOG_BYTES: u64 = 64 << 20;
 /// The total size of a snapshot's files.
 pub const SNAPSHOT_BYTES: u64 = 256 << 20;
 pub const SNAPSHOT_FILES: u64 = 50_000;
-/// The size of the files that are kept from a snapshot's folder in a pod.
-pub const DEFAULT_POD_OUTPUT_BYTES: u64 = 1 << 30;
 pub const DESCRIPTION_CHARS: usize = 2000;
 /// This limit and the next two apply to each user.
 pub const TOKENS: usize = 100;

@@ -14,7 +14,7 @@ pub struct MapQuery {
     pub by: Option<String>,
     /// Only the nodes on which this allocation has capacity.
     pub allocation: Option<String>,
-    /// Only this node.
+    /// Only these nodes, separated by commas.
     pub node: Option<String>,
 }
 
@@ -31,6 +31,8 @@ pub enum GpuState {
     Reserved,
     /// Idle, on a node that takes no work.
     Closed,
+    /// Idle, and quarantined by itself or with its node.
+    Quarantined,
     /// Held by work that allot does not manage.
     Outside,
     /// In an allocation that the caller may not see.
@@ -45,7 +47,7 @@ pub struct GpuRun {
     /// The queue that owns these GPUs, as an index into `queues`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<usize>,
-    /// The queue of the job that borrows these GPUs, as an index into `queues`.
+    /// The queue of the job that borrows these GPUs, or has kept them through a resize, as an index into `queues`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub borrower: Option<usize>,
     /// The fraction of each GPU that is held, if it is not held in full.
@@ -62,6 +64,28 @@ pub struct MapNode {
     /// The first queue that has capacity on this node, as an index into `queues`.
     pub queue: Option<usize>,
     pub gpus: Vec<GpuRun>,
+    /// Each GPU, in the order of `gpus`. It is left out of a map of over 400 nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<MapDevice>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct MapDevice {
+    pub number: u16,
+    /// In percent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load: Option<u32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<MapHolder>,
+}
+
+/// A job that holds a GPU, or that it is kept for. Another team's has no name or user.
+#[derive(Serialize, ToSchema)]
+pub struct MapHolder {
+    pub job: String,
+    pub name: Option<String>,
+    pub user: Option<String>,
+    pub waiting: bool,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -38,7 +38,11 @@ impl std::fmt::Display for PauseRules {
             self.low_gpu.as_ref().map(|LowGpu { below, period }| format!("after {period} below {below}% GPU load")),
         ];
         let rules: Vec<String> = rules.into_iter().flatten().collect();
-        f.write_str(&if rules.is_empty() { "only when told to".to_owned() } else { rules.join(", or ") })
+        f.write_str(&if rules.is_empty() {
+            "when told to, or at its queue's `max_idle`".to_owned()
+        } else {
+            rules.join(", or ")
+        })
     }
 }
 

@@ -14,11 +14,18 @@ pub enum Occasion {
     Evict,
     Fail,
     End,
+    /// An attempt has been given a note, such as that its GPUs are idle.
+    Warning,
 }
 
 impl Occasion {
-    const NAMED: [(&str, Occasion); 4] =
-        [("start", Occasion::Start), ("evict", Occasion::Evict), ("fail", Occasion::Fail), ("end", Occasion::End)];
+    const NAMED: [(&str, Occasion); 5] = [
+        ("start", Occasion::Start),
+        ("evict", Occasion::Evict),
+        ("fail", Occasion::Fail),
+        ("end", Occasion::End),
+        ("warning", Occasion::Warning),
+    ];
 
     pub fn name(self) -> &'static str {
         Occasion::NAMED[self as usize].0
@@ -82,7 +89,7 @@ impl Notify {
             }
         }
         if notify.occasions.is_empty() {
-            notify.occasions.push(Occasion::End);
+            notify.occasions.extend([Occasion::End, Occasion::Warning]);
         } else if notify.destinations.is_empty() {
             refuse!(Invalid, "`notify` says when but not whom; add a webhook's URL or a mail address");
         }

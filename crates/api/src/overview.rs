@@ -11,7 +11,7 @@ macro_rules! figures {
         /// The capacity, use and backlog of a queue or an allocation. A figure that is not measured is null.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
         pub struct Figures {
-            $($(#[doc = $about])+ pub $count: f64,)*
+            $($(#[doc = $about])+ #[serde(default)] #[schema(required)] pub $count: f64,)*
             $($(#[doc = $meaning])+ pub $measure: Option<f64>,)*
         }
 
@@ -47,10 +47,14 @@ figures! {
         gpus_lent,
         /// GPUs that its jobs hold as guests of the shared queue
         gpus_borrowed,
-        /// Its GPUs that nothing holds, on nodes that take work
+        /// Its GPUs that nothing holds or has reserved, on nodes that take work
         gpus_free,
-        /// Its idle GPUs on nodes that take no work, and those that work from outside holds
+        /// Its idle GPUs that a waiting job has reserved or claimed, or that are on offer
+        gpus_reserved,
+        /// Its idle GPUs that are quarantined or on nodes that take no work, and those that work from outside holds
         gpus_closed,
+        /// Its GPUs that are quarantined, by themselves or with their nodes
+        gpus_quarantined,
         /// GPUs that the jobs in line ask for
         gpus_waiting,
         /// CPUs that it owns
@@ -67,6 +71,8 @@ figures! {
         notebooks_running,
         /// Jobs and notebooks in line
         jobs_waiting,
+        /// Jobs that wait out of line, such as those on hold or behind a dependency
+        jobs_blocked,
         /// How long the job that has been in line longest has been there
         longest_wait_seconds,
         /// Workers that hold room under its rules
@@ -131,6 +137,8 @@ pub struct RangeQuery {
 #[derive(Serialize, ToSchema)]
 pub struct Point {
     pub start: Timestamp,
+    /// For how many seconds of the step a server was running.
+    pub covered: f64,
     pub figures: Figures,
 }
 
@@ -153,11 +161,26 @@ pub struct Prospect {
     pub jobs_waiting: usize,
 }
 
-/// A queue's waiting jobs and its forecast.
+/// An eviction that is under way or foreseen.
 #[derive(Serialize, ToSchema)]
+pub struct Interruption {
+    pub job: String,
+    pub evicted_at: Timestamp,
+    /// Null if no new start is foreseen.
+    pub restarts_at: Option<Timestamp>,
+}
+
+/// A queue's waiting jobs and its forecast.
+#[derive(Default, Serialize, ToSchema)]
 pub struct Timeline {
     /// The first 50 waiting jobs, in queue order.
     pub line: Vec<JobStatus>,
+    /// The first 12 of its running jobs, and the first 12 that borrow its GPUs.
+    pub running: Vec<JobStatus>,
+    /// How many more of those there are.
+    pub more_running: usize,
+    /// The evictions of the jobs in `line` and `running`.
+    pub interruptions: Vec<Interruption>,
     /// The predicted states, assuming that no new jobs arrive. Each lasts until the next. Empty until the first
     /// forecast is ready.
     pub forecast: Vec<Prospect>,

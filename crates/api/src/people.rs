@@ -32,6 +32,9 @@ pub struct UserStatus {
     /// The allocations that the user owns.
     pub allocations: Vec<String>,
     pub account: Option<String>,
+    /// Whether the user signs in by single sign-on, and so has the roles of their groups.
+    #[serde(default)]
+    pub sso: bool,
     pub warnings: Vec<String>,
 }
 

@@ -252,6 +252,13 @@ pub fn money(text: &str) -> Result<u64, Refusal> {
     kind.read(text, |text| scaled(text, 1_000_000).and_then(exact))
 }
 
+/// Parses GPU hours into millionths.
+pub fn gpu_hours(text: &str) -> Result<u64, Refusal> {
+    let kind =
+        Kind { noun: "GPU hours", examples: "a number such as 500", most: 10u64.pow(15), most_in_words: &"a billion" };
+    kind.read(text, |text| scaled(text, 1_000_000).and_then(exact))
+}
+
 /// Parses array indices such as `0-99`, `1,3,5-7` or `0-98:2`. A suffix of `%8` runs at most 8 at once.
 pub fn array(text: &str) -> Result<ArraySpec, Refusal> {
     let malformed =

@@ -8,7 +8,7 @@ use utoipa::IntoParams;
 pub struct JobFilter {
     /// Only jobs that have not ended.
     pub live: Option<bool>,
-    /// Only jobs in these states, separated by commas.
+    /// Only jobs in these states, separated by commas. `held` is a pending job that is on hold.
     pub state: Option<String>,
     /// Only jobs with this name, in which `*` stands for any text and `?` for any character.
     pub name: Option<String>,
@@ -24,13 +24,23 @@ pub struct JobFilter {
     pub search: Option<String>,
     /// Only jobs that hold resources on this node.
     pub node: Option<String>,
+    /// Only jobs that had not ended by this moment.
+    pub since: Option<crate::value::Moment>,
 }
 
-#[derive(Clone, Copy, Default, Deserialize, IntoParams)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct FreshnessQuery {
-    /// Return the previous forecast's estimates if a new forecast would take over a tenth of a second.
+    /// Return the previous forecast's estimates if a new forecast would take over a tenth of a second. With `false`, wait for the new one. Unless
+    /// this is given, a list waits only if there are at most 200 live jobs.
     pub quick: Option<bool>,
+    /// With `false`, leave out the estimated start and victims, and so wait for no forecast.
+    pub estimate: Option<bool>,
+}
+
+impl FreshnessQuery {
+    pub const QUICK: FreshnessQuery = FreshnessQuery { quick: Some(true), estimate: None };
+    pub const NO_ESTIMATE: FreshnessQuery = FreshnessQuery { quick: None, estimate: Some(false) };
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams)]
@@ -65,6 +75,8 @@ pub struct LogQuery {
     pub tail: Option<u64>,
     /// Skip ahead to the start of the last so many lines.
     pub lines: Option<u64>,
+    /// Send at most this many bytes.
+    pub length: Option<u64>,
     /// Keep sending until the worker has ended.
     pub follow: Option<bool>,
     /// Send frames, which say when each part was written and to which stream.
@@ -95,6 +107,8 @@ pub struct FilesQuery {
 pub struct EditQuery {
     /// Only say what would change.
     pub dry_run: Option<bool>,
+    /// The `fingerprint` of a dry run. The change is refused if its effect is no longer that.
+    pub expect: Option<u32>,
     /// Evict jobs that are outside their queue's capacity, and cancel those whose queue is deleted.
     pub force: Option<bool>,
 }

@@ -33,6 +33,10 @@ macro_rules! with_settings {
             default_time_limit: TimeLimit,
             max_time_limit: TimeLimit,
             max_grace: Duration,
+            /// How long a job's GPUs may do nothing before it is stopped.
+            max_idle: TimeLimit,
+            /// How long hardware that is back from quarantine is the last choice of large jobs.
+            probation: Duration,
         }
     };
     (@fields $(#[$about:meta])* $name:ident { $($own:tt)* } $($(#[$doc:meta])* $key:ident: $value:ty,)*) => {
@@ -173,6 +177,8 @@ impl Settings {
             default_time_limit: policies.default_time_limit.map(TimeLimit),
             max_time_limit: policies.max_time_limit.map(TimeLimit),
             max_grace: policies.max_grace.map(Duration),
+            max_idle: policies.max_idle.map(TimeLimit),
+            probation: policies.probation.map(Duration),
         }
     }
 
@@ -194,6 +200,8 @@ impl Settings {
             default_time_limit: self.default_time_limit.map(|limit| limit.0),
             max_time_limit: self.max_time_limit.map(|limit| limit.0),
             max_grace: self.max_grace.map(|grace| grace.0),
+            max_idle: self.max_idle.map(|limit| limit.0),
+            probation: self.probation.map(|length| length.0),
         })
     }
 }

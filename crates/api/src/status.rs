@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::forecast::{Alternative, MeasuredUse, RunTime, StartEstimate};
-use crate::job::{JobDetails, JobFile, sweep};
+use crate::job::{BatchStatus, JobDetails, JobFile, sweep};
 use crate::network::PlacementStatus;
 use crate::value::{Cpus, Duration, Gpus, KindName, Memory, PriorityName, Words, Workers};
 
@@ -46,6 +46,9 @@ pub struct Reason {
 }
 
 impl Reason {
+    /// The code of a job that has a worker whose command has exited, but that cannot be removed yet.
+    pub const SLOW_TO_END: &str = "ending";
+
     pub fn new(code: &str, message: String) -> Reason {
         Reason { code: code.to_owned(), message, position: None, blockers: Vec::new() }
     }
@@ -54,6 +57,10 @@ impl Reason {
     fn of_stop_or_ending(job: &Job) -> Option<Reason> {
         if let Some(ending) = &job.ending {
             return Some(Reason::new(ending.state.name(), ending.cause.clone()?));
+        }
+        let mut running = job.live_workers().filter(|(_, worker)| worker.phase == Phase::Running);
+        if let Some(delay) = running.find_map(|(_, worker)| worker.delay.as_deref()) {
+            return Some(Reason::new(Reason::SLOW_TO_END, delay.to_owned()));
         }
         let Some(stop) = &job.attempt()?.stop else {
             let mut starting = job.live_workers().filter(|(_, worker)| worker.phase == Phase::Starting);
@@ -68,6 +75,9 @@ impl Reason {
             StopCause::TimeLimit => format!("it reached its time limit of {}", job.time_limit()),
             StopCause::Silent(silence) => format!("it printed nothing for {}", silence.limit),
             StopCause::Worker(worker) => format!("worker {worker} failed or was lost"),
+            StopCause::Requeue(user) => format!("{user} is requeuing it"),
+            StopCause::Idle(limit) => format!("its GPUs did nothing for {limit}"),
+            StopCause::Fault(cause) => cause.clone(),
         };
         Some(Reason::new(State::Stopping.name(), cause))
     }
@@ -160,7 +170,7 @@ impl WorkerStatus {
 pub struct AttemptFacts {
     /// The attempt's number, counted from 1.
     pub number: u32,
-    /// How the attempt ended: one of a job's final states, or `lost`.
+    /// How the attempt ended: one of a job's final states, `lost` or `requeued`.
     pub outcome: Option<String>,
     pub exit_code: Option<i32>,
     pub cause: Option<String>,
@@ -170,6 +180,9 @@ pub struct AttemptFacts {
     /// The job that evicted this attempt.
     pub evicted_by: Option<String>,
     pub workers: Vec<WorkerStatus>,
+    /// What its user should know of the attempt, such as an error that a GPU reported.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// The delays predicted for the attempt. Present if the placement policy scores delays, or the job sets the keys
     /// that they depend on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -190,6 +203,7 @@ impl AttemptFacts {
                 _ => None,
             }),
             workers: attempt.workers.iter().map(|worker| WorkerStatus::at(&worker.placement, layout)).collect(),
+            notes: attempt.notes.clone(),
             placement: attempt.decision.as_ref().map(|decision| PlacementStatus::new(decision, layout)),
         }
     }
@@ -201,6 +215,16 @@ pub struct AttemptStatus {
     pub facts: AttemptFacts,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
+    /// Why it was told to stop: `cancel`, `evict`, `requeue`, `time_limit`, `silence`, `idle`, a `fault` of the hardware or a
+    /// failed `worker`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_cause: Option<String>,
+    /// The worker whose failure ended it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_worker: Option<u32>,
+    /// Whether it has been warned of its time limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub warned: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -208,6 +232,9 @@ pub struct ArrayStatus {
     pub size: u64,
     /// How many members are in each state.
     pub states: BTreeMap<String, u64>,
+    /// How many of the pending members are on hold.
+    #[serde(default)]
+    pub held: u64,
 }
 
 /// A job's request, state, attempts and estimates.
@@ -239,6 +266,9 @@ pub struct JobStatus {
     /// The file that its log is also written to.
     #[serde(default)]
     pub output: Option<String>,
+    /// Set for a job that runs as a Slurm batch script does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<BatchStatus>,
     /// Whether it has a terminal.
     #[serde(default)]
     pub pty: bool,
@@ -253,6 +283,9 @@ pub struct JobStatus {
     pub stop_signal: Option<String>,
     #[serde(default)]
     pub signal_to: Option<String>,
+    /// For how many seconds its GPUs may do nothing, by its own `max_idle` or its queue's.
+    #[serde(default)]
+    pub max_idle: Option<f64>,
     /// How long before the time limit the job is warned, in seconds.
     #[serde(default)]
     pub warn_before: Option<f64>,
@@ -339,14 +372,30 @@ pub fn warnings(job: &Job, layout: &Layout) -> Vec<String> {
     ignored_key_warning(job, layout).into_iter().chain(capped_graces(job, layout)).collect()
 }
 
+/// Returns the script and its arguments, for a batch script that format 1 stored inside a wrapper.
+fn wrapped_script(command: &[String]) -> Option<Vec<String>> {
+    let ([_, _, wrapper, path], rest) = command.split_first_chunk()?;
+    let arguments = rest.iter().skip_while(|word| *word != "/dev/fd/9").skip(1);
+    wrapper.contains("unset SBATCH_SCRIPT").then(|| [path].into_iter().chain(arguments).cloned().collect())
+}
+
 impl JobStatus {
     pub fn new(job: &Job, details: &JobDetails, layout: &Layout, waiting: Option<explain::Reason>) -> JobStatus {
         let attempt = |attempt: &Attempt| AttemptStatus {
             facts: AttemptFacts::new(attempt, layout),
             started_at: timestamp(attempt.started),
+            stop_cause: attempt.stop.as_ref().map(|stop| stop.cause.name().to_owned()),
+            failed_worker: match attempt.stop.as_ref().map(|stop| &stop.cause) {
+                Some(StopCause::Worker(worker)) => Some(*worker),
+                Some(_) => None,
+                None => (0..).zip(&attempt.workers).find_map(|(number, worker)| {
+                    matches!(worker.end()?, allot_core::job::WorkerEnd::Exited { code: 1.., .. }).then_some(number)
+                }),
+            },
+            warned: attempt.warned,
             ended_at: attempt.result.as_ref().map(|result| timestamp(result.at)),
         };
-        let mut command = crate::sbatch::as_typed(&details.argv).unwrap_or_else(|| details.argv.clone());
+        let mut command = wrapped_script(&details.argv).unwrap_or_else(|| details.argv.clone());
         // These jobs are started by a wrapper script, whose arguments end with `--`.
         if details.translation.is_some() || job.spec.kind == Kind::Notebook {
             command.drain(..command.iter().position(|word| word == "--").map_or(0, |at| at + 1));
@@ -370,6 +419,7 @@ impl JobStatus {
             snapshot_id: details.snapshot.clone(),
             git: details.git.clone(),
             output,
+            batch: BatchStatus::new(job, details),
             pty: details.terminal.is_some(),
             detach_timeout: details.longest_detachment().map(|timeout| timeout.as_secs_f64()),
             image: details.image.clone(),
@@ -378,6 +428,7 @@ impl JobStatus {
             signal_to: Some(details.signal_to.name().to_owned()),
             warn_before: job.spec.warning.map(|warning| warning.before.as_secs_f64()),
             max_requeues: job.spec.max_requeues,
+            max_idle: layout.max_idle_of(job).map(Span::as_secs_f64),
             copy_of: job.spec.copy_of.map(|id| id.to_string()),
             env_names: details.env_names.clone(),
             pods: job
@@ -406,6 +457,7 @@ impl JobStatus {
                 .iter()
                 .flat_map(|translation| translation.warnings.clone())
                 .chain(warnings(job, layout))
+                .chain(job.attempts.last().into_iter().flat_map(|last| last.notes.clone()))
                 .collect(),
         }
     }
@@ -497,6 +549,7 @@ pub struct JobPatch {
     /// An empty list removes the job's dependencies of this kind.
     pub after: Option<Words>,
     pub after_any: Option<Words>,
+    pub after_failure: Option<Words>,
 }
 
 impl JobPatch {
@@ -518,6 +571,7 @@ impl JobPatch {
             queue,
             after,
             after_any,
+            after_failure,
         } = self.clone();
         let file = JobFile {
             time_limit,
@@ -531,6 +585,7 @@ impl JobPatch {
             queue,
             after,
             after_any,
+            after_failure,
             ..JobFile::default()
         };
         (file != JobFile::default()).then_some(JobFile { priority, ..file })

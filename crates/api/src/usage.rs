@@ -44,6 +44,9 @@ pub struct UsageRow {
     pub gpu_hours_lost: f64,
     pub cpu_hours: Option<f64>,
     pub cpu_hours_used: f64,
+    /// The part of `gpu_hours_used` in which the GPUs were held, and were seen to do nothing.
+    #[serde(default)]
+    pub gpu_hours_wasted: f64,
 }
 
 impl UsageRow {
@@ -62,6 +65,7 @@ impl UsageRow {
             gpu_hours_lost: hours(tally.used.lost),
             cpu_hours: held(tally.size.cpu),
             cpu_hours_used: hours(tally.used.cpu),
+            gpu_hours_wasted: hours(tally.used.wasted),
             name,
             from,
             to,
@@ -84,7 +88,7 @@ fn looks_like_a_value(name: &str) -> bool {
 pub fn csv(rows: &[UsageRow]) -> Result<Vec<u8>, csv::Error> {
     let mut writer = csv::WriterBuilder::new().has_headers(false).from_writer(Vec::new());
     let headings = "name from to currency bill worth_used gpu_hours gpu_hours_used gpu_hours_idle gpu_hours_lent \
-        gpu_hours_borrowed gpu_hours_lost cpu_hours cpu_hours_used";
+        gpu_hours_borrowed gpu_hours_lost cpu_hours cpu_hours_used gpu_hours_wasted";
     writer.write_record(headings.split(' '))?;
     for row in rows {
         let name = if looks_like_a_value(&row.name) { format!("'{}", row.name) } else { row.name.clone() };

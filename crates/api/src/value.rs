@@ -222,6 +222,7 @@ value!(Lifetime(Span), "a length of time such as 90d, or forever", lifetime, |li
     text => text,
 });
 value!(Money(u64), "a price, such as 2.5", quantity::money, |millionths| decimal((*millionths).into(), 6));
+value!(GpuHours(u64), "GPU hours, such as 500", quantity::gpu_hours, |millionths| decimal((*millionths).into(), 6));
 value!(Array(ArraySpec), "array indices, such as 0-99 or 0-99%8", quantity::array, array_text);
 value!(PriorityName(Priority), "high, medium, low, shared-medium or shared-low", str::parse, Priority::to_string);
 value!(
@@ -312,6 +313,11 @@ pub enum Words {
 }
 
 impl Words {
+    /// Returns `None` for an empty list.
+    pub fn many(words: Vec<String>) -> Option<Words> {
+        (!words.is_empty()).then_some(Words::Many(words))
+    }
+
     pub fn as_slice(&self) -> &[String] {
         match self {
             Words::One(word) => std::slice::from_ref(word),

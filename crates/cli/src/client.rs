@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use allot_api::error::ErrorCode;
 use allot_api::limits;
-use allot_api::query::{JobFilter, PageQuery, WaitQuery};
+use allot_api::query::{FreshnessQuery, JobFilter, PageQuery, WaitQuery};
 use allot_api::status::{ErrorBody, JobStatus};
 use allot_core::JobId;
+use allot_core::job::State;
 use anyhow::{Context, Result, anyhow};
 use reqwest::header::{CONNECTION, UPGRADE};
 use reqwest::{Method, RequestBuilder, Response, Url};
@@ -243,7 +244,7 @@ impl Client {
 
     /// Returns the server's URL, or `None` if the client uses a Unix socket.
     pub fn url(&self) -> Result<Option<String>> {
-        Ok(Some(self.source.locate(self.server_index.get())?.0).filter(|_| !matches!(self.source, Source::Socket(_))))
+        Ok(Some(self.source.locate(self.server_index.get())?.0).filter(|_| !matches!(self.source, Source::Socket(..))))
     }
 
     pub fn is_on_this_machine(&self) -> bool {
@@ -300,11 +301,30 @@ impl Client {
         self.get(&["jobs", &id.parse::<JobId>()?.to_string()]).await
     }
 
+    /// Like `status`, but it does not wait for a new forecast.
+    pub async fn quick_status(&self, id: &str) -> Result<JobStatus> {
+        self.call(Method::GET, &["jobs", id], |request| request.query(&FreshnessQuery::QUICK)).await
+    }
+
+    /// Like `status`, but with no estimate, for a command that may look up a great many jobs.
+    pub async fn plain_status(&self, id: &str) -> Result<JobStatus> {
+        let path = ["jobs", &id.parse::<JobId>()?.to_string()];
+        self.call(Method::GET, &path, |request| request.query(&FreshnessQuery::NO_ESTIMATE)).await
+    }
+
     /// Returns the job when it ends, when its revision differs from `revision`, or after `timeout` seconds.
     pub async fn wait(&self, id: &str, revision: Option<u32>, timeout: Option<u64>) -> Result<JobStatus> {
         let query = WaitQuery { revision, timeout };
         self.persist(async || self.call(Method::GET, &["jobs", id, "wait"], |request| request.query(&query)).await)
             .await
+    }
+
+    /// Returns a job once it has started or ended. An array, or another team's job, is returned at once.
+    pub async fn wait_for_start(&self, mut job: JobStatus) -> Result<JobStatus> {
+        while (job.facts.is(State::Pending) || job.facts.is(State::Starting)) && job.array.is_none() && !job.hidden {
+            job = self.wait(&job.facts.id, Some(job.revision), None).await?;
+        }
+        Ok(job)
     }
 
     pub async fn wait_for_end(&self, mut job: JobStatus) -> Result<JobStatus> {
@@ -316,12 +336,27 @@ impl Client {
 
     /// Lists the matching jobs, oldest first. `latest` limits the list to that many of the newest.
     pub async fn jobs(&self, filter: &JobFilter, latest: Option<usize>) -> Result<Vec<JobStatus>> {
+        self.list_jobs(filter, latest, FreshnessQuery::default()).await
+    }
+
+    /// Like `jobs`, but it does not wait for a new forecast.
+    pub async fn quick_jobs(&self, filter: &JobFilter) -> Result<Vec<JobStatus>> {
+        self.list_jobs(filter, None, FreshnessQuery::QUICK).await
+    }
+
+    async fn list_jobs(
+        &self,
+        filter: &JobFilter,
+        latest: Option<usize>,
+        freshness: FreshnessQuery,
+    ) -> Result<Vec<JobStatus>> {
         let mut jobs: Vec<JobStatus> = Vec::new();
         while let limit @ 1.. = latest.map_or(limits::PAGE, |latest| limits::PAGE.min(latest - jobs.len())) {
             let after = jobs.last().map(|last| last.facts.id.clone());
             let page = PageQuery { limit: Some(limit), after, newest_first: Some(latest.is_some()) };
-            let (found, has_more): (Vec<JobStatus>, _) =
-                self.call_for_page(Method::GET, &["jobs"], |request| request.query(filter).query(&page)).await?;
+            let (found, has_more): (Vec<JobStatus>, _) = self
+                .call_for_page(Method::GET, &["jobs"], |request| request.query(filter).query(&page).query(&freshness))
+                .await?;
             jobs.extend(found);
             if !has_more {
                 break;

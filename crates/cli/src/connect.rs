@@ -34,7 +34,7 @@ pub enum Source {
     /// The server that runs in a local home folder.
     Home(Home),
     /// A Unix socket, on which a caller with no token is identified by their Unix account.
-    Socket(PathBuf),
+    Socket(PathBuf, Option<String>),
 }
 
 /// Returns an environment variable, trimmed, or `None` if it is unset or empty.
@@ -67,7 +67,7 @@ impl Source {
         let fingerprint = variable("ALLOT_FINGERPRINT");
         if let Some(url) = variable("ALLOT_URL") {
             if let Some(path) = url.strip_prefix("unix://") {
-                return Ok(Source::Socket(path.into()));
+                return Ok(Source::Socket(path.into(), token));
             }
             let source = Source::at(&Login { url, token: token.clone().unwrap_or_default(), ca_file, fingerprint })
                 .context("ALLOT_URL is not usable")?;
@@ -83,7 +83,7 @@ impl Source {
                     ..saved
                 });
             } else if Path::new(SYSTEM_SOCKET).exists() {
-                return Ok(Source::Socket(SYSTEM_SOCKET.into()));
+                return Ok(Source::Socket(SYSTEM_SOCKET.into(), token));
             }
         }
         Ok(Source::Home(Home::from_environment()?))
@@ -93,7 +93,7 @@ impl Source {
     pub fn locate(&self, server_index: usize) -> Result<(String, Option<String>)> {
         match self {
             Source::Fixed { urls, token, .. } => Ok((urls[server_index % urls.len()].clone(), Some(token.clone()))),
-            Source::Socket(_) => Ok((format!("http://{SOCKET_HOST}"), variable("ALLOT_TOKEN"))),
+            Source::Socket(_, token) => Ok((format!("http://{SOCKET_HOST}"), token.clone())),
             Source::Home(home) => match home.running_server() {
                 Some(info) => Ok((info.url, variable("ALLOT_TOKEN").or(Some(info.token)))),
                 None => bail!("no server is running in {}; start one with `allot server start`", home.path().display()),
@@ -111,7 +111,7 @@ impl Source {
         // Close an idle connection well before the server would, so that no request races with that.
         let builder = builder.pool_idle_timeout(Duration::from_secs(5));
         let builder = match self {
-            Source::Socket(path) => builder.unix_socket(path.as_path()).tls_certs_only([]),
+            Source::Socket(path, _) => builder.unix_socket(path.as_path()).tls_certs_only([]),
             // The lock on the home identifies this server, and its certificate seldom matches its local address.
             Source::Home(_) => builder.tls_danger_accept_invalid_certs(true),
             Source::Fixed { fingerprint: Some(pin), .. } => builder.tls_backend_preconfigured(pin.client_config()),

@@ -117,8 +117,8 @@ impl Follower<'_> {
         }
     }
 
-    /// Prints why a start is slow, and never returns. An image or a volume can delay a start for minutes with no log
-    /// output.
+    /// Prints why a start or an end is slow, and the attempt's notes, and never returns. An image or a volume can delay a start for minutes with no
+    /// log output.
     async fn mention_delays(&self, id: &str) {
         let mut told = None;
         loop {
@@ -129,6 +129,19 @@ impl Follower<'_> {
             if let Some(reason) = job.facts.reason.filter(|reason| told.as_ref() != Some(reason)) {
                 output::note(&format!("job {id} is starting: {}", told.insert(reason).message));
             }
+        }
+        let mut notes_told = 0;
+        let mut seen = self.client.status(id).await;
+        while let Some(job) = seen.ok().filter(|job| !job.facts.has_ended()) {
+            let notes = job.attempts.last().map_or(&[][..], |last| &last.facts.notes);
+            for note in notes.iter().skip(std::mem::replace(&mut notes_told, notes.len())) {
+                output::note(&format!("job {id}: {note}"));
+            }
+            let reason = job.facts.reason.filter(|reason| reason.code == Reason::SLOW_TO_END);
+            if let Some(reason) = reason.filter(|reason| told.as_ref() != Some(reason)) {
+                output::note(&format!("job {id} is ending: {}", told.insert(reason).message));
+            }
+            seen = self.client.wait(id, Some(job.revision), None).await;
         }
         std::future::pending().await
     }
@@ -154,7 +167,9 @@ impl Follower<'_> {
         is_member: bool,
         tail: Option<u64>,
     ) -> Result<()> {
-        let workers = self.worker.map_or(0..attempt.workers.len() as u32, |only| only..only.saturating_add(1));
+        // All the output of a batch job comes through its first worker.
+        let only = self.worker.or(job.batch.as_ref().map(|_| 0));
+        let workers = only.map_or(0..attempt.workers.len() as u32, |only| only..only.saturating_add(1));
         let is_gang = workers.len() > 1;
         let streams = workers.map(|worker| {
             let label = match (is_member, is_gang) {
@@ -193,6 +208,7 @@ impl Follower<'_> {
         let mut offset = 0;
         let stream = async || {
             let query = LogQuery {
+                length: None,
                 tail: None,
                 lines: tail,
                 attempt: Some(attempt),

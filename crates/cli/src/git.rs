@@ -19,8 +19,15 @@ async fn git(folder: impl AsRef<Path>, arguments: &[&str]) -> Option<Vec<u8>> {
     output.status.success().then_some(output.stdout)
 }
 
+pub fn is_in_repository(folder: &Path) -> bool {
+    folder.ancestors().any(|above| above.join(".git").exists())
+}
+
 /// Returns the files that git tracks although a .gitignore names them, less those that an .allotignore names.
 pub async fn tracked_though_ignored(folder: &Path) -> Vec<PathBuf> {
+    if !is_in_repository(folder) {
+        return Vec::new();
+    }
     let named_in = async |file: &str| {
         let arguments = ["ls-files", "-z", "--cached", "--ignored", "--exclude-per-directory", file];
         let names = git(folder, &arguments).await.unwrap_or_default();
@@ -37,7 +44,9 @@ pub async fn tracked_though_ignored(folder: &Path) -> Vec<PathBuf> {
 
 /// Returns `None` outside a repository, before its first commit, and where there is no git.
 pub async fn state_of(folder: &str) -> Option<Git> {
-    Path::new(folder).ancestors().find(|above| above.join(".git").exists())?;
+    if !is_in_repository(Path::new(folder)) {
+        return None;
+    }
     let (commit, changes) = tokio::join!(git(folder, &["rev-parse", "HEAD"]), git(folder, &["status", "--porcelain"]));
     Some(Git {
         commit: String::from_utf8_lossy(&commit?).trim().to_owned(),

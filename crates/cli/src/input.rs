@@ -4,12 +4,13 @@ use std::io::{self, Read};
 
 use allot_api::query::InputQuery;
 use allot_api::status::JobStatus;
+use allot_core::RefusalKind;
 use allot_core::job::State;
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
 use tokio::sync::mpsc;
 
-use crate::client::Client;
+use crate::client::{Client, has_code};
 
 /// A request takes what has gathered, up to about this much.
 const REQUEST_BYTES: usize = 3 << 20;
@@ -30,12 +31,10 @@ pub fn chunks() -> mpsc::Receiver<Vec<u8>> {
 
 /// Passes on all of standard input, and returns when the job ends. Input cannot be read twice, so this fails if some may
 /// have been lost, or if the job starts again.
-pub async fn pass_on(client: &Client, mut job: JobStatus) -> Result<()> {
+pub async fn pass_on(client: &Client, job: JobStatus) -> Result<()> {
     let id = job.facts.id.clone();
     let latest = |job: &JobStatus| job.attempts.last().map(|last| last.facts.number);
-    while job.facts.is(State::Pending) || job.facts.is(State::Starting) {
-        job = client.wait(&id, Some(job.revision), None).await?;
-    }
+    let mut job = client.wait_for_start(job).await?;
     let attempt = latest(&job);
     let mut chunks = chunks();
     let send = async {
@@ -58,9 +57,13 @@ pub async fn pass_on(client: &Client, mut job: JobStatus) -> Result<()> {
     };
     let send = async {
         let failure = send.await;
-        // A job that ends without reading all its input has lost nothing.
-        let job = client.wait(&id, None, Some(30)).await?;
-        if job.facts.has_ended() { Ok(()) } else { failure.context("some of its input may have been lost") }
+        // A job that ends without reading all its input has lost nothing. The server then refuses the rest, a little
+        // before the end shows. Any other failure has kept input from a job that may have wanted it.
+        let is_refused = failure.as_ref().is_err_and(|error| has_code(error, RefusalKind::Conflict));
+        if is_refused && client.wait(&id, None, Some(30)).await?.facts.has_ended() {
+            return Ok(());
+        }
+        failure.context("some of its input may have been lost")
     };
     let watch = async {
         while !job.facts.has_ended() {

@@ -27,7 +27,7 @@ pub struct JobFlags {
     /// Needed when there are several [default: $ALLOT_WORKSPACE]
     #[arg(short, long)]
     workspace: Option<String>,
-    /// [default: the workspace's]
+    /// The allocation that its queue is in [default: the workspace's]
     #[arg(long)]
     allocation: Option<String>,
     /// `shared` runs on what the others leave idle [default: the workspace's, or `default`]
@@ -74,6 +74,12 @@ pub struct JobFlags {
     /// Only these nodes, by name
     #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = SIZE)]
     nodes: Vec<String>,
+    /// Not these nodes
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = SIZE)]
+    exclude_nodes: Vec<String>,
+    /// Give each worker a node of its own, if the queue has enough
+    #[arg(long, help_heading = SIZE)]
+    spread: bool,
     /// Keep all workers in one node, rack, switch or zone
     #[arg(long, value_name = "LEVEL", help_heading = SIZE)]
     within: Option<Within>,
@@ -118,6 +124,9 @@ pub struct JobFlags {
     /// What follows that: requeue or end [default: end]
     #[arg(long, value_name = "WHAT", help_heading = LIFE)]
     on_silence: Option<OnPreemptName>,
+    /// Warn it, and then stop it, once all its GPUs have done nothing for so long
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = LIFE)]
+    max_idle: Option<Duration>,
     /// The signal that asks it to stop, such as INT or USR1 [default: TERM]
     #[arg(long, value_name = "SIGNAL", help_heading = LIFE)]
     stop_signal: Option<SignalName>,
@@ -142,6 +151,18 @@ pub struct JobFlags {
     /// Wait for these jobs to end in any way
     #[arg(long, value_name = "IDS", value_delimiter = ',', help_heading = LIFE)]
     after_any: Vec<String>,
+    /// Wait for these jobs to end without succeeding
+    #[arg(long, value_name = "IDS", value_delimiter = ',', help_heading = LIFE)]
+    after_failure: Vec<String>,
+    /// Have each member wait for the same member of these arrays to succeed
+    #[arg(long, value_name = "IDS", value_delimiter = ',', help_heading = LIFE)]
+    after_each: Vec<String>,
+    /// Wait for your earlier jobs of the same name to end
+    #[arg(long, help_heading = LIFE)]
+    singleton: bool,
+    /// Do not start before then, such as 2027-03-01T09:00:00+01:00
+    #[arg(long, value_name = "MOMENT", help_heading = LIFE)]
+    begin: Option<Moment>,
     /// One job for each index, such as 0-99; 0-99%8 runs 8 at a time
     #[arg(long, value_name = "INDICES", allow_hyphen_values = true, help_heading = LIFE)]
     array: Option<Array>,
@@ -209,10 +230,12 @@ pub fn inherited_environment() -> BTreeMap<String, String> {
             None
         }
     });
-    variables.filter(|(name, _)| !name.starts_with("ALLOT_") && !name.contains('=')).collect()
+    let mut variables = variables.filter(|(name, _)| !name.starts_with("ALLOT_") && !name.contains('=')).collect();
+    crate::slurm::leave_job(&mut variables);
+    variables
 }
 
-fn umask() -> u16 {
+pub fn umask() -> u16 {
     // The mask can be read only by setting it.
     let mask = rustix::process::umask(rustix::fs::Mode::RWXO);
     rustix::process::umask(mask);
@@ -235,11 +258,7 @@ fn warn_of_late_flags(command: &[String]) {
     }
 }
 
-fn words(flag: Vec<String>) -> Option<Words> {
-    (!flag.is_empty()).then_some(Words::Many(flag))
-}
-
-fn add_inherited_settings(job: &mut JobFile) -> Result<()> {
+pub fn add_inherited_settings(job: &mut JobFile) -> Result<()> {
     let workdir = std::path::absolute(job.workdir.as_deref().unwrap_or("."));
     let workdir = workdir.context("the job's folder cannot be found; name one with --workdir")?;
     let workdir = workdir.to_str().context("the folder's name is not UTF-8; name another with --workdir")?.to_owned();
@@ -273,7 +292,8 @@ impl JobFlags {
         }
         let mut grid = BTreeMap::new();
         for (name, values) in self.grid {
-            let values = values.split(',').map(str::to_owned).collect();
+            let values =
+                values.split(',').map(str::trim).filter(|value| !value.is_empty()).map(str::to_owned).collect();
             anyhow::ensure!(
                 grid.insert(name.clone(), values).is_none(),
                 "--grid names `{name}` twice; give all its values at once"
@@ -311,6 +331,7 @@ impl JobFlags {
             patience: self.patience,
             description: self.description,
             max_silence: self.max_silence,
+            max_idle: self.max_idle,
             on_silence: self.on_silence,
             grace: self.grace,
             on_preempt: self.on_preempt,
@@ -322,11 +343,17 @@ impl JobFlags {
             master: self.master,
             hold: self.hold,
             inputs: self.inputs,
-            nodes: words(self.nodes),
-            gpu_model: words(self.gpu_model),
-            after: words(self.after),
-            after_any: words(self.after_any),
-            notify: words(self.notify),
+            nodes: Words::many(self.nodes),
+            gpu_model: Words::many(self.gpu_model),
+            after: Words::many(self.after),
+            after_any: Words::many(self.after_any),
+            after_failure: Words::many(self.after_failure),
+            after_each: Words::many(self.after_each),
+            singleton: self.singleton,
+            begin: self.begin,
+            exclude_nodes: Words::many(self.exclude_nodes),
+            spread: self.spread,
+            notify: Words::many(self.notify),
             resources: self.resources.into_iter().collect(),
             node_selector: self.node_selector.into_iter().collect(),
             env,
@@ -336,6 +363,7 @@ impl JobFlags {
             output: self.output,
             // These have no flag here.
             snapshot_id: None,
+            batch: None,
             git: None,
             separate_stderr: false,
             stdin: false,
@@ -356,11 +384,14 @@ impl NewJobFlags {
         warn_of_late_flags(&self.command);
         let before_command = std::env::args_os().rev().nth(self.command.len());
         let may_be_script = !self.command.is_empty() && before_command.is_some_and(|word| word != "--");
-        let mut job = self.flags.into_keys()?.overlaid(JobFile { command: words(self.command), ..JobFile::default() });
+        let mut job =
+            self.flags.into_keys()?.overlaid(JobFile { command: Words::many(self.command), ..JobFile::default() });
         if may_be_script {
-            crate::batch_script::fill(&mut job).await?;
+            crate::slurm::fill_from_script(&mut job).await?;
         }
-        add_inherited_settings(&mut job)?;
+        if job.batch.is_none() {
+            add_inherited_settings(&mut job)?;
+        }
         job.git =
             crate::git::state_of(job.workdir.as_ref().or(job.inherited_workdir.as_ref()).map_or("", |folder| folder))
                 .await;

@@ -1,6 +1,5 @@
 //! The `allot` binary: client, server, simulator and supervisor.
 
-mod batch_script;
 mod browser;
 mod client;
 mod commands;
@@ -13,6 +12,7 @@ mod log_lines;
 mod login;
 mod output;
 mod signals;
+mod slurm;
 mod snapshot;
 mod terminal;
 
@@ -35,7 +35,9 @@ struct Cli {
     command: Command,
 }
 
+// Building every command's flags would take longer than the rest of a submission.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Submit a job, stream its output, and exit with its exit code
     Run(Box<run::Args>),
@@ -74,6 +76,8 @@ enum Command {
     /// Change the priority of jobs
     #[command(visible_alias = "reprioritize")]
     Reprioritise(control::PriorityArgs),
+    /// Stop running jobs, and put them back in line
+    Requeue(control::Ids),
     /// Say that jobs on a silent node no longer run, so that they start again
     GiveUp(control::Ids),
     /// Submit a job again, or the members of an array that did not succeed
@@ -92,6 +96,9 @@ enum Command {
         /// Trust only the certificate with this SHA-256, which the server's administrator gives you
         #[arg(long, env = "ALLOT_FINGERPRINT")]
         fingerprint: Option<String>,
+        /// Get the token by single sign-on, in a browser on any machine
+        #[arg(long)]
+        sso: bool,
     },
     /// Forget the saved login
     Logout,
@@ -147,6 +154,9 @@ enum Command {
     Advise(sim::advise::Args),
     /// Watch two teams share a pretend GPU cluster, with real processes
     Demo(demo::Args),
+    /// Set up Slurm's commands, such as sbatch and srun
+    #[command(subcommand)]
+    Slurm(slurm::Verb),
     /// Print a script that completes commands in your shell
     Completions { shell: clap_complete::Shell },
     /// Write a manual page for each command into a folder
@@ -161,6 +171,7 @@ impl Command {
             Command::Attach { id } => return exec::attach(&id).await,
             Command::Wait(args) => return control::wait(args, json).await,
             Command::Doctor(args) => return doctor::run(args, json).await,
+            Command::Slurm(verb) => return slurm::run_verb(verb).await,
             Command::Submit(args) => submit::submit(*args, json).await,
             Command::Resubmit(args) => submit::resubmit(*args, json).await,
             Command::Jobs(args) => jobs::list(args, json).await,
@@ -175,12 +186,13 @@ impl Command {
             Command::Hold(ids) => control::hold(ids, true, json).await,
             Command::Release(ids) => control::hold(ids, false, json).await,
             Command::Reprioritise(args) => control::reprioritise(args, json).await,
+            Command::Requeue(ids) => control::requeue(ids, json).await,
             Command::GiveUp(ids) => control::give_up(ids, json).await,
             Command::Apply(args) => apply::run(args, json).await,
             Command::Notebook(verb) => notebook::run(verb, json).await,
             Command::Dashboard(args) => dashboard::run(args, json).await,
             Command::Usage(args) => usage::run(args, json).await,
-            Command::Login { url, fingerprint } => session::log_in(url, fingerprint, json).await,
+            Command::Login { url, fingerprint, sso } => session::log_in(url, fingerprint, sso, json).await,
             Command::Logout => session::log_out(),
             Command::Whoami { webhook_secret: false } => session::who(json).await,
             Command::Whoami { webhook_secret: true } => session::webhook_secret(json).await,
@@ -235,8 +247,15 @@ fn start() -> Result<ExitCode> {
     }
     // A lock or pipe that our caller left open must not live on in a server and its jobs.
     close_fds::set_fds_cloexec(3, &[]);
-    let cli = Cli::parse();
     allot_server::set_up_tls();
+    if let Some((name, arguments)) = slurm::invoked(&std::env::args_os().collect::<Vec<_>>()) {
+        output::PROGRAM.get_or_init(|| name);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(slurm::run(name, arguments));
+        runtime.shutdown_background();
+        return result;
+    }
+    let cli = Cli::parse();
     let mut builder = match cli.command {
         Command::Serve(_) | Command::Demo(_) => {
             use_one_heap();
@@ -256,7 +275,12 @@ fn main() -> ExitCode {
         if output::is_broken_pipe(&error) {
             return ExitCode::from(128 + 13);
         }
-        output::note(&format!("{error:#}"));
+        let is_slurm = output::PROGRAM.get().is_some();
+        output::note(&format!("{}{error:#}", if is_slurm { "error: " } else { "" }));
+        if let Some(&slurm::Exit(code, _)) = error.downcast_ref() {
+            // allot's own commands keep their own code for a bad script.
+            return ExitCode::from(if is_slurm || code == 127 { code } else { 1 });
+        }
         let is_missing_program = client::has_code(&error, RefusalKind::MissingProgram);
         ExitCode::from(if is_missing_program { 127 } else { 1 })
     })

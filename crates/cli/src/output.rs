@@ -20,7 +20,7 @@ pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
 }
 
 /// Replaces control characters with spaces, so that users' text cannot control the terminal.
-fn sanitise(text: &str) -> String {
+pub fn sanitise(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
@@ -28,10 +28,13 @@ pub fn line(text: &str) -> Result<()> {
     bytes(format!("{}\n", sanitise(text)).as_bytes())
 }
 
+/// The name that notes begin with, if the binary was called as another command.
+pub static PROGRAM: std::sync::OnceLock<&str> = std::sync::OnceLock::new();
+
 pub fn note(text: &str) {
     // A terminal may be in raw mode, where a newline does not return the cursor.
     let end = if crate::terminal::is_raw() { "\r\n" } else { "\n" };
-    _ = io::stderr().write_all(format!("allot: {}{end}", sanitise(text)).as_bytes());
+    _ = io::stderr().write_all(format!("{}: {}{end}", PROGRAM.get().unwrap_or(&"allot"), sanitise(text)).as_bytes());
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {

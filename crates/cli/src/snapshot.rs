@@ -49,13 +49,16 @@ fn named_files(argv: &[String], folder: &Path) -> Vec<PathBuf> {
 }
 
 /// Whether a job names a file that its worker would not have.
-async fn needs_one(client: &Client, job: &JobFile, folder: &Path) -> bool {
+async fn needs_one(client: &Client, job: &JobFile, folder: &Path) -> Result<bool> {
     if job.workdir.is_some() || named_files(Words::of(&job.command), folder).is_empty() {
-        return false;
+        return Ok(false);
     }
-    // An application master may not ask, and its children get its own snapshot.
-    let Ok(server) = client.get::<ServerStatus>(&["server"]).await else { return false };
-    server.executor == "kubernetes" && !server.shared_folders.iter().any(|shared| folder.starts_with(shared))
+    let server: ServerStatus = match client.get(&["server"]).await {
+        // An application master may not ask, and its children get its own snapshot.
+        Err(error) if has_code(&error, RefusalKind::Forbidden) => return Ok(false),
+        server => server?,
+    };
+    Ok(server.executor == "kubernetes" && !server.shared_folders.iter().any(|shared| folder.starts_with(shared)))
 }
 
 /// Lists what goes into the snapshot, in an order that does not change.
@@ -63,7 +66,7 @@ fn list(folder: &Path, tracked: Vec<PathBuf>) -> Result<BTreeMap<PathBuf, Metada
     let mut walk = ignore::WalkBuilder::new(folder);
     walk.hidden(false).ignore(false).git_global(false).git_exclude(false).add_custom_ignore_filename(".allotignore");
     // As in git, the files of the folders above count only within a repository.
-    let is_in_repository = folder.ancestors().any(|above| above.join(".git").exists());
+    let is_in_repository = crate::git::is_in_repository(folder);
     walk.require_git(is_in_repository).parents(is_in_repository);
     walk.filter_entry(|entry| entry.file_name() != ".git" && entry.file_name() != ".allot");
     let (mut files, mut parts) = (BTreeMap::new(), BTreeMap::<PathBuf, (u64, usize)>::new());
@@ -198,7 +201,7 @@ pub async fn add_to(client: &Client, job: &mut JobFile) -> Result<()> {
     let Some(folder) = job.workdir.clone().or(job.inherited_workdir.clone()).map(PathBuf::from) else { return Ok(()) };
     if job.snapshot == Some(false)
         || job.snapshot_id.is_some()
-        || job.snapshot.is_none() && !needs_one(client, job, &folder).await
+        || job.snapshot.is_none() && !needs_one(client, job, &folder).await?
     {
         return Ok(());
     }

@@ -25,6 +25,13 @@ pub fn is_raw() -> bool {
     IS_RAW.load(Ordering::Relaxed)
 }
 
+/// Whether standard input is a terminal that this process, being in the background, would be paused for reading.
+pub fn is_anothers() -> bool {
+    let is_ours =
+        || rustix::termios::tcgetpgrp(std::io::stdin()).is_ok_and(|group| group == rustix::process::getpgrp());
+    std::io::IsTerminal::is_terminal(&std::io::stdin()) && !is_ours()
+}
+
 pub fn size() -> Option<WindowSize> {
     let size = tcgetwinsize(io::stdin()).ok().filter(|size| size.ws_row > 0)?;
     Some(WindowSize { rows: size.ws_row, columns: size.ws_col })

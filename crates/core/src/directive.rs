@@ -1,5 +1,6 @@
 //! What passes between the core and whatever runs its workers.
 
+use crate::cell::Fault;
 use crate::job::{Rejection, WorkerEnd};
 use crate::{JobId, Time, WorkerId};
 
@@ -30,13 +31,21 @@ pub enum Directive {
     },
 }
 
-/// What the executor tells the core about a worker or a probe.
+/// What the executor tells the core about a worker, a probe or a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Report {
     Started(WorkerId),
-    /// The worker has not started yet, for the given reason.
+    /// Why a worker is slow to start, or to end once it has started.
     Delayed(WorkerId, String),
     Probed(JobId, Result<(), Rejection>),
+    /// Something that the worker's user should know.
+    Noted(WorkerId, String),
+    /// The hardware has harmed this worker, as the text says.
+    Harmed(WorkerId, String),
+    /// The named node has had a fault, of which no trace may stay.
+    Fault(String, Fault),
+    /// These are all the lasting faults that the named node has now.
+    Faults(String, Vec<Fault>),
     /// The worker and all its descendants are gone.
     Ended {
         worker: WorkerId,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::NodeId;
+use crate::machine::has_model_for;
 use crate::resources::{Demand, Resources, Shape};
 use crate::room::Room;
 use crate::units::WHOLE;
@@ -18,7 +19,7 @@ pub struct Class {
     /// The most GPU that one worker could have. A busy cluster has many classes with only slivers, which this skips.
     pub reach: u64,
     pub gpu: u64,
-    /// The free room on each node, with the devices sorted and the full ones left out.
+    /// The free room on each node, with the devices sorted and the full ones left out unless their models differ.
     pub room: Room,
     pub model: Option<Arc<str>>,
 }
@@ -26,10 +27,12 @@ pub struct Class {
 impl Class {
     pub fn of(room: &Room, model: &Option<Arc<str>>) -> Class {
         let mut room = room.clone();
-        room.gpus.retain(|free| *free > 0);
-        room.gpus.sort_unstable();
+        if room.mixed.is_none() {
+            room.gpus.retain(|free| *free > 0);
+            room.gpus.sort_unstable();
+        }
         let whole = room.gpus.iter().filter(|&&free| u64::from(free) == WHOLE).count() as u64;
-        let reach = (whole * WHOLE).max(room.gpus.last().map_or(0, |&free| free.into()));
+        let reach = (whole * WHOLE).max(room.gpus.iter().max().map_or(0, |&free| free.into()));
         Class { reach, gpu: room.size().gpu, room, model: model.clone() }
     }
 
@@ -37,12 +40,12 @@ impl Class {
         Class { reach, gpu, room: Room { cpu, ..Room::default() }, model: None }
     }
 
-    fn suits(&self, shape: &Shape) -> bool {
-        shape.accepts_model(self.model.as_deref().unwrap_or_default())
+    fn suits(&self, demand: &Demand) -> bool {
+        has_model_for(demand, &self.model, self.room.mixed.as_ref())
     }
 
-    pub fn takes(&self, shape: &Shape, demand: &Demand) -> bool {
-        self.reach >= demand.size.gpu && self.suits(shape) && self.room.fits(demand)
+    pub fn takes(&self, demand: &Demand) -> bool {
+        self.reach >= demand.size.gpu && self.suits(demand) && self.room.fits(demand)
     }
 
     /// Returns the free GPU, CPU and memory, to be compared in that order.
@@ -73,6 +76,7 @@ pub struct RoomIndex {
     serials: BTreeSet<Serial>,
     next_serial: Serial,
     nodes: FxHashMap<NodeId, (Room, Serial)>,
+    version: u64,
 }
 
 impl PartialEq for RoomIndex {
@@ -91,6 +95,7 @@ impl RoomIndex {
         if self.room(node) == room.as_ref() {
             return;
         }
+        self.version += 1;
         if let Some((_, serial)) = self.nodes.remove(&node)
             && let Entry::Occupied(mut members) = self.members.entry(serial)
         {
@@ -117,6 +122,15 @@ impl RoomIndex {
         self.serials.insert(serial);
         self.members.insert(serial, Members { class, nodes: BTreeSet::new() });
         serial
+    }
+
+    /// Returns a number that rises with each change of a node's room.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
     }
 
     pub fn class_count(&self) -> usize {
@@ -161,7 +175,6 @@ impl RoomIndex {
     pub fn fitting_within<'a>(
         &'a self,
         reaches: RangeInclusive<u64>,
-        shape: &'a Shape,
         demand: &'a Demand,
     ) -> impl Iterator<Item = (Serial, &'a Class)> {
         let (least, most) = reaches.into_inner();
@@ -171,7 +184,7 @@ impl RoomIndex {
                 let (class, &serial) = rest.next().filter(|(class, _)| class.reach <= most)?;
                 if class.room.cpu < demand.size.cpu {
                     rest = self.sorted.range(Class::first_with(class.reach, class.gpu, demand.size.cpu)..);
-                } else if class.takes(shape, demand) {
+                } else if class.takes(demand) {
                     return Some((serial, &**class));
                 }
             }
@@ -182,16 +195,28 @@ impl RoomIndex {
     pub fn fitting_from_roomiest<'a>(
         &'a self,
         reach: u64,
-        shape: &'a Shape,
         demand: &'a Demand,
     ) -> impl Iterator<Item = (Serial, &'a Class)> {
         let classes = self.sorted.range(Class::first_with(reach, 0, 0)..Class::first_with(reach + 1, 0, 0));
-        classes.rev().map(|(class, &serial)| (serial, &**class)).filter(|(_, class)| class.takes(shape, demand))
+        classes.rev().map(|(class, &serial)| (serial, &**class)).filter(|(_, class)| class.takes(demand))
     }
 
     /// Returns all the classes with room for a worker, tightest first.
-    pub fn fitting<'a>(&'a self, shape: &'a Shape, demand: &'a Demand) -> impl Iterator<Item = (Serial, &'a Class)> {
-        self.fitting_within(demand.size.gpu..=u64::MAX, shape, demand)
+    pub fn fitting<'a>(&'a self, demand: &'a Demand) -> impl Iterator<Item = (Serial, &'a Class)> {
+        self.fitting_within(demand.size.gpu..=u64::MAX, demand)
+    }
+
+    /// Whether any class has room for a worker. `since` is the first class that has not been found wanting, and is moved
+    /// on if none has.
+    pub fn takes_since(&self, demand: &Demand, since: &mut Serial) -> bool {
+        let takes = match *since {
+            0 => self.fitting(demand).next().is_some(),
+            first => first < self.next_serial && self.classes_since(first).any(|(_, class)| class.takes(demand)),
+        };
+        if !takes {
+            *since = self.next_serial;
+        }
+        takes
     }
 
     /// Returns a class's allowed nodes, in the order of the cluster file.
@@ -202,11 +227,10 @@ impl RoomIndex {
     /// Returns the allowed nodes with room for a worker, tightest first.
     pub fn fitting_nodes<'a>(
         &'a self,
-        shape: &'a Shape,
         demand: &'a Demand,
         allowed: WorkerFilter<'a>,
     ) -> impl Iterator<Item = (NodeId, &'a Class)> {
-        let classes = self.fitting(shape, demand);
+        let classes = self.fitting(demand);
         let nodes =
             classes.flat_map(|(serial, class)| self.members[&serial].nodes.iter().map(move |&node| (node, class)));
         nodes.filter(move |&(node, _)| allowed(node, demand))
@@ -218,7 +242,7 @@ impl RoomIndex {
         shape.groups.iter().enumerate().all(|(number, group)| {
             let is_last = number + 1 == shape.groups.len();
             let mut missing = group.workers;
-            self.fitting_nodes(shape, &group.demand, allowed).any(|(node, class)| {
+            self.fitting_nodes(&group.demand, allowed).any(|(node, class)| {
                 if is_last {
                     missing = missing.saturating_sub(used.get(&node).unwrap_or(&class.room).slots(&group.demand));
                 } else {
@@ -232,9 +256,16 @@ impl RoomIndex {
         })
     }
 
+    /// Returns how many workers fit at once, whatever the nodes' labels.
+    pub fn slots(&self, demand: &Demand) -> u64 {
+        let nodes = |serial| self.members[&serial].nodes.len() as u64;
+        self.fitting(demand).map(|(serial, class)| u64::from(class.room.slots(demand)) * nodes(serial)).sum()
+    }
+
     /// Returns the total room on the allowed nodes whose GPU model the shape accepts.
     pub fn total(&self, shape: &Shape, allowed: WorkerFilter) -> Resources {
-        let suitable = self.classes().filter(|(class, _)| class.suits(shape));
+        let demand = &shape.groups[0].demand;
+        let suitable = self.classes().filter(|(class, _)| class.suits(demand));
         let count = |nodes: &BTreeSet<NodeId>| {
             if shape.has_node_constraints() {
                 nodes.iter().filter(|&&node| shape.groups.iter().any(|group| allowed(node, &group.demand))).count()
@@ -242,6 +273,6 @@ impl RoomIndex {
                 nodes.len()
             }
         };
-        suitable.map(|(class, nodes)| class.room.size().times(count(nodes) as u32)).sum()
+        suitable.map(|(class, nodes)| class.room.size_for(demand).times(count(nodes) as u32)).sum()
     }
 }

@@ -29,11 +29,20 @@ const MIN_SPREAD: f64 = 1.2;
 /// History predicts nothing for a job with no limit that has run this many times as long as any before it.
 const OUTLIVED: f64 = 4.0;
 
+/// A job is brief if this part of its predicted run times is within `BRIEF`.
+const ALL_BUT_SURE: f64 = 0.95;
+pub const BRIEF: Span = Span::secs(3600);
+
 /// The quantiles of a prediction: the ends of a range that should hold four cases in five, and the median.
 pub const RANGE: [f64; 3] = [0.1, 0.5, 0.9];
 
 pub fn fingerprint(what: impl std::hash::Hash) -> u32 {
     FxBuildHasher.hash_one(what) as u32
+}
+
+/// Returns a fingerprint that the jobs of a sweep have in common, from the name of their script.
+pub fn program(user: &str, script: &str) -> u32 {
+    fingerprint((user, script.replace(|c: char| c.is_ascii_digit(), "")))
 }
 
 /// What the history keeps of one finished job.
@@ -75,9 +84,9 @@ impl Run {
     /// checkpoint.
     pub fn of(job: &Job, layout: &Layout) -> Option<Run> {
         let outcomes = job.attempts.iter().filter_map(|attempt| Some(attempt.result.as_ref()?.outcome));
-        let was_cut_off = outcomes
-            .into_iter()
-            .any(|outcome| matches!(outcome, Outcome::Preempted | Outcome::Lost | Outcome::Cancelled));
+        let was_cut_off = outcomes.into_iter().any(|outcome| {
+            matches!(outcome, Outcome::Preempted | Outcome::Lost | Outcome::Cancelled | Outcome::Requeued)
+        });
         let is_whole = ends_by_itself(&job.spec) && !was_cut_off && job.retry_counters.requeues == 0;
         let last = job.attempts.last().filter(|_| is_whole)?;
         if !last.workers.iter().all(|worker| matches!(worker.end(), Some(WorkerEnd::Exited { .. }))) {
@@ -91,7 +100,7 @@ impl Run {
     }
 
     /// Appends this run to `runs`, which are oldest first, and drops an old one if too many are kept.
-    pub fn add_estimates(self, runs: &mut Vec<Run>) {
+    pub fn add_to(self, runs: &mut Vec<Run>) {
         let mut alike = (0..runs.len()).filter(|&at| runs[at].traits == self.traits);
         let oldest_alike = alike.next().filter(|_| alike.count() + 1 >= ALIKE_KEPT);
         if let Some(at) = oldest_alike {
@@ -116,6 +125,50 @@ impl Run {
             (None, ..) => f64::INFINITY,
         };
         (similarity, seconds)
+    }
+}
+
+/// How much of their time limits a site's jobs use. Each user counts once, however many jobs they run.
+#[derive(Clone, Debug, Default)]
+pub struct LimitUse {
+    /// The middle of each tenth of the distribution. Infinity means the whole limit.
+    parts: Vec<f64>,
+    users: usize,
+}
+
+impl LimitUse {
+    /// Fewer users say more about themselves than about a newcomer.
+    const MIN_USERS: usize = 3;
+    const PARTS: usize = 10;
+
+    pub fn of<'a>(histories: impl Iterator<Item = &'a [Run]>) -> LimitUse {
+        let part = |run: &Run| {
+            let limit = run.limit?.as_secs_f64();
+            Some(run.work.map_or(f64::INFINITY, |work| work.as_secs_f64() / limit))
+        };
+        let mut weighted = Vec::new();
+        let mut users = 0;
+        for runs in histories {
+            let parts = Vec::from_iter(runs.iter().filter_map(part));
+            users += usize::from(!parts.is_empty());
+            weighted.extend(parts.iter().map(|&part| (part, 1.0 / parts.len() as f64)));
+        }
+        if users < Self::MIN_USERS {
+            return LimitUse::default();
+        }
+        weighted.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let mut parts = Vec::new();
+        let mut below = 0.0;
+        for (part, weight) in weighted {
+            below += weight / users as f64;
+            parts.resize((below * Self::PARTS as f64).round() as usize, part);
+        }
+        LimitUse { parts, users }
+    }
+
+    /// Returns run times in seconds under this limit. Their weights add up to the number of users.
+    fn cases(&self, limit: f64) -> impl Iterator<Item = (f64, f64)> {
+        self.parts.iter().map(move |part| (part * limit, self.users as f64 / Self::PARTS as f64))
     }
 }
 
@@ -147,8 +200,8 @@ pub struct Prediction {
 }
 
 impl Prediction {
-    /// Predicts a job's run time. `runs` is the history of the job's user.
-    pub fn new(spec: &JobSpec, runs: &[Run]) -> Prediction {
+    /// Predicts a job's run time. `runs` is the history of the job's user, and `others` fills in where that is short.
+    pub fn new(spec: &JobSpec, runs: &[Run], others: &LimitUse) -> Prediction {
         let limit = spec.time_limit.map(Span::as_secs_f64);
         let given = spec.work.as_ref().and_then(|hints| hints.expected);
         let mut prediction = Prediction {
@@ -163,15 +216,19 @@ impl Prediction {
                 [(0.6, 1.0), (1.0, 3.0), (1.6, 1.0)].map(|(part, weight)| (part * given.as_secs_f64(), weight)),
             );
         } else if ends_by_itself(spec) && !runs.is_empty() {
-            prediction.learn(spec, runs);
+            prediction.learn(spec, runs, others);
         } else if let Some(limit) = limit {
             prediction.basis = Basis::Limit;
             prediction.cases.extend([(limit / 16.0, 0.15), (limit / 4.0, 0.15), (f64::INFINITY, 0.7)]);
+            if ends_by_itself(spec) {
+                prediction.cases.extend(others.cases(limit));
+                prediction.cases.sort_by(|a, b| a.0.total_cmp(&b.0));
+            }
         }
         prediction
     }
 
-    fn learn(&mut self, spec: &JobSpec, runs: &[Run]) {
+    fn learn(&mut self, spec: &JobSpec, runs: &[Run], others: &LimitUse) {
         let traits = traits(spec);
         let mut suggestions: Vec<_> = runs.iter().rev().map(|run| run.suggest(traits, spec.time_limit)).collect();
         suggestions.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -181,10 +238,13 @@ impl Prediction {
             .zip(decays)
             .map(|(&(similarity, seconds), decay)| (seconds, similarity * decay))
             .collect();
-        if let Some(limit) = spec.time_limit {
+        if let Some(limit) = spec.time_limit.map(Span::as_secs_f64) {
             let least = suggestions.iter().map(|&(_, seconds)| seconds).fold(f64::INFINITY, f64::min);
-            let weight = WEIGHT_OF_LIMIT / PARTS_OF_LIMIT.len() as f64;
-            self.cases.extend(PARTS_OF_LIMIT.map(|part| ((part * limit.as_secs_f64()).max(least), weight)));
+            // The fixed fractions count as one more user.
+            let fixed = PARTS_OF_LIMIT.map(|part| (part * limit, 1.0 / PARTS_OF_LIMIT.len() as f64));
+            let scale = WEIGHT_OF_LIMIT / (1 + others.users) as f64;
+            let cases = fixed.into_iter().chain(others.cases(limit));
+            self.cases.extend(cases.map(|(seconds, weight)| (seconds.max(least), weight * scale)));
         }
         self.cases.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
         self.basis = Basis::History;
@@ -229,6 +289,14 @@ impl Prediction {
         let fetching = fetching(attempt);
         let done = (now - (attempt.started + fetching)).as_secs_f64() * speed;
         (Span::of_secs_f64(self.work(part, done) / speed) + fetching).min(self.limit)
+    }
+
+    /// Whether the job is all but sure to end within [`BRIEF`].
+    pub fn is_brief(&self) -> bool {
+        let weight_up_to = |most: f64| -> f64 {
+            self.cases.iter().filter(|&&(seconds, _)| seconds <= most).map(|&(_, weight)| weight).sum()
+        };
+        self.limit <= BRIEF || weight_up_to(BRIEF.as_secs_f64()) > ALL_BUT_SURE * weight_up_to(f64::INFINITY)
     }
 
     /// Returns the median run time at speed 1, if it is based on history and is below the time limit.

@@ -47,13 +47,17 @@ impl Ids {
         Ids { uid: rustix::process::geteuid().as_raw(), groups }
     }
 
+    pub fn of_user(user: &User) -> Result<Ids, Refusal> {
+        let all = CString::new(&*user.name).ok().and_then(|name| getgrouplist(&name, user.gid).ok());
+        let others = all.ok_or_else(|| no_such_account(&user.name))?.into_iter().filter(|&group| group != user.gid);
+        let groups = [user.gid].into_iter().chain(others).map(|group| group.as_raw()).collect();
+        Ok(Ids { uid: user.uid.as_raw(), groups })
+    }
+
     /// Looks up an account by name, or reads `UID:GID[:GID...]`. A server in a pod knows no names.
     pub fn of(name: &str) -> Result<Ids, Refusal> {
         if !name.contains(':') {
-            let user = account(name)?;
-            let groups = CString::new(name).ok().and_then(|name| getgrouplist(&name, user.gid).ok());
-            let groups = [user.gid].into_iter().chain(groups.ok_or_else(|| no_such_account(name))?);
-            return Ok(Ids { uid: user.uid.as_raw(), groups: groups.map(|group| group.as_raw()).collect() });
+            return Ids::of_user(&account(name)?);
         }
         let numbers = name.split(':').map(|word| word.parse().ok().filter(|&id| id <= i32::MAX as u32));
         match numbers.collect::<Option<Vec<u32>>>().as_deref() {
@@ -61,6 +65,11 @@ impl Ids {
             _ => refuse!(Invalid, "{} is no account; write a name, or UID:GID with a UID above 0", quoted(name)),
         }
     }
+}
+
+/// Returns how much of a disk jobs' logs and files must leave to the database's other needs.
+pub fn disk_reserve(size: u64) -> u64 {
+    (size / 4).min(1 << 30)
 }
 
 /// Returns the free bytes and the size of the disk that holds a path. Both exclude the blocks reserved for root.

@@ -24,6 +24,9 @@ use crate::{Chunks, Exec, ExecutorSettings, Launch, LogMark, Program, RunAs, Sam
 /// The channel on which an executor reports what happens to its workers. It is given to the executor when that opens.
 pub type Reports = tokio::sync::mpsc::UnboundedSender<Report>;
 
+/// The channel on which an executor hands over connections to the API that have come out of its workers.
+pub type Connections = tokio::sync::mpsc::UnboundedSender<Box<dyn Stream>>;
+
 /// The features that an executor supports. They do not change while it is open.
 #[derive(Clone, Copy, Default)]
 pub struct Capabilities {
@@ -138,7 +141,7 @@ pub trait Executor: Send + Sync {
     /// Returns the real nodes, as they would be under these settings.
     fn machines(&self, settings: &Arc<ExecutorSettings>, cell: &Cell) -> Result<Vec<Machine>, Refusal>;
 
-    /// Finds the processes and the faults that keep this machine's GPUs from being handed out. This blocks.
+    /// Finds the processes that keep this machine's GPUs from being handed out. This blocks.
     fn foreign_use(&self) -> Vec<ForeignUse> {
         Vec::new()
     }

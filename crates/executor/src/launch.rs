@@ -1,13 +1,13 @@
 //! What an executor is given in order to run a job.
 
-use allot_api::job::{Environment, JobDetails, Ulimits, WindowSize};
+use allot_api::job::{Environment, JobDetails, SignalTo, Ulimits, WindowSize};
 use allot_core::job::Job;
 use allot_core::machine::Machine;
 use allot_core::resources::{Demand, Devices};
 use allot_core::{JobId, Span, WorkerId};
 use serde::{Deserialize, Serialize};
 
-use crate::Signalling;
+use crate::{Signalling, agent};
 
 /// A job's command. It holds no secrets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -33,19 +33,25 @@ pub struct Program {
     /// Whether worker 0 has a standard input that a client writes.
     pub reads_input: bool,
     pub separate_stderr: bool,
+    /// Whether the command is allot's own [agent](crate::agent) for a batch script.
+    pub is_agent: bool,
 }
 
 impl Program {
     /// Returns the program of a job that has no id yet. Its folder is the one that it was submitted from.
     pub fn new(details: &JobDetails, run_as: RunAs) -> Program {
-        let ends_at_warning = details.stop_signal.means_exit() || details.requeues_at_limit;
+        // The agent stops the script and its steps as the job's own keys say.
+        let (prefix, signalling) = match details.batch {
+            Some(_) => (agent::command(&["agent", "--"]), Signalling { to: SignalTo::Main, ..Signalling::default() }),
+            None => (Vec::new(), Signalling::of(details)),
+        };
         Program {
-            argv: details.argv.clone(),
+            argv: [&prefix[..], &details.argv].concat(),
             workdir: details.workdir.clone(),
             image: details.image.clone(),
             umask: details.umask.map(|mask| u32::from(mask & 0o777)),
             limits: details.ulimits.unwrap_or_default().into(),
-            signalling: Signalling { signal: details.stop_signal, to: details.signal_to, ends_at_warning },
+            signalling,
             sets_cpus: details.sets_cpus,
             required_paths: details.required_paths.clone(),
             terminal: details.terminal.map(TerminalSize::from),
@@ -54,6 +60,7 @@ impl Program {
             output: details.output_file(JobId(0)),
             reads_input: details.reads_input,
             separate_stderr: details.separate_stderr,
+            is_agent: details.batch.is_some(),
         }
     }
 

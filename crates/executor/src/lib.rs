@@ -3,6 +3,7 @@
 //! Start with the [`Executor`] trait. `allot-local` and `allot-kube` implement it, and so does the server's fault
 //! simulation.
 
+pub mod agent;
 pub mod archives;
 mod chunks;
 mod clock;
@@ -16,6 +17,7 @@ mod settings;
 mod signals;
 mod term;
 mod variables;
+pub mod xid;
 
 use std::sync::{Mutex, MutexGuard};
 

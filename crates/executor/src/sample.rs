@@ -22,8 +22,9 @@ pub trait Sampler: Send {
 
 pub struct RunningWorker {
     pub id: WorkerId,
-    /// The GPUs that the worker has to itself. A shared GPU's load cannot be attributed to one worker.
-    pub whole_gpus: Devices,
+    pub gpus: Devices,
+    /// The load of a GPU that workers share cannot be attributed to one of them.
+    pub shares_its_gpu: bool,
 }
 
 /// A worker's CPU use, in the form that its source gives.
@@ -41,6 +42,8 @@ pub struct Reading {
     pub cpu_and_memory: Option<(Cpu, u64)>,
     /// Each GPU's index, with its load in percent.
     pub gpu_loads: Vec<(u16, u32)>,
+    /// The load of the GPU that it shares with others.
+    pub shared_gpu_load: Option<u32>,
 }
 
 /// The measured load of one node and its GPUs.

@@ -23,6 +23,7 @@ impl ExecutorSettings {
         let local = LocalSettings {
             storage: local.storage,
             container_runtime: given.local.container_runtime.or(local.container_runtime),
+            hide_gpus: given.local.hide_gpus.or(local.hide_gpus),
             log_limit: given.local.log_limit.or(local.log_limit),
         };
         ExecutorSettings { local, kubernetes: kubernetes.overridden(given.kubernetes) }

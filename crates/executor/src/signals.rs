@@ -1,6 +1,6 @@
 //! How a job is asked to stop, and the names by which both executors tell its program from what wraps it.
 
-use allot_api::job::{SignalTo, StopSignal};
+use allot_api::job::{JobDetails, SignalTo, StopSignal};
 use serde::{Deserialize, Serialize};
 
 /// A job's stop signal, and which of its processes get it.
@@ -10,6 +10,13 @@ pub struct Signalling {
     pub to: SignalTo,
     /// Whether a program that exits after a warning has timed out, so that its script must not go on.
     pub ends_at_warning: bool,
+}
+
+impl Signalling {
+    pub fn of(details: &JobDetails) -> Signalling {
+        let ends_at_warning = details.stop_signal.means_exit() || details.requeues_at_limit;
+        Signalling { signal: details.stop_signal, to: details.signal_to, ends_at_warning }
+    }
 }
 
 pub const SHELLS: &str = "sh ash dash bash zsh ksh mksh csh tcsh fish";

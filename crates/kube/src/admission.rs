@@ -76,11 +76,11 @@ impl KubeState {
             refuse!(Invalid, "`resources` cannot name `{name}`; use `gpus`, `cpus` and `memory`");
         }
         let pod = settings.outline(workspace, id, asked)?;
-        let rules = lock(&self.cache).rules(pod.peer());
+        let rules = lock(&self.cache).rules(&pod);
         if let Some(cause) = rules.blocked.clone().or_else(|| Peers::gang_conflict([(&rules, workers)].into_iter())) {
             refuse!(Invalid, "the pods of workspace `{workspace}` cannot be placed: {cause}");
         }
         let (size, counters) = pod.needs.split(&settings.gpu_resource);
-        Ok(Demand { size, counters, rules: Some(rules.into()) })
+        Ok(Demand { size, models: asked.models.clone(), counters, rules: Some(rules.into()), is_spread: false })
     }
 }

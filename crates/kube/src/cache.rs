@@ -5,11 +5,21 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use allot_core::WorkerId;
-use allot_core::rules::Rules;
+use allot_core::machine::Machine;
+use allot_core::resources::{Counters, Resources};
+use allot_core::rules::{Affinity, NODE_NAME, Requirement, Rules, Test};
+use allot_core::units::WHOLE;
+use k8s_openapi::api::core::v1::LimitRangeItem;
+use k8s_openapi::api::resource::v1::ResourceClaim;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::watch;
 
-use crate::facts::{Key, Node, Peer, Peers, Pod, Storage, attachments};
+use crate::PLACEHOLDER;
+use crate::facts::budgets::Budget;
+use crate::facts::dra::{Dra, GPU_CLASS, Outlook};
+use crate::facts::{Key, Node, Peer, Peers, Pod, Storage, Surroundings, attachments};
+
+pub const NO_DEVICES: &str = "no node has the devices that its claims ask for, or has them free";
 
 /// A pod as it was last seen, or `None` if there is no such pod.
 pub type ObservedPod = Option<Arc<Pod>>;
@@ -27,6 +37,7 @@ pub struct Changes {
     pub workers: BTreeSet<WorkerId>,
     /// Whether anti-affinity terms may now match other pods than before.
     pub terms: bool,
+    /// Whether storage has changed, or the pods that a pod affinity or a spread counts.
     pub storage: bool,
 }
 
@@ -45,8 +56,22 @@ pub struct Cache {
     pub pods: FxHashMap<Key, Arc<Pod>>,
     pub storage: Storage,
     pub peers: Peers,
+    pub dra: Dra,
+    /// The resource that counts as GPUs, by the settings that were last reconciled.
+    pub gpu_resource: String,
     /// Each PodGroup's `minMember`.
     pub pod_groups: BTreeMap<Key, u32>,
+    pub volcano_pod_groups: BTreeMap<Key, u32>,
+    pub budgets: BTreeMap<Key, Budget>,
+    /// What each LimitRange says of containers.
+    pub limit_ranges: BTreeMap<Key, Vec<LimitRangeItem>>,
+    pub namespace_uids: BTreeMap<String, String>,
+    /// The node of each pod whose place bears on others', from just before its binding until that is seen.
+    pub assumed: BTreeMap<Key, String>,
+    /// The pods whose places wait to be decided, and depend on where others are.
+    pub awaiting_others: BTreeSet<Key>,
+    /// Each node's faulty GPUs, one fault for each. It is `None` until Prometheus has answered, or is known to be absent.
+    pub gpu_faults: Option<std::collections::BTreeMap<String, Vec<allot_core::cell::Fault>>>,
     pub changes: Changes,
     on_node: FxHashMap<String, Vec<Arc<Pod>>>,
     in_gang: FxHashMap<Key, Vec<Arc<Pod>>>,
@@ -99,6 +124,9 @@ impl Cache {
         if old != node.as_ref() {
             if old.map(|old| &old.inventory) != node.as_ref().map(|new| &new.inventory) {
                 self.changes.inventory = true;
+                self.dra.invalidate();
+                self.changes.storage |= self.dra.has_slices();
+                self.changes.storage |= !self.awaiting_others.is_empty();
             }
             self.changes.nodes.insert(name.clone());
             self.nodes.remove(&name);
@@ -110,13 +138,26 @@ impl Cache {
 
     pub fn set_pod(&mut self, key: Key, pod: Option<Pod>) {
         // Other people's finished pods can be very many, and mean nothing to us.
-        let new = pod.filter(|pod| !pod.has_ended() || pod.is_external || pod.worker.is_some()).map(Arc::new);
+        let new = pod.filter(|pod| !pod.has_ended() || pod.is_external || pod.worker.is_some());
+        let new = new.filter(|pod| pod.node.is_some() || !pod.labels.contains_key(PLACEHOLDER)).map(Arc::new);
         let old = self.pods.remove(&key);
+        if new.as_ref().is_some_and(|pod| pod.awaits_others()) {
+            self.awaiting_others.insert(key.clone());
+        } else if self.awaiting_others.remove(&key) {
+            self.assumed.remove(&key);
+            // The next pod of its kind has been waiting for this.
+            self.changes.terms |= !self.awaiting_others.is_empty();
+        }
         let fit = |pod: &Arc<Pod>| (pod.uid.clone(), pod.occupied_node().map(str::to_owned), pod.needs.clone());
         let is_relabelled = old.iter().zip(&new).any(|(old, new)| old.labels != new.labels);
         let is_loosened =
             old.iter().zip(&new).any(|(old, new)| old.uid == new.uid && old.constraints != new.constraints);
         let has_moved = old.as_ref().map(fit) != new.as_ref().map(fit) || is_relabelled;
+        let is_leaving = |pod: &Option<Arc<Pod>>| pod.as_ref().is_some_and(|pod| pod.deletion.is_some());
+        let has_node = old.iter().chain(&new).any(|pod| pod.node.is_some());
+        if has_node && (has_moved || is_leaving(&old) != is_leaving(&new)) {
+            self.changes.storage |= !self.awaiting_others.is_empty();
+        }
         if is_loosened && new.as_ref().is_some_and(|pod| pod.is_external) {
             self.changes.terms = true;
         }
@@ -151,7 +192,8 @@ impl Cache {
         }
         // Once a pod is placed, its worker's task follows it.
         let is_unbound_external = |pod: &Arc<Pod>| pod.is_external && pod.node.is_none();
-        if old.iter().chain(&new).any(is_unbound_external) {
+        let is_kept = new.as_ref().is_some_and(|pod| pod.is_external && pod.has_finalizer && pod.deletion.is_some());
+        if is_kept || old.iter().chain(&new).any(is_unbound_external) {
             self.changes.external_pods.push(key.clone());
         }
         if let Some(follower) = self.followers.get(&key) {
@@ -162,8 +204,104 @@ impl Cache {
         }
     }
 
-    /// Returns all the rules that currently restrict where a pod may run.
-    pub fn rules(&self, peer: Peer) -> Rules {
+    pub fn set_claim(&mut self, key: Key, claim: Option<ResourceClaim>) {
+        let both = self.dra.claims.get(&key).into_iter().chain(&claim);
+        let consumers =
+            both.flat_map(|claim| claim.status.iter().flat_map(|status| status.reserved_for.iter().flatten()));
+        let nodes =
+            consumers.filter_map(|consumer| self.pods.get(&Key::new(&key.namespace, &consumer.name))?.node.clone());
+        self.changes.nodes.extend(Vec::from_iter(nodes));
+        self.changes.storage = true;
+        self.dra.set_claim(key, claim);
+    }
+
+    /// Notes that a slice or a class has changed, and with it perhaps a node's GPUs.
+    pub fn note_devices(&mut self) {
+        self.dra.invalidate();
+        (self.changes.inventory, self.changes.storage) = (true, true);
+    }
+
+    pub fn machines<'a>(&'a self, gpu_resource: &'a str) -> impl Iterator<Item = Machine> {
+        self.nodes.iter().map(move |(name, node)| self.machine(name, node, gpu_resource))
+    }
+
+    pub fn machine(&self, name: &str, node: &Node, gpu_resource: &str) -> Machine {
+        let mut machine = node.machine(name, gpu_resource);
+        self.dra.add_gpus(&mut machine);
+        machine
+    }
+
+    fn outlook(&self, pod: &Pod) -> Result<Option<Outlook>, String> {
+        if pod.claim_names.is_empty() || !pod.awaits_a_node() {
+            return Ok(None);
+        }
+        if !pod.is_external {
+            return Err(
+                "its template has `resourceClaims`; remove them, since a job's `gpus` get a claim of their own"
+                    .to_owned(),
+            );
+        }
+        self.dra.outlook(&pod.device_claims()?, &pod.uid, self.machines(&self.gpu_resource)).map(Some)
+    }
+
+    /// Returns what a pod takes of its node, or would take of one if it is given none.
+    pub fn needs(&self, pod: &Pod, gpu_resource: &str, node: Option<&Machine>) -> (Resources, Counters) {
+        let (mut size, counters) = pod.needs.split(gpu_resource);
+        size.gpu += WHOLE
+            * match node {
+                Some(node) => self.dra.gpus_held(pod.device_claims().into_iter().flatten(), &pod.uid, node),
+                None => self.outlook(pod).ok().flatten().map_or(0, |outlook| outlook.gpus),
+            };
+        (size, counters)
+    }
+
+    /// Keeps a pod to the nodes that can give it its devices in the way that it asks for them.
+    fn constrain_devices(&self, pod: &Pod, rules: &mut Rules) {
+        let only = |source: &str, key: &str, test| Affinity {
+            source: source.to_owned(),
+            alternatives: vec![vec![Requirement { key: key.to_owned(), test }]],
+        };
+        match self.outlook(pod) {
+            Ok(None) => {}
+            Ok(Some(Outlook { nodes, .. })) if nodes.is_empty() => {
+                rules.blocked = Some(NO_DEVICES.to_owned());
+            }
+            Ok(Some(Outlook { nodes, .. })) => rules.affinities.push(only("its claims", NODE_NAME, Test::In(nodes))),
+            Err(cause) => rules.blocked = Some(cause),
+        }
+        if pod.is_external && self.dra.has_slices() && pod.needs.split(&self.gpu_resource).0.gpu > 0 {
+            rules.affinities.push(only("the nodes with a device plugin", GPU_CLASS, Test::Absent));
+        }
+    }
+
+    pub fn set_budget(&mut self, key: Key, budget: Option<Budget>) {
+        let old = self.budgets.remove(&key);
+        if old != budget {
+            let is_covered = |pod: &&Arc<Pod>| old.iter().chain(&budget).any(|budget| budget.covers(&key, pod));
+            let ours = self.pods.values().filter(|pod| pod.is_external || pod.worker.is_some());
+            self.changes.nodes.extend(ours.filter(is_covered).filter_map(|pod| pod.node.clone()));
+        }
+        self.budgets.extend(budget.map(|budget| (key, budget)));
+    }
+
+    /// Returns where a waiting pod's affinity and spread let it go at the moment.
+    pub fn topology_of(&self, pod: &Pod) -> Vec<Affinity> {
+        if !pod.awaits_others() {
+            return Vec::new();
+        }
+        let nodes: BTreeMap<_, _> = self.nodes.iter().map(|(name, node)| (&**name, node.machine(name, ""))).collect();
+        let others = self.pods.values().filter(|other| other.key != pod.key && !other.has_ended());
+        let placed = others.filter_map(|other| {
+            let node = other.node.as_ref().or(self.assumed.get(&other.key))?;
+            Some((&**other, nodes.get(&**node)?))
+        });
+        let around = Surroundings { nodes: &nodes, placed: &Vec::from_iter(placed), peers: &self.peers };
+        pod.constraints.topology.affinities(pod, &around)
+    }
+
+    /// Returns all the rules that currently restrict where a pod, or a worker's outline, may run.
+    pub fn rules(&self, pod: &Pod) -> Rules {
+        let peer = pod.peer();
         let constraints = peer.constraints;
         let mut rules = Rules {
             affinities: constraints.affinities.clone(),
@@ -171,6 +309,12 @@ impl Cache {
             blocked: constraints.unsupported.clone(),
             ..Rules::default()
         };
+        rules.affinities.extend(self.topology_of(pod));
+        self.constrain_devices(pod, &mut rules);
+        if !pod.is_external && !constraints.topology.is_empty() {
+            let cause = "it has a required `podAffinity` or a spread with DoNotSchedule; jobs have `within` and `spread` instead";
+            rules.blocked = Some(cause.to_owned());
+        }
         self.peers.mark(peer, &mut rules);
         for claim in &constraints.claims {
             self.storage.constrain(&Key::new(peer.namespace, claim), &mut rules);

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, mpsc};
 use crate::client::TIMEOUT;
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod};
-use crate::setup::{SHELL, STDERR_TAG, UMASK, WORKDIR};
+use crate::setup::{KEEPER, SHELL, STDERR_TAG, UMASK, WORKDIR};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -97,8 +97,13 @@ async fn bridge(mut process: AttachedProcess, connection: DuplexStream) {
     }
 }
 
+/// Returns a script that runs a command, says that it has ended, and exits once its input is closed in answer.
+fn lingering(command: &str) -> String {
+    format!("{command}; set -- $?; printf '{STDERR_TAG}' >&2; cat >/dev/null 2>&1; exit $1")
+}
+
 impl KubeState {
-    fn pods(&self, key: &Key) -> kube::Api<core::Pod> {
+    pub fn pods(&self, key: &Key) -> kube::Api<core::Pod> {
         kube::Api::namespaced(self.client.inner.clone(), &key.namespace)
     }
 
@@ -125,16 +130,17 @@ impl KubeState {
     /// open, if the image has one. The shell also reads what input is left, since a stream that nobody reads would block
     /// the exit code.
     pub async fn exec_for_user(&self, pod: &Pod, mut command: Exec) -> Result<Box<dyn Stream>> {
-        if command.terminal.is_none() && self.has_shell(pod).await {
-            let script = format!(r#""$@"; set -- $?; printf '{STDERR_TAG}' >&2; cat >/dev/null 2>&1; exit $1"#);
-            command.argv.splice(..0, [SHELL, "-c", &script, "allot"].map(str::to_owned));
+        // While a worker's outputs wait to be stored, only its keeper still runs.
+        let is_kept = crate::worker::has_keeper(pod) && !self.has_shell(pod).await;
+        if command.terminal.is_none() && (crate::worker::has_keeper(pod) || self.has_shell(pod).await) {
+            command.argv.splice(..0, [SHELL, "-c", &lingering(r#""$@""#), "allot"].map(str::to_owned));
         }
         if let Some(folder) = pod.setting(WORKDIR) {
             let mask = pod.setting(UMASK).unwrap_or("022");
             let enter = [SHELL, "-c", r#"cd -- "$0" && umask "$1" && shift && exec "$@""#, folder, mask];
             command.argv.splice(..0, enter.map(str::to_owned));
         }
-        self.exec(&pod.key, &pod.container, command).await
+        self.exec(&pod.key, if is_kept { KEEPER } else { &pod.container }, command).await
     }
 
     /// Whether a shell runs in the job's container. That also shows that the container itself still runs.
@@ -148,6 +154,13 @@ impl KubeState {
     /// Connects to the terminal of a container's own command.
     pub async fn attach(&self, key: &Key, container: &str, size: Option<TerminalSize>) -> Result<Box<dyn Stream>> {
         self.open(Box::pin(self.pods(key).attach(&key.name, &options(container, true))), size).await
+    }
+
+    /// Runs a script of ours that prints much and takes no input. It stays until we have caught up with it, since the
+    /// cluster may drop what is still on its way to a slow reader when a command exits.
+    pub async fn read_script(&self, key: &Key, container: &str, script: &str) -> Result<Chunks> {
+        let script = lingering(&format!("({script}) </dev/null"));
+        self.run_script(key, container, &script, Box::pin(futures_util::stream::pending())).await
     }
 
     /// Runs a script of ours, and returns its output.

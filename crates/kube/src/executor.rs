@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use allot_api::admin::Check;
-use allot_core::cell::Cell;
+use allot_core::cell::{Ask, Cell};
 use allot_core::directive::Report;
 use allot_core::job::{Job, Origin, Rejection, WorkerEnd};
 use allot_core::layout::Layout;
@@ -26,6 +26,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::cache::Cache;
 use crate::client::{ApiError, ApiResult, Client, Connection, path, retry};
+use crate::facts::dra::GPU_CLASS;
 use crate::facts::{Key, Pod};
 use crate::notices::{self, Notice};
 use crate::reconcile::KubeReconciler;
@@ -45,10 +46,17 @@ pub struct KubeState {
     pub changed: Notify,
     pub notices: mpsc::Sender<Notice>,
     pub reports: Reports,
+    pub connections: allot_executor::Connections,
     pub logs: Arc<dyn LogStore>,
     pub archives: Arc<dyn ArchiveStore>,
     pub keyboards: Mutex<FxHashMap<WorkerId, Keyboard>>,
     pub images_without_shell: Mutex<FxHashSet<String>>,
+    pub lessons: Mutex<crate::tenancy::Lessons>,
+    /// The nodes that jobs wait for, once that is known.
+    pub asks: watch::Sender<Option<Vec<Ask>>>,
+    /// False from a start until the placeholders allow for it.
+    pub placeholders_are_current: watch::Sender<bool>,
+    pub autoscaler_error: Mutex<Option<String>>,
     pub prometheus: Option<Prometheus>,
     connection: Connection,
     /// The origin of each live job that consists of external pods.
@@ -92,7 +100,7 @@ impl KubeState {
     /// Returns the cluster's nodes. A node that has left stays listed for as long as work may still be on it.
     pub fn machines(&self, settings: &Settings, cell: &Cell) -> Vec<Machine> {
         let cache = lock(&self.cache);
-        let present = cache.nodes.iter().map(|(name, node)| node.machine(name, &settings.gpu_resource));
+        let present = cache.machines(&settings.gpu_resource);
         let gone = cell
             .layout()
             .nodes()
@@ -138,15 +146,22 @@ impl KubeState {
 
     async fn try_to_remove(&self, pod: &Pod) -> ApiResult<()> {
         let client = &self.client;
-        let Key { namespace, name } = &pod.key;
-        if pod.deletion.is_none() {
+        // A keeper that nobody lets go would use up all of its long grace period.
+        if pod.deletion.is_none() || crate::worker::has_keeper(pod) && !pod.has_ended() {
             retry(|| client.delete_pod(pod, Time(0))).await?;
         }
-        if pod.has_finalizer {
-            let patch = json!({"metadata": {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
-            retry(|| client.patch(path("pods", namespace), name, patch.clone())).await?;
-        }
-        Ok(())
+        if pod.has_finalizer { self.lift_finalizer(&pod.key, &pod.uid).await } else { Ok(()) }
+    }
+
+    pub async fn lift_finalizer(&self, Key { namespace, name }: &Key, uid: &str) -> ApiResult<()> {
+        let patch = json!({"metadata": {"uid": uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
+        retry(|| self.client.patch(path("pods", namespace), name, patch.clone())).await
+    }
+
+    /// Lets go of an external pod whose result has been stored.
+    pub fn let_go(self: &Arc<KubeState>, pod: Arc<Pod>) {
+        let shared = self.clone();
+        self.client.term.spawn(async move { _ = shared.lift_finalizer(&pod.key, &pod.uid).await });
     }
 }
 
@@ -159,6 +174,7 @@ pub struct KubeOptions {
     pub prometheus: Option<Prometheus>,
     pub logs: Arc<dyn LogStore>,
     pub archives: Arc<dyn ArchiveStore>,
+    pub connections: allot_executor::Connections,
     pub reports: Reports,
     pub term: Term,
 }
@@ -169,7 +185,8 @@ pub struct KubeExecutor(pub(crate) Arc<KubeState>);
 impl KubeExecutor {
     /// Starts the watches, and returns once they have listed the whole cluster.
     pub async fn open(options: KubeOptions) -> anyhow::Result<KubeExecutor> {
-        let KubeOptions { connection, identity, holder, prometheus, logs, archives, reports, term } = options;
+        let KubeOptions { connection, identity, holder, prometheus, logs, archives, connections, reports, term } =
+            options;
         let (notices, to_post) = mpsc::channel(notices::QUEUE_CAPACITY);
         let shared = Arc::new(KubeState {
             client: Client::new(&connection, term.clone(), identity),
@@ -183,7 +200,12 @@ impl KubeExecutor {
             removing: Mutex::default(),
             keyboards: Mutex::default(),
             images_without_shell: Mutex::default(),
+            lessons: Mutex::default(),
+            asks: watch::Sender::new(None),
+            placeholders_are_current: watch::Sender::new(true),
+            autoscaler_error: Mutex::default(),
             archives,
+            connections,
             notices,
             reports,
             logs,
@@ -195,6 +217,7 @@ impl KubeExecutor {
         }
         crate::watch::start(&shared, &shared.connection.url).await?;
         term.spawn(notices::keep_posting(shared.clone(), to_post));
+        term.spawn(crate::autoscaler::keep_showing(shared.clone(), shared.asks.subscribe()));
         Ok(KubeExecutor(shared))
     }
 
@@ -214,9 +237,8 @@ impl KubeExecutor {
     /// Forwards a pod's port through the API server, so it works from outside the cluster too.
     async fn forward_port(&self, worker: WorkerId, port: Option<u16>) -> anyhow::Result<Box<dyn Stream>> {
         let port = port.unwrap_or_else(|| crate::template::master_port(worker));
-        let (Key { namespace, name }, _) = self.find(worker).context("it has no pod")?;
-        let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.0.client.inner.clone(), &namespace);
-        let mut tunnel = pods.portforward(&name, &[port]).await?;
+        let (key, _) = self.find(worker).context("it has no pod")?;
+        let mut tunnel = self.0.pods(&key).portforward(&key.name, &[port]).await?;
         let stream = tunnel.take_stream(port).context("its port was not forwarded")?;
         let fault = tunnel.take_error(port);
         self.0.client.term.spawn(async move {
@@ -326,7 +348,13 @@ impl Executor for KubeExecutor {
             if let Some(cause) = self.0.unavailable() {
                 let finding = format!("nothing is placed on the cluster: {cause}");
                 checks.push(Check::failed("kubernetes", finding, "check its API server"));
+            } else {
+                checks.extend(self.0.check_workspaces().await);
             }
+            let remedy = "let the server create, delete and patch the status of pods in its own namespace";
+            checks.extend(
+                lock(&self.0.autoscaler_error).clone().map(|error| Check::failed("autoscaling", error, remedy)),
+            );
             checks
         })
     }
@@ -381,9 +409,17 @@ impl Executor for KubeExecutor {
             let found = match (self.find(id), &setup) {
                 (Some(external @ (_, Some(_))), _) => external,
                 (found, Ok((site, setup))) => {
+                    let gpus = launch.job.spec.asked.as_deref().unwrap_or(worker.demand).size.gpu / WHOLE;
+                    let claim =
+                        worker.machine.labels.get(GPU_CLASS).filter(|_| gpus > 0).map(|class| (class.clone(), gpus));
                     plan.make(setup, worker, |has_secret| {
-                        site.pod(&launch, worker, setup, identity, &settings.gpu_resource, has_secret)
+                        let mut pod = site.pod(&launch, worker, setup, identity, &settings.gpu_resource, has_secret);
+                        if claim.is_some() {
+                            crate::worker::take_gpus_by_claim(&mut pod, &settings.gpu_resource);
+                        }
+                        pod
                     });
+                    plan.claim = claim;
                     found.unwrap_or_else(|| (Key::new(&site.namespace, &identity.pod_name(id)), None))
                 }
                 (Some(found), Err(_)) => found,
@@ -413,7 +449,7 @@ impl Executor for KubeExecutor {
         self.0.client.term.spawn(async move {
             let tried = async {
                 let (namespace, pod) = trial.map_err(|refusal| ApiError::new(0, refusal.message))?;
-                shared.client.create_pod(&namespace, &pod, true).await?;
+                shared.create_pod(&namespace, &pod, true).await?;
                 if let Some(shortfall) = shared.client.shortfall(&namespace, &pod, workers, has_secret).await {
                     return Err(ApiError::new(0, shortfall.cause));
                 }
@@ -454,6 +490,10 @@ impl Executor for KubeExecutor {
         lock(&self.0.workers).remove(&worker);
         lock(&self.0.unwanted).remove(&worker);
         lock(&self.0.keyboards).remove(&worker);
+        if let Some((key, Some(uid))) = self.find(worker) {
+            let kept = lock(&self.0.cache).pod(&key, &uid).filter(|pod| pod.has_finalizer).cloned();
+            kept.into_iter().for_each(|pod| self.0.let_go(pod));
+        }
         let pods = lock(&self.0.cache).of_worker.get(&worker).cloned();
         for pod in pods.unwrap_or_default() {
             self.0.remove(pod);
@@ -525,6 +565,6 @@ impl Executor for KubeExecutor {
     }
 
     fn sampler(self: Arc<Self>) -> Option<Box<dyn Sampler>> {
-        Some(Box::new(KubeSampler(self.0.clone())))
+        Some(Box::new(KubeSampler::new(self.0.clone())))
     }
 }

@@ -5,12 +5,14 @@
 //! After the commit, the [`KubeExecutor`] gives each worker a task that follows its pod to the end.
 
 mod admission;
+mod autoscaler;
 mod cache;
 mod client;
 mod consumption;
 mod exec;
 mod executor;
 mod facts;
+mod health;
 mod identity;
 mod lease;
 mod notices;
@@ -25,6 +27,7 @@ mod settings;
 mod setup;
 mod stop;
 mod template;
+mod tenancy;
 mod watch;
 mod worker;
 
@@ -42,6 +45,8 @@ const SCHEDULER: &str = "allot";
 const INSTANCE_LABEL: &str = "allot/instance";
 const JOB_LABEL: &str = "allot/job";
 const WORKER_LABEL: &str = "allot/worker";
+/// Marks a pod that only shows an autoscaler a node that jobs need, and names the database that it is of.
+const PLACEHOLDER: &str = "allot/placeholder";
 /// The annotation that holds a pod's [`Identity::seal`].
 const SEAL: &str = "allot/seal";
 /// Marks a pod that we delete only because its other containers outlive the job's.

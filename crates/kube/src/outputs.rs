@@ -16,16 +16,19 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use tar::{Builder, Entry, EntryType, Header};
 
-const MOST_FILES: usize = 100_000;
+/// How many files are ranked by their age, if there is a limit.
+const MOST_RANKED: usize = 100_000;
 const LONGEST_LINE: u64 = 8 << 10;
 const LIST_BYTES: usize = 32 << 20;
 const LEFT_OUT_NAMED: usize = 1000;
 const MOST_LINKS_FOLLOWED: usize = 40;
 
-/// Prints the modification time, the size and the path of each file below the present folder.
-pub const LIST_FILES: &str = "find . \\( -type f -o -type l \\) -exec stat -c '%Y %s %n' {} +";
+/// Prints the modification time, the size and the path of each file below the present folder, if its path is one line.
+pub const LIST_FILES: &str = "find . \\( -type f -o -type l \\) ! -path '*\n*' -exec stat -c '%Y %s %n' {} +";
+/// Prints the other files' paths, each ending in a NUL.
+pub const LIST_OTHER_FILES: &str = "find . \\( -type f -o -type l \\) -path '*\n*' -print0";
 /// Packs the files that standard input names, in one archive or several. GNU tar would otherwise read a backslash as an escape.
-pub const PACK_FILES: &str = "tar --version 2>&- | grep -q GNU && set -- --no-unquote; xargs -0 tar \"$@\" -cf -";
+pub const PACK_FILES: &str = "tar --version 2>&- | grep -q GNU && set -- --no-unquote; xargs -0 -r tar \"$@\" -cf -";
 
 /// Returns the name of a worker's archive. Each attempt replaces the last one's.
 pub fn archive_name(worker: WorkerId) -> String {
@@ -37,11 +40,11 @@ pub fn deletions_name(worker: WorkerId) -> String {
     format!("{}/deleted", archive_name(worker))
 }
 
-/// The files to keep, each name ending in a NUL, and those that do not fit.
-#[derive(Default)]
+/// How many files are to be kept, and those that do not fit in an administrator's limit.
+#[derive(Clone, Default)]
 pub struct Choice {
-    pub names: Vec<u8>,
-    /// The files that it was given and has deleted, in the same form.
+    pub kept: usize,
+    /// The files that it was given and has deleted, each name ending in a NUL.
     pub deleted: Vec<u8>,
     pub left_out: usize,
     /// Some of those, whose versions from an earlier attempt are kept in their place.
@@ -50,64 +53,76 @@ pub struct Choice {
 }
 
 impl Choice {
+    fn keep(&mut self, name: &[u8], names: &mut dyn Write) -> io::Result<()> {
+        self.kept += 1;
+        names.write_all(&with_nul(name))
+    }
+
     fn leave_out(&mut self, size: u64, name: &[u8]) {
         self.left_out += 1;
         if self.outgrown.len() < LEFT_OUT_NAMED {
-            self.outgrown.insert(plain(Path::new(OsStr::from_bytes(name.strip_suffix(b"\n").unwrap_or(name)))));
+            self.outgrown.insert(plain(Path::new(OsStr::from_bytes(name))));
         }
         if size >= self.largest_left_out.0 {
-            self.largest_left_out =
-                (size, String::from_utf8_lossy(name).trim_start_matches("./").trim_end().to_owned());
+            self.largest_left_out = (size, String::from_utf8_lossy(name).trim_start_matches("./").to_owned());
         }
     }
 }
 
 fn parse_line(line: &[u8]) -> Option<(i64, u64, &[u8])> {
-    let mut fields = line.splitn(3, |&byte| byte == b' ');
+    let mut fields = line.strip_suffix(b"\n")?.splitn(3, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let (time, size) = (text()?.parse().ok()?, text()?.parse().ok()?);
     Some((time, size, fields.next().filter(|name| name.starts_with(b"./"))?))
 }
 
-/// Chooses among the files that have changed, given two lists from [`LIST_FILES`] with an empty line between them. The
-/// newest go first, since a checkpoint is newer than the data that was fetched for it.
-pub fn choose(lists: impl Read, limit: u64) -> io::Result<Choice> {
+/// Writes the names of the files that have changed, each ending in a NUL. `lists` has two from [`LIST_FILES`] and one from
+/// [`LIST_OTHER_FILES`], with empty lines between them. Under a limit the newest go first, since a checkpoint is newer
+/// than the data that was fetched for it.
+pub fn choose(lists: impl Read, limit: Option<u64>, names: &mut dyn Write) -> io::Result<Choice> {
     let mut lists = BufReader::new(lists);
-    let mut lines = std::iter::from_fn(|| {
+    let mut next = |end: u8| {
         let mut line = Vec::new();
-        let read = (&mut lists).take(LONGEST_LINE).read_until(b'\n', &mut line);
-        read.map(|length| (length > 0).then_some(line)).transpose()
-    })
-    .peekable();
+        (&mut lists).take(LONGEST_LINE).read_until(end, &mut line)?;
+        io::Result::Ok(Some(line).filter(|line| line.len() > 1))
+    };
     let (mut given, mut given_bytes) = (BTreeMap::new(), 0);
-    while let Some(line) = lines.next().transpose()?.filter(|line| line != b"\n") {
+    while let Some(line) = next(b'\n')? {
         given_bytes += line.len();
         if let Some((time, size, name)) = parse_line(&line).filter(|_| given_bytes < LIST_BYTES) {
             given.insert(name.to_vec(), (time, size));
         }
     }
     let (mut choice, mut newest) = (Choice::default(), BinaryHeap::new());
-    while let Some(line) = lines.next().transpose()? {
-        let is_changed = |&(time, size, name): &(_, _, &[u8])| given.remove(name) != Some((time, size));
-        let Some((time, size, name)) = parse_line(&line).filter(is_changed) else { continue };
-        // A name with a newline goes on in the next line, so it is not known.
-        if size > limit || lines.peek().is_some_and(|next| next.as_ref().is_ok_and(|next| parse_line(next).is_none())) {
-            choice.leave_out(size, name);
-        } else {
-            newest.push((Reverse(time), size, name.to_vec()));
+    while let Some(line) = next(b'\n')? {
+        let (time, size, name) = parse_line(&line).ok_or_else(|| io::Error::other("their list is malformed"))?;
+        match limit {
+            _ if given.remove(name) == Some((time, size)) => {}
+            None => choice.keep(name, names)?,
+            Some(limit) if size > limit => choice.leave_out(size, name),
+            Some(_) => newest.push((Reverse(time), size, name.to_vec())),
         }
-        if newest.len() > MOST_FILES
+        if newest.len() > MOST_RANKED
             && let Some((_, size, name)) = newest.pop()
         {
             choice.leave_out(size, &name);
         }
     }
-    let mut room = limit;
+    while let Some(mut name) = next(0)? {
+        name.pop();
+        // Its size is not known.
+        if limit.is_some() {
+            choice.leave_out(0, &name);
+        } else {
+            choice.keep(&name, names)?;
+        }
+    }
+    let mut room = limit.unwrap_or(0);
     for (_, size, name) in newest.into_sorted_vec() {
         match room.checked_sub(size) {
             Some(rest) => {
                 room = rest;
-                choice.names.extend(with_nul(&name));
+                choice.keep(&name, names)?;
             }
             None => choice.leave_out(size, &name),
         }
@@ -117,7 +132,7 @@ pub fn choose(lists: impl Read, limit: u64) -> io::Result<Choice> {
 }
 
 fn with_nul(name: &[u8]) -> Vec<u8> {
-    [name.strip_suffix(b"\n").unwrap_or(name), b"\0"].concat()
+    [name, b"\0"].concat()
 }
 
 fn plain(path: &Path) -> PathBuf {
@@ -141,20 +156,22 @@ fn header_like(entry: &Entry<impl Read>, kind: EntryType) -> io::Result<Header> 
     Ok(header)
 }
 
-/// Writes a pod's archive afresh, within the limits. The `tar` that made it is the image's, and so may be anything.
+/// Writes a pod's archive afresh, within the limit. The `tar` that made it is the image's, and so may be anything. The
+/// choice is known only once all has been packed.
 pub fn rewrite(
     packed: impl Read,
-    files: usize,
-    limit: u64,
-    earlier: Option<(impl Read, BTreeSet<PathBuf>)>,
+    choice: impl FnOnce() -> io::Result<Choice>,
+    limit: Option<u64>,
+    earlier: Option<impl Read>,
     to: &mut dyn Write,
 ) -> io::Result<()> {
+    let (limit, most_files) = limit.map_or((u64::MAX, usize::MAX), |limit| (limit, MOST_RANKED));
     // Checkpoints hardly shrink, and the pod holds its GPUs meanwhile.
     let mut kept = Builder::new(GzEncoder::new(to, Compression::none()));
     let (mut size, mut count) = (0_u64, 0);
     visit_entries(packed, true, |entry| {
         (size, count) = (size.saturating_add(entry.size()), count + 1);
-        if size > limit || count > files {
+        if size > limit || count > most_files {
             return Err(io::Error::other("they have grown while they were read"));
         }
         let (kind, path) = (entry.header().entry_type(), plain(&entry.path()?));
@@ -166,11 +183,12 @@ pub fn rewrite(
             _ => Ok(()),
         }
     })?;
+    let Choice { kept: files, outgrown, .. } = choice()?;
     if count < files {
         return Err(io::Error::other("their archive was cut short"));
     }
     // An old checkpoint is better than none.
-    if let Some((earlier, outgrown)) = earlier {
+    if let Some(earlier) = earlier.filter(|_| !outgrown.is_empty()) {
         let mut room = limit;
         for_each_entry(GzDecoder::new(earlier), |entry| {
             let path = entry.path()?.into_owned();
@@ -258,13 +276,24 @@ pub fn pack_path(outputs: impl Read, links: &Links, given: &str, to: &mut dyn Wr
 mod tests {
     use super::*;
 
+    const LISTS: &str = "1 5 ./code\n1 5 ./edited\n1 5 ./gone\n\n\
+        1 5 ./code\n2 5 ./edited\n3 60 ./data\n9 60 ./check point\n9 9999999999 ./huge\n\n./two\nlines\0";
+
     #[test]
-    fn the_newest_changes_are_kept_and_the_rest_are_counted() {
-        let before = "1 5 ./code\n1 5 ./edited\n1 5 ./gone\n";
-        let after = "1 5 ./code\n2 5 ./edited\n3 60 ./data\n9 60 ./check point\n9 999 ./huge\n4 1 ./two\nlines\n";
-        let choice = choose(format!("{before}\n{after}").as_bytes(), 100).unwrap();
-        assert_eq!(String::from_utf8(choice.names).unwrap(), "./check point\0./edited\0");
+    fn under_a_limit_the_newest_changes_are_kept_and_the_rest_are_counted() {
+        let mut names = Vec::new();
+        let choice = choose(LISTS.as_bytes(), Some(100), &mut names).unwrap();
+        assert_eq!(String::from_utf8(names).unwrap(), "./check point\0./edited\0");
         assert_eq!(choice.deleted, b"./gone\0");
-        assert_eq!((choice.left_out, choice.largest_left_out), (3, (999, "huge".to_owned())));
+        assert_eq!((choice.left_out, choice.largest_left_out), (3, (9_999_999_999, "huge".to_owned())));
+    }
+
+    #[test]
+    fn with_no_limit_every_change_is_kept() {
+        let mut names = Vec::new();
+        choose(LISTS.as_bytes(), None, &mut names).unwrap();
+        assert_eq!(String::from_utf8(names).unwrap(), "./edited\0./data\0./check point\0./huge\0./two\nlines\0");
+        let many: String = (0..=MOST_RANKED).map(|number| format!("1 1 ./{number}\n")).collect();
+        assert_eq!(choose(format!("\n{many}\n").as_bytes(), None, &mut io::sink()).unwrap().kept, MOST_RANKED + 1);
     }
 }

@@ -1,6 +1,7 @@
 //! Asks Prometheus for the present values of a query.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -14,6 +15,8 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Prometheus {
     http: reqwest::Client,
     url: Url,
+    /// The file is read for each query, since a service account's token is renewed.
+    token_file: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -44,19 +47,26 @@ impl Value {
 }
 
 impl Prometheus {
-    pub fn at(url: &str) -> anyhow::Result<Prometheus> {
+    pub fn at(url: &str, token_file: Option<PathBuf>) -> anyhow::Result<Prometheus> {
         let remedy = "--prometheus is not usable; give a URL such as http://prometheus.monitoring:9090";
         let url = Url::parse(&format!("{}/api/v1/query", url.trim_end_matches('/'))).context(remedy)?;
         ensure!(["http", "https"].contains(&url.scheme()) && url.query().is_none(), remedy);
         let builder = reqwest::Client::builder().timeout(TIMEOUT);
         // Plain HTTP must work in an image that has no certificates.
         let builder = if url.scheme() == "http" { builder.tls_certs_only([]) } else { builder };
-        Ok(Prometheus { http: builder.build().context("--prometheus cannot be reached over TLS")?, url })
+        Ok(Prometheus { http: builder.build().context("--prometheus cannot be reached over TLS")?, url, token_file })
     }
 
     pub(crate) async fn ask(&self, query: &str) -> Result<Vec<Value>, String> {
+        let mut request = self.http.get(self.url.clone()).query(&[("query", query)]);
+        if let Some(file) = &self.token_file {
+            let token = std::fs::read_to_string(file);
+            request = request.bearer_auth(
+                token.map_err(|error| format!("--prometheus-token-file cannot be read ({error})"))?.trim(),
+            );
+        }
         let asked = async {
-            let response = self.http.get(self.url.clone()).query(&[("query", query)]).send().await?;
+            let response = request.send().await?;
             response.error_for_status()?.json::<Reply>().await
         };
         // Every user is shown this, and the URL may hold a password.

@@ -13,14 +13,18 @@ use crate::{Connection, Settings};
 /// A group, its resources and the verbs on each.
 type Rule = (&'static str, &'static str, &'static str);
 
-const EVERYWHERE: [Rule; 4] = [
-    ("", "nodes pods namespaces persistentvolumeclaims persistentvolumes", "list watch"),
+const EVERYWHERE: [Rule; 6] = [
+    ("resource.k8s.io", "resourceslices deviceclasses resourceclaims", "list watch"),
+    ("policy", "poddisruptionbudgets", "list watch"),
+    ("", "nodes pods namespaces persistentvolumeclaims persistentvolumes limitranges", "list watch"),
     ("storage.k8s.io", "storageclasses csinodes csistoragecapacities", "list watch"),
     ("", "persistentvolumes", "patch"),
     ("", "events", "create"),
 ];
 const IN_OWN_NAMESPACE: [Rule; 1] = [("coordination.k8s.io", "leases", "get create patch")];
-const IN_WORKSPACES: [Rule; 6] = [
+const IN_WORKSPACES: [Rule; 8] = [
+    ("resource.k8s.io", "resourceclaims", "create patch"),
+    ("resource.k8s.io", "resourceclaims/status", "patch"),
     ("", "pods", "get create patch delete"),
     ("", "pods/binding secrets", "create"),
     ("", "pods/status persistentvolumeclaims", "patch"),

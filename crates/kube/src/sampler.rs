@@ -13,6 +13,7 @@ use allot_executor::{Cpu, NodeReading, RunningWorker, Sample, Sampler};
 use futures_util::future::BoxFuture;
 
 use crate::executor::KubeState;
+use crate::health::{GpuHealth, Subjects};
 use crate::lock;
 use crate::prometheus::{Prometheus, Value};
 
@@ -40,19 +41,36 @@ struct Collector<'a> {
     sample: Sample,
 }
 
+impl KubeState {
+    /// Returns the node that a series is about. If no label names one, it is that of the pod that the series is from or about.
+    pub fn node_of(&self, series: &Value, is_node: impl Fn(&str) -> bool) -> Option<String> {
+        // `instance` ends in a port.
+        let mut named = NODE_LABELS.into_iter().filter_map(|label| series.label(label)?.split(':').next());
+        let of_pod = || self.node_and_worker(series.label("namespace")?, series.label("pod")?).0;
+        named.find(|name| is_node(name)).map(str::to_owned).or_else(of_pod)
+    }
+}
+
+impl Subjects for Collector<'_> {
+    fn node_of(&self, series: &Value) -> Option<String> {
+        self.cluster.node_of(series, |name| self.sample.nodes.contains_key(name))
+    }
+
+    fn worker_of(&self, series: &Value) -> Option<WorkerId> {
+        // Prometheus renames the exporter's labels where it sets its own.
+        let label = |name| series.label(&format!("exported_{name}")).or(series.label(name));
+        self.worker(label("namespace")?, label("pod")?)
+    }
+}
+
 impl Collector<'_> {
     fn worker(&self, namespace: &str, pod: &str) -> Option<WorkerId> {
         let external = || self.external_pods.get(&(namespace.to_owned(), pod.to_owned())).copied();
         self.cluster.node_and_worker(namespace, pod).1.or_else(external)
     }
 
-    /// Returns the reading of a series' node. If no label names the node, it is that of the pod that the series is from
-    /// or about.
     fn node(&mut self, series: &Value) -> Option<&mut NodeReading> {
-        // `instance` ends in a port.
-        let mut named = NODE_LABELS.into_iter().filter_map(|label| series.label(label)?.split(':').next());
-        let of_pod = || self.cluster.node_and_worker(series.label("namespace")?, series.label("pod")?).0;
-        let name = named.find(|name| self.sample.nodes.contains_key(*name)).map(str::to_owned).or_else(of_pod)?;
+        let name = self.node_of(series)?;
         self.sample.nodes.get_mut(&name)
     }
 
@@ -84,9 +102,7 @@ impl Collector<'_> {
             "DCGM_FI_DEV_FB_FREE" => device.memory_size = Some(bytes),
             _ => {
                 let load = *device.load.insert(Some(number as u32).filter(|&load| load <= 100)?);
-                // Prometheus renames the exporter's labels where it sets its own.
-                let label = |name| series.label(&format!("exported_{name}")).or(series.label(name));
-                let worker = self.worker(label("namespace")?, label("pod")?)?;
+                let worker = self.worker_of(series)?;
                 self.sample.workers.entry(worker).or_default().gpu_loads.push((gpu, load));
             }
         }
@@ -121,11 +137,21 @@ impl Collector<'_> {
     }
 }
 
-pub struct KubeSampler(pub Arc<KubeState>);
+pub struct KubeSampler {
+    cluster: Arc<KubeState>,
+    health: GpuHealth,
+}
 
 impl KubeSampler {
+    pub fn new(cluster: Arc<KubeState>) -> KubeSampler {
+        if cluster.prometheus.is_none() {
+            lock(&cluster.cache).gpu_faults = Some(BTreeMap::new());
+        }
+        KubeSampler { cluster, health: GpuHealth::default() }
+    }
+
     fn external_pods(&self, workers: &[RunningWorker]) -> BTreeMap<(String, String), WorkerId> {
-        let origins = lock(&self.0.origins);
+        let origins = lock(&self.cluster.origins);
         let external_pods = workers.iter().filter_map(|worker| {
             let pod = origins.get(&worker.id.job)?.external_workers().get(worker.id.worker as usize)?;
             Some(((pod.namespace.clone(), pod.name.clone()), worker.id))
@@ -133,14 +159,17 @@ impl KubeSampler {
         external_pods.collect()
     }
 
-    async fn take(&self, layout: &Layout, workers: &[RunningWorker]) -> Sample {
+    async fn take(&mut self, layout: &Layout, workers: &[RunningWorker]) -> Sample {
         let nodes = layout.nodes().map(|(_, node)| (node.machine.name.clone(), NodeReading::default())).collect();
         let sample = Sample { nodes, ..Sample::default() };
-        let mut collector = Collector { cluster: &self.0, external_pods: self.external_pods(workers), sample };
+        let mut collector = Collector { cluster: &self.cluster, external_pods: self.external_pods(workers), sample };
         let from_api = collector.ask_metrics_api().await;
         let has_gpus = layout.nodes().any(|(_, node)| node.machine.gpus > 0);
-        let from_prometheus = match &self.0.prometheus {
-            Some(prometheus) => collector.ask_prometheus(prometheus, has_gpus).await,
+        let from_prometheus = match &self.cluster.prometheus {
+            Some(prometheus) => match collector.ask_prometheus(prometheus, has_gpus).await {
+                Ok(()) if has_gpus => self.health.check(&self.cluster, prometheus, &collector).await,
+                other => other,
+            },
             None => {
                 Err("GPU, disk and network figures come from Prometheus; start the server with --prometheus".into())
             }
@@ -158,7 +187,7 @@ impl Sampler for KubeSampler {
     /// The sources renew their figures a few times a minute, and a large cluster's lists are long. The time taken does
     /// not count, since one slow answer would then stop all measuring for minutes.
     fn rest_after(&self, _: Duration) -> Duration {
-        let cache = lock(&self.0.cache);
+        let cache = lock(&self.cluster.cache);
         let listed = (cache.nodes.len() + cache.pods.len()) as u32;
         (Duration::from_millis(5) * listed).clamp(Duration::from_secs(10), Duration::from_secs(120))
     }

@@ -7,7 +7,7 @@ use allot_api::kubernetes::{KubernetesSettings, WorkspacePods};
 use allot_api::limits;
 use allot_core::refusal::quoted;
 use allot_core::resources::Demand;
-use allot_core::{JobId, Refusal, refuse};
+use allot_core::{JobId, Priority, Refusal, refuse};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 
@@ -28,8 +28,9 @@ pub struct Site {
 pub struct Settings {
     pub(crate) gpu_resource: String,
     pub(crate) log_limit: u64,
-    pub(crate) output_limit: u64,
+    pub(crate) output_limit: Option<u64>,
     pub(crate) shared_folders: Vec<String>,
+    pub(crate) priority_classes: BTreeMap<String, Priority>,
     pub(crate) sites: BTreeMap<String, Site>,
     /// The workspace that each namespace belongs to.
     pub(crate) workspaces: BTreeMap<String, String>,
@@ -96,8 +97,9 @@ impl Settings {
         let mut settings = Settings {
             gpu_resource: given.gpu_resource.clone().unwrap_or_else(|| "nvidia.com/gpu".to_owned()),
             log_limit: given.log_limit.as_ref().map_or(limits::DEFAULT_POD_LOG_BYTES, |limit| limit.0),
-            output_limit: given.output_limit.as_ref().map_or(limits::DEFAULT_POD_OUTPUT_BYTES, |limit| limit.0),
+            output_limit: given.output_limit.as_ref().map(|limit| limit.0),
             shared_folders: given.shared_folders.clone().unwrap_or_default(),
+            priority_classes: given.priority_classes.iter().flatten().map(|(name, it)| (name.clone(), it.0)).collect(),
             ..Settings::default()
         };
         for folder in &mut settings.shared_folders {

@@ -7,7 +7,7 @@ use std::path::Path;
 use allot_api::job::{POD_FOLDER, SignalTo};
 use allot_core::{Refusal, refuse};
 use allot_executor::host::Ids;
-use allot_executor::{Launch, MASTER_ADDRESSES, Program, RANK_VARIABLES, RunAs, STORAGE_IN_CONTAINER, archives};
+use allot_executor::{Launch, MASTER_ADDRESSES, Program, RANK_VARIABLES, RunAs, STORAGE_IN_CONTAINER, agent, archives};
 use k8s_openapi::api::core::v1::*;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -23,7 +23,7 @@ pub const UNPACKER: &str = "allot-unpack";
 /// The container that outlives the job's, until the server has taken the outputs from its folder.
 pub const KEEPER: &str = "allot-outputs";
 /// How long a pod with a keeper outlasts its job's grace period, at most.
-pub const KEEPER_SECONDS: i64 = 300;
+pub const KEEPER_SECONDS: i64 = 24 * 3600;
 /// Starts each line of standard error in a pod's log. No byte is in it twice.
 pub const STDERR_TAG: &str = "\x1f\x02\x1e\x03";
 
@@ -32,6 +32,8 @@ pub const STDERR_TAG: &str = "\x1f\x02\x1e\x03";
 pub const SNAPSHOT: &str = "allot/snapshot";
 pub const FOLDER: &str = "allot/folder";
 pub const TERMINAL: &str = "allot/terminal";
+/// Marks a pod that is to be given allot's own binary.
+pub const AGENT: &str = "allot/agent";
 /// The shared folder that each command enters by itself.
 pub const WORKDIR: &str = "allot/workdir";
 /// The submitter's umask, if it is not the usual one.
@@ -143,7 +145,7 @@ pub fn reader_pod(settings: &Settings, site: &Site, program: &Program, node: Str
 /// Refuses an `output` that could not be written, or would go with the pod.
 pub fn check_output(settings: &Settings, site: &Site, program: &Program) -> Result<(), Refusal> {
     let Some(output) = &program.output else { return Ok(()) };
-    if program.terminal.is_some() || program.signalling.to == SignalTo::Main {
+    if program.terminal.is_some() || program.signalling.to == SignalTo::Main && !program.is_agent {
         refuse!(Invalid, "on Kubernetes `output` goes with neither `pty` nor `signal_to: main`; leave one out");
     }
     // A snapshot's folder is kept, wherever it is.
@@ -205,6 +207,12 @@ impl Setup {
         if settings.is_shared(program.workdir.as_deref()) {
             shared = Some((account(&program.run_as)?, settings.shared_folders.clone()));
             variables = environment.inherited.clone().unwrap_or_default();
+            if program.is_agent {
+                // Exported shell functions are among these.
+                let more: BTreeMap<_, _> = variables.iter().filter(|(name, _)| !is_variable_name(name)).collect();
+                let more = serde_json::to_string(&more).unwrap_or_default();
+                variables.insert(agent::MORE_VARIABLES.to_owned(), more);
+            }
             let unwanted = [&OF_THE_MACHINE[..], &RANK_VARIABLES, &MASTER_ADDRESSES].concat();
             variables.retain(|name, _| {
                 is_variable_name(name)
@@ -215,9 +223,16 @@ impl Setup {
             variables.extend(program.workdir.clone().map(|folder| ("PWD".to_owned(), folder)));
         }
         variables.extend(environment.stated.clone());
+        if program.is_agent {
+            let own = [(agent::SCRATCH, format!("{CONTROL_FOLDER}/agent")), (agent::OWN_HOSTS, "1".to_owned())];
+            variables.extend(own.map(|(name, value)| (name.to_owned(), value)));
+            variables.insert(agent::MAY_TUNNEL.to_owned(), "1".to_owned());
+        }
         // A shell would drop a variable with such a name, and would be the process that `main` means.
         let is_plain = |name: &String| !name.contains(['.', '-']);
-        let may_use_shell = has_shell && variables.keys().all(is_plain) && program.signalling.to != SignalTo::Main;
+        let may_use_shell = has_shell
+            && variables.keys().all(is_plain)
+            && (program.signalling.to != SignalTo::Main || program.is_agent);
         // It would also hold a progress bar back, which `max_silence` would take for silence.
         Ok(Setup { variables, shared, may_use_shell: may_use_shell && launch.job.spec.silence.is_none() })
     }
@@ -230,8 +245,12 @@ impl Setup {
             share_folders(spec, ids, folders);
         }
         let reads_input = program.reads_input && worker == 0;
-        if reads_input || program.snapshot.is_some() {
+        if reads_input || program.snapshot.is_some() || program.is_agent {
             mount_empty(spec, CONTROL_FOLDER);
+        }
+        if program.is_agent {
+            mount_empty(spec, agent::FOLDER);
+            annotations.push((AGENT, "true".to_owned()));
         }
         if let Some((id, folder)) = program.snapshot.as_ref().zip(program.workdir.clone()) {
             if folder == POD_FOLDER {
@@ -281,16 +300,24 @@ impl Setup {
         annotations
     }
 
-    /// Adds the containers that a snapshot needs. They are no sidecars of the job's, so they come last.
+    /// Adds the containers that a snapshot or an agent needs. They are no sidecars of the job's, so they come last.
     pub fn add_helpers(spec: &mut PodSpec, program: &Program) {
-        if program.snapshot.is_none() {
+        if program.snapshot.is_none() && !program.is_agent {
             return;
         }
         let unpacker = helper(&spec.containers[0], UNPACKER, "exit 143", "unpacked");
         spec.init_containers.get_or_insert_default().push(unpacker);
         if program.workdir.as_deref() == Some(POD_FOLDER) {
-            spec.containers.push(helper(&spec.containers[0], KEEPER, "", "collected"));
+            let keeper = helper(&spec.containers[0], KEEPER, "", "collected");
+            spec.containers.push(Container { working_dir: Some(POD_FOLDER.to_owned()), ..keeper });
             *spec.termination_grace_period_seconds.get_or_insert(0) += KEEPER_SECONDS;
+        }
+        if program.is_agent {
+            // The agent adds the job's nodes to this copy, under any account.
+            let mounts = spec.containers[0].volume_mounts.get_or_insert_default();
+            let control = mounts.iter().find(|mount| mount.mount_path == CONTROL_FOLDER).cloned().unwrap_or_default();
+            mounts.retain(|mount| mount.mount_path != "/etc/hosts");
+            mounts.push(VolumeMount { mount_path: "/etc/hosts".into(), sub_path: Some("hosts".into()), ..control });
         }
     }
 }

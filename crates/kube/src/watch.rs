@@ -19,7 +19,8 @@ use tokio::sync::mpsc;
 use crate::cache::Cache;
 use crate::client::ApiError;
 use crate::executor::KubeState;
-use crate::facts::{Claim, Class, Key, Node, Pod, Pool, Volume, attachments};
+use crate::facts::budgets::Budget;
+use crate::facts::{Claim, Class, Key, Node, Pod, PodObject, Pool, Volume, attachments};
 use crate::{Identity, lock};
 
 /// A watch whose connection died in silence is noticed within about this long.
@@ -31,7 +32,17 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_FAILURES: u32 = 5;
 /// A watch that has lasted this long since its last failure has worked, even if it had nothing to tell.
 const STEADY: Duration = Duration::from_secs(10);
-/// How often to look again for the PodGroup resource, in a cluster that lacks it.
+/// A cluster may lack these kinds, and an older role the right to them.
+const OPTIONAL: [&str; 7] = [
+    "podgroups",
+    "Volcano podgroups",
+    "poddisruptionbudgets",
+    "limitranges",
+    "resourceslices",
+    "deviceclasses",
+    "resourceclaims",
+];
+/// How often to look again for one of those.
 const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 pub const PING: &str = "ping";
 const PING_EVERY: Duration = Duration::from_secs(2);
@@ -61,6 +72,10 @@ fn keys<T>(map: &BTreeMap<Key, T>) -> Vec<Key> {
 
 fn names<T>(map: &BTreeMap<String, T>) -> Vec<Key> {
     map.keys().map(|name| Key::new("", name)).collect()
+}
+
+fn min_member(pod_group: DynamicObject) -> u32 {
+    pod_group.data["spec"]["minMember"].as_u64().unwrap_or(1).try_into().unwrap_or(u32::MAX)
 }
 
 fn to_api_error(error: watcher::Error) -> ApiError {
@@ -122,7 +137,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Kind<K> {
                     is_listing = false;
                     failures = 0;
                 }
-                Err(ApiError { code: 403 | 404, .. }) if self.name == "podgroups" => {
+                Err(ApiError { code: 403 | 404, .. }) if OPTIONAL.contains(&self.name) => {
                     first.take();
                     shared.set_outage(self.name, None);
                     tokio::time::sleep(ABSENT_PAUSE).await;
@@ -180,10 +195,10 @@ pub async fn start(shared: &Arc<KubeState>, url: &str) -> anyhow::Result<()> {
     });
     follow!(
         "pods",
-        Api::<core::Pod>::all(client()),
+        Api::<PodObject>::all(client()),
         |cache| cache.pods.keys().cloned().collect(),
         |cache, identity, key, pod| {
-            cache.set_pod(key, pod.map(|pod| Pod::of(pod, identity)));
+            cache.set_pod(key, pod.map(|pod| Pod::of(pod.into(), identity)));
         }
     );
     follow!(
@@ -191,6 +206,8 @@ pub async fn start(shared: &Arc<KubeState>, url: &str) -> anyhow::Result<()> {
         Api::<core::Namespace>::all(client()),
         |cache| names(&cache.peers.namespaces),
         |cache, _, key, found| {
+            let uid = found.as_ref().and_then(|namespace| namespace.metadata.uid.clone());
+            update_entry(&mut cache.namespace_uids, key.name.clone(), uid);
             let labels = found.map(|namespace| namespace.metadata.labels.unwrap_or_default());
             let is_relabelled = cache.peers.namespaces.contains_key(&key.name) && labels.is_some();
             if update_entry(&mut cache.peers.namespaces, key.name, labels) && is_relabelled {
@@ -239,13 +256,50 @@ pub async fn start(shared: &Arc<KubeState>, url: &str) -> anyhow::Result<()> {
         Api::<DynamicObject>::all_with(client(), &pod_groups),
         |cache| keys(&cache.pod_groups),
         |cache, _, key, group| {
-            let size =
-                group.map(|group| group.data["spec"]["minMember"].as_u64().unwrap_or(1).try_into().unwrap_or(u32::MAX));
-            if update_entry(&mut cache.pod_groups, key.clone(), size) {
+            if update_entry(&mut cache.pod_groups, key.clone(), group.map(min_member)) {
                 cache.changes.gangs.insert(key);
             }
         }
     );
+    let pod_groups = ApiResource::from_gvk(&GroupVersionKind::gvk("scheduling.volcano.sh", "v1beta1", "PodGroup"));
+    follow!(
+        "Volcano podgroups",
+        Api::<DynamicObject>::all_with(client(), &pod_groups),
+        |cache| keys(&cache.volcano_pod_groups),
+        |cache, _, key, group| {
+            if update_entry(&mut cache.volcano_pod_groups, key.clone(), group.map(min_member)) {
+                cache.changes.gangs.insert(key);
+            }
+        }
+    );
+    follow!("poddisruptionbudgets", Api::all(client()), |cache| keys(&cache.budgets), |cache, _, key, budget| {
+        cache.set_budget(key, budget.and_then(Budget::of));
+    });
+    follow!(
+        "limitranges",
+        Api::<core::LimitRange>::all(client()),
+        |cache| keys(&cache.limit_ranges),
+        |cache, _, key, range| {
+            let items = range.and_then(|range| range.spec).map(|spec| spec.limits.into_iter());
+            update_entry(
+                &mut cache.limit_ranges,
+                key,
+                items.map(|all| all.filter(|it| it.type_ == "Container").collect()),
+            );
+        }
+    );
+    follow!("resourceslices", Api::all(client()), |cache| cache.dra.slice_keys(), |cache, _, key, slice| {
+        cache.dra.set_slice(key, slice);
+        cache.note_devices();
+    });
+    follow!("deviceclasses", Api::all(client()), |cache| keys(&cache.dra.classes), |cache, _, key, class| {
+        if update_entry(&mut cache.dra.classes, key, class) {
+            cache.note_devices();
+        }
+    });
+    follow!("resourceclaims", Api::all(client()), |cache| keys(&cache.dra.claims), |cache, _, key, claim| {
+        cache.set_claim(key, claim);
+    });
     drop(first);
     while let Some(outcome) = firsts.recv().await {
         if let Err(cause) = outcome {

@@ -1,14 +1,12 @@
 //! Unix accounts. A server that is root runs each job as its user's account, and switches to that account before it
 //! touches any of the job's paths.
 
-use std::ffi::CString;
 use std::io;
 use std::path::Path;
 
 use allot_core::{Refusal, refuse};
 use allot_executor::RunAs;
-use allot_executor::host::{self, is_root};
-use nix::unistd::getgrouplist;
+use allot_executor::host::{self, Ids, is_root};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
@@ -30,10 +28,9 @@ pub struct Account {
 impl Account {
     fn named(name: &str) -> Result<Account, Refusal> {
         let user = host::account(name)?;
-        let groups = CString::new(&*user.name).ok().and_then(|name| getgrouplist(&name, user.gid).ok());
-        let (Some(groups), Some(home)) = (groups, user.dir.to_str()) else { return Err(host::no_such_account(name)) };
-        let groups = groups.iter().map(|group| group.as_raw()).collect();
-        Ok(Account { uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups, home: home.to_owned(), name: user.name })
+        let Ids { uid, groups } = Ids::of_user(&user)?;
+        let home = user.dir.to_str().ok_or_else(|| host::no_such_account(name))?.to_owned();
+        Ok(Account { uid, gid: user.gid.as_raw(), groups, home, name: user.name })
     }
 
     /// Returns the account to run a job as, or `None` for the server's own account.

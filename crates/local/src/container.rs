@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 use allot_api::job::Environment;
 use allot_core::job::Kind;
 use allot_core::refusal::quoted;
+use allot_core::resources::Resources;
 use allot_core::{Refusal, refuse};
-use allot_executor::{Launch, Program, STORAGE_IN_CONTAINER};
+use allot_executor::{Launch, Program, STORAGE_IN_CONTAINER, agent, host};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
+use crate::cgroup::cpu_shares;
 
 /// Both runtimes exit with this when they, and not the command, have failed.
 pub const RUNTIME_FAILED: i32 = 125;
@@ -88,8 +90,8 @@ impl Container {
         image: &str,
         launch: &Launch,
         env_file: &Path,
-        gpus: &[u16],
-        memory: u64,
+        gpus: &[String],
+        Resources { cpu, memory, .. }: Resources,
         storage: Option<&str>,
     ) -> Vec<String> {
         let program = launch.program;
@@ -102,10 +104,19 @@ impl Container {
         }
         let storage = storage.filter(|_| program.workdir.as_deref() != Some(STORAGE_IN_CONTAINER));
         argv.extend(storage.map(|folder| format!("--volume={folder}:{STORAGE_IN_CONTAINER}")));
+        if program.is_agent {
+            let files = agent::files().unwrap_or_default().into_iter();
+            argv.extend(
+                files.map(|(name, file)| format!("--volume={}:{}/{name}:ro", file.path.display(), agent::FOLDER)),
+            );
+        }
         match self.rootless {
             // The container stays in the job's cgroup, and keeps the groups by which a team shares its storage.
             Some(_) => argv.extend(["--cgroups=disabled", "--group-add=keep-groups"].map(str::to_owned)),
-            None => argv.extend((memory > 0).then(|| format!("--memory={memory}"))),
+            None => {
+                argv.extend((memory > 0).then(|| format!("--memory={memory}")));
+                argv.extend(host::is_root().then(|| format!("--cpu-shares={}", cpu_shares(cpu))));
+            }
         }
         if program.terminal.is_some() {
             argv.push("-it".to_owned());
@@ -119,7 +130,7 @@ impl Container {
         if self.runtime == "docker" {
             // Rootless Podman maps users itself; Docker would leave root's files in the job's folder.
             argv.push(format!("--user={}:{}", rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw()));
-            let devices = gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
+            let devices = gpus.join(",");
             if !gpus.is_empty() {
                 argv.push(format!("--gpus=\"device={devices}\""));
             }

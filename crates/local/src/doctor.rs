@@ -1,21 +1,22 @@
 //! The local executor's part of `allot doctor`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use allot_api::admin::Check;
-use allot_core::units::{count, jobs};
-use allot_executor::host;
+use allot_core::units::{count, jobs, listing};
+use allot_executor::{host, lock};
+use nvml_wrapper::Nvml;
 
 use crate::LocalExecutor;
-use crate::cgroup::{CGROUP_REMEDY, divide_own_cgroup};
-use crate::gpus::Gpus;
+use crate::cgroup::{CGROUP_REMEDY, Parents};
+use crate::gpus;
 use crate::logind::removes_ipc;
 
-fn gpus() -> Vec<Check> {
-    let gpus = match Gpus::open() {
-        Ok(gpus) => gpus,
-        Err(error) if Gpus::is_absence(&error) && !Path::new("/proc/driver/nvidia").exists() => {
+fn gpus(parents: &Parents) -> Vec<Check> {
+    let (cards, nvml) = match Nvml::init().and_then(|nvml| Ok((gpus::scan(&nvml)?, nvml))) {
+        Ok(found) => found,
+        Err(error) if gpus::is_absence(&error) && !Path::new("/proc/driver/nvidia").exists() => {
             return vec![Check::ok("gpus", "there is no NVIDIA driver, so jobs get only CPUs or pretend GPUs")];
         }
         Err(error) => {
@@ -24,17 +25,56 @@ fn gpus() -> Vec<Check> {
             return vec![Check::failed("gpus", format!("NVML failed: {error}"), remedy)];
         }
     };
-    let remedy = "see `nvidia-smi` and `dmesg`; `nvidia-smi -mig 0` ends MIG mode, and a lost GPU needs a reboot";
-    let faults =
-        (0..gpus.count).filter_map(|gpu| Some(format!("GPU {gpu} cannot be used, since {}", gpus.fault(gpu)?)));
-    let found = format!("{} of model {}", count(gpus.count.into(), "GPU"), gpus.model.as_deref().unwrap_or("unknown"));
-    [Check::ok("gpus", found)].into_iter().chain(faults.map(|fault| Check::failed("gpus", fault, remedy))).collect()
+    let mut models: BTreeMap<String, usize> = BTreeMap::new();
+    for card in cards.iter().filter(|card| !card.is_divided) {
+        let remark =
+            if card.is_for_display { ", which is taken for a display card unless `hide_gpus` is set" } else { "" };
+        *models.entry(format!("{}{remark}", card.model)).or_default() += 1;
+    }
+    let found = listing(models.iter().map(|(model, &gpus)| format!("{} of model {model}", count(gpus, "GPU"))), "and");
+    let mut checks = vec![Check::ok("gpus", if cards.is_empty() { "NVML finds no GPU".to_owned() } else { found })];
+    let remedy = "see `nvidia-smi` and `dmesg`; `nvidia-smi -mig 0` ends MIG mode, `nvidia-smi -r` resets a GPU, and a \
+                  lost one needs a reboot";
+    for card in cards.iter().filter(|card| card.instance.is_none()) {
+        if let Some(trouble) = gpus::health::trouble(&nvml, card) {
+            checks.push(Check::failed(
+                "gpus",
+                format!("GPU {} cannot be used, since {}", card.index, trouble.cause),
+                remedy,
+            ));
+        }
+    }
+    checks.extend((!cards.is_empty()).then(|| match &parents.devices {
+        Ok(_) => Check::ok("fence", "a job can open only its own GPUs"),
+        Err(error) => {
+            let finding = format!("a job can open GPUs that are not its own, since no fence can be made ({error})");
+            Check::warning("fence", finding, "run the server as root, as the packaged service does")
+        }
+    }));
+    checks
 }
 
-fn cgroups(error: Option<String>) -> Check {
-    let Some(error) = error else { return Check::ok("cgroups", "memory requests are enforced") };
-    let finding = format!("memory requests are counted but not enforced, since no cgroup can be made ({error})");
+fn cgroups(parents: &Parents) -> Check {
+    let finding = match (&parents.memory, &parents.cpu) {
+        (Ok(_), Ok(_)) => {
+            return Check::ok("cgroups", "memory requests are enforced, and CPU time is shared by requests");
+        }
+        (Ok(_), Err(error)) => {
+            format!("memory requests are enforced, but CPU time is not shared by requests ({error})")
+        }
+        (Err(error), _) => {
+            format!("memory requests are counted but not enforced, since no cgroup can be made ({error})")
+        }
+    };
     Check::warning("cgroups", finding, CGROUP_REMEDY)
+}
+
+fn strays(executor: &LocalExecutor) -> Option<Check> {
+    let strays = lock(&executor.gpus.as_ref()?.strays);
+    let seen = listing(strays.iter().map(|(job, gpu)| format!("job {job} on GPU {gpu}")), "and");
+    let remedy = "have them leave CUDA_VISIBLE_DEVICES as it is given, or run the server as root, which fences jobs";
+    (!strays.is_empty())
+        .then(|| Check::warning("fence", format!("jobs were seen on GPUs not their own: {seen}"), remedy))
 }
 
 /// logind spares root, system accounts and users who linger, but a server that is root runs other people's jobs.
@@ -64,15 +104,15 @@ fn workers(executor: &LocalExecutor) -> Vec<Check> {
     unrecorded.into_iter().chain(unwritable).collect()
 }
 
-fn machine(cgroup_error: Option<String>) -> Vec<Check> {
-    gpus().into_iter().chain([cgroups(cgroup_error), shared_memory()]).collect()
+fn machine(parents: &Parents) -> Vec<Check> {
+    gpus(parents).into_iter().chain([cgroups(parents), shared_memory()]).collect()
 }
 
 /// Runs the checks without a server, as a server started from this process would see the machine. This blocks.
 pub fn diagnose_alone() -> Vec<Check> {
-    machine(divide_own_cgroup().err().map(|error| error.to_string()))
+    machine(&Parents::divide_own())
 }
 
 pub(crate) fn diagnose(executor: &LocalExecutor) -> Vec<Check> {
-    machine(executor.cgroup_error()).into_iter().chain(workers(executor)).collect()
+    machine(&executor.cgroups()).into_iter().chain(strays(executor)).chain(workers(executor)).collect()
 }

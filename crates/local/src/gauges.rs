@@ -17,6 +17,7 @@ pub struct Gauges {
 
 /// The longest gap between two readings, in seconds, over which rates are still computed.
 const LONGEST_GAP: f32 = 30.0;
+const BUSY_PERCENT: f32 = 90.0;
 /// The name prefixes of virtual interfaces. Their traffic stays on the machine, or is counted again on a physical one.
 const VIRTUAL_INTERFACES: [&str; 7] = ["lo", "veth", "docker", "podman", "br-", "virbr", "bond"];
 
@@ -24,6 +25,12 @@ impl Gauges {
     /// Creates gauges that measure the disk that `folder` is on.
     pub fn new(folder: PathBuf) -> Result<Gauges, sysinfo::Error> {
         Ok(Gauges { system: System::new()?, networks: Networks::new()?, folder, last_reading: None })
+    }
+
+    /// Whether these CPUs were all but fully used, up to the last reading.
+    pub fn are_busy(&self, cpus: &[usize]) -> bool {
+        let loads = cpus.iter().filter_map(|&cpu| self.system.cpus().get(cpu)).map(sysinfo::Cpu::usage);
+        loads.sum::<f32>() >= BUSY_PERCENT * cpus.len() as f32
     }
 
     /// Takes a reading. Rates cover the time since the last reading, so they are missing at first and after a long gap.

@@ -23,6 +23,8 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
+use crate::cgroup::Parents;
+
 /// The hidden first argument that makes the binary a launcher.
 pub const SUPERVISE: &str = "supervise";
 /// The second argument, for a launcher that is apart. Such a launcher first sends a socket of its own, and a line that
@@ -30,13 +32,6 @@ pub const SUPERVISE: &str = "supervise";
 /// would not show on that one.
 pub const APART: &str = "apart";
 const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
-
-/// The parent of workers' cgroups, or why there is none.
-type Cgroups = Result<PathBuf, String>;
-
-fn own_cgroups() -> Cgroups {
-    crate::cgroup::divide_own_cgroup().map_err(|error| error.to_string())
-}
 
 /// The file descriptors that a supervisor starts with.
 pub struct Channels {
@@ -68,7 +63,7 @@ impl Default for LauncherSource {
 pub struct Launcher {
     source: LauncherSource,
     socket: Mutex<Option<UnixStream>>,
-    cgroups: std::sync::Mutex<Cgroups>,
+    cgroups: std::sync::Mutex<Parents>,
 }
 
 impl Launcher {
@@ -77,19 +72,20 @@ impl Launcher {
             LauncherSource::Service(path) => {
                 connect_to_service(path).map(|(socket, cgroups)| (Some(socket), cgroups))?
             }
-            LauncherSource::Program(_) => (None, own_cgroups()),
+            LauncherSource::Program(_) => (None, Parents::divide_own()),
         };
         Ok(Launcher { source, socket: socket.into(), cgroups: cgroups.into() })
     }
 
-    pub(crate) fn cgroups(&self) -> Cgroups {
+    pub(crate) fn cgroups(&self) -> Parents {
         lock(&self.cgroups).clone()
     }
 
-    /// Has the launcher fork a supervisor, replacing a launcher that has gone. `cgroup` is the worker's cgroup.
-    pub(crate) async fn launch(&self, channels: Channels, cgroup: Option<&Path>) -> io::Result<()> {
+    /// Has the launcher fork a supervisor, replacing a launcher that has gone. `cgroups` are the worker's.
+    pub(crate) async fn launch(&self, channels: Channels, cgroups: &[&Path]) -> io::Result<()> {
         let mut socket = self.socket.lock().await;
-        let is_stale = || cgroup.is_some_and(|group| group.parent() != self.cgroups().as_deref().ok());
+        let is_stale =
+            || cgroups.iter().filter_map(|group| group.parent()).any(|parent| !lock(&self.cgroups).has(parent));
         if let Some(socket) = &*socket
             && !is_stale()
             && send(socket, &channels).await.is_ok()
@@ -112,7 +108,7 @@ impl Launcher {
     }
 }
 
-fn connect_to_service(service: &Path) -> io::Result<(UnixStream, Cgroups)> {
+fn connect_to_service(service: &Path) -> io::Result<(UnixStream, Parents)> {
     let handshake = || {
         let first = std::os::unix::net::UnixStream::connect(service)?;
         let mut greeting = String::new();
@@ -166,7 +162,7 @@ pub(crate) fn receive_descriptors<const N: usize>(socket: impl AsFd) -> io::Resu
 fn greet() -> io::Result<()> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     send_descriptors(io::stdin(), &[theirs.as_fd()])?;
-    rustix::io::write(io::stdin(), &crate::protocol::line(&own_cgroups()))?;
+    rustix::io::write(io::stdin(), &crate::protocol::line(&Parents::divide_own()))?;
     Ok(rustix::stdio::dup2_stdin(ours)?)
 }
 

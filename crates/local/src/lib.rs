@@ -1,6 +1,7 @@
 //! Runs workers as processes on this machine, each under a small supervisor that outlives the server.
 
 mod account;
+mod affinity;
 mod cgroup;
 mod container;
 mod discovery;
@@ -15,7 +16,7 @@ mod log_files;
 mod logind;
 mod machine;
 mod output_file;
-mod processes;
+pub mod processes;
 mod program;
 mod protocol;
 mod sampler;
@@ -27,3 +28,4 @@ pub use self::doctor::diagnose_alone;
 pub use self::executor::{LocalExecutor, LocalOptions, last_serial};
 pub use self::launcher::{APART, LauncherSource, SUPERVISE, run_launcher};
 pub use self::supervisor::session::{SESSION, run_session};
+pub use self::supervisor::stop::{Stop, signal_programs};

@@ -15,6 +15,7 @@ use allot_executor::{Exec, ProcessLimits, Signalling, TerminalSize};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
+use crate::cgroup::Rule;
 use crate::container::Container;
 use crate::processes::Process;
 
@@ -39,10 +40,14 @@ pub struct LaunchSpec {
     pub output: Option<String>,
     /// Whether the command joins a worker that runs already.
     pub is_exec: bool,
+    /// A folder that is made for the worker's account, and removed when the worker ends.
+    pub scratch: Option<PathBuf>,
     pub umask: Option<u32>,
     pub limits: ProcessLimits,
     pub signalling: Signalling,
     pub required_paths: Vec<String>,
+    /// The rules on the worker's cgroups.
+    pub rules: Vec<(PathBuf, Rule)>,
     pub memory: u64,
     pub grace: Span,
     pub log: PathBuf,
@@ -78,10 +83,27 @@ pub struct Header {
     /// The torchrun port for programs that are started in a notebook, where Jupyter itself has `master_port`.
     pub spare_port: Option<u16>,
     pub gpus: Vec<u16>,
+    /// The cgroup that limits its memory.
     pub cgroup: Option<PathBuf>,
+    /// Its cgroups for CPU time and devices, where they are not that one.
+    pub other_cgroups: Vec<PathBuf>,
+    /// The CPUs near its GPUs, on which it is started.
+    pub cpus: Vec<usize>,
     pub container: Option<Container>,
     /// Whether the supervisor knows the control lines that name a socket.
     pub calls_back: bool,
+}
+
+impl Header {
+    pub fn cgroups(&self) -> impl Iterator<Item = &Path> {
+        self.cgroup.iter().chain(&self.other_cgroups).map(PathBuf::as_path)
+    }
+
+    pub fn remove_cgroups(&self) {
+        for group in self.cgroups() {
+            _ = std::fs::remove_dir(group);
+        }
+    }
 }
 
 /// One line of a record.
@@ -111,6 +133,7 @@ enum EndRecord {
     LaunchFault(String),
     Refused(#[serde(with = "RejectionRecord")] Rejection),
     Withdrawn(String),
+    NodeFault(String),
     Unlaunchable { code: i32, cause: String },
 }
 

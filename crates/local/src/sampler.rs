@@ -25,8 +25,13 @@ impl LocalSampler {
 
     async fn devices(&self) -> Vec<DeviceLoad> {
         let executor = self.executor.clone();
-        let look =
-            move || executor.gpus.iter().flat_map(|gpus| (0..gpus.count).map(|gpu| gpus.device_load(gpu))).collect();
+        let look = move || {
+            executor
+                .gpus
+                .iter()
+                .flat_map(|watch| (0..watch.gpus.count()).map(|gpu| watch.gpus.device_load(gpu)))
+                .collect()
+        };
         spawn_blocking(look).await.unwrap_or_default()
     }
 
@@ -41,17 +46,25 @@ impl LocalSampler {
             return sample;
         };
         let devices = self.devices().await;
-        for worker in workers.iter().filter(|worker| !worker.whole_gpus.is_empty()) {
-            let loads = worker.whole_gpus.iter().map(|&gpu| Some((gpu, devices.get(usize::from(gpu))?.load?)));
-            if let Some(loads) = loads.collect() {
-                sample.workers.entry(worker.id).or_default().gpu_loads = loads;
+        for worker in workers.iter().filter(|worker| !worker.gpus.is_empty()) {
+            let loads = worker.gpus.iter().map(|&gpu| Some((gpu, devices.get(usize::from(gpu))?.load?)));
+            let Some(loads) = loads.collect::<Option<Vec<_>>>() else { continue };
+            let reading = sample.workers.entry(worker.id).or_default();
+            if worker.shares_its_gpu {
+                reading.shared_gpu_load = Some(loads[0].1);
+            } else {
+                reading.gpu_loads = loads;
             }
         }
         if node.machine.gpus > 0 && devices.iter().all(|device| device.load.is_none()) {
             sample.unmeasured.push("NVML gives no load for these GPUs; check `nvidia-smi`".into());
         }
         let load = match &mut self.gauges {
-            Ok(gauges) => block_in_place(|| gauges.read()),
+            Ok(gauges) => block_in_place(|| {
+                let load = gauges.read();
+                self.executor.unbind_crowded(|cpus| load.cpus.is_some() && gauges.are_busy(cpus));
+                load
+            }),
             Err(error) => {
                 sample.unmeasured.push(format!("this machine's own figures cannot be read ({error}); mount /proc"));
                 MachineLoad::default()

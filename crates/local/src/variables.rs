@@ -10,6 +10,8 @@ use crate::protocol::{Header, TAG_VARIABLE};
 
 pub type Variables = BTreeMap<String, String>;
 
+/// The worker's GPUs by the node's numbers, which CUDA's need not be.
+pub const GPUS_VARIABLE: &str = "ALLOT_GPUS";
 /// The server's variables that a job inherits if it has no environment of its own and runs as the server's account.
 const BASICS: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ"];
 
@@ -33,10 +35,10 @@ pub fn for_worker(
     launch: &Launch,
     worker: &LaunchWorker,
     header: &Header,
-    devices: &[u16],
+    devices: &[String],
     account: Option<&Account>,
 ) -> Variables {
-    let devices = devices.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
+    let numbers = header.gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
 
     // Later ones win: a job's own `env` may override what we set for torch, and what it merely inherited may not.
@@ -50,6 +52,9 @@ pub fn for_worker(
     variables.extend(header.spare_port.map(|port| owned(("PET_MASTER_PORT", port.to_string()))));
     variables.extend(launch.environment.stated.clone());
     variables.extend(launch.identity(worker).into_iter().map(owned));
-    variables.extend([(TAG_VARIABLE, header.tag.clone()), ("CUDA_VISIBLE_DEVICES", devices)].map(owned));
+    variables.extend(
+        [(TAG_VARIABLE, header.tag.clone()), (GPUS_VARIABLE, numbers), ("CUDA_VISIBLE_DEVICES", devices.join(","))]
+            .map(owned),
+    );
     variables
 }

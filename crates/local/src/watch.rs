@@ -16,6 +16,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use crate::discovery::Supervisor;
+use crate::executor::GpuWatch;
 use crate::launcher::{Channels, Launcher};
 use crate::processes::Stat;
 use crate::protocol::{Control, Entry, LaunchSpec, Record, WorkerFiles, line, open_sender};
@@ -31,6 +32,8 @@ pub struct Watch {
     pub files: WorkerFiles,
     pub controls: UnboundedReceiver<Control>,
     pub reports: UnboundedSender<Report>,
+    /// It is set for a worker that has GPUs.
+    pub gpus: Option<Arc<GpuWatch>>,
     pub same_boot: bool,
     pub term: Term,
 }
@@ -47,7 +50,7 @@ impl Watch {
         let (noticed, notice) = io::pipe()?;
         let ours = (self.files.open_control()?, pipe::Receiver::from_owned_fd(noticed.into())?);
         let channels = Channels { control, spec: handover, notice: OwnedFd::from(notice).into() };
-        launcher.launch(channels, spec.header.cgroup.as_deref()).await?;
+        launcher.launch(channels, &Vec::from_iter(spec.header.cgroups())).await?;
         Ok(ours)
     }
 
@@ -145,6 +148,9 @@ impl Watch {
         if let Some(container) = &record.header.container {
             _ = std::fs::remove_file(self.files.env_file(container));
         }
+        if let Some(gpus) = self.gpus.clone() {
+            gpus.look_at_end(!matches!(record.ended, Some((_, WorkerEnd::Exited { code: 0, .. })))).await;
+        }
         let end = match record.ended {
             Some((at, end)) => return self.report(at, end),
             None if !record.launching => WorkerEnd::LaunchFault("its supervisor ended before starting it".to_owned()),
@@ -168,7 +174,7 @@ fn kill_orphans(Record { header, supervisor, main, .. }: &Record, just_now: bool
     let session = supervisor.filter(|_| just_now).map(|supervisor| supervisor.pid);
     let of_session = processes::family(|stat| Some(stat.session) == session);
     let find = || {
-        let in_cgroup = header.cgroup.as_deref().map(cgroup::members).unwrap_or_default();
+        let in_cgroup = Vec::from_iter(header.cgroups().flat_map(cgroup::members));
         processes::family(|&Stat { process, .. }| {
             Some(process) == *main
                 || of_session.contains(&process)
@@ -182,7 +188,5 @@ fn kill_orphans(Record { header, supervisor, main, .. }: &Record, just_now: bool
     if let Some(container) = &header.container {
         container.remove();
     }
-    if let Some(group) = &header.cgroup {
-        _ = std::fs::remove_dir(group);
-    }
+    header.remove_cgroups();
 }

@@ -2,6 +2,7 @@
 
 pub mod advice;
 pub mod architectures;
+mod budgets;
 mod events;
 pub mod forecast;
 mod pace;

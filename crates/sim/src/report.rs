@@ -40,6 +40,9 @@ pub struct Report {
     pub summary: Summary,
     /// Warnings about events and jobs that the scheduler refused.
     pub warnings: Vec<String>,
+    /// How each budget stood at the end.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub budgets: Vec<allot_api::budget::BudgetStatus>,
     pub traces: Vec<TraceSummary>,
     /// Every job in file order, if the list was requested.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,7 +62,8 @@ impl Simulation {
             let first = quoted(&self.workload.name(number));
             warnings.push(format!("the rules refused {jobs}, starting with {first}: {why}"));
         }
-        Report { summary: self.summary(), warnings, traces: Vec::new(), jobs: with_jobs.then(|| self.jobs()) }
+        let budgets = self.budgets.statuses.clone();
+        Report { summary: self.summary(), warnings, budgets, traces: Vec::new(), jobs: with_jobs.then(|| self.jobs()) }
     }
 
     fn jobs(&mut self) -> Vec<SimJob> {

@@ -14,6 +14,7 @@ use allot_core::scheduler::Request;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, Refusal, Scheduler, Span, Time, WorkerId, refuse};
 
+use crate::budgets::Budgets;
 use crate::events::{Event, USER};
 use crate::scenario::{Listed, Scenario, Workload};
 use crate::summary::History;
@@ -41,11 +42,12 @@ pub struct Simulation {
     pub(crate) finished: BTreeMap<JobId, Arc<Job>>,
     /// The history of each job that has been evicted or requeued.
     pub(crate) histories: BTreeMap<JobId, History>,
-    /// One warning for each event that the scheduler refused.
+    /// One warning for each event that the scheduler refused, and for each time that a budget was spent.
     pub(crate) warnings: Vec<String>,
     /// The GPU time that the allocations have had, in GPU thousandths times milliseconds.
     pub(crate) gpu_time: u128,
     gpus_allocated: u64,
+    pub(crate) budgets: Budgets,
     observer: Option<Observer>,
 }
 
@@ -65,13 +67,19 @@ impl Simulation {
             ..Simulation::default()
         };
         let first = Event::Apply { edit: Edit::Apply { spec: file.spec()?, prune: false }, force: false };
-        first.happen(&mut simulation.scheduler, Time(0), None)?;
+        first.happen(&mut simulation.scheduler, &mut simulation.workers, Time(0), None)?;
         simulation.load_events(file)?;
+        let budgets = file.budgets.as_deref().unwrap_or_default();
+        allot_api::budget::Budget::check_all(budgets, simulation.scheduler.cell().layout())?;
+        simulation.budgets = Budgets::new(budgets);
         for number in 0..workload.jobs.len() {
             simulation.check_job(number)?;
         }
 
-        let awaited = workload.files().flat_map(|job| [&job.after, &job.after_any]).flat_map(Words::of);
+        let awaited = workload
+            .files()
+            .flat_map(|job| [&job.after, &job.after_any, &job.after_failure, &job.after_each])
+            .flat_map(Words::of);
         let named = simulation.events.iter().filter_map(|(_, event)| event.job()).chain(awaited.map(String::as_str));
         simulation.ids = named.map(|name| (name.to_owned(), None)).collect();
         Ok(simulation)
@@ -91,7 +99,9 @@ impl Simulation {
         for (number, entry) in (1..).zip(&file.events) {
             let checked = Event::new(entry).and_then(|event| match (&event, event.job()) {
                 (_, Some(job)) if !jobs.contains(job) => Err(Refusal::unknown("job", job, jobs.iter().copied())),
-                (Event::Down(node, _) | Event::Drain(node, _), _) if !nodes.contains(node) => {
+                (Event::Down(node, _) | Event::Drain(node, _) | Event::Health(node, ..), _)
+                    if !nodes.contains(node) =>
+                {
                     Err(Refusal::unknown("node", node, nodes.iter().map(String::as_str)))
                 }
                 _ => Ok(event),
@@ -158,7 +168,14 @@ impl Simulation {
     /// `progress` is called regularly with the numbers of jobs that have arrived and that have ended.
     pub fn run(&mut self, mut progress: impl FnMut(usize, usize)) {
         self.settle();
-        while self.step(self.until.unwrap_or(Time::NEVER), &mut progress) {}
+        while !self.is_over() && self.step(self.until.unwrap_or(Time::NEVER), &mut progress) {}
+    }
+
+    /// Whether all that is left is for quarantines and probations to run out.
+    fn is_over(&self) -> bool {
+        let cell = self.scheduler.cell();
+        let has_work = cell.jobs().next().is_some() || self.workers.running().next().is_some();
+        cell.first_health_alarm().is_some() && self.arrivals.is_empty() && self.events.is_empty() && !has_work
     }
 
     /// Runs through everything that happens up to and at `end`.
@@ -171,7 +188,8 @@ impl Simulation {
     pub fn next_moment(&mut self) -> Option<Time> {
         let arrival = self.arrivals.front().map(|&number| self.workload.jobs[number].at);
         let event = self.events.front().map(|&(at, _)| at);
-        [arrival, event, self.workers.next_event(), self.scheduler.next_deadline()].into_iter().flatten().min()
+        let renewal = self.budgets.next_renewal(&self.scheduler);
+        [arrival, event, renewal, self.workers.next_event(), self.scheduler.next_deadline()].into_iter().flatten().min()
     }
 
     /// Plays out the next moment. Returns false if there is none by `end`.
@@ -184,7 +202,9 @@ impl Simulation {
         self.settle();
         while let Some((_, event)) = self.events.pop_front_if(|(at, _)| *at <= next) {
             let job = event.job().and_then(|name| self.ids[name]);
-            if let Err(refusal) = self.intervene(|scheduler, now| event.happen(scheduler, now, job)) {
+            let happened = event.happen(&mut self.scheduler, &mut self.workers, self.now, job);
+            self.settle();
+            if let Err(refusal) = happened {
                 self.warnings.push(format!("the event at {} did nothing: {refusal}", Span(next.0)));
             }
         }
@@ -205,6 +225,7 @@ impl Simulation {
         // Jobs that outlast a shrink still occupy their GPUs.
         self.gpu_time += u128::from(self.gpus_allocated.max(used)) * elapsed;
         self.now = self.now.max(to);
+        self.budgets.review(&mut self.scheduler, self.now, &mut self.warnings);
     }
 
     fn arrive(&mut self, number: usize) {
@@ -266,6 +287,9 @@ impl Simulation {
                 observer(self, &outbox, at_rest);
                 self.observer = Some(observer);
             }
+            for job in &outbox.finished {
+                self.budgets.settle(job, self.scheduler.cell().layout(), self.now);
+            }
             self.finished.extend(outbox.finished.into_iter().map(|job| (job.id, job)));
             for report in reports {
                 self.scheduler.report(self.now, report);
@@ -293,8 +317,10 @@ impl Simulation {
                 Change::Layout(layout) => {
                     self.gpus_allocated = layout.allocations().map(|(id, _)| layout.allocation_size(id).gpu).sum();
                 }
-                Change::Job(job, JobChange::Stop(stop)) if matches!(stop.cause, StopCause::Evict(_)) => {
-                    interrupted.entry(*job).or_insert((0, *at, true));
+                Change::Job(job, JobChange::Stop(stop))
+                    if matches!(stop.cause, StopCause::Evict(_) | StopCause::Fault(_)) =>
+                {
+                    interrupted.entry(*job).or_insert((0, *at, matches!(stop.cause, StopCause::Evict(_))));
                 }
                 Change::Job(job, JobChange::Worker(worker, Phase::Ended(WorkerEnd::Lost(_)))) => {
                     // An attempt that was stopping already has had its checkpoint counted.
@@ -308,14 +334,19 @@ impl Simulation {
                     }
                 }
                 Change::Job(job, JobChange::Worker(_, Phase::Ended(WorkerEnd::Exited { signalled: false, .. }))) => {
-                    self.workers.forget_checkpoint(*job);
+                    let mut attempts = cell.job(*job).into_iter().flat_map(|job| job.attempts.iter().rev());
+                    let ended = attempts.find(|attempt| attempt.workers.iter().any(|worker| worker.end().is_some()));
+                    if !ended.is_some_and(|attempt| self.workers.crashed.contains_key(&(*job, attempt.number))) {
+                        self.workers.forget_checkpoint(*job);
+                    }
                 }
                 Change::Job(id, JobChange::Requeue { .. }) => {
                     let ended = outbox.finished.iter().map(|job| &**job).filter(|job| job.id == *id);
                     let mut attempts = cell.job(*id).into_iter().chain(ended).flat_map(|job| job.attempts.iter().rev());
                     if let Some(attempt) = attempts.find(|attempt| attempt.result.is_some()) {
                         let history = self.histories.entry(*id).or_default();
-                        *history = history.after(attempt, *at);
+                        *history =
+                            history.after(attempt, self.workers.crashed.get(&(*id, attempt.number)).copied(), *at);
                     }
                 }
                 _ => {}
@@ -324,9 +355,10 @@ impl Simulation {
         for (job, (worker, cut_off, is_eviction)) in interrupted {
             let attempt = cell.job(job).and_then(|job| job.attempts.last()).map_or(0, |attempt| attempt.number);
             let kept = self.workers.checkpoint(WorkerId { job, attempt, worker }, cut_off, self.now);
-            if let Some(kept) = kept.filter(|_| is_eviction) {
+            if let Some(kept) = kept.filter(|_| !self.workers.crashed.contains_key(&(job, attempt))) {
                 let history = self.histories.entry(job).or_default();
-                history.checkpointed = history.checkpointed + kept;
+                let sum = if is_eviction { &mut history.checkpointed } else { &mut history.checkpointed_at_faults };
+                *sum = *sum + kept;
             }
         }
     }

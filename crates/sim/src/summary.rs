@@ -32,6 +32,7 @@ pub struct Figures {
     pub unfinished: usize,
     pub expired: usize,
     pub timed_out: usize,
+    pub failed: usize,
     pub mean_wait: f64,
     pub p99_wait: f64,
     pub max_wait: f64,
@@ -44,6 +45,10 @@ pub struct Figures {
     pub preemptions: usize,
     /// GPU seconds that evicted attempts had run and no checkpoint kept.
     pub work_lost: f64,
+    /// The attempts that a fault, bad hardware or a silent node has ended.
+    pub faults: usize,
+    /// GPU seconds that those had run and no checkpoint kept.
+    pub work_lost_to_faults: f64,
     /// The share of the allocations' GPU time that the jobs held.
     pub gpu_allocation: f64,
 }
@@ -90,6 +95,9 @@ struct Sums {
     preemptions: usize,
     held: u128,
     lost: u128,
+    failed: usize,
+    faults: usize,
+    lost_to_faults: u128,
 }
 
 pub(crate) fn end_of(attempt: &Attempt, now: Time) -> Time {
@@ -111,6 +119,10 @@ impl Sums {
         self.preemptions += history.preemptions as usize;
         self.held += gpus * u128::from(history.ran.0);
         self.lost += gpus * u128::from(history.ran_until_evicted.0.saturating_sub(history.checkpointed.0));
+        self.failed += usize::from(job.state() == State::Failed);
+        self.faults += history.faults as usize;
+        self.lost_to_faults +=
+            gpus * u128::from(history.ran_until_faults.0.saturating_sub(history.checkpointed_at_faults.0));
         if let Some(ending) = &job.ending {
             self.ended += 1;
             let [processing, network] = simulation.delays(job);
@@ -138,6 +150,9 @@ impl Sums {
             mean_network_delay: self.delays[1] / self.ended.max(1) as f64,
             preemptions: self.preemptions,
             work_lost: self.lost as f64 / 1000.0 / WHOLE as f64,
+            failed: self.failed,
+            faults: self.faults,
+            work_lost_to_faults: self.lost_to_faults as f64 / 1000.0 / WHOLE as f64,
             gpu_allocation: self.held as f64 / gpu_time.max(1) as f64,
         }
     }
@@ -152,14 +167,22 @@ pub(crate) struct History {
     ran_until_evicted: Span,
     /// The part of `ran_until_evicted` that checkpoints kept.
     pub checkpointed: Span,
+    faults: u32,
+    ran_until_faults: Span,
+    pub checkpointed_at_faults: Span,
 }
 
 impl History {
-    /// Returns this history with one more attempt added.
-    pub fn after(self, attempt: &Attempt, now: Time) -> History {
+    /// Returns this history with one more attempt added. If bad hardware failed it, `kept_at_crash` is what it had saved.
+    pub fn after(self, attempt: &Attempt, kept_at_crash: Option<Span>, now: Time) -> History {
         let ran = end_of(attempt, now) - attempt.started;
         let was_preempted = was_preempted(attempt);
+        let was_lost =
+            kept_at_crash.is_some() || attempt.result.as_ref().is_some_and(|result| result.outcome == Outcome::Lost);
         History {
+            faults: self.faults + u32::from(was_lost),
+            ran_until_faults: self.ran_until_faults + if was_lost { ran } else { Span::ZERO },
+            checkpointed_at_faults: self.checkpointed_at_faults + kept_at_crash.unwrap_or_default(),
             attempts: attempt.number,
             preemptions: self.preemptions + u32::from(was_preempted),
             ran: self.ran + ran,
@@ -174,7 +197,9 @@ impl Simulation {
         let history = self.histories.get(&job.id).copied().unwrap_or_default();
         // A job keeps only its latest attempts, so each attempt is added to the history when the job is requeued.
         let last = job.attempts.last().filter(|attempt| attempt.number > history.attempts);
-        last.map_or(history, |attempt| history.after(attempt, self.now))
+        last.map_or(history, |attempt| {
+            history.after(attempt, self.workers.crashed.get(&(job.id, attempt.number)).copied(), self.now)
+        })
     }
 
     /// Returns the seconds that a job has run, split into processing delay and network delay.

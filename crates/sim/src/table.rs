@@ -41,7 +41,7 @@ fn row(run: &str, figures: &Figures) -> Row {
         duration(figures.mean_completion),
         format!("{:.1}%", figures.gpu_allocation * 100.0),
         figures.preemptions.to_string(),
-        format!("{:.1}", figures.work_lost / 3600.0),
+        format!("{:.1}", (figures.work_lost + figures.work_lost_to_faults) / 3600.0),
     ]
 }
 

@@ -1,8 +1,8 @@
-//! The simulated executor: workers that run for a given time, on nodes that may fall silent.
+//! The simulated executor: workers that run for a given time, on nodes that may fall silent or go bad.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_core::cell::Cell;
+use allot_core::cell::{Cell, Hardware};
 use allot_core::directive::{Directive, Report};
 use allot_core::job::WorkerEnd;
 use allot_core::units::WHOLE;
@@ -58,6 +58,11 @@ pub struct Workers {
     unreported: BTreeSet<(NodeId, WorkerId)>,
     /// The amount of work that each job's checkpoint holds.
     saved: BTreeMap<JobId, Span>,
+    /// The hardware on which workers fail, each with how long that takes.
+    bad: BTreeMap<Hardware, Span>,
+    doomed: BTreeSet<(Time, WorkerId)>,
+    /// The attempts that bad hardware has failed, each with how long the work took that its checkpoints kept.
+    pub crashed: BTreeMap<Key, Span>,
     pace: Pace,
     /// The seconds that each job's finished attempts spent fetching and syncing.
     pub on_network: BTreeMap<JobId, f64>,
@@ -77,8 +82,11 @@ impl Workers {
     }
 
     pub fn next_event(&mut self) -> Option<Time> {
-        let ending = self.endings.first().map(|&(at, _)| at);
-        ending.into_iter().chain(self.pace.next_event()).min().filter(|&at| at != Time::NEVER)
+        while self.doomed.first().is_some_and(|(_, worker)| !self.running.contains_key(worker)) {
+            self.doomed.pop_first();
+        }
+        let endings = self.endings.first().into_iter().chain(self.doomed.first()).map(|&(at, _)| at);
+        endings.chain(self.pace.next_event()).min().filter(|&at| at != Time::NEVER)
     }
 
     /// Sets the end time and mean speed of an attempt's workers, once [`Pace`] no longer tracks it.
@@ -126,6 +134,41 @@ impl Workers {
             self.running.insert(id, Worker { node, started: now, speed, ends, code, signalled: false });
             self.endings.insert((ends, id));
             reports.push(Report::Started(id));
+            let on_node = self.bad.range(Hardware { node, gpu: None }..=Hardware { node, gpu: Some(u16::MAX) });
+            let under = on_node.filter(|(hardware, _)| hardware.is_under(&worker.placement));
+            self.doomed.extend(under.map(|(_, &fails_after)| (now + fails_after, id)));
+        }
+    }
+
+    /// Makes workers fail on some hardware: those that are `running` there, and all that start there until its repair.
+    pub fn spoil(&mut self, hardware: Hardware, fails_after: Span, running: &[WorkerId], now: Time) {
+        self.bad.insert(hardware, fails_after);
+        self.doomed.extend(running.iter().map(|&worker| (now + fails_after, worker)));
+    }
+
+    pub fn repair(&mut self, Hardware { node, gpu }: Hardware) {
+        self.bad.retain(|bad, _| bad.node != node || gpu.is_some() && bad.gpu != gpu);
+    }
+
+    fn crash(&mut self, id: WorkerId, now: Time) {
+        if !self.running.get(&id).is_some_and(|worker| !worker.signalled && worker.ends > now) {
+            return;
+        }
+        self.interrupt(id, now);
+        let Some(worker) = self.running.get_mut(&id) else { return };
+        self.endings.remove(&(worker.ends, id));
+        (worker.ends, worker.code) = (now, 1);
+        self.endings.insert((now, id));
+        if !self.crashed.contains_key(&(id.job, id.attempt)) {
+            let kept = self.checkpoint(id, now, now).unwrap_or_default();
+            self.crashed.insert((id.job, id.attempt), kept);
+        }
+    }
+
+    /// Takes a worker's attempt out of [`Pace`], if it is there.
+    fn interrupt(&mut self, id: WorkerId, now: Time) {
+        if let Some((progress, left)) = self.pace.interrupt((id.job, id.attempt), now) {
+            self.fix_end((id.job, id.attempt), progress, now, now + left.max(Span(1)));
         }
     }
 
@@ -136,9 +179,7 @@ impl Workers {
         if !self.running.get(&id).is_some_and(gets_signal) {
             return;
         }
-        if let Some((progress, left)) = self.pace.interrupt((id.job, id.attempt), now) {
-            self.fix_end((id.job, id.attempt), progress, now, now + left.max(Span(1)));
-        }
+        self.interrupt(id, now);
         let Some(worker) = self.running.get_mut(&id) else { return };
         self.endings.remove(&(worker.ends, id));
         let kill_at = kill_at.max(now);
@@ -167,6 +208,10 @@ impl Workers {
     pub fn report_ended(&mut self, cell: &Cell, now: Time, reports: &mut Vec<Report>) {
         for (key, progress) in self.pace.finish(now) {
             self.fix_end(key, progress, now, now);
+        }
+        while let Some(&(at, id)) = self.doomed.first().filter(|&&(at, _)| at <= now) {
+            self.doomed.remove(&(at, id));
+            self.crash(id, now);
         }
         let is_up = |node: NodeId| cell.status(node).down_since.is_none();
         let mut ended: Vec<WorkerId> =

@@ -3,7 +3,7 @@
 use std::io;
 
 use allot_core::{JobId, Time};
-use allot_executor::{ArchiveStore, Chunks, now, produce};
+use allot_executor::{ArchiveStore, Chunks, host, now, produce};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 
@@ -34,20 +34,43 @@ impl Archives {
         let Some((id,)) = self.0.rows::<(i64,)>(unused()).await?.pop() else {
             return Ok(self.0.execute(sql(unname).bind(before.0)).await? > 0);
         };
+        self.remove_part(id).await?;
+        Ok(true)
+    }
+
+    /// Returns whether the archive has gone.
+    async fn remove_part(&self, id: i64) -> Result<bool> {
         let pieces = "DELETE FROM archive_pieces WHERE archive = $1 AND number IN \
             (SELECT number FROM archive_pieces WHERE archive = $1 LIMIT $2)";
-        if self.0.execute(sql(pieces).bind(id).bind(PIECES_PER_REMOVAL)).await? < PIECES_PER_REMOVAL {
+        let is_empty = self.0.execute(sql(pieces).bind(id).bind(PIECES_PER_REMOVAL)).await? < PIECES_PER_REMOVAL;
+        if is_empty {
             self.0.execute(sql("DELETE FROM archives WHERE id = $1").bind(id)).await?;
         }
-        Ok(true)
+        Ok(is_empty)
+    }
+
+    /// Fails if more pieces would leave too little of the disk for scheduling to go on. PostgreSQL's cannot be seen.
+    async fn check_room(&self) -> anyhow::Result<()> {
+        let Pool::Sqlite(pool) = &self.0 else { return Ok(()) };
+        let (free, size) = host::disk_room(pool.connect_options().get_filename())?;
+        if free < host::disk_reserve(size) {
+            let unused = sql("SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size");
+            let (unused,): (i64,) = self.0.row(unused).await?;
+            anyhow::ensure!(free + unused as u64 >= host::disk_reserve(size), "the server's disk is nearly full");
+        }
+        Ok(())
     }
 
     async fn write_pieces(&self, id: i64, mut data: Chunks) -> anyhow::Result<u64> {
         let (mut piece, mut count) = (Vec::new(), 0_u64);
         loop {
             let chunk = data.next().await.transpose()?;
-            piece.extend(chunk.iter().flatten());
+            piece.extend_from_slice(chunk.as_deref().unwrap_or_default());
             if piece.len() >= PIECE_BYTES || chunk.is_none() {
+                // A small archive is no threat to the disk.
+                if count > 0 {
+                    self.check_room().await?;
+                }
                 let insert = sql("INSERT INTO archive_pieces VALUES ($1, $2, $3)").bind(id).bind(count);
                 let touch = sql("UPDATE archives SET touched = $1 WHERE id = $2").bind(now().0).bind(id);
                 let is_stored = self.0.together(vec![touch, insert.bind(std::mem::take(&mut piece))], Some(1)).await?;
@@ -83,7 +106,10 @@ impl ArchiveStore for Archives {
             let id = (getrandom::u64()? >> 1) as i64;
             let insert = sql("INSERT INTO archives VALUES ($1, NULL, $2, 0, $3)");
             self.0.execute(insert.bind(id).bind(job.map(JobId::serial)).bind(now().0)).await?;
-            let pieces = self.write_pieces(id, data).await?;
+            let pieces = self.write_pieces(id, data).await;
+            // The next try needs its room. What cannot be removed now expires.
+            while pieces.is_err() && matches!(self.remove_part(id).await, Ok(false)) {}
+            let pieces = pieces?;
             // The old one stays for a while, for those who are reading it.
             let replace = sql("UPDATE archives SET name = NULL, touched = $1 WHERE name = $2").bind(now().0).bind(name);
             let publish = sql("UPDATE archives SET name = $1, pieces = $2, touched = $3 WHERE id = $4");

@@ -28,7 +28,7 @@ impl Batch<'_> {
         self.write_submissions(connection).await?;
         self.write_changes(connection, stored_layout).await?;
         self.write_jobs(connection).await?;
-        write_events(connection, &self.outbox.events).await?;
+        write_events(connection, self.outbox).await?;
         self.pending.write(connection).await?;
         // The table `lore` holds the queues' statistics, each with its key in `topic`.
         let put = ("INSERT INTO lore VALUES", "ON CONFLICT (topic) DO UPDATE SET lesson = excluded.lesson");
@@ -100,7 +100,11 @@ impl Batch<'_> {
                         .bind(&*layout[spec.queue].name);
                     connection.execute(update.bind(root.serial())).await?;
                 }
-                Change::Submit(_) | Change::Job(..) | Change::Survey(_) | Change::Offers(..) => {}
+                Change::Submit(_)
+                | Change::Job(..)
+                | Change::SpentBudgets(_)
+                | Change::Survey(_)
+                | Change::Offers(..) => {}
             }
         }
         if let Some(layout) = latest_layout {
@@ -137,7 +141,7 @@ impl Batch<'_> {
     async fn erase_inherited(&self, connection: &mut Connection) -> Result<bool> {
         let mut erased = 0;
         for root in self.outbox.finished.iter().map(|job| job.id.root()).collect::<BTreeSet<_>>() {
-            if self.cell.members(root).next().is_none() {
+            if self.cell.is_over(root) {
                 let erase = sql("UPDATE secrets SET inherited = NULL WHERE serial = $1 AND inherited IS NOT NULL");
                 erased += connection.execute(erase.bind(root.serial())).await?;
             }

@@ -31,6 +31,7 @@ pub struct Filter {
     /// Whether to match only jobs that have ended and are not yet in the ledger.
     pub only_unsettled: bool,
     pub states: Vec<State>,
+    pub pending_only_if_held: bool,
     pub name: Option<String>,
     /// A pattern that its name must match, in which `*` stands for any text and `?` for any character.
     pub name_like: Option<String>,
@@ -160,11 +161,33 @@ impl Filter {
         if self.newest_first { " DESC" } else { "" }
     }
 
+    /// Adds the condition for the jobs of a submission `s`. It begins at the cursor, or each page of a large array would
+    /// go through all the pages before it.
+    fn push_members(&self, select: &mut Statement) {
+        let Some(after) = self.after else {
+            select.push(MEMBERS);
+            return;
+        };
+        let push_cursor_or = |select: &mut Statement, bound| {
+            select.push("CASE WHEN s.serial = ").push_bind(after.serial()).push(" THEN ").push_bind(after.0);
+            select.push(" ELSE ").push(bound).push(" END");
+        };
+        let [first, last] = ["s.serial * 16777216", "s.serial * 16777216 + 16777215"];
+        select.push("jobs.id BETWEEN ");
+        if self.newest_first {
+            push_cursor_or(select.push(first).push(" AND "), last);
+        } else {
+            push_cursor_or(select, first);
+            select.push(" AND ").push(last);
+        }
+    }
+
     /// Adds the query from `FROM` to its end, with the order and the limit.
     fn push_search(&self, select: &mut Statement, outer_table: OuterTable, any_of: &[Choice], limit: i64) {
         // In SQLite, CROSS makes the first table the outer one.
         if outer_table == OuterTable::Submissions {
-            select.push(" FROM submissions s CROSS JOIN jobs WHERE ").push(MEMBERS);
+            select.push(" FROM submissions s CROSS JOIN jobs WHERE ");
+            self.push_members(select);
             if let Some(after) = self.after {
                 select.push(if self.newest_first { " AND s.serial <= " } else { " AND s.serial >= " });
                 select.push_bind(after.serial());
@@ -180,12 +203,18 @@ impl Filter {
         if outer_table == OuterTable::Submissions {
             select.push("s.serial").push(self.direction()).push(", ");
         }
-        select.push("id").push(self.direction()).push(" LIMIT ").push_bind(limit);
+        select.push("id").push(self.direction()).push_limit(limit);
     }
 
     fn push_conditions(&self, select: &mut Statement, outer_table: OuterTable, any_of: &[Choice]) {
         if let Some(ids) = self.id.map(JobId::span) {
-            select.push(" AND id BETWEEN ").push_bind(ids.start().0).push(" AND ").push_bind(ids.end().0);
+            // SQLite seeks by only one of two bounds on the same side, and would not choose the cursor.
+            let (first, last) = match self.after {
+                Some(after) if self.newest_first => (*ids.start(), after.min(*ids.end())),
+                Some(after) => (after.max(*ids.start()), *ids.end()),
+                None => ids.into_inner(),
+            };
+            select.push(" AND id BETWEEN ").push_bind(first.0).push(" AND ").push_bind(last.0);
         }
         if let Some(ids) = &self.among {
             // No job has id 0, and PostgreSQL takes no empty list.
@@ -209,6 +238,11 @@ impl Filter {
         }
         if !self.states.is_empty() {
             select.push(" AND state IN ").push_list(self.states.iter().map(encode_name));
+        }
+        if self.pending_only_if_held {
+            // No text in a record can look like this, since its quotes are escaped.
+            select.push(" AND (state <> ").push_bind(encode_name(&State::Pending));
+            select.push(r#" OR jobs.job LIKE '%"held":true%')"#);
         }
         // SQLite cannot tell which index is best, so the others are hidden from it by an expression.
         for (index, (column, value)) in self.names().enumerate() {
@@ -248,7 +282,7 @@ impl Filter {
             part.push_search(&mut select, outer_table, any_of, limit);
             select.push(") AS part");
         }
-        select.push(") ORDER BY id").push(self.direction()).push(" LIMIT ").push_bind(limit);
+        select.push(") ORDER BY id").push(self.direction()).push_limit(limit);
         select
     }
 }

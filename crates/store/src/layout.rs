@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::layout::{Allocation, Layout, Slice};
+use allot_core::layout::{Allocation, Layout};
+use allot_core::usage::BilledSlice;
 use allot_core::{NodeId, Time};
 
 use crate::records::{Stored, decode, encode};
@@ -96,8 +97,9 @@ pub(crate) async fn write_layout(connection: &mut Connection, old: &Layout, new:
 pub(crate) async fn write_ownership(connection: &mut Connection, old: &Layout, new: &Layout, at: Time) -> Result<()> {
     let mut rows: Vec<[Value; 3]> = Vec::new();
     for (index, node) in new.nodes.iter().enumerate() {
-        if node.slices != old.nodes.get(index).map_or(&[][..], |old| &old.slices) {
-            rows.push([(index as u64).into(), at.0.into(), encode(&node.slices).into()]);
+        let slices = BilledSlice::all_of(node);
+        if slices != old.nodes.get(index).map(BilledSlice::all_of).unwrap_or_default() {
+            rows.push([(index as u64).into(), at.0.into(), encode(&slices).into()]);
         }
     }
     connection.insert(("INSERT INTO ownership (node, since, slices) VALUES", ""), rows.into_iter()).await
@@ -149,7 +151,7 @@ pub struct OwnershipChange {
     pub sequence: u64,
     pub node: NodeId,
     pub since: Time,
-    pub slices: Vec<Slice>,
+    pub slices: Vec<BilledSlice>,
 }
 
 impl Reader {

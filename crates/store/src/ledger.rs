@@ -17,11 +17,11 @@ impl Ledger {
         let add = "ON CONFLICT (day, queue, term, workspace, user_name) DO UPDATE SET gpu = ledger.gpu + excluded.gpu, \
             cpu = ledger.cpu + excluded.cpu, borrowed = ledger.borrowed + excluded.borrowed, \
             lost = ledger.lost + excluded.lost, occupied = ledger.occupied + excluded.occupied, \
-            lent = ledger.lent + excluded.lent";
-        let row = |(account, used): (&Account, &Use)| -> [Value; 11] {
+            lent = ledger.lent + excluded.lent, wasted = ledger.wasted + excluded.wasted";
+        let row = |(account, used): (&Account, &Use)| -> [Value; 12] {
             // One day's use of the largest allowed cluster fits in 64 bits.
-            let amounts = [used.gpu, used.cpu, used.borrowed, used.lost, used.occupied, used.lent];
-            let [gpu, cpu, borrowed, lost, occupied, lent] = amounts.map(|amount| (amount as u64).into());
+            let amounts = [used.gpu, used.cpu, used.borrowed, used.lost, used.occupied, used.lent, used.wasted];
+            let [gpu, cpu, borrowed, lost, occupied, lent, wasted] = amounts.map(|amount| (amount as u64).into());
             let day = account.day.into();
             let queue = account.queue.0.into();
             let term = (account.term as u64).into();
@@ -37,6 +37,7 @@ impl Ledger {
                 lost,
                 occupied,
                 lent,
+                wasted,
             ]
         };
         let additions = inserts(("INSERT INTO ledger VALUES", add), journal.accounts.iter().map(row));
@@ -52,14 +53,14 @@ impl Reader {
     }
 
     pub async fn ledger(&self, days: std::ops::Range<u64>) -> Result<Vec<(Account, Use)>> {
-        type Row = (i64, i64, i64, String, String, i64, i64, i64, i64, i64, i64);
+        type Row = (i64, i64, i64, String, String, i64, i64, i64, i64, i64, i64, i64);
         let select = sql("SELECT * FROM ledger WHERE day >= $1 AND day < $2").bind(days.start).bind(days.end);
-        let entry = |(day, queue, term, workspace, user, gpu, cpu, borrowed, lost, occupied, lent): Row| {
-            let [gpu, cpu, borrowed, lost, occupied, lent] =
-                [gpu, cpu, borrowed, lost, occupied, lent].map(|amount| amount as u128);
+        let entry = |(day, queue, term, workspace, user, gpu, cpu, borrowed, lost, occupied, lent, wasted): Row| {
+            let [gpu, cpu, borrowed, lost, occupied, lent, wasted] =
+                [gpu, cpu, borrowed, lost, occupied, lent, wasted].map(|amount| amount as u128);
             let account =
                 Account { day: day as u64, queue: QueueId(queue as u32), term: term as usize, workspace, user };
-            (account, Use { gpu, cpu, borrowed, lost, occupied, lent })
+            (account, Use { gpu, cpu, borrowed, lost, wasted, occupied, lent })
         };
         Ok(self.searches.rows(select).await?.into_iter().map(entry).collect())
     }

@@ -47,6 +47,8 @@ pub enum Error {
     Full,
     #[error("it does not sync its commits, so a loss of power can lose jobs")]
     Unsynced,
+    #[error("the database's pooler must keep sessions, as PgBouncer does with `pool_mode = session`")]
+    Pooled,
     #[error("it is damaged: {0}")]
     Damaged(String),
     #[error("{0}")]
@@ -64,6 +66,8 @@ impl From<sqlx::Error> for Error {
         {
             Some((code, _)) if ["13", "53100"].contains(&&*code) => Error::Full,
             Some((code, message)) if ["11", "26", "779", "XX001", "XX002"].contains(&&*code) => Error::Damaged(message),
+            // A prepared statement is missing, or is there already.
+            Some((code, _)) if ["26000", "42P05"].contains(&&*code) => Error::Pooled,
             _ if matches!(error, sqlx::Error::PoolTimedOut) => Error::Timeout,
             _ => Error::Database(error),
         }
@@ -82,6 +86,7 @@ impl Error {
         match self {
             Error::Full => "make room there, then try again",
             Error::Damaged(_) | Error::Record(_) => "stop the server, and restore a backup",
+            Error::Pooled => "have it do so, or connect to PostgreSQL itself",
             Error::Unsynced => "set `fsync = on`",
             Error::Migration(_) => "if a newer allot wrote it, upgrade this one",
             _ => "check that it is up and has room on its disk, then try again",

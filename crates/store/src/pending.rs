@@ -37,9 +37,7 @@ impl Submitted {
         idempotency_key: Option<String>,
     ) -> Submitted {
         const SEARCHED_CHARS: usize = 200;
-        let typed = allot_api::sbatch::as_typed(&details.argv);
-        let words = typed.as_ref().unwrap_or(&details.argv);
-        let command = words.iter().flat_map(|word| word.chars().chain([' '])).take(SEARCHED_CHARS).collect();
+        let command = details.argv.iter().flat_map(|word| word.chars().chain([' '])).take(SEARCHED_CHARS).collect();
         Submitted {
             request,
             environment,

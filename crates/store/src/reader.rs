@@ -97,7 +97,14 @@ impl Reader {
                 }
             };
             page.push(match (spec, decode(&job)) {
-                (Ok(spec), Ok(job)) => StoredJob { job: Job { spec, ..job }, request, read_error: None },
+                (Ok(mut spec), Ok(job)) => {
+                    // Format 1 has no program.
+                    if spec.program == 0 {
+                        let program = allot_core::runs::program(&spec.user, &spec.name);
+                        spec = Arc::new(JobSpec { program, ..JobSpec::clone(&spec) });
+                    }
+                    StoredJob { job: Job { spec, ..job }, request, read_error: None }
+                }
                 (Ok(spec), Err(error)) => StoredJob::unreadable(id, spec, request, error),
                 (Err(error), _) => {
                     StoredJob::unreadable(id, JobSpec { user, workspace, ..JobSpec::default() }.into(), request, error)
@@ -135,6 +142,13 @@ impl Reader {
         let environment =
             Environment { stated: decode(&stated)?, inherited: inherited.as_deref().map(decode).transpose()? };
         Ok((StoredRequest(request.into()), environment))
+    }
+
+    /// Returns the last submission whose serial is no higher than this id's.
+    pub async fn submission_up_to(&self, id: JobId) -> Result<Option<(JobId, StoredRequest)>> {
+        let select = sql("SELECT serial, request FROM submissions WHERE serial <= $1 ORDER BY serial DESC LIMIT 1");
+        let mut rows: Vec<(i64, String)> = self.lookups.rows(select.bind(id.serial())).await?;
+        Ok(rows.pop().map(|(serial, request)| (JobId::from_serial(serial as u64), StoredRequest(request.into()))))
     }
 
     /// Returns the resubmissions of a job or an array, newest first.

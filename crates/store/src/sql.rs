@@ -46,10 +46,12 @@ values! {
 pub struct Statement {
     text: String,
     values: Vec<Value>,
+    /// Whether the placeholders that are pushed are `?`. SQLite searches through numbered ones for each that it binds.
+    is_positional: bool,
 }
 
 pub fn sql(text: &'static str) -> Statement {
-    Statement { text: text.to_owned(), values: Vec::new() }
+    Statement { text: text.to_owned(), values: Vec::new(), is_positional: false }
 }
 
 impl Statement {
@@ -67,8 +69,17 @@ impl Statement {
     /// Adds a placeholder to the text, and binds a value to it.
     pub fn push_bind(&mut self, value: impl Into<Value>) -> &mut Statement {
         self.values.push(value.into());
-        _ = write!(self.text, "${}", self.values.len());
+        if self.is_positional {
+            self.text.push('?');
+        } else {
+            _ = write!(self.text, "${}", self.values.len());
+        }
         self
+    }
+
+    /// The sum keeps SQLite from compiling the statement again for each value that is bound.
+    pub fn push_limit(&mut self, limit: impl Into<Value>) -> &mut Statement {
+        self.push(" LIMIT 0 + ").push_bind(limit)
     }
 
     pub fn push_list(&mut self, values: impl IntoIterator<Item = impl Into<Value>>) -> &mut Statement {
@@ -138,13 +149,21 @@ runner!(Pool, &);
 /// Returns statements that insert the rows, several in each. The rows go between `before`, which ends in `VALUES`, and
 /// `after`.
 pub fn inserts<const N: usize>(
+    around: (&'static str, &'static str),
+    rows: impl Iterator<Item = [Value; N]>,
+) -> impl Iterator<Item = Statement> {
+    inserts_with(false, around, rows)
+}
+
+fn inserts_with<const N: usize>(
+    is_positional: bool,
     (before, after): (&'static str, &'static str),
     rows: impl Iterator<Item = [Value; N]>,
 ) -> impl Iterator<Item = Statement> {
     let mut rows = rows.peekable();
     std::iter::from_fn(move || {
         rows.peek()?;
-        let mut insert = sql(before);
+        let mut insert = Statement { is_positional, ..sql(before) };
         for (index, row) in rows.by_ref().take(ROWS_PER_STATEMENT).enumerate() {
             insert.push(if index == 0 { " " } else { ", " }).push_list(row);
         }
@@ -159,7 +178,7 @@ impl Connection {
         around: (&'static str, &'static str),
         rows: impl Iterator<Item = [Value; N]> + Send,
     ) -> Result<()> {
-        for insert in inserts(around, rows) {
+        for insert in inserts_with(matches!(self, Connection::Sqlite(_)), around, rows) {
             self.execute(insert).await?;
         }
         Ok(())

@@ -56,7 +56,7 @@ mesos:
 admissionPolicy:
   enabled: false
   # Add the namespace of whatever else needs to see all of a node's GPUs, such as an exporter.
-  exemptNamespaces: [kube-system, gpu-operator, nvidia-device-plugin]
+  exemptNamespaces: [kube-system, gpu-operator, gpu-operator-resources, nvidia-gpu-operator, nvidia-device-plugin, nvidia-dra-driver-gpu]
 
 # A pod on each node that measures CPUs and links, for the `delay` and `dacs` placements.
 probe:
@@ -83,8 +83,20 @@ monitoring:
   prometheusUrl: ""
   # Instead, for a URL with a password in it: a Secret with the key `url`.
   prometheusSecretName: ""
+  # A file with a bearer token for it. The server's own is /var/run/secrets/kubernetes.io/serviceaccount/token.
+  prometheusTokenFile: ""
   # A Secret whose key `token` opens /metrics, and nothing else.
   tokenSecretName: ""
+
+# Let the server fetch the log files that a kubelet has rotated before they were copied. That takes `get nodes/proxy`,
+# with which an account can also run commands in every pod of the cluster.
+readRotatedLogs: false
+
+# Let the server make pods in its own namespace, by which it asks an autoscaler for nodes. `node_pools` in `cluster` imply it.
+autoscaling: false
+
+# Name no uid. This is found out by itself, except under `helm template`.
+openShift: false
 
 # Install a PodGroup resource, for operators that emit one. Leave it off where scheduler-plugins has installed its own.
 podGroupCrd: false

@@ -1,9 +1,9 @@
 //! The part of a job file that the scheduler does not keep: what to run, and what to show.
 
-use allot_core::Span;
+use allot_core::{JobId, Span};
 
 use super::sweep::Sweep;
-use super::{Git, JobFile, SignalTo, StopSignal, Ulimits, WindowSize};
+use super::{Batch, Git, JobFile, SignalTo, StopSignal, Ulimits, WindowSize};
 use crate::value::Words;
 
 /// The record of a request that came through another product's API.
@@ -51,6 +51,9 @@ pub struct JobDetails {
     /// The ids of the jobs whose ends it is told of.
     pub after_any: Vec<String>,
     pub sweep: Sweep,
+    pub batch: Option<Box<Batch>>,
+    /// The indices of a batch job's array. Its members are numbered in this order, after its own serial.
+    pub numbered_members: Vec<u32>,
     /// The words of its `notify`. A webhook's URL is its owner's secret, so these are never shown.
     pub notify: Vec<String>,
     /// The paths that the job needs and that existed at submission. Admission sets this.
@@ -60,6 +63,18 @@ pub struct JobDetails {
 }
 
 impl JobDetails {
+    /// Returns the plain number of a batch job, which an array's member has beside its id.
+    pub fn number_of(&self, id: JobId) -> Option<u64> {
+        let Some(index) = id.array_index() else { return Some(id.serial()) };
+        Some(id.serial() + 1 + self.numbered_members.binary_search(&index).ok()? as u64)
+    }
+
+    /// Returns the member of an array that has a number.
+    pub fn member_numbered(&self, array: JobId, number: u64) -> Option<JobId> {
+        let position = number.checked_sub(array.serial() + 1)?;
+        Some(array.member(*self.numbered_members.get(usize::try_from(position).ok()?)?))
+    }
+
     /// Returns how long the job may run with no client attached, if it needs one.
     pub fn longest_detachment(&self) -> Option<Span> {
         (self.terminal.is_some() || self.reads_input).then(|| self.detach_timeout.unwrap_or(Span::secs(900)))
@@ -91,6 +106,14 @@ impl JobFile {
             signal_to,
             after,
             after_any,
+            after_failure,
+            after_each,
+            singleton,
+            begin,
+            batch,
+            array,
+            exclude_nodes: _,
+            spread: _,
             hold,
             env,
             inherited_env,
@@ -130,13 +153,13 @@ impl JobFile {
             max_requeues: _,
             max_wait: _,
             max_silence: _,
+            max_idle: _,
             on_silence: _,
             grace: _,
             on_preempt: _,
             borrow: _,
             retries: _,
             restart: _,
-            array: _,
             inherited_workdir: _,
             inputs: _,
             expected_duration: _,
@@ -167,7 +190,12 @@ impl JobFile {
             signal_to: signal_to.as_ref().map(|name| name.0).unwrap_or_default(),
             requeues_at_limit: self.requeues_at_limit(),
             sets_cpus: cpus.is_some(),
-            was_gated: *hold || after.is_some() || after_any.is_some(),
+            was_gated: *hold
+                || *singleton
+                || begin.is_some()
+                || [after, after_any, after_failure, after_each].into_iter().any(Option::is_some),
+            batch: batch.clone(),
+            numbered_members: batch.as_ref().and(array.as_ref()).map_or_else(Vec::new, |all| all.0.indices.clone()),
             after_any: Words::of(after_any).to_vec(),
             sweep: self.sweep(),
             notify: Words::of(notify).to_vec(),

@@ -6,7 +6,7 @@ use allot_core::{Refusal, refuse};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Git, Input, Ulimits, WindowSize};
+use super::{Batch, Git, Input, Ulimits, WindowSize};
 use crate::value::*;
 
 /// The keys that only a simulated job has.
@@ -114,6 +114,12 @@ job_keys! {
     /// The names of the only nodes that the job may use.
     #[serde(skip_serializing_if = "Option::is_none")]
     nodes: Option<Words>,
+    /// The names of nodes that the job may not use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exclude_nodes: Option<Words>,
+    /// Give each worker a node of its own, if the queue has enough nodes that could hold one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    spread: bool,
     /// The outside scheduler that places the job.
     #[serde(skip_serializing_if = "Option::is_none")]
     scheduler: Option<String>,
@@ -136,6 +142,9 @@ job_keys! {
     /// Stop the job when none of its workers has printed anything for this long.
     #[serde(skip_serializing_if = "Option::is_none")]
     max_silence: Option<Duration>,
+    /// Stop the job when all its GPUs have done nothing for this long. It is warned first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_idle: Option<Duration>,
     /// Whether to `requeue` or `end` a job that reaches `max_silence`. The default is `end`.
     #[serde(skip_serializing_if = "Option::is_none")]
     on_silence: Option<OnPreemptName>,
@@ -159,6 +168,21 @@ job_keys! {
     after: Option<Words>,
     /// The jobs that must end, in any way, before this one starts.
     after_any: Option<Words>,
+    /// The jobs that must end without succeeding before this one starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after_failure: Option<Words>,
+    /// Arrays whose member of the same index must succeed before each member of this one starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after_each: Option<Words>,
+    /// Wait for the user's earlier jobs of the same name to end.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    singleton: bool,
+    /// The job does not start before this moment.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    begin: Option<Moment>,
+    /// Run it as Slurm runs a batch script. `sbatch` sets this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    batch: Option<Box<Batch>>,
     array: Option<Array>,
     /// One job is made for each of these, and `{NAME}` in its command or `env` stands for its value of a parameter.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -3,6 +3,7 @@
 //! A [`JobFile`] gives the scheduler its `Request` (in `request.rs`) and everything else its [`JobDetails`]. Both name every
 //! key, so a new key does not compile until each has taken it or passed it over.
 
+mod batch;
 mod details;
 mod files;
 mod keys;
@@ -21,6 +22,7 @@ use allot_core::{Refusal, Span, refuse};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::batch::{Batch, BatchSignal, BatchStatus, SCRIPT_PART};
 pub use self::details::{JobDetails, Translation};
 pub use self::files::{Git, POD_FOLDER, RUNS_FOLDER, check_snapshot_id};
 pub use self::keys::{JobFile, SimulatedJob, SimulationKeys};
@@ -117,7 +119,7 @@ impl JobFile {
         }
         let mut file = self.overlaid(changes);
         // An empty id is how a command line says that there are none.
-        for parents in [&mut file.after, &mut file.after_any] {
+        for parents in [&mut file.after, &mut file.after_any, &mut file.after_failure, &mut file.after_each] {
             parents.take_if(|parents| parents.as_slice().iter().all(String::is_empty));
         }
         file
@@ -151,6 +153,9 @@ impl JobFile {
             }
             _ => {}
         }
+        if let Some(limit) = self.max_idle.as_ref().filter(|limit| limit.0 < Span::secs(1)) {
+            refuse!(Invalid, "a `max_idle` of {limit} is too short; give 1s or more");
+        }
         if self.warn_before == Some(Duration(Span::ZERO)) {
             refuse!(Invalid, "a `warn_before` of 0s would come with the stop itself; give more, or leave it out");
         }
@@ -166,12 +171,14 @@ impl JobFile {
             }
             _ => {}
         }
-        let dependencies = Words::of(&self.after).len() + Words::of(&self.after_any).len();
+        let dependencies = [&self.after, &self.after_any, &self.after_failure, &self.after_each];
+        let dependencies = dependencies.into_iter().map(|names| Words::of(names).len()).sum();
         let members = self.array.as_ref().map_or(1, |array| array.0.indices.len());
         check_entries("after", dependencies, limits::DEPENDENCIES.min(limits::DEPENDENCIES_IN_ARRAY / members))?;
         check_entries("gpu_model", Words::of(&self.gpu_model).len(), limits::ENTRIES)?;
         check_entries("node_selector", self.node_selector.len(), limits::ENTRIES)?;
-        check_entries("nodes", Words::of(&self.nodes).len(), limits::ENTRIES)?;
+        check_entries("nodes", Words::of(&self.nodes).len(), limits::NAMED_NODES)?;
+        check_entries("exclude_nodes", Words::of(&self.exclude_nodes).len(), limits::NAMED_NODES)?;
         check_entries("resources", self.resources.len(), limits::ENTRIES)?;
         check_entries("inputs", self.inputs.len(), limits::ENTRIES)
     }
@@ -229,7 +236,9 @@ impl JobFile {
         if command.first().is_none_or(|program| program.trim().is_empty()) {
             refuse!(Invalid, "the job has no command; give one after `--`, or as `command` in the job");
         }
-        if self.pty && (self.array.is_some() || self.workers.as_ref().is_some_and(|workers| workers.0 > 1)) {
+        self.batch.as_deref().map_or(Ok(()), Batch::check)?;
+        let commands = self.workers.as_ref().filter(|_| self.batch.is_none()).map_or(1, |workers| workers.0);
+        if self.pty && (self.array.is_some() || commands > 1) {
             refuse!(Invalid, "a terminal serves one worker; leave `workers` and `array` out of a `pty` job");
         }
         if self.stdin && self.array.is_some() {

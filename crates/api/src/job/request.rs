@@ -1,6 +1,6 @@
 //! The part of a job file that the scheduler needs.
 
-use allot_core::job::{Dependency, OnPreempt, Silence, Warning};
+use allot_core::job::{Condition, Dependency, OnPreempt, Silence, Warning};
 use allot_core::job::{PlacementHints, Sync};
 use allot_core::layout::{Defaults, InstanceType};
 use allot_core::scheduler::Request;
@@ -43,6 +43,7 @@ impl JobFile {
             max_requeues,
             max_wait,
             max_silence,
+            max_idle,
             on_silence,
             stop_signal,
             grace,
@@ -52,6 +53,13 @@ impl JobFile {
             restart,
             after,
             after_any,
+            after_failure,
+            after_each,
+            singleton,
+            begin,
+            batch,
+            exclude_nodes,
+            spread,
             array,
             hold,
             image,
@@ -86,9 +94,11 @@ impl JobFile {
             terminal_size: _,
         } = self;
         let mut dependencies = Vec::new();
-        for (names, must_succeed) in [(after, true), (after_any, false)] {
+        for (names, condition) in
+            [(after, Condition::Succeeds), (after_any, Condition::Ends), (after_failure, Condition::Fails)]
+        {
             for name in Words::of(names) {
-                dependencies.push(Dependency { on: find(name)?, must_succeed });
+                dependencies.push(Dependency { on: find(name)?, condition });
             }
         }
         let means_exit = stop_signal.as_ref().map(|name| name.0).unwrap_or_default().means_exit();
@@ -127,12 +137,19 @@ impl JobFile {
             max_wait: span(max_wait),
             silence: span(max_silence)
                 .map(|limit| Silence { limit, then: on_silence.as_ref().map_or(OnPreempt::End, |choice| choice.0) }),
+            max_idle: span(max_idle),
             grace: span(grace),
             on_preempt: on_preempt.as_ref().map(|choice| choice.0),
             borrow: *borrow,
             retries: retries.as_ref().map_or(0, |retries| retries.0),
             restart_always: restart.as_ref().is_some_and(|restart| restart.0),
             after: dependencies,
+            after_each: Words::of(after_each).iter().map(|name| find(name)).collect::<Result<_, _>>()?,
+            singleton: *singleton,
+            begin: begin.as_ref().map(|moment| moment.0),
+            numbers_members: batch.is_some(),
+            excluded: Words::of(exclude_nodes).iter().map(|name| name.trim().to_owned()).collect(),
+            spread: *spread,
             array: array.as_ref().map(|array| array.0.clone()),
             held: *hold,
             ..Request::default()

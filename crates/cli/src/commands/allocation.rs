@@ -192,6 +192,7 @@ fn show(allocation: AllocationStatus, json: bool) -> Result<()> {
         ("owner", allocation.owner),
         ("region", text(&allocation.region)),
         ("nodes", allocation.nodes.join(", ")),
+        ("short of its size by", text(&allocation.shortfall.map(output::size_of))),
         ("queues", allocation.queues.map_or("off".to_owned(), |queues| queues.join(", "))),
         ("workspaces", allocation.workspaces.join(", ")),
         ("limits", limits_text(&allocation.limits)?),

@@ -40,7 +40,7 @@ pub struct EditFlags {
 
 impl EditFlags {
     pub fn query(self) -> EditQuery {
-        EditQuery { dry_run: Some(self.dry_run), force: Some(self.force) }
+        EditQuery { dry_run: Some(self.dry_run), force: Some(self.force), expect: None }
     }
 }
 
@@ -103,7 +103,7 @@ pub fn print(applied: &Applied, json: bool) -> Result<()> {
     if json {
         return output::json(applied);
     }
-    let Effects { started, stalled, sooner, later } = &applied.effects;
+    let Effects { started, stalled, sooner, later, stranded, overstaying, warnings } = &applied.effects;
     let impacts = [
         ("cancel", &applied.cancelled),
         ("evict", &applied.evicted),
@@ -111,10 +111,13 @@ pub fn print(applied: &Applied, json: bool) -> Result<()> {
         ("stall", stalled),
         ("bring forward", sooner),
         ("put off", later),
+        ("leave no room to restart", stranded),
+        ("leave outside its queue, until it ends,", overstaying),
     ];
     let impacts = impacts.into_iter().filter(|(_, jobs)| !jobs.is_empty());
     let mut lines = applied.changes.clone();
     lines.extend(impacts.map(|(verb, jobs)| format!("{verb} {}", allot_core::units::jobs(jobs))));
+    lines.extend(warnings.iter().cloned());
     match (lines.is_empty(), applied.dry_run) {
         (true, _) => lines.push("nothing to change".to_owned()),
         (false, true) => lines.push("this was a dry run, and nothing has changed".to_owned()),

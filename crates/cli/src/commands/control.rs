@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
-use allot_api::query::JobFilter;
+use allot_api::query::{FreshnessQuery, JobFilter};
 use allot_api::status::{Cancelled, JobPatch, JobStatus};
 use allot_api::value::{Array, Duration, PriorityName};
 use allot_core::job::State;
@@ -16,6 +16,9 @@ use super::jobs::{FilterFlags, state_line};
 use crate::client::Client;
 use crate::job_flags::JobFlags;
 use crate::{connect, output};
+
+/// Each change would wait for a forecast of its own, so more jobs than this get none, unless their priority changes.
+const MOST_ESTIMATED: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Ids {
@@ -44,6 +47,7 @@ pub struct CancelArgs {
 }
 
 #[derive(clap::Args)]
+#[command(mut_args(hide_unless_changeable))]
 pub struct UpdateArgs {
     #[command(flatten)]
     jobs: Ids,
@@ -60,6 +64,19 @@ pub struct PriorityArgs {
     ids: Vec<String>,
     /// high, medium or low; in `shared`, shared-medium or shared-low
     priority: PriorityName,
+}
+
+fn can_change(key: &str) -> bool {
+    serde_json::json!(JobPatch::default()).get(key).is_some()
+}
+
+/// The other flags are still read, so that the refusal can lead to `resubmit`.
+fn hide_unless_changeable(flag: clap::Arg) -> clap::Arg {
+    let id = flag.get_id().as_str();
+    let is_hidden = !["ids", "top", "file", "json"].contains(&id) && !can_change(id);
+    // The help for a default would be untrue, since what is not named stays as it is.
+    let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
+    flag.hide(is_hidden).help(help.split("[default: ").next().unwrap_or_default().trim_end().to_owned())
 }
 
 /// Returns the ids that a word stands for. In `47_5-9` or `47_[1,5-9]`, the members are given as an array's indices are.
@@ -79,7 +96,7 @@ pub async fn look_up(client: &Client, words: &[String]) -> Result<Vec<JobStatus>
     for word in words {
         let ids = expand(word)?;
         if let [id] = &ids[..] {
-            jobs.push(client.status(id).await?);
+            jobs.push(client.plain_status(id).await?);
             continue;
         }
         // A range stands for the members that the array has within it.
@@ -157,14 +174,24 @@ pub async fn cancel(args: CancelArgs, json: bool) -> Result<()> {
 
 async fn patch(ids: &[String], patch: JobPatch, json: bool) -> Result<()> {
     let (client, mut jobs) = connect_and_look_up(ids).await?;
+    let is_estimated = jobs.len() <= MOST_ESTIMATED || patch.priority.is_some();
+    let query = if is_estimated { FreshnessQuery::default() } else { FreshnessQuery::NO_ESTIMATE };
     for job in &mut jobs {
-        *job = client.call(Method::PATCH, &["jobs", &job.facts.id], |request| request.json(&patch)).await?;
+        *job =
+            client.call(Method::PATCH, &["jobs", &job.facts.id], |request| request.query(&query).json(&patch)).await?;
         if !job.estimated_victims.is_empty() {
             let victims = allot_core::units::jobs(&job.estimated_victims);
             output::note(&format!("to start, job {} is expected to evict {victims}", job.facts.id));
         }
     }
-    report(&jobs, json)
+    if json || patch.time_limit.is_none() {
+        return report(&jobs, json);
+    }
+    for job in &jobs {
+        let limit = job.facts.time_limit.map(|limit| format!("; its time limit is now {}", output::duration(limit)));
+        output::line(&(state_line(job) + &limit.unwrap_or_default()))?;
+    }
+    Ok(())
 }
 
 pub async fn update(args: UpdateArgs, json: bool) -> Result<()> {
@@ -176,8 +203,7 @@ pub async fn update(args: UpdateArgs, json: bool) -> Result<()> {
         return patch(&ids, JobPatch { top: true, ..JobPatch::default() }, json).await;
     }
     ensure!(!keys.is_empty(), "nothing is named to change; give a flag such as --time-limit, --gpus or --queue");
-    let can_change = serde_json::to_value(JobPatch::default())?;
-    if let Some(key) = keys.keys().find(|key| can_change.get(key).is_none()) {
+    if let Some(key) = keys.keys().find(|key| !can_change(key)) {
         bail!("a job's `{key}` cannot be changed; cancel it, and give that flag to `allot resubmit`");
     }
     patch(&args.jobs.ids, serde_json::from_value(keys.into())?, json).await
@@ -189,6 +215,14 @@ pub async fn hold(jobs: Ids, held: bool, json: bool) -> Result<()> {
 
 pub async fn reprioritise(args: PriorityArgs, json: bool) -> Result<()> {
     patch(&args.ids, JobPatch { priority: Some(args.priority), ..JobPatch::default() }, json).await
+}
+
+pub async fn requeue(jobs: Ids, json: bool) -> Result<()> {
+    let (client, mut jobs) = connect_and_look_up(&jobs.ids).await?;
+    for job in &mut jobs {
+        *job = client.call(Method::POST, &["jobs", &job.facts.id, "requeue"], |request| request).await?;
+    }
+    report(&jobs, json)
 }
 
 pub async fn give_up(jobs: Ids, json: bool) -> Result<()> {

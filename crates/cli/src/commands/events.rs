@@ -15,7 +15,7 @@ pub struct Args {
     /// Keep printing them as they come; with --job, until that job ends
     #[arg(short, long)]
     follow: bool,
-    /// All the events of this job or array [default: the latest 100 of any job]
+    /// All the events of this job or array [default: the latest 100 of any job or node]
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Go on after the event with this id; 0 is the beginning
@@ -23,8 +23,15 @@ pub struct Args {
     after: Option<u64>,
 }
 
-fn line(Event { id, at, job, name, state, attempt, outcome, .. }: &Event) -> String {
+fn line(Event { id, at, job, name, state, attempt, outcome, message, gpu, .. }: &Event) -> String {
+    let message = output::text(message);
+    let Some(job) = job else {
+        let hardware = gpu.map_or(format!("node {name}"), |gpu| format!("GPU {gpu} of node {name}"));
+        let link = if state == "ready" { "; the cause was that" } else { ", since" };
+        return format!("{id}  {}  {hardware}: {state}{link} {message}", moment(*at));
+    };
     let detail = match outcome {
+        _ if !message.is_empty() => format!("; {message}"),
         Some(outcome) if state == "pending" => format!(", since attempt {attempt} ended as {outcome}"),
         Some(outcome) if state == "stopping" => format!(", to end as {outcome}"),
         _ if state == "starting" => format!(", as attempt {attempt}"),

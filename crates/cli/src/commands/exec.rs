@@ -1,6 +1,6 @@
 //! `allot exec` and `allot attach`.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use allot_api::job::WindowSize;
@@ -36,17 +36,11 @@ pub struct Args {
 
 /// Returns a job once it has started or ended.
 pub async fn await_start(client: &Client, id: &str) -> Result<JobStatus> {
-    let mut job = client.status(id).await?;
-    let is_waiting = |job: &JobStatus| {
-        (job.facts.is(State::Pending) || job.facts.is(State::Starting)) && job.array.is_none() && !job.hidden
-    };
-    if is_waiting(&job) && job.facts.is(State::Pending) {
+    let job = client.status(id).await?;
+    if job.facts.is(State::Pending) && job.array.is_none() && !job.hidden {
         output::note(&state_line(&job));
     }
-    while is_waiting(&job) {
-        job = client.wait(&job.facts.id, Some(job.revision), None).await?;
-    }
-    Ok(job)
+    client.wait_for_start(job).await
 }
 
 pub async fn exec(Args { id, worker, mut pty, mut command }: Args) -> Result<ExitCode> {
@@ -56,19 +50,28 @@ pub async fn exec(Args { id, worker, mut pty, mut command }: Args) -> Result<Exi
     }
     let client = connect::existing().await?;
     let id = await_start(&client, &id).await?.facts.id;
+    converse(&client, &id, worker, command, pty).await
+}
+
+/// Runs a command beside a worker, with this process's streams, and returns its exit code.
+pub async fn converse(
+    client: &Client,
+    id: &str,
+    worker: Option<u32>,
+    command: Vec<String>,
+    pty: bool,
+) -> Result<ExitCode> {
     let terminal_size = pty.then(|| terminal::size().unwrap_or(WindowSize::DEFAULT));
     let body = ExecRequest { command, worker, terminal_size };
-    let connection = client.upgrade(Method::POST, &["jobs", &id, "exec"], |request| request.json(&body)).await?;
+    let connection = client.upgrade(Method::POST, &["jobs", id, "exec"], |request| request.json(&body)).await?;
     let (from, mut to) = tokio::io::split(connection);
     let mut interrupts = Interrupts::catch()?;
     let _raw = pty.then(terminal::RawMode::enter);
     let mut resized = signal(SignalKind::window_change())?;
     let send = async {
-        // A process in the background would be paused for reading its terminal.
-        let is_ours = || rustix::termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group == rustix::process::getpgrp());
         let mut keys = match pty {
             true => terminal::keys(),
-            false if io::stdin().is_terminal() && !is_ours() => return Frame::Input(Vec::new()).send(&mut to).await,
+            false if terminal::is_anothers() => return Frame::Input(Vec::new()).send(&mut to).await,
             false => input::chunks(),
         };
         loop {
@@ -93,7 +96,7 @@ pub async fn exec(Args { id, worker, mut pty, mut command }: Args) -> Result<Exi
                 _ => {}
             }
         }
-        match client.status(&id).await {
+        match client.status(id).await {
             Ok(job) if !job.facts.is(State::Running) => {
                 bail!("the command ended with its worker; {}", state_line(&job))
             }

@@ -17,7 +17,7 @@ const BLOCKERS_SHOWN: usize = 5;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct FilterFlags {
-    /// Only jobs in these states
+    /// Only jobs in these states; `held` is a pending job that is on hold
     #[arg(long, value_name = "STATES")]
     state: Option<String>,
     /// Only jobs with this name, in which * stands for any text
@@ -52,7 +52,20 @@ pub struct FilterFlags {
 impl From<FilterFlags> for JobFilter {
     fn from(flags: FilterFlags) -> JobFilter {
         let FilterFlags { state, name, user, workspace, allocation, queue, array, parent, search, node } = flags;
-        JobFilter { live: None, state, name, user, workspace, allocation, queue, array, parent, search, node }
+        JobFilter {
+            since: None,
+            live: None,
+            state,
+            name,
+            user,
+            workspace,
+            allocation,
+            queue,
+            array,
+            parent,
+            search,
+            node,
+        }
     }
 }
 
@@ -261,6 +274,7 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
         ("used", estimates::measured(&job.measured_use)),
         ("could ask for", job.suggestions.join("; ")),
         ("time limit", time_limit(&job)),
+        ("max idle", text(&job.max_idle.map(output::duration))),
         ("stopped with", stopping(&job)),
         ("command", shlex::try_join(job.command.iter().map(String::as_str))?),
         ("folder", text(&job.workdir)),
@@ -280,7 +294,7 @@ pub async fn status(id: &str, json: bool) -> Result<()> {
     if job.attempts.is_empty() {
         return Ok(());
     }
-    let row = |AttemptStatus { facts, started_at, ended_at }: &AttemptStatus| {
+    let row = |AttemptStatus { facts, started_at, ended_at, .. }: &AttemptStatus| {
         let [outcome, cause] = [&facts.outcome, &facts.cause].map(text);
         [facts.number.to_string(), moment(*started_at), elapsed(*started_at, *ended_at), site(facts), outcome, cause]
     };

@@ -150,7 +150,13 @@ fn list(queues: Vec<QueueStatus>, json: bool) -> Result<()> {
         return output::json(&queues);
     }
     let row = |queue: QueueStatus| {
-        let [gpus, cpus, _] = output::shares(queue.used, queue.size);
+        let [mut gpus, mut cpus, _] = output::shares(queue.used, queue.size);
+        let missing = queue.shortfall.unwrap_or_default();
+        for (column, missing) in [(&mut gpus, missing.gpus), (&mut cpus, missing.cpus)] {
+            if missing > 0.0 {
+                *column += &format!(" ({missing} short)");
+            }
+        }
         [
             queue.name,
             queue.allocation,
@@ -193,6 +199,8 @@ fn show(queue: QueueStatus, json: bool) -> Result<()> {
         ("default time limit", text(&queue.default_time_limit.map(output::duration))),
         ("max time limit", text(&queue.max_time_limit.map(output::duration))),
         ("max grace", output::duration(queue.max_grace)),
+        ("max idle", text(&queue.max_idle.map(output::duration))),
+        ("short of its size by", text(&queue.shortfall.map(output::size_of))),
         ("waiting", queue.waiting.to_string()),
         ("GPUs lent", queue.gpus_lent.to_string()),
     ];

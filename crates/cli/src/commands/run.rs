@@ -8,6 +8,7 @@ use std::time::Duration;
 use allot_api::job::JobFile;
 use allot_api::status::JobStatus;
 use allot_core::job::State;
+use allot_local::processes::Process;
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
 
@@ -46,16 +47,31 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
     let pty = args.pty || file.pty;
     let mut file = JobFile {
         pty,
-        terminal_size: pty.then(terminal::size).flatten(),
         stdin: !pty && (args.stdin || file.stdin),
         detach_timeout: args.detach_timeout.or(file.detach_timeout),
-        separate_stderr: file.separate_stderr || !pty && !json && has_separate_streams(),
         ..file
     };
     let client = connect::existing_or_new().await?;
     snapshot::add_to(&client, &mut file).await?;
+    submit_and_follow(&client, file, json).await
+}
+
+/// Submits a job, connects it to this process's streams, and returns its exit code.
+pub async fn submit_and_follow(client: &Client, file: JobFile, json: bool) -> Result<ExitCode> {
+    let pty = file.pty;
+    let file = JobFile {
+        terminal_size: pty.then(terminal::size).flatten(),
+        separate_stderr: file.separate_stderr || !pty && !json && has_separate_streams(),
+        ..file
+    };
     // Caught before submitting, so that there is no moment at which Ctrl-C would leave the job behind.
     let mut interrupts = Interrupts::catch()?;
+    // `srun` ends its job when its terminal closes. A job with a terminal of its own waits to be attached.
+    let own = Process::of(std::process::id() as i32).and_then(Process::stat);
+    let is_under_nohup = own.is_some_and(|stat| stat.ignored >> (libc::SIGHUP - 1) & 1 == 1);
+    if file.batch.as_ref().is_some_and(|batch| batch.is_srun) && !pty && !is_under_nohup {
+        interrupts.catch_hangup_too()?;
+    }
     let mut was_interrupted = false;
     let interrupted_twice = async {
         interrupts.next().await;
@@ -76,13 +92,13 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
     }
 
     let follower =
-        Follower { follow: true, json, separates_stderr: file.separate_stderr && !json, ..Follower::new(&client) };
+        Follower { follow: true, json, separates_stderr: file.separate_stderr && !json, ..Follower::new(client) };
     let mut has_lost_input = false;
     let typing = async {
         if pty {
-            terminal::attach(&client, job.clone()).await
+            terminal::attach(client, job.clone()).await
         } else if file.stdin {
-            input::pass_on(&client, job.clone()).await.inspect_err(|_| has_lost_input = true)
+            input::pass_on(client, job.clone()).await.inspect_err(|_| has_lost_input = true)
         } else {
             Ok(())
         }
@@ -93,7 +109,7 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
             was_interrupted = true;
         }
         output::note(&format!("cancelling job {id}; press Ctrl-C again to leave without waiting for it to stop"));
-        cancel(&client, &id, &mut interrupts).await?;
+        cancel(client, &id, &mut interrupts).await?;
         interrupts.next().await;
         anyhow::Ok(())
     };
@@ -102,14 +118,14 @@ pub async fn run(args: Args, json: bool) -> Result<ExitCode> {
         left = cancelling => return left.map(|()| ExitCode::from(INTERRUPTED)),
     };
     if has_lost_input {
-        cancel(&client, &id, &mut interrupts).await?;
+        cancel(client, &id, &mut interrupts).await?;
         return ended.map(|_| ExitCode::FAILURE).with_context(|| format!("job {id} was cancelled"));
     }
     // Like any command, the job ends when its output has nowhere to go. A terminal that has hung up is no such case.
     let is_output_closed = |error: &std::io::Error| error.raw_os_error() != Some(libc::EIO);
     if ended.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(is_output_closed)) {
         output::note(&format!("cancelling job {id}, since its output has nowhere to go"));
-        cancel(&client, &id, &mut interrupts).await?;
+        cancel(client, &id, &mut interrupts).await?;
     }
     let code = conclude(&ended.with_context(|| format!("job {id} can no longer be followed"))?.0);
     // The notice went to standard error, so nothing in a file would show that it is not whole.

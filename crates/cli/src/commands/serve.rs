@@ -1,6 +1,7 @@
 //! `allot serve`, and the flags that `allot server start` passes on to it.
 
 use std::ffi::OsString;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 
@@ -127,6 +128,9 @@ pub struct Args {
     /// How other servers on the same database reach this one [default: the --listen address, or this host's name]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
+    /// In a pod, its address: to advertise, and with IPv6 to listen on [::] in place of 0.0.0.0
+    #[arg(long, value_name = "IP")]
+    pod_ip: Option<IpAddr>,
     /// How application masters reach the server; several with commas [default: its own address]
     #[arg(long, value_name = "URL")]
     job_url: Option<String>,
@@ -154,6 +158,9 @@ pub struct Args {
     /// On Kubernetes, read GPU, disk and network figures from this Prometheus
     #[arg(long, value_name = "URL", env = "ALLOT_PROMETHEUS", hide_env_values = true)]
     prometheus: Option<String>,
+    /// A file with the bearer token that Prometheus asks for
+    #[arg(long, value_name = "FILE", requires = "prometheus")]
+    prometheus_token_file: Option<PathBuf>,
     /// Leave the terminal's session, as a server started by a client does
     #[arg(long, hide = true)]
     detach: bool,
@@ -176,10 +183,19 @@ pub async fn run(args: Args) -> Result<()> {
     if let Some(urls) = &args.job_url {
         connect::split_urls(urls).context("--job-url is not usable")?;
     }
+    // A pod's manifest cannot know which kind of address the pod will have.
+    let pod_ip = args.pod_ip;
+    let of_pod_family = |listen: String| match listen.strip_prefix("0.0.0.0:") {
+        Some(port) if pod_ip.is_some_and(|ip| ip.is_ipv6()) => format!("[::]:{port}"),
+        _ => listen,
+    };
+    let listen = of_pod_family(args.listen);
+    let port = listen.rsplit(':').next().and_then(|port| port.parse().ok());
+    let advertise = args.advertise.or(pod_ip.zip(port).map(|address| SocketAddr::from(address).to_string()));
     let options = Options {
         planners: planners.map_or(1, |count| count.0),
         offers: mesos_listen.map(|listen| Offers {
-            listen,
+            listen: of_pod_family(listen),
             order: mesos_order.map(|order| order.0).unwrap_or_default(),
             timeout: mesos_offer_timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0),
         }),
@@ -187,8 +203,8 @@ pub async fn run(args: Args) -> Result<()> {
         home: args.state.home()?,
         launcher: args.launcher,
         socket: args.socket.or(args.state.system.then(|| connect::SYSTEM_SOCKET.into())),
-        listen: args.listen,
-        advertise: args.advertise,
+        listen,
+        advertise,
         on_kubernetes: args.executor == "kubernetes",
         tls: args.tls_cert.zip(args.tls_key),
         tls_pin: args.tls_pin,
@@ -197,6 +213,7 @@ pub async fn run(args: Args) -> Result<()> {
         probe_token_file: args.probe_token_file,
         metrics_token_file: args.metrics_token_file,
         prometheus,
+        prometheus_token_file: args.prometheus_token_file,
         database: args.state.database().map(str::to_owned),
         config,
         prune,

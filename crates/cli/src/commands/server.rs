@@ -110,7 +110,7 @@ async fn stop(json: bool) -> Result<()> {
     // Wait until the server is gone, so that the next command can start another at once.
     let is_gone = async || match &source {
         Source::Home(home) => !home.is_occupied() || home.running_server().is_some_and(|info| info.pid != status.pid),
-        Source::Fixed { .. } | Source::Socket(_) => {
+        Source::Fixed { .. } | Source::Socket(..) => {
             !client.once::<ServerStatus>(&["server"]).await.is_ok_and(|now| now.started_at == status.started_at)
         }
     };

@@ -3,7 +3,9 @@
 use std::io::IsTerminal;
 
 use allot_api::people::UserStatus;
+use allot_api::sso::{SsoFinish, SsoRequest, SsoStart};
 use anyhow::{Result, bail};
+use reqwest::Method;
 
 use super::user;
 use crate::client::Client;
@@ -11,17 +13,34 @@ use crate::connect::{self, Source, variable};
 use crate::login::Login;
 use crate::{output, terminal};
 
-pub async fn log_in(url: String, fingerprint: Option<String>, json: bool) -> Result<()> {
-    let ca_file =
-        variable("ALLOT_CA_FILE").map(std::path::absolute).transpose()?.map(|path| path.display().to_string());
-    let mut login = Login { url, token: String::new(), ca_file, fingerprint };
-    Source::at(&login)?;
-    login.token = if std::io::stdin().is_terminal() {
-        terminal::ask_secret("Token: ")?
+fn ask(prompt: &str) -> Result<String> {
+    let answer = if std::io::stdin().is_terminal() {
+        terminal::ask_secret(prompt)?
     } else {
         std::io::stdin().lines().next().transpose()?.unwrap_or_default()
     };
-    login.token = login.token.trim().to_owned();
+    Ok(answer.trim().to_owned())
+}
+
+/// Returns a token. The code is pasted, so that this works over ssh, and so that nobody's link can sign someone else in.
+async fn sign_on(client: Client) -> Result<String> {
+    let mut random = [0; 32];
+    getrandom::fill(&mut random)?;
+    let mut request = SsoRequest { secret: hex::encode(random), terminal: true, code: None };
+    let start: SsoStart = client.call(Method::POST, &["sso", "start"], |it| it.json(&request)).await?;
+    output::note("open this link, sign in, and paste the code that the page then shows");
+    output::note(&start.url);
+    request.code = Some(ask("Code: ")?);
+    let finish: SsoFinish = client.call(Method::POST, &["sso", "finish"], |it| it.json(&request)).await?;
+    Ok(finish.credential)
+}
+
+pub async fn log_in(url: String, fingerprint: Option<String>, sso: bool, json: bool) -> Result<()> {
+    let ca_file =
+        variable("ALLOT_CA_FILE").map(std::path::absolute).transpose()?.map(|path| path.display().to_string());
+    let mut login = Login { url, token: String::new(), ca_file, fingerprint };
+    let source = Source::at(&login)?;
+    login.token = if sso { sign_on(Client::new(source)?).await? } else { ask("Token: ")? };
     if login.token.is_empty() {
         bail!("no token was given; type or pipe in one from `allot token create`");
     }

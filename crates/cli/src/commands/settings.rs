@@ -50,6 +50,12 @@ pub struct SettingFlags {
     /// The longest grace that a job gets
     #[arg(long, value_name = "TIME")]
     max_grace: Option<Duration>,
+    /// Stop a job whose GPUs have done nothing for so long
+    #[arg(long, value_name = "TIME|none")]
+    max_idle: Option<TimeLimit>,
+    /// How long hardware that is back from quarantine is the last choice of large jobs
+    #[arg(long, value_name = "TIME")]
+    probation: Option<Duration>,
 }
 
 fn inline<T: DeserializeOwned>(text: &str) -> Result<T, Refusal> {
@@ -79,6 +85,8 @@ impl SettingFlags {
             default_time_limit: self.default_time_limit,
             max_time_limit: self.max_time_limit,
             max_grace: self.max_grace,
+            max_idle: self.max_idle,
+            probation: self.probation,
         }
     }
 }

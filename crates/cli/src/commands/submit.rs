@@ -44,6 +44,7 @@ pub async fn submit(args: Args, json: bool) -> Result<()> {
     }
     job.snapshot = None;
     let trial: DryRun = client.call(Method::POST, &["jobs", "dry-run"], |request| request.json(&job)).await?;
+    trial.warnings.iter().for_each(|warning| output::note(warning));
     if json {
         return output::json(&trial);
     }

@@ -241,8 +241,12 @@ fn a_user_with_too_many_requests_in_hand_gets_429_and_others_are_served() {
         stream
     };
     let ask = || http().get(format!("{}/api/v1/jobs", server.url)).bearer_auth(bob.trim()).send().unwrap();
-    let crowd = Vec::from_iter((0..allot_api::limits::REQUESTS_OF_A_USER + 8).map(unfinished));
-    let refusal = eventually("a refusal", || Some(ask()).filter(|reply| reply.status() == 429));
+    let mut crowd = Vec::from_iter((0..allot_api::limits::REQUESTS_OF_A_USER).map(unfinished));
+    let refusal = eventually("a refusal", || {
+        // The last question may have taken the place of one of the crowd.
+        crowd.push(unfinished(0));
+        Some(ask()).filter(|reply| reply.status() == 429)
+    });
     assert_eq!(refusal.headers()["retry-after"], "1");
     site.allot("run -- true");
     drop(crowd);

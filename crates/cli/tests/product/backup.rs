@@ -1,6 +1,7 @@
 //! Damaged databases, backups and restoring them.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
@@ -80,6 +81,9 @@ fn a_restore_adopts_what_still_runs_stops_what_it_does_not_know_and_bills_nothin
     let strangers = ["waiter", "stranger"].map(|name| site.await_pid(name));
     site.crash();
     let replaced = site.json("server restore saved.db")["replaced"].take();
+    // The log goes along with its database. It is empty if the server had just folded it in.
+    let log = format!("{}-wal", replaced.as_str().unwrap());
+    fs::File::options().append(true).open(log).unwrap().write_all(b"a commit").unwrap();
     assert_says(&site.refusal(&format!("server restore {replaced}")), &["last commits", "-wal"]);
 
     site.start();

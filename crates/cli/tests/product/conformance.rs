@@ -77,6 +77,7 @@ impl Backend {
                 allot_server::set_up_tls();
                 settings.kubernetes = parse::yaml::<ClusterFile>(section, "the settings").unwrap().kubernetes;
                 let options = KubeOptions {
+                    connections: tokio::sync::mpsc::unbounded_channel().0,
                     connection: Connection::from_kubeconfig(kubeconfig).await.unwrap(),
                     identity: Identity { instance: instance.to_owned(), secret: "a secret".to_owned() },
                     holder: None,

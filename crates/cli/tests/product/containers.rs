@@ -44,6 +44,18 @@ fn site_with_podman() -> Site {
 
 #[test]
 #[ignore = "needs root and Podman"]
+fn podman_runs_a_batch_script_and_its_steps_in_an_image_with_no_c_library() {
+    let site = site_with_podman();
+    site.write(
+        "job.sh",
+        "#!/bin/sh\n#SBATCH -N2\n[ -e /usr/bin ] || srun sh -c 'echo task $ALLOT_WORKER >$SLURM_PROCID'\nsqueue -ho %T",
+    );
+    assert_eq!(site.allot("run --image localhost/busybox job.sh"), "RUNNING\n");
+    assert_eq!([site.read("0"), site.read("1")], ["task 0\n", "task 1\n"]);
+}
+
+#[test]
+#[ignore = "needs root and Podman"]
 fn podman_runs_an_image_in_the_jobs_folder_with_only_its_env() {
     let mut site = site_with_podman();
     site.env.push(("INHERITED", "x".into()));

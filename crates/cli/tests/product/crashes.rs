@@ -93,7 +93,13 @@ fn check_what_ran(site: &Site, acknowledged: &BTreeMap<String, usize>) {
         assert!(starts.keys().any(|start| start.starts_with(&format!("{id} {} ", last["number"]))), "{job} never ran");
         // A launch that the crash cut short is lost, and never ran.
         let never_ran = |attempt: &Value| !text.contains(&format!("\n{id} {} ", attempt["number"]));
-        assert!(earlier.iter().all(|it| it["outcome"] == "preempted" || never_ran(it)), "{job} ran again");
+        // Half the jobs fail, so by chance several may do so in a row on one GPU, which is then doubted.
+        let was_spared = |attempt: &Value| {
+            let cause = attempt["cause"].as_str().unwrap_or_default();
+            attempt["exit_code"] == 7 && cause.contains("spends no retry")
+        };
+        let is_explained = |it: &Value| it["outcome"] == "preempted" || never_ran(it) || was_spared(it);
+        assert!(earlier.iter().all(is_explained), "{job} ran again");
     }
 }
 

@@ -7,7 +7,21 @@ use std::process::Command;
 
 use crate::site::{AWAIT_GO, ONE_NODE, Site, assert_says, eventually, is_alive};
 
-struct SmallDisk(PathBuf);
+pub struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    /// `source` has the words that `mount` takes before the folder.
+    pub fn at(folder: PathBuf, source: &str) -> SmallDisk {
+        fs::create_dir_all(&folder).unwrap();
+        let disk = SmallDisk(folder);
+        disk.mount(source);
+        disk
+    }
+
+    pub fn mount(&self, words: &str) {
+        assert!(Command::new("mount").args(words.split(' ')).arg(&self.0).status().unwrap().success());
+    }
+}
 
 impl Drop for SmallDisk {
     fn drop(&mut self) {
@@ -17,11 +31,7 @@ impl Drop for SmallDisk {
 
 fn site_on_a_small_disk() -> (Site, SmallDisk) {
     let mut site = Site::without_server();
-    let disk = SmallDisk(site.path("../home"));
-    fs::create_dir(&disk.0).unwrap();
-    assert!(
-        Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "none"]).arg(&disk.0).status().unwrap().success()
-    );
+    let disk = SmallDisk::at(site.path("../home"), "-t tmpfs -o size=48m none");
     site.configure(ONE_NODE);
     site.start();
     (site, disk)

@@ -47,6 +47,18 @@ impl Receiver {
         Webhook { headers, body }
     }
 
+    /// Answers a request as the API would refuse it, and returns its first line.
+    pub fn refuse(&self, code: &str, message: &str) -> String {
+        let mut stream = self.accept();
+        let head: Vec<_> = (&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        stream.read_exact(&mut vec![0; length.unwrap_or(0)]).unwrap();
+        let body = serde_json::json!({"error": {"code": code, "message": message}}).to_string();
+        let headers = format!("content-type: application/json\r\ncontent-length: {}\r\nconnection: close", body.len());
+        write!(stream.get_mut(), "HTTP/1.1 400 X\r\n{headers}\r\n\r\n{body}").unwrap();
+        head[0].clone()
+    }
+
     /// Returns all that the client said.
     fn mail(&self) -> String {
         let mut stream = self.accept();

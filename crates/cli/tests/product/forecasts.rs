@@ -51,6 +51,22 @@ fn with_no_history_a_start_goes_by_time_limits_and_without_those_it_is_unknown()
 }
 
 #[test]
+fn a_status_may_go_without_an_estimate_as_those_of_a_command_on_many_jobs_do() {
+    let site = Site::with(TWO_QUEUES);
+    site.await_state(&site.submit("--gpus 8 --time-limit 1h", AWAIT_GO), "running");
+    let array = site.submit("--gpus 8 --time-limit 1h --array 0-10", "true");
+    let has_estimate = |status: &Value| !status["estimated_start_basis"].is_null();
+    assert!(has_estimate(&estimated(&site, &format!("{array}_0"))));
+    assert!(!has_estimate(&site.get(&format!("/jobs/{array}_0?estimate=false"))));
+
+    let estimates = |words: &str| site.json(words).as_array().unwrap().iter().filter(|it| has_estimate(it)).count();
+    site.allot(&format!("hold {array}"));
+    assert_eq!(estimates(&format!("release {array}_0-10")), 0);
+    site.allot(&format!("hold {array}"));
+    assert_eq!(estimates(&format!("release {array}_0-1")), 2);
+}
+
+#[test]
 fn what_is_learned_of_run_times_survives_a_crash() {
     let mut site = Site::new();
     (0..3).for_each(|_| _ = site.allot("run --time-limit 1d -- true"));

@@ -6,8 +6,6 @@ use std::panic::catch_unwind;
 use std::process::Command;
 
 use allot_api::cluster::ClusterFile;
-use allot_api::job::JobFile;
-use allot_api::sbatch::Script;
 use allot_api::value::*;
 use allot_api::{parse, quantity};
 use allot_core::{JobId, Refusal, Time, WorkerId};
@@ -136,21 +134,8 @@ fn traces_are_read_and_run() {
     fuzz(&samples, "0..3000", |text| {
         let mut scenario = parse::yaml::<ClusterFile>(ONE_NODE, "it")?.into();
         let source = trace::Source { path: "it".into(), workspace: None, text: Some(text.to_owned()) };
-        trace::add_estimates(&mut scenario, &[source], &trace::Options::default())?;
+        trace::add_to(&mut scenario, &[source], &trace::Options::default())?;
         simulate(&scenario)
-    });
-}
-
-#[test]
-fn batch_scripts_are_read() {
-    let samples = [
-        "#!/bin/bash -l\n#SBATCH -J 'a b' -t 1-2:03:04 -N2-3 -n 8 -c4 --mem-per-cpu=2G # note\n#SBATCH --gres=gpu:a100:2,tmp:1\nsrun x",
-        "#SBATCH --gpus-per-task=2 --ntasks-per-node=4 --cpus-per-gpu=3 --mem-per-gpu 500 -a 0-9:2%1 -d afterok:1:2 -H -t 5",
-    ];
-    fuzz(&samples, "0..10000", |text| {
-        let mut job = JobFile::default();
-        Script::read("it", text)?.fill(&mut job, "/")?;
-        parse::json::<JobFile>(&serde_json::to_vec(&job).unwrap())?.request("user", str::parse).map(drop)
     });
 }
 
@@ -165,6 +150,34 @@ fn idle_site() -> Site {
     site.allot("node drain n1");
     site.submit("--workspace vision", "true");
     site
+}
+
+#[test]
+fn slurms_commands_answer_mangled_scripts_and_lines_without_a_panic() {
+    let mut site = idle_site();
+    crate::slurm::link(&mut site, &[]);
+    let samples = [
+        "#!/bin/bash -l\n#SBATCH -J 'a b' -t 1-2:03:04 -N1-3 -n 2 -c4 --mem-per-cpu=2G # note\n#SBATCH --gres=gpu:a100:2 -o %4j",
+        "#!/bin/sh\n#SBATCH --gpus-per-task=2 --ntasks-per-node=4 --cpus-per-gpu=2 --mem-per-gpu 500 -a 0-9:2%1 -H -t 5",
+        "#!/bin/sh\n#SBATCH -G 4 --ntasks-per-gpu=2 -w n[1-1] -C '(a100|x)' --signal=B:10@60 -b now+5minutes --exclusive",
+        "squeue -j 1,2_[1-3] -o %.18i%9P%Z -S -t,i",
+        "sacct -S now-1day -o jobid%-20,state%3 -j 1.batch",
+        "sinfo -N -O nodelist:.9,memory:7 -n n[1-2]",
+        "scontrol show hostnames n[01-03,7]x[1-2]",
+        "scontrol update JobId=1 TimeLimit=+5 MinMemoryNode=2G",
+    ];
+    let mut codes = std::collections::BTreeSet::new();
+    for seed in seeds("0..320") {
+        let (sample, dice) = (samples[seed as usize % samples.len()], &mut ChaCha8Rng::seed_from_u64(seed));
+        let (name, rest) = sample.split_once(' ').filter(|_| !sample.starts_with('#')).unwrap_or(("sbatch", sample));
+        let text = mangled(rest, dice);
+        site.write("job.sh", &text);
+        let words = if name == "sbatch" { vec!["job.sh"] } else { text.split([' ', '\0']).collect() };
+        let said = Said::from(site.command(&format!("slurm {name}")).args(words).output().unwrap());
+        assert!([0, 1, 255].contains(&said.code), "seed {seed}: {text:?}: {}", said.err);
+        codes.insert(said.code);
+    }
+    assert_eq!(codes.len(), 3);
 }
 
 #[test]

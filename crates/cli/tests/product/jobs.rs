@@ -92,7 +92,7 @@ fn wait_succeeds_only_if_all_did_and_an_array_stands_for_its_members() {
     let status = site.status(&array);
     assert_eq!(
         json!([status["state"], status["exit_code"], status["array"]]),
-        json!(["failed", 5, {"size": 4, "states": {"failed": 1, "succeeded": 3}}])
+        json!(["failed", 5, {"size": 4, "held": 0, "states": {"failed": 1, "succeeded": 3}}])
     );
     assert_eq!(site.logs(&array), (0..4).map(|n| format!("[{array}_{n}] member {n}\n")).collect::<String>());
 }

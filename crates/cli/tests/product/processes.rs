@@ -64,8 +64,10 @@ fn one_failing_worker_stops_the_others() {
 #[test]
 fn a_launch_that_fails_says_why_and_frees_its_room() {
     let site = Site::new();
-    site.write("script", "echo no first line");
-    site.allot("run -- chmod +x script");
+    site.write("script", "#!/bin/sh\r\necho from Windows\r\n");
+    site.write("bare", "echo no first line");
+    site.allot("run -- chmod +x script bare");
+    assert_eq!(site.allot("run -- ./bare"), "no first line\n");
     let busy = site.submit("--gpus 8", AWAIT_GO);
     // A program that is missing at submission is refused, unless the job waits for another that might make it.
     let missing = site.allot(&format!("submit --gpus 8 --retries 3 --after {busy} -- ./missing")).trim().to_owned();

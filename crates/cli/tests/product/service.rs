@@ -78,3 +78,17 @@ fn deb_has_a_binary_that_runs_a_job_with_its_units_its_manual_and_its_completion
     assert_eq!(said.code, 0, "{}", said.err);
     assert_says(&said.out, &["from the package", "SYNOPSIS", "-F _allot allot", "Usage: allot serve"]);
 }
+
+#[test]
+#[ignore = "needs Python and PyPI"]
+fn python_wheel_gives_a_fresh_environment_the_binary_and_the_client() {
+    let site = Site::without_server();
+    let script = r#"/usr/bin/python3 -m venv venv && venv/bin/pip install -q --no-index "$("$0" "$1" .)"
+        venv/bin/allot run -- echo from the wheel
+        venv/bin/python -c 'import allot; client = allot.Client(); print(client.wait(client.submit(["true"])).state)'"#;
+    let mut shell = std::process::Command::new("bash");
+    let builder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/build-wheel");
+    shell.args(["-ec", script, builder, env!("CARGO_BIN_EXE_allot")]);
+    let said = Said::from(shell.current_dir(site.path("")).env("ALLOT_HOME", site.home()).output().unwrap());
+    assert_eq!((said.code, &*said.out), (0, "from the wheel\nsucceeded\n"), "{}", said.err);
+}

@@ -118,3 +118,23 @@ fn chromium_draws_the_comparison_of_architectures() {
         (12, 60, false)
     );
 }
+
+#[test]
+fn a_history_of_faults_is_replayed_and_a_bad_one_is_refused_with_its_cause() {
+    let site = Site::without_server();
+    site.write("a.yaml", "nodes: [{name: n1, gpus: 8}]\njobs: [{name: a, gpus: 8, duration: 1d}]\n");
+    let event = |day: f64, kind| json!({"node_id": "x", "event_time": day, "event_type": kind, "fault_type": {}});
+    let overlapping = [(0.25, "fault_start"), (0.3, "fault_start"), (0.4, "fault_end"), (0.5, "fault_end")];
+    site.write("faults.json", &json!(overlapping.map(|(day, kind)| event(day, kind))).to_string());
+    let summary = site.json("sim run a.yaml --faults faults.json")["summary"].take();
+    assert_eq!(
+        json!([summary["faults"], summary["work_lost_to_faults"], summary["mean_completion"]]),
+        json!([1, 8.0 * 21_600.0, 1.5 * 86_400.0])
+    );
+    for (bad, words) in [(event(-1.0, "fault_start"), "days from the start"), (event(1.0, "begin"), "fault_start")] {
+        site.write("faults.json", &json!([bad]).to_string());
+        assert_says(&site.refusal("sim run a.yaml --faults faults.json"), &["faults.json", words]);
+    }
+    site.write("faults.json", "");
+    assert_says(&site.refusal("sim run a.yaml --faults faults.json"), &["has no faults"]);
+}

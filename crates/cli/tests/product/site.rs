@@ -14,7 +14,9 @@ use sqlx::{Connection, Executor, SqliteConnection};
 
 use crate::teams::{answer, http};
 
-const TIMEOUT: Duration = Duration::from_secs(90);
+/// How long any wait may take. It must stay below the default `max_grace`, since tests of stopping count on giving up
+/// before a job's grace has run out.
+pub const TIMEOUT: Duration = Duration::from_secs(90);
 
 pub const ONE_NODE: &str = "nodes: [{name: n1, gpus: 8, gpu_model: a100, cpus: 16, memory: 64Gi}]\n";
 
@@ -25,11 +27,13 @@ pub const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + TIMEOUT;
     loop {
+        let began = Instant::now();
         if let Some(found) = probe() {
             return found;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(15));
+        // Most probes start a program, and would otherwise take a core from what they wait for.
+        std::thread::sleep((2 * began.elapsed()).clamp(Duration::from_millis(15), Duration::from_millis(300)));
     }
 }
 
@@ -191,7 +195,7 @@ impl Site {
         {
             command.env_remove(name);
         }
-        command.env("LD_LIBRARY_PATH", crate::gpus::path_to_no_gpus());
+        command.env("LD_LIBRARY_PATH", crate::gpus::library_path());
         command.env("ALLOT_HOME", self.home()).envs(self.env.iter().cloned());
         command
     }

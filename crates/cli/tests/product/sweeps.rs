@@ -38,3 +38,23 @@ fn jobs_are_cancelled_by_a_range_or_a_pattern_and_found_by_their_commands() {
     assert_eq!(site.column("ps", "id"), ["2", "3"]);
     assert_says(&site.try_allot("cancel --name 'nothing*'").err, &["no waiting or running job matches"]);
 }
+
+#[test]
+fn a_grids_values_are_read_without_spaces_or_a_stray_comma() {
+    let site = Site::new();
+    site.allot("submit --hold --grid 'lr=1, 2,' -- echo {lr}");
+    assert_eq!(site.column("jobs --array 1", "params/lr"), ["1", "2"]);
+    assert_says(&site.refusal("submit --grid lr=, -- echo {lr}"), &["no values"]);
+}
+
+#[test]
+fn held_jobs_are_listed_and_cancelled_apart_from_others_that_wait() {
+    let site = Site::new();
+    site.await_state(&site.submit("--gpus 8", crate::site::AWAIT_GO), "running");
+    site.submit(r#"--gpus 8 --name '"held":true'"#, "true");
+    site.submit("--hold --array 0-1", "true");
+    assert_eq!(site.column("jobs --state held,running", "id"), ["1", "3_0", "3_1"]);
+    assert_eq!(site.column("jobs --state held,pending", "id"), ["2", "3_0", "3_1"]);
+    site.allot("cancel --state held");
+    assert_eq!(site.column("jobs", "id"), ["1", "2"]);
+}

@@ -16,7 +16,7 @@ fn a_running_jobs_time_limit_moves_within_its_queues_maximum_and_outlives_the_se
     assert_says(&site.refusal(&format!("update {id} --gpus 1 --time-limit 2h")), &["has started", "resubmit"]);
     assert_says(&site.refusal(&format!("update {id} --retries 1")), &["`retries` cannot be changed"]);
     assert_eq!(site.status(&id)["time_limit"], 3600.0);
-    site.allot(&format!("update {id} --time-limit 2h"));
+    assert_says(&site.allot(&format!("update {id} --time-limit 2h")), &["is running", "its time limit is now 2h"]);
     site.crash();
     site.start();
     assert_eq!(site.status(&id)["time_limit"], 7200.0);
@@ -28,6 +28,13 @@ fn a_running_jobs_time_limit_moves_within_its_queues_maximum_and_outlives_the_se
     site.await_state(&id, "timed_out");
     assert_says(&site.refusal(&format!("update {id} --time-limit 1h")), &["has ended"]);
     assert_eq!(site.json(&format!("resubmit {id} --hold"))["time_limit"], f64::from(seconds));
+}
+
+#[test]
+fn the_help_of_update_has_only_the_flags_that_it_takes() {
+    let help = Site::without_server().allot("update --help");
+    assert_says(&help, &["--time-limit", "--gpus", "--after-any", "--top", "--json", "<ID>"]);
+    assert!(["--retries", "--image", "Sweeps", "[default"].iter().all(|word| !help.contains(word)), "{help}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Cell, Dirty};
+use super::{Cell, Dirty, QueuedJob};
 use crate::job::{EXTERNAL_USER, Job};
 use crate::layout::Layout;
 use crate::resources::Resources;
@@ -91,10 +91,16 @@ impl Accounts {
 impl Layout {
     /// Whether this queue has an order or a limit that depends on a job's owner.
     pub fn tracks_owners(&self, queue: QueueId) -> bool {
-        let row = &self[queue];
-        self.owner_order(queue).is_some()
-            || row.policies.limits.is_some()
-            || self[row.allocation].policies.limits.is_some()
+        self.owner_order(queue).is_some() || self.has_limits(queue)
+    }
+
+    pub fn has_limits(&self, queue: QueueId) -> bool {
+        self[queue].policies.limits.is_some() || self.allocation_of(queue).policies.limits.is_some()
+    }
+
+    /// Whether a waiting job's owner matters in the line that it is in. A guest brings its own queue's limits along.
+    pub fn tracks_owner_of(&self, queued: QueuedJob) -> bool {
+        self.tracks_owners(queued.queue) || queued.is_guest() && self.tracks_owners(queued.spec.queue)
     }
 }
 
@@ -107,9 +113,10 @@ impl Cell {
         }
         let holds_room = job.attempt().is_some() || job.claim.is_some();
         let held = if holds_room { job.held() } else { Resources::default() };
+        let gpus = job.spec.shape.weigh(held.gpu);
         let evictable_gpus =
-            [Priority::Low, Priority::Medium].map(|priority| if job.priority == priority { held.gpu } else { 0 });
-        let whole = Tally { waiting: job.is_pending().into(), gpus: held.gpu, evictable_gpus, held };
+            [Priority::Low, Priority::Medium].map(|priority| if job.priority == priority { gpus } else { 0 });
+        let whole = Tally { waiting: job.is_pending().into(), gpus, evictable_gpus, held };
         let parts = if own == standing {
             [Some((own, whole)), None]
         } else {

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
+use super::load::NodeView;
 use super::{Cell, QueuedJob, ReservedSlices};
 use crate::job::{Job, WorkerPlacement};
-use crate::layout::QueueKind;
-use crate::machine::Machine;
 use crate::resources::{Demand, Devices, Resources};
 use crate::room::Room;
 use crate::rules::Marks;
-use crate::units::WHOLE;
 use crate::{AllocationId, JobId, NodeId, Priority, QueueId, Span, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,144 +105,21 @@ pub(super) fn assignments_of(job: &Job, allocation: AllocationId) -> impl Iterat
     running.chain(claimed)
 }
 
-/// Use of a node, as one row of numbers: CPU and memory within each of three bounds, each GPU, then each counter.
-#[derive(Clone)]
-struct Load(SmallVec<[u64; 16]>);
-
-/// A worker must fit within the node, its allocation's part of the node, and its queue's part.
-const BOUNDS: usize = 3;
-const GPUS_AT: usize = 2 * BOUNDS;
-
-impl Load {
-    fn zero(machine: &Machine) -> Load {
-        Load(smallvec![0; GPUS_AT + usize::from(machine.gpus) + machine.counters.len()])
-    }
-
-    /// Adds one worker's use. `bounds` is how many of the three bounds it counts against, from the outside in.
-    fn add(&mut self, machine: &Machine, demand: &Demand, gpus: &[u16], bounds: usize) {
-        for bound in 0..bounds {
-            self.0[2 * bound] += demand.size.cpu;
-            self.0[2 * bound + 1] += demand.size.memory;
-        }
-        for &device in gpus.iter().filter(|&&device| device < machine.gpus) {
-            self.0[GPUS_AT + usize::from(device)] += u64::from(demand.share());
-        }
-        for (used, name) in self.0[GPUS_AT + usize::from(machine.gpus)..].iter_mut().zip(machine.counters.keys()) {
-            *used += demand.counters.get(name).copied().unwrap_or(0);
-        }
-    }
-
-    fn merge(mut self, other: &Load, f: impl Fn(u64, u64) -> u64) -> Load {
-        for (own, &other) in self.0.iter_mut().zip(&other.0) {
-            *own = f(*own, other);
-        }
-        self
-    }
-}
-
-/// One node as one queue sees it.
-struct NodeView<'a> {
-    cell: &'a Cell,
-    node: NodeId,
-    machine: &'a Machine,
-    queue: QueueId,
-    allocation: AllocationId,
-    is_shared: bool,
-    off_limits: &'a [QueueId],
-}
-
-impl NodeView<'_> {
-    /// Returns how many of this view's bounds, from the outside in, a use by `queue` counts against.
-    fn bounds(&self, queue: QueueId, allocation: AllocationId) -> usize {
-        if allocation != self.allocation {
-            1
-        } else if (self.is_shared || queue == self.queue) && !self.off_limits.contains(&queue) {
-            3
-        } else {
-            2
-        }
-    }
-
-    fn load<'a>(&self, assignments: impl Iterator<Item = &'a Assignment>) -> Load {
-        let mut load = Load::zero(self.machine);
-        for assignment in assignments {
-            load.add(
-                self.machine,
-                &assignment.demand,
-                &assignment.gpus,
-                self.bounds(assignment.queue, assignment.allocation),
-            );
-        }
-        load
-    }
-
-    /// A claim overlaps the jobs that it waits for, so the two must not be counted twice. Yet what each claim needs
-    /// beyond those jobs must be free now, and all claims together must fit once those jobs are gone.
-    fn load_with_claims(&self, assignments: &[&Assignment]) -> Load {
-        let (claims, present): (Vec<&Assignment>, Vec<&Assignment>) =
-            assignments.iter().partition(|assignment| assignment.is_claim());
-        let awaits = |claim: &Assignment, assignment: &Assignment| match &claim.state {
-            AssignmentState::Claim(awaited) => {
-                assignment.state == AssignmentState::Stopping && awaited.contains(&assignment.job)
-            }
-            _ => false,
-        };
-        let mut meanwhile = self.load(present.iter().copied());
-        for claim in claims.chunk_by(|a, b| a.job == b.job) {
-            let awaited = self.load(present.iter().copied().filter(|assignment| awaits(claim[0], assignment)));
-            let beyond = self.load(claim.iter().copied()).merge(&awaited, u64::saturating_sub);
-            meanwhile = meanwhile.merge(&beyond, u64::saturating_add);
-        }
-        let staying = present.iter().filter(|assignment| !claims.iter().any(|claim| awaits(claim, assignment)));
-        meanwhile.merge(&self.load(staying.chain(&claims).copied()), u64::max)
-    }
-
-    fn room(&self, load: &Load, marks: Marks) -> Option<Room> {
-        let layout = self.cell.layout();
-        let mut limits = [self.machine.size(), Resources::default(), Resources::default()];
-        let mut gpus = smallvec![0; usize::from(self.machine.gpus)];
-        let mut has_slice = false;
-        for slice in &layout[self.node].slices {
-            let bounds = self.bounds(slice.queue, layout[slice.queue].allocation);
-            for limit in &mut limits[1..bounds] {
-                *limit = *limit + slice.part.size();
-            }
-            if bounds == BOUNDS {
-                has_slice = true;
-                for device in slice.part.gpus.iter().map(|&device| usize::from(device)) {
-                    gpus[device] = WHOLE.saturating_sub(load.0[GPUS_AT + device]) as u16;
-                }
-            }
-        }
-        let free =
-            |bound: usize| limits[bound] - Resources { gpu: 0, cpu: load.0[2 * bound], memory: load.0[2 * bound + 1] };
-        let [node, part, own] = [0, 1, 2].map(free);
-        let counters = self.machine.counters.iter().zip(&load.0[GPUS_AT + gpus.len()..]);
-        has_slice.then(|| Room {
-            cpu: node.cpu.min(part.cpu).min(own.cpu),
-            memory: node.memory.min(part.memory).min(own.memory),
-            counters: counters.map(|((name, has), used)| (name.clone(), has.saturating_sub(*used))).collect(),
-            gpus,
-            marks,
-        })
-    }
-}
-
 impl Cell {
-    fn node_view<'a>(&'a self, node: NodeId, queue: QueueId, off_limits: &'a [QueueId]) -> NodeView<'a> {
-        let row = &self.layout[queue];
-        let is_shared = row.kind == QueueKind::Shared && !row.retired;
-        let machine = &self.layout[node].machine;
-        NodeView { cell: self, node, machine, queue, allocation: row.allocation, is_shared, off_limits }
+    pub(super) fn empty_room(&self, node: NodeId, queue: QueueId) -> Option<Room> {
+        let node_view = NodeView::new(self, node, queue, &[]);
+        node_view.room(&node_view.sum([]), Marks::new())
     }
 
-    pub(super) fn empty_room(&self, node: NodeId, queue: QueueId) -> Option<Room> {
-        let node_view = self.node_view(node, queue, &[]);
-        node_view.room(&Load::zero(node_view.machine), Marks::new())
+    /// Returns one job's assignments on a node.
+    pub(super) fn assignments_by(&self, job: JobId, node: NodeId) -> impl Iterator<Item = &Assignment> {
+        let all = self.assignments(node);
+        all[all.partition_point(|other| other.job < job)..].iter().take_while(move |other| other.job == job)
     }
 
     /// Returns what a job of `queue` could use on a node once the `gone` assignments had left, keeping off the slices
     /// of the `off_limits` queues. Returns `None` if the queue has no part of the node, or the node takes no work.
+    /// `gone` must say the same of all of a job's assignments.
     pub fn room(
         &self,
         node: NodeId,
@@ -281,29 +156,12 @@ impl Cell {
         if !status.takes_work() || off_limits.contains(&queue) {
             return None;
         }
-        let node_view = self.node_view(node, queue, off_limits);
-        let assignments = self.assignments(node).iter().filter(|assignment| !gone(assignment));
-        let mut load = if self.assignments(node).iter().any(Assignment::is_claim) {
-            node_view.load_with_claims(&assignments.collect::<Vec<_>>())
-        } else {
-            node_view.load(assignments)
-        };
-        for lost in &status.lost_workers {
-            load.add(node_view.machine, &lost.demand, &lost.gpus, 1);
-        }
-        // An offer locks only its own slices. An owner ignores an offer in `shared`, and other queues are not affected.
-        for offer in offers.filter(|offer| node_view.bounds(offer.queue, self.layout[offer.queue].allocation) == BOUNDS)
-        {
-            load.add(node_view.machine, &Demand { size: offer.size, ..Demand::default() }, &offer.gpus, BOUNDS);
-        }
-        for process in status.blocking_processes().iter().filter(|process| process.gpu < node_view.machine.gpus) {
-            load.0[GPUS_AT + usize::from(process.gpu)] += WHOLE;
-        }
-        if let Some(outside) = &status.outside {
-            let demand = Demand { size: outside.size, counters: outside.counters.clone(), rules: None };
-            load.add(node_view.machine, &demand, &outside.gpus, 1);
-        }
-        node_view.room(&load, self.marks_on(node, &gone))
+        let node_view = NodeView::new(self, node, queue, off_limits);
+        let mut load = node_view.load(&gone);
+        node_view.add_other_use(&mut load, offers);
+        let mut room = node_view.room(&load, self.marks_on(node, &gone))?;
+        room.close(status.quarantined_gpus());
+        Some(room)
     }
 
     /// Whether an assignment has any of the GPUs that a queue's jobs may use on a node.

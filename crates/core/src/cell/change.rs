@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Cell, Dirty, NodeStatus, Offer, QueueStats, StatKey, tag_of};
+use super::{Cell, Dirty, NodeEvent, NodeStatus, Offer, QueueStats, StatKey, tag_of};
 use crate::directive::Directive;
 use crate::job::Measured;
 use crate::job::*;
@@ -22,6 +22,9 @@ pub struct Submission {
     pub waits_for: Vec<Dependency>,
     /// An array's indices, in rising order.
     pub indices: Option<Vec<u32>>,
+    pub begin: Option<Time>,
+    /// How many serials after its own are set aside, as numbers for an array's members.
+    pub spare_serials: u64,
 }
 
 /// One change to the cell. A copy of the cell stays equal to it by applying the same changes in order.
@@ -35,6 +38,7 @@ pub enum Change {
     Reshape(JobId, Arc<JobSpec>),
     /// Replaces all earlier measurements of the network.
     Survey(Arc<Survey>),
+    SpentBudgets(Arc<super::SpentBudgets>),
     /// Replaces the outstanding offers on the node.
     Offers(NodeId, Vec<Offer>),
 }
@@ -48,11 +52,15 @@ pub enum JobChange {
     Prioritise(Priority),
     /// Gives the job this job's place by arrival.
     TakePlace(JobId),
-    /// Marks the dependency on this job as met.
-    Satisfy(JobId),
     /// Replaces the dependencies that the job still waits for.
     Depend(Vec<Dependency>),
     EndBackoff,
+    /// Has the job wait until then for another place than it has failed in, or with `None` wait no longer.
+    Avoid(Option<Time>),
+    /// Records that the failure of this attempt was not the job's, with the true cause, and gives back its retry.
+    Excuse(u32, String),
+    /// Adds a note to the open attempt.
+    Note(String),
     /// Records that the job has waited long enough to reserve nodes.
     AllowReserving,
     /// Keeps the job out of line until then. With `probe`, the executor is asked whether it could launch by now.
@@ -61,7 +69,7 @@ pub enum JobChange {
         faults: u32,
         probe: bool,
     },
-    /// Records why this worker is slow to start.
+    /// Records why this worker is slow to leave its phase.
     Delay(u32, Box<str>),
     Claim(Option<Claim>),
     /// Sets or removes the reservation. If the job has one already, the new one keeps its stamp.
@@ -100,6 +108,7 @@ pub enum JobChange {
 pub struct Outbox {
     pub changes: Vec<(Time, Change)>,
     pub events: Vec<JobEvent>,
+    pub node_events: Vec<NodeEvent>,
     pub finished: Vec<Arc<Job>>,
     pub changed_stats: BTreeSet<StatKey>,
     pub directives: Vec<Directive>,
@@ -112,11 +121,15 @@ impl Cell {
         match &change {
             Change::Submit(submission) => self.add_jobs(now, submission),
             Change::Job(id, change) => self.change_job(now, *id, change),
-            Change::Node(node, status) => self.change_node(*node, status),
+            Change::Node(node, status) => self.change_node(now, *node, status),
             Change::Reshape(root, spec) => self.reshape(*root, spec),
             Change::Survey(survey) => {
                 self.survey = survey.clone();
                 self.rebuild_traffic();
+            }
+            Change::SpentBudgets(budgets) => {
+                self.spent_budgets = budgets.clone();
+                self.rebuild_indexes();
             }
             Change::Offers(node, offers) => {
                 if offers.is_empty() {
@@ -142,12 +155,13 @@ impl Cell {
     }
 
     fn add_jobs(&mut self, now: Time, submission: &Submission) {
-        let Submission { id, spec, priority, held, waits_for, indices } = submission;
-        self.last_serial = id.serial();
+        let Submission { id, spec, priority, held, waits_for, indices, begin, spare_serials } = submission;
+        self.last_serial = id.serial() + spare_serials;
         let order = self.order_keys(spec);
         let queue = spec.queue;
         let state = State::Pending;
-        self.outbox.events.push(JobEvent { at: now, job: *id, queue, state, attempt: 0, outcome: None, waited: None });
+        let event = JobEvent { at: now, job: *id, queue, state, attempt: 0, outcome: None, waited: None, note: None };
+        self.outbox.events.push(event);
         let members = indices.iter().flatten().map(|&index| id.member(index));
         for (place, id) in (0..).zip(members.chain(indices.is_none().then_some(*id))) {
             let job = Job {
@@ -161,7 +175,8 @@ impl Cell {
                 held: *held,
                 parked: spec.array_limit.is_some_and(|limit| *held || place >= limit),
                 waits_for: waits_for.clone(),
-                not_before: None,
+                not_before: *begin,
+                avoids_until: None,
                 delay_wait: None,
                 delayed_since: None,
                 claim: None,
@@ -183,15 +198,19 @@ impl Cell {
     }
 
     fn reshape(&mut self, root: JobId, spec: &Arc<JobSpec>) {
-        for id in self.ids.range(root.span()).copied().collect::<Vec<_>>() {
-            let mut job = self.jobs.remove(&id).expect("each id has its job");
-            self.withdraw(&job);
+        let members = self.ids.range(root.span()).map(|id| self.jobs.remove(id).expect("each id has its job"));
+        let members: Vec<Arc<Job>> = members.collect();
+        // Members share some entries of the indexes, which go only with the last of them.
+        for job in &members {
+            self.withdraw(job);
+        }
+        for mut job in members {
             let own = Arc::make_mut(&mut job);
             own.spec = spec.clone();
             own.order = self.order_keys(spec);
             own.revision = own.revision.wrapping_add(1);
             self.enter(&job);
-            self.jobs.insert(id, job);
+            self.jobs.insert(job.id, job);
         }
     }
 
@@ -218,14 +237,26 @@ impl Cell {
                 }
                 return;
             }
+            JobChange::Note(note) => {
+                job.revision = job.revision.wrapping_add(1);
+                let notes = &mut open_attempt(job).notes;
+                notes.drain(..(notes.len() + 1).saturating_sub(NOTES_KEPT));
+                notes.push(note.clone());
+                let note = Some(note.as_str().into());
+                let event = event(now, job).map(|event| JobEvent { outcome: None, waited: None, note, ..event });
+                return self.outbox.events.extend(event);
+            }
             JobChange::Measure(measured) => return open_attempt(job).measured = Some(measured.clone()),
             JobChange::Reserve(reserved_nodes) => {
                 self.last_stamp += 1;
                 let (stamp, outranked) =
                     job.reservation.as_ref().map_or((self.last_stamp, None), |old| (old.stamp, old.outranked));
+                let nodes = |job: &Job| BTreeSet::from_iter(job.reserved_nodes().iter().map(|reserved| reserved.node));
+                let before = nodes(job);
                 job.reservation = reserved_nodes
                     .clone()
                     .map(|reserved_nodes| Box::new(Reservation { stamp, outranked, reserved_nodes }));
+                let after = nodes(job);
                 let queue = job.spec.queue;
                 let queue_key = job.queue_key();
                 super::indexes::include(
@@ -233,6 +264,9 @@ impl Cell {
                     queue_key,
                     !job.reserved_nodes().is_empty(),
                 );
+                for &node in before.symmetric_difference(&after) {
+                    self.record_reserved(node, id, after.contains(&node));
+                }
                 self.mark_dirty(Dirty::Line(queue));
                 return;
             }
@@ -279,7 +313,6 @@ impl Cell {
                 job.reservation = None;
             }
             JobChange::Depend(waits_for) => job.waits_for = waits_for.clone(),
-            JobChange::Satisfy(on) => job.waits_for.retain(|dependency| dependency.on != *on),
             JobChange::Outrank => {
                 if let Some(reservation) = &mut job.reservation {
                     reservation.outranked = Some(now);
@@ -287,6 +320,15 @@ impl Cell {
             }
             JobChange::AllowReserving => job.may_reserve = true,
             JobChange::EndBackoff => job.not_before = None,
+            JobChange::Avoid(until) => job.avoids_until = *until,
+            JobChange::Excuse(number, cause) => {
+                let attempt = job.attempts.iter_mut().find(|attempt| attempt.number == *number);
+                if let Some(result) = attempt.and_then(|attempt| attempt.result.as_mut()) {
+                    result.outcome = Outcome::Lost;
+                    result.cause = Some(cause.clone());
+                }
+                job.retry_counters.failures = job.retry_counters.failures.saturating_sub(1);
+            }
             JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
             JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
                 self.last_stamp += 1;
@@ -298,14 +340,20 @@ impl Cell {
                 job.claim = None;
                 job.reservation = None;
                 job.delayed_since = None;
+                job.avoids_until = None;
                 let number = job.attempts.last().map_or(1, |last| last.number + 1);
-                let workers = placement
+                let mut workers: Vec<_> = placement
                     .iter()
                     .map(|placed| Worker { placement: placed.clone(), phase: Phase::Starting, delay: None })
                     .collect();
+                if job.spec.shape.groups[0].demand.is_spread {
+                    // Programs that are given a list of nodes expect it in the cluster's order.
+                    workers.sort_by_key(|worker| (worker.placement.group, worker.placement.node));
+                }
                 if job.attempts.len() == Job::ATTEMPTS_KEPT {
                     job.attempts.remove(0);
                 }
+                // Most jobs have one attempt, and a list would make room for four.
                 job.attempts.reserve_exact(1);
                 job.attempts.push(Attempt {
                     number,
@@ -316,6 +364,7 @@ impl Cell {
                     decision: None,
                     measured: None,
                     warned: false,
+                    notes: Vec::new(),
                     stop: None,
                     result: None,
                 });
@@ -361,18 +410,24 @@ impl Cell {
                     self.outbox.directives.push(Directive::Probe { job: job.id });
                 }
             }
-            JobChange::Worker(worker, phase) => open_attempt(job).workers[*worker as usize].phase = phase.clone(),
-            JobChange::Delay(..) | JobChange::Measure(_) | JobChange::Reserve(_) => {
+            JobChange::Worker(worker, phase) => {
+                let worker = &mut open_attempt(job).workers[*worker as usize];
+                worker.phase = phase.clone();
+                worker.delay = None;
+            }
+            JobChange::Delay(..) | JobChange::Measure(_) | JobChange::Note(_) | JobChange::Reserve(_) => {
                 unreachable!("handled without the indexes")
             }
         }
     }
 
-    fn change_node(&mut self, node: NodeId, status: &NodeStatus) {
+    fn change_node(&mut self, now: Time, node: NodeId, status: &NodeStatus) {
         let old = std::mem::replace(&mut self.statuses[node.index()], status.clone());
         self.record_marks(node, old.marks(), false);
         self.record_marks(node, status.marks(), true);
-        if old.takes_work() != status.takes_work() {
+        self.change_health(node, &old, status);
+        self.record_node_events(now, node, &old, status);
+        if old.takes_work() != status.takes_work() || old.quarantined_gpus().ne(status.quarantined_gpus()) {
             self.record_availability(node);
         }
         if old.down_since.is_some() && (status.down_since.is_none() || status.is_gone) {
@@ -412,14 +467,16 @@ fn event(at: Time, job: &Job) -> Option<JobEvent> {
         Some(Attempt { stop: Some(stop), .. }) => match stop.cause {
             StopCause::Cancel(_) => Some(Outcome::Cancelled),
             StopCause::Evict(_) => Some(Outcome::Preempted),
-            StopCause::TimeLimit => Some(Outcome::TimedOut),
+            StopCause::TimeLimit | StopCause::Idle(_) => Some(Outcome::TimedOut),
+            StopCause::Fault(_) => Some(Outcome::Lost),
+            StopCause::Requeue(_) => Some(Outcome::Requeued),
             StopCause::Silent(_) | StopCause::Worker(_) => None,
         },
         _ => None,
     };
     let attempt = last.map_or(0, |last| last.number);
     let waited = (state == State::Starting).then(|| at - job.pending_since);
-    Some(JobEvent { at, job: job.id, queue: job.spec.queue, state, attempt, outcome, waited })
+    Some(JobEvent { at, job: job.id, queue: job.spec.queue, state, attempt, outcome, waited, note: None })
 }
 
 fn open_attempt(job: &mut Job) -> &mut Attempt {
@@ -432,12 +489,15 @@ impl Change {
         match self {
             Change::Submit(submission) => Some(submission.id),
             Change::Job(id, _) | Change::Reshape(id, _) => Some(*id),
-            Change::Node(..) | Change::Layout(_) | Change::Survey(_) | Change::Offers(..) => None,
+            Change::Node(..) | Change::Layout(_) | Change::SpentBudgets(_) | Change::Survey(_) | Change::Offers(..) => {
+                None
+            }
         }
     }
 
-    /// Whether the store keeps this change. Surveys and offers are of no use after a restart.
+    /// Whether the store keeps this change. Surveys and offers are of no use after a restart. Spent budgets are kept by
+    /// whoever found them so.
     pub fn is_stored(&self) -> bool {
-        !matches!(self, Change::Survey(_) | Change::Offers(..))
+        !matches!(self, Change::Survey(_) | Change::SpentBudgets(_) | Change::Offers(..))
     }
 }

@@ -1,6 +1,6 @@
 //! Planners propose; this one function decides. It takes a gang whole or not at all.
 
-use super::{Assignment, AssignmentState, Cell, JobChange, QueuedJob, ReservedSlices, ShadowTimes};
+use super::{Assignment, Cell, JobChange, QueuedJob, ReservedSlices};
 use crate::delay::{Choice, Predictor};
 use crate::job::DelayWait;
 use crate::job::{Claim, Job, Placement, ReservedNode, Stop, StopCause};
@@ -122,11 +122,8 @@ impl Cell {
                 if self.limit_reached(job).is_some() || self.awaits_room_under_limit(&job) {
                     return Err(Conflict::LimitReached);
                 }
-                let reserved_slices = if on_claim {
-                    ReservedSlices::default()
-                } else {
-                    self.reserved_against(job, now, now, &mut ShadowTimes::default())
-                };
+                let reserved_slices =
+                    if on_claim { ReservedSlices::default() } else { self.reserved_under(job, &placement, now, now) };
                 self.check_fit(job, &placement, &reserved_slices, |_| false).map_err(Conflict::NoRoom)?;
                 if !on_claim && self.is_at_home(job, &placement, |_| false) {
                     return Err(Conflict::NotBorrowing);
@@ -215,16 +212,14 @@ impl Cell {
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);
         }
-        let reserved_slices = self.reserved_against(job, now, self.gone_by(leaving, now), &mut ShadowTimes::default());
+        let reserved_slices = self.reserved_under(job, placement, now, self.gone_by(leaving, now));
         let is_leaving = |assignment: &Assignment| leaving.binary_search(&assignment.job).is_ok();
         self.check_fit(job, placement, &reserved_slices, is_leaving).map_err(Conflict::NoRoom)?;
         if self.is_at_home(job, placement, is_leaving) {
             return Err(Conflict::NotBorrowing);
         }
         for &id in leaving.iter().filter(|id| !over_limit.contains(id)) {
-            let workers = placement
-                .iter()
-                .filter(|placed| self.assignments(placed.node).iter().any(|assignment| assignment.job == id));
+            let workers = placement.iter().filter(|placed| self.assignments_by(id, placed.node).next().is_some());
             let workers: Vec<_> = workers.collect();
             if self
                 .check_fit(job, workers.iter().copied(), &reserved_slices, |assignment| {
@@ -234,8 +229,7 @@ impl Cell {
             {
                 return Err(Conflict::NeedlessVictim(id));
             }
-            let mut victim_assignments =
-                self.assignments(workers[0].node).iter().filter(|assignment| assignment.job == id);
+            let mut victim_assignments = self.assignments_by(id, workers[0].node);
             if !self.layout.allocation_of(job.queue).has_queues()
                 || !victim_assignments.all(|assignment| self.yields_to(assignment, job))
             {
@@ -323,14 +317,6 @@ impl Cell {
         })
     }
 
-    /// Whether a claim will have its room once the jobs that are stopping have gone.
-    pub fn claim_stands(&self, job: &Job, claim: &Claim) -> bool {
-        let is_stopping = |assignment: &Assignment| assignment.state == AssignmentState::Stopping;
-        self.is_in_line(job)
-            && self.network.is_one_domain(&job.spec.shape, claim.placement.iter().map(|placed| placed.node))
-            && self.check_fit(job.standing(), &claim.placement, &ReservedSlices::default(), is_stopping).is_ok()
-    }
-
     /// Returns the time between a job's stop signal and SIGKILL.
     pub fn grace(&self, job: &Job) -> Span {
         job.spec.grace.min(self.layout.max_grace(job.standing().queue))
@@ -348,14 +334,16 @@ impl Cell {
         kills.fold(now, Time::max)
     }
 
-    /// Begins to stop a job's attempt. An attempt that is already stopping keeps its deadline, and only a cancel
-    /// changes its cause.
+    /// Begins to stop a job's attempt. An attempt that is already stopping keeps its deadline, and only a user's
+    /// request, or a fault that explains a worker's failure, changes its cause. Nothing replaces a cancel.
     pub(crate) fn stop(&mut self, now: Time, id: JobId, cause: StopCause) {
         let job = &self[id];
         let kill_at = match (job.attempt().and_then(|attempt| attempt.stop.as_ref()), &cause) {
             (None, StopCause::Evict(_)) => now + self.eviction_grace(job),
             (None, _) => now + self.grace(job),
-            (Some(earlier), StopCause::Cancel(_)) if !matches!(earlier.cause, StopCause::Cancel(_)) => earlier.kill_at,
+            (Some(Stop { cause: StopCause::Cancel(_), .. }), _) => return,
+            (Some(earlier), StopCause::Cancel(_) | StopCause::Requeue(_)) => earlier.kill_at,
+            (Some(Stop { cause: StopCause::Worker(_), kill_at }), StopCause::Fault(_)) => *kill_at,
             (Some(_), _) => return,
         };
         self.change(now, id, JobChange::Stop(Stop { cause, kill_at }));

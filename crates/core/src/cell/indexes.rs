@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::accounts::Accounts;
 use super::assignment::assignments_of;
 use super::line::Line;
+use super::waiting::Waiting;
 use super::{AssignmentState, Cell, Dirty, Feasibility, Indexes, QueuedJob};
 use crate::delay::Traffic;
 use crate::index::RoomIndex;
@@ -13,22 +14,25 @@ use crate::job::{Job, QueueKey};
 use crate::layout::Layout;
 use crate::network::Network;
 use crate::resources::{Resources, Shape};
-use crate::{JobId, NodeId, Priority, QueueId};
+use crate::{JobId, NodeId, Priority, QueueId, gpu_model};
 
 /// The indexes of one queue.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueueState {
     pub line: Line,
+    pub waiting: Waiting,
     /// The queue's jobs that have reserved nodes.
     pub reservers: BTreeSet<QueueKey>,
     /// The room that the queue would have on each of its nodes, if they were all empty and up.
     pub capacity: RoomIndex,
-    /// The part of `capacity` that is on nodes which take work.
+    /// The part of `capacity` that is on nodes which take work, less quarantined GPUs.
     pub available: RoomIndex,
     /// The sum of `capacity`.
     pub size: Resources,
     /// The nodes that the queue shares with other queues.
     pub divided: Vec<NodeId>,
+    /// Whether any of its nodes has MIG instances or time-sliced replicas.
+    pub has_partial_gpus: bool,
     pub accounts: Accounts,
     /// What attempts hold under this queue's rules.
     pub used: Resources,
@@ -95,6 +99,19 @@ impl Cell {
         feasibility(&self.layout, &self.network, &queue_state.capacity, &queue_state.available, shape)
     }
 
+    /// Returns the GPU models that a queue has on the nodes that pass a filter. One that is not stated is empty.
+    pub fn models_in(&self, queue: QueueId, passes: impl Fn(NodeId) -> bool) -> BTreeSet<&str> {
+        let mut models = BTreeSet::new();
+        for (class, nodes) in self.queue(queue).capacity.classes() {
+            if let Some(&node) = nodes.iter().find(|&&node| passes(node)) {
+                let own = (0..).zip(&class.room.gpus).filter(|(_, free)| **free > 0 && class.room.mixed.is_some());
+                models.extend(own.map(|(gpu, _)| self.layout[node].machine.model_of(gpu)));
+                models.extend(class.model.as_deref().or((class.gpu > 0 && class.room.mixed.is_none()).then_some("")));
+            }
+        }
+        models
+    }
+
     pub(super) fn enter(&mut self, job: &Job) {
         self.record(job, true);
     }
@@ -105,12 +122,21 @@ impl Cell {
 
     fn record(&mut self, job: &Job, present: bool) {
         let queue = job.spec.queue;
-        if self.is_in_line(job) && !self.awaits_its_scheduler(job) {
+        let is_in_line = self.is_in_line(job);
+        if is_in_line && !self.awaits_its_scheduler(job) {
             self.record_queued_jobs(job, present);
+        }
+        if job.attempt().is_some() {
+            include(&mut self.indexes.started, job.id, present);
+        } else {
+            self.record_waiting(job, is_in_line, present);
         }
         self.record_delegated(job, present);
         self.record_accounts(job, present);
         self.record_assignments(job, present);
+        for reserved_node in job.reserved_nodes() {
+            self.record_reserved(reserved_node.node, job.id, present);
+        }
         let indexes = &mut self.indexes;
         indexes.traffic.record(&self.network, job, present);
         for &node in job.delay_wait.iter().flat_map(|delay_wait| &delay_wait.nodes) {
@@ -125,9 +151,7 @@ impl Cell {
         if let Some(at) = job.expiry() {
             include(&mut indexes.expiries, (at, job.id), present);
         }
-        for dependency in &job.waits_for {
-            include(&mut indexes.dependents, (dependency.on, job.id), present);
-        }
+        indexes.dependents.record(job, present);
         if let Some(parent) = job.spec.parent {
             include(&mut indexes.children, (parent, job.id), present);
         }
@@ -144,18 +168,24 @@ impl Cell {
         }
     }
 
+    pub(super) fn record_reserved(&mut self, node: NodeId, job: JobId, present: bool) {
+        include(&mut self.indexes.reserved, (node, job), present);
+        self.mark_dirty(Dirty::Reserved(node));
+    }
+
     fn record_queued_jobs(&mut self, job: &Job, present: bool) {
         let spec = &job.spec;
         let layout = &self.layout;
         self.indexes.queues[spec.queue.index()].line.include_own(layout, job.in_own_queue(), present);
         for queued in self.queued_jobs(job) {
+            let key = self.shape_group_of(queued);
             let QueueState { line, capacity, available, .. } = &mut self.indexes.queues[queued.queue.index()];
-            line.include(layout, queued, present, || {
+            line.include(layout, (queued, key), present, || {
                 feasibility(layout, &self.network, capacity, available, &spec.shape)
             });
         }
         // The planner takes this to cover the allocation's `shared` queue as well.
-        self.mark_dirty(Dirty::Line(spec.queue));
+        self.mark_dirty(Dirty::Waiting(spec.queue, job.id));
     }
 
     fn record_assignments(&mut self, job: &Job, present: bool) {
@@ -191,7 +221,12 @@ impl Cell {
         for queue in self.layout.queues_on(node) {
             let room = self.empty_room(node, queue);
             let queue_state = &mut self.indexes.queues[queue.index()];
-            queue_state.available.set(node, model, room.clone().filter(|_| self.statuses[node.index()].takes_work()));
+            let status = &self.statuses[node.index()];
+            let mut available = room.clone().filter(|_| status.takes_work());
+            if let Some(room) = &mut available {
+                room.close(status.quarantined_gpus());
+            }
+            queue_state.available.set(node, model, available);
             queue_state.capacity.set(node, model, room);
         }
     }
@@ -225,12 +260,16 @@ impl Cell {
             self.index_capacity(node);
         }
         for (id, node) in self.layout.nodes() {
+            let has_partial_gpus = node.machine.models().into_iter().any(gpu_model::is_partial);
             for slice in &node.slices {
                 for queue in
                     [Some(slice.queue), self.layout.allocation_of(slice.queue).shared_queue].into_iter().flatten()
                 {
-                    let size = &mut self.indexes.queues[queue.index()].size;
-                    *size = *size + slice.part.size();
+                    let queue_state = &mut self.indexes.queues[queue.index()];
+                    queue_state.size = queue_state.size + slice.part.size();
+                    if has_partial_gpus {
+                        queue_state.has_partial_gpus = true;
+                    }
                 }
                 if node.slices.len() > 1 {
                     self.indexes.queues[slice.queue.index()].divided.push(id);
@@ -240,6 +279,7 @@ impl Cell {
         let statuses = std::mem::take(&mut self.statuses);
         for (node, status) in (0..).zip(&statuses) {
             self.record_marks(NodeId(node), status.marks(), true);
+            self.record_health(NodeId(node), status, true);
         }
         self.statuses = statuses;
         let mut jobs = std::mem::take(&mut self.jobs);

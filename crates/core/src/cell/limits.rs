@@ -1,5 +1,7 @@
 //! Limits on workspaces and users, and the ceilings of order `capacity`.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::accounts::{Accounts, Tally};
@@ -7,7 +9,7 @@ use super::{Cell, QueuedJob};
 use crate::job::{EXTERNAL_USER, Job, JobSpec};
 use crate::layout::{Layout, Limit, Policies, WHOLE_QUEUE, percent};
 use crate::refusal::quoted;
-use crate::resources::Resources;
+use crate::resources::{Resources, Shape};
 use crate::units::{count, milli};
 use crate::{JobId, Priority, QueueId, Refusal, refuse};
 
@@ -42,6 +44,15 @@ impl Subject<'_> {
     }
 }
 
+/// The GPUs that waiting jobs would add under each limit.
+pub(super) type Promised<'a> = BTreeMap<(&'static str, &'a str, Option<QueueId>), u64>;
+
+impl<'a> Subject<'a> {
+    fn key(&self) -> (&'static str, &'a str, Option<QueueId>) {
+        (self.noun, self.name, (!self.is_allocation_wide).then_some(self.queue))
+    }
+}
+
 /// A limit that a job would exceed by starting.
 pub enum Excess<'a> {
     Gpus { subject: Subject<'a>, most: u64, has: u64, needs: u64 },
@@ -56,6 +67,7 @@ impl fmt::Display for Excess<'_> {
             }
             Excess::Ceiling { subject, ceiling, most, has, needs } => {
                 let has = (has != Resources::default()).then(|| has.to_string());
+                let most = if most.cpu == u64::MAX { milli(most.gpu, "GPU") } else { most.to_string() };
                 (subject, format!("{} ({most})", percent(ceiling)), has, needs.to_string())
             }
         };
@@ -72,12 +84,17 @@ pub(super) struct LimitQuery<'a> {
     pub user: &'a str,
     pub home: QueueId,
     pub queue: QueueId,
-    pub needs: Resources,
+    pub shape: &'a Shape,
 }
 
 impl LimitQuery<'_> {
     fn of(spec: &JobSpec, queue: QueueId) -> LimitQuery<'_> {
-        LimitQuery { workspace: &spec.workspace, user: &spec.user, home: spec.queue, queue, needs: spec.shape.total() }
+        LimitQuery { workspace: &spec.workspace, user: &spec.user, home: spec.queue, queue, shape: &spec.shape }
+    }
+
+    /// Returns the GPUs that the job counts for.
+    pub fn gpus(&self) -> u64 {
+        self.shape.weigh(self.shape.total().gpu)
     }
 }
 
@@ -104,33 +121,77 @@ impl Cell {
 
     /// Returns a limit that the job would exceed. With `alone`, its workspace and user are taken to hold nothing else.
     pub(super) fn excess<'a>(&'a self, query: LimitQuery<'a>, alone: bool) -> Option<Excess<'a>> {
-        let needs = query.needs;
+        let needs = query.gpus();
         let over_gpus = self.find_limit(query, |subject, limit, tally| {
             let most = limit.running_gpus?;
             let has = if alone { 0 } else { tally().gpus };
-            (needs.gpu > 0 && has + needs.gpu > most).then_some(Excess::Gpus { subject, most, has, needs: needs.gpu })
+            (needs > 0 && has + needs > most).then_some(Excess::Gpus { subject, most, has, needs })
         });
         over_gpus.or_else(|| self.over_ceiling(query, alone))
     }
 
-    fn over_ceiling<'a>(&'a self, query: LimitQuery<'a>, alone: bool) -> Option<Excess<'a>> {
+    /// Returns a workspace's ceiling in a queue, and what that comes to. It is of the size that the queue may reach, since a
+    /// job that waits for nodes would otherwise never ask for them.
+    fn ceiling_of(&self, queue: QueueId, workspace: &str) -> Option<(u64, Resources)> {
         let layout = &*self.layout;
-        let LimitQuery { workspace: name, queue, needs, .. } = query;
         layout.owner_order(queue).filter(|order| order.has_ceilings())?;
-        let queue_state = self.queue(queue);
-        let ceiling = Some(layout.share(queue, name).ceiling).filter(|&ceiling| ceiling < WHOLE_QUEUE)?;
-        let most = queue_state.size.part(ceiling, WHOLE_QUEUE);
-        let has = if alone { Resources::default() } else { queue_state.accounts.held(name, None) };
-        let subject = Subject { layout, noun: "workspace", name, queue, is_allocation_wide: false };
+        let ceiling = Some(layout.share(queue, workspace).ceiling).filter(|&ceiling| ceiling < WHOLE_QUEUE)?;
+        let size = self.queue(queue).size;
+        let gpu = layout.ceiling(queue).gpu;
+        let later = Resources { gpu, ..Resources::default() }.part(ceiling, WHOLE_QUEUE);
+        let unbounded = Resources { cpu: u64::MAX, memory: u64::MAX, ..later };
+        Some((ceiling, if gpu > size.gpu { unbounded } else { size.part(ceiling, WHOLE_QUEUE) }))
+    }
+
+    fn over_ceiling<'a>(&'a self, query: LimitQuery<'a>, alone: bool) -> Option<Excess<'a>> {
+        let LimitQuery { workspace: name, queue, shape, .. } = query;
+        let needs = shape.total();
+        let (ceiling, most) = self.ceiling_of(queue, name)?;
+        let has = if alone { Resources::default() } else { self.queue(queue).accounts.held(name, None) };
+        let subject = Subject { layout: &self.layout, noun: "workspace", name, queue, is_allocation_wide: false };
         (!(most - has).covers(needs)).then_some(Excess::Ceiling { subject, ceiling, most, has, needs })
+    }
+
+    /// Whether a job would be within its limits on GPUs, if other waiting jobs had started too.
+    pub(super) fn is_within_limits_beside<'a>(&'a self, job: &'a Job, promised: &Promised<'a>) -> bool {
+        let query = LimitQuery::of(&job.spec, job.spec.queue);
+        let exceeded = self.find_limit(query, |subject, limit, tally| {
+            let has = tally().gpus + promised.get(&subject.key()).unwrap_or(&0);
+            (query.gpus() > 0 && has + query.gpus() > limit.running_gpus?).then_some(())
+        });
+        let LimitQuery { workspace, queue, .. } = query;
+        let under_ceiling = promised.get(&("ceiling", workspace, Some(queue))).unwrap_or(&0) + query.shape.total().gpu;
+        let has = || self.queue(queue).accounts.held(workspace, None).gpu;
+        exceeded.is_none()
+            && self.ceiling_of(queue, workspace).is_none_or(|(_, most)| has() + under_ceiling <= most.gpu)
+    }
+
+    pub(super) fn count_against_limits<'a>(&'a self, job: &'a Job, promised: &mut Promised<'a>) {
+        *promised.entry(("ceiling", &job.spec.workspace, Some(job.spec.queue))).or_default() +=
+            job.spec.shape.total().gpu;
+        let (query, promised) = (LimitQuery::of(&job.spec, job.spec.queue), RefCell::new(promised));
+        self.find_limit(query, |subject, _, _| {
+            *promised.borrow_mut().entry(subject.key()).or_default() += query.gpus();
+            None::<()>
+        });
     }
 
     /// Returns the limit that keeps a waiting job from starting. A claimant is counted already, so it has passed.
     pub fn limit_reached<'a>(&'a self, queued: QueuedJob<'a>) -> Option<Excess<'a>> {
-        let may_have_limits = self.layout.tracks_owners(queued.queue) || self.layout.tracks_owners(queued.spec.queue);
-        (may_have_limits && queued.claim.is_none())
+        (self.layout.tracks_owner_of(queued) && queued.claim.is_none())
             .then(|| self.excess(LimitQuery::of(&queued.job.spec, queued.queue), false))
             .flatten()
+    }
+
+    /// Whether a limit on GPUs holds a waiting job back, as it then does all its owner's jobs with as many.
+    pub(crate) fn is_at_gpu_limit(&self, queued: QueuedJob) -> bool {
+        matches!(self.limit_reached(queued), Some(Excess::Gpus { .. }))
+    }
+
+    /// Whether a limit on GPUs holds a job back in its own queue, and an eviction might change that.
+    pub(crate) fn could_evict_to_meet_limit(&self, queued: QueuedJob) -> bool {
+        let query = LimitQuery::of(&queued.job.spec, queued.queue);
+        !queued.is_guest() && self.is_at_gpu_limit(queued) && self.may_be_relieved(query, queued.priority)
     }
 
     /// Whether a job might come within its limits by evicting its own workspace's or user's jobs of lower priority.
@@ -138,7 +199,7 @@ impl Cell {
         let lower = [Priority::Low, Priority::Medium].iter().filter(|&&other| other < priority).count();
         let stays_over = self.find_limit(query, |_, limit, tally| {
             let Tally { gpus, evictable_gpus, .. } = tally();
-            (gpus - evictable_gpus[..lower].iter().sum::<u64>() + query.needs.gpu > limit.running_gpus?).then_some(())
+            (gpus - evictable_gpus[..lower].iter().sum::<u64>() + query.gpus() > limit.running_gpus?).then_some(())
         });
         lower > 0 && stays_over.is_none()
     }
@@ -156,9 +217,8 @@ impl Cell {
         let query = LimitQuery::of(&job.job.spec, job.queue);
         let over = self.find_limit(query, |subject, limit, tally| {
             let theirs = leaving.iter().map(|&id| &self[id]).filter(|other| subject.covers(other, query.workspace));
-            let freed: u64 = theirs.map(|other| other.held().gpu).sum();
-            (query.needs.gpu > 0 && tally().gpus.saturating_sub(freed) + query.needs.gpu > limit.running_gpus?)
-                .then_some(())
+            let freed: u64 = theirs.map(|other| other.spec.shape.weigh(other.held().gpu)).sum();
+            (query.gpus() > 0 && tally().gpus.saturating_sub(freed) + query.gpus() > limit.running_gpus?).then_some(())
         });
         over.is_none() && self.over_ceiling(query, false).is_none()
     }

@@ -6,20 +6,20 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::QueuedJob;
 use super::accounts::amend;
 use super::indexes::include;
 use super::ranked::Ranked;
+use super::{Cell, QueuedJob};
 use crate::job::QueueKey;
 use crate::layout::Layout;
 use crate::resources::Shape;
-use crate::{Priority, QueueId, Span};
+use crate::{JobId, Priority, QueueId, Span};
 
 /// Whether a shape would fit a queue that had nothing running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feasibility {
     Possible,
-    /// The shape would fit if no nodes were down or drained.
+    /// The shape would fit if nothing were down, drained or quarantined.
     NodesDown,
     NeverFits,
 }
@@ -36,7 +36,7 @@ impl JobSet {
     fn include(&mut self, layout: &Layout, queued: QueuedJob, present: bool) {
         let change = |jobs: &mut Ranked| jobs.include(queued.queue_key(), queued.time_limit(), present);
         change(&mut self.all);
-        if layout.tracks_owners(queued.queue) || queued.is_guest() && layout.tracks_owners(queued.spec.queue) {
+        if layout.tracks_owner_of(queued) {
             amend(&mut self.by_owner, &queued.spec.workspace, |users| amend(users, &queued.spec.user, change));
         }
     }
@@ -50,11 +50,25 @@ pub struct ShapeGroupKey {
     pub shape: Arc<Shape>,
     /// The jobs' own queue, which differs from the line's for guests.
     pub home: QueueId,
+    /// A job that waits for another place than it failed in is a group of its own, so that it holds up no other.
+    pub lone: Option<JobId>,
+    /// So are the jobs of a program that is kept off some hardware.
+    pub program: Option<u32>,
+    /// Brief jobs may use reserved room that others may not.
+    pub is_brief: bool,
 }
 
-impl From<QueuedJob<'_>> for ShapeGroupKey {
-    fn from(queued: QueuedJob) -> ShapeGroupKey {
-        ShapeGroupKey { priority: queued.priority, shape: queued.spec.shape.clone(), home: queued.spec.queue }
+impl Cell {
+    pub fn shape_group_of(&self, queued: QueuedJob) -> ShapeGroupKey {
+        let spec = &queued.spec;
+        ShapeGroupKey {
+            priority: queued.priority,
+            shape: spec.shape.clone(),
+            home: spec.queue,
+            lone: queued.avoids_until.map(|_| queued.id),
+            program: self.suspected_by(spec.program).next().map(|_| spec.program),
+            is_brief: spec.is_brief,
+        }
     }
 }
 
@@ -111,7 +125,7 @@ impl Line {
     pub(super) fn include(
         &mut self,
         layout: &Layout,
-        queued: QueuedJob,
+        (queued, key): (QueuedJob, ShapeGroupKey),
         present: bool,
         assess: impl FnOnce() -> Feasibility,
     ) {
@@ -121,7 +135,6 @@ impl Line {
         if queued.is_guest() && layout.tracks_owners(queued.spec.queue) {
             self.owned_guests = if present { self.owned_guests + 1 } else { self.owned_guests - 1 };
         }
-        let key = ShapeGroupKey::from(queued);
         let mut shape_group = match self.shape_groups.entry(key.clone()) {
             Entry::Occupied(shape_group) => shape_group,
             Entry::Vacant(vacant) => {
@@ -154,6 +167,24 @@ impl Line {
 
     pub(super) fn shape_group(&self, key: &ShapeGroupKey) -> Option<&JobSet> {
         self.shape_groups.get(key).map(|shape_group| &shape_group.job_set)
+    }
+
+    /// Returns all of a shape group's jobs, or those of one workspace and user where owners are tracked.
+    pub fn jobs_of(&self, shape_group: &ShapeGroupKey, owner: Option<[&str; 2]>) -> Option<&Ranked> {
+        let job_set = self.shape_group(shape_group)?;
+        owner.map_or(Some(&job_set.all), |[workspace, user]| job_set.by_owner.get(workspace)?.get(user))
+    }
+
+    /// Returns the first job of each shape group, or each owner's first where owners are tracked.
+    pub fn firsts(&self) -> impl Iterator<Item = JobId> {
+        let sets = self.shape_groups.values().flat_map(|ShapeGroup { job_set, .. }| {
+            job_set.by_owner.values().flat_map(|users| users.values()).chain([&job_set.all])
+        });
+        sets.filter_map(|jobs| Some(jobs.first(None)?.job))
+    }
+
+    pub fn could_start(&self, shape_group: &ShapeGroupKey) -> bool {
+        self.shape_groups.get(shape_group).is_some_and(|group| group.feasibility == Feasibility::Possible)
     }
 
     /// Returns a shape group's jobs in key order.

@@ -6,13 +6,19 @@
 mod accounts;
 mod assignment;
 mod audit;
+mod budgets;
 mod change;
+mod claims;
 mod commit;
 mod delay_wait;
 mod delegated;
+mod dependencies;
+mod growth;
+mod health;
 mod indexes;
 mod limits;
 mod line;
+mod load;
 mod marks;
 mod precedence;
 mod queued;
@@ -21,6 +27,7 @@ mod reservation;
 mod stats;
 mod status;
 mod undo;
+mod waiting;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -30,15 +37,21 @@ use rustc_hash::FxHashMap;
 use self::accounts::Accounts;
 pub use self::assignment::{Assignment, AssignmentState, Offer};
 pub(crate) use self::audit::exceeds;
+pub use self::budgets::{SpentBudget, SpentBudgets};
 pub use self::change::{Change, JobChange, Outbox, Submission};
 pub use self::commit::{Action, Conflict, Eviction, Transaction};
 pub use self::delegated::{DelegatedJobs, tag_of};
+pub use self::growth::{Ask, Growth};
+pub use self::health::{Avoidance, Fault, Hardware, NodeEvent, Quarantine, Source, Stage, Suspicion};
 use self::indexes::ArrayState;
 pub use self::indexes::QueueState;
 pub use self::line::{Feasibility, Line, ShapeGroupKey};
+pub use self::load::RoomTrial;
+pub(crate) use self::precedence::Precedence;
 pub use self::precedence::QueuePosition;
 pub use self::queued::QueuedJob;
-pub use self::reservation::{ReservedSlices, ShadowTime, ShadowTimes};
+pub use self::ranked::Ranked;
+pub use self::reservation::{Passer, ReservedSlices, ShadowTime, ShadowTimes};
 use self::stats::QueueStats;
 pub use self::stats::{PastUse, Stat, StatKey};
 pub use self::status::{ForeignUse, LostWorker, NodeStatus, OutsideUse};
@@ -55,6 +68,10 @@ use crate::{AllocationId, JobId, NodeId, QueueId, Time};
 pub enum Dirty {
     Node(NodeId),
     Line(QueueId),
+    /// A job of this queue has joined its lines or left them.
+    Waiting(QueueId, JobId),
+    /// A reservation of this node has been made, given up or changed.
+    Reserved(NodeId),
     /// What counts against the allocation-wide limits has changed.
     Limits(AllocationId),
     /// A job has changed that is left to the scheduler whose name has this [tag](tag_of).
@@ -84,6 +101,7 @@ pub struct Cell {
     stats: Vec<QueueStats>,
     /// Each user's finished runs.
     runs: FxHashMap<String, Arc<Vec<Run>>>,
+    spent_budgets: Arc<SpentBudgets>,
     survey: Arc<Survey>,
     offers: BTreeMap<NodeId, Vec<Offer>>,
     /// The network is derived from `layout` and `survey`.
@@ -102,13 +120,17 @@ struct Indexes {
     assignments: Vec<Vec<Assignment>>,
     queues: Vec<QueueState>,
     allocations: Vec<Accounts>,
+    /// The jobs that have an open attempt.
+    started: BTreeSet<JobId>,
     alarms: BTreeSet<(Time, JobId)>,
     expiries: BTreeSet<(Time, JobId)>,
-    /// Pairs of a job and one that waits for it.
-    dependents: BTreeSet<(JobId, JobId)>,
+    dependents: dependencies::Dependents,
+    /// Pairs of a node and a job that has reserved it.
+    reserved: BTreeSet<(NodeId, JobId)>,
     arrays: BTreeMap<JobId, ArrayState>,
     spread: marks::Spread,
     traffic: Traffic,
+    health: health::HealthIndex,
     /// Pairs of a node and a job that waits for it as a better place.
     delayed_jobs: BTreeSet<(NodeId, JobId)>,
     /// Pairs of an application master and one of its children.
@@ -123,10 +145,11 @@ struct Indexes {
 pub struct Saved {
     pub layout: Arc<Layout>,
     pub statuses: Vec<(NodeId, NodeStatus)>,
-    /// The jobs that have not ended.
+    /// The jobs that have not ended, in any order.
     pub jobs: Vec<Arc<Job>>,
     pub stats: Vec<(StatKey, Stat)>,
     pub last_serial: u64,
+    pub spent_budgets: Arc<SpentBudgets>,
     /// This is set only for a copy of the cell. The store leaves it to probes to send their figures again.
     pub survey: Arc<Survey>,
     /// This is set only for a copy of the cell. Offers end with the server that made them.
@@ -135,8 +158,8 @@ pub struct Saved {
 
 impl Cell {
     pub fn restore(saved: Saved) -> Cell {
-        let Saved { layout, last_serial, survey, offers, .. } = saved;
-        let mut cell = Cell { layout, last_serial, survey, offers, ..Cell::default() };
+        let Saved { layout, last_serial, spent_budgets, survey, offers, .. } = saved;
+        let mut cell = Cell { layout, last_serial, spent_budgets, survey, offers, ..Cell::default() };
         cell.statuses.resize(cell.layout.nodes.len(), NodeStatus::default());
         for (node, status) in saved.statuses {
             cell.statuses[node.index()] = status;
@@ -145,10 +168,11 @@ impl Cell {
         for (stat_key, stat) in saved.stats {
             cell.set_stat(&stat_key, stat);
         }
+        cell.ids = saved.jobs.iter().map(|job| job.id).collect();
+        cell.jobs.reserve(saved.jobs.len());
         for job in saved.jobs {
             let stamps = job.attempt().map(|attempt| attempt.stamp).max(job.reservation.as_ref().map(|r| r.stamp));
             cell.last_stamp = cell.last_stamp.max(stamps.unwrap_or(0));
-            cell.ids.insert(job.id);
             cell.jobs.insert(job.id, job);
         }
         cell.rebuild_indexes();
@@ -159,10 +183,11 @@ impl Cell {
         Saved {
             layout: self.layout.clone(),
             statuses: (0..).map(NodeId).zip(self.statuses.iter().cloned()).collect(),
-            jobs: self.ids.iter().map(|id| self.jobs[id].clone()).collect(),
+            jobs: self.jobs.values().cloned().collect(),
             stats: self.stat_keys().map(|stat_key| (stat_key.clone(), self.stat(&stat_key))).collect(),
             last_serial: self.last_serial,
             survey: self.survey.clone(),
+            spent_budgets: self.spent_budgets.clone(),
             offers: self.offers.clone(),
         }
     }
@@ -195,6 +220,11 @@ impl Cell {
 
     pub fn jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
         self.ids.iter().map(|&id| &self[id])
+    }
+
+    /// Returns the jobs that have an open attempt, without going through those that wait.
+    pub fn started_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.indexes.started.iter().map(|&id| &self[id])
     }
 
     /// The unfinished jobs that an id stands for: one job, or an array's members.
@@ -243,9 +273,12 @@ impl Cell {
 
     /// Whether a job stands in its queue's line, with nothing but capacity and order in its way.
     pub fn is_in_line(&self, job: &Job) -> bool {
-        let gated =
-            job.held || job.parked || !job.waits_for.is_empty() || job.not_before.is_some() || job.delay_wait.is_some();
-        job.is_pending() && !gated && self.layout.may_use(&job.spec.workspace, job.spec.queue)
+        let has_dependencies = job.dependencies().next().is_some();
+        let gated = job.held || job.parked || has_dependencies || job.not_before.is_some() || job.delay_wait.is_some();
+        job.is_pending()
+            && !gated
+            && self.layout.may_use(&job.spec.workspace, job.spec.queue)
+            && self.over_budget(job).is_none()
     }
 
     pub fn first_alarm(&self) -> Option<(Time, JobId)> {
@@ -254,10 +287,6 @@ impl Cell {
 
     pub fn first_expiry(&self) -> Option<(Time, JobId)> {
         self.indexes.expiries.first().copied()
-    }
-
-    pub fn dependents(&self, on: JobId) -> impl Iterator<Item = JobId> {
-        self.indexes.dependents.range((on, JobId(0))..=(on, JobId(u64::MAX))).map(|&(_, waiter)| waiter)
     }
 
     pub fn children(&self, of: JobId) -> impl Iterator<Item = JobId> {

@@ -6,14 +6,17 @@ use rustc_hash::FxHashMap;
 
 use super::limits::LimitQuery;
 use super::{Cell, QueuedJob, ShapeGroupKey};
-use crate::job::{Job, QueueKey, WorkerPlacement};
-use crate::policy::order::{dominant_share, rank_of};
-use crate::resources::Shape;
+use crate::job::{Job, JobSpec, QueueKey, WorkerPlacement};
+use crate::policy::order::{QueueOrder, dominant_share, rank_of};
+use crate::resources::Resources;
 use crate::{JobId, Priority, QueueId, Span};
 
 /// A reserver is overdue, and goes first in its priority, this long after a higher-ranked job first took its reserved
 /// room. Otherwise its owner's other jobs could keep it behind for ever.
 const OVERDUE_AFTER: Span = Span::secs(86_400);
+
+/// How many of a shape group's first jobs are looked at for one that is sure to go first.
+const FIRST_TRIED: usize = 16;
 
 /// A job's position in line: its [`QueueKey`] plus its owner's rank. Under `fifo` it sorts as the key does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,8 +36,36 @@ impl From<QueueKey> for QueuePosition {
 }
 
 impl QueuePosition {
+    /// Returns the position of another job of the same owner and priority.
+    pub fn with_key(self, queue_key: QueueKey) -> QueuePosition {
+        QueuePosition { rank: self.rank, ..queue_key.into() }
+    }
+
     pub fn queue_key(self) -> QueueKey {
         QueueKey { priority: self.priority, key: self.key, place: self.place, job: self.job }
+    }
+}
+
+/// What a reserver has over the jobs that have no reservation.
+#[derive(Clone, Copy)]
+pub(crate) struct Precedence {
+    position: QueuePosition,
+    goes_by_age: bool,
+    /// Its [size](Cell::relative_size), where it goes before smaller jobs of its priority.
+    size: Option<u64>,
+}
+
+impl Precedence {
+    /// Whether its reservation [binds](Cell::binds) such jobs, from this position on and up to this size.
+    pub fn binds_from(self, position: QueuePosition, size: impl Fn() -> u64) -> bool {
+        let is_larger = || self.size.is_some_and(|own| own > size());
+        self.position < position || self.position.priority == position.priority && (self.goes_by_age || is_larger())
+    }
+
+    /// Whether its reservation makes it needless for such jobs to reserve, provided that they could use its nodes.
+    pub fn covers_from(self, position: QueuePosition, size: impl Fn() -> u64) -> bool {
+        // One of the same size is enough.
+        self.binds_from(position, || size().saturating_sub(1))
     }
 }
 
@@ -42,6 +73,7 @@ impl QueuePosition {
 pub struct Heads<'a> {
     cell: &'a Cell,
     queue: QueueId,
+    order: Option<&'static dyn QueueOrder>,
     ranks: FxHashMap<(&'a str, Option<&'a str>), u64>,
 }
 
@@ -49,8 +81,15 @@ impl<'a> Heads<'a> {
     fn rank(&mut self, workspace: &'a str, user: Option<&'a str>) -> u64 {
         let cell = self.cell;
         let queue = self.queue;
-        let Some(order) = cell.layout.owner_order(queue) else { return 0 };
+        let Some(order) = self.order else { return 0 };
         *self.ranks.entry((workspace, user)).or_insert_with(|| order.rank(cell, queue, workspace, user))
+    }
+
+    /// Returns the position that a job has unless it is overdue.
+    pub(crate) fn position_by_rank(&mut self, queued: QueuedJob<'a>) -> QueuePosition {
+        let JobSpec { workspace, user, .. } = &*queued.job.spec;
+        let rank = self.order.map(|_| [None, Some(&**user)].map(|user| self.rank(workspace, user)));
+        QueuePosition { rank, ..queued.queue_key().into() }
     }
 
     /// Returns a shape group's first job that no limit holds back. With `below`, only jobs with a shorter time limit
@@ -62,7 +101,18 @@ impl<'a> Heads<'a> {
         if job_set.by_owner.is_empty() {
             return job_set.all.first(below).map(QueuePosition::from);
         }
-        let needs = shape_group.shape.total();
+        let shape = &shape_group.shape;
+        // No user ranks before one who has used nothing, so such a user's job spares ranking all the others.
+        let mut ranks = job_set.by_owner.keys().map(|workspace| self.rank(workspace, None));
+        let least = ranks.try_fold(u64::MAX, |least, rank| (rank > 0).then_some(least.min(rank))).unwrap_or(0);
+        for queue_key in job_set.all.keys().take(if below.is_none() { FIRST_TRIED } else { 0 }) {
+            let job = cell.queued(queue_key.job, queue);
+            let JobSpec { workspace, user, .. } = &*job.job.spec;
+            let ranks = [None, Some(&**user)].map(|user| self.rank(workspace, user));
+            if ranks == [least, 0] && cell.limit_reached(job).is_none() {
+                return Some(cell.queue_position(job));
+            }
+        }
         let mut best = None;
         for (workspace, users) in &job_set.by_owner {
             let workspace_rank = self.rank(workspace, None);
@@ -72,7 +122,7 @@ impl<'a> Heads<'a> {
                 }
                 let Some(queue_key) = jobs.first(below) else { continue };
                 let key = (workspace_rank, self.rank(workspace, Some(user)), queue_key);
-                let query = LimitQuery { workspace, user, home: shape_group.home, queue, needs };
+                let query = LimitQuery { workspace, user, home: shape_group.home, queue, shape };
                 if best.is_none_or(|best| key < best) && cell.excess(query, false).is_none() {
                     best = Some(key);
                 }
@@ -84,7 +134,7 @@ impl<'a> Heads<'a> {
 
 impl Cell {
     pub fn heads(&self, queue: QueueId) -> Heads<'_> {
-        Heads { cell: self, queue, ranks: FxHashMap::default() }
+        Heads { cell: self, queue, order: self.layout.owner_order(queue), ranks: FxHashMap::default() }
     }
 
     /// Returns the jobs that a limit holds back, but that might come within it by evicting their owner's lower-priority
@@ -97,11 +147,11 @@ impl Cell {
             .values()
             .filter(|shape_group| shape_group.home == queue && shape_group.priority > Priority::Low)
         {
-            let needs = shape_group.shape.total();
+            let shape = &shape_group.shape;
             let owners = line.shape_group(shape_group).into_iter().flat_map(|job_set| &job_set.by_owner);
-            for (workspace, users) in owners.filter(|_| needs.gpu > 0) {
+            for (workspace, users) in owners.filter(|_| shape.total().gpu > 0) {
                 for (user, jobs) in users {
-                    let query = LimitQuery { workspace, user, home: queue, queue, needs };
+                    let query = LimitQuery { workspace, user, home: queue, queue, shape };
                     if self.excess(query, false).is_some() && self.may_be_relieved(query, shape_group.priority) {
                         positions.extend(
                             jobs.first(None).map(|queue_key| self.queue_position(self[queue_key.job].in_own_queue())),
@@ -126,15 +176,15 @@ impl Cell {
 
     /// Returns a job's position in the line of the queue that it acts in.
     pub fn queue_position(&self, queued: QueuedJob) -> QueuePosition {
-        let Some(order) = self.layout.owner_order(queued.queue) else { return queued.queue_key().into() };
+        let unranked = queued.queue_key().into();
+        let Some(order) = self.layout.owner_order(queued.queue) else { return unranked };
         let reservation = queued.reservation.as_ref().filter(|_| !queued.reserved_nodes().is_empty());
         let outranked = reservation.and_then(|reservation| reservation.outranked);
-        let is_overdue = outranked.is_some_and(|since| self.ranked_as_of(queued.queue) - since >= OVERDUE_AFTER);
-        let rank = |user| order.rank(self, queued.queue, &queued.spec.workspace, user);
-        QueuePosition {
-            rank: (!is_overdue).then(|| [None, Some(&*queued.spec.user)].map(rank)),
-            ..queued.queue_key().into()
+        if outranked.is_some_and(|since| self.ranked_as_of(queued.queue) - since >= OVERDUE_AFTER) {
+            return unranked;
         }
+        let rank = |user| order.rank(self, queued.queue, &queued.spec.workspace, user);
+        QueuePosition { rank: Some([rank(None), rank(Some(&queued.spec.user))]), ..unranked }
     }
 
     /// Returns the first job that `queued` must not pass in a queue without backfill. Guests and jobs at a limit block
@@ -173,48 +223,44 @@ impl Cell {
             .filter(|owner| self.is_reserving(owner))
     }
 
-    /// Returns a shape's dominant share of a queue, as an integer that can be compared.
-    pub fn relative_size(&self, queue: QueueId, shape: &Shape) -> u64 {
-        rank_of(dominant_share(shape.total().amounts(), self.queue(queue).size))
+    /// Returns an amount's dominant share of a queue, as an integer that can be compared.
+    pub fn relative_size(&self, queue: QueueId, size: Resources) -> u64 {
+        rank_of(dominant_share(size.amounts(), self.queue(queue).size))
     }
 
     /// Whether `owner`'s reservation keeps `queued` off its room. It does if `owner` is ahead, and under an order that
     /// ranks owners also if `owner` is larger. Ranks swing as small jobs come and go, and a large job would lose its
     /// room to each swing.
     pub fn binds(&self, owner: QueuedJob, queued: QueuedJob) -> bool {
-        // Where later jobs may go first, the older reservation holds against all, or none would ever be met.
-        let goes_by_age =
-            || self.layout.order(queued.queue).reserves_after().is_some() && self.layout.backfills(queued.queue);
-        if owner.priority == queued.priority && goes_by_age() {
-            let stamp = |job: QueuedJob| {
-                job.reservation
-                    .as_ref()
-                    .filter(|_| !job.reserved_nodes().is_empty())
-                    .map_or(u64::MAX, |reservation| reservation.stamp)
-            };
-            return stamp(owner) < stamp(queued);
-        }
-        if owner.priority != queued.priority || self.layout.owner_order(queued.queue).is_none() {
-            return owner.queue_key() < queued.queue_key();
-        }
-        let [theirs, ours] = [owner, queued].map(|job| {
-            let position = self.queue_position(job);
-            (position.rank.is_some(), Reverse(self.relative_size(job.queue, &job.spec.shape)), position)
-        });
-        match (self.allows_outranking(queued.queue), queued.reserved_nodes().is_empty()) {
-            (false, _) => theirs.2 < ours.2,
-            (true, true) => theirs.2 < ours.2 || theirs.1 < ours.1,
-            // Two reservers must not each wait for the other.
-            (true, false) => theirs < ours,
+        let size = |job: QueuedJob| self.relative_size(job.queue, job.spec.shape.total());
+        let is_peer = owner.priority == queued.priority && !queued.reserved_nodes().is_empty();
+        // Two reservers must not each wait for the other.
+        if is_peer && self.goes_by_age(queued.queue) {
+            let stamp = |job: QueuedJob| job.reservation.as_ref().map(|reservation| reservation.stamp);
+            stamp(owner) < stamp(queued)
+        } else if is_peer && self.allows_outranking(queued.queue) {
+            let [theirs, ours] = [owner, queued].map(|job| {
+                let position = self.queue_position(job);
+                (position.rank.is_some(), Reverse(size(job)), position)
+            });
+            theirs < ours
+        } else {
+            self.precedence(owner).binds_from(self.queue_position(queued), || size(queued))
         }
     }
 
-    /// Whether `owner`'s reservation makes it needless for `queued` to reserve, provided that `queued` could use its
-    /// nodes.
-    pub fn covers(&self, owner: QueuedJob, queued: QueuedJob) -> bool {
-        let [theirs, ours] = [owner, queued].map(|job| move || self.relative_size(job.queue, &job.spec.shape));
-        self.binds(owner, queued)
-            || owner.priority == queued.priority && self.allows_outranking(queued.queue) && theirs() == ours()
+    /// Whether the older reservation holds against all. It must where later jobs may go first, or none would be met.
+    fn goes_by_age(&self, queue: QueueId) -> bool {
+        self.layout.order(queue).reserves_after().is_some() && self.layout.backfills(queue)
+    }
+
+    pub(crate) fn precedence(&self, owner: QueuedJob) -> Precedence {
+        let queue = owner.queue;
+        Precedence {
+            position: self.queue_position(owner),
+            goes_by_age: self.goes_by_age(queue),
+            size: self.allows_outranking(queue).then(|| self.relative_size(queue, owner.spec.shape.total())),
+        }
     }
 
     /// Returns the reservers whose room this start would be the first to take by rank alone.

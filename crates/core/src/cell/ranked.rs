@@ -86,6 +86,11 @@ impl Ranked {
         chunk.jobs.iter().find(|job| is_short(job.1)).map(|job| job.0)
     }
 
+    /// Returns the shortest time limit.
+    pub fn shortest(&self) -> Span {
+        self.chunks.iter().map(|chunk| chunk.shortest).min().unwrap_or(Span::FOREVER)
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = QueueKey> {
         self.chunks.iter().flat_map(|chunk| &chunk.jobs).map(|job| job.0)
     }

@@ -10,7 +10,7 @@ use crate::job::{Job, JobSpec};
 use crate::layout::Layout;
 use crate::mix::Mix;
 use crate::resources::Resources;
-use crate::runs::{Prediction, Run};
+use crate::runs::{LimitUse, Prediction, Run};
 use crate::{QueueId, Span, Time};
 
 /// A mean of GPU, CPU and memory held, in which a moment's weight halves with each half-life.
@@ -141,13 +141,18 @@ impl Cell {
         self.runs.get(user).map_or(&[], |runs| runs)
     }
 
+    /// Predicts from the history of the job's user alone, so that nobody's jobs change how another's are scheduled.
     pub fn predict(&self, spec: &JobSpec) -> Prediction {
-        Prediction::new(spec, self.runs_of(&spec.user))
+        Prediction::new(spec, self.runs_of(&spec.user), &LimitUse::default())
+    }
+
+    pub fn limit_use(&self) -> LimitUse {
+        LimitUse::of(self.runs.values().map(|runs| &runs[..]))
     }
 
     pub(super) fn record_run(&mut self, job: &Job) {
         if let Some(run) = Run::of(job, &self.layout) {
-            run.add_estimates(Arc::make_mut(self.runs.entry(job.spec.user.clone()).or_default()));
+            run.add_to(Arc::make_mut(self.runs.entry(job.spec.user.clone()).or_default()));
             self.outbox.changed_stats.insert(StatKey::Runs(job.spec.user.clone()));
         }
     }

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::health::{Fault, Quarantine, Suspicion};
 use crate::resources::{Counters, Demand, Devices, Resources};
 use crate::rules::{Mark, Marks};
-use crate::{Time, WorkerId};
+use crate::{JobId, Time, WorkerId};
 
-/// A process that is not ours and holds a GPU. With pid 0 it is a fault of the GPU, which `name` describes.
+/// A process that is not ours and holds a GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ForeignUse {
     pub gpu: u16,
@@ -47,13 +48,41 @@ pub struct NodeStatus {
     /// Why the cluster wants no new work here, in one word such as `cordoned`.
     pub closed: Option<String>,
     pub outside: Option<Box<OutsideUse>>,
+    /// The jobs here whose eviction would break a disruption budget, in order.
+    pub protected: Vec<JobId>,
     /// The images of known size that have lately run here, the newest last.
     pub images: Vec<String>,
+    /// The faults that the executor reports for as long as they last.
+    pub faults: Vec<Fault>,
+    /// There is at most one for the node, and one for each GPU.
+    pub quarantines: Vec<Quarantine>,
+    pub suspicions: Vec<Suspicion>,
+    /// These bind only the retries of a program, which have no attempt to spare for finding out.
+    pub slight_suspicions: Vec<Suspicion>,
 }
 
 impl NodeStatus {
     pub fn takes_work(&self) -> bool {
-        self.down_since.is_none() && !self.drained && self.closed.is_none()
+        self.down_since.is_none() && !self.drained && self.closed.is_none() && !self.is_quarantined()
+    }
+
+    /// Returns the quarantines that keep work off, which leaves out probations.
+    pub fn closures(&self) -> impl Iterator<Item = &Quarantine> {
+        self.quarantines.iter().filter(|quarantine| quarantine.is_closed())
+    }
+
+    /// Whether the node is quarantined as a whole.
+    pub fn is_quarantined(&self) -> bool {
+        self.closures().any(|quarantine| quarantine.gpu.is_none())
+    }
+
+    pub fn quarantined_gpus(&self) -> impl Iterator<Item = u16> {
+        self.closures().filter_map(|quarantine| quarantine.gpu)
+    }
+
+    /// Returns the quarantine or the probation of a GPU, or with `None` that of the node.
+    pub fn quarantine_of(&self, gpu: Option<u16>) -> Option<&Quarantine> {
+        self.quarantines.iter().find(|quarantine| quarantine.gpu == gpu)
     }
 
     pub(super) fn marks(&self) -> impl Iterator<Item = &Arc<Mark>> {

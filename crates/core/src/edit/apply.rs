@@ -6,10 +6,8 @@ use super::transfer::{Dimension, Owner};
 use super::{Editor, check_name, check_unique};
 use crate::job::Kind;
 use crate::layout::*;
-use crate::machine::Machine;
 use crate::network::Topology;
 use crate::refusal::Mention;
-use crate::rules::Labels;
 use crate::{AllocationId, NodeId, QueueId, Refusal};
 use crate::{RefusalKind, refuse};
 
@@ -22,6 +20,8 @@ struct CapacityRequest<'a> {
     capacity: &'a Capacity,
     nodes: BTreeSet<NodeId>,
     title: String,
+    /// Whether the receiver has been given no more than before, and lacks some of that.
+    is_short_already: bool,
 }
 
 impl Editor<'_> {
@@ -30,6 +30,8 @@ impl Editor<'_> {
         check_unique("workspace", spec.workspaces.iter().map(|workspace| &workspace.name))?;
         self.declare_nodes(&spec.nodes, prune)?;
         self.adopt_discovered();
+        self.forget_former_slices();
+        self.held_before = self.holdings();
         if prune {
             self.prune(spec)?;
         }
@@ -61,10 +63,14 @@ impl Editor<'_> {
         queues.iter().chain(&allocations).try_for_each(|request| self.release(request))?;
         self.take(&allocations)?;
         self.infer_regions();
+        self.keep_sizes_of_allocations();
         self.take_new_nodes();
         self.take(&queues)?;
         // A size in the spec is final, even for a queue that another has just taken from.
         queues.iter().try_for_each(|request| self.resize(request, true))?;
+        for allocation in &spec.allocations {
+            self.check_node_pools(self.layout.allocation_named(&allocation.name)?)?;
+        }
         if prune {
             self.prune_workspaces(spec);
         }
@@ -96,6 +102,7 @@ impl Editor<'_> {
             row.policies = Policies::default();
             row.node_timeout = DEFAULT_NODE_TIMEOUT;
             row.node_timeout_given = false;
+            row.node_pools.clear();
         }
         for row in &mut self.layout.queues {
             row.policies = Policies::default();
@@ -166,6 +173,11 @@ impl Editor<'_> {
         if spec.node_timeout.is_some() {
             row.node_timeout_given = true;
         }
+        if let Some(pools) = &spec.node_pools {
+            check_unique("node pool", pools.iter().map(|pool| &pool.machine.name))?;
+            pools.iter().try_for_each(|pool| check_name("node pool", &pool.machine.name))?;
+            row.node_pools.clone_from(pools);
+        }
         crate::policy::check_names(&spec.policies)?;
         row.policies.override_with(&spec.policies, &format!("allocation `{}`", spec.name))?;
         Ok((id, is_new))
@@ -222,7 +234,7 @@ impl Editor<'_> {
     }
 
     fn capacity_request<'a>(
-        &self,
+        &mut self,
         receiver: QueueId,
         counterpart: Owner,
         capacity: &'a Capacity,
@@ -241,7 +253,17 @@ impl Editor<'_> {
             }
             Capacity::Size(_) => BTreeSet::new(),
         };
-        Ok(CapacityRequest { receiver, counterpart, capacity, nodes, title })
+        let size = if let Capacity::Size(size) = capacity { Some(size.clone()) } else { None };
+        let held = self.held(receiver, counterpart);
+        let allocation = self.layout[receiver].allocation;
+        let stated =
+            if counterpart.is_some() { &mut self.layout[receiver].size } else { &mut self.layout[allocation].size };
+        let is_short_already = stated.as_ref().zip(size.as_ref()).is_some_and(|(old, new)| {
+            old.shortfall(held).is_some() && old.model == new.model && old.beyond(held).covers(new.beyond(held))
+        });
+        *stated = size;
+        self.held_before.remove(&receiver);
+        Ok(CapacityRequest { receiver, counterpart, capacity, nodes, title, is_short_already })
     }
 
     /// Gives back whatever the receiver holds beyond the request.
@@ -321,40 +343,53 @@ impl Editor<'_> {
     /// Shrinks the receiver to the requested size. With `grow`, it also grows a receiver that is too small.
     fn resize(&mut self, request: &CapacityRequest, grow: bool) -> Result<(), Refusal> {
         let Capacity::Size(size) = request.capacity else { return Ok(()) };
-        let region = self.layout.allocation_of(request.receiver).region.clone();
-        let of_model = |machine: &Machine| size.model.is_none() || machine.model.as_deref() == size.model.as_deref();
-        let receiver = Some(request.receiver);
         let title = &request.title;
-        for dimension in Dimension::ALL {
-            let Some(wanted) = dimension.wanted(size) else { continue };
-            let has = dimension.of(match request.counterpart {
-                Some(_) => self.layout.queue_size(request.receiver),
-                None => self.layout.allocation_size(self.layout[request.receiver].allocation),
-            });
-            if has > wanted {
-                if let Err(free) = self.transfer((receiver, request.counterpart), dimension, has - wanted, |_| true) {
-                    let (wanted, held) = (dimension.words(wanted), dimension.words(has - free));
-                    refuse!(
-                        Conflict,
-                        "{title} cannot shrink to {wanted} while its custom queues hold {held}; shrink those"
-                    );
-                }
-            } else if grow && has < wanted {
-                let eligible = |machine: &Machine| machine.belongs(&region, &Labels::new()) && of_model(machine);
-                if let Err(free) = self.transfer((request.counterpart, receiver), dimension, wanted - has, eligible) {
-                    let source = request.counterpart.map_or("that no allocation holds".to_owned(), |queue| {
-                        format!("of queue `{}`", self.layout[queue].name)
-                    });
-                    let other = if request.counterpart.is_some() { "queue" } else { "allocation" };
-                    let model = size.model.as_ref().map(|model| format!(" of model {model}")).unwrap_or_default();
-                    refuse!(
-                        Conflict,
-                        "{title} asks for {}{model} and can have at most {}, counting all {source}; ask for less, or shrink another {other} first",
-                        dimension.words(wanted),
-                        dimension.words(has + free)
-                    );
-                }
-            }
+        let Some((dimension, wanted, has)) = self.approach(request.receiver, request.counterpart, size, grow) else {
+            return Ok(());
+        };
+        let [wanted_words, has_words] = [wanted, has].map(|amount| dimension.words(amount));
+        if has > wanted {
+            refuse!(
+                Conflict,
+                "{title} cannot shrink to {wanted_words} while its custom queues hold {has_words}; shrink those"
+            );
+        }
+        let may_grow =
+            request.counterpart.is_some() && !self.layout.allocation_of(request.receiver).node_pools.is_empty();
+        if request.is_short_already || may_grow {
+            return Ok(());
+        }
+        let source = request
+            .counterpart
+            .map_or("that no allocation holds".to_owned(), |queue| format!("of queue `{}`", self.layout[queue].name));
+        let other = if request.counterpart.is_some() { "queue" } else { "allocation" };
+        let model = size.model.as_ref().map(|model| format!(" of model {model}")).unwrap_or_default();
+        refuse!(
+            Conflict,
+            "{title} asks for {wanted_words}{model} and can have at most {has_words}, counting all {source}; ask for less, or shrink another {other} first"
+        );
+    }
+
+    /// Refuses sizes that an allocation could not hold even with all the nodes that it may have.
+    fn check_node_pools(&self, id: AllocationId) -> Result<(), Refusal> {
+        let Allocation { name, node_pools, takes_new_nodes, .. } = &self.layout[id];
+        if node_pools.is_empty() {
+            return Ok(());
+        }
+        if !takes_new_nodes {
+            refuse!(
+                Invalid,
+                "allocation `{name}` has `node_pools`, and would take no new node; give it a `node_selector` or `nodes: all`"
+            );
+        }
+        let promised: u64 = self.layout.queues_of(id).filter_map(|(_, queue)| queue.size.as_ref()?.gpu).sum();
+        let most = self.layout.most_gpus(id);
+        if promised > most {
+            let [promised, most] = [promised, most].map(|gpus| Dimension::Gpu.words(gpus));
+            refuse!(
+                Conflict,
+                "the queues of `{name}` ask for {promised}, and it can grow to {most}; ask for less, or raise `max_nodes`"
+            );
         }
         Ok(())
     }

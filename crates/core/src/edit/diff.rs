@@ -35,6 +35,11 @@ fn allocations(layout: &Layout) -> BTreeMap<String, Facts> {
     let facts = layout.allocations().map(|(id, row)| {
         let facts = vec![
             ("size", layout.allocation_size(id).to_string()),
+            ("shortfall", or_none(row.size.as_ref().and_then(|size| size.shortfall(layout.allocation_size(id))))),
+            (
+                "node_pools",
+                listing(row.node_pools.iter().map(|it| format!("{} of `{}`", it.max_nodes, it.machine.name)), "and"),
+            ),
             ("queues", if row.has_queues() { "on" } else { "off" }.to_owned()),
             ("workspaces", listing(&row.workspaces, "and")),
             ("node_selector", listing(row.selector.iter().map(|(key, value)| format!("{key}={value}")), "and")),
@@ -60,6 +65,7 @@ fn queues(layout: &Layout) -> BTreeMap<String, Facts> {
                 if layout.parts(id).next().is_some() { format!("{} on {nodes}", layout.queue_size(id)) } else { nodes },
             ),
             ("workspaces", listing(&row.workspaces, "and")),
+            ("shortfall", or_none(layout.shortfall(id).filter(|_| row.size.is_some()))),
             ("backfill", layout.backfills(id).to_string()),
             ("placement", layout.placement(id).to_owned()),
             ("patience", layout.patience(id).to_string()),
@@ -78,6 +84,8 @@ fn queues(layout: &Layout) -> BTreeMap<String, Facts> {
             ("default_time_limit", or_none(layout.default_time_limit(id))),
             ("max_time_limit", or_none(layout.max_time_limit(id))),
             ("max_grace", layout.max_grace(id).to_string()),
+            ("max_idle", or_none(layout.max_idle(id))),
+            ("probation", layout.probation(id).to_string()),
         ];
         (format!("queue `{}` of `{}`", row.name, layout[row.allocation].name), facts)
     });

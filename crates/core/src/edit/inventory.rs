@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::transfer::scale;
 use super::{Editor, check_name, check_unique};
-use crate::layout::{Layout, Node, Part};
+use crate::layout::{Layout, Node, NodePool, Part};
 use crate::machine::Machine;
 use crate::rules::Labels;
 use crate::{NodeId, Refusal};
@@ -52,7 +52,12 @@ impl Editor<'_> {
             let row = &self.layout[node];
             let mut takers = self.layout.allocations().filter(|_| !row.retired && row.slices.is_empty());
             let taker = takers.find(|(_, allocation)| {
-                allocation.takes_new_nodes && row.machine.belongs(&allocation.region, &allocation.selector)
+                // Until its device plugin is up, a node of a pool is still on its way.
+                let is_coming =
+                    |pool: &NodePool| pool.has(&row.machine) && pool.machine.gpus > 0 && row.machine.gpus == 0;
+                allocation.takes_new_nodes
+                    && row.machine.belongs(&allocation.region, &allocation.selector)
+                    && !allocation.node_pools.iter().any(is_coming)
             });
             drop(takers);
             if let Some((id, _)) = taker {
@@ -96,9 +101,9 @@ impl Editor<'_> {
         fresh.slices = old.slices.clone();
         let mut missing = old.missing_gpus.clone();
         for slice in &mut fresh.slices {
-            let gone = slice.part.gpus.iter().filter(|&&device| device >= fresh.machine.gpus && !fresh.declared);
+            let gone = slice.part.gpus.iter().filter(|&&device| !fresh.machine.offers(device) && !fresh.declared);
             missing.extend(gone.map(|&device| (device, slice.queue)));
-            slice.part.gpus.retain(|device| *device < fresh.machine.gpus);
+            slice.part.gpus.retain(|device| fresh.machine.offers(*device));
             slice.part.cpu = scale(slice.part.cpu, fresh.machine.cpu, old.machine.cpu);
             slice.part.memory = scale(slice.part.memory, fresh.machine.memory, old.machine.memory);
         }
@@ -106,7 +111,7 @@ impl Editor<'_> {
         missing.retain(|(_, queue)| fresh.slices.iter().any(|slice| slice.queue == *queue));
         self.layout[id] = fresh;
         for (device, queue) in missing {
-            if device < self.layout[id].machine.gpus {
+            if self.layout[id].machine.offers(device) {
                 let part = Part { gpus: [device].into_iter().collect(), ..Part::default() };
                 self.layout.hand_over(id, None, Some(queue), &part);
             } else {

@@ -3,6 +3,7 @@
 mod apply;
 mod diff;
 mod inventory;
+mod sizes;
 mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,6 +13,7 @@ use crate::cell::Cell;
 use crate::layout::{AllocationSpec, Capacity, ClusterSpec, Defaults, Layout, Queue, QueueKind};
 use crate::machine::Machine;
 use crate::refusal::quoted;
+use crate::resources::Resources;
 use crate::{AllocationId, QueueId, Refusal, Time, refuse};
 
 /// A requested change to the layout.
@@ -59,10 +61,7 @@ impl Edit {
 
     /// Returns the layout that results when `user` makes this edit to the cell's layout.
     pub fn perform(&self, cell: &Cell, discovered: &[Machine], user: &str, now: Time) -> Result<Layout, Refusal> {
-        self.perform_with(
-            Editor { layout: Layout::clone(cell.layout()), cell, discovered, user, takes_idle_first: false },
-            now,
-        )
+        self.perform_with(Editor::new(cell, discovered, user), now)
     }
 
     /// Works like [`Edit::perform`], but splits nodes if that moves less of the capacity that is in use.
@@ -73,14 +72,18 @@ impl Edit {
         user: &str,
         now: Time,
     ) -> Result<Layout, Refusal> {
-        self.perform_with(
-            Editor { layout: Layout::clone(cell.layout()), cell, discovered, user, takes_idle_first: true },
-            now,
-        )
+        self.perform_with(Editor { takes_idle_first: true, ..Editor::new(cell, discovered, user) }, now)
     }
 
     fn perform_with(&self, mut editor: Editor, now: Time) -> Result<Layout, Refusal> {
+        editor.leave_gone_nodes();
+        editor.held_before = editor.holdings();
         editor.perform(self)?;
+        editor.follow_transfers();
+        editor.keep_sizes_of_allocations();
+        editor.keep_sizes_of_queues();
+        // An allocation can give up only what its queues have given back.
+        editor.keep_sizes_of_allocations();
         editor.drop_unbound_grants();
         editor.update_defaults(matches!(self, Edit::Apply { prune: true, .. }));
         editor.check_regions()?;
@@ -97,9 +100,16 @@ pub(super) struct Editor<'a> {
     pub discovered: &'a [Machine],
     pub user: &'a str,
     pub takes_idle_first: bool,
+    /// What the queues with sizes held before the edit's own transfers. Those whose size it states are left out.
+    pub held_before: BTreeMap<QueueId, Resources>,
 }
 
-impl Editor<'_> {
+impl<'a> Editor<'a> {
+    fn new(cell: &'a Cell, discovered: &'a [Machine], user: &'a str) -> Editor<'a> {
+        let layout = Layout::clone(cell.layout());
+        Editor { layout, cell, discovered, user, takes_idle_first: false, held_before: BTreeMap::new() }
+    }
+
     fn perform(&mut self, edit: &Edit) -> Result<(), Refusal> {
         match edit {
             Edit::Apply { spec, prune }

@@ -4,9 +4,11 @@ use std::cmp::Reverse;
 
 use super::Editor;
 use crate::layout::{Layout, Part, Size, Slice};
+use crate::machine::Machine;
 use crate::resources::Resources;
+use crate::rules::Labels;
 use crate::units::{WHOLE, bytes, milli};
-use crate::{NodeId, QueueId};
+use crate::{NodeId, QueueId, gpu_model};
 
 /// The owner of capacity: a queue, or `None` for capacity that no allocation holds.
 pub(super) type Owner = Option<QueueId>;
@@ -59,7 +61,7 @@ impl Layout {
         match owner {
             Some(queue) => slices.iter().find(|slice| slice.queue == queue).map(|s| s.part.clone()).unwrap_or_default(),
             None => {
-                let mut rest = Part { gpus: (0..machine.gpus).collect(), cpu: machine.cpu, memory: machine.memory };
+                let mut rest = Part { gpus: machine.offered().collect(), cpu: machine.cpu, memory: machine.memory };
                 for slice in slices {
                     rest.remove(&slice.part);
                 }
@@ -115,6 +117,80 @@ impl Candidate {
 }
 
 impl Editor<'_> {
+    /// Returns what a queue holds, or with no `source` what its allocation does.
+    pub(super) fn held(&self, receiver: QueueId, source: Owner) -> Resources {
+        match source {
+            Some(_) => self.layout.queue_size(receiver),
+            None => self.layout.allocation_size(self.layout[receiver].allocation),
+        }
+    }
+
+    /// Returns tests of the machines and of the GPU models that a size may be made of.
+    fn sources_for(
+        &self,
+        receiver: QueueId,
+        size: &Size,
+    ) -> (impl Fn(&Machine) -> bool + use<>, impl Fn(&str) -> bool + use<>) {
+        let region = self.layout.allocation_of(receiver).region.clone();
+        let is_whole = |machine: &Machine, gpu| !gpu_model::is_partial(machine.model_of(gpu));
+        let has_whole_gpus =
+            self.layout.nodes().any(|(_, node)| node.machine.offered().any(|gpu| is_whole(&node.machine, gpu)));
+        let wanted = size.model.clone();
+        let accepts_model = move |model: &str| match wanted.as_slice() {
+            [] if !has_whole_gpus => true,
+            wanted => gpu_model::accepts(wanted, model),
+        };
+        let (names_model, accepts) = (size.model.is_some(), accepts_model.clone());
+        let others = self
+            .layout
+            .allocations()
+            .filter(|&(id, row)| id != self.layout[receiver].allocation && !row.selector.is_empty());
+        let selected: Vec<_> = others.map(|(_, row)| (row.region.clone(), row.selector.clone())).collect();
+        let is_for_allocation = self.layout[receiver].kind == crate::layout::QueueKind::Default;
+        let eligible = move |machine: &Machine| {
+            if is_for_allocation && selected.iter().any(|(region, selector)| machine.belongs(region, selector)) {
+                return false;
+            }
+            machine.belongs(&region, &Labels::new()) && (!names_model || machine.models().into_iter().any(&accepts))
+        };
+        (eligible, accepts_model)
+    }
+
+    /// Returns how much of one dimension `source` could give towards a size.
+    pub(super) fn spare(&mut self, receiver: QueueId, source: Owner, size: &Size, dimension: Dimension) -> u64 {
+        let (eligible, accepts_model) = self.sources_for(receiver, size);
+        self.transfer((source, Some(receiver)), dimension, u64::MAX, eligible, accepts_model).err().unwrap_or(0)
+    }
+
+    /// Brings what a receiver holds as near to a size as it can, and upwards only with `grows`. Returns the first
+    /// dimension that it has missed, with the amount wanted and the amount held.
+    pub(super) fn approach(
+        &mut self,
+        receiver: QueueId,
+        source: Owner,
+        size: &Size,
+        grows: bool,
+    ) -> Option<(Dimension, u64, u64)> {
+        let (eligible, accepts_model) = self.sources_for(receiver, size);
+        let mut missed = None;
+        for dimension in Dimension::ALL {
+            let Some(wanted) = dimension.wanted(size) else { continue };
+            let has = dimension.of(self.held(receiver, source));
+            if has == wanted || has < wanted && !grows {
+                continue;
+            }
+            let mut transfer = |amount| match has > wanted {
+                true => self.transfer((Some(receiver), source), dimension, amount, |_| true, |_| true),
+                false => self.transfer((source, Some(receiver)), dimension, amount, &eligible, &accepts_model),
+            };
+            if let Err(most) = transfer(has.abs_diff(wanted)) {
+                _ = transfer(most);
+                missed.get_or_insert((dimension, wanted, if has > wanted { has - most } else { has + most }));
+            }
+        }
+        missed
+    }
+
     /// Moves up to `amount` of what `from`'s own jobs leave idle, the largest pieces first. Returns the amount moved.
     fn transfer_idle(
         &mut self,
@@ -151,15 +227,22 @@ impl Editor<'_> {
     }
 
     /// Moves `amount` of one dimension. If `from` has too little, nothing moves and the error is the amount it has.
-    pub(super) fn transfer(
+    fn transfer(
         &mut self,
         (from, to): (Owner, Owner),
         dimension: Dimension,
         amount: u64,
-        eligible: impl Fn(&super::Machine) -> bool,
+        eligible: impl Fn(&Machine) -> bool,
+        accepts_model: impl Fn(&str) -> bool,
     ) -> Result<(), u64> {
         let candidate = |node| {
             let mut part = self.layout.part(node, from);
+            if dimension == Dimension::Gpu && !part.gpus.is_empty() {
+                // The GPUs that stay behind keep their share of the rest.
+                let all = part.gpus.len() as u64;
+                part.gpus.retain(|gpu| accepts_model(self.layout[node].machine.model_of(*gpu)));
+                [part.cpu, part.memory] = [part.cpu, part.memory].map(|it| scale(it, part.gpus.len() as u64, all));
+            }
             let assignments = self.cell.assignments(node);
             let is_busy = |device: &u16| assignments.iter().any(|assignment| assignment.gpus.contains(device));
             part.gpus.sort_by_key(is_busy);
@@ -172,7 +255,7 @@ impl Editor<'_> {
                 part,
             }
         };
-        let nodes = self.layout.nodes().filter(|(_, node)| eligible(&node.machine));
+        let nodes = self.layout.nodes().filter(|&(id, node)| eligible(&node.machine) && !self.is_gone(id));
         let mut candidates: Vec<Candidate> = nodes.map(|(node, _)| candidate(node)).collect();
         let measure = |candidate: &Candidate| dimension.of(candidate.part.size());
         candidates.retain(|candidate| measure(candidate) > 0);
@@ -183,7 +266,7 @@ impl Editor<'_> {
         if self.takes_idle_first {
             let taken = self.transfer_idle((from, to), dimension, amount, &candidates);
             self.takes_idle_first = false;
-            let rest = self.transfer((from, to), dimension, amount - taken, eligible);
+            let rest = self.transfer((from, to), dimension, amount - taken, eligible, accepts_model);
             self.takes_idle_first = true;
             return rest;
         }

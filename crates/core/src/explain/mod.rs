@@ -1,17 +1,24 @@
 //! Why a job waits: one code, and one sentence with the numbers, its place in line and the jobs in its way.
 
+mod health;
 mod shortage;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 pub(crate) use self::shortage::never_fits;
 use self::shortage::{objections, shortage};
-use crate::cell::{Assignment, AssignmentState, Cell, Feasibility, Offer, QueuedJob, ShadowTime, ShadowTimes};
+use crate::cell::{
+    Assignment, AssignmentState, Cell, Feasibility, NodeStatus, Offer, QueuedJob, ShadowTime, ShadowTimes,
+};
 use crate::index::RoomIndex;
+use crate::job::Condition;
 use crate::planner::{Horizon, Planner};
-use crate::resources::Resources;
+use crate::resources::{Resources, Shape};
 use crate::units::{bytes, count, jobs, listing};
-use crate::{JobId, NodeId, Span, Time};
+use crate::{JobId, NodeId, QueueId, Span, Time};
 
 /// How many nodes a sentence draws its examples from.
 const NODES_SAMPLED: usize = 8;
@@ -27,13 +34,18 @@ pub struct Reason {
     pub blockers: Vec<JobId>,
 }
 
+/// What has been worked out, at one moment, of why each shape does not start in each queue.
+pub(crate) type ReasonsByShape = FxHashMap<(QueueId, Arc<Shape>), Reason>;
+
 pub(crate) struct Explainer<'a> {
     pub cell: &'a Cell,
     pub planner: &'a mut Planner,
+    pub by_shape: &'a mut ReasonsByShape,
     pub job: QueuedJob<'a>,
     pub now: Time,
-    /// Whether planners work on copies of the cell, so that a job that fits may not have been looked at yet.
-    pub has_pool: bool,
+    /// Whether a job that fits may not have been looked at yet.
+    pub planning_lags: bool,
+    pub is_scaling_up: bool,
 }
 
 fn reason(code: &'static str, message: String, blockers: Vec<JobId>) -> Reason {
@@ -75,7 +87,8 @@ impl Explainer<'_> {
         let id = job.id;
         let workspace = &job.spec.workspace;
         let queue = job.spec.queue;
-        let waits_for: Vec<JobId> = job.waits_for.iter().map(|dependency| dependency.on).collect();
+        let unmet = Vec::from_iter(job.dependencies().filter(|dependency| !self.cell.is_over(dependency.on)));
+        let waits_for: Vec<JobId> = unmet.iter().map(|dependency| dependency.on).collect();
         Some(if job.held {
             reason("held", format!("it is on hold; `allot release {id}` puts it back in line"), Vec::new())
         } else if !layout.may_use(workspace, queue) {
@@ -87,8 +100,12 @@ impl Explainer<'_> {
                 format!("is no longer bound to allocation `{}`", allocation.name)
             };
             reason("held", format!("workspace `{workspace}` {lost}; it is held until access returns"), Vec::new())
+        } else if let Some(budget) = self.cell.over_budget(&job) {
+            reason("over_budget", budget.message.clone(), Vec::new())
         } else if !waits_for.is_empty() {
-            let verb = if job.waits_for.iter().all(|dependency| dependency.must_succeed) { "succeed" } else { "end" };
+            let all = |condition| unmet.iter().all(|dependency| dependency.condition == condition);
+            let verbs = [(Condition::Succeeds, "succeed"), (Condition::Fails, "fail")];
+            let verb = verbs.into_iter().find(|&(condition, _)| all(condition)).map_or("end", |(_, verb)| verb);
             reason("dependency", format!("it waits for {} to {verb}", jobs(&waits_for)), waits_for)
         } else if let Some(limit) = job.spec.array_limit.filter(|_| job.parked) {
             let message = format!("array {} runs at most {} at once", id.root(), count(limit as usize, "member"));
@@ -108,7 +125,10 @@ impl Explainer<'_> {
             reason("better_place", message, Vec::new())
         } else {
             let delay = self.whole_seconds_until(job.not_before?);
-            let cause = job.attempts.last()?.result.as_ref()?.cause.as_deref().unwrap_or("it exited with code 0");
+            let Some(last) = job.attempts.last() else {
+                return Some(reason("begin_time", format!("it is not to begin for another {delay}"), Vec::new()));
+            };
+            let cause = last.result.as_ref()?.cause.as_deref().unwrap_or("it exited with code 0");
             reason(
                 "backing_off",
                 format!("it tries again in {delay}, after its last attempt ended: {cause}"),
@@ -136,9 +156,19 @@ impl Explainer<'_> {
             let message = format!("it has claimed {shape}, and waits {wait}");
             return reason("victims_stopping", message, stopping);
         }
+        if self.is_scaling_up {
+            return reason(
+                "scaling_up",
+                format!("it needs {shape}, and waits for the autoscaler to add nodes"),
+                Vec::new(),
+            );
+        }
         match cell.feasibility(queue, shape) {
-            Feasibility::NeverFits => return reason("never_fits", never_fits(cell, queue, shape), Vec::new()),
-            Feasibility::NodesDown => return self.nodes_down(),
+            Feasibility::NeverFits if cell.would_fit_later(queue, shape) => return self.capacity_to_come(),
+            Feasibility::NeverFits => {
+                return self.once_for_shape(|_| reason("never_fits", never_fits(cell, queue, shape), Vec::new()));
+            }
+            Feasibility::NodesDown => return self.once_for_shape(|this| this.nodes_down()),
             Feasibility::Possible => {}
         }
         if let Some(excess) = cell.limit_reached(job) {
@@ -151,31 +181,64 @@ impl Explainer<'_> {
         let allowed = cell.layout().selected_by(shape);
         let rooms = self.planner.rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority), self.now);
         let would_fit = cell.network().has_room(rooms, shape, &allowed);
-        let is_unplanned = would_fit && self.has_pool && !cell.queue(queue).is_in_flux();
+        let is_unplanned = would_fit && self.planning_lags && !cell.queue(queue).is_in_flux();
+        if let Some(reason) = would_fit.then(|| self.avoiding()).flatten() {
+            return reason;
+        }
         let planning = || reason("planning", "a planner is looking for its place".to_owned(), Vec::new());
         let reserved = would_fit.then(|| self.reserved()).flatten();
         reserved.or_else(|| is_unplanned.then(planning)).unwrap_or_else(|| self.no_room())
     }
 
+    /// A shape has one feasibility in a queue, and each feasibility has one caller of this.
+    fn once_for_shape(&mut self, work_out: impl FnOnce(&mut Self) -> Reason) -> Reason {
+        let key = (self.job.spec.queue, self.job.spec.shape.clone());
+        if let Some(known) = self.by_shape.get(&key) {
+            return known.clone();
+        }
+        let found = work_out(self);
+        self.by_shape.insert(key, found.clone());
+        found
+    }
+
     fn suitable_nodes<'b>(&'b self, rooms: &'b RoomIndex) -> impl Iterator<Item = NodeId> {
         let shape = &self.job.spec.shape;
         shape.groups.iter().flat_map(move |group| {
-            let nodes = rooms.fitting_nodes(shape, &group.demand, &|_, _| true).map(|(node, _)| node);
+            let nodes = rooms.fitting_nodes(&group.demand, &|_, _| true).map(|(node, _)| node);
             nodes.filter(move |&node| self.cell.layout().selected_by(shape)(node, &group.demand))
         })
     }
 
+    fn capacity_to_come(&self) -> Reason {
+        let (cell, job) = (self.cell, self.job);
+        let (shape, title) = (&job.spec.shape, cell.layout().title(job.queue));
+        let (code, message) = match (cell.limit_reached(job), cell.layout().shortfall(job.queue)) {
+            (Some(excess), _) => ("limit_reached", excess.to_string()),
+            _ if cell.may_grow_for(&job) => {
+                ("scaling_up", format!("it needs {shape}, and nodes are asked for as its turn and their pool allow"))
+            }
+            (_, Some(missing)) => {
+                ("nodes_down", format!("it needs {shape}, and {title} lacks {missing} of its size until nodes join"))
+            }
+            (_, None) => (
+                "nodes_down",
+                format!("it needs {shape}, and waits for a device plugin to report its node's GPUs again"),
+            ),
+        };
+        reason(code, message, Vec::new())
+    }
+
     fn nodes_down(&self) -> Reason {
         let cell = self.cell;
-        let out = self
-            .suitable_nodes(&cell.queue(self.job.spec.queue).capacity)
-            .filter(|&node| !cell.status(node).takes_work());
-        let names = out.collect::<BTreeSet<_>>().into_iter().map(|node| {
+        let suitable: BTreeSet<NodeId> = self.suitable_nodes(&cell.queue(self.job.spec.queue).capacity).collect();
+        let is_closed = |status: &NodeStatus| status.down_since.is_some() || status.drained || status.closed.is_some();
+        let names = suitable.iter().copied().filter(|&node| is_closed(cell.status(node))).map(|node| {
             let status = cell.status(node);
             let state =
                 if status.down_since.is_some() { "down" } else { status.closed.as_deref().unwrap_or("drained") };
             format!("`{}` ({state})", cell.layout()[node].machine.name)
         });
+        let names = names.chain(self.quarantines(suitable.iter().copied()));
         let message = format!("it needs {}, which does not fit without {}", self.job.spec.shape, listing(names, "or"));
         reason("nodes_down", message, Vec::new())
     }
@@ -194,6 +257,9 @@ impl Explainer<'_> {
                     ", and only a job with a time limit of at most {} may pass",
                     Span::secs((start - self.now).0 / 1000)
                 )
+            }
+            ShadowTime::Unknown { only_brief: true } if owner.spec.queue == self.job.spec.queue => {
+                format!(", and only a job that is all but sure to end within {} may pass", crate::runs::BRIEF)
             }
             _ => String::new(),
         };
@@ -215,9 +281,10 @@ impl Explainer<'_> {
                 reserved_nodes.iter().map(|reserved_node| reserved_node.node).take(NODES_SAMPLED).collect()
             }
         };
-        let rooms = self.planner.rooms(cell, queue, Horizon::Now, self.now);
-        let (code, mut message) = shortage(cell, rooms, shape);
-        message += &objections(cell, queue, shape);
+        let Reason { code, mut message, .. } = self.once_for_shape(|this| {
+            let (code, message) = shortage(cell, this.planner.rooms(cell, queue, Horizon::Now, this.now), shape);
+            reason(code, message + &objections(cell, queue, shape), Vec::new())
+        });
         let need = shape.total();
 
         // On a node that is divided between queues, only the jobs on this queue's part are in the way.
@@ -240,6 +307,12 @@ impl Explainer<'_> {
             message += &format!("; job {master} is its master, and keeps its room for as long as it has children");
         }
         blockers.truncate(BLOCKERS_LISTED);
+        let is_ours = |&node: &NodeId| cell.queue(queue).capacity.room(node).is_some();
+        let closed = cell.nodes_in_quarantine().iter().copied().filter(is_ours);
+        let closed: Vec<String> = self.quarantines(closed.take(NODES_SAMPLED)).collect();
+        if !closed.is_empty() {
+            message += &format!("; it cannot use {}", listing(closed, "or"));
+        }
         let most_taken = nodes
             .iter()
             .max_by_key(|&&node| cell.status(node).outside.as_ref().map(|outside| (outside.size, outside.workers)));
@@ -251,12 +324,9 @@ impl Explainer<'_> {
                 let pid = process.pid;
                 let program = &process.name;
                 let memory = bytes(process.memory);
-                message += &match pid {
-                    0 => format!("; GPU {gpu} of `{name}` cannot be used, since {program}"),
-                    _ => format!(
-                        "; GPU {gpu} of `{name}` is held by process {pid} ({program}, {memory}), which is not ours"
-                    ),
-                };
+                message += &format!(
+                    "; GPU {gpu} of `{name}` is held by process {pid} ({program}, {memory}), which is not ours"
+                );
             }
             if let Some(outside) = status.outside.as_ref().filter(|_| Some(&node) == most_taken) {
                 message += &format!("; {} that allot did not place", count(outside.workers as usize, "pod"));

@@ -6,7 +6,7 @@ use crate::cell::Cell;
 use crate::index::RoomIndex;
 use crate::resources::{Resources, Shape, counted};
 use crate::units::{bytes, count, decimal, listing, milli};
-use crate::{NodeId, QueueId};
+use crate::{NodeId, QueueId, gpu_model};
 
 /// Describes an amount in only the kinds of resource that the job needs, naming those even if the amount is zero.
 fn in_terms_of(amount: Resources, need: Resources) -> String {
@@ -28,7 +28,7 @@ fn roomiest(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> Option<String> {
     let counters = asked
         .into_iter()
         .map(|name| format!(", plus {}", counted(name, class.room.counters.get(name).copied().unwrap_or(0))));
-    Some(in_terms_of(class.room.size(), shape.total()) + &counters.collect::<String>())
+    Some(in_terms_of(class.room.size_for(&shape.groups[0].demand), shape.total()) + &counters.collect::<String>())
 }
 
 /// Describes the shortage of a gang that fits, but not as close together as it must be.
@@ -50,10 +50,10 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
     let title = cell.layout().title(queue);
     let has = match roomiest(cell, capacity, shape) {
         None if capacity.classes().next().is_none() => "has no capacity".to_owned(),
-        None if shape.models.is_empty() && shape.selector.is_empty() => "has no node that it may use".to_owned(),
-        None if shape.models.is_empty() => "has no node with those labels".to_owned(),
+        None if shape.models().is_empty() && shape.selector.is_empty() => "has no node that it may use".to_owned(),
+        None if shape.models().is_empty() => "has no node with those labels".to_owned(),
         None => {
-            let models: BTreeSet<&str> = capacity.classes().filter_map(|(class, _)| class.model.as_deref()).collect();
+            let models = cell.models_in(queue, |_| true).into_iter().filter(|model| !model.is_empty());
             format!("has no such node (the GPU models that its nodes state: {})", listing(models, "and"))
         }
         Some(_) if let Some(most) = most_in_one_domain(cell, capacity, shape) => format!("has {most}"),
@@ -62,7 +62,17 @@ pub(crate) fn never_fits(cell: &Cell, queue: QueueId, shape: &Shape) -> String {
             format!("has {total} in all, and {largest} on its largest node")
         }
     };
-    format!("the job needs {shape}, but {title} {has}{}", objections(cell, queue, shape))
+    let mut partial = cell.models_in(queue, |_| shape.models().is_empty() && shape.total().gpu > 0);
+    partial.retain(|model| gpu_model::is_partial(model));
+    let hint = if partial.is_empty() {
+        String::new()
+    } else {
+        format!(
+            "; it gets a part of a GPU only if its `gpu_model` is {}",
+            listing(partial.into_iter().chain([gpu_model::ANY]), "or")
+        )
+    };
+    format!("the job needs {shape}, but {title} {has}{}{hint}", objections(cell, queue, shape))
 }
 
 /// Returns a reason code, and a sentence on what a shape lacks in the room that is free.
@@ -87,8 +97,11 @@ pub(super) fn shortage(cell: &Cell, rooms: &RoomIndex, shape: &Shape) -> (&'stat
     if let Some(clash) = most_in_one_domain(cell, rooms, shape).or_else(|| clash(cell, rooms, shape)) {
         return ("fragmented", format!("it needs {shape}; the queue has {has} free in all, but {clash}"));
     }
-    let freest_gpu =
-        rooms.classes().filter_map(|(class, _)| class.room.gpus.last()).max().map_or(0, |&share| u64::from(share));
+    let freest_gpu = rooms
+        .classes()
+        .filter_map(|(class, _)| class.room.gpus.iter().max())
+        .max()
+        .map_or(0, |&share| u64::from(share));
     let most = if shape.groups.iter().any(|group| u64::from(group.demand.share()) > freest_gpu) {
         format!("the most on one GPU is {}", decimal(freest_gpu.into(), 3))
     } else {

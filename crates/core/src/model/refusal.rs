@@ -125,6 +125,7 @@ pub fn quoted(value: &str) -> String {
 
 /// Finds `word` among named values.
 pub fn keyword<T: Copy>(noun: &str, word: &str, known: &[(&str, T)]) -> Result<T, Refusal> {
-    let found = known.iter().find(|(name, _)| name.eq_ignore_ascii_case(word.trim()));
+    let trimmed = word.trim();
+    let found = known.iter().find(|(name, _)| name.eq_ignore_ascii_case(trimmed));
     found.map(|&(_, value)| value).ok_or_else(|| Refusal::unknown(noun, word, known.iter().map(|(name, _)| *name)))
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::gpu_model;
 use crate::level::Level;
 use crate::rules::{Mark, Rules};
 use crate::units::{WHOLE, bytes, count, listing, milli};
@@ -92,12 +93,20 @@ impl fmt::Display for Resources {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Demand {
     pub size: Resources,
+    /// The acceptable GPU models, in lower case. An empty list accepts any whole GPU.
+    pub models: Vec<String>,
     pub counters: Counters,
     /// The worker's constraints. They are always set on clusters whose nodes can have taints.
     pub rules: Option<Arc<Rules>>,
+    /// Whether the worker needs a node on which its job has no other.
+    pub is_spread: bool,
 }
 
 impl Demand {
+    pub fn accepts_model(&self, model: &str) -> bool {
+        self.size.gpu == 0 && self.models.is_empty() || gpu_model::accepts(&self.models, model)
+    }
+
     pub fn marks(&self) -> &[Arc<Mark>] {
         self.rules.as_ref().map_or(&[], |rules| &rules.bears)
     }
@@ -131,11 +140,13 @@ pub struct Group {
 pub struct Shape {
     /// The groups are placed in this order, so the hardest to place should come first.
     pub groups: Vec<Group>,
-    /// The acceptable GPU models, in lower case. An empty list accepts any.
-    pub models: Vec<String>,
+    /// The most that one of its devices counts for in limits, in thousandths, if they are all partial GPUs.
+    pub gpu_weight: Option<u64>,
     pub selector: BTreeMap<String, String>,
     /// The sorted names of the only nodes that the job may use. An empty list accepts any.
     pub nodes: Vec<String>,
+    /// The sorted names of nodes that the job may not use.
+    pub excluded: Vec<String>,
     /// All of the job's workers must be in one site of this level.
     pub within: Option<Level>,
 }
@@ -156,14 +167,28 @@ impl Shape {
         self.groups.iter().map(|group| group.demand.size.times(group.workers)).sum()
     }
 
-    pub fn accepts_model(&self, model: &str) -> bool {
-        self.models.is_empty() || self.models.iter().any(|accepted| accepted == model)
+    /// Returns what so many thousandths of this shape's devices count for in limits.
+    pub fn weigh(&self, gpus: u64) -> u64 {
+        self.gpu_weight.map_or(gpus, |weight| (gpus * weight).div_ceil(WHOLE))
+    }
+
+    /// Returns the GPU models that the job names. They are the same for all its workers.
+    pub fn models(&self) -> &[String] {
+        self.groups.first().map_or(&[], |group| &group.demand.models)
+    }
+
+    pub fn with_models(mut self, models: &[String]) -> Shape {
+        for group in &mut self.groups {
+            group.demand.models = models.to_vec();
+        }
+        self
     }
 
     /// Whether this shape can rule a node out for anything other than its room and GPU model.
     pub fn has_node_constraints(&self) -> bool {
         !self.selector.is_empty()
             || !self.nodes.is_empty()
+            || !self.excluded.is_empty()
             || self.within.is_some()
             || self.groups.iter().any(|group| group.demand.rules.is_some())
     }
@@ -171,6 +196,7 @@ impl Shape {
     pub fn accepts_node(&self, name: &String, labels: &BTreeMap<String, String>) -> bool {
         self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
             && (self.nodes.is_empty() || self.nodes.binary_search(name).is_ok())
+            && self.excluded.binary_search(name).is_err()
     }
 }
 
@@ -181,8 +207,8 @@ impl fmt::Display for Shape {
             workers => format!("{} of {} each", count(workers as usize, "worker"), group.demand),
         });
         f.write_str(&listing(groups, "and"))?;
-        if !self.models.is_empty() {
-            write!(f, " with GPU model {}", listing(&self.models, "or"))?;
+        if !self.models().is_empty() && self.models() != [gpu_model::ANY] {
+            write!(f, " with GPU model {}", listing(self.models(), "or"))?;
         }
         if !self.selector.is_empty() {
             let labels = self.selector.iter().map(|(key, value)| format!("{key}={value}"));
@@ -190,6 +216,12 @@ impl fmt::Display for Shape {
         }
         if !self.nodes.is_empty() {
             write!(f, " on {}", listing(self.nodes.iter().map(|name| format!("`{name}`")), "or"))?;
+        }
+        if self.groups.iter().any(|group| group.demand.is_spread) {
+            f.write_str(" on a node each")?;
+        }
+        if !self.excluded.is_empty() {
+            write!(f, " off {}", listing(self.excluded.iter().map(|name| format!("`{name}`")), "and"))?;
         }
         if let Some(level) = &self.within {
             write!(f, " within one {level}")?;

@@ -25,7 +25,7 @@ impl Network {
     pub fn slots_by_domain(&self, rooms: &RoomIndex, shape: &Shape, allowed: WorkerFilter) -> BTreeMap<Site, u64> {
         let demand = &shape.groups[0].demand;
         let mut slots = BTreeMap::new();
-        for (node, class) in rooms.fitting_nodes(shape, demand, allowed) {
+        for (node, class) in rooms.fitting_nodes(demand, allowed) {
             if let Some(domain) = self.domain(shape, node) {
                 *slots.entry(domain).or_default() += u64::from(class.room.slots(demand));
             }

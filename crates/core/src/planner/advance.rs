@@ -66,9 +66,18 @@ impl Planner {
 
     /// Whether a claimant is known to have no way of starting yet.
     fn must_wait_for_claim(&mut self, cell: &Cell, job: QueuedJob) -> bool {
-        let is_settled = job.claim.is_some() && self.views.settled_claims(cell, job.queue).contains(&job.id);
-        cell.awaits_room_under_limit(&job)
-            || is_settled && !self.views.takes_a_worker(cell, job.queue, Horizon::Now, job.id, &job.spec.shape)
+        if job.claim.is_none() {
+            return false;
+        }
+        let is_settled = self.views.settled_claims(cell, job.queue).contains(&job.id);
+        if cell.awaits_room_under_limit(&job) || is_settled && !self.views.takes_a_worker(cell, job, Horizon::Now) {
+            return true;
+        }
+        let must_wait = cell.victims_hold_claim(&job) && !self.views.has_room(cell, job, Horizon::Now);
+        if must_wait {
+            self.views.settled_claims(cell, job.queue).insert(job.id);
+        }
+        must_wait
     }
 
     /// Returns the transaction to try next: a start on the job's claim if that room is free, or else a new proposal.
@@ -104,7 +113,5 @@ impl Planner {
 
 /// Whether another job has a reservation on a node that could keep this one off it.
 fn is_reserved(cell: &Cell, job: QueuedJob, node: NodeId) -> bool {
-    let queues = cell.layout().queues_on(node).filter(|&queue| queue == job.queue || job.priority.is_shared());
-    let mut owners = queues.flat_map(|queue| &cell.queue(queue).reservers).filter(|queue_key| queue_key.job != job.id);
-    owners.any(|queue_key| cell[queue_key.job].reserved_nodes().iter().any(|reserved_node| reserved_node.node == node))
+    cell.reservations_on(node).any(|owner| owner.id != job.id && (owner.queue == job.queue || job.priority.is_shared()))
 }

@@ -53,18 +53,34 @@ impl Planner {
         }
     }
 
-    /// Searches at the nearest horizon where the job fits, which gives the victims whose highest priority is lowest.
+    /// Searches at the nearest horizon where the job fits, which gives the victims whose highest priority is lowest. As
+    /// kube-scheduler does, it goes further to spare a disruption budget, and breaks one only if it must.
     fn cheapest_eviction(&mut self, cell: &Cell, job: QueuedJob, allowed: WorkerFilter, now: Time) -> Option<Eviction> {
         let queue = job.queue;
         let shape = &job.spec.shape;
-        let mut ladder = Horizon::ladder(cell, queue, job.priority).skip(1);
         let network = cell.network();
-        let reach = ladder.find(|&horizon| network.has_room(self.views.rooms(cell, queue, horizon), shape, allowed))?;
-        let evictions = self.likeliest_domains(cell, job, reach, allowed).into_iter().filter_map(|domain| {
-            let inside = |node, demand: &Demand| network.domain(shape, node) == Some(domain) && allowed(node, demand);
-            self.search(cell, job, reach, &inside, now)
-        });
-        evictions.min_by_key(|&(cost, _)| cost).map(|(_, eviction)| eviction)
+        let mut best: Option<(Cost, Eviction)> = None;
+        for reach in Horizon::ladder(cell, queue, job.priority).skip(1) {
+            if !network.has_room(self.views.rooms(cell, queue, reach), shape, allowed) {
+                continue;
+            }
+            let evictions = self.likeliest_domains(cell, job, reach, allowed).into_iter().filter_map(|domain| {
+                let inside =
+                    |node, demand: &Demand| network.domain(shape, node) == Some(domain) && allowed(node, demand);
+                self.search(cell, job, reach, &inside, now)
+            });
+            let found = evictions.min_by_key(|&(cost, _)| cost);
+            // A borrower's budget is never kept at the cost of an owner's job.
+            let takes_own = |(_, eviction): &(Cost, Eviction)| {
+                eviction.leaving.iter().any(|&id| !cell[id].standing().priority.is_shared())
+            };
+            let found = found.filter(|found| best.as_ref().is_none_or(|best| takes_own(best) || !takes_own(found)));
+            best = best.into_iter().chain(found).min_by_key(|(cost, _)| cost.protected);
+            if best.as_ref().is_none_or(|(cost, _)| cost.protected == 0) {
+                break;
+            }
+        }
+        best.map(|(_, eviction)| eviction)
     }
 
     /// Returns the few network domains that are worth searching: those with the most free room among those where the
@@ -93,7 +109,7 @@ impl Planner {
         for horizon in ladder.take_while(|&horizon| horizon <= reach) {
             let rooms = self.views.rooms(cell, queue, horizon);
             for group in &shape.groups {
-                let fitting = rooms.fitting_nodes(shape, &group.demand, allowed).map(|(node, _)| node);
+                let fitting = rooms.fitting_nodes(&group.demand, allowed).map(|(node, _)| node);
                 nodes.extend(fitting.filter(|&node| seen.insert(node)).take(group.workers as usize + SPARE_CANDIDATES));
             }
         }

@@ -15,7 +15,7 @@ use super::advance::Progress;
 use super::walk::{Visit, Walk};
 use super::{Committer, Horizon, Planner};
 use crate::cell::{Action, Cell, QueuePosition, QueuedJob, ShadowTime, Transaction};
-use crate::{QueueId, Span, Time};
+use crate::{JobId, QueueId, Span, Time};
 
 /// What a pass has found out so far.
 struct Pass {
@@ -43,6 +43,18 @@ impl Pass {
     }
 }
 
+/// Whether a small job keeps off hardware that is in doubt. A reservation would keep others off that too.
+/// A large job needs one, or it would lose the rest of its room meanwhile.
+fn waits_for_other_hardware(cell: &Cell, id: JobId) -> bool {
+    let job = cell[id].in_own_queue();
+    !job.spec.shape.is_large() && !cell.avoidance(job).strictly.is_empty()
+}
+
+fn is_on_a_gangs_node(cell: &Cell, job: QueuedJob) -> bool {
+    let mut owners = job.live_workers().flat_map(|(_, worker)| cell.reservations_on(worker.placement.node));
+    owners.any(|owner| owner.spec.shape.workers() > 1)
+}
+
 impl Planner {
     /// Tries to start each job in a queue's line. Returns whether the line needs another pass.
     pub(super) fn pass(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) -> bool {
@@ -53,12 +65,12 @@ impl Planner {
         let mut pass = Pass {
             queue,
             backfills: committer.cell().layout().backfills(queue),
-            walk: Walk::new(committer.cell(), &mut self.views, queue),
+            walk: Walk::new(committer.cell(), self, queue),
             line_is_blocked: false,
             has_visited_guest: false,
             needs_another_pass: false,
         };
-        while let Some(visit) = pass.walk.next(committer.cell(), &mut self.views, pass.line_is_blocked) {
+        while let Some(visit) = pass.walk.next(committer.cell(), self, pass.line_is_blocked, now) {
             if self.visit(committer, &mut pass, visit, now).is_break() {
                 return true;
             }
@@ -102,18 +114,34 @@ impl Planner {
             !job.reserved_nodes().is_empty() && cell.layout().order(queue).reserves_after().is_some();
         let dirty_before = cell.dirty_count();
         let progress = self.advance(committer, id, queue, pass.line_is_blocked, now);
-        if progress == Progress::Blocked && committer.cell()[id].claim.is_none() && !is_guest {
+        if progress == Progress::Blocked
+            && committer.cell()[id].claim.is_none()
+            && !is_guest
+            && !waits_for_other_hardware(committer.cell(), id)
+        {
             self.keep_reservation(committer, id, pass.line_is_blocked, now);
+            let cell = committer.cell();
+            let job = cell[id].in_own_queue();
+            if pass.backfills && cell.dirty_count() == dirty_before && !job.reserved_nodes().is_empty() {
+                let rooms = self.views.rooms(cell, queue, Horizon::furthest(cell, queue, job.priority));
+                self.resting.rest(cell, job, rooms);
+            }
         }
 
-        // c. Begin again if the order of the line may have changed.
+        // c. Begin again if the order of the line may have changed, or a job ahead may have room.
         let cell = committer.cell();
         let job = cell.queued(id, queue);
         let has_changed_cell = cell.dirty_count() != dirty_before;
         let has_moved_a_job = matches!(progress, Progress::TookOverClaim | Progress::LeftLine);
         let may_have_moved_ranks = has_changed_cell && pass.walk.is_snapshot();
         let has_left_home_line = has_changed_cell && is_guest;
-        if has_moved_a_job || may_have_moved_ranks || has_left_home_line || committer.has_enough() {
+        let has_freed_reserved_room = has_changed_cell && reservation_binds_those_ahead;
+        if has_moved_a_job
+            || may_have_moved_ranks
+            || has_left_home_line
+            || has_freed_reserved_room
+            || committer.has_enough()
+        {
             return ControlFlow::Break(Restart);
         }
 
@@ -122,11 +150,11 @@ impl Planner {
             pass.has_visited_guest = true;
         }
         // After a start, a job that counted only on others' stopping may have a victim, and so a claim to make. Also, a
-        // guest's placement may no longer lie wholly in its home queue, and so may now count as borrowing.
-        let start_may_help =
-            progress == Progress::Started && (cell.queue(queue).is_in_flux() || pass.has_visited_guest);
-        let has_freed_reserved_room = reservation_binds_those_ahead && has_changed_cell;
-        if progress == Progress::ClaimsChanged || start_may_help || has_freed_reserved_room {
+        // guest's placement may no longer lie wholly in its home queue, and so may now count as borrowing. And a
+        // gang may now do better to exchange a node that it has reserved.
+        let start_may_help = progress == Progress::Started
+            && (cell.queue(queue).is_in_flux() || pass.has_visited_guest || is_on_a_gangs_node(cell, job));
+        if progress == Progress::ClaimsChanged || start_may_help {
             pass.needs_another_pass = true;
         }
         if job.is_pending() {
@@ -154,7 +182,7 @@ impl Planner {
     /// Returns its position and the bound that it met.
     fn next_shorter(&mut self, cell: &Cell, job: QueuedJob, bound: Span, now: Time) -> Option<(QueuePosition, Span)> {
         let queue = job.queue;
-        let shape_group = job.into();
+        let shape_group = cell.shape_group_of(job);
         if cell.queue(queue).reservers.is_empty() || !cell.queue(queue).line.has_limit_below(&shape_group, bound) {
             return None;
         }
@@ -172,7 +200,11 @@ impl Planner {
 
     /// Has one job that a limit holds back evict its owner's lower-priority jobs. Returns whether any did.
     fn relieve_limits(&mut self, committer: &mut impl Committer, queue: QueueId, now: Time) -> bool {
-        if !committer.cell().layout().tracks_owners(queue) {
+        if !committer.cell().layout().has_limits(queue) {
+            return false;
+        }
+        let could_evict = |id| committer.cell().could_evict_to_meet_limit(committer.cell().queued(id, queue));
+        if self.backlogs.get(&queue).is_some_and(|backlog| !backlog.samples().any(could_evict)) {
             return false;
         }
         for id in committer.cell().held_back_by_own_jobs(queue) {

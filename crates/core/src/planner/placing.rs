@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::devices::best_devices;
 use crate::cell::{Cell, QueuedJob};
 use crate::delay::{Choice, Predictor};
 use crate::index::{RoomIndex, WorkerFilter};
@@ -52,9 +53,8 @@ impl PlacementSearch<'_> {
             let (node, gpus) = match placer {
                 Placer::ByRoom(policy) => policy.choose(question)?,
                 Placer::ByNode(scorer) => {
-                    let suits = |&node: &NodeId| {
-                        is_open(node) && rooms.class_of(node).is_some_and(|class| class.takes(shape, demand))
-                    };
+                    let suits =
+                        |&node: &NodeId| is_open(node) && rooms.class_of(node).is_some_and(|class| class.takes(demand));
                     if !intended.front().is_some_and(suits) {
                         let predictor = &*predictor.get_or_insert_with(|| Predictor::new(cell, job, now));
                         let context = ScoreContext { question, predictor, placed: &placement };
@@ -77,6 +77,8 @@ impl PlacementSearch<'_> {
                     (node, rooms.room(node)?.fullest_devices(demand))
                 }
             };
+            let hardware = (&cell.layout()[node].machine, cell.status(node));
+            let gpus = best_devices(hardware, rooms.room(node)?, demand, shape.is_large(), gpus);
             if placement.len() + 1 < workers {
                 let left = rooms.room(node).cloned().and_then(|mut room| room.take(demand, &gpus).then_some(room));
                 rooms.set(node, &cell.layout()[node].machine.model, left);

@@ -1,9 +1,12 @@
 //! Maintains what has been promised to waiting jobs: their claims and reservations.
 
+use rustc_hash::FxHashMap;
+
 use super::{Committer, Planner};
 use crate::cell::{Action, Cell, Feasibility, QueuedJob, Transaction};
 use crate::job::QueueKey;
-use crate::{JobId, QueueId, Time};
+use crate::resources::Shape;
+use crate::{JobId, NodeId, QueueId, Time};
 
 impl Planner {
     /// Changes a job's claim or reservation. If that is turned down, the next event brings another try.
@@ -21,30 +24,27 @@ impl Planner {
         let cell = committer.cell();
         let queue_state = committer.cell().queue(queue);
         let settled = self.views.settled_claims(cell, queue);
-        let promised = queue_state
-            .line
-            .claimants()
-            .union(&queue_state.reservers)
-            .filter(|queue_key| self.shard.covers(&cell[queue_key.job]));
-        let promised: Vec<QueueKey> = promised
-            .filter(|queue_key| queue_state.reservers.contains(queue_key) || !settled.contains(&queue_key.job))
-            .copied()
-            .collect();
+        let claimants = queue_state.line.claimants().iter().filter(|queue_key| !settled.contains(&queue_key.job));
+        let mut promised: Vec<QueueKey> = claimants.copied().collect();
+        if !self.views.are_reservations_sound(cell, queue) {
+            promised.extend(&queue_state.reservers);
+            promised.sort_unstable();
+            promised.dedup();
+        }
+        promised.retain(|queue_key| self.shard.covers(&cell[queue_key.job]));
+        let mut all_fit = FxHashMap::default();
         // The last in line gives way first, where two claims no longer fit together.
         for QueueKey { job: id, .. } in promised.into_iter().rev() {
             let cell = committer.cell();
-            if cell[id].claim.as_ref().is_some_and(|claim| !cell.claim_stands(&cell[id], claim)) {
+            let job = &cell[id];
+            let within = job.standing().queue;
+            let all_fit = |node| *all_fit.entry((node, within)).or_insert_with(|| cell.all_claims_fit(node, within));
+            if job.claim.as_ref().is_some_and(|claim| !cell.claim_stands_given(job, claim, all_fit)) {
                 self.amend(committer, id, Action::DropClaim, now);
             }
             let cell = committer.cell();
             let job = committer.cell().queued(id, queue);
-            let are_sound =
-                job.reserved_nodes().iter().all(|reserved_node| cell.reserved_node_is_usable(job, reserved_node))
-                    && cell.network().is_one_domain(
-                        &job.spec.shape,
-                        job.reserved_nodes().iter().map(|reserved_node| reserved_node.node),
-                    );
-            if !are_sound && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible {
+            if !is_sound(cell, job) && cell.feasibility(queue, &job.spec.shape) != Feasibility::Possible {
                 self.amend(committer, id, Action::DropReservation, now);
             }
         }
@@ -60,7 +60,10 @@ impl Planner {
     ) {
         let cell = committer.cell();
         let job = committer.cell()[id].in_own_queue();
-        if job.reserved_nodes().is_empty() && !should_reserve(cell, job, line_is_blocked, now) {
+        let mut is_needless = || can_use_reserved_nodes(cell, job, self.resting.nodes_of(cell, job));
+        if job.reserved_nodes().is_empty()
+            && (!has_use_for_reservation(cell, job, line_is_blocked, now) || is_needless())
+        {
             return;
         }
         if let Some(reserved_nodes) = self.better_reservation(cell, job, now) {
@@ -69,7 +72,14 @@ impl Planner {
     }
 }
 
-fn should_reserve(cell: &Cell, job: QueuedJob, line_is_blocked: bool, now: Time) -> bool {
+/// Whether a job could still use all the nodes that it has reserved.
+pub(super) fn is_sound(cell: &Cell, job: QueuedJob) -> bool {
+    let reserved_nodes = job.reserved_nodes();
+    reserved_nodes.iter().all(|reserved_node| cell.reserved_node_is_usable(job, reserved_node))
+        && cell.network().is_one_domain(&job.spec.shape, reserved_nodes.iter().map(|reserved_node| reserved_node.node))
+}
+
+fn has_use_for_reservation(cell: &Cell, job: QueuedJob, line_is_blocked: bool, now: Time) -> bool {
     let layout = cell.layout();
     let has_use = if layout.backfills(job.queue) {
         job.may_reserve_at().is_none()
@@ -80,13 +90,34 @@ fn should_reserve(cell: &Cell, job: QueuedJob, line_is_blocked: bool, now: Time)
         !line_is_blocked && (has_borrowers || layout.owner_order(job.queue).is_some())
     };
     let is_expiring = job.expiry().is_some_and(|expiry| expiry <= now);
-    has_use && !is_expiring && !can_use_reserved_nodes(cell, job)
+    has_use && !is_expiring
 }
 
 /// Whether a node that is reserved would take one of this job's workers, so that it need not reserve.
-fn can_use_reserved_nodes(cell: &Cell, job: QueuedJob) -> bool {
-    cell.reservers(job.queue)
-        .filter(|&owner| cell.covers(owner, job))
-        .flat_map(|owner| owner.reserved_nodes())
-        .any(|reserved_node| cell.takes_a_worker(job, reserved_node.node))
+fn can_use_reserved_nodes(cell: &Cell, job: QueuedJob, nodes: Option<&[NodeId]>) -> bool {
+    let shape = &job.spec.shape;
+    let position = cell.queue_position(job);
+    is_covered(cell, job.queue, shape, nodes, |owner| {
+        let size = || cell.relative_size(job.queue, shape.total());
+        cell.is_reserving(&owner) && cell.precedence(owner).covers_from(position, size)
+    })
+}
+
+/// Whether a reservation that passes `covers` has a node that would take one of a shape's workers. `covers` must turn
+/// down one that is not in force. `nodes` lists those that the shape selects, if they are few.
+pub(super) fn is_covered(
+    cell: &Cell,
+    queue: QueueId,
+    shape: &Shape,
+    nodes: Option<&[NodeId]>,
+    covers: impl Fn(QueuedJob) -> bool,
+) -> bool {
+    let takes = |node: NodeId| cell.takes_a_worker_of(queue, shape, node);
+    let Some(nodes) = nodes else {
+        let reservers = cell.queue(queue).reservers.iter().map(|queue_key| cell[queue_key.job].in_own_queue());
+        let mut owners = reservers.filter(|&owner| covers(owner));
+        return owners.any(|owner| owner.reserved_nodes().iter().any(|reserved_node| takes(reserved_node.node)));
+    };
+    let counts = |owner: QueuedJob| owner.queue == queue && covers(owner);
+    nodes.iter().any(|&node| cell.reservations_on(node).any(counts) && takes(node))
 }

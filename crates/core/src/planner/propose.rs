@@ -2,7 +2,7 @@
 
 use super::placing::{Found, PlacementSearch};
 use super::{Horizon, Planner};
-use crate::cell::{Action, Cell, Eviction, QueuedJob, ReservedSlices, Transaction};
+use crate::cell::{Action, Avoidance, Cell, Eviction, Hardware, QueuedJob, ReservedSlices, Transaction};
 use crate::index::WorkerFilter;
 use crate::resources::Demand;
 use crate::{NodeId, QueueId, Time};
@@ -16,20 +16,24 @@ impl Planner {
             |node: NodeId, demand: &Demand| !avoid.contains(&node) && cell.layout().selected_by(shape)(node, demand);
         // Most waiting jobs fit nowhere, and that is known before looking at any reservation.
         let mut fits_at = |horizon| self.views.has_room(cell, job, horizon);
-        let may_start = job.claim.is_some() || fits_at(Horizon::Now);
+        let may_start = job.claim.is_some() && !cell.victims_hold_claim(&job) || fits_at(Horizon::Now);
         let furthest = Horizon::furthest(cell, job.queue, job.priority);
         let may_claim = job.claim.is_none() && furthest != Horizon::Now;
         if !(may_start || may_claim && fits_at(furthest)) {
             return None;
         }
         let reserved_slices = cell.reserved_against(job, now, now, &mut self.shadow_times);
+        let avoidance = cell.avoidance(job);
         let (action, choices) = match may_start
-            .then(|| self.start(cell, job, &reserved_slices, &suitable, now))
+            .then(|| self.start_avoiding(cell, job, &reserved_slices, &avoidance, &suitable, now))
             .flatten()
         {
             Some(Found::Now(placement, choices)) => (Action::Start(placement), choices),
             Some(Found::Later(delay_wait)) => (Action::DelayWait(delay_wait), Vec::new()),
-            None if may_claim => (Action::Claim(self.claim(cell, job, reserved_slices, &suitable, now)?), Vec::new()),
+            None if may_claim => {
+                let eviction = self.claim_avoiding(cell, job, reserved_slices, &avoidance.strictly, &suitable, now)?;
+                (Action::Claim(eviction), Vec::new())
+            }
             None => return None,
         };
         Some(Transaction { job: job.id, borrows: job.is_guest(), action, choices })
@@ -43,20 +47,69 @@ impl Planner {
         self.evict(cell, job, reserved_slices, &|other, demand| other == node && suits(node, demand), now)
     }
 
+    /// Places a job on free room, as far from hardware that is in doubt as it can be.
+    fn start_avoiding(
+        &mut self,
+        cell: &Cell,
+        job: QueuedJob,
+        reserved_slices: &ReservedSlices,
+        Avoidance { preferably, strictly }: &Avoidance,
+        suitable: WorkerFilter,
+        now: Time,
+    ) -> Option<Found> {
+        let on_probation =
+            Some(cell.nodes_on_probation()).filter(|nodes| !nodes.is_empty() && job.spec.shape.is_large());
+        if !preferably.is_empty() || on_probation.is_some() {
+            let is_beyond_doubt = |node: NodeId, demand: &Demand| {
+                preferably.iter().all(|hardware| hardware.node != node)
+                    && on_probation.is_none_or(|nodes| !nodes.contains(&node))
+                    && suitable(node, demand)
+            };
+            if let Some(found) = self.start(cell, job, (reserved_slices, &[]), &is_beyond_doubt, now) {
+                return Some(found);
+            }
+        }
+        let first =
+            (preferably != strictly).then(|| self.start(cell, job, (reserved_slices, preferably), suitable, now));
+        first.flatten().or_else(|| self.start(cell, job, (reserved_slices, strictly), suitable, now))
+    }
+
+    /// Finds an eviction that keeps a job off some hardware. The search for victims knows only how to keep off nodes.
+    fn claim_avoiding(
+        &mut self,
+        cell: &Cell,
+        job: QueuedJob,
+        reserved_slices: ReservedSlices,
+        avoided: &[Hardware],
+        suitable: WorkerFilter,
+        now: Time,
+    ) -> Option<Eviction> {
+        if avoided.is_empty() {
+            return self.claim(cell, job, reserved_slices, suitable, now);
+        }
+        let keeps_off = |eviction: &Eviction| {
+            !eviction.placement.iter().any(|placed| avoided.iter().any(|hardware| hardware.is_under(placed)))
+        };
+        let is_elsewhere =
+            |node, demand: &Demand| avoided.iter().all(|hardware| hardware.node != node) && suitable(node, demand);
+        let anywhere = self.claim(cell, job, reserved_slices.clone(), suitable, now).filter(keeps_off);
+        anywhere.or_else(|| self.claim(cell, job, reserved_slices, &is_elsewhere, now))
+    }
+
     /// Places a job on free room. A guest keeps to other queues' capacity, unless it fits only by adding what is idle
     /// in its home queue and no other job waits there, which would evict it at once.
     fn start(
         &mut self,
         cell: &Cell,
         job: QueuedJob,
-        reserved_slices: &ReservedSlices,
+        barred: (&ReservedSlices, &[Hardware]),
         suitable: WorkerFilter,
         now: Time,
     ) -> Option<Found> {
         let home = job.is_guest().then_some(job.spec.queue);
-        self.place(cell, job, reserved_slices, home, suitable, now).or_else(|| {
+        self.place(cell, job, barred, home, suitable, now).or_else(|| {
             let is_alone = |&home: &QueueId| cell.queue(home).line.length() == 1;
-            let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, reserved_slices, None, suitable, now));
+            let mixed = home.filter(is_alone).and_then(|_| self.place(cell, job, barred, None, suitable, now));
             mixed.filter(
                 |found| matches!(found, Found::Now(placement, _) if !cell.is_at_home(job, placement, |_| false)),
             )
@@ -84,7 +137,7 @@ impl Planner {
         &mut self,
         cell: &Cell,
         job: QueuedJob,
-        reserved_slices: &ReservedSlices,
+        (reserved_slices, avoided): (&ReservedSlices, &[Hardware]),
         keep_off: Option<QueueId>,
         suitable: WorkerFilter,
         now: Time,
@@ -99,11 +152,12 @@ impl Planner {
         let partly_kept_off = keep_off.iter().flat_map(|&other| cell.queue(other).divided.iter().copied());
         let claimed = job.claim.iter().flat_map(|claim| &claim.placement).map(|placed| placed.node);
         let mut altered: Vec<NodeId> = partly_reserved.chain(partly_kept_off).chain(claimed).collect();
+        altered.extend(avoided.iter().map(|hardware| hardware.node));
         for &node in &altered {
             let mut off_limits = reserved_slices.on(node);
             off_limits.extend(keep_off);
             let room = cell.room(node, queue, &off_limits, |assignment| assignment.job == job.id);
-            rooms.set(node, &layout[node].machine.model, room);
+            rooms.set(node, &layout[node].machine.model, room.and_then(|room| room.without(node, avoided)));
         }
         let allowed = |node: NodeId, demand: &Demand| {
             suitable(node, demand)

@@ -10,6 +10,7 @@ use smallvec::smallvec;
 use super::{Horizon, Planner};
 use crate::cell::{AssignmentState, Cell, QueuedJob};
 use crate::job::ReservedNode;
+use crate::machine::has_model_for;
 use crate::network::Site;
 use crate::resources::Demand;
 use crate::room::Room;
@@ -43,7 +44,8 @@ impl ClearOrder {
             self.kinds[*kind].1.remove(old);
         }
         let Some(room) = cell.queue(queue).available.room(node) else { return };
-        let kind = known.map(|(kind, _)| kind).unwrap_or_else(|| {
+        // A quarantined GPU changes a node's kind.
+        let kind = known.map(|(kind, _)| kind).filter(|&kind| self.kinds[kind].0.1 == *room).unwrap_or_else(|| {
             let kind = (cell.layout()[node].machine.model.clone(), room.clone());
             self.kinds.iter().position(|(other, _)| *other == kind).unwrap_or_else(|| {
                 self.kinds.push((kind, BTreeSet::new()));
@@ -66,6 +68,9 @@ impl Planner {
         let old = job.reserved_nodes();
         let network = cell.network();
         let shape = &job.spec.shape;
+        if shape.within.is_none() && !old.is_empty() && self.views.are_reservations_sound(cell, job.queue) {
+            return self.exchange(cell, job, old, now);
+        }
         let mut kept: Vec<ReservedNode> =
             old.iter().filter(|reserved_node| cell.reserved_node_is_usable(job, reserved_node)).cloned().collect();
         let own = match shape.within {
@@ -77,9 +82,8 @@ impl Planner {
         if shape.within.is_some() {
             reserved_nodes = self.reserve_in_best_domain(cell, job, reserved_nodes, now);
         }
-        let mut reserved_nodes = reserved_nodes?;
-        self.exchange(cell, job, &mut reserved_nodes, now);
-        reserved_nodes.sort_by_key(|reserved_node| reserved_node.node);
+        let reserved_nodes = reserved_nodes?;
+        let reserved_nodes = self.exchange(cell, job, &reserved_nodes, now).unwrap_or(reserved_nodes);
         (reserved_nodes != old).then_some(reserved_nodes)
     }
 
@@ -212,16 +216,21 @@ impl Planner {
                 best.pop_last();
             }
         };
-        let ready = self.views.rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority)).fitting_nodes(
-            shape,
-            demand,
-            &is_usable_for,
-        );
+        if let Some(nodes) = self.resting.nodes_of(cell, job) {
+            for &node in nodes.iter().filter(|&&node| usable(node)) {
+                consider(&mut best, node);
+            }
+            return best.into_iter().collect();
+        }
+        let ready = self
+            .views
+            .rooms(cell, queue, Horizon::furthest(cell, job.queue, job.priority))
+            .fitting_nodes(demand, &is_usable_for);
         for (node, _) in ready.take(wanted + SPARE_CANDIDATES) {
             consider(&mut best, node);
         }
         for ((model, room), nodes) in &self.views.clear_order(cell, queue).kinds {
-            if !shape.accepts_model(model.as_deref().unwrap_or_default()) || !room.fits(demand) {
+            if !has_model_for(demand, model, room.mixed.as_ref()) || !room.fits(demand) {
                 continue;
             }
             for soonest in nodes.iter().filter(|rank| usable(rank.2)).take(wanted + SPARE_CANDIDATES) {
@@ -234,25 +243,32 @@ impl Planner {
         best.into_iter().collect()
     }
 
-    /// Exchanges reserved nodes that must still clear, the worst first, for nodes that have the room now.
-    fn exchange(&mut self, cell: &Cell, job: QueuedJob, reserved_nodes: &mut [ReservedNode], now: Time) {
+    /// Exchanges reserved nodes that must still clear, the worst first, for nodes that have the room now. Returns `None` if
+    /// there is nothing to exchange. Both lists are sorted by node.
+    fn exchange(
+        &mut self,
+        cell: &Cell,
+        job: QueuedJob,
+        reserved_nodes: &[ReservedNode],
+        now: Time,
+    ) -> Option<Vec<ReservedNode>> {
         let shape = &job.spec.shape;
         // A lone worker that had room anywhere would have started.
-        if shape.workers() == 1 {
-            return;
+        if shape.workers() == 1 || reserved_nodes.len() == cell.queue(job.queue).capacity.node_count() {
+            return None;
         }
         let is_new = |node: NodeId, demand: &Demand| {
-            cell.layout().selected_by(shape)(node, demand)
+            reserved_nodes.binary_search_by_key(&node, |reserved_node| reserved_node.node).is_err()
+                && cell.layout().selected_by(shape)(node, demand)
                 && cell.network().is_one_domain(shape, [reserved_nodes[0].node, node].into_iter())
-                && reserved_nodes.iter().all(|reserved_node| reserved_node.node != node)
         };
         let rooms = self.views.rooms(cell, job.queue, Horizon::furthest(cell, job.queue, job.priority));
         let ready = shape.groups.iter().flat_map(|group| {
-            rooms.fitting_nodes(shape, &group.demand, &is_new).take(reserved_nodes.len() + SPARE_CANDIDATES)
+            rooms.fitting_nodes(&group.demand, &is_new).take(reserved_nodes.len() + SPARE_CANDIDATES)
         });
         let mut ready: BTreeSet<NodeId> = ready.map(|(node, _)| node).collect();
         if ready.is_empty() {
-            return;
+            return None;
         }
         let reserved_slices = cell.reserved_against(job, now, now, &mut self.shadow_times);
         ready.retain(|&node| !reserved_slices.has_any_on(node));
@@ -261,6 +277,7 @@ impl Planner {
         });
         let mut waiting: Vec<(Rank, usize)> = ranks.filter(|(rank, _)| rank.0 > now).collect();
         waiting.sort_unstable_by(|a, b| b.cmp(a));
+        let mut exchanged = reserved_nodes.to_vec();
         for (_, at) in waiting {
             let has_room = |node: &NodeId| {
                 rooms.room(*node).is_some_and(|room| room.holds(shape, &reserved_nodes[at].workers))
@@ -268,8 +285,10 @@ impl Planner {
             };
             if let Some(node) = ready.iter().copied().find(has_room) {
                 ready.remove(&node);
-                reserved_nodes[at].node = node;
+                exchanged[at].node = node;
             }
         }
+        exchanged.sort_by_key(|reserved_node| reserved_node.node);
+        (exchanged != reserved_nodes).then_some(exchanged)
     }
 }

@@ -6,8 +6,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Add;
 
+use smallvec::SmallVec;
+
 use super::Horizon;
-use crate::cell::{AssignmentState, Cell, Eviction, QueuedJob, ReservedSlices};
+use crate::cell::{AssignmentState, Cell, Eviction, QueuedJob, ReservedSlices, RoomTrial};
 use crate::job::{Placement, WorkerPlacement};
 use crate::resources::Demand;
 use crate::room::Room;
@@ -20,6 +22,8 @@ const GANG_BUDGET: u32 = 2048;
 /// The harm that an eviction does. Costs are compared field by field, from the top.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
+    /// Victims that a disruption budget protects.
+    pub protected: u32,
     /// Victims whose GPUs are all on other queues' parts of the node, and which only hold CPU or memory that is needed.
     bystanders: u32,
     work_lost: u128,
@@ -33,6 +37,7 @@ impl Add for Cost {
     type Output = Cost;
     fn add(self, other: Cost) -> Cost {
         Cost {
+            protected: self.protected + other.protected,
             bystanders: self.bystanders + other.bystanders,
             work_lost: self.work_lost + other.work_lost,
             victims: self.victims + other.victims,
@@ -53,9 +58,10 @@ struct Obstacle {
 }
 
 /// A node that the job might use.
-struct Candidate {
+struct Candidate<'a> {
     node: NodeId,
     obstacles: Vec<usize>,
+    trial: RoomTrial<'a>,
     /// The node's room, without the obstacles that are gone.
     room: Room,
 }
@@ -68,7 +74,7 @@ pub(super) struct Search<'a> {
     job: QueuedJob<'a>,
     obstacles: Vec<Obstacle>,
     numbers: BTreeMap<JobId, usize>,
-    candidates: Vec<Candidate>,
+    candidates: Vec<Candidate<'a>>,
 }
 
 impl<'a> Search<'a> {
@@ -86,7 +92,10 @@ impl<'a> Search<'a> {
                         let work_lost = u128::from(rate) * u128::from((now - assignment.since).0);
                         let bystanders =
                             u32::from(!assignment.gpus.is_empty() && !cell.is_on_gpus_of(queue, node, assignment));
+                        let mut nodes = cell[assignment.job].live_workers().map(|(_, worker)| worker.placement.node);
+                        let is_protected = nodes.any(|node| cell.status(node).protected.contains(&assignment.job));
                         Cost {
+                            protected: is_protected.into(),
                             bystanders,
                             work_lost,
                             victims: 1,
@@ -105,10 +114,9 @@ impl<'a> Search<'a> {
         let mut obstacles: Vec<Obstacle> = found.into_values().collect();
         // Among equals the latest arrival goes first.
         obstacles.sort_by_key(|obstacle| (obstacle.cost, Reverse(obstacle.job)));
-        let candidate = |&node| Candidate {
-            node,
-            obstacles: Vec::new(),
-            room: cell.room(node, queue, &[], |_| false).unwrap_or_default(),
+        let candidate = |&node| {
+            let trial = RoomTrial::new(cell, node, queue);
+            Candidate { node, obstacles: Vec::new(), room: trial.room().unwrap_or_default(), trial }
         };
         let mut candidates: Vec<Candidate> = nodes.iter().map(candidate).collect();
         for (number, obstacle) in obstacles.iter().enumerate() {
@@ -173,18 +181,20 @@ impl<'a> Search<'a> {
     }
 
     fn set_gone(&mut self, numbers: &[usize], gone: bool) {
+        let mut changed: SmallVec<[usize; 4]> = SmallVec::new();
         for &number in numbers {
-            self.obstacles[number].gone = gone;
+            let obstacle = &mut self.obstacles[number];
+            obstacle.gone = gone;
+            for &candidate in &obstacle.candidates {
+                self.candidates[candidate].trial.set_gone(obstacle.job, gone);
+                changed.push(candidate);
+            }
         }
-        let mut candidates: Vec<usize> =
-            numbers.iter().flat_map(|&number| &self.obstacles[number].candidates).copied().collect();
-        candidates.sort_unstable();
-        candidates.dedup();
-        for candidate in candidates {
-            let room = self
-                .cell
-                .room(self.candidates[candidate].node, self.job.queue, &[], |assignment| self.is_gone(assignment.job));
-            self.candidates[candidate].room = room.unwrap_or_default();
+        changed.sort_unstable();
+        changed.dedup();
+        for candidate in changed {
+            let candidate = &mut self.candidates[candidate];
+            candidate.room = candidate.trial.room().unwrap_or_default();
         }
     }
 

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::promises::is_sound;
 use super::reserve::ClearOrder;
 use crate::cell::{Assignment, AssignmentState, Cell, QueuedJob};
 use crate::index::{RoomIndex, Serial};
@@ -96,12 +98,14 @@ struct Rooms {
     index: RoomIndex,
     /// For a job that fitted nowhere, the serial of the first class that has not been checked. Only classes that have
     /// appeared since need be checked again.
-    misses: FxHashMap<JobId, Serial>,
+    misses: FxHashMap<JobId, (Arc<Shape>, Serial)>,
 }
 
 #[derive(Clone, Debug, Default)]
 struct QueueViews {
     settled_claims: FxHashSet<JobId>,
+    /// The version of the available nodes at which all reservations were last found sound.
+    reservations_sound_at: Option<u64>,
     rooms: BTreeMap<Horizon, NodeIndex<Rooms>>,
     clear_order: Option<NodeIndex<ClearOrder>>,
     placer: OwnPlacer,
@@ -151,38 +155,65 @@ impl Views {
     }
 
     /// Whether any node has room for a worker of the job's first group, whatever its labels.
-    pub fn takes_a_worker(&mut self, cell: &Cell, queue: QueueId, horizon: Horizon, job: JobId, shape: &Shape) -> bool {
-        let Rooms { index, misses } = refreshed(&mut self.queues.entry(queue).or_default().rooms, cell, queue, horizon);
+    pub fn takes_a_worker(&mut self, cell: &Cell, job: QueuedJob, horizon: Horizon) -> bool {
+        let views = self.queues.entry(job.queue).or_default();
+        let Rooms { index, misses } = refreshed(&mut views.rooms, cell, job.queue, horizon);
+        let shape = &job.spec.shape;
         let demand = &shape.groups[0].demand;
         if index.greatest_reach() < Some(demand.size.gpu) {
             return false;
         }
-        let takes = match misses.get(&job) {
-            Some(&since) => {
-                since < index.next_serial() && index.classes_since(since).any(|(_, class)| class.takes(shape, demand))
-            }
-            None => index.fitting(shape, demand).next().is_some(),
-        };
+        // A waiting job's size can be changed.
+        let miss = misses.get(&job.id).filter(|(missed, _)| Arc::ptr_eq(missed, shape));
+        let mut since = miss.map_or(0, |&(_, since)| since);
+        let takes = index.takes_since(demand, &mut since);
         if !takes {
             if misses.len() == MISSES_KEPT {
                 misses.clear();
             }
-            misses.insert(job, index.next_serial());
+            misses.insert(job.id, (shape.clone(), since));
         }
         takes
     }
 
     /// Whether all of a job's workers fit at once, ignoring reservations.
     pub fn has_room(&mut self, cell: &Cell, job: QueuedJob, horizon: Horizon) -> bool {
+        if !self.takes_a_worker(cell, job, horizon) {
+            return false;
+        }
         let shape = &job.spec.shape;
-        let needs_no_more = || shape.workers() == 1 && !shape.has_node_constraints();
-        self.takes_a_worker(cell, job.queue, horizon, job.id, shape)
-            && (needs_no_more()
-                || cell.network().has_room(
-                    self.rooms(cell, job.queue, horizon),
-                    shape,
-                    &cell.layout().selected_by(shape),
-                ))
+        match &shape.groups[..] {
+            [group] if !shape.has_node_constraints() => {
+                group.workers == 1 || self.rooms(cell, job.queue, horizon).slots(&group.demand) >= group.workers.into()
+            }
+            _ => {
+                cell.network().has_room(self.rooms(cell, job.queue, horizon), shape, &cell.layout().selected_by(shape))
+            }
+        }
+    }
+
+    /// Whether every job of a queue could still use all the nodes that it has reserved. Only a change in the queue's
+    /// available nodes can undo that, since a reservation is checked when it is made.
+    pub fn are_reservations_sound(&mut self, cell: &Cell, queue: QueueId) -> bool {
+        let queue_state = cell.queue(queue);
+        let version = Some(queue_state.available.version());
+        let sound_at = &mut self.queues.entry(queue).or_default().reservations_sound_at;
+        let mut reservers = queue_state.reservers.iter().map(|queue_key| cell[queue_key.job].in_own_queue());
+        if *sound_at != version && reservers.all(|job| is_sound(cell, job)) {
+            *sound_at = version;
+        }
+        *sound_at == version
+    }
+
+    /// Checks the reservations of a node again, since their jobs' rules may have changed.
+    pub fn review_reservations(&mut self, cell: &Cell, node: NodeId) {
+        for owner in cell.reservations_on(node) {
+            let reserved_nodes = owner.reserved_nodes();
+            let at = reserved_nodes.binary_search_by_key(&node, |reserved_node| reserved_node.node);
+            if !at.is_ok_and(|at| cell.reserved_node_is_usable(owner, &reserved_nodes[at])) {
+                self.queues.entry(owner.queue).or_default().reservations_sound_at = None;
+            }
+        }
     }
 
     /// Returns the settled claimants: those that were found to have no room yet, and whose nodes have not changed

@@ -22,8 +22,20 @@ impl Scheduler {
             self.cell.change(now, id, JobChange::Shift(by));
         }
         for node in self.cell.layout().node_ids() {
-            self.update_node(now, node, |status| status.down_since = status.down_since.map(|at| at.shifted(by)));
+            self.update_node(now, node, |status| {
+                let quarantines =
+                    status.quarantines.iter_mut().flat_map(|it| it.until.iter_mut().chain([&mut it.since]));
+                let suspicions = status
+                    .suspicions
+                    .iter_mut()
+                    .chain(&mut status.slight_suspicions)
+                    .map(|suspicion| &mut suspicion.until);
+                for moment in quarantines.chain(suspicions).chain(&mut status.down_since) {
+                    *moment = moment.shifted(by);
+                }
+            });
         }
+        self.evidence = Default::default();
         // A billing term that began by a clock that was ahead would otherwise not be billed until the new clock catches
         // up.
         let mut layout = Layout::clone(self.cell.layout());

@@ -2,8 +2,10 @@
 
 use super::Scheduler;
 use crate::cell::JobChange;
-use crate::job::{Job, State, StopCause};
-use crate::{JobId, Priority, Refusal, Time, refuse};
+use crate::job::{Job, OnPreempt, Origin, State, StopCause};
+use crate::{JobId, Priority, Refusal, Span, Time, refuse};
+
+const LONGEST_IDLE_WARNING: Span = Span::secs(1800);
 
 impl Scheduler {
     fn members(&self, id: JobId, wanted: impl Fn(&Job) -> bool) -> Vec<JobId> {
@@ -23,12 +25,57 @@ impl Scheduler {
         }
     }
 
+    /// Stops what runs of a job or an array, and puts it back in line. That spends no retry.
+    pub fn requeue(&mut self, now: Time, id: JobId, user: &str) -> Result<(), Refusal> {
+        fn cause(job: &Job) -> Option<&StopCause> {
+            Some(&job.attempt()?.stop.as_ref()?.cause)
+        }
+        let running = self.members(id, |job| !job.is_pending() && !matches!(cause(job), Some(StopCause::Cancel(_))));
+        let Some(&first) = running.first() else {
+            refuse!(Conflict, "job {id} is not running, or has been cancelled; `allot resubmit {id}` submits a copy");
+        };
+        if self.cell[first].spec.origin != Origin::Submitted {
+            refuse!(Conflict, "job {id} can run only once; have whatever made it make another");
+        }
+        for member in running {
+            let job = &self.cell[member];
+            // An eviction that will requeue it stays on record as one.
+            if !matches!(cause(job), Some(StopCause::Evict(_))) || job.on_preempt() == OnPreempt::End {
+                self.cell.stop(now, member, StopCause::Requeue(user.to_owned()));
+                self.watch_nodes_of(member);
+            }
+        }
+        Ok(())
+    }
+
     /// Stops an attempt that has printed nothing for as long as its job allows.
     pub fn stop_silent(&mut self, now: Time, id: JobId, attempt: u32) {
         let is_that_attempt =
             |job: &&Job| job.attempt().is_some_and(|open| open.number == attempt && open.stop.is_none());
         if let Some(silence) = self.cell.job(id).filter(is_that_attempt).and_then(|job| job.spec.silence) {
             self.cell.stop(now, id, StopCause::Silent(silence));
+        }
+    }
+
+    /// Warns an attempt whose GPUs have done nothing for most of its `max_idle`, and stops it once the rest has passed since.
+    /// `warned` is how long this spell had lasted at its warning.
+    pub fn heed_idleness(&mut self, now: Time, (id, attempt): (JobId, u32), idle_for: Span, warned: &mut Option<Span>) {
+        let is_that_attempt = |job: &&Job| job.attempt().is_some_and(|open| open.number == attempt);
+        let job = self.cell.job(id).filter(|job| job.state() == State::Running).filter(is_that_attempt);
+        let limit = job.and_then(|job| self.cell.layout().max_idle_of(job)).unwrap_or(Span(u64::MAX));
+        let notice = (limit.0 / 4).min(LONGEST_IDLE_WARNING.0);
+        match *warned {
+            _ if idle_for.0 < limit.0 - notice => *warned = None,
+            None => {
+                *warned = Some(idle_for);
+                let [idle_for, notice] = [idle_for.0 / 1000, notice.div_ceil(1000)].map(Span::secs);
+                let note = format!(
+                    "its GPUs have done nothing for {idle_for}, and `max_idle` stops it if they stay so for {notice} more"
+                );
+                self.cell.change(now, id, JobChange::Note(note));
+            }
+            Some(warned) if idle_for.0 >= warned.0 + notice => self.cell.stop(now, id, StopCause::Idle(limit)),
+            Some(_) => {}
         }
     }
 

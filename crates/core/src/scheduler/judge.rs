@@ -112,9 +112,13 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
     let retry_counters = RetryCounters { faults: 0, losses: 0, ..job.retry_counters };
 
     let lost = ends.clone().find_map(|end| if let WorkerEnd::Lost(cause) = end { Some(cause.clone()) } else { None });
-    let unless_lost = |outcome| if lost.is_some() { Outcome::Lost } else { outcome };
     // Work that was done before our signal came is not thrown away, and not run again.
     let beat_our_signal = ends.clone().all(|end| matches!(end, WorkerEnd::Exited { code: 0, signalled: false, .. }));
+    let lost = match attempt.stop.as_ref().map(|stop| &stop.cause) {
+        Some(StopCause::Fault(cause)) if !beat_our_signal => Some(cause.clone()),
+        _ => lost,
+    };
+    let unless_lost = |outcome| if lost.is_some() { Outcome::Lost } else { outcome };
     let time_out = |cause: String| match job.spec.max_requeues {
         None => end(Outcome::TimedOut, State::TimedOut, Some(cause)),
         Some(most) if retry_counters.requeues < most => {
@@ -130,6 +134,11 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
         Some(StopCause::Cancel(cause)) if !beat_our_signal || job.spec.restart_always => {
             return end(unless_lost(Outcome::Cancelled), State::Cancelled, Some(cause.clone()));
         }
+        // A script that asks for this often exits at once, and with any code.
+        Some(StopCause::Requeue(user)) => {
+            let cause = Some(format!("{user} requeued it"));
+            return requeue(unless_lost(Outcome::Requeued), cause, retry_counters, Some(now + GIVE_WAY));
+        }
         // A worker on a silent node may have been cut off long before its limit.
         Some(StopCause::TimeLimit) if !beat_our_signal && lost.is_none() => {
             return time_out(format!("it reached its time limit of {}", job.time_limit()));
@@ -143,6 +152,10 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
                 OnPreempt::Requeue => requeue(Outcome::TimedOut, cause, retry_counters, None),
                 OnPreempt::End => end(Outcome::TimedOut, State::TimedOut, cause),
             };
+        }
+        Some(StopCause::Idle(limit)) if !beat_our_signal && lost.is_none() => {
+            let cause = format!("its GPUs did nothing for {limit}, which is as long as `max_idle` allows");
+            return end(Outcome::TimedOut, State::TimedOut, Some(cause));
         }
         Some(StopCause::Evict(by)) if !beat_our_signal => {
             let cause = Some(
@@ -161,6 +174,9 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
         match (&lost, withdrawn) {
             // An external worker runs once. Its controller makes the next.
             (Some(_), _) => return end(Outcome::Lost, State::Failed, lost),
+            (None, _) if let Some(WorkerEnd::NodeFault(cause)) = attempt.culprit().and_then(|worker| worker.end()) => {
+                return end(Outcome::Lost, State::Failed, Some(cause.clone()));
+            }
             (None, Some(cause)) if failure(attempt).is_none() => {
                 return end(Outcome::Cancelled, State::Cancelled, Some(cause.clone()));
             }
@@ -189,8 +205,10 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
                 return end(Outcome::Failed, State::Failed, Some(refused_for_good(faults, cause)));
             }
             WorkerEnd::Refused(Rejection { cause, .. }) => return try_again(cause, faults.min(REFUSALS)),
-            WorkerEnd::LaunchFault(cause) if faults < LAUNCH_TRIES => return try_again(cause, faults),
-            WorkerEnd::LaunchFault(cause) => {
+            WorkerEnd::LaunchFault(cause) | WorkerEnd::NodeFault(cause) => {
+                if faults < LAUNCH_TRIES {
+                    return try_again(cause, faults);
+                }
                 return end(
                     Outcome::Failed,
                     State::Failed,
@@ -200,7 +218,7 @@ pub(super) fn judge(cell: &Cell, job: &Job, at: Time, now: Time) -> (AttemptResu
             _ => {}
         }
     }
-    let failure = failure(attempt);
+    let failure = failure(attempt).map(|cause| [&[cause][..], &attempt.notes].concat().join("; "));
     let outcome = if failure.is_some() { Outcome::Failed } else { Outcome::Succeeded };
     if job.spec.restart_always {
         let restarts = if at - attempt.started >= STEADY_RUN { 1 } else { retry_counters.restarts.saturating_add(1) };

@@ -2,13 +2,16 @@
 
 use super::Scheduler;
 use super::judge::{Fate, judge};
-use crate::cell::JobChange;
+use crate::cell::{Change, JobChange};
 use crate::directive::Report;
 use crate::job::Measured;
-use crate::job::{AttemptResult, Ending, Phase, State, StopCause, WorkerEnd};
+use crate::job::{AttemptResult, Condition, Dependency, Ending, JobSpec, Phase, State, StopCause, WorkerEnd};
 use crate::{JobId, Time, WorkerId};
 
 pub(super) fn broken_dependency(on: JobId, state: State) -> String {
+    if state == State::Succeeded {
+        return format!("it was to run only if job {on} did not succeed");
+    }
     format!("it was to run after job {on}, which ended as {state}")
 }
 
@@ -20,10 +23,14 @@ impl Scheduler {
                 self.cell.change(now, worker.job, JobChange::Worker(worker.worker, Phase::Running));
                 self.note_image(now, worker);
             }
-            Report::Delayed(worker, cause) if self.phase(worker) == Some(&Phase::Starting) => {
+            Report::Delayed(worker, cause) if matches!(self.phase(worker), Some(Phase::Starting | Phase::Running)) => {
                 self.cell.change(now, worker.job, JobChange::Delay(worker.worker, cause.into()));
             }
             Report::Started(_) | Report::Delayed(..) => {}
+            Report::Noted(worker, note) => self.note(now, worker.job, worker.attempt, note),
+            Report::Harmed(worker, cause) => self.spare_from_fault(now, worker.job, worker.attempt, &cause),
+            Report::Fault(node, fault) => self.take_fault(now, &node, fault),
+            Report::Faults(node, faults) => self.set_faults(now, &node, faults),
             Report::Probed(job, result) => self.take_probe(now, job, result),
             Report::Ended { worker, at, end } => match self.phase(worker) {
                 Some(Phase::Starting | Phase::Running) => self.end_worker(now, worker, at, end),
@@ -39,6 +46,14 @@ impl Scheduler {
         }
     }
 
+    /// Tells a job's user something about an attempt, unless that has ended or has been told so, or too much, already.
+    pub fn note(&mut self, now: Time, id: JobId, attempt: u32, note: String) {
+        let open = self.cell.job(id).and_then(|job| job.attempt()).filter(|open| open.number == attempt);
+        if open.is_some_and(|open| open.notes.len() < crate::job::NOTES_KEPT && !open.notes.contains(&note)) {
+            self.cell.change(now, id, JobChange::Note(note));
+        }
+    }
+
     fn phase(&self, id: WorkerId) -> Option<&Phase> {
         let attempt = self.cell.job(id.job)?.attempt().filter(|attempt| attempt.number == id.attempt)?;
         Some(&attempt.workers.get(id.worker as usize)?.phase)
@@ -51,9 +66,12 @@ impl Scheduler {
 
     pub(super) fn end_worker(&mut self, now: Time, worker: WorkerId, at: Time, end: WorkerEnd) {
         let id = worker.job;
+        if let WorkerEnd::NodeFault(_) = &end {
+            self.take_launch_fault(now, worker);
+        }
         // Once external workers are placed, their controller decides what the end of one means for the rest.
         let stops_the_rest = if self.cell[id].is_external() {
-            matches!(end, WorkerEnd::LaunchFault(_) | WorkerEnd::Unlaunchable { .. })
+            matches!(end, WorkerEnd::LaunchFault(_) | WorkerEnd::NodeFault(_) | WorkerEnd::Unlaunchable { .. })
         } else {
             // After a warning the others are saving too, and a second signal would cut that short.
             !matches!(end, WorkerEnd::Exited { code: 0, .. }) && !self.heeds_warning(id, &end)
@@ -72,7 +90,10 @@ impl Scheduler {
             }
             return;
         }
-        match judge(&self.cell, &self.cell[id], at.min(now), now) {
+        let (result, fate) = judge(&self.cell, &self.cell[id], at.min(now), now);
+        let (result, fate) = self.allow_for_hardware(id, result, fate);
+        let lesson = self.lesson_of(id, &result);
+        match (result, fate) {
             // A task's framework decides what follows.
             (result, Fate::Requeue { .. }) if self.cell[id].is_task() => {
                 let cause = result.cause.clone();
@@ -82,6 +103,9 @@ impl Scheduler {
                 self.cell.change(now, id, JobChange::Requeue { result, retry_counters, not_before });
             }
             (result, Fate::End(state, cause)) => self.finish(now, id, Some(result), state, cause),
+        }
+        if let Some(lesson) = lesson {
+            self.learn(now, lesson);
         }
     }
 
@@ -117,21 +141,44 @@ impl Scheduler {
                 if self.cell.dependents(on).next().is_none() {
                     continue;
                 }
-                let is_over = self.cell.members(on).next().is_none();
+                let is_over = self.cell.is_over(on);
                 if !is_over && state == State::Succeeded {
                     continue;
                 }
                 for waiter in self.cell.dependents(on).collect::<Vec<_>>() {
-                    let needs_success = self.cell[waiter].waits_for.iter().any(|d| d.on == on && d.must_succeed);
-                    if needs_success && state != State::Succeeded {
-                        let cause = Some(broken_dependency(id, state));
-                        endings.push((waiter, None, Ending { at: now, state: State::Cancelled, cause }));
+                    let waits_for = self.cell.dependencies_of(waiter);
+                    let needs = |condition| waits_for.contains(&Dependency { on, condition });
+                    if needs(if state == State::Succeeded { Condition::Fails } else { Condition::Succeeds }) {
+                        let cause = Some(broken_dependency(if state == State::Succeeded { on } else { id }, state));
+                        let ending = Ending { at: now, state: State::Cancelled, cause };
+                        endings.extend(self.cell.members(waiter).map(|job| (job.id, None, ending.clone())));
                     } else if is_over {
-                        self.cell.change(now, waiter, JobChange::Satisfy(on));
+                        // Jobs tend to end in order, so the last is the likeliest to be left.
+                        if waits_for.iter().rev().all(|dependency| self.cell.is_over(dependency.on)) {
+                            self.set_dependencies(now, waiter, Vec::new());
+                        }
+                    } else if needs(Condition::Fails) {
+                        // A member has failed, so the others need only end.
+                        let mut waits_for = waits_for.to_vec();
+                        for dependency in waits_for.iter_mut().filter(|dependency| dependency.on == on) {
+                            dependency.condition = Condition::Ends;
+                        }
+                        self.set_dependencies(now, waiter, waits_for);
                     }
                 }
             }
         }
+    }
+
+    /// Replaces a job's own dependencies, or those that an array's members share.
+    fn set_dependencies(&mut self, now: Time, waiter: JobId, waits_for: Vec<Dependency>) {
+        let Some(first) = self.cell.members(waiter).next() else { return };
+        let change = if first.id == waiter {
+            Change::Job(waiter, JobChange::Depend(waits_for))
+        } else {
+            Change::Reshape(waiter, JobSpec { array_waits_for: waits_for, ..JobSpec::clone(&first.spec) }.into())
+        };
+        self.cell.apply(now, change);
     }
 
     /// Lets as many of an array's members into line as its limit allows.

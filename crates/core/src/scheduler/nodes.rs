@@ -62,6 +62,16 @@ impl Scheduler {
         });
     }
 
+    /// Has the jobs that hold a node's GPUs save their work and start again.
+    pub fn vacate_gpus(&mut self, now: Time, node: NodeId, cause: &str) {
+        let holders = self.cell.assignments(node).iter().filter(|it| !it.is_claim() && !it.gpus.is_empty());
+        for id in Vec::from_iter(holders.map(|assignment| assignment.job)) {
+            if !self.cell[id].is_external() {
+                self.cell.stop(now, id, crate::job::StopCause::Fault(cause.to_owned()));
+            }
+        }
+    }
+
     pub fn set_survey(&mut self, now: Time, survey: Survey) {
         if survey != *self.cell.survey() {
             self.cell.apply(now, Change::Survey(Arc::new(survey)));

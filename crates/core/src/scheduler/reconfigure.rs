@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Scheduler;
-use crate::cell::{Assignment, AssignmentState, Change, JobChange, exceeds};
+use crate::cell::{Assignment, AssignmentState, Change, JobChange, SpentBudgets, exceeds};
 use crate::edit::Edit;
-use crate::job::{Job, Kind, StopCause};
+use crate::job::{Job, JobSpec, Kind, StopCause};
 use crate::layout::Layout;
 use crate::machine::Machine;
-use crate::resources::Resources;
+use crate::resources::{Resources, Shape};
 use crate::units::jobs;
 use crate::{JobId, NodeId, Priority, Refusal, Time, refuse};
 
@@ -107,12 +107,38 @@ impl Scheduler {
         for &id in &impact.evicted {
             self.cell.stop(now, id, StopCause::Evict(None));
         }
+        self.adjust_jobs(now);
+        self.admit_to_partial_gpus(now);
+        self.watch_down_nodes();
+        Ok(impact)
+    }
+
+    pub fn set_spent_budgets(&mut self, now: Time, budgets: SpentBudgets) {
+        if budgets != *self.cell.spent_budgets() {
+            self.cell.apply(now, Change::SpentBudgets(Arc::new(budgets)));
+            self.adjust_jobs(now);
+        }
+    }
+
+    fn adjust_jobs(&mut self, now: Time) {
         let adjustments: Vec<(JobId, JobChange)> = self.cell.jobs().flat_map(|job| self.adjustments(job)).collect();
         for (id, change) in adjustments {
             self.cell.change(now, id, change);
         }
-        self.watch_down_nodes();
-        Ok(impact)
+    }
+
+    /// Lets the jobs that name no model take partial GPUs, where their queue has come to have no others.
+    fn admit_to_partial_gpus(&mut self, now: Time) {
+        let mut jobs = Vec::from_iter(self.cell.jobs().filter(|job| self.cell.queue(job.spec.queue).has_partial_gpus));
+        jobs.dedup_by_key(|job| job.id.root());
+        let jobs: Vec<_> = jobs.into_iter().map(|job| (job.id.root(), job.spec.clone(), job.is_external())).collect();
+        for (root, spec, is_external) in jobs {
+            let shape = self.with_partial_gpus(spec.queue, Shape::clone(&spec.shape), is_external);
+            if shape.models() != spec.shape.models() {
+                let spec = JobSpec { shape: self.cell.mix(spec.queue).shared(shape), ..JobSpec::clone(&spec) };
+                self.cell.apply(now, Change::Reshape(root, Arc::new(spec)));
+            }
+        }
     }
 
     /// Returns the changes that a job needs, now that its access may have changed or queues been switched on or off.

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use super::Scheduler;
-use crate::cell::{Change, Feasibility, Submission};
+use super::lifecycle::broken_dependency;
+use crate::cell::{Change, Feasibility, JobChange, Submission};
 use crate::explain::never_fits;
 use crate::job::PlacementHints;
-use crate::job::{Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State, Warning};
+use crate::job::{Condition, Dependency, JobSpec, Kind, OnPreempt, Origin, Silence, State, Warning};
 use crate::layout::{Defaults, InstanceType, Layout};
 use crate::level::Level;
 use crate::refusal::quoted;
 use crate::resources::{Counters, Demand, Group, Resources, Shape};
 use crate::rules::Rules;
 use crate::units::WHOLE;
-use crate::{JobId, Priority, Refusal, Span, Time, refuse};
+use crate::{JobId, Priority, QueueId, Refusal, Span, Time, gpu_model, refuse};
 
 pub const DEFAULT_GRACE: Span = Span::secs(30);
 
@@ -30,6 +31,8 @@ pub struct Request {
     pub name: String,
     /// The [fingerprint](crate::runs::fingerprint) of the job's command.
     pub command: u32,
+    /// The name of the script or program that it runs, if it has a command, followed by the text of a batch script.
+    pub script: Option<String>,
     pub user: String,
     pub kind: Kind,
     pub origin: Origin,
@@ -48,6 +51,9 @@ pub struct Request {
     pub asked: Option<Box<Demand>>,
     pub selector: std::collections::BTreeMap<String, String>,
     pub nodes: std::collections::BTreeSet<String>,
+    pub excluded: std::collections::BTreeSet<String>,
+    /// Whether each worker gets a node of its own, if the queue could ever hold them so.
+    pub spread: bool,
     pub within: Option<Level>,
     pub work: PlacementHints,
     pub time_limit: Option<Span>,
@@ -56,13 +62,21 @@ pub struct Request {
     pub copy_of: Option<JobId>,
     pub max_wait: Option<Span>,
     pub silence: Option<Silence>,
+    pub max_idle: Option<Span>,
     pub grace: Option<Span>,
     pub on_preempt: Option<OnPreempt>,
     pub borrow: Option<bool>,
     pub retries: u32,
     pub restart_always: bool,
     pub after: Vec<Dependency>,
+    /// The arrays in which each member waits for the member of its own index to succeed.
+    pub after_each: Vec<JobId>,
+    /// Whether it waits for its user's earlier jobs of the same name to end.
+    pub singleton: bool,
+    pub begin: Option<Time>,
     pub array: Option<ArraySpec>,
+    /// Whether each member is given a serial too, for programs that need a plain number.
+    pub numbers_members: bool,
     pub held: bool,
 }
 
@@ -87,12 +101,14 @@ impl Request {
                 "a worker with 0 CPUs and no GPU would count against nothing; ask for at least `cpus: 1m`"
             );
         }
-        let demand = Demand { size, counters: self.counters.clone(), rules: None };
+        let models = if given.models.is_empty() { &defaults.models } else { &given.models }.clone();
+        let demand = Demand { size, models, counters: self.counters.clone(), ..Demand::default() };
         Ok(Shape {
             groups: vec![Group { workers: self.workers.unwrap_or(1), demand }],
-            models: if given.models.is_empty() { &defaults.models } else { &given.models }.clone(),
+            gpu_weight: None,
             selector: self.selector.clone(),
             nodes: self.nodes.iter().cloned().collect(),
+            excluded: self.excluded.iter().cloned().collect(),
             within: None,
         })
     }
@@ -127,17 +143,68 @@ impl Scheduler {
         shape: Shape,
         ended: impl Fn(JobId) -> Vec<State>,
     ) -> Result<JobId, Refusal> {
-        let held = request.held;
+        let Request { held, singleton, numbers_members, .. } = request;
+        let begin = request.begin.filter(|&begin| begin > now);
         let indices = request.array.as_mut().map(|array| std::mem::take(&mut array.indices));
-        let Checked { spec, priority, waits_for, broken } = self.check_request(now, request, shape, ended)?;
+        let paired = self.pair_members(&mut request, indices.as_deref().unwrap_or_default(), &ended);
+        let Checked { mut spec, priority, mut waits_for, broken } = self.check_request(now, request, shape, ended)?;
+        if singleton {
+            let namesakes = self.cell.jobs().filter(|job| job.spec.name == spec.name && job.spec.user == spec.user);
+            let roots: std::collections::BTreeSet<JobId> = namesakes.map(|job| job.id.root()).collect();
+            waits_for.extend(roots.into_iter().map(|on| Dependency { on, condition: Condition::Ends }));
+        }
         self.cell.check_limits(&spec, indices.as_ref().map_or(1, Vec::len))?;
         let id = self.cell.next_id();
-        self.cell
-            .apply(now, Change::Submit(Submission { id, spec: Arc::new(spec), priority, held, waits_for, indices }));
+        let spare_serials = indices.as_ref().filter(|_| numbers_members).map_or(0, |all| all.len() as u64);
+        if indices.is_some() {
+            spec.array_waits_for = std::mem::take(&mut waits_for);
+        }
+        let spec = Arc::new(spec);
+        let submission = Submission { id, spec, priority, held, waits_for, indices, begin, spare_serials };
+        self.cell.apply(now, Change::Submit(submission));
+        for (index, on, state) in paired {
+            let Some(member) = self.cell.job(id.member(index)) else { continue };
+            match state {
+                None => {
+                    let waits_for = [&member.waits_for[..], &[Dependency { on, condition: Condition::Succeeds }]];
+                    self.cell.change(now, member.id, JobChange::Depend(waits_for.concat()));
+                }
+                Some(State::Succeeded) => {}
+                Some(state) => self.cancel(now, member.id, &broken_dependency(on, state)),
+            }
+        }
         if let Some((on, state)) = broken {
-            self.cancel(now, id, &super::lifecycle::broken_dependency(on, state));
+            self.cancel(now, id, &broken_dependency(on, state));
         }
         Ok(id)
+    }
+
+    /// Returns each index with a member that it waits for, and that member's final state if it has one. A job that lacks
+    /// a member for some index is waited for as a whole.
+    fn pair_members(
+        &self,
+        request: &mut Request,
+        indices: &[u32],
+        ended: impl Fn(JobId) -> Vec<State>,
+    ) -> Vec<(u32, JobId, Option<State>)> {
+        let mut paired = Vec::new();
+        for array in std::mem::take(&mut request.after_each) {
+            let pair = |&index: &u32| {
+                let on = array.member(index);
+                let state = if self.cell.job(on).is_some() { None } else { Some(self.final_states(on, &ended).pop()?) };
+                Some((index, on, state))
+            };
+            match indices.iter().map(pair).collect::<Option<Vec<_>>>() {
+                Some(pairs) if !pairs.is_empty() && array.array_index().is_none() => paired.extend(pairs),
+                _ => request.after.push(Dependency { on: array, condition: Condition::Succeeds }),
+            }
+        }
+        paired
+    }
+
+    fn final_states(&self, id: JobId, ended: impl Fn(JobId) -> Vec<State>) -> Vec<State> {
+        let lately = self.cell.outbox().finished.iter().filter(|job| id.span().contains(&job.id));
+        ended(id).into_iter().chain(lately.map(|job| job.state())).collect()
     }
 
     /// Finds a request's queue, and checks it against that queue's size and rules.
@@ -174,9 +241,24 @@ impl Scheduler {
             let known = self.cell.network().topology.check(layout, at, layout.parts(queue).map(|(node, _)| node));
             known.map_err(|refusal| Refusal::invalid(format!("`inputs`: {refusal}")))?;
         }
-        if self.cell.feasibility(queue, &shape) == Feasibility::NeverFits {
-            let lacks_gpus = shape.total().gpu > 0 && layout.nodes().all(|(_, node)| node.machine.gpus == 0);
-            let remedy = if !lacks_gpus {
+        let mut shape = self.with_partial_gpus(queue, shape, matches!(request.origin, Origin::External(_)));
+        let may_ever_fit = |shape: &Shape| {
+            self.cell.feasibility(queue, shape) != Feasibility::NeverFits || self.cell.would_fit_later(queue, shape)
+        };
+        if request.spread && shape.workers() > 1 {
+            let mut spread = shape.clone();
+            for group in &mut spread.groups {
+                group.demand.is_spread = true;
+            }
+            if may_ever_fit(&spread) {
+                shape = spread;
+            }
+        }
+        if !may_ever_fit(&shape) {
+            let lacks_gpus = shape.total().gpu > 0 && layout.nodes().all(|(_, node)| node.machine.size().gpu == 0);
+            let remedy = if !layout.allocation_of(queue).node_pools.is_empty() {
+                "its allocation's `node_pools` cannot make it large enough either, so ask for less or use another queue"
+            } else if !lacks_gpus {
                 "ask for less or for what it has, or use another queue"
             } else if shape.groups[0].demand.rules.is_some() {
                 "no node has a GPU, so check the cluster's device plugin"
@@ -184,6 +266,12 @@ impl Scheduler {
                 "no node has a GPU, so check that `nvidia-smi` works for the server, or declare pretend `nodes`"
             };
             refuse!(NeverFits, "{}; {remedy}", never_fits(&self.cell, queue, &shape));
+        }
+        if request.max_idle.is_some() && shape.total().gpu == 0 {
+            refuse!(
+                Invalid,
+                "`max_idle` watches a job's GPUs, and this one has none; give `gpus`, or use `max_silence`"
+            );
         }
         let (waits_for, broken) = self.resolve_dependencies(&request.after, ended)?;
         let time_limit = layout.time_limit_in(queue, request.kind, request.time_limit)?;
@@ -203,7 +291,10 @@ impl Scheduler {
 
         let mut spec = JobSpec {
             command: request.command,
+            program: crate::runs::program(&request.user, request.script.as_ref().unwrap_or(&request.name)),
             predicted: None,
+            is_brief: false,
+            array_waits_for: Vec::new(),
             workspace: workspace.to_owned(),
             name: request.name,
             user: request.user,
@@ -223,6 +314,7 @@ impl Scheduler {
             copy_of: request.copy_of,
             max_wait: request.max_wait,
             silence: request.silence,
+            max_idle: request.max_idle,
             grace: request.grace.unwrap_or(DEFAULT_GRACE),
             on_preempt: request.on_preempt,
             borrow: request.borrow,
@@ -230,8 +322,29 @@ impl Scheduler {
             restart_always: request.restart_always,
             array_limit: request.array.as_ref().and_then(|array| array.limit),
         };
-        spec.predicted = self.cell.predict(&spec).median_from_history();
+        let prediction = self.cell.predict(&spec);
+        spec.predicted = prediction.median_from_history();
+        spec.is_brief = prediction.is_brief();
         Ok(Checked { spec, priority, waits_for, broken })
+    }
+
+    /// Lets a shape take partial GPUs if it has no choice, and notes what its devices count for in limits.
+    pub(super) fn with_partial_gpus(&self, queue: QueueId, mut shape: Shape, is_external: bool) -> Shape {
+        let layout = self.cell.layout();
+        if shape.total().gpu == 0 || !self.cell.queue(queue).has_partial_gpus {
+            return shape;
+        }
+        let is_selected = |node| shape.groups.iter().any(|group| layout.selected_by(&shape)(node, &group.demand));
+        let models = self.cell.models_in(queue, is_selected);
+        // To the rest of Kubernetes, one of a node's GPUs is whatever its device plugin gives.
+        if shape.models().is_empty()
+            && (is_external || !models.is_empty() && models.iter().all(|model| gpu_model::is_partial(model)))
+        {
+            shape = shape.with_models(&[gpu_model::ANY.to_owned()]);
+        }
+        let accepted = models.into_iter().filter(|model| gpu_model::accepts(shape.models(), model));
+        let weight = accepted.map(|model| (gpu_model::fraction(model) * WHOLE as f64) as u64).max();
+        Shape { gpu_weight: weight.filter(|&weight| weight < WHOLE), ..shape }
     }
 
     /// A child goes where its application master is, and never outranks it.
@@ -283,22 +396,25 @@ impl Scheduler {
         let mut broken = None;
         for &dependency in after {
             let on = dependency.on;
-            let mut states = ended(on);
-            let lately = self.cell.outbox().finished.iter().filter(|job| on.span().contains(&job.id));
-            states.extend(lately.map(|job| job.state()));
-            let is_live = self.cell.members(on).next().is_some();
+            let states = self.final_states(on, &ended);
+            let is_live = !self.cell.is_over(on);
             if !is_live && states.is_empty() {
                 refuse!(Invalid, "there is no job {} to wait for; name one already submitted", quoted(&on.to_string()));
             }
-            let failure = states.into_iter().find(|&state| dependency.must_succeed && state != State::Succeeded);
-            broken = broken.or(failure.map(|state| (on, state)));
+            let mut condition = dependency.condition;
+            match (condition, states.into_iter().find(|&state| state != State::Succeeded)) {
+                (Condition::Succeeds, Some(state)) => broken = broken.or(Some((on, state))),
+                (Condition::Fails, None) if !is_live => broken = broken.or(Some((on, State::Succeeded))),
+                (Condition::Fails, Some(_)) => condition = Condition::Ends,
+                _ => {}
+            }
             if is_live {
-                waits_for.push(dependency);
+                waits_for.push(Dependency { on, condition });
             }
         }
         Ok((waits_for, broken))
     }
 }
 
-/// A job that had to succeed, and the state that it ended in instead.
+/// A job that did not end as it had to, and the state that it ended in instead.
 pub(super) type Broken = (JobId, State);

@@ -44,7 +44,9 @@ impl Scheduler {
         for id in claimants.into_iter().filter(|_| Some(limit) > old.time_limit) {
             self.cell.change(now, id, JobChange::Claim(None));
         }
-        self.cell.apply(now, Change::Reshape(root, JobSpec { time_limit: Some(limit), ..JobSpec::clone(&old) }.into()));
+        let mut spec = JobSpec { time_limit: Some(limit), ..JobSpec::clone(&old) };
+        spec.is_brief = self.cell.predict(&spec).is_brief();
+        self.cell.apply(now, Change::Reshape(root, spec.into()));
         Ok(())
     }
 
@@ -120,7 +122,8 @@ impl Scheduler {
             request.after.clear();
         }
         self.refuse_cycle(root, &request.after)?;
-        let Checked { spec, priority, waits_for, broken } = self.check_request(old.submitted, request, shape, ended)?;
+        let Checked { mut spec, priority, mut waits_for, broken } =
+            self.check_request(old.submitted, request, shape, ended)?;
         if let Some((on, state)) = broken {
             refuse!(
                 Conflict,
@@ -140,6 +143,11 @@ impl Scheduler {
             for release in releases.into_iter().flatten() {
                 self.cell.change(now, id, release);
             }
+        }
+        if !sets_dependencies {
+            spec.array_waits_for = old.array_waits_for.clone();
+        } else if self.cell.job(root).is_none() {
+            spec.array_waits_for = std::mem::take(&mut waits_for);
         }
         self.cell.apply(now, Change::Reshape(root, spec.into()));
         for id in members {
@@ -166,7 +174,7 @@ impl Scheduler {
                 }
                 // An array's members all wait for the same jobs.
                 if let Some(job) = self.cell.members(id).next().filter(|_| seen.insert(id)) {
-                    to_visit.extend(job.waits_for.iter().map(|dependency| dependency.on));
+                    to_visit.extend(job.dependencies().map(|dependency| dependency.on));
                 }
             }
         }

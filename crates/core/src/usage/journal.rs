@@ -2,10 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Ownership;
-use crate::job::{Job, Outcome};
-use crate::layout::{Layout, QueueKind, ResourceTime, Slice};
-use crate::resources::Resources;
+use super::{BilledSlice, Ownership};
+use crate::job::{Job, Outcome, WorkerPlacement};
+use crate::layout::{Layout, QueueKind, ResourceTime};
+use crate::resources::{Devices, Resources};
+use crate::units::WHOLE;
 use crate::{QueueId, Span, Time};
 
 pub const DAY: Span = Span::secs(86_400);
@@ -38,6 +39,8 @@ pub struct Use {
     pub borrowed: u128,
     /// The part of `gpu` whose attempts were evicted.
     pub lost: u128,
+    /// The part of `gpu` in which the GPUs were seen to do nothing.
+    pub wasted: u128,
     /// How much of the queue's own capacity was held by any job. After a resize, that may be another queue's job.
     pub occupied: u128,
     /// The part of `occupied` that borrowers held.
@@ -50,6 +53,7 @@ impl Use {
         self.cpu += other.cpu;
         self.borrowed += other.borrowed;
         self.lost += other.lost;
+        self.wasted += other.wasted;
         self.occupied += other.occupied;
         self.lent += other.lent;
     }
@@ -90,25 +94,37 @@ impl Journal {
     pub fn see_job(&mut self, layout: &Layout, ownership: &Ownership, job: &Job, (from, to): (Time, Time)) {
         let spec = &*job.spec;
         let home = &layout[job.spec.queue];
+        let billed = |placement: &WorkerPlacement, gpus: &[u16]| {
+            let share = u64::from(spec.shape.groups[usize::from(placement.group)].demand.share());
+            layout[placement.node].machine.billed_gpus(gpus) * share / WHOLE
+        };
         for attempt in &job.attempts {
+            let gpu = attempt.workers.iter().map(|worker| billed(&worker.placement, &worker.placement.gpus)).sum();
+            let size = Resources { gpu, ..spec.shape.total() };
+            // Only the sum of an attempt's idle time is kept, so it is spread evenly over the attempt.
+            let idle = attempt.measured.as_ref().map_or(Span::ZERO, |measured| measured.gpu_idle);
+            let watched = attempt.measured.as_ref().map_or(Span::ZERO, |measured| measured.watched);
+            let ran = attempt.result.as_ref().map_or(watched, |result| result.at - attempt.started).max(idle);
             let from = attempt.started.max(from);
             let to = attempt.result.as_ref().map_or(to, |result| result.at.min(to));
             let is_guest = attempt.borrowed.is_some() || home.kind == QueueKind::Shared;
             let is_lost = attempt.result.as_ref().is_some_and(|result| result.outcome == Outcome::Preempted);
             self.record(layout, (spec.queue, &spec.workspace, &spec.user), (from, to), |length| {
-                let ResourceTime { gpu, cpu } = ResourceTime::of(spec.shape.total(), length);
+                let ResourceTime { gpu, cpu } = ResourceTime::of(size, length);
                 Use {
                     gpu,
                     cpu,
                     borrowed: gpu * u128::from(is_guest),
                     lost: gpu * u128::from(is_lost),
+                    wasted: (gpu * u128::from(idle.0)).checked_div(ran.0.into()).unwrap_or(0),
                     ..Use::default()
                 }
             });
             for placement in attempt.workers.iter().map(|worker| &worker.placement) {
-                let share = u64::from(spec.shape.groups[usize::from(placement.group)].demand.share());
-                for (Slice { queue, part }, period) in ownership.slices(placement.node, from, to) {
-                    let gpu = share * placement.gpus.iter().filter(|gpu| part.gpus.contains(gpu)).count() as u64;
+                for (BilledSlice { queue, part, .. }, period) in ownership.slices(placement.node, from, to) {
+                    let inside: Devices =
+                        placement.gpus.iter().copied().filter(|gpu| part.gpus.contains(gpu)).collect();
+                    let gpu = billed(placement, &inside);
                     let is_loan = is_guest && layout[*queue].allocation == home.allocation;
                     if gpu > 0 {
                         self.record(layout, (*queue, "", ""), period, |length| {

@@ -6,7 +6,7 @@ mod ownership;
 use std::collections::BTreeMap;
 
 pub use self::journal::{Account, DAY, Journal, Use};
-pub use self::ownership::Ownership;
+pub use self::ownership::{BilledSlice, Ownership};
 use crate::layout::{Allocation, BillingTerm, Charge, Layout, ResourceTime};
 use crate::resources::Resources;
 use crate::{QueueId, Time};

@@ -1,8 +1,32 @@
 //! Which queue had what, over time.
 
-use crate::layout::Slice;
+use crate::layout::{Node, Part};
 use crate::resources::Resources;
 use crate::{NodeId, QueueId, Time};
+
+/// A part of a node that belonged to a queue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BilledSlice {
+    pub queue: QueueId,
+    pub part: Part,
+    /// What its GPUs count for in thousandths, if some of them are partial.
+    pub gpu: Option<u64>,
+}
+
+impl BilledSlice {
+    pub fn all_of(node: &Node) -> Vec<BilledSlice> {
+        let slices = node.slices.iter().map(|slice| {
+            let gpu = Some(node.machine.billed_gpus(&slice.part.gpus)).filter(|&gpu| gpu != slice.part.size().gpu);
+            BilledSlice { queue: slice.queue, part: slice.part.clone(), gpu }
+        });
+        slices.collect()
+    }
+
+    fn size(&self) -> Resources {
+        let size = self.part.size();
+        Resources { gpu: self.gpu.unwrap_or(size.gpu), ..size }
+    }
+}
 
 /// A series of values, each with the time from which it applied.
 #[derive(Clone)]
@@ -41,20 +65,20 @@ pub struct Ownership {
     /// Each queue's size over time, indexed by queue.
     sizes: Vec<Timeline<Resources>>,
     /// Each node's slices over time, indexed by node.
-    owners: Vec<Timeline<Vec<Slice>>>,
+    owners: Vec<Timeline<Vec<BilledSlice>>>,
 }
 
 impl Ownership {
     /// Records that a node has had these slices from `since` on. Calls must come oldest first.
-    pub fn assign(&mut self, node: NodeId, since: Time, slices: Vec<Slice>) {
+    pub fn assign(&mut self, node: NodeId, since: Time, slices: Vec<BilledSlice>) {
         let owners = timeline(&mut self.owners, node.index());
         for slice in owners.latest().into_iter().flatten() {
             let sizes = timeline(&mut self.sizes, slice.queue.index());
-            sizes.set(since, sizes.latest().copied().unwrap_or_default() - slice.part.size());
+            sizes.set(since, sizes.latest().copied().unwrap_or_default() - slice.size());
         }
         for slice in &slices {
             let sizes = timeline(&mut self.sizes, slice.queue.index());
-            sizes.set(since, sizes.latest().copied().unwrap_or_default() + slice.part.size());
+            sizes.set(since, sizes.latest().copied().unwrap_or_default() + slice.size());
         }
         owners.set(since, slices);
     }
@@ -65,7 +89,12 @@ impl Ownership {
         })
     }
 
-    pub(super) fn slices(&self, node: NodeId, from: Time, to: Time) -> impl Iterator<Item = (&Slice, (Time, Time))> {
+    pub(super) fn slices(
+        &self,
+        node: NodeId,
+        from: Time,
+        to: Time,
+    ) -> impl Iterator<Item = (&BilledSlice, (Time, Time))> {
         let stretches = self.owners.get(node.index()).into_iter().flat_map(move |owners| owners.between(from, to));
         stretches.flat_map(|(slices, start, end)| slices.iter().map(move |slice| (slice, (start, end))))
     }

@@ -6,9 +6,9 @@ use allot_core::rules::{Affinity, Labels, NODE_NAME, Requirement, Test, Tolerati
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::Key;
 use super::needs::is_sidecar;
 use super::peers::{AntiAffinityTerm, Port};
+use super::{Key, Topology};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Constraints {
@@ -16,6 +16,7 @@ pub struct Constraints {
     pub tolerations: Vec<Toleration>,
     pub ports: Vec<Port>,
     pub anti_affinity_terms: Vec<Arc<AntiAffinityTerm>>,
+    pub topology: Topology,
     /// The names of the pod's PersistentVolumeClaims.
     pub claims: Vec<String>,
     /// A message that names a constraint which we do not implement.
@@ -62,32 +63,18 @@ pub fn alternatives(selector: &NodeSelector) -> Vec<Vec<Requirement>> {
 }
 
 fn unsupported(spec: &PodSpec) -> Option<String> {
-    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_affinity.as_ref());
-    let mut affinity_terms = affinity
-        .into_iter()
-        .flat_map(|affinity| affinity.required_during_scheduling_ignored_during_execution.iter().flatten());
-    let mut spread = spec.topology_spread_constraints.iter().flatten();
     let mut disks = spec.volumes.iter().flatten().filter(|volume| {
         volume.gce_persistent_disk.is_some()
             || volume.aws_elastic_block_store.is_some()
             || volume.rbd.is_some()
             || volume.iscsi.is_some()
     });
-    let claim = spec.resource_claims.iter().flatten().next();
-    let found = [
-        claim.map(|claim| format!("the DRA claim `{}` in `resourceClaims`", claim.name)),
-        affinity_terms.next().map(|term| format!("a required `podAffinity` over `{}`", term.topology_key)),
-        spread.find(|entry| entry.when_unsatisfiable != "ScheduleAnyway").map(|entry| {
-            format!("a `topologySpreadConstraints` entry over `{}` with DoNotSchedule", entry.topology_key)
-        }),
-        disks.next().map(|volume| format!("the disk `{}` that is not behind a PersistentVolumeClaim", volume.name)),
-    ];
-    let what = found.into_iter().flatten().next()?;
+    let what = format!("the disk `{}` that is not behind a PersistentVolumeClaim", disks.next()?.name);
     Some(format!("it has {what}, which allot does not implement; remove that, or use another scheduler"))
 }
 
 impl Constraints {
-    pub fn of(key: &Key, spec: &PodSpec) -> Constraints {
+    pub fn of(key: &Key, labels: &Labels, spec: &PodSpec) -> Constraints {
         let affinity = spec.affinity.as_ref();
         let selected: Vec<Requirement> = all_equal(&spec.node_selector).collect();
         let required = affinity.and_then(|affinity| {
@@ -133,6 +120,7 @@ impl Constraints {
                 .filter_map(|term| AntiAffinityTerm::of(&key.namespace, term))
                 .map(Arc::new)
                 .collect(),
+            topology: Topology::of(&key.namespace, labels, spec),
             claims: claims.collect(),
             unsupported: unsupported(spec),
         }

@@ -1,12 +1,15 @@
 //! What we keep of Kubernetes objects, and what it means for fit.
 
 pub mod attachments;
+pub mod budgets;
 mod constraints;
+pub mod dra;
 mod needs;
 mod node;
 mod peers;
 mod pod;
 mod progress;
+mod topology;
 mod volumes;
 
 use std::fmt;
@@ -17,9 +20,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use self::constraints::Constraints;
 pub use self::needs::Amounts;
 pub use self::node::Node;
-pub use self::peers::{Peer, Peers};
-pub use self::pod::Pod;
+pub use self::peers::{HOST_LABEL, Peer, Peers};
+pub use self::pod::{GangSize, Pod, PodObject};
 pub use self::progress::Progress;
+pub use self::topology::{Surroundings, Topology};
 pub use self::volumes::{Claim, Class, Pool, Preparation, Storage, Volume};
 
 /// Names an object. The namespace is empty for one that has none.

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{ContainerPort, PodAffinityTerm};
 use super::Constraints;
 use super::constraints::requirements;
 
-const HOST_LABEL: &str = "kubernetes.io/hostname";
+pub const HOST_LABEL: &str = "kubernetes.io/hostname";
 
 /// A host port that a pod binds.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +44,7 @@ impl Port {
     }
 }
 
-/// One term of required pod anti-affinity. It binds both the pods that have it and those that it matches.
+/// One term of required pod affinity or anti-affinity. The latter binds both the pods that have it and those that it matches.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AntiAffinityTerm {
     labels: Vec<Requirement>,
@@ -123,6 +123,10 @@ impl Peers {
                 self.terms.remove(term);
             }
         }
+    }
+
+    pub fn matches(&self, term: &AntiAffinityTerm, peer: Peer) -> bool {
+        term.matches(peer, self.namespaces.get(peer.namespace).unwrap_or(&Labels::new()))
     }
 
     pub fn mark(&self, peer: Peer, rules: &mut Rules) {

@@ -12,6 +12,28 @@ const NO_CONTAINER: i32 = 125;
 const PERMANENT_PULL_ERRORS: [&str; 5] =
     ["not found", "denied", "unauthorized", "manifest unknown", "no match for platform"];
 
+/// A container that cannot start for any of these causes would start on a sound node. They are what NVIDIA's runtime
+/// and the kubelet's device manager say.
+const NODE_FAULTS: [&str; 9] = [
+    "driver/library version mismatch",
+    "nvml error",
+    "failed to initialize nvml",
+    "nvidia-container-cli: initialization error",
+    "nvidia-container-cli: detection error",
+    "nvidia-container-cli: device error",
+    "unresolvable cdi devices",
+    "no healthy devices present",
+    "error gathering device information",
+];
+
+fn node_fault(message: &str) -> Option<WorkerEnd> {
+    let lower_case = message.to_lowercase();
+    // These errors quote the job's own words.
+    let is_of_job = ["exec: \"", "chdir to cwd"].iter().any(|words| lower_case.contains(words));
+    (!is_of_job && NODE_FAULTS.iter().any(|words| lower_case.contains(words)))
+        .then(|| WorkerEnd::NodeFault(message.to_owned()))
+}
+
 /// A pod's phase, with what we need to know about each.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Progress {
@@ -34,7 +56,8 @@ pub struct StartError {
 impl StartError {
     /// Returns how the worker ends, if the error is permanent.
     pub fn permanent_end(&self) -> Option<WorkerEnd> {
-        self.is_permanent.then(|| WorkerEnd::Unlaunchable { code: NO_CONTAINER, cause: self.message.clone() })
+        let unlaunchable = || WorkerEnd::Unlaunchable { code: NO_CONTAINER, cause: self.message.clone() };
+        node_fault(&self.message).or_else(|| self.is_permanent.then(unlaunchable))
     }
 }
 
@@ -65,6 +88,7 @@ fn exit((name, exit): (&str, &ContainerStateTerminated), is_main: bool) -> Worke
     let message = describe(&exit.reason, &exit.message);
     let note = match exit.reason.as_deref() {
         Some("ContainerStatusUnknown" | "Unknown") => return WorkerEnd::Lost(message),
+        Some("StartError" | "ContainerCannotRun") if let Some(fault) = node_fault(&message) => return fault,
         Some("StartError" | "ContainerCannotRun") => {
             let is_missing = message.contains("not found") || message.contains("no such file");
             return WorkerEnd::Unlaunchable { code: if is_missing { 127 } else { 126 }, cause: message };
@@ -130,7 +154,10 @@ impl Progress {
             (Some("Evicted" | "Terminated" | "Preempting"), _) if !message.contains("rejected") => {
                 WorkerEnd::Lost(message)
             }
-            (Some(_), _) => WorkerEnd::LaunchFault(format!("the kubelet rejected its pod: {message}")),
+            (Some(_), _) => {
+                let cause = format!("the kubelet rejected its pod: {message}");
+                node_fault(&cause).unwrap_or(WorkerEnd::LaunchFault(cause))
+            }
         };
         let at = own
             .into_iter()
@@ -166,6 +193,10 @@ mod tests {
             );
             json!({"reason": "Evicted", "message": message, "containerStatuses": killed})
         };
+        let not_started = |message: &str| {
+            let state = json!({"terminated": {"exitCode": 128, "reason": "StartError", "message": message}});
+            json!({"containerStatuses": [{"name": "main", "state": state}]})
+        };
         for (mut status, expected) in [
             (json!({"reason": "OutOfcpu", "message": "Pod was rejected: no room"}), "LaunchFault"),
             (short_of("memory", "9Gi"), "code: 137"),
@@ -181,6 +212,17 @@ mod tests {
                 "Lost",
             ),
             (json!({"containerStatuses": unknown}), "Lost"),
+            (
+                not_started("nvidia-container-cli: initialization error: nvml error: driver/library version mismatch"),
+                "NodeFault",
+            ),
+            (not_started("error gathering device information: /dev/nvidia3: no such file or directory"), "NodeFault"),
+            (not_started(r#"exec: "nvml error": executable file not found in $PATH"#), "code: 127"),
+            (not_started("nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13"), "code: 126"),
+            (
+                json!({"reason": "UnexpectedAdmissionError", "message": "Allocate failed due to no healthy devices present"}),
+                "NodeFault",
+            ),
             (
                 json!({"containerStatuses": unknown, "initContainerStatuses": [ended("fetch", 3, "Error")]}),
                 "`fetch` failed",

@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use allot_api::job::JobFile;
 use allot_api::limits;
-use allot_api::value::{OnPreemptName, Words};
-use allot_core::job::{EXTERNAL_USER, OnPreempt, Origin};
+use allot_api::value::{OnPreemptName, PriorityName, Words};
+use allot_core::job::{EXTERNAL_USER, Kind, OnPreempt, Origin};
+use allot_core::layout::Defaults;
 use allot_core::refusal::{keyword, quoted};
 use allot_core::resources::{Demand, Group, Shape};
-use allot_core::{JobId, Refusal, Scheduler, Span, Time, refuse};
+use allot_core::{JobId, Refusal, RefusalKind, Scheduler, Span, Time, refuse};
 
 use crate::Settings;
-use crate::cache::Cache;
+use crate::cache::{Cache, NO_DEVICES};
 use crate::executor::KubeState;
 use crate::facts::{Peers, Pod};
 
@@ -111,12 +112,35 @@ impl Context<'_> {
         })
     }
 
+    /// Returns the priority that the pods' class stands for, if their queue has it.
+    fn priority_by_class(&self, scheduler: &Scheduler, file: &JobFile, pods: &[Arc<Pod>]) -> Option<PriorityName> {
+        let priority = *self.settings.priority_classes.get(pods[0].priority_class.as_ref()?)?;
+        let layout = scheduler.cell().layout();
+        let workspace = file.workspace.as_ref()?;
+        let named = Defaults { allocation: file.allocation.clone(), queue: file.queue.clone() };
+        let queue =
+            layout.destination(workspace, &named, layout.workspaces.get(workspace)?.defaults(Kind::Job)).ok()?;
+        layout.priority_in(queue, Kind::Job, Some(priority)).ok().map(|_| PriorityName(priority))
+    }
+
     pub fn admit(&self, scheduler: &mut Scheduler, name: &str, pods: &[Arc<Pod>]) -> Result<(JobId, JobFile), Refusal> {
-        let file = self.file(name, pods)?;
+        let mut file = self.file(name, pods)?;
+        let is_own = |pod: &Pod| {
+            pods.iter()
+                .any(|other| other.key != pod.key && pod.constraints.topology.depends_on(other, &self.cache.peers))
+        };
+        if pods.iter().any(|pod| !pod.constraints.topology.is_empty() && is_own(pod)) {
+            refuse!(
+                Invalid,
+                "the pods of its gang have a required `podAffinity` or a spread among themselves, which allot does not \
+                 implement; use the label `allot/within`, or anti-affinity over hosts"
+            );
+        }
+        file.priority = file.priority.take().or_else(|| self.priority_by_class(scheduler, &file, pods));
         let mut request = file.request(EXTERNAL_USER, str::parse)?;
         let demand = |pod: &Pod| {
-            let (size, counters) = pod.needs.split(&self.settings.gpu_resource);
-            Demand { size, counters, rules: Some(self.cache.rules(pod.peer()).into()) }
+            let (size, counters) = self.cache.needs(pod, &self.settings.gpu_resource, None);
+            Demand { size, counters, rules: Some(self.cache.rules(pod).into()), ..Demand::default() }
         };
         let mut members: Vec<(Demand, &Pod)> = pods.iter().map(|pod| (demand(pod), &**pod)).collect();
         // The largest are the hardest to place.
@@ -124,13 +148,14 @@ impl Context<'_> {
         let groups = members
             .chunk_by(|a, b| a.0 == b.0)
             .map(|same| Group { workers: same.len() as u32, demand: same[0].0.clone() });
-        let shape = Shape { groups: groups.collect(), models: request.size.models.clone(), ..Shape::default() };
+        let shape = Shape { groups: groups.collect(), ..Shape::default() }.with_models(&request.size.models);
 
         let rules = shape.groups.iter().filter_map(|group| Some((&**group.demand.rules.as_ref()?, group.workers)));
         if let Some(cause) =
             rules.clone().find_map(|(rules, _)| rules.blocked.clone()).or_else(|| Peers::gang_conflict(rules))
         {
-            return Err(Refusal::invalid(cause));
+            let kind = if cause == NO_DEVICES { RefusalKind::NeverFits } else { RefusalKind::Invalid };
+            return Err(Refusal::new(kind, cause));
         }
         request.origin = Origin::External(members.iter().map(|(_, pod)| pod.reference()).collect());
         Ok((scheduler.submit_shaped(self.now, request, shape, |_| Vec::new())?, file))

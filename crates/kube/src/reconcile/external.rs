@@ -8,14 +8,14 @@ use allot_api::{limits, quantity};
 use allot_core::cell::Cell;
 use allot_core::job::{Job, State, WorkerEnd};
 use allot_core::units::count;
-use allot_core::{JobId, Refusal, RefusalKind, Scheduler, Span, Time};
+use allot_core::{JobId, Refusal, RefusalKind, Scheduler, Span, Time, refuse};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::admission::Context;
 use super::reasons::Reasons;
 use crate::cache::Cache;
 use crate::executor::KubeState;
-use crate::facts::{Key, Pod, Progress};
+use crate::facts::{GangSize, Key, Pod, Progress};
 use crate::lock;
 
 /// A refusal may lapse with no change to the pod, as one for too many waiting jobs does.
@@ -36,6 +36,8 @@ pub struct ExternalPods {
     /// Each admitted pod's UID, job and worker number.
     admitted: FxHashMap<Key, (String, JobId, u32)>,
     pub blocked: BTreeMap<Key, Blocked>,
+    /// The admitted pods that had an affinity or a spread, and no node when they were last looked at.
+    awaiting_others: BTreeSet<Key>,
     retry_at: Option<Time>,
 }
 
@@ -71,6 +73,9 @@ impl ExternalPods {
         let is_unwanted = is_whole && job.state() == State::Cancelled;
         for pod in pods {
             cache.changes.nodes.extend(pod.occupied_node().map(str::to_owned));
+            if pod.has_finalizer {
+                shared.let_go(pod.clone());
+            }
             if pod.awaits_a_node() {
                 let not_before = if is_unwanted || job.state() == State::Failed { now + RETRY_AFTER } else { now };
                 self.blocked.insert(pod.key.clone(), Blocked { refusal: None, not_before });
@@ -104,9 +109,14 @@ impl ExternalPods {
                 .filter_map(|gang| cache.gang(gang).iter().find(|pod| self.is_unadmitted(pod)))
                 .map(|pod| pod.key.clone()),
         );
+        self.awaiting_others.retain(|key| cache.awaiting_others.contains(key) && self.admitted.contains_key(key));
         let mut waiting = Vec::new();
         for key in keys {
             self.withdraw_if_gone(context, scheduler, &key);
+            let kept = cache.pods.get(&key).filter(|pod| pod.is_external && pod.has_finalizer);
+            if let Some(pod) = kept.filter(|pod| self.worker_of(pod).is_none()) {
+                context.shared.let_go(pod.clone());
+            }
             let pod = cache.pods.get(&key).filter(|pod| pod.is_external && pod.awaits_a_node());
             if let Some(pod) = pod {
                 reasons.watch(pod, now);
@@ -135,10 +145,13 @@ impl ExternalPods {
                     continue;
                 }
                 let name = gang.as_ref().filter(|_| pods.len() > 1).map_or(&pods[0].key.name, |gang| &gang.name);
+                let readiness = readiness.and_then(|()| self.await_turn(cache, &pods[0]));
                 match readiness.and_then(|()| context.admit(scheduler, name, &pods)) {
                     Ok((id, file)) => {
                         self.record(context.shared, &scheduler.cell()[id]);
                         jobs.push((id, file));
+                        self.awaiting_others
+                            .extend(pods.iter().filter(|it| it.awaits_others()).map(|it| it.key.clone()));
                     }
                     Err(refusal) => {
                         let blocked = || Blocked { refusal: Some(refusal.clone()), not_before: now };
@@ -149,6 +162,22 @@ impl ExternalPods {
         }
         self.retry_at = self.retry_at.or(Some(now + RETRY_AFTER)).filter(|_| !self.blocked.is_empty());
         jobs
+    }
+
+    /// Has a pod wait for the last one like it, if where that goes decides where this one may.
+    fn await_turn(&self, cache: &Cache, pod: &Pod) -> Result<(), Refusal> {
+        if !pod.constraints.topology.depends_on(pod, &cache.peers) {
+            return Ok(());
+        }
+        let in_line = self.awaiting_others.iter().filter_map(|key| cache.pods.get(key));
+        let is_alike = |other: &&Arc<Pod>| {
+            (&other.key.namespace, &other.constraints, &other.needs)
+                == (&pod.key.namespace, &pod.constraints, &pod.needs)
+        };
+        match in_line.filter(|other| other.awaits_a_node()).find(is_alike) {
+            Some(_) => refuse!(Conflict, "it follows a pod like it, whose place its affinity or its spread depends on"),
+            None => Ok(()),
+        }
     }
 
     fn is_unadmitted(&self, pod: &Pod) -> bool {
@@ -180,11 +209,17 @@ impl ExternalPods {
         let size =
             context.workspace(&gang.namespace).and_then(|_| match waiting.iter().find_map(|pod| pod.gang()?.size) {
                 Some(size) => quantity::whole(size, "a gang's size", 1, limits::WORKERS),
-                None => context.cache.pod_groups.get(gang).map(|&size| size.into()).ok_or_else(|| {
-                    Refusal::invalid(format!(
-                        "gang `{name}` has no size; create PodGroup `{name}`, or label its pods with `allot/gang-size`"
-                    ))
-                }),
+                None => {
+                    let groups = match waiting.iter().find_map(|pod| Some(pod.gang()?.source)) {
+                        Some(GangSize::VolcanoPodGroup) => Some(&context.cache.volcano_pod_groups),
+                        Some(GangSize::Nowhere) => None,
+                        _ => Some(&context.cache.pod_groups),
+                    };
+                    let other_way = groups.map(|_| format!("create PodGroup `{name}`, or ")).unwrap_or_default();
+                    let message =
+                        format!("gang `{name}` has no size; {other_way}label its pods with `allot/gang-size`");
+                    groups.and_then(|all| all.get(gang)).map(|&size| size.into()).ok_or(Refusal::invalid(message))
+                }
             });
         let size = match size {
             Ok(size) if size > limits::WORKERS => {

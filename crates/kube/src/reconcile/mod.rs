@@ -5,6 +5,7 @@
 
 mod admission;
 mod external;
+mod growth;
 mod nodes;
 mod reasons;
 mod rules;
@@ -20,6 +21,7 @@ use allot_executor::{Executor, ExecutorSettings, Reconciler};
 use futures_util::future::BoxFuture;
 
 use self::external::ExternalPods;
+use self::growth::Growth;
 use self::nodes::Nodes;
 use self::reasons::Reasons;
 use self::rules::Templates;
@@ -34,6 +36,7 @@ pub struct KubeReconciler {
     nodes: Nodes,
     external_pods: ExternalPods,
     reasons: Reasons,
+    growth: Growth,
     templates: Templates,
     /// The workers whose pods have changed, and may be orphans.
     unchecked: BTreeSet<WorkerId>,
@@ -47,6 +50,7 @@ impl KubeReconciler {
             nodes: Nodes::default(),
             external_pods: ExternalPods::default(),
             reasons: Reasons::default(),
+            growth: Growth::default(),
             templates: Templates::default(),
             unchecked: BTreeSet::new(),
         }
@@ -63,6 +67,7 @@ impl Reconciler for KubeReconciler {
         let mut cache = lock(&self.executor.0.cache);
         lock(&self.executor.0.origins).clear();
         self.settings = None;
+        self.growth = Growth::default();
         self.nodes = Nodes::default();
         self.external_pods = ExternalPods::default();
         self.templates.review_at_once();
@@ -79,7 +84,7 @@ impl Reconciler for KubeReconciler {
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        [self.nodes.due(), self.external_pods.due(), self.templates.due(), self.reasons.due()]
+        [self.nodes.due(), self.external_pods.due(), self.templates.due(), self.reasons.due(), self.growth.due()]
             .into_iter()
             .flatten()
             .min()
@@ -103,6 +108,7 @@ impl Reconciler for KubeReconciler {
         let mut cache = lock(&shared.cache);
         if is_reconfigured {
             self.templates.register(&mut cache, settings);
+            cache.gpu_resource.clone_from(&settings.gpu_resource);
         }
         let mut changes = std::mem::take(&mut cache.changes);
         cache.changes.inventory = changes.inventory;
@@ -114,6 +120,9 @@ impl Reconciler for KubeReconciler {
         }
         let names = (!has_new_layout && !has_new_rules).then_some(changes.nodes);
         self.nodes.update(&cache, scheduler, settings, &self.external_pods, names, now);
+        if self.growth.update(&shared, scheduler, now) {
+            self.nodes.mark_stale();
+        }
         let context = admission::Context { shared: &shared, cache: &cache, settings, now };
         self.external_pods.admit_changed(
             &context,
@@ -128,6 +137,7 @@ impl Reconciler for KubeReconciler {
     fn after_commit(&mut self, scheduler: &Scheduler, outbox: &Outbox, now: Time) {
         let shared = &self.executor.0;
         let cell = scheduler.cell();
+        self.growth.note(shared, outbox);
         // A lost external pod is deleted at once, so that its controller replaces it. Our own pods wait for their node
         // to return, so that they can be killed without the signal that a deletion brings.
         for (_, change) in &outbox.changes {

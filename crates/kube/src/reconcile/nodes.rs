@@ -1,5 +1,6 @@
 //! Keeping the layout's nodes in line with the cluster, and counting what pods use of them beyond our assignments.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
 use allot_core::cell::{Cell, OutsideUse};
@@ -7,6 +8,7 @@ use allot_core::edit::Edit;
 use allot_core::layout::Layout;
 use allot_core::resources::Demand;
 use allot_core::rules::Rules;
+use allot_core::units::WHOLE;
 use allot_core::{NodeId, Scheduler, Span, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -14,7 +16,7 @@ use super::external::ExternalPods;
 use crate::Settings;
 use crate::cache::Cache;
 use crate::executor::KubeState;
-use crate::facts::Pod;
+use crate::facts::{Pod, budgets};
 
 /// A new layout costs in proportion to the nodes, so changes that come close together are taken as one.
 const NODES_PER_MILLISECOND: usize = 5;
@@ -48,6 +50,10 @@ fn assigned_demand<'a>(cell: &'a Cell, node: NodeId, pod: &Pod, external_pods: &
 impl Nodes {
     pub fn due(&self) -> Option<Time> {
         self.is_stale.then_some(self.not_before)
+    }
+
+    pub fn mark_stale(&mut self) {
+        self.is_stale = true;
     }
 
     /// Rebuilds the layout if that is due. Returns whether the layout has changed since the last call, here or by an
@@ -105,17 +111,47 @@ impl Nodes {
                 self.departed.push(id);
             }
             scheduler.set_node_down(now, id, node.is_none_or(|node| !node.is_ready));
+            let job_of = |pod: &Pod| pod.worker.map(|id| id.job).or_else(|| Some(external_pods.worker_of(pod)?.0));
+            let protected = budgets::protected(&cache.budgets, cache.pods_on(name));
+            let protected: BTreeSet<_> = protected.into_iter().filter_map(job_of).collect();
+            let is_gone = node.is_none_or(|node| !node.is_ready && node.is_out_of_service);
+            // The queues that had it are made whole from other nodes.
+            self.is_stale |= is_gone != scheduler.cell().status(id).is_gone;
             scheduler.update_node(now, id, |status| {
                 status.closed = node.and_then(|node| node.closed.clone());
-                status.is_gone = node.is_none_or(|node| !node.is_ready && node.is_out_of_service);
+                status.is_gone = is_gone;
+                status.protected = protected.into_iter().collect();
             });
+            if node.is_some_and(|node| node.awaits_new_driver) {
+                scheduler.vacate_gpus(now, id, "its node's GPU driver is being upgraded");
+            }
 
+            if let Some(node) = node {
+                let of_gpus = match &cache.gpu_faults {
+                    Some(all) => all.get(name).cloned().unwrap_or_default(),
+                    None => crate::health::among(&scheduler.cell().status(id).faults),
+                };
+                // The node can stay in use if the kubelet already keeps pods off those GPUs.
+                let are_withdrawn = || node.withdrawn_gpus(&settings.gpu_resource) >= of_gpus.len();
+                let of_gpus = if of_gpus.is_empty() || are_withdrawn() { &[] } else { &of_gpus[..] };
+                scheduler.set_faults(now, name, [&node.faults, of_gpus].concat());
+            }
+
+            // When a node's allocatable GPUs drop, a worker may be left with a number that it no longer has. The kubelet
+            // knows no numbers, so that worker really has one of the others.
+            let cell = scheduler.cell();
+            let running = cell.assignments(id).iter().filter(|assignment| !assignment.is_claim());
+            let held =
+                running.flat_map(|it| &it.gpus).chain(cell.status(id).lost_workers.iter().flat_map(|it| &it.gpus));
+            let renumbered = held.filter(|&&gpu| gpu >= cell.layout()[id].machine.gpus).count() as u64;
             let mut outside = OutsideUse::default();
+            outside.size.gpu = renumbered * WHOLE;
             let mut marks = Rules::default();
             for pod in cache.pods_on(name) {
                 // A worker's pod may take more than was assigned, as when a webhook has added a container.
                 let assigned = assigned_demand(scheduler.cell(), id, pod, external_pods);
-                let (size, counters) = pod.needs.split(&settings.gpu_resource);
+                let (size, counters) =
+                    cache.needs(pod, &settings.gpu_resource, Some(&scheduler.cell().layout()[id].machine));
                 outside.size = outside.size + (size - assigned.map(|demand| demand.size).unwrap_or_default());
                 for (name, amount) in counters {
                     let more = amount

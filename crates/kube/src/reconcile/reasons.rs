@@ -64,7 +64,9 @@ impl Reasons {
             let queued = external_pods.worker_of(pod).and_then(|(job, _)| Some((job, scheduler.explain(job, now)?)));
             let news = match (queued, external_pods.blocked.get(&key).and_then(|blocked| blocked.refusal.as_ref())) {
                 (Some((job, reason)), _) => {
-                    let lacks_room = ["queue_full", "fragmented", "never_fits", "nodes_down"].contains(&reason.code);
+                    // Where its allocation can grow, placeholders ask for the nodes.
+                    let lacks_room = ["queue_full", "fragmented", "never_fits", "nodes_down"].contains(&reason.code)
+                        && !scheduler.cell().may_grow_for(&scheduler.cell()[job]);
                     Some((
                         format!("{job} {}", reason.code),
                         lacks_room,

@@ -58,7 +58,7 @@ impl Templates {
 
 /// Returns the combined rules of a group's pods. Pods that were alike when they were admitted stay one group.
 fn of_group<'a>(cache: &Cache, pods: impl Iterator<Item = &'a Arc<Pod>>) -> Option<Rules> {
-    pods.map(|pod| cache.rules(pod.peer())).reduce(|mut all, one| {
+    pods.map(|pod| cache.rules(pod)).reduce(|mut all, one| {
         add_marks(&mut all.bears, &one.bears);
         add_marks(&mut all.shuns, &one.shuns);
         all.tolerations.retain(|toleration| one.tolerations.contains(toleration));
@@ -76,7 +76,7 @@ fn of_job(cache: &Cache, settings: &Settings, job: &Job) -> Vec<Arc<Rules>> {
             Some(members) => of_group(cache, members.iter().filter_map(|pod| cache.pod(&pod.into(), &pod.uid))),
             None => {
                 Some(match settings.outline(&spec.workspace, job.id, spec.asked.as_deref().unwrap_or(&group.demand)) {
-                    Ok(pod) => cache.rules(pod.peer()),
+                    Ok(pod) => cache.rules(&pod),
                     Err(refusal) => Rules { blocked: Some(refusal.message), ..Rules::default() },
                 })
             }

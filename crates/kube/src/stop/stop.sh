@@ -111,6 +111,8 @@ describe() {
     for p in $all; do
         stat "$p" || continue
         [ -n "$oldest" ] && [ "$oldest" -le "$start" ] || oldest=$start main=$p
+        # A batch job's agent is its main process, whatever shells we have put around it.
+        [ "$name" != allot-agent ] || oldest=0 main=$p
         words='' command='' program='' skip=''
         # shellcheck disable=SC2013
         for word in $(tr '\0' ' ' <"/proc/$p/cmdline"); do
@@ -193,6 +195,21 @@ may_serve() {
         if [ -p "$file" ] || [ -S "$file" ] || [ "$file" -ef /dev/ptmx ]; then return; fi
     done
     return 1
+}
+
+has_null_redirected() {
+    local flags
+    # shellcheck disable=SC3013
+    [ "/proc/$1/fd/0" -ef /dev/null ] && { read -r _ && read -r _ flags; } <"/proc/$1/fdinfo/0" && [ $((flags & 3)) = 0 ]
+}
+
+is_in_background() {
+    local file
+    ! is background "$1" 1 || return 0
+    has_null_redirected "$1" && ! has_null_redirected "$2" || return
+    for file in "/proc/$2/cmdline" "/proc/$2/fd/255"; do
+        [ ! -f "$file" ] || case $(tr -d ' \0' <"$file") in *'</dev/null'*) return 1 ;; esac
+    done
 }
 
 is_a_rank() {
@@ -293,7 +310,7 @@ signal_round() {
         get parent "$p"
         above=$r
         has "$targets" "$above" || continue
-        if ! has "$catching" "$above" || { is role "$above" shell && is background "$p" 0; }; then
+        if ! has "$catching" "$above" || { is role "$above" shell && ! is_in_background "$p" "$above"; }; then
             children="$children $p"
         fi
     done
@@ -365,7 +382,13 @@ kill_at=$((now + grace)) traps_due=$((now + grace - (grace < 2000 ? grace / 10 :
 cgroups $$
 own_cgroups=$r
 
-freeze
+if [ "$to" = main ] && [ "$mode" != kill ]; then
+    search
+    describe
+    frozen=$main
+else
+    freeze
+fi
 [ "$mode" != kill ] || { send KILL "$all"; exit 0; }
 seen=$all unsignalled=$all leader=$main
 first_targets

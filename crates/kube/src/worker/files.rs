@@ -1,6 +1,7 @@
 //! Getting a snapshot into a pod, and its outputs out again.
 
-use std::sync::Arc;
+use std::io;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use allot_api::job::POD_FOLDER;
@@ -8,34 +9,52 @@ use allot_core::job::WorkerEnd;
 use allot_core::units::{bytes, count};
 use allot_core::{Span, WorkerId};
 use allot_executor::frames::{CommandFailed, converse};
-use allot_executor::{Chunks, archives, blocking_reader, drain, no_chunks, now, one_chunk, produce_blocking};
+use allot_executor::{Chunks, archives, blocking_reader, drain, no_chunks, now, one_chunk, produce, produce_blocking};
 use anyhow::{Context, Result};
+use futures_util::StreamExt;
 
 use super::Worker;
-use crate::client::RETRY_PAUSE;
+use crate::client::{RETRY_PAUSE, retry};
 use crate::facts::{Pod, Progress};
-use crate::outputs::{self, Choice, LIST_FILES, PACK_FILES};
-use crate::setup::{CONTROL_FOLDER, FOLDER, KEEPER, SHELL, SNAPSHOT, UMASK, UNPACKER};
+use crate::outputs::{self, Choice, LIST_FILES, LIST_OTHER_FILES, PACK_FILES};
+use crate::setup::{CONTROL_FOLDER, FOLDER, KEEPER, KEEPER_SECONDS, SHELL, SNAPSHOT, UMASK, UNPACKER};
 
 const TRIES: usize = 5;
 const EXIT_POLL: Duration = Duration::from_millis(300);
-const COLLECT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// Outputs may take any time, as long as some keep coming.
+const LONGEST_STALL: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// How long a container that the hook cannot kill may outstay its grace period, at the cost of its outputs.
+const OVERSTAY: Span = Span::secs(300);
 
 pub fn has_keeper(pod: &Pod) -> bool {
     pod.worker.is_some() && pod.setting(FOLDER) == Some(POD_FOLDER)
 }
 
+fn unless_stalled(mut chunks: Chunks) -> Chunks {
+    produce(async move |output| {
+        while let Some(chunk) = tokio::time::timeout(LONGEST_STALL, chunks.next()).await? {
+            _ = output.send(chunk).await;
+        }
+        Ok(())
+    })
+}
+
 impl Worker {
-    async fn touch(&self, container: &str, file: &str) -> Result<()> {
+    /// Returns whether the command was seen to succeed. The container may exit before that.
+    async fn touch(&self, container: &str, file: &str) -> Result<bool> {
         let output =
             self.shared.run_script(&self.key, container, &format!(": >{CONTROL_FOLDER}/{file}"), no_chunks()).await?;
-        // The container may exit before the command is seen to.
-        _ = drain(output).await;
-        Ok(())
+        Ok(drain(output).await.is_ok())
     }
 
     async fn try_to_unpack(&self, pod: &Pod) -> Result<()> {
-        let (name, folder) = pod.setting(SNAPSHOT).zip(pod.setting(FOLDER)).context("its pod names no snapshot")?;
+        if pod.setting(crate::setup::AGENT).is_some() {
+            self.install_agent().await?;
+        }
+        let Some((name, folder)) = pod.setting(SNAPSHOT).zip(pod.setting(FOLDER)) else {
+            return self.touch(UNPACKER, "unpacked").await.map(drop);
+        };
         let archives = &self.shared.archives;
         let snapshot = archives.read(name).await?.context("it is no longer stored")?;
         let mask = pod.setting(UMASK).unwrap_or("022");
@@ -62,7 +81,7 @@ impl Worker {
         } else {
             unpack(archives::unpack_snapshot(folder), Some(snapshot)).await?;
         }
-        self.touch(UNPACKER, "unpacked").await
+        self.touch(UNPACKER, "unpacked").await.map(drop)
     }
 
     /// Unpacks the snapshot and any outputs of earlier attempts, and lets the job's container start.
@@ -84,23 +103,32 @@ impl Worker {
 
     /// Stores what has changed in the folder. Only that leaves the pod, however large the rest is.
     async fn store_outputs(&self) -> Result<Choice> {
-        let run = async |script: &str, input| {
-            self.shared.run_script(&self.key, KEEPER, &format!("cd {POD_FOLDER} || exit; {script}"), input).await
+        let read = async |script: &str| {
+            self.shared.read_script(&self.key, KEEPER, &format!("cd {POD_FOLDER} || exit; {script}")).await
         };
         let limit = self.shared.settings().output_limit;
-        let lists = run(&format!("grep . {CONTROL_FOLDER}/given; echo; {LIST_FILES}"), no_chunks()).await?;
-        let mut choice = tokio::task::spawn_blocking(move || outputs::choose(blocking_reader(lists), limit)).await??;
-        let names = std::mem::take(&mut choice.names);
-        let files = names.iter().filter(|&&byte| byte == 0).count();
-        let packed = if names.is_empty() { no_chunks() } else { run(PACK_FILES, one_chunk(names)).await? };
+        // The job may have taken its own rights away.
+        let open_up = "find . \\( -type d ! -perm -500 -o -type f ! -perm -400 \\) -exec chmod u+rX {} \\; 2>/dev/null";
+        let list =
+            format!("{open_up}; grep . {CONTROL_FOLDER}/given; echo; {LIST_FILES} && echo && {LIST_OTHER_FILES}");
+        let lists = read(&list).await?;
+        // There may be more names than fit in memory, so each is passed on as it comes.
+        let chosen = Arc::new(OnceLock::new());
+        let [set, get] = [chosen.clone(), chosen.clone()];
+        let names = produce_blocking(move |to| {
+            outputs::choose(blocking_reader(lists), limit, to).map(|choice| _ = set.set(choice))
+        });
+        let save_names = format!("cat >{CONTROL_FOLDER}/chosen; exit $?");
+        drain(unless_stalled(self.shared.run_script(&self.key, KEEPER, &save_names, names).await?)).await?;
+        let packed = unless_stalled(read(&format!("{PACK_FILES} <{CONTROL_FOLDER}/chosen")).await?);
         let (archives, name, job) = (&self.shared.archives, outputs::archive_name(self.id), Some(self.id.job));
-        let outgrown = std::mem::take(&mut choice.outgrown);
-        let earlier = if outgrown.is_empty() { None } else { archives.read(&name).await? };
+        let earlier = if limit.is_some() { archives.read(&name).await? } else { None };
         let kept = produce_blocking(move |to| {
-            let earlier = earlier.map(|earlier| (blocking_reader(earlier), outgrown));
-            outputs::rewrite(blocking_reader(packed), files, limit, earlier, to)
+            let choice = || get.get().cloned().ok_or_else(|| io::Error::other("their list was cut short"));
+            outputs::rewrite(blocking_reader(packed), choice, limit, earlier.map(blocking_reader), to)
         });
         archives.write(&name, job, kept).await?;
+        let mut choice = chosen.get().cloned().unwrap_or_default();
         archives.write(&outputs::deletions_name(self.id), job, one_chunk(std::mem::take(&mut choice.deleted))).await?;
         Ok(choice)
     }
@@ -115,48 +143,82 @@ impl Worker {
         pod.progress == Progress::Running(None) && self.shared.has_shell(pod).await
     }
 
-    /// Waits for the job's container to exit, stores its outputs, and lets the keeper go. Returns a line for the log if
-    /// something was not kept.
-    pub(super) async fn collect(&self, pod: &Pod) -> Option<String> {
-        let (mut tries, mut failing_since) = (1..TRIES, None);
+    /// Returns whether the job's container has exited, and has not had to be given up.
+    async fn await_exit(&self, pod: &Pod) -> bool {
+        let own_grace = pod.grace.unwrap_or(Span::ZERO).0.saturating_sub(Span::secs(KEEPER_SECONDS as u64).0);
+        let due = pod.deletion.map(|deletion| deletion.asked + Span(own_grace));
+        while self.still_runs(pod).await {
+            // The hook keeps to the job's own grace period, and a stop may give less.
+            let kill_at = self.desired.borrow().kill_at;
+            if kill_at.is_some_and(|at| now() > at + Span::secs(1)) {
+                self.kill(pod).await;
+            }
+            if kill_at.or(due).is_some_and(|at| now() > at + OVERSTAY) && self.still_runs(pod).await {
+                // The kubelet would wait for as long as it does for the keeper.
+                _ = retry(|| self.shared.client.delete_pod(pod, now())).await;
+                return false;
+            }
+            tokio::time::sleep(EXIT_POLL).await;
+        }
+        true
+    }
+
+    /// Lets the keeper exit. One whose pod is being deleted would otherwise hold that for its long grace period.
+    async fn release_keeper(&self) {
+        let is_deleted = || self.observations.borrow().as_ref().is_some_and(|pod| pod.deletion.is_some());
+        while !matches!(self.touch(KEEPER, "collected").await, Ok(true)) && is_deleted() && self.is_reachable_later() {
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Waits for the job's container to exit, stores its outputs, and lets the keeper go. These files exist nowhere else,
+    /// so it tries for as long as the pod lasts. Returns a line for the log if something was not kept.
+    pub(super) async fn collect(&mut self, pod: &Pod) -> Option<String> {
+        let (mut failures, mut desired) = (0, self.desired.clone());
         let stored = loop {
-            while self.still_runs(pod).await {
-                // The hook keeps to the job's own grace period, and a stop may give less.
-                if self.desired.borrow().kill_at.is_some_and(|at| now() > at + Span::secs(1)) {
-                    self.kill(pod).await;
-                }
-                tokio::time::sleep(EXIT_POLL).await;
+            if !self.await_exit(pod).await {
+                break Err(anyhow::anyhow!("it would not stop"));
             }
-            // A later attempt may have saved by now.
-            if self.desired.borrow().must_not_save {
-                break Ok(Choice::default());
-            }
-            let stored = tokio::time::timeout(COLLECT_TIMEOUT, self.store_outputs()).await.context("it took too long");
+            let began = Instant::now();
+            let stored = tokio::select! {
+                biased;
+                // A later attempt may have saved by now.
+                Ok(_) = desired.wait_for(|desired| desired.must_not_save) => break Ok(Choice::default()),
+                stored = self.store_outputs() => stored,
+            };
+            let took = began.elapsed();
             // The node may only have been out of reach for a moment, and the job may yet save.
             if self.still_runs(pod).await {
-                failing_since = None;
                 continue;
             }
-            let error = match stored.flatten() {
+            let error = match stored {
                 Ok(choice) => break Ok(choice),
+                Err(error) if !self.is_reachable_later() => break Err(error),
                 Err(error) => error,
             };
-            // An outage of the cluster or the database is waited out, since these files exist nowhere else.
-            let has_tries = error.downcast_ref().and_then(CommandFailed::of).is_none() || tries.next().is_some();
-            let is_in_time = failing_since.get_or_insert_with(Instant::now).elapsed() < COLLECT_TIMEOUT;
-            if !has_tries || !is_in_time || !self.is_reachable_later() {
+            failures += 1;
+            if failures > 1 {
+                let (id, worker) = (self.id.job, self.id.worker);
+                self.note_delay(format!(
+                    "the pod of worker {worker} is kept, since its outputs cannot be stored yet: {error:#}; `allot cp \
+                     {id}:PATH .` fetches them, and `allot exec {id} -- rm PATH` gives some up"
+                ));
+            }
+            // A job that is stopped must not hold its GPUs for ever.
+            if self.desired.borrow().kill_at.is_some_and(|at| now() > at + Span::secs(KEEPER_SECONDS as u64)) {
                 break Err(error);
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            // A try that has written much before it failed is not soon repeated.
+            tokio::time::sleep((RETRY_PAUSE * failures.min(10)).max(took * 4).min(LONGEST_PAUSE.max(took))).await;
         };
-        _ = self.touch(KEEPER, "collected").await;
+        self.release_keeper().await;
         match stored {
             Ok(Choice { left_out: 0, .. }) => None,
             Ok(Choice { left_out, largest_left_out: (_, name), .. }) => Some(format!(
                 "{} did not fit in the {} that is kept of this folder, such as {}; write large files to a volume or a \
                  shared folder, or have `output_limit` raised",
                 count(left_out, "file"),
-                bytes(self.shared.settings().output_limit),
+                bytes(self.shared.settings().output_limit.unwrap_or(0)),
                 allot_core::refusal::quoted(&name),
             )),
             Err(error) => Some(format!("the files that this attempt made in its folder could not be kept: {error:#}")),

@@ -17,7 +17,8 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::Worker;
-use crate::client::{path, retry};
+use crate::client::{ApiResult, path, retry};
+use crate::executor::KubeState;
 use crate::facts::{Constraints, Key, Pod, Preparation};
 use crate::lock;
 use crate::notices::EventReason;
@@ -25,6 +26,8 @@ use crate::setup::Setup;
 
 /// How long to wait for a volume. kube-scheduler waits just as long.
 const VOLUME_TIMEOUT: Duration = Duration::from_secs(600);
+/// A pod reports its address only once its image is there. Past this time the rest of its gang go to fetch theirs.
+const ADDRESS_WAIT: Duration = Duration::from_secs(3);
 const VOLUME_POLL: Duration = Duration::from_millis(250);
 
 /// A handle to the barrier that the workers of one attempt share.
@@ -84,13 +87,15 @@ pub struct Plan {
     pod: Option<Box<core::Pod>>,
     /// The variables that go into that pod's Secret.
     secret: Option<BTreeMap<String, String>>,
+    /// The class and the number of that pod's GPUs, if they come by DRA.
+    pub claim: Option<(String, u64)>,
 }
 
 impl Plan {
     pub fn new(worker: &LaunchWorker, gang: Gang) -> Plan {
         let node = worker.machine.name.clone();
         let rules = worker.demand.rules.clone();
-        Plan { node, rules, has_started: worker.has_started, gang, pod: None, secret: None }
+        Plan { node, rules, has_started: worker.has_started, gang, pod: None, secret: None, claim: None }
     }
 
     /// Adds the pod and the Secret to create, unless the worker has started. `pod` is told whether there is a Secret.
@@ -103,6 +108,29 @@ impl Plan {
 
     pub fn gang(&self) -> Gang {
         self.gang.clone()
+    }
+}
+
+impl KubeState {
+    /// Creates the Secret with a pod's variables, unless it exists. Kubernetes deletes it with its pod.
+    async fn create_secret(
+        &self,
+        pod: &Key,
+        uid: &str,
+        mut variables: BTreeMap<String, String>,
+        master: Option<String>,
+    ) -> ApiResult<()> {
+        if let Some(address) = master {
+            for name in MASTER_ADDRESSES {
+                variables.entry(name.to_owned()).or_insert(address.clone());
+            }
+        }
+        let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": uid});
+        let secret = json!({"metadata": {"name": pod.name, "ownerReferences": [owner]}, "immutable": true, "stringData": variables});
+        match retry(|| self.client.create("secrets", &pod.namespace, &secret, false)).await {
+            Err(error) if error.code != 409 => Err(error),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -129,6 +157,9 @@ impl Worker {
             _ => {
                 if let Some(plan) = &plan {
                     plan.gang.mark_ready();
+                    if let Some(variables) = plan.secret.clone().filter(|_| self.id.worker > 0) {
+                        self.send_secret_later(&pod, variables, plan.gang());
+                    }
                 }
                 Ok(pod.node.is_some())
             }
@@ -150,7 +181,7 @@ impl Worker {
         let mut pause = Duration::ZERO;
         // A pod that is made after all, once we have given up, has no node and is removed when it is seen.
         while !self.is_told_to_stop() {
-            match self.shared.client.create_pod(&self.key.namespace, wanted, false).await {
+            match self.shared.create_pod(&self.key.namespace, wanted, false).await {
                 Ok(pod) => return Ok(Some(pod.into())),
                 Err(error) if error.is_transient() => {
                     pause = error.pause_after(pause);
@@ -191,6 +222,10 @@ impl Worker {
             }
             return Ok(false);
         }
+        if !pod.claim_names.is_empty() {
+            // This is not abandoned halfway either, since devices are set aside for it.
+            Box::pin(self.claim_devices(pod, &self.machine(&plan)?)).await?;
+        }
         // A binding is never abandoned halfway, since then we would not know whether the pod runs.
         let error = match retry(|| self.shared.client.bind(pod, &plan.node)).await {
             Ok(()) => {
@@ -200,6 +235,7 @@ impl Worker {
             }
             Err(error) => error,
         };
+        lock(&self.shared.cache).assumed.remove(&self.key);
         match self.look_up().await {
             Some(found) if found.node.as_ref() == Some(&plan.node) => Ok(true),
             Some(found) if found.awaits_a_node() => {
@@ -217,7 +253,7 @@ impl Worker {
     fn machine(&self, plan: &Plan) -> Result<Machine, WorkerEnd> {
         let cache = lock(&self.shared.cache);
         let node = cache.nodes.get(&plan.node).filter(|node| node.is_ready && node.closed.is_none());
-        let machine = node.map(|node| node.machine(&plan.node, ""));
+        let machine = node.map(|node| cache.machine(&plan.node, node, &cache.gpu_resource));
         let machine = machine.filter(|machine| plan.rules.as_ref().is_none_or(|rules| rules.admit(machine)));
         machine.ok_or_else(|| WorkerEnd::LaunchFault(format!("node `{}` would no longer take it", plan.node)))
     }
@@ -230,44 +266,75 @@ impl Worker {
                 WorkerEnd::LaunchFault(format!("persistentvolumeclaim `{claim}` was not bound in time"))
             })??;
         }
+        if let Some(claim) = &plan.claim {
+            Box::pin(self.create_claim(pod, claim)).await?;
+        }
+        Box::pin(self.shared.await_placeholders()).await;
         plan.gang.mark_ready();
         if plan.gang.until(|barrier| (barrier.is_broken || barrier.unready == 0).then_some(barrier.is_broken)).await
             == Some(true)
         {
             return Err(WorkerEnd::LaunchFault("another pod of its gang has gone".to_owned()));
         }
-        if let Some(mut variables) = plan.secret.clone() {
-            if self.id.worker > 0 {
-                let address = plan.gang.until(|barrier| barrier.master.clone()).await.unwrap_or_default();
-                for name in MASTER_ADDRESSES {
-                    variables.entry(name.to_owned()).or_insert(address.clone());
-                }
-            }
-            // Kubernetes deletes it with its pod.
-            let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": self.key.name, "uid": pod.uid});
-            let secret = json!({"metadata": {"name": self.key.name, "ownerReferences": [owner]}, "immutable": true, "stringData": variables});
-            match Box::pin(retry(|| self.shared.client.create("secrets", &self.key.namespace, &secret, false))).await {
-                Err(error) if error.code != 409 => return Err(WorkerEnd::Refused(error.rejection())),
-                _ => {}
+        if let Some(variables) = plan.secret.clone() {
+            let address = match self.id.worker {
+                0 => Ok(None),
+                _ => tokio::time::timeout(ADDRESS_WAIT, plan.gang.until(|barrier| barrier.master.clone())).await,
+            };
+            match address {
+                Ok(address) => Box::pin(self.shared.create_secret(&self.key, &pod.uid, variables, address))
+                    .await
+                    .map_err(|error| WorkerEnd::Refused(error.rejection()))?,
+                Err(_) => self.send_secret_later(pod, variables, plan.gang()),
             }
         }
-        self.machine(plan)?;
-        if lock(&self.shared.cache).can_attach(&plan.node, pod.peer()) {
-            Ok(())
-        } else {
-            Err(WorkerEnd::LaunchFault(format!("node `{}` can attach no more volumes", plan.node)))
+        let machine = self.machine(plan)?;
+        let mut cache = lock(&self.shared.cache);
+        if !cache.can_attach(&plan.node, pod.peer()) {
+            return Err(WorkerEnd::LaunchFault(format!("node `{}` can attach no more volumes", plan.node)));
         }
+        if let Some(unmet) = cache.topology_of(pod).iter().find(|affinity| !affinity.admits(&machine)) {
+            return Err(WorkerEnd::LaunchFault(format!(
+                "other pods have come or gone, and {} has changed",
+                unmet.source
+            )));
+        }
+        cache.assumed.extend(pod.awaits_others().then(|| (self.key.clone(), plan.node.clone())));
+        Ok(())
+    }
+
+    /// Creates a bound pod's Secret once worker 0 has an address. Until then the kubelet pulls the image, and starts nothing.
+    fn send_secret_later(&mut self, pod: &Pod, variables: BTreeMap<String, String>, gang: Gang) {
+        let (shared, key, uid) = (self.shared.clone(), self.key.clone(), pod.uid.clone());
+        let (is_wanted, is_sent) = watch::channel(false);
+        self.late_secret = Some(is_sent);
+        self.shared.client.term.spawn(async move {
+            let address = tokio::select! {
+                address = gang.until(|barrier| barrier.master.clone()) => address,
+                () = is_wanted.closed() => return,
+            };
+            if let Err(error) = shared.create_secret(&key, &uid, variables, address).await {
+                tracing::warn!("the Secret of pod {key} could not be made: {error}");
+            }
+            // Any change has the kubelet try again at once.
+            let nudge = json!({"metadata": {"uid": uid, "annotations": {"allot/secret": "made"}}});
+            _ = shared.client.patch(path("pods", &key.namespace), &key.name, nudge).await;
+            is_wanted.send_replace(true);
+        });
     }
 
     /// Refuses our pod if a webhook or a RuntimeClass has added constraints that its placement did not allow for.
     fn check_additions(&self, wanted: core::Pod, made: &Pod, plan: &Plan) -> Result<(), WorkerEnd> {
-        let planned = Constraints::of(&self.key, &wanted.spec.unwrap_or_default());
+        let planned = Constraints::of(&self.key, &made.labels, &wanted.spec.unwrap_or_default());
         let found = &made.constraints;
         let machine = self.machine(plan)?;
         let unmet = found.affinities.iter().find(|affinity| !affinity.admits(&machine));
         let has_more = found.anti_affinity_terms.len() > planned.anti_affinity_terms.len()
-            || found.ports.len() > planned.ports.len();
-        let added = unmet.map(ToString::to_string).or(has_more.then(|| "anti-affinity or a host port".to_owned()));
+            || found.ports.len() > planned.ports.len()
+            || !found.topology.is_empty();
+        let added = unmet
+            .map(ToString::to_string)
+            .or(has_more.then(|| "a constraint about other pods, or a host port".to_owned()));
         let added = added.map(|what| format!("it has {what}; put the same in the workspace's `pod_template`"));
         let refusal =
             |cause| Rejection { cause: format!("its pod was changed on admission, and {cause}"), is_temporary: false };

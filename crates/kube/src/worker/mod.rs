@@ -1,10 +1,14 @@
 //! One worker's task: it gets a pod onto its node, follows it to its end, and reports that.
 
+mod agent;
+mod claims;
 mod files;
 mod launch;
 mod log;
+mod rotated;
 mod signals;
 mod terminal;
+mod tunnel;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +22,8 @@ use kube::api::{ListParams, ObjectList};
 use serde_json::json;
 use tokio::sync::watch;
 
+pub use self::claims::take_gpus_by_claim;
+pub use self::files::has_keeper;
 pub use self::launch::{Gang, Plan};
 pub use self::log::Copier;
 use self::log::Copying;
@@ -28,7 +34,7 @@ use crate::client::{path, retry};
 use crate::executor::KubeState;
 use crate::facts::{Key, Pod, Progress};
 use crate::setup::{KEEPER_SECONDS, OPTIONAL_SHELL, SHELL};
-use crate::{DONE, lock};
+use crate::{DONE, FINALIZER, lock};
 
 /// How long the kubelet may go on failing to pull an image or to make a container.
 const START_ERROR_TIMEOUT: Span = Span::secs(45);
@@ -66,6 +72,8 @@ pub struct Worker {
     delay: Option<String>,
     /// A copy of the pod's `allot/warned` annotation, which the cache may be late to show.
     warned: Option<bool>,
+    /// Whether the Secret has been made, if the pod was bound without it.
+    late_secret: Option<watch::Receiver<bool>>,
 }
 
 impl Worker {
@@ -88,6 +96,7 @@ impl Worker {
             pending_end: None,
             delay: None,
             warned: None,
+            late_secret: None,
         }
     }
 
@@ -147,7 +156,10 @@ impl Worker {
 
     fn ending(&mut self, pod: &Pod, at: Option<Time>, end: &WorkerEnd) -> WorkerEnd {
         // In doubt, a worker that exited 0 is taken to have been stopped, and not to have finished.
-        let was_cut_short = pod.interruption().is_some_and(|asked| at.is_none_or(|at| at + SKEW >= asked));
+        let may_be_cleaned_up =
+            pod.is_of_job && !self.is_told_to_stop() && !matches!(end, WorkerEnd::Exited { code: 137 | 143, .. });
+        let is_too_late = |at: Time, asked| if may_be_cleaned_up { at > asked } else { at + SKEW >= asked };
+        let was_cut_short = pod.interruption().is_some_and(|asked| at.is_none_or(|at| is_too_late(at, asked)));
         match end {
             WorkerEnd::Exited { code, .. } if was_cut_short => self.removal(Some(*code)),
             _ if was_cut_short => self.removal(None),
@@ -253,6 +265,11 @@ impl Worker {
         let mut blocked_since = None;
         let mut warned_since = None;
         let mut final_since = None;
+        if self.is_external && pod.is_of_job && !pod.has_finalizer && pod.deletion.is_none() && !pod.has_ended() {
+            // A Job may delete its pods as soon as they end, and their results would go with them.
+            let keep = json!({"metadata": {"uid": pod.uid, "finalizers": [FINALIZER]}});
+            _ = Box::pin(self.shared.client.patch(path("pods", &self.key.namespace), &self.key.name, keep)).await;
+        }
         let mut ending = loop {
             if let (Some(address), Some(gang)) = (&pod.address, gang) {
                 gang.set_master(address);
@@ -274,6 +291,9 @@ impl Worker {
                 Progress::Running(own_end) => {
                     if !std::mem::replace(&mut has_started, true) {
                         _ = self.shared.reports.send(Report::Started(self.id));
+                        if !self.is_external && pod.setting(crate::setup::AGENT).is_some() {
+                            self.shared.client.term.spawn(self.shared.clone().keep_tunnel(self.id, pod.clone()));
+                        }
                     }
                     let own_end =
                         own_end.as_ref().filter(|_| pod.interruption().is_none()).map(|end| self.own_end(end));
@@ -283,7 +303,16 @@ impl Worker {
                         Box::pin(self.warn(&pod)).await;
                     }
                 }
+                Progress::Waiting(Some(start_error))
+                    if start_error.message.contains(&format!("secret \"{}\" not found", self.key.name))
+                        && self.late_secret.as_ref().is_some_and(|is_made| !*is_made.borrow()) =>
+                {
+                    self.note_delay("it waits for worker 0 to have an address".to_owned());
+                }
                 Progress::Waiting(Some(start_error)) => {
+                    if !self.is_external && self.shared.learn_from_start_error(&pod, &start_error.message) {
+                        self.pending_end.get_or_insert(WorkerEnd::LaunchFault(start_error.message.clone()));
+                    }
                     self.pending_end =
                         self.pending_end.take().or(start_error.permanent_end().filter(|_| !self.is_external));
                     self.track_delay(start_error.message.clone(), START_ERROR_TIMEOUT, &mut blocked_since);
@@ -336,6 +365,15 @@ impl Worker {
         };
         if let Some(log) = log {
             log.finish().await;
+        }
+        let has_gpus = pod.needs.split(&self.shared.settings().gpu_resource).0.gpu > 0 || !pod.claim_names.is_empty();
+        if let (WorkerEnd::Exited { code: 1.., signalled: false, .. }, Some(node)) = (&ending.1, &pod.node)
+            && has_gpus
+            && !self.is_external
+            && let Some(started) = pod.started
+            && let Some(cause) = Box::pin(self.shared.fault_behind_failure(node, now() - started)).await
+        {
+            ending.1 = WorkerEnd::Lost(cause);
         }
         let copier = Copier::new(self.shared.clone(), self.id, &pod);
         _ = Box::pin(copier.check_whole(pod.lines_printed)).await;

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use k8s_openapi::api::core::v1 as core;
 use kube::api::AttachParams;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
@@ -55,7 +54,7 @@ impl Worker {
 
     /// Runs the pod's hook in a mode, and returns whether any process received the signal.
     async fn run_hook(&self, pod: &Pod, mode: &str) -> anyhow::Result<bool> {
-        let pods = kube::Api::<core::Pod>::namespaced(self.shared.client.inner.clone(), &self.key.namespace);
+        let pods = self.shared.pods(&self.key);
         let command = pods.get(&self.key.name).await?.spec.as_ref().and_then(|spec| stop::hook_in_mode(spec, mode));
         let command = command.context("its template's `preStop` hook has taken the place of ours")?;
         let options = AttachParams::default().container(&pod.container).stderr(false);

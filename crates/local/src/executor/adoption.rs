@@ -9,6 +9,7 @@ use allot_executor::Executor;
 use super::LocalExecutor;
 use crate::discovery::{self, Supervisor};
 use crate::protocol::{Entry, Header, VERSION};
+use crate::variables::GPUS_VARIABLE;
 
 impl LocalExecutor {
     pub(super) fn adopt_all(&self) -> io::Result<()> {
@@ -56,7 +57,12 @@ impl LocalExecutor {
             boot_id: self.boot_id.clone(),
             tag: format!("allot-{}-{id}", self.instance),
             master_port: variable("MASTER_PORT").parse().unwrap_or_default(),
-            gpus: variable("CUDA_VISIBLE_DEVICES").split(',').filter_map(|gpu| gpu.parse().ok()).collect(),
+            gpus: main
+                .and_then(|main| main.variable(GPUS_VARIABLE))
+                .unwrap_or_else(|| variable("CUDA_VISIBLE_DEVICES"))
+                .split(',')
+                .filter_map(|gpu| gpu.parse().ok())
+                .collect(),
             ..Header::default()
         };
         let entries = [Entry::Header(header), Entry::Launching(Some(supervisor.process)), Entry::Started(main)];

@@ -5,16 +5,20 @@ use std::path::{Path, PathBuf};
 use allot_core::directive::Report;
 use allot_core::job::{Kind, Rejection, WorkerEnd};
 use allot_core::refusal::quoted;
+use allot_core::resources::Resources;
+use allot_core::units::WHOLE;
 use allot_core::{Refusal, RefusalKind, Span, Time, WorkerId, refuse};
 use allot_executor::{
-    Candidate, Checked, Executor, Launch, LaunchWorker, MASTER_PORTS, STORAGE_IN_CONTAINER, STORAGE_VARIABLE, lock,
+    Candidate, Checked, Executor, Launch, LaunchWorker, MASTER_PORTS, STORAGE_IN_CONTAINER, STORAGE_VARIABLE, agent,
+    lock,
 };
 
-use super::LocalExecutor;
+use super::{GpuWatch, LocalExecutor};
 use crate::account::{Account, with_file_access_of};
+use crate::cgroup::Rule;
 use crate::container::{self, Container, Rootless};
 use crate::protocol::{Header, LaunchSpec, VERSION};
-use crate::{log_files, output_file, program, variables};
+use crate::{affinity, log_files, output_file, program, variables};
 
 /// How long a job waits for a path or an account to come back, before it is taken to have gone for good.
 const MOUNT_TIMEOUT: Span = Span::secs(3600);
@@ -50,12 +54,13 @@ impl LocalExecutor {
             }
             let is_in_snapshot = is_snapshot && program.argv[0].contains('/') && !program.argv[0].starts_with('/');
             let located = program::check_folder(&folder).and_then(|()| match program.image {
-                None if is_in_snapshot => Ok(None),
+                None if is_in_snapshot || program.is_agent => Ok(None),
                 Some(_) => Ok(None),
                 None => program::locate(&program.argv[0], search_path.as_deref(), &folder).map(Some),
             });
             let located = if starts_later { located.unwrap_or_default() } else { located? };
-            let script = program::script(&program.argv, &folder).filter(|_| program.image.is_none() && !is_snapshot);
+            let script = program::script(&program.argv, &folder)
+                .filter(|_| program.image.is_none() && !is_snapshot && !program.is_agent);
             let snapshot_base = is_snapshot.then_some(folder);
             let folders =
                 [snapshot_base.clone().or(program.workdir.clone()), storage].map(|folder| folder.map(PathBuf::from));
@@ -92,6 +97,30 @@ impl LocalExecutor {
         MASTER_PORTS.cycle().skip(start).take(MASTER_PORTS.len()).find(is_free)
     }
 
+    /// Enters a worker's cgroups and CPUs in its header, and returns the rules on those cgroups.
+    fn confine(&self, header: &mut Header, worker: &LaunchWorker, gpus: Option<&GpuWatch>) -> Vec<(PathBuf, Rule)> {
+        let Resources { cpu, memory, .. } = worker.demand.size;
+        let parents = self.launcher.cgroups();
+        let wanted = [
+            (parents.memory, (memory > 0).then_some(Rule::Memory(memory))),
+            (parents.cpu, Some(Rule::Cpu(cpu))),
+            (parents.devices, gpus.and_then(|watch| watch.gpus.files_of_others(worker.gpus)).map(Rule::Deny)),
+        ];
+        let rules: Vec<_> =
+            wanted.into_iter().filter_map(|(parent, rule)| Some((parent.ok()?.join(&header.tag), rule?))).collect();
+        for (group, rule) in &rules {
+            if matches!(rule, Rule::Memory(_)) {
+                header.cgroup = Some(group.clone());
+            } else if !header.cgroups().any(|other| other == group) {
+                header.other_cgroups.push(group.clone());
+            }
+        }
+        if let Some(watch) = gpus {
+            header.cpus = affinity::choose(watch.gpus.cpus_near(worker.gpus), cpu.div_ceil(WHOLE));
+        }
+        rules
+    }
+
     fn launch_spec(
         &self,
         launch: &Launch,
@@ -117,11 +146,17 @@ impl LocalExecutor {
             ..Header::default()
         };
         let mut argv = program.argv.clone();
-        let mut devices = header.gpus.clone();
         let mut storage = self.storage(&launch.job.spec.workspace, &program.run_as);
-        if memory > 0 && (program.image.is_none() || account.is_some()) {
-            header.cgroup = self.launcher.cgroups().ok().map(|parent| parent.join(&name));
-        }
+        let real_gpus = self.gpus.as_deref().filter(|_| !settings.pretend);
+        // A runtime that is not a user's own puts its container in cgroups of its own, with only the GPUs that it is told.
+        let is_in_our_cgroups = program.image.is_none() || account.is_some();
+        let rules = if is_in_our_cgroups { self.confine(&mut header, worker, real_gpus) } else { Vec::new() };
+        let names = |is_fenced| match real_gpus {
+            Some(watch) => watch.gpus.names(worker.gpus, is_fenced, watch.has_faults()),
+            None if is_fenced => (0..worker.gpus.len()).map(|place| place.to_string()).collect(),
+            None => worker.gpus.iter().map(u16::to_string).collect(),
+        };
+        let devices = names(program.image.is_some() || rules.iter().any(|(_, rule)| matches!(rule, Rule::Deny(_))));
         if let Some(image) = &program.image {
             container::check(
                 settings.container_runtime.as_deref(),
@@ -134,15 +169,28 @@ impl LocalExecutor {
             let env_file = format!("/tmp/{name}-{unguessable:016x}.env").into();
             let rootless = account.clone().map(|account| Rootless { account, env_file }.into());
             let container = Container { runtime: settings.container_runtime.unwrap_or_default(), name, rootless };
-            let gpus = if settings.pretend { &[] } else { &*devices };
-            argv = container.argv(image, launch, &files.env_file(&container), gpus, memory, storage.as_deref());
+            let gpus = if settings.pretend { Vec::new() } else { names(false) };
+            argv = container.argv(
+                image,
+                launch,
+                &files.env_file(&container),
+                &gpus,
+                worker.demand.size,
+                storage.as_deref(),
+            );
             header.container = Some(container);
             storage = storage.map(|_| STORAGE_IN_CONTAINER.to_owned());
-            // A container sees only its own GPUs, numbered from 0.
-            devices = (0..devices.len() as u16).collect();
         }
         let mut variables = variables::for_worker(launch, worker, &header, &devices, account.as_ref());
         variables.extend(storage.map(|folder| (STORAGE_VARIABLE.to_owned(), folder)));
+        let mut scratch = None;
+        if program.is_agent {
+            let unguessable = getrandom::u64().map_err(|error| Refusal::invalid(error.to_string()))?;
+            let folder = format!("/tmp/allot-{id}-{unguessable:016x}");
+            scratch = header.container.is_none().then(|| PathBuf::from(&folder));
+            variables.insert(agent::SCRATCH.to_owned(), folder);
+            variables.extend(header.container.as_ref().map(|_| (agent::OWN_HOSTS.to_owned(), "1".to_owned())));
+        }
         let in_folder = |path: &String| {
             let base = program.workdir.clone().unwrap_or_else(|| variables::default_folder(account.as_ref()));
             Path::new(&base).join(path).to_string_lossy().into_owned()
@@ -152,6 +200,7 @@ impl LocalExecutor {
             reads_input: program.reads_input && worker.number == 0,
             separate_stderr: program.separate_stderr,
             is_exec: false,
+            scratch,
             variables,
             account,
             workdir: program.workdir.clone(),
@@ -167,6 +216,7 @@ impl LocalExecutor {
             files,
             header,
             argv,
+            rules,
             memory,
         })
     }

@@ -1,6 +1,7 @@
 //! The local [`Executor`]: it knows which workers exist, and passes the server's calls on to their supervisors.
 
 mod adoption;
+mod gpus;
 mod inside;
 mod launch;
 
@@ -14,6 +15,7 @@ use std::time::Duration;
 use allot_api::admin::Check;
 use allot_api::limits;
 use allot_api::status::JobStatus;
+use allot_api::value::Words;
 use allot_core::cell::{Cell, ForeignUse};
 use allot_core::directive::Report;
 use allot_core::job::WorkerEnd;
@@ -27,11 +29,11 @@ use rustix::fs::Access;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::{block_in_place, spawn_blocking};
 
-use crate::cgroup::CGROUP_REMEDY;
-use crate::gpus::Gpus;
+pub(crate) use self::gpus::GpuWatch;
+use crate::cgroup::{CGROUP_REMEDY, Parents};
 use crate::launcher::{Launcher, LauncherSource};
 use crate::log_files;
-use crate::protocol::{Control, Header, Record, WorkerFiles, create_privately};
+use crate::protocol::{Control, Header, WorkerFiles, create_privately};
 use crate::sampler::LocalSampler;
 use crate::watch::Watch;
 
@@ -62,6 +64,10 @@ struct Settings {
     storage: BTreeMap<String, String>,
     /// Whether the nodes are pretend ones, in which case containers get no devices.
     pretend: bool,
+    /// Whether the scheduler has this machine as a node.
+    is_in_layout: bool,
+    /// This is `None` until the executor has been configured.
+    hide_gpus: Option<Option<Words>>,
 }
 
 struct Handle {
@@ -69,10 +75,12 @@ struct Handle {
     controls: UnboundedSender<Control>,
 }
 
+type Workers = Arc<Mutex<BTreeMap<WorkerId, Handle>>>;
+
 /// The executor that runs workers as processes on the server's machine.
 pub struct LocalExecutor {
     machine: Machine,
-    pub(crate) gpus: Option<Gpus>,
+    pub(crate) gpus: Option<Arc<GpuWatch>>,
     home: PathBuf,
     records: PathBuf,
     logs: PathBuf,
@@ -83,7 +91,7 @@ pub struct LocalExecutor {
     warned_of_cgroups: AtomicBool,
     settings: Mutex<Settings>,
     /// Every worker from its launch until its end is stored.
-    workers: Mutex<BTreeMap<WorkerId, Handle>>,
+    workers: Workers,
     launcher: Arc<Launcher>,
     archives: Arc<dyn ArchiveStore>,
     /// A lock for each folder into which a snapshot is being unpacked.
@@ -115,6 +123,14 @@ impl LocalExecutor {
     pub fn open(options: LocalOptions) -> io::Result<LocalExecutor> {
         let LocalOptions { home, instance, launcher, known, forget_gpus, archives, reports, term } = options;
         let (machine, gpus) = crate::machine::discover(known, forget_gpus);
+        let workers = Workers::default();
+        let gpus =
+            gpus.map(|gpus| Arc::new(GpuWatch::new(gpus, machine.name.clone(), workers.clone(), reports.clone())));
+        // A fault must be known before the ends of the workers that it has ended.
+        if let Some(watch) = &gpus {
+            watch.look(true);
+            term.spawn(watch.clone().keep_looking());
+        }
         let executor = LocalExecutor {
             machine,
             gpus,
@@ -127,7 +143,7 @@ impl LocalExecutor {
             opened: allot_executor::now(),
             warned_of_cgroups: AtomicBool::new(false),
             settings: Mutex::default(),
-            workers: Mutex::default(),
+            workers,
             launcher: Launcher::new(launcher)?.into(),
             archives,
             unpacking: Mutex::default(),
@@ -151,12 +167,14 @@ impl LocalExecutor {
     fn track(&self, id: WorkerId, header: Header) -> Watch {
         let (controls, receiver) = unbounded_channel();
         let same_boot = header.boot_id == self.boot_id;
+        let gpus = self.gpus.clone().filter(|_| !header.gpus.is_empty());
         lock(&self.workers).insert(id, Handle { header, controls });
         Watch {
             id,
             files: self.files(id),
             controls: receiver,
             reports: self.reports.clone(),
+            gpus,
             same_boot,
             term: self.term.clone(),
         }
@@ -164,7 +182,11 @@ impl LocalExecutor {
 
     /// Returns why memory requests are not enforced, or `None` if they are.
     pub(crate) fn cgroup_error(&self) -> Option<String> {
-        self.launcher.cgroups().err()
+        self.cgroups().memory.err()
+    }
+
+    pub(crate) fn cgroups(&self) -> Parents {
+        self.launcher.cgroups()
     }
 
     /// Returns the path of a worker's log. The file is created at the worker's first output.
@@ -172,14 +194,19 @@ impl LocalExecutor {
         self.logs.join(worker.job.serial().to_string()).join(format!("{worker}.log"))
     }
 
-    /// Returns the records of our workers that use a GPU.
-    pub(crate) fn records_on(&self, gpu: u16) -> Vec<Record> {
-        let ids: Vec<WorkerId> = lock(&self.workers)
-            .iter()
-            .filter(|(_, handle)| handle.header.gpus.contains(&gpu))
-            .map(|(&id, _)| id)
-            .collect();
-        ids.into_iter().map(|id| self.files(id).read().unwrap_or_default()).collect()
+    /// Lets the workers that are bound to CPUs which are all busy use the others too.
+    pub(crate) fn unbind_crowded(&self, are_busy: impl Fn(&[usize]) -> bool) {
+        let mut crowded = Vec::new();
+        for (&id, Handle { header, .. }) in lock(&self.workers).iter_mut() {
+            if !header.cpus.is_empty() && are_busy(&header.cpus) {
+                crowded.push((id, std::mem::take(&mut header.cpus)));
+            }
+        }
+        for (id, cpus) in crowded {
+            if let Some(supervisor) = self.files(id).read().ok().and_then(|record| record.supervisor) {
+                crate::affinity::unbind(supervisor, &cpus);
+            }
+        }
     }
 
     pub(crate) fn has_workers(&self) -> bool {
@@ -235,11 +262,17 @@ impl Executor for LocalExecutor {
     }
 
     fn configure(&self, settings: &Arc<ExecutorSettings>, layout: &Layout) {
+        let is_in_layout = layout.nodes().next().is_some_and(|(_, node)| !node.declared);
+        if let Some(watch) = self.gpus.as_ref().filter(|_| is_in_layout && !lock(&self.settings).is_in_layout) {
+            watch.repeat_faults();
+        }
         let own = &settings.local;
         *lock(&self.settings) = Settings {
             container_runtime: own.container_runtime.clone().and_then(|runtime| runtime.0),
             log_limit: own.log_limit.as_ref().map_or(limits::DEFAULT_LOG_BYTES, |limit| limit.0),
             storage: own.storage.clone(),
+            is_in_layout,
+            hide_gpus: Some(own.hide_gpus.clone()),
             pretend: layout.nodes().next().is_some_and(|(_, node)| node.declared),
         };
     }
@@ -248,12 +281,18 @@ impl Executor for LocalExecutor {
         Box::pin(async { spawn_blocking(move || crate::doctor::diagnose(&self)).await.unwrap_or_default() })
     }
 
-    fn machines(&self, _: &Arc<ExecutorSettings>, _: &Cell) -> Result<Vec<Machine>, Refusal> {
-        Ok(vec![self.machine.clone()])
+    fn machines(&self, settings: &Arc<ExecutorSettings>, _: &Cell) -> Result<Vec<Machine>, Refusal> {
+        let Some(watch) = &self.gpus else { return Ok(vec![self.machine.clone()]) };
+        let hidden = &settings.local.hide_gpus;
+        // A GPU that has gone since it was hidden must not keep the server from starting.
+        if lock(&self.settings).hide_gpus.as_ref().is_some_and(|in_force| in_force != hidden) {
+            watch.gpus.check_names(Words::of(hidden))?;
+        }
+        Ok(vec![self.machine.clone().with_devices(watch.gpus.devices(hidden.as_ref().map(Words::as_slice)))])
     }
 
     fn foreign_use(&self) -> Vec<ForeignUse> {
-        self.gpus.as_ref().map(|gpus| gpus.foreign_use(self)).unwrap_or_default()
+        self.gpus.as_ref().map(|watch| self.find_foreign_use(watch)).unwrap_or_default()
     }
 
     fn check<'a>(&'a self, job: Candidate<'a>) -> BoxFuture<'a, Result<Checked, CheckError>> {
@@ -386,6 +425,6 @@ impl Executor for LocalExecutor {
     }
 
     fn gpu_load(&self, gpu: u16) -> Option<u32> {
-        self.gpus.as_ref()?.load(gpu)
+        self.gpus.as_ref()?.gpus.load(gpu)
     }
 }

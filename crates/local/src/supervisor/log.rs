@@ -7,7 +7,7 @@ use std::path::Path;
 
 use allot_core::units::bytes;
 
-use allot_executor::{LogKind, LogMark};
+use allot_executor::{LogKind, LogMark, host};
 
 use crate::log_files::marks_path;
 use crate::output_file::OutputFile;
@@ -16,8 +16,6 @@ use crate::protocol::append_privately;
 const TAIL: usize = 64 << 10;
 /// The disk's free space is checked each time a log has grown by this much.
 const DISK_CHECK_BYTES: u64 = 1 << 20;
-/// Long logs leave this much of the disk to the database and to other jobs, or a quarter of a small one.
-const RESERVE: u64 = 1 << 30;
 
 pub struct Log<'a> {
     path: &'a Path,
@@ -89,7 +87,7 @@ impl Log<'_> {
     }
 
     fn is_short_of_room(&self) -> bool {
-        allot_executor::host::disk_room(self.path).is_ok_and(|(free, size)| free < RESERVE.min(size / 4))
+        host::disk_room(self.path).is_ok_and(|(free, size)| free < host::disk_reserve(size))
     }
 
     pub fn last_line(&mut self) -> String {

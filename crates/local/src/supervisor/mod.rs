@@ -6,7 +6,7 @@
 mod log;
 pub mod session;
 mod spawn;
-mod stop;
+pub mod stop;
 mod tree;
 
 use std::collections::BTreeSet;
@@ -74,8 +74,10 @@ pub fn supervise(Channels { control, spec, mut notice }: Channels) -> io::Result
             Run::new(&spec, &control, started, copy).watch(&signals, &told_to_quit)
         }
     };
-    if let Some(group) = &spec.header.cgroup {
-        _ = std::fs::remove_dir(group);
+    spec.header.remove_cgroups();
+    if let Some(folder) = &spec.scratch {
+        // The user may have moved anything into it.
+        _ = with_file_access_of(spec.account.as_ref(), || Ok(std::fs::remove_dir_all(folder)));
     }
     if let Some(container) = &spec.header.container {
         _ = std::fs::remove_file(spec.files.env_file(container));

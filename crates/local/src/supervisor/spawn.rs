@@ -4,13 +4,13 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use allot_core::job::WorkerEnd;
 use allot_core::refusal::quoted;
-use allot_executor::{ProcessLimits, TerminalSize};
+use allot_executor::{ProcessLimits, TerminalSize, agent};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -19,7 +19,7 @@ use rustix::termios::Winsize;
 
 use crate::account::with_file_access_of;
 use crate::protocol::LaunchSpec;
-use crate::{cgroup, program, variables};
+use crate::{affinity, cgroup, program, variables};
 
 /// The exit codes that a shell gives for a command that it cannot find or cannot run.
 const NOT_FOUND: i32 = 127;
@@ -43,15 +43,23 @@ pub fn start(spec: &LaunchSpec) -> Result<Started, WorkerEnd> {
         None => spec.variables.get("PATH").cloned(),
     };
     program::check_required(&spec.required_paths, account).map_err(WorkerEnd::Refused)?;
+    // The binary's path may be closed to the account, or may have a later release by now.
+    let is_ours = spec.argv.iter().take(agent::PROGRAM.len()).eq(agent::PROGRAM);
     let found = with_file_access_of(account, || {
         let folder = spec.workdir.clone().unwrap_or_else(|| variables::default_folder(account));
         program::check_folder(&folder)?;
-        Ok((program::locate(name, search_path.as_deref(), &folder)?, folder))
+        let path =
+            if is_ours { "/proc/self/exe".into() } else { program::locate(name, search_path.as_deref(), &folder)? };
+        Ok((path, folder))
     });
     let (path, folder) =
         found.map_err(|refusal| WorkerEnd::Unlaunchable { code: NOT_FOUND, cause: refusal.message })?;
     let mut command = Command::new(path);
-    command.arg0(name).args(&spec.argv[1..]);
+    if is_ours {
+        command.arg0("allot").args(&spec.argv[agent::PROGRAM.len()..]);
+    } else {
+        command.arg0(name).args(&spec.argv[1..]);
+    }
 
     let streams = prepare(&mut command, spec, folder)
         .map_err(|error| WorkerEnd::LaunchFault(format!("it could not be set up: {error}")))?;
@@ -92,7 +100,9 @@ fn connect_streams(command: &mut Command, spec: &LaunchSpec) -> io::Result<Start
     let (output, stdout) = from_command()?;
     let (errors, stderr) = spec.separate_stderr.then(from_command).transpose()?.unzip();
     let (input, stdin) = spec.reads_input.then(to_command).transpose()?.unzip();
-    command.stdin(stdin.map_or_else(Stdio::null, Stdio::from));
+    // As in a container it is writable too, which tells it from the one that a shell gives to a background command.
+    let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
+    command.stdin(stdin.map_or_else(null, Ok)?);
     command.stderr(stderr.map_or_else(|| stdout.try_clone(), Ok)?).stdout(stdout);
     Ok(Started { pid: 0, output, errors, input })
 }
@@ -113,46 +123,54 @@ fn prepare(command: &mut Command, spec: &LaunchSpec, folder: String) -> io::Resu
     } else {
         command.env_clear().envs(&spec.variables);
     }
+    if let Some(folder) = spec.scratch.as_ref().filter(|_| !spec.is_exec) {
+        std::fs::DirBuilder::new().mode(0o700).create(folder)?;
+        account.map_or(Ok(()), |account| account.chown(File::open(folder)?))?;
+    }
     let ours = connect_streams(command, spec)?;
     let has_terminal = spec.terminal.is_some();
     if !has_terminal {
         // With a process group of its own, a job's `kill 0` does not reach its supervisor.
         command.process_group(0);
     }
-    let enter = |group| if spec.is_exec { cgroup::entrance(group) } else { cgroup::create(group, spec.memory) };
-    let group = spec.header.cgroup.as_deref().map(enter).transpose()?;
+    for (group, rule) in spec.rules.iter().filter(|_| !spec.is_exec) {
+        cgroup::create(group, rule)?;
+    }
+    let groups = spec.header.cgroups().map(cgroup::entrance).collect::<io::Result<Vec<File>>>()?;
+    let cpus = (!spec.header.cpus.is_empty() && !spec.is_exec).then(|| affinity::set_of(&spec.header.cpus));
     if account.is_none() {
         command.current_dir(&folder);
     }
     let limits = changed_limits(spec.limits);
     let may_raise = account.is_none();
-    // A hook rules out the faster posix_spawn, so there is none unless it has work to do.
-    if has_terminal || group.is_some() || account.is_some() || !limits.is_empty() {
-        let switch = account.map(|account| account.switcher(true));
-        let folder = CString::new(folder)?;
-        let hook = move || {
-            if let Some(members) = &group {
-                rustix::io::write(members, b"0")?;
-            }
-            if has_terminal {
-                rustix::process::setsid()?;
-                rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-            }
-            for &(resource, wanted) in &limits {
-                set_limit(resource, wanted, may_raise);
-            }
-            if let Some(switch) = &switch {
-                switch()?;
-                rustix::process::chdir(&*folder)?;
-            }
-            Ok(())
-        };
-        // SAFETY: the hook makes only system calls, and this process has one thread.
-        #[allow(unsafe_code)]
-        unsafe {
-            command.pre_exec(hook)
-        };
-    }
+    // With a hook the program is started by execvp, which runs a script that has no `#!` line as a shell does.
+    let switch = account.map(|account| account.switcher(true));
+    let folder = CString::new(folder)?;
+    let hook = move || {
+        for members in &groups {
+            rustix::io::write(members, b"0")?;
+        }
+        if let Some(cpus) = &cpus {
+            _ = rustix::thread::sched_setaffinity(None, cpus);
+        }
+        if has_terminal {
+            rustix::process::setsid()?;
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        for &(resource, wanted) in &limits {
+            set_limit(resource, wanted, may_raise);
+        }
+        if let Some(switch) = &switch {
+            switch()?;
+            rustix::process::chdir(&*folder)?;
+        }
+        Ok(())
+    };
+    // SAFETY: the hook makes only system calls, and this process has one thread.
+    #[allow(unsafe_code)]
+    unsafe {
+        command.pre_exec(hook)
+    };
     Ok(ours)
 }
 

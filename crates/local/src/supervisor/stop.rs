@@ -36,6 +36,28 @@ fn first_targets(tree: &Tree, Signalling { signal, to, .. }: Signalling) -> Proc
     }
 }
 
+/// Returns a worker's processes, and those that it has frozen. For a signal to the main process that is the only one,
+/// since the thaw would resume what that process has paused, as a batch job's agent does with its script.
+fn first_look(find: impl Fn() -> Vec<Process>, to: SignalTo) -> (Tree, Processes) {
+    if to == SignalTo::Main {
+        let main = freeze(|| Vec::from_iter(find().into_iter().min()));
+        return (Tree::of(&find().into_iter().collect()), main);
+    }
+    let frozen = freeze(find);
+    (Tree::of(&frozen), frozen)
+}
+
+/// Sends a signal to the programs that catch it, below any shells and launchers. Returns false if there are none.
+pub fn signal_programs(processes: Vec<Process>, signal: StopSignal) -> bool {
+    let tree = Tree::of(&processes.into_iter().collect());
+    let mut targets = first_targets(&tree, Signalling { signal, ..Signalling::default() });
+    targets.retain(|&target| tree[target].role != Role::Shell);
+    for target in &targets {
+        target.signal(raw(signal));
+    }
+    !targets.is_empty()
+}
+
 /// The state of a stop or a warning that is in progress.
 #[derive(Default)]
 pub struct Stop {
@@ -64,8 +86,7 @@ impl Stop {
     pub fn begin(find: impl Fn() -> Vec<Process>, signalling: Signalling, has_terminal: bool, grace: Duration) -> Stop {
         let traps_due = Some(Instant::now() + grace - TIME_FOR_TRAPS.min(grace / 10));
         let mut stop = Stop { signalling, has_terminal, traps_due, ..Stop::default() };
-        let frozen = freeze(find);
-        let tree = Tree::of(&frozen);
+        let (tree, frozen) = first_look(find, signalling.to);
         stop.seen = tree.select(|_| true);
         stop.unsignalled = tree.select(|_| true);
         let targets = first_targets(&tree, signalling);
@@ -85,8 +106,7 @@ impl Stop {
     /// ends the attempt, their wrappers are paused, and the rest of the stop follows that exit.
     pub fn warn(find: impl Fn() -> Vec<Process>, signalling: Signalling, has_terminal: bool) -> Option<Stop> {
         let mut stop = Stop { signalling, has_terminal, ..Stop::default() };
-        let frozen = freeze(find);
-        let tree = Tree::of(&frozen);
+        let (tree, frozen) = first_look(find, signalling.to);
         let targets = first_targets(&tree, signalling);
         if signalling.ends_at_warning && signalling.to == SignalTo::Auto && !targets.is_empty() {
             stop.seen = tree.select(|_| true);
@@ -213,7 +233,8 @@ impl Stop {
         let goes_with_its_parent = |child: &Member| {
             let parent = child.parent.filter(|parent| targets.contains(parent)).map(|parent| &tree[parent]);
             parent.is_some_and(|parent| {
-                !parent.catches(self.signalling.signal) || parent.role == Role::Shell && !child.is_in_background()
+                !parent.catches(self.signalling.signal)
+                    || parent.role == Role::Shell && !child.is_in_background_of(parent)
             })
         };
         let along = &tree.subtrees(&tree.select(goes_with_its_parent)) - &filters;

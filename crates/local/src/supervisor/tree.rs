@@ -3,7 +3,8 @@
 //! `stop.sh` in the Kubernetes executor makes the same choices inside a pod.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{metadata, read, read_dir, read_to_string};
+use std::fs::{File, metadata, read, read_dir, read_link, read_to_string, symlink_metadata};
+use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use allot_api::job::StopSignal;
@@ -98,10 +99,29 @@ impl Member {
         has(self.stat.ignored, signal)
     }
 
-    /// Whether a script started the process with `&`, which makes it ignore both SIGINT and SIGQUIT. SIGQUIT alone is
-    /// no proof, since BusyBox always ignores it.
-    pub fn is_in_background(&self) -> bool {
+    /// Whether its parent, a shell, started the process with `&`. That makes it ignore both SIGINT and SIGQUIT, but a
+    /// program may catch SIGINT all the same, and bash skips this for `cd x && y &`. It also gives it `/dev/null` to read.
+    pub fn is_in_background_of(&self, shell: &Member) -> bool {
         self.ignores(StopSignal::Int) && self.ignores(StopSignal::Quit)
+            || self.has_null_redirected() && !shell.has_null_redirected() && !shell.redirects_null_itself()
+    }
+
+    /// A shell opens `/dev/null` only to read, while a job is given it to read and write.
+    fn has_null_redirected(&self) -> bool {
+        let link = format!("/proc/{}/fd/0", self.process.pid);
+        read_link(&link).is_ok_and(|target| target == *"/dev/null")
+            && symlink_metadata(&link).is_ok_and(|link| link.permissions().readonly())
+    }
+
+    /// Whether a shell's script says `</dev/null`. Bash keeps a script file open as descriptor 255.
+    fn redirects_null_itself(&self) -> bool {
+        const MAX_SCRIPT: u64 = 1 << 20;
+        let files = ["cmdline", "fd/255"].map(|name| format!("/proc/{}/{name}", self.process.pid));
+        files.iter().filter(|path| metadata(path).is_ok_and(|file| file.is_file())).any(|path| {
+            let mut script = Vec::new();
+            _ = File::open(path).and_then(|file| file.take(MAX_SCRIPT).read_to_end(&mut script));
+            String::from_utf8_lossy(&script).replace(' ', "").contains("</dev/null")
+        })
     }
 
     /// Whether the process ignores SIGTSTP, as a shell with job control does.

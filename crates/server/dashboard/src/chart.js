@@ -1,7 +1,7 @@
 // Figures over time. Where nothing is known, nothing is drawn.
 
 import { h } from "./dom.js";
-import { CLOCK, DAY, UNKNOWN, bytes, byteRate, moment, number } from "./format.js";
+import { CLOCK, DAY, UNKNOWN, bytes, byteRate, moment, now, number } from "./format.js";
 import { known } from "./parts.js";
 import { redraw } from "./route.js";
 
@@ -29,9 +29,14 @@ function timeLabels(axis) {
   const step = TICKS.find((it) => (axis.to - axis.from) / it <= 6) ?? TICKS[TICKS.length - 1];
   const offset = new Date(axis.from).getTimezoneOffset() * MINUTE;
   const labels = [];
+  // A time has its date wherever that differs from the label before it, or on a short axis from today's.
+  let day = axis.to - axis.from > 3 * 60 * MINUTE || step > 15 * MINUTE ? "" : DAY.format(now());
   for (let time = Math.ceil((axis.from - offset) / step) * step + offset; time < axis.to; time += step) {
-    const [left, format] = [along(axis, time), step < 1440 * MINUTE ? CLOCK : DAY];
-    if (left > 3 && left < 96) labels.push(h("span", { style: `left: ${left}%` }, format.format(time)));
+    const [left, date] = [along(axis, time), DAY.format(time)];
+    if (left <= 3 || left >= 96) continue;
+    const text = step >= 1440 * MINUTE ? date : [CLOCK.format(time), date !== day && h("b", {}, date)];
+    labels.push(h("span", { style: `left: ${left}%` }, text));
+    day = date;
   }
   return h("div.times", {}, labels);
 }
@@ -71,16 +76,23 @@ function moveCursor(fraction) {
   redraw();
 }
 
+export const forgetCursor = () => void (cursor = undefined);
+
+/** @type {(event: PointerEvent) => void} */
+function point({ clientX, currentTarget }) {
+  const { left, width } = /** @type {Element} */ (currentTarget).getBoundingClientRect();
+  moveCursor((clientX - left) / width);
+}
+
 /** @type {import("./dom.js").Attributes} */
 const POINTING = {
-  onpointermove({ clientX, currentTarget }) {
-    const { left, width } = /** @type {Element} */ (currentTarget).getBoundingClientRect();
-    moveCursor((clientX - left) / width);
-  },
+  onpointermove: point,
+  onpointerdown: point,
   onkeydown({ key }) {
     if (key === "ArrowLeft" || key === "ArrowRight") moveCursor((cursor ?? 1) + (key === "ArrowLeft" ? -0.02 : 0.02));
   },
-  onpointerleave: () => moveCursor(undefined),
+  // A finger leaves as soon as it is lifted.
+  onpointerleave: ({ pointerType }) => pointerType === "touch" || moveCursor(undefined),
   onblur: () => moveCursor(undefined),
 };
 
@@ -135,9 +147,14 @@ export function chart(title, axis, layers, { format = number, least = 2, below }
 
 /** @type {(series: Api<"Series">, value: Pick, base?: Pick) => Stretch[]} */
 export const stretchesOf = (series, value, base) =>
-  series.points.flatMap(({ start, figures }) => {
-    const [from, amount] = [Date.parse(start), value(figures)];
-    const to = Math.min(from + series.step * 1000, Date.parse(series.to));
+  series.points.flatMap(({ start, covered, figures }, at) => {
+    const [begins, step, amount] = [Date.parse(start), series.step * 1000, value(figures)];
+    const ends = Math.min(begins + step, Date.parse(series.to));
+    // A server ran for only a part of the step. That part adjoins the step before, if one ran in that too.
+    const missing = Math.max(0, ends - begins - covered * 1000);
+    const isResumed = at === series.points.length - 1 || Date.parse(series.points[at - 1]?.start) !== begins - step;
+    const [from, to] =
+      missing < 10_000 ? [begins, ends] : isResumed ? [begins + missing, ends] : [begins, ends - missing];
     return amount == null ? [] : [{ from, to, value: amount, base: base?.(figures) ?? 0 }];
   });
 

@@ -1,6 +1,8 @@
 // Dialogs, and the previews that follow a form as it is filled in.
 
+import { Refusal } from "./api.js";
 import { h, show, valuesOf } from "./dom.js";
+import { withFault } from "./faults.js";
 import { callout, trouble } from "./parts.js";
 import { refresh } from "./route.js";
 
@@ -52,16 +54,25 @@ export class Preview {
   }
 }
 
+export const outdated = () =>
+  new Refusal(
+    409,
+    "things have changed since that preview, so nothing was done; look at the new one, and confirm again",
+  );
+
+export const closeDialogs = () => document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
+
 /**
- * With a `preview`, it can be confirmed only once that has answered for the values as they are.
+ * With a `preview`, it can be confirmed only once that has answered for the values as they are. With `effectOf`, the
+ * preview is asked for again first, and must have the same effect.
  * @template Answer
  * @param {object} options
  * @param {string} options.title
  * @param {string} options.verb
  * @param {boolean} [options.isDangerous]
  * @param {(values: Values) => Child} options.body
- * @param {{ask: (values: Values) => Promise<Answer | undefined>, draw: (answer?: Answer) => Child}} [options.preview]
- * @param {(values: Values) => Promise<unknown>} options.act
+ * @param {{ask: (values: Values) => Promise<Answer | undefined>, draw: (answer?: Answer) => Child, effectOf?: (answer?: Answer) => unknown}} [options.preview]
+ * @param {(values: Values, answer?: Answer) => Promise<unknown>} options.act
  */
 export function openDialog({ title, verb, isDangerous, body, preview, act }) {
   const dialog = /** @type {HTMLDialogElement} */ (h("dialog", { "aria-label": title }));
@@ -85,25 +96,31 @@ export function openDialog({ title, verb, isDangerous, body, preview, act }) {
     if (!isReady()) return;
     isBusy = true;
     draw();
-    await act(values()).then(
-      () => dialog.close(),
-      (/** @type {unknown} */ refusal) => (error = refusal),
-    );
+    const [given, seen] = [values(), asking?.answer];
+    try {
+      const effect = (/** @type {Answer | undefined} */ answer) => JSON.stringify(preview?.effectOf?.(answer));
+      if (preview?.effectOf && effect(await preview.ask(given)) !== effect(seen)) throw outdated();
+      await act(given, seen);
+      dialog.close();
+    } catch (refusal) {
+      error = refusal;
+      asking?.follow(values(), 0);
+    }
     isBusy = false;
     draw();
     refresh();
   }
 
   function draw() {
-    const fault = error ?? asking?.error;
-    const outcome = fault ? callout("error", trouble(fault)) : preview?.draw(asking?.answer);
+    const [fields, fault] = withFault(asking?.error ?? error, () => body(values()));
+    const outcome = [fault ? callout("error", trouble(fault)) : null, !asking?.error && preview?.draw(asking?.answer)];
     show(
       dialog,
       h(
         "form",
         { oninput, onsubmit },
         h("h2", {}, title),
-        h("div.fields", {}, body(values())),
+        h("div.fields", {}, fields),
         h("div.outcome", { "aria-live": "polite", "aria-busy": String(asking?.isCurrent === false) }, outcome),
         h(
           "footer",

@@ -1,11 +1,12 @@
 // Building elements, and changing those on the page to match new ones. Text only ever becomes text nodes.
 
-const SVG_TAGS = new Set(["svg", "path"]);
+const SVG_TAGS = new Set(["svg", "path", "rect", "text", "title"]);
 const EVENTS = /** @type {const} */ ([
   "onchange",
   "onclick",
   "oninput",
   "onkeydown",
+  "onpointerdown",
   "onpointerleave",
   "onpointermove",
   "onsubmit",

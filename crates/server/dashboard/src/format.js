@@ -5,9 +5,14 @@ export const UNKNOWN = "unknown";
 /** @typedef {number | null | undefined} Figure */
 
 let skew = 0;
+/** @type {number | undefined} */
+let frozenAt;
 
-/** By the server's clock. */
-export const now = () => Date.now() + skew;
+/** By the server's clock. It stands still while the page is out of date. */
+export const now = () => frozenAt ?? Date.now() + skew;
+
+/** @type {(at: number | undefined) => void} */
+export const freezeClock = (at) => void (frozenAt = at);
 
 /** @type {(moment: string) => void} */
 export function setClock(moment) {

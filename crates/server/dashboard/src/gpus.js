@@ -1,7 +1,7 @@
 // Nodes as grids of GPUs. All the marks of one look are one path, so that thousands of nodes stay quick.
 
 import { h } from "./dom.js";
-import { count, number, place } from "./format.js";
+import { count, number, percent, place } from "./format.js";
 import { colourOf } from "./session.js";
 
 const ROW = 8;
@@ -14,6 +14,7 @@ const STATES = [
   ["reserved", "reserved"],
   ["free", "free"],
   ["closed", "draining or down"],
+  ["quarantined", "quarantined"],
   ["outside", "held from outside"],
   ["hidden", "another team's"],
 ];
@@ -38,12 +39,13 @@ class Drawing {
   /** @type {(run: Api<"GpuRun">, x: number, y: number) => void} */
   gpu({ state, owner, borrower, share }, x, y) {
     const square = `M${x} ${y}h9v9h-9z`;
-    if (state === "own" && !share) return this.add("solid", owner, square);
-    this.add(state === "closed" || state === "hidden" ? "blank" : "tint", owner, square);
-    if (state === "own") this.add("solid", owner, `M${x} ${y + 9}h9v${-9 * (share ?? 1)}h-9z`);
+    if (state === "own" && !share) return this.add("solid", borrower ?? owner, square);
+    this.add(["closed", "quarantined", "hidden"].includes(state) ? "blank" : "tint", owner, square);
+    if (state === "own") this.add("solid", borrower ?? owner, `M${x} ${y + 9}h9v${-9 * (share ?? 1)}h-9z`);
     else if (state === "borrowed") this.add("solid", borrower, `M${x} ${y + 9}h9v-9z`);
     else if (state === "reserved") this.add("dot", null, `M${x + 3} ${y + 3}h3v3h-3z`);
     else if (state === "closed") this.add("cross", null, `M${x + 2} ${y + 2}l5 5m0-5l-5 5`);
+    else if (state === "quarantined") this.add("fault", null, `M${x + 2} ${y + 2}l5 5m0-5l-5 5`);
     else if (state === "outside") this.add("dot", null, `M${x + 1} ${y + 3.5}h7v2h-7z`);
   }
 
@@ -60,8 +62,8 @@ class Drawing {
     this.add("solid", queue, strip(Math.min(1, cpus_used / (cpus || 1))));
   }
 
-  /** @type {(width: number, height: number, label?: string) => Node} */
-  svg(width, height, label) {
+  /** @type {(width: number, height: number, label?: string, more?: Child) => Node} */
+  svg(width, height, label, more) {
     const paths = this.layers
       .flatMap((layer) => [...layer])
       .map(([key, d]) => {
@@ -69,7 +71,7 @@ class Drawing {
         return h(`path.${look}`, { d, style: `--colour: ${this.colours[Number(queue)] ?? "var(--queue-none)"}` });
       });
     const spoken = label ? { role: "img", "aria-label": label } : { "aria-hidden": "true" };
-    return h("svg.gpus", { viewBox: `0 0 ${width} ${height}`, ...spoken }, paths);
+    return h("svg.gpus", { viewBox: `0 0 ${width} ${height}`, ...spoken }, paths, more);
   }
 }
 
@@ -81,17 +83,41 @@ export function describe({ gpus, cpus, cpus_used }, queues) {
   const name = (/** @type {number} */ at) => place({ allocation: queues[at].allocation, queue: queues[at].name });
   const runs = gpus.map(({ count: devices, state, owner, borrower, share }) => {
     const words = [count(devices, "GPU"), owner != null && `of ${name(owner)}`, share && "partly"];
-    words.push(STATES.find((it) => it[0] === state)?.[1] ?? state, borrower != null && `by ${name(borrower)}`);
+    words.push(stateName(state), borrower != null && `by ${name(borrower)}`);
     return words.filter(Boolean).join(" ");
   });
   return [...runs, `${number(cpus_used)} of ${count(cpus, "CPU")} held`].join("; ");
+}
+
+/** @typedef {Api<"MapDevice"> & {run: Api<"GpuRun">}} Device */
+
+/** @type {(node: Api<"MapNode">) => Device[]} */
+export function devicesOf({ gpus, devices = [] }) {
+  const runs = gpus.flatMap((run) => Array.from({ length: run.count }, () => run));
+  return devices.map((device, at) => ({ ...device, run: runs[at] }));
+}
+
+/** @type {(state: Api<"GpuState">) => string} */
+export const stateName = (state) => STATES.find((it) => it[0] === state)?.[1] ?? state;
+
+/** @type {(device: Device, at: number) => Child} A GPU's number, and what pointing at it says. */
+function label({ number, load, holders = [], run }, at) {
+  const jobs = holders.map(({ job, name, user, waiting }) => {
+    return `${waiting ? "kept for " : ""}job ${job}${user ? ` (${name}) of ${user}` : " of another team"}`;
+  });
+  const facts = [stateName(run.state), ...jobs, ...(load == null ? [] : [`load ${percent(load)}`])];
+  const [x, y] = [(at % ROW) * PITCH, Math.floor(at / ROW) * PITCH];
+  return [
+    h("text", { x: x + 0.7, y: y + 3.4, class: run.state === "own" && !run.share && "on-solid" }, number),
+    h("rect", { x, y, width: 9, height: 9 }, h("title", {}, `GPU ${number}: ${facts.join(", ")}`)),
+  ];
 }
 
 /** @type {(node: Api<"MapNode">, queues: Queues) => Node} */
 export function grid(node, queues) {
   const drawing = new Drawing(queues);
   drawing.node(node, 0, 0);
-  return drawing.svg(ROW * PITCH - 1, heightOf(node) - 1, describe(node, queues));
+  return drawing.svg(ROW * PITCH - 1, heightOf(node) - 1, describe(node, queues), devicesOf(node).map(label));
 }
 
 /** @type {(nodes: Api<"MapNode">[], queues: Queues) => Node} */

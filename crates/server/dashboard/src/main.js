@@ -1,8 +1,11 @@
 // The frame around the pages: signing in, moving between them, and keeping the one that is seen fresh.
 
-import { Refusal, isSignedIn, signIn, signOut } from "./api.js";
-import { h, show, valuesOf } from "./dom.js";
-import { moment, now } from "./format.js";
+import { Refusal, isSignedIn, signOut } from "./api.js";
+import { forgetCursor } from "./chart.js";
+import { closeDialogs } from "./dialog.js";
+import { h, show } from "./dom.js";
+import { messageOf } from "./faults.js";
+import { freezeClock, moment, now } from "./format.js";
 import { adminPage } from "./pages/admin.js";
 import { jobPage } from "./pages/job.js";
 import { jobsPage } from "./pages/jobs.js";
@@ -10,14 +13,18 @@ import { mapPage } from "./pages/map.js";
 import { nodePage } from "./pages/node.js";
 import { notebooksPage } from "./pages/notebooks.js";
 import { overviewPage } from "./pages/overview.js";
+import { auditPage, tokensPage, usersPage } from "./pages/people.js";
 import { submitPage } from "./pages/submit.js";
 import { timelinePage } from "./pages/timeline.js";
 import { usagePage } from "./pages/usage.js";
-import { button, callout, empty, field, heading, input, sentence, toast, trouble } from "./parts.js";
+import { button, callout, empty, heading, sentence, trouble } from "./parts.js";
 import { here, href } from "./route.js";
 import { known, learn } from "./session.js";
+import { enter, gate, lookForSso, returnFromProvider, signInPage, terminalCodePage } from "./sign-in.js";
 
 const USUAL_PAUSE = 2000;
+/** A page whose next data are this late is out of date. */
+const LATE = 2500;
 const SECTIONS = [
   ["", "Overview"],
   ["map", "Map"],
@@ -41,6 +48,9 @@ const PAGES = new Map(
     notebooks: notebooksPage,
     usage: usagePage,
     admin: adminPage,
+    users: usersPage,
+    tokens: tokensPage,
+    audit: auditPage,
   }),
 );
 
@@ -51,45 +61,35 @@ const noSuchPage = () => ({
   draw: () => null,
 });
 
-/** @typedef {{page: Page<unknown>, path: string, loaded?: {data: unknown, at: number}, error?: unknown}} Visit */
+/** @typedef {{page: Page<unknown>, path: string, user?: string, loaded?: {data: unknown, at: number, due: number}, error?: unknown}} Visit */
 
 const app = /** @type {HTMLElement} */ (document.getElementById("app"));
 /** @type {Visit} The one that the address names. */
 let wanted;
 /** @type {Visit | undefined} The one that is seen, which stays until the next has its data. */
 let shown;
-/** @type {unknown} */
-let signInTrouble;
-let [timer, turn, learnedAt] = [0, 0, -Infinity];
+let [timer, turn, learnedAt, isDrawing, wasStale] = [0, 0, -Infinity, false, false];
 
-function signInForm() {
-  /** @param {Event} event */
-  async function onsubmit(event) {
-    event.preventDefault();
-    await enter(valuesOf(event.target).token ?? "");
-    await load();
-  }
-  return h(
-    "main.gate",
-    { key: "gate" },
-    h(
-      "form.card",
-      { onsubmit },
-      h("h1.brand", {}, h("img", { src: "dashboard/icon.svg", alt: "" }), "allot"),
-      h(
-        "p",
-        {},
-        sentence("run `allot dashboard` for a link that signs you in, or paste a token from `allot token create`"),
-      ),
-      field("Token", input("token", { type: "password", required: true, autofocus: true })),
-      signInTrouble ? callout("error", trouble(signInTrouble)) : null,
-      h("button.primary", {}, "Sign in"),
-    ),
+/** When the server last answered anything. */
+let heardAt = 0;
+
+const isStale = () =>
+  Boolean(shown?.loaded && (shown.error || Date.now() > Math.min(shown.loaded.due, heardAt + USUAL_PAUSE) + LATE));
+
+/** A page that is seldom loaded must not look live for all that time. */
+function listen() {
+  if (document.hidden || !shown?.loaded || Date.now() < heardAt + USUAL_PAUSE / 2) return;
+  fetch("healthz", { signal: AbortSignal.timeout(LATE), cache: "no-store" }).then(
+    (response) => response.ok && (heardAt = Date.now()),
+    () => undefined,
   );
 }
 
 function topBar() {
-  const section = { nodes: "map", submit: "jobs" }[here().path[0]] ?? here().path[0] ?? "";
+  const section =
+    { nodes: "map", submit: "jobs", users: "admin", audit: "admin", tokens: "admin" }[here().path[0]] ??
+    here().path[0] ??
+    "";
   const isManager = known.me.admin || known.overview.allocations?.some((it) => it.manageable);
   const links = SECTIONS.filter(([path]) => path !== "admin" || isManager).map(([path, name]) =>
     h("a", { href: href([path]), "aria-current": path === section && "page" }, name),
@@ -104,33 +104,54 @@ function topBar() {
       "div.tools",
       {},
       h("a.button.primary", { href: href(["submit"]) }, "Submit a job"),
-      h("span.user", {}, known.me.name),
+      h("a.user", { href: href(["tokens"]), title: "Tokens" }, known.me.name),
       button("Sign out", signOut, "quiet"),
     ),
   );
 }
 
+/** @type {(title: string, error: unknown) => Child} */
+function failure(title, error) {
+  const { path, query } = here();
+  const way = Object.keys(query).length
+    ? h("a.button", { href: href(path) }, "Clear the filters")
+    : h("a.button", { href: href([]) }, "Go to the overview");
+  return [heading(title), h("div.card", { role: "alert" }, empty("This cannot be shown", messageOf(error), way))];
+}
+
 /** @type {(visit: Visit) => Child} */
 function body({ page, loaded, error }) {
-  if (!loaded) {
-    const hint = error instanceof Error ? error.message : String(error);
-    const home = h("a.button", { href: href([]) }, "Go to the overview");
-    return [heading(page.title), h("div.card", { role: "alert" }, empty("This cannot be shown", hint, home))];
+  if (!loaded) return failure(page.title, error);
+  const notices = known.server.troubles?.map((it) => callout("warning", sentence(it)));
+  try {
+    return [h("div.notices", { key: "notices" }, notices), page.draw(loaded.data)];
+  } catch (error) {
+    console.error(error);
+    return failure(page.title, error);
   }
-  const notices = [
-    error ? callout("error", trouble(error), ` This is how things stood at ${moment(loaded.at)}.`) : null,
-    known.server.troubles?.map((it) => callout("warning", sentence(it))),
-  ];
-  return [h("div.notices", { key: "notices" }, notices), page.draw(loaded.data)];
+}
+
+function frame() {
+  wasStale = isStale();
+  const loaded = wasStale ? shown?.loaded : undefined;
+  freezeClock(undefined);
+  const cause = shown?.error ?? "the server is slow to answer";
+  const banner = loaded && callout("error", h("strong", {}, `Not live: as of ${moment(loaded.at)}. `), trouble(cause));
+  freezeClock(loaded?.at);
+  const attributes = { key: `page ${shown?.path}`, class: loaded && "stale", "aria-busy": String(shown !== wanted) };
+  return [topBar(), shown && h("main", attributes, body(shown)), h("div.staleness", { key: "staleness" }, banner)];
 }
 
 function draw() {
-  document.title = `${isSignedIn() ? (shown ?? wanted).page.title : "Sign in"} · allot`;
-  if (!isSignedIn()) return show(app, signInForm());
-  const main = shown
-    ? h("main", { key: `page ${shown.path}`, "aria-busy": String(shown !== wanted) }, body(shown))
-    : null;
-  show(app, topBar(), main);
+  // Removing an element that has the focus calls its handlers at once, and they may ask for another draw.
+  if (isDrawing) return queueMicrotask(draw);
+  isDrawing = true;
+  try {
+    document.title = `${isSignedIn() ? (shown ?? wanted).page.title : "Sign in"} · allot`;
+    show(app, gate.terminalCode ? terminalCodePage(gate.terminalCode) : isSignedIn() ? frame() : signInPage(reopen));
+  } finally {
+    isDrawing = false;
+  }
   // The address may have changed under a control, as it does when one goes back.
   for (const control of /** @type {NodeListOf<HTMLInputElement>} */ (app.querySelectorAll("[data-value]"))) {
     if (control !== document.activeElement && shown === wanted) control.value = control.dataset.value ?? "";
@@ -146,48 +167,47 @@ async function load() {
   clearTimeout(timer);
   if (!isSignedIn()) {
     shown = visit.loaded = undefined;
-    return draw();
+    wasStale = false;
+    closeDialogs();
+    draw();
+    return lookForSso();
   }
   const began = performance.now();
+  /** @type {{data: unknown} | {error: unknown}} */
+  let outcome;
   try {
     // A new page need not wait for what the last one has just learned.
     if (visit === shown || began - learnedAt > 2 * USUAL_PAUSE) {
       await learn();
       learnedAt = began;
     }
-    const data = await visit.page.load();
-    if (mine === turn) [visit.loaded, visit.error] = [{ data, at: now() }, undefined];
+    // Another tab has signed in as someone else, and nothing of this user's may stay.
+    visit.user ??= known.me.name;
+    if (visit.user !== known.me.name) return reopen();
+    outcome = { data: await visit.page.load() };
   } catch (error) {
-    visit.error = error;
-    if (!isSignedIn()) signInTrouble = error;
-    // What they may no longer see must not stay on the screen.
-    if (error instanceof Refusal && [401, 403, 404].includes(error.status)) visit.loaded = undefined;
+    outcome = { error };
+    if (!isSignedIn()) gate.trouble = error;
   }
   if (mine !== turn) return;
+  if (!isSignedIn()) return load();
+  // A page that is slow to come is asked for less often.
+  const took = performance.now() - began;
+  const usual = visit.page.every ?? USUAL_PAUSE;
+  const next = "error" in outcome || wasStale ? USUAL_PAUSE : Math.min(30_000, Math.max(usual, 10 * took));
+  timer = setTimeout(() => document.hidden || load(), next);
+  freezeClock(undefined);
+  if ("data" in outcome) heardAt = Date.now();
+  visit.error = "error" in outcome ? outcome.error : undefined;
+  if ("data" in outcome) visit.loaded = { data: outcome.data, at: now(), due: Date.now() + next };
+  // What they may no longer see must not stay on the screen.
+  else if (outcome.error instanceof Refusal && [403, 404].includes(outcome.error.status)) visit.loaded = undefined;
   const hasMoved = shown !== undefined && shown.path !== visit.path;
   shown = visit;
   draw();
   if (hasMoved) {
     scrollTo(0, 0);
     focusHeading();
-  }
-  // A page that is slow to come is asked for less often.
-  const pause = Math.max(
-    visit.error ? USUAL_PAUSE : (visit.page.every ?? USUAL_PAUSE),
-    10 * (performance.now() - began),
-  );
-  timer = setTimeout(() => document.hidden || load(), Math.min(pause, 30_000));
-}
-
-/** @param {string} token */
-async function enter(token) {
-  try {
-    await signIn(token);
-    [signInTrouble, learnedAt] = [undefined, -Infinity];
-  } catch (error) {
-    const isWrong = error instanceof Refusal && error.message.includes("Authorization");
-    signInTrouble = isWrong ? new Error("that token is wrong, or has been revoked") : error;
-    if (isSignedIn()) toast("error", trouble(signInTrouble));
   }
 }
 
@@ -197,16 +217,38 @@ async function navigate() {
   const route = here();
   const open = PAGES.get(route.path.map((part, at) => (at ? "*" : part)).join("/")) ?? noSuchPage;
   wanted = { page: open(route), path: route.path.join("/") };
+  closeDialogs();
+  forgetCursor();
   // Someone else's link must not replace a session. The server sees to that for tickets, and a demo's link has a token.
-  if (first === "enter" && secret && (!isSignedIn() || secret.startsWith("allot_ticket_"))) await enter(secret);
+  if (first === "enter" && secret && (!isSignedIn() || secret.startsWith("allot_ticket_"))) {
+    await enter(secret);
+    learnedAt = -Infinity;
+  }
   draw();
   await load();
 }
 
+/** Starts afresh, for whoever is signed in now. */
+function reopen() {
+  [shown, learnedAt] = [undefined, -Infinity];
+  void navigate();
+}
+
+/** The second click of a double click would repeat the first, or land on the button that undoes it. */
+function dropSecondClick(/** @type {MouseEvent} */ event) {
+  if (event.detail < 2 || !(event.target instanceof Element && event.target.closest("button"))) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
 document.body.append(h("div", { id: "toasts", role: "status" }));
+await returnFromProvider();
+addEventListener("click", dropSecondClick, { capture: true });
 addEventListener("hashchange", navigate);
 addEventListener("allot-refresh", load);
 addEventListener("allot-redraw", draw);
-addEventListener("storage", load);
+addEventListener("storage", reopen);
 document.addEventListener("visibilitychange", () => document.hidden || load());
+setInterval(listen, USUAL_PAUSE / 2);
+setInterval(() => isStale() === wasStale || draw(), 250);
 await navigate();

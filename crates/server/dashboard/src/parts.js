@@ -1,6 +1,7 @@
 // The pieces that pages are made of.
 
 import { h } from "./dom.js";
+import { claimFault, messageOf, reworded } from "./faults.js";
 import { UNKNOWN } from "./format.js";
 import { adjust, href, hrefWith, refresh } from "./route.js";
 
@@ -16,7 +17,8 @@ export const card = (title, tools, ...body) =>
  * The server's sentences have names in backticks, and neither a capital nor a full stop.
  * @type {(text: string) => Child}
  */
-export function sentence(text) {
+export function sentence(said) {
+  const text = reworded(said);
   const whole = text.charAt(0).toUpperCase() + text.slice(1) + (/[.?…]$/.test(text) ? "" : ".");
   return whole.split(/`([^`]*)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
 }
@@ -32,7 +34,7 @@ export const callout = (tone, ...body) => h(`div.callout.${tone}`, { role: tone 
 export const footnotes = (notes) => notes.map((note) => h("p.footnote", {}, sentence(note)));
 
 /** @type {(error: unknown) => Child} */
-export const trouble = (error) => sentence(error instanceof Error ? error.message : String(error));
+export const trouble = (error) => sentence(messageOf(error));
 
 /** @type {Record<string, string | undefined>} */
 const TONES = {
@@ -49,6 +51,9 @@ const TONES = {
   timed_out: "red",
   lost: "red",
   down: "red",
+  quarantined: "red",
+  spent: "red",
+  nearly_spent: "amber",
 };
 
 /** @type {(state: string) => Node} */
@@ -163,18 +168,34 @@ export const tabs = (label, key, choices, chosen, also = {}) =>
   );
 
 /** @type {(label: string, control: Node, hint?: string) => Node} */
-export const field = (label, control, hint) =>
-  h("label.field", { key: label }, h("span", {}, label), control, hint && h("small", {}, hint));
+export function field(label, control, hint) {
+  const element = /** @type {Element} */ (control);
+  const fault = claimFault(element.getAttribute("name"));
+  element.setAttribute("aria-label", label);
+  if (fault) element.setAttribute("aria-invalid", "true");
+  const note = fault ? h("small.harm", { role: "alert" }, sentence(fault)) : hint && h("small", {}, hint);
+  return h("label.field", { key: label }, h("span", {}, label), control, note);
+}
+
+/** @type {(label: string, name: string, checked?: boolean) => Node} */
+export const check = (label, name, checked) =>
+  h("label.check", { key: name }, input(name, { type: "checkbox", checked }), label);
+
+/** @type {(...buttons: Child[]) => Node} */
+export const tools = (...buttons) => h("div.tools", {}, buttons);
+
+/** @type {(text?: string) => string[] | undefined} */
+export const words = (text) => text?.split(/[\s,]+/).filter(Boolean);
 
 /** @type {(name: string, attributes?: import("./dom.js").Attributes) => Node} */
 export const input = (name, attributes = {}) =>
   h("input", { name, autocomplete: "off", autocapitalize: "off", spellcheck: "false", ...attributes });
 
-/** @type {(tone: "info" | "error", ...body: Child[]) => void} */
+/** @type {(tone: "info" | "warning" | "error", ...body: Child[]) => void} */
 export function toast(tone, ...body) {
   const note = h(`div.toast.${tone}`, { onclick: () => note.remove() }, body);
   document.getElementById("toasts")?.append(note);
-  setTimeout(() => note.remove(), tone === "error" ? 15_000 : 5000);
+  setTimeout(() => note.remove(), tone === "info" ? 5000 : 30_000);
 }
 
 /**

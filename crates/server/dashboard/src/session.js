@@ -14,6 +14,10 @@ export const known = {
 /** @type {Map<string, string>} */
 const colours = new Map();
 
+/** @type {(number: number) => string} Past the palette, each turn by the golden angle finds the widest gap in hue. */
+const nthColour = (number) =>
+  number < COLOURS ? `var(--queue-${number})` : `oklch(${[50, 76, 63][number % 3]}% 0.15 ${(number * 137.5) % 360})`;
+
 export async function learn() {
   /** @type {[typeof known.me, typeof known.server, typeof known.overview]} */
   const [me, server, overview] = await Promise.all([get(["me"]), get(["server"]), get(["overview"])]);
@@ -23,7 +27,7 @@ export async function learn() {
   for (const { name, queues } of overview.allocations) {
     const owners = queues.filter((it) => it.kind !== "shared" && it.figures.gpus + it.figures.cpus > 0);
     for (const queue of queues.length ? owners.map((it) => it.name) : [""]) {
-      colours.set(`${name}/${queue}`, `var(--queue-${colours.size % COLOURS})`);
+      colours.set(`${name}/${queue}`, nthColour(colours.size));
     }
   }
 }

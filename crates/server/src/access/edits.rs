@@ -97,10 +97,11 @@ impl Caller {
                     allocation.owner.clone(),
                     allocation.price.clone(),
                     allocation.region.clone(),
+                    allocation.node_pools.clone(),
                 )
             };
             if terms(before) != terms(after) {
-                only_admin("change an allocation's project, owner, price or region")?;
+                only_admin("change an allocation's project, owner, price, region or node pools")?;
             }
             // Otherwise the caller could draw another project's work to their own allocation.
             for name in

@@ -92,9 +92,18 @@ fn must_be_among<'a>(
 }
 
 impl Caller {
-    /// Returns `None` if the user has been deleted or the token is no longer valid.
+    /// Returns `None` if the user has been deleted or has lapsed, or the token is no longer valid.
     pub fn new(view: Arc<View>, name: &str, token: Option<&str>, now: Time) -> Option<Caller> {
-        let is_valid = |id| view.registry.tokens.get(id).is_some_and(|token| token.user == name && token.is_valid(now));
+        Caller::even_if_lapsed(view, name, token, now).filter(|caller| !caller.view.registry.has_lapsed(name, now))
+    }
+
+    /// A running job must not fail because its user's sign-on has run out.
+    fn even_if_lapsed(view: Arc<View>, name: &str, token: Option<&str>, now: Time) -> Option<Caller> {
+        let is_valid = |id| {
+            view.registry.tokens.get(id).is_some_and(|token| {
+                token.user == name && token.is_valid(now) && !view.registry.is_orphaned(token, now)
+            })
+        };
         let user = view.registry.users.get(name).filter(|_| token.is_none_or(is_valid))?.clone();
         Some(Caller { name: name.to_owned(), user, token: token.map(str::to_owned), view, delegate: None })
     }
@@ -103,13 +112,15 @@ impl Caller {
     pub fn as_of(&self, view: Arc<View>) -> Result<Caller, Refusal> {
         let now = allot_executor::now();
         let is_signed_in = |session| view.registry.sessions.get(session).is_some_and(|session| now < session.expires);
-        let fresh = Caller::new(view.clone(), &self.name, self.token.as_deref(), now);
+        let is_job = matches!(self.delegate, Some(Delegate::Master(_) | Delegate::Batch { .. }));
+        let renew = if is_job { Caller::even_if_lapsed } else { Caller::new };
+        let fresh = renew(view.clone(), &self.name, self.token.as_deref(), now);
         let Some(mut fresh) =
             fresh.filter(|_| !matches!(&self.delegate, Some(Delegate::Browser(id)) if !is_signed_in(id)))
         else {
             refuse!(Forbidden, "the token or the session of this request has ended; use another");
         };
-        if self.master().is_some() {
+        if is_job {
             let kept = self.user.workspaces.iter().filter(|name| fresh.may(Right::WorkIn(name)));
             fresh.user = User { workspaces: kept.cloned().collect(), ..User::default() };
         }
@@ -162,6 +173,11 @@ impl Caller {
             Right::ActAsJob(job) => job.user == self.name && self.may(Right::WorkIn(&job.workspace)),
             Right::EnterNotebook(notebook) => {
                 notebook.owner == self.name && self.may(Right::WorkIn(&notebook.workspace))
+            }
+            Right::ControlJob(job) | Right::ReadLog(job, _)
+                if self.keeps_to_workspace() && !workspaces.contains(&job.workspace) =>
+            {
+                false
             }
             _ if *admin => true,
             Right::Administer => false,
@@ -252,7 +268,8 @@ impl Caller {
         let managed =
             self.layout().allocations.iter().filter(|allocation| self.may(Right::ManageAllocation(allocation)));
         (!self.user.admin).then(|| Scope {
-            user: self.name.clone(),
+            // No user has an empty name.
+            user: if self.keeps_to_workspace() { String::new() } else { self.name.clone() },
             workspaces: self.user.workspaces.iter().filter(|_| to_see).cloned().collect(),
             allocations: managed.map(|allocation| allocation.name.clone()).collect(),
         })

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use allot_api::budget::BudgetStatus;
 use allot_api::notebook::PauseRules;
 use allot_core::resources::Resources;
 use allot_core::{JobId, Priority, QueueId, Refusal, RefusalKind, Span, Time};
@@ -143,7 +144,6 @@ pub struct FrameworkRegistration {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Consent(pub String);
 
-/// A type that has a table in the registry. `KIND` names that table in the store.
 /// A notification that has yet to reach one destination. Its name is its id, which is the same at each try.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Delivery {
@@ -162,6 +162,27 @@ pub struct Delivery {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cursor(pub u64);
 
+/// Who a user is to the provider of single sign-on. Its key is the user's name.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub issuer: String,
+    pub subject: String,
+    pub groups: BTreeSet<String>,
+    /// Whether only ID tokens have had the groups.
+    pub needs_id_token: bool,
+    /// What the provider is asked again with. `None` once it has refused, until the user signs in again.
+    pub grant: Option<Grant>,
+    /// After this the user's own credentials are refused.
+    pub valid_until: Time,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub access_token: String,
+    pub refresh_token: Option<String>,
+}
+
+/// A type that has a table in the registry. `KIND` names that table in the store.
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
     fn table(registry: &mut Registry) -> &mut BTreeMap<String, Self>;
@@ -207,6 +228,8 @@ registry! {
     consents: Consent,
     deliveries: Delivery,
     cursors: Cursor,
+    budget_alerts: BudgetStatus,
+    identities: Identity,
 }
 
 impl Registry {
@@ -216,6 +239,20 @@ impl Registry {
             ..Refusal::unknown("user", name, self.users.keys().map(String::as_str))
         };
         self.users.get(name).ok_or_else(unknown)
+    }
+
+    /// Whether a user signs in by a provider, and that has not vouched for them lately.
+    pub fn has_lapsed(&self, user: &str, now: Time) -> bool {
+        self.identities.get(user).is_some_and(|identity| identity.valid_until <= now)
+    }
+
+    /// Whether a token was made for another user by an administrator who has since lost that role at their provider.
+    pub fn is_orphaned(&self, token: &Token, now: Time) -> bool {
+        let mut ancestors = std::iter::successors(Some(token), |token| self.tokens.get(token.parent.as_ref()?));
+        ancestors.any(|Token { user, .. }| {
+            let is_administrator = || self.users.get(user).is_some_and(|it| it.admin) && !self.has_lapsed(user, now);
+            *user != token.user && self.identities.contains_key(user) && !is_administrator()
+        })
     }
 
     pub fn run_as(&self, user: &str) -> RunAs {

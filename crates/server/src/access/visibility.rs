@@ -1,6 +1,7 @@
 //! Allocations, queues and nodes as a caller may see them: `None`, or without other teams' names.
 
-use allot_api::admin::{AllocationStatus, NodeStatus, QueueStatus, WorkspaceStatus};
+use allot_api::admin::{AllocationStatus, QueueStatus, WorkspaceStatus};
+use allot_api::node::NodeStatus;
 use allot_api::settings::LimitsEntry;
 use allot_core::cell::Cell;
 use allot_core::layout::Layout;

@@ -78,7 +78,26 @@ async fn ended_dependencies(
         let states = reader.states(dependency.on).await?;
         ended.insert(dependency.on, states.into_keys().filter(|state| state.has_ended()).collect());
     }
+    for &array in &request.after_each {
+        for state in reader.states(array).await?.into_keys().filter(|state| state.has_ended()) {
+            ended.entry(array).or_default().push(state);
+            let members = reader.ids(&Filter { id: Some(array), states: vec![state], ..Filter::default() }).await?;
+            ended.extend(members.into_iter().map(|member| (member, vec![state])));
+        }
+    }
     Ok(move |id| ended.get(&id).cloned().unwrap_or_default())
+}
+
+/// Returns what `~` means to a user. Without an account of their own, their jobs have the server's.
+fn home_of(user: RunAs) -> Result<String, Refusal> {
+    let home = match user {
+        RunAs::Account(name) => {
+            tokio::task::block_in_place(|| allot_executor::host::account(&name)).ok().map(|it| it.dir)
+        }
+        RunAs::Server | RunAs::Unmapped(_) => std::env::home_dir(),
+    };
+    let unknown = || Refusal::invalid("the server does not know your home, so `~` has no meaning; give a full path");
+    Ok(home.ok_or_else(unknown)?.display().to_string())
 }
 
 impl Handle {
@@ -87,6 +106,18 @@ impl Handle {
         // Who may submit it, and where.
         let workspace = caller.workspace(file.workspace.clone())?;
         caller.must_know(file.allocation.as_deref(), None)?;
+
+        let below_home = file.workdir.as_deref().and_then(|folder| folder.strip_prefix('~'));
+        if let Some(rest) = below_home.filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+            let folder = format!("{}{rest}", home_of(caller.view.registry.run_as(&caller.name))?);
+            if !self.executor.shares_folder(Some(&folder)) {
+                refuse!(
+                    Invalid,
+                    "your home is not in a shared folder, so `~` has no meaning in a pod; give a full path"
+                );
+            }
+            file.workdir = Some(folder);
+        }
 
         // What it inherits.
         if !self.executor.shares_folder(file.workdir.as_deref().or(file.inherited_workdir.as_deref())) {
@@ -114,6 +145,7 @@ impl Handle {
         request.workspace = Some(workspace);
         request.parent = caller.master();
         request.command = fingerprint(&details.argv);
+        request.script = Some(file.default_name() + &super::batch::start_of_script(&environment));
         self.check_dependencies_are_visible(caller, &request).await?;
 
         // Whether the executor could launch it.
@@ -168,10 +200,10 @@ impl Handle {
         if caller.user.admin {
             return Ok(());
         }
-        for dependency in &request.after {
-            let found = self.reader.jobs(&Filter { id: Some(dependency.on), ..Filter::default() }, 1).await?;
+        for on in request.after.iter().map(|dependency| dependency.on).chain(request.after_each.iter().copied()) {
+            let found = self.reader.jobs(&Filter { id: Some(on), ..Filter::default() }, 1).await?;
             if !found.iter().any(|stored| caller.knows_of(&stored.job)) {
-                refuse!(Invalid, "there is no job `{}` to wait for; name one already submitted", dependency.on);
+                refuse!(Invalid, "there is no job `{on}` to wait for; name one already submitted");
             }
         }
         Ok(())
@@ -190,7 +222,11 @@ impl Handle {
             environment,
             gang: gang.as_ref(),
             // A job that it waits for may be what makes its program or its folder.
-            starts_later: request.held || !request.after.is_empty(),
+            starts_later: request.held
+                || !request.after.is_empty()
+                || !request.after_each.is_empty()
+                || request.singleton
+                || request.begin.is_some(),
         };
         self.executor.check(candidate).await.map_err(|error| match error {
             CheckError::Refused(refusal) => Failure::Refused(refusal),
@@ -211,7 +247,8 @@ impl Handle {
             );
         }
         let is_limit_alone = changes == JobFile { time_limit: changes.time_limit.clone(), ..JobFile::default() };
-        let sets_dependencies = changes.after.is_some() || changes.after_any.is_some();
+        let sets_dependencies =
+            [&changes.after, &changes.after_any, &changes.after_failure].into_iter().any(Option::is_some);
         let keeps_priority = changes.priority.is_none();
         let what = format!("updated job {id}: {}", changes.describe());
         caller.must_know(changes.allocation.as_deref(), None)?;
@@ -224,9 +261,16 @@ impl Handle {
 
         // The workspace's defaults may have changed since, and the job must stay where it is.
         let mut file = job.request.file()?;
+        file.batch.iter().try_for_each(|batch| batch.check_resize(&changes))?;
         file.allocation = Some(allocation.name.clone());
         file.queue = (allocation.has_queues() && !moves_allocation).then(|| queue.name.clone());
         let mut file = file.changed(changes);
+        if sets_dependencies && (file.singleton || file.after_each.is_some()) {
+            refuse!(
+                Conflict,
+                "job {id} has `singleton` or `after_each`, which new dependencies would undo; resubmit it"
+            );
+        }
         let old_details = job.request.details()?;
         let details = JobDetails {
             required_paths: old_details.required_paths,

@@ -43,7 +43,7 @@ pub async fn adopt(state: &EngineState, reports: &mut UnboundedReceiver<Report>,
     }
 
     // A worker that has vanished ended at a time that nobody knows any more, and the days since must not be billed.
-    for (id, worker) in cell.jobs().flat_map(Job::live_workers) {
+    for (id, worker) in cell.started_jobs().flat_map(Job::live_workers) {
         if worker.phase == Phase::Running && !executor.knows(id) {
             let end = WorkerEnd::Lost("no trace of its process is left".to_owned());
             received.push(Report::Ended { worker: id, at: last_commit, end });

@@ -9,7 +9,7 @@ use allot_api::job::{Environment, JobDetails};
 use allot_core::directive::{Directive, Report};
 use allot_core::job::{Job, Phase, State, StopCause, WorkerEnd};
 use allot_core::{JobId, Span, Time, WorkerId};
-use allot_executor::{Launch, LaunchWorker, Program, Reports, StopIntent};
+use allot_executor::{Launch, LaunchWorker, Program, Reports, StopIntent, agent};
 use allot_store::{PendingRecords, Reader, Submitted};
 
 use super::EngineState;
@@ -111,7 +111,7 @@ impl Dispatcher {
                 outcome = self.launch(state, reader, job).await.and(outcome);
             }
         }
-        self.commands.retain(|&root, _| cell.members(root).next().is_some());
+        self.commands.retain(|&root, _| !cell.is_over(root));
         // The oldest are the nearest to the front of their queues.
         while self.commands.len() > COMMANDS_KEPT {
             self.commands.pop_last();
@@ -136,6 +136,9 @@ impl Dispatcher {
                     program = Program::of_job(job.id, details, state.registry.run_as(&job.spec.user));
                     if let Some(index) = job.id.array_index().filter(|_| !details.sweep.is_empty()) {
                         apply_parameters(&details.sweep.point(index), &mut program, environment.to_mut());
+                    }
+                    if let Some(assignment) = super::batch::assignment(state, &self.address, job, details) {
+                        environment.to_mut().stated.insert(agent::ASSIGNMENT.to_owned(), assignment);
                     }
                 }
                 Err(error) => {
@@ -176,7 +179,7 @@ impl Dispatcher {
 fn stop(state: &EngineState, worker: WorkerId, kill_at: Time) {
     let stop = state.scheduler.cell().job(worker.job).and_then(|job| job.attempt()?.stop.as_ref());
     let intent = match stop.map(|stop| &stop.cause) {
-        Some(StopCause::Cancel(_) | StopCause::TimeLimit) => StopIntent::Final,
+        Some(StopCause::Cancel(_) | StopCause::TimeLimit | StopCause::Idle(_)) => StopIntent::Final,
         _ => StopIntent::Disruption,
     };
     state.executor.ensure_stopped(worker, kill_at - state.clock.now(), intent);

@@ -1,13 +1,16 @@
 //! Changing the configuration.
 
+use std::collections::BTreeSet;
+
 use allot_api::admin::Applied;
+use allot_api::budget::BudgetStatus;
 use allot_api::forecast::Effects;
 use allot_api::notebook::PauseRules;
 use allot_core::edit::{Edit, differences};
 use allot_core::network::Topology;
 use allot_core::refusal::quoted;
-use allot_core::refuse;
 use allot_core::units::{count, jobs};
+use allot_core::{Refusal, RefusalKind, refuse};
 
 use super::{EngineState, Failure, ServerSettings};
 use crate::access::registry::{OutsideScheduler, User};
@@ -26,9 +29,18 @@ pub struct Config {
     pub force: bool,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct EditOptions {
     pub force: bool,
+    /// A dry run that the caller has agreed to.
+    pub agreed: Option<Applied>,
+    /// How the budgets that are given stand.
+    pub budgets: Vec<BudgetStatus>,
+}
+
+pub fn outdated() -> Refusal {
+    let message = "things have changed since that preview, so nothing was done; look at the new one, and confirm again";
+    Refusal::new(RefusalKind::Conflict, message)
 }
 
 impl EngineState {
@@ -62,6 +74,14 @@ impl EngineState {
             if !self.executor.capabilities().allows_pretend_nodes && !std::mem::take(&mut spec.nodes).is_empty() {
                 notes.push("pretend `nodes` are left out, since the cluster has its own".to_owned());
             }
+            let has_pools =
+                spec.allocations.iter().any(|it| it.node_pools.as_ref().is_some_and(|pools| !pools.is_empty()));
+            if has_pools && self.executor.capabilities().runs_on_host {
+                refuse!(
+                    Invalid,
+                    "`node_pools` need a cluster's autoscaler; leave them out, or serve with --executor kubernetes"
+                );
+            }
         }
         // The settings come first, since they say which of a node's resources is a GPU.
         let executors = std::sync::Arc::new(kept.executors.overridden(&given.executors));
@@ -87,9 +107,9 @@ impl EngineState {
                 |site| format!("site {} has no nodes; unless only data lies there, check its name", quoted(site));
             notes.extend(Topology::of(&layout).nodeless(&layout).map(note));
         }
-        changes.extend(overridden.iter().map(|(name, _)| settings.describe_change(name)).chain(notes));
+        changes.extend(overridden.iter().map(|(name, _)| settings.describe_change(name, &self.settings)).chain(notes));
+        let impact = self.scheduler.impact_of(&layout, options.force)?;
         if !caller.may(Right::Administer) {
-            let impact = self.scheduler.impact_of(&layout, options.force)?;
             let mut victims = impact.cancelled.iter().chain(&impact.evicted);
             if !overridden.is_empty()
                 || victims.any(|&id| !caller.may_disrupt(cell.layout(), &layout, cell[id].spec.queue))
@@ -97,24 +117,41 @@ impl EngineState {
                 caller.must(Right::Administer)?;
             }
         }
+        let mut doomed = cell.doomed_by(&impact.cancelled);
+        doomed.retain(|&id| caller.may(Right::SeeOutline(&cell[id].spec)));
+        if let Some(agreed) = &options.agreed {
+            let named: BTreeSet<&String> = agreed.cancelled.iter().chain(&agreed.evicted).collect();
+            if changes != agreed.changes
+                || impact
+                    .cancelled
+                    .iter()
+                    .chain(&impact.evicted)
+                    .chain(&doomed)
+                    .any(|id| !named.contains(&id.to_string()))
+            {
+                return Err(outdated().into());
+            }
+        }
         let impact = self.scheduler.reconfigure(self.now, layout, options.force)?;
-        let [cancelled, evicted]: [Vec<String>; 2] =
-            [impact.cancelled, impact.evicted].map(|ids| ids.iter().map(ToString::to_string).collect());
+        let [cancelled, evicted]: [Vec<String>; 2] = [[impact.cancelled, doomed].concat(), impact.evicted]
+            .map(|ids| ids.iter().map(ToString::to_string).collect());
         self.forget_deleted_workspaces();
         if !overridden.is_empty() {
             self.pending.settings.extend(overridden);
             self.settings = settings;
+            super::roles::follow_groups(self);
+            super::budgets::follow_settings(self, &options.budgets);
         }
         let forced = [("cancelled", &cancelled), ("evicted", &evicted)].into_iter().filter(|(_, ids)| !ids.is_empty());
         let forced = forced.map(|(verb, ids)| format!("{verb} {} by force", jobs(ids)));
         for what in changes.iter().cloned().chain(forced) {
             self.audit(&caller.name, what);
         }
-        Ok(Applied { dry_run: false, changes, cancelled, evicted, effects: Effects::default() })
+        Ok(Applied { dry_run: false, changes, cancelled, evicted, effects: Effects::default(), fingerprint: None })
     }
 
     pub fn apply_config(&mut self, Config { name, digest, edit, settings, force }: Config) -> Result<(), Failure> {
-        let applied = self.edit(&Caller::server(), edit, settings, EditOptions { force })?;
+        let applied = self.edit(&Caller::server(), edit, settings, EditOptions { force, ..EditOptions::default() })?;
         self.audit(ADMIN, format!("applied {name}, which the server was started with"));
         tracing::info!("applied {name}, with {}", count(applied.changes.len(), "change"));
         self.store_setting(CONFIG_DIGEST, digest);

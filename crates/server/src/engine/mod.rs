@@ -2,6 +2,8 @@
 
 mod admission;
 mod adoption;
+mod batch;
+mod budgets;
 mod clock;
 mod database;
 mod dispatch;
@@ -15,6 +17,7 @@ mod masters;
 mod metrics;
 mod observers;
 mod planners;
+mod roles;
 mod scrub;
 mod settings;
 mod start;
@@ -23,14 +26,16 @@ mod step;
 mod waiters;
 
 pub use self::admission::{NewJob, Source};
+pub use self::budgets::{alerts_among, record_alerts};
 pub use self::clock::stepped;
 pub use self::database::Loaded;
-pub use self::edit::{Config, EditOptions};
+pub use self::edit::{Config, EditOptions, outdated};
 pub use self::failure::Failure;
 pub use self::handle::Handle;
-pub use self::masters::MASTER_TOKEN;
 pub use self::masters::ServerAddress;
+pub use self::masters::{BATCH_TOKEN, MASTER_TOKEN};
 pub use self::observers::{Controller, Observer};
+pub use self::roles::{SIGN_ON, store_user, with_roles};
 pub use self::settings::ServerSettings;
 pub use self::start::{Start, Started, start};
 pub use self::state::EngineState;

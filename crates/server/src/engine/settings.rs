@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use allot_api::budget::Budget;
 use allot_api::cluster::{ClusterFile, Retention};
 use allot_api::notebook::NotebookSettings;
 use allot_api::notify::NotifySettings;
+use allot_api::sso::SsoSettings;
 use allot_api::value::Lifetime;
 use allot_core::layout::Layout;
 use allot_core::{Refusal, Span};
@@ -17,6 +19,8 @@ const KUBERNETES: &str = "kubernetes";
 const NOTEBOOKS: &str = "notebooks";
 const RETENTION: &str = "retention";
 const NOTIFY: &str = "notify";
+const BUDGETS: &str = "budgets";
+const SSO: &str = "sso";
 
 #[derive(Clone, Default, PartialEq)]
 pub struct ServerSettings {
@@ -24,12 +28,21 @@ pub struct ServerSettings {
     pub notebooks: NotebookSettings,
     pub retention: Retention,
     pub notify: NotifySettings,
+    pub budgets: Option<Vec<Budget>>,
+    pub sso: Option<SsoSettings>,
 }
 
 impl ServerSettings {
     pub fn of(file: ClusterFile) -> ServerSettings {
-        let ClusterFile { local, kubernetes, notebooks, retention, notify, .. } = file;
-        ServerSettings { executors: ExecutorSettings { local, kubernetes }.into(), notebooks, retention, notify }
+        let ClusterFile { local, kubernetes, notebooks, retention, notify, budgets, sso, .. } = file;
+        ServerSettings {
+            executors: ExecutorSettings { local, kubernetes }.into(),
+            notebooks,
+            retention,
+            notify,
+            budgets,
+            sso,
+        }
     }
 
     pub(super) async fn load(store: &mut Store) -> allot_store::Result<ServerSettings> {
@@ -45,6 +58,8 @@ impl ServerSettings {
             notebooks: part(store, NOTEBOOKS).await?,
             retention: part(store, RETENTION).await?,
             notify: part(store, NOTIFY).await?,
+            budgets: part(store, BUDGETS).await?,
+            sso: part(store, SSO).await?,
         })
     }
 
@@ -57,11 +72,13 @@ impl ServerSettings {
             (self.notebooks != before.notebooks, NOTEBOOKS, serde_json::to_string(&self.notebooks)?),
             (self.retention != before.retention, RETENTION, serde_json::to_string(&self.retention)?),
             (self.notify != before.notify, NOTIFY, serde_json::to_string(&self.notify)?),
+            (self.budgets != before.budgets, BUDGETS, serde_json::to_string(&self.budgets)?),
+            (self.sso != before.sso, SSO, serde_json::to_string(&self.sso)?),
         ];
         Ok(parts.into_iter().filter_map(|(differs, name, text)| differs.then_some((name, text))).collect())
     }
 
-    pub(super) fn describe_change(&self, name: &str) -> String {
+    pub(super) fn describe_change(&self, name: &str, before: &ServerSettings) -> String {
         let when = |lifetime: &Option<Lifetime>| match lifetime.as_ref().filter(|lifetime| lifetime.0 != Span::FOREVER)
         {
             Some(lifetime) => format!("after {lifetime}"),
@@ -71,6 +88,16 @@ impl ServerSettings {
         match name {
             RETENTION => {
                 format!("retention: ended jobs are removed {}, and logs by themselves {}", when(jobs), when(logs))
+            }
+            BUDGETS => {
+                let [old, new] = [before, self].map(|settings| settings.budgets.as_deref().unwrap_or_default());
+                let set = new.iter().filter(|budget| !old.contains(budget)).map(|budget| {
+                    let was = old.iter().find(|other| other.key() == budget.key());
+                    was.map_or_else(|| format!("set {budget}"), |was| format!("set {budget}, in place of {was}"))
+                });
+                let gone = old.iter().filter(|budget| new.iter().all(|other| other.key() != budget.key()));
+                let all = Vec::from_iter(set.chain(gone.map(|budget| format!("removed {budget}"))));
+                format!("budgets: {}", if all.is_empty() { "reordered".to_owned() } else { all.join("; ") })
             }
             _ => format!("{name} settings: changed"),
         }
@@ -89,8 +116,21 @@ impl ServerSettings {
             logs: given.retention.logs.or(self.retention.logs.clone()),
         };
         let notebooks = self.notebooks.clone().overridden(given.notebooks)?;
+        Budget::check_all(given.budgets.as_deref().unwrap_or_default(), layout)?;
+        given.sso.as_ref().map(|sso| sso.check(layout)).transpose()?;
+        let mut budgets = given.budgets.or(self.budgets.clone()).unwrap_or_default();
+        budgets.retain(|budget| budget.workspace.as_ref().is_none_or(|name| layout.workspaces.contains_key(name)));
+        let mut sso = given.sso.or(self.sso.clone());
+        if let Some(sso) = &mut sso {
+            sso.issuer.truncate(sso.issuer.trim_end_matches('/').len());
+        }
+        for roles in sso.iter_mut().flat_map(|sso| sso.groups.values_mut()) {
+            roles.workspaces.retain(|name| layout.workspaces.contains_key(name));
+        }
         Ok(ServerSettings {
             executors: executors.into(),
+            budgets: Some(budgets).filter(|budgets| !budgets.is_empty()),
+            sso,
             retention,
             notebooks,
             notify: self.notify.overridden(given.notify)?,

@@ -20,6 +20,9 @@ use super::step::Engine;
 use super::{Config, Controller, EditOptions, EngineState, Handle, Loaded, Observer, ServerAddress, ServerSettings};
 use crate::access::{Caller, secrets};
 
+/// This is set once the sizes that format 1 did not keep have been worked out.
+const SIZES_RECALLED: &str = "sizes_recalled";
+
 /// The capacity of the engine's inbox. Further requests are told to come back later.
 const INBOX: usize = 4096;
 const SIGNING_KEY: &str = "signing_key";
@@ -76,6 +79,14 @@ pub async fn start<D: Database>(mut store: D, mut start: Start) -> Result<Starte
         state.scheduler.report(state.now, report.clone());
     }
 
+    if store.setting(SIZES_RECALLED).await?.is_none() {
+        let file = start.config.as_ref().and_then(|config| match &config.edit {
+            Edit::Apply { spec, .. } => Some(spec),
+            _ => None,
+        });
+        state.scheduler.recall_sizes(state.now, file)?;
+        state.store_setting(SIZES_RECALLED, "true".to_owned());
+    }
     let applied = store.setting(CONFIG_DIGEST).await?;
     let config = start.config.filter(|config| Some(&config.digest) != applied.as_ref());
     let config_digest = configure(&mut state, config, start.tolerates_config_failure)?.or(applied);

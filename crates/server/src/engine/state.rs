@@ -71,6 +71,7 @@ impl EngineState {
         let Loaded { cell, settings, registry, clock_base, last_commit, unreadable } = loaded;
         let watched = cell.jobs.iter().filter(|job| job.spec.silence.is_some());
         self.silence_watched = Arc::new(watched.map(|job| job.id.root()).collect());
+        let cell = Saved { spent_budgets: allot_api::budget::spent(registry.budget_alerts.values()).into(), ..cell };
         let earlier = std::mem::replace(&mut self.scheduler, Scheduler::restore(cell));
         self.scheduler.market_mut().order = earlier.market().order;
         self.scheduler.market_mut().timeout = earlier.market().timeout;
@@ -112,12 +113,14 @@ impl EngineState {
     /// Returns a new view if `old` is out of date.
     pub(super) fn view_after(&self, old: &View) -> Option<View> {
         let layout = self.scheduler.cell().layout();
-        let ServerSettings { notebooks, retention, notify, .. } = &self.settings;
+        let ServerSettings { notebooks, retention, notify, budgets, sso, .. } = &self.settings;
         let is_same = Arc::ptr_eq(&old.layout, layout)
             && Arc::ptr_eq(&old.registry, &self.registry)
             && Arc::ptr_eq(&old.silence_watched, &self.silence_watched)
             && old.notebooks == *notebooks
             && old.retention == *retention
+            && old.budgets == *budgets
+            && old.sso == *sso
             && old.notify == *notify;
         (!is_same).then(|| View {
             layout: layout.clone(),
@@ -125,6 +128,8 @@ impl EngineState {
             notebooks: notebooks.clone(),
             retention: retention.clone(),
             notify: notify.clone(),
+            budgets: budgets.clone(),
+            sso: sso.clone(),
             silence_watched: self.silence_watched.clone(),
         })
     }

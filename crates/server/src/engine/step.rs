@@ -26,6 +26,8 @@ const BATCH_SIZE: usize = 256;
 /// Timers run on the monotonic clock, and deadlines on the wall clock, which may jump.
 const LONGEST_SLEEP: Span = Span::secs(60);
 const RETRY_AFTER: Span = Span::secs(1);
+/// After this long, planning makes way for a commit and for other requests, and then goes on.
+const LONGEST_PLANNING: Span = Span(20);
 /// The longest that offers wait for the planners to become idle.
 const OFFERS_WAIT: Span = Span::secs(1);
 
@@ -189,8 +191,10 @@ impl<D: Database> Engine<D> {
         }
         let scheduler = &mut self.state.scheduler;
         self.planners.commit_proposals(scheduler, now);
-        scheduler.plan(now);
-        if self.planners.are_caught_up(scheduler) || self.last_offers + OFFERS_WAIT <= now {
+        let clock = &self.state.clock;
+        let turn_ends = clock.now() + LONGEST_PLANNING;
+        let is_planned = scheduler.plan_until(now, &|| clock.now() >= turn_ends);
+        if is_planned && self.planners.are_caught_up(scheduler) || self.last_offers + OFFERS_WAIT <= now {
             scheduler.make_offers(now);
             self.last_offers = now;
         }
@@ -253,7 +257,7 @@ impl<D: Database> Engine<D> {
             match report {
                 Report::Ended { worker, .. } => state.executor.forget(worker),
                 Report::Started(worker) => stop_if_unwanted(state, worker),
-                Report::Delayed(..) | Report::Probed(..) => {}
+                _ => {}
             }
         }
         if let Some(reconciler) = &mut self.reconciler {

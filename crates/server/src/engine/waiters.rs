@@ -26,7 +26,7 @@ impl Waiter {
         self.wake.is_closed()
             || match (cell.job(self.id), self.until) {
                 (Some(job), Until::ChangedFrom(revision)) => job.revision != revision,
-                _ => cell.members(self.id).next().is_none(),
+                _ => cell.is_over(self.id),
             }
     }
 }

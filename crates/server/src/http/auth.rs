@@ -18,14 +18,18 @@ use super::{App, AppState};
 use crate::access::ADMIN;
 use crate::access::registry::Token;
 use crate::access::secrets::{hash, is_same, verified};
-use crate::access::{Caller, PROBE, SCRAPER};
-use crate::engine::MASTER_TOKEN;
+use crate::access::{Caller, Delegate, PROBE, SCRAPER};
+use crate::engine::{BATCH_TOKEN, MASTER_TOKEN};
 
 /// The prefix of an outside scheduler's token.
 pub const SCHEDULER_TOKEN: &str = "allot_scheduler_";
 
 pub fn unauthorized(message: impl ToString) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message)
+}
+
+fn lapsed() -> ApiError {
+    unauthorized("your sign-on provider has not vouched for you lately; sign in again, with `allot login URL --sso`")
 }
 
 impl AppState {
@@ -38,6 +42,7 @@ impl AppState {
                 Some(known) if !known.is_valid(now()) => {
                     return Err(unauthorized("the token has expired; ask a server administrator for another"));
                 }
+                Some(known) if view.registry.has_lapsed(&known.user, now()) => return Err(lapsed()),
                 Some(known) => Caller::new(view, &known.user, Some(Token::id(&hash)), now()),
                 None if is_same(token, &self.server.info.token)
                     || !token.is_empty() && self.engine.reader.is_shared_token(&hash).await? =>
@@ -49,7 +54,7 @@ impl AppState {
         caller.ok_or_else(|| unauthorized("the token is missing, wrong or revoked; send `Authorization: Bearer` with one from `allot token create`, or that in the server's server.json"))
     }
 
-    /// Authenticates the token of an outside scheduler or an application master. Returns `None` for any other token.
+    /// Authenticates the token of an outside scheduler or a job. Returns `None` for any other token.
     async fn delegate(&self, token: &str) -> Result<Option<Caller>, ApiError> {
         let view = self.engine.view();
         if token.starts_with(SCHEDULER_TOKEN) {
@@ -57,16 +62,18 @@ impl AppState {
             let known = view.registry.schedulers.iter().find(|(_, scheduler)| is_same(&scheduler.hash, &hash));
             return Ok(known.map(|(name, _)| Caller::for_scheduler(view.clone(), name)));
         }
-        let claim = Some(token)
-            .filter(|token| token.starts_with(MASTER_TOKEN))
-            .and_then(|token| verified(&self.engine.key, token));
-        let Some(claim) = claim.map(str::to_owned) else { return Ok(None) };
-        let Some((id, spec)) = self.engine.read(move |state| Ok(state.master_of(&claim))).await? else {
+        let Some(kind) = [MASTER_TOKEN, BATCH_TOKEN].into_iter().find(|kind| token.starts_with(kind)) else {
+            return Ok(None);
+        };
+        let Some(claim) = verified(&self.engine.key, token).map(str::to_owned) else { return Ok(None) };
+        let Some((id, spec)) = self.engine.read(move |state| Ok(state.claimant(kind, &claim))).await? else {
             return Err(unauthorized(
                 "the token was for an attempt that has ended; each attempt has its own ALLOT_TOKEN",
             ));
         };
-        Ok(Caller::for_master(view, id, &spec, now()))
+        let child = spec.parent.map(|_| id);
+        let delegate = if kind == MASTER_TOKEN { Delegate::Master(id) } else { Delegate::Batch { child } };
+        Ok(Caller::for_job(view, delegate, &spec, now()))
     }
 
     /// Authenticates a caller on the Unix socket. Root and the server's own account count as the administrator, since
@@ -81,6 +88,9 @@ impl AppState {
             let mut users = view.registry.users.iter();
             users.find(|(_, user)| user.account.as_ref() == Some(&account)).map(|(name, _)| name.clone())
         };
+        if user.as_ref().is_some_and(|name| view.registry.has_lapsed(name, now())) {
+            return Err(lapsed());
+        }
         user.and_then(|name| Caller::new(view, &name, None, now())).ok_or_else(|| {
             unauthorized(format!(
                 "Unix account {} is no user's here; a server administrator adds one with `allot user create NAME --account ACCOUNT`",

@@ -2,7 +2,10 @@
 
 use allot_api::admin::*;
 use allot_api::cluster::ClusterFile;
+use allot_api::node::{NodePatch, NodeStatus, QuarantineRequest};
 use allot_api::query::{AccessQuery, DeleteQueueQuery, EditQuery, ExportQuery, PruneQuery};
+use allot_core::Refusal;
+use allot_core::cell::Hardware;
 use allot_core::edit::Edit;
 use axum::Json;
 use axum::extract::State;
@@ -11,7 +14,9 @@ use super::error::Reply;
 use super::extract::{Body, Names, Params};
 use super::{App, AppState};
 use crate::access::{Caller, Right};
-use crate::engine::{EditOptions, ServerSettings};
+use crate::engine::{EditOptions, EngineState, ServerSettings, outdated};
+
+const LONGEST_REASON: usize = 200;
 
 impl AppState {
     async fn edit_with(
@@ -21,12 +26,28 @@ impl AppState {
         settings: ServerSettings,
         query: EditQuery,
     ) -> Reply<Applied> {
-        let options = EditOptions { force: query.force.unwrap_or(false) };
-        Ok(Json(match query.dry_run {
-            Some(true) => {
-                self.forecasts.try_edit(&caller, |state| state.edit(&caller, edit, settings, options)).await?
+        let mut options = EditOptions { force: query.force.unwrap_or(false), ..EditOptions::default() };
+        if let Some(budgets) = settings.budgets.as_ref().filter(|all| all.len() <= allot_api::limits::ENTRIES)
+            && caller.may(Right::Administer)
+        {
+            options.budgets = crate::services::budgets::measure(&self.billing, budgets).await?;
+        }
+        if query.dry_run == Some(true) || query.expect.is_some() {
+            let trial =
+                |state: &mut _| EngineState::edit(state, &caller, edit.clone(), settings.clone(), options.clone());
+            let tried = self.forecasts.try_edit(&caller, trial).await?;
+            if query.dry_run == Some(true) {
+                return Ok(Json(tried));
+            } else if tried.fingerprint != query.expect {
+                return Err(outdated().into());
             }
-            _ => self.engine.write(move |state| state.edit(&caller, edit, settings, options)).await?,
+            options.agreed = Some(tried);
+        }
+        let agreed = options.agreed.clone();
+        let applied = self.engine.write(move |state| state.edit(&caller, edit, settings, options)).await?;
+        Ok(Json(match agreed {
+            Some(Applied { evicted, effects, .. }) => Applied { evicted, effects, ..applied },
+            None => applied,
         }))
     }
 
@@ -59,12 +80,12 @@ pub async fn apply(
 pub async fn export(State(app): App, caller: Caller, Params(query): Params<ExportQuery>) -> Reply<ClusterFile> {
     caller.must(Right::Administer)?;
     let current = app.engine.read(|state| Ok((state.scheduler.cell().layout().clone(), state.settings.clone())));
-    let (layout, ServerSettings { executors, notebooks, retention, notify }) = current.await?;
+    let (layout, ServerSettings { executors, notebooks, retention, notify, budgets, sso }) = current.await?;
     let allot_executor::ExecutorSettings { local, kubernetes } = (*executors).clone();
     if query.for_simulation == Some(true) {
         return Ok(Json(ClusterFile::for_simulation(&layout)));
     }
-    Ok(Json(ClusterFile { local, kubernetes, notebooks, retention, notify, ..ClusterFile::of(&layout) }))
+    Ok(Json(ClusterFile { local, kubernetes, notebooks, retention, notify, budgets, sso, ..ClusterFile::of(&layout) }))
 }
 
 /// Lists allocations.
@@ -133,29 +154,31 @@ pub async fn delete_queue(
 /// Binds a workspace to an allocation, creating the workspace if need be.
 #[utoipa::path(
     put, path = "/allocations/{allocation}/workspaces/{workspace}",
-    params(("allocation" = String, Path), ("workspace" = String, Path), AccessQuery), responses((status = 200, body = Applied))
+    params(("allocation" = String, Path), ("workspace" = String, Path), AccessQuery, EditQuery), responses((status = 200, body = Applied))
 )]
 pub async fn bind(
     State(app): App,
     caller: Caller,
     Names((allocation, workspace)): Names<(String, String)>,
     Params(AccessQuery { queue }): Params<AccessQuery>,
+    Params(query): Params<EditQuery>,
 ) -> Reply<Applied> {
-    app.edit(caller, Edit::Access { workspace, allocation, queue, granted: true }, EditQuery::default()).await
+    app.edit(caller, Edit::Access { workspace, allocation, queue, granted: true }, query).await
 }
 
 /// Unbinds a workspace. Its running work finishes, and its waiting work is held.
 #[utoipa::path(
     delete, path = "/allocations/{allocation}/workspaces/{workspace}",
-    params(("allocation" = String, Path), ("workspace" = String, Path), AccessQuery), responses((status = 200, body = Applied))
+    params(("allocation" = String, Path), ("workspace" = String, Path), AccessQuery, EditQuery), responses((status = 200, body = Applied))
 )]
 pub async fn unbind(
     State(app): App,
     caller: Caller,
     Names((allocation, workspace)): Names<(String, String)>,
     Params(AccessQuery { queue }): Params<AccessQuery>,
+    Params(query): Params<EditQuery>,
 ) -> Reply<Applied> {
-    app.edit(caller, Edit::Access { workspace, allocation, queue, granted: false }, EditQuery::default()).await
+    app.edit(caller, Edit::Access { workspace, allocation, queue, granted: false }, query).await
 }
 
 /// Lists workspaces.
@@ -221,6 +244,58 @@ pub async fn update_node(
             status.drained = patch.drained.unwrap_or(status.drained);
             status.ignore_foreign = patch.ignore_foreign.unwrap_or(status.ignore_foreign);
         });
+        Ok(NodeStatus::new(state.scheduler.cell(), node))
+    });
+    Ok(Json(updated.await?))
+}
+
+/// Keeps new work off a node, or off one of its GPUs, until it is released. What runs there may finish.
+#[utoipa::path(
+    post, path = "/nodes/{node}/quarantine", params(("node" = String, Path)), request_body = QuarantineRequest,
+    responses((status = 200, body = NodeStatus))
+)]
+pub async fn quarantine(
+    State(app): App,
+    caller: Caller,
+    Names(name): Names<String>,
+    Body(QuarantineRequest { gpu, reason }): Body<QuarantineRequest>,
+) -> Reply<NodeStatus> {
+    caller.must(Right::Administer)?;
+    if reason.as_ref().is_some_and(|reason| reason.len() > LONGEST_REASON || reason.contains(char::is_control)) {
+        return Err(
+            Refusal::invalid(format!("a reason is one line of at most {LONGEST_REASON} bytes; shorten it")).into()
+        );
+    }
+    let updated = app.engine.write(move |state| {
+        let node = state.scheduler.cell().layout().node_named(&name)?;
+        let reason = reason.filter(|reason| !reason.trim().is_empty()).map(|reason| format!(": {reason}"));
+        let cause = format!("an administrator took it out{}", reason.unwrap_or_default());
+        state.scheduler.quarantine(state.now, node, gpu, cause)?;
+        state.audit(
+            &caller.name,
+            format!("quarantined {}", Hardware { node, gpu }.name(state.scheduler.cell().layout())),
+        );
+        Ok(NodeStatus::new(state.scheduler.cell(), node))
+    });
+    Ok(Json(updated.await?))
+}
+
+/// Ends the quarantine or the probation of one GPU, or those of a node and all its GPUs.
+#[utoipa::path(
+    post, path = "/nodes/{node}/release", params(("node" = String, Path)), request_body = QuarantineRequest,
+    responses((status = 200, body = NodeStatus))
+)]
+pub async fn release(
+    State(app): App,
+    caller: Caller,
+    Names(name): Names<String>,
+    Body(QuarantineRequest { gpu, .. }): Body<QuarantineRequest>,
+) -> Reply<NodeStatus> {
+    caller.must(Right::Administer)?;
+    let updated = app.engine.write(move |state| {
+        let node = state.scheduler.cell().layout().node_named(&name)?;
+        state.scheduler.release(state.now, node, gpu)?;
+        state.audit(&caller.name, format!("released {}", Hardware { node, gpu }.name(state.scheduler.cell().layout())));
         Ok(NodeStatus::new(state.scheduler.cell(), node))
     });
     Ok(Json(updated.await?))

@@ -14,11 +14,21 @@ use super::error::{ApiError, Reply};
 use super::extract::{Body, Id, Params, page_size, wait_timeout};
 use super::{App, AppState};
 use crate::access::{Caller, Right};
-use crate::engine::Until;
+use crate::engine::{Failure, Until};
 use crate::services::forecasts::Freshness;
 
-fn freshness(query: FreshnessQuery) -> Freshness {
-    if query.quick == Some(true) { Freshness::Cached } else { Freshness::Fresh }
+/// Adds estimates to the statuses as the query asks, and otherwise with the route's `default` freshness.
+async fn estimate(
+    (app, caller): (&AppState, &Caller),
+    statuses: &mut [JobStatus],
+    query: FreshnessQuery,
+    default: Freshness,
+) -> Result<(), Failure> {
+    if query.estimate == Some(false) {
+        return Ok(());
+    }
+    let freshness = query.quick.map_or(default, |quick| if quick { Freshness::Cached } else { Freshness::Fresh });
+    app.forecasts.add_estimates(&caller.name, statuses, freshness).await
 }
 
 /// Builds the store's filter. A name that never existed is refused, since an empty list would hide the typo.
@@ -34,8 +44,10 @@ async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Fil
         let any = Filter { workspace: query.workspace.clone(), ..Filter::default() };
         engine.reader.jobs(&any, 1).await?.first().ok_or(unknown)?;
     }
-    let states: Vec<_> =
-        query.state.iter().flat_map(|list| list.split(',')).map(str::parse).collect::<Result<_, _>>()?;
+    let named: Vec<&str> = query.state.iter().flat_map(|list| list.split(',')).collect();
+    let states = named.iter().map(|&name| if name == "held" { "pending" } else { name }.parse());
+    let states: Vec<_> = states.collect::<Result<_, _>>()?;
+    let pending_only_if_held = named.contains(&"held") && !named.contains(&"pending");
     let parent = query.parent.as_deref().map(str::parse).transpose()?;
     if let Some(parent) = parent {
         app.jobs.job_for(caller, parent).await?;
@@ -56,7 +68,7 @@ async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Fil
         among,
         search: query.search,
         parent: caller.master().or(parent),
-        id: query.array.as_deref().map(str::parse).transpose()?,
+        id: caller.sole_job().or(query.array.as_deref().map(str::parse).transpose()?),
         only_live: query.live.unwrap_or(false),
         name: query.name.clone().filter(|name| !name.contains(['*', '?'])),
         name_like: query.name.filter(|name| name.contains(['*', '?'])),
@@ -65,6 +77,8 @@ async fn filter(app: &AppState, caller: &Caller, query: JobFilter) -> Result<Fil
         allocation: query.allocation,
         queue: query.queue,
         states,
+        live_since: query.since.map(|moment| moment.0),
+        pending_only_if_held,
         within: caller.scope(true),
         ..Filter::default()
     })
@@ -99,7 +113,7 @@ pub async fn list(
         let query: String = kept.map(|pair| format!("{pair}&")).collect();
         (header::LINK, format!("</api/v1/jobs?{query}after={}>; rel=\"next\"", last.facts.id))
     });
-    app.forecasts.add_estimates(&caller.name, &mut statuses, freshness(quick)).await?;
+    estimate((&app, &caller), &mut statuses, quick, Freshness::Prompt).await?;
     Ok((AppendHeaders(next), Json(statuses)))
 }
 
@@ -111,8 +125,14 @@ pub async fn show(
     Id(id): Id,
     Params(quick): Params<FreshnessQuery>,
 ) -> Reply<JobStatus> {
-    let mut status = app.jobs.status_for(&caller, id).await?;
-    app.forecasts.add_estimates(&caller.name, std::slice::from_mut(&mut status), freshness(quick)).await?;
+    let mut status = match app.jobs.status_for(&caller, id).await {
+        Err(Failure::Refused(unknown)) => match app.jobs.by_number(id).await? {
+            member if member != id => app.jobs.status_for(&caller, member).await.or(Err(unknown))?,
+            _ => return Err(unknown.into()),
+        },
+        status => status?,
+    };
+    estimate((&app, &caller), std::slice::from_mut(&mut status), quick, Freshness::Fresh).await?;
     Ok(Json(status))
 }
 
@@ -129,8 +149,14 @@ pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<Wa
 }
 
 /// Holds, releases, reprioritises or gives up a job, or changes its time limit, size, queue or dependencies.
-#[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path)), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
-pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobPatch>) -> Reply<JobStatus> {
+#[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path), FreshnessQuery), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
+pub async fn update(
+    app: App,
+    caller: Caller,
+    Id(id): Id,
+    freshness: Params<FreshnessQuery>,
+    Body(patch): Body<JobPatch>,
+) -> Reply<JobStatus> {
     let stored = app.jobs.job_for(&caller, id).await?;
     let spec = stored.job.spec.clone();
     caller.must(if patch.hold == Some(true) { Right::ControlJob(&spec) } else { Right::AdvanceJob(&spec) })?;
@@ -139,7 +165,7 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
             refuse!(Invalid, "`hold`, `top` and `give_up` go alone; change the other keys in a request of their own");
         }
         app.engine.update(&caller, &stored, id, changes).await?;
-        return show(app, caller, Id(id), Params(FreshnessQuery::default())).await;
+        return show(app, caller, Id(id), freshness).await;
     }
     let user = caller.name.clone();
     let updated = app.engine.write(move |state| {
@@ -162,7 +188,7 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
         Ok(())
     });
     updated.await?;
-    show(app, caller, Id(id), Params(FreshnessQuery::default())).await
+    show(app, caller, Id(id), freshness).await
 }
 
 /// Cancels a job. One that runs is `stopping` until it has gone; one that has ended stays as it is.
@@ -170,6 +196,25 @@ pub async fn update(app: App, caller: Caller, Id(id): Id, Body(patch): Body<JobP
 pub async fn cancel(app: App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
     app.jobs.cancel(&caller, id).await?;
     show(app, caller, Id(id), Params(FreshnessQuery::default())).await
+}
+
+/// Lists the jobs that would be cancelled with a job, since they wait for it to succeed.
+#[utoipa::path(get, path = "/jobs/{id}/dependents", params(("id" = String, Path)), responses((status = 200, body = Vec<String>)))]
+pub async fn dependents(app: App, caller: Caller, Id(id): Id) -> Reply<Vec<String>> {
+    app.jobs.job_for(&caller, id).await?;
+    let found = app.engine.read(move |state| {
+        let cell = state.scheduler.cell();
+        let doomed = cell.doomed_by(&Vec::from_iter(cell.members(id).map(|job| job.id)));
+        Ok(doomed.into_iter().filter(|&id| caller.knows_of(&cell[id])).map(|id| id.to_string()).collect())
+    });
+    Ok(Json(found.await?))
+}
+
+/// Stops a running job as an eviction would, and puts it back in line. That spends no retry.
+#[utoipa::path(post, path = "/jobs/{id}/requeue", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
+pub async fn requeue(app: App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
+    app.jobs.requeue(&caller, id).await?;
+    Ok(Json(app.jobs.status_for(&caller, id).await?))
 }
 
 /// Cancels every job that matches, of those that the caller may. To cancel them all, pass `live=true`.

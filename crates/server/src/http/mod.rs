@@ -19,6 +19,7 @@ mod ports;
 mod schedulers;
 mod server;
 mod sessions;
+mod sso;
 pub mod streams;
 mod submit;
 mod target;
@@ -141,6 +142,8 @@ fn api() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(jobs::show, jobs::update))
         .routes(routes!(jobs::wait))
         .routes(routes!(jobs::cancel))
+        .routes(routes!(jobs::dependents))
+        .routes(routes!(jobs::requeue))
         .routes(routes!(jobs::cancel_matching))
         .routes(routes!(streams::logs))
         .routes(routes!(streams::input))
@@ -163,6 +166,8 @@ fn api() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(cluster::delete_workspace))
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::show_node, cluster::update_node))
+        .routes(routes!(cluster::quarantine))
+        .routes(routes!(cluster::release))
         .routes(routes!(monitoring::node_load))
         .routes(routes!(monitoring::overview))
         .routes(routes!(monitoring::series))
@@ -180,6 +185,7 @@ fn api() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(people::audit))
         .routes(routes!(notebooks::list_notebooks, notebooks::start_notebook))
         .routes(routes!(notebooks::show_notebook, notebooks::update_notebook, notebooks::delete_notebook))
+        .routes(routes!(notebooks::try_notebook))
         .routes(routes!(notebooks::pause_notebook))
         .routes(routes!(notebooks::resume_notebook))
         .routes(routes!(notebooks::ticket))
@@ -191,6 +197,7 @@ fn api() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(schedulers::transact))
         .routes(routes!(usage::usage))
         .routes(routes!(usage::usage_csv))
+        .routes(routes!(usage::budgets))
         .routes(routes!(history::history))
         .routes(routes!(server::server_status))
         .routes(routes!(server::checks))
@@ -228,6 +235,7 @@ pub fn router(app: Arc<AppState>, other_apis: Router<Arc<AppState>>) -> Router {
         .layer(from_fn_with_state(app.clone(), auth::require_caller))
         .merge(open)
         .merge(dashboard::router())
+        .merge(sso::router())
         .merge(other_apis)
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], document)))
         .layer(from_fn_with_state(app.notebooks.clone(), crate::services::notebooks::intercept))

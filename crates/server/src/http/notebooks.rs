@@ -1,6 +1,7 @@
 //! Routes for notebooks. A path names a notebook by its id, or by its name if it is the caller's own.
 
 use allot_api::notebook::*;
+use allot_api::status::DryRun;
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, Uri, header};
@@ -35,6 +36,13 @@ pub async fn start_notebook(
     Body(request): Body<NotebookRequest>,
 ) -> Reply<NotebookStatus> {
     Ok(Json(app.notebooks.start(&caller, request).await?))
+}
+
+/// Says when and where a notebook would start, and whom it would evict. It changes nothing.
+#[utoipa::path(post, path = "/notebook-dry-run", request_body = NotebookRequest, responses((status = 200, body = DryRun)))]
+pub async fn try_notebook(State(app): App, caller: Caller, Body(request): Body<NotebookRequest>) -> Reply<DryRun> {
+    let (_, _, job) = app.notebooks.prepare(&caller, request).await?;
+    Ok(Json(app.forecasts.try_submission(job).await?))
 }
 
 /// Shows a notebook.

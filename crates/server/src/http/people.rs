@@ -2,8 +2,6 @@
 
 use allot_api::people::*;
 use allot_api::status::timestamp;
-use allot_core::refuse;
-use allot_store::Filter;
 use axum::Json;
 use axum::extract::State;
 
@@ -15,8 +13,6 @@ use crate::access::registry::{Consent, Token, User};
 use crate::access::secrets::hash;
 use crate::access::{Caller, Right};
 use crate::services::users;
-
-const SHARED_ACCOUNT: &str = "shared_account";
 
 impl AppState {
     fn user_status(&self, name: &str, User { admin, workspaces, projects, account }: User) -> UserStatus {
@@ -41,6 +37,7 @@ impl AppState {
                 .map(|(_, allocation)| allocation.name.clone())
                 .collect(),
             warnings: warning.into_iter().collect(),
+            sso: self.engine.view().registry.identities.contains_key(name),
             admin,
             account,
         }
@@ -82,38 +79,17 @@ pub async fn set_user(
     Body(mut patch): Body<UserPatch>,
 ) -> Reply<UserStatus> {
     caller.must(Right::Administer)?;
-    let theirs = Filter { user: Some(name.clone()), ..Filter::default() };
-    let reader = &app.engine.reader;
-    if caller.view.registry.user(&name).is_err()
-        && (!reader.jobs(&theirs, 1).await?.is_empty() || reader.is_in_ledger(&name).await?)
-    {
-        refuse!(
-            Conflict,
-            "an earlier user `{name}` left jobs, whose logs, secrets and use would pass to this one; choose another name"
-        );
-    }
+    users::check_unused(&app.engine, &name).await?;
     if let Some(account) = patch.account.as_mut().filter(|account| !account.is_empty()) {
-        if account.contains(':') && !app.engine.executor.capabilities().runs_on_host {
-            allot_executor::host::Ids::of(account)?;
-        } else {
-            *account = tokio::task::block_in_place(|| allot_executor::host::account(account))?.name;
-        }
+        *account = users::account_named(&app.engine, account)?;
     }
     let shared_account = app.executor_status().shared_account;
     let set = app.engine.write(move |state| {
-        let users = &state.registry.users;
         let consents = patch.shared_account;
-        let is_first = users.len() == 1 && !users.contains_key(&name) && !state.registry.consents.contains_key(SHARED_ACCOUNT);
-        if let Some(account) = shared_account.filter(|_| is_first && !consents) {
-            refuse!(
-                Conflict,
-                "this server is not root, so every user's jobs would run as Unix account `{account}` and could read the \
-                 administrator's token; run it as root, or accept that once with --shared-account"
-            );
-        }
+        users::check_consent(state, &name, shared_account.filter(|_| !consents))?;
         users::set_user(state, &caller, &name, patch)?;
         if consents {
-            state.put(SHARED_ACCOUNT, Some(Consent(caller.name.clone())));
+            state.put(users::SHARED_ACCOUNT, Some(Consent(caller.name.clone())));
         }
         Ok((state.registry.user(&name)?.clone(), name))
     });

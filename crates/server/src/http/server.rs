@@ -56,6 +56,7 @@ pub async fn server_status(State(app): App, caller: Caller) -> Reply<ServerStatu
             .collect(),
         shared_account: executor.shared_account,
         shared_folders: executor.shared_folders,
+        sends_mail: caller.view.notify.smtp.is_some(),
         jobs,
         conflicts,
         planners: app.server.planners,

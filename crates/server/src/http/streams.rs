@@ -4,14 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_api::job::WindowSize;
+use allot_api::job::{JobDetails, WindowSize};
 use allot_api::query::{InputQuery, LogQuery};
 use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, WorkerId, refuse};
 use allot_executor::frames::Frame;
 use allot_executor::{Chunks, LogKind, LogMark};
-use allot_store::{RetentionKind, StoredJob};
+use allot_store::RetentionKind;
 use axum::extract::State;
 use axum::http::{HeaderName, StatusCode, header};
 use axum::response::IntoResponse;
@@ -19,6 +19,7 @@ use futures_util::future::{BoxFuture, FutureExt};
 
 use super::error::ApiError;
 use super::extract::{Body, Id, Params, Raw};
+use super::target::worker_number;
 use super::{App, AppState};
 use crate::access::{Caller, Right};
 use crate::engine::{Failure, Handle, Until};
@@ -63,12 +64,6 @@ impl Reading {
         }
         self.caller.must(Right::ReadLog(&self.job.spec, self.has_terminal))
     }
-}
-
-/// Whether a job has a terminal. One whose file cannot be read counts as having one, since a terminal's log is more
-/// private.
-fn has_terminal(stored: &StoredJob) -> bool {
-    stored.request.details().map_or(true, |details| details.terminal.is_some())
 }
 
 /// Cuts a part of a log at its marks. A log from before there were marks is all standard output, with no times.
@@ -134,18 +129,20 @@ impl Tail {
 }
 
 impl AppState {
-    fn attend(&self, caller: &Caller, stored: &StoredJob) -> Option<Attachment> {
-        let is_own = stored.job.ending.is_none() && caller.may(Right::ActAsJob(&stored.job.spec));
-        let timeout = stored.request.details().ok()?.longest_detachment().filter(|_| is_own)?;
-        Some(self.clients.watch(stored.job.id, timeout))
+    fn attend(&self, caller: &Caller, job: &Job, details: &JobDetails) -> Option<Attachment> {
+        let is_own = job.ending.is_none() && caller.may(Right::ActAsJob(&job.spec));
+        let timeout = details.longest_detachment().filter(|_| is_own)?;
+        Some(self.clients.watch(job.id, timeout))
     }
 
     pub async fn job_to_read(&self, caller: &Caller, id: JobId) -> Result<Reading, ApiError> {
         let stored = self.jobs.job_for(caller, id).await?;
+        let details = stored.request.details().ok();
         let mut reading = Reading {
-            has_terminal: has_terminal(&stored),
+            // A job whose file cannot be read counts as having one, since a terminal's log is more private.
+            has_terminal: details.as_ref().is_none_or(|details| details.terminal.is_some()),
             in_frames: false,
-            _attachment: self.attend(caller, &stored),
+            _attachment: details.and_then(|details| self.attend(caller, &stored.job, &details)),
             job: stored.job.into(),
             caller: caller.clone(),
         };
@@ -155,6 +152,10 @@ impl AppState {
 
     pub async fn log(self: Arc<Self>, reading: &Reading, worker: WorkerId, offset: u64, follow: bool) -> Chunks {
         self.fetch_log(&reading.job, worker).await;
+        self.fetched_log(reading, worker, offset, follow)
+    }
+
+    fn fetched_log(self: Arc<Self>, reading: &Reading, worker: WorkerId, offset: u64, follow: bool) -> Chunks {
         let ends = follow.then(|| worker_ends(self.engine.clone(), worker).boxed());
         Box::pin(futures_util::stream::try_unfold(
             Tail { app: self, reading: reading.clone(), worker, offset, ends },
@@ -184,25 +185,14 @@ pub async fn logs(
     let reading = Reading { in_frames: query.frames == Some(true), ..app.job_to_read(&caller, id).await? };
     let job = &reading.job;
     let latest = job.attempts.last().map_or(0, |attempt| attempt.number);
-    let workers = job.spec.shape.workers();
-    let worker = WorkerId { job: id, attempt: query.attempt.unwrap_or(latest), worker: query.worker.unwrap_or(0) };
-    if job.id != id {
-        refuse!(Invalid, "{id} is an array; ask for the log of a member, such as {}", job.id);
-    }
+    let number = worker_number(job, id, query.worker)?;
+    let worker = WorkerId { job: id, attempt: query.attempt.unwrap_or(latest), worker: number };
     if query.attempt.is_some_and(|attempt| attempt == 0 || attempt > latest) {
         refuse!(
             NotFound,
             "job {id} has no attempt {}; it has had {}, counted from 1",
             worker.attempt,
             count(latest as usize, "attempt")
-        );
-    }
-    if worker.worker >= workers {
-        refuse!(
-            NotFound,
-            "job {id} has no worker {}; it has {}, counted from 0",
-            worker.worker,
-            count(workers as usize, "worker")
         );
     }
     if let Some(ending) = &job.ending
@@ -215,26 +205,45 @@ pub async fn logs(
         );
     }
     let mut offset = query.offset.unwrap_or(0);
-    if query.tail.is_some() || query.lines.is_some() {
-        app.fetch_log(job, worker).await;
-    }
+    app.fetch_log(job, worker).await;
     if let Some(lines) = query.lines {
         offset = offset.max(app.jobs.start_of_last_lines(worker, lines).await?);
     }
     if let Some(tail) = query.tail {
         offset = offset.max(app.engine.executor.log_length(worker).await?.saturating_sub(tail));
     }
-    let chunks = app.log(&reading, worker, offset, query.follow.unwrap_or(false)).await;
+    let mut chunks = app.fetched_log(&reading, worker, offset, query.follow.unwrap_or(false));
+    if let Some(length) = query.length {
+        if reading.in_frames {
+            refuse!(Invalid, "`length` would cut a frame short; leave it or `frames` out");
+        }
+        chunks = Box::pin(futures_util::stream::unfold((chunks, length), |(mut chunks, left)| async move {
+            let mut chunk = if left > 0 { futures_util::StreamExt::next(&mut chunks).await? } else { return None };
+            let sent = chunk.as_mut().map_or(left, |bytes| {
+                bytes.truncate(left as usize);
+                bytes.len() as u64
+            });
+            Some((chunk, (chunks, left - sent)))
+        }));
+    }
     Ok((AS_TEXT, [("allot-offset", offset.to_string())], axum::body::Body::from_stream(chunks)))
 }
 
-/// Finds the worker whose terminal the caller wants.
-async fn terminal_of(app: &AppState, caller: &Caller, id: JobId) -> Result<WorkerId, ApiError> {
-    let stored = app.jobs.job_for(caller, id).await?;
-    caller.must(Right::ActAsJob(&stored.job.spec))?;
-    match stored.job.live_workers().next() {
-        Some((worker, _)) if has_terminal(&stored) => Ok(worker),
-        _ => refuse!(Conflict, "job {id} has no terminal open; it must be running, and submitted with `pty`"),
+/// The worker of a job's that takes what its own user types or sends.
+struct Listener {
+    worker: Option<WorkerId>,
+    details: JobDetails,
+    _attachment: Option<Attachment>,
+}
+
+impl Listener {
+    async fn find(app: &AppState, caller: &Caller, id: JobId, attempt: Option<u32>) -> Result<Listener, ApiError> {
+        let stored = app.jobs.job_for(caller, id).await?;
+        caller.must(Right::ActAsJob(&stored.job.spec))?;
+        let details = stored.request.details()?;
+        let is_meant = |worker: &WorkerId| worker.worker == 0 && attempt.is_none_or(|number| number == worker.attempt);
+        let worker = stored.job.live_workers().map(|(worker, _)| worker).find(is_meant);
+        Ok(Listener { worker, _attachment: app.attend(caller, &stored.job, &details), details })
     }
 }
 
@@ -251,13 +260,8 @@ pub async fn input(
     Params(query): Params<InputQuery>,
     Raw(input): Raw,
 ) -> Result<StatusCode, ApiError> {
-    let stored = app.jobs.job_for(&caller, id).await?;
-    caller.must(Right::ActAsJob(&stored.job.spec))?;
-    let details = stored.request.details()?;
-    let _attachment = app.attend(&caller, &stored);
-    let is_meant =
-        |worker: &WorkerId| worker.worker == 0 && query.attempt.is_none_or(|number| number == worker.attempt);
-    match stored.job.live_workers().map(|(worker, _)| worker).find(is_meant) {
+    let Listener { worker, details, _attachment } = Listener::find(&app, &caller, id, query.attempt).await?;
+    match worker {
         Some(worker) if details.terminal.is_some() => app.engine.executor.type_into(worker, &input),
         Some(worker) if details.reads_input => {
             let is_last = query.last == Some(true);
@@ -284,7 +288,10 @@ pub async fn resize(
     Id(id): Id,
     Body(size): Body<WindowSize>,
 ) -> Result<StatusCode, ApiError> {
-    let worker = terminal_of(&app, &caller, id).await?;
+    let Listener { worker, details, .. } = Listener::find(&app, &caller, id, None).await?;
+    let Some(worker) = worker.filter(|_| details.terminal.is_some()) else {
+        refuse!(Conflict, "job {id} has no terminal open; it must be running, and submitted with `pty`");
+    };
     app.engine.executor.resize_terminal(worker, size.into());
     Ok(StatusCode::NO_CONTENT)
 }

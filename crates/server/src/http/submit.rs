@@ -14,6 +14,7 @@ use super::extract::{Body, Id};
 use super::{App, AppState};
 use crate::access::Caller;
 use crate::engine::{Failure, NewJob, Source};
+use crate::services::budgets;
 
 const LONGEST_KEY: usize = 255;
 
@@ -46,6 +47,7 @@ impl AppState {
         if let Some(warning) = self.engine.executor.warning_for(&status) {
             status.warnings.push(warning);
         }
+        status.warnings.extend(budgets::warnings(&caller.view.registry, &status.facts.workspace, &caller.name));
         if status.facts.size.gpus == 0.0 && self.is_first_job_beside_gpus(caller, id).await {
             status.warnings.push("this job sees no GPU, since it asks for none; `--gpus 1` gives it one".to_owned());
         }
@@ -81,7 +83,9 @@ pub async fn submit(
 /// Says when and where a job would start, whom it would evict, and how it could start sooner. It changes nothing.
 #[utoipa::path(post, path = "/jobs/dry-run", request_body = JobFile, responses((status = 200, body = DryRun)))]
 pub async fn dry_run(State(app): App, caller: Caller, Body(file): Body<JobFile>) -> Reply<DryRun> {
-    Ok(Json(app.forecasts.try_submission(app.engine.prepare(&caller, file, Source::Api).await?).await?))
+    let mut run = app.forecasts.try_submission(app.engine.prepare(&caller, file, Source::Api).await?).await?;
+    run.warnings.extend(budgets::warnings(&caller.view.registry, &run.workspace, &caller.name));
+    Ok(Json(run))
 }
 
 /// Submits a job again, or those of an array's members that ended without succeeding. The copy waits for the same

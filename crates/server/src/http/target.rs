@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_core::job::Job;
 use allot_core::units::count;
 use allot_core::{JobId, Refusal, WorkerId, refuse};
 use allot_executor::{RunAs, Stream};
@@ -26,6 +27,18 @@ pub fn asks_for_upgrade(headers: &HeaderMap) -> bool {
     headers.get(header::UPGRADE).is_some_and(|protocol| protocol == "tcp")
 }
 
+/// Returns the number of the worker that a request names, given the job that was found for `id`.
+pub fn worker_number(job: &Job, id: JobId, worker: Option<u32>) -> Result<u32, Refusal> {
+    let (number, workers) = (worker.unwrap_or(0), job.spec.shape.workers());
+    if job.id != id {
+        refuse!(Invalid, "{id} is an array; name a member, such as {}", job.id);
+    } else if number >= workers {
+        let workers = count(workers as usize, "worker");
+        refuse!(NotFound, "job {id} has no worker {number}; it has {workers}, counted from 0");
+    }
+    Ok(number)
+}
+
 pub struct Target {
     caller: Caller,
     pub stored: StoredJob,
@@ -35,15 +48,8 @@ pub struct Target {
 impl Target {
     pub async fn find(app: &AppState, caller: Caller, id: JobId, worker: Option<u32>) -> Result<Target, Failure> {
         let stored = app.jobs.job_for(&caller, id).await?;
-        let job = &stored.job;
-        caller.must(Right::ActAsJob(&job.spec))?;
-        let (number, workers) = (worker.unwrap_or(0), job.spec.shape.workers());
-        if job.id != id {
-            refuse!(Invalid, "{id} is an array; name a member, such as {}", job.id);
-        } else if number >= workers {
-            let workers = count(workers as usize, "worker");
-            refuse!(NotFound, "job {id} has no worker {number}; it has {workers}, counted from 0");
-        }
+        caller.must(Right::ActAsJob(&stored.job.spec))?;
+        let number = worker_number(&stored.job, id, worker)?;
         Ok(Target { caller, stored, number })
     }
 

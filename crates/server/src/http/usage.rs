@@ -1,5 +1,6 @@
 //! The routes for bills and use.
 
+use allot_api::budget::{Budget, BudgetStatus};
 use allot_api::status::timestamp;
 use allot_api::usage::{UsageQuery, UsageRow, csv};
 use allot_api::value::{Grouping, Moment};
@@ -67,4 +68,15 @@ pub async fn usage(State(app): App, caller: Caller, Params(query): Params<UsageQ
 pub async fn usage_csv(app: App, caller: Caller, query: Params<UsageQuery>) -> Result<impl IntoResponse, ApiError> {
     let text = csv(&usage(app, caller, query).await?).map_err(std::io::Error::from)?;
     Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], text))
+}
+
+/// Lists the budgets of the caller and of the workspaces that they may see, with what has been used of each.
+#[utoipa::path(get, path = "/budgets", responses((status = 200, body = Vec<BudgetStatus>)))]
+pub async fn budgets(State(app): App, caller: Caller) -> Reply<Vec<BudgetStatus>> {
+    let is_visible = |budget: &&Budget| match &budget.workspace {
+        Some(name) => caller.may(Right::SeeWorkspace(name)),
+        None => caller.may(Right::SpeakFor(budget.user.as_deref().unwrap_or_default())),
+    };
+    let visible = Vec::from_iter(caller.view.budgets.iter().flatten().filter(is_visible).cloned());
+    Ok(Json(crate::services::budgets::measure(&app.billing, &visible).await?))
 }

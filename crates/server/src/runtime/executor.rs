@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allot_core::Refusal;
 use allot_core::cell::Saved;
-use allot_executor::{Executor, ExecutorSettings, Reports, host};
+use allot_executor::{Connections, Executor, ExecutorSettings, Reports, host};
 use allot_kube::{Identity, KubeExecutor, KubeOptions, Prometheus};
 use allot_local::{LauncherSource, LocalExecutor, LocalOptions};
 use allot_store::Store;
@@ -30,7 +30,7 @@ pub async fn open(
     prometheus: Option<Prometheus>,
     store: &mut Store,
     cell: &Saved,
-    reports: Reports,
+    (reports, connections): (Reports, Connections),
 ) -> Result<Opened> {
     let home = options.home.path();
     let stored = store.setting(IDENTITY).await?.map(|text| serde_json::from_str(&text)).transpose()?;
@@ -49,6 +49,7 @@ pub async fn open(
             holder: (!store.is_shared()).then(|| format!("{}:{}", host::name(), home.display())),
             prometheus,
             logs: Arc::new(store.logs().clone()),
+            connections,
             archives: Arc::new(store.archives()),
             reports,
             term,

@@ -45,6 +45,7 @@ pub struct Server<'a> {
     pub job_url: String,
     pub mesos_url: Option<String>,
     pub role: watch::Sender<Role>,
+    pub connections: allot_executor::Connections,
 }
 
 impl Server<'_> {
@@ -140,7 +141,7 @@ impl Server<'_> {
             self.prometheus.clone(),
             &mut store,
             &loaded.cell,
-            reports.0.clone(),
+            (reports.0.clone(), self.connections.clone()),
         )
         .await?;
         let start = Start {
@@ -186,6 +187,8 @@ impl Server<'_> {
         term.spawn(services.notebooks.clone().keep_pausing());
         term.spawn(services.probes.clone().keep_publishing());
         term.spawn(services.billing.clone().keep_settling());
+        term.spawn(crate::services::budgets::keep_reviewing(engine.clone(), services.billing.clone()));
+        term.spawn(crate::services::sso::keep_checking(engine.clone()));
         term.spawn(notifications::keep_collecting(engine.clone()));
         term.spawn(notifications::keep_sending(engine.clone()));
         term.spawn(services.clients.clone().keep_watching());

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_executor::{Stream, Term};
+use allot_executor::{Connections, Stream, Term};
 use anyhow::Context;
 use axum::Router;
 use axum::extract::Request;
@@ -127,14 +127,15 @@ pub enum Routes {
     Mesos,
 }
 
-/// Starts the tasks that accept connections on a TCP listener and an optional Unix socket.
+/// Starts the tasks that accept connections on a TCP listener and an optional Unix socket. Returns where to hand in
+/// connections that have come another way.
 pub fn open(
     mut listener: TcpListener,
     socket: Option<UnixListener>,
     security: Security,
     role: watch::Receiver<Role>,
     routes: Routes,
-) {
+) -> Connections {
     let current = role.clone();
     let leaderless = http::leaderless();
     let cut_off = http::cut_off();
@@ -167,10 +168,19 @@ pub fn open(
             }
         });
     }
+    let (connections, mut handed_in) = tokio::sync::mpsc::unbounded_channel();
+    let (own_pending, own_app) = (pending.clone(), app.clone());
+    tokio::spawn(async move {
+        while let Some(stream) = handed_in.recv().await {
+            let (connection, app) = (own_pending.admit(), own_app.clone());
+            tokio::spawn(async move { connection.serve(stream, Peer(None), app).await });
+        }
+    });
     tokio::spawn(async move {
         loop {
             let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
             tokio::spawn(handle_connection(stream, security.clone(), role.clone(), pending.admit(), app.clone()));
         }
     });
+    connections
 }

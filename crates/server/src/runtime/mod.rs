@@ -58,6 +58,7 @@ pub struct Options {
     pub metrics_token_file: Option<PathBuf>,
     /// The URL of the Prometheus that has the figures of a Kubernetes cluster's nodes.
     pub prometheus: Option<String>,
+    pub prometheus_token_file: Option<PathBuf>,
     pub config: Option<PathBuf>,
     /// Whether to remove what `config` leaves out, and GPUs that can no longer be found.
     pub prune: bool,
@@ -93,6 +94,7 @@ impl Options {
             probe_token_file: None,
             metrics_token_file: None,
             prometheus: None,
+            prometheus_token_file: None,
             config: None,
             prune: false,
             force: false,
@@ -160,7 +162,11 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let mut tls = options.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()?.map(Arc::new);
     let probe_token = options.probe_token_file.as_deref().map(home::read_token).transpose()?;
     let metrics_token = options.metrics_token_file.as_deref().map(home::read_token).transpose()?;
-    let prometheus = options.prometheus.as_deref().map(allot_kube::Prometheus::at).transpose()?;
+    let prometheus = options
+        .prometheus
+        .as_deref()
+        .map(|url| allot_kube::Prometheus::at(url, options.prometheus_token_file.clone()))
+        .transpose()?;
     let installation = Installation::find(home.clone(), options.database.as_deref(), options.on_kubernetes).await?;
     if let Some(file) = installation.database.sqlite_file() {
         home::refuse_emptied(file)?;
@@ -208,7 +214,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
     let job_url = options.job_url.clone().unwrap_or_else(default_job_url);
     let role = watch::Sender::new(Role::Leaderless);
     let security = |bound| Security { tls: tls.clone(), is_tls_only: is_tls_only(bound), leaders_pin: pin };
-    listener::open(listener, socket, security(bound), role.subscribe(), Routes::All);
+    let connections = listener::open(listener, socket, security(bound), role.subscribe(), Routes::All);
     if let Some((listener, bound)) = mesos_listener.zip(mesos_bound) {
         listener::open(listener, None, security(bound), role.subscribe(), Routes::Mesos);
     }
@@ -235,6 +241,7 @@ pub async fn serve(options: Options, ready: impl FnOnce(&ServerInfo), quit: impl
         job_url,
         mesos_url,
         role,
+        connections,
     };
     server.run(config, announce, quit).await?;
     // Lets the last replies go out.

@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 
 use allot_api::admin::Check;
 use allot_api::limits;
+use allot_core::cell::{Cell, Hardware};
+use allot_core::layout::Layout;
+use allot_core::machine::Machine;
 use allot_core::refuse;
 use allot_core::units::bytes;
 use allot_executor::host;
@@ -118,12 +121,53 @@ async fn unreadable_jobs(engine: &Handle) -> Result<Vec<String>, Failure> {
     Ok(found)
 }
 
+fn check_quarantines(cell: &Cell) -> Vec<Check> {
+    let layout = cell.layout();
+    let nodes = cell.nodes_in_quarantine().iter().filter(|&&node| !layout[node].retired);
+    let closures = nodes.flat_map(|&node| cell.status(node).closures().map(move |closure| (node, closure)));
+    let checks = closures.take(MAX_ROWS_REPORTED).map(|(node, closure)| {
+        let finding = format!("{} is quarantined: {}", Hardware { node, gpu: closure.gpu }.name(layout), closure.cause);
+        let option = closure.gpu.map(|gpu| format!(" --gpu {gpu}")).unwrap_or_default();
+        let remedy = format!("once it is sound, run `allot node release {}{option}`", layout[node].machine.name);
+        Check::warning("quarantine", finding, &remedy)
+    });
+    checks.collect()
+}
+
+/// Where nodes come on demand, a queue is meant to be short while it has no work.
+fn check_sizes(layout: &Layout) -> Vec<Check> {
+    let queues = layout.queues().filter(|&(id, _)| layout.allocation_of(id).node_pools.is_empty());
+    let checks = queues.filter_map(|(id, _)| {
+        let finding = format!("{} lacks {} of its size", layout.title(id), layout.shortfall(id)?);
+        Some(Check::warning("capacity", finding, "add nodes, which it then takes by itself, or give it a smaller size"))
+    });
+    let pools = layout.allocations().flat_map(|(_, allocation)| &allocation.node_pools);
+    let overstated = pools.filter_map(|pool| {
+        let is_smaller = |machine: &&Machine| pool.has(machine) && !machine.size().covers(pool.machine.size());
+        let node = layout
+            .nodes()
+            .filter(|(_, node)| !node.slices.is_empty())
+            .map(|(_, node)| &node.machine)
+            .find(is_smaller)?;
+        let finding =
+            format!("node `{}` has {}, which is less than pool `{}` states", node.name, node.size(), pool.machine.name);
+        Some(Check::warning(
+            "capacity",
+            finding,
+            "correct `node_pools`, or jobs may ask for nodes that they do not fit",
+        ))
+    });
+    checks.chain(overstated).take(MAX_ROWS_REPORTED).collect()
+}
+
 /// Runs every check of the executor, the database, the disks, the cluster file and the clock.
 pub async fn examine(engine: &Handle, storage: &Storage) -> Vec<Check> {
     // This read fails if the database does. The checks must still run then, since they report that failure.
     let known = engine.read(|state| Ok((state.config_error.clone(), state.last_clock_step, state.unreadable.clone())));
     let (config_error, clock_step, mut unreadable) = known.await.unwrap_or_default();
     let mut checks = engine.executor.clone().diagnose().await;
+    checks.extend(engine.read(|state| Ok(check_quarantines(state.scheduler.cell()))).await.unwrap_or_default());
+    checks.extend(check_sizes(&engine.view().layout));
     checks.push(storage.check_database().await);
     checks.extend(storage.check_disks());
     if let Some(trouble) = config_error {

@@ -1,6 +1,7 @@
 //! The features that work beside the engine, or through it. None of them knows which executor runs.
 
 pub mod billing;
+pub mod budgets;
 pub mod clients;
 pub mod config;
 pub mod forecasts;
@@ -15,5 +16,6 @@ pub mod retention;
 pub mod schedulers;
 pub mod silence;
 pub mod snapshots;
+pub mod sso;
 pub mod tickets;
 pub mod users;

@@ -9,27 +9,66 @@ use allot_core::job::EXTERNAL_USER;
 use allot_core::refusal::quoted;
 use allot_core::units::listing;
 use allot_core::{Refusal, Span, refuse};
+use allot_store::Filter;
 
 use crate::access::ADMIN;
-use crate::access::registry::{OutsideScheduler, Session, Token, User};
+use crate::access::registry::{Identity, OutsideScheduler, Session, Token, User};
 use crate::access::{Caller, Right};
-use crate::engine::EngineState;
+use crate::engine::{EngineState, Failure, Handle, store_user};
 
-fn roles(User { admin, workspaces, projects, account }: &User) -> String {
-    let [workspaces, projects] =
-        [workspaces, projects].map(|names| names.iter().cloned().collect::<Vec<_>>().join(","));
-    format!(
-        "admin={admin} workspaces={workspaces} projects={projects} account={}",
-        account.as_deref().unwrap_or_default()
-    )
+pub const SHARED_ACCOUNT: &str = "shared_account";
+
+/// Refuses a new user the name of one whose jobs or use are still on record.
+pub async fn check_unused(engine: &Handle, name: &str) -> Result<(), Failure> {
+    let theirs = Filter { user: Some(name.to_owned()), ..Filter::default() };
+    if engine.view().registry.user(name).is_err()
+        && (!engine.reader.jobs(&theirs, 1).await?.is_empty() || engine.reader.is_in_ledger(name).await?)
+    {
+        refuse!(
+            Conflict,
+            "an earlier user `{name}` left jobs, whose logs, secrets and use would pass to this one; choose another name"
+        );
+    }
+    Ok(())
+}
+
+/// Returns a Unix account as it is stored, if jobs could run under it.
+pub fn account_named(engine: &Handle, account: &str) -> Result<String, Refusal> {
+    if account.contains(':') && !engine.executor.capabilities().runs_on_host {
+        return allot_executor::host::Ids::of(account).map(|_| account.to_owned());
+    }
+    Ok(tokio::task::block_in_place(|| allot_executor::host::account(account))?.name)
+}
+
+/// Refuses the first user of a server whose jobs all share one account, until that has been accepted.
+pub fn check_consent(state: &EngineState, name: &str, shared_account: Option<String>) -> Result<(), Refusal> {
+    let users = &state.registry.users;
+    let is_first =
+        users.len() == 1 && !users.contains_key(name) && !state.registry.consents.contains_key(SHARED_ACCOUNT);
+    if let Some(account) = shared_account.filter(|_| is_first) {
+        refuse!(
+            Conflict,
+            "this server is not root, so every user's jobs would run as Unix account `{account}` and could read the \
+             administrator's token; run it as root, or accept that once with --shared-account"
+        );
+    }
+    Ok(())
+}
+
+pub fn check(state: &EngineState, name: &str, user: &User) -> Result<(), Refusal> {
+    check_name("user", name)?;
+    if name == EXTERNAL_USER || name == ADMIN && !user.admin {
+        refuse!(Invalid, "user `{name}` is the server's own and cannot be changed so; name another");
+    }
+    let mut others = state.registry.users.iter().filter(|(other, _)| *other != name && user.account.is_some());
+    if let Some((other, _)) = others.find(|(_, other)| other.account == user.account) {
+        refuse!(Conflict, "that Unix account is mapped to user `{other}` already; give each user their own");
+    }
+    Ok(())
 }
 
 /// Updates a user, or creates one that does not exist.
 pub fn set_user(state: &mut EngineState, caller: &Caller, name: &str, patch: UserPatch) -> Result<(), Refusal> {
-    check_name("user", name)?;
-    if name == EXTERNAL_USER || name == ADMIN && patch.admin == Some(false) {
-        refuse!(Invalid, "user `{name}` is the server's own and cannot be changed so; name another");
-    }
     let layout = state.scheduler.cell().layout();
     let old = state.registry.users.get(name);
     for workspace in patch.workspaces.iter().flatten() {
@@ -46,17 +85,16 @@ pub fn set_user(state: &mut EngineState, caller: &Caller, name: &str, patch: Use
         projects: patch.projects.map_or(was.projects, BTreeSet::from_iter),
         account: patch.account.or(was.account).filter(|account| !account.is_empty()),
     };
-    let mut others = state.registry.users.iter().filter(|(other, _)| *other != name && user.account.is_some());
-    if let Some((other, _)) = others.find(|(_, other)| other.account == user.account) {
-        refuse!(Conflict, "that Unix account is mapped to user `{other}` already; give each user their own");
+    check(state, name, &user)?;
+    if let Some(identity) = state.registry.identities.get(name) {
+        if state.settings.sso.as_ref().is_none_or(|sso| sso.issuer != identity.issuer) {
+            // Their provider has gone, so this makes them an ordinary user.
+            state.put::<Identity>(name, None);
+        } else if old.is_some_and(|old| User { account: user.account.clone(), ..old.clone() } != user) {
+            refuse!(Conflict, "the roles of `{name}` follow their groups; change those, or `sso` in the cluster file");
+        }
     }
-    if old != Some(&user) {
-        state.audit(
-            &caller.name,
-            format!("{} user {name}: {}", if old.is_some() { "set" } else { "created" }, roles(&user)),
-        );
-        state.put(name, Some(user));
-    }
+    store_user(state, &caller.name, name, user);
     Ok(())
 }
 
@@ -76,6 +114,7 @@ pub fn delete_user(state: &mut EngineState, caller: &Caller, name: &str) -> Resu
     drop_tokens(state, |token| token.user == name);
     drop_sessions(state, name, 0);
     state.put::<User>(name, None);
+    state.put::<Identity>(name, None);
     state.audit(&caller.name, format!("deleted user {name}"));
     Ok(())
 }

@@ -65,7 +65,7 @@ pub struct Adviser {
 fn bill(layout: &Layout) -> BTreeMap<String, f64> {
     let mut charges: BTreeMap<String, Charge> = BTreeMap::new();
     for (id, price) in layout.allocations().filter_map(|(id, row)| Some((id, row.price.as_ref()?))) {
-        let work = ResourceTime::of(layout.allocation_size(id), BILLED_FOR);
+        let work = ResourceTime::of(layout.billed_size(id), BILLED_FOR);
         charges.entry(price.currency.clone()).or_default().add_work(price, work);
     }
     charges.into_iter().map(|(currency, charge)| (currency, charge.millionths() as f64 / 1e6)).collect()

@@ -11,7 +11,7 @@ use allot_core::{JobId, Scheduler, Span, Time};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::backtest::Backtest;
-use self::world::World;
+use self::world::{Aims, World};
 pub use self::world::{Future, Start};
 
 /// The quantiles of predicted run time that the short and the long future use.
@@ -26,6 +26,7 @@ pub struct Forecaster<'a> {
     now: Time,
     /// The predicted run time of each array or job. Jobs that end in a simulated future do not update these.
     predictions: FxHashMap<JobId, Prediction>,
+    aims: Aims,
 }
 
 /// The likely future, and the short and long futures that bound it.
@@ -43,10 +44,22 @@ impl<'a> Forecaster<'a> {
     pub fn new(scheduler: &'a Scheduler, now: Time) -> Forecaster<'a> {
         let cell = scheduler.cell();
         let mut predictions = FxHashMap::default();
+        let limit_use = cell.limit_use();
         for job in cell.jobs() {
-            predictions.entry(job.id.root()).or_insert_with(|| cell.predict(&job.spec));
+            let predict = || Prediction::new(&job.spec, cell.runs_of(&job.spec.user), &limit_use);
+            predictions.entry(job.id.root()).or_insert_with(predict);
         }
-        Forecaster { scheduler, now, predictions }
+        Forecaster { scheduler, now, predictions, aims: Aims::default() }
+    }
+
+    /// Has the likely future go on until the jobs that are evicted in it have started again.
+    pub fn following_victims(self) -> Self {
+        Forecaster { aims: Aims { follows_victims: true, ..self.aims }, ..self }
+    }
+
+    /// Has all that happens at once be worked out, whatever the budget, so that no such eviction is left out.
+    pub fn finishing_the_present(self) -> Self {
+        Forecaster { aims: Aims { finishes_the_present: true, ..self.aims }, ..self }
     }
 
     /// Returns the pending jobs whose start is worth forecasting.
@@ -59,7 +72,7 @@ impl<'a> Forecaster<'a> {
     }
 
     fn future(&self, quantile: f64, awaited: &[JobId], deadline: Option<Instant>) -> Future {
-        World::new(self.scheduler, self.now, &self.predictions, quantile, awaited).run(deadline)
+        World::new(self.scheduler, self.now, &self.predictions, quantile, awaited).run(deadline, self.aims)
     }
 
     /// Simulates only the likely future, until the `awaited` jobs start or `budget` of real time has passed.
@@ -76,8 +89,7 @@ impl<'a> Forecaster<'a> {
         let others =
             [(SHORT, halfway), (LONG, end)].map(|(quantile, deadline)| self.future(quantile, &awaited, deadline));
         let cell = self.scheduler.cell();
-        let running = cell.jobs().filter(|job| job.attempt().is_some());
-        let busy: FxHashSet<_> = running.map(|job| (&job.spec.user, job.spec.queue)).collect();
+        let busy: FxHashSet<_> = cell.started_jobs().map(|job| (&job.spec.user, job.spec.queue)).collect();
         let may_start_at_once = |id: &JobId| {
             likely.starts[id].endings_by_basis.iter().sum::<usize>() == 1
                 && busy.contains(&(&cell[*id].spec.user, cell[*id].spec.queue))

@@ -35,6 +35,8 @@ pub struct Future {
     pub starts: FxHashMap<JobId, Start>,
     /// The time of each evicted job's first eviction.
     pub evictions: BTreeMap<JobId, Time>,
+    /// When each of those first starts again.
+    pub restarts: BTreeMap<JobId, Time>,
     /// The awaited jobs that end without having started.
     pub ended: FxHashSet<JobId>,
     /// The moment that the simulation had reached, if it was cut short.
@@ -62,6 +64,13 @@ impl Future {
     }
 }
 
+/// What a future is to show, beyond the starts of the awaited jobs.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Aims {
+    pub follows_victims: bool,
+    pub finishes_the_present: bool,
+}
+
 /// The state of a future while it is being simulated.
 pub(super) struct World<'a> {
     scheduler: Scheduler,
@@ -74,6 +83,8 @@ pub(super) struct World<'a> {
     workers: FxHashMap<WorkerId, (Time, bool)>,
     endings: BTreeSet<(Time, WorkerId)>,
     awaited: FxHashSet<JobId>,
+    /// The evicted jobs that have yet to start again.
+    requeued: FxHashSet<JobId>,
     victims: FxHashMap<JobId, Vec<JobId>>,
     /// For each allocation, how many jobs have ended, counted by the [`Basis`] of their run times.
     ended: Vec<[usize; 3]>,
@@ -102,12 +113,13 @@ impl<'a> World<'a> {
             workers: FxHashMap::default(),
             endings: BTreeSet::new(),
             awaited: awaited.iter().copied().collect(),
+            requeued: FxHashSet::default(),
             victims: FxHashMap::default(),
             ended: vec![[0; 3]; cell.layout().allocations.len()],
             future: Future::default(),
         };
         world.scheduler.take_outbox();
-        for (job, attempt) in cell.jobs().filter_map(|job| Some((job, job.attempt()?))) {
+        for (job, attempt) in cell.started_jobs().filter_map(|job| Some((job, job.attempt()?))) {
             let ends = match &attempt.stop {
                 None => world.end_of(job),
                 Some(stop) if stop.kill_at + PROMPT_STOP <= now + cell.grace(job) => stop.kill_at,
@@ -151,22 +163,30 @@ impl<'a> World<'a> {
     }
 
     fn note_eviction(&mut self, victim: JobId, by: Option<JobId>) {
-        self.future.evictions.entry(victim).or_insert(self.now);
+        if !self.future.evictions.contains_key(&victim) {
+            self.future.evictions.insert(victim, self.now);
+            self.requeued.insert(victim);
+        }
         if let Some(by) = by.filter(|by| self.awaited.contains(by)) {
             self.victims.entry(by).or_default().push(victim);
         }
     }
 
     /// Runs until the awaited jobs have started, nothing more can happen, or the real clock reaches `deadline`.
-    pub fn run(mut self, deadline: Option<Instant>) -> Future {
+    pub fn run(mut self, deadline: Option<Instant>, Aims { follows_victims, finishes_the_present }: Aims) -> Future {
         let is_likely = self.quantile == RANGE[1];
         for moment in 0.. {
-            self.settle();
+            let is_exempt = moment == 0 && finishes_the_present;
+            if !self.settle(deadline.filter(|_| !is_exempt)) {
+                self.future.horizon = Some(self.now);
+                break;
+            }
             if is_likely {
                 self.future.sample(self.now, || standings(&self.scheduler));
             }
             let next = self.endings.first().map(|&(at, _)| at).into_iter().chain(self.scheduler.next_deadline()).min();
-            let Some(next) = next.filter(|&at| at != Time::NEVER && !self.awaited.is_empty()) else { break };
+            let goes_on = !self.awaited.is_empty() || follows_victims && is_likely && !self.requeued.is_empty();
+            let Some(next) = next.filter(|&at| at != Time::NEVER && goes_on) else { break };
             if moment == MAX_MOMENTS || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 self.future.horizon = Some(self.now);
                 break;
@@ -203,7 +223,9 @@ impl<'a> World<'a> {
     }
 
     /// Applies endings, then timers, then planning, until nothing changes. A simulation uses the same order.
-    fn settle(&mut self) {
+    /// Returns false if the real clock reaches `deadline` first.
+    fn settle(&mut self, deadline: Option<Instant>) -> bool {
+        let is_time_up = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
         let mut has_planned = false;
         loop {
             let outbox = self.scheduler.take_outbox();
@@ -211,12 +233,16 @@ impl<'a> World<'a> {
             if self.end_workers() {
                 has_planned = false;
             } else if has_planned {
-                return;
+                return true;
             } else {
                 let changes = self.scheduler.cell().outbox().changes.len();
                 self.scheduler.fire_timers(self.now);
                 if self.scheduler.cell().outbox().changes.len() == changes {
-                    self.scheduler.plan(self.now);
+                    if !self.scheduler.plan_until(self.now, &is_time_up) {
+                        let outbox = self.scheduler.take_outbox();
+                        self.handle_outbox(outbox);
+                        return false;
+                    }
                     has_planned = true;
                 }
             }
@@ -227,6 +253,9 @@ impl<'a> World<'a> {
         for (_, change) in outbox.changes {
             let Change::Job(id, change) = change else { continue };
             let is_borrowed = matches!(change, JobChange::Borrow(..));
+            if (is_borrowed || matches!(change, JobChange::Start(_))) && self.requeued.remove(&id) {
+                self.future.restarts.insert(id, self.now);
+            }
             match change {
                 JobChange::Start(placement) | JobChange::Borrow(_, placement) if self.awaited.remove(&id) => {
                     let cell = self.scheduler.cell();
@@ -238,7 +267,10 @@ impl<'a> World<'a> {
                         .insert(id, Start { at: self.now, placement, is_borrowed, victims, endings_by_basis });
                 }
                 JobChange::Stop(stop) if let StopCause::Evict(by) = stop.cause => self.note_eviction(id, by),
-                JobChange::Finish { .. } => self.future.ended.extend(self.awaited.take(&id)),
+                JobChange::Finish { .. } => {
+                    self.requeued.remove(&id);
+                    self.future.ended.extend(self.awaited.take(&id));
+                }
                 _ => {}
             }
         }

@@ -1,5 +1,6 @@
 //! Reading other systems' job histories, and our own trace format, into a simulation's jobs.
 
+pub mod faults;
 mod native;
 mod research;
 mod sacct;
@@ -148,11 +149,7 @@ impl Trace<'_> {
 }
 
 /// Adds the traces' jobs to a scenario, after its own. Dated traces share one clock, which starts with their first job.
-pub fn add_estimates(
-    scenario: &mut Scenario,
-    sources: &[Source],
-    options: &Options,
-) -> Result<Vec<TraceSummary>, Refusal> {
+pub fn add_to(scenario: &mut Scenario, sources: &[Source], options: &Options) -> Result<Vec<TraceSummary>, Refusal> {
     if sources.is_empty() {
         return Ok(Vec::new());
     }

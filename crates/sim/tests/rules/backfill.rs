@@ -1,6 +1,6 @@
 //! The order of the line, reservations, and who may pass.
 
-use crate::lab::{LONG, Lab, Run};
+use crate::lab::{LONG, Lab, Run, assert_says};
 
 const STRICT: &str = "backfill: false, queues: []";
 
@@ -257,4 +257,46 @@ fn a_reservation_in_shared_holds_on_a_divided_node() {
         .job("small", 2, 500, "queue: shared, gpus: 1")
         .run();
     assert_eq!(run.starts(["big", "small"]), [100, 110]);
+}
+
+const HOUR: u64 = 3600;
+
+/// `second` waits behind `first`, which ends after an hour. By then `passer` holds half of a node for a day.
+fn two_gangs() -> Lab {
+    Lab::new("n1:8 n2:8")
+        .job("old", 0, HOUR, "gpus: 8")
+        .job("older", 0, HOUR, "gpus: 4")
+        .job("first", 1, 10, "gpus: 8")
+        .job("second", 2, 10, "workers: 2, gpus: 8")
+        .job("passer", 3, 24 * HOUR, "gpus: 4")
+}
+
+#[test]
+fn room_that_a_later_job_holds_is_lent_to_any_job_then_to_brief_ones_and_then_to_none() {
+    let mut run = two_gangs()
+        .job("early", 3 * HOUR, 10, "gpus: 1")
+        .job("unknown", 5 * HOUR, 10, "gpus: 1, user: new")
+        .job("limited", 6 * HOUR, 10, "gpus: 1, user: new, time_limit: 1h")
+        .job("expected", 7 * HOUR, 10, "gpus: 1, expected_duration: 20m")
+        .job("late", 13 * HOUR, 10, "gpus: 1, time_limit: 1m")
+        .run_to(8 * HOUR);
+    assert_says(&run.reason("unknown").message, &["reserved", "sure to end within 1h"]);
+    let after_second = 24 * HOUR + 13;
+    assert_eq!(
+        run.finish().starts(["early", "unknown", "limited", "expected", "late"]),
+        [3 * HOUR, after_second, 6 * HOUR, 7 * HOUR, after_second]
+    );
+}
+
+#[test]
+fn a_job_is_brief_if_its_users_jobs_have_been_and_may_then_overrun() {
+    let history = |seconds| two_gangs().job("past", HOUR + 100, seconds, "gpus: 1, user: x");
+    let story = |seconds| history(seconds).job("next", 6 * HOUR, 2 * HOUR, "gpus: 1, user: x").run().story("next");
+    assert_eq!([story(60), story(2 * HOUR)], ["21600-28800 succeeded", "86413-93613 succeeded"]);
+}
+
+#[test]
+fn room_is_lent_for_as_long_as_a_job_that_came_first_holds_it() {
+    let lab = Lab::new("n1:8").job("old", 0, 24 * HOUR, "gpus: 4").job("big", 1, 10, "gpus: 8");
+    assert_eq!(lab.job("late", 20 * HOUR, 10, "gpus: 1").run().start("late"), 20 * HOUR);
 }

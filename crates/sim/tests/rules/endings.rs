@@ -171,6 +171,48 @@ fn after_waits_for_success_and_after_any_for_any_ending() {
 }
 
 #[test]
+fn a_job_can_wait_for_a_failure_its_namesakes_a_moment_or_its_own_member() {
+    let mut run = Lab::new("n1:8")
+        .job("good", 0, 10, "")
+        .job("bad", 0, 20, "exit_code: 1")
+        .job("mixed", 0, 30, "array: 0-2%1")
+        .job("rescue", 0, 1, "after_failure: bad")
+        .job("needless", 0, 1, "after_failure: good")
+        .job("each", 0, 1, "array: 0-2, after_each: mixed")
+        .job("any", 0, 1, "after_failure: mixed")
+        .job("late", 70, 1, "array: 0-2, after_each: mixed")
+        .job("too_late", 70, 1, "after_failure: good")
+        .job("timed", 0, 1, "begin: '1970-01-01T00:00:44Z'")
+        .job("one", 0, 15, "")
+        .job("one", 1, 15, "singleton: true")
+        .job("one", 2, 15, "singleton: true")
+        .run_to(40);
+    assert_eq!(run.code("timed"), "begin_time");
+    let second = run.id("mixed").member(1);
+    run.0.intervene(|scheduler, now| scheduler.cancel(now, second, "a test"));
+    run.restart();
+    let starts = |run: &mut crate::lab::Run, name: &str| {
+        let named = run.finish().all().into_iter().filter(|job| job.facts.name == name);
+        named.map(|job| job.attempts.first().map(|first| first.start as u64)).collect::<Vec<_>>()
+    };
+    assert_eq!(starts(&mut run, "each"), [Some(30), None, Some(70)]);
+    assert_eq!(starts(&mut run, "late"), [Some(70), None, Some(70)]);
+    assert_eq!(starts(&mut run, "one"), [Some(0), Some(15), Some(30)]);
+    assert_eq!(run.starts(["rescue", "any", "timed"]), [20, 70, 44]);
+    assert_eq!(["needless", "too_late"].map(|name| run.state(name)), ["cancelled"; 2]);
+}
+
+#[test]
+fn a_spread_gang_waits_for_a_node_each_unless_its_queue_has_too_few() {
+    let mut run = Lab::new("n1:8 n2:8")
+        .job("blocker", 0, 10, "gpus: 8, exclude_nodes: n1")
+        .job("apart", 1, 5, "workers: 2, gpus: 1, spread: true")
+        .job("many", 20, 5, "workers: 3, gpus: 1, spread: true")
+        .run();
+    assert_eq!((run.node("blocker"), run.starts(["apart", "many"])), ("n2".to_owned(), [10, 20]));
+}
+
+#[test]
 fn an_array_keeps_to_its_limit_and_its_id_stands_for_all_its_members() {
     let mut run = Lab::new("n1:8")
         .job("array", 0, 10, "array: 0-4%2")

@@ -1,6 +1,7 @@
 //! Predicted run times, and forecasts of starts.
 
-use allot_core::runs::{Basis, RANGE};
+use allot_core::job::{JobSpec, Kind};
+use allot_core::runs::{Basis, Prediction, RANGE};
 use allot_core::{JobId, Span, Time};
 use allot_sim::forecast::{Backtest, Forecast, Forecaster};
 use allot_sim::{SimAttempt, SimJob};
@@ -101,6 +102,23 @@ fn a_job_unlike_any_before_it_has_no_far_end_unless_it_has_a_time_limit() {
         assert!((far_end / 100..=far_end).contains(&predicted(&mut run, "long").1[2]));
         let next = run.id("next");
         assert_eq!(forecast(&run).1.range(next).is_some(), far_end == 500);
+    }
+}
+
+#[test]
+fn a_newcomers_job_is_forecast_to_use_as_much_of_its_limit_as_other_users_do() {
+    for (users, start) in [(&["a", "b"][..], 11_000), (&["a", "b", "c"], 2000)] {
+        let past = |lab: Lab, user| lab.job("past", 0, 10, &format!("user: {user}, time_limit: 100"));
+        let lab = users.iter().fold(Lab::new("n1:8"), past);
+        let lab = lab.job("first", 1000, 5000, "user: new, gpus: 8, time_limit: 10000");
+        let mut run = lab.job("next", 1000, 1, "user: a, gpus: 8").run_to(1000);
+        let next = run.id("next");
+        assert_eq!(forecast(&run).1.likely.starts[&next].at, Time(start * 1000), "{users:?}");
+
+        // How soon jobs finish says nothing of a notebook, which stays until it is stopped.
+        let notebook = JobSpec { kind: Kind::Notebook, time_limit: Some(Span::secs(100)), ..JobSpec::default() };
+        let prediction = Prediction::new(&notebook, &[], &run.0.scheduler().cell().limit_use());
+        assert_eq!(prediction.length(RANGE[1]), Span::secs(100));
     }
 }
 

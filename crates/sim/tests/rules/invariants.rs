@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_core::cell::{Cell, Change, JobChange, Outbox, QueuedJob, ReservedSlices};
+use allot_core::cell::{Cell, Change, Feasibility, JobChange, Outbox, QueuedJob, ReservedSlices};
 use allot_core::job::{Claim, EXTERNAL_USER, Job, StopCause, WorkerPlacement};
 use allot_core::level::Level;
 use allot_core::machine::Machine;
@@ -66,6 +66,11 @@ impl Checker {
             Level::Node => Some(machine.name.clone()),
             level => Some(machine.labels[&level.to_string()].clone()),
         };
+        let names: BTreeSet<_> =
+            job.live_workers().map(|(_, worker)| &layout[worker.placement.node].machine.name).collect();
+        let shape = &job.spec.shape;
+        assert!(!shape.groups[0].demand.is_spread || names.len() == shape.workers() as usize, "{id:?} shares a node");
+        assert!(shape.excluded.iter().all(|name| !names.contains(name)), "{id:?} is on a node that it excludes");
         assert_eq!(machines.map(site).collect::<BTreeSet<_>>().len(), 1, "{id:?} is scattered");
         for (worker, state) in job.live_workers() {
             let WorkerPlacement { node, group, gpus } = &state.placement;
@@ -73,6 +78,13 @@ impl Checker {
             let own: Vec<u16> = slices.clone().flat_map(|slice| slice.part.gpus.clone()).collect();
             assert!(slices.count() > 0 && gpus.iter().all(|gpu| own.contains(gpu)), "{id:?} started outside its queue");
             assert!(self.shadow.status(*node).takes_work(), "{id:?} started on a node that takes no work");
+            assert!(
+                self.shadow.status(*node).quarantined_gpus().all(|gpu| !gpus.contains(&gpu)),
+                "{id:?} is on a closed GPU"
+            );
+            let is_accepted =
+                |&gpu: &u16| allot_core::gpu_model::accepts(shape.models(), layout[*node].machine.model_of(gpu));
+            assert!(gpus.iter().all(is_accepted), "{id:?} has a GPU of another model");
             self.placed
                 .insert(worker, (state.placement.clone(), job.spec.shape.groups[usize::from(*group)].demand.clone()));
         }
@@ -128,7 +140,7 @@ fn check_gpu_limits(cell: &Cell, job: &Job) {
     let gpus = |counts: &dyn Fn(&Job) -> bool| -> u64 {
         cell.jobs()
             .filter(|other| other.attempt().is_some() && counts(other))
-            .map(|other| other.spec.shape.total().gpu)
+            .map(|other| other.spec.shape.weigh(other.spec.shape.total().gpu))
             .sum()
     };
     for (policies, only_queue) in
@@ -180,6 +192,26 @@ pub fn check_rest(scheduler: &Scheduler, now: Time) {
         };
         for queued in cell.queued_jobs(job).filter(may_start).filter(|queued| cell.layout().backfills(queued.queue)) {
             assert_eq!(planner.propose(cell, queued, &[], now), None, "{:?} was passed over", job.id);
+        }
+        // Nor may it pass over a job that has reason to reserve.
+        let own = job.in_own_queue();
+        let may_reserve =
+            job.claim.is_none() && job.may_reserve_at().is_none() && cell.avoidance(own).strictly.is_empty();
+        let could_fit = cell.feasibility(own.queue, &job.spec.shape) == Feasibility::Possible;
+        if may_reserve
+            && could_fit
+            && may_start(&own)
+            && cell.layout().backfills(own.queue)
+            && job.spec.scheduler.is_none()
+        {
+            let mut reserved = cell.reservers(own.queue).flat_map(|owner| owner.reserved_nodes());
+            let is_first =
+                cell.heads(own.queue).of(&cell.shape_group_of(own), None).is_some_and(|head| head.job == job.id);
+            assert!(
+                !is_first || reserved.any(|it| cell.takes_a_worker(own, it.node)),
+                "nothing is reserved for {:?}",
+                job.id
+            );
         }
         assert!(fresh.explain(job.id, now).is_some_and(|reason| !reason.message.is_empty()));
     }

@@ -12,6 +12,7 @@ use crate::invariants;
 
 pub const LONG: u64 = 100_000;
 
+#[derive(Clone)]
 pub struct Lab {
     cluster: String,
     jobs: Vec<String>,
@@ -39,6 +40,10 @@ impl Lab {
 
     pub fn of(cluster: &str) -> Lab {
         Lab { cluster: cluster.to_owned(), jobs: Vec::new(), events: Vec::new() }
+    }
+
+    pub fn with_cluster(self, change: impl FnOnce(String) -> String) -> Lab {
+        Lab { cluster: change(self.cluster), ..self }
     }
 
     /// Adds a job that arrives `at` seconds from the start, and runs for `duration` seconds.

@@ -1,12 +1,13 @@
 //! The planner's choices against plain, slow versions that look at every job and every node and keep no index.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
-use allot_core::cell::{Action, AssignmentState, Cell, Change, JobChange, QueuedJob, ShadowTimes};
+use allot_core::cell::{Action, AssignmentState, Cell, Change, JobChange, QueuedJob, RoomTrial, ShadowTimes};
 use allot_core::delay::Predictor;
 use allot_core::job::{Claim, Placement, ReservedNode, StopCause};
 use allot_core::planner::Planner;
-use allot_core::{JobId, NodeId, Time};
+use allot_core::{JobId, NodeId, QueueId, Time};
 
 /// Checks the first of some changes, if it begins a choice of the planner's, on the cell as it was before.
 pub fn check(cell: &Cell, changes: &[(Time, Change)]) {
@@ -20,9 +21,23 @@ pub fn check(cell: &Cell, changes: &[(Time, Change)]) {
         JobChange::Stop(stop) => {
             let StopCause::Evict(Some(by)) = stop.cause else { return };
             let claim = claim_of(by, changes);
+            check_room_trial(cell, cell[by].spec.queue, claim.placement[0].node);
             check_victims(cell, cell.queued(by, claim.borrowed.unwrap_or(cell[by].spec.queue)), claim, *now);
         }
         _ => {}
+    }
+}
+
+/// The search for victims takes jobs off a node and puts them back, and must find the room that adding it up anew does.
+fn check_room_trial(cell: &Cell, queue: QueueId, node: NodeId) {
+    let jobs = Vec::from_iter(cell.assignments(node).iter().map(|assignment| assignment.job));
+    let mut trial = RoomTrial::new(cell, node, queue);
+    let mut gone = BTreeSet::new();
+    for step in 0..3 * jobs.len() {
+        let job = jobs[(step * step + step / 2) % jobs.len()];
+        let is_gone = gone.insert(job) || !gone.remove(&job);
+        trial.set_gone(job, is_gone);
+        assert_eq!(trial.room(), cell.room(node, queue, &[], |assignment| gone.contains(&assignment.job)));
     }
 }
 
@@ -67,6 +82,10 @@ fn check_least_delay(cell: &Cell, queued: QueuedJob, placement: &Placement, now:
     let ([worker], "delay", false) = (&placement[..], cell.layout().placement(queued.queue), queued.is_guest()) else {
         return;
     };
+    let is_large = queued.spec.shape.is_large();
+    if !cell.avoidance(queued).preferably.is_empty() || is_large && !cell.nodes_on_probation().is_empty() {
+        return;
+    }
     let (predictor, reserved) =
         (Predictor::new(cell, queued, now), cell.reserved_against(queued, now, now, &mut ShadowTimes::default()));
     let has_room = |&node: &NodeId| {
@@ -106,6 +125,10 @@ fn check_victims(cell: &Cell, queued: QueuedJob, claim: &Claim, now: Time) {
     let meets_reservation = !cell.reserved_against(queued, now, Time::NEVER, &mut ShadowTimes::default()).is_empty();
     let is_divided = cell.layout().nodes().any(|(_, node)| node.slices.len() > 1);
     if queued.spec.shape.workers() > 1 || queued.is_guest() || queue.is_in_flux() || meets_reservation || is_divided {
+        return;
+    }
+    // The cheapest victims may be on hardware that the job keeps off.
+    if !cell.avoidance(queued).strictly.is_empty() {
         return;
     }
     // Victims that bring a job within its limits must be of its own side, however cheap others would be.

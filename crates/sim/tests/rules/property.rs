@@ -25,12 +25,12 @@ impl Dice {
         self.below(chances) == 0
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len() as u64) as usize]
     }
 
     /// `key: value, ` once in so many chances.
-    fn maybe(&mut self, chances: u64, key: &str, choices: &[&str]) -> String {
+    pub fn maybe(&mut self, chances: u64, key: &str, choices: &[&str]) -> String {
         if self.one_in(chances) { format!("{key}: {}, ", self.pick(choices)) } else { String::new() }
     }
 }
@@ -143,13 +143,15 @@ fn with_delays(text: &str, dice: &mut Dice) -> String {
 }
 
 fn delay_keys(dice: &mut Dice) -> String {
-    let options: [(u64, &str, &[&str]); 6] = [
+    let options: [(u64, &str, &[&str]); 8] = [
         (2, "expected_duration", &["10", "100", "500"]),
         (2, "inputs", &["[{at: n0, size: 1GB}]", "[{at: rack=r1, size: 5GB}, {at: n0, size: 1MB}]"]),
         (4, "image_size", &["1GB"]),
         (3, "sync_size", &["0", "100MB"]),
         (2, "within", &["rack", "rack", "node"]),
         (4, "patience", &["0", "1000"]),
+        (2, "spread", &["true"]),
+        (6, "exclude_nodes", &["n0", "[n1, n2]"]),
     ];
     options.into_iter().map(|(chances, key, choices)| dice.maybe(chances, key, choices)).collect()
 }
@@ -205,6 +207,24 @@ fn scenario(dice: &mut Dice, extra: &mut Dice, mut delays: Option<Dice>) -> Lab 
     lab
 }
 
+/// Gives a node two models, and has hardware go bad and report faults.
+fn with_bad_hardware(lab: Lab, dice: &mut Dice) -> Lab {
+    let mut lab = lab.with_cluster(|text| {
+        let mixed = "gpus: 8, gpu_models: [a, b, a, a, b, b, a, a]";
+        ["a", "b"].iter().fold(text, |text, model| text.replacen(&format!("gpus: 8, gpu_model: {model}"), mixed, 1))
+    });
+    let nodes = (0..5).filter(|node| lab.text().contains(&format!("name: n{node},"))).count() as u64;
+    for _ in 0..1 + dice.below(4) {
+        let (at, node) = (10 * dice.below(60), dice.below(nodes));
+        let gpu = dice.maybe(2, "gpu", &["0", "1"]);
+        let kind = dice.pick(&["node_bad", "node_bad", "fault"]);
+        let mended = at + dice.pick(&[90, 600, 2000]);
+        lab = lab.event(at, &format!("{gpu}{kind}: n{node}")).event(mended, &format!("repair: n{node}"));
+    }
+    let sweep = format!("workspace: a, gpus: 1, array: 0-19, {}", dice.maybe(2, "retries", &["1"]));
+    lab.job("sweep", 10 * dice.below(40), 30, &sweep)
+}
+
 /// Jobs that run exactly to their limits and stop at once, with no events.
 pub fn punctual_scenario(seed: u64) -> Lab {
     let [dice, extra] = &mut [seed, !seed].map(|seed| Dice(ChaCha8Rng::seed_from_u64(seed)));
@@ -249,22 +269,36 @@ pub fn check_ending(run: &mut Run) -> usize {
     run.victims().len()
 }
 
-pub fn for_each_scenario(usual_seeds: &str, check: impl Fn(&Lab, &mut Dice) -> usize) {
+pub fn for_each_seed(usual_seeds: &str, mut check: impl FnMut(u64, &mut Dice)) {
     let seeds = std::env::var("ALLOT_TEST_SEEDS").unwrap_or(usual_seeds.to_owned());
     let (first, end) = seeds.split_once("..").expect("ALLOT_TEST_SEEDS is FIRST..END");
-    let (mut runs, mut evictions) = (0, 0);
     for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(RARE_SEEDS) {
-        let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed));
+        check(seed, &mut Dice(ChaCha8Rng::seed_from_u64(seed)));
+    }
+}
+
+pub fn for_each_scenario(usual_seeds: &str, check: impl Fn(&Lab, &mut Dice) -> usize) {
+    let (mut runs, mut evictions) = (0, 0);
+    for_each_seed(usual_seeds, |seed, dice| {
         let delays = (seed % 3 == 1).then(|| Dice(ChaCha8Rng::seed_from_u64(seed << 32)));
-        let lab = scenario(&mut dice, &mut Dice(ChaCha8Rng::seed_from_u64(!seed)), delays);
-        let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&lab, &mut dice)));
+        let lab = scenario(dice, &mut Dice(ChaCha8Rng::seed_from_u64(!seed)), delays);
+        let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&lab, dice)));
         evictions += checked.unwrap_or_else(|_| panic!("seed {seed} failed on:\n{}", lab.text()));
         runs += 1;
-    }
+    });
     assert!(runs < 20 || evictions > runs, "{evictions} evictions in {runs} scenarios test too little");
 }
 
 #[test]
 fn invariants_hold_and_every_feasible_job_finishes() {
     for_each_scenario("0..300", check);
+}
+
+#[test]
+fn they_hold_on_bad_and_mixed_hardware_too() {
+    for_each_scenario("0..150", |lab, dice| {
+        let lab = with_bad_hardware(lab.clone(), dice);
+        let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&lab, dice)));
+        checked.unwrap_or_else(|_| panic!("it failed with this hardware:\n{}", lab.text()))
+    });
 }

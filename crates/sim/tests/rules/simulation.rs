@@ -61,7 +61,7 @@ fn the_summary_counts_all_time_spent_pending_and_leaves_refused_jobs_out() {
         "jobs": 2, "refused": 1, "unfinished": 0, "expired": 0, "timed_out": 0, "mean_wait": 25.0, "p99_wait": 50.0, "max_wait": 50.0,
         "mean_completion": 125.0, "preemptions": 1, "work_lost": 400.0, "gpu_allocation": 0.875, "end": 200.0,
         "mean_processing_delay": 100.0, "mean_network_delay": 0.0, "workers_by_node": {"n1": 2},
-        "by_size": null, "by_workspace": null,
+        "failed": 0, "faults": 0, "work_lost_to_faults": 0.0, "by_size": null, "by_workspace": null,
     });
     assert_eq!(summary, expected);
     let parts = [0, 1].map(|n| json!([sizes[n]["name"], sizes[n]["mean_wait"], sizes[n]["gpu_allocation"]]));

@@ -23,7 +23,7 @@ fn load(traces: &[(&str, &[u8])], options: &Options) -> Result<(Scenario, Vec<Tr
         }
     };
     let mut file: Scenario = parse::yaml::<ClusterFile>(&nodes("n1:8 n2:8"), "").unwrap().into();
-    let summaries = trace::add_estimates(&mut file, &traces.iter().map(source).collect::<Vec<_>>(), options)
+    let summaries = trace::add_to(&mut file, &traces.iter().map(source).collect::<Vec<_>>(), options)
         .map_err(|refusal| refusal.message)?;
     Ok((file, summaries))
 }

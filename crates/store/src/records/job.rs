@@ -26,6 +26,7 @@ record! {
         "is_of_age" => may_reserve: bool,
         "place" => place: Option<JobId>,
         "not_before" => not_before: Option<Time>,
+        "avoids_until" => avoids_until: Option<Time>,
         "linger" => delay_wait: Option<Box<DelayWait>>,
         "lingering_since" => delayed_since: Option<Time>,
         "claim" => claim: Option<Box<Claim>>,
@@ -60,10 +61,29 @@ variants! {
     }
 }
 
-record! {
-    Dependency as DependencyRecord {
-        "on" => on: JobId,
-        "must_succeed" => must_succeed: bool,
+#[derive(PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct DependencyRecord {
+    on: u64,
+    must_succeed: bool,
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    must_fail: bool,
+}
+
+impl super::Stored for Dependency {
+    type Record = DependencyRecord;
+
+    fn to_record(&self) -> DependencyRecord {
+        let [must_succeed, must_fail] = [Condition::Succeeds, Condition::Fails].map(|it| self.condition == it);
+        DependencyRecord { on: self.on.0, must_succeed, must_fail }
+    }
+
+    fn from_record(record: DependencyRecord) -> Dependency {
+        let condition = match record {
+            DependencyRecord { must_succeed: true, .. } => Condition::Succeeds,
+            DependencyRecord { must_fail: true, .. } => Condition::Fails,
+            _ => Condition::Ends,
+        };
+        Dependency { on: JobId(record.on), condition }
     }
 }
 
@@ -142,6 +162,7 @@ record! {
         "weighing" => decision: Option<Box<PlacementDecision>>,
         "measured" => measured: Option<Box<Measured>>,
         "warned" => warned: bool,
+        "notes" => notes: Vec<String>,
         "stop" => stop: Option<Stop>,
         "verdict" => result: Option<AttemptResult>,
     }
@@ -179,6 +200,7 @@ variants! {
         "never_launched" => NeverLaunched,
         "lost" => Lost(cause: String),
         "launch_fault" => LaunchFault(cause: String),
+        "node_fault" => NodeFault(cause: String),
         "refused" => Refused(rejection: Rejection),
         "withdrawn" => Withdrawn(cause: String),
         "unlaunchable" => Unlaunchable { "code" => code: i32, "cause" => cause: String },
@@ -226,6 +248,7 @@ record! {
         "memory_peak" => memory_peak: u64,
         "gpu_load" => gpu_load: Option<u32>,
         "gpus_at_work" => gpus_at_work: Option<u32>,
+        "gpu_idle" => gpu_idle: Span,
     }
 }
 
@@ -243,6 +266,9 @@ variants! {
         "time_limit" => TimeLimit,
         "silent" => Silent(silence: Silence),
         "worker" => Worker(number: u32),
+        "requeue" => Requeue(user: String),
+        "idle" => Idle(limit: Span),
+        "fault" => Fault(cause: String),
     }
 }
 
@@ -265,5 +291,6 @@ variants! {
         "preempted" => Preempted,
         "timed_out" => TimedOut,
         "lost" => Lost,
+        "requeued" => Requeued,
     }
 }

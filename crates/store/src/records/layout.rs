@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_core::layout::*;
-use allot_core::machine::Machine;
+use allot_core::machine::{Device, Machine};
 use allot_core::resources::{Counters, Devices, Resources};
 use allot_core::rules::{Labels, Taint};
+use allot_core::usage::BilledSlice;
 use allot_core::{AllocationId, Priority, QueueId, Span, Time};
 
 use super::{record, variants};
@@ -55,6 +56,28 @@ record! {
         "contention" => contention: u64,
         "taints" => taints: Vec<Taint>,
         "picks_devices" => picks_devices: bool,
+        "devices" => devices: Arc<[Device]>,
+    }
+}
+
+record! {
+    Device as DeviceRecord {
+        "model" => model: String,
+    }
+    optional {
+        "uuid" => uuid: Option<String>,
+        "hidden" => is_hidden: bool,
+        "links" => links: Vec<u16>,
+    }
+}
+
+record! {
+    BilledSlice as BilledSliceRecord {
+        "queue" => queue: QueueId,
+        "part" => part: Part,
+    }
+    optional {
+        "gpu" => gpu: Option<u64>,
     }
 }
 
@@ -89,6 +112,8 @@ record! {
         "region" => region: Option<String>,
         "price" => price: Option<Price>,
         "selector" => selector: Labels,
+        "size" => size: Option<Size>,
+        "node_pools" => node_pools: Vec<NodePool>,
         "states_node_timeout" => node_timeout_given: bool,
         "shared_queue" => shared_queue: Option<QueueId>,
         "terms" => terms: Vec<BillingTerm>,
@@ -123,6 +148,26 @@ record! {
         "workspaces" => workspaces: BTreeSet<String>,
         "policies" => policies: Policies,
     }
+    optional {
+        "size" => size: Option<Size>,
+    }
+}
+
+record! {
+    Size as SizeRecord {}
+    optional {
+        "gpu" => gpu: Option<u64>,
+        "cpu" => cpu: Option<u64>,
+        "memory" => memory: Option<u64>,
+        "model" => model: Option<String>,
+    }
+}
+
+record! {
+    NodePool as NodePoolRecord {
+        "machine" => machine: Machine,
+        "max_nodes" => max_nodes: u32,
+    }
 }
 
 variants! {
@@ -142,6 +187,8 @@ record! {
         "backfill" => backfill: Option<bool>,
         "borrow" => borrow: Option<bool>,
         "max_grace" => max_grace: Option<Span>,
+        "max_idle" => max_idle: Option<Span>,
+        "probation" => probation: Option<Span>,
         "half_life" => half_life: Option<Span>,
         "shares" => shares: Option<BTreeMap<String, Share>>,
         "default_time_limit" => default_time_limit: Option<Span>,

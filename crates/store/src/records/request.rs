@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_api::job::sweep::Sweep;
-use allot_api::job::{Git, JobDetails, JobFile, SignalTo, StopSignal, Translation, Ulimits, WindowSize};
-use allot_api::value::{Duration, Words};
+use allot_api::job::{Batch, Git, JobDetails, JobFile, SignalTo, StopSignal, Translation, Ulimits, WindowSize};
+use allot_api::value::{Array, Duration, Words};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -64,6 +64,13 @@ struct DetailsRecord {
     #[serde(default)]
     grid: BTreeMap<String, Vec<String>>,
     notify: Option<WordsRecord>,
+    batch: Option<Box<Batch>>,
+    array: Option<String>,
+    after_failure: Option<IgnoredAny>,
+    after_each: Option<IgnoredAny>,
+    begin: Option<IgnoredAny>,
+    #[serde(default)]
+    singleton: bool,
     /// Requests of format 1 lack this.
     required_paths: Option<Vec<String>>,
     translation: Option<TranslationRecord>,
@@ -154,7 +161,14 @@ impl StoredRequest {
             signal_to: record.signal_to.unwrap_or_default(),
             requeues_at_limit: record.on_time_limit.as_deref() == Some("requeue"),
             sets_cpus: record.cpus.is_some(),
-            was_gated: record.hold || record.after.is_some() || record.after_any.is_some(),
+            was_gated: record.hold
+                || record.singleton
+                || record.after_any.is_some()
+                || [record.after, record.after_failure, record.after_each, record.begin].iter().any(Option::is_some),
+            numbered_members: (record.array.filter(|_| record.batch.is_some()))
+                .and_then(|text| text.parse().ok())
+                .map_or_else(Vec::new, |Array(array)| array.indices),
+            batch: record.batch,
             required_paths: record.required_paths.unwrap_or_else(|| record.workdir.iter().cloned().collect()),
             workdir: record.workdir,
             after_any: record.after_any.map(WordsRecord::into_list).unwrap_or_default(),
@@ -188,7 +202,8 @@ mod tests {
             cpus: 2, after_any: [7], params: [{a: 1}], grid: {b: [1, 2]}, notify: [a@b.c, fail]}";
         let files =
             "{snapshot_id: s, git: {commit: c}, output: o, separate_stderr: true, stdin: true, detach_timeout: 9s}";
-        for text in [full, files, "{command: [a, 1], pty: true, hold: true}", "{}"] {
+        let batch = "{batch: {tasks: 2, output: o, signal: {number: 10, before: 9}}, array: '1,5-6', after_each: 3}";
+        for text in [full, files, batch, "{command: [a, 1], pty: true, hold: true}", "{}"] {
             let file: JobFile = allot_api::parse::yaml(text, "a job").unwrap();
             let translation = Some(Translation { source: "{}".to_owned(), warnings: vec!["w".to_owned()] });
             let details = JobDetails { required_paths: vec!["/p".to_owned()], translation, ..file.details() };

@@ -6,16 +6,44 @@ use allot_core::level::Level;
 use allot_core::resources::{Counters, Demand, Group, Resources, Shape};
 use allot_core::rules::*;
 
-use super::{record, variants};
+use super::{Stored, record, variants};
+
+/// A shape's models are stored once, and not with each group.
+struct StoredShape {
+    groups: Vec<Group>,
+    models: Vec<String>,
+    gpu_weight: Option<u64>,
+    selector: Labels,
+    nodes: Vec<String>,
+    excluded: Vec<String>,
+    within: Option<Level>,
+}
+
+impl Stored for Shape {
+    type Record = ShapeRecord;
+
+    fn to_record(&self) -> ShapeRecord {
+        let Shape { groups, gpu_weight, selector, nodes, excluded, within } = self.clone();
+        StoredShape { groups, models: self.models().to_vec(), gpu_weight, selector, nodes, excluded, within }
+            .to_record()
+    }
+
+    fn from_record(record: ShapeRecord) -> Shape {
+        let StoredShape { groups, models, gpu_weight, selector, nodes, excluded, within } = Stored::from_record(record);
+        Shape { groups, gpu_weight, selector, nodes, excluded, within }.with_models(&models)
+    }
+}
 
 record! {
-    Shape as ShapeRecord {
+    StoredShape as ShapeRecord {
         "groups" => groups: Vec<Group>,
     }
     optional {
         "models" => models: Vec<String>,
+        "gpu_weight" => gpu_weight: Option<u64>,
         "selector" => selector: Labels,
         "nodes" => nodes: Vec<String>,
+        "excluded" => excluded: Vec<String>,
         "within" => within: Option<Level>,
     }
 }
@@ -44,7 +72,9 @@ record! {
     optional {
         "counters" => counters: Counters,
         "rules" => rules: Option<Arc<Rules>>,
+        "spread" => is_spread: bool,
     }
+    unstored { models }
 }
 
 record! {

@@ -30,6 +30,8 @@ record! {
         "work" => work: Option<Box<PlacementHints>>,
         "copy_of" => copy_of: Option<JobId>,
         "command" => command: u32,
+        "program" => program: u32,
+        "max_idle" => max_idle: Option<Span>,
         "predicted" => predicted: Option<Span>,
         "time_limit" => time_limit: Option<Span>,
         "warning" => warning: Option<Warning>,
@@ -39,6 +41,8 @@ record! {
         "on_preempt" => on_preempt: Option<OnPreempt>,
         "borrow" => borrow: Option<bool>,
         "array_limit" => array_limit: Option<u32>,
+        "array_waits_for" => array_waits_for: Vec<Dependency>,
+        "is_brief" => is_brief: bool,
     }
 }
 

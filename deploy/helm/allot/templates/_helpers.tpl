@@ -37,3 +37,8 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- define "allot.makesCertificate" -}}
 {{ if not (or .Values.tlsSecretName .Values.plainHttp) }}yes{{ end }}
 {{- end }}
+
+{{/* OpenShift gives each namespace its own uids, and refuses a pod that names another. */}}
+{{- define "allot.onOpenShift" -}}
+{{- if or .Values.openShift (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}true{{ end -}}
+{{- end }}

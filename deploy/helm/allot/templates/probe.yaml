@@ -29,8 +29,10 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
+        {{- if not (include "allot.onOpenShift" .) }}
         runAsUser: 7700
         runAsGroup: 7700
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson $probe.nodeSelector }}

@@ -24,9 +24,11 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
+        {{- if not (include "allot.onOpenShift" .) }}
         runAsUser: 7700
         runAsGroup: 7700
         fsGroup: 7700
+        {{- end }}
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
@@ -50,7 +52,7 @@ spec:
             - serve
             - --executor=kubernetes
             - --listen=0.0.0.0:7700
-            - --advertise=$(POD_IP):7700
+            - --pod-ip=$(POD_IP)
             - --config=/etc/allot/config/cluster.yaml
             - --token-file=/etc/allot/token/token
             - --job-url={{ .Values.jobUrl | default (include "allot.url" .) }}
@@ -65,6 +67,9 @@ spec:
             {{- end }}
             {{- with $monitoring.prometheusUrl }}
             - {{ printf "--prometheus=%s" . | quote }}
+            {{- end }}
+            {{- with $monitoring.prometheusTokenFile }}
+            - {{ printf "--prometheus-token-file=%s" . | quote }}
             {{- end }}
             {{- if $monitoring.tokenSecretName }}
             - --metrics-token-file=/etc/allot/metrics/token

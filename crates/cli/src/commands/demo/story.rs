@@ -1,6 +1,6 @@
 //! The demo that is told step by step.
 
-use allot_api::admin::NodeStatus;
+use allot_api::node::NodeStatus;
 use allot_api::query::JobFilter;
 use allot_api::status::JobStatus;
 use allot_core::job::State;

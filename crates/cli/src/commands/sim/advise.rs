@@ -23,7 +23,7 @@ pub struct Args {
 pub async fn run(args: Args, json: bool) -> Result<()> {
     let past = Past::fetch(&args.history).await?;
     let mut scenario = Scenario::from(past.cluster.clone());
-    super::note_traces(&trace::add_estimates(&mut scenario, &[past.source()], &trace::Options::default())?);
+    super::note_traces(&trace::add_to(&mut scenario, &[past.source()], &trace::Options::default())?);
     let listed = scenario.workload.jobs.len();
     let adviser = Adviser::new(scenario)?;
     output::note(&format!("trying {}, of which some may not fit the cluster", count(adviser.changes.len(), "change")));

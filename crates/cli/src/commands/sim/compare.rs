@@ -96,7 +96,7 @@ impl Args {
         // Read for each cluster, since the size of its nodes decides how a large job is split into workers.
         let mut traces = Vec::new();
         for scenario in &mut scenarios {
-            traces = self.traces.add_estimates(scenario)?;
+            traces = self.traces.add_to(scenario)?;
         }
         if scenarios[0].workload.jobs.is_empty() {
             bail!("there are no jobs to compare on; list `jobs` in {}, or give a --trace", name_of(self.clusters()[0]));

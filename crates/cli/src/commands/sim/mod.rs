@@ -77,6 +77,9 @@ pub struct TraceFlags {
     /// Replay the jobs submitted to the server in this much of the past, such as 30d
     #[arg(long, value_name = "TIME")]
     history: Option<allot_api::value::Duration>,
+    /// A history of nodes' faults and repairs to replay
+    #[arg(long, value_name = "FILE")]
+    faults: Option<PathBuf>,
     #[arg(skip)]
     past: Option<Past>,
 }
@@ -99,14 +102,17 @@ impl TraceFlags {
         Ok(file.into())
     }
 
-    fn add_estimates(&self, scenario: &mut Scenario) -> Result<Vec<TraceSummary>> {
+    fn add_to(&self, scenario: &mut Scenario) -> Result<Vec<TraceSummary>> {
         let source = |argument: &String| match argument.split_once('=').filter(|_| !Path::new(argument).exists()) {
             Some((workspace, path)) => Source { path: path.into(), workspace: Some(workspace.to_owned()), text: None },
             None => Source { path: argument.into(), workspace: None, text: None },
         };
+        if let Some(path) = &self.faults {
+            output::note(&trace::faults::add_faults(scenario, path)?);
+        }
         let options = Options { columns: self.trace_columns.clone(), ignore_time_limits: self.ignore_time_limits };
         let sources: Vec<_> = self.trace.iter().map(source).chain(self.past.as_ref().map(Past::source)).collect();
-        Ok(trace::add_estimates(scenario, &sources, &options)?)
+        Ok(trace::add_to(scenario, &sources, &options)?)
     }
 }
 
@@ -221,7 +227,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
         Verb::Backtest { file, mut traces } => {
             traces.fetch_history().await?;
             let mut scenario = traces.scenario(file.as_deref())?;
-            note_traces(&traces.add_estimates(&mut scenario)?);
+            note_traces(&traces.add_to(&mut scenario)?);
             return backtest::run(&scenario, json);
         }
         Verb::Run { file, no_jobs, report, traces } => (file, no_jobs, report, traces),
@@ -229,7 +235,7 @@ pub async fn run(verb: Verb, json: bool) -> Result<()> {
     page.check()?;
     traces.fetch_history().await?;
     let mut scenario = traces.scenario(file.as_deref())?;
-    let traces = traces.add_estimates(&mut scenario)?;
+    let traces = traces.add_to(&mut scenario)?;
     let notes = note_traces(&traces);
     let progress = Progress::new(scenario.workload.jobs.len());
     let outcome = simulate(&name_of(file.as_deref()), &scenario, !no_jobs, &page, &progress)?;
@@ -279,6 +285,7 @@ fn print(Report { summary, jobs, .. }: Report) -> Result<()> {
         ("unfinished", if_any(summary.unfinished)),
         ("expired", if_any(summary.expired)),
         ("timed out", if_any(summary.timed_out)),
+        ("failed", if_any(summary.failed)),
         ("mean wait", duration(summary.mean_wait)),
         ("p99 wait", duration(summary.p99_wait)),
         ("longest wait", duration(summary.max_wait)),
@@ -289,6 +296,11 @@ fn print(Report { summary, jobs, .. }: Report) -> Result<()> {
         (
             "GPU hours lost",
             if summary.preemptions > 0 { format!("{:.1}", summary.work_lost / 3600.0) } else { String::new() },
+        ),
+        ("attempts lost to faults", if_any(summary.faults)),
+        (
+            "GPU hours lost to faults",
+            if summary.faults > 0 { format!("{:.1}", summary.work_lost_to_faults / 3600.0) } else { String::new() },
         ),
         ("GPU allocation", format!("{:.1}%", summary.gpu_allocation * 100.0)),
     ])

@@ -1,5 +1,6 @@
-//! Memory cgroups. These tests run on the machine's own version, and again on v2 in `scripts/test-guest`.
+//! Cgroups. These tests run on the machine's own version, and again on v2 in `scripts/test-guest`.
 
+mod fence;
 mod guest;
 
 use std::fs;

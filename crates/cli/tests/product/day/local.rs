@@ -5,7 +5,8 @@ use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use super::in_project;
-use crate::site::{AWAIT_GO, Site, assert_says, eventually};
+use crate::events::Receiver;
+use crate::site::{AWAIT_GO, Guard, Site, assert_says, eventually};
 
 #[test]
 #[ignore = "needs BusyBox"]
@@ -146,4 +147,36 @@ fn top_trades_places_among_one_users_jobs_and_survives_a_restart() {
     site.write("go", "");
     site.allot("wait 1 2 3 4");
     assert_eq!((site.read("order"), site.outcomes("1")), ("4\n2\n3\n".to_owned(), vec!["succeeded".to_owned()]));
+}
+
+#[test]
+fn input_that_a_restart_has_cut_off_fails_the_run_although_the_job_then_ends_well() {
+    let mut site = Site::new();
+    fs::File::create(site.path("input")).unwrap().set_len(20 << 20).unwrap();
+    let mut run = site.command(&format!("run --stdin -- sh -c 'head -c 1500000 | wc -c >read; {AWAIT_GO}'"));
+    run.stdin(fs::File::open(site.path("input")).unwrap()).stderr(fs::File::create(site.path("run.err")).unwrap());
+    let mut run = Guard(run.spawn().unwrap());
+    site.await_text("read", "1500000");
+    site.crash();
+    site.write("go", "");
+    site.start();
+    assert_eq!(run.exit_code(), Some(1));
+    assert_says(&site.read("run.err"), &["input may have been lost"]);
+}
+
+#[test]
+fn a_job_is_not_sent_without_its_code_because_the_server_could_not_say_where_it_runs() {
+    let (site, server) = (Site::without_server(), Receiver::new());
+    site.write("train.sh", "");
+    for (code, is_sent) in [("invalid", false), ("forbidden", true)] {
+        let mut submit = site.command("submit -- sh train.sh");
+        submit.env("ALLOT_URL", server.url("http")).env("ALLOT_TOKEN", "token");
+        let mut submit = Guard(submit.stderr(fs::File::create(site.path("err")).unwrap()).spawn().unwrap());
+        assert_says(&server.refuse(code, "not the question"), &["GET /api/v1/server "]);
+        if is_sent {
+            assert_says(&server.refuse("invalid", "not the job"), &["POST /api/v1/jobs "]);
+        }
+        assert_eq!(submit.exit_code(), Some(1));
+        assert_says(&site.read("err"), &[if is_sent { "not the job" } else { "not the question" }]);
+    }
 }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::site::{Said, Site, eventually};
 
 const IMAGE: &str = "localhost/busybox:test";
+const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts");
 
 /// A namespace of one test's own, which is emptied when the test ends.
 pub struct Space {
@@ -28,6 +29,12 @@ impl Space {
             (space.run("kubectl", "get serviceaccount default", "").code == 0).then_some(())
         });
         space
+    }
+
+    #[track_caller]
+    fn test_cluster(&self, verb: &str, argument: &str) {
+        let mut script = Command::new(format!("{SCRIPTS}/test-cluster"));
+        assert!(script.arg(verb).arg(&self.cluster).arg(argument).status().unwrap().success());
     }
 
     /// Of kubectl or helm, in this namespace.
@@ -107,7 +114,7 @@ impl Drop for Space {
             );
         }
         self.run("kubectl", "delete pods --all --force --grace-period 0 --wait=false", "");
-        let everywhere = "nodes,csinodes,persistentvolumes,storageclasses,runtimeclasses,validatingadmissionpolicies,validatingadmissionpolicybindings";
+        let everywhere = "nodes,resourceslices,deviceclasses,csinodes,persistentvolumes,storageclasses,runtimeclasses,validatingadmissionpolicies,validatingadmissionpolicybindings";
         self.run("kubectl", &format!("delete {everywhere} -l test={} --wait=false", self.name), "");
         self.run("kubectl", &format!("delete namespace {} --wait=false", self.name), "");
     }

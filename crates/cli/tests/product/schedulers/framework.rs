@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use crate::site::Site;
+use crate::site::{Site, TIMEOUT};
 use crate::teams::{answer, http};
 
 pub struct Framework {
@@ -39,7 +39,7 @@ impl Framework {
     pub fn subscribe(url: &str, workspace: &str, token: &str, info: Value) -> Framework {
         let (mut socket, body) =
             (TcpStream::connect(&url["http://".len()..]).unwrap(), subscription(workspace, token, info).to_string());
-        socket.set_read_timeout(Some(Duration::from_secs(90))).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(
             socket,
             "POST /api/v1/scheduler HTTP/1.0\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
@@ -72,7 +72,7 @@ impl Framework {
     /// The payload of the next event of a kind.
     #[track_caller]
     pub fn next(&mut self, kind: &str) -> Value {
-        let deadline = Instant::now() + Duration::from_secs(90);
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             if let Some(at) = self.early.iter().position(|event| event["type"] == kind) {
                 return self.early.remove(at).unwrap()[kind.to_lowercase()].take();

@@ -16,12 +16,15 @@ def note(event: str) -> None:
 worker = os.fork()
 if worker == 0:
     # As a data loader's does, it catches the signal only to die of it.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
+    if "--no-term" not in sys.argv:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
     time.sleep(1000)
 
 received: list[int] = []
 for number in signal.SIGTERM, signal.SIGINT, signal.SIGUSR1:
     signal.signal(number, lambda number, _: received.append(number))
+if "--no-term" in sys.argv:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 with open("ready", "a") as ready:
     print("ready", file=ready)
 while not received:

@@ -11,7 +11,7 @@ const SAVED_THEN_TRAP: &str = "saving\nsaved after SIGTERM\ntrap\n";
 
 /// A job's flags, its script, and the events that it must have written when it has ended. In a script, `PROGRAM` is
 /// `program.py`, `NEXT` a step that must not run, and `READY` says that it may be stopped.
-const SHAPES: [(&str, &str, &str); 23] = [
+const SHAPES: [(&str, &str, &str); 28] = [
     ("", "exec PROGRAM", SAVED),
     ("", "PROGRAM; NEXT", SAVED),
     ("", "for run in 1 2; do PROGRAM && NEXT; done", SAVED),
@@ -27,7 +27,15 @@ const SHAPES: [(&str, &str, &str); 23] = [
     ("", "trap 'kill $!; echo trap >>events; exit' TERM; PROGRAM & wait; NEXT", SAVED_THEN_TRAP),
     ("", "trap 'echo trap >>events; exit' TERM; PROGRAM; NEXT", SAVED_THEN_TRAP),
     ("", "trap 'sleep 1 && echo trap >>events; exit' TERM; sh -c 'READY; sleep 1000'; NEXT", "trap\n"),
-    ("", "trap 'kill -0 $! && echo trap >>events; exit' TERM; (READY; exec sleep 1000) & wait", "trap\n"),
+    ("", "trap 'sleep 1; kill -0 $! && echo trap >>events; exit' TERM; (READY; exec sleep 1000) & wait", "trap\n"),
+    (
+        "",
+        "trap 'kill -USR1 $!; wait; exit' TERM; cd . && exec PROGRAM --no-term & wait",
+        "saving\nsaved after SIGUSR1\n",
+    ),
+    ("", "trap 'kill -INT $!; wait; exit' TERM; PROGRAM --no-term & wait", "saving\nsaved after SIGINT\n"),
+    ("", "trap 'echo trap >>events; exit' TERM; PROGRAM --no-term; NEXT", "trap\n"),
+    ("", "trap 'echo trap >>events; exit' TERM; PROGRAM --no-term < /dev/null; NEXT", "trap\n"),
     (
         "",
         r#"sh -c 'trap "(sleep 1; echo late >>events) & exit" TERM; (READY; exec sleep 1000) & wait'; NEXT"#,
@@ -41,6 +49,12 @@ const SHAPES: [(&str, &str, &str); 23] = [
         "--signal-to main",
         "trap 'echo trap >>events; kill $!; wait; exit' TERM; PROGRAM & wait",
         "trap\nsaving\nsaved after SIGTERM\n",
+    ),
+    (
+        "--signal-to main",
+        r#"sh -c 'kill -STOP $$' & paused() { grep -q stopped /proc/$!/status; }; until paused; do sleep 0.1; done
+            trap 'sleep 1; paused && echo still paused >>events; exit' TERM; READY; wait"#,
+        "still paused\n",
     ),
     ("--signal-to all", "exec PROGRAM", "saving\nlost its worker\n"),
 ];
@@ -77,15 +91,20 @@ impl Bench<'_> {
 
     /// The grace is longer than a test waits, so none may use it up.
     pub fn stop_every_shape(&self) {
+        self.stop_every_shape_within("4m");
+    }
+
+    pub fn stop_every_shape_within(&self, grace: &str) {
         let shapes = || SHAPES.iter().enumerate().map(|(number, shape)| (number.to_string(), shape));
         let submit = |(name, (flags, script, _)): (String, &(&str, &str, &str))| {
-            self.submit(&name, &format!("--grace 4m {flags}"), script)
+            self.submit(&name, &format!("--grace {grace} {flags}"), script)
         };
         let ids = Vec::from_iter(shapes().map(submit));
         shapes().for_each(|(name, _)| self.await_ready(&name));
         self.site.allot(&format!("cancel {}", ids.join(" ")));
         for ((name, (flags, script, events)), id) in shapes().zip(&ids) {
-            eventually(&format!("`{script}` to end"), || (self.site.status(id)["state"] == "cancelled").then_some(()));
+            let what = format!("{flags} `{script}` to end, whose events began as {:?}", self.read(&name, "events"));
+            eventually(&what, || (self.site.status(id)["state"] == "cancelled").then_some(()));
             assert_eq!(
                 [self.read(&name, "events"), self.read(&name, "ready")],
                 [events, "ready\n"],

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
 use super::{Teams, open_to_all, waiting_notebooks};
+use crate::disk::SmallDisk;
 use crate::site::{AWAIT_GO, Guard, Said, Site, assert_says, eventually};
 
 /// A copy of the binary, run as another account and with nothing of our environment.
@@ -180,4 +181,43 @@ fn root_sends_nothing_to_another_account_that_has_taken_a_notebooks_port() {
     let mut heard = String::new();
     std::io::Read::read_to_string(&mut squatter.accept().unwrap().0, &mut heard).unwrap();
     assert_eq!(heard, "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_lets_a_group_take_snapshots_of_the_folder_that_it_shares() {
+    let teams = Teams::new();
+    let site = &teams.site;
+    // Debian's `sync` and `_apt` both have the group `nogroup`.
+    site.allot("user set alice --account sync");
+    site.allot("user set amir --account _apt");
+    open_to_all(&site.path("group"), 0o2770);
+    std::os::unix::fs::chown(site.path("group"), None, Some(65534)).unwrap();
+    site.write("group/train.sh", "id -un >made");
+    for (id, user, account) in [("1", "alice", "sync\n"), ("2", "amir", "_apt\n")] {
+        teams.allot(user, "run --snapshot --workdir group -- sh train.sh");
+        let copy = site.status(id)["workdir"].as_str().unwrap().to_owned();
+        assert_says(&copy, &["group/.allot/runs/"]);
+        assert_eq!(site.read(&format!("{copy}/made")), account);
+    }
+    assert_eq!(site.path("group/.allot/runs").metadata().unwrap().mode() & 0o7777, 0o2770);
+}
+
+/// A disk's reserve stands in for a quota. Root is excused from both, and not every kernel has quotas.
+#[test]
+#[ignore = "needs root"]
+fn root_writes_an_output_file_only_as_far_as_its_users_account_may() {
+    let teams = Teams::new();
+    let site = &teams.site;
+    let image = site.path("image");
+    assert!(
+        Command::new("mkfs.ext4").args(["-q", "-m", "50"]).arg(&image).arg("16M").output().unwrap().status.success()
+    );
+    let _disk = SmallDisk::at(site.path("disk"), &format!("-o loop {}", image.display()));
+    open_to_all(&site.path("disk"), 0o777);
+    teams.allot("alice", "run --output disk/log -- seq 1300000");
+    let log = site.logs("1");
+    assert!(log.contains("the `output` file lacks its end") && log.contains("\n1300000"));
+    assert!(site.path("disk/log").metadata().unwrap().len() < 8 << 20);
+    std::fs::write(site.path("disk/of-root"), vec![1; 5 << 20]).unwrap();
 }

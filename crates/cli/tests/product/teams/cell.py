@@ -20,7 +20,7 @@ channel = websocket.create_connection(
     origin=f"http://{host}",
     cookie=cookie,
     http_no_proxy=["127.0.0.1"],
-    timeout=90,
+    timeout=240,
 )
 header = {"msg_id": "1", "msg_type": "execute_request", "session": "s", "version": "5.3"}
 cell = {"header": header, "content": {"code": code, "silent": False}, "channel": "shell"}

@@ -17,6 +17,7 @@ POST /jobs/dry-run | | {"command": "true", "workspace": "vision"} | alice amir a
 GET /jobs | ?workspace=vision | | alice amir pat admin
 GET /jobs/{id} | | | alice amir bob pat olga admin
 GET /jobs/{id}/wait | ?timeout=0 | | alice amir bob pat olga admin
+GET /jobs/{id}/dependents | | | alice amir bob pat olga admin
 GET /jobs/{id}/logs | | | alice amir admin
 PATCH /jobs/{id} | | {"priority": "low"} | alice pat admin
 PATCH /jobs/{id} | | {"time_limit": "1h"} | alice pat admin
@@ -32,6 +33,7 @@ GET /me/webhook-secret | | | everyone
 POST /jobs/{id}/resubmit | | | alice
 POST /jobs/{id}/input | | x | alice
 PUT /jobs/{id}/terminal-size | | {"rows": 1, "columns": 1} | alice
+POST /jobs/{id}/requeue | | | alice pat admin
 POST /jobs/{id}/cancel | | | alice pat admin
 POST /jobs/cancel | ?workspace=vision&name=none | | alice amir pat admin
 POST /apply | ?dry_run=true | {"allocations": [{"name": "main", "max_grace": "1m"}]} | pat admin
@@ -68,6 +70,8 @@ POST /tickets | | | everyone
 POST /session | | | everyone
 DELETE /session | | | everyone
 PATCH /nodes/{node} | | {"drained": false} | admin
+POST /nodes/{node}/quarantine | | {"gpu": 0} | admin
+POST /nodes/{node}/release | | {} | admin
 GET /links | | | everyone
 PUT /probes/{node} | | {"address": "127.0.0.1:1", "every": 1, "peers": []} | admin
 GET /me | | | everyone
@@ -79,11 +83,14 @@ POST /tokens | | {"user": "alice"} | alice admin
 DELETE /tokens/{token} | | | alice admin
 GET /audit | | | admin
 GET /usage | ?by=workspace | | everyone
+GET /budgets | | | everyone
+POST /apply | ?dry_run=true | {"budgets": [{"workspace": "vision", "gpu_hours": 1}]} | admin
 GET /usage | ?by=project | | pat quinn olga admin
 GET /usage.csv | ?by=workspace | | everyone
 GET /usage.csv | ?by=project | | pat quinn olga admin
 GET /notebooks | | | everyone
 POST /notebooks | | {"workspace": "vision", "cpus": 0.1} | alice amir admin
+POST /notebook-dry-run | | {"workspace": "vision", "cpus": 0.1} | alice amir admin
 GET /notebooks/{notebook} | | | alice amir admin
 PATCH /notebooks/{notebook} | | {} | alice admin
 POST /notebooks/{notebook}/ticket | | | alice

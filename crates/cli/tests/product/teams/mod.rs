@@ -3,13 +3,14 @@
 mod access;
 mod accounts;
 mod bills;
-mod dashboard;
+mod budgets;
+pub mod dashboard;
 pub mod matrix;
 mod mls;
 mod mlspace;
 pub mod notebooks;
 mod overview;
-mod python;
+pub mod python;
 mod revocation;
 mod sessions;
 
@@ -85,8 +86,9 @@ impl Teams {
     fn on(mut site: Site, more: &str) -> Teams {
         open_to_all(site.home().parent().unwrap(), 0o755);
         ["", "vision"].into_iter().for_each(|name| open_to_all(&site.path(name), 0o777));
+        let flags = std::mem::take(&mut site.serve_flags);
         site.configure(&format!("{CLUSTER}local: {{storage: {{vision: {:?}}}}}\n{more}", site.path("vision")));
-        site.serve_flags += " --socket allot.sock";
+        site.serve_flags += &format!(" --socket allot.sock{flags}");
         site.start();
         let mut tokens = BTreeMap::from([("admin", site.info().unwrap().token)]);
         for (name, roles, account) in USERS {

@@ -53,7 +53,10 @@ impl Visitor {
 
 /// The accounts that the tests borrow have no homes of their own. Those that they get have settings that must not count.
 pub(super) fn teams_with_jupyter() -> Teams {
-    let site = Site::without_server();
+    with_jupyter(Site::without_server())
+}
+
+pub(super) fn with_jupyter(site: Site) -> Teams {
     open_to_all(&site.path("homes"), 0o777);
     let settings = "c.IdentityProvider.token = ''\nc.ServerApp.base_url = '/mine/'\nc.ServerApp.root_dir = '/'\n";
     site.write("homes/jupyter_server_config.py", settings);

@@ -41,7 +41,10 @@ fn the_overview_the_map_and_the_timeline_agree_on_who_holds_and_who_waits() {
     });
     let main = teams.get("bob", "/overview")["allocations"].take();
     assert_eq!(each(&main, "name"), ["main"]);
-    assert_eq!(pick(&main[0]["figures"], "gpus gpus_used gpus_free gpu_load_percent"), json!([4.0, 3.0, 1.0, null]));
+    assert_eq!(
+        pick(&main[0]["figures"], "gpus gpus_used gpus_reserved gpus_free gpu_load_percent"),
+        json!([4.0, 3.0, 1.0, 0.0, null])
+    );
 
     let states = |user| {
         let nodes = teams.get(user, "/map")["groups"][0]["nodes"].take();

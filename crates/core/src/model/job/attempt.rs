@@ -12,11 +12,12 @@ pub enum Outcome {
     Preempted,
     TimedOut,
     Lost,
+    Requeued,
 }
 
 impl Outcome {
     pub fn name(self) -> &'static str {
-        ["succeeded", "failed", "cancelled", "preempted", "timed_out", "lost"][self as usize]
+        ["succeeded", "failed", "cancelled", "preempted", "timed_out", "lost", "requeued"][self as usize]
     }
 }
 
@@ -46,6 +47,8 @@ pub enum WorkerEnd {
     Lost(String),
     /// The launch failed through a fault of ours or of the cluster, which may be temporary.
     LaunchFault(String),
+    /// The launch failed through a fault of its node, such as a broken driver.
+    NodeFault(String),
     /// The cluster would not accept the worker. The job stays out of line, and so evicts nobody, until a probe passes.
     Refused(Rejection),
     /// The worker's owner removed it.
@@ -98,6 +101,27 @@ pub enum StopCause {
     Silent(Silence),
     /// This worker failed or was lost, which stops the others.
     Worker(u32),
+    /// This user has asked for the job to start again.
+    Requeue(String),
+    /// Its GPUs have done nothing for this long.
+    Idle(Span),
+    /// The hardware under it has failed, as this says.
+    Fault(String),
+}
+
+impl StopCause {
+    pub fn name(&self) -> &'static str {
+        match self {
+            StopCause::Cancel(_) => "cancel",
+            StopCause::Evict(_) => "evict",
+            StopCause::TimeLimit => "time_limit",
+            StopCause::Silent(_) => "silence",
+            StopCause::Worker(_) => "worker",
+            StopCause::Requeue(_) => "requeue",
+            StopCause::Idle(_) => "idle",
+            StopCause::Fault(_) => "fault",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,6 +142,8 @@ pub struct Measured {
     pub gpu_load: Option<u32>,
     /// How many of those GPUs were ever busy.
     pub gpus_at_work: Option<u32>,
+    /// How long a GPU has done nothing. Unlike the other figures, this is the mean over all the attempt's GPUs.
+    pub gpu_idle: Span,
 }
 
 /// How an attempt ended.
@@ -144,6 +170,27 @@ pub struct Attempt {
     pub measured: Option<Box<Measured>>,
     /// Whether the directive to warn the workers of the time limit has been issued.
     pub warned: bool,
+    /// What its user should know of it, such as an error that a GPU reported.
+    pub notes: Vec<String>,
     pub stop: Option<Stop>,
     pub result: Option<AttemptResult>,
+}
+
+/// An attempt keeps only so many notes.
+pub const NOTES_KEPT: usize = 16;
+
+impl Attempt {
+    /// Returns the worker whose end spoiled the attempt, if any did.
+    pub fn culprit(&self) -> Option<&Worker> {
+        let has_failed = |worker: &&Worker| match worker.end() {
+            Some(WorkerEnd::Exited { code, signalled, .. }) => *code != 0 && !signalled,
+            Some(WorkerEnd::LaunchFault(_) | WorkerEnd::NodeFault(_) | WorkerEnd::Unlaunchable { .. }) => true,
+            _ => false,
+        };
+        match self.stop.as_ref().map(|stop| &stop.cause) {
+            Some(&StopCause::Worker(number)) => self.workers.get(number as usize).filter(has_failed),
+            Some(_) => None,
+            None => self.workers.iter().find(has_failed),
+        }
+    }
 }

@@ -106,8 +106,11 @@ pub struct Job {
     pub held: bool,
     /// Whether this is an array member that the array's limit keeps out of line.
     pub parked: bool,
+    /// The dependencies of this job alone, until the last of them has been met.
     pub waits_for: Vec<Dependency>,
     pub not_before: Option<Time>,
+    /// Until then the job would rather wait than run where it has failed.
+    pub avoids_until: Option<Time>,
     pub delay_wait: Option<Box<DelayWait>>,
     /// When the job first passed up a place, since it last started.
     pub delayed_since: Option<Time>,
@@ -133,6 +136,11 @@ impl Job {
 
     pub fn reserved_nodes(&self) -> &[ReservedNode] {
         self.reservation.as_ref().map_or(&[], |reservation| &reservation.reserved_nodes)
+    }
+
+    /// Returns the dependencies that keep the job out of line, some of which may have been met.
+    pub fn dependencies(&self) -> impl Iterator<Item = &Dependency> {
+        self.spec.array_waits_for.iter().chain(&self.waits_for)
     }
 
     pub fn is_pending(&self) -> bool {
@@ -221,7 +229,7 @@ impl Job {
     /// Moves all of the job's timestamps by `by` milliseconds, except the submission time, which is in its spec.
     pub(crate) fn shift(&mut self, by: i64) {
         let mut moments = vec![&mut self.pending_since];
-        moments.extend(self.not_before.iter_mut().chain(&mut self.delayed_since));
+        moments.extend(self.not_before.iter_mut().chain(&mut self.delayed_since).chain(&mut self.avoids_until));
         if let Some(wait) = self.delay_wait.as_deref_mut() {
             moments.extend([&mut wait.until, &mut wait.ready]);
         }
@@ -248,12 +256,12 @@ impl Job {
     }
 
     /// Returns the job's next deadline. For a pending job, that is the end of its backoff or of its wait for a better
-    /// place, or when it may begin to reserve nodes. For an open attempt, it is the warning or the time limit.
+    /// place or for another than it failed in, or when it may begin to reserve nodes. For an open attempt, it is the warning or the time limit.
     pub fn next_deadline(&self) -> Option<Time> {
         match self.attempt() {
             None => {
                 let waits_until = self.not_before.or(self.delay_wait.as_ref().map(|delay_wait| delay_wait.until));
-                waits_until.into_iter().chain(self.may_reserve_at()).min()
+                waits_until.into_iter().chain(self.may_reserve_at()).chain(self.avoids_until).min()
             }
             Some(attempt) => {
                 let limit = self.spec.time_limit.filter(|_| attempt.stop.is_none());

@@ -87,14 +87,19 @@ pub struct JobSpec {
     pub copy_of: Option<JobId>,
     /// A fingerprint of the command, used to find similar jobs in the run history.
     pub command: u32,
+    /// A fingerprint of the user and of the name of the script. Jobs that share it should fare alike.
+    pub program: u32,
     /// The run time at speed 1 that history predicted when the job was submitted.
     pub predicted: Option<Span>,
+    /// Whether the job was then all but sure to end within [`BRIEF`](crate::runs::BRIEF).
+    pub is_brief: bool,
     pub time_limit: Option<Span>,
     pub warning: Option<Warning>,
     /// How many times the job may be requeued at its time limit. With `None` it ends there.
     pub max_requeues: Option<u32>,
     pub max_wait: Option<Span>,
     pub silence: Option<Silence>,
+    pub max_idle: Option<Span>,
     pub grace: Span,
     /// What happens when the job is preempted. `None` uses the default for its priority.
     pub on_preempt: Option<OnPreempt>,
@@ -104,13 +109,23 @@ pub struct JobSpec {
     pub restart_always: bool,
     /// How many of an array's members may be in line or running at once.
     pub array_limit: Option<u32>,
+    /// The dependencies that all of an array's members share, until the last of them has been met.
+    pub array_waits_for: Vec<Dependency>,
+}
+
+/// How a job must end for one that waits for it to start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Ends,
+    Succeeds,
+    /// It ends in any way but success. For an array, one member that does is enough.
+    Fails,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dependency {
     pub on: JobId,
-    /// This is true for `after` and false for `after_any`.
-    pub must_succeed: bool,
+    pub condition: Condition,
 }
 
 impl JobSpec {

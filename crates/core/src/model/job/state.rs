@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use super::Outcome;
 use crate::refusal::{Refusal, keyword};
@@ -58,7 +59,7 @@ impl FromStr for State {
 }
 
 /// A record that a job has entered a state. It is stored with the commit that caused it, and then given to observers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JobEvent {
     pub at: Time,
     /// The submission of an array is one event, under the array's own id.
@@ -71,4 +72,6 @@ pub struct JobEvent {
     pub outcome: Option<Outcome>,
     /// For a job that is starting, this is how long it has waited since it was last pending.
     pub waited: Option<Span>,
+    /// If this is set, the state has not changed, and the attempt has been given this note.
+    pub note: Option<Arc<str>>,
 }

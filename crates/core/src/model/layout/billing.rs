@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Allocation, BillingTerm, Charge, Layout, ResourceTime};
+use super::{Allocation, BillingTerm, Charge, Layout, ResourceTime, Slice};
+use crate::resources::Resources;
 use crate::{AllocationId, Time};
 
 impl Allocation {
@@ -29,10 +30,17 @@ impl Allocation {
 }
 
 impl Layout {
+    /// Returns an allocation's size, with partial GPUs counted for their part.
+    pub fn billed_size(&self, allocation: AllocationId) -> Resources {
+        let slices = self.nodes.iter().flat_map(|node| node.slices.iter().map(move |slice| (&node.machine, slice)));
+        let own = slices.filter(|(_, slice)| self[slice.queue].allocation == allocation);
+        own.map(|(machine, Slice { part, .. })| Resources { gpu: machine.billed_gpus(&part.gpus), ..part.size() }).sum()
+    }
+
     /// Opens a term for each allocation whose size, price or project has changed.
     pub(crate) fn record_terms(&mut self, now: Time) {
         for id in (0..self.allocations.len() as u32).map(AllocationId) {
-            let size = self.allocation_size(id);
+            let size = self.billed_size(id);
             let Allocation { terms, project, price, .. } = &mut self[id];
             if terms.last().is_none_or(|last| (last.size, &last.project, &last.price) != (size, project, price)) {
                 terms.push(BillingTerm { from: now, project: project.clone(), size, price: price.clone() });

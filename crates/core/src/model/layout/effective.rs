@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{Layout, Policies, QueueKind, Share};
+use crate::job::Job;
 use crate::{Priority, QueueId, Span};
 
 const DEFAULT_MAX_GRACE: Span = Span::secs(120);
+const DEFAULT_PROBATION: Span = Span::secs(86_400);
 const DEFAULT_HALF_LIFE: Span = Span::secs(7 * 86_400);
 
 impl Layout {
@@ -30,6 +32,23 @@ impl Layout {
 
     pub fn max_grace(&self, queue: QueueId) -> Span {
         self.policy(queue, |policies| policies.max_grace).unwrap_or(DEFAULT_MAX_GRACE)
+    }
+
+    /// Returns how long the GPUs of a queue's jobs may do nothing.
+    pub fn max_idle(&self, queue: QueueId) -> Option<Span> {
+        self.policy(queue, |policies| policies.max_idle).filter(|&limit| limit != Span::FOREVER)
+    }
+
+    /// Returns the least `max_idle` of a job, its queue, and the queue that it borrows through.
+    pub fn max_idle_of(&self, job: &Job) -> Option<Span> {
+        let queues = job.attempt().and_then(|attempt| attempt.borrowed).into_iter().chain([job.spec.queue]);
+        let least = queues.filter_map(|queue| self.max_idle(queue)).chain(job.spec.max_idle).min();
+        least.filter(|_| job.spec.shape.total().gpu > 0)
+    }
+
+    /// Returns how long a queue's hardware is on probation once it is back from quarantine.
+    pub fn probation(&self, queue: QueueId) -> Span {
+        self.policy(queue, |policies| policies.probation).unwrap_or(DEFAULT_PROBATION)
     }
 
     pub fn half_life(&self, queue: QueueId) -> Span {

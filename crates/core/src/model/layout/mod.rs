@@ -7,12 +7,14 @@ mod billing;
 mod effective;
 mod policies;
 mod routing;
+mod size;
 mod spec;
 mod tables;
 mod terms;
 
 pub use self::policies::*;
 pub use self::routing::the_only_workspace;
+pub use self::size::Size;
 pub use self::spec::*;
 pub use self::tables::*;
 pub use self::terms::*;

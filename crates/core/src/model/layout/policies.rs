@@ -20,6 +20,9 @@ pub struct Policies {
     pub backfill: Option<bool>,
     pub borrow: Option<bool>,
     pub max_grace: Option<Span>,
+    /// `Span::FOREVER` means no limit.
+    pub max_idle: Option<Span>,
+    pub probation: Option<Span>,
     pub half_life: Option<Span>,
     /// Each workspace's share, by name.
     pub shares: Option<BTreeMap<String, Share>>,
@@ -115,6 +118,8 @@ impl Policies {
             backfill: given.backfill.or(old.backfill),
             borrow: given.borrow.or(old.borrow),
             max_grace: given.max_grace.or(old.max_grace),
+            max_idle: given.max_idle.or(old.max_idle),
+            probation: given.probation.or(old.probation),
             half_life: given.half_life.or(old.half_life),
             shares: given.shares.or(old.shares),
             default_time_limit: given.default_time_limit.or(old.default_time_limit),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Defaults, InstanceType, Link, Policies, Price};
+use super::{Defaults, InstanceType, Link, NodePool, Policies, Price, Size};
 use crate::Span;
 use crate::machine::Machine;
 use crate::rules::Labels;
@@ -39,15 +39,6 @@ impl Capacity {
     pub const ALL: Capacity = Capacity::Labelled(Labels::new());
 }
 
-/// Capacity as an amount. CPU and memory that are left out come in proportion.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Size {
-    pub gpu: Option<u64>,
-    pub cpu: Option<u64>,
-    pub memory: Option<u64>,
-    pub model: Option<String>,
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct AllocationSpec {
     pub name: String,
@@ -59,6 +50,7 @@ pub struct AllocationSpec {
     pub workspaces: Option<Vec<String>>,
     pub policies: Policies,
     pub node_timeout: Option<Span>,
+    pub node_pools: Option<Vec<NodePool>>,
     /// Any `Some`, even of an empty list, switches queues on.
     pub queues: Option<Vec<QueueSpec>>,
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
-use super::{BillingTerm, Policies, Price};
+use super::{BillingTerm, Policies, Price, Size};
 use crate::job::{Job, Kind};
 use crate::machine::Machine;
 use crate::resources::{Demand, Devices, Resources, Shape};
@@ -51,6 +51,20 @@ pub struct Node {
     pub missing_gpus: Vec<(u16, QueueId)>,
 }
 
+/// A kind of node that an autoscaler can add to an allocation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodePool {
+    /// What each node is like. It has the pool's name, and the labels by which its nodes are known.
+    pub machine: Machine,
+    pub max_nodes: u32,
+}
+
+impl NodePool {
+    pub fn has(&self, machine: &Machine) -> bool {
+        self.machine.labels.iter().all(|(key, value)| machine.labels.get(key) == Some(value))
+    }
+}
+
 /// Capacity that is billed to a project and divided among queues.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allocation {
@@ -63,6 +77,9 @@ pub struct Allocation {
     /// Whether the allocation takes every free node that matches `selector`. `nodes: all` sets this with no labels.
     pub takes_new_nodes: bool,
     pub selector: Labels,
+    /// The size that it is to have, if it was given one. It holds less while there are too few nodes.
+    pub size: Option<Size>,
+    pub node_pools: Vec<NodePool>,
     pub workspaces: BTreeSet<String>,
     pub policies: Policies,
     pub node_timeout: Span,
@@ -108,6 +125,8 @@ pub struct Queue {
     pub retired: bool,
     pub allocation: AllocationId,
     pub kind: QueueKind,
+    /// The size that a custom queue is to have, if it was given one. It holds less while there are too few nodes.
+    pub size: Option<Size>,
     /// The workspaces granted a custom queue.
     pub workspaces: BTreeSet<String>,
     /// The queue's overrides of its allocation's policies.
@@ -291,6 +310,25 @@ impl Layout {
     pub fn allocation_size(&self, allocation: AllocationId) -> Resources {
         let slices = self.nodes.iter().flat_map(|node| &node.slices);
         slices.filter(|slice| self[slice.queue].allocation == allocation).map(|slice| slice.part.size()).sum()
+    }
+
+    /// Returns the size that a queue is to have. That of `default` is what its allocation's size leaves.
+    pub fn stated_size(&self, queue: QueueId) -> Option<Size> {
+        if self[queue].kind != QueueKind::Default {
+            return self[queue].size.clone();
+        }
+        let whole = self.allocation_of(queue).size.clone()?;
+        let custom = self.queues_of(self[queue].allocation).filter(|(_, row)| row.kind == QueueKind::Custom);
+        let due = |(id, row): (QueueId, &Queue)| {
+            let held = self.queue_size(id);
+            held + row.size.as_ref().map(|size| size.beyond(held)).unwrap_or_default()
+        };
+        Some(whole.changed_by(Resources::default(), custom.map(due).sum()))
+    }
+
+    /// Returns what a queue lacks of its stated size, if anything.
+    pub fn shortfall(&self, queue: QueueId) -> Option<Size> {
+        self.stated_size(queue)?.shortfall(self.queue_size(queue))
     }
 
     /// Returns a queue's name for a message. With queues off, it names the allocation.

@@ -12,7 +12,7 @@ use super::{Policy, Question};
 use crate::NodeId;
 use crate::index::{Class, RoomIndex};
 use crate::mix::Counts;
-use crate::resources::{Demand, Devices, Resources, Shape};
+use crate::resources::{Demand, Devices, Resources};
 use crate::units::WHOLE;
 
 /// The chance that a sliver finds no taker, weighed against the part of the fractional workers that would fit it.
@@ -50,14 +50,13 @@ impl Policy for Defrag {
         let room = rooms.room(node)?;
         let class = rooms.class_of(node)?;
         let (_, free) = worth.least_loss(class, demand);
-        let devices = (0..).zip(&room.gpus).filter(|&(_, &other)| other == free).map(|(device, _)| device);
+        let devices = room.devices_for(demand).filter(|&(_, other)| other == free).map(|(device, _)| device);
         Some((node, devices.take(demand.device_count()).collect()))
     }
 }
 
 /// A kind of GPU worker, and how many have been seen.
 struct WorkerKind<'a> {
-    shape: &'a Shape,
     demand: &'a Demand,
     workers: f64,
     /// This kind's fraction of the total GPU demand.
@@ -78,10 +77,10 @@ pub(super) struct Worth {
 
 impl Worth {
     pub fn learn(mix: &Counts, capacity: &RoomIndex) -> Worth {
-        let groups = mix.iter().flat_map(|(shape, count)| shape.groups.iter().map(move |group| (shape, group, count)));
-        let kinds = groups.filter(|(_, group, _)| group.demand.size.gpu > 0).map(|(shape, group, &count)| {
+        let groups = mix.iter().flat_map(|(shape, count)| shape.groups.iter().map(move |group| (group, count)));
+        let kinds = groups.filter(|(group, _)| group.demand.size.gpu > 0).map(|(group, &count)| {
             let workers = f64::from(group.workers) * count as f64;
-            WorkerKind { shape, demand: &group.demand, workers, part: workers * group.demand.size.gpu as f64 }
+            WorkerKind { demand: &group.demand, workers, part: workers * group.demand.size.gpu as f64 }
         });
         let mut kinds: Vec<WorkerKind> = kinds.collect();
         let all: f64 = kinds.iter().map(|kind| kind.part).sum();
@@ -130,7 +129,10 @@ impl Worth {
             let whole = if usize::from(on) == GPU { whole - count } else { whole };
             ((before - self.of(usable - taken, whole, free - demand.size, premium)).round() as i64, on)
         };
-        let choices = devices.chunk_by(|a, b| a == b).map(|alike| alike[0]).filter(|&on| count > 0 && on >= share);
+        let mut previous = None;
+        let distinct =
+            class.room.devices_for(demand).map(|(_, free)| free).filter(|&on| previous.replace(on) != Some(on));
+        let choices = distinct.filter(|&on| count > 0 && on >= share);
         choices.map(loss).min().unwrap_or_else(|| loss(0))
     }
 }
@@ -176,7 +178,7 @@ fn premiums(kinds: &[WorkerKind], capacity: &RoomIndex) -> Vec<(Option<Arc<str>>
     let all: f64 = supply.values().sum();
     let mut pressures: BTreeMap<&Option<Arc<str>>, f64> = BTreeMap::new();
     for kind in kinds {
-        let fitting = capacity.fitting(kind.shape, kind.demand);
+        let fitting = capacity.fitting(kind.demand);
         let models: BTreeMap<_, f64> = fitting.map(|(_, class)| (&class.model, supply[&class.model])).collect();
         let pressure = kind.part * all / models.values().sum::<f64>();
         if models.len() < supply.len() {

@@ -61,8 +61,8 @@ impl<K: PartialOrd + Copy, T> TopK<K, T> {
 impl<'a> ScoreContext<'a> {
     /// Returns the nodes with room for the worker, tightest first, whether or not they are allowed.
     pub(super) fn fitting_nodes(&self) -> impl Iterator<Item = (NodeId, &'a Class)> + use<'a> {
-        let Question { rooms, shape, demand, .. } = self.question;
-        rooms.fitting_nodes(shape, demand, &|_, _| true)
+        let Question { rooms, demand, .. } = self.question;
+        rooms.fitting_nodes(demand, &|_, _| true)
     }
 
     /// Returns the allowed nodes with room for the worker, tightest first.

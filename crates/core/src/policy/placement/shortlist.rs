@@ -34,16 +34,16 @@ impl Shortlist {
     }
 }
 
-/// One shortlist for each demand and set of GPU models. It must be dropped when the scores change.
+/// One shortlist for each demand. It must be dropped when the scores change.
 #[derive(Default)]
-pub(super) struct Shortlists(FxHashMap<(Demand, Vec<String>), Shortlist>);
+pub(super) struct Shortlists(FxHashMap<Demand, Shortlist>);
 
 impl Shortlists {
     /// Returns the allowed node with the lowest score. Only classes that fit are scored.
     pub fn best(&mut self, question: Question, score: impl Fn(&Class) -> i64) -> Option<NodeId> {
-        let Question { rooms, shape, demand, .. } = question;
+        let Question { rooms, demand, .. } = question;
         let scored = |(serial, class): (Serial, &Class)| ((score(class), class.free()), serial);
-        let score_all = || rooms.fitting(shape, demand).map(scored);
+        let score_all = || rooms.fitting(demand).map(scored);
         let full_scan = || {
             let first = |(key, serial)| Some((key, rooms.nodes_of(serial, question.allowed).next()?));
             score_all().filter_map(first).min().map(|(_, node)| node)
@@ -57,9 +57,9 @@ impl Shortlists {
         let length = rooms.class_count() / ONE_IN + 2;
         let next = rooms.next_serial();
         let fresh = || Shortlist::of(score_all().collect(), length, next);
-        let list = self.0.entry((demand.clone(), shape.models.clone())).or_insert_with(fresh);
+        let list = self.0.entry(demand.clone()).or_insert_with(fresh);
 
-        let newcomers = rooms.classes_since(list.next).filter(|(_, class)| class.takes(shape, demand)).map(scored);
+        let newcomers = rooms.classes_since(list.next).filter(|(_, class)| class.takes(demand)).map(scored);
         list.best.extend(newcomers.filter(|&(key, _)| list.cutoff.is_none_or(|cutoff| key <= cutoff)));
         list.next = next;
         let has_nodes = |&(_, serial): &(Key, Serial)| rooms.class(serial).is_some();

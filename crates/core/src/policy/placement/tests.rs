@@ -41,17 +41,16 @@ fn check(seed: u64, node_count: u32) -> usize {
 
         let gpus: &[u64] = if step < 2000 { &[0, 300, 500, 1000, 2000] } else { &[300, 700, 1000, 4000] };
         let size = Resources { gpu: pick(gpus), cpu: pick(&[1, 3]), memory: pick(&[0, 4]) };
-        let demand = Demand { size, ..Demand::default() };
+        let demand = Demand { size, models: vec!["b".to_owned(); pick(&[0, 0, 1]) as usize], ..Demand::default() };
         let groups = vec![Group { workers: 1, demand: demand.clone() }];
-        let shape =
-            Arc::new(Shape { groups, models: vec!["b".to_owned(); pick(&[0, 0, 1]) as usize], ..Shape::default() });
+        let shape = Arc::new(Shape { groups, ..Shape::default() });
         mix.see(&shape, 1);
         let every = pick(&[2, 5, 1000, 1000]) as u32;
         let only = pick(&[0, 0, 0, 1]) == 1;
         let allowed = |node: NodeId| (node.0 % every == 1) == only;
 
         let rooms = (0..).map(NodeId).zip(&nodes).filter_map(|(node, room)| Some((node, room.as_ref()?)));
-        let suits = |node: NodeId| allowed(node) && shape.accepts_model(&model(node).unwrap());
+        let suits = |node: NodeId| allowed(node) && demand.accepts_model(&model(node).unwrap());
         let fitting = rooms.filter(|&(node, room)| suits(node) && room.fits(&demand));
         let fitting: Vec<(NodeId, Class)> = fitting.map(|(node, room)| (node, Class::of(room, &model(node)))).collect();
         let worth = Worth::learn(mix.edition(), &capacity);

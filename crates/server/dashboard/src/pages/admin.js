@@ -2,10 +2,22 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count, grantedIn, number, place } from "../format.js";
-import { badge, button, card, empty, heading, menu, nodeLink, some, swatch, table } from "../parts.js";
-import { allocationNamed, colourOf, known } from "../session.js";
-import { deleteQueue, drain, drainButton, editAccess, editDefaults, editQueue, unbind } from "./edits.js";
+import { count, grantedIn, number, place, size } from "../format.js";
+import { badge, button, card, empty, heading, menu, nodeLink, some, swatch, table, tools } from "../parts.js";
+import { href } from "../route.js";
+import { allocationNamed, colourOf, known, learn } from "../session.js";
+import {
+  deleteQueue,
+  dissolve,
+  drain,
+  drainButton,
+  editAccess,
+  editAllocation,
+  editDefaults,
+  editQueue,
+  unbind,
+} from "./edits.js";
+import { adminTabs } from "./people.js";
 
 const MOST_NODES = 100;
 
@@ -17,14 +29,14 @@ function queues(allocation, workspaces) {
     button("New queue", () => editQueue(allocation)),
     queues.length
       ? table(queues, (it) => it.name, [
-          ["Queue", (it) => [swatch(colourOf(name, it.name)), it.name]],
+          ["Queue", (it) => [swatch(colourOf(name, it.name)), it.name], "prose"],
           hasGpus && ["GPUs", (it) => (it.kind === "shared" ? "idle ones" : number(it.figures.gpus)), "number"],
           [
             "CPUs",
             (it) => (it.kind === "shared" ? "idle ones" : number(it.figures.cpus)),
             hasGpus ? "number wide" : "number",
           ],
-          ["Waiting", (it) => number(it.figures.jobs_waiting), "number wide"],
+          ["Waiting", (it) => number(it.figures.jobs_waiting + it.figures.jobs_blocked), "number wide"],
           [
             "Open to",
             (it) =>
@@ -63,7 +75,7 @@ function bindings(allocation, workspaces) {
     button("Bind a workspace", () => editAccess(allocation)),
     workspaces.length
       ? table(workspaces, (it) => it.name, [
-          ["Workspace", (it) => it.name],
+          ["Workspace", (it) => it.name, "prose"],
           ["Its jobs go to", (it) => usual(it.default_allocation, it.default_queue), "wide"],
           ["Its notebooks go to", (it) => usual(it.notebook_allocation, it.notebook_queue), "wide"],
           [
@@ -87,14 +99,20 @@ function bindings(allocation, workspaces) {
 /** @type {(map: Api<"ClusterMap">) => Node} */
 function nodes(map) {
   const all = map.groups.flatMap((group) => group.nodes);
-  const out = all.filter((node) => node.state !== "ready");
+  const quarantined = (/** @type {Api<"MapNode">} */ node) =>
+    node.gpus.reduce((sum, run) => sum + (run.state === "quarantined" ? run.count : 0), 0);
+  const out = all.filter((node) => node.state !== "ready" || quarantined(node));
   return card(
     "Nodes out of use",
     known.me.admin && button("Drain a node", () => drain()),
     out.length
       ? table(out.slice(0, MOST_NODES), (it) => it.name, [
-          ["Node", (it) => nodeLink(it.name)],
-          ["State", (it) => badge(it.state)],
+          ["Node", (it) => nodeLink(it.name), "prose"],
+          [
+            "State",
+            (it) => [badge(it.state), quarantined(it) > 0 && ` ${count(quarantined(it), "GPU")} quarantined`],
+            "prose",
+          ],
           known.me.admin && ["Actions", drainButton, "number"],
         ])
       : empty("None", `${count(all.length, "node")} ${all.length === 1 ? "takes" : "take"} work`),
@@ -102,30 +120,58 @@ function nodes(map) {
   );
 }
 
-/** @type {(route: Route) => Page<{allocation: Api<"AllocationOverview">, replies: [Api<"WorkspaceStatus">[], Api<"ClusterMap">]}>} */
+/** @type {(all: Api<"AllocationStatus">[]) => Node} */
+const allocations = (all) =>
+  card(
+    "Allocations",
+    known.me.admin && button("New allocation", () => editAllocation()),
+    table(all, (it) => it.name, [
+      ["Allocation", (it) => h("a", { href: href(["admin"], { allocation: it.name }) }, it.name), "prose"],
+      ["Size", (it) => size(it.size), "number"],
+      ["Project", (it) => it.project, "wide"],
+      ["Owner", (it) => it.owner, "wide"],
+      ["Price", (it) => it.price, "wide prose"],
+      [
+        "Actions",
+        (it) =>
+          tools(
+            button("Change", () => editAllocation(it)),
+            it.owner === known.me.name && button("Dissolve", () => dissolve(it.name)),
+          ),
+        "number",
+      ],
+    ]),
+  );
+
+/** @type {(route: Route) => Page<{allocation?: Api<"AllocationOverview">, replies: [Api<"WorkspaceStatus">[], Api<"ClusterMap">, Api<"AllocationStatus">[]]}>} */
 export function adminPage({ query }) {
   const managed = () => known.overview.allocations.filter((it) => it.manageable).map((it) => it.name);
   return {
     title: "Administration",
     every: 5000,
     async load() {
+      await learn();
       const allocation = allocationNamed(query.allocation ?? managed()[0]);
-      if (!allocation?.manageable) throw new Error("this page is for the administrators of an allocation's project");
+      if (!known.me.admin && !allocation?.manageable)
+        throw new Error("this page is for the administrators of an allocation's project");
+      // A server administrator also looks after the nodes that no allocation has.
+      const scope = { allocation: known.me.admin ? null : allocation?.name };
       return {
         allocation,
-        replies: await Promise.all([get(["workspaces"]), get(["map"], { allocation: allocation.name })]),
+        replies: await Promise.all([get(["workspaces"]), get(["map"], scope), get(["allocations"])]),
       };
     },
-    draw({ allocation, replies: [workspaces, map] }) {
-      const bound = workspaces.filter((it) => it.allocations.includes(allocation.name));
+    draw({ allocation, replies: [workspaces, map, all] }) {
+      const bound = workspaces.filter((it) => allocation && it.allocations.includes(allocation.name));
       return [
         heading(
-          [h("span.muted", {}, "Administration of "), allocation.name],
-          menu("Allocation", "allocation", managed(), allocation.name),
+          allocation ? [h("span.muted", {}, "Administration of "), allocation.name] : "Administration",
+          menu("Allocation", "allocation", managed(), allocation?.name),
+          adminTabs(),
         ),
-        queues(allocation, bound),
-        bindings(allocation, bound),
+        allocation && [queues(allocation, bound), bindings(allocation, bound)],
         nodes(map),
+        allocations(all.filter((it) => managed().includes(it.name))),
       ];
     },
   };

@@ -1,82 +1,105 @@
 // Changes of configuration. One that can touch jobs shows what it would do before it can be confirmed.
 
-import { call } from "../api.js";
+import { call, get } from "../api.js";
 import { openDialog } from "../dialog.js";
 import { h } from "../dom.js";
+import { faultIn } from "../faults.js";
 import { count, grantedIn } from "../format.js";
-import { button, field, input, jobLink, select, sentence, some, toast } from "../parts.js";
+import { button, check, field, input, jobLink, select, sentence, some, toast, words } from "../parts.js";
 
 /** @typedef {import("../dialog.js").Values} Values */
-/** @typedef {{method: string, path: string[], body?: object}} Request */
+/** @typedef {{method: string, path: string[], body?: object, check?: () => Promise<void>}} Request `check` may refuse it, after its dry run. */
 
-/** @type {[keyof Api<"Effects"> | "evicted" | "cancelled", string][]} */
+/** @type {[Exclude<keyof Api<"Effects">, "warnings"> | "evicted" | "cancelled", string, string?][]} How each is said before, and if it harms after. */
 const EFFECTS = [
-  ["evicted", "would be evicted"],
-  ["cancelled", "would be cancelled"],
-  ["stalled", "would stall"],
+  ["evicted", "would be evicted", "evicted"],
+  ["cancelled", "would be cancelled", "cancelled"],
+  ["stalled", "would stall", "stalled"],
+  ["stranded", "could never start again, once stopped", "left with no room to restart"],
+  ["overstaying", "would keep room that is no longer its queue's, until it ends", "left outside its queue"],
   ["later", "would start later"],
   ["started", "would start now"],
   ["sooner", "would start sooner"],
 ];
 
-/** @type {(applied?: Api<"Applied">) => Child} */
-function whatIf(applied) {
-  if (!applied) return h("p.muted", {}, "What this would do appears here.");
-  const effects = EFFECTS.flatMap(([effect, words], at) => {
-    const jobs = applied[effect] ?? [];
-    return jobs.length
-      ? h("li", { class: at < 4 && "harm" }, `${count(jobs.length, "job")} ${words}: `, some(jobs, jobLink))
+/** @type {(applied: Api<"Applied">, isDone: boolean) => Node[]} */
+const effectsOf = (applied, isDone) =>
+  EFFECTS.flatMap(([effect, before, after]) => {
+    const [jobs, words] = [applied[effect] ?? [], isDone ? after : before];
+    return jobs.length && words
+      ? h("li", { class: after && "harm" }, `${count(jobs.length, "job")} ${words}: `, some(jobs, jobLink, 40))
       : [];
   });
+
+/** @type {(answer?: {applied: Api<"Applied">}) => Child} */
+function whatIf(answer) {
+  if (!answer) return h("p.muted", {}, "What this would do appears here.");
+  const { changes, warnings = [] } = answer.applied;
+  const effects = [...effectsOf(answer.applied, false), ...warnings.map((it) => h("li.harm", {}, sentence(it)))];
   return [
     h("h3", {}, "What would change"),
-    h(
-      "ul",
-      {},
-      applied.changes.length ? applied.changes.map((it) => h("li", {}, sentence(it))) : h("li", {}, "Nothing."),
-    ),
+    h("ul", {}, changes.length ? changes.map((it) => h("li", {}, sentence(it))) : h("li", {}, "Nothing.")),
     h("h3", {}, "What it would do to jobs"),
     h("ul", {}, effects.length ? effects : h("li", {}, "Nothing that can be foreseen.")),
   ];
 }
 
 /**
- * `request` gives nothing while the form is not filled in.
- * @type {(title: string, verb: string, fields: (values: Values) => Child, request: (values: Values) => Request | undefined) => void}
+ * `request` gives nothing while the form is not filled in. What is confirmed is the very request that was previewed, and
+ * the server refuses it if its effect has changed.
+ * @type {(title: string, verb: string, fields: (values: Values) => Child, request: (values: Values) => Request | Promise<Request | undefined> | undefined) => void}
  */
-function edit(title, verb, fields, request) {
-  /** @type {(values: Values, isTrial: boolean) => Promise<Api<"Applied"> | undefined>} */
-  async function apply(values, isTrial) {
-    const it = request(values);
-    return it && call(it.method, it.path, { body: it.body, query: { dry_run: isTrial, force: Boolean(values.force) } });
+export function edit(title, verb, fields, request) {
+  /** @type {(request: Request, values: Values, query: Query) => Promise<Api<"Applied">>} */
+  const send = ({ method, path, body }, { force }, query) =>
+    call(method, path, { body, query: { ...query, force: Boolean(force) } });
+  /** @param {Values} values */
+  async function ask(values) {
+    const asked = await request(values);
+    if (!asked) return undefined;
+    // What the check finds explains a refusal better than the refusal does.
+    return { asked, applied: await send(asked, values, { dry_run: true }).finally(asked.check) };
   }
   openDialog({
     title,
     verb,
     body: fields,
-    preview: { ask: (values) => apply(values, true), draw: whatIf },
-    act: (values) => apply(values, false).then(() => toast("info", "The change is made.")),
+    preview: { ask, draw: whatIf },
+    async act(values, answer) {
+      if (!answer) return;
+      const harm = effectsOf(await send(answer.asked, values, { expect: answer.applied.fingerprint }), true);
+      toast(harm.length ? "warning" : "info", "The change is made.", harm.length > 0 && h("ul", {}, harm));
+    },
   });
 }
 
 /** @type {(body: object) => Request} */
-const applying = (body) => ({ method: "POST", path: ["apply"], body });
+export const applying = (body) => ({ method: "POST", path: ["apply"], body });
 
-/** @type {(text?: string) => string[] | undefined} */
-const words = (text) => text?.split(/[\s,]+/).filter(Boolean);
+const force = () => check("Force it: evict or cancel the jobs in its way", "force");
 
-const force = () =>
-  h(
-    "label.check",
-    { key: "force" },
-    input("force", { type: "checkbox" }),
-    "Force it: evict or cancel the jobs in its way",
-  );
+/** @type {(allocation: string) => Promise<Api<"QueueStatus">[]>} */
+async function queuesOf(allocation) {
+  /** @type {Api<"QueueStatus">[]} */
+  const all = await get(["queues"]);
+  return all.filter((it) => it.allocation === allocation);
+}
+
+/**
+ * A file creates what is missing and changes what is there, and a dialog means only one of those.
+ * @type {(noun: string, name: string, isNew: boolean, all: {name: string}[]) => void}
+ */
+export function checkExistence(noun, name, isNew, all) {
+  if (all.some((it) => it.name === name) !== isNew) return;
+  throw isNew
+    ? faultIn("name", `${noun} \`${name}\` exists already; choose another name`)
+    : new Error(`${noun} \`${name}\` has been deleted`);
+}
 
 /** @type {(allocation: Api<"AllocationOverview">, queue?: Api<"QueueOverview">) => void} */
 export function editQueue(allocation, queue) {
-  const [unit, label] =
-    allocation.figures.gpus > 0 ? /** @type {const} */ (["gpus", "GPUs"]) : /** @type {const} */ (["cpus", "CPUs"]);
+  const hasGpus = allocation.figures.gpus > 0;
+  const usual = hasGpus && (!queue || queue.figures.gpus > 0 || !queue.figures.cpus) ? "gpus" : "cpus";
   const partners = allocation.queues
     .filter((it) => it.kind === "custom" && it.name !== queue?.name)
     .map((it) => it.name);
@@ -85,7 +108,20 @@ export function editQueue(allocation, queue) {
       field("Name", input("name", { required: true })),
       field("Workspaces", input("workspaces"), "Those that may use it, with commas."),
     ],
-    field(label, input("size", { inputmode: "numeric", value: queue?.figures[unit], required: true })),
+    field("Size", input("size", { inputmode: "decimal", value: queue?.figures[usual], required: true })),
+    field(
+      "In",
+      select(
+        { name: "unit" },
+        hasGpus
+          ? [
+              ["gpus", "GPUs"],
+              ["cpus", "CPUs"],
+            ]
+          : [["cpus", "CPUs"]],
+        usual,
+      ),
+    ),
     field(
       "Trade with",
       select({ name: "from" }, [["", "default"], ...partners]),
@@ -97,14 +133,64 @@ export function editQueue(allocation, queue) {
     queue ? `Resize queue ${queue.name}` : `New queue in ${allocation.name}`,
     queue ? "Resize" : "Create",
     fields,
-    ({ name = queue?.name, size, from, workspaces }) => {
-      if (!queue && allocation.queues.some((it) => it.name === name))
-        throw new Error(`queue \`${name}\` exists already; choose another name`);
+    ({ name = queue?.name, size, unit = usual, from, workspaces }) => {
+      if (!name || !size) return undefined;
       const entry = { name, size: { [unit]: size }, from, workspaces: words(workspaces) };
-      return name && size ? applying({ allocations: [{ name: allocation.name, queues: [entry] }] }) : undefined;
+      async function check() {
+        checkExistence("allocation", allocation.name, false, await get(["allocations"]));
+        checkExistence("queue", entry.name, !queue, await queuesOf(allocation.name));
+      }
+      return { ...applying({ allocations: [{ name: allocation.name, queues: [entry] }] }), check };
     },
   );
 }
+
+/** @type {(old?: Api<"AllocationStatus">) => void} What is left empty stays as it is. */
+export function editAllocation(old) {
+  const [, gpuHour, money, cpuHour] = /^(\S+) (\S+) a GPU-hour and (\S+)/.exec(old?.price ?? "") ?? [];
+  edit(
+    old ? `Change allocation ${old.name}` : "New allocation",
+    old ? "Save" : "Create",
+    () => [
+      !old && field("Name", input("name", { required: true })),
+      field(
+        "GPUs",
+        input("size", { inputmode: "numeric", placeholder: old?.size.gpus }),
+        "From what no allocation has.",
+      ),
+      field("Or these nodes", input("nodes"), "With commas."),
+      field("Project", input("project", { placeholder: old?.project }), "It pays."),
+      field("Owner", input("owner", { placeholder: old?.owner })),
+      field("Price of a GPU hour", input("gpu_hour", { inputmode: "decimal", value: gpuHour })),
+      field("Price of a CPU hour", input("cpu_hour", { inputmode: "decimal", value: cpuHour })),
+      field("Currency", input("currency", { placeholder: "such as EUR", value: money })),
+      old && force(),
+    ],
+    ({ name = old?.name, size, nodes, project, owner, gpu_hour, cpu_hour, currency }) => {
+      if (!name) return undefined;
+      if ((gpu_hour || cpu_hour) && !currency) throw faultIn("currency", "a price needs its currency");
+      const price = currency && { currency, gpu_hour, cpu_hour };
+      const entry = {
+        name,
+        size: size && { gpus: size },
+        nodes: words(nodes),
+        project,
+        owner,
+        price,
+        queues: old ? undefined : [],
+      };
+      const check = async () => checkExistence("allocation", name, !old, await get(["allocations"]));
+      return { ...applying({ allocations: [entry] }), check };
+    },
+  );
+}
+
+/** @type {(allocation: string) => void} */
+export const dissolve = (allocation) =>
+  edit(`Dissolve allocation ${allocation}`, "Dissolve", force, () => ({
+    method: "DELETE",
+    path: ["allocations", allocation],
+  }));
 
 /** @type {(allocation: string, queue: string) => void} */
 export const deleteQueue = (allocation, queue) =>
@@ -138,45 +224,74 @@ export function editDefaults(workspace, allocations) {
     `Defaults of workspace ${workspace.name}`,
     "Save",
     (values) => [pair("jobs", "default", values), pair("notebooks", "notebook", values)],
-    (values) => applying({ workspaces: [{ name: workspace.name, ...cleared, ...values }] }),
+    (values) => ({
+      ...applying({ workspaces: [{ name: workspace.name, ...cleared, ...values }] }),
+      check: async () => checkExistence("workspace", workspace.name, false, await get(["workspaces"])),
+    }),
   );
 }
 
 /** @type {(allocation: Api<"AllocationOverview">, workspace?: string, granted?: string[]) => void} */
 export function editAccess(allocation, workspace, granted = []) {
   const custom = allocation.queues.filter((it) => it.kind === "custom").map((it) => it.name);
-  const box = (/** @type {string} */ queue) =>
-    h(
-      "label.check",
-      { key: queue },
-      input(`queue ${queue}`, { type: "checkbox", checked: granted.includes(queue) }),
-      `May use queue ${queue}`,
-    );
-  openDialog({
-    title: workspace ? `Queues of workspace ${workspace}` : `Bind a workspace to ${allocation.name}`,
-    verb: workspace ? "Save" : "Bind",
-    body: () => [
+  edit(
+    workspace ? `Queues of workspace ${workspace}` : `Bind a workspace to ${allocation.name}`,
+    workspace ? "Save" : "Bind",
+    () => [
       !workspace && field("Workspace", input("workspace", { required: true }), "It is created if need be."),
-      custom.map(box),
+      custom.map((queue) => check(`May use queue ${queue}`, `queue ${queue}`, granted.includes(queue))),
     ],
-    async act(values) {
-      const path = ["allocations", allocation.name, "workspaces", workspace ?? values.workspace ?? ""];
-      if (!workspace) await call("PUT", path);
-      for (const queue of custom.filter((it) => Boolean(values[`queue ${it}`]) !== granted.includes(it))) {
-        await call(granted.includes(queue) ? "DELETE" : "PUT", path, { query: { queue } });
-      }
+    async (values) => {
+      const name = workspace ?? values.workspace;
+      if (!name) return undefined;
+      /** @type {[Api<"AllocationStatus">[], Api<"QueueStatus">[]]} */
+      const [allocations, queues] = await Promise.all([get(["allocations"]), queuesOf(allocation.name)]);
+      checkExistence("allocation", allocation.name, false, allocations);
+      /** @type {(names: string[] | undefined, isIn: boolean) => string[]} */
+      const having = (names = [], isIn) => [...names.filter((it) => it !== name), ...(isIn ? [name] : [])];
+      const isWanted = (/** @type {string} */ queue) => Boolean(values[`queue ${queue}`]);
+      const changed = queues.filter(
+        (it) => custom.includes(it.name) && isWanted(it.name) !== granted.includes(it.name),
+      );
+      const entry = {
+        name: allocation.name,
+        workspaces: having(allocations.find((it) => it.name === allocation.name)?.workspaces, true),
+        queues: changed.length
+          ? changed.map((it) => ({ name: it.name, workspaces: having(it.workspaces, isWanted(it.name)) }))
+          : undefined,
+      };
+      return applying({ allocations: [entry] });
     },
-  });
+  );
 }
 
 /** @type {(allocation: string, workspace: string) => void} */
 export const unbind = (allocation, workspace) =>
+  edit(
+    `Unbind ${workspace} from ${allocation}?`,
+    "Unbind",
+    () => h("p", {}, "Its running work finishes, and its waiting work is held."),
+    () => ({ method: "DELETE", path: ["allocations", allocation, "workspaces", workspace] }),
+  );
+
+/** @type {(node: Api<"MapNode">) => void} */
+export const quarantine = ({ name, devices = [] }) =>
   openDialog({
-    title: `Unbind ${workspace} from ${allocation}?`,
-    verb: "Unbind",
-    isDangerous: true,
-    body: () => h("p", {}, "Its running work finishes, and its waiting work is held."),
-    act: () => call("DELETE", ["allocations", allocation, "workspaces", workspace]),
+    title: `Quarantine on ${name}`,
+    verb: "Quarantine",
+    body: () => [
+      field(
+        "What",
+        select({ name: "gpu" }, [
+          ["", "The whole node"],
+          ...devices.map((it) => /** @type {[string, string]} */ ([`${it.number}`, `GPU ${it.number}`])),
+        ]),
+      ),
+      field("Reason", input("reason")),
+      h("p", {}, "It takes no new work until it is released. What runs there goes on."),
+    ],
+    act: ({ gpu, reason }) =>
+      call("POST", ["nodes", name, "quarantine"], { body: { gpu: gpu && Number(gpu), reason } }),
   });
 
 /** @type {(name?: string) => void} */

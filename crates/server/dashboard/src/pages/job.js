@@ -1,7 +1,6 @@
 // One job: why it stands where it does, its attempts, what it uses, and its log.
 
-import { call, get } from "../api.js";
-import { openDialog } from "../dialog.js";
+import { get } from "../api.js";
 import { download, h } from "../dom.js";
 import { bytes, count, duration, moment, number, percent, place, since, size } from "../format.js";
 import { jobBadge, jobTable, startRange, startsIn } from "../job-table.js";
@@ -22,43 +21,12 @@ import {
   sentence,
   some,
   table,
+  tabs,
 } from "../parts.js";
 import { href } from "../route.js";
-import { known } from "../session.js";
+import { actions } from "./job-actions.js";
 
-/** @type {(job: Job) => Child} */
-function actions(job) {
-  const [path, isOwn, isHeld] = [["jobs", job.id], job.user === known.me.name, job.reason?.code === "held"];
-  const mayControl =
-    isOwn || known.me.admin || known.overview.allocations.some((it) => it.name === job.allocation && it.manageable);
-  const cancel = () =>
-    openDialog({
-      title: `Cancel job ${job.id}?`,
-      verb: "Cancel the job",
-      isDangerous: true,
-      body: () =>
-        h(
-          "p",
-          {},
-          job.state === "pending"
-            ? "It leaves the line for good."
-            : "It is told to stop, and is killed once its grace is over.",
-        ),
-      act: () => call("POST", [...path, "cancel"]),
-    });
-  async function resubmit() {
-    /** @type {Job} */
-    const copy = await call("POST", [...path, "resubmit"]);
-    location.assign(href(["jobs", copy.id]));
-  }
-  return [
-    mayControl &&
-      job.state === "pending" &&
-      button(isHeld ? "Release" : "Hold", () => call("PATCH", path, { body: { hold: !isHeld } })),
-    isOwn && job.kind === "job" && !job.pods?.length && button("Resubmit", resubmit),
-    mayControl && !job.ended_at && button("Cancel", cancel, "danger"),
-  ];
-}
+const MEMBERS = 50;
 
 /** @type {(job: Job) => Child} */
 function verdict(job) {
@@ -83,7 +51,7 @@ function verdict(job) {
         h("p", {}, sentence(reason.message.replace(/; in its way: [^;]*/, ""))),
         reason.blockers.length > 0 && h("p", {}, "In its way: ", some(reason.blockers, jobLink)),
       ),
-    job.warnings.map((warning) => callout("warning", sentence(warning))),
+    [...job.warnings, ...(job.attempts.at(-1)?.notes ?? [])].map((warning) => callout("warning", sentence(warning))),
   );
 }
 
@@ -110,7 +78,7 @@ function about(job) {
         job.warn_before != null && `, warned ${duration(job.warn_before)} before`,
         job.max_requeues != null && `, requeued up to ${count(job.max_requeues, "time")}`,
       ],
-      "Stopped with": job.grace != null && `SIG${job.stop_signal}, and SIGKILL ${duration(job.grace)} later`,
+      "If stopped": job.grace != null && `SIG${job.stop_signal}, and SIGKILL ${duration(job.grace)} later`,
       "Should run for": predicted
         ? predicted.basis !== "time_limit" &&
           `${duration(predicted.median)} (${duration(predicted.low)} to ${duration(predicted.high)})`
@@ -119,6 +87,8 @@ function about(job) {
       Image: job.image,
       Folder: job.workdir,
       Pods: job.pods?.length && some(job.pods, String),
+      Variables: job.env_names.join(", "),
+      Array: job.array_index != null && jobLink(job.id.split("_")[0]),
       "Copy of": job.copy_of && jobLink(job.copy_of),
       Master: job.parent && jobLink(job.parent),
       Children: job.master && h("a", { href: href(["jobs"], { parent: job.id }) }, "List them"),
@@ -184,14 +154,19 @@ const attemptTable = (attempts, state) =>
 /** @type {(job: Job, log: Log, pinned?: string) => Node} */
 function logCard(job, log, pinned) {
   const { attempt, worker } = log.query;
+  const failed = job.attempts.find((it) => it.number === attempt)?.failed_worker;
   /** @type {import("../parts.js").Choice[][]} */
   const [attempts, workers] = [
     job.attempts.map((it) => [String(it.number), `Attempt ${it.number}`]),
-    Array.from({ length: job.workers }, (_, at) => [String(at), `Worker ${at}`]),
+    Array.from({ length: job.workers }, (_, at) => [
+      String(at),
+      `Worker ${at}${at === failed ? ", which failed" : ""}`,
+    ]),
   ];
   return card(
-    "Log",
+    job.array_index == null ? "Log" : `Log of ${job.id}`,
     [
+      log.searchBox(),
       attempts.length > 1 && menu("Attempt", "attempt", [["", "Latest attempt"], ...attempts], pinned),
       menu("Worker", "worker", workers, String(worker)),
       button("Download", async () => download(`job-${job.id}-${attempt}-${worker}.log`, await log.whole())),
@@ -200,7 +175,29 @@ function logCard(job, log, pinned) {
   );
 }
 
-/** @type {(route: Route) => Page<{job: Job, members: Job[]}>} */
+/** @type {(job: Job, members: Job[], state?: string) => Child} */
+function memberCard({ id, array }, members, state) {
+  if (!array) return null;
+  const states = Object.entries(array.states).flatMap((it) =>
+    it[0] === "pending" && array.held ? [it, /** @type {const} */ (["held", array.held])] : [it],
+  );
+  /** @type {import("../parts.js").Choice[]} */
+  const choices = states.map(([name, jobs]) => [
+    name,
+    name === "held" ? `of which ${number(jobs)} held` : `${name.replace("_", " ")} ${number(jobs)}`,
+  ]);
+  const total = states.find(([name]) => name === state)?.[1] ?? array.size;
+  return card(
+    "Members",
+    tabs("State", "state", [["", `All ${number(array.size)}`], ...choices], state),
+    members.length ? jobTable(members) : empty("None", "no member is in that state now"),
+    members.length === MEMBERS &&
+      total > MEMBERS &&
+      h("a", { href: href(["jobs"], { array: id, state }) }, `and ${number(total - MEMBERS)} more`),
+  );
+}
+
+/** @type {(route: Route) => Page<{job: Job, members: Job[], logged?: Job}>} */
 export function jobPage({ path: [, id], query }) {
   /** @type {Log | undefined} */
   let log;
@@ -210,13 +207,22 @@ export function jobPage({ path: [, id], query }) {
     async load() {
       /** @type {Job} */
       const job = await get(["jobs", id], { quick: true });
-      const attempt = Number(query.attempt) || job.attempts.at(-1)?.number;
-      if (attempt && attempt !== log?.query.attempt) log = new Log(id, attempt, Number(query.worker) || 0);
+      /** @type {(state: string | undefined, limit: number) => Promise<Job[]>} */
+      const inState = async (state, limit) =>
+        job.array ? get(["jobs"], { array: id, state, limit, quick: true }) : [];
+      const [members, [failed]] = await Promise.all([inState(query.state, MEMBERS), inState("failed,timed_out", 1)]);
+      const logged = job.array ? failed : job;
+      const attempt = logged?.attempts.find((it) => it.number === Number(query.attempt)) ?? logged?.attempts.at(-1);
+      const worker = query.worker ? Number(query.worker) || 0 : (attempt?.failed_worker ?? 0);
+      if (!attempt) log = undefined;
+      else if (log?.job !== logged.id || log.query.attempt !== attempt.number || log.query.worker !== worker) {
+        log = new Log(logged.id, attempt.number, worker);
+      }
       await log?.read();
       this.every = job.ended_at ? 10_000 : 1000;
-      return { job, members: job.array ? await get(["jobs"], { array: id, limit: 50, quick: true }) : [] };
+      return { job, members, logged };
     },
-    draw({ job, members }) {
+    draw({ job, members, logged }) {
       const title = [h("span.muted", {}, `Job ${job.id} `), h("bdi", {}, job.name), " ", jobBadge(job)];
       if (job.hidden) {
         return [
@@ -228,16 +234,13 @@ export function jobPage({ path: [, id], query }) {
           ),
         ];
       }
-      const states = Object.entries(job.array?.states ?? {})
-        .map(([state, jobs]) => `${jobs} ${state}`)
-        .join(", ");
       return [
         heading(title, actions(job)),
         verdict(job),
         h("div.columns", { key: "about" }, about(job), !job.array && use(job)),
-        job.array && card("Members", h("a", { href: href(["jobs"], { array: id }) }, states), jobTable(members)),
         job.attempts.length > 0 && attemptTable(job.attempts, job.state),
-        log && logCard(job, log, query.attempt),
+        log && logged && logCard(logged, log, query.attempt),
+        memberCard(job, members, query.state),
       ];
     },
   };

@@ -14,6 +14,7 @@ const STATES = [
   ["", "All"],
   ["starting,running,stopping", "Running"],
   ["pending", "Waiting"],
+  ["held", "Held"],
   ["succeeded", "Succeeded"],
   ["failed,timed_out,preempted,expired", "Failed"],
   ["cancelled", "Cancelled"],
@@ -88,7 +89,10 @@ export const jobsPage = ({ query }) => ({
       quick: true,
     };
     // A list, unlike a job's own route, takes an unknown id calmly.
-    const byId = !array && !after && /^[1-9]\d{0,8}$/.test(search ?? "") ? [{ ...filter, array: search }] : [];
+    const byId =
+      (!array || search?.startsWith(`${array}_`)) && !after && /^[1-9]\d{0,8}(_\d{1,6})?$/.test(search ?? "")
+        ? [{ ...filter, array: search }]
+        : [];
     const pages = await Promise.all([...byId, { ...filter, search }].map((query) => send("GET", ["jobs"], { query })));
     /** @type {Job[]} */
     const jobs = (await Promise.all(pages.map((page) => page.json()))).flat();

@@ -11,6 +11,8 @@ import { colourOf, known } from "../session.js";
 /** With more nodes than this, groups are drawn small, and open one at a time. */
 const MOST_TILES = 400;
 const LARGEST_GROUP = 200;
+/** Proxies limit the length of an address. */
+const NAMES_AT_ONCE = 100;
 
 /** @typedef {{name: string, nodes: Api<"MapNode">[]}} Group */
 
@@ -118,7 +120,21 @@ export function mapLegend({ queues }, nodes) {
 /** @type {(route: Route) => Page<Api<"ClusterMap">>} */
 export const mapPage = ({ query: { by, allocation, group, search = "" } }) => ({
   title: "Map",
-  load: () => get(["map"], { by, allocation }),
+  async load() {
+    /** @type {Api<"ClusterMap">} */
+    const map = await get(["map"], { by, allocation });
+    // A large map comes without the holders of its GPUs, so those of the nodes that are drawn large are asked for.
+    const seen = groupsOf(map, search).flatMap((it) => (it.name === (group ?? it.name) ? it.nodes : []));
+    const bare = seen.length > MOST_TILES ? [] : seen.filter((node) => node.gpus.length && !node.devices);
+    for (let first = 0; first < bare.length; first += NAMES_AT_ONCE) {
+      const part = bare.slice(first, first + NAMES_AT_ONCE);
+      /** @type {Api<"ClusterMap">} */
+      const detailed = await get(["map"], { node: part.map((node) => node.name).join() });
+      const found = new Map(detailed.groups.flatMap((it) => it.nodes).map((node) => [node.name, node]));
+      part.forEach((node) => Object.assign(node, found.get(node.name)));
+    }
+    return map;
+  },
   draw(map) {
     const groups = groupsOf(map, search).filter((it) => it.name === (group ?? it.name));
     const nodes = groups.flatMap((it) => it.nodes);

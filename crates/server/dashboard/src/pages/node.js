@@ -1,14 +1,15 @@
 // One node: who holds it, and what it really uses.
 
-import { get } from "../api.js";
+import { call, get } from "../api.js";
 import { axisOver, chart } from "../chart.js";
 import { h } from "../dom.js";
-import { byteRate, bytes, count, now, number, percent, place } from "../format.js";
-import { describe, grid } from "../gpus.js";
+import { byteRate, bytes, count, moment, now, number, percent, place } from "../format.js";
+import { describe, devicesOf, grid, stateName } from "../gpus.js";
 import { jobTable } from "../job-table.js";
-import { badge, bar, callout, card, empty, facts, footnotes, heading, known as said, stat, table } from "../parts.js";
+import { badge, button, callout, card, empty, facts, footnotes, heading, jobLink } from "../parts.js";
+import { known as said, sentence, stat, table } from "../parts.js";
 import { known } from "../session.js";
-import { drainButton } from "./edits.js";
+import { drainButton, quarantine } from "./edits.js";
 import { mapLegend } from "./map.js";
 
 /** @type {(node: Api<"NodeStatus">, load: Api<"NodeLoad">) => Node} */
@@ -45,26 +46,44 @@ function charts(node, { points, step }) {
   );
 }
 
-/** @type {(devices: Api<"DeviceLoad">[]) => Child} */
-const deviceTable = (devices) =>
-  devices.length > 0 &&
-  table(
-    devices.map((it, index) => ({ ...it, index })),
-    (it) => String(it.index),
-    [
-      ["GPU", (it) => it.index],
-      ["Use", (it) => it.load != null && bar(100, [it.load, "var(--green)"]), "stretch"],
-      ["Load", (it) => said(percent(it.load)), "number"],
-      [
-        "Memory",
-        (it) => [
-          said(bytes(it.memory_used)),
-          it.memory_size != null && h("span.muted", {}, ` of ${bytes(it.memory_size)}`),
-        ],
-        "number",
-      ],
-    ],
+/** @type {(node: string, quarantine: Api<"QuarantineStatus">) => Node} */
+function quarantineNotice(node, { gpu, state, source, cause, until }) {
+  const subject = gpu == null ? "this node" : `GPU ${gpu}`;
+  const end = until ? moment(until) : source === "fault" ? "its fault clears" : "it is released";
+  const words = state === "probation" ? "on probation" : state;
+  const release = () => call("POST", ["nodes", node, "release"], { body: { gpu } });
+  return callout(
+    state === "probation" ? "info" : "warning",
+    h("span", {}, sentence(`${subject} is ${words} until ${end}: ${cause}`), " "),
+    known.me.admin && button(`Release ${subject}`, release),
   );
+}
+
+/** @type {(holder: Api<"MapHolder">) => Node} */
+const holder = ({ job, name, user, waiting }) =>
+  h(
+    "div",
+    {},
+    waiting && "Kept for ",
+    user ? [jobLink(job), " ", h("bdi", {}, name), ` · ${user}`] : `${job} · another team's`,
+  );
+
+/** @type {(node: Api<"MapNode">, loads: Api<"DeviceLoad">[]) => Child} */
+const deviceTable = (node, loads) =>
+  node.gpus.length > 0 &&
+  table(devicesOf(node), (it) => String(it.number), [
+    ["GPU", (it) => it.number],
+    ["Held by", (it) => it.holders?.map(holder) ?? h("span.muted", {}, stateName(it.run.state)), "prose"],
+    ["Load", (it) => said(percent(it.load)), "number"],
+    [
+      "Memory",
+      ({ number }) => {
+        const { memory_used: used, memory_size: size } = loads[number] ?? {};
+        return [said(bytes(used)), size != null && h("span.muted.wide", {}, ` of ${bytes(size)}`)];
+      },
+      "number",
+    ],
+  ]);
 
 /** @type {(route: Route) => Page<[Api<"NodeStatus">, Api<"NodeLoad">, Api<"ClusterMap">, Job[]]>} */
 export const nodePage = ({ path: [, name] }) => ({
@@ -79,15 +98,16 @@ export const nodePage = ({ path: [, name] }) => ({
   draw([node, load, map, jobs]) {
     const [it, drawn, others] = [load.now, map.groups[0].nodes[0], node.jobs.length - jobs.length];
     return [
-      heading([h("span.muted", {}, "Node "), name, " ", badge(node.state)], known.me.admin && drainButton(node)),
-      node.foreign.map((process) =>
-        callout(
-          "warning",
-          process.pid
-            ? `GPU ${process.gpu} is held by process ${process.pid} (${process.name}), which is not allot's.`
-            : `GPU ${process.gpu} cannot be used, since ${process.name}.`,
-        ),
+      heading(
+        [h("span.muted", {}, "Node "), name, " ", badge(node.state)],
+        known.me.admin && [drainButton(node), button("Quarantine", () => quarantine(drawn))],
       ),
+      node.quarantines?.map((one) => quarantineNotice(name, one)),
+      node.foreign
+        .filter((process) => process.pid)
+        .map(({ gpu, pid, name }) =>
+          callout("warning", `GPU ${gpu} is held by process ${pid} (${name}), which is not allot's.`),
+        ),
       h(
         "div.stats",
         { key: "stats" },
@@ -107,7 +127,7 @@ export const nodePage = ({ path: [, name] }) => ({
           h("span.muted", {}, node.gpu_model),
           h("div.portrait", { title: describe(drawn, map.queues) }, grid(drawn, map.queues)),
           mapLegend(map, [drawn]),
-          deviceTable(load.devices),
+          deviceTable(drawn, load.devices),
         ),
         card(
           "About",

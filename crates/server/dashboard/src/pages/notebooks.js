@@ -7,7 +7,27 @@ import { place, size } from "../format.js";
 import { badge, button, empty, field, heading, input, sentence, table } from "../parts.js";
 import { href } from "../route.js";
 import { known } from "../session.js";
-import { destinationFields, ownWorkspaces, withDestination } from "./submit.js";
+import { destinationFields, evictions, ownWorkspaces, withDestination } from "./submit.js";
+
+/**
+ * A notebook has priority `high` wherever there are queues, so it may evict.
+ * @type {(job: (values: import("../dialog.js").Values) => Record<string, unknown>) => {ask: (values: import("../dialog.js").Values) => Promise<Api<"DryRun">>, draw: typeof evictions, effectOf: (run?: Api<"DryRun">) => unknown}}
+ */
+const previewOf = (job) => ({
+  ask: (values) => call("POST", ["notebook-dry-run"], { body: job(values) }),
+  draw: evictions,
+  effectOf: (run) => run?.victims,
+});
+
+/** @type {(notebook: Api<"NotebookStatus">) => void} */
+const resume = ({ id, name, workspace, allocation, queue, gpus, cpus, memory }) =>
+  openDialog({
+    title: `Resume notebook ${name}?`,
+    verb: "Resume",
+    body: () => null,
+    preview: previewOf(() => ({ workspace, allocation, queue, gpus, cpus, memory: memory ? `${memory}B` : undefined })),
+    act: () => call("POST", ["notebooks", id, "resume"]),
+  });
 
 async function start() {
   const workspaces = await ownWorkspaces();
@@ -23,6 +43,7 @@ async function start() {
       field("Memory", input("memory", { placeholder: "such as 16Gi" })),
       field("Image", input("image")),
     ],
+    preview: previewOf((values) => withDestination({ ...values, idle: undefined })),
     act: ({ idle, ...rest }) => call("POST", ["notebooks"], { body: { ...withDestination(rest), pause: { idle } } }),
   });
 }
@@ -44,7 +65,8 @@ async function enter(id) {
 }
 
 /** @type {(notebook: Api<"NotebookStatus">) => Node} */
-function actions({ id, name, state, owner }) {
+function actions(notebook) {
+  const { id, name, state, owner } = notebook;
   const [isOwn, rests] = [owner === known.me.name, ["paused", "failed"].includes(state)];
   /** @type {(verb: string, effect: string, method: string, ...path: string[]) => Node} */
   const confirmed = (verb, effect, method, ...path) =>
@@ -61,7 +83,7 @@ function actions({ id, name, state, owner }) {
     "div.tools",
     {},
     isOwn && state === "running" && button("Open", () => enter(id), "primary"),
-    isOwn && rests && button("Resume", () => call("POST", ["notebooks", id, "resume"])),
+    isOwn && rests && button("Resume", () => resume(notebook)),
     (isOwn || known.me.admin) &&
       (rests
         ? confirmed("Delete", "No file is touched.", "DELETE")

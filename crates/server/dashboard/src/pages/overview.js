@@ -3,10 +3,11 @@
 import { get } from "../api.js";
 import { axisOver, chart, stretchesOf } from "../chart.js";
 import { h } from "../dom.js";
-import { bytes, count, duration, number, percent } from "../format.js";
+import { bytes, count, duration, now, number, percent } from "../format.js";
 import { bar, card, empty, footnotes, heading, known as said, menu, stat, swatch, table, tabs } from "../parts.js";
 import { href } from "../route.js";
 import { allocationNamed, colourOf, known } from "../session.js";
+import { budgetNotices } from "./budgets.js";
 
 export const noAllocation = () =>
   h(
@@ -28,7 +29,13 @@ export const allocationMenu = (chosen) =>
 /** @type {(it: Api<"Figures">) => Child} */
 function stats(it) {
   const partly = it.workers_measured < it.workers && it.workers_measured > 0;
-  const closed = it.gpus_closed ? `, ${number(it.gpus_closed)} out of use` : "";
+  /** @type {[number, string][]} */
+  const others = [
+    [it.gpus_reserved, "reserved"],
+    [it.gpus_closed, "out of use"],
+    [it.gpus_quarantined, "quarantined"],
+  ];
+  const closed = others.map(([gpus, word]) => (gpus ? `, ${number(gpus)} ${word}` : "")).join("");
   return h(
     "div.stats",
     { key: "stats" },
@@ -43,8 +50,13 @@ function stats(it) {
     stat("Notebooks running", number(it.notebooks_running)),
     stat(
       "Waiting",
-      number(it.jobs_waiting),
-      it.jobs_waiting > 0 && `the longest for ${duration(it.longest_wait_seconds)}`,
+      number(it.jobs_waiting + it.jobs_blocked),
+      [
+        it.jobs_waiting > 0 && `the longest in line for ${duration(it.longest_wait_seconds)}`,
+        it.jobs_blocked > 0 && `${number(it.jobs_blocked)} held or blocked`,
+      ]
+        .filter(Boolean)
+        .join("; "),
     ),
     stat(
       "Memory in use",
@@ -79,7 +91,8 @@ function queues({ name: allocation, queues, figures: all }) {
   /** @type {(figure: keyof Api<"Figures">) => (queue: Api<"QueueOverview">) => Child} */
   const owned = (figure) => (it) => (isShared(it) ? h("span.muted", {}, "–") : number(it.figures[figure]));
   const isShown = (/** @type {Api<"QueueOverview">} */ it) =>
-    it.kind !== "default" || it.figures.cpus + it.figures.jobs_waiting > 0;
+    it.kind !== "default" ||
+    it.figures.cpus + it.figures.jobs_waiting + it.figures.jobs_blocked + it.figures.workers > 0;
   return card(
     "Queues",
     null,
@@ -88,18 +101,20 @@ function queues({ name: allocation, queues, figures: all }) {
         "Queue",
         ({ name }) =>
           h("a", { href: href(["timeline"], { allocation, queue: name }) }, swatch(colourOf(allocation, name)), name),
+        "prose",
       ],
       ["Use", use, "stretch wide"],
       [hasGpus ? "GPUs" : "CPUs", owned(hasGpus ? "gpus" : "cpus"), "number"],
       ["Own use", (it) => number(hasGpus ? it.figures.gpus_used : it.figures.cpus_used), "number"],
       hasGpus && ["Lent", owned("gpus_lent"), "number"],
       hasGpus && ["Borrowed", owned("gpus_borrowed"), "number wide"],
+      all.gpus_reserved > 0 && ["Reserved", owned("gpus_reserved"), "number wide"],
       hasGpus && ["Free", owned("gpus_free"), "number wide"],
       hasGpus && ["GPU load", (it) => said(percent(it.figures.gpu_load_percent)), "number wide"],
       [
         "Waiting",
         ({ figures: it }) => [
-          number(it.jobs_waiting),
+          number(it.jobs_waiting + it.jobs_blocked),
           it.gpus_waiting > 0 && h("span.muted.wide", {}, ` for ${count(it.gpus_waiting, "GPU")}`),
         ],
         "number",
@@ -137,7 +152,8 @@ function charts(series, hasGpus) {
         (it) => it.notebooks_running,
         (it) => it.jobs_running,
       ),
-      layer("Waiting", "amber", "line", (it) => it.jobs_waiting),
+      layer("In line", "amber", "line", (it) => it.jobs_waiting),
+      layer("Held or blocked", "muted", "dashed", (it) => it.jobs_blocked),
     ]),
     chart(
       "Memory",
@@ -160,18 +176,47 @@ function charts(series, hasGpus) {
   );
 }
 
-/** @type {(route: Route) => Page<{allocation: Api<"AllocationOverview">, series: Api<"Series">} | undefined>} */
-export const overviewPage = ({ query: { allocation: name, range = "hour" } }) => ({
+/** @type {(rows: Api<"UsageRow">[]) => Child} */
+function waste(rows) {
+  /** @type {Map<string, {name: string, held: number, idle: number}>} A user has a row for each currency. */
+  const users = new Map();
+  for (const { name, gpu_hours_used, gpu_hours_wasted = 0 } of rows) {
+    const { held = 0, idle = 0 } = users.get(name) ?? {};
+    users.set(name, { name, held: held + gpu_hours_used, idle: idle + gpu_hours_wasted });
+  }
+  const worst = [...users.values()].filter((it) => it.idle > 0).sort((a, b) => b.idle - a.idle);
+  return (
+    worst.length > 0 &&
+    card(
+      "GPUs held and idle",
+      h("a", { href: href(["usage"], { by: "user" }) }, "This month, in all allocations"),
+      table(worst.slice(0, 10), (it) => it.name, [
+        ["User", (it) => it.name, "name"],
+        ["GPU hours held", (it) => number(it.held), "number"],
+        ["Of those idle", (it) => number(it.idle), "number"],
+        ["Share", (it) => percent((100 * it.idle) / it.held), "number"],
+      ]),
+    )
+  );
+}
+
+/** @typedef {{allocation: Api<"AllocationOverview">, series: Api<"Series">, usage: Api<"UsageRow">[], budgets: Api<"BudgetStatus">[]}} Data */
+
+/** @type {(route: Route, report?: {at: number, rows: Api<"UsageRow">[], budgets: Api<"BudgetStatus">[]}) => Page<Data | undefined>} */
+export const overviewPage = ({ query: { allocation: name, range = "hour" } }, report) => ({
   title: "Overview",
   async load() {
     const allocation = allocationNamed(name);
-    return (
-      allocation && { allocation, series: await get(["overview", "history"], { allocation: allocation.name, range }) }
-    );
+    if (!allocation) return undefined;
+    // A month's report is dear, and moves slowly.
+    if (!report || now() - report.at > 60_000)
+      report = { at: now(), rows: await get(["usage"], { by: "user" }), budgets: await get(["budgets"]) };
+    const series = await get(["overview", "history"], { allocation: allocation.name, range });
+    return { allocation, series, usage: report.rows, budgets: report.budgets };
   },
   draw(data) {
     if (!data) return [heading("Overview"), noAllocation()];
-    const { allocation, series } = data;
+    const { allocation, series, usage, budgets } = data;
     const ranges = tabs(
       "Range",
       "range",
@@ -184,8 +229,10 @@ export const overviewPage = ({ query: { allocation: name, range = "hour" } }) =>
     );
     return [
       heading([h("span.muted", {}, "Allocation "), allocation.name], allocationMenu(allocation.name), ranges),
+      budgetNotices(budgets),
       stats(allocation.figures),
       allocation.queues.length > 0 && queues(allocation),
+      waste(usage),
       charts(series, allocation.figures.gpus > 0),
       footnotes(known.overview.unmeasured),
     ];

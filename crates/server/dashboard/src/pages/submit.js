@@ -1,8 +1,9 @@
 // A form for a job, with its dry run beside it.
 
-import { call, get } from "../api.js";
-import { Preview } from "../dialog.js";
+import { call, get, newKey } from "../api.js";
+import { Preview, outdated } from "../dialog.js";
 import { h, valuesOf } from "../dom.js";
+import { faultIn, withFault } from "../faults.js";
 import { duration, grantedIn, place } from "../format.js";
 import { startRange, startsIn } from "../job-table.js";
 import {
@@ -19,6 +20,7 @@ import {
   sentence,
   some,
   trouble,
+  words,
 } from "../parts.js";
 import { href, redraw } from "../route.js";
 import { known } from "../session.js";
@@ -57,9 +59,10 @@ export function destinationFields(workspaces, values, withShared) {
       select(
         { name: "workspace" },
         workspaces.map((it) => it.name),
+        values.workspace,
       ),
     ),
-    field("Queue", select({ name: "place" }, [["", "Default"], ...places])),
+    field("Queue", select({ name: "place" }, [["", "Default"], ...places], values.place)),
   ];
 }
 
@@ -69,47 +72,74 @@ export function withDestination({ place = "", ...rest }) {
   return { ...rest, allocation: allocation || undefined, queue: queue || undefined };
 }
 
+/** @type {(queue?: string | null) => string[]} */
+export const prioritiesIn = (queue) =>
+  queue === "shared" ? ["shared-medium", "shared-low"] : ["high", "medium", "low"];
+
+/** @type {(run?: Partial<Api<"DryRun">>) => Child} Whom a dry run says that a start would evict. */
+export function evictions(run) {
+  if (!run?.victims) return null;
+  const when = run.starts_now ? "at once" : run.estimated_start ? startsIn(run) : "at an unknown time";
+  const harm = run.victims.length ? h("span.harm", {}, "evict ", some(run.victims, jobLink)) : "evict nobody";
+  return [
+    h("p", {}, "It would start ", when, ", and ", harm, "."),
+    run.warnings?.map((it) => callout("warning", sentence(it))),
+  ];
+}
+
+/** @type {(text?: string) => Record<string, string>} */
+function variablesIn(text = "") {
+  const pairs = text.split("\n").map((line, at) => {
+    const [, name, value] = /^\s*(?:export\s+)?([^\s=]+)\s*=(.*)$/.exec(line) ?? [];
+    if (!name && line.trim()) throw faultIn("env", `line ${at + 1} is not NAME=value`);
+    return [name, value?.trim().replace(/^(["'])(.*)\1$/, "$2")];
+  });
+  return Object.fromEntries(pairs.filter(([name]) => name));
+}
+
 /** @type {(values: Values) => object} */
-const jobOf = ({ borrow, ...rest }) => ({ ...withDestination(rest), borrow: borrow && borrow === "yes" });
+const jobOf = ({ borrow, shell = "bash", command = "true", env, after, notify, ...rest }) => ({
+  ...withDestination(rest),
+  command: [shell, "-c", command],
+  borrow: borrow && borrow === "yes",
+  env: variablesIn(env),
+  after: words(after),
+  notify: notify?.split(/\s+/),
+});
 
 /** @type {(workspaces: Api<"WorkspaceStatus">[], values: Values) => Child} */
 function fields(workspaces, values) {
-  const priorities = values.place?.endsWith("/shared") ? ["shared-medium", "shared-low"] : ["high", "medium", "low"];
+  const workspace = workspaces.find((it) => it.name === values.workspace) ?? workspaces[0];
+  const priorities = prioritiesIn(values.place ? withDestination(values).queue : workspace?.default_queue);
   const hasQueues = known.overview.allocations.some((it) => it.queues.length);
+  /** @type {(label: string, name: string, placeholder?: string, hint?: string, inputmode?: string) => Node} */
+  const text = (label, name, placeholder, hint, inputmode) =>
+    field(label, input(name, { value: values[name], placeholder, inputmode }), hint);
+  /** @type {(name: string, attributes: import("../dom.js").Attributes) => Node} */
+  const area = (name, attributes) =>
+    h("textarea", { name, spellcheck: "false", autocapitalize: "off", ...attributes }, values[name]);
+  /** @type {(label: string, name: string, choices: import("../parts.js").Choice[]) => Node} */
+  const choice = (label, name, choices) => field(label, select({ name }, choices, values[name]));
   return [
-    field(
-      "Command",
-      h("textarea", {
-        name: "command",
-        rows: 3,
-        required: true,
-        spellcheck: "false",
-        autocapitalize: "off",
-        placeholder: "python train.py",
-      }),
-      "It runs in a shell.",
-    ),
-    field("Name", input("name")),
-    field("Time limit", input("time_limit", { placeholder: "such as 2h" })),
+    field("Command", area("command", { rows: 3, required: true, placeholder: "python train.py" })),
+    text("Name", "name"),
+    text("Time limit", "time_limit", "such as 2h"),
     destinationFields(workspaces, values, true),
-    field(
-      "GPUs",
-      input("gpus", { inputmode: "decimal", placeholder: "0" }),
-      "For each worker, as are CPUs and memory.",
-    ),
-    field(
-      "Workers",
-      input("workers", { inputmode: "numeric", placeholder: "1" }),
-      "They start together or not at all.",
-    ),
-    field("CPUs", input("cpus", { inputmode: "decimal" })),
-    field("Memory", input("memory", { placeholder: "such as 16Gi" })),
+    text("GPUs", "gpus", "0", "For each worker, as are CPUs and memory.", "decimal"),
+    text("Workers", "workers", "1", "They start together or not at all.", "numeric"),
+    text("CPUs", "cpus", "", "", "decimal"),
+    text("Memory", "memory", "such as 16Gi"),
     hasQueues && [
-      field("Priority", select({ name: "priority" }, [["", "Default"], ...priorities])),
-      field("Borrow idle GPUs", select({ name: "borrow" }, [["", "Default"], "yes", "no"])),
+      choice("Priority", "priority", [["", "Default"], ...priorities]),
+      choice("Borrow idle GPUs", "borrow", [["", "Default"], "yes", "no"]),
     ],
-    field("Image", input("image")),
-    field("Folder", input("workdir")),
+    text("Image", "image"),
+    text("Folder", "workdir", "such as ~/project"),
+    text("Array", "array", "such as 0-99%8", "One job for each index, which is in ALLOT_ARRAY_INDEX."),
+    text("After jobs", "after", "", "Those that must succeed first."),
+    text("Notify", "notify", "a mail address or a webhook", "Of its end, unless you add start, fail or evict."),
+    choice("Shell", "shell", [["", "bash"], "sh"]),
+    field("Variables", area("env", { rows: 2, placeholder: "NAME=value, one on each line" })),
   ];
 }
 
@@ -152,15 +182,21 @@ function dryRun(run, take) {
   ];
 }
 
+/** @type {(values: Values) => Promise<Api<"DryRun">>} */
+const tryOut = async (values) => call("POST", ["jobs", "dry-run"], { body: jobOf(values) });
+
 /** @type {() => Page<Api<"WorkspaceStatus">[]>} */
 export function submitPage() {
   /** @type {Preview<Api<"DryRun">>} */
-  const preview = new Preview(
-    (values) => call("POST", ["jobs", "dry-run"], { body: jobOf({ command: "true", ...values }) }),
-    redraw,
-  );
+  const preview = new Preview(tryOut, () => {
+    if (preview.isCurrent) seen ??= preview.answer?.victims;
+    redraw();
+  });
+  /** @type {string[] | undefined} The victims of the first dry run since the user last acted. Later ones may pass unnoticed. */
+  let seen;
   const form = () => document.querySelector("form.job");
-  const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+  // What is typed outlasts going back and signing in again, for the same user in the same tab.
+  const draft = () => `allot-draft ${location.pathname} ${known.me.name}`;
   /** @type {Values} */
   let values = {};
   /** @type {unknown} */
@@ -173,6 +209,8 @@ export function submitPage() {
     // Another workspace has other queues, so the form may change under its values.
     redraw();
     [values, refusal, key] = [valuesOf(form()), undefined, newKey()];
+    sessionStorage.setItem(draft(), JSON.stringify(values));
+    seen = undefined;
     preview.follow(values);
     redraw();
   }
@@ -193,12 +231,21 @@ export function submitPage() {
   /** @param {Event} event */
   async function onsubmit(event) {
     event.preventDefault();
+    const given = valuesOf(form());
     try {
+      // A busy server may turn a dry run down, and that must not keep a job out.
+      const victims = await tryOut(given).then(
+        (run) => run.victims,
+        () => [],
+      );
+      if (victims.some((id) => !seen?.includes(id))) throw outdated();
       /** @type {Job} */
-      const job = await call("POST", ["jobs"], { body: jobOf(valuesOf(form())), headers: { "Idempotency-Key": key } });
+      const job = await call("POST", ["jobs"], { body: jobOf(given), headers: { "Idempotency-Key": key } });
+      sessionStorage.removeItem(draft());
       location.assign(href(["jobs", job.id]));
     } catch (error) {
-      refusal = error;
+      [refusal, seen] = [error, undefined];
+      preview.follow(given, 0);
       redraw();
     }
   }
@@ -208,22 +255,24 @@ export function submitPage() {
     every: 15_000,
     async load() {
       const workspaces = await ownWorkspaces();
-      if (!preview.error) preview.follow({ workspace: workspaces[0]?.name, ...values }, 0);
+      values = JSON.parse(sessionStorage.getItem(draft()) ?? "{}");
+      refusal = undefined;
+      preview.follow({ workspace: workspaces[0]?.name, ...values }, 0);
       return workspaces;
     },
     draw(workspaces) {
-      const fault = refusal ?? preview.error;
-      const outcome = fault
-        ? callout("error", trouble(fault))
-        : preview.answer
-          ? dryRun(preview.answer, take)
-          : h("p.muted", {}, "Working it out…");
+      const [controls, fault] = withFault(preview.error ?? refusal, () => fields(workspaces, values));
+      const waiting = h("p.muted", {}, preview.error ? "Mend the field that is marked." : "Working it out…");
+      const outcome = [
+        fault ? callout("error", trouble(fault)) : null,
+        preview.answer ? dryRun(preview.answer, take) : !fault && waiting,
+      ];
       return [
         heading("Submit a job"),
         h(
           "form.job.columns",
           { key: "form", oninput, onsubmit },
-          h("div.card", {}, h("div.fields", {}, fields(workspaces, values))),
+          h("div.card", {}, h("div.fields", {}, controls)),
           card(
             "Dry run",
             null,

@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { along, chart, nowLine, stretchesOf } from "../chart.js";
 import { h } from "../dom.js";
-import { count, moment, now, size } from "../format.js";
+import { count, moment, now, number, size, until } from "../format.js";
 import { jobName, startRange, startsIn } from "../job-table.js";
 import { card, empty, footnotes, heading, menu, sentence, table, tabs } from "../parts.js";
 import { href } from "../route.js";
@@ -27,8 +27,8 @@ const ahead = ({ forecast, horizon }, axis, figure) =>
     return to > from ? [{ from, to, value: prospect[figure] }] : [];
   });
 
-/** @type {(job: Job, axis: Axis, colour: string) => Node} */
-function lane(job, axis, colour) {
+/** @type {(job: Job, axis: Axis, interruption?: Api<"Interruption">) => Node} */
+function lane(job, axis, interruption) {
   /** @type {(look: string, from: number, to: number) => Child} */
   const piece = (look, from, to) =>
     to > axis.from &&
@@ -37,10 +37,15 @@ function lane(job, axis, colour) {
   const length = job.predicted_run_time ? job.predicted_run_time.median * 1000 : Infinity;
   const [last, range] = [job.attempts.at(-1), job.estimated_start_range];
   const start = job.state === "pending" ? job.estimated_start : last?.started_at;
+  const evicted = interruption && Math.max(now(), Date.parse(interruption.evicted_at));
+  const restart = interruption?.restarts_at ? Math.max(now(), Date.parse(interruption.restarts_at)) : undefined;
+  const fate =
+    evicted &&
+    ` · evicted ${until(interruption.evicted_at)}, and ${restart ? `restarts ${until(interruption.restarts_at ?? "")}` : "no restart is foreseen"}`;
   return h(
     "div.lane",
-    { key: job.id, style: `--colour: ${colour}` },
-    h("div.who", {}, jobName(job), h("span.muted", {}, ` · ${size(job)}`)),
+    { key: job.id, style: `--colour: ${colourOf(job.allocation, job.queue)}` },
+    h("div.who", {}, jobName(job), h("span.muted", {}, ` · ${size(job)}`, fate)),
     h(
       "div.track",
       {},
@@ -55,13 +60,21 @@ function lane(job, axis, colour) {
           ),
         ),
       range && piece("range", Date.parse(range.earliest), range.latest ? Date.parse(range.latest) : axis.to),
-      start && piece("expected", Math.max(now(), Date.parse(start)), Date.parse(start) + length),
+      start && piece("expected", Math.max(now(), Date.parse(start)), evicted ?? Date.parse(start) + length),
+      evicted && piece("waited", evicted, restart ?? axis.to),
+      restart && piece("expected", restart, restart + length),
     ),
   );
 }
 
-/** @type {(jobs: Job[], axis: Axis, colour: string) => Child} */
-function lanes(jobs, axis, colour) {
+/** @type {(timeline: Api<"Timeline">, waiting: number, axis: Axis, colour: string) => Child} */
+function lanes({ running, more_running, line, interruptions }, waiting, axis, colour) {
+  const next = line.filter((job) => !job.hidden && running.every((it) => it.id !== job.id)).slice(0, BARS);
+  const jobs = [...running, ...next];
+  const more = [
+    more_running > 0 && `${number(more_running)} more running`,
+    waiting > next.length && `${number(waiting - next.length)} more waiting`,
+  ].filter(Boolean);
   const keys = [
     ["waited", "Waited"],
     ["ran", "Ran"],
@@ -74,7 +87,14 @@ function lanes(jobs, axis, colour) {
       h(
         "div.lanes",
         {},
-        jobs.map((job) => lane(job, axis, colour)),
+        jobs.map((job) =>
+          lane(
+            job,
+            axis,
+            interruptions.find((it) => it.job === job.id),
+          ),
+        ),
+        more.length > 0 && h("div.who.muted", { key: "more" }, `and ${more.join(", and ")}`),
         nowLine(axis),
       ),
       h(
@@ -98,7 +118,7 @@ const lineTable = (line) =>
     ["Why", (job) => job.reason && sentence(job.reason.message), "wide prose"],
   ]);
 
-/** @typedef {{allocation: Api<"AllocationOverview">, queue?: Api<"QueueOverview">, replies: [Api<"Series">, Api<"Timeline">, Job[]]}} Data */
+/** @typedef {{allocation: Api<"AllocationOverview">, queue?: Api<"QueueOverview">, replies: [Api<"Series">, Api<"Timeline">]}} Data */
 
 /** @type {(route: Route) => Page<Data | undefined>} */
 export function timelinePage({ query }) {
@@ -111,14 +131,13 @@ export function timelinePage({ query }) {
       const allocation = allocationNamed(query.allocation);
       if (!allocation) return undefined;
       const demand = (/** @type {Api<"QueueOverview">} */ { figures: it }) =>
-        it.jobs_waiting + it.workers + Math.sign(it.cpus) / 2;
+        it.jobs_waiting + it.jobs_blocked + it.workers + Math.sign(it.cpus) / 2;
       chosen ??= allocation.queues.toSorted((a, b) => demand(b) - demand(a))[0]?.name;
       const subject = { allocation: allocation.name, queue: chosen };
       /** @type {Data["replies"]} */
       const replies = await Promise.all([
         get(["overview", "history"], { ...subject, range: history }),
         get(["timeline"], subject),
-        get(["jobs"], { ...subject, state: "starting,running,stopping", limit: BARS }),
       ]);
       return { allocation, queue: allocation.queues.find((it) => it.name === chosen), replies };
     },
@@ -127,14 +146,11 @@ export function timelinePage({ query }) {
       const {
         allocation,
         queue,
-        replies: [series, timeline, running],
+        replies: [series, timeline],
       } = data;
       const axis = { from: now() - seconds * 1000, to: now() + seconds * 1000, now: now() };
       const [colour, waiting] = [colourOf(allocation.name, queue?.name), (queue ?? allocation).figures.jobs_waiting];
-      const drawn = [
-        ...running,
-        ...timeline.line.filter((job) => !job.hidden && running.every((it) => it.id !== job.id)).slice(0, BARS),
-      ];
+      const blocked = (queue ?? allocation).figures.jobs_blocked;
       const all = href(["jobs"], { allocation: allocation.name, queue: queue?.name, state: "pending" });
       /** @type {Layer[]} */
       const gpus = [
@@ -159,7 +175,7 @@ export function timelinePage({ query }) {
           ),
         });
       }
-      const bars = lanes(drawn, axis, colour);
+      const bars = lanes(timeline, waiting, axis, colour);
       return [
         heading(
           [h("span.muted", {}, "Timeline of "), queue?.name ?? allocation.name],
@@ -201,7 +217,16 @@ export function timelinePage({ query }) {
         card(
           "The line",
           waiting > timeline.line.length && h("a", { href: all }, `All ${count(waiting, "job")}`),
-          timeline.line.length ? lineTable(timeline.line) : empty("Nobody waits", "a job that fits starts at once"),
+          timeline.line.length
+            ? lineTable(timeline.line)
+            : !blocked && empty("Nobody waits", "a job that fits starts at once"),
+          blocked > 0 &&
+            h(
+              "p",
+              {},
+              h("a", { href: all }, count(blocked, "job")),
+              " out of line: held, or waiting for another job, a time or a budget.",
+            ),
         ),
         footnotes([
           "the forecast is the scheduler itself, run forward with predicted run times and no new jobs",

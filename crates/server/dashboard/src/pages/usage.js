@@ -1,11 +1,12 @@
 // What was billed and used.
 
-import { get, send } from "../api.js";
-import { download, h } from "../dom.js";
+import { Refusal, get, send } from "../api.js";
+import { download, h, valuesOf } from "../dom.js";
 import { now, number, percent } from "../format.js";
-import { bar, button, empty, footnotes, heading, input, stat, table, tabs } from "../parts.js";
+import { bar, button, callout, empty, footnotes, heading, input, stat, table, tabs, trouble } from "../parts.js";
 import { adjust } from "../route.js";
 import { known } from "../session.js";
+import { budgetCard } from "./budgets.js";
 
 /** @typedef {Api<"UsageRow">} Row */
 
@@ -62,6 +63,7 @@ function usageTable(rows, by, owns) {
     owns && ["Idle", (row) => number(row.gpu_hours_idle), "number wide"],
     owns && ["Lent", (row) => number(row.gpu_hours_lent), "number wide"],
     ["Borrowed", (row) => number(row.gpu_hours_borrowed), "number wide"],
+    ["Wasted", (row) => number(row.gpu_hours_wasted), "number wide"],
     ["Lost", (row) => number(row.gpu_hours_lost), "number wide"],
     ["CPU hours", (row) => number(row.cpu_hours_used), isPriced ? "number wide" : "number"],
     isPriced && ["Worth of use", (row) => money(row.worth_used, row.currency), owns ? "number wide" : "number"],
@@ -69,44 +71,69 @@ function usageTable(rows, by, owns) {
   ]);
 }
 
-/** @type {(route: Route) => Page<Row[]>} */
+/** @type {(route: Route) => Page<[Row[] | Refusal, Api<"BudgetStatus">[]]>} */
 export function usagePage({ query }) {
   const hasBills = () => known.me.admin || known.me.projects.length + known.me.allocations.length > 0;
   const [from, until] = [query.from ?? `${date(now()).slice(0, 8)}01`, query.until ?? date(now())];
   // People name the last day that counts, and the API the first that does not.
   const asked = () => ({
     from,
-    to: Date.parse(until) ? date(Date.parse(until) + DAY) : until,
+    to: date(Date.parse(until) + DAY),
     by: query.by ?? (hasBills() ? "queue" : "workspace"),
   });
-  /** @type {(label: string, key: string, value: string) => Node} */
-  function day(label, key, value) {
-    /** @type {(event: Event) => void} */
-    function onchange({ target }) {
-      const box = /** @type {HTMLInputElement} */ (target);
-      if (box.reportValidity()) adjust({ [key]: box.value });
-    }
-    const bounds = key === "from" ? { min: "2000-01-01", max: until } : { min: from, max: date(now()) };
-    return h("label.inline", { key }, label, input(key, { type: "date", "data-value": value, onchange, ...bounds }));
+  /** @type {() => Promise<Row[]>} */
+  async function report() {
+    const wrong = [from, until].find(
+      (day) => !/^2\d{3}-/.test(day) || !Date.parse(day) || date(Date.parse(day)) !== day,
+    );
+    if (wrong !== undefined) throw new Refusal(400, `\`${wrong}\` is not a date; choose another`);
+    if (until < from || date(now()) < from) throw new Refusal(400, "that period is empty; choose an earlier first day");
+    return get(["usage"], asked());
   }
-  const save = async () =>
-    download(`allot-usage-${from}-${until}.csv`, await (await send("GET", ["usage.csv"], { query: asked() })).blob());
+  /** @type {(label: string, key: string, value: string) => Node} */
+  const day = (label, key, value) =>
+    h(
+      "label.inline",
+      {},
+      label,
+      input(key, { type: "date", value, required: true, min: "2000-01-01", max: "2999-12-31" }),
+    );
+  /** A date is applied only when asked, since one that is half typed is a date too. @param {Event} event */
+  function onsubmit(event) {
+    event.preventDefault();
+    adjust(valuesOf(event.target));
+  }
+  async function save() {
+    const response = await send("GET", ["usage.csv"], { query: asked(), isDownload: true });
+    download(`allot-usage-${from}-${until}.csv`, await response.blob());
+  }
   return {
     title: "Usage",
     every: 30_000,
-    load: () => get(["usage"], asked()),
-    draw(rows) {
-      const { by } = asked();
+    load: () =>
+      Promise.all([
+        report().catch((error) => (error instanceof Refusal && error.status === 400 ? error : Promise.reject(error))),
+        get(["budgets"]),
+      ]),
+    draw([rows, budgets]) {
+      const by = query.by ?? (hasBills() ? "queue" : "workspace");
       const owns = !["workspace", "user"].includes(by);
-      return [
-        heading("Use and bills", button("Export CSV", save)),
+      const filters = h(
+        "div.tools.filters",
+        { key: "filters" },
+        tabs("Group by", "by", [...(hasBills() ? ["project", "allocation", "queue"] : []), "workspace", "user"], by),
         h(
-          "div.tools.filters",
-          { key: "filters" },
-          tabs("Group by", "by", [...(hasBills() ? ["project", "allocation", "queue"] : []), "workspace", "user"], by),
+          "form.tools",
+          { key: `${from} ${until}`, onsubmit },
           day("From", "from", from),
           day("Until", "until", until),
+          h("button", {}, "Show"),
         ),
+      );
+      if (rows instanceof Refusal) return [heading("Use and bills"), filters, callout("error", trouble(rows))];
+      return [
+        heading(["Use and bills ", h("span.muted", {}, `from ${from} until ${until}`)], button("Export CSV", save)),
+        filters,
         rows.length > 0 && totals(rows, owns),
         h(
           "div.card",
@@ -115,7 +142,11 @@ export function usagePage({ query }) {
             ? usageTable(rows, by, owns)
             : empty("Nothing was used", "no job that you may see ran in this period"),
         ),
-        footnotes(["days are in UTC. A bill is for capacity around the clock, whatever was used"]),
+        budgetCard(budgets),
+        footnotes([
+          "days are in UTC, and the last one counts too. A bill is for capacity around the clock, whatever was used",
+          "GPU hours are wasted while a job holds GPUs that do nothing",
+        ]),
       ];
     },
   };

@@ -224,8 +224,9 @@ impl Master<'_> {
             if !matches!(self.frameworks.0[id].link, Link::Broken(removal) if removal <= self.state.now) {
                 continue;
             }
-            // An administrator's edit lets running work finish.
-            if is_displaced && !self.state.scheduler.cell().delegated_to(id).jobs.is_empty() {
+            // An administrator's edit lets running work finish, and so does a sign-on that has run out.
+            let has_lapsed = view.registry.has_lapsed(&registration.user, self.state.now);
+            if (is_displaced || has_lapsed) && !self.state.scheduler.cell().delegated_to(id).jobs.is_empty() {
                 self.disconnect(id, SERVER_FAULT_GRACE);
             } else {
                 self.remove_framework(id, "its framework did not come back within its `failover_timeout`");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_api::admin::NodeStatus;
+use allot_api::node::NodeStatus;
 use allot_api::status::{Amounts, timestamp};
 use allot_core::job::Kind;
 use allot_core::layout::{Defaults, Layout};

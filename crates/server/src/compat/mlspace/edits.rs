@@ -52,7 +52,7 @@ impl AppState {
         let changed = self.engine.write(move |state| {
             caller.must_have_a_say(caller.layout())?;
             let edit = edit(state.scheduler.cell().layout())?;
-            state.edit(&caller, edit, ServerSettings::default(), EditOptions { force })
+            state.edit(&caller, edit, ServerSettings::default(), EditOptions { force, ..EditOptions::default() })
         });
         Ok(Json(json!({"success": true, "changes": changed.await?.changes})))
     }

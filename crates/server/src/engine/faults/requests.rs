@@ -91,7 +91,12 @@ impl Request {
             }
             Request::Apply(text, force) => {
                 let edit = Edit::Apply { spec: parse::yaml::<ClusterFile>(&text, "a change")?.spec()?, prune: false };
-                state.edit(&Caller::server(), edit, ServerSettings::default(), EditOptions { force })?;
+                state.edit(
+                    &Caller::server(),
+                    edit,
+                    ServerSettings::default(),
+                    EditOptions { force, ..EditOptions::default() },
+                )?;
             }
         }
         Ok(())

@@ -31,6 +31,8 @@ pub fn of(forecast: &Forecast, id: JobId, reason: Option<&Reason>, now: Time) ->
         return unknown(match reason.map(|reason| &*reason.code) {
             Some("held") => "it is held",
             Some("left_to_scheduler") => "its own scheduler decides",
+            Some("over_budget") => "it waits for its budget to be renewed or raised",
+            Some("scaling_up") => "it waits for new nodes",
             Some("never_fits" | "nodes_down") => "it does not fit the nodes that take work",
             _ if forecast.likely.ended.contains(&id) => "it is expected to expire or be cancelled before it can start",
             _ if forecast.likely.horizon.is_some() => "it lies beyond what a forecast has time to work out",

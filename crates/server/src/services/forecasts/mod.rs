@@ -8,13 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allot_api::overview::Prospect;
+use allot_api::overview::{Interruption, Prospect, Timeline};
 use allot_api::status::{JobStatus, timestamp};
 use allot_core::job::State;
 use allot_core::units::WHOLE;
 use allot_core::{JobId, QueueId, Time};
 use allot_sim::forecast::{Forecast, Forecaster};
-use jiff::Timestamp;
 use tokio::sync::{Mutex, watch};
 
 use crate::engine::{EngineState, Failure, Handle};
@@ -38,6 +37,11 @@ const IN_FLIGHT_WAIT: Duration = Duration::from_millis(15);
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(25);
 /// A forecast is reused for this long at most, since running jobs change it even while the cell stays the same.
 const MAX_FORECAST_AGE: Duration = Duration::from_secs(1);
+
+/// A forecast of more jobs than this is not waited for in a list.
+const FEW_JOBS: usize = 200;
+/// A list gives no estimates rather than older ones.
+const MAX_LISTED_AGE: Duration = Duration::from_secs(60);
 
 /// Limits the time spent on forecasts. It holds the moment at which all charges so far are paid off.
 struct Throttle(Instant);
@@ -84,6 +88,8 @@ pub enum Freshness {
     Fresh,
     /// Uses the last forecast if the next is slow to come.
     Cached,
+    /// Waits only where there are so few jobs that a forecast takes no time to speak of.
+    Prompt,
 }
 
 #[derive(Default)]
@@ -111,7 +117,7 @@ impl Estimates {
             tokio::time::sleep(delay).await;
         }
         let made = throttle.spend(engine, |state| {
-            let forecaster = Forecaster::new(&state.scheduler, state.now);
+            let forecaster = Forecaster::new(&state.scheduler, state.now).following_victims();
             let forecast = forecaster.forecast(&forecaster.waiting(), Some(BUDGET)).into();
             CachedForecast { forecast, next_id: state.scheduler.cell().next_id(), version, at: Instant::now() }
         });
@@ -167,22 +173,26 @@ impl Forecasts {
     }
 
     async fn forecast_for(&self, user: &str, freshness: Freshness) -> Result<Option<CachedForecast>, Failure> {
-        if freshness == Freshness::Fresh {
-            return self.latest(user).await.map(Some);
-        }
-        let fresh = tokio::time::timeout(SHORT_DELAY, self.latest(user)).await.ok().transpose()?;
-        Ok(fresh.or_else(|| self.estimates.cached.borrow().clone()))
+        let has_many_jobs = async || self.engine.read(|state| Ok(state.scheduler.cell().jobs().len() > FEW_JOBS)).await;
+        let (longest_wait, max_age) = match freshness {
+            Freshness::Cached => (SHORT_DELAY, Duration::MAX),
+            Freshness::Prompt if has_many_jobs().await? => (Duration::ZERO, MAX_LISTED_AGE),
+            Freshness::Prompt | Freshness::Fresh => return self.latest(user).await.map(Some),
+        };
+        let fresh = tokio::time::timeout(longest_wait, self.latest(user)).await.ok().transpose()?;
+        Ok(fresh.or_else(|| self.estimates.cached.borrow().clone().filter(|last| last.at.elapsed() <= max_age)))
     }
 
-    /// Returns a queue's forecast usage over time, and the moment at which the forecast was cut short, if it was.
-    pub async fn queue_forecast(
-        &self,
-        user: &str,
-        queue: QueueId,
-    ) -> Result<(Vec<Prospect>, Option<Timestamp>), Failure> {
+    /// Returns the part of a queue's timeline that is forecast, with the evictions of these jobs.
+    pub async fn queue_forecast(&self, user: &str, queue: QueueId, jobs: &[JobId]) -> Result<Timeline, Failure> {
         let Some(CachedForecast { forecast, .. }) = self.forecast_for(user, Freshness::Cached).await? else {
-            return Ok((Vec::new(), None));
+            return Ok(Timeline::default());
         };
+        let interruptions = jobs.iter().filter_map(|id| {
+            let evicted_at = timestamp(*forecast.likely.evictions.get(id)?);
+            let restarts_at = forecast.likely.restarts.get(id).copied().map(timestamp);
+            Some(Interruption { job: id.to_string(), evicted_at, restarts_at })
+        });
         let mut course: Vec<_> = forecast
             .likely
             .course
@@ -197,7 +207,8 @@ impl Forecasts {
             })
             .collect();
         course.dedup_by_key(|point| (point.gpus_used, point.jobs_waiting));
-        Ok((course, forecast.likely.horizon.map(timestamp)))
+        let horizon = forecast.likely.horizon.map(timestamp);
+        Ok(Timeline { forecast: course, horizon, interruptions: interruptions.collect(), ..Timeline::default() })
     }
 
     /// Adds an estimated start to the statuses of pending jobs.
@@ -218,7 +229,7 @@ impl Forecasts {
             let unknown = estimate::unknown(if is_unavailable {
                 "nothing is placed while the cluster cannot be seen"
             } else {
-                "the first forecast is being made"
+                "a forecast is being made; ask again in some seconds"
             });
             for status in statuses.iter_mut().filter(|status| waits(status)) {
                 status.start = unknown.clone();

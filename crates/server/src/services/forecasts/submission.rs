@@ -1,13 +1,15 @@
 //! What submitting a job would do, and how it could start sooner.
 
+use std::time::Instant;
+
 use allot_api::forecast::{Alternative, RunTime};
 use allot_api::status::{DryRun, JobFacts, WorkerStatus, timestamp};
-use allot_core::cell::{ShadowTime, ShadowTimes};
-use allot_core::job::{Job, State};
+use allot_core::cell::{Cell, ShadowTime, ShadowTimes};
+use allot_core::job::{Job, State, StopCause};
 use allot_core::layout::{Defaults, QueueKind};
 use allot_core::scheduler::Request;
 use allot_core::{JobId, Refusal, Span, Time};
-use allot_sim::forecast::Forecaster;
+use allot_sim::forecast::{Forecaster, Start};
 
 use super::{BUDGET, Forecasts, estimate};
 use crate::engine::{EngineState, Failure, NewJob};
@@ -101,17 +103,34 @@ fn alternatives(
     sooner
 }
 
+/// Plans for a small part of the budget. Returns whether that was enough.
+fn plan_briefly(state: &mut EngineState) -> bool {
+    let deadline = Instant::now() + BUDGET / 5;
+    state.scheduler.plan_until(state.now, &|| Instant::now() >= deadline)
+}
+
+/// Returns the jobs that the first member will evict, followed by those that any member has evicted at once.
+fn victims(cell: &Cell, array: JobId, start: Option<&Start>) -> Vec<String> {
+    let is_victim = |other: &&Job| {
+        let stop = other.attempt().and_then(|attempt| attempt.stop.as_ref());
+        stop.is_some_and(|stop| matches!(stop.cause, StopCause::Evict(Some(by)) if by.root() == array))
+    };
+    let first = start.map_or(&[][..], |start| &start.victims);
+    let others = cell.jobs().filter(is_victim).map(|other| other.id).filter(|id| !first.contains(id));
+    first.iter().copied().chain(others).map(|id| id.to_string()).collect()
+}
+
 fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<State>) -> Result<DryRun, Failure> {
     let now = state.now;
-    state.scheduler.plan(now);
+    plan_briefly(&mut state);
     let (mut trial, job) = submitted(&state, new.clone(), &ended)?;
     let forecaster = Forecaster::new(&trial.scheduler, now);
     let awaited: Vec<_> = forecaster.waiting().into_iter().filter(|&id| id == job.id).collect();
-    let forecast = forecaster.forecast(&awaited, Some(BUDGET * 4 / 5));
+    let forecast = forecaster.forecast(&awaited, Some(BUDGET * 3 / 5));
     let start = forecast.likely.starts.get(&job.id);
     let predicted_run_time = RunTime::new(trial.scheduler.cell(), &job, now);
 
-    trial.scheduler.plan(now);
+    let is_planned = plan_briefly(&mut trial);
     let waiting = trial.scheduler.explain(job.id, now);
     let cell = trial.scheduler.cell();
     let layout = trial.scheduler.cell().layout();
@@ -120,6 +139,11 @@ fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<Sta
     let JobFacts { workspace, allocation, queue, priority, reason, workers: worker_count, size, time_limit, .. } =
         JobFacts::new(planned, layout, waiting);
     let to_beat = start.map_or(Time::NEVER, |start| start.at);
+    let victims = victims(cell, job.id.root(), start);
+    let mut warnings = allot_api::status::warnings(&job, layout);
+    if !is_planned && !victims.is_empty() {
+        warnings.push("there was no time to place every member, so it may evict more jobs than these".to_owned());
+    }
     Ok(DryRun {
         worker_count,
         size,
@@ -131,7 +155,7 @@ fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<Sta
             .flat_map(|start| &start.placement)
             .map(|placement| WorkerStatus::at(placement, layout))
             .collect(),
-        victims: estimate::victims(start),
+        victims,
         start: estimate::of(&forecast, job.id, reason.as_ref(), now),
         alternatives: if to_beat > now && !awaited.is_empty() {
             alternatives(&state, &new, &job, to_beat, &ended)
@@ -140,7 +164,7 @@ fn dry_run(mut state: EngineState, new: NewJob, ended: impl Fn(JobId) -> Vec<Sta
         },
         predicted_run_time,
         run_time_unknown: RunTime::why_unknown(state.scheduler.cell(), &job),
-        warnings: allot_api::status::warnings(&job, layout),
+        warnings,
         workspace,
         allocation,
         queue,

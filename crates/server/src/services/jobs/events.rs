@@ -1,7 +1,7 @@
-//! Reading the stream of job events.
+//! Reading the stream of events.
 
 use allot_api::events::{Event, EventPage};
-use allot_core::JobId;
+use allot_core::{JobId, NodeId};
 use allot_store::EventFilter;
 
 use super::Jobs;
@@ -37,7 +37,21 @@ impl Jobs {
         } else if let Some(end) = found.get(limit - 1) {
             next = end.id;
         }
-        let events = found.into_iter().map(|it| Event::new(it.id, &it.event, it.name, it.user)).collect();
+        let mut events: Vec<_> = found.into_iter().map(|it| Event::new(it.id, &it.event, it.name, it.user)).collect();
+        if job.is_none() {
+            let layout = caller.layout();
+            let is_seen = |node: NodeId| node.index() < layout.nodes.len() && caller.sees_node(layout, node);
+            let of_nodes =
+                reader.node_events((from, next)).await?.into_iter().filter(|(_, it)| is_seen(it.hardware.node));
+            events.extend(of_nodes.map(|(id, event)| Event::of_node(id, event, layout)));
+            events.sort_by_key(|event| event.id);
+            if after.is_none() {
+                events.drain(..events.len().saturating_sub(limit));
+            } else if events.len() > limit {
+                events.truncate(limit);
+                next = events[limit - 1].id;
+            }
+        }
         Ok(Some(EventPage { events, next, more: next < last }))
     }
 }

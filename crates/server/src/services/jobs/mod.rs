@@ -35,6 +35,25 @@ impl Jobs {
         if caller.knows_of(&stored.job) { Ok(stored) } else { Err(Refusal::no_such_job(id).into()) }
     }
 
+    /// Returns the member of a batch job's array that has this id as its plain number, or else the id itself.
+    pub async fn by_number(&self, id: JobId) -> Result<JobId, Failure> {
+        let earlier = self.engine.reader.submission_up_to(id).await?.filter(|_| id.array_index().is_none());
+        Ok(earlier
+            .and_then(|(array, request)| request.details().ok()?.member_numbered(array, id.serial()))
+            .unwrap_or(id))
+    }
+
+    pub async fn requeue(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
+        caller.must(Right::AdvanceJob(&self.job_for(caller, id).await?.job.spec))?;
+        let user = caller.name.clone();
+        let requeued = self.engine.write(move |state| {
+            state.scheduler.requeue(state.now, id, &user)?;
+            state.audit(&user, format!("requeued job {id}"));
+            Ok(())
+        });
+        requeued.await
+    }
+
     pub async fn cancel(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
         caller.must(Right::ControlJob(&self.job_for(caller, id).await?.job.spec))?;
         self.cancel_all(caller, vec![id]).await
@@ -44,7 +63,7 @@ impl Jobs {
     pub async fn cancel_all(&self, caller: &Caller, mut ids: Vec<JobId>) -> Result<(), Failure> {
         let user = caller.name.clone();
         let cancelled = self.engine.write(move |state| {
-            ids.retain(|&id| state.scheduler.cell().members(id).next().is_some());
+            ids.retain(|&id| !state.scheduler.cell().is_over(id));
             // Cancel the newest first, so that no job is released by the end of one that it waits for.
             for &id in ids.iter().rev() {
                 state.scheduler.cancel(state.now, id, &format!("{user} cancelled it"));

@@ -137,9 +137,16 @@ impl Jobs {
         if changes.pty || changes.stdin {
             refuse!(Invalid, "a copy cannot have a terminal or an input; use `allot run`");
         }
+        file.batch.iter().try_for_each(|batch| batch.check_resize(&changes))?;
         let has_new_members = changes.array.is_some() || !changes.sweep().is_empty();
         // Dependencies that are being replaced need no successors.
         let after = file.after.clone().filter(|_| changes.after.is_none());
+        if file.after_each.is_some() && changes.after_each.is_none() {
+            refuse!(
+                Conflict,
+                "job {id} waited for another array member by member; name that with --after-each, or give ''"
+            );
+        }
         let after_any = file.after_any.clone().filter(|_| changes.after_any.is_none());
         let mut file = JobFile {
             workspace: Some(old.spec.workspace.clone()),
@@ -147,10 +154,15 @@ impl Jobs {
             inherited_env: match caller.master() {
                 // A child job inherits the environment of its application master.
                 Some(_) => options.inherited_env,
+                // It was submitted with an `--export` that takes nothing.
+                None if file.batch.is_some() && !details.inherits_env => None,
                 None => self.environment_for_copy(id, options.inherited_env, &format!("allot resubmit {id}")).await?,
             },
             after: self.remap_dependencies(&old, &after, true).await?,
             after_any: self.remap_dependencies(&old, &after_any, false).await?,
+            // A copy is asked for once the failure is known.
+            after_failure: None,
+            after_each: None,
             hold: false,
             // Without its snapshot a copy runs whatever is in the folder by then.
             git: file.git.filter(|_| details.snapshot.is_some() && changes.snapshot.is_none()),
@@ -165,6 +177,13 @@ impl Jobs {
                     "no member of array {id} has ended without succeeding; pass --all to repeat them all"
                 );
             }
+        }
+        if let Some(batch) = &mut file.batch {
+            // Members often find their share of the data by the size of their array.
+            let has_room = |&[lowest, highest, ..]: &[u32; 4]| {
+                changes.array.iter().flat_map(|array| &array.0.indices).all(|index| (lowest..=highest).contains(index))
+            };
+            batch.array = details.array_shape().filter(|shape| has_room(shape) && changes.sweep().is_empty());
         }
         let source = Source::Copy { of: old.spec.copy_of.unwrap_or(id.root()), translation: details.translation };
         let job = self.engine.prepare(caller, file.changed(changes), source).await?;

@@ -61,24 +61,18 @@ impl Jobs {
     async fn describe_within(&self, stored: Vec<StoredJob>, command_bytes: usize) -> Result<Vec<JobStatus>, Failure> {
         let live: Vec<Option<JobId>> =
             stored.iter().map(|row| row.job.ending.is_none().then_some(row.job.id)).collect();
-        let (layout, fresh) = self
+        let (layout, doubts, fresh) = self
             .engine
             .read(move |state| {
-                let fresh = |id| {
-                    let job = state.scheduler.cell().job(id)?.clone();
+                let mut explain = state.scheduler.explainer(state.now);
+                let mut fresh = |id| {
                     let cell = state.scheduler.cell();
+                    let job = cell.job(id)?.clone();
                     let run_time = RunTime::new(cell, &job, state.now).ok_or_else(|| RunTime::why_unknown(cell, &job));
-                    Some((
-                        job,
-                        state
-                            .scheduler
-                            .explain(id, state.now)
-                            .or_else(|| state.scheduler.explain_silence(id, state.now)),
-                        run_time,
-                    ))
+                    Some((job, explain(id).or_else(|| state.scheduler.explain_silence(id, state.now)), run_time))
                 };
-                let fresh: Vec<Option<(Job, _, _)>> = live.into_iter().map(|id| id.and_then(fresh)).collect();
-                Ok((state.scheduler.cell().layout().clone(), fresh))
+                let fresh: Vec<Option<(Job, _, _)>> = live.into_iter().map(|id| id.and_then(&mut fresh)).collect();
+                Ok((state.scheduler.cell().layout().clone(), state.scheduler.cell().doubts(), fresh))
             })
             .await?;
         let mut statuses = Vec::new();
@@ -98,7 +92,13 @@ impl Jobs {
                 command_truncated = truncate_command(&mut details.argv, command_bytes);
                 parsed_root = Some(job.id.root());
             }
-            let status = JobStatus { command_truncated, ..JobStatus::new(&job, &details, &layout, reason) };
+            let mut status = JobStatus { command_truncated, ..JobStatus::new(&job, &details, &layout, reason) };
+            if let Some(hardware) = job.failed_before(&doubts) {
+                let name = hardware.name(&layout);
+                status
+                    .warnings
+                    .push(format!("it failed on {name}, which has been in doubt since; try `allot resubmit`"));
+            }
             statuses.push(match run_time {
                 Ok(run_time) => JobStatus { predicted_run_time: Some(run_time), ..status },
                 Err(run_time_unknown) => JobStatus { run_time_unknown, ..status },
@@ -151,8 +151,11 @@ impl Jobs {
                 status.command = first.request.details()?.argv;
             }
             let size = states.values().sum();
+            let held =
+                self.engine.read(move |state| Ok(state.scheduler.cell().members(id).filter(|job| job.held).count()));
             status.array = Some(ArrayStatus {
                 size,
+                held: held.await? as u64,
                 states: states.into_iter().map(|(state, n)| (state.name().to_owned(), n)).collect(),
             });
             return Ok(status);

@@ -165,7 +165,9 @@ impl History {
         let stored = self.store.since(tier.step, tier.oldest(to), Some(&key)).await?;
         let open = self.open.get(&tier).into_iter().flatten().filter(|((_, subject), _)| *subject == key);
         let all = stored.into_iter().chain(open.map(|((start, _), bucket)| bucket.stored(&key, *start)));
-        let point = |means: Means| Ok(Point { start: timestamp(means.start), figures: parse(&means)? });
+        let point = |means: Means| {
+            Ok(Point { start: timestamp(means.start), covered: means.covered.as_secs_f64(), figures: parse(&means)? })
+        };
         let points = BTreeMap::from_iter(all.map(|means| (means.start, means))).into_values().map(point);
         Ok(Series {
             from: timestamp(Time(to.0.saturating_sub(tier.length.0))),

@@ -9,11 +9,12 @@ use allot_core::network::Site;
 use allot_core::units::WHOLE;
 use allot_core::{NodeId, QueueId, Refusal};
 
-use super::ClusterSnapshot;
+use super::{ClusterSnapshot, NodeHistory};
 use crate::access::{Caller, Right};
 
 const LEVELS: [Level; 4] = [Level::Rack, Level::Switch, Level::Zone, Level::Region];
 const LINKED_GROUPS: usize = 16;
+const DETAILED_NODES: usize = 400;
 
 impl ClusterSnapshot {
     /// Describes one node. `index` gives a queue's position in the map's list of queues, if the caller may see it.
@@ -21,7 +22,7 @@ impl ClusterSnapshot {
         let node = &self.layout[id];
         let snapshot = &self.nodes[id.index()];
         let mut gpus = Vec::<GpuRun>::new();
-        for device in &snapshot.devices {
+        for device in node.machine.offered().map(|gpu| &snapshot.devices[usize::from(gpu)]) {
             let owner = device.owner.and_then(index);
             let share = Some(f64::from(device.held) / WHOLE as f64).filter(|&share| 0.0 < share && share < 1.0);
             let run = if owner.is_some() || sees_all {
@@ -36,13 +37,39 @@ impl ClusterSnapshot {
         }
         let [cpus, cpus_used] = [node.machine.cpu, snapshot.cpu_used].map(|cpu| cpu as f64 / WHOLE as f64);
         let queue = node.slices.iter().find_map(|slice| index(slice.queue));
-        MapNode { name: node.machine.name.clone(), state: snapshot.state.clone(), cpus, cpus_used, queue, gpus }
+        MapNode {
+            name: node.machine.name.clone(),
+            state: snapshot.state.clone(),
+            cpus,
+            cpus_used,
+            queue,
+            gpus,
+            devices: Vec::new(),
+        }
+    }
+
+    fn map_devices(&self, caller: &Caller, id: NodeId, loads: &[DeviceLoad]) -> Vec<MapDevice> {
+        let device = |number: u16| {
+            let is_seen = caller.sees_gpu(&self.layout, id, number);
+            let all = self.nodes[id.index()].holders.iter().filter(|holder| holder.gpus.contains(&number));
+            let holders = all.filter(|holder| is_seen && caller.may(Right::SeeOutline(&holder.spec))).map(|holder| {
+                let spec = caller.may(Right::SeeJob(&holder.spec)).then_some(&holder.spec);
+                let (name, user) = spec.map(|spec| (spec.name.clone(), spec.user.clone())).unzip();
+                MapHolder { job: holder.job.to_string(), name, user, waiting: holder.is_waiting }
+            });
+            let load = loads.get(usize::from(number)).and_then(|device| device.load).filter(|_| is_seen);
+            MapDevice { number, load, holders: holders.collect() }
+        };
+        self.layout[id].machine.offered().map(device).collect()
     }
 
     fn nodes_for(&self, caller: &Caller, query: &MapQuery) -> Result<Vec<NodeId>, Refusal> {
         let layout = &self.layout;
-        if let Some(name) = &query.node {
-            return Ok(vec![caller.node_named(layout, name)?]);
+        if let Some(names) = &query.node {
+            if names.split(',').count() > DETAILED_NODES {
+                allot_core::refuse!(Invalid, "`node` takes up to {DETAILED_NODES} names; give fewer");
+            }
+            return names.split(',').map(|name| caller.node_named(layout, name)).collect();
         }
         let allocation = query.allocation.as_deref().map(|name| caller.allocation_named(layout, name)).transpose()?;
         let is_wanted = |node: NodeId| {
@@ -52,7 +79,7 @@ impl ClusterSnapshot {
         Ok(layout.nodes().map(|(id, _)| id).filter(|&id| is_wanted(id) && caller.sees_node(layout, id)).collect())
     }
 
-    pub fn map(&self, caller: &Caller, query: &MapQuery) -> Result<ClusterMap, Refusal> {
+    pub(super) fn map(&self, caller: &Caller, query: &MapQuery, history: &NodeHistory) -> Result<ClusterMap, Refusal> {
         let layout = &self.layout;
         let topology = &self.network.topology;
         let nodes = self.nodes_for(caller, query)?;
@@ -65,9 +92,14 @@ impl ClusterSnapshot {
         let index = |queue| visible.binary_search(&queue).ok();
         let sees_all = caller.may(Right::Administer);
         let mut groups: BTreeMap<Option<Site>, Vec<MapNode>> = BTreeMap::new();
+        let is_detailed = nodes.len() <= DETAILED_NODES;
         for node in nodes {
+            let mut drawn = self.map_node(node, &index, sees_all);
+            if is_detailed {
+                drawn.devices = self.map_devices(caller, node, &history.latest_of(node, self.at).devices);
+            }
             let site = by.and_then(|level| topology.chain(node).at(level));
-            groups.entry(site).or_default().push(self.map_node(node, &index, sees_all));
+            groups.entry(site).or_default().push(drawn);
         }
         let linked = groups.keys().flatten().take(LINKED_GROUPS);
         let pairs = linked.clone().flat_map(|&from| linked.clone().map(move |&to| [from, to]));

@@ -10,6 +10,7 @@ use allot_core::{JobId, Span, Time, WorkerId};
 
 use allot_executor::{Cpu, Sample};
 
+use super::idle::Idleness;
 use super::sample::{Use, Uses};
 
 /// Figures are stored when a peak has risen by a tenth, or the time watched has doubled or grown by this.
@@ -78,6 +79,7 @@ fn highest(a: &Measured, b: &Measured) -> Measured {
         cpu_peak: a.cpu_peak.max(b.cpu_peak),
         memory_peak: a.memory_peak.max(b.memory_peak),
         gpus_at_work: a.gpus_at_work.max(b.gpus_at_work),
+        gpu_idle: a.gpu_idle.max(b.gpu_idle),
     }
 }
 
@@ -87,6 +89,7 @@ fn is_worth_storing(new: &Measured, old: &Measured) -> bool {
     has_risen(new.cpu_peak, old.cpu_peak)
         || has_risen(new.memory_peak, old.memory_peak)
         || new.gpus_at_work > old.gpus_at_work
+        || has_risen(new.gpu_idle.0, old.gpu_idle.0)
         || new.watched >= old.watched + old.watched.min(STORE_EVERY)
 }
 
@@ -94,11 +97,14 @@ fn is_worth_storing(new: &Measured, old: &Measured) -> bool {
 type ToStore = BTreeMap<(JobId, u32), Measured>;
 
 #[derive(Default)]
-pub struct Meters(BTreeMap<WorkerId, Meter>);
+pub struct Meters {
+    workers: BTreeMap<WorkerId, Meter>,
+    pub idleness: Idleness,
+}
 
 impl Meters {
     pub fn record(&mut self, cell: &Cell, now: Time, sample: &Sample) -> (Uses, ToStore) {
-        let mut before = std::mem::take(&mut self.0);
+        let mut before = std::mem::take(&mut self.workers);
         let mut to_store = ToStore::new();
         let mut uses = Uses { unmeasured: sample.unmeasured.clone(), ..Uses::default() };
         for (&id, reading) in &sample.workers {
@@ -118,9 +124,16 @@ impl Meters {
                 let all = to_store.entry((id.job, id.attempt)).or_default();
                 *all = highest(all, &meter.measured);
             }
-            self.0.insert(id, meter);
+            self.workers.insert(id, meter);
         }
         let stored = |id: JobId| cell[id].attempt().and_then(|attempt| attempt.measured.as_deref());
+        self.idleness.record(cell, sample);
+        for (run, gpu_idle) in self.idleness.totals().filter(|&(_, total)| total > Span::ZERO) {
+            // A container, or a pod with no Metrics API, has no other figures.
+            let measured = to_store.entry(run).or_insert_with(|| stored(run.0).cloned().unwrap_or_default());
+            measured.gpu_idle = gpu_idle;
+            measured.watched = cell[run.0].attempt().map_or(measured.watched, |attempt| now - attempt.started);
+        }
         to_store.retain(|&(id, _), new| stored(id).is_none_or(|old| is_worth_storing(new, old)));
         (uses, to_store)
     }

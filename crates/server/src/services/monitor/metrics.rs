@@ -20,7 +20,7 @@ type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 const ENDINGS: [State; 6] =
     [State::Succeeded, State::Failed, State::Cancelled, State::Preempted, State::TimedOut, State::Expired];
-const NODE_STATES: [&str; 4] = ["ready", "draining", "drained", "down"];
+const NODE_STATES: [&str; 5] = ["ready", "draining", "drained", "quarantined", "down"];
 /// The buckets of the histogram of waits, in seconds.
 const WAIT_BUCKETS: [f64; 10] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 43_200.0, 86_400.0, 259_200.0];
 
@@ -46,7 +46,7 @@ impl Default for JobMetrics {
 
 impl Observer for JobMetrics {
     fn observe(&self, layout: &Layout, events: &[JobEvent]) {
-        for event in events {
+        for event in events.iter().filter(|event| event.note.is_none()) {
             if event.state.has_ended() {
                 self.ended.get_or_create(&labels(layout, event.queue, Some(event.state))).inc();
             }

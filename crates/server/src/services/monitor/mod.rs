@@ -1,6 +1,7 @@
 //! Watches the cell and the machines: what is held, what is really used, and how both have moved.
 
 mod history;
+mod idle;
 mod map;
 mod meter;
 mod metrics;
@@ -11,7 +12,7 @@ mod snapshot;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allot_api::map::NodeLoad;
+use allot_api::map::{ClusterMap, MapQuery, NodeLoad};
 use allot_api::overview::Series;
 use allot_core::NodeId;
 use allot_core::cell::Cell;
@@ -27,6 +28,7 @@ pub use self::metrics::JobMetrics;
 use self::node_history::NodeHistory;
 use self::sample::{Uses, node_readings};
 pub use self::snapshot::ClusterSnapshot;
+use crate::access::Caller;
 use crate::engine::{Failure, Handle};
 
 /// A snapshot is reused for this many times as long as it took to make, up to `SNAPSHOT_LIFE`.
@@ -42,11 +44,10 @@ const SAMPLE_LIFE: Duration = Duration::from_secs(300);
 
 fn running_workers(cell: &Cell) -> Vec<RunningWorker> {
     let mut running = Vec::new();
-    for job in cell.jobs() {
+    for job in cell.started_jobs() {
         for (id, worker) in job.live_workers().filter(|(_, worker)| worker.phase == Phase::Running) {
-            let has_whole_gpus = job.spec.shape.groups[usize::from(worker.placement.group)].demand.size.gpu >= WHOLE;
-            let whole_gpus = if has_whole_gpus { worker.placement.gpus.clone() } else { Default::default() };
-            running.push(RunningWorker { id, whole_gpus });
+            let shares_its_gpu = job.spec.shape.groups[usize::from(worker.placement.group)].demand.size.gpu < WHOLE;
+            running.push(RunningWorker { id, gpus: worker.placement.gpus.clone(), shares_its_gpu });
         }
     }
     running
@@ -108,6 +109,10 @@ impl Monitor {
         history.series(subject, tier).await
     }
 
+    pub async fn map(&self, caller: &Caller, query: &MapQuery) -> Result<ClusterMap, Failure> {
+        Ok(self.snapshot().await?.map(caller, query, &*self.node_history.lock().await)?)
+    }
+
     pub async fn load_of(&self, node: NodeId) -> NodeLoad {
         self.last_asked.send_replace(Some(Instant::now()));
         self.node_history.lock().await.of(node, now(), self.uses().unmeasured.clone())
@@ -151,6 +156,7 @@ impl Monitor {
                 for ((job, attempt), measured) in to_store {
                     state.scheduler.record_use(state.now, job, attempt, measured);
                 }
+                meters.idleness.enforce(&mut state.scheduler, state.now);
                 let nodes = node_readings(sample, state.scheduler.cell(), &uses);
                 Ok((meters, uses, nodes))
             });

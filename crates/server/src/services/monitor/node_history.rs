@@ -34,9 +34,12 @@ impl NodeHistory {
         }
     }
 
+    pub fn latest_of(&self, node: NodeId, now: Time) -> NodeReading {
+        self.latest.1.get(&node).filter(|_| now - self.latest.0 < MAX_READING_AGE).cloned().unwrap_or_default()
+    }
+
     pub fn of(&self, node: NodeId, now: Time, unmeasured: Vec<String>) -> NodeLoad {
-        let latest =
-            self.latest.1.get(&node).filter(|_| now - self.latest.0 < MAX_READING_AGE).cloned().unwrap_or_default();
+        let latest = self.latest_of(node, now);
         let points = self.past.iter().filter(|(at, _)| now - *at < LENGTH).filter_map(|(at, loads)| {
             let found = loads.binary_search_by_key(&node, |&(id, _)| id).ok()?;
             Some(LoadPoint { at: timestamp(*at), load: loads[found].1 })

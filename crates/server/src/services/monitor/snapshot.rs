@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use allot_api::admin::node_state;
 use allot_api::map::GpuState;
+use allot_api::node::node_state;
 use allot_api::overview::{AllocationOverview, Figures, Overview, QueueOverview};
 use allot_api::status::{Amounts, timestamp};
 use allot_core::cell::Cell;
-use allot_core::job::Kind;
+use allot_core::job::{JobSpec, Kind};
 use allot_core::layout::Layout;
 use allot_core::network::Network;
+use allot_core::resources::Devices;
 use allot_core::units::WHOLE;
-use allot_core::{AllocationId, NodeId, QueueId, Time};
+use allot_core::{AllocationId, JobId, NodeId, QueueId, Time};
 
 use super::sample::Uses;
 use crate::access::{Caller, Right};
@@ -21,10 +22,12 @@ use crate::access::{Caller, Right};
 pub struct Device {
     pub state: GpuState,
     pub owner: Option<QueueId>,
+    /// The queue of the job that holds it, if that borrows it or has outlasted a resize.
     pub borrower: Option<QueueId>,
     /// The share of the GPU that is in use, in thousandths.
     pub held: u16,
     lent: u16,
+    is_quarantined: bool,
 }
 
 /// The state and usage of one node.
@@ -32,6 +35,15 @@ pub struct NodeSnapshot {
     pub state: String,
     pub cpu_used: u64,
     pub devices: Vec<Device>,
+    pub holders: Vec<Holder>,
+}
+
+/// A job that holds some of a node's GPUs, or that they are kept for.
+pub struct Holder {
+    pub job: JobId,
+    pub spec: Arc<JobSpec>,
+    pub gpus: Devices,
+    pub is_waiting: bool,
 }
 
 /// The state of every node, and the figures of every queue and allocation, at one moment.
@@ -50,8 +62,8 @@ fn gpus(thousandths: impl Into<u64>) -> f64 {
     thousandths.into() as f64 / WHOLE as f64
 }
 
-/// Works out the state of a node and its GPUs. `reserving` lists the queues whose jobs have reserved the node.
-fn snapshot_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeSnapshot {
+/// Works out the state of a node and its GPUs. `reserving` lists the jobs that have reserved the node.
+fn snapshot_node(cell: &Cell, node: NodeId, reserving: &[JobId]) -> NodeSnapshot {
     let layout = cell.layout();
     let status = cell.status(node);
     let assignments = cell.assignments(node);
@@ -63,9 +75,14 @@ fn snapshot_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeSnapsh
             }
         }
     };
+    let holder =
+        |job, gpus: &Devices, is_waiting| Holder { job, spec: cell[job].spec.clone(), gpus: gpus.clone(), is_waiting };
+    let with_gpus = assignments.iter().filter(|assignment| !assignment.gpus.is_empty());
+    let mut holders = Vec::from_iter(with_gpus.map(|it| holder(it.job, &it.gpus, it.is_claim())));
     for slice in &layout[node].slices {
-        let is_reserved = reserving.iter().any(|&queue| layout.reaches(queue, slice.queue));
-        let state = if is_reserved { GpuState::Reserved } else { GpuState::Free };
+        let reserver = reserving.iter().find(|&&job| layout.reaches(cell[job].spec.queue, slice.queue));
+        holders.extend(reserver.map(|&job| holder(job, &slice.part.gpus, true)));
+        let state = if reserver.is_some() { GpuState::Reserved } else { GpuState::Free };
         mark(&slice.part.gpus, &|device| {
             device.owner = Some(slice.queue);
             device.state = state;
@@ -77,6 +94,13 @@ fn snapshot_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeSnapsh
     }
     if !status.takes_work() {
         mark(&Vec::from_iter(0..layout[node].machine.gpus), &|device| device.state = GpuState::Closed);
+    }
+    for closure in status.closures() {
+        let gpus = closure.gpu.map_or_else(|| Vec::from_iter(0..layout[node].machine.gpus), |gpu| vec![gpu]);
+        mark(&gpus, &|device| {
+            device.state = GpuState::Quarantined;
+            device.is_quarantined = true;
+        });
     }
     let foreign: Vec<_> = status.blocking_processes().iter().map(|process| process.gpu).collect();
     let lost_workers = status.lost_workers.iter().map(|lost_worker| &lost_worker.gpus[..]);
@@ -92,26 +116,25 @@ fn snapshot_node(cell: &Cell, node: NodeId, reserving: &[QueueId]) -> NodeSnapsh
         mark(&assignment.gpus, &|device| {
             device.held += share;
             device.lent += borrower.map_or(0, |_| share);
-            device.borrower = device.borrower.or(borrower).filter(|_| device.lent == device.held);
-            device.state = if device.borrower.is_some() { GpuState::Borrowed } else { GpuState::Own };
+            let is_lent = device.lent == device.held;
+            let outlaster = Some(assignment.queue).filter(|&queue| borrower.is_none() && device.owner != Some(queue));
+            device.borrower = if is_lent { device.borrower.or(borrower) } else { outlaster };
+            device.state = if is_lent { GpuState::Borrowed } else { GpuState::Own };
         });
     }
-    NodeSnapshot { state: node_state(cell, node).to_owned(), cpu_used, devices }
+    NodeSnapshot { state: node_state(cell, node).to_owned(), cpu_used, devices, holders }
 }
 
 /// Adds the waiting and running jobs to their queues' figures. It leaves `gpu_load_percent` as a sum.
 fn count_jobs(cell: &Cell, now: Time, uses: &Uses, queues: &mut [Figures]) {
-    for job in cell.jobs() {
-        let Some(attempt) = job.attempt() else {
-            if cell.is_in_line(job) {
-                let figures = &mut queues[job.spec.queue.index()];
-                figures.jobs_waiting += 1.0;
-                figures.gpus_waiting += gpus(job.spec.shape.total().gpu);
-                figures.longest_wait_seconds =
-                    figures.longest_wait_seconds.max((now - job.pending_since).as_secs_f64());
-            }
-            continue;
-        };
+    for (id, figures) in (0..).map(QueueId).zip(&mut *queues) {
+        let waiting = &cell.queue(id).waiting;
+        figures.jobs_waiting = waiting.in_line.into();
+        figures.jobs_blocked = waiting.blocked.into();
+        figures.gpus_waiting = gpus(waiting.gpu);
+        figures.longest_wait_seconds = waiting.earliest().map_or(0.0, |since| (now - since).as_secs_f64());
+    }
+    for (job, attempt) in cell.started_jobs().filter_map(|job| Some((job, job.attempt()?))) {
         queues[job.spec.queue.index()].gpus_borrowed += attempt.borrowed.map_or(0.0, |_| gpus(job.held().gpu));
         let figures = &mut queues[attempt.borrowed.unwrap_or(job.spec.queue).index()];
         if job.spec.kind == Kind::Notebook {
@@ -160,7 +183,7 @@ impl ClusterSnapshot {
         let mut reserving = vec![Vec::new(); layout.nodes.len()];
         for owner in layout.queues().flat_map(|(queue, _)| cell.reservers(queue)) {
             for reserved in owner.reserved_nodes().iter() {
-                reserving[reserved.node.index()].push(owner.queue);
+                reserving[reserved.node.index()].push(owner.id);
             }
         }
         let nodes: Vec<_> = layout.node_ids().map(|node| snapshot_node(cell, node, &reserving[node.index()])).collect();
@@ -183,8 +206,12 @@ impl ClusterSnapshot {
             for (device, owner) in nodes[id.index()].devices.iter().filter_map(|device| Some((device, device.owner?))) {
                 let figures = &mut queues[owner.index()];
                 let idle = gpus(WHOLE.saturating_sub(device.held.into()));
-                let is_open = cell.status(id).takes_work() && device.state != GpuState::Outside;
-                if is_open {
+                let is_open =
+                    cell.status(id).takes_work() && device.state != GpuState::Outside && !device.is_quarantined;
+                figures.gpus_quarantined += f64::from(device.is_quarantined);
+                if is_open && device.state == GpuState::Reserved {
+                    figures.gpus_reserved += idle;
+                } else if is_open {
                     figures.gpus_free += idle;
                 } else {
                     figures.gpus_closed += idle;

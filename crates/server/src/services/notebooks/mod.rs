@@ -146,7 +146,12 @@ impl Notebooks {
         }
     }
 
-    pub async fn start(&self, caller: &Caller, request: NotebookRequest) -> Result<NotebookStatus, Failure> {
+    /// Returns a new notebook's id, its record and its first run, none of which is stored yet.
+    pub async fn prepare(
+        &self,
+        caller: &Caller,
+        request: NotebookRequest,
+    ) -> Result<(String, Notebook, NewJob), Failure> {
         let NotebookRequest {
             name,
             description,
@@ -193,6 +198,11 @@ impl Notebooks {
             file: serde_json::to_value(file)?,
         };
         let job = self.prepare_run(caller, &mut notebook, inherited_env).await?;
+        Ok((id, notebook, job))
+    }
+
+    pub async fn start(&self, caller: &Caller, request: NotebookRequest) -> Result<NotebookStatus, Failure> {
+        let (id, notebook, job) = self.prepare(caller, request).await?;
         let key = id.clone();
         let started = self.engine.write(move |state| {
             let Notebook { name, owner, .. } = &notebook;

@@ -80,14 +80,18 @@ async fn collect(engine: &Handle, cursor: &mut u64) -> Result<bool, Failure> {
 }
 
 /// Finds the events among these that are worth a message. An array has one for each occasion, and so has a job but for its
-/// evictions.
+/// evictions and warnings.
 async fn occasions<'a>(
     engine: &Handle,
     status: &JobStatus,
     wanted: &[Occasion],
     events: &'a [StoredEvent],
 ) -> Result<Vec<(Occasion, &'a StoredEvent)>, Failure> {
-    let of_job = EventFilter { job: events.first().map(|first| first.event.job.root()), ..EventFilter::default() };
+    let of_job = EventFilter {
+        job: events.first().map(|first| first.event.job.root()),
+        is_note: Some(false),
+        ..EventFilter::default()
+    };
     let find = async |filter: EventFilter| -> Result<Option<&'a StoredEvent>, Failure> {
         let found = engine.reader.events(&filter, (0, i64::MAX as u64), 1).await?.pop();
         Ok(found.and_then(|found| events.iter().find(|event| event.id == found.id)))
@@ -104,6 +108,13 @@ async fn occasions<'a>(
     } else if wanted.contains(&Occasion::Evict) && events.iter().any(|event| is_eviction(&event)) {
         let filter = EventFilter { state: Some(State::Stopping), outcome: Some(Outcome::Preempted), ..of_job.clone() };
         occasions.extend(find(filter).await?.map(|event| (Occasion::Evict, event)));
+    }
+    let notes = events.iter().filter(|it| it.event.note.is_some() && wanted.contains(&Occasion::Warning));
+    if status.array.is_none() {
+        occasions.extend(notes.map(|event| (Occasion::Warning, event)));
+    } else if notes.count() > 0 {
+        let first = find(EventFilter { is_note: Some(true), ..of_job.clone() }).await?;
+        occasions.extend(first.map(|event| (Occasion::Warning, event)));
     }
     if status.facts.has_ended() {
         // An array's state is that of a member that went wrong, if any did.
@@ -122,6 +133,9 @@ fn sentence(occasion: Occasion, status: &JobStatus, event: &StoredEvent) -> Stri
         format!("{} {} ({})", if status.array.is_some() { "Array" } else { "Job" }, status.facts.id, event.name);
     match (occasion, &status.array) {
         (Occasion::Start, _) => format!("{subject} has started"),
+        (Occasion::Warning, _) => {
+            format!("Job {} ({}): {}", event.event.job, event.name, event.event.note.as_deref().unwrap_or_default())
+        }
         (Occasion::Evict, None) => format!("{subject} is being evicted"),
         (Occasion::Evict, Some(_)) => format!("{subject} has had its first eviction, of member {}", event.event.job),
         (_, Some(array)) => {

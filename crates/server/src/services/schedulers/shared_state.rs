@@ -170,10 +170,10 @@ pub fn changes(state: &EngineState, name: &str, since: &str) -> Result<Option<Ce
     let mut jobs = BTreeSet::new();
     for dirty in all_dirty {
         match dirty {
-            Dirty::Line(queue) => queues.insert(queue),
+            Dirty::Line(queue) | Dirty::Waiting(queue, _) => queues.insert(queue),
             Dirty::Node(node) => nodes.insert(node),
             Dirty::Delegated(job, tag) => tag == own_tag && jobs.insert(job),
-            Dirty::Limits(_) => false,
+            Dirty::Limits(_) | Dirty::Reserved(_) => false,
         };
     }
     Ok(Some(visible.view(queues, nodes, jobs)))

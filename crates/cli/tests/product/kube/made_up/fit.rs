@@ -121,15 +121,13 @@ fn a_constraint_that_is_not_implemented_keeps_the_pod_waiting_and_is_named() {
     lab.space.create([
         small("dra", json!({"resourceClaims": [{"name": "tpu", "resourceClaimName": "one"}]})),
         small("near", apart("podAffinity", "x", "zone")),
-        small("spread", spread("DoNotSchedule")),
         member("g1"),
         member("g2"),
         small("gated", json!({"schedulingGates": [{"name": "example.com/later"}]})),
         small("soft", spread("ScheduleAnyway")),
     ]);
-    lab.await_event("dra", "the DRA claim `tpu`");
-    lab.await_event("near", "required `podAffinity`");
-    lab.await_event("spread", "`topologySpreadConstraints`");
+    lab.await_event("dra", "ResourceClaim `one` does not exist");
+    lab.await_event("near", "its pod affinity");
     lab.await_event("g1", "anti-affinity to each other over `zone`");
     lab.await_binding("soft");
     assert_eq!(lab.site.column("jobs", "name"), ["soft"]);

@@ -21,14 +21,14 @@ fn metrics_kind(plural: &str, kind: &str, scope: &str) -> Value {
     })
 }
 
-/// Returns its address.
-fn export(page: String) -> String {
+/// Serves the page as it is at each request, and returns its address.
+pub fn export(page: impl Fn() -> String + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     std::thread::spawn(move || {
         for mut scraper in listener.incoming().flatten() {
             BufReader::new(&scraper).lines().map_while(Result::ok).find(String::is_empty);
-            _ = write!(scraper, "HTTP/1.0 200 OK\r\nContent-Type: text/plain; version=0.0.4\r\n\r\n{page}");
+            _ = write!(scraper, "HTTP/1.0 200 OK\r\nContent-Type: text/plain; version=0.0.4\r\n\r\n{}", page());
         }
     });
     address
@@ -40,13 +40,13 @@ fn prometheus_and_the_metrics_api_give_the_use_of_pods_and_nodes() {
     let mut lab = Lab::without_server(&[("a", json!({})), ("b", json!({}))], "");
     let (node, namespace) = (lab.named("a"), lab.space.name.clone());
     let device = format!(r#"gpu="1",Hostname="{node}",namespace="{namespace}",pod="train""#);
-    let exporter = export(format!(
+    let page = format!(
         "DCGM_FI_DEV_GPU_UTIL{{{device}}} 70\nDCGM_FI_DEV_FB_USED{{{device}}} 1024\nDCGM_FI_DEV_FB_FREE{{{device}}} 3072\n\
          node_filesystem_size_bytes{{node=\"{node}\",mountpoint=\"/\"}} 1000\n\
          node_filesystem_avail_bytes{{node=\"{node}\",mountpoint=\"/\"}} 400\n\
          node_network_transmit_bytes_total{{hostname=\"{node}:9100\",device=\"eth0\"}} 5\n"
-    ));
-    let prometheus = Prometheus::scraping(&lab.site, &exporter, "none");
+    );
+    let prometheus = Prometheus::scraping(&lab.site, &export(move || page.clone()), "none");
     lab.site.serve_flags += &format!(" --prometheus {}", prometheus.url);
     lab.site.start();
     let await_load = |what: &str, node: &str, is_it: &dyn Fn(&Value) -> bool| {

@@ -1,11 +1,18 @@
 //! On a real control plane, with nodes that are only objects. Each test has its own, which its allocation selects.
 
+mod autoscaler;
+mod budgets;
+mod devices;
 mod fit;
+mod gpus;
+mod growth;
 mod measured;
 mod nodes;
 mod outages;
 mod outsiders;
 mod rights;
+mod tenancy;
+mod topology;
 mod volumes;
 mod workers;
 
@@ -25,7 +32,9 @@ impl Lab {
         let space = Space::new("ALLOT_TEST_CONTROL_PLANE");
         let site = space.site(&format!("node_selector: {{test: {}}}, placement: pack", space.name), kubernetes);
         let lab = Lab { site, space };
-        lab.space.create(nodes.iter().map(|(name, more)| lab.node(name, more.clone())));
+        if !nodes.is_empty() {
+            lab.space.create(nodes.iter().map(|(name, more)| lab.node(name, more.clone())));
+        }
         lab
     }
 

@@ -26,8 +26,11 @@ fn the_doctor_names_missing_rights_and_a_watch_that_keeps_failing_is_a_trouble()
 
     assert_says(&lab.site.try_allot("doctor --executor kubernetes").out, &["across the cluster", "watch nodes"]);
     lab.site.start();
-    let in_workspace = format!("in namespace {} this account may not get pods", lab.space.name);
-    assert_says(&lab.site.try_allot("doctor").out, &[&in_workspace, "create pods/binding", "extraNamespaces"]);
+    let in_workspace = format!("in namespace {} this account may not", lab.space.name);
+    assert_says(
+        &lab.site.try_allot("doctor").out,
+        &[&in_workspace, "get pods", "create pods/binding", "extraNamespaces"],
+    );
     lab.site.await_text("server.err", "cannot be followed");
 
     lab.space.patch(&format!("clusterrole {name}"), rules(["*"]));

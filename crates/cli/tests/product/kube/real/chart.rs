@@ -1,33 +1,32 @@
 //! The Helm chart, with the server in the cluster under its own service account.
 
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use super::Real;
-use crate::kube::{IMAGE, Space, gpus, pod_spec, with};
+use crate::kube::{IMAGE, SCRIPTS, Space, gpus, pod_spec, with};
 use crate::site::{Guard, assert_says, eventually};
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/allot");
+const OWN_IMAGE: &str = "localhost/allot:test";
+
+fn load_image(space: &Space) {
+    let folder = tempfile::tempdir().unwrap();
+    let archive = folder.path().join("image.tar");
+    let mut build = Command::new(format!("{SCRIPTS}/image"));
+    assert!(build.args([env!("CARGO_BIN_EXE_allot"), OWN_IMAGE]).arg(&archive).status().unwrap().success());
+    space.test_cluster("load", archive.to_str().unwrap());
+}
 
 /// Uninstalled when it is dropped.
 struct Release<'a>(&'a Space);
 
 impl Release<'_> {
-    /// The cluster can pull no image, so this machine's binary and libraries are mounted into its only one.
     fn put(&self, cluster: Value, more: Value) {
-        let mounts = [
-            ("allot", env!("CARGO_BIN_EXE_allot"), "/bin/allot"),
-            ("lib", "/lib", "/lib"),
-            ("lib64", "/lib64", "/lib64"),
-        ];
-        let (repository, tag) = IMAGE.split_once(':').unwrap();
-        let files = json!({
-            "extraVolumes": mounts.map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}})),
-            "extraVolumeMounts": mounts.map(|(name, _, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
-        });
-        let values = json!({"image": {"repository": repository, "tag": tag}, "cluster": cluster, "probe": files});
-        let values = with(values, files);
+        let (repository, tag) = OWN_IMAGE.split_once(':').unwrap();
+        let values = json!({"image": {"repository": repository, "tag": tag}, "cluster": cluster});
         let words = format!("upgrade --install allot {CHART} -f - --wait --timeout 90s");
         let said = self.0.run("helm", &words, &with(values, more).to_string());
         assert_eq!(said.code, 0, "{}{}", said.err, self.0.run("kubectl", "logs deployment/allot", "").out);
@@ -41,10 +40,11 @@ impl Drop for Release<'_> {
 }
 
 #[test]
-#[ignore = "needs kubelets"]
-fn the_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_refuses_pods_that_bypass_it() {
+#[ignore = "needs kubelets, Podman and mmdebstrap"]
+fn podman_built_chart_runs_jobs_with_least_rights_follows_its_file_measures_links_and_refuses_pods_that_bypass_it() {
     let mut real = Real::without_server("", "");
     let (team, home, disk) = (&real.space, Space::new("ALLOT_TEST_KUBELETS"), tempfile::tempdir().unwrap());
+    load_image(team);
     std::fs::set_permissions(disk.path(), PermissionsExt::from_mode(0o777)).unwrap();
     let volume = json!({"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": disk.path()},
         "claimRef": {"namespace": home.name, "name": "allot"}});

@@ -172,3 +172,9 @@ fn an_image_with_no_shell_still_runs_where_its_streams_would_be_kept_apart() {
     let said = real.site.try_allot("run --cpus 0.1 -- /usr/bin/dash -c 'exit 5'");
     assert_eq!(said.code, 5, "{}", said.err);
 }
+
+#[test]
+#[ignore = "needs kubelets and the Python packages"]
+fn python_client_gets_into_jobs() {
+    crate::teams::python::passes("InsideTest", &Real::with("", "").site);
+}

@@ -1,7 +1,5 @@
 //! Servers that crash, pods that are deleted, nodes that fall silent and kubelets that say no.
 
-use std::process::Command;
-
 use serde_json::json;
 
 use super::{AWAIT_GO, Real};
@@ -71,21 +69,15 @@ fn a_pod_deleted_by_hand_ends_in_a_requeue_and_one_that_had_finished_keeps_its_r
 struct Silence<'a>(&'a Real, &'static str);
 
 impl Silence<'_> {
-    fn signal(&self, verb: &str) {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/test-cluster");
-        assert!(Command::new(script).arg(verb).arg(&self.0.space.cluster).arg(self.1).status().unwrap().success());
-    }
-
     fn of<'a>(real: &'a Real, node: &'static str) -> Silence<'a> {
-        let silence = Silence(real, node);
-        silence.signal("pause");
-        silence
+        real.space.test_cluster("pause", node);
+        Silence(real, node)
     }
 }
 
 impl Drop for Silence<'_> {
     fn drop(&mut self) {
-        self.signal("resume");
+        self.0.space.test_cluster("resume", self.1);
     }
 }
 
@@ -148,4 +140,38 @@ fn a_gang_that_a_kubelet_rejects_is_tried_again_whole_and_spends_no_retry() {
     real.go("rival");
     real.site.await_state(&id, "succeeded");
     assert_eq!(real.site.outcomes(&id), ["lost", "succeeded"]);
+}
+
+#[test]
+#[ignore = "needs kubelets"]
+fn one_bad_node_costs_a_sweep_no_job_that_may_retry_and_at_most_three_that_may_not() {
+    let variable = "{name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}";
+    let real =
+        Real::with("placement: pack", &format!("pod_template: {{spec: {{containers: [{{env: [{variable}]}}]}}}}"));
+    let first = real.submit("", "true");
+    real.site.await_state(&first, "succeeded");
+    let bad = real.site.status(&first)["attempts"][0]["workers"][0]["node"].as_str().unwrap().to_owned();
+    for (retries, most) in [(1, 0), (0, 3)] {
+        let id = real.submit(&format!("--array 1-10 --retries {retries}"), &format!("[ $NODE != {bad} ] # {retries}"));
+        real.site.try_allot(&format!("wait {id}"));
+        let states = real.site.status(&id)["array"]["states"].take();
+        assert!(states["succeeded"].as_u64().unwrap() >= 10 - most, "{states}");
+        await_node(&real.site, &bad, "/state", json!("quarantined"));
+        real.site.allot(&format!("node release {bad}"));
+    }
+}
+
+#[test]
+#[ignore = "needs kubelets, PostgreSQL, Chromium and the Python packages"]
+fn python_chromium_follows_a_pod_through_a_postgres_failover() {
+    let (_postgres, url) = crate::postgres::Postgres::up();
+    let mut real = Real::without_server("", "");
+    let mut standby = real.space.site("", "");
+    for site in [&mut real.site, &mut standby] {
+        site.env.push(("ALLOT_DATABASE", url.clone().into()));
+        site.start();
+    }
+    let tokens = [("admin", standby.info().unwrap().token)].into();
+    let mut scene = crate::teams::dashboard::scene(&standby, &tokens, "truth.failover");
+    crate::teams::dashboard::play(scene.env("LEADER", real.site.server_pid().to_string()));
 }

@@ -5,15 +5,19 @@ mod conformance;
 mod day;
 mod faults;
 mod jobs;
+mod output;
+mod replacement;
 mod schedulers;
+mod slurm;
 mod stopping;
+mod tenancy;
 
 use std::sync::{Mutex, MutexGuard};
 
 use serde_json::{Value, json};
 
 use super::Space;
-use crate::site::Site;
+use crate::site::{Site, eventually};
 
 /// A shell line that blocks until the test creates `/tmp/go` in the pod, or a signal comes.
 const AWAIT_GO: &str = "trap 'echo term; exit 0' TERM; echo ready; until [ -e /tmp/go ]; do sleep 0.1; done";
@@ -71,6 +75,12 @@ impl Real {
     }
 
     fn go(&self, pod: &str) {
-        self.space.run("kubectl", &format!("exec {pod} -- touch /tmp/go"), "");
+        // The command fails too if the pod ends before it has returned.
+        let has_ended = || {
+            let state = "--ignore-not-found -o jsonpath={.status.containerStatuses[0].state.running}";
+            self.space.kubectl(&format!("get pod {pod} {state}")).is_empty()
+        };
+        let touch = || self.space.run("kubectl", &format!("exec {pod} -- touch /tmp/go"), "").code == 0;
+        eventually(&format!("pod {pod} to be told to go"), || (touch() || has_ended()).then_some(()));
     }
 }

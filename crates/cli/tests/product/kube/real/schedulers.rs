@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{AWAIT_GO, LINGER, Real};
 use crate::schedulers::framework::{Framework, task};
 use crate::schedulers::outside::{Outside, on};
-use crate::site::Said;
+use crate::site::{Said, eventually};
 
 #[test]
 #[ignore = "needs kubelets"]
@@ -20,10 +20,12 @@ fn an_outside_scheduler_a_framework_and_a_master_each_choose_their_pods_nodes() 
 
     let own = Outside::new(&real.site, "own");
     let master = real.submit("--scheduler own --master --env KEY=hush", AWAIT_GO);
-    assert_eq!(own.results(json!({"placements": [on(&master, &["node-3"])]})), ["started"]);
+    // A node that has just joined may be tainted once more.
+    let placement = json!({"placements": [on(&master, &["node-3"])]});
+    eventually("node-3 to take the master", || (own.results(placement.clone()) == ["started"]).then_some(()));
     assert_eq!(node_of(&master), "node-3");
 
-    let token = real.space.kubectl(&format!("exec {} -- sh -c 'echo $ALLOT_TOKEN'", real.pod(&master)));
+    let token = real.space.kubectl(&format!(r#"exec {} -- sh -c "{LINGER}echo \$ALLOT_TOKEN""#, real.pod(&master)));
     assert!(!real.space.get("pods").to_string().contains(token.trim()));
     let mut submit = real.site.command("submit --cpus 0.1 --nodes node-2 -- sh -c");
     submit.arg(format!("[ $KEY = hush ] && {{ {AWAIT_GO}; }}"));

@@ -46,7 +46,12 @@ fn every_shape_saves_once_under_bash_and_the_relay() {
 fn every_shape_saves_once_under_busybox_beside_a_sidecar() {
     let idle = "trap exit TERM; sleep 9999 & wait";
     let sidecar = json!([{"name": "side", "image": crate::kube::IMAGE, "command": ["sh", "-c", idle], "restartPolicy": "Always"}]);
-    under("/bin/sh", |template| template["spec"]["initContainers"] = sidecar, |bench| bench.stop_every_shape());
+    // Now and then a sidecar stays for the whole grace after the job's container has gone, so the grace must be short.
+    under(
+        "/bin/sh",
+        |template| template["spec"]["initContainers"] = sidecar,
+        |bench| bench.stop_every_shape_within("45s"),
+    );
 }
 
 #[test]

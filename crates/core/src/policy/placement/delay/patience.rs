@@ -53,7 +53,7 @@ pub(super) fn better_later(context: &ScoreContext, best: &Choice, patience: Span
     let Question { shape, demand, allowed, .. } = context.question;
     let predictor = context.predictor;
     let to_beat = best.delays.total() * (1.0 - MARGIN);
-    let nodes = || predictor.cell.queue(predictor.job.queue).available.fitting_nodes(shape, demand, &|_, _| true);
+    let nodes = || predictor.cell.queue(predictor.job.queue).available.fitting_nodes(demand, &|_, _| true);
     let within = to_beat.min(patience.as_secs_f64());
     let opening = |(node, class): (NodeId, &Class)| {
         (predictor.could_beat(node, within, to_beat) && allowed(node))

@@ -76,8 +76,11 @@ impl Flow {
         let demand = context.question.demand;
         let cell = first.cell;
         let queue = first.job.queue;
-        let others =
-            cell.queue(queue).line.members(&first.job.into()).filter(|queue_key| queue_key.job != first.job.id);
+        let others = cell
+            .queue(queue)
+            .line
+            .members(&cell.shape_group_of(first.job))
+            .filter(|queue_key| queue_key.job != first.job.id);
         let others: Vec<JobId> = others.map(|queue_key| queue_key.job).take(LARGEST_BATCH - 1).collect();
         if others.is_empty() || self.left.0 == 0 {
             return None;
@@ -124,8 +127,7 @@ impl Scorer for Flow {
             self.plan_batch(&context);
         }
         // A job of another shape group may have taken the planned place meanwhile.
-        let has_room =
-            |node| question.rooms.class_of(node).is_some_and(|class| class.takes(question.shape, question.demand));
+        let has_room = |node| question.rooms.class_of(node).is_some_and(|class| class.takes(question.demand));
         let Some(nodes) = self
             .planned
             .remove(&id)
