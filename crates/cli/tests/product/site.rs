@@ -1,6 +1,7 @@
 //! A home, a working folder and usually a server, all of which go when the test ends.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -25,16 +26,32 @@ pub const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    eventually_or(what, || probe().ok_or("it did not come"))
+}
+
+/// A probe that fails says what it saw instead.
+#[track_caller]
+fn eventually_or<T, Seen: Display>(what: &str, mut probe: impl FnMut() -> Result<T, Seen>) -> T {
     let deadline = Instant::now() + TIMEOUT;
     loop {
         let began = Instant::now();
-        if let Some(found) = probe() {
-            return found;
+        match probe() {
+            Ok(found) => return found,
+            Err(seen) => assert!(Instant::now() < deadline, "gave up waiting for {what}: {seen}"),
         }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
         // Most probes start a program, and would otherwise take a core from what they wait for.
         std::thread::sleep((2 * began.elapsed()).clamp(Duration::from_millis(15), Duration::from_millis(300)));
     }
+}
+
+#[track_caller]
+fn await_in(place: &str, text: &str, read: impl Fn() -> String) -> String {
+    eventually_or(&format!("{text:?} in {place}"), || match read() {
+        content if content.contains(text) => Ok(content),
+        content => {
+            Err(format!("it ends in {:?}", &content[content.floor_char_boundary(content.len().saturating_sub(200))..]))
+        }
+    })
 }
 
 pub fn signal(pid: u32, signal: Signal) {
@@ -141,7 +158,7 @@ impl Site {
 
     #[track_caller]
     pub fn await_text(&self, name: &str, text: &str) -> String {
-        eventually(&format!("{text:?} in {name}"), || Some(self.read(name)).filter(|content| content.contains(text)))
+        await_in(name, text, || self.read(name))
     }
 
     /// A pid that a job writes.
@@ -261,10 +278,10 @@ impl Site {
 
     #[track_caller]
     pub fn await_state(&self, id: &str, state: &str) -> Value {
-        eventually(&format!("job {id} to be {state}"), || {
+        eventually_or(&format!("job {id} to be {state}"), || {
             let status = self.status(id);
             assert!(status["state"] == state || status["ended_at"].is_null(), "job {id} is not {state}: {status}");
-            (status["state"] == state).then_some(status)
+            if status["state"] == state { Ok(status) } else { Err(format!("{} {}", status["state"], status["reason"])) }
         })
     }
 
@@ -279,7 +296,7 @@ impl Site {
 
     #[track_caller]
     pub fn await_log(&self, id: &str, text: &str) {
-        eventually(&format!("{text:?} in the log of job {id}"), || self.logs(id).contains(text).then_some(()));
+        await_in(&format!("the log of job {id}"), text, || self.logs(id));
     }
 
     /// What Chromium makes of a file or an address.

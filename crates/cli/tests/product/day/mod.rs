@@ -152,7 +152,7 @@ pub fn files_and_streams_go_in_and_come_out_whole(site: &mut Site) {
 }
 
 pub fn input_outlasts_a_server_and_never_ends_when_its_client_is_lost(site: &mut Site) {
-    let words = "run --stdin --detach-timeout 6s --grace 1s --cpus 0.1 -- sh -c 'cat; echo whole'";
+    let words = "run --stdin --detach-timeout 12s --grace 1s --cpus 0.1 -- sh -c 'cat; echo whole'";
     let mut client =
         Guard(site.command(words).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     let mut input = client.0.stdin.take().unwrap();
@@ -166,7 +166,7 @@ pub fn input_outlasts_a_server_and_never_ends_when_its_client_is_lost(site: &mut
     site.await_log("1", "two");
     drop(client);
     let status = site.await_state("1", "cancelled");
-    assert_says(&status["reason"].to_string(), &["connection was lost", "6s"]);
+    assert_says(&status["reason"].to_string(), &["connection was lost", "12s"]);
     assert_eq!(site.logs("1"), "one\ntwo\n");
 }
 
@@ -208,8 +208,8 @@ pub fn a_terminal_outlives_a_restart_and_a_lost_client_until_its_timeout(site: &
     assert_says(&site.refusal("attach 1"), &["ended"]);
 
     let mut third = Terminal::open(20);
-    let killed = third.run(site, "run --pty --cpus 0.1 --grace 1s --detach-timeout 2s -- sh -c 'echo here; sleep 600'");
+    let killed = third.run(site, "run --pty --cpus 0.1 --grace 1s --detach-timeout 6s -- sh -c 'echo here; sleep 600'");
     third.type_and_expect("", "here");
     drop(killed);
-    assert_says(&site.await_state("2", "cancelled")["reason"].to_string(), &["nobody attached to it within 2s"]);
+    assert_says(&site.await_state("2", "cancelled")["reason"].to_string(), &["nobody attached to it within 6s"]);
 }

@@ -19,8 +19,10 @@ use serde_json::{Value, json};
 use super::Space;
 use crate::site::{Site, eventually};
 
-/// A shell line that blocks until the test creates `/tmp/go` in the pod, or a signal comes.
-const AWAIT_GO: &str = "trap 'echo term; exit 0' TERM; echo ready; until [ -e /tmp/go ]; do sleep 0.1; done";
+/// A shell line that blocks until the test creates `/tmp/go` in the pod, or a signal comes. The shell's own report of
+/// that signal is dropped, since a pod's log has its two streams in either order.
+const AWAIT_GO: &str =
+    "exec 2>/dev/null; trap 'echo term; exit 0' TERM; echo ready; until [ -e /tmp/go ]; do sleep 0.1; done";
 
 /// Debian 12's containerd drops output that it has not yet read when a container exits.
 const LINGER: &str = "trap 'sleep 1' EXIT; ";

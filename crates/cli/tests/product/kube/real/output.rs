@@ -138,7 +138,7 @@ fn a_server_that_may_not_read_rotated_files_says_where_lines_may_be_missing() {
 #[ignore = "needs kubelets"]
 fn the_last_words_of_a_job_that_is_stopped_after_a_burst_are_kept_or_said_to_be_missing() {
     let mut real = Real::with("", "");
-    let script = "trap 'echo last; exit' TERM; seq 100000; while :; do sleep 0.1; done";
+    let script = "exec 2>/dev/null; trap 'echo last; exit' TERM; seq 100000; while :; do sleep 0.1; done";
     let id = real.submit("", script);
     real.site.await_log(&id, "\n100000\n");
     real.site.allot(&format!("cancel {id}"));
