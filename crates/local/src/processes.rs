@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use procfs::FromRead;
+use procfs::{Current, FromRead, Uptime};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +26,8 @@ pub struct Stat {
     is_dead: bool,
     /// Whether the kernel is tearing the process down, which takes a while for a large one.
     pub is_exiting: bool,
+    /// Whether it has no program of its own yet, since it has been forked and no `exec` has been completed.
+    is_a_copy: bool,
     /// This mask and the next two have a bit for each signal, starting at signal 1.
     pub blocked: u64,
     pub ignored: u64,
@@ -44,12 +46,21 @@ fn stat(pid: i32) -> Option<Stat> {
         // A process whose first thread has exited looks like a zombie while its others still run.
         is_dead: stat.state == 'Z' && stat.num_threads == 1,
         is_exiting: stat.flags & libc::PF_EXITING as u32 != 0,
+        is_a_copy: stat.flags & libc::PF_FORKNOEXEC as u32 != 0 || stat.startcode == 0,
         cpu_ticks: stat.utime + stat.stime + u64::try_from(stat.cutime + stat.cstime).unwrap_or(0),
         resident_pages: stat.rss,
         blocked: stat.blocked,
         ignored: stat.sigignore,
         caught: stat.sigcatch,
     })
+}
+
+impl Stat {
+    /// Whether the process is a copy of its parent that was made within the last second.
+    pub fn is_just_forked(&self) -> bool {
+        let started = self.process.start_ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
+        self.is_a_copy && Uptime::current().is_ok_and(|now| now.uptime - started < 1.0)
+    }
 }
 
 fn table() -> Vec<Stat> {

@@ -54,6 +54,7 @@ stat() {
     # shellcheck disable=SC2086
     set -- ${r##*\) }
     parent=$2 is_exiting=$(($7 & 4)) start=$((${20} << 22 | start)) blocked=${30} ignored=${31} caught=${32}
+    is_just_forked=$((($7 & 64 || ${24} == 0) && now - ${20} < 100))
     [ "$1" != Z ] || [ "${18}" != 1 ]
 }
 
@@ -106,7 +107,7 @@ thaw() {
 
 # shellcheck disable=SC2034
 describe() {
-    local p word words command program role mask skip bit=$((number - 1)) oldest=''
+    local p word words command program role mask skip bit=$((number - 1)) oldest='' forked='' inheriting=''
     catching='' main=''
     for p in $all; do
         stat "$p" || continue
@@ -133,9 +134,16 @@ describe() {
         ! has "$shells" "$command" || role=shell mask=$caught
         ! has "$helpers" "$name" || role=helper mask=0
         [ $((mask >> bit & 1)) = 0 ] || catching="$catching $p"
+        [ "$is_just_forked" = 0 ] || forked="$forked $p"
         eval "role_$p=$role words_$p=\$words program_$p=\${program:--}"
         eval "ignores_$p=$((ignored >> bit & 1)) background_$p=$(((ignored & 6) == 6))"
     done
+    for p in $forked; do
+        get parent "$p"
+        ! { has "$catching" "$r" && is role "$r" shell; } || inheriting="$inheriting $p"
+    done
+    minus "$catching" "$inheriting"
+    catching=$r
 }
 
 those() {
@@ -203,13 +211,25 @@ has_null_redirected() {
     [ "/proc/$1/fd/0" -ef /dev/null ] && { read -r _ && read -r _ flags; } <"/proc/$1/fdinfo/0" && [ $((flags & 3)) = 0 ]
 }
 
-is_in_background() {
+read_script() {
     local file
+    r=
+    for file in "/proc/$1/cmdline" "/proc/$1/fd/255" "/proc/$1/fd/10"; do
+        [ ! -f "$file" ] || r=$r$(tr -d ' \0' <"$file")
+    done
+}
+
+is_in_background() {
+    if is background "$2" 1; then
+        read_script "$2"
+        case $r in *trap*) ;; *) return 0 ;; esac
+        case $r in *wait*) ;; *) return 1 ;; esac
+        case $r in *[!\&\<\>\|]\&[!\&\>]*) return 0 ;; *) return 1 ;; esac
+    fi
     ! is background "$1" 1 || return 0
     has_null_redirected "$1" && ! has_null_redirected "$2" || return
-    for file in "/proc/$2/cmdline" "/proc/$2/fd/255"; do
-        [ ! -f "$file" ] || case $(tr -d ' \0' <"$file") in *'</dev/null'*) return 1 ;; esac
-    done
+    read_script "$2"
+    case $r in *'</dev/null'*) return 1 ;; esac
 }
 
 is_a_rank() {

@@ -63,6 +63,12 @@ fn role(process: Process, words: &[String]) -> Role {
     }
 }
 
+/// A script that sets no trap has sourced it, and what it has sourced may use `&` too.
+fn may_wait_for_background(script: &str) -> bool {
+    let is_lone = |three: &[u8]| three[1] == b'&' && !b"&<>|".contains(&three[0]) && !b"&>".contains(&three[2]);
+    !script.contains("trap") || script.contains("wait") && script.as_bytes().windows(3).any(is_lone)
+}
+
 fn has(mask: u64, signal: StopSignal) -> bool {
     mask >> (signal as u8 - 1) & 1 == 1
 }
@@ -101,9 +107,17 @@ impl Member {
 
     /// Whether its parent, a shell, started the process with `&`. That makes it ignore both SIGINT and SIGQUIT, but a
     /// program may catch SIGINT all the same, and bash skips this for `cd x && y &`. It also gives it `/dev/null` to read.
+    /// A shell that is itself in the background passes these signs on to every command, so there its script must tell.
     pub fn is_in_background_of(&self, shell: &Member) -> bool {
+        if shell.ignores_the_keyboard() {
+            return may_wait_for_background(&shell.script());
+        }
+        self.ignores_the_keyboard()
+            || self.has_null_redirected() && !shell.has_null_redirected() && !shell.script().contains("</dev/null")
+    }
+
+    fn ignores_the_keyboard(&self) -> bool {
         self.ignores(StopSignal::Int) && self.ignores(StopSignal::Quit)
-            || self.has_null_redirected() && !shell.has_null_redirected() && !shell.redirects_null_itself()
     }
 
     /// A shell opens `/dev/null` only to read, while a job is given it to read and write.
@@ -113,15 +127,17 @@ impl Member {
             && symlink_metadata(&link).is_ok_and(|link| link.permissions().readonly())
     }
 
-    /// Whether a shell's script says `</dev/null`. Bash keeps a script file open as descriptor 255.
-    fn redirects_null_itself(&self) -> bool {
+    /// Returns a shell's command line and script file, without spaces. Bash keeps that file open as descriptor 255, and
+    /// dash and BusyBox as 10.
+    fn script(&self) -> String {
         const MAX_SCRIPT: u64 = 1 << 20;
-        let files = ["cmdline", "fd/255"].map(|name| format!("/proc/{}/{name}", self.process.pid));
-        files.iter().filter(|path| metadata(path).is_ok_and(|file| file.is_file())).any(|path| {
-            let mut script = Vec::new();
-            _ = File::open(path).and_then(|file| file.take(MAX_SCRIPT).read_to_end(&mut script));
-            String::from_utf8_lossy(&script).replace(' ', "").contains("</dev/null")
-        })
+        let mut script = Vec::new();
+        for path in ["cmdline", "fd/255", "fd/10"].map(|name| format!("/proc/{}/{name}", self.process.pid)) {
+            if metadata(&path).is_ok_and(|file| file.is_file()) {
+                _ = File::open(path).and_then(|file| file.take(MAX_SCRIPT).read_to_end(&mut script));
+            }
+        }
+        String::from_utf8_lossy(&script).replace(' ', "")
     }
 
     /// Whether the process ignores SIGTSTP, as a shell with job control does.
@@ -176,7 +192,17 @@ impl std::ops::Index<Process> for Tree {
 impl Tree {
     pub fn of(processes: &Processes) -> Tree {
         let by_pid = processes.iter().map(|process| (process.pid, *process)).collect();
-        Tree(processes.iter().filter_map(|&process| Some((process, Member::of(process, &by_pid)?))).collect())
+        let mut tree =
+            Tree(processes.iter().filter_map(|&process| Some((process, Member::of(process, &by_pid)?))).collect());
+        // A shell's child has the shell's handlers for a moment, and a signal that it took then would be lost.
+        let traps_above = |member: &Member| {
+            let shell = tree.0.get(&member.parent?).filter(|parent| parent.role == Role::Shell)?;
+            member.stat.is_just_forked().then_some((member.process, shell.stat.caught))
+        };
+        for (process, inherited) in Vec::from_iter(tree.members().filter_map(traps_above)) {
+            tree.0.entry(process).and_modify(|member| member.stat.caught &= !inherited);
+        }
+        tree
     }
 
     /// Returns the members from the oldest, so parents come first.

@@ -38,10 +38,19 @@ fn python_is_warned_of_its_time_limit() {
 }
 
 #[test]
+fn a_warning_reaches_a_shell_in_the_middle_of_a_fork() {
+    for shell in ["/bin/dash", "/bin/bash"] {
+        under(shell, |bench| bench.warn_shells_that_keep_forking());
+    }
+}
+
+#[test]
 fn a_warning_is_not_repeated_by_the_next_server_and_a_job_that_then_finishes_succeeds() {
     let mut site = Site::new();
-    let script = format!("trap 'echo warned' USR1; {AWAIT_GO}");
-    let id = site.submit("--time-limit 1h3s --warn-before 1h --stop-signal USR1", &script);
+    let script = format!("trap 'echo warned' USR1; echo >ready; {AWAIT_GO}");
+    let id = site.submit("--time-limit 2h --warn-before 1h --stop-signal USR1", &script);
+    site.await_text("ready", "\n");
+    site.allot(&format!("update {id} --time-limit 3601s"));
     site.await_log(&id, "warned");
     site.crash();
     site.start();
@@ -54,7 +63,7 @@ fn a_warning_is_not_repeated_by_the_next_server_and_a_job_that_then_finishes_suc
 fn a_requeue_at_the_time_limit_spends_no_retry() {
     let site = Site::new();
     let script = "case $ALLOT_ATTEMPT in 1|2) sleep 1000;; 3) exit 1;; esac";
-    let id = site.submit("--time-limit 2s --on-time-limit requeue --retries 1", script);
+    let id = site.submit("--time-limit 4s --on-time-limit requeue --retries 1", script);
     site.await_state(&id, "succeeded");
     assert_eq!(site.outcomes(&id), ["timed_out", "timed_out", "failed", "succeeded"]);
 }

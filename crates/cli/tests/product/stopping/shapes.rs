@@ -11,7 +11,7 @@ const SAVED_THEN_TRAP: &str = "saving\nsaved after SIGTERM\ntrap\n";
 
 /// A job's flags, its script, and the events that it must have written when it has ended. In a script, `PROGRAM` is
 /// `program.py`, `NEXT` a step that must not run, and `READY` says that it may be stopped.
-const SHAPES: [(&str, &str, &str); 28] = [
+const SHAPES: [(&str, &str, &str); 30] = [
     ("", "exec PROGRAM", SAVED),
     ("", "PROGRAM; NEXT", SAVED),
     ("", "for run in 1 2; do PROGRAM && NEXT; done", SAVED),
@@ -36,6 +36,16 @@ const SHAPES: [(&str, &str, &str); 28] = [
     ("", "trap 'kill -INT $!; wait; exit' TERM; PROGRAM --no-term & wait", "saving\nsaved after SIGINT\n"),
     ("", "trap 'echo trap >>events; exit' TERM; PROGRAM --no-term; NEXT", "trap\n"),
     ("", "trap 'echo trap >>events; exit' TERM; PROGRAM --no-term < /dev/null; NEXT", "trap\n"),
+    (
+        "",
+        r#"echo "trap 'echo trap >>events; exit' TERM; READY; sleep 1000 2>&1 && NEXT # wait" >run; sh run & wait"#,
+        "trap\n",
+    ),
+    (
+        "",
+        r#"echo 'trap "kill -USR1 \$!; wait; exit" TERM; PROGRAM --no-term & wait' >run; sh run & wait"#,
+        "saving\nsaved after SIGUSR1\n",
+    ),
     (
         "",
         r#"sh -c 'trap "(sleep 1; echo late >>events) & exit" TERM; (READY; exec sleep 1000) & wait'; NEXT"#,
@@ -120,6 +130,22 @@ impl Bench<'_> {
         self.site.allot(&format!("cancel {id}"));
         assert_eq!(self.site.await_state(&id, "cancelled")["exit_code"], 137);
         assert_says(&self.site.allot(&format!("status {id}")), &["killed at the end of its grace of 3s"]);
+    }
+
+    /// Each is in the middle of a fork for about a fifth of its time.
+    pub fn warn_shells_that_keep_forking(&self) {
+        let script = "trap 'echo warned >>events; exit 0' USR1; READY; until [ -e ../fork ]; do sleep 0.1; done
+            while :; do /bin/true; done";
+        let names = Vec::from_iter((0..12).map(|number| format!("forks{number}")));
+        let flags = "--time-limit 2h --warn-before 1h --stop-signal USR1";
+        let ids = Vec::from_iter(names.iter().map(|name| self.submit(name, flags, script)));
+        names.iter().for_each(|name| self.await_ready(name));
+        fs::write(self.folder.join("fork"), "").unwrap();
+        self.site.allot(&format!("update {} --time-limit 3601s", ids.join(" ")));
+        for (name, id) in names.iter().zip(&ids) {
+            self.site.await_state(id, "succeeded");
+            assert_eq!(self.read(name, "events"), "warned\n");
+        }
     }
 
     pub fn warn_before_the_time_limit(&self) {

@@ -70,6 +70,12 @@ fn a_pod_is_warned_of_its_time_limit_and_killed_after_its_grace_and_its_template
 }
 
 #[test]
+#[ignore = "needs kubelets"]
+fn a_warning_reaches_a_shell_in_the_middle_of_a_fork() {
+    under("/usr/bin/dash", |_| {}, |bench| bench.warn_shells_that_keep_forking());
+}
+
+#[test]
 #[ignore = "needs kubelets and PyTorch"]
 fn pytorch_gang_of_a_nameless_user_is_evicted_and_resumes() {
     let (folder, prefix) = (tempfile::tempdir().unwrap(), environment());
