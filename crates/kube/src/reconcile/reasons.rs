@@ -55,13 +55,14 @@ impl Reasons {
         self.next_round = now + BETWEEN_ROUNDS;
         let is_backed_up = notices::QUEUE_CAPACITY - shared.notices.capacity() > notices::QUEUE_CAPACITY / 2;
         let mut left = if is_backed_up || shared.client.is_busy() { 0 } else { PODS_PER_ROUND };
+        let mut explain = scheduler.explainer(now);
         while left > 0 && self.due.first().is_some_and(|(at, _)| *at <= now) {
             let Some((_, key)) = self.due.pop_first() else { break };
             let last_event = self.last_event.remove(&key);
             let pod = cache.pods.get(&key).filter(|pod| pod.awaits_a_node());
             let Some((pod, mut last_event)) = pod.zip(last_event) else { continue };
             left -= 1;
-            let queued = external_pods.worker_of(pod).and_then(|(job, _)| Some((job, scheduler.explain(job, now)?)));
+            let queued = external_pods.worker_of(pod).and_then(|(job, _)| Some((job, explain(job)?)));
             let news = match (queued, external_pods.blocked.get(&key).and_then(|blocked| blocked.refusal.as_ref())) {
                 (Some((job, reason)), _) => {
                     // Where its allocation can grow, placeholders ask for the nodes.
