@@ -1,6 +1,8 @@
-//! The codes that the API's errors have.
+//! The API's errors, and their codes.
 
 use allot_core::RefusalKind;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// An error's body has the code as text, so that an older client can read a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,4 +57,16 @@ impl PartialEq<ErrorCode> for String {
     fn eq(&self, code: &ErrorCode) -> bool {
         self == code.name()
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorBody {
+    pub error: ErrorDetail,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorDetail {
+    pub code: String,
+    /// One sentence that names the cause and the remedy.
+    pub message: String,
 }

@@ -10,6 +10,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::status::{Amounts, Reason, WorkerStatus};
+
 /// A predicted run time, in seconds from an attempt's start. Four in five similar jobs should end between `low` and
 /// `high`.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -124,4 +126,45 @@ impl From<&Measured> for MeasuredUse {
             gpu_load: measured.gpu_load,
         }
     }
+}
+
+/// What submitting a job would do. For an array, it describes the first member.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct DryRun {
+    pub workspace: String,
+    pub allocation: String,
+    pub queue: Option<String>,
+    pub priority: Option<String>,
+    pub starts_now: bool,
+    /// The number of its workers.
+    #[serde(default)]
+    pub worker_count: u32,
+    /// What each worker would have.
+    #[serde(default)]
+    pub size: Amounts,
+    /// Its time limit in seconds, which may be its queue's.
+    #[serde(default)]
+    pub time_limit: Option<f64>,
+    /// Whether the job would start on other queues' idle capacity.
+    #[serde(default)]
+    pub borrowed: bool,
+    /// Where the job's workers are expected to start.
+    pub workers: Vec<WorkerStatus>,
+    /// The jobs that it would evict in order to start.
+    pub victims: Vec<String>,
+    /// Why the job would not start at once.
+    pub reason: Option<Reason>,
+    #[serde(flatten)]
+    pub start: StartEstimate,
+    #[serde(default)]
+    pub predicted_run_time: Option<RunTime>,
+    /// Why the user's past jobs give no run time prediction.
+    #[serde(default)]
+    pub run_time_unknown: Option<String>,
+    /// A warning for each part of the request that would not be honoured.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    /// Other ways to submit the job that would start it sooner, soonest first.
+    #[serde(default)]
+    pub alternatives: Vec<Alternative>,
 }

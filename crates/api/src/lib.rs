@@ -4,6 +4,7 @@ pub mod admin;
 pub mod budget;
 pub mod cell;
 pub mod cluster;
+pub mod control;
 pub mod error;
 pub mod events;
 pub mod export;

@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use allot_api::error::ErrorCode;
+use allot_api::error::{ErrorBody, ErrorCode};
 use allot_api::limits;
 use allot_api::query::{FreshnessQuery, JobFilter, PageQuery, WaitQuery};
-use allot_api::status::{ErrorBody, JobStatus};
+use allot_api::status::JobStatus;
 use allot_core::JobId;
 use allot_core::job::State;
 use anyhow::{Context, Result, anyhow};

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
+use allot_api::control::{Cancelled, JobPatch};
 use allot_api::query::{FreshnessQuery, JobFilter};
-use allot_api::status::{Cancelled, JobPatch, JobStatus};
+use allot_api::status::JobStatus;
 use allot_api::value::{Array, Duration, PriorityName};
 use allot_core::job::State;
 use allot_core::refusal::quoted;

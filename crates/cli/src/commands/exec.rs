@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use allot_api::control::ExecRequest;
 use allot_api::job::WindowSize;
-use allot_api::status::{ExecRequest, JobStatus};
+use allot_api::status::JobStatus;
 use allot_core::job::State;
 use allot_executor::frames::{Frame, FrameReader};
 use anyhow::{Result, bail, ensure};

@@ -1,6 +1,8 @@
 //! `allot submit` and `allot resubmit`.
 
-use allot_api::status::{DryRun, JobStatus, Resubmission};
+use allot_api::control::Resubmission;
+use allot_api::forecast::DryRun;
+use allot_api::status::JobStatus;
 use allot_core::units::count;
 use anyhow::Result;
 use reqwest::Method;

@@ -5,7 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use allot_api::status::ExecRequest;
+use allot_api::control::ExecRequest;
 use allot_executor::agent;
 use allot_executor::frames::{Frame, FrameReader};
 use anyhow::{Context, Result, bail};

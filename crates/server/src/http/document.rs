@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use allot_api::status::ErrorBody;
+use allot_api::error::ErrorBody;
 use allot_core::Refusal;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::Method;

@@ -1,7 +1,6 @@
 //! Errors as the API gives them.
 
-use allot_api::error::ErrorCode;
-use allot_api::status::{ErrorBody, ErrorDetail};
+use allot_api::error::{ErrorBody, ErrorCode, ErrorDetail};
 use allot_core::{Refusal, RefusalKind};
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};

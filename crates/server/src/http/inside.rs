@@ -3,9 +3,9 @@
 use std::io;
 use std::time::Duration;
 
+use allot_api::control::ExecRequest;
 use allot_api::job::{JobFile, check_snapshot_id};
 use allot_api::query::FilesQuery;
-use allot_api::status::ExecRequest;
 use allot_api::value::Words;
 use allot_core::job::Phase;
 use allot_core::refusal::quoted;

@@ -1,8 +1,9 @@
 //! Routes that list, show, wait for and control jobs.
 
+use allot_api::control::{Cancelled, JobPatch};
 use allot_api::limits;
 use allot_api::query::{FreshnessQuery, JobFilter, PageQuery, WaitQuery};
-use allot_api::status::{Cancelled, JobPatch, JobStatus};
+use allot_api::status::JobStatus;
 use allot_core::refuse;
 use allot_store::Filter;
 use axum::Json;

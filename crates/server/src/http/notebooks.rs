@@ -1,7 +1,7 @@
 //! Routes for notebooks. A path names a notebook by its id, or by its name if it is the caller's own.
 
+use allot_api::forecast::DryRun;
 use allot_api::notebook::*;
-use allot_api::status::DryRun;
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, Uri, header};

@@ -1,7 +1,9 @@
 //! Routes that make jobs.
 
+use allot_api::control::Resubmission;
+use allot_api::forecast::DryRun;
 use allot_api::job::JobFile;
-use allot_api::status::{DryRun, JobStatus, Resubmission};
+use allot_api::status::JobStatus;
 use allot_core::{JobId, Refusal, refuse};
 use allot_executor::lock;
 use allot_store::Filter;

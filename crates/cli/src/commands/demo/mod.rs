@@ -6,9 +6,10 @@ mod story;
 use std::io::IsTerminal;
 
 use allot_api::admin::ServerInfo;
+use allot_api::control::Cancelled;
 use allot_api::job::JobFile;
 use allot_api::parse;
-use allot_api::status::{Cancelled, JobStatus};
+use allot_api::status::JobStatus;
 use allot_api::value::Duration;
 use allot_server::Home;
 use allot_server::Options;

@@ -1,7 +1,8 @@
 //! `scancel`.
 
+use allot_api::control::ExecRequest;
 use allot_api::query::JobFilter;
-use allot_api::status::{ExecRequest, JobStatus};
+use allot_api::status::JobStatus;
 use allot_core::job::State;
 use allot_core::refusal::quoted;
 use allot_executor::frames::converse;

@@ -1,7 +1,8 @@
 //! `scontrol`.
 
+use allot_api::control::JobPatch;
 use allot_api::node::NodeStatus;
-use allot_api::status::{JobPatch, JobStatus};
+use allot_api::status::JobStatus;
 use allot_api::value::{Duration, Memory, Words};
 use allot_core::Span;
 use allot_core::job::State;

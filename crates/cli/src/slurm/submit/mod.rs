@@ -8,10 +8,11 @@ use std::io::{IsTerminal, Read, stdin};
 use std::path::Path;
 use std::process::ExitCode;
 
+use allot_api::forecast::DryRun;
 use allot_api::job::JobFile;
 use allot_api::limits;
 use allot_api::query::JobFilter;
-use allot_api::status::{DryRun, JobStatus};
+use allot_api::status::JobStatus;
 use allot_api::value::{OnPreemptName, Words};
 use allot_core::job::{OnPreempt, State};
 use allot_executor::agent;

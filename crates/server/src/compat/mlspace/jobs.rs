@@ -1,7 +1,8 @@
 //! Routes for jobs. A job's name is our id for it.
 
+use allot_api::control::Resubmission;
 use allot_api::error::ErrorCode;
-use allot_api::status::{Amounts, JobStatus, Resubmission, timestamp};
+use allot_api::status::{Amounts, JobStatus, timestamp};
 use allot_api::value::Moment;
 use allot_core::job::{Job, Kind, Phase, State as JobState, WorkerEnd};
 use allot_core::layout::Layout;

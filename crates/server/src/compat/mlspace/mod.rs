@@ -12,7 +12,7 @@ mod queues;
 
 use std::sync::Arc;
 
-use allot_api::status::ErrorDetail;
+use allot_api::error::ErrorDetail;
 use allot_core::Refusal;
 use allot_core::RefusalKind;
 use allot_core::refusal::quoted;

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use allot_api::forecast::{Alternative, RunTime};
-use allot_api::status::{DryRun, JobFacts, WorkerStatus, timestamp};
+use allot_api::forecast::{Alternative, DryRun, RunTime};
+use allot_api::status::{JobFacts, WorkerStatus, timestamp};
 use allot_core::cell::{Cell, ShadowTime, ShadowTimes};
 use allot_core::job::{Job, State, StopCause};
 use allot_core::layout::{Defaults, QueueKind};

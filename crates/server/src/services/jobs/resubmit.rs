@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use allot_api::control::Resubmission;
 use allot_api::job::JobFile;
-use allot_api::status::Resubmission;
 use allot_api::value::{Array, Words};
 use allot_core::job::{Job, Kind, State};
 use allot_core::{JobId, Refusal, refuse};
