@@ -2,7 +2,7 @@
 
 With --peer it starts a control plane through scripts/test-cluster, to time kube-scheduler on.
 
-    python bench/decisions.py target/dist/allot DATA [--peer]
+    python bench/decisions.py target/dist/allot DATA [--peer] [--huge]
 """
 
 import itertools
@@ -42,8 +42,8 @@ def alibaba_jobs(data: Path, milli_gpus: int) -> Iterator[Row]:
         yield {**pod.job(), "duration": "1d", "max_wait": 0}
 
 
-def typical(run: Callable[[], Result]) -> Result:
-    results = [run() for _ in range(ROUNDS)]
+def typical(run: Callable[[], Result], rounds: int = ROUNDS) -> Result:
+    results = [run() for _ in range(rounds)]
     return replace(results[0], seconds=median(it.seconds for it in results))
 
 
@@ -65,12 +65,14 @@ def fill_mixed(allot: Path, data: Path, count: int) -> float:
     return fill(allot, nodes, lambda: alibaba_jobs(data, alibaba.milli_gpus(nodes)))
 
 
-def line(allot: Path, waiting: int) -> tuple[float, int]:
+def line(
+    allot: Path, waiting: int, nodes: int = BUSY_NODES, endings: int = ENDINGS, rounds: int = ROUNDS
+) -> tuple[float, int]:
     """Seconds for each arrival or ending with so many jobs in line, and the peak memory."""
 
     def jobs() -> Iterator[Row]:
         dice = random.Random(1)
-        for number in range(waiting + ENDINGS):
+        for number in range(waiting + endings):
             yield {
                 "name": f"job-{number}",
                 "gpus": dice.choice([1, 1, 1, 1, 2, 4, 8]),
@@ -79,9 +81,9 @@ def line(allot: Path, waiting: int) -> tuple[float, int]:
             }
 
     # A job takes 2.6 GPUs for an hour, on average.
-    until = round(ENDINGS * 2.6 * 3630 / (8 * BUSY_NODES))
-    cluster = {"nodes": equal_nodes(BUSY_NODES), "until": until}
-    result = typical(lambda: simulate(allot, cluster, ["--no-jobs"], jobs()))
+    until = round(endings * 2.6 * 3630 / (8 * nodes))
+    cluster = {"nodes": equal_nodes(nodes), "until": until}
+    result = typical(lambda: simulate(allot, cluster, ["--no-jobs"], jobs()), rounds)
     summary = result.report["summary"]
     return result.seconds / int(2 * summary["jobs"] - summary["unfinished"]), result.peak_bytes
 
@@ -103,6 +105,7 @@ def peer_decision_seconds() -> float:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--peer", action="store_true", help="time kube-scheduler too")
+    parser.add_argument("--huge", action="store_true", help="add a run that takes 11 GiB")
     args = parser.parse_args()
     allot, data = args.allot.resolve(), args.data.resolve()
     peer = args.peer and peer_decision_seconds()
@@ -121,6 +124,10 @@ def main() -> None:
     print(f"allot, 100,000 waiting: {short * 1e6:.1f} us an event")
     print(f"  ten times the jobs: {long * 1e6:.1f} us, {long / short:.2f} times the cost")
     print(f"  {(many - few) / 900_000:.0f} bytes for each further waiting job")
+    if args.huge:
+        huge, most = line(allot, 10_000_000, 100 * BUSY_NODES, 10 * ENDINGS, rounds=1)
+        print(f"allot, 100,000 nodes and 10 million waiting: {huge * 1e6:.1f} us an event")
+        print(f"  {huge / short:.2f} times the cost, {most / 1e7:.0f} bytes a waiting job in all")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ use crate::scenario::{Scenario, Workload};
 const TRACE_BYTES: u64 = 1 << 30;
 const UNREADABLE: &str = "unreadable";
 const MAX_FLAWS_LISTED: usize = 3;
-const TRACE_JOBS: usize = 5_000_000;
+const TRACE_JOBS: usize = 20_000_000;
 
 /// One trace to read.
 pub struct Source {
