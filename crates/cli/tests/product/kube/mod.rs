@@ -89,6 +89,20 @@ impl Space {
         eventually(&format!("no {what} to be left"), || self.list(what).is_empty().then_some(()));
     }
 
+    /// `kubectl wait` gives up on a definition that has no conditions yet.
+    #[track_caller]
+    fn await_kind(&self, name: &str) {
+        let is_served = || self.run("kubectl", &format!("get {name}"), "").code == 0;
+        eventually(&format!("{name} to be served"), || is_served().then_some(()));
+    }
+
+    /// Every pod is refused until a new quota's use has been counted.
+    #[track_caller]
+    fn set_quota(&self, name: &str, hard: &str) {
+        self.kubectl(&format!("create quota {name} --hard {hard}"));
+        eventually("its use to be counted", || self.get(&format!("quota {name}"))["status"].get("used").cloned());
+    }
+
     /// A site whose workspace `default` is this namespace. `allocation` and `kubernetes` are more keys for those.
     fn site(&self, allocation: &str, kubernetes: &str) -> Site {
         let mut site = Site::without_server();

@@ -66,7 +66,7 @@ fn a_gang_that_is_named_for_another_scheduler_starts_whole_or_waits() {
             "versions": [{"name": "v1beta1", "served": true, "storage": true, "schema": schema}]},
     });
     assert_eq!(lab.space.run("kubectl", "apply -f -", &definition.to_string()).code, 0);
-    lab.space.kubectl("wait crd/podgroups.scheduling.volcano.sh --for condition=Established");
+    lab.space.await_kind("podgroups.scheduling.volcano.sh");
     let group = json!({"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": {"name": "v"}, "spec": {"minMember": 2}});
     lab.space.create([group, member("k2", kueue()), member("v2", volcano())]);
     eventually("two gangs", || (lab.site.column("jobs", "workers") == ["2", "2"]).then_some(()));

@@ -57,7 +57,8 @@ fn prometheus_and_the_metrics_api_give_the_use_of_pods_and_nodes() {
 
     lab.space
         .create([metrics_kind("pods", "PodMetrics", "Namespaced"), metrics_kind("nodes", "NodeMetrics", "Cluster")]);
-    lab.space.kubectl("wait --for condition=established crd pods.metrics.k8s.io nodes.metrics.k8s.io");
+    lab.space.await_kind("pods.metrics.k8s.io");
+    lab.space.await_kind("nodes.metrics.k8s.io");
     let containers = ["1500000000n", "500m"].map(|cpu| json!({"usage": {"cpu": cpu, "memory": "512Mi"}}));
     lab.space.create([
         pod("train", gpus(1), json!({}), json!({"nodeSelector": {"kubernetes.io/hostname": node}})),

@@ -79,7 +79,7 @@ fn a_pod_group_of_unequal_members_starts_together_is_evicted_together_and_surviv
     let definition =
         lab.space.run("helm", &format!("template {chart} --set podGroupCrd=true -s templates/pod-group.yaml"), "");
     assert_eq!(lab.space.run("kubectl", "apply -f -", &definition.out).code, 0, "{}", definition.err);
-    lab.space.kubectl("wait crd/podgroups.scheduling.x-k8s.io --for condition=Established");
+    lab.space.await_kind("podgroups.scheduling.x-k8s.io");
 
     let labels =
         json!({"scheduling.x-k8s.io/pod-group": "ray", "allot/queue": "shared", "allot/priority": "shared-low"});
@@ -173,7 +173,7 @@ fn a_job_whose_pod_is_always_refused_fails_with_the_message_and_evicts_only_once
 #[ignore = "needs a control plane"]
 fn a_full_quota_holds_a_job_back_until_it_has_room() {
     let lab = Lab::new(&[("a", json!({}))]);
-    lab.space.kubectl("create quota few --hard pods=0");
+    lab.space.set_quota("few", "pods=0");
     let id = lab.site.submit("", "true");
     crate::kube::await_reason(&lab.site, &id, "quota: few");
     lab.space.kubectl("delete quota few");
@@ -184,7 +184,7 @@ fn a_full_quota_holds_a_job_back_until_it_has_room() {
 #[ignore = "needs a control plane"]
 fn a_gang_is_not_tried_again_until_its_quota_has_room_for_all_of_it() {
     let lab = Lab::new(&[("a", json!({}))]);
-    lab.space.kubectl("create quota few --hard requests.nvidia.com/gpu=3");
+    lab.space.set_quota("few", "requests.nvidia.com/gpu=3");
     let refusal = lab.site.refusal("submit --workers 4 --gpus 1 -- true");
     crate::site::assert_says(&refusal, &["need 4 of `requests.nvidia.com/gpu`", "`few` allows 3"]);
     lab.space.create([pod("other", gpus(1), json!({}), json!({"schedulerName": "nobody"}))]);
