@@ -105,7 +105,7 @@ def peer_decision_seconds() -> float:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--peer", action="store_true", help="time kube-scheduler too")
-    parser.add_argument("--huge", action="store_true", help="add a run that takes 11 GiB")
+    parser.add_argument("--huge", action="store_true", help="add a run that takes 12 GB of memory")
     args = parser.parse_args()
     allot, data = args.allot.resolve(), args.data.resolve()
     peer = args.peer and peer_decision_seconds()
