@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# Stops, warns or kills a worker from inside its container, with nothing but the image's own sh, sleep and tr.
+# Stops, warns or kills a worker from inside its container, with nothing but the image's own sh, sleep, head and tr.
 # It follows the local supervisor's `tree.rs` and `stop.rs` step by step, and they give the reasons.
 # A set is a string of pids. A function with a result leaves it in `r`, since a subshell would cost a fork.
 mode=$1 signal=$2 number=$3 to=$4 grace=$5 shells=$6 launchers=$7 runners=$8 helpers=$9 rank_threads=${10}
@@ -54,6 +54,7 @@ stat() {
     # shellcheck disable=SC2086
     set -- ${r##*\) }
     parent=$2 is_exiting=$(($7 & 4)) start=$((${20} << 22 | start)) blocked=${30} ignored=${31} caught=${32}
+    # Flag 64 is PF_FORKNOEXEC, and the start of the code is 0 during an exec.
     is_just_forked=$((($7 & 64 || ${24} == 0) && now - ${20} < 100))
     [ "$1" != Z ] || [ "${18}" != 1 ]
 }
@@ -211,11 +212,12 @@ has_null_redirected() {
     [ "/proc/$1/fd/0" -ef /dev/null ] && { read -r _ && read -r _ flags; } <"/proc/$1/fdinfo/0" && [ $((flags & 3)) = 0 ]
 }
 
+# Descriptor 10 may be a log or a data set instead, so only its start is read.
 read_script() {
     local file
     r=
     for file in "/proc/$1/cmdline" "/proc/$1/fd/255" "/proc/$1/fd/10"; do
-        [ ! -f "$file" ] || r=$r$(tr -d ' \0' <"$file")
+        [ ! -f "$file" ] || r=$r$(head -c 1048576 <"$file" | tr -d ' \0')
     done
 }
 

@@ -63,7 +63,8 @@ fn role(process: Process, words: &[String]) -> Role {
     }
 }
 
-/// A script that sets no trap has sourced it, and what it has sourced may use `&` too.
+/// Whether a trapping shell's script may `wait` for a command that it started with `&`. If it has no `trap`, that came
+/// from a file that it sourced, which may do so too.
 fn may_wait_for_background(script: &str) -> bool {
     let is_lone = |three: &[u8]| three[1] == b'&' && !b"&<>|".contains(&three[0]) && !b"&>".contains(&three[2]);
     !script.contains("trap") || script.contains("wait") && script.as_bytes().windows(3).any(is_lone)
