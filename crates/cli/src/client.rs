@@ -298,18 +298,12 @@ impl Client {
     }
 
     pub async fn status(&self, id: &str) -> Result<JobStatus> {
-        self.get(&["jobs", &id.parse::<JobId>()?.to_string()]).await
+        self.status_with(id, FreshnessQuery::default()).await
     }
 
-    /// Like `status`, but it does not wait for a new forecast.
-    pub async fn quick_status(&self, id: &str) -> Result<JobStatus> {
-        self.call(Method::GET, &["jobs", id], |request| request.query(&FreshnessQuery::QUICK)).await
-    }
-
-    /// Like `status`, but with no estimate, for a command that may look up a great many jobs.
-    pub async fn plain_status(&self, id: &str) -> Result<JobStatus> {
+    pub async fn status_with(&self, id: &str, freshness: FreshnessQuery) -> Result<JobStatus> {
         let path = ["jobs", &id.parse::<JobId>()?.to_string()];
-        self.call(Method::GET, &path, |request| request.query(&FreshnessQuery::NO_ESTIMATE)).await
+        self.call(Method::GET, &path, |request| request.query(&freshness)).await
     }
 
     /// Returns the job when it ends, when its revision differs from `revision`, or after `timeout` seconds.

@@ -97,7 +97,7 @@ pub async fn look_up(client: &Client, words: &[String]) -> Result<Vec<JobStatus>
     for word in words {
         let ids = expand(word)?;
         if let [id] = &ids[..] {
-            jobs.push(client.plain_status(id).await?);
+            jobs.push(client.status_with(id, FreshnessQuery::NO_ESTIMATE).await?);
             continue;
         }
         // A range stands for the members that the array has within it.

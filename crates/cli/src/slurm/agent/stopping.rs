@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use allot_api::job::{SignalTo, StopSignal};
+use allot_api::query::FreshnessQuery;
 use allot_api::status::JobStatus;
 use allot_executor::Signalling;
 use allot_local::processes::{self, Process};
@@ -162,7 +163,7 @@ impl Agent {
 
     async fn status(&self, limit: Duration) -> Option<JobStatus> {
         let client = self.job.client().ok()?;
-        timeout(limit, client.quick_status(&self.job.id.to_string())).await.ok()?.ok()
+        timeout(limit, client.status_with(&self.job.id.to_string(), FreshnessQuery::QUICK)).await.ok()?.ok()
     }
 
     /// Takes the executor's SIGTERM, which may be a warning, an eviction or a final stop. Only the server knows which.

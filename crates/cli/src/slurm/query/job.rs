@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use allot_api::job::Batch;
 use allot_api::people::UserStatus;
-use allot_api::query::JobFilter;
+use allot_api::query::{FreshnessQuery, JobFilter};
 use allot_api::status::{AttemptStatus, JobStatus};
 use allot_api::value::Array;
 use allot_core::job::State;
@@ -279,7 +279,7 @@ pub async fn find(client: &Client, me: &Me, id: &str) -> Result<Vec<Job>> {
         .parse::<JobId>()
         .ok()
         .with_context(|| format!("{} is not a job's id; write one such as 12 or 12_3", quoted(id)))?;
-    let mut found = match client.quick_status(array).await {
+    let mut found = match client.status_with(array, FreshnessQuery::QUICK).await {
         Err(error) if has_code(&error, RefusalKind::NotFound) => Vec::new(),
         found => vec![found?],
     };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use allot_api::admin::{ServerStatus, WorkspaceStatus};
 use allot_api::job::{Batch, JobFile};
 use allot_api::node::NodeStatus;
+use allot_api::query::FreshnessQuery;
 use allot_api::status::Amounts;
 use allot_api::value::*;
 use allot_core::job::OnPreempt;
@@ -53,7 +54,7 @@ pub async fn dependencies(client: &Client, text: &str) -> Result<JobFile> {
         let mut all = Words::of(key).to_vec();
         for id in ids.split(':') {
             // A member of an array may be named by its plain number.
-            match client.plain_status(id.trim_end_matches("_*")).await {
+            match client.status_with(id.trim_end_matches("_*"), FreshnessQuery::NO_ESTIMATE).await {
                 Err(error) if has_code(&error, RefusalKind::NotFound) => bail!("--dependency: {error}"),
                 found => all.push(found.context("--dependency")?.facts.id),
             }
