@@ -71,7 +71,7 @@ def dependencies(team: Team, count: int) -> Work:
 
 
 def submission(team: Team, count: int) -> Work:
-    return lambda: team.submit({**TRUE, "array": f"1-{count}", "hold": True})
+    return lambda: team.submit({**SLEEP, "array": f"1-{count}"})
 
 
 def listing(team: Team, count: int) -> Work:
@@ -80,8 +80,25 @@ def listing(team: Team, count: int) -> Work:
 
 
 def cancelling(team: Team, count: int) -> Work:
-    array = team.submit({**TRUE, "array": f"1-{count}", "hold": True})
+    array = team.submit({**SLEEP, "array": f"1-{count}"})
     return lambda: team.run("cancel", *array)
+
+
+def releasing(team: Team, count: int) -> Work:
+    array = team.submit({**SLEEP, "array": f"1-{count}", "hold": True})
+    return lambda: team.run("release", *array)
+
+
+def following(state: str) -> Callable[[Team, int], Work]:
+    """An array waits for a job that ends in this state."""
+
+    def prepare(team: Team, count: int) -> Work:
+        command = "true" if state == "succeeded" else "false"
+        [parent] = team.submit({"command": [command], "hold": True})
+        team.submit({**SLEEP, "array": f"1-{count}", "after": parent})
+        return lambda: (team.run("release", parent), Api().call("GET", f"/jobs/{parent}/wait"))
+
+    return prepare
 
 
 def one_node(count: int) -> list[Json]:
@@ -105,6 +122,9 @@ CASES: dict[str, tuple[int, Callable[[int], list[Json]], Callable[[Team, int], W
     "Submitting an array of N": (10_000, eight_cpus, submission),
     "Listing it": (10_000, eight_cpus, listing),
     "Cancelling it": (10_000, eight_cpus, cancelling),
+    "Releasing it": (10_000, eight_cpus, releasing),
+    "The job that it waits for succeeds": (10_000, eight_cpus, following("succeeded")),
+    "That job fails": (10_000, eight_cpus, following("failed")),
 }
 
 

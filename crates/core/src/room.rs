@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::machine::Device;
 use crate::resources::{Counters, Demand, Devices, Resources, Shape};
 use crate::rules::{Marks, add_marks};
+use crate::units::WHOLE;
 
 /// What a queue may still use on one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,7 +60,10 @@ impl Room {
         let times = |free: u64, need: u64| free.checked_div(need).unwrap_or(u64::MAX);
         let mut slots = times(self.cpu, demand.size.cpu).min(times(self.memory, demand.size.memory));
         if demand.size.gpu > 0 {
-            let shares: u64 = self.devices_for(demand).map(|(_, free)| u64::from(free / demand.share())).sum();
+            // Division is slow, and most workers take whole GPUs.
+            let shares_in =
+                |free: u16| if demand.size.gpu < WHOLE { free / demand.share() } else { free / WHOLE as u16 };
+            let shares: u64 = self.devices_for(demand).map(|(_, free)| u64::from(shares_in(free))).sum();
             slots = slots.min(times(shares, demand.device_count() as u64));
         }
         for (name, &need) in &demand.counters {
@@ -76,7 +80,7 @@ impl Room {
     }
 
     pub fn fits(&self, demand: &Demand) -> bool {
-        self.slots(demand) > 0
+        self.cpu >= demand.size.cpu && self.memory >= demand.size.memory && self.slots(demand) > 0
     }
 
     /// Returns the fullest devices that can take the worker, lowest index first. The worker must fit.

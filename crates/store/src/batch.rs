@@ -12,6 +12,7 @@ use crate::events::write_events;
 use crate::layout::{write_layout, write_ownership};
 use crate::records::{encode, encode_name};
 use crate::sql::{Connection, Value, sql};
+use crate::unwritten::Unwritten;
 use crate::{PendingRecords, Result};
 
 pub struct Batch<'a> {
@@ -22,12 +23,22 @@ pub struct Batch<'a> {
     pub pending: &'a PendingRecords,
 }
 
+pub(crate) fn job_row(job: &Job) -> [Value; 5] {
+    let ended_at = job.ending.as_ref().map(|ending| ending.at.0);
+    [job.id.0.into(), job.id.serial().into(), encode_name(&job.state()).into(), ended_at.into(), encode(job).into()]
+}
+
 impl Batch<'_> {
     /// Writes the batch in the connection's open transaction. Returns whether it erased any secret.
-    pub(crate) async fn write(&self, connection: &mut Connection, stored_layout: &Layout) -> Result<bool> {
+    pub(crate) async fn write(
+        &self,
+        connection: &mut Connection,
+        stored_layout: &Layout,
+        unwritten: &mut Unwritten,
+    ) -> Result<bool> {
         self.write_submissions(connection).await?;
         self.write_changes(connection, stored_layout).await?;
-        self.write_jobs(connection).await?;
+        self.write_jobs(connection, unwritten).await?;
         write_events(connection, self.outbox).await?;
         self.pending.write(connection).await?;
         // The table `lore` holds the queues' statistics, each with its key in `topic`.
@@ -115,26 +126,32 @@ impl Batch<'_> {
         connection.insert(put, statuses).await
     }
 
-    async fn write_jobs(&self, connection: &mut Connection) -> Result<()> {
-        let changed = self.outbox.changes.iter().filter_map(|(_, change)| change.job()).collect::<BTreeSet<_>>();
-        let live = changed.into_iter().flat_map(|id| self.cell.members(id));
-        let mut jobs: Vec<&Job> = live.chain(self.outbox.finished.iter().map(|job| &**job)).collect();
+    async fn write_jobs(&self, connection: &mut Connection, unwritten: &mut Unwritten) -> Result<()> {
+        let cell = self.cell;
+        let mut jobs: Vec<&Job> =
+            unwritten.take_some(connection).await?.iter().filter_map(|&id| cell.job(id)).collect();
+        let mut reshaped = BTreeSet::new();
+        for (_, change) in &self.outbox.changes {
+            match change {
+                Change::Submit(Submission { id, .. }) => {
+                    // The others have changes of their own.
+                    let untouched =
+                        cell.members(*id).filter(|job| job.revision == 0 && job.reservation.is_none()).collect();
+                    jobs.extend(unwritten.put_off(connection, untouched).await?);
+                }
+                Change::Reshape(root, _) if reshaped.insert(root) => {
+                    jobs.extend(cell.members(*root).filter(|job| job.is_revised_with_its_spec()));
+                }
+                Change::Job(id, _) => jobs.extend(cell.job(*id)),
+                _ => {}
+            }
+        }
+        jobs.extend(self.outbox.finished.iter().map(|job| &**job));
         jobs.sort_by_key(|job| job.id);
         jobs.dedup_by_key(|job| job.id);
-        let row = |index: usize| {
-            let job = jobs[index];
-            let ended_at = job.ending.as_ref().map(|ending| ending.at.0);
-            [
-                job.id.0.into(),
-                job.id.serial().into(),
-                encode_name(&job.state()).into(),
-                ended_at.into(),
-                encode(job).into(),
-            ]
-        };
         let update =
             "ON CONFLICT (id) DO UPDATE SET state = excluded.state, ended_at = excluded.ended_at, job = excluded.job";
-        connection.insert(("INSERT INTO jobs VALUES", update), (0..jobs.len()).map(row)).await
+        connection.insert(("INSERT INTO jobs VALUES", update), (0..jobs.len()).map(|index| job_row(jobs[index]))).await
     }
 
     /// Erases the inherited environment of each submission whose last job has ended.

@@ -17,6 +17,7 @@ mod series;
 mod sql;
 #[cfg(test)]
 mod tests;
+mod unwritten;
 mod upgrade;
 pub mod upkeep;
 mod writer;

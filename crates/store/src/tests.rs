@@ -47,6 +47,8 @@ on_both! {
     a_database_from_a_newer_release_is_refused,
     the_mix_of_shapes_and_past_use_outlive_their_jobs_and_the_server,
     a_commit_that_fails_halfway_leaves_nothing,
+    a_large_array_gets_its_rows_over_several_commits,
+    a_large_array_is_whole_after_a_crash_between_its_commits,
     jobs_are_found_by_filters_and_keys,
     an_ended_job_enters_the_ledger_once,
     a_scope_is_paged_through_in_order_whichever_of_its_names_a_job_has,
@@ -143,6 +145,45 @@ impl Bench {
 
 fn array_of(members: u32) -> Request {
     Request { array: Some(ArraySpec { indices: (0..members).collect(), limit: None }), ..Request::default() }
+}
+
+const LARGE: u32 = 7 * unwritten::ROWS_AT_ONCE as u32;
+
+/// Commits a large array, and then changes to members that have no row yet.
+async fn begin_large_array(bench: &mut Bench) -> JobId {
+    let array = Some(ArraySpec { indices: (0..LARGE).map(|index| 2 * index).collect(), limit: Some(LARGE / 2) });
+    let id = bench.submit(Request { array, ..Request::default() });
+    bench.commit().await.unwrap();
+    bench.scheduler.cancel(Time(2), id.member(2 * LARGE - 2), "it is not needed");
+    bench.scheduler.hold(Time(2), id.member(2 * LARGE - 4), true).unwrap();
+    bench.scheduler.set_time_limit(Time(2), id, Span::secs(60)).unwrap();
+    bench.commit().await.unwrap();
+    assert!(bench.store.lacks_rows_of(id));
+    assert!(bench.store.reader().states(id).await.unwrap()[&State::Pending] < u64::from(LARGE / 2));
+    id
+}
+
+async fn check_large_array(bench: &mut Bench, id: JobId) {
+    let states = [(State::Pending, u64::from(LARGE) - 2), (State::Starting, 1), (State::Cancelled, 1)];
+    assert_eq!(bench.store.reader().states(id).await.unwrap(), states.into());
+    assert_eq!(bench.store.rows::<(String,)>(sql("SELECT name FROM records")).await.unwrap(), []);
+    assert!(Cell::restore(bench.store.load().await.unwrap()).jobs().eq(bench.scheduler.cell().jobs()));
+}
+
+async fn a_large_array_gets_its_rows_over_several_commits(mut bench: Bench) {
+    let id = begin_large_array(&mut bench).await;
+    while bench.store.has_unwritten_rows() {
+        bench.commit().await.unwrap();
+    }
+    check_large_array(&mut bench, id).await;
+}
+
+async fn a_large_array_is_whole_after_a_crash_between_its_commits(mut bench: Bench) {
+    let id = begin_large_array(&mut bench).await;
+    bench.store.close().await.unwrap();
+    bench.store = lead(&bench.location).await;
+    bench.store.load().await.unwrap();
+    check_large_array(&mut bench, id).await;
 }
 
 /// `kill -9` cannot show this: only a loss of power tells FULL from NORMAL.

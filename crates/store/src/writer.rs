@@ -15,6 +15,7 @@ use crate::layout::{LAYOUT_ROWS, read_layout};
 use crate::location::{BUSY_TIMEOUT, Purpose};
 use crate::records::decode;
 use crate::sql::{Connection, Row, Statement, sql};
+use crate::unwritten::Unwritten;
 use crate::{Batch, Error, Ledger, Location, Logs, Reader, Result};
 
 /// The database, as the leader holds it for one term.
@@ -32,6 +33,7 @@ pub struct Store {
     /// Whether erased secrets may still be in SQLite's write-ahead log.
     needs_scrub: bool,
     unreadable: Vec<String>,
+    pub(crate) unwritten: Unwritten,
     /// The layout that the rows hold. A commit writes only what differs from it.
     pub(crate) layout: Arc<Layout>,
 }
@@ -64,6 +66,7 @@ impl Store {
             term,
             needs_scrub: true,
             unreadable: Vec::new(),
+            unwritten: Unwritten::default(),
             layout: Arc::default(),
         })
     }
@@ -152,6 +155,7 @@ impl Store {
         let mut lead = sql("SELECT last_serial FROM leader WHERE epoch = $1").bind(self.epoch);
         lead.push(if self.is_shared() { " FOR UPDATE" } else { "" });
         let (last_serial,): (i64,) = self.rows(lead).await?.pop().ok_or(Error::Deposed)?;
+        self.write_unwritten().await?;
         self.layout = Arc::new(read_layout(self.rows(sql(LAYOUT_ROWS)).await?)?);
         let mut saved = Saved { layout: self.layout.clone(), last_serial: last_serial as u64, ..Saved::default() };
         for (node, status) in self.rows::<(i64, String)>(sql("SELECT id, status FROM nodes")).await? {
@@ -183,14 +187,16 @@ impl Store {
     /// The batch is on disk when this returns. After an error it may or may not be, so the caller must load the state
     /// again.
     pub async fn commit(&mut self, batch: Batch<'_>) -> Result<()> {
+        let mut unwritten = std::mem::take(&mut self.unwritten);
         let mut connection = self.begin().await?;
         let update = sql("UPDATE leader SET last_serial = $1, last_commit = $2");
         self.pass_fence(&mut connection, update.bind(batch.cell.next_id().serial() - 1).bind(batch.at.0)).await?;
-        let has_erased_secrets = batch.write(&mut connection, &self.layout).await?;
+        let has_erased_secrets = batch.write(&mut connection, &self.layout, &mut unwritten).await?;
         if has_erased_secrets {
             self.needs_scrub = true;
         }
         self.finish(connection).await?;
+        self.unwritten = unwritten;
         self.layout = batch.cell.layout().clone();
         Ok(())
     }

@@ -29,6 +29,7 @@ mod gpus;
 mod grants;
 mod jobs;
 mod kube;
+mod large_arrays;
 mod layers;
 mod monitoring;
 mod ports;

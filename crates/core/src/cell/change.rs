@@ -162,6 +162,7 @@ impl Cell {
         let state = State::Pending;
         let event = JobEvent { at: now, job: *id, queue, state, attempt: 0, outcome: None, waited: None, note: None };
         self.outbox.events.push(event);
+        self.jobs.reserve(indices.as_ref().map_or(1, Vec::len));
         let members = indices.iter().flatten().map(|&index| id.member(index));
         for (place, id) in (0..).zip(members.chain(indices.is_none().then_some(*id))) {
             let job = Job {
@@ -208,7 +209,7 @@ impl Cell {
             let own = Arc::make_mut(&mut job);
             own.spec = spec.clone();
             own.order = self.order_keys(spec);
-            own.revision = own.revision.wrapping_add(1);
+            own.revision = own.revision.wrapping_add(own.is_revised_with_its_spec().into());
             self.enter(&job);
             self.jobs.insert(job.id, job);
         }
@@ -251,12 +252,11 @@ impl Cell {
                 self.last_stamp += 1;
                 let (stamp, outranked) =
                     job.reservation.as_ref().map_or((self.last_stamp, None), |old| (old.stamp, old.outranked));
-                let nodes = |job: &Job| BTreeSet::from_iter(job.reserved_nodes().iter().map(|reserved| reserved.node));
-                let before = nodes(job);
+                let before = job.reservation.take().map(|old| old.reserved_nodes).unwrap_or_default();
                 job.reservation = reserved_nodes
                     .clone()
                     .map(|reserved_nodes| Box::new(Reservation { stamp, outranked, reserved_nodes }));
-                let after = nodes(job);
+                let after = reserved_nodes.as_deref().unwrap_or_default();
                 let queue = job.spec.queue;
                 let queue_key = job.queue_key();
                 super::indexes::include(
@@ -264,8 +264,11 @@ impl Cell {
                     queue_key,
                     !job.reserved_nodes().is_empty(),
                 );
-                for &node in before.symmetric_difference(&after) {
-                    self.record_reserved(node, id, after.contains(&node));
+                for given_up in not_among(&before, after) {
+                    self.record_reserved(given_up.node, id, false);
+                }
+                for added in not_among(after, &before) {
+                    self.record_reserved(added.node, id, true);
                 }
                 self.mark_dirty(Dirty::Line(queue));
                 return;

@@ -3,7 +3,7 @@
 use super::{Assignment, Cell, JobChange, QueuedJob, ReservedSlices};
 use crate::delay::{Choice, Predictor};
 use crate::job::DelayWait;
-use crate::job::{Claim, Job, Placement, ReservedNode, Stop, StopCause};
+use crate::job::{Claim, Job, Placement, ReservedNode, Stop, StopCause, not_among};
 use crate::resources::Shape;
 use crate::{JobId, NodeId, Priority, QueueId, Span, Time};
 
@@ -284,9 +284,12 @@ impl Cell {
         if !shape.groups.iter().enumerate().all(|(number, group)| reserved_workers(number) == Some(group.workers)) {
             return Err(Conflict::Malformed);
         }
-        if let Some(reserved_node) =
-            reserved_nodes.iter().find(|reserved_node| !self.reserved_node_is_usable(job, reserved_node))
-        {
+        if !reserved_nodes.is_sorted_by(|a, b| a.node < b.node) {
+            return Err(Conflict::Malformed);
+        }
+        // A large gang exchanges its nodes one at a time, and the planner looks after those that it has already.
+        let mut added = not_among(reserved_nodes, job.reserved_nodes());
+        if let Some(reserved_node) = added.find(|reserved_node| !self.reserved_node_is_usable(job, reserved_node)) {
             return Err(Conflict::NoRoom(reserved_node.node));
         }
         self.network

@@ -26,6 +26,7 @@ use rustc_hash::FxHashMap;
 use self::backlog::Backlog;
 pub use self::pool::PlannerPool;
 pub use self::replica::{PlannerUpdate, Replica};
+use self::reserve::ReservedRanks;
 use self::resting::Resting;
 pub use self::shard::Shard;
 pub use self::views::Horizon;
@@ -91,6 +92,7 @@ pub struct Planner {
     /// The index of each line that has many shape groups.
     backlogs: FxHashMap<QueueId, Backlog>,
     resting: Resting,
+    reserved_ranks: ReservedRanks,
     shadow_times: ShadowTimes,
     shadow_times_at: Time,
     /// The queues where something may now start, each with whether it is a `shared` queue. Those sort last, so that
@@ -182,6 +184,7 @@ impl Planner {
                 self.views = Views::default();
                 self.backlogs.clear();
                 self.resting = Resting::default();
+                self.reserved_ranks = ReservedRanks::default();
                 for (queue, _) in layout.queues() {
                     mark_queue_dirty(queue);
                 }
@@ -214,6 +217,7 @@ impl Planner {
                         }
                         Dirty::Waiting(queue, job) => {
                             self.resting.forget(job);
+                            self.reserved_ranks.forget(job);
                             for queue in with_shared(queue) {
                                 mark_queue_dirty(queue);
                                 if cell.queue(queue).line.front().is_empty() {

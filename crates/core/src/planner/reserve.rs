@@ -1,12 +1,13 @@
 //! Choosing the nodes that a blocked job reserves, and exchanging them.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
+use super::resting::Resting;
 use super::{Horizon, Planner};
 use crate::cell::{AssignmentState, Cell, QueuedJob};
 use crate::job::ReservedNode;
@@ -14,7 +15,7 @@ use crate::machine::has_model_for;
 use crate::network::Site;
 use crate::resources::Demand;
 use crate::room::Room;
-use crate::{NodeId, QueueId, Time};
+use crate::{JobId, NodeId, QueueId, Time};
 
 /// How many nodes of a kind to rank beyond those needed. Up to this many nodes, the choice is exact.
 const SPARE_CANDIDATES: usize = 256;
@@ -59,6 +60,46 @@ impl ClearOrder {
         let rank = rank(cell, node, ends.min().unwrap_or(Time(0)));
         self.kinds[kind].1.insert(rank);
         self.places.insert(node, (kind, rank));
+    }
+}
+
+/// The ranks of the nodes that each gang has reserved, so that an ending costs no look at all the others.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ReservedRanks(FxHashMap<JobId, KnownRanks>);
+
+#[derive(Clone, Debug, Default)]
+struct KnownRanks {
+    /// The cell's count of changes.
+    as_of: u64,
+    ranks: Vec<Rank>,
+}
+
+/// Returns a reserved node's rank at any moment before it clears.
+fn lasting_rank(cell: &Cell, job: QueuedJob, reserved_node: &ReservedNode) -> Rank {
+    rank(cell, reserved_node.node, cell.reserved_node_clears(job, reserved_node, Time(0)))
+}
+
+impl ReservedRanks {
+    pub fn forget(&mut self, job: JobId) {
+        if !self.0.is_empty() {
+            self.0.remove(&job);
+        }
+    }
+
+    /// Returns the rank of each node that a job has reserved, in their order.
+    fn of(&mut self, cell: &Cell, job: QueuedJob, resting: &Resting) -> Vec<Rank> {
+        let KnownRanks { as_of, ranks } = self.0.entry(job.id).or_default();
+        let mut known = std::mem::take(ranks).into_iter().peekable();
+        ranks.extend(job.reserved_nodes().iter().map(|reserved_node| {
+            let node = reserved_node.node;
+            while known.next_if(|rank| rank.2 < node).is_some() {}
+            let still_holds = |rank: &Rank| rank.2 == node && !resting.has_changed(&[node], *as_of);
+            let rank = known.next_if(still_holds).unwrap_or_else(|| lasting_rank(cell, job, reserved_node));
+            debug_assert_eq!(rank, lasting_rank(cell, job, reserved_node));
+            rank
+        }));
+        *as_of = cell.dirty_count();
+        ranks.clone()
     }
 }
 
@@ -272,13 +313,15 @@ impl Planner {
         }
         let reserved_slices = cell.reserved_against(job, now, now, &mut self.shadow_times);
         ready.retain(|&node| !reserved_slices.has_any_on(node));
-        let ranks = reserved_nodes.iter().enumerate().map(|(at, reserved_node)| {
-            (rank(cell, reserved_node.node, cell.reserved_node_clears(job, reserved_node, now)), at)
-        });
-        let mut waiting: Vec<(Rank, usize)> = ranks.filter(|(rank, _)| rank.0 > now).collect();
-        waiting.sort_unstable_by(|a, b| b.cmp(a));
+        let ranks = if reserved_nodes == job.reserved_nodes() {
+            self.reserved_ranks.of(cell, job, &self.resting)
+        } else {
+            reserved_nodes.iter().map(|reserved_node| lasting_rank(cell, job, reserved_node)).collect()
+        };
+        let mut waiting: BinaryHeap<(Rank, usize)> =
+            ranks.into_iter().zip(0..).filter(|(rank, _)| rank.0 > now).collect();
         let mut exchanged = reserved_nodes.to_vec();
-        for (_, at) in waiting {
+        while let Some((_, at)) = waiting.pop().filter(|_| !ready.is_empty()) {
             let has_room = |node: &NodeId| {
                 rooms.room(*node).is_some_and(|room| room.holds(shape, &reserved_nodes[at].workers))
                     && cell.layout()[*node].machine.suits_reserved_node(shape, &reserved_nodes[at].workers)

@@ -11,7 +11,8 @@ use crate::job::QueueKey;
 use crate::{JobId, QueueId, Span, Time};
 
 /// With no more shape groups than this, trying them all is quicker than keeping an index of them.
-const FEW_SHAPE_GROUPS: usize = 4;
+/// Tests have short lines, and must reach the index too.
+const FEW_SHAPE_GROUPS: usize = if cfg!(debug_assertions) { 4 } else { 16 };
 
 /// The next job for a pass to try.
 #[derive(Clone, Copy)]

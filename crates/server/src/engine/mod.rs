@@ -4,6 +4,7 @@ mod admission;
 mod adoption;
 mod batch;
 mod budgets;
+mod bulk;
 mod clock;
 mod database;
 mod dispatch;
@@ -27,6 +28,7 @@ mod waiters;
 
 pub use self::admission::{NewJob, Source};
 pub use self::budgets::{alerts_among, record_alerts};
+pub use self::bulk::Targets;
 pub use self::clock::stepped;
 pub use self::database::Loaded;
 pub use self::edit::{Config, EditOptions, outdated};

@@ -126,6 +126,7 @@ pub async fn start<D: Database>(mut store: D, mut start: Start) -> Result<Starte
         observers: start.observers,
         dispatcher: Dispatcher::new(report_sender, start.address),
         waiters: Default::default(),
+        awaiting_rows: Vec::new(),
         needs_standing_directives: true,
         retry_at: None,
         outage: None,

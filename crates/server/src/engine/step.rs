@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use allot_core::cell::Outbox;
 use allot_core::directive::Report;
-use allot_core::{Span, Time};
+use allot_core::{JobId, Span, Time};
 use allot_executor::Reconciler;
 use allot_store::{Batch, Store};
 use futures_util::future::OptionFuture;
@@ -44,6 +44,8 @@ pub struct Engine<D> {
     pub(super) dispatcher: Dispatcher,
     pub(super) planners: Planners,
     pub(super) waiters: Waiters,
+    /// The answers to submissions of large arrays. Each waits until its client could read all the members.
+    pub(super) awaiting_rows: Vec<(JobId, Answer)>,
     pub(super) last_offers: Time,
     /// After a start or a reload, the executor may have missed any directive.
     pub(super) needs_standing_directives: bool,
@@ -85,6 +87,10 @@ impl<D: Database> Engine<D> {
                 Some(()) = OptionFuture::from(cluster_change) => {}
                 Some(()) = OptionFuture::from(timer) => {}
             }
+        }
+        // These arrays are on disk, and the next server writes the rest of their rows.
+        for (_, answer) in self.awaiting_rows.drain(..) {
+            answer(Ok(()));
         }
         _ = self.store.scrub().await;
         self.store.close().await
@@ -134,12 +140,13 @@ impl<D: Database> Engine<D> {
         self.reconcile();
 
         // 2. Carry out clients' writes, and keep their answers back.
-        let mut answers: Vec<Answer> = Vec::new();
+        let mut answers: Vec<(Option<JobId>, Answer)> = Vec::new();
         for message in writes {
             answers.push(match message {
-                Message::Write(write) => write(Ok(&mut self.state)),
+                Message::Write(write) => (None, write(Ok(&mut self.state))),
                 Message::Submit(job, reply) => {
-                    answer(self.state.admit_once(self.store.own_reader(), *job).await, reply)
+                    let admitted = self.state.admit_once(self.store.own_reader(), *job).await;
+                    (admitted.as_ref().ok().copied(), answer(admitted, reply))
                 }
                 Message::Read(_) | Message::Wait(..) => unreachable!("only writes are given"),
             });
@@ -156,13 +163,19 @@ impl<D: Database> Engine<D> {
 
         // 4. Commit, and carry out the directives. Only then are the clients answered.
         let stored = self.commit().await.map_err(Failure::from);
-        for answer in answers {
-            answer(stored.clone());
+        for (submitted, answer) in answers {
+            match submitted.filter(|&id| stored.is_ok() && self.store.lacks_rows_of(id)) {
+                Some(id) => self.awaiting_rows.push((id, answer)),
+                None => answer(stored.clone()),
+            }
         }
         if let Err(failure) = stored {
             self.metrics.failed_commits.inc();
             tracing::error!("a commit failed, so the state is being loaded again: {failure}");
             self.reload().await;
+        }
+        for (_, answer) in self.awaiting_rows.extract_if(.., |(id, _)| !self.store.lacks_rows_of(*id)) {
+            answer(Ok(()));
         }
     }
 
@@ -210,7 +223,8 @@ impl<D: Database> Engine<D> {
             controller.before_commit(state, &outbox);
         }
         let pending = std::mem::take(&mut state.pending);
-        if outbox.changes.iter().any(|(_, change)| change.is_stored()) || !pending.is_empty() {
+        let has_changes = outbox.changes.iter().any(|(_, change)| change.is_stored()) || !pending.is_empty();
+        if has_changes || self.store.has_unwritten_rows() {
             let began = Instant::now();
             let batch = Batch { at: state.now, cell: state.scheduler.cell(), outbox: &outbox, pending: &pending };
             self.store.commit_batch(batch).await?;
@@ -316,6 +330,8 @@ impl<D: Database> Engine<D> {
         let mut deadlines = Vec::new();
         if self.retry_at.is_some() {
             deadlines.push(self.retry_at);
+        } else if self.store.has_unwritten_rows() {
+            return Some(Span::ZERO);
         } else if self.can_see_nodes() {
             deadlines.push(self.state.scheduler.next_deadline());
             if let Some(reconciler) = &self.reconciler {

@@ -169,26 +169,28 @@ pub async fn update(
         return show(app, caller, Id(id), freshness).await;
     }
     let user = caller.name.clone();
-    let updated = app.engine.write(move |state| {
-        let what = match (patch.hold, patch.priority, patch.give_up) {
-            (None, None, false) if patch.top => {
-                state.scheduler.move_to_top(state.now, id).map(|()| format!("moved job {id} to the top"))
-            }
-            _ if patch.top => refuse!(Invalid, "`top` goes alone; change the other keys in a request of their own"),
-            (None, None, true) => state.scheduler.give_up(state.now, id, &user).map(|()| format!("gave up job {id}")),
-            (Some(true), None, false) => state.scheduler.hold(state.now, id, true).map(|()| format!("held job {id}")),
-            (Some(false), None, false) => {
-                state.scheduler.hold(state.now, id, false).map(|()| format!("released job {id}"))
-            }
-            (None, Some(to), false) => {
-                state.scheduler.prioritise(state.now, id, to.0).map(|()| format!("made job {id} {to}"))
-            }
-            _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`, or keys to change"),
-        };
-        state.audit(&user, what?);
-        Ok(())
-    });
-    updated.await?;
+    match (patch.hold, patch.priority, patch.give_up) {
+        (None, None, false) if patch.top => {
+            let moved = app.engine.write(move |state| {
+                state.scheduler.move_to_top(state.now, id)?;
+                state.audit(&user, format!("moved job {id} to the top"));
+                Ok(())
+            });
+            moved.await?;
+        }
+        _ if patch.top => refuse!(Invalid, "`top` goes alone; change the other keys in a request of their own"),
+        (None, None, true) => {
+            let given_up = app.engine.write(move |state| {
+                state.scheduler.give_up(state.now, id, &user)?;
+                state.audit(&user, format!("gave up job {id}"));
+                Ok(())
+            });
+            given_up.await?;
+        }
+        (Some(held), None, false) => app.jobs.hold(&caller, id, held).await?,
+        (None, Some(to), false) => app.jobs.prioritise(&caller, id, to.0).await?,
+        _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`, or keys to change"),
+    }
     show(app, caller, Id(id), freshness).await
 }
 

@@ -31,6 +31,15 @@ pub struct ReservedNode {
     pub workers: SmallVec<[u32; 2]>,
 }
 
+/// Returns the entries of `list` that `other` lacks. Both are sorted by node.
+pub fn not_among<'a>(list: &'a [ReservedNode], other: &'a [ReservedNode]) -> impl Iterator<Item = &'a ReservedNode> {
+    let mut rest = other.iter().peekable();
+    list.iter().filter(move |entry| {
+        while rest.next_if(|other| other.node < entry.node).is_some() {}
+        rest.peek() != Some(entry)
+    })
+}
+
 /// Nodes that are set aside for a waiting job, so that later jobs cannot starve it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reservation {
@@ -38,7 +47,7 @@ pub struct Reservation {
     pub stamp: u64,
     /// When a job of the same priority first took the reserved room by outranking this job.
     pub outranked: Option<Time>,
-    /// The list is empty while no nodes could hold the job. The stamp is kept for when some can.
+    /// The list is sorted by node. It is empty while no nodes could hold the job, and the stamp is kept for when some can.
     pub reserved_nodes: Vec<ReservedNode>,
 }
 
@@ -145,6 +154,12 @@ impl Job {
 
     pub fn is_pending(&self) -> bool {
         self.ending.is_none() && self.attempt().is_none()
+    }
+
+    /// Whether a new spec counts as a change to this job. It does not for an array's waiting members, which would all
+    /// have to be stored again.
+    pub fn is_revised_with_its_spec(&self) -> bool {
+        self.id.array_index().is_none() || !self.is_pending()
     }
 
     pub fn state(&self) -> State {

@@ -5,12 +5,13 @@ mod logs;
 mod resubmit;
 mod status;
 
+use allot_core::cell::Cell;
 use allot_core::units::jobs;
-use allot_core::{JobId, Refusal};
+use allot_core::{JobId, Priority, Refusal, Scheduler};
 use allot_store::{Filter, StoredJob};
 
 use crate::access::{Caller, Right};
-use crate::engine::{Failure, Handle};
+use crate::engine::{Failure, Handle, Targets};
 
 /// The service that reads and controls existing jobs.
 #[derive(Clone)]
@@ -61,18 +62,41 @@ impl Jobs {
 
     /// Cancels several jobs. The caller's right to control them must have been checked already.
     pub async fn cancel_all(&self, caller: &Caller, mut ids: Vec<JobId>) -> Result<(), Failure> {
-        let user = caller.name.clone();
-        let cancelled = self.engine.write(move |state| {
-            ids.retain(|&id| !state.scheduler.cell().is_over(id));
+        let cause = format!("{} cancelled it", caller.name);
+        let find = move |cell: &Cell| {
+            ids.retain(|&id| !cell.is_over(id));
+            let members = ids.iter().flat_map(|&id| cell.members(id)).map(|job| job.id);
             // Cancel the newest first, so that no job is released by the end of one that it waits for.
-            for &id in ids.iter().rev() {
-                state.scheduler.cancel(state.now, id, &format!("{user} cancelled it"));
-            }
-            if !ids.is_empty() {
-                state.audit(&user, format!("cancelled {}", jobs(&ids)));
-            }
+            Targets { ids: members.collect(), what: format!("cancelled {}", jobs(&ids)) }.reversed()
+        };
+        let cancel = move |scheduler: &mut Scheduler, now, id| {
+            scheduler.cancel(now, id, &cause);
             Ok(())
-        });
-        cancelled.await
+        };
+        self.engine.change_each(caller.name.clone(), find, cancel).await
+    }
+
+    /// Holds or releases a job or an array. The caller's right to do so must have been checked already.
+    pub async fn hold(&self, caller: &Caller, id: JobId, held: bool) -> Result<(), Failure> {
+        let what = format!("{} job {id}", if held { "held" } else { "released" });
+        let find = move |cell: &Cell| {
+            let targets = Targets::within(cell, id, |job| job.is_pending() && job.held != held, what);
+            // No member may start out of turn, while those before it are held.
+            if held { targets.reversed() } else { targets }
+        };
+        self.engine
+            .change_each(caller.name.clone(), find, move |scheduler, now, id| scheduler.hold(now, id, held))
+            .await
+    }
+
+    /// Changes the priority of a job or an array. The caller's right to do so must have been checked already.
+    pub async fn prioritise(&self, caller: &Caller, id: JobId, to: Priority) -> Result<(), Failure> {
+        let find = move |cell: &Cell| {
+            let targets = Targets::within(cell, id, |job| job.priority != to, format!("made job {id} {to}"));
+            // No member may outrank an earlier one meanwhile, or it would evict that.
+            if cell.members(id).any(|job| job.priority > to) { targets.reversed() } else { targets }
+        };
+        let change = move |scheduler: &mut Scheduler, now, id| scheduler.prioritise(now, id, to);
+        self.engine.change_each(caller.name.clone(), find, change).await
     }
 }
