@@ -16,6 +16,7 @@ mod log_files;
 mod logind;
 mod machine;
 mod output_file;
+mod pacing;
 pub mod processes;
 mod program;
 mod protocol;

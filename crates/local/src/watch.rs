@@ -13,11 +13,13 @@ use allot_executor::Term;
 use rustix::fs::{CWD, MemfdFlags, Mode};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
+use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use crate::discovery::Supervisor;
 use crate::executor::GpuWatch;
 use crate::launcher::{Channels, Launcher};
+use crate::pacing::LONGEST_TURN;
 use crate::processes::Stat;
 use crate::protocol::{Control, Entry, LaunchSpec, Record, WorkerFiles, line, open_sender};
 use crate::{cgroup, processes};
@@ -57,6 +59,7 @@ impl Watch {
     pub async fn launch(
         mut self,
         launcher: Arc<Launcher>,
+        turns: Arc<Semaphore>,
         mut spec: LaunchSpec,
         preparation: Option<impl Future<Output = Result<(), WorkerEnd>>>,
     ) {
@@ -68,21 +71,30 @@ impl Watch {
                 return self.report(allot_executor::now(), end);
             }
         }
-        let spawned = loop {
+        let (spawned, turn) = loop {
+            let turn = turns.clone().acquire_owned().await;
             spec.not_after = self.term.in_force().await;
             match self.spawn(&launcher, &spec).await {
                 // A full disk is not the job's fault, and a few failed launches would end the job.
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => self.files.remove(),
-                spawned => break spawned,
+                spawned => break (spawned, turn),
             }
+            drop(turn);
             _ = self.reports.send(Report::Delayed(self.id, "the server's disk is full".to_owned()));
             if let Ok(Some(Control::Stop { .. })) = tokio::time::timeout(FULL_DISK_PAUSE, self.controls.recv()).await {
                 return self.report(allot_executor::now(), WorkerEnd::NeverLaunched);
             }
         };
-        drop(spec);
+        drop((spec, turns));
         match spawned {
-            Ok((control, mut notice)) => self.follow(control, async move { notice.read_u8().await.is_ok() }).await,
+            Ok((control, mut notice)) => {
+                let started = async move {
+                    _ = tokio::time::timeout(LONGEST_TURN, notice.readable()).await;
+                    drop(turn);
+                    notice.read_u8().await.is_ok()
+                };
+                self.follow(control, started).await
+            }
             Err(error) => self.report(
                 allot_executor::now(),
                 WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}")),

@@ -251,7 +251,8 @@ impl LocalExecutor {
                         }
                         let preparation = self.preparation(&launch.job.spec.user, launch.program, spec.account.clone());
                         let watch = self.track(id, spec.header.clone());
-                        self.term.spawn(watch.launch(self.launcher.clone(), spec, preparation));
+                        let turns = lock(&self.pacing).turns_of(&launch.job.spec);
+                        self.term.spawn(watch.launch(self.launcher.clone(), turns, spec, preparation));
                         continue;
                     }
                 },

@@ -33,6 +33,7 @@ pub(crate) use self::gpus::GpuWatch;
 use crate::cgroup::{CGROUP_REMEDY, Parents};
 use crate::launcher::{Launcher, LauncherSource};
 use crate::log_files;
+use crate::pacing::Pacing;
 use crate::protocol::{Control, Header, WorkerFiles, create_privately};
 use crate::sampler::LocalSampler;
 use crate::watch::Watch;
@@ -93,6 +94,7 @@ pub struct LocalExecutor {
     /// Every worker from its launch until its end is stored.
     workers: Workers,
     launcher: Arc<Launcher>,
+    pacing: Mutex<Pacing>,
     archives: Arc<dyn ArchiveStore>,
     /// A lock for each folder into which a snapshot is being unpacked.
     unpacking: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>>,
@@ -145,6 +147,7 @@ impl LocalExecutor {
             settings: Mutex::default(),
             workers,
             launcher: Launcher::new(launcher)?.into(),
+            pacing: Pacing::new().into(),
             archives,
             unpacking: Mutex::default(),
             reports,
