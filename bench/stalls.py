@@ -95,8 +95,9 @@ def following(state: str) -> Callable[[Team, int], Work]:
     def prepare(team: Team, count: int) -> Work:
         command = "true" if state == "succeeded" else "false"
         [parent] = team.submit({"command": [command], "hold": True})
-        team.submit({**SLEEP, "array": f"1-{count}", "after": parent})
-        return lambda: (team.run("release", parent), Api().call("GET", f"/jobs/{parent}/wait"))
+        [array] = team.submit({**SLEEP, "array": f"1-{count}", "after": parent})
+        last = parent if state == "succeeded" else array
+        return lambda: (team.run("release", parent), Api().call("GET", f"/jobs/{last}/wait"))
 
     return prepare
 

@@ -53,3 +53,21 @@ fn an_array_whose_dependency_was_met_is_still_free_to_start_after_a_crash() {
     site.await_state("2_2", "running");
     assert_eq!(site.status("2")["array"]["size"], 2500);
 }
+
+#[test]
+fn an_array_that_cannot_start_in_time_or_at_all_ends_whole() {
+    let site = Site::with(ONE_CPU);
+    site.submit("--hold", "false");
+    site.submit("--after 1 --array 1-2500", "true");
+    site.submit("--after 2", "true");
+    site.allot("release 1");
+    assert_eq!(site.try_allot("wait 2").code, 1);
+    site.submit("--after 1 --array 1-2500", "true");
+    site.submit("--hold --max-wait 1s --array 1-2500", "true");
+    for (id, state) in [("2", "cancelled"), ("4", "cancelled"), ("5", "expired")] {
+        assert_eq!(site.try_allot(&format!("wait {id}")).code, 1);
+        assert_eq!(site.status(id)["array"]["states"], json!({state: 2500}));
+    }
+    assert_says(&site.allot("why 2_2500"), &["after job 1", "failed"]);
+    assert_eq!(site.status("3")["state"], "cancelled");
+}

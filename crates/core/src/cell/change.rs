@@ -181,6 +181,7 @@ impl Cell {
                 delay_wait: None,
                 delayed_since: None,
                 claim: None,
+                has_claimed: false,
                 reservation: None,
                 attempts: Vec::new(),
                 retry_counters: RetryCounters::default(),
@@ -332,7 +333,10 @@ impl Cell {
                 }
                 job.retry_counters.failures = job.retry_counters.failures.saturating_sub(1);
             }
-            JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
+            JobChange::Claim(claim) => {
+                job.has_claimed |= claim.is_some();
+                job.claim = claim.clone().map(Box::new);
+            }
             JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
                 self.last_stamp += 1;
                 job.waited = job.wait(now);

@@ -118,7 +118,7 @@ impl Cell {
             Action::Start(placement) | Action::Accept(placement) => {
                 // A claimant starts on its claim whoever is ahead.
                 let on_claim = on_offer || job.claim.as_ref().is_some_and(|claim| claim.placement == placement);
-                self.check_order_and_shape(job, &placement, on_claim)?;
+                self.check_order_and_shape(job, &placement, on_claim, now)?;
                 if self.limit_reached(job).is_some() || self.awaits_room_under_limit(&job) {
                     return Err(Conflict::LimitReached);
                 }
@@ -164,8 +164,14 @@ impl Cell {
     }
 
     /// Checks that the placement is of this job, and that it is the job's turn.
-    fn check_order_and_shape(&self, job: QueuedJob, placement: &Placement, on_claim: bool) -> Result<(), Conflict> {
-        if !self.is_in_line(&job) {
+    fn check_order_and_shape(
+        &self,
+        job: QueuedJob,
+        placement: &Placement,
+        on_claim: bool,
+        now: Time,
+    ) -> Result<(), Conflict> {
+        if !self.is_in_line(&job) || job.is_past_expiry(now) {
             return Err(Conflict::NotInLine);
         }
         let expected = job.spec.shape.each_worker().map(|(group, _)| group);
@@ -207,7 +213,7 @@ impl Cell {
         if job.claim.is_some() {
             return Err(Conflict::AlreadyClaimed);
         }
-        self.check_order_and_shape(job, placement, false)?;
+        self.check_order_and_shape(job, placement, false, now)?;
         self.check_relief(job, eviction)?;
         if leaving.is_empty() || !leaving.is_sorted_by(|a, b| a < b) {
             return Err(Conflict::Malformed);

@@ -277,6 +277,7 @@ impl Cell {
         let gated = job.held || job.parked || has_dependencies || job.not_before.is_some() || job.delay_wait.is_some();
         job.is_pending()
             && !gated
+            && job.spec.cancel_cause.is_none()
             && self.layout.may_use(&job.spec.workspace, job.spec.queue)
             && self.over_budget(job).is_none()
     }
@@ -287,6 +288,11 @@ impl Cell {
 
     pub fn first_expiry(&self) -> Option<(Time, JobId)> {
         self.indexes.expiries.first().copied()
+    }
+
+    /// Returns a job whose `max_wait` runs out at this very moment.
+    pub(crate) fn expiring_at(&self, now: Time) -> Option<JobId> {
+        self.indexes.expiries.range((now, JobId(0))..=(now, JobId(u64::MAX))).next().map(|&(_, id)| id)
     }
 
     pub fn children(&self, of: JobId) -> impl Iterator<Item = JobId> {

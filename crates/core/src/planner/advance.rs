@@ -46,7 +46,8 @@ impl Planner {
         line_is_blocked: bool,
         now: Time,
     ) -> Progress {
-        if self.must_wait_for_claim(committer.cell(), committer.cell().queued(id, queue)) {
+        let job = committer.cell().queued(id, queue);
+        if job.is_past_expiry(now) || self.must_wait_for_claim(committer.cell(), job) {
             return Progress::Blocked;
         }
         let mut avoid: Vec<NodeId> = Vec::new();

@@ -1,7 +1,7 @@
 //! From a worker's report to the end of its job, and of the jobs that waited for it.
 
-use super::Scheduler;
 use super::judge::{Fate, judge};
+use super::{ENDINGS_IN_A_TURN, Scheduler};
 use crate::cell::{Change, JobChange};
 use crate::directive::Report;
 use crate::job::Measured;
@@ -149,9 +149,11 @@ impl Scheduler {
                     let waits_for = self.cell.dependencies_of(waiter);
                     let needs = |condition| waits_for.contains(&Dependency { on, condition });
                     if needs(if state == State::Succeeded { Condition::Fails } else { Condition::Succeeds }) {
-                        let cause = Some(broken_dependency(if state == State::Succeeded { on } else { id }, state));
-                        let ending = Ending { at: now, state: State::Cancelled, cause };
-                        endings.extend(self.cell.members(waiter).map(|job| (job.id, None, ending.clone())));
+                        let cause = broken_dependency(if state == State::Succeeded { on } else { id }, state);
+                        if !self.cancel_in_turns(now, waiter, &cause) {
+                            let ending = Ending { at: now, state: State::Cancelled, cause: Some(cause) };
+                            endings.extend(self.cell.members(waiter).map(|job| (job.id, None, ending.clone())));
+                        }
                     } else if is_over {
                         // Jobs tend to end in order, so the last is the likeliest to be left.
                         if waits_for.iter().rev().all(|dependency| self.cell.is_over(dependency.on)) {
@@ -168,6 +170,16 @@ impl Scheduler {
                 }
             }
         }
+    }
+
+    /// Leaves it to planning to cancel an array that has never started, if that is too much for one turn. Returns whether
+    /// it is.
+    pub(super) fn cancel_in_turns(&mut self, now: Time, array: JobId, cause: &str) -> bool {
+        let Some(member) = self.cell.members(array).nth(ENDINGS_IN_A_TURN) else { return false };
+        let spec =
+            JobSpec { cancel_cause: Some(cause.into()), array_waits_for: Vec::new(), ..JobSpec::clone(&member.spec) };
+        self.cell.apply(now, Change::Reshape(array, spec.into()));
+        true
     }
 
     /// Replaces a job's own dependencies, or those that an array's members share.

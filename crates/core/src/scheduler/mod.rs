@@ -31,6 +31,9 @@ use crate::offers::Market;
 use crate::planner::{Horizon, Planner, Shard, Turn};
 use crate::{JobId, NodeId, QueueId, Time};
 
+/// Storing the ends of this many jobs takes about as long as a turn of planning does.
+pub const ENDINGS_IN_A_TURN: usize = 500;
+
 /// A cell, with the planner and the timers that act on it.
 #[derive(Clone, Debug, Default)]
 pub struct Scheduler {
@@ -155,13 +158,19 @@ impl Scheduler {
     /// Like [`plan`](Self::plan), but it may stop once `is_time_up`, and go on at the next call. Returns whether it has
     /// finished.
     pub fn plan_until(&mut self, now: Time, is_time_up: &dyn Fn() -> bool) -> bool {
+        self.take_turn(now, is_time_up, usize::MAX)
+    }
+
+    /// Like [`plan_until`](Self::plan_until), but no more than so many waiting jobs expire. The rest cannot start, and
+    /// make the next turn due at once.
+    pub fn take_turn(&mut self, now: Time, is_time_up: &dyn Fn() -> bool, mut endings: usize) -> bool {
         self.fire_timers(now);
-        while self.expire_one(now, |expiry| expiry < now) {}
+        while self.expire_one(now, &mut endings, |expiry| expiry < now) {}
         self.market.revoke(&mut self.cell, now);
         // A job whose `max_wait` runs out at this very moment has one last chance, and its expiry may let others start.
         self.run_planner(now, is_time_up);
         while self.market.revoke(&mut self.cell, now)
-            || self.expire_one(now, |expiry| expiry <= now)
+            || self.expire_one(now, &mut endings, |expiry| expiry <= now)
             || self.end_stranded_task(now)
         {
             self.run_planner(now, is_time_up);
@@ -172,15 +181,14 @@ impl Scheduler {
     fn run_planner(&mut self, now: Time, is_time_up: &dyn Fn() -> bool) {
         if self.pool_size == 0 {
             // A job that is about to expire has no later turn.
-            let may_stop = self.cell.first_expiry().is_none_or(|(at, _)| at > now);
+            let may_stop = self.cell.expiring_at(now).is_none();
             let mut turn = Turn { cell: &mut self.cell, is_time_up: &|| may_stop && is_time_up(), commits: 0 };
             self.is_unfinished = !self.planner.get_mut().run(&mut turn, now);
             return;
         }
         // A job that is about to expire cannot wait for the pool, so its shard is planned here.
         let mut planned = Vec::new();
-        let due = |cell: &Cell| cell.first_expiry().filter(|&(at, _)| at <= now).map(|(_, id)| id);
-        while let Some(shard) = due(&self.cell).map(|id| Shard::of(&self.cell[id], self.pool_size))
+        while let Some(shard) = self.cell.expiring_at(now).map(|id| Shard::of(&self.cell[id], self.pool_size))
             && !planned.contains(&shard)
         {
             self.plan_for(shard, now);
@@ -188,10 +196,17 @@ impl Scheduler {
         }
     }
 
-    fn expire_one(&mut self, now: Time, is_due: impl Fn(Time) -> bool) -> bool {
-        let Some((at, id)) = self.cell.first_expiry().filter(|&(at, _)| is_due(at)) else { return false };
-        let cause = format!("it had not started within its max_wait of {}", at - self.cell[id].spec.submitted);
-        self.finish(now, id, None, State::Expired, Some(cause));
+    fn expire_one(&mut self, now: Time, allowed: &mut usize, is_due: impl Fn(Time) -> bool) -> bool {
+        let Some((at, id)) = self.cell.first_expiry().filter(|&(at, _)| *allowed > 0 && is_due(at)) else {
+            return false;
+        };
+        *allowed -= 1;
+        let spec = &self.cell[id].spec;
+        let (state, cause) = match &spec.cancel_cause {
+            Some(cause) => (State::Cancelled, cause.to_string()),
+            None => (State::Expired, format!("it had not started within its max_wait of {}", at - spec.submitted)),
+        };
+        self.finish(now, id, None, state, Some(cause));
         true
     }
 

@@ -173,8 +173,10 @@ impl Scheduler {
                 Some(state) => self.cancel(now, member.id, &broken_dependency(on, state)),
             }
         }
-        if let Some((on, state)) = broken {
-            self.cancel(now, id, &broken_dependency(on, state));
+        if let Some(cause) = broken.map(|(on, state)| broken_dependency(on, state))
+            && !self.cancel_in_turns(now, id, &cause)
+        {
+            self.cancel(now, id, &cause);
         }
         Ok(id)
     }
@@ -295,6 +297,7 @@ impl Scheduler {
             predicted: None,
             is_brief: false,
             array_waits_for: Vec::new(),
+            cancel_cause: None,
             workspace: workspace.to_owned(),
             name: request.name,
             user: request.user,

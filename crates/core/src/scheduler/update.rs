@@ -110,6 +110,12 @@ impl Scheduler {
         ended: impl Fn(JobId) -> Vec<State>,
     ) -> Result<(), Refusal> {
         let old = self.live_spec(root)?;
+        if let Some(cause) = &old.cancel_cause {
+            refuse!(
+                Conflict,
+                "job {root} is being cancelled, since {cause}; `allot resubmit {root}` takes the same flags"
+            );
+        }
         // Past attempts are billed by the job's size and queue.
         if let Some(job) = self.cell.members(root).find(|job| !job.attempts.is_empty()) {
             refuse!(

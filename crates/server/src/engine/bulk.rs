@@ -2,11 +2,12 @@
 
 use allot_core::cell::Cell;
 use allot_core::job::Job;
+use allot_core::scheduler::ENDINGS_IN_A_TURN;
 use allot_core::{JobId, Refusal, Scheduler, Time};
 
 use super::{Failure, Handle};
 
-const JOBS_AT_ONCE: usize = 500;
+const JOBS_AT_ONCE: usize = ENDINGS_IN_A_TURN;
 
 /// The jobs that a request changes, in order.
 pub struct Targets {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use allot_core::cell::Outbox;
 use allot_core::directive::Report;
+use allot_core::scheduler::ENDINGS_IN_A_TURN;
 use allot_core::{JobId, Span, Time};
 use allot_executor::Reconciler;
 use allot_store::{Batch, Store};
@@ -206,7 +207,7 @@ impl<D: Database> Engine<D> {
         self.planners.commit_proposals(scheduler, now);
         let clock = &self.state.clock;
         let turn_ends = clock.now() + LONGEST_PLANNING;
-        let is_planned = scheduler.plan_until(now, &|| clock.now() >= turn_ends);
+        let is_planned = scheduler.take_turn(now, &|| clock.now() >= turn_ends, ENDINGS_IN_A_TURN);
         if is_planned && self.planners.are_caught_up(scheduler) || self.last_offers + OFFERS_WAIT <= now {
             scheduler.make_offers(now);
             self.last_offers = now;

@@ -1,5 +1,6 @@
 //! Lines with many shapes, many claims or many dependencies, which the planner goes through by its indexes.
 
+use allot_core::job::State;
 use allot_core::{JobId, Scheduler, Time};
 
 use crate::lab::Lab;
@@ -101,6 +102,42 @@ fn an_array_is_changed_only_when_the_last_job_that_it_waits_for_has_ended() {
     assert_eq!(rig.cell().doomed_by(&[parents[1]]).len(), 5);
     rig.exit(parents[1], 0);
     assert_eq!(started(&rig.scheduler, array), 5);
+}
+
+/// Takes turns in which 100 jobs may end, with room for an array that must not start. Returns the members' final states.
+fn end_in_turns(mut scheduler: Scheduler, now: Time, array: JobId) -> Vec<State> {
+    let bystander = scheduler.submit(now, request("gpus: 1, priority: high, max_wait: 0"), |_| Vec::new()).unwrap();
+    let mut states = Vec::new();
+    while !scheduler.cell().is_over(array) {
+        assert!(scheduler.next_deadline().is_some_and(|at| at <= now));
+        scheduler.take_turn(now, &|| false, 100);
+        assert_eq!((started(&scheduler, bystander), started(&scheduler, array)), (1, 0));
+        let ended = scheduler.take_outbox().finished;
+        assert!((1..=100).contains(&ended.len()));
+        states.extend(ended.iter().map(|job| job.state()));
+        scheduler.cell().audit().unwrap();
+    }
+    states
+}
+
+#[test]
+fn a_large_array_expires_over_several_turns_and_no_member_starts_late() {
+    let mut rig = Rig::new(Lab::new("n1:8"));
+    let array = rig.enter(request("array: 1-650, max_wait: 1s")).unwrap();
+    assert_eq!(end_in_turns(rig.scheduler, Time(2000), array), [State::Expired; 650]);
+}
+
+#[test]
+fn a_large_array_whose_dependency_has_failed_is_cancelled_over_several_turns_even_after_a_restart() {
+    let mut rig = Rig::new(Lab::new("n1:8"));
+    let parents = [(); 2].map(|()| rig.submit("hold: true"));
+    let array = rig.submit(&format!("array: 1-650%9, after: {}, after_any: {}", parents[0], parents[1]));
+    for parent in parents {
+        rig.scheduler.cancel(Time(1), parent, "it is not needed");
+    }
+    let restarted = Scheduler::restore(rig.cell().save());
+    assert!(restarted.explain(array.member(650), Time(1)).unwrap().message.contains("is being cancelled"));
+    assert_eq!(end_in_turns(restarted, Time(1), array), [State::Cancelled; 650]);
 }
 
 #[test]

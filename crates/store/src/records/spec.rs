@@ -42,6 +42,7 @@ record! {
         "borrow" => borrow: Option<bool>,
         "array_limit" => array_limit: Option<u32>,
         "array_waits_for" => array_waits_for: Vec<Dependency>,
+        "cancel_cause" => cancel_cause: Option<Box<str>>,
         "is_brief" => is_brief: bool,
     }
 }

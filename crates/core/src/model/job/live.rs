@@ -124,6 +124,8 @@ pub struct Job {
     /// When the job first passed up a place, since it last started.
     pub delayed_since: Option<Time>,
     pub claim: Option<Box<Claim>>,
+    /// Whether the job has ever had a claim.
+    pub has_claimed: bool,
     pub reservation: Option<Box<Reservation>>,
     /// The latest attempts, up to [`Job::ATTEMPTS_KEPT`] of them.
     pub attempts: Vec<Attempt>,
@@ -230,10 +232,19 @@ impl Job {
         if self.is_pending() { self.waited + (now - self.pending_since) } else { self.waited }
     }
 
-    /// Returns when `max_wait` will end the job, if nothing changes.
+    /// Returns when the job will end without having started, if nothing changes.
     pub fn expiry(&self) -> Option<Time> {
+        if self.spec.cancel_cause.is_some() {
+            return Some(Time(0));
+        }
         let at_risk = self.attempts.is_empty() && self.claim.is_none();
         self.spec.max_wait.filter(|_| at_risk).map(|wait| self.spec.submitted + wait)
+    }
+
+    /// Whether the job may no longer start. It is still here if very many have expired together. One that outlasted its
+    /// `max_wait` on a claim, and has just lost that, gets a last try.
+    pub fn is_past_expiry(&self, now: Time) -> bool {
+        !self.has_claimed && self.expiry().is_some_and(|expiry| expiry < now)
     }
 
     /// Returns when the job may begin to reserve nodes, if it may not yet.

@@ -111,6 +111,8 @@ pub struct JobSpec {
     pub array_limit: Option<u32>,
     /// The dependencies that all of an array's members share, until the last of them has been met.
     pub array_waits_for: Vec<Dependency>,
+    /// Why all of a large array is being cancelled, some members in each turn. None of them has started.
+    pub cancel_cause: Option<Box<str>>,
 }
 
 /// How a job must end for one that waits for it to start.
