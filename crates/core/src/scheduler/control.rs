@@ -1,8 +1,8 @@
 //! What users do to jobs that they have submitted. An array's id stands for all its members.
 
-use super::Scheduler;
-use crate::cell::JobChange;
-use crate::job::{Job, OnPreempt, Origin, State, StopCause};
+use super::{ENDINGS_IN_A_TURN, Scheduler};
+use crate::cell::{Change, JobChange};
+use crate::job::{Job, JobSpec, OnPreempt, Origin, State, StopCause};
 use crate::{JobId, Priority, Refusal, Span, Time, refuse};
 
 const LONGEST_IDLE_WARNING: Span = Span::secs(1800);
@@ -12,10 +12,24 @@ impl Scheduler {
         self.cell.members(id).filter(|job| wanted(job)).map(|job| job.id).collect()
     }
 
+    /// Takes a large array out of line for good, and leaves it to planning to end the members that have never started.
+    /// Returns false for a job, or an array that one turn can end.
+    pub(super) fn cancel_in_turns(&mut self, now: Time, array: JobId, cause: &str) -> bool {
+        let Some(member) = self.cell.members(array).nth(ENDINGS_IN_A_TURN) else { return false };
+        if member.spec.cancel_cause.is_none() {
+            let old = JobSpec::clone(&member.spec);
+            let spec = JobSpec { cancel_cause: Some(cause.into()), array_waits_for: Vec::new(), ..old };
+            self.cell.apply(now, Change::Reshape(array, spec.into()));
+        }
+        true
+    }
+
     /// Cancels a job or an array. It does nothing to a job that has ended.
     pub fn cancel(&mut self, now: Time, id: JobId, cause: &str) {
+        let takes_turns = self.cancel_in_turns(now, id, cause);
+        let has_a_past = |job: &Job| !job.attempts.is_empty() || job.claim.is_some() || job.reservation.is_some();
         // Go from the back, so that an array's limit does not admit each member just before it is cancelled.
-        for member in self.members(id, |_| true).into_iter().rev() {
+        for member in self.members(id, |job| !takes_turns || has_a_past(job)).into_iter().rev() {
             if self.cell[member].is_pending() {
                 self.finish(now, member, None, State::Cancelled, Some(cause.to_owned()));
             } else {

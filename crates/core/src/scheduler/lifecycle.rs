@@ -1,7 +1,7 @@
 //! From a worker's report to the end of its job, and of the jobs that waited for it.
 
+use super::Scheduler;
 use super::judge::{Fate, judge};
-use super::{ENDINGS_IN_A_TURN, Scheduler};
 use crate::cell::{Change, JobChange};
 use crate::directive::Report;
 use crate::job::Measured;
@@ -170,16 +170,6 @@ impl Scheduler {
                 }
             }
         }
-    }
-
-    /// Leaves it to planning to cancel an array that has never started, if that is too much for one turn. Returns whether
-    /// it is.
-    pub(super) fn cancel_in_turns(&mut self, now: Time, array: JobId, cause: &str) -> bool {
-        let Some(member) = self.cell.members(array).nth(ENDINGS_IN_A_TURN) else { return false };
-        let spec =
-            JobSpec { cancel_cause: Some(cause.into()), array_waits_for: Vec::new(), ..JobSpec::clone(&member.spec) };
-        self.cell.apply(now, Change::Reshape(array, spec.into()));
-        true
     }
 
     /// Replaces a job's own dependencies, or those that an array's members share.

@@ -173,10 +173,8 @@ impl Scheduler {
                 Some(state) => self.cancel(now, member.id, &broken_dependency(on, state)),
             }
         }
-        if let Some(cause) = broken.map(|(on, state)| broken_dependency(on, state))
-            && !self.cancel_in_turns(now, id, &cause)
-        {
-            self.cancel(now, id, &cause);
+        if let Some((on, state)) = broken {
+            self.cancel(now, id, &broken_dependency(on, state));
         }
         Ok(id)
     }

@@ -1,7 +1,8 @@
 //! Lines with many shapes, many claims or many dependencies, which the planner goes through by its indexes.
 
-use allot_core::job::State;
-use allot_core::{JobId, Scheduler, Time};
+use allot_core::directive::Report;
+use allot_core::job::{State, WorkerEnd};
+use allot_core::{JobId, Scheduler, Time, WorkerId};
 
 use crate::lab::Lab;
 use crate::property::{Dice, for_each_seed};
@@ -138,6 +139,21 @@ fn a_large_array_whose_dependency_has_failed_is_cancelled_over_several_turns_eve
     let restarted = Scheduler::restore(rig.cell().save());
     assert!(restarted.explain(array.member(650), Time(1)).unwrap().message.contains("is being cancelled"));
     assert_eq!(end_in_turns(restarted, Time(1), array), [State::Cancelled; 650]);
+}
+
+#[test]
+fn no_member_of_a_large_array_starts_once_it_has_been_cancelled() {
+    let mut rig = Rig::new(Lab::new("n1:8"));
+    let array = rig.submit("array: 1-651, gpus: 8");
+    rig.scheduler.cancel(Time(1), array, "it is not needed");
+    rig.scheduler.take_turn(Time(1), &|| false, 1);
+    assert_eq!(rig.cell()[array.member(1)].state(), State::Stopping);
+    let worker = WorkerId { job: array.member(1), attempt: 1, worker: 0 };
+    let end = WorkerEnd::Exited { code: 143, signalled: true, note: None };
+    rig.scheduler.report(Time(1), Report::Ended { worker, at: Time(1), end });
+    let early = rig.scheduler.take_outbox().finished;
+    assert!(early.iter().all(|job| job.state() == State::Cancelled));
+    assert_eq!(end_in_turns(rig.scheduler, Time(1), array), vec![State::Cancelled; 651 - early.len()]);
 }
 
 #[test]

@@ -234,7 +234,7 @@ impl Job {
 
     /// Returns when the job will end without having started, if nothing changes.
     pub fn expiry(&self) -> Option<Time> {
-        if self.spec.cancel_cause.is_some() {
+        if self.spec.cancel_cause.is_some() && self.attempts.is_empty() {
             return Some(Time(0));
         }
         let at_risk = self.attempts.is_empty() && self.claim.is_none();

@@ -111,7 +111,7 @@ pub struct JobSpec {
     pub array_limit: Option<u32>,
     /// The dependencies that all of an array's members share, until the last of them has been met.
     pub array_waits_for: Vec<Dependency>,
-    /// Why all of a large array is being cancelled, some members in each turn. None of them has started.
+    /// Why all of a large array is being cancelled. The members that have never started end over several turns.
     pub cancel_cause: Option<Box<str>>,
 }
 

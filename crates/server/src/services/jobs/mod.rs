@@ -6,6 +6,7 @@ mod resubmit;
 mod status;
 
 use allot_core::cell::Cell;
+use allot_core::scheduler::ENDINGS_IN_A_TURN;
 use allot_core::units::jobs;
 use allot_core::{JobId, Priority, Refusal, Scheduler};
 use allot_store::{Filter, StoredJob};
@@ -65,9 +66,13 @@ impl Jobs {
         let cause = format!("{} cancelled it", caller.name);
         let find = move |cell: &Cell| {
             ids.retain(|&id| !cell.is_over(id));
-            let members = ids.iter().flat_map(|&id| cell.members(id)).map(|job| job.id);
+            let what = format!("cancelled {}", jobs(&ids));
             // Cancel the newest first, so that no job is released by the end of one that it waits for.
-            Targets { ids: members.collect(), what: format!("cancelled {}", jobs(&ids)) }.reversed()
+            ids.reverse();
+            // A large array stops starting at once, and the answer waits until its members have ended too.
+            let large = ids.iter().filter(|&&id| cell.members(id).nth(ENDINGS_IN_A_TURN).is_some());
+            ids.extend(Vec::from_iter(large.flat_map(|&id| cell.members(id)).map(|job| job.id)));
+            Targets { ids, what }
         };
         let cancel = move |scheduler: &mut Scheduler, now, id| {
             scheduler.cancel(now, id, &cause);
