@@ -27,7 +27,10 @@ impl Teams {
 
     /// The vendor's example, with some fields changed.
     fn example(&self, changes: Value) -> Value {
-        self.site.write("vision/train.py", TRAIN);
+        // A job that is starting would find the script empty while it was written again.
+        if !self.site.path("vision/train.py").exists() {
+            self.site.write("vision/train.py", TRAIN);
+        }
         let mut job = json!({
             "script": self.site.path("vision/train.py"),
             "base_image": "registry.example/torch:2",
