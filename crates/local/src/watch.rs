@@ -10,6 +10,7 @@ use allot_core::WorkerId;
 use allot_core::directive::Report;
 use allot_core::job::WorkerEnd;
 use allot_executor::Term;
+use futures_util::{StreamExt, stream};
 use rustix::fs::{CWD, MemfdFlags, Mode};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
@@ -33,6 +34,8 @@ pub struct Watch {
     pub id: WorkerId,
     pub files: WorkerFiles,
     pub controls: UnboundedReceiver<Control>,
+    /// The controls that came before the launch.
+    pub early: Vec<Control>,
     pub reports: UnboundedSender<Report>,
     /// It is set for a worker that has GPUs.
     pub gpus: Option<Arc<GpuWatch>>,
@@ -56,6 +59,22 @@ impl Watch {
         Ok(ours)
     }
 
+    /// Waits for something that comes before the launch. A stop ends the wait, since there is no work to save yet.
+    async fn unless_stopped<T>(&mut self, wait: impl Future<Output = T>) -> Result<T, WorkerEnd> {
+        let stopped = async {
+            while let Some(control) =
+                self.controls.recv().await.filter(|control| !matches!(control, Control::Stop { .. }))
+            {
+                self.early.push(control);
+            }
+        };
+        tokio::select! {
+            biased;
+            done = wait => Ok(done),
+            () = stopped => Err(WorkerEnd::NeverLaunched),
+        }
+    }
+
     pub async fn launch(
         mut self,
         launcher: Arc<Launcher>,
@@ -63,16 +82,16 @@ impl Watch {
         mut spec: LaunchSpec,
         preparation: Option<impl Future<Output = Result<(), WorkerEnd>>>,
     ) {
-        if let Some(preparation) = preparation {
-            let stopped = async { while !matches!(self.controls.recv().await, Some(Control::Stop { .. }) | None) {} };
-            let prepared =
-                tokio::select!(result = preparation => result, () = stopped => Err(WorkerEnd::NeverLaunched));
-            if let Err(end) = prepared {
-                return self.report(allot_executor::now(), end);
-            }
+        if let Some(preparation) = preparation
+            && let Err(end) = self.unless_stopped(preparation).await.flatten()
+        {
+            return self.report(allot_executor::now(), end);
         }
         let (spawned, turn) = loop {
-            let turn = turns.clone().acquire_owned().await;
+            let turn = match self.unless_stopped(turns.clone().acquire_owned()).await {
+                Ok(turn) => turn,
+                Err(end) => return self.report(allot_executor::now(), end),
+            };
             spec.not_after = self.term.in_force().await;
             match self.spawn(&launcher, &spec).await {
                 // A full disk is not the job's fault, and a few failed launches would end the job.
@@ -81,8 +100,8 @@ impl Watch {
             }
             drop(turn);
             _ = self.reports.send(Report::Delayed(self.id, "the server's disk is full".to_owned()));
-            if let Ok(Some(Control::Stop { .. })) = tokio::time::timeout(FULL_DISK_PAUSE, self.controls.recv()).await {
-                return self.report(allot_executor::now(), WorkerEnd::NeverLaunched);
+            if let Err(end) = self.unless_stopped(tokio::time::sleep(FULL_DISK_PAUSE)).await {
+                return self.report(allot_executor::now(), end);
             }
         };
         drop((spec, turns));
@@ -132,7 +151,9 @@ impl Watch {
             }
         };
         let relay = async {
-            while let Some(message) = self.controls.recv().await {
+            let later = stream::poll_fn(|context| self.controls.poll_recv(context));
+            let mut controls = stream::iter(std::mem::take(&mut self.early)).chain(later);
+            while let Some(message) = controls.next().await {
                 let line = line(&message);
                 while control.writable().await.is_ok()
                     && control.try_write(&line).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
@@ -201,4 +222,34 @@ fn kill_orphans(Record { header, supervisor, main, .. }: &Record, just_now: bool
         container.remove();
     }
     header.remove_cgroups();
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_core::{JobId, Span, Time};
+    use futures_util::FutureExt;
+    use tokio::sync::mpsc::unbounded_channel;
+
+    use super::*;
+
+    #[test]
+    fn a_stop_ends_the_wait_for_a_turn_and_other_controls_are_kept_for_the_worker() {
+        let (send, controls) = unbounded_channel();
+        let mut watch = Watch {
+            id: WorkerId { job: JobId::from_serial(1), attempt: 1, worker: 0 },
+            files: WorkerFiles(Default::default()),
+            controls,
+            early: Vec::new(),
+            reports: unbounded_channel().0,
+            gpus: None,
+            same_boot: true,
+            term: Term::until(Time::NEVER),
+        };
+        let turns = Semaphore::new(0);
+        _ = send.send(Control::Warn);
+        assert!(watch.unless_stopped(turns.acquire()).now_or_never().is_none());
+        assert!(matches!(watch.early[..], [Control::Warn]));
+        _ = send.send(Control::Stop { grace: Span::ZERO });
+        assert!(matches!(watch.unless_stopped(turns.acquire()).now_or_never(), Some(Err(WorkerEnd::NeverLaunched))));
+    }
 }

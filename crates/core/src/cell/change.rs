@@ -181,7 +181,7 @@ impl Cell {
                 delay_wait: None,
                 delayed_since: None,
                 claim: None,
-                has_claimed: false,
+                lost_claim_at: None,
                 reservation: None,
                 attempts: Vec::new(),
                 retry_counters: RetryCounters::default(),
@@ -281,8 +281,11 @@ impl Cell {
         self.withdraw(&job);
         let own = Arc::make_mut(&mut job);
         own.revision = own.revision.wrapping_add(1);
-        let before = own.state();
+        let (before, had_claim) = (own.state(), own.claim.is_some());
         self.mutate(now, own, change);
+        if had_claim && own.claim.is_none() && own.attempts.is_empty() {
+            own.lost_claim_at = Some(now);
+        }
         if own.state() != before {
             self.outbox.events.extend(event(now, own));
         }
@@ -333,10 +336,7 @@ impl Cell {
                 }
                 job.retry_counters.failures = job.retry_counters.failures.saturating_sub(1);
             }
-            JobChange::Claim(claim) => {
-                job.has_claimed |= claim.is_some();
-                job.claim = claim.clone().map(Box::new);
-            }
+            JobChange::Claim(claim) => job.claim = claim.clone().map(Box::new),
             JobChange::Start(placement) | JobChange::Borrow(_, placement) => {
                 self.last_stamp += 1;
                 job.waited = job.wait(now);

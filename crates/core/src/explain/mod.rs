@@ -90,7 +90,7 @@ impl Explainer<'_> {
         let unmet = Vec::from_iter(job.dependencies().filter(|dependency| !self.cell.is_over(dependency.on)));
         let waits_for: Vec<JobId> = unmet.iter().map(|dependency| dependency.on).collect();
         Some(if let Some(cause) = &job.spec.cancel_cause {
-            reason("dependency", format!("it is being cancelled: {cause}"), Vec::new())
+            reason("planning", format!("it is being cancelled: {cause}"), Vec::new())
         } else if job.held {
             reason("held", format!("it is on hold; `allot release {id}` puts it back in line"), Vec::new())
         } else if !layout.may_use(workspace, queue) {

@@ -180,10 +180,13 @@ impl Scheduler {
 
     fn run_planner(&mut self, now: Time, is_time_up: &dyn Fn() -> bool) {
         if self.pool_size == 0 {
+            let planner = self.planner.get_mut();
+            let mut is_finished = planner.run(&mut Turn { cell: &mut self.cell, is_time_up, commits: 0 }, now);
             // A job that is about to expire has no later turn.
-            let may_stop = self.cell.expiring_at(now).is_none();
-            let mut turn = Turn { cell: &mut self.cell, is_time_up: &|| may_stop && is_time_up(), commits: 0 };
-            self.is_unfinished = !self.planner.get_mut().run(&mut turn, now);
+            if !is_finished && self.cell.expiring_at(now).is_some() {
+                is_finished = planner.run(&mut Turn { cell: &mut self.cell, is_time_up: &|| false, commits: 0 }, now);
+            }
+            self.is_unfinished = !is_finished;
             return;
         }
         // A job that is about to expire cannot wait for the pool, so its shard is planned here.
@@ -197,14 +200,15 @@ impl Scheduler {
     }
 
     fn expire_one(&mut self, now: Time, allowed: &mut usize, is_due: impl Fn(Time) -> bool) -> bool {
-        let Some((at, id)) = self.cell.first_expiry().filter(|&(at, _)| *allowed > 0 && is_due(at)) else {
+        let Some((_, id)) = self.cell.first_expiry().filter(|&(at, _)| *allowed > 0 && is_due(at)) else {
             return false;
         };
         *allowed -= 1;
         let spec = &self.cell[id].spec;
+        let max_wait = spec.max_wait.unwrap_or_default();
         let (state, cause) = match &spec.cancel_cause {
             Some(cause) => (State::Cancelled, cause.to_string()),
-            None => (State::Expired, format!("it had not started within its max_wait of {}", at - spec.submitted)),
+            None => (State::Expired, format!("it had not started within its max_wait of {max_wait}")),
         };
         self.finish(now, id, None, state, Some(cause));
         true

@@ -176,6 +176,7 @@ impl LocalExecutor {
             id,
             files: self.files(id),
             controls: receiver,
+            early: Vec::new(),
             reports: self.reports.clone(),
             gpus,
             same_boot,

@@ -168,25 +168,10 @@ pub async fn update(
         app.engine.update(&caller, &stored, id, changes).await?;
         return show(app, caller, Id(id), freshness).await;
     }
-    let user = caller.name.clone();
     match (patch.hold, patch.priority, patch.give_up) {
-        (None, None, false) if patch.top => {
-            let moved = app.engine.write(move |state| {
-                state.scheduler.move_to_top(state.now, id)?;
-                state.audit(&user, format!("moved job {id} to the top"));
-                Ok(())
-            });
-            moved.await?;
-        }
+        (None, None, false) if patch.top => app.jobs.move_to_top(&caller, id).await?,
         _ if patch.top => refuse!(Invalid, "`top` goes alone; change the other keys in a request of their own"),
-        (None, None, true) => {
-            let given_up = app.engine.write(move |state| {
-                state.scheduler.give_up(state.now, id, &user)?;
-                state.audit(&user, format!("gave up job {id}"));
-                Ok(())
-            });
-            given_up.await?;
-        }
+        (None, None, true) => app.jobs.give_up(&caller, id).await?,
         (Some(held), None, false) => app.jobs.hold(&caller, id, held).await?,
         (None, Some(to), false) => app.jobs.prioritise(&caller, id, to.0).await?,
         _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`, or keys to change"),

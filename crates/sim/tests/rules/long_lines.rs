@@ -2,7 +2,7 @@
 
 use allot_core::directive::Report;
 use allot_core::job::{State, WorkerEnd};
-use allot_core::{JobId, Scheduler, Time, WorkerId};
+use allot_core::{JobId, NodeId, Priority, Scheduler, Time, WorkerId};
 
 use crate::lab::Lab;
 use crate::property::{Dice, for_each_seed};
@@ -88,6 +88,42 @@ fn a_job_that_must_start_now_or_never_is_not_left_for_the_next_turn() {
     let urgent = rig.enter(request("max_wait: 0")).unwrap();
     assert!(rig.scheduler.plan_until(Time(0), &|| true));
     assert_eq!(started(&rig.scheduler, urgent), 1);
+}
+
+#[test]
+fn a_job_that_loses_its_claim_after_its_max_wait_gets_a_last_try_however_it_is_planned() {
+    type Loss = fn(&mut Scheduler, Time, JobId, NodeId);
+    let losses: [Loss; 2] = [
+        |scheduler, now, id, _| scheduler.prioritise(now, id, Priority::High).unwrap(),
+        |scheduler, now, _, node| scheduler.set_node_down(now, node, true),
+    ];
+    let [by_priority, by_node] = losses;
+    let cases = [(by_priority, 0, false), (by_priority, 2, false), (by_node, 0, false), (by_node, 0, true)];
+    for (lose, planners, is_time_up) in cases {
+        let mut rig = Rig::new(Lab::new("n1:8 n2:8"));
+        rig.submit("array: 0-1, gpus: 8, priority: low, grace: 100s");
+        let id = rig.submit("gpus: 8, max_wait: 1s");
+        rig.wait(10);
+        let node = rig.cell()[id].claim.as_ref().unwrap().placement[0].node;
+        rig.enter(request("array: 0-99, cpus: 0.1, priority: high")).unwrap();
+        let mut scheduler = rig.scheduler;
+        scheduler.leave_planning_to(planners);
+        lose(&mut scheduler, rig.now, id, node);
+        while !scheduler.plan_until(rig.now, &|| is_time_up) {}
+        assert!(scheduler.cell().job(id).is_some_and(|job| job.claim.is_some()), "{planners} {is_time_up}");
+    }
+}
+
+#[test]
+fn a_job_whose_last_try_fails_expires_and_is_told_its_own_max_wait() {
+    let mut rig = Rig::new(Lab::new("n1:8"));
+    rig.submit("gpus: 8, priority: low, grace: 100s");
+    let id = rig.submit("gpus: 8, max_wait: 1s");
+    rig.wait(10);
+    rig.submit("gpus: 8, priority: high");
+    let ending = rig.job(id).ending.as_ref().unwrap();
+    assert_eq!(ending.state, State::Expired);
+    assert!(ending.cause.as_ref().unwrap().ends_with("max_wait of 1s"));
 }
 
 #[test]

@@ -30,7 +30,7 @@ record! {
         "linger" => delay_wait: Option<Box<DelayWait>>,
         "lingering_since" => delayed_since: Option<Time>,
         "claim" => claim: Option<Box<Claim>>,
-        "has_claimed" => has_claimed: bool,
+        "lost_claim_at" => lost_claim_at: Option<Time>,
         "reservation" => reservation: Option<Box<Reservation>>,
         "ending" => ending: Option<Box<Ending>>,
     }

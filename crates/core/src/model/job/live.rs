@@ -124,8 +124,8 @@ pub struct Job {
     /// When the job first passed up a place, since it last started.
     pub delayed_since: Option<Time>,
     pub claim: Option<Box<Claim>>,
-    /// Whether the job has ever had a claim.
-    pub has_claimed: bool,
+    /// When the job last lost a claim, before its first attempt.
+    pub lost_claim_at: Option<Time>,
     pub reservation: Option<Box<Reservation>>,
     /// The latest attempts, up to [`Job::ATTEMPTS_KEPT`] of them.
     pub attempts: Vec<Attempt>,
@@ -238,13 +238,14 @@ impl Job {
             return Some(Time(0));
         }
         let at_risk = self.attempts.is_empty() && self.claim.is_none();
-        self.spec.max_wait.filter(|_| at_risk).map(|wait| self.spec.submitted + wait)
+        let end = self.spec.submitted + self.spec.max_wait.filter(|_| at_risk)?;
+        // One that has outlasted its `max_wait` on a claim gets a last try when it loses that.
+        Some(self.lost_claim_at.map_or(end, |lost| lost.max(end)))
     }
 
-    /// Whether the job may no longer start. It is still here if very many have expired together. One that outlasted its
-    /// `max_wait` on a claim, and has just lost that, gets a last try.
+    /// Whether the job may no longer start. It is still here if very many have expired together.
     pub fn is_past_expiry(&self, now: Time) -> bool {
-        !self.has_claimed && self.expiry().is_some_and(|expiry| expiry < now)
+        self.expiry().is_some_and(|expiry| expiry < now)
     }
 
     /// Returns when the job may begin to reserve nodes, if it may not yet.
@@ -256,6 +257,7 @@ impl Job {
     pub(crate) fn shift(&mut self, by: i64) {
         let mut moments = vec![&mut self.pending_since];
         moments.extend(self.not_before.iter_mut().chain(&mut self.delayed_since).chain(&mut self.avoids_until));
+        moments.extend(&mut self.lost_claim_at);
         if let Some(wait) = self.delay_wait.as_deref_mut() {
             moments.extend([&mut wait.until, &mut wait.ready]);
         }

@@ -8,6 +8,7 @@ use allot_core::resources::Resources;
 use allot_core::{JobId, Time, WorkerId};
 use allot_store::Filter;
 
+use super::requests::LARGE_ARRAY;
 use super::trial::Trial;
 use super::world;
 use super::world::{Process, World};
@@ -112,10 +113,13 @@ impl Trial {
     }
 
     pub async fn check_ending(&mut self) {
-        let stored = self.engine.store.reader().jobs(&Filter::default(), 1000).await.unwrap();
+        let stored = self.engine.store.reader().jobs(&Filter::default(), 100_000).await.unwrap();
         let roots: BTreeSet<_> = stored.iter().map(|row| (row.job.spec.name.clone(), row.job.id.root())).collect();
         let accepted: BTreeSet<_> = self.accepted.iter().map(|(number, &id)| (format!("j{number}"), id)).collect();
         assert_eq!(roots, accepted, "a job was lost, or made without being acknowledged");
+        for array in world(|world| world.large_arrays.clone()).iter().filter_map(|number| self.accepted.get(number)) {
+            assert_eq!(stored.iter().filter(|row| row.job.id.root() == *array).count(), LARGE_ARRAY);
+        }
 
         let scheduler = &mut self.engine.state.scheduler;
         let now = self.engine.state.now;

@@ -12,6 +12,8 @@ use crate::access::{ADMIN, Caller};
 use crate::engine::{EditOptions, EngineState, Failure, Handle, ServerSettings, Source};
 
 pub const NODES: u64 = 3;
+/// It takes several commits to store such an array, and several turns to end it.
+pub const LARGE_ARRAY: usize = 1100;
 pub const CLUSTER: &str = "
 nodes: [{name: n, count: 3, gpus: 4, cpus: 8}]
 allocations:
@@ -42,6 +44,13 @@ impl World {
         let code = self.pick(&[0, 0, 0, 0, 3]);
         let mut keys = format!("name: j{number}, command: ['{seconds}', '{code}']");
         let after = earlier.map_or(String::new(), |id| format!("{}: {id}", self.pick(&["after", "after_any"])));
+        if self.below(200) == 0 {
+            self.large_arrays.insert(number);
+            // Its limit and its `max_wait` let only a few members run, which keeps the seed short.
+            let keys =
+                format!("{keys}, array: 1-{LARGE_ARRAY}%2, gpus: 1, max_wait: 60s, {}", self.pick(&["", &after]));
+            return Request::Submit(number, format!("{{{keys}}}"));
+        }
         let options: [&[&str]; 7] = [
             &["gpus: 0.5", "gpus: 1", "gpus: 2", "gpus: 4", "gpus: 2, workers: 2", "gpus: 1, workers: 3", "cpus: 3"],
             &["priority: low", "priority: high", "queue: own", "queue: own, borrow: true", "queue: shared"],

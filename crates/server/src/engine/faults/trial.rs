@@ -190,6 +190,15 @@ impl Trial {
         self.engine.step(&mut Vec::new()).await;
         self.check().await;
         for (answer, request) in asked {
+            let is_large = |number| world(|world| world.large_arrays.contains(number));
+            if matches!(&request, Request::Submit(number, _) if is_large(number))
+                && !self.engine.awaiting_rows.is_empty()
+            {
+                // The client loses patience, and asks again while the rows are being stored.
+                world(|world| world.count("arrays asked for again while half stored"));
+                self.unanswered.push(request);
+                continue;
+            }
             let answer = answer.await;
             world(|world| world.note(format!("{request:?} gets {answer:?}")));
             match (request, answer) {

@@ -14,7 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::StoreFault;
 
 /// The number of distinct labels that [`World::count`] is given.
-pub const KINDS_COUNTED: usize = 17;
+pub const KINDS_COUNTED: usize = 18;
 
 pub struct Process {
     pub node: String,
@@ -38,6 +38,8 @@ pub struct World {
     pub beginnings: BTreeMap<WorkerId, Time>,
     /// Jobs of which a worker ended, and its record was deleted before any server had read it.
     pub unrecorded: BTreeSet<JobId>,
+    /// The numbers of the submissions that are large arrays.
+    pub large_arrays: BTreeSet<u64>,
     pub is_calm: bool,
     /// Nodes that are cut off. Their workers run on.
     pub silent: BTreeSet<String>,
@@ -74,6 +76,7 @@ impl World {
             skew: 0,
             beginnings: BTreeMap::new(),
             unrecorded: BTreeSet::new(),
+            large_arrays: BTreeSet::new(),
             is_calm: false,
             silent: BTreeSet::new(),
             processes: BTreeMap::new(),

@@ -8,7 +8,7 @@ mod status;
 use allot_core::cell::Cell;
 use allot_core::scheduler::ENDINGS_IN_A_TURN;
 use allot_core::units::jobs;
-use allot_core::{JobId, Priority, Refusal, Scheduler};
+use allot_core::{JobId, Priority, Refusal, Scheduler, Time};
 use allot_store::{Filter, StoredJob};
 
 use crate::access::{Caller, Right};
@@ -47,13 +47,38 @@ impl Jobs {
 
     pub async fn requeue(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
         caller.must(Right::AdvanceJob(&self.job_for(caller, id).await?.job.spec))?;
+        self.change(caller, format!("requeued job {id}"), move |scheduler, now, user| scheduler.requeue(now, id, user))
+            .await
+    }
+
+    /// The caller's right to advance the job must have been checked already.
+    pub async fn move_to_top(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
+        self.change(caller, format!("moved job {id} to the top"), move |scheduler, now, _| {
+            scheduler.move_to_top(now, id)
+        })
+        .await
+    }
+
+    /// The caller's right to advance the job must have been checked already.
+    pub async fn give_up(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
+        self.change(caller, format!("gave up job {id}"), move |scheduler, now, user| scheduler.give_up(now, id, user))
+            .await
+    }
+
+    /// Makes a change in one commit, and notes `what` in the audit log. The change is given the caller's name.
+    async fn change(
+        &self,
+        caller: &Caller,
+        what: String,
+        change: impl FnOnce(&mut Scheduler, Time, &str) -> Result<(), Refusal> + Send + 'static,
+    ) -> Result<(), Failure> {
         let user = caller.name.clone();
-        let requeued = self.engine.write(move |state| {
-            state.scheduler.requeue(state.now, id, &user)?;
-            state.audit(&user, format!("requeued job {id}"));
+        let changed = self.engine.write(move |state| {
+            change(&mut state.scheduler, state.now, &user)?;
+            state.audit(&user, what);
             Ok(())
         });
-        requeued.await
+        changed.await
     }
 
     pub async fn cancel(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
