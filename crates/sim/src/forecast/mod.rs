@@ -80,10 +80,11 @@ impl<'a> Forecaster<'a> {
         self.future(RANGE[1], awaited, budget.map(|budget| Instant::now() + budget))
     }
 
-    /// Simulates all three futures. The likely one may take half the budget, and the others share what it leaves.
+    /// Simulates all three futures. The likely one may take most of the budget, since an estimate matters more than its
+    /// range, and the others share what it leaves.
     pub fn forecast(&self, awaited: &[JobId], budget: Option<Duration>) -> Forecast {
         let end = budget.map(|budget| Instant::now() + budget);
-        let likely = self.likely(awaited, budget.map(|budget| budget / 2));
+        let likely = self.likely(awaited, budget.map(|budget| budget * 3 / 4));
         let awaited: Vec<_> = awaited.iter().copied().filter(|id| likely.starts.contains_key(id)).collect();
         let halfway = end.map(|end| end - end.saturating_duration_since(Instant::now()) / 2);
         let others =
