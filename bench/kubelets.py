@@ -100,7 +100,7 @@ class Site:
 
         put({"nodeSelector": {"not": "yet"}})
         server = self.pods("-lapp.kubernetes.io/name=allot")[0]["status"]["podIP"]
-        put({"serverUrl": f"http://{server}:7700"})
+        put({"serverUrl": f"https://{server}:7700"})
 
     def serve_data(self) -> dict[str, str]:
         """Gives the address of each node's web server."""
