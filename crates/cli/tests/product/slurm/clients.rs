@@ -28,6 +28,8 @@ fn python_submitit_checkpoints_at_an_eviction_and_resumes() {
     eventually("the count", || site.path("counted").exists().then_some(()));
     evict(&site, "--workers 2 --gpus 4");
     assert_eq!((client.exit_code(), &*site.read("said")), (Some(0), "fine\n"));
+    // The client has its result before the job has exited.
+    site.await_state("1", "succeeded");
     assert_eq!(site.outcomes("1"), ["preempted", "succeeded"]);
 }
 

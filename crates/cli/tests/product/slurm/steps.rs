@@ -11,7 +11,8 @@ echo "once on $SLURM_NNODES, $RANK$MASTER_ADDR."
 srun -l sh -c 'echo "$SLURM_NODEID $ALLOT_WORKER $SLURM_LOCALID"' | sort
 srun sh -c 'echo "$SLURM_NODEID $CUDA_VISIBLE_DEVICES"' | sort -u | grep -c '^. [0-9]$'
 set -- $(scontrol show hostnames)
-port=$((PET_MASTER_PORT + 10000))
+# A higher port could be one that the kernel has given to another test's connection.
+port=$((PET_MASTER_PORT - 10000))
 srun -N1 -n1 -w "$2" sh -c "echo hello | busybox nc -l -p $port >/dev/null" &
 srun -N1 -n1 -w "$1" sh -c "until busybox nc $2 $port -e sh -c 'read it; echo \$it >heard' 2>/dev/null; do sleep 0.1; done; cat heard"
 wait

@@ -44,6 +44,8 @@ fn resumes_where_it_stopped(flags: &str, command: &str) -> (Site, String) {
     let next = site.submit("--cpus 4", "until [ -e set ]; do sleep 0.02; done");
     site.await_state(&next, "running");
     site.write("steps", &format!("--steps={}", progress(trainings(&site, &second).last().unwrap()) + 25.0));
+    // The last attempt must not be stopped, even if the machine has slowed down.
+    site.allot(&format!("update {second} --time-limit 1h"));
     site.write("set", "");
     site.await_state(&second, "succeeded");
     assert_eq!(site.outcomes(&first), ["preempted", "cancelled"]);
