@@ -14,8 +14,8 @@ use futures_util::{StreamExt, stream};
 use rustix::fs::{CWD, MemfdFlags, Mode};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::discovery::Supervisor;
 use crate::executor::GpuWatch;
@@ -65,7 +65,10 @@ impl Watch {
             while let Some(control) =
                 self.controls.recv().await.filter(|control| !matches!(control, Control::Stop { .. }))
             {
-                self.early.push(control);
+                // A program that has only just begun has nothing to save, and no handler to survive a warning.
+                if !matches!(control, Control::Warn) {
+                    self.early.push(control);
+                }
             }
         };
         tokio::select! {
@@ -75,50 +78,51 @@ impl Watch {
         }
     }
 
+    /// Starts the supervisor once the worker is prepared and its turn has come. Returns its pipes, and that turn.
+    async fn spawn_in_turn(
+        &mut self,
+        launcher: &Launcher,
+        turns: Arc<Semaphore>,
+        mut spec: LaunchSpec,
+        preparation: Option<impl Future<Output = Result<(), WorkerEnd>>>,
+    ) -> Result<(pipe::Sender, pipe::Receiver, Option<OwnedSemaphorePermit>), WorkerEnd> {
+        if let Some(preparation) = preparation {
+            self.unless_stopped(preparation).await??;
+        }
+        loop {
+            let turn = self.unless_stopped(turns.clone().acquire_owned()).await?.ok();
+            spec.not_after = self.term.in_force().await;
+            match self.spawn(launcher, &spec).await {
+                Ok((control, notice)) => return Ok((control, notice, turn)),
+                // A full disk is not the job's fault, and a few failed launches would end the job.
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => self.files.remove(),
+                Err(error) => {
+                    return Err(WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}")));
+                }
+            }
+            drop(turn);
+            _ = self.reports.send(Report::Delayed(self.id, "the server's disk is full".to_owned()));
+            self.unless_stopped(tokio::time::sleep(FULL_DISK_PAUSE)).await?;
+        }
+    }
+
     pub async fn launch(
         mut self,
         launcher: Arc<Launcher>,
         turns: Arc<Semaphore>,
-        mut spec: LaunchSpec,
+        spec: LaunchSpec,
         preparation: Option<impl Future<Output = Result<(), WorkerEnd>>>,
     ) {
-        if let Some(preparation) = preparation
-            && let Err(end) = self.unless_stopped(preparation).await.flatten()
-        {
-            return self.report(allot_executor::now(), end);
-        }
-        let (spawned, turn) = loop {
-            let turn = match self.unless_stopped(turns.clone().acquire_owned()).await {
-                Ok(turn) => turn,
-                Err(end) => return self.report(allot_executor::now(), end),
-            };
-            spec.not_after = self.term.in_force().await;
-            match self.spawn(&launcher, &spec).await {
-                // A full disk is not the job's fault, and a few failed launches would end the job.
-                Err(error) if error.kind() == io::ErrorKind::StorageFull => self.files.remove(),
-                spawned => break (spawned, turn),
-            }
-            drop(turn);
-            _ = self.reports.send(Report::Delayed(self.id, "the server's disk is full".to_owned()));
-            if let Err(end) = self.unless_stopped(tokio::time::sleep(FULL_DISK_PAUSE)).await {
-                return self.report(allot_executor::now(), end);
-            }
+        let (control, mut notice, turn) = match self.spawn_in_turn(&launcher, turns, spec, preparation).await {
+            Ok(spawned) => spawned,
+            Err(end) => return self.report(allot_executor::now(), end),
         };
-        drop((spec, turns));
-        match spawned {
-            Ok((control, mut notice)) => {
-                let started = async move {
-                    _ = tokio::time::timeout(LONGEST_TURN, notice.readable()).await;
-                    drop(turn);
-                    notice.read_u8().await.is_ok()
-                };
-                self.follow(control, started).await
-            }
-            Err(error) => self.report(
-                allot_executor::now(),
-                WorkerEnd::LaunchFault(format!("its supervisor could not be started: {error}")),
-            ),
-        }
+        let started = async move {
+            _ = tokio::time::timeout(LONGEST_TURN, notice.readable()).await;
+            drop(turn);
+            notice.read_u8().await.is_ok()
+        };
+        self.follow(control, started).await
     }
 
     /// Adopts a worker, and returns whether its command was or may yet be started. If not, it is safe to launch it
@@ -233,7 +237,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stop_ends_the_wait_for_a_turn_and_other_controls_are_kept_for_the_worker() {
+    fn before_the_launch_a_stop_ends_the_wait_and_a_warning_is_dropped_and_input_is_kept() {
         let (send, controls) = unbounded_channel();
         let mut watch = Watch {
             id: WorkerId { job: JobId::from_serial(1), attempt: 1, worker: 0 },
@@ -247,8 +251,9 @@ mod tests {
         };
         let turns = Semaphore::new(0);
         _ = send.send(Control::Warn);
+        _ = send.send(Control::Input(b"ls".to_vec()));
         assert!(watch.unless_stopped(turns.acquire()).now_or_never().is_none());
-        assert!(matches!(watch.early[..], [Control::Warn]));
+        assert!(matches!(watch.early[..], [Control::Input(_)]));
         _ = send.send(Control::Stop { grace: Span::ZERO });
         assert!(matches!(watch.unless_stopped(turns.acquire()).now_or_never(), Some(Err(WorkerEnd::NeverLaunched))));
     }
