@@ -60,6 +60,7 @@ impl Committer for Cell {
 /// The cell, for a run that is to end when its time is up.
 pub(crate) struct Turn<'a> {
     pub cell: &'a mut Cell,
+    pub now: Time,
     pub is_time_up: &'a dyn Fn() -> bool,
     pub commits: usize,
 }
@@ -77,7 +78,8 @@ impl Committer for Turn<'_> {
     }
 
     fn has_enough(&self) -> bool {
-        self.commits >= COMMITS_IN_ANY_TURN && (self.is_time_up)()
+        // A job that is about to expire has no later turn.
+        self.commits >= COMMITS_IN_ANY_TURN && (self.is_time_up)() && self.cell.expiring_at(self.now).is_none()
     }
 }
 

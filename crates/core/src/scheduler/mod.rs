@@ -180,13 +180,8 @@ impl Scheduler {
 
     fn run_planner(&mut self, now: Time, is_time_up: &dyn Fn() -> bool) {
         if self.pool_size == 0 {
-            let planner = self.planner.get_mut();
-            let mut is_finished = planner.run(&mut Turn { cell: &mut self.cell, is_time_up, commits: 0 }, now);
-            // A job that is about to expire has no later turn.
-            if !is_finished && self.cell.expiring_at(now).is_some() {
-                is_finished = planner.run(&mut Turn { cell: &mut self.cell, is_time_up: &|| false, commits: 0 }, now);
-            }
-            self.is_unfinished = !is_finished;
+            let mut turn = Turn { cell: &mut self.cell, now, is_time_up, commits: 0 };
+            self.is_unfinished = !self.planner.get_mut().run(&mut turn, now);
             return;
         }
         // A job that is about to expire cannot wait for the pool, so its shard is planned here.

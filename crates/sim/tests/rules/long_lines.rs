@@ -86,18 +86,16 @@ fn a_job_that_must_start_now_or_never_is_not_left_for_the_next_turn() {
     let mut rig = Rig::new(Lab::new("n1:8 n2:8"));
     rig.enter(request("array: 0-99")).unwrap();
     let urgent = rig.enter(request("max_wait: 0")).unwrap();
-    assert!(rig.scheduler.plan_until(Time(0), &|| true));
-    assert_eq!(started(&rig.scheduler, urgent), 1);
+    let later = rig.enter(request("array: 0-49")).unwrap();
+    assert!(!rig.scheduler.plan_until(Time(0), &|| true));
+    assert_eq!([urgent, later].map(|id| started(&rig.scheduler, id)), [1, 0]);
 }
 
 #[test]
 fn a_job_that_loses_its_claim_after_its_max_wait_gets_a_last_try_however_it_is_planned() {
     type Loss = fn(&mut Scheduler, Time, JobId, NodeId);
-    let losses: [Loss; 2] = [
-        |scheduler, now, id, _| scheduler.prioritise(now, id, Priority::High).unwrap(),
-        |scheduler, now, _, node| scheduler.set_node_down(now, node, true),
-    ];
-    let [by_priority, by_node] = losses;
+    let by_priority: Loss = |scheduler, now, id, _| scheduler.prioritise(now, id, Priority::High).unwrap();
+    let by_node: Loss = |scheduler, now, _, node| scheduler.set_node_down(now, node, true);
     let cases = [(by_priority, 0, false), (by_priority, 2, false), (by_node, 0, false), (by_node, 0, true)];
     for (lose, planners, is_time_up) in cases {
         let mut rig = Rig::new(Lab::new("n1:8 n2:8"));
