@@ -68,6 +68,15 @@ def users(count: int) -> Json:
     return scenario(equal(1), jobs, order="fair")
 
 
+def strict(count: int) -> Json:
+    dice = random.Random(1)
+    jobs = [
+        {"memory": f"{size}Mi", "duration": dice.randrange(60, 600), "user": f"u{dice.randrange(50)}"}
+        for size in dice.sample(range(20_000, 200_000), count)
+    ]
+    return scenario(equal(10), jobs, order="fair", backfill=False)
+
+
 def gang(part: float) -> Callable[[int], Json]:
     def make(count: int) -> Json:
         busy = [{"gpus": 8, "duration": 1000 + n * 7919 % count} for n in range(count)]
@@ -115,6 +124,7 @@ WORKLOADS: dict[str, tuple[int, Callable[[int], Json]]] = {
     "A job is pinned to each of N busy nodes": (70, pinned),
     "N waiting jobs all differ in memory": (1000, memories("fifo")),
     "The same, under fair share": (1000, memories("fair")),
+    "The same, with 50 users and no backfill": (1000, strict),
     "N jobs have a user each, under fair share": (400, users),
     "A gang waits for all of N nodes": (250, gang(1)),
     "A gang waits for half of N nodes": (250, gang(0.5)),

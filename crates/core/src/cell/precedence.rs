@@ -5,6 +5,7 @@ use std::cmp::{Ordering, Reverse};
 use rustc_hash::FxHashMap;
 
 use super::limits::LimitQuery;
+use super::line::JobSet;
 use super::{Cell, QueuedJob, ShapeGroupKey};
 use crate::job::{Job, JobSpec, QueueKey, WorkerPlacement};
 use crate::policy::order::{QueueOrder, dominant_share, rank_of};
@@ -101,16 +102,57 @@ impl<'a> Heads<'a> {
         if job_set.by_owner.is_empty() {
             return job_set.all.first(below).map(QueuePosition::from);
         }
-        let shape = &shape_group.shape;
+        let ShapeGroupKey { home, ref shape, .. } = *shape_group;
+        let is_free = |workspace: &str, user: &str| {
+            cell.excess(LimitQuery { workspace, user, home, queue, shape }, false).is_none()
+        };
+        Some(cell.queue_position(cell.queued(self.first_among(job_set, below, is_free)?.job, queue)))
+    }
+
+    /// Returns the first of all the heads of the queue's own shape groups.
+    pub fn first_own(&mut self) -> Option<QueuePosition> {
+        let cell = self.cell;
+        let queue = self.queue;
+        let line = &cell.queue(queue).line;
+        // Owners are mostly far fewer than shapes, and the very first job mostly heads its group.
+        let first = cell.queued(self.first_among(&line.own, None, |_, _| true)?.job, queue);
+        let is_head = first.claim.is_none()
+            && line.could_start(&cell.shape_group_of(first))
+            && cell.limit_reached(first).is_none();
+        let own_groups = line.front().values().filter(|shape_group| shape_group.home == queue);
+        let heads = own_groups.filter_map(|shape_group| self.of(shape_group, None));
+        if !is_head {
+            return heads.min();
+        }
+        let position = cell.queue_position(first);
+        debug_assert!(
+            heads
+                .min()
+                .is_some_and(|head| head == position || head.rank.is_none() && cell[head.job].reservation.is_some()),
+            "only an overdue reserver goes before the first job by rank"
+        );
+        Some(position)
+    }
+
+    /// Returns a set's first job by priority and rank, of those whose workspace and user are free to start one.
+    fn first_among(
+        &mut self,
+        job_set: &'a JobSet,
+        below: Option<Span>,
+        is_free: impl Fn(&str, &str) -> bool,
+    ) -> Option<QueueKey> {
+        let cell = self.cell;
+        let priority = job_set.all.first(None)?.priority;
+        let is_of_top_priority = |queue_key: &QueueKey| queue_key.priority == priority;
         // No user ranks before one who has used nothing, so such a user's job spares ranking all the others.
         let mut ranks = job_set.by_owner.keys().map(|workspace| self.rank(workspace, None));
         let least = ranks.try_fold(u64::MAX, |least, rank| (rank > 0).then_some(least.min(rank))).unwrap_or(0);
-        for queue_key in job_set.all.keys().take(if below.is_none() { FIRST_TRIED } else { 0 }) {
-            let job = cell.queued(queue_key.job, queue);
-            let JobSpec { workspace, user, .. } = &*job.job.spec;
+        let tried = if below.is_none() { FIRST_TRIED } else { 0 };
+        for queue_key in job_set.all.keys().take(tried).take_while(is_of_top_priority) {
+            let JobSpec { workspace, user, .. } = &*cell[queue_key.job].spec;
             let ranks = [None, Some(&**user)].map(|user| self.rank(workspace, user));
-            if ranks == [least, 0] && cell.limit_reached(job).is_none() {
-                return Some(cell.queue_position(job));
+            if (self.order.is_none() || ranks == [least, 0]) && is_free(workspace, user) {
+                return Some(queue_key);
             }
         }
         let mut best = None;
@@ -120,15 +162,14 @@ impl<'a> Heads<'a> {
                 if best.is_some_and(|(best_rank, _, _)| best_rank < workspace_rank) {
                     break;
                 }
-                let Some(queue_key) = jobs.first(below) else { continue };
+                let Some(queue_key) = jobs.first(below).filter(is_of_top_priority) else { continue };
                 let key = (workspace_rank, self.rank(workspace, Some(user)), queue_key);
-                let query = LimitQuery { workspace, user, home: shape_group.home, queue, shape };
-                if best.is_none_or(|best| key < best) && cell.excess(query, false).is_none() {
+                if best.is_none_or(|best| key < best) && is_free(workspace, user) {
                     best = Some(key);
                 }
             }
         }
-        best.map(|(.., queue_key)| cell.queue_position(cell.queued(queue_key.job, queue)))
+        best.map(|(.., queue_key)| queue_key)
     }
 }
 
@@ -192,12 +233,13 @@ impl Cell {
     pub fn blocker(&self, queued: QueuedJob) -> Option<JobId> {
         let queue = queued.queue;
         let line = &self.queue(queued.queue).line;
-        let mut shape_groups = line.front().iter().filter(|(_, shape_group)| shape_group.home == queue);
         let first = if self.goes_by_queue_key(queue) {
-            shape_groups.next().map(|(&queue_key, _)| queue_key.into())
+            line.front()
+                .iter()
+                .find(|(_, shape_group)| shape_group.home == queue)
+                .map(|(&queue_key, _)| queue_key.into())
         } else {
-            let mut heads = self.heads(queue);
-            shape_groups.filter_map(|(_, shape_group)| heads.of(shape_group, None)).min()
+            self.heads(queue).first_own()
         };
         let claimants = line
             .claimants()

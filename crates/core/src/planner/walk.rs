@@ -8,6 +8,7 @@ use super::Planner;
 use super::backlog::Search;
 use crate::cell::{Cell, QueuePosition};
 use crate::job::QueueKey;
+use crate::layout::QueueKind;
 use crate::{JobId, QueueId, Span, Time};
 
 /// With no more shape groups than this, trying them all is quicker than keeping an index of them.
@@ -50,10 +51,14 @@ impl Walk {
         }
         let snapshot = (!cell.goes_by_queue_key(queue)).then(|| {
             let mut heads = cell.heads(queue);
+            // With no backfill and no guests, the first head either blocks the line or makes the pass begin again.
+            let needs_only_first = !cell.layout().backfills(queue) && cell.layout()[queue].kind != QueueKind::Shared;
+            let first = needs_only_first.then(|| heads.first_own()).flatten();
             let leaders = shape_groups
                 .values()
-                .take_while(|_| search.is_none())
+                .take_while(|_| search.is_none() && !needs_only_first)
                 .filter_map(|shape_group| heads.of(shape_group, None))
+                .chain(first)
                 .map(|position| (position, true));
             let reservers = queue_state.reservers.iter().filter(|queue_key| !planner.resting.is_resting(queue_key.job));
             let promised = reservers
