@@ -6,9 +6,10 @@ use std::net::{TcpListener, TcpStream};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hmac::{Hmac, KeyInit, Mac};
+use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::site::{Site, assert_says, eventually};
+use crate::site::{Site, assert_says, eventually, signal};
 
 const WAIT: &str = "until [ -e go ]; do sleep 0.02; done";
 
@@ -115,6 +116,45 @@ fn events_are_followed_through_a_restart_and_resumed_from_any_id() {
     assert_eq!(parse(site.allot(&format!("events --json --job {guest} --after {}", events[3]["id"]))), events[4..]);
     assert_eq!(site.allot("events").lines().count(), 12);
     assert_says(&site.refusal("events --after 99"), &["no event has had that id"]);
+}
+
+/// A process that is stopped for as long as this lives.
+struct Paused(u32);
+
+impl Paused {
+    fn new(pid: u32) -> Paused {
+        signal(pid, Signal::STOP);
+        Paused(pid)
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        signal(self.0, Signal::CONT);
+    }
+}
+
+#[test]
+fn a_slow_start_is_told_though_nothing_else_happens() {
+    let receiver = Receiver::new();
+    let site = site_that_may_tell(&receiver);
+    let notify = format!("--notify {}/hooks --notify start,end", receiver.url("http"));
+    site.allot("run -- sh -c \"cut -d' ' -f4 /proc/\\$PPID/stat > launcher\"");
+    let launcher = Paused::new(site.await_pid("launcher"));
+    let slow = site.submit(&notify, WAIT);
+    site.await_state(&slow, "starting");
+    let after = site.get("/events")["next"].take();
+
+    // Another job's message is tried again after a pause, by when all that waits for a change has come to rest.
+    let other = site.submit(&format!("--hold {notify}"), "true");
+    site.allot(&format!("cancel {other}"));
+    std::thread::scope(|scope| {
+        let polled = scope.spawn(|| site.get(&format!("/events?job={slow}&after={after}&timeout=60")));
+        assert_eq!([503, 200].map(|answer| receiver.webhook(answer).field("job")), [&*other; 2]);
+        drop(launcher);
+        assert_eq!(polled.join().unwrap()["events"][0]["state"], "running");
+    });
+    assert_eq!(receiver.webhook(200).field("event"), "start");
 }
 
 #[test]

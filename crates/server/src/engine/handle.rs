@@ -50,6 +50,15 @@ pub(super) fn answer<T: Send + 'static>(result: Result<T, Failure>, reply: Reply
     Box::new(move |stored| _ = reply.send(result.and_then(|value| stored.map(|()| value))))
 }
 
+/// A value that changes whenever the cell does, and whenever more of it has been stored.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Version {
+    pub(super) epoch: u64,
+    pub(super) dirty_count: u64,
+    /// A change that frees no room, such as a worker's start, leaves the other two as they are.
+    pub(super) commits: u64,
+}
+
 /// A handle through which any task reads or changes the engine's state.
 #[derive(Clone)]
 pub struct Handle {
@@ -60,8 +69,7 @@ pub struct Handle {
     pub archives: Archives,
     pub executor: Arc<dyn Executor>,
     pub views: watch::Receiver<Arc<View>>,
-    /// The cell's epoch and its count of changes. It changes whenever the cell does.
-    pub versions: watch::Receiver<(u64, u64)>,
+    pub versions: watch::Receiver<Version>,
     pub metrics: Arc<EngineMetrics>,
     /// The key that signs credentials.
     pub key: Arc<str>,

@@ -33,7 +33,7 @@ pub use self::clock::stepped;
 pub use self::database::Loaded;
 pub use self::edit::{Config, EditOptions, outdated};
 pub use self::failure::Failure;
-pub use self::handle::Handle;
+pub use self::handle::{Handle, Version};
 pub use self::masters::ServerAddress;
 pub use self::masters::{BATCH_TOKEN, MASTER_TOKEN};
 pub use self::observers::{Controller, Observer};

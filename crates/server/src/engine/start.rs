@@ -101,7 +101,7 @@ pub async fn start<D: Database>(mut store: D, mut start: Start) -> Result<Starte
 
     let (sender, messages) = mpsc::channel(INBOX);
     let (view, views) = watch::channel(Arc::default());
-    let (version, versions) = watch::channel((0, 0));
+    let (version, versions) = watch::channel(Default::default());
     let handle = Handle {
         messages: sender,
         gpu_check: Arc::default(),

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use super::database::Database;
 use super::dispatch::{Dispatcher, stop_if_unwanted};
-use super::handle::{Answer, Message, answer};
+use super::handle::{Answer, Message, Version, answer};
 use super::metrics::EngineMetrics;
 use super::planners::Planners;
 use super::scrub::Scrub;
@@ -58,7 +58,7 @@ pub struct Engine<D> {
     pub(super) metrics: Arc<EngineMetrics>,
     pub(super) view: watch::Sender<Arc<View>>,
     /// The cell's epoch and its count of changes, as of the last commit.
-    pub(super) version: watch::Sender<(u64, u64)>,
+    pub(super) version: watch::Sender<Version>,
 }
 
 impl<D: Database> Engine<D> {
@@ -224,8 +224,9 @@ impl<D: Database> Engine<D> {
             controller.before_commit(state, &outbox);
         }
         let pending = std::mem::take(&mut state.pending);
-        let has_changes = outbox.changes.iter().any(|(_, change)| change.is_stored()) || !pending.is_empty();
-        if has_changes || self.store.has_unwritten_rows() {
+        let stores_cell =
+            outbox.changes.iter().any(|(_, change)| change.is_stored()) || self.store.has_unwritten_rows();
+        if stores_cell || !pending.is_empty() {
             let began = Instant::now();
             let batch = Batch { at: state.now, cell: state.scheduler.cell(), outbox: &outbox, pending: &pending };
             self.store.commit_batch(batch).await?;
@@ -234,19 +235,20 @@ impl<D: Database> Engine<D> {
         }
         self.retry_at = None;
         self.dispatcher.remember(pending);
-        self.publish(&outbox);
+        self.publish(&outbox, stores_cell);
         self.carry_out(outbox).await;
         Ok(())
     }
 
     /// Tells the rest of the server what has been stored.
-    fn publish(&mut self, outbox: &Outbox) {
+    fn publish(&mut self, outbox: &Outbox, has_stored_cell: bool) {
         let fresh = self.state.view_after(&self.view.borrow());
         if let Some(view) = fresh {
             self.view.send_replace(view.into());
         }
         let cell = self.state.scheduler.cell();
-        let version = (self.state.epoch, cell.dirty_count());
+        let commits = self.version.borrow().commits + u64::from(has_stored_cell);
+        let version = Version { epoch: self.state.epoch, dirty_count: cell.dirty_count(), commits };
         self.version.send_if_modified(|known| std::mem::replace(known, version) != version);
         for observer in &self.observers {
             observer.observe(cell.layout(), &outbox.events);

@@ -16,7 +16,7 @@ use allot_core::{JobId, QueueId, Time};
 use allot_sim::forecast::{Forecast, Forecaster};
 use tokio::sync::{Mutex, watch};
 
-use crate::engine::{EngineState, Failure, Handle};
+use crate::engine::{EngineState, Failure, Handle, Version};
 
 /// The time allowed for the simulations of one forecast. Copying the cell comes on top.
 const BUDGET: Duration = Duration::from_millis(800);
@@ -77,7 +77,7 @@ struct CachedForecast {
     forecast: Arc<Forecast>,
     /// The forecast knows nothing of this job and later ones.
     next_id: JobId,
-    version: (u64, u64),
+    version: Version,
     at: Instant,
 }
 
