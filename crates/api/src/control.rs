@@ -50,6 +50,11 @@ pub struct JobPatch {
 }
 
 impl JobPatch {
+    /// Whether one request can do this to some of an array's members.
+    pub fn takes_ranges(&self) -> bool {
+        self.changes().is_none() && !self.give_up && !self.top
+    }
+
     /// Returns the job keys that it changes. A priority is among them only beside another.
     pub fn changes(&self) -> Option<JobFile> {
         let JobPatch {

@@ -26,6 +26,7 @@ pub mod quantity;
 pub mod query;
 pub mod schedule;
 pub mod schedulers;
+pub mod selection;
 pub mod settings;
 pub mod sso;
 pub mod status;

@@ -338,7 +338,7 @@ impl Client {
         self.list_jobs(filter, None, FreshnessQuery::QUICK).await
     }
 
-    async fn list_jobs(
+    pub async fn list_jobs(
         &self,
         filter: &JobFilter,
         latest: Option<usize>,

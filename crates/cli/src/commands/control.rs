@@ -1,12 +1,15 @@
 //! Commands that wait for jobs or steer them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::process::ExitCode;
 
 use allot_api::control::{Cancelled, JobPatch};
 use allot_api::query::{FreshnessQuery, JobFilter};
+use allot_api::selection::Selection;
 use allot_api::status::JobStatus;
-use allot_api::value::{Array, Duration, PriorityName};
+use allot_api::value::{Duration, PriorityName};
+use allot_core::JobId;
 use allot_core::job::State;
 use allot_core::refusal::quoted;
 use allot_core::units::count;
@@ -19,6 +22,7 @@ use crate::job_flags::JobFlags;
 use crate::{connect, output};
 
 /// Each change would wait for a forecast of its own, so more jobs than this get none, unless their priority changes.
+/// So many members of an array are also changed together.
 const MOST_ESTIMATED: usize = 10;
 
 #[derive(clap::Args)]
@@ -80,31 +84,26 @@ fn hide_unless_changeable(flag: clap::Arg) -> clap::Arg {
     flag.hide(is_hidden).help(help.split("[default: ").next().unwrap_or_default().trim_end().to_owned())
 }
 
-/// Returns the ids that a word stands for. In `47_5-9` or `47_[1,5-9]`, the members are given as an array's indices are.
-fn expand(word: &str) -> Result<Vec<String>> {
-    match word.split_once('_').filter(|(_, members)| members.contains(['-', ',', '['])) {
-        Some((array, members)) => {
-            let members: Array = members.trim_matches(['[', ']']).parse()?;
-            Ok(members.0.indices.iter().map(|index| format!("{array}_{index}")).collect())
-        }
-        None => Ok(vec![word.to_owned()]),
-    }
-}
-
 /// Looks up every id first, so that a command with one mistyped id changes nothing.
 pub async fn look_up(client: &Client, words: &[String]) -> Result<Vec<JobStatus>> {
     let mut jobs = Vec::new();
+    let mut arrays: BTreeMap<JobId, BTreeMap<String, JobStatus>> = BTreeMap::new();
     for word in words {
-        let ids = expand(word)?;
-        if let [id] = &ids[..] {
-            jobs.push(client.status_with(id, FreshnessQuery::NO_ESTIMATE).await?);
+        let selection: Selection = word.parse()?;
+        if selection.indices.is_none() {
+            jobs.push(client.status_with(word, FreshnessQuery::NO_ESTIMATE).await?);
             continue;
         }
+        let array = match arrays.entry(selection.id) {
+            Entry::Occupied(listed) => listed.into_mut(),
+            Entry::Vacant(entry) => {
+                let filter = JobFilter { array: Some(selection.id.to_string()), ..JobFilter::default() };
+                let members = client.list_jobs(&filter, None, FreshnessQuery::NO_ESTIMATE).await?;
+                entry.insert(members.into_iter().map(|member| (member.facts.id.clone(), member)).collect())
+            }
+        };
         // A range stands for the members that the array has within it.
-        let ids = BTreeSet::from_iter(ids);
-        let array = word.split('_').next().map(str::to_owned);
-        let mut members = client.jobs(&JobFilter { array, ..JobFilter::default() }, None).await?;
-        members.retain(|member| ids.contains(&member.facts.id));
+        let members = Vec::from_iter(selection.ids().iter().filter_map(|id| array.get(&id.to_string()).cloned()));
         ensure!(!members.is_empty(), "there is no job within {}; `allot jobs --all` lists them", quoted(word));
         jobs.extend(members);
     }
@@ -115,6 +114,21 @@ async fn connect_and_look_up(words: &[String]) -> Result<(Client, Vec<JobStatus>
     let client = connect::existing().await?;
     let jobs = look_up(&client, words).await?;
     Ok((client, jobs))
+}
+
+/// Returns the word for each request that changes these jobs.
+fn words_for(jobs: &[JobStatus], takes_ranges: bool) -> Result<Vec<String>> {
+    if !takes_ranges || jobs.len() <= MOST_ESTIMATED {
+        return Ok(jobs.iter().map(|job| job.facts.id.clone()).collect());
+    }
+    let ids: Vec<JobId> = jobs.iter().map(|job| job.facts.id.parse()).collect::<Result<_, _>>()?;
+    Ok(Selection::covering(&ids).iter().map(Selection::to_string).collect())
+}
+
+/// Returns the status of each changed job. The reply for a range sums up its array, so then they are looked up again.
+async fn statuses(client: &Client, words: &[String], replies: Vec<JobStatus>) -> Result<Vec<JobStatus>> {
+    let is_complete = words.iter().eq(replies.iter().map(|reply| &reply.facts.id));
+    if is_complete { Ok(replies) } else { look_up(client, words).await }
 }
 
 fn report(jobs: &[JobStatus], json: bool) -> Result<()> {
@@ -159,32 +173,39 @@ pub async fn cancel(args: CancelArgs, json: bool) -> Result<()> {
             }
         }
         (false, false) => {
-            let (client, mut jobs) = connect_and_look_up(&args.ids).await?;
+            let (client, jobs) = connect_and_look_up(&args.ids).await?;
+            let words = words_for(&jobs, true)?;
+            let mut replies = Vec::new();
             // Cancel the latest first, so that a waiting job does not start on the resources of one just cancelled.
-            for job in jobs.iter_mut().rev() {
-                *job = client.call(Method::POST, &["jobs", &job.facts.id, "cancel"], |request| request).await?;
+            for word in words.iter().rev() {
+                replies.push(client.call(Method::POST, &["jobs", word, "cancel"], |request| request).await?);
             }
+            replies.reverse();
             if json {
                 output::json(&jobs.iter().map(|job| &job.facts.id).collect::<Vec<_>>())
             } else {
-                report(&jobs, false)
+                report(&statuses(&client, &words, replies).await?, false)
             }
         }
     }
 }
 
 async fn patch(ids: &[String], patch: JobPatch, json: bool) -> Result<()> {
-    let (client, mut jobs) = connect_and_look_up(ids).await?;
+    let (client, jobs) = connect_and_look_up(ids).await?;
     let is_estimated = jobs.len() <= MOST_ESTIMATED || patch.priority.is_some();
     let query = if is_estimated { FreshnessQuery::default() } else { FreshnessQuery::NO_ESTIMATE };
-    for job in &mut jobs {
-        *job =
-            client.call(Method::PATCH, &["jobs", &job.facts.id], |request| request.query(&query).json(&patch)).await?;
+    let words = words_for(&jobs, patch.takes_ranges())?;
+    let mut replies = Vec::new();
+    for word in &words {
+        let job: JobStatus =
+            client.call(Method::PATCH, &["jobs", word], |request| request.query(&query).json(&patch)).await?;
         if !job.estimated_victims.is_empty() {
             let victims = allot_core::units::jobs(&job.estimated_victims);
             output::note(&format!("to start, job {} is expected to evict {victims}", job.facts.id));
         }
+        replies.push(job);
     }
+    let jobs = statuses(&client, &words, replies).await?;
     if json || patch.time_limit.is_none() {
         return report(&jobs, json);
     }

@@ -183,7 +183,11 @@ pub fn state_line(job: &JobStatus) -> String {
 
 fn members(job: &JobStatus) -> String {
     let states = job.array.iter().flat_map(|array| &array.states);
-    states.map(|(state, members)| format!("{members} {state}")).collect::<Vec<_>>().join(", ")
+    let counts = states.map(|(state, members)| match job.array.as_ref().map_or(0, |array| array.held) {
+        held @ 1.. if state == State::Pending.name() => format!("{members} {state} ({held} held)"),
+        _ => format!("{members} {state}"),
+    });
+    counts.collect::<Vec<_>>().join(", ")
 }
 
 pub async fn list(args: ListArgs, json: bool) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Sweeps, and naming some of their members.
 
-use crate::site::{Site, assert_says};
+use crate::site::{AWAIT_GO, Site, assert_says, each};
 
 #[test]
 fn each_member_gets_its_values_as_they_were_written_and_no_shell_reads_them() {
@@ -37,6 +37,36 @@ fn jobs_are_cancelled_by_a_range_or_a_pattern_and_found_by_their_commands() {
     site.allot("kill --name 'fit_*'");
     assert_eq!(site.column("ps", "id"), ["2", "3"]);
     assert_says(&site.try_allot("cancel --name 'nothing*'").err, &["no waiting or running job matches"]);
+}
+
+#[test]
+fn a_large_range_is_changed_by_one_request_and_no_other_member_is() {
+    let site = Site::with("nodes: [{name: n, gpus: 1}]");
+    site.submit("--gpus 1 --array 0-1499", AWAIT_GO);
+    site.await_state("1_0", "running");
+    let ids = |indices: std::ops::Range<u32>| Vec::from_iter(indices.map(|index| format!("1_{index}")));
+
+    let held = site.json("hold 1_0-699");
+    assert_eq!((each(&held, "id"), &held[699]["reason"]["code"]), (ids(0..700), &"held".into()));
+    assert_eq!(site.column("jobs --state held", "id"), ids(1..700));
+    assert_says(&site.allot("why 1"), &["1499 pending (699 held), 1 running"]);
+    site.allot("release 1_100-9999");
+    assert_eq!(site.column("jobs --state held", "id"), ids(1..100));
+
+    site.allot("reprioritise 1_800-1399 low");
+    let priorities = [("medium", 800), ("low", 600), ("medium", 100)].map(|(name, count)| vec![name; count]);
+    assert_eq!(site.column("jobs", "priority"), priorities.concat());
+    assert_says(&site.allot("cancel 1_100-1499"), &["job 1_100 ended as cancelled", "job 1_1499 ended as cancelled"]);
+    assert_eq!(site.column("jobs", "id"), ids(0..100));
+    let audit = site.allot("audit");
+    let entries = ["held job 1_", "released job 1_", "made job 1_", "cancelled job"];
+    assert_eq!(entries.map(|words| audit.matches(words).count()), [1; 4], "{audit}");
+
+    site.allot("cancel 1_0");
+    site.await_state("1_0", "cancelled");
+    assert_says(&site.allot("why 1"), &["99 pending (99 held)", "`allot release 1` puts"]);
+    assert_says(&site.refusal("hold 1_200-299"), &["is not waiting"]);
+    assert_says(&site.refusal("update 1_1-99 --gpus 0"), &["whole array"]);
 }
 
 #[test]

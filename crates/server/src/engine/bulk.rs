@@ -1,5 +1,6 @@
 //! Changing many jobs, some in each commit, so that no other request waits for them all.
 
+use allot_api::selection::Selection;
 use allot_core::cell::Cell;
 use allot_core::job::Job;
 use allot_core::scheduler::ENDINGS_IN_A_TURN;
@@ -17,10 +18,23 @@ pub struct Targets {
 }
 
 impl Targets {
-    /// Returns a job or an array as a whole if one commit will do, and otherwise each member that is `wanted`.
-    pub fn within(cell: &Cell, id: JobId, wanted: impl Fn(&Job) -> bool, what: String) -> Targets {
-        let members = Vec::from_iter(cell.members(id).filter(|job| wanted(job)).map(|job| job.id));
-        Targets { ids: if members.len() > JOBS_AT_ONCE { members } else { vec![id] }, what }
+    /// Finds a job or an array as a whole, whatever the cell holds.
+    pub fn one(id: JobId, what: String) -> impl FnOnce(&Cell) -> Targets {
+        move |_| Targets { ids: vec![id], what }
+    }
+
+    /// Returns a job or an array as a whole if one commit will do, and otherwise each selected member that is `wanted`.
+    pub fn within(cell: &Cell, selection: &Selection, wanted: impl Fn(&Job) -> bool, what: String) -> Targets {
+        let named = selection.ids();
+        let live = || named.iter().flat_map(|&id| cell.members(id));
+        let mut ids = Vec::from_iter(live().filter(|job| wanted(job)).map(|job| job.id));
+        if selection.indices.is_none() && ids.len() <= JOBS_AT_ONCE {
+            ids = named;
+        } else if ids.is_empty() {
+            // One member stands for the range, so that a change which cannot be made is refused.
+            ids.extend(live().min_by_key(|job| !job.is_pending()).map(|job| job.id).or(named.first().copied()));
+        }
+        Targets { ids, what }
     }
 
     pub fn reversed(mut self) -> Targets {

@@ -108,13 +108,13 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Names<T
     }
 }
 
-/// The job id in a route's path.
-pub struct Id(pub JobId);
+/// The job id in a route's path, or the selection of jobs.
+pub struct Id<T = JobId>(pub T);
 
-impl<S: Send + Sync> FromRequestParts<S> for Id {
+impl<S: Send + Sync, T: std::str::FromStr<Err = Refusal>> FromRequestParts<S> for Id<T> {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Id, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Id<T>, ApiError> {
         let Names(id) = Names::<String>::from_request_parts(parts, state).await?;
         Ok(Id(id.parse()?))
     }

@@ -3,6 +3,7 @@
 use allot_api::control::{Cancelled, JobPatch};
 use allot_api::limits;
 use allot_api::query::{FreshnessQuery, JobFilter, PageQuery, WaitQuery};
+use allot_api::selection::Selection;
 use allot_api::status::JobStatus;
 use allot_core::refuse;
 use allot_store::Filter;
@@ -150,14 +151,20 @@ pub async fn wait(app: App, caller: Caller, Id(id): Id, Params(query): Params<Wa
 }
 
 /// Holds, releases, reprioritises or gives up a job, or changes its time limit, size, queue or dependencies.
+///
+/// `hold` and `priority` also take some of an array's members, as `47_5-9`. The reply then sums up the array.
 #[utoipa::path(patch, path = "/jobs/{id}", params(("id" = String, Path), FreshnessQuery), request_body = JobPatch, responses((status = 200, body = JobStatus)))]
 pub async fn update(
     app: App,
     caller: Caller,
-    Id(id): Id,
+    Id(selection): Id<Selection>,
     freshness: Params<FreshnessQuery>,
     Body(patch): Body<JobPatch>,
 ) -> Reply<JobStatus> {
+    let id = selection.id;
+    if selection.indices.is_some() && !patch.takes_ranges() {
+        refuse!(Invalid, "only `hold` and `priority` take a range of members; name one member, or the whole array");
+    }
     let stored = app.jobs.job_for(&caller, id).await?;
     let spec = stored.job.spec.clone();
     caller.must(if patch.hold == Some(true) { Right::ControlJob(&spec) } else { Right::AdvanceJob(&spec) })?;
@@ -172,18 +179,20 @@ pub async fn update(
         (None, None, false) if patch.top => app.jobs.move_to_top(&caller, id).await?,
         _ if patch.top => refuse!(Invalid, "`top` goes alone; change the other keys in a request of their own"),
         (None, None, true) => app.jobs.give_up(&caller, id).await?,
-        (Some(held), None, false) => app.jobs.hold(&caller, id, held).await?,
-        (None, Some(to), false) => app.jobs.prioritise(&caller, id, to.0).await?,
+        (Some(held), None, false) => app.jobs.hold(&caller, selection, held).await?,
+        (None, Some(to), false) => app.jobs.prioritise(&caller, selection, to.0).await?,
         _ => refuse!(Invalid, "give one of `hold`, `priority` and `give_up`, or keys to change"),
     }
     show(app, caller, Id(id), freshness).await
 }
 
 /// Cancels a job. One that runs is `stopping` until it has gone; one that has ended stays as it is.
+///
+/// It also takes some of an array's members, as `47_5-9`. The reply then sums up the array.
 #[utoipa::path(post, path = "/jobs/{id}/cancel", params(("id" = String, Path)), responses((status = 200, body = JobStatus)))]
-pub async fn cancel(app: App, caller: Caller, Id(id): Id) -> Reply<JobStatus> {
-    app.jobs.cancel(&caller, id).await?;
-    show(app, caller, Id(id), Params(FreshnessQuery::default())).await
+pub async fn cancel(app: App, caller: Caller, Id(selection): Id<Selection>) -> Reply<JobStatus> {
+    app.jobs.cancel(&caller, &selection).await?;
+    show(app, caller, Id(selection.id), Params(FreshnessQuery::default())).await
 }
 
 /// Lists the jobs that would be cancelled with a job, since they wait for it to succeed.

@@ -2,6 +2,7 @@
 
 use allot_api::control::ExecRequest;
 use allot_api::query::JobFilter;
+use allot_api::selection::Selection;
 use allot_api::status::JobStatus;
 use allot_core::job::State;
 use allot_core::refusal::quoted;
@@ -79,11 +80,12 @@ pub async fn run(line: Parsed) -> Result<()> {
             }
             continue;
         }
-        let whole = jobs.first().map(|job| job.id.root().to_string()).filter(|root| Some(&**root) == id && !has_filter);
+        let whole = jobs.first().map(|job| job.id.root()).filter(|root| Some(&*root.to_string()) == id && !has_filter);
+        let ids = whole.map_or_else(|| jobs.iter().map(|job| job.id).collect(), |root| vec![root]);
         // The newest go first, so that no job is released by the end of one that it waits for.
-        for id in whole.map_or_else(|| jobs.iter().rev().map(|job| job.id.to_string()).collect(), |root| vec![root]) {
+        for selection in Selection::covering(&ids).iter().rev() {
             outcome = client
-                .call::<JobStatus>(Method::POST, &["jobs", &id, "cancel"], |request| request)
+                .call::<JobStatus>(Method::POST, &["jobs", &selection.to_string(), "cancel"], |request| request)
                 .await
                 .map(drop)
                 .and(outcome);

@@ -2,6 +2,7 @@
 
 use allot_api::control::JobPatch;
 use allot_api::node::NodeStatus;
+use allot_api::selection::Selection;
 use allot_api::status::JobStatus;
 use allot_api::value::{Duration, Memory, Words};
 use allot_core::Span;
@@ -128,9 +129,15 @@ async fn control(verb: &str, lists: &[&str]) -> Result<()> {
         } else {
             JobPatch { hold: Some(verb != "release"), ..JobPatch::default() }
         };
-        let whole = waiting.first().map(|job| job.id.root().to_string()).filter(|root| root == id);
-        for id in whole.map_or_else(|| waiting.iter().map(|job| job.id.to_string()).collect(), |root| vec![root]) {
-            patch(&client, &id, &change).await?;
+        let whole = waiting.first().map(|job| job.id.root()).filter(|root| root.to_string() == id);
+        let ids = whole.map_or_else(|| waiting.iter().map(|job| job.id).collect(), |root| vec![root]);
+        let selections = if change.takes_ranges() {
+            Selection::covering(&ids)
+        } else {
+            ids.into_iter().map(Selection::from).collect()
+        };
+        for selection in selections {
+            patch(&client, &selection.to_string(), &change).await?;
         }
     }
     Ok(())

@@ -144,7 +144,7 @@ pub async fn status(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value>
 }
 
 pub async fn kill(State(app): App, caller: Caller, Id(id): Id) -> Reply<Value> {
-    app.jobs.cancel(&caller, id).await?;
+    app.jobs.cancel(&caller, &id.into()).await?;
     Ok(Json(json!({"job_name": id.to_string(), "status": "deleted", "deleted_at": seconds(now()).to_string()})))
 }
 

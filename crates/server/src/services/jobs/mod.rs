@@ -5,10 +5,11 @@ mod logs;
 mod resubmit;
 mod status;
 
+use allot_api::selection::Selection;
 use allot_core::cell::Cell;
 use allot_core::scheduler::ENDINGS_IN_A_TURN;
 use allot_core::units::jobs;
-use allot_core::{JobId, Priority, Refusal, Scheduler, Time};
+use allot_core::{JobId, Priority, Refusal, Scheduler};
 use allot_store::{Filter, StoredJob};
 
 use crate::access::{Caller, Right};
@@ -47,43 +48,27 @@ impl Jobs {
 
     pub async fn requeue(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
         caller.must(Right::AdvanceJob(&self.job_for(caller, id).await?.job.spec))?;
-        self.change(caller, format!("requeued job {id}"), move |scheduler, now, user| scheduler.requeue(now, id, user))
-            .await
+        let user = caller.name.clone();
+        let requeue = move |scheduler: &mut Scheduler, now, id| scheduler.requeue(now, id, &user);
+        self.engine.change_each(caller.name.clone(), Targets::one(id, format!("requeued job {id}")), requeue).await
     }
 
     /// The caller's right to advance the job must have been checked already.
     pub async fn move_to_top(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
-        self.change(caller, format!("moved job {id} to the top"), move |scheduler, now, _| {
-            scheduler.move_to_top(now, id)
-        })
-        .await
+        let find = Targets::one(id, format!("moved job {id} to the top"));
+        self.engine.change_each(caller.name.clone(), find, Scheduler::move_to_top).await
     }
 
     /// The caller's right to advance the job must have been checked already.
     pub async fn give_up(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
-        self.change(caller, format!("gave up job {id}"), move |scheduler, now, user| scheduler.give_up(now, id, user))
-            .await
-    }
-
-    /// Makes a change in one commit, and notes `what` in the audit log. The change is given the caller's name.
-    async fn change(
-        &self,
-        caller: &Caller,
-        what: String,
-        change: impl FnOnce(&mut Scheduler, Time, &str) -> Result<(), Refusal> + Send + 'static,
-    ) -> Result<(), Failure> {
         let user = caller.name.clone();
-        let changed = self.engine.write(move |state| {
-            change(&mut state.scheduler, state.now, &user)?;
-            state.audit(&user, what);
-            Ok(())
-        });
-        changed.await
+        let give_up = move |scheduler: &mut Scheduler, now, id| scheduler.give_up(now, id, &user);
+        self.engine.change_each(caller.name.clone(), Targets::one(id, format!("gave up job {id}")), give_up).await
     }
 
-    pub async fn cancel(&self, caller: &Caller, id: JobId) -> Result<(), Failure> {
-        caller.must(Right::ControlJob(&self.job_for(caller, id).await?.job.spec))?;
-        self.cancel_all(caller, vec![id]).await
+    pub async fn cancel(&self, caller: &Caller, selection: &Selection) -> Result<(), Failure> {
+        caller.must(Right::ControlJob(&self.job_for(caller, selection.id).await?.job.spec))?;
+        self.cancel_all(caller, selection.ids()).await
     }
 
     /// Cancels several jobs. The caller's right to control them must have been checked already.
@@ -106,11 +91,11 @@ impl Jobs {
         self.engine.change_each(caller.name.clone(), find, cancel).await
     }
 
-    /// Holds or releases a job or an array. The caller's right to do so must have been checked already.
-    pub async fn hold(&self, caller: &Caller, id: JobId, held: bool) -> Result<(), Failure> {
-        let what = format!("{} job {id}", if held { "held" } else { "released" });
+    /// Holds or releases jobs. The caller's right to do so must have been checked already.
+    pub async fn hold(&self, caller: &Caller, selection: Selection, held: bool) -> Result<(), Failure> {
+        let what = format!("{} job {selection}", if held { "held" } else { "released" });
         let find = move |cell: &Cell| {
-            let targets = Targets::within(cell, id, |job| job.is_pending() && job.held != held, what);
+            let targets = Targets::within(cell, &selection, |job| job.is_pending() && job.held != held, what);
             // No member may start out of turn, while those before it are held.
             if held { targets.reversed() } else { targets }
         };
@@ -119,12 +104,17 @@ impl Jobs {
             .await
     }
 
-    /// Changes the priority of a job or an array. The caller's right to do so must have been checked already.
-    pub async fn prioritise(&self, caller: &Caller, id: JobId, to: Priority) -> Result<(), Failure> {
+    /// Changes the priority of jobs. The caller's right to do so must have been checked already.
+    pub async fn prioritise(&self, caller: &Caller, selection: Selection, to: Priority) -> Result<(), Failure> {
         let find = move |cell: &Cell| {
-            let targets = Targets::within(cell, id, |job| job.priority != to, format!("made job {id} {to}"));
+            let targets =
+                Targets::within(cell, &selection, |job| job.priority != to, format!("made job {selection} {to}"));
             // No member may outrank an earlier one meanwhile, or it would evict that.
-            if cell.members(id).any(|job| job.priority > to) { targets.reversed() } else { targets }
+            if targets.ids.iter().flat_map(|&id| cell.members(id)).any(|job| job.priority > to) {
+                targets.reversed()
+            } else {
+                targets
+            }
         };
         let change = move |scheduler: &mut Scheduler, now, id| scheduler.prioritise(now, id, to);
         self.engine.change_each(caller.name.clone(), find, change).await

@@ -132,7 +132,11 @@ impl Jobs {
             else {
                 continue;
             };
+            let is_held = member.job.held;
             let mut status = self.describe_one(member).await?;
+            if let Some(reason) = status.facts.reason.as_mut().filter(|reason| is_held && reason.code == "held") {
+                reason.message = format!("`allot release {id}` puts its held members back in line");
+            }
             if status.facts.has_ended() != state.has_ended() {
                 status.facts.reason = None;
             }
