@@ -84,6 +84,11 @@ def cancelling(team: Team, count: int) -> Work:
     return lambda: team.run("cancel", *array)
 
 
+def holding_half(team: Team, count: int) -> Work:
+    [array] = team.submit({**SLEEP, "array": f"1-{count}"})
+    return lambda: team.run("hold", f"{array}_{count // 2 + 1}-{count}")
+
+
 def releasing(team: Team, count: int) -> Work:
     array = team.submit({**SLEEP, "array": f"1-{count}", "hold": True})
     return lambda: team.run("release", *array)
@@ -123,6 +128,7 @@ CASES: dict[str, tuple[int, Callable[[int], list[Json]], Callable[[Team, int], W
     "Submitting an array of N": (10_000, eight_cpus, submission),
     "Listing it": (10_000, eight_cpus, listing),
     "Cancelling it": (10_000, eight_cpus, cancelling),
+    "Holding half of it": (10_000, eight_cpus, holding_half),
     "Releasing it": (10_000, eight_cpus, releasing),
     "The job that it waits for succeeds": (10_000, eight_cpus, following("succeeded")),
     "That job fails": (10_000, eight_cpus, following("failed")),
