@@ -71,7 +71,11 @@ def users(count: int) -> Json:
 def strict(count: int) -> Json:
     dice = random.Random(1)
     jobs = [
-        {"memory": f"{size}Mi", "duration": dice.randrange(60, 600), "user": f"u{dice.randrange(50)}"}
+        {
+            "memory": f"{size}Mi",
+            "duration": dice.randrange(60, 600),
+            "user": f"u{dice.randrange(50)}",
+        }
         for size in dice.sample(range(20_000, 200_000), count)
     ]
     return scenario(equal(10), jobs, order="fair", backfill=False)
