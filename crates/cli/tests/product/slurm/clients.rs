@@ -98,6 +98,8 @@ dist.init_process_group("gloo")
 total = torch.ones(1)
 dist.all_reduce(total)
 print("sum", int(total))
+# Without this, gloo may abort a rank at its exit, and the other node then waits five minutes for it.
+dist.destroy_process_group()
 END
 head=$(scontrol show hostnames $SLURM_JOB_NODELIST | head -n 1)
 srun torchrun --nnodes 2 --nproc_per_node 1 --rdzv_id $SLURM_JOB_ID --rdzv_backend c10d --rdzv_endpoint $head:$PET_MASTER_PORT sum.py
@@ -105,7 +107,7 @@ srun torchrun sum.py
 "#;
     let id = sbatch(&site, "", script);
     // It imports PyTorch four times in a row, which on a busy machine takes longer than a test usually waits.
-    site.try_allot(&format!("wait {id} --timeout 4m"));
+    site.try_allot(&format!("wait {id} --timeout 2m"));
     site.await_state(&id, "succeeded");
     assert_eq!(site.logs(&id).matches("sum 2\n").count(), 4, "{}", site.logs(&id));
 }
