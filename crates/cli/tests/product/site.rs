@@ -281,7 +281,14 @@ impl Site {
         eventually_or(&format!("job {id} to be {state}"), || {
             let status = self.status(id);
             assert!(status["state"] == state || status["ended_at"].is_null(), "job {id} is not {state}: {status}");
-            if status["state"] == state { Ok(status) } else { Err(format!("{} {}", status["state"], status["reason"])) }
+            if status["state"] == state {
+                return Ok(status);
+            }
+            // The log is fetched only if the wait is given up.
+            Err(std::fmt::from_fn(move |to| {
+                let log = self.try_allot(&format!("logs {id} --tail 15")).out;
+                write!(to, "{} {}, and its log ends in:\n{log}", status["state"], status["reason"])
+            }))
         })
     }
 
