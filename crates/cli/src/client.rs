@@ -196,10 +196,18 @@ impl Client {
         path: &[&str],
         fill: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<T> {
-        Ok(self.call_for_page(method, path, fill).await?.0)
+        let is_write = method != Method::GET;
+        match self.call_for_page(method, path, fill).await {
+            // A change to many jobs takes several commits, so some of it may stand.
+            Err(error) if is_write && matches!(error.downcast_ref(), Some(Error::Away { sent: true, .. })) => {
+                Err(error
+                    .context("the request may have taken effect, wholly or in part, so check before you repeat it"))
+            }
+            result => Ok(result?.0),
+        }
     }
 
-    /// Like `call`, but also returns whether another page follows.
+    /// Does the work of `call`, and also returns whether another page follows.
     async fn call_for_page<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -276,8 +284,8 @@ impl Client {
         let key = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
         let mut in_doubt_since = None;
         loop {
-            let result =
-                self.call(Method::POST, path, |request| request.header("Idempotency-Key", &key).json(body)).await;
+            let fill = |request: RequestBuilder| request.header("Idempotency-Key", &key).json(body);
+            let result = self.call_for_page(Method::POST, path, fill).await.map(|(job, _)| job);
             let timeout = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
                 Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => SUBMIT_TIMEOUT,
                 Some(Error::Refused { code, .. }) if *code == ErrorCode::Database => DATABASE_TIMEOUT,

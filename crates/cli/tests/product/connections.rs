@@ -54,6 +54,19 @@ fn a_submission_to_a_paused_server_gives_up_and_says_what_it_knows() {
 }
 
 #[test]
+fn only_a_change_whose_answer_is_lost_is_said_to_be_in_doubt() {
+    let site = Site::new();
+    signal(site.server_pid(), Signal::STOP);
+    let code = site.spawn("node drain n1", "drain").exit_code();
+    signal(site.server_pid(), Signal::CONT);
+    assert_eq!(code, Some(1));
+    assert_says(&site.read("drain.err"), &["may have taken effect, wholly or in part", "does not answer"]);
+
+    site.allot("server stop");
+    assert!(!site.refusal("node drain n1").contains("may have taken effect"));
+}
+
+#[test]
 fn a_list_is_bounded_in_bytes_however_long_its_commands_are() {
     let site = Site::new();
     let info = site.info().unwrap();
