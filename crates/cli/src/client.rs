@@ -197,7 +197,7 @@ impl Client {
         fill: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<T> {
         let is_write = method != Method::GET;
-        match self.call_for_page(method, path, fill).await {
+        match self.call_with_failover(method, path, fill).await {
             // A change to many jobs takes several commits, so some of it may stand.
             Err(error) if is_write && matches!(error.downcast_ref(), Some(Error::Away { sent: true, .. })) => {
                 Err(error
@@ -207,8 +207,8 @@ impl Client {
         }
     }
 
-    /// Does the work of `call`, and also returns whether another page follows.
-    async fn call_for_page<T: DeserializeOwned>(
+    /// Like `call`, but it leaves a lost answer for the caller to explain, and also returns whether another page follows.
+    async fn call_with_failover<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &[&str],
@@ -285,7 +285,7 @@ impl Client {
         let mut in_doubt_since = None;
         loop {
             let fill = |request: RequestBuilder| request.header("Idempotency-Key", &key).json(body);
-            let result = self.call_for_page(Method::POST, path, fill).await.map(|(job, _)| job);
+            let result = self.call_with_failover(Method::POST, path, fill).await.map(|(job, _)| job);
             let timeout = match result.as_ref().err().and_then(|error| error.downcast_ref()) {
                 Some(Error::Away { sent, .. }) if *sent || in_doubt_since.is_some() => SUBMIT_TIMEOUT,
                 Some(Error::Refused { code, .. }) if *code == ErrorCode::Database => DATABASE_TIMEOUT,
@@ -357,7 +357,9 @@ impl Client {
             let after = jobs.last().map(|last| last.facts.id.clone());
             let page = PageQuery { limit: Some(limit), after, newest_first: Some(latest.is_some()) };
             let (found, has_more): (Vec<JobStatus>, _) = self
-                .call_for_page(Method::GET, &["jobs"], |request| request.query(filter).query(&page).query(&freshness))
+                .call_with_failover(Method::GET, &["jobs"], |request| {
+                    request.query(filter).query(&page).query(&freshness)
+                })
                 .await?;
             jobs.extend(found);
             if !has_more {

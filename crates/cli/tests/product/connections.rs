@@ -43,24 +43,28 @@ fn silent_connections_make_way_before_they_use_up_the_descriptors() {
     drop(silent);
 }
 
-#[test]
-fn a_submission_to_a_paused_server_gives_up_and_says_what_it_knows() {
-    let site = Site::new();
+/// Returns what a command says when it gives up on a paused server.
+#[track_caller]
+fn error_while_paused(site: &Site, words: &str) -> String {
     signal(site.server_pid(), Signal::STOP);
-    let code = site.spawn("submit -- true", "submit").exit_code();
+    let code = site.spawn(words, "client").exit_code();
     signal(site.server_pid(), Signal::CONT);
     assert_eq!(code, Some(1));
-    assert_says(&site.read("submit.err"), &["does not answer", "may or may not have been accepted"]);
+    let error = site.read("client.err");
+    assert_says(&error, &["does not answer"]);
+    error
+}
+
+#[test]
+fn a_submission_to_a_paused_server_gives_up_and_says_what_it_knows() {
+    assert_says(&error_while_paused(&Site::new(), "submit -- true"), &["may or may not have been accepted"]);
 }
 
 #[test]
 fn only_a_change_whose_answer_is_lost_is_said_to_be_in_doubt() {
     let site = Site::new();
-    signal(site.server_pid(), Signal::STOP);
-    let code = site.spawn("node drain n1", "drain").exit_code();
-    signal(site.server_pid(), Signal::CONT);
-    assert_eq!(code, Some(1));
-    assert_says(&site.read("drain.err"), &["may have taken effect, wholly or in part", "does not answer"]);
+    assert_says(&error_while_paused(&site, "node drain n1"), &["may have taken effect, wholly or in part"]);
+    assert!(!error_while_paused(&site, "node list").contains("may have taken effect"));
 
     site.allot("server stop");
     assert!(!site.refusal("node drain n1").contains("may have taken effect"));
